@@ -1,0 +1,77 @@
+//! Register sets in which any register may be unavailable.
+
+/// Selects the register layout that GDB is told about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Architecture {
+    /// 64-bit Arm, with the registers of [`aarch64`].
+    AArch64 {
+        /// Whether to offer the masks with which GDB strips signed return addresses.
+        pointer_authentication: bool,
+    },
+}
+
+/// A register, by its number in the target description.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Register(pub u16);
+
+/// The registers of [`Architecture::AArch64`].
+pub mod aarch64 {
+    use super::Register;
+
+    /// General-purpose register `x0` to `x30`.
+    pub const fn x(n: u16) -> Register {
+        assert!(n <= 30);
+        Register(n)
+    }
+    /// SIMD and floating-point register `v0` to `v31`.
+    pub const fn v(n: u16) -> Register {
+        assert!(n <= 31);
+        Register(34 + n)
+    }
+    /// The frame pointer, `x29`.
+    pub const FP: Register = x(29);
+    /// The link register, `x30`.
+    pub const LR: Register = x(30);
+    /// The stack pointer.
+    pub const SP: Register = Register(31);
+    /// The program counter.
+    pub const PC: Register = Register(32);
+    /// PSTATE, under GDB's name for it.
+    pub const CPSR: Register = Register(33);
+    /// The floating-point status register.
+    pub const FPSR: Register = Register(66);
+    /// The floating-point control register.
+    pub const FPCR: Register = Register(67);
+    /// The thread pointer, TPIDR_EL0.
+    pub const TPIDR: Register = Register(68);
+    /// The bits of a data pointer that hold its authentication code.
+    pub const PAUTH_DMASK: Register = Register(69);
+    /// The bits of a code pointer that hold its authentication code.
+    pub const PAUTH_CMASK: Register = Register(70);
+}
+
+/// The registers of one thread. Those never set are unavailable.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Registers(Vec<Option<u128>>);
+
+impl Registers {
+    /// The value of a register, if it is known.
+    pub fn get(&self, register: Register) -> Option<u128> {
+        self.0.get(usize::from(register.0)).copied().flatten()
+    }
+
+    /// The low 64 bits of a register, if it is known.
+    pub fn get_u64(&self, register: Register) -> Option<u64> {
+        self.get(register).map(|value| value as u64)
+    }
+
+    /// Makes a register known.
+    pub fn set(&mut self, register: Register, value: impl Into<u128>) {
+        let index = usize::from(register.0);
+        if self.0.len() <= index {
+            self.0.resize(index + 1, None);
+        }
+        self.0[index] = Some(value.into());
+    }
+}

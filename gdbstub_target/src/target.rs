@@ -1,0 +1,265 @@
+//! What the server asks of the thing being debugged.
+
+use std::fmt;
+use std::io::{Read, Seek};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::{Architecture, Register, Registers};
+
+/// Why a request failed. None of these ends the connection.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The target has no such feature, so GDB should use its fallback.
+    #[error("not supported")]
+    Unsupported,
+    /// The request failed, for a reason that the user can read.
+    #[error("{0}")]
+    Failed(String),
+    /// The operating system refused.
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+/// The result of a request to a [`Target`].
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A thread, by the kernel's number for it. Never zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ThreadId(pub u32);
+
+impl fmt::Display for ThreadId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// One row of `info threads`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Thread {
+    /// The thread's number.
+    pub id: ThreadId,
+    /// Its name, or empty.
+    pub name: String,
+}
+
+/// A signal, by its Linux number. The server translates to and from GDB's numbering.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Signal(pub i32);
+
+impl Signal {
+    /// SIGINT, which is how an interrupt is reported.
+    pub const INT: Self = Self(2);
+    /// SIGTRAP.
+    pub const TRAP: Self = Self(5);
+}
+
+/// The accesses that trigger a watchpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Watch {
+    /// Stores.
+    Write,
+    /// Loads.
+    Read,
+    /// Loads and stores.
+    Access,
+}
+
+/// A place at which to stop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Breakpoint {
+    /// A trap instruction over the `length` bytes at `address`.
+    Software {
+        /// The instruction's address.
+        address: u64,
+        /// GDB's "kind": the size of the trap instruction.
+        length: u8,
+    },
+    /// A debug register that matches the instruction at `address`.
+    Hardware {
+        /// The instruction's address.
+        address: u64,
+        /// GDB's "kind": the size of the instruction.
+        length: u8,
+    },
+    /// A debug register that matches accesses to the `length` bytes at `address`.
+    Watchpoint {
+        /// The first byte watched.
+        address: u64,
+        /// The number of bytes watched.
+        length: u64,
+        /// The accesses that count.
+        watch: Watch,
+    },
+}
+
+/// What one thread does when the target resumes forward.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Run, after taking the signal if there is one.
+    Continue(Option<Signal>),
+    /// Execute one instruction, after taking the signal if there is one.
+    Step(Option<Signal>),
+    /// Step at least once, and on while the pc is in the range.
+    RangeStep(Range<u64>),
+}
+
+/// A request to move.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Resume {
+    /// Go forward.
+    Forward {
+        /// The threads that GDB named.
+        actions: Vec<(ThreadId, Action)>,
+        /// Whether the other threads continue too.
+        others_continue: bool,
+    },
+    /// Go back one instruction in this thread.
+    ReverseStep(ThreadId),
+    /// Go back to a breakpoint. The thread is the one that GDB has selected.
+    ReverseContinue(ThreadId),
+}
+
+/// Why the target stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StopReason {
+    /// A step or a range step is complete.
+    Stepped,
+    /// The thread is at a software breakpoint.
+    SoftwareBreakpoint,
+    /// The thread is at a hardware breakpoint.
+    HardwareBreakpoint,
+    /// The thread is about to access a watched address.
+    Watchpoint(Watch, u64),
+    /// The thread is about to take a signal.
+    Signal(Signal),
+    /// The library list has changed. GDB reads it again and resumes by itself.
+    LibrariesChanged,
+    /// There is no earlier history.
+    HistoryBegin,
+    /// There is no later history.
+    HistoryEnd,
+    /// The process has exited with this status.
+    Exited(u8),
+    /// A signal has killed the process.
+    Killed(Signal),
+}
+
+/// A stop of the whole target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stop {
+    /// The thread that caused it.
+    pub thread: ThreadId,
+    /// The cause.
+    pub reason: StopReason,
+}
+
+/// A shared library, in the terms of the dynamic linker's `struct link_map`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Library {
+    /// The name to give [`Target::open_file`].
+    pub path: PathBuf,
+    /// The address of the `link_map`, or any value that is unique to the library.
+    pub link_map: u64,
+    /// `l_addr`: the load address minus the link-time address.
+    pub bias: u64,
+    /// `l_ld`: the address of the dynamic section.
+    pub dynamic: u64,
+}
+
+/// The loaded shared libraries.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LibraryList {
+    /// The address of the program's own `link_map`, where there is one.
+    pub main_link_map: Option<u64>,
+    /// The libraries, in load order.
+    pub libraries: Vec<Library>,
+}
+
+/// A file that GDB reads through host I/O.
+pub trait OpenFile: Read + Seek {}
+
+impl<T: Read + Seek> OpenFile for T {}
+
+/// A process or a recording, in all-stop mode.
+pub trait Target {
+    /// The register layout. It must not change while GDB is connected.
+    fn architecture(&self) -> Architecture;
+
+    /// The process number that GDB shows. Never zero.
+    fn process_id(&self) -> u32;
+
+    /// Whether GDB should detach, rather than kill, when it quits.
+    fn is_attached(&self) -> bool;
+
+    /// The threads. GDB selects the first when it connects.
+    fn threads(&mut self) -> Vec<Thread>;
+
+    /// The registers that are known.
+    fn read_registers(&mut self, thread: ThreadId) -> Result<Registers>;
+
+    /// Changes one register.
+    fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()>;
+
+    /// Fills the start of `buffer` with the bytes that are known, and returns how many there were.
+    fn read_memory(&mut self, thread: ThreadId, address: u64, buffer: &mut [u8]) -> usize;
+
+    /// Changes memory.
+    fn write_memory(&mut self, address: u64, bytes: &[u8]) -> Result<()>;
+
+    /// Adds a breakpoint. Adding it twice is the same as adding it once.
+    fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()>;
+
+    /// Removes a breakpoint.
+    fn remove_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()>;
+
+    /// Starts to move. The server then calls [`Target::wait`] until it returns a stop.
+    fn resume(&mut self, resume: Resume) -> Result<()>;
+
+    /// Waits for the stop, for about `timeout` at most, so that the server can look for an interrupt.
+    fn wait(&mut self, timeout: Duration) -> Result<Option<Stop>>;
+
+    /// Makes a moving target stop soon, with [`Signal::INT`] unless something else stops it first.
+    fn interrupt(&mut self) -> Result<()>;
+
+    /// Names the signals to deliver without a stop. A target may still report them.
+    fn pass_signals(&mut self, _signals: &[Signal]) {}
+
+    /// Text for GDB's console. The server asks while the target moves and just before it reports a stop.
+    fn take_console_output(&mut self) -> String {
+        String::new()
+    }
+
+    /// Runs a `monitor` command and returns its output. An error becomes an error in GDB, after its text.
+    fn monitor(&mut self, thread: ThreadId, command: &str) -> Result<String>;
+
+    /// The name of the program, to give [`Target::open_file`].
+    fn executable(&mut self) -> Option<PathBuf>;
+
+    /// The auxiliary vector, as the kernel lays it out.
+    fn auxv(&mut self) -> Result<Vec<u8>>;
+
+    /// The loaded shared libraries.
+    fn libraries(&mut self) -> Result<LibraryList>;
+
+    /// Opens a file for GDB to read.
+    fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>>;
+
+    /// The target of a symbolic link, for `info proc`.
+    fn read_link(&mut self, _path: &Path) -> Result<PathBuf> {
+        Err(Error::Unsupported)
+    }
+
+    /// The `siginfo_t` of the signal at which the thread is stopped.
+    fn signal_info(&mut self, _thread: ThreadId) -> Result<Vec<u8>> {
+        Err(Error::Unsupported)
+    }
+
+    /// The address of a thread-local variable, given its offset in the module with this `link_map`.
+    fn thread_local_address(&mut self, _thread: ThreadId, _link_map: u64, _offset: u64) -> Result<u64> {
+        Err(Error::Unsupported)
+    }
+}

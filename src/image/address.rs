@@ -1,0 +1,50 @@
+//! Virtual addresses.
+
+use std::fmt;
+use std::ops::{Add, Sub};
+
+/// A virtual address in the traced program. Arithmetic wraps, as the core's does.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Address(pub u64);
+
+impl Address {
+    pub fn offset(self, bytes: i64) -> Self {
+        Self(self.0.wrapping_add_signed(bytes))
+    }
+}
+
+impl Add<u64> for Address {
+    type Output = Self;
+
+    fn add(self, bytes: u64) -> Self {
+        Self(self.0.wrapping_add(bytes))
+    }
+}
+
+impl Sub<u64> for Address {
+    type Output = Self;
+
+    fn sub(self, bytes: u64) -> Self {
+        Self(self.0.wrapping_sub(bytes))
+    }
+}
+
+impl Sub for Address {
+    type Output = u64;
+
+    fn sub(self, other: Self) -> u64 {
+        self.0.wrapping_sub(other.0)
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#x}", self.0)
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,160 @@
+//! One ELF file: its segments, and its symbols and lines on demand.
+
+use std::fmt;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use bytes::Bytes;
+use object::read::elf::{ElfFile, FileHeader, ProgramHeader};
+use object::{Endianness, FileKind, Object, elf};
+
+use super::lines::Lines;
+use super::symbols::Symbols;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ImageError {
+    #[error("cannot read {}: {cause}", path.display())]
+    Unreadable { path: PathBuf, cause: std::io::Error },
+    #[error("{} is not a usable ELF file: {cause}", path.display())]
+    NotElf { path: PathBuf, cause: object::Error },
+}
+
+/// A PT_LOAD program header, at its link-time address.
+#[derive(Clone, Debug)]
+pub struct Segment {
+    pub address: u64,
+    pub memory_size: u64,
+    /// Where its bytes are in the file. Cut short if the file is.
+    pub file_range: Range<usize>,
+    pub executable: bool,
+    pub writable: bool,
+}
+
+/// What the ELF and program headers say. Addresses are link-time addresses.
+#[derive(Clone, Debug)]
+pub struct Headers {
+    pub architecture: object::Architecture,
+    /// Whether the file can be loaded anywhere: a shared library or a PIE.
+    pub relocatable: bool,
+    pub entry: u64,
+    pub segments: Vec<Segment>,
+    /// The address of the dynamic section.
+    pub dynamic: Option<u64>,
+    /// The dynamic linker that the program asks for.
+    pub interpreter: Option<PathBuf>,
+    pub build_id: Option<Vec<u8>>,
+}
+
+pub struct Image {
+    /// The file's name on the traced machine, which is also the name that GDB is given.
+    pub path: PathBuf,
+    pub bytes: Bytes,
+    pub headers: Headers,
+    symbols: OnceLock<Symbols>,
+    lines: OnceLock<Option<Lines>>,
+}
+
+impl Image {
+    pub fn open(path: &Path) -> Result<Self, ImageError> {
+        let bytes = super::map_file(path).map_err(|cause| ImageError::Unreadable { path: path.into(), cause })?;
+        Self::parse(path.into(), bytes)
+    }
+
+    pub fn parse(path: PathBuf, bytes: Bytes) -> Result<Self, ImageError> {
+        let headers = match FileKind::parse(&*bytes) {
+            Ok(FileKind::Elf32) => headers::<elf::FileHeader32<Endianness>>(&bytes),
+            _ => headers::<elf::FileHeader64<Endianness>>(&bytes),
+        };
+        match headers {
+            Ok(headers) => Ok(Self { path, bytes, headers, symbols: OnceLock::new(), lines: OnceLock::new() }),
+            Err(cause) => Err(ImageError::NotElf { path, cause }),
+        }
+    }
+
+    /// The link-time address of the start of the file, which is where a loader's first mapping begins.
+    pub fn base(&self) -> u64 {
+        self.headers.segments.first().map_or(0, |first| first.address.wrapping_sub(first.file_range.start as u64))
+    }
+
+    /// The bias that puts the code at `file_offset` at `address`, as an executable mapping does.
+    pub fn bias_for(&self, address: super::Address, file_offset: u64) -> Option<u64> {
+        // A mapping starts on a page boundary, so it may start before its segment does.
+        let segments = &self.headers.segments;
+        let segment = segments.iter().find(|s| s.executable && file_offset < s.file_range.end as u64)?;
+        let linked = segment.address.wrapping_sub(segment.file_range.start as u64).wrapping_add(file_offset);
+        Some(address.0.wrapping_sub(linked))
+    }
+
+    /// The link-time address of the symbol with this name.
+    pub fn symbol_address(&self, name: &str) -> Option<u64> {
+        use object::ObjectSymbol;
+        let file = self.object()?;
+        let mut all = file.dynamic_symbols().chain(file.symbols());
+        all.find(|symbol| !symbol.is_undefined() && symbol.name() == Ok(name)).map(|symbol| symbol.address())
+    }
+
+    pub(super) fn object(&self) -> Option<object::File<'_>> {
+        object::File::parse(&*self.bytes).ok()
+    }
+
+    pub(super) fn symbols(&self) -> &Symbols {
+        self.symbols.get_or_init(|| self.object().map(|file| Symbols::read(&file)).unwrap_or_default())
+    }
+
+    pub(super) fn lines(&self) -> Option<&Lines> {
+        self.lines.get_or_init(|| Lines::read(&self.object()?)).as_ref()
+    }
+}
+
+impl fmt::Debug for Image {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.path.fmt(f)
+    }
+}
+
+/// Needs only the program headers, so that a dump which stops before the section headers still loads.
+fn headers<Elf: FileHeader<Endian = Endianness>>(bytes: &[u8]) -> object::Result<Headers> {
+    let header = Elf::parse(bytes)?;
+    let endian = header.endian()?;
+    let mut headers = Headers {
+        architecture: ElfFile::<Elf>::parse(bytes).map_or(object::Architecture::Unknown, |file| file.architecture()),
+        relocatable: header.e_type(endian) == elf::ET_DYN,
+        entry: header.e_entry(endian).into(),
+        segments: Vec::new(),
+        dynamic: None,
+        interpreter: None,
+        build_id: None,
+    };
+    match header.e_machine(endian) {
+        elf::EM_AARCH64 => headers.architecture = object::Architecture::Aarch64,
+        elf::EM_ARM => headers.architecture = object::Architecture::Arm,
+        _ => {}
+    }
+    for program in header.program_headers(endian, bytes)? {
+        let (offset, size) = program.file_range(endian);
+        let in_file = |offset: u64| offset.min(bytes.len() as u64) as usize;
+        match program.p_type(endian) {
+            elf::PT_LOAD => headers.segments.push(Segment {
+                address: program.p_vaddr(endian).into(),
+                memory_size: program.p_memsz(endian).into(),
+                file_range: in_file(offset)..in_file(offset.saturating_add(size)),
+                executable: program.p_flags(endian).contains(elf::PF_X),
+                writable: program.p_flags(endian).contains(elf::PF_W),
+            }),
+            elf::PT_DYNAMIC => headers.dynamic = Some(program.p_vaddr(endian).into()),
+            _ => {}
+        }
+        if let Ok(Some(name)) = program.interpreter(endian, bytes) {
+            headers.interpreter = Some(String::from_utf8_lossy(name).as_ref().into());
+        }
+        if let Ok(Some(mut notes)) = program.notes(endian, bytes) {
+            while let Ok(Some(note)) = notes.next() {
+                if note.name() == elf::ELF_NOTE_GNU && note.n_type(endian) == elf::NT_GNU_BUILD_ID {
+                    headers.build_id = Some(note.desc().to_vec());
+                }
+            }
+        }
+    }
+    Ok(headers)
+}

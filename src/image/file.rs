@@ -1,0 +1,27 @@
+//! Files as shared, immutable bytes.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use bytes::Bytes;
+
+/// Smaller files are copied. A program that is rebuilt in place then cannot change the past.
+const MAP_FROM: u64 = 16 << 20;
+
+/// The contents of a regular file, mapped if it is large.
+#[allow(unsafe_code)]
+pub fn map_file(path: &Path) -> io::Result<Bytes> {
+    // Checked before opening, because opening a pipe blocks and a device has no end.
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("not a regular file"));
+    }
+    let mut file = File::open(path)?;
+    if file.metadata()?.len() < MAP_FROM {
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes)?;
+        return Ok(bytes.into());
+    }
+    // SAFETY: the mapping is read-only. Like any debugger, we rely on nobody rewriting the file while it is in use.
+    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&file)? }))
+}

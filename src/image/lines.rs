@@ -1,0 +1,37 @@
+//! Source lines from DWARF.
+
+use std::sync::{Arc, Mutex};
+
+use gimli::{EndianArcSlice, LittleEndian};
+use object::{Object, ObjectSection};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SourceLine {
+    pub file: String,
+    pub line: u32,
+}
+
+pub(super) type Reader = EndianArcSlice<LittleEndian>;
+
+/// A section's bytes, uncompressed. A section that is absent or damaged is empty.
+pub(super) fn section(file: &object::File<'_>, name: &str) -> Reader {
+    let bytes = file.section_by_name(name).and_then(|section| section.uncompressed_data().ok()).unwrap_or_default();
+    Reader::new(Arc::from(&*bytes), LittleEndian)
+}
+
+/// The context parses each unit on first use, so it needs a lock to be shared.
+pub(super) struct Lines(Mutex<addr2line::Context<Reader>>);
+
+impl Lines {
+    pub fn read(file: &object::File<'_>) -> Option<Self> {
+        file.section_by_name(".debug_line")?;
+        let dwarf = gimli::Dwarf::load(|id| Ok::<_, gimli::Error>(section(file, id.name()))).ok()?;
+        Some(Self(Mutex::new(addr2line::Context::from_dwarf(dwarf).ok()?)))
+    }
+
+    pub fn at(&self, address: u64) -> Option<SourceLine> {
+        let context = self.0.lock().ok()?;
+        let location = context.find_location(address).ok()??;
+        Some(SourceLine { file: location.file?.to_owned(), line: location.line? })
+    }
+}

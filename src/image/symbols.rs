@@ -1,0 +1,114 @@
+//! Function symbols, by address.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, SectionKind, SymbolKind};
+
+use super::Address;
+
+/// A function in an address space.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Function<'a> {
+    pub range: Range<Address>,
+    pub(super) symbol: &'a str,
+}
+
+impl<'a> Function<'a> {
+    /// The name as its language writes it.
+    pub fn name(&self) -> Cow<'a, str> {
+        match self.symbol.strip_suffix("@plt") {
+            Some(target) => format!("{}@plt", addr2line::demangle_auto(target.into(), None)).into(),
+            None => addr2line::demangle_auto(self.symbol.into(), None),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Symbol {
+    pub range: Range<u64>,
+    pub name: Box<str>,
+}
+
+/// Sorted by address, one name to an address.
+#[derive(Debug, Default)]
+pub(super) struct Symbols(Vec<Symbol>);
+
+impl Symbols {
+    pub fn read(file: &object::File<'_>) -> Self {
+        let mut found = Vec::new();
+        for symbol in file.symbols().chain(file.dynamic_symbols()) {
+            let Some(section) = symbol.section_index().and_then(|index| file.section_by_index(index).ok()) else {
+                continue;
+            };
+            let is_code = section.kind() == SectionKind::Text
+                && matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Label | SymbolKind::Unknown);
+            // `$x` and `$d` are mapping symbols, which mark code and data rather than name them.
+            let Some(name) = symbol.name().ok().filter(|name| is_code && !name.is_empty() && !name.starts_with('$'))
+            else {
+                continue;
+            };
+            // An assembler label has no size: it lasts until the next symbol or the end of its section.
+            let end = match symbol.size() {
+                0 => section.address().saturating_add(section.size()),
+                size => symbol.address().saturating_add(size),
+            };
+            // Of several aliases, prefer a sized, global one with the plainest name.
+            let underscores = name.bytes().take_while(|&byte| byte == b'_').count();
+            let rank = (symbol.size() == 0, underscores, !symbol.is_global(), name.len());
+            found.push((rank, Symbol { range: symbol.address()..end, name: name.into() }));
+        }
+        found.extend(plt_entries(file).into_iter().flatten().map(|symbol| ((false, 0, false, 0), symbol)));
+        found.sort_by_key(|(rank, symbol)| (symbol.range.start, *rank));
+
+        let mut symbols: Vec<Symbol> = Vec::with_capacity(found.len());
+        let mut sized_end = 0;
+        for ((is_label, ..), symbol) in found {
+            let last = symbols.last_mut();
+            if last.as_ref().is_some_and(|last| last.range.start == symbol.range.start) {
+                continue;
+            }
+            if is_label && symbol.range.start < sized_end {
+                continue;
+            }
+            if let Some(last) = last {
+                last.range.end = last.range.end.min(symbol.range.start);
+            }
+            if !is_label {
+                sized_end = symbol.range.end;
+            }
+            symbols.push(symbol);
+        }
+        Self(symbols)
+    }
+
+    pub fn at(&self, address: u64) -> Option<&Symbol> {
+        let after = self.0.partition_point(|symbol| symbol.range.start <= address);
+        self.0[..after].last().filter(|symbol| symbol.range.contains(&address))
+    }
+}
+
+/// Names the A64 PLT entries as GDB does. They follow a 32-byte header, in the order of their relocations.
+fn plt_entries(file: &object::File<'_>) -> Option<Vec<Symbol>> {
+    const HEADER: u64 = 32;
+    const RELA_SIZE: usize = 24;
+    const JUMP_SLOT: u32 = 1026;
+    const IRELATIVE: u32 = 1032;
+    let plt = file.section_by_name(".plt").filter(|_| file.architecture() == object::Architecture::Aarch64)?;
+    let table = file.dynamic_symbol_table()?;
+    let relocations = file.section_by_name(".rela.plt")?.data().ok()?;
+    let word = |bytes: &[u8], at: usize| u32::from_le_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]]);
+    let slots: Vec<_> =
+        relocations.chunks_exact(RELA_SIZE).filter(|r| matches!(word(r, 8), JUMP_SLOT | IRELATIVE)).collect();
+    // Entries are 16 bytes, or 24 with branch protection. A TLS descriptor stub may follow them.
+    let room = plt.size().checked_sub(HEADER)?;
+    let has_stub = slots.len() * RELA_SIZE < relocations.len();
+    let fits = |size: u64| [0, 32 * u64::from(has_stub)].iter().any(|stub| size * slots.len() as u64 + stub == room);
+    let size = [16, 24].into_iter().find(|&size| fits(size))?;
+    let entries = slots.iter().zip(0..).filter_map(|(slot, index)| {
+        let name = table.symbol_by_index(object::SymbolIndex(word(slot, 12) as usize)).ok()?.name().ok()?;
+        let start = plt.address().checked_add(HEADER + index * size)?;
+        Some(Symbol { range: start..start.checked_add(size)?, name: format!("{name}@plt").into() })
+    });
+    Some(entries.collect())
+}

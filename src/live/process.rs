@@ -1,0 +1,113 @@
+//! What the debugger needs from a live process, wherever it runs.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use gdbstub_target::{
+    Action, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Result, Signal, Stop, Thread,
+    ThreadId,
+};
+
+use crate::decode::Chunk;
+use crate::image::{Address, AddressSpace};
+
+/// What the user asks of a recording.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TraceOptions {
+    /// `None` leaves the choice to the kernel.
+    pub sink: Option<String>,
+    /// In bytes. `None` is [`Self::DEFAULT_BUFFER_SIZE`], or less if that much memory cannot be locked.
+    pub buffer_size: Option<u64>,
+}
+
+impl TraceOptions {
+    pub const DEFAULT_BUFFER_SIZE: u64 = 4 << 20;
+}
+
+/// What a recording was given.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TraceSetup {
+    /// What produces the trace, in words for `info record`.
+    pub source: String,
+    pub sink: String,
+    pub buffer_size: u64,
+    /// The threads that are traced, or `None` for all of them.
+    pub threads: Option<Vec<ThreadId>>,
+}
+
+/// A process under all-stop control. Except for `wait` and `interrupt`, methods are called while it is stopped.
+///
+/// Dropping it lets an attached process go on unharmed, and kills one that we started.
+pub trait Process {
+    fn id(&self) -> u32;
+
+    fn architecture(&self) -> Architecture;
+
+    /// Whether it was running before we came.
+    fn is_attached(&self) -> bool;
+
+    /// The main thread first.
+    fn threads(&mut self) -> Vec<Thread>;
+
+    fn registers(&mut self, thread: ThreadId) -> Result<Registers>;
+
+    fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()>;
+
+    /// Fills the start of `buffer`, with the program's own bytes where there are breakpoints. Returns how many.
+    fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize;
+
+    fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()>;
+
+    fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()>;
+
+    fn remove_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()>;
+
+    fn resume(&mut self, actions: &[(ThreadId, Action)], others_continue: bool) -> Result<()>;
+
+    /// Returns `None` if it is still running after `timeout`.
+    fn wait(&mut self, timeout: Duration) -> Result<Option<Stop>>;
+
+    fn interrupt(&mut self) -> Result<()>;
+
+    /// Names the signals to deliver without a stop.
+    fn pass_signals(&mut self, signals: &[Signal]);
+
+    fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>>;
+
+    fn thread_local_address(&mut self, thread: ThreadId, link_map: Address, offset: u64) -> Result<Address>;
+
+    fn executable(&mut self) -> Option<PathBuf>;
+
+    fn auxv(&mut self) -> Result<Vec<u8>>;
+
+    /// The dynamic linker's own list.
+    fn libraries(&mut self) -> Result<LibraryList>;
+
+    /// Opens a file by the name that the process knows it by.
+    fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>>;
+
+    fn read_link(&mut self, path: &Path) -> Result<PathBuf>;
+
+    /// Its code as it is now. The same space is returned until the code changes.
+    fn code(&mut self) -> Arc<AddressSpace>;
+
+    /// The names that [`TraceOptions::sink`] accepts.
+    fn sinks(&self) -> Vec<String>;
+
+    /// Starts tracing, or moves it to other options. After a failure, a trace under way goes on.
+    fn start_trace(&mut self, options: &TraceOptions) -> Result<TraceSetup>;
+
+    fn stop_trace(&mut self);
+
+    /// The trace since the last call, oldest first. To be called at each stop, before any write to memory.
+    fn take_trace(&mut self) -> Vec<Chunk>;
+
+    /// Things that the user should be told, a sentence or two each.
+    fn take_warnings(&mut self) -> Vec<String>;
+
+    /// Lets it go on, without breakpoints or tracing.
+    fn detach(&mut self) -> Result<()>;
+
+    fn kill(&mut self) -> Result<()>;
+}
