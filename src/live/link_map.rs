@@ -1,0 +1,237 @@
+//! What the dynamic linker keeps in a 64-bit process: its list of libraries, and their thread-local storage.
+//!
+//! The process may have scribbled on any of it, so every walk is bounded.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use gdbstub_target::{Error, Library, LibraryList, Result};
+
+use super::code::ReadMemory;
+use crate::image::{Address, AddressSpace};
+
+const MAX_ENTRIES: u64 = 1 << 14;
+const DT_NULL: u64 = 0;
+const DT_DEBUG: u64 = 21;
+
+/// The libraries of the process with this auxiliary vector. Empty until the dynamic linker has run.
+pub fn libraries(auxv: &[u8], read: ReadMemory<'_>) -> Result<LibraryList> {
+    let mut memory = Memory(read);
+    let mut list = LibraryList::default();
+    let Some(r_debug) = memory.r_debug(auxv)? else { return Ok(list) };
+    let [_r_version, mut link_map] = memory.words(r_debug)?;
+    let mut previous = 0;
+    for _ in 0..MAX_ENTRIES {
+        // A list that is being changed, or is damaged, is good as far as its links agree.
+        let Ok([l_addr, l_name, l_ld, l_next, l_prev]) = memory.words(Address(link_map)) else { break };
+        if link_map == 0 || l_prev != previous {
+            break;
+        }
+        if previous == 0 {
+            list.main_link_map = Some(link_map);
+        } else if let Some(path) = memory.path(Address(l_name)) {
+            list.libraries.push(Library { path, link_map, bias: l_addr, dynamic: l_ld });
+        }
+        (previous, link_map) = (link_map, l_next);
+    }
+    Ok(list)
+}
+
+/// The address of the variable at `offset` in a module's thread-local storage, for the AArch64 thread whose TPIDR_EL0
+/// is `thread_pointer`. A static program has no `link_map`, and is named by zero.
+pub fn thread_local_address(
+    auxv: &[u8],
+    code: &AddressSpace,
+    thread_pointer: Address,
+    link_map: Address,
+    offset: u64,
+    read: ReadMemory<'_>,
+) -> Result<Address> {
+    if thread_pointer.0 == 0 {
+        return Err(failed("the thread has no thread-local storage yet"));
+    }
+    let is_program = link_map.0 == 0 || libraries(auxv, read)?.main_link_map == Some(link_map.0);
+    let mut memory = Memory(read);
+    if !is_program {
+        return Ok(Glibc { memory, code }.block(thread_pointer, link_map)? + offset);
+    }
+    // The ABI puts the program's block after a 16-byte thread control block, aligned as it is in the file.
+    let tls = memory.program_headers(auxv)?.into_iter().find(|header| header.p_type == libc::PT_TLS);
+    let tls = tls.ok_or_else(|| failed("the program has no thread-local storage"))?;
+    Ok(thread_pointer + 16 + (tls.p_vaddr.wrapping_sub(16) & tls.p_align.saturating_sub(1)) + offset)
+}
+
+fn failed(reason: &str) -> Error {
+    Error::Failed(reason.into())
+}
+
+fn auxv_entry(auxv: &[u8], key: u64) -> Option<u64> {
+    let entries = auxv.as_chunks::<8>().0.as_chunks::<2>().0;
+    entries.iter().find(|[a_type, _]| u64::from_le_bytes(*a_type) == key).map(|[_, a_val]| u64::from_le_bytes(*a_val))
+}
+
+struct ProgramHeader {
+    p_type: u32,
+    p_offset: u64,
+    p_vaddr: u64,
+    p_align: u64,
+}
+
+struct Memory<'a>(ReadMemory<'a>);
+
+impl Memory<'_> {
+    fn words<const N: usize>(&mut self, address: Address) -> Result<[u64; N]> {
+        let mut words = [[0; 8]; N];
+        if (self.0)(address, words.as_flattened_mut()) < N * 8 {
+            return Err(Error::Failed(format!("cannot read the dynamic linker's data at {address}")));
+        }
+        Ok(words.map(u64::from_le_bytes))
+    }
+
+    fn word(&mut self, address: Address) -> Result<u64> {
+        self.words(address).map(|[word]| word)
+    }
+
+    fn path(&mut self, address: Address) -> Option<PathBuf> {
+        let mut bytes = vec![0; libc::PATH_MAX as usize];
+        let length = (self.0)(address, &mut bytes);
+        bytes.truncate(bytes[..length].iter().position(|&byte| byte == 0)?);
+        (!bytes.is_empty()).then(|| OsString::from_vec(bytes).into())
+    }
+
+    fn program_headers(&mut self, auxv: &[u8]) -> Result<Vec<ProgramHeader>> {
+        let table = Address(auxv_entry(auxv, libc::AT_PHDR).unwrap_or(0));
+        let header = |index| {
+            let [type_and_flags, p_offset, p_vaddr, _, _, _, p_align] = self.words(table + index * 56)?;
+            Ok(ProgramHeader { p_type: type_and_flags as u32, p_offset, p_vaddr, p_align })
+        };
+        (0..auxv_entry(auxv, libc::AT_PHNUM).unwrap_or(0).min(MAX_ENTRIES)).map(header).collect()
+    }
+
+    fn r_debug(&mut self, auxv: &[u8]) -> Result<Option<Address>> {
+        let headers = self.program_headers(auxv)?;
+        let find = |p_type| headers.iter().find(|header| header.p_type == p_type);
+        // A static PIE has no PT_PHDR. Its table follows the 64-byte ELF header.
+        let linked = find(libc::PT_PHDR).map(|phdr| Address(phdr.p_vaddr));
+        let linked = linked.or_else(|| find(libc::PT_LOAD).map(|load| Address(load.p_vaddr) - load.p_offset + 64));
+        let (Some(table), Some(linked), Some(dynamic)) =
+            (auxv_entry(auxv, libc::AT_PHDR), linked, find(libc::PT_DYNAMIC))
+        else {
+            return Ok(None);
+        };
+        let dynamic = Address(dynamic.p_vaddr) + (Address(table) - linked);
+        for index in 0..MAX_ENTRIES {
+            match self.words(dynamic + index * 16)? {
+                [DT_NULL, _] | [DT_DEBUG, 0] => break,
+                [DT_DEBUG, r_debug] => return Ok(Some(Address(r_debug))),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Reads glibc's private structures through the descriptors that it publishes for libthread_db.
+struct Glibc<'a> {
+    memory: Memory<'a>,
+    code: &'a AddressSpace,
+}
+
+impl Glibc<'_> {
+    /// Both `dtv_t` and `struct dtv_slotinfo` are two words.
+    const ENTRY_SIZE: u64 = 16;
+
+    fn block(&mut self, thread_pointer: Address, link_map: Address) -> Result<Address> {
+        let id = self.field(link_map, "link_map_l_tls_modid")?;
+        if id == 0 {
+            return Err(failed("the library has no thread-local storage"));
+        }
+        // Zero and small negative numbers mean that the block is allocated on first use.
+        let offset = self.field(link_map, "link_map_l_tls_offset")?;
+        if offset as i64 > 0 {
+            return Ok(thread_pointer + offset);
+        }
+        // A vector older than the library may still hold the block of an unloaded one that had the same number.
+        let dtv = Address(self.memory.word(thread_pointer)?);
+        if self.memory.word(dtv)? >= self.generation(id)? {
+            let block = self.memory.word(dtv + id.wrapping_mul(Self::ENTRY_SIZE))?;
+            if block != 0 && block != u64::MAX {
+                return Ok(Address(block));
+            }
+        }
+        Err(failed("the thread has not yet used this library's thread-local storage"))
+    }
+
+    /// The generation in which the module with this number was loaded.
+    fn generation(&mut self, mut id: u64) -> Result<u64> {
+        let rtld_global = self.symbol("_rtld_global")?;
+        let mut list = Address(self.field(rtld_global, "rtld_global__dl_tls_dtv_slotinfo_list")?);
+        for _ in 0..MAX_ENTRIES {
+            let length = self.field(list, "dtv_slotinfo_list_len")?;
+            if id < length {
+                let slot = list + self.offset_of("dtv_slotinfo_list_slotinfo")? + id.wrapping_mul(Self::ENTRY_SIZE);
+                return self.field(slot, "dtv_slotinfo_gen");
+            }
+            id -= length;
+            list = Address(self.field(list, "dtv_slotinfo_list_next")?);
+        }
+        Err(failed("the dynamic linker's list of thread-local storage is damaged"))
+    }
+
+    fn field(&mut self, structure: Address, name: &str) -> Result<u64> {
+        let offset = self.offset_of(name)?;
+        self.memory.word(structure + offset)
+    }
+
+    /// A descriptor is three 32-bit words: size in bits, count and offset.
+    fn offset_of(&mut self, name: &str) -> Result<u64> {
+        let descriptor = self.symbol(&format!("_thread_db_{name}"))?;
+        Ok(self.memory.word(descriptor + 4)? >> 32)
+    }
+
+    fn symbol(&self, name: &str) -> Result<Address> {
+        let mut modules = self.code.modules().iter();
+        let address = modules.find_map(|module| Some(Address(module.image.symbol_address(name)?) + module.bias));
+        address.ok_or_else(|| {
+            Error::Failed(format!("a library's thread-local storage cannot be found without glibc's {name}"))
+        })
+    }
+}
+
+#[cfg(all(test, target_env = "gnu", not(target_feature = "crt-static")))]
+mod tests {
+    use std::fs::{self, File};
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+
+    #[test]
+    fn lists_the_libraries_of_this_process() {
+        let memory = File::open("/proc/self/mem").unwrap();
+        let mut read = |address: Address, buffer: &mut [u8]| memory.read_at(buffer, address.0).unwrap_or(0);
+        let list = libraries(&fs::read("/proc/self/auxv").unwrap(), &mut read).unwrap();
+        let libc = list.libraries.iter().find(|library| library.path.ends_with("libc.so.6")).unwrap();
+        assert!((libc.bias..libc.dynamic).contains(&(libc::getpid as *const () as u64)));
+        assert!(list.main_link_map.is_some());
+    }
+
+    #[test]
+    fn a_circular_list_ends() {
+        let mut words = [0u64; 64];
+        words[1..4].copy_from_slice(&[libc::PT_PHDR.into(), 0, 8]);
+        words[8..11].copy_from_slice(&[libc::PT_DYNAMIC.into(), 0, 16 * 8]);
+        words[16..18].copy_from_slice(&[DT_DEBUG, 20 * 8]);
+        words[20..22].copy_from_slice(&[1, 30 * 8]);
+        words[30..35].copy_from_slice(&[0, 0, 0, 40 * 8, 0]);
+        words[40..45].copy_from_slice(&[0x7000, 50 * 8, 0x7100, 40 * 8, 30 * 8]);
+        words[50] = u64::from_le_bytes(*b"/lib.so\0");
+        let memory = AddressSpace::new([crate::image::Mapping::of_bytes(
+            Address(0),
+            words.map(u64::to_le_bytes).as_flattened().to_vec().into(),
+        )]);
+        let auxv = [libc::AT_PHDR, 8, libc::AT_PHNUM, 2].map(u64::to_le_bytes);
+        let list = libraries(auxv.as_flattened(), &mut |address, buffer| memory.read(address, buffer)).unwrap();
+        assert_eq!(list.libraries, [Library { path: "/lib.so".into(), link_map: 320, bias: 0x7000, dynamic: 0x7100 }]);
+    }
+}
