@@ -1,0 +1,161 @@
+// SPDX-License-Identifier: GPL-2.0
+/* One ETMv4 per CPU: what perf enables, and the registers that sysfs shows. */
+
+#include <linux/compat.h>
+#include <linux/coresight-pmu.h>
+#include <linux/moduleparam.h>
+#include <linux/perf_event.h>
+#include <asm/cpufeature.h>
+
+#include "fakecs.h"
+
+/* Exported by coresight.ko, but declared only in its private headers. */
+int coresight_trace_id_read_cpu_id_map(int cpu,
+				       struct coresight_trace_id_map *id_map);
+
+static bool step = true;
+module_param(step, bool, 0644);
+MODULE_PARM_DESC(step, "Trace execution (off: deliver only /dev/fakecs data)");
+
+static DEFINE_PER_CPU(struct encoder, encoders);
+
+static int source_cpu_id(struct coresight_device *csdev)
+{
+	return to_fakecs(csdev)->cpu;
+}
+
+static int source_enable(struct coresight_device *csdev,
+			 struct perf_event *event, enum cs_mode mode,
+			 struct coresight_trace_id_map *id_map)
+{
+	struct encoder *encoder;
+	int trace_id;
+
+	/* The second context ID needs a kernel that runs at EL2. */
+	if (mode != CS_MODE_PERF || event->attr.config & BIT(ETM_OPT_CTXTID2))
+		return -EINVAL;
+
+	trace_id = coresight_trace_id_read_cpu_id_map(source_cpu_id(csdev),
+						      id_map);
+	if (trace_id <= 0)
+		return -EINVAL;
+	if (!coresight_take_mode(csdev, mode))
+		return -EBUSY;
+
+	encoder = this_cpu_ptr(&encoders);
+	*encoder = (struct encoder) {
+		.output = { .sink = sink_for_this_cpu(), .trace_id = trace_id },
+		.context_ids = event->attr.config & BIT(ETM_OPT_CTXTID),
+		.timestamps = event->attr.config & BIT(ETM_OPT_TS),
+	};
+	if (!READ_ONCE(step))
+		return 0;
+
+	encode_sync(encoder);
+	/* Only a task's own A64 user code can be followed. */
+	if (event->hw.target && !event->attr.exclude_user && !is_compat_task())
+		stepping_start(encoder);
+	return 0;
+}
+
+static void source_disable(struct coresight_device *csdev,
+			   struct perf_event *event)
+{
+	stepping_stop();
+	formatter_flush(&this_cpu_ptr(&encoders)->output);
+	coresight_set_mode(csdev, CS_MODE_DISABLED);
+}
+
+static const struct coresight_ops_source source_ops = {
+	.cpu_id = source_cpu_id,
+	.enable = source_enable,
+	.disable = source_disable,
+};
+
+static const struct coresight_ops etm_ops = {
+	.source_ops = &source_ops,
+};
+
+/* Decoders know pointer-authentication branches only from ETMv4.4 on. */
+static u32 minor_version(void)
+{
+	return cpu_have_named_feature(PACA) ? 4 : 0;
+}
+
+#define ETM_REGISTER(name, value)					\
+static ssize_t name##_show(struct device *dev,				\
+			   struct device_attribute *attr, char *buf)	\
+{									\
+	return sysfs_emit(buf, "0x%x\n", (value));			\
+}									\
+static DEVICE_ATTR_RO(name)
+
+/* Those of a Cortex-A5x tracer: no speculation and no data trace. */
+ETM_REGISTER(trcidr0, 0x28000ea1);
+ETM_REGISTER(trcidr1, 0x4100f403 | minor_version() << 4);
+ETM_REGISTER(trcidr2, 0x488);
+ETM_REGISTER(trcidr3, 0x0d7b0004);
+ETM_REGISTER(trcidr4, 0x11170004);
+ETM_REGISTER(trcidr5, 0x28c7081e);
+ETM_REGISTER(trcidr8, 0);
+ETM_REGISTER(trcidr9, 0);
+ETM_REGISTER(trcidr10, 0);
+ETM_REGISTER(trcidr11, 0);
+ETM_REGISTER(trcidr12, 0);
+ETM_REGISTER(trcidr13, 0);
+ETM_REGISTER(trcauthstatus, 0xcc);
+ETM_REGISTER(trcdevarch, 0x47704a13 | minor_version() << 16);
+
+/* 1 stands for the virtual counter. */
+static ssize_t ts_source_show(struct device *dev, struct device_attribute *attr,
+			      char *buf)
+{
+	return sysfs_emit(buf, "1\n");
+}
+static DEVICE_ATTR_RO(ts_source);
+
+static struct attribute *top_attrs[] = {
+	&dev_attr_ts_source.attr,
+	NULL
+};
+
+static struct attribute *trcidr_attrs[] = {
+	&dev_attr_trcidr0.attr,
+	&dev_attr_trcidr1.attr,
+	&dev_attr_trcidr2.attr,
+	&dev_attr_trcidr3.attr,
+	&dev_attr_trcidr4.attr,
+	&dev_attr_trcidr5.attr,
+	&dev_attr_trcidr8.attr,
+	&dev_attr_trcidr9.attr,
+	&dev_attr_trcidr10.attr,
+	&dev_attr_trcidr11.attr,
+	&dev_attr_trcidr12.attr,
+	&dev_attr_trcidr13.attr,
+	NULL
+};
+
+static struct attribute *mgmt_attrs[] = {
+	&dev_attr_trcauthstatus.attr,
+	&dev_attr_trcdevarch.attr,
+	NULL
+};
+
+static const struct attribute_group *etm_groups[] = {
+	&(const struct attribute_group) { .attrs = top_attrs },
+	&(const struct attribute_group) { .name = "trcidr", .attrs = trcidr_attrs },
+	&(const struct attribute_group) { .name = "mgmt", .attrs = mgmt_attrs },
+	NULL
+};
+
+void source_describe(struct fakecs_device *device, int cpu)
+{
+	snprintf(device->name, sizeof(device->name), "etm%d", cpu);
+	device->cpu = cpu;
+	device->desc = (struct coresight_desc) {
+		.type = CORESIGHT_DEV_TYPE_SOURCE,
+		.subtype.source_subtype = CORESIGHT_DEV_SUBTYPE_SOURCE_PROC,
+		.ops = &etm_ops,
+		.groups = etm_groups,
+	};
+}

@@ -1,0 +1,224 @@
+//! Tests of the rig itself. They use no etmdb code: Linux perf records, and OpenCSD inside perf decodes.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io::Read;
+use std::net::{Ipv4Addr, TcpStream};
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use crate::guest::{Cpu, GUEST_PORT, Guest};
+
+const PERF_RECORD: &str = "perf record -q -N -B --no-bpf-event";
+const PMU: &str = "/sys/bus/event_source/devices/cs_etm";
+const BARRIER: [u8; 4] = [0xff, 0xff, 0xff, 0x7f];
+
+type Symbols = HashMap<String, u64>;
+
+/// An exception's name in OpenCSD, and its preferred return address.
+type Exception = (String, u64);
+
+fn succeed(guest: &Guest, command: &str) -> String {
+    let (status, output) = guest.run(command);
+    assert_eq!(status, 0, "`{command}` failed:\n{output}\n{}", guest.console());
+    output
+}
+
+fn hex(text: &str) -> u64 {
+    u64::from_str_radix(text.trim(), 16).unwrap_or_else(|_| panic!("not an address: {text:?}"))
+}
+
+/// Builds `programs/NAME.c` as `/share/NAME`.
+fn compile(guest: &Guest, name: &str, flags: &[&str]) -> Symbols {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/vm/programs/{name}.c"));
+    let program = guest.share().join(name);
+    let mut gcc = Command::new("aarch64-linux-gnu-gcc");
+    gcc.args(["-O1", "-Wall", "-Wextra", "-Werror"]).args(flags).arg(source).arg("-o").arg(&program);
+    assert!(gcc.status().unwrap().success());
+
+    let table = Command::new("aarch64-linux-gnu-nm").arg("--defined-only").arg(program).output().unwrap().stdout;
+    let symbol = |line: &str| {
+        let fields: Vec<_> = line.split(' ').collect();
+        (fields[2].to_owned(), hex(fields[0]))
+    };
+    String::from_utf8(table).unwrap().lines().map(symbol).collect()
+}
+
+/// Writes `/share/perf.data`, with the address layout that steplog gives the program.
+fn record(guest: &Guest, sink: &str, command: &str) {
+    succeed(guest, "echo 0 >/proc/sys/kernel/randomize_va_space");
+    succeed(guest, &format!("{PERF_RECORD} -e cs_etm/@{sink}/u --per-thread -o perf.data {command}"));
+}
+
+/// Runs a command whose output is long: writing it straight to the host is slow.
+fn long_output(guest: &Guest, command: &str) -> String {
+    succeed(guest, &format!("{command} >/tmp/output && cp /tmp/output /share/output"));
+    String::from_utf8_lossy(&fs::read(guest.share().join("output")).unwrap()).into_owned()
+}
+
+fn traced_instructions(guest: &Guest) -> Vec<u64> {
+    long_output(guest, "perf script -i perf.data --itrace=i1i -F ip").lines().map(hex).collect()
+}
+
+fn traced_exceptions(guest: &Guest) -> Vec<Exception> {
+    let dump = long_output(guest, "perf report -D -i perf.data");
+    let packets: Vec<_> = dump.lines().collect();
+    let exception = |pair: &[&str]| {
+        let name = pair[0].split_once("I_EXCEPT : Exception.;")?.1.split(';').next()?;
+        let address = pair[1].split_once("Addr=0x")?.1.split(';').next()?;
+        Some((name.trim().to_owned(), hex(address)))
+    };
+    packets.windows(2).filter_map(exception).collect()
+}
+
+fn stepped_instructions(guest: &Guest, command: &str) -> Vec<u64> {
+    // perf adds to the environment, which the C library's start-up code walks, so it starts this run too.
+    let steplog = format!("steplog --skip-emulated steps {command}");
+    succeed(guest, &format!("{PERF_RECORD} -e dummy:u --per-thread -o /tmp/dummy.data {steplog}"));
+    fs::read_to_string(guest.share().join("steps")).unwrap().lines().map(hex).collect()
+}
+
+#[track_caller]
+fn assert_same_instructions(traced: &[u64], stepped: &[u64]) {
+    let common = traced.iter().zip(stepped).take_while(|(a, b)| a == b).count();
+    let context = |all: &[u64]| all.iter().skip(common.saturating_sub(4)).take(10).copied().collect::<Vec<_>>();
+    assert!(
+        traced == stepped,
+        "{} traced and {} stepped instructions differ after {common}:\ntraced  {:x?}\nstepped {:x?}",
+        traced.len(),
+        stepped.len(),
+        context(traced),
+        context(stepped),
+    );
+}
+
+#[track_caller]
+fn assert_exceptions(traced: &[Exception], expected: &[(&str, u64)]) {
+    let mut rest = traced.iter();
+    for &(name, address) in expected {
+        let found = rest.any(|exception| exception.0 == name && exception.1 == address);
+        assert!(found, "no {name} at {address:#x}, in order, in {traced:x?}");
+    }
+}
+
+#[test]
+fn failed_hook_fails_the_load() {
+    let guest = Guest::boot();
+    succeed(&guest, "rmmod fakecs");
+
+    let (status, _) = guest.run("insmod /lib/modules/fakecs.ko extra_hook=no_such_function");
+    assert_ne!(status, 0);
+    assert!(succeed(&guest, "dmesg").contains("fakecs: cannot hook no_such_function"));
+    assert_eq!(succeed(&guest, "ls /sys/bus/coresight/devices"), "");
+
+    // The parameter is not the cause, and the failure left no hook behind: ftrace refuses a second step hook.
+    succeed(&guest, "insmod /lib/modules/fakecs.ko extra_hook=do_exit");
+    assert_eq!(succeed(&guest, &format!("ls {PMU}/sinks")), "tmc_etf0\ntmc_etr0\n");
+}
+
+fn check_trace_against_steps(cpu: Cpu, flags: &[&str]) {
+    let guest = Guest::boot_with(cpu);
+    let symbols = compile(&guest, "exceptions", flags);
+    let stepped = stepped_instructions(&guest, "./exceptions");
+    record(&guest, "tmc_etr0", "./exceptions");
+
+    let runs = |label: &str| stepped.iter().filter(|&&pc| pc == symbols[label]).count();
+    assert_eq!(["main", "at_page_fault", "at_exclusive_store"].map(runs), [1, 1, 1]);
+    assert_eq!(["at_bad_store", "at_undefined", "at_emulated", "at_brk"].map(runs), [0; 4]);
+    assert_eq!(runs("skip_fault"), 4);
+    assert_same_instructions(&traced_instructions(&guest), &stepped);
+
+    let expected = [
+        ("Call", symbols["after_system_call"]),
+        ("Data Fault", symbols["at_page_fault"]),
+        ("Data Fault", symbols["at_bad_store"]),
+        ("Trap", symbols["at_undefined"]),
+        ("Trap", symbols["at_emulated"]),
+        ("Inst Debug", symbols["at_brk"]),
+        ("Inst Fault", 0xdead_0000),
+        ("Data Fault", symbols["at_exclusive_store"]),
+    ];
+    assert_exceptions(&traced_exceptions(&guest), &expected);
+}
+
+#[test]
+fn trace_equals_single_step_log() {
+    check_trace_against_steps(Cpu::CortexA57, &["-static"]);
+}
+
+#[test]
+fn trace_equals_single_step_log_with_pointer_authentication() {
+    check_trace_against_steps(Cpu::Max, &["-static", "-march=armv8.3-a", "-mbranch-protection=pac-ret+leaf"]);
+}
+
+#[test]
+fn debugger_adds_only_exceptions_to_the_trace() {
+    let guest = Guest::boot();
+    let symbols = compile(&guest, "debugged", &["-static"]);
+    let between_marks = |all: Vec<u64>| all.split(|&pc| pc == symbols["mark"]).nth(1).unwrap().to_vec();
+
+    let mut expected = between_marks(stepped_instructions(&guest, "./debugged"));
+    let read = expected.iter().position(|&pc| pc == symbols["at_read"]).unwrap();
+    expected.insert(read, symbols["at_read"]);
+    record(&guest, "tmc_etr0", "./debugged under-debugger");
+    assert_same_instructions(&between_marks(traced_instructions(&guest)), &expected);
+
+    let expected = [
+        ("Inst Debug", symbols["after_steps"]),
+        ("Inst Debug", symbols["at_breakpoint"]),
+        ("Inst Debug", symbols["at_breakpoint"] + 4),
+        ("Data Debug", symbols["at_watched_store"]),
+        ("Inst Debug", symbols["at_watched_store"] + 4),
+    ];
+    assert_exceptions(&traced_exceptions(&guest), &expected);
+}
+
+#[test]
+fn sinks_keep_the_newest_frames() {
+    const ETF_SIZE: usize = 64 << 10;
+    let guest = Guest::boot();
+    let frames: Vec<u8> = (0..ETF_SIZE as u128 / 8).flat_map(|n| (n | 0xfeed << 112).to_le_bytes()).collect();
+    fs::write(guest.share().join("frames"), &frames).unwrap();
+    succeed(&guest, "echo 0 >/sys/module/fakecs/parameters/step");
+
+    let recording = |sink| {
+        succeed(&guest, "cat frames >/dev/fakecs");
+        record(&guest, sink, "true");
+        fs::read(guest.share().join("perf.data")).unwrap()
+    };
+    let holds = |file: &[u8], part: &[u8]| file.windows(part.len()).any(|window| window == part);
+
+    assert!(holds(&recording("tmc_etr0"), &frames));
+
+    let wrapped = recording("tmc_etf0");
+    let (lost, kept) = frames.split_at(frames.len() - ETF_SIZE + 16);
+    assert!(holds(&wrapped, &[&BARRIER.repeat(4), kept].concat()));
+    assert!(!holds(&wrapped, &lost[..16]));
+}
+
+#[test]
+fn jobs_run_dynamic_programs_and_take_signals() {
+    let guest = Guest::boot();
+    compile(&guest, "exceptions", &[]);
+    assert_eq!(guest.run("./exceptions"), (0, String::new()));
+    assert_eq!(guest.run("echo out; echo error >&2; exit 3"), (3, "out\nerror\n".to_owned()));
+
+    let job = guest.spawn("echo started; exec sleep 1000");
+    job.wait_for_output("started");
+    succeed(&guest, &format!("kill -INT {}", job.pid()));
+    assert_eq!(job.wait(), 130);
+}
+
+#[test]
+fn port_leads_to_the_guest() {
+    let guest = Guest::boot();
+    guest.spawn(&format!("nc -l -p {GUEST_PORT} -e echo hello"));
+    succeed(&guest, &format!("until netstat -ltn | grep -q :{GUEST_PORT}; do sleep 0.1; done"));
+
+    let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, guest.port())).unwrap();
+    stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    let mut greeting = [0; 6];
+    stream.read_exact(&mut greeting).unwrap();
+    assert_eq!(&greeting, b"hello\n");
+}
