@@ -1,7 +1,22 @@
 //! Chunks of trace to executed ranges.
+//!
+//! A chunk is cut into segments. In each, `frames` separates the sources, a protocol's front end (`etm4`) turns one
+//! source's bytes into atoms and addresses, and `flow` follows those through the cached `blocks` of the code, telling
+//! an [`Observer`] what ran.
 
+mod blocks;
 mod chunk;
 pub mod etm4;
+mod event;
+mod flow;
+mod frames;
+pub mod isa;
+mod return_stack;
+#[cfg(test)]
+pub mod script;
+mod segment;
 
+pub use blocks::{BlockId, Blocks};
 pub use chunk::{Chunk, CodeMap, Framing, Loss, Protocol, TraceId, Tracer};
-pub struct Context;
+pub use event::{Context, Event, Exception, ExceptionKind, Exit, Gap, Observer, Run};
+pub use segment::{Segment, Visitor, decode_chunk, sources_in, split_chunk};

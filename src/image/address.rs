@@ -48,3 +48,11 @@ impl fmt::Debug for Address {
         fmt::Display::fmt(self, f)
     }
 }
+
+/// A number as people write addresses: in hex after `0x`, and otherwise in decimal.
+pub fn parse_number(text: &str) -> Option<u64> {
+    match text.trim().split_at_checked(2) {
+        Some(("0x" | "0X", digits)) => u64::from_str_radix(digits, 16).ok(),
+        _ => text.trim().parse().ok(),
+    }
+}

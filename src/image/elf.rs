@@ -11,6 +11,7 @@ use object::{Endianness, FileKind, Object, elf};
 
 use super::lines::Lines;
 use super::symbols::Symbols;
+use super::unwind::UnwindTables;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ImageError {
@@ -53,6 +54,7 @@ pub struct Image {
     pub headers: Headers,
     symbols: OnceLock<Symbols>,
     lines: OnceLock<Option<Lines>>,
+    unwind: OnceLock<Option<UnwindTables>>,
 }
 
 impl Image {
@@ -67,7 +69,14 @@ impl Image {
             _ => headers::<elf::FileHeader64<Endianness>>(&bytes),
         };
         match headers {
-            Ok(headers) => Ok(Self { path, bytes, headers, symbols: OnceLock::new(), lines: OnceLock::new() }),
+            Ok(headers) => Ok(Self {
+                path,
+                bytes,
+                headers,
+                symbols: OnceLock::new(),
+                lines: OnceLock::new(),
+                unwind: OnceLock::new(),
+            }),
             Err(cause) => Err(ImageError::NotElf { path, cause }),
         }
     }
@@ -100,6 +109,10 @@ impl Image {
 
     pub(super) fn symbols(&self) -> &Symbols {
         self.symbols.get_or_init(|| self.object().map(|file| Symbols::read(&file)).unwrap_or_default())
+    }
+
+    pub(super) fn unwind(&self) -> Option<&UnwindTables> {
+        self.unwind.get_or_init(|| self.object().map(|file| UnwindTables::read(&file))).as_ref()
     }
 
     pub(super) fn lines(&self) -> Option<&Lines> {

@@ -6,10 +6,12 @@ mod file;
 mod lines;
 mod space;
 mod symbols;
+mod unwind;
 
-pub use address::Address;
-pub use elf::{Image, ImageError};
+pub use address::{Address, parse_number};
+pub use elf::Image;
 pub use file::map_file;
 pub use lines::SourceLine;
 pub use space::{AddressSpace, Content, Mapping, Module};
 pub use symbols::Function;
+pub use unwind::{Saved, UnwindRow};

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 
-use super::{Address, Function, Image, SourceLine};
+use super::{Address, Function, Image, SourceLine, UnwindRow};
 
 /// An ELF file at its load address.
 #[derive(Clone, Debug)]
@@ -27,6 +27,10 @@ impl Module {
                 self.image.bytes.slice(segment.file_range.clone()),
             )
         })
+    }
+
+    pub fn entry(&self) -> Address {
+        Address(self.image.headers.entry) + self.bias
     }
 
     /// From the start of its first segment to the end of its last.
@@ -166,6 +170,37 @@ impl AddressSpace {
         let symbol = module.image.symbols().at((address - module.bias).0)?;
         let range = Address(symbol.range.start) + module.bias..Address(symbol.range.end) + module.bias;
         Some(Function { range, symbol: &symbol.name })
+    }
+
+    /// The bounds of the function at `address`, by its unwind table or else by its symbol.
+    pub fn function_extent(&self, address: Address) -> Option<Range<Address>> {
+        let module = self.module(address)?;
+        match module.image.unwind().and_then(|tables| tables.function((address - module.bias).0)) {
+            Some(range) => Some(Address(range.start) + module.bias..Address(range.end) + module.bias),
+            None => self.function(address).map(|function| function.range),
+        }
+    }
+
+    pub fn unwind_row(&self, address: Address) -> Option<UnwindRow> {
+        let module = self.module(address)?;
+        module.image.unwind()?.row((address - module.bias).0)
+    }
+
+    /// Where an exception that is thrown through the instruction at `site` is first handled in its function.
+    pub fn landing_pad(&self, site: Address) -> Option<Address> {
+        self.landing_pads(site).find(|(sites, _)| sites.contains(&site)).map(|(_, pad)| pad)
+    }
+
+    pub fn is_landing_pad(&self, address: Address) -> bool {
+        self.landing_pads(address).any(|(_, pad)| pad == address)
+    }
+
+    fn landing_pads(&self, address: Address) -> impl Iterator<Item = (Range<Address>, Address)> {
+        self.module(address).into_iter().flat_map(move |module| {
+            let loaded = |address| Address(address) + module.bias;
+            let pads = module.image.unwind().map(|tables| tables.landing_pads((address - module.bias).0));
+            pads.into_iter().flatten().map(move |(sites, pad)| (loaded(sites.start)..loaded(sites.end), loaded(pad)))
+        })
     }
 
     pub fn line(&self, address: Address) -> Option<SourceLine> {

@@ -1,5 +1,9 @@
 //! The registers of an ETMv4 or ETE trace unit that decoding depends on.
 
+use crate::decode::TraceId;
+use crate::decode::flow::Flow;
+use crate::decode::isa::P0Options;
+
 /// Register values, under the specification's names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Config {
@@ -38,8 +42,15 @@ impl Config {
             .find_map(|(field, name)| (self.trcconfigr & field != 0).then_some(name))
     }
 
-    pub(super) fn return_stack(&self) -> bool {
-        self.trcconfigr & Self::RS != 0
+    pub(in crate::decode) fn flow(&self, source: TraceId) -> Flow {
+        let return_stack = self.trcconfigr & Self::RS != 0;
+        let wfxmode = self.trcidr2 >> 31 != 0;
+        Flow::new(source, P0Options { return_stack, wait: wfxmode, transaction_start: self.is_ete() })
+    }
+
+    /// TRCIDR0.COMMTRANS, inverted: whether Transaction Start is a P0 element.
+    pub(super) fn transaction_start_is_p0(&self) -> bool {
+        self.trcidr0 & 1 << 30 == 0
     }
 
     /// Whether Linux's thread ID arrives as the VMID, as it does when the kernel runs at EL2.
@@ -67,11 +78,6 @@ impl Config {
             size @ (1 | 2 | 4) => size as usize,
             _ => 0,
         }
-    }
-
-    /// TRCIDR2.WFXMODE: whether WFI and WFE have atoms.
-    pub(super) fn wfx_is_p0(&self) -> bool {
-        self.trcidr2 >> 31 != 0
     }
 
     /// TRCIDR8.MAXSPEC: how many P0 elements can be uncommitted.

@@ -1,2 +1,13 @@
+//! ETMv4 instruction trace (Arm IHI 0064), and ETE, which extends it.
+
 mod config;
+mod front_end;
+mod packet;
+mod parser;
+mod reader;
+mod speculation;
+
 pub use config::Config;
+pub(super) use front_end::FrontEnd;
+pub use packet::Packet;
+pub use reader::{PacketHandler, PacketReader};

@@ -1,0 +1,213 @@
+//! One connection: reads packets, runs the target, and reports its stops.
+
+use std::io::{self, Write};
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use gdbstub::common::Signal as GdbSignal;
+use gdbstub::stub::state_machine::GdbStubStateMachine;
+use gdbstub::stub::{DisconnectReason, GdbStubBuilder, MultiThreadStopReason};
+use gdbstub::target::ext::base::reverse_exec::ReplayLogPosition;
+use gdbstub::target::ext::breakpoints::WatchKind;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
+
+use crate::adapter::{Adapter, nonzero};
+use crate::filter::{self, Answer};
+use crate::wire::{self, Input, Outbox, Splitter};
+use crate::{Signal, Stop, StopReason, Target, Watch, signals};
+
+/// How long a request to interrupt or to quit can go unnoticed.
+const TICK_MS: u8 = 50;
+
+/// Why a connection ended. The caller does what it asks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Disconnect {
+    /// GDB asked to let the target go.
+    Detach,
+    /// GDB asked to kill the target.
+    Kill,
+    /// The target's process ended, and GDB has been told.
+    Ended,
+    /// GDB went away without a word.
+    Closed,
+    /// The caller's flag was set.
+    Quit,
+}
+
+/// Serves one GDB until it leaves or `quit` is set. The target is stopped when this returns, unless it has ended.
+///
+/// # Errors
+///
+/// If the connection fails, or GDB sends a packet that makes no sense. The target can be served again.
+pub fn serve(
+    target: &mut dyn Target,
+    input: BorrowedFd<'_>,
+    output: &mut dyn Write,
+    quit: &AtomicBool,
+) -> io::Result<Disconnect> {
+    let mut server =
+        Server { adapter: Adapter::new(target), output, acknowledge: true, last_sent: Vec::new(), running: false };
+    let result = server.run(input, quit);
+    if server.running && server.adapter.target().interrupt().is_ok() {
+        while let Ok(None) = server.adapter.target().wait(Duration::from_millis(TICK_MS.into())) {}
+    }
+    result
+}
+
+type Machine<'a> = GdbStubStateMachine<'static, Adapter<'a>, Outbox>;
+
+struct Server<'a, 'b> {
+    adapter: Adapter<'a>,
+    output: &'b mut dyn Write,
+    /// Whether GDB still expects `+` for each packet.
+    acknowledge: bool,
+    last_sent: Vec<u8>,
+    running: bool,
+}
+
+fn protocol_error(error: impl ToString) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, error.to_string())
+}
+
+impl<'a> Server<'a, '_> {
+    fn run(&mut self, input: BorrowedFd<'_>, quit: &AtomicBool) -> io::Result<Disconnect> {
+        let stub = GdbStubBuilder::new(Outbox::default()).packet_buffer_size(wire::PACKET_SIZE).build();
+        let mut machine = stub.map_err(protocol_error)?.run_state_machine(&mut self.adapter).map_err(protocol_error)?;
+        let mut splitter = Splitter::default();
+        let mut buffer = vec![0; wire::PACKET_SIZE];
+        while !quit.load(Ordering::Relaxed) {
+            if self.running {
+                let stop = self.adapter.target().wait(Duration::from_millis(TICK_MS.into()));
+                machine = self.report(machine, stop)?;
+            }
+            if let Some(disconnect) = disconnect(&machine) {
+                return Ok(disconnect);
+            }
+            let length =
+                match poll(&mut [PollFd::new(input, PollFlags::POLLIN)], if self.running { 0 } else { TICK_MS }) {
+                    Ok(0) | Err(Errno::EINTR) => continue,
+                    Ok(_) => nix::unistd::read(input, &mut buffer)?,
+                    Err(error) => return Err(error.into()),
+                };
+            if length == 0 {
+                return Ok(Disconnect::Closed);
+            }
+            for input in buffer[..length].iter().filter_map(|&byte| splitter.push(byte)) {
+                match input {
+                    Input::Packet(packet) if !self.running => machine = self.packet(machine, packet)?,
+                    Input::Interrupt if self.running => self.adapter.target().interrupt().map_err(io::Error::other)?,
+                    Input::Damaged if self.acknowledge => self.write(b"-")?,
+                    Input::Resend if self.acknowledge => self.write(&self.last_sent.clone())?,
+                    _ => {}
+                }
+            }
+        }
+        Ok(Disconnect::Quit)
+    }
+
+    fn packet(&mut self, mut machine: Machine<'a>, mut packet: Vec<u8>) -> io::Result<Machine<'a>> {
+        if self.acknowledge {
+            self.write(b"+")?;
+        }
+        match filter::answer(&mut self.adapter, &packet) {
+            Some(Answer::Reply(packets)) => {
+                return packets.iter().try_for_each(|body| self.send(body)).map(|()| machine);
+            }
+            Some(Answer::Rewrite(other)) => packet = other,
+            None => {}
+        }
+        for byte in wire::frame(&packet) {
+            let Machine::Idle(idle) = machine else { break };
+            machine = idle.incoming_data(&mut self.adapter, byte).map_err(protocol_error)?;
+        }
+        self.acknowledge &= packet != b"QStartNoAckMode";
+        self.forward(&mut machine, if packet.starts_with(b"qSupported") { filter::FEATURES } else { "" })?;
+
+        if let Some(request) = self.adapter.request.take() {
+            self.running = true;
+            if let Err(error) = self.adapter.target().resume(request) {
+                return self.report(machine, Err(error));
+            }
+        }
+        Ok(machine)
+    }
+
+    /// Passes on the target's console output, and its stop if it has stopped. A failure counts as a stop.
+    fn report(&mut self, machine: Machine<'a>, outcome: crate::Result<Option<Stop>>) -> io::Result<Machine<'a>> {
+        let mut text = self.adapter.target().take_console_output();
+        let stop = outcome.unwrap_or_else(|error| {
+            text += &format!("{error}\n");
+            Some(Stop { thread: self.adapter.selected, reason: StopReason::Signal(Signal(0)) })
+        });
+        self.running = stop.is_none();
+        wire::console_packets(&text).try_for_each(|body| self.send(&body))?;
+        match (stop, machine) {
+            (Some(stop), Machine::Running(running)) => {
+                self.adapter.selected = stop.thread;
+                let mut machine = running.report_stop(&mut self.adapter, stop_reason(stop)).map_err(protocol_error)?;
+                self.forward(&mut machine, "")?;
+                Ok(machine)
+            }
+            (_, machine) => Ok(machine),
+        }
+    }
+
+    /// Sends the packet that `gdbstub` has written, if any, with `suffix` added.
+    fn forward(&mut self, machine: &mut Machine<'a>, suffix: &str) -> io::Result<()> {
+        let outbox = match machine {
+            Machine::Idle(state) => state.borrow_conn(),
+            Machine::Running(state) => state.borrow_conn(),
+            Machine::CtrlCInterrupt(state) => state.borrow_conn(),
+            Machine::Disconnected(state) => state.borrow_conn(),
+        };
+        let written = std::mem::take(&mut outbox.0);
+        match written.strip_prefix(b"+").unwrap_or(&written) {
+            [b'$', body @ .., b'#', _, _] => self.send(&[body, suffix.as_bytes()].concat()),
+            _ => Ok(()),
+        }
+    }
+
+    fn send(&mut self, body: &[u8]) -> io::Result<()> {
+        self.last_sent = wire::frame(body);
+        self.output.write_all(&self.last_sent)?;
+        self.output.flush()
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.output.write_all(bytes)?;
+        self.output.flush()
+    }
+}
+
+fn disconnect(machine: &Machine<'_>) -> Option<Disconnect> {
+    let Machine::Disconnected(state) = machine else { return None };
+    Some(match state.get_reason() {
+        DisconnectReason::Disconnect => Disconnect::Detach,
+        DisconnectReason::Kill => Disconnect::Kill,
+        DisconnectReason::TargetExited(_) | DisconnectReason::TargetTerminated(_) => Disconnect::Ended,
+    })
+}
+
+fn stop_reason(stop: Stop) -> MultiThreadStopReason<u64> {
+    use MultiThreadStopReason as Gdb;
+    let tid = nonzero(stop.thread.0);
+    let signal = |signal| GdbSignal(signals::to_gdb(signal));
+    match stop.reason {
+        // `DoneStep` would not name the thread.
+        StopReason::Stepped => Gdb::SignalWithThread { tid, signal: GdbSignal::SIGTRAP },
+        StopReason::SoftwareBreakpoint => Gdb::SwBreak(tid),
+        StopReason::HardwareBreakpoint => Gdb::HwBreak(tid),
+        StopReason::Watchpoint(Watch::Write, addr) => Gdb::Watch { tid, kind: WatchKind::Write, addr },
+        StopReason::Watchpoint(Watch::Read, addr) => Gdb::Watch { tid, kind: WatchKind::Read, addr },
+        StopReason::Watchpoint(Watch::Access, addr) => Gdb::Watch { tid, kind: WatchKind::ReadWrite, addr },
+        StopReason::Signal(number) => Gdb::SignalWithThread { tid, signal: signal(number) },
+        StopReason::LibrariesChanged => Gdb::Library(tid),
+        StopReason::HistoryBegin => Gdb::ReplayLog { tid: Some(tid), pos: ReplayLogPosition::Begin },
+        StopReason::HistoryEnd => Gdb::ReplayLog { tid: Some(tid), pos: ReplayLogPosition::End },
+        StopReason::Exited(status) => Gdb::Exited(status),
+        StopReason::Killed(number) => Gdb::Terminated(signal(number)),
+    }
+}

@@ -1,0 +1,102 @@
+//! Packets on the wire: `$BODY#CHECKSUM`, with acknowledgements and interrupts between them.
+
+use std::convert::Infallible;
+use std::fmt::Write;
+
+/// The largest packet that we tell GDB to send. Host I/O is slow with less.
+pub const PACKET_SIZE: usize = 64 << 10;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Input {
+    Packet(Vec<u8>),
+    /// A packet with a wrong checksum, or one that is too long.
+    Damaged,
+    /// GDB did not get our last packet whole.
+    Resend,
+    Interrupt,
+}
+
+/// Finds the input in a stream of bytes. Anything else is ignored.
+#[derive(Default)]
+pub struct Splitter {
+    /// What has come since `$`.
+    packet: Option<Vec<u8>>,
+}
+
+impl Splitter {
+    pub fn push(&mut self, byte: u8) -> Option<Input> {
+        let Some(packet) = self.packet.as_mut().filter(|_| byte != b'$') else {
+            self.packet = (byte == b'$').then(Vec::new);
+            return match byte {
+                0x03 => Some(Input::Interrupt),
+                b'-' => Some(Input::Resend),
+                _ => None,
+            };
+        };
+        packet.push(byte);
+        let input = match packet.as_slice() {
+            [body @ .., b'#', high, low] if unhex(&[*high, *low]) == Some(vec![checksum(body)]) => {
+                Input::Packet(body.to_vec())
+            }
+            [.., b'#', _, _] => Input::Damaged,
+            _ if packet.len() > PACKET_SIZE + 2 => Input::Damaged,
+            _ => return None,
+        };
+        self.packet = None;
+        Some(input)
+    }
+}
+
+fn checksum(body: &[u8]) -> u8 {
+    body.iter().fold(0, |sum, &byte| sum.wrapping_add(byte))
+}
+
+pub fn frame(body: &[u8]) -> Vec<u8> {
+    [b"$", body, format!("#{:02x}", checksum(body)).as_bytes()].concat()
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().fold(String::new(), |mut text, byte| {
+        let _ = write!(text, "{byte:02x}");
+        text
+    })
+}
+
+pub fn unhex(text: &[u8]) -> Option<Vec<u8>> {
+    text.chunks(2).map(|pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok()).collect()
+}
+
+/// The packets that print `text` on GDB's console.
+pub fn console_packets(text: &str) -> impl Iterator<Item = Vec<u8>> {
+    text.as_bytes().chunks(4096).map(|piece| format!("O{}", hex(piece)).into_bytes())
+}
+
+/// Collects what `gdbstub` writes, so that it can be amended and sent in one piece.
+#[derive(Default)]
+pub struct Outbox(pub Vec<u8>);
+
+impl gdbstub::conn::Connection for Outbox {
+    type Error = Infallible;
+
+    fn write(&mut self, byte: u8) -> Result<(), Infallible> {
+        self.0.push(byte);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<(), Infallible> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_packets_among_noise() {
+        let mut splitter = Splitter::default();
+        let inputs: Vec<_> = b"+junk$g#67\x03$g#00-$cut$?#3f".iter().filter_map(|&byte| splitter.push(byte)).collect();
+        let packet = |body: &[u8]| Input::Packet(body.to_vec());
+        assert_eq!(inputs, [packet(b"g"), Input::Interrupt, Input::Damaged, Input::Resend, packet(b"?")]);
+    }
+}

@@ -1,0 +1,244 @@
+//! Snapshot directories, as Arm's debuggers write them and OpenCSD reads them.
+//!
+//! `snapshot.ini` lists a file for each core and each trace source, and a `trace.ini` that says which source serves
+//! which core and writes to which buffer. A core's file lists dumps of its memory.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context as _, anyhow, bail};
+use gdbstub_target::ThreadId;
+
+use super::ini::{self, IniFile, Section};
+use super::{Capture, ElfOption, InputOptions};
+use crate::decode::{Chunk, CodeMap, Context, Framing, Protocol, TraceId, Tracer, etm4};
+use crate::image::{Address, AddressSpace, Content, Image, Mapping, Module, map_file};
+
+/// The `snapshot.ini` that `path` is or holds.
+pub fn find(path: &Path) -> Option<PathBuf> {
+    match path.file_name() {
+        Some(name) if name.eq_ignore_ascii_case("snapshot.ini") => Some(path.into()),
+        _ => ini::entry_ignoring_case(path, "snapshot.ini"),
+    }
+}
+
+struct Device {
+    name: String,
+    file: IniFile,
+}
+
+/// A trace buffer, and the sources that write to it.
+struct Buffer<'a> {
+    name: &'a str,
+    section: Section<'a>,
+    tracers: Vec<(&'a Device, Tracer)>,
+    /// Why each of its other sources cannot be decoded.
+    skipped: Vec<String>,
+}
+
+struct CodeBySource(BTreeMap<TraceId, Arc<AddressSpace>>);
+
+impl CodeMap for CodeBySource {
+    fn space(&self, source: TraceId, _: &Context) -> Arc<AddressSpace> {
+        self.0.get(&source).cloned().unwrap_or_else(|| AddressSpace::new([]))
+    }
+}
+
+pub fn open(index: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
+    // GDB asks for files by absolute names.
+    let index = IniFile::open(&index.canonicalize()?)?;
+    let devices = index.require("device_list")?.entries().map(|(_, name)| {
+        let file = IniFile::open(&index.neighbour(name))?;
+        Ok(Device { name: file.require("device")?.require("name")?.to_owned(), file })
+    });
+    let devices = devices.collect::<anyhow::Result<Vec<_>>>()?;
+    let metadata = IniFile::open(&index.neighbour(index.require("trace")?.require("metadata")?))?;
+
+    let mut notes = Vec::new();
+    let buffer = choose_buffer(buffers(&metadata, &devices)?, options.buffer.as_deref(), &mut notes)?;
+    notes.extend(buffer.skipped.iter().cloned());
+    let framing = match buffer.section.require("format")?.to_ascii_lowercase().as_str() {
+        "coresight" => Framing::Frames,
+        "source_data" => Framing::Raw(buffer.tracers.first().map_or(TraceId(0), |(_, tracer)| tracer.id)),
+        other => bail!("buffer {} has format={other}: only coresight and source_data can be read", buffer.name),
+    };
+    let path = metadata.neighbour(buffer.section.require("file")?);
+    let bytes = map_file(&path).with_context(|| format!("cannot read the trace buffer {}", path.display()))?;
+
+    let mut memory = Memory { sysroot: options.sysroot.as_deref(), files: BTreeMap::new(), notes: &mut notes };
+    let elfs = options.elfs.iter().map(|elf| Ok((elf, elf.open()?))).collect::<anyhow::Result<Vec<_>>>()?;
+    let (mut spaces, mut source_threads, mut thread_names) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+    let mut program = None;
+    for ((source, tracer), thread) in buffer.tracers.iter().zip((1..).map(ThreadId)) {
+        let cores = metadata.section("core_trace_sources").into_iter().flat_map(|section| section.entries());
+        let core = cores
+            .filter(|(_, name)| name.eq_ignore_ascii_case(&source.name))
+            .find_map(|(core, _)| device(&devices, core));
+        let mut mappings = core.map(|core| memory.dumps(&core.file)).transpose()?.unwrap_or_default();
+        let dumped: Vec<Module> = mappings.iter().filter_map(|mapping| mapping.module.clone()).collect();
+        let given = elfs.iter().map(|(elf, image)| place(elf, image, &dumped)).collect::<anyhow::Result<Vec<_>>>()?;
+        mappings.extend(given.iter().flat_map(Module::mappings));
+        let is_program =
+            |module: &&Module| !module.image.headers.relocatable || module.image.headers.interpreter.is_some();
+        program = program.or(given.first().or(dumped.iter().find(is_program)).cloned());
+
+        if spaces.insert(tracer.id, AddressSpace::new(mappings)).is_some() {
+            bail!("two sources of buffer {} have the trace ID {}: correct TRCTRACEIDR in one", buffer.name, tracer.id);
+        }
+        source_threads.insert(tracer.id, thread);
+        thread_names.insert(thread, format!("{}, trace ID {}", core.unwrap_or(source).name, tracer.id));
+    }
+
+    let tracers = buffer.tracers.iter().map(|(_, tracer)| *tracer).collect();
+    Ok(Capture {
+        description: format!("snapshot, buffer {}", buffer.name),
+        chunks: vec![Chunk { bytes, framing, tracers, code: Arc::new(CodeBySource(spaces)), thread: None, loss: None }],
+        source_threads: Some(source_threads),
+        thread_names,
+        program,
+        notes,
+    })
+}
+
+fn device<'a>(devices: &'a [Device], name: &str) -> Option<&'a Device> {
+    devices.iter().find(|device| device.name.eq_ignore_ascii_case(name))
+}
+
+fn buffers<'a>(metadata: &'a IniFile, devices: &'a [Device]) -> anyhow::Result<Vec<Buffer<'a>>> {
+    let sources = metadata.require("source_buffers")?;
+    let buffers = ini::list(metadata.require("trace_buffers")?.require("buffers")?).map(|section| {
+        let section = metadata.require(section)?;
+        let mut buffer = Buffer { name: section.require("name")?, section, tracers: Vec::new(), skipped: Vec::new() };
+        let writes_here = |names| ini::list(names).any(|name| name.eq_ignore_ascii_case(buffer.name));
+        let names: Vec<_> = sources.entries().filter(|(_, names)| writes_here(names)).map(|(name, _)| name).collect();
+        for name in names {
+            let Some(source) = device(devices, name) else {
+                buffer.skipped.push(format!("Source {name} is skipped: snapshot.ini lists no such device."));
+                continue;
+            };
+            match tracer(&source.file)? {
+                Ok(tracer) => buffer.tracers.push((source, tracer)),
+                Err(what) => buffer.skipped.push(format!("Source {name} is skipped: {what} cannot be decoded.")),
+            }
+        }
+        Ok(buffer)
+    });
+    buffers.collect()
+}
+
+fn choose_buffer<'a>(
+    mut all: Vec<Buffer<'a>>,
+    wanted: Option<&str>,
+    notes: &mut Vec<String>,
+) -> anyhow::Result<Buffer<'a>> {
+    let names = all.iter().map(|buffer| buffer.name).collect::<Vec<_>>().join(", ");
+    let index = match wanted {
+        Some(name) => all.iter().position(|buffer| buffer.name.eq_ignore_ascii_case(name)),
+        None => all.iter().position(|buffer| !buffer.tracers.is_empty()).or((!all.is_empty()).then_some(0)),
+    };
+    let index =
+        index.ok_or_else(|| anyhow!("the snapshot has no buffer {}: it has {names}", wanted.unwrap_or("at all")))?;
+    if wanted.is_none() && all.len() > 1 {
+        notes.push(format!("Reading buffer {}. Choose another with --buffer: {names}.", all[index].name));
+    }
+    Ok(all.swap_remove(index))
+}
+
+/// A source's tracer, or else what it produces that we cannot decode.
+fn tracer(file: &IniFile) -> anyhow::Result<Result<Tracer, String>> {
+    const ETE_DEVARCH: u32 = 0x4770_5a13;
+    let kind = file.require("device")?.require("type")?.to_ascii_uppercase();
+    let is_ete = kind.starts_with("ETE");
+    if !is_ete && !kind.starts_with("ETM4") {
+        return Ok(Err(format!("{kind} trace")));
+    }
+    let registers = file.require("regs")?;
+    let config = etm4::Config {
+        trcconfigr: registers.require_number("TRCCONFIGR")?,
+        trcidr0: registers.require_number("TRCIDR0")?,
+        trcidr1: registers.number("TRCIDR1")?.unwrap_or(0),
+        trcidr2: registers.require_number("TRCIDR2")?,
+        trcidr8: registers.number("TRCIDR8")?.unwrap_or(0),
+        trcdevarch: registers.number("TRCDEVARCH")?.unwrap_or(if is_ete { ETE_DEVARCH } else { 0 }),
+    };
+    let id = TraceId(registers.require_number::<u32>("TRCTRACEIDR")? as u8 & 0x7f);
+    Ok(config.unsupported().map_or(Ok(Tracer { id, protocol: Protocol::Etm4(config) }), |what| Err(what.into())))
+}
+
+/// Where an `--elf` file goes: where the option says, or where a dump of the same file is, or where it was linked.
+fn place(option: &ElfOption, image: &Arc<Image>, dumped: &[Module]) -> anyhow::Result<Module> {
+    let same_build =
+        |module: &&Module| image.headers.build_id.is_some() && module.image.headers.build_id == image.headers.build_id;
+    let bias = match (option.load_address, dumped.iter().find(same_build)) {
+        (Some(address), _) => (address - image.base()).0,
+        (None, Some(module)) => module.bias,
+        // A relocatable kernel is linked at the address where it normally runs.
+        (None, None) if !image.headers.relocatable || image.base() != 0 => 0,
+        (None, None) => {
+            bail!("{0} can be loaded anywhere: say where it was, with --elf {0}@ADDRESS", option.path.display())
+        }
+    };
+    Ok(Module { image: image.clone(), bias })
+}
+
+#[derive(Clone)]
+enum DumpFile {
+    Elf(Arc<Image>),
+    Raw(bytes::Bytes),
+    Missing,
+}
+
+/// Reads each dump once, however many cores list it.
+struct Memory<'a> {
+    sysroot: Option<&'a Path>,
+    files: BTreeMap<PathBuf, DumpFile>,
+    notes: &'a mut Vec<String>,
+}
+
+impl Memory<'_> {
+    fn dumps(&mut self, core: &IniFile) -> anyhow::Result<Vec<Mapping>> {
+        let mut mappings = Vec::new();
+        for dump in core.sections().filter(|section| section.name.to_ascii_lowercase().starts_with("dump")) {
+            let name = dump.require("file")?;
+            let start = Address(dump.require_number("address")?);
+            let offset: usize = dump.number("offset")?.unwrap_or(0);
+            let length = dump.number::<u64>("length")?.filter(|&length| length > 0);
+            let range = start..Address(start.0.saturating_add(length.unwrap_or(u64::MAX)));
+            let raw = |bytes: &bytes::Bytes| {
+                Mapping::of_bytes(start, bytes.slice(offset.min(bytes.len())..)).clipped(range.clone())
+            };
+            match self.file(core, name) {
+                // A whole ELF file gives symbols too, and says which of its bytes are constant.
+                DumpFile::Elf(image) if offset == 0 => {
+                    let module = Module { bias: (start - image.base()).0, image };
+                    mappings.extend(module.mappings().filter_map(|mapping| mapping.clipped(range.clone())));
+                }
+                DumpFile::Elf(image) => mappings.extend(raw(&image.bytes)),
+                DumpFile::Raw(bytes) => mappings.extend(raw(&bytes)),
+                DumpFile::Missing if length.is_some() => {
+                    mappings.insert(0, Mapping { range, content: Content::Missing(name.into()), module: None });
+                }
+                DumpFile::Missing => {}
+            }
+        }
+        Ok(mappings)
+    }
+
+    fn file(&mut self, core: &IniFile, name: &str) -> DumpFile {
+        let in_sysroot = self.sysroot.map(|root| root.join(name.trim_start_matches('/'))).filter(|path| path.exists());
+        let path = in_sysroot.and_then(|path| std::path::absolute(path).ok()).unwrap_or_else(|| core.neighbour(name));
+        let file = self.files.entry(path.clone()).or_insert_with(|| match map_file(&path) {
+            Ok(bytes) => match Image::parse(path, bytes.clone()) {
+                Ok(image) if !image.headers.segments.is_empty() => DumpFile::Elf(Arc::new(image)),
+                _ => DumpFile::Raw(bytes),
+            },
+            Err(error) => {
+                self.notes
+                    .push(format!("The dump {name} cannot be read: {error}. Restore it, or give the code with --elf."));
+                DumpFile::Missing
+            }
+        });
+        file.clone()
+    }
+}

@@ -1,0 +1,174 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::capture::{ElfOption, InputOptions};
+use crate::debugger::{parse_sink, parse_size};
+use crate::decode::TraceId;
+use crate::image::{Address, parse_number};
+use crate::live::TraceOptions;
+
+/// Reverse execution for GDB from Arm CoreSight ETM trace.
+#[derive(Parser)]
+#[command(version)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start a program, record it, and serve GDB
+    Run(Run),
+    /// Attach to a process, record it, and serve GDB
+    Attach(Attach),
+    /// Serve GDB from a file, starting at the end of its history
+    Replay {
+        #[command(flatten)]
+        input: Input,
+        #[command(flatten)]
+        server: Server,
+    },
+    /// Show the threads, instructions, gaps and images of a file
+    Info {
+        #[command(flatten)]
+        input: Input,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// List what a file's trace executed
+    Decode {
+        #[command(flatten)]
+        input: Input,
+        #[arg(long, value_enum, default_value_t = Format::Instructions)]
+        format: Format,
+    },
+    /// Print the script that adds the record commands to GDB
+    GdbScript {
+        /// Save it, and have your GDB init file load it
+        #[arg(long)]
+        install: bool,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    /// Numbered and disassembled, with symbols and source lines
+    Instructions,
+    /// 0xSTART 0xEND COUNT for each run of instructions
+    Ranges,
+    /// The trace's own packets
+    Packets,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// Run under QEMU with a model of ETM, even on an Arm machine
+    #[arg(long)]
+    pub emulate: bool,
+    /// Where the emulator finds the program's loader and libraries
+    #[arg(long, value_name = "DIR")]
+    pub sysroot: Option<PathBuf>,
+    #[command(flatten)]
+    pub recording: Recording,
+    #[command(flatten)]
+    pub server: Server,
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Attach {
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    pub pid: u32,
+    #[command(flatten)]
+    pub recording: Recording,
+    #[command(flatten)]
+    pub server: Server,
+}
+
+#[derive(Args)]
+pub struct Recording {
+    /// Do not record until GDB asks
+    #[arg(long)]
+    pub no_record: bool,
+    /// The CoreSight sink, such as tmc_etr0 [default: the kernel's choice]
+    #[arg(long, value_name = "NAME")]
+    sink: Option<String>,
+    /// How much trace to keep from one stop to the next [default: 4M]
+    #[arg(long, value_name = "N", value_parser = parse_size)]
+    buffer_size: Option<u64>,
+}
+
+impl Recording {
+    pub fn options(&self) -> TraceOptions {
+        TraceOptions { sink: self.sink.as_deref().and_then(parse_sink), buffer_size: self.buffer_size }
+    }
+}
+
+#[derive(Args)]
+pub struct Server {
+    /// Where to wait for GDB. An empty host is loopback, and port 0 is any free port
+    #[arg(long, value_name = "[HOST]:PORT", default_value = "127.0.0.1:1234", value_parser = parse_listen)]
+    pub listen: (String, u16),
+    /// Talk to GDB on standard input and output
+    #[arg(long, conflicts_with = "listen")]
+    pub stdio: bool,
+}
+
+#[derive(Args)]
+pub struct Input {
+    /// A snapshot directory
+    #[arg(value_name = "INPUT")]
+    pub path: PathBuf,
+    /// Look for the traced machine's files under this directory
+    #[arg(long, alias = "symfs", value_name = "DIR")]
+    sysroot: Option<PathBuf>,
+    /// Take code and symbols from this file. May be repeated; the first is the program
+    #[arg(long, alias = "vmlinux", value_name = "PATH[@LOAD_ADDRESS]", value_parser = parse_elf)]
+    elf: Vec<ElfOption>,
+    /// Only this thread, as `etmdb info` numbers them
+    #[arg(long, value_name = "TID")]
+    pub thread: Option<u32>,
+    /// Which of a snapshot's trace buffers to read
+    #[arg(long, value_name = "NAME")]
+    buffer: Option<String>,
+    /// Only this trace source, with all its contexts together
+    #[arg(long, value_name = "N", value_parser = parse_trace_id)]
+    pub trace_id: Option<TraceId>,
+    /// Decode with at most this many threads
+    #[arg(long, value_name = "N")]
+    jobs: Option<NonZeroUsize>,
+}
+
+impl Input {
+    pub fn options(&self) -> InputOptions {
+        InputOptions { sysroot: self.sysroot.clone(), elfs: self.elf.clone(), buffer: self.buffer.clone() }
+    }
+}
+
+fn parse_listen(text: &str) -> Result<(String, u16), String> {
+    let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
+    let port = port.parse().map_err(|_| "expected [HOST]:PORT, such as :1234".to_owned())?;
+    Ok((if host.is_empty() { "127.0.0.1" } else { host.trim_matches(['[', ']']) }.to_owned(), port))
+}
+
+fn parse_elf(text: &str) -> Result<ElfOption, String> {
+    match text.rsplit_once('@').filter(|_| !std::path::Path::new(text).exists()) {
+        Some((path, address)) => {
+            let address = parse_number(address).ok_or("the load address after @ must be a number, such as 0x400000")?;
+            Ok(ElfOption { path: path.into(), load_address: Some(Address(address)) })
+        }
+        None => Ok(ElfOption { path: text.into(), load_address: None }),
+    }
+}
+
+fn parse_trace_id(text: &str) -> Result<TraceId, String> {
+    parse_number(text).filter(|&id| id <= 0x7f).map(|id| TraceId(id as u8)).ok_or("expected a number up to 0x7f".into())
+}

@@ -1,0 +1,56 @@
+//! Arguments and exit codes.
+
+mod arguments;
+mod gdb_script;
+mod input;
+mod process;
+mod server;
+
+use std::io::{self, BufWriter, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::report::Plain;
+use arguments::{Arguments, Command};
+
+/// 0 for success and 1 for failure. clap exits with 2 for a mistake in usage.
+pub fn main() -> ExitCode {
+    match run(Arguments::parse().command) {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader, such as `head`, has all that it wants.
+        Err(error)
+            if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            for line in format!("{error:#}").lines() {
+                tell(Plain(line));
+            }
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    let mut out = BufWriter::new(io::stdout());
+    match command {
+        Command::Run(run) => server::serve_process(&run.server, &run.recording, || process::launch(&run))?,
+        Command::Attach(attach) => {
+            server::serve_process(&attach.server, &attach.recording, || process::attach(attach.pid))?
+        }
+        Command::Replay { input, server } => server::serve_file(&server, &input)?,
+        Command::Info { input, json } => input::info(&mut out, &input, json)?,
+        Command::Decode { input, format } => input::decode(&mut out, &input, format)?,
+        Command::GdbScript { install: false } => out.write_all(gdb_script::SCRIPT.as_bytes())?,
+        Command::GdbScript { install: true } => gdb_script::install(&mut out)?,
+    }
+    Ok(out.flush()?)
+}
+
+/// A line for the user that is not part of the output.
+fn tell(message: impl std::fmt::Display) {
+    // A closed standard error is no reason to stop, least of all with a process attached.
+    let _ = writeln!(io::stderr(), "etmdb: {message}");
+}

@@ -1,0 +1,82 @@
+//! The program's files as GDB sees them, which in the past include libraries that have since been unloaded.
+
+use std::io::Cursor;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use gdbstub_target::{Library, LibraryList, OpenFile, Result, ThreadId};
+
+use super::{Debugger, Subject};
+use crate::image::{Address, AddressSpace, Module};
+
+impl Debugger {
+    /// The code at the end of the thread's history.
+    pub(super) fn latest_code(&mut self, thread: ThreadId) -> Arc<AddressSpace> {
+        match &mut self.subject {
+            Subject::Live(live) => live.process.code(),
+            Subject::File(_) => {
+                let space = self.history(thread).and_then(|history| history.space_at(history.end()));
+                space.cloned().unwrap_or_else(|| AddressSpace::new([]))
+            }
+        }
+    }
+
+    /// Whether GDB must read the library list again before it meets the code of `space`.
+    pub(super) fn needs_libraries_for(&mut self, thread: ThreadId, space: &AddressSpace) -> bool {
+        let latest = self.latest_code(thread);
+        let same = |a: &Module, b: &Module| a.bias == b.bias && a.image.path == b.image.path;
+        let is_gone = |module: &&Module| !latest.modules().iter().any(|now| same(module, now));
+        let gone: Vec<Module> = space.modules().iter().filter(is_gone).cloned().collect();
+        let changed = gone != self.past_libraries;
+        self.past_libraries = gone;
+        changed
+    }
+
+    pub(super) fn library_list(&mut self) -> Result<LibraryList> {
+        let latest = self.latest_code(self.current);
+        let mut list = match &mut self.subject {
+            Subject::Live(live) => live.process.libraries()?,
+            Subject::File(file) => {
+                let libraries = latest.modules().iter().filter(|&module| Some(module) != file.program.as_ref());
+                LibraryList { main_link_map: None, libraries: libraries.map(library).collect() }
+            }
+        };
+        // What was loaded later in the same place gives way.
+        let overlaps = |a: &Module, b: &Module| a.range().start < b.range().end && b.range().start < a.range().end;
+        list.libraries.retain(|library| {
+            let module = latest.modules().iter().find(|module| module.range().contains(&Address(library.dynamic)));
+            !module.is_some_and(|module| self.past_libraries.iter().any(|past| overlaps(module, past)))
+        });
+        list.libraries.extend(self.past_libraries.iter().map(library));
+        Ok(list)
+    }
+
+    /// A replay serves the recording's own images and nothing else.
+    pub(super) fn open(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
+        let latest = self.latest_code(self.current);
+        let named = |module: &&Module| gdb_name(module) == path;
+        let module = match (&mut self.subject, self.past_libraries.iter().find(named)) {
+            (_, Some(past)) => Some(past),
+            (Subject::Live(live), None) => return live.process.open_file(path),
+            // GDB opens the dynamic linker by the name that the program has for it.
+            (Subject::File(file), None) => match &file.program {
+                Some(program) if program.image.headers.interpreter.as_deref() == Some(path) => {
+                    file.interpreter(&latest)
+                }
+                program => program.iter().chain(latest.modules()).find(named),
+            },
+        };
+        let module = module.ok_or_else(|| std::io::Error::from(std::io::ErrorKind::NotFound))?;
+        Ok(Box::new(Cursor::new(module.image.bytes.clone())))
+    }
+}
+
+/// GDB fetches a file from the server only if its name is absolute.
+pub(super) fn gdb_name(module: &Module) -> PathBuf {
+    Path::new("/").join(&module.image.path)
+}
+
+fn library(module: &Module) -> Library {
+    let dynamic = module.image.headers.dynamic.unwrap_or(0).wrapping_add(module.bias);
+    Library { path: gdb_name(module), link_map: module.range().start.0, bias: module.bias, dynamic }
+}

@@ -1,0 +1,229 @@
+//! Moving through the past, and deciding when a resume belongs to the live process instead.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use gdbstub_target::{Action, Breakpoint, Result, Resume, Signal, Stop, StopReason, ThreadId};
+
+use super::{Debugger, Subject};
+use crate::decode::{Gap, Loss};
+use crate::history::{Direction, Position};
+use crate::image::Address;
+use crate::report::{Causes, counted};
+
+pub(super) enum Motion {
+    Idle,
+    Live,
+    Replay(Replay),
+    /// Decided, and waiting to be reported.
+    Done(Stop),
+}
+
+pub(super) struct Replay {
+    thread: ThreadId,
+    direction: Direction,
+    /// Go on while the pc is in this range. `None` goes on to a breakpoint.
+    step: Option<Range<Address>>,
+    start: Position,
+    /// The addresses of the breakpoints, sorted.
+    sites: Vec<Address>,
+    /// The version of the code whose libraries GDB is known to have.
+    announced: Option<u64>,
+}
+
+impl Debugger {
+    pub(super) fn start(&mut self, resume: Resume) -> Result<()> {
+        let one = || Some(Address(0)..Address(0));
+        let (thread, direction, step) = match resume {
+            Resume::ReverseStep(thread) => (thread, Direction::Backward, one()),
+            Resume::ReverseContinue(thread) => (thread, Direction::Backward, None),
+            Resume::Forward { actions, others_continue } if self.writable().is_ok() => {
+                let early = if self.past_libraries.is_empty() {
+                    self.run(&actions, others_continue)?
+                } else {
+                    self.past_libraries.clear();
+                    Some(Stop { thread: self.current, reason: StopReason::LibrariesChanged })
+                };
+                self.motion = early.map_or(Motion::Live, Motion::Done);
+                return Ok(());
+            }
+            Resume::Forward { actions, others_continue } => match actions.into_iter().next() {
+                Some((thread, Action::Step(_))) => (thread, Direction::Forward, one()),
+                Some((thread, Action::RangeStep(range))) => {
+                    (thread, Direction::Forward, Some(Address(range.start)..Address(range.end)))
+                }
+                Some((thread, Action::Continue(_))) if !others_continue => (thread, Direction::Forward, None),
+                _ if self.positions.contains_key(&self.current) => (self.current, Direction::Forward, None),
+                _ => (self.positions.keys().next().copied().unwrap_or(self.current), Direction::Forward, None),
+            },
+        };
+        if let Subject::Live(live) = &mut self.subject
+            && let Some((_, _, forgotten)) = &mut live.signal
+        {
+            *forgotten = true;
+        }
+        let mut sites: Vec<Address> = self.breakpoints.iter().filter_map(site).map(Address).collect();
+        sites.sort_unstable();
+        if step.is_none() && sites.len() < self.breakpoints.len() {
+            self.say("Warning: watchpoints do not trigger in the past, because the trace holds no data.");
+        }
+        let start = self.position(thread);
+        self.motion = Motion::Replay(Replay { thread, direction, step, start, sites, announced: None });
+        Ok(())
+    }
+
+    pub(super) fn advance(&mut self, timeout: Duration) -> Result<Option<Stop>> {
+        let stop = match std::mem::replace(&mut self.motion, Motion::Idle) {
+            Motion::Idle => Stop { thread: self.current, reason: StopReason::Stepped },
+            Motion::Done(stop) => stop,
+            Motion::Live => match self.wait_for_process(timeout)? {
+                Some(stop) => stop,
+                None => {
+                    self.motion = Motion::Live;
+                    return Ok(None);
+                }
+            },
+            Motion::Replay(mut replay) => {
+                let deadline = Instant::now() + timeout;
+                let reason = loop {
+                    if let Some(reason) = self.replay_some(&mut replay) {
+                        break reason;
+                    } else if Instant::now() >= deadline {
+                        self.motion = Motion::Replay(replay);
+                        return Ok(None);
+                    }
+                };
+                self.finish(&replay, reason)
+            }
+        };
+        self.current = stop.thread;
+        Ok(Some(stop))
+    }
+
+    pub(super) fn halt(&mut self) -> Result<()> {
+        match std::mem::replace(&mut self.motion, Motion::Idle) {
+            Motion::Replay(replay) => self.motion = Motion::Done(self.finish(&replay, StopReason::Signal(Signal::INT))),
+            Motion::Live => {
+                self.motion = Motion::Live;
+                self.writable()?.process.interrupt()?;
+            }
+            other => self.motion = other,
+        }
+        Ok(())
+    }
+
+    /// Where the thread is in its history.
+    pub(super) fn position(&self, thread: ThreadId) -> Position {
+        let end = || self.histories.get(thread).map_or(Position::FIRST, |history| history.last());
+        self.positions.get(&thread).copied().unwrap_or_else(end)
+    }
+
+    pub(super) fn move_to(&mut self, thread: ThreadId, position: Position) {
+        self.positions.remove(&thread);
+        if position != self.position(thread) {
+            self.positions.insert(thread, position);
+        }
+    }
+
+    /// Moves by one instruction, or by one slice when searching. Returns a reason if the thread is to stop.
+    fn replay_some(&mut self, replay: &mut Replay) -> Option<StopReason> {
+        let (thread, direction) = (replay.thread, replay.direction);
+        let from = self.position(thread);
+        let (limit, next) = match (direction, self.history(thread)) {
+            (Direction::Forward, Some(history)) if from < history.last() => (history.last(), from + 1),
+            (Direction::Backward, Some(history)) if from > history.first() => (history.first(), from - 1),
+            (Direction::Forward, _) => return Some(StopReason::HistoryEnd),
+            (Direction::Backward, _) => return Some(StopReason::HistoryBegin),
+        };
+        // GDB must know a library before it meets it, to put its pending breakpoints there.
+        if let Some(space) = self.histories.get(thread)?.space_at(next).cloned()
+            && replay.announced.replace(space.version()) != Some(space.version())
+            && self.needs_libraries_for(thread, &space)
+        {
+            return Some(StopReason::LibrariesChanged);
+        }
+
+        let history = self.histories.get(thread)?;
+        let to = match replay.step {
+            Some(_) => next,
+            None => self.cursor.search(history, from, direction, &replay.sites).unwrap_or_else(|searched| searched),
+        };
+        // Looking up the pc would decode the slices that a search has just skipped.
+        let is_candidate = replay.step.is_some() || history.may_execute(to, &replay.sites);
+        let pc = is_candidate.then(|| self.cursor.pc(history, to)).flatten();
+        self.move_to(thread, to);
+        if direction == Direction::Forward && to == limit {
+            // Even after a step: otherwise GDB would carry a `next` on into the live process without a stop.
+            return Some(StopReason::HistoryEnd);
+        }
+        let pc = pc?;
+        match self.breakpoints.iter().find(|breakpoint| site(breakpoint) == Some(pc.0)) {
+            Some(Breakpoint::Hardware { .. }) => Some(StopReason::HardwareBreakpoint),
+            Some(_) => Some(StopReason::SoftwareBreakpoint),
+            None => replay.step.as_ref().filter(|range| !range.contains(&pc)).map(|_| StopReason::Stepped),
+        }
+    }
+
+    /// Tells the user what the move passed over.
+    fn finish(&mut self, replay: &Replay, mut reason: StopReason) -> Stop {
+        let thread = replay.thread;
+        self.report_gaps(thread, replay.start);
+        match reason {
+            StopReason::HistoryBegin => self.explain_start(thread).into_iter().for_each(|line| self.say(line)),
+            StopReason::HistoryEnd => {
+                if let Some(causes) =
+                    self.history(thread).map(|history| history.lost_after()).filter(|lost| !lost.is_empty())
+                {
+                    self.say(format!("History ends here: {}.", Causes(causes)));
+                }
+            }
+            _ => return Stop { thread, reason },
+        }
+        // Before GDB 15, the end of history in the middle of a step over a breakpoint makes the next resume hang.
+        let start_pc = self.histories.get(thread).and_then(|history| self.cursor.pc(history, replay.start));
+        let lifted = start_pc.is_some_and(|pc| self.breakpoint_sites.contains(&pc.0) && !replay.sites.contains(&pc));
+        if replay.step.is_some() && lifted {
+            self.say("\nNo more reverse-execution history.");
+            reason = StopReason::Signal(Signal(0));
+        }
+        Stop { thread, reason }
+    }
+
+    pub(super) fn report_gaps(&mut self, thread: ThreadId, from: Position) {
+        let to = self.position(thread);
+        let Some(history) = self.history(thread) else { return };
+        let gaps: Vec<_> = history.gaps_between(from.min(to), from.max(to)).collect();
+        let nearest = if to < from { gaps.first() } else { gaps.last() };
+        let Some((position, causes)) = nearest else { return };
+        let which =
+            if gaps.len() == 1 { "a gap".into() } else { format!("{}, the last", counted(gaps.len() as u64, "gap")) };
+        self.say(format!("Warning: crossed {which} before instruction {position}: {}.", Causes(causes)));
+    }
+
+    /// Why there is no earlier history, unless it is simply that recording began here.
+    pub(super) fn explain_start(&self, thread: ThreadId) -> Option<String> {
+        let causes = self.histories.get(thread).map_or(&[][..], |history| history.lost_before());
+        let Subject::Live(live) = &self.subject else {
+            return (!causes.is_empty()).then(|| format!("History starts here: {}.", Causes(causes)));
+        };
+        match &live.recording {
+            None => Some("Nothing is being recorded. Start with `monitor record btrace etm`.".into()),
+            Some(_) if !live.traces(thread) => Some("This thread is not being recorded.".into()),
+            Some(setup) if causes.contains(&Gap::Lost(Loss::Wrapped)) => Some(format!(
+                "History starts here because the trace buffer wrapped. To keep more, raise buffer-size (now {}kB) \
+                 or use a larger sink than {}: record btrace etm sink=NAME buffer-size=N.",
+                setup.buffer_size / 1024,
+                setup.sink
+            )),
+            Some(_) => (!causes.is_empty()).then(|| format!("History starts here: {}.", Causes(causes))),
+        }
+    }
+}
+
+/// The address of a breakpoint on an instruction.
+pub(super) fn site(breakpoint: &Breakpoint) -> Option<u64> {
+    match *breakpoint {
+        Breakpoint::Software { address, .. } | Breakpoint::Hardware { address, .. } => Some(address),
+        Breakpoint::Watchpoint { .. } => None,
+    }
+}

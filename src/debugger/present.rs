@@ -1,0 +1,126 @@
+//! The live process: running it, and adding to the history at each stop.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use gdbstub_target::aarch64::PC;
+use gdbstub_target::{Action, Breakpoint, Register, Result, Signal, Stop, StopReason, ThreadId};
+
+use super::{Debugger, Subject, failure};
+use crate::decode::Gap;
+use crate::image::Address;
+use crate::live::{Process, TraceOptions, TraceSetup};
+
+pub struct Live {
+    pub(super) process: Box<dyn Process>,
+    pub(super) recording: Option<TraceSetup>,
+    /// The breakpoints that are really in the process. Those set in the past are planted only when it runs.
+    pub(super) planted: HashSet<Breakpoint>,
+    /// The signal at which it stopped, and whether GDB has forgotten it by going backwards.
+    pub(super) signal: Option<(ThreadId, Signal, bool)>,
+}
+
+impl Live {
+    pub fn new(process: Box<dyn Process>) -> Self {
+        Self { process, recording: None, planted: HashSet::new(), signal: None }
+    }
+
+    pub(super) fn traces(&self, thread: ThreadId) -> bool {
+        self.recording.as_ref().is_some_and(|setup| setup.threads.as_ref().is_none_or(|all| all.contains(&thread)))
+    }
+}
+
+impl Debugger {
+    /// Starts recording, or moves it to other options. Returns what to tell the user.
+    pub fn start_recording(&mut self, options: &TraceOptions) -> Result<String> {
+        let Subject::Live(live) = &mut self.subject else {
+            return Err(failure("This is a replay of a file: there is no process to record."));
+        };
+        let setup = live.process.start_trace(options)?;
+        let mut text: String =
+            live.process.take_warnings().iter().map(|warning| format!("Warning: {warning}\n")).collect();
+        text += &format!("Recording ETM trace into {}, with a buffer of {}kB.\n", setup.sink, setup.buffer_size / 1024);
+        live.recording = Some(setup);
+        self.settings = options.clone();
+        Ok(text)
+    }
+
+    pub(super) fn stop_recording(&mut self) -> Result<String> {
+        let Subject::Live(live) = &mut self.subject else {
+            return Err(failure("This is a replay of a file: there is no recording to stop."));
+        };
+        live.recording.take().ok_or_else(|| failure("No recording is currently active."))?;
+        live.process.stop_trace();
+        self.histories.restart();
+        self.positions.clear();
+        Ok("Process record is stopped and all execution logs are deleted.\n".into())
+    }
+
+    /// Returns a stop if there is one to report before the process can run.
+    pub(super) fn run(&mut self, actions: &[(ThreadId, Action)], others_continue: bool) -> Result<Option<Stop>> {
+        self.plant_breakpoints();
+        let live = self.writable()?;
+        // GDB drops a pending signal when it goes backwards. Reporting it again puts it back in GDB's hands.
+        if let Some((thread, signal, true)) = live.signal.take() {
+            live.signal = Some((thread, signal, false));
+            return Ok(Some(Stop { thread, reason: StopReason::Signal(signal) }));
+        }
+        live.process.resume(actions, others_continue).map(|()| None)
+    }
+
+    pub(super) fn wait_for_process(&mut self, timeout: Duration) -> Result<Option<Stop>> {
+        let live = self.writable()?;
+        let stop = live.process.wait(timeout)?;
+        if let Some(Stop { thread, reason }) = stop {
+            if let StopReason::Signal(signal) = reason
+                && ![Signal::INT, Signal::TRAP, Signal(0)].contains(&signal)
+            {
+                live.signal = Some((thread, signal, false));
+            }
+            self.collect_trace();
+        }
+        Ok(stop)
+    }
+
+    fn collect_trace(&mut self) {
+        let Subject::Live(live) = &mut self.subject else { return };
+        live.process.take_trace().into_iter().for_each(|chunk| self.histories.append_newest(chunk));
+        if live.recording.is_some() {
+            let code = live.process.code();
+            for thread in live.process.threads() {
+                if live.traces(thread.id)
+                    && let Some(pc) = live.process.registers(thread.id).ok().and_then(|registers| registers.get_u64(PC))
+                {
+                    self.histories.thread(thread.id).stop_at(Address(pc), &code);
+                }
+            }
+        }
+    }
+
+    pub(super) fn set_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
+        let live = self.writable()?;
+        let moves = register == PC && live.traces(thread) && live.process.registers(thread)?.get(PC) != Some(value);
+        live.process.write_register(thread, register, value)?;
+        if moves {
+            let code = live.process.code();
+            let history = self.histories.thread(thread);
+            history.add_gap(Gap::MovedByDebugger, None);
+            history.stop_at(Address(value as u64), &code);
+        }
+        Ok(())
+    }
+
+    /// Makes the process's breakpoints those that GDB wants now.
+    pub(super) fn plant_breakpoints(&mut self) {
+        let Subject::Live(Live { process, planted, .. }) = &mut self.subject else { return };
+        let mut failures = Vec::new();
+        for &stale in planted.difference(&self.breakpoints) {
+            failures.extend(process.remove_breakpoint(stale).err());
+        }
+        for &new in self.breakpoints.difference(planted) {
+            failures.extend(process.insert_breakpoint(new).err());
+        }
+        planted.clone_from(&self.breakpoints);
+        failures.iter().for_each(|error| self.say(format_args!("Warning: cannot change a breakpoint: {error}")));
+    }
+}

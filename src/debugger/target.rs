@@ -1,0 +1,171 @@
+//! Answers GDB from the live process or from the past.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gdbstub_target::aarch64::{PAUTH_CMASK, PAUTH_DMASK, PC};
+use gdbstub_target::{
+    Architecture, Breakpoint, Error, LibraryList, OpenFile, Register, Registers, Result, Resume, Signal, Stop, Target,
+    Thread, ThreadId,
+};
+
+use super::{Debugger, Subject, libraries, motion};
+use crate::image::Address;
+use crate::live::Process;
+
+impl Debugger {
+    fn process(&mut self) -> Result<&mut dyn Process> {
+        match &mut self.subject {
+            Subject::Live(live) => Ok(&mut *live.process),
+            Subject::File(_) => Err(Error::Unsupported),
+        }
+    }
+}
+
+impl Target for Debugger {
+    fn architecture(&self) -> Architecture {
+        match &self.subject {
+            Subject::Live(live) => live.process.architecture(),
+            Subject::File(_) => Architecture::AArch64 { pointer_authentication: false },
+        }
+    }
+
+    fn process_id(&self) -> u32 {
+        if let Subject::Live(live) = &self.subject { live.process.id() } else { 1 }
+    }
+
+    fn is_attached(&self) -> bool {
+        if let Subject::Live(live) = &self.subject { live.process.is_attached() } else { true }
+    }
+
+    fn threads(&mut self) -> Vec<Thread> {
+        let mut threads = match &mut self.subject {
+            Subject::Live(live) => live.process.threads(),
+            Subject::File(file) => {
+                let ran = self.histories.iter().filter(|(_, history)| history.instructions() > 0);
+                ran.map(|(id, _)| Thread { id, name: file.thread_names.get(&id).cloned().unwrap_or_default() })
+                    .collect()
+            }
+        };
+        threads.sort_by_key(|thread| thread.id != self.current);
+        threads
+    }
+
+    fn read_registers(&mut self, thread: ThreadId) -> Result<Registers> {
+        let Some((position, history)) = self.past(thread).zip(self.histories.get(thread)) else {
+            return self.process()?.registers(thread);
+        };
+        let mut registers = Registers::default();
+        if let Some(pc) = self.cursor.pc(history, position) {
+            registers.set(PC, pc.0);
+        }
+        // These describe the machine rather than the moment.
+        if self.architecture() == (Architecture::AArch64 { pointer_authentication: true }) {
+            let now = self.process()?.registers(thread)?;
+            for mask in [PAUTH_DMASK, PAUTH_CMASK] {
+                now.get(mask).into_iter().for_each(|value| registers.set(mask, value));
+            }
+        }
+        Ok(registers)
+    }
+
+    fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
+        self.set_register(thread, register, value)
+    }
+
+    fn read_memory(&mut self, thread: ThreadId, address: u64, buffer: &mut [u8]) -> usize {
+        match self.past(thread).and_then(|position| self.histories.get(thread)?.space_at(position)) {
+            Some(space) => space.read(Address(address), buffer),
+            None => self.process().map_or(0, |process| process.read_memory(Address(address), buffer)),
+        }
+    }
+
+    fn write_memory(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.writable()?.process.write_memory(Address(address), bytes)
+    }
+
+    fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
+        if let Ok(live) = self.writable() {
+            live.process.insert_breakpoint(breakpoint)?;
+            live.planted.insert(breakpoint);
+        }
+        self.breakpoints.insert(breakpoint);
+        self.breakpoint_sites.extend(motion::site(&breakpoint));
+        Ok(())
+    }
+
+    fn remove_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
+        self.breakpoints.remove(&breakpoint);
+        match &mut self.subject {
+            Subject::Live(live) if live.planted.contains(&breakpoint) => {
+                live.planted.remove(&breakpoint);
+                live.process.remove_breakpoint(breakpoint)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn resume(&mut self, resume: Resume) -> Result<()> {
+        self.start(resume)
+    }
+
+    fn wait(&mut self, timeout: Duration) -> Result<Option<Stop>> {
+        self.advance(timeout)
+    }
+
+    fn interrupt(&mut self) -> Result<()> {
+        self.halt()
+    }
+
+    fn pass_signals(&mut self, signals: &[Signal]) {
+        if let Ok(process) = self.process() {
+            process.pass_signals(signals);
+        }
+    }
+
+    fn take_console_output(&mut self) -> String {
+        for warning in self.process().map(Process::take_warnings).unwrap_or_default() {
+            self.say(format_args!("Warning: {warning}"));
+        }
+        std::mem::take(&mut self.console)
+    }
+
+    fn monitor(&mut self, thread: ThreadId, command: &str) -> Result<String> {
+        self.command(thread, command)
+    }
+
+    fn executable(&mut self) -> Option<PathBuf> {
+        match &mut self.subject {
+            Subject::Live(live) => live.process.executable(),
+            Subject::File(file) => file.program.as_ref().map(libraries::gdb_name),
+        }
+    }
+
+    fn auxv(&mut self) -> Result<Vec<u8>> {
+        let latest = self.latest_code(self.current);
+        match &mut self.subject {
+            Subject::Live(live) => live.process.auxv(),
+            Subject::File(file) => Ok(file.auxv(&latest)),
+        }
+    }
+
+    fn libraries(&mut self) -> Result<LibraryList> {
+        self.library_list()
+    }
+
+    fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
+        self.open(path)
+    }
+
+    fn read_link(&mut self, path: &Path) -> Result<PathBuf> {
+        self.process()?.read_link(path)
+    }
+
+    fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
+        if self.past(thread).is_some() { Err(Error::Unsupported) } else { self.process()?.signal_info(thread) }
+    }
+
+    fn thread_local_address(&mut self, thread: ThreadId, link_map: u64, offset: u64) -> Result<u64> {
+        self.process()?.thread_local_address(thread, Address(link_map), offset).map(|address| address.0)
+    }
+}

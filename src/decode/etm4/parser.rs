@@ -1,0 +1,321 @@
+//! The bytes of one packet to a [`Packet`].
+
+use gdbstub_target::ThreadId;
+
+use super::{Config, Packet};
+use crate::decode::Context;
+use crate::decode::flow::{Atoms, Location};
+use crate::image::Address;
+
+/// Headers from here up are atom packets, which are one byte long.
+pub(super) const FIRST_ATOM_HEADER: u8 = 0xc0;
+
+/// The atoms of each such header.
+pub(super) static ATOMS: [Atoms; 64] = {
+    let mut table = [Atoms { bits: 0, count: 0 }; 64];
+    let mut index = 0;
+    while index < table.len() {
+        let header = FIRST_ATOM_HEADER as u32 + index as u32;
+        let (bits, count) = match header {
+            0xf6..=0xf7 => (header & 1, 1),
+            0xd8..=0xdb => (header & 3, 2),
+            0xf8..=0xff => (header & 7, 3),
+            0xdc..=0xdf => ([0b1110, 0b0000, 0b1010, 0b0101][header as usize & 3], 4),
+            0xd5..=0xd7 => ([0, 0b00000, 0b01010, 0b10101][header as usize & 3], 5),
+            0xf5 => (0b11110, 5),
+            // Format 6: a run of E, and one more atom that is N if bit 5 is set.
+            _ => {
+                let run = (header & 0x1f) + 3;
+                ((1 << (run + (!header >> 5 & 1))) - 1, run + 1)
+            }
+        };
+        table[index] = Atoms { bits, count };
+        index += 1;
+    }
+    table
+};
+
+pub(super) enum Failure {
+    /// The packet goes on past the bytes given. The parser is unchanged.
+    Incomplete,
+    Malformed,
+}
+
+type Parsed<T> = Result<T, Failure>;
+
+/// The unread bytes.
+pub(super) struct Input<'a>(pub &'a [u8]);
+
+impl Input<'_> {
+    #[inline]
+    fn bytes<const N: usize>(&mut self) -> Parsed<[u8; N]> {
+        let (bytes, rest) = self.0.split_first_chunk().ok_or(Failure::Incomplete)?;
+        self.0 = rest;
+        Ok(*bytes)
+    }
+
+    #[inline]
+    fn byte(&mut self) -> Parsed<u8> {
+        self.bytes().map(|[byte]| byte)
+    }
+
+    fn little_endian(&mut self, length: usize) -> Parsed<u32> {
+        (0..length).try_fold(0, |value, index| Ok(value | u32::from(self.byte()?) << (8 * index)))
+    }
+
+    /// Seven bits to a byte, lowest first, while bit 7 is set.
+    fn continued(&mut self) -> Parsed<u32> {
+        let mut value = 0;
+        for shift in (0..32).step_by(7) {
+            let byte = self.byte()?;
+            value |= u32::from(byte & 0x7f) << shift;
+            if byte & 0x80 == 0 {
+                return Ok(value);
+            }
+        }
+        Err(Failure::Malformed)
+    }
+}
+
+/// How much of an address a packet holds.
+#[derive(Clone, Copy)]
+enum Form {
+    /// The same as this entry of the history.
+    Exact(u8),
+    Short,
+    Long32,
+    Long64,
+}
+
+/// The state that packets are compressed against.
+#[derive(Clone, Debug)]
+pub(super) struct Parser {
+    config: Config,
+    /// The last three addresses, newest first.
+    history: [Location; 3],
+    context: Context,
+    time: u64,
+    cycle_threshold: u32,
+}
+
+impl Parser {
+    pub fn new(config: Config) -> Self {
+        Self { config, history: Default::default(), context: Context::default(), time: 0, cycle_threshold: 0 }
+    }
+
+    /// Parses what follows any header but those of atoms. A-sync is reported after its first two bytes.
+    #[inline]
+    pub fn parse(&mut self, header: u8, input: &mut Input<'_>) -> Parsed<Packet> {
+        let location = match header {
+            0x95 | 0x96 => self.location(Form::Short, header == 0x96, input)?,
+            0x90..=0x92 => self.location(Form::Exact(header & 3), false, input)?,
+            0x9a | 0x9b => self.location(Form::Long32, header == 0x9b, input)?,
+            0x9d | 0x9e => self.location(Form::Long64, header == 0x9e, input)?,
+            _ => return self.parse_rare(header, input),
+        };
+        Ok(Packet::Address(self.remember(location)))
+    }
+
+    #[inline(never)]
+    fn parse_rare(&mut self, header: u8, input: &mut Input<'_>) -> Parsed<Packet> {
+        let ete = self.config.is_ete();
+        // The atoms that a mispredict or cancel packet starts with: none, E, EE or N.
+        let atoms =
+            |code: u8| [(0, 0), (1, 1), (3, 2), (0, 1)].map(|(bits, count)| Atoms { bits, count })[usize::from(code)];
+        Ok(match header {
+            0x00 => match input.byte()? {
+                0x00 => Packet::ASync,
+                0x03 => Packet::Discard,
+                0x05 => Packet::Overflow,
+                _ => return Err(Failure::Malformed),
+            },
+            0x01 => self.trace_info(input)?,
+            0x02 | 0x03 => self.timestamp(header & 1 != 0, input)?,
+            0x04 => Packet::TraceOn,
+            0x05 if !ete => Packet::FunctionReturn,
+            0x06 => self.exception(input)?,
+            0x07 if !ete => Packet::ExceptionReturn,
+            0x09 if ete => {
+                input.bytes().map(|[_level, value @ ..]: [u8; 9]| Packet::Instrumentation(u64::from_le_bytes(value)))?
+            }
+            0x0a if ete => Packet::TransactionStart,
+            0x0b if ete => Packet::TransactionCommit,
+            0x0c..=0x1f => self.cycle_count(header, input)?,
+            0x2d => Packet::Commit(input.continued()?),
+            0x2e | 0x2f => Packet::Cancel { atoms: atoms(0), count: input.continued()?, mispredict: header & 1 != 0 },
+            0x30..=0x37 => {
+                Packet::Cancel { atoms: atoms(header & 3), count: u32::from(header >> 2 & 1), mispredict: true }
+            }
+            0x38..=0x3f => {
+                Packet::Cancel { atoms: atoms(header & 1), count: u32::from(header >> 1 & 3) + 2, mispredict: true }
+            }
+            0x70 => Packet::Ignore,
+            0x71..=0x7f => Packet::Event(header & 0xf),
+            0x80 => Packet::Context(None),
+            0x81 => Packet::Context(Some(self.context(input)?)),
+            0x82 | 0x83 | 0x85 | 0x86 => {
+                let form = if header < 0x85 { Form::Long32 } else { Form::Long64 };
+                let mut location = self.location(form, matches!(header, 0x83 | 0x86), input)?;
+                let context = self.context(input)?;
+                if header < 0x85 {
+                    location.address = self.with_low_word(location.address.0 as u32);
+                }
+                Packet::AddressWithContext(self.remember(location), context)
+            }
+            0x88 => Packet::TimestampMarker,
+            0xa0..=0xaf => self.q(header & 0xf, input)?,
+            0xb0..=0xb2 | 0xb4..=0xb9 if ete => {
+                let form = match header {
+                    0xb0..=0xb2 => Form::Exact(header & 3),
+                    0xb4 | 0xb5 => Form::Short,
+                    0xb6 | 0xb7 => Form::Long32,
+                    _ => Form::Long64,
+                };
+                let location = self.location(form, header & 1 != 0, input)?;
+                Packet::SourceAddress(self.remember(location))
+            }
+            _ => return Err(Failure::Malformed),
+        })
+    }
+
+    #[inline(always)]
+    fn location(&self, form: Form, thumb: bool, input: &mut Input<'_>) -> Parsed<Location> {
+        // An address's first byte starts at bit 2, or at bit 1 for T32.
+        let shift = 2 - u32::from(thumb);
+        let low_half = |first: u8, second: u8| {
+            let second = if thumb { second } else { second & 0x7f };
+            u32::from(first & 0x7f) << shift | u32::from(second) << (7 + shift)
+        };
+        let address = match form {
+            Form::Exact(entry) => return Ok(self.history[usize::from(entry)]),
+            Form::Short => {
+                let first = input.byte()?;
+                let (second, bits) = if first & 0x80 != 0 { (input.byte()?, 15) } else { (0, 7) };
+                let low = (u64::from(first & 0x7f) | u64::from(second) << 7) << shift;
+                Address(self.history[0].address.0 & u64::MAX << (bits + shift) | low)
+            }
+            Form::Long32 => {
+                let [a, b, c, d] = input.bytes()?;
+                self.with_low_word(low_half(a, b) | u32::from_le_bytes([0, 0, c, d]))
+            }
+            Form::Long64 => {
+                let bytes: [u8; 8] = input.bytes()?;
+                Address(u64::from_le_bytes(bytes) & !0xffff | u64::from(low_half(bytes[0], bytes[1])))
+            }
+        };
+        Ok(Location { address, thumb })
+    }
+
+    /// A 32-bit address keeps the top half of the one before it, except in AArch32.
+    #[inline]
+    fn with_low_word(&self, low: u32) -> Address {
+        let high = if self.context.aarch64 { self.history[0].address.0 & !0xffff_ffff } else { 0 };
+        Address(high | u64::from(low))
+    }
+
+    #[inline]
+    fn remember(&mut self, location: Location) -> Location {
+        self.history = [location, self.history[0], self.history[1]];
+        location
+    }
+
+    fn trace_info(&mut self, input: &mut Input<'_>) -> Parsed<Packet> {
+        let present = input.continued()?;
+        let mut sections = [0; 5];
+        for (index, section) in sections.iter_mut().enumerate() {
+            if present >> index & 1 != 0 {
+                *section = input.continued()?;
+            }
+        }
+        let [_info, _key, speculation, cycle_threshold, _commit_window] = sections;
+        *self = Self { cycle_threshold, context: self.context, ..Self::new(self.config) };
+        Ok(Packet::TraceInfo { speculation })
+    }
+
+    /// Only the low bits that changed are sent.
+    fn timestamp(&mut self, has_cycles: bool, input: &mut Input<'_>) -> Parsed<Packet> {
+        let mut time = self.time;
+        for shift in (0..=56).step_by(7) {
+            let byte = input.byte()?;
+            let mask: u64 = if shift == 56 { 0xff } else { 0x7f };
+            time = time & !(mask << shift) | (u64::from(byte) & mask) << shift;
+            if byte & 0x80 == 0 {
+                break;
+            }
+        }
+        let cycles = has_cycles.then(|| input.continued()).transpose()?;
+        self.time = time;
+        Ok(Packet::Timestamp { time, cycles })
+    }
+
+    fn exception(&mut self, input: &mut Input<'_>) -> Parsed<Packet> {
+        const PE_RESET: u16 = 0x00;
+        const TRANSACTION_FAILURE: u16 = 0x18;
+        let info = input.byte()?;
+        let mut number = u16::from(info >> 1 & 0x1f);
+        if self.config.is_ete() && matches!(number, PE_RESET | TRANSACTION_FAILURE) {
+            // These have an "unknown address" byte where the others have an address packet.
+            input.byte()?;
+            self.remember(Location::default());
+            return Ok(if number == PE_RESET { Packet::PeReset } else { Packet::TransactionFailure });
+        }
+        if info & 0x80 != 0 {
+            number |= u16::from(input.byte()? & 0x1f) << 5;
+        }
+        match (info >> 6 & 1, info & 1) {
+            (0, 1) => Ok(Packet::Exception { number, at_target: false }),
+            (1, 0) => Ok(Packet::Exception { number, at_target: true }),
+            _ => Err(Failure::Malformed),
+        }
+    }
+
+    fn cycle_count(&self, header: u8, input: &mut Input<'_>) -> Parsed<Packet> {
+        let commits = self.config.cycle_counts_commit();
+        let (cycles, commit) = match header {
+            0x0c | 0x0d => {
+                let byte = u32::from(input.byte()?);
+                let base = if header & 1 != 0 {
+                    self.config.max_speculation().saturating_add(byte >> 4)
+                } else {
+                    16 + (byte >> 4)
+                };
+                (Some(byte & 0xf), base.saturating_sub(15))
+            }
+            0x0e | 0x0f => {
+                let commit = if commits { input.continued()? } else { 0 };
+                ((header & 1 == 0).then(|| input.continued()).transpose()?, commit)
+            }
+            _ => (Some(u32::from(header & 3)), u32::from(header >> 2 & 3) + 1),
+        };
+        let cycles = cycles.map(|cycles| cycles.saturating_add(self.cycle_threshold));
+        Ok(Packet::CycleCount { cycles, commit: if commits { commit } else { 0 } })
+    }
+
+    /// The IDs are sent only when they change.
+    fn context(&mut self, input: &mut Input<'_>) -> Parsed<Context> {
+        let info = input.byte()?;
+        let mut id = |bit: u8, length| (info & bit != 0).then(|| input.little_endian(length)).transpose();
+        let (vmid, context_id) = (id(0x40, self.config.vmid_bytes())?, id(0x80, self.config.context_id_bytes())?);
+        let context_id = context_id.filter(|_| self.config.thread_is_context_id());
+        let thread = if self.config.thread_is_vmid() { vmid } else { context_id };
+        self.context = Context {
+            exception_level: info & 3,
+            aarch64: info & 0x10 != 0,
+            non_secure: info & 0x20 != 0,
+            thread: thread.map(ThreadId).or(self.context.thread),
+        };
+        Ok(self.context)
+    }
+
+    fn q(&mut self, kind: u8, input: &mut Input<'_>) -> Parsed<Packet> {
+        let next = match kind {
+            0x0..=0x2 => Some(self.location(Form::Exact(kind), false, input)?),
+            0x5 | 0x6 => Some(self.location(Form::Short, kind == 0x6, input)?),
+            0xa | 0xb => Some(self.location(Form::Long32, kind == 0xb, input)?),
+            0xc | 0xf => None,
+            _ => return Err(Failure::Malformed),
+        };
+        let count = (kind != 0xf).then(|| input.continued()).transpose()?;
+        Ok(Packet::Q { count, next: next.map(|next| self.remember(next)) })
+    }
+}

@@ -1,0 +1,220 @@
+//! The decoder's output, which is the same for every protocol.
+
+use std::fmt;
+use std::sync::Arc;
+
+use gdbstub_target::ThreadId;
+
+use super::isa::Isa;
+use super::{BlockId, Loss};
+use crate::image::{Address, AddressSpace};
+
+/// What the last instruction of a run does if it is taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// Nothing: the run ends at an exception, at the end of the known code, or at a barrier such as ISB.
+    Fall,
+    Jump,
+    Call,
+    Return,
+    /// A jump that may leave frames, as `longjmp` does: it goes through the link register, or follows a change of stack.
+    Unwind,
+    ExceptionReturn,
+}
+
+/// Instructions that executed one after another in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub start: Address,
+    /// Exclusive.
+    pub end: Address,
+    pub count: u32,
+    pub isa: Isa,
+    pub exit: Exit,
+}
+
+/// The state of the core, as the trace reports it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Context {
+    pub exception_level: u8,
+    pub non_secure: bool,
+    pub aarch64: bool,
+    /// Linux's thread ID, where the tracer was set to report it.
+    pub thread: Option<ThreadId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExceptionKind {
+    /// SVC, HVC or SMC. The instruction ran, and may be run again to restart the call.
+    Call,
+    /// An undefined or trapped instruction, which the kernel may carry out itself.
+    Trap,
+    Debug,
+    InstructionFault,
+    DataFault,
+    Interrupt,
+    /// Not an exception: the core went on in another thread.
+    ContextSwitch,
+    /// By its number in the protocol.
+    Other(u16),
+}
+
+/// Execution stopped just before the preferred return address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Exception {
+    pub kind: ExceptionKind,
+    pub return_address: Address,
+}
+
+impl fmt::Display for ExceptionKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Call => "call",
+            Self::Trap => "trap",
+            Self::Debug => "debug",
+            Self::InstructionFault => "instruction fault",
+            Self::DataFault => "data fault",
+            Self::Interrupt => "interrupt",
+            Self::ContextSwitch => "context switch",
+            Self::Other(number) => return write!(f, "number {number}"),
+        })
+    }
+}
+
+/// Why some of the past is unknown.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Gap {
+    Overflow,
+    Discard,
+    Lost(Loss),
+    BadPacket {
+        header: u8,
+    },
+    /// Packets that are well formed but cannot follow each other.
+    BadSequence,
+    /// Trace that could not be used, because no synchronisation point or address came before it.
+    Unsynchronised,
+    NotTraced,
+    MissingCode {
+        address: Address,
+        file: Option<Arc<str>>,
+    },
+    ChangedCode(Address),
+    UnsupportedIsa(Isa),
+    /// The trace cannot be true of the code at `address`. That also puts in doubt the `suspect` instructions that were
+    /// decoded since the trace last gave an address.
+    Contradiction {
+        address: Address,
+        suspect: u64,
+    },
+    /// A Q element: the tracer counted instructions without recording their branches.
+    UnknownPath,
+    ReturnStackEmpty,
+    /// The trace ends somewhere other than where the thread stopped.
+    StopMismatch,
+    /// The thread came back from the kernel at this address, and we cannot tell why there.
+    Discontinuity(Address),
+    MovedByDebugger,
+}
+
+impl Gap {
+    /// A stable name, for scripts.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Overflow => "overflow",
+            Self::Discard => "discard",
+            Self::Lost(Loss::Wrapped) => "wrapped",
+            Self::Lost(Loss::Truncated) => "truncated",
+            Self::Lost(Loss::RecordsLost) => "records-lost",
+            Self::BadPacket { .. } | Self::BadSequence => "bad-packet",
+            Self::Unsynchronised => "unsynchronised",
+            Self::NotTraced => "not-traced",
+            Self::MissingCode { .. } => "missing-code",
+            Self::ChangedCode(_) => "changed-code",
+            Self::UnsupportedIsa(_) => "unsupported-isa",
+            Self::Contradiction { .. } => "contradiction",
+            Self::UnknownPath => "unknown-path",
+            Self::ReturnStackEmpty => "return-stack",
+            Self::StopMismatch => "stop-mismatch",
+            Self::Discontinuity(_) => "discontinuity",
+            Self::MovedByDebugger => "moved-by-debugger",
+        }
+    }
+
+    /// Whether trace itself is missing, so that any thread may have run unseen.
+    pub fn loses_trace(&self) -> bool {
+        matches!(
+            self,
+            Self::Overflow
+                | Self::Discard
+                | Self::Lost(_)
+                | Self::BadPacket { .. }
+                | Self::BadSequence
+                | Self::Unsynchronised
+        )
+    }
+}
+
+impl fmt::Display for Gap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Overflow => write!(f, "the tracer overflowed"),
+            Self::Discard => write!(f, "the tracer discarded trace"),
+            Self::Lost(Loss::Wrapped) => write!(f, "the trace buffer wrapped and older trace was overwritten"),
+            Self::Lost(Loss::Truncated) => write!(f, "the kernel dropped trace"),
+            Self::Lost(Loss::RecordsLost) => write!(f, "the kernel dropped its records of the trace"),
+            Self::BadPacket { header } => write!(f, "a bad packet, with header {header:#04x}"),
+            Self::BadSequence => write!(f, "a bad sequence of packets"),
+            Self::Unsynchronised => write!(f, "trace before a synchronisation point cannot be read"),
+            Self::NotTraced => write!(f, "tracing was off"),
+            Self::MissingCode { address, file: None } => write!(f, "no code is available at {address}"),
+            Self::MissingCode { address, file: Some(file) } => write!(f, "the code at {address} is missing: {file}"),
+            Self::ChangedCode(address) => write!(f, "the code at {address} may have changed while it was traced"),
+            Self::UnsupportedIsa(isa) => write!(f, "{isa:?} code cannot be decoded"),
+            Self::Contradiction { address, .. } => write!(f, "the trace contradicts the code at {address}"),
+            Self::UnknownPath => write!(f, "the tracer counted instructions without their path"),
+            Self::ReturnStackEmpty => write!(f, "the trace returns to a call that was not seen"),
+            Self::StopMismatch => write!(f, "the trace does not lead to where the thread stopped"),
+            Self::Discontinuity(address) => write!(f, "the thread went on at {address}, where the trace does not lead"),
+            Self::MovedByDebugger => write!(f, "the debugger moved the pc"),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// What follows ran in this context, with this code.
+    Context(Context, Arc<AddressSpace>),
+    Exception(Exception),
+    /// Execution is at this address, for the first time or after an exception or a gap. `vector` says that tracing
+    /// stayed on through the exception, so this is its handler.
+    Resume {
+        address: Address,
+        vector: bool,
+    },
+    /// `next` is the instruction that would have come next, if it is known.
+    Gap {
+        gap: Gap,
+        next: Option<Address>,
+    },
+    /// A run between a contradiction and the next address. It follows the code, but the core probably did not.
+    Astray(Run),
+    Timestamp(u64),
+}
+
+/// Receives what one source executed, in order.
+pub trait Observer {
+    fn run(&mut self, run: &Run, taken: bool);
+
+    /// A run that is a whole cached block, as nearly all are.
+    #[inline]
+    fn block(&mut self, _id: BlockId, run: &Run, taken: bool) {
+        self.run(run, taken);
+    }
+
+    /// The indirect branch that ends at `from` went to `target`.
+    #[inline]
+    fn arrive(&mut self, _exit: Exit, _from: Address, _target: Address) {}
+
+    fn event(&mut self, event: Event);
+}

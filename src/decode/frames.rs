@@ -1,0 +1,125 @@
+//! CoreSight formatter frames: 16 bytes that interleave up to 15 bytes of several sources.
+//!
+//! Odd bytes are data. An even byte with bit 0 set changes the trace ID; otherwise it is data whose real bit 0 is in
+//! the last byte of the frame. After an ID change, that bit instead says whether one more byte belongs to the old ID.
+
+use super::TraceId;
+
+pub(super) const FRAME: usize = 16;
+
+/// What Linux writes over a frame where a sink lost data.
+const BARRIER: u128 = 0x7fff_ffff_7fff_ffff_7fff_ffff_7fff_ffff;
+
+/// Bit 0 of each even byte.
+const ID_FLAGS: u128 = 0x0001_0001_0001_0001_0001_0001_0001_0001;
+
+/// Each value of the last byte, with its bits moved to where they belong in the frame.
+static LOW_BITS: [u128; 256] = {
+    let mut table = [0; 256];
+    let mut index = 0;
+    while index < 256 * 8 {
+        let (value, bit) = (index / 8, index % 8);
+        table[value] |= ((value >> bit & 1) as u128) << (16 * bit);
+        index += 1;
+    }
+    table
+};
+
+/// The bytes of each source. One more slot holds those that came before any ID.
+pub(super) struct Streams(Vec<Vec<u8>>);
+
+impl Streams {
+    pub fn new() -> Self {
+        Self(vec![Vec::new(); 129])
+    }
+
+    pub fn clear(&mut self) {
+        self.0.iter_mut().for_each(Vec::clear);
+    }
+
+    pub fn of(&self, id: TraceId) -> &[u8] {
+        // ID 0 is padding, and those from 0x70 up are triggers, flush responses or reserved.
+        if (0x01..0x70).contains(&id.0) { &self.0[usize::from(id.0)] } else { &[] }
+    }
+}
+
+/// The ID in force, which is all that carries from one frame to the next.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Deformatter(u8);
+
+impl Deformatter {
+    /// At the start of a buffer and after a barrier, the source is not known.
+    pub const START: Self = Self(128);
+
+    /// Separates whole frames up to the first barrier. Returns the offset of the barrier, if there is one.
+    pub fn separate(&mut self, bytes: &[u8], streams: &mut Streams) -> Option<usize> {
+        for (index, frame) in bytes.as_chunks::<FRAME>().0.iter().enumerate() {
+            let word = u128::from_le_bytes(*frame);
+            if word & ID_FLAGS == 0 {
+                let stream = &mut streams.0[usize::from(self.0)];
+                stream.extend_from_slice(&(word | LOW_BITS[usize::from(frame[15])]).to_le_bytes());
+                stream.pop();
+            } else if word == BARRIER {
+                return Some(index * FRAME);
+            } else {
+                self.mixed_frame(frame, streams);
+            }
+        }
+        None
+    }
+
+    fn mixed_frame(&mut self, frame: &[u8; FRAME], streams: &mut Streams) {
+        for pair in 0..8 {
+            let (even, flag) = (frame[2 * pair], frame[15] >> pair & 1);
+            let mut owner_of_odd = self.0;
+            if even & 1 == 0 {
+                streams.0[usize::from(self.0)].push(even | flag);
+            } else {
+                self.0 = even >> 1;
+                if flag == 0 {
+                    owner_of_odd = self.0;
+                }
+            }
+            if pair < 7 {
+                streams.0[usize::from(owner_of_odd)].push(frame[2 * pair + 1]);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn separate(bytes: &[u8]) -> (Streams, Option<usize>) {
+        let (mut deformatter, mut streams) = (Deformatter::START, Streams::new());
+        let barrier = deformatter.separate(bytes, &mut streams);
+        (streams, barrier)
+    }
+
+    #[test]
+    fn id_changes_take_effect_at_once_or_a_byte_late() {
+        let frame = [0x21, 0xa1, 0xa2, 0xa3, 0x23, 0xa4, 0xb0, 0xb2, 0x01, 0, 0, 0, 0, 0, 0x21, 0b0000_1100];
+        let plain = [0x10; 16];
+        let (streams, barrier) = separate(&[frame, plain].concat());
+        assert_eq!(streams.of(TraceId(0x11)), [0xb1, 0xb2]);
+        let mut expected = [[0xa1, 0xa2, 0xa3, 0xa4].as_slice(), &[0x10; 15]].concat();
+        expected[4 + 8] = 0x11;
+        assert_eq!(streams.of(TraceId(0x10)), expected);
+        assert_eq!(streams.of(TraceId(0)), []);
+        assert_eq!(barrier, None);
+    }
+
+    #[test]
+    fn a_barrier_ends_the_frames() {
+        let frame = [0x21, 1, 0x01, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+        let (streams, barrier) = separate(&[frame, BARRIER.to_le_bytes(), frame].concat());
+        assert_eq!((streams.of(TraceId(0x10)), barrier), ([1].as_slice(), Some(16)));
+    }
+
+    #[test]
+    fn a_sync_word_and_runs_of_ff_belong_to_no_source() {
+        let (streams, _) = separate(&[[0xff, 0xff, 0xff, 0x7f].as_slice(), &[0xff; 47]].concat());
+        assert!((0..=0x7f).all(|id| streams.of(TraceId(id)).is_empty()));
+    }
+}

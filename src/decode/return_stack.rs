@@ -1,0 +1,32 @@
+//! Our copy of the tracer's return stack, which stands in for the addresses that it leaves out.
+//!
+//! The copy is right as long as the tracer's entries are the top of ours. Extra entries below them do no harm, so the
+//! copy need not be emptied whenever the tracer's is. It must be emptied whenever a call may have gone unseen.
+
+use crate::image::Address;
+
+/// No tracer has more than 15 entries.
+const DEPTH: usize = 16;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct ReturnStack {
+    /// Each address, and whether it is T32 code.
+    entries: Vec<(Address, bool)>,
+}
+
+impl ReturnStack {
+    pub fn push(&mut self, address: Address, thumb: bool) {
+        if self.entries.len() == 2 * DEPTH {
+            self.entries.drain(..DEPTH);
+        }
+        self.entries.push((address, thumb));
+    }
+
+    pub fn pop(&mut self) -> Option<(Address, bool)> {
+        self.entries.pop()
+    }
+
+    pub fn clear(&mut self) {
+        self.entries.clear();
+    }
+}

@@ -1,0 +1,254 @@
+//! The call stack along one thread's history, as a tree in which each position names its innermost frame.
+//!
+//! A stack's outermost node is unknown. When a later return goes through it, it is filled in, and so every earlier
+//! position learns that caller too.
+
+use crate::decode::isa::a64::{self, StackSwitch};
+use crate::decode::{Exception, ExceptionKind, Exit, Gap};
+use crate::image::{Address, AddressSpace};
+
+use super::summary::Step;
+
+/// How the code above a frame boundary was entered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FrameKind {
+    /// By a call that returns to this address.
+    Call(Address),
+    /// As a signal or exception handler, which returns to this trampoline if that is known.
+    Handler(Option<Address>),
+    /// By an exception at this pc, if that is known. The handler, or else its trampoline, runs above it.
+    Interrupted(Option<Address>),
+}
+
+/// One boundary of the call stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Frame {
+    pub kind: FrameKind,
+    /// The same wherever this activation is on the stack. `None` if it begins and ends within a slice.
+    pub id: Option<FrameId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FrameId(u32);
+
+#[derive(Clone, Copy, Debug)]
+enum Node {
+    Unknown,
+    Known { kind: FrameKind, parent: FrameId },
+}
+
+#[derive(Debug)]
+pub(super) struct Calls {
+    nodes: Vec<Node>,
+    top: FrameId,
+    /// The exception from which the thread has not come back yet.
+    suspended: Option<Exception>,
+    /// Whether a gap is open, and if so whether it lost only code, so that the stack may have outlasted it.
+    gap: Option<bool>,
+}
+
+impl Calls {
+    pub fn new() -> Self {
+        Self { nodes: vec![Node::Unknown], top: FrameId(0), suspended: None, gap: None }
+    }
+
+    pub fn top(&self) -> FrameId {
+        self.top
+    }
+
+    pub fn suspended(&self) -> Option<Exception> {
+        self.suspended.filter(|_| self.gap.is_none())
+    }
+
+    /// Innermost first, as far as it is known.
+    pub fn stack(&self, top: FrameId) -> impl Iterator<Item = Frame> {
+        self.walk(top).map(|(id, kind, _)| Frame { kind, id: Some(id) })
+    }
+
+    /// Each node, with its kind and its parent.
+    fn walk(&self, top: FrameId) -> impl Iterator<Item = (FrameId, FrameKind, FrameId)> {
+        let known = |id: FrameId| match self.nodes[id.0 as usize] {
+            Node::Known { kind, parent } => Some((id, kind, parent)),
+            Node::Unknown => None,
+        };
+        std::iter::successors(known(top), move |&(_, _, parent)| known(parent))
+    }
+
+    /// Goes back to an earlier stack.
+    pub fn rewind(&mut self, top: FrameId) {
+        self.top = top;
+    }
+
+    /// Whether the thread, having entered the kernel, can now be about to execute `pc` with nothing run in between.
+    pub fn can_be_at(&self, pc: Address, space: &AddressSpace) -> bool {
+        self.suspended.is_some_and(|exception| {
+            // The trace has no room for the low bits or the tag of a wild address.
+            let same = (exception.return_address.0 ^ pc.0) & 0x00ff_ffff_ffff_fffc == 0;
+            let is_call = exception.kind == ExceptionKind::Call;
+            let restarts = is_call && pc == exception.return_address - a64::INSTRUCTION_SIZE;
+            let is_sigreturn =
+                is_call && a64::is_signal_trampoline(space, exception.return_address - 2 * a64::INSTRUCTION_SIZE);
+            same || restarts || is_sigreturn || is_entry(space, pc)
+        })
+    }
+
+    pub fn gap(&mut self, gap: &Gap) {
+        let only_code = matches!(gap, Gap::MissingCode { .. } | Gap::ChangedCode(_));
+        self.gap = Some(only_code && self.gap != Some(false));
+    }
+
+    /// Returns false if the thread turned up somewhere that nothing accounts for.
+    pub fn step(&mut self, step: Step, space: &AddressSpace) -> bool {
+        match step {
+            Step::Call { return_address } => self.push(FrameKind::Call(return_address)),
+            Step::Leave { exit: Exit::Return, from, target } => self.returned(from, target, space),
+            Step::Leave { exit: Exit::Unwind, from, target } => self.unwound(from, target, space),
+            Step::Leave { target, .. } => {
+                self.top = self.interrupted_at(target).unwrap_or_else(|| self.add(Node::Unknown))
+            }
+            Step::Exception(_) if self.gap.is_some() => {}
+            Step::Exception(exception) => self.suspended = Some(exception),
+            Step::Resume { address, vector } => return self.resumed(address, vector, space),
+        }
+        true
+    }
+
+    fn add(&mut self, node: Node) -> FrameId {
+        self.nodes.push(node);
+        FrameId(self.nodes.len() as u32 - 1)
+    }
+
+    fn push(&mut self, kind: FrameKind) {
+        self.top = self.add(Node::Known { kind, parent: self.top });
+    }
+
+    /// Starts a stack that has nothing to do with the one before.
+    fn lose(&mut self) {
+        self.top = self.add(Node::Unknown);
+    }
+
+    /// Pops the innermost frame, and records what has been learnt about it.
+    fn pop_as(&mut self, kind: FrameKind) {
+        let id = self.top;
+        self.top = match self.nodes[id.0 as usize] {
+            Node::Known { parent, .. } => parent,
+            Node::Unknown => self.add(Node::Unknown),
+        };
+        self.nodes[id.0 as usize] = Node::Known { kind, parent: self.top };
+    }
+
+    fn innermost(&self) -> Option<FrameKind> {
+        self.walk(self.top).next().map(|(_, kind, _)| kind)
+    }
+
+    fn returned(&mut self, from: Address, target: Address, space: &AddressSpace) {
+        match self.innermost() {
+            Some(FrameKind::Call(expected)) if expected == target => self.pop_as(FrameKind::Call(target)),
+            // GCC's unwinder enters a landing pad by returning to it.
+            _ if space.is_landing_pad(target) && a64::stack_switch_before(space, from).is_some() => {
+                self.unwound(from, target, space);
+            }
+            Some(FrameKind::Handler(_)) => self.pop_as(FrameKind::Handler(Some(target))),
+            None if a64::is_signal_trampoline(space, target) => {
+                self.pop_as(FrameKind::Handler(Some(target)));
+                let parent = self.add(Node::Unknown);
+                self.nodes[self.top.0 as usize] = Node::Known { kind: FrameKind::Interrupted(None), parent };
+            }
+            None if a64::follows_call(space, target) => self.pop_as(FrameKind::Call(target)),
+            // A smashed return address, or a switch of stacks that we did not recognise.
+            _ => self.lose(),
+        }
+    }
+
+    /// A jump that may have left any number of frames, or this stack altogether.
+    fn unwound(&mut self, from: Address, target: Address, space: &AddressSpace) {
+        let function = space.function_extent(target);
+        let switch = a64::stack_switch_before(space, from);
+        let within = |address: Address| function.as_ref().is_some_and(|function| function.contains(&(address - 1)));
+        let is_tail_call = function.as_ref().is_some_and(|function| function.start == target);
+        if switch != Some(StackSwitch::Move) && self.innermost() == Some(FrameKind::Call(target)) {
+            return self.pop_as(FrameKind::Call(target));
+        }
+        if switch != Some(StackSwitch::Move) && is_tail_call || within(from) && !space.is_landing_pad(target) {
+            return;
+        }
+
+        // The frames that are running the target's function, each by where it is and by the stack below it.
+        let mut candidates = self.walk(self.top).filter_map(|(_, kind, parent)| match kind {
+            FrameKind::Call(address) if within(address) => Some((address - 1, parent)),
+            FrameKind::Interrupted(Some(address)) if within(address + 1) => Some((address, parent)),
+            _ => None,
+        });
+        let found = if space.is_landing_pad(target) {
+            candidates.find(|&(site, _)| space.landing_pad(site) == Some(target))
+        } else {
+            // `longjmp`, if it goes through the link register to another call site. The trace does not say which
+            // activation called `setjmp`, so there must be only one.
+            let is_longjmp = a64::leaves_by_link_register(space, from) && a64::follows_call(space, target);
+            candidates.next().filter(|&(site, _)| is_longjmp && site + 1 != target && candidates.next().is_none())
+        };
+        drop(candidates);
+        match found {
+            Some((_, stack)) => self.top = stack,
+            None => self.lose(),
+        }
+    }
+
+    /// The stack that was interrupted most recently, if that was at `address`.
+    fn interrupted_at(&self, address: Address) -> Option<FrameId> {
+        let (_, kind, parent) = self.walk(self.top).find(|(_, kind, _)| matches!(kind, FrameKind::Interrupted(_)))?;
+        matches!(kind, FrameKind::Interrupted(Some(pc)) if goes_on_from(pc, address)).then_some(parent)
+    }
+
+    fn resumed(&mut self, address: Address, vector: bool, space: &AddressSpace) -> bool {
+        let suspended = self.suspended.take();
+        let carries_on = suspended.is_some_and(|exception| match exception.kind {
+            ExceptionKind::Call | ExceptionKind::Trap => goes_on_from(exception.return_address, address),
+            _ => exception.return_address == address,
+        });
+        match (self.gap.take(), suspended, self.innermost()) {
+            (None | Some(true), ..) if carries_on => {}
+            (Some(true), _, Some(FrameKind::Call(expected))) if expected == address => {
+                self.pop_as(FrameKind::Call(address))
+            }
+            (Some(true), ..) => self.top = self.interrupted_at(address).unwrap_or_else(|| self.add(Node::Unknown)),
+            (Some(false), ..) | (None, None, _) => self.lose(),
+            // The system call of a signal trampoline.
+            (None, Some(Exception { kind: ExceptionKind::Call, .. }), Some(FrameKind::Interrupted(pc))) if !vector => {
+                let pc = pc.or((!is_entry(space, address)).then_some(address));
+                self.pop_as(FrameKind::Interrupted(pc));
+                if !pc.is_some_and(|pc| goes_on_from(pc, address)) {
+                    return self.enter_handler(pc, address, space);
+                }
+            }
+            (None, Some(exception), _) if vector => {
+                self.push(FrameKind::Interrupted(Some(exception.return_address)));
+                self.push(FrameKind::Handler(None));
+            }
+            (None, Some(exception), _) => return self.enter_handler(Some(exception.return_address), address, space),
+        }
+        true
+    }
+
+    /// The kernel sent the thread somewhere else. Only the start of a function can be a signal handler.
+    fn enter_handler(&mut self, pc: Option<Address>, address: Address, space: &AddressSpace) -> bool {
+        let is_program_start = space.module(address).is_some_and(|module| module.entry() == address);
+        let is_handler = is_entry(space, address) && !is_program_start;
+        if is_handler {
+            self.push(FrameKind::Interrupted(pc));
+            self.push(FrameKind::Handler(None));
+        } else {
+            self.lose();
+        }
+        is_handler
+    }
+}
+
+/// Whether `address` is `pc`, or the instruction before to restart a system call, or the one after to skip a trap.
+fn goes_on_from(pc: Address, address: Address) -> bool {
+    [pc, pc - a64::INSTRUCTION_SIZE, pc + a64::INSTRUCTION_SIZE].contains(&address)
+}
+
+fn is_entry(space: &AddressSpace, address: Address) -> bool {
+    space.function_extent(address).is_some_and(|function| function.start == address)
+}

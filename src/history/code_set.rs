@@ -1,0 +1,74 @@
+//! The code that a slice of history touched, so that a search can skip the slice without decoding it.
+
+use std::ops::Range;
+
+use crate::image::Address;
+
+/// Sorted, disjoint ranges, stored as the LEB128 distances between their edges: two or three bytes to a range.
+#[derive(Debug, Default)]
+pub(super) struct CodeSet(Box<[u8]>);
+
+impl CodeSet {
+    /// Takes the ranges, and leaves the vector empty for reuse.
+    pub fn new(ranges: &mut Vec<Range<Address>>) -> Self {
+        ranges.sort_unstable_by_key(|range| range.start);
+        ranges.dedup_by(|next, kept| {
+            let touches = next.start <= kept.end;
+            if touches {
+                kept.end = kept.end.max(next.end);
+            }
+            touches
+        });
+        let mut bytes = Vec::with_capacity(3 * ranges.len());
+        let mut last = Address(0);
+        for edge in ranges.drain(..).flat_map(|range| [range.start, range.end]) {
+            let mut distance = edge - last;
+            while distance >= 0x80 {
+                bytes.push(distance as u8 | 0x80);
+                distance >>= 7;
+            }
+            bytes.push(distance as u8);
+            last = edge;
+        }
+        Self(bytes.into())
+    }
+
+    /// Whether any of the addresses, which must be sorted, is in the set.
+    pub fn contains_any(&self, mut addresses: &[Address]) -> bool {
+        let (mut edge, mut shift, mut inside) = (Address(0), 0, false);
+        for &byte in &self.0 {
+            edge = edge + (u64::from(byte & 0x7f) << shift);
+            shift += 7;
+            if byte & 0x80 == 0 {
+                while let Some((&address, rest)) = addresses.split_first()
+                    && address < edge
+                {
+                    if inside {
+                        return true;
+                    }
+                    addresses = rest;
+                }
+                (shift, inside) = (0, !inside);
+            }
+        }
+        false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn holds_exactly_its_ranges() {
+        let high = 0xffff_ffc0_0000_0000;
+        let ranges = [0x20..0x28, high..high + 8, 0x10..0x18, 0x14..0x1c, 0x10..0x14, 0x1000..0x1004];
+        let set = CodeSet::new(&mut ranges.iter().map(|range| Address(range.start)..Address(range.end)).collect());
+        for address in (0..0x1010).chain(high - 8..high + 16) {
+            let expected = ranges.iter().any(|range| range.contains(&address));
+            assert_eq!(set.contains_any(&[Address(address)]), expected, "{address:#x}");
+        }
+        assert!(set.contains_any(&[Address(4), Address(0x1c), Address(high)]));
+        assert!(!set.contains_any(&[Address(4), Address(0x1c), Address(high + 8)]));
+    }
+}

@@ -1,0 +1,235 @@
+//! One thread's history: slices of trace in order, with their numbers, call stacks and gaps.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::Position;
+use super::calls::{Calls, FrameId};
+use super::code_set::CodeSet;
+use super::summary::{Step, Summary};
+use crate::decode::isa::{Isa, a64};
+use crate::decode::{ExceptionKind, Exit, Gap, Run, Segment};
+use crate::image::{Address, AddressSpace};
+
+/// Where a slice's instructions can be had again.
+pub(super) enum Origin {
+    /// In this segment, after skipping so many.
+    Trace(Arc<Segment>, u64),
+    /// An instruction that trapped and that the kernel carried out, such as a read of an ID register.
+    Emulated(Run),
+}
+
+/// At least one instruction, with no gap inside.
+pub(super) struct Slice {
+    pub first: Position,
+    pub count: u64,
+    pub origin: Origin,
+    pub space: Arc<AddressSpace>,
+    pub code: CodeSet,
+    /// The causes of the gap just before it, if there is one.
+    pub gap: Vec<Gap>,
+    /// The stack at its start, and after each number of instructions at which the stack changes for good.
+    pub entry: FrameId,
+    pub marks: Box<[(u64, FrameId)]>,
+}
+
+impl Slice {
+    pub fn end(&self) -> Position {
+        self.first + self.count
+    }
+}
+
+pub struct History {
+    pub(super) slices: VecDeque<Slice>,
+    pub(super) calls: Calls,
+    end: Position,
+    /// The causes of a gap after the last instruction.
+    open_gap: Vec<Gap>,
+    /// Where the last instruction led, and the stack there.
+    next: Option<(Address, FrameId)>,
+    /// Where the thread is, if the process or a core has said.
+    stop: Option<Address>,
+}
+
+impl History {
+    pub(super) fn starting_at(first: Position) -> Self {
+        Self { slices: VecDeque::new(), calls: Calls::new(), end: first, open_gap: Vec::new(), next: None, stop: None }
+    }
+
+    pub fn first(&self) -> Position {
+        self.slices.front().map_or(self.end, |slice| slice.first)
+    }
+
+    /// The position after the last instruction.
+    pub fn end(&self) -> Position {
+        self.end
+    }
+
+    pub fn instructions(&self) -> u64 {
+        self.end - self.first()
+    }
+
+    /// The pc at [`Self::end`].
+    pub fn end_pc(&self) -> Option<Address> {
+        self.stop.or(self.next.map(|(address, _)| address))
+    }
+
+    /// The last position at which the pc is known.
+    pub fn last(&self) -> Position {
+        if self.end_pc().is_some() { self.end } else { (self.end - 1).max(self.first()) }
+    }
+
+    pub(super) fn end_stack(&self) -> Option<FrameId> {
+        match self.stop {
+            Some(_) => self.open_gap.is_empty().then(|| self.calls.top()),
+            None => self.next.map(|(_, stack)| stack),
+        }
+    }
+
+    /// What was lost before the first instruction. With no instructions, this is why there are none.
+    pub fn lost_before(&self) -> &[Gap] {
+        self.slices.front().map_or(&self.open_gap, |slice| &slice.gap)
+    }
+
+    /// What was lost after the last position.
+    pub fn lost_after(&self) -> &[Gap] {
+        if self.stop.is_none() && !self.slices.is_empty() { &self.open_gap } else { &[] }
+    }
+
+    /// The gaps between two positions, each by the position just after it.
+    pub fn gaps_between(&self, from: Position, to: Position) -> impl DoubleEndedIterator<Item = (Position, &[Gap])> {
+        let index = |position| self.slices.partition_point(|slice| slice.first <= position);
+        let inner = self.slices.range(index(from.max(self.first()))..index(to.max(from).max(self.first())));
+        let at_end = self.stop.is_some() && !self.slices.is_empty() && from < self.end && self.end <= to;
+        let gaps =
+            inner.map(|slice| (slice.first, &slice.gap[..])).chain(at_end.then_some((self.end, &self.open_gap[..])));
+        gaps.filter(|(_, causes)| !causes.is_empty())
+    }
+
+    pub fn gaps(&self) -> impl Iterator<Item = (Position, &[Gap])> {
+        self.gaps_between(self.first(), self.end)
+    }
+
+    /// The code as it was at a position. There is none for an empty history.
+    pub fn space_at(&self, position: Position) -> Option<&Arc<AddressSpace>> {
+        self.slices.get(self.slice_index(position)).map(|slice| &slice.space)
+    }
+
+    /// Whether the pc at a position can be one of these sorted addresses, as far as can be told without decoding.
+    pub fn may_execute(&self, position: Position, addresses: &[Address]) -> bool {
+        position == self.end || self.slices[self.slice_index(position)].code.contains_any(addresses)
+    }
+
+    /// Each version of the code that ran, oldest first.
+    pub fn spaces(&self) -> impl Iterator<Item = &Arc<AddressSpace>> {
+        let mut seen = std::collections::HashSet::new();
+        self.slices.iter().map(|slice| &slice.space).filter(move |space| seen.insert(space.version()))
+    }
+
+    /// The slice that holds a position, or the nearest.
+    pub(super) fn slice_index(&self, position: Position) -> usize {
+        self.slices.partition_point(|slice| slice.first <= position).saturating_sub(1)
+    }
+
+    pub(super) fn append(&mut self, summary: Summary) {
+        let Summary { segment, skip, count, space, steps, code } = summary;
+        self.stop = None;
+        if let Some(&(0, Step::Resume { address, .. })) = steps.first() {
+            self.add_emulated(address, &space);
+        }
+        let entry = self.calls.top();
+        let mut marks = Vec::with_capacity(steps.len());
+        if count > 0 {
+            self.next = None;
+        }
+        for (offset, step) in steps {
+            if let (false, Step::Resume { address, .. }) = (self.calls.step(step, &space), step) {
+                self.open_gap.push(Gap::Discontinuity(address));
+            }
+            marks.push((offset, self.calls.top()));
+            if offset == count && (count > 0 || self.open_gap.is_empty()) {
+                match step {
+                    Step::Exception(exception) => self.next = Some((exception.return_address, self.calls.top())),
+                    Step::Leave { target, .. } => self.next = Some((target, self.calls.top())),
+                    Step::Call { .. } | Step::Resume { .. } => {}
+                }
+            }
+        }
+        if count > 0 {
+            self.push(count, Origin::Trace(segment, skip), space, code, entry, marks.into());
+        }
+    }
+
+    fn push(
+        &mut self,
+        count: u64,
+        origin: Origin,
+        space: Arc<AddressSpace>,
+        code: CodeSet,
+        entry: FrameId,
+        marks: Box<[(u64, FrameId)]>,
+    ) {
+        let gap = std::mem::take(&mut self.open_gap);
+        self.slices.push_back(Slice { first: self.end, count, origin, space, code, gap, entry, marks });
+        self.end = self.end + count;
+    }
+
+    /// If the thread goes on just after an instruction that trapped, then the kernel carried that instruction out.
+    fn add_emulated(&mut self, resume: Address, space: &Arc<AddressSpace>) {
+        let Some(trap) = self.calls.suspended().filter(|exception| exception.kind == ExceptionKind::Trap) else {
+            return;
+        };
+        if resume == trap.return_address + a64::INSTRUCTION_SIZE {
+            let run = Run { start: trap.return_address, end: resume, count: 1, isa: Isa::A64, exit: Exit::Fall };
+            let code = CodeSet::new(&mut vec![run.start..run.end]);
+            self.push(1, Origin::Emulated(run), space.clone(), code, self.calls.top(), Box::default());
+            self.calls.step(
+                Step::Exception(crate::decode::Exception { kind: ExceptionKind::Debug, return_address: resume }),
+                space,
+            );
+            self.next = Some((resume, self.calls.top()));
+        }
+    }
+
+    /// Records a gap after the last instruction. `next` is where that instruction led, if the trace says.
+    pub fn add_gap(&mut self, gap: Gap, next: Option<Address>) {
+        if let Gap::Contradiction { suspect, .. } = gap {
+            self.withdraw(suspect);
+        }
+        if self.open_gap.is_empty() {
+            self.next = next.map(|address| (address, self.calls.top())).or(self.next);
+        }
+        self.calls.gap(&gap);
+        if !self.open_gap.iter().any(|known| known.kind() == gap.kind()) {
+            self.open_gap.push(gap);
+        }
+    }
+
+    /// Takes back the newest instructions, which turned out not to be trustworthy.
+    fn withdraw(&mut self, count: u64) {
+        self.end = (self.end - count).max(self.first());
+        while let Some(slice) = self.slices.back_mut().filter(|slice| slice.end() > self.end) {
+            slice.count = self.end.max(slice.first) - slice.first;
+            let mark = slice.marks.iter().rfind(|(offset, _)| *offset <= slice.count);
+            self.calls.rewind(mark.map_or(slice.entry, |(_, stack)| *stack));
+            if let Some(slice) = self.slices.pop_back_if(|slice| slice.count == 0) {
+                self.open_gap.splice(..0, slice.gap);
+            }
+            self.next = None;
+        }
+    }
+
+    /// Ends the history at the pc where the thread really is. If the trace does not lead there, that is a gap.
+    pub fn stop_at(&mut self, pc: Address, space: &Arc<AddressSpace>) {
+        self.add_emulated(pc, space);
+        if self.open_gap.is_empty() && !self.slices.is_empty() && !self.calls.can_be_at(pc, space) {
+            self.add_gap(Gap::StopMismatch, None);
+        }
+        self.stop = Some(pc);
+    }
+
+    /// Forgets everything so far. The numbers go on from where they were.
+    pub(super) fn restart(&mut self) {
+        *self = Self::starting_at(self.end);
+    }
+}

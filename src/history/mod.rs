@@ -1,0 +1,19 @@
+//! One index per thread: instruction numbers, calls and gaps, with the trace itself as the store.
+//!
+//! `summary` reduces each stretch of trace to what does not depend on the stretches before it. `index` joins those in
+//! order, and `calls` keeps the call stack as it does. A [`Cursor`] decodes a `window` again when it needs instructions.
+
+mod calls;
+mod code_set;
+mod cursor;
+mod index;
+mod position;
+mod summary;
+mod threads;
+mod window;
+
+pub use calls::{Frame, FrameKind};
+pub use cursor::{Cursor, Direction, Instruction};
+pub use index::History;
+pub use position::Position;
+pub use threads::{Attribution, Histories};

@@ -1,0 +1,221 @@
+//! Reduces each segment to what can be said of it without knowing what came before.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+
+use gdbstub_target::ThreadId;
+
+use super::code_set::CodeSet;
+use crate::decode::{BlockId, Event, Exception, ExceptionKind, Exit, Gap, Observer, Run, Segment, TraceId, Visitor};
+use crate::image::{Address, AddressSpace};
+
+/// A change to the call stack that the slice does not undo by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    Call {
+        return_address: Address,
+    },
+    /// An indirect branch, ending at `from`, that is not a call or an ordinary jump.
+    Leave {
+        exit: Exit,
+        from: Address,
+        target: Address,
+    },
+    Exception(Exception),
+    Resume {
+        address: Address,
+        vector: bool,
+    },
+}
+
+/// Instructions of one thread, within one segment and one address space, with no gap between them.
+pub(super) struct Summary {
+    pub segment: Arc<Segment>,
+    /// How many of the segment's instructions come before these.
+    pub skip: u64,
+    pub count: u64,
+    pub space: Arc<AddressSpace>,
+    /// Each with the number of these instructions that come before it.
+    pub steps: Vec<(u64, Step)>,
+    pub code: CodeSet,
+}
+
+pub(super) enum Content {
+    Instructions(Summary),
+    /// The same gap, `repeats` times running.
+    Gap {
+        gap: Gap,
+        next: Option<Address>,
+        repeats: u64,
+    },
+}
+
+pub(super) struct Piece {
+    pub source: TraceId,
+    /// By the context ID, where there is one.
+    pub thread: Option<ThreadId>,
+    pub content: Content,
+}
+
+#[derive(Default)]
+pub(super) struct Summariser {
+    pub pieces: Vec<Piece>,
+    segment: Option<Arc<Segment>>,
+    context: Option<(Option<ThreadId>, Arc<AddressSpace>)>,
+    in_gap: bool,
+
+    skip: u64,
+    count: u64,
+    steps: Vec<(u64, Step)>,
+    touched: Vec<Range<Address>>,
+    /// For each block, the last slice that touched it.
+    stamps: Vec<u32>,
+    stamp: u32,
+}
+
+impl Summariser {
+    fn push(&mut self, content: Content) {
+        let Some(segment) = &self.segment else { return };
+        let thread = self.context.as_ref().and_then(|(thread, _)| *thread);
+        self.pieces.push(Piece { source: segment.source, thread, content });
+    }
+
+    fn end_slice(&mut self) {
+        if let (Some(segment), Some((_, space))) = (&self.segment, &self.context)
+            && (self.count > 0 || !self.steps.is_empty())
+        {
+            let summary = Summary {
+                segment: segment.clone(),
+                skip: self.skip,
+                count: self.count,
+                space: space.clone(),
+                steps: self.steps.clone(),
+                code: CodeSet::new(&mut self.touched),
+            };
+            self.push(Content::Instructions(summary));
+        }
+        self.steps.clear();
+        self.skip += std::mem::take(&mut self.count);
+        self.stamp += 1;
+    }
+
+    fn gap(&mut self, gap: Gap, next: Option<Address>) {
+        self.end_slice();
+        // Each address in missing code is a new attempt, and there can be millions.
+        if self.in_gap
+            && let Gap::MissingCode { file, .. } = &gap
+            && let Some(Piece {
+                content: Content::Gap { gap: Gap::MissingCode { file: last, .. }, repeats, .. }, ..
+            }) = self.pieces.last_mut()
+            && last == file
+        {
+            *repeats += 1;
+            return;
+        }
+        let loses_trace = gap.loses_trace();
+        self.push(Content::Gap { gap, next, repeats: 1 });
+        self.in_gap = true;
+        if loses_trace {
+            self.context = None;
+        }
+    }
+
+    #[inline]
+    fn count(&mut self, run: &Run, taken: bool) {
+        self.count += u64::from(run.count);
+        if run.exit == Exit::Call && taken {
+            self.steps.push((self.count, Step::Call { return_address: run.end }));
+        }
+    }
+
+    #[cold]
+    fn first_touch(&mut self, id: BlockId, run: &Run) {
+        let index = id.0 as usize;
+        if self.stamps.len() <= index {
+            self.stamps.resize(2 * index + 1, 0);
+        }
+        self.stamps[index] = self.stamp;
+        self.touched.push(run.start..run.end);
+    }
+}
+
+impl Observer for Summariser {
+    fn run(&mut self, run: &Run, taken: bool) {
+        self.touched.push(run.start..run.end);
+        self.count(run, taken);
+    }
+
+    #[inline]
+    fn block(&mut self, id: BlockId, run: &Run, taken: bool) {
+        if self.stamps.get(id.0 as usize) != Some(&self.stamp) {
+            self.first_touch(id, run);
+        }
+        self.count(run, taken);
+    }
+
+    #[inline]
+    fn arrive(&mut self, exit: Exit, from: Address, target: Address) {
+        match (exit, self.steps.last()) {
+            (Exit::Return, Some(&(_, Step::Call { return_address }))) if return_address == target => {
+                self.steps.pop();
+            }
+            (Exit::Return | Exit::Unwind | Exit::ExceptionReturn, _) => {
+                self.steps.push((self.count, Step::Leave { exit, from, target }));
+            }
+            (Exit::Fall | Exit::Jump | Exit::Call, _) => {}
+        }
+    }
+
+    fn event(&mut self, event: Event) {
+        match event {
+            Event::Context(context, space) => {
+                let same = |(thread, old): &(_, Arc<_>)| *thread == context.thread && Arc::ptr_eq(old, &space);
+                if !self.context.as_ref().is_some_and(same) {
+                    self.end_slice();
+                    self.in_gap = false;
+                    self.context = Some((context.thread, space));
+                }
+            }
+            Event::Exception(_) if self.in_gap => {}
+            Event::Exception(exception) => {
+                self.steps.push((self.count, Step::Exception(exception)));
+                // The kernel may carry out the instruction itself, and the join then puts it between two slices.
+                if exception.kind == ExceptionKind::Trap {
+                    self.end_slice();
+                }
+            }
+            Event::Resume { address, vector } => {
+                self.in_gap = false;
+                match self.steps.last() {
+                    // Before the first instruction a gap may be open, and the join must see it close.
+                    Some((1.., Step::Exception(exception))) if exception.return_address == address => {
+                        drop(self.steps.pop())
+                    }
+                    _ if vector => self.steps.push((self.count, Step::Resume { address, vector })),
+                    // If the join cannot account for the new address, it will need a gap here.
+                    _ => {
+                        self.end_slice();
+                        self.steps.push((0, Step::Resume { address, vector }));
+                    }
+                }
+            }
+            Event::Gap { gap, next } => self.gap(gap, next),
+            Event::Astray(_) | Event::Timestamp(_) => {}
+        }
+    }
+}
+
+impl Visitor for Summariser {
+    fn begin_segment(&mut self, segment: Segment) {
+        self.context = segment.context().map(|(context, space)| (context.thread, space.clone()));
+        self.segment = Some(Arc::new(segment));
+        self.in_gap = false;
+        self.skip = 0;
+        self.stamp += 1;
+    }
+
+    fn end_segment(&mut self) -> ControlFlow<()> {
+        self.end_slice();
+        ControlFlow::Continue(())
+    }
+}

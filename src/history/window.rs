@@ -1,0 +1,58 @@
+//! A segment decoded again, so that its instructions can be visited in any order.
+
+use std::ops::Range;
+
+use super::index::{Origin, Slice};
+use crate::decode::{Blocks, Event, Exit, Observer, Run};
+
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    /// How many of the window's instructions come before it.
+    pub offset: u64,
+    pub run: Run,
+    pub taken: bool,
+}
+
+impl Entry {
+    pub fn end(&self) -> u64 {
+        self.offset + u64::from(self.run.count)
+    }
+
+    pub fn exits_by(&self, exit: Exit) -> bool {
+        self.taken && self.run.exit == exit
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Window(Vec<Entry>);
+
+impl Window {
+    pub fn decode(origin: &Origin, blocks: &mut Blocks) -> Self {
+        let mut window = Self::default();
+        match origin {
+            Origin::Trace(segment, _) => segment.decode(blocks, &mut window),
+            Origin::Emulated(run) => window.run(run, false),
+        }
+        window
+    }
+
+    /// The runs of a slice of this window, and the offset at which the slice starts.
+    pub fn of(&self, slice: &Slice) -> (&[Entry], u64) {
+        let start = if let Origin::Trace(_, skip) = slice.origin { skip } else { 0 };
+        (&self.0[self.covering(start..start + slice.count)], start)
+    }
+
+    fn covering(&self, offsets: Range<u64>) -> Range<usize> {
+        self.0.partition_point(|entry| entry.end() <= offsets.start)
+            ..self.0.partition_point(|entry| entry.offset < offsets.end)
+    }
+}
+
+impl Observer for Window {
+    #[inline]
+    fn run(&mut self, run: &Run, taken: bool) {
+        self.0.push(Entry { offset: self.0.last().map_or(0, Entry::end), run: *run, taken });
+    }
+
+    fn event(&mut self, _: Event) {}
+}

@@ -1,0 +1,161 @@
+//! Call frame information from `.eh_frame` and `.debug_frame`, and the landing pads of C++ and Rust.
+
+use std::ops::Range;
+
+use gimli::{
+    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, FrameDescriptionEntry, Pointer, Reader as _, RegisterRule,
+    UnwindContext, UnwindSection,
+};
+use object::{Object, ObjectSection};
+
+use super::lines::{Reader, section};
+
+/// Where a function keeps its caller's value of a register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Saved {
+    /// Still in the register.
+    InPlace,
+    /// At this offset from the CFA.
+    At(i64),
+    /// In the register with this DWARF number.
+    InRegister(u16),
+    /// Nowhere. For the return address, this marks the outermost frame.
+    Lost,
+    /// Somewhere that we do not follow.
+    Elsewhere,
+}
+
+/// The rules in force at one instruction. The CFA is the caller's stack pointer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct UnwindRow {
+    /// A DWARF register number and an offset, or `None` for an expression.
+    pub cfa: Option<(u16, i64)>,
+    pub frame_pointer: Saved,
+    pub return_address: Saved,
+}
+
+struct Entry {
+    range: Range<u64>,
+    fde: FrameDescriptionEntry<Reader>,
+    in_eh_frame: bool,
+}
+
+/// All addresses are link-time addresses.
+pub(super) struct UnwindTables {
+    eh_frame: EhFrame<Reader>,
+    debug_frame: DebugFrame<Reader>,
+    bases: BaseAddresses,
+    /// `.gcc_except_table` and its address.
+    call_sites: (Reader, u64),
+    /// Sorted by address.
+    entries: Vec<Entry>,
+}
+
+impl UnwindTables {
+    pub fn read(file: &object::File<'_>) -> Self {
+        let address = |name| file.section_by_name(name).map_or(0, |section| section.address());
+        let bases = BaseAddresses::default().set_eh_frame(address(".eh_frame")).set_text(address(".text"));
+        let address_size = if file.is_64() { 8 } else { 4 };
+        let mut eh_frame = EhFrame::from(section(file, ".eh_frame"));
+        let mut debug_frame = DebugFrame::from(section(file, ".debug_frame"));
+        eh_frame.set_address_size(address_size);
+        debug_frame.set_address_size(address_size);
+        eh_frame.set_vendor(gimli::Vendor::AArch64);
+        debug_frame.set_vendor(gimli::Vendor::AArch64);
+
+        let mut entries = entries(&eh_frame, &bases, true);
+        entries.extend(self::entries(&debug_frame, &bases, false));
+        entries.sort_by_key(|entry| entry.range.start);
+        entries.dedup_by_key(|entry| entry.range.start);
+        let call_sites = (section(file, ".gcc_except_table"), address(".gcc_except_table"));
+        Self { eh_frame, debug_frame, bases, call_sites, entries }
+    }
+
+    fn entry(&self, address: u64) -> Option<&Entry> {
+        let after = self.entries.partition_point(|entry| entry.range.start <= address);
+        self.entries[..after].last().filter(|entry| entry.range.contains(&address))
+    }
+
+    pub fn function(&self, address: u64) -> Option<Range<u64>> {
+        self.entry(address).map(|entry| entry.range.clone())
+    }
+
+    pub fn row(&self, address: u64) -> Option<UnwindRow> {
+        let Entry { fde, in_eh_frame, .. } = self.entry(address)?;
+        let mut context = UnwindContext::new();
+        let row = match in_eh_frame {
+            true => fde.unwind_info_for_address(&self.eh_frame, &self.bases, &mut context, address),
+            false => fde.unwind_info_for_address(&self.debug_frame, &self.bases, &mut context, address),
+        };
+        let row = row.ok()?;
+        let saved = |register| match row.register(register) {
+            None | Some(RegisterRule::SameValue) => Saved::InPlace,
+            Some(RegisterRule::Offset(offset)) => Saved::At(offset),
+            Some(RegisterRule::Register(other)) => Saved::InRegister(other.0),
+            Some(RegisterRule::Undefined) => Saved::Lost,
+            Some(_) => Saved::Elsewhere,
+        };
+        let column = fde.cie().return_address_register();
+        Some(UnwindRow {
+            cfa: match *row.cfa() {
+                CfaRule::RegisterAndOffset { register, offset } => Some((register.0, offset)),
+                CfaRule::Expression(_) => None,
+            },
+            frame_pointer: saved(gimli::AArch64::X29),
+            return_address: match saved(column) {
+                Saved::InPlace if column != gimli::AArch64::X30 => Saved::InRegister(column.0),
+                rule => rule,
+            },
+        })
+    }
+
+    /// The function's call sites that have a landing pad, each with its pad.
+    pub fn landing_pads(&self, address: u64) -> Vec<(Range<u64>, u64)> {
+        let Some(entry) = self.entry(address) else { return Vec::new() };
+        let Some(Pointer::Direct(table)) = entry.fde.lsda() else { return Vec::new() };
+        let mut input = self.call_sites.0.clone();
+        let offset = table.wrapping_sub(self.call_sites.1) as usize;
+        input.skip(offset).and_then(|()| call_site_table(input, entry.range.start)).unwrap_or_default()
+    }
+}
+
+fn entries<S: UnwindSection<Reader>>(section: &S, bases: &BaseAddresses, in_eh_frame: bool) -> Vec<Entry> {
+    let mut found = Vec::new();
+    let mut all = section.entries(bases);
+    while let Ok(Some(entry)) = all.next() {
+        // The linker leaves the entries of discarded functions at address 0.
+        if let CieOrFde::Fde(partial) = entry
+            && let Ok(fde) = partial.parse(S::cie_from_offset)
+            && fde.initial_address() != 0
+        {
+            found.push(Entry { range: fde.initial_address()..fde.end_address(), fde, in_eh_frame });
+        }
+    }
+    found
+}
+
+/// Reads the start of a language-specific data area, in the encodings that GCC and LLVM write.
+fn call_site_table(mut input: Reader, function: u64) -> gimli::Result<Vec<(Range<u64>, u64)>> {
+    let omitted = gimli::DW_EH_PE_omit.0;
+    if input.read_u8()? != omitted {
+        return Ok(Vec::new());
+    }
+    if input.read_u8()? != omitted {
+        input.read_uleb128()?;
+    }
+    let encoding = input.read_u8()?;
+    let length = input.read_uleb128()?;
+    let mut table = input.split(length as usize)?;
+    let mut sites = Vec::new();
+    while !table.is_empty() {
+        let mut field = || {
+            if encoding == gimli::DW_EH_PE_uleb128.0 { table.read_uleb128() } else { table.read_u32().map(u64::from) }
+        };
+        let (start, length, pad) = (function.wrapping_add(field()?), field()?, field()?);
+        let _action = table.read_uleb128()?;
+        if pad != 0 {
+            sites.push((start..start.wrapping_add(length), function.wrapping_add(pad)));
+        }
+    }
+    Ok(sites)
+}

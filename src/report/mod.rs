@@ -1,0 +1,14 @@
+//! Listings and summaries, for people and for scripts.
+
+mod disassembly;
+mod instructions;
+mod packets;
+mod ranges;
+mod summary;
+mod text;
+
+pub use instructions::{InstructionStyle, list_instructions};
+pub use packets::list_packets;
+pub use ranges::{list_source_ranges, list_thread_ranges};
+pub use summary::Summary;
+pub use text::{Causes, Plain, counted};

@@ -1,0 +1,7 @@
+//! Tests through the etmdb binary and real GDB, on this machine. They are one target so that they link once.
+
+mod harness;
+mod replay;
+#[path = "../support/mod.rs"]
+mod support;
+mod traces;
