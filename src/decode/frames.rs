@@ -106,7 +106,7 @@ mod tests {
         let mut expected = [[0xa1, 0xa2, 0xa3, 0xa4].as_slice(), &[0x10; 15]].concat();
         expected[4 + 8] = 0x11;
         assert_eq!(streams.of(TraceId(0x10)), expected);
-        assert_eq!(streams.of(TraceId(0)), []);
+        assert!(streams.of(TraceId(0)).is_empty());
         assert_eq!(barrier, None);
     }
 

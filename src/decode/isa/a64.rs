@@ -105,7 +105,7 @@ pub fn is_signal_trampoline(space: &AddressSpace, address: Address) -> bool {
 #[cfg(test)]
 mod tests {
     use capstone::prelude::*;
-    use proptest::prelude::RngCore;
+    use proptest::prelude::Rng;
     use proptest::test_runner::{RngAlgorithm, TestRng};
 
     use super::*;
