@@ -14,7 +14,7 @@ mod host_io;
 mod layout;
 mod registers;
 mod server;
-mod signals;
+pub mod signals;
 mod target;
 mod wire;
 
