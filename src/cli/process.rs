@@ -1,13 +1,24 @@
 //! Chooses what runs the program.
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 
 use super::arguments::Run;
-use crate::live::Process;
+use super::tell;
+use crate::live::{Emulator, Process};
 
 pub fn launch(run: &Run) -> anyhow::Result<Box<dyn Process>> {
-    let _ = (&run.command, &run.sysroot, run.emulate);
-    bail!("this build cannot run programs")
+    if cfg!(target_arch = "aarch64") && !run.emulate {
+        bail!("this build cannot trace on the board; add --emulate to use QEMU and a model of ETM");
+    }
+    emulate(run)
+}
+
+fn emulate(run: &Run) -> anyhow::Result<Box<dyn Process>> {
+    let (program, args) = run.command.split_first().context("no program to run")?;
+    let emulator = Emulator::launch(program, args, run.sysroot.as_deref(), run.server.stdio)?;
+    let why = if run.emulate { "" } else { "This is not an Arm machine. " };
+    tell(format_args!("{why}Running under QEMU, with a model of ETM."));
+    Ok(Box::new(emulator))
 }
 
 pub fn attach(pid: u32) -> anyhow::Result<Box<dyn Process>> {

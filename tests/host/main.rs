@@ -1,5 +1,6 @@
 //! Tests through the etmdb binary and real GDB, on this machine. They are one target so that they link once.
 
+mod emulator;
 mod harness;
 mod replay;
 #[path = "../support/mod.rs"]

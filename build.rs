@@ -1,0 +1,31 @@
+//! Compiles the QEMU plugin, which the etmdb binary carries as bytes.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
+const PLUGIN: &str = "src/live/emulator/plugin";
+
+macro_rules! layout {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)*) => {
+        const LAYOUT: &[(&str, u64)] = &[$((stringify!($name), $value)),*];
+    };
+}
+include!("src/live/emulator/plugin/layout.rs");
+
+fn main() {
+    println!("cargo::rerun-if-changed={PLUGIN}");
+    let library = PathBuf::from(env::var_os("OUT_DIR").expect("Cargo sets OUT_DIR")).join("plugin.so");
+    // Only the compiler's name: for a static etmdb its flags include -static, and the plugin is always shared.
+    let compiler = cc::Build::new().get_compiler();
+    let status = Command::new(compiler.path())
+        .args(["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Wno-unused-parameter"])
+        .args(["-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-s"])
+        .args(LAYOUT.iter().map(|(name, value)| format!("-D{name}={value}u")))
+        .args(["plugin.c", "turns.c", "stop.c"].map(|file| format!("{PLUGIN}/{file}")))
+        .args(["-ldl", "-o"])
+        .arg(&library)
+        .status()
+        .unwrap_or_else(|error| panic!("cannot run {}: {error}", compiler.path().display()));
+    assert!(status.success(), "cannot compile the QEMU plugin");
+}

@@ -1,0 +1,298 @@
+//! All-stop run control, built from a stub that controls one thread and a plugin that lets one thread run.
+//!
+//! While the process is stopped, one thread (the holder) is in the stub and has the turn. Each of the others is in a
+//! system call: its own, or PARK, to which we have sent it and from which we restore its registers.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use gdbstub_target::{Action, Error, Register, Result, Signal, Stop, StopReason, ThreadId, aarch64};
+
+use super::channel::{Channel, PARK, Schedule};
+use super::model::{Exception, Flow, flow};
+use super::recorder::Recorder;
+use super::registers::Core;
+use super::stub::{Report, Stub};
+use crate::image::Address;
+
+/// How the stub reports a stop that the plugin made. A real SIGSTOP never reaches QEMU.
+const PLUGIN_STOP: Signal = Signal(libc::SIGSTOP);
+/// PSTATE.BTYPE, which would make an SVC in a guarded page trap.
+const BTYPE: u64 = 0b11 << 10;
+
+pub enum Outcome {
+    Stopped(Stop),
+    /// The process has ended, for this reason if the stub gave one.
+    Ended(Option<StopReason>),
+}
+
+struct Step {
+    thread: ThreadId,
+    /// Stepping goes on while the pc is in here.
+    range: Range<u64>,
+    progress: Progress,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Progress {
+    /// The thread has not been in the stub since the step was asked for.
+    Wanted,
+    /// It will come back to the stub by itself.
+    Queued,
+    /// QEMU is stepping an instruction of this kind.
+    Instruction(Flow),
+    /// It is running the SVC at this address. QEMU's own step would run the next instruction too, and kill a child.
+    SystemCall(Address),
+}
+
+pub struct Control {
+    pub stub: Stub,
+    pub channel: Channel,
+    pub recorder: Recorder,
+    /// How to report a stop at each breakpoint in the stub.
+    pub breakpoints: HashMap<Address, StopReason>,
+    pub passed_signals: HashSet<Signal>,
+    holder: ThreadId,
+    /// The holder's registers.
+    core: Core,
+    /// The true registers of the threads that are in PARK.
+    parked: HashMap<ThreadId, Core>,
+    /// The one thread that may run, unless all may.
+    only: Option<ThreadId>,
+    step: Option<Step>,
+    /// The signal that each thread is to take when it next leaves the stub.
+    owed: HashMap<ThreadId, Signal>,
+    summoned: Option<ThreadId>,
+    interrupting: bool,
+}
+
+impl Control {
+    pub fn new(mut stub: Stub, channel: Channel, recorder: Recorder, main: ThreadId) -> Result<Self> {
+        Ok(Self {
+            core: Core::read(&mut stub, main)?,
+            stub,
+            channel,
+            recorder,
+            breakpoints: HashMap::new(),
+            passed_signals: HashSet::new(),
+            holder: main,
+            parked: HashMap::new(),
+            only: None,
+            step: None,
+            owed: HashMap::new(),
+            summoned: None,
+            interrupting: false,
+        })
+    }
+
+    pub fn core(&mut self, thread: ThreadId) -> Result<Core> {
+        match self.parked.get(&thread) {
+            Some(core) => Ok(core.clone()),
+            None if thread == self.holder => Ok(self.core.clone()),
+            None => Core::read(&mut self.stub, thread),
+        }
+    }
+
+    pub fn write_core(&mut self, thread: ThreadId, register: Register, value: u64) -> Result<()> {
+        if let Some(core) = self.parked.get_mut(&thread) {
+            core.set(register, value);
+        } else if thread == self.holder {
+            self.core.set(register, value);
+            self.core.write(&mut self.stub, thread)?;
+            self.core = Core::read(&mut self.stub, thread)?;
+        } else {
+            return Err(Error::Failed(format!(
+                "thread {thread} is in a system call, where the emulator cannot change its registers; \
+                 use \"stepi\" to bring it out"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn holder(&self) -> ThreadId {
+        self.holder
+    }
+
+    /// Says what the threads are to do at the next [`Self::go`].
+    pub fn plan(&mut self, actions: &[(ThreadId, Action)], others_continue: bool) {
+        self.step = None;
+        for &(thread, ref action) in actions {
+            let (signal, range) = match action {
+                Action::Continue(signal) => (*signal, None),
+                Action::Step(signal) => (*signal, Some(0..0)),
+                Action::RangeStep(range) => (None, Some(range.clone())),
+            };
+            self.owed.extend(signal.map(|signal| (thread, signal)));
+            if let Some(range) = range {
+                self.step.get_or_insert(Step { thread, range, progress: Progress::Wanted });
+            }
+        }
+        // The plugin knows "one" and "all", and GDB asks for nothing in between.
+        self.only = match actions {
+            [(thread, _)] if !others_continue => Some(*thread),
+            _ => None,
+        };
+    }
+
+    pub fn go(&mut self) -> Result<()> {
+        self.release(false)
+    }
+
+    pub fn interrupt(&mut self) {
+        self.interrupting = true;
+        self.channel.set_interrupt(true);
+    }
+
+    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Outcome>> {
+        let start = Instant::now();
+        loop {
+            // The plugin cannot wake us: the program might close any descriptor that it had for the purpose.
+            let busy = self.drain()? > 1 << 16;
+            if let Some(report) = self.stub.report(Duration::from_millis((!busy).into()))? {
+                self.drain()?;
+                let reason = match report {
+                    Report::Stopped(thread, signal) => self.on_stop(thread, signal)?,
+                    Report::Exited(status) => return Ok(Some(Outcome::Ended(Some(StopReason::Exited(status))))),
+                    Report::Killed(signal) => return Ok(Some(Outcome::Ended(Some(StopReason::Killed(signal))))),
+                    Report::Gone => return Ok(Some(Outcome::Ended(None))),
+                };
+                if let Some(reason) = reason {
+                    self.interrupting = false;
+                    self.channel.set_interrupt(false);
+                    return Ok(Some(Outcome::Stopped(Stop { thread: self.holder, reason })));
+                }
+            }
+            if start.elapsed() >= timeout {
+                return Ok(None);
+            }
+        }
+    }
+
+    fn drain(&mut self) -> Result<u32> {
+        let words = self.channel.drain(|event| self.recorder.handle(event));
+        self.recorder.flush();
+        words.map_err(|corrupt| Error::Failed(corrupt.to_string()))
+    }
+
+    /// Either says what to tell GDB, or sets the process running again.
+    fn on_stop(&mut self, thread: ThreadId, signal: Signal) -> Result<Option<StopReason>> {
+        let was_parked = self.parked.contains_key(&thread);
+        let was_summoned = self.summoned == Some(thread);
+        let step = self.step.as_mut().filter(|step| step.thread == thread);
+        let progress = step.map(|step| std::mem::replace(&mut step.progress, Progress::Queued));
+        // QEMU 7.2 ends a step without running the instruction if a signal arrives just before it.
+        let empty_step = !self.recorder.take_has_run() && matches!(progress, Some(Progress::Instruction(_)));
+        // PARK is single-stepped, so that the thread comes back even if the plugin's stop cannot reach it.
+        let signal = if signal == Signal::TRAP && (was_parked || empty_step) { PLUGIN_STOP } else { signal };
+        self.take_hold(thread, signal)?;
+        let pc = self.core.pc();
+
+        let stepped = match progress {
+            Some(Progress::Instruction(flow)) => signal == Signal::TRAP && flow != Flow::Breakpoint,
+            Some(Progress::SystemCall(svc)) => signal == PLUGIN_STOP && pc != svc,
+            _ => false,
+        };
+        let exception = if stepped { Exception::InstructionDebug } else { self.exception_for(signal) };
+        self.recorder.exception(thread, exception, pc);
+
+        let breakpoint = self.breakpoints.get(&pc).copied();
+        let in_range = self.step.as_ref().is_some_and(|step| step.range.contains(&pc.0));
+        let reason = match signal {
+            _ if stepped && !in_range => Some(StopReason::Stepped),
+            _ if (stepped || signal == Signal::TRAP) && breakpoint.is_some() => breakpoint,
+            _ if stepped || signal == PLUGIN_STOP => self.interrupting.then_some(StopReason::Signal(Signal::INT)),
+            // GDB must see a signal that arrives during a step, or the step would end in the handler.
+            _ if self.passed_signals.contains(&signal) && signal != Signal::TRAP && progress.is_none() => {
+                self.owed.insert(thread, signal);
+                None
+            }
+            _ => Some(StopReason::Signal(signal)),
+        };
+        if reason.is_none() {
+            self.release(signal == PLUGIN_STOP && !was_parked && !was_summoned && !stepped)?;
+        }
+        Ok(reason)
+    }
+
+    /// Makes `thread` the holder, and undoes whatever was done to bring it to the stub.
+    fn take_hold(&mut self, thread: ThreadId, signal: Signal) -> Result<()> {
+        self.holder = thread;
+        let restart = self.channel.take_restart().filter(|_| signal == PLUGIN_STOP);
+        if let Some(core) = self.parked.remove(&thread) {
+            self.recorder.set_hidden(thread, false);
+            self.core = core;
+            return self.core.write(&mut self.stub, thread);
+        }
+        self.core = Core::read(&mut self.stub, thread)?;
+        // As Linux does for a debugger's stop, so that the program sees no EINTR.
+        if let Some(first_argument) = restart {
+            self.core.set(aarch64::x(0), first_argument);
+            self.core.set(aarch64::PC, (self.core.pc() - 4).0);
+            self.core.write(&mut self.stub, thread)?;
+        }
+        Ok(())
+    }
+
+    /// The exception by which a core would have entered the kernel to get this signal.
+    fn exception_for(&self, signal: Signal) -> Exception {
+        let pc = self.core.pc();
+        match signal.0 {
+            libc::SIGTRAP => Exception::InstructionDebug,
+            libc::SIGILL | libc::SIGFPE => Exception::Trap,
+            libc::SIGSEGV | libc::SIGBUS if self.recorder.was_fetched(pc) => Exception::DataFault,
+            libc::SIGSEGV | libc::SIGBUS => Exception::InstructionFault,
+            _ => Exception::Irq,
+        }
+    }
+
+    /// Sends the holder out of the stub: on its way if it may go, and otherwise to wait for another turn.
+    fn release(&mut self, turn_is_over: bool) -> Result<()> {
+        self.forget_dead_threads()?;
+        let holder = self.holder;
+        let may_run = |thread: &ThreadId| self.only.is_none_or(|only| only == *thread);
+        let stepper = self.step.as_ref().filter(|step| step.progress == Progress::Wanted).map(|step| step.thread);
+        self.summoned = self.owed.keys().copied().chain(stepper).filter(may_run).find(|&thread| thread != holder);
+        let mut schedule = Schedule { only: self.summoned.or(self.only), summoned: self.summoned, stepping: None };
+
+        let gives_way = self.summoned.is_some() || turn_is_over && self.only.is_none();
+        let parks = !may_run(&holder) || gives_way && !self.owed.contains_key(&holder);
+        let svc = self.recorder.first_svc().filter(|_| parks);
+        let mut single_step = svc.is_some();
+        if let Some(step) = &mut self.step {
+            if step.thread == holder && svc.is_none() {
+                let pc = self.core.pc();
+                step.progress = match self.stub.read_word(pc).map_or(Flow::Sequential, |opcode| flow(pc, opcode)) {
+                    Flow::SupervisorCall if !self.owed.contains_key(&holder) => Progress::SystemCall(pc),
+                    flow => Progress::Instruction(flow),
+                };
+                single_step = matches!(step.progress, Progress::Instruction(_));
+            }
+            schedule.stepping = matches!(step.progress, Progress::SystemCall(_)).then_some(step.thread);
+        }
+        self.channel.set_schedule(schedule);
+        self.channel.set_recording(self.recorder.is_on() || single_step);
+
+        let Some(svc) = svc else { return self.stub.resume(holder, single_step, self.owed.remove(&holder)) };
+        let mut errand = self.core.clone();
+        errand.set(aarch64::PC, svc.0);
+        errand.set(aarch64::x(8), PARK);
+        errand.set(aarch64::CPSR, errand.get(aarch64::CPSR) & !BTYPE);
+        errand.write(&mut self.stub, holder)?;
+        self.parked.insert(holder, self.core.clone());
+        self.recorder.set_hidden(holder, true);
+        self.stub.resume(holder, single_step, None)
+    }
+
+    /// Waiting for a thread that has exited would never end.
+    fn forget_dead_threads(&mut self) -> Result<()> {
+        let stepper = self.step.as_ref().map(|step| step.thread);
+        if self.owed.keys().chain(&self.only).chain(&stepper).any(|&thread| thread != self.holder) {
+            let alive = self.stub.threads()?;
+            self.owed.retain(|thread, _| alive.contains(thread));
+            self.only.take_if(|thread| !alive.contains(thread));
+            self.step.take_if(|step| !alive.contains(&step.thread));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,448 @@
+//! A process under qemu-user, traced by a model of an ETM. docs/emulator.md has the whole picture.
+
+mod channel;
+mod code;
+mod control;
+mod model;
+mod program;
+mod qemu;
+mod recorder;
+mod registers;
+mod stub;
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{env, mem};
+
+use gdbstub_target::{
+    Action, Architecture, Breakpoint, Error, LibraryList, OpenFile, Register, Registers, Result, Signal, Stop,
+    StopReason, Thread, ThreadId, aarch64,
+};
+
+use self::code::Code;
+use self::control::{Control, Outcome};
+use self::program::Program;
+use self::qemu::Qemu;
+use self::recorder::Recorder;
+use self::registers::{Core, Layout};
+use super::{Process, TraceOptions, TraceSetup, link_map};
+use crate::decode::Chunk;
+use crate::image::{Address, AddressSpace};
+
+/// The default sink, whose buffer is in memory and can have any size.
+const ETR: &str = "tmc_etr0";
+/// A sink with a small RAM of its own.
+const ETF: &str = "tmc_etf0";
+const ETF_SIZE: u64 = 64 << 10;
+const PAGE: u64 = 4096;
+
+const NO_WATCHPOINTS: &str = "QEMU's user mode has no watchpoints, so the program has not moved. Type \
+    `set can-use-hw-watchpoints 0`, delete the watchpoint and set it again. GDB then watches by single-stepping, which \
+    is slow.";
+const EXECUTED: &str = "The program has called exec. The new program runs outside the emulator, untraced.";
+/// For how long a process may outlast its stub. A dying one closes its descriptors a moment before it can be reaped.
+const DYING_TIME: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Debugged,
+    /// GDB has left, but threads still need us in order to take turns.
+    Detached,
+    /// The stub closed at this time, without a word.
+    Silent(Instant),
+    /// Another program has replaced QEMU.
+    Executed,
+    Ended,
+}
+
+pub struct Emulator {
+    qemu: Qemu,
+    control: Control,
+    state: State,
+    program: Program,
+    layout: Layout,
+    auxv: Vec<u8>,
+    return_stack: bool,
+    breakpoints: HashSet<Breakpoint>,
+    /// Reading them takes a packet each.
+    registers: HashMap<ThreadId, Registers>,
+    last_stop: Option<Stop>,
+    warnings: Vec<String>,
+    watch_note_given: bool,
+    /// A stop to report without running.
+    early_stop: Option<Stop>,
+}
+
+impl Emulator {
+    /// Starts `program` and stops it before its first instruction. It dies with the thread that calls this.
+    ///
+    /// If our standard input and output carry GDB's protocol, the program reads nothing and writes to standard error.
+    pub fn launch(
+        program: &OsStr,
+        args: &[OsString],
+        sysroot: Option<&Path>,
+        stdio_is_protocol: bool,
+    ) -> anyhow::Result<Self> {
+        let mut emulator = Self::launch_under(Qemu::command(), program, args, sysroot, stdio_is_protocol)?;
+        emulator.return_stack =
+            env::var_os("ETMDB_RETURN_STACK").is_some_and(|value| !value.is_empty() && value != "0");
+        Ok(emulator)
+    }
+
+    fn launch_under(
+        qemu: Command,
+        name: &OsStr,
+        args: &[OsString],
+        sysroot: Option<&Path>,
+        stdio_is_protocol: bool,
+    ) -> anyhow::Result<Self> {
+        let program = Program::find(name, sysroot)?;
+        let (qemu, mut stub, channel) = Qemu::start(qemu, &program, name, args, stdio_is_protocol)?;
+        let layout = Layout::read(&mut stub)?;
+        let auxv = stub.read_object("auxv", "", 1024)?;
+        let code = Code::new(&program.modules(&auxv, |address, buffer| stub.read_memory(address, buffer)));
+        Ok(Self {
+            control: Control::new(stub, channel, Recorder::new(qemu.id(), code), ThreadId(qemu.id()))?,
+            qemu,
+            state: State::Debugged,
+            program,
+            layout,
+            auxv,
+            return_stack: false,
+            breakpoints: HashSet::new(),
+            registers: HashMap::new(),
+            last_stop: None,
+            warnings: Vec::new(),
+            watch_note_given: false,
+            early_stop: None,
+        })
+    }
+
+    fn control(&mut self) -> Result<&mut Control> {
+        match self.state {
+            State::Debugged => Ok(&mut self.control),
+            _ => Err(Error::Failed("the program is no longer running".into())),
+        }
+    }
+
+    /// Brings the stub into line with our breakpoints at `address`, where it can hold one.
+    fn update_breakpoint(&mut self, address: u64) -> Result<()> {
+        let here = self.breakpoints.iter().filter_map(|breakpoint| match *breakpoint {
+            Breakpoint::Software { address: at, .. } if at == address => Some(StopReason::SoftwareBreakpoint),
+            Breakpoint::Hardware { address: at, .. } if at == address => Some(StopReason::HardwareBreakpoint),
+            _ => None,
+        });
+        let (address, reason) = (Address(address), here.last());
+        let old = match reason {
+            Some(reason) => self.control.breakpoints.insert(address, reason),
+            None => self.control.breakpoints.remove(&address),
+        };
+        if old.is_some() != reason.is_some() && self.state == State::Debugged {
+            self.control.stub.set_breakpoint(address, reason.is_some())?;
+        }
+        Ok(())
+    }
+
+    /// A thread that the program has not named has QEMU's name, where on a board it would have the program's.
+    fn thread_name(&self, thread: ThreadId) -> String {
+        let name = fs::read_to_string(format!("/proc/{}/task/{thread}/comm", self.id())).unwrap_or_default();
+        if name.is_empty() || name.starts_with("qemu") {
+            return self.program.image.path.file_name().unwrap_or_default().display().to_string();
+        }
+        name.trim_end().into()
+    }
+
+    fn wait_for_death(&mut self, timeout: Duration) -> Result<Option<Stop>> {
+        if let State::Silent(_) = self.state
+            && self.control.channel.has_executed()
+        {
+            self.warnings.push(EXECUTED.into());
+            self.state = State::Executed;
+        }
+        match (self.qemu.status()?, self.state) {
+            (Some(reason), _) => Ok(Some(self.end(reason))),
+            (None, State::Silent(since)) if since.elapsed() > DYING_TIME => {
+                self.give_up("it has closed the descriptor of QEMU's GDB stub").map(Some)
+            }
+            _ => {
+                std::thread::sleep(timeout.min(Duration::from_millis(5)));
+                Ok(None)
+            }
+        }
+    }
+
+    fn give_up(&mut self, cause: &str) -> Result<Stop> {
+        self.warnings.push(format!("The emulator has lost control of the program, and has killed it: {cause}."));
+        self.qemu.kill()?;
+        Ok(self.end(StopReason::Killed(Signal(libc::SIGKILL))))
+    }
+
+    fn end(&mut self, reason: StopReason) -> Stop {
+        self.state = State::Ended;
+        Stop { thread: ThreadId(self.id()), reason }
+    }
+}
+
+impl Process for Emulator {
+    fn id(&self) -> u32 {
+        self.qemu.id()
+    }
+
+    fn architecture(&self) -> Architecture {
+        Architecture::AArch64 { pointer_authentication: self.layout.has(aarch64::PAUTH_CMASK) }
+    }
+
+    fn is_attached(&self) -> bool {
+        false
+    }
+
+    fn threads(&mut self) -> Vec<Thread> {
+        let ids = self.control().and_then(|control| control.stub.threads()).unwrap_or_default();
+        ids.into_iter().map(|id| Thread { id, name: self.thread_name(id) }).collect()
+    }
+
+    fn registers(&mut self, thread: ThreadId) -> Result<Registers> {
+        if let Some(registers) = self.registers.get(&thread) {
+            return Ok(registers.clone());
+        }
+        let core = self.control()?.core(thread)?;
+        let registers = self.layout.read_all(&mut self.control.stub, thread, &core)?;
+        self.registers.insert(thread, registers.clone());
+        Ok(registers)
+    }
+
+    fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
+        if self.registers(thread)?.get(register) == Some(value) {
+            return Ok(());
+        }
+        self.registers.remove(&thread);
+        if Core::holds(register) {
+            self.control.write_core(thread, register, value as u64)
+        } else {
+            self.layout.write(&mut self.control.stub, thread, register, value)
+        }
+    }
+
+    fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize {
+        self.control().map_or(0, |control| control.stub.read_memory(address, buffer))
+    }
+
+    fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
+        self.control()?.stub.write_memory(address, bytes)
+    }
+
+    fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
+        let (Breakpoint::Software { address, .. } | Breakpoint::Hardware { address, .. }) = breakpoint else {
+            // GDB shows our words only on a resume, and does not resume after a refusal. So the first watchpoint is
+            // accepted, and the resume stops at once with the note.
+            if self.watch_note_given {
+                return Err(Error::Unsupported);
+            }
+            self.breakpoints.insert(breakpoint);
+            return Ok(());
+        };
+        self.breakpoints.insert(breakpoint);
+        self.update_breakpoint(address)
+    }
+
+    fn remove_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
+        self.breakpoints.remove(&breakpoint);
+        match breakpoint {
+            Breakpoint::Software { address, .. } | Breakpoint::Hardware { address, .. } => {
+                self.update_breakpoint(address)
+            }
+            Breakpoint::Watchpoint { .. } => Ok(()),
+        }
+    }
+
+    fn resume(&mut self, actions: &[(ThreadId, Action)], others_continue: bool) -> Result<()> {
+        self.registers.clear();
+        self.control()?.plan(actions, others_continue);
+        if self.breakpoints.iter().any(|breakpoint| matches!(breakpoint, Breakpoint::Watchpoint { .. })) {
+            self.watch_note_given = true;
+            self.warnings.push(NO_WATCHPOINTS.into());
+            let thread = actions.first().map_or(self.control.holder(), |(thread, _)| *thread);
+            self.early_stop = Some(Stop { thread, reason: StopReason::Signal(Signal(0)) });
+            return Ok(());
+        }
+        match self.control.go() {
+            // It was killed while stopped, and `wait` will say so.
+            Err(_) if self.qemu.status()?.is_some() => Ok(()),
+            result => result,
+        }
+    }
+
+    fn wait(&mut self, timeout: Duration) -> Result<Option<Stop>> {
+        if self.early_stop.is_some() {
+            return Ok(self.early_stop.take());
+        }
+        if let State::Silent(_) | State::Executed = self.state {
+            return self.wait_for_death(timeout);
+        }
+        self.last_stop = match self.control.wait(timeout) {
+            Ok(None) => None,
+            Ok(Some(Outcome::Stopped(stop))) => Some(stop),
+            Ok(Some(Outcome::Ended(Some(reason)))) => Some(self.end(reason)),
+            Ok(Some(Outcome::Ended(None))) | Err(Error::Io(_)) => {
+                self.state = State::Silent(Instant::now());
+                None
+            }
+            Err(error) => Some(self.give_up(&error.to_string())?),
+        };
+        Ok(self.last_stop)
+    }
+
+    fn interrupt(&mut self) -> Result<()> {
+        match self.state {
+            State::Executed => self.qemu.interrupt()?,
+            _ => self.control.interrupt(),
+        }
+        Ok(())
+    }
+
+    fn pass_signals(&mut self, signals: &[Signal]) {
+        self.control.passed_signals = signals.iter().copied().collect();
+    }
+
+    fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
+        const SIZE: usize = 128;
+        match self.last_stop {
+            // An interrupt is reported as SIGINT, but no such signal was sent.
+            Some(Stop { thread: stopped, reason: StopReason::Signal(signal) }) if stopped == thread => {
+                let info = self.control()?.stub.read_object("siginfo", "", SIZE)?;
+                Some(info).filter(|info| info.starts_with(&signal.0.to_le_bytes())).ok_or(Error::Unsupported)
+            }
+            _ => Err(Error::Failed("the thread is not stopped at a signal".into())),
+        }
+    }
+
+    fn thread_local_address(&mut self, thread: ThreadId, link_map: Address, offset: u64) -> Result<Address> {
+        let pointer = Address(self.registers(thread)?.get_u64(aarch64::TPIDR).ok_or(Error::Unsupported)?);
+        let code = self.code();
+        let mut read = |address, buffer: &mut [u8]| self.control.stub.read_memory(address, buffer);
+        link_map::thread_local_address(&self.auxv, &code, pointer, link_map, offset, &mut read)
+    }
+
+    fn executable(&mut self) -> Option<PathBuf> {
+        Some(self.program.image.path.clone())
+    }
+
+    fn auxv(&mut self) -> Result<Vec<u8>> {
+        Ok(self.auxv.clone())
+    }
+
+    fn libraries(&mut self) -> Result<LibraryList> {
+        self.control()?;
+        link_map::libraries(&self.auxv, &mut |address, buffer| self.control.stub.read_memory(address, buffer))
+    }
+
+    fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
+        Ok(Box::new(File::open(self.program.resolve(&Path::new(&format!("/proc/{}/cwd", self.id())).join(path)))?))
+    }
+
+    fn read_link(&mut self, path: &Path) -> Result<PathBuf> {
+        if path == Path::new(&format!("/proc/{}/exe", self.id())) {
+            return Ok(self.program.image.path.clone());
+        }
+        Ok(fs::read_link(self.program.resolve(path))?)
+    }
+
+    fn code(&mut self) -> Arc<AddressSpace> {
+        self.control.recorder.code()
+    }
+
+    fn sinks(&self) -> Vec<String> {
+        vec![ETR.into(), ETF.into()]
+    }
+
+    fn start_trace(&mut self, options: &TraceOptions) -> Result<TraceSetup> {
+        let sink = options.sink.as_deref().unwrap_or(ETR);
+        let wanted = options.buffer_size.unwrap_or(TraceOptions::DEFAULT_BUFFER_SIZE);
+        let wanted = wanted.clamp(PAGE, isize::MAX as u64 / 2).next_multiple_of(PAGE);
+        let buffer_size = match sink {
+            ETR => wanted,
+            ETF => wanted.min(ETF_SIZE),
+            _ => return Err(Error::Failed(format!("there is no sink \"{sink}\"; the sinks are {ETR} and {ETF}"))),
+        };
+        // Linux's period, unless that would leave a small buffer with little to decode.
+        let sync_period = (buffer_size / 8).min(4096) as usize;
+        let options = model::Options { return_stack: self.return_stack, sync_period };
+        self.control()?.recorder.start(options, buffer_size as usize);
+        Ok(TraceSetup {
+            source: "a model of an ETMv4, under QEMU".into(),
+            sink: sink.into(),
+            buffer_size,
+            threads: None,
+        })
+    }
+
+    fn stop_trace(&mut self) {
+        self.control.recorder.stop();
+    }
+
+    fn take_trace(&mut self) -> Vec<Chunk> {
+        self.control.recorder.take()
+    }
+
+    fn take_warnings(&mut self) -> Vec<String> {
+        mem::take(&mut self.warnings)
+    }
+
+    fn detach(&mut self) -> Result<()> {
+        if self.state != State::Debugged {
+            return Ok(());
+        }
+        self.stop_trace();
+        for breakpoint in self.breakpoints.clone() {
+            self.remove_breakpoint(breakpoint)?;
+        }
+        // As gdbserver does, unless the signal was the debugger's own.
+        let action = self.last_stop.map(|stop| match stop.reason {
+            StopReason::Signal(signal) if signal != Signal::INT && signal != Signal::TRAP => {
+                (stop.thread, Action::Continue(Some(signal)))
+            }
+            _ => (stop.thread, Action::Continue(None)),
+        });
+        self.resume(action.as_slice(), true)?;
+        self.state = State::Detached;
+        Ok(())
+    }
+
+    fn kill(&mut self) -> Result<()> {
+        self.state = State::Ended;
+        Ok(self.qemu.kill()?)
+    }
+}
+
+impl Drop for Emulator {
+    /// QEMU cannot outlive us, so a detached program is seen to its end.
+    fn drop(&mut self) {
+        if self.state != State::Detached {
+            return;
+        }
+        // Nobody is left to act on a request to quit.
+        for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+            signal_hook::flag::register_conditional_default(signal, Arc::new(true.into())).ok();
+        }
+        while self.state != State::Ended {
+            let resumed = self.wait(Duration::from_secs(1)).and_then(|stop| match stop {
+                Some(Stop { thread, reason: StopReason::Signal(signal) }) => {
+                    self.control.plan(&[(thread, Action::Continue(Some(signal)))], true);
+                    self.control.go()
+                }
+                _ => Ok(()),
+            });
+            if resumed.is_err() {
+                return;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

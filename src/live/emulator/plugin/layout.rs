@@ -1,0 +1,41 @@
+// What etmdb and the plugin agree on. channel.rs makes constants of these, and build.rs makes C macros.
+layout! {
+    // The shared memory is an array of 32-bit words. These are indexes, spaced to keep cache lines apart.
+
+    /// How many words the plugin has written to the ring.
+    HEAD: usize = 0;
+    /// How many of them etmdb has dealt with.
+    TAIL: usize = 32;
+    /// Nonzero to have ENTER and LAST events.
+    RECORDING: usize = 64;
+    /// The only thread that may take a turn, or zero for any.
+    ONLY: usize = 65;
+    /// A thread that is to stop as soon as it can, even if that interrupts a system call.
+    SUMMONED: usize = 66;
+    /// A thread that is to stop when its system call returns.
+    STEPPING: usize = 67;
+    /// Nonzero to have any thread stop.
+    INTERRUPT: usize = 68;
+    /// Nonzero if the stop made a system call fail with EINTR. The next two words are its first argument.
+    RESTART: usize = 69;
+    /// Nonzero once the program has called execve, unless the call has failed.
+    EXECUTED: usize = 72;
+    RING: usize = 128;
+    RING_WORDS: usize = 1 << 20;
+
+    // Events. A 64-bit operand takes two words, low first. A word below LAST is ENTER: that block has begun.
+
+    /// The block has reached its last instruction.
+    LAST: u32 = 0x8000_0000;
+    /// The following events are another thread's. Operand: its ID.
+    THREAD: u32 = 0x8000_0001;
+    /// A new block. Operands: its number, its 64-bit address, a count, and that many opcodes.
+    TRANSLATE: u32 = 0x8000_0002;
+    /// What was in a range is gone. Operands: 64-bit address and length.
+    UNMAP: u32 = 0x8000_0003;
+    /// A file is mapped. Operands: 64-bit address, length and offset, its descriptor, and whether it is executable.
+    MAP: u32 = 0x8000_0004;
+
+    /// The number of a system call that no kernel has. It gives up the turn, and the thread stops on getting it back.
+    PARK: u64 = 0x7e7d_b000;
+}

@@ -1,0 +1,306 @@
+/* The QEMU plugin: tells etmdb, through a ring in shared memory, which code the program runs. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include "qemu.h"
+
+#include "plugin.h"
+
+/* AArch64's system calls. */
+enum {
+    NR_EPOLL_PWAIT = 22,
+    NR_PSELECT6 = 72,
+    NR_PPOLL = 73,
+    NR_EXIT = 93,
+    NR_EXIT_GROUP = 94,
+    NR_FUTEX = 98,
+    NR_NANOSLEEP = 101,
+    NR_CLOCK_NANOSLEEP = 115,
+    NR_SCHED_YIELD = 124,
+    NR_RT_SIGSUSPEND = 133,
+    NR_RT_SIGACTION = 134,
+    NR_RT_SIGRETURN = 139,
+    NR_MUNMAP = 215,
+    NR_MREMAP = 216,
+    NR_CLONE = 220,
+    NR_EXECVE = 221,
+    NR_MMAP = 222,
+    NR_EXECVEAT = 281,
+};
+enum { SA_MASK_OFFSET = 24 };
+
+EXPORTED int qemu_plugin_version;
+
+_Atomic uint32_t *shared;
+bool forked;
+
+static pid_t etmdb;
+/* The host address of the guest's address zero. */
+static uintptr_t guest_base;
+static uint32_t next_block;
+
+/* The ring. Only the thread that has the turn writes to it. */
+
+static uint32_t head;
+/* How far `head` may go, as of the last look at TAIL. */
+static uint32_t limit;
+
+static __attribute__((noinline)) void wait_for_room(uint32_t words) {
+    while ((limit = shared[TAIL] + RING_WORDS) - head < words)
+        usleep(100);
+}
+
+static inline void reserve(uint32_t words) {
+    if (__builtin_expect(limit - head < words, false))
+        wait_for_room(words);
+}
+
+static inline void put(uint32_t word) {
+    atomic_store_explicit(&shared[RING + head++ % RING_WORDS], word, memory_order_relaxed);
+}
+
+static void put64(uint64_t value) {
+    put(value);
+    put(value >> 32);
+}
+
+static inline void publish(void) {
+    atomic_store_explicit(&shared[HEAD], head, memory_order_release);
+}
+
+void announce_thread(pid_t id) {
+    static pid_t last;
+    if (id == last)
+        return;
+    last = id;
+    reserve(2);
+    put(THREAD);
+    put(id);
+    publish();
+}
+
+/* Blocks. */
+
+static void record(unsigned cpu, void *word) {
+    if (atomic_load_explicit(&shared[RECORDING], memory_order_relaxed)) {
+        reserve(1);
+        put((uintptr_t)word);
+        publish();
+    }
+}
+
+static void on_enter(unsigned cpu, void *number) {
+    if (__builtin_expect(atomic_load_explicit(&attention, memory_order_relaxed), false))
+        turn_attend();
+    record(cpu, number);
+}
+
+static void on_translate(plugin_id id, struct block *block) {
+    if (forked)
+        return;
+    if (attention)
+        turn_attend();
+    uint64_t address = qemu_plugin_tb_vaddr(block);
+    size_t count = qemu_plugin_tb_n_insns(block);
+    /* A misaligned pc gets a block that holds nothing but the fault. */
+    if (address % 4 != 0 || count == 0)
+        return;
+
+    /* A block never crosses a page. qemu_plugin_insn_data would do, but its signature has changed. */
+    const uint32_t *opcodes = qemu_plugin_insn_haddr(qemu_plugin_tb_get_insn(block, 0));
+    guest_base = (uintptr_t)opcodes - address;
+    reserve(5 + count);
+    put(TRANSLATE);
+    put(next_block);
+    put64(address);
+    put(count);
+    for (size_t i = 0; i < count; i++)
+        put(opcodes[i]);
+    publish();
+
+    /* LAST tells a fault inside a block from a branch back into it. */
+    struct instruction *last = qemu_plugin_tb_get_insn(block, count - 1);
+    qemu_plugin_register_vcpu_tb_exec_cb(block, on_enter, READS_NO_REGISTERS, (void *)(uintptr_t)next_block++);
+    qemu_plugin_register_vcpu_insn_exec_cb(last, record, READS_NO_REGISTERS, (void *)(uintptr_t)LAST);
+}
+
+static void on_flush(plugin_id id) {
+    next_block = 0;
+}
+
+/* System calls. */
+
+static __thread uint64_t arguments[6];
+/* The guest's signal mask from which SIGSTOP has been taken for the length of a call. */
+static __thread uint64_t edited_mask;
+
+/* Returns whether that changed the mask. It goes through the kernel, because the guest's pointer may be bad. */
+static bool put_sigstop_in_mask(uint64_t address, bool present) {
+    const uint64_t bit = 1ull << (SIGSTOP - 1);
+    uint64_t mask;
+    struct iovec ours = {&mask, sizeof mask}, theirs = {(void *)(guest_base + address), sizeof mask};
+    if (process_vm_readv(getpid(), &ours, 1, &theirs, 1, 0) != sizeof mask || !!(mask & bit) == present)
+        return false;
+    mask ^= bit;
+    return process_vm_writev(getpid(), &ours, 1, &theirs, 1, 0) == sizeof mask;
+}
+
+static bool is_exec(int64_t number) {
+    return number == NR_EXECVE || number == NR_EXECVEAT;
+}
+
+static enum call_kind kind_of_call(int64_t number, uint64_t first_argument) {
+    switch (number) {
+    case PARK:
+    case NR_EPOLL_PWAIT:
+    case NR_PSELECT6:
+    case NR_PPOLL:
+    case NR_FUTEX:
+    case NR_NANOSLEEP:
+    case NR_CLOCK_NANOSLEEP:
+    case NR_SCHED_YIELD:
+        return CALL_WAITS;
+    case NR_CLONE:
+        return (first_argument & (CLONE_VM | CLONE_VFORK)) == CLONE_VM ? CALL_SPAWNS : CALL_ALONE;
+    /* These change the code, the pc or the list of threads, which must not happen during a stop. */
+    case NR_MMAP:
+    case NR_MUNMAP:
+    case NR_MREMAP:
+    case NR_RT_SIGRETURN:
+    case NR_EXIT:
+    case NR_EXIT_GROUP:
+    case NR_EXECVE:
+    case NR_EXECVEAT:
+        return CALL_ALONE;
+    default:
+        return CALL_BRIEF;
+    }
+}
+
+static void on_system_call(plugin_id id, unsigned cpu, int64_t number, uint64_t x0, uint64_t x1, uint64_t x2,
+                           uint64_t x3, uint64_t x4, uint64_t x5, uint64_t x6, uint64_t x7) {
+    if (forked)
+        return;
+    memcpy(arguments, (uint64_t[]){x0, x1, x2, x3, x4, x5}, sizeof arguments);
+    /* Linux ignores SIGSTOP in a handler's mask. QEMU obeys it, and then the handler could not be stopped. */
+    uint64_t mask = number == NR_RT_SIGSUSPEND ? x0 : number == NR_RT_SIGACTION && x1 ? x1 + SA_MASK_OFFSET : 0;
+    edited_mask = mask && put_sigstop_in_mask(mask, false) ? mask : 0;
+    if (is_exec(number))
+        shared[EXECUTED] = true;
+    turn_call(kind_of_call(number, x0));
+}
+
+static void report_unmap(uint64_t address, uint64_t length) {
+    reserve(5);
+    put(UNMAP);
+    put64(address);
+    put64(length);
+    publish();
+}
+
+static void report_mmap(uint64_t address) {
+    uint64_t length = arguments[1], flags = arguments[3];
+    bool executable = arguments[2] & PROT_EXEC;
+    if (flags & MAP_ANONYMOUS || !(executable || flags & MAP_FIXED)) {
+        report_unmap(address, length);
+        return;
+    }
+    reserve(9);
+    put(MAP);
+    put64(address);
+    put64(length);
+    put64(arguments[5]);
+    put(arguments[4]);
+    put(executable);
+    publish();
+    /* etmdb reads the file through the descriptor, which the program is about to close. */
+    wait_for_room(RING_WORDS);
+}
+
+/* A process that has died and has not been reaped keeps its ID and its directory, but has no executable. */
+static bool etmdb_is_dead(void) {
+    char directory[32], link[40], target;
+    snprintf(directory, sizeof directory, "/proc/%d", etmdb);
+    snprintf(link, sizeof link, "%s/exe", directory);
+    return (kill(etmdb, 0) < 0 && errno == ESRCH) ||
+           (readlink(link, &target, 1) < 0 && errno == ENOENT && access(directory, F_OK) == 0);
+}
+
+static void *follow_etmdb(void *unused) {
+    while (!etmdb_is_dead())
+        usleep(100000);
+    kill(getpid(), SIGKILL);
+    return NULL;
+}
+
+static void on_system_return(plugin_id id, unsigned cpu, int64_t number, int64_t result) {
+    if (forked) {
+        /* A child does not inherit the parent-death signal. */
+        if (number == NR_CLONE && result == 0)
+            start_service_thread(follow_etmdb);
+        return;
+    }
+    bool failed = result < 0 && result >= -4095;
+    bool interrupted = turn_return(failed);
+    if (edited_mask)
+        put_sigstop_in_mask(edited_mask, true);
+    if (is_exec(number))
+        shared[EXECUTED] = false;
+
+    if (number == NR_MMAP && !failed)
+        report_mmap(result);
+    if ((number == NR_MUNMAP || number == NR_MREMAP) && !failed)
+        report_unmap(arguments[0], arguments[1]);
+    if (number == NR_MREMAP && !failed)
+        report_unmap(result, arguments[2]);
+
+    if (interrupted && result == -EINTR) {
+        shared[RESTART + 1] = arguments[0];
+        shared[RESTART + 2] = arguments[0] >> 32;
+        shared[RESTART] = attention = true;
+    }
+    if (interrupted || number == PARK || turn_should_stop())
+        stop_self();
+}
+
+/* Installation. */
+
+static void on_fork_child(void) {
+    static _Atomic uint32_t nothing_asked[RING];
+    munmap((void *)shared, (RING + RING_WORDS) * sizeof *shared);
+    shared = nothing_asked;
+    forked = true;
+    attention = false;
+}
+
+/* QEMU 7 and 8 accept up to version 1. QEMU 9, which brought this function, accepts 2 and up. */
+static __attribute__((constructor)) void choose_version(void) {
+    qemu_plugin_version = dlsym(RTLD_DEFAULT, "qemu_plugin_num_vcpus") ? 2 : 1;
+}
+
+EXPORTED int qemu_plugin_install(plugin_id id, const void *info, int argc, char **argv) {
+    const char *path = argc == 1 ? strchr(argv[0], '=') : NULL;
+    int file = path ? open(path + 1, O_RDWR | O_CLOEXEC) : -1;
+    shared = mmap(NULL, (RING + RING_WORDS) * sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (shared == MAP_FAILED) {
+        perror("etmdb: the plugin cannot map the memory that it shares with etmdb");
+        return -1;
+    }
+    close(file);
+    etmdb = getppid();
+    pthread_atfork(NULL, NULL, on_fork_child);
+    qemu_plugin_register_vcpu_tb_trans_cb(id, on_translate);
+    qemu_plugin_register_flush_cb(id, on_flush);
+    qemu_plugin_register_vcpu_syscall_cb(id, on_system_call);
+    qemu_plugin_register_vcpu_syscall_ret_cb(id, on_system_return);
+    return 0;
+}

@@ -1,0 +1,50 @@
+/* What the plugin's files share. The names in capitals come from layout.rs. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#pragma GCC visibility push(hidden)
+
+/* plugin.c */
+
+/* The memory shared with etmdb. */
+extern _Atomic uint32_t *shared;
+/* True in a child process, which is neither traced nor debugged. */
+extern bool forked;
+void announce_thread(pid_t id);
+
+/* turns.c */
+
+/* Set when the running thread must call turn_attend before its next block. */
+extern atomic_bool attention;
+void turn_attend(void);
+
+enum call_kind {
+    /* Other threads run only if it turns out to take a while. */
+    CALL_BRIEF,
+    /* Other threads run at once. */
+    CALL_WAITS,
+    /* No other thread runs until it is over. */
+    CALL_ALONE,
+    /* The thread that it makes runs first. */
+    CALL_SPAWNS,
+};
+void turn_call(enum call_kind kind);
+/* Waits for the turn. Returns whether the call was interrupted so that the thread would stop. */
+bool turn_return(bool failed);
+/* Whether etmdb wants this thread to stop now that its call has returned. */
+bool turn_should_stop(void);
+void start_service_thread(void *(*body)(void *));
+
+/* stop.c */
+
+void stop_prepare(void);
+/* Makes this thread enter QEMU's stub, with SIGSTOP, after the block or system call that it is in. */
+void stop_self(void);
+/* The same for a thread that is in a system call. */
+void stop_other(pid_t id);
+
+#pragma GCC visibility pop

@@ -1,0 +1,147 @@
+//! The QEMU process: starting it with the plugin and the stub, and making sure that it ends.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{self, Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use gdbstub_target::{Signal, StopReason};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::prctl;
+use nix::sys::signal::{self, SigSet};
+use nix::unistd::{Pid, getppid};
+use tempfile::TempDir;
+
+use super::channel::Channel;
+use super::program::Program;
+use super::stub::Stub;
+
+const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/plugin.so"));
+/// Armv8.2 with LSE atomics. It has no SVE, which GDB 13 cannot unwind through and our register layout lacks.
+const DEFAULT_CPU: &str = "neoverse-n1";
+const STARTUP_LIMIT: Duration = Duration::from_secs(60);
+
+/// Kills QEMU when dropped.
+pub struct Qemu(Child);
+
+impl Qemu {
+    /// The QEMU that the user has chosen, or else the one on PATH.
+    pub fn command() -> Command {
+        let installed = |name: &&str| {
+            env::var_os("PATH").is_some_and(|path| env::split_paths(&path).any(|dir| dir.join(name).is_file()))
+        };
+        // The second is conda-forge's name for it.
+        let default = ["qemu-aarch64", "qemu-execve-aarch64"].into_iter().find(installed).unwrap_or("qemu-aarch64");
+        Command::new(env::var_os("ETMDB_QEMU").filter(|name| !name.is_empty()).unwrap_or(default.into()))
+    }
+
+    /// Leaves `program` stopped before its first instruction. QEMU dies with the thread that calls this.
+    pub fn start(
+        mut command: Command,
+        program: &Program,
+        argv0: &OsStr,
+        args: &[OsString],
+        stdio_is_protocol: bool,
+    ) -> Result<(Self, Stub, Channel)> {
+        // QEMU opens these through our /proc entry. They need no executable directory, and the program inherits none.
+        let mut plugin = File::from(memfd_create("etmdb-plugin", MFdFlags::MFD_CLOEXEC)?);
+        plugin.write_all(PLUGIN)?;
+        let memory = File::from(memfd_create("etmdb-channel", MFdFlags::MFD_CLOEXEC)?);
+        let channel = Channel::new(&memory)?;
+        let [plugin_path, memory_path] =
+            [&plugin, &memory].map(|f| format!("/proc/{}/fd/{}", process::id(), f.as_raw_fd()));
+
+        let directory = socket_directory().context("cannot make a directory for QEMU's socket")?;
+        let socket = directory.path().join("stub");
+        if env::var_os("QEMU_CPU").is_none() && !command.get_envs().any(|(name, _)| name == "QEMU_CPU") {
+            command.args(["-cpu", DEFAULT_CPU]);
+        }
+        command.arg("-plugin").arg(format!("{plugin_path},channel={memory_path}"));
+        command.arg("-g").arg(&socket).arg("-L").arg(&program.sysroot);
+        command.arg("-0").arg(argv0).arg(&program.image.path).args(args);
+        if stdio_is_protocol {
+            command.stdin(Stdio::null()).stdout(io::stderr());
+        }
+        die_with_us(&mut command);
+
+        let name = command.get_program().display().to_string();
+        let mut qemu = Self(command.spawn().map_err(|error| {
+            anyhow!(
+                "cannot run {name}: {error}. The emulator needs QEMU's user mode: install it (apt install qemu-user), \
+                 or set ETMDB_QEMU to the path of qemu-aarch64."
+            )
+        })?);
+        let start = Instant::now();
+        loop {
+            if let Ok(socket) = UnixStream::connect(&socket) {
+                return Ok((qemu, Stub::new(socket).with_context(|| format!("cannot control {name}"))?, channel));
+            }
+            if qemu.0.try_wait()?.is_some() || start.elapsed() > STARTUP_LIMIT {
+                bail!(
+                    "{name} did not start the program. The emulator needs qemu-aarch64 7.2 to 10 with plugin support, \
+                     which static builds lack: install one (apt install qemu-user), or set ETMDB_QEMU to its path."
+                );
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.0.id()
+    }
+
+    /// How it ended, if it has.
+    pub fn status(&mut self) -> io::Result<Option<StopReason>> {
+        Ok(self.0.try_wait()?.map(|status| match status.signal() {
+            Some(signal) => StopReason::Killed(Signal(signal)),
+            None => StopReason::Exited(status.code().unwrap_or(0) as u8),
+        }))
+    }
+
+    pub fn interrupt(&mut self) -> io::Result<()> {
+        if self.0.try_wait()?.is_none() {
+            signal::kill(Pid::from_raw(self.id() as i32), signal::SIGINT)?;
+        }
+        Ok(())
+    }
+
+    pub fn kill(&mut self) -> io::Result<()> {
+        self.0.kill()?;
+        self.0.wait().map(drop)
+    }
+}
+
+impl Drop for Qemu {
+    fn drop(&mut self) {
+        self.kill().ok();
+    }
+}
+
+/// A socket's whole name must fit in 108 bytes, and QEMU would take a comma in it for the start of an option.
+fn socket_directory() -> io::Result<TempDir> {
+    let usable = |dir: &std::path::PathBuf| {
+        dir.is_absolute() && dir.to_str().is_some_and(|d| d.len() < 80 && !d.contains([',', '=']))
+    };
+    let parent = Some(env::temp_dir()).filter(usable).unwrap_or("/tmp".into());
+    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    tempfile::Builder::new().prefix("etmdb-").permissions(private).tempdir_in(parent)
+}
+
+#[allow(unsafe_code)]
+fn die_with_us(command: &mut Command) {
+    let us = Pid::this();
+    let prepare = move || {
+        prctl::set_pdeathsig(signal::SIGKILL)?;
+        SigSet::empty().thread_set_mask()?;
+        // We may have died before the request was made.
+        if getppid() == us { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+    };
+    // SAFETY: the closure makes only async-signal-safe system calls, and does not allocate.
+    unsafe { command.pre_exec(prepare) };
+}

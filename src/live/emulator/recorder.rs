@@ -1,0 +1,200 @@
+//! Follows the plugin's events: keeps the code up to date and, while recording, drives the model.
+
+use std::collections::HashSet;
+use std::fs;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use gdbstub_target::ThreadId;
+
+use super::channel::{Corrupt, Event};
+use super::code::Code;
+use super::model::{Block, Exception, Flow, Model, Options};
+use crate::decode::Chunk;
+use crate::image::{Address, AddressSpace};
+
+struct Translation {
+    block: Block,
+    opcodes: Box<[u32]>,
+    /// The generation of the code in which these opcodes were last found.
+    checked: u64,
+}
+
+pub struct Recorder {
+    pid: u32,
+    code: Code,
+    /// By the plugin's numbers.
+    translations: Vec<Translation>,
+    first_svc: Option<Address>,
+    model: Option<Model>,
+    /// The chunks of a model that has been switched off, and the time at which it was.
+    leftovers: Vec<Chunk>,
+    time: u64,
+    thread: ThreadId,
+    /// Threads that are running on our errand, which is no part of their past.
+    hidden: HashSet<ThreadId>,
+    thread_is_hidden: bool,
+    has_run: bool,
+}
+
+impl Recorder {
+    pub fn new(pid: u32, code: Code) -> Self {
+        Self {
+            pid,
+            code,
+            translations: Vec::new(),
+            first_svc: None,
+            model: None,
+            leftovers: Vec::new(),
+            time: 0,
+            thread: ThreadId(pid),
+            hidden: HashSet::new(),
+            thread_is_hidden: false,
+            has_run: false,
+        }
+    }
+
+    pub fn code(&mut self) -> Arc<AddressSpace> {
+        self.code.space()
+    }
+
+    /// The first SVC that the program came to. It is in the program or its loader, so it stays mapped.
+    pub fn first_svc(&self) -> Option<Address> {
+        self.first_svc
+    }
+
+    /// Whether any block has been entered since the last call.
+    pub fn take_has_run(&mut self) -> bool {
+        std::mem::take(&mut self.has_run)
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.model.is_some()
+    }
+
+    pub fn start(&mut self, options: Options, capacity: usize) {
+        self.stop();
+        self.model = Some(Model::new(options, capacity, self.time));
+    }
+
+    pub fn stop(&mut self) {
+        self.leftovers = self.take();
+        self.time = self.model.take().map_or(self.time, |model| model.time());
+    }
+
+    pub fn take(&mut self) -> Vec<Chunk> {
+        self.cut();
+        self.leftovers.drain(..).chain(self.model.iter_mut().flat_map(Model::take)).collect()
+    }
+
+    pub fn set_hidden(&mut self, thread: ThreadId, hidden: bool) {
+        if hidden {
+            self.hidden.insert(thread);
+        } else {
+            self.hidden.remove(&thread);
+        }
+        self.thread_is_hidden = self.hidden.contains(&self.thread);
+    }
+
+    pub fn exception(&mut self, thread: ThreadId, exception: Exception, pc: Address) {
+        if let Some(model) = &mut self.model {
+            model.exception(thread, exception, pc);
+        }
+    }
+
+    /// Whether the recorded thread is in the middle of a block that has an instruction at `pc`.
+    pub fn was_fetched(&self, pc: Address) -> bool {
+        self.model.as_ref().is_some_and(|model| model.is_running(pc))
+    }
+
+    pub fn flush(&mut self) {
+        if let Some(model) = &mut self.model {
+            model.flush();
+        }
+    }
+
+    #[inline(always)]
+    pub fn handle(&mut self, event: Event) -> Result<(), Corrupt> {
+        match event {
+            Event::Enter(_) | Event::Last if self.thread_is_hidden => {}
+            Event::Enter(number) => {
+                let translation = self.translations.get(number as usize).ok_or(Corrupt)?;
+                let block = translation.block;
+                self.has_run = true;
+                if translation.checked != self.code.generation() {
+                    self.check(number as usize);
+                }
+                if let Some(model) = &mut self.model {
+                    model.enter(self.thread, block);
+                }
+            }
+            Event::Last => {
+                if let Some(model) = &mut self.model {
+                    model.reach_last();
+                }
+            }
+            Event::Thread(thread) => {
+                self.thread = thread;
+                self.thread_is_hidden = self.hidden.contains(&thread);
+            }
+            Event::Translate { number, address, opcodes } => self.translate(number as usize, address, opcodes)?,
+            Event::Unmap(range) => self.unmap(&range),
+            Event::Map { range, offset, descriptor, executable } => self.map(range, offset, descriptor, executable),
+        }
+        Ok(())
+    }
+
+    /// The numbers start again from zero when QEMU empties its cache.
+    fn translate(&mut self, number: usize, address: Address, opcodes: Box<[u32]>) -> Result<(), Corrupt> {
+        if number > self.translations.len() {
+            return Err(Corrupt);
+        }
+        let block = Block::new(address, &opcodes);
+        if block.flow == Flow::SupervisorCall {
+            self.first_svc.get_or_insert(block.last);
+        }
+        self.translations.truncate(number);
+        self.translations.push(Translation { block, opcodes, checked: 0 });
+        Ok(())
+    }
+
+    /// Makes the code agree with a block that is about to run.
+    #[cold]
+    fn check(&mut self, number: usize) {
+        let Translation { block, opcodes, checked } = &mut self.translations[number];
+        if let Some(model) = &mut self.model
+            && self.code.contradicts(block.start, opcodes)
+        {
+            model.exception(self.thread, Exception::Irq, block.start);
+            model.cut(|| self.code.space());
+        }
+        self.code.learn(block.start, opcodes);
+        *checked = self.code.generation();
+    }
+
+    fn unmap(&mut self, range: &Range<Address>) {
+        if self.code.overlaps(range) {
+            self.cut();
+            self.code.unmap(range);
+        }
+    }
+
+    fn map(&mut self, range: Range<Address>, offset: u64, descriptor: u32, executable: bool) {
+        let file = PathBuf::from(format!("/proc/{}/fd/{descriptor}", self.pid));
+        let path = fs::read_link(&file).unwrap_or_default();
+        if executable || !self.code.is_part_of_module(range.start, &path) {
+            self.unmap(&range);
+        }
+        if executable && let Some(module) = self.code.module(range.start, offset, &file, &path) {
+            self.cut();
+            self.code.map(&module);
+        }
+    }
+
+    fn cut(&mut self) {
+        if let Some(model) = &mut self.model {
+            model.cut(|| self.code.space());
+        }
+    }
+}

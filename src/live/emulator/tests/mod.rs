@@ -1,0 +1,151 @@
+//! Tests that need the chunks themselves. `ETMDB_QEMU` chooses the QEMU that they run under.
+
+/// Ends the test as skipped if a tool is missing. In CI that is a failure.
+macro_rules! need_tools {
+    () => {
+        if !super::have_tools() {
+            return;
+        }
+    };
+}
+
+mod control;
+mod opencsd;
+mod oracles;
+pub mod past;
+
+use std::env;
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use gdbstub_target::{Action, Breakpoint, Stop, StopReason, ThreadId, aarch64};
+use tempfile::TempDir;
+
+use super::{Emulator, Qemu};
+use crate::decode::Chunk;
+use crate::image::Address;
+use crate::live::{Process, TraceOptions};
+
+const TIME_LIMIT: Duration = Duration::from_secs(120);
+
+fn have_tools() -> bool {
+    let qemu = Qemu::command().get_program().to_owned();
+    let on_path = |name: &OsString| env::split_paths(&env::var_os("PATH").unwrap()).any(|dir| dir.join(name).is_file());
+    let tools = [qemu, "aarch64-linux-gnu-g++".into(), "trc_pkt_lister".into()];
+    let Some(missing) = tools.iter().find(|name| !on_path(name)) else { return true };
+    let reason = format!("{} is not installed; scripts/test installs it", missing.display());
+    assert!(env::var_os("CI").is_none(), "{reason}");
+    // Written directly, because the harness hides what a passing test prints.
+    writeln!(std::io::stderr(), "SKIPPED {}: {reason}", std::thread::current().name().unwrap_or("a test")).unwrap();
+    false
+}
+
+/// A file built from tests/programs/emulator.
+struct Built {
+    path: PathBuf,
+    directory: TempDir,
+}
+
+fn build(source: &str, flags: &[&str]) -> Built {
+    let directory = TempDir::new().unwrap();
+    let path = directory.path().join("program");
+    let compiler = if source.ends_with(".cpp") { "aarch64-linux-gnu-g++" } else { "aarch64-linux-gnu-gcc" };
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/emulator").join(source);
+    let status = Command::new(compiler).arg(source).args(flags).arg("-o").arg(&path).status().expect(compiler);
+    assert!(status.success());
+    Built { path, directory }
+}
+
+/// An emulator that is recording, and the chunks that it has made.
+struct Session {
+    process: Emulator,
+    chunks: Vec<Chunk>,
+}
+
+impl Session {
+    fn start(program: &Built, args: &[OsString]) -> Self {
+        Self::start_under(Qemu::command(), program, args, false)
+    }
+
+    fn start_under(qemu: Command, program: &Built, args: &[OsString], return_stack: bool) -> Self {
+        let mut process = Emulator::launch_under(qemu, program.path.as_os_str(), args, None, true).unwrap();
+        process.return_stack = return_stack;
+        process.start_trace(&TraceOptions { sink: None, buffer_size: Some(64 << 20) }).unwrap();
+        Self { process, chunks: Vec::new() }
+    }
+
+    fn main_thread(&self) -> ThreadId {
+        ThreadId(self.process.id())
+    }
+
+    fn symbol(&mut self, name: &str) -> Address {
+        let code = self.process.code();
+        let program = &code.modules()[0];
+        Address(program.image.symbol_address(name).unwrap()) + program.bias
+    }
+
+    fn pc(&mut self, thread: ThreadId) -> Address {
+        Address(self.process.registers(thread).unwrap().get_u64(aarch64::PC).unwrap())
+    }
+
+    fn wait(&mut self) -> Stop {
+        let start = Instant::now();
+        loop {
+            if let Some(stop) = self.process.wait(Duration::from_millis(50)).unwrap() {
+                self.chunks.extend(self.process.take_trace());
+                assert_eq!(self.process.take_warnings(), [""; 0]);
+                return stop;
+            }
+            assert!(start.elapsed() < TIME_LIMIT, "the program did not stop");
+        }
+    }
+
+    fn resume(&mut self, actions: &[(ThreadId, Action)], others_continue: bool) -> Stop {
+        self.process.resume(actions, others_continue).unwrap();
+        self.wait()
+    }
+
+    /// Runs to a successful exit as GDB would, passing on signals and stepping over `breakpoint`. Returns the stops.
+    fn finish(&mut self, breakpoint: Option<Address>, mut at_stop: impl FnMut(&mut Self, Stop)) -> Vec<Stop> {
+        let breakpoint = breakpoint.map(software);
+        let mut stops = Vec::new();
+        let mut action = None;
+        loop {
+            breakpoint.inspect(|&breakpoint| self.process.insert_breakpoint(breakpoint).unwrap());
+            let stop = self.resume(action.take().as_slice(), true);
+            if stop.reason == StopReason::Exited(0) {
+                return stops;
+            }
+            at_stop(self, stop);
+            stops.push(stop);
+            match stop.reason {
+                StopReason::Signal(signal) => action = Some((stop.thread, Action::Continue(Some(signal)))),
+                StopReason::SoftwareBreakpoint => {
+                    self.process.remove_breakpoint(breakpoint.unwrap()).unwrap();
+                    self.step_over(stop.thread, &mut action);
+                }
+                other => panic!("the program stopped with {other:?}"),
+            }
+        }
+    }
+
+    /// A signal that comes first is held back until the step is done.
+    fn step_over(&mut self, thread: ThreadId, action: &mut Option<(ThreadId, Action)>) {
+        loop {
+            let stop = self.resume(&[(thread, Action::Step(None))], false);
+            assert_eq!(stop.thread, thread);
+            match stop.reason {
+                StopReason::Stepped => return,
+                StopReason::Signal(signal) => *action = Some((thread, Action::Continue(Some(signal)))),
+                other => panic!("the step ended with {other:?}"),
+            }
+        }
+    }
+}
+
+fn software(address: Address) -> Breakpoint {
+    Breakpoint::Software { address: address.0, length: 4 }
+}
