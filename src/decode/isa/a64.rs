@@ -145,7 +145,7 @@ mod tests {
         });
         let address = Address(0x7f_0000_0000);
         let mut branches = 0;
-        for opcode in rare.chain((0..200_000).map(|_| random.next_u32())) {
+        for opcode in rare.chain((0..400_000).map(|_| random.next_u32())) {
             if let Some(expected) = by_capstone(&capstone, opcode, address) {
                 assert_eq!(classify(opcode, address, P0Options::default()), expected, "{opcode:#010x}");
                 branches += usize::from(expected.is_some());
