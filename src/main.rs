@@ -10,6 +10,7 @@ mod decode;
 mod history;
 mod image;
 mod live;
+mod recover;
 mod report;
 
 fn main() -> std::process::ExitCode {

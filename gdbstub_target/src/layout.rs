@@ -22,8 +22,9 @@ impl Layout {
     pub fn new(architecture: Architecture) -> Self {
         let Architecture::AArch64 { pointer_authentication } = architecture;
         let features = aarch64_features(pointer_authentication);
-        let mut xml =
-            String::from(r#"<?xml version="1.0"?><!DOCTYPE target SYSTEM "gdb-target.dtd"><target version="1.0">"#);
+        let mut xml = String::from(
+            r#"<?xml version="1.0"?><!-- etmdb --><!DOCTYPE target SYSTEM "gdb-target.dtd"><target version="1.0">"#,
+        );
         xml += "<architecture>aarch64</architecture><osabi>GNU/Linux</osabi>";
         for feature in &features {
             let _ = write!(xml, r#"<feature name="org.gnu.gdb.{}">{}"#, feature.name, feature.types);

@@ -45,7 +45,7 @@ pub enum Command {
     Decode {
         #[command(flatten)]
         input: Input,
-        #[arg(long, value_enum, default_value_t = Format::Instructions)]
+        #[arg(long, value_enum, default_value_t = Format::Calls)]
         format: Format,
     },
     /// Print the script that adds the record commands to GDB
@@ -53,11 +53,16 @@ pub enum Command {
         /// Save it, and have your GDB init file load it
         #[arg(long)]
         install: bool,
+        /// The form for a GDB that was built without Python. Load it after connecting
+        #[arg(long, conflicts_with = "install")]
+        no_python: bool,
     },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
+    /// A line for each stay in a function, indented by call depth
+    Calls,
     /// Numbered and disassembled, with symbols and source lines
     Instructions,
     /// 0xSTART 0xEND COUNT for each run of instructions

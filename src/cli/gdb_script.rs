@@ -6,7 +6,44 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
+use crate::debugger::{COMMANDS, SETTINGS, describe};
+
 pub const SCRIPT: &str = include_str!("../../gdb/etmdb.py");
+
+/// The commands in GDB's own language, which cannot wait for a connection, complete names, or unwind.
+pub fn write_plain(out: &mut dyn Write) -> io::Result<()> {
+    const MOST_ARGUMENTS: usize = 5;
+    writeln!(out, "# The record commands of etmdb, for a GDB without Python. Load this after connecting to etmdb.")?;
+    writeln!(
+        out,
+        "# It replaces GDB's own commands of the same names, and stops `finish` from printing return values."
+    )?;
+    writeln!(out, "set print finish off\nset $etmdb_confirm = $_gdb_setting(\"confirm\")\nset confirm off")?;
+    let commands = COMMANDS.iter().map(|command| (command.name.to_owned(), describe(command), command.moves));
+    let settings = SETTINGS.iter().flat_map(|setting| {
+        ["set", "show"].map(|verb| (format!("{verb} {}", setting.name), setting.help.into(), false))
+    });
+    writeln!(out, "define-prefix set record btrace etm\ndefine-prefix show record btrace etm")?;
+    for (name, help, moves) in commands.chain(settings) {
+        // GDB's language cannot replace a built-in prefix. Its hook runs first, and an error there is the only way to
+        // keep the built-in from starting another kind of recording.
+        let is_prefix = COMMANDS.iter().any(|other| other.name.starts_with(&format!("{name} ")));
+        if is_prefix {
+            continue;
+        }
+        writeln!(out, "\ndefine {name}")?;
+        for count in 0..=MOST_ARGUMENTS {
+            let arguments: String = (0..count).map(|index| format!(" $arg{index}")).collect();
+            let test = if count == MOST_ARGUMENTS { ">=" } else { "==" };
+            writeln!(out, "  if $argc {test} {count}\n    monitor quietly {name}{arguments}\n  end")?;
+        }
+        if moves {
+            writeln!(out, "  monitor quietly hold\n  stepi")?;
+        }
+        writeln!(out, "end\ndocument {name}\n{help}\nend")?;
+    }
+    writeln!(out, "\nif $etmdb_confirm\n  set confirm on\nend")
+}
 
 /// Saves the script, and adds one line to the init file that loads it, unless the line is there already.
 pub fn install(out: &mut dyn Write) -> anyhow::Result<()> {

@@ -10,8 +10,8 @@ use super::arguments::{Format, Input};
 use super::tell;
 use crate::capture::{self, Capture};
 use crate::decode::{self, TraceId};
-use crate::history::{Attribution, Cursor, Histories};
-use crate::report::{self, InstructionStyle, Plain, Summary};
+use crate::history::{Attribution, Cursor, Functions, Histories};
+use crate::report::{self, CallStyle, InstructionStyle, Plain, Summary};
 
 /// An input, decoded.
 pub struct Opened {
@@ -96,6 +96,9 @@ pub fn decode(out: &mut dyn Write, input: &Input, format: Format) -> anyhow::Res
         writeln!(out, "thread: {}", summary.thread_label(thread))?;
         if format == Format::Ranges {
             report::list_thread_ranges(out, &mut cursor, history)?;
+        } else if format == Format::Calls {
+            let style = CallStyle { indent: true, instructions: true, lines: false };
+            report::list_calls(out, &mut cursor, &mut Functions::default(), history, 1..u64::MAX, style)?;
         } else {
             let style = InstructionStyle { source: true, omit_marker: true, ..InstructionStyle::default() };
             report::list_instructions(out, &mut cursor, history, history.first()..history.end(), style)?;

@@ -43,8 +43,9 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Replay { input, server } => server::serve_file(&server, &input)?,
         Command::Info { input, json } => input::info(&mut out, &input, json)?,
         Command::Decode { input, format } => input::decode(&mut out, &input, format)?,
-        Command::GdbScript { install: false } => out.write_all(gdb_script::SCRIPT.as_bytes())?,
-        Command::GdbScript { install: true } => gdb_script::install(&mut out)?,
+        Command::GdbScript { install: true, .. } => gdb_script::install(&mut out)?,
+        Command::GdbScript { no_python: true, .. } => gdb_script::write_plain(&mut out)?,
+        Command::GdbScript { .. } => out.write_all(gdb_script::SCRIPT.as_bytes())?,
     }
     Ok(out.flush()?)
 }

@@ -1,41 +1,168 @@
-//! The record commands, which arrive after `monitor`. The GDB script forwards the plain forms here.
-
-use std::fmt::Write;
+//! The record commands, which arrive after `monitor`. Both GDB scripts are built from the same tables.
 
 use gdbstub_target::{Result, ThreadId};
+use serde_json::json;
 
+use super::settings::SETTINGS;
 use super::{Debugger, Subject, failure, parse_sink, parse_size};
 use crate::report::Plain;
 
-const HELP: &str = "\
-record btrace etm [sink=NAME] [buffer-size=N]
-    Start recording, or move the recording to another sink or buffer.
-record stop
-    Stop recording and delete the history.
-info record
-    Show what is recorded, and where in it the thread is.
-";
+pub struct Command {
+    pub name: &'static str,
+    pub arguments: &'static str,
+    pub help: &'static str,
+    /// Whether it may move the thread behind GDB's back.
+    pub moves: bool,
+    run: fn(&mut Debugger, ThreadId, &str) -> Result<String>,
+}
+
+const fn command(
+    name: &'static str,
+    arguments: &'static str,
+    help: &'static str,
+    run: fn(&mut Debugger, ThreadId, &str) -> Result<String>,
+) -> Command {
+    Command { name, arguments, help, moves: false, run }
+}
+
+const fn moving(command: Command) -> Command {
+    Command { moves: true, ..command }
+}
+
+const RECORD_ARGUMENTS: &str = "[sink=NAME] [buffer-size=N]";
+
+/// A prefix comes before the commands under it.
+pub const COMMANDS: &[Command] = &[
+    command("record", RECORD_ARGUMENTS, "Start ETM recording, as `record btrace etm` does.", Debugger::record),
+    command("record btrace", RECORD_ARGUMENTS, "Start ETM recording, as `record btrace etm` does.", Debugger::record),
+    command("record etm", RECORD_ARGUMENTS, "Start ETM recording, as `record btrace etm` does.", Debugger::record),
+    command(
+        "record btrace etm",
+        RECORD_ARGUMENTS,
+        "Start ETM recording, or move it to another sink or buffer.\nIf that fails, a recording under way goes on.",
+        Debugger::record,
+    ),
+    moving(command("record stop", "", "Stop recording and delete the history.", |debugger, _, _| {
+        debugger.stop_recording()
+    })),
+    moving(command(
+        "record goto",
+        "begin|start|end|N",
+        "Go to an end of the history, or to instruction N.",
+        Debugger::goto,
+    )),
+    command(
+        "record instruction-history",
+        "[/MODIFIERS] [+ | - | N | N,M | N,+COUNT | N,-COUNT]",
+        "List executed instructions.\nWith no range, goes on from the last listing; with -, goes back from it.\n\
+         /m and /s add source lines, /r raw opcodes; /f omits function names, /p the marker of the current instruction.",
+        Debugger::instruction_history,
+    ),
+    command(
+        "record function-call-history",
+        "[/MODIFIERS] [+ | - | N | N,M | N,+COUNT | N,-COUNT]",
+        "List executed functions, a line for each stay in one.\nWith no range, goes on from the last listing; with -, \
+         goes back from it.\n/l adds source lines, /i instruction numbers; /c indents by call depth.",
+        Debugger::function_call_history,
+    ),
+    command("info record", "", "Show what is recorded, and where in it the thread is.", |debugger, thread, _| {
+        Ok(debugger.info_record(thread))
+    }),
+    command("bookmark", "", "Remember this place in the history.", |debugger, thread, _| debugger.bookmark(thread)),
+    moving(command(
+        "goto-bookmark",
+        "begin|start|end|N",
+        "Go to an end of the history, or to bookmark N.",
+        Debugger::goto_bookmark,
+    )),
+    command("info bookmarks", "", "List the bookmarks.", |debugger, _, _| Ok(debugger.list_bookmarks())),
+    command("delete bookmark", "[N...]", "Delete these bookmarks, or all of them.", |debugger, _, numbers| {
+        debugger.delete_bookmarks(numbers)
+    }),
+    command(
+        "maintenance btrace packet-history",
+        "[+ | - | N | N,M | N,+COUNT | N,-COUNT]",
+        "List the raw packets of the thread's trace.",
+        Debugger::packet_history,
+    ),
+];
+
+/// What follows `name` in `line`. Each word may be cut short, as in GDB, down to its first `shortest` letters.
+fn after<'a>(line: &'a str, name: &str, shortest: usize) -> Option<&'a str> {
+    name.split(' ').try_fold(line, |rest, word| {
+        let (typed, rest) = rest.split_at(rest.find([' ', '/']).unwrap_or(rest.len()));
+        (typed == word || typed.len() >= shortest && word.starts_with(typed)).then_some(rest.trim_start())
+    })
+}
 
 impl Debugger {
     pub(super) fn command(&mut self, thread: ThreadId, line: &str) -> Result<String> {
-        let words: Vec<&str> = line.split_whitespace().collect();
-        match words.as_slice() {
-            [] | ["help"] => Ok(HELP.into()),
-            // GDB drops the text of a failed `monitor` command if it is being captured, so the script asks this way.
-            ["try", ..] => {
-                let result = self.command(thread, &line.trim_start()["try".len()..]);
-                Ok(result.map_or_else(|error| format!("etmdb error\n{error}"), |text| format!("etmdb ok\n{text}")))
+        let line = line.split_whitespace().collect::<Vec<_>>().join(" ");
+        // GDB drops the text of a failed `monitor` command if it is being captured, so the script asks this way.
+        if let Some(line) = line.strip_prefix("script ") {
+            let result = self.script_request(thread, line);
+            return Ok(result.map_or_else(|error| format!("etmdb error\n{error}"), |text| format!("etmdb ok\n{text}")));
+        } else if let Some(line) = line.strip_prefix("quietly ") {
+            return self.script_request(thread, line);
+        }
+        let (text, moved) = self.user_command(thread, &line)?;
+        Ok(if moved {
+            text + "To see the new place: maintenance flush register-cache, and then frame.\n"
+        } else {
+            text
+        })
+    }
+
+    /// The output, and whether any thread moved.
+    fn user_command(&mut self, thread: ThreadId, line: &str) -> Result<(String, bool)> {
+        let setting =
+            |verb| SETTINGS.iter().find_map(|setting| Some((setting, after(after(line, verb, 3)?, setting.name, 3)?)));
+        if let Some(topic) = after(line, "help", 1).or(line.is_empty().then_some("")) {
+            return help(topic).map(|text| (text, false));
+        } else if let Some((setting, value)) = setting("set") {
+            return self.settings.set(setting, value).map(|text| (text, false));
+        } else if let Some((setting, "")) = setting("show") {
+            return Ok((self.settings.show(setting), false));
+        }
+        let matches = COMMANDS.iter().filter_map(|command| Some((command, after(line, command.name, 3)?)));
+        let found = matches.min_by_key(|(_, arguments)| arguments.len());
+        let (command, arguments) =
+            found.ok_or_else(|| failure(format!("Unknown command '{}'. Try `monitor help`.", Plain(line))))?;
+        if command.arguments.is_empty() && !arguments.is_empty() {
+            return Err(failure(format!("`{}` takes no argument.", command.name)));
+        }
+        let before = self.positions.clone();
+        let text = (command.run)(self, thread, arguments)?;
+        Ok((text, self.positions != before))
+    }
+
+    /// What gdb/etmdb.py asks, besides the user's commands.
+    fn script_request(&mut self, thread: ThreadId, line: &str) -> Result<String> {
+        match line {
+            "hello" => {
+                self.client.has_script = true;
+                self.frames = None;
+                let commands = COMMANDS
+                    .iter()
+                    .map(|command| json!({ "name": command.name, "help": describe(command), "moves": command.moves }));
+                let settings = SETTINGS.iter().map(|setting| json!({ "name": setting.name, "help": setting.help }));
+                Ok(json!({ "commands": commands.collect::<Vec<_>>(), "settings": settings.collect::<Vec<_>>() })
+                    .to_string())
             }
-            ["record", "stop"] => self.stop_recording(),
-            ["record", "btrace", "etm", arguments @ ..] => self.record(arguments),
-            ["info", "record"] => Ok(self.info_record(thread)),
-            _ => Err(failure(format!("Unknown command '{}'. Try `monitor help`.", Plain(line.trim())))),
+            "sinks" => {
+                Ok(if let Subject::Live(live) = &self.subject { live.process.sinks().join(" ") } else { String::new() })
+            }
+            "hold" => {
+                self.client.hold_next_step = true;
+                Ok(String::new())
+            }
+            _ => self.user_command(thread, line).map(|(text, _)| text),
         }
     }
 
-    fn record(&mut self, arguments: &[&str]) -> Result<String> {
-        let mut options = self.settings.clone();
-        for argument in arguments {
+    fn record(&mut self, _: ThreadId, arguments: &str) -> Result<String> {
+        let mut options = self.settings.trace.clone();
+        for argument in arguments.split_whitespace() {
             match argument.split_once('=') {
                 Some(("sink", name)) => options.sink = parse_sink(name),
                 Some(("buffer-size", size)) => options.buffer_size = Some(parse_size(size).map_err(failure)?),
@@ -49,39 +176,22 @@ impl Debugger {
         }
         self.start_recording(&options)
     }
+}
 
-    fn info_record(&mut self, thread: ThreadId) -> String {
-        let mut text = String::from("Active record target: record-btrace\nRecording format: Arm CoreSight ETM.\n");
-        let _ = match &self.subject {
-            Subject::File(file) => writeln!(text, "Source: {}.", Plain(&file.description)),
-            Subject::Live(live) => match &live.recording {
-                Some(setup) => writeln!(
-                    text,
-                    "Source: {}.\nSink: {}.\nBuffer size: {}kB.",
-                    setup.source,
-                    setup.sink,
-                    setup.buffer_size / 1024
-                ),
-                None => return "No recording is currently active.\n".into(),
-            },
-        };
-        let (instructions, gaps) =
-            self.history(thread).map_or((0, 0), |history| (history.instructions(), history.gaps().count()));
-        let _ = writeln!(text, "Recorded {instructions} instructions ({gaps} gaps) for thread {thread}.");
-        if let Some(line) = self.explain_start(thread) {
-            let _ = writeln!(
-                text,
-                "{}",
-                line.replace(
-                    " here",
-                    &format!(" at instruction {}", self.histories.get(thread).map_or(1, |h| h.first().0))
-                )
-            );
-        }
-        let _ = match self.positions.get(&thread) {
-            Some(position) => writeln!(text, "Replay in progress.  At instruction {position}."),
-            None => writeln!(text, "At the end of history."),
-        };
-        text
+pub fn describe(command: &Command) -> String {
+    format!("{}\nUsage: {}", command.help, [command.name, command.arguments].join(" ").trim_end())
+}
+
+fn help(topic: &str) -> Result<String> {
+    let commands = COMMANDS.iter().map(|command| (format!("{} {}", command.name, command.arguments), command.help));
+    let settings = SETTINGS.iter().map(|setting| (format!("set|show {}", setting.name), setting.help));
+    let topic = after(topic, "set", 3).or(after(topic, "show", 3)).unwrap_or(topic);
+    let entries = commands.chain(settings).filter(|(usage, _)| usage.contains(topic));
+    let text: String =
+        entries.map(|(usage, help)| format!("{}\n    {}\n", usage.trim_end(), help.replace('\n', "\n    "))).collect();
+    if text.is_empty() {
+        Err(failure(format!("Unknown command '{}'. Try `monitor help`.", Plain(topic))))
+    } else {
+        Ok(text)
     }
 }

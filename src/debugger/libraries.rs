@@ -27,8 +27,8 @@ impl Debugger {
         let same = |a: &Module, b: &Module| a.bias == b.bias && a.image.path == b.image.path;
         let is_gone = |module: &&Module| !latest.modules().iter().any(|now| same(module, now));
         let gone: Vec<Module> = space.modules().iter().filter(is_gone).cloned().collect();
-        let changed = gone != self.past_libraries;
-        self.past_libraries = gone;
+        let changed = gone != self.client.past_libraries;
+        self.client.past_libraries = gone;
         changed
     }
 
@@ -45,9 +45,9 @@ impl Debugger {
         let overlaps = |a: &Module, b: &Module| a.range().start < b.range().end && b.range().start < a.range().end;
         list.libraries.retain(|library| {
             let module = latest.modules().iter().find(|module| module.range().contains(&Address(library.dynamic)));
-            !module.is_some_and(|module| self.past_libraries.iter().any(|past| overlaps(module, past)))
+            !module.is_some_and(|module| self.client.past_libraries.iter().any(|past| overlaps(module, past)))
         });
-        list.libraries.extend(self.past_libraries.iter().map(library));
+        list.libraries.extend(self.client.past_libraries.iter().map(library));
         Ok(list)
     }
 
@@ -55,7 +55,7 @@ impl Debugger {
     pub(super) fn open(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
         let latest = self.latest_code(self.current);
         let named = |module: &&Module| gdb_name(module) == path;
-        let module = match (&mut self.subject, self.past_libraries.iter().find(named)) {
+        let module = match (&mut self.subject, self.client.past_libraries.iter().find(named)) {
             (_, Some(past)) => Some(past),
             (Subject::Live(live), None) => return live.process.open_file(path),
             // GDB opens the dynamic linker by the name that the program has for it.

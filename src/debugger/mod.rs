@@ -3,27 +3,75 @@
 mod commands;
 mod file;
 mod libraries;
+mod listings;
 mod motion;
 mod options;
+mod paging;
+mod past;
+mod places;
 mod present;
+mod settings;
+mod status;
 mod target;
 
 use std::collections::{BTreeMap, HashSet};
 
 use gdbstub_target::{Breakpoint, Error, Result, ThreadId};
 
-use crate::history::{Cursor, Histories, History, Position};
-use crate::image::Module;
+use crate::history::{Cursor, Functions, Histories, History, Position};
+use crate::image::{Address, Module};
 use crate::live::TraceOptions;
+use crate::recover::{Anchors, Frames, Layouts};
 
+pub use commands::{COMMANDS, describe};
 pub use file::Recorded;
 pub use options::{parse_sink, parse_size};
 pub use present::Live;
+pub use settings::SETTINGS;
 
 /// Where the history comes from, and what lies at its end.
 pub enum Subject {
     Live(Live),
     File(Recorded),
+}
+
+impl Subject {
+    /// Memory as it is at the end of history.
+    fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize {
+        match self {
+            Self::Live(live) => live.process.read_memory(address, buffer),
+            Self::File(_) => 0,
+        }
+    }
+}
+
+/// What has been worked out about one thread's history.
+#[derive(Default)]
+struct ThreadState {
+    anchors: Anchors,
+    /// The end of the history when the real stack was last looked at.
+    anchored_at: Option<Position>,
+    functions: Functions,
+}
+
+/// What belongs to one connection of GDB.
+#[derive(Default)]
+struct Client {
+    breakpoints: HashSet<Breakpoint>,
+    /// Every address at which it has ever had a breakpoint.
+    breakpoint_sites: HashSet<u64>,
+    /// Libraries that are loaded only in the past, and that it has been told of for that reason.
+    past_libraries: Vec<Module>,
+    /// Whether it has loaded gdb/etmdb.py.
+    has_script: bool,
+    /// The script's way to make GDB notice a jump: the next step reports a stop without moving.
+    hold_next_step: bool,
+    /// Whether it has been back to its prompt since it last resumed.
+    was_at_prompt: bool,
+    /// Where a `finish` under way seems to be going.
+    finish_site: Option<Address>,
+    /// For instructions, function calls and packets.
+    pagers: [paging::Pager; 3],
 }
 
 pub struct Debugger {
@@ -32,42 +80,49 @@ pub struct Debugger {
     cursor: Cursor,
     /// The threads that are in the past, and where. The others are at the end of their histories.
     positions: BTreeMap<ThreadId, Position>,
+    threads: BTreeMap<ThreadId, ThreadState>,
     /// The thread that moved or stopped last.
     current: ThreadId,
     motion: motion::Motion,
-    breakpoints: HashSet<Breakpoint>,
-    /// Every address at which GDB has ever had a breakpoint.
-    breakpoint_sites: HashSet<u64>,
-    /// Libraries that are loaded only in the past, and that GDB has been told of for that reason.
-    past_libraries: Vec<Module>,
-    /// What `record btrace etm` uses where it is given no argument.
-    settings: TraceOptions,
+    layouts: Layouts,
+    /// The frames that GDB asked about last.
+    frames: Option<((ThreadId, Position), Frames)>,
+    /// The pointer authentication masks for data and code, once they have been read.
+    signature_masks: Option<[Option<u128>; 2]>,
+    bookmarks: Vec<places::Bookmark>,
+    bookmarks_made: u64,
+    settings: settings::Settings,
+    client: Client,
     console: String,
 }
 
 impl Debugger {
     /// GDB finds `current` selected when it connects.
-    pub fn new(subject: Subject, histories: Histories, current: ThreadId, settings: TraceOptions) -> Self {
+    pub fn new(subject: Subject, histories: Histories, current: ThreadId, options: TraceOptions) -> Self {
         Self {
             subject,
             histories,
             cursor: Cursor::default(),
             positions: BTreeMap::new(),
+            threads: BTreeMap::new(),
             current,
             motion: motion::Motion::Idle,
-            breakpoints: HashSet::new(),
-            breakpoint_sites: HashSet::new(),
-            past_libraries: Vec::new(),
-            settings,
+            layouts: Layouts::default(),
+            frames: None,
+            signature_masks: None,
+            bookmarks: Vec::new(),
+            bookmarks_made: 0,
+            settings: settings::Settings::new(options),
+            client: Client::default(),
             console: String::new(),
         }
     }
 
     /// Forgets what belonged to a GDB that has gone. The history stays.
     pub fn disconnected(&mut self) {
-        self.breakpoints.clear();
-        self.past_libraries.clear();
+        self.client = Client::default();
         self.positions.clear();
+        self.frames = None;
         self.plant_breakpoints();
     }
 
@@ -81,7 +136,7 @@ impl Debugger {
 
     /// The thread's history, unless it is empty.
     fn history(&self, thread: ThreadId) -> Option<&History> {
-        self.histories.get(thread).filter(|history| history.instructions() > 0)
+        recorded(&self.histories, thread).ok()
     }
 
     /// Where in its history the thread is, unless a live process can speak for it.
@@ -102,6 +157,10 @@ impl Debugger {
     fn say(&mut self, line: impl std::fmt::Display) {
         self.console += &format!("{line}\n");
     }
+}
+
+fn recorded(histories: &Histories, thread: ThreadId) -> Result<&History> {
+    histories.get(thread).filter(|history| history.instructions() > 0).ok_or_else(|| failure("No trace."))
 }
 
 fn failure(message: impl Into<String>) -> Error {

@@ -6,10 +6,8 @@ use std::time::{Duration, Instant};
 use gdbstub_target::{Action, Breakpoint, Result, Resume, Signal, Stop, StopReason, ThreadId};
 
 use super::{Debugger, Subject};
-use crate::decode::{Gap, Loss};
 use crate::history::{Direction, Position};
 use crate::image::Address;
-use crate::report::{Causes, counted};
 
 pub(super) enum Motion {
     Idle,
@@ -33,15 +31,16 @@ pub(super) struct Replay {
 
 impl Debugger {
     pub(super) fn start(&mut self, resume: Resume) -> Result<()> {
+        self.client.pagers = Default::default();
         let one = || Some(Address(0)..Address(0));
         let (thread, direction, step) = match resume {
             Resume::ReverseStep(thread) => (thread, Direction::Backward, one()),
             Resume::ReverseContinue(thread) => (thread, Direction::Backward, None),
-            Resume::Forward { actions, others_continue } if self.writable().is_ok() => {
-                let early = if self.past_libraries.is_empty() {
+            Resume::Forward { actions, others_continue } if self.writable().is_ok() && !self.client.hold_next_step => {
+                let early = if self.client.past_libraries.is_empty() {
                     self.run(&actions, others_continue)?
                 } else {
-                    self.past_libraries.clear();
+                    self.client.past_libraries.clear();
                     Some(Stop { thread: self.current, reason: StopReason::LibrariesChanged })
                 };
                 self.motion = early.map_or(Motion::Live, Motion::Done);
@@ -62,11 +61,16 @@ impl Debugger {
         {
             *forgotten = true;
         }
-        let mut sites: Vec<Address> = self.breakpoints.iter().filter_map(site).map(Address).collect();
+        if self.client.hold_next_step {
+            self.motion = Motion::Done(self.hold(thread));
+            return Ok(());
+        }
+        let mut sites: Vec<Address> = self.client.breakpoints.iter().filter_map(site).map(Address).collect();
         sites.sort_unstable();
-        if step.is_none() && sites.len() < self.breakpoints.len() {
+        if step.is_none() && sites.len() < self.client.breakpoints.len() {
             self.say("Warning: watchpoints do not trigger in the past, because the trace holds no data.");
         }
+        self.watch_for_finish(thread, direction, &sites);
         let start = self.position(thread);
         self.motion = Motion::Replay(Replay { thread, direction, step, start, sites, announced: None });
         Ok(())
@@ -157,7 +161,7 @@ impl Debugger {
             return Some(StopReason::HistoryEnd);
         }
         let pc = pc?;
-        match self.breakpoints.iter().find(|breakpoint| site(breakpoint) == Some(pc.0)) {
+        match self.client.breakpoints.iter().find(|breakpoint| site(breakpoint) == Some(pc.0)) {
             Some(Breakpoint::Hardware { .. }) => Some(StopReason::HardwareBreakpoint),
             Some(_) => Some(StopReason::SoftwareBreakpoint),
             None => replay.step.as_ref().filter(|range| !range.contains(&pc)).map(|_| StopReason::Stepped),
@@ -167,21 +171,26 @@ impl Debugger {
     /// Tells the user what the move passed over.
     fn finish(&mut self, replay: &Replay, mut reason: StopReason) -> Stop {
         let thread = replay.thread;
-        self.report_gaps(thread, replay.start);
+        let here = self.position(thread);
+        self.explain_gaps(thread, replay.start).inspect(|line| self.say(line));
+        let pc = |debugger: &mut Self, position| {
+            debugger.histories.get(thread).and_then(|history| debugger.cursor.pc(history, position))
+        };
         match reason {
-            StopReason::HistoryBegin => self.explain_start(thread).into_iter().for_each(|line| self.say(line)),
-            StopReason::HistoryEnd => {
-                if let Some(causes) =
-                    self.history(thread).map(|history| history.lost_after()).filter(|lost| !lost.is_empty())
-                {
-                    self.say(format!("History ends here: {}.", Causes(causes)));
-                }
+            StopReason::HistoryBegin => drop(self.explain_start(thread).inspect(|line| self.say(line))),
+            StopReason::HistoryEnd => drop(self.explain_end(thread).inspect(|line| self.say(line))),
+            StopReason::SoftwareBreakpoint
+                if self.client.finish_site.is_some() && pc(self, here) == self.client.finish_site =>
+            {
+                self.say("Warning: return values are not known in the past. Ignore any \"Value returned\".");
+                return Stop { thread, reason };
             }
             _ => return Stop { thread, reason },
         }
         // Before GDB 15, the end of history in the middle of a step over a breakpoint makes the next resume hang.
-        let start_pc = self.histories.get(thread).and_then(|history| self.cursor.pc(history, replay.start));
-        let lifted = start_pc.is_some_and(|pc| self.breakpoint_sites.contains(&pc.0) && !replay.sites.contains(&pc));
+        let start_pc = pc(self, replay.start);
+        let lifted =
+            start_pc.is_some_and(|pc| self.client.breakpoint_sites.contains(&pc.0) && !replay.sites.contains(&pc));
         if replay.step.is_some() && lifted {
             self.say("\nNo more reverse-execution history.");
             reason = StopReason::Signal(Signal(0));
@@ -189,33 +198,26 @@ impl Debugger {
         Stop { thread, reason }
     }
 
-    pub(super) fn report_gaps(&mut self, thread: ThreadId, from: Position) {
-        let to = self.position(thread);
-        let Some(history) = self.history(thread) else { return };
-        let gaps: Vec<_> = history.gaps_between(from.min(to), from.max(to)).collect();
-        let nearest = if to < from { gaps.first() } else { gaps.last() };
-        let Some((position, causes)) = nearest else { return };
-        let which =
-            if gaps.len() == 1 { "a gap".into() } else { format!("{}, the last", counted(gaps.len() as u64, "gap")) };
-        self.say(format!("Warning: crossed {which} before instruction {position}: {}.", Causes(causes)));
+    /// Answers a step without moving, so that GDB and its front ends show the place that a command has jumped to.
+    fn hold(&mut self, thread: ThreadId) -> Stop {
+        let space = self.history(thread).and_then(|history| history.space_at(self.position(thread))).cloned();
+        let space = space.filter(|_| self.past(thread).is_some()).unwrap_or_else(|| self.latest_code(thread));
+        self.client.hold_next_step = self.needs_libraries_for(thread, &space);
+        Stop {
+            thread,
+            reason: if self.client.hold_next_step { StopReason::LibrariesChanged } else { StopReason::Stepped },
+        }
     }
 
-    /// Why there is no earlier history, unless it is simply that recording began here.
-    pub(super) fn explain_start(&self, thread: ThreadId) -> Option<String> {
-        let causes = self.histories.get(thread).map_or(&[][..], |history| history.lost_before());
-        let Subject::Live(live) = &self.subject else {
-            return (!causes.is_empty()).then(|| format!("History starts here: {}.", Causes(causes)));
-        };
-        match &live.recording {
-            None => Some("Nothing is being recorded. Start with `monitor record btrace etm`.".into()),
-            Some(_) if !live.traces(thread) => Some("This thread is not being recorded.".into()),
-            Some(setup) if causes.contains(&Gap::Lost(Loss::Wrapped)) => Some(format!(
-                "History starts here because the trace buffer wrapped. To keep more, raise buffer-size (now {}kB) \
-                 or use a larger sink than {}: record btrace etm sink=NAME buffer-size=N.",
-                setup.buffer_size / 1024,
-                setup.sink
-            )),
-            Some(_) => (!causes.is_empty()).then(|| format!("History starts here: {}.", Causes(causes))),
+    /// GDB prints a return value after `finish` even if x0 is unavailable, and it prints zero. The script prevents that.
+    /// Without it we can only warn, and `finish` shows only as a breakpoint on a return address from the very start.
+    fn watch_for_finish(&mut self, thread: ThreadId, direction: Direction, sites: &[Address]) {
+        if std::mem::take(&mut self.client.was_at_prompt) {
+            let is_possible = direction == Direction::Forward && !self.client.has_script;
+            let frames = self.frames(thread).filter(|_| is_possible);
+            let site = frames
+                .and_then(|frames| frames.return_addresses.iter().find(|address| sites.contains(address)).copied());
+            self.client.finish_site = site;
         }
     }
 }

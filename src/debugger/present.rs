@@ -7,7 +7,7 @@ use gdbstub_target::aarch64::PC;
 use gdbstub_target::{Action, Breakpoint, Register, Result, Signal, Stop, StopReason, ThreadId};
 
 use super::{Debugger, Subject, failure};
-use crate::decode::Gap;
+use crate::decode::{Gap, Loss};
 use crate::image::Address;
 use crate::live::{Process, TraceOptions, TraceSetup};
 
@@ -41,7 +41,7 @@ impl Debugger {
             live.process.take_warnings().iter().map(|warning| format!("Warning: {warning}\n")).collect();
         text += &format!("Recording ETM trace into {}, with a buffer of {}kB.\n", setup.sink, setup.buffer_size / 1024);
         live.recording = Some(setup);
-        self.settings = options.clone();
+        self.settings.trace = options.clone();
         Ok(text)
     }
 
@@ -53,6 +53,7 @@ impl Debugger {
         live.process.stop_trace();
         self.histories.restart();
         self.positions.clear();
+        self.threads.clear();
         Ok("Process record is stopped and all execution logs are deleted.\n".into())
     }
 
@@ -84,7 +85,14 @@ impl Debugger {
 
     fn collect_trace(&mut self) {
         let Subject::Live(live) = &mut self.subject else { return };
-        live.process.take_trace().into_iter().for_each(|chunk| self.histories.append_newest(chunk));
+        self.frames = None;
+        for chunk in live.process.take_trace() {
+            // A history that starts again numbers its frames afresh.
+            if chunk.loss == Some(Loss::Wrapped) {
+                self.threads.clear();
+            }
+            self.histories.append_newest(chunk);
+        }
         if live.recording.is_some() {
             let code = live.process.code();
             for thread in live.process.threads() {
@@ -98,6 +106,8 @@ impl Debugger {
     }
 
     pub(super) fn set_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
+        // This is the last chance to see the stack as the program left it.
+        self.anchor(thread);
         let live = self.writable()?;
         let moves = register == PC && live.traces(thread) && live.process.registers(thread)?.get(PC) != Some(value);
         live.process.write_register(thread, register, value)?;
@@ -114,13 +124,13 @@ impl Debugger {
     pub(super) fn plant_breakpoints(&mut self) {
         let Subject::Live(Live { process, planted, .. }) = &mut self.subject else { return };
         let mut failures = Vec::new();
-        for &stale in planted.difference(&self.breakpoints) {
+        for &stale in planted.difference(&self.client.breakpoints) {
             failures.extend(process.remove_breakpoint(stale).err());
         }
-        for &new in self.breakpoints.difference(planted) {
+        for &new in self.client.breakpoints.difference(planted) {
             failures.extend(process.insert_breakpoint(new).err());
         }
-        planted.clone_from(&self.breakpoints);
+        planted.clone_from(&self.client.breakpoints);
         failures.iter().for_each(|error| self.say(format_args!("Warning: cannot change a breakpoint: {error}")));
     }
 }

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gdbstub_target::aarch64::{PAUTH_CMASK, PAUTH_DMASK, PC};
 use gdbstub_target::{
     Architecture, Breakpoint, Error, LibraryList, OpenFile, Register, Registers, Result, Resume, Signal, Stop, Target,
     Thread, ThreadId,
@@ -39,6 +38,8 @@ impl Target for Debugger {
     }
 
     fn threads(&mut self) -> Vec<Thread> {
+        // GDB asks whenever it goes back to its prompt.
+        self.client.was_at_prompt = true;
         let mut threads = match &mut self.subject {
             Subject::Live(live) => live.process.threads(),
             Subject::File(file) => {
@@ -52,21 +53,10 @@ impl Target for Debugger {
     }
 
     fn read_registers(&mut self, thread: ThreadId) -> Result<Registers> {
-        let Some((position, history)) = self.past(thread).zip(self.histories.get(thread)) else {
-            return self.process()?.registers(thread);
-        };
-        let mut registers = Registers::default();
-        if let Some(pc) = self.cursor.pc(history, position) {
-            registers.set(PC, pc.0);
+        match self.frames(thread) {
+            Some(frames) => Ok(frames.registers.clone()),
+            None => self.process()?.registers(thread),
         }
-        // These describe the machine rather than the moment.
-        if self.architecture() == (Architecture::AArch64 { pointer_authentication: true }) {
-            let now = self.process()?.registers(thread)?;
-            for mask in [PAUTH_DMASK, PAUTH_CMASK] {
-                now.get(mask).into_iter().for_each(|value| registers.set(mask, value));
-            }
-        }
-        Ok(registers)
     }
 
     fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
@@ -74,14 +64,17 @@ impl Target for Debugger {
     }
 
     fn read_memory(&mut self, thread: ThreadId, address: u64, buffer: &mut [u8]) -> usize {
-        match self.past(thread).and_then(|position| self.histories.get(thread)?.space_at(position)) {
-            Some(space) => space.read(Address(address), buffer),
-            None => self.process().map_or(0, |process| process.read_memory(Address(address), buffer)),
+        match self.past(thread) {
+            Some(position) => self.read_past(thread, position, Address(address), buffer),
+            None => self.subject.read_memory(Address(address), buffer),
         }
     }
 
     fn write_memory(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
-        self.writable()?.process.write_memory(Address(address), bytes)
+        if !self.settings.present_memory {
+            self.writable()?;
+        }
+        self.process()?.write_memory(Address(address), bytes)
     }
 
     fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
@@ -89,13 +82,13 @@ impl Target for Debugger {
             live.process.insert_breakpoint(breakpoint)?;
             live.planted.insert(breakpoint);
         }
-        self.breakpoints.insert(breakpoint);
-        self.breakpoint_sites.extend(motion::site(&breakpoint));
+        self.client.breakpoints.insert(breakpoint);
+        self.client.breakpoint_sites.extend(motion::site(&breakpoint));
         Ok(())
     }
 
     fn remove_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
-        self.breakpoints.remove(&breakpoint);
+        self.client.breakpoints.remove(&breakpoint);
         match &mut self.subject {
             Subject::Live(live) if live.planted.contains(&breakpoint) => {
                 live.planted.remove(&breakpoint);

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
 
-use super::isa::Isa;
+use super::isa::{Isa, a64};
 use super::{BlockId, Loss};
 use crate::image::{Address, AddressSpace};
 
 /// What the last instruction of a run does if it is taken.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Exit {
     /// Nothing: the run ends at an exception, at the end of the known code, or at a barrier such as ISB.
     Fall,
@@ -23,7 +23,7 @@ pub enum Exit {
 }
 
 /// Instructions that executed one after another in memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Run {
     pub start: Address,
     /// Exclusive.
@@ -31,6 +31,12 @@ pub struct Run {
     pub count: u32,
     pub isa: Isa,
     pub exit: Exit,
+}
+
+impl Run {
+    pub fn addresses(&self) -> impl Iterator<Item = Address> + use<> {
+        (self.start.0..self.end.0).step_by(a64::INSTRUCTION_SIZE as usize).map(Address)
+    }
 }
 
 /// The state of the core, as the trace reports it.

@@ -31,15 +31,30 @@ pub struct Frame {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FrameId(u32);
 
+/// The call stack at one position.
+#[derive(Clone, Debug)]
+pub struct Stack {
+    /// Innermost first, as far out as the trace shows them.
+    pub frames: Vec<Frame>,
+    /// The boundary beyond those. It keeps this ID if later trace shows what it is.
+    pub root: FrameId,
+}
+
 #[derive(Clone, Copy, Debug)]
-enum Node {
-    Unknown,
-    Known { kind: FrameKind, parent: FrameId },
+struct Node {
+    /// The kind and the parent, once they are known.
+    link: Option<(FrameKind, FrameId)>,
+    /// Stacks that share no frame, such as those on either side of a gap, are in different trees.
+    tree: u32,
+    /// One more than its parent's.
+    level: i32,
 }
 
 #[derive(Debug)]
 pub(super) struct Calls {
     nodes: Vec<Node>,
+    /// The root of each tree.
+    roots: Vec<FrameId>,
     top: FrameId,
     /// The exception from which the thread has not come back yet.
     suspended: Option<Exception>,
@@ -49,7 +64,9 @@ pub(super) struct Calls {
 
 impl Calls {
     pub fn new() -> Self {
-        Self { nodes: vec![Node::Unknown], top: FrameId(0), suspended: None, gap: None }
+        let mut calls = Self { nodes: Vec::new(), roots: Vec::new(), top: FrameId(0), suspended: None, gap: None };
+        calls.lose();
+        calls
     }
 
     pub fn top(&self) -> FrameId {
@@ -60,17 +77,28 @@ impl Calls {
         self.suspended.filter(|_| self.gap.is_none())
     }
 
-    /// Innermost first, as far as it is known.
-    pub fn stack(&self, top: FrameId) -> impl Iterator<Item = Frame> {
-        self.walk(top).map(|(id, kind, _)| Frame { kind, id: Some(id) })
+    /// The stack with `inner` on top of `top`.
+    pub fn stack(&self, mut inner: Vec<Frame>, top: FrameId) -> Stack {
+        inner.extend(self.walk(top).map(|(id, kind, _)| Frame { kind, id: Some(id) }));
+        Stack { frames: inner, root: self.root(top) }
+    }
+
+    /// How many frames the stack has.
+    pub fn depth(&self, top: FrameId) -> u64 {
+        self.node(top).level.abs_diff(self.node(self.root(top)).level).into()
+    }
+
+    fn node(&self, id: FrameId) -> Node {
+        self.nodes[id.0 as usize]
+    }
+
+    fn root(&self, id: FrameId) -> FrameId {
+        self.roots[self.node(id).tree as usize]
     }
 
     /// Each node, with its kind and its parent.
     fn walk(&self, top: FrameId) -> impl Iterator<Item = (FrameId, FrameKind, FrameId)> {
-        let known = |id: FrameId| match self.nodes[id.0 as usize] {
-            Node::Known { kind, parent } => Some((id, kind, parent)),
-            Node::Unknown => None,
-        };
+        let known = |id: FrameId| self.node(id).link.map(|(kind, parent)| (id, kind, parent));
         std::iter::successors(known(top), move |&(_, _, parent)| known(parent))
     }
 
@@ -82,13 +110,13 @@ impl Calls {
     /// Whether the thread, having entered the kernel, can now be about to execute `pc` with nothing run in between.
     pub fn can_be_at(&self, pc: Address, space: &AddressSpace) -> bool {
         self.suspended.is_some_and(|exception| {
-            // The trace has no room for the low bits or the tag of a wild address.
-            let same = (exception.return_address.0 ^ pc.0) & 0x00ff_ffff_ffff_fffc == 0;
             let is_call = exception.kind == ExceptionKind::Call;
-            let restarts = is_call && pc == exception.return_address - a64::INSTRUCTION_SIZE;
             let is_sigreturn =
                 is_call && a64::is_signal_trampoline(space, exception.return_address - 2 * a64::INSTRUCTION_SIZE);
-            same || restarts || is_sigreturn || is_entry(space, pc)
+            stopped_before(exception.return_address, pc)
+                && (is_call || pc != exception.return_address - a64::INSTRUCTION_SIZE)
+                || is_sigreturn
+                || is_entry(space, pc)
         })
     }
 
@@ -103,9 +131,7 @@ impl Calls {
             Step::Call { return_address } => self.push(FrameKind::Call(return_address)),
             Step::Leave { exit: Exit::Return, from, target } => self.returned(from, target, space),
             Step::Leave { exit: Exit::Unwind, from, target } => self.unwound(from, target, space),
-            Step::Leave { target, .. } => {
-                self.top = self.interrupted_at(target).unwrap_or_else(|| self.add(Node::Unknown))
-            }
+            Step::Leave { target, .. } => self.return_from_exception(target),
             Step::Exception(_) if self.gap.is_some() => {}
             Step::Exception(exception) => self.suspended = Some(exception),
             Step::Resume { address, vector } => return self.resumed(address, vector, space),
@@ -119,22 +145,39 @@ impl Calls {
     }
 
     fn push(&mut self, kind: FrameKind) {
-        self.top = self.add(Node::Known { kind, parent: self.top });
+        let parent = self.node(self.top);
+        self.top = self.add(Node { link: Some((kind, self.top)), level: parent.level + 1, ..parent });
     }
 
     /// Starts a stack that has nothing to do with the one before.
     fn lose(&mut self) {
-        self.top = self.add(Node::Unknown);
+        self.top = self.add(Node { link: None, tree: self.roots.len() as u32, level: 0 });
+        self.roots.push(self.top);
     }
 
-    /// Pops the innermost frame, and records what has been learnt about it.
+    /// Records what has been learnt about the innermost frame, and returns its parent.
+    fn learn(&mut self, kind: FrameKind) -> FrameId {
+        let node = self.node(self.top);
+        let parent = node.link.map(|(_, parent)| parent).unwrap_or_else(|| {
+            let root = self.add(Node { level: node.level - 1, ..node });
+            self.roots[node.tree as usize] = root;
+            root
+        });
+        self.nodes[self.top.0 as usize].link = Some((kind, parent));
+        parent
+    }
+
     fn pop_as(&mut self, kind: FrameKind) {
-        let id = self.top;
-        self.top = match self.nodes[id.0 as usize] {
-            Node::Known { parent, .. } => parent,
-            Node::Unknown => self.add(Node::Unknown),
-        };
-        self.nodes[id.0 as usize] = Node::Known { kind, parent: self.top };
+        self.top = self.learn(kind);
+    }
+
+    /// Goes back to the stack that was interrupted most recently, if that was at `address`.
+    fn return_from_exception(&mut self, address: Address) {
+        let interrupted = self.walk(self.top).find(|(_, kind, _)| matches!(kind, FrameKind::Interrupted(_)));
+        match interrupted {
+            Some((_, FrameKind::Interrupted(Some(pc)), parent)) if goes_on_from(pc, address) => self.top = parent,
+            _ => self.lose(),
+        }
     }
 
     fn innermost(&self) -> Option<FrameKind> {
@@ -151,8 +194,7 @@ impl Calls {
             Some(FrameKind::Handler(_)) => self.pop_as(FrameKind::Handler(Some(target))),
             None if a64::is_signal_trampoline(space, target) => {
                 self.pop_as(FrameKind::Handler(Some(target)));
-                let parent = self.add(Node::Unknown);
-                self.nodes[self.top.0 as usize] = Node::Known { kind: FrameKind::Interrupted(None), parent };
+                self.learn(FrameKind::Interrupted(None));
             }
             None if a64::follows_call(space, target) => self.pop_as(FrameKind::Call(target)),
             // A smashed return address, or a switch of stacks that we did not recognise.
@@ -194,12 +236,6 @@ impl Calls {
         }
     }
 
-    /// The stack that was interrupted most recently, if that was at `address`.
-    fn interrupted_at(&self, address: Address) -> Option<FrameId> {
-        let (_, kind, parent) = self.walk(self.top).find(|(_, kind, _)| matches!(kind, FrameKind::Interrupted(_)))?;
-        matches!(kind, FrameKind::Interrupted(Some(pc)) if goes_on_from(pc, address)).then_some(parent)
-    }
-
     fn resumed(&mut self, address: Address, vector: bool, space: &AddressSpace) -> bool {
         let suspended = self.suspended.take();
         let carries_on = suspended.is_some_and(|exception| match exception.kind {
@@ -211,7 +247,7 @@ impl Calls {
             (Some(true), _, Some(FrameKind::Call(expected))) if expected == address => {
                 self.pop_as(FrameKind::Call(address))
             }
-            (Some(true), ..) => self.top = self.interrupted_at(address).unwrap_or_else(|| self.add(Node::Unknown)),
+            (Some(true), ..) => self.return_from_exception(address),
             (Some(false), ..) | (None, None, _) => self.lose(),
             // The system call of a signal trampoline.
             (None, Some(Exception { kind: ExceptionKind::Call, .. }), Some(FrameKind::Interrupted(pc))) if !vector => {
@@ -242,6 +278,12 @@ impl Calls {
         }
         is_handler
     }
+}
+
+/// Whether a thread whose trace leads to `next` is at that place, or just before it to restart a system call.
+pub(super) fn stopped_before(next: Address, pc: Address) -> bool {
+    // The trace has no room for the low bits or the tag of a wild address.
+    (next.0 ^ pc.0) & 0x00ff_ffff_ffff_fffc == 0 || pc == next - a64::INSTRUCTION_SIZE
 }
 
 /// Whether `address` is `pc`, or the instruction before to restart a system call, or the one after to skip a trap.

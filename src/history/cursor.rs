@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::calls::{Frame, FrameKind};
+use super::calls::{Frame, FrameId, FrameKind, Stack};
 use super::index::{Origin, Slice};
 use super::window::{Entry, Window};
 use super::{History, Position};
@@ -20,9 +20,17 @@ pub enum Direction {
 #[derive(Clone, Debug)]
 pub struct Instruction {
     pub address: Address,
-    /// What it did to the flow of control. A branch that was not taken is [`Exit::Fall`].
-    pub exit: Exit,
     pub space: Arc<AddressSpace>,
+}
+
+pub struct Visit<'a> {
+    /// That of the run's first instruction.
+    pub position: Position,
+    /// A run whose last instruction was not taken has the exit [`Exit::Fall`].
+    pub run: Run,
+    pub space: &'a Arc<AddressSpace>,
+    /// How many frames are outside it, of those that the trace shows.
+    pub depth: u64,
 }
 
 /// Keeps the last few windows decoded, so that moving about costs little.
@@ -62,7 +70,6 @@ impl Cursor {
         let entry = runs.get(runs.partition_point(|entry| entry.end() <= offset))?;
         Some(Instruction {
             address: entry.run.start + (offset - entry.offset) * a64::INSTRUCTION_SIZE,
-            exit: if entry.taken && offset + 1 == entry.end() { entry.run.exit } else { Exit::Fall },
             space: slice.space.clone(),
         })
     }
@@ -74,19 +81,21 @@ impl Cursor {
         self.instruction(history, position).map(|instruction| instruction.address)
     }
 
-    /// Visits the runs of these positions in order, each with its first position and its code. The first and the last
-    /// are cut to fit, and a run whose last instruction was not taken has the exit [`Exit::Fall`].
+    /// Visits the runs of these positions in order. The first and the last are cut to fit.
     pub fn runs_in<E>(
         &mut self,
         history: &History,
         positions: Range<Position>,
-        mut each: impl FnMut(Position, &Run, &Arc<AddressSpace>) -> Result<(), E>,
+        mut each: impl FnMut(Visit<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         let slices = history.slices.range(history.slice_index(positions.start)..);
         for slice in slices.take_while(|slice| slice.first < positions.end) {
             let (runs, start) = self.runs(slice);
             let offset = |position: Position| start + (position.clamp(slice.first, slice.end()) - slice.first);
             let (from, to) = (offset(positions.start), offset(positions.end));
+            let (inner, top) = open_calls(slice, runs, start, from - start);
+            let mut depth = history.calls.depth(top) + inner.len() as u64;
+            let mut marks = slice.marks.iter().skip_while(|(at, _)| start + at <= from).peekable();
             let runs = &runs[runs.partition_point(|entry| entry.end() <= from)..];
             for entry in runs.iter().take_while(|entry| entry.offset.max(from) < to) {
                 let (first, end) = (entry.offset.max(from), entry.end().min(to));
@@ -94,40 +103,25 @@ impl Cursor {
                 let exit = if entry.taken && end == entry.end() { entry.run.exit } else { Exit::Fall };
                 let run =
                     Run { start: address(first), end: address(end), count: (end - first) as u32, exit, ..entry.run };
-                each(slice.first + (first - start), &run, &slice.space)?;
+                each(Visit { position: slice.first + (first - start), run, space: &slice.space, depth })?;
+
+                depth = (depth + u64::from(exit == Exit::Call)).saturating_sub(u64::from(exit == Exit::Return));
+                while let Some(&(_, top)) = marks.next_if(|(at, _)| start + at <= end) {
+                    depth = history.calls.depth(top);
+                }
             }
         }
         Ok(())
     }
 
-    /// The call stack at a position, innermost first, as far out as it is known.
-    pub fn stack(&mut self, history: &History, position: Position) -> Vec<Frame> {
+    /// The call stack at a position. At the end it may not be known.
+    pub fn stack(&mut self, history: &History, position: Position) -> Option<Stack> {
         let Some(slice) = history.slices.get(history.slice_index(position)).filter(|_| position < history.end()) else {
-            return history.end_stack().map(|top| history.calls.stack(top).collect()).unwrap_or_default();
+            return history.end_stack();
         };
-        let offset = position - slice.first;
-        let (since, top) = slice.marks[..slice.marks.partition_point(|&(at, _)| at <= offset)]
-            .last()
-            .copied()
-            .unwrap_or((0, slice.entry));
-
-        // Since that mark, every return has matched a call, so the calls still open are found by counting backwards.
         let (runs, start) = self.runs(slice);
-        let done = |offset| runs.partition_point(|entry| entry.end() <= start + offset);
-        let mut frames = Vec::new();
-        let mut returns = 0_usize;
-        for entry in runs[done(since)..done(offset)].iter().rev() {
-            if entry.exits_by(Exit::Return) {
-                returns += 1;
-            } else if entry.exits_by(Exit::Call) {
-                match returns.checked_sub(1) {
-                    Some(fewer) => returns = fewer,
-                    None => frames.push(Frame { kind: FrameKind::Call(entry.run.end), id: None }),
-                }
-            }
-        }
-        frames.extend(history.calls.stack(top));
-        frames
+        let (inner, top) = open_calls(slice, runs, start, position - slice.first);
+        Some(history.calls.stack(inner, top))
     }
 
     /// Searches one slice for the nearest position beyond `from` whose pc is one of `addresses`, which are sorted.
@@ -169,4 +163,25 @@ impl Cursor {
         };
         hit.map(|hit| slice.first + (hit - start)).filter(|&hit| hit < slice.end()).ok_or(searched)
     }
+}
+
+/// The calls that are open after `offset` instructions of a slice and that return within it, and the stack below them.
+fn open_calls(slice: &Slice, runs: &[Entry], start: u64, offset: u64) -> (Vec<Frame>, FrameId) {
+    let marks = &slice.marks[..slice.marks.partition_point(|&(at, _)| at <= offset)];
+    let (since, top) = marks.last().copied().unwrap_or((0, slice.entry));
+    // Since that mark every return has matched a call, so it is enough to count backwards.
+    let done = |offset| runs.partition_point(|entry| entry.end() <= start + offset);
+    let mut frames = Vec::new();
+    let mut returns = 0_usize;
+    for entry in runs[done(since)..done(offset)].iter().rev() {
+        if entry.exits_by(Exit::Return) {
+            returns += 1;
+        } else if entry.exits_by(Exit::Call) {
+            match returns.checked_sub(1) {
+                Some(fewer) => returns = fewer,
+                None => frames.push(Frame { kind: FrameKind::Call(entry.run.end), id: None }),
+            }
+        }
+    }
+    (frames, top)
 }

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Position;
-use super::calls::{Calls, FrameId};
+use super::calls::{self, Calls, FrameId, Stack};
 use super::code_set::CodeSet;
 use super::summary::{Step, Summary};
 use crate::decode::isa::{Isa, a64};
-use crate::decode::{ExceptionKind, Exit, Gap, Run, Segment};
+use crate::decode::{Chunk, Exception, ExceptionKind, Exit, Gap, Run, Segment, TraceId};
 use crate::image::{Address, AddressSpace};
 
 /// Where a slice's instructions can be had again.
@@ -79,11 +79,22 @@ impl History {
         if self.end_pc().is_some() { self.end } else { (self.end - 1).max(self.first()) }
     }
 
-    pub(super) fn end_stack(&self) -> Option<FrameId> {
-        match self.stop {
-            Some(_) => self.open_gap.is_empty().then(|| self.calls.top()),
-            None => self.next.map(|(_, stack)| stack),
-        }
+    /// The stack at [`Self::end`], unless the thread got there unseen, as it does when the kernel starts a handler.
+    pub fn end_stack(&self) -> Option<Stack> {
+        let (next, top) = self.next?;
+        let is_there = |pc: Address| self.open_gap.is_empty() && calls::stopped_before(next, pc);
+        self.stop.is_none_or(is_there).then(|| self.calls.stack(Vec::new(), top))
+    }
+
+    /// The chunks that its instructions came from, each with its source.
+    pub fn chunks(&self) -> Vec<(&Chunk, TraceId)> {
+        let segments = self
+            .slices
+            .iter()
+            .filter_map(|slice| if let Origin::Trace(segment, _) = &slice.origin { Some(segment) } else { None });
+        let mut seen = std::collections::HashSet::new();
+        let distinct = segments.filter(|segment| seen.insert((Arc::as_ptr(&segment.chunk), segment.source)));
+        distinct.map(|segment| (&*segment.chunk, segment.source)).collect()
     }
 
     /// What was lost before the first instruction. With no instructions, this is why there are none.
@@ -183,10 +194,7 @@ impl History {
             let run = Run { start: trap.return_address, end: resume, count: 1, isa: Isa::A64, exit: Exit::Fall };
             let code = CodeSet::new(&mut vec![run.start..run.end]);
             self.push(1, Origin::Emulated(run), space.clone(), code, self.calls.top(), Box::default());
-            self.calls.step(
-                Step::Exception(crate::decode::Exception { kind: ExceptionKind::Debug, return_address: resume }),
-                space,
-            );
+            self.calls.step(Step::Exception(Exception { kind: ExceptionKind::Debug, return_address: resume }), space);
             self.next = Some((resume, self.calls.top()));
         }
     }

@@ -6,14 +6,16 @@
 mod calls;
 mod code_set;
 mod cursor;
+mod functions;
 mod index;
 mod position;
 mod summary;
 mod threads;
 mod window;
 
-pub use calls::{Frame, FrameKind};
-pub use cursor::{Cursor, Direction, Instruction};
+pub use calls::{FrameId, FrameKind, Stack};
+pub use cursor::{Cursor, Direction};
+pub use functions::{Functions, Stay};
 pub use index::History;
 pub use position::Position;
 pub use threads::{Attribution, Histories};

@@ -181,6 +181,13 @@ impl AddressSpace {
         }
     }
 
+    /// Whether the address is in a stub of the procedure linkage table, where linkers write no unwind rows.
+    pub fn is_in_plt(&self, address: Address) -> bool {
+        self.module(address).is_some_and(|module| {
+            module.image.unwind().is_some_and(|tables| tables.plt.contains(&(address - module.bias).0))
+        })
+    }
+
     pub fn unwind_row(&self, address: Address) -> Option<UnwindRow> {
         let module = self.module(address)?;
         module.image.unwind()?.row((address - module.bias).0)

@@ -47,6 +47,7 @@ pub(super) struct UnwindTables {
     bases: BaseAddresses,
     /// `.gcc_except_table` and its address.
     call_sites: (Reader, u64),
+    pub plt: Range<u64>,
     /// Sorted by address.
     entries: Vec<Entry>,
 }
@@ -68,7 +69,9 @@ impl UnwindTables {
         entries.sort_by_key(|entry| entry.range.start);
         entries.dedup_by_key(|entry| entry.range.start);
         let call_sites = (section(file, ".gcc_except_table"), address(".gcc_except_table"));
-        Self { eh_frame, debug_frame, bases, call_sites, entries }
+        let plt =
+            file.section_by_name(".plt").map_or(0..0, |plt| plt.address()..plt.address().saturating_add(plt.size()));
+        Self { eh_frame, debug_frame, bases, call_sites, plt, entries }
     }
 
     fn entry(&self, address: u64) -> Option<&Entry> {

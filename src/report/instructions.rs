@@ -1,5 +1,6 @@
 //! Numbered instructions, in the layout of GDB's `record instruction-history`.
 
+use std::collections::HashMap;
 use std::io::{self, Write};
 use std::ops::Range;
 
@@ -11,6 +12,8 @@ use crate::history::{Cursor, History, Position};
 pub struct InstructionStyle {
     /// Name the source line whenever it changes.
     pub source: bool,
+    /// Quote the line too, if its file is on this machine.
+    pub source_text: bool,
     pub raw_opcodes: bool,
     pub omit_function: bool,
     /// Leave out the arrow that marks `current`.
@@ -27,6 +30,7 @@ pub fn list_instructions(
 ) -> io::Result<()> {
     let disassembler = Disassembler::new()?;
     let mut last_line = None;
+    let mut sources = HashMap::new();
     for position in (positions.start.0..positions.end.0).map(Position) {
         let Some(instruction) = cursor.instruction(history, position) else { break };
         let (address, space) = (instruction.address, &instruction.space);
@@ -36,7 +40,16 @@ pub fn list_instructions(
         if style.source {
             let line = space.line(address);
             if let Some(line) = line.as_ref().filter(|&line| Some(line) != last_line.as_ref()) {
-                writeln!(out, "{}:{}", Plain(&line.file), line.line)?;
+                write!(out, "{}:{}", Plain(&line.file), line.line)?;
+                if style.source_text
+                    && let Some(text) = sources
+                        .entry(line.file.clone())
+                        .or_insert_with(|| read_lines(&line.file))
+                        .get((line.line as usize).wrapping_sub(1))
+                {
+                    write!(out, "\t{text}")?;
+                }
+                writeln!(out)?;
             }
             last_line = line;
         }
@@ -57,4 +70,9 @@ pub fn list_instructions(
         writeln!(out, "{}", disassembler.text(space, address))?;
     }
     Ok(())
+}
+
+fn read_lines(path: &str) -> Vec<String> {
+    let bytes = crate::image::map_file(path.as_ref()).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).lines().map(|line| Plain(line.replace('\t', "        ")).to_string()).collect()
 }

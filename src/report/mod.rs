@@ -1,5 +1,6 @@
 //! Listings and summaries, for people and for scripts.
 
+mod calls;
 mod disassembly;
 mod instructions;
 mod packets;
@@ -7,8 +8,9 @@ mod ranges;
 mod summary;
 mod text;
 
+pub use calls::{CallStyle, list_calls};
 pub use instructions::{InstructionStyle, list_instructions};
-pub use packets::list_packets;
+pub use packets::{list_packets, visit_packets};
 pub use ranges::{list_source_ranges, list_thread_ranges};
 pub use summary::Summary;
 pub use text::{Causes, Plain, counted};

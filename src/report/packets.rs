@@ -1,5 +1,6 @@
 //! One line for each packet of a source, with its offset in that source's stream.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::ops::ControlFlow;
 
@@ -7,8 +8,17 @@ use crate::decode::etm4::{Packet, PacketHandler, PacketReader};
 use crate::decode::{self, Chunk, Protocol, TraceId};
 
 pub fn list_packets(out: &mut dyn Write, chunks: &[Chunk], source: TraceId) -> io::Result<()> {
-    let mut lister = Lister { out, base: 0, result: Ok(()) };
-    for chunk in chunks {
+    let streams = chunks.iter().map(|chunk| (chunk, source));
+    visit_packets(streams, &mut |offset, text| writeln!(out, "{offset:>8}  {text}"))
+}
+
+/// Gives `each` the offset and the text of every packet, until it fails.
+pub fn visit_packets<'a, E>(
+    streams: impl IntoIterator<Item = (&'a Chunk, TraceId)>,
+    each: &mut dyn FnMut(u64, &dyn Display) -> Result<(), E>,
+) -> Result<(), E> {
+    let mut lister = Lister { each, base: 0, result: Ok(()) };
+    for (chunk, source) in streams {
         let Some(tracer) = chunk.tracers.iter().find(|tracer| tracer.id == source) else { continue };
         let Protocol::Etm4(config) = tracer.protocol;
         let mut reader = PacketReader::new(config);
@@ -18,7 +28,7 @@ pub fn list_packets(out: &mut dyn Write, chunks: &[Chunk], source: TraceId) -> i
             length += bytes.len() as u64;
             if barrier {
                 lister.base = length;
-                lister.line(0, "barrier");
+                lister.line(0, &"barrier");
                 reader = PacketReader::new(config);
             }
             if lister.result.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
@@ -31,23 +41,23 @@ pub fn list_packets(out: &mut dyn Write, chunks: &[Chunk], source: TraceId) -> i
     lister.result
 }
 
-struct Lister<'a> {
-    out: &'a mut dyn Write,
+struct Lister<'a, E> {
+    each: &'a mut dyn FnMut(u64, &dyn Display) -> Result<(), E>,
     /// The length of the stream before the present reader began.
     base: u64,
-    result: io::Result<()>,
+    result: Result<(), E>,
 }
 
-impl Lister<'_> {
-    fn line(&mut self, offset: u64, text: impl std::fmt::Display) {
+impl<E> Lister<'_, E> {
+    fn line(&mut self, offset: u64, text: &dyn Display) {
         if self.result.is_ok() {
-            self.result = writeln!(self.out, "{:>8}  {text}", self.base + offset);
+            self.result = (self.each)(self.base + offset, text);
         }
     }
 }
 
-impl PacketHandler for Lister<'_> {
+impl<E> PacketHandler for Lister<'_, E> {
     fn packet(&mut self, offset: u64, packet: Packet) {
-        self.line(offset, packet);
+        self.line(offset, &packet);
     }
 }

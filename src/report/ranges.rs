@@ -25,11 +25,11 @@ pub fn list_source_ranges(out: &mut dyn Write, chunks: &[Chunk], source: TraceId
 
 pub fn list_thread_ranges(out: &mut dyn Write, cursor: &mut Cursor, history: &History) -> io::Result<()> {
     let mut gaps = history.gaps().peekable();
-    cursor.runs_in(history, history.first()..history.end(), |position, run, _| {
-        if let Some((_, causes)) = gaps.next_if(|(after, _)| *after == position) {
+    cursor.runs_in(history, history.first()..history.end(), |visit| {
+        if let Some((_, causes)) = gaps.next_if(|(after, _)| *after == visit.position) {
             writeln!(out, "gap: {}", Causes(causes))?;
         }
-        write_run(out, run)
+        write_run(out, &visit.run)
     })
 }
 

@@ -1,0 +1,84 @@
+//! Registers and memory of a thread that is in its history.
+
+use gdbstub_target::aarch64::{PAUTH_CMASK, PAUTH_DMASK};
+use gdbstub_target::{Registers, ThreadId};
+
+use super::{Debugger, Subject};
+use crate::history::Position;
+use crate::image::Address;
+use crate::recover::{Frames, Present};
+
+impl Debugger {
+    /// The thread's real registers at the end of its history, where anything has them.
+    fn real_registers(&mut self, thread: ThreadId) -> Option<Registers> {
+        match &mut self.subject {
+            Subject::Live(live) => live.process.registers(thread).ok(),
+            Subject::File(_) => None,
+        }
+    }
+
+    /// Learns where the frames at the end of the thread's history really are, unless that is done for this stop.
+    pub(super) fn anchor(&mut self, thread: ThreadId) {
+        let Some((end, stack)) = self.history(thread).and_then(|history| Some((history.end(), history.end_stack()?)))
+        else {
+            return;
+        };
+        if self.threads.entry(thread).or_default().anchored_at.replace(end) == Some(end) {
+            return;
+        }
+        let Some(registers) = self.real_registers(thread) else { return };
+        let space = self.latest_code(thread);
+        let read_word = &mut |address: Address| {
+            let mut bytes = [0; 8];
+            (self.subject.read_memory(address, &mut bytes) == 8).then(|| u64::from_le_bytes(bytes))
+        };
+        let anchors = &mut self.threads.entry(thread).or_default().anchors;
+        anchors.learn(&stack, &mut Present { registers: &registers, read_word, space: &space }, &mut self.layouts);
+    }
+
+    /// The frames of a thread, unless it is in the present.
+    pub(super) fn frames(&mut self, thread: ThreadId) -> Option<&Frames> {
+        let position = self.past(thread)?;
+        if self.frames.as_ref().is_none_or(|(key, _)| *key != (thread, position)) {
+            self.frames = self.rebuild(thread, position).map(|frames| ((thread, position), frames));
+        }
+        self.frames.as_ref().map(|(_, frames)| frames)
+    }
+
+    fn rebuild(&mut self, thread: ThreadId, position: Position) -> Option<Frames> {
+        self.anchor(thread);
+        let history = self.histories.get(thread)?;
+        let (pc, stack) = (self.cursor.pc(history, position)?, self.cursor.stack(history, position));
+        let anchors = &self.threads.entry(thread).or_default().anchors;
+        let space = history.space_at(position)?;
+        let mut frames = Frames::new(pc, stack.as_ref(), space, anchors, &mut self.layouts, self.client.has_script);
+        // These describe the machine rather than the moment.
+        if self.signature_masks.is_none() {
+            let now = self.real_registers(thread).unwrap_or_default();
+            self.signature_masks = Some([PAUTH_DMASK, PAUTH_CMASK].map(|mask| now.get(mask)));
+        }
+        for (mask, value) in [PAUTH_DMASK, PAUTH_CMASK].into_iter().zip(self.signature_masks.unwrap_or_default()) {
+            value.inspect(|&value| frames.registers.set(mask, value));
+        }
+        Some(frames)
+    }
+
+    /// Code, constants and saved slots. Today's memory too, if the user has asked for it.
+    pub(super) fn read_past(
+        &mut self,
+        thread: ThreadId,
+        position: Position,
+        address: Address,
+        buffer: &mut [u8],
+    ) -> usize {
+        let space = self.histories.get(thread).and_then(|history| history.space_at(position));
+        let constant = space.map_or(0, |space| space.read(address, buffer));
+        if constant > 0 {
+            return constant;
+        }
+        let present = if self.settings.present_memory { self.subject.read_memory(address, buffer) } else { 0 };
+        let Some(frames) = self.frames(thread) else { return present };
+        frames.overlay(address, &mut buffer[..present]);
+        present.max(frames.read(address, buffer))
+    }
+}

@@ -1,0 +1,97 @@
+//! `set record ...` and `show record ...`.
+
+use gdbstub_target::Result;
+
+use super::{failure, parse_sink, parse_size};
+use crate::image::parse_number;
+use crate::live::TraceOptions;
+use crate::report::Plain;
+
+pub(super) struct Settings {
+    /// What `record btrace etm` uses where it is given no argument.
+    pub trace: TraceOptions,
+    pub instruction_history_size: u64,
+    pub function_call_history_size: u64,
+    /// Whether today's memory may be read and written while in the past.
+    pub present_memory: bool,
+}
+
+pub struct Setting {
+    /// After `set` or `show`.
+    pub name: &'static str,
+    pub help: &'static str,
+    get: fn(&Settings) -> String,
+    set: fn(&mut Settings, &str) -> Result<()>,
+}
+
+pub const SETTINGS: &[Setting] = &[
+    Setting {
+        name: "record btrace etm sink",
+        help: "The CoreSight sink of the next `record btrace etm`: a name, or default.",
+        get: |settings| settings.trace.sink.clone().unwrap_or("default".into()),
+        set: |settings, value| {
+            settings.trace.sink = parse_sink(value);
+            Ok(())
+        },
+    },
+    Setting {
+        name: "record btrace etm buffer-size",
+        help: "The buffer size of the next `record btrace etm`, in bytes or with K, M or G.",
+        get: |settings| settings.trace.buffer_size.unwrap_or(TraceOptions::DEFAULT_BUFFER_SIZE).to_string(),
+        set: |settings, value| parse_size(value).map(|size| settings.trace.buffer_size = Some(size)).map_err(failure),
+    },
+    Setting {
+        name: "record btrace replay-memory-access",
+        help: "What memory there is in the past: read-only gives only what is known to be right, and read-write adds \
+               today's memory, whose values may not be those of the past.",
+        get: |settings| if settings.present_memory { "read-write" } else { "read-only" }.into(),
+        set: |settings, value| {
+            if !["read-only", "read-write"].contains(&value) {
+                return Err(failure(format!("Undefined item: \"{}\". Use read-only or read-write.", Plain(value))));
+            }
+            settings.present_memory = value == "read-write";
+            Ok(())
+        },
+    },
+    Setting {
+        name: "record instruction-history-size",
+        help: "The number of instructions that `record instruction-history` shows, or unlimited.",
+        get: |settings| show_count(settings.instruction_history_size),
+        set: |settings, value| parse_count(value).map(|count| settings.instruction_history_size = count),
+    },
+    Setting {
+        name: "record function-call-history-size",
+        help: "The number of functions that `record function-call-history` shows, or unlimited.",
+        get: |settings| show_count(settings.function_call_history_size),
+        set: |settings, value| parse_count(value).map(|count| settings.function_call_history_size = count),
+    },
+];
+
+impl Settings {
+    pub fn new(trace: TraceOptions) -> Self {
+        Self { trace, instruction_history_size: 10, function_call_history_size: 10, present_memory: false }
+    }
+
+    pub fn set(&mut self, setting: &Setting, value: &str) -> Result<String> {
+        if value.is_empty() {
+            return Err(failure(format!("Argument required. {}", setting.help)));
+        }
+        (setting.set)(self, value).map(|()| String::new())
+    }
+
+    pub fn show(&self, setting: &Setting) -> String {
+        format!("The {} is {}.\n", setting.name, Plain((setting.get)(self)))
+    }
+}
+
+fn parse_count(text: &str) -> Result<u64> {
+    match parse_number(text) {
+        Some(0) => Ok(u64::MAX),
+        None if text == "unlimited" => Ok(u64::MAX),
+        count => count.ok_or_else(|| failure(format!("'{}' is not a number or \"unlimited\".", Plain(text)))),
+    }
+}
+
+fn show_count(count: u64) -> String {
+    if count == u64::MAX { "unlimited".into() } else { count.to_string() }
+}

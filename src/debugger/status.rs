@@ -1,0 +1,99 @@
+//! `info record`, and what the user is told about the edges and gaps of a history.
+
+use gdbstub_target::ThreadId;
+
+use super::{Debugger, Subject};
+use crate::decode::{Gap, Loss};
+use crate::history::Position;
+use crate::recover::ARTIFICIAL_STACK;
+use crate::report::{Causes, Plain, counted};
+
+impl Debugger {
+    pub(super) fn info_record(&mut self, thread: ThreadId) -> String {
+        let mut lines =
+            vec!["Active record target: record-btrace".into(), "Recording format: Arm CoreSight ETM.".into()];
+        match &self.subject {
+            Subject::File(file) => lines.push(format!("Source: {}.", Plain(&file.description))),
+            Subject::Live(live) => {
+                let Some(setup) = &live.recording else { return "No recording is currently active.\n".into() };
+                lines.push(format!("Source: {}.\nSink: {}.", setup.source, setup.sink));
+                lines.push(format!("Buffer size: {}kB.", setup.buffer_size / 1024));
+            }
+        }
+        let (instructions, functions, gaps) = self.histories.get(thread).map_or((0, 0, 0), |history| {
+            let functions = self.threads.entry(thread).or_default().functions.count(&mut self.cursor, history);
+            (history.instructions(), functions, history.gaps().count())
+        });
+        lines.push(format!(
+            "Recorded {instructions} instructions in {functions} functions ({gaps} gaps) for thread {thread}."
+        ));
+        lines.extend(self.explain_start(thread));
+        lines.extend(self.explain_end(thread));
+        lines.push(match self.positions.get(&thread) {
+            Some(position) => format!("Replay in progress.  At instruction {position}."),
+            None => "At the end of history.".into(),
+        });
+        let (is_artificial, lags) =
+            self.frames(thread).map_or((false, false), |frames| (frames.is_artificial, frames.lags));
+        if is_artificial {
+            let range = ARTIFICIAL_STACK;
+            lines.push(format!(
+                "The real stack pointer is not known here. Addresses from {} to {} are artificial.",
+                range.start, range.end
+            ));
+        }
+        if lags {
+            lines.push(
+                "No unwind table describes this instruction, so sp and x29 are those of the function's body.".into(),
+            );
+        }
+        if self.settings.present_memory && self.past(thread).is_some() {
+            lines.push(
+                "replay-memory-access is read-write: variables show today's values, not those of the past.".into(),
+            );
+        }
+        lines.join("\n") + "\n"
+    }
+
+    /// Why there is no earlier history, unless it is simply that recording began there.
+    pub(super) fn explain_start(&self, thread: ThreadId) -> Option<String> {
+        let (first, causes) = self
+            .histories
+            .get(thread)
+            .map_or((Position::FIRST, &[][..]), |history| (history.first(), history.lost_before()));
+        if let Subject::Live(live) = &self.subject {
+            let Some(setup) = &live.recording else {
+                return Some("Nothing is being recorded. Start with `monitor record btrace etm`.".into());
+            };
+            if !live.traces(thread) {
+                return Some("This thread is not being recorded.".into());
+            } else if causes.contains(&Gap::Lost(Loss::Wrapped)) {
+                return Some(format!(
+                    "History starts at instruction {first} because the trace buffer wrapped. To keep more, raise \
+                     buffer-size (now {}kB) or use a larger sink than {}: record btrace etm sink=NAME buffer-size=N.",
+                    setup.buffer_size / 1024,
+                    setup.sink
+                ));
+            }
+        }
+        (!causes.is_empty()).then(|| format!("History starts at instruction {first}. Before it, {}.", Causes(causes)))
+    }
+
+    pub(super) fn explain_end(&self, thread: ThreadId) -> Option<String> {
+        let causes = self.history(thread)?.lost_after();
+        (!causes.is_empty()).then(|| format!("History ends early: after it, {}.", Causes(causes)))
+    }
+
+    /// What was lost between `from` and where the thread is now.
+    pub(super) fn explain_gaps(&self, thread: ThreadId, from: Position) -> Option<String> {
+        let to = self.position(thread);
+        let gaps: Vec<_> = self.history(thread)?.gaps_between(from.min(to), from.max(to)).collect();
+        let (position, causes) = if to < from { gaps.first() } else { gaps.last() }?;
+        let which = if gaps.len() == 1 {
+            "a gap".into()
+        } else {
+            format!("{}, the nearest", counted(gaps.len() as u64, "gap"))
+        };
+        Some(format!("Warning: crossed {which} before instruction {position}: {}.", Causes(causes)))
+    }
+}

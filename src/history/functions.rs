@@ -1,0 +1,110 @@
+//! History as a sequence of stays in one function, numbered as `record function-call-history` numbers them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Cursor, History, Position};
+use crate::decode::Exit;
+use crate::image::{Address, AddressSpace};
+
+/// Consecutive instructions of one activation. A call ends a stay, and its return begins another.
+pub struct Stay {
+    pub number: u64,
+    pub positions: Range<Position>,
+    /// How many frames are outside it, of those that the trace shows.
+    pub depth: u64,
+    /// Its first instruction.
+    pub address: Address,
+    pub space: Arc<AddressSpace>,
+}
+
+/// Numbers the stays of one history on demand, and remembers enough to find each again quickly.
+#[derive(Default)]
+pub struct Functions {
+    /// Where stay 1 starts, and every [`Self::STRIDE`]th after it.
+    starts: Vec<Position>,
+}
+
+impl Functions {
+    const STRIDE: u64 = 1024;
+
+    pub fn count(&mut self, cursor: &mut Cursor, history: &History) -> u64 {
+        self.number_at(cursor, history, history.end())
+    }
+
+    /// The number of the stay that holds a position, or of the last.
+    pub fn number_at(&mut self, cursor: &mut Cursor, history: &History, position: Position) -> u64 {
+        self.revalidate(history);
+        let mut number = 0;
+        self.scan(cursor, history, self.starts.partition_point(|&start| start <= position).saturating_sub(1), |stay| {
+            number = stay.number;
+            stay.positions.end <= position
+        });
+        number
+    }
+
+    /// Those of the stays that exist.
+    pub fn get(&mut self, cursor: &mut Cursor, history: &History, numbers: Range<u64>) -> Vec<Stay> {
+        self.revalidate(history);
+        let mut stays = Vec::new();
+        let stride = (numbers.start.saturating_sub(1) / Self::STRIDE).min(self.starts.len() as u64 - 1);
+        self.scan(cursor, history, stride as usize, |stay| {
+            let more = stay.number + 1 < numbers.end;
+            stays.extend(numbers.contains(&stay.number).then_some(stay));
+            more
+        });
+        stays
+    }
+
+    /// History may have lost instructions at either end since the last call.
+    fn revalidate(&mut self, history: &History) {
+        self.starts.retain(|&start| start < history.end());
+        if self.starts.first() != Some(&history.first()) {
+            self.starts = vec![history.first()];
+        }
+    }
+
+    /// Passes on the stays from a remembered start, for as long as `each` returns true.
+    fn scan(&mut self, cursor: &mut Cursor, history: &History, stride: usize, mut each: impl FnMut(Stay) -> bool) {
+        let from = self.starts[stride];
+        let mut number = stride as u64 * Self::STRIDE;
+        let mut gaps = history.gaps_between(from, history.end()).map(|(after, _)| after).peekable();
+        // The stay under way, the bounds of its function, and whether its last run has ended it.
+        let mut open: Option<(Stay, Option<Range<Address>>, bool)> = None;
+        let finished = cursor.runs_in(history, from..history.end(), |visit| {
+            let (start, end) = (visit.run.start, visit.position + u64::from(visit.run.count));
+            let leaves = matches!(visit.run.exit, Exit::Call | Exit::Return | Exit::ExceptionReturn);
+            let after_gap = gaps.next_if_eq(&visit.position).is_some();
+            if let Some((stay, bounds, ended @ false)) = &mut open
+                && !after_gap
+                && stay.depth == visit.depth
+                && bounds
+                    .as_ref()
+                    .map_or_else(|| function(visit.space, start).is_none(), |bounds| bounds.contains(&start))
+            {
+                (stay.positions.end, *ended) = (end, leaves);
+                return Ok(());
+            }
+            if number == self.starts.len() as u64 * Self::STRIDE {
+                self.starts.push(visit.position);
+            }
+            number += 1;
+            let stay = Stay {
+                number,
+                positions: visit.position..end,
+                depth: visit.depth,
+                address: start,
+                space: visit.space.clone(),
+            };
+            let previous = open.replace((stay, function(visit.space, start), leaves));
+            if previous.is_none_or(|(stay, ..)| each(stay)) { Ok(()) } else { Err(()) }
+        });
+        if let (Ok(()), Some((stay, ..))) = (finished, open) {
+            each(stay);
+        }
+    }
+}
+
+fn function(space: &AddressSpace, address: Address) -> Option<Range<Address>> {
+    space.function(address).map(|function| function.range).or_else(|| space.function_extent(address))
+}

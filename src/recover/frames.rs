@@ -1,0 +1,217 @@
+//! sp, x29, x30 and their saved slots at one position, for GDB's unwinder to find.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use gdbstub_target::Registers;
+use gdbstub_target::aarch64::{FP, LR, PC, SP};
+
+use super::layout::Layout;
+use super::prologue::FramePointer;
+use super::{Anchors, Layouts};
+use crate::decode::isa::a64::{INSTRUCTION_SIZE, SIGNAL_TRAMPOLINE};
+use crate::history::{FrameKind, Stack};
+use crate::image::{Address, AddressSpace, Saved};
+
+/// Where frames go when their real place cannot be proven. Linux puts nothing here unasked, and it is below every real
+/// stack, as GDB requires of inner frames.
+pub const ARTIFICIAL_STACK: Range<Address> = Address(0xa_0000_0000)..Address(0xb_0000_0000);
+
+/// Stands in for the signal trampoline when the trace has not shown where it is.
+const ARTIFICIAL_TRAMPOLINE: Address = Address(ARTIFICIAL_STACK.end.0 - 0x10);
+/// A table of the frames that GDB cannot unwind by itself, for the unwinder in gdb/etmdb.py.
+const HINTS: Address = ARTIFICIAL_STACK.start;
+const OUTERMOST_CFA: Address = Address(ARTIFICIAL_STACK.end.0 - 0x1_0000);
+/// The room given to a frame whose size is not known. It holds a signal frame.
+const UNKNOWN_SIZE: u64 = 0x1_0000;
+
+/// Offsets in the `rt_sigframe` that Linux pushes for a handler.
+pub(super) mod sigframe {
+    const REGISTERS: u64 = 128 + 176 + 8;
+    pub const FP: u64 = REGISTERS + 8 * 29;
+    pub const LR: u64 = REGISTERS + 8 * 30;
+    pub const SP: u64 = REGISTERS + 8 * 31;
+    pub const PC: u64 = REGISTERS + 8 * 32;
+}
+
+/// One activation on the stack.
+struct Level {
+    pc: Address,
+    /// `None` for a signal trampoline, whose frame the kernel made.
+    layout: Option<Layout>,
+    /// Real addresses at first, where they are known.
+    cfa: Option<Address>,
+    sp: Option<Address>,
+    fp: Option<Address>,
+}
+
+#[derive(Default)]
+pub struct Frames {
+    pub registers: Registers,
+    /// Eight bytes at each address.
+    slots: BTreeMap<Address, u64>,
+    /// Whether sp is in [`ARTIFICIAL_STACK`].
+    pub is_artificial: bool,
+    /// Whether sp and x29 are those of the function's body, though its epilogue has already changed them.
+    pub lags: bool,
+    /// The addresses that the frames will return to.
+    pub return_addresses: Vec<Address>,
+}
+
+impl Frames {
+    /// `has_unwinder` says that GDB has loaded the unwinder that reads [`HINTS`].
+    pub fn new(
+        pc: Address,
+        stack: Option<&Stack>,
+        space: &AddressSpace,
+        anchors: &Anchors,
+        layouts: &mut Layouts,
+        has_unwinder: bool,
+    ) -> Self {
+        let mut levels = levels(pc, stack, space, anchors, layouts);
+        place(&mut levels);
+        let mut frames = Self::default();
+        frames.fill(&levels, space, has_unwinder);
+        frames
+    }
+
+    /// Fills the start of `buffer` with the bytes that are known, and returns how many there were.
+    pub fn read(&self, address: Address, buffer: &mut [u8]) -> usize {
+        let byte = |address: Address| {
+            let (start, value) = self.slots.range(..=address).next_back()?;
+            value.to_le_bytes().get((address - *start) as usize).copied()
+        };
+        let known = buffer.iter_mut().zip(0..).map_while(|(out, index)| byte(address + index).map(|byte| *out = byte));
+        known.count()
+    }
+
+    /// Writes the slots that lie in `buffer` over what is there.
+    pub fn overlay(&self, address: Address, buffer: &mut [u8]) {
+        for (out, index) in buffer.chunks_mut(1).zip(0..) {
+            self.read(address + index, out);
+        }
+    }
+
+    fn fill(&mut self, levels: &[Level], space: &AddressSpace, has_unwinder: bool) {
+        let innermost = &levels[0];
+        self.registers.set(PC, innermost.pc.0);
+        innermost.sp.inspect(|sp| self.registers.set(SP, sp.0));
+        innermost.fp.inspect(|fp| self.registers.set(FP, fp.0));
+        self.is_artificial = innermost.sp.is_some_and(|sp| ARTIFICIAL_STACK.contains(&sp));
+        self.lags = innermost.layout.is_some_and(|layout| layout.lags);
+        self.return_addresses = levels[1..].iter().map(|level| level.pc).collect();
+
+        // The signal frame that holds the registers of the level under way, unless they are the thread's own.
+        let mut context: Option<Address> = None;
+        let mut holds_registers = true;
+        let mut hints = Vec::new();
+        for (level, caller) in levels.iter().zip(&levels[1..]) {
+            let (Some(sp), Some(cfa)) = (level.sp, level.cfa) else { break };
+            let Some(layout) = level.layout else {
+                let start = if space.word(level.pc) == Some(SIGNAL_TRAMPOLINE[1]) {
+                    level.pc - INSTRUCTION_SIZE
+                } else {
+                    level.pc
+                };
+                if space.word(start).is_none() {
+                    self.slots.insert(start, u64::from(SIGNAL_TRAMPOLINE[1]) << 32 | u64::from(SIGNAL_TRAMPOLINE[0]));
+                }
+                self.slots.extend([(sp + sigframe::PC, caller.pc.0), (sp + sigframe::SP, cfa.0)]);
+                self.slots.extend(caller.fp.map(|fp| (sp + sigframe::FP, fp.0)));
+                (context, holds_registers) = (Some(sp), true);
+                continue;
+            };
+            if !layout.gdb_follows {
+                hints.extend([level.pc.0, sp.0, cfa.0, caller.pc.0, caller.fp.map_or(0, |fp| fp.0)]);
+            }
+            match (layout.state.saved_lr, context) {
+                (Saved::At(offset), _) if layout.gdb_follows => {
+                    drop(self.slots.insert(cfa.offset(offset), caller.pc.0))
+                }
+                (Saved::InPlace, None) if holds_registers => self.registers.set(LR, caller.pc.0),
+                (Saved::InPlace, Some(context)) if holds_registers => {
+                    drop(self.slots.insert(context + sigframe::LR, caller.pc.0))
+                }
+                (Saved::InRegister(n @ 0..=28), None) if holds_registers => {
+                    self.registers.set(gdbstub_target::Register(n), caller.pc.0)
+                }
+                _ => {}
+            }
+            if let (Saved::At(offset), Some(fp), true) = (layout.state.saved_fp, caller.fp, layout.gdb_follows) {
+                self.slots.insert(cfa.offset(offset), fp.0);
+            }
+            // Once GDB has a wrong CFA, any slot that it hit upon would give it a false frame.
+            if !layout.gdb_follows && !has_unwinder {
+                break;
+            }
+            holds_registers = false;
+        }
+        self.slots.extend((0..).map(|index| HINTS + 8 * index).zip([hints.len() as u64 / 5].into_iter().chain(hints)));
+    }
+}
+
+/// The activations, innermost first: those that the trace shows, and then those that only the real stack does.
+fn levels(
+    pc: Address,
+    stack: Option<&Stack>,
+    space: &AddressSpace,
+    anchors: &Anchors,
+    layouts: &mut Layouts,
+) -> Vec<Level> {
+    let traced = stack.iter().flat_map(|stack| &stack.frames).map(|frame| {
+        let anchor = frame.id.and_then(|id| anchors.frames.get(&id));
+        let kind = match frame.kind {
+            FrameKind::Handler(None) | FrameKind::Interrupted(None) => anchor.and_then(|anchor| anchor.kind),
+            _ => None,
+        };
+        (Some(kind.unwrap_or(frame.kind)), anchor.map(|anchor| anchor.cfa))
+    });
+    let beyond = stack.and_then(|stack| anchors.beyond.get(&stack.root)).map_or(&[][..], |beyond| beyond);
+    let boundaries = traced.chain(beyond.iter().map(|anchor| (anchor.kind, Some(anchor.cfa)))).chain([(None, None)]);
+
+    let mut levels = Vec::new();
+    let (mut pc, mut site) = (pc, pc);
+    for (kind, cfa) in boundaries {
+        let layout = match kind {
+            Some(FrameKind::Interrupted(_)) => None,
+            Some(FrameKind::Call(address)) => Some(layouts.at(space, site, Some(address))),
+            _ => Some(layouts.at(space, site, None)),
+        };
+        levels.push(Level { pc, layout, cfa, sp: None, fp: None });
+        (pc, site) = match kind {
+            Some(FrameKind::Call(address)) => (address, address - INSTRUCTION_SIZE),
+            Some(FrameKind::Handler(trampoline)) => {
+                (trampoline.unwrap_or(ARTIFICIAL_TRAMPOLINE), ARTIFICIAL_TRAMPOLINE)
+            }
+            Some(FrameKind::Interrupted(Some(pc))) => (pc, pc),
+            Some(FrameKind::Interrupted(None)) | None => break,
+        };
+    }
+    levels
+}
+
+/// Gives every level its addresses. A level's sp is the CFA of the level inside it.
+///
+/// A frame's place depends only on the frames outside it and on the anchors, so it is the same at every position: GDB
+/// knows a frame by its CFA.
+fn place(levels: &mut [Level]) {
+    let size = |level: &Level| level.layout.and_then(|layout| layout.state.sp).map(|offset| -offset);
+    for index in 1..levels.len() {
+        let outer = levels[index - 1].cfa.zip(size(&levels[index])).map(|(sp, size)| sp.offset(size));
+        levels[index].cfa = levels[index].cfa.or(outer);
+    }
+    let (mut artificial, mut sp, mut fp) = (OUTERMOST_CFA, None, None);
+    for index in (0..levels.len()).rev() {
+        let inner_cfa = index.checked_sub(1).and_then(|inner| levels[inner].cfa);
+        let level = &mut levels[index];
+        let cfa = level.cfa.or(sp).unwrap_or(artificial);
+        artificial = size(level).map_or(artificial - UNKNOWN_SIZE, |size| artificial.offset(-size));
+        sp = Some(size(level).map(|size| cfa.offset(-size)).or(inner_cfa).unwrap_or(artificial));
+        fp = match level.layout.map(|layout| layout.state.fp) {
+            Some(FramePointer::At(offset)) => Some(cfa.offset(offset)),
+            Some(FramePointer::Inherited) => fp,
+            Some(FramePointer::Unknown) | None => None,
+        };
+        (level.cfa, level.sp, level.fp) = (Some(cfa), sp, fp);
+    }
+}

@@ -1,0 +1,137 @@
+//! The shape of one frame at one instruction: as it really is, and as GDB will take it to be.
+
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use super::prologue::{self, Analysis, FramePointer, State};
+use crate::decode::isa::P0Options;
+use crate::decode::isa::a64::{self, INSTRUCTION_SIZE};
+use crate::image::{Address, AddressSpace, Saved, UnwindRow};
+
+/// DWARF register numbers.
+const FP: u16 = 29;
+const SP: u16 = 31;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Layout {
+    pub state: State,
+    /// Whether GDB's unwinder finds the right CFA. If not, it must be given nothing that would lead it further.
+    pub gdb_follows: bool,
+    /// Whether `state` is that of the function's body although the epilogue has begun, because GDB would not notice.
+    pub lags: bool,
+}
+
+impl Layout {
+    fn exact(state: State, gdb_follows: bool) -> Self {
+        Self { state, gdb_follows, lags: false }
+    }
+}
+
+/// Caches what has been worked out, by version of the code.
+#[derive(Default)]
+pub struct Layouts {
+    layouts: FxHashMap<(u64, Address, Option<Address>), Layout>,
+    functions: FxHashMap<(u64, Address), Rc<Analysis>>,
+}
+
+impl Layouts {
+    /// `pc` is the next instruction of the innermost frame, or the call instruction of any other. `return_address` helps
+    /// to find the start of a function that has no symbol.
+    pub(super) fn at(&mut self, space: &AddressSpace, pc: Address, return_address: Option<Address>) -> Layout {
+        let key = (space.version(), pc, return_address);
+        if let Some(&layout) = self.layouts.get(&key) {
+            return layout;
+        }
+        let layout = match space.unwind_row(pc) {
+            Some(row) => self.by_table(space, pc, row),
+            None => self.by_instructions(space, pc, return_address),
+        };
+        self.layouts.insert(key, layout);
+        layout
+    }
+
+    fn analyse(&mut self, space: &AddressSpace, entry: Address) -> Rc<Analysis> {
+        let analysis = self.functions.entry((space.version(), entry)).or_insert_with(|| {
+            // The cold part of a function starts with its frame in place.
+            let state = space.unwind_row(entry).map_or(State::ENTRY, |row| state_of(row, None));
+            Rc::new(Analysis::new(space, entry, state, space.function_extent(entry)))
+        });
+        analysis.clone()
+    }
+
+    fn by_table(&mut self, space: &AddressSpace, pc: Address, row: UnwindRow) -> Layout {
+        let entry = space.function_extent(pc).map_or(pc, |function| function.start);
+        let analysed = self.analyse(space, entry).at(pc);
+        let mut state = state_of(row, analysed);
+
+        // glibc's lazy resolver is entered with 16 bytes that the PLT pushed, and many releases leave those out of its
+        // table. The sign is a return address above the CFA.
+        if let Some(Saved::At(slot @ 0..)) = space.unwind_row(entry + INSTRUCTION_SIZE).map(|row| row.return_address) {
+            let pushed = (slot + 8 + 15) & !15;
+            state.sp = state.sp.map(|sp| sp - pushed);
+            state.saved_lr =
+                if let Saved::At(slot) = state.saved_lr { Saved::At(slot - pushed) } else { state.saved_lr };
+            return Layout::exact(state, false);
+        }
+        let lags = analysed.is_some_and(|real| match row.cfa {
+            Some((SP, _)) => real.sp.is_some() && real.sp != state.sp,
+            _ => real.fp == FramePointer::Inherited,
+        });
+        Layout { state, gdb_follows: matches!(row.cfa, Some((SP | FP, _))), lags }
+    }
+
+    fn by_instructions(&mut self, space: &AddressSpace, pc: Address, return_address: Option<Address>) -> Layout {
+        // Nothing can have run where there is no code, as after a call through a wild pointer.
+        if space.mapping(pc).is_none() {
+            return Layout::exact(State::ENTRY, true);
+        }
+        if space.is_in_plt(pc) {
+            let is_branch = |address: &Address| space.word(*address).is_none_or(|opcode| opcode >> 25 == 0x6b);
+            let stub = (1..8)
+                .map(|back| pc - back * INSTRUCTION_SIZE)
+                .take_while(|address| space.is_in_plt(*address) && !is_branch(address));
+            let state = self.analyse(space, stub.last().unwrap_or(pc)).at(pc).unwrap_or(State::ENTRY);
+            return Layout::exact(state, state.sp == Some(0));
+        }
+        let symbol = space.function(pc).map(|function| function.range.start);
+        let called = return_address.and_then(|address| {
+            let call = address - INSTRUCTION_SIZE;
+            a64::classify(space.word(call)?, call, P0Options::default())?.target
+        });
+        let Some(analysis) = symbol.or(called).map(|entry| self.analyse(space, entry)) else { return UNKNOWN };
+        let Some(real) = analysis.at(pc) else { return UNKNOWN };
+        // Without a symbol GDB does not scan, and looks for the return address in the caller's frame.
+        let Some(seen) = symbol.and_then(|start| analysis.at(prologue::end_of_gdb_scan(space, start, pc))) else {
+            return Layout::exact(real, false);
+        };
+        let same_base = if let FramePointer::At(_) = seen.fp { seen.fp == real.fp } else { seen.sp == real.sp };
+        if same_base && seen.saved_lr == real.saved_lr {
+            Layout::exact(real, true)
+        } else if real.sp > seen.sp || real.saved_lr == Saved::InPlace && seen.saved_lr != Saved::InPlace {
+            Layout { state: seen, gdb_follows: true, lags: true }
+        } else {
+            Layout::exact(real, false)
+        }
+    }
+}
+
+const UNKNOWN: Layout = Layout {
+    state: State { sp: None, fp: FramePointer::Unknown, saved_fp: Saved::Elsewhere, saved_lr: Saved::Elsewhere },
+    gdb_follows: false,
+    lags: false,
+};
+
+/// A table gives one of sp and x29. The instructions may give the other.
+fn state_of(row: UnwindRow, analysed: Option<State>) -> State {
+    let sp = match row.cfa {
+        Some((SP, offset)) => Some(-offset),
+        _ => analysed.and_then(|state| state.sp),
+    };
+    let fp = match (row.cfa, row.frame_pointer) {
+        (Some((FP, offset)), _) => FramePointer::At(-offset),
+        (_, Saved::InPlace) => FramePointer::Inherited,
+        _ => analysed.map_or(FramePointer::Unknown, |state| state.fp),
+    };
+    State { sp, fp, saved_fp: row.frame_pointer, saved_lr: row.return_address }
+}

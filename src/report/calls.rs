@@ -1,0 +1,75 @@
+//! Stays in functions, in the layout of GDB's `record function-call-history`.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::io::{self, Write};
+use std::ops::Range;
+
+use super::{Causes, Plain};
+use crate::history::{Cursor, Functions, History, Stay};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CallStyle {
+    pub lines: bool,
+    pub instructions: bool,
+    pub indent: bool,
+}
+
+/// Deeper frames are numbered instead, or runaway recursion would print a great deal of nothing.
+const DEEPEST_INDENT: u64 = 100;
+
+pub fn list_calls(
+    out: &mut dyn Write,
+    cursor: &mut Cursor,
+    functions: &mut Functions,
+    history: &History,
+    numbers: Range<u64>,
+    style: CallStyle,
+) -> io::Result<()> {
+    const PAGE: u64 = 4096;
+    for first in numbers.clone().step_by(PAGE as usize) {
+        let stays = functions.get(cursor, history, first..numbers.end.min(first + PAGE));
+        if stays.is_empty() {
+            break;
+        }
+        for stay in stays {
+            let Range { start, end } = stay.positions;
+            if let Some((_, causes)) = history.gaps_between(start - 1, start).next() {
+                writeln!(out, "[gap: {}]", Causes(causes))?;
+            }
+            let depth = if style.indent { stay.depth } else { 0 };
+            write!(out, "{}\t{:2$}", stay.number, "", 2 * depth.min(DEEPEST_INDENT) as usize)?;
+            if depth > DEEPEST_INDENT {
+                write!(out, "[{depth}] ")?;
+            }
+            write!(
+                out,
+                "{}",
+                Plain(stay.space.function(stay.address).map_or("??".into(), |function| function.name()))
+            )?;
+            if style.instructions {
+                write!(out, "\tinst {start},{}", end - 1)?;
+            }
+            match style.lines.then(|| line_span(cursor, history, &stay)).flatten() {
+                Some((file, low, high)) if low == high => writeln!(out, "\tat {}:{low}", Plain(file))?,
+                Some((file, low, high)) => writeln!(out, "\tat {}:{low},{high}", Plain(file))?,
+                None => writeln!(out)?,
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The function's file, and the lowest and highest line of it that ran.
+fn line_span(cursor: &mut Cursor, history: &History, stay: &Stay) -> Option<(String, u32, u32)> {
+    let entry = stay.space.function(stay.address).map_or(stay.address, |function| function.range.start);
+    let file = stay.space.line(entry)?.file;
+    let mut runs = HashSet::new();
+    let Ok(()) = cursor.runs_in(history, stay.positions.clone(), |visit| {
+        runs.insert(visit.run);
+        Ok::<(), Infallible>(())
+    });
+    let lines = runs.iter().flat_map(|run| run.addresses()).filter_map(|address| stay.space.line(address));
+    let lines: Vec<u32> = lines.filter(|line| line.file == file).map(|line| line.line).collect();
+    Some((file, *lines.iter().min()?, *lines.iter().max()?))
+}
