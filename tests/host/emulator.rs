@@ -116,6 +116,8 @@ fn history_runs_through_shared_libraries_with_or_without_a_return_stack() {
     let program = need!(Program::build("branches.c", &["-O0"]));
     let [plain, compressed] = ["0", "1"].map(|return_stack| {
         let server = Server::start("run", |command| {
+            // The loader's path depends on where the libraries land, which this makes repeatable.
+            command.env("QEMU_RESERVED_VA", "4G");
             command.args(["--emulate", "--"]).arg(&program.path).env("ETMDB_RETURN_STACK", return_stack)
         });
         let commands = ["tbreak dive", "continue", "monitor info record", "break qsort", "reverse-continue"];
@@ -212,6 +214,28 @@ fn a_spin_wait_makes_progress() {
     let program = need!(Program::build("spin.c", &[]));
     let transcript = program.serve(&[]).gdb(&["break take_turn", "ignore 1 100", "continue", "info breakpoints"]);
     assert_in_order(&transcript, &["exited normally", "already hit 10 times"]);
+}
+
+#[test]
+fn a_preempted_thread_has_a_whole_history_and_can_call_functions() {
+    let program = need!(Program::build("spin.c", &["-static"]));
+    let transcript = program.serve(&[]).gdb(&[
+        "break take_turn if player == 1",
+        "ignore 1 2",
+        "continue",
+        "delete",
+        "monitor info record",
+        "thread 1",
+        "monitor info record",
+        "set scheduler-locking on",
+        "print (int) getpagesize()",
+        "set scheduler-locking off",
+        "continue",
+    ]);
+    assert_in_order(
+        &transcript,
+        &["take_turn (player=1)", "(0 gaps)", "play (", "(0 gaps)", "$1 = 4096", "exited normally"],
+    );
 }
 
 #[test]

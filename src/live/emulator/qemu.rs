@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use gdbstub_target::{Signal, StopReason};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::personality::{self, Persona};
 use nix::sys::prctl;
 use nix::sys::signal::{self, SigSet};
 use nix::unistd::{Pid, getppid};
@@ -59,7 +60,7 @@ impl Qemu {
 
         let directory = socket_directory().context("cannot make a directory for QEMU's socket")?;
         let socket = directory.path().join("stub");
-        if env::var_os("QEMU_CPU").is_none() && !command.get_envs().any(|(name, _)| name == "QEMU_CPU") {
+        if env::var_os("QEMU_CPU").is_none() {
             command.args(["-cpu", DEFAULT_CPU]);
         }
         command.arg("-plugin").arg(format!("{plugin_path},channel={memory_path}"));
@@ -68,7 +69,7 @@ impl Qemu {
         if stdio_is_protocol {
             command.stdin(Stdio::null()).stdout(io::stderr());
         }
-        die_with_us(&mut command);
+        prepare_child(&mut command);
 
         let name = command.get_program().display().to_string();
         let mut qemu = Self(command.spawn().map_err(|error| {
@@ -134,10 +135,12 @@ fn socket_directory() -> io::Result<TempDir> {
 }
 
 #[allow(unsafe_code)]
-fn die_with_us(command: &mut Command) {
+fn prepare_child(command: &mut Command) {
     let us = Pid::this();
     let prepare = move || {
         prctl::set_pdeathsig(signal::SIGKILL)?;
+        // The same addresses in every run, as under GDB. A container may forbid it.
+        personality::get().and_then(|old| personality::set(old | Persona::ADDR_NO_RANDOMIZE)).ok();
         SigSet::empty().thread_set_mask()?;
         // We may have died before the request was made.
         if getppid() == us { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }

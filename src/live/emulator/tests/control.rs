@@ -6,7 +6,7 @@ use std::time::Duration;
 use gdbstub_target::{Action, Signal, Stop, StopReason, ThreadId, aarch64};
 
 use super::past::{Past, assert_same};
-use super::{Session, build, software};
+use super::{Session, build, repeatable_qemu, software};
 use crate::decode::{Exception, ExceptionKind, Loss};
 use crate::image::Address;
 use crate::live::{Process, TraceOptions};
@@ -201,7 +201,7 @@ fn the_small_sink_keeps_the_newest_trace() {
     need_tools!();
     let program = build("exceptions.cpp", &["-O0"]);
     let [whole, wrapped] = [None, Some("tmc_etf0".into())].map(|sink| {
-        let mut session = Session::start(&program, &[]);
+        let mut session = Session::start_under(repeatable_qemu(), &program, &[], false);
         session.process.start_trace(&TraceOptions { sink, buffer_size: None }).unwrap();
         session.finish(None, |_, _| {});
         session.chunks
@@ -210,8 +210,7 @@ fn the_small_sink_keeps_the_newest_trace() {
     assert_eq!(wrapped[0].loss, Some(Loss::Wrapped));
     assert!(wrapped[0].bytes.starts_with(&[0xff, 0xff, 0xff, 0x7f].repeat(4)));
 
-    let offsets = |past: Past| past.addresses().iter().map(|address| address.0 % 4096).collect::<Vec<_>>();
-    let (all, newest) = (offsets(Past::of(&whole)), offsets(Past::with_gaps(&wrapped)));
+    let (all, newest) = (Past::of(&whole).addresses(), Past::with_gaps(&wrapped).addresses());
     assert!((100_000..all.len() / 2).contains(&newest.len()));
     assert_same(&newest, &all[all.len() - newest.len()..]);
 }

@@ -59,6 +59,14 @@ fn build(source: &str, flags: &[&str]) -> Built {
     Built { path, directory }
 }
 
+/// A QEMU that gives the guest an address space of its own. Otherwise the host's mappings move the libraries, and the
+/// loader's path depends on where they land.
+fn repeatable_qemu() -> Command {
+    let mut qemu = Qemu::command();
+    qemu.args(["-R", "4G"]);
+    qemu
+}
+
 /// An emulator that is recording, and the chunks that it has made.
 struct Session {
     process: Emulator,

@@ -7,7 +7,7 @@ use std::path::Path;
 use gdbstub_target::{Signal, StopReason};
 
 use super::past::{Past, assert_same};
-use super::{Built, Qemu, Session, build, opencsd};
+use super::{Built, Qemu, Session, build, opencsd, repeatable_qemu};
 use crate::image::Address;
 
 /// The log has a line for each instruction that QEMU set out to run, and another if it then did not.
@@ -28,7 +28,7 @@ fn record_beside_log(program: &Built, args: &[OsString]) -> Past {
     let log = program.directory.path().join("log");
     let help = Qemu::command().arg("-h").output().unwrap().stdout;
     let newer = String::from_utf8_lossy(&help).contains("-one-insn-per-tb");
-    let mut qemu = Qemu::command();
+    let mut qemu = repeatable_qemu();
     qemu.arg(if newer { "-one-insn-per-tb" } else { "-singlestep" }).args(["-d", "exec,nochain", "-D"]).arg(&log);
 
     let mut session = Session::start_under(qemu, program, args, false);
@@ -47,23 +47,18 @@ fn record_beside_log(program: &Built, args: &[OsString]) -> Past {
     past
 }
 
-/// Each instruction by its place in its page and its opcode, which do not depend on where things were loaded.
-fn relocated(past: &Past) -> Vec<(u64, Option<u32>)> {
-    let addresses = past.addresses().into_iter().enumerate();
-    addresses.map(|(index, address)| (address.0 % 4096, past.code_at(index).word(address))).collect()
-}
-
 fn check(program: &Built, args: &[OsString]) -> Past {
     let expected = record_beside_log(program, args);
     assert!(expected.instructions.len() > 1000);
-    for return_stack in [false, true] {
-        let mut session = Session::start_under(Qemu::command(), program, args, return_stack);
+    let [past, _] = [false, true].map(|return_stack| {
+        let mut session = Session::start_under(repeatable_qemu(), program, args, return_stack);
         session.finish(None, |_, _| {});
         let past = Past::of(&session.chunks);
-        assert_same(&relocated(&past), &relocated(&expected));
+        assert_same(&past.addresses(), &expected.addresses());
         assert_same(&session.chunks.iter().flat_map(opencsd::instructions).collect::<Vec<_>>(), &past.addresses());
-    }
-    expected
+        past
+    });
+    past
 }
 
 #[test]
