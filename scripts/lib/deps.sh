@@ -146,6 +146,22 @@ need_qemu_user() {
     need_packages qemu-user=qemu-aarch64
 }
 
+# Sets QEMU_10 to a qemu-aarch64 of version 10, whose stub and plugin interface differ from those of Debian 12's 7.2.
+need_qemu_10() {
+    local prefix=$ETMDB_CACHE/qemu-10
+    QEMU_10=$prefix/bin/qemu-execve-aarch64
+    [[ -x $QEMU_10 ]] && return
+    if [[ $(qemu-aarch64 -version 2>/dev/null) == *"version 10."* ]]; then
+        QEMU_10=$(command -v qemu-aarch64)
+        return
+    fi
+    have micromamba || die "QEMU 10 comes from conda-forge. Install micromamba (https://mamba.readthedocs.io)."
+    say "installing QEMU 10 from conda-forge into $prefix"
+    rm -rf "$prefix"
+    micromamba create -q -y -p "$prefix" -c conda-forge 'qemu-execve-aarch64=10' >&2 ||
+        die "cannot install QEMU 10 from conda-forge"
+}
+
 # QEMU, and what tests/vm/build-guest runs.
 need_qemu_system() {
     need_cross_gcc
