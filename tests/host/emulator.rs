@@ -146,7 +146,7 @@ fn recording_can_start_late() {
     let program = need!(Program::build("branches.c", &["-O0", "-static"]));
     let server = Server::start("run", |command| command.args(["--emulate", "--no-record", "--"]).arg(&program.path));
     let commands = ["break dive", "continue", "monitor record btrace etm", "stepi 5", "monitor info record"];
-    assert_in_order(&server.gdb(&commands), &["Recorded 5 instructions (0 gaps)"]);
+    assert_in_order(&server.gdb(&commands), &["Recorded 5 instructions in 1 function", "(0 gaps)"]);
 }
 
 #[test]
