@@ -12,8 +12,6 @@ mod flow;
 mod frames;
 pub mod isa;
 mod return_stack;
-#[cfg(test)]
-pub mod script;
 mod segment;
 
 pub use blocks::{BlockId, Blocks};

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use gdbstub_target::Registers;
 use gdbstub_target::aarch64::{FP, LR, PC, SP};
+use gdbstub_target::{Register, Registers};
 
 use super::layout::Layout;
 use super::prologue::FramePointer;
@@ -125,17 +125,19 @@ impl Frames {
                 hints.extend([level.pc.0, sp.0, cfa.0, caller.pc.0, caller.fp.map_or(0, |fp| fp.0)]);
             }
             match (layout.state.saved_lr, context) {
-                (Saved::At(offset), _) if layout.gdb_follows => {
-                    drop(self.slots.insert(cfa.offset(offset), caller.pc.0))
-                }
-                (Saved::InPlace, None) if holds_registers => self.registers.set(LR, caller.pc.0),
-                (Saved::InPlace, Some(context)) if holds_registers => {
-                    drop(self.slots.insert(context + sigframe::LR, caller.pc.0))
+                (Saved::At(offset), _) if layout.gdb_follows || !would_repeat(cfa.offset(offset), caller, space) => {
+                    self.slots.insert(cfa.offset(offset), caller.pc.0);
                 }
                 (Saved::InRegister(n @ 0..=28), None) if holds_registers => {
-                    self.registers.set(gdbstub_target::Register(n), caller.pc.0)
+                    self.registers.set(Register(n), caller.pc.0)
                 }
                 _ => {}
+            }
+            if holds_registers && layout.state.lr_is_intact {
+                match context {
+                    Some(context) => drop(self.slots.insert(context + sigframe::LR, caller.pc.0)),
+                    None => self.registers.set(LR, caller.pc.0),
+                }
             }
             if let (Saved::At(offset), Some(fp), true) = (layout.state.saved_fp, caller.fp, layout.gdb_follows) {
                 self.slots.insert(cfa.offset(offset), fp.0);
@@ -148,6 +150,15 @@ impl Frames {
         }
         self.slots.extend((0..).map(|index| HINTS + 8 * index).zip([hints.len() as u64 / 5].into_iter().chain(hints)));
     }
+}
+
+/// After the lazy resolver, GDB's sp is 16 bytes too low. It then finds the resolver's `slot` where it looks for the
+/// caller's own, if that is at the bottom of the caller's frame, and shows the caller twice. It does not look past `main`.
+fn would_repeat(slot: Address, caller: &Level, space: &AddressSpace) -> bool {
+    let Some((Saved::At(offset), cfa)) = caller.layout.map(|layout| layout.state.saved_lr).zip(caller.cfa) else {
+        return false;
+    };
+    cfa.offset(offset) - 16 == slot && space.function(caller.pc - 1).is_none_or(|function| function.name() != "main")
 }
 
 /// The activations, innermost first: those that the trace shows, and then those that only the real stack does.

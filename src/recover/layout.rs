@@ -117,7 +117,13 @@ impl Layouts {
 }
 
 const UNKNOWN: Layout = Layout {
-    state: State { sp: None, fp: FramePointer::Unknown, saved_fp: Saved::Elsewhere, saved_lr: Saved::Elsewhere },
+    state: State {
+        sp: None,
+        fp: FramePointer::Unknown,
+        saved_fp: Saved::Elsewhere,
+        saved_lr: Saved::Elsewhere,
+        lr_is_intact: false,
+    },
     gdb_follows: false,
     lags: false,
 };
@@ -133,5 +139,6 @@ fn state_of(row: UnwindRow, analysed: Option<State>) -> State {
         (_, Saved::InPlace) => FramePointer::Inherited,
         _ => analysed.map_or(FramePointer::Unknown, |state| state.fp),
     };
-    State { sp, fp, saved_fp: row.frame_pointer, saved_lr: row.return_address }
+    let lr_is_intact = row.return_address == Saved::InPlace || analysed.is_some_and(|state| state.lr_is_intact);
+    State { sp, fp, saved_fp: row.frame_pointer, saved_lr: row.return_address, lr_is_intact }
 }

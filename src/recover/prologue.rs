@@ -31,11 +31,18 @@ pub(super) struct State {
     pub fp: FramePointer,
     pub saved_fp: Saved,
     pub saved_lr: Saved,
+    /// Whether x30 still holds the return address, which it may do after that has been saved.
+    pub lr_is_intact: bool,
 }
 
 impl State {
-    pub const ENTRY: Self =
-        Self { sp: Some(0), fp: FramePointer::Inherited, saved_fp: Saved::InPlace, saved_lr: Saved::InPlace };
+    pub const ENTRY: Self = Self {
+        sp: Some(0),
+        fp: FramePointer::Inherited,
+        saved_fp: Saved::InPlace,
+        saved_lr: Saved::InPlace,
+        lr_is_intact: true,
+    };
 
     /// What is true on both paths.
     fn meet(self, other: Self) -> Self {
@@ -45,6 +52,7 @@ impl State {
             fp: if self.fp == other.fp { self.fp } else { FramePointer::Unknown },
             saved_fp: saved(self.saved_fp, other.saved_fp),
             saved_lr: saved(self.saved_lr, other.saved_lr),
+            lr_is_intact: self.lr_is_intact && other.lr_is_intact,
         }
     }
 
@@ -65,7 +73,10 @@ impl State {
                 self.fp = value.map_or(FramePointer::Unknown, FramePointer::At);
                 overwrite(&mut self.saved_fp);
             }
-            LR => overwrite(&mut self.saved_lr),
+            LR => {
+                self.lr_is_intact = false;
+                overwrite(&mut self.saved_lr);
+            }
             _ => {}
         }
     }
@@ -91,6 +102,8 @@ impl State {
                 *saved = Saved::InPlace;
                 if register == FP {
                     self.fp = FramePointer::Inherited;
+                } else {
+                    self.lr_is_intact = true;
                 }
             }
             (true, ..) => self.clobber(register),

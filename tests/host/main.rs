@@ -1,5 +1,8 @@
 //! Tests through the etmdb binary and real GDB, on this machine. They are one target so that they link once.
 
+mod backtraces;
+mod cases;
+mod cross;
 mod emulator;
 mod harness;
 mod replay;

@@ -3,11 +3,12 @@
 use std::io::Read;
 use std::path::Path;
 
-use crate::harness::{etmdb, need, shared};
-use crate::support::succeed;
+use crate::cases::{opencsd_listing, snapshot_of};
+use crate::harness::{etmdb, need, shared, tool};
+use crate::support::{assert_in_order, run, succeed};
 
 /// Start, end and instruction count, with ranges that touch joined.
-fn merged_ranges(text: &str) -> Vec<(u64, u64, u64)> {
+pub fn merged_ranges(text: &str) -> Vec<(u64, u64, u64)> {
     let mut runs: Vec<(u64, u64, u64)> = Vec::new();
     for line in text.lines().filter(|line| line.starts_with("0x")) {
         let fields: Vec<&str> = line.split_whitespace().collect();
@@ -55,4 +56,79 @@ fn ranges_equal_those_of_opencsd() {
         }
     }
     assert_eq!(streams, 7);
+}
+
+fn info(input: &Path) -> serde_json::Value {
+    serde_json::from_str(&succeed(etmdb().arg("info").arg(input).arg("--json"))).unwrap()
+}
+
+#[test]
+fn history_counts_what_opencsd_does_where_the_code_matches() {
+    for (name, stream) in [("bugfix-exact-match", "etr_0.0x12"), ("juno-uname-002", "ETB_0.0x16")] {
+        let trace = need!(shared(&format!("traces/{name}")));
+        let expected: u64 =
+            expected_ranges(&trace.join(format!("expected/{stream}.gz"))).iter().map(|range| range.2).sum();
+        let info = info(&trace);
+        assert_eq!(info["instructions"], expected);
+        assert_eq!(info["threads"].as_array().unwrap().len(), 1);
+        assert_eq!(info["gaps"] == 0, name == "bugfix-exact-match");
+    }
+}
+
+#[test]
+fn a_contradiction_is_a_note_in_the_listing_and_a_gap_in_the_history() {
+    let trace = need!(shared("traces/juno_r1_1"));
+    let listing = succeed(etmdb().arg("decode").arg(&trace).args(["--format", "ranges", "--trace-id", "0x10"]));
+    assert!(listing.contains("note: the trace contradicts the code at 0xffffffc0000a2e04\n"));
+    assert!(info(&trace)["threads"][0]["gap_causes"]["contradiction"].as_u64().unwrap() > 0);
+
+    // All that came between the addresses on either side of the contradiction is withdrawn.
+    let snapshot = need!(snapshot_of("contradiction"));
+    let listing = succeed(etmdb().arg("decode").arg(snapshot.path()).args(["--format", "instructions"]));
+    assert_eq!(listing.lines().skip(1).collect::<Vec<_>>(), ["1\t0x0000000000001100:\tb\t#0x1100"]);
+    assert_eq!(info(snapshot.path())["threads"][0]["lost_before"], serde_json::json!(["contradiction"]));
+}
+
+#[test]
+fn packets_equal_those_of_opencsd_even_without_code() {
+    need!(tool("trc_pkt_lister"));
+    for (name, id) in [("juno-ret-stck", "0x10"), ("juno-uname-001", "0x10"), ("init-short-addr", "0")] {
+        let trace = need!(shared(&format!("traces/{name}")));
+        let ours = succeed(etmdb().arg("decode").arg(&trace).args(["--format", "packets", "--trace-id", id]));
+        let ours = ours.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[1..] {
+            ["atoms" | "address", value, ..] => Some(value.to_owned()),
+            _ => None,
+        });
+        let theirs = opencsd_listing(&trace, &["-id", id]);
+        let theirs = theirs.lines().filter_map(|line| match line.split_once("Addr=0x") {
+            Some((_, digits)) => {
+                Some(format!("{:#x}", u64::from_str_radix(digits.split([';', ' ']).next()?, 16).unwrap()))
+            }
+            None => line.contains("I_ATOM").then(|| line.rsplit(' ').next().unwrap().to_owned()),
+        });
+        let (ours, theirs): (Vec<_>, Vec<_>) = (ours.collect(), theirs.collect());
+        assert!(!theirs.is_empty(), "{name}");
+        let difference = ours.iter().zip(&theirs).enumerate().find(|(_, (a, b))| a != b);
+        assert_eq!((difference, ours.len()), (None, theirs.len()), "{name}");
+    }
+}
+
+#[test]
+fn an_input_with_no_instructions_says_why() {
+    let reasons = [
+        ("juno-ret-stck", "kernel_dump.bin is missing"),
+        ("juno-uname-001", "The dump libc-2.21.so.bin cannot be read"),
+        ("init-short-addr", "No instructions: no code is available at 0x2ebc"),
+        ("stm_only", "STM trace"),
+        ("event_test", "none says that an instruction ran"),
+    ];
+    for (name, reason) in reasons {
+        let trace = need!(shared(&format!("traces/{name}")));
+        let output = run(etmdb().arg("info").arg(&trace));
+        assert_in_order(&output.stderr, &[reason]);
+        assert_in_order(&output.stderr, &["No instructions: "]);
+        let output = run(etmdb().args(["replay", "--listen", ":0"]).arg(&trace));
+        assert_eq!(output.status.code(), Some(1));
+        assert_in_order(&output.stderr, &["No instructions: ", "nothing to replay"]);
+    }
 }

@@ -1,0 +1,193 @@
+//! The backtraces that etmdb gives going backward, against those of a live GDB on plain QEMU going forward.
+
+use std::io::Write;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use crate::cross::{Program, SYSROOT};
+use crate::harness::need;
+use crate::support::{TIME_LIMIT, gdb};
+
+const HELPERS: &str = concat!("source ", env!("CARGO_MANIFEST_DIR"), "/tests/support/backtraces.py");
+const PASS_SIGNALS: &str = "handle SIGUSR1 SIGUSR2 SIGSEGV nostop noprint pass";
+
+struct Point {
+    pc: String,
+    frames: Vec<String>,
+}
+
+impl Point {
+    fn all(transcript: &str) -> Vec<Self> {
+        let lines = transcript.lines().filter_map(|line| line.strip_prefix("point\t")?.split_once('\t'));
+        lines
+            .map(|(pc, frames)| Self { pc: pc.into(), frames: frames.split(" < ").map(Into::into).collect() })
+            .collect()
+    }
+
+    fn functions(&self) -> Vec<&str> {
+        self.frames.iter().map(|frame| frame.rsplit_once(':').map_or(frame.as_str(), |(name, _)| name)).collect()
+    }
+
+    fn reaches_main(&self) -> bool {
+        self.functions().iter().any(|name| matches!(*name, "main" | "closures::main"))
+    }
+
+    fn is_in(&self, names: &[&str]) -> bool {
+        names.iter().any(|name| self.functions()[0].contains(name))
+    }
+}
+
+struct Qemu(Child);
+
+impl Drop for Qemu {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn live_points(program: &Program, addresses: &str) -> Vec<Point> {
+    let socket = program.path.with_extension("socket");
+    let mut qemu = Command::new("qemu-aarch64");
+    program.environment(&mut qemu).env("QEMU_CPU", "cortex-a57").args(["-L", SYSROOT, "-g"]).arg(&socket);
+    let _qemu =
+        Qemu(qemu.arg(&program.path).args(&program.args).stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+    let start = Instant::now();
+    while !socket.exists() {
+        assert!(start.elapsed() < TIME_LIMIT, "QEMU did not start");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    // This GDB reads files itself: the system's libraries from the sysroot, and the test's from beside the program.
+    Point::all(&gdb::run(&[
+        &format!("set sysroot {SYSROOT}"),
+        &format!("set solib-search-path {}", program.path.parent().unwrap().display()),
+        &format!("file {}", program.path.display()),
+        &format!("target remote {}", socket.display()),
+        HELPERS,
+        PASS_SIGNALS,
+        "tbreak *begin",
+        "continue",
+        &format!("python set_points({addresses})"),
+        "break *done",
+        "continue",
+    ]))
+}
+
+/// Why a difference is no fault of etmdb's.
+fn explain(live: &Point, past: &Point, has_script: bool) -> Option<&'static str> {
+    let is_prefix = live.frames.starts_with(&past.frames);
+    let agree_innermost = live.frames[0] == past.frames[0];
+    let in_resolver = |point: &Point| point.functions().contains(&"??") && !point.reaches_main();
+    if !agree_innermost {
+        None
+    } else if !has_script && in_resolver(past) && !live.reaches_main() {
+        Some("both stop in the lazy resolver, whose unwind table is wrong")
+    } else if has_script && in_resolver(live) && past.reaches_main() {
+        Some("live GDB stops in the lazy resolver, whose unwind table is wrong")
+    } else if is_prefix && live.functions().iter().any(|name| ["produce", "consume", "yield"].contains(name)) {
+        Some("after a switch of coroutines, the trace shows only the frames that return before the next")
+    } else if live.is_in(&["without_tables"]) && past.functions() == ["without_tables", "main"] {
+        Some("live GDB loses its way in an epilogue that has no unwind table")
+    } else if live.is_in(&["longjmp", "setcontext", "_Unwind_R"]) && past.reaches_main() {
+        Some("live GDB sees registers that are half way through being switched")
+    } else {
+        None
+    }
+}
+
+fn compare(label: &str, program: &Program, has_script: bool) {
+    // Other CPUs make libc choose other routines, and QEMU gives a live GDB no way to strip signed addresses.
+    let own_only = if program.cpu == "cortex-a57" { "False" } else { "True" };
+    let transcript = program.debug(&[
+        if has_script { gdb::LOAD_SCRIPT } else { "echo" },
+        HELPERS,
+        PASS_SIGNALS,
+        "tbreak *done",
+        "continue",
+        &format!("python set_points(choose_points({own_only}))"),
+        "break *begin",
+        "reverse-continue",
+    ]);
+    let addresses =
+        transcript.lines().find_map(|line| line.strip_prefix("points\t")).unwrap_or_else(|| panic!("{transcript}"));
+    let (live, mut past) = (live_points(program, addresses), Point::all(&transcript));
+    past.reverse();
+    let first_other_pc = live.iter().zip(&past).position(|(live, past)| live.pc != past.pc);
+    assert_eq!(
+        (first_other_pc, past.len()),
+        (None, live.len()),
+        "{label}: the runs stopped at different points:\n{transcript}"
+    );
+    assert!(live.len() >= 50, "{label}: only {} points", live.len());
+
+    let mut explained = std::collections::BTreeMap::<_, usize>::new();
+    let mut unexplained = String::new();
+    for (live, past) in live.iter().zip(&past).filter(|(live, past)| live.frames != past.frames) {
+        match explain(live, past, has_script) {
+            Some(reason) => *explained.entry(reason).or_default() += 1,
+            None => {
+                unexplained +=
+                    &format!("{}\n  live: {}\n  past: {}\n", live.pc, live.frames.join(" < "), past.frames.join(" < "))
+            }
+        }
+    }
+    // Written directly, so that the figures show although the test passes.
+    let reasons: String = explained.iter().map(|(reason, count)| format!("; {count} where {reason}")).collect();
+    writeln!(std::io::stderr(), "backtraces of {label}: {} points{reasons}", live.len()).unwrap();
+    assert!(unexplained.is_empty(), "{label}:\n{unexplained}");
+}
+
+const BUILDS: [&[&str]; 4] = [
+    &["-O0", "-static"],
+    &["-O2", "-fomit-frame-pointer", "-static"],
+    &["-O0", "-pie"],
+    &["-O2", "-fomit-frame-pointer", "-pie"],
+];
+
+/// The last build also has the script, whose unwinder gets through the lazy resolver.
+fn compare_builds(name: &str) {
+    for flags in BUILDS {
+        compare(&format!("{name} {}", flags.join(" ")), &need!(Program::build(name, flags)), flags == BUILDS[3]);
+    }
+}
+
+#[test]
+fn calls() {
+    compare_builds("calls.c");
+}
+
+#[test]
+fn signals_longjmp_and_coroutines() {
+    compare_builds("jumps.c");
+}
+
+#[test]
+fn cpp_exceptions() {
+    compare_builds("throws.cpp");
+}
+
+#[test]
+fn libraries_that_are_unloaded() {
+    for (flags, strip) in [(BUILDS[2], "-g"), (BUILDS[3], "-s")] {
+        let program = need!(Program::build("linking.c", flags));
+        let library = program.compile("plugin.c", "plugin.so", &[flags[0], strip, "-shared", "-fPIC"]);
+        compare(&format!("linking.c {} {strip}", flags.join(" ")), &program.with_args(&[&library]), flags == BUILDS[3]);
+    }
+}
+
+#[test]
+fn pointer_authentication() {
+    let program = need!(Program::build("calls.c", &["-O2", "-static", "-mbranch-protection=pac-ret"]));
+    compare(
+        "calls.c -O2 -mbranch-protection=pac-ret",
+        &Program { cpu: "max,sve=off,pauth-impdef=on", ..program },
+        false,
+    );
+}
+
+#[test]
+fn rust() {
+    for flags in [["-Copt-level=0", "-Ctarget-feature=+crt-static"], ["-Copt-level=2", "-Crelocation-model=pie"]] {
+        compare(&format!("closures.rs {}", flags.join(" ")), &need!(Program::build("closures.rs", &flags)), false);
+    }
+}

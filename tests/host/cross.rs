@@ -1,0 +1,79 @@
+//! AArch64 programs built from tests/programs/frames, and etmdb running them under the emulator.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::harness::{Server, have_gdb, tool};
+use crate::support::succeed;
+
+pub const SYSROOT: &str = "/usr/aarch64-linux-gnu";
+
+pub struct Program {
+    pub path: PathBuf,
+    pub args: Vec<String>,
+    /// QEMU's CPU model. The default has no SVE, which GDB 13 cannot unwind signal frames with.
+    pub cpu: &'static str,
+    pub directory: TempDir,
+}
+
+fn source(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/frames").join(name)
+}
+
+impl Program {
+    /// `None` if a tool is missing. `ETMDB_CROSS_RUSTC` names a rustc that has the AArch64 standard library.
+    pub fn build(name: &str, flags: &[&str]) -> Option<Self> {
+        have_gdb()?;
+        tool("qemu-aarch64")?;
+        tool("aarch64-linux-gnu-g++")?;
+        let directory = TempDir::new().unwrap();
+        let path = directory.path().join(Path::new(name).file_stem().unwrap());
+        let program = Self { path, args: Vec::new(), cpu: "cortex-a57", directory };
+        let mut compiler = match name.rsplit_once('.').unwrap().1 {
+            "rs" => {
+                let rustc = std::env::var("ETMDB_CROSS_RUSTC").unwrap_or("the rustc for AArch64".into());
+                tool(&rustc)?;
+                let mut rustc = Command::new(rustc);
+                rustc.args(["--edition=2024", "--target=aarch64-unknown-linux-gnu", "-Clinker=aarch64-linux-gnu-gcc"]);
+                rustc
+            }
+            "cpp" => Command::new("aarch64-linux-gnu-g++"),
+            _ => Command::new("aarch64-linux-gnu-gcc"),
+        };
+        if name == "calls.c" {
+            let bare = ["-c", "-g0", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables"];
+            compiler.arg(program.compile("bare.c", "bare.o", &[flags, &bare].concat()));
+        }
+        succeed(compiler.arg("-g").arg(source(name)).args(flags).arg("-o").arg(&program.path));
+        Some(program)
+    }
+
+    /// Builds another C file beside the program, and returns its path.
+    pub fn compile(&self, name: &str, output: &str, flags: &[&str]) -> String {
+        let output = self.directory.path().join(output);
+        succeed(Command::new("aarch64-linux-gnu-gcc").arg(source(name)).args(flags).arg("-o").arg(&output));
+        output.to_str().unwrap().into()
+    }
+
+    pub fn with_args(self, args: &[&str]) -> Self {
+        Self { args: args.iter().map(ToString::to_string).collect(), ..self }
+    }
+
+    /// Start-up code walks the environment, so runs that are to be compared need the same one.
+    pub fn environment<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("QEMU_CPU", self.cpu)
+    }
+
+    pub fn serve_with(&self, options: &[&str]) -> Server {
+        Server::start("run", |command| {
+            self.environment(command).args(options).args(["--emulate", "--"]).arg(&self.path).args(&self.args)
+        })
+    }
+
+    /// Runs GDB commands against a new run of the program.
+    pub fn debug(&self, commands: &[&str]) -> String {
+        self.serve_with(&[]).gdb(commands)
+    }
+}
