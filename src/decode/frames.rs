@@ -87,6 +87,23 @@ impl Deformatter {
     }
 }
 
+/// At least the first `count` bytes of one source, if it has as many. `None` if a barrier comes first, or data whose
+/// source was named in a frame that is gone.
+pub fn first_bytes(frames: &[u8], source: TraceId, count: usize) -> Option<Vec<u8>> {
+    let (mut deformatter, mut streams) = (Deformatter::START, Streams::new());
+    for frame in frames.chunks(FRAME) {
+        if deformatter.separate(frame, &mut streams).is_some()
+            || !streams.0[usize::from(Deformatter::START.0)].is_empty()
+        {
+            return None;
+        }
+        if streams.of(source).len() >= count {
+            break;
+        }
+    }
+    Some(streams.of(source).to_vec())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -17,4 +17,5 @@ mod segment;
 pub use blocks::{BlockId, Blocks};
 pub use chunk::{Chunk, CodeMap, Framing, Loss, Protocol, TraceId, Tracer};
 pub use event::{Context, Event, Exception, ExceptionKind, Exit, Gap, Observer, Run};
+pub use frames::first_bytes;
 pub use segment::{Segment, Visitor, decode_chunk, sources_in, split_chunk};

@@ -35,8 +35,8 @@ pub struct Code {
     images: HashMap<Stamp, Option<Arc<Image>>>,
     vdso: Option<Arc<Image>>,
     last: Snapshot,
-    /// What has been mapped since the last stop, each with its file's code if it has any.
-    events: Vec<(Region, Vec<Mapping>)>,
+    /// What has been mapped since the last stop, each with its ELF file if it has one.
+    events: Vec<(Region, Option<Module>)>,
     events_lost: bool,
 }
 
@@ -65,7 +65,11 @@ impl Code {
     /// file may not last.
     pub fn mapped(&mut self, region: Region) {
         let module = self.module(&region, &[]).filter(|_| !is_volatile(&region));
-        self.events.push((region, module.iter().flat_map(Module::mappings).collect()));
+        // A loop may map the same thing without end, and a third time says nothing that the second did not.
+        let same = |(old, old_module): &&(Region, Option<Module>)| *old == region && *old_module == module;
+        if self.events.iter().filter(same).count() < 2 {
+            self.events.push((region, module));
+        }
     }
 
     /// Notes that some calls of [`Self::mapped`] were missed.
@@ -79,12 +83,12 @@ impl Code {
         let start = std::mem::replace(&mut self.last, stop);
         let (events, lost) = (std::mem::take(&mut self.events), std::mem::take(&mut self.events_lost));
         let stop = &self.last;
-        if events.is_empty() && !lost && Arc::ptr_eq(&start.space, &stop.space) {
+        if events.is_empty() && Arc::ptr_eq(&start.space, &stop.space) {
             return start.space;
         }
 
         let mut witnesses = start.space.mappings().to_vec();
-        witnesses.extend(events.iter().flat_map(|(_, mappings)| mappings.iter().cloned()));
+        witnesses.extend(events.iter().flat_map(|(_, module)| module).flat_map(Module::mappings));
         // A file that is new was mapped as it is on disk, whatever has been written over it since.
         let is_new = |mapping: &&Mapping| mapping.module.as_ref().is_some_and(|m| !start.space.modules().contains(m));
         witnesses.extend(stop.pristine.mappings().iter().filter(is_new).cloned());
@@ -97,10 +101,10 @@ impl Code {
                 one.regions.iter().filter(|region| lost && region.backing != Backing::Vdso || is_volatile(region));
             changed.extend(unwatched.flat_map(|region| uncovered(region.range.clone(), &other.regions)));
         }
-        for (index, (region, mappings)) in events.iter().enumerate() {
+        for (index, (region, module)) in events.iter().enumerate() {
             if is_volatile(region) {
                 changed.push(region.range.clone());
-            } else if mappings.is_empty() && region.backing != Backing::Vdso {
+            } else if module.is_none() && region.backing != Backing::Vdso {
                 // The stop shows what this held, unless it is gone or something else was here first.
                 let earlier = start.regions.iter().chain(events[..index].iter().map(|(region, _)| region));
                 changed.extend(earlier.filter_map(|other| overlap(&region.range, &other.range)));
@@ -114,7 +118,7 @@ impl Code {
     }
 
     fn snapshot(&mut self, regions: &[Region], read: ReadMemory<'_>) -> Snapshot {
-        let same_regions = regions == self.last.regions && self.events.is_empty() && !self.events_lost;
+        let same_regions = regions == self.last.regions && self.events.is_empty();
         let pristine = if same_regions { self.last.pristine.clone() } else { self.pristine(regions, read) };
 
         let pagemap = Pagemap::open(self.pid);

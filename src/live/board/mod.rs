@@ -1,0 +1,225 @@
+//! A process on this machine, controlled by ptrace and traced by CoreSight.
+//!
+//! ptrace and a sink both belong to the thread that first asked for them, so a [`Board`] must stay on one thread.
+
+mod capture;
+mod debug_registers;
+mod files;
+mod memory;
+mod registers;
+mod start;
+mod sys;
+mod task;
+mod trace;
+mod tracee;
+mod wakeup;
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use gdbstub_target::{
+    Action, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Result, Signal, Stop, Thread,
+    ThreadId, aarch64,
+};
+
+use self::capture::Capture;
+use self::trace::Pmu;
+use self::tracee::Tracee;
+use self::wakeup::Wakeup;
+use super::{Process, TraceOptions, TraceSetup, link_map};
+use crate::decode::Chunk;
+use crate::image::{Address, AddressSpace};
+
+pub struct Board {
+    tracee: Tracee,
+    capture: Capture,
+    wakeup: Wakeup,
+    attached: bool,
+    detached: bool,
+    pointer_authentication: bool,
+}
+
+impl Board {
+    /// Starts a program without address-space randomisation, and stops it at its first instruction. If our standard
+    /// input and output carry the remote protocol, it gets `/dev/null` and our standard error instead.
+    pub fn launch(program: &OsStr, args: &[OsString], stdio_is_protocol: bool) -> anyhow::Result<Self> {
+        Self::new(Wakeup::new()?, start::launch(program, args, stdio_is_protocol)?, false)
+    }
+
+    pub fn attach(pid: u32) -> anyhow::Result<Self> {
+        Self::new(Wakeup::new()?, start::attach(pid)?, true)
+    }
+
+    fn new(wakeup: Wakeup, tracee: Tracee, attached: bool) -> anyhow::Result<Self> {
+        let capture = Capture::new(tracee.id);
+        let mut board = Self { tracee, capture, wakeup, attached, detached: false, pointer_authentication: false };
+        board.tracee.stop_all(&mut board.capture)?;
+        ensure!(board.tracee.threads().next().is_some(), "process {} has exited", board.tracee.id);
+        board.pointer_authentication = registers::has_pointer_authentication(board.tracee.live_thread());
+        Ok(board)
+    }
+
+    fn proc_file(&self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.tracee.live_thread()).into()
+    }
+}
+
+impl Process for Board {
+    fn id(&self) -> u32 {
+        self.tracee.id.0
+    }
+
+    fn architecture(&self) -> Architecture {
+        Architecture::AArch64 { pointer_authentication: self.pointer_authentication }
+    }
+
+    fn is_attached(&self) -> bool {
+        self.attached
+    }
+
+    fn threads(&mut self) -> Vec<Thread> {
+        let comm = |id| fs::read(format!("/proc/{}/task/{id}/comm", self.tracee.id)).unwrap_or_default();
+        let thread = |id| Thread { id, name: String::from_utf8_lossy(comm(id).trim_ascii_end()).into_owned() };
+        self.tracee.threads().map(thread).collect()
+    }
+
+    fn registers(&mut self, thread: ThreadId) -> Result<Registers> {
+        registers::read(thread)
+    }
+
+    fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
+        registers::write(thread, register, value)
+    }
+
+    fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize {
+        self.tracee.memory.read(address, buffer)
+    }
+
+    fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
+        self.capture.memory_written();
+        self.tracee.memory.write(address, bytes)
+    }
+
+    fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
+        self.tracee.insert_breakpoint(breakpoint)
+    }
+
+    fn remove_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
+        self.tracee.remove_breakpoint(breakpoint);
+        Ok(())
+    }
+
+    fn resume(&mut self, actions: &[(ThreadId, Action)], others_continue: bool) -> Result<()> {
+        self.capture.begin_run(self.tracee.live_thread(), &self.tracee.memory)?;
+        Ok(self.tracee.resume(actions, others_continue, &mut self.capture)?)
+    }
+
+    fn wait(&mut self, timeout: Duration) -> Result<Option<Stop>> {
+        let start = Instant::now();
+        loop {
+            let busy = self.tracee.poll(&mut self.capture)?;
+            if let Some(stop) = self.tracee.conclude(&mut self.capture)? {
+                self.capture.end_run(self.tracee.live_thread(), &self.tracee.memory);
+                return Ok(Some(stop));
+            }
+            self.capture.drain();
+            match timeout.checked_sub(start.elapsed()) {
+                None => return Ok(None),
+                Some(_) if busy => {}
+                Some(left) => self.wakeup.sleep(self.capture.alarm(), left)?,
+            }
+        }
+    }
+
+    fn interrupt(&mut self) -> Result<()> {
+        self.tracee.interrupt();
+        Ok(())
+    }
+
+    fn pass_signals(&mut self, signals: &[Signal]) {
+        self.tracee.passed_signals = signals.to_vec();
+    }
+
+    fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
+        Ok(self.tracee.signal_info(thread)?.0.into())
+    }
+
+    fn thread_local_address(&mut self, thread: ThreadId, link_map: Address, offset: u64) -> Result<Address> {
+        let thread_pointer = Address(registers::read(thread)?.get_u64(aarch64::TPIDR).unwrap_or(0));
+        let (auxv, code) = (self.auxv()?, self.code());
+        let mut read = |address, buffer: &mut [u8]| self.tracee.memory.read(address, buffer);
+        link_map::thread_local_address(&auxv, &code, thread_pointer, link_map, offset, &mut read)
+    }
+
+    fn executable(&mut self) -> Option<PathBuf> {
+        let link = self.proc_file("exe");
+        let path = fs::read_link(&link).ok()?;
+        // The link still leads to a program that has been deleted or rebuilt.
+        Some(if path.as_os_str().as_bytes().ends_with(b" (deleted)") { link } else { path })
+    }
+
+    fn auxv(&mut self) -> Result<Vec<u8>> {
+        Ok(fs::read(self.proc_file("auxv"))?)
+    }
+
+    fn libraries(&mut self) -> Result<LibraryList> {
+        link_map::libraries(&self.auxv()?, &mut |address, buffer| self.tracee.memory.read(address, buffer))
+    }
+
+    fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
+        Ok(Box::new(files::open(self.tracee.live_thread(), path)?))
+    }
+
+    fn read_link(&mut self, path: &Path) -> Result<PathBuf> {
+        Ok(files::read_link(self.tracee.live_thread(), path)?)
+    }
+
+    fn code(&mut self) -> Arc<AddressSpace> {
+        self.capture.code(self.tracee.live_thread(), &self.tracee.memory)
+    }
+
+    fn sinks(&self) -> Vec<String> {
+        Pmu::discover().map(|pmu| pmu.sinks.into_keys().collect()).unwrap_or_default()
+    }
+
+    fn start_trace(&mut self, options: &TraceOptions) -> Result<TraceSetup> {
+        self.capture.start(options)
+    }
+
+    fn stop_trace(&mut self) {
+        self.capture.stop();
+    }
+
+    fn take_trace(&mut self) -> Vec<Chunk> {
+        std::mem::take(&mut self.capture.chunks)
+    }
+
+    fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.capture.warnings)
+    }
+
+    fn detach(&mut self) -> Result<()> {
+        self.capture.stop();
+        self.detached = true;
+        Ok(self.tracee.detach(&mut self.capture)?)
+    }
+
+    fn kill(&mut self) -> Result<()> {
+        self.capture.stop();
+        Ok(self.tracee.kill(&mut self.capture)?)
+    }
+}
+
+impl Drop for Board {
+    fn drop(&mut self) {
+        if !self.detached {
+            // There is nobody left to tell of a failure.
+            let _ = if self.attached { self.detach() } else { self.kill() };
+        }
+    }
+}

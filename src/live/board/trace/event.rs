@@ -1,0 +1,144 @@
+//! A `cs_etm` perf event and its two rings: records in one, and trace in the other, the AUX area.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use gdbstub_target::ThreadId;
+use memmap2::{MmapOptions, MmapRaw};
+use nix::errno::Errno;
+use perf_event_open_sys::bindings::{self, perf_event_attr, perf_event_mmap_page};
+use perf_event_open_sys::{ioctls, perf_event_open};
+
+use super::pmu::ConfigWords;
+use crate::live::maps::page_size;
+
+/// Holds the records of about 1,500 time slices.
+const RECORDS_SIZE: u64 = 128 << 10;
+/// A PERF_RECORD_MMAP2 with the longest path.
+const LARGEST_RECORD: u64 = libc::PATH_MAX as u64 + 128;
+
+/// The step at which opening an event failed. Each gives the same errno another meaning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    Open(Errno),
+    MapRecords(Errno),
+    MapAux(Errno),
+}
+
+pub struct Event {
+    // In the order in which they must be dropped.
+    aux: MmapRaw,
+    /// A page of control fields, and then the ring of records.
+    records: MmapRaw,
+    file: File,
+}
+
+macro_rules! control {
+    ($records:expr, $field:ident) => {{
+        let page = $records.as_mut_ptr().cast::<perf_event_mmap_page>();
+        // SAFETY: the mapping starts with this structure and outlives the use. The field is aligned, and the kernel
+        // too accesses it as a whole.
+        unsafe { AtomicU64::from_ptr(&raw mut (*page).$field) }
+    }};
+}
+
+impl Event {
+    /// Opens a disabled event that follows one thread's user code from CPU to CPU.
+    pub fn open(type_number: u32, words: ConfigWords, thread: ThreadId, aux_size: u64) -> Result<Self, Failure> {
+        let mut attr =
+            perf_event_attr { type_: type_number, size: bindings::PERF_ATTR_SIZE_VER5, ..Default::default() };
+        attr.config = words[0];
+        attr.config1 = words[1];
+        attr.config2 = words[2];
+        attr.sample_period = 1;
+        attr.sample_type = bindings::PERF_SAMPLE_CPU.into();
+        attr.set_sample_id_all(1);
+        attr.set_disabled(1);
+        attr.set_exclude_kernel(1);
+        attr.set_exclude_hv(1);
+        attr.set_comm(1);
+        attr.set_mmap(1);
+        attr.set_mmap2(1);
+        // Waking at every record would preempt the thread, and so make more records.
+        attr.set_watermark(1);
+        attr.wakeup_watermark = RECORDS_SIZE as u32 / 4;
+
+        // SAFETY: `attr` is initialised, and no shorter than the size that it states.
+        let descriptor =
+            unsafe { perf_event_open(&mut attr, thread.0 as i32, -1, -1, bindings::PERF_FLAG_FD_CLOEXEC.into()) };
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        let file = unsafe { File::from_raw_fd(Errno::result(descriptor).map_err(Failure::Open)?) };
+
+        let errno = |error: io::Error| error.raw_os_error().map_or(Errno::ENOMEM, Errno::from_raw);
+        let aux_offset = page_size() + RECORDS_SIZE;
+        let records = MmapOptions::new().len(aux_offset as usize).map_raw(&file);
+        let records = records.map_err(errno).map_err(Failure::MapRecords)?;
+        control!(records, aux_offset).store(aux_offset, Ordering::Relaxed);
+        control!(records, aux_size).store(aux_size, Ordering::Relaxed);
+        // A read-only AUX area is how one asks for new trace to overwrite old.
+        let aux = MmapOptions::new().offset(aux_offset).len(aux_size as usize).map_raw_read_only(&file);
+        Ok(Self { aux: aux.map_err(errno).map_err(Failure::MapAux)?, records, file })
+    }
+
+    pub fn enable(&self) -> io::Result<()> {
+        // SAFETY: the request takes no pointer.
+        Ok(Errno::result(unsafe { ioctls::ENABLE(self.file.as_raw_fd(), 0) }).map(drop)?)
+    }
+
+    /// When this returns, the sink has delivered all that it held.
+    pub fn disable(&self) -> io::Result<()> {
+        // SAFETY: the request takes no pointer.
+        Ok(Errno::result(unsafe { ioctls::DISABLE(self.file.as_raw_fd(), 0) }).map(drop)?)
+    }
+
+    /// Takes the records written so far, and says whether the ring was too full to be sure of them all. The kernel
+    /// owns up to a loss only when it next has a record to write.
+    pub fn take_records(&mut self) -> (Vec<u8>, bool) {
+        let head = control!(self.records, data_head).load(Ordering::Acquire);
+        let tail = control!(self.records, data_tail).load(Ordering::Relaxed);
+        let bytes = copy_from_ring(&self.records, page_size() as usize, tail..head);
+        control!(self.records, data_tail).store(head, Ordering::SeqCst);
+        let newest = control!(self.records, data_head).load(Ordering::SeqCst);
+        (bytes, newest - tail + LARGEST_RECORD > RECORDS_SIZE)
+    }
+
+    /// The positions in the stream of trace that the AUX area still holds.
+    pub fn aux_window(&self) -> Range<u64> {
+        let head = control!(self.records, aux_head).load(Ordering::Acquire);
+        head.saturating_sub(self.aux_size())..head
+    }
+
+    pub fn aux_size(&self) -> u64 {
+        self.aux.len() as u64
+    }
+
+    /// The event must be disabled, or the sink may be writing there.
+    pub fn read_aux(&self, positions: Range<u64>) -> Vec<u8> {
+        copy_from_ring(&self.aux, 0, positions)
+    }
+}
+
+impl AsFd for Event {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// Copies from the ring that fills `mapping` from `offset` on. Positions count all the bytes ever written to it.
+fn copy_from_ring(mapping: &MmapRaw, offset: usize, positions: Range<u64>) -> Vec<u8> {
+    let size = mapping.len() - offset;
+    let length = (positions.end.saturating_sub(positions.start) as usize).min(size);
+    let start = (positions.start % size as u64) as usize;
+    let before_end = length.min(size - start);
+    let mut bytes = Vec::with_capacity(length);
+    for (start, length) in [(start, before_end), (0, length - before_end)] {
+        // SAFETY: the part is within the mapping, and the kernel has finished with it and not yet been given it back.
+        bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(mapping.as_ptr().add(offset + start), length) });
+    }
+    bytes
+}

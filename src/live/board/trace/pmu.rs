@@ -1,0 +1,201 @@
+//! What sysfs says about the `cs_etm` PMU: its number, its options, its sinks and each CPU's tracer.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use gdbstub_target::{Error, Result};
+
+use crate::decode::etm4;
+
+/// `perf_event_attr`'s `config`, `config1` and `config2`.
+pub type ConfigWords = [u64; 3];
+
+/// Where an option goes in the [`ConfigWords`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Field {
+    word: usize,
+    bits: RangeInclusive<u32>,
+}
+
+impl Field {
+    /// From `config:12` or `config2:0-31`.
+    fn parse(text: &str) -> Option<Self> {
+        let (word, bits) = text.split_once(':')?;
+        let word = ["config", "config1", "config2"].iter().position(|&name| name == word)?;
+        Some(Self { word, bits: parse_range(bits).filter(|bits| !bits.is_empty() && *bits.end() < 64)? })
+    }
+
+    fn mask(&self) -> u64 {
+        u64::MAX >> (63 - self.bits.end()) & u64::MAX << self.bits.start()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Pmu {
+    pub type_number: u32,
+    formats: BTreeMap<String, Field>,
+    /// Each sink's name, and the hash of it that selects the sink.
+    pub sinks: BTreeMap<String, u32>,
+    /// The ID registers of each online CPU's ETMv4 or ETE.
+    pub tracers: BTreeMap<u32, etm4::Config>,
+}
+
+impl Pmu {
+    pub fn discover() -> Result<Self> {
+        Self::read(Path::new("/sys"))
+    }
+
+    /// Fails, saying why, unless there is something to trace with.
+    pub fn read(sysfs: &Path) -> Result<Self> {
+        let root = sysfs.join("bus/event_source/devices/cs_etm");
+        let missing = |what: &str| Err(Error::Failed(format!("this machine cannot trace: {what}")));
+        let Some(type_number) = read_number(&root.join("type")) else {
+            return missing("its kernel has no cs_etm PMU. Load the coresight modules, or enable CONFIG_CORESIGHT");
+        };
+        // An offline CPU keeps its directory, but its registers read as junk.
+        let online = read_text(&sysfs.join("devices/system/cpu/online")).unwrap_or_default();
+        let online = online.split(',').filter_map(parse_range).flatten();
+        let pmu = Self {
+            type_number,
+            formats: read_directory(&root.join("format"), |file| Field::parse(&read_text(file)?)),
+            sinks: read_directory(&root.join("sinks"), read_number),
+            tracers: online.filter_map(|cpu| Some((cpu, read_tracer(&root.join(format!("cpu{cpu}")))?))).collect(),
+        };
+        if pmu.tracers.is_empty() {
+            return missing(
+                "no CPU has an ETMv4 or ETE tracer. Load coresight-etm4x, and check that the device tree or ACPI \
+                 describes the tracers",
+            );
+        }
+        if pmu.sinks.is_empty() {
+            return missing("there is no CoreSight sink. Load coresight-tmc or coresight-trbe");
+        }
+        Ok(pmu)
+    }
+
+    /// Sets an option by its name in `format/`.
+    pub fn set(&self, words: &mut ConfigWords, option: &str, value: u64) -> Result<()> {
+        let field = self.formats.get(option);
+        let field = field.ok_or_else(|| Error::Failed(format!("this kernel's cs_etm has no {option} option")))?;
+        words[field.word] = words[field.word] & !field.mask() | value << field.bits.start() & field.mask();
+        Ok(())
+    }
+
+    /// What the driver writes to TRCCONFIGR for these options. Its own file shows the last user's value, not ours.
+    pub fn trcconfigr(&self, words: &ConfigWords) -> u32 {
+        let options = [
+            ("branch_broadcast", 1 << 3),
+            ("cycacc", 1 << 4),
+            ("contextid1", etm4::Config::CID),
+            ("contextid2", etm4::Config::VMID | etm4::Config::VMIDOPT),
+            ("timestamp", 1 << 11),
+            ("retstack", etm4::Config::RS),
+        ];
+        let is_set = |option| self.formats.get(option).is_some_and(|field| words[field.word] & field.mask() != 0);
+        options.into_iter().filter(|&(option, _)| is_set(option)).map(|(_, bits)| bits).sum()
+    }
+}
+
+fn read_tracer(directory: &Path) -> Option<etm4::Config> {
+    let register = |name| read_number(&directory.join(name));
+    Some(etm4::Config {
+        trcconfigr: 0,
+        trcidr0: register("trcidr/trcidr0")?,
+        trcidr1: register("trcidr/trcidr1")?,
+        trcidr2: register("trcidr/trcidr2")?,
+        trcidr8: register("trcidr/trcidr8")?,
+        trcdevarch: register("mgmt/trcdevarch").unwrap_or(0),
+    })
+}
+
+fn read_directory<T>(directory: &Path, read: impl Fn(&Path) -> Option<T>) -> BTreeMap<String, T> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.filter_map(|entry| Some((entry.file_name().into_string().ok()?, read(&entry.path())?))).collect()
+}
+
+fn read_text(file: &Path) -> Option<String> {
+    Some(fs::read_to_string(file).ok()?.trim().to_owned())
+}
+
+/// Decimal, or hexadecimal after `0x`. A sink's hash is printed as a pointer, so it may have sixteen digits.
+fn read_number(file: &Path) -> Option<u32> {
+    let text = read_text(file)?;
+    text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u32::from_str_radix(digits, 16)).ok()
+}
+
+/// From `3` or `0-7`.
+fn parse_range(text: &str) -> Option<RangeInclusive<u32>> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    Some(first.parse().ok()?..=last.parse().ok()?)
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use tempfile::TempDir;
+
+    use super::*;
+
+    const ROOT: &str = "bus/event_source/devices/cs_etm";
+
+    /// CPU 0 has an ETMv4, 1 is offline, 2 has an ETE and 3 has no tracer.
+    pub fn sysfs() -> TempDir {
+        let sysfs = TempDir::new().unwrap();
+        let write = |name: &str, text: &str| {
+            let file = sysfs.path().join(name);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, format!("{text}\n")).unwrap();
+        };
+        write("devices/system/cpu/online", "0,2-3");
+        for (name, text) in [
+            ("type", "95"),
+            ("format/sinkid", "config2:0-31"),
+            ("format/contextid2", "config:15"),
+            ("format/timestamp", "config:4-7"),
+            ("format/cc_threshold", "config3:0-11"),
+            ("sinks/tmc_etr0", "0x00000000a6509eae"),
+            ("sinks/tmc_etf0", "0x1234"),
+            ("cpu2/mgmt/trcdevarch", "0x47705a13"),
+        ] {
+            write(&format!("{ROOT}/{name}"), text);
+        }
+        for cpu in 0..3 {
+            [0, 1, 2, 8]
+                .iter()
+                .for_each(|n| write(&format!("{ROOT}/cpu{cpu}/trcidr/trcidr{n}"), &format!("0x{cpu}{n}")));
+        }
+        sysfs
+    }
+
+    #[test]
+    fn each_online_tracer_has_its_own_registers() {
+        let pmu = Pmu::read(sysfs().path()).unwrap();
+        let tracers: Vec<_> = pmu.tracers.iter().map(|(&cpu, config)| (cpu, config.name(), config.trcidr8)).collect();
+        assert_eq!(tracers, [(0, "ETMv4", 0x08), (2, "ETE", 0x28)]);
+        assert_eq!((pmu.type_number, pmu.sinks["tmc_etr0"]), (95, 0xa650_9eae));
+    }
+
+    #[test]
+    fn options_go_where_sysfs_says_and_decide_trcconfigr() {
+        let pmu = Pmu::read(sysfs().path()).unwrap();
+        let mut words = ConfigWords::default();
+        for (option, value) in [("sinkid", 0xa650_9eae), ("timestamp", 15), ("contextid2", 1)] {
+            pmu.set(&mut words, option, value).unwrap();
+        }
+        assert_eq!(words, [0x80f0, 0, 0xa650_9eae]);
+        assert_eq!(pmu.trcconfigr(&words), 0x8880);
+    }
+
+    #[test]
+    fn a_machine_that_cannot_trace_says_what_it_lacks() {
+        let sysfs = sysfs();
+        for (removed, advice) in
+            [(&["sinks"][..], "coresight-tmc"), (&["cpu0", "cpu2"], "coresight-etm4x"), (&[""], "no cs_etm")]
+        {
+            removed.iter().for_each(|name| fs::remove_dir_all(sysfs.path().join(ROOT).join(name)).unwrap());
+            let message = Pmu::read(sysfs.path()).unwrap_err().to_string();
+            assert!(message.contains(advice), "{message}");
+        }
+    }
+}

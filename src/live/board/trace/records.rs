@@ -1,0 +1,117 @@
+//! The side-band records that come with a `cs_etm` event's trace.
+
+use std::ops::Range;
+
+use perf_event_open_sys::bindings as perf;
+
+use crate::decode::TraceId;
+use crate::image::Address;
+use crate::live::maps::{Backing, Region};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Record {
+    /// The thread was scheduled in, and the kernel tried to start the tracer.
+    ItraceStart { cpu: u32 },
+    /// A CPU's trace ID, and on newer kernels the hash of its sink's name. Sent once for each CPU.
+    HardwareId { cpu: u32, id: TraceId, sink: Option<u32> },
+    /// A sink delivered the trace at these positions.
+    Aux { cpu: u32, positions: Range<u64>, flags: u32 },
+    /// Executable memory was mapped.
+    Mmap(Region),
+    /// The thread has left its program for another.
+    Exec,
+    /// Records are missing here, or cannot be understood.
+    Lost,
+}
+
+/// Parses whole records, whose `sample_id` trailer is the CPU alone.
+pub fn parse(mut bytes: &[u8]) -> Vec<Record> {
+    let mut records = Vec::new();
+    while !bytes.is_empty() {
+        let size = field(bytes, 6).map(u16::from_ne_bytes).filter(|&size| size >= 16);
+        let Some((record, rest)) = size.and_then(|size| bytes.split_at_checked(size.into())) else {
+            records.push(Record::Lost);
+            break;
+        };
+        records.extend(parse_one(record).unwrap_or(Some(Record::Lost)));
+        bytes = rest;
+    }
+    records
+}
+
+/// `None` if it is malformed, and `Some(None)` if it is of no interest.
+fn parse_one(record: &[u8]) -> Option<Option<Record>> {
+    let (record, trailer) = record.split_at(record.len() - 8);
+    let cpu = u32::from_ne_bytes(field(trailer, 0)?);
+    let word = |offset| field(record, offset).map(u32::from_ne_bytes);
+    let doubleword = |offset| field(record, offset).map(u64::from_ne_bytes);
+    Some(Some(match word(0)? {
+        perf::PERF_RECORD_ITRACE_START => Record::ItraceStart { cpu },
+        perf::PERF_RECORD_AUX_OUTPUT_HW_ID => {
+            let value = doubleword(8).filter(|value| value >> 60 == 0)?;
+            let minor_version = value >> 56;
+            Record::HardwareId {
+                cpu,
+                id: TraceId(value as u8),
+                sink: (minor_version > 0).then_some((value >> 8) as u32),
+            }
+        }
+        perf::PERF_RECORD_AUX => {
+            let (offset, size, flags) = (doubleword(8)?, doubleword(16)?, doubleword(24)? as u32);
+            // In overwrite mode, the sinks have moved the offset past their data before perf reports it.
+            let start = if flags & perf::PERF_AUX_FLAG_OVERWRITE != 0 { offset.checked_sub(size)? } else { offset };
+            Record::Aux { cpu, positions: start..start.checked_add(size)?, flags }
+        }
+        perf::PERF_RECORD_MMAP2 => {
+            let start = Address(doubleword(16)?);
+            let (protection, flags) = (word(64)? as i32, word(68)? as i32);
+            let name = record.get(72..)?.split(|&byte| byte == 0).next()?;
+            Record::Mmap(Region {
+                range: start..start + doubleword(24)?,
+                writable: protection & libc::PROT_WRITE != 0,
+                executable: protection & libc::PROT_EXEC != 0,
+                shared: flags & libc::MAP_SHARED != 0,
+                backing: Backing::new(name, doubleword(48)?, doubleword(32)?),
+            })
+        }
+        perf::PERF_RECORD_COMM if word(4)? & perf::PERF_RECORD_MISC_COMM_EXEC != 0 => Record::Exec,
+        perf::PERF_RECORD_LOST => Record::Lost,
+        _ => return Some(None),
+    }))
+}
+
+fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
+    bytes.get(offset..)?.first_chunk().copied()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As written on CPU 3.
+    fn record(kind: u32, body: &[u64]) -> Vec<u8> {
+        let header = u64::from(kind) | (body.len() as u64 * 8 + 16) << 48;
+        [&[header], body, &[3]].concat().into_iter().flat_map(u64::to_ne_bytes).collect()
+    }
+
+    #[test]
+    fn an_overwrite_record_gives_the_end_of_its_trace() {
+        let bytes = [record(11, &[0x130, 0x30, 2]), record(99, &[]), record(11, &[0x130, 0x30, 0])].concat();
+        let aux = |positions, flags| Record::Aux { cpu: 3, positions, flags };
+        assert_eq!(parse(&bytes), [aux(0x100..0x130, 2), aux(0x130..0x160, 0)]);
+    }
+
+    #[test]
+    fn hardware_ids_by_version() {
+        let id = |sink| Record::HardwareId { cpu: 3, id: TraceId(0x10), sink };
+        assert_eq!(parse(&record(21, &[0x0100_00a6_509e_ae10])), [id(Some(0xa650_9eae))]);
+        assert_eq!(parse(&record(21, &[0x10])), [id(None)]);
+        assert_eq!(parse(&record(21, &[0x1000_0000_0000_0010])), [Record::Lost]);
+    }
+
+    #[test]
+    fn a_record_that_is_cut_short_is_a_loss() {
+        assert_eq!(parse(&record(11, &[0, 0, 0])[..24]), [Record::Lost]);
+        assert_eq!(parse(&record(10, &[0, 0, 0])), [Record::Lost]);
+    }
+}

@@ -1,0 +1,416 @@
+//! All-stop control of a process's threads.
+//!
+//! The first thread with something to report stops the rest, which may have events of their own by then. A signal
+//! among those waits for the next resume. A trap of ours is dropped: on AArch64, breakpoints and watchpoints trap
+//! before the instruction, so the thread traps again if GDB still wants it to, and GDB sees a step from the new pc.
+
+use std::io;
+
+use gdbstub_target::{Action, Breakpoint, Error, Result, Signal, Stop, StopReason, ThreadId};
+use nix::sys::ptrace;
+
+use super::debug_registers::DebugRegisters;
+use super::memory::Memory;
+use super::registers;
+use super::sys::{self, Restart, SignalInfo, Status};
+use super::task::{Motion, Task, unless_dying};
+use crate::image::Address;
+
+/// Told of what happens to a running process without a stop for GDB. The thread concerned is stopped meanwhile.
+pub trait Observer {
+    /// This is the last chance to see the memory in which the main thread ran.
+    fn main_thread_exiting(&mut self, memory: &Memory);
+
+    /// `memory` is that of the new program.
+    fn executed(&mut self, memory: &Memory);
+
+    fn other_thread_runs(&mut self);
+}
+
+pub struct Tracee {
+    pub id: ThreadId,
+    pub memory: Memory,
+    pub passed_signals: Vec<Signal>,
+    /// The main thread first. Threads that have begun to exit are left out.
+    tasks: Vec<Task>,
+    /// New threads and children whose first stop came before their parent's report of them.
+    early: Vec<ThreadId>,
+    debug_registers: DebugRegisters,
+    /// How threads that are born during this run move.
+    newborn_motion: Motion,
+    stopping: bool,
+    /// The event that ends this run.
+    first: Option<Stop>,
+    /// How the process ended.
+    end: Option<StopReason>,
+}
+
+impl Tracee {
+    /// Takes over threads that have been seized and are running. The main thread comes first.
+    pub fn new(id: ThreadId, threads: &[ThreadId], memory: Memory) -> Self {
+        Self {
+            id,
+            memory,
+            passed_signals: Vec::new(),
+            tasks: threads.iter().map(|&thread| Task::new(thread, Motion::Held)).collect(),
+            early: Vec::new(),
+            debug_registers: DebugRegisters::default(),
+            newborn_motion: Motion::Held,
+            stopping: false,
+            first: None,
+            end: None,
+        }
+    }
+
+    pub fn threads(&self) -> impl Iterator<Item = ThreadId> {
+        self.tasks.iter().map(|task| task.id)
+    }
+
+    /// A thread through which `/proc` shows the process. The main one will not do once it has exited.
+    pub fn live_thread(&self) -> ThreadId {
+        self.threads().next().unwrap_or(self.id)
+    }
+
+    pub fn signal_info(&self, thread: ThreadId) -> Result<SignalInfo> {
+        if !self.tasks.iter().any(|task| task.id == thread && task.at_signal) {
+            return Err(Error::Failed(format!("thread {thread} was not stopped by a signal")));
+        }
+        Ok(SignalInfo::of(thread).map_err(io::Error::from)?)
+    }
+
+    pub fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
+        if let Breakpoint::Software { address, .. } = breakpoint {
+            return self.memory.insert_breakpoint(Address(address));
+        }
+        let task = self.tasks.first_mut().ok_or_else(|| Error::Failed("the process has ended".into()))?;
+        let wanted = self.debug_registers.with(breakpoint, task.id)?;
+        // One thread shows whether the kernel accepts it. The others get it when they run.
+        task.debug_registers.update(task.id, &wanted).map_err(io::Error::from)?;
+        self.debug_registers = wanted;
+        Ok(())
+    }
+
+    pub fn remove_breakpoint(&mut self, breakpoint: Breakpoint) {
+        match breakpoint {
+            Breakpoint::Software { address, .. } => self.memory.remove_breakpoint(Address(address)),
+            _ => self.debug_registers = self.debug_registers.without(breakpoint),
+        }
+    }
+
+    pub fn resume(
+        &mut self,
+        actions: &[(ThreadId, Action)],
+        others_continue: bool,
+        observer: &mut dyn Observer,
+    ) -> io::Result<()> {
+        self.first = None;
+        self.newborn_motion = if others_continue { Motion::Continue } else { Motion::Held };
+        for task in &mut self.tasks {
+            let (motion, signal) = match actions.iter().find(|(id, _)| *id == task.id).map(|(_, action)| action) {
+                Some(Action::Continue(signal)) => (Motion::Continue, *signal),
+                Some(Action::Step(signal)) => (Motion::Step(0..0), *signal),
+                Some(Action::RangeStep(range)) => (Motion::Step(range.clone()), None),
+                None => (self.newborn_motion.clone(), None),
+            };
+            task.motion = motion;
+            task.owed.extend(signal);
+            if task.motion == Motion::Held {
+                continue;
+            }
+            if task.motion != Motion::Continue {
+                task.begin_step()?;
+            }
+            match task.signal {
+                Some(signal) if task.unreported => {
+                    self.first.get_or_insert(Stop { thread: task.id, reason: StopReason::Signal(signal) });
+                }
+                // GDB has now said what becomes of it.
+                _ => task.signal = None,
+            }
+        }
+        if self.first.is_none() { self.run_all(observer) } else { Ok(()) }
+    }
+
+    pub fn interrupt(&mut self) {
+        let moving = self.tasks.iter().find(|task| task.motion != Motion::Held);
+        self.first =
+            self.first.or(moving.map(|task| Stop { thread: task.id, reason: StopReason::Signal(Signal::INT) }));
+    }
+
+    /// Handles one event of the running process, and returns whether there was one.
+    pub fn poll(&mut self, observer: &mut dyn Observer) -> io::Result<bool> {
+        if self.end.is_some() {
+            return Ok(false);
+        }
+        let Some((thread, status)) = sys::wait(None, false)? else { return Ok(false) };
+        self.handle(thread, status, observer).map(|()| true)
+    }
+
+    /// If the run is over, stops every thread and says why.
+    pub fn conclude(&mut self, observer: &mut dyn Observer) -> io::Result<Option<Stop>> {
+        if self.first.is_some() || self.tasks.iter().any(|task| task.vfork_child.is_some()) || self.all_held() {
+            self.stop_all(observer)?;
+            self.tasks.retain(|task| !task.is_dying());
+            if let Some(stop) = self.first.take()
+                && let Some(task) = self.tasks.iter_mut().find(|task| task.id == stop.thread)
+            {
+                task.unreported &= task.signal.map(StopReason::Signal) != Some(stop.reason);
+                return Ok(Some(stop));
+            }
+            if self.all_held() {
+                // The only thread that GDB resumed has exited, so nothing else would ever end the run.
+                return Ok(Some(Stop { thread: self.live_thread(), reason: StopReason::Signal(Signal(0)) }));
+            }
+            let waiting = self.tasks.iter().find(|task| task.unreported && task.motion != Motion::Held);
+            self.first = waiting.and_then(|t| Some(Stop { thread: t.id, reason: StopReason::Signal(t.signal?) }));
+            if self.first.is_some() {
+                return self.conclude(observer);
+            }
+            self.run_all(observer)?;
+        }
+        Ok(self.end.map(|reason| Stop { thread: self.id, reason }))
+    }
+
+    /// Leaves every thread between two instructions, with no trap of ours still to come.
+    pub fn stop_all(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
+        self.stopping = true;
+        self.tasks.iter().filter(|task| task.running).try_for_each(Task::interrupt)?;
+        self.wait_for_all(observer)?;
+        self.finish_vforks(observer)?;
+        self.stopping = false;
+        Ok(())
+    }
+
+    pub fn detach(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
+        // Whatever fails, the program must get its own code back.
+        let mut result = self.stop_all(observer);
+        self.memory.lift_breakpoints(&self.memory);
+        for task in self.tasks.drain(..) {
+            result = result.and(task.detach(self.id));
+        }
+        result
+    }
+
+    pub fn kill(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
+        if self.end.is_none() {
+            unless_dying(nix::sys::signal::kill(sys::pid(self.id), nix::sys::signal::SIGKILL))?;
+        }
+        while self.end.is_none() {
+            self.wait_for_one(observer)?;
+        }
+        Ok(())
+    }
+
+    fn all_held(&self) -> bool {
+        !self.tasks.is_empty() && self.tasks.iter().all(|task| task.motion == Motion::Held)
+    }
+
+    fn run_all(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
+        for task in self.tasks.iter_mut().filter(|task| task.motion != Motion::Held) {
+            if task.id != self.id {
+                observer.other_thread_runs();
+            }
+            task.run(self.id, &self.debug_registers)?;
+        }
+        Ok(())
+    }
+
+    fn wait_for_one(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
+        sys::wait(None, true)?.map_or(Ok(()), |(thread, status)| self.handle(thread, status, observer))
+    }
+
+    fn wait_for_all(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
+        while self.tasks.iter().any(|task| task.running) {
+            self.wait_for_one(observer)?;
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, thread: ThreadId, status: Status, observer: &mut dyn Observer) -> io::Result<()> {
+        let index = self.tasks.iter().position(|task| task.id == thread);
+        if let Some(index) = index {
+            self.tasks[index].running = false;
+        }
+        match (status, index) {
+            (Status::Exited(status), _) => self.ended(thread, StopReason::Exited(status)),
+            (Status::Killed(signal), _) => self.ended(thread, StopReason::Killed(signal)),
+            // The main thread's end is reported only after every other's, so this is all that we may hear of it.
+            (Status::Event(libc::PTRACE_EVENT_EXIT), _) => {
+                if thread == self.id {
+                    observer.main_thread_exiting(&self.memory);
+                }
+                self.tasks.retain(|task| task.id != thread);
+                unless_dying(sys::restart(thread, Restart::Continue, None))?;
+            }
+            (Status::Event(libc::PTRACE_EVENT_EXEC), _) => self.executed(observer)?,
+            (_, None) => self.early.push(thread),
+            (Status::Event(libc::PTRACE_EVENT_STOP), Some(index)) => self.paused(index)?,
+            (Status::Event(libc::PTRACE_EVENT_VFORK_DONE), Some(index)) => self.leave_system_call(index)?,
+            (Status::Event(event), Some(index)) => self.spawned(index, event, observer)?,
+            (Status::Signal(signal), Some(index)) => self.signalled(index, signal)?,
+        }
+        Ok(())
+    }
+
+    fn ended(&mut self, thread: ThreadId, reason: StopReason) {
+        self.early.retain(|&other| other != thread);
+        self.tasks.retain(|task| task.id != thread && thread != self.id);
+        if thread == self.id {
+            self.end = Some(reason);
+        }
+    }
+
+    /// An exec ends every other thread, gives its caller the main thread's number, and clears the debug registers.
+    fn executed(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
+        let caller = ptrace::getevent(sys::pid(self.id)).map_or(self.id, |former| ThreadId(former as u32));
+        let motion = self.tasks.iter().find(|task| task.id == caller).map(|task| task.motion.clone());
+        self.tasks = vec![Task::new(self.id, motion.unwrap_or(Motion::Continue))];
+        self.debug_registers = DebugRegisters::default();
+        self.memory = Memory::open(self.id)?;
+        self.first = self.first.filter(|stop| stop.reason == StopReason::Signal(Signal::INT));
+        self.first.iter_mut().for_each(|stop| stop.thread = self.id);
+        observer.executed(&self.memory);
+        self.leave_system_call(0)
+    }
+
+    /// GDB must not be shown a thread at an event inside a system call, whose return would undo writes to registers.
+    fn leave_system_call(&mut self, index: usize) -> io::Result<()> {
+        let task = &mut self.tasks[index];
+        if self.stopping {
+            task.interrupt()?;
+        }
+        task.restart(None)
+    }
+
+    /// Runs on after a stop that is of no interest to GDB, unless everything is being stopped.
+    fn carry_on(&mut self, index: usize) -> io::Result<()> {
+        let task = &mut self.tasks[index];
+        if self.stopping || task.motion == Motion::Held { Ok(()) } else { task.run(self.id, &self.debug_registers) }
+    }
+
+    /// An interrupt of ours, perhaps from an earlier run, or a job-control stop, which a debugged process ignores.
+    fn paused(&mut self, index: usize) -> io::Result<()> {
+        let task = &mut self.tasks[index];
+        // An interrupt overtakes a trap that has already happened. Left queued, that would arrive when its breakpoint
+        // was gone, or kill the process after a detach. No instruction runs before the kernel delivers it.
+        let is_trap =
+            |info: SignalInfo| info.signal() == Signal::TRAP && (info.code() > 0 || is_system_call_step(&info));
+        if SignalInfo::queued(task.id).any(is_trap) { task.restart(None) } else { self.carry_on(index) }
+    }
+
+    fn spawned(&mut self, parent: usize, event: i32, observer: &mut dyn Observer) -> io::Result<()> {
+        let Ok(child) = ptrace::getevent(sys::pid(self.tasks[parent].id)) else {
+            return self.leave_system_call(parent);
+        };
+        let child = ThreadId(child as u32);
+        let first_stop = match self.early.iter().position(|&other| other == child) {
+            Some(index) => Some((self.early.swap_remove(index), Status::Event(libc::PTRACE_EVENT_STOP))),
+            // An error means that it was killed at birth, and that we have already seen its end.
+            None => sys::wait(Some(child), true).unwrap_or(None),
+        };
+        let is_thread = std::fs::exists(format!("/proc/{}/task/{child}", self.id)).unwrap_or(false);
+        match first_stop {
+            Some((_, status)) if is_thread => {
+                observer.other_thread_runs();
+                self.tasks.push(Task::new(child, self.newborn_motion.clone()));
+                self.handle(child, status, observer)?;
+            }
+            Some(_) if event == libc::PTRACE_EVENT_VFORK && self.memory.has_breakpoints() => {
+                self.tasks[parent].vfork_child = Some(child);
+                return Ok(());
+            }
+            Some(_) => {
+                if let Ok(copy) = Memory::open(child) {
+                    self.memory.lift_breakpoints(&copy);
+                    // After a bare CLONE_VM, that was no copy.
+                    self.memory.plant_breakpoints();
+                }
+                unless_dying(sys::restart(child, Restart::Detach, None))?;
+            }
+            None => {}
+        }
+        self.leave_system_call(parent)
+    }
+
+    /// The child of a vfork runs in our memory until it calls exec or exits. The breakpoints must be out for that
+    /// long, so the other threads stay stopped.
+    fn finish_vforks(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
+        if self.tasks.iter().all(|task| task.vfork_child.is_none()) {
+            return Ok(());
+        }
+        self.memory.lift_breakpoints(&self.memory);
+        for task in &mut self.tasks {
+            if let Some(child) = task.vfork_child.take() {
+                unless_dying(sys::restart(child, Restart::Detach, None))?;
+                task.restart(None)?;
+            }
+        }
+        self.wait_for_all(observer)?;
+        self.memory.plant_breakpoints();
+        Ok(())
+    }
+
+    fn signalled(&mut self, index: usize, signal: Signal) -> io::Result<()> {
+        let task = &mut self.tasks[index];
+        let Ok(info) = SignalInfo::of(task.id) else { return task.restart(None) };
+        task.at_signal = !is_handler_entry(&info);
+
+        let reason = match self.own_trap(index, &info) {
+            Some(StopReason::Stepped) if self.steps_on(index) => {
+                self.tasks[index].begin_step()?;
+                return self.carry_on(index);
+            }
+            Some(StopReason::Stepped) if self.tasks[index].motion == Motion::Continue => return self.carry_on(index),
+            Some(reason) => reason,
+            None => {
+                let task = &mut self.tasks[index];
+                let raised = task.raised.iter().position(|&other| other == signal).map(|at| task.raised.remove(at));
+                // A step would end in the handler, so GDB has to know.
+                if raised.is_some() || task.motion == Motion::Continue && self.passed_signals.contains(&signal) {
+                    task.owed.push_front(signal);
+                    return self.carry_on(index);
+                }
+                (task.signal, task.unreported) = (Some(signal), true);
+                StopReason::Signal(signal)
+            }
+        };
+        self.first.get_or_insert(Stop { thread: self.tasks[index].id, reason });
+        Ok(())
+    }
+
+    /// Tells the traps that we caused from the program's own signals.
+    fn own_trap(&self, index: usize, info: &SignalInfo) -> Option<StopReason> {
+        let task = &self.tasks[index];
+        let pc = || registers::pc(task.id).ok();
+        match info.code() {
+            _ if info.signal() != Signal::TRAP => None,
+            libc::TRAP_TRACE => Some(StopReason::Stepped),
+            libc::TRAP_BRKPT => self.memory.has_breakpoint(pc()?).then_some(StopReason::SoftwareBreakpoint),
+            libc::TRAP_HWBKPT => task.debug_registers.hit(pc()?, info.address()),
+            _ => (matches!(task.motion, Motion::Step(_)) && (is_system_call_step(info) || is_handler_entry(info)))
+                .then_some(StopReason::Stepped),
+        }
+    }
+
+    /// Whether a range step has further to go.
+    fn steps_on(&self, index: usize) -> bool {
+        let task = &self.tasks[index];
+        let Motion::Step(range) = &task.motion else { return false };
+        let Some(pc) = registers::pc(task.id).ok().filter(|pc| range.contains(&pc.0)) else { return false };
+        // A step clears the exclusive monitor, so a loop on a load-exclusive would never end. GDB knows how to get
+        // past one.
+        let mut instruction = [0; 4];
+        self.memory.read(pc, &mut instruction);
+        u32::from_le_bytes(instruction) & 0x3fc0_0000 != 0x0840_0000
+    }
+}
+
+/// A step over a system call ends with a signal from nobody.
+fn is_system_call_step(info: &SignalInfo) -> bool {
+    info.code() == libc::SI_USER && info.sender() == 0
+}
+
+/// A step that delivers a signal ends at the handler's first instruction, with a notice that is not a signal.
+fn is_handler_entry(info: &SignalInfo) -> bool {
+    info.signal() == Signal::TRAP && info.code() == libc::SIGTRAP
+}

@@ -1,0 +1,45 @@
+//! Sleeping until a traced thread has news. `waitpid` has no time-out, so SIGCHLD is turned into something to poll.
+
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::signal::{SIGCHLD, SigSet};
+use signal_hook::SigId;
+
+pub struct Wakeup {
+    signals: UnixStream,
+    handler: SigId,
+}
+
+impl Wakeup {
+    pub fn new() -> io::Result<Self> {
+        let (signals, sender) = UnixStream::pair()?;
+        signals.set_nonblocking(true)?;
+        let handler = signal_hook::low_level::pipe::register(libc::SIGCHLD, sender)?;
+        SigSet::from(SIGCHLD).thread_unblock()?;
+        Ok(Self { signals, handler })
+    }
+
+    /// Returns when there has been a SIGCHLD since the last call, when `other` can be read, or after `timeout`.
+    pub fn sleep(&self, other: Option<BorrowedFd<'_>>, timeout: Duration) -> io::Result<()> {
+        let files = [self.signals.as_fd()].into_iter().chain(other);
+        let mut files: Vec<_> = files.map(|file| PollFd::new(file, PollFlags::POLLIN)).collect();
+        match ppoll(&mut files, Some(timeout.into()), None) {
+            Ok(_) | Err(Errno::EINTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+        let mut bytes = [0; 64];
+        while (&self.signals).read(&mut bytes).is_ok_and(|length| length == bytes.len()) {}
+        Ok(())
+    }
+}
+
+impl Drop for Wakeup {
+    fn drop(&mut self) {
+        signal_hook::low_level::unregister(self.handler);
+    }
+}
