@@ -1,12 +1,17 @@
-"""Repeats reverse-stepi until history ends, and prints each pc and each message from the server."""
+"""Repeats reverse-stepi until history ends, and prints each pc."""
 
 import gdb
 
+
+def position() -> str:
+    """Asks the server, because GDB's message at the end of history cannot be captured and a pc may repeat."""
+    return gdb.execute("monitor info record", to_string=True) or ""
+
+
+here = position()
 while True:
-    text = gdb.execute("reverse-stepi", to_string=True)
-    for line in text.splitlines():
-        if line.startswith(("Warning:", "History", "No more", "Reached")):
-            print(line)
-    if "No more reverse-execution history" in text or "Reached end of recorded history" in text:
+    gdb.execute("reverse-stepi")
+    before, here = here, position()
+    if here == before:
         break
     print(f"pc={gdb.selected_frame().pc():#x}")
