@@ -33,7 +33,7 @@ use self::tracee::Tracee;
 use self::wakeup::Wakeup;
 use super::{Process, TraceOptions, TraceSetup, link_map};
 use crate::decode::Chunk;
-use crate::image::{Address, AddressSpace};
+use crate::image::{Address, AddressSpace, Module};
 
 pub struct Board {
     tracee: Tracee,
@@ -168,7 +168,16 @@ impl Process for Board {
     }
 
     fn libraries(&mut self) -> Result<LibraryList> {
-        link_map::libraries(&self.auxv()?, &mut |address, buffer| self.tracee.memory.read(address, buffer))
+        let (auxv, code) = (self.auxv()?, self.code());
+        let mut list = link_map::libraries(&auxv, &mut |address, buffer| self.tracee.memory.read(address, buffer))?;
+        // GDB would look for `./plugin.so` on its own machine.
+        for library in list.libraries.iter_mut().filter(|library| library.path.is_relative()) {
+            let is_its = |module: &&Module| module.range().contains(&Address(library.dynamic));
+            if let Some(module) = code.modules().iter().find(is_its).filter(|module| module.image.path.is_absolute()) {
+                library.path.clone_from(&module.image.path);
+            }
+        }
+        Ok(list)
     }
 
     fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
