@@ -1,4 +1,10 @@
 //! Tests that need an arm64 kernel. Run them with `scripts/test-vm`; see `docs/test-rig.md`.
 
+mod bench;
 mod guest;
+mod history;
+mod recording;
 mod rig;
+mod server;
+#[path = "../support/mod.rs"]
+mod support;
