@@ -93,7 +93,6 @@ class Forward(gdb.Command):
         if self.moves and (self.name != "record stop" or Session.in_past):
             # A step that the server answers without moving is a real stop, so front ends show the new place too.
             ask("hold")
-            gdb.execute("maintenance flush register-cache", to_string=True)
             gdb.execute("stepi")
 
     def complete(self, text: str, word: str | None) -> list[str]:
@@ -105,7 +104,7 @@ class Forward(gdb.Command):
         if "sink=" in (self.__doc__ or ""):
             return [name[len(last) - len(word or "") :] for name in complete_word(["sink=", "buffer-size="], last)]
         if "goto" in self.name:
-            return complete_word(["begin", "end", "start"], word)
+            return complete_word(["begin", "call", "end", "start"], word)
         if self.name.endswith("memory-access"):
             return complete_word(["read-only", "read-write"], word)
         return []

@@ -112,7 +112,8 @@ fn accept(listener: &TcpListener, quit: &AtomicBool) -> io::Result<Option<TcpStr
 fn greet(listener: &TcpListener) -> io::Result<()> {
     let address = listener.local_addr()?;
     let port = address.port();
-    let host = nix::unistd::gethostname().map_or("THIS_MACHINE".into(), |name| name.to_string_lossy().into_owned());
+    let host = nix::unistd::gethostname().ok().and_then(|name| name.into_string().ok());
+    let host = host.filter(|name| !name.is_empty() && name != "(none)").unwrap_or("THIS_MACHINE".into());
     let mut text = String::new();
     if !address.ip().is_loopback() {
         text +=

@@ -47,8 +47,9 @@ pub const COMMANDS: &[Command] = &[
     })),
     moving(command(
         "record goto",
-        "begin|start|end|N",
-        "Go to an end of the history, or to instruction N.",
+        "begin|start|end|call|N",
+        "Go to an end of the history, or to instruction N.\n\
+         `call` goes to the call of the innermost function, as reverse-finish does, even if it has no symbol.",
         Debugger::goto,
     )),
     command(

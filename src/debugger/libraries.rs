@@ -61,7 +61,11 @@ impl Debugger {
             // GDB opens the dynamic linker by the name that the program has for it.
             (Subject::File(file), None) => match &file.program {
                 Some(program) if program.image.headers.interpreter.as_deref() == Some(path) => {
+                    // Going backwards, GDB never stops inside the file that it knows as the linker. A history with
+                    // nothing else in it could not be stepped.
+                    let history = self.histories.get(self.current);
                     file.interpreter(&latest)
+                        .filter(|linker| !history.is_some_and(|history| history.stays_within(&linker.range())))
                 }
                 program => program.iter().chain(latest.modules()).find(named),
             },

@@ -58,8 +58,8 @@ struct ThreadState {
 #[derive(Default)]
 struct Client {
     breakpoints: HashSet<Breakpoint>,
-    /// Every address at which it has ever had a breakpoint.
-    breakpoint_sites: HashSet<u64>,
+    /// Whether the last stop that it was told of is at a breakpoint.
+    is_at_breakpoint: bool,
     /// Libraries that are loaded only in the past, and that it has been told of for that reason.
     past_libraries: Vec<Module>,
     /// Whether it has loaded gdb/etmdb.py.

@@ -23,6 +23,8 @@ pub(super) struct Replay {
     /// Go on while the pc is in this range. `None` goes on to a breakpoint.
     step: Option<Range<Address>>,
     start: Position,
+    /// Whether GDB may be stepping over a breakpoint, which it does with the other threads held.
+    passes_breakpoint: bool,
     /// The addresses of the breakpoints, sorted.
     sites: Vec<Address>,
     /// The version of the code whose libraries GDB is known to have.
@@ -32,6 +34,10 @@ pub(super) struct Replay {
 impl Debugger {
     pub(super) fn start(&mut self, resume: Resume) -> Result<()> {
         self.client.pagers = Default::default();
+        let passes_breakpoint = match &resume {
+            Resume::Forward { others_continue, .. } => !others_continue,
+            _ => self.client.is_at_breakpoint && !self.client.was_at_prompt,
+        };
         let one = || Some(Address(0)..Address(0));
         let (thread, direction, step) = match resume {
             Resume::ReverseStep(thread) => (thread, Direction::Backward, one()),
@@ -72,7 +78,8 @@ impl Debugger {
         }
         self.watch_for_finish(thread, direction, &sites);
         let start = self.position(thread);
-        self.motion = Motion::Replay(Replay { thread, direction, step, start, sites, announced: None });
+        self.motion =
+            Motion::Replay(Replay { thread, direction, step, start, passes_breakpoint, sites, announced: None });
         Ok(())
     }
 
@@ -101,6 +108,8 @@ impl Debugger {
             }
         };
         self.current = stop.thread;
+        self.client.is_at_breakpoint =
+            matches!(stop.reason, StopReason::SoftwareBreakpoint | StopReason::HardwareBreakpoint);
         Ok(Some(stop))
     }
 
@@ -188,10 +197,7 @@ impl Debugger {
             _ => return Stop { thread, reason },
         }
         // Before GDB 15, the end of history in the middle of a step over a breakpoint makes the next resume hang.
-        let start_pc = pc(self, replay.start);
-        let lifted =
-            start_pc.is_some_and(|pc| self.client.breakpoint_sites.contains(&pc.0) && !replay.sites.contains(&pc));
-        if replay.step.is_some() && lifted {
+        if replay.step.is_some() && replay.passes_breakpoint {
             self.say("\nNo more reverse-execution history.");
             reason = StopReason::Signal(Signal(0));
         }
@@ -223,7 +229,7 @@ impl Debugger {
 }
 
 /// The address of a breakpoint on an instruction.
-pub(super) fn site(breakpoint: &Breakpoint) -> Option<u64> {
+fn site(breakpoint: &Breakpoint) -> Option<u64> {
     match *breakpoint {
         Breakpoint::Software { address, .. } | Breakpoint::Hardware { address, .. } => Some(address),
         Breakpoint::Watchpoint { .. } => None,

@@ -8,7 +8,7 @@ use gdbstub_target::{
     Thread, ThreadId,
 };
 
-use super::{Debugger, Subject, libraries, motion};
+use super::{Debugger, Subject, libraries};
 use crate::image::Address;
 use crate::live::Process;
 
@@ -83,7 +83,6 @@ impl Target for Debugger {
             live.planted.insert(breakpoint);
         }
         self.client.breakpoints.insert(breakpoint);
-        self.client.breakpoint_sites.extend(motion::site(&breakpoint));
         Ok(())
     }
 

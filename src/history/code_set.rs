@@ -33,25 +33,24 @@ impl CodeSet {
         Self(bytes.into())
     }
 
+    /// The start of each range, and then its end.
+    pub fn edges(&self) -> impl Iterator<Item = Address> {
+        self.0.split_inclusive(|byte| byte & 0x80 == 0).scan(Address(0), |edge, bytes| {
+            *edge = *edge + bytes.iter().rfold(0, |distance, byte| distance << 7 | u64::from(byte & 0x7f));
+            Some(*edge)
+        })
+    }
+
     /// Whether any of the addresses, which must be sorted, is in the set.
-    pub fn contains_any(&self, mut addresses: &[Address]) -> bool {
-        let (mut edge, mut shift, mut inside) = (Address(0), 0, false);
-        for &byte in &self.0 {
-            edge = edge + (u64::from(byte & 0x7f) << shift);
-            shift += 7;
-            if byte & 0x80 == 0 {
-                while let Some((&address, rest)) = addresses.split_first()
-                    && address < edge
-                {
-                    if inside {
-                        return true;
-                    }
-                    addresses = rest;
-                }
-                (shift, inside) = (0, !inside);
+    pub fn contains_any(&self, addresses: &[Address]) -> bool {
+        let mut edges = self.edges().peekable();
+        let mut inside = false;
+        addresses.iter().any(|&address| {
+            while edges.next_if(|&edge| edge <= address).is_some() {
+                inside = !inside;
             }
-        }
-        false
+            inside
+        })
     }
 }
 

@@ -23,13 +23,19 @@ pub struct Stay {
 pub struct Functions {
     /// Where stay 1 starts, and every [`Self::STRIDE`]th after it.
     starts: Vec<Position>,
+    /// The extent of the history when it was last counted, and the count.
+    counted: Option<(Range<Position>, u64)>,
 }
 
 impl Functions {
     const STRIDE: u64 = 1024;
 
     pub fn count(&mut self, cursor: &mut Cursor, history: &History) -> u64 {
-        self.number_at(cursor, history, history.end())
+        let extent = history.first()..history.end();
+        let known = self.counted.take().filter(|(counted, _)| *counted == extent);
+        let count = known.map_or_else(|| self.number_at(cursor, history, history.end()), |(_, count)| count);
+        self.counted = Some((extent, count));
+        count
     }
 
     /// The number of the stay that holds a position, or of the last.

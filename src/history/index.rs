@@ -131,6 +131,11 @@ impl History {
         position == self.end || self.slices[self.slice_index(position)].code.contains_any(addresses)
     }
 
+    /// Whether every instruction lies in `range`.
+    pub fn stays_within(&self, range: &std::ops::Range<Address>) -> bool {
+        self.slices.iter().flat_map(|slice| slice.code.edges()).all(|edge| (range.start..=range.end).contains(&edge))
+    }
+
     /// Each version of the code that ran, oldest first.
     pub fn spaces(&self) -> impl Iterator<Item = &Arc<AddressSpace>> {
         let mut seen = std::collections::HashSet::new();

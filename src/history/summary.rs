@@ -189,7 +189,7 @@ impl Observer for Summariser {
                 match self.steps.last() {
                     // Before the first instruction a gap may be open, and the join must see it close.
                     Some((1.., Step::Exception(exception))) if exception.return_address == address => {
-                        drop(self.steps.pop())
+                        self.steps.pop();
                     }
                     _ if vector => self.steps.push((self.count, Step::Resume { address, vector })),
                     // If the join cannot account for the new address, it will need a gap here.

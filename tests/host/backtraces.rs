@@ -14,14 +14,20 @@ const PASS_SIGNALS: &str = "handle SIGUSR1 SIGUSR2 SIGSEGV nostop noprint pass";
 struct Point {
     pc: String,
     frames: Vec<String>,
+    in_resolver: bool,
 }
 
 impl Point {
     fn all(transcript: &str) -> Vec<Self> {
-        let lines = transcript.lines().filter_map(|line| line.strip_prefix("point\t")?.split_once('\t'));
-        lines
-            .map(|(pc, frames)| Self { pc: pc.into(), frames: frames.split(" < ").map(Into::into).collect() })
-            .collect()
+        let points = transcript.lines().filter_map(|line| {
+            let ["point", pc, frames, resolver] = line.split('\t').collect::<Vec<_>>()[..] else { return None };
+            Some(Self {
+                pc: pc.into(),
+                frames: frames.split(" < ").map(Into::into).collect(),
+                in_resolver: resolver == "True",
+            })
+        });
+        points.collect()
     }
 
     fn functions(&self) -> Vec<&str> {
@@ -73,23 +79,23 @@ fn live_points(program: &Program, addresses: &str) -> Vec<Point> {
     ]))
 }
 
-/// Why a difference is no fault of etmdb's.
-fn explain(live: &Point, past: &Point, has_script: bool) -> Option<&'static str> {
-    let is_prefix = live.frames.starts_with(&past.frames);
-    let agree_innermost = live.frames[0] == past.frames[0];
-    let in_resolver = |point: &Point| point.functions().contains(&"??") && !point.reaches_main();
-    if !agree_innermost {
+/// Why a difference is no fault of etmdb's. `resolving` says that the lazy resolver is on the stack.
+fn explain(live: &Point, past: &Point, resolving: bool, has_script: bool) -> Option<&'static str> {
+    let stops_early = live.frames.starts_with(&past.frames);
+    if live.frames[0] != past.frames[0] {
         None
-    } else if !has_script && in_resolver(past) && !live.reaches_main() {
-        Some("both stop in the lazy resolver, whose unwind table is wrong")
-    } else if has_script && in_resolver(live) && past.reaches_main() {
-        Some("live GDB stops in the lazy resolver, whose unwind table is wrong")
-    } else if is_prefix && live.functions().iter().any(|name| ["produce", "consume", "yield"].contains(name)) {
-        Some("after a switch of coroutines, the trace shows only the frames that return before the next")
+    } else if resolving && !has_script && stops_early {
+        Some("etmdb without the script stops at the lazy resolver, whose unwind table is wrong")
+    } else if resolving && past.reaches_main() {
+        Some("live GDB goes astray in the lazy resolver")
+    } else if stops_early && live.functions().iter().any(|name| ["produce", "consume", "yield"].contains(name)) {
+        Some("etmdb stops early in a coroutine, whose outer frames the trace does not show")
+    } else if live.is_in(&["longjmp"]) && (stops_early || past.reaches_main()) {
+        Some("the unwind table of longjmp describes the jump buffer")
     } else if live.is_in(&["without_tables"]) && past.functions() == ["without_tables", "main"] {
-        Some("live GDB loses its way in an epilogue that has no unwind table")
-    } else if live.is_in(&["longjmp", "setcontext", "_Unwind_R"]) && past.reaches_main() {
-        Some("live GDB sees registers that are half way through being switched")
+        Some("live GDB goes astray in an epilogue that has no unwind table")
+    } else if live.is_in(&["setcontext", "_Unwind_R", "uw_install_context"]) && past.reaches_main() {
+        Some("live GDB sees saved registers that are half way through being switched")
     } else {
         None
     }
@@ -123,7 +129,7 @@ fn compare(label: &str, program: &Program, has_script: bool) {
     let mut explained = std::collections::BTreeMap::<_, usize>::new();
     let mut unexplained = String::new();
     for (live, past) in live.iter().zip(&past).filter(|(live, past)| live.frames != past.frames) {
-        match explain(live, past, has_script) {
+        match explain(live, past, past.in_resolver, has_script) {
             Some(reason) => *explained.entry(reason).or_default() += 1,
             None => {
                 unexplained +=

@@ -18,7 +18,7 @@ pub struct Program {
     pub directory: TempDir,
 }
 
-fn source(name: &str) -> PathBuf {
+pub fn source(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/frames").join(name)
 }
 

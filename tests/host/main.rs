@@ -2,10 +2,12 @@
 
 mod backtraces;
 mod cases;
+mod commands;
 mod cross;
 mod emulator;
 mod harness;
 mod replay;
+mod stepping;
 #[path = "../support/mod.rs"]
 mod support;
 mod traces;

@@ -92,22 +92,41 @@ fn bt_and_reverse_finish_work_on_the_real_trace() {
     need!(have_gdb());
     let trace = need!(shared("traces/juno-uname-002"));
     let pcs = expected_pcs(&trace);
-    // The dynamic linker has few symbols, so check by address: each reverse-finish must land on the call that the
-    // frame above returns to.
-    let walk = "python [(print('frame', gdb.newest_frame().older().pc()), gdb.execute('reverse-finish'), \
-                print('call', gdb.newest_frame().pc(), gdb.execute('x/i $pc', to_string=True).split('\\t')[1])) for _ in range(2)]";
-    let commands = ["break __libc_memalign", "reverse-continue", "delete", "bt", walk, "monitor info record"];
-    let transcript = Server::replay(&trace).gdb(&commands);
-    assert_in_order(&transcript, &["#0 ", " in __libc_memalign ", "#1 ", "#2 ", "#3 ", "are artificial"]);
-    let field = |tag: &'static str| {
-        transcript
-            .lines()
-            .filter_map(move |line| line.strip_prefix(tag))
-            .map(|rest| rest.split(' ').collect::<Vec<_>>())
-    };
-    assert_eq!(field("call ").count(), 2, "{transcript}");
-    for (frame, call) in field("frame ").zip(field("call ")) {
-        let (return_address, pc): (u64, u64) = (frame[0].parse().unwrap(), call[0].parse().unwrap());
-        assert!(pc == return_address - 4 && call[1].starts_with("bl") && pcs.contains(&pc), "{transcript}");
+    let state = ["bt", "monitor info record"];
+    // Instruction 7020 is in __libc_memalign, under a long chain of calls that no overflow breaks.
+    let commands = [
+        &[gdb::LOAD_SCRIPT, "record goto 7020"][..],
+        &state,
+        &["reverse-finish"],
+        &state,
+        &["record goto call"],
+        &state,
+    ];
+    let transcript = Server::replay(&trace).gdb(&commands.concat());
+    assert_in_order(&transcript, &["#0 ", " in __libc_memalign ", "are artificial"]);
+
+    // Each stop: its instruction number, and the pcs of its frames.
+    let stops: Vec<(usize, Vec<u64>)> = transcript
+        .split("\n#0 ")
+        .skip(1)
+        .map(|text| {
+            let number = text.split_once("At instruction ").unwrap().1.split('.').next().unwrap().parse().unwrap();
+            let lines =
+                text.lines().take_while(|line| !line.starts_with("Backtrace stopped") && !line.starts_with("Active"));
+            (
+                number,
+                lines.map(|line| u64::from_str_radix(&line.split_once("0x").unwrap().1[..16], 16).unwrap()).collect(),
+            )
+        })
+        .collect();
+    assert!(stops.len() == 3 && stops[0].1.len() == 12, "{transcript}");
+    for (number, frames) in &stops {
+        // By OpenCSD's instructions: each frame's call ran before this point, innermost last.
+        let mut earlier = pcs[..*number].iter().rev();
+        assert_eq!(earlier.next(), Some(&frames[0]));
+        assert!(frames[1..].iter().all(|address| earlier.any(|&pc| pc == address - 4)), "{transcript}");
+    }
+    for pair in stops.windows(2) {
+        assert_eq!(pair[1].1, [&[pair[0].1[1] - 4], &pair[0].1[2..]].concat(), "{transcript}");
     }
 }

@@ -99,7 +99,7 @@ fn packets_equal_those_of_opencsd_even_without_code() {
             ["atoms" | "address", value, ..] => Some(value.to_owned()),
             _ => None,
         });
-        let theirs = opencsd_listing(&trace, &["-id", id]);
+        let theirs = opencsd_listing(&trace, &["-id", id][..if id == "0" { 0 } else { 2 }]);
         let theirs = theirs.lines().filter_map(|line| match line.split_once("Addr=0x") {
             Some((_, digits)) => {
                 Some(format!("{:#x}", u64::from_str_radix(digits.split([';', ' ']).next()?, 16).unwrap()))

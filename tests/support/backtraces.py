@@ -20,20 +20,31 @@ def describe(frame):
     return f"{frame.name() or '??'}:{frame.find_sal().line or hex(frame.pc())}{kind}"
 
 
-def backtrace():
-    frame, names = gdb.newest_frame(), []
-    while frame is not None and len(names) < 60:
-        try:
-            names.append(describe(frame))
-            frame = frame.older()
-        except gdb.error:
+def is_resolver(frame):
+    """Neither has a symbol. The PLT's header pushes x16 and x30, and the resolver then saves x8 and x9."""
+    if frame.name():
+        return False
+    marks = (0xA9BF7BF0, 0xA9B327E8)
+    for address in range(frame.pc() + 4, frame.pc() - 124, -4):
+        opcode = int.from_bytes(gdb.selected_inferior().read_memory(address, 4), "little")
+        if opcode in marks:
+            return True
+        if address < frame.pc() and opcode >> 25 == 0x6B:
             break
-    return " < ".join(names)
+    return False
 
 
 class Point(gdb.Breakpoint):
     def stop(self):
-        print(f"point\t{gdb.newest_frame().pc():#x}\t{backtrace()}")
+        frame, names, resolving = gdb.newest_frame(), [], False
+        try:
+            while frame is not None and len(names) < 60:
+                names.append(describe(frame))
+                resolving |= is_resolver(frame)
+                frame = frame.older()
+        except gdb.error:
+            pass
+        print(f"point\t{gdb.newest_frame().pc():#x}\t{' < '.join(names)}\t{resolving}")
         return False
 
 

@@ -69,7 +69,10 @@ pub fn stack_switch_before(space: &AddressSpace, end: Address) -> Option<StackSw
     const REACH: u64 = 64;
     for address in (2..REACH).map(|back| end - back * INSTRUCTION_SIZE) {
         let opcode = space.word(address)?;
-        if opcode & 0xffff_fc1f == 0x9100_001f && field(opcode, 5, 5) < 29 {
+        if opcode & 0xbf80_03ff == 0x9100_03bf {
+            // A function with arrays of variable length moves sp about, but in the end takes it from the frame pointer.
+            break;
+        } else if opcode & 0xffff_fc1f == 0x9100_001f && field(opcode, 5, 5) < 29 {
             return Some(StackSwitch::Move);
         } else if opcode & 0xffe0_ffff == 0x8b20_63ff {
             return Some(StackSwitch::Add);

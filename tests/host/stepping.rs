@@ -1,0 +1,291 @@
+//! Source-level movement in the past, with no script, and the situations that users of `record btrace` expect to work.
+
+use crate::cross::Program;
+use crate::harness::need;
+use crate::support::{assert_in_order, gdb};
+
+const TO_THE_END: [&str; 3] = ["handle SIGUSR1 SIGUSR2 nostop noprint pass", "tbreak done", "continue"];
+
+/// Prints the functions of the backtrace on one line.
+const WHERE: &str = "python f = gdb.newest_frame(); names = []; \
+                     exec('while f:\\n names.append(\"<signal>\" if f.type() == gdb.SIGTRAMP_FRAME else f.name() or \"??\"); f = f.older()'); \
+                     print('[' + ' '.join(names) + ']', gdb.newest_frame().find_sal().line)";
+
+fn from_the_end(program: &Program, commands: &[&str]) -> String {
+    program.debug(&[&TO_THE_END[..], commands].concat())
+}
+
+/// The number of the line of a test program that holds `text`.
+fn line(file: &str, text: &str) -> usize {
+    let source = std::fs::read_to_string(crate::cross::source(file)).unwrap();
+    source.lines().position(|line| line.contains(text)).unwrap() + 1
+}
+
+/// The lines that [`WHERE`] printed.
+fn places(transcript: &str) -> Vec<&str> {
+    transcript.lines().filter(|line| line.starts_with('[') && !line.starts_with("[Inferior")).collect()
+}
+
+#[test]
+fn reverse_next_stays_in_main_over_every_kind_of_call() {
+    for flags in [["-O0", "-pie"], ["-O2", "-static"]] {
+        let program = need!(Program::build("calls.c", &flags));
+        let (first, last) = (line("calls.c", "begin();"), line("calls.c", "done();"));
+        // The first line's own code may lie anywhere at -O2, so go by the call that it makes.
+        let walk = format!(
+            "python exec('while gdb.newest_frame().find_sal().line != {first}:\\n gdb.execute(\"reverse-next\"); gdb.execute(where)')"
+        );
+        let transcript = from_the_end(&program, &["reverse-finish", &format!("python where = {WHERE:?}"), &walk]);
+        let mut lines = Vec::new();
+        for place in places(&transcript) {
+            lines.push(
+                place.strip_prefix("[main] ").unwrap_or_else(|| panic!("{transcript}")).parse::<usize>().unwrap(),
+            );
+        }
+        assert!((first..last).all(|line| lines.contains(&line)), "{transcript}");
+    }
+}
+
+#[test]
+fn reverse_next_over_a_recursive_call_stays_in_its_activation() {
+    let program = need!(Program::build("calls.c", &["-O0"]));
+    let (call, after) = (line("calls.c", "int below = recurse"), line("calls.c", "return below * sink"));
+    let stop = format!("break {after}");
+    let commands = [
+        "list main",
+        &stop,
+        "reverse-continue",
+        "reverse-continue",
+        "delete",
+        WHERE,
+        "reverse-next",
+        WHERE,
+        "next",
+        WHERE,
+    ];
+    let transcript = from_the_end(&program, &commands);
+    let at = |line| format!("[recurse recurse main] {line}");
+    assert_eq!(places(&transcript), [at(after), at(call), at(after)], "{transcript}");
+
+    let commands = [gdb::LOAD_SCRIPT, &stop, "reverse-continue", "reverse-continue", "record goto call", WHERE];
+    assert_eq!(places(&from_the_end(&program, &commands)), [format!("[recurse main] {call}")]);
+}
+
+#[test]
+fn step_finish_until_and_advance_work_in_the_past() {
+    let program = need!(Program::build("calls.c", &["-O0"]));
+    let at = |stack: &str, text| format!("[{stack}] {}", line("calls.c", text));
+    let advance = format!("advance calls.c:{}", line("calls.c", "return sum;"));
+    let commands = [
+        ["tbreak with_arrays", "reverse-continue", "up", "down", WHERE].as_slice(),
+        &["next", "next", "next", "step", WHERE],
+        &["finish", WHERE],
+        &["reverse-step", WHERE],
+        &["reverse-finish", "until", "until", WHERE],
+        &["reverse-next", "reverse-next", &advance, WHERE],
+    ];
+    let transcript = from_the_end(&program, &commands.concat());
+    let expected = [
+        at("with_arrays main", "int sum = 0;"),
+        at("use with_arrays main", "memset(bytes"),
+        at("with_arrays main", "sum += use"),
+        format!("[use with_arrays main] {}", line("calls.c", "return leaf(bytes[0])") + 1),
+        at("with_arrays main", "return sum;"),
+        at("with_arrays main", "return sum;"),
+    ];
+    assert_eq!(places(&transcript), expected, "{transcript}");
+}
+
+#[test]
+fn finish_does_not_pass_off_a_return_value_as_known() {
+    let program = need!(Program::build("calls.c", &["-O0"]));
+    let commands = ["tbreak leaf", "reverse-continue", "finish"];
+    let plain = from_the_end(&program, &commands);
+    assert_in_order(&plain, &["return values are not known in the past"]);
+
+    let live_finish = ["tbreak leaf", "continue", "finish", "tbreak done", "continue"];
+    let scripted =
+        program.debug(&[&[gdb::LOAD_SCRIPT], &live_finish[..], &commands, &["continue", "show print finish"]].concat());
+    assert_in_order(
+        &scripted,
+        &["Value returned is $1 = 1\n", "Value returned is $2 = <not displayed>\n", "`finish' is on"],
+    );
+    assert!(!scripted.contains("return values are not known"));
+}
+
+#[test]
+fn a_wild_call_and_a_jump_to_zero_lead_back_to_the_caller() {
+    for accident in ["wild", "null"] {
+        let program = need!(Program::build("accidents.c", &["-O2"])).with_args(&[accident]);
+        let transcript = program.debug(&[
+            "continue",
+            "reverse-stepi",
+            "x/i $pc",
+            WHERE,
+            "monitor info record",
+            "reverse-finish",
+            WHERE,
+        ]);
+        assert_in_order(&transcript, &["SIGSEGV", "blr", "[dispatch main]", "(0 gaps)", "[main]"]);
+        assert!(!transcript.contains("artificial"), "{transcript}");
+    }
+}
+
+#[test]
+fn the_backtrace_before_a_smashed_return_is_the_true_one() {
+    let program = need!(Program::build("accidents.c", &["-O0", "-fno-stack-protector"])).with_args(&["smash"]);
+    let transcript = program.debug(&[
+        "continue",
+        "reverse-stepi",
+        "x/i $pc",
+        WHERE,
+        "monitor info record",
+        "tbreak fill",
+        "reverse-continue",
+        WHERE,
+    ]);
+    assert_in_order(
+        &transcript,
+        &["414141414141", "ret", "[victim main]", "(0 gaps)", "are artificial", "[fill overrun victim main]"],
+    );
+}
+
+#[test]
+fn a_crash_in_a_handler_leads_back_through_the_signal_frame() {
+    let program = need!(Program::build("accidents.c", &["-O0", "-static"])).with_args(&["handler"]);
+    let transcript = program.debug(&[
+        TO_THE_END[0],
+        "continue",
+        "up",
+        "print $sp",
+        "reverse-stepi",
+        WHERE,
+        "print $sp",
+        "print $1 == $2",
+    ]);
+    assert_in_order(&transcript, &["SIGSEGV", "[dispatch crash_in_handler <signal> ", " raise main]", "$3 = 1"]);
+}
+
+#[test]
+fn history_that_starts_deep_takes_its_outer_frames_from_returns_and_the_real_stack() {
+    let program = need!(Program::build("calls.c", &["-O2", "-fomit-frame-pointer"]));
+    let start = ["tbreak leaf", "continue", WHERE, "print $sp", "monitor record btrace etm"];
+    let back = ["reverse-continue", WHERE, "print $sp == $1"];
+    // Stopping in the first case before any of those frames has returned, and in the second after all have.
+    for (stop, place) in [("stepi", "[leaf "), ("tbreak done", "[leaf ")] {
+        let go = if stop == "stepi" { "stepi" } else { "continue" };
+        let transcript = program.serve_with(&["--no-record"]).gdb(&[&start[..], &[stop, go], &back].concat());
+        let places = places(&transcript);
+        assert!(
+            places[0].starts_with(place) && places[0].contains("recurse recurse recurse recurse main]"),
+            "{transcript}"
+        );
+        assert_eq!(places[0], places[1], "{transcript}");
+        assert_in_order(&transcript, &["$2 = 1"]);
+    }
+}
+
+#[test]
+fn after_a_gap_the_backtrace_does_not_guess() {
+    let program = need!(Program::build("calls.c", &["-O0"]));
+    let commands = [
+        "tbreak leaf",
+        "continue",
+        "stepi",
+        "print tail_last(5)",
+        "stepi",
+        "monitor info record",
+        "tbreak tail_last",
+        "reverse-continue",
+        WHERE,
+        "reverse-continue",
+    ];
+    let transcript = program.debug(&commands);
+    assert_in_order(
+        &transcript,
+        &["$1 = 17", "(2 gaps)", "crossed a gap", "the debugger moved the pc", "[tail_last", "crossed a gap"],
+    );
+    assert!(!places(&transcript)[0].contains("recurse"), "{transcript}");
+}
+
+#[test]
+fn reverse_step_goes_through_lazy_binding_and_into_a_library_that_is_gone() {
+    let program = need!(Program::build("linking.c", &["-O0"]));
+    let library = program.compile("plugin.c", "plugin.so", &["-g", "-shared", "-fPIC"]);
+    let after_call = format!("tbreak linking.c:{}", line("linking.c", "dlclose(library)"));
+    let commands = [
+        &after_call,
+        "reverse-continue",
+        "reverse-step",
+        "reverse-step",
+        WHERE,
+        "tbreak callback",
+        "reverse-continue",
+        WHERE,
+        "next",
+        "next",
+        WHERE,
+        "continue",
+        "info sharedlibrary plugin",
+        "continue",
+    ];
+    let transcript = from_the_end(&program.with_args(&[&library]), &commands);
+    assert_in_order(
+        &transcript,
+        &[
+            "[plugin_entry visit main]",
+            "[callback hidden plugin_entry visit main]",
+            "plugin_entry visit main]",
+            "exited normally",
+        ],
+    );
+}
+
+#[test]
+fn the_script_unwinds_through_the_lazy_resolver_and_stripped_code_with_no_tables() {
+    let program = need!(Program::build("linking.c", &["-O0"]));
+    let flags = ["-O1", "-s", "-shared", "-fPIC", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables"];
+    let library = program.compile("plugin.c", "plugin.so", &flags);
+    let program = program.with_args(&[&library]);
+    let commands = [
+        "tbreak callback",
+        "reverse-continue",
+        WHERE,
+        "tbreak *atoi",
+        "continue",
+        "reverse-stepi",
+        "reverse-stepi",
+        WHERE,
+    ];
+    let scripted = from_the_end(&program, &[&[gdb::LOAD_SCRIPT], &commands[..]].concat());
+    assert_in_order(&scripted, &["[callback ?? plugin_entry visit main]", "[?? callback ?? plugin_entry visit main]"]);
+    let plain = from_the_end(&program, &commands);
+    assert_in_order(&plain, &["[callback ??]", "[??]"]);
+}
+
+#[test]
+fn the_end_of_history_at_a_breakpoint_does_not_hang_the_next_resume() {
+    let program = need!(Program::build("calls.c", &["-O0"]));
+    let commands = [
+        "tbreak leaf",
+        "continue",
+        "reverse-stepi",
+        "break *$pc",
+        "continue",
+        "delete",
+        "tbreak done",
+        "continue",
+        "continue",
+    ];
+    assert_in_order(&program.debug(&commands), &["No more reverse-execution history", "done ()", "exited normally"]);
+}
+
+#[test]
+fn a_signal_that_gdb_drops_to_go_backwards_is_still_delivered() {
+    let program = need!(Program::build("accidents.c", &["-O0"])).with_args(&["handler"]);
+    let commands = ["break crash_in_handler", "continue", "reverse-stepi", "continue", "continue", "continue"];
+    assert_in_order(
+        &program.debug(&commands),
+        &["signal SIGUSR1", "history", "signal SIGUSR1", "Breakpoint 1, crash_in_handler (number=10)"],
+    );
+}
