@@ -147,8 +147,7 @@ class HintUnwinder(gdb.unwinder.Unwinder):
         info = pending_frame.create_unwind_info(FrameId(cfa, return_address))
         info.add_saved_register("pc", return_address)
         info.add_saved_register("sp", cfa)
-        if frame_pointer:
-            info.add_saved_register("x29", frame_pointer)
+        info.add_saved_register("x29", frame_pointer)
         for name in ("pauth_dmask", "pauth_cmask"):
             if any(register.name == name for register in pending_frame.architecture().registers()):
                 info.add_saved_register(name, pending_frame.read_register(name))

@@ -71,7 +71,9 @@ impl Debugger {
             },
         };
         let module = module.ok_or_else(|| std::io::Error::from(std::io::ErrorKind::NotFound))?;
-        Ok(Box::new(Cursor::new(module.image.bytes.clone())))
+        Ok(Box::new(Cursor::new(
+            module.image.with_function_bounds().map_or_else(|| module.image.bytes.clone(), Into::into),
+        )))
     }
 }
 

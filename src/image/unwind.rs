@@ -83,6 +83,10 @@ impl UnwindTables {
         self.entry(address).map(|entry| entry.range.clone())
     }
 
+    pub fn functions(&self) -> impl Iterator<Item = Range<u64>> {
+        self.entries.iter().map(|entry| entry.range.clone())
+    }
+
     pub fn row(&self, address: u64) -> Option<UnwindRow> {
         let Entry { fde, in_eh_frame, .. } = self.entry(address)?;
         let mut context = UnwindContext::new();

@@ -21,6 +21,8 @@ pub const ARTIFICIAL_STACK: Range<Address> = Address(0xa_0000_0000)..Address(0xb
 const ARTIFICIAL_TRAMPOLINE: Address = Address(ARTIFICIAL_STACK.end.0 - 0x10);
 /// A table of the frames that GDB cannot unwind by itself, for the unwinder in gdb/etmdb.py.
 const HINTS: Address = ARTIFICIAL_STACK.start;
+/// An unwinder in Python cannot call a register unavailable, so it gets an address at which nothing can be read.
+const UNKNOWN_FRAME_POINTER: Address = Address(ARTIFICIAL_STACK.end.0 - 0x1000);
 const OUTERMOST_CFA: Address = Address(ARTIFICIAL_STACK.end.0 - 0x1_0000);
 /// The room given to a frame whose size is not known. It holds a signal frame.
 const UNKNOWN_SIZE: u64 = 0x1_0000;
@@ -122,7 +124,7 @@ impl Frames {
                 continue;
             };
             if !layout.gdb_follows {
-                hints.extend([level.pc.0, sp.0, cfa.0, caller.pc.0, caller.fp.map_or(0, |fp| fp.0)]);
+                hints.extend([level.pc.0, sp.0, cfa.0, caller.pc.0, caller.fp.unwrap_or(UNKNOWN_FRAME_POINTER).0]);
             }
             match (layout.state.saved_lr, context) {
                 (Saved::At(offset), _) if layout.gdb_follows || !would_repeat(cfa.offset(offset), caller, space) => {

@@ -49,7 +49,7 @@ fn the_past_has_code_and_no_data_and_cannot_be_changed() {
     let commands =
         ["reverse-stepi", "x/i $pc", "print $x1", "x/gx 0x417000", "set $x1 = 1", "set *(int *) $pc = 0", "x/i $pc"];
     let transcript = Server::replay(&trace).gdb(&commands);
-    let tbnz = "0x7f8e597574:\ttbnz\tw0, #3";
+    let tbnz = "0x7f8e597574 <??+192>:\ttbnz\tw0, #3";
     let refusals = [
         "Cannot access memory at address 0x417000",
         "Could not write register",
@@ -93,17 +93,17 @@ fn bt_and_reverse_finish_work_on_the_real_trace() {
     let trace = need!(shared("traces/juno-uname-002"));
     let pcs = expected_pcs(&trace);
     let state = ["bt", "monitor info record"];
-    // Instruction 7020 is in __libc_memalign, under a long chain of calls that no overflow breaks.
+    // Instruction 6990 is in a function with no symbol, under a long chain of calls that no overflow breaks.
     let commands = [
-        &[gdb::LOAD_SCRIPT, "record goto 7020"][..],
+        &["monitor record goto 6990", "maintenance flush register-cache"][..],
         &state,
         &["reverse-finish"],
         &state,
-        &["record goto call"],
+        &["reverse-finish"],
         &state,
     ];
     let transcript = Server::replay(&trace).gdb(&commands.concat());
-    assert_in_order(&transcript, &["#0 ", " in __libc_memalign ", "are artificial"]);
+    assert_in_order(&transcript, &["#0 ", " in ?? ", "are artificial"]);
 
     // Each stop: its instruction number, and the pcs of its frames.
     let stops: Vec<(usize, Vec<u64>)> = transcript
@@ -119,7 +119,7 @@ fn bt_and_reverse_finish_work_on_the_real_trace() {
             )
         })
         .collect();
-    assert!(stops.len() == 3 && stops[0].1.len() == 12, "{transcript}");
+    assert!(stops.len() == 3 && stops[0].1.len() == 11, "{transcript}");
     for (number, frames) in &stops {
         // By OpenCSD's instructions: each frame's call ran before this point, innermost last.
         let mut earlier = pcs[..*number].iter().rev();

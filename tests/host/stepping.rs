@@ -50,19 +50,9 @@ fn reverse_next_stays_in_main_over_every_kind_of_call() {
 fn reverse_next_over_a_recursive_call_stays_in_its_activation() {
     let program = need!(Program::build("calls.c", &["-O0"]));
     let (call, after) = (line("calls.c", "int below = recurse"), line("calls.c", "return below * sink"));
-    let stop = format!("break {after}");
-    let commands = [
-        "list main",
-        &stop,
-        "reverse-continue",
-        "reverse-continue",
-        "delete",
-        WHERE,
-        "reverse-next",
-        WHERE,
-        "next",
-        WHERE,
-    ];
+    let stop = format!("break calls.c:{after}");
+    let commands =
+        [&stop, "reverse-continue", "reverse-continue", "delete", WHERE, "reverse-next", WHERE, "next", WHERE];
     let transcript = from_the_end(&program, &commands);
     let at = |line| format!("[recurse recurse main] {line}");
     assert_eq!(places(&transcript), [at(after), at(call), at(after)], "{transcript}");
