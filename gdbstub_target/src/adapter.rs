@@ -27,6 +27,8 @@ pub struct Adapter<'a> {
     /// The thread whose registers GDB last asked for, or that last stopped.
     pub selected: ThreadId,
     pub files: HashMap<u32, Box<dyn OpenFile>>,
+    /// Whether GDB last chose the file system of the process, rather than that of the server.
+    pub reads_for_process: bool,
     /// What GDB has asked for and the server has yet to start.
     pub request: Option<Resume>,
     actions: Vec<(ThreadId, Action)>,
@@ -40,6 +42,7 @@ impl<'a> Adapter<'a> {
             selected: target.threads().first().map_or(ThreadId(1), |thread| thread.id),
             target: RefCell::new(target),
             files: HashMap::new(),
+            reads_for_process: false,
             request: None,
             actions: Vec::new(),
             others_continue: true,

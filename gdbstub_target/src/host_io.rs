@@ -38,7 +38,9 @@ impl HostIoOpen for Adapter<'_> {
         if flags.intersects(Flags::O_WRONLY | Flags::O_RDWR | Flags::O_CREAT | Flags::O_TRUNC) {
             return Err(HostIoError::Errno(HostIoErrno::EROFS));
         }
-        let file = self.target().open_file(Path::new(OsStr::from_bytes(name)))?;
+        let path = Path::new(OsStr::from_bytes(name));
+        let file =
+            if self.reads_for_process { self.target().open_symbol_file(path) } else { self.target().open_file(path) }?;
         let descriptor = self.files.keys().max().map_or(3, |highest| highest + 1);
         self.files.insert(descriptor, file);
         Ok(descriptor)
@@ -91,9 +93,10 @@ impl HostIoReadlink for Adapter<'_> {
     }
 }
 
-/// The target always opens files as its process sees them.
+/// The target always opens files as its process sees them. GDB names the process for symbols, and not for `remote get`.
 impl HostIoSetfs for Adapter<'_> {
-    fn setfs(&mut self, _: FsKind) -> HostIoResult<(), Self> {
+    fn setfs(&mut self, kind: FsKind) -> HostIoResult<(), Self> {
+        self.reads_for_process = matches!(kind, FsKind::Pid(_));
         Ok(())
     }
 }

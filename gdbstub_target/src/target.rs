@@ -248,6 +248,11 @@ pub trait Target {
     /// Opens a file for GDB to read.
     fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>>;
 
+    /// Opens a file from which GDB will read symbols. The target may add to it what GDB would miss.
+    fn open_symbol_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
+        self.open_file(path)
+    }
+
     /// The target of a symbolic link, for `info proc`.
     fn read_link(&mut self, _path: &Path) -> Result<PathBuf> {
         Err(Error::Unsupported)

@@ -1,6 +1,6 @@
 //! The program's files as GDB sees them, which in the past include libraries that have since been unloaded.
 
-use std::io::Cursor;
+use std::io::{Cursor, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -71,9 +71,27 @@ impl Debugger {
             },
         };
         let module = module.ok_or_else(|| std::io::Error::from(std::io::ErrorKind::NotFound))?;
-        Ok(Box::new(Cursor::new(
-            module.image.with_function_bounds().map_or_else(|| module.image.bytes.clone(), Into::into),
-        )))
+        Ok(Box::new(Cursor::new(module.image.bytes.clone())))
+    }
+
+    /// Adds the bounds and unwind tables that a file of the program lacks.
+    pub(super) fn open_supplemented(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
+        let mut file = self.open(path)?;
+        // GDB's name for a library may be a link, so know the file by its size and its headers, which hold the build ID.
+        let mut start = Vec::new();
+        let Ok(size @ 1..) = file.seek(SeekFrom::End(0)) else { return Ok(file) };
+        file.rewind()?;
+        file.by_ref().take(4096).read_to_end(&mut start)?;
+        let latest = self.latest_code(self.current);
+        let images = self.client.past_libraries.iter().chain(latest.modules()).map(|module| &module.image);
+        let mut bytes = None;
+        for image in images.filter(|image| image.bytes.len() as u64 == size && image.bytes.starts_with(&start)) {
+            // On a live machine, a debug link usually leads somewhere.
+            let with_bounds = matches!(self.subject, Subject::File(_)) || !image.has_section(".gnu_debuglink");
+            bytes = self.layouts.supplement(image, with_bounds);
+            self.frames = None;
+        }
+        Ok(bytes.map_or(file, |bytes| Box::new(Cursor::new(bytes))))
     }
 }
 

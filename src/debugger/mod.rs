@@ -121,6 +121,7 @@ impl Debugger {
     /// Forgets what belonged to a GDB that has gone. The history stays.
     pub fn disconnected(&mut self) {
         self.client = Client::default();
+        self.layouts = Layouts::default();
         self.positions.clear();
         self.frames = None;
         self.plant_breakpoints();

@@ -149,6 +149,10 @@ impl Target for Debugger {
         self.open(path)
     }
 
+    fn open_symbol_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
+        self.open_supplemented(path)
+    }
+
     fn read_link(&mut self, path: &Path) -> Result<PathBuf> {
         self.process()?.read_link(path)
     }

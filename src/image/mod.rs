@@ -1,7 +1,7 @@
 //! Code, symbols and lines of ELF files, and the address spaces that they are mapped into.
 
 mod address;
-mod bounds;
+mod append;
 mod elf;
 mod file;
 mod lines;

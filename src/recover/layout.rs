@@ -1,13 +1,15 @@
 //! The shape of one frame at one instruction: as it really is, and as GDB will take it to be.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::prologue::{self, Analysis, FramePointer, State};
+use super::supplement::States;
 use crate::decode::isa::P0Options;
 use crate::decode::isa::a64::{self, INSTRUCTION_SIZE};
-use crate::image::{Address, AddressSpace, Saved, UnwindRow};
+use crate::image::{Address, AddressSpace, Image, Saved, UnwindRow};
 
 /// DWARF register numbers.
 const FP: u16 = 29;
@@ -33,6 +35,8 @@ impl Layout {
 pub struct Layouts {
     layouts: FxHashMap<(u64, Address, Option<Address>), Layout>,
     functions: FxHashMap<(u64, Address), Rc<Analysis>>,
+    /// The files that GDB has been given with tables of our making.
+    described: Vec<(Arc<Image>, States)>,
 }
 
 impl Layouts {
@@ -43,12 +47,23 @@ impl Layouts {
         if let Some(&layout) = self.layouts.get(&key) {
             return layout;
         }
-        let layout = match space.unwind_row(pc) {
-            Some(row) => self.by_table(space, pc, row),
-            None => self.by_instructions(space, pc, return_address),
+        let described = space.module(pc).and_then(|module| {
+            let (_, states) = self.described.iter().find(|(image, _)| Arc::ptr_eq(image, &module.image))?;
+            states.get(&(pc - module.bias).0).copied()
+        });
+        let layout = match (described, space.unwind_row(pc)) {
+            (Some(state), _) => Layout::exact(state, state.sp.is_some() || matches!(state.fp, FramePointer::At(_))),
+            (None, Some(row)) => self.by_table(space, pc, row),
+            (None, None) => self.by_instructions(space, pc, return_address),
         };
         self.layouts.insert(key, layout);
         layout
+    }
+
+    pub(super) fn describe(&mut self, image: &Arc<Image>, states: States) {
+        self.described.retain(|(known, _)| !Arc::ptr_eq(known, image));
+        self.described.push((image.clone(), states));
+        self.layouts.clear();
     }
 
     fn analyse(&mut self, space: &AddressSpace, entry: Address) -> Rc<Analysis> {
@@ -65,10 +80,7 @@ impl Layouts {
         let analysed = self.analyse(space, entry).at(pc);
         let mut state = state_of(row, analysed);
 
-        // glibc's lazy resolver is entered with 16 bytes that the PLT pushed, and many releases leave those out of its
-        // table. The sign is a return address above the CFA.
-        if let Some(Saved::At(slot @ 0..)) = space.unwind_row(entry + INSTRUCTION_SIZE).map(|row| row.return_address) {
-            let pushed = (slot + 8 + 15) & !15;
+        if let Some(pushed) = pushed_by_plt(space, entry) {
             state.sp = state.sp.map(|sp| sp - pushed);
             state.saved_lr =
                 if let Saved::At(slot) = state.saved_lr { Saved::At(slot - pushed) } else { state.saved_lr };
@@ -113,6 +125,15 @@ impl Layouts {
         } else {
             Layout::exact(real, false)
         }
+    }
+}
+
+/// glibc's lazy resolver is entered with bytes that the PLT pushed, and many releases leave those out of its table. The
+/// sign is a return address above the CFA.
+pub(super) fn pushed_by_plt(space: &AddressSpace, entry: Address) -> Option<i64> {
+    match space.unwind_row(entry + INSTRUCTION_SIZE)? {
+        UnwindRow { cfa: Some((SP, _)), return_address: Saved::At(slot @ 0..0x100), .. } => Some((slot + 8 + 15) & !15),
+        _ => None,
     }
 }
 

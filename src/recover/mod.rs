@@ -8,6 +8,7 @@ mod anchor;
 mod frames;
 mod layout;
 mod prologue;
+mod supplement;
 
 pub use anchor::{Anchors, Present};
 pub use frames::{ARTIFICIAL_STACK, Frames};

@@ -211,10 +211,12 @@ impl Analysis {
             let next = work
                 .pop()
                 .or_else(|| std::iter::from_fn(|| after_calls.pop_front()).find(|(address, _)| is_new(address)));
-            let is_case = |address: &Address| is_new(address) && space.word(*address) != Some(NOP);
-            let Some((address, state)) =
-                next.or_else(|| at_tables.and_then(|state| Some((unreached.find(is_case)?, state))))
-            else {
+            let is_case = |address: &Address| is_new(address) && !space.word(*address).is_some_and(is_padding);
+            let Some((address, state)) = next.or_else(|| {
+                at_tables.and_then(|state| {
+                    Some((unreached.find(is_case).filter(|&case| !starts_frame(space, case))?, state))
+                })
+            }) else {
                 break;
             };
             let inside = bounds.as_ref().is_none_or(|bounds| bounds.contains(&address));
@@ -231,7 +233,7 @@ impl Analysis {
                 }
                 Some(p0) if p0.exit == Exit::Call => {
                     state.clobber(LR);
-                    after_calls.push_back((following, state));
+                    after_calls.extend((!starts_frame(space, following)).then_some((following, state)));
                 }
                 // With no frame left, it is a tail call.
                 Some(p0) if p0.exit == Exit::Jump && p0.target.is_none() && state.sp != Some(0) => {
@@ -245,12 +247,25 @@ impl Analysis {
         Self { states }
     }
 
+    pub fn into_states(self) -> impl Iterator<Item = (u64, State)> {
+        self.states.into_iter().map(|(address, state)| (address.0, state))
+    }
+
     pub fn at(&self, address: Address) -> Option<State> {
         self.states.get(&address).copied()
     }
 }
 
 const NOP: u32 = 0xd503_201f;
+
+pub(super) fn is_padding(opcode: u32) -> bool {
+    opcode == NOP || opcode == 0
+}
+
+/// PACIASP, PACIBSP or a push of x29 and x30. A function that has made its frame does none of these again.
+fn starts_frame(space: &AddressSpace, address: Address) -> bool {
+    space.word(address).is_some_and(|opcode| opcode & 0xffff_ffbf == 0xd503_233f || opcode & 0xffe0_7fff == 0xa9a0_7bfd)
+}
 
 /// Where GDB's own scan of a prologue stops: at the first instruction that a prologue would not have, or at `pc`.
 pub(super) fn end_of_gdb_scan(space: &AddressSpace, start: Address, pc: Address) -> Address {

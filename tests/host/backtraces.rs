@@ -12,20 +12,18 @@ const HELPERS: &str = concat!("source ", env!("CARGO_MANIFEST_DIR"), "/tests/sup
 const PASS_SIGNALS: &str = "handle SIGUSR1 SIGUSR2 SIGSEGV nostop noprint pass";
 
 struct Point {
+    /// With its mnemonic.
     pc: String,
     frames: Vec<String>,
-    in_resolver: bool,
+    /// The nameless function of glibc that is on the stack, if it is one of those in backtraces.py.
+    mark: String,
 }
 
 impl Point {
     fn all(transcript: &str) -> Vec<Self> {
         let points = transcript.lines().filter_map(|line| {
-            let ["point", pc, frames, resolver] = line.split('\t').collect::<Vec<_>>()[..] else { return None };
-            Some(Self {
-                pc: pc.into(),
-                frames: frames.split(" < ").map(Into::into).collect(),
-                in_resolver: resolver == "True",
-            })
+            let ["point", pc, frames, mark] = line.split('\t').collect::<Vec<_>>()[..] else { return None };
+            Some(Self { pc: pc.into(), frames: frames.split(" < ").map(Into::into).collect(), mark: mark.into() })
         });
         points.collect()
     }
@@ -79,18 +77,22 @@ fn live_points(program: &Program, addresses: &str) -> Vec<Point> {
     ]))
 }
 
-/// Why a difference is no fault of etmdb's. `resolving` says that the lazy resolver is on the stack.
-fn explain(live: &Point, past: &Point, resolving: bool, has_script: bool) -> Option<&'static str> {
+/// Why the two differ, where either live GDB is wrong or etmdb's backtrace is right as far as it goes.
+fn explain(live: &Point, past: &Point) -> Option<&'static str> {
     let stops_early = live.frames.starts_with(&past.frames);
+    let in_coroutine =
+        live.functions().iter().any(|name| ["produce", "consume", "yield", "__startcontext"].contains(name));
     if live.frames[0] != past.frames[0] {
         None
-    } else if resolving && !has_script && stops_early {
-        Some("etmdb without the script stops at the lazy resolver, whose unwind table is wrong")
-    } else if resolving && past.reaches_main() {
-        Some("live GDB goes astray in the lazy resolver")
-    } else if stops_early && live.functions().iter().any(|name| ["produce", "consume", "yield"].contains(name)) {
+    } else if ["resolver", "plt-header"].contains(&past.mark.as_str()) && past.reaches_main() {
+        Some("live GDB goes astray in lazy binding")
+    } else if past.mark == "plt-header" && stops_early {
+        Some("etmdb stops at the caller in the PLT's header")
+    } else if live.pc.ends_with(" ret") && past.frames.get(2..) == live.frames.get(1..) {
+        Some("live GDB skips the caller at a return that no table describes")
+    } else if in_coroutine && stops_early {
         Some("etmdb stops early in a coroutine, whose outer frames the trace does not show")
-    } else if live.is_in(&["longjmp"]) && (stops_early || past.reaches_main()) {
+    } else if past.mark == "longjmp" && (stops_early || past.reaches_main()) {
         Some("the unwind table of longjmp describes the jump buffer")
     } else if live.is_in(&["without_tables"]) && past.functions() == ["without_tables", "main"] {
         Some("live GDB goes astray in an epilogue that has no unwind table")
@@ -129,7 +131,7 @@ fn compare(label: &str, program: &Program, has_script: bool) {
     let mut explained = std::collections::BTreeMap::<_, usize>::new();
     let mut unexplained = String::new();
     for (live, past) in live.iter().zip(&past).filter(|(live, past)| live.frames != past.frames) {
-        match explain(live, past, past.in_resolver, has_script) {
+        match explain(live, past) {
             Some(reason) => *explained.entry(reason).or_default() += 1,
             None => {
                 unexplained +=
@@ -150,7 +152,7 @@ const BUILDS: [&[&str]; 4] = [
     &["-O2", "-fomit-frame-pointer", "-pie"],
 ];
 
-/// The last build also has the script, whose unwinder gets through the lazy resolver.
+/// The last build also has the script, whose unwinder also gets through the header of the PLT.
 fn compare_builds(name: &str) {
     for flags in BUILDS {
         compare(&format!("{name} {}", flags.join(" ")), &need!(Program::build(name, flags)), flags == BUILDS[3]);

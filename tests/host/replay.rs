@@ -119,7 +119,7 @@ fn bt_and_reverse_finish_work_on_the_real_trace() {
             )
         })
         .collect();
-    assert!(stops.len() == 3 && stops[0].1.len() == 11, "{transcript}");
+    assert!(stops.len() == 3 && stops[0].1.len() == 12, "{transcript}");
     for (number, frames) in &stops {
         // By OpenCSD's instructions: each frame's call ran before this point, innermost last.
         let mut earlier = pcs[..*number].iter().rev();

@@ -1,6 +1,6 @@
 //! Source-level movement in the past, with no script, and the situations that users of `record btrace` expect to work.
 
-use crate::cross::Program;
+use crate::cross::{Program, SYSROOT};
 use crate::harness::need;
 use crate::support::{assert_in_order, gdb};
 
@@ -232,7 +232,7 @@ fn reverse_step_goes_through_lazy_binding_and_into_a_library_that_is_gone() {
 }
 
 #[test]
-fn the_script_unwinds_through_the_lazy_resolver_and_stripped_code_with_no_tables() {
+fn the_lazy_resolver_and_stripped_code_with_no_tables_unwind() {
     let program = need!(Program::build("linking.c", &["-O0"]));
     let flags = ["-O1", "-s", "-shared", "-fPIC", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables"];
     let library = program.compile("plugin.c", "plugin.so", &flags);
@@ -247,10 +247,30 @@ fn the_script_unwinds_through_the_lazy_resolver_and_stripped_code_with_no_tables
         "reverse-stepi",
         WHERE,
     ];
-    let scripted = from_the_end(&program, &[&[gdb::LOAD_SCRIPT], &commands[..]].concat());
-    assert_in_order(&scripted, &["[callback ?? plugin_entry visit main]", "[?? callback ?? plugin_entry visit main]"]);
-    let plain = from_the_end(&program, &commands);
-    assert_in_order(&plain, &["[callback ??]", "[??]"]);
+    let whole = ["[callback ?? plugin_entry visit main]", "[?? callback ?? plugin_entry visit main]"];
+    assert_in_order(&from_the_end(&program, &commands), &whole);
+
+    // A GDB that has its own copies of the files gets no tables from the server. It needs the script, or else stops.
+    let with_own_files = |script: &str| {
+        let server = program.serve_with(&[]);
+        let search = format!("set solib-search-path {}", program.directory.path().display());
+        let (file, target) =
+            (format!("file {}", program.path.display()), format!("target remote 127.0.0.1:{}", server.port));
+        gdb::run(
+            &[&[script, &format!("set sysroot {SYSROOT}"), &search, &file, &target], &TO_THE_END[..], &commands]
+                .concat(),
+        )
+    };
+    assert_in_order(&with_own_files(gdb::LOAD_SCRIPT), &whole);
+    assert_in_order(&with_own_files("echo"), &["[callback ??]", "[??]"]);
+}
+
+#[test]
+fn remote_get_fetches_a_file_as_it_is() {
+    let program = need!(Program::build("calls.c", &["-O2", "-s"]));
+    let copy = program.directory.path().join("copy");
+    program.debug(&[&format!("remote get {} {}", program.path.display(), copy.display())]);
+    assert!(std::fs::read(copy).unwrap() == std::fs::read(&program.path).unwrap());
 }
 
 #[test]

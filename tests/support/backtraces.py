@@ -20,31 +20,35 @@ def describe(frame):
     return f"{frame.name() or '??'}:{frame.find_sal().line or hex(frame.pc())}{kind}"
 
 
-def is_resolver(frame):
-    """Neither has a symbol. The PLT's header pushes x16 and x30, and the resolver then saves x8 and x9."""
-    if frame.name():
-        return False
-    marks = (0xA9BF7BF0, 0xA9B327E8)
+# Functions that have no symbol in a stripped glibc, each by an instruction at its start.
+MARKS = {0xA9BF7BF0: "plt-header", 0xA9B327E8: "resolver", 0xA9405013: "longjmp"}
+
+
+def recognise(frame):
+    if frame.type() != gdb.NORMAL_FRAME or frame.name() not in (None, "??", "__longjmp"):
+        return None
     for address in range(frame.pc() + 4, frame.pc() - 124, -4):
         opcode = int.from_bytes(gdb.selected_inferior().read_memory(address, 4), "little")
-        if opcode in marks:
-            return True
+        if opcode in MARKS:
+            return MARKS[opcode]
         if address < frame.pc() and opcode >> 25 == 0x6B:
             break
-    return False
+    return None
 
 
 class Point(gdb.Breakpoint):
     def stop(self):
-        frame, names, resolving = gdb.newest_frame(), [], False
+        frame, names, marks = gdb.newest_frame(), [], []
         try:
             while frame is not None and len(names) < 60:
                 names.append(describe(frame))
-                resolving |= is_resolver(frame)
+                marks.append(recognise(frame))
                 frame = frame.older()
         except gdb.error:
             pass
-        print(f"point\t{gdb.newest_frame().pc():#x}\t{' < '.join(names)}\t{resolving}")
+        pc = gdb.newest_frame().pc()
+        mnemonic = gdb.newest_frame().architecture().disassemble(pc)[0]["asm"].split()[0]
+        print(f"point\t{pc:#x} {mnemonic}\t{' < '.join(names)}\t{next(filter(None, marks), '')}")
         return False
 
 
@@ -71,7 +75,9 @@ def choose_points(own_only):
     skipped = {int(address, 16) + 4 * i for address, _, op in rows if re.match(r"lda?x", op) for i in range(8)}
     # A live GDB that is given a signal while it steps over a point misses points on either side.
     skipped |= {int(address, 16) + 4 * i for address, _, op in rows if op == "svc" for i in range(2)}
-    counts = collections.Counter((int(address, 16), name) for address, name, _ in rows if int(address, 16) not in skipped)
+    counts = collections.Counter(
+        (int(address, 16), name) for address, name, _ in rows if int(address, 16) not in skipped
+    )
 
     def is_own(address, name):
         symtab = gdb.find_pc_line(address).symtab

@@ -1,0 +1,133 @@
+//! What GDB needs to know of a file and cannot find in it, added to the copy that GDB reads from the server.
+//!
+//! GDB cannot unwind a function that has neither a symbol nor an unwind table, whatever registers it is given, nor
+//! glibc's lazy resolver, whose table is wrong. And it cannot `reverse-finish` or `next` without a function's bounds,
+//! which it takes from symbols alone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use gimli::AArch64;
+use gimli::write::{
+    CallFrameInstruction as Rule, CommonInformationEntry, DebugFrame, EndianVec, FrameDescriptionEntry, FrameTable,
+};
+
+use super::Layouts;
+use super::layout::pushed_by_plt;
+use super::prologue::{Analysis, FramePointer, State, is_padding};
+use crate::decode::Exit;
+use crate::decode::isa::{P0Options, a64};
+use crate::image::{Address, AddressSpace, Image, Module, Saved};
+
+/// The frame at each instruction that we have described to GDB, by link-time address.
+pub(super) type States = BTreeMap<u64, State>;
+
+impl Layouts {
+    /// The file with what it lacks, or `None` if it lacks nothing. From now on, frames suit a GDB that has read that.
+    ///
+    /// `with_bounds` adds symbols, which would hide the real ones in a separate file from GDB's disassembly.
+    pub fn supplement(&mut self, image: &Arc<Image>, with_bounds: bool) -> Option<Vec<u8>> {
+        if image.headers.architecture != object::Architecture::Aarch64 {
+            return None;
+        }
+        let space = AddressSpace::new(Module { image: image.clone(), bias: 0 }.mappings());
+        let described = image.described_functions();
+        let is_stripped = !image.has_section(".symtab");
+        let (mut found, mut states) = if is_stripped { discover(image, &space) } else { Default::default() };
+        let mut functions: Vec<_> = found.iter().map(|function| (function.clone(), false)).collect();
+        for resolver in described.iter().filter(|function| pushed_by_plt(&space, Address(function.start)).is_some()) {
+            states.extend(
+                resolver.clone().step_by(4).map(|address| (address, self.at(&space, Address(address), None).state)),
+            );
+            functions.push((resolver.clone(), true));
+        }
+        if image.has_section(".debug_frame") {
+            (functions, states) = Default::default();
+        }
+        found.extend(described.into_iter().filter(|function| space.function(Address(function.start)).is_none()));
+        if !(with_bounds && is_stripped) || image.has_section(".gnu_debugdata") {
+            found.clear();
+        }
+        if found.is_empty() && functions.is_empty() {
+            return None;
+        }
+        let bytes = image.appended(&found, &debug_frame(&functions, &states)?)?;
+        self.describe(image, states);
+        Some(bytes)
+    }
+}
+
+/// Finds the functions that have neither a table nor a symbol: those that are called, and what is left between them.
+fn discover(image: &Image, space: &AddressSpace) -> (Vec<Range<u64>>, States) {
+    let is_unknown = |address: Address| space.function_extent(address).is_none();
+    let instructions = || image.text().into_iter().flat_map(|range| range.step_by(4)).map(Address);
+    let calls = instructions().filter_map(|address| a64::classify(space.word(address)?, address, P0Options::default()));
+    let called: BTreeSet<Address> = calls.filter(|p0| p0.exit == Exit::Call).filter_map(|p0| p0.target).collect();
+
+    let (mut functions, mut states) = (Vec::new(), States::new());
+    for text in image.text() {
+        let (mut start, end) = (Address(text.start), Address(text.end));
+        let mut limit = start;
+        while start < end {
+            if let Some(known) = space.function_extent(start) {
+                start = known.end;
+            } else if space.word(start).is_none_or(is_padding) && !called.contains(&start) {
+                start = start + a64::INSTRUCTION_SIZE;
+            } else {
+                while limit <= start || limit < end && is_unknown(limit) && !called.contains(&limit) {
+                    limit = limit.max(start) + a64::INSTRUCTION_SIZE;
+                }
+                let reached: States =
+                    Analysis::new(space, start, State::ENTRY, Some(start..limit)).into_states().collect();
+                let last = reached.last_key_value().map_or(start.0, |(&address, _)| address);
+                functions.push(start.0..last + a64::INSTRUCTION_SIZE);
+                states.extend(reached);
+                start = Address(last) + a64::INSTRUCTION_SIZE;
+            }
+        }
+    }
+    (functions, states)
+}
+
+/// Each function comes with whether it leaves alone the registers that we do not follow.
+fn debug_frame(functions: &[(Range<u64>, bool)], states: &States) -> Option<Vec<u8>> {
+    let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 1 };
+    let mut table = FrameTable::default();
+    let common = table.add_cie(CommonInformationEntry::new(encoding, 4, -1, AArch64::X30));
+    for (function, keeps_registers) in functions {
+        let start = gimli::write::Address::Constant(function.start);
+        let mut entry = FrameDescriptionEntry::new(start, (function.end - function.start).try_into().ok()?);
+        // GDB would take the callee-saved registers to be unchanged, and show wrong variables in outer frames.
+        for register in (19..=28).chain(72..=79).filter(|_| !keeps_registers) {
+            entry.add_instruction(0, Rule::Undefined(gimli::Register(register)));
+        }
+        let mut last = None;
+        for address in function.clone().step_by(4) {
+            let rules = rules(states.get(&address));
+            if last.as_ref() != Some(&rules) {
+                rules.iter().for_each(|rule| entry.add_instruction((address - function.start) as u32, rule.clone()));
+                last = Some(rules);
+            }
+        }
+        table.add_fde(common, entry);
+    }
+    let mut section = DebugFrame(EndianVec::new(gimli::LittleEndian));
+    table.write_debug_frame(&mut section).ok()?;
+    Some(section.0.into_vec())
+}
+
+fn rules(state: Option<&State>) -> [Rule; 3] {
+    let cfa = state.and_then(|state| match (state.sp, state.fp) {
+        (Some(offset), _) => Some(Rule::Cfa(AArch64::SP, -offset as i32)),
+        (None, FramePointer::At(offset)) => Some(Rule::Cfa(AArch64::X29, -offset as i32)),
+        (None, _) => None,
+    });
+    let rule = |register, saved: fn(&State) -> Saved| match state.filter(|_| cfa.is_some()).map(saved) {
+        Some(Saved::InPlace) => Rule::SameValue(register),
+        Some(Saved::At(offset)) => Rule::Offset(register, offset as i32),
+        _ => Rule::Undefined(register),
+    };
+    let (fp, lr) = (rule(AArch64::X29, |state| state.saved_fp), rule(AArch64::X30, |state| state.saved_lr));
+    [cfa.unwrap_or(Rule::Cfa(AArch64::SP, 0)), fp, lr]
+}
