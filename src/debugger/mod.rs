@@ -58,6 +58,8 @@ struct ThreadState {
 #[derive(Default)]
 struct Client {
     breakpoints: HashSet<Breakpoint>,
+    /// Whether its last move in the past was forward.
+    went_forward: bool,
     /// Whether the last stop that it was told of is at a breakpoint.
     is_at_breakpoint: bool,
     /// Libraries that are loaded only in the past, and that it has been told of for that reason.

@@ -77,6 +77,8 @@ impl Debugger {
             self.say("Warning: watchpoints do not trigger in the past, because the trace holds no data.");
         }
         self.watch_for_finish(thread, direction, &sites);
+        self.client.went_forward = direction == Direction::Forward;
+        self.frames = None;
         let start = self.position(thread);
         self.motion =
             Motion::Replay(Replay { thread, direction, step, start, passes_breakpoint, sites, announced: None });

@@ -23,6 +23,8 @@ const ARTIFICIAL_TRAMPOLINE: Address = Address(ARTIFICIAL_STACK.end.0 - 0x10);
 const HINTS: Address = ARTIFICIAL_STACK.start;
 /// An unwinder in Python cannot call a register unavailable, so it gets an address at which nothing can be read.
 const UNKNOWN_FRAME_POINTER: Address = Address(ARTIFICIAL_STACK.end.0 - 0x1000);
+/// Stands in for the argument of `longjmp`.
+pub(super) const ARTIFICIAL_JUMP_BUFFER: Address = Address(ARTIFICIAL_STACK.end.0 - 0x800);
 const OUTERMOST_CFA: Address = Address(ARTIFICIAL_STACK.end.0 - 0x1_0000);
 /// The room given to a frame whose size is not known. It holds a signal frame.
 const UNKNOWN_SIZE: u64 = 0x1_0000;
@@ -92,6 +94,10 @@ impl Frames {
         for (out, index) in buffer.chunks_mut(1).zip(0..) {
             self.read(address + index, out);
         }
+    }
+
+    pub(super) fn add_slot(&mut self, address: Address, value: u64) {
+        self.slots.insert(address, value);
     }
 
     fn fill(&mut self, levels: &[Level], space: &AddressSpace, has_unwinder: bool) {

@@ -9,6 +9,7 @@ mod frames;
 mod layout;
 mod prologue;
 mod supplement;
+mod unwinding;
 
 pub use anchor::{Anchors, Present};
 pub use frames::{ARTIFICIAL_STACK, Frames};

@@ -2,6 +2,7 @@
 
 mod backtraces;
 mod cases;
+mod cli;
 mod commands;
 mod cross;
 mod emulator;

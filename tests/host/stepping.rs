@@ -299,3 +299,68 @@ fn a_signal_that_gdb_drops_to_go_backwards_is_still_delivered() {
         &["signal SIGUSR1", "history", "signal SIGUSR1", "Breakpoint 1, crash_in_handler (number=10)"],
     );
 }
+
+#[test]
+fn next_goes_over_and_through_longjmp_in_both_directions() {
+    for link in ["-static", "-pie"] {
+        let program = need!(Program::build("jumps.c", &["-O0", link]));
+        let at = |stack: &str, text| format!("[{stack}] {}", line("jumps.c", text));
+        let stop = format!("tbreak jumps.c:{}", line("jumps.c", "    consume();"));
+        let over = [
+            "handle SIGUSR1 SIGUSR2 SIGSEGV nostop noprint pass",
+            &stop,
+            "continue",
+            "reverse-next",
+            WHERE,
+            "reverse-next",
+            WHERE,
+            "next",
+            WHERE,
+        ];
+        let through = ["tbreak descend", "continue", "next", "next", "next", WHERE];
+        let transcript = program.debug(&[&over[..], &through].concat());
+        let expected = [
+            at("main", "    jump_out();"),
+            at("main", "    survive_fault();"),
+            at("main", "    jump_out();"),
+            at("jump_out main", "if (!setjmp(escape))"),
+        ];
+        assert_eq!(places(&transcript), expected, "{transcript}");
+    }
+}
+
+#[test]
+fn next_follows_an_exception_to_where_it_does_live() {
+    for link in ["-static", "-pie"] {
+        let program = need!(Program::build("throws.cpp", &["-O0", link]));
+        let stop = format!("tbreak throws.cpp:{}", line("throws.cpp", "fail('x');"));
+        let live = [&stop, "continue", "next", WHERE, "tbreak done", "continue"];
+        let past = [
+            &stop,
+            "reverse-continue",
+            "next",
+            WHERE,
+            "continue",
+            "reverse-finish",
+            "reverse-next",
+            "reverse-next",
+            WHERE,
+        ];
+        let transcript = program.debug(&[&live[..], &past].concat());
+        let places = places(&transcript);
+        assert!(places[0].starts_with("[shop::relay shop::outer main]") && places[0] == places[1], "{transcript}");
+        assert_eq!(places[2], format!("[main] {}", line("throws.cpp", "sink = shop::outer();")), "{transcript}");
+    }
+}
+
+#[test]
+fn tail_calls_show_in_the_backtrace_and_are_stepped_back_through() {
+    let program = need!(Program::build("calls.c", &["-O2"]));
+    let commands =
+        ["tbreak tail_middle", "reverse-continue", "step", WHERE, "reverse-stepi", WHERE, "reverse-finish", WHERE];
+    let transcript = from_the_end(&program, &commands);
+    assert_in_order(
+        &transcript,
+        &["[tail_last tail_middle tail_first main]", "[tail_middle tail_first main]", "[tail_first main]"],
+    );
+}

@@ -207,3 +207,30 @@ fn tracing_survives_an_exec() {
     let expected = ["The process is now running /tmp/features-static", "SIGSEGV", "blr", "Breakpoint 1, execute"];
     assert_in_order(&Bench::take().debug("./features-static exec", &commands), &expected);
 }
+
+#[test]
+fn the_backtrace_goes_through_the_vdso() {
+    let bench = Bench::take();
+    let commands = [
+        "handle SIGUSR1 nostop noprint pass",
+        "break *finish",
+        "continue",
+        "delete",
+        "break *__kernel_rt_sigreturn",
+        "reverse-continue",
+        "bt",
+        "reverse-stepi",
+        "bt",
+    ];
+    let transcript = bench.debug("./journey", &commands);
+    assert_in_order(
+        &transcript,
+        &[
+            "Breakpoint 2,",
+            "#0  <signal handler called>",
+            "system_calls",
+            "#1  <signal handler called>",
+            "system_calls",
+        ],
+    );
+}

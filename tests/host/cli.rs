@@ -1,0 +1,142 @@
+//! Options, bad input, and clients that are not GDB.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use tempfile::TempDir;
+
+use crate::cases::{snapshot_of, write_snapshot};
+use crate::harness::{Server, etmdb, have_gdb, need, shared};
+use crate::support::{self, assert_in_order, run, succeed};
+
+fn ranges(snapshot: &Path) -> String {
+    succeed(etmdb().arg("decode").arg(snapshot).args(["--format", "ranges"]))
+}
+
+#[test]
+fn mistakes_get_their_exit_code_and_a_way_forward() {
+    let juno = need!(shared("traces/juno_r1_1"));
+    let library = need!(shared("traces/juno-uname-002/ld-2.21.bin"));
+    let (juno, library) = (juno.to_str().unwrap(), library.to_str().unwrap());
+    let cases: [(&[&str], i32, &str); 10] = [
+        (&["info", "/nonexistent"], 1, "cannot open /nonexistent"),
+        (&["info", env!("CARGO_MANIFEST_PATH")], 1, "snapshot directory"),
+        (&["info", juno, "--buffer", "ETB_9"], 1, "it has ETB_0, ETB_1"),
+        (&["info", juno, "--trace-id", "0x33"], 1, "there are 0x10, 0x11"),
+        (&["info", juno, "--thread", "3"], 1, "there are 1 (cpu_0, trace ID 0x10), 2 "),
+        (&["info", juno, "--elf", library], 1, "@ADDRESS"),
+        (&["info", juno, "--elf", env!("CARGO_MANIFEST_PATH")], 1, "not a usable ELF file"),
+        (&["info", juno, "--elf", "file@here"], 2, "such as 0x400000"),
+        (&["replay", juno, "--listen", "nowhere"], 2, "such as :1234"),
+        (&["run", "--buffer-size", "big", "--", "true"], 2, "64K"),
+    ];
+    for (arguments, code, message) in cases {
+        let output = run(etmdb().args(arguments));
+        assert_eq!(output.status.code(), Some(code), "{arguments:?}: {}", output.stderr);
+        assert_in_order(&output.stderr, &[message]);
+    }
+}
+
+#[test]
+fn a_snapshot_saved_on_windows_reads_the_same() {
+    let snapshot = need!(snapshot_of("exceptions"));
+    let expected = ranges(snapshot.path());
+    fs::create_dir(snapshot.path().join("Données")).unwrap();
+    fs::rename(snapshot.path().join("code.bin"), snapshot.path().join("Données/code.bin")).unwrap();
+    for name in ["snapshot.ini", "cpu.ini", "etm.ini", "trace.ini"] {
+        let path = snapshot.path().join(name);
+        let text =
+            fs::read_to_string(&path).unwrap().to_uppercase().replace("CODE.BIN", "Données\\code.bin ; the image");
+        let text =
+            text.replace('=', " = ").replace("TRCIDR0", "  trcidr0(id:0x78)").replace('\n', "\r\n  ; a note\r\n");
+        fs::write(path, format!("\u{feff}{text}")).unwrap();
+    }
+    assert_eq!(ranges(snapshot.path()), expected);
+
+    let path = snapshot.path().join("etm.ini");
+    fs::write(&path, fs::read_to_string(&path).unwrap().replace("0X488", "488h")).unwrap();
+    assert_in_order(
+        &run(etmdb().arg("info").arg(snapshot.path())).stderr,
+        &["etm.ini", "TRCIDR2=488h is not a number"],
+    );
+}
+
+#[test]
+fn elf_gives_code_symbols_and_lines_and_is_the_program() {
+    need!(have_gdb());
+    let ledger = need!(shared("samples/opt/ledger"));
+    // Start at settle, 0x400848, and take its first call.
+    let start = [[0; 11].as_slice(), &[0x80, 1, 0, 4, 0x85, 0x12, 0x04, 0x40, 0, 0, 0, 0, 0, 0x30, 0xf7]].concat();
+    let snapshot = TempDir::new().unwrap();
+    write_snapshot(snapshot.path(), &start, &[]);
+    let listing =
+        succeed(etmdb().arg("decode").arg(snapshot.path()).args(["--format", "instructions", "--elf"]).arg(&ledger));
+    assert_in_order(
+        &listing,
+        &["ledger.c:32\n1\t0x0000000000400848 <settle+0>:\tstp\tx29, x30", "ledger.c:33\n", "7\t", "bl\t#0x40076c\n"],
+    );
+
+    let server = Server::start("replay", |command| command.arg(snapshot.path()).arg("--elf").arg(&ledger));
+    let transcript = server.gdb(&["bt", "reverse-stepi", "reverse-step"]);
+    assert_in_order(
+        &transcript,
+        &["#0  interest ", "#1  0x0000000000400864 in settle ", "0x0000000000400860 in settle "],
+    );
+}
+
+#[test]
+fn names_from_a_file_cannot_drive_the_terminal() {
+    let snapshot = need!(snapshot_of("missing-code"));
+    for name in ["cpu.ini", "trace.ini"] {
+        let path = snapshot.path().join(name);
+        fs::write(
+            &path,
+            fs::read_to_string(&path).unwrap().replace("cpu", "c\x1b[2Jpu")
+                + "\n[dump2]\nfile=\x1b]0;x\naddress=0x7f0000\nlength=8\n",
+        )
+        .unwrap();
+    }
+    for command in [&["info"][..], &["decode"], &["decode", "--format", "ranges"]] {
+        let output = run(etmdb().args(command).arg(snapshot.path()));
+        let text = output.stdout + &output.stderr;
+        assert!(text.contains("\\u{1b}") && !text.contains('\x1b'), "{text:?}");
+    }
+}
+
+#[test]
+fn decode_ends_quietly_when_its_reader_does() {
+    let trace = need!(shared("traces/bugfix-exact-match"));
+    let mut decode: Command = etmdb();
+    let mut child = decode
+        .arg("decode")
+        .arg(trace)
+        .args(["--format", "ranges"])
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    child.stdout.take().unwrap().read_exact(&mut [0; 100]).unwrap();
+    assert!(support::wait(&mut child).unwrap().success());
+    assert_eq!(std::io::read_to_string(child.stderr.take().unwrap()).unwrap(), "");
+}
+
+#[test]
+fn the_server_says_how_to_connect_and_outlasts_garbage() {
+    need!(have_gdb());
+    let mut server = Server::replay(&need!(shared("traces/a57_single_step")));
+    let port = server.port;
+    assert_in_order(
+        &server.log(),
+        &[&format!("target remote :{port}"), &format!("ssh -L {port}:localhost:{port} "), "gdb-script"],
+    );
+    for garbage in
+        [&b"GET / HTTP/1.1\r\n\r\n"[..], b"$m#6d", b"$mffffffffffffffff,ffff#31", b"$vCont;s#b8", b"$Hg-1#0d"]
+    {
+        TcpStream::connect(("127.0.0.1", port)).unwrap().write_all(garbage).unwrap();
+    }
+    assert_in_order(&server.gdb(&["reverse-stepi", "x/i $pc"]), &["=> 0xfffeb448"]);
+    assert!(support::wait(&mut server.child).unwrap().success());
+}
