@@ -52,7 +52,7 @@ impl Debugger {
         let anchors = &self.threads.entry(thread).or_default().anchors;
         let space = history.space_at(position)?;
         let mut frames = Frames::new(pc, stack.as_ref(), space, anchors, &mut self.layouts, self.client.has_script);
-        frames.add_hook_arguments(&mut self.cursor, history, position, self.client.went_forward);
+        frames.add_jump_buffer(&mut self.cursor, history, position, self.client.went_forward);
         // These describe the machine rather than the moment.
         if self.signature_masks.is_none() {
             let now = self.real_registers(thread).unwrap_or_default();

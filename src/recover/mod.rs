@@ -7,9 +7,9 @@
 mod anchor;
 mod frames;
 mod layout;
+mod longjmp;
 mod prologue;
 mod supplement;
-mod unwinding;
 
 pub use anchor::{Anchors, Present};
 pub use frames::{ARTIFICIAL_STACK, Frames};

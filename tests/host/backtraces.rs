@@ -37,7 +37,9 @@ impl Point {
     }
 
     fn is_in(&self, names: &[&str]) -> bool {
-        names.iter().any(|name| self.functions()[0].contains(name))
+        // A nameless helper counts as its caller.
+        let named = self.functions().into_iter().take(2).find(|&function| function != "??");
+        named.is_some_and(|function| names.iter().any(|name| function.contains(name)))
     }
 }
 
@@ -92,6 +94,8 @@ fn explain(live: &Point, past: &Point) -> Option<&'static str> {
         Some("live GDB skips the caller at a return that no table describes")
     } else if in_coroutine && stops_early {
         Some("etmdb stops early in a coroutine, whose outer frames the trace does not show")
+    } else if live.functions() == ["??", "??"] && live.frames[1] <= live.frames[0] && stops_early {
+        Some("live GDB takes the start of a coroutine for its own caller")
     } else if past.mark == "longjmp" && (stops_early || past.reaches_main()) {
         Some("the unwind table of longjmp describes the jump buffer")
     } else if live.is_in(&["without_tables"]) && past.functions() == ["without_tables", "main"] {

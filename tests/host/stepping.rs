@@ -330,26 +330,21 @@ fn next_goes_over_and_through_longjmp_in_both_directions() {
 }
 
 #[test]
-fn next_follows_an_exception_to_where_it_does_live() {
+fn steps_go_over_a_caught_exception_and_back_from_its_handler_to_the_throw() {
     for link in ["-static", "-pie"] {
         let program = need!(Program::build("throws.cpp", &["-O0", link]));
-        let stop = format!("tbreak throws.cpp:{}", line("throws.cpp", "fail('x');"));
-        let live = [&stop, "continue", "next", WHERE, "tbreak done", "continue"];
-        let past = [
-            &stop,
-            "reverse-continue",
-            "next",
-            WHERE,
-            "continue",
-            "reverse-finish",
-            "reverse-next",
-            "reverse-next",
-            WHERE,
+        let at = |stack: &str, text| format!("[{stack}] {}", line("throws.cpp", text));
+        let handler = format!("tbreak throws.cpp:{}", line("throws.cpp", "return code;"));
+        let commands = [&handler, "reverse-continue", WHERE, "tbreak shop::fail<int>", "reverse-continue", WHERE];
+        let over = ["tbreak begin", "reverse-continue", "finish", "next", WHERE, "reverse-next", WHERE];
+        let transcript = from_the_end(&program, &[&commands[..], &over].concat());
+        let expected = [
+            at("shop::nest shop::nest main", "return code;"),
+            at("shop::fail<int> shop::nest shop::nest shop::nest shop::nest main", "void fail("),
+            at("main", "sink = shop::outer();"),
+            at("main", "sink = shop::nest(3);"),
         ];
-        let transcript = program.debug(&[&live[..], &past].concat());
-        let places = places(&transcript);
-        assert!(places[0].starts_with("[shop::relay shop::outer main]") && places[0] == places[1], "{transcript}");
-        assert_eq!(places[2], format!("[main] {}", line("throws.cpp", "sink = shop::outer();")), "{transcript}");
+        assert_eq!(places(&transcript), expected, "{transcript}");
     }
 }
 

@@ -1,0 +1,46 @@
+//! The argument by which GDB follows a `next` through `longjmp`.
+//!
+//! GDB stops at the entry of `longjmp` and reads from the jump buffer where control will land. The history shows that too.
+
+use gdbstub_target::aarch64::x;
+
+use super::Frames;
+use super::frames::ARTIFICIAL_JUMP_BUFFER;
+use crate::decode::Exit;
+use crate::history::{Cursor, History, Position};
+use crate::image::{Address, AddressSpace};
+
+/// Where GDB looks for the pc in a `jmp_buf`.
+const JUMP_BUFFER_PC: u64 = 11 * 8;
+
+impl Frames {
+    /// Going backwards GDB must not learn the landing place: it would wait for an earlier visit to that address.
+    pub fn add_jump_buffer(&mut self, cursor: &mut Cursor, history: &History, position: Position, is_forward: bool) {
+        if cursor.instruction(history, position).is_some_and(|here| is_longjmp(&here.space, here.address)) {
+            // GDB gives up the whole step if x0 is unavailable, but not if the buffer is unreadable.
+            self.registers.set(x(0), ARTIFICIAL_JUMP_BUFFER.0);
+            if let Some(landing) = landing(cursor, history, position).filter(|_| is_forward) {
+                self.add_slot(ARTIFICIAL_JUMP_BUFFER + JUMP_BUFFER_PC, landing.0);
+            }
+        }
+    }
+}
+
+fn is_longjmp(space: &AddressSpace, pc: Address) -> bool {
+    space.function(pc).is_some_and(|function| {
+        function.range.start == pc
+            && matches!(function.name().trim_start_matches('_'), "longjmp" | "siglongjmp" | "libc_siglongjmp")
+    })
+}
+
+/// The target of the next jump that leaves frames, unless a gap comes first.
+fn landing(cursor: &mut Cursor, history: &History, from: Position) -> Option<Address> {
+    const REACH: u64 = 10_000;
+    let end = history.gaps_between(from, from + REACH).next().map_or(from + REACH, |(after, _)| after);
+    let mut last_exit = Exit::Fall;
+    let search = cursor.runs_in(history, from..end, |visit| match std::mem::replace(&mut last_exit, visit.run.exit) {
+        Exit::Unwind => Err(visit.run.start),
+        _ => Ok(()),
+    });
+    search.err()
+}
