@@ -90,7 +90,7 @@ fn explain(live: &Point, past: &Point) -> Option<&'static str> {
         Some("live GDB goes astray in lazy binding")
     } else if past.mark == "plt-header" && stops_early {
         Some("etmdb stops at the caller in the PLT's header")
-    } else if live.pc.ends_with(" ret") && past.frames.get(2..) == live.frames.get(1..) {
+    } else if live.pc.ends_with(" ret") && live.frames.len() > 1 && past.frames[1..].ends_with(&live.frames[1..]) {
         Some("live GDB skips the caller at a return that no table describes")
     } else if in_coroutine && stops_early {
         Some("etmdb stops early in a coroutine, whose outer frames the trace does not show")
