@@ -25,7 +25,8 @@ impl IniFile {
         let bytes = map_file(path).with_context(|| format!("cannot read {}", path.display()))?;
         let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
         // The parser takes a comment only at the very start of a line.
-        let text: String = text.lines().flat_map(|line| [line.trim(), "\n"]).collect();
+        let text: String =
+            text.replace("\r\n", "\n").split(['\r', '\n']).flat_map(|line| [line.trim(), "\n"]).collect();
         // A backslash is a Windows path separator, not an escape.
         let options = ParseOption { enabled_escape: false, ..ParseOption::default() };
         let ini = Ini::load_from_str_opt(&without_register_notes(&text), options)

@@ -52,6 +52,7 @@ fn a_snapshot_saved_on_windows_reads_the_same() {
             fs::read_to_string(&path).unwrap().to_uppercase().replace("CODE.BIN", "Données\\code.bin ; the image");
         let text =
             text.replace('=', " = ").replace("TRCIDR0", "  trcidr0(id:0x78)").replace('\n', "\r\n  ; a note\r\n");
+        let text = if name == "etm.ini" { text.replace("\r\n", "\r") } else { text };
         fs::write(path, format!("\u{feff}{text}")).unwrap();
     }
     assert_eq!(ranges(snapshot.path()), expected);
