@@ -142,6 +142,13 @@ need_cross_gcc() {
     fi
 }
 
+need_arm_gcc() {
+    need_packages gcc-arm-linux-gnueabihf=arm-linux-gnueabihf-gcc
+    if [[ $(arm-linux-gnueabihf-gcc -print-file-name=libc.a) != /* ]]; then
+        need_packages libc6-dev-armhf-cross
+    fi
+}
+
 need_qemu_user() {
     need_packages qemu-user=qemu-aarch64
 }

@@ -1,6 +1,7 @@
 //! Files to chunks of trace, with their tracer settings and code.
 
 mod ini;
+mod memory_spaces;
 mod snapshot;
 
 use std::collections::BTreeMap;

@@ -8,11 +8,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context as _, anyhow, bail};
+use bytes::Bytes;
 use gdbstub_target::ThreadId;
 
 use super::ini::{self, IniFile, Section};
+use super::memory_spaces::{CoreMemory, MemorySpaces};
 use super::{Capture, ElfOption, InputOptions};
-use crate::decode::{Chunk, CodeMap, Context, Framing, Protocol, TraceId, Tracer, etm4};
+use crate::decode::{Chunk, CodeMap, Context, Framing, Protocol, TraceId, Tracer, etm3, etm4, port};
 use crate::image::{Address, AddressSpace, Content, Image, Mapping, Module, map_file};
 
 /// The `snapshot.ini` that `path` is or holds.
@@ -37,11 +39,11 @@ struct Buffer<'a> {
     skipped: Vec<String>,
 }
 
-struct CodeBySource(BTreeMap<TraceId, Arc<AddressSpace>>);
+struct CodeBySource(BTreeMap<TraceId, CoreMemory>);
 
 impl CodeMap for CodeBySource {
-    fn space(&self, source: TraceId, _: &Context) -> Arc<AddressSpace> {
-        self.0.get(&source).cloned().unwrap_or_else(|| AddressSpace::new([]))
+    fn space(&self, source: TraceId, context: &Context) -> Arc<AddressSpace> {
+        self.0.get(&source).map_or_else(|| AddressSpace::new([]), |memory| memory.seen_from(context))
     }
 }
 
@@ -58,33 +60,24 @@ pub fn open(index: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
     let mut notes = Vec::new();
     let buffer = choose_buffer(buffers(&metadata, &devices)?, options.buffer.as_deref(), &mut notes)?;
     notes.extend(buffer.skipped.iter().cloned());
-    let framing = match buffer.section.require("format")?.to_ascii_lowercase().as_str() {
-        "coresight" => Framing::Frames,
-        "source_data" => Framing::Raw(buffer.tracers.first().map_or(TraceId(0), |(_, tracer)| tracer.id)),
-        other => bail!("buffer {} has format={other}: only coresight and source_data can be read", buffer.name),
-    };
-    let path = metadata.neighbour(buffer.section.require("file")?);
-    let bytes = map_file(&path).with_context(|| format!("cannot read the trace buffer {}", path.display()))?;
+    let (bytes, framing) = read_buffer(&metadata, &buffer, &mut notes)?;
 
     let mut memory = Memory { sysroot: options.sysroot.as_deref(), files: BTreeMap::new(), notes: &mut notes };
     let elfs = options.elfs.iter().map(|elf| Ok((elf, elf.open()?))).collect::<anyhow::Result<Vec<_>>>()?;
     let (mut spaces, mut source_threads, mut thread_names) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
     let mut program = None;
     for ((source, tracer), thread) in buffer.tracers.iter().zip((1..).map(ThreadId)) {
-        let cores = metadata.section("core_trace_sources").into_iter().flat_map(|section| section.entries());
-        let core = cores
-            .filter(|(_, name)| name.eq_ignore_ascii_case(&source.name))
-            .find_map(|(core, _)| device(&devices, core));
+        let core = core_of(&metadata, &devices, source);
         let mut mappings = core.map(|core| memory.dumps(&core.file)).transpose()?.unwrap_or_default();
-        let dumped: Vec<Module> = mappings.iter().filter_map(|mapping| mapping.module.clone()).collect();
+        let dumped: Vec<Module> = mappings.iter().filter_map(|(_, mapping)| mapping.module.clone()).collect();
         let given = elfs.iter().map(|(elf, image)| place(elf, image, &dumped)).collect::<anyhow::Result<Vec<_>>>()?;
-        mappings.extend(given.iter().flat_map(Module::mappings));
+        mappings.extend(given.iter().flat_map(Module::mappings).map(|mapping| (MemorySpaces::ANY, mapping)));
         let is_program =
             |module: &&Module| !module.image.headers.relocatable || module.image.headers.interpreter.is_some();
         program = program.or(given.first().or(dumped.iter().find(is_program)).cloned());
 
-        if spaces.insert(tracer.id, AddressSpace::new(mappings)).is_some() {
-            bail!("two sources of buffer {} have the trace ID {}: correct TRCTRACEIDR in one", buffer.name, tracer.id);
+        if spaces.insert(tracer.id, CoreMemory::new(&mappings)).is_some() {
+            bail!("two sources of buffer {} have the trace ID {}: correct it in one", buffer.name, tracer.id);
         }
         source_threads.insert(tracer.id, thread);
         thread_names.insert(thread, format!("{}, trace ID {}", core.unwrap_or(source).name, tracer.id));
@@ -105,6 +98,36 @@ fn device<'a>(devices: &'a [Device], name: &str) -> Option<&'a Device> {
     devices.iter().find(|device| device.name.eq_ignore_ascii_case(name))
 }
 
+fn core_of<'a>(metadata: &IniFile, devices: &'a [Device], source: &Device) -> Option<&'a Device> {
+    let cores = metadata.section("core_trace_sources")?.entries();
+    cores.filter(|(_, name)| name.eq_ignore_ascii_case(&source.name)).find_map(|(core, _)| device(devices, core))
+}
+
+fn read_buffer(metadata: &IniFile, buffer: &Buffer<'_>, notes: &mut Vec<String>) -> anyhow::Result<(Bytes, Framing)> {
+    let format = buffer.section.require("format")?.to_ascii_lowercase();
+    let path = metadata.neighbour(buffer.section.require("file")?);
+    let bytes = map_file(&path).with_context(|| format!("cannot read the trace buffer {}", path.display()))?;
+    Ok(match format.as_str() {
+        "coresight" if port::is_from_port(&bytes) => {
+            notes.push(format!("Buffer {} has synchronisation packets: it is read as a TPIU's output.", buffer.name));
+            (port::frames(&bytes).into(), Framing::Frames)
+        }
+        "coresight" => (bytes, Framing::Frames),
+        // Arm's DSTREAM probe ends each 512 bytes of a port's output with eight of its own.
+        "dstream_coresight" => {
+            let output: Vec<u8> = bytes.chunks(512).flat_map(|block| block.iter().take(504)).copied().collect();
+            (port::frames(&output).into(), Framing::Frames)
+        }
+        "source_data" => (bytes, Framing::Raw(buffer.tracers.first().map_or(TraceId(0), |(_, tracer)| tracer.id))),
+        other => {
+            bail!(
+                "buffer {} has format={other}: only coresight, dstream_coresight and source_data can be read",
+                buffer.name
+            )
+        }
+    })
+}
+
 fn buffers<'a>(metadata: &'a IniFile, devices: &'a [Device]) -> anyhow::Result<Vec<Buffer<'a>>> {
     let sources = metadata.require("source_buffers")?;
     let buffers = ini::list(metadata.require("trace_buffers")?.require("buffers")?).map(|section| {
@@ -117,7 +140,7 @@ fn buffers<'a>(metadata: &'a IniFile, devices: &'a [Device]) -> anyhow::Result<V
                 buffer.skipped.push(format!("Source {name} is skipped: snapshot.ini lists no such device."));
                 continue;
             };
-            match tracer(&source.file)? {
+            match tracer(&source.file, core_of(metadata, devices, source))? {
                 Ok(tracer) => buffer.tracers.push((source, tracer)),
                 Err(what) => buffer.skipped.push(format!("Source {name} is skipped: {what} cannot be decoded.")),
             }
@@ -146,24 +169,36 @@ fn choose_buffer<'a>(
 }
 
 /// A source's tracer, or else what it produces that we cannot decode.
-fn tracer(file: &IniFile) -> anyhow::Result<Result<Tracer, String>> {
+fn tracer(file: &IniFile, core: Option<&Device>) -> anyhow::Result<Result<Tracer, String>> {
     const ETE_DEVARCH: u32 = 0x4770_5a13;
     let kind = file.require("device")?.require("type")?.to_ascii_uppercase();
-    let is_ete = kind.starts_with("ETE");
-    if !is_ete && !kind.starts_with("ETM4") {
+    let is = |prefixes: &[&str]| prefixes.iter().any(|prefix| kind.starts_with(prefix));
+    let (protocol, id) = if is(&["ETM4", "ETE"]) {
+        let registers = file.require("regs")?;
+        let config = etm4::Config {
+            trcconfigr: registers.require_number("TRCCONFIGR")?,
+            trcidr0: registers.require_number("TRCIDR0")?,
+            trcidr1: registers.number("TRCIDR1")?.unwrap_or(0),
+            trcidr2: registers.require_number("TRCIDR2")?,
+            trcidr8: registers.number("TRCIDR8")?.unwrap_or(0),
+            trcdevarch: registers.number("TRCDEVARCH")?.unwrap_or(if is(&["ETE"]) { ETE_DEVARCH } else { 0 }),
+        };
+        (Protocol::Etm4(config), registers.require_number::<u32>("TRCTRACEIDR")?)
+    } else if is(&["ETM3", "PTM", "PFT"]) {
+        let registers = file.require("regs")?;
+        let core = core.and_then(|core| core.file.section("device")?.get("type")).unwrap_or_default();
+        let config = etm3::Config {
+            etmcr: registers.require_number("ETMCR")?,
+            etmidr: registers.require_number("ETMIDR")?,
+            etmccer: registers.require_number("ETMCCER")?,
+            // As in Cortex-M4 and ARMv7-M.
+            m_profile: core.to_ascii_uppercase().contains("-M"),
+        };
+        (Protocol::Etm3(config), registers.require_number("ETMTRACEIDR")?)
+    } else {
         return Ok(Err(format!("{kind} trace")));
-    }
-    let registers = file.require("regs")?;
-    let config = etm4::Config {
-        trcconfigr: registers.require_number("TRCCONFIGR")?,
-        trcidr0: registers.require_number("TRCIDR0")?,
-        trcidr1: registers.number("TRCIDR1")?.unwrap_or(0),
-        trcidr2: registers.require_number("TRCIDR2")?,
-        trcidr8: registers.number("TRCIDR8")?.unwrap_or(0),
-        trcdevarch: registers.number("TRCDEVARCH")?.unwrap_or(if is_ete { ETE_DEVARCH } else { 0 }),
     };
-    let id = TraceId(registers.require_number::<u32>("TRCTRACEIDR")? as u8 & 0x7f);
-    Ok(config.unsupported().map_or(Ok(Tracer { id, protocol: Protocol::Etm4(config) }), |what| Err(what.into())))
+    Ok(protocol.unsupported().map_or(Ok(Tracer { id: TraceId(id as u8 & 0x7f), protocol }), |what| Err(what.into())))
 }
 
 /// Where an `--elf` file goes: where the option says, or where a dump of the same file is, or where it was linked.
@@ -185,7 +220,7 @@ fn place(option: &ElfOption, image: &Arc<Image>, dumped: &[Module]) -> anyhow::R
 #[derive(Clone)]
 enum DumpFile {
     Elf(Arc<Image>),
-    Raw(bytes::Bytes),
+    Raw(Bytes),
     Missing,
 }
 
@@ -197,27 +232,32 @@ struct Memory<'a> {
 }
 
 impl Memory<'_> {
-    fn dumps(&mut self, core: &IniFile) -> anyhow::Result<Vec<Mapping>> {
+    fn dumps(&mut self, core: &IniFile) -> anyhow::Result<Vec<(MemorySpaces, Mapping)>> {
         let mut mappings = Vec::new();
         for dump in core.sections().filter(|section| section.name.to_ascii_lowercase().starts_with("dump")) {
             let name = dump.require("file")?;
+            let space = dump.get("space").unwrap_or("ANY");
+            let spaces = MemorySpaces::named(space).ok_or_else(|| {
+                anyhow!("the dump {name} has space={space}, which is not one of {}", MemorySpaces::names())
+            })?;
+            let tagged = |mapping| (spaces, mapping);
             let start = Address(dump.require_number("address")?);
             let offset: usize = dump.number("offset")?.unwrap_or(0);
             let length = dump.number::<u64>("length")?.filter(|&length| length > 0);
             let range = start..Address(start.0.saturating_add(length.unwrap_or(u64::MAX)));
-            let raw = |bytes: &bytes::Bytes| {
-                Mapping::of_bytes(start, bytes.slice(offset.min(bytes.len())..)).clipped(range.clone())
+            let raw = |bytes: &Bytes| {
+                Mapping::of_bytes(start, bytes.slice(offset.min(bytes.len())..)).clipped(range.clone()).map(tagged)
             };
             match self.file(core, name) {
                 // A whole ELF file gives symbols too, and says which of its bytes are constant.
                 DumpFile::Elf(image) if offset == 0 => {
                     let module = Module { bias: (start - image.base()).0, image };
-                    mappings.extend(module.mappings().filter_map(|mapping| mapping.clipped(range.clone())));
+                    mappings.extend(module.mappings().filter_map(|mapping| mapping.clipped(range.clone())).map(tagged));
                 }
                 DumpFile::Elf(image) => mappings.extend(raw(&image.bytes)),
                 DumpFile::Raw(bytes) => mappings.extend(raw(&bytes)),
                 DumpFile::Missing if length.is_some() => {
-                    mappings.insert(0, Mapping { range, content: Content::Missing(name.into()), module: None });
+                    mappings.insert(0, tagged(Mapping { range, content: Content::Missing(name.into()), module: None }));
                 }
                 DumpFile::Missing => {}
             }

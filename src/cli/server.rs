@@ -43,9 +43,12 @@ pub fn serve_file(server: &Server, input: &Input) -> anyhow::Result<()> {
     let listener = bind(server)?;
     let opened = Opened::new(input)?;
     let summary = opened.summary();
-    let Some((thread, _)) = summary.threads().max_by_key(|(_, history)| history.instructions()) else {
+    let Some((thread, history)) = summary.threads().max_by_key(|(_, history)| history.instructions()) else {
         bail!("there is nothing to replay");
     };
+    if history.is_aarch32() {
+        bail!("this is the trace of 32-bit code, which cannot be replayed to GDB. `etmdb decode` lists it.");
+    }
     if summary.threads().count() > 1 {
         tell(format_args!(
             "Selecting thread {}, which ran the most. Choose another with --thread.",

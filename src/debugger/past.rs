@@ -4,6 +4,7 @@ use gdbstub_target::aarch64::{PAUTH_CMASK, PAUTH_DMASK};
 use gdbstub_target::{Registers, ThreadId};
 
 use super::{Debugger, Subject};
+use crate::decode::isa::Isa;
 use crate::history::Position;
 use crate::image::Address;
 use crate::recover::{Frames, Present};
@@ -49,6 +50,9 @@ impl Debugger {
         self.anchor(thread);
         let history = self.histories.get(thread)?;
         let (pc, stack) = (self.cursor.pc(history, position)?, self.cursor.stack(history, position));
+        if let Some(Isa::A32 | Isa::T32) = self.cursor.isa(history, position) {
+            return Some(Frames::pc_alone(pc));
+        }
         let anchors = &self.threads.entry(thread).or_default().anchors;
         let space = history.space_at(position)?;
         let mut frames = Frames::new(pc, stack.as_ref(), space, anchors, &mut self.layouts, self.client.has_script);

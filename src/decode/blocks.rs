@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::isa::{Isa, P0, P0Options, a64};
+use super::isa::{Isa, P0, P0Options, StackSwitch};
 use super::{Exit, Run};
 use crate::image::{Address, AddressSpace};
 
@@ -65,10 +65,7 @@ impl Blocks {
 
     #[cold]
     fn add(&mut self, space: &AddressSpace, key: Key) -> Option<BlockId> {
-        let (run, end) = match key.isa {
-            Isa::A64 => scan_a64(space, key.address, key.options),
-            Isa::A32 | Isa::T32 => return None,
-        };
+        let (run, end) = scan(space, key);
         if run.count == 0 {
             return None;
         }
@@ -87,17 +84,17 @@ impl Blocks {
     }
 }
 
-fn scan_a64(space: &AddressSpace, start: Address, options: P0Options) -> (Run, Option<P0>) {
-    let mut run = Run { start, end: start, count: 0, isa: Isa::A64, exit: Exit::Fall };
-    while let Some(opcode) = space.word(run.end).filter(|_| run.count < u32::MAX) {
-        let p0 = a64::classify(opcode, run.end, options);
-        run.end = run.end + a64::INSTRUCTION_SIZE;
+fn scan(space: &AddressSpace, Key { address: start, isa, options, .. }: Key) -> (Run, Option<P0>) {
+    let mut run = Run { start, end: start, count: 0, isa, exit: Exit::Fall };
+    while let Some(opcode) = isa.fetch(space, run.end).filter(|_| run.count < u32::MAX) {
+        let p0 = isa.classify(space, opcode, run.end, options);
+        run.end = run.end + opcode.size;
         run.count += 1;
         if let Some(p0) = p0 {
-            let switch = || a64::stack_switch_before(space, run.end);
+            let switch = || isa.stack_switch_before(space, run.end);
             run.exit = match p0.exit {
                 Exit::Jump if p0.target.is_none() && switch().is_some() => Exit::Unwind,
-                Exit::Return if switch() == Some(a64::StackSwitch::Move) => Exit::Unwind,
+                Exit::Return if switch() == Some(StackSwitch::Move) => Exit::Unwind,
                 exit => exit,
             };
             return (run, Some(p0));

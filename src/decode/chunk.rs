@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use gdbstub_target::ThreadId;
 
-use super::{Context, etm4};
+use super::{Context, etm3, etm4};
 use crate::image::AddressSpace;
 
 /// The number that tags a source's bytes in CoreSight frames.
@@ -24,6 +24,25 @@ impl fmt::Display for TraceId {
 pub enum Protocol {
     /// ETMv4, and ETE, which extends it.
     Etm4(etm4::Config),
+    /// ETMv3, and PTM, which grew out of it.
+    Etm3(etm3::Config),
+}
+
+impl Protocol {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Etm4(config) => config.name(),
+            Self::Etm3(config) => config.name(),
+        }
+    }
+
+    /// Names a setting that changes the meaning of the trace in a way that we do not follow.
+    pub fn unsupported(&self) -> Option<&'static str> {
+        match self {
+            Self::Etm4(config) => config.unsupported(),
+            Self::Etm3(config) => config.unsupported(),
+        }
+    }
 }
 
 /// One core's trace unit.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
 
-use super::isa::{Isa, a64};
+use super::isa::Isa;
 use super::{BlockId, Loss};
 use crate::image::{Address, AddressSpace};
 
@@ -34,19 +34,71 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn addresses(&self) -> impl Iterator<Item = Address> + use<> {
-        (self.start.0..self.end.0).step_by(a64::INSTRUCTION_SIZE as usize).map(Address)
+    /// `space` is the code that it ran in: T32 instructions differ in size.
+    pub fn addresses<'a>(&self, space: &'a AddressSpace) -> impl Iterator<Item = Address> + use<'a> {
+        let isa = self.isa;
+        std::iter::successors(Some(self.start), move |&address| Some(isa.next(space, address)))
+            .take(self.count as usize)
     }
+
+    /// The address of the instruction that has `index` others before it, or else the end.
+    pub fn address_at(&self, space: &AddressSpace, index: u64) -> Address {
+        match self.isa {
+            _ if index >= self.count.into() => self.end,
+            Isa::T32 => (0..index).fold(self.start, |address, _| self.isa.next(space, address)),
+            Isa::A64 | Isa::A32 => self.start + 4 * index,
+        }
+    }
+
+    /// How many instructions come before the one at `address`, if one starts there.
+    pub fn index_of(&self, space: &AddressSpace, address: Address) -> Option<u32> {
+        let bytes = Some(address - self.start).filter(|&bytes| bytes < self.end - self.start)?;
+        match self.isa {
+            Isa::T32 => self.addresses(space).position(|start| start == address).map(|index| index as u32),
+            Isa::A64 | Isa::A32 => bytes.is_multiple_of(4).then_some((bytes / 4) as u32),
+        }
+    }
+}
+
+/// An address in code, with the instruction set in which the core reads it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub address: Address,
+    pub isa: Isa,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Security {
+    #[default]
+    Secure,
+    NonSecure,
+    Root,
+    Realm,
 }
 
 /// The state of the core, as the trace reports it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Context {
-    pub exception_level: u8,
-    pub non_secure: bool,
+    /// ETMv3 and PTM report only EL2.
+    pub exception_level: Option<u8>,
+    pub security: Security,
     pub aarch64: bool,
     /// Linux's thread ID, where the tracer was set to report it.
     pub thread: Option<ThreadId>,
+}
+
+impl fmt::Display for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.aarch64 { "AArch64" } else { "AArch32" })?;
+        self.exception_level.map_or(Ok(()), |level| write!(f, " EL{level}"))?;
+        f.write_str(match self.security {
+            Security::Secure => " secure",
+            Security::NonSecure => " non-secure",
+            Security::Root => " root",
+            Security::Realm => " realm",
+        })?;
+        self.thread.map_or(Ok(()), |thread| write!(f, " thread {thread}"))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,6 +122,14 @@ pub enum ExceptionKind {
 pub struct Exception {
     pub kind: ExceptionKind,
     pub return_address: Address,
+    /// That of the code at the return address.
+    pub isa: Isa,
+}
+
+impl Exception {
+    pub fn place(&self) -> Place {
+        Place { address: self.return_address, isa: self.isa }
+    }
 }
 
 impl fmt::Display for ExceptionKind {
@@ -106,7 +166,7 @@ pub enum Gap {
         file: Option<Arc<str>>,
     },
     ChangedCode(Address),
-    UnsupportedIsa(Isa),
+    UnsupportedIsa(&'static str),
     /// The trace cannot be true of the code at `address`. That also puts in doubt the `suspect` instructions that were
     /// decoded since the trace last gave an address.
     Contradiction {
@@ -116,6 +176,10 @@ pub enum Gap {
     /// A Q element: the tracer counted instructions without recording their branches.
     UnknownPath,
     ReturnStackEmpty,
+    /// A transaction failed. The last `undone` instructions were rolled back, and so were any that ran after them.
+    TransactionFailure {
+        undone: u64,
+    },
     /// The trace ends somewhere other than where the thread stopped.
     StopMismatch,
     /// The thread came back from the kernel at this address, and we cannot tell why there.
@@ -141,6 +205,7 @@ impl Gap {
             Self::Contradiction { .. } => "contradiction",
             Self::UnknownPath => "unknown-path",
             Self::ReturnStackEmpty => "return-stack",
+            Self::TransactionFailure { .. } => "transaction-failure",
             Self::StopMismatch => "stop-mismatch",
             Self::Discontinuity(_) => "discontinuity",
             Self::MovedByDebugger => "moved-by-debugger",
@@ -176,10 +241,14 @@ impl fmt::Display for Gap {
             Self::MissingCode { address, file: None } => write!(f, "no code is available at {address}"),
             Self::MissingCode { address, file: Some(file) } => write!(f, "the code at {address} is missing: {file}"),
             Self::ChangedCode(address) => write!(f, "the code at {address} may have changed while it was traced"),
-            Self::UnsupportedIsa(isa) => write!(f, "{isa:?} code cannot be decoded"),
+            Self::UnsupportedIsa(isa) => write!(f, "{isa} code cannot be decoded"),
             Self::Contradiction { address, .. } => write!(f, "the trace contradicts the code at {address}"),
             Self::UnknownPath => write!(f, "the tracer counted instructions without their path"),
             Self::ReturnStackEmpty => write!(f, "the trace returns to a call that was not seen"),
+            Self::TransactionFailure { undone: 1 } => write!(f, "a transaction failed, rolling back 1 instruction"),
+            Self::TransactionFailure { undone } => {
+                write!(f, "a transaction failed, rolling back {undone} instructions")
+            }
             Self::StopMismatch => write!(f, "the trace does not lead to where the thread stopped"),
             Self::Discontinuity(address) => write!(f, "the thread went on at {address}, where the trace does not lead"),
             Self::MovedByDebugger => write!(f, "the debugger moved the pc"),
@@ -196,14 +265,15 @@ pub enum Event {
     /// stayed on through the exception, so this is its handler.
     Resume {
         address: Address,
+        isa: Isa,
         vector: bool,
     },
     /// `next` is the instruction that would have come next, if it is known.
     Gap {
         gap: Gap,
-        next: Option<Address>,
+        next: Option<Place>,
     },
-    /// A run between a contradiction and the next address. It follows the code, but the core probably did not.
+    /// A run between a gap and the next address. It follows the code, but the core may well not have.
     Astray(Run),
     Timestamp(u64),
 }
@@ -220,7 +290,7 @@ pub trait Observer {
 
     /// The indirect branch that ends at `from` went to `target`.
     #[inline]
-    fn arrive(&mut self, _exit: Exit, _from: Address, _target: Address) {}
+    fn arrive(&mut self, _exit: Exit, _from: Place, _target: Place) {}
 
     fn event(&mut self, event: Event);
 }

@@ -8,7 +8,7 @@ use super::TraceId;
 pub(super) const FRAME: usize = 16;
 
 /// What Linux writes over a frame where a sink lost data.
-const BARRIER: u128 = 0x7fff_ffff_7fff_ffff_7fff_ffff_7fff_ffff;
+pub(super) const BARRIER: u128 = 0x7fff_ffff_7fff_ffff_7fff_ffff_7fff_ffff;
 
 /// Bit 0 of each even byte.
 const ID_FLAGS: u128 = 0x0001_0001_0001_0001_0001_0001_0001_0001;

@@ -1,21 +1,26 @@
 //! Chunks of trace to executed ranges.
 //!
-//! A chunk is cut into segments. In each, `frames` separates the sources, a protocol's front end (`etm4`) turns one
-//! source's bytes into atoms and addresses, and `flow` follows those through the cached `blocks` of the code, telling
-//! an [`Observer`] what ran.
+//! A chunk is cut into segments. In each, `frames` separates the sources, a protocol's front end (`etm4`, `etm3`)
+//! turns one source's bytes into atoms and addresses, and `flow` follows those through the cached `blocks` of the code,
+//! telling an [`Observer`] what ran.
 
 mod blocks;
 mod chunk;
+pub mod etm3;
 pub mod etm4;
 mod event;
 mod flow;
 mod frames;
 pub mod isa;
+mod listing;
+pub mod port;
+mod reader;
 mod return_stack;
 mod segment;
 
 pub use blocks::{BlockId, Blocks};
 pub use chunk::{Chunk, CodeMap, Framing, Loss, Protocol, TraceId, Tracer};
-pub use event::{Context, Event, Exception, ExceptionKind, Exit, Gap, Observer, Run};
+pub use event::{Context, Event, Exception, ExceptionKind, Exit, Gap, Observer, Place, Run, Security};
 pub use frames::first_bytes;
+pub use listing::PacketLister;
 pub use segment::{Segment, Visitor, decode_chunk, sources_in, split_chunk};

@@ -22,8 +22,11 @@ impl ReturnStack {
         self.entries.push((address, thumb));
     }
 
-    pub fn pop(&mut self) -> Option<(Address, bool)> {
-        self.entries.pop()
+    /// Where a branch went whose address was left out. The tracer pops that before it pushes for a call, but a call
+    /// that is `pushed` is already on our copy.
+    pub fn pop_target(&mut self, pushed: bool) -> Option<(Address, bool)> {
+        let index = self.entries.len().checked_sub(1 + usize::from(pushed))?;
+        Some(self.entries.remove(index))
     }
 
     pub fn clear(&mut self) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::flow::{Flow, Follower};
 use super::frames::{Deformatter, FRAME, Streams};
-use super::{Blocks, Chunk, Context, Framing, Gap, Loss, Observer, Protocol, TraceId, Tracer, etm4};
+use super::{Blocks, Chunk, Context, Framing, Gap, Loss, Observer, Protocol, TraceId, Tracer, etm3, etm4};
 use crate::image::AddressSpace;
 
 /// Bytes of a chunk between checkpoints. Decoding this much again takes about a millisecond.
@@ -16,6 +16,7 @@ const SEGMENT_SIZE: usize = if cfg!(test) { 64 } else { 64 << 10 };
 #[derive(Clone, Debug)]
 enum FrontEnd {
     Etm4(etm4::FrontEnd),
+    Etm3(etm3::FrontEnd),
 }
 
 /// All the state of one source's decoder. A copy of it is a checkpoint.
@@ -27,19 +28,28 @@ struct Decoder {
 
 impl Decoder {
     fn new(tracer: &Tracer) -> Self {
-        let Protocol::Etm4(config) = tracer.protocol;
-        Self { front: FrontEnd::Etm4(etm4::FrontEnd::new(config)), flow: config.flow(tracer.id) }
+        let (front, flow) = match tracer.protocol {
+            Protocol::Etm4(config) => (FrontEnd::Etm4(etm4::FrontEnd::new(config)), config.flow(tracer.id)),
+            Protocol::Etm3(config) => (FrontEnd::Etm3(etm3::FrontEnd::new(config)), config.flow(tracer.id)),
+        };
+        Self { front, flow }
     }
 
     fn decode(&mut self, chunk: &Chunk, bytes: &[u8], end: End, blocks: &mut Blocks, observer: &mut impl Observer) {
         blocks.trim();
         let mut follower = Follower::new(&mut self.flow, blocks, &*chunk.code, observer);
-        let FrontEnd::Etm4(front) = &mut self.front;
-        front.feed(bytes, &mut follower);
-        match end {
-            End::More => {}
-            End::Barrier => follower.lose_trace(Gap::Lost(Loss::Wrapped)),
-            End::Chunk => front.finish(&mut follower),
+        match &mut self.front {
+            FrontEnd::Etm4(front) => front.feed(bytes, &mut follower),
+            FrontEnd::Etm3(front) => front.feed(bytes, &mut follower),
+        }
+        match (end, &mut self.front) {
+            (End::More, _) | (End::Barrier, FrontEnd::Etm4(_)) => {}
+            (End::Barrier, FrontEnd::Etm3(front)) => front.flush(&mut follower),
+            (End::Chunk, FrontEnd::Etm4(front)) => front.finish(&mut follower),
+            (End::Chunk, FrontEnd::Etm3(front)) => front.finish(&mut follower),
+        }
+        if end == End::Barrier {
+            follower.lose_trace(Gap::Lost(Loss::Wrapped));
         }
     }
 }

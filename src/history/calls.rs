@@ -3,8 +3,8 @@
 //! A stack's outermost node is unknown. When a later return goes through it, it is filled in, and so every earlier
 //! position learns that caller too.
 
-use crate::decode::isa::a64::{self, StackSwitch};
-use crate::decode::{Exception, ExceptionKind, Exit, Gap};
+use crate::decode::isa::StackSwitch;
+use crate::decode::{Exception, ExceptionKind, Exit, Gap, Place};
 use crate::image::{Address, AddressSpace};
 
 use super::summary::Step;
@@ -110,11 +110,9 @@ impl Calls {
     /// Whether the thread, having entered the kernel, can now be about to execute `pc` with nothing run in between.
     pub fn can_be_at(&self, pc: Address, space: &AddressSpace) -> bool {
         self.suspended.is_some_and(|exception| {
-            let is_call = exception.kind == ExceptionKind::Call;
-            let is_sigreturn =
-                is_call && a64::is_signal_trampoline(space, exception.return_address - 2 * a64::INSTRUCTION_SIZE);
-            stopped_before(exception.return_address, pc)
-                && (is_call || pc != exception.return_address - a64::INSTRUCTION_SIZE)
+            let (is_call, next) = (exception.kind == ExceptionKind::Call, exception.place());
+            let is_sigreturn = is_call && next.isa.ends_signal_trampoline(space, next.address);
+            stopped_before(next, pc) && (is_call || pc != next.address - next.isa.alignment())
                 || is_sigreturn
                 || is_entry(space, pc)
         })
@@ -131,10 +129,10 @@ impl Calls {
             Step::Call { return_address } => self.push(FrameKind::Call(return_address)),
             Step::Leave { exit: Exit::Return, from, target } => self.returned(from, target, space),
             Step::Leave { exit: Exit::Unwind, from, target } => self.unwound(from, target, space),
-            Step::Leave { target, .. } => self.return_from_exception(target),
+            Step::Leave { target, .. } => self.return_from_exception(target, space),
             Step::Exception(_) if self.gap.is_some() => {}
             Step::Exception(exception) => self.suspended = Some(exception),
-            Step::Resume { address, vector } => return self.resumed(address, vector, space),
+            Step::Resume { address, isa, vector } => return self.resumed(Place { address, isa }, vector, space),
         }
         true
     }
@@ -171,11 +169,11 @@ impl Calls {
         self.top = self.learn(kind);
     }
 
-    /// Goes back to the stack that was interrupted most recently, if that was at `address`.
-    fn return_from_exception(&mut self, address: Address) {
+    /// Goes back to the stack that was interrupted most recently, if that was at `place`.
+    fn return_from_exception(&mut self, place: Place, space: &AddressSpace) {
         let interrupted = self.walk(self.top).find(|(_, kind, _)| matches!(kind, FrameKind::Interrupted(_)));
         match interrupted {
-            Some((_, FrameKind::Interrupted(Some(pc)), parent)) if goes_on_from(pc, address) => self.top = parent,
+            Some((_, FrameKind::Interrupted(Some(pc)), parent)) if goes_on_from(pc, place, space) => self.top = parent,
             _ => self.lose(),
         }
     }
@@ -184,34 +182,36 @@ impl Calls {
         self.walk(self.top).next().map(|(_, kind, _)| kind)
     }
 
-    fn returned(&mut self, from: Address, target: Address, space: &AddressSpace) {
+    fn returned(&mut self, from: Place, to: Place, space: &AddressSpace) {
+        let target = to.address;
         match self.innermost() {
             Some(FrameKind::Call(expected)) if expected == target => self.pop_as(FrameKind::Call(target)),
             // GCC's unwinder enters a landing pad by returning to it.
-            _ if space.is_landing_pad(target) && a64::stack_switch_before(space, from).is_some() => {
-                self.unwound(from, target, space);
+            _ if space.is_landing_pad(target) && from.isa.stack_switch_before(space, from.address).is_some() => {
+                self.unwound(from, to, space);
             }
             Some(FrameKind::Handler(_)) => self.pop_as(FrameKind::Handler(Some(target))),
-            None if a64::is_signal_trampoline(space, target) => {
+            None if to.isa.is_signal_trampoline(space, target) => {
                 self.pop_as(FrameKind::Handler(Some(target)));
                 self.learn(FrameKind::Interrupted(None));
             }
-            None if a64::follows_call(space, target) => self.pop_as(FrameKind::Call(target)),
+            None if follows_call(space, to) => self.pop_as(FrameKind::Call(target)),
             // A smashed return address, or a switch of stacks that we did not recognise.
             _ => self.lose(),
         }
     }
 
     /// A jump that may have left any number of frames, or this stack altogether.
-    fn unwound(&mut self, from: Address, target: Address, space: &AddressSpace) {
+    fn unwound(&mut self, from: Place, to: Place, space: &AddressSpace) {
+        let target = to.address;
         let function = space.function_extent(target);
-        let switch = a64::stack_switch_before(space, from);
+        let switch = from.isa.stack_switch_before(space, from.address);
         let within = |address: Address| function.as_ref().is_some_and(|function| function.contains(&(address - 1)));
         let is_tail_call = function.as_ref().is_some_and(|function| function.start == target);
         if switch != Some(StackSwitch::Move) && self.innermost() == Some(FrameKind::Call(target)) {
             return self.pop_as(FrameKind::Call(target));
         }
-        if switch != Some(StackSwitch::Move) && is_tail_call || within(from) && !space.is_landing_pad(target) {
+        if switch != Some(StackSwitch::Move) && is_tail_call || within(from.address) && !space.is_landing_pad(target) {
             return;
         }
 
@@ -226,7 +226,7 @@ impl Calls {
         } else {
             // `longjmp`, if it goes through the link register to another call site. The trace does not say which
             // activation called `setjmp`, so there must be only one.
-            let is_longjmp = a64::leaves_by_link_register(space, from) && a64::follows_call(space, target);
+            let is_longjmp = from.isa.leaves_by_link_register(space, from.address) && follows_call(space, to);
             candidates.next().filter(|&(site, _)| is_longjmp && site + 1 != target && candidates.next().is_none())
         };
         drop(candidates);
@@ -236,10 +236,11 @@ impl Calls {
         }
     }
 
-    fn resumed(&mut self, address: Address, vector: bool, space: &AddressSpace) -> bool {
+    fn resumed(&mut self, place: Place, vector: bool, space: &AddressSpace) -> bool {
+        let address = place.address;
         let suspended = self.suspended.take();
         let carries_on = suspended.is_some_and(|exception| match exception.kind {
-            ExceptionKind::Call | ExceptionKind::Trap => goes_on_from(exception.return_address, address),
+            ExceptionKind::Call | ExceptionKind::Trap => goes_on_from(exception.return_address, place, space),
             _ => exception.return_address == address,
         });
         match (self.gap.take(), suspended, self.innermost()) {
@@ -247,13 +248,13 @@ impl Calls {
             (Some(true), _, Some(FrameKind::Call(expected))) if expected == address => {
                 self.pop_as(FrameKind::Call(address))
             }
-            (Some(true), ..) => self.return_from_exception(address),
+            (Some(true), ..) => self.return_from_exception(place, space),
             (Some(false), ..) | (None, None, _) => self.lose(),
             // The system call of a signal trampoline.
             (None, Some(Exception { kind: ExceptionKind::Call, .. }), Some(FrameKind::Interrupted(pc))) if !vector => {
                 let pc = pc.or((!is_entry(space, address)).then_some(address));
                 self.pop_as(FrameKind::Interrupted(pc));
-                if !pc.is_some_and(|pc| goes_on_from(pc, address)) {
+                if !pc.is_some_and(|pc| goes_on_from(pc, place, space)) {
                     return self.enter_handler(pc, address, space);
                 }
             }
@@ -281,14 +282,19 @@ impl Calls {
 }
 
 /// Whether a thread whose trace leads to `next` is at that place, or just before it to restart a system call.
-pub(super) fn stopped_before(next: Address, pc: Address) -> bool {
+pub(super) fn stopped_before(next: Place, pc: Address) -> bool {
+    let step = next.isa.alignment();
     // The trace has no room for the low bits or the tag of a wild address.
-    (next.0 ^ pc.0) & 0x00ff_ffff_ffff_fffc == 0 || pc == next - a64::INSTRUCTION_SIZE
+    (next.address.0 ^ pc.0) & 0x00ff_ffff_ffff_ffff < step || pc == next.address - step
 }
 
-/// Whether `address` is `pc`, or the instruction before to restart a system call, or the one after to skip a trap.
-fn goes_on_from(pc: Address, address: Address) -> bool {
-    [pc, pc - a64::INSTRUCTION_SIZE, pc + a64::INSTRUCTION_SIZE].contains(&address)
+/// Whether `place` is `pc`, or the instruction before to restart a system call, or the one after to skip a trap.
+fn goes_on_from(pc: Address, place: Place, space: &AddressSpace) -> bool {
+    [pc, pc - place.isa.alignment(), place.isa.next(space, pc)].contains(&place.address)
+}
+
+fn follows_call(space: &AddressSpace, place: Place) -> bool {
+    place.isa.call_before(space, place.address).is_some()
 }
 
 fn is_entry(space: &AddressSpace, address: Address) -> bool {

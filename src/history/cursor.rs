@@ -7,7 +7,7 @@ use super::calls::{Frame, FrameId, FrameKind, Stack};
 use super::index::{Origin, Slice};
 use super::window::{Entry, Window};
 use super::{History, Position};
-use crate::decode::isa::a64;
+use crate::decode::isa::Isa;
 use crate::decode::{Blocks, Exit, Run, Segment};
 use crate::image::{Address, AddressSpace};
 
@@ -20,6 +20,7 @@ pub enum Direction {
 #[derive(Clone, Debug)]
 pub struct Instruction {
     pub address: Address,
+    pub isa: Isa,
     pub space: Arc<AddressSpace>,
 }
 
@@ -69,7 +70,8 @@ impl Cursor {
         let offset = start + (position - slice.first);
         let entry = runs.get(runs.partition_point(|entry| entry.end() <= offset))?;
         Some(Instruction {
-            address: entry.run.start + (offset - entry.offset) * a64::INSTRUCTION_SIZE,
+            address: entry.run.address_at(&slice.space, offset - entry.offset),
+            isa: entry.run.isa,
             space: slice.space.clone(),
         })
     }
@@ -79,6 +81,13 @@ impl Cursor {
             return history.end_pc();
         }
         self.instruction(history, position).map(|instruction| instruction.address)
+    }
+
+    pub fn isa(&mut self, history: &History, position: Position) -> Option<Isa> {
+        if position == history.end() {
+            return history.end_isa();
+        }
+        self.instruction(history, position).map(|instruction| instruction.isa)
     }
 
     /// Visits the runs of these positions in order. The first and the last are cut to fit.
@@ -99,7 +108,7 @@ impl Cursor {
             let runs = &runs[runs.partition_point(|entry| entry.end() <= from)..];
             for entry in runs.iter().take_while(|entry| entry.offset.max(from) < to) {
                 let (first, end) = (entry.offset.max(from), entry.end().min(to));
-                let address = |offset| entry.run.start + (offset - entry.offset) * a64::INSTRUCTION_SIZE;
+                let address = |offset| entry.run.address_at(&slice.space, offset - entry.offset);
                 let exit = if entry.taken && end == entry.end() { entry.run.exit } else { Exit::Fall };
                 let run =
                     Run { start: address(first), end: address(end), count: (end - first) as u32, exit, ..entry.run };
@@ -151,11 +160,8 @@ impl Cursor {
         let hits = |entry: &Entry| {
             let inside = &addresses[addresses.partition_point(|&address| address < entry.run.start)..];
             let inside = &inside[..inside.partition_point(|&address| address < entry.run.end)];
-            let (first, run_start) = (entry.offset, entry.run.start);
-            let distances = inside.iter().map(move |&address| address - run_start);
-            distances
-                .filter(|bytes| bytes % a64::INSTRUCTION_SIZE == 0)
-                .map(move |bytes| first + bytes / a64::INSTRUCTION_SIZE)
+            let Entry { offset, run, .. } = *entry;
+            inside.iter().filter_map(move |&address| Some(offset + u64::from(run.index_of(&slice.space, address)?)))
         };
         let hit = match direction {
             Direction::Forward => runs[here..].iter().flat_map(hits).find(|&hit| hit >= offset),

@@ -7,8 +7,8 @@ use super::Position;
 use super::calls::{self, Calls, FrameId, Stack};
 use super::code_set::CodeSet;
 use super::summary::{Step, Summary};
-use crate::decode::isa::{Isa, a64};
-use crate::decode::{Chunk, Exception, ExceptionKind, Exit, Gap, Run, Segment, TraceId};
+use crate::decode::isa::Isa;
+use crate::decode::{Chunk, Exception, ExceptionKind, Exit, Gap, Place, Run, Segment, TraceId};
 use crate::image::{Address, AddressSpace};
 
 /// Where a slice's instructions can be had again.
@@ -46,14 +46,26 @@ pub struct History {
     /// The causes of a gap after the last instruction.
     open_gap: Vec<Gap>,
     /// Where the last instruction led, and the stack there.
-    next: Option<(Address, FrameId)>,
+    next: Option<(Place, FrameId)>,
     /// Where the thread is, if the process or a core has said.
     stop: Option<Address>,
+    /// The instructions of transactions that failed, in order.
+    rolled_back: Vec<std::ops::Range<Position>>,
+    has_a64: bool,
 }
 
 impl History {
     pub(super) fn starting_at(first: Position) -> Self {
-        Self { slices: VecDeque::new(), calls: Calls::new(), end: first, open_gap: Vec::new(), next: None, stop: None }
+        Self {
+            slices: VecDeque::new(),
+            calls: Calls::new(),
+            end: first,
+            open_gap: Vec::new(),
+            next: None,
+            stop: None,
+            rolled_back: Vec::new(),
+            has_a64: false,
+        }
     }
 
     pub fn first(&self) -> Position {
@@ -71,7 +83,18 @@ impl History {
 
     /// The pc at [`Self::end`].
     pub fn end_pc(&self) -> Option<Address> {
-        self.stop.or(self.next.map(|(address, _)| address))
+        self.stop.or(self.next.map(|(place, _)| place.address))
+    }
+
+    /// The instruction set at [`Self::end`], if the trace leads there.
+    pub(super) fn end_isa(&self) -> Option<Isa> {
+        let (next, _) = self.next?;
+        self.stop.is_none_or(|pc| calls::stopped_before(next, pc)).then_some(next.isa)
+    }
+
+    /// Whether the thread ran in AArch32 alone.
+    pub fn is_aarch32(&self) -> bool {
+        !self.has_a64 && !self.slices.is_empty()
     }
 
     /// The last position at which the pc is known.
@@ -121,6 +144,12 @@ impl History {
         self.gaps_between(self.first(), self.end)
     }
 
+    /// Whether the instruction at a position ran in a transaction that failed, and so left no effect.
+    pub fn is_rolled_back(&self, position: Position) -> bool {
+        let index = self.rolled_back.partition_point(|range| range.end <= position);
+        self.rolled_back.get(index).is_some_and(|range| range.contains(&position))
+    }
+
     /// The code as it was at a position. There is none for an empty history.
     pub fn space_at(&self, position: Position) -> Option<&Arc<AddressSpace>> {
         self.slices.get(self.slice_index(position)).map(|slice| &slice.space)
@@ -162,10 +191,12 @@ impl History {
             if let (false, Step::Resume { address, .. }) = (self.calls.step(step, &space), step) {
                 self.open_gap.push(Gap::Discontinuity(address));
             }
+            // AArch64 is entered only by an exception.
+            self.has_a64 |= matches!(step, Step::Resume { isa: Isa::A64, .. });
             marks.push((offset, self.calls.top()));
             if offset == count && (count > 0 || self.open_gap.is_empty()) {
                 match step {
-                    Step::Exception(exception) => self.next = Some((exception.return_address, self.calls.top())),
+                    Step::Exception(exception) => self.next = Some((exception.place(), self.calls.top())),
                     Step::Leave { target, .. } => self.next = Some((target, self.calls.top())),
                     Step::Call { .. } | Step::Resume { .. } => {}
                 }
@@ -195,22 +226,25 @@ impl History {
         let Some(trap) = self.calls.suspended().filter(|exception| exception.kind == ExceptionKind::Trap) else {
             return;
         };
-        if resume == trap.return_address + a64::INSTRUCTION_SIZE {
-            let run = Run { start: trap.return_address, end: resume, count: 1, isa: Isa::A64, exit: Exit::Fall };
+        if resume == trap.isa.next(space, trap.return_address) {
+            let run = Run { start: trap.return_address, end: resume, count: 1, isa: trap.isa, exit: Exit::Fall };
             let code = CodeSet::new(&mut vec![run.start..run.end]);
             self.push(1, Origin::Emulated(run), space.clone(), code, self.calls.top(), Box::default());
-            self.calls.step(Step::Exception(Exception { kind: ExceptionKind::Debug, return_address: resume }), space);
-            self.next = Some((resume, self.calls.top()));
+            let after = Exception { kind: ExceptionKind::Debug, return_address: resume, ..trap };
+            self.calls.step(Step::Exception(after), space);
+            self.next = Some((after.place(), self.calls.top()));
         }
     }
 
     /// Records a gap after the last instruction. `next` is where that instruction led, if the trace says.
-    pub fn add_gap(&mut self, gap: Gap, next: Option<Address>) {
+    pub fn add_gap(&mut self, gap: Gap, next: Option<Place>) {
         if let Gap::Contradiction { suspect, .. } = gap {
             self.withdraw(suspect);
+        } else if let Gap::TransactionFailure { undone: undone @ 1.. } = gap {
+            self.rolled_back.push(self.end - undone..self.end);
         }
         if self.open_gap.is_empty() {
-            self.next = next.map(|address| (address, self.calls.top())).or(self.next);
+            self.next = next.map(|place| (place, self.calls.top())).or(self.next);
         }
         self.calls.gap(&gap);
         if !self.open_gap.iter().any(|known| known.kind() == gap.kind()) {

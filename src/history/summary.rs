@@ -6,7 +6,10 @@ use std::sync::Arc;
 use gdbstub_target::ThreadId;
 
 use super::code_set::CodeSet;
-use crate::decode::{BlockId, Event, Exception, ExceptionKind, Exit, Gap, Observer, Run, Segment, TraceId, Visitor};
+use crate::decode::isa::Isa;
+use crate::decode::{
+    BlockId, Event, Exception, ExceptionKind, Exit, Gap, Observer, Place, Run, Segment, TraceId, Visitor,
+};
 use crate::image::{Address, AddressSpace};
 
 /// A change to the call stack that the slice does not undo by itself.
@@ -18,12 +21,13 @@ pub(super) enum Step {
     /// An indirect branch, ending at `from`, that is not a call or an ordinary jump.
     Leave {
         exit: Exit,
-        from: Address,
-        target: Address,
+        from: Place,
+        target: Place,
     },
     Exception(Exception),
     Resume {
         address: Address,
+        isa: Isa,
         vector: bool,
     },
 }
@@ -45,7 +49,7 @@ pub(super) enum Content {
     /// The same gap, `repeats` times running.
     Gap {
         gap: Gap,
-        next: Option<Address>,
+        next: Option<Place>,
         repeats: u64,
     },
 }
@@ -99,7 +103,7 @@ impl Summariser {
         self.stamp += 1;
     }
 
-    fn gap(&mut self, gap: Gap, next: Option<Address>) {
+    fn gap(&mut self, gap: Gap, next: Option<Place>) {
         self.end_slice();
         // Each address in missing code is a new attempt, and there can be millions.
         if self.in_gap
@@ -154,9 +158,9 @@ impl Observer for Summariser {
     }
 
     #[inline]
-    fn arrive(&mut self, exit: Exit, from: Address, target: Address) {
+    fn arrive(&mut self, exit: Exit, from: Place, target: Place) {
         match (exit, self.steps.last()) {
-            (Exit::Return, Some(&(_, Step::Call { return_address }))) if return_address == target => {
+            (Exit::Return, Some(&(_, Step::Call { return_address }))) if return_address == target.address => {
                 self.steps.pop();
             }
             (Exit::Return | Exit::Unwind | Exit::ExceptionReturn, _) => {
@@ -184,18 +188,18 @@ impl Observer for Summariser {
                     self.end_slice();
                 }
             }
-            Event::Resume { address, vector } => {
+            Event::Resume { address, isa, vector } => {
                 self.in_gap = false;
                 match self.steps.last() {
                     // Before the first instruction a gap may be open, and the join must see it close.
                     Some((1.., Step::Exception(exception))) if exception.return_address == address => {
                         self.steps.pop();
                     }
-                    _ if vector => self.steps.push((self.count, Step::Resume { address, vector })),
+                    _ if vector => self.steps.push((self.count, Step::Resume { address, isa, vector })),
                     // If the join cannot account for the new address, it will need a gap here.
                     _ => {
                         self.end_slice();
-                        self.steps.push((0, Step::Resume { address, vector }));
+                        self.steps.push((0, Step::Resume { address, isa, vector }));
                     }
                 }
             }

@@ -79,6 +79,13 @@ impl Frames {
         frames
     }
 
+    /// For AArch32 code, which a GDB that is debugging AArch64 cannot unwind.
+    pub fn pc_alone(pc: Address) -> Self {
+        let mut frames = Self::default();
+        frames.registers.set(PC, pc.0);
+        frames
+    }
+
     /// Fills the start of `buffer` with the bytes that are known, and returns how many there were.
     pub fn read(&self, address: Address, buffer: &mut [u8]) -> usize {
         let byte = |address: Address| {

@@ -69,7 +69,7 @@ fn line_span(cursor: &mut Cursor, history: &History, stay: &Stay) -> Option<(Str
         runs.insert(visit.run);
         Ok::<(), Infallible>(())
     });
-    let lines = runs.iter().flat_map(|run| run.addresses()).filter_map(|address| stay.space.line(address));
+    let lines = runs.iter().flat_map(|run| run.addresses(&stay.space)).filter_map(|address| stay.space.line(address));
     let lines: Vec<u32> = lines.filter(|line| line.file == file).map(|line| line.line).collect();
     Some((file, *lines.iter().min()?, *lines.iter().max()?))
 }

@@ -64,10 +64,11 @@ pub fn list_instructions(
             write!(out, " <{}+{}>", Plain(name), address - function.range.start)?;
         }
         write!(out, ":\t")?;
-        if let Some(opcode) = space.word(address).filter(|_| style.raw_opcodes) {
-            write!(out, "{opcode:08x}\t")?;
+        if let Some(opcode) = instruction.isa.fetch(space, address).filter(|_| style.raw_opcodes) {
+            write!(out, "{:01$x}\t", opcode.bits, 2 * opcode.size as usize)?;
         }
-        writeln!(out, "{}", disassembler.text(space, address))?;
+        let mark = if history.is_rolled_back(position) { "\t[rolled back]" } else { "" };
+        writeln!(out, "{}{mark}", disassembler.text(space, address, instruction.isa))?;
     }
     Ok(())
 }

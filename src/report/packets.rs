@@ -4,8 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::ops::ControlFlow;
 
-use crate::decode::etm4::{Packet, PacketHandler, PacketReader};
-use crate::decode::{self, Chunk, Protocol, TraceId};
+use crate::decode::{self, Chunk, PacketLister, TraceId};
 
 pub fn list_packets(out: &mut dyn Write, chunks: &[Chunk], source: TraceId) -> io::Result<()> {
     let streams = chunks.iter().map(|chunk| (chunk, source));
@@ -20,16 +19,15 @@ pub fn visit_packets<'a, E>(
     let mut lister = Lister { each, base: 0, result: Ok(()) };
     for (chunk, source) in streams {
         let Some(tracer) = chunk.tracers.iter().find(|tracer| tracer.id == source) else { continue };
-        let Protocol::Etm4(config) = tracer.protocol;
-        let mut reader = PacketReader::new(config);
+        let mut reader = PacketLister::new(tracer.protocol);
         let mut length = lister.base;
         let flow = decode::split_chunk(chunk, source, |bytes, barrier| {
-            reader.feed(bytes, &mut lister);
+            reader.feed(bytes, &mut |offset, text| lister.line(offset, text));
             length += bytes.len() as u64;
             if barrier {
                 lister.base = length;
                 lister.line(0, &"barrier");
-                reader = PacketReader::new(config);
+                reader = PacketLister::new(tracer.protocol);
             }
             if lister.result.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         });
@@ -53,11 +51,5 @@ impl<E> Lister<'_, E> {
         if self.result.is_ok() {
             self.result = (self.each)(self.base + offset, text);
         }
-    }
-}
-
-impl<E> PacketHandler for Lister<'_, E> {
-    fn packet(&mut self, offset: u64, packet: Packet) {
-        self.line(offset, &packet);
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{Causes, Plain, counted};
 use crate::capture::Capture;
-use crate::decode::{self, Gap, Protocol};
+use crate::decode::{self, Gap};
 use crate::history::{Histories, History};
 use crate::image::Module;
 
@@ -43,7 +43,7 @@ impl Summary<'_> {
 
     fn protocols(&self) -> Vec<&'static str> {
         let tracers = self.capture.chunks.iter().flat_map(|chunk| chunk.tracers.iter());
-        let names = tracers.map(|decode::Tracer { protocol: Protocol::Etm4(config), .. }| config.name());
+        let names = tracers.map(|tracer| tracer.protocol.name());
         names.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
     }
 

@@ -1,8 +1,8 @@
 //! The decoder on the short texts in tests/cases: a program, its trace, and the ranges that it ran.
 //!
-//! - `[code]` has lines of `ADDRESS: ASSEMBLY`.
+//! - `[code]` has lines of `ADDRESS: ASSEMBLY`. It is AArch32 if the first starts with `.arm` or `.thumb`.
 //! - `[trace]` has lines of `HEX BYTES | the packet as it is listed`, and the shorthands of [`encode`].
-//! - `[tracer]` overrides registers.
+//! - `[tracer]` overrides registers. With `ETMIDR`, the tracer is ETMv3 or PTM.
 //! - OpenCSD must find the same ranges, unless `[opencsd differs]` says why not.
 
 use std::collections::BTreeMap;
@@ -36,6 +36,7 @@ fn encode(line: &str) -> (Vec<u8>, Vec<String>) {
     }
     match line.split_once(' ').unwrap_or((line, "")) {
         ("a-sync", _) => ([[0; 11].as_slice(), &[0x80]].concat(), vec![line.into()]),
+        ("a-sync-v3", _) => (vec![0, 0, 0, 0, 0, 0x80], vec!["a-sync".into()]),
         ("sync", _) => joined(&[encode("a-sync"), encode("01 01 00 | trace-info")]),
         ("address", address) => (long(0x9d, number(address)), vec![line.into()]),
         ("start", address) => {
@@ -59,17 +60,30 @@ fn assemble(lines: &[&str], directory: &Path) {
             code.replace(" 0x", &format!(" start - {CODE_START} + 0x"))
         )
     });
-    fs::write(directory.join("code.s"), format!(".arch armv8.3-a\nstart:\n{}", source.collect::<String>())).unwrap();
-    succeed(Command::new("aarch64-linux-gnu-as").args(["code.s", "-o", "code.o"]).current_dir(directory));
-    succeed(
-        Command::new("aarch64-linux-gnu-objcopy").args(["-O", "binary", "code.o", "code.bin"]).current_dir(directory),
-    );
+    let (prefix, header) = match lines[0].contains(": .arm") || lines[0].contains(": .thumb") {
+        true => ("arm-linux-gnueabihf", ".arch armv7ve; .syntax unified"),
+        false => ("aarch64-linux-gnu", ".arch armv8.3-a+tme"),
+    };
+    fs::write(directory.join("code.s"), format!("{header}\nstart:\n{}", source.collect::<String>())).unwrap();
+    let run = |tool, arguments: &[&str]| {
+        succeed(Command::new(format!("{prefix}-{tool}")).args(arguments).current_dir(directory))
+    };
+    run("as", &["code.s", "-o", "code.o"]);
+    run("objcopy", &["-O", "binary", "code.o", "code.bin"]);
 }
 
 /// An unframed snapshot of one core, whose code is `code.bin`.
 pub fn write_snapshot(directory: &Path, trace: &[u8], overrides: &[&str]) {
-    let defaults =
+    let etm4 =
         ["TRCCONFIGR=1", "TRCTRACEIDR=0x10", "TRCIDR0=0x28000ea1", "TRCIDR1=0x4100f403", "TRCIDR2=0x488", "TRCIDR8=0"];
+    let etm3 = ["ETMCR=0", "ETMTRACEIDR=0x10", "ETMCCER=0x344008f2"];
+    let given = |name| overrides.iter().find_map(|line| line.strip_prefix(name)).map(number);
+    let (kind, core, defaults) = match (given("ETMIDR=").map(|idr| idr >> 8 & 0xf), given("TRCDEVARCH=")) {
+        (Some(3), _) => ("PTM1.1", "Cortex-A15", &etm3[..]),
+        (Some(_), _) => ("ETM3.5", "Cortex-A7", &etm3[..]),
+        (None, Some(_)) => ("ETE", "ARM-AA64", &etm4[..]),
+        (None, None) => ("ETM4", "Cortex-A57", &etm4[..]),
+    };
     let registers: BTreeMap<_, _> =
         defaults.iter().chain(overrides).map(|line| line.split_once('=').unwrap()).collect();
     let registers: String = registers.iter().map(|(name, value)| format!("{name}={value}\n")).collect();
@@ -81,11 +95,9 @@ pub fn write_snapshot(directory: &Path, trace: &[u8], overrides: &[&str]) {
         ),
         (
             "cpu.ini",
-            format!(
-                "[device]\nname=cpu\nclass=core\ntype=Cortex-A57\n[dump]\nfile=code.bin\naddress={CODE_START:#x}\n"
-            ),
+            format!("[device]\nname=cpu\nclass=core\ntype={core}\n[dump]\nfile=code.bin\naddress={CODE_START:#x}\n"),
         ),
-        ("etm.ini", format!("[device]\nname=etm\nclass=trace_source\ntype=ETM4\n[regs]\n{registers}")),
+        ("etm.ini", format!("[device]\nname=etm\nclass=trace_source\ntype={kind}\n[regs]\n{registers}")),
         (
             "trace.ini",
             "[trace_buffers]\nbuffers=buffer0\n[buffer0]\nname=sink\nfile=trace.bin\nformat=source_data\n\
@@ -111,8 +123,8 @@ pub fn opencsd_listing(snapshot: &Path, options: &[&str]) -> String {
     )
 }
 
-fn opencsd_ranges(snapshot: &Path) -> Vec<(u64, u64, u64)> {
-    let listing = opencsd_listing(snapshot, &["-decode"]);
+pub fn opencsd_ranges(snapshot: &Path, options: &[&str]) -> Vec<(u64, u64, u64)> {
+    let listing = opencsd_listing(snapshot, &[&["-decode"], options].concat());
     let ranges = listing.lines().filter_map(|line| line.split_once("exec range=")).map(|(_, range)| {
         let fields: Vec<&str> = range.split([':', '[', ']', '(', ')']).collect();
         format!("{} {} {}\n", fields[0], fields[2], fields[4])
@@ -138,14 +150,14 @@ fn build(text: &str) -> (TempDir, BTreeMap<&str, Vec<&str>>, Vec<String>) {
 }
 
 pub fn snapshot_of(case: &str) -> Option<TempDir> {
-    tool("aarch64-linux-gnu-as")?;
+    tool("aarch64-linux-gnu-as").and(tool("arm-linux-gnueabihf-as"))?;
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/cases/{case}.txt"));
     Some(build(&fs::read_to_string(path).unwrap()).0)
 }
 
 #[test]
 fn every_case_decodes_as_it_says() {
-    need!(tool("aarch64-linux-gnu-as"), tool("trc_pkt_lister"));
+    need!(tool("aarch64-linux-gnu-as"), tool("arm-linux-gnueabihf-as"), tool("trc_pkt_lister"));
     let mut cases = 0;
     for entry in Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases").read_dir().unwrap() {
         let path = entry.unwrap().path();
@@ -163,7 +175,7 @@ fn every_case_decodes_as_it_says() {
             listing.lines().filter(|line| !line.starts_with("source:") && !line.starts_with("context:")).collect();
         assert_eq!(ranges, sections["ranges"], "{}", path.display());
         if !sections.contains_key("opencsd differs") {
-            assert_eq!(merged_ranges(&listing), opencsd_ranges(snapshot.path()), "OpenCSD, on {}", path.display());
+            assert_eq!(merged_ranges(&listing), opencsd_ranges(snapshot.path(), &[]), "OpenCSD, on {}", path.display());
         }
         cases += 1;
     }

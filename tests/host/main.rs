@@ -7,6 +7,7 @@ mod commands;
 mod cross;
 mod emulator;
 mod harness;
+mod protocols;
 mod replay;
 mod stepping;
 #[path = "../support/mod.rs"]

@@ -31,9 +31,8 @@ pub fn expected_ranges(file: &Path) -> Vec<(u64, u64, u64)> {
 #[test]
 fn ranges_equal_those_of_opencsd() {
     let mut streams = 0;
-    for name in ["bugfix-exact-match", "juno-uname-002", "juno_r1_1", "a57_single_step"] {
-        let trace = need!(shared(&format!("traces/{name}")));
-        for file in trace.join("expected").read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+    for trace in need!(shared("traces")).read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        for file in trace.join("expected").read_dir().into_iter().flatten().map(|entry| entry.unwrap().path()) {
             let (buffer, id) = file.file_stem().unwrap().to_str().unwrap().rsplit_once('.').unwrap();
             let listing = succeed(etmdb().arg("decode").arg(&trace).args([
                 "--format",
@@ -55,7 +54,7 @@ fn ranges_equal_those_of_opencsd() {
             streams += 1;
         }
     }
-    assert_eq!(streams, 7);
+    assert_eq!(streams, 44);
 }
 
 fn info(input: &Path) -> serde_json::Value {
@@ -120,6 +119,7 @@ fn an_input_with_no_instructions_says_why() {
         ("juno-uname-001", "The dump libc-2.21.so.bin cannot be read"),
         ("init-short-addr", "No instructions: no code is available at 0x2ebc"),
         ("stm_only", "STM trace"),
+        ("tme_tcancel", "a transaction failed"),
         ("event_test", "none says that an instruction ran"),
     ];
     for (name, reason) in reasons {

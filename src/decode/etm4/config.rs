@@ -45,7 +45,13 @@ impl Config {
     pub(in crate::decode) fn flow(&self, source: TraceId) -> Flow {
         let return_stack = self.trcconfigr & Self::RS != 0;
         let wfxmode = self.trcidr2 >> 31 != 0;
-        Flow::new(source, P0Options { return_stack, wait: wfxmode, transaction_start: self.is_ete() })
+        let transaction_start = self.is_ete();
+        Flow::new(source, P0Options { return_stack, wait: wfxmode, transaction_start, data_barriers: false })
+    }
+
+    /// By TRCIDR2: only M-profile cores have both 32-bit addresses and no context ID.
+    pub(super) fn is_m_profile(&self) -> bool {
+        self.trcidr2 & 0x3ff == 4
     }
 
     /// TRCIDR0.COMMTRANS, inverted: whether Transaction Start is a P0 element.

@@ -1,13 +1,18 @@
 //! Packets to the elements that the flow follows.
 
 use super::speculation::{BadSequence, Element, Speculation};
-use super::{Config, Packet, PacketHandler, PacketReader};
+use super::{Config, Packet, Parser};
 use crate::decode::flow::{Atoms, Follower, Location};
+use crate::decode::reader::{Alignment, PacketHandler, PacketReader};
 use crate::decode::{ExceptionKind, Gap, Observer};
+use crate::image::Address;
+
+/// What an M-profile tracer gives as the return address when one handler follows another directly.
+const TAIL_CHAIN: Address = Address(0xffff_fffe);
 
 #[derive(Clone, Debug)]
 pub struct FrontEnd {
-    reader: PacketReader,
+    reader: PacketReader<Parser>,
     state: State,
 }
 
@@ -39,7 +44,7 @@ enum Phase {
 impl FrontEnd {
     pub fn new(config: Config) -> Self {
         let state = State { config, phase: Phase::AwaitingInfo, speculation: Speculation::default() };
-        Self { reader: PacketReader::new(config), state }
+        Self { reader: PacketReader::new(Parser::new(config)), state }
     }
 
     pub(in crate::decode) fn feed<O: Observer>(&mut self, bytes: &[u8], follower: &mut Follower<'_, O>) {
@@ -61,7 +66,7 @@ struct Handler<'a, 'b, O: Observer> {
     follower: &'a mut Follower<'b, O>,
 }
 
-impl<O: Observer> PacketHandler for Handler<'_, '_, O> {
+impl<O: Observer> PacketHandler<Packet> for Handler<'_, '_, O> {
     #[inline(always)]
     fn packet(&mut self, _offset: u64, packet: Packet) {
         match packet {
@@ -82,18 +87,21 @@ impl<O: Observer> Handler<'_, '_, O> {
         let phase = self.state.phase;
         let awaits_address = matches!(phase, Phase::Exception { .. } | Phase::Q { .. });
         match packet {
-            Packet::Bad { header } => self.lose(Gap::BadPacket { header }),
-            Packet::Unsynchronised => self.lose(Gap::Unsynchronised),
+            Packet::Alignment(Alignment::Bad { header }) => self.lose(Gap::BadPacket { header }),
+            Packet::Alignment(Alignment::Unsynchronised) => self.lose(Gap::Unsynchronised),
             Packet::Overflow => self.lose(Gap::Overflow),
             Packet::Discard if awaits_address || self.state.speculation.depth() > 0 => self.lose(Gap::Discard),
             Packet::Discard => {
                 self.follower.trace_off();
                 self.state.phase = Phase::AwaitingInfo;
             }
-            Packet::TraceInfo { speculation } if phase == Phase::AwaitingInfo => {
+            Packet::TraceInfo { speculation, in_transaction } if phase == Phase::AwaitingInfo => {
                 self.state.phase = self.running();
                 if speculation > self.state.config.max_speculation().min(Speculation::LIMIT as u32) {
                     return Err(BadSequence);
+                }
+                if in_transaction {
+                    self.follower.start_transaction();
                 }
                 (0..speculation).for_each(|_| self.push(Element::Unseen));
             }
@@ -113,7 +121,8 @@ impl<O: Observer> Handler<'_, '_, O> {
             }
             Packet::Context(Some(context)) => self.push(Element::Context(context)),
             Packet::Exception { number, at_target } => {
-                self.state.phase = Phase::Exception { kind: exception_kind(number), at_target };
+                let kind = exception_kind(number, self.state.config.is_m_profile());
+                self.state.phase = Phase::Exception { kind, at_target };
             }
             Packet::Q { count, next: None } => self.state.phase = Phase::Q { count },
             Packet::Q { count, next: Some(next) } => self.push(Element::Q { count, next }),
@@ -121,7 +130,12 @@ impl<O: Observer> Handler<'_, '_, O> {
             Packet::TraceOn | Packet::PeReset => self.push(Element::TraceOn),
             Packet::Timestamp { time, .. } => self.push(Element::Timestamp(time)),
             Packet::FunctionReturn => self.push(Element::Filler),
-            Packet::TransactionStart if self.state.config.transaction_start_is_p0() => self.push(Element::Filler),
+            Packet::ExceptionReturn if self.state.config.is_m_profile() => self.push(Element::Filler),
+            Packet::TransactionStart => {
+                self.push(Element::TransactionStart { is_p0: self.state.config.transaction_start_is_p0() });
+            }
+            Packet::TransactionCommit => self.push(Element::TransactionCommit),
+            Packet::TransactionFailure => self.push(Element::TransactionFailure),
             Packet::Commit(count) | Packet::CycleCount { commit: count, .. } => self.commit(count)?,
             Packet::Cancel { atoms, count, mispredict } => {
                 self.push_atoms(atoms);
@@ -131,17 +145,14 @@ impl<O: Observer> Handler<'_, '_, O> {
                     self.state.speculation.mispredict()?;
                 }
             }
-            Packet::ASync
+            Packet::Alignment(Alignment::ASync)
             | Packet::TraceInfo { .. }
             | Packet::Context(None)
             | Packet::Ignore
             | Packet::Event(_)
             | Packet::ExceptionReturn
             | Packet::TimestampMarker
-            | Packet::Instrumentation(_)
-            | Packet::TransactionStart
-            | Packet::TransactionCommit
-            | Packet::TransactionFailure => {}
+            | Packet::Instrumentation(_) => {}
         }
         self.commit_excess()
     }
@@ -181,9 +192,12 @@ impl<O: Observer> Handler<'_, '_, O> {
     fn commit(&mut self, count: u32) -> Result<(), BadSequence> {
         // With no speculation, a cycle count commits elements that have already been passed on.
         let count = if self.state.config.max_speculation() == 0 { self.state.speculation.depth() } else { count };
-        let follower = &mut *self.follower;
+        let (follower, m_profile) = (&mut *self.follower, self.state.config.is_m_profile());
         self.state.speculation.commit(count, |element| match element {
             Element::Atom { taken } => follower.atoms(Atoms { bits: taken.into(), count: 1 }),
+            Element::Exception { kind, return_address, .. } if m_profile && return_address.address == TAIL_CHAIN => {
+                follower.exception_here(kind)
+            }
             Element::Exception { kind, return_address, at_target } => {
                 follower.exception(kind, return_address, at_target)
             }
@@ -193,14 +207,17 @@ impl<O: Observer> Handler<'_, '_, O> {
             Element::Context(context) => follower.context(context),
             Element::TraceOn => follower.trace_on(),
             Element::Timestamp(time) => follower.timestamp(time),
+            Element::TransactionStart { .. } => follower.start_transaction(),
+            Element::TransactionCommit => follower.commit_transaction(),
+            Element::TransactionFailure => follower.fail_transaction(),
             Element::Filler | Element::Unseen => {}
         })
     }
 }
 
-/// The A-profile exception types.
-fn exception_kind(number: u16) -> ExceptionKind {
+fn exception_kind(number: u16, m_profile: bool) -> ExceptionKind {
     match number {
+        _ if m_profile => ExceptionKind::Other(number),
         2 => ExceptionKind::Call,
         3 => ExceptionKind::Trap,
         1 | 6 | 7 => ExceptionKind::Debug,

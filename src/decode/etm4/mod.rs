@@ -4,10 +4,9 @@ mod config;
 mod front_end;
 mod packet;
 mod parser;
-mod reader;
 mod speculation;
 
 pub use config::Config;
 pub(super) use front_end::FrontEnd;
-pub use packet::Packet;
-pub use reader::{PacketHandler, PacketReader};
+use packet::Packet;
+pub(super) use parser::Parser;

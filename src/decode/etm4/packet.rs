@@ -4,13 +4,15 @@ use std::fmt;
 
 use crate::decode::Context;
 use crate::decode::flow::{Atoms, Location};
+use crate::decode::reader::Alignment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Packet {
-    ASync,
+    Alignment(Alignment),
     /// `speculation` is how many P0 elements before it are still uncommitted.
     TraceInfo {
         speculation: u32,
+        in_transaction: bool,
     },
     TraceOn,
     Overflow,
@@ -57,17 +59,11 @@ pub enum Packet {
     TransactionFailure,
     PeReset,
     Instrumentation(u64),
-    /// A reserved header or a malformed payload. The stream is out of step until the next A-sync.
-    Bad {
-        header: u8,
-    },
-    /// Bytes that came while the stream was out of step.
-    Unsynchronised,
 }
 
-impl fmt::Display for Atoms {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (0..self.count).try_for_each(|index| f.write_str(if self.bits >> index & 1 != 0 { "E" } else { "N" }))
+impl From<Alignment> for Packet {
+    fn from(alignment: Alignment) -> Self {
+        Self::Alignment(alignment)
     }
 }
 
@@ -77,23 +73,15 @@ impl fmt::Display for Location {
     }
 }
 
-impl fmt::Display for Context {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let state = if self.aarch64 { "AArch64" } else { "AArch32" };
-        write!(f, "{state} EL{} {}", self.exception_level, if self.non_secure { "non-secure" } else { "secure" })?;
-        self.thread.map_or(Ok(()), |thread| write!(f, " thread {thread}"))
-    }
-}
-
 impl fmt::Display for Packet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fn detail(f: &mut fmt::Formatter<'_>, name: &str, value: Option<impl fmt::Display>) -> fmt::Result {
             value.map_or(Ok(()), |value| write!(f, " {name} {value}"))
         }
         match *self {
-            Self::ASync => write!(f, "a-sync"),
-            Self::TraceInfo { speculation } => {
-                write!(f, "trace-info")?;
+            Self::Alignment(alignment) => alignment.fmt(f),
+            Self::TraceInfo { speculation, in_transaction } => {
+                write!(f, "trace-info{}", if in_transaction { " in transaction" } else { "" })?;
                 detail(f, "uncommitted", (speculation > 0).then_some(speculation))
             }
             Self::TraceOn => write!(f, "trace-on"),
@@ -137,8 +125,6 @@ impl fmt::Display for Packet {
             Self::TransactionFailure => write!(f, "transaction-failure"),
             Self::PeReset => write!(f, "pe-reset"),
             Self::Instrumentation(value) => write!(f, "instrumentation {value:#x}"),
-            Self::Bad { header } => write!(f, "bad packet, header {header:#04x}"),
-            Self::Unsynchronised => write!(f, "unsynchronised bytes"),
         }
     }
 }

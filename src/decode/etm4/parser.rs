@@ -3,15 +3,16 @@
 use gdbstub_target::ThreadId;
 
 use super::{Config, Packet};
-use crate::decode::Context;
 use crate::decode::flow::{Atoms, Location};
+use crate::decode::reader::{Alignment, Failure, Input, Parse, Parsed};
+use crate::decode::{Context, Security};
 use crate::image::Address;
 
 /// Headers from here up are atom packets, which are one byte long.
-pub(super) const FIRST_ATOM_HEADER: u8 = 0xc0;
+const FIRST_ATOM_HEADER: u8 = 0xc0;
 
 /// The atoms of each such header.
-pub(super) static ATOMS: [Atoms; 64] = {
+static ATOMS: [Atoms; 64] = {
     let mut table = [Atoms { bits: 0, count: 0 }; 64];
     let mut index = 0;
     while index < table.len() {
@@ -35,48 +36,6 @@ pub(super) static ATOMS: [Atoms; 64] = {
     table
 };
 
-pub(super) enum Failure {
-    /// The packet goes on past the bytes given. The parser is unchanged.
-    Incomplete,
-    Malformed,
-}
-
-type Parsed<T> = Result<T, Failure>;
-
-/// The unread bytes.
-pub(super) struct Input<'a>(pub &'a [u8]);
-
-impl Input<'_> {
-    #[inline]
-    fn bytes<const N: usize>(&mut self) -> Parsed<[u8; N]> {
-        let (bytes, rest) = self.0.split_first_chunk().ok_or(Failure::Incomplete)?;
-        self.0 = rest;
-        Ok(*bytes)
-    }
-
-    #[inline]
-    fn byte(&mut self) -> Parsed<u8> {
-        self.bytes().map(|[byte]| byte)
-    }
-
-    fn little_endian(&mut self, length: usize) -> Parsed<u32> {
-        (0..length).try_fold(0, |value, index| Ok(value | u32::from(self.byte()?) << (8 * index)))
-    }
-
-    /// Seven bits to a byte, lowest first, while bit 7 is set.
-    fn continued(&mut self) -> Parsed<u32> {
-        let mut value = 0;
-        for shift in (0..32).step_by(7) {
-            let byte = self.byte()?;
-            value |= u32::from(byte & 0x7f) << shift;
-            if byte & 0x80 == 0 {
-                return Ok(value);
-            }
-        }
-        Err(Failure::Malformed)
-    }
-}
-
 /// How much of an address a packet holds.
 #[derive(Clone, Copy)]
 enum Form {
@@ -89,7 +48,7 @@ enum Form {
 
 /// The state that packets are compressed against.
 #[derive(Clone, Debug)]
-pub(super) struct Parser {
+pub struct Parser {
     config: Config,
     /// The last three addresses, newest first.
     history: [Location; 3],
@@ -98,14 +57,18 @@ pub(super) struct Parser {
     cycle_threshold: u32,
 }
 
-impl Parser {
-    pub fn new(config: Config) -> Self {
-        Self { config, history: Default::default(), context: Context::default(), time: 0, cycle_threshold: 0 }
+impl Parse for Parser {
+    type Packet = Packet;
+    const ASYNC_ZEROS: u8 = 11;
+    const IGNORE: u8 = 0x70;
+
+    #[inline(always)]
+    fn atoms(&self, header: u8) -> Option<Packet> {
+        header.checked_sub(FIRST_ATOM_HEADER).map(|index| Packet::Atoms(ATOMS[usize::from(index)]))
     }
 
-    /// Parses what follows any header but those of atoms. A-sync is reported after its first two bytes.
     #[inline]
-    pub fn parse(&mut self, header: u8, input: &mut Input<'_>) -> Parsed<Packet> {
+    fn parse(&mut self, header: u8, input: &mut Input<'_>) -> Parsed<Packet> {
         let location = match header {
             0x95 | 0x96 => self.location(Form::Short, header == 0x96, input)?,
             0x90..=0x92 => self.location(Form::Exact(header & 3), false, input)?,
@@ -114,6 +77,12 @@ impl Parser {
             _ => return self.parse_rare(header, input),
         };
         Ok(Packet::Address(self.remember(location)))
+    }
+}
+
+impl Parser {
+    pub fn new(config: Config) -> Self {
+        Self { config, history: Default::default(), context: Context::default(), time: 0, cycle_threshold: 0 }
     }
 
     #[inline(never)]
@@ -124,7 +93,7 @@ impl Parser {
             |code: u8| [(0, 0), (1, 1), (3, 2), (0, 1)].map(|(bits, count)| Atoms { bits, count })[usize::from(code)];
         Ok(match header {
             0x00 => match input.byte()? {
-                0x00 => Packet::ASync,
+                0x00 => Alignment::ASync.into(),
                 0x03 => Packet::Discard,
                 0x05 => Packet::Overflow,
                 _ => return Err(Failure::Malformed),
@@ -227,22 +196,13 @@ impl Parser {
                 *section = input.continued()?;
             }
         }
-        let [_info, _key, speculation, cycle_threshold, _commit_window] = sections;
+        let [info, _key, speculation, cycle_threshold, _commit_window] = sections;
         *self = Self { cycle_threshold, context: self.context, ..Self::new(self.config) };
-        Ok(Packet::TraceInfo { speculation })
+        Ok(Packet::TraceInfo { speculation, in_transaction: self.config.is_ete() && info & 0x40 != 0 })
     }
 
-    /// Only the low bits that changed are sent.
     fn timestamp(&mut self, has_cycles: bool, input: &mut Input<'_>) -> Parsed<Packet> {
-        let mut time = self.time;
-        for shift in (0..=56).step_by(7) {
-            let byte = input.byte()?;
-            let mask: u64 = if shift == 56 { 0xff } else { 0x7f };
-            time = time & !(mask << shift) | (u64::from(byte) & mask) << shift;
-            if byte & 0x80 == 0 {
-                break;
-            }
-        }
+        let time = input.timestamp(self.time, 64)?;
         let cycles = has_cycles.then(|| input.continued()).transpose()?;
         self.time = time;
         Ok(Packet::Timestamp { time, cycles })
@@ -299,9 +259,14 @@ impl Parser {
         let context_id = context_id.filter(|_| self.config.thread_is_context_id());
         let thread = if self.config.thread_is_vmid() { vmid } else { context_id };
         self.context = Context {
-            exception_level: info & 3,
+            exception_level: Some(info & 3),
             aarch64: info & 0x10 != 0,
-            non_secure: info & 0x20 != 0,
+            security: match (self.config.is_ete() && info & 0x08 != 0, info & 0x20 != 0) {
+                (false, false) => Security::Secure,
+                (false, true) => Security::NonSecure,
+                (true, false) => Security::Root,
+                (true, true) => Security::Realm,
+            },
             thread: thread.map(ThreadId).or(self.context.thread),
         };
         Ok(self.context)

@@ -20,6 +20,11 @@ pub(super) enum Element {
         next: Location,
     },
     SourceAddress(Location),
+    TransactionStart {
+        is_p0: bool,
+    },
+    TransactionCommit,
+    TransactionFailure,
     /// A P0 element that changes nothing for us.
     Filler,
     /// A P0 element from before the Trace Info at which we started.
@@ -33,7 +38,12 @@ pub(super) enum Element {
 impl Element {
     /// Commits and cancels count these alone.
     fn is_p0(&self) -> bool {
-        !matches!(self, Self::Address(_) | Self::Context(_) | Self::TraceOn | Self::Timestamp(_))
+        match *self {
+            Self::TransactionStart { is_p0 } => is_p0,
+            Self::TransactionCommit | Self::TransactionFailure => false,
+            Self::Address(_) | Self::Context(_) | Self::TraceOn | Self::Timestamp(_) => false,
+            _ => true,
+        }
     }
 }
 

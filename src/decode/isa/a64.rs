@@ -23,9 +23,9 @@ pub fn classify(opcode: u32, address: Address, options: P0Options) -> Option<P0>
     }
     let is = |mask: u32, value: u32| opcode & mask == value;
     let direct = |exit, conditional, low, width| {
-        Some(P0 { exit, conditional, target: Some(address.offset(4 * signed_field(opcode, low, width))) })
+        Some(P0::direct(exit, conditional, address.offset(4 * signed_field(opcode, low, width))))
     };
-    let indirect = |exit| Some(P0 { exit, conditional: false, target: None });
+    let indirect = |exit| Some(P0::indirect(exit, false));
 
     if is(0xfc00_0000, 0x1400_0000) {
         direct(Exit::Jump, false, 0, 26) // B
@@ -49,7 +49,7 @@ pub fn classify(opcode: u32, address: Address, options: P0Options) -> Option<P0>
         let isb = is(0xffff_f0ff, 0xd503_30df);
         let wait = is(0xffff_ffdf, 0xd503_205f) || is(0xffff_ffc0, 0xd503_1000);
         let tstart = is(0xffff_ffe0, 0xd523_3060);
-        let falls = P0 { exit: Exit::Fall, conditional: true, target: Some(address + INSTRUCTION_SIZE) };
+        let falls = P0::direct(Exit::Fall, true, address + INSTRUCTION_SIZE);
         (isb || wait && options.wait || tstart && options.transaction_start).then_some(falls)
     }
 }
@@ -119,7 +119,7 @@ mod tests {
         let instruction = decoded.first()?;
         let operands = instruction.op_str()?;
         let target = || Some(Address(u64::from_str_radix(operands.rsplit("#0x").next().unwrap(), 16).unwrap()));
-        let p0 = |exit, conditional, target| Some(P0 { exit, conditional, target });
+        let p0 = |exit, conditional, target| Some(P0 { exit, conditional, target, exchanges: false });
         Some(match instruction.mnemonic()? {
             "b" => p0(Exit::Jump, false, target()),
             "bl" => p0(Exit::Call, false, target()),

@@ -7,6 +7,7 @@ use gdbstub_target::{Action, Signal, Stop, StopReason, ThreadId, aarch64};
 
 use super::past::{Past, assert_same};
 use super::{Session, build, repeatable_qemu, software};
+use crate::decode::isa::Isa;
 use crate::decode::{Exception, ExceptionKind, Loss};
 use crate::image::Address;
 use crate::live::{Process, TraceOptions};
@@ -34,7 +35,7 @@ fn each_chunk_ends_with_an_exception_at_the_stop() {
     let handler = session.symbol("on_signal");
     let mut kinds = Vec::new();
     session.finish(Some(handler), |session, stop| {
-        let Exception { kind, return_address } = *Past::of(&session.chunks).exceptions.last().unwrap();
+        let Exception { kind, return_address, .. } = *Past::of(&session.chunks).exceptions.last().unwrap();
         assert_eq!(return_address, session.pc(stop.thread));
         kinds.push(kind);
     });
@@ -51,7 +52,8 @@ fn a_wild_branch_is_traced_to_its_target() {
         session.process.write_register(thread, aarch64::LR, target.into()).unwrap();
         assert!(matches!(session.resume(&[], true).reason, StopReason::Signal(Signal(libc::SIGSEGV | libc::SIGBUS))));
         let past = Past::of(&session.chunks);
-        let abort = Exception { kind: ExceptionKind::InstructionFault, return_address: Address(target & !3) };
+        let abort =
+            Exception { kind: ExceptionKind::InstructionFault, return_address: Address(target & !3), isa: Isa::A64 };
         assert_eq!(past.exceptions.last(), Some(&abort));
         const RET: u32 = 0xd65f_03c0;
         assert_eq!(session.process.code().word(past.instructions.last().unwrap().1), Some(RET));
@@ -180,7 +182,10 @@ fn an_interrupt_stops_any_wait_and_the_program_does_not_notice() {
             session.process.interrupt().unwrap();
             assert_eq!(session.wait(), Stop { thread, reason: StopReason::Signal(Signal::INT) });
             let last = *Past::of(&std::mem::take(&mut session.chunks)).exceptions.last().unwrap();
-            assert_eq!(last, Exception { kind: ExceptionKind::Interrupt, return_address: session.pc(thread) });
+            assert_eq!(
+                last,
+                Exception { kind: ExceptionKind::Interrupt, return_address: session.pc(thread), isa: Isa::A64 }
+            );
         }
         let done = session.symbol("done");
         session.process.write_memory(done, &[1]).unwrap();

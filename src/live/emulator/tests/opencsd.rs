@@ -13,7 +13,7 @@ pub fn instructions(chunk: &Chunk) -> Vec<Address> {
     let directory = TempDir::new().unwrap();
     let write = |name: &str, bytes: &[u8]| fs::write(directory.path().join(name), bytes).unwrap();
     let tracer = chunk.tracers[0];
-    let Protocol::Etm4(config) = tracer.protocol;
+    let Protocol::Etm4(config) = tracer.protocol else { panic!("the model is of ETMv4") };
 
     let mut core = String::from("[device]\nname=core\nclass=core\ntype=Cortex-A53\n");
     for (index, mapping) in chunk.code.space(tracer.id, &Context::default()).mappings().iter().enumerate() {

@@ -1,10 +1,15 @@
 //! Follows atoms and addresses through the code. Every protocol's front end drives this one mechanism.
 
+mod straight;
+
+use std::fmt;
 use std::sync::Arc;
 
-use super::isa::{Isa, P0Options, a64};
+use super::isa::{Isa, P0Options};
 use super::return_stack::ReturnStack;
-use super::{BlockId, Blocks, CodeMap, Context, Event, Exception, ExceptionKind, Exit, Gap, Observer, Run, TraceId};
+use super::{
+    BlockId, Blocks, CodeMap, Context, Event, Exception, ExceptionKind, Exit, Gap, Observer, Place, Run, TraceId,
+};
 use crate::image::{Address, AddressSpace, Content};
 
 /// Up to 24 branch outcomes. The oldest is bit 0, and a set bit is E: taken.
@@ -12,6 +17,12 @@ use crate::image::{Address, AddressSpace, Content};
 pub struct Atoms {
     pub bits: u32,
     pub count: u32,
+}
+
+impl fmt::Display for Atoms {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (0..self.count).try_for_each(|index| f.write_str(if self.bits >> index & 1 != 0 { "E" } else { "N" }))
+    }
 }
 
 /// An address from the trace, with the bit that tells T32 from the other instruction sets.
@@ -31,10 +42,12 @@ enum Pc {
         exit: Exit,
         from: Address,
     },
-    /// Where the code leads after a contradiction.
+    /// Where the code leads, though the trace does not bear it out.
     Astray(Address),
     /// Inside a gap that has been reported.
     Unknown,
+    /// The same, just after the indirect branch that ends here, for which the trace gave no target.
+    Stranded(Address),
 }
 
 /// The part of a checkpoint that all protocols share.
@@ -48,13 +61,17 @@ pub(super) struct Flow {
     /// An address that does not follow from what came before. It counts only once something executes there: tracers
     /// also report addresses in code that they are not tracing.
     offered: Option<Location>,
-    /// Whether tracing has stayed on since an exception.
-    in_exception: bool,
+    /// The return address of an exception since which tracing has stayed on.
+    in_exception: Option<Address>,
     context: Option<(Context, Arc<AddressSpace>)>,
     /// A context that takes effect at the target of the branch under way.
     next_context: Option<Context>,
-    /// The last address that the trace gave, and how many instructions have been decoded since.
-    confirmed: (Address, u64),
+    /// How many instructions have been decoded and not withdrawn.
+    executed: u64,
+    /// The last address that the trace gave, and `executed` as it was then.
+    confirmed: (Location, u64),
+    /// `executed` as it was when the transaction under way began.
+    transaction: Option<u64>,
 }
 
 impl Flow {
@@ -66,10 +83,12 @@ impl Flow {
             pc: Pc::Suspended,
             thumb: false,
             offered: None,
-            in_exception: false,
+            in_exception: None,
             context: None,
             next_context: None,
-            confirmed: (Address(0), 0),
+            executed: 0,
+            confirmed: (Location::default(), 0),
+            transaction: None,
         }
     }
 
@@ -108,7 +127,7 @@ impl<'a, O: Observer> Follower<'a, O> {
             match self.blocks.table.get(self.block.0 as usize) {
                 Some(block) if block.next[usize::from(taken)] != BlockId::UNLINKED => {
                     self.observer.block(self.block, &block.run, taken);
-                    self.flow.confirmed.1 += u64::from(block.run.count);
+                    self.flow.executed += u64::from(block.run.count);
                     self.block = block.next[usize::from(taken)];
                 }
                 _ => self.unlinked_atom(taken),
@@ -154,62 +173,46 @@ impl<'a, O: Observer> Follower<'a, O> {
             self.address(return_address);
         }
         self.settle();
+        // The code need not have a branch where the image does.
+        if let Pc::Stranded(from) = self.flow.pc
+            && from < return_address.address
+        {
+            self.flow.pc = Pc::Astray(from);
+        }
         self.run_until(return_address.address);
+        self.flow.thumb = return_address.thumb;
         self.suspend(kind, return_address.address);
-        self.flow.in_exception = true;
+        self.flow.in_exception = Some(return_address.address);
     }
 
-    /// The branch at `source` was taken, and none on the way to it was.
-    pub fn taken_at(&mut self, source: Location) {
+    /// An exception that comes with no return address, just after the last instruction traced.
+    pub fn exception_here(&mut self, kind: ExceptionKind) {
         self.settle();
-        while let Pc::At(address) | Pc::Astray(address) = self.flow.pc {
-            let Some(id) = self.find(address) else { break };
-            let run = self.blocks.get(id).0;
-            if address > source.address {
-                self.contradict(address);
-                break;
-            }
-            let is_last = source.address < run.end;
-            self.unlinked_atom(is_last);
-            self.leave_table();
-            if is_last {
-                return;
-            }
+        match self.flow.pc {
+            Pc::At(address) => self.exception(kind, Location { address, thumb: self.flow.thumb }, false),
+            Pc::Astray(_) => self.flow.pc = Pc::Unknown,
+            Pc::Suspended | Pc::Target { .. } | Pc::Unknown | Pc::Stranded(_) => {}
         }
-        // We do not know how the core got there, but we do know that one instruction.
-        self.lose_way();
-        self.flow.offered = Some(source);
-        self.unlinked_atom(true);
     }
 
-    /// A Q element: `count` instructions ran, by a path that is not given, and the next is at `next`.
-    pub fn uncharted(&mut self, count: Option<u32>, next: Location) {
-        self.settle();
-        let block = match self.flow.pc {
-            Pc::At(address) => self.find(address).map(|id| self.blocks.get(id).0),
-            _ => None,
-        };
-        // The path is plain only if no branch comes before the last instruction.
-        match (block, count) {
-            (Some(run), Some(count)) if count == run.count => {
-                self.observer.run(&run, next.address != run.end);
-                self.arrive(run.exit, run.end, next);
-            }
-            (Some(run), Some(count)) if count < run.count && next.address == run.start + 4 * u64::from(count) => {
-                self.run_until(next.address);
-                self.confirm(next);
-            }
-            _ => {
-                self.gap(Gap::UnknownPath);
-                self.flow.offered = Some(next);
-            }
-        }
+    pub fn start_transaction(&mut self) {
+        self.flow.transaction = Some(self.flow.executed);
+    }
+
+    pub fn commit_transaction(&mut self) {
+        self.flow.transaction = None;
+    }
+
+    /// The trace does not say how far the transaction got beyond its last atom.
+    pub fn fail_transaction(&mut self) {
+        let undone = self.flow.transaction.take().map_or(0, |start| self.flow.executed.saturating_sub(start));
+        self.gap(Gap::TransactionFailure { undone });
     }
 
     /// Tracing was off until now. That loses nothing if it stopped at an exception.
     pub fn trace_on(&mut self) {
         self.trace_off();
-        self.flow.in_exception = false;
+        self.flow.in_exception = None;
     }
 
     /// Tracing stops here. What ran after the last atom is unknown, unless an exception has accounted for it.
@@ -219,7 +222,7 @@ impl<'a, O: Observer> Follower<'a, O> {
         self.flow.return_stack.iter_mut().for_each(ReturnStack::clear);
         match self.flow.pc {
             Pc::At(_) | Pc::Target { .. } => self.gap(Gap::NotTraced),
-            Pc::Astray(_) => self.flow.pc = Pc::Unknown,
+            Pc::Astray(_) | Pc::Stranded(_) => self.flow.pc = Pc::Unknown,
             Pc::Suspended | Pc::Unknown => {}
         }
     }
@@ -230,11 +233,11 @@ impl<'a, O: Observer> Follower<'a, O> {
 
     pub fn gap(&mut self, gap: Gap) {
         self.leave_table();
-        let next = if let Pc::At(address) = self.flow.pc { Some(address) } else { None };
+        let next = if let Pc::At(address) = self.flow.pc { Some(self.place(address)) } else { None };
         self.observer.event(Event::Gap { gap, next });
         self.flow.pc = Pc::Unknown;
         self.flow.offered = None;
-        self.flow.in_exception = false;
+        self.flow.in_exception = None;
         self.flow.return_stack.iter_mut().for_each(ReturnStack::clear);
         if let Some(context) = self.flow.next_context.take() {
             self.context(context);
@@ -245,13 +248,21 @@ impl<'a, O: Observer> Follower<'a, O> {
     pub fn lose_trace(&mut self, gap: Gap) {
         self.gap(gap);
         self.flow.context = None;
+        self.flow.transaction = None;
     }
 
     /// Something ran, and we do not know where.
     pub fn lose_way(&mut self) {
         match self.flow.pc {
-            Pc::Unknown | Pc::Astray(_) => self.flow.pc = Pc::Unknown,
-            _ => self.gap(Gap::Unsynchronised),
+            Pc::Unknown | Pc::Stranded(_) => {}
+            Pc::Astray(_) => self.flow.pc = Pc::Unknown,
+            _ => {
+                self.gap(Gap::Unsynchronised);
+                // Observers forget the context at such a gap, and the trace will not repeat it.
+                if let Some((context, space)) = self.flow.context.clone() {
+                    self.observer.event(Event::Context(context, space));
+                }
+            }
         }
     }
 
@@ -268,12 +279,14 @@ impl<'a, O: Observer> Follower<'a, O> {
     fn confirm(&mut self, location: Location) {
         self.flow.pc = Pc::At(location.address);
         self.flow.thumb = location.thumb;
-        self.flow.confirmed = (location.address, 0);
+        self.flow.confirmed = (location, self.flow.executed);
     }
 
     #[inline]
     fn arrive(&mut self, exit: Exit, from: Address, target: Location) {
-        self.observer.arrive(exit, from, target.address);
+        let aarch64 = self.flow.next_context.map_or(self.is_aarch64(), |context| context.aarch64);
+        let place = Place { address: target.address, isa: isa_of(aarch64, target.thumb) };
+        self.observer.arrive(exit, self.place(from), place);
         self.confirm(target);
         if let Some(context) = self.flow.next_context.take() {
             self.context(context);
@@ -284,16 +297,23 @@ impl<'a, O: Observer> Follower<'a, O> {
     }
 
     fn suspend(&mut self, kind: ExceptionKind, return_address: Address) {
-        self.observer.event(Event::Exception(Exception { kind, return_address }));
+        self.observer.event(Event::Exception(Exception { kind, return_address, isa: self.isa() }));
         self.flow.pc = Pc::Suspended;
     }
 
+    #[inline]
+    fn is_aarch64(&self) -> bool {
+        self.flow.context.as_ref().is_some_and(|(context, _)| context.aarch64)
+    }
+
+    #[inline]
     fn isa(&self) -> Isa {
-        match &self.flow.context {
-            Some((context, _)) if context.aarch64 => Isa::A64,
-            _ if self.flow.thumb => Isa::T32,
-            _ => Isa::A32,
-        }
+        isa_of(self.is_aarch64(), self.flow.thumb)
+    }
+
+    #[inline]
+    fn place(&self, address: Address) -> Place {
+        Place { address, isa: self.isa() }
     }
 
     #[inline]
@@ -306,13 +326,13 @@ impl<'a, O: Observer> Follower<'a, O> {
     fn settle(&mut self) {
         self.leave_table();
         if let Pc::Target { exit, from } = self.flow.pc {
-            match self.flow.return_stack.as_mut().map(ReturnStack::pop) {
+            match self.flow.return_stack.as_mut().map(|stack| stack.pop_target(exit == Exit::Call)) {
                 Some(Some((address, thumb))) => self.arrive(exit, from, Location { address, thumb }),
                 Some(None) => self.gap(Gap::ReturnStackEmpty),
                 // The tracer saw no indirect branch here.
                 None => {
-                    self.contradict(from - a64::INSTRUCTION_SIZE);
-                    self.lose_way();
+                    self.contradict(from - self.isa().alignment());
+                    self.flow.pc = Pc::Stranded(from);
                 }
             }
             self.leave_table();
@@ -327,10 +347,29 @@ impl<'a, O: Observer> Follower<'a, O> {
         } else if self.find(location.address).is_none() {
             self.unreadable(location.address);
         } else {
-            self.observer.event(Event::Resume { address: location.address, vector: self.flow.in_exception });
-            self.flow.in_exception = false;
+            let vector = self.flow.in_exception.take().is_some();
+            self.observer.event(Event::Resume { address: location.address, isa: self.isa(), vector });
             self.confirm(location);
         }
+    }
+
+    /// The block at the pc, now that something is known to have executed there. If there is none, that is a gap.
+    #[inline]
+    fn locate(&mut self) -> Option<BlockId> {
+        self.settle();
+        let (Pc::At(address) | Pc::Astray(address)) = self.flow.pc else {
+            // The handler's address is missing. The return address is only a guess.
+            let guess = self.flow.in_exception.filter(|_| self.flow.pc == Pc::Suspended);
+            self.lose_way();
+            let id = self.find(guess?)?;
+            self.flow.pc = Pc::Astray(guess?);
+            return Some(id);
+        };
+        let found = self.find(address);
+        if found.is_none() {
+            self.unreadable(address);
+        }
+        found
     }
 
     /// Does what the table step does, for every other case, and links the blocks so that the table can do it next time.
@@ -338,9 +377,7 @@ impl<'a, O: Observer> Follower<'a, O> {
     fn unlinked_atom(&mut self, taken: bool) {
         let mut id = self.block;
         if id == BlockId::UNLINKED {
-            self.settle();
-            let (Pc::At(address) | Pc::Astray(address)) = self.flow.pc else { return self.lose_way() };
-            let Some(found) = self.find(address) else { return self.unreadable(address) };
+            let Some(found) = self.locate() else { return };
             id = found;
         }
         self.leave_table();
@@ -352,8 +389,9 @@ impl<'a, O: Observer> Follower<'a, O> {
         let target = if taken { p0.target } else { Some(run.end) };
         // Some tracers report a branch to the next instruction as not taken.
         if !taken && !p0.conditional && p0.target != Some(run.end) {
-            self.contradict(run.end - a64::INSTRUCTION_SIZE);
+            self.contradict(self.last_of(&run));
         }
+        self.flow.thumb ^= taken && p0.exchanges;
         if let Pc::Astray(_) = self.flow.pc {
             self.observer.event(Event::Astray(run));
             self.flow.pc = target.map_or(Pc::Unknown, Pc::Astray);
@@ -361,9 +399,8 @@ impl<'a, O: Observer> Follower<'a, O> {
         }
 
         self.observer.block(id, &run, taken);
-        self.flow.confirmed.1 += u64::from(run.count);
-        let pushed = self.flow.return_stack.as_mut().filter(|_| taken && run.exit == Exit::Call);
-        let pushed = pushed.map(|stack| stack.push(run.end, run.isa == Isa::T32)).is_some();
+        self.flow.executed += u64::from(run.count);
+        let pushed = self.push_return(&run, taken);
         let Some(target) = target else {
             self.flow.pc = Pc::Target { exit: run.exit, from: run.end };
             return;
@@ -376,44 +413,20 @@ impl<'a, O: Observer> Follower<'a, O> {
         }
     }
 
-    /// Executes straight-line code up to `end`.
-    fn run_until(&mut self, end: Address) {
-        while let Pc::At(address) | Pc::Astray(address) = self.flow.pc {
-            if address == end {
-                return;
-            }
-            let Some(id) = self.find(address) else { return self.unreadable(address) };
-            let (run, p0) = self.blocks.get(id);
-            if end < address {
-                return self.contradict(address);
-            }
-            if end < run.end {
-                let count = ((end - address) / a64::INSTRUCTION_SIZE) as u32;
-                return self.execute(&Run { end, count, exit: Exit::Fall, ..run });
-            }
-            if p0.is_some() {
-                // It would have had an atom.
-                self.contradict(run.end - a64::INSTRUCTION_SIZE);
-            }
-            self.execute(&run);
-        }
-    }
-
-    /// Executes a run that does not branch.
-    fn execute(&mut self, run: &Run) {
-        if let Pc::Astray(_) = self.flow.pc {
-            self.observer.event(Event::Astray(*run));
-            self.flow.pc = Pc::Astray(run.end);
-        } else {
-            self.observer.run(run, false);
-            self.flow.confirmed.1 += u64::from(run.count);
-            self.flow.pc = Pc::At(run.end);
-        }
+    /// Returns whether the tracer pushes on to its return stack after this run.
+    #[inline]
+    fn push_return(&mut self, run: &Run, taken: bool) -> bool {
+        let stack = self.flow.return_stack.as_mut().filter(|_| taken && run.exit == Exit::Call);
+        stack.map(|stack| stack.push(run.end, run.isa == Isa::T32)).is_some()
     }
 
     fn contradict(&mut self, address: Address) {
-        let (start, suspect) = std::mem::take(&mut self.flow.confirmed);
+        let (start, executed) = self.flow.confirmed;
+        let start = Place { address: start.address, isa: isa_of(self.is_aarch64(), start.thumb) };
+        let suspect = self.flow.executed - executed;
         let (next, suspect) = if let Pc::Astray(_) = self.flow.pc { (None, 0) } else { (Some(start), suspect) };
+        self.flow.executed -= suspect;
+        self.flow.transaction = self.flow.transaction.map(|start| start.min(self.flow.executed));
         self.observer.event(Event::Gap { gap: Gap::Contradiction { address, suspect }, next });
         self.flow.return_stack.iter_mut().for_each(ReturnStack::clear);
         self.flow.pc = match self.flow.pc {
@@ -425,12 +438,20 @@ impl<'a, O: Observer> Follower<'a, O> {
     /// Reports why there is no block at `address`.
     fn unreadable(&mut self, address: Address) {
         let mapping = self.flow.context.as_ref().and_then(|(_, space)| space.mapping(address));
-        let gap = match (mapping.map(|mapping| &mapping.content), self.isa()) {
-            (Some(Content::Changed), _) => Gap::ChangedCode(address),
-            (Some(Content::Missing(file)), _) => Gap::MissingCode { address, file: Some(file.clone()) },
-            (Some(Content::Bytes(_)), isa @ (Isa::A32 | Isa::T32)) => Gap::UnsupportedIsa(isa),
+        let gap = match mapping.map(|mapping| &mapping.content) {
+            Some(Content::Changed) => Gap::ChangedCode(address),
+            Some(Content::Missing(file)) => Gap::MissingCode { address, file: Some(file.clone()) },
             _ => Gap::MissingCode { address, file: None },
         };
         self.gap(gap);
+    }
+}
+
+#[inline]
+fn isa_of(aarch64: bool, thumb: bool) -> Isa {
+    match (aarch64, thumb) {
+        (true, _) => Isa::A64,
+        (false, true) => Isa::T32,
+        (false, false) => Isa::A32,
     }
 }

@@ -1,0 +1,38 @@
+//! The packets of any protocol, as text.
+
+use std::fmt::Display;
+
+use super::reader::{PacketHandler, PacketReader};
+use super::{Protocol, etm3, etm4};
+
+pub struct PacketLister(Reader);
+
+enum Reader {
+    Etm4(PacketReader<etm4::Parser>),
+    Etm3(PacketReader<etm3::Parser>),
+}
+
+impl PacketLister {
+    pub fn new(protocol: Protocol) -> Self {
+        Self(match protocol {
+            Protocol::Etm4(config) => Reader::Etm4(PacketReader::new(etm4::Parser::new(config))),
+            Protocol::Etm3(config) => Reader::Etm3(PacketReader::new(etm3::Parser::new(config))),
+        })
+    }
+
+    /// Gives `each` the offset and the text of every packet that these bytes complete.
+    pub fn feed(&mut self, bytes: &[u8], each: &mut dyn FnMut(u64, &dyn Display)) {
+        match &mut self.0 {
+            Reader::Etm4(reader) => reader.feed(bytes, &mut Text(each)),
+            Reader::Etm3(reader) => reader.feed(bytes, &mut Text(each)),
+        }
+    }
+}
+
+struct Text<'a>(&'a mut dyn FnMut(u64, &dyn Display));
+
+impl<P: Display> PacketHandler<P> for Text<'_> {
+    fn packet(&mut self, offset: u64, packet: P) {
+        self.0(offset, &packet);
+    }
+}
