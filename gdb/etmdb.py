@@ -188,6 +188,9 @@ def greet(connection: gdb.TargetConnection | None) -> bool:
     if not Session.has_commands:
         Session.has_commands = True
         define_commands(catalogue)
+    # The protocol has no way to tell of a signal that came before the connection.
+    if catalogue.get("ending"):
+        gdb.write(catalogue["ending"] + "\n")
     return True
 
 

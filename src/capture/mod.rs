@@ -1,16 +1,26 @@
 //! Files to chunks of trace, with their tracer settings and code.
 
+mod contents;
+mod core_file;
+mod elf_writer;
+mod images;
 mod ini;
+mod kallsyms;
 mod memory_spaces;
+mod perf;
 mod snapshot;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
-use gdbstub_target::ThreadId;
+use gdbstub_target::{Stop, StopReason, ThreadId};
 
+pub use self::core_file::Core;
+pub use self::images::ANONYMOUS;
+use self::images::Images;
 use crate::decode::{Chunk, TraceId};
 use crate::image::{Address, Image, Module};
 
@@ -26,7 +36,7 @@ impl ElfOption {
     fn open(&self) -> anyhow::Result<Arc<Image>> {
         // GDB asks for files by absolute names.
         let image = Image::open(&std::path::absolute(&self.path)?)?;
-        if !matches!(image.headers.architecture, object::Architecture::Aarch64 | object::Architecture::Arm) {
+        if !image.is_arm() {
             bail!("{} is not an Arm program: give --elf the file that ran on the traced machine", self.path.display());
         }
         Ok(Arc::new(image))
@@ -40,28 +50,103 @@ pub struct InputOptions {
     pub elfs: Vec<ElfOption>,
     /// Which of a snapshot's trace buffers to read.
     pub buffer: Option<String>,
+    pub core: Option<PathBuf>,
+}
+
+/// When a chunk was traced, as far as the records around it say.
+#[derive(Clone, Debug)]
+pub struct Period {
+    /// The sink or ring that it came from. A source's chunks in one stream are in their true order.
+    pub stream: u32,
+    /// Of two chunks, one came first if its span ends by the start of the other's.
+    pub span: Range<usize>,
+    /// Whether that holds between streams too.
+    pub shared_clock: bool,
+}
+
+/// How an input's chunks make up its history.
+#[derive(Default)]
+pub enum Order {
+    /// One after another.
+    #[default]
+    Sequential,
+    /// They may overlap in time. Each has a period.
+    Concurrent(Vec<Period>),
 }
 
 /// Everything that an input holds.
+#[derive(Default)]
 pub struct Capture {
     /// What it is, in words.
     pub description: String,
     /// Oldest first.
     pub chunks: Vec<Chunk>,
+    pub order: Order,
     /// Where each source stands for a thread of its own, as a core does in a snapshot.
     pub source_threads: Option<BTreeMap<TraceId, ThreadId>>,
     pub thread_names: BTreeMap<ThreadId, String>,
-    /// The main executable, if there is one.
+    /// The process of each thread, where the input knows of processes.
+    pub processes: BTreeMap<ThreadId, u32>,
+    /// The last program that each process ran.
+    pub programs: BTreeMap<u32, PathBuf>,
+    /// The threads that were seen to end.
+    pub exited: BTreeSet<ThreadId>,
+    /// The main executable, if the input as a whole has one.
     pub program: Option<Module>,
+    pub core: Option<Core>,
+    /// How the process stopped in the end, where that is known.
+    pub end: Option<Stop>,
+    /// Files are looked for as the trace reaches them, so this has more to say after decoding.
+    pub images: Option<Arc<Images>>,
     /// Choices that were made and things that were skipped, for the user.
     pub notes: Vec<String>,
 }
 
 /// Recognises an input by its content.
 pub fn open(path: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
-    path.metadata().with_context(|| format!("cannot open {}", path.display()))?;
-    match snapshot::find(path) {
-        Some(index) => snapshot::open(&index, options),
-        None => bail!("{} is not a trace: expected a snapshot directory, which holds a snapshot.ini", path.display()),
+    let mut notes = Vec::new();
+    let core = options.core.as_deref().map(|path| {
+        let bytes = contents::read(path, &mut notes)?;
+        Core::parse(&bytes, &mut notes).with_context(|| format!("cannot use {} as a core", path.display()))
+    });
+    let core = core.transpose()?;
+    let mut capture = match snapshot::find(path) {
+        Some(_) if core.is_some() => bail!("a snapshot names no processes, so no core can be matched to it"),
+        Some(index) => snapshot::open(&index, options)?,
+        None if options.buffer.is_some() => bail!("--buffer applies only to a snapshot directory"),
+        None => open_file(path, options, core.as_ref(), &mut notes)?,
+    };
+    capture.notes.splice(..0, notes);
+    if let Some(core) = core {
+        let thread = core.threads[0].0;
+        capture.end = core.signal.map(|signal| Stop { thread, reason: StopReason::Signal(signal) });
+        capture.core = Some(core);
     }
+    Ok(capture)
+}
+
+fn open_file(
+    path: &Path,
+    options: &InputOptions,
+    core: Option<&Core>,
+    notes: &mut Vec<String>,
+) -> anyhow::Result<Capture> {
+    const EXPECTED: &str = "expected a perf.data file or directory, a recording, or a snapshot directory";
+    // `perf record --kcore` makes a directory.
+    let file = if path.is_dir() { path.join("data") } else { path.into() };
+    if path.is_dir() && !file.exists() {
+        bail!("{} holds neither `data` nor `snapshot.ini`: {EXPECTED}", path.display());
+    }
+    let bytes = contents::read(&file, notes)?;
+    let capture = if perf::recognises(&bytes) {
+        let kcore_dir = Some(file.with_file_name("kcore_dir")).filter(|kcore| file.ends_with("data") && kcore.is_dir());
+        perf::open(&bytes, kcore_dir.as_deref(), options, core)
+    } else if bytes.is_empty() {
+        bail!("{} is empty: {EXPECTED}", path.display())
+    } else if bytes.starts_with(b"\x7fELF") {
+        bail!("{} is a program or a core: give it with --elf or --core, after the trace", path.display())
+    } else {
+        bail!("{} is not a trace: {EXPECTED}", path.display())
+    };
+    capture.with_context(|| format!("cannot read {}", path.display()))
 }

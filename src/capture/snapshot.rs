@@ -91,6 +91,7 @@ pub fn open(index: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
         thread_names,
         program,
         notes,
+        ..Capture::default()
     })
 }
 

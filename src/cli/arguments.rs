@@ -129,7 +129,7 @@ pub struct Server {
 
 #[derive(Args)]
 pub struct Input {
-    /// A snapshot directory
+    /// A perf.data file or directory, a recording, or a snapshot directory. `-` is standard input
     #[arg(value_name = "INPUT")]
     pub path: PathBuf,
     /// Look for the traced machine's files under this directory
@@ -138,6 +138,12 @@ pub struct Input {
     /// Take code and symbols from this file. May be repeated; the first is the program
     #[arg(long, alias = "vmlinux", value_name = "PATH[@LOAD_ADDRESS]", value_parser = parse_elf)]
     elf: Vec<ElfOption>,
+    /// The state at the end of history, from this core file. It may be compressed
+    #[arg(long, value_name = "FILE")]
+    pub core: Option<PathBuf>,
+    /// Only this process
+    #[arg(long, conflicts_with = "trace_id")]
+    pub pid: Option<u32>,
     /// Only this thread, as `etmdb info` numbers them
     #[arg(long, value_name = "TID")]
     pub thread: Option<u32>,
@@ -145,7 +151,7 @@ pub struct Input {
     #[arg(long, value_name = "NAME")]
     buffer: Option<String>,
     /// Only this trace source, with all its contexts together
-    #[arg(long, value_name = "N", value_parser = parse_trace_id)]
+    #[arg(long, value_name = "N", value_parser = parse_trace_id, conflicts_with = "core")]
     pub trace_id: Option<TraceId>,
     /// Decode with at most this many threads
     #[arg(long, value_name = "N")]
@@ -154,7 +160,12 @@ pub struct Input {
 
 impl Input {
     pub fn options(&self) -> InputOptions {
-        InputOptions { sysroot: self.sysroot.clone(), elfs: self.elf.clone(), buffer: self.buffer.clone() }
+        InputOptions {
+            sysroot: self.sysroot.clone(),
+            elfs: self.elf.clone(),
+            buffer: self.buffer.clone(),
+            core: self.core.clone(),
+        }
     }
 }
 

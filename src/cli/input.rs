@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use gdbstub_target::ThreadId;
 
 use super::arguments::{Format, Input};
 use super::tell;
-use crate::capture::{self, Capture};
-use crate::decode::{self, TraceId};
+use crate::capture::{self, Capture, Order};
+use crate::decode::{self, Gap, TraceId};
 use crate::history::{Attribution, Cursor, Functions, Histories};
 use crate::report::{self, CallStyle, InstructionStyle, Plain, Summary};
 
@@ -31,17 +31,29 @@ impl Opened {
             if !known.contains(&id) {
                 bail!("no source that can be decoded has the trace ID {id}: there are {}", joined(known));
             }
-            let thread = capture.source_threads.as_ref().and_then(|threads| threads.get(&id)).copied();
-            if thread.is_none() {
-                capture.thread_names = BTreeMap::from([(ThreadId(1), format!("trace ID {id}"))]);
+            match &mut capture.source_threads {
+                Some(threads) => threads.retain(|&source, _| source == id),
+                None => count_sources_as_threads(&mut capture, BTreeMap::from([(id, ThreadId(1))])),
             }
-            capture.source_threads = Some(BTreeMap::from([(id, thread.unwrap_or(ThreadId(1)))]));
         }
-        let mut histories =
-            Histories::new(capture.source_threads.clone().map_or(Attribution::ByContext, Attribution::BySource));
-        capture.chunks.iter().for_each(|chunk| histories.append(chunk.clone()));
+        let pid = choose_process(input, &capture)?;
+        let mut histories = decode_all(&capture, pid);
+        if histories.unattributed() > 0
+            && pid.is_none()
+            && histories.iter().all(|(_, history)| history.instructions() == 0)
+        {
+            tell("Nothing says which threads ran, so each trace source is shown as one thread.");
+            let sources = present_sources(&capture).into_iter().zip((1..).map(ThreadId));
+            count_sources_as_threads(&mut capture, sources.collect());
+            histories = decode_all(&capture, None);
+        }
+        capture.images.iter().flat_map(|images| images.notes()).for_each(|note| tell(Plain(note)));
 
-        let opened = Self { capture, histories, thread: input.thread.map(ThreadId) };
+        let mut opened = Self { capture, histories, thread: input.thread.map(ThreadId) };
+        if let Some(core) = &input.core {
+            opened.end_at_core().with_context(|| format!("{} does not belong to this trace", core.display()))?;
+        }
+        opened.summary().problems().into_iter().for_each(tell);
         if let Some(thread) = opened.thread.filter(|_| opened.summary().threads().next().is_none()) {
             let all = Summary { thread: None, ..opened.summary() };
             bail!(
@@ -49,8 +61,55 @@ impl Opened {
                 joined(all.threads().map(|(id, _)| all.thread_label(id)))
             );
         }
-        opened.summary().problems().into_iter().for_each(tell);
         Ok(opened)
+    }
+
+    /// Ends each thread's history at its pc in the core.
+    fn end_at_core(&mut self) -> anyhow::Result<()> {
+        let Some(core) = &self.capture.core else { return Ok(()) };
+        for &(thread, _) in &core.threads {
+            let code = self.histories.get(thread).and_then(|history| history.space_at(history.end())).cloned();
+            let Some((code, pc)) = code.zip(core.pc(thread)) else { continue };
+            if let Some(reason) = core.contradiction(&code) {
+                bail!("{reason}. {SAME_RUN}");
+            }
+            let history = self.histories.thread(thread);
+            let traced_pc = history.end_pc();
+            history.stop_at(pc, &code);
+            if history.gaps().last() != Some((history.end(), &[Gap::StopMismatch])) {
+                continue;
+            }
+            let elsewhere = traced_pc.map_or("elsewhere".into(), |pc| format!("at {pc}"));
+            let reason = format!("thread {thread} is at {pc} in the core, and its trace ends {elsewhere}");
+            // Unless the trace runs to the thread's death, the core may simply be from later on.
+            if self.capture.exited.contains(&thread) && thread == core.threads[0].0 {
+                bail!("{reason}. {SAME_RUN}");
+            }
+            tell(format_args!("There is a gap at the end: {reason}."));
+        }
+        Ok(())
+    }
+
+    /// Leaves only the process of the thread that a replay starts in, and returns that thread.
+    pub fn choose_for_replay(&mut self) -> anyhow::Result<ThreadId> {
+        let summary = self.summary();
+        let Some((busiest, _)) = summary.threads().max_by_key(|(_, history)| history.instructions()) else {
+            bail!("there is nothing to replay");
+        };
+        let signalled = self.capture.end.map(|stop| stop.thread).filter(|_| self.thread.is_none());
+        let signalled =
+            signalled.filter(|&id| self.capture.core.is_some() || summary.threads().any(|(ran, _)| ran == id));
+        let thread = signalled.unwrap_or(busiest);
+        let process = |thread| self.capture.processes.get(&thread);
+        if signalled.is_none() && summary.threads().count() > 1 {
+            let option = if summary.threads().all(|(id, _)| process(id) == process(thread)) { "" } else { " or --pid" };
+            let label = summary.thread_label(thread);
+            tell(format_args!("Selecting thread {label}, which ran the most. Choose another with --thread{option}."));
+        }
+        if self.capture.core.is_none() {
+            self.histories.retain(|other| process(other) == process(thread));
+        }
+        Ok(thread)
     }
 
     pub fn summary(&self) -> Summary<'_> {
@@ -59,14 +118,59 @@ impl Opened {
 
     /// The chosen sources that have any trace.
     fn sources(&self) -> Vec<TraceId> {
-        let present = self.capture.chunks.iter().flat_map(|chunk| {
-            decode::sources_in(chunk).into_keys().filter(|&id| chunk.tracers.iter().any(|tracer| tracer.id == id))
-        });
         let is_chosen = |id: &TraceId| match &self.capture.source_threads {
             Some(threads) => threads.get(id).is_some_and(|&thread| self.thread.is_none_or(|only| only == thread)),
             None => true,
         };
-        present.filter(is_chosen).collect::<BTreeSet<_>>().into_iter().collect()
+        present_sources(&self.capture).into_iter().filter(is_chosen).collect()
+    }
+}
+
+fn decode_all(capture: &Capture, pid: Option<u32>) -> Histories {
+    let mut histories =
+        Histories::new(capture.source_threads.clone().map_or(Attribution::ByContext, Attribution::BySource));
+    match (&capture.order, &capture.source_threads) {
+        (Order::Concurrent(periods), None) => {
+            let wanted = |thread| pid.is_none_or(|pid| capture.processes.get(&thread) == Some(&pid));
+            histories.append_concurrent(&capture.chunks, periods, wanted);
+        }
+        _ => capture.chunks.iter().for_each(|chunk| histories.append(chunk.clone())),
+    }
+    histories
+}
+
+fn count_sources_as_threads(capture: &mut Capture, sources: BTreeMap<TraceId, ThreadId>) {
+    capture.thread_names = sources.iter().map(|(id, &thread)| (thread, format!("trace ID {id}"))).collect();
+    capture.processes.clear();
+    capture.source_threads = Some(sources);
+}
+
+/// The sources that have any trace.
+fn present_sources(capture: &Capture) -> BTreeSet<TraceId> {
+    let present = capture.chunks.iter().flat_map(|chunk| {
+        decode::sources_in(chunk).into_keys().filter(|&id| chunk.tracers.iter().any(|tracer| tracer.id == id))
+    });
+    present.collect()
+}
+
+const SAME_RUN: &str = "Give --core the core of the run that was traced.";
+
+/// The one process to decode, if the options name one.
+fn choose_process(input: &Input, capture: &Capture) -> anyhow::Result<Option<u32>> {
+    let known: BTreeSet<u32> = capture.processes.values().copied().collect();
+    let listed = || joined(known.iter().take(20)) + if known.len() > 20 { " and more" } else { "" };
+    match (input.core.as_ref().zip(capture.core.as_ref()), input.pid) {
+        (Some((path, core)), _) if !known.contains(&core.pid) => bail!(
+            "{} does not belong to this trace: it is of process {} ({}), and the trace is of {}. {SAME_RUN}",
+            path.display(),
+            core.pid,
+            core.name,
+            listed()
+        ),
+        (Some((_, core)), Some(pid)) if pid != core.pid => bail!("the core is of process {}, not {pid}", core.pid),
+        (Some((_, core)), _) => Ok(Some(core.pid)),
+        (None, Some(pid)) if !known.contains(&pid) => bail!("this trace has no process {pid}: it has {}", listed()),
+        (None, pid) => Ok(pid),
     }
 }
 

@@ -40,22 +40,18 @@ pub fn serve_process(
 }
 
 pub fn serve_file(server: &Server, input: &Input) -> anyhow::Result<()> {
+    if server.stdio && [Some(&input.path), input.core.as_ref()].contains(&Some(&"-".into())) {
+        bail!("standard input cannot carry both a file and GDB: drop --stdio, or save the file first");
+    }
     let listener = bind(server)?;
-    let opened = Opened::new(input)?;
-    let summary = opened.summary();
-    let Some((thread, history)) = summary.threads().max_by_key(|(_, history)| history.instructions()) else {
-        bail!("there is nothing to replay");
-    };
-    if history.is_aarch32() {
+    let mut opened = Opened::new(input)?;
+    let thread = opened.choose_for_replay()?;
+    if opened.histories.get(thread).is_some_and(|history| history.is_aarch32()) {
         bail!("this is the trace of 32-bit code, which cannot be replayed to GDB. `etmdb decode` lists it.");
     }
-    if summary.threads().count() > 1 {
-        tell(format_args!(
-            "Selecting thread {}, which ran the most. Choose another with --thread.",
-            summary.thread_label(thread)
-        ));
-    }
-    let subject = Subject::File(Recorded::new(opened.capture));
+    let recorded = Recorded::new(opened.capture, &opened.histories, thread);
+    recorded.ending().into_iter().for_each(tell);
+    let subject = Subject::File(Box::new(recorded));
     serve(Debugger::new(subject, opened.histories, thread, TraceOptions::default()), listener, &*quit_flag()?)
 }
 

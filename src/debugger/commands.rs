@@ -147,8 +147,9 @@ impl Debugger {
                     .iter()
                     .map(|command| json!({ "name": command.name, "help": describe(command), "moves": command.moves }));
                 let settings = SETTINGS.iter().map(|setting| json!({ "name": setting.name, "help": setting.help }));
-                Ok(json!({ "commands": commands.collect::<Vec<_>>(), "settings": settings.collect::<Vec<_>>() })
-                    .to_string())
+                let (commands, settings): (Vec<_>, Vec<_>) = (commands.collect(), settings.collect());
+                let ending = if let Subject::File(file) = &self.subject { file.ending() } else { None };
+                Ok(json!({ "commands": commands, "settings": settings, "ending": ending }).to_string())
             }
             "sinks" => {
                 Ok(if let Subject::Live(live) = &self.subject { live.process.sinks().join(" ") } else { String::new() })

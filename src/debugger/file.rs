@@ -1,21 +1,123 @@
-//! What GDB needs to be told of a program that is known only from a file.
+//! What GDB needs to be told of a program that is known only from files.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
 
-use gdbstub_target::ThreadId;
+use bytes::Bytes;
+use gdbstub_target::{
+    Architecture, Error, Library, LibraryList, Registers, Result, Stop, StopReason, Thread, ThreadId, aarch64,
+};
 
-use crate::capture::Capture;
-use crate::image::{AddressSpace, Module};
+use crate::capture::{Capture, Core};
+use crate::history::Histories;
+use crate::image::{Address, AddressSpace, Module, hex};
+use crate::live::link_map;
+use crate::report::SignalName;
 
+/// One process of an input.
 pub struct Recorded {
     pub(super) description: String,
-    pub(super) thread_names: BTreeMap<ThreadId, String>,
+    pub(super) pid: u32,
+    pub(super) threads: Vec<Thread>,
     pub(super) program: Option<Module>,
+    pub(super) end: Option<Stop>,
+    core: Option<Core>,
+    /// The code at the end.
+    code: Arc<AddressSpace>,
 }
 
 impl Recorded {
-    pub fn new(capture: Capture) -> Self {
-        Self { description: capture.description, thread_names: capture.thread_names, program: capture.program }
+    /// `histories` holds the threads of one process, of which `current` is the one to start in.
+    pub fn new(capture: Capture, histories: &Histories, current: ThreadId) -> Self {
+        let Capture { description, thread_names, processes, programs, program, core, end, .. } = capture;
+        let pid = core.as_ref().map(|core| core.pid).or(processes.get(&current).copied()).unwrap_or(1);
+        let ran = histories.iter().filter(|(_, history)| history.instructions() > 0).map(|(id, _)| id);
+        let in_core = core.iter().flat_map(|core| &core.threads).map(|(id, _)| *id);
+        let thread = |id| Thread { id, name: thread_names.get(&id).cloned().unwrap_or_default() };
+        let threads = ran.chain(in_core).collect::<BTreeSet<_>>().into_iter().map(thread).collect();
+
+        let ends = histories.get(current).into_iter().chain(histories.iter().map(|(_, history)| history));
+        let code = ends.filter_map(|history| history.space_at(history.end())).next();
+        let code = code.cloned().unwrap_or_else(|| AddressSpace::new([]));
+        // Where sources stand for threads, the process is not known.
+        let is_own = |module: &&Module| match programs.get(&pid).filter(|_| !processes.is_empty()) {
+            Some(path) => module.image.path == *path,
+            None => programs.values().any(|path| module.image.path == *path),
+        };
+        let own = code.modules().iter().find(is_own);
+        Self { description, pid, threads, program: own.cloned().or(program), end, core, code }
+    }
+
+    /// How the process ended, in a sentence.
+    pub fn ending(&self) -> Option<String> {
+        let Stop { thread, reason } = self.end?;
+        match reason {
+            StopReason::Signal(signal) => Some(format!("Thread {thread} received {} at the end.", SignalName(signal))),
+            StopReason::Killed(signal) => Some(format!("The process was killed by {}.", SignalName(signal))),
+            StopReason::Exited(status) => Some(format!("The process exited with status {status}.")),
+            _ => None,
+        }
+    }
+
+    /// The code at the end of a thread's history. A core speaks for all of its threads.
+    pub(super) fn code(&self, histories: &Histories, thread: ThreadId) -> Arc<AddressSpace> {
+        let history = histories.get(thread).filter(|_| self.registers(thread).is_none());
+        history.and_then(|history| history.space_at(history.end())).unwrap_or(&self.code).clone()
+    }
+
+    pub(super) fn architecture(&self) -> Architecture {
+        let masks = self.core.as_ref().and_then(|core| core.threads[0].1.get(aarch64::PAUTH_CMASK));
+        Architecture::AArch64 { pointer_authentication: masks.is_some() }
+    }
+
+    pub(super) fn registers(&self, thread: ThreadId) -> Option<&Registers> {
+        self.core.as_ref()?.registers(thread)
+    }
+
+    pub(super) fn read_memory(&self, address: Address, buffer: &mut [u8]) -> usize {
+        self.core.as_ref().map_or(0, |core| core.read(address, buffer, &self.code))
+    }
+
+    pub(super) fn signal_info(&self, thread: ThreadId) -> Result<Vec<u8>> {
+        let core = self.core.as_ref().filter(|core| core.threads[0].0 == thread);
+        core.and_then(|core| core.signal_info.clone()).ok_or(Error::Unsupported)
+    }
+
+    pub(super) fn thread_local_address(&self, thread: ThreadId, link_map: Address, offset: u64) -> Result<Address> {
+        let pointer = self.registers(thread).and_then(|registers| registers.get_u64(aarch64::TPIDR));
+        let (core, pointer) = self.core.as_ref().zip(pointer).ok_or(Error::Unsupported)?;
+        let read = &mut |address, buffer: &mut [u8]| self.read_memory(address, buffer);
+        link_map::thread_local_address(&core.auxv, &self.code, Address(pointer), link_map, offset, read)
+    }
+
+    /// Gives libraries their real link maps, by which GDB asks for thread-local storage, where the core has them.
+    pub(super) fn with_link_maps(&self, mut libraries: Vec<Library>) -> LibraryList {
+        let read = &mut |address, buffer: &mut [u8]| self.read_memory(address, buffer);
+        let real = self.core.as_ref().and_then(|core| link_map::libraries(&core.auxv, read).ok()).unwrap_or_default();
+        for library in &mut libraries {
+            let same = real.libraries.iter().find(|real| (real.bias, real.dynamic) == (library.bias, library.dynamic));
+            library.link_map = same.unwrap_or(library).link_map;
+        }
+        LibraryList { main_link_map: real.main_link_map, libraries }
+    }
+
+    /// What GDB reads besides the images: their separate debug files, and the list of mappings.
+    pub(super) fn auxiliary_file<'a>(
+        &self,
+        path: &Path,
+        mut modules: impl Iterator<Item = &'a Module>,
+    ) -> Option<Bytes> {
+        if path.starts_with("/proc") && path.ends_with("maps") {
+            return Some(self.core.as_ref()?.maps().into());
+        }
+        modules.find_map(|Module { image, .. }| {
+            let debug = image.debug_file.as_ref()?;
+            let by_id = |id: &[u8]| Some(format!("{:02x}/{}.debug", id.first()?, hex(&id[1..])));
+            let is_named = image.headers.build_id.as_deref().and_then(by_id).is_some_and(|name| path.ends_with(name))
+                || path != image.path && image.debug_link().is_some_and(|(name, _)| path.ends_with(name));
+            is_named.then(|| debug.clone())
+        })
     }
 
     /// The dynamic linker, among the modules of `space`.
@@ -33,6 +135,9 @@ impl Recorded {
     pub(super) fn auxv(&self, space: &AddressSpace) -> Vec<u8> {
         const AT_BASE: u64 = 7;
         const AT_ENTRY: u64 = 9;
+        if let Some(core) = self.core.as_ref().filter(|core| !core.auxv.is_empty()) {
+            return core.auxv.clone();
+        }
         let entry = self.program.as_ref().map(|program| [AT_ENTRY, program.entry().0]);
         let base = self.interpreter(space).map(|linker| [AT_BASE, linker.bias]);
         entry.into_iter().chain(base).chain([[0, 0]]).flatten().flat_map(u64::to_le_bytes).collect()

@@ -14,10 +14,7 @@ impl Debugger {
     pub(super) fn latest_code(&mut self, thread: ThreadId) -> Arc<AddressSpace> {
         match &mut self.subject {
             Subject::Live(live) => live.process.code(),
-            Subject::File(_) => {
-                let space = self.history(thread).and_then(|history| history.space_at(history.end()));
-                space.cloned().unwrap_or_else(|| AddressSpace::new([]))
-            }
+            Subject::File(file) => file.code(&self.histories, thread),
         }
     }
 
@@ -38,7 +35,7 @@ impl Debugger {
             Subject::Live(live) => live.process.libraries()?,
             Subject::File(file) => {
                 let libraries = latest.modules().iter().filter(|&module| Some(module) != file.program.as_ref());
-                LibraryList { main_link_map: None, libraries: libraries.map(library).collect() }
+                file.with_link_maps(libraries.map(library).collect())
             }
         };
         // What was loaded later in the same place gives way.
@@ -54,6 +51,11 @@ impl Debugger {
     /// A replay serves the recording's own images and nothing else.
     pub(super) fn open(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
         let latest = self.latest_code(self.current);
+        if let Subject::File(file) = &self.subject
+            && let Some(bytes) = file.auxiliary_file(path, latest.modules().iter().chain(&self.client.past_libraries))
+        {
+            return Ok(Box::new(Cursor::new(bytes)));
+        }
         let named = |module: &&Module| gdb_name(module) == path;
         let module = match (&mut self.subject, self.client.past_libraries.iter().find(named)) {
             (_, Some(past)) => Some(past),
@@ -71,6 +73,11 @@ impl Debugger {
             },
         };
         let module = module.ok_or_else(|| std::io::Error::from(std::io::ErrorKind::NotFound))?;
+        if module.bias != 0 && !module.image.headers.relocatable {
+            // A kernel moves itself whatever its header says, but GDB moves only a file of type ET_DYN.
+            let bytes = &module.image.bytes;
+            return Ok(Box::new(Cursor::new([&bytes[..16], &[3], &bytes[17..]].concat())));
+        }
         Ok(Box::new(Cursor::new(module.image.bytes.clone())))
     }
 

@@ -32,7 +32,7 @@ pub use settings::SETTINGS;
 /// Where the history comes from, and what lies at its end.
 pub enum Subject {
     Live(Live),
-    File(Recorded),
+    File(Box<Recorded>),
 }
 
 impl Subject {
@@ -40,7 +40,7 @@ impl Subject {
     fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize {
         match self {
             Self::Live(live) => live.process.read_memory(address, buffer),
-            Self::File(_) => 0,
+            Self::File(file) => file.read_memory(address, buffer),
         }
     }
 }
@@ -142,9 +142,10 @@ impl Debugger {
         recorded(&self.histories, thread).ok()
     }
 
-    /// Where in its history the thread is, unless a live process can speak for it.
+    /// Where in its history the thread is, unless a live process or a core can speak for it.
     fn past(&self, thread: ThreadId) -> Option<Position> {
-        let at_end = || self.history(thread).filter(|_| matches!(self.subject, Subject::File(_))).map(History::last);
+        let has_no_present = matches!(&self.subject, Subject::File(file) if file.registers(thread).is_none());
+        let at_end = || self.history(thread).filter(|_| has_no_present).map(History::last);
         self.positions.get(&thread).copied().or_else(at_end)
     }
 

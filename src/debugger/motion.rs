@@ -34,6 +34,10 @@ pub(super) struct Replay {
 impl Debugger {
     pub(super) fn start(&mut self, resume: Resume) -> Result<()> {
         self.client.pagers = Default::default();
+        if let Some(stop) = self.final_signal().filter(|_| matches!(resume, Resume::Forward { .. })) {
+            self.motion = Motion::Done(stop);
+            return Ok(());
+        }
         let passes_breakpoint = match &resume {
             Resume::Forward { others_continue, .. } => !others_continue,
             _ => self.client.is_at_breakpoint && !self.client.was_at_prompt,
@@ -127,6 +131,14 @@ impl Debugger {
         Ok(())
     }
 
+    /// The signal that ended a recorded process, if going forward can only meet it again.
+    fn final_signal(&self) -> Option<Stop> {
+        let Subject::File(file) = &self.subject else { return None };
+        let is_at_end = self.positions.is_empty() && !self.client.hold_next_step;
+        let is_listed = |stop: &Stop| file.threads.iter().any(|thread| thread.id == stop.thread);
+        file.end.filter(|stop| is_at_end && is_listed(stop) && matches!(stop.reason, StopReason::Signal(_)))
+    }
+
     /// Where the thread is in its history.
     pub(super) fn position(&self, thread: ThreadId) -> Position {
         let end = || self.histories.get(thread).map_or(Position::FIRST, |history| history.last());
@@ -189,7 +201,10 @@ impl Debugger {
         };
         match reason {
             StopReason::HistoryBegin => drop(self.explain_start(thread).inspect(|line| self.say(line))),
-            StopReason::HistoryEnd => drop(self.explain_end(thread).inspect(|line| self.say(line))),
+            StopReason::HistoryEnd => {
+                let ending = if let Subject::File(file) = &self.subject { file.ending() } else { None };
+                self.explain_end(thread).into_iter().chain(ending).for_each(|line| self.say(line));
+            }
             StopReason::SoftwareBreakpoint
                 if self.client.finish_site.is_some() && pc(self, here) == self.client.finish_site =>
             {

@@ -14,7 +14,7 @@ impl Debugger {
     fn real_registers(&mut self, thread: ThreadId) -> Option<Registers> {
         match &mut self.subject {
             Subject::Live(live) => live.process.registers(thread).ok(),
-            Subject::File(_) => None,
+            Subject::File(file) => file.registers(thread).cloned(),
         }
     }
 

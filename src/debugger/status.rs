@@ -13,7 +13,10 @@ impl Debugger {
         let mut lines =
             vec!["Active record target: record-btrace".into(), "Recording format: Arm CoreSight ETM.".into()];
         match &self.subject {
-            Subject::File(file) => lines.push(format!("Source: {}.", Plain(&file.description))),
+            Subject::File(file) => {
+                lines.push(format!("Source: {}.", Plain(&file.description)));
+                lines.extend(file.ending());
+            }
             Subject::Live(live) => {
                 let Some(setup) = &live.recording else { return "No recording is currently active.\n".into() };
                 lines.push(format!("Source: {}.\nSink: {}.", setup.source, setup.sink));

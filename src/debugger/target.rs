@@ -25,12 +25,15 @@ impl Target for Debugger {
     fn architecture(&self) -> Architecture {
         match &self.subject {
             Subject::Live(live) => live.process.architecture(),
-            Subject::File(_) => Architecture::AArch64 { pointer_authentication: false },
+            Subject::File(file) => file.architecture(),
         }
     }
 
     fn process_id(&self) -> u32 {
-        if let Subject::Live(live) = &self.subject { live.process.id() } else { 1 }
+        match &self.subject {
+            Subject::Live(live) => live.process.id(),
+            Subject::File(file) => file.pid,
+        }
     }
 
     fn is_attached(&self) -> bool {
@@ -42,11 +45,7 @@ impl Target for Debugger {
         self.client.was_at_prompt = true;
         let mut threads = match &mut self.subject {
             Subject::Live(live) => live.process.threads(),
-            Subject::File(file) => {
-                let ran = self.histories.iter().filter(|(_, history)| history.instructions() > 0);
-                ran.map(|(id, _)| Thread { id, name: file.thread_names.get(&id).cloned().unwrap_or_default() })
-                    .collect()
-            }
+            Subject::File(file) => file.threads.clone(),
         };
         threads.sort_by_key(|thread| thread.id != self.current);
         threads
@@ -55,7 +54,10 @@ impl Target for Debugger {
     fn read_registers(&mut self, thread: ThreadId) -> Result<Registers> {
         match self.frames(thread) {
             Some(frames) => Ok(frames.registers.clone()),
-            None => self.process()?.registers(thread),
+            None => match &mut self.subject {
+                Subject::Live(live) => live.process.registers(thread),
+                Subject::File(file) => file.registers(thread).cloned().ok_or(Error::Unsupported),
+            },
         }
     }
 
@@ -71,7 +73,7 @@ impl Target for Debugger {
     }
 
     fn write_memory(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
-        if !self.settings.present_memory {
+        if !self.settings.present_memory || matches!(self.subject, Subject::File(_)) {
             self.writable()?;
         }
         self.process()?.write_memory(Address(address), bytes)
@@ -158,10 +160,18 @@ impl Target for Debugger {
     }
 
     fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
-        if self.past(thread).is_some() { Err(Error::Unsupported) } else { self.process()?.signal_info(thread) }
+        match &self.subject {
+            _ if self.past(thread).is_some() => Err(Error::Unsupported),
+            Subject::Live(_) => self.process()?.signal_info(thread),
+            Subject::File(file) => file.signal_info(thread),
+        }
     }
 
     fn thread_local_address(&mut self, thread: ThreadId, link_map: u64, offset: u64) -> Result<u64> {
-        self.process()?.thread_local_address(thread, Address(link_map), offset).map(|address| address.0)
+        let address = match &mut self.subject {
+            Subject::Live(live) => live.process.thread_local_address(thread, Address(link_map), offset),
+            Subject::File(file) => file.thread_local_address(thread, Address(link_map), offset),
+        };
+        address.map(|address| address.0)
     }
 }

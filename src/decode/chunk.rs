@@ -69,6 +69,8 @@ pub enum Loss {
     Truncated,
     /// The kernel's records of where the chunks are were lost.
     RecordsLost,
+    /// The file that holds the trace is cut short.
+    FileCut,
 }
 
 /// Says which code a source was running.

@@ -185,6 +185,10 @@ pub enum Gap {
     /// The thread came back from the kernel at this address, and we cannot tell why there.
     Discontinuity(Address),
     MovedByDebugger,
+    /// The thread ran on several CPUs, and nothing says in which order.
+    Unordered,
+    /// Something ran, and nothing says in which thread.
+    UnknownThread,
 }
 
 impl Gap {
@@ -196,6 +200,7 @@ impl Gap {
             Self::Lost(Loss::Wrapped) => "wrapped",
             Self::Lost(Loss::Truncated) => "truncated",
             Self::Lost(Loss::RecordsLost) => "records-lost",
+            Self::Lost(Loss::FileCut) => "file-cut",
             Self::BadPacket { .. } | Self::BadSequence => "bad-packet",
             Self::Unsynchronised => "unsynchronised",
             Self::NotTraced => "not-traced",
@@ -209,6 +214,8 @@ impl Gap {
             Self::StopMismatch => "stop-mismatch",
             Self::Discontinuity(_) => "discontinuity",
             Self::MovedByDebugger => "moved-by-debugger",
+            Self::Unordered => "unordered",
+            Self::UnknownThread => "unknown-thread",
         }
     }
 
@@ -234,6 +241,7 @@ impl fmt::Display for Gap {
             Self::Lost(Loss::Wrapped) => write!(f, "the trace buffer wrapped and older trace was overwritten"),
             Self::Lost(Loss::Truncated) => write!(f, "the kernel dropped trace"),
             Self::Lost(Loss::RecordsLost) => write!(f, "the kernel dropped its records of the trace"),
+            Self::Lost(Loss::FileCut) => write!(f, "the file is cut short"),
             Self::BadPacket { header } => write!(f, "a bad packet, with header {header:#04x}"),
             Self::BadSequence => write!(f, "a bad sequence of packets"),
             Self::Unsynchronised => write!(f, "trace before a synchronisation point cannot be read"),
@@ -252,6 +260,8 @@ impl fmt::Display for Gap {
             Self::StopMismatch => write!(f, "the trace does not lead to where the thread stopped"),
             Self::Discontinuity(address) => write!(f, "the thread went on at {address}, where the trace does not lead"),
             Self::MovedByDebugger => write!(f, "the debugger moved the pc"),
+            Self::Unordered => write!(f, "the thread ran on several CPUs, and no timestamp says in which order"),
+            Self::UnknownThread => write!(f, "some trace that names no thread may belong here"),
         }
     }
 }

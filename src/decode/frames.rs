@@ -8,7 +8,7 @@ use super::TraceId;
 pub(super) const FRAME: usize = 16;
 
 /// What Linux writes over a frame where a sink lost data.
-pub(super) const BARRIER: u128 = 0x7fff_ffff_7fff_ffff_7fff_ffff_7fff_ffff;
+pub const BARRIER: [u8; FRAME] = 0x7fff_ffff_7fff_ffff_7fff_ffff_7fff_ffff_u128.to_le_bytes();
 
 /// Bit 0 of each even byte.
 const ID_FLAGS: u128 = 0x0001_0001_0001_0001_0001_0001_0001_0001;
@@ -59,7 +59,7 @@ impl Deformatter {
                 let stream = &mut streams.0[usize::from(self.0)];
                 stream.extend_from_slice(&(word | LOW_BITS[usize::from(frame[15])]).to_le_bytes());
                 stream.pop();
-            } else if word == BARRIER {
+            } else if *frame == BARRIER {
                 return Some(index * FRAME);
             } else {
                 self.mixed_frame(frame, streams);
@@ -130,7 +130,7 @@ mod tests {
     #[test]
     fn a_barrier_ends_the_frames() {
         let frame = [0x21, 1, 0x01, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
-        let (streams, barrier) = separate(&[frame, BARRIER.to_le_bytes(), frame].concat());
+        let (streams, barrier) = separate(&[frame, BARRIER, frame].concat());
         assert_eq!((streams.of(TraceId(0x10)), barrier), ([1].as_slice(), Some(16)));
     }
 

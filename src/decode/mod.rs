@@ -21,6 +21,6 @@ mod segment;
 pub use blocks::{BlockId, Blocks};
 pub use chunk::{Chunk, CodeMap, Framing, Loss, Protocol, TraceId, Tracer};
 pub use event::{Context, Event, Exception, ExceptionKind, Exit, Gap, Observer, Place, Run, Security};
-pub use frames::first_bytes;
+pub use frames::{BARRIER, first_bytes};
 pub use listing::PacketLister;
 pub use segment::{Segment, Visitor, decode_chunk, sources_in, split_chunk};

@@ -30,7 +30,7 @@ pub fn frames(bytes: &[u8]) -> Vec<u8> {
         // The loss could be anywhere since the packet before.
         if sync.is_some() && !(odd.is_empty() && frames.len().is_multiple_of(FRAME)) {
             frames.truncate(before);
-            frames.extend(BARRIER.to_le_bytes());
+            frames.extend(BARRIER);
         }
     }
     frames

@@ -2,13 +2,16 @@
 //!
 //! `summary` reduces each stretch of trace to what does not depend on the stretches before it. `index` joins those in
 //! order, and `calls` keeps the call stack as it does. A [`Cursor`] decodes a `window` again when it needs instructions.
+//! Where several CPUs traced at once, their trace is first cut into `stints`, and each thread's are put in `order`.
 
 mod calls;
 mod code_set;
 mod cursor;
 mod functions;
 mod index;
+mod order;
 mod position;
+mod stints;
 mod summary;
 mod threads;
 mod window;

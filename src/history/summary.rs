@@ -61,6 +61,12 @@ pub(super) struct Piece {
     pub content: Content,
 }
 
+impl Piece {
+    pub fn instructions(&self) -> u64 {
+        if let Content::Instructions(summary) = &self.content { summary.count } else { 0 }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Summariser {
     pub pieces: Vec<Piece>,
@@ -84,7 +90,7 @@ impl Summariser {
         self.pieces.push(Piece { source: segment.source, thread, content });
     }
 
-    fn end_slice(&mut self) {
+    pub fn end_slice(&mut self) {
         if let (Some(segment), Some((_, space))) = (&self.segment, &self.context)
             && (self.count > 0 || !self.steps.is_empty())
         {

@@ -5,10 +5,16 @@ use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
 
+use super::order::{self, Item};
+use super::stints::{self, Blackout, Stint};
 use super::summary::{Content, Piece, Summariser};
 use super::{History, Position};
+use crate::capture::Period;
 use crate::decode::{self, Blocks, Chunk, Gap, Loss, TraceId};
 use crate::image::Address;
+
+/// Linux gives this ID to the idle task of every CPU, so it is no one thread.
+const IDLE: ThreadId = ThreadId(0);
 
 /// What counts as a thread.
 #[derive(Clone, Debug)]
@@ -34,6 +40,8 @@ pub struct Histories {
     missing: BTreeMap<Option<Arc<str>>, MissingCode>,
     /// What was lost while no thread was known, for the threads that are still to appear.
     lost: Vec<Gap>,
+    /// How many instructions ran in no known thread.
+    unattributed: u64,
     blocks: Blocks,
     summariser: Summariser,
 }
@@ -45,6 +53,7 @@ impl Histories {
             threads: BTreeMap::new(),
             missing: BTreeMap::new(),
             lost: Vec::new(),
+            unattributed: 0,
             blocks: Blocks::default(),
             summariser: Summariser::default(),
         }
@@ -60,6 +69,14 @@ impl Histories {
 
     pub fn missing_code(&self) -> impl Iterator<Item = (Option<&str>, MissingCode)> {
         self.missing.iter().map(|(file, &missing)| (file.as_deref(), missing))
+    }
+
+    pub fn unattributed(&self) -> u64 {
+        self.unattributed
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(ThreadId) -> bool) {
+        self.threads.retain(|&thread, _| keep(thread));
     }
 
     /// The thread's history, which is empty if it is new.
@@ -80,7 +97,7 @@ impl Histories {
     /// Decodes a chunk, which must be newer than those before it.
     pub fn append(&mut self, chunk: Chunk) {
         if let Some(loss) = chunk.loss {
-            self.lose(Gap::Lost(loss), chunk.thread);
+            self.lose(Gap::Lost(loss), chunk.thread.filter(|_| matches!(self.attribution, Attribution::ByContext)));
         }
         let chunk = Arc::new(chunk);
         let only = match &self.attribution {
@@ -103,14 +120,55 @@ impl Histories {
         self.append(chunk);
     }
 
+    /// Decodes chunks that several CPUs may have traced at the same time, and joins the threads that are `wanted`.
+    pub fn append_concurrent(&mut self, chunks: &[Chunk], periods: &[Period], wanted: impl Fn(ThreadId) -> bool) {
+        let mut threads: BTreeMap<ThreadId, Vec<Stint>> = BTreeMap::new();
+        let mut blackouts = Vec::new();
+        for lane in stints::split(chunks, periods, &mut self.blocks, &mut self.summariser).into_values() {
+            let mut nameless = Vec::new();
+            for stint in lane.stints {
+                match stint.thread {
+                    Some(thread) if thread != IDLE => threads.entry(thread).or_default().push(stint),
+                    thread => {
+                        self.unattributed += stint.pieces.iter().map(Piece::instructions).sum::<u64>();
+                        if thread.is_none() {
+                            stint.pieces.into_iter().for_each(|piece| self.add(piece, None));
+                            nameless.push(Blackout { when: stint.when, thread, gap: Gap::UnknownThread });
+                        }
+                    }
+                }
+            }
+            blackouts.extend([lane.blackouts, nameless].into_iter().filter(|list| !list.is_empty()));
+        }
+        // A thread whose trace is all lost still has that to report.
+        for thread in blackouts.iter().flatten().filter_map(|blackout| blackout.thread) {
+            threads.entry(thread).or_default();
+        }
+        for (thread, stints) in threads.into_iter().filter(|(thread, _)| wanted(*thread)) {
+            order::merge(thread, stints, &blackouts, |item| match item {
+                Item::Piece(piece) => self.add(piece, Some(thread)),
+                Item::Gap(gap) => self.thread(thread).add_gap(gap, None),
+            });
+        }
+    }
+
     fn join(&mut self, piece: Piece, chunk_thread: Option<ThreadId>) {
         let thread = match &self.attribution {
             Attribution::ByContext => piece.thread.or(chunk_thread),
             Attribution::BySource(sources) if !sources.contains_key(&piece.source) => return,
             Attribution::BySource(sources) => sources.get(&piece.source).copied(),
         };
-        // Linux's idle task has the ID 0, and is no one thread.
-        let thread = thread.filter(|thread| thread.0 != 0);
+        let lost = match (&piece.content, &self.attribution) {
+            (Content::Gap { gap, .. }, Attribution::ByContext) if gap.loses_trace() => Some(gap.clone()),
+            _ => None,
+        };
+        self.add(piece, thread.filter(|&thread| thread != IDLE));
+        if let Some(gap) = lost {
+            self.lose(gap, chunk_thread);
+        }
+    }
+
+    fn add(&mut self, piece: Piece, thread: Option<ThreadId>) {
         match piece.content {
             Content::Instructions(summary) => {
                 if let Some(thread) = thread {
@@ -123,10 +181,7 @@ impl Histories {
                     self.missing.entry(file.clone()).or_insert(new).visits += repeats;
                 }
                 if let Some(thread) = thread {
-                    self.thread(thread).add_gap(gap.clone(), next);
-                }
-                if gap.loses_trace() && matches!(self.attribution, Attribution::ByContext) {
-                    self.lose(gap, chunk_thread);
+                    self.thread(thread).add_gap(gap, next);
                 }
             }
         }

@@ -1,13 +1,15 @@
 //! One ELF file: its segments, and its symbols and lines on demand.
 
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use bytes::Bytes;
 use object::read::elf::{ElfFile, FileHeader, ProgramHeader};
-use object::{Endianness, FileKind, Object, elf};
+use object::{Endianness, FileKind, Object, ObjectSection, elf};
 
 use super::lines::Lines;
 use super::symbols::Symbols;
@@ -52,6 +54,8 @@ pub struct Image {
     pub path: PathBuf,
     pub bytes: Bytes,
     pub headers: Headers,
+    /// A separate file with the symbols and lines that were stripped from this one.
+    pub debug_file: Option<Bytes>,
     symbols: OnceLock<Symbols>,
     lines: OnceLock<Option<Lines>>,
     unwind: OnceLock<Option<UnwindTables>>,
@@ -73,12 +77,48 @@ impl Image {
                 path,
                 bytes,
                 headers,
+                debug_file: None,
                 symbols: OnceLock::new(),
                 lines: OnceLock::new(),
                 unwind: OnceLock::new(),
             }),
             Err(cause) => Err(ImageError::NotElf { path, cause }),
         }
+    }
+
+    pub fn renamed(self, path: PathBuf) -> Self {
+        Self { path, ..self }
+    }
+
+    pub fn with_debug_file(self, debug: Option<Image>) -> Self {
+        Self { debug_file: debug.map(|debug| debug.bytes), symbols: OnceLock::new(), lines: OnceLock::new(), ..self }
+    }
+
+    pub fn is_arm(&self) -> bool {
+        matches!(self.headers.architecture, object::Architecture::Aarch64 | object::Architecture::Arm)
+    }
+
+    /// perf keeps 20 bytes of a build ID, and may pad a shorter one with zeros.
+    pub fn has_build_id(&self, id: &[u8]) -> bool {
+        let padded = |id: &[u8]| std::array::from_fn::<u8, 20, _>(|index| id.get(index).copied().unwrap_or(0));
+        self.headers.build_id.as_ref().is_some_and(|own| padded(own) == padded(id))
+    }
+
+    /// False for a separate debug file, which has the build ID and the headers of its program but not the code.
+    pub fn has_code(&self) -> bool {
+        let is_hollow =
+            |file: object::File<'_>| file.section_by_name(".text").is_some_and(|s| s.file_range().is_none());
+        !self.object().is_some_and(is_hollow)
+    }
+
+    pub fn has_debug_info(&self) -> bool {
+        self.object().is_some_and(|file| file.section_by_name(".debug_line").is_some())
+    }
+
+    /// The name and the CRC-32 of its separate debug file.
+    pub fn debug_link(&self) -> Option<(OsString, u32)> {
+        let (name, checksum) = self.object()?.gnu_debuglink().ok()??;
+        Some((Path::new(OsStr::from_bytes(name)).file_name()?.into(), checksum))
     }
 
     /// The link-time address of the start of the file, which is where a loader's first mapping begins.
@@ -107,8 +147,13 @@ impl Image {
         object::File::parse(&*self.bytes).ok()
     }
 
+    fn debug_object(&self) -> Option<object::File<'_>> {
+        object::File::parse(&**self.debug_file.as_ref()?).ok()
+    }
+
     pub(super) fn symbols(&self) -> &Symbols {
-        self.symbols.get_or_init(|| self.object().map(|file| Symbols::read(&file)).unwrap_or_default())
+        let read = |file| Symbols::read(&file, self.debug_object().as_ref());
+        self.symbols.get_or_init(|| self.object().map(read).unwrap_or_default())
     }
 
     pub(super) fn unwind(&self) -> Option<&UnwindTables> {
@@ -116,7 +161,7 @@ impl Image {
     }
 
     pub(super) fn lines(&self) -> Option<&Lines> {
-        self.lines.get_or_init(|| Lines::read(&self.object()?)).as_ref()
+        self.lines.get_or_init(|| Lines::read(&self.debug_object().or_else(|| self.object())?)).as_ref()
     }
 }
 
@@ -124,6 +169,11 @@ impl fmt::Debug for Image {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.path.fmt(f)
     }
+}
+
+/// A build ID as tools write it.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Needs only the program headers, so that a dump which stops before the section headers still loads.

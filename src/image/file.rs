@@ -1,7 +1,7 @@
 //! Files as shared, immutable bytes.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Seek};
 use std::path::Path;
 
 use bytes::Bytes;
@@ -10,18 +10,22 @@ use bytes::Bytes;
 const MAP_FROM: u64 = 16 << 20;
 
 /// The contents of a regular file, mapped if it is large.
-#[allow(unsafe_code)]
 pub fn map_file(path: &Path) -> io::Result<Bytes> {
     // Checked before opening, because opening a pipe blocks and a device has no end.
     if !path.metadata()?.is_file() {
         return Err(io::Error::other("not a regular file"));
     }
-    let mut file = File::open(path)?;
+    map_open_file(&File::open(path)?)
+}
+
+#[allow(unsafe_code)]
+pub fn map_open_file(mut file: &File) -> io::Result<Bytes> {
     if file.metadata()?.len() < MAP_FROM {
         let mut bytes = Vec::new();
+        file.rewind()?;
         file.read_to_end(&mut bytes)?;
         return Ok(bytes.into());
     }
     // SAFETY: the mapping is read-only. Like any debugger, we rely on nobody rewriting the file while it is in use.
-    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&file)? }))
+    Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(file)? }))
 }

@@ -10,8 +10,8 @@ mod symbols;
 mod unwind;
 
 pub use address::{Address, parse_number};
-pub use elf::Image;
-pub use file::map_file;
+pub use elf::{Image, hex};
+pub use file::{map_file, map_open_file};
 pub use lines::SourceLine;
 pub use space::{AddressSpace, Content, Mapping, Module};
 pub use symbols::Function;

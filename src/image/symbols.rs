@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, SectionKind, SymbolKind};
+use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, SectionFlags, SymbolKind, elf};
 
 use super::Address;
 
@@ -18,10 +18,15 @@ impl<'a> Function<'a> {
     /// The name as its language writes it.
     pub fn name(&self) -> Cow<'a, str> {
         match self.symbol.strip_suffix("@plt") {
-            Some(target) => format!("{}@plt", addr2line::demangle_auto(target.into(), None)).into(),
-            None => addr2line::demangle_auto(self.symbol.into(), None),
+            Some(target) => format!("{}@plt", demangle(target)).into(),
+            None => demangle(self.symbol),
         }
     }
+}
+
+/// The demangler also takes bare types, and would turn a C function named `f` into `float`.
+fn demangle(name: &str) -> Cow<'_, str> {
+    if name.starts_with('_') { addr2line::demangle_auto(name.into(), None) } else { name.into() }
 }
 
 #[derive(Debug)]
@@ -35,13 +40,16 @@ pub(super) struct Symbol {
 pub(super) struct Symbols(Vec<Symbol>);
 
 impl Symbols {
-    pub fn read(file: &object::File<'_>) -> Self {
+    pub fn read<'a>(file: &object::File<'a>, debug_file: Option<&object::File<'a>>) -> Self {
         let mut found = Vec::new();
-        for symbol in file.symbols().chain(file.dynamic_symbols()) {
-            let Some(section) = symbol.section_index().and_then(|index| file.section_by_index(index).ok()) else {
+        let separate = debug_file.into_iter().flat_map(|debug| debug.symbols().map(move |symbol| (debug, symbol)));
+        for (owner, symbol) in file.symbols().chain(file.dynamic_symbols()).map(|symbol| (file, symbol)).chain(separate)
+        {
+            let Some(section) = symbol.section_index().and_then(|index| owner.section_by_index(index).ok()) else {
                 continue;
             };
-            let is_code = section.kind() == SectionKind::Text
+            // In a debug file, sections of code are empty but keep their flags.
+            let is_code = matches!(section.flags(), SectionFlags::Elf { sh_flags, .. } if sh_flags.contains(elf::SHF_EXECINSTR))
                 && matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Label | SymbolKind::Unknown);
             // `$x` and `$d` are mapping symbols, which mark code and data rather than name them.
             let Some(name) = symbol.name().ok().filter(|name| is_code && !name.is_empty() && !name.starts_with('$'))

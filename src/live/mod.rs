@@ -3,7 +3,7 @@
 mod board;
 mod code;
 mod emulator;
-mod link_map;
+pub mod link_map;
 mod maps;
 mod process;
 

@@ -7,10 +7,10 @@ use gdbstub_target::ThreadId;
 use serde_json::{Value, json};
 
 use super::{Causes, Plain, counted};
-use crate::capture::Capture;
+use crate::capture::{ANONYMOUS, Capture};
 use crate::decode::{self, Gap};
 use crate::history::{Histories, History};
-use crate::image::Module;
+use crate::image::{Module, hex};
 
 pub struct Summary<'a> {
     pub capture: &'a Capture,
@@ -48,7 +48,9 @@ impl Summary<'_> {
     }
 
     fn trace_bytes(&self) -> u64 {
-        self.capture.chunks.iter().map(|chunk| chunk.bytes.len() as u64).sum()
+        // Neighbours may be the same bytes, each for another source.
+        let distinct = self.capture.chunks.chunk_by(|a, b| std::ptr::eq(&*a.bytes, &*b.bytes));
+        distinct.map(|same| same[0].bytes.len() as u64).sum()
     }
 
     fn modules(&self) -> Vec<&Module> {
@@ -66,12 +68,24 @@ impl Summary<'_> {
         let missing = self.histories.missing_code().map(|(file, missing)| {
             let cost =
                 format!("the trace entered it {}, first at {}", counted(missing.visits, "time"), missing.first_address);
+            let is_kernel = missing.first_address.0 >> 63 == 1;
             match file {
+                Some(file) if is_kernel && self.capture.images.is_some() => {
+                    format!("{} is missing: {cost}. Record with perf's --kcore, or use --vmlinux.", Plain(file))
+                }
+                Some(ANONYMOUS) => format!("Code with no file, such as a JIT's, cannot be decoded: {cost}."),
                 Some(file) => format!("{} is missing: {cost}. Give it with --elf or --sysroot.", Plain(file)),
                 None => format!("Some code is in no image: {cost}. Give it with --elf FILE@ADDRESS."),
             }
         });
-        missing.chain((self.instructions() == 0).then(|| format!("No instructions: {}.", self.why_empty()))).collect()
+        let nameless = Some(self.histories.unattributed()).filter(|&count| count > 0).map(|count| {
+            let count = counted(count, "instruction");
+            format!("{count} ran in the idle task or in no known thread. See them with --trace-id.")
+        });
+        missing
+            .chain(nameless)
+            .chain((self.instructions() == 0).then(|| format!("No instructions: {}.", self.why_empty())))
+            .collect()
     }
 
     fn why_empty(&self) -> String {
@@ -80,9 +94,12 @@ impl Summary<'_> {
         if chunks.iter().all(|chunk| chunk.tracers.is_empty()) {
             return "there is no source of instruction trace that can be decoded".into();
         } else if self.trace_bytes() == 0 {
-            return "the trace is empty".into();
+            let why = lost.map(|causes| format!(", because {}", Causes(causes)));
+            return format!("the trace is empty{}", why.unwrap_or_default());
         } else if let Some(causes) = lost {
             return Causes(causes).to_string();
+        } else if self.histories.missing_code().next().is_some() {
+            return "the code that ran is missing".into();
         }
         let mut strangers = BTreeMap::new();
         for chunk in chunks {
@@ -103,6 +120,7 @@ impl Summary<'_> {
         let threads = self.threads().map(|(thread, history)| {
             json!({
                 "id": thread.0,
+                "pid": self.capture.processes.get(&thread),
                 "name": self.capture.thread_names.get(&thread),
                 "instructions": history.instructions(),
                 "gaps": history.gaps().count(),
@@ -144,7 +162,7 @@ fn gap_causes(history: &History) -> BTreeMap<&'static str, (u64, &Gap)> {
 }
 
 fn build_id(module: &Module) -> Option<String> {
-    Some(module.image.headers.build_id.as_ref()?.iter().map(|byte| format!("{byte:02x}")).collect())
+    module.image.headers.build_id.as_deref().map(hex)
 }
 
 impl fmt::Display for Summary<'_> {
@@ -156,7 +174,8 @@ impl fmt::Display for Summary<'_> {
         for (thread, history) in self.threads() {
             let counts =
                 [counted(history.instructions(), "instruction"), counted(history.gaps().count() as u64, "gap")];
-            writeln!(f, "Thread {}: {}", self.thread_label(thread), counts.join(", "))?;
+            let process = self.capture.processes.get(&thread).map(|pid| format!(" of process {pid}"));
+            writeln!(f, "Thread {}{}: {}", self.thread_label(thread), process.unwrap_or_default(), counts.join(", "))?;
             if !history.lost_before().is_empty() {
                 writeln!(f, "  before the start: {}", Causes(history.lost_before()))?;
             }

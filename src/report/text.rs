@@ -30,3 +30,15 @@ impl fmt::Display for Causes<'_> {
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
+
+/// "SIGSEGV", or "signal 40".
+pub struct SignalName(pub gdbstub_target::Signal);
+
+impl fmt::Display for SignalName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match nix::sys::signal::Signal::try_from(self.0.0) {
+            Ok(signal) => signal.fmt(f),
+            Err(_) => write!(f, "signal {}", self.0.0),
+        }
+    }
+}

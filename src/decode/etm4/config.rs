@@ -68,6 +68,11 @@ impl Config {
         self.trcconfigr & Self::CID != 0
     }
 
+    /// Whether the trace itself says which thread runs.
+    pub fn names_threads(&self) -> bool {
+        self.thread_is_vmid() || self.thread_is_context_id()
+    }
+
     /// TRCIDR0.COMMOPT, inverted: whether cycle count packets also commit.
     pub(super) fn cycle_counts_commit(&self) -> bool {
         self.trcidr0 & 1 << 29 == 0

@@ -1,0 +1,242 @@
+//! Core files of AArch64 Linux processes: the state at the end of a history.
+
+mod layout;
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use bytes::{Buf, Bytes};
+use gdbstub_target::{Registers, Signal, ThreadId, aarch64};
+use object::read::elf::{FileHeader, ProgramHeader};
+use object::{LittleEndian, elf};
+
+use self::layout::note;
+use super::images::VDSO;
+use crate::image::{Address, AddressSpace, Content, Image, Module, hex};
+
+const AT_ENTRY: u64 = 9;
+const AT_SYSINFO_EHDR: u64 = 33;
+
+struct Segment {
+    range: Range<Address>,
+    /// Its start, or all of it.
+    bytes: Bytes,
+    /// Whether the rest is known to be zero, rather than left out.
+    rest_is_zero: bool,
+    flags: u32,
+}
+
+#[derive(Default)]
+pub struct Core {
+    pub pid: u32,
+    pub name: String,
+    /// The one that took the signal is first. There is at least one.
+    pub threads: Vec<(ThreadId, Registers)>,
+    pub signal: Option<Signal>,
+    pub signal_info: Option<Vec<u8>>,
+    pub auxv: Vec<u8>,
+    /// The file and offset of each mapping that has them, by its start.
+    files: HashMap<Address, (PathBuf, u64)>,
+    /// In address order.
+    segments: Vec<Segment>,
+}
+
+impl Core {
+    pub fn parse(bytes: &Bytes, notes: &mut Vec<String>) -> anyhow::Result<Self> {
+        let header = elf::FileHeader64::<LittleEndian>::parse(&**bytes).ok();
+        let header = header.filter(|header| header.endian().is_ok() && header.e_type(LittleEndian) == elf::ET_CORE);
+        let header = header.context("it is not a 64-bit ELF core file")?;
+        if header.e_machine(LittleEndian) != elf::EM_AARCH64 {
+            bail!("it is not the core of an AArch64 process");
+        }
+        let programs = header.program_headers(LittleEndian, &**bytes).ok().context("it is cut short or damaged")?;
+        let (mut core, mut lacking) = (Self::default(), 0_u64);
+        for program in programs {
+            let (offset, size) = program.file_range(LittleEndian);
+            let clamp = |offset: u64| offset.min(bytes.len() as u64) as usize;
+            let content = bytes.slice(clamp(offset)..clamp(offset.saturating_add(size)));
+            lacking = lacking.saturating_add(size - content.len() as u64);
+            if program.p_type(LittleEndian) == elf::PT_LOAD {
+                let (start, flags) = (program.p_vaddr(LittleEndian), program.p_flags(LittleEndian));
+                core.segments.push(Segment {
+                    range: Address(start)..Address(start.saturating_add(program.p_memsz(LittleEndian))),
+                    rest_is_zero: flags.0 & layout::PF_ZERO_FILLED != 0 && content.len() as u64 == size,
+                    flags: flags.0,
+                    bytes: content,
+                });
+            } else if let Ok(Some(mut list)) = program.notes(LittleEndian, &**bytes) {
+                while let Ok(Some(entry)) = list.next() {
+                    if [&b"CORE"[..], b"LINUX"].contains(&entry.name()) {
+                        core.add_note(entry.n_type(LittleEndian).0, entry.desc());
+                    }
+                }
+            }
+        }
+        let (first, _) =
+            core.threads.first().context("it holds no thread's registers, so it is cut short or damaged")?;
+        if core.pid == 0 {
+            core.pid = first.0;
+        }
+        if lacking > 0 {
+            notes.push(format!("The core is cut short by {lacking} bytes. That memory cannot be read."));
+        }
+        core.segments.sort_by_key(|segment| segment.range.start);
+        Ok(core)
+    }
+
+    /// One that is too short is skipped.
+    fn add_note(&mut self, kind: u32, content: &[u8]) -> Option<()> {
+        let number = |at: usize| content.get(at..)?.try_get_u32_le().ok();
+        match kind {
+            note::PRSTATUS => {
+                let thread = ThreadId(number(layout::PR_PID).filter(|&id| id as i32 > 0)?);
+                if self.threads.is_empty() {
+                    self.signal = Some(Signal(number(layout::PR_CURSIG)? as i16 as i32)).filter(|signal| signal.0 > 0);
+                }
+                self.threads.push((thread, Registers::default()));
+            }
+            note::PRPSINFO => {
+                self.pid = number(layout::PS_PID).filter(|&id| id as i32 > 0)?;
+                let name = content.get(layout::PS_NAME)?.split(|&byte| byte == 0).next()?;
+                self.name = String::from_utf8_lossy(name).into_owned();
+            }
+            note::SIGINFO if self.signal_info.is_none() => self.signal_info = Some(content.to_vec()),
+            note::AUXV => self.auxv = content.to_vec(),
+            note::FILE => {
+                let mut rest = content;
+                let (count, page_size) = (rest.try_get_u64_le().ok()?, rest.try_get_u64_le().ok()?);
+                let (entries, names) = rest.split_at_checked(usize::try_from(count).ok()?.checked_mul(24)?)?;
+                for (mut entry, name) in entries.chunks_exact(24).zip(names.split(|&byte| byte == 0)) {
+                    let [start, _end, page] = [(); 3].map(|()| entry.get_u64_le());
+                    let path = OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name)).into();
+                    self.files.insert(Address(start), (path, page.saturating_mul(page_size)));
+                }
+            }
+            _ => {}
+        }
+        // Register notes follow the status of their thread.
+        let (_, registers) = self.threads.last_mut()?;
+        for (register, place) in layout::registers(kind) {
+            registers.set(register, content.get(place)?.iter().rfold(0, |value, &byte| value << 8 | u128::from(byte)));
+        }
+        Some(())
+    }
+
+    pub fn registers(&self, thread: ThreadId) -> Option<&Registers> {
+        self.threads.iter().find(|(id, _)| *id == thread).map(|(_, registers)| registers)
+    }
+
+    pub fn pc(&self, thread: ThreadId) -> Option<Address> {
+        self.registers(thread)?.get_u64(aarch64::PC).map(Address)
+    }
+
+    /// Fills the start of `buffer` and returns how many bytes were known. A core leaves out what `code` can supply.
+    pub fn read(&self, address: Address, buffer: &mut [u8], code: &AddressSpace) -> usize {
+        let mut done = 0;
+        while done < buffer.len() {
+            // The top byte of a pointer is a tag.
+            let at = Address((address + done as u64).0 & u64::MAX >> 8);
+            let segment = self.segment(at);
+            let room = segment.map_or(u64::MAX, |segment| segment.range.end - at).min((buffer.len() - done) as u64);
+            let out = &mut buffer[done..][..room as usize];
+            let length = match (self.bytes_at(at), segment) {
+                ([], Some(Segment { rest_is_zero: true, .. })) => {
+                    out.fill(0);
+                    out.len()
+                }
+                ([], Some(segment)) if segment.flags & elf::PF_W.0 != 0 => 0,
+                ([], _) => code.read(at, out),
+                (bytes, _) => {
+                    let length = bytes.len().min(out.len());
+                    out[..length].copy_from_slice(&bytes[..length]);
+                    length
+                }
+            };
+            if length == 0 {
+                break;
+            }
+            done += length;
+        }
+        done
+    }
+
+    fn segment(&self, address: Address) -> Option<&Segment> {
+        let after = self.segments.partition_point(|segment| segment.range.start <= address);
+        self.segments[..after].last().filter(|segment| segment.range.contains(&address))
+    }
+
+    fn bytes_at(&self, address: Address) -> &[u8] {
+        let bytes = self.segment(address).and_then(|s| s.bytes.get(usize::try_from(address - s.range.start).ok()?..));
+        bytes.unwrap_or_default()
+    }
+
+    fn auxv_entry(&self, key: u64) -> Option<Address> {
+        let mut entries = self.auxv.chunks_exact(16).map(|mut entry| (entry.get_u64_le(), entry.get_u64_le()));
+        entries.find(|entry| entry.0 == key).map(|(_, value)| Address(value))
+    }
+
+    /// As much of the ELF file that is mapped at `address` as the core has. Linux keeps at least the headers.
+    fn image_at(&self, address: Address, name: PathBuf) -> Option<Image> {
+        let bytes = Some(self.bytes_at(address)).filter(|bytes| !bytes.is_empty())?;
+        Image::parse(name, self.segment(address)?.bytes.slice_ref(bytes)).ok()
+    }
+
+    /// Its memory in the form of `/proc/PID/maps`.
+    pub fn maps(&self) -> String {
+        let line = |segment: &Segment| {
+            let Range { start, end } = segment.range;
+            let flag = |bit: u32, letter| if segment.flags & bit != 0 { letter } else { '-' };
+            let (read, write, run) = (flag(elf::PF_R.0, 'r'), flag(elf::PF_W.0, 'w'), flag(elf::PF_X.0, 'x'));
+            let (name, offset) = match self.files.get(&start) {
+                Some((path, offset)) => (path.to_string_lossy().replace(char::is_control, "?"), *offset),
+                None => (if self.auxv_entry(AT_SYSINFO_EHDR) == Some(start) { VDSO } else { "" }.into(), 0),
+            };
+            format!("{:08x}-{:08x} {read}{write}{run}p {offset:08x} 00:00 0 {name}\n", start.0, end.0)
+        };
+        self.segments.iter().map(line).collect()
+    }
+
+    pub fn build_ids(&self) -> HashMap<PathBuf, Vec<u8>> {
+        let starts = self.files.iter().filter(|(_, (_, offset))| *offset == 0);
+        let images = starts.filter_map(|(address, (path, _))| self.image_at(*address, path.clone()));
+        images.filter_map(|image| Some((image.path, image.headers.build_id?))).collect()
+    }
+
+    pub fn vdso(&self) -> Option<Module> {
+        let address = self.auxv_entry(AT_SYSINFO_EHDR)?;
+        let image = self.image_at(address, VDSO.into())?;
+        Some(Module { bias: (address - image.base()).0, image: Arc::new(image) })
+    }
+
+    /// What shows that this is not the core of the process whose last code was `code`, if anything does.
+    pub fn contradiction(&self, code: &AddressSpace) -> Option<String> {
+        let vdsos = code.mappings().iter().filter(|mapping| match (&mapping.content, &mapping.module) {
+            (Content::Missing(name), _) => &**name == VDSO,
+            (_, module) => module.as_ref().is_some_and(|module| module.image.path.as_os_str() == VDSO),
+        });
+        let vdsos: Vec<Address> = vdsos.map(|mapping| mapping.range.start).collect();
+        if let Some((own, traced)) = self.auxv_entry(AT_SYSINFO_EHDR).zip(vdsos.first())
+            && !vdsos.contains(&own)
+        {
+            return Some(format!("its vDSO is at {own}, and that of the traced process was at {traced}"));
+        }
+        let entry = self.auxv_entry(AT_ENTRY)?;
+        let Some(mapping) = code.mapping(entry) else {
+            return Some(format!("its program starts at {entry}, where the traced process had no code"));
+        };
+        let program = mapping.module.as_ref()?;
+        let own = self.image_at(program.range().start, PathBuf::new()).and_then(|image| image.headers.build_id);
+        let name = program.image.path.display();
+        match own {
+            Some(id) if !program.image.has_build_id(&id) => {
+                Some(format!("its program has build ID {}, which is not that of {name}", hex(&id)))
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Finds the files that a trace names, and their debug information, on this machine.
+//!
+//! A file of another build would decode to plausible nonsense, so one is refused wherever the build ID is known.
+
+use std::collections::{BTreeSet, HashMap};
+use std::env;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::bail;
+
+use super::{Core, ElfOption, InputOptions};
+use crate::image::{Address, Image, Module, hex};
+
+/// perf's names for two images that have no file.
+pub const KERNEL: &str = "[kernel.kallsyms]";
+pub const VDSO: &str = "[vdso]";
+/// Ours for executable memory with nothing behind it.
+pub const ANONYMOUS: &str = "[anonymous memory]";
+
+pub struct Images {
+    sysroot: Option<PathBuf>,
+    given: Vec<(ElfOption, Arc<Image>)>,
+    /// What the core knows and the trace may not.
+    core_build_ids: HashMap<PathBuf, Vec<u8>>,
+    core_vdso: Option<Module>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    found: HashMap<(PathBuf, Option<Vec<u8>>), Option<Arc<Image>>>,
+    refusals: Vec<String>,
+    unchecked: Vec<String>,
+}
+
+impl Images {
+    pub fn new(options: &InputOptions, core: Option<&Core>) -> anyhow::Result<Self> {
+        if let Some(root) = options.sysroot.as_ref().filter(|root| !root.is_dir()) {
+            bail!("--sysroot {} is not a directory", root.display());
+        }
+        Ok(Self {
+            sysroot: options.sysroot.clone(),
+            given: options.elfs.iter().map(|elf| Ok((elf.clone(), elf.open()?))).collect::<anyhow::Result<_>>()?,
+            core_build_ids: core.map(Core::build_ids).unwrap_or_default(),
+            core_vdso: core.and_then(Core::vdso),
+            state: Mutex::default(),
+        })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// What the user should know of the files looked for so far.
+    pub fn notes(&self) -> Vec<String> {
+        let state = self.state();
+        let unchecked = state.unchecked.first().map(|first| {
+            let others = if state.unchecked.len() > 1 { " and other files" } else { "" };
+            format!("The trace has no build ID for {first}{others}. Be sure that it is the build that ran.")
+        });
+        state.refusals.iter().cloned().chain(unchecked).collect()
+    }
+
+    /// The `--elf` files that were given an address.
+    pub fn placed(&self) -> Vec<Module> {
+        let place = |(elf, image): &(ElfOption, Arc<Image>)| {
+            Some(Module { bias: (elf.load_address? - image.base()).0, image: image.clone() })
+        };
+        self.given.iter().filter_map(place).collect()
+    }
+
+    /// Fails unless each `--elf` file has a place among the files that were mapped.
+    pub fn check_given(&self, mapped: &BTreeSet<(&Path, Option<&[u8]>)>) -> anyhow::Result<()> {
+        for (elf, image) in self.given.iter().filter(|(_, image)| !is_kernel(image)) {
+            let known = mapped.iter().map(|&(path, id)| (path, self.expected_id(path, id)));
+            if known.clone().any(|(path, id)| stands_for(image, path, id)) {
+                continue;
+            }
+            let mut namesakes = known.filter(|(path, _)| path.file_name() == image.path.file_name());
+            if let Some((path, Some(id))) = namesakes.next() {
+                bail!("{}. Give --elf the build that ran.", difference(image, path, id));
+            } else if elf.load_address.is_none() {
+                bail!(
+                    "no file in the trace has the name or the build ID of {0}. To place it, use --elf {0}@ADDRESS.",
+                    elf.path.display()
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn expected_id<'a>(&'a self, path: &Path, traced: Option<&'a [u8]>) -> Option<&'a [u8]> {
+        traced.or(self.core_build_ids.get(path).map(Vec::as_slice))
+    }
+
+    /// The file that was mapped from `path` at `address`. It is the same `Arc` each time.
+    pub fn find(&self, path: &Path, build_id: Option<&[u8]>, address: Address) -> Option<Arc<Image>> {
+        match &self.core_vdso {
+            Some(vdso) if path == Path::new(VDSO) && vdso.range().start == address => return Some(vdso.image.clone()),
+            _ => {}
+        }
+        let build_id = self.expected_id(path, build_id);
+        let key = (path.to_owned(), build_id.map(<[u8]>::to_vec));
+        if let Some(found) = self.state().found.get(&key) {
+            return found.clone();
+        }
+        let given =
+            self.given.iter().filter(|(elf, image)| elf.load_address.is_none() && stands_for(image, path, build_id));
+        let mut places: Vec<PathBuf> = given.map(|(_, image)| image.path.clone()).collect();
+        if let Some(relative) = path.strip_prefix("/").ok().filter(|_| !path.starts_with("//anon")) {
+            places.extend(self.sysroot.as_ref().map(|root| root.join(relative)));
+            // With a sysroot, this machine's file of the same name must prove itself.
+            places.extend((self.sysroot.is_none() || build_id.is_some()).then(|| path.to_owned()));
+        }
+        let found = self.search(path, build_id, places);
+        self.state().found.insert(key, found.clone());
+        found
+    }
+
+    pub fn kernel(&self, build_id: Option<&[u8]>) -> anyhow::Result<Option<Arc<Image>>> {
+        let name = Path::new("vmlinux");
+        let given = self.given.iter().find(|(elf, image)| elf.load_address.is_none() && is_kernel(image));
+        match (given, build_id) {
+            (Some((_, image)), Some(id)) if !image.has_build_id(id) => {
+                bail!("{}. Give --vmlinux the build that ran.", difference(image, Path::new("the kernel"), id))
+            }
+            (Some((_, image)), _) => Ok(Some(image.clone())),
+            (None, Some(_)) => {
+                let places = self.sysroot.iter().flat_map(|root| [root.join(name), root.join("boot").join(name)]);
+                Ok(self.search(name, build_id, places.collect()))
+            }
+            (None, None) => Ok(None),
+        }
+    }
+
+    /// The first usable file among `places` and in the caches, under the name `path`.
+    fn search(&self, path: &Path, build_id: Option<&[u8]>, mut places: Vec<PathBuf>) -> Option<Arc<Image>> {
+        places.extend(build_id.iter().flat_map(|id| self.cached(id, &["elf", "vdso", ""], "executable")));
+        let mut refusal = None;
+        for image in places.iter().filter_map(|place| Image::open(place).ok()).filter(Image::has_code) {
+            match build_id {
+                _ if !image.is_arm() => continue,
+                Some(id) if !image.has_build_id(id) => {
+                    refusal.get_or_insert_with(|| format!("{}, so it is not used.", difference(&image, path, id)));
+                    continue;
+                }
+                Some(_) => {}
+                None => self.state().unchecked.push(path.display().to_string()),
+            }
+            let debug = self.debug_file(&image, path);
+            return Some(Arc::new(image.renamed(path.into()).with_debug_file(debug)));
+        }
+        self.state().refusals.extend(refusal);
+        None
+    }
+
+    /// The file that holds what was stripped from `image`, which was at `path` on the traced machine.
+    pub fn debug_file(&self, image: &Image, path: &Path) -> Option<Image> {
+        if image.has_debug_info() {
+            return None;
+        }
+        let roots =
+            || self.sysroot.iter().map(PathBuf::as_path).chain([Path::new("/")]).map(|r| r.join("usr/lib/debug"));
+        let (id, link) = (image.headers.build_id.as_deref(), image.debug_link());
+        let mut places: Vec<PathBuf> = self.given.iter().map(|(_, image)| image.path.clone()).collect();
+        if let Some(id @ [first, rest @ ..]) = id {
+            places.extend(roots().map(|root| root.join(format!(".build-id/{first:02x}/{}.debug", hex(rest)))));
+            places.extend(self.cached(id, &["debug", "elf"], "debuginfo"));
+        }
+        if let Some((name, _)) = &link {
+            let below_root = path.strip_prefix("/").unwrap_or(path);
+            places.push(image.path.with_file_name(name));
+            places.push(image.path.with_file_name(".debug").join(name));
+            places.extend(roots().map(|root| root.join(below_root).with_file_name(name)));
+        }
+        let belongs = |debug: &Image| match id {
+            Some(id) => debug.has_build_id(id),
+            None => link.as_ref().is_some_and(|(_, checksum)| crc32fast::hash(&debug.bytes) == *checksum),
+        };
+        places.iter().filter_map(|place| Image::open(place).ok()).find(|debug| debug.has_debug_info() && belongs(debug))
+    }
+
+    /// Where perf's build-ID cache and a debuginfod client's would keep a file.
+    fn cached(&self, id: &[u8], perf_names: &[&str], debuginfod_name: &str) -> Vec<PathBuf> {
+        let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let in_home = |name| env::home_dir().map(|home| home.join(name));
+        let perf = [variable("PERF_BUILDID_DIR"), in_home(".debug"), self.sysroot.as_ref().map(|r| r.join(".debug"))];
+        let debuginfod = [
+            variable("DEBUGINFOD_CACHE_PATH"),
+            variable("XDG_CACHE_HOME").or(in_home(".cache")).map(|cache| cache.join("debuginfod_client")),
+            in_home(".debuginfod_client_cache"),
+        ];
+        // Older recorders pad an ID to 20 bytes.
+        let is_padded = |&length: &usize| id.get(length..).is_some_and(|rest| rest.iter().all(|&byte| byte == 0));
+        let lengths: BTreeSet<usize> = [8, 16, id.len()].into_iter().filter(is_padded).filter(|&n| n > 0).collect();
+        let mut places = Vec::new();
+        for text in lengths.into_iter().map(|length| hex(&id[..length])) {
+            for entry in perf.iter().flatten().map(|cache| cache.join(".build-id").join(&text[..2]).join(&text[2..])) {
+                places.extend(
+                    perf_names.iter().map(|name| if name.is_empty() { entry.clone() } else { entry.join(name) }),
+                );
+            }
+            places.extend(debuginfod.iter().flatten().map(|cache| cache.join(&text).join(debuginfod_name)));
+        }
+        places
+    }
+}
+
+/// Linux is linked in the top half of the address space.
+fn is_kernel(image: &Image) -> bool {
+    image.headers.segments.iter().any(|segment| segment.executable && segment.address >> 63 == 1)
+}
+
+/// Whether `image` is the file that was mapped: by build ID, or by name if the trace has none.
+fn stands_for(image: &Image, path: &Path, build_id: Option<&[u8]>) -> bool {
+    build_id.map_or(path.file_name() == image.path.file_name(), |id| image.has_build_id(id))
+}
+
+fn difference(image: &Image, path: &Path, id: &[u8]) -> String {
+    let own = image.headers.build_id.as_deref().map_or("no build ID".into(), |id| format!("build ID {}", hex(id)));
+    format!("{} has {own}, but {} had {} when it was traced", image.path.display(), path.display(), hex(id))
+}

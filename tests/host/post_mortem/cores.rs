@@ -1,0 +1,142 @@
+//! A core as the end of history.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use super::{Arguments, info, refusal, run, survives_damage};
+use crate::harness::{Server, have_gdb, need, shared, tool};
+use crate::support::{assert_in_order, gdb, succeed};
+
+/// In ledger.core.
+const PRSTATUS: usize = 0x238 + 20;
+const PRPSINFO: usize = PRSTATUS + 0x188 + 20;
+
+fn replay(samples: &Path, core: &Path) -> Server {
+    let data = samples.join("ledger.perf.data");
+    Server::start("replay", |etmdb| etmdb.arg(data).arg("--sysroot").arg(samples).arg("--core").arg(core))
+}
+
+#[test]
+fn gdb_goes_back_from_the_ledger_crash_to_main() {
+    need!(have_gdb());
+    let samples = need!(shared("samples"));
+    let transcript = replay(&samples, &samples.join("ledger.core")).gdb(&[
+        gdb::LOAD_SCRIPT,
+        "bt",
+        "print/x $_siginfo._sifields._sigfault.si_addr",
+        "continue",
+        "reverse-stepi",
+        "bt",
+        "reverse-next",
+        "reverse-next",
+        "reverse-next",
+        "print account->balance",
+        "reverse-finish",
+        "continue",
+        "continue",
+        "frame 2",
+        "print accounts[2].name",
+        "set var accounts[2].balance = 0",
+        "print accounts[2].balance",
+    ]);
+    let crash = "Program received signal SIGSEGV, Segmentation fault.\n0x0000796164696c6f in ?? ()";
+    assert_in_order(
+        &transcript,
+        &[
+            "Thread 156 received SIGSEGV",
+            "#1  0x000000000040088c in settle (account=0xfffff25fd130) at ./ledger.c:34",
+            "#2  0x0000000000400938 in main () at ./ledger.c:47",
+            "= 0x796164696c6f",
+            crash,
+            "#0  0x0000000000400888 in settle",
+            "#1  0x0000000000400938 in main () at ./ledger.c:47",
+            "\n33\t",
+            "Cannot access memory",
+            "0x0000000000400934 in main () at ./ledger.c:47",
+            "No more reverse-execution history",
+            crash,
+            "= \"summer h\"",
+            "Cannot access memory",
+            "= 1735",
+        ],
+    );
+}
+
+#[test]
+fn registers_and_memory_equal_gdbs_own_reading_of_the_core() {
+    need!(have_gdb());
+    let samples = need!(shared("samples"));
+    let commands = [
+        "echo BEGIN\\n",
+        "info registers",
+        "p/x {$fpsr, $fpcr, $tpidr}",
+        "p $v0.q",
+        "p $v31.q",
+        "x/512gx $sp",
+        "x/8i settle",
+        "echo END\\n",
+    ];
+    let part = |transcript: String| {
+        let part = transcript.split_once("BEGIN").unwrap().1.split_once("END").unwrap().0;
+        // Flags are spelt out differently, and only the core has a place for tpidr2.
+        let lines = part.lines().filter(|line| !line.starts_with("fp") && !line.starts_with("tpidr2"));
+        lines.map(|line| line.split('[').next().unwrap().to_owned()).collect::<Vec<_>>()
+    };
+    let load =
+        [format!("file {}", samples.join("opt/ledger").display()), format!("core {}/ledger.core", samples.display())];
+    let expected = part(gdb::run(&[&[&*load[0], &load[1]][..], &commands].concat()));
+    assert!(expected.len() > 290);
+    assert_eq!(part(replay(&samples, &samples.join("ledger.core")).gdb(&commands)), expected);
+}
+
+#[test]
+fn cores_open_as_systemd_coredump_compresses_them() {
+    need!(have_gdb(), tool("zstd"), tool("xz"), tool("lz4"));
+    let (samples, directory) = (need!(shared("samples")), tempfile::tempdir().unwrap());
+    for compressor in ["zstd", "xz", "lz4"] {
+        let packed = directory.path().join(compressor);
+        let mut shell = Command::new("sh");
+        succeed(shell.args(["-c", r#""$0" -c <"$1" >"$2""#, compressor]).arg(samples.join("ledger.core")).arg(&packed));
+        let transcript = replay(&samples, &packed).gdb(&["frame 2", "print accounts[2].name"]);
+        assert!(transcript.contains("\"summer h\""), "{compressor}: {transcript}");
+    }
+}
+
+#[test]
+fn a_core_of_another_run_is_refused() {
+    let samples = need!(shared("samples"));
+    let (original, core) = (fs::read(samples.join("ledger.core")).unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let refusal_of = |data: &str, changes: &[(usize, u32)]| {
+        let mut bytes = original.clone();
+        changes.iter().for_each(|&(at, value)| bytes[at..at + 4].copy_from_slice(&value.to_le_bytes()));
+        fs::write(core.path(), bytes).unwrap();
+        let message = refusal(&[&samples.join(data), &"--sysroot", &samples, &"--core", &core.path()]);
+        assert!(message.contains("does not belong to this trace"), "{message}");
+        message
+    };
+    assert!(refusal_of("workers.perf.data", &[]).contains("it is of process 156 (ledger), and the trace is of 161"));
+    // The same program and the same crash, with the process number used again.
+    assert!(
+        refusal_of("ledger-zstd.perf.data", &[(PRSTATUS + 32, 164), (PRPSINFO + 24, 164)]).contains("its vDSO is at")
+    );
+    assert!(
+        refusal_of("ledger.perf.data", &[(PRSTATUS + 112 + 32 * 8, 0x1234)])
+            .contains("its trace ends at 0x796164696c6c")
+    );
+    let build_id = original.windows(4).position(|bytes| bytes == [0xf8, 0xdf, 0x6d, 0x54]).unwrap();
+    assert!(refusal_of("ledger.perf.data", &[(build_id, 0)]).contains("its program has build ID 00000000"));
+
+    let not_a_core = refusal(&[&samples.join("ledger.perf.data"), &"--core", &samples.join("opt/ledger")]);
+    assert!(not_a_core.contains("not a 64-bit ELF core"), "{not_a_core}");
+}
+
+#[test]
+fn a_cut_or_damaged_core_never_panics() {
+    let samples = need!(shared("samples"));
+    let (bytes, cut) = (fs::read(samples.join("ledger.core")).unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let input: Arguments<'_> = &[&samples.join("ledger.perf.data"), &"--sysroot", &samples, &"--core"];
+    fs::write(cut.path(), &bytes[..0x3_0000]).unwrap();
+    assert!(info(&[input, &[&cut.path()]].concat()).1.contains("The core is cut short by 151552 bytes"));
+    survives_damage(&bytes, (0..0x700).step_by(13), |core| run(&[&[&"info" as _], input, &[&core]].concat()));
+}
