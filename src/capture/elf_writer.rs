@@ -3,6 +3,7 @@
 use bytes::BufMut;
 
 pub const FILE_HEADER_SIZE: usize = 64;
+pub const PROGRAM_HEADER_SIZE: usize = 56;
 
 pub struct FileHeader {
     pub kind: u16,
@@ -39,7 +40,7 @@ impl ProgramHeader {
     pub fn put(&self, out: &mut impl BufMut) {
         out.put_u32_le(self.kind);
         out.put_u32_le(self.flags);
-        let fields = [self.offset, self.address, 0, self.file_size, self.memory_size, 4];
+        let fields = [self.offset, self.address, 0, self.file_size, self.memory_size, 1];
         fields.iter().for_each(|&field| out.put_u64_le(field));
     }
 }

@@ -5,9 +5,12 @@ mod core_file;
 mod elf_writer;
 mod images;
 mod ini;
+mod journal;
 mod kallsyms;
 mod memory_spaces;
 mod perf;
+mod recording;
+mod sink_dump;
 mod snapshot;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,9 +21,12 @@ use std::sync::Arc;
 use anyhow::{Context, bail};
 use gdbstub_target::{Stop, StopReason, ThreadId};
 
-pub use self::core_file::Core;
+pub use self::core_file::{Core, CoreSource};
 pub use self::images::ANONYMOUS;
 use self::images::Images;
+pub use self::journal::{Entry, Journal};
+pub use self::recording::{Destination, Recording};
+pub use self::sink_dump::save_sink;
 use crate::decode::{Chunk, TraceId};
 use crate::image::{Address, Image, Module};
 
@@ -72,6 +78,8 @@ pub enum Order {
     Sequential,
     /// They may overlap in time. Each has a period.
     Concurrent(Vec<Period>),
+    /// As this says, with the stops between them.
+    Journal(Journal),
 }
 
 /// Everything that an input holds.
@@ -118,6 +126,9 @@ pub fn open(path: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
     };
     capture.notes.splice(..0, notes);
     if let Some(core) = core {
+        if capture.core.is_some() {
+            bail!("{} has a core of its own: leave out --core", path.display());
+        }
         let thread = core.threads[0].0;
         capture.end = core.signal.map(|signal| Stop { thread, reason: StopReason::Signal(signal) });
         capture.core = Some(core);
@@ -141,6 +152,8 @@ fn open_file(
     let capture = if perf::recognises(&bytes) {
         let kcore_dir = Some(file.with_file_name("kcore_dir")).filter(|kcore| file.ends_with("data") && kcore.is_dir());
         perf::open(&bytes, kcore_dir.as_deref(), options, core)
+    } else if recording::recognises(&bytes) {
+        recording::open(&bytes, options)
     } else if bytes.is_empty() {
         bail!("{} is empty: {EXPECTED}", path.display())
     } else if bytes.starts_with(b"\x7fELF") {

@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use gdbstub_target::Signal;
 
 use crate::capture::{ElfOption, InputOptions};
 use crate::debugger::{parse_sink, parse_size};
@@ -26,6 +27,17 @@ pub enum Command {
     Run(Run),
     /// Attach to a process, record it, and serve GDB
     Attach(Attach),
+    /// Keep a process's newest history with no debugger, and save it with a core when it crashes
+    Record(Record),
+    /// Save what a sink has captured through sysfs as a snapshot directory
+    SaveSink {
+        /// The directory to create
+        #[arg(short, long, value_name = "DIR")]
+        output: PathBuf,
+        /// The CoreSight sink, such as tmc_etr0 [default: the one that is enabled]
+        #[arg(long, value_name = "NAME")]
+        sink: Option<String>,
+    },
     /// Serve GDB from a file, starting at the end of its history
     Replay {
         #[command(flatten)]
@@ -72,13 +84,44 @@ pub enum Format {
 }
 
 #[derive(Args)]
-pub struct Run {
+pub struct Machine {
     /// Run under QEMU with a model of ETM, even on an Arm machine
     #[arg(long)]
     pub emulate: bool,
     /// Where the emulator finds the program's loader and libraries
     #[arg(long, value_name = "DIR")]
     pub sysroot: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Record {
+    /// The recording to write
+    #[arg(short, long, value_name = "FILE")]
+    pub output: PathBuf,
+    /// Record this running process
+    #[arg(long, conflicts_with_all = ["command", "emulate", "sysroot"])]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    pub pid: Option<u32>,
+    /// Save when one of these signals is delivered
+    #[arg(long, value_name = "SIGNAL,...", value_delimiter = ',', value_parser = parse_signal)]
+    #[arg(default_value = "SEGV,BUS,ILL,FPE,ABRT")]
+    pub on_signal: Vec<Signal>,
+    /// Save no core: the file is smaller, and has no registers or variables
+    #[arg(long)]
+    pub no_core: bool,
+    #[command(flatten)]
+    pub machine: Machine,
+    #[command(flatten)]
+    pub tracing: Tracing,
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required_unless_present = "pid", trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub machine: Machine,
     #[command(flatten)]
     pub recording: Recording,
     #[command(flatten)]
@@ -103,6 +146,12 @@ pub struct Recording {
     /// Do not record until GDB asks
     #[arg(long)]
     pub no_record: bool,
+    #[command(flatten)]
+    pub tracing: Tracing,
+}
+
+#[derive(Args)]
+pub struct Tracing {
     /// The CoreSight sink, such as tmc_etr0 [default: the kernel's choice]
     #[arg(long, value_name = "NAME")]
     sink: Option<String>,
@@ -111,7 +160,7 @@ pub struct Recording {
     buffer_size: Option<u64>,
 }
 
-impl Recording {
+impl Tracing {
     pub fn options(&self) -> TraceOptions {
         TraceOptions { sink: self.sink.as_deref().and_then(parse_sink), buffer_size: self.buffer_size }
     }
@@ -182,6 +231,15 @@ fn parse_elf(text: &str) -> Result<ElfOption, String> {
             Ok(ElfOption { path: path.into(), load_address: Some(Address(address)) })
         }
         None => Ok(ElfOption { path: text.into(), load_address: None }),
+    }
+}
+
+fn parse_signal(text: &str) -> Result<Signal, String> {
+    let name = format!("SIG{}", text.trim().to_ascii_uppercase().trim_start_matches("SIG"));
+    match text.trim().parse().ok().or(name.parse::<nix::sys::signal::Signal>().ok().map(|signal| signal as i32)) {
+        Some(libc::SIGKILL | libc::SIGSTOP) => Err("SIGKILL and SIGSTOP cannot be caught".into()),
+        Some(number @ 1..=64) => Ok(Signal(number)),
+        _ => Err("expected a signal's name or number, such as SEGV or 11".into()),
     }
 }
 

@@ -47,6 +47,10 @@ impl Opened {
             count_sources_as_threads(&mut capture, sources.collect());
             histories = decode_all(&capture, None);
         }
+        if let (Order::Journal(_), Some(&pid)) = (&capture.order, capture.processes.values().next()) {
+            // A recording is of one process, and lists only the threads that were still there.
+            capture.processes.extend(histories.iter().map(|(thread, _)| (thread, pid)));
+        }
         capture.images.iter().flat_map(|images| images.notes()).for_each(|note| tell(Plain(note)));
 
         let mut opened = Self { capture, histories, thread: input.thread.map(ThreadId) };
@@ -134,6 +138,7 @@ fn decode_all(capture: &Capture, pid: Option<u32>) -> Histories {
             let wanted = |thread| pid.is_none_or(|pid| capture.processes.get(&thread) == Some(&pid));
             histories.append_concurrent(&capture.chunks, periods, wanted);
         }
+        (Order::Journal(journal), None) => histories = Histories::from_journal(journal),
         _ => capture.chunks.iter().for_each(|chunk| histories.append(chunk.clone())),
     }
     histories
@@ -142,6 +147,7 @@ fn decode_all(capture: &Capture, pid: Option<u32>) -> Histories {
 fn count_sources_as_threads(capture: &mut Capture, sources: BTreeMap<TraceId, ThreadId>) {
     capture.thread_names = sources.iter().map(|(id, &thread)| (thread, format!("trace ID {id}"))).collect();
     capture.processes.clear();
+    (capture.core, capture.end) = (None, None);
     capture.source_threads = Some(sources);
 }
 

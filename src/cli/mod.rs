@@ -4,6 +4,7 @@ mod arguments;
 mod gdb_script;
 mod input;
 mod process;
+mod record;
 mod server;
 
 use std::io::{self, BufWriter, Write};
@@ -11,13 +12,14 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+use crate::capture;
 use crate::report::Plain;
 use arguments::{Arguments, Command};
 
-/// 0 for success and 1 for failure. clap exits with 2 for a mistake in usage.
+/// 0 for success and 1 for failure. clap exits with 2 for a mistake in usage, and `record` with its program's code.
 pub fn main() -> ExitCode {
     match run(Arguments::parse().command) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         // The reader, such as `head`, has all that it wants.
         Err(error)
             if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
@@ -33,13 +35,17 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(command: Command) -> anyhow::Result<()> {
+fn run(command: Command) -> anyhow::Result<ExitCode> {
     let mut out = BufWriter::new(io::stdout());
     match command {
-        Command::Run(run) => server::serve_process(&run.server, &run.recording, || process::launch(&run))?,
+        Command::Run(run) => server::serve_process(&run.server, &run.recording, || {
+            process::launch(&run.command, &run.machine, run.server.stdio)
+        })?,
         Command::Attach(attach) => {
             server::serve_process(&attach.server, &attach.recording, || process::attach(attach.pid))?
         }
+        Command::Record(options) => return record::record(&options),
+        Command::SaveSink { output, sink } => tell(Plain(capture::save_sink(sink.as_deref(), &output)?)),
         Command::Replay { input, server } => server::serve_file(&server, &input)?,
         Command::Info { input, json } => input::info(&mut out, &input, json)?,
         Command::Decode { input, format } => input::decode(&mut out, &input, format)?,
@@ -47,7 +53,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::GdbScript { no_python: true, .. } => gdb_script::write_plain(&mut out)?,
         Command::GdbScript { .. } => out.write_all(gdb_script::SCRIPT.as_bytes())?,
     }
-    Ok(out.flush()?)
+    out.flush()?;
+    Ok(ExitCode::SUCCESS)
 }
 
 /// A line for the user that is not part of the output.

@@ -1,18 +1,20 @@
 //! Chooses what runs the program.
 
+use std::ffi::OsString;
+
 use anyhow::{Context, ensure};
 
-use super::arguments::Run;
+use super::arguments::Machine;
 use super::tell;
 use crate::live::{Board, Emulator, Process};
 
-pub fn launch(run: &Run) -> anyhow::Result<Box<dyn Process>> {
-    let (program, args) = run.command.split_first().context("no program to run")?;
-    if cfg!(target_arch = "aarch64") && !run.emulate {
-        return Ok(Box::new(Board::launch(program, args, run.server.stdio)?));
+pub fn launch(command: &[OsString], machine: &Machine, stdio_is_protocol: bool) -> anyhow::Result<Box<dyn Process>> {
+    let (program, args) = command.split_first().context("no program to run")?;
+    if cfg!(target_arch = "aarch64") && !machine.emulate {
+        return Ok(Box::new(Board::launch(program, args, stdio_is_protocol)?));
     }
-    let emulator = Emulator::launch(program, args, run.sysroot.as_deref(), run.server.stdio)?;
-    let why = if run.emulate { "" } else { "This is not an Arm machine. " };
+    let emulator = Emulator::launch(program, args, machine.sysroot.as_deref(), stdio_is_protocol)?;
+    let why = if machine.emulate { "" } else { "This is not an Arm machine. " };
     tell(format_args!("{why}Running under QEMU, with a model of ETM."));
     Ok(Box::new(emulator))
 }

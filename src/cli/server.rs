@@ -29,9 +29,10 @@ pub fn serve_process(
     let process = start()?;
     let main_thread = ThreadId(process.id());
     let subject = Subject::Live(Live::new(process));
-    let mut debugger = Debugger::new(subject, Histories::new(Attribution::ByContext), main_thread, recording.options());
+    let mut debugger =
+        Debugger::new(subject, Histories::new(Attribution::ByContext), main_thread, recording.tracing.options());
     if !recording.no_record {
-        let started = debugger.start_recording(&recording.options());
+        let started = debugger.start_recording(&recording.tracing.options());
         let text =
             started.map_err(|error| anyhow!("cannot record: {error}\nTo debug without history, add --no-record."))?;
         text.lines().for_each(tell);
@@ -62,7 +63,7 @@ fn bind(server: &Server) -> anyhow::Result<Option<TcpListener>> {
     listener.map_err(|error| anyhow!("cannot listen on {host}:{port}: {error}. Choose another place with --listen."))
 }
 
-fn quit_flag() -> io::Result<Arc<AtomicBool>> {
+pub fn quit_flag() -> io::Result<Arc<AtomicBool>> {
     let quit = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM, SIGHUP] {
         signal_hook::flag::register(signal, quit.clone())?;

@@ -45,6 +45,13 @@ pub const COMMANDS: &[Command] = &[
     moving(command("record stop", "", "Stop recording and delete the history.", |debugger, _, _| {
         debugger.stop_recording()
     })),
+    command(
+        "record save",
+        "FILE",
+        "Save the history, its code and a core as a recording, for `etmdb replay`.\n\
+         FILE is written on the machine where the server runs.",
+        Debugger::record_save,
+    ),
     moving(command(
         "record goto",
         "begin|start|end|call|N",

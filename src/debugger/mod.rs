@@ -10,6 +10,7 @@ mod paging;
 mod past;
 mod places;
 mod present;
+mod save;
 mod settings;
 mod status;
 mod target;
@@ -27,6 +28,7 @@ pub use commands::{COMMANDS, describe};
 pub use file::Recorded;
 pub use options::{parse_sink, parse_size};
 pub use present::Live;
+pub use save::{save, take_entries};
 pub use settings::SETTINGS;
 
 /// Where the history comes from, and what lies at its end.

@@ -6,8 +6,8 @@ use std::time::Duration;
 use gdbstub_target::aarch64::PC;
 use gdbstub_target::{Action, Breakpoint, Register, Result, Signal, Stop, StopReason, ThreadId};
 
-use super::{Debugger, Subject, failure};
-use crate::decode::{Gap, Loss};
+use super::{Debugger, Subject, failure, take_entries};
+use crate::capture::Entry;
 use crate::image::Address;
 use crate::live::{Process, TraceOptions, TraceSetup};
 
@@ -26,7 +26,7 @@ impl Live {
     }
 
     pub(super) fn traces(&self, thread: ThreadId) -> bool {
-        self.recording.as_ref().is_some_and(|setup| setup.threads.as_ref().is_none_or(|all| all.contains(&thread)))
+        self.recording.as_ref().is_some_and(|setup| setup.traces(thread))
     }
 }
 
@@ -86,22 +86,12 @@ impl Debugger {
     fn collect_trace(&mut self) {
         let Subject::Live(live) = &mut self.subject else { return };
         self.frames = None;
-        for chunk in live.process.take_trace() {
+        for entry in take_entries(&mut *live.process, live.recording.as_ref()) {
             // A history that starts again numbers its frames afresh.
-            if chunk.loss == Some(Loss::Wrapped) {
+            if entry.restarts() {
                 self.threads.clear();
             }
-            self.histories.append_newest(chunk);
-        }
-        if live.recording.is_some() {
-            let code = live.process.code();
-            for thread in live.process.threads() {
-                if live.traces(thread.id)
-                    && let Some(pc) = live.process.registers(thread.id).ok().and_then(|registers| registers.get_u64(PC))
-                {
-                    self.histories.thread(thread.id).stop_at(Address(pc), &code);
-                }
-            }
+            self.histories.apply(entry);
         }
     }
 
@@ -113,9 +103,8 @@ impl Debugger {
         live.process.write_register(thread, register, value)?;
         if moves {
             let code = live.process.code();
-            let history = self.histories.thread(thread);
-            history.add_gap(Gap::MovedByDebugger, None);
-            history.stop_at(Address(value as u64), &code);
+            self.histories.apply(Entry::Moved(thread));
+            self.histories.apply(Entry::Stop { thread, pc: Address(value as u64), code });
         }
         Ok(())
     }

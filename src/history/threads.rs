@@ -9,8 +9,8 @@ use super::order::{self, Item};
 use super::stints::{self, Blackout, Stint};
 use super::summary::{Content, Piece, Summariser};
 use super::{History, Position};
-use crate::capture::Period;
-use crate::decode::{self, Blocks, Chunk, Gap, Loss, TraceId};
+use crate::capture::{Entry, Journal, Period};
+use crate::decode::{self, Blocks, Chunk, Gap, TraceId};
 use crate::image::Address;
 
 /// Linux gives this ID to the idle task of every CPU, so it is no one thread.
@@ -42,6 +42,7 @@ pub struct Histories {
     lost: Vec<Gap>,
     /// How many instructions ran in no known thread.
     unattributed: u64,
+    journal: Journal,
     blocks: Blocks,
     summariser: Summariser,
 }
@@ -54,6 +55,7 @@ impl Histories {
             missing: BTreeMap::new(),
             lost: Vec::new(),
             unattributed: 0,
+            journal: Journal::default(),
             blocks: Blocks::default(),
             summariser: Summariser::default(),
         }
@@ -92,6 +94,8 @@ impl Histories {
     pub fn restart(&mut self) {
         self.threads.values_mut().for_each(History::restart);
         self.lost.clear();
+        let first_numbers = self.iter().map(|(thread, history)| (thread, history.end().0)).collect();
+        self.journal = Journal { first_numbers, entries: Vec::new() };
     }
 
     /// Decodes a chunk, which must be newer than those before it.
@@ -110,14 +114,30 @@ impl Histories {
         }
     }
 
-    /// Like [`Self::append`], except that where a buffer wrapped, history starts again.
-    ///
-    /// What is kept is then the unbroken run up to the stop, rather than scraps from earlier stops as well.
-    pub fn append_newest(&mut self, chunk: Chunk) {
-        if chunk.loss == Some(Loss::Wrapped) {
+    /// Adds to a live history, and notes that in its journal.
+    pub fn apply(&mut self, entry: Entry) {
+        if entry.restarts() {
             self.restart();
         }
-        self.append(chunk);
+        match &entry {
+            Entry::Trace(chunk) => self.append(chunk.clone()),
+            Entry::Stop { thread, pc, code } => self.thread(*thread).stop_at(*pc, code),
+            Entry::Moved(thread) => self.thread(*thread).add_gap(Gap::MovedByDebugger, None),
+        }
+        self.journal.push(entry);
+    }
+
+    pub fn journal(&self) -> &Journal {
+        &self.journal
+    }
+
+    /// The histories that wrote this journal, with the same instruction numbers.
+    pub fn from_journal(journal: &Journal) -> Self {
+        let mut histories = Self::new(Attribution::ByContext);
+        let start = |(&thread, &number)| (thread, History::starting_at(Position(number)));
+        histories.threads = journal.first_numbers.iter().map(start).collect();
+        journal.entries.iter().for_each(|entry| histories.apply(entry.clone()));
+        histories
     }
 
     /// Decodes chunks that several CPUs may have traced at the same time, and joins the threads that are `wanted`.

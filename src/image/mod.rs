@@ -2,6 +2,7 @@
 
 mod address;
 mod append;
+mod area;
 mod elf;
 mod file;
 mod lines;
@@ -10,6 +11,7 @@ mod symbols;
 mod unwind;
 
 pub use address::{Address, parse_number};
+pub use area::{Area, Keep};
 pub use elf::{Image, hex};
 pub use file::{map_file, map_open_file};
 pub use lines::SourceLine;

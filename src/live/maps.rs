@@ -49,7 +49,7 @@ impl Region {
         Ok(fs::read(format!("/proc/{pid}/maps"))?.split(|&byte| byte == b'\n').filter_map(Self::parse).collect())
     }
 
-    fn parse(line: &[u8]) -> Option<Self> {
+    pub fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.splitn(6, |&byte| byte == b' ');
         let mut text = || str::from_utf8(fields.next()?).ok();
         let (range, permissions, offset, _device, inode) = (text()?, text()?, text()?, text()?, text()?);

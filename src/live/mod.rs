@@ -1,5 +1,6 @@
 //! A process as it runs, and the chunks of trace that it leaves.
 
+mod areas;
 mod board;
 mod code;
 mod emulator;

@@ -10,7 +10,7 @@ use gdbstub_target::{
 };
 
 use crate::decode::Chunk;
-use crate::image::{Address, AddressSpace};
+use crate::image::{Address, AddressSpace, Area};
 
 /// What the user asks of a recording.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,6 +36,12 @@ pub struct TraceSetup {
     pub threads: Option<Vec<ThreadId>>,
 }
 
+impl TraceSetup {
+    pub fn traces(&self, thread: ThreadId) -> bool {
+        self.threads.as_ref().is_none_or(|all| all.contains(&thread))
+    }
+}
+
 /// A process under all-stop control. Except for `wait` and `interrupt`, methods are called while it is stopped.
 ///
 /// Dropping it lets an attached process go on unharmed, and kills one that we started.
@@ -56,6 +62,9 @@ pub trait Process {
 
     /// Fills the start of `buffer`, with the program's own bytes where there are breakpoints. Returns how many.
     fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize;
+
+    /// Its memory, in address order, with what a core needs of each part.
+    fn areas(&mut self) -> Vec<Area>;
 
     fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()>;
 

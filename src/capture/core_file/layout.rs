@@ -20,13 +20,16 @@ pub mod note {
 pub const PF_ZERO_FILLED: u32 = 0x0010_0000;
 
 /// In `elf_prstatus`.
+pub const PRSTATUS_SIZE: usize = 392;
 pub const PR_CURSIG: usize = 12;
 pub const PR_PID: usize = 32;
 const PR_REG: usize = 112;
 
 /// In `elf_prpsinfo`.
+pub const PRPSINFO_SIZE: usize = 136;
 pub const PS_PID: usize = 24;
 pub const PS_NAME: Range<usize> = 40..56;
+pub const PS_ARGUMENTS: Range<usize> = 56..136;
 
 /// The registers that a note holds, and their places in it.
 pub fn registers(kind: u32) -> Vec<(Register, Range<usize>)> {

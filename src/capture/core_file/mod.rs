@@ -1,6 +1,7 @@
 //! Core files of AArch64 Linux processes: the state at the end of a history.
 
 mod layout;
+mod write;
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -16,6 +17,7 @@ use object::read::elf::{FileHeader, ProgramHeader};
 use object::{LittleEndian, elf};
 
 use self::layout::note;
+pub use self::write::CoreSource;
 use super::images::VDSO;
 use crate::image::{Address, AddressSpace, Content, Image, Module, hex};
 

@@ -45,6 +45,7 @@ pub mod misc {
 
 /// `PERF_SAMPLE_*`
 pub mod sample {
+    pub const IP: u64 = 1;
     pub const TID: u64 = 1 << 1;
     pub const TIME: u64 = 1 << 2;
     pub const ID: u64 = 1 << 6;
@@ -73,6 +74,7 @@ pub mod aux {
 /// `HEADER_*`
 pub mod feature {
     pub const BUILD_ID: u64 = 2;
+    pub const AUXTRACE: u64 = 18;
     pub const SIMPLEPERF_META_INFO: u64 = 129;
 }
 

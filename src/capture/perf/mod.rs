@@ -11,6 +11,7 @@ mod rings;
 mod spaces;
 mod tasks;
 mod tracers;
+mod write;
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -26,8 +27,9 @@ use self::rings::Rings;
 use self::spaces::{ChunkCode, Spaces};
 use self::tasks::Tasks;
 use self::tracers::Tracers;
+pub use self::write::PerfWriter;
 use super::images::Images;
-use super::{Capture, Core, InputOptions, Order, Period};
+use super::{Capture, Core, InputOptions, Order};
 use crate::decode::Chunk;
 
 pub fn recognises(bytes: &[u8]) -> bool {

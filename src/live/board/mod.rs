@@ -33,7 +33,7 @@ use self::tracee::Tracee;
 use self::wakeup::Wakeup;
 use super::{Process, TraceOptions, TraceSetup, link_map};
 use crate::decode::Chunk;
-use crate::image::{Address, AddressSpace, Module};
+use crate::image::{Address, AddressSpace, Area, Module};
 
 pub struct Board {
     tracee: Tracee,
@@ -98,6 +98,10 @@ impl Process for Board {
 
     fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize {
         self.tracee.memory.read(address, buffer)
+    }
+
+    fn areas(&mut self) -> Vec<Area> {
+        super::areas::areas(self.tracee.live_thread().0)
     }
 
     fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()> {

@@ -3,6 +3,7 @@
 mod channel;
 mod code;
 mod control;
+mod memory;
 mod model;
 mod program;
 mod qemu;
@@ -32,7 +33,7 @@ use self::recorder::Recorder;
 use self::registers::{Core, Layout};
 use super::{Process, TraceOptions, TraceSetup, link_map};
 use crate::decode::Chunk;
-use crate::image::{Address, AddressSpace};
+use crate::image::{Address, AddressSpace, Area};
 
 /// The default sink, whose buffer is in memory and can have any size.
 const ETR: &str = "tmc_etr0";
@@ -230,6 +231,11 @@ impl Process for Emulator {
 
     fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize {
         self.control().map_or(0, |control| control.stub.read_memory(address, buffer))
+    }
+
+    fn areas(&mut self) -> Vec<Area> {
+        let (pid, code) = (self.id(), self.code());
+        self.control().map(|control| memory::guest_areas(pid, &mut control.stub, &code)).unwrap_or_default()
     }
 
     fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()> {

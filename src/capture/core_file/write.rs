@@ -1,0 +1,132 @@
+//! Writes the core of a stopped process.
+
+use std::io::{self, Seek, SeekFrom, Write};
+use std::os::unix::ffi::OsStrExt;
+
+use bytes::BufMut;
+use gdbstub_target::{Registers, Signal, ThreadId};
+use object::elf;
+
+use super::layout::{self, note};
+use crate::capture::elf_writer::{FILE_HEADER_SIZE, FileHeader, PROGRAM_HEADER_SIZE, ProgramHeader};
+use crate::image::{Address, Area, Keep};
+
+const PAGE: u64 = 4096;
+
+pub struct CoreSource<'a> {
+    pub pid: u32,
+    pub name: String,
+    /// The one that took the signal is first.
+    pub threads: Vec<(ThreadId, Registers)>,
+    pub signal: Option<Signal>,
+    pub signal_info: Option<Vec<u8>>,
+    pub auxv: Vec<u8>,
+    pub areas: Vec<Area>,
+    /// Fills the start of a buffer, and returns how many bytes it could read.
+    pub read: &'a mut dyn FnMut(Address, &mut [u8]) -> usize,
+}
+
+impl CoreSource<'_> {
+    /// Writes at the current position, a piece of memory at a time, and leaves `out` at the end.
+    pub fn write(mut self, out: &mut (impl Write + Seek)) -> io::Result<()> {
+        // The count of program headers has 16 bits, and its last value is reserved.
+        self.areas.truncate(0xfffd);
+        let (base, notes, count) = (out.stream_position()?, self.notes(), self.areas.len() + 1);
+        let mut head = Vec::new();
+        let program_headers = (FILE_HEADER_SIZE as u64, count as u16);
+        FileHeader { kind: elf::ET_CORE.0, entry: 0, program_headers, sections: (0, 0) }.put(&mut head);
+        let (offset, file_size) = ((FILE_HEADER_SIZE + count * PROGRAM_HEADER_SIZE) as u64, notes.len() as u64);
+        ProgramHeader { kind: elf::PT_NOTE.0, flags: 0, offset, address: 0, file_size, memory_size: 0 }.put(&mut head);
+        out.seek(SeekFrom::Start(base + offset))?;
+        out.write_all(&notes)?;
+
+        let (mut offset, mut buffer) = (offset + file_size, vec![0; 1 << 20]);
+        for area in &self.areas {
+            let memory_size = area.range.end - area.range.start;
+            let wanted = match area.keep {
+                Keep::All => memory_size,
+                Keep::Headers => PAGE.min(memory_size),
+                Keep::Zero | Keep::Nothing => 0,
+            };
+            let mut file_size = 0;
+            loop {
+                let room = (wanted - file_size).min(buffer.len() as u64) as usize;
+                let length = (self.read)(area.range.start + file_size, &mut buffer[..room]);
+                out.write_all(&buffer[..length])?;
+                file_size += length as u64;
+                if length < room || file_size == wanted {
+                    break;
+                }
+            }
+            let flags = elf::PF_R.0
+                | if area.writable { elf::PF_W.0 } else { 0 }
+                | if area.executable { elf::PF_X.0 } else { 0 }
+                | if area.keep == Keep::Zero { layout::PF_ZERO_FILLED } else { 0 };
+            let address = area.range.start.0;
+            ProgramHeader { kind: elf::PT_LOAD.0, flags, offset, address, file_size, memory_size }.put(&mut head);
+            offset += file_size;
+        }
+        out.seek(SeekFrom::Start(base))?;
+        out.write_all(&head)?;
+        out.seek(SeekFrom::Start(base + offset)).map(drop)
+    }
+
+    fn notes(&self) -> Vec<u8> {
+        let mut notes = Vec::new();
+        for (index, (thread, registers)) in self.threads.iter().enumerate() {
+            let mut status = with_registers(note::PRSTATUS, layout::PRSTATUS_SIZE, registers).unwrap_or_default();
+            status.resize(layout::PRSTATUS_SIZE, 0);
+            let signal = self.signal.map_or(0, |signal| signal.0);
+            (&mut status[..]).put_i32_le(signal);
+            (&mut status[layout::PR_CURSIG..]).put_i16_le(signal as i16);
+            (&mut status[layout::PR_PID..]).put_u32_le(thread.0);
+            put_note(&mut notes, "CORE", note::PRSTATUS, &status);
+            if index == 0 {
+                self.process_notes(&mut notes);
+            }
+            let others =
+                [("CORE", note::FPREGSET, 528), ("LINUX", note::ARM_TLS, 8), ("LINUX", note::ARM_PAC_MASK, 16)];
+            for (owner, kind, size) in others {
+                if let Some(content) = with_registers(kind, size, registers) {
+                    put_note(&mut notes, owner, kind, &content);
+                }
+            }
+        }
+        notes
+    }
+
+    fn process_notes(&self, notes: &mut Vec<u8>) {
+        let mut info = vec![0; layout::PRPSINFO_SIZE];
+        (&mut info[layout::PS_PID..]).put_u32_le(self.pid);
+        for field in [layout::PS_NAME, layout::PS_ARGUMENTS] {
+            (&mut info[field.clone()]).put_slice(&self.name.as_bytes()[..self.name.len().min(field.len() - 1)]);
+        }
+        put_note(notes, "CORE", note::PRPSINFO, &info);
+        self.signal_info.iter().for_each(|info| put_note(notes, "CORE", note::SIGINFO, info));
+        put_note(notes, "CORE", note::AUXV, &self.auxv);
+
+        let files = || self.areas.iter().filter_map(|area| Some((&area.range, area.file.as_ref()?)));
+        let places = files().flat_map(|(range, (_, offset))| [range.start.0, range.end.0, offset / PAGE]);
+        let mut list: Vec<u8> =
+            [files().count() as u64, PAGE].into_iter().chain(places).flat_map(u64::to_le_bytes).collect();
+        list.extend(files().flat_map(|(_, (path, _))| path.as_os_str().as_bytes().iter().chain(&[0])));
+        put_note(notes, "CORE", note::FILE, &list);
+    }
+}
+
+/// `None` unless every register of the note is known: a zero would pass for a value.
+fn with_registers(kind: u32, size: usize, registers: &Registers) -> Option<Vec<u8>> {
+    let mut content = vec![0; size];
+    for (register, place) in layout::registers(kind) {
+        content[place.clone()].copy_from_slice(&registers.get(register)?.to_le_bytes()[..place.len()]);
+    }
+    Some(content)
+}
+
+fn put_note(notes: &mut Vec<u8>, owner: &str, kind: u32, content: &[u8]) {
+    [owner.len() as u32 + 1, content.len() as u32, kind].iter().for_each(|&field| notes.put_u32_le(field));
+    for part in [&[owner.as_bytes(), &[0]].concat(), content] {
+        notes.put_slice(part);
+        notes.resize(notes.len().next_multiple_of(4), 0);
+    }
+}

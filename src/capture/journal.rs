@@ -1,0 +1,55 @@
+//! Everything that went into a live history, in order. Applying it again gives the same history.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use gdbstub_target::ThreadId;
+
+use crate::decode::{Chunk, Context, Loss, TraceId};
+use crate::image::{Address, AddressSpace};
+
+#[derive(Clone)]
+pub enum Entry {
+    /// Its code is one address space, whatever the context.
+    Trace(Chunk),
+    /// The thread was seen at `pc`.
+    Stop { thread: ThreadId, pc: Address, code: Arc<AddressSpace> },
+    /// The debugger changed the thread's pc.
+    Moved(ThreadId),
+}
+
+impl Entry {
+    /// Where a buffer wrapped, history starts again. What is kept is then the unbroken run up to the stop, rather than
+    /// scraps from earlier stops as well.
+    pub fn restarts(&self) -> bool {
+        matches!(self, Self::Trace(Chunk { loss: Some(Loss::Wrapped), .. }))
+    }
+
+    pub fn code(&self) -> Option<Arc<AddressSpace>> {
+        match self {
+            Self::Trace(chunk) => Some(chunk.code.space(TraceId(0), &Context::default())),
+            Self::Stop { code, .. } => Some(code.clone()),
+            Self::Moved(_) => None,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Journal {
+    /// The number of each thread's first instruction, where earlier history has been dropped.
+    pub first_numbers: BTreeMap<ThreadId, u64>,
+    pub entries: Vec<Entry>,
+}
+
+impl Journal {
+    pub fn push(&mut self, entry: Entry) {
+        if entry.restarts() {
+            self.entries.clear();
+        }
+        self.entries.push(entry);
+    }
+
+    pub fn chunks(&self) -> impl Iterator<Item = &Chunk> {
+        self.entries.iter().filter_map(|entry| if let Entry::Trace(chunk) = entry { Some(chunk) } else { None })
+    }
+}

@@ -1,0 +1,59 @@
+//! A file that is replaced whole or not at all, and that only its owner can read.
+
+use std::fs::File;
+use std::io::{self, BufWriter};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use tempfile::NamedTempFile;
+
+pub struct Destination {
+    pub path: PathBuf,
+}
+
+impl Destination {
+    /// Fails now if saving is sure to fail, so that a long run is not wasted.
+    pub fn new(path: &Path) -> anyhow::Result<Self> {
+        let destination = Self { path: std::path::absolute(path).context("no file name was given")? };
+        // A rename would replace a device or a link rather than write through it.
+        let names_directory = path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        if names_directory || path.symlink_metadata().is_ok_and(|old| !old.is_file()) {
+            bail!("cannot save to {}: it is not a regular file. Choose another name.", path.display());
+        }
+        destination.draft().map_err(|error| destination.failure(&error))?;
+        Ok(destination)
+    }
+
+    fn directory(&self) -> &Path {
+        self.path.parent().unwrap_or(Path::new("/"))
+    }
+
+    /// It has mode 0600, and is removed when dropped.
+    fn draft(&self) -> io::Result<NamedTempFile> {
+        tempfile::Builder::new().prefix(".etmdb-").tempfile_in(self.directory())
+    }
+
+    pub(super) fn write(&self, fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> anyhow::Result<()> {
+        // Past a limit on file sizes, the default is to die rather than to fail.
+        let handler = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default())?;
+        let result = self.draft().and_then(|draft| {
+            let mut out = BufWriter::new(draft.as_file());
+            fill(&mut out)?;
+            out.into_inner()?.sync_all()?;
+            draft.persist(&self.path)?;
+            // Some file systems cannot sync a directory, and the file is in place either way.
+            let _ = File::open(self.directory()).and_then(|directory| directory.sync_all());
+            Ok(())
+        });
+        signal_hook::low_level::unregister(handler);
+        result.map_err(|error| self.failure(&error))
+    }
+
+    fn failure(&self, error: &io::Error) -> anyhow::Error {
+        let advice = match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge => "Make room, or",
+            _ => "Check that its directory exists and can be written, or",
+        };
+        anyhow::anyhow!("cannot save to {}: {}. {advice} choose another place.", self.path.display(), error.kind())
+    }
+}

@@ -1,0 +1,201 @@
+//! Opens a recording in place. Nothing is extracted, so the names in it are only ever keys.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io::Cursor;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use bytes::Bytes;
+use gdbstub_target::{Signal, Stop, StopReason, ThreadId};
+
+use super::manifest::{self, Label, Manifest};
+use super::{CORE, MANIFEST};
+use crate::capture::images::Images;
+use crate::capture::{Capture, Core, Entry, InputOptions, Journal, Order};
+use crate::decode::{Chunk, Framing, Loss, Protocol, TraceId, Tracer, etm4};
+use crate::image::{Address, AddressSpace, Content, Image, Mapping, Module};
+
+const COPY_AGAIN: &str = "Copy it again from where it was made.";
+
+pub fn recognises(bytes: &[u8]) -> bool {
+    bytes.get(257..262) == Some(b"ustar")
+}
+
+pub fn open(bytes: &Bytes, options: &InputOptions) -> anyhow::Result<Capture> {
+    let members = members(bytes);
+    let text = members.get(MANIFEST).context("it is an archive with no manifest.json, so it is not a recording")?;
+    let damaged = |error| anyhow::anyhow!("its manifest is cut short or damaged: {error}. {COPY_AGAIN}");
+    let Label { format, version } = serde_json::from_slice(text).map_err(damaged)?;
+    if format != manifest::FORMAT {
+        bail!("it is an archive, but not a recording");
+    } else if version != manifest::VERSION {
+        bail!("it is a recording of version {version}, and this etmdb reads {}: use a newer etmdb", manifest::VERSION);
+    } else if options.elfs.iter().any(|elf| elf.load_address.is_some()) {
+        bail!("a recording says where its code was: give --elf no address");
+    }
+    let manifest: Manifest = serde_json::from_slice(text).map_err(damaged)?;
+
+    let mut notes = Vec::new();
+    let files = files(&manifest, &members, options, &mut notes)?;
+    let entries = entries(&manifest, &files, &mut notes);
+    let entries =
+        entries.with_context(|| format!("its manifest refers to things that it does not hold. {COPY_AGAIN}"))?;
+    let first = |thread: &manifest::Thread| Some((ThreadId(thread.id), thread.first_instruction?.clamp(1, 1 << 62)));
+    let journal = Journal { first_numbers: manifest.threads.iter().filter_map(first).collect(), entries };
+
+    let core = manifest.has_core.then(|| Core::parse(members.get(CORE).context("it is missing")?, &mut notes));
+    let core = core.transpose().unwrap_or_else(|error| {
+        notes.push(format!("The recording's core cannot be used: {error}."));
+        None
+    });
+    let main = ThreadId(manifest.pid.max(1));
+    Ok(Capture {
+        description: format!("a recording from {}", manifest.source),
+        chunks: journal.chunks().cloned().collect(),
+        order: Order::Journal(journal),
+        thread_names: manifest.threads.iter().filter_map(|t| Some((ThreadId(t.id), t.name.clone()?))).collect(),
+        processes: manifest.threads.iter().map(|thread| (ThreadId(thread.id), main.0)).collect(),
+        programs: manifest.program.iter().map(|path| (main.0, path.into())).collect(),
+        core,
+        end: manifest.end.map(|end| match end {
+            manifest::End::Signal { thread, signal } => {
+                Stop { thread: ThreadId(thread), reason: StopReason::Signal(Signal(signal)) }
+            }
+            manifest::End::Killed { signal } => Stop { thread: main, reason: StopReason::Killed(Signal(signal)) },
+            manifest::End::Exited { status } => Stop { thread: main, reason: StopReason::Exited(status) },
+        }),
+        notes,
+        ..Capture::default()
+    })
+}
+
+/// As much of each regular file as there is, up to the first damaged header.
+fn members(bytes: &Bytes) -> HashMap<String, Bytes> {
+    let mut archive = tar::Archive::new(Cursor::new(&bytes[..]));
+    let entries = archive.entries_with_seek().into_iter().flatten().map_while(Result::ok);
+    let member = |entry: tar::Entry<'_, _>| {
+        let clamp = |offset: u64| offset.min(bytes.len() as u64) as usize;
+        let start = entry.raw_file_position();
+        let name = String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").to_owned();
+        (name, bytes.slice(clamp(start)..clamp(start.saturating_add(entry.size()))))
+    };
+    entries.filter(|entry| entry.header().entry_type().is_file()).map(member).collect()
+}
+
+struct File {
+    name: Arc<str>,
+    /// `None` if it is missing or damaged.
+    bytes: Option<Bytes>,
+    image: Option<Arc<Image>>,
+}
+
+fn files(
+    manifest: &Manifest,
+    members: &HashMap<String, Bytes>,
+    options: &InputOptions,
+    notes: &mut Vec<String>,
+) -> anyhow::Result<Vec<File>> {
+    let images = Images::new(options, None)?;
+    let file = |file: &manifest::File| {
+        let bytes = members.get(&file.member).filter(|bytes| crc32fast::hash(bytes) == file.crc32).cloned();
+        if bytes.is_none() {
+            notes.push(format!("The recording's {} is cut short or damaged, and is not used.", file.member));
+        }
+        let image =
+            file.path.as_ref().zip(bytes.clone()).and_then(|(path, bytes)| Image::parse(path.into(), bytes).ok());
+        // The board's copy may be stripped, and this machine may have the rest.
+        let image = image.map(|image| {
+            let debug = images.debug_file(&image, &image.path);
+            Arc::new(image.with_debug_file(debug))
+        });
+        File { name: file.path.as_deref().unwrap_or(&file.member).into(), bytes, image }
+    };
+    let files: Vec<File> = manifest.files.iter().map(file).collect();
+    let held = files.iter().filter_map(|file| file.image.as_deref());
+    let held: BTreeSet<(&Path, _)> = held.map(|image| (&*image.path, image.headers.build_id.as_deref())).collect();
+    images.check_given(&held)?;
+    Ok(files)
+}
+
+/// `None` if an index or an offset is out of range.
+fn entries(manifest: &Manifest, files: &[File], notes: &mut Vec<String>) -> Option<Vec<Entry>> {
+    let part = |bytes: &Bytes, offset: usize, size: usize| Some(bytes.slice_ref(bytes.get(offset..)?.get(..size)?));
+    let mapping = |saved: &manifest::Mapping| {
+        let range = Address(saved.start.0)..Address(saved.end.0);
+        let size = usize::try_from(saved.end.0.checked_sub(saved.start.0)?).ok()?;
+        let content = match &saved.content {
+            manifest::Content::Bytes { file, offset } => match files.get(*file)? {
+                File { bytes: Some(bytes), .. } => Content::Bytes(part(bytes, *offset, size)?),
+                File { name, .. } => Content::Missing(name.clone()),
+            },
+            manifest::Content::Missing { name } => Content::Missing(name.as_str().into()),
+            manifest::Content::Changed => Content::Changed,
+        };
+        let module = match saved.module {
+            Some(index) => {
+                let module = manifest.modules.get(index)?;
+                files.get(module.file)?.image.clone().map(|image| Module { image, bias: module.bias.0 })
+            }
+            None => None,
+        };
+        Some(Mapping { range, content, module })
+    };
+    let mappings = manifest.mappings.iter().map(mapping).collect::<Option<Vec<_>>>()?;
+    let space = |indices: &Vec<usize>| {
+        Some(AddressSpace::new(indices.iter().map(|&index| mappings.get(index).cloned()).collect::<Option<Vec<_>>>()?))
+    };
+    let spaces = manifest.spaces.iter().map(space).collect::<Option<Vec<_>>>()?;
+    let mut known = |saved: &manifest::Tracer| {
+        tracer(saved).or_else(|| {
+            notes.push(format!("Source {} is skipped: this etmdb cannot decode its {}.", saved.id, saved.protocol));
+            None
+        })
+    };
+    let sets: Vec<Arc<[Tracer]>> =
+        manifest.tracers.iter().map(|set| set.iter().filter_map(&mut known).collect()).collect();
+
+    let id = |thread: u32| (thread != 0).then_some(ThreadId(thread));
+    let entry = |saved: &manifest::Entry| {
+        Some(match *saved {
+            manifest::Entry::Trace { file, offset, size, raw_source, tracers, space, thread, loss } => {
+                let loss = loss.map(|loss| match loss {
+                    manifest::Loss::Wrapped => Loss::Wrapped,
+                    manifest::Loss::Truncated => Loss::Truncated,
+                    manifest::Loss::RecordsLost => Loss::RecordsLost,
+                });
+                let (bytes, loss) = match &files.get(file)?.bytes {
+                    Some(bytes) => (part(bytes, offset, size)?, loss),
+                    None => (Bytes::new(), Some(Loss::FileCut)),
+                };
+                Entry::Trace(Chunk {
+                    bytes,
+                    framing: raw_source.map_or(Framing::Frames, |id| Framing::Raw(TraceId(id))),
+                    tracers: sets.get(tracers)?.clone(),
+                    code: Arc::new(spaces.get(space)?.clone()),
+                    thread: thread.and_then(id),
+                    loss,
+                })
+            }
+            manifest::Entry::Stop { thread, pc, space } => {
+                Entry::Stop { thread: id(thread)?, pc: Address(pc.0), code: spaces.get(space)?.clone() }
+            }
+            manifest::Entry::Moved { thread } => Entry::Moved(id(thread)?),
+        })
+    };
+    manifest.journal.iter().map(entry).collect()
+}
+
+fn tracer(saved: &manifest::Tracer) -> Option<Tracer> {
+    let register = |name: &str| saved.registers.get(name).map(|value| value.0 as u32);
+    let config = etm4::Config {
+        trcconfigr: register("TRCCONFIGR")?,
+        trcidr0: register("TRCIDR0")?,
+        trcidr1: register("TRCIDR1")?,
+        trcidr2: register("TRCIDR2")?,
+        trcidr8: register("TRCIDR8")?,
+        trcdevarch: register("TRCDEVARCH")?,
+    };
+    let is_known = saved.protocol == "etm4" && config.unsupported().is_none();
+    is_known.then_some(Tracer { id: TraceId(saved.id), protocol: Protocol::Etm4(config) })
+}

@@ -1,0 +1,284 @@
+//! Turns a journal into a manifest and the files that it refers to, and archives them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io::{self, Seek, SeekFrom, Write};
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use gdbstub_target::{Library, Stop, StopReason, ThreadId};
+
+use super::manifest::{self, Hex, Manifest};
+use super::{CORE, Destination, MANIFEST};
+use crate::capture::perf::PerfWriter;
+use crate::capture::{CoreSource, Entry, Journal};
+use crate::decode::{Chunk, Framing, Loss, Protocol, Tracer};
+use crate::image::{AddressSpace, Content, Image, Mapping, Module};
+
+/// The first files of the manifest. The images follow.
+const PERF_DATA: usize = 0;
+const LOOSE_CODE: usize = 1;
+const FIRST_IMAGE: usize = 2;
+const SYSROOT: &str = "sysroot";
+
+pub struct Recording<'a> {
+    pub journal: &'a Journal,
+    /// What produced the trace, in words.
+    pub source: &'a str,
+    pub pid: u32,
+    pub program: Option<PathBuf>,
+    pub thread_names: BTreeMap<ThreadId, String>,
+    /// By the dynamic linker's names for them, which are the ones that GDB looks for when it opens the core.
+    pub libraries: Vec<Library>,
+    pub end: Option<Stop>,
+}
+
+impl Recording<'_> {
+    pub fn save(&self, destination: &Destination, core: Option<CoreSource<'_>>) -> anyhow::Result<()> {
+        let mut code = Code::default();
+        let spaces: Vec<_> = self.journal.entries.iter().map(|entry| entry.code().map(|s| code.space(&s))).collect();
+        let members = code.member_names();
+        let mut manifest = self.describe(&code, core.is_some());
+
+        let mut perf = PerfWriter::new(self.pid, self.journal.chunks());
+        for thread in &manifest.threads {
+            perf.thread(ThreadId(thread.id), thread.name.as_deref().unwrap_or("?"));
+        }
+        for (module, &file) in code.modules.iter().zip(&code.module_files) {
+            members[file].strip_prefix(SYSROOT).into_iter().for_each(|name| perf.module(module, name));
+        }
+        for (entry, space) in self.journal.entries.iter().zip(spaces.into_iter().map(Option::unwrap_or_default)) {
+            let entry = match entry {
+                Entry::Trace(chunk) => trace_entry(chunk, space, &mut perf, &mut manifest.tracers),
+                Entry::Stop { thread, pc, .. } => manifest::Entry::Stop { thread: thread.0, pc: Hex(pc.0), space },
+                Entry::Moved(thread) => manifest::Entry::Moved { thread: thread.0 },
+            };
+            manifest.journal.push(entry);
+        }
+
+        let links = self.links(&code, &members);
+        let mut files: Vec<(String, Option<String>, Bytes)> =
+            vec![("perf.data".into(), None, perf.finish().into()), ("code".into(), None, code.loose.into())];
+        let images = code.images.iter().zip(members);
+        files
+            .extend(images.map(|(image, name)| (name, Some(image.path.to_string_lossy().into()), image.bytes.clone())));
+        for (member, path, bytes) in &files {
+            manifest.files.push(manifest::File {
+                member: member.clone(),
+                crc32: crc32fast::hash(bytes),
+                path: path.clone(),
+            });
+        }
+        let module =
+            |(module, file): (&Module, &usize)| manifest::Module { file: FIRST_IMAGE + file, bias: Hex(module.bias) };
+        manifest.modules = code.modules.iter().zip(&code.module_files).map(module).collect();
+        (manifest.mappings, manifest.spaces) = (code.mappings, code.spaces);
+        let manifest = serde_json::to_vec(&manifest)?;
+
+        // What matters most comes first, in case a copy is cut short.
+        destination.write(|out| {
+            let mut archive = tar::Builder::new(out);
+            archive.append_data(&mut header(manifest.len() as u64), MANIFEST, &manifest[..])?;
+            for (member, _, bytes) in &files {
+                archive.append_data(&mut header(bytes.len() as u64), member, &bytes[..])?;
+            }
+            for (name, target) in links {
+                let mut header = header(0);
+                header.set_entry_type(tar::EntryType::Link);
+                archive.append_link(&mut header, name, target)?;
+            }
+            core.map_or(Ok(()), |core| append_core(archive.get_mut(), core))?;
+            archive.finish()
+        })
+    }
+
+    fn describe(&self, code: &Code, has_core: bool) -> Manifest {
+        let mut threads: BTreeSet<ThreadId> = self.thread_names.keys().copied().collect();
+        threads.extend(self.journal.first_numbers.keys().copied().chain([ThreadId(self.pid)]));
+        // After an exit the process cannot say, but a space lists its program first.
+        let last = self.journal.entries.iter().rev().filter_map(Entry::code).find(|space| !space.modules().is_empty());
+        let named = code.images.iter().find(|image| Some(&image.path) == self.program.as_ref()).cloned();
+        let first = || Some(last?.modules().iter().find(|module| module.image.path.is_absolute())?.image.clone());
+        let program = named.or_else(first).map(|image| image.path.clone());
+        let short_name = program.as_deref().and_then(Path::file_name).map(|name| name.to_string_lossy().into_owned());
+        let thread = |id: ThreadId| manifest::Thread {
+            id: id.0,
+            name: self.thread_names.get(&id).or(short_name.as_ref().filter(|_| id.0 == self.pid)).cloned(),
+            first_instruction: self.journal.first_numbers.get(&id).copied(),
+        };
+        Manifest {
+            format: manifest::FORMAT.into(),
+            version: manifest::VERSION,
+            writer: concat!("etmdb ", env!("CARGO_PKG_VERSION")).into(),
+            source: self.source.into(),
+            pid: self.pid,
+            program: program.as_ref().map(|path| path.to_string_lossy().into()),
+            threads: threads.into_iter().map(thread).collect(),
+            end: self.end.and_then(|Stop { thread, reason }| match reason {
+                StopReason::Signal(signal) => Some(manifest::End::Signal { thread: thread.0, signal: signal.0 }),
+                StopReason::Killed(signal) => Some(manifest::End::Killed { signal: signal.0 }),
+                StopReason::Exited(status) => Some(manifest::End::Exited { status }),
+                _ => None,
+            }),
+            has_core,
+            ..Manifest::default()
+        }
+    }
+
+    /// Other names for members, each with the member that it stands for.
+    fn links(&self, code: &Code, members: &[String]) -> BTreeMap<String, String> {
+        let link = |library: &Library| {
+            let dynamic = |module: &Module| module.image.headers.dynamic.map(|at| at.wrapping_add(module.bias));
+            let index = code.modules.iter().rposition(|module| dynamic(module) == Some(library.dynamic))?;
+            let name = Some(under(SYSROOT, &library.path)).filter(|name| !members.contains(name))?;
+            library.path.is_absolute().then(|| (name, members[code.module_files[index]].clone()))
+        };
+        self.libraries.iter().filter_map(link).collect()
+    }
+}
+
+fn trace_entry(
+    chunk: &Chunk,
+    space: usize,
+    perf: &mut PerfWriter,
+    sets: &mut Vec<Vec<manifest::Tracer>>,
+) -> manifest::Entry {
+    let tracer = |&Tracer { id, protocol: Protocol::Etm4(config) }| {
+        let names = ["TRCCONFIGR", "TRCIDR0", "TRCIDR1", "TRCIDR2", "TRCIDR8", "TRCDEVARCH"].map(String::from);
+        let values =
+            [config.trcconfigr, config.trcidr0, config.trcidr1, config.trcidr2, config.trcidr8, config.trcdevarch];
+        let registers = names.into_iter().zip(values.map(|value| Hex(value.into()))).collect();
+        manifest::Tracer { id: id.0, protocol: "etm4".into(), registers }
+    };
+    let set: Vec<_> = chunk.tracers.iter().map(tracer).collect();
+    let place = perf.chunk(chunk);
+    manifest::Entry::Trace {
+        file: PERF_DATA,
+        offset: place.start,
+        size: place.len(),
+        raw_source: if let Framing::Raw(id) = chunk.framing { Some(id.0) } else { None },
+        tracers: sets.iter().position(|known| *known == set).unwrap_or_else(|| push(sets, set)),
+        space,
+        thread: chunk.thread.map(|thread| thread.0),
+        loss: chunk.loss.map(|loss| match loss {
+            Loss::Wrapped => manifest::Loss::Wrapped,
+            Loss::Truncated | Loss::FileCut => manifest::Loss::Truncated,
+            Loss::RecordsLost => manifest::Loss::RecordsLost,
+        }),
+    }
+}
+
+/// Every version of the code, with all that they share stored once.
+#[derive(Default)]
+struct Code {
+    images: Vec<Arc<Image>>,
+    modules: Vec<Module>,
+    /// The index of each module's image.
+    module_files: Vec<usize>,
+    /// Code that is in no image: generated, or patched.
+    loose: Vec<u8>,
+    loose_offsets: HashMap<Bytes, usize>,
+    mappings: Vec<manifest::Mapping>,
+    mapping_indices: HashMap<manifest::Mapping, usize>,
+    spaces: Vec<Vec<usize>>,
+    space_indices: HashMap<u64, usize>,
+}
+
+impl Code {
+    fn space(&mut self, space: &AddressSpace) -> usize {
+        if let Some(&index) = self.space_indices.get(&space.version()) {
+            return index;
+        }
+        // A space takes the order of its modules from that of its mappings.
+        let mut mappings: Vec<&Mapping> = space.mappings().iter().collect();
+        mappings.sort_by_cached_key(|m| space.modules().iter().position(|module| m.module.as_ref() == Some(module)));
+        let indices = mappings.into_iter().map(|mapping| self.mapping(mapping)).collect();
+        self.space_indices.insert(space.version(), self.spaces.len());
+        push(&mut self.spaces, indices)
+    }
+
+    fn mapping(&mut self, mapping: &Mapping) -> usize {
+        let module = mapping.module.as_ref().map(|module| self.module(module));
+        let content = match &mapping.content {
+            Content::Bytes(bytes) => self.bytes(bytes, module),
+            Content::Missing(name) => manifest::Content::Missing { name: name.to_string() },
+            Content::Changed => manifest::Content::Changed,
+        };
+        let saved =
+            manifest::Mapping { start: Hex(mapping.range.start.0), end: Hex(mapping.range.end.0), module, content };
+        *self.mapping_indices.entry(saved.clone()).or_insert_with(|| push(&mut self.mappings, saved))
+    }
+
+    fn bytes(&mut self, bytes: &Bytes, module: Option<usize>) -> manifest::Content {
+        let within = |module: usize| {
+            let (whole, index) = (&self.modules[module].image.bytes, self.module_files[module]);
+            let offset = bytes.as_ptr().addr().checked_sub(whole.as_ptr().addr())?;
+            (offset + bytes.len() <= whole.len())
+                .then_some(manifest::Content::Bytes { file: FIRST_IMAGE + index, offset })
+        };
+        module.and_then(within).unwrap_or_else(|| {
+            let offset = *self.loose_offsets.entry(bytes.clone()).or_insert_with(|| {
+                self.loose.extend_from_slice(bytes);
+                self.loose.len() - bytes.len()
+            });
+            manifest::Content::Bytes { file: LOOSE_CODE, offset }
+        })
+    }
+
+    fn module(&mut self, module: &Module) -> usize {
+        self.modules.iter().position(|known| known == module).unwrap_or_else(|| {
+            let (image, images) = (&module.image, &mut self.images);
+            // A library that is loaded again and again is read again each time.
+            let known = images.iter().position(|known| known.path == image.path && known.bytes == image.bytes);
+            self.module_files.push(known.unwrap_or_else(|| push(images, image.clone())));
+            push(&mut self.modules, module.clone())
+        })
+    }
+
+    /// The newest file of each name is in the sysroot.
+    fn member_names(&self) -> Vec<String> {
+        let names: Vec<_> = self.images.iter().map(|image| under(SYSROOT, &image.path)).collect();
+        let name = |(index, image): (usize, &Arc<Image>)| match names[index + 1..].contains(&names[index]) {
+            true => under(&format!("older/{index}"), &image.path),
+            false => names[index].clone(),
+        };
+        self.images.iter().enumerate().map(name).collect()
+    }
+}
+
+/// Returns the new item's index.
+fn push<T>(list: &mut Vec<T>, item: T) -> usize {
+    list.push(item);
+    list.len() - 1
+}
+
+/// `path` below `directory`, with nothing in it that could lead back out.
+fn under(directory: &str, path: &Path) -> String {
+    let parts = path.components().filter(|part| matches!(part, Component::Normal(_)));
+    parts.fold(directory.into(), |name, part| format!("{name}/{}", part.as_os_str().to_string_lossy()))
+}
+
+fn header(size: u64) -> tar::Header {
+    let mut header = tar::Header::new_gnu();
+    header.set_size(size);
+    header.set_mode(0o600);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs()));
+    header
+}
+
+/// A core may be larger than memory, and its size is known only once it is written.
+fn append_core(out: &mut (impl Write + Seek), core: CoreSource<'_>) -> io::Result<()> {
+    const BLOCK: u64 = 512;
+    let start = out.seek(SeekFrom::Current(BLOCK as i64))?;
+    core.write(out)?;
+    let size = out.stream_position()? - start;
+    let mut header = header(size);
+    header.set_path(CORE)?;
+    header.set_cksum();
+    out.seek(SeekFrom::Start(start - BLOCK))?;
+    out.write_all(header.as_bytes())?;
+    out.seek(SeekFrom::Start(start + size.next_multiple_of(BLOCK))).map(drop)
+}

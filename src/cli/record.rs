@@ -1,0 +1,150 @@
+//! `etmdb record`: keeps a process's newest history with no debugger, and saves it when something happens.
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use gdbstub_target::{Action, Signal, Stop, StopReason};
+use nix::sys::signal::{SIGINT, kill};
+use nix::unistd::Pid;
+use signal_hook::consts::SIGUSR2;
+
+use super::arguments::Record;
+use super::{process, server, tell};
+use crate::capture::{Destination, Journal};
+use crate::debugger::{save, take_entries};
+use crate::live::{Process, TraceSetup};
+use crate::report::{Plain, SignalName};
+
+/// How soon a signal to us is noticed.
+const POLL: Duration = Duration::from_millis(50);
+
+struct Recorder<'a> {
+    options: &'a Record,
+    process: Box<dyn Process>,
+    destination: Destination,
+    /// `None` once a crash is saved: what its handlers do next must not replace it.
+    setup: Option<TraceSetup>,
+    journal: Journal,
+    /// Whether the last attempt to save failed.
+    failed: bool,
+}
+
+/// Returns the program's exit code, unless its recording could not be saved.
+pub fn record(options: &Record) -> anyhow::Result<ExitCode> {
+    // All before the process is touched, so that nothing can leave it stopped.
+    let destination = Destination::new(&options.output)?;
+    let (quit, snapshot) = (server::quit_flag()?, Arc::new(AtomicBool::new(false)));
+    signal_hook::flag::register(SIGUSR2, snapshot.clone())?;
+    let mut process = match options.pid {
+        Some(pid) => process::attach(pid)?,
+        None => process::launch(&options.command, &options.machine, false)?,
+    };
+    let setup = process.start_trace(&options.tracing.options()).map_err(|error| anyhow!("cannot record: {error}"))?;
+    // A stop for SIGINT is how our own interrupt shows, so a real one has to be looked at too.
+    let passed = (1..=64).map(Signal).filter(|signal| *signal != Signal::INT && !options.on_signal.contains(signal));
+    process.pass_signals(&passed.collect::<Vec<_>>());
+    tell(format_args!(
+        "Recording process {} into {}, with a buffer of {}kB. To save and go on: kill -USR2 {}",
+        process.id(),
+        setup.sink,
+        setup.buffer_size / 1024,
+        std::process::id()
+    ));
+    let mut recorder =
+        Recorder { options, process, destination, setup: Some(setup), journal: Journal::default(), failed: false };
+    let code = recorder.run(&quit, &snapshot).context("lost control of the process")?;
+    Ok(if recorder.failed { ExitCode::FAILURE } else { code.into() })
+}
+
+impl Recorder<'_> {
+    fn run(&mut self, quit: &AtomicBool, snapshot: &AtomicBool) -> anyhow::Result<u8> {
+        let is_asked = || quit.load(Ordering::Relaxed) || snapshot.load(Ordering::Relaxed);
+        let mut delivery = None;
+        loop {
+            self.process.resume(delivery.take().as_slice(), true)?;
+            let mut interrupted = false;
+            let stop = loop {
+                self.process.take_warnings().iter().for_each(|warning| tell(Plain(warning)));
+                if is_asked() && !std::mem::replace(&mut interrupted, true) {
+                    self.process.interrupt()?;
+                }
+                if let Some(stop) = self.process.wait(POLL)? {
+                    break stop;
+                }
+            };
+            for entry in take_entries(&mut *self.process, self.setup.as_ref()) {
+                self.journal.push(entry);
+            }
+            self.process.take_warnings().iter().for_each(|warning| tell(Plain(warning)));
+
+            match stop.reason {
+                StopReason::Exited(status) => {
+                    self.save(stop, &format!("The process exited with status {status}"));
+                    return Ok(status);
+                }
+                StopReason::Killed(signal) => {
+                    self.save(stop, &format!("The process was killed by {}", SignalName(signal)));
+                    return Ok(128 + signal.0 as u8);
+                }
+                StopReason::Signal(signal) if self.is_real(stop, signal, interrupted) => {
+                    if self.options.on_signal.contains(&signal) {
+                        self.save(stop, &format!("Thread {} received {}", stop.thread, SignalName(signal)));
+                        self.process.stop_trace();
+                        (self.setup, self.journal) = (None, Journal::default());
+                    }
+                    delivery = Some((stop.thread, Action::Continue(Some(signal))));
+                    // A fatal signal must not be lost with the detach. Any other request can be met now, before the
+                    // SIGINT that a terminal sends to us both has ended the program.
+                    if signal != Signal::INT {
+                        continue;
+                    }
+                }
+                _ => {}
+            }
+            let paused = Stop { reason: StopReason::Stepped, ..stop };
+            if quit.load(Ordering::Relaxed) {
+                self.save(paused, "Letting the process go");
+                self.process.detach()?;
+                // A detach keeps SIGINT from the process, and this one was really meant for it.
+                if delivery.is_some() {
+                    let _ = kill(Pid::from_raw(self.process.id() as i32), SIGINT);
+                }
+                return Ok(0);
+            } else if snapshot.swap(false, Ordering::Relaxed) {
+                self.save(paused, "Asked to save");
+            }
+        }
+    }
+
+    /// Whether the process was sent the signal, rather than stopped by us.
+    fn is_real(&mut self, stop: Stop, signal: Signal, interrupted: bool) -> bool {
+        let mut was_sent =
+            || self.process.signal_info(stop.thread).is_ok_and(|i| i.starts_with(&signal.0.to_le_bytes()));
+        signal.0 != 0 && (signal != Signal::INT || !interrupted || was_sent())
+    }
+
+    fn save(&mut self, stop: Stop, occasion: &str) {
+        let path = Plain(self.destination.path.display());
+        let Some(setup) = &self.setup else {
+            return tell(format_args!("{occasion}. Recording stopped at the earlier signal."));
+        };
+        let mut attempt =
+            |with_core| save(&mut *self.process, setup, &self.journal, stop, &self.destination, with_core);
+        let mut result = attempt(!self.options.no_core);
+        // The history alone is better than nothing, but not than an earlier file.
+        if let Some(error) = result.as_ref().err().filter(|_| !self.options.no_core && !self.destination.path.exists())
+        {
+            tell(format_args!("{} Trying without the core.", Plain(error)));
+            result = attempt(false);
+        }
+        self.failed = result.is_err();
+        match result {
+            Ok(true) => tell(format_args!("{occasion}. Saved the history and a core to {path}")),
+            Ok(false) => tell(format_args!("{occasion}. Saved the history to {path}")),
+            Err(error) => tell(format_args!("{occasion}, but {}", Plain(error))),
+        }
+    }
+}
