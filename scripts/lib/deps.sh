@@ -184,6 +184,13 @@ need_opencsd() {
     fi
 }
 
+# What the tests of perf.data, cores and recordings compare with. Debian builds perf with OpenCSD.
+need_post_mortem_tools() {
+    need_packages linux-perf=perf tar=tar zstd=zstd xz-utils=xz lz4=lz4 util-linux=prlimit
+    [[ $(ldd "$(command -v perf)" 2>&1) == *opencsd* ]] ||
+        say "perf is not linked with OpenCSD, so the tests that compare with it will fail; install Debian's linux-perf"
+}
+
 # Puts ruff and mypy (with GDB's type stubs) on PATH.
 need_linters() {
     local venv=$ETMDB_CACHE/linters

@@ -3,6 +3,9 @@
 mod bench;
 mod guest;
 mod history;
+#[path = "../support/perf.rs"]
+mod perf;
+mod post_mortem;
 mod recording;
 mod rig;
 mod server;

@@ -63,9 +63,12 @@ impl PerfWriter {
     /// Returns the place of the chunk's bytes in the file.
     pub fn chunk(&mut self, chunk: &Chunk) -> Range<usize> {
         let thread = chunk.thread.unwrap_or(ThreadId(self.pid));
+        // perf drops what is left of a chunk's last frame if its decoder pauses there, so that frame is an empty one.
+        let is_frames = chunk.framing == Framing::Frames && !chunk.bytes.is_empty();
+        let filler: &[u8] = if is_frames { &1_u128.to_le_bytes() } else { &[] };
         let next = self.rings.len() as u32;
         let (ring, head) = self.rings.entry(thread).or_insert((next, 0));
-        let (ring, offset, size) = (*ring, *head, chunk.bytes.len() as u64);
+        let (ring, offset, size) = (*ring, *head, (chunk.bytes.len() + filler.len()) as u64);
         let padded = size.next_multiple_of(8);
         *head += padded;
         let format = if chunk.framing == Framing::Frames { 0 } else { aux::RAW };
@@ -80,6 +83,7 @@ impl PerfWriter {
         }
         let start = self.bytes.len();
         self.bytes.put_slice(&chunk.bytes);
+        self.bytes.put_slice(filler);
         self.bytes.resize(start + padded as usize, 0);
         start..start + chunk.bytes.len()
     }

@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, bail};
 use tempfile::NamedTempFile;
@@ -35,7 +37,7 @@ impl Destination {
 
     pub(super) fn write(&self, fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> anyhow::Result<()> {
         // Past a limit on file sizes, the default is to die rather than to fail.
-        let handler = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default())?;
+        let handler = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::new(AtomicBool::new(false)))?;
         let result = self.draft().and_then(|draft| {
             let mut out = BufWriter::new(draft.as_file());
             fill(&mut out)?;

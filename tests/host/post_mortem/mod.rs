@@ -8,6 +8,7 @@ mod order;
 #[path = "../../support/perf.rs"]
 mod perf;
 mod perf_data;
+mod recordings;
 mod samples;
 
 use std::ffi::OsStr;

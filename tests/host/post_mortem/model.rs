@@ -75,18 +75,7 @@ impl Trace {
     }
 
     pub fn framed_as(&self, id: u8) -> Vec<u8> {
-        let frame = |data: &[u8]| {
-            // The filler is a Context packet that changes nothing.
-            let mut frame = [0x80; 16];
-            (frame[0], frame[15]) = (id << 1 | 1, 0);
-            frame[1..][..data.len()].copy_from_slice(data);
-            for even in (2..15).step_by(2) {
-                frame[15] |= (frame[even] & 1) << (even / 2);
-                frame[even] &= !1;
-            }
-            frame
-        };
-        self.0.chunks(14).flat_map(frame).collect()
+        super::perf::frames(id, &self.0)
     }
 }
 
