@@ -132,6 +132,14 @@ impl Observer for Capture {
         }
     }
 
+    /// Ends the run here, so that the libraries loaded so far are known before unseen mappings can put them in doubt.
+    fn second_thread_born(&mut self, memory: &Memory) {
+        self.end_run(self.thread, memory);
+        if let Err(error) = self.begin_run(self.thread, memory) {
+            self.lose_trace(&error);
+        }
+    }
+
     /// The event reports the mappings of its own thread alone.
     fn other_thread_runs(&mut self) {
         self.code.mappings_lost();

@@ -24,6 +24,9 @@ pub trait Observer {
     /// `memory` is that of the new program.
     fn executed(&mut self, memory: &Memory);
 
+    /// The main thread, alone until now, has started another, which has not run yet.
+    fn second_thread_born(&mut self, memory: &Memory);
+
     fn other_thread_runs(&mut self);
 }
 
@@ -311,6 +314,9 @@ impl Tracee {
         let is_thread = std::fs::exists(format!("/proc/{}/task/{child}", self.id)).unwrap_or(false);
         match first_stop {
             Some((_, status)) if is_thread => {
+                if self.threads().eq([self.id]) {
+                    observer.second_thread_born(&self.memory);
+                }
                 observer.other_thread_runs();
                 self.tasks.push(Task::new(child, self.newborn_motion.clone()));
                 self.handle(child, status, observer)?;
