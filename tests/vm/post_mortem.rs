@@ -97,10 +97,9 @@ fn each_mode_of_perf_record_gives_the_steps_of_a_thread_that_migrates() {
     for (name, options) in [
         ("per-cpu", "-e cs_etm//u"),
         ("timeless", "-e cs_etm//u --no-timestamp -z"),
-        ("kcore", "-e cs_etm//u --per-thread --kcore"),
+        ("per-thread", "-e cs_etm//u --per-thread"),
     ] {
         let data = board.perf_record(name, &format!("{options} ./journey"));
-        assert_eq!(data.join("kcore_dir/kcore").exists(), name == "kcore");
         assert_eq!(only_thread(board.decoded(&data)), steps, "{name}");
         assert_eq!(board.info(&data).0["threads"][0]["gap_causes"], serde_json::json!({ "missing-code": 1 }), "{name}");
     }
