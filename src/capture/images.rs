@@ -27,9 +27,12 @@ pub struct Images {
     state: Mutex<State>,
 }
 
+/// A path and a build ID.
+type Wanted = (PathBuf, Option<Vec<u8>>);
+
 #[derive(Default)]
 struct State {
-    found: HashMap<(PathBuf, Option<Vec<u8>>), Option<Arc<Image>>>,
+    found: HashMap<Wanted, Option<Arc<Image>>>,
     refusals: Vec<String>,
     unchecked: Vec<String>,
 }

@@ -13,7 +13,7 @@ const HALFWORD_SYNC: [u8; 2] = [0xff, 0x7f];
 pub fn is_from_port(bytes: &[u8]) -> bool {
     // Twice the longest period that a TPIU can be set to.
     let start = &bytes[..bytes.len().min(2 * 4096 * FRAME)];
-    let between_barriers = start.as_chunks::<FRAME>().0.split(|frame| u128::from_le_bytes(*frame) == BARRIER);
+    let between_barriers = start.as_chunks::<FRAME>().0.split(|frame| *frame == BARRIER);
     between_barriers.into_iter().any(|frames| find_sync(frames.as_flattened()).is_some())
 }
 

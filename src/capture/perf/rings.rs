@@ -12,7 +12,7 @@ use super::file::PerfFile;
 use super::records::{Event, Moment, Origin, Payload, Records};
 use super::tracers::Tracers;
 use crate::capture::Period;
-use crate::decode::{self, BARRIER, Chunk, Framing, Loss, Tracer};
+use crate::decode::{self, BARRIER, Chunk, CodeMap, Framing, Loss, Tracer};
 use crate::image::AddressSpace;
 
 const FRAME: u64 = BARRIER.len() as u64;
@@ -47,7 +47,7 @@ pub struct Rings<'a> {
     stalled: HashMap<Ring, usize>,
     /// Their code is still to be filled in.
     chunks: Vec<(Chunk, Period)>,
-    no_code: Arc<Arc<AddressSpace>>,
+    no_code: Arc<dyn CodeMap>,
     absent_bytes: u64,
     unknown_cpus: bool,
 }

@@ -18,11 +18,14 @@ struct Cpu {
     reported: Option<(u32, TraceId)>,
 }
 
+/// The tracers that write to a sink, with their CPUs where those are known.
+type Sources = (Arc<[Tracer]>, BTreeMap<TraceId, u32>);
+
 pub struct Tracers {
     pub pmu: u32,
     cpus: BTreeMap<u32, Cpu>,
-    /// The sources of each sink, with their CPUs where those are known. Sink 0 is any that was not named.
-    sinks: BTreeMap<u32, (Arc<[Tracer]>, BTreeMap<TraceId, u32>)>,
+    /// Sink 0 is any that was not named.
+    sinks: BTreeMap<u32, Sources>,
 }
 
 impl Tracers {

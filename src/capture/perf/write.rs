@@ -32,7 +32,15 @@ impl PerfWriter {
         let tracers: BTreeMap<_, _> =
             chunks.flat_map(|chunk| chunk.tracers.iter().map(|t| (t.id, t.protocol))).collect();
         let mut info = vec![cs_etm::TYPE.into(), 1, u64::from(PMU) << 32 | tracers.len() as u64, 0];
-        for (cpu, (id, Protocol::Etm4(config))) in (0..).zip(tracers) {
+        for (cpu, (id, protocol)) in (0..).zip(tracers) {
+            let config = match protocol {
+                Protocol::Etm4(config) => config,
+                Protocol::Etm3(config) => {
+                    info.extend([cs_etm::ETM3, cpu, 4]);
+                    info.extend([config.etmcr, id.0.into(), config.etmccer, config.etmidr].map(u64::from));
+                    continue;
+                }
+            };
             let registers =
                 [config.trcconfigr, id.0.into(), config.trcidr0, config.trcidr1, config.trcidr2, config.trcidr8, 0];
             info.extend(if config.is_ete() { [cs_etm::ETE, cpu, 8] } else { [cs_etm::ETM4, cpu, 7] });

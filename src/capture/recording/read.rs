@@ -13,7 +13,7 @@ use super::manifest::{self, Label, Manifest};
 use super::{CORE, MANIFEST};
 use crate::capture::images::Images;
 use crate::capture::{Capture, Core, Entry, InputOptions, Journal, Order};
-use crate::decode::{Chunk, Framing, Loss, Protocol, TraceId, Tracer, etm4};
+use crate::decode::{Chunk, Framing, Loss, Protocol, TraceId, Tracer, etm3, etm4};
 use crate::image::{Address, AddressSpace, Content, Image, Mapping, Module};
 
 const COPY_AGAIN: &str = "Copy it again from where it was made.";
@@ -188,14 +188,22 @@ fn entries(manifest: &Manifest, files: &[File], notes: &mut Vec<String>) -> Opti
 
 fn tracer(saved: &manifest::Tracer) -> Option<Tracer> {
     let register = |name: &str| saved.registers.get(name).map(|value| value.0 as u32);
-    let config = etm4::Config {
-        trcconfigr: register("TRCCONFIGR")?,
-        trcidr0: register("TRCIDR0")?,
-        trcidr1: register("TRCIDR1")?,
-        trcidr2: register("TRCIDR2")?,
-        trcidr8: register("TRCIDR8")?,
-        trcdevarch: register("TRCDEVARCH")?,
+    let protocol = match saved.protocol.as_str() {
+        "etm4" => Protocol::Etm4(etm4::Config {
+            trcconfigr: register("TRCCONFIGR")?,
+            trcidr0: register("TRCIDR0")?,
+            trcidr1: register("TRCIDR1")?,
+            trcidr2: register("TRCIDR2")?,
+            trcidr8: register("TRCIDR8")?,
+            trcdevarch: register("TRCDEVARCH")?,
+        }),
+        "etm3" => Protocol::Etm3(etm3::Config {
+            etmcr: register("ETMCR")?,
+            etmidr: register("ETMIDR")?,
+            etmccer: register("ETMCCER")?,
+            m_profile: false,
+        }),
+        _ => return None,
     };
-    let is_known = saved.protocol == "etm4" && config.unsupported().is_none();
-    is_known.then_some(Tracer { id: TraceId(saved.id), protocol: Protocol::Etm4(config) })
+    protocol.unsupported().is_none().then_some(Tracer { id: TraceId(saved.id), protocol })
 }

@@ -144,13 +144,6 @@ fn trace_entry(
     perf: &mut PerfWriter,
     sets: &mut Vec<Vec<manifest::Tracer>>,
 ) -> manifest::Entry {
-    let tracer = |&Tracer { id, protocol: Protocol::Etm4(config) }| {
-        let names = ["TRCCONFIGR", "TRCIDR0", "TRCIDR1", "TRCIDR2", "TRCIDR8", "TRCDEVARCH"].map(String::from);
-        let values =
-            [config.trcconfigr, config.trcidr0, config.trcidr1, config.trcidr2, config.trcidr8, config.trcdevarch];
-        let registers = names.into_iter().zip(values.map(|value| Hex(value.into()))).collect();
-        manifest::Tracer { id: id.0, protocol: "etm4".into(), registers }
-    };
     let set: Vec<_> = chunk.tracers.iter().map(tracer).collect();
     let place = perf.chunk(chunk);
     manifest::Entry::Trace {
@@ -167,6 +160,27 @@ fn trace_entry(
             Loss::RecordsLost => manifest::Loss::RecordsLost,
         }),
     }
+}
+
+fn tracer(tracer: &Tracer) -> manifest::Tracer {
+    let (protocol, registers) = match tracer.protocol {
+        Protocol::Etm4(config) => (
+            "etm4",
+            vec![
+                ("TRCCONFIGR", config.trcconfigr),
+                ("TRCIDR0", config.trcidr0),
+                ("TRCIDR1", config.trcidr1),
+                ("TRCIDR2", config.trcidr2),
+                ("TRCIDR8", config.trcidr8),
+                ("TRCDEVARCH", config.trcdevarch),
+            ],
+        ),
+        Protocol::Etm3(config) => {
+            ("etm3", vec![("ETMCR", config.etmcr), ("ETMIDR", config.etmidr), ("ETMCCER", config.etmccer)])
+        }
+    };
+    let registers = registers.into_iter().map(|(name, value)| (name.into(), Hex(value.into()))).collect();
+    manifest::Tracer { id: tracer.id.0, protocol: protocol.into(), registers }
 }
 
 /// Every version of the code, with all that they share stored once.
