@@ -19,7 +19,7 @@ pub fn read(path: &Path, notes: &mut Vec<String>) -> anyhow::Result<Bytes> {
     } else if path.metadata().is_ok_and(|file| std::os::unix::fs::FileTypeExt::is_fifo(&file.file_type())) {
         spool(path, notes, |out| io::copy(&mut File::open(path)?, out).map(drop))?
     } else {
-        map_file(path).with_context(|| format!("cannot read {}", path.display()))?
+        map_file(path).with_context(|| format!("cannot open {}", path.display()))?
     };
     let mut unpack = |mut decoder: Box<dyn Read + '_>| spool(path, notes, |out| io::copy(&mut decoder, out).map(drop));
     match *bytes {

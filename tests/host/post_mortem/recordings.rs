@@ -152,7 +152,8 @@ fn perf_decodes_a_recordings_trace_and_gdb_opens_its_core() {
         &["signal SIGSEGV", "fall_over (nowhere=0x0)", " in main ", "= 0 '\\000'", "  2 ", &library],
     );
 
-    place.record(&[], &["usr1"]);
+    // No handler returns here: QEMU's signal trampoline is in no file, so perf could not follow it.
+    place.record(&[], &["exit"]);
     place.extract();
     perf::assert_same(&ours(), &perfs());
 }
