@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* The topology, etmN -> tmc_etf0 -> tmc_etr0, and its registration. */
+/* The topologies, and their registration. */
 
 #include <linux/module.h>
 #include <linux/platform_device.h>
@@ -11,29 +11,62 @@
 /* Exported by coresight.ko, but declared only in its private headers. */
 int etm_perf_symlink(struct coresight_device *csdev, bool link);
 
-#define SINK_COUNT 2
+static char *topology = "shared";
+module_param(topology, charp, 0444);
+MODULE_PARM_DESC(topology, "shared (etmN -> tmc_etf0 -> tmc_etr0), per-core (etmN -> tmc_etrN) or trbe (eteN -> trbeN)");
+
+static int no_tracer = -1;
+module_param(no_tracer, int, 0444);
+MODULE_PARM_DESC(no_tracer, "A CPU that has no tracer");
+
+#define MAX_DEVICES (2 + 2 * num_possible_cpus())
 
 /* Each device comes after the one that it feeds. */
 static struct fakecs_device *devices;
 static int device_count;
 
-static void describe_topology(void)
+static int describe_topology(void)
 {
-	struct fakecs_device *etr = &devices[device_count++];
-	struct fakecs_device *etf = &devices[device_count++];
+	bool trbe = !strcmp(topology, "trbe");
+	struct fakecs_device *etf = NULL;
 	int cpu;
 
-	sink_describe_etr(etr);
-	sink_describe_etf(etf);
-	etf->output = etr;
+	if (!strcmp(topology, "shared")) {
+		struct fakecs_device *etr = &devices[device_count++];
+
+		etf = &devices[device_count++];
+		etf->output = etr;
+		sink_describe_etr(etr, 0);
+		if (sink_describe_etf(etf))
+			return -ENOMEM;
+	} else if (!trbe && strcmp(topology, "per-core")) {
+		return -EINVAL;
+	}
 
 	for_each_possible_cpu(cpu) {
-		struct fakecs_device *etm = &devices[device_count++];
+		struct fakecs_device *sink, *source;
 
-		source_describe(etm, cpu);
-		etm->output = etf;
-		etm->output_port = cpu;
+		if (cpu == no_tracer)
+			continue;
+		sink = etf ?: &devices[device_count++];
+		if (trbe)
+			sink_describe_trbe(sink, cpu);
+		else if (!etf)
+			sink_describe_etr(sink, cpu);
+
+		source = &devices[device_count++];
+		source_describe(source, cpu, trbe);
+		source->output = sink;
+		source->output_port = etf ? cpu : 0;
 	}
+	return 0;
+}
+
+static void forget_topology(void)
+{
+	for (int i = 0; i < device_count; i++)
+		sink_forget(&devices[i]);
+	kfree(devices);
 }
 
 static bool is_source(const struct fakecs_device *device)
@@ -134,15 +167,13 @@ int devices_register(void)
 {
 	int err;
 
-	devices = kcalloc(SINK_COUNT + num_possible_cpus(), sizeof(*devices),
-			  GFP_KERNEL);
+	devices = kcalloc(MAX_DEVICES, sizeof(*devices), GFP_KERNEL);
 	if (!devices)
 		return -ENOMEM;
-	describe_topology();
 
-	err = platform_driver_register(&fakecs_driver);
+	err = describe_topology() ?: platform_driver_register(&fakecs_driver);
 	if (err) {
-		kfree(devices);
+		forget_topology();
 		return err;
 	}
 
@@ -164,5 +195,5 @@ void devices_unregister(void)
 		fwnode_remove_software_node(devices[i].fwnode);
 	}
 	platform_driver_unregister(&fakecs_driver);
-	kfree(devices);
+	forget_topology();
 }

@@ -19,10 +19,23 @@
 
 /* devices.c */
 
+struct trace_ram;
+
+struct sink {
+	raw_spinlock_t lock;
+	bool raw;			/* Unframed, as a TRBE is. */
+	bool stopped;			/* It takes no trace, though in use. */
+	bool was_shared;		/* Several CPUs have held it at once. */
+	pid_t owner;
+	struct trace_ram *ram;		/* Where trace goes while it is in use. */
+	struct trace_ram *own_ram;	/* An ETF's. */
+};
+
 struct fakecs_device {
 	char name[16];
 	int cpu;			/* Sources only. */
-	pid_t owner;			/* Sinks only, while enabled. */
+	bool ete;			/* Sources only. */
+	struct sink sink;		/* Sinks only. */
 	struct coresight_desc desc;
 	struct fakecs_device *output;
 	int output_port;		/* Which of @output's inputs. */
@@ -41,30 +54,58 @@ void devices_unregister(void);
 
 /* source.c */
 
-void source_describe(struct fakecs_device *device, int cpu);
+void source_describe(struct fakecs_device *device, int cpu, bool ete);
 
 /* sink.c */
 
 #define FRAME_SIZE	16
 #define FRAME_PAYLOAD	14
 
-struct sink_buffer;
+void sink_describe_etr(struct fakecs_device *device, int number);
+void sink_describe_trbe(struct fakecs_device *device, int number);
+int sink_describe_etf(struct fakecs_device *device);
+void sink_forget(struct fakecs_device *device);
+struct sink *sink_for_this_cpu(void);
+void sink_write(struct sink *sink, const u8 *bytes, size_t length);
 
-void sink_describe_etr(struct fakecs_device *device);
-void sink_describe_etf(struct fakecs_device *device);
-struct sink_buffer *sink_for_this_cpu(void);
-void sink_write_frame(struct sink_buffer *buffer, const u8 *frame);
+/* ram.c */
+
+struct trace_ram {
+	u8 *bytes;
+	size_t size;
+	size_t written;			/* Since the sink started; can exceed @size. */
+	struct sink *sink;		/* With @owner, who may share it. */
+	pid_t owner;
+	unsigned int users;
+	struct list_head link;
+};
+
+struct trace_ram *ram_get(size_t size, struct sink *shared_on, pid_t owner);
+void ram_put(struct trace_ram *ram);
+void ram_write(struct trace_ram *ram, const u8 *bytes, size_t length);
+
+/* faults.c */
+
+enum fault {
+	FAULT_REFUSE,
+	FAULT_SKIP_COPY,
+	FAULT_STALE,
+	FAULT_COLLIDE,
+	FAULT_COUNT,
+};
+
+bool fault_strikes(enum fault fault);
 
 /* feed.c */
 
 int feed_register(void);
 void feed_unregister(void);
-void feed_drain(struct sink_buffer *buffer);
+void feed_drain(struct trace_ram *ram);
 
 /* formatter.c */
 
 struct formatter {
-	struct sink_buffer *sink;
+	struct sink *sink;
 	u8 trace_id;
 	u8 pending[FRAME_PAYLOAD];
 	unsigned int count;

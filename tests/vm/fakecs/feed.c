@@ -20,13 +20,13 @@ static DEFINE_RAW_SPINLOCK(feed_lock);
 static u8 *feed;
 static size_t feed_length;
 
-void feed_drain(struct sink_buffer *buffer)
+void feed_drain(struct trace_ram *ram)
 {
 	size_t done = 0;
 
 	guard(raw_spinlock_irqsave)(&feed_lock);
 	for (; done + FRAME_SIZE <= feed_length; done += FRAME_SIZE)
-		sink_write_frame(buffer, feed + done);
+		ram_write(ram, feed + done, FRAME_SIZE);
 	/* An incomplete frame waits for its end. */
 	feed_length -= done;
 	memmove(feed, feed + done, feed_length);

@@ -39,12 +39,16 @@ void formatter_flush(struct formatter *formatter)
 	if (count % 2)
 		frame[count + 1] = ID_CHANGE(PADDING_ID);
 
-	sink_write_frame(formatter->sink, frame);
+	sink_write(formatter->sink, frame, FRAME_SIZE);
 	formatter->count = 0;
 }
 
 void formatter_put(struct formatter *formatter, u8 byte)
 {
+	if (formatter->sink->raw) {
+		sink_write(formatter->sink, &byte, 1);
+		return;
+	}
 	formatter->pending[formatter->count++] = byte;
 	if (formatter->count == FRAME_PAYLOAD)
 		formatter_flush(formatter);

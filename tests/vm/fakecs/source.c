@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0
-/* One ETMv4 per CPU: what perf enables, and the registers that sysfs shows. */
+/* One ETMv4 or ETE per CPU: what perf enables, and the registers that sysfs shows. */
 
 #include <linux/compat.h>
 #include <linux/coresight-pmu.h>
 #include <linux/moduleparam.h>
 #include <linux/perf_event.h>
+#include <linux/pid_namespace.h>
 #include <asm/cpufeature.h>
 
 #include "fakecs.h"
@@ -31,8 +32,12 @@ static int source_enable(struct coresight_device *csdev,
 	struct encoder *encoder;
 	int trace_id;
 
+	/* A capture through sysfs holds the devices, but traces nothing. */
+	if (mode == CS_MODE_SYSFS)
+		return coresight_take_mode(csdev, mode) ? 0 : -EBUSY;
+
 	/* The second context ID needs a kernel that runs at EL2. */
-	if (mode != CS_MODE_PERF || event->attr.config & BIT(ETM_OPT_CTXTID2))
+	if (event->attr.config & BIT(ETM_OPT_CTXTID2))
 		return -EINVAL;
 
 	trace_id = coresight_trace_id_read_cpu_id_map(source_cpu_id(csdev),
@@ -45,7 +50,8 @@ static int source_enable(struct coresight_device *csdev,
 	encoder = this_cpu_ptr(&encoders);
 	*encoder = (struct encoder) {
 		.output = { .sink = sink_for_this_cpu(), .trace_id = trace_id },
-		.context_ids = event->attr.config & BIT(ETM_OPT_CTXTID),
+		.context_ids = event->attr.config & BIT(ETM_OPT_CTXTID) &&
+			       task_is_in_init_pid_ns(current),
 		.timestamps = event->attr.config & BIT(ETM_OPT_TS),
 	};
 	if (!READ_ONCE(step))
@@ -61,8 +67,10 @@ static int source_enable(struct coresight_device *csdev,
 static void source_disable(struct coresight_device *csdev,
 			   struct perf_event *event)
 {
-	stepping_stop();
-	formatter_flush(&this_cpu_ptr(&encoders)->output);
+	if (coresight_get_mode(csdev) == CS_MODE_PERF) {
+		stepping_stop();
+		formatter_flush(&this_cpu_ptr(&encoders)->output);
+	}
 	coresight_set_mode(csdev, CS_MODE_DISABLED);
 }
 
@@ -82,6 +90,11 @@ static u32 minor_version(void)
 	return cpu_have_named_feature(PACA) ? 4 : 0;
 }
 
+static bool is_ete(struct device *dev)
+{
+	return to_fakecs(to_coresight_device(dev))->ete;
+}
+
 #define ETM_REGISTER(name, value)					\
 static ssize_t name##_show(struct device *dev,				\
 			   struct device_attribute *attr, char *buf)	\
@@ -92,7 +105,7 @@ static DEVICE_ATTR_RO(name)
 
 /* Those of a Cortex-A5x tracer: no speculation and no data trace. */
 ETM_REGISTER(trcidr0, 0x28000ea1);
-ETM_REGISTER(trcidr1, 0x4100f403 | minor_version() << 4);
+ETM_REGISTER(trcidr1, is_ete(dev) ? 0x4100fff0 : 0x4100f403 | minor_version() << 4);
 ETM_REGISTER(trcidr2, 0x488);
 ETM_REGISTER(trcidr3, 0x0d7b0004);
 ETM_REGISTER(trcidr4, 0x11170004);
@@ -104,7 +117,7 @@ ETM_REGISTER(trcidr11, 0);
 ETM_REGISTER(trcidr12, 0);
 ETM_REGISTER(trcidr13, 0);
 ETM_REGISTER(trcauthstatus, 0xcc);
-ETM_REGISTER(trcdevarch, 0x47704a13 | minor_version() << 16);
+ETM_REGISTER(trcdevarch, is_ete(dev) ? 0x47705a13 : 0x47704a13 | minor_version() << 16);
 
 /* 1 stands for the virtual counter. */
 static ssize_t ts_source_show(struct device *dev, struct device_attribute *attr,
@@ -148,9 +161,10 @@ static const struct attribute_group *etm_groups[] = {
 	NULL
 };
 
-void source_describe(struct fakecs_device *device, int cpu)
+void source_describe(struct fakecs_device *device, int cpu, bool ete)
 {
-	snprintf(device->name, sizeof(device->name), "etm%d", cpu);
+	snprintf(device->name, sizeof(device->name), "%s%d", ete ? "ete" : "etm", cpu);
+	device->ete = ete;
 	device->cpu = cpu;
 	device->desc = (struct coresight_desc) {
 		.type = CORESIGHT_DEV_TYPE_SOURCE,
