@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
 
+use super::Period;
 use crate::decode::{Chunk, Context, Loss, TraceId};
 use crate::image::{Address, AddressSpace};
 
@@ -12,6 +13,8 @@ use crate::image::{Address, AddressSpace};
 pub enum Entry {
     /// Its code is one address space, whatever the context.
     Trace(Chunk),
+    /// The trace of several threads in one run, with a period for each chunk. They all have the same code.
+    Together(Vec<Chunk>, Vec<Period>),
     /// The thread was seen at `pc`.
     Stop { thread: ThreadId, pc: Address, code: Arc<AddressSpace> },
     /// The debugger changed the thread's pc.
@@ -27,9 +30,16 @@ impl Entry {
 
     pub fn code(&self) -> Option<Arc<AddressSpace>> {
         match self {
-            Self::Trace(chunk) => Some(chunk.code.space(TraceId(0), &Context::default())),
             Self::Stop { code, .. } => Some(code.clone()),
-            Self::Moved(_) => None,
+            _ => self.chunks().first().map(|chunk| chunk.code.space(TraceId(0), &Context::default())),
+        }
+    }
+
+    fn chunks(&self) -> &[Chunk] {
+        match self {
+            Self::Trace(chunk) => std::slice::from_ref(chunk),
+            Self::Together(chunks, _) => chunks,
+            Self::Stop { .. } | Self::Moved(_) => &[],
         }
     }
 }
@@ -50,6 +60,6 @@ impl Journal {
     }
 
     pub fn chunks(&self) -> impl Iterator<Item = &Chunk> {
-        self.entries.iter().filter_map(|entry| if let Entry::Trace(chunk) = entry { Some(chunk) } else { None })
+        self.entries.iter().flat_map(Entry::chunks)
     }
 }

@@ -8,10 +8,10 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use gdbstub_target::Signal;
 
 use crate::capture::{ElfOption, InputOptions};
-use crate::debugger::{parse_sink, parse_size};
+use crate::debugger::{parse_mode, parse_sink, parse_size};
 use crate::decode::TraceId;
 use crate::image::{Address, parse_number};
-use crate::live::TraceOptions;
+use crate::live::{Cpus, Mode, TraceOptions};
 
 /// Reverse execution for GDB from Arm CoreSight ETM trace.
 #[derive(Parser)]
@@ -59,6 +59,12 @@ pub enum Command {
         input: Input,
         #[arg(long, value_enum, default_value_t = Format::Calls)]
         format: Format,
+    },
+    /// Check that this machine can trace, or say what to do next
+    Doctor {
+        /// Print one JSON object, to attach to a bug report
+        #[arg(long)]
+        json: bool,
     },
     /// Print the script that adds the record commands to GDB
     GdbScript {
@@ -158,11 +164,22 @@ pub struct Tracing {
     /// How much trace to keep from one stop to the next [default: 4M]
     #[arg(long, value_name = "N", value_parser = parse_size)]
     buffer_size: Option<u64>,
+    /// parallel, or exact to have threads take turns on one CPU [default: parallel]
+    #[arg(long, value_parser = parse_mode)]
+    mode: Option<Mode>,
+    /// Keep the process to these CPUs, such as 0,2-3
+    #[arg(long, value_name = "LIST")]
+    cpus: Option<Cpus>,
 }
 
 impl Tracing {
     pub fn options(&self) -> TraceOptions {
-        TraceOptions { sink: self.sink.as_deref().and_then(parse_sink), buffer_size: self.buffer_size }
+        TraceOptions {
+            sink: self.sink.as_deref().and_then(parse_sink),
+            buffer_size: self.buffer_size,
+            mode: self.mode,
+            cpus: self.cpus.clone(),
+        }
     }
 }
 

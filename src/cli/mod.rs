@@ -1,6 +1,7 @@
 //! Arguments and exit codes.
 
 mod arguments;
+mod doctor;
 mod gdb_script;
 mod input;
 mod process;
@@ -49,6 +50,11 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Replay { input, server } => server::serve_file(&server, &input)?,
         Command::Info { input, json } => input::info(&mut out, &input, json)?,
         Command::Decode { input, format } => input::decode(&mut out, &input, format)?,
+        Command::Doctor { json } => {
+            let works = doctor::doctor(&mut out, json)?;
+            out.flush()?;
+            return Ok(if works { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+        }
         Command::GdbScript { install: true, .. } => gdb_script::install(&mut out)?,
         Command::GdbScript { no_python: true, .. } => gdb_script::write_plain(&mut out)?,
         Command::GdbScript { .. } => out.write_all(gdb_script::SCRIPT.as_bytes())?,

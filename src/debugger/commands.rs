@@ -4,7 +4,8 @@ use gdbstub_target::{Result, ThreadId};
 use serde_json::json;
 
 use super::settings::SETTINGS;
-use super::{Debugger, Subject, failure, parse_sink, parse_size};
+use super::{Debugger, Subject, failure, parse_mode, parse_sink, parse_size};
+use crate::live::Cpus;
 use crate::report::Plain;
 
 pub struct Command {
@@ -29,7 +30,7 @@ const fn moving(command: Command) -> Command {
     Command { moves: true, ..command }
 }
 
-const RECORD_ARGUMENTS: &str = "[sink=NAME] [buffer-size=N]";
+const RECORD_ARGUMENTS: &str = "[sink=NAME] [buffer-size=N] [mode=parallel|exact] [cpus=LIST]";
 
 /// A prefix comes before the commands under it.
 pub const COMMANDS: &[Command] = &[
@@ -39,7 +40,10 @@ pub const COMMANDS: &[Command] = &[
     command(
         "record btrace etm",
         RECORD_ARGUMENTS,
-        "Start ETM recording, or move it to another sink or buffer.\nIf that fails, a recording under way goes on.",
+        "Start ETM recording, or move it to another sink or buffer.\n\
+         mode=exact has threads take turns on one CPU, and cpus= keeps the process to those CPUs.\n\
+         An option stays as it was last set; sink=, mode= and cpus= also take `default`.\n\
+         If that fails, a recording under way goes on.",
         Debugger::record,
     ),
     moving(command("record stop", "", "Stop recording and delete the history.", |debugger, _, _| {
@@ -175,9 +179,13 @@ impl Debugger {
             match argument.split_once('=') {
                 Some(("sink", name)) => options.sink = parse_sink(name),
                 Some(("buffer-size", size)) => options.buffer_size = Some(parse_size(size).map_err(failure)?),
+                Some(("mode", "default")) => options.mode = None,
+                Some(("mode", mode)) => options.mode = Some(parse_mode(mode).map_err(failure)?),
+                Some(("cpus", "default")) => options.cpus = None,
+                Some(("cpus", cpus)) => options.cpus = Some(cpus.parse::<Cpus>().map_err(failure)?),
                 _ => {
                     return Err(failure(format!(
-                        "Unknown argument '{}'. Use sink=NAME or buffer-size=N.",
+                        "Unknown argument '{}'. Use sink=NAME, buffer-size=N, mode=MODE or cpus=LIST.",
                         Plain(argument)
                     )));
                 }

@@ -1,6 +1,7 @@
 //! Recording options as people type them, on the command line and in GDB.
 
 use crate::image::parse_number;
+use crate::live::Mode;
 
 /// Bytes, in decimal or hex, with an optional K, M or G for powers of 1024.
 pub fn parse_size(text: &str) -> Result<u64, String> {
@@ -16,6 +17,14 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
 /// perf writes a sink as `@name`. `None` is the default sink.
 pub fn parse_sink(text: &str) -> Option<String> {
     Some(text.trim().trim_start_matches('@').to_owned()).filter(|name| name != "default")
+}
+
+pub fn parse_mode(text: &str) -> Result<Mode, String> {
+    match text {
+        "parallel" => Ok(Mode::Parallel),
+        "exact" => Ok(Mode::Exact),
+        _ => Err(format!("'{}' is not a mode: use parallel or exact", text.escape_debug())),
+    }
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use crate::report::Plain;
 
 /// The trace since the last stop, and where each traced thread is now.
 pub fn take_entries(process: &mut dyn Process, setup: Option<&TraceSetup>) -> Vec<Entry> {
-    let mut entries: Vec<Entry> = process.take_trace().into_iter().map(Entry::Trace).collect();
+    let mut entries = process.take_trace();
     let Some(setup) = setup else { return entries };
     let code = process.code();
     for thread in process.threads().into_iter().map(|thread| thread.id).filter(|&id| setup.traces(id)) {

@@ -30,6 +30,9 @@ impl Debugger {
         lines.push(format!(
             "Recorded {instructions} instructions in {functions} functions ({gaps} gaps) for thread {thread}."
         ));
+        if let Subject::Live(live) = &self.subject {
+            lines.extend(live.recording.iter().flat_map(|setup| &setup.mode).map(|mode| format!("Mode: {mode}")));
+        }
         lines.extend(self.explain_start(thread));
         lines.extend(self.explain_end(thread));
         lines.push(match self.positions.get(&thread) {

@@ -121,6 +121,7 @@ impl Histories {
         }
         match &entry {
             Entry::Trace(chunk) => self.append(chunk.clone()),
+            Entry::Together(chunks, periods) => self.append_concurrent(chunks, periods, |_| true),
             Entry::Stop { thread, pc, code } => self.thread(*thread).stop_at(*pc, code),
             Entry::Moved(thread) => self.thread(*thread).add_gap(Gap::MovedByDebugger, None),
         }

@@ -48,6 +48,11 @@ impl Code {
         Self { pid, images: HashMap::new(), vdso: None, last, events: Vec::new(), events_lost: false }
     }
 
+    /// Names a thread through which `/proc` shows the process. The main one will not do once it has exited.
+    pub fn look_through(&mut self, thread: u32) {
+        self.pid = thread;
+    }
+
     /// The code at the last look. The same space is returned until the code changes.
     pub fn now(&self) -> Arc<AddressSpace> {
         self.last.space.clone()

@@ -3,11 +3,13 @@
 mod areas;
 mod board;
 mod code;
+mod cpus;
 mod emulator;
 pub mod link_map;
 mod maps;
 mod process;
 
-pub use board::Board;
+pub use board::{Board, Survey, affinity, paranoid_level, set_affinity};
+pub use cpus::Cpus;
 pub use emulator::Emulator;
-pub use process::{Process, TraceOptions, TraceSetup};
+pub use process::{Mode, Process, TraceOptions, TraceSetup};

@@ -9,7 +9,8 @@ use gdbstub_target::{
     ThreadId,
 };
 
-use crate::decode::Chunk;
+use super::Cpus;
+use crate::capture::Entry;
 use crate::image::{Address, AddressSpace, Area};
 
 /// What the user asks of a recording.
@@ -19,6 +20,18 @@ pub struct TraceOptions {
     pub sink: Option<String>,
     /// In bytes. `None` is [`Self::DEFAULT_BUFFER_SIZE`], or less if that much memory cannot be locked.
     pub buffer_size: Option<u64>,
+    /// `None` is parallel where that is sound, and otherwise allows only one thread.
+    pub mode: Option<Mode>,
+    /// The CPUs to keep the process to.
+    pub cpus: Option<Cpus>,
+}
+
+/// How threads run while they are traced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Parallel,
+    /// They take turns on one CPU.
+    Exact,
 }
 
 impl TraceOptions {
@@ -32,6 +45,8 @@ pub struct TraceSetup {
     pub source: String,
     pub sink: String,
     pub buffer_size: u64,
+    /// How threads are traced and what that costs, in words for `info record`.
+    pub mode: Option<String>,
     /// The threads that are traced, or `None` for all of them.
     pub threads: Option<Vec<ThreadId>>,
 }
@@ -110,7 +125,7 @@ pub trait Process {
     fn stop_trace(&mut self);
 
     /// The trace since the last call, oldest first. To be called at each stop, before any write to memory.
-    fn take_trace(&mut self) -> Vec<Chunk>;
+    fn take_trace(&mut self) -> Vec<Entry>;
 
     /// Things that the user should be told, a sentence or two each.
     fn take_warnings(&mut self) -> Vec<String>;

@@ -47,6 +47,13 @@ impl Bench {
         self.spawn(&format!("cd /tmp && {command}"))
     }
 
+    /// Loads fakecs afresh with these parameters. A test must end with none.
+    pub fn rewire(&self, parameters: &str) {
+        // The kernel lets go of a closed event's devices a moment later.
+        let reload = format!("until rmmod fakecs 2>/dev/null; do :; done; insmod /lib/modules/fakecs.ko {parameters}");
+        assert_eq!(self.run(&reload), (0, String::new()));
+    }
+
     /// Starts `etmdb SUBCOMMAND ARGUMENTS` and waits until it listens.
     pub fn serve(&self, subcommand: &str, arguments: &str) -> Job<'_> {
         let server = self.start(&format!("exec etmdb {subcommand} --listen 0.0.0.0:{GUEST_PORT} {arguments}"));
@@ -99,6 +106,7 @@ fn install_programs(guest: &Guest) {
         ("long-journey", "journey.c", format!("{bare} -DROUNDS=150")),
         ("features", "features.c", "-pie -fPIE -mno-outline-atomics".into()),
         ("features-static", "features.c", "-static -mbranch-protection=pac-ret+leaf".into()),
+        ("crew", "crew.c", "-O1 -static".into()),
         ("plugin.so", "plugin.c", "-shared -fPIC".into()),
     ] {
         let mut gcc = Command::new("aarch64-linux-gnu-gcc");

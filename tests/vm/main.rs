@@ -1,6 +1,7 @@
 //! Tests that need an arm64 kernel. Run them with `scripts/test-vm`; see `docs/test-rig.md`.
 
 mod bench;
+mod doctor;
 mod guest;
 mod history;
 #[path = "../support/perf.rs"]
@@ -11,3 +12,4 @@ mod rig;
 mod server;
 #[path = "../support/mod.rs"]
 mod support;
+mod threads;

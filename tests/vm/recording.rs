@@ -4,11 +4,11 @@ use crate::bench::Bench;
 use crate::guest::GUEST_PORT;
 use crate::support::assert_in_order;
 
-const PARANOID: &str = "/proc/sys/kernel/perf_event_paranoid";
+pub const PARANOID: &str = "/proc/sys/kernel/perf_event_paranoid";
 const YAMA: &str = "/proc/sys/kernel/yama/ptrace_scope";
 
 /// A command that runs `command` as a user with no privileges, who may lock only what perf itself allows.
-fn unprivileged(command: &str) -> String {
+pub fn unprivileged(command: &str) -> String {
     format!("echo user:x:1000:1000::/tmp:/bin/sh >/etc/passwd && ulimit -l 0 && exec su user -c '{command}'")
 }
 

@@ -101,6 +101,7 @@ pub enum Entry {
         thread: Option<u32>,
         loss: Option<Loss>,
     },
+    Together(Vec<Dated>),
     Stop {
         thread: u32,
         pc: Hex,
@@ -109,6 +110,15 @@ pub enum Entry {
     Moved {
         thread: u32,
     },
+}
+
+/// A `trace` entry that may overlap others. It came before another if its `end` is no later than that one's `start`.
+#[derive(Serialize, Deserialize)]
+pub struct Dated {
+    pub stream: u32,
+    pub start: usize,
+    pub end: usize,
+    pub entry: Entry,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

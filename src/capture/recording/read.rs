@@ -12,7 +12,7 @@ use gdbstub_target::{Signal, Stop, StopReason, ThreadId};
 use super::manifest::{self, Label, Manifest};
 use super::{CORE, MANIFEST};
 use crate::capture::images::Images;
-use crate::capture::{Capture, Core, Entry, InputOptions, Journal, Order};
+use crate::capture::{Capture, Core, Entry, InputOptions, Journal, Order, Period};
 use crate::decode::{Chunk, Framing, Loss, Protocol, TraceId, Tracer, etm3, etm4};
 use crate::image::{Address, AddressSpace, Content, Image, Mapping, Module};
 
@@ -181,9 +181,20 @@ fn entries(manifest: &Manifest, files: &[File], notes: &mut Vec<String>) -> Opti
                 Entry::Stop { thread: id(thread)?, pc: Address(pc.0), code: spaces.get(space)?.clone() }
             }
             manifest::Entry::Moved { thread } => Entry::Moved(id(thread)?),
+            manifest::Entry::Together(_) => return None,
         })
     };
-    manifest.journal.iter().map(entry).collect()
+    let dated = |saved: &manifest::Dated| {
+        let Entry::Trace(chunk) = entry(&saved.entry)? else { return None };
+        Some((chunk, Period { stream: saved.stream, span: saved.start..saved.end, shared_clock: true }))
+    };
+    let any_entry = |saved: &manifest::Entry| match saved {
+        manifest::Entry::Together(parts) => {
+            parts.iter().map(dated).collect::<Option<_>>().map(|(chunks, periods)| Entry::Together(chunks, periods))
+        }
+        _ => entry(saved),
+    };
+    manifest.journal.iter().map(any_entry).collect()
 }
 
 fn tracer(saved: &manifest::Tracer) -> Option<Tracer> {

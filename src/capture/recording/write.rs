@@ -51,6 +51,15 @@ impl Recording<'_> {
         for (entry, space) in self.journal.entries.iter().zip(spaces.into_iter().map(Option::unwrap_or_default)) {
             let entry = match entry {
                 Entry::Trace(chunk) => trace_entry(chunk, space, &mut perf, &mut manifest.tracers),
+                Entry::Together(chunks, periods) => {
+                    let dated = chunks.iter().zip(periods).map(|(chunk, period)| manifest::Dated {
+                        stream: period.stream,
+                        start: period.span.start,
+                        end: period.span.end,
+                        entry: trace_entry(chunk, space, &mut perf, &mut manifest.tracers),
+                    });
+                    manifest::Entry::Together(dated.collect())
+                }
                 Entry::Stop { thread, pc, .. } => manifest::Entry::Stop { thread: thread.0, pc: Hex(pc.0), space },
                 Entry::Moved(thread) => manifest::Entry::Moved { thread: thread.0 },
             };

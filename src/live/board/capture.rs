@@ -7,34 +7,39 @@ use std::sync::Arc;
 use gdbstub_target::{Error, Result, ThreadId};
 
 use super::memory::Memory;
-use super::trace::{Pmu, Request, Trace};
+use super::trace::{Pmu, Request, Subject, Trace, end_marker};
 use super::tracee::Observer;
-use crate::decode::Chunk;
+use crate::capture::Entry;
 use crate::image::AddressSpace;
 use crate::live::code::Code;
 use crate::live::maps::Region;
 use crate::live::{TraceOptions, TraceSetup};
 
 pub struct Capture {
-    /// The main thread, which is the one that is traced.
-    thread: ThreadId,
+    process: ThreadId,
     code: Code,
     /// Whether the process has run, or been written to, since `code` last looked.
     code_is_stale: bool,
     trace: Option<Trace>,
-    pub chunks: Vec<Chunk>,
-    pub warnings: Vec<String>,
+    pub traced: Vec<Entry>,
+    warnings: Vec<String>,
 }
 
 impl Capture {
-    pub fn new(thread: ThreadId) -> Self {
-        let code = Code::new(thread.0);
-        Self { thread, code, code_is_stale: true, trace: None, chunks: Vec::new(), warnings: Vec::new() }
+    pub fn new(process: ThreadId) -> Self {
+        let code = Code::new(process.0);
+        Self { process, code, code_is_stale: true, trace: None, traced: Vec::new(), warnings: Vec::new() }
+    }
+
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        self.warnings.extend(self.trace.iter_mut().flat_map(Trace::take_warnings));
+        std::mem::take(&mut self.warnings)
     }
 
     /// The code of the stopped process, of which `live_thread` is any thread.
     pub fn code(&mut self, live_thread: ThreadId, memory: &Memory) -> Arc<AddressSpace> {
         if std::mem::take(&mut self.code_is_stale) {
+            self.code.look_through(live_thread.0);
             self.code.refresh(&executable_regions(live_thread), &mut |address, buffer| memory.read(address, buffer));
         }
         self.code.now()
@@ -44,14 +49,20 @@ impl Capture {
         self.code_is_stale = true;
     }
 
-    pub fn start(&mut self, options: &TraceOptions) -> Result<TraceSetup> {
-        let request = Request::new(Pmu::discover()?, options)?;
-        // A thread can have only one cs_etm event, so the old one goes first. Nothing runs in between.
-        let old = self.trace.take().map(Trace::into_request);
-        match Trace::open(self.thread, request, &mut self.warnings) {
-            Ok(trace) => Ok(self.trace.insert(trace).setup()),
+    pub fn start(&mut self, options: &TraceOptions, threads: &[ThreadId]) -> Result<TraceSetup> {
+        // A thread can have only one cs_etm event, so the old ones go first. Nothing runs in between.
+        let old = self.close();
+        let request = Pmu::discover().and_then(|pmu| Request::new(pmu, options, &Subject::of(threads)));
+        let notice = request.iter().flat_map(|request| &request.pinned).next().map(|cpus| {
+            format!("The process is pinned to {} until recording stops. That changes its timing.", cpus.named())
+        });
+        match request.and_then(|request| Trace::open(threads, request).map_err(|(error, _)| error)) {
+            Ok(trace) => {
+                self.warnings.extend(notice);
+                Ok(self.trace.insert(trace).setup())
+            }
             Err(error) => {
-                old.into_iter().for_each(|request| self.reopen(request));
+                old.into_iter().for_each(|request| self.reopen(threads, request));
                 Err(error)
             }
         }
@@ -70,8 +81,8 @@ impl Capture {
     }
 
     /// What becomes readable when it is time to [`Self::drain`].
-    pub fn alarm(&self) -> Option<BorrowedFd<'_>> {
-        self.trace.as_ref().and_then(Trace::alarm)
+    pub fn alarms(&self) -> Vec<BorrowedFd<'_>> {
+        self.trace.as_ref().map(Trace::alarms).unwrap_or_default()
     }
 
     pub fn drain(&mut self) {
@@ -82,6 +93,7 @@ impl Capture {
 
     pub fn end_run(&mut self, live_thread: ThreadId, memory: &Memory) {
         if self.trace.is_some() {
+            self.code.look_through(live_thread.0);
             self.collect(&executable_regions(live_thread), memory);
         }
     }
@@ -91,58 +103,97 @@ impl Capture {
         trace.disable(&mut self.code);
         let code = self.code.end_run(regions, &mut |address, buffer| memory.read(address, buffer));
         self.code_is_stale = false;
-        self.chunks.extend(trace.take_chunks(code, &mut self.warnings));
+        self.traced.extend(trace.take(code));
     }
 
-    fn reopen(&mut self, request: Request) {
-        match Trace::open(self.thread, request, &mut self.warnings) {
+    fn close(&mut self) -> Option<Request> {
+        self.warnings = self.take_warnings();
+        self.trace.take().map(Trace::into_request)
+    }
+
+    fn reopen(&mut self, threads: &[ThreadId], request: Request) {
+        match Trace::open(threads, request) {
             Ok(trace) => self.trace = Some(trace),
-            Err(error) => self.lose_trace(&error),
+            Err((error, _)) => self.lose_trace(threads, &error),
         }
     }
 
-    fn lose_trace(&mut self, error: &Error) {
-        self.trace = None;
-        self.chunks.push(Trace::end_marker(self.thread));
+    /// Goes on with a run in which every thread is stopped for the moment.
+    fn carry_on(&mut self, threads: &[ThreadId], memory: &Memory) {
+        if let Err(error) = self.begin_run(threads[0], memory) {
+            self.lose_trace(threads, &error);
+        }
+    }
+
+    fn lose_trace(&mut self, threads: &[ThreadId], error: &Error) {
+        self.close();
+        self.traced.extend(threads.iter().map(|&thread| Entry::Trace(end_marker(thread))));
         self.warnings.push(format!("Tracing has stopped: {error}."));
     }
 }
 
 impl Observer for Capture {
-    fn main_thread_exiting(&mut self, memory: &Memory) {
-        self.end_run(self.thread, memory);
-        self.code_is_stale = true;
+    fn thread_born(&mut self, parent: ThreadId, thread: ThreadId, is_second: bool, memory: &Memory) {
+        if self.trace.as_ref().is_some_and(Trace::must_grow) {
+            self.end_run(parent, memory);
+            let Some(request) = self.close() else { return };
+            match Trace::open(&[parent, thread], request) {
+                Ok(trace) => self.trace = Some(trace),
+                Err((error, mut request)) => {
+                    self.warnings.push(format!("Only the first thread is recorded: {error}."));
+                    request.keep_to_one_thread();
+                    self.reopen(&[parent], *request);
+                    self.traced.push(Entry::Trace(end_marker(thread)));
+                }
+            }
+            self.carry_on(&[parent, thread], memory);
+        } else if self.trace.as_mut().is_some_and(|trace| !trace.add(parent, thread)) {
+            // The libraries loaded so far must be known before unseen mappings can put them in doubt.
+            if is_second {
+                self.end_run(parent, memory);
+                self.carry_on(&[parent], memory);
+            }
+            self.traced.push(Entry::Trace(end_marker(thread)));
+        }
     }
 
-    fn executed(&mut self, memory: &Memory) {
-        let program = fs::read_link(format!("/proc/{}/exe", self.thread)).unwrap_or_default();
+    /// An event reports the mappings of its own thread alone.
+    fn thread_runs(&mut self, thread: ThreadId) {
+        if self.trace.as_ref().is_some_and(|trace| !trace.covers(thread)) {
+            self.code.mappings_lost();
+        }
+    }
+
+    fn thread_exiting(&mut self, thread: ThreadId, is_last: bool, memory: &Memory) {
+        if is_last {
+            self.end_run(thread, memory);
+            self.code_is_stale = true;
+        }
+        self.trace.iter_mut().for_each(|trace| trace.remove(thread));
+    }
+
+    fn child_leaves(&mut self, parent: ThreadId, child: ThreadId) {
+        if let Some(trace) = &mut self.trace {
+            trace.pins.inherit(parent, child);
+            trace.pins.release(child);
+        }
+    }
+
+    fn executed(&mut self, caller: ThreadId, memory: &Memory) {
+        let program = fs::read_link(format!("/proc/{}/exe", self.process)).unwrap_or_default();
         self.warnings.push(format!(
             "The process is now running {}, and its breakpoints are gone. GDB still has the old program's symbols: \
              use `file` to load the new ones.",
             program.display()
         ));
+        self.trace.iter_mut().for_each(|trace| trace.pins.renumber(caller, self.process));
         self.collect(&[], memory);
         self.code_is_stale = true;
-        // The event does not survive an exec by another thread, nor one that gains privileges.
-        if let Some(request) = self.trace.take().map(Trace::into_request) {
-            self.reopen(request);
+        // An event does not survive an exec by another thread, nor one that gains privileges.
+        if let Some(request) = self.close() {
+            self.reopen(&[self.process], request);
         }
-        if let Err(error) = self.begin_run(self.thread, memory) {
-            self.lose_trace(&error);
-        }
-    }
-
-    /// Ends the run here, so that the libraries loaded so far are known before unseen mappings can put them in doubt.
-    fn second_thread_born(&mut self, memory: &Memory) {
-        self.end_run(self.thread, memory);
-        if let Err(error) = self.begin_run(self.thread, memory) {
-            self.lose_trace(&error);
-        }
-    }
-
-    /// The event reports the mappings of its own thread alone.
-    fn other_thread_runs(&mut self) {
-        self.code.mappings_lost();
+        self.carry_on(&[self.process], memory);
     }
 }
 

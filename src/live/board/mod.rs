@@ -29,10 +29,11 @@ use gdbstub_target::{
 
 use self::capture::Capture;
 use self::trace::Pmu;
+pub use self::trace::{Survey, affinity, paranoid_level, set_affinity};
 use self::tracee::Tracee;
 use self::wakeup::Wakeup;
 use super::{Process, TraceOptions, TraceSetup, link_map};
-use crate::decode::Chunk;
+use crate::capture::Entry;
 use crate::image::{Address, AddressSpace, Area, Module};
 
 pub struct Board {
@@ -135,7 +136,7 @@ impl Process for Board {
             match timeout.checked_sub(start.elapsed()) {
                 None => return Ok(None),
                 Some(_) if busy => {}
-                Some(left) => self.wakeup.sleep(self.capture.alarm(), left)?,
+                Some(left) => self.wakeup.sleep(self.capture.alarms(), left)?,
             }
         }
     }
@@ -201,25 +202,27 @@ impl Process for Board {
     }
 
     fn start_trace(&mut self, options: &TraceOptions) -> Result<TraceSetup> {
-        self.capture.start(options)
+        self.capture.start(options, &Vec::from_iter(self.tracee.threads()))
     }
 
     fn stop_trace(&mut self) {
         self.capture.stop();
     }
 
-    fn take_trace(&mut self) -> Vec<Chunk> {
-        std::mem::take(&mut self.capture.chunks)
+    fn take_trace(&mut self) -> Vec<Entry> {
+        std::mem::take(&mut self.capture.traced)
     }
 
     fn take_warnings(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.capture.warnings)
+        self.capture.take_warnings()
     }
 
     fn detach(&mut self) -> Result<()> {
+        // While it runs, a thread could be born with a pin that nobody would undo.
+        let stopped = self.tracee.stop_all(&mut self.capture);
         self.capture.stop();
         self.detached = true;
-        Ok(self.tracee.detach(&mut self.capture)?)
+        Ok(self.tracee.detach(&mut self.capture).and(stopped)?)
     }
 
     fn kill(&mut self) -> Result<()> {

@@ -18,16 +18,19 @@ use crate::image::Address;
 
 /// Told of what happens to a running process without a stop for GDB. The thread concerned is stopped meanwhile.
 pub trait Observer {
-    /// This is the last chance to see the memory in which the main thread ran.
-    fn main_thread_exiting(&mut self, memory: &Memory);
+    /// `thread` has yet to run, and `parent` is stopped too.
+    fn thread_born(&mut self, parent: ThreadId, thread: ThreadId, is_second: bool, memory: &Memory);
 
-    /// `memory` is that of the new program.
-    fn executed(&mut self, memory: &Memory);
+    fn thread_runs(&mut self, thread: ThreadId);
 
-    /// The main thread, alone until now, has started another, which has not run yet.
-    fn second_thread_born(&mut self, memory: &Memory);
+    /// The last thread's exit is the last chance to see the memory in which they ran.
+    fn thread_exiting(&mut self, thread: ThreadId, is_last: bool, memory: &Memory);
 
-    fn other_thread_runs(&mut self);
+    /// A child process is about to go free.
+    fn child_leaves(&mut self, parent: ThreadId, child: ThreadId);
+
+    /// `caller` has become the main thread, and `memory` is that of the new program.
+    fn executed(&mut self, caller: ThreadId, memory: &Memory);
 }
 
 pub struct Tracee {
@@ -210,9 +213,7 @@ impl Tracee {
 
     fn run_all(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
         for task in self.tasks.iter_mut().filter(|task| task.motion != Motion::Held) {
-            if task.id != self.id {
-                observer.other_thread_runs();
-            }
+            observer.thread_runs(task.id);
             task.run(self.id, &self.debug_registers)?;
         }
         Ok(())
@@ -239,10 +240,10 @@ impl Tracee {
             (Status::Killed(signal), _) => self.ended(thread, StopReason::Killed(signal)),
             // The main thread's end is reported only after every other's, so this is all that we may hear of it.
             (Status::Event(libc::PTRACE_EVENT_EXIT), _) => {
-                if thread == self.id {
-                    observer.main_thread_exiting(&self.memory);
-                }
                 self.tasks.retain(|task| task.id != thread);
+                // Any request waits until the thread is off its CPU, and so until its trace is in the sink.
+                let _ = ptrace::getevent(sys::pid(thread));
+                observer.thread_exiting(thread, self.tasks.is_empty(), &self.memory);
                 unless_dying(sys::restart(thread, Restart::Continue, None))?;
             }
             (Status::Event(libc::PTRACE_EVENT_EXEC), _) => self.executed(observer)?,
@@ -272,7 +273,7 @@ impl Tracee {
         self.memory = Memory::open(self.id)?;
         self.first = self.first.filter(|stop| stop.reason == StopReason::Signal(Signal::INT));
         self.first.iter_mut().for_each(|stop| stop.thread = self.id);
-        observer.executed(&self.memory);
+        observer.executed(caller, &self.memory);
         self.leave_system_call(0)
     }
 
@@ -312,12 +313,13 @@ impl Tracee {
             None => sys::wait(Some(child), true).unwrap_or(None),
         };
         let is_thread = std::fs::exists(format!("/proc/{}/task/{child}", self.id)).unwrap_or(false);
+        if first_stop.is_some() && !is_thread {
+            observer.child_leaves(self.tasks[parent].id, child);
+        }
         match first_stop {
             Some((_, status)) if is_thread => {
-                if self.threads().eq([self.id]) {
-                    observer.second_thread_born(&self.memory);
-                }
-                observer.other_thread_runs();
+                observer.thread_born(self.tasks[parent].id, child, self.tasks.len() == 1, &self.memory);
+                observer.thread_runs(child);
                 self.tasks.push(Task::new(child, self.newborn_motion.clone()));
                 self.handle(child, status, observer)?;
             }

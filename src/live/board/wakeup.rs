@@ -24,9 +24,9 @@ impl Wakeup {
         Ok(Self { signals, handler })
     }
 
-    /// Returns when there has been a SIGCHLD since the last call, when `other` can be read, or after `timeout`.
-    pub fn sleep(&self, other: Option<BorrowedFd<'_>>, timeout: Duration) -> io::Result<()> {
-        let files = [self.signals.as_fd()].into_iter().chain(other);
+    /// Returns when there has been a SIGCHLD since the last call, when one of `others` can be read, or after `timeout`.
+    pub fn sleep(&self, others: Vec<BorrowedFd<'_>>, timeout: Duration) -> io::Result<()> {
+        let files = [self.signals.as_fd()].into_iter().chain(others);
         let mut files: Vec<_> = files.map(|file| PollFd::new(file, PollFlags::POLLIN)).collect();
         match ppoll(&mut files, Some(timeout.into()), None) {
             Ok(_) | Err(Errno::EINTR) => {}

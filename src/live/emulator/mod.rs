@@ -31,8 +31,8 @@ use self::program::Program;
 use self::qemu::Qemu;
 use self::recorder::Recorder;
 use self::registers::{Core, Layout};
-use super::{Process, TraceOptions, TraceSetup, link_map};
-use crate::decode::Chunk;
+use super::{Mode, Process, TraceOptions, TraceSetup, link_map};
+use crate::capture::Entry;
 use crate::image::{Address, AddressSpace, Area};
 
 /// The default sink, whose buffer is in memory and can have any size.
@@ -367,6 +367,10 @@ impl Process for Emulator {
     }
 
     fn start_trace(&mut self, options: &TraceOptions) -> Result<TraceSetup> {
+        if options.cpus.is_some() || options.mode == Some(Mode::Parallel) {
+            let reason = "the emulator has one CPU, on which threads take turns: cpus= and mode=parallel need a board";
+            return Err(Error::Failed(reason.into()));
+        }
         let sink = options.sink.as_deref().unwrap_or(ETR);
         let wanted = options.buffer_size.unwrap_or(TraceOptions::DEFAULT_BUFFER_SIZE);
         let wanted = wanted.clamp(PAGE, isize::MAX as u64 / 2).next_multiple_of(PAGE);
@@ -383,6 +387,7 @@ impl Process for Emulator {
             source: "a model of an ETMv4, under QEMU".into(),
             sink: sink.into(),
             buffer_size,
+            mode: None,
             threads: None,
         })
     }
@@ -391,8 +396,8 @@ impl Process for Emulator {
         self.control.recorder.stop();
     }
 
-    fn take_trace(&mut self) -> Vec<Chunk> {
-        self.control.recorder.take()
+    fn take_trace(&mut self) -> Vec<Entry> {
+        self.control.recorder.take().into_iter().map(Entry::Trace).collect()
     }
 
     fn take_warnings(&mut self) -> Vec<String> {

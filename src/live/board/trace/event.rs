@@ -7,17 +7,19 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use gdbstub_target::ThreadId;
 use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
+use nix::time::ClockId;
 use perf_event_open_sys::bindings::{self, perf_event_attr, perf_event_mmap_page};
 use perf_event_open_sys::{ioctls, perf_event_open};
 
 use super::pmu::ConfigWords;
 use crate::live::maps::page_size;
 
-/// Holds the records of about 1,500 time slices.
+/// Holds the records of about 800 time slices.
 const RECORDS_SIZE: u64 = 128 << 10;
 /// A PERF_RECORD_MMAP2 with the longest path.
 const LARGEST_RECORD: u64 = libc::PATH_MAX as u64 + 128;
@@ -30,12 +32,28 @@ pub enum Failure {
     MapAux(Errno),
 }
 
+/// TRBE needs two pages.
+pub fn smallest_buffer() -> u64 {
+    2 * page_size()
+}
+
+/// The time by the clock of the records, in nanoseconds.
+pub fn now() -> u64 {
+    let time = ClockId::CLOCK_MONOTONIC.now();
+    time.map_or(u64::MAX, |time| Duration::from(time).as_nanos() as u64)
+}
+
 pub struct Event {
+    file: File,
+}
+
+/// An event with the memory that it writes to.
+pub struct Ring {
     // In the order in which they must be dropped.
-    aux: MmapRaw,
+    aux: Option<MmapRaw>,
     /// A page of control fields, and then the ring of records.
     records: MmapRaw,
-    file: File,
+    pub event: Event,
 }
 
 macro_rules! control {
@@ -48,15 +66,18 @@ macro_rules! control {
 }
 
 impl Event {
-    /// Opens a disabled event that follows one thread's user code from CPU to CPU.
-    pub fn open(type_number: u32, words: ConfigWords, thread: ThreadId, aux_size: u64) -> Result<Self, Failure> {
+    /// Opens a disabled event for a thread's user code, on one CPU or on any. Thread 0 is the caller.
+    pub fn open(type_number: u32, words: ConfigWords, thread: ThreadId, cpu: Option<u32>) -> Result<Self, Failure> {
         let mut attr =
             perf_event_attr { type_: type_number, size: bindings::PERF_ATTR_SIZE_VER5, ..Default::default() };
         attr.config = words[0];
         attr.config1 = words[1];
         attr.config2 = words[2];
         attr.sample_period = 1;
-        attr.sample_type = bindings::PERF_SAMPLE_CPU.into();
+        attr.sample_type = (bindings::PERF_SAMPLE_TID | bindings::PERF_SAMPLE_TIME | bindings::PERF_SAMPLE_CPU).into();
+        attr.set_use_clockid(1);
+        attr.clockid = libc::CLOCK_MONOTONIC;
+        attr.set_context_switch(cpu.is_some().into());
         attr.set_sample_id_all(1);
         attr.set_disabled(1);
         attr.set_exclude_kernel(1);
@@ -68,21 +89,19 @@ impl Event {
         attr.set_watermark(1);
         attr.wakeup_watermark = RECORDS_SIZE as u32 / 4;
 
+        let cpu = cpu.map_or(-1, |cpu| cpu as i32);
         // SAFETY: `attr` is initialised, and no shorter than the size that it states.
         let descriptor =
-            unsafe { perf_event_open(&mut attr, thread.0 as i32, -1, -1, bindings::PERF_FLAG_FD_CLOEXEC.into()) };
+            unsafe { perf_event_open(&mut attr, thread.0 as i32, cpu, -1, bindings::PERF_FLAG_FD_CLOEXEC.into()) };
         // SAFETY: the descriptor is new, so nothing else owns it.
-        let file = unsafe { File::from_raw_fd(Errno::result(descriptor).map_err(Failure::Open)?) };
+        Ok(Self { file: unsafe { File::from_raw_fd(Errno::result(descriptor).map_err(Failure::Open)?) } })
+    }
 
-        let errno = |error: io::Error| error.raw_os_error().map_or(Errno::ENOMEM, Errno::from_raw);
-        let aux_offset = page_size() + RECORDS_SIZE;
-        let records = MmapOptions::new().len(aux_offset as usize).map_raw(&file);
-        let records = records.map_err(errno).map_err(Failure::MapRecords)?;
-        control!(records, aux_offset).store(aux_offset, Ordering::Relaxed);
-        control!(records, aux_size).store(aux_size, Ordering::Relaxed);
-        // A read-only AUX area is how one asks for new trace to overwrite old.
-        let aux = MmapOptions::new().offset(aux_offset).len(aux_size as usize).map_raw_read_only(&file);
-        Ok(Self { aux: aux.map_err(errno).map_err(Failure::MapAux)?, records, file })
+    /// Shares the ring of another event on the same CPU.
+    pub fn write_to(&self, ring: &Ring) -> Result<(), Failure> {
+        // SAFETY: the request takes a descriptor, and no pointer.
+        let result = unsafe { ioctls::SET_OUTPUT(self.file.as_raw_fd(), ring.event.file.as_raw_fd()) };
+        Errno::result(result).map(drop).map_err(Failure::Open)
     }
 
     pub fn enable(&self) -> io::Result<()> {
@@ -94,6 +113,23 @@ impl Event {
     pub fn disable(&self) -> io::Result<()> {
         // SAFETY: the request takes no pointer.
         Ok(Errno::result(unsafe { ioctls::DISABLE(self.file.as_raw_fd(), 0) }).map(drop)?)
+    }
+}
+
+impl Ring {
+    /// With no AUX area, the tracer never starts, but the records still come.
+    pub fn map(event: Event, aux_size: Option<u64>) -> Result<Self, Failure> {
+        let errno = |error: io::Error| error.raw_os_error().map_or(Errno::ENOMEM, Errno::from_raw);
+        let aux_offset = page_size() + RECORDS_SIZE;
+        let records = MmapOptions::new().len(aux_offset as usize).map_raw(&event.file);
+        let records = records.map_err(errno).map_err(Failure::MapRecords)?;
+        let aux = aux_size.map(|size| {
+            control!(records, aux_offset).store(aux_offset, Ordering::Relaxed);
+            control!(records, aux_size).store(size, Ordering::Relaxed);
+            // A read-only AUX area is how one asks for new trace to overwrite old.
+            MmapOptions::new().offset(aux_offset).len(size as usize).map_raw_read_only(&event.file)
+        });
+        Ok(Self { aux: aux.transpose().map_err(errno).map_err(Failure::MapAux)?, records, event })
     }
 
     /// Takes the records written so far, and says whether the ring was too full to be sure of them all. The kernel
@@ -110,16 +146,12 @@ impl Event {
     /// The positions in the stream of trace that the AUX area still holds.
     pub fn aux_window(&self) -> Range<u64> {
         let head = control!(self.records, aux_head).load(Ordering::Acquire);
-        head.saturating_sub(self.aux_size())..head
-    }
-
-    pub fn aux_size(&self) -> u64 {
-        self.aux.len() as u64
+        head.saturating_sub(self.aux.as_ref().map_or(0, |aux| aux.len() as u64))..head
     }
 
     /// The event must be disabled, or the sink may be writing there.
     pub fn read_aux(&self, positions: Range<u64>) -> Vec<u8> {
-        copy_from_ring(&self.aux, 0, positions)
+        self.aux.as_ref().map(|aux| copy_from_ring(aux, 0, positions)).unwrap_or_default()
     }
 }
 

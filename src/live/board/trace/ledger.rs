@@ -9,6 +9,8 @@ use perf_event_open_sys::bindings as perf;
 use super::records::Record;
 use crate::decode::{Framing, Loss, Protocol, TraceId, Tracer, etm4, first_bytes};
 
+pub const ASYNC: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x80];
+
 /// Trace that a sink has delivered.
 struct Delivery {
     cpu: u32,
@@ -81,7 +83,7 @@ impl Ledger {
             }
             Record::Aux { cpu, ref positions, flags } => self.deliver(cpu, positions.clone(), flags),
             Record::Lost => (self.loss, self.running_on) = (Some(Loss::RecordsLost), None),
-            Record::Mmap(_) | Record::Exec => {}
+            Record::Mmap(_) | Record::Exec | Record::Left => {}
         }
     }
 
@@ -157,8 +159,7 @@ impl Ledger {
 }
 
 /// Whether this is the start of a slice, as opposed to what a wrap left of one. It may hold no trace at all.
-fn opens_with_async(bytes: &[u8], framing: Framing, id: TraceId) -> bool {
-    const ASYNC: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x80];
+pub fn opens_with_async(bytes: &[u8], framing: Framing, id: TraceId) -> bool {
     const TRBE_PADDING: u8 = 0x70;
     let opening: Option<Vec<u8>> = match framing {
         Framing::Raw(_) => {

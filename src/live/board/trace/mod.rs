@@ -1,126 +1,229 @@
-//! CoreSight trace of one thread, through the kernel's `cs_etm` PMU.
+//! CoreSight trace of a process, through the kernel's `cs_etm` PMU.
+//!
+//! A `lone` thread has one event that follows it, and its `ledger` accounts for each time slice. A `team` of threads
+//! has a ring for each CPU, and a `roster`.
 
+mod errors;
 mod event;
 mod ledger;
+mod lone;
+mod pins;
 mod pmu;
 mod records;
 mod request;
+mod roster;
+mod routes;
+mod survey;
+mod team;
 
 use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::Arc;
 
-use gdbstub_target::{Result, ThreadId};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use gdbstub_target::{Error, Result, ThreadId};
 
-use self::event::Event;
-use self::ledger::{Ledger, Piece};
+use self::errors::BUSY_ADVICE;
+pub use self::errors::paranoid_level;
+use self::lone::Lone;
+pub use self::lone::end_marker;
+use self::pins::Pins;
+pub use self::pins::{affinity, set_affinity};
 pub use self::pmu::Pmu;
-use self::records::Record;
-pub use self::request::Request;
-use crate::decode::{Chunk, Loss};
+pub use self::request::{Request, Subject};
+use self::request::{Sharing, needs_exact};
+pub use self::survey::Survey;
+use self::team::Team;
+use crate::capture::Entry;
 use crate::image::AddressSpace;
 use crate::live::TraceSetup;
 use crate::live::code::Code;
 
+enum Events {
+    Lone(Lone),
+    Team(Team),
+}
+
 pub struct Trace {
-    thread: ThreadId,
     request: Request,
-    event: Event,
-    ledger: Ledger,
-    enabled: bool,
-    /// Whether the thread has called exec. What it maps from then on is no part of the run that this traced.
-    executed: bool,
+    events: Events,
+    pub pins: Pins,
+    _claims: Vec<UnixDatagram>,
     /// The warnings that have been given, which would otherwise come at every step.
     warned: BTreeSet<String>,
+    warnings: Vec<String>,
 }
 
 impl Trace {
-    pub fn open(thread: ThreadId, mut request: Request, warnings: &mut Vec<String>) -> Result<Self> {
-        let event = request.open(thread, warnings)?;
-        let ledger = Ledger::new(request.tracers(), event.aux_size());
-        Ok(Self { thread, request, event, ledger, enabled: false, executed: false, warned: BTreeSet::new() })
+    /// The threads must be stopped. After a failure, the request is handed back.
+    pub fn open(threads: &[ThreadId], mut request: Request) -> std::result::Result<Self, (Error, Box<Request>)> {
+        let mut warnings = Vec::new();
+        let mut open = || -> Result<_> {
+            let claims = request.routes.shared().into_iter().filter_map(|sink| claim(sink).transpose());
+            let claims = claims.collect::<Result<_>>()?;
+            let mut pins = Pins::default();
+            if let Some(cpus) = &request.pinned {
+                let refusal = |errno| Error::Failed(format!("cannot keep the process to {}: {errno}", cpus.named()));
+                threads.iter().try_for_each(|&thread| pins.confine(thread, cpus)).map_err(refusal)?;
+            }
+            let can_roam = threads.len() == 1 && request.pinned.is_none() && request.routes.is_uniform();
+            let events = match threads {
+                [first, ..] if can_roam || request.sharing.is_for_one() => {
+                    Events::Lone(Lone::open(*first, &mut request, &mut warnings)?)
+                }
+                _ => Events::Team(Team::open(threads, &mut request, &mut warnings)?),
+            };
+            Ok((events, pins, claims))
+        };
+        match open() {
+            Ok((events, pins, _claims)) => {
+                Ok(Self { request, events, pins, _claims, warned: BTreeSet::new(), warnings })
+            }
+            Err(error) => Err((error, Box::new(request))),
+        }
     }
 
-    /// Closes the event, and returns what it takes to open its like.
+    /// Closes the events and undoes the pins, and returns what it takes to open their like.
     pub fn into_request(self) -> Request {
         self.request
     }
 
     pub fn setup(&self) -> TraceSetup {
-        let protocols: BTreeSet<_> = self.request.tracers().values().map(|config| config.name()).collect();
+        let protocols: BTreeSet<_> = self.request.pmu.tracers.values().map(|config| config.name()).collect();
         TraceSetup {
             source: format!("CoreSight {}", Vec::from_iter(protocols).join(" and ")),
-            sink: self.request.sink.clone(),
-            buffer_size: self.event.aux_size(),
-            threads: Some(vec![self.thread]),
+            sink: self.request.routes.describe(),
+            buffer_size: self.request.size,
+            mode: Some(self.request.describe_mode()),
+            threads: match (&self.events, self.request.sharing) {
+                (Events::Lone(lone), Sharing::Impossible(_)) => Some(vec![lone.thread]),
+                _ => None,
+            },
+        }
+    }
+
+    pub fn covers(&self, thread: ThreadId) -> bool {
+        match &self.events {
+            Events::Lone(lone) => lone.thread == thread,
+            Events::Team(team) => team.covers(thread),
+        }
+    }
+
+    /// Whether it must be opened afresh in order to take a second thread.
+    pub fn must_grow(&self) -> bool {
+        matches!(self.events, Events::Lone(_)) && !self.request.sharing.is_for_one()
+    }
+
+    /// Takes on a thread that has yet to run. Returns whether it could.
+    pub fn add(&mut self, parent: ThreadId, thread: ThreadId) -> bool {
+        self.pins.inherit(parent, thread);
+        let reason = match (&mut self.events, self.request.sharing) {
+            (Events::Team(team), _) => team.add(thread, &self.request).err().map(|error| error.to_string()),
+            (_, Sharing::Impossible(reason)) => Some(needs_exact(reason)),
+            (Events::Lone(_), _) => Some("only one thread is being traced".into()),
+        };
+        reason.map(|reason| self.warn(format!("A new thread is not recorded: {reason}."))).is_none()
+    }
+
+    pub fn remove(&mut self, thread: ThreadId) {
+        self.pins.release(thread);
+        if let Events::Team(team) = &mut self.events {
+            team.remove(thread);
         }
     }
 
     pub fn enable(&mut self) -> io::Result<()> {
-        self.enabled = true;
-        self.event.enable()
+        match &mut self.events {
+            Events::Lone(lone) => lone.enable(),
+            Events::Team(team) => team.enable(),
+        }
     }
 
-    /// What becomes readable when records pile up. Nothing once the thread has exited, or it would always be ready.
-    pub fn alarm(&self) -> Option<BorrowedFd<'_>> {
-        let mut hang_up = [PollFd::new(self.event.as_fd(), PollFlags::empty())];
-        (poll(&mut hang_up, PollTimeout::ZERO) == Ok(0)).then(|| self.event.as_fd())
+    /// What becomes readable when records pile up.
+    pub fn alarms(&self) -> Vec<BorrowedFd<'_>> {
+        match &self.events {
+            Events::Lone(lone) => lone.alarm().into_iter().collect(),
+            Events::Team(team) => team.alarms(),
+        }
     }
 
-    /// Reads the records so far, so that their ring does not fill while the thread runs.
+    /// Reads the records so far, so that their rings do not fill while the process runs.
     pub fn drain(&mut self, code: &mut Code) {
-        let (bytes, was_full) = self.event.take_records();
-        for record in records::parse(&bytes).into_iter().chain(was_full.then_some(Record::Lost)) {
-            self.ledger.add(&record);
-            match record {
-                Record::Exec => self.executed = true,
-                Record::Mmap(region) if !self.executed => code.mapped(region),
-                // A disabled event reports no mappings either.
-                _ if self.ledger.may_be_disabled() => code.mappings_lost(),
-                _ => {}
-            }
+        match &mut self.events {
+            Events::Lone(lone) => lone.drain(code),
+            Events::Team(team) => team.drain(code),
         }
-        if self.enabled && self.ledger.may_be_disabled() {
-            // If this fails, the loss that is already noted goes on.
-            let _ = self.event.enable();
-        }
+        self.react();
     }
 
     pub fn disable(&mut self, code: &mut Code) {
-        self.enabled = false;
-        if self.event.disable().is_err() {
-            self.ledger.add(&Record::Lost);
+        match &mut self.events {
+            Events::Lone(lone) => lone.disable(code),
+            Events::Team(team) => team.disable(code),
         }
-        self.drain(code);
     }
 
     /// The trace of the run that [`Self::disable`] ended.
-    pub fn take_chunks(&mut self, code: Arc<AddressSpace>, warnings: &mut Vec<String>) -> Vec<Chunk> {
-        let pieces = self.ledger.take(self.event.aux_window(), |positions| self.event.read_aux(positions));
-        let silent = self.ledger.silent.iter().map(|cpu| {
-            format!(
-                "Nothing is traced while the thread runs on CPU {cpu}, which has no tracer or cannot reach the sink. \
-                 Choose another sink, or keep the thread off that CPU with taskset."
-            )
-        });
-        let refused = self.ledger.start_failed.then(|| {
-            "The kernel could not start the tracer. Is perf, a capture through sysfs or an external debugger using it \
-             or its sink?"
-                .to_owned()
-        });
-        warnings.extend(silent.chain(refused).filter(|warning| self.warned.insert(warning.clone())));
-        pieces.into_iter().map(|piece| chunk(piece, self.thread, code.clone())).collect()
+    pub fn take(&mut self, code: Arc<AddressSpace>) -> Vec<Entry> {
+        let traced = match &mut self.events {
+            Events::Lone(lone) => lone.take_chunks(code).into_iter().map(Entry::Trace).collect(),
+            Events::Team(team) => {
+                let (chunks, periods) = team.take(code);
+                vec![Entry::Together(chunks, periods)]
+            }
+        };
+        self.react();
+        traced
     }
 
-    /// Says that what `thread` does from now on is not traced.
-    pub fn end_marker(thread: ThreadId) -> Chunk {
-        chunk(Piece::lost(Loss::Truncated), thread, AddressSpace::new([]))
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.warnings)
+    }
+
+    /// Tells the user the causes of losses, and brings back threads that have changed their own affinity.
+    fn react(&mut self) {
+        let (strays, start_failed): (Vec<_>, _) = match &mut self.events {
+            Events::Lone(lone) => {
+                let silent = std::mem::take(&mut lone.ledger.silent).into_iter();
+                (silent.map(|cpu| (lone.thread, cpu)).collect(), lone.ledger.start_failed)
+            }
+            Events::Team(team) => {
+                (std::mem::take(&mut team.roster.strays).into_iter().collect(), team.roster.start_failed)
+            }
+        };
+        for (thread, cpu) in strays {
+            if let Some(cpus) = self.request.pinned.as_ref().filter(|_| self.covers(thread)) {
+                // If this fails, each further visit is a gap too.
+                let _ = self.pins.confine(thread, cpus);
+            }
+            let cure = match &self.request.pinned {
+                Some(cpus) => format!("The program sets its own affinity, and is moved back to {}.", cpus.named()),
+                None => "Choose another sink, or keep the process off that CPU with cpus=.".into(),
+            };
+            self.warn(format!("A thread ran on CPU {cpu}, which is not traced. {cure}"));
+        }
+        if start_failed {
+            self.warn(format!("The kernel could not start a tracer: it or its sink was in use. {BUSY_ADVICE}."));
+        }
+    }
+
+    fn warn(&mut self, warning: String) {
+        if self.warned.insert(warning.clone()) {
+            self.warnings.push(warning);
+        }
     }
 }
 
-fn chunk(piece: Piece, thread: ThreadId, code: Arc<AddressSpace>) -> Chunk {
-    let Piece { bytes, framing, tracers, loss } = piece;
-    Chunk { bytes: bytes.into(), framing, tracers, code: Arc::new(code), thread: Some(thread), loss }
+/// The kernel lends a shared sink to whoever asks first in each time slice, so two recordings would both be full of
+/// gaps. The name of an abstract socket makes a lock that any user can take, and that goes with its holder.
+fn claim(sink: &str) -> Result<Option<UnixDatagram>> {
+    match SocketAddr::from_abstract_name(format!("etmdb/{sink}")).and_then(|name| UnixDatagram::bind_addr(&name)) {
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => Err(Error::Failed(format!(
+            "another etmdb is recording into {sink}, which serves one at a time. Stop that recording first"
+        ))),
+        // Without the lock, a clash still shows as gaps.
+        result => Ok(result.ok()),
+    }
 }

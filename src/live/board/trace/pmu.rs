@@ -8,6 +8,7 @@ use std::path::Path;
 use gdbstub_target::{Error, Result};
 
 use crate::decode::etm4;
+use crate::live::Cpus;
 
 /// `perf_event_attr`'s `config`, `config1` and `config2`.
 pub type ConfigWords = [u64; 3];
@@ -40,6 +41,9 @@ pub struct Pmu {
     pub sinks: BTreeMap<String, u32>,
     /// The ID registers of each online CPU's ETMv4 or ETE.
     pub tracers: BTreeMap<u32, etm4::Config>,
+    pub online: Cpus,
+    /// With those that may yet come online.
+    pub present: Cpus,
 }
 
 impl Pmu {
@@ -55,13 +59,18 @@ impl Pmu {
             return missing("its kernel has no cs_etm PMU. Load the coresight modules, or enable CONFIG_CORESIGHT");
         };
         // An offline CPU keeps its directory, but its registers read as junk.
-        let online = read_text(&sysfs.join("devices/system/cpu/online")).unwrap_or_default();
-        let online = online.split(',').filter_map(parse_range).flatten();
+        let cpus = |list| read_text(&sysfs.join("devices/system/cpu").join(list))?.parse::<Cpus>().ok();
+        let online = cpus("online").unwrap_or_default();
         let pmu = Self {
             type_number,
             formats: read_directory(&root.join("format"), |file| Field::parse(&read_text(file)?)),
             sinks: read_directory(&root.join("sinks"), read_number),
-            tracers: online.filter_map(|cpu| Some((cpu, read_tracer(&root.join(format!("cpu{cpu}")))?))).collect(),
+            tracers: online
+                .iter()
+                .filter_map(|cpu| Some((cpu, read_tracer(&root.join(format!("cpu{cpu}")))?)))
+                .collect(),
+            present: cpus("present").unwrap_or(online.clone()),
+            online,
         };
         if pmu.tracers.is_empty() {
             return missing(
@@ -81,6 +90,36 @@ impl Pmu {
         let field = field.ok_or_else(|| Error::Failed(format!("this kernel's cs_etm has no {option} option")))?;
         words[field.word] = words[field.word] & !field.mask() | value << field.bits.start() & field.mask();
         Ok(())
+    }
+
+    /// Given a sink that it does not know, the kernel would quietly use another.
+    pub fn select_sink(&self, words: &mut ConfigWords, name: &str) -> Result<()> {
+        let hash = self.sinks.get(name).ok_or_else(|| {
+            let names: Vec<_> = self.sinks.keys().map(String::as_str).collect();
+            Error::Failed(format!("there is no sink named {name}. The sinks are: {}", names.join(", ")))
+        })?;
+        self.set(words, "sinkid", (*hash).into())
+    }
+
+    pub fn sink_named(&self, hash: u32) -> Option<&str> {
+        self.sinks.iter().find(|&(_, &other)| other == hash).map(|(name, _)| name.as_str())
+    }
+
+    /// Turns on context IDs and timestamps, or says why one of these CPUs cannot give them.
+    pub fn name_threads(&self, words: &mut ConfigWords, cpus: &Cpus) -> std::result::Result<(), &'static str> {
+        let all = |has: &dyn Fn(&etm4::Config) -> bool| cpus.iter().all(|cpu| self.tracers.get(&cpu).is_some_and(has));
+        self.set(words, "contextid", 1).map_err(|_| "this kernel offers no context IDs")?;
+        let has_room = match self.trcconfigr(words) {
+            // TRCIDR2.VMIDOPT and VMIDSIZE, or CIDSIZE.
+            bits if bits & etm4::Config::VMID != 0 => all(&|c| c.trcidr2 >> 29 & 3 != 0 && c.trcidr2 >> 10 & 0x1f >= 4),
+            bits => bits & etm4::Config::CID != 0 && all(&|config| config.trcidr2 >> 5 & 0x1f == 4),
+        };
+        if !has_room {
+            return Err("a tracer has no context IDs");
+        } else if !all(&|config| config.trcidr0 >> 24 & 0x1f != 0) {
+            return Err("a tracer has no timestamps");
+        }
+        self.set(words, "timestamp", 1).map_err(|_| "this kernel offers no timestamps")
     }
 
     /// What the driver writes to TRCCONFIGR for these options. Its own file shows the last user's value, not ours.

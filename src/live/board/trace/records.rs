@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use gdbstub_target::ThreadId;
 use perf_event_open_sys::bindings as perf;
 
 use crate::decode::TraceId;
@@ -16,6 +17,8 @@ pub enum Record {
     HardwareId { cpu: u32, id: TraceId, sink: Option<u32> },
     /// A sink delivered the trace at these positions.
     Aux { cpu: u32, positions: Range<u64>, flags: u32 },
+    /// The thread is about to leave the CPU.
+    Left,
     /// Executable memory was mapped.
     Mmap(Region),
     /// The thread has left its program for another.
@@ -24,28 +27,55 @@ pub enum Record {
     Lost,
 }
 
-/// Parses whole records, whose `sample_id` trailer is the CPU alone.
-pub fn parse(mut bytes: &[u8]) -> Vec<Record> {
+impl Record {
+    /// Whether the tracer or its sink was busy, or refused an option.
+    pub fn is_failed_start(&self) -> bool {
+        matches!(self, Self::Aux { positions, flags, .. } if positions.is_empty() && flags & perf::PERF_AUX_FLAG_TRUNCATED != 0)
+    }
+}
+
+/// Who was running when a record was written, and when. Both are zero for one that cannot be understood.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    pub thread: ThreadId,
+    pub time: u64,
+}
+
+impl Default for Stamp {
+    fn default() -> Self {
+        Self { thread: ThreadId(0), time: 0 }
+    }
+}
+
+/// The `sample_id` that ends each record: the process and thread, the time and the CPU.
+const TRAILER: usize = 24;
+
+/// Parses whole records.
+pub fn parse(mut bytes: &[u8]) -> Vec<(Stamp, Record)> {
+    let lost = || (Stamp::default(), Record::Lost);
     let mut records = Vec::new();
     while !bytes.is_empty() {
-        let size = field(bytes, 6).map(u16::from_ne_bytes).filter(|&size| size >= 16);
-        let Some((record, rest)) = size.and_then(|size| bytes.split_at_checked(size.into())) else {
-            records.push(Record::Lost);
+        let size = field(bytes, 6).map(u16::from_ne_bytes).map(usize::from).filter(|&size| size >= 8 + TRAILER);
+        let Some((record, rest)) = size.and_then(|size| bytes.split_at_checked(size)) else {
+            records.push(lost());
             break;
         };
-        records.extend(parse_one(record).unwrap_or(Some(Record::Lost)));
+        records.extend(parse_one(record).unwrap_or(Some(lost())));
         bytes = rest;
     }
     records
 }
 
 /// `None` if it is malformed, and `Some(None)` if it is of no interest.
-fn parse_one(record: &[u8]) -> Option<Option<Record>> {
-    let (record, trailer) = record.split_at(record.len() - 8);
-    let cpu = u32::from_ne_bytes(field(trailer, 0)?);
+fn parse_one(record: &[u8]) -> Option<Option<(Stamp, Record)>> {
+    let (record, trailer) = record.split_at(record.len() - TRAILER);
+    let thread = ThreadId(u32::from_ne_bytes(field(trailer, 4)?));
+    let stamp = Stamp { thread, time: u64::from_ne_bytes(field(trailer, 8)?) };
+    let cpu = u32::from_ne_bytes(field(trailer, 16)?);
     let word = |offset| field(record, offset).map(u32::from_ne_bytes);
     let doubleword = |offset| field(record, offset).map(u64::from_ne_bytes);
-    Some(Some(match word(0)? {
+    let misc = u32::from(u16::from_ne_bytes(field(record, 4)?));
+    let parsed = match word(0)? {
         perf::PERF_RECORD_ITRACE_START => Record::ItraceStart { cpu },
         perf::PERF_RECORD_AUX_OUTPUT_HW_ID => {
             let value = doubleword(8).filter(|value| value >> 60 == 0)?;
@@ -74,10 +104,12 @@ fn parse_one(record: &[u8]) -> Option<Option<Record>> {
                 backing: Backing::new(name, doubleword(48)?, doubleword(32)?),
             })
         }
-        perf::PERF_RECORD_COMM if word(4)? & perf::PERF_RECORD_MISC_COMM_EXEC != 0 => Record::Exec,
+        perf::PERF_RECORD_COMM if misc & perf::PERF_RECORD_MISC_COMM_EXEC != 0 => Record::Exec,
         perf::PERF_RECORD_LOST => Record::Lost,
+        perf::PERF_RECORD_SWITCH if misc & perf::PERF_RECORD_MISC_SWITCH_OUT != 0 => Record::Left,
         _ => return Some(None),
-    }))
+    };
+    Some(Some((stamp, parsed)))
 }
 
 fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
@@ -90,8 +122,20 @@ mod tests {
 
     /// As written on CPU 3.
     fn record(kind: u32, body: &[u64]) -> Vec<u8> {
-        let header = u64::from(kind) | (body.len() as u64 * 8 + 16) << 48;
-        [&[header], body, &[3]].concat().into_iter().flat_map(u64::to_ne_bytes).collect()
+        let header = u64::from(kind) | (body.len() as u64 * 8 + 32) << 48;
+        [&[header], body, &[7 << 32, 1000, 3]].concat().into_iter().flat_map(u64::to_ne_bytes).collect()
+    }
+
+    fn parse(bytes: &[u8]) -> Vec<Record> {
+        super::parse(bytes).into_iter().map(|(_, record)| record).collect()
+    }
+
+    #[test]
+    fn only_a_switch_out_ends_a_slice() {
+        let (switch_in, mut switch_out) = (record(14, &[]), record(14, &[]));
+        switch_out[5] = 0x20;
+        let stamp = Stamp { thread: ThreadId(7), time: 1000 };
+        assert_eq!(super::parse(&[switch_in, switch_out].concat()), [(stamp, Record::Left)]);
     }
 
     #[test]

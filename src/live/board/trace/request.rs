@@ -1,4 +1,4 @@
-//! Turns the user's options into an open event, or into the reason why there can be none.
+//! Turns the user's options into a way of tracing that is sound on this machine, or into the reason why there is none.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -6,62 +6,143 @@ use std::fs;
 use gdbstub_target::{Error, Result, ThreadId};
 use nix::errno::Errno;
 
-use super::event::{Event, Failure};
+use super::errors::{BUSY_ADVICE, LOCKED_MEMORY_ADVICE, explain};
+use super::event::{Failure, smallest_buffer};
+use super::pins::affinity;
 use super::pmu::{ConfigWords, Pmu};
-use super::records::{self, Record};
+use super::routes::Routes;
 use crate::decode::etm4;
-use crate::live::TraceOptions;
-use crate::live::maps::page_size;
+use crate::live::{Cpus, Mode, TraceOptions};
 
-const LOCKED_MEMORY_ADVICE: &str = "raise `ulimit -l` or kernel.perf_event_mlock_kb";
+/// What `/proc/PID/ns/pid` leads to outside any container.
+const INITIAL_PID_NAMESPACE: &str = "pid:[4026531836]";
+
+/// How several threads are traced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// No two CPUs have the same sink.
+    Private,
+    /// The threads take turns on one CPU.
+    Exact,
+    /// Context IDs tell the threads apart in a sink, and timestamps order a thread's moves between CPUs.
+    Parallel,
+    /// Only one thread can be traced, for this reason.
+    Impossible(&'static str),
+    /// Only one thread is traced, because the kernel refused what more would take.
+    Lacking,
+}
+
+impl Sharing {
+    pub fn is_for_one(self) -> bool {
+        matches!(self, Self::Impossible(_) | Self::Lacking)
+    }
+}
+
+/// What matters of the process.
+pub struct Subject {
+    threads: usize,
+    /// The CPUs that any of its threads may use.
+    cpus: Cpus,
+    in_container: bool,
+}
+
+impl Subject {
+    pub fn of(threads: &[ThreadId]) -> Self {
+        let namespace = threads.iter().find_map(|thread| fs::read_link(format!("/proc/{thread}/ns/pid")).ok());
+        Self {
+            threads: threads.len(),
+            cpus: threads.iter().filter_map(|&thread| affinity(thread)).flat_map(|cpus| cpus.0).collect(),
+            in_container: namespace.is_some_and(|name| name.as_os_str() != INITIAL_PID_NAMESPACE),
+        }
+    }
+}
 
 /// Options that have been checked against what the machine has.
 pub struct Request {
-    pmu: Pmu,
-    words: ConfigWords,
-    /// The name of the sink, as far as it is known.
-    pub sink: String,
-    size: u64,
+    pub pmu: Pmu,
+    /// For one thread, and for several.
+    pub words: ConfigWords,
+    pub team_words: ConfigWords,
+    /// Those of the CPUs that are traced.
+    pub routes: Routes,
+    pub sharing: Sharing,
+    /// The CPUs to which the threads are kept, if they are.
+    pub pinned: Option<Cpus>,
+    pub size: u64,
     may_shrink: bool,
 }
 
 impl Request {
-    pub fn new(pmu: Pmu, options: &TraceOptions) -> Result<Self> {
+    pub fn new(pmu: Pmu, options: &TraceOptions, subject: &Subject) -> Result<Self> {
+        let sink = options.sink.as_deref();
+        sink.map_or(Ok(()), |name| pmu.select_sink(&mut ConfigWords::default(), name))?;
+        let routes = Routes::find(&pmu, sink).map_err(|failure| explain(failure, smallest_buffer()))?;
+        Self::with_routes(pmu, routes, options, subject)
+    }
+
+    fn with_routes(pmu: Pmu, mut routes: Routes, options: &TraceOptions, subject: &Subject) -> Result<Self> {
         let wanted = options.buffer_size.unwrap_or(TraceOptions::DEFAULT_BUFFER_SIZE);
         let size = wanted.max(smallest_buffer()).checked_next_power_of_two();
         let size = size.ok_or_else(|| Error::Failed(format!("no machine has room for a buffer of {wanted} bytes")))?;
-
         let mut words = ConfigWords::default();
-        let sink = match &options.sink {
-            Some(name) => {
-                // Given a sink that it does not know, the kernel quietly uses another.
-                let hash = pmu.sinks.get(name).ok_or_else(|| {
-                    let names: Vec<_> = pmu.sinks.keys().map(String::as_str).collect();
-                    Error::Failed(format!("there is no sink named {name}. The sinks are: {}", names.join(", ")))
-                })?;
-                pmu.set(&mut words, "sinkid", (*hash).into())?;
-                name.clone()
-            }
-            None => default_sink(&pmu).unwrap_or_else(|| "the kernel's default".into()),
+        options.sink.iter().try_for_each(|name| pmu.select_sink(&mut words, name))?;
+
+        let pinned = choose_cpus(&pmu, &routes.cpus(), options, subject)?;
+        routes.sinks.retain(|&cpu, _| pinned.as_ref().is_none_or(|cpus| cpus.contains(cpu)));
+        let busy = routes.busy.and(&routes.cpus());
+        if !busy.is_empty() {
+            return Err(Error::Failed(format!(
+                "the tracer of {} will not start: it or its sink is in use. {BUSY_ADVICE}",
+                busy.named()
+            )));
+        }
+
+        let mut team_words = words;
+        let sharing = match options.mode {
+            Some(Mode::Exact) => Sharing::Exact,
+            _ if routes.shared().is_empty() => Sharing::Private,
+            _ if subject.in_container => Sharing::Impossible("the kernel gives no context IDs inside a PID namespace"),
+            _ => match pmu.name_threads(&mut team_words, &routes.cpus()) {
+                Ok(()) => Sharing::Parallel,
+                Err(reason) => Sharing::Impossible(reason),
+            },
         };
-        Ok(Self { pmu, words, sink, size, may_shrink: options.buffer_size.is_none() })
+        if let Sharing::Impossible(reason) = sharing
+            && (subject.threads > 1 || options.mode.is_some())
+        {
+            return Err(Error::Failed(needs_exact(reason)));
+        }
+        Ok(Self { pmu, words, team_words, routes, sharing, pinned, size, may_shrink: options.buffer_size.is_none() })
     }
 
-    /// How each CPU's tracer will be configured.
-    pub fn tracers(&self) -> BTreeMap<u32, etm4::Config> {
-        let trcconfigr = self.pmu.trcconfigr(&self.words);
+    /// What is left when the rings for several threads cannot be had.
+    pub fn keep_to_one_thread(&mut self) {
+        self.sharing = Sharing::Lacking;
+    }
+
+    /// How the tracers will be configured.
+    pub fn tracers(&self, words: &ConfigWords) -> BTreeMap<u32, etm4::Config> {
+        let trcconfigr = self.pmu.trcconfigr(words);
         self.pmu.tracers.iter().map(|(&cpu, &config)| (cpu, etm4::Config { trcconfigr, ..config })).collect()
     }
 
-    pub fn open(&mut self, thread: ThreadId, warnings: &mut Vec<String>) -> Result<Event> {
+    /// Calls `map` with smaller and smaller buffers until one fits the limit on locked memory. That allowance is shared
+    /// with the user's other processes, so only trying shows what fits.
+    pub fn fit<T>(
+        &mut self,
+        warnings: &mut Vec<String>,
+        map: impl Fn(&Self) -> std::result::Result<T, Failure>,
+    ) -> Result<T> {
         let wanted = self.size;
-        // The allowance is shared with the user's other processes, so only trying shows what fits.
-        let event = loop {
-            match Event::open(self.pmu.type_number, self.words, thread, self.size) {
-                Err(Failure::MapAux(Errno::EPERM)) if self.may_shrink && self.size > smallest_buffer() => {
-                    self.size /= 2
+        let mapped = loop {
+            match map(self) {
+                Ok(mapped) => break mapped,
+                Err(Failure::MapAux(Errno::EPERM) | Failure::MapRecords(Errno::EPERM))
+                    if self.may_shrink && self.size > smallest_buffer() =>
+                {
+                    self.size /= 2;
                 }
-                result => break result.map_err(|failure| Error::Failed(self.explain(failure)))?,
+                Err(failure) => return Err(explain(failure, std::mem::replace(&mut self.size, wanted))),
             }
         };
         if self.size < wanted {
@@ -72,80 +153,59 @@ impl Request {
                 wanted >> 10
             ));
         }
-        Ok(event)
+        Ok(mapped)
     }
 
-    fn explain(&self, failure: Failure) -> String {
-        let kib = self.size >> 10;
-        match failure {
-            Failure::Open(Errno::EACCES) => {
-                let level = fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap_or_default();
-                match level.trim().parse() {
-                    Ok(level @ 3..) => format!(
-                        "tracing is not permitted while kernel.perf_event_paranoid is {level}. Run etmdb as root, or \
-                         allow it with `sysctl kernel.perf_event_paranoid=2`"
-                    ),
-                    Ok(i32::MIN..3) | Err(_) => "a security module, or the process's privileges, forbid tracing it. \
-                         Run etmdb as root or with CAP_PERFMON"
-                        .into(),
-                }
-            }
-            Failure::Open(Errno::EPERM | Errno::ENOSYS) => {
-                "perf_event_open is blocked, probably by a container's seccomp profile. Give the container CAP_PERFMON"
-                    .into()
-            }
-            Failure::Open(Errno::EBUSY) => {
-                "another tool is using CoreSight, on this thread or on whole CPUs. Stop it, and try again".into()
-            }
-            Failure::Open(Errno::ESRCH) => "the main thread, which is the one that is traced, has exited".into(),
-            Failure::Open(Errno::ENOENT) => "the cs_etm PMU has gone. Load the coresight modules again".into(),
-            Failure::Open(Errno::EMFILE) => "there are too many open files. Raise `ulimit -n`".into(),
-            Failure::MapRecords(Errno::EPERM) | Failure::MapAux(Errno::EPERM) => format!(
-                "a trace buffer of {kib} KiB does not fit the limit on locked memory. Ask for a smaller one, or \
-                 {LOCKED_MEMORY_ADVICE}"
-            ),
-            // The driver gives this errno for every refusal.
-            Failure::MapAux(Errno::ENOMEM) => format!(
-                "the kernel cannot set up a trace buffer of {kib} KiB for the sink ({}). Either memory is short, or no \
-                 tracer can reach that sink. Try a smaller buffer or another sink",
-                self.sink
-            ),
-            Failure::Open(errno) => format!("the kernel refused the cs_etm event: {}", errno.desc()),
-            Failure::MapRecords(errno) | Failure::MapAux(errno) => {
-                format!("cannot map a trace buffer of {kib} KiB: {}", errno.desc())
-            }
-        }
+    /// The mode and what it costs.
+    pub fn describe_mode(&self) -> String {
+        let mode = match self.sharing {
+            Sharing::Private => "parallel. Each CPU has its own sink, so threads cost nothing extra.".into(),
+            Sharing::Exact => "exact. Threads take turns, which slows a busy process and can hide races.".into(),
+            Sharing::Parallel => "parallel. Threads share the sink, so their trace carries context IDs and timestamps \
+                                  and a buffer holds less. Trace that the kernel loses between them is a gap."
+                .into(),
+            Sharing::Impossible(reason) => format!("one thread. Others are not recorded, because {reason}."),
+            Sharing::Lacking => "one thread.".into(),
+        };
+        mode + &self.pinned.as_ref().map(|cpus| format!(" Pinned to {}.", cpus.named())).unwrap_or_default()
     }
 }
 
-/// TRBE needs two pages.
-fn smallest_buffer() -> u64 {
-    2 * page_size()
-}
-
-/// The kernel names its choice only once something is traced, so this traces our own thread for a moment.
-fn default_sink(pmu: &Pmu) -> Option<String> {
-    if pmu.sinks.len() == 1 {
-        return pmu.sinks.keys().next().cloned();
-    }
-    let mut event = Event::open(
-        pmu.type_number,
-        ConfigWords::default(),
-        ThreadId(nix::unistd::gettid().as_raw() as u32),
-        smallest_buffer(),
+pub fn needs_exact(reason: &str) -> String {
+    format!(
+        "threads that share a sink cannot be told apart, because {reason}. With mode=exact (--mode exact) they take \
+         turns on one CPU instead"
     )
-    .ok()?;
-    event.enable().and_then(|()| event.disable()).ok()?;
-    let (cpu, hash) = records::parse(&event.take_records().0).into_iter().find_map(|record| match record {
-        Record::HardwareId { cpu, sink, .. } => Some((cpu, sink?)),
-        _ => None,
-    })?;
-    let (name, _) = pmu.sinks.iter().find(|&(_, &other)| other == hash)?;
-    let kind = name.trim_end_matches(|character: char| character.is_ascii_digit());
-    Some(match pmu.sinks.keys().filter(|other| other.starts_with(kind)).count() {
-        1 => name.clone(),
-        _ => format!("each CPU's default, such as {name} for CPU {cpu}"),
-    })
+}
+
+/// The CPUs to keep the process to, or `None` if it can be traced wherever it may run.
+fn choose_cpus(pmu: &Pmu, reachable: &Cpus, options: &TraceOptions, subject: &Subject) -> Result<Option<Cpus>> {
+    let wanted = options.cpus.as_ref().unwrap_or(&subject.cpus);
+    let (usable, missed) = (wanted.and(reachable), wanted.without(reachable));
+    if options.mode == Some(Mode::Exact) && !usable.is_empty() && (missed.is_empty() || options.cpus.is_none()) {
+        // The first CPU tends to take the interrupts.
+        return Ok(Some(usable.iter().last().into_iter().collect()));
+    } else if missed.is_empty() {
+        return Ok(options.cpus.clone());
+    }
+
+    let sink = options.sink.as_deref().unwrap_or("a sink");
+    let with_tracer = pmu.tracers.keys().copied().collect();
+    let causes = [
+        (missed.without(&pmu.online), "offline or absent".to_owned()),
+        (missed.and(&pmu.online).without(&with_tracer), "no tracer".to_owned()),
+        (missed.and(&with_tracer), format!("no path to {sink}")),
+    ];
+    let causes = causes.iter().filter(|(cpus, _)| !cpus.is_empty());
+    let causes: Vec<_> = causes.map(|(cpus, cause)| format!("{} ({cause})", cpus.named())).collect();
+    let offer = if usable.is_empty() { reachable } else { &usable };
+    let cures = [
+        (!offer.is_empty()).then(|| format!("keep the process to the others with cpus={offer} (--cpus {offer})")),
+        options.sink.as_ref().map(|_| "use sink=default".to_owned()),
+        offer.is_empty().then(|| "load the funnel and replicator modules".to_owned()),
+    ];
+    let cures: Vec<_> = cures.into_iter().flatten().collect();
+    Err(Error::Failed(format!("nothing can be traced on {}. You can {}", causes.join(" or "), cures.join(", or "))))
 }
 
 #[cfg(test)]
@@ -153,23 +213,49 @@ mod tests {
     use super::super::pmu::tests::sysfs;
     use super::*;
 
-    fn request(sink: &str, buffer_size: u64) -> Result<Request> {
-        let options = TraceOptions { sink: Some(sink.into()), buffer_size: Some(buffer_size) };
-        Request::new(Pmu::read(sysfs().path()).unwrap(), &options)
+    /// On a machine whose CPUs 0 and 2 share a sink, and have tracers without context IDs.
+    fn request(options: TraceOptions, threads: usize, cpus: &str) -> std::result::Result<Request, String> {
+        let routes = Routes { sinks: [0, 2].map(|cpu| (cpu, "tmc_etr0".into())).into(), busy: Cpus::default() };
+        let subject = Subject { threads, cpus: cpus.parse().unwrap(), in_container: false };
+        Request::with_routes(Pmu::read(sysfs().path()).unwrap(), routes, &options, &subject).map_err(|e| e.to_string())
     }
 
     #[test]
     fn an_unknown_sink_is_an_error_that_lists_the_sinks() {
-        let message = request("etr", 0).err().unwrap().to_string();
+        let message = request(TraceOptions { sink: Some("etr".into()), ..Default::default() }, 1, "0").err().unwrap();
         assert_eq!(message, "there is no sink named etr. The sinks are: tmc_etf0, tmc_etr0");
     }
 
     #[test]
     fn sizes_are_rounded_up_to_a_power_of_two() {
-        let size = |wanted| request("tmc_etr0", wanted).ok().map(|request| request.size);
+        let options = |wanted| TraceOptions { buffer_size: Some(wanted), ..Default::default() };
+        let size = |wanted| request(options(wanted), 1, "0").ok().map(|request| request.size);
         assert_eq!(
             [0, 1 << 20, (1 << 20) + 1, u64::MAX].map(size),
             [Some(smallest_buffer()), Some(1 << 20), Some(2 << 20), None]
+        );
+    }
+
+    #[test]
+    fn without_context_ids_threads_need_one_cpu() {
+        let plan = |mode, cpus: Option<&str>, threads| {
+            let options = TraceOptions { mode, cpus: cpus.map(|cpus| cpus.parse().unwrap()), ..Default::default() };
+            request(options, threads, "0,2").map(|request| (request.sharing, request.routes.cpus().to_string()))
+        };
+        assert!(matches!(plan(None, None, 1), Ok((Sharing::Impossible(_), _))));
+        assert!(plan(None, None, 2).unwrap_err().contains("mode=exact"));
+        assert!(plan(Some(Mode::Parallel), None, 1).unwrap_err().contains("mode=exact"));
+        assert_eq!(plan(Some(Mode::Exact), None, 2), Ok((Sharing::Exact, "2".into())));
+        assert_eq!(plan(None, Some("0"), 2), Ok((Sharing::Private, "0".into())));
+    }
+
+    #[test]
+    fn cpus_that_cannot_be_traced_are_named_with_the_cause() {
+        let options = TraceOptions { cpus: "0-3".parse().ok(), ..Default::default() };
+        assert_eq!(
+            request(options, 1, "0").err().unwrap(),
+            "nothing can be traced on CPU 1 (offline or absent) or CPU 3 (no tracer). You can keep the process to the \
+             others with cpus=0,2 (--cpus 0,2)"
         );
     }
 }

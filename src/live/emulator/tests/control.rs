@@ -207,7 +207,7 @@ fn the_small_sink_keeps_the_newest_trace() {
     let program = build("exceptions.cpp", &["-O0"]);
     let [whole, wrapped] = [None, Some("tmc_etf0".into())].map(|sink| {
         let mut session = Session::start_under(repeatable_qemu(), &program, &[], false);
-        session.process.start_trace(&TraceOptions { sink, buffer_size: None }).unwrap();
+        session.process.start_trace(&TraceOptions { sink, ..Default::default() }).unwrap();
         session.finish(None, |_, _| {});
         session.chunks
     });
@@ -224,7 +224,7 @@ fn the_small_sink_keeps_the_newest_trace() {
 fn an_unknown_sink_leaves_the_recording_as_it_was() {
     need_tools!();
     let mut session = Session::start(&build("jit.c", &["-static"]), &[]);
-    let error = session.process.start_trace(&TraceOptions { sink: Some("tpiu0".into()), buffer_size: None });
+    let error = session.process.start_trace(&TraceOptions { sink: Some("tpiu0".into()), ..Default::default() });
     assert_eq!(error.unwrap_err().to_string(), "there is no sink \"tpiu0\"; the sinks are tmc_etr0 and tmc_etf0");
     session.finish(None, |_, _| {});
     assert_eq!(Past::of(&session.chunks).instructions[0].1, session.symbol("_start"));

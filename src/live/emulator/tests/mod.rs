@@ -81,7 +81,7 @@ impl Session {
     fn start_under(qemu: Command, program: &Built, args: &[OsString], return_stack: bool) -> Self {
         let mut process = Emulator::launch_under(qemu, program.path.as_os_str(), args, None, true).unwrap();
         process.return_stack = return_stack;
-        process.start_trace(&TraceOptions { sink: None, buffer_size: Some(64 << 20) }).unwrap();
+        process.start_trace(&TraceOptions { buffer_size: Some(64 << 20), ..Default::default() }).unwrap();
         Self { process, chunks: Vec::new() }
     }
 
@@ -103,7 +103,7 @@ impl Session {
         let start = Instant::now();
         loop {
             if let Some(stop) = self.process.wait(Duration::from_millis(50)).unwrap() {
-                self.chunks.extend(self.process.take_trace());
+                self.chunks.extend(self.process.control.recorder.take());
                 assert_eq!(self.process.take_warnings(), [""; 0]);
                 return stop;
             }

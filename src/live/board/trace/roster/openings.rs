@@ -1,0 +1,59 @@
+//! Counts the times that a tracer was started, from its trace.
+
+use std::ops::ControlFlow;
+
+use crate::decode::{self, Chunk, TraceId};
+use crate::live::board::trace::ledger::ASYNC;
+
+const EXTENSION: u8 = 0x00;
+const TRACE_INFO: u8 = 0x01;
+const TIMESTAMP: u8 = 0x02;
+const TRACE_ON: u8 = 0x04;
+const IGNORE: u8 = 0x70;
+const TIMESTAMP_MARKER: u8 = 0x88;
+
+/// A start is an A-sync that leads to Trace On, or to nothing. A periodic one leads straight on to more execution.
+#[derive(Default)]
+pub struct Openings {
+    pub slices: usize,
+    /// Whether any of them reached traced code.
+    pub ran: bool,
+}
+
+impl Openings {
+    pub fn of(chunk: &Chunk, source: TraceId) -> Self {
+        let mut stream = Vec::new();
+        let _ = decode::split_chunk(chunk, source, |bytes, _| {
+            stream.extend_from_slice(bytes);
+            ControlFlow::Continue(())
+        });
+        // No other packets can spell an A-sync, so there is no need to parse them.
+        let syncs = (0..stream.len()).filter_map(|at| stream[at..].strip_prefix(&ASYNC));
+        let mut openings = Self::default();
+        for header in syncs.map(first_of_substance) {
+            openings.slices += usize::from(matches!(header, None | Some(EXTENSION | TRACE_ON)));
+            openings.ran |= header == Some(TRACE_ON);
+        }
+        openings
+    }
+}
+
+/// The header of the first packet that is not a part of every synchronisation.
+fn first_of_substance(mut bytes: &[u8]) -> Option<u8> {
+    let skip_field = |bytes: &mut &[u8], longest: usize| {
+        let length = bytes.iter().take(longest - 1).take_while(|&&byte| byte & 0x80 != 0).count() + 1;
+        bytes.split_off(..length).map(drop)
+    };
+    loop {
+        match *bytes.split_off_first()? {
+            TRACE_INFO => {
+                let sections = (bytes.first()? & 0x7f).count_ones();
+                (0..=sections).try_for_each(|_| skip_field(&mut bytes, 5))?;
+            }
+            // It has no cycle count, since we ask for none.
+            TIMESTAMP => skip_field(&mut bytes, 9)?,
+            IGNORE | TIMESTAMP_MARKER => {}
+            header => return Some(header),
+        }
+    }
+}

@@ -1,0 +1,144 @@
+use std::sync::Arc;
+
+use super::*;
+use crate::image::AddressSpace;
+use crate::live::board::trace::ledger::ASYNC;
+
+const A: ThreadId = ThreadId(1);
+const B: ThreadId = ThreadId(2);
+
+/// Stands in for the kernel. Each step takes a unit of time.
+struct Kernel {
+    roster: Roster,
+    time: Time,
+    /// What has been written to the sinks since the last delivery, and to each CPU's ring.
+    sink: Vec<u8>,
+    rings: [Vec<u8>; 3],
+}
+
+/// What the run yields, in order.
+#[derive(Debug, PartialEq, Eq)]
+enum Yield {
+    Trace(usize),
+    Lost(ThreadId, Loss),
+}
+use Yield::{Lost, Trace};
+
+/// Two frames: A-sync, Trace Info, a timestamp, and then the header `next`.
+fn sync(cpu: u32, time: Time, next: u8) -> Vec<u8> {
+    let bytes = [&ASYNC[..], &[1, 1, 0, 2, time as u8 & 0x7f, next], &[0x70; 10]].concat();
+    let frame = |payload: &[u8]| {
+        let mut frame = [&[(0x10 + 2 * cpu as u8) << 1 | 1], payload, &[0]].concat();
+        for at in (2..15).step_by(2) {
+            frame[15] |= (frame[at] & 1) << (at / 2);
+            frame[at] &= !1;
+        }
+        frame
+    };
+    bytes.chunks(14).flat_map(frame).collect()
+}
+
+impl Kernel {
+    fn new(sinks: &[&str], ring_size: u64) -> Self {
+        let sinks = sinks.iter().map(|cpus| cpus.parse().unwrap()).collect();
+        let mut roster = Roster::new(sinks, (0..3).map(|cpu| (cpu, Default::default())).collect(), ring_size, true);
+        roster.threads = [A, B].into();
+        Self { roster, time: 0, sink: Vec::new(), rings: Default::default() }
+    }
+
+    fn record(&mut self, cpu: u32, thread: ThreadId, record: Record) -> &mut Self {
+        self.time += 1;
+        self.roster.add(cpu, Stamp { thread, time: self.time }, &record);
+        self
+    }
+
+    fn arrive(&mut self, cpu: u32, thread: ThreadId) -> &mut Self {
+        self.sink.extend(sync(cpu, self.time, 0x04));
+        self.record(cpu, thread, Record::ItraceStart { cpu })
+    }
+
+    fn leave(&mut self, cpu: u32, thread: ThreadId) -> &mut Self {
+        self.record(cpu, thread, Record::Left)
+    }
+
+    fn copy(&mut self, cpu: u32, thread: ThreadId) -> &mut Self {
+        let ring = &mut self.rings[cpu as usize];
+        let start = ring.len() as u64;
+        ring.append(&mut self.sink);
+        let positions = start..ring.len() as u64;
+        self.record(cpu, thread, Record::Aux { cpu, positions, flags: 0 })
+    }
+
+    fn alone(&mut self, cpu: u32, thread: ThreadId) -> &mut Self {
+        self.arrive(cpu, thread).leave(cpu, thread).copy(cpu, thread)
+    }
+
+    fn overlap(&mut self) -> &mut Self {
+        self.arrive(0, A).arrive(1, B).leave(0, A).leave(1, B)
+    }
+
+    fn stop(&mut self) -> Vec<Yield> {
+        let (rings, size) = (&self.rings, self.roster.aux_size);
+        let window = |cpu: u32| (rings[cpu as usize].len() as u64).saturating_sub(size)..u64::MAX;
+        let read = |cpu: u32, range: Range<u64>| rings[cpu as usize][range.start as usize..range.end as usize].to_vec();
+        let (chunks, _) = self.roster.take(Arc::new(AddressSpace::new([])), &window, &read);
+        let summary = |chunk: &crate::decode::Chunk| match chunk.loss {
+            Some(loss) => Lost(chunk.thread.unwrap(), loss),
+            None => Trace(chunk.bytes.len()),
+        };
+        chunks.iter().map(summary).collect()
+    }
+}
+
+#[test]
+fn the_last_to_leave_delivers_for_all() {
+    assert_eq!(Kernel::new(&["0-1"], 4096).overlap().copy(1, B).alone(0, B).stop(), [Trace(64), Trace(32)]);
+}
+
+#[test]
+fn a_skipped_copy_is_a_loss_even_if_periodic_syncs_make_up_the_number() {
+    let mut kernel = Kernel::new(&["0-1"], 4096);
+    kernel.overlap().sink.clear();
+    kernel.overlap().sink.extend([sync(0, 9, 0x9d), sync(1, 9, 0x9d)].concat());
+    assert_eq!(kernel.copy(1, B).stop(), [Lost(A, Loss::Truncated), Lost(B, Loss::Truncated), Trace(128)]);
+    assert_eq!(kernel.overlap().stop(), [Lost(A, Loss::Truncated), Lost(B, Loss::Truncated)]);
+}
+
+#[test]
+fn trace_that_is_delivered_again_is_dropped() {
+    let mut kernel = Kernel::new(&["0-1"], 4096);
+    kernel.alone(0, A).arrive(0, A);
+    kernel.sink = kernel.rings[0].clone();
+    assert_eq!(kernel.leave(0, A).copy(0, A).stop(), [Trace(32), Lost(A, Loss::Truncated)]);
+}
+
+#[test]
+fn a_ring_that_wraps_loses_only_the_threads_that_were_in_it() {
+    let mut kernel = Kernel::new(&["0", "1"], 64);
+    kernel.alone(1, B).alone(0, A).alone(0, B).alone(0, B);
+    assert_eq!(kernel.stop(), [Trace(32), Lost(A, Loss::Wrapped), Trace(32), Trace(32)]);
+}
+
+#[test]
+fn a_visit_to_an_untraced_cpu_is_a_loss() {
+    let mut kernel = Kernel::new(&["0"], 4096);
+    kernel.alone(0, A).record(2, A, Record::ItraceStart { cpu: 2 }).leave(2, A).alone(0, A);
+    assert_eq!(kernel.stop(), [Trace(32), Lost(A, Loss::Truncated), Trace(32)]);
+    assert_eq!(kernel.roster.strays, [(A, 2)].into());
+}
+
+#[test]
+fn a_failed_start_is_a_loss_on_both_sides_of_the_next_good_slice() {
+    let mut kernel = Kernel::new(&["0-1"], 4096);
+    let failure = Record::Aux { cpu: 0, positions: 0..0, flags: perf::PERF_AUX_FLAG_TRUNCATED };
+    kernel.record(0, A, Record::ItraceStart { cpu: 0 }).record(0, A, failure).leave(0, A).alone(0, A);
+    assert_eq!(kernel.roster.may_be_disabled(), [A]);
+    assert_eq!(kernel.stop(), [Lost(A, Loss::Truncated), Trace(32), Lost(A, Loss::Truncated)]);
+    assert_eq!(kernel.alone(0, A).stop(), [Trace(32)]);
+}
+
+#[test]
+fn lost_records_are_a_loss_for_every_thread() {
+    let yields = Kernel::new(&["0-1"], 4096).record(0, A, Record::Lost).stop();
+    assert_eq!(yields[..2], [Lost(A, Loss::RecordsLost), Lost(B, Loss::RecordsLost)]);
+}

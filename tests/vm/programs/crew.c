@@ -1,0 +1,66 @@
+// Usage: crew move|stay|wait [FAULT]
+// Four threads each call red, green and blue in an order of their own, and then sleep while the main one calls done.
+// With "move", they change CPUs after each call, always from the same instruction. With "wait", the process then
+// forks a child, prints the child's ID, and sleeps. Midway, the first thread writes 1 to the file FAULT.
+
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define THREADS 4
+#define ROUNDS 60
+
+static pthread_barrier_t barrier;
+static int moves, fault = -1;
+
+__attribute__((noipa)) void red(void) {}
+__attribute__((noipa)) void green(void) {}
+__attribute__((noipa)) void blue(void) {}
+__attribute__((noipa)) void done(void) {}
+
+static void *work(void *argument)
+{
+    void (*const colours[])(void) = {red, green, blue};
+    unsigned number = (unsigned long)argument, state = number;
+    char name[] = {'h', 'a', 'n', 'd', '0' + number, 0};
+
+    pthread_setname_np(pthread_self(), name);
+    pthread_barrier_wait(&barrier);
+    for (unsigned round = 0; round < ROUNDS; round++) {
+        unsigned long mask = 1 << (round + number) % 2;
+        state = state * 1103515245 + 12345;
+        colours[(state >> 16) % 3]();
+        if (number == 0 && round == ROUNDS / 3 && fault >= 0 && write(fault, "1", 1) != 1)
+            _exit(1);
+        syscall(moves ? SYS_sched_setaffinity : SYS_sched_yield, 0, sizeof mask, &mask);
+    }
+    pthread_barrier_wait(&barrier);
+    pause();
+    return NULL;
+}
+
+int main(int count, char **arguments)
+{
+    pthread_t thread;
+
+    moves = !strcmp(arguments[1], "move");
+    if (count > 2)
+        fault = open(arguments[2], O_WRONLY);
+    pthread_barrier_init(&barrier, NULL, THREADS + 1);
+    for (long number = 0; number < THREADS; number++)
+        pthread_create(&thread, NULL, work, (void *)number);
+    pthread_barrier_wait(&barrier);
+    pthread_barrier_wait(&barrier);
+    if (!strcmp(arguments[1], "wait")) {
+        pid_t child = fork();
+        if (child)
+            dprintf(1, "child %d.\n", child);
+        done();
+        pause();
+    }
+    done();
+}
