@@ -39,6 +39,9 @@ class Session:
 
 def ask(request: str) -> str:
     """Runs a command in the server, and turns its failure into a GDB error."""
+    # GDB tells the server which thread is selected only when it needs registers that it has not cached.
+    if thread := gdb.selected_thread():
+        request = f"@{thread.ptid[1]} {request}"
     status, _, text = (gdb.execute(f"monitor script {request}", to_string=True) or "").partition("\n")
     if status != "etmdb ok":
         raise gdb.GdbError(text)

@@ -112,6 +112,9 @@ impl Debugger {
         let line = line.split_whitespace().collect::<Vec<_>>().join(" ");
         // GDB drops the text of a failed `monitor` command if it is being captured, so the script asks this way.
         if let Some(line) = line.strip_prefix("script ") {
+            let named = line.strip_prefix('@').and_then(|rest| rest.split_once(' '));
+            let named = named.and_then(|(number, rest)| Some((ThreadId(number.parse().ok()?), rest)));
+            let (thread, line) = named.unwrap_or((thread, line));
             let result = self.script_request(thread, line);
             return Ok(result.map_or_else(|error| format!("etmdb error\n{error}"), |text| format!("etmdb ok\n{text}")));
         } else if let Some(line) = line.strip_prefix("quietly ") {
