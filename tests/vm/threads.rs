@@ -119,6 +119,15 @@ fn threads_take_turns_in_exact_mode_and_one_that_escapes_has_gaps() {
 }
 
 #[test]
+fn tracing_survives_an_exec_by_another_thread() {
+    let bench = Bench::take();
+    for mode in ["parallel", "exact"] {
+        let transcript = bench.debug(&format!("--mode {mode} ./crew exec"), &["continue", "reverse-stepi", "x/i $pc"]);
+        assert_in_order(&transcript, &["now running /tmp/features-static", "SIGSEGV", "blr"]);
+    }
+}
+
+#[test]
 fn pins_are_undone_in_children_and_on_each_way_out() {
     let bench = Bench::take();
     let masks =
@@ -181,7 +190,7 @@ fn a_cpu_with_no_tracer_is_refused_until_the_process_is_kept_off_it() {
 fn a_sink_that_is_in_use_is_refused_with_the_reason() {
     let bench = Bench::take();
     let run = "etmdb run --listen :0 ./journey";
-    let first = bench.serve("run", "./journey");
+    let first = bench.serve("run", "--mode exact ./journey");
     assert_refused(&bench, run, &["another etmdb is recording into tmc_etr0"]);
     bench.shell(&format!("kill {}", first.pid()));
     assert_eq!(first.wait(), 0);

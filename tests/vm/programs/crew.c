@@ -1,7 +1,8 @@
-// Usage: crew move|stay|wait [FAULT]
+// Usage: crew move|stay|wait|exec [FAULT]
 // Four threads each call red, green and blue in an order of their own, and then sleep while the main one calls done.
 // With "move", they change CPUs after each call, always from the same instruction. With "wait", the process then
-// forks a child, prints the child's ID, and sleeps. Midway, the first thread writes 1 to the file FAULT.
+// forks a child, prints the child's ID, and sleeps. With "exec", the last thread runs a program that crashes instead.
+// Midway, the first thread writes 1 to the file FAULT.
 
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -15,7 +16,7 @@
 #define ROUNDS 60
 
 static pthread_barrier_t barrier;
-static int moves, fault = -1;
+static int moves, executes, fault = -1;
 
 __attribute__((noipa)) void red(void) {}
 __attribute__((noipa)) void green(void) {}
@@ -38,6 +39,8 @@ static void *work(void *argument)
             _exit(1);
         syscall(moves ? SYS_sched_setaffinity : SYS_sched_yield, 0, sizeof mask, &mask);
     }
+    if (executes && number == THREADS - 1)
+        execl("./features-static", "features", "crash", NULL);
     pthread_barrier_wait(&barrier);
     pause();
     return NULL;
@@ -48,6 +51,7 @@ int main(int count, char **arguments)
     pthread_t thread;
 
     moves = !strcmp(arguments[1], "move");
+    executes = !strcmp(arguments[1], "exec");
     if (count > 2)
         fault = open(arguments[2], O_WRONLY);
     pthread_barrier_init(&barrier, NULL, THREADS + 1);

@@ -61,7 +61,7 @@ impl Trace {
     pub fn open(threads: &[ThreadId], mut request: Request) -> std::result::Result<Self, (Error, Box<Request>)> {
         let mut warnings = Vec::new();
         let mut open = || -> Result<_> {
-            let claims = request.routes.shared().into_iter().filter_map(|sink| claim(sink).transpose());
+            let claims = request.shared_sinks.iter().filter_map(|sink| claim(sink).transpose());
             let claims = claims.collect::<Result<_>>()?;
             let mut pins = Pins::default();
             if let Some(cpus) = &request.pinned {

@@ -65,6 +65,8 @@ pub struct Request {
     pub team_words: ConfigWords,
     /// Those of the CPUs that are traced.
     pub routes: Routes,
+    /// The sinks among those that other CPUs use too, traced or not.
+    pub shared_sinks: Vec<String>,
     pub sharing: Sharing,
     /// The CPUs to which the threads are kept, if they are.
     pub pinned: Option<Cpus>,
@@ -88,7 +90,9 @@ impl Request {
         options.sink.iter().try_for_each(|name| pmu.select_sink(&mut words, name))?;
 
         let pinned = choose_cpus(&pmu, &routes.cpus(), options, subject)?;
+        let mut shared_sinks: Vec<_> = routes.shared().into_iter().map(str::to_owned).collect();
         routes.sinks.retain(|&cpu, _| pinned.as_ref().is_none_or(|cpus| cpus.contains(cpu)));
+        shared_sinks.retain(|sink| routes.sinks.values().any(|used| used == sink));
         let busy = routes.busy.and(&routes.cpus());
         if !busy.is_empty() {
             return Err(Error::Failed(format!(
@@ -112,7 +116,17 @@ impl Request {
         {
             return Err(Error::Failed(needs_exact(reason)));
         }
-        Ok(Self { pmu, words, team_words, routes, sharing, pinned, size, may_shrink: options.buffer_size.is_none() })
+        Ok(Self {
+            pmu,
+            words,
+            team_words,
+            routes,
+            shared_sinks,
+            sharing,
+            pinned,
+            size,
+            may_shrink: options.buffer_size.is_none(),
+        })
     }
 
     /// What is left when the rings for several threads cannot be had.
