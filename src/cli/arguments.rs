@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use gdbstub_target::Signal;
 
 use crate::capture::{ElfOption, InputOptions};
-use crate::debugger::{parse_mode, parse_sink, parse_size};
+use crate::debugger::{parse_mode, parse_sink, parse_size, parse_switch};
 use crate::decode::TraceId;
 use crate::image::{Address, parse_number};
 use crate::live::{Cpus, Mode, TraceOptions};
@@ -170,6 +170,9 @@ pub struct Tracing {
     /// Keep the process to these CPUs, such as 0,2-3
     #[arg(long, value_name = "LIST")]
     cpus: Option<Cpus>,
+    /// Put timestamps in the trace, which order the threads [default: only where threads share a sink]
+    #[arg(long, value_name = "on|off", value_parser = parse_switch)]
+    timestamps: Option<bool>,
 }
 
 impl Tracing {
@@ -179,6 +182,7 @@ impl Tracing {
             buffer_size: self.buffer_size,
             mode: self.mode,
             cpus: self.cpus.clone(),
+            timestamps: self.timestamps,
         }
     }
 }

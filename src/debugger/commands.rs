@@ -4,7 +4,7 @@ use gdbstub_target::{Result, ThreadId};
 use serde_json::json;
 
 use super::settings::SETTINGS;
-use super::{Debugger, Subject, failure, parse_mode, parse_sink, parse_size};
+use super::{Debugger, Subject, failure, parse_mode, parse_sink, parse_size, parse_switch};
 use crate::live::Cpus;
 use crate::report::Plain;
 
@@ -30,7 +30,7 @@ const fn moving(command: Command) -> Command {
     Command { moves: true, ..command }
 }
 
-const RECORD_ARGUMENTS: &str = "[sink=NAME] [buffer-size=N] [mode=parallel|exact] [cpus=LIST]";
+const RECORD_ARGUMENTS: &str = "[sink=NAME] [buffer-size=N] [mode=parallel|exact] [cpus=LIST] [timestamps=on|off]";
 
 /// A prefix comes before the commands under it.
 pub const COMMANDS: &[Command] = &[
@@ -42,7 +42,7 @@ pub const COMMANDS: &[Command] = &[
         RECORD_ARGUMENTS,
         "Start ETM recording, or move it to another sink or buffer.\n\
          mode=exact has threads take turns on one CPU, and cpus= keeps the process to those CPUs.\n\
-         An option stays as it was last set; sink=, mode= and cpus= also take `default`.\n\
+         An option stays as it was last set; all but buffer-size= also take `default`.\n\
          If that fails, a recording under way goes on.",
         Debugger::record,
     ),
@@ -184,11 +184,13 @@ impl Debugger {
                 Some(("buffer-size", size)) => options.buffer_size = Some(parse_size(size).map_err(failure)?),
                 Some(("mode", "default")) => options.mode = None,
                 Some(("mode", mode)) => options.mode = Some(parse_mode(mode).map_err(failure)?),
+                Some(("timestamps", "default")) => options.timestamps = None,
+                Some(("timestamps", on)) => options.timestamps = Some(parse_switch(on).map_err(failure)?),
                 Some(("cpus", "default")) => options.cpus = None,
                 Some(("cpus", cpus)) => options.cpus = Some(cpus.parse::<Cpus>().map_err(failure)?),
                 _ => {
                     return Err(failure(format!(
-                        "Unknown argument '{}'. Use sink=NAME, buffer-size=N, mode=MODE or cpus=LIST.",
+                        "Unknown argument '{}'. Use sink=NAME, buffer-size=N, mode=MODE, cpus=LIST or timestamps=on|off.",
                         Plain(argument)
                     )));
                 }

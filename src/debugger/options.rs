@@ -27,6 +27,14 @@ pub fn parse_mode(text: &str) -> Result<Mode, String> {
     }
 }
 
+pub fn parse_switch(text: &str) -> Result<bool, String> {
+    match text {
+        "on" => Ok(true),
+        "off" => Ok(false),
+        _ => Err(format!("'{}' is neither on nor off", text.escape_debug())),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -24,6 +24,8 @@ pub struct TraceOptions {
     pub mode: Option<Mode>,
     /// The CPUs to keep the process to.
     pub cpus: Option<Cpus>,
+    /// `None` has them only where the mode needs them.
+    pub timestamps: Option<bool>,
 }
 
 /// How threads run while they are traced.

@@ -153,8 +153,10 @@ fn per_core_sinks_need_no_context_ids_and_serve_two_recordings() {
     bench.rewire("topology=per-core");
     let other = bench.start("exec etmdb run --listen :0 ./journey");
     other.wait_for_output("Listening on");
-    let transcript = bench.debug("./crew move", LIST_CALLS);
+    let packets = ["maintenance btrace packet-history 1,+10"];
+    let transcript = bench.debug("--timestamps on ./crew move", &[LIST_CALLS, &packets].concat());
     assert_exact(&transcript);
+    assert_in_order(&transcript, &["trace-on", "timestamp"]);
     assert_in_order(&transcript, &["Sink: tmc_etr0 for CPU 0, tmc_etr1 for CPU 1.", "Each CPU has its own sink"]);
     bench.shell(&format!("kill {}", other.pid()));
     assert_eq!(other.wait(), 0);

@@ -370,6 +370,8 @@ impl Process for Emulator {
         if options.cpus.is_some() || options.mode == Some(Mode::Parallel) {
             let reason = "the emulator has one CPU, on which threads take turns: cpus= and mode=parallel need a board";
             return Err(Error::Failed(reason.into()));
+        } else if options.timestamps == Some(true) {
+            return Err(Error::Failed("the emulator's tracer has no timestamps: timestamps=on needs a board".into()));
         }
         let sink = options.sink.as_deref().unwrap_or(ETR);
         let wanted = options.buffer_size.unwrap_or(TraceOptions::DEFAULT_BUFFER_SIZE);

@@ -114,9 +114,13 @@ impl Pmu {
             bits if bits & etm4::Config::VMID != 0 => all(&|c| c.trcidr2 >> 29 & 3 != 0 && c.trcidr2 >> 10 & 0x1f >= 4),
             bits => bits & etm4::Config::CID != 0 && all(&|config| config.trcidr2 >> 5 & 0x1f == 4),
         };
-        if !has_room {
-            return Err("a tracer has no context IDs");
-        } else if !all(&|config| config.trcidr0 >> 24 & 0x1f != 0) {
+        if has_room { self.keep_time(words, cpus) } else { Err("a tracer has no context IDs") }
+    }
+
+    /// Turns on timestamps, or says why one of these CPUs cannot give them.
+    pub fn keep_time(&self, words: &mut ConfigWords, cpus: &Cpus) -> std::result::Result<(), &'static str> {
+        // TRCIDR0.TSSIZE
+        if !cpus.iter().all(|cpu| self.tracers.get(&cpu).is_some_and(|config| config.trcidr0 >> 24 & 0x1f != 0)) {
             return Err("a tracer has no timestamps");
         }
         self.set(words, "timestamp", 1).map_err(|_| "this kernel offers no timestamps")

@@ -101,10 +101,15 @@ impl Request {
             )));
         }
 
+        if options.timestamps == Some(true) {
+            let refusal = |reason| Error::Failed(format!("{reason}. Record without timestamps=on"));
+            pmu.keep_time(&mut words, &routes.cpus()).map_err(refusal)?;
+        }
         let mut team_words = words;
         let sharing = match options.mode {
             Some(Mode::Exact) => Sharing::Exact,
             _ if routes.shared().is_empty() => Sharing::Private,
+            _ if options.timestamps == Some(false) => Sharing::Impossible("timestamps are off"),
             _ if subject.in_container => Sharing::Impossible("the kernel gives no context IDs inside a PID namespace"),
             _ => match pmu.name_threads(&mut team_words, &routes.cpus()) {
                 Ok(()) => Sharing::Parallel,
@@ -261,6 +266,14 @@ mod tests {
         assert!(plan(Some(Mode::Parallel), None, 1).unwrap_err().contains("mode=exact"));
         assert_eq!(plan(Some(Mode::Exact), None, 2), Ok((Sharing::Exact, "2".into())));
         assert_eq!(plan(None, Some("0"), 2), Ok((Sharing::Private, "0".into())));
+    }
+
+    #[test]
+    fn timestamps_cannot_be_had_without_the_hardware_nor_spared_in_parallel() {
+        let refusal =
+            |on| request(TraceOptions { timestamps: Some(on), ..Default::default() }, 2, "0,2").err().unwrap();
+        assert_eq!(refusal(true), "a tracer has no timestamps. Record without timestamps=on");
+        assert_eq!(refusal(false), needs_exact("timestamps are off"));
     }
 
     #[test]

@@ -221,11 +221,18 @@ fn the_small_sink_keeps_the_newest_trace() {
 }
 
 #[test]
-fn an_unknown_sink_leaves_the_recording_as_it_was() {
+fn options_that_cannot_be_met_leave_the_recording_as_it_was() {
     need_tools!();
     let mut session = Session::start(&build("jit.c", &["-static"]), &[]);
     let error = session.process.start_trace(&TraceOptions { sink: Some("tpiu0".into()), ..Default::default() });
     assert_eq!(error.unwrap_err().to_string(), "there is no sink \"tpiu0\"; the sinks are tmc_etr0 and tmc_etf0");
+    for options in [
+        TraceOptions { mode: Some(crate::live::Mode::Parallel), ..Default::default() },
+        TraceOptions { cpus: "0".parse().ok(), ..Default::default() },
+        TraceOptions { timestamps: Some(true), ..Default::default() },
+    ] {
+        assert!(session.process.start_trace(&options).unwrap_err().to_string().ends_with(" a board"));
+    }
     session.finish(None, |_, _| {});
     assert_eq!(Past::of(&session.chunks).instructions[0].1, session.symbol("_start"));
 }
