@@ -53,7 +53,7 @@ pub fn explain(failure: Failure, size: u64) -> Error {
             format!("the kernel cannot set up a trace buffer of {kib} KiB. Memory is short: ask for a smaller one")
         }
         Failure::Open(errno) => format!(
-            "the kernel refused the cs_etm event ({}). It may be too old: etmdb needs Linux 5.12 or later",
+            "the kernel refused the cs_etm event ({}). It may be too old: etmdb is tested on Linux 6.12",
             errno.desc()
         ),
         Failure::MapRecords(errno) | Failure::MapAux(errno) => {
