@@ -189,10 +189,7 @@ impl Debugger {
                 Some(("cpus", "default")) => options.cpus = None,
                 Some(("cpus", cpus)) => options.cpus = Some(cpus.parse::<Cpus>().map_err(failure)?),
                 _ => {
-                    return Err(failure(format!(
-                        "Unknown argument '{}'. Use sink=NAME, buffer-size=N, mode=MODE, cpus=LIST or timestamps=on|off.",
-                        Plain(argument)
-                    )));
+                    return Err(failure(format!("Unknown argument '{}'. Use {RECORD_ARGUMENTS}.", Plain(argument))));
                 }
             }
         }

@@ -170,6 +170,17 @@ fn record_saves_a_crash_with_its_core_and_the_vdso() {
 }
 
 #[test]
+fn perf_reads_a_recording_of_threads_that_shared_a_sink() {
+    let board = Board::take("crew");
+    board.succeed("etmdb record -o crew.etmdb ./crew move");
+    let file = board.fetch("crew.etmdb");
+    support::succeed(Command::new("tar").current_dir(&board.root).args(["xf", "crew.etmdb"]));
+    let ours = perf::decoded(&[&file], EMULATED);
+    assert_eq!(ours.len(), 5);
+    perf::assert_same(&ours, &perf::script(&board.root.join("perf.data"), &board.root.join("sysroot")));
+}
+
+#[test]
 fn record_attaches_survives_a_full_disk_and_lets_go() {
     let board = Board::take("attach");
     board.succeed("rm -f go; mkdir -p flash && mount -t tmpfs -o size=5m tmpfs flash");

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::{self, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -11,9 +12,9 @@ use gdbstub_target::{Library, Stop, StopReason, ThreadId};
 
 use super::manifest::{self, Hex, Manifest};
 use super::{CORE, Destination, MANIFEST};
-use crate::capture::perf::PerfWriter;
+use crate::capture::perf::{PerfWriter, slices};
 use crate::capture::{CoreSource, Entry, Journal};
-use crate::decode::{Chunk, Framing, Loss, Protocol, Tracer};
+use crate::decode::{Blocks, Chunk, Framing, Loss, Protocol, Tracer};
 use crate::image::{AddressSpace, Content, Image, Mapping, Module};
 
 /// The first files of the manifest. The images follow.
@@ -48,15 +49,25 @@ impl Recording<'_> {
         for (module, &file) in code.modules.iter().zip(&code.module_files) {
             members[file].strip_prefix(SYSROOT).into_iter().for_each(|name| perf.module(module, name));
         }
+        let mut blocks = Blocks::default();
+        let mut store = |chunk: &Chunk, is_shared: bool| {
+            if !is_shared {
+                return (PERF_DATA, perf.chunk(chunk));
+            }
+            // perf gets it in pieces, so the whole has to be kept elsewhere.
+            slices(chunk, &mut blocks).iter().for_each(|slice| drop(perf.chunk(slice)));
+            code.loose.extend_from_slice(&chunk.bytes);
+            (LOOSE_CODE, code.loose.len() - chunk.bytes.len()..code.loose.len())
+        };
         for (entry, space) in self.journal.entries.iter().zip(spaces.into_iter().map(Option::unwrap_or_default)) {
             let entry = match entry {
-                Entry::Trace(chunk) => trace_entry(chunk, space, &mut perf, &mut manifest.tracers),
+                Entry::Trace(chunk) => trace_entry(chunk, space, store(chunk, false), &mut manifest.tracers),
                 Entry::Together(chunks, periods) => {
                     let dated = chunks.iter().zip(periods).map(|(chunk, period)| manifest::Dated {
                         stream: period.stream,
                         start: period.span.start,
                         end: period.span.end,
-                        entry: trace_entry(chunk, space, &mut perf, &mut manifest.tracers),
+                        entry: trace_entry(chunk, space, store(chunk, chunk.thread.is_none()), &mut manifest.tracers),
                     });
                     manifest::Entry::Together(dated.collect())
                 }
@@ -150,13 +161,12 @@ impl Recording<'_> {
 fn trace_entry(
     chunk: &Chunk,
     space: usize,
-    perf: &mut PerfWriter,
+    (file, place): (usize, Range<usize>),
     sets: &mut Vec<Vec<manifest::Tracer>>,
 ) -> manifest::Entry {
     let set: Vec<_> = chunk.tracers.iter().map(tracer).collect();
-    let place = perf.chunk(chunk);
     manifest::Entry::Trace {
-        file: PERF_DATA,
+        file,
         offset: place.start,
         size: place.len(),
         raw_source: if let Framing::Raw(id) = chunk.framing { Some(id.0) } else { None },

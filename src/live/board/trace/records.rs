@@ -30,7 +30,8 @@ pub enum Record {
 impl Record {
     /// Whether the tracer or its sink was busy, or refused an option.
     pub fn is_failed_start(&self) -> bool {
-        matches!(self, Self::Aux { positions, flags, .. } if positions.is_empty() && flags & perf::PERF_AUX_FLAG_TRUNCATED != 0)
+        let Self::Aux { positions, flags, .. } = self else { return false };
+        positions.is_empty() && flags & perf::PERF_AUX_FLAG_TRUNCATED != 0
     }
 }
 
