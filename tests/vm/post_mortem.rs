@@ -171,7 +171,7 @@ fn record_saves_a_crash_with_its_core_and_the_vdso() {
 
 #[test]
 fn perf_reads_a_recording_of_threads_that_shared_a_sink() {
-    let board = Board::take("crew");
+    let board = Board::take("threads");
     board.succeed("etmdb record -o crew.etmdb ./crew move");
     let file = board.fetch("crew.etmdb");
     support::succeed(Command::new("tar").current_dir(&board.root).args(["xf", "crew.etmdb"]));

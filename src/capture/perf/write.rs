@@ -1,6 +1,6 @@
 //! Writes chunks as a perf.data that `perf script` decodes, laid out as `perf record --per-thread` would.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use bytes::BufMut;
@@ -21,6 +21,7 @@ pub struct PerfWriter {
     pid: u32,
     /// For each thread's ring, its number and how much it has delivered.
     rings: BTreeMap<ThreadId, (u32, u64)>,
+    named: BTreeSet<ThreadId>,
     /// The places of the AUXTRACE records.
     index: Vec<u64>,
 }
@@ -28,7 +29,8 @@ pub struct PerfWriter {
 impl PerfWriter {
     /// perf has room for one setting of each tracer, so that is the one in the last of `chunks` to use it.
     pub fn new<'a>(pid: u32, chunks: impl Iterator<Item = &'a Chunk>) -> Self {
-        let mut writer = Self { bytes: vec![0; DATA], pid, rings: BTreeMap::new(), index: Vec::new() };
+        let mut writer =
+            Self { bytes: vec![0; DATA], pid, rings: BTreeMap::new(), named: BTreeSet::new(), index: Vec::new() };
         let tracers: BTreeMap<_, _> =
             chunks.flat_map(|chunk| chunk.tracers.iter().map(|t| (t.id, t.protocol))).collect();
         let mut info = vec![cs_etm::TYPE.into(), 1, u64::from(PMU) << 32 | tracers.len() as u64, 0];
@@ -51,6 +53,7 @@ impl PerfWriter {
     }
 
     pub fn thread(&mut self, thread: ThreadId, name: &str) {
+        self.named.insert(thread);
         let name = &name[..name.floor_char_boundary(15)];
         self.event(record::COMM, 0, thread, [words(&[self.task(thread)]), text(name)].concat());
     }
@@ -74,6 +77,10 @@ impl PerfWriter {
         // perf drops what is left of a chunk's last frame if its decoder pauses there, so that frame is an empty one.
         let is_frames = chunk.framing == Framing::Frames && !chunk.bytes.is_empty();
         let filler: &[u8] = if is_frames { &1_u128.to_le_bytes() } else { &[] };
+        // It has exited, but perf finds a thread's code only if a record puts it in the process.
+        if !self.named.contains(&thread) {
+            self.thread(thread, "?");
+        }
         let next = self.rings.len() as u32;
         let (ring, head) = self.rings.entry(thread).or_insert((next, 0));
         let (ring, offset, size) = (*ring, *head, (chunk.bytes.len() + filler.len()) as u64);

@@ -55,7 +55,9 @@ impl Recording<'_> {
                 return (PERF_DATA, perf.chunk(chunk));
             }
             // perf gets it in pieces, so the whole has to be kept elsewhere.
-            slices(chunk, &mut blocks).iter().for_each(|slice| drop(perf.chunk(slice)));
+            for slice in slices(chunk, &mut blocks) {
+                perf.chunk(&slice);
+            }
             code.loose.extend_from_slice(&chunk.bytes);
             (LOOSE_CODE, code.loose.len() - chunk.bytes.len()..code.loose.len())
         };
