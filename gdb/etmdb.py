@@ -17,6 +17,9 @@ import gdb.unwinder
 
 # Where the server lists the frames that GDB cannot unwind by itself: a count, then five words for each.
 HINTS = 0xA_0000_0000
+# The same for 32-bit Arm, with six words for each.
+ARM_HINTS = 0x0A00_0000
+CPSR_THUMB = 0x20
 
 # For when GDB has gone on to another target: its own commands cannot be put back, but these come close.
 FALLBACKS = {
@@ -133,14 +136,13 @@ class HintUnwinder(gdb.unwinder.Unwinder):
         super().__init__("etmdb")
 
     def __call__(self, pending_frame: gdb.PendingFrame) -> gdb.UnwindInfo | None:
+        if Session.is_etmdb and is_arm(pending_frame):
+            return unwind_arm(pending_frame)
         if not Session.is_etmdb or not is_unavailable(pending_frame, "cpsr"):
             return None
         try:
             pc, sp = pending_frame.read_register("pc"), pending_frame.read_register("sp")
-            inferior = gdb.selected_inferior()
-            (count,) = struct.unpack("<Q", bytes(inferior.read_memory(HINTS, 8)))
-            table = bytes(inferior.read_memory(HINTS + 8, 40 * count)) if count else b""
-            hint = next((row for row in struct.iter_unpack("<5Q", table) if row[:2] == (int(pc), int(sp))), None)
+            hint = find_hint(HINTS, "Q", 5, pc, sp)
         except gdb.error:
             return None
         if hint is None:
@@ -155,6 +157,37 @@ class HintUnwinder(gdb.unwinder.Unwinder):
             if any(register.name == name for register in pending_frame.architecture().registers()):
                 info.add_saved_register(name, pending_frame.read_register(name))
         return info
+
+
+def find_hint(address: int, word: str, words: int, pc: gdb.Value, sp: gdb.Value) -> tuple[int, ...] | None:
+    inferior, size = gdb.selected_inferior(), struct.calcsize(f"<{word}")
+    (count,) = struct.unpack(f"<{word}", bytes(inferior.read_memory(address, size)))
+    table = bytes(inferior.read_memory(address + size, size * words * count)) if count else b""
+    return next((row for row in struct.iter_unpack(f"<{words}{word}", table) if row[:2] == (int(pc), int(sp))), None)
+
+
+def unwind_arm(pending_frame: gdb.PendingFrame) -> gdb.UnwindInfo | None:
+    # A real process may have anything at the table's address.
+    if not is_unavailable(pending_frame, "fpscr") or not is_unavailable(pending_frame, "r12"):
+        return None
+    try:
+        pc, sp = pending_frame.read_register("pc"), pending_frame.read_register("sp")
+        hint = find_hint(ARM_HINTS, "I", 6, pc, sp)
+    except gdb.error:
+        return None
+    if hint is None:
+        return None
+    _, _, cfa, link, r7, r11 = hint
+    registers = {"pc": link & ~1, "cpsr": CPSR_THUMB * (link & 1), "sp": cfa, "r7": r7, "r11": r11}
+    values = {name: gdb.Value(value).cast(sp.type) for name, value in registers.items()}
+    info = pending_frame.create_unwind_info(FrameId(values["sp"], values["pc"]))
+    for name, value in values.items():
+        info.add_saved_register(name, value)
+    return info
+
+
+def is_arm(frame: Any) -> bool:
+    return not frame.architecture().name().startswith("aarch64")
 
 
 def is_unavailable(frame: Any, register: str) -> bool:
@@ -202,7 +235,9 @@ def on_stop(_event: object = None) -> None:
     if connection is not Session.connection:
         Session.connection = connection
         Session.is_etmdb = greet(connection)
-    Session.in_past = Session.is_etmdb and is_unavailable(gdb.newest_frame(), "x0")
+    Session.in_past = Session.is_etmdb and is_unavailable(
+        gdb.newest_frame(), "r0" if is_arm(gdb.newest_frame()) else "x0"
+    )
     # After `finish`, GDB prints zero for a return value that is unavailable.
     if Session.in_past and gdb.parameter("print finish"):
         Session.hid_return_values = True

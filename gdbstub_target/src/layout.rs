@@ -20,12 +20,14 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(architecture: Architecture) -> Self {
-        let Architecture::AArch64 { pointer_authentication } = architecture;
-        let features = aarch64_features(pointer_authentication);
+        let (name, features) = match architecture {
+            Architecture::AArch64 { pointer_authentication } => ("aarch64", aarch64_features(pointer_authentication)),
+            Architecture::Arm => ("arm", arm_features()),
+        };
         let mut xml = String::from(
             r#"<?xml version="1.0"?><!-- etmdb --><!DOCTYPE target SYSTEM "gdb-target.dtd"><target version="1.0">"#,
         );
-        xml += "<architecture>aarch64</architecture><osabi>GNU/Linux</osabi>";
+        let _ = write!(xml, "<architecture>{name}</architecture><osabi>GNU/Linux</osabi>");
         for feature in &features {
             let _ = write!(xml, r#"<feature name="org.gnu.gdb.{}">{}"#, feature.name, feature.types);
             for (name, size, kind) in &feature.registers {
@@ -63,10 +65,21 @@ pub fn little_endian(bytes: &[u8]) -> u128 {
     bytes.iter().rfold(0, |value, &byte| value << 8 | u128::from(byte))
 }
 
+fn named(registers: &[(&str, usize, &'static str)]) -> Vec<(String, usize, &'static str)> {
+    registers.iter().map(|&(name, size, kind)| (name.to_owned(), size, kind)).collect()
+}
+
+fn arm_features() -> Vec<Feature> {
+    let mut core: Vec<_> = (0..13).map(|n| (format!("r{n}"), 4, "uint32")).collect();
+    core.extend(named(&[("sp", 4, "data_ptr"), ("lr", 4, "int"), ("pc", 4, "code_ptr"), ("cpsr", 4, "int")]));
+    let mut vfp: Vec<_> = (0..32).map(|n| (format!("d{n}"), 8, "ieee_double")).collect();
+    vfp.extend(named(&[("fpscr", 4, "int")]));
+    // With the last, GDB offers the Q registers as views of the D registers.
+    let features = [("arm.core", core), ("arm.vfp", vfp), ("arm.neon", Vec::new())];
+    features.into_iter().map(|(name, registers)| Feature { name, types: String::new(), registers }).collect()
+}
+
 fn aarch64_features(pointer_authentication: bool) -> Vec<Feature> {
-    let named = |registers: &[(&str, usize, &'static str)]| -> Vec<_> {
-        registers.iter().map(|&(name, size, kind)| (name.to_owned(), size, kind)).collect()
-    };
     let mut core: Vec<_> = (0..31).map(|n| (format!("x{n}"), 8, "int")).collect();
     core.extend(named(&[("sp", 8, "data_ptr"), ("pc", 8, "code_ptr"), ("cpsr", 4, "cpsr_flags")]));
     let mut fpu: Vec<_> = (0..32).map(|n| (format!("v{n}"), 16, "aarch64v")).collect();

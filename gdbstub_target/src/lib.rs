@@ -18,7 +18,7 @@ pub mod signals;
 mod target;
 mod wire;
 
-pub use registers::{Architecture, Register, Registers, aarch64};
+pub use registers::{Architecture, Register, Registers, aarch64, arm};
 pub use server::{Disconnect, serve};
 pub use target::{
     Action, Breakpoint, Error, Library, LibraryList, OpenFile, Result, Resume, Signal, Stop, StopReason, Target,

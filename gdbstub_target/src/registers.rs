@@ -9,6 +9,8 @@ pub enum Architecture {
         /// Whether to offer the masks with which GDB strips signed return addresses.
         pointer_authentication: bool,
     },
+    /// 32-bit Arm, with the registers of [`arm`].
+    Arm,
 }
 
 /// A register, by its number in the target description.
@@ -49,6 +51,34 @@ pub mod aarch64 {
     pub const PAUTH_DMASK: Register = Register(69);
     /// The bits of a code pointer that hold its authentication code.
     pub const PAUTH_CMASK: Register = Register(70);
+}
+
+/// The registers of [`Architecture::Arm`].
+pub mod arm {
+    use super::Register;
+
+    /// General-purpose register `r0` to `r15`.
+    pub const fn r(n: u16) -> Register {
+        assert!(n <= 15);
+        Register(n)
+    }
+    /// Floating-point register `d0` to `d31`.
+    pub const fn d(n: u16) -> Register {
+        assert!(n <= 31);
+        Register(17 + n)
+    }
+    /// The stack pointer, `r13`.
+    pub const SP: Register = r(13);
+    /// The link register, `r14`.
+    pub const LR: Register = r(14);
+    /// The program counter, `r15`.
+    pub const PC: Register = r(15);
+    /// The program status register. GDB needs it to disassemble and to unwind.
+    pub const CPSR: Register = Register(16);
+    /// The bit of [`CPSR`] that is set in Thumb state.
+    pub const CPSR_THUMB: u32 = 1 << 5;
+    /// The floating-point status and control register.
+    pub const FPSCR: Register = Register(49);
 }
 
 /// The registers of one thread. Those never set are unavailable.

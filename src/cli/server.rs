@@ -47,9 +47,6 @@ pub fn serve_file(server: &Server, input: &Input) -> anyhow::Result<()> {
     let listener = bind(server)?;
     let mut opened = Opened::new(input)?;
     let thread = opened.choose_for_replay()?;
-    if opened.histories.get(thread).is_some_and(|history| history.is_aarch32()) {
-        bail!("this is the trace of 32-bit code, which cannot be replayed to GDB. `etmdb decode` lists it.");
-    }
     let recorded = Recorded::new(opened.capture, &opened.histories, thread);
     recorded.ending().into_iter().for_each(tell);
     let subject = Subject::File(Box::new(recorded));

@@ -23,6 +23,7 @@ pub struct Recorded {
     pub(super) program: Option<Module>,
     pub(super) end: Option<Stop>,
     core: Option<Core>,
+    is_32_bit: bool,
     /// The code at the end.
     code: Arc<AddressSpace>,
 }
@@ -46,7 +47,14 @@ impl Recorded {
             None => programs.values().any(|path| module.image.path == *path),
         };
         let own = code.modules().iter().find(is_own);
-        Self { description, pid, threads, program: own.cloned().or(program), end, core, code }
+        let ran_as_32_bit = || histories.get(current).is_some_and(|history| history.is_aarch32());
+        let is_32_bit = match (&core, own) {
+            (Some(core), _) => core.is_32_bit,
+            // The trace of a 32-bit process may include a 64-bit kernel.
+            (None, Some(program)) => program.image.headers.architecture == object::Architecture::Arm,
+            (None, None) => ran_as_32_bit(),
+        };
+        Self { is_32_bit, description, pid, threads, program: own.cloned().or(program), end, core, code }
     }
 
     /// How the process ended, in a sentence.
@@ -67,6 +75,9 @@ impl Recorded {
     }
 
     pub(super) fn architecture(&self) -> Architecture {
+        if self.is_32_bit {
+            return Architecture::Arm;
+        }
         let masks = self.core.as_ref().and_then(|core| core.threads[0].1.get(aarch64::PAUTH_CMASK));
         Architecture::AArch64 { pointer_authentication: masks.is_some() }
     }
@@ -94,7 +105,8 @@ impl Recorded {
     /// Gives libraries their real link maps, by which GDB asks for thread-local storage, where the core has them.
     pub(super) fn with_link_maps(&self, mut libraries: Vec<Library>) -> LibraryList {
         let read = &mut |address, buffer: &mut [u8]| self.read_memory(address, buffer);
-        let real = self.core.as_ref().and_then(|core| link_map::libraries(&core.auxv, read).ok()).unwrap_or_default();
+        let core = self.core.as_ref().filter(|core| !core.is_32_bit);
+        let real = core.and_then(|core| link_map::libraries(&core.auxv, read).ok()).unwrap_or_default();
         for library in &mut libraries {
             let same = real.libraries.iter().find(|real| (real.bias, real.dynamic) == (library.bias, library.dynamic));
             library.link_map = same.unwrap_or(library).link_map;
@@ -140,6 +152,7 @@ impl Recorded {
         }
         let entry = self.program.as_ref().map(|program| [AT_ENTRY, program.entry().0]);
         let base = self.interpreter(space).map(|linker| [AT_BASE, linker.bias]);
-        entry.into_iter().chain(base).chain([[0, 0]]).flatten().flat_map(u64::to_le_bytes).collect()
+        let words = entry.into_iter().chain(base).chain([[0, 0]]).flatten();
+        words.flat_map(|word| word.to_le_bytes().into_iter().take(if self.is_32_bit { 4 } else { 8 })).collect()
     }
 }

@@ -1,15 +1,20 @@
 //! Registers and memory of a thread that is in its history.
 
 use gdbstub_target::aarch64::{PAUTH_CMASK, PAUTH_DMASK};
-use gdbstub_target::{Registers, ThreadId};
+use gdbstub_target::{Architecture, Registers, Target, ThreadId};
 
 use super::{Debugger, Subject};
+use crate::decode::Place;
 use crate::decode::isa::Isa;
 use crate::history::Position;
 use crate::image::Address;
-use crate::recover::{Frames, Present};
+use crate::recover::{Anchors, Frames, Present};
 
 impl Debugger {
+    pub(super) fn is_32_bit(&self) -> bool {
+        self.architecture() == Architecture::Arm
+    }
+
     /// The thread's real registers at the end of its history, where anything has them.
     fn real_registers(&mut self, thread: ThreadId) -> Option<Registers> {
         match &mut self.subject {
@@ -29,12 +34,14 @@ impl Debugger {
         }
         let Some(registers) = self.real_registers(thread) else { return };
         let space = self.latest_code(thread);
+        let size = if self.is_32_bit() { 4 } else { 8 };
         let read_word = &mut |address: Address| {
             let mut bytes = [0; 8];
-            (self.subject.read_memory(address, &mut bytes) == 8).then(|| u64::from_le_bytes(bytes))
+            (self.subject.read_memory(address, &mut bytes[..size]) == size).then(|| u64::from_le_bytes(bytes))
         };
         let anchors = &mut self.threads.entry(thread).or_default().anchors;
-        anchors.learn(&stack, &mut Present { registers: &registers, read_word, space: &space }, &mut self.layouts);
+        let learn = if size == 4 { Anchors::learn_aarch32 } else { Anchors::learn };
+        learn(anchors, &stack, &mut Present { registers: &registers, read_word, space: &space }, &mut self.layouts);
     }
 
     /// The frames of a thread, unless it is in the present.
@@ -50,11 +57,15 @@ impl Debugger {
         self.anchor(thread);
         let history = self.histories.get(thread)?;
         let (pc, stack) = (self.cursor.pc(history, position)?, self.cursor.stack(history, position));
-        if let Some(Isa::A32 | Isa::T32) = self.cursor.isa(history, position) {
-            return Some(Frames::pc_alone(pc));
-        }
+        let (isa, is_32_bit) = (self.cursor.isa(history, position), self.is_32_bit());
         let anchors = &self.threads.entry(thread).or_default().anchors;
         let space = history.space_at(position)?;
+        if is_32_bit {
+            let (pc, has_script) = (Place { address: pc, isa: isa? }, self.client.has_script);
+            return Some(Frames::aarch32(pc, stack.as_ref(), space, anchors, &mut self.layouts, has_script));
+        } else if let Some(Isa::A32 | Isa::T32) = isa {
+            return Some(Frames::pc_alone(pc));
+        }
         let mut frames = Frames::new(pc, stack.as_ref(), space, anchors, &mut self.layouts, self.client.has_script);
         frames.add_jump_buffer(&mut self.cursor, history, position, self.client.went_forward);
         // These describe the machine rather than the moment.

@@ -5,7 +5,7 @@ use gdbstub_target::ThreadId;
 use super::{Debugger, Subject};
 use crate::decode::{Gap, Loss};
 use crate::history::Position;
-use crate::recover::ARTIFICIAL_STACK;
+use crate::recover::{ARTIFICIAL_STACK, arm};
 use crate::report::{Causes, Plain, counted};
 
 impl Debugger {
@@ -42,13 +42,21 @@ impl Debugger {
         let (is_artificial, lags) =
             self.frames(thread).map_or((false, false), |frames| (frames.is_artificial, frames.lags));
         if is_artificial {
-            let range = ARTIFICIAL_STACK;
+            let range = if self.is_32_bit() { arm::ARTIFICIAL_STACK } else { ARTIFICIAL_STACK };
             lines.push(format!(
                 "The real stack pointer is not known here. Addresses from {} to {} are artificial.",
                 range.start, range.end
             ));
         }
-        if lags {
+        if self.is_32_bit() && self.past(thread).is_some() {
+            lines.push(format!(
+                "Of cpsr, only the Thumb bit is known here. A register or a caller at {} is unknown.",
+                arm::PLACEHOLDER
+            ));
+        }
+        if lags && self.is_32_bit() {
+            lines.push("No unwind table describes this instruction, so sp, r7 and r11 are as GDB expects them.".into());
+        } else if lags {
             lines.push(
                 "No unwind table describes this instruction, so sp and x29 are those of the function's body.".into(),
             );

@@ -51,7 +51,7 @@ impl Blocks {
     }
 
     /// The block that starts at `address`, or `None` if there is no code there that we can read.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(
         &mut self,
         space: &AddressSpace,
@@ -92,8 +92,9 @@ fn scan(space: &AddressSpace, Key { address: start, isa, options, .. }: Key) -> 
         run.count += 1;
         if let Some(p0) = p0 {
             let switch = || isa.stack_switch_before(space, run.end);
+            let may_return = || isa.may_return(space, opcode, run.end - opcode.size);
             run.exit = match p0.exit {
-                Exit::Jump if p0.target.is_none() && switch().is_some() => Exit::Unwind,
+                Exit::Jump if p0.target.is_none() && (switch().is_some() || may_return()) => Exit::Unwind,
                 Exit::Return if switch() == Some(StackSwitch::Move) => Exit::Unwind,
                 exit => exit,
             };

@@ -61,7 +61,7 @@ impl Run {
 }
 
 /// An address in code, with the instruction set in which the core reads it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Place {
     pub address: Address,
     pub isa: Isa,

@@ -3,7 +3,7 @@
 //! A stack's outermost node is unknown. When a later return goes through it, it is filled in, and so every earlier
 //! position learns that caller too.
 
-use crate::decode::isa::StackSwitch;
+use crate::decode::isa::{Isa, StackSwitch};
 use crate::decode::{Exception, ExceptionKind, Exit, Gap, Place};
 use crate::image::{Address, AddressSpace};
 
@@ -24,6 +24,8 @@ pub enum FrameKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frame {
     pub kind: FrameKind,
+    /// That of the address in `kind`.
+    pub isa: Isa,
     /// The same wherever this activation is on the stack. `None` if it begins and ends within a slice.
     pub id: Option<FrameId>,
 }
@@ -44,6 +46,8 @@ pub struct Stack {
 struct Node {
     /// The kind and the parent, once they are known.
     link: Option<(FrameKind, FrameId)>,
+    /// That of the address in the kind, once there is one.
+    isa: Isa,
     /// Stacks that share no frame, such as those on either side of a gap, are in different trees.
     tree: u32,
     /// One more than its parent's.
@@ -79,7 +83,7 @@ impl Calls {
 
     /// The stack with `inner` on top of `top`.
     pub fn stack(&self, mut inner: Vec<Frame>, top: FrameId) -> Stack {
-        inner.extend(self.walk(top).map(|(id, kind, _)| Frame { kind, id: Some(id) }));
+        inner.extend(self.walk(top).map(|(id, kind, _)| Frame { kind, isa: self.node(id).isa, id: Some(id) }));
         Stack { frames: inner, root: self.root(top) }
     }
 
@@ -126,7 +130,7 @@ impl Calls {
     /// Returns false if the thread turned up somewhere that nothing accounts for.
     pub fn step(&mut self, step: Step, space: &AddressSpace) -> bool {
         match step {
-            Step::Call { return_address } => self.push(FrameKind::Call(return_address)),
+            Step::Call { return_address, isa } => self.push(FrameKind::Call(return_address), isa),
             Step::Leave { exit: Exit::Return, from, target } => self.returned(from, target, space),
             Step::Leave { exit: Exit::Unwind, from, target } => self.unwound(from, target, space),
             Step::Leave { target, .. } => self.return_from_exception(target, space),
@@ -142,31 +146,31 @@ impl Calls {
         FrameId(self.nodes.len() as u32 - 1)
     }
 
-    fn push(&mut self, kind: FrameKind) {
+    fn push(&mut self, kind: FrameKind, isa: Isa) {
         let parent = self.node(self.top);
-        self.top = self.add(Node { link: Some((kind, self.top)), level: parent.level + 1, ..parent });
+        self.top = self.add(Node { link: Some((kind, self.top)), isa, level: parent.level + 1, ..parent });
     }
 
     /// Starts a stack that has nothing to do with the one before.
     fn lose(&mut self) {
-        self.top = self.add(Node { link: None, tree: self.roots.len() as u32, level: 0 });
+        self.top = self.add(Node { link: None, isa: Isa::A64, tree: self.roots.len() as u32, level: 0 });
         self.roots.push(self.top);
     }
 
     /// Records what has been learnt about the innermost frame, and returns its parent.
-    fn learn(&mut self, kind: FrameKind) -> FrameId {
+    fn learn(&mut self, kind: FrameKind, isa: Isa) -> FrameId {
         let node = self.node(self.top);
         let parent = node.link.map(|(_, parent)| parent).unwrap_or_else(|| {
             let root = self.add(Node { level: node.level - 1, ..node });
             self.roots[node.tree as usize] = root;
             root
         });
-        self.nodes[self.top.0 as usize].link = Some((kind, parent));
+        self.nodes[self.top.0 as usize] = Node { link: Some((kind, parent)), isa, ..node };
         parent
     }
 
-    fn pop_as(&mut self, kind: FrameKind) {
-        self.top = self.learn(kind);
+    fn pop_as(&mut self, kind: FrameKind, isa: Isa) {
+        self.top = self.learn(kind, isa);
     }
 
     /// Goes back to the stack that was interrupted most recently, if that was at `place`.
@@ -185,17 +189,17 @@ impl Calls {
     fn returned(&mut self, from: Place, to: Place, space: &AddressSpace) {
         let target = to.address;
         match self.innermost() {
-            Some(FrameKind::Call(expected)) if expected == target => self.pop_as(FrameKind::Call(target)),
+            Some(FrameKind::Call(expected)) if expected == target => self.pop_as(FrameKind::Call(target), to.isa),
             // GCC's unwinder enters a landing pad by returning to it.
             _ if space.is_landing_pad(target) && from.isa.stack_switch_before(space, from.address).is_some() => {
                 self.unwound(from, to, space);
             }
-            Some(FrameKind::Handler(_)) => self.pop_as(FrameKind::Handler(Some(target))),
+            Some(FrameKind::Handler(_)) => self.pop_as(FrameKind::Handler(Some(target)), to.isa),
             None if to.isa.is_signal_trampoline(space, target) => {
-                self.pop_as(FrameKind::Handler(Some(target)));
-                self.learn(FrameKind::Interrupted(None));
+                self.pop_as(FrameKind::Handler(Some(target)), to.isa);
+                self.learn(FrameKind::Interrupted(None), to.isa);
             }
-            None if follows_call(space, to) => self.pop_as(FrameKind::Call(target)),
+            None if follows_call(space, to) => self.pop_as(FrameKind::Call(target), to.isa),
             // A smashed return address, or a switch of stacks that we did not recognise.
             _ => self.lose(),
         }
@@ -209,7 +213,7 @@ impl Calls {
         let within = |address: Address| function.as_ref().is_some_and(|function| function.contains(&(address - 1)));
         let is_tail_call = function.as_ref().is_some_and(|function| function.start == target);
         if switch != Some(StackSwitch::Move) && self.innermost() == Some(FrameKind::Call(target)) {
-            return self.pop_as(FrameKind::Call(target));
+            return self.pop_as(FrameKind::Call(target), to.isa);
         }
         if switch != Some(StackSwitch::Move) && is_tail_call || within(from.address) && !space.is_landing_pad(target) {
             return;
@@ -246,34 +250,37 @@ impl Calls {
         match (self.gap.take(), suspended, self.innermost()) {
             (None | Some(true), ..) if carries_on => {}
             (Some(true), _, Some(FrameKind::Call(expected))) if expected == address => {
-                self.pop_as(FrameKind::Call(address))
+                self.pop_as(FrameKind::Call(address), place.isa)
             }
             (Some(true), ..) => self.return_from_exception(place, space),
             (Some(false), ..) | (None, None, _) => self.lose(),
             // The system call of a signal trampoline.
             (None, Some(Exception { kind: ExceptionKind::Call, .. }), Some(FrameKind::Interrupted(pc))) if !vector => {
+                let isa = if pc.is_some() { self.node(self.top).isa } else { place.isa };
                 let pc = pc.or((!is_entry(space, address)).then_some(address));
-                self.pop_as(FrameKind::Interrupted(pc));
+                self.pop_as(FrameKind::Interrupted(pc), isa);
                 if !pc.is_some_and(|pc| goes_on_from(pc, place, space)) {
-                    return self.enter_handler(pc, address, space);
+                    return self.enter_handler(pc, isa, address, space);
                 }
             }
             (None, Some(exception), _) if vector => {
-                self.push(FrameKind::Interrupted(Some(exception.return_address)));
-                self.push(FrameKind::Handler(None));
+                self.push(FrameKind::Interrupted(Some(exception.return_address)), exception.isa);
+                self.push(FrameKind::Handler(None), place.isa);
             }
-            (None, Some(exception), _) => return self.enter_handler(Some(exception.return_address), address, space),
+            (None, Some(exception), _) => {
+                return self.enter_handler(Some(exception.return_address), exception.isa, address, space);
+            }
         }
         true
     }
 
     /// The kernel sent the thread somewhere else. Only the start of a function can be a signal handler.
-    fn enter_handler(&mut self, pc: Option<Address>, address: Address, space: &AddressSpace) -> bool {
-        let is_program_start = space.module(address).is_some_and(|module| module.entry() == address);
+    fn enter_handler(&mut self, pc: Option<Address>, isa: Isa, address: Address, space: &AddressSpace) -> bool {
+        let is_program_start = space.module(address).is_some_and(|module| module.entry().0 & !1 == address.0);
         let is_handler = is_entry(space, address) && !is_program_start;
         if is_handler {
-            self.push(FrameKind::Interrupted(pc));
-            self.push(FrameKind::Handler(None));
+            self.push(FrameKind::Interrupted(pc), isa);
+            self.push(FrameKind::Handler(None), isa);
         } else {
             self.lose();
         }

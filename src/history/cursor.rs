@@ -185,7 +185,7 @@ fn open_calls(slice: &Slice, runs: &[Entry], start: u64, offset: u64) -> (Vec<Fr
         } else if entry.exits_by(Exit::Call) {
             match returns.checked_sub(1) {
                 Some(fewer) => returns = fewer,
-                None => frames.push(Frame { kind: FrameKind::Call(entry.run.end), id: None }),
+                None => frames.push(Frame { kind: FrameKind::Call(entry.run.end), isa: entry.run.isa, id: None }),
             }
         }
     }

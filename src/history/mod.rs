@@ -16,7 +16,7 @@ mod summary;
 mod threads;
 mod window;
 
-pub use calls::{FrameId, FrameKind, Stack};
+pub use calls::{Frame, FrameId, FrameKind, Stack};
 pub use cursor::{Cursor, Direction};
 pub use functions::{Functions, Stay};
 pub use index::History;

@@ -17,6 +17,7 @@ use crate::image::{Address, AddressSpace};
 pub(super) enum Step {
     Call {
         return_address: Address,
+        isa: Isa,
     },
     /// An indirect branch, ending at `from`, that is not a call or an ordinary jump.
     Leave {
@@ -134,7 +135,7 @@ impl Summariser {
     fn count(&mut self, run: &Run, taken: bool) {
         self.count += u64::from(run.count);
         if run.exit == Exit::Call && taken {
-            self.steps.push((self.count, Step::Call { return_address: run.end }));
+            self.steps.push((self.count, Step::Call { return_address: run.end, isa: run.isa }));
         }
     }
 
@@ -166,7 +167,7 @@ impl Observer for Summariser {
     #[inline]
     fn arrive(&mut self, exit: Exit, from: Place, target: Place) {
         match (exit, self.steps.last()) {
-            (Exit::Return, Some(&(_, Step::Call { return_address }))) if return_address == target.address => {
+            (Exit::Return, Some(&(_, Step::Call { return_address, .. }))) if return_address == target.address => {
                 self.steps.pop();
             }
             (Exit::Return | Exit::Unwind | Exit::ExceptionReturn, _) => {

@@ -2,8 +2,10 @@
 
 mod address;
 mod append;
+mod append32;
 mod area;
 mod elf;
+mod exidx;
 mod file;
 mod lines;
 mod space;
@@ -13,6 +15,7 @@ mod unwind;
 pub use address::{Address, parse_number};
 pub use area::{Area, Keep};
 pub use elf::{Image, hex};
+pub use exidx::ArmRow;
 pub use file::{map_file, map_open_file};
 pub use lines::SourceLine;
 pub use space::{AddressSpace, Content, Mapping, Module};

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 
-use super::{Address, Function, Image, SourceLine, UnwindRow};
+use super::{Address, ArmRow, Function, Image, SourceLine, UnwindRow};
 
 /// An ELF file at its load address.
 #[derive(Clone, Debug)]
@@ -157,6 +157,10 @@ impl AddressSpace {
     }
 
     pub fn word(&self, address: Address) -> Option<u32> {
+        if let Some(bytes) = self.bytes_at(address).first_chunk() {
+            return Some(u32::from_le_bytes(*bytes));
+        }
+        // It may lie across two mappings.
         let mut bytes = [0; 4];
         (self.read(address, &mut bytes) == 4).then(|| u32::from_le_bytes(bytes))
     }
@@ -183,9 +187,23 @@ impl AddressSpace {
 
     /// Whether the address is in a stub of the procedure linkage table, where linkers write no unwind rows.
     pub fn is_in_plt(&self, address: Address) -> bool {
-        self.module(address).is_some_and(|module| {
-            module.image.unwind().is_some_and(|tables| tables.plt.contains(&(address - module.bias).0))
-        })
+        self.offset_in_plt(address).is_some()
+    }
+
+    pub fn offset_in_plt(&self, address: Address) -> Option<u64> {
+        let module = self.module(address)?;
+        let (plt, linked) = (&module.image.unwind()?.plt, (address - module.bias).0);
+        plt.contains(&linked).then(|| linked - plt.start)
+    }
+
+    pub fn arm_debug_frame_row(&self, address: Address) -> Option<ArmRow> {
+        let module = self.module(address)?;
+        module.image.unwind()?.arm_row((address - module.bias).0)
+    }
+
+    pub fn exidx_row(&self, address: Address) -> Option<ArmRow> {
+        let module = self.module(address)?;
+        module.image.unwind()?.exidx.row((address - module.bias).0)
     }
 
     pub fn unwind_row(&self, address: Address) -> Option<UnwindRow> {

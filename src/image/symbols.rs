@@ -56,15 +56,17 @@ impl Symbols {
             else {
                 continue;
             };
+            // Bit 0 of a 32-bit Arm function's address says that it is T32 code.
+            let start = symbol.address() & !u64::from(file.architecture() == object::Architecture::Arm);
             // An assembler label has no size: it lasts until the next symbol or the end of its section.
             let end = match symbol.size() {
                 0 => section.address().saturating_add(section.size()),
-                size => symbol.address().saturating_add(size),
+                size => start.saturating_add(size),
             };
             // Of several aliases, prefer a sized, global one with the plainest name.
             let underscores = name.bytes().take_while(|&byte| byte == b'_').count();
             let rank = (symbol.size() == 0, underscores, !symbol.is_global(), name.len());
-            found.push((rank, Symbol { range: symbol.address()..end, name: name.into() }));
+            found.push((rank, Symbol { range: start..end, name: name.into() }));
         }
         found.extend(plt_entries(file).into_iter().flatten().map(|symbol| ((false, 0, false, 0), symbol)));
         found.sort_by_key(|(rank, symbol)| (symbol.range.start, *rank));

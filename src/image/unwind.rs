@@ -8,6 +8,7 @@ use gimli::{
 };
 use object::{Object, ObjectSection};
 
+use super::exidx::{ArmRow, Exidx};
 use super::lines::{Reader, section};
 
 /// Where a function keeps its caller's value of a register.
@@ -48,6 +49,7 @@ pub(super) struct UnwindTables {
     /// `.gcc_except_table` and its address.
     call_sites: (Reader, u64),
     pub plt: Range<u64>,
+    pub exidx: Exidx,
     /// Sorted by address.
     entries: Vec<Entry>,
 }
@@ -71,7 +73,7 @@ impl UnwindTables {
         let call_sites = (section(file, ".gcc_except_table"), address(".gcc_except_table"));
         let plt =
             file.section_by_name(".plt").map_or(0..0, |plt| plt.address()..plt.address().saturating_add(plt.size()));
-        Self { eh_frame, debug_frame, bases, call_sites, plt, entries }
+        Self { eh_frame, debug_frame, bases, call_sites, plt, exidx: Exidx::read(file), entries }
     }
 
     fn entry(&self, address: u64) -> Option<&Entry> {
@@ -88,6 +90,27 @@ impl UnwindTables {
     }
 
     pub fn row(&self, address: u64) -> Option<UnwindRow> {
+        self.with_rules(address, |cfa, saved, column| {
+            let return_address = match saved(column) {
+                Saved::InPlace if column != gimli::AArch64::X30 => Saved::InRegister(column.0),
+                rule => rule,
+            };
+            Some(UnwindRow { cfa, frame_pointer: saved(gimli::AArch64::X29), return_address })
+        })
+    }
+
+    pub fn arm_row(&self, address: u64) -> Option<ArmRow> {
+        self.with_rules(address, |cfa, saved, _| {
+            Some(ArmRow { cfa: cfa?, saved: std::array::from_fn(|number| saved(gimli::Register(number as u16))) })
+        })
+    }
+
+    /// Gives `make` the CFA, the rule of any register, and the column of the return address.
+    fn with_rules<T>(
+        &self,
+        address: u64,
+        make: impl FnOnce(Option<(u16, i64)>, &dyn Fn(gimli::Register) -> Saved, gimli::Register) -> Option<T>,
+    ) -> Option<T> {
         let Entry { fde, in_eh_frame, .. } = self.entry(address)?;
         let mut context = UnwindContext::new();
         let row = match in_eh_frame {
@@ -102,18 +125,11 @@ impl UnwindTables {
             Some(RegisterRule::Undefined) => Saved::Lost,
             Some(_) => Saved::Elsewhere,
         };
-        let column = fde.cie().return_address_register();
-        Some(UnwindRow {
-            cfa: match *row.cfa() {
-                CfaRule::RegisterAndOffset { register, offset } => Some((register.0, offset)),
-                CfaRule::Expression(_) => None,
-            },
-            frame_pointer: saved(gimli::AArch64::X29),
-            return_address: match saved(column) {
-                Saved::InPlace if column != gimli::AArch64::X30 => Saved::InRegister(column.0),
-                rule => rule,
-            },
-        })
+        let cfa = match *row.cfa() {
+            CfaRule::RegisterAndOffset { register, offset } => Some((register.0, offset)),
+            CfaRule::Expression(_) => None,
+        };
+        make(cfa, &saved, fde.cie().return_address_register())
     }
 
     /// The function's call sites that have a landing pad, each with its pad.

@@ -12,8 +12,9 @@ use rustc_hash::FxHashMap;
 use super::Layouts;
 use super::frames::sigframe;
 use super::prologue::FramePointer;
+use crate::decode::isa::Isa;
 use crate::decode::isa::a64::{self, INSTRUCTION_SIZE};
-use crate::history::{FrameId, FrameKind, Stack};
+use crate::history::{Frame, FrameId, FrameKind, Stack};
 use crate::image::{Address, AddressSpace, Saved};
 
 /// A thread as it really is at the end of its history.
@@ -29,6 +30,8 @@ pub(super) struct Anchor {
     pub cfa: Address,
     /// `None` for the outermost one.
     pub kind: Option<FrameKind>,
+    /// That of the address in `kind`.
+    pub isa: Isa,
 }
 
 /// For one thread.
@@ -59,19 +62,33 @@ impl Anchors {
     pub fn learn(&mut self, stack: &Stack, present: &mut Present<'_>, layouts: &mut Layouts) {
         let register = |register| present.registers.get_u64(register);
         let (Some(pc), Some(sp)) = (register(PC), register(SP)) else { return };
-        let mut level =
+        let innermost =
             Some(Level { pc: Address(pc), returns: false, sp: Address(sp), fp: register(FP), lr: register(LR) });
+        self.learn_by(stack, innermost, |inner, traced| {
+            let (cfa, outer) = unwind(inner, traced.map(|frame| frame.kind), present, layouts)?;
+            Some((cfa, outer.map(|(kind, level)| (kind, Isa::A64, level))))
+        });
+    }
+
+    /// `unwind` gives a level's CFA and the level outside it, with the boundary between them.
+    pub(super) fn learn_by<L: Copy>(
+        &mut self,
+        stack: &Stack,
+        mut level: Option<L>,
+        mut unwind: impl FnMut(L, Option<Frame>) -> Option<(Address, Option<(FrameKind, Isa, L)>)>,
+    ) {
         let mut found = Vec::new();
         while let Some(inner) = level.filter(|_| found.len() < Self::LIMIT) {
-            let traced = stack.frames.get(found.len()).map(|frame| frame.kind);
-            let Some((cfa, outer)) = unwind(inner, traced, present, layouts) else { break };
+            let traced = stack.frames.get(found.len()).copied();
+            let Some((cfa, outer)) = unwind(inner, traced) else { break };
             match (traced, outer) {
-                (Some(traced), Some((real, _))) if contradicts(traced, real) => return,
+                (Some(traced), Some((real, ..))) if contradicts(traced.kind, real) => return,
                 (Some(_), None) => return,
                 _ => {}
             }
-            found.push(Anchor { cfa, kind: outer.map(|(kind, _)| kind) });
-            level = outer.map(|(_, level)| level);
+            let (kind, isa) = outer.map_or((None, Isa::A64), |(kind, isa, _)| (Some(kind), isa));
+            found.push(Anchor { cfa, kind, isa });
+            level = outer.map(|(.., level)| level);
         }
         let ids = stack.frames.iter().map(|frame| frame.id).chain([Some(stack.root)]);
         self.frames.extend(ids.zip(&found).filter_map(|(id, &anchor)| Some((id?, anchor))));

@@ -49,11 +49,11 @@ struct Level {
     fp: Option<Address>,
 }
 
-#[derive(Default)]
 pub struct Frames {
     pub registers: Registers,
-    /// Eight bytes at each address.
+    /// A word at each address.
     slots: BTreeMap<Address, u64>,
+    word_size: usize,
     /// Whether sp is in [`ARTIFICIAL_STACK`].
     pub is_artificial: bool,
     /// Whether sp and x29 are those of the function's body, though its epilogue has already changed them.
@@ -63,6 +63,11 @@ pub struct Frames {
 }
 
 impl Frames {
+    pub(super) fn of_words(word_size: usize) -> Self {
+        let (registers, slots, return_addresses) = Default::default();
+        Self { registers, slots, word_size, is_artificial: false, lags: false, return_addresses }
+    }
+
     /// `has_unwinder` says that GDB has loaded the unwinder that reads [`HINTS`].
     pub fn new(
         pc: Address,
@@ -74,14 +79,14 @@ impl Frames {
     ) -> Self {
         let mut levels = levels(pc, stack, space, anchors, layouts);
         place(&mut levels);
-        let mut frames = Self::default();
+        let mut frames = Self::of_words(8);
         frames.fill(&levels, space, has_unwinder);
         frames
     }
 
     /// For AArch32 code, which a GDB that is debugging AArch64 cannot unwind.
     pub fn pc_alone(pc: Address) -> Self {
-        let mut frames = Self::default();
+        let mut frames = Self::of_words(8);
         frames.registers.set(PC, pc.0);
         frames
     }
@@ -90,7 +95,7 @@ impl Frames {
     pub fn read(&self, address: Address, buffer: &mut [u8]) -> usize {
         let byte = |address: Address| {
             let (start, value) = self.slots.range(..=address).next_back()?;
-            value.to_le_bytes().get((address - *start) as usize).copied()
+            value.to_le_bytes()[..self.word_size].get((address - *start) as usize).copied()
         };
         let known = buffer.iter_mut().zip(0..).map_while(|(out, index)| byte(address + index).map(|byte| *out = byte));
         known.count()

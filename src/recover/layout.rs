@@ -33,6 +33,7 @@ impl Layout {
 /// Caches what has been worked out, by version of the code.
 #[derive(Default)]
 pub struct Layouts {
+    pub(super) arm: super::arm::Layouts,
     layouts: FxHashMap<(u64, Address, Option<Address>), Layout>,
     functions: FxHashMap<(u64, Address), Rc<Analysis>>,
     /// The files that GDB has been given with tables of our making.

@@ -2,9 +2,10 @@
 //!
 //! GDB finds frames by itself, from sp, x29, x30 and the slots in which functions save the last two. `frames` rebuilds
 //! those from the call stack and each function's `layout`. They get their real addresses where an `anchor` ties the call
-//! stack to a real one, and plainly artificial addresses elsewhere.
+//! stack to a real one, and plainly artificial addresses elsewhere. `arm` does the same for AArch32.
 
 mod anchor;
+pub mod arm;
 mod frames;
 mod layout;
 mod longjmp;

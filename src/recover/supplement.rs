@@ -28,7 +28,9 @@ impl Layouts {
     ///
     /// `with_bounds` adds symbols, which would hide the real ones in a separate file from GDB's disassembly.
     pub fn supplement(&mut self, image: &Arc<Image>, with_bounds: bool) -> Option<Vec<u8>> {
-        if image.headers.architecture != object::Architecture::Aarch64 {
+        if image.headers.architecture == object::Architecture::Arm {
+            return self.arm.supplement(image);
+        } else if image.headers.architecture != object::Architecture::Aarch64 {
             return None;
         }
         let space = AddressSpace::new(Module { image: image.clone(), bias: 0 }.mappings());

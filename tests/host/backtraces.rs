@@ -1,6 +1,7 @@
 //! The backtraces that etmdb gives going backward, against those of a live GDB on plain QEMU going forward.
 
 use std::io::Write;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -8,13 +9,13 @@ use crate::cross::{Program, SYSROOT};
 use crate::harness::need;
 use crate::support::{TIME_LIMIT, gdb};
 
-const HELPERS: &str = concat!("source ", env!("CARGO_MANIFEST_DIR"), "/tests/support/backtraces.py");
+pub const HELPERS: &str = concat!("source ", env!("CARGO_MANIFEST_DIR"), "/tests/support/backtraces.py");
 const PASS_SIGNALS: &str = "handle SIGUSR1 SIGUSR2 SIGSEGV nostop noprint pass";
 
-struct Point {
+pub struct Point {
     /// With its mnemonic.
-    pc: String,
-    frames: Vec<String>,
+    pub pc: String,
+    pub frames: Vec<String>,
     /// The nameless function of glibc that is on the stack, if it is one of those in backtraces.py.
     mark: String,
 }
@@ -28,11 +29,11 @@ impl Point {
         points.collect()
     }
 
-    fn functions(&self) -> Vec<&str> {
+    pub fn functions(&self) -> Vec<&str> {
         self.frames.iter().map(|frame| frame.rsplit_once(':').map_or(frame.as_str(), |(name, _)| name)).collect()
     }
 
-    fn reaches_main(&self) -> bool {
+    pub fn reaches_main(&self) -> bool {
         self.functions().iter().any(|name| matches!(*name, "main" | "closures::main"))
     }
 
@@ -52,12 +53,11 @@ impl Drop for Qemu {
     }
 }
 
-fn live_points(program: &Program, addresses: &str) -> Vec<Point> {
-    let socket = program.path.with_extension("socket");
-    let mut qemu = Command::new("qemu-aarch64");
-    program.environment(&mut qemu).env("QEMU_CPU", "cortex-a57").args(["-L", SYSROOT, "-g"]).arg(&socket);
-    let _qemu =
-        Qemu(qemu.arg(&program.path).args(&program.args).stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+/// `qemu` is the emulator to run, with its environment.
+pub fn live_points(mut qemu: Command, sysroot: &str, path: &Path, args: &[String], addresses: &str) -> Vec<Point> {
+    let socket = path.with_extension("socket");
+    qemu.args(["-L", sysroot, "-g"]).arg(&socket).arg(path).args(args);
+    let _qemu = Qemu(qemu.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
     let start = Instant::now();
     while !socket.exists() {
         assert!(start.elapsed() < TIME_LIMIT, "QEMU did not start");
@@ -65,9 +65,9 @@ fn live_points(program: &Program, addresses: &str) -> Vec<Point> {
     }
     // This GDB reads files itself: the system's libraries from the sysroot, and the test's from beside the program.
     Point::all(&gdb::run(&[
-        &format!("set sysroot {SYSROOT}"),
-        &format!("set solib-search-path {}", program.path.parent().unwrap().display()),
-        &format!("file {}", program.path.display()),
+        &format!("set sysroot {sysroot}"),
+        &format!("set solib-search-path {}", path.parent().unwrap().display()),
+        &format!("file {}", path.display()),
         &format!("target remote {}", socket.display()),
         HELPERS,
         PASS_SIGNALS,
@@ -120,9 +120,24 @@ fn compare(label: &str, program: &Program, has_script: bool) {
         "break *begin",
         "reverse-continue",
     ]);
+    let live = |addresses: &str| {
+        let mut qemu = Command::new("qemu-aarch64");
+        program.environment(&mut qemu).env("QEMU_CPU", "cortex-a57");
+        live_points(qemu, SYSROOT, &program.path, &program.args, addresses)
+    };
+    judge(label, &transcript, live, explain);
+}
+
+/// Compares the points in etmdb's `transcript` with those that `live` finds at the same addresses.
+pub fn judge(
+    label: &str,
+    transcript: &str,
+    live: impl FnOnce(&str) -> Vec<Point>,
+    explain: impl Fn(&Point, &Point) -> Option<&'static str>,
+) {
     let addresses =
         transcript.lines().find_map(|line| line.strip_prefix("points\t")).unwrap_or_else(|| panic!("{transcript}"));
-    let (live, mut past) = (live_points(program, addresses), Point::all(&transcript));
+    let (live, mut past) = (live(addresses), Point::all(transcript));
     past.reverse();
     let first_other_pc = live.iter().zip(&past).position(|(live, past)| live.pc != past.pc);
     assert_eq!(

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use crate::harness::{Server, have_gdb, need, shared};
+use crate::protocols::history_pcs;
 use crate::support::{assert_in_order, gdb};
 use crate::traces::expected_ranges;
 
@@ -129,4 +130,53 @@ fn bt_and_reverse_finish_work_on_the_real_trace() {
     for pair in stops.windows(2) {
         assert_eq!(pair[1].1, [&[pair[0].1[1] - 4], &pair[0].1[2..]].concat(), "{transcript}");
     }
+}
+
+/// Steps back to the start of history, and prints the pc with the Thumb bit in bit 0, as a link register would have it.
+const WALK_BACK_32: &str = "python [(gdb.execute('reverse-stepi', to_string=True), \
+    print(f\"pc={int(gdb.parse_and_eval('(unsigned) $pc | $cpsr >> 5')):#x}\")) for _ in range(steps)]";
+
+/// The same of each instruction, by OpenCSD.
+fn opencsd_places(trace: &Path, id: &str) -> Vec<u64> {
+    let listing = crate::cases::opencsd_listing(trace, &["-decode", "-id", id]);
+    let ranges = listing.lines().filter_map(|line| line.split_once("exec range=0x")).map(|(_, rest)| {
+        let fields: Vec<&str> = rest.split([':', '(', ')']).collect();
+        (u64::from_str_radix(fields[0], 16).unwrap(), fields[2].parse().unwrap(), rest.contains("ISA=T32"))
+    });
+    // It gives only the start of each range. The listing of the history, which other tests check, has the rest.
+    let mut pcs = history_pcs(trace, id).into_iter();
+    let places = ranges.flat_map(|(start, count, thumb): (u64, usize, bool)| {
+        let run: Vec<u64> = pcs.by_ref().take(count).collect();
+        assert_eq!(run[0], start);
+        run.into_iter().map(move |pc| pc | u64::from(thumb))
+    });
+    places.collect()
+}
+
+#[test]
+fn gdb_steps_back_through_etmv3_and_ptm_with_the_thumb_bit() {
+    need!(have_gdb(), crate::harness::tool("trc_pkt_lister"));
+    for (name, id) in [("TC2", "0x12"), ("TC2", "0x13"), ("tc2-ptm-rstk-t32", "0x2")] {
+        let trace = need!(shared(&format!("traces/{name}")));
+        let expected = opencsd_places(&trace, id);
+        let steps = expected.len().min(3000) - 1;
+        let server = Server::start("replay", |command| command.arg(&trace).args(["--trace-id", id]));
+        let go = format!("monitor record goto {}", steps + 1);
+        let commands = [&go, "maintenance flush register-cache", &format!("python steps = {steps}"), WALK_BACK_32];
+        let visited = gdb::visited_pcs(&server.gdb(&commands));
+        let difference = expected.iter().zip(&visited).position(|(a, b)| a != b);
+        assert_eq!((visited.len(), difference), (steps, None), "{name} {id}");
+        assert!(name == "TC2" || [0, 1].iter().all(|&bit| visited.iter().any(|pc| pc & 1 == bit)));
+    }
+}
+
+#[test]
+fn the_script_unwinds_32_bit_code_that_has_no_symbols() {
+    need!(have_gdb());
+    let trace = need!(shared("traces/tc2-ptm-rstk-t32"));
+    // The first instruction is a BL at 0x80000554.
+    let commands = [gdb::LOAD_SCRIPT, "record goto 4", "bt", "print $r0", "info record", "up", "x/i $pc - 4"];
+    let transcript = Server::replay(&trace).gdb(&commands);
+    let status = ["0xa000000 to 0xb000000 are artificial", "only the Thumb bit"];
+    assert_in_order(&transcript, &[&["#1  0x80000558", "<unavailable>"], &status[..], &["bl\t0x80001ba0"]].concat());
 }

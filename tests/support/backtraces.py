@@ -25,6 +25,8 @@ MARKS = {0xA9BF7BF0: "plt-header", 0xA9B327E8: "resolver", 0xA9405013: "longjmp"
 
 
 def recognise(frame):
+    if not frame.architecture().name().startswith("aarch64"):
+        return None
     if frame.type() != gdb.NORMAL_FRAME or frame.name() not in (None, "??", "__longjmp"):
         return None
     for address in range(frame.pc() + 4, frame.pc() - 124, -4):
@@ -48,6 +50,8 @@ class Point(gdb.Breakpoint):
             pass
         pc = gdb.newest_frame().pc()
         mnemonic = gdb.newest_frame().architecture().disassemble(pc)[0]["asm"].split()[0]
+        # In a live GDB, the conditions of an IT block spill over on to the instructions that it disassembles next.
+        mnemonic = mnemonic if gdb.newest_frame().architecture().name().startswith("aarch64") else ""
         print(f"point\t{pc:#x} {mnemonic}\t{' < '.join(names)}\t{next(filter(None, marks), '')}")
         return False
 
@@ -75,6 +79,7 @@ def choose_points(own_only):
     skipped = {int(address, 16) + 4 * i for address, _, op in rows if re.match(r"lda?x", op) for i in range(8)}
     # A live GDB that is given a signal while it steps over a point misses points on either side.
     skipped |= {int(address, 16) + 4 * i for address, _, op in rows if op == "svc" for i in range(2)}
+    skipped |= {int(address, 16) + 2 * i for address, _, op in rows if op.startswith("ldrex") for i in range(16)}
     counts = collections.Counter(
         (int(address, 16), name) for address, name, _ in rows if int(address, 16) not in skipped
     )

@@ -1,4 +1,4 @@
-//! Core files of AArch64 Linux processes: the state at the end of a history.
+//! Core files of AArch64 and 32-bit Arm Linux processes: the state at the end of a history.
 
 mod layout;
 mod write;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use bytes::{Buf, Bytes};
-use gdbstub_target::{Registers, Signal, ThreadId, aarch64};
+use gdbstub_target::{Registers, Signal, ThreadId, aarch64, arm};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{LittleEndian, elf};
 
@@ -35,6 +35,7 @@ struct Segment {
 
 #[derive(Default)]
 pub struct Core {
+    pub is_32_bit: bool,
     pub pid: u32,
     pub name: String,
     /// The one that took the signal is first. There is at least one.
@@ -50,23 +51,34 @@ pub struct Core {
 
 impl Core {
     pub fn parse(bytes: &Bytes, notes: &mut Vec<String>) -> anyhow::Result<Self> {
-        let header = elf::FileHeader64::<LittleEndian>::parse(&**bytes).ok();
+        match object::FileKind::parse(&**bytes) {
+            Ok(object::FileKind::Elf32) => Self::parse_as::<elf::FileHeader32<LittleEndian>>(bytes, notes),
+            _ => Self::parse_as::<elf::FileHeader64<LittleEndian>>(bytes, notes),
+        }
+    }
+
+    fn parse_as<Elf: FileHeader<Endian = LittleEndian>>(
+        bytes: &Bytes,
+        notes: &mut Vec<String>,
+    ) -> anyhow::Result<Self> {
+        let header = Elf::parse(&**bytes).ok();
         let header = header.filter(|header| header.endian().is_ok() && header.e_type(LittleEndian) == elf::ET_CORE);
-        let header = header.context("it is not a 64-bit ELF core file")?;
-        if header.e_machine(LittleEndian) != elf::EM_AARCH64 {
-            bail!("it is not the core of an AArch64 process");
+        let header = header.context("it is not a little-endian ELF core file")?;
+        let is_32_bit = !header.is_class_64();
+        if header.e_machine(LittleEndian) != if is_32_bit { elf::EM_ARM } else { elf::EM_AARCH64 } {
+            bail!("it is not the core of an AArch64 process, nor of a 32-bit Arm one");
         }
         let programs = header.program_headers(LittleEndian, &**bytes).ok().context("it is cut short or damaged")?;
-        let (mut core, mut lacking) = (Self::default(), 0_u64);
+        let (mut core, mut lacking) = (Self { is_32_bit, ..Self::default() }, 0_u64);
         for program in programs {
             let (offset, size) = program.file_range(LittleEndian);
             let clamp = |offset: u64| offset.min(bytes.len() as u64) as usize;
             let content = bytes.slice(clamp(offset)..clamp(offset.saturating_add(size)));
             lacking = lacking.saturating_add(size - content.len() as u64);
             if program.p_type(LittleEndian) == elf::PT_LOAD {
-                let (start, flags) = (program.p_vaddr(LittleEndian), program.p_flags(LittleEndian));
+                let (start, flags): (u64, _) = (program.p_vaddr(LittleEndian).into(), program.p_flags(LittleEndian));
                 core.segments.push(Segment {
-                    range: Address(start)..Address(start.saturating_add(program.p_memsz(LittleEndian))),
+                    range: Address(start)..Address(start.saturating_add(program.p_memsz(LittleEndian).into())),
                     rest_is_zero: flags.0 & layout::PF_ZERO_FILLED != 0 && content.len() as u64 == size,
                     flags: flags.0,
                     bytes: content,
@@ -94,27 +106,31 @@ impl Core {
     /// One that is too short is skipped.
     fn add_note(&mut self, kind: u32, content: &[u8]) -> Option<()> {
         let number = |at: usize| content.get(at..)?.try_get_u32_le().ok();
+        let (pr_pid, ps_pid, ps_name, places) = match self.is_32_bit {
+            true => (layout::arm::PR_PID, layout::arm::PS_PID, layout::arm::PS_NAME, layout::arm::registers(kind)),
+            false => (layout::PR_PID, layout::PS_PID, layout::PS_NAME, layout::registers(kind)),
+        };
         match kind {
             note::PRSTATUS => {
-                let thread = ThreadId(number(layout::PR_PID).filter(|&id| id as i32 > 0)?);
+                let thread = ThreadId(number(pr_pid).filter(|&id| id as i32 > 0)?);
                 if self.threads.is_empty() {
                     self.signal = Some(Signal(number(layout::PR_CURSIG)? as i16 as i32)).filter(|signal| signal.0 > 0);
                 }
                 self.threads.push((thread, Registers::default()));
             }
             note::PRPSINFO => {
-                self.pid = number(layout::PS_PID).filter(|&id| id as i32 > 0)?;
-                let name = content.get(layout::PS_NAME)?.split(|&byte| byte == 0).next()?;
+                self.pid = number(ps_pid).filter(|&id| id as i32 > 0)?;
+                let name = content.get(ps_name)?.split(|&byte| byte == 0).next()?;
                 self.name = String::from_utf8_lossy(name).into_owned();
             }
             note::SIGINFO if self.signal_info.is_none() => self.signal_info = Some(content.to_vec()),
             note::AUXV => self.auxv = content.to_vec(),
             note::FILE => {
-                let mut rest = content;
-                let (count, page_size) = (rest.try_get_u64_le().ok()?, rest.try_get_u64_le().ok()?);
-                let (entries, names) = rest.split_at_checked(usize::try_from(count).ok()?.checked_mul(24)?)?;
-                for (mut entry, name) in entries.chunks_exact(24).zip(names.split(|&byte| byte == 0)) {
-                    let [start, _end, page] = [(); 3].map(|()| entry.get_u64_le());
+                let (mut rest, size) = (content, self.word_size());
+                let (count, page_size) = (rest.try_get_uint_le(size).ok()?, rest.try_get_uint_le(size).ok()?);
+                let (entries, names) = rest.split_at_checked(usize::try_from(count).ok()?.checked_mul(3 * size)?)?;
+                for (mut entry, name) in entries.chunks_exact(3 * size).zip(names.split(|&byte| byte == 0)) {
+                    let [start, _end, page] = [(); 3].map(|()| entry.get_uint_le(size));
                     let path = OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name)).into();
                     self.files.insert(Address(start), (path, page.saturating_mul(page_size)));
                 }
@@ -123,10 +139,14 @@ impl Core {
         }
         // Register notes follow the status of their thread.
         let (_, registers) = self.threads.last_mut()?;
-        for (register, place) in layout::registers(kind) {
+        for (register, place) in places {
             registers.set(register, content.get(place)?.iter().rfold(0, |value, &byte| value << 8 | u128::from(byte)));
         }
         Some(())
+    }
+
+    fn word_size(&self) -> usize {
+        if self.is_32_bit { 4 } else { 8 }
     }
 
     pub fn registers(&self, thread: ThreadId) -> Option<&Registers> {
@@ -134,7 +154,7 @@ impl Core {
     }
 
     pub fn pc(&self, thread: ThreadId) -> Option<Address> {
-        self.registers(thread)?.get_u64(aarch64::PC).map(Address)
+        self.registers(thread)?.get_u64(if self.is_32_bit { arm::PC } else { aarch64::PC }).map(Address)
     }
 
     /// Fills the start of `buffer` and returns how many bytes were known. A core leaves out what `code` can supply.
@@ -178,7 +198,9 @@ impl Core {
     }
 
     fn auxv_entry(&self, key: u64) -> Option<Address> {
-        let mut entries = self.auxv.chunks_exact(16).map(|mut entry| (entry.get_u64_le(), entry.get_u64_le()));
+        let size = self.word_size();
+        let mut entries =
+            self.auxv.chunks_exact(2 * size).map(|mut entry| (entry.get_uint_le(size), entry.get_uint_le(size)));
         entries.find(|entry| entry.0 == key).map(|(_, value)| Address(value))
     }
 

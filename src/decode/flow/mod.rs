@@ -136,7 +136,7 @@ impl<'a, O: Observer> Follower<'a, O> {
     }
 
     /// The target of a branch, or the place where tracing starts, or a repeat of where we are.
-    #[inline]
+    #[inline(always)]
     pub fn address(&mut self, location: Location) {
         self.leave_table();
         match self.flow.pc {
@@ -282,15 +282,25 @@ impl<'a, O: Observer> Follower<'a, O> {
         self.flow.confirmed = (location, self.flow.executed);
     }
 
-    #[inline]
+    #[inline(always)]
     fn arrive(&mut self, exit: Exit, from: Address, target: Location) {
-        let aarch64 = self.flow.next_context.map_or(self.is_aarch64(), |context| context.aarch64);
-        let place = Place { address: target.address, isa: isa_of(aarch64, target.thumb) };
-        self.observer.arrive(exit, self.place(from), place);
-        self.confirm(target);
-        if let Some(context) = self.flow.next_context.take() {
-            self.context(context);
+        if self.flow.next_context.is_some() {
+            return self.arrive_in_new_context(exit, from, target);
         }
+        let aarch64 = self.is_aarch64();
+        let to = Place { address: target.address, isa: isa_of(aarch64, target.thumb) };
+        self.observer.arrive(exit, Place { address: from, isa: isa_of(aarch64, self.flow.thumb) }, to);
+        self.confirm(target);
+        self.block = self.find(target.address).unwrap_or(BlockId::UNLINKED);
+    }
+
+    #[cold]
+    fn arrive_in_new_context(&mut self, exit: Exit, from: Address, target: Location) {
+        let Some(context) = self.flow.next_context.take() else { return };
+        let to = Place { address: target.address, isa: isa_of(context.aarch64, target.thumb) };
+        self.observer.arrive(exit, self.place(from), to);
+        self.confirm(target);
+        self.context(context);
         if let Pc::At(address) = self.flow.pc {
             self.block = self.find(address).unwrap_or(BlockId::UNLINKED);
         }
@@ -316,7 +326,7 @@ impl<'a, O: Observer> Follower<'a, O> {
         Place { address, isa: self.isa() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&mut self, address: Address) -> Option<BlockId> {
         let (_, space) = self.flow.context.as_ref()?;
         self.blocks.find(space, address, self.isa(), self.flow.options)

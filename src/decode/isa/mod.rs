@@ -115,21 +115,37 @@ impl Isa {
         }
     }
 
+    /// Whether the indirect jump at `address` may be a return: an LDM, or the BX after a POP with which Armv4T returns.
+    pub(super) fn may_return(self, space: &AddressSpace, opcode: Opcode, address: Address) -> bool {
+        match (self, opcode.size) {
+            (Self::A64, _) => false,
+            (Self::T32, 2) => {
+                let pop = 0xbc00 | 1 << (opcode.bits >> 3 & 7);
+                let is_pop = |back| self.fetch(space, address - back).is_some_and(|earlier| earlier.bits == pop);
+                opcode.bits & !0x38 == 0x4700 && (is_pop(2) || is_pop(4))
+            }
+            _ => opcode.bits & 0x0e40_0000 == 0x0800_0000 && opcode.bits >> 28 != 0xf,
+        }
+    }
+
     /// Looks for a switch of stack in the code that leads up to the indirect branch which ends at `end`.
     pub fn stack_switch_before(self, space: &AddressSpace, end: Address) -> Option<StackSwitch> {
         // `longjmp` restores the floating-point registers in between.
         const REACH: u64 = 64;
-        let moves_to_sp = match self {
+        let [moves_to_sp, loads_sp]: [fn(u32) -> bool; 2] = match self {
             Self::A64 => return a64::stack_switch_before(space, end),
-            // Epilogues also take sp from a register, but they go on to pop the pc.
-            _ if !self.leaves_by_link_register(space, end) => return None,
-            Self::A32 => a32::moves_to_sp,
-            Self::T32 => t32::moves_to_sp,
+            Self::A32 => [a32::moves_to_sp, a32::loads_sp],
+            Self::T32 => [t32::moves_to_sp, t32::loads_sp],
         };
+        // Epilogues also take sp from a register, but they go on to pop the pc.
+        let by_link_register = self.leaves_by_link_register(space, end);
         for address in (2..REACH).map(|back| end - back * self.alignment()) {
-            let opcode = self.fetch(space, address)?;
+            // A wide branch starts two halfwords back.
+            let Some(opcode) = Some(self.fetch(space, address)?).filter(|opcode| address + opcode.size < end) else {
+                continue;
+            };
             let p0 = self.classify(space, opcode, address, P0Options::default());
-            if moves_to_sp(opcode.bits) {
+            if loads_sp(opcode.bits) || by_link_register && moves_to_sp(opcode.bits) {
                 return Some(StackSwitch::Move);
             } else if p0.is_some_and(|p0| p0.target.is_none() || p0.exit == Exit::Call) {
                 break;

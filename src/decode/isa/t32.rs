@@ -103,3 +103,8 @@ fn wide(opcode: u32, address: Address, options: P0Options) -> Option<P0> {
 pub fn moves_to_sp(opcode: u32) -> bool {
     opcode & !0x78 == 0x4685 && !matches!(field(opcode, 3, 4), 7 | 11)
 }
+
+/// `ldr sp, [...]`, as in `setcontext`.
+pub fn loads_sp(opcode: u32) -> bool {
+    opcode & 0xff70_f000 == 0xf850_d000
+}

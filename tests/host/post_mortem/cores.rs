@@ -128,7 +128,7 @@ fn a_core_of_another_run_is_refused() {
     assert!(refusal_of("ledger.perf.data", &[(build_id, 0)]).contains("its program has build ID 00000000"));
 
     let not_a_core = refusal(&[&samples.join("ledger.perf.data"), &"--core", &samples.join("opt/ledger")]);
-    assert!(not_a_core.contains("not a 64-bit ELF core"), "{not_a_core}");
+    assert!(not_a_core.contains("not a little-endian ELF core"), "{not_a_core}");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Files that outlive the process: perf.data, cores and recordings.
 
+mod aarch32;
 mod cores;
 mod images;
 mod kernel;

@@ -1,0 +1,57 @@
+//! A copy of a 32-bit ELF file with another `.debug_frame`. All that it had stays where it was.
+
+use std::collections::BTreeSet;
+
+use object::{Object, ObjectSection, ObjectSymbol, SymbolKind, elf};
+
+use super::Image;
+
+const E_SHOFF: usize = 32;
+const E_SHNUM: usize = 48;
+const E_SHSTRNDX: usize = 50;
+const SECTION_SIZE: usize = 40;
+const SH_OFFSET: usize = 16;
+const NAME: &str = ".debug_frame";
+
+impl Image {
+    /// The values of its function symbols. In 32-bit Arm, bit 0 says that the code is T32.
+    pub fn function_addresses(&self) -> BTreeSet<u64> {
+        let Some(file) = self.object() else { return BTreeSet::new() };
+        let symbols = file.symbols().chain(file.dynamic_symbols());
+        let functions = symbols.filter(|symbol| symbol.kind() == SymbolKind::Text && !symbol.is_undefined());
+        functions.map(|symbol| symbol.address()).collect()
+    }
+
+    pub fn debug_frame(&self) -> Vec<u8> {
+        let data = self.object().and_then(|file| Some(file.section_by_name(NAME)?.uncompressed_data().ok()?.into()));
+        data.unwrap_or_default()
+    }
+
+    pub fn with_debug_frame_32(&self, debug_frame: &[u8]) -> Option<Vec<u8>> {
+        let file = self.object().filter(|file| !file.is_64() && file.is_little_endian())?;
+        let half = |offset: usize| Some(usize::from(u16::from_le_bytes(*self.bytes.get(offset..)?.first_chunk()?)));
+        let (count, names_index) = (half(E_SHNUM).filter(|&count| count < 0xf000)?, half(E_SHSTRNDX)?);
+        let table = u32::from_le_bytes(*self.bytes.get(E_SHOFF..)?.first_chunk()?) as usize;
+        let mut sections = self.bytes.get(table..)?.get(..count * SECTION_SIZE)?.to_vec();
+        let names = file.section_by_index(object::SectionIndex(names_index)).ok()?.data().ok()?;
+
+        let mut bytes = self.bytes.to_vec();
+        let mut append = |part: &[u8]| {
+            bytes.resize(bytes.len().next_multiple_of(4), 0);
+            bytes.extend(part);
+            Some([u32::try_from(bytes.len()).ok()? - part.len() as u32, part.len() as u32])
+        };
+        let [offset, size] = append(debug_frame)?;
+        let header = [names.len() as u32, elf::SHT_PROGBITS.0, 0, 0, offset, size, 0, 0, 4, 0].map(u32::to_le_bytes);
+        let index = file.section_by_name(NAME).map_or(count, |section| section.index().0);
+        sections.resize(sections.len().max((index + 1) * SECTION_SIZE), 0);
+        sections[index * SECTION_SIZE..][..SECTION_SIZE].copy_from_slice(header.as_flattened());
+
+        let place = append(&[names, NAME.as_bytes(), &[0]].concat())?.map(u32::to_le_bytes);
+        sections.get_mut(names_index * SECTION_SIZE + SH_OFFSET..)?.get_mut(..8)?.copy_from_slice(place.as_flattened());
+        let [table, _] = append(&sections)?;
+        bytes[E_SHOFF..][..4].copy_from_slice(&table.to_le_bytes());
+        bytes[E_SHNUM..][..2].copy_from_slice(&((sections.len() / SECTION_SIZE) as u16).to_le_bytes());
+        Some(bytes)
+    }
+}

@@ -1,0 +1,212 @@
+//! sp, lr, the frame pointers, their saved slots and the Thumb bit at one position, for GDB's unwinder to find.
+
+use std::ops::Range;
+
+use gdbstub_target::arm::{CPSR, CPSR_THUMB, PC, SP, r};
+
+use super::layout::{Layout, Layouts, Stop, signal_registers};
+use super::state::{FOLLOWED, LR, State};
+use crate::decode::Place;
+use crate::decode::isa::Isa;
+use crate::history::{FrameKind, Stack};
+use crate::image::{Address, AddressSpace, Saved};
+use crate::recover::{self, Anchors, Frames};
+
+/// Where frames go when their real place cannot be proven. It is below Linux's stacks, as GDB requires of inner frames.
+pub const ARTIFICIAL_STACK: Range<Address> = Address(0x0a00_0000)..Address(0x0b00_0000);
+
+/// Stands in for the signal trampoline when the trace has not shown where it is.
+const ARTIFICIAL_TRAMPOLINE: Place = Place { address: Address(ARTIFICIAL_STACK.end.0 - 0x10), isa: Isa::A32 };
+/// `mov r7, #__NR_sigreturn; svc #0`
+const TRAMPOLINE_CODE: [u64; 2] = [0xe3a0_7077, 0xef00_0000];
+/// The first word of a signal frame, by which GDB knows its layout.
+const SIGFRAME_MAGIC: u64 = 0x5ac3_c35a;
+/// For a register that is unknown but that cannot be unavailable. Nothing can be read at this address.
+pub const PLACEHOLDER: Address = Address(ARTIFICIAL_STACK.end.0 - 0x1000);
+/// A table of the frames that GDB cannot unwind by itself, for the unwinder in gdb/etmdb.py.
+const HINTS: Range<Address> = ARTIFICIAL_STACK.start..Address(ARTIFICIAL_STACK.start.0 + 0x10_0000);
+const OUTERMOST_CFA: Address = Address(ARTIFICIAL_STACK.end.0 - 0x1_0000);
+/// The room given to a frame whose size is not known. It holds a signal frame.
+const UNKNOWN_SIZE: u64 = 0x1000;
+
+/// One activation on the stack.
+struct Level {
+    pc: Place,
+    /// `None` for a signal trampoline, whose frame the kernel made.
+    layout: Option<Layout>,
+    real_cfa: Option<Address>,
+    cfa: Address,
+    sp: Address,
+    /// Those of [`FOLLOWED`].
+    values: [Option<u64>; 3],
+}
+
+/// An address as the link register holds it.
+fn link(place: Place) -> u64 {
+    place.address.0 | u64::from(place.isa == Isa::T32)
+}
+
+fn cpsr(place: Place) -> u64 {
+    if place.isa == Isa::T32 { CPSR_THUMB.into() } else { 0 }
+}
+
+impl Frames {
+    /// For a GDB that is debugging 32-bit Arm. `has_unwinder` says that it has loaded the unwinder that reads [`HINTS`].
+    pub fn aarch32(
+        pc: Place,
+        stack: Option<&Stack>,
+        space: &AddressSpace,
+        anchors: &Anchors,
+        layouts: &mut recover::Layouts,
+        has_unwinder: bool,
+    ) -> Self {
+        let mut frames = Self::of_words(4);
+        // The pc of AArch64 code, such as the kernel's, does not fit.
+        if pc.isa == Isa::A64 {
+            return frames;
+        }
+        frames.registers.set(PC, pc.address.0);
+        frames.registers.set(CPSR, cpsr(pc));
+        let mut levels = levels(pc, stack, space, anchors, &mut layouts.arm);
+        let is_free = space.mappings().iter().all(|mapping| mapping.clipped(ARTIFICIAL_STACK).is_none());
+        if is_free && place(&mut levels) {
+            frames.fill_aarch32(&levels, space, has_unwinder);
+        }
+        // GDB refuses to step if it unwinds through a register that is unavailable. Without a table it may try any of
+        // these, and it knows of no variable that could be in one.
+        let row = space.arm_debug_frame_row(pc.address);
+        for number in FOLLOWED {
+            let is_needed = row.is_none_or(|row| number == LR && row.saved[usize::from(LR)] == Saved::InPlace);
+            if is_needed && frames.registers.get(r(number)).is_none() {
+                frames.registers.set(r(number), PLACEHOLDER.0);
+            }
+        }
+        frames
+    }
+
+    fn fill_aarch32(&mut self, levels: &[Level], space: &AddressSpace, has_unwinder: bool) {
+        let innermost = &levels[0];
+        self.registers.set(SP, innermost.sp.0);
+        for (number, value) in FOLLOWED.into_iter().zip(innermost.values) {
+            value.inspect(|&value| self.registers.set(r(number), value));
+        }
+        self.is_artificial = ARTIFICIAL_STACK.contains(&innermost.sp);
+        self.lags = !self.is_artificial && innermost.layout.is_some_and(|layout| layout.lags());
+        self.return_addresses = levels[1..].iter().map(|level| level.pc.address).collect();
+
+        let mut hints = Vec::new();
+        for (level, caller) in levels.iter().zip(&levels[1..]) {
+            let Some(layout) = level.layout else {
+                self.add_signal_frame(level, caller, space);
+                continue;
+            };
+            let [r7, r11, _] = caller.values;
+            let Some(view) = layout.view else {
+                let pointers = [r7, r11].map(|value| value.unwrap_or(PLACEHOLDER.0));
+                hints.push([level.pc.address.0, level.sp.0, level.cfa.0, link(caller.pc), pointers[0], pointers[1]]);
+                // Once GDB has a wrong CFA, any slot that it hit upon would give it a false frame.
+                if has_unwinder {
+                    continue;
+                }
+                break;
+            };
+            for (register, value) in view.registers.into_iter().zip([r7, r11, Some(link(caller.pc))]) {
+                if let (Saved::At(offset), Some(value)) = (register.saved, value) {
+                    self.add_slot(level.cfa.offset(offset), value);
+                }
+            }
+        }
+        hints.truncate((HINTS.end - HINTS.start) as usize / 32);
+        for (index, word) in (0..).zip([hints.len() as u64].into_iter().chain(hints.into_iter().flatten())) {
+            self.add_slot(HINTS.start + 4 * index, word);
+        }
+    }
+
+    fn add_signal_frame(&mut self, level: &Level, interrupted: &Level, space: &AddressSpace) {
+        if level.pc == ARTIFICIAL_TRAMPOLINE {
+            self.add_slot(level.pc.address, TRAMPOLINE_CODE[0]);
+            self.add_slot(level.pc.address + 4, TRAMPOLINE_CODE[1]);
+        }
+        self.add_slot(level.sp, SIGFRAME_MAGIC);
+        let start = level.sp + signal_registers(space, level.pc);
+        let fixed = [(SP.0, level.cfa.0), (PC.0, interrupted.pc.address.0), (CPSR.0, cpsr(interrupted.pc))];
+        let followed =
+            FOLLOWED.into_iter().zip(interrupted.values).filter_map(|(number, value)| Some((number, value?)));
+        for (number, value) in followed.chain(fixed) {
+            self.add_slot(start + 4 * u64::from(number), value);
+        }
+    }
+}
+
+/// The activations, innermost first: those that the trace shows, and then those that only the real stack does.
+fn levels(
+    pc: Place,
+    stack: Option<&Stack>,
+    space: &AddressSpace,
+    anchors: &Anchors,
+    layouts: &mut Layouts,
+) -> Vec<Level> {
+    let traced = stack.iter().flat_map(|stack| &stack.frames).map(|frame| {
+        let anchor = frame.id.and_then(|id| anchors.frames.get(&id));
+        let (kind, isa) = match (frame.kind, anchor) {
+            (FrameKind::Handler(None) | FrameKind::Interrupted(None), Some(anchor)) => (anchor.kind, anchor.isa),
+            _ => (Some(frame.kind), frame.isa),
+        };
+        (kind, isa, anchor.map(|anchor| anchor.cfa))
+    });
+    let beyond = stack.and_then(|stack| anchors.beyond.get(&stack.root)).map_or(&[][..], |beyond| beyond);
+    let beyond = beyond.iter().map(|anchor| (anchor.kind, anchor.isa, Some(anchor.cfa)));
+
+    let mut levels = Vec::new();
+    let (mut pc, mut stop) = (pc, Stop::Innermost);
+    for (kind, isa, real_cfa) in traced.chain(beyond).chain([(None, pc.isa, None)]) {
+        let layout = match kind {
+            Some(FrameKind::Interrupted(_)) => None,
+            Some(FrameKind::Call(address)) => Some(layouts.at(space, pc, stop, Some(Place { address, isa }))),
+            _ => Some(layouts.at(space, pc, stop, None)),
+        };
+        levels.push(Level { pc, layout, real_cfa, cfa: Address(0), sp: Address(0), values: [None; 3] });
+        (pc, stop) = match kind {
+            Some(FrameKind::Handler(None)) => (ARTIFICIAL_TRAMPOLINE, Stop::InCall),
+            _ if isa == Isa::A64 => break,
+            Some(FrameKind::Call(address) | FrameKind::Handler(Some(address))) => {
+                (Place { address, isa }, Stop::InCall)
+            }
+            Some(FrameKind::Interrupted(Some(address))) => (Place { address, isa }, Stop::Interrupted),
+            Some(FrameKind::Interrupted(None)) | None => break,
+        };
+    }
+    levels
+}
+
+/// Gives every level its addresses and registers. Returns false if the artificial stack has no room for them.
+///
+/// A frame's place depends only on the frames outside it and on the anchors, so it is the same at every position: GDB
+/// knows a frame by its CFA.
+fn place(levels: &mut [Level]) -> bool {
+    let state = |level: &Level| level.layout.map_or(State::UNKNOWN, |layout| layout.shown());
+    for index in 1..levels.len() {
+        let outer = levels[index - 1].real_cfa.zip(state(&levels[index]).sp).map(|(sp, offset)| sp.offset(-offset));
+        levels[index].real_cfa = levels[index].real_cfa.or(outer);
+    }
+    let (mut artificial, mut outer_sp, mut inherited) = (OUTERMOST_CFA, None, [None; 3]);
+    for index in (0..levels.len()).rev() {
+        let inner_cfa = index.checked_sub(1).and_then(|inner| levels[inner].real_cfa);
+        let level = &mut levels[index];
+        let state = state(level);
+        level.cfa = level.real_cfa.or(outer_sp).unwrap_or(artificial);
+        // A frame pointer lies inside its frame, however large that is.
+        let known = state.base().map_or(0, |(_, offset)| offset);
+        artificial = state.sp.map_or(artificial.offset(known) - UNKNOWN_SIZE, |offset| artificial.offset(offset));
+        if !(HINTS.end..ARTIFICIAL_STACK.end).contains(&artificial) {
+            return false;
+        }
+        level.sp = state.sp.map(|offset| level.cfa.offset(offset)).or(inner_cfa).unwrap_or(artificial);
+        for ((value, register), inherited) in level.values.iter_mut().zip(state.registers).zip(inherited) {
+            *value =
+                register.points.map(|offset| level.cfa.offset(offset).0).or(inherited.filter(|_| register.is_intact));
+        }
+        (outer_sp, inherited) = (Some(level.sp), [level.values[0], level.values[1], Some(link(level.pc))]);
+    }
+    true
+}
