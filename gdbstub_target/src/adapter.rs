@@ -3,9 +3,11 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::convert::Infallible;
+use std::ffi::OsStr;
 use std::fmt::Write;
 use std::num::NonZeroUsize;
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use gdbstub::common::{Pid, Signal, Tid};
 use gdbstub::target::ext::base::BaseOps;
@@ -29,6 +31,8 @@ pub struct Adapter<'a> {
     pub files: HashMap<u32, Box<dyn OpenFile>>,
     /// Whether GDB last chose the file system of the process, rather than that of the server.
     pub reads_for_process: bool,
+    /// Whether GDB stays connected when the process is gone.
+    pub is_extended: bool,
     /// What GDB has asked for and the server has yet to start.
     pub request: Option<Resume>,
     actions: Vec<(ThreadId, Action)>,
@@ -43,10 +47,16 @@ impl<'a> Adapter<'a> {
             target: RefCell::new(target),
             files: HashMap::new(),
             reads_for_process: false,
+            is_extended: false,
             request: None,
             actions: Vec::new(),
             others_continue: true,
         }
+    }
+
+    fn meet_process(&mut self) {
+        self.layout = Layout::new(self.target().architecture());
+        self.selected = self.target().threads().first().map_or(self.selected, |thread| thread.id);
     }
 
     pub fn target(&mut self) -> &mut dyn Target {
@@ -307,14 +317,24 @@ refuses!(SwBreakpoint: add_sw_breakpoint(u64, usize), remove_sw_breakpoint(u64, 
 refuses!(HwBreakpoint: add_hw_breakpoint(u64, usize), remove_hw_breakpoint(u64, usize));
 refuses!(HwWatchpoint: add_hw_watchpoint(u64, u64, breakpoints::WatchKind), remove_hw_watchpoint(u64, u64, breakpoints::WatchKind));
 
-/// Only in this mode does `gdbstub` tell GDB the real process number, and whether it was attached.
+/// Only with this does `gdbstub` tell GDB the real process number, and whether it was attached.
 impl ExtendedMode for Adapter<'_> {
-    fn run(&mut self, _: Option<&[u8]>, _: Args<'_, '_>) -> TargetResult<Pid, Self> {
-        Err(TargetError::NonFatal)
+    fn on_start(&mut self) -> Result<(), Infallible> {
+        self.is_extended = true;
+        Ok(())
     }
 
-    fn attach(&mut self, _: Pid) -> TargetResult<(), Self> {
-        Err(TargetError::NonFatal)
+    fn run(&mut self, program: Option<&[u8]>, args: Args<'_, '_>) -> TargetResult<Pid, Self> {
+        let args: Vec<_> = args.map(|arg| OsStr::from_bytes(arg).to_owned()).collect();
+        self.target().run(program.map(|name| Path::new(OsStr::from_bytes(name))), &args)?;
+        self.meet_process();
+        Ok(nonzero(self.target().process_id()))
+    }
+
+    fn attach(&mut self, process: Pid) -> TargetResult<(), Self> {
+        self.target().attach(process.get().try_into().map_err(|_| TargetError::NonFatal)?)?;
+        self.meet_process();
+        Ok(())
     }
 
     fn query_if_attached(&mut self, _: Pid) -> TargetResult<AttachKind, Self> {
@@ -322,7 +342,8 @@ impl ExtendedMode for Adapter<'_> {
     }
 
     fn kill(&mut self, _: Option<Pid>) -> TargetResult<ShouldTerminate, Self> {
-        Ok(ShouldTerminate::Yes)
+        self.target().kill()?;
+        Ok(if self.is_extended { ShouldTerminate::No } else { ShouldTerminate::Yes })
     }
 
     fn restart(&mut self) -> Result<(), Infallible> {

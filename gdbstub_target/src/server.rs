@@ -21,16 +21,12 @@ use crate::{Signal, Stop, StopReason, Target, Watch, signals};
 /// How long a request to interrupt or to quit can go unnoticed.
 const TICK_MS: u8 = 50;
 
-/// Why a connection ended. The caller does what it asks.
+/// Why a connection ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Disconnect {
-    /// GDB asked to let the target go.
-    Detach,
-    /// GDB asked to kill the target.
-    Kill,
-    /// The target's process ended, and GDB has been told.
-    Ended,
+    /// GDB has detached from the process, killed it, or been told of its end.
+    Finished,
     /// GDB went away without a word.
     Closed,
     /// The caller's flag was set.
@@ -83,8 +79,14 @@ impl<'a> Server<'a, '_> {
                 let stop = self.adapter.target().wait(Duration::from_millis(TICK_MS.into()));
                 machine = self.report(machine, stop)?;
             }
-            if let Some(disconnect) = disconnect(&machine) {
-                return Ok(disconnect);
+            if let Machine::Disconnected(state) = machine {
+                if state.get_reason() == DisconnectReason::Disconnect {
+                    self.adapter.target().detach().map_err(io::Error::other)?;
+                }
+                if !self.adapter.is_extended {
+                    return Ok(Disconnect::Finished);
+                }
+                machine = state.return_to_idle();
             }
             let length =
                 match poll(&mut [PollFd::new(input, PollFlags::POLLIN)], if self.running { 0 } else { TICK_MS }) {
@@ -180,15 +182,6 @@ impl<'a> Server<'a, '_> {
         self.output.write_all(bytes)?;
         self.output.flush()
     }
-}
-
-fn disconnect(machine: &Machine<'_>) -> Option<Disconnect> {
-    let Machine::Disconnected(state) = machine else { return None };
-    Some(match state.get_reason() {
-        DisconnectReason::Disconnect => Disconnect::Detach,
-        DisconnectReason::Kill => Disconnect::Kill,
-        DisconnectReason::TargetExited(_) | DisconnectReason::TargetTerminated(_) => Disconnect::Ended,
-    })
 }
 
 fn stop_reason(stop: Stop) -> MultiThreadStopReason<u64> {

@@ -1,5 +1,6 @@
 //! What the server asks of the thing being debugged.
 
+use std::ffi::OsString;
 use std::fmt;
 use std::io::{Read, Seek};
 use std::ops::Range;
@@ -224,6 +225,23 @@ pub trait Target {
 
     /// Makes a moving target stop soon, with [`Signal::INT`] unless something else stops it first.
     fn interrupt(&mut self) -> Result<()>;
+
+    /// Starts a program in place of a process that is gone, for `run` under `target extended-remote`. With no
+    /// `program`, it is the same one again.
+    fn run(&mut self, _program: Option<&Path>, _args: &[OsString]) -> Result<()> {
+        Err(Error::Unsupported)
+    }
+
+    /// The same, for `attach`.
+    fn attach(&mut self, _process: u32) -> Result<()> {
+        Err(Error::Unsupported)
+    }
+
+    /// Lets the process go. From then on there are no threads.
+    fn detach(&mut self) -> Result<()>;
+
+    /// Kills the process. From then on there are no threads.
+    fn kill(&mut self) -> Result<()>;
 
     /// Names the signals to deliver without a stop. A target may still report them.
     fn pass_signals(&mut self, _signals: &[Signal]) {}

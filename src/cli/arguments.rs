@@ -89,7 +89,7 @@ pub enum Format {
     Packets,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Machine {
     /// Run under QEMU with a model of ETM, even on an Arm machine
     #[arg(long)]

@@ -14,8 +14,9 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use crate::capture;
+use crate::debugger::Start;
 use crate::report::Plain;
-use arguments::{Arguments, Command};
+use arguments::{Arguments, Command, Machine};
 
 /// 0 for success and 1 for failure. clap exits with 2 for a mistake in usage, and `record` with its program's code.
 pub fn main() -> ExitCode {
@@ -39,11 +40,9 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     let mut out = BufWriter::new(io::stdout());
     match command {
-        Command::Run(run) => server::serve_process(&run.server, &run.recording, || {
-            process::launch(&run.command, &run.machine, run.server.stdio)
-        })?,
+        Command::Run(run) => server::serve_process(&run.server, &run.recording, run.machine, Start::Run(&run.command))?,
         Command::Attach(attach) => {
-            server::serve_process(&attach.server, &attach.recording, || process::attach(attach.pid))?
+            server::serve_process(&attach.server, &attach.recording, Machine::default(), Start::Attach(attach.pid))?;
         }
         Command::Record(options) => return record::record(&options),
         Command::SaveSink { output, sink } => tell(Plain(capture::save_sink(sink.as_deref(), &output)?)),

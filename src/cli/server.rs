@@ -1,5 +1,6 @@
 //! Waits for GDB, and serves it.
 
+use std::cell::Cell;
 use std::io::{self, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
@@ -7,36 +8,36 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, anyhow, bail};
-use gdbstub_target::{Disconnect, ThreadId};
+use gdbstub_target::Disconnect;
 use nix::poll::{PollFd, PollFlags, poll};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use super::arguments::{Input, Recording, Server};
+use super::arguments::{Input, Machine, Recording, Server};
 use super::input::Opened;
-use super::tell;
-use crate::debugger::{Debugger, Live, Recorded, Subject};
-use crate::history::{Attribution, Histories};
-use crate::live::{Process, TraceOptions};
+use super::{process, tell};
+use crate::debugger::{Debugger, Launcher, Recorded, Start, Subject};
+use crate::live::TraceOptions;
+use crate::report::Plain;
 
-pub fn serve_process(
-    server: &Server,
-    recording: &Recording,
-    start: impl FnOnce() -> anyhow::Result<Box<dyn Process>>,
-) -> anyhow::Result<()> {
+/// `machine` says where to run any program, now or when GDB asks for another.
+pub fn serve_process(server: &Server, recording: &Recording, machine: Machine, start: Start<'_>) -> anyhow::Result<()> {
     // Both before the process is touched, so that neither a busy port nor a signal can leave it stopped.
     let listener = bind(server)?;
     let quit = quit_flag()?;
-    let process = start()?;
-    let main_thread = ThreadId(process.id());
-    let subject = Subject::Live(Live::new(process));
-    let mut debugger =
-        Debugger::new(subject, Histories::new(Attribution::ByContext), main_thread, recording.tracing.options());
-    if !recording.no_record {
-        let started = debugger.start_recording(&recording.tracing.options());
-        let text =
-            started.map_err(|error| anyhow!("cannot record: {error}\nTo debug without history, add --no-record."))?;
-        text.lines().for_each(tell);
-    }
+    let (stdio, is_first) = (server.stdio, Cell::new(true));
+    let start_process = move |start: Start<'_>| {
+        let process = match start {
+            Start::Run(command) => process::launch(command, &machine, stdio),
+            Start::Attach(pid) => process::attach(pid),
+        };
+        // The protocol cannot tell GDB why its `run` or `attach` failed.
+        let is_for_gdb = !is_first.replace(false);
+        process.inspect_err(|error| is_for_gdb.then(|| tell(Plain(format_args!("{error:#}")))).unwrap_or_default())
+    };
+    let command = if let Start::Run(command) = start { command.to_vec() } else { Vec::new() };
+    let launcher = Launcher { start: Box::new(start_process), records: !recording.no_record, command };
+    let (debugger, text) = Debugger::launch(launcher, start, recording.tracing.options())?;
+    text.lines().for_each(tell);
     serve(debugger, listener, &quit)
 }
 
@@ -70,37 +71,33 @@ pub fn quit_flag() -> io::Result<Arc<AtomicBool>> {
 
 /// Dropping the debugger, on any way out, lets an attached process go and kills one that we started.
 fn serve(mut debugger: Debugger, listener: Option<TcpListener>, quit: &AtomicBool) -> anyhow::Result<()> {
-    let disconnect = match listener {
-        Some(listener) => serve_clients(&mut debugger, &listener, quit)?,
-        None => {
-            gdbstub_target::serve(&mut debugger, io::stdin().as_fd(), &mut io::stdout(), quit).context("lost GDB")?
-        }
+    let Some(listener) = listener else {
+        return gdbstub_target::serve(&mut debugger, io::stdin().as_fd(), &mut io::stdout(), quit)
+            .map(drop)
+            .context("lost GDB");
     };
-    match disconnect {
-        Disconnect::Detach => debugger.detach().context("cannot detach"),
-        Disconnect::Kill => debugger.kill().context("cannot kill the process"),
-        _ => Ok(()),
-    }
-}
-
-fn serve_clients(debugger: &mut Debugger, listener: &TcpListener, quit: &AtomicBool) -> anyhow::Result<Disconnect> {
-    greet(listener)?;
-    while let Some(stream) = accept(listener, quit)? {
+    greet(&listener)?;
+    while let Some(stream) = accept(&mut debugger, &listener, quit)? {
         stream.set_nodelay(true)?;
-        match gdbstub_target::serve(debugger, stream.as_fd(), &mut &stream, quit) {
-            Ok(Disconnect::Closed) => tell("The connection closed. Waiting for GDB to connect again."),
-            Err(error) => tell(format_args!("The connection failed: {error}. Waiting for GDB to connect again.")),
-            Ok(disconnect) => return Ok(disconnect),
+        debugger.connected().unwrap_or_else(|error| format!("cannot record again: {error}")).lines().for_each(tell);
+        match gdbstub_target::serve(&mut debugger, stream.as_fd(), &mut &stream, quit) {
+            Ok(Disconnect::Closed) => {}
+            Err(error) => tell(format_args!("The connection failed: {error}.")),
+            Ok(_) => break,
         }
-        debugger.disconnected();
+        debugger.disconnected()?;
+        if debugger.attend()? {
+            tell("GDB has gone. The history is kept until it connects again.");
+        }
     }
-    Ok(Disconnect::Quit)
+    Ok(())
 }
 
-fn accept(listener: &TcpListener, quit: &AtomicBool) -> io::Result<Option<TcpStream>> {
-    while !quit.load(Ordering::Relaxed) {
-        if poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 100_u8) == Ok(1) {
-            return listener.accept().map(|(stream, _)| Some(stream));
+fn accept(debugger: &mut Debugger, listener: &TcpListener, quit: &AtomicBool) -> anyhow::Result<Option<TcpStream>> {
+    while !quit.load(Ordering::Relaxed) && debugger.attend()? {
+        // A process that runs by itself waits this long for each of its signals.
+        if poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 5_u8) == Ok(1) {
+            return Ok(Some(listener.accept()?.0));
         }
     }
     Ok(None)

@@ -9,8 +9,9 @@ use gdbstub_target::{
     Architecture, Error, Library, LibraryList, Registers, Result, Stop, StopReason, Thread, ThreadId, aarch64,
 };
 
+use super::Live;
 use crate::capture::{Capture, Core};
-use crate::history::Histories;
+use crate::history::{Histories, History};
 use crate::image::{Address, AddressSpace, Module, hex};
 use crate::live::link_map;
 use crate::report::SignalName;
@@ -55,6 +56,15 @@ impl Recorded {
             (None, None) => ran_as_32_bit(),
         };
         Self { is_32_bit, description, pid, threads, program: own.cloned().or(program), end, core, code }
+    }
+
+    /// What is left of a live process that has ended. `history` is that of its last thread.
+    pub(super) fn remains(live: &Live, threads: Vec<Thread>, history: &History) -> Self {
+        let code = history.space_at(history.end()).cloned().unwrap_or_else(|| AddressSpace::new([]));
+        let program = code.modules().iter().find(|module| Some(&module.image.path) == live.program.as_ref()).cloned();
+        let source = live.recording.as_ref().map_or("", |setup| &setup.source);
+        let description = format!("{source}. The process has ended");
+        Self { description, pid: live.process.id(), threads, program, end: None, core: None, code }
     }
 
     /// How the process ended, in a sentence.

@@ -20,10 +20,27 @@ impl Debugger {
 
     /// Whether GDB must read the library list again before it meets the code of `space`.
     pub(super) fn needs_libraries_for(&mut self, thread: ThreadId, space: &AddressSpace) -> bool {
+        self.needs_modules(thread, space.modules().to_vec())
+    }
+
+    /// The same, for every library that any thread ran with. Of two in one place, the later is kept.
+    pub(super) fn needs_all_libraries(&mut self, thread: ThreadId) -> bool {
+        let mut modules: Vec<Module> = Vec::new();
+        for module in self.histories.iter().flat_map(|(_, history)| history.spaces()).flat_map(|space| space.modules())
+        {
+            if !modules.contains(module) {
+                modules.retain(|earlier| !overlaps(earlier, module));
+                modules.push(module.clone());
+            }
+        }
+        self.needs_modules(thread, modules)
+    }
+
+    fn needs_modules(&mut self, thread: ThreadId, modules: Vec<Module>) -> bool {
         let latest = self.latest_code(thread);
         let same = |a: &Module, b: &Module| a.bias == b.bias && a.image.path == b.image.path;
-        let is_gone = |module: &&Module| !latest.modules().iter().any(|now| same(module, now));
-        let gone: Vec<Module> = space.modules().iter().filter(is_gone).cloned().collect();
+        let is_gone = |module: &Module| !latest.modules().iter().any(|now| same(module, now));
+        let gone: Vec<Module> = modules.into_iter().filter(is_gone).collect();
         let changed = gone != self.client.past_libraries;
         self.client.past_libraries = gone;
         changed
@@ -39,7 +56,6 @@ impl Debugger {
             }
         };
         // What was loaded later in the same place gives way.
-        let overlaps = |a: &Module, b: &Module| a.range().start < b.range().end && b.range().start < a.range().end;
         list.libraries.retain(|library| {
             let module = latest.modules().iter().find(|module| module.range().contains(&Address(library.dynamic)));
             !module.is_some_and(|module| self.client.past_libraries.iter().any(|past| overlaps(module, past)))
@@ -110,4 +126,8 @@ pub(super) fn gdb_name(module: &Module) -> PathBuf {
 fn library(module: &Module) -> Library {
     let dynamic = module.image.headers.dynamic.unwrap_or(0).wrapping_add(module.bias);
     Library { path: gdb_name(module), link_map: module.range().start.0, bias: module.bias, dynamic }
+}
+
+fn overlaps(a: &Module, b: &Module) -> bool {
+    a.range().start < b.range().end && b.range().start < a.range().end
 }

@@ -3,6 +3,7 @@
 mod commands;
 mod file;
 mod libraries;
+mod lifetime;
 mod listings;
 mod motion;
 mod options;
@@ -11,13 +12,14 @@ mod past;
 mod places;
 mod present;
 mod save;
+mod search;
 mod settings;
 mod status;
 mod target;
 
 use std::collections::{BTreeMap, HashSet};
 
-use gdbstub_target::{Breakpoint, Error, Result, ThreadId};
+use gdbstub_target::{Breakpoint, Error, Result, Stop, ThreadId};
 
 use crate::history::{Cursor, Functions, Histories, History, Position};
 use crate::image::{Address, Module};
@@ -26,6 +28,7 @@ use crate::recover::{Anchors, Frames, Layouts};
 
 pub use commands::{COMMANDS, describe};
 pub use file::Recorded;
+pub use lifetime::{Launcher, Start};
 pub use options::{parse_mode, parse_sink, parse_size, parse_switch};
 pub use present::Live;
 pub use save::{save, take_entries};
@@ -74,12 +77,23 @@ struct Client {
     was_at_prompt: bool,
     /// Where a `finish` under way seems to be going.
     finish_site: Option<Address>,
+    /// The threads that were moved to keep up with another, and so may stand on a breakpoint that they have not hit.
+    bystanders: HashSet<ThreadId>,
+    knows_threads_are_unordered: bool,
+    /// Whether its last live resume was of one thread alone, as a step over a breakpoint is.
+    holds_other_threads: bool,
     /// For instructions, function calls and packets.
     pagers: [paging::Pager; 3],
 }
 
 pub struct Debugger {
     subject: Subject,
+    /// For a live process.
+    launcher: Option<Launcher>,
+    /// A process that has ended, with its end, which GDB has not been told of. Its remains are the subject.
+    ended: Option<(Live, Stop)>,
+    /// Whether GDB has let the process go, or knows that it has ended.
+    is_gone: bool,
     histories: Histories,
     cursor: Cursor,
     /// The threads that are in the past, and where. The others are at the end of their histories.
@@ -105,6 +119,9 @@ impl Debugger {
     pub fn new(subject: Subject, histories: Histories, current: ThreadId, options: TraceOptions) -> Self {
         Self {
             subject,
+            launcher: None,
+            ended: None,
+            is_gone: false,
             histories,
             cursor: Cursor::default(),
             positions: BTreeMap::new(),
@@ -122,23 +139,6 @@ impl Debugger {
         }
     }
 
-    /// Forgets what belonged to a GDB that has gone. The history stays.
-    pub fn disconnected(&mut self) {
-        self.client = Client::default();
-        self.layouts = Layouts::default();
-        self.positions.clear();
-        self.frames = None;
-        self.plant_breakpoints();
-    }
-
-    pub fn detach(&mut self) -> Result<()> {
-        if let Subject::Live(live) = &mut self.subject { live.process.detach() } else { Ok(()) }
-    }
-
-    pub fn kill(&mut self) -> Result<()> {
-        if let Subject::Live(live) = &mut self.subject { live.process.kill() } else { Ok(()) }
-    }
-
     /// The thread's history, unless it is empty.
     fn history(&self, thread: ThreadId) -> Option<&History> {
         recorded(&self.histories, thread).ok()
@@ -146,7 +146,10 @@ impl Debugger {
 
     /// Where in its history the thread is, unless a live process or a core can speak for it.
     fn past(&self, thread: ThreadId) -> Option<Position> {
-        let has_no_present = matches!(&self.subject, Subject::File(file) if file.registers(thread).is_none());
+        let has_no_present = match &self.subject {
+            Subject::Live(live) => !live.alive.contains(&thread),
+            Subject::File(file) => file.registers(thread).is_none(),
+        };
         let at_end = || self.history(thread).filter(|_| has_no_present).map(History::last);
         self.positions.get(&thread).copied().or_else(at_end)
     }

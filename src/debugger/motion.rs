@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use gdbstub_target::{Action, Breakpoint, Result, Resume, Signal, Stop, StopReason, ThreadId};
 
+use super::search::Search;
 use super::{Debugger, Subject};
 use crate::history::{Direction, Position};
 use crate::image::Address;
@@ -29,12 +30,16 @@ pub(super) struct Replay {
     sites: Vec<Address>,
     /// The version of the code whose libraries GDB is known to have.
     announced: Option<u64>,
+    /// For a continue that moves the other threads too.
+    together: Option<Search>,
 }
 
 impl Debugger {
     pub(super) fn start(&mut self, resume: Resume) -> Result<()> {
         self.client.pagers = Default::default();
-        if let Some(stop) = self.final_signal().filter(|_| matches!(resume, Resume::Forward { .. })) {
+        if let Resume::Forward { .. } = resume
+            && let Some(stop) = self.final_signal().or_else(|| self.take_exit())
+        {
             self.motion = Motion::Done(stop);
             return Ok(());
         }
@@ -42,13 +47,24 @@ impl Debugger {
             Resume::Forward { others_continue, .. } => !others_continue,
             _ => self.client.is_at_breakpoint && !self.client.was_at_prompt,
         };
+        let is_alone = matches!(resume, Resume::Forward { others_continue: false, .. });
         let one = || Some(Address(0)..Address(0));
         let (thread, direction, step) = match resume {
             Resume::ReverseStep(thread) => (thread, Direction::Backward, one()),
             Resume::ReverseContinue(thread) => (thread, Direction::Backward, None),
             Resume::Forward { actions, others_continue } if self.writable().is_ok() && !self.client.hold_next_step => {
-                let early = if self.client.past_libraries.is_empty() {
-                    self.run(&actions, others_continue)?
+                // GDB may still name a thread that it met in the past and that has exited since.
+                let (actions, dead): (Vec<_>, Vec<_>) =
+                    actions.into_iter().partition(|(id, _)| self.past(*id).is_none());
+                let is_stuck =
+                    dead.iter().any(|(_, action)| !others_continue || !matches!(action, Action::Continue(_)));
+                self.client.bystanders.clear();
+                self.client.holds_other_threads = !others_continue;
+                let early = if is_stuck {
+                    self.say("This thread has exited. Select another to step.");
+                    Some(Stop { thread: self.current, reason: StopReason::Signal(Signal(0)) })
+                } else if self.client.past_libraries.is_empty() {
+                    self.run_process(&actions, others_continue)?
                 } else {
                     self.client.past_libraries.clear();
                     Some(Stop { thread: self.current, reason: StopReason::LibrariesChanged })
@@ -84,8 +100,15 @@ impl Debugger {
         self.client.went_forward = direction == Direction::Forward;
         self.frames = None;
         let start = self.position(thread);
-        self.motion =
-            Motion::Replay(Replay { thread, direction, step, start, passes_breakpoint, sites, announced: None });
+        let together = if step.is_none() && !is_alone { self.search_together(thread) } else { None };
+        if together.is_some() && self.needs_all_libraries(thread) {
+            self.motion = Motion::Done(Stop { thread, reason: StopReason::LibrariesChanged });
+            return Ok(());
+        } else if together.is_none() {
+            self.client.bystanders.remove(&thread);
+        }
+        let replay = Replay { thread, direction, step, start, passes_breakpoint, sites, announced: None, together };
+        self.motion = Motion::Replay(replay);
         Ok(())
     }
 
@@ -155,6 +178,15 @@ impl Debugger {
     /// Moves by one instruction, or by one slice when searching. Returns a reason if the thread is to stop.
     fn replay_some(&mut self, replay: &mut Replay) -> Option<StopReason> {
         let (thread, direction) = (replay.thread, replay.direction);
+        if let Some(search) = &mut replay.together {
+            let before = self.positions.clone();
+            let (stopped, reason) = self.search_some(search, thread, direction, &replay.sites)?;
+            if stopped != thread {
+                let end = self.history(stopped)?.last();
+                (replay.thread, replay.start) = (stopped, before.get(&stopped).copied().unwrap_or(end));
+            }
+            return Some(reason);
+        }
         let from = self.position(thread);
         let (limit, next) = match (direction, self.history(thread)) {
             (Direction::Forward, Some(history)) if from < history.last() => (history.last(), from + 1),
@@ -184,15 +216,29 @@ impl Debugger {
             return Some(StopReason::HistoryEnd);
         }
         let pc = pc?;
-        match self.client.breakpoints.iter().find(|breakpoint| site(breakpoint) == Some(pc.0)) {
-            Some(Breakpoint::Hardware { .. }) => Some(StopReason::HardwareBreakpoint),
-            Some(_) => Some(StopReason::SoftwareBreakpoint),
-            None => replay.step.as_ref().filter(|range| !range.contains(&pc)).map(|_| StopReason::Stepped),
-        }
+        self.breakpoint_at(pc).or(replay
+            .step
+            .as_ref()
+            .filter(|range| !range.contains(&pc))
+            .map(|_| StopReason::Stepped))
+    }
+
+    pub(super) fn breakpoint_hit(&mut self, thread: ThreadId) -> Option<StopReason> {
+        let pc = self.cursor.pc(self.histories.get(thread)?, self.positions.get(&thread).copied()?)?;
+        self.breakpoint_at(pc)
+    }
+
+    fn breakpoint_at(&self, pc: Address) -> Option<StopReason> {
+        let breakpoint = self.client.breakpoints.iter().find(|breakpoint| site(breakpoint) == Some(pc.0))?;
+        Some(if let Breakpoint::Hardware { .. } = breakpoint {
+            StopReason::HardwareBreakpoint
+        } else {
+            StopReason::SoftwareBreakpoint
+        })
     }
 
     /// Tells the user what the move passed over.
-    fn finish(&mut self, replay: &Replay, mut reason: StopReason) -> Stop {
+    fn finish(&mut self, replay: &Replay, reason: StopReason) -> Stop {
         let thread = replay.thread;
         let here = self.position(thread);
         self.explain_gaps(thread, replay.start).inspect(|line| self.say(line));
@@ -213,12 +259,15 @@ impl Debugger {
             }
             _ => return Stop { thread, reason },
         }
-        // Before GDB 15, the end of history in the middle of a step over a breakpoint makes the next resume hang.
-        if replay.step.is_some() && replay.passes_breakpoint {
+        self.end_of_history(thread, reason, replay.step.is_some() && replay.passes_breakpoint)
+    }
+
+    /// Before GDB 15, the end of history in the middle of a step over a breakpoint makes the next resume hang.
+    pub(super) fn end_of_history(&mut self, thread: ThreadId, reason: StopReason, passes_breakpoint: bool) -> Stop {
+        if passes_breakpoint {
             self.say("\nNo more reverse-execution history.");
-            reason = StopReason::Signal(Signal(0));
         }
-        Stop { thread, reason }
+        Stop { thread, reason: if passes_breakpoint { StopReason::Signal(Signal(0)) } else { reason } }
     }
 
     /// Answers a step without moving, so that GDB and its front ends show the place that a command has jumped to.

@@ -68,15 +68,19 @@ impl Debugger {
         }
         let mut frames = Frames::new(pc, stack.as_ref(), space, anchors, &mut self.layouts, self.client.has_script);
         frames.add_jump_buffer(&mut self.cursor, history, position, self.client.went_forward);
-        // These describe the machine rather than the moment.
+        for (mask, value) in [PAUTH_DMASK, PAUTH_CMASK].into_iter().zip(self.signature_masks(thread)) {
+            value.inspect(|&value| frames.registers.set(mask, value));
+        }
+        Some(frames)
+    }
+
+    /// These describe the machine rather than the moment, so they are read once.
+    pub(super) fn signature_masks(&mut self, thread: ThreadId) -> [Option<u128>; 2] {
         if self.signature_masks.is_none() {
             let now = self.real_registers(thread).unwrap_or_default();
             self.signature_masks = Some([PAUTH_DMASK, PAUTH_CMASK].map(|mask| now.get(mask)));
         }
-        for (mask, value) in [PAUTH_DMASK, PAUTH_CMASK].into_iter().zip(self.signature_masks.unwrap_or_default()) {
-            value.inspect(|&value| frames.registers.set(mask, value));
-        }
-        Some(frames)
+        self.signature_masks.unwrap_or_default()
     }
 
     /// Code, constants and saved slots. Today's memory too, if the user has asked for it.

@@ -1,6 +1,7 @@
 //! The live process: running it, and adding to the history at each stop.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use gdbstub_target::aarch64::PC;
@@ -18,11 +19,27 @@ pub struct Live {
     pub(super) planted: HashSet<Breakpoint>,
     /// The signal at which it stopped, and whether GDB has forgotten it by going backwards.
     pub(super) signal: Option<(ThreadId, Signal, bool)>,
+    /// The threads at the last stop.
+    pub(super) alive: BTreeSet<ThreadId>,
+    /// Of every thread that has been seen at a stop.
+    pub(super) names: BTreeMap<ThreadId, String>,
+    pub(super) program: Option<PathBuf>,
+    /// Whether it is running while no GDB is connected.
+    pub(super) is_unattended: bool,
 }
 
 impl Live {
     pub fn new(process: Box<dyn Process>) -> Self {
-        Self { process, recording: None, planted: HashSet::new(), signal: None }
+        Self {
+            process,
+            recording: None,
+            planted: HashSet::new(),
+            signal: None,
+            alive: BTreeSet::new(),
+            names: BTreeMap::new(),
+            program: None,
+            is_unattended: false,
+        }
     }
 
     pub(super) fn traces(&self, thread: ThreadId) -> bool {
@@ -58,7 +75,11 @@ impl Debugger {
     }
 
     /// Returns a stop if there is one to report before the process can run.
-    pub(super) fn run(&mut self, actions: &[(ThreadId, Action)], others_continue: bool) -> Result<Option<Stop>> {
+    pub(super) fn run_process(
+        &mut self,
+        actions: &[(ThreadId, Action)],
+        others_continue: bool,
+    ) -> Result<Option<Stop>> {
         self.plant_breakpoints();
         let live = self.writable()?;
         // GDB drops a pending signal when it goes backwards. Reporting it again puts it back in GDB's hands.
@@ -79,6 +100,10 @@ impl Debugger {
                 live.signal = Some((thread, signal, false));
             }
             self.collect_trace();
+            if let StopReason::Exited(_) | StopReason::Killed(_) = reason {
+                return Ok(Some(self.outlive(Stop { thread, reason })));
+            }
+            self.note_threads();
         }
         Ok(stop)
     }

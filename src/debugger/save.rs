@@ -65,8 +65,10 @@ pub fn save(
 
 impl Debugger {
     pub(super) fn record_save(&mut self, thread: ThreadId, file: &str) -> Result<String> {
-        let Subject::Live(live) = &mut self.subject else {
-            return Err(failure("This is a replay of a file: there is no live recording to save."));
+        let (live, end) = match (&mut self.subject, &mut self.ended) {
+            (Subject::Live(live), _) => (live, None),
+            (_, Some((live, end))) => (live, Some(*end)),
+            _ => return Err(failure("This is a replay of a file: there is no live recording to save.")),
         };
         let setup = live.recording.as_ref().ok_or_else(|| failure("No recording is currently active."))?;
         let file = file.strip_prefix('"').and_then(|file| file.strip_suffix('"')).unwrap_or(file);
@@ -79,13 +81,14 @@ impl Debugger {
             None => Stop { thread, reason: StopReason::Stepped },
         };
         let saved = Destination::new(in_home.as_deref().unwrap_or(Path::new(file))).and_then(|destination| {
-            save(&mut *live.process, setup, self.histories.journal(), stop, &destination, true)?;
-            Ok(destination.path)
+            let journal = self.histories.journal();
+            let has_core = save(&mut *live.process, setup, journal, end.unwrap_or(stop), &destination, end.is_none())?;
+            Ok((destination.path, if has_core { " and a core" } else { "" }))
         });
         let host = nix::unistd::gethostname().unwrap_or_default();
         match saved {
-            Ok(path) => Ok(format!(
-                "Saved the history and a core to {} on {}, where the server runs. Open it with `etmdb replay`.\n",
+            Ok((path, core)) => Ok(format!(
+                "Saved the history{core} to {} on {}, where the server runs. Open it with `etmdb replay`.\n",
                 Plain(path.display()),
                 Plain(host.display())
             )),

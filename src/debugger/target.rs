@@ -1,5 +1,7 @@
 //! Answers GDB from the live process or from the past.
 
+use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -8,7 +10,7 @@ use gdbstub_target::{
     Thread, ThreadId,
 };
 
-use super::{Debugger, Subject, libraries};
+use super::{Debugger, Start, Subject, libraries};
 use crate::image::Address;
 use crate::live::Process;
 
@@ -44,7 +46,14 @@ impl Target for Debugger {
         // GDB asks whenever it goes back to its prompt.
         self.client.was_at_prompt = true;
         let mut threads = match &mut self.subject {
-            Subject::Live(live) => live.process.threads(),
+            _ if self.is_gone => Vec::new(),
+            Subject::Live(live) => {
+                // A thread that has exited is there again for as long as it is in the past.
+                let revived = self.positions.keys().chain([&self.current]).filter(|id| !live.alive.contains(id));
+                let revived = revived.collect::<BTreeSet<_>>().into_iter();
+                let revived = revived.map(|&id| Thread { id, name: live.names.get(&id).cloned().unwrap_or_default() });
+                live.process.threads().into_iter().chain(revived).collect()
+            }
             Subject::File(file) => file.threads.clone(),
         };
         threads.sort_by_key(|thread| thread.id != self.current);
@@ -109,6 +118,22 @@ impl Target for Debugger {
 
     fn interrupt(&mut self) -> Result<()> {
         self.halt()
+    }
+
+    fn run(&mut self, program: Option<&Path>, args: &[OsString]) -> Result<()> {
+        self.rerun(program, args)
+    }
+
+    fn attach(&mut self, process: u32) -> Result<()> {
+        self.relaunch(Start::Attach(process))
+    }
+
+    fn detach(&mut self) -> Result<()> {
+        self.let_go(false)
+    }
+
+    fn kill(&mut self) -> Result<()> {
+        self.let_go(true)
     }
 
     fn pass_signals(&mut self, signals: &[Signal]) {

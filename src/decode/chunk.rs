@@ -71,6 +71,8 @@ pub enum Loss {
     RecordsLost,
     /// The file that holds the trace is cut short.
     FileCut,
+    /// Recording was paused while no GDB was connected.
+    Paused,
 }
 
 /// Says which code a source was running.

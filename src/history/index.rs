@@ -52,6 +52,8 @@ pub struct History {
     /// The instructions of transactions that failed, in order.
     rolled_back: Vec<std::ops::Range<Position>>,
     has_a64: bool,
+    /// The instructions from each position on ran at that time or later.
+    times: Vec<(Position, u64)>,
 }
 
 impl History {
@@ -65,6 +67,7 @@ impl History {
             stop: None,
             rolled_back: Vec::new(),
             has_a64: false,
+            times: Vec::new(),
         }
     }
 
@@ -150,6 +153,21 @@ impl History {
         self.rolled_back.get(index).is_some_and(|range| range.contains(&position))
     }
 
+    pub fn is_timed(&self) -> bool {
+        !self.times.is_empty()
+    }
+
+    /// The last timestamp before a position.
+    pub fn time_at(&self, position: Position) -> u64 {
+        self.times[..self.times.partition_point(|&(at, _)| at <= position)].last().map_or(0, |&(_, time)| time)
+    }
+
+    /// The first position that is known to be later than `time`, or else the last.
+    pub fn position_at(&self, time: u64) -> Position {
+        let later = self.times.get(self.times.partition_point(|&(_, at)| at <= time));
+        later.map_or(self.last(), |&(position, _)| position.clamp(self.first(), self.last()))
+    }
+
     /// The code as it was at a position. There is none for an empty history.
     pub fn space_at(&self, position: Position) -> Option<&Arc<AddressSpace>> {
         self.slices.get(self.slice_index(position)).map(|slice| &slice.space)
@@ -177,7 +195,12 @@ impl History {
     }
 
     pub(super) fn append(&mut self, summary: Summary) {
-        let Summary { segment, skip, count, space, steps, code } = summary;
+        let Summary { segment, skip, count, space, steps, code, times } = summary;
+        for (offset, time) in times {
+            if self.times.last().is_none_or(|&(_, last)| last < time) {
+                self.times.push((self.end + offset, time));
+            }
+        }
         self.stop = None;
         if let Some(&(0, Step::Resume { address, .. })) = steps.first() {
             self.add_emulated(address, &space);
@@ -255,6 +278,7 @@ impl History {
     /// Takes back the newest instructions, which turned out not to be trustworthy.
     fn withdraw(&mut self, count: u64) {
         self.end = (self.end - count).max(self.first());
+        self.times.truncate(self.times.partition_point(|&(at, _)| at <= self.end));
         while let Some(slice) = self.slices.back_mut().filter(|slice| slice.end() > self.end) {
             slice.count = self.end.max(slice.first) - slice.first;
             let mark = slice.marks.iter().rfind(|(offset, _)| *offset <= slice.count);

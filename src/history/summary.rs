@@ -1,5 +1,6 @@
 //! Reduces each segment to what can be said of it without knowing what came before.
 
+use std::collections::HashMap;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
@@ -43,6 +44,8 @@ pub(super) struct Summary {
     /// Each with the number of these instructions that come before it.
     pub steps: Vec<(u64, Step)>,
     pub code: CodeSet,
+    /// Timestamps, each with the number of these instructions that come before it.
+    pub times: Vec<(u64, u64)>,
 }
 
 pub(super) enum Content {
@@ -79,6 +82,11 @@ pub(super) struct Summariser {
     count: u64,
     steps: Vec<(u64, Step)>,
     touched: Vec<Range<Address>>,
+    times: Vec<(u64, u64)>,
+    /// Whether the thread may have waited since the last timestamp, so that the next one must be kept.
+    has_waited: bool,
+    /// Each source's last timestamp, if no instruction has followed it yet.
+    carried: HashMap<TraceId, u64>,
     /// For each block, the last slice that touched it.
     stamps: Vec<u32>,
     stamp: u32,
@@ -91,7 +99,19 @@ impl Summariser {
         self.pieces.push(Piece { source: segment.source, thread, content });
     }
 
+    /// Tracers stamp as often as they can, so most timestamps are dropped.
+    fn timestamp(&mut self, time: u64) {
+        const INTERVAL: u64 = 4096;
+        match self.times.last_mut() {
+            Some(last) if last.0 == self.count => last.1 = time,
+            Some(last) if self.count - last.0 < INTERVAL && !self.has_waited => {}
+            _ => self.times.push((self.count, time)),
+        }
+        self.has_waited = false;
+    }
+
     pub fn end_slice(&mut self) {
+        let trailing = self.times.pop_if(|(offset, _)| *offset == self.count);
         if let (Some(segment), Some((_, space))) = (&self.segment, &self.context)
             && (self.count > 0 || !self.steps.is_empty())
         {
@@ -102,10 +122,12 @@ impl Summariser {
                 space: space.clone(),
                 steps: self.steps.clone(),
                 code: CodeSet::new(&mut self.touched),
+                times: std::mem::take(&mut self.times),
             };
             self.push(Content::Instructions(summary));
         }
         self.steps.clear();
+        self.times = trailing.map(|(_, time)| (0, time)).into_iter().collect();
         self.skip += std::mem::take(&mut self.count);
         self.stamp += 1;
     }
@@ -189,6 +211,7 @@ impl Observer for Summariser {
             }
             Event::Exception(_) if self.in_gap => {}
             Event::Exception(exception) => {
+                self.has_waited = true;
                 self.steps.push((self.count, Step::Exception(exception)));
                 // The kernel may carry out the instruction itself, and the join then puts it between two slices.
                 if exception.kind == ExceptionKind::Trap {
@@ -211,6 +234,8 @@ impl Observer for Summariser {
                 }
             }
             Event::Gap { gap, next } => self.gap(gap, next),
+            // Zero is what a tracer reports while the counter is off.
+            Event::Timestamp(time @ 1..) => self.timestamp(time),
             Event::Astray(_) | Event::Timestamp(_) => {}
         }
     }
@@ -219,6 +244,7 @@ impl Observer for Summariser {
 impl Visitor for Summariser {
     fn begin_segment(&mut self, segment: Segment) {
         self.context = segment.context().map(|(context, space)| (context.thread, space.clone()));
+        self.times.extend(self.carried.remove(&segment.source).map(|time| (0, time)));
         self.segment = Some(Arc::new(segment));
         self.in_gap = false;
         self.skip = 0;
@@ -227,6 +253,8 @@ impl Visitor for Summariser {
 
     fn end_segment(&mut self) -> ControlFlow<()> {
         self.end_slice();
+        self.carried
+            .extend(self.segment.as_ref().zip(self.times.pop()).map(|(segment, (_, time))| (segment.source, time)));
         ControlFlow::Continue(())
     }
 }

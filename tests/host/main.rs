@@ -7,6 +7,7 @@ mod commands;
 mod cross;
 mod emulator;
 mod harness;
+mod lifetimes;
 mod post_mortem;
 mod protocols;
 mod replay;

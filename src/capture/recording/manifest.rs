@@ -127,6 +127,7 @@ pub enum Loss {
     Wrapped,
     Truncated,
     RecordsLost,
+    Paused,
 }
 
 /// A number written as `"0x…"`, because many JSON readers round anything above 2^53.

@@ -163,6 +163,7 @@ fn entries(manifest: &Manifest, files: &[File], notes: &mut Vec<String>) -> Opti
                     manifest::Loss::Wrapped => Loss::Wrapped,
                     manifest::Loss::Truncated => Loss::Truncated,
                     manifest::Loss::RecordsLost => Loss::RecordsLost,
+                    manifest::Loss::Paused => Loss::Paused,
                 });
                 let (bytes, loss) = match &files.get(file)?.bytes {
                     Some(bytes) => (part(bytes, offset, size)?, loss),

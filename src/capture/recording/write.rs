@@ -179,6 +179,7 @@ fn trace_entry(
             Loss::Wrapped => manifest::Loss::Wrapped,
             Loss::Truncated | Loss::FileCut => manifest::Loss::Truncated,
             Loss::RecordsLost => manifest::Loss::RecordsLost,
+            Loss::Paused => manifest::Loss::Paused,
         }),
     }
 }

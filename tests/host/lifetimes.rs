@@ -1,0 +1,140 @@
+//! Several threads in the past, and histories and connections that outlast a process.
+
+use crate::cross::Program;
+use crate::harness::{Server, need, shared};
+use crate::support::{self, assert_in_order, gdb};
+
+/// Repeats a command, and prints the caller of each stop that has one.
+fn callers(command: &str, count: usize) -> String {
+    format!(
+        "python [(gdb.execute('{command}'), print('by', gdb.newest_frame().older().name())) for _ in range({count})]"
+    )
+}
+
+fn printed_callers(transcript: &str) -> Vec<&str> {
+    transcript.lines().filter_map(|line| line.strip_prefix("by ")?.strip_suffix("_runner")).collect()
+}
+
+fn relay() -> Option<Program> {
+    Program::build("relay.c", &["-O0", "-static", "-pthread"])
+}
+
+#[test]
+fn continues_meet_the_hits_of_all_threads_in_order_although_two_have_exited() {
+    let (back, forward) = (callers("reverse-continue", 6), callers("continue", 5));
+    let commands = ["tbreak done", "continue", "break take_turn", &back, &forward, "continue", "delete", "continue"];
+    let transcript = need!(relay()).debug(&commands);
+    let expected =
+        ["third", "second", "first", "third", "second", "first", "second", "third", "first", "second", "third"];
+    assert_eq!(printed_callers(&transcript), expected, "{transcript}");
+    assert_in_order(&transcript, &["No more reverse-execution history", "exited normally"]);
+}
+
+#[test]
+fn the_other_threads_stand_where_they_were_and_a_step_moves_one() {
+    let back = callers("reverse-continue", 3);
+    let commands = [
+        "tbreak done",
+        "continue",
+        "break take_turn",
+        &back,
+        "thread apply all -q monitor info record",
+        "thread apply all bt",
+    ];
+    let step = ["echo step\\n", "reverse-stepi", "thread apply all -q monitor info record"];
+    let transcript = need!(relay()).debug(&[&commands[..], &step].concat());
+    let (before, after) = transcript.split_once("step\n").unwrap();
+    // It is the main thread's second turn, so the other two are in `run`, between their first turns and their second.
+    assert_eq!(before.matches(" in run (").count() + before.matches("#0  run (").count(), 3, "{transcript}");
+    assert_eq!(before.matches(" in first_runner ").count(), 1, "{transcript}");
+    assert!(!before.contains("second_runner") && !before.contains("third_runner"), "{transcript}");
+
+    let positions = |text: &str| -> Vec<u64> {
+        text.lines()
+            .filter_map(|line| line.split_once("At instruction ")?.1.trim_end_matches('.').parse().ok())
+            .collect()
+    };
+    let mut moves: Vec<u64> =
+        positions(before).iter().zip(positions(after)).map(|(before, after)| before - after).collect();
+    moves.sort_unstable();
+    assert_eq!(moves, [0, 0, 1], "{transcript}");
+}
+
+#[test]
+fn the_threads_of_a_file_are_ordered_where_it_has_timestamps() {
+    let samples = need!(shared("samples"));
+    let server = Server::start("replay", |command| {
+        command.arg(samples.join("workers.perf.data")).arg("--sysroot").arg(&samples)
+    });
+    let transcript = server.gdb(&["break take_turn", "ignore 1 1000", "reverse-continue", "info breakpoints"]);
+    assert_in_order(&transcript, &["already hit 100 times"]);
+
+    let transcript =
+        Server::replay(&need!(shared("traces/juno_r1_1"))).gdb(&["reverse-continue", "monitor info record"]);
+    assert_in_order(&transcript, &["no timestamps order the threads", "At instruction 1."]);
+}
+
+#[test]
+fn history_can_be_walked_and_saved_after_the_exit() {
+    let program = need!(relay()).with_args(&["42"]);
+    let saved = program.directory.path().join("saved");
+    let (back, save) = (callers("reverse-continue", 2), format!("monitor record save {}", saved.display()));
+    let commands = [
+        "continue",
+        "print $_exitcode",
+        &save,
+        "break take_turn",
+        &back,
+        "delete",
+        "continue",
+        "continue",
+        "print $_exitcode",
+    ];
+    let mut server = program.serve_with(&[]);
+    let transcript = server.gdb(&commands);
+    assert_eq!(printed_callers(&transcript), ["third", "second"], "{transcript}");
+    assert_in_order(
+        &transcript,
+        &["The process exited with code 052", "$1 = void", "Saved the history to", "exited with code 052]", "$2 = 42"],
+    );
+    assert!(support::wait(&mut server.child).unwrap().success());
+    let replayed = Server::replay(&saved).gdb(&["break take_turn", &back]);
+    assert_eq!(printed_callers(&replayed), ["third", "second"], "{replayed}");
+
+    let unrecorded = program.serve_with(&["--no-record"]).gdb(&["continue", "print $_exitcode"]);
+    assert_in_order(&unrecorded, &["exited with code 052]", "$1 = 42"]);
+}
+
+#[test]
+fn history_outlasts_a_fatal_signal() {
+    let program = need!(Program::build("accidents.c", &["-O0"])).with_args(&["null"]);
+    let transcript = program.debug(&["continue", "continue", "reverse-stepi", "bt", "continue", "continue"]);
+    assert_in_order(
+        &transcript,
+        &[
+            "SIGSEGV",
+            "The process terminated with signal SIGSEGV",
+            " in dispatch ",
+            " in main ",
+            "Program terminated with signal SIGSEGV",
+        ],
+    );
+}
+
+#[test]
+fn extended_remote_runs_the_program_again() {
+    let program = need!(relay());
+    let mut server = program.serve_with(&[]);
+    let (target, back) = (format!("target extended-remote 127.0.0.1:{}", server.port), callers("reverse-continue", 1));
+    let commands =
+        [gdb::LOAD_SCRIPT, &target, "break done", "continue", "run 7", "tbreak take_turn", &back, "info record"];
+    let ending =
+        ["delete", "continue", "continue", "continue", "print $_exitcode", "attach 2147483000", "starti", "kill"];
+    let transcript = gdb::run(&[&commands[..], &ending].concat());
+    assert_in_order(
+        &transcript,
+        &["done ()", "done ()", "by third_runner", "(0 gaps)", "$1 = 7", "2147483000 failed", "_start", "killed]"],
+    );
+    assert!(support::wait(&mut server.child).unwrap().success());
+    assert_in_order(&server.log(), &["2147483000"]);
+}
