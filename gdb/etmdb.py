@@ -94,6 +94,8 @@ class Forward(gdb.Command):
             FALLBACKS[self.name]()
             return
         require_server(self.name)
+        if self.name == "record goto" and not argument.strip().isalpha():
+            argument = argument and str(int(gdb.parse_and_eval(argument)))
         text = ask(f"{self.name} {evaluate(argument)}")
         gdb.write(quote_sources(text) if self.name == "record instruction-history" else text)
         if self.moves and (self.name != "record stop" or Session.in_past):
@@ -238,7 +240,13 @@ def on_stop(_event: object = None) -> None:
     Session.in_past = Session.is_etmdb and is_unavailable(
         gdb.newest_frame(), "r0" if is_arm(gdb.newest_frame()) else "x0"
     )
-    # After `finish`, GDB prints zero for a return value that is unavailable.
+
+
+def on_resume(_event: object) -> None:
+    """After `finish`, GDB prints zero for a return value that is unavailable.
+
+    This cannot be done at the stop, where executing any command would run a breakpoint's commands too early.
+    """
     if Session.in_past and gdb.parameter("print finish"):
         Session.hid_return_values = True
         gdb.execute("set print finish off")
@@ -259,5 +267,6 @@ def on_disconnect(event: gdb.ConnectionEvent) -> None:
 
 
 gdb.events.stop.connect(on_stop)
+gdb.events.cont.connect(on_resume)
 gdb.events.connection_removed.connect(on_disconnect)
 on_stop()

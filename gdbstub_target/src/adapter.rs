@@ -28,6 +28,8 @@ pub struct Adapter<'a> {
     pub layout: Layout,
     /// The thread whose registers GDB last asked for, or that last stopped.
     pub selected: ThreadId,
+    /// The thread that GDB last named to move alone, as it does to step one that is not selected off a breakpoint.
+    pub resumed: Option<ThreadId>,
     pub files: HashMap<u32, Box<dyn OpenFile>>,
     /// Whether GDB last chose the file system of the process, rather than that of the server.
     pub reads_for_process: bool,
@@ -45,6 +47,7 @@ impl<'a> Adapter<'a> {
             layout: Layout::new(target.architecture()),
             selected: target.threads().first().map_or(ThreadId(1), |thread| thread.id),
             target: RefCell::new(target),
+            resumed: None,
             files: HashMap::new(),
             reads_for_process: false,
             is_extended: false,

@@ -21,9 +21,14 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
     let reply = if let Some(thread) = packet.strip_prefix("Hg") {
         adapter.selected = thread_id(thread).unwrap_or(selected);
         return None;
+    } else if let Some(thread) = packet.strip_prefix("Hc") {
+        adapter.resumed = thread_id(thread);
+        return None;
     } else if packet == "bs" || packet == "bc" {
         // `gdbstub` does not say which thread `bc` is for, and gives up on `bs` if the last `Hc` named them all.
-        adapter.request = Some(if packet == "bs" { Resume::ReverseStep } else { Resume::ReverseContinue }(selected));
+        adapter.request = Some(if packet == "bs" { Resume::ReverseStep } else { Resume::ReverseContinue }(
+            adapter.resumed.unwrap_or(selected),
+        ));
         return Some(Answer::Rewrite(b"bc".to_vec()));
     } else if let Some(command) = packet.strip_prefix("qRcmd,") {
         let command = String::from_utf8_lossy(&unhex(command.as_bytes())?).into_owned();

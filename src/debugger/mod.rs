@@ -73,6 +73,8 @@ struct Client {
     has_script: bool,
     /// The script's way to make GDB notice a jump: the next step reports a stop without moving.
     hold_next_step: bool,
+    /// The pc before that jump.
+    jumped_from: Option<Address>,
     /// Whether it has been back to its prompt since it last resumed.
     was_at_prompt: bool,
     /// Where a `finish` under way seems to be going.

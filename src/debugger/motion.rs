@@ -88,7 +88,7 @@ impl Debugger {
             *forgotten = true;
         }
         if self.client.hold_next_step {
-            self.motion = Motion::Done(self.hold(thread));
+            self.motion = Motion::Done(self.hold(thread, passes_breakpoint));
             return Ok(());
         }
         let mut sites: Vec<Address> = self.client.breakpoints.iter().filter_map(site).map(Address).collect();
@@ -271,14 +271,23 @@ impl Debugger {
     }
 
     /// Answers a step without moving, so that GDB and its front ends show the place that a command has jumped to.
-    fn hold(&mut self, thread: ThreadId) -> Stop {
+    fn hold(&mut self, thread: ThreadId, passes_breakpoint: bool) -> Stop {
         let space = self.history(thread).and_then(|history| history.space_at(self.position(thread))).cloned();
         let space = space.filter(|_| self.past(thread).is_some()).unwrap_or_else(|| self.latest_code(thread));
         self.client.hold_next_step = self.needs_libraries_for(thread, &space);
-        Stop {
-            thread,
-            reason: if self.client.hold_next_step { StopReason::LibrariesChanged } else { StopReason::Stepped },
-        }
+        // A jump is not a hit, but GDB would take a step that ends on a breakpoint for one, and run its commands. The
+        // breakpoint that GDB is stepping over, where the jump began, is not among those that we know.
+        let here = self.position(thread);
+        let pc = self.histories.get(thread).and_then(|history| self.cursor.pc(history, here));
+        let is_at_breakpoint = pc.is_some_and(|pc| self.breakpoint_at(pc).is_some());
+        let reason = match self.client.hold_next_step {
+            true => StopReason::LibrariesChanged,
+            false if is_at_breakpoint || passes_breakpoint && pc == self.client.jumped_from => {
+                StopReason::Signal(Signal(0))
+            }
+            false => StopReason::Stepped,
+        };
+        Stop { thread, reason }
     }
 
     /// GDB prints a return value after `finish` even if x0 is unavailable, and it prints zero. The script prevents that.

@@ -35,9 +35,16 @@ impl Debugger {
         let Some(registers) = self.real_registers(thread) else { return };
         let space = self.latest_code(thread);
         let size = if self.is_32_bit() { 4 } else { 8 };
+        // A stack that has overflowed has a quarter of a million frames, so read it a page at a time.
+        let (mut page, mut start, mut length) = ([0; 4096], None, 0);
         let read_word = &mut |address: Address| {
+            let offset = address.0 as usize % page.len();
+            if start.replace(address - offset as u64) != start {
+                length = self.subject.read_memory(address - offset as u64, &mut page);
+            }
             let mut bytes = [0; 8];
-            (self.subject.read_memory(address, &mut bytes[..size]) == size).then(|| u64::from_le_bytes(bytes))
+            bytes[..size].copy_from_slice(page[..length].get(offset..offset + size)?);
+            Some(u64::from_le_bytes(bytes))
         };
         let anchors = &mut self.threads.entry(thread).or_default().anchors;
         let learn = if size == 4 { Anchors::learn_aarch32 } else { Anchors::learn };

@@ -56,6 +56,8 @@ impl Debugger {
             let (first, last) = (history.first(), history.last());
             return Err(failure(format!("No such instruction: the history goes from {first} to {last}.")));
         }
+        let from = self.position(thread);
+        self.client.jumped_from = self.cursor.pc(history, from);
         self.move_to(thread, position);
         self.client.pagers = Default::default();
         Ok(String::new())

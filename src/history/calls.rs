@@ -59,6 +59,8 @@ pub(super) struct Calls {
     nodes: Vec<Node>,
     /// The root of each tree.
     roots: Vec<FrameId>,
+    /// The tree that holds the whole stack, because it began where the program did.
+    whole_tree: Option<u32>,
     top: FrameId,
     /// The exception from which the thread has not come back yet.
     suspended: Option<Exception>,
@@ -68,7 +70,14 @@ pub(super) struct Calls {
 
 impl Calls {
     pub fn new() -> Self {
-        let mut calls = Self { nodes: Vec::new(), roots: Vec::new(), top: FrameId(0), suspended: None, gap: None };
+        let mut calls = Self {
+            nodes: Vec::new(),
+            roots: Vec::new(),
+            whole_tree: None,
+            top: FrameId(0),
+            suspended: None,
+            gap: None,
+        };
         calls.lose();
         calls
     }
@@ -229,8 +238,10 @@ impl Calls {
             candidates.find(|&(site, _)| space.landing_pad(site) == Some(target))
         } else {
             // `longjmp`, if it goes through the link register to another call site. The trace does not say which
-            // activation called `setjmp`, so there must be only one.
-            let is_longjmp = from.isa.leaves_by_link_register(space, from.address) && follows_call(space, to);
+            // activation called `setjmp`, so there must be only one, with none hidden beyond the root.
+            let is_longjmp = from.isa.leaves_by_link_register(space, from.address)
+                && follows_call(space, to)
+                && self.whole_tree == Some(self.node(self.top).tree);
             candidates.next().filter(|&(site, _)| is_longjmp && site + 1 != target && candidates.next().is_none())
         };
         drop(candidates);
@@ -253,13 +264,18 @@ impl Calls {
                 self.pop_as(FrameKind::Call(address), place.isa)
             }
             (Some(true), ..) => self.return_from_exception(place, space),
-            (Some(false), ..) | (None, None, _) => self.lose(),
+            (Some(false), ..) | (None, None, _) => {
+                self.lose();
+                self.whole_tree = is_program_start(space, address).then_some(self.node(self.top).tree);
+            }
             // The system call of a signal trampoline.
             (None, Some(Exception { kind: ExceptionKind::Call, .. }), Some(FrameKind::Interrupted(pc))) if !vector => {
                 let isa = if pc.is_some() { self.node(self.top).isa } else { place.isa };
                 let pc = pc.or((!is_entry(space, address)).then_some(address));
                 self.pop_as(FrameKind::Interrupted(pc), isa);
-                if !pc.is_some_and(|pc| goes_on_from(pc, place, space)) {
+                // A handler may send the thread on elsewhere in the function, to recover from a fault.
+                let is_near = |pc| space.function_extent(pc).is_some_and(|f| f.start < address && address < f.end);
+                if !pc.is_some_and(|pc| goes_on_from(pc, place, space) || is_near(pc)) {
                     return self.enter_handler(pc, isa, address, space);
                 }
             }
@@ -276,8 +292,7 @@ impl Calls {
 
     /// The kernel sent the thread somewhere else. Only the start of a function can be a signal handler.
     fn enter_handler(&mut self, pc: Option<Address>, isa: Isa, address: Address, space: &AddressSpace) -> bool {
-        let is_program_start = space.module(address).is_some_and(|module| module.entry().0 & !1 == address.0);
-        let is_handler = is_entry(space, address) && !is_program_start;
+        let is_handler = is_entry(space, address) && !is_program_start(space, address);
         if is_handler {
             self.push(FrameKind::Interrupted(pc), isa);
             self.push(FrameKind::Handler(None), isa);
@@ -302,6 +317,10 @@ fn goes_on_from(pc: Address, place: Place, space: &AddressSpace) -> bool {
 
 fn follows_call(space: &AddressSpace, place: Place) -> bool {
     place.isa.call_before(space, place.address).is_some()
+}
+
+fn is_program_start(space: &AddressSpace, address: Address) -> bool {
+    space.module(address).is_some_and(|module| module.entry().0 & !1 == address.0)
 }
 
 fn is_entry(space: &AddressSpace, address: Address) -> bool {

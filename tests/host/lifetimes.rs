@@ -138,3 +138,22 @@ fn extended_remote_runs_the_program_again() {
     assert!(support::wait(&mut server.child).unwrap().success());
     assert_in_order(&server.log(), &["2147483000"]);
 }
+
+#[test]
+fn a_thread_can_be_stepped_back_while_another_is_on_a_breakpoint() {
+    let commands = [
+        "break second_runner",
+        "continue",
+        "thread 1",
+        "reverse-stepi",
+        "reverse-stepi",
+        "monitor info record",
+        "delete",
+        "continue",
+        "continue",
+    ];
+    assert_in_order(
+        &need!(relay()).debug(&commands),
+        &["second_runner ()", "Replay in progress", "No more reverse", "exited normally"],
+    );
+}

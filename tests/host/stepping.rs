@@ -94,8 +94,9 @@ fn finish_does_not_pass_off_a_return_value_as_known() {
     assert_in_order(&plain, &["return values are not known in the past"]);
 
     let live_finish = ["tbreak leaf", "continue", "finish", "tbreak done", "continue"];
-    let scripted =
-        program.debug(&[&[gdb::LOAD_SCRIPT], &live_finish[..], &commands, &["continue", "show print finish"]].concat());
+    let scripted = program.debug(
+        &[&[gdb::LOAD_SCRIPT], &live_finish[..], &commands, &["continue", "stepi", "show print finish"]].concat(),
+    );
     assert_in_order(
         &scripted,
         &["Value returned is $1 = 1\n", "Value returned is $2 = <not displayed>\n", "`finish' is on"],
@@ -358,4 +359,62 @@ fn tail_calls_show_in_the_backtrace_and_are_stepped_back_through() {
         &transcript,
         &["[tail_last tail_middle tail_first main]", "[tail_middle tail_first main]", "[tail_first main]"],
     );
+}
+
+#[test]
+fn a_longjmp_is_not_matched_to_a_frame_when_more_may_lie_beyond_the_history() {
+    let program = need!(Program::build("accidents.c", &["-O0"])).with_args(&["longjmp"]);
+    let start = [
+        "break evaluate if depth == 1",
+        "continue",
+        "delete",
+        "monitor record btrace etm",
+        "tbreak fail",
+        "continue",
+        WHERE,
+    ];
+    let back = ["tbreak done", "continue", "tbreak fail", "reverse-continue", WHERE, "monitor info record"];
+    let transcript = program.serve_with(&["--no-record"]).gdb(&[&start[..], &back].concat());
+    assert_in_order(
+        &transcript,
+        &["[fail evaluate evaluate evaluate evaluate main]", "[fail evaluate evaluate]", "are artificial"],
+    );
+}
+
+#[test]
+fn a_handler_that_moves_the_pc_within_the_function_leaves_no_gap() {
+    let program = need!(Program::build("accidents.c", &["-O0"])).with_args(&["skip"]);
+    let commands = [
+        "handle SIGILL nostop noprint pass",
+        "tbreak done",
+        "continue",
+        "tbreak skip_two",
+        "reverse-continue",
+        WHERE,
+        "monitor info record",
+    ];
+    assert_in_order(&program.debug(&commands), &["[skip_two <signal> trip main]", "(0 gaps)"]);
+}
+
+#[test]
+fn a_stack_overflow_can_be_stepped_back_from() {
+    let program = need!(Program::build("accidents.c", &["-O0", "-static"])).with_args(&["overflow"]);
+    let transcript = program.debug(&["continue", "reverse-stepi", "bt 2", "monitor info record"]);
+    assert_in_order(&transcript, &["SIGSEGV", "#1 ", " in forever ", "(0 gaps)"]);
+    assert!(!transcript.contains("artificial"), "{transcript}");
+}
+
+#[test]
+fn neither_a_jump_nor_the_script_disturbs_the_commands_of_a_breakpoint() {
+    let program = need!(Program::build("calls.c", &["-O0"]));
+    let script = program.directory.path().join("commands");
+    let text = "break *with_alloca\ncommands\necho hit\\n\nreverse-continue\nend\nreverse-continue\n\
+                echo jumping\\n\ndisable\ntbreak *with_alloca\ncontinue\nenable\nbookmark\nstepi\ngoto-bookmark 1\ngoto-bookmark 1\ninfo breakpoints\n";
+    std::fs::write(&script, text).unwrap();
+    let transcript = from_the_end(&program, &[gdb::LOAD_SCRIPT, &format!("source {}", script.display())]);
+    assert_in_order(
+        &transcript,
+        &["hit\n", "hit\n", "No more reverse-execution history", "jumping", "already hit 2 times"],
+    );
+    assert_eq!(transcript.matches("\nhit\n").count(), 2, "{transcript}");
 }

@@ -258,3 +258,19 @@ fn on_standard_io_the_program_keeps_off_the_protocol() {
     assert_eq!(server.wait(), 0);
     assert_in_order(&bench.shell("cat errors").1, &["\nidle\n"]);
 }
+
+#[test]
+fn an_attached_process_runs_on_when_gdb_goes_and_its_history_is_there_afterwards() {
+    let bench = Bench::take();
+    let program = bench.start("exec ./features-static idle");
+    program.wait_for_output("idle");
+    let server = bench.serve("attach", &program.pid().to_string());
+    let first = bench.gdb(&["set breakpoint always-inserted on", "break hit", "stepi 3", "info record", "disconnect"]);
+    let second = bench.gdb(&["info record", "set var released = 1", "break hit", "stepi", "disconnect"]);
+    assert_in_order(&first, &["(0 gaps)"]);
+    assert_in_order(&second, &["(1 gaps)"]);
+    assert_eq!(program.wait(), 10);
+    let third = bench.gdb(&["reverse-continue"]);
+    assert_in_order(&third, &["recording was paused while no GDB was connected", "No more reverse-execution history"]);
+    assert_eq!(server.wait(), 0);
+}
