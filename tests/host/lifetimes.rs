@@ -43,7 +43,7 @@ fn the_other_threads_stand_where_they_were_and_a_step_moves_one() {
     ];
     let step = ["echo step\\n", "reverse-stepi", "thread apply all -q monitor info record"];
     let transcript = need!(relay()).debug(&[&commands[..], &step].concat());
-    let (before, after) = transcript.split_once("step\n").unwrap();
+    let (before, after) = transcript.split_once("by first_runner").unwrap().1.split_once("step\n").unwrap();
     // It is the main thread's second turn, so the other two are in `run`, between their first turns and their second.
     assert_eq!(before.matches(" in run (").count() + before.matches("#0  run (").count(), 3, "{transcript}");
     assert_eq!(before.matches(" in first_runner ").count(), 1, "{transcript}");
