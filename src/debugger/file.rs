@@ -64,7 +64,7 @@ impl Recorded {
         let program = code.modules().iter().find(|module| Some(&module.image.path) == live.program.as_ref()).cloned();
         let source = live.recording.as_ref().map_or("", |setup| &setup.source);
         let description = format!("{source}. The process has ended");
-        Self { description, pid: live.process.id(), threads, program, end: None, core: None, code }
+        Self { is_32_bit: false, description, pid: live.process.id(), threads, program, end: None, core: None, code }
     }
 
     /// How the process ended, in a sentence.

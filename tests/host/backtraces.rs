@@ -1,6 +1,5 @@
 //! The backtraces that etmdb gives going backward, against those of a live GDB on plain QEMU going forward.
 
-use std::io::Write;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -160,7 +159,7 @@ pub fn judge(
     }
     // Written directly, so that the figures show although the test passes.
     let reasons: String = explained.iter().map(|(reason, count)| format!("; {count} where {reason}")).collect();
-    writeln!(std::io::stderr(), "backtraces of {label}: {} points{reasons}", live.len()).unwrap();
+    crate::harness::report(&format!("backtraces of {label}: {} points{reasons}", live.len()));
     assert!(unexplained.is_empty(), "{label}:\n{unexplained}");
 }
 

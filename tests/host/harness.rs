@@ -30,9 +30,13 @@ pub(crate) use need;
 /// Reports the test as skipped, or fails it in CI.
 fn missing<T>(reason: &str) -> Option<T> {
     assert!(std::env::var_os("CI").is_none(), "{reason}");
-    // Written directly, because the harness hides what a passing test prints.
-    writeln!(std::io::stderr(), "SKIPPED {}: {reason}", std::thread::current().name().unwrap_or("a test")).unwrap();
+    report(&format!("SKIPPED {}: {reason}", std::thread::current().name().unwrap_or("a test")));
     None
+}
+
+/// Prints a line that is seen even if the test passes, as one from `eprintln!` is not.
+pub fn report(line: &str) {
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }
 
 /// A file of the public test data, which is kept beside the project or where `ETMDB_TEST_DATA` says.
