@@ -35,6 +35,7 @@ pub use save::{save, take_entries};
 pub use settings::SETTINGS;
 
 /// Where the history comes from, and what lies at its end.
+#[allow(clippy::large_enum_variant, reason = "there is only ever one")]
 pub enum Subject {
     Live(Live),
     File(Box<Recorded>),
