@@ -32,7 +32,10 @@ pub fn serve_process(server: &Server, recording: &Recording, machine: Machine, s
         };
         // The protocol cannot tell GDB why its `run` or `attach` failed.
         let is_for_gdb = !is_first.replace(false);
-        process.inspect_err(|error| is_for_gdb.then(|| tell(Plain(format_args!("{error:#}")))).unwrap_or_default())
+        if is_for_gdb && let Err(error) = &process {
+            tell(Plain(format_args!("{error:#}")));
+        }
+        process
     };
     let command = if let Start::Run(command) = start { command.to_vec() } else { Vec::new() };
     let launcher = Launcher { start: Box::new(start_process), records: !recording.no_record, command };
