@@ -90,8 +90,17 @@ impl Debugger {
         }
     }
 
+    pub(super) fn relay_warnings(&mut self) {
+        let Subject::Live(live) = &mut self.subject else { return };
+        for warning in live.process.take_warnings() {
+            self.say(format_args!("Warning: {warning}"));
+        }
+    }
+
     /// Turns the end of a recorded process into the end of its history, so that GDB can still go back.
     pub(super) fn outlive(&mut self, end: Stop) -> Stop {
+        // These may say why it ended, and cannot be had afterwards.
+        self.relay_warnings();
         let ran: BTreeMap<_, _> = self.histories.iter().filter(|(_, history)| history.instructions() > 0).collect();
         let last =
             ran.iter().max_by_key(|&(&thread, history)| (history.time_at(history.end()), thread == self.current));

@@ -143,9 +143,7 @@ impl Target for Debugger {
     }
 
     fn take_console_output(&mut self) -> String {
-        for warning in self.process().map(Process::take_warnings).unwrap_or_default() {
-            self.say(format_args!("Warning: {warning}"));
-        }
+        self.relay_warnings();
         std::mem::take(&mut self.console)
     }
 
