@@ -106,6 +106,21 @@ fn each_mode_of_perf_record_gives_the_steps_of_a_thread_that_migrates() {
 }
 
 #[test]
+fn a_kcore_directory_of_one_thread_decodes() {
+    let board = Board::take("kcore");
+    let steps = board.steps("./journey");
+    // perf copies everything between the lowest and the highest module symbol, and a kprobes page lies terabytes away.
+    board.succeed(&format!(
+        "grep -v __builtin__ /proc/kallsyms >kallsyms && mount --bind kallsyms /proc/kallsyms \
+         && {PERF_RECORD} --kcore -o kcore -e cs_etm//u --per-thread ./journey; \
+         status=$?; umount /proc/kallsyms; rm kallsyms; exit $status"
+    ));
+    let data = board.fetch("kcore");
+    assert!(data.join("kcore_dir/kcore").is_file());
+    assert_eq!(only_thread(board.decoded(&data)), steps);
+}
+
+#[test]
 fn snapshot_mode_keeps_the_newest_trace() {
     let board = Board::take("snapshot");
     let steps = board.steps("./long-journey");

@@ -98,10 +98,15 @@ fn a_shared_sinks_unreported_losses_are_gaps() {
 
 #[test]
 fn a_ring_that_wraps_leaves_each_thread_its_newest_calls() {
-    let transcript = Bench::take().debug("--buffer-size 8K ./crew move", LIST_CALLS);
-    for (calls, expected) in listed_calls(&transcript).iter().zip((0..4).map(expected_calls)) {
-        let newest = calls.rsplit('|').next().unwrap();
+    let commands = [LIST_CALLS, &["thread apply 2-5 info record"]].concat();
+    let transcript = Bench::take().debug("--buffer-size 8K ./crew move", &commands);
+    for (number, calls) in (0..).zip(listed_calls(&transcript)) {
+        let (newest, expected) = (calls.rsplit('|').next().unwrap(), expected_calls(number));
         assert!(newest.len() < expected.len() && expected.ends_with(newest), "{calls}\n{expected}\n{transcript}");
+        // The loss is a gap if some older trace was read in time, and otherwise the start of history.
+        let (_, status) = transcript.rsplit_once(&format!("\"hand{number}\"):\n")).unwrap();
+        let starts_late = status.split("\nThread ").next().unwrap().contains("History starts at");
+        assert!(calls.contains('|') || starts_late, "{transcript}");
     }
     assert_in_order(&transcript, &["the trace buffer wrapped"]);
 }
