@@ -13,6 +13,12 @@ fn expected_pcs(trace: &Path) -> Vec<u64> {
     ranges.iter().flat_map(|&(start, end, _)| (start..end).step_by(4)).collect()
 }
 
+/// How many times GDB reported an end of history, in the words of either version.
+fn ends_of_history(transcript: &str) -> usize {
+    transcript.matches("No more reverse-execution history").count()
+        + transcript.matches("Reached end of recorded history").count()
+}
+
 #[test]
 fn gdb_walks_back_through_uname_across_its_overflows() {
     need!(have_gdb());
@@ -85,7 +91,7 @@ fn breakpoints_are_found_both_ways_and_both_ends_stop() {
         .collect();
     let expected: Vec<usize> = hits.iter().rev().chain(&[1]).chain(&hits).copied().collect();
     assert_eq!(positions, expected);
-    assert_eq!(gdb::ends_of_history(&transcript), 3, "{transcript}");
+    assert_eq!(ends_of_history(&transcript), 3, "{transcript}");
 }
 
 #[test]

@@ -32,10 +32,3 @@ pub fn visited_pcs(transcript: &str) -> Vec<u64> {
     let pcs = transcript.lines().rev().filter_map(|line| line.strip_prefix("pc=0x"));
     pcs.map(|digits| u64::from_str_radix(digits, 16).unwrap()).collect()
 }
-
-/// How many times GDB reported an end of history, in the words of either version.
-#[allow(dead_code, reason = "the VM tests share this file and do not use it")]
-pub fn ends_of_history(transcript: &str) -> usize {
-    transcript.matches("No more reverse-execution history").count()
-        + transcript.matches("Reached end of recorded history").count()
-}
