@@ -68,6 +68,12 @@ fn protocol_error(error: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, error.to_string())
 }
 
+/// Only its start, since whole files pass this way.
+fn log_packet(direction: &str, body: &[u8]) {
+    let (start, rest) = body.split_at(body.len().min(200));
+    log::debug!("{direction} GDB: {}{}", start.escape_ascii(), if rest.is_empty() { "" } else { "..." });
+}
+
 impl<'a> Server<'a, '_> {
     fn run(&mut self, input: BorrowedFd<'_>, quit: &AtomicBool) -> io::Result<Disconnect> {
         let stub = GdbStubBuilder::new(Outbox::default()).packet_buffer_size(wire::PACKET_SIZE).build();
@@ -111,6 +117,7 @@ impl<'a> Server<'a, '_> {
     }
 
     fn packet(&mut self, mut machine: Machine<'a>, mut packet: Vec<u8>) -> io::Result<Machine<'a>> {
+        log_packet("from", &packet);
         if self.acknowledge {
             self.write(b"+")?;
         }
@@ -173,6 +180,7 @@ impl<'a> Server<'a, '_> {
     }
 
     fn send(&mut self, body: &[u8]) -> io::Result<()> {
+        log_packet("to", body);
         self.last_sent = wire::frame(body);
         self.output.write_all(&self.last_sent)?;
         self.output.flush()

@@ -23,7 +23,9 @@ pub struct Opened {
 impl Opened {
     /// Also tells the user of the choices made and of anything missing.
     pub fn new(input: &Input) -> anyhow::Result<Self> {
+        log::info!("reading {}", input.path.display());
         let mut capture = capture::open(&input.path, &input.options())?;
+        log::info!("decoding {} chunks of {}", capture.chunks.len(), capture.description);
         capture.notes.iter().for_each(|note| tell(Plain(note)));
         if let Some(id) = input.trace_id {
             let known: BTreeSet<_> =
@@ -56,6 +58,9 @@ impl Opened {
         let mut opened = Self { capture, histories, thread: input.thread.map(ThreadId) };
         if let Some(core) = &input.core {
             opened.end_at_core().with_context(|| format!("{} does not belong to this trace", core.display()))?;
+        }
+        if log::log_enabled!(log::Level::Info) {
+            opened.summary().to_string().lines().for_each(|line| log::info!("{line}"));
         }
         opened.summary().problems().into_iter().for_each(tell);
         if let Some(thread) = opened.thread.filter(|_| opened.summary().threads().next().is_none()) {
@@ -187,7 +192,11 @@ fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {
 
 pub fn info(out: &mut dyn Write, input: &Input, json: bool) -> anyhow::Result<()> {
     let opened = Opened::new(input)?;
-    Ok(if json { writeln!(out, "{:#}", opened.summary().json()) } else { write!(out, "{}", opened.summary()) }?)
+    Ok(if json {
+        writeln!(out, "{:#}", report::Json(opened.summary().json()))
+    } else {
+        write!(out, "{}", opened.summary())
+    }?)
 }
 
 pub fn decode(out: &mut dyn Write, input: &Input, format: Format) -> anyhow::Result<()> {

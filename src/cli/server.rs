@@ -38,6 +38,7 @@ pub fn serve_process(server: &Server, recording: &Recording, machine: Machine, s
         process
     };
     let command = if let Start::Run(command) = start { command.to_vec() } else { Vec::new() };
+    log::info!("taking hold of the process");
     let launcher = Launcher { start: Box::new(start_process), records: !recording.no_record, command };
     let (debugger, text) = Debugger::launch(launcher, start, recording.tracing.options())?;
     text.lines().for_each(tell);
@@ -82,6 +83,7 @@ fn serve(mut debugger: Debugger, listener: Option<TcpListener>, quit: &AtomicBoo
     greet(&listener)?;
     while let Some(stream) = accept(&mut debugger, &listener, quit)? {
         stream.set_nodelay(true)?;
+        log::info!("GDB has connected");
         debugger.connected().unwrap_or_else(|error| format!("cannot record again: {error}")).lines().for_each(tell);
         match gdbstub_target::serve(&mut debugger, stream.as_fd(), &mut &stream, quit) {
             Ok(Disconnect::Closed) => {}

@@ -13,4 +13,4 @@ pub use instructions::{InstructionStyle, list_instructions};
 pub use packets::{list_packets, visit_packets};
 pub use ranges::{list_source_ranges, list_thread_ranges};
 pub use summary::Summary;
-pub use text::{Causes, Plain, SignalName, counted};
+pub use text::{Causes, Json, Plain, SignalName, counted};

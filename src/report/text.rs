@@ -9,8 +9,27 @@ pub struct Plain<T>(pub T);
 
 impl<T: fmt::Display> fmt::Display for Plain<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.to_string().chars().try_for_each(|character| match character.is_control() {
+        self.0.to_string().chars().try_for_each(|character| match is_obeyed(character) {
             true => write!(f, "{}", character.escape_default()),
+            false => f.write_char(character),
+        })
+    }
+}
+
+/// Control characters, and those that reorder the text after them.
+fn is_obeyed(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// JSON that is as safe on a terminal as [`Plain`] text. `{:#}` indents it.
+pub struct Json(pub serde_json::Value);
+
+impl fmt::Display for Json {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = if f.alternate() { format!("{:#}", self.0) } else { self.0.to_string() };
+        // Within strings, JSON itself escapes only what is below a space.
+        text.chars().try_for_each(|character| match character > ' ' && is_obeyed(character) {
+            true => write!(f, "\\u{:04x}", u32::from(character)),
             false => f.write_char(character),
         })
     }
