@@ -74,8 +74,9 @@ fn arm_features() -> Vec<Feature> {
     core.extend(named(&[("sp", 4, "data_ptr"), ("lr", 4, "int"), ("pc", 4, "code_ptr"), ("cpsr", 4, "int")]));
     let mut vfp: Vec<_> = (0..32).map(|n| (format!("d{n}"), 8, "ieee_double")).collect();
     vfp.extend(named(&[("fpscr", 4, "int")]));
-    // With the last, GDB offers the Q registers as views of the D registers.
-    let features = [("arm.core", core), ("arm.vfp", vfp), ("arm.neon", Vec::new())];
+    let tls = named(&[("tpidruro", 4, "data_ptr")]);
+    // With arm.neon, GDB offers the Q registers as views of the D registers.
+    let features = [("arm.core", core), ("arm.vfp", vfp), ("arm.neon", Vec::new()), ("arm.tls", tls)];
     features.into_iter().map(|(name, registers)| Feature { name, types: String::new(), registers }).collect()
 }
 

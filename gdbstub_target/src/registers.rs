@@ -13,6 +13,18 @@ pub enum Architecture {
     Arm,
 }
 
+impl Architecture {
+    /// The program counter.
+    pub const fn pc(self) -> Register {
+        if let Self::Arm = self { arm::PC } else { aarch64::PC }
+    }
+
+    /// The register that leads to thread-local storage.
+    pub const fn thread_pointer(self) -> Register {
+        if let Self::Arm = self { arm::TPIDRURO } else { aarch64::TPIDR }
+    }
+}
+
 /// A register, by its number in the target description.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Register(pub u16);
@@ -79,6 +91,8 @@ pub mod arm {
     pub const CPSR_THUMB: u32 = 1 << 5;
     /// The floating-point status and control register.
     pub const FPSCR: Register = Register(49);
+    /// The thread pointer.
+    pub const TPIDRURO: Register = Register(50);
 }
 
 /// The registers of one thread. Those never set are unavailable.

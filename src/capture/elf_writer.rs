@@ -1,9 +1,30 @@
-//! The headers of the AArch64 ELF files that we write.
+//! The headers of the Arm ELF files that we write.
 
 use bytes::BufMut;
 
-pub const FILE_HEADER_SIZE: usize = 64;
-pub const PROGRAM_HEADER_SIZE: usize = 56;
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Class {
+    Arm,
+    AArch64,
+}
+
+impl Class {
+    pub fn word_size(self) -> usize {
+        if self == Self::Arm { 4 } else { 8 }
+    }
+
+    pub fn file_header_size(self) -> usize {
+        40 + 3 * self.word_size()
+    }
+
+    pub fn program_header_size(self) -> usize {
+        8 + 6 * self.word_size()
+    }
+
+    pub fn put_words(self, out: &mut impl BufMut, words: impl IntoIterator<Item = u64>) {
+        words.into_iter().for_each(|word| out.put_uint_le(word, self.word_size()));
+    }
+}
 
 pub struct FileHeader {
     pub kind: u16,
@@ -15,14 +36,22 @@ pub struct FileHeader {
 }
 
 impl FileHeader {
-    pub fn put(&self, out: &mut impl BufMut) {
-        out.put_slice(b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0");
+    pub fn put(&self, class: Class, out: &mut impl BufMut) {
+        const EABI_VERSION_5: u32 = 5 << 24;
+        let (number, machine, flags, section_size) = match class {
+            Class::Arm => (1, object::elf::EM_ARM, EABI_VERSION_5, 40),
+            Class::AArch64 => (2, object::elf::EM_AARCH64, 0, 64),
+        };
+        out.put_slice(&[0x7f, b'E', b'L', b'F', number, 1, 1]);
+        out.put_bytes(0, 9);
         out.put_u16_le(self.kind);
-        out.put_u16_le(object::elf::EM_AARCH64.0);
+        out.put_u16_le(machine.0);
         out.put_u32_le(1);
-        [self.entry, self.program_headers.0, self.sections.0].iter().for_each(|&field| out.put_u64_le(field));
-        out.put_u32_le(0);
-        let sizes = [64, 56, self.program_headers.1, 64, self.sections.1, self.sections.1.saturating_sub(1)];
+        class.put_words(out, [self.entry, self.program_headers.0, self.sections.0]);
+        out.put_u32_le(flags);
+        let (own_size, program_size) = (class.file_header_size() as u16, class.program_header_size() as u16);
+        let (programs, sections) = (self.program_headers.1, self.sections.1);
+        let sizes = [own_size, program_size, programs, section_size, sections, sections.saturating_sub(1)];
         sizes.iter().for_each(|&field| out.put_u16_le(field));
     }
 }
@@ -37,10 +66,12 @@ pub struct ProgramHeader {
 }
 
 impl ProgramHeader {
-    pub fn put(&self, out: &mut impl BufMut) {
+    pub fn put(&self, class: Class, out: &mut impl BufMut) {
         out.put_u32_le(self.kind);
-        out.put_u32_le(self.flags);
-        let fields = [self.offset, self.address, 0, self.file_size, self.memory_size, 1];
-        fields.iter().for_each(|&field| out.put_u64_le(field));
+        if class == Class::AArch64 {
+            out.put_u32_le(self.flags);
+        }
+        class.put_words(out, [self.offset, self.address, 0, self.file_size, self.memory_size]);
+        class.put_words(out, (class == Class::Arm).then_some(self.flags.into()).into_iter().chain([1]));
     }
 }

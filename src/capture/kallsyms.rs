@@ -3,7 +3,7 @@
 use bytes::{BufMut, Bytes};
 use object::elf;
 
-use super::elf_writer::{self, FileHeader, ProgramHeader};
+use super::elf_writer::{Class, FileHeader, ProgramHeader};
 use crate::image::Image;
 
 /// Code symbols: address, name, and whether it is global.
@@ -38,7 +38,7 @@ impl Kallsyms {
         segments.sort_by_key(|segment| segment.address);
 
         // The copy of kcore keeps its offsets, after our file header.
-        let mut file = vec![0; elf_writer::FILE_HEADER_SIZE];
+        let mut file = vec![0; Class::AArch64.file_header_size()];
         let base = file.len() as u64;
         file.put_slice(&kcore.bytes);
         file.resize(file.len().next_multiple_of(8), 0);
@@ -47,7 +47,8 @@ impl Kallsyms {
         for segment in &segments {
             let (offset, size) = (base + segment.file_range.start as u64, segment.file_range.len() as u64);
             let (kind, flags, address) = (elf::PT_LOAD.0, elf::PF_R.0 | elf::PF_X.0, segment.address);
-            ProgramHeader { kind, flags, offset, address, file_size: size, memory_size: size }.put(&mut file);
+            ProgramHeader { kind, flags, offset, address, file_size: size, memory_size: size }
+                .put(Class::AArch64, &mut file);
             let flags = elf::SHF_ALLOC.0 | elf::SHF_EXECINSTR.0;
             put_section(&mut sections, [1, elf::SHT_PROGBITS.0], [flags, address, offset, size], [0, 0], 0);
         }
@@ -87,7 +88,7 @@ impl Kallsyms {
             sections: (file.len() as u64, last + 1),
         };
         file.put_slice(&sections);
-        header.put(&mut &mut file[..]);
+        header.put(Class::AArch64, &mut &mut file[..]);
         file.into()
     }
 }

@@ -10,7 +10,7 @@ use crate::live::{Board, Emulator, Process};
 
 pub fn launch(command: &[OsString], machine: &Machine, stdio_is_protocol: bool) -> anyhow::Result<Box<dyn Process>> {
     let (program, args) = command.split_first().context("no program to run")?;
-    if cfg!(target_arch = "aarch64") && !machine.emulate {
+    if Board::IS_POSSIBLE && !machine.emulate {
         return Ok(Box::new(Board::launch(program, args, stdio_is_protocol)?));
     }
     let emulator = Emulator::launch(program, args, machine.sysroot.as_deref(), stdio_is_protocol)?;
@@ -20,6 +20,6 @@ pub fn launch(command: &[OsString], machine: &Machine, stdio_is_protocol: bool) 
 }
 
 pub fn attach(pid: u32) -> anyhow::Result<Box<dyn Process>> {
-    ensure!(cfg!(target_arch = "aarch64"), "cannot attach to process {pid}: attaching needs an arm64 Linux machine");
+    ensure!(Board::IS_POSSIBLE, "cannot attach to process {pid}: attaching needs an Arm Linux machine");
     Ok(Box::new(Board::attach(pid)?))
 }

@@ -12,6 +12,7 @@ use gdbstub_target::{
 use super::Live;
 use crate::capture::{Capture, Core};
 use crate::history::{Histories, History};
+use crate::image::auxv::{AT_BASE, AT_ENTRY};
 use crate::image::{Address, AddressSpace, Module, hex};
 use crate::live::link_map;
 use crate::report::SignalName;
@@ -64,7 +65,8 @@ impl Recorded {
         let program = code.modules().iter().find(|module| Some(&module.image.path) == live.program.as_ref()).cloned();
         let source = live.recording.as_ref().map_or("", |setup| &setup.source);
         let description = format!("{source}. The process has ended");
-        Self { is_32_bit: false, description, pid: live.process.id(), threads, program, end: None, core: None, code }
+        let is_32_bit = live.process.architecture() == Architecture::Arm;
+        Self { is_32_bit, description, pid: live.process.id(), threads, program, end: None, core: None, code }
     }
 
     /// How the process ended, in a sentence.
@@ -106,17 +108,20 @@ impl Recorded {
     }
 
     pub(super) fn thread_local_address(&self, thread: ThreadId, link_map: Address, offset: u64) -> Result<Address> {
-        let pointer = self.registers(thread).and_then(|registers| registers.get_u64(aarch64::TPIDR));
-        let (core, pointer) = self.core.as_ref().zip(pointer).ok_or(Error::Unsupported)?;
+        let (core, registers) = self.core.as_ref().zip(self.registers(thread)).ok_or(Error::Unsupported)?;
         let read = &mut |address, buffer: &mut [u8]| self.read_memory(address, buffer);
-        link_map::thread_local_address(&core.auxv, &self.code, Address(pointer), link_map, offset, read)
+        let pointer = match registers.get_u64(self.architecture().thread_pointer()) {
+            Some(pointer) => Address(pointer),
+            None if core.is_32_bit => link_map::thread_pointer(&core.auxv, &self.code, thread, read)?,
+            None => return Err(Error::Unsupported),
+        };
+        link_map::thread_local_address(&core.auxv, &self.code, pointer, link_map, offset, read)
     }
 
     /// Gives libraries their real link maps, by which GDB asks for thread-local storage, where the core has them.
     pub(super) fn with_link_maps(&self, mut libraries: Vec<Library>) -> LibraryList {
         let read = &mut |address, buffer: &mut [u8]| self.read_memory(address, buffer);
-        let core = self.core.as_ref().filter(|core| !core.is_32_bit);
-        let real = core.and_then(|core| link_map::libraries(&core.auxv, read).ok()).unwrap_or_default();
+        let real = self.core.as_ref().and_then(|core| link_map::libraries(&core.auxv, read).ok()).unwrap_or_default();
         for library in &mut libraries {
             let same = real.libraries.iter().find(|real| (real.bias, real.dynamic) == (library.bias, library.dynamic));
             library.link_map = same.unwrap_or(library).link_map;
@@ -155,8 +160,6 @@ impl Recorded {
 
     /// GDB places a position-independent program by AT_ENTRY, and finds the dynamic linker by AT_BASE.
     pub(super) fn auxv(&self, space: &AddressSpace) -> Vec<u8> {
-        const AT_BASE: u64 = 7;
-        const AT_ENTRY: u64 = 9;
         if let Some(core) = self.core.as_ref().filter(|core| !core.auxv.is_empty()) {
             return core.auxv.clone();
         }

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gdbstub_target::aarch64::PC;
 use gdbstub_target::{Action, Breakpoint, Register, Result, Signal, Stop, StopReason, ThreadId};
 
 use super::{Debugger, Subject, failure, take_entries};
@@ -124,7 +123,8 @@ impl Debugger {
         // This is the last chance to see the stack as the program left it.
         self.anchor(thread);
         let live = self.writable()?;
-        let moves = register == PC && live.traces(thread) && live.process.registers(thread)?.get(PC) != Some(value);
+        let pc = live.process.architecture().pc();
+        let moves = register == pc && live.traces(thread) && live.process.registers(thread)?.get(pc) != Some(value);
         live.process.write_register(thread, register, value)?;
         if moves {
             let code = live.process.code();

@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use gdbstub_target::aarch64::PC;
-use gdbstub_target::{Result, Stop, StopReason, ThreadId};
+use gdbstub_target::{Architecture, Result, Stop, StopReason, ThreadId};
 
 use super::{Debugger, Subject, failure};
 use crate::capture::{CoreSource, Destination, Entry, Journal, Recording};
@@ -15,9 +14,9 @@ use crate::report::Plain;
 pub fn take_entries(process: &mut dyn Process, setup: Option<&TraceSetup>) -> Vec<Entry> {
     let mut entries = process.take_trace();
     let Some(setup) = setup else { return entries };
-    let code = process.code();
+    let (code, pc) = (process.code(), process.architecture().pc());
     for thread in process.threads().into_iter().map(|thread| thread.id).filter(|&id| setup.traces(id)) {
-        let pc = process.registers(thread).ok().and_then(|registers| registers.get_u64(PC));
+        let pc = process.registers(thread).ok().and_then(|registers| registers.get_u64(pc));
         entries.extend(pc.map(|pc| Entry::Stop { thread, pc: Address(pc), code: code.clone() }));
     }
     entries
@@ -51,6 +50,7 @@ pub fn save(
     }
     let signal = if let StopReason::Signal(signal) = stop.reason { Some(signal) } else { None };
     let core = CoreSource {
+        is_32_bit: process.architecture() == Architecture::Arm,
         pid: recording.pid,
         name,
         threads,

@@ -36,6 +36,21 @@ impl Protocol {
         }
     }
 
+    /// By name: the one that holds the options, and then the ID registers.
+    pub fn registers(&self) -> Vec<(&'static str, u32)> {
+        match self {
+            Self::Etm4(config) => vec![
+                ("TRCCONFIGR", config.trcconfigr),
+                ("TRCIDR0", config.trcidr0),
+                ("TRCIDR1", config.trcidr1),
+                ("TRCIDR2", config.trcidr2),
+                ("TRCIDR8", config.trcidr8),
+                ("TRCDEVARCH", config.trcdevarch),
+            ],
+            Self::Etm3(config) => vec![("ETMCR", config.etmcr), ("ETMIDR", config.etmidr), ("ETMCCER", config.etmccer)],
+        }
+    }
+
     /// Names a setting that changes the meaning of the trace in a way that we do not follow.
     pub fn unsupported(&self) -> Option<&'static str> {
         match self {

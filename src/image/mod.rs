@@ -4,6 +4,7 @@ mod address;
 mod append;
 mod append32;
 mod area;
+pub mod auxv;
 mod elf;
 mod exidx;
 mod file;

@@ -1,4 +1,4 @@
-//! What the dynamic linker keeps in a 64-bit process: its list of libraries, and their thread-local storage.
+//! What the dynamic linker keeps in a process: its list of libraries, and their thread-local storage.
 //!
 //! The process may have scribbled on any of it, so every walk is bounded.
 
@@ -6,9 +6,10 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use gdbstub_target::{Error, Library, LibraryList, Result};
+use gdbstub_target::{Error, Library, LibraryList, Result, ThreadId};
 
 use super::code::ReadMemory;
+use crate::image::auxv::{AT_PHDR, AT_PHNUM, Auxv};
 use crate::image::{Address, AddressSpace};
 
 const MAX_ENTRIES: u64 = 1 << 14;
@@ -17,7 +18,7 @@ const DT_DEBUG: u64 = 21;
 
 /// The libraries of the process with this auxiliary vector. Empty until the dynamic linker has run.
 pub fn libraries(auxv: &[u8], read: ReadMemory<'_>) -> Result<LibraryList> {
-    let mut memory = Memory(read);
+    let mut memory = Memory::new(auxv, read);
     let mut list = LibraryList::default();
     let Some(r_debug) = memory.r_debug(auxv)? else { return Ok(list) };
     let [_r_version, mut link_map] = memory.words(r_debug)?;
@@ -38,8 +39,8 @@ pub fn libraries(auxv: &[u8], read: ReadMemory<'_>) -> Result<LibraryList> {
     Ok(list)
 }
 
-/// The address of the variable at `offset` in a module's thread-local storage, for the AArch64 thread whose TPIDR_EL0
-/// is `thread_pointer`. A static program has no `link_map`, and is named by zero.
+/// The address of the variable at `offset` in a module's thread-local storage, for the thread that has this
+/// `thread_pointer`. A static program has no `link_map`, and is named by zero.
 pub fn thread_local_address(
     auxv: &[u8],
     code: &AddressSpace,
@@ -52,23 +53,24 @@ pub fn thread_local_address(
         return Err(failed("the thread has no thread-local storage yet"));
     }
     let is_program = link_map.0 == 0 || libraries(auxv, read)?.main_link_map == Some(link_map.0);
-    let mut memory = Memory(read);
+    let mut memory = Memory::new(auxv, read);
     if !is_program {
         return Ok(Glibc { memory, code }.block(thread_pointer, link_map)? + offset);
     }
-    // The ABI puts the program's block after a 16-byte thread control block, aligned as it is in the file.
+    // The ABI puts the program's block after a thread control block of two words, aligned as it is in the file.
     let tls = memory.program_headers(auxv)?.into_iter().find(|header| header.p_type == libc::PT_TLS);
     let tls = tls.ok_or_else(|| failed("the program has no thread-local storage"))?;
-    Ok(thread_pointer + 16 + (tls.p_vaddr.wrapping_sub(16) & tls.p_align.saturating_sub(1)) + offset)
+    let control = 2 * memory.word_size;
+    Ok(thread_pointer + control + (tls.p_vaddr.wrapping_sub(control) & tls.p_align.saturating_sub(1)) + offset)
+}
+
+/// Finds a thread's pointer in glibc's lists of threads. Linux leaves the register out of a 32-bit core.
+pub fn thread_pointer(auxv: &[u8], code: &AddressSpace, thread: ThreadId, read: ReadMemory<'_>) -> Result<Address> {
+    Glibc { memory: Memory::new(auxv, read), code }.thread_pointer(thread)
 }
 
 fn failed(reason: &str) -> Error {
     Error::Failed(reason.into())
-}
-
-fn auxv_entry(auxv: &[u8], key: u64) -> Option<u64> {
-    let entries = auxv.as_chunks::<8>().0.as_chunks::<2>().0;
-    entries.iter().find(|[a_type, _]| u64::from_le_bytes(*a_type) == key).map(|[_, a_val]| u64::from_le_bytes(*a_val))
 }
 
 struct ProgramHeader {
@@ -78,13 +80,32 @@ struct ProgramHeader {
     p_align: u64,
 }
 
-struct Memory<'a>(ReadMemory<'a>);
+struct Memory<'a> {
+    read: ReadMemory<'a>,
+    word_size: u64,
+}
 
-impl Memory<'_> {
+impl<'a> Memory<'a> {
+    fn new(auxv: &[u8], read: ReadMemory<'a>) -> Self {
+        Self { read, word_size: Auxv(auxv).word_size() as u64 }
+    }
+
+    fn fill(&mut self, address: Address, buffer: &mut [u8]) -> Result<()> {
+        if (self.read)(address, buffer) < buffer.len() {
+            return Err(Error::Failed(format!("cannot read the dynamic linker's data at {address}")));
+        }
+        Ok(())
+    }
+
+    fn int(&mut self, address: Address) -> Result<u32> {
+        let mut bytes = [0; 4];
+        self.fill(address, &mut bytes).map(|()| u32::from_le_bytes(bytes))
+    }
+
     fn words<const N: usize>(&mut self, address: Address) -> Result<[u64; N]> {
         let mut words = [[0; 8]; N];
-        if (self.0)(address, words.as_flattened_mut()) < N * 8 {
-            return Err(Error::Failed(format!("cannot read the dynamic linker's data at {address}")));
+        for (word, index) in words.iter_mut().zip(0..) {
+            self.fill(address + index * self.word_size, &mut word[..self.word_size as usize])?;
         }
         Ok(words.map(u64::from_le_bytes))
     }
@@ -95,34 +116,42 @@ impl Memory<'_> {
 
     fn path(&mut self, address: Address) -> Option<PathBuf> {
         let mut bytes = vec![0; libc::PATH_MAX as usize];
-        let length = (self.0)(address, &mut bytes);
+        let length = (self.read)(address, &mut bytes);
         bytes.truncate(bytes[..length].iter().position(|&byte| byte == 0)?);
         (!bytes.is_empty()).then(|| OsString::from_vec(bytes).into())
     }
 
     fn program_headers(&mut self, auxv: &[u8]) -> Result<Vec<ProgramHeader>> {
-        let table = Address(auxv_entry(auxv, libc::AT_PHDR).unwrap_or(0));
+        let table = Address(Auxv(auxv).get(AT_PHDR).unwrap_or(0));
         let header = |index| {
-            let [type_and_flags, p_offset, p_vaddr, _, _, _, p_align] = self.words(table + index * 56)?;
-            Ok(ProgramHeader { p_type: type_and_flags as u32, p_offset, p_vaddr, p_align })
+            let [p_type, p_offset, p_vaddr, p_align] = match self.word_size {
+                4 => self
+                    .words(table + index * 32)
+                    .map(|[kind, offset, address, _, _, _, _, align]| [kind, offset, address, align])?,
+                _ => self
+                    .words(table + index * 56)
+                    .map(|[kind, offset, address, _, _, _, align]| [kind, offset, address, align])?,
+            };
+            Ok(ProgramHeader { p_type: p_type as u32, p_offset, p_vaddr, p_align })
         };
-        (0..auxv_entry(auxv, libc::AT_PHNUM).unwrap_or(0).min(MAX_ENTRIES)).map(header).collect()
+        (0..Auxv(auxv).get(AT_PHNUM).unwrap_or(0).min(MAX_ENTRIES)).map(header).collect()
     }
 
     fn r_debug(&mut self, auxv: &[u8]) -> Result<Option<Address>> {
         let headers = self.program_headers(auxv)?;
         let find = |p_type| headers.iter().find(|header| header.p_type == p_type);
-        // A static PIE has no PT_PHDR. Its table follows the 64-byte ELF header.
+        // A static PIE has no PT_PHDR. Its table follows the ELF header.
+        let header_size = 40 + 3 * self.word_size;
         let linked = find(libc::PT_PHDR).map(|phdr| Address(phdr.p_vaddr));
-        let linked = linked.or_else(|| find(libc::PT_LOAD).map(|load| Address(load.p_vaddr) - load.p_offset + 64));
-        let (Some(table), Some(linked), Some(dynamic)) =
-            (auxv_entry(auxv, libc::AT_PHDR), linked, find(libc::PT_DYNAMIC))
+        let linked =
+            linked.or_else(|| find(libc::PT_LOAD).map(|load| Address(load.p_vaddr) - load.p_offset + header_size));
+        let (Some(table), Some(linked), Some(dynamic)) = (Auxv(auxv).get(AT_PHDR), linked, find(libc::PT_DYNAMIC))
         else {
             return Ok(None);
         };
         let dynamic = Address(dynamic.p_vaddr) + (Address(table) - linked);
         for index in 0..MAX_ENTRIES {
-            match self.words(dynamic + index * 16)? {
+            match self.words(dynamic + index * 2 * self.word_size)? {
                 [DT_NULL, _] | [DT_DEBUG, 0] => break,
                 [DT_DEBUG, r_debug] => return Ok(Some(Address(r_debug))),
                 _ => {}
@@ -140,7 +169,31 @@ struct Glibc<'a> {
 
 impl Glibc<'_> {
     /// Both `dtv_t` and `struct dtv_slotinfo` are two words.
-    const ENTRY_SIZE: u64 = 16;
+    fn entry_offset(&self, id: u64) -> u64 {
+        id.wrapping_mul(2 * self.memory.word_size)
+    }
+
+    /// A thread's `struct pthread` ends where its thread pointer points.
+    fn thread_pointer(&mut self, thread: ThreadId) -> Result<Address> {
+        let (list, tid) = (self.offset_of("pthread_list")?, self.offset_of("pthread_tid")?);
+        for name in ["_dl_stack_user", "_dl_stack_used"] {
+            let head = match self.symbol(name) {
+                Ok(head) => head,
+                Err(_) => self.symbol("_rtld_global")? + self.offset_of(&format!("rtld_global_{name}"))?,
+            };
+            let mut link = head;
+            for _ in 0..MAX_ENTRIES {
+                link = Address(self.memory.word(link)?);
+                if link == head {
+                    break;
+                } else if self.memory.int(link - list + tid)? == thread.0 {
+                    let size = self.symbol("_thread_db_sizeof_pthread")?;
+                    return Ok(link - list + u64::from(self.memory.int(size)?));
+                }
+            }
+        }
+        Err(failed("the thread is not in the C library's lists"))
+    }
 
     fn block(&mut self, thread_pointer: Address, link_map: Address) -> Result<Address> {
         let id = self.field(link_map, "link_map_l_tls_modid")?;
@@ -149,14 +202,15 @@ impl Glibc<'_> {
         }
         // Zero and small negative numbers mean that the block is allocated on first use.
         let offset = self.field(link_map, "link_map_l_tls_offset")?;
-        if offset as i64 > 0 {
+        let minus_one = u64::MAX >> (64 - 8 * self.memory.word_size);
+        if (1..=minus_one / 2).contains(&offset) {
             return Ok(thread_pointer + offset);
         }
         // A vector older than the library may still hold the block of an unloaded one that had the same number.
         let dtv = Address(self.memory.word(thread_pointer)?);
         if self.memory.word(dtv)? >= self.generation(id)? {
-            let block = self.memory.word(dtv + id.wrapping_mul(Self::ENTRY_SIZE))?;
-            if block != 0 && block != u64::MAX {
+            let block = self.memory.word(dtv + self.entry_offset(id))?;
+            if block != 0 && block != minus_one {
                 return Ok(Address(block));
             }
         }
@@ -170,7 +224,7 @@ impl Glibc<'_> {
         for _ in 0..MAX_ENTRIES {
             let length = self.field(list, "dtv_slotinfo_list_len")?;
             if id < length {
-                let slot = list + self.offset_of("dtv_slotinfo_list_slotinfo")? + id.wrapping_mul(Self::ENTRY_SIZE);
+                let slot = list + self.offset_of("dtv_slotinfo_list_slotinfo")? + self.entry_offset(id);
                 return self.field(slot, "dtv_slotinfo_gen");
             }
             id -= length;
@@ -187,15 +241,14 @@ impl Glibc<'_> {
     /// A descriptor is three 32-bit words: size in bits, count and offset.
     fn offset_of(&mut self, name: &str) -> Result<u64> {
         let descriptor = self.symbol(&format!("_thread_db_{name}"))?;
-        Ok(self.memory.word(descriptor + 4)? >> 32)
+        self.memory.int(descriptor + 8).map(u64::from)
     }
 
     fn symbol(&self, name: &str) -> Result<Address> {
         let mut modules = self.code.modules().iter();
         let address = modules.find_map(|module| Some(Address(module.image.symbol_address(name)?) + module.bias));
-        address.ok_or_else(|| {
-            Error::Failed(format!("a library's thread-local storage cannot be found without glibc's {name}"))
-        })
+        address
+            .ok_or_else(|| Error::Failed(format!("this thread-local storage cannot be found without glibc's {name}")))
     }
 }
 
@@ -230,7 +283,7 @@ mod tests {
             Address(0),
             words.map(u64::to_le_bytes).as_flattened().to_vec().into(),
         )]);
-        let auxv = [libc::AT_PHDR, 8, libc::AT_PHNUM, 2].map(u64::to_le_bytes);
+        let auxv = [AT_PHDR, 8, AT_PHNUM, 2].map(u64::to_le_bytes);
         let list = libraries(auxv.as_flattened(), &mut |address, buffer| memory.read(address, buffer)).unwrap();
         assert_eq!(list.libraries, [Library { path: "/lib.so".into(), link_map: 320, bias: 0x7000, dynamic: 0x7100 }]);
     }

@@ -147,7 +147,7 @@ fn the_server_says_how_to_connect_and_outlasts_garbage() {
 fn doctor_on_another_architecture_names_the_emulator() {
     let output = run(etmdb().arg("doctor"));
     assert_eq!(output.status.code(), Some(1));
-    assert_in_order(&output.stdout, &["not an arm64 machine", "emulator"]);
+    assert_in_order(&output.stdout, &["not an Arm machine", "emulator"]);
     let report: serde_json::Value = serde_json::from_str(&run(etmdb().args(["doctor", "--json"])).stdout).unwrap();
     assert_eq!((&report["works"], &report["cpus"]), (&false.into(), &serde_json::json!([])));
 }

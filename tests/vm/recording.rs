@@ -103,6 +103,6 @@ fn without_coresight_it_is_an_ordinary_server() {
     let bench = Bench::take();
     assert_eq!(bench.shell("rmmod fakecs").0, 0);
     let transcript = bench.debug("--no-record ./journey", &["record btrace etm", "break fibonacci", "continue"]);
-    assert_in_order(&transcript, &["this machine cannot trace: no CPU has an ETMv4", "Breakpoint 1, fibonacci ("]);
+    assert_in_order(&transcript, &["this machine cannot trace: no CPU has a tracer", "Breakpoint 1, fibonacci ("]);
     assert_eq!(bench.shell("insmod /lib/modules/fakecs.ko").0, 0);
 }

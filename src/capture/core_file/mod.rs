@@ -16,13 +16,11 @@ use gdbstub_target::{Registers, Signal, ThreadId, aarch64, arm};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{LittleEndian, elf};
 
-use self::layout::note;
+use self::layout::{Layout, note};
 pub use self::write::CoreSource;
 use super::images::VDSO;
+use crate::image::auxv::{AT_ENTRY, AT_SYSINFO_EHDR, Auxv};
 use crate::image::{Address, AddressSpace, Content, Image, Module, hex};
-
-const AT_ENTRY: u64 = 9;
-const AT_SYSINFO_EHDR: u64 = 33;
 
 struct Segment {
     range: Range<Address>,
@@ -106,21 +104,18 @@ impl Core {
     /// One that is too short is skipped.
     fn add_note(&mut self, kind: u32, content: &[u8]) -> Option<()> {
         let number = |at: usize| content.get(at..)?.try_get_u32_le().ok();
-        let (pr_pid, ps_pid, ps_name, places) = match self.is_32_bit {
-            true => (layout::arm::PR_PID, layout::arm::PS_PID, layout::arm::PS_NAME, layout::arm::registers(kind)),
-            false => (layout::PR_PID, layout::PS_PID, layout::PS_NAME, layout::registers(kind)),
-        };
+        let layout = Layout::of(self.is_32_bit);
         match kind {
             note::PRSTATUS => {
-                let thread = ThreadId(number(pr_pid).filter(|&id| id as i32 > 0)?);
+                let thread = ThreadId(number(layout.pr_pid).filter(|&id| id as i32 > 0)?);
                 if self.threads.is_empty() {
                     self.signal = Some(Signal(number(layout::PR_CURSIG)? as i16 as i32)).filter(|signal| signal.0 > 0);
                 }
                 self.threads.push((thread, Registers::default()));
             }
             note::PRPSINFO => {
-                self.pid = number(ps_pid).filter(|&id| id as i32 > 0)?;
-                let name = content.get(ps_name)?.split(|&byte| byte == 0).next()?;
+                self.pid = number(layout.ps_pid).filter(|&id| id as i32 > 0)?;
+                let name = content.get(layout.ps_name.clone())?.split(|&byte| byte == 0).next()?;
                 self.name = String::from_utf8_lossy(name).into_owned();
             }
             note::SIGINFO if self.signal_info.is_none() => self.signal_info = Some(content.to_vec()),
@@ -139,7 +134,7 @@ impl Core {
         }
         // Register notes follow the status of their thread.
         let (_, registers) = self.threads.last_mut()?;
-        for (register, place) in places {
+        for (register, place) in (layout.registers)(kind) {
             registers.set(register, content.get(place)?.iter().rfold(0, |value, &byte| value << 8 | u128::from(byte)));
         }
         Some(())
@@ -198,10 +193,7 @@ impl Core {
     }
 
     fn auxv_entry(&self, key: u64) -> Option<Address> {
-        let size = self.word_size();
-        let mut entries =
-            self.auxv.chunks_exact(2 * size).map(|mut entry| (entry.get_uint_le(size), entry.get_uint_le(size)));
-        entries.find(|entry| entry.0 == key).map(|(_, value)| Address(value))
+        Auxv(&self.auxv).entry(key, self.word_size()).map(Address)
     }
 
     /// As much of the ELF file that is mapped at `address` as the core has. Linux keeps at least the headers.

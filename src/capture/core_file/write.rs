@@ -7,13 +7,14 @@ use bytes::BufMut;
 use gdbstub_target::{Registers, Signal, ThreadId};
 use object::elf;
 
-use super::layout::{self, note};
-use crate::capture::elf_writer::{FILE_HEADER_SIZE, FileHeader, PROGRAM_HEADER_SIZE, ProgramHeader};
+use super::layout::{self, Layout, note};
+use crate::capture::elf_writer::{FileHeader, ProgramHeader};
 use crate::image::{Address, Area, Keep};
 
 const PAGE: u64 = 4096;
 
 pub struct CoreSource<'a> {
+    pub is_32_bit: bool,
     pub pid: u32,
     pub name: String,
     /// The one that took the signal is first.
@@ -32,11 +33,13 @@ impl CoreSource<'_> {
         // The count of program headers has 16 bits, and its last value is reserved.
         self.areas.truncate(0xfffd);
         let (base, notes, count) = (out.stream_position()?, self.notes(), self.areas.len() + 1);
-        let mut head = Vec::new();
-        let program_headers = (FILE_HEADER_SIZE as u64, count as u16);
-        FileHeader { kind: elf::ET_CORE.0, entry: 0, program_headers, sections: (0, 0) }.put(&mut head);
-        let (offset, file_size) = ((FILE_HEADER_SIZE + count * PROGRAM_HEADER_SIZE) as u64, notes.len() as u64);
-        ProgramHeader { kind: elf::PT_NOTE.0, flags: 0, offset, address: 0, file_size, memory_size: 0 }.put(&mut head);
+        let (mut head, class) = (Vec::new(), self.layout().class);
+        let program_headers = (class.file_header_size() as u64, count as u16);
+        FileHeader { kind: elf::ET_CORE.0, entry: 0, program_headers, sections: (0, 0) }.put(class, &mut head);
+        let offset = (class.file_header_size() + count * class.program_header_size()) as u64;
+        let file_size = notes.len() as u64;
+        ProgramHeader { kind: elf::PT_NOTE.0, flags: 0, offset, address: 0, file_size, memory_size: 0 }
+            .put(class, &mut head);
         out.seek(SeekFrom::Start(base + offset))?;
         out.write_all(&notes)?;
 
@@ -63,7 +66,8 @@ impl CoreSource<'_> {
                 | if area.executable { elf::PF_X.0 } else { 0 }
                 | if area.keep == Keep::Zero { layout::PF_ZERO_FILLED } else { 0 };
             let address = area.range.start.0;
-            ProgramHeader { kind: elf::PT_LOAD.0, flags, offset, address, file_size, memory_size }.put(&mut head);
+            ProgramHeader { kind: elf::PT_LOAD.0, flags, offset, address, file_size, memory_size }
+                .put(class, &mut head);
             offset += file_size;
         }
         out.seek(SeekFrom::Start(base))?;
@@ -71,23 +75,26 @@ impl CoreSource<'_> {
         out.seek(SeekFrom::Start(base + offset)).map(drop)
     }
 
+    fn layout(&self) -> &'static Layout {
+        Layout::of(self.is_32_bit)
+    }
+
     fn notes(&self) -> Vec<u8> {
-        let mut notes = Vec::new();
+        let (mut notes, layout) = (Vec::new(), self.layout());
         for (index, (thread, registers)) in self.threads.iter().enumerate() {
-            let mut status = with_registers(note::PRSTATUS, layout::PRSTATUS_SIZE, registers).unwrap_or_default();
-            status.resize(layout::PRSTATUS_SIZE, 0);
+            let mut status =
+                with_registers(layout, note::PRSTATUS, layout.prstatus_size, registers).unwrap_or_default();
+            status.resize(layout.prstatus_size, 0);
             let signal = self.signal.map_or(0, |signal| signal.0);
             (&mut status[..]).put_i32_le(signal);
             (&mut status[layout::PR_CURSIG..]).put_i16_le(signal as i16);
-            (&mut status[layout::PR_PID..]).put_u32_le(thread.0);
+            (&mut status[layout.pr_pid..]).put_u32_le(thread.0);
             put_note(&mut notes, "CORE", note::PRSTATUS, &status);
             if index == 0 {
                 self.process_notes(&mut notes);
             }
-            let others =
-                [("CORE", note::FPREGSET, 528), ("LINUX", note::ARM_TLS, 8), ("LINUX", note::ARM_PAC_MASK, 16)];
-            for (owner, kind, size) in others {
-                if let Some(content) = with_registers(kind, size, registers) {
+            for &(owner, kind, size) in layout.register_notes {
+                if let Some(content) = with_registers(layout, kind, size, registers) {
                     put_note(&mut notes, owner, kind, &content);
                 }
             }
@@ -96,9 +103,10 @@ impl CoreSource<'_> {
     }
 
     fn process_notes(&self, notes: &mut Vec<u8>) {
-        let mut info = vec![0; layout::PRPSINFO_SIZE];
-        (&mut info[layout::PS_PID..]).put_u32_le(self.pid);
-        for field in [layout::PS_NAME, layout::PS_ARGUMENTS] {
+        let layout = self.layout();
+        let mut info = vec![0; layout.ps_arguments.end];
+        (&mut info[layout.ps_pid..]).put_u32_le(self.pid);
+        for field in [&layout.ps_name, &layout.ps_arguments] {
             (&mut info[field.clone()]).put_slice(&self.name.as_bytes()[..self.name.len().min(field.len() - 1)]);
         }
         put_note(notes, "CORE", note::PRPSINFO, &info);
@@ -107,17 +115,17 @@ impl CoreSource<'_> {
 
         let files = || self.areas.iter().filter_map(|area| Some((&area.range, area.file.as_ref()?)));
         let places = files().flat_map(|(range, (_, offset))| [range.start.0, range.end.0, offset / PAGE]);
-        let mut list: Vec<u8> =
-            [files().count() as u64, PAGE].into_iter().chain(places).flat_map(u64::to_le_bytes).collect();
+        let mut list = Vec::new();
+        layout.class.put_words(&mut list, [files().count() as u64, PAGE].into_iter().chain(places));
         list.extend(files().flat_map(|(_, (path, _))| path.as_os_str().as_bytes().iter().chain(&[0])));
         put_note(notes, "CORE", note::FILE, &list);
     }
 }
 
 /// `None` unless every register of the note is known: a zero would pass for a value.
-fn with_registers(kind: u32, size: usize, registers: &Registers) -> Option<Vec<u8>> {
+fn with_registers(layout: &Layout, kind: u32, size: usize, registers: &Registers) -> Option<Vec<u8>> {
     let mut content = vec![0; size];
-    for (register, place) in layout::registers(kind) {
+    for (register, place) in (layout.registers)(kind) {
         content[place.clone()].copy_from_slice(&registers.get(register)?.to_le_bytes()[..place.len()]);
     }
     Some(content)

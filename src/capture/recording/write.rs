@@ -185,22 +185,11 @@ fn trace_entry(
 }
 
 fn tracer(tracer: &Tracer) -> manifest::Tracer {
-    let (protocol, registers) = match tracer.protocol {
-        Protocol::Etm4(config) => (
-            "etm4",
-            vec![
-                ("TRCCONFIGR", config.trcconfigr),
-                ("TRCIDR0", config.trcidr0),
-                ("TRCIDR1", config.trcidr1),
-                ("TRCIDR2", config.trcidr2),
-                ("TRCIDR8", config.trcidr8),
-                ("TRCDEVARCH", config.trcdevarch),
-            ],
-        ),
-        Protocol::Etm3(config) => {
-            ("etm3", vec![("ETMCR", config.etmcr), ("ETMIDR", config.etmidr), ("ETMCCER", config.etmccer)])
-        }
+    let protocol = match tracer.protocol {
+        Protocol::Etm4(_) => "etm4",
+        Protocol::Etm3(_) => "etm3",
     };
+    let registers = tracer.protocol.registers();
     let registers = registers.into_iter().map(|(name, value)| (name.into(), Hex(value.into()))).collect();
     manifest::Tracer { id: tracer.id.0, protocol: protocol.into(), registers }
 }

@@ -13,7 +13,7 @@ use nix::sys::utsname::uname;
 use serde_json::json;
 
 use self::self_test::SelfTest;
-use crate::live::{Cpus, Survey, TraceOptions, TraceSetup, affinity, paranoid_level};
+use crate::live::{Board, Cpus, Survey, TraceOptions, TraceSetup, affinity, paranoid_level};
 use crate::report::Plain;
 
 #[derive(Default)]
@@ -49,8 +49,8 @@ pub fn doctor(out: &mut dyn Write, as_json: bool) -> io::Result<bool> {
 impl Findings {
     fn examine(&mut self) -> anyhow::Result<()> {
         ensure!(
-            cfg!(target_arch = "aarch64"),
-            "this is not an arm64 machine. `etmdb run PROGRAM` runs an AArch64 program here in the emulator, under \
+            Board::IS_POSSIBLE,
+            "this is not an Arm machine. `etmdb run PROGRAM` runs an Arm program here in the emulator, under \
              QEMU with a model of ETM, and `etmdb replay` reads trace from a board"
         );
         self.survey.fill()?;
@@ -109,9 +109,8 @@ impl Findings {
         let Survey { online, tracers, sinks, default_sinks } = &self.survey;
         let cpu = |cpu: u32| {
             let tracer = tracers.get(&cpu).map(|config| {
-                let names = ["TRCIDR0", "TRCIDR1", "TRCIDR2", "TRCIDR8", "TRCDEVARCH"];
-                let values = [config.trcidr0, config.trcidr1, config.trcidr2, config.trcidr8, config.trcdevarch];
-                let registers = BTreeMap::from_iter(names.into_iter().zip(values.map(|value| format!("{value:#x}"))));
+                let ids = config.registers().into_iter().skip(1);
+                let registers = BTreeMap::from_iter(ids.map(|(name, value)| (name, format!("{value:#x}"))));
                 json!({ "protocol": config.name(), "registers": registers })
             });
             let test = self

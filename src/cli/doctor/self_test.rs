@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use gdbstub_target::aarch64::PC;
-use gdbstub_target::{Signal, StopReason, ThreadId};
+use gdbstub_target::{Signal, StopReason, ThreadId, arm};
 
 use crate::debugger::take_entries;
 use crate::history::{Attribution, Cursor, Histories};
@@ -13,13 +12,21 @@ use crate::live::{Board, Cpus, Process, TraceOptions, TraceSetup, set_affinity};
 use crate::report::Causes;
 
 const ROUNDS: u32 = 100;
-const CODE: [u32; 6] = [
+const A64_CODE: [u32; 6] = [
     0xd280_0000 | ROUNDS << 5, // 0:  mov  x0, #ROUNDS
     0x9400_0004,               // 4:  bl   20
     0xf100_0400,               // 8:  subs x0, x0, #1
     0x54ff_ffc1,               // 12: b.ne 4
     0xd420_0000,               // 16: brk  #0
     0xd65f_03c0,               // 20: ret
+];
+const A32_CODE: [u32; 6] = [
+    0xe3a0_0000 | ROUNDS, // 0:  mov  r0, #ROUNDS
+    0xeb00_0002,          // 4:  bl   20
+    0xe250_0001,          // 8:  subs r0, r0, #1
+    0x1aff_fffc,          // 12: bne  4
+    0xe7f0_01f0,          // 16: udf  #16, which Linux takes for a breakpoint
+    0xe12f_ff1e,          // 20: bx   lr
 ];
 /// Only to turn a hang into a failure.
 const TIME_LIMIT: Duration = Duration::from_secs(60);
@@ -34,8 +41,16 @@ impl SelfTest {
     /// The code goes over the first instructions of a copy of ourselves, which never runs any others.
     pub fn start(options: &TraceOptions) -> anyhow::Result<Self> {
         let mut process = Board::launch(std::env::current_exe()?.as_os_str(), &[], false)?;
-        let start = Address(process.registers(ThreadId(process.id()))?.get_u64(PC).context("it has no pc")?);
-        process.write_memory(start, CODE.map(u32::to_le_bytes).as_flattened())?;
+        let (thread, pc) = (ThreadId(process.id()), process.architecture().pc());
+        let start = Address(process.registers(thread)?.get_u64(pc).context("it has no pc")? & !3);
+        let code = if cfg!(target_arch = "arm") {
+            let cpsr = process.registers(thread)?.get(arm::CPSR).context("it has no cpsr")?;
+            process.write_register(thread, arm::CPSR, cpsr & !u128::from(arm::CPSR_THUMB))?;
+            A32_CODE
+        } else {
+            A64_CODE
+        };
+        process.write_memory(start, code.map(u32::to_le_bytes).as_flattened())?;
         let setup = process.start_trace(options)?;
         Ok(Self { process, start, setup })
     }
@@ -44,7 +59,7 @@ impl SelfTest {
     pub fn run_on(&mut self, cpu: u32) -> anyhow::Result<u64> {
         let thread = ThreadId(self.process.id());
         set_affinity(thread, &Cpus([cpu].into()))?;
-        self.process.write_register(thread, PC, self.start.0.into())?;
+        self.process.write_register(thread, self.process.architecture().pc(), self.start.0.into())?;
         self.process.resume(&[], true)?;
         let stop = self.process.wait(TIME_LIMIT)?.map(|stop| stop.reason);
         ensure!(stop == Some(StopReason::Signal(Signal::TRAP)), "the test program did not reach its end");

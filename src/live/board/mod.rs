@@ -46,6 +46,9 @@ pub struct Board {
 }
 
 impl Board {
+    /// Whether this is an Arm machine.
+    pub const IS_POSSIBLE: bool = cfg!(any(target_arch = "aarch64", target_arch = "arm"));
+
     /// Starts a program without address-space randomisation, and stops it at its first instruction. If our standard
     /// input and output carry the remote protocol, it gets `/dev/null` and our standard error instead.
     pub fn launch(program: &OsStr, args: &[OsString], stdio_is_protocol: bool) -> anyhow::Result<Self> {

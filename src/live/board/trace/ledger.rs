@@ -7,7 +7,7 @@ use std::sync::Arc;
 use perf_event_open_sys::bindings as perf;
 
 use super::records::Record;
-use crate::decode::{Framing, Loss, Protocol, TraceId, Tracer, etm4, first_bytes};
+use crate::decode::{Framing, Loss, Protocol, TraceId, Tracer, first_bytes};
 
 pub const ASYNC: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x80];
 
@@ -35,7 +35,7 @@ impl Piece {
 }
 
 pub struct Ledger {
-    configs: BTreeMap<u32, etm4::Config>,
+    configs: BTreeMap<u32, Protocol>,
     ids: BTreeMap<u32, TraceId>,
     aux_size: u64,
     deliveries: VecDeque<Delivery>,
@@ -52,7 +52,7 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(configs: BTreeMap<u32, etm4::Config>, aux_size: u64) -> Self {
+    pub fn new(configs: BTreeMap<u32, Protocol>, aux_size: u64) -> Self {
         Self {
             configs,
             ids: BTreeMap::new(),
@@ -105,7 +105,7 @@ impl Ledger {
             let bytes = read(kept);
             let framing = if delivery.raw { Framing::Raw(tracer.id) } else { Framing::Frames };
             // A sink's own buffer wraps with no flag.
-            if !opens_with_async(&bytes, framing, tracer.id) {
+            if !opens_with_async(&bytes, framing, tracer) {
                 loss = Some(Loss::Wrapped);
             }
             pieces.push(Piece { bytes, framing, tracers: Arc::new([tracer]), loss });
@@ -151,23 +151,22 @@ impl Ledger {
     fn tracer(&self, cpu: u32) -> Option<Tracer> {
         // Kernels that do not report trace IDs use this formula.
         let legacy = || (self.ids.is_empty() && cpu < 48).then(|| TraceId(0x10 + 2 * cpu as u8));
-        Some(Tracer {
-            id: self.ids.get(&cpu).copied().or_else(legacy)?,
-            protocol: Protocol::Etm4(*self.configs.get(&cpu)?),
-        })
+        Some(Tracer { id: self.ids.get(&cpu).copied().or_else(legacy)?, protocol: *self.configs.get(&cpu)? })
     }
 }
 
 /// Whether this is the start of a slice, as opposed to what a wrap left of one. It may hold no trace at all.
-pub fn opens_with_async(bytes: &[u8], framing: Framing, id: TraceId) -> bool {
+pub fn opens_with_async(bytes: &[u8], framing: Framing, tracer: Tracer) -> bool {
     const TRBE_PADDING: u8 = 0x70;
     let opening: Option<Vec<u8>> = match framing {
         Framing::Raw(_) => {
             Some(bytes.iter().copied().skip_while(|&byte| byte == TRBE_PADDING).take(ASYNC.len()).collect())
         }
-        Framing::Frames => first_bytes(bytes, id, ASYNC.len()),
+        Framing::Frames => first_bytes(bytes, tracer.id, ASYNC.len()),
     };
-    opening.is_some_and(|opening| opening.is_empty() || opening.starts_with(&ASYNC))
+    // That of ETMv3 and PTM has five zeros or more.
+    let most_left_out = if let Protocol::Etm3(_) = tracer.protocol { 6 } else { 0 };
+    opening.is_some_and(|opening| opening.is_empty() || (0..=most_left_out).any(|n| opening.starts_with(&ASYNC[n..])))
 }
 
 #[cfg(test)]

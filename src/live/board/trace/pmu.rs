@@ -7,7 +7,7 @@ use std::path::Path;
 
 use gdbstub_target::{Error, Result};
 
-use crate::decode::etm4;
+use crate::decode::{Protocol, etm3, etm4};
 use crate::live::Cpus;
 
 /// `perf_event_attr`'s `config`, `config1` and `config2`.
@@ -39,8 +39,8 @@ pub struct Pmu {
     formats: BTreeMap<String, Field>,
     /// Each sink's name, and the hash of it that selects the sink.
     pub sinks: BTreeMap<String, u32>,
-    /// The ID registers of each online CPU's ETMv4 or ETE.
-    pub tracers: BTreeMap<u32, etm4::Config>,
+    /// The ID registers of each online CPU's tracer.
+    pub tracers: BTreeMap<u32, Protocol>,
     pub online: Cpus,
     /// With those that may yet come online.
     pub present: Cpus,
@@ -74,8 +74,8 @@ impl Pmu {
         };
         if pmu.tracers.is_empty() {
             return missing(
-                "no CPU has an ETMv4 or ETE tracer. Load coresight-etm4x, and check that the device tree or ACPI \
-                 describes the tracers",
+                "no CPU has a tracer. Load coresight-etm4x (coresight-etm3x on Armv7), and check that the device tree or \
+                 ACPI describes the tracers",
             );
         }
         if pmu.sinks.is_empty() {
@@ -107,7 +107,13 @@ impl Pmu {
 
     /// Turns on context IDs and timestamps, or says why one of these CPUs cannot give them.
     pub fn name_threads(&self, words: &mut ConfigWords, cpus: &Cpus) -> std::result::Result<(), &'static str> {
-        let all = |has: &dyn Fn(&etm4::Config) -> bool| cpus.iter().all(|cpu| self.tracers.get(&cpu).is_some_and(has));
+        // Their driver answers a request for them by turning every option off.
+        if self.tracers.values().any(|tracer| matches!(tracer, Protocol::Etm3(_))) {
+            return Err("the kernel gives no context IDs with ETMv3 or PTM");
+        }
+        let all = |has: &dyn Fn(&etm4::Config) -> bool| {
+            cpus.iter().all(|cpu| matches!(self.tracers.get(&cpu), Some(Protocol::Etm4(config)) if has(config)))
+        };
         self.set(words, "contextid", 1).map_err(|_| "this kernel offers no context IDs")?;
         let has_room = match self.trcconfigr(words) {
             // TRCIDR2.VMIDOPT and VMIDSIZE, or CIDSIZE.
@@ -119,15 +125,29 @@ impl Pmu {
 
     /// Turns on timestamps, or says why one of these CPUs cannot give them.
     pub fn keep_time(&self, words: &mut ConfigWords, cpus: &Cpus) -> std::result::Result<(), &'static str> {
-        // TRCIDR0.TSSIZE
-        if !cpus.iter().all(|cpu| self.tracers.get(&cpu).is_some_and(|config| config.trcidr0 >> 24 & 0x1f != 0)) {
+        let has_clock = |tracer: &Protocol| match tracer {
+            // TRCIDR0.TSSIZE
+            Protocol::Etm4(config) => config.trcidr0 >> 24 & 0x1f != 0,
+            Protocol::Etm3(config) => config.etmccer & 1 << 22 != 0,
+        };
+        if !cpus.iter().all(|cpu| self.tracers.get(&cpu).is_some_and(has_clock)) {
             return Err("a tracer has no timestamps");
         }
         self.set(words, "timestamp", 1).map_err(|_| "this kernel offers no timestamps")
     }
 
-    /// What the driver writes to TRCCONFIGR for these options. Its own file shows the last user's value, not ours.
-    pub fn trcconfigr(&self, words: &ConfigWords) -> u32 {
+    /// The tracer as its driver sets it up for these options. Its own files show the last user's settings, not ours.
+    pub fn configure(&self, tracer: Protocol, words: &ConfigWords) -> Protocol {
+        match tracer {
+            Protocol::Etm4(config) => Protocol::Etm4(etm4::Config { trcconfigr: self.trcconfigr(words), ..config }),
+            Protocol::Etm3(config) => {
+                let etmcr = self.bits_for(words, &[("cycacc", 1 << 12), ("timestamp", 1 << 28), ("retstack", 1 << 29)]);
+                Protocol::Etm3(etm3::Config { etmcr, ..config })
+            }
+        }
+    }
+
+    fn trcconfigr(&self, words: &ConfigWords) -> u32 {
         let options = [
             ("branch_broadcast", 1 << 3),
             ("cycacc", 1 << 4),
@@ -136,21 +156,28 @@ impl Pmu {
             ("timestamp", 1 << 11),
             ("retstack", etm4::Config::RS),
         ];
+        self.bits_for(words, &options)
+    }
+
+    fn bits_for(&self, words: &ConfigWords, options: &[(&str, u32)]) -> u32 {
         let is_set = |option| self.formats.get(option).is_some_and(|field| words[field.word] & field.mask() != 0);
-        options.into_iter().filter(|&(option, _)| is_set(option)).map(|(_, bits)| bits).sum()
+        options.iter().filter(|&&(option, _)| is_set(option)).map(|(_, bits)| bits).sum()
     }
 }
 
-fn read_tracer(directory: &Path) -> Option<etm4::Config> {
+fn read_tracer(directory: &Path) -> Option<Protocol> {
     let register = |name| read_number(&directory.join(name));
-    Some(etm4::Config {
+    if let (Some(etmidr), Some(etmccer)) = (register("mgmt/etmidr"), register("mgmt/etmccer")) {
+        return Some(Protocol::Etm3(etm3::Config { etmidr, etmccer, ..etm3::Config::default() }));
+    }
+    Some(Protocol::Etm4(etm4::Config {
         trcconfigr: 0,
         trcidr0: register("trcidr/trcidr0")?,
         trcidr1: register("trcidr/trcidr1")?,
         trcidr2: register("trcidr/trcidr2")?,
         trcidr8: register("trcidr/trcidr8")?,
         trcdevarch: register("mgmt/trcdevarch").unwrap_or(0),
-    })
+    }))
 }
 
 fn read_directory<T>(directory: &Path, read: impl Fn(&Path) -> Option<T>) -> BTreeMap<String, T> {
@@ -214,9 +241,26 @@ pub(super) mod tests {
     #[test]
     fn each_online_tracer_has_its_own_registers() {
         let pmu = Pmu::read(sysfs().path()).unwrap();
-        let tracers: Vec<_> = pmu.tracers.iter().map(|(&cpu, config)| (cpu, config.name(), config.trcidr8)).collect();
-        assert_eq!(tracers, [(0, "ETMv4", 0x08), (2, "ETE", 0x28)]);
+        let tracers: Vec<_> = pmu.tracers.iter().map(|(&cpu, t)| (cpu, t.name(), t.registers()[4])).collect();
+        assert_eq!(tracers, [(0, "ETMv4", ("TRCIDR8", 0x08)), (2, "ETE", ("TRCIDR8", 0x28))]);
         assert_eq!((pmu.type_number, pmu.sinks["tmc_etr0"]), (95, 0xa650_9eae));
+    }
+
+    #[test]
+    fn armv7_tracers_have_timestamps_but_no_context_ids() {
+        let sysfs = sysfs();
+        for (cpu, etmidr) in [(0, "0x410cf250"), (2, "0x411cf312")] {
+            let directory = sysfs.path().join(format!("{ROOT}/cpu{cpu}/mgmt"));
+            fs::create_dir_all(&directory).unwrap();
+            fs::write(directory.join("etmidr"), etmidr).unwrap();
+            fs::write(directory.join("etmccer"), "0x344008f2").unwrap();
+        }
+        let (pmu, mut words) = (Pmu::read(sysfs.path()).unwrap(), ConfigWords::default());
+        assert!(pmu.name_threads(&mut words, &"0,2".parse().unwrap()).unwrap_err().contains("no context IDs"));
+        assert_eq!(words, [0; 3]);
+        pmu.keep_time(&mut words, &"0,2".parse().unwrap()).unwrap();
+        let tracers = pmu.tracers.values().map(|&tracer| (tracer.name(), pmu.configure(tracer, &words).registers()[0]));
+        assert_eq!(Vec::from_iter(tracers), [("ETMv3", ("ETMCR", 1 << 28)), ("PTM", ("ETMCR", 1 << 28))]);
     }
 
     #[test]

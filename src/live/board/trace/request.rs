@@ -11,7 +11,7 @@ use super::event::{Failure, smallest_buffer};
 use super::pins::affinity;
 use super::pmu::{ConfigWords, Pmu};
 use super::routes::Routes;
-use crate::decode::etm4;
+use crate::decode::Protocol;
 use crate::live::{Cpus, Mode, TraceOptions};
 
 /// What `/proc/PID/ns/pid` leads to outside any container.
@@ -140,9 +140,8 @@ impl Request {
     }
 
     /// How the tracers will be configured.
-    pub fn tracers(&self, words: &ConfigWords) -> BTreeMap<u32, etm4::Config> {
-        let trcconfigr = self.pmu.trcconfigr(words);
-        self.pmu.tracers.iter().map(|(&cpu, &config)| (cpu, etm4::Config { trcconfigr, ..config })).collect()
+    pub fn tracers(&self, words: &ConfigWords) -> BTreeMap<u32, Protocol> {
+        self.pmu.tracers.iter().map(|(&cpu, &tracer)| (cpu, self.pmu.configure(tracer, words))).collect()
     }
 
     /// Calls `map` with smaller and smaller buffers until one fits the limit on locked memory. That allowance is shared

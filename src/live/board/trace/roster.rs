@@ -12,7 +12,7 @@ use gdbstub_target::ThreadId;
 use perf_event_open_sys::bindings as perf;
 
 use super::records::{Record, Stamp};
-use crate::decode::{Loss, TraceId, etm4};
+use crate::decode::{Loss, Protocol, TraceId};
 use crate::live::Cpus;
 
 /// Nanoseconds of the records' clock.
@@ -73,7 +73,7 @@ impl Losses {
 pub struct Roster {
     /// The CPUs of each sink.
     sinks: Vec<Cpus>,
-    configs: BTreeMap<u32, etm4::Config>,
+    configs: BTreeMap<u32, Protocol>,
     aux_size: u64,
     has_context_ids: bool,
     lanes: BTreeMap<u32, Lane>,
@@ -88,7 +88,7 @@ pub struct Roster {
 }
 
 impl Roster {
-    pub fn new(sinks: Vec<Cpus>, configs: BTreeMap<u32, etm4::Config>, aux_size: u64, has_context_ids: bool) -> Self {
+    pub fn new(sinks: Vec<Cpus>, configs: BTreeMap<u32, Protocol>, aux_size: u64, has_context_ids: bool) -> Self {
         Self {
             sinks,
             configs,

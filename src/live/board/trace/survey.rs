@@ -8,13 +8,13 @@ use super::errors::explain;
 use super::event::smallest_buffer;
 use super::pmu::Pmu;
 use super::routes::Routes;
-use crate::decode::etm4;
+use crate::decode::Protocol;
 use crate::live::Cpus;
 
 #[derive(Default)]
 pub struct Survey {
     pub online: Cpus,
-    pub tracers: BTreeMap<u32, etm4::Config>,
+    pub tracers: BTreeMap<u32, Protocol>,
     /// The CPUs that reach each sink, if we were allowed to find out.
     pub sinks: BTreeMap<String, Option<Cpus>>,
     /// The kernel's choice for each CPU.

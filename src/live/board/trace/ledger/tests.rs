@@ -1,4 +1,5 @@
 use super::*;
+use crate::decode::etm4;
 
 const TRUNCATED: u32 = perf::PERF_AUX_FLAG_TRUNCATED;
 const RAW: u32 = perf::PERF_AUX_FLAG_CORESIGHT_FORMAT_RAW;
@@ -11,7 +12,10 @@ struct Kernel {
 
 impl Kernel {
     fn with_ring(size: u64) -> Self {
-        Self { ledger: Ledger::new([0, 1].map(|cpu| (cpu, etm4::Config::default())).into(), size), stream: Vec::new() }
+        Self {
+            ledger: Ledger::new([0, 1].map(|cpu| (cpu, Protocol::Etm4(etm4::Config::default()))).into(), size),
+            stream: Vec::new(),
+        }
     }
 
     fn slice(&mut self, cpu: u32, bytes: &[u8], flags: u32) -> &mut Self {

@@ -15,7 +15,7 @@ use gdbstub_target::ThreadId;
 use super::openings::Openings;
 use super::{Delivery, Roster, Slice, Time};
 use crate::capture::Period;
-use crate::decode::{Chunk, CodeMap, Framing, Loss, Protocol, TraceId, Tracer};
+use crate::decode::{Chunk, CodeMap, Framing, Loss, TraceId, Tracer};
 use crate::live::Cpus;
 use crate::live::board::trace::ledger::opens_with_async;
 
@@ -57,7 +57,7 @@ impl Roster {
         // Kernels that do not report trace IDs use this formula.
         let is_legacy = || cpu < 48 && self.lanes.values().all(|lane| lane.id.is_none());
         let id = self.lanes.get(&cpu)?.id.or_else(|| is_legacy().then(|| TraceId(0x10 + 2 * cpu as u8)))?;
-        Some(Tracer { id, protocol: Protocol::Etm4(*self.configs.get(&cpu)?) })
+        Some(Tracer { id, protocol: *self.configs.get(&cpu)? })
     }
 }
 
@@ -138,11 +138,12 @@ impl Sink<'_> {
     fn chunk(&self, roster: &Roster, delivery: &Delivery, tracers: &Arc<[Tracer]>) -> (Chunk, bool) {
         let Delivery { slice: Slice { cpu, thread, .. }, positions, raw, .. } = delivery;
         let kept = positions.start.max((self.window)(*cpu).start)..positions.end;
-        let id = roster.tracer(*cpu).map_or(TraceId(0), |tracer| tracer.id);
+        let tracer = roster.tracer(*cpu);
+        let id = tracer.map_or(TraceId(0), |tracer| tracer.id);
         let framing = if *raw { Framing::Raw(id) } else { Framing::Frames };
         let bytes = (self.read)(*cpu, kept.clone());
         // A sink's own buffer wraps with no flag.
-        let is_whole = kept == *positions && opens_with_async(&bytes, framing, id);
+        let is_whole = kept == *positions && tracer.is_some_and(|tracer| opens_with_async(&bytes, framing, tracer));
         let thread = (!roster.has_context_ids).then_some(*thread);
         (Chunk { bytes: bytes.into(), framing, tracers: tracers.clone(), thread, ..self.blank.clone() }, is_whole)
     }

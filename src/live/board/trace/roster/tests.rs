@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use super::*;
+use crate::decode::etm4;
 use crate::image::AddressSpace;
 use crate::live::board::trace::ledger::ASYNC;
 
@@ -41,7 +42,12 @@ fn sync(cpu: u32, time: Time, next: u8) -> Vec<u8> {
 impl Kernel {
     fn new(sinks: &[&str], ring_size: u64) -> Self {
         let sinks = sinks.iter().map(|cpus| cpus.parse().unwrap()).collect();
-        let mut roster = Roster::new(sinks, (0..3).map(|cpu| (cpu, Default::default())).collect(), ring_size, true);
+        let mut roster = Roster::new(
+            sinks,
+            (0..3).map(|cpu| (cpu, Protocol::Etm4(etm4::Config::default()))).collect(),
+            ring_size,
+            true,
+        );
         roster.threads = [A, B].into();
         Self { roster, time: 0, sink: Vec::new(), rings: Default::default() }
     }

@@ -1,0 +1,30 @@
+//! The auxiliary vector, in which Linux tells a process where its parts are.
+
+use bytes::Buf;
+
+pub const AT_PHDR: u64 = 3;
+pub const AT_PHENT: u64 = 4;
+pub const AT_PHNUM: u64 = 5;
+pub const AT_BASE: u64 = 7;
+pub const AT_ENTRY: u64 = 9;
+pub const AT_SYSINFO_EHDR: u64 = 33;
+
+#[derive(Clone, Copy)]
+pub struct Auxv<'a>(pub &'a [u8]);
+
+impl Auxv<'_> {
+    /// The size of the process's pointers, which the size of its program headers gives away.
+    pub fn word_size(self) -> usize {
+        const ELF32_PHDR_SIZE: u64 = 32;
+        if self.entry(AT_PHENT, 4) == Some(ELF32_PHDR_SIZE) { 4 } else { 8 }
+    }
+
+    pub fn get(self, key: u64) -> Option<u64> {
+        self.entry(key, self.word_size())
+    }
+
+    pub fn entry(self, key: u64, word_size: usize) -> Option<u64> {
+        let pair = |mut entry: &[u8]| (entry.get_uint_le(word_size), entry.get_uint_le(word_size));
+        self.0.chunks_exact(2 * word_size).map(pair).find(|entry| entry.0 == key).map(|(_, value)| value)
+    }
+}
