@@ -4,6 +4,7 @@
 
 ETMDB_CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/etmdb
 CROSS_TARGET=aarch64-unknown-linux-gnu
+ARMV7_TARGET=armv7-unknown-linux-gnueabihf
 
 # The oldest Rust that builds etmdb (rust-version in Cargo.toml), and the one taken from conda-forge.
 RUST_VERSION=1.94.0
@@ -129,6 +130,28 @@ need_cross_rust() {
     fi
     install_conda_rust
     use_conda_rust
+}
+
+# The same for Armv7. conda-forge has no standard library for it, only the source, so CARGO_STD_ARGS may ask for a build.
+need_armv7_rust() {
+    CARGO_STD_ARGS=()
+    need_cross_rust
+    need_arm_gcc
+    [[ -d $(rustc --print target-libdir --target "$ARMV7_TARGET") ]] && return
+    if [[ $(command -v rustc) != "$CONDA_RUST"/* ]] && have rustup; then
+        say "adding the $ARMV7_TARGET target with rustup"
+        rustup target add "$ARMV7_TARGET" >&2 && return
+    fi
+    install_conda_rust
+    use_conda_rust
+    if [[ ! -d $CONDA_RUST/lib/rustlib/src/rust/library ]]; then
+        say "installing the source of Rust's standard library from conda-forge"
+        micromamba install -q -y -p "$CONDA_RUST" -c conda-forge --no-deps "rust-src=$RUST_VERSION" >&2 ||
+            die "cannot install rust-src from conda-forge"
+    fi
+    export RUSTC_BOOTSTRAP=1
+    # shellcheck disable=SC2034 # For the caller.
+    CARGO_STD_ARGS=(-Zbuild-std)
 }
 
 need_gdb() {
