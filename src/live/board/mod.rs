@@ -6,6 +6,7 @@ mod capture;
 mod debug_registers;
 mod files;
 mod memory;
+mod perf;
 mod registers;
 mod start;
 mod sys;

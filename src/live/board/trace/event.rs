@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -13,10 +13,9 @@ use gdbstub_target::ThreadId;
 use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
 use nix::time::ClockId;
-use perf_event_open_sys::bindings::{self, perf_event_attr, perf_event_mmap_page};
-use perf_event_open_sys::{ioctls, perf_event_open};
 
 use super::pmu::ConfigWords;
+use crate::live::board::perf::{self, Attr, Flag, MmapPage, Request, widen};
 use crate::live::maps::page_size;
 
 /// Holds the records of about 800 time slices.
@@ -54,11 +53,13 @@ pub struct Ring {
     /// A page of control fields, and then the ring of records.
     records: MmapRaw,
     pub event: Event,
+    /// The position in the last AUX record.
+    aux_position: u64,
 }
 
 macro_rules! control {
     ($records:expr, $field:ident) => {{
-        let page = $records.as_mut_ptr().cast::<perf_event_mmap_page>();
+        let page = $records.as_mut_ptr().cast::<MmapPage>();
         // SAFETY: the mapping starts with this structure and outlives the use. The field is aligned, and the kernel
         // too accesses it as a whole.
         unsafe { AtomicU64::from_ptr(&raw mut (*page).$field) }
@@ -68,51 +69,43 @@ macro_rules! control {
 impl Event {
     /// Opens a disabled event for a thread's user code, on one CPU or on any. Thread 0 is the caller.
     pub fn open(type_number: u32, words: ConfigWords, thread: ThreadId, cpu: Option<u32>) -> Result<Self, Failure> {
-        let mut attr =
-            perf_event_attr { type_: type_number, size: bindings::PERF_ATTR_SIZE_VER5, ..Default::default() };
+        let mut attr = Attr::default();
+        attr.type_ = type_number;
         attr.config = words[0];
         attr.config1 = words[1];
         attr.config2 = words[2];
         attr.sample_period = 1;
-        attr.sample_type = (bindings::PERF_SAMPLE_TID | bindings::PERF_SAMPLE_TIME | bindings::PERF_SAMPLE_CPU).into();
-        attr.set_use_clockid(1);
+        attr.sample_type = perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_TIME | perf::PERF_SAMPLE_CPU;
+        attr.set(Flag::UseClockid, true);
         attr.clockid = libc::CLOCK_MONOTONIC;
-        attr.set_context_switch(cpu.is_some().into());
-        attr.set_sample_id_all(1);
-        attr.set_disabled(1);
-        attr.set_exclude_kernel(1);
-        attr.set_exclude_hv(1);
-        attr.set_comm(1);
-        attr.set_mmap(1);
-        attr.set_mmap2(1);
+        attr.set(Flag::ContextSwitch, cpu.is_some());
+        attr.set(Flag::SampleIdAll, true);
+        attr.set(Flag::Disabled, true);
+        attr.set(Flag::ExcludeKernel, true);
+        attr.set(Flag::ExcludeHv, true);
+        attr.set(Flag::Comm, true);
+        attr.set(Flag::Mmap, true);
+        attr.set(Flag::Mmap2, true);
         // Waking at every record would preempt the thread, and so make more records.
-        attr.set_watermark(1);
+        attr.set(Flag::Watermark, true);
         attr.wakeup_watermark = RECORDS_SIZE as u32 / 4;
 
         let cpu = cpu.map_or(-1, |cpu| cpu as i32);
-        // SAFETY: `attr` is initialised, and no shorter than the size that it states.
-        let descriptor =
-            unsafe { perf_event_open(&mut attr, thread.0 as i32, cpu, -1, bindings::PERF_FLAG_FD_CLOEXEC.into()) };
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        Ok(Self { file: unsafe { File::from_raw_fd(Errno::result(descriptor).map_err(Failure::Open)?) } })
+        Ok(Self { file: attr.open(thread.0 as i32, cpu).map_err(Failure::Open)? })
     }
 
     /// Shares the ring of another event on the same CPU.
     pub fn write_to(&self, ring: &Ring) -> Result<(), Failure> {
-        // SAFETY: the request takes a descriptor, and no pointer.
-        let result = unsafe { ioctls::SET_OUTPUT(self.file.as_raw_fd(), ring.event.file.as_raw_fd()) };
-        Errno::result(result).map(drop).map_err(Failure::Open)
+        perf::ioctl(&self.file, Request::SetOutput(&ring.event.file)).map_err(Failure::Open)
     }
 
     pub fn enable(&self) -> io::Result<()> {
-        // SAFETY: the request takes no pointer.
-        Ok(Errno::result(unsafe { ioctls::ENABLE(self.file.as_raw_fd(), 0) }).map(drop)?)
+        Ok(perf::ioctl(&self.file, Request::Enable)?)
     }
 
     /// When this returns, the sink has delivered all that it held.
     pub fn disable(&self) -> io::Result<()> {
-        // SAFETY: the request takes no pointer.
-        Ok(Errno::result(unsafe { ioctls::DISABLE(self.file.as_raw_fd(), 0) }).map(drop)?)
+        Ok(perf::ioctl(&self.file, Request::Disable)?)
     }
 }
 
@@ -129,23 +122,38 @@ impl Ring {
             // A read-only AUX area is how one asks for new trace to overwrite old.
             MmapOptions::new().offset(aux_offset).len(size as usize).map_raw_read_only(&event.file)
         });
-        Ok(Self { aux: aux.transpose().map_err(errno).map_err(Failure::MapAux)?, records, event })
+        Ok(Self { aux: aux.transpose().map_err(errno).map_err(Failure::MapAux)?, records, event, aux_position: 0 })
     }
 
     /// Takes the records written so far, and says whether the ring was too full to be sure of them all. The kernel
     /// owns up to a loss only when it next has a record to write.
     pub fn take_records(&mut self) -> (Vec<u8>, bool) {
-        let head = control!(self.records, data_head).load(Ordering::Acquire);
         let tail = control!(self.records, data_tail).load(Ordering::Relaxed);
-        let bytes = copy_from_ring(&self.records, page_size() as usize, tail..head);
+        let head = widen(tail, control!(self.records, data_head).load(Ordering::Acquire));
+        let mut bytes = copy_from_ring(&self.records, page_size() as usize, tail..head);
+        if cfg!(target_pointer_width = "32") {
+            self.widen_aux_offsets(&mut bytes);
+        }
         control!(self.records, data_tail).store(head, Ordering::SeqCst);
-        let newest = control!(self.records, data_head).load(Ordering::SeqCst);
+        let newest = widen(head, control!(self.records, data_head).load(Ordering::SeqCst));
         (bytes, newest - tail + LARGEST_RECORD > RECORDS_SIZE)
+    }
+
+    fn widen_aux_offsets(&mut self, mut records: &mut [u8]) -> Option<()> {
+        loop {
+            let header = u64::from_ne_bytes(*records.first_chunk()?);
+            let record = records.split_off_mut(..(header >> 48).max(8) as usize)?;
+            if header as u32 == perf::PERF_RECORD_AUX {
+                let offset = record[8..].first_chunk_mut()?;
+                self.aux_position = widen(self.aux_position, u64::from_ne_bytes(*offset));
+                *offset = self.aux_position.to_ne_bytes();
+            }
+        }
     }
 
     /// The positions in the stream of trace that the AUX area still holds.
     pub fn aux_window(&self) -> Range<u64> {
-        let head = control!(self.records, aux_head).load(Ordering::Acquire);
+        let head = widen(self.aux_position, control!(self.records, aux_head).load(Ordering::Acquire));
         head.saturating_sub(self.aux.as_ref().map_or(0, |aux| aux.len() as u64))..head
     }
 

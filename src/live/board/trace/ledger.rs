@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use perf_event_open_sys::bindings as perf;
-
 use super::records::Record;
 use crate::decode::{Framing, Loss, Protocol, TraceId, Tracer, first_bytes};
+use crate::live::board::perf;
 
 pub const ASYNC: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x80];
 

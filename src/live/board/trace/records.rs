@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use gdbstub_target::ThreadId;
-use perf_event_open_sys::bindings as perf;
 
 use crate::decode::TraceId;
 use crate::image::Address;
+use crate::live::board::perf;
 use crate::live::maps::{Backing, Region};
 
 #[derive(Clone, Debug, PartialEq, Eq)]

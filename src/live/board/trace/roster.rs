@@ -9,11 +9,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use gdbstub_target::ThreadId;
-use perf_event_open_sys::bindings as perf;
 
 use super::records::{Record, Stamp};
 use crate::decode::{Loss, Protocol, TraceId};
 use crate::live::Cpus;
+use crate::live::board::perf;
 
 /// Nanoseconds of the records' clock.
 type Time = u64;
