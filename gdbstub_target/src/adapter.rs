@@ -104,6 +104,13 @@ impl From<Error> for TargetError<Infallible> {
     }
 }
 
+/// Whether this is GDB's read of the tag on the SVE record of a signal frame. Given no SVE registers, GDB 13 would read
+/// it for ever. If it cannot, it stops there, having already seen the record that holds the V registers.
+fn is_sve_context(address: u64, bytes: &[u8]) -> bool {
+    const SVE_MAGIC: u32 = 0x5356_4501;
+    address.is_multiple_of(16) && bytes == SVE_MAGIC.to_le_bytes()
+}
+
 /// Copies a window of an object, as `qXfer` reads it.
 fn window(object: &[u8], offset: u64, length: usize, buffer: &mut [u8]) -> usize {
     let rest = object.get(offset as usize..).unwrap_or_default();
@@ -205,6 +212,7 @@ impl MultiThreadBase for Adapter<'_> {
         // An empty reply would tell GDB that the packet is unknown.
         match self.target().read_memory(thread(tid), address, buffer) {
             0 => Err(TargetError::NonFatal),
+            length if is_sve_context(address, &buffer[..length]) => Err(TargetError::NonFatal),
             length => Ok(length),
         }
     }

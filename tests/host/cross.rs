@@ -13,7 +13,7 @@ pub const SYSROOT: &str = "/usr/aarch64-linux-gnu";
 pub struct Program {
     pub path: PathBuf,
     pub args: Vec<String>,
-    /// QEMU's CPU model. The default has no SVE, which GDB 13 cannot unwind signal frames with.
+    /// QEMU's CPU model.
     pub cpu: &'static str,
     pub directory: TempDir,
 }

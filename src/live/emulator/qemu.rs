@@ -24,7 +24,7 @@ use super::program::Program;
 use super::stub::Stub;
 
 const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/plugin.so"));
-/// Armv8.2 with LSE atomics. It has no SVE, which GDB 13 cannot unwind through and our register layout lacks.
+/// Armv8.2 with LSE atomics. It has no SVE, which our register layout lacks.
 const DEFAULT_CPU: &str = "neoverse-n1";
 const STARTUP_LIMIT: Duration = Duration::from_secs(60);
 
