@@ -107,10 +107,12 @@ class Forward(gdb.Command):
         last = text.rsplit(" ", 1)[-1]
         if not Session.is_etmdb:
             return []
-        if last.startswith("sink=") or self.name.endswith(" sink"):
+        if self.name.endswith(" sink"):
             return complete_word(ask("sinks").split(), word)
         if "sink=" in (self.__doc__ or ""):
-            return [name[len(last) - len(word or "") :] for name in complete_word(["sink=", "buffer-size="], last)]
+            # Names are offered first, and then the values of the one that is chosen.
+            options = [option for option in ask("options").split() if option.endswith("=") != ("=" in last)]
+            return [option[len(last) - len(word or "") :] for option in complete_word(options, last)]
         if "goto" in self.name:
             return complete_word(["begin", "call", "end", "start"], word)
         if self.name.endswith("memory-access"):

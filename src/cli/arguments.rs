@@ -4,14 +4,14 @@ use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 use gdbstub_target::Signal;
 
 use crate::capture::{ElfOption, InputOptions};
-use crate::debugger::{parse_mode, parse_sink, parse_size, parse_switch};
+use crate::debugger::{parse_filter, parse_mode, parse_scope, parse_sink, parse_size, parse_switch};
 use crate::decode::TraceId;
 use crate::image::{Address, parse_number};
-use crate::live::{Cpus, Mode, TraceOptions};
+use crate::live::{Cpus, Mode, Scope, TraceOptions};
 
 /// Reverse execution for GDB from Arm CoreSight ETM trace.
 #[derive(Parser)]
@@ -170,9 +170,24 @@ pub struct Tracing {
     /// Keep the process to these CPUs, such as 0,2-3
     #[arg(long, value_name = "LIST")]
     cpus: Option<Cpus>,
-    /// Put timestamps in the trace, which order the threads [default: only where threads share a sink]
+    /// Put timestamps in the trace, which order the threads [default: once there are several]
     #[arg(long, value_name = "on|off", value_parser = parse_switch)]
     timestamps: Option<bool>,
+    /// thread, or cpu to trace everything that the CPUs run
+    #[arg(long, default_value = "thread", value_parser = parse_scope)]
+    scope: Scope,
+    /// Trace the kernel too
+    #[arg(long, value_name = "on|off", default_value = "off", value_parser = parse_switch, action = ArgAction::Set)]
+    kernel: bool,
+    /// Put cycle counts in the trace
+    #[arg(long, value_name = "on|off", default_value = "off", value_parser = parse_switch, action = ArgAction::Set)]
+    cycles: bool,
+    /// Leave out the return addresses that the tracer predicts, so that a buffer holds more
+    #[arg(long, value_name = "on|off", default_value = "off", value_parser = parse_switch, action = ArgAction::Set)]
+    retstack: bool,
+    /// Trace only these: each a function, a library, or FUNCTION@LIBRARY
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = parse_filter)]
+    filter: Vec<String>,
 }
 
 impl Tracing {
@@ -183,6 +198,11 @@ impl Tracing {
             mode: self.mode,
             cpus: self.cpus.clone(),
             timestamps: self.timestamps,
+            scope: self.scope,
+            kernel: self.kernel,
+            cycles: self.cycles,
+            return_stack: self.retstack,
+            filter: self.filter.clone(),
         }
     }
 }

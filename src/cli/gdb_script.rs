@@ -12,7 +12,7 @@ pub const SCRIPT: &str = include_str!("../../gdb/etmdb.py");
 
 /// The commands in GDB's own language, which cannot wait for a connection, complete names, or unwind.
 pub fn write_plain(out: &mut dyn Write) -> io::Result<()> {
-    const MOST_ARGUMENTS: usize = 5;
+    const MOST_ARGUMENTS: usize = 12;
     writeln!(out, "# The record commands of etmdb, for a GDB without Python. Load this after connecting to etmdb.")?;
     writeln!(
         out,
@@ -32,6 +32,10 @@ pub fn write_plain(out: &mut dyn Write) -> io::Result<()> {
             continue;
         }
         writeln!(out, "\ndefine {name}")?;
+        // GDB tells the server which thread is selected only when it needs registers that it has not cached.
+        if !name.starts_with("set ") && !name.starts_with("show ") {
+            writeln!(out, "  if $_thread\n    maintenance flush register-cache\n    set $etmdb_pc = $pc\n  end")?;
+        }
         for count in 0..=MOST_ARGUMENTS {
             let arguments: String = (0..count).map(|index| format!(" $arg{index}")).collect();
             let test = if count == MOST_ARGUMENTS { ">=" } else { "==" };

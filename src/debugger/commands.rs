@@ -3,9 +3,9 @@
 use gdbstub_target::{Result, ThreadId};
 use serde_json::json;
 
+use super::options::{RECORD_ARGUMENTS, apply_option, completions};
 use super::settings::SETTINGS;
-use super::{Debugger, Subject, failure, parse_mode, parse_sink, parse_size, parse_switch};
-use crate::live::Cpus;
+use super::{Debugger, Subject, failure};
 use crate::report::Plain;
 
 pub struct Command {
@@ -30,8 +30,6 @@ const fn moving(command: Command) -> Command {
     Command { moves: true, ..command }
 }
 
-const RECORD_ARGUMENTS: &str = "[sink=NAME] [buffer-size=N] [mode=parallel|exact] [cpus=LIST] [timestamps=on|off]";
-
 /// A prefix comes before the commands under it.
 pub const COMMANDS: &[Command] = &[
     command("record", RECORD_ARGUMENTS, "Start ETM recording, as `record btrace etm` does.", Debugger::record),
@@ -42,7 +40,9 @@ pub const COMMANDS: &[Command] = &[
         RECORD_ARGUMENTS,
         "Start ETM recording, or move it to another sink or buffer.\n\
          mode=exact has threads take turns on one CPU, and cpus= keeps the process to those CPUs.\n\
-         An option stays as it was last set; all but buffer-size= also take `default`.\n\
+         scope=cpu traces all that they run, and kernel=on adds the kernel's code.\n\
+         filter= traces only the functions and libraries that it names.\n\
+         An option stays as it was last set, until it is set to `default`.\n\
          If that fails, a recording under way goes on.",
         Debugger::record,
     ),
@@ -165,9 +165,10 @@ impl Debugger {
                 let ending = if let Subject::File(file) = &self.subject { file.ending() } else { None };
                 Ok(json!({ "commands": commands, "settings": settings, "ending": ending }).to_string())
             }
-            "sinks" => {
-                Ok(if let Subject::Live(live) = &self.subject { live.process.sinks().join(" ") } else { String::new() })
-            }
+            "sinks" => Ok(self.sinks().join(" ")),
+            "options" => Ok(completions(&self.sinks()).join(" ")),
+            // As GDB's command of this name does, it lets tests see what a bug would leave behind.
+            "maintenance internal-error" => panic!("`maintenance internal-error` was asked for"),
             "hold" => {
                 self.client.hold_next_step = true;
                 Ok(String::new())
@@ -176,22 +177,14 @@ impl Debugger {
         }
     }
 
+    fn sinks(&self) -> Vec<String> {
+        if let Subject::Live(live) = &self.subject { live.process.sinks() } else { Vec::new() }
+    }
+
     fn record(&mut self, _: ThreadId, arguments: &str) -> Result<String> {
         let mut options = self.settings.trace.clone();
         for argument in arguments.split_whitespace() {
-            match argument.split_once('=') {
-                Some(("sink", name)) => options.sink = parse_sink(name),
-                Some(("buffer-size", size)) => options.buffer_size = Some(parse_size(size).map_err(failure)?),
-                Some(("mode", "default")) => options.mode = None,
-                Some(("mode", mode)) => options.mode = Some(parse_mode(mode).map_err(failure)?),
-                Some(("timestamps", "default")) => options.timestamps = None,
-                Some(("timestamps", on)) => options.timestamps = Some(parse_switch(on).map_err(failure)?),
-                Some(("cpus", "default")) => options.cpus = None,
-                Some(("cpus", cpus)) => options.cpus = Some(cpus.parse::<Cpus>().map_err(failure)?),
-                _ => {
-                    return Err(failure(format!("Unknown argument '{}'. Use {RECORD_ARGUMENTS}.", Plain(argument))));
-                }
-            }
+            apply_option(&mut options, argument).map_err(failure)?;
         }
         self.start_recording(&options)
     }

@@ -29,7 +29,7 @@ use crate::recover::{Anchors, Frames, Layouts};
 pub use commands::{COMMANDS, describe};
 pub use file::Recorded;
 pub use lifetime::{Launcher, Start};
-pub use options::{parse_mode, parse_sink, parse_size, parse_switch};
+pub use options::{parse_filter, parse_mode, parse_scope, parse_sink, parse_size, parse_switch};
 pub use present::Live;
 pub use save::{save, take_entries};
 pub use settings::SETTINGS;

@@ -1,7 +1,48 @@
 //! Recording options as people type them, on the command line and in GDB.
 
 use crate::image::parse_number;
-use crate::live::Mode;
+use crate::live::{Mode, Scope, TraceOptions};
+
+/// What `record btrace etm` takes. Completion is read from it: a value in capitals is for the user to fill in.
+pub const RECORD_ARGUMENTS: &str = "[sink=NAME] [buffer-size=N] [mode=parallel|exact] [scope=thread|cpu] [cpus=LIST] \
+    [kernel=on|off] [timestamps=on|off] [cycles=on|off] [retstack=on|off] [filter=NAME,...]";
+
+/// Applies one `name=value` of [`RECORD_ARGUMENTS`].
+pub fn apply_option(options: &mut TraceOptions, argument: &str) -> Result<(), String> {
+    let unknown = || format!("Unknown argument '{}'. Use {RECORD_ARGUMENTS}.", argument.escape_debug());
+    let (name, text) = argument.split_once('=').ok_or_else(unknown)?;
+    let value = Some(text).filter(|&text| text != "default");
+    let switch = || value.map(parse_switch).transpose();
+    match name {
+        "sink" => options.sink = parse_sink(text),
+        "buffer-size" => options.buffer_size = value.map(parse_size).transpose()?,
+        "mode" => options.mode = value.map(parse_mode).transpose()?,
+        "scope" => options.scope = value.map(parse_scope).transpose()?.unwrap_or_default(),
+        "cpus" => options.cpus = value.map(str::parse).transpose()?,
+        "kernel" => options.kernel = switch()? == Some(true),
+        "timestamps" => options.timestamps = switch()?,
+        "cycles" => options.cycles = switch()? == Some(true),
+        "retstack" => options.return_stack = switch()? == Some(true),
+        "filter" => {
+            let names = value.into_iter().flat_map(|names| names.split(','));
+            options.filter = names.map(parse_filter).collect::<Result<_, _>>()?;
+        }
+        _ => return Err(unknown()),
+    }
+    Ok(())
+}
+
+/// Every `name=value` that can be offered, and each `name=` alone.
+pub fn completions(sinks: &[String]) -> Vec<String> {
+    let mut words = Vec::new();
+    for (name, values) in RECORD_ARGUMENTS.split(' ').filter_map(|usage| usage.trim_matches(['[', ']']).split_once('='))
+    {
+        let fixed = values.split('|').filter(|value| value.starts_with(char::is_lowercase));
+        let sinks = sinks.iter().map(String::as_str).filter(|_| name == "sink");
+        words.extend([""].into_iter().chain(fixed).chain(sinks).map(|value| format!("{name}={value}")));
+    }
+    words
+}
 
 /// Bytes, in decimal or hex, with an optional K, M or G for powers of 1024.
 pub fn parse_size(text: &str) -> Result<u64, String> {
@@ -27,6 +68,22 @@ pub fn parse_mode(text: &str) -> Result<Mode, String> {
     }
 }
 
+pub fn parse_scope(text: &str) -> Result<Scope, String> {
+    match text {
+        "thread" => Ok(Scope::Thread),
+        "cpu" => Ok(Scope::Cpu),
+        _ => Err(format!("'{}' is not a scope: use thread or cpu", text.escape_debug())),
+    }
+}
+
+/// One name of a filter. Only the process can say whether it exists.
+pub fn parse_filter(text: &str) -> Result<String, String> {
+    match text.trim() {
+        "" => Err("a filter's name is empty: give a function, a library, or FUNCTION@LIBRARY".into()),
+        name => Ok(name.into()),
+    }
+}
+
 pub fn parse_switch(text: &str) -> Result<bool, String> {
     match text {
         "on" => Ok(true),
@@ -38,6 +95,35 @@ pub fn parse_switch(text: &str) -> Result<bool, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_option_is_set_and_goes_back_to_its_default() {
+        let line = "sink=@etr buffer-size=1K mode=exact scope=cpu cpus=2,3 kernel=on timestamps=off cycles=on \
+                    retstack=on filter=f,g@libc.so.6";
+        let mut options = TraceOptions::default();
+        line.split(' ').for_each(|argument| apply_option(&mut options, argument).unwrap());
+        let expected = TraceOptions {
+            sink: Some("etr".into()),
+            buffer_size: Some(1024),
+            mode: Some(Mode::Exact),
+            cpus: Some([2, 3].into_iter().collect()),
+            timestamps: Some(false),
+            scope: Scope::Cpu,
+            kernel: true,
+            cycles: true,
+            return_stack: true,
+            filter: vec!["f".into(), "g@libc.so.6".into()],
+        };
+        assert_eq!(options, expected);
+        for name in completions(&[]).iter().filter(|word| word.ends_with('=')) {
+            apply_option(&mut options, &format!("{name}default")).unwrap();
+        }
+        assert_eq!(options, TraceOptions::default());
+        for (bad, advice) in [("scope=all", "thread or cpu"), ("filter=f,", "is empty"), ("kernel", "[kernel=on|off]")]
+        {
+            assert!(apply_option(&mut options, bad).unwrap_err().contains(advice), "{bad}");
+        }
+    }
 
     #[test]
     fn sizes_as_people_type_them() {

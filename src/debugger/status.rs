@@ -32,6 +32,7 @@ impl Debugger {
         ));
         if let Subject::Live(live) = &self.subject {
             lines.extend(live.recording.iter().flat_map(|setup| &setup.mode).map(|mode| format!("Mode: {mode}")));
+            lines.extend(live.recording.iter().flat_map(|setup| &setup.notes).map(|note| Plain(note).to_string()));
         }
         lines.extend(self.explain_start(thread));
         lines.extend(self.explain_end(thread));

@@ -12,4 +12,4 @@ mod process;
 pub use board::{Board, Survey, affinity, paranoid_level, set_affinity};
 pub use cpus::Cpus;
 pub use emulator::Emulator;
-pub use process::{Mode, Process, TraceOptions, TraceSetup};
+pub use process::{Mode, Process, Scope, TraceOptions, TraceSetup};

@@ -24,8 +24,25 @@ pub struct TraceOptions {
     pub mode: Option<Mode>,
     /// The CPUs to keep the process to.
     pub cpus: Option<Cpus>,
-    /// `None` has them only where the mode needs them.
+    /// `None` has them once there are threads to order.
     pub timestamps: Option<bool>,
+    pub scope: Scope,
+    /// Whether to trace the kernel as well as user code.
+    pub kernel: bool,
+    pub cycles: bool,
+    pub return_stack: bool,
+    /// The functions and libraries to trace, or none for all code.
+    pub filter: Vec<String>,
+}
+
+/// Whose execution is traced.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Scope {
+    /// The threads of the process, wherever they run.
+    #[default]
+    Thread,
+    /// Whatever the CPUs run.
+    Cpu,
 }
 
 /// How threads run while they are traced.
@@ -49,6 +66,8 @@ pub struct TraceSetup {
     pub buffer_size: u64,
     /// How threads are traced and what that costs, in words for `info record`.
     pub mode: Option<String>,
+    /// What the other options do to the trace, in lines for `info record`.
+    pub notes: Vec<String>,
     /// The threads that are traced, or `None` for all of them.
     pub threads: Option<Vec<ThreadId>>,
 }

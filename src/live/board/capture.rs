@@ -50,6 +50,10 @@ impl Capture {
     }
 
     pub fn start(&mut self, options: &TraceOptions, threads: &[ThreadId]) -> Result<TraceSetup> {
+        let TraceOptions { scope, kernel, cycles, return_stack, filter, .. } = options;
+        if *scope == crate::live::Scope::Cpu || *kernel || *cycles || *return_stack || !filter.is_empty() {
+            return Err(Error::Failed("boards cannot take scope=, kernel=, cycles=, retstack= or filter= yet".into()));
+        }
         // A thread can have only one cs_etm event, so the old ones go first. Nothing runs in between.
         let old = self.close();
         let request = Pmu::discover().and_then(|pmu| Request::new(pmu, options, &Subject::of(threads)));

@@ -8,6 +8,7 @@ mod model;
 mod program;
 mod qemu;
 mod recorder;
+mod refusals;
 mod registers;
 mod stub;
 
@@ -31,7 +32,7 @@ use self::program::Program;
 use self::qemu::Qemu;
 use self::recorder::Recorder;
 use self::registers::{Core, Layout};
-use super::{Mode, Process, TraceOptions, TraceSetup, link_map};
+use super::{Process, TraceOptions, TraceSetup, link_map};
 use crate::capture::Entry;
 use crate::image::{Address, AddressSpace, Area};
 
@@ -367,12 +368,7 @@ impl Process for Emulator {
     }
 
     fn start_trace(&mut self, options: &TraceOptions) -> Result<TraceSetup> {
-        if options.cpus.is_some() || options.mode == Some(Mode::Parallel) {
-            let reason = "the emulator has one CPU, on which threads take turns: cpus= and mode=parallel need a board";
-            return Err(Error::Failed(reason.into()));
-        } else if options.timestamps == Some(true) {
-            return Err(Error::Failed("the emulator's tracer has no timestamps: timestamps=on needs a board".into()));
-        }
+        refusals::check(options)?;
         let sink = options.sink.as_deref().unwrap_or(ETR);
         let wanted = options.buffer_size.unwrap_or(TraceOptions::DEFAULT_BUFFER_SIZE);
         let wanted = wanted.clamp(PAGE, isize::MAX as u64 / 2).next_multiple_of(PAGE);
@@ -383,13 +379,14 @@ impl Process for Emulator {
         };
         // Linux's period, unless that would leave a small buffer with little to decode.
         let sync_period = (buffer_size / 8).min(4096) as usize;
-        let options = model::Options { return_stack: self.return_stack, sync_period };
+        let options = model::Options { return_stack: self.return_stack || options.return_stack, sync_period };
         self.control()?.recorder.start(options, buffer_size as usize);
         Ok(TraceSetup {
             source: "a model of an ETMv4, under QEMU".into(),
             sink: sink.into(),
             buffer_size,
             mode: None,
+            notes: Vec::new(),
             threads: None,
         })
     }

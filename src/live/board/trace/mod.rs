@@ -97,6 +97,7 @@ impl Trace {
             sink: self.request.routes.describe(),
             buffer_size: self.request.size,
             mode: Some(self.request.describe_mode()),
+            notes: Vec::new(),
             threads: match (&self.events, self.request.sharing) {
                 (Events::Lone(lone), Sharing::Impossible(_)) => Some(vec![lone.thread]),
                 _ => None,
