@@ -13,51 +13,73 @@ int etm_perf_symlink(struct coresight_device *csdev, bool link);
 
 static char *topology = "shared";
 module_param(topology, charp, 0444);
-MODULE_PARM_DESC(topology, "shared (etmN -> tmc_etf0 -> tmc_etr0), per-core (etmN -> tmc_etrN) or trbe (eteN -> trbeN)");
+MODULE_PARM_DESC(topology, "shared, etb, clusters, per-core, per-core-etf, trbe, mixed, unlinked or no-sink");
 
 static int no_tracer = -1;
 module_param(no_tracer, int, 0444);
 MODULE_PARM_DESC(no_tracer, "A CPU that has no tracer");
 
-#define MAX_DEVICES (2 + 2 * num_possible_cpus())
+static int basic = -1;
+module_param(basic, int, 0444);
+MODULE_PARM_DESC(basic, "A CPU whose tracer has no optional feature");
+
+#define MAX_DEVICES (3 * num_possible_cpus())
 
 /* Each device comes after the one that it feeds. */
 static struct fakecs_device *devices;
 static int device_count;
 
+static bool is(const char *name)
+{
+	return !strcmp(topology, name);
+}
+
+/* Adds the sinks numbered @number, and returns the one nearest the tracers. */
+static struct fakecs_device *describe_sinks(int number, bool trbe)
+{
+	struct fakecs_device *sink = &devices[device_count++];
+	int err = 0;
+
+	if (trbe) {
+		sink_describe_trbe(sink, number);
+	} else if (is("per-core") || is("mixed") || is("unlinked")) {
+		sink_describe_etr(sink, number);
+	} else if (is("per-core-etf")) {
+		err = sink_describe_etf(sink, number);
+	} else if (is("etb")) {
+		err = sink_describe_etb(sink, number);
+	} else if (is("shared") || is("clusters")) {
+		sink_describe_etr(sink, number);
+		devices[device_count].output = sink;
+		sink = &devices[device_count++];
+		err = sink_describe_etf(sink, number);
+	} else {
+		err = -EINVAL;
+	}
+	return err ? ERR_PTR(err) : sink;
+}
+
 static int describe_topology(void)
 {
-	bool trbe = !strcmp(topology, "trbe");
-	struct fakecs_device *etf = NULL;
-	int cpu;
-
-	if (!strcmp(topology, "shared")) {
-		struct fakecs_device *etr = &devices[device_count++];
-
-		etf = &devices[device_count++];
-		etf->output = etr;
-		sink_describe_etr(etr, 0);
-		if (sink_describe_etf(etf))
-			return -ENOMEM;
-	} else if (!trbe && strcmp(topology, "per-core")) {
-		return -EINVAL;
-	}
+	int sharers = is("shared") || is("etb") ? NR_CPUS : is("clusters") ? 2 : 1;
+	struct fakecs_device *sink = NULL, *source;
+	int cpu, number = -1;
 
 	for_each_possible_cpu(cpu) {
-		struct fakecs_device *sink, *source;
+		bool trbe = is("trbe") || (is("mixed") && cpu == 0);
 
 		if (cpu == no_tracer)
 			continue;
-		sink = etf ?: &devices[device_count++];
-		if (trbe)
-			sink_describe_trbe(sink, cpu);
-		else if (!etf)
-			sink_describe_etr(sink, cpu);
-
+		if (number != cpu / sharers && !is("no-sink")) {
+			number = cpu / sharers;
+			sink = describe_sinks(number, trbe);
+			if (IS_ERR(sink))
+				return PTR_ERR(sink);
+		}
 		source = &devices[device_count++];
-		source_describe(source, cpu, trbe);
-		source->output = sink;
-		source->output_port = etf ? cpu : 0;
+		source_describe(source, cpu, trbe, cpu == basic);
+		source->output = is("unlinked") ? NULL : sink;
+		source->output_port = cpu % sharers;
 	}
 	return 0;
 }

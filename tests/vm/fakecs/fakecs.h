@@ -3,8 +3,8 @@
  * Modelled CoreSight devices under the kernel's real CoreSight core. For tests
  * only. Trace flows one way:
  *
- *   hooks -> stepping -> encoder -> formatter -> sink -> perf's AUX area
- *                                        feed ----^
+ *   hooks -> stepping -> viewinst -> encoder -> formatter -> sink -> AUX area
+ *                                                    feed ----^
  */
 #ifndef FAKECS_H
 #define FAKECS_H
@@ -24,6 +24,7 @@ struct trace_ram;
 struct sink {
 	raw_spinlock_t lock;
 	bool raw;			/* Unframed, as a TRBE is. */
+	bool forgets_joiners;		/* As an ETB does. */
 	bool stopped;			/* It takes no trace, though in use. */
 	bool was_shared;		/* Several CPUs have held it at once. */
 	pid_t owner;
@@ -35,6 +36,7 @@ struct fakecs_device {
 	char name[16];
 	int cpu;			/* Sources only. */
 	bool ete;			/* Sources only. */
+	bool basic;			/* A source with no optional feature. */
 	struct sink sink;		/* Sinks only. */
 	struct coresight_desc desc;
 	struct fakecs_device *output;
@@ -54,7 +56,7 @@ void devices_unregister(void);
 
 /* source.c */
 
-void source_describe(struct fakecs_device *device, int cpu, bool ete);
+void source_describe(struct fakecs_device *device, int cpu, bool ete, bool basic);
 
 /* sink.c */
 
@@ -63,7 +65,8 @@ void source_describe(struct fakecs_device *device, int cpu, bool ete);
 
 void sink_describe_etr(struct fakecs_device *device, int number);
 void sink_describe_trbe(struct fakecs_device *device, int number);
-int sink_describe_etf(struct fakecs_device *device);
+int sink_describe_etf(struct fakecs_device *device, int number);
+int sink_describe_etb(struct fakecs_device *device, int number);
 void sink_forget(struct fakecs_device *device);
 struct sink *sink_for_this_cpu(void);
 void sink_write(struct sink *sink, const u8 *bytes, size_t length);
@@ -127,11 +130,28 @@ enum etm_exception {
 	ETM_IRQ = 14,
 };
 
+#define RETURN_STACK_DEPTH	8
+#define MAX_RANGES		8
+
+struct address_range {
+	unsigned long start, end;
+};
+
 struct encoder {
 	struct formatter output;
 	bool context_ids;
 	bool timestamps;
+	bool cycle_counts;
+	bool return_stack;
+	bool kernel;
+	struct address_range ranges[MAX_RANGES];
+	unsigned int range_count;	/* With none, all code is traced. */
+
+	bool viewing;			/* The last instruction was traced. */
 	unsigned int bytes_since_sync;
+	unsigned int cycles;		/* Since the last count. */
+	u64 returns[RETURN_STACK_DEPTH];
+	unsigned int return_count;
 };
 
 void encode_sync(struct encoder *encoder);
@@ -139,6 +159,14 @@ void encode_trace_on(struct encoder *encoder, u64 pc);
 void encode_instruction(struct encoder *encoder, u32 insn, u64 pc, u64 next);
 void encode_exception(struct encoder *encoder, enum etm_exception type,
 		      u64 return_address);
+void encode_kernel_entry(struct encoder *encoder, u64 pc);
+
+/* viewinst.c */
+
+void view_resume(struct encoder *encoder, u64 pc);
+void view_instruction(struct encoder *encoder, u32 insn, u64 pc, u64 next);
+void view_exception(struct encoder *encoder, enum etm_exception type,
+		    u64 return_address);
 
 /* stepping.c: all of these need interrupts off. */
 
@@ -152,6 +180,7 @@ void stepping_start(struct encoder *encoder);
 void stepping_stop(void);
 enum step_verdict stepping_on_trap(void);
 void stepping_on_exception(enum etm_exception type);
+void stepping_on_system_call(u64 handler);
 void stepping_on_return(void);
 void stepping_on_switch(struct task_struct *next);
 

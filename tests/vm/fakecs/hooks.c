@@ -21,6 +21,7 @@ struct hook {
 	const char *function;
 	void (*handler)(const struct hook *hook, struct ftrace_regs *call);
 	enum etm_exception type;
+	unsigned long address;
 	struct ftrace_ops ops;
 	bool installed;
 };
@@ -42,6 +43,11 @@ static void on_step(const struct hook *hook, struct ftrace_regs *call)
 static void on_exception(const struct hook *hook, struct ftrace_regs *call)
 {
 	stepping_on_exception(hook->type);
+}
+
+static void on_system_call(const struct hook *hook, struct ftrace_regs *call)
+{
+	stepping_on_system_call(hook->address);
 }
 
 /* For handlers of (address, esr, regs) that also serve kernel mode. */
@@ -91,7 +97,7 @@ static void on_switch(const struct hook *hook, struct ftrace_regs *call)
 
 static struct hook hooks[] = {
 	{ "do_el0_softstep", on_step, .ops.flags = FTRACE_OPS_FL_IPMODIFY },
-	{ "do_el0_svc", on_exception, ETM_CALL },
+	{ "do_el0_svc", on_system_call },
 	{ "do_el0_undef", on_exception, ETM_TRAP },
 	{ "do_el0_sys", on_exception, ETM_TRAP },
 	{ "do_el0_bti", on_exception, ETM_TRAP },
@@ -151,6 +157,7 @@ static int install(struct hook *hook)
 	unsigned long address = lookup_symbol(hook->function);
 	int err = -ENXIO;
 
+	hook->address = address;
 	hook->ops.func = dispatch;
 	if (address)
 		err = ftrace_set_filter_ip(&hook->ops, address, false, true);

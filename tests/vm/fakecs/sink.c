@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * ETR, ETF and TRBE. They fill a circular buffer, so the newest trace survives,
- * and copy it to perf's AUX area only when an event stops.
+ * ETR, ETF, ETB and TRBE. They fill a circular buffer, so the newest trace
+ * survives, and copy it to perf's AUX area only when an event stops.
  *
  * They are shared by the real drivers' rules. A sink belongs to the thread that
  * opened the events. It fills the buffer of the first event to arrive, and only
  * the last to leave copies it; on an ETR, only if that buffer is its own.
+ * An ETB notes where to copy to only for an event that finds it idle.
  */
 
 #include <linux/perf_event.h>
@@ -26,6 +27,7 @@ struct sink_buffer {
 	size_t aux_size;
 	bool overwrite;
 	pid_t owner;
+	unsigned long head;	/* Where the next copy goes. */
 };
 
 /* The start of the core's private struct etm_event_data. */
@@ -107,6 +109,8 @@ static int sink_enable(struct coresight_device *csdev, enum cs_mode mode,
 	}
 
 	this_cpu_write(routes, sink);
+	if (!csdev->refcnt || !sink->forgets_joiners)
+		event->buffer->head = ((struct perf_output_handle *)handle)->head;
 	if (csdev->refcnt++) {
 		sink->was_shared = true;
 		return 0;
@@ -185,7 +189,7 @@ static unsigned long sink_update_buffer(struct coresight_device *csdev,
 		memset32((u32 *)(ram->bytes + lost % ram->size), BARRIER_WORD,
 			 FRAME_SIZE / sizeof(u32));
 	for (size_t done = 0; done < size; done += unit)
-		memcpy(aux_address(buffer, handle->head + done),
+		memcpy(aux_address(buffer, buffer->head + done),
 		       ram->bytes + (lost + done) % ram->size, unit);
 
 	if (buffer->overwrite)
@@ -253,9 +257,9 @@ void sink_describe_trbe(struct fakecs_device *device, int number)
 	device->sink.raw = true;
 }
 
-int sink_describe_etf(struct fakecs_device *device)
+int sink_describe_etf(struct fakecs_device *device, int number)
 {
-	strscpy(device->name, "tmc_etf0");
+	snprintf(device->name, sizeof(device->name), "tmc_etf%d", number);
 	raw_spin_lock_init(&device->sink.lock);
 	device->desc = (struct coresight_desc) {
 		.type = CORESIGHT_DEV_TYPE_LINKSINK,
@@ -265,6 +269,16 @@ int sink_describe_etf(struct fakecs_device *device)
 	};
 	device->sink.own_ram = ram_get(ETF_SIZE, NULL, 0);
 	return device->sink.own_ram ? 0 : -ENOMEM;
+}
+
+int sink_describe_etb(struct fakecs_device *device, int number)
+{
+	int err = sink_describe_etf(device, number);
+
+	snprintf(device->name, sizeof(device->name), "etb%d", number);
+	device->desc.type = CORESIGHT_DEV_TYPE_SINK;
+	device->sink.forgets_joiners = true;
+	return err;
 }
 
 void sink_forget(struct fakecs_device *device)

@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* One ETMv4 or ETE per CPU: what perf enables, and the registers that sysfs shows. */
 
-#include <linux/compat.h>
 #include <linux/coresight-pmu.h>
 #include <linux/moduleparam.h>
 #include <linux/perf_event.h>
@@ -20,6 +19,20 @@ MODULE_PARM_DESC(step, "Trace execution (off: deliver only /dev/fakecs data)");
 
 static DEFINE_PER_CPU(struct encoder, encoders);
 
+/* The core's private struct etm_filters. */
+struct etm_filters {
+	struct {
+		unsigned long start, stop;
+		int type;
+	} filters[MAX_RANGES];
+	unsigned int count;
+};
+
+static u32 comparator_pairs(const struct fakecs_device *device)
+{
+	return device->basic ? 0 : 4;
+}
+
 static int source_cpu_id(struct coresight_device *csdev)
 {
 	return to_fakecs(csdev)->cpu;
@@ -29,8 +42,11 @@ static int source_enable(struct coresight_device *csdev,
 			 struct perf_event *event, enum cs_mode mode,
 			 struct coresight_trace_id_map *id_map)
 {
+	const struct fakecs_device *device = to_fakecs(csdev);
+	struct etm_filters *filters;
 	struct encoder *encoder;
 	int trace_id;
+	u64 options;
 
 	/* A capture through sysfs holds the devices, but traces nothing. */
 	if (mode == CS_MODE_SYSFS)
@@ -39,6 +55,13 @@ static int source_enable(struct coresight_device *csdev,
 	/* The second context ID needs a kernel that runs at EL2. */
 	if (event->attr.config & BIT(ETM_OPT_CTXTID2))
 		return -EINVAL;
+
+	perf_event_addr_filters_sync(event);
+	filters = event->hw.addr_filters;
+	if (filters->count > comparator_pairs(device))
+		return -ENOSPC;
+	/* As on hardware, an option that the tracer lacks has no effect. */
+	options = device->basic ? 0 : event->attr.config;
 
 	trace_id = coresight_trace_id_read_cpu_id_map(source_cpu_id(csdev),
 						      id_map);
@@ -50,16 +73,23 @@ static int source_enable(struct coresight_device *csdev,
 	encoder = this_cpu_ptr(&encoders);
 	*encoder = (struct encoder) {
 		.output = { .sink = sink_for_this_cpu(), .trace_id = trace_id },
-		.context_ids = event->attr.config & BIT(ETM_OPT_CTXTID) &&
+		.context_ids = options & BIT(ETM_OPT_CTXTID) &&
 			       task_is_in_init_pid_ns(current),
-		.timestamps = event->attr.config & BIT(ETM_OPT_TS),
+		.timestamps = options & BIT(ETM_OPT_TS),
+		.cycle_counts = options & BIT(ETM_OPT_CYCACC),
+		.return_stack = options & BIT(ETM_OPT_RETSTK),
+		.kernel = !event->attr.exclude_kernel,
+		.range_count = filters->count,
 	};
+	for (unsigned int i = 0; i < filters->count; i++)
+		encoder->ranges[i] = (struct address_range) {
+			filters->filters[i].start, filters->filters[i].stop
+		};
 	if (!READ_ONCE(step))
 		return 0;
 
 	encode_sync(encoder);
-	/* Only a task's own A64 user code can be followed. */
-	if (event->hw.target && !event->attr.exclude_user && !is_compat_task())
+	if (!event->attr.exclude_user)
 		stepping_start(encoder);
 	return 0;
 }
@@ -90,9 +120,9 @@ static u32 minor_version(void)
 	return cpu_have_named_feature(PACA) ? 4 : 0;
 }
 
-static bool is_ete(struct device *dev)
+static const struct fakecs_device *source_of(struct device *dev)
 {
-	return to_fakecs(to_coresight_device(dev))->ete;
+	return to_fakecs(to_coresight_device(dev));
 }
 
 #define ETM_REGISTER(name, value)					\
@@ -104,11 +134,11 @@ static ssize_t name##_show(struct device *dev,				\
 static DEVICE_ATTR_RO(name)
 
 /* Those of a Cortex-A5x tracer: no speculation and no data trace. */
-ETM_REGISTER(trcidr0, 0x28000ea1);
-ETM_REGISTER(trcidr1, is_ete(dev) ? 0x4100fff0 : 0x4100f403 | minor_version() << 4);
-ETM_REGISTER(trcidr2, 0x488);
+ETM_REGISTER(trcidr0, source_of(dev)->basic ? 0x20000401 : 0x28000ea1);
+ETM_REGISTER(trcidr1, source_of(dev)->ete ? 0x4100fff0 : 0x4100f403 | minor_version() << 4);
+ETM_REGISTER(trcidr2, source_of(dev)->basic ? 0x8 : 0x488);
 ETM_REGISTER(trcidr3, 0x0d7b0004);
-ETM_REGISTER(trcidr4, 0x11170004);
+ETM_REGISTER(trcidr4, 0x11170000 | comparator_pairs(source_of(dev)));
 ETM_REGISTER(trcidr5, 0x28c7081e);
 ETM_REGISTER(trcidr8, 0);
 ETM_REGISTER(trcidr9, 0);
@@ -117,7 +147,7 @@ ETM_REGISTER(trcidr11, 0);
 ETM_REGISTER(trcidr12, 0);
 ETM_REGISTER(trcidr13, 0);
 ETM_REGISTER(trcauthstatus, 0xcc);
-ETM_REGISTER(trcdevarch, is_ete(dev) ? 0x47705a13 : 0x47704a13 | minor_version() << 16);
+ETM_REGISTER(trcdevarch, source_of(dev)->ete ? 0x47705a13 : 0x47704a13 | minor_version() << 16);
 
 /* 1 stands for the virtual counter. */
 static ssize_t ts_source_show(struct device *dev, struct device_attribute *attr,
@@ -161,10 +191,11 @@ static const struct attribute_group *etm_groups[] = {
 	NULL
 };
 
-void source_describe(struct fakecs_device *device, int cpu, bool ete)
+void source_describe(struct fakecs_device *device, int cpu, bool ete, bool basic)
 {
 	snprintf(device->name, sizeof(device->name), "%s%d", ete ? "ete" : "etm", cpu);
 	device->ete = ete;
+	device->basic = basic;
 	device->cpu = cpu;
 	device->desc = (struct coresight_desc) {
 		.type = CORESIGHT_DEV_TYPE_SOURCE,

@@ -35,7 +35,8 @@ static bool debugger_is_stepping(void)
 /* Has stepping_on_return() run before @task is next in user mode. */
 static void watch_for_return(struct task_struct *task)
 {
-	set_tsk_thread_flag(task, TIF_NOTIFY_RESUME);
+	if (!(task->flags & PF_KTHREAD))
+		set_tsk_thread_flag(task, TIF_NOTIFY_RESUME);
 }
 
 static void retire(struct stepper *stepper, u64 next)
@@ -43,7 +44,7 @@ static void retire(struct stepper *stepper, u64 next)
 	/* Another thread may have paged the code in after our first try. */
 	u32 insn = stepper->insn ?: fetch_instruction(stepper->pc);
 
-	encode_instruction(stepper->encoder, insn, stepper->pc, next);
+	view_instruction(stepper->encoder, insn, stepper->pc, next);
 }
 
 /* Ends the stretch, and leaves PSTATE.SS as it would be without tracing. */
@@ -54,7 +55,7 @@ static void leave_user(struct stepper *stepper, enum etm_exception type)
 	if (stepper->in_user) {
 		if (!(regs->pstate & DBG_SPSR_SS))
 			retire(stepper, regs->pc);
-		encode_exception(stepper->encoder, type, regs->pc);
+		view_exception(stepper->encoder, type, regs->pc);
 		stepper->in_user = false;
 		if (!debugger_is_stepping())
 			regs->pstate &= ~DBG_SPSR_SS;
@@ -92,7 +93,16 @@ void stepping_on_exception(enum etm_exception type)
 	watch_for_return(current);
 }
 
-/* perf switches between tasks that inherited an event without stopping it. */
+void stepping_on_system_call(u64 handler)
+{
+	struct encoder *encoder = this_cpu_read(steppers.encoder);
+
+	stepping_on_exception(ETM_CALL);
+	if (encoder && encoder->kernel)
+		encode_kernel_entry(encoder, handler);
+}
+
+/* A CPU-wide event goes on across a switch, and so does one that is inherited. */
 void stepping_on_switch(struct task_struct *next)
 {
 	struct stepper *stepper = this_cpu_ptr(&steppers);
@@ -114,12 +124,13 @@ void stepping_on_return(void)
 
 	if (!stepper->encoder)
 		return;
+	leave_user(stepper, ETM_IRQ);
+	/* Only A64 code can be followed. */
 	if (compat_user_mode(regs)) {
-		stepping_stop();
+		sysreg_clear_set(mdscr_el1, DBG_MDSCR_SS, 0);
 		return;
 	}
 
-	leave_user(stepper, ETM_IRQ);
 	stepper->owes_step = debugger_is_stepping() &&
 			     regs->pstate & DBG_SPSR_SS;
 	regs->pstate &= ~DBG_SPSR_SS;
@@ -169,12 +180,12 @@ enum step_verdict stepping_on_trap(void)
 	if (stepper->in_user)
 		retire(stepper, regs->pc);
 	else
-		encode_trace_on(stepper->encoder, regs->pc);
+		view_resume(stepper->encoder, regs->pc);
 
 	if (!for_debugger)
 		return run_next_instruction(stepper, regs);
 
-	encode_exception(stepper->encoder, ETM_INSTRUCTION_DEBUG, regs->pc);
+	view_exception(stepper->encoder, ETM_INSTRUCTION_DEBUG, regs->pc);
 	stepper->in_user = false;
 	watch_for_return(current);
 	return STEP_DELIVER;
