@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
 
-use super::Period;
+use super::{Period, Stranger, ThreadCode};
 use crate::decode::{Chunk, Context, Loss, TraceId};
 use crate::image::{Address, AddressSpace};
 
@@ -13,7 +13,8 @@ use crate::image::{Address, AddressSpace};
 pub enum Entry {
     /// Its code is one address space, whatever the context.
     Trace(Chunk),
-    /// The trace of several threads in one run, with a period for each chunk. They all have the same code.
+    /// The trace of several threads in one run, with a period for each chunk. They all have the same code,
+    /// which differs by thread only if whole CPUs were traced.
     Together(Vec<Chunk>, Vec<Period>),
     /// The thread was seen at `pc`.
     Stop { thread: ThreadId, pc: Address, code: Arc<AddressSpace> },
@@ -35,7 +36,13 @@ impl Entry {
         }
     }
 
-    fn chunks(&self) -> &[Chunk] {
+    /// The threads of other processes that ran in it.
+    pub fn strangers(&self) -> impl Iterator<Item = (ThreadId, &Stranger)> {
+        let code = self.chunks().first().and_then(ThreadCode::of);
+        code.into_iter().flat_map(|code| &code.strangers).map(|(&thread, stranger)| (thread, stranger))
+    }
+
+    pub(super) fn chunks(&self) -> &[Chunk] {
         match self {
             Self::Trace(chunk) => std::slice::from_ref(chunk),
             Self::Together(chunks, _) => chunks,

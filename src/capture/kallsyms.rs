@@ -1,10 +1,13 @@
 //! The kernel's symbol table as text, and an ELF file made from it, which is the only form in which GDB takes symbols.
 
+use std::ops::Range;
+
 use bytes::{BufMut, Bytes};
 use object::elf;
 
 use super::elf_writer::{Class, FileHeader, ProgramHeader};
-use crate::image::Image;
+use super::images::KERNEL;
+use crate::image::{Image, Segment};
 
 /// Code symbols: address, name, and whether it is global.
 pub struct Kallsyms(Vec<(u64, String, bool)>);
@@ -30,17 +33,36 @@ impl Kallsyms {
 
     /// An executable with these symbols, and with a section for each segment of `kcore`.
     pub fn with_code(&self, kcore: &Image) -> Bytes {
+        self.executable(&kcore.bytes, &kcore.headers.segments)
+    }
+
+    /// The stretches of addresses that hold the code. A function is taken to end by the next, or within 64 KiB.
+    fn code_ranges(&self) -> Vec<Range<u64>> {
+        const REACH: u64 = 64 << 10;
+        const PAGE: u64 = 4096;
+        let mut ranges: Vec<Range<u64>> = Vec::new();
+        for &(address, ..) in &self.0 {
+            let end = (address | (PAGE - 1)).saturating_add(1);
+            match ranges.last_mut() {
+                Some(last) if address.saturating_sub(last.end) < REACH => last.end = end,
+                _ => ranges.push(address & !3..end),
+            }
+        }
+        ranges
+    }
+
+    fn executable(&self, code: &[u8], segments: &[Segment]) -> Bytes {
         const NAMES: &[u8] = b"\0.text\0.symtab\0.strtab\0";
         const SECTION_SIZE: u64 = 64;
         // Leaves room for our own sections below the reserved indices.
-        let segments = kcore.headers.segments.iter().filter(|segment| !segment.file_range.is_empty()).take(0xf000);
+        let segments = segments.iter().filter(|segment| !segment.file_range.is_empty()).take(0xf000);
         let mut segments: Vec<_> = segments.collect();
         segments.sort_by_key(|segment| segment.address);
 
         // The copy of kcore keeps its offsets, after our file header.
         let mut file = vec![0; Class::AArch64.file_header_size()];
         let base = file.len() as u64;
-        file.put_slice(&kcore.bytes);
+        file.put_slice(code);
         file.resize(file.len().next_multiple_of(8), 0);
         let program_headers = file.len() as u64;
         let mut sections = vec![0; SECTION_SIZE as usize];
@@ -91,6 +113,17 @@ impl Kallsyms {
         header.put(Class::AArch64, &mut &mut file[..]);
         file.into()
     }
+}
+
+/// The running kernel as an ELF file, from the text of `/proc/kallsyms` and a way to read its memory.
+pub fn kernel_image(kallsyms: &[u8], read: impl Fn(Range<u64>) -> Option<Vec<u8>>) -> Option<Image> {
+    let (symbols, mut code, mut segments) = (Kallsyms::parse(kallsyms), Vec::new(), Vec::new());
+    for (address, bytes) in symbols.code_ranges().into_iter().filter_map(|range| Some((range.start, read(range)?))) {
+        let (memory_size, file_range) = (bytes.len() as u64, code.len()..code.len() + bytes.len());
+        segments.push(Segment { address, memory_size, file_range, executable: true, writable: false });
+        code.extend(bytes);
+    }
+    Image::parse(KERNEL.into(), symbols.executable(&code, &segments)).ok().filter(|_| !segments.is_empty())
 }
 
 fn put_section(out: &mut Vec<u8>, name_and_type: [u32; 2], place: [u64; 4], links: [u32; 2], entry_size: u64) {

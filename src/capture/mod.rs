@@ -12,6 +12,7 @@ mod perf;
 mod recording;
 mod sink_dump;
 mod snapshot;
+mod thread_code;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -25,8 +26,10 @@ pub use self::core_file::{Core, CoreSource};
 pub use self::images::ANONYMOUS;
 use self::images::Images;
 pub use self::journal::{Entry, Journal};
+pub use self::kallsyms::kernel_image;
 pub use self::recording::{Destination, Recording};
 pub use self::sink_dump::save_sink;
+pub use self::thread_code::{Stranger, ThreadCode};
 use crate::decode::{Chunk, TraceId};
 use crate::image::{Address, Image, Module};
 
@@ -95,6 +98,8 @@ pub struct Capture {
     pub thread_names: BTreeMap<ThreadId, String>,
     /// The process of each thread, where the input knows of processes.
     pub processes: BTreeMap<ThreadId, u32>,
+    /// The one that a recording was made of, and that its core and its end belong to.
+    pub recorded_process: Option<u32>,
     /// The last program that each process ran.
     pub programs: BTreeMap<u32, PathBuf>,
     /// The threads that were seen to end.

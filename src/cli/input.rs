@@ -49,9 +49,14 @@ impl Opened {
             count_sources_as_threads(&mut capture, sources.collect());
             histories = decode_all(&capture, None);
         }
-        if let (Order::Journal(_), Some(&pid)) = (&capture.order, capture.processes.values().next()) {
-            // A recording is of one process, and lists only the threads that were still there.
-            capture.processes.extend(histories.iter().map(|(thread, _)| (thread, pid)));
+        if let Some(recorded) = capture.recorded_process.filter(|_| capture.source_threads.is_none()) {
+            // A recording need not list the threads of its own process that have exited.
+            histories.iter().for_each(|(thread, _)| _ = capture.processes.entry(thread).or_insert(recorded));
+            let process = |thread| capture.processes.get(&thread).copied();
+            histories.retain(|thread| pid.is_none() || process(thread) == pid);
+            if pid.or(input.thread.map(ThreadId).and_then(process)).is_some_and(|chosen| chosen != recorded) {
+                (capture.core, capture.end, capture.recorded_process) = (None, None, None);
+            }
         }
         capture.images.iter().flat_map(|images| images.notes()).for_each(|note| tell(Plain(note)));
 
@@ -101,6 +106,9 @@ impl Opened {
 
     /// Leaves only the process of the thread that a replay starts in, and returns that thread.
     pub fn choose_for_replay(&mut self) -> anyhow::Result<ThreadId> {
+        if let Some(recorded) = self.capture.recorded_process {
+            self.histories.retain(|thread| self.capture.processes.get(&thread).is_none_or(|&pid| pid == recorded));
+        }
         let summary = self.summary();
         let Some((busiest, _)) = summary.threads().max_by_key(|(_, history)| history.instructions()) else {
             bail!("there is nothing to replay");

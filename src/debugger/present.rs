@@ -115,8 +115,12 @@ impl Debugger {
             if entry.restarts() {
                 self.threads.clear();
             }
+            let strangers: BTreeSet<_> = entry.strangers().map(|(thread, _)| thread).collect();
             self.histories.apply(entry);
+            // GDB debugs one process. The journal keeps the others for `record save`.
+            self.histories.retain(|thread| !strangers.contains(&thread));
         }
+        live.names.extend(live.process.departed_threads().iter().map(|thread| (thread.id, thread.name.clone())));
     }
 
     pub(super) fn set_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {

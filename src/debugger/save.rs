@@ -33,12 +33,14 @@ pub fn save(
 ) -> anyhow::Result<bool> {
     let mut threads = process.threads();
     threads.sort_by_key(|thread| thread.id != stop.thread);
+    let named = process.departed_threads().iter().chain(&threads);
+    let thread_names = named.map(|thread| (thread.id, thread.name.clone())).collect();
     let recording = Recording {
         journal,
         source: &setup.source,
         pid: process.id(),
         program: process.executable(),
-        thread_names: threads.iter().map(|thread| (thread.id, thread.name.clone())).collect(),
+        thread_names,
         libraries: process.libraries().unwrap_or_default().libraries,
         end: Some(stop),
     };

@@ -1,5 +1,6 @@
 //! The decoder's input: real trace bytes, with all that is needed to read them.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
@@ -91,7 +92,7 @@ pub enum Loss {
 }
 
 /// Says which code a source was running.
-pub trait CodeMap: Send + Sync {
+pub trait CodeMap: Any + Send + Sync {
     fn space(&self, source: TraceId, context: &Context) -> Arc<AddressSpace>;
 }
 

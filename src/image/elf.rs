@@ -143,6 +143,15 @@ impl Image {
         all.find(|symbol| !symbol.is_undefined() && symbol.name() == Ok(name)).map(|symbol| symbol.address())
     }
 
+    /// The link-time ranges of the functions with this name, and of the parts that a compiler has split from them.
+    pub fn functions_named(&self, name: &str) -> Vec<Range<u64>> {
+        let alias = self.symbol_address(name).and_then(|address| self.symbols().at(address));
+        let mut ranges: Vec<_> = self.symbols().named(name).chain(alias).map(|symbol| symbol.range.clone()).collect();
+        ranges.sort_by_key(|range| range.start);
+        ranges.dedup();
+        ranges
+    }
+
     pub(super) fn object(&self) -> Option<object::File<'_>> {
         object::File::parse(&*self.bytes).ok()
     }

@@ -15,7 +15,7 @@ mod unwind;
 
 pub use address::{Address, parse_number};
 pub use area::{Area, Keep};
-pub use elf::{Image, hex};
+pub use elf::{Image, Segment, hex};
 pub use exidx::ArmRow;
 pub use file::{map_file, map_open_file};
 pub use lines::SourceLine;

@@ -94,11 +94,17 @@ pub struct AddressSpace {
     /// Sorted, and free of overlaps.
     mappings: Vec<Mapping>,
     modules: Vec<Module>,
+    filter: Option<Vec<Range<Address>>>,
 }
 
 impl AddressSpace {
     /// Where mappings overlap, the later one wins.
     pub fn new(layers: impl IntoIterator<Item = Mapping>) -> Arc<Self> {
+        Self::filtered(layers, None)
+    }
+
+    /// The same, for code that ran under a tracer which followed it only within these ranges.
+    pub fn filtered(layers: impl IntoIterator<Item = Mapping>, filter: Option<Vec<Range<Address>>>) -> Arc<Self> {
         static NEXT_VERSION: AtomicU64 = AtomicU64::new(1);
         let mut mappings: Vec<Mapping> = Vec::new();
         let mut modules: Vec<Module> = Vec::new();
@@ -112,7 +118,11 @@ impl AddressSpace {
             mappings.splice(first..last, before.into_iter().chain([new]).chain(after));
         }
         modules.retain(|module| mappings.iter().any(|mapping| mapping.module.as_ref() == Some(module)));
-        Arc::new(Self { version: NEXT_VERSION.fetch_add(1, Ordering::Relaxed), mappings, modules })
+        Arc::new(Self { version: NEXT_VERSION.fetch_add(1, Ordering::Relaxed), mappings, modules, filter })
+    }
+
+    pub fn filter(&self) -> Option<&[Range<Address>]> {
+        self.filter.as_deref()
     }
 
     /// Differs between any two spaces, so it can key a cache.

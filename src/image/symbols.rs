@@ -92,6 +92,13 @@ impl Symbols {
         Self(symbols)
     }
 
+    /// `name` may leave out a C++ function's parameters, and a suffix such as `.cold`.
+    pub fn named(&self, name: &str) -> impl Iterator<Item = &Symbol> {
+        let is_it =
+            move |own: &str| own.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with(['(', '.']));
+        self.0.iter().filter(move |symbol| !symbol.name.ends_with("@plt") && is_it(&demangle(&symbol.name)))
+    }
+
     pub fn at(&self, address: u64) -> Option<&Symbol> {
         let after = self.0.partition_point(|symbol| symbol.range.start <= address);
         self.0[..after].last().filter(|symbol| symbol.range.contains(&address))

@@ -3,6 +3,8 @@
 //! Code can only be read while the process is stopped. What ran in between is known where every witness agrees: the
 //! stop before, the mappings made on the way, and the stop after.
 
+mod others;
+
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;

@@ -92,6 +92,11 @@ pub trait Process {
     /// The main thread first.
     fn threads(&mut self) -> Vec<Thread>;
 
+    /// Threads that exited while they were traced, with the names that they had then.
+    fn departed_threads(&self) -> &[Thread] {
+        &[]
+    }
+
     fn registers(&mut self, thread: ThreadId) -> Result<Registers>;
 
     fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()>;

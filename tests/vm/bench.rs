@@ -107,6 +107,7 @@ fn install_programs(guest: &Guest) {
         ("features", "features.c", "-pie -fPIE -mno-outline-atomics".into()),
         ("features-static", "features.c", "-static -mbranch-protection=pac-ret+leaf".into()),
         ("crew", "crew.c", "-O1 -static".into()),
+        ("hardship", "hardship.c", "-O1 -static".into()),
         ("plugin.so", "plugin.c", "-shared -fPIC".into()),
     ] {
         let mut gcc = Command::new("aarch64-linux-gnu-gcc");

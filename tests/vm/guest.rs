@@ -27,6 +27,8 @@ const BOOT_ATTEMPTS: u32 = 3;
 pub enum Cpu {
     /// Armv8.0.
     CortexA57,
+    /// The same, with four CPUs in place of two.
+    FourCortexA57,
     /// All that QEMU has, including pointer authentication, LSE atomics and SVE.
     Max,
 }
@@ -34,14 +36,14 @@ pub enum Cpu {
 impl Cpu {
     fn qemu_name(self) -> &'static str {
         match self {
-            Cpu::CortexA57 => "cortex-a57",
+            Cpu::CortexA57 | Cpu::FourCortexA57 => "cortex-a57",
             // The architected signing algorithm is very slow to emulate.
             Cpu::Max => "max,pauth-impdef=on",
         }
     }
 }
 
-/// A running two-CPU arm64 machine with fakecs loaded. Dropping it kills QEMU.
+/// A running arm64 machine with fakecs loaded. Dropping it kills QEMU.
 pub struct Guest {
     qemu: Mutex<Child>,
     _keep_parent_thread: mpsc::Sender<()>,
@@ -88,7 +90,8 @@ impl Guest {
 
         let mut qemu = Command::new("setpriv");
         qemu.args(["--pdeathsig", "KILL", "qemu-system-aarch64"])
-            .args(["-M", "virt", "-cpu", cpu.qemu_name(), "-smp", "2", "-m", "1024"])
+            .args(["-M", "virt", "-cpu", cpu.qemu_name(), "-m", "1024"])
+            .args(["-smp", if matches!(cpu, Cpu::FourCortexA57) { "4" } else { "2" }])
             // With a thread per CPU, QEMU can go on running kernel code that has since been patched.
             .args(["-accel", "tcg,thread=single"])
             .args(["-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"])

@@ -5,10 +5,10 @@ use crate::guest::GUEST_PORT;
 use crate::recording::{PARANOID, unprivileged};
 use crate::support::assert_in_order;
 
-const PARAMETERS: &str = "/sys/module/fakecs/parameters";
+pub const PARAMETERS: &str = "/sys/module/fakecs/parameters";
 const DEVICES: &str = "/sys/bus/coresight/devices";
 
-const LIST_CALLS: &[&str] = &[
+pub const LIST_CALLS: &[&str] = &[
     "break done",
     "continue",
     "info threads",
@@ -18,13 +18,13 @@ const LIST_CALLS: &[&str] = &[
 ];
 
 /// The initials of the functions that a thread of crew.c calls.
-fn expected_calls(number: u32) -> String {
+pub fn expected_calls(number: u32) -> String {
     let states = std::iter::successors(Some(number), |state| Some(state.wrapping_mul(1103515245).wrapping_add(12345)));
     states.skip(1).take(60).map(|state| ['r', 'g', 'b'][(state >> 16) as usize % 3]).collect()
 }
 
 /// The same from each thread's listing, with `|` for a gap.
-fn listed_calls(transcript: &str) -> Vec<String> {
+pub fn listed_calls(transcript: &str) -> Vec<String> {
     let initial = |line: &str| match line.split_whitespace().nth(1) {
         _ if line.starts_with("[gap") => Some('|'),
         Some(name @ ("red" | "green" | "blue")) => name.chars().next(),
@@ -38,14 +38,14 @@ fn listed_calls(transcript: &str) -> Vec<String> {
 }
 
 #[track_caller]
-fn assert_exact(transcript: &str) {
+pub fn assert_exact(transcript: &str) {
     assert_eq!(listed_calls(transcript), Vec::from_iter((0..4).map(expected_calls)), "{transcript}");
     assert_in_order(transcript, &["(0 gaps)"]);
 }
 
 /// Some thread has a gap, and nothing is wrong or missing anywhere else.
 #[track_caller]
-fn assert_exact_but_for_gaps(transcript: &str) {
+pub fn assert_exact_but_for_gaps(transcript: &str) {
     let listed = listed_calls(transcript);
     assert!(listed.iter().any(|calls| calls.contains('|')), "{listed:?}\n{transcript}");
     for (calls, expected) in listed.iter().zip((0..4).map(expected_calls)) {
@@ -60,7 +60,7 @@ fn assert_exact_but_for_gaps(transcript: &str) {
 
 /// The rig loses trace once, in the way that `fault` names.
 #[track_caller]
-fn assert_loss_is_shown(bench: &Bench, fault: &str) -> String {
+pub fn assert_loss_is_shown(bench: &Bench, fault: &str) -> String {
     let transcript = bench.debug(&format!("./crew move {PARAMETERS}/{fault}"), LIST_CALLS);
     assert_eq!(bench.shell(&format!("cat {PARAMETERS}/{fault}")).1, "0\n", "{fault} did not occur");
     assert_exact_but_for_gaps(&transcript);
@@ -69,7 +69,7 @@ fn assert_loss_is_shown(bench: &Bench, fault: &str) -> String {
 }
 
 #[track_caller]
-fn assert_refused(bench: &Bench, command: &str, reasons: &[&str]) {
+pub fn assert_refused(bench: &Bench, command: &str, reasons: &[&str]) {
     let (status, output) = bench.shell(command);
     assert_eq!(status, 1, "{output}");
     assert_in_order(&output, reasons);
@@ -121,6 +121,19 @@ fn threads_take_turns_in_exact_mode_and_one_that_escapes_has_gaps() {
     let transcript = bench.debug("--mode exact ./crew move", LIST_CALLS);
     assert_exact_but_for_gaps(&transcript);
     assert_in_order(&transcript, &["A thread ran on CPU 0, which is not traced. The program sets its own affinity"]);
+}
+
+#[test]
+fn threads_that_have_exited_keep_their_names_and_their_calls() {
+    let bench = Bench::take();
+    let commands = ["break done", "continue", "record save /tmp/left.etmdb", "break red", "reverse-continue"];
+    assert_in_order(
+        &bench.debug("./crew leave", &commands),
+        &["Breakpoint 1, done", " \"hand", "hit Breakpoint 2, red"],
+    );
+    let replay = bench.serve("replay", "left.etmdb");
+    assert_exact(&bench.gdb(&LIST_CALLS[2..]));
+    assert_eq!(replay.wait(), 0);
 }
 
 #[test]

@@ -32,6 +32,8 @@ pub struct Manifest {
     pub modules: Vec<Module>,
     pub mappings: Vec<Mapping>,
     pub spaces: Vec<Vec<usize>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub filters: Vec<Filter>,
     pub tracers: Vec<Vec<Tracer>>,
     pub journal: Vec<Entry>,
 }
@@ -41,6 +43,22 @@ pub struct Thread {
     pub id: u32,
     pub name: Option<String>,
     pub first_instruction: Option<u64>,
+    /// Only for a thread of another process.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub process: Option<Process>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub program: Option<String>,
+}
+
+/// The only ranges of a space that were traced.
+#[derive(Serialize, Deserialize)]
+pub struct Filter {
+    pub space: usize,
+    pub ranges: Vec<[Hex; 2]>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -119,6 +137,9 @@ pub struct Dated {
     pub start: usize,
     pub end: usize,
     pub entry: Entry,
+    /// Where whole CPUs were traced, the space of each thread. That of thread 0 serves any other.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub spaces: BTreeMap<u32, usize>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -12,7 +12,7 @@ use gdbstub_target::{Signal, Stop, StopReason, ThreadId};
 use super::manifest::{self, Label, Manifest};
 use super::{CORE, MANIFEST};
 use crate::capture::images::Images;
-use crate::capture::{Capture, Core, Entry, InputOptions, Journal, Order, Period};
+use crate::capture::{Capture, Core, Entry, InputOptions, Journal, Order, Period, ThreadCode};
 use crate::decode::{Chunk, Framing, Loss, Protocol, TraceId, Tracer, etm3, etm4};
 use crate::image::{Address, AddressSpace, Content, Image, Mapping, Module};
 
@@ -50,13 +50,17 @@ pub fn open(bytes: &Bytes, options: &InputOptions) -> anyhow::Result<Capture> {
         None
     });
     let main = ThreadId(manifest.pid.max(1));
+    let process = |thread: &manifest::Thread| thread.process.as_ref().map_or(main.0, |process| process.pid);
+    let others = manifest.threads.iter().filter_map(|thread| thread.process.as_ref());
+    let programs = others.map(|process| (process.pid, &process.program)).chain([(main.0, &manifest.program)]);
     Ok(Capture {
         description: format!("a recording from {}", manifest.source),
         chunks: journal.chunks().cloned().collect(),
         order: Order::Journal(journal),
         thread_names: manifest.threads.iter().filter_map(|t| Some((ThreadId(t.id), t.name.clone()?))).collect(),
-        processes: manifest.threads.iter().map(|thread| (ThreadId(thread.id), main.0)).collect(),
-        programs: manifest.program.iter().map(|path| (main.0, path.into())).collect(),
+        processes: manifest.threads.iter().map(|thread| (ThreadId(thread.id), process(thread))).collect(),
+        recorded_process: Some(main.0),
+        programs: programs.filter_map(|(pid, path)| Some((pid, path.as_ref()?.into()))).collect(),
         core,
         end: manifest.end.map(|end| match end {
             manifest::End::Signal { thread, signal } => {
@@ -142,10 +146,13 @@ fn entries(manifest: &Manifest, files: &[File], notes: &mut Vec<String>) -> Opti
         Some(Mapping { range, content, module })
     };
     let mappings = manifest.mappings.iter().map(mapping).collect::<Option<Vec<_>>>()?;
-    let space = |indices: &Vec<usize>| {
-        Some(AddressSpace::new(indices.iter().map(|&index| mappings.get(index).cloned()).collect::<Option<Vec<_>>>()?))
+    let filters: HashMap<_, _> = manifest.filters.iter().map(|filter| (filter.space, &filter.ranges)).collect();
+    let space = |(number, indices): (usize, &Vec<usize>)| {
+        let layers = indices.iter().map(|&index| mappings.get(index).cloned()).collect::<Option<Vec<_>>>()?;
+        let range = |[start, end]: &[manifest::Hex; 2]| Address(start.0)..Address(end.0);
+        Some(AddressSpace::filtered(layers, filters.get(&number).map(|ranges| ranges.iter().map(range).collect())))
     };
-    let spaces = manifest.spaces.iter().map(space).collect::<Option<Vec<_>>>()?;
+    let spaces = manifest.spaces.iter().enumerate().map(space).collect::<Option<Vec<_>>>()?;
     let mut known = |saved: &manifest::Tracer| {
         tracer(saved).or_else(|| {
             notes.push(format!("Source {} is skipped: this etmdb cannot decode its {}.", saved.id, saved.protocol));
@@ -186,7 +193,14 @@ fn entries(manifest: &Manifest, files: &[File], notes: &mut Vec<String>) -> Opti
         })
     };
     let dated = |saved: &manifest::Dated| {
-        let Entry::Trace(chunk) = entry(&saved.entry)? else { return None };
+        let Entry::Trace(mut chunk) = entry(&saved.entry)? else { return None };
+        if !saved.spaces.is_empty() {
+            let each =
+                saved.spaces.iter().map(|(&thread, &space)| Some((ThreadId(thread), spaces.get(space)?.clone())));
+            let own = chunk.code.space(TraceId(0), &Default::default());
+            chunk.code =
+                Arc::new(ThreadCode { own, spaces: each.collect::<Option<_>>()?, strangers: Default::default() });
+        }
         Some((chunk, Period { stream: saved.stream, span: saved.start..saved.end, shared_clock: true }))
     };
     let any_entry = |saved: &manifest::Entry| match saved {

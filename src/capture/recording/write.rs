@@ -13,7 +13,7 @@ use gdbstub_target::{Library, Stop, StopReason, ThreadId};
 use super::manifest::{self, Hex, Manifest};
 use super::{CORE, Destination, MANIFEST};
 use crate::capture::perf::{PerfWriter, slices};
-use crate::capture::{CoreSource, Entry, Journal};
+use crate::capture::{CoreSource, Entry, Journal, ThreadCode};
 use crate::decode::{Blocks, Chunk, Framing, Loss, Protocol, Tracer};
 use crate::image::{AddressSpace, Content, Image, Mapping, Module};
 
@@ -39,24 +39,34 @@ impl Recording<'_> {
     pub fn save(&self, destination: &Destination, core: Option<CoreSource<'_>>) -> anyhow::Result<()> {
         let mut code = Code::default();
         let spaces: Vec<_> = self.journal.entries.iter().map(|entry| entry.code().map(|s| code.space(&s))).collect();
+        let mut thread_spaces = |chunk: &Chunk| -> BTreeMap<_, _> {
+            let all =
+                ThreadCode::of(chunk).filter(|_| !chunk.bytes.is_empty()).into_iter().flat_map(|code| &code.spaces);
+            all.map(|(thread, space)| (thread.0, code.space(space))).collect()
+        };
+        let is_together = |entry: &&Entry| matches!(entry, Entry::Together(..));
+        let shared = self.journal.entries.iter().filter(is_together).flat_map(Entry::chunks);
+        let mut thread_spaces = Vec::from_iter(shared.map(&mut thread_spaces)).into_iter();
         let members = code.member_names();
         let mut manifest = self.describe(&code, core.is_some());
 
         let mut perf = PerfWriter::new(self.pid, self.journal.chunks());
-        for thread in &manifest.threads {
+        for thread in manifest.threads.iter().filter(|thread| thread.process.is_none()) {
             perf.thread(ThreadId(thread.id), thread.name.as_deref().unwrap_or("?"));
         }
         for (module, &file) in code.modules.iter().zip(&code.module_files) {
             members[file].strip_prefix(SYSROOT).into_iter().for_each(|name| perf.module(module, name));
         }
+        let is_shared = |chunk: &Chunk| chunk.thread.is_none() || ThreadCode::of(chunk).is_some();
         let mut blocks = Blocks::default();
         let mut store = |chunk: &Chunk, is_shared: bool| {
             if !is_shared {
                 return (PERF_DATA, perf.chunk(chunk));
             }
             // perf gets it in pieces, so the whole has to be kept elsewhere.
-            for slice in slices(chunk, &mut blocks) {
-                perf.chunk(&slice);
+            // The threads of a CPU's trace have no pieces of their own.
+            if ThreadCode::of(chunk).is_none() {
+                slices(chunk, &mut blocks).iter().for_each(|slice| _ = perf.chunk(slice));
             }
             code.loose.extend_from_slice(&chunk.bytes);
             (LOOSE_CODE, code.loose.len() - chunk.bytes.len()..code.loose.len())
@@ -69,7 +79,8 @@ impl Recording<'_> {
                         stream: period.stream,
                         start: period.span.start,
                         end: period.span.end,
-                        entry: trace_entry(chunk, space, store(chunk, chunk.thread.is_none()), &mut manifest.tracers),
+                        entry: trace_entry(chunk, space, store(chunk, is_shared(chunk)), &mut manifest.tracers),
+                        spaces: thread_spaces.next().unwrap_or_default(),
                     });
                     manifest::Entry::Together(dated.collect())
                 }
@@ -95,7 +106,7 @@ impl Recording<'_> {
         let module =
             |(module, file): (&Module, &usize)| manifest::Module { file: FIRST_IMAGE + file, bias: Hex(module.bias) };
         manifest.modules = code.modules.iter().zip(&code.module_files).map(module).collect();
-        (manifest.mappings, manifest.spaces) = (code.mappings, code.spaces);
+        (manifest.mappings, manifest.spaces, manifest.filters) = (code.mappings, code.spaces, code.filters);
         let manifest = serde_json::to_vec(&manifest)?;
 
         // What matters most comes first, in case a copy is cut short.
@@ -128,7 +139,14 @@ impl Recording<'_> {
             id: id.0,
             name: self.thread_names.get(&id).or(short_name.as_ref().filter(|_| id.0 == self.pid)).cloned(),
             first_instruction: self.journal.first_numbers.get(&id).copied(),
+            process: None,
         };
+        let strangers: BTreeMap<_, _> = self.journal.entries.iter().flat_map(Entry::strangers).collect();
+        let strangers = strangers.into_iter().map(|(id, stranger)| {
+            let program = stranger.program.as_ref().map(|path| path.to_string_lossy().into());
+            let process = Some(manifest::Process { pid: stranger.pid, program });
+            manifest::Thread { name: stranger.name.clone(), process, ..thread(id) }
+        });
         Manifest {
             format: manifest::FORMAT.into(),
             version: manifest::VERSION,
@@ -136,7 +154,7 @@ impl Recording<'_> {
             source: self.source.into(),
             pid: self.pid,
             program: program.as_ref().map(|path| path.to_string_lossy().into()),
-            threads: threads.into_iter().map(thread).collect(),
+            threads: threads.into_iter().map(thread).chain(strangers).collect(),
             end: self.end.and_then(|Stop { thread, reason }| match reason {
                 StopReason::Signal(signal) => Some(manifest::End::Signal { thread: thread.0, signal: signal.0 }),
                 StopReason::Killed(signal) => Some(manifest::End::Killed { signal: signal.0 }),
@@ -208,6 +226,7 @@ struct Code {
     mapping_indices: HashMap<manifest::Mapping, usize>,
     spaces: Vec<Vec<usize>>,
     space_indices: HashMap<u64, usize>,
+    filters: Vec<manifest::Filter>,
 }
 
 impl Code {
@@ -220,6 +239,8 @@ impl Code {
         mappings.sort_by_cached_key(|m| space.modules().iter().position(|module| m.module.as_ref() == Some(module)));
         let indices = mappings.into_iter().map(|mapping| self.mapping(mapping)).collect();
         self.space_indices.insert(space.version(), self.spaces.len());
+        let ranges = space.filter().map(|ranges| ranges.iter().map(|r| [Hex(r.start.0), Hex(r.end.0)]).collect());
+        self.filters.extend(ranges.map(|ranges| manifest::Filter { space: self.spaces.len(), ranges }));
         push(&mut self.spaces, indices)
     }
 

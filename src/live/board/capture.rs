@@ -4,9 +4,10 @@ use std::fs;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use gdbstub_target::{Error, Result, ThreadId};
+use gdbstub_target::{Error, Result, Thread, ThreadId};
 
 use super::memory::Memory;
+use super::task::thread_name;
 use super::trace::{Pmu, Request, Subject, Trace, end_marker};
 use super::tracee::Observer;
 use crate::capture::Entry;
@@ -15,6 +16,9 @@ use crate::live::code::Code;
 use crate::live::maps::Region;
 use crate::live::{TraceOptions, TraceSetup};
 
+/// A server may start and end threads for months.
+const MOST_DEPARTED: usize = 1 << 16;
+
 pub struct Capture {
     process: ThreadId,
     code: Code,
@@ -22,13 +26,23 @@ pub struct Capture {
     code_is_stale: bool,
     trace: Option<Trace>,
     pub traced: Vec<Entry>,
+    /// The threads that have exited, each with its last name.
+    pub departed: Vec<Thread>,
     warnings: Vec<String>,
 }
 
 impl Capture {
     pub fn new(process: ThreadId) -> Self {
         let code = Code::new(process.0);
-        Self { process, code, code_is_stale: true, trace: None, traced: Vec::new(), warnings: Vec::new() }
+        Self {
+            process,
+            code,
+            code_is_stale: true,
+            trace: None,
+            traced: Vec::new(),
+            departed: Vec::new(),
+            warnings: Vec::new(),
+        }
     }
 
     pub fn take_warnings(&mut self) -> Vec<String> {
@@ -50,13 +64,9 @@ impl Capture {
     }
 
     pub fn start(&mut self, options: &TraceOptions, threads: &[ThreadId]) -> Result<TraceSetup> {
-        let TraceOptions { scope, kernel, cycles, return_stack, filter, .. } = options;
-        if *scope == crate::live::Scope::Cpu || *kernel || *cycles || *return_stack || !filter.is_empty() {
-            return Err(Error::Failed("boards cannot take scope=, kernel=, cycles=, retstack= or filter= yet".into()));
-        }
         // A thread can have only one cs_etm event, so the old ones go first. Nothing runs in between.
         let old = self.close();
-        let request = Pmu::discover().and_then(|pmu| Request::new(pmu, options, &Subject::of(threads)));
+        let request = Pmu::discover().and_then(|pmu| Request::new(pmu, options, &Subject::of(self.process, threads)));
         let notice = request.iter().flat_map(|request| &request.pinned).next().map(|cpus| {
             format!("The process is pinned to {} until recording stops. That changes its timing.", cpus.named())
         });
@@ -107,7 +117,7 @@ impl Capture {
         trace.disable(&mut self.code);
         let code = self.code.end_run(regions, &mut |address, buffer| memory.read(address, buffer));
         self.code_is_stale = false;
-        self.traced.extend(trace.take(code));
+        self.traced.extend(trace.take(code, &mut self.code));
     }
 
     fn close(&mut self) -> Option<Request> {
@@ -168,7 +178,18 @@ impl Observer for Capture {
         }
     }
 
+    fn signal_arrives(&mut self, thread: ThreadId) {
+        self.trace.iter_mut().for_each(|trace| trace.signal_arrives(thread, &mut self.code));
+    }
+
     fn thread_exiting(&mut self, thread: ThreadId, is_last: bool, memory: &Memory) {
+        // Only a thread that has a history is ever named again.
+        if self.trace.is_some() {
+            if self.departed.len() == MOST_DEPARTED {
+                self.departed.drain(..MOST_DEPARTED / 2);
+            }
+            self.departed.extend(thread_name(thread).map(|name| Thread { id: thread, name }));
+        }
         if is_last {
             self.end_run(thread, memory);
             self.code_is_stale = true;

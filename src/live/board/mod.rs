@@ -88,9 +88,11 @@ impl Process for Board {
     }
 
     fn threads(&mut self) -> Vec<Thread> {
-        let comm = |id| fs::read(format!("/proc/{}/task/{id}/comm", self.tracee.id)).unwrap_or_default();
-        let thread = |id| Thread { id, name: String::from_utf8_lossy(comm(id).trim_ascii_end()).into_owned() };
-        self.tracee.threads().map(thread).collect()
+        self.tracee.threads().map(|id| Thread { id, name: task::thread_name(id).unwrap_or_default() }).collect()
+    }
+
+    fn departed_threads(&self) -> &[Thread] {
+        &self.capture.departed
     }
 
     fn registers(&mut self, thread: ThreadId) -> Result<Registers> {

@@ -2,17 +2,23 @@
 
 #![allow(unsafe_code)]
 
+use std::ffi::CStr;
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd};
 
 use nix::errno::Errno;
 
+pub const PERF_TYPE_SOFTWARE: u32 = 1;
+pub const PERF_COUNT_SW_DUMMY: u64 = 9;
+
 pub const PERF_RECORD_LOST: u32 = 2;
 pub const PERF_RECORD_COMM: u32 = 3;
+pub const PERF_RECORD_FORK: u32 = 7;
 pub const PERF_RECORD_MMAP2: u32 = 10;
 pub const PERF_RECORD_AUX: u32 = 11;
 pub const PERF_RECORD_ITRACE_START: u32 = 12;
 pub const PERF_RECORD_SWITCH: u32 = 14;
+pub const PERF_RECORD_SWITCH_CPU_WIDE: u32 = 15;
 pub const PERF_RECORD_AUX_OUTPUT_HW_ID: u32 = 21;
 pub const PERF_RECORD_MISC_COMM_EXEC: u32 = 1 << 13;
 pub const PERF_RECORD_MISC_SWITCH_OUT: u32 = 1 << 13;
@@ -36,6 +42,7 @@ pub enum Flag {
     ExcludeHv = 6,
     Mmap = 8,
     Comm = 9,
+    Task = 13,
     Watermark = 14,
     SampleIdAll = 18,
     Mmap2 = 23,
@@ -102,6 +109,7 @@ pub enum Request<'a> {
     Enable,
     Disable,
     SetOutput(&'a File),
+    SetFilter(&'a CStr),
 }
 
 pub fn ioctl(event: &File, request: Request<'_>) -> nix::Result<()> {
@@ -109,6 +117,7 @@ pub fn ioctl(event: &File, request: Request<'_>) -> nix::Result<()> {
         Request::Enable => (libc::_IO(b'$'.into(), 0), 0),
         Request::Disable => (libc::_IO(b'$'.into(), 1), 0),
         Request::SetOutput(other) => (libc::_IO(b'$'.into(), 5), other.as_raw_fd() as usize),
+        Request::SetFilter(text) => (libc::_IOW::<*const libc::c_char>(b'$'.into(), 6), text.as_ptr() as usize),
     };
     // SAFETY: each request has the argument that it takes, and writes to no memory.
     Errno::result(unsafe { libc::ioctl(event.as_raw_fd(), number, argument) }).map(drop)

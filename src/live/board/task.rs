@@ -115,3 +115,9 @@ pub fn unless_dying(result: nix::Result<()>) -> io::Result<()> {
         other => Ok(other?),
     }
 }
+
+/// That of any thread on the machine, while it lasts.
+pub fn thread_name(thread: ThreadId) -> Option<String> {
+    let name = std::fs::read(format!("/proc/{thread}/comm")).ok()?;
+    Some(String::from_utf8_lossy(name.trim_ascii_end()).into_owned())
+}

@@ -23,6 +23,9 @@ pub trait Observer {
 
     fn thread_runs(&mut self, thread: ThreadId);
 
+    /// The thread is about to be given a signal, and so may run a handler.
+    fn signal_arrives(&mut self, thread: ThreadId);
+
     /// The last thread's exit is the last chance to see the memory in which they ran.
     fn thread_exiting(&mut self, thread: ThreadId, is_last: bool, memory: &Memory);
 
@@ -120,6 +123,9 @@ impl Tracee {
             };
             task.motion = motion;
             task.owed.extend(signal);
+            if signal.is_some() {
+                observer.signal_arrives(task.id);
+            }
             if task.motion == Motion::Held {
                 continue;
             }
@@ -251,7 +257,7 @@ impl Tracee {
             (Status::Event(libc::PTRACE_EVENT_STOP), Some(index)) => self.paused(index)?,
             (Status::Event(libc::PTRACE_EVENT_VFORK_DONE), Some(index)) => self.leave_system_call(index)?,
             (Status::Event(event), Some(index)) => self.spawned(index, event, observer)?,
-            (Status::Signal(signal), Some(index)) => self.signalled(index, signal)?,
+            (Status::Signal(signal), Some(index)) => self.signalled(index, signal, observer)?,
         }
         Ok(())
     }
@@ -358,7 +364,7 @@ impl Tracee {
         Ok(())
     }
 
-    fn signalled(&mut self, index: usize, signal: Signal) -> io::Result<()> {
+    fn signalled(&mut self, index: usize, signal: Signal, observer: &mut dyn Observer) -> io::Result<()> {
         let task = &mut self.tasks[index];
         let Ok(info) = SignalInfo::of(task.id) else { return task.restart(None) };
         task.at_signal = !is_handler_entry(&info);
@@ -376,6 +382,7 @@ impl Tracee {
                 // A step would end in the handler, so GDB has to know.
                 if raised.is_some() || task.motion == Motion::Continue && self.passed_signals.contains(&signal) {
                     task.owed.push_front(signal);
+                    observer.signal_arrives(task.id);
                     return self.carry_on(index);
                 }
                 (task.signal, task.unreported) = (Some(signal), true);

@@ -1,8 +1,8 @@
-// Usage: crew move|stay|wait|exec [FAULT]
+// Usage: crew move|stay|wait|exec|leave [FAULT]
 // Four threads each call red, green and blue in an order of their own, and then sleep while the main one calls done.
 // With "move", they change CPUs after each call, always from the same instruction. With "wait", the process then
 // forks a child, prints the child's ID, and sleeps. With "exec", the last thread runs a program that crashes instead.
-// Midway, the first thread writes 1 to the file FAULT.
+// With "leave", the threads exit before the call of done. Midway, the first thread writes 1 to the file FAULT.
 
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -16,7 +16,7 @@
 #define ROUNDS 60
 
 static pthread_barrier_t barrier;
-static int moves, executes, fault = -1;
+static int moves, executes, leaves, cpus, fault = -1;
 
 __attribute__((noipa)) void red(void) {}
 __attribute__((noipa)) void green(void) {}
@@ -32,7 +32,7 @@ static void *work(void *argument)
     pthread_setname_np(pthread_self(), name);
     pthread_barrier_wait(&barrier);
     for (unsigned round = 0; round < ROUNDS; round++) {
-        unsigned long mask = 1 << (round + number) % 2;
+        unsigned long mask = 1 << (round + number) % cpus;
         state = state * 1103515245 + 12345;
         colours[(state >> 16) % 3]();
         if (number == 0 && round == ROUNDS / 3 && fault >= 0 && write(fault, "1", 1) != 1)
@@ -42,23 +42,28 @@ static void *work(void *argument)
     if (executes && number == THREADS - 1)
         execl("./features-static", "features", "crash", NULL);
     pthread_barrier_wait(&barrier);
-    pause();
+    if (!leaves)
+        pause();
     return NULL;
 }
 
 int main(int count, char **arguments)
 {
-    pthread_t thread;
+    pthread_t threads[THREADS];
 
     moves = !strcmp(arguments[1], "move");
     executes = !strcmp(arguments[1], "exec");
+    leaves = !strcmp(arguments[1], "leave");
+    cpus = access("/sys/devices/system/cpu/cpu3", F_OK) ? 2 : 4;
     if (count > 2)
         fault = open(arguments[2], O_WRONLY);
     pthread_barrier_init(&barrier, NULL, THREADS + 1);
     for (long number = 0; number < THREADS; number++)
-        pthread_create(&thread, NULL, work, (void *)number);
+        pthread_create(&threads[number], NULL, work, (void *)number);
     pthread_barrier_wait(&barrier);
     pthread_barrier_wait(&barrier);
+    for (int number = 0; leaves && number < THREADS; number++)
+        pthread_join(threads[number], NULL);
     if (!strcmp(arguments[1], "wait")) {
         pid_t child = fork();
         if (child)

@@ -6,6 +6,7 @@ use gdbstub_target::Error;
 use nix::errno::Errno;
 
 use super::event::Failure;
+use crate::live::{Scope, TraceOptions};
 
 pub const LOCKED_MEMORY_ADVICE: &str = "raise `ulimit -l` or kernel.perf_event_mlock_kb";
 pub const BUSY_ADVICE: &str = "Stop perf or an external debugger, or end a capture through sysfs by writing 0 to each \
@@ -15,14 +16,30 @@ pub fn paranoid_level() -> Option<i32> {
     fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").ok()?.trim().parse().ok()
 }
 
+/// What is asked for, and the highest `perf_event_paranoid` that allows it.
+#[derive(Clone, Copy)]
+pub struct Need(&'static str, i32);
+
+impl Need {
+    pub const USER: Self = Self("tracing", 2);
+
+    pub fn of(options: &TraceOptions) -> Self {
+        match options {
+            TraceOptions { scope: Scope::Cpu, .. } => Self("tracing whole CPUs", 0),
+            TraceOptions { kernel: true, .. } => Self("tracing the kernel", 1),
+            _ => Self::USER,
+        }
+    }
+}
+
 /// `size` is that of the trace buffer.
-pub fn explain(failure: Failure, size: u64) -> Error {
+pub fn explain(failure: Failure, size: u64, Need(what, allowed): Need) -> Error {
     let kib = size >> 10;
     Error::Failed(match failure {
         Failure::Open(Errno::EACCES) => match paranoid_level() {
-            Some(level @ 3..) => format!(
-                "tracing is not permitted while kernel.perf_event_paranoid is {level}. Run etmdb as root, or allow it \
-                 with `sysctl kernel.perf_event_paranoid=2`"
+            Some(level) if level > allowed => format!(
+                "{what} is not permitted while kernel.perf_event_paranoid is {level}. Run etmdb as root, or allow it \
+                 with `sysctl kernel.perf_event_paranoid={allowed}`"
             ),
             _ => "a security module, or the process's privileges, forbid tracing it. Run etmdb as root or with \
                   CAP_PERFMON"
@@ -33,7 +50,9 @@ pub fn explain(failure: Failure, size: u64) -> Error {
                 .into()
         }
         Failure::Open(Errno::EBUSY) => {
-            "another tool is using CoreSight, on this process or on whole CPUs. Stop it, and try again".into()
+            "another tool is using CoreSight, and either it traces this process too, or one of the two traces whole \
+             CPUs. Stop it, and try again"
+                .into()
         }
         Failure::Open(Errno::ESRCH) => "the thread has exited".into(),
         Failure::Open(Errno::ENOENT) => "the cs_etm PMU has gone. Load the coresight modules again".into(),
@@ -52,6 +71,7 @@ pub fn explain(failure: Failure, size: u64) -> Error {
         Failure::MapAux(Errno::ENOMEM) => {
             format!("the kernel cannot set up a trace buffer of {kib} KiB. Memory is short: ask for a smaller one")
         }
+        Failure::Filter(errno) => format!("the kernel refused the filter ({}). Record without filter=", errno.desc()),
         Failure::Open(errno) => format!(
             "the kernel refused the cs_etm event ({}). It may be too old: etmdb is tested on Linux 6.12",
             errno.desc()
@@ -80,13 +100,14 @@ mod tests {
             (Failure::Open(Errno::ENOMEM), "out of memory"),
             (Failure::Open(Errno::E2BIG), "too old"),
             (Failure::Open(Errno::EINVAL), "too old"),
+            (Failure::Filter(Errno::EOPNOTSUPP), "without filter="),
             (Failure::MapRecords(Errno::EPERM), "ulimit -l"),
             (Failure::MapAux(Errno::EPERM), "64 KiB does not fit"),
             (Failure::MapAux(Errno::ENOMEM), "a smaller one"),
             (Failure::MapAux(Errno::EINVAL), "another size"),
         ];
         for (failure, cure) in cures {
-            let message = explain(failure, 64 << 10).to_string();
+            let message = explain(failure, 64 << 10, Need::USER).to_string();
             assert!(message.contains(cure), "{failure:?}: {message}");
         }
     }

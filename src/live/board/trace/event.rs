@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -27,6 +28,7 @@ const LARGEST_RECORD: u64 = libc::PATH_MAX as u64 + 128;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
     Open(Errno),
+    Filter(Errno),
     MapRecords(Errno),
     MapAux(Errno),
 }
@@ -66,32 +68,64 @@ macro_rules! control {
     }};
 }
 
-impl Event {
-    /// Opens a disabled event for a thread's user code, on one CPU or on any. Thread 0 is the caller.
-    pub fn open(type_number: u32, words: ConfigWords, thread: ThreadId, cpu: Option<u32>) -> Result<Self, Failure> {
+/// What an event traces, wherever it is opened.
+#[derive(Clone, Copy)]
+pub struct Config {
+    pub type_number: u32,
+    pub words: ConfigWords,
+    pub kernel: bool,
+}
+
+impl Config {
+    fn attr(self, reports_mappings: bool) -> Attr {
         let mut attr = Attr::default();
-        attr.type_ = type_number;
-        attr.config = words[0];
-        attr.config1 = words[1];
-        attr.config2 = words[2];
+        attr.type_ = self.type_number;
+        [attr.config, attr.config1, attr.config2] = self.words;
         attr.sample_period = 1;
         attr.sample_type = perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_TIME | perf::PERF_SAMPLE_CPU;
         attr.set(Flag::UseClockid, true);
         attr.clockid = libc::CLOCK_MONOTONIC;
-        attr.set(Flag::ContextSwitch, cpu.is_some());
         attr.set(Flag::SampleIdAll, true);
         attr.set(Flag::Disabled, true);
-        attr.set(Flag::ExcludeKernel, true);
-        attr.set(Flag::ExcludeHv, true);
-        attr.set(Flag::Comm, true);
-        attr.set(Flag::Mmap, true);
-        attr.set(Flag::Mmap2, true);
+        attr.set(Flag::ExcludeKernel, !self.kernel);
+        attr.set(Flag::ExcludeHv, !self.kernel);
+        [Flag::Comm, Flag::Mmap, Flag::Mmap2].into_iter().for_each(|flag| attr.set(flag, reports_mappings));
         // Waking at every record would preempt the thread, and so make more records.
         attr.set(Flag::Watermark, true);
         attr.wakeup_watermark = RECORDS_SIZE as u32 / 4;
+        attr
+    }
+}
 
-        let cpu = cpu.map_or(-1, |cpu| cpu as i32);
-        Ok(Self { file: attr.open(thread.0 as i32, cpu).map_err(Failure::Open)? })
+/// Each is opened disabled.
+impl Event {
+    /// Traces a thread, on one CPU or on any. Thread 0 is the caller.
+    pub fn open(config: Config, thread: ThreadId, cpu: Option<u32>) -> Result<Self, Failure> {
+        let mut attr = config.attr(true);
+        attr.set(Flag::ContextSwitch, cpu.is_some());
+        Self::new(attr, thread.0 as i32, cpu)
+    }
+
+    /// Traces all that a CPU runs.
+    pub fn on_cpu(config: Config, cpu: u32) -> Result<Self, Failure> {
+        Self::new(config.attr(false), -1, Some(cpu))
+    }
+
+    /// Traces nothing, but reports each switch, fork and mapping on a CPU.
+    pub fn watch(cpu: u32) -> Result<Self, Failure> {
+        let words = [perf::PERF_COUNT_SW_DUMMY, 0, 0];
+        let mut attr = Config { type_number: perf::PERF_TYPE_SOFTWARE, words, kernel: false }.attr(true);
+        [Flag::ContextSwitch, Flag::Task].into_iter().for_each(|flag| attr.set(flag, true));
+        Self::new(attr, -1, Some(cpu))
+    }
+
+    fn new(attr: Attr, thread: i32, cpu: Option<u32>) -> Result<Self, Failure> {
+        Ok(Self { file: attr.open(thread, cpu.map_or(-1, |cpu| cpu as i32)).map_err(Failure::Open)? })
+    }
+
+    pub fn set_filter(&self, text: &str) -> Result<(), Failure> {
+        let text = CString::new(text).map_err(|_| Failure::Filter(Errno::EINVAL))?;
+        perf::ioctl(&self.file, Request::SetFilter(&text)).map_err(Failure::Filter)
     }
 
     /// Shares the ring of another event on the same CPU.

@@ -70,6 +70,11 @@ impl Ledger {
         self.loss.is_some()
     }
 
+    /// The thread is about to run code that is not traced.
+    pub fn goes_unseen(&mut self) {
+        self.loss.get_or_insert(Loss::Truncated);
+    }
+
     pub fn add(&mut self, record: &Record) {
         match *record {
             Record::ItraceStart { cpu } => {
@@ -82,7 +87,7 @@ impl Ledger {
             }
             Record::Aux { cpu, ref positions, flags } => self.deliver(cpu, positions.clone(), flags),
             Record::Lost => (self.loss, self.running_on) = (Some(Loss::RecordsLost), None),
-            Record::Mmap(_) | Record::Exec | Record::Left => {}
+            Record::Mmap(_) | Record::Exec | Record::Left | Record::Switch | Record::Fork { .. } => {}
         }
     }
 

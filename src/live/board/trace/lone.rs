@@ -7,7 +7,7 @@ use std::sync::Arc;
 use gdbstub_target::{Result, ThreadId};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::event::{Event, Ring};
+use super::event::Ring;
 use super::ledger::{Ledger, Piece};
 use super::records::{self, Record};
 use super::request::Request;
@@ -27,7 +27,7 @@ pub struct Lone {
 impl Lone {
     pub fn open(thread: ThreadId, request: &mut Request, warnings: &mut Vec<String>) -> Result<Self> {
         let ring = request.fit(warnings, |request| {
-            Ring::map(Event::open(request.pmu.type_number, request.words, thread, None)?, Some(request.size))
+            Ring::map(request.open(request.lone_config(), thread, None)?, Some(request.size))
         })?;
         let ledger = Ledger::new(request.tracers(&request.words), request.size);
         Ok(Self { thread, ring, ledger, enabled: false, executed: false })

@@ -1,10 +1,14 @@
 //! CoreSight trace of a process, through the kernel's `cs_etm` PMU.
 //!
 //! A `lone` thread has one event that follows it, and its `ledger` accounts for each time slice. A `team` of threads
-//! has a ring for each CPU, and a `roster`.
+//! has a ring for each CPU, and a `roster`. So does a `wide` trace, of whole CPUs.
 
+mod coverage;
 mod errors;
 mod event;
+mod features;
+mod filter;
+mod kernel;
 mod ledger;
 mod lone;
 mod pins;
@@ -15,6 +19,7 @@ mod roster;
 mod routes;
 mod survey;
 mod team;
+mod wide;
 
 use std::collections::BTreeSet;
 use std::io;
@@ -25,8 +30,11 @@ use std::sync::Arc;
 
 use gdbstub_target::{Error, Result, ThreadId};
 
+use self::coverage::Coverage;
 use self::errors::BUSY_ADVICE;
 pub use self::errors::paranoid_level;
+use self::event::now;
+use self::kernel::Kernel;
 use self::lone::Lone;
 pub use self::lone::end_marker;
 use self::pins::Pins;
@@ -36,7 +44,9 @@ pub use self::request::{Request, Subject};
 use self::request::{Sharing, needs_exact};
 pub use self::survey::Survey;
 use self::team::Team;
+use self::wide::Wide;
 use crate::capture::Entry;
+use crate::decode::Loss;
 use crate::image::AddressSpace;
 use crate::live::TraceSetup;
 use crate::live::code::Code;
@@ -44,11 +54,13 @@ use crate::live::code::Code;
 enum Events {
     Lone(Lone),
     Team(Team),
+    Wide(Wide),
 }
 
 pub struct Trace {
     request: Request,
     events: Events,
+    coverage: Coverage,
     pub pins: Pins,
     _claims: Vec<UnixDatagram>,
     /// The warnings that have been given, which would otherwise come at every step.
@@ -70,16 +82,21 @@ impl Trace {
             }
             let can_roam = threads.len() == 1 && request.pinned.is_none() && request.routes.is_uniform();
             let events = match threads {
+                _ if request.sharing == Sharing::Wide => {
+                    Events::Wide(Wide::open(threads, &mut request, &mut warnings)?)
+                }
                 [first, ..] if can_roam || request.sharing.is_for_one() => {
                     Events::Lone(Lone::open(*first, &mut request, &mut warnings)?)
                 }
                 _ => Events::Team(Team::open(threads, &mut request, &mut warnings)?),
             };
-            Ok((events, pins, claims))
+            // Opening events patches the kernel, so its code is read afterwards.
+            let kernel = request.options.kernel.then(Kernel::read).transpose()?;
+            Ok((events, Coverage::new(kernel), pins, claims))
         };
         match open() {
-            Ok((events, pins, _claims)) => {
-                Ok(Self { request, events, pins, _claims, warned: BTreeSet::new(), warnings })
+            Ok((events, coverage, pins, _claims)) => {
+                Ok(Self { request, events, coverage, pins, _claims, warned: BTreeSet::new(), warnings })
             }
             Err(error) => Err((error, Box::new(request))),
         }
@@ -97,7 +114,7 @@ impl Trace {
             sink: self.request.routes.describe(),
             buffer_size: self.request.size,
             mode: Some(self.request.describe_mode()),
-            notes: Vec::new(),
+            notes: features::describe(&self.request.options, &self.request.routes.cpus()),
             threads: match (&self.events, self.request.sharing) {
                 (Events::Lone(lone), Sharing::Impossible(_)) => Some(vec![lone.thread]),
                 _ => None,
@@ -109,6 +126,7 @@ impl Trace {
         match &self.events {
             Events::Lone(lone) => lone.thread == thread,
             Events::Team(team) => team.covers(thread),
+            Events::Wide(_) => true,
         }
     }
 
@@ -122,6 +140,10 @@ impl Trace {
         self.pins.inherit(parent, thread);
         let reason = match (&mut self.events, self.request.sharing) {
             (Events::Team(team), _) => team.add(thread, &self.request).err().map(|error| error.to_string()),
+            (Events::Wide(wide), _) => {
+                wide.add(thread);
+                None
+            }
             (_, Sharing::Impossible(reason)) => Some(needs_exact(reason)),
             (Events::Lone(_), _) => Some("only one thread is being traced".into()),
         };
@@ -139,6 +161,7 @@ impl Trace {
         match &mut self.events {
             Events::Lone(lone) => lone.enable(),
             Events::Team(team) => team.enable(),
+            Events::Wide(wide) => wide.enable(),
         }
     }
 
@@ -147,6 +170,7 @@ impl Trace {
         match &self.events {
             Events::Lone(lone) => lone.alarm().into_iter().collect(),
             Events::Team(team) => team.alarms(),
+            Events::Wide(wide) => wide.alarms(),
         }
     }
 
@@ -155,25 +179,43 @@ impl Trace {
         match &mut self.events {
             Events::Lone(lone) => lone.drain(code),
             Events::Team(team) => team.drain(code),
+            Events::Wide(wide) => wide.drain(code),
         }
         self.react();
+    }
+
+    /// A handler outside the filter would leave no sign in the trace. The thread must be stopped.
+    pub fn signal_arrives(&mut self, thread: ThreadId, code: &mut Code) {
+        if self.request.filter.range_count() == 0 || !self.covers(thread) {
+            return;
+        }
+        self.drain(code);
+        match (&mut self.events, now()) {
+            (Events::Lone(lone), _) => lone.ledger.goes_unseen(),
+            (Events::Team(team), time) => team.roster.lose(thread, time..time, Loss::Truncated),
+            (Events::Wide(_), _) => {}
+        }
     }
 
     pub fn disable(&mut self, code: &mut Code) {
         match &mut self.events {
             Events::Lone(lone) => lone.disable(code),
             Events::Team(team) => team.disable(code),
+            Events::Wide(wide) => wide.disable(code),
         }
     }
 
     /// The trace of the run that [`Self::disable`] ended.
-    pub fn take(&mut self, code: Arc<AddressSpace>) -> Vec<Entry> {
+    pub fn take(&mut self, own: Arc<AddressSpace>, code: &mut Code) -> Vec<Entry> {
+        self.coverage.end_run();
+        let mut complete = |space| self.coverage.complete(space, &self.request.filter);
         let traced = match &mut self.events {
-            Events::Lone(lone) => lone.take_chunks(code).into_iter().map(Entry::Trace).collect(),
+            Events::Lone(lone) => lone.take_chunks(complete(own)).into_iter().map(Entry::Trace).collect(),
             Events::Team(team) => {
-                let (chunks, periods) = team.take(code);
+                let (chunks, periods) = team.take(complete(own));
                 vec![Entry::Together(chunks, periods)]
             }
+            Events::Wide(wide) => vec![wide.take(own, code, &mut complete)],
         };
         self.react();
         traced
@@ -190,8 +232,8 @@ impl Trace {
                 let silent = std::mem::take(&mut lone.ledger.silent).into_iter();
                 (silent.map(|cpu| (lone.thread, cpu)).collect(), lone.ledger.start_failed)
             }
-            Events::Team(team) => {
-                (std::mem::take(&mut team.roster.strays).into_iter().collect(), team.roster.start_failed)
+            Events::Team(Team { roster, .. }) | Events::Wide(Wide { roster, .. }) => {
+                (std::mem::take(&mut roster.strays).into_iter().collect(), roster.start_failed)
             }
         };
         for (thread, cpu) in strays {

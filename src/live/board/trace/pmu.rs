@@ -41,6 +41,8 @@ pub struct Pmu {
     pub sinks: BTreeMap<String, u32>,
     /// The ID registers of each online CPU's tracer.
     pub tracers: BTreeMap<u32, Protocol>,
+    /// How many address ranges each of those can filter on. The driver of ETMv3 and PTM sets none.
+    pub comparator_pairs: BTreeMap<u32, u32>,
     pub online: Cpus,
     /// With those that may yet come online.
     pub present: Cpus,
@@ -68,6 +70,11 @@ impl Pmu {
             tracers: online
                 .iter()
                 .filter_map(|cpu| Some((cpu, read_tracer(&root.join(format!("cpu{cpu}")))?)))
+                .collect(),
+            // TRCIDR4.NUMACPAIRS
+            comparator_pairs: online
+                .iter()
+                .filter_map(|cpu| Some((cpu, read_number(&root.join(format!("cpu{cpu}/trcidr/trcidr4")))? & 0xf)))
                 .collect(),
             present: cpus("present").unwrap_or(online.clone()),
             online,

@@ -1,9 +1,11 @@
 //! The side-band records that come with a `cs_etm` event's trace.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use gdbstub_target::ThreadId;
 
+use super::event::{Ring, now};
 use crate::decode::TraceId;
 use crate::image::Address;
 use crate::live::board::perf;
@@ -19,6 +21,10 @@ pub enum Record {
     Aux { cpu: u32, positions: Range<u64>, flags: u32 },
     /// The thread is about to leave the CPU.
     Left,
+    /// The thread is arriving on a CPU that is watched as a whole, or leaving it.
+    Switch,
+    /// The thread has started another, in this process.
+    Fork { child: ThreadId },
     /// Executable memory was mapped.
     Mmap(Region),
     /// The thread has left its program for another.
@@ -35,21 +41,38 @@ impl Record {
     }
 }
 
-/// Who was running when a record was written, and when. Both are zero for one that cannot be understood.
+/// Who was running when a record was written, and when. All are zero for one that cannot be understood.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stamp {
+    pub process: ThreadId,
     pub thread: ThreadId,
     pub time: u64,
 }
 
 impl Default for Stamp {
     fn default() -> Self {
-        Self { thread: ThreadId(0), time: 0 }
+        Self { process: ThreadId(0), thread: ThreadId(0), time: 0 }
     }
 }
 
 /// The `sample_id` that ends each record: the process and thread, the time and the CPU.
 const TRAILER: usize = 24;
+
+/// The records so far of each CPU's ring, with that CPU.
+pub fn take_all(rings: &mut BTreeMap<u32, Ring>) -> Vec<(u32, Stamp, Record)> {
+    let mut batch = Vec::new();
+    for (&cpu, ring) in rings {
+        let (bytes, was_full) = ring.take_records();
+        let lost = was_full.then(|| (Stamp::default(), Record::Lost));
+        // Records that are missing or malformed have no time of their own.
+        let (time, records) = (now(), parse(&bytes).into_iter().chain(lost));
+        batch.extend(records.map(|(stamp, record)| match stamp.time {
+            0 => (cpu, Stamp { time, ..stamp }, record),
+            _ => (cpu, stamp, record),
+        }));
+    }
+    batch
+}
 
 /// Parses whole records.
 pub fn parse(mut bytes: &[u8]) -> Vec<(Stamp, Record)> {
@@ -70,8 +93,8 @@ pub fn parse(mut bytes: &[u8]) -> Vec<(Stamp, Record)> {
 /// `None` if it is malformed, and `Some(None)` if it is of no interest.
 fn parse_one(record: &[u8]) -> Option<Option<(Stamp, Record)>> {
     let (record, trailer) = record.split_at(record.len() - TRAILER);
-    let thread = ThreadId(u32::from_ne_bytes(field(trailer, 4)?));
-    let stamp = Stamp { thread, time: u64::from_ne_bytes(field(trailer, 8)?) };
+    let id = |offset| field(trailer, offset).map(u32::from_ne_bytes).map(ThreadId);
+    let stamp = Stamp { process: id(0)?, thread: id(4)?, time: u64::from_ne_bytes(field(trailer, 8)?) };
     let cpu = u32::from_ne_bytes(field(trailer, 16)?);
     let word = |offset| field(record, offset).map(u32::from_ne_bytes);
     let doubleword = |offset| field(record, offset).map(u64::from_ne_bytes);
@@ -108,6 +131,8 @@ fn parse_one(record: &[u8]) -> Option<Option<(Stamp, Record)>> {
         perf::PERF_RECORD_COMM if misc & perf::PERF_RECORD_MISC_COMM_EXEC != 0 => Record::Exec,
         perf::PERF_RECORD_LOST => Record::Lost,
         perf::PERF_RECORD_SWITCH if misc & perf::PERF_RECORD_MISC_SWITCH_OUT != 0 => Record::Left,
+        perf::PERF_RECORD_SWITCH_CPU_WIDE => Record::Switch,
+        perf::PERF_RECORD_FORK => Record::Fork { child: ThreadId(word(8)?) },
         _ => return Some(None),
     };
     Some(Some((stamp, parsed)))
@@ -135,7 +160,7 @@ mod tests {
     fn only_a_switch_out_ends_a_slice() {
         let (switch_in, mut switch_out) = (record(14, &[]), record(14, &[]));
         switch_out[5] = 0x20;
-        let stamp = Stamp { thread: ThreadId(7), time: 1000 };
+        let stamp = Stamp { thread: ThreadId(7), time: 1000, ..Stamp::default() };
         assert_eq!(super::parse(&[switch_in, switch_out].concat()), [(stamp, Record::Left)]);
     }
 

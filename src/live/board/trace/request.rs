@@ -6,13 +6,16 @@ use std::fs;
 use gdbstub_target::{Error, Result, ThreadId};
 use nix::errno::Errno;
 
-use super::errors::{BUSY_ADVICE, LOCKED_MEMORY_ADVICE, explain};
-use super::event::{Failure, smallest_buffer};
+use super::errors::{BUSY_ADVICE, LOCKED_MEMORY_ADVICE, Need, explain};
+use super::event::{Config, Event, Failure, smallest_buffer};
+use super::features;
+use super::filter::Filter;
 use super::pins::affinity;
 use super::pmu::{ConfigWords, Pmu};
+use super::roster::Roster;
 use super::routes::Routes;
 use crate::decode::Protocol;
-use crate::live::{Cpus, Mode, TraceOptions};
+use crate::live::{Cpus, Mode, Scope, TraceOptions};
 
 /// What `/proc/PID/ns/pid` leads to outside any container.
 const INITIAL_PID_NAMESPACE: &str = "pid:[4026531836]";
@@ -26,6 +29,8 @@ pub enum Sharing {
     Exact,
     /// Context IDs tell the threads apart in a sink, and timestamps order a thread's moves between CPUs.
     Parallel,
+    /// The same, but the tracers stay on whatever their CPUs run.
+    Wide,
     /// Only one thread can be traced, for this reason.
     Impossible(&'static str),
     /// Only one thread is traced, because the kernel refused what more would take.
@@ -40,17 +45,19 @@ impl Sharing {
 
 /// What matters of the process.
 pub struct Subject {
-    threads: usize,
+    process: ThreadId,
+    threads: Vec<ThreadId>,
     /// The CPUs that any of its threads may use.
     cpus: Cpus,
     in_container: bool,
 }
 
 impl Subject {
-    pub fn of(threads: &[ThreadId]) -> Self {
+    pub fn of(process: ThreadId, threads: &[ThreadId]) -> Self {
         let namespace = threads.iter().find_map(|thread| fs::read_link(format!("/proc/{thread}/ns/pid")).ok());
         Self {
-            threads: threads.len(),
+            process,
+            threads: threads.to_vec(),
             cpus: threads.iter().filter_map(|&thread| affinity(thread)).flat_map(|cpus| cpus.0).collect(),
             in_container: namespace.is_some_and(|name| name.as_os_str() != INITIAL_PID_NAMESPACE),
         }
@@ -60,9 +67,12 @@ impl Subject {
 /// Options that have been checked against what the machine has.
 pub struct Request {
     pub pmu: Pmu,
+    pub process: ThreadId,
+    pub options: TraceOptions,
+    pub filter: Filter,
     /// For one thread, and for several.
     pub words: ConfigWords,
-    pub team_words: ConfigWords,
+    team_words: ConfigWords,
     /// Those of the CPUs that are traced.
     pub routes: Routes,
     /// The sinks among those that other CPUs use too, traced or not.
@@ -71,14 +81,15 @@ pub struct Request {
     /// The CPUs to which the threads are kept, if they are.
     pub pinned: Option<Cpus>,
     pub size: u64,
-    may_shrink: bool,
 }
 
 impl Request {
     pub fn new(pmu: Pmu, options: &TraceOptions, subject: &Subject) -> Result<Self> {
+        features::check_together(options)?;
         let sink = options.sink.as_deref();
         sink.map_or(Ok(()), |name| pmu.select_sink(&mut ConfigWords::default(), name))?;
-        let routes = Routes::find(&pmu, sink).map_err(|failure| explain(failure, smallest_buffer()))?;
+        let routes =
+            Routes::find(&pmu, sink).map_err(|failure| explain(failure, smallest_buffer(), Need::of(options)))?;
         Self::with_routes(pmu, routes, options, subject)
     }
 
@@ -101,28 +112,19 @@ impl Request {
             )));
         }
 
+        let filter = Filter::resolve(&options.filter, subject.threads.first().copied().unwrap_or(subject.process))?;
+        features::turn_on(&pmu, &mut words, &routes.cpus(), options, &filter)?;
         if options.timestamps == Some(true) {
             let refusal = |reason| Error::Failed(format!("{reason}. Record without timestamps=on"));
             pmu.keep_time(&mut words, &routes.cpus()).map_err(refusal)?;
         }
         let mut team_words = words;
-        let sharing = match options.mode {
-            Some(Mode::Exact) => Sharing::Exact,
-            _ if routes.shared().is_empty() => Sharing::Private,
-            _ if options.timestamps == Some(false) => Sharing::Impossible("timestamps are off"),
-            _ if subject.in_container => Sharing::Impossible("the kernel gives no context IDs inside a PID namespace"),
-            _ => match pmu.name_threads(&mut team_words, &routes.cpus()) {
-                Ok(()) => Sharing::Parallel,
-                Err(reason) => Sharing::Impossible(reason),
-            },
-        };
-        if let Sharing::Impossible(reason) = sharing
-            && (subject.threads > 1 || options.mode.is_some())
-        {
-            return Err(Error::Failed(needs_exact(reason)));
-        }
+        let sharing = choose_sharing(&pmu, &mut team_words, &routes, options, subject)?;
         Ok(Self {
             pmu,
+            process: subject.process,
+            options: options.clone(),
+            filter,
             words,
             team_words,
             routes,
@@ -130,13 +132,38 @@ impl Request {
             sharing,
             pinned,
             size,
-            may_shrink: options.buffer_size.is_none(),
         })
     }
 
     /// What is left when the rings for several threads cannot be had.
     pub fn keep_to_one_thread(&mut self) {
         self.sharing = Sharing::Lacking;
+    }
+
+    pub fn lone_config(&self) -> Config {
+        Config { type_number: self.pmu.type_number, words: self.words, kernel: self.options.kernel }
+    }
+
+    pub fn team_config(&self) -> Config {
+        Config { words: self.team_words, ..self.lone_config() }
+    }
+
+    /// An event for a thread, with the filter.
+    pub fn open(&self, config: Config, thread: ThreadId, cpu: Option<u32>) -> std::result::Result<Event, Failure> {
+        let event = Event::open(config, thread, cpu)?;
+        if self.filter.range_count() > 0 {
+            event.set_filter(&self.filter.text())?;
+        }
+        Ok(event)
+    }
+
+    pub fn roster(&self) -> Roster {
+        let (sinks, tracers) = (self.routes.by_sink().into_values().collect(), self.tracers(&self.team_words));
+        Roster::new(sinks, tracers, self.size, matches!(self.sharing, Sharing::Parallel | Sharing::Wide))
+    }
+
+    pub fn explain(&self, failure: Failure) -> Error {
+        explain(failure, self.size, Need::of(&self.options))
     }
 
     /// How the tracers will be configured.
@@ -156,11 +183,15 @@ impl Request {
             match map(self) {
                 Ok(mapped) => break mapped,
                 Err(Failure::MapAux(Errno::EPERM) | Failure::MapRecords(Errno::EPERM))
-                    if self.may_shrink && self.size > smallest_buffer() =>
+                    if self.options.buffer_size.is_none() && self.size > smallest_buffer() =>
                 {
                     self.size /= 2;
                 }
-                Err(failure) => return Err(explain(failure, std::mem::replace(&mut self.size, wanted))),
+                Err(failure) => {
+                    let error = self.explain(failure);
+                    self.size = wanted;
+                    return Err(error);
+                }
             }
         };
         if self.size < wanted {
@@ -177,11 +208,12 @@ impl Request {
     /// The mode and what it costs.
     pub fn describe_mode(&self) -> String {
         let mode = match self.sharing {
-            Sharing::Private => "parallel. Each CPU has its own sink, so threads cost nothing extra.".into(),
+            Sharing::Private => "parallel. Each CPU has its own sink, so threads run freely.".into(),
             Sharing::Exact => "exact. Threads take turns, which slows a busy process and can hide races.".into(),
             Sharing::Parallel => "parallel. Threads share the sink, so their trace carries context IDs and timestamps \
                                   and a buffer holds less. Trace that the kernel loses between them is a gap."
                 .into(),
+            Sharing::Wide => "whole CPUs. Every process that runs there takes room in the buffer.".into(),
             Sharing::Impossible(reason) => format!("one thread. Others are not recorded, because {reason}."),
             Sharing::Lacking => "one thread.".into(),
         };
@@ -194,6 +226,42 @@ pub fn needs_exact(reason: &str) -> String {
         "threads that share a sink cannot be told apart, because {reason}. With mode=exact (--mode exact) they take \
          turns on one CPU instead"
     )
+}
+
+/// Also adds to `words` what several threads need.
+fn choose_sharing(
+    pmu: &Pmu,
+    words: &mut ConfigWords,
+    routes: &Routes,
+    options: &TraceOptions,
+    subject: &Subject,
+) -> Result<Sharing> {
+    let mut name_threads = || match subject.in_container {
+        true => Err("the kernel gives no context IDs inside a PID namespace"),
+        false => pmu.name_threads(words, &routes.cpus()),
+    };
+    if options.scope == Scope::Cpu {
+        let refusal = |reason| format!("scope=cpu cannot tell threads apart, because {reason}. Use scope=thread");
+        return name_threads().map(|()| Sharing::Wide).map_err(|reason| Error::Failed(refusal(reason)));
+    }
+    let sharing = match options.mode {
+        Some(Mode::Exact) => Sharing::Exact,
+        _ if routes.shared().is_empty() => Sharing::Private,
+        _ if options.timestamps == Some(false) => Sharing::Impossible("timestamps are off"),
+        _ if routes.shares_etb() => Sharing::Impossible("an ETB's driver can misplace the trace of several CPUs"),
+        _ => name_threads().map_or_else(Sharing::Impossible, |()| Sharing::Parallel),
+    };
+    match sharing {
+        Sharing::Impossible(reason) if subject.threads.len() > 1 || options.mode.is_some() => {
+            return Err(Error::Failed(needs_exact(reason)));
+        }
+        // Without them, going back says that nothing orders the threads.
+        Sharing::Exact | Sharing::Private if options.timestamps.is_none() => {
+            let _ = pmu.keep_time(words, &routes.cpus());
+        }
+        _ => {}
+    }
+    Ok(sharing)
 }
 
 /// The CPUs to keep the process to, or `None` if it can be traced wherever it may run.
@@ -234,7 +302,12 @@ mod tests {
     /// On a machine whose CPUs 0 and 2 share a sink, and have tracers without context IDs.
     fn request(options: TraceOptions, threads: usize, cpus: &str) -> std::result::Result<Request, String> {
         let routes = Routes { sinks: [0, 2].map(|cpu| (cpu, "tmc_etr0".into())).into(), busy: Cpus::default() };
-        let subject = Subject { threads, cpus: cpus.parse().unwrap(), in_container: false };
+        let subject = Subject {
+            process: ThreadId(1),
+            threads: vec![ThreadId(1); threads],
+            cpus: cpus.parse().unwrap(),
+            in_container: false,
+        };
         Request::with_routes(Pmu::read(sysfs().path()).unwrap(), routes, &options, &subject).map_err(|e| e.to_string())
     }
 

@@ -114,13 +114,23 @@ impl Roster {
         }
     }
 
+    pub fn lose(&mut self, thread: ThreadId, span: Range<Time>, loss: Loss) {
+        self.losses.add(thread, span, loss);
+    }
+
+    /// The thread ran on a CPU that is not traced.
+    pub fn strayed(&mut self, thread: ThreadId, cpu: u32, time: Time) {
+        self.strays.insert(thread, cpu);
+        self.losses.add(thread, time..time, Loss::Truncated);
+    }
+
     /// The end of the thread's trace may not have been delivered.
     pub fn lose_rest(&mut self, thread: ThreadId) {
         self.losses.add(thread, Time::MAX..Time::MAX, Loss::RecordsLost);
     }
 
     /// Each CPU's records must come in order.
-    pub fn add(&mut self, cpu: u32, Stamp { thread, time }: Stamp, record: &Record) {
+    pub fn add(&mut self, cpu: u32, Stamp { thread, time, .. }: Stamp, record: &Record) {
         let lane = self.lanes.entry(cpu).or_default();
         let heard = std::mem::replace(&mut lane.heard, time);
         let mut disable = |thread, since: Time| {
@@ -128,8 +138,7 @@ impl Roster {
         };
         match *record {
             Record::ItraceStart { .. } if !self.sinks.iter().any(|cpus| cpus.contains(cpu)) => {
-                self.strays.insert(thread, cpu);
-                self.losses.add(thread, time..time, Loss::Truncated);
+                self.strayed(thread, cpu, time)
             }
             Record::ItraceStart { .. } => {
                 lane.end_slice(time);
@@ -177,7 +186,7 @@ impl Roster {
                 // One of them may have told of a failed start.
                 lane.doomed.clone_from(&self.threads);
             }
-            Record::Mmap(_) | Record::Exec => {}
+            Record::Mmap(_) | Record::Exec | Record::Switch | Record::Fork { .. } => {}
         }
     }
 }

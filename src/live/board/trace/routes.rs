@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gdbstub_target::ThreadId;
 use nix::errno::Errno;
 
-use super::event::{Event, Failure, Ring, smallest_buffer};
+use super::event::{Config, Event, Failure, Ring, smallest_buffer};
 use super::pins::set_affinity;
 use super::pmu::{ConfigWords, Pmu};
 use super::records::{self, Record};
@@ -68,6 +68,11 @@ impl Routes {
         self.by_sink().into_iter().filter(|(_, cpus)| cpus.0.len() > 1).map(|(sink, _)| sink).collect()
     }
 
+    /// Whether CPUs share an ETB. Its driver copies trace to the wrong place if the last to leave did not come first.
+    pub fn shares_etb(&self) -> bool {
+        self.shared().into_iter().any(|sink| kind(sink) == "etb")
+    }
+
     /// Whether the sinks are all of one kind. An event that follows a thread drops the CPUs with any other.
     pub fn is_uniform(&self) -> bool {
         self.sinks.values().is_sorted_by(|a, b| kind(a) == kind(b))
@@ -94,7 +99,8 @@ fn connect(pmu: &Pmu, sink: Option<&str>, cpu: u32) -> Result<Option<Ring>, Fail
     if sink.is_some_and(|name| pmu.select_sink(&mut words, name).is_err()) {
         return Ok(None);
     }
-    match Ring::map(Event::open(pmu.type_number, words, ThreadId(0), Some(cpu))?, Some(smallest_buffer())) {
+    let config = Config { type_number: pmu.type_number, words, kernel: false };
+    match Ring::map(Event::open(config, ThreadId(0), Some(cpu))?, Some(smallest_buffer())) {
         Err(Failure::MapAux(Errno::ENOMEM)) => Ok(None),
         result => result.map(Some),
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use gdbstub_target::Result;
 
-use super::errors::explain;
+use super::errors::{Need, explain};
 use super::event::smallest_buffer;
 use super::pmu::Pmu;
 use super::routes::Routes;
@@ -27,7 +27,7 @@ impl Survey {
         let pmu = Pmu::discover()?;
         (self.online, self.tracers) = (pmu.online.clone(), pmu.tracers.clone());
         self.sinks = pmu.sinks.keys().map(|name| (name.clone(), None)).collect();
-        let routes = |sink| Routes::find(&pmu, sink).map_err(|failure| explain(failure, smallest_buffer()));
+        let routes = |sink| Routes::find(&pmu, sink).map_err(|failure| explain(failure, smallest_buffer(), Need::USER));
         self.default_sinks = routes(None)?.sinks;
         for (name, cpus) in &mut self.sinks {
             *cpus = Some(routes(Some(name))?.cpus());

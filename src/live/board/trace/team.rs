@@ -11,15 +11,13 @@ use gdbstub_target::{Result, ThreadId};
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::errors::explain;
 use super::event::{Event, Failure, Ring, now};
-use super::records::{self, Record, Stamp};
-use super::request::{Request, Sharing};
+use super::records::{self, Record};
+use super::request::Request;
 use super::roster::Roster;
 use crate::capture::Period;
 use crate::decode::Chunk;
 use crate::image::AddressSpace;
-use crate::live::Cpus;
 use crate::live::code::Code;
 
 pub struct Team {
@@ -39,14 +37,12 @@ impl Team {
         let rings = request.fit(warnings, |request| {
             let ring = |cpu| {
                 // The event is our own and is never enabled, so that the ring outlasts any thread.
-                let event = Event::open(request.pmu.type_number, request.team_words, ThreadId(0), Some(cpu))?;
+                let event = Event::open(request.team_config(), ThreadId(0), Some(cpu))?;
                 Ok((cpu, Ring::map(event, request.routes.sinks.contains_key(&cpu).then_some(request.size))?))
             };
             request.pmu.present.iter().map(ring).collect()
         })?;
-        let sinks = request.routes.by_sink().into_values().collect::<Vec<Cpus>>();
-        let has_context_ids = request.sharing == Sharing::Parallel;
-        let roster = Roster::new(sinks, request.tracers(&request.team_words), request.size, has_context_ids);
+        let roster = request.roster();
         let mut team = Self { events: BTreeMap::new(), rings, roster, enabled: false, executed: false };
         threads.iter().try_for_each(|&thread| team.add(thread, request))?;
         Ok(team)
@@ -54,13 +50,13 @@ impl Team {
 
     pub fn add(&mut self, thread: ThreadId, request: &Request) -> Result<()> {
         let open = |(&cpu, ring): (&u32, &Ring)| {
-            let event = Event::open(request.pmu.type_number, request.team_words, thread, Some(cpu))?;
+            let event = request.open(request.team_config(), thread, Some(cpu))?;
             event.write_to(ring).map(|()| event)
         };
         let events: Vec<_> = match self.rings.iter().map(open).collect() {
             Ok(events) => events,
             Err(Failure::Open(Errno::ESRCH)) => return Ok(()),
-            Err(failure) => return Err(explain(failure, request.size)),
+            Err(failure) => return Err(request.explain(failure)),
         };
         if self.enabled {
             events.iter().try_for_each(Event::enable)?;
@@ -90,17 +86,7 @@ impl Team {
     }
 
     pub fn drain(&mut self, code: &mut Code) {
-        let mut batch = Vec::new();
-        for (&cpu, ring) in &mut self.rings {
-            let (bytes, was_full) = ring.take_records();
-            let lost = was_full.then(|| (Stamp::default(), Record::Lost));
-            // Records that are missing or malformed have no time of their own.
-            let (time, records) = (now(), records::parse(&bytes).into_iter().chain(lost));
-            batch.extend(records.map(|(stamp, record)| match stamp.time {
-                0 => (cpu, Stamp { time, ..stamp }, record),
-                _ => (cpu, stamp, record),
-            }));
-        }
+        let mut batch = records::take_all(&mut self.rings);
         batch.iter().for_each(|(cpu, stamp, record)| self.roster.add(*cpu, *stamp, record));
         batch.sort_by_key(|(_, stamp, _)| stamp.time);
         for (_, _, record) in batch {

@@ -8,6 +8,7 @@ use crate::live::board::trace::ledger::ASYNC;
 const EXTENSION: u8 = 0x00;
 const TRACE_INFO: u8 = 0x01;
 const TIMESTAMP: u8 = 0x02;
+const TIMESTAMP_WITH_CYCLES: u8 = 0x03;
 const TRACE_ON: u8 = 0x04;
 const IGNORE: u8 = 0x70;
 const TIMESTAMP_MARKER: u8 = 0x88;
@@ -50,8 +51,8 @@ fn first_of_substance(mut bytes: &[u8]) -> Option<u8> {
                 let sections = (bytes.first()? & 0x7f).count_ones();
                 (0..=sections).try_for_each(|_| skip_field(&mut bytes, 5))?;
             }
-            // It has no cycle count, since we ask for none.
             TIMESTAMP => skip_field(&mut bytes, 9)?,
+            TIMESTAMP_WITH_CYCLES => [9, 3].into_iter().try_for_each(|longest| skip_field(&mut bytes, longest))?,
             IGNORE | TIMESTAMP_MARKER => {}
             header => return Some(header),
         }

@@ -54,7 +54,7 @@ impl Kernel {
 
     fn record(&mut self, cpu: u32, thread: ThreadId, record: Record) -> &mut Self {
         self.time += 1;
-        self.roster.add(cpu, Stamp { thread, time: self.time }, &record);
+        self.roster.add(cpu, Stamp { thread, time: self.time, ..Stamp::default() }, &record);
         self
     }
 

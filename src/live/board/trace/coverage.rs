@@ -1,0 +1,36 @@
+//! Fits a process's code to what is traced: adds the kernel's, and marks what a filter lets through.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::filter::Filter;
+use super::kernel::Kernel;
+use crate::image::AddressSpace;
+
+pub struct Coverage {
+    kernel: Option<Kernel>,
+    /// By the version of the process's own code, so that code which stays the same keeps its decoded blocks.
+    spaces: HashMap<u64, Arc<AddressSpace>>,
+}
+
+impl Coverage {
+    pub fn new(kernel: Option<Kernel>) -> Self {
+        Self { kernel, spaces: HashMap::new() }
+    }
+
+    pub fn end_run(&mut self) {
+        if self.kernel.as_mut().is_some_and(Kernel::end_run) {
+            self.spaces.clear();
+        }
+    }
+
+    /// The code to decode the last run with.
+    pub fn complete(&mut self, own: Arc<AddressSpace>, filter: &Filter) -> Arc<AddressSpace> {
+        if self.kernel.is_none() && filter.range_count() == 0 {
+            return own;
+        }
+        let kernel = self.kernel.iter().flat_map(|kernel| &kernel.mappings);
+        let build = || AddressSpace::filtered(own.mappings().iter().chain(kernel).cloned(), filter.ranges_in(&own));
+        self.spaces.entry(own.version()).or_insert_with(build).clone()
+    }
+}

@@ -1,0 +1,160 @@
+//! Traces whole CPUs, with an event for each that runs from one stop to the next, whatever the thread.
+
+mod census;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use gdbstub_target::{Result, ThreadId};
+
+use self::census::Census;
+use super::event::{Event, Ring, now};
+use super::records::{self, Record, Stamp};
+use super::request::Request;
+use super::roster::Roster;
+use crate::capture::{Entry, ThreadCode};
+use crate::decode::Loss;
+use crate::image::AddressSpace;
+use crate::live::code::Code;
+
+/// To the roster, a CPU's whole run is one time slice of this thread. No real one has the number.
+const ANYONE: ThreadId = ThreadId(i32::MAX as u32);
+
+pub struct Wide {
+    tracers: BTreeMap<u32, Ring>,
+    /// For every online CPU, traced or not: who runs there, and what they map.
+    watchers: BTreeMap<u32, Ring>,
+    pub roster: Roster,
+    census: Census,
+    process: ThreadId,
+    /// The process's threads, with those that have exited.
+    threads: BTreeSet<ThreadId>,
+    /// The code of no process.
+    nothing: Arc<AddressSpace>,
+    enabled: bool,
+    /// Whether the process has called exec. What it maps from then on is no part of the run that this traced.
+    executed: bool,
+}
+
+impl Wide {
+    pub fn open(threads: &[ThreadId], request: &mut Request, warnings: &mut Vec<String>) -> Result<Self> {
+        let (watchers, tracers) = request.fit(warnings, |request| {
+            let watcher = |cpu| Ok((cpu, Ring::map(Event::watch(cpu)?, None)?));
+            let tracer = |cpu| Ok((cpu, Ring::map(Event::on_cpu(request.team_config(), cpu)?, Some(request.size))?));
+            let watchers = request.pmu.online.iter().map(watcher).collect::<std::result::Result<_, _>>()?;
+            Ok((watchers, request.routes.cpus().iter().map(tracer).collect::<std::result::Result<_, _>>()?))
+        })?;
+        let mut roster = request.roster();
+        roster.threads.insert(ANYONE);
+        Ok(Self {
+            tracers,
+            watchers,
+            roster,
+            census: Census::default(),
+            process: request.process,
+            threads: threads.iter().copied().collect(),
+            nothing: AddressSpace::new([]),
+            enabled: false,
+            executed: false,
+        })
+    }
+
+    pub fn add(&mut self, thread: ThreadId) {
+        self.threads.insert(thread);
+    }
+
+    pub fn enable(&mut self) -> io::Result<()> {
+        self.enabled = true;
+        self.watchers.values().try_for_each(|ring| ring.event.enable())?;
+        self.census.begin_run();
+        self.tracers.values().try_for_each(|ring| ring.event.enable())
+    }
+
+    pub fn alarms(&self) -> Vec<BorrowedFd<'_>> {
+        self.tracers.values().chain(self.watchers.values()).map(|ring| ring.event.as_fd()).collect()
+    }
+
+    pub fn drain(&mut self, code: &mut Code) {
+        self.read_tracers();
+        if self.enabled && !self.roster.may_be_disabled().is_empty() {
+            self.stop_tracers();
+            if self.tracers.values().try_for_each(|ring| ring.event.enable()).is_ok() {
+                self.roster.enabled_again(ANYONE, now());
+            }
+        }
+        let mut batch = records::take_all(&mut self.watchers);
+        batch.sort_by_key(|(_, stamp, _)| stamp.time);
+        for (cpu, stamp, record) in batch {
+            let (is_own, is_traced) = (stamp.process == self.process, self.tracers.contains_key(&cpu));
+            self.census.add(stamp, &record, is_traced);
+            match record {
+                Record::Exec if is_own => self.executed = true,
+                Record::Mmap(region) if is_own && !self.executed => code.mapped(region),
+                Record::Switch if is_own && !is_traced => self.roster.strayed(stamp.thread, cpu, stamp.time),
+                Record::Lost => {
+                    code.mappings_lost();
+                    self.roster.lose(ANYONE, 0..stamp.time, Loss::RecordsLost);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn disable(&mut self, code: &mut Code) {
+        self.enabled = false;
+        self.stop_tracers();
+        self.watchers.values().for_each(|ring| drop(ring.event.disable()));
+        self.drain(code);
+    }
+
+    /// The trace of the run that [`Self::disable`] ended. `complete` turns a process's code into all that was traced.
+    pub fn take(
+        &mut self,
+        own: Arc<AddressSpace>,
+        code: &mut Code,
+        complete: &mut dyn FnMut(Arc<AddressSpace>) -> Arc<AddressSpace>,
+    ) -> Entry {
+        let own = complete(own);
+        let mut spaces: BTreeMap<_, _> = self.threads.iter().map(|&thread| (thread, own.clone())).collect();
+        spaces.insert(ThreadCode::UNKNOWN, complete(self.nothing.clone()));
+        let mut strangers = BTreeMap::new();
+        for visitor in self.census.end_run(self.process, code) {
+            // Nothing was traced while our process was stopped, and this one went on.
+            for span in std::iter::once(0..0).chain(visitor.elsewhere) {
+                self.roster.lose(visitor.thread, span, Loss::Truncated);
+            }
+            spaces.insert(visitor.thread, complete(visitor.code));
+            strangers.insert(visitor.thread, visitor.stranger);
+        }
+        let code = Arc::new(ThreadCode { own, spaces, strangers });
+        let window = |cpu| self.tracers.get(&cpu).map_or(0..0, Ring::aux_window);
+        let (mut chunks, periods) = self.roster.take(code, &window, &|cpu, range| self.tracers[&cpu].read_aux(range));
+        chunks.iter_mut().for_each(|chunk| chunk.thread = chunk.thread.filter(|&thread| thread != ANYONE));
+        Entry::Together(chunks, periods)
+    }
+
+    fn read_tracers(&mut self) {
+        for (cpu, stamp, record) in records::take_all(&mut self.tracers) {
+            // This is all that is heard of a thread that keeps its CPU throughout.
+            if let Record::ItraceStart { .. } = record {
+                self.census.add(stamp, &Record::Switch, true);
+            }
+            self.roster.add(cpu, Stamp { thread: ANYONE, ..stamp }, &record);
+        }
+    }
+
+    /// The first to start stops last, since an ETB knows only where in that one's ring to copy to.
+    fn stop_tracers(&mut self) {
+        let mut ends = Vec::new();
+        for (&cpu, ring) in self.tracers.iter().rev() {
+            ends.push((cpu, Stamp { thread: ANYONE, time: now(), ..Stamp::default() }));
+            if ring.event.disable().is_err() {
+                self.roster.lose_rest(ANYONE);
+            }
+        }
+        self.read_tracers();
+        ends.into_iter().for_each(|(cpu, stamp)| self.roster.add(cpu, stamp, &Record::Left));
+    }
+}
