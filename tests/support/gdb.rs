@@ -19,7 +19,10 @@ pub fn run(commands: &[&str]) -> String {
     for command in commands {
         gdb.args(["-ex", command]);
     }
-    super::run(&mut gdb).stdout
+    // Tests expect GDB 13's words for an end of history, which later versions have changed.
+    super::run(&mut gdb)
+        .stdout
+        .replace("Reached end of recorded history; stopping.", "No more reverse-execution history.")
 }
 
 /// [`run`], after connecting to a server on loopback with no file argument.
