@@ -2,6 +2,8 @@
 
 The server lists its commands, and each is forwarded to it; all of them also work after `monitor`. Nothing is defined
 until GDB connects to etmdb, so other debugging is left alone.
+
+Once this is loaded, `import etmdb` gives Python the history as data. The names in `__all__` are there to stay.
 """
 
 from __future__ import annotations
@@ -10,15 +12,15 @@ import json
 import linecache
 import re
 import struct
-from typing import Any
+import sys
+import types
+from typing import Any, Callable, NamedTuple, Sequence, TypeVar, overload
 
 import gdb
 import gdb.unwinder
 
-# Where the server lists the frames that GDB cannot unwind by itself: a count, then five words for each.
-HINTS = 0xA_0000_0000
-# The same for 32-bit Arm, with six words for each.
-ARM_HINTS = 0x0A00_0000
+__all__ = ["Call", "Gap", "History", "Instruction", "goto", "history", "position"]
+
 CPSR_THUMB = 0x20
 
 # For when GDB has gone on to another target: its own commands cannot be put back, but these come close.
@@ -40,10 +42,10 @@ class Session:
     hid_return_values = False
 
 
-def ask(request: str) -> str:
+def ask(request: str, thread: gdb.InferiorThread | None = None) -> str:
     """Runs a command in the server, and turns its failure into a GDB error."""
     # GDB tells the server which thread is selected only when it needs registers that it has not cached.
-    if thread := gdb.selected_thread():
+    if thread := thread or gdb.selected_thread():
         request = f"@{thread.ptid[1]} {request}"
     status, _, text = (gdb.execute(f"monitor script {request}", to_string=True) or "").partition("\n")
     if status != "etmdb ok":
@@ -51,9 +53,9 @@ def ask(request: str) -> str:
     return text
 
 
-def require_server(name: str) -> None:
+def require_server(advice: str) -> None:
     if not (Session.is_etmdb and gdb.selected_inferior().connection is Session.connection):
-        raise gdb.GdbError(f"GDB is not connected to etmdb. Restart GDB to get its own `{name}` back.")
+        raise gdb.GdbError(f"GDB is not connected to etmdb. {advice}")
 
 
 def evaluate(argument: str) -> str:
@@ -93,7 +95,7 @@ class Forward(gdb.Command):
         if not Session.is_etmdb and self.name in FALLBACKS:
             FALLBACKS[self.name]()
             return
-        require_server(self.name)
+        require_server(f"Restart GDB to get its own `{self.name}` back.")
         if self.name == "record goto" and not argument.strip().isalpha():
             argument = argument and str(int(gdb.parse_and_eval(argument)))
         text = ask(f"{self.name} {evaluate(argument)}")
@@ -133,6 +135,28 @@ class FrameId:
         self.pc = pc
 
 
+class Hints(NamedTuple):
+    """Where the server lists the frames that GDB cannot unwind: a count, then pc, sp and `columns` words for each."""
+
+    address: int
+    word: str
+    columns: int
+    # A real process may have anything at that address, but it has these registers.
+    unknown_in_past: tuple[str, ...]
+    # From the columns to the caller's registers.
+    caller: Callable[..., dict[str, int]]
+
+
+AARCH64_HINTS = Hints(0xA_0000_0000, "Q", 3, ("cpsr",), lambda cfa, link, x29: {"pc": link, "sp": cfa, "x29": x29})
+ARM_HINTS = Hints(
+    0x0A00_0000,
+    "I",
+    4,
+    ("fpscr", "r12"),
+    lambda cfa, link, r7, r11: {"pc": link & ~1, "cpsr": CPSR_THUMB * (link & 1), "sp": cfa, "r7": r7, "r11": r11},
+)
+
+
 class HintUnwinder(gdb.unwinder.Unwinder):
     """Unwinds, in the past, the frames whose tables are wrong or missing, such as glibc's lazy resolver."""
 
@@ -140,54 +164,33 @@ class HintUnwinder(gdb.unwinder.Unwinder):
         super().__init__("etmdb")
 
     def __call__(self, pending_frame: gdb.PendingFrame) -> gdb.UnwindInfo | None:
-        if Session.is_etmdb and is_arm(pending_frame):
-            return unwind_arm(pending_frame)
-        if not Session.is_etmdb or not is_unavailable(pending_frame, "cpsr"):
+        hints = ARM_HINTS if is_arm(pending_frame) else AARCH64_HINTS
+        if not Session.is_etmdb or not all(is_unavailable(pending_frame, name) for name in hints.unknown_in_past):
             return None
         try:
-            pc, sp = pending_frame.read_register("pc"), pending_frame.read_register("sp")
-            hint = find_hint(HINTS, "Q", 5, pc, sp)
+            sp = pending_frame.read_register("sp")
+            caller = find_caller(hints, int(pending_frame.read_register("pc")), int(sp))
         except gdb.error:
             return None
-        if hint is None:
+        if caller is None:
             return None
-        _, _, cfa, return_address, frame_pointer = (gdb.Value(value).cast(sp.type) for value in hint)
+        values = {name: gdb.Value(value).cast(sp.type) for name, value in caller.items()}
+        for register in pending_frame.architecture().registers():
+            if register.name in ("pauth_dmask", "pauth_cmask"):
+                values[register.name] = pending_frame.read_register(register.name)
         # The frame's name must not change as the pc moves, and there may be no symbol to take it from.
-        info = pending_frame.create_unwind_info(FrameId(cfa, return_address))
-        info.add_saved_register("pc", return_address)
-        info.add_saved_register("sp", cfa)
-        info.add_saved_register("x29", frame_pointer)
-        for name in ("pauth_dmask", "pauth_cmask"):
-            if any(register.name == name for register in pending_frame.architecture().registers()):
-                info.add_saved_register(name, pending_frame.read_register(name))
+        info = pending_frame.create_unwind_info(FrameId(values["sp"], values["pc"]))
+        for name, value in values.items():
+            info.add_saved_register(name, value)
         return info
 
 
-def find_hint(address: int, word: str, words: int, pc: gdb.Value, sp: gdb.Value) -> tuple[int, ...] | None:
-    inferior, size = gdb.selected_inferior(), struct.calcsize(f"<{word}")
-    (count,) = struct.unpack(f"<{word}", bytes(inferior.read_memory(address, size)))
-    table = bytes(inferior.read_memory(address + size, size * words * count)) if count else b""
-    return next((row for row in struct.iter_unpack(f"<{words}{word}", table) if row[:2] == (int(pc), int(sp))), None)
-
-
-def unwind_arm(pending_frame: gdb.PendingFrame) -> gdb.UnwindInfo | None:
-    # A real process may have anything at the table's address.
-    if not is_unavailable(pending_frame, "fpscr") or not is_unavailable(pending_frame, "r12"):
-        return None
-    try:
-        pc, sp = pending_frame.read_register("pc"), pending_frame.read_register("sp")
-        hint = find_hint(ARM_HINTS, "I", 6, pc, sp)
-    except gdb.error:
-        return None
-    if hint is None:
-        return None
-    _, _, cfa, link, r7, r11 = hint
-    registers = {"pc": link & ~1, "cpsr": CPSR_THUMB * (link & 1), "sp": cfa, "r7": r7, "r11": r11}
-    values = {name: gdb.Value(value).cast(sp.type) for name, value in registers.items()}
-    info = pending_frame.create_unwind_info(FrameId(values["sp"], values["pc"]))
-    for name, value in values.items():
-        info.add_saved_register(name, value)
-    return info
+def find_caller(hints: Hints, pc: int, sp: int) -> dict[str, int] | None:
+    inferior = gdb.selected_inferior()
+    word, row = struct.Struct(f"<{hints.word}"), struct.Struct(f"<{2 + hints.columns}{hints.word}")
+    (count,) = word.unpack(bytes(inferior.read_memory(hints.address, word.size)))
+    table = bytes(inferior.read_memory(hints.address + word.size, row.size * count)) if count else b""
+    return next((hints.caller(*found[2:]) for found in row.iter_unpack(table) if found[:2] == (pc, sp)), None)
 
 
 def is_arm(frame: Any) -> bool:
@@ -268,7 +271,136 @@ def on_disconnect(event: gdb.ConnectionEvent) -> None:
         show_return_values()
 
 
-gdb.events.stop.connect(on_stop)
-gdb.events.cont.connect(on_resume)
-gdb.events.connection_removed.connect(on_disconnect)
-on_stop()
+class Instruction(NamedTuple):
+    number: int
+    address: int
+    text: str
+    function: str | None
+    file: str | None
+    line: int | None
+
+
+class Call(NamedTuple):
+    """A stay in one function, as `record function-call-history` lists them. A call from it ends the stay."""
+
+    number: int
+    depth: int
+    instruction: int
+    last_instruction: int
+    is_entry: bool
+    address: int
+    function: str | None
+    file: str | None
+    line: int | None
+
+
+class Gap(NamedTuple):
+    instruction: int
+    causes: list[str]
+    description: str
+
+
+Item = TypeVar("Item")
+
+
+class Pages(Sequence[Item]):
+    """A sequence that fetches the items around each one that is asked for, and keeps only those."""
+
+    SIZE = 256
+
+    def __init__(self, length: int, fetch: Callable[[int, int], list[Item]]) -> None:
+        self.length = length
+        self.fetch = fetch
+        self.start = -1
+        self.page: list[Item] = []
+
+    def __len__(self) -> int:
+        return self.length
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Item]: ...
+
+    def __getitem__(self, index: int | slice) -> Item | list[Item]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(self.length)[index]]
+        index = range(self.length)[index]
+        start = index - index % self.SIZE
+        if start != self.start:
+            self.page, self.start = self.fetch(start, self.SIZE), start
+        return self.page[index - start]
+
+
+class History:
+    """One thread's history, as far as it went when this was made. Instructions run from `first` to before `end`."""
+
+    def __init__(self, thread: gdb.InferiorThread | None) -> None:
+        extent = fetch("extent", thread)
+        self._thread = thread or gdb.selected_thread()
+        self._calls: Sequence[Call] | None = None
+        self.first: int = extent["first"]
+        self.end: int = extent["end"]
+        self.instructions: Sequence[Instruction] = Pages(
+            self.end - self.first,
+            lambda start, count: self._list(Instruction, f"instructions {self.first + start} {count}"),
+        )
+
+    def _list(self, kind: Callable[..., Item], request: str) -> list[Item]:
+        return [kind(**fields) for fields in fetch(f"{self.first} {request}", self._thread)]
+
+    @property
+    def calls(self) -> Sequence[Call]:
+        # Counting them takes a pass over the whole history.
+        if self._calls is None:
+            length = fetch(f"{self.first} count {self.end}", self._thread)
+            self._calls = Pages(length, lambda start, count: self._list(Call, f"calls {start + 1} {count}"))
+        return self._calls
+
+    @property
+    def gaps(self) -> list[Gap]:
+        return [gap for gap in self._list(Gap, "gaps") if gap.instruction <= self.end]
+
+    def instruction(self, number: int) -> Instruction:
+        if not self.first <= number < self.end:
+            raise IndexError(f"The instructions are numbered from {self.first} to {self.end - 1}.")
+        return self.instructions[number - self.first]
+
+
+def fetch(request: str, thread: gdb.InferiorThread | None) -> Any:
+    require_server("Use `target remote` first.")
+    return json.loads(ask(f"data {request}", thread))
+
+
+def history(thread: gdb.InferiorThread | None = None) -> History:
+    """That of a thread, by default the selected one."""
+    return History(thread)
+
+
+def position(thread: gdb.InferiorThread | None = None) -> int:
+    """The number of the instruction that the thread is about to execute."""
+    return int(fetch("extent", thread)["position"])
+
+
+def goto(place: int | Instruction | Call | Gap) -> None:
+    """Moves the selected thread to just before an instruction, or to the first of a call or after a gap."""
+    require_server("Use `target remote` first.")
+    number = place.number if isinstance(place, Instruction) else getattr(place, "instruction", place)
+    gdb.execute(f"record goto {number:d}")
+
+
+def load_as_module() -> None:
+    """GDB runs every script in one namespace, where another could replace any name here."""
+    module = sys.modules["etmdb"] = types.ModuleType("etmdb")
+    with open(__file__, encoding="utf-8") as source:
+        exec(compile(source.read(), __file__, "exec"), module.__dict__)  # noqa: S102
+
+
+if __name__ != "__main__":
+    gdb.events.stop.connect(on_stop)
+    gdb.events.cont.connect(on_resume)
+    gdb.events.connection_removed.connect(on_disconnect)
+    on_stop()
+elif "etmdb" not in sys.modules:
+    load_as_module()

@@ -35,6 +35,8 @@ pub struct Adapter<'a> {
     pub reads_for_process: bool,
     /// Whether GDB stays connected when the process is gone.
     pub is_extended: bool,
+    /// Whether the client is LLDB rather than GDB.
+    pub is_lldb: bool,
     /// What GDB has asked for and the server has yet to start.
     pub request: Option<Resume>,
     actions: Vec<(ThreadId, Action)>,
@@ -51,6 +53,7 @@ impl<'a> Adapter<'a> {
             files: HashMap::new(),
             reads_for_process: false,
             is_extended: false,
+            is_lldb: false,
             request: None,
             actions: Vec::new(),
             others_continue: true,

@@ -24,6 +24,9 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
     } else if let Some(thread) = packet.strip_prefix("Hc") {
         adapter.resumed = thread_id(thread);
         return None;
+    } else if packet == "qHostInfo" {
+        adapter.is_lldb = true;
+        return None;
     } else if packet == "bs" || packet == "bc" {
         // `gdbstub` does not say which thread `bc` is for, and gives up on `bs` if the last `Hc` named them all.
         adapter.request = Some(if packet == "bs" { Resume::ReverseStep } else { Resume::ReverseContinue }(
@@ -54,8 +57,12 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
         // `gdbstub` can call a register unavailable only if its size is known at compile time.
         let register = Register(u16::from_str_radix(number, 16).ok()?);
         let size = adapter.layout.size(register)?;
-        let value = adapter.target().read_registers(selected).map(|registers| registers.get(register));
-        value.map(|value| value.map_or("xx".repeat(size), |value| hex(&value.to_le_bytes()[..size])).into())
+        adapter.target().read_registers(selected).and_then(|registers| match registers.get(register) {
+            Some(value) => Ok(hex(&value.to_le_bytes()[..size]).into()),
+            // LLDB would show `xx` as the value 0xcc.
+            None if adapter.is_lldb => Err(Error::Failed("unavailable".into())),
+            None => Ok("xx".repeat(size).into()),
+        })
     } else if let Some(arguments) = packet.strip_prefix('Z') {
         // `gdbstub` cannot say at run time that a kind is unsupported, which is what makes GDB fall back.
         adapter.target().insert_breakpoint(breakpoint(arguments)?).map(|()| "OK".into())

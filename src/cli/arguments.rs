@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 use gdbstub_target::Signal;
 
+use super::timeline::TimelineOptions;
 use crate::capture::{ElfOption, InputOptions};
 use crate::debugger::{parse_filter, parse_mode, parse_scope, parse_sink, parse_size, parse_switch};
 use crate::decode::TraceId;
@@ -19,6 +20,9 @@ use crate::live::{Cpus, Mode, Scope, TraceOptions};
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
+    /// Log each stage on standard error. Twice, also each packet to and from GDB
+    #[arg(short, long, global = true, action = ArgAction::Count, help_heading = "Logging")]
+    pub verbose: u8,
 }
 
 #[derive(Subcommand)]
@@ -59,6 +63,8 @@ pub enum Command {
         input: Input,
         #[arg(long, value_enum, default_value_t = Format::Calls)]
         format: Format,
+        #[command(flatten)]
+        timeline: TimelineOptions,
     },
     /// Check that this machine can trace, or say what to do next
     Doctor {
@@ -75,6 +81,14 @@ pub enum Command {
         #[arg(long, conflicts_with = "install")]
         no_python: bool,
     },
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page
+    Man {
+        /// Write it into this directory instead, with a page for each command
+        #[arg(short, long, value_name = "DIR")]
+        output: Option<PathBuf>,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -87,6 +101,12 @@ pub enum Format {
     Ranges,
     /// The trace's own packets
     Packets,
+    /// A line of JSON for each call and gap
+    Json,
+    /// A timeline of calls that Perfetto opens
+    Perfetto,
+    /// A flame chart
+    Svg,
 }
 
 #[derive(Args, Default)]
@@ -217,7 +237,7 @@ pub struct Server {
     pub stdio: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Input {
     /// A perf.data file or directory, a recording, or a snapshot directory. `-` is standard input
     #[arg(value_name = "INPUT")]

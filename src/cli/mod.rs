@@ -4,14 +4,17 @@ mod arguments;
 mod doctor;
 mod gdb_script;
 mod input;
+mod logging;
+mod manual;
 mod process;
 mod record;
 mod server;
+mod timeline;
 
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::FromArgMatches;
 
 use crate::capture;
 use crate::debugger::Start;
@@ -20,7 +23,9 @@ use arguments::{Arguments, Command, Machine};
 
 /// 0 for success and 1 for failure. clap exits with 2 for a mistake in usage, and `record` with its program's code.
 pub fn main() -> ExitCode {
-    match run(Arguments::parse().command) {
+    let arguments = Arguments::from_arg_matches(&manual::command().get_matches()).unwrap_or_else(|error| error.exit());
+    logging::start(arguments.verbose);
+    match run(arguments.command) {
         Ok(code) => code,
         // The reader, such as `head`, has all that it wants.
         Err(error)
@@ -48,7 +53,11 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::SaveSink { output, sink } => tell(Plain(capture::save_sink(sink.as_deref(), &output)?)),
         Command::Replay { input, server } => server::serve_file(&server, &input)?,
         Command::Info { input, json } => input::info(&mut out, &input, json)?,
-        Command::Decode { input, format } => input::decode(&mut out, &input, format)?,
+        Command::Decode { input, format, timeline } => {
+            if !timeline::write(&mut out, &input, format, &timeline)? {
+                input::decode(&mut out, &input, format)?;
+            }
+        }
         Command::Doctor { json } => {
             let works = doctor::doctor(&mut out, json)?;
             out.flush()?;
@@ -57,9 +66,19 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::GdbScript { install: true, .. } => gdb_script::install(&mut out)?,
         Command::GdbScript { no_python: true, .. } => gdb_script::write_plain(&mut out)?,
         Command::GdbScript { .. } => out.write_all(gdb_script::SCRIPT.as_bytes())?,
+        Command::Completions { shell } => manual::write_completions(&mut out, shell)?,
+        Command::Man { output } => manual::write_man(&mut out, output.as_deref())?,
     }
     out.flush()?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// Exits as clap does, for a mistake in usage that it cannot see.
+fn misuse(subcommand: &str, message: &str) -> ! {
+    let mut command = manual::command();
+    command.build();
+    let mut command = command.find_subcommand(subcommand).unwrap_or(&command).clone();
+    command.error(clap::error::ErrorKind::InvalidValue, message).exit()
 }
 
 /// A line for the user that is not part of the output.

@@ -173,7 +173,10 @@ impl Debugger {
                 self.client.hold_next_step = true;
                 Ok(String::new())
             }
-            _ => self.user_command(thread, line).map(|(text, _)| text),
+            _ => match line.strip_prefix("data ") {
+                Some(request) => self.data(thread, request),
+                None => self.user_command(thread, line).map(|(text, _)| text),
+            },
         }
     }
 

@@ -1,6 +1,7 @@
 //! What GDB talks to: a live process or a file, with a past that it can move through.
 
 mod commands;
+mod data;
 mod file;
 mod libraries;
 mod lifetime;

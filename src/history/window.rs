@@ -1,9 +1,11 @@
-//! A segment decoded again, so that its instructions can be visited in any order.
+//! A segment decoded again, so that its instructions can be visited in any order, or its timestamps listed.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::index::{Origin, Slice};
-use crate::decode::{Blocks, Event, Exit, Observer, Run};
+use super::{History, Position};
+use crate::decode::{Blocks, Event, Exit, Observer, Run, Segment};
 
 #[derive(Clone, Copy)]
 pub(super) struct Entry {
@@ -55,4 +57,48 @@ impl Observer for Window {
     }
 
     fn event(&mut self, _: Event) {}
+}
+
+/// A segment's timestamps, each with the number of instructions before it.
+#[derive(Default)]
+struct Stamps {
+    instructions: u64,
+    found: Vec<(u64, u64)>,
+}
+
+impl Observer for Stamps {
+    fn run(&mut self, run: &Run, _taken: bool) {
+        self.instructions += u64::from(run.count);
+    }
+
+    fn event(&mut self, event: Event) {
+        // A tracer that has no clock reports zero.
+        if let Event::Timestamp(time @ 1..) = event {
+            self.found.push((self.instructions, time));
+        }
+    }
+}
+
+impl History {
+    /// The timestamps of the slices that hold these positions, in trace order, each by the position just after it.
+    /// The index keeps only a few of them.
+    pub fn timestamps(&self, positions: Range<Position>) -> Vec<(Position, u64)> {
+        let (mut blocks, mut all) = (Blocks::default(), Vec::new());
+        let (mut decoded, mut stamps): (Option<&Arc<Segment>>, _) = (None, Stamps::default());
+        let slices = self.slices.range(self.slice_index(positions.start)..);
+        for slice in slices.take_while(|slice| self.is_timed() && slice.first < positions.end) {
+            let Origin::Trace(segment, skip) = &slice.origin else { continue };
+            if decoded.replace(segment).is_none_or(|last| !Arc::ptr_eq(last, segment)) {
+                stamps = Stamps::default();
+                segment.decode(&mut blocks, &mut stamps);
+            }
+            // Of several at an edge of the slice, all but the nearest may be another thread's.
+            let before = |offset: u64| stamps.found.partition_point(|&(at, _)| at < offset);
+            let (start, end) = (*skip, skip + slice.count);
+            let first = before(start + 1).saturating_sub(1).max(before(start));
+            let last = (before(end) + 1).min(before(end + 1));
+            all.extend(stamps.found[first..last].iter().map(|&(at, time)| (slice.first + (at - start), time)));
+        }
+        all
+    }
 }

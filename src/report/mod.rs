@@ -1,5 +1,6 @@
 //! Listings and summaries, for people and for scripts.
 
+mod activations;
 mod calls;
 mod disassembly;
 mod instructions;
@@ -7,10 +8,13 @@ mod packets;
 mod ranges;
 mod summary;
 mod text;
+mod timeline;
 
 pub use calls::{CallStyle, list_calls};
+pub use disassembly::Disassembler;
 pub use instructions::{InstructionStyle, list_instructions};
 pub use packets::{list_packets, visit_packets};
 pub use ranges::{list_source_ranges, list_thread_ranges};
 pub use summary::Summary;
 pub use text::{Causes, Json, Plain, SignalName, counted};
+pub use timeline::{Timeline, Window};

@@ -21,15 +21,15 @@ fn is_obeyed(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// JSON that is as safe on a terminal as [`Plain`] text. `{:#}` indents it.
+/// JSON in printable ASCII, which no terminal obeys and no locale changes. `{:#}` indents it.
 pub struct Json(pub serde_json::Value);
 
 impl fmt::Display for Json {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = if f.alternate() { format!("{:#}", self.0) } else { self.0.to_string() };
         // Within strings, JSON itself escapes only what is below a space.
-        text.chars().try_for_each(|character| match character > ' ' && is_obeyed(character) {
-            true => write!(f, "\\u{:04x}", u32::from(character)),
+        text.chars().try_for_each(|character| match character > '~' {
+            true => character.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(f, "\\u{unit:04x}")),
             false => f.write_char(character),
         })
     }

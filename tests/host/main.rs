@@ -15,4 +15,5 @@ mod replay;
 mod stepping;
 #[path = "../support/mod.rs"]
 mod support;
+mod tools;
 mod traces;

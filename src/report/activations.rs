@@ -1,0 +1,142 @@
+//! A stretch of history as nested calls, each from its first instruction to its last.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::decode::Exit;
+use crate::history::{Cursor, FrameId, FrameKind, History, Position, Stack};
+use crate::image::{Address, AddressSpace};
+
+/// One run of a function, with all that it calls. A jump to another function ends it, and begins another.
+pub struct Activation {
+    pub positions: Range<Position>,
+    /// How many frames are outside it, of those that the trace shows.
+    pub depth: usize,
+    /// Where it was at its first position. `None` for the frame that the kernel makes for a handler.
+    pub address: Option<Address>,
+    pub space: Arc<AddressSpace>,
+    /// Whether it began at its first position, rather than before the stretch or in a gap.
+    pub has_start: bool,
+    /// Whether it ended at its last.
+    pub has_end: bool,
+}
+
+/// The name of a frame that has no address, as GDB writes it.
+pub const HANDLER_FRAME: &str = "<signal handler called>";
+
+impl Activation {
+    pub fn name(&self) -> Option<String> {
+        let Some(address) = self.address else { return Some(HANDLER_FRAME.into()) };
+        self.space.function(address).map(|function| function.name().into_owned())
+    }
+}
+
+/// The instruction at which each caller stands, innermost first.
+pub fn call_sites<'a>(stack: &'a Stack, space: &'a AddressSpace) -> impl Iterator<Item = Option<Address>> + 'a {
+    stack.frames.iter().map(|frame| match frame.kind {
+        FrameKind::Call(next) => Some(frame.isa.call_before(space, next).map_or(next - 1, |(call, _)| call)),
+        FrameKind::Interrupted(pc) => pc,
+        FrameKind::Handler(_) => None,
+    })
+}
+
+/// In the order in which they began, so that each comes before those that it calls.
+pub fn activations(cursor: &mut Cursor, history: &History, positions: Range<Position>) -> Vec<Activation> {
+    let mut nest = Nest::default();
+    let mut from = positions.start;
+    while from < positions.end {
+        let Some((stack, here)) = cursor.stack(history, from).zip(cursor.instruction(history, from)) else { break };
+        let is_seamless = from > positions.start && history.gaps_between(from - 1, from).next().is_none();
+        let sites: Vec<_> = [Some(here.address)].into_iter().chain(call_sites(&stack, &here.space)).collect();
+        nest.restack(from, stack.root, &sites, &here.space, is_seamless);
+
+        // Calls and returns are followed here. Anything else that changes the stack goes round again.
+        let end = history.gaps_between(from, positions.end).next().map_or(positions.end, |(after, _)| after);
+        let mut expected = stack.frames.len();
+        let stopped = cursor.runs_in(history, from..end, |visit| {
+            if visit.depth != expected as u64 && visit.position > from {
+                return Err(visit.position);
+            }
+            nest.arrive(visit.position, expected, visit.run.start, visit.space);
+            match visit.run.exit {
+                Exit::Call => expected += 1,
+                Exit::Return => expected = expected.wrapping_sub(1),
+                _ => {}
+            }
+            Ok(())
+        });
+        from = stopped.err().unwrap_or(end);
+    }
+    nest.close(0, positions.end, false);
+    nest.all
+}
+
+#[derive(Default)]
+struct Nest {
+    all: Vec<Activation>,
+    /// Those under way, outermost first, each with the bounds of its function.
+    open: Vec<(usize, Option<Range<Address>>)>,
+    root: Option<FrameId>,
+}
+
+impl Nest {
+    fn close(&mut self, depth: usize, at: Position, has_end: bool) {
+        for (index, _) in self.open.drain(depth.min(self.open.len())..) {
+            (self.all[index].positions.end, self.all[index].has_end) = (at, has_end);
+        }
+    }
+
+    fn begin(&mut self, at: Position, address: Option<Address>, space: &Arc<AddressSpace>, has_start: bool) {
+        let depth = self.open.len();
+        self.open.push((self.all.len(), address.and_then(|address| bounds(space, address))));
+        self.all.push(Activation {
+            positions: at..at,
+            depth,
+            address,
+            space: space.clone(),
+            has_start,
+            has_end: false,
+        });
+    }
+
+    fn is_open(&self, depth: usize, address: Option<Address>, space: &AddressSpace) -> bool {
+        self.open.get(depth).is_some_and(|(index, function)| match (function, address) {
+            (Some(function), Some(address)) => function.contains(&address),
+            (None, Some(address)) => self.all[*index].address.is_some() && bounds(space, address).is_none(),
+            (_, None) => self.all[*index].address.is_none(),
+        })
+    }
+
+    fn arrive(&mut self, at: Position, depth: usize, address: Address, space: &Arc<AddressSpace>) {
+        // A handler returns into the kernel's frame, whose address is known only then.
+        let is_trampoline = self.is_open(depth, None, space);
+        if is_trampoline || self.is_open(depth, Some(address), space) {
+            return self.close(depth + 1, at, true);
+        }
+        let is_return = depth + 1 < self.open.len();
+        self.close(depth, at, true);
+        self.begin(at, Some(address), space, !is_return);
+    }
+
+    /// Keeps the activations that are still on the stack. `sites` has the innermost first.
+    fn restack(
+        &mut self,
+        at: Position,
+        root: FrameId,
+        sites: &[Option<Address>],
+        space: &Arc<AddressSpace>,
+        is_seamless: bool,
+    ) {
+        let is_same_stack = self.root.replace(root) == Some(root);
+        let outermost_first = sites.iter().rev().copied();
+        let goes_on = |&(depth, site): &(usize, _)| is_same_stack && self.is_open(depth, site, space);
+        let kept = outermost_first.clone().enumerate().take_while(goes_on).count();
+        let is_seen = is_seamless && is_same_stack;
+        self.close(kept, at, is_seen);
+        outermost_first.skip(kept).for_each(|site| self.begin(at, site, space, is_seen));
+    }
+}
+
+fn bounds(space: &AddressSpace, address: Address) -> Option<Range<Address>> {
+    space.function(address).map(|function| function.range).or_else(|| space.function_extent(address))
+}

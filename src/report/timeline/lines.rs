@@ -1,0 +1,70 @@
+//! A timeline as one JSON object to a line. docs/timelines.md has the fields.
+
+use std::io::{self, Write};
+
+use serde_json::{Value, json};
+
+use super::{Timeline, Track};
+use crate::decode::Gap;
+use crate::history::Position;
+use crate::report::activations::Activation;
+use crate::report::{Causes, Json};
+
+impl Timeline<'_> {
+    pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {
+        let mut write = |record: Value| writeln!(out, "{}", Json(record));
+        let capture = self.summary.capture;
+        write(json!({ "type": "trace", "version": 1, "input": capture.description }))?;
+        for track in &self.tracks {
+            write(json!({
+                "type": "thread",
+                "thread": track.thread.0,
+                "pid": capture.processes.get(&track.thread),
+                "name": capture.thread_names.get(&track.thread),
+                "history": [track.history.first().0, track.history.end().0 - 1],
+                "window": [track.positions.start.0, track.positions.end.0 - 1],
+            }))?;
+            let mut gaps = track.gaps().peekable();
+            for call in &track.calls {
+                while let Some(gap) = gaps.next_if(|&(after, _)| after <= call.positions.start) {
+                    write(gap_record(track, gap))?;
+                }
+                write(call_record(track, call))?;
+            }
+            gaps.try_for_each(|gap| write(gap_record(track, gap)))?;
+        }
+        Ok(())
+    }
+}
+
+fn gap_record(track: &Track<'_>, (after, causes): (Position, &[Gap])) -> Value {
+    json!({
+        "type": "gap",
+        "thread": track.thread.0,
+        "instruction": after.0,
+        "causes": causes.iter().map(Gap::kind).collect::<Vec<_>>(),
+        "description": Causes(causes).to_string(),
+    })
+}
+
+fn call_record(track: &Track<'_>, call: &Activation) -> Value {
+    let (first, last) = (call.positions.start, call.positions.end - 1);
+    let line = call.address.and_then(|address| call.space.line(address));
+    let module = call.address.and_then(|address| call.space.module(address));
+    json!({
+        "type": "call",
+        "thread": track.thread.0,
+        "function": call.name(),
+        "depth": call.depth,
+        "instruction": first.0,
+        "last_instruction": last.0,
+        "has_start": call.has_start,
+        "has_end": call.has_end,
+        "address": call.address.map(|address| address.to_string()),
+        "image": module.map(|module| module.image.path.to_string_lossy()),
+        "file": line.as_ref().map(|line| &line.file),
+        "line": line.as_ref().map(|line| line.line),
+        "timestamp_before": track.stamps.before(first).map(|(_, time)| time),
+        "timestamp_after": track.stamps.after(last).map(|(_, time)| time),
+    })
+}

@@ -1,0 +1,184 @@
+//! A timeline as a flame chart: one SVG file, with no script and no links.
+
+use std::fmt::{self, Display, Write as _};
+use std::io::{self, Write};
+use std::ops::Range;
+
+use super::axis::STEPS;
+use super::{Timeline, Track};
+use crate::report::activations::Activation;
+use crate::report::{Causes, Plain, counted};
+
+const WIDTH: f64 = 1200.0;
+const MARGIN: f64 = 12.0;
+const ROW: usize = 18;
+/// The rows above the first thread: the title, the axis's label and its numbers.
+const HEADER_ROWS: usize = 4;
+/// Runaway recursion would make a chart that no viewer opens.
+const MOST_LEVELS: usize = 200;
+/// In pixels. Neighbouring calls that are narrower are drawn as one grey bar.
+const NARROWEST: f64 = 1.0;
+/// Of a 12-pixel monospaced font.
+const CHARACTER_WIDTH: f64 = 7.3;
+
+/// Text that XML takes as text.
+struct Xml<T>(T);
+
+impl<T: Display> Display for Xml<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Plain(&self.0).to_string().chars().try_for_each(|character| match character {
+            '&' | '<' | '>' | '"' => write!(f, "&#{};", u32::from(character)),
+            '\u{fffe}' | '\u{ffff}' => write!(f, "{}", character.escape_default()),
+            _ => f.write_char(character),
+        })
+    }
+}
+
+struct Chart<'a> {
+    out: &'a mut dyn Write,
+    timeline: &'a Timeline<'a>,
+    axis: Range<u64>,
+}
+
+/// Neighbouring calls at one depth, each too narrow to draw.
+struct Crowd {
+    pixels: Range<f64>,
+    count: u64,
+    first_instruction: u64,
+}
+
+impl Timeline<'_> {
+    pub fn write_svg(&self, out: &mut dyn Write) -> io::Result<()> {
+        let spans = || self.tracks.iter().map(|track| self.span(track, &track.positions));
+        let axis = spans().map(|span| span.start).min().unwrap_or(0)..spans().map(|span| span.end).max().unwrap_or(0);
+        let rows = |track: &Track<'_>| levels(track).min(MOST_LEVELS) + 2;
+        let height = ROW * (HEADER_ROWS + self.tracks.iter().map(rows).sum::<usize>());
+        writeln!(
+            out,
+            r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" font-family="monospace" font-size="12">"#
+        )?;
+        writeln!(out, r#"<style>text{{pointer-events:none}}</style><rect width="100%" height="100%" fill="white"/>"#)?;
+        let mut chart = Chart { out, timeline: self, axis };
+        chart.heading(0, format_args!("Calls in {}", self.summary.capture.description))?;
+        let legend = "Orange has source lines, blue has none, grey is too narrow to draw, and red lines are gaps.";
+        chart.text(MARGIN..WIDTH, 1, &format!("Across: {}.", self.axis_label()))?;
+        chart.text(MARGIN..WIDTH, 2, legend)?;
+        chart.grid(height)?;
+        let mut row = HEADER_ROWS;
+        for track in &self.tracks {
+            chart.track(track, row)?;
+            row += rows(track);
+        }
+        writeln!(chart.out, "</svg>")
+    }
+}
+
+fn levels(track: &Track<'_>) -> usize {
+    track.calls.iter().map(|call| call.depth + 1).max().unwrap_or(0)
+}
+
+impl Chart<'_> {
+    fn x(&self, steps: u64) -> f64 {
+        let fraction = steps.saturating_sub(self.axis.start) as f64 / (self.axis.end - self.axis.start).max(1) as f64;
+        MARGIN + fraction * (WIDTH - 2.0 * MARGIN)
+    }
+
+    fn heading(&mut self, row: usize, text: impl Display) -> io::Result<()> {
+        writeln!(self.out, r#"<text x="{MARGIN}" y="{}" font-weight="bold">{}</text>"#, row * ROW + 13, Xml(text))
+    }
+
+    /// Shortened to fit, or left out.
+    fn text(&mut self, pixels: Range<f64>, row: usize, text: &str) -> io::Result<()> {
+        let (room, mut text) = (((pixels.end - pixels.start) / CHARACTER_WIDTH) as usize, Plain(text).to_string());
+        if text.chars().count() > room {
+            if room < 4 {
+                return Ok(());
+            }
+            text = text.chars().take(room - 1).chain(['…']).collect();
+        }
+        writeln!(self.out, r#"<text x="{:.1}" y="{}">{}</text>"#, pixels.start, row * ROW + 13, Xml(text))
+    }
+
+    /// A line at each round number.
+    fn grid(&mut self, height: usize) -> io::Result<()> {
+        let (start, end) = (self.axis.start.div_ceil(STEPS), self.axis.end / STEPS);
+        let round = (0..17).flat_map(|power| [1, 2, 5].map(|digit| digit * 10_u64.pow(power)));
+        let interval = round.into_iter().find(|interval| end.saturating_sub(start) / interval < 10).unwrap_or(u64::MAX);
+        for number in (start.div_ceil(interval)..=end / interval).map(|index| index * interval) {
+            let x = self.x(number * STEPS);
+            writeln!(self.out, r##"<path d="M{x:.1} {}V{height}" stroke="#ddd"/>"##, (HEADER_ROWS - 1) * ROW + 2)?;
+            let label = number.to_string();
+            if x + 3.0 + label.len() as f64 * CHARACTER_WIDTH < WIDTH {
+                self.text(x + 3.0..WIDTH, HEADER_ROWS - 1, &label)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn track(&mut self, track: &Track<'_>, row: usize) -> io::Result<()> {
+        let (all, shown) = (levels(track), levels(track).min(MOST_LEVELS));
+        let hidden = if shown < all { format!(", the outermost {shown} of {all} levels") } else { String::new() };
+        let label = self.timeline.summary.thread_label(track.thread);
+        self.heading(row, format_args!("Thread {label}: {}{hidden}", track.extent()))?;
+
+        let mut crowds: Vec<Vec<Crowd>> = (0..shown).map(|_| Vec::new()).collect();
+        for call in track.calls.iter().filter(|call| call.depth < shown) {
+            let span = self.timeline.span(track, &call.positions);
+            let pixels = self.x(span.start)..self.x(span.end);
+            let crowds = &mut crowds[call.depth];
+            if pixels.end - pixels.start >= NARROWEST {
+                self.call(call, pixels, row + 1 + call.depth)?;
+            } else if let Some(crowd) = crowds.last_mut().filter(|crowd| pixels.start - crowd.pixels.end < NARROWEST) {
+                (crowd.pixels.end, crowd.count) = (pixels.end, crowd.count + 1);
+            } else {
+                crowds.push(Crowd { pixels, count: 1, first_instruction: call.positions.start.0 });
+            }
+        }
+        for (crowds, row) in crowds.into_iter().zip(row + 1..) {
+            for Crowd { pixels, count, first_instruction } in crowds {
+                let title = format!("{}: record goto {first_instruction}", counted(count, "short call"));
+                self.bar(pixels, row, "#b8b8b8", &title)?;
+            }
+        }
+
+        let mut last = f64::MIN;
+        for (after, causes) in track.gaps() {
+            let x = self.x(self.timeline.span(track, &(after..after + 1)).start);
+            if x - last >= NARROWEST {
+                let title = Xml(format!("Gap before instruction {after}: {}", Causes(causes)));
+                let line = format!("M{x:.1} {}v{}", (row + 1) * ROW, shown * ROW);
+                writeln!(
+                    self.out,
+                    r##"<path d="{line}" stroke="#d00" stroke-width="2"><title>{title}</title></path>"##
+                )?;
+                last = x;
+            }
+        }
+        Ok(())
+    }
+
+    fn call(&mut self, call: &Activation, pixels: Range<f64>, row: usize) -> io::Result<()> {
+        let name = call.name().unwrap_or("??".into());
+        let line = call.address.and_then(|address| call.space.line(address));
+        // A function has the same shade wherever it appears.
+        let shade = (crc32fast::hash(name.as_bytes()) % 56) as u8;
+        let [red, green, blue] =
+            if line.is_some() { [252, 160 + shade, 70 + shade] } else { [135 + shade, 180 + shade / 2, 235] };
+        let title = format!(
+            "{name}{}, {}{}: record goto {}",
+            line.map(|line| format!(" at {}:{}", line.file, line.line)).unwrap_or_default(),
+            if call.has_start && call.has_end { "" } else { "at least " },
+            counted(call.positions.end - call.positions.start, "instruction"),
+            call.positions.start,
+        );
+        self.bar(pixels.clone(), row, &format!("#{red:02x}{green:02x}{blue:02x}"), &title)?;
+        self.text(pixels.start + 2.0..pixels.end - 1.0, row, &name)
+    }
+
+    fn bar(&mut self, pixels: Range<f64>, row: usize, colour: &str, title: &str) -> io::Result<()> {
+        // A sliver is left free, so that two calls of one function do not look like one.
+        let width = (pixels.end - pixels.start - 0.4).max(0.4);
+        let place = format!(r#"x="{:.1}" y="{}" width="{width:.1}" height="{}""#, pixels.start, row * ROW, ROW - 1);
+        writeln!(self.out, r#"<rect {place} fill="{colour}"><title>{}</title></rect>"#, Xml(title))
+    }
+}

@@ -1,0 +1,46 @@
+//! Which instructions of each thread a timeline shows.
+
+use std::ops::Range;
+use std::str::FromStr;
+
+use crate::history::{History, Position};
+use crate::image::parse_number;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Window {
+    Last(u64),
+    /// The first and the last.
+    Between(Position, Position),
+}
+
+impl Window {
+    pub const DEFAULT: Self = Self::Last(1_000_000);
+
+    pub(super) fn of(self, history: &History) -> Range<Position> {
+        let (start, end) = match self {
+            Self::Last(count) => (history.end() - count, history.end()),
+            Self::Between(first, last) => (first, last + 1),
+        };
+        start.max(history.first())..end.min(history.end())
+    }
+}
+
+impl FromStr for Window {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let number = |text| parse_number(text).filter(|&number| number > 0);
+        let window = match text.split_once(',') {
+            None if text == "all" => Some(Self::Last(u64::MAX)),
+            None => number(text).map(Self::Last),
+            Some((first, rest)) => number(first).map(Position).and_then(|first| {
+                let last = match rest.strip_prefix('+') {
+                    Some(count) => first + (number(count)? - 1),
+                    None => Position(number(rest)?),
+                };
+                (first <= last).then_some(Self::Between(first, last))
+            }),
+        };
+        window.ok_or("expected COUNT for the newest instructions, FIRST,LAST in that order, FIRST,+COUNT, or all")
+    }
+}
