@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 use gdbstub_target::Signal;
 
+use super::report::ReportOptions;
 use super::timeline::TimelineOptions;
 use crate::capture::{ElfOption, InputOptions};
 use crate::debugger::{parse_filter, parse_mode, parse_scope, parse_sink, parse_size, parse_switch};
@@ -66,6 +67,8 @@ pub enum Command {
         #[command(flatten)]
         timeline: TimelineOptions,
     },
+    /// Say what led to a crash, without GDB
+    Report(ReportOptions),
     /// Check that this machine can trace, or say what to do next
     Doctor {
         /// Print one JSON object, to attach to a bug report

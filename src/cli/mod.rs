@@ -8,6 +8,7 @@ mod logging;
 mod manual;
 mod process;
 mod record;
+mod report;
 mod server;
 mod timeline;
 
@@ -58,6 +59,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
                 input::decode(&mut out, &input, format)?;
             }
         }
+        Command::Report(options) => return report::report(&mut out, &options),
         Command::Doctor { json } => {
             let works = doctor::doctor(&mut out, json)?;
             out.flush()?;

@@ -1,6 +1,6 @@
 //! Source lines from DWARF.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use gimli::{EndianArcSlice, LittleEndian};
 use object::{Object, ObjectSection};
@@ -29,8 +29,12 @@ impl Lines {
         Some(Self(Mutex::new(addr2line::Context::from_dwarf(dwarf).ok()?)))
     }
 
+    pub fn context(&self) -> Option<MutexGuard<'_, addr2line::Context<Reader>>> {
+        self.0.lock().ok()
+    }
+
     pub fn at(&self, address: u64) -> Option<SourceLine> {
-        let context = self.0.lock().ok()?;
+        let context = self.context()?;
         let location = context.find_location(address).ok()??;
         Some(SourceLine { file: location.file?.to_owned(), line: location.line? })
     }

@@ -10,6 +10,7 @@ mod exidx;
 mod file;
 mod lines;
 mod space;
+pub mod subprogram;
 mod symbols;
 mod unwind;
 

@@ -1,11 +1,10 @@
 //! Numbered instructions, in the layout of GDB's `record instruction-history`.
 
-use std::collections::HashMap;
 use std::io::{self, Write};
 use std::ops::Range;
 
 use super::disassembly::Disassembler;
-use super::{Causes, Plain};
+use super::{Causes, Plain, Sources};
 use crate::history::{Cursor, History, Position};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,7 +29,7 @@ pub fn list_instructions(
 ) -> io::Result<()> {
     let disassembler = Disassembler::new()?;
     let mut last_line = None;
-    let mut sources = HashMap::new();
+    let mut sources = Sources::default();
     for position in (positions.start.0..positions.end.0).map(Position) {
         let Some(instruction) = cursor.instruction(history, position) else { break };
         let (address, space) = (instruction.address, &instruction.space);
@@ -42,12 +41,9 @@ pub fn list_instructions(
             if let Some(line) = line.as_ref().filter(|&line| Some(line) != last_line.as_ref()) {
                 write!(out, "{}:{}", Plain(&line.file), line.line)?;
                 if style.source_text
-                    && let Some(text) = sources
-                        .entry(line.file.clone())
-                        .or_insert_with(|| read_lines(&line.file))
-                        .get((line.line as usize).wrapping_sub(1))
+                    && let Some(text) = sources.text(line)
                 {
-                    write!(out, "\t{text}")?;
+                    write!(out, "\t{}", Plain(text))?;
                 }
                 writeln!(out)?;
             }
@@ -71,9 +67,4 @@ pub fn list_instructions(
         writeln!(out, "{}{mark}", disassembler.text(space, address, instruction.isa))?;
     }
     Ok(())
-}
-
-fn read_lines(path: &str) -> Vec<String> {
-    let bytes = crate::image::map_file(path.as_ref()).unwrap_or_default();
-    String::from_utf8_lossy(&bytes).lines().map(|line| Plain(line.replace('\t', "        ")).to_string()).collect()
 }

@@ -28,9 +28,8 @@ fn gdb_goes_back_from_the_ledger_crash_to_main() {
         "continue",
         "reverse-stepi",
         "bt",
-        "reverse-next",
-        "reverse-next",
-        "reverse-next",
+        // GDB 13 stops at each statement of a line, and GDB 16 once.
+        "python while gdb.newest_frame().find_sal().line == 34: gdb.execute('reverse-next')",
         "print account->balance",
         "reverse-finish",
         "continue",

@@ -1,0 +1,164 @@
+//! What led to a crash, from the trace and the core, with no debugger.
+
+mod backtrace;
+mod ending;
+mod model;
+mod recent;
+mod signature;
+mod text;
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use gdbstub_target::ThreadId;
+
+use self::backtrace::Level;
+use self::model::{Fault, Frame, Gap, Place, Thread};
+pub use self::model::{Report, VERSION};
+use super::{Causes, Sources, Summary};
+use crate::capture::Capture;
+use crate::decode;
+use crate::history::{Cursor, Histories, History};
+use crate::image::AddressSpace;
+
+const MOST_FRAMES: usize = 64;
+const MOST_GAPS: usize = 20;
+/// How many frames to name for each thread, and for each store.
+const FEW_FRAMES: usize = 8;
+
+/// An input, while it is being looked into.
+struct Subject<'a> {
+    capture: &'a Capture,
+    histories: &'a Histories,
+    cursor: Cursor,
+}
+
+impl Report {
+    /// The report is on `thread`, and has its last `count` calls and source lines.
+    pub fn new(input: &Path, summary: &Summary<'_>, thread: ThreadId, count: usize, sources: &mut Sources) -> Self {
+        let Summary { capture, histories, .. } = *summary;
+        let mut subject = Subject { capture, histories, cursor: Cursor::default() };
+        let history = subject.history(thread);
+        let (signal, fault) = (ending::signal(capture, thread), subject.fault(thread));
+        let levels = subject.backtrace(thread, fault.is_some_and(Fault::is_jump));
+        // A wild pc gives SIGBUS or SIGSEGV, by its low bits.
+        let kind = match fault {
+            Some(Fault::WildJump) => Some("wild-jump"),
+            Some(Fault::WildReturn) => Some("wild-return"),
+            _ => signal.as_ref().map(|signal| signal.name.as_str()),
+        };
+        let pid = capture.core.as_ref().map(|core| core.pid).or(capture.processes.get(&thread).copied());
+        let program = pid.and_then(|pid| capture.programs.get(&pid));
+        let program = program.or(capture.program.as_ref().map(|module| &module.image.path));
+        let shown = &levels[..levels.len().min(MOST_FRAMES)];
+        let threads = subject.threads(thread);
+        let mut gaps = gaps(histories, thread, &threads);
+        let mut report = Self {
+            version: VERSION,
+            input: input.to_string_lossy().into_owned(),
+            description: capture.description.clone(),
+            program: program.map(|path| path.to_string_lossy().into_owned()),
+            pid,
+            thread: thread.0,
+            signature: kind.map(|kind| signature::signature(kind, &levels)),
+            signal,
+            exit_status: ending::exit_status(capture),
+            fault,
+            backtrace: subject.frames(history, shown),
+            omitted_frames: levels.len() - shown.len(),
+            pointer: None,
+            calls: history.map(|history| subject.last_calls(history, count)).unwrap_or_default(),
+            lines: history.map(|history| subject.last_lines(history, count)).unwrap_or_default(),
+            threads,
+            omitted_gaps: gaps.drain(MOST_GAPS.min(gaps.len())..).count(),
+            gaps,
+            warnings: summary.problems(),
+        };
+        report.quote(sources);
+        report
+    }
+
+    /// A thread whose trace ends in a wild jump, for an input that records no signal.
+    pub fn crashed_thread(summary: &Summary<'_>) -> Option<ThreadId> {
+        let mut subject = Subject { capture: summary.capture, histories: summary.histories, cursor: Cursor::default() };
+        summary.threads().map(|(thread, _)| thread).find(|&thread| subject.fault(thread).is_some())
+    }
+
+    fn quote(&mut self, sources: &mut Sources) {
+        let stores = self.pointer.iter_mut().flat_map(|pointer| &mut pointer.stores).map(|store| &mut store.step);
+        let steps = self.lines.iter_mut().chain(stores).map(|step| &mut step.place);
+        for place in steps.chain(self.backtrace.iter_mut().map(|frame| &mut frame.place)) {
+            place.source = place.source_line().and_then(|line| Some(sources.text(&line)?.trim().to_owned()));
+        }
+    }
+}
+
+impl<'a> Subject<'a> {
+    /// Unless it is empty.
+    fn history(&self, thread: ThreadId) -> Option<&'a History> {
+        self.histories.get(thread).filter(|history| history.instructions() > 0)
+    }
+
+    /// The code at the end. A thread with no history has that of the others.
+    fn code(&self, thread: ThreadId) -> Arc<AddressSpace> {
+        let mut all = self.history(thread).into_iter().chain(self.histories.iter().map(|(_, history)| history));
+        all.find_map(|history| history.space_at(history.end())).cloned().unwrap_or_else(|| AddressSpace::new([]))
+    }
+
+    fn frames(&mut self, history: Option<&History>, levels: &[Level]) -> Vec<Frame> {
+        let entries = history.map_or(vec![None; levels.len()], |history| self.entries(history, levels));
+        let frames = levels.iter().zip(entries).flat_map(|(level, entry)| {
+            let places = level.places();
+            (0..places.len()).rev().zip(places).map(move |(outer, place)| {
+                let (inlined, from) = (outer > 0, level.evidence);
+                Frame { place, inlined, from, entered_at: entry.filter(|_| !inlined), arguments: None }
+            })
+        });
+        frames.collect()
+    }
+
+    /// Those of the same process as `own`.
+    fn threads(&mut self, own: ThreadId) -> Vec<Thread> {
+        let process = |thread| self.capture.processes.get(&thread);
+        let ran =
+            self.histories.iter().filter(|(id, history)| history.instructions() > 0 && process(*id) == process(own));
+        let ran = ran.map(|(id, _)| id);
+        let in_core = self.capture.core.iter().flat_map(|core| &core.threads).map(|(id, _)| *id);
+        let describe = |id| {
+            let jumped = self.fault(id).is_some_and(Fault::is_jump);
+            Thread {
+                id: id.0,
+                name: self.capture.thread_names.get(&id).cloned(),
+                instructions: self.history(id).map_or(0, History::instructions),
+                instruction: self.history(id).map(History::last),
+                frames: few_places(&self.backtrace(id, jumped)),
+            }
+        };
+        ran.chain(in_core).collect::<BTreeSet<_>>().into_iter().map(describe).collect()
+    }
+}
+
+fn few_places(levels: &[Level]) -> Vec<Place> {
+    levels.iter().flat_map(Level::places).take(FEW_FRAMES).collect()
+}
+
+/// Those of `first`, and then of the other threads, newest first. What was lost at either end counts too.
+fn gaps(histories: &Histories, first: ThreadId, threads: &[Thread]) -> Vec<Gap> {
+    let mut threads: Vec<_> =
+        histories.iter().filter(|(id, _)| threads.iter().any(|thread| thread.id == id.0)).collect();
+    threads.sort_by_key(|(id, _)| *id != first);
+    let gaps = threads.into_iter().flat_map(|(id, history)| {
+        let inner = history.gaps_between(history.first(), history.end()).rev();
+        let all = [(history.end(), history.lost_after())].into_iter().chain(inner);
+        all.chain([(history.first(), history.lost_before())]).filter(|(_, causes)| !causes.is_empty()).map(
+            move |(instruction, causes)| Gap {
+                thread: id.0,
+                instruction,
+                causes: causes.iter().map(decode::Gap::kind).collect(),
+                description: Causes(causes).to_string(),
+            },
+        )
+    });
+    gaps.collect()
+}

@@ -1,0 +1,176 @@
+//! What a crash report holds. These are the fields of its JSON, which docs/report.md describes: only add to them.
+
+use serde::{Serialize, Serializer};
+
+use crate::history::Position;
+use crate::image::{Address, AddressSpace, SourceLine};
+
+pub const VERSION: u32 = 1;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub version: u32,
+    pub input: String,
+    pub description: String,
+    pub program: Option<String>,
+    pub pid: Option<u32>,
+    pub thread: u32,
+    pub signal: Option<FatalSignal>,
+    pub exit_status: Option<u8>,
+    pub fault: Option<Fault>,
+    pub signature: Option<String>,
+    pub backtrace: Vec<Frame>,
+    pub omitted_frames: usize,
+    pub pointer: Option<Pointer>,
+    pub calls: Vec<Call>,
+    pub lines: Vec<Step>,
+    pub threads: Vec<Thread>,
+    pub gaps: Vec<Gap>,
+    pub omitted_gaps: usize,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct FatalSignal {
+    pub name: String,
+    pub number: i32,
+    /// The address that faulted.
+    pub address: Option<Address>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Fault {
+    WildJump,
+    WildReturn,
+    BadAccess,
+}
+
+#[derive(Clone, Default, Serialize)]
+pub struct Place {
+    pub address: Option<Address>,
+    pub function: Option<String>,
+    pub image: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub source: Option<String>,
+}
+
+impl Place {
+    /// The instruction at `site`, innermost function first where some are inlined.
+    pub fn all(space: &AddressSpace, site: Address) -> impl Iterator<Item = Self> {
+        space.scopes(site).into_iter().map(move |scope| Self {
+            address: Some(site),
+            function: scope.inlined.or_else(|| space.function(site).map(|function| function.name().into_owned())),
+            image: space.module(site).map(|module| module.image.path.to_string_lossy().into_owned()),
+            line: scope.line.as_ref().map(|line| line.line),
+            file: scope.line.map(|line| line.file),
+            source: None,
+        })
+    }
+
+    pub fn new(space: &AddressSpace, site: Address) -> Self {
+        Self::all(space, site).next().unwrap_or_default()
+    }
+
+    pub fn source_line(&self) -> Option<SourceLine> {
+        Some(SourceLine { file: self.file.clone()?, line: self.line? })
+    }
+}
+
+#[derive(Serialize)]
+pub struct Frame {
+    #[serde(flatten)]
+    pub place: Place,
+    pub inlined: bool,
+    pub from: Evidence,
+    pub entered_at: Option<Position>,
+    pub arguments: Option<Vec<Argument>>,
+}
+
+/// What shows that a frame is on the stack.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Evidence {
+    /// The thread stopped in it.
+    Stop,
+    Trace,
+    /// It left by a return that did not go to its caller, and led to the frames inside it.
+    StrayReturn,
+    Core,
+}
+
+#[derive(Serialize)]
+pub struct Argument {
+    pub name: String,
+    pub value: Option<String>,
+    pub text: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Call {
+    pub instruction: Position,
+    pub depth: usize,
+    #[serde(flatten)]
+    pub place: Place,
+    pub returned: bool,
+    pub arguments: Option<Vec<Argument>>,
+}
+
+/// One execution of an instruction.
+#[derive(Serialize)]
+pub struct Step {
+    pub instruction: Position,
+    #[serde(flatten)]
+    pub place: Place,
+}
+
+#[derive(Serialize)]
+pub struct Pointer {
+    pub value: Option<Address>,
+    /// Newest first: the last store to the pointer, then the last store to what that copied, and so on.
+    pub stores: Vec<Store>,
+    /// Why the trail ends.
+    pub note: String,
+}
+
+#[derive(Serialize)]
+pub struct Store {
+    #[serde(flatten)]
+    pub step: Step,
+    /// Where the pointer was, unless the real address of that stack frame is not known.
+    pub target: Option<Address>,
+    pub callers: Vec<Place>,
+}
+
+#[derive(Serialize)]
+pub struct Thread {
+    pub id: u32,
+    pub name: Option<String>,
+    pub instructions: u64,
+    /// The number of its last position.
+    pub instruction: Option<Position>,
+    pub frames: Vec<Place>,
+}
+
+#[derive(Serialize)]
+pub struct Gap {
+    pub thread: u32,
+    /// That just after it.
+    pub instruction: Position,
+    pub causes: Vec<&'static str>,
+    pub description: String,
+}
+
+impl Serialize for Address {
+    /// A string, since JSON's readers round large numbers.
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl Serialize for Position {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u64(self.0)
+    }
+}

@@ -1,0 +1,54 @@
+//! A key that is the same for crashes of one cause, whatever the addresses, lines and data.
+
+use std::collections::BTreeMap;
+
+use super::backtrace::Level;
+
+const MOST_FRAMES: usize = 8;
+/// A function that is on the stack this often has run away.
+const RUNAWAY: usize = 200;
+
+/// `kind` is the signal's name, or what went wrong if that could raise one of several.
+pub fn signature(kind: &str, levels: &[Level]) -> String {
+    // A stack overflows wherever it happens to, so only the cycle tells one overflow from another.
+    let mut counts = BTreeMap::new();
+    levels.iter().for_each(|level| counts.entry(level.pc).or_insert((0, level)).0 += 1);
+    let mut cycle: Vec<_> =
+        counts.values().filter(|(count, _)| *count >= RUNAWAY).flat_map(|(_, level)| names(level)).collect();
+    cycle.sort();
+    cycle.dedup();
+    if !cycle.is_empty() {
+        return format!("{kind}: recursion in {}", cycle.join(", "));
+    }
+
+    let mut all: Vec<String> = Vec::new();
+    for name in levels.iter().flat_map(names) {
+        match name.as_str() {
+            // What lies inside these differs between C libraries, and says nothing.
+            "abort" | "raise" => all.clear(),
+            _ if all.last().is_some_and(|last| last == "main") => break,
+            _ if all.last() != Some(&name) => all.push(name),
+            _ => {}
+        }
+    }
+    all.truncate(MOST_FRAMES);
+    format!("{kind}: {}", all.join(" < "))
+}
+
+/// A function with no name is known by its place in its file.
+fn names(level: &Level) -> Vec<String> {
+    let by_offset = || {
+        let (site, space) = (level.site()?, &level.space);
+        let (module, start) =
+            (space.module(site)?, space.function_extent(site).map_or(site, |function| function.start));
+        Some(format!("{}+{}", module.image.path.file_name()?.display(), start - module.bias))
+    };
+    let names = level.places().into_iter().filter_map(|place| place.function.or_else(by_offset));
+    names.map(|name| without_clone_suffix(&name).to_owned()).collect()
+}
+
+/// The compiler's copies and parts of `f` are named `f.constprop.0`, or in C++ `f() [clone .cold]`.
+fn without_clone_suffix(name: &str) -> &str {
+    let suffixes = [" [clone .", ".constprop", ".isra", ".part.", ".cold", ".lto_priv", ".llvm."];
+    &name[..suffixes.iter().filter_map(|suffix| name.find(suffix)).min().unwrap_or(name.len())]
+}

@@ -1,0 +1,163 @@
+//! A crash report for a person.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::Path;
+
+use anstyle::Style;
+
+use super::model::{Argument, Evidence, Fault, Place, Pointer, Report};
+use crate::report::{Plain, counted};
+
+/// Every line goes through [`Plain`] here, so no name or source line can drive the terminal.
+struct Page<'a> {
+    out: &'a mut dyn Write,
+    emphasis: Style,
+}
+
+impl Page<'_> {
+    fn line(&mut self, text: impl Display) -> io::Result<()> {
+        writeln!(self.out, "{}", Plain(text.to_string().trim_end()))
+    }
+
+    fn strong(&mut self, text: impl Display) -> io::Result<()> {
+        writeln!(self.out, "{0}{1}{0:#}", self.emphasis, Plain(text))
+    }
+
+    /// Nothing, if there are no lines.
+    fn section(&mut self, heading: &str, lines: impl IntoIterator<Item = String>) -> io::Result<()> {
+        for (index, line) in lines.into_iter().enumerate() {
+            if index == 0 {
+                self.line("")?;
+                self.strong(heading)?;
+            }
+            self.line(format_args!("  {line}"))?;
+        }
+        Ok(())
+    }
+}
+
+impl Report {
+    pub fn write_text(&self, out: &mut dyn Write, colour: bool) -> io::Result<()> {
+        let mut page = Page { out, emphasis: if colour { Style::new().bold() } else { Style::new() } };
+        page.strong(format_args!("{}: {}", self.input, self.headline()))?;
+        let process = self.pid.map(|pid| format!(" of process {pid}")).unwrap_or_default();
+        let program = self.program.as_ref().map(|program| format!(", {program}")).unwrap_or_default();
+        page.line(format_args!("Thread {}{process}{program}", self.thread))?;
+        self.signature.iter().try_for_each(|signature| page.line(format_args!("Signature: {signature}")))?;
+        page.section("Backtrace, with the arguments that each function was called with", self.backtrace_lines())?;
+        page.section("Where the pointer came from", self.pointer.iter().flat_map(pointer_lines))?;
+
+        let outermost = self.calls.iter().map(|call| call.depth).min().unwrap_or(0);
+        let calls = self.calls.iter().map(|call| {
+            let (indent, open) = (2 * (call.depth - outermost), if call.returned { "" } else { "  [did not return]" });
+            format!("{:>9}  {:indent$}{}{open}", call.instruction.0, "", with_arguments(&call.place, &call.arguments))
+        });
+        page.section("Last calls, each by its number for `record goto`", calls)?;
+        let width = self.lines.iter().map(|step| short_place(&step.place).chars().count()).max().unwrap_or(0);
+        let lines = self.lines.iter().map(|step| {
+            let source = step.place.source.as_deref().unwrap_or("");
+            format!("{:>9}  {:width$}  {source}", step.instruction.0, short_place(&step.place))
+        });
+        page.section("Last source lines", lines)?;
+
+        let threads = self.threads.iter().map(|thread| {
+            let name = thread.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+            let position = thread.instruction.map_or("has no trace".into(), |at| format!("at instruction {at}"));
+            format!("{}{name} {position}, in {}", thread.id, chain(&thread.frames))
+        });
+        page.section("Threads", threads)?;
+        let gaps = self
+            .gaps
+            .iter()
+            .map(|gap| format!("Thread {}, before instruction {}: {}", gap.thread, gap.instruction, gap.description));
+        let more = (self.omitted_gaps > 0).then(|| format!("and {} more", self.omitted_gaps));
+        page.section("Gaps", gaps.chain(more).chain(self.gaps.is_empty().then(|| "None".into())))
+    }
+
+    fn headline(&self) -> String {
+        let place = |index: usize| self.backtrace.get(index).map_or("??".into(), |frame| short_place(&frame.place));
+        let pc = self.backtrace.first().and_then(|frame| frame.place.address).unwrap_or_default();
+        let address = self.signal.as_ref().and_then(|signal| signal.address);
+        let what = match self.fault {
+            Some(Fault::WildJump) => format!("a wild jump to {pc} from {}", place(1)),
+            Some(Fault::WildReturn) => format!("a wild return to {pc} from {}", place(1)),
+            Some(Fault::BadAccess) => {
+                format!("a bad access{} in {}", address.map(|at| format!(" to {at}")).unwrap_or_default(), place(0))
+            }
+            None => format!("in {}", place(0)),
+        };
+        match (&self.signal, self.exit_status) {
+            (Some(signal), _) if self.fault.is_some() => format!("{}, {what}", signal.name),
+            (Some(signal), _) => format!("{} {what}", signal.name),
+            (None, Some(status)) => format!("no crash: the process exited with status {status}"),
+            (None, None) if self.fault.is_some() => format!("{what}. Without a core, the signal is not known"),
+            (None, None) => format!("no signal is recorded for this thread. Its history ends {what}"),
+        }
+    }
+
+    fn backtrace_lines(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        let mut previous = Evidence::Stop;
+        for (number, frame) in self.backtrace.iter().enumerate() {
+            match (std::mem::replace(&mut previous, frame.from), frame.from) {
+                (inner, outer) if inner == outer => {}
+                (_, Evidence::StrayReturn) => lines.push("[reached by a return that did not go to its caller:]".into()),
+                (_, Evidence::Core) => lines.push("[the trace shows no more; these are from the core's stack:]".into()),
+                _ => {}
+            }
+            let place = &frame.place;
+            let address = place.address.map(|address| format!("{address} in ")).unwrap_or_default();
+            let origin = match (&place.file, place.line, &place.image) {
+                (Some(file), Some(line), _) => format!(" at {file}:{line}"),
+                (.., Some(image)) => format!(" from {image}"),
+                _ => String::new(),
+            };
+            let inlined = if frame.inlined { " [inlined]" } else { "" };
+            lines.push(format!("#{number:<2} {address}{}{origin}{inlined}", with_arguments(place, &frame.arguments)));
+            lines.extend(place.source.iter().map(|source| format!("        {source}")));
+        }
+        lines.extend(
+            (self.omitted_frames > 0).then(|| format!("and {}", counted(self.omitted_frames as u64, "more frame"))),
+        );
+        lines
+    }
+}
+
+fn pointer_lines(pointer: &Pointer) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (index, store) in pointer.stores.iter().enumerate() {
+        let (step, what) = (&store.step, if index == 0 { "The last store to it" } else { "That copied a store" });
+        let target = store.target.map(|target| format!(" (at {target})")).unwrap_or_default();
+        lines.push(format!("{what}{target}: instruction {}, in {}", step.instruction, short_place(&step.place)));
+        lines.extend(step.place.source.iter().map(|source| format!("        {source}")));
+        lines.extend((!store.callers.is_empty()).then(|| format!("    called from {}", chain(&store.callers))));
+    }
+    lines.push(pointer.note.clone());
+    lines
+}
+
+fn name(place: &Place) -> &str {
+    place.function.as_deref().unwrap_or("??")
+}
+
+/// `main (ledger.c:46)`
+fn short_place(place: &Place) -> String {
+    match place.file.as_ref().and_then(|file| Path::new(file).file_name()).zip(place.line) {
+        Some((file, line)) => format!("{} ({}:{line})", name(place), file.display()),
+        None => place.function.clone().or(place.address.map(|address| address.to_string())).unwrap_or_default(),
+    }
+}
+
+fn chain(places: &[Place]) -> String {
+    places.iter().map(short_place).collect::<Vec<_>>().join(" < ")
+}
+
+fn with_arguments(place: &Place, arguments: &Option<Vec<Argument>>) -> String {
+    let Some(arguments) = arguments else { return name(place).into() };
+    let each = arguments.iter().map(|argument| {
+        let text = argument.text.as_ref().map(|text| format!(" {text:?}")).unwrap_or_default();
+        format!("{}={}{text}", argument.name, argument.value.as_deref().unwrap_or("?"))
+    });
+    format!("{} ({})", name(place), each.collect::<Vec<_>>().join(", "))
+}
