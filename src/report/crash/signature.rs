@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::backtrace::Level;
+use crate::report::activations::HANDLER_FRAME;
 
 const MOST_FRAMES: usize = 8;
 /// A function that is on the stack this often has run away.
@@ -22,10 +23,14 @@ pub fn signature(kind: &str, levels: &[Level]) -> String {
     }
 
     let mut all: Vec<String> = Vec::new();
+    let mut was_raised = false;
     for name in levels.iter().flat_map(names) {
         match name.as_str() {
             // What lies inside these differs between C libraries, and says nothing.
-            "abort" | "raise" => all.clear(),
+            "abort" | "raise" => (all, was_raised) = (Vec::new(), true),
+            // What a signal interrupted is a matter of chance, unless its handler only gave up.
+            HANDLER_FRAME if was_raised => (all, was_raised) = (Vec::new(), false),
+            HANDLER_FRAME => break,
             _ if all.last().is_some_and(|last| last == "main") => break,
             _ if all.last() != Some(&name) => all.push(name),
             _ => {}
@@ -35,13 +40,16 @@ pub fn signature(kind: &str, levels: &[Level]) -> String {
     format!("{kind}: {}", all.join(" < "))
 }
 
-/// A function with no name is known by its place in its file.
+/// A function with no name is known by its place in its file. One of the C library's is left out, because that place
+/// changes with every update of the system.
 fn names(level: &Level) -> Vec<String> {
     let by_offset = || {
         let (site, space) = (level.site()?, &level.space);
         let (module, start) =
             (space.module(site)?, space.function_extent(site).map_or(site, |function| function.start));
-        Some(format!("{}+{}", module.image.path.file_name()?.display(), start - module.bias))
+        let file = module.image.path.file_name()?.to_string_lossy();
+        let is_system = ["libc.so", "ld-linux", "ld-musl"].iter().any(|prefix| file.starts_with(prefix));
+        (!is_system).then(|| format!("{file}+{}", start - module.bias))
     };
     let names = level.places().into_iter().filter_map(|place| place.function.or_else(by_offset));
     names.map(|name| without_clone_suffix(&name).to_owned()).collect()

@@ -78,6 +78,8 @@ impl Report {
     fn headline(&self) -> String {
         let place = |index: usize| self.backtrace.get(index).map_or("??".into(), |frame| short_place(&frame.place));
         let pc = self.backtrace.first().and_then(|frame| frame.place.address).unwrap_or_default();
+        // The trace has no room for the low bits of a wild address.
+        let pc = if self.signal.is_some() { pc.to_string() } else { format!("about {pc}") };
         let address = self.signal.as_ref().and_then(|signal| signal.address);
         let what = match self.fault {
             Some(Fault::WildJump) => format!("a wild jump to {pc} from {}", place(1)),

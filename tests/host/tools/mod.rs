@@ -4,6 +4,7 @@ mod lldb;
 mod manual;
 mod mi;
 mod python;
+mod reports;
 mod timelines;
 
 use std::ffi::OsString;

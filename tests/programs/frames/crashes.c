@@ -51,7 +51,7 @@ NOINLINE void unlink_next(struct node *node, struct node *replacement)
 
 static inline __attribute__((always_inline)) int value_of(struct node *node)
 {
-    return node->value; /* faults */
+    return *(volatile int *)&node->value;
 }
 
 NOINLINE int second_value(struct node *node) { return value_of(node->next) + 1; }

@@ -1,0 +1,168 @@
+//! `etmdb report`.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::manual::on_terminal;
+use super::{AWKWARD, assert_inert, awkward_crash, ledger, record, sample};
+use crate::cross::{self, Program};
+use crate::harness::{Server, etmdb, need, shared, tool};
+use crate::support::{assert_in_order, run, succeed};
+
+const BUILDS: [&[&str]; 2] = [&["-O0", "-static", "-fno-stack-protector"], &["-O2", "-pie", "-fno-stack-protector"]];
+
+fn report(input: &[OsString]) -> Value {
+    serde_json::from_str(&succeed(etmdb().args(["report", "--json"]).args(input))).unwrap()
+}
+
+fn crash(program: &Program, arguments: &[&str]) -> Value {
+    report(&[record(program, &[], arguments).into()])
+}
+
+fn list(array: &Value) -> &[Value] {
+    array.as_array().unwrap()
+}
+
+/// `FUNCTION:LINE` for each that has a line.
+fn places(array: &Value) -> Vec<String> {
+    let own = list(array).iter().filter(|place| place["line"].is_number());
+    own.map(|place| format!("{}:{}", place["function"].as_str().unwrap(), place["line"])).collect()
+}
+
+/// `FUNCTION:LINE` for the line of crashes.c that holds `text`.
+fn at(function: &str, text: &str) -> String {
+    let source = std::fs::read_to_string(cross::source("crashes.c")).unwrap();
+    format!("{function}:{}", source.lines().position(|line| line.contains(text)).unwrap() + 1)
+}
+
+#[test]
+fn the_ledger_crash_is_told_in_text_with_sources_that_have_moved() {
+    let (input, samples) = (need!(ledger()), need!(shared("samples")));
+    let text = succeed(etmdb().arg("report").args(&input).arg("--source-dir").arg(&samples));
+    assert_in_order(
+        &text,
+        &[
+            "SIGSEGV, a wild jump to 0x796164696c6f from settle (ledger.c:34)",
+            "Signature: wild-jump: settle < main\n",
+            "#1  0x400888 in settle",
+            "ledger.c:34\n          account->notify(account);",
+            "#2  0x400938 in main",
+            "Last calls",
+            "  settle",
+            "[did not return]",
+            "Last source lines",
+            "15631  settle (ledger.c:34)    account->notify(account);",
+            "156 (ledger) at instruction 15635",
+            "Gaps\n  None",
+        ],
+    );
+    let with_core = report(&input);
+    assert_eq!(with_core["signal"], json!({ "name": "SIGSEGV", "number": 11, "address": "0x796164696c6f" }));
+    assert_eq!((&with_core["version"], &with_core["backtrace"][1]["source"]), (&json!(1), &Value::Null));
+    let without = report(&need!(sample("ledger-zstd.perf.data", None)));
+    assert_eq!((&without["signal"], &without["signature"]), (&Value::Null, &with_core["signature"]));
+}
+
+#[test]
+fn a_backtrace_is_gdbs_of_the_core_and_goes_on_beyond_a_wrapped_trace() {
+    for flags in BUILDS {
+        let program = need!(Program::build("crashes.c", flags));
+        for mode in ["list", "assert", "handler", "thread", "churn"] {
+            let recording = record(&program, &["--buffer-size", "64K"], &[mode]);
+            let report = report(&[recording.clone().into()]);
+            let walk = "python f = gdb.newest_frame(); exec('while f:\\n line = f.find_sal().line\\n \
+                        if line and f.type() != gdb.TAILCALL_FRAME: print(f\"at {f.name()}:{line}\")\\n f = f.older()')";
+            let transcript = Server::replay(&recording).gdb(&[walk]);
+            let expected: Vec<_> = transcript.lines().filter_map(|line| line.strip_prefix("at ")).collect();
+            assert!(expected.len() >= 2, "{transcript}");
+            assert_eq!(places(&report["backtrace"]), expected, "{mode} {flags:?}");
+
+            let main = list(&report["backtrace"]).iter().find(|frame| frame["function"] == "main");
+            let has_wrapped = list(&report["gaps"]).iter().any(|gap| list(&gap["causes"]).contains(&"wrapped".into()));
+            assert_eq!(
+                [main.is_some_and(|main| main["from"] == "core"), has_wrapped],
+                [mode == "churn"; 2],
+                "{report:#}"
+            );
+            assert_eq!(list(&report["threads"]).len(), if mode == "thread" { 2 } else { 1 });
+        }
+    }
+}
+
+#[test]
+fn a_smashed_stack_still_has_its_callers() {
+    for flags in BUILDS {
+        let program = need!(Program::build("crashes.c", flags));
+        let wild = crash(&program, &["smash", "0"]);
+        assert_eq!((&wild["fault"], &wild["backtrace"][0]["address"]), (&json!("wild-return"), &json!("0x0")));
+        assert_eq!(wild["backtrace"][1]["function"], "smashed");
+        assert_eq!(places(&wild["backtrace"])[1], at("main", "smashed(number)"));
+
+        // This one returns into real code, which then faults.
+        let stray = crash(&program, &["stray"]);
+        let frames = list(&stray["backtrace"]).iter().map(|frame| format!("{} {}", frame["function"], frame["from"]));
+        let expected = [r#""landing" "stop""#, r#""smashed" "stray-return""#, r#""main" "trace""#];
+        assert_eq!(frames.take(3).collect::<Vec<_>>(), expected);
+    }
+}
+
+#[test]
+fn a_signature_is_the_same_across_builds_and_data_and_differs_between_causes() {
+    for (flags, number) in BUILDS.into_iter().zip(["4094", "17"]) {
+        let program = need!(Program::build("crashes.c", flags));
+        let signature = |mode| crash(&program, &[mode, number])["signature"].clone();
+        assert_eq!(signature("smash"), "wild-return: smashed < main");
+        assert_eq!(signature("list"), "SIGSEGV: value_of < second_value < list < main");
+        assert_eq!(signature("handler"), "SIGSEGV: value_of < second_value < list < on_signal");
+        assert_eq!(signature("overflow"), "SIGSEGV: recursion in ping, pong");
+        assert!(signature("assert").as_str().unwrap().ends_with("__assert_fail < check < main"));
+        let exit = crash(&program, &["exit"]);
+        assert_eq!((&exit["signature"], &exit["exit_status"]), (&Value::Null, &json!(3)));
+    }
+}
+
+#[test]
+fn one_bad_input_does_not_stop_the_rest() {
+    let samples = need!(shared("samples"));
+    let names = ["ledger.perf.data", "ledger.c", "nothing", "workers.perf.data"];
+    let all = |option: &[&str]| {
+        run(etmdb().arg("report").args(names).args(["--sysroot", "."]).args(option).current_dir(&samples))
+    };
+    let output = all(&["--json"]);
+    let reports: Vec<Value> = output.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let outline: Vec<_> =
+        reports.iter().map(|report| (report["input"].as_str().unwrap(), report["error"].is_string())).collect();
+    assert_eq!(outline, names.into_iter().zip([false, true, true, false]).collect::<Vec<_>>());
+    let positions = list(&reports[3]["threads"]).iter().map(|thread| json!([thread["id"], thread["instruction"]]));
+    assert_eq!(positions.collect::<Value>(), json!([[161, 20_031], [162, 9723]]));
+
+    let text = all(&[]);
+    assert_eq!([output.status.code(), text.status.code()], [Some(1); 2]);
+    assert_in_order(&text.stdout, &["ledger.perf.data: a wild jump to about ", "workers.perf.data: no signal"]);
+    assert_in_order(&text.stderr, &["ledger.c is not a trace", "cannot open nothing"]);
+    for mistake in [["--core", "ledger.core"], ["--source-dir", "ledger.c"]] {
+        assert_eq!(all(&mistake).status.code(), Some(2));
+    }
+}
+
+#[test]
+fn names_paths_and_source_lines_stay_text_even_in_colour() {
+    need!(tool("script"));
+    let (program, recording) = need!(awkward_crash());
+    let arguments = format!("report {} --source-dir {}", recording.display(), program.directory.path().display());
+    let json = succeed(etmdb().args(arguments.split(' ')).arg("--json"));
+    let frame = &serde_json::from_str::<Value>(&json).unwrap()["backtrace"][0];
+    assert!(
+        ["function", "file", "source"].iter().all(|field| frame[field].as_str().unwrap().contains(AWKWARD)),
+        "{frame}"
+    );
+    assert!(!Path::new(frame["file"].as_str().unwrap()).exists());
+
+    let [plain, coloured] = ["1", ""].map(|no_color| on_terminal(&arguments, no_color));
+    assert_in_order(&coloured, &["\x1b[1m", "SIGSEGV", "\x1b[0m"]);
+    assert_eq!(coloured.replace("\x1b[1m", "").replace("\x1b[0m", ""), plain);
+    assert_in_order(&plain, &[r"\u{1b}[2J"]);
+    assert_inert(&(plain + &json));
+}
