@@ -1,9 +1,11 @@
 //! Basic blocks, each decoded once, so that an atom is one step through a table.
 
+use std::ops::AddAssign;
+
 use rustc_hash::FxHashMap;
 
-use super::isa::{Isa, P0, P0Options, StackSwitch};
-use super::{Exit, Run};
+use super::isa::{P0, P0Options, StackSwitch};
+use super::{Exit, Place, Run};
 use crate::image::{Address, AddressSpace};
 
 /// A block's place in its cache. IDs are small and dense, so observers can index by them.
@@ -11,80 +13,157 @@ use crate::image::{Address, AddressSpace};
 pub struct BlockId(pub u32);
 
 impl BlockId {
-    /// In [`Block::next`]: this atom needs more than a table step, or has not been seen yet.
+    /// In a [`Link`]: this atom needs more than a table step, or has not been seen yet.
     pub(super) const UNLINKED: Self = Self(u32::MAX);
+    /// In a [`Link`]: the trace will say where this atom leads.
+    pub(super) const INDIRECT: Self = Self(u32::MAX - 1);
 }
 
-/// What the atom loop reads. Two fit in a cache line.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Block {
-    pub run: Run,
-    /// The successors when not taken and when taken.
-    pub next: [BlockId; 2],
+/// What one atom does in one block.
+#[derive(Clone, Copy)]
+pub(super) struct Link {
+    pub next: BlockId,
+    pub weight: Weight,
 }
 
-/// Which code a block belongs to. The address space's version stands for the space as well.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Key {
-    version: u64,
-    address: Address,
-    isa: Isa,
+/// What one atom adds to a [`Tally`].
+#[derive(Clone, Copy)]
+pub(super) struct Weight(u32);
+
+/// Counts of instructions and of calls in one word, so that one addition keeps both.
+#[derive(Clone, Copy, Default)]
+pub struct Tally(u64);
+
+impl Tally {
+    /// It counts fewer calls than this.
+    pub const CALLS: usize = 256;
+
+    pub fn without_calls(self) -> Self {
+        Self(self.0 - self.calls() as u64)
+    }
+
+    /// There must be one to take away, if `returns`.
+    pub fn after_return(self, returns: bool) -> Self {
+        Self(self.0 - u64::from(returns))
+    }
+
+    pub fn instructions(self) -> u64 {
+        self.0 / Self::CALLS as u64
+    }
+
+    pub fn calls(self) -> usize {
+        self.0 as usize % Self::CALLS
+    }
+}
+
+impl AddAssign<Weight> for Tally {
+    fn add_assign(&mut self, weight: Weight) {
+        self.0 += u64::from(weight.0);
+    }
+}
+
+/// Which code blocks belong to, and how a tracer divides it. The address space's version stands for the space as well.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Reading {
     options: P0Options,
+    /// Both in one word, with room for the instruction set.
+    packed: u64,
 }
+
+impl Reading {
+    pub fn new(version: u64, options: P0Options) -> Self {
+        let P0Options { return_stack, wait, transaction_start, data_barriers } = options;
+        let flags = [return_stack, wait, transaction_start, data_barriers];
+        Self { options, packed: flags.iter().fold(version, |packed, &flag| packed << 1 | u64::from(flag)) << 2 }
+    }
+
+    #[inline(always)]
+    fn key(self, place: Place) -> Key {
+        (self.packed | place.isa as u64, place.address)
+    }
+}
+
+type Key = (u64, Address);
 
 /// The cache. It may serve any number of decoders, sources and address spaces.
-#[derive(Default)]
 pub struct Blocks {
-    pub(super) table: Vec<Block>,
+    /// Each block's successors, when not taken and when taken. An atom waits for nothing else, so these lie together.
+    pub(super) links: Vec<[Link; 2]>,
+    pub(super) runs: Vec<Run>,
     /// The instruction that ends each block, or `None` where the known code ends first.
     ends: Vec<Option<P0>>,
     index: FxHashMap<Key, BlockId>,
+    /// Some of the index, by the low bits of the address. The whole is too large for the processor's nearer caches.
+    recent: Box<[(Key, BlockId); Self::RECENT]>,
+}
+
+impl Default for Blocks {
+    fn default() -> Self {
+        let recent = vec![((u64::MAX, Address(0)), BlockId::UNLINKED); Self::RECENT];
+        let recent = recent.try_into().expect("the lengths are the same");
+        Self { links: Vec::new(), runs: Vec::new(), ends: Vec::new(), index: FxHashMap::default(), recent }
+    }
 }
 
 impl Blocks {
     /// About 400 MB, which only a trace through many versions of large programs reaches.
     const LIMIT: usize = 1 << 22;
+    const RECENT: usize = 1 << 14;
 
     #[inline]
     pub(super) fn get(&self, id: BlockId) -> (Run, Option<P0>) {
-        (self.table[id.0 as usize].run, self.ends[id.0 as usize])
+        (self.runs[id.0 as usize], self.ends[id.0 as usize])
     }
 
     /// The block that starts at `address`, or `None` if there is no code there that we can read.
     #[inline(always)]
-    pub(super) fn find(
-        &mut self,
-        space: &AddressSpace,
-        address: Address,
-        isa: Isa,
-        options: P0Options,
-    ) -> Option<BlockId> {
-        let key = Key { version: space.version(), address, isa, options };
-        self.index.get(&key).copied().or_else(|| self.add(space, key))
+    pub(super) fn find(&mut self, space: &AddressSpace, reading: Reading, place: Place) -> Option<BlockId> {
+        self.known(reading, place).or_else(|| self.add(space, reading, place))
+    }
+
+    /// The same, if it is in the cache already.
+    #[inline(always)]
+    pub(super) fn known(&mut self, reading: Reading, place: Place) -> Option<BlockId> {
+        let key = reading.key(place);
+        let recent = &mut self.recent[(place.address.0 >> 2) as usize % Self::RECENT];
+        if recent.0 != key {
+            *recent = (key, *self.index.get(&key)?);
+        }
+        Some(recent.1)
     }
 
     #[cold]
-    fn add(&mut self, space: &AddressSpace, key: Key) -> Option<BlockId> {
-        let (run, end) = scan(space, key);
+    fn add(&mut self, space: &AddressSpace, reading: Reading, place: Place) -> Option<BlockId> {
+        let (run, end) = scan(space, place, reading.options);
         if run.count == 0 {
             return None;
         }
-        let id = BlockId(self.table.len() as u32);
-        self.table.push(Block { run, next: [BlockId::UNLINKED; 2] });
+        let id = BlockId(self.runs.len() as u32);
+        self.runs.push(run);
+        self.links.push([Link { next: BlockId::UNLINKED, weight: Weight(0) }; 2]);
         self.ends.push(end);
-        self.index.insert(key, id);
+        self.index.insert(reading.key(place), id);
         Some(id)
+    }
+
+    /// Lets the table take this atom from now on, unless the block is too long to be weighed.
+    pub(super) fn link(&mut self, id: BlockId, taken: bool, next: BlockId) {
+        let run = &self.runs[id.0 as usize];
+        if let Some(instructions) = run.count.checked_mul(Tally::CALLS as u32) {
+            let weight = Weight(instructions + u32::from(taken && run.exit == Exit::Call));
+            self.links[id.0 as usize][usize::from(taken)] = Link { next, weight };
+        }
     }
 
     /// Empties a cache that has grown too large. IDs from before the call mean nothing after it.
     pub(super) fn trim(&mut self) {
-        if self.table.len() > Self::LIMIT {
+        if self.runs.len() > Self::LIMIT {
             *self = Self::default();
         }
     }
 }
 
-fn scan(space: &AddressSpace, Key { address: start, isa, options, .. }: Key) -> (Run, Option<P0>) {
+fn scan(space: &AddressSpace, Place { address: start, isa }: Place, options: P0Options) -> (Run, Option<P0>) {
     let mut run = Run { start, end: start, count: 0, isa, exit: Exit::Fall };
     while let Some(opcode) = isa.fetch(space, run.end).filter(|_| run.count < u32::MAX) {
         let p0 = isa.classify(space, opcode, run.end, options);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use gdbstub_target::ThreadId;
 
 use super::isa::Isa;
-use super::{BlockId, Loss};
+use super::{Loss, Walk};
 use crate::image::{Address, AddressSpace};
 
 /// What the last instruction of a run does if it is taken.
@@ -294,10 +294,18 @@ pub enum Event {
 pub trait Observer {
     fn run(&mut self, run: &Run, taken: bool);
 
-    /// A run that is a whole cached block, as nearly all are.
-    #[inline]
-    fn block(&mut self, _id: BlockId, run: &Run, taken: bool) {
-        self.run(run, taken);
+    /// Runs that are whole cached blocks, as nearly all are, and the arrivals between them. It must go to its end.
+    #[inline(always)]
+    fn walk(&mut self, walk: &mut Walk<'_>) {
+        let runs = walk.runs();
+        loop {
+            walk.for_each(|stride| self.run(&runs[stride.block.0 as usize], stride.taken));
+            walk.tally = walk.tally.without_calls();
+            let Some(arrival) = walk.hop() else { return };
+            if let Some((exit, from, target)) = arrival.map(|arrival| arrival.parts()) {
+                self.arrive(exit, from, target);
+            }
+        }
     }
 
     /// The indirect branch that ends at `from` went to `target`.

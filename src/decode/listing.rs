@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::reader::{PacketHandler, PacketReader};
+use super::reader::{PacketHandler, PacketReader, Parse};
 use super::{Protocol, etm3, etm4};
 
 pub struct PacketLister(Reader);
@@ -31,8 +31,8 @@ impl PacketLister {
 
 struct Text<'a>(&'a mut dyn FnMut(u64, &dyn Display));
 
-impl<P: Display> PacketHandler<P> for Text<'_> {
-    fn packet(&mut self, offset: u64, packet: P) {
+impl<P: Parse<Packet: Display>> PacketHandler<P> for Text<'_> {
+    fn packet(&mut self, offset: u64, packet: P::Packet) {
         self.0(offset, &packet);
     }
 }

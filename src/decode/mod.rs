@@ -18,9 +18,10 @@ mod reader;
 mod return_stack;
 mod segment;
 
-pub use blocks::{BlockId, Blocks};
+pub use blocks::{BlockId, Blocks, Tally};
 pub use chunk::{Chunk, CodeMap, Framing, Loss, Protocol, TraceId, Tracer};
 pub use event::{Context, Event, Exception, ExceptionKind, Exit, Gap, Observer, Place, Run, Security};
+pub use flow::Walk;
 pub use frames::{BARRIER, first_bytes};
 pub use listing::PacketLister;
 pub use segment::{Segment, Visitor, decode_chunk, sources_in, split_chunk};

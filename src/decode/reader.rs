@@ -48,7 +48,7 @@ pub enum Failure {
 pub type Parsed<T> = Result<T, Failure>;
 
 /// The unread bytes.
-pub struct Input<'a>(&'a [u8]);
+pub struct Input<'a>(pub &'a [u8]);
 
 impl Input<'_> {
     #[inline]
@@ -61,6 +61,14 @@ impl Input<'_> {
     #[inline]
     pub fn byte(&mut self) -> Parsed<u8> {
         self.bytes().map(|[byte]| byte)
+    }
+
+    /// A byte, or else zero. It does not branch on `present`.
+    #[inline]
+    pub fn byte_if(&mut self, present: bool) -> Parsed<u8> {
+        let byte = self.0.first().copied().unwrap_or(0);
+        self.0 = self.0.get(usize::from(present)..).ok_or(Failure::Incomplete)?;
+        Ok(byte * u8::from(present))
     }
 
     pub fn little_endian(&mut self, length: usize) -> Parsed<u32> {
@@ -95,9 +103,16 @@ impl Input<'_> {
     }
 }
 
-pub trait PacketHandler<Packet> {
+pub trait PacketHandler<P: Parse> {
     /// `offset` is where the packet starts in its source's stream.
-    fn packet(&mut self, offset: u64, packet: Packet);
+    fn packet(&mut self, offset: u64, packet: P::Packet);
+
+    /// May take any number of whole packets itself, to spare the commonest a trip through [`Self::packet`]. Returns the
+    /// bytes that are left.
+    #[inline(always)]
+    fn burst<'a>(&mut self, _parser: &mut P, bytes: &'a [u8]) -> &'a [u8] {
+        bytes
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,7 +155,7 @@ impl<P: Parse> PacketReader<P> {
     }
 
     #[inline]
-    pub fn feed(&mut self, mut bytes: &[u8], handler: &mut impl PacketHandler<P::Packet>) {
+    pub fn feed(&mut self, mut bytes: &[u8], handler: &mut impl PacketHandler<P>) {
         while !self.partial.is_empty()
             && let Some((&byte, rest)) = bytes.split_first()
         {
@@ -157,11 +172,13 @@ impl<P: Parse> PacketReader<P> {
     }
 
     /// Reads bytes that end at `self.length`.
-    fn read(&mut self, mut bytes: &[u8], handler: &mut impl PacketHandler<P::Packet>) {
+    fn read(&mut self, mut bytes: &[u8], handler: &mut impl PacketHandler<P>) {
         if self.state != State::InStep {
             bytes = self.seek(bytes, handler);
         }
-        while let Some((&header, rest)) = bytes.split_first() {
+        loop {
+            bytes = handler.burst(&mut self.parser, bytes);
+            let Some((&header, rest)) = bytes.split_first() else { return };
             let offset = self.length - bytes.len() as u64;
             if let Some(atoms) = self.parser.atoms(header) {
                 handler.packet(offset, atoms);
@@ -190,7 +207,7 @@ impl<P: Parse> PacketReader<P> {
 
     /// Returns what follows the next A-sync.
     #[cold]
-    fn seek<'a>(&mut self, mut bytes: &'a [u8], handler: &mut impl PacketHandler<P::Packet>) -> &'a [u8] {
+    fn seek<'a>(&mut self, mut bytes: &'a [u8], handler: &mut impl PacketHandler<P>) -> &'a [u8] {
         while let State::Seeking { zeros, skipped } = self.state
             && let Some((&byte, rest)) = bytes.split_first()
         {

@@ -14,6 +14,7 @@ mod position;
 mod stints;
 mod summary;
 mod threads;
+mod touched;
 mod window;
 
 pub use calls::{Frame, FrameId, FrameKind, Stack};

@@ -12,7 +12,7 @@ use gdbstub_target::ThreadId;
 
 use super::summary::{Content, Piece, Summariser};
 use crate::capture::Period;
-use crate::decode::{self, BlockId, Blocks, Chunk, Event, Exit, Gap, Observer, Place, Run, Segment, TraceId, Visitor};
+use crate::decode::{self, Blocks, Chunk, Event, Exit, Gap, Observer, Place, Run, Segment, TraceId, Visitor};
 
 /// A stream and a source in it. With no source, it holds the losses of the sink as a whole.
 pub(super) type LaneId = (u32, Option<TraceId>);
@@ -197,9 +197,9 @@ impl Observer for Splitter<'_> {
     }
 
     #[inline]
-    fn block(&mut self, id: BlockId, run: &Run, taken: bool) {
+    fn walk(&mut self, walk: &mut decode::Walk<'_>) {
+        self.summariser.walk(walk);
         self.ran = true;
-        self.summariser.block(id, run, taken);
     }
 
     #[inline]

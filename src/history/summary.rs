@@ -1,15 +1,16 @@
 //! Reduces each segment to what can be said of it without knowing what came before.
 
 use std::collections::HashMap;
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
 
 use super::code_set::CodeSet;
+use super::touched::Touched;
 use crate::decode::isa::Isa;
 use crate::decode::{
-    BlockId, Event, Exception, ExceptionKind, Exit, Gap, Observer, Place, Run, Segment, TraceId, Visitor,
+    BlockId, Event, Exception, ExceptionKind, Exit, Gap, Observer, Place, Run, Segment, Tally, TraceId, Visitor, Walk,
 };
 use crate::image::{Address, AddressSpace};
 
@@ -81,15 +82,13 @@ pub(super) struct Summariser {
     skip: u64,
     count: u64,
     steps: Vec<(u64, Step)>,
-    touched: Vec<Range<Address>>,
+    calls: OpenCalls,
+    touched: Touched,
     times: Vec<(u64, u64)>,
     /// Whether the thread may have waited since the last timestamp, so that the next one must be kept.
     has_waited: bool,
     /// Each source's last timestamp, if no instruction has followed it yet.
     carried: HashMap<TraceId, u64>,
-    /// For each block, the last slice that touched it.
-    stamps: Vec<u32>,
-    stamp: u32,
 }
 
 impl Summariser {
@@ -121,7 +120,7 @@ impl Summariser {
                 count: self.count,
                 space: space.clone(),
                 steps: self.steps.clone(),
-                code: CodeSet::new(&mut self.touched),
+                code: self.touched.take(),
                 times: std::mem::take(&mut self.times),
             };
             self.push(Content::Instructions(summary));
@@ -129,7 +128,6 @@ impl Summariser {
         self.steps.clear();
         self.times = trailing.map(|(_, time)| (0, time)).into_iter().collect();
         self.skip += std::mem::take(&mut self.count);
-        self.stamp += 1;
     }
 
     fn gap(&mut self, gap: Gap, next: Option<Place>) {
@@ -152,51 +150,88 @@ impl Summariser {
             self.context = None;
         }
     }
+}
 
+/// Adds a step for an indirect branch, unless it undoes the last one or changes nothing.
+fn arrive(steps: &mut Vec<(u64, Step)>, offset: u64, (exit, from, target): (Exit, Place, Place)) {
+    match (exit, steps.last()) {
+        (Exit::Return, Some(&(_, Step::Call { return_address, .. }))) if return_address == target.address => {
+            steps.pop();
+        }
+        (Exit::Return | Exit::Unwind | Exit::ExceptionReturn, _) => {
+            steps.push((offset, Step::Leave { exit, from, target }))
+        }
+        (Exit::Fall | Exit::Jump | Exit::Call, _) => {}
+    }
+}
+
+/// The calls of a walk that have not returned and are not steps yet. A tally says how many there are.
+struct OpenCalls {
+    tallies: [Tally; Tally::CALLS],
+    blocks: [BlockId; Tally::CALLS],
+}
+
+impl Default for OpenCalls {
+    fn default() -> Self {
+        Self { tallies: [Tally::default(); Tally::CALLS], blocks: [BlockId(0); Tally::CALLS] }
+    }
+}
+
+impl OpenCalls {
+    /// Makes steps of them. The tallies count from `start`.
     #[inline]
-    fn count(&mut self, run: &Run, taken: bool) {
+    fn keep(&self, tally: Tally, start: u64, runs: &[Run], steps: &mut Vec<(u64, Step)>) -> Tally {
+        for (tally, block) in self.tallies.iter().zip(&self.blocks).take(tally.calls()) {
+            let run = &runs[block.0 as usize];
+            steps.push((start + tally.instructions(), Step::Call { return_address: run.end, isa: run.isa }));
+        }
+        tally.without_calls()
+    }
+}
+
+impl Observer for Summariser {
+    fn run(&mut self, run: &Run, taken: bool) {
+        self.touched.add_run(run);
         self.count += u64::from(run.count);
         if run.exit == Exit::Call && taken {
             self.steps.push((self.count, Step::Call { return_address: run.end, isa: run.isa }));
         }
     }
 
-    #[cold]
-    fn first_touch(&mut self, id: BlockId, run: &Run) {
-        let index = id.0 as usize;
-        if self.stamps.len() <= index {
-            self.stamps.resize(2 * index + 1, 0);
+    /// Nearly all calls return within the walk. Those are matched with no branch, which would be mispredicted.
+    #[inline(always)]
+    fn walk(&mut self, walk: &mut Walk<'_>) {
+        let (runs, calls) = (walk.runs(), &mut self.calls);
+        let mut touch = self.touched.marker(runs);
+        loop {
+            for stride in &mut *walk {
+                touch(stride.block);
+                // Every block is written down, and stays only if it is a call.
+                (calls.tallies[stride.depth], calls.blocks[stride.depth]) = (stride.tally, stride.block);
+            }
+            let Some(arrival) = walk.hop() else { break };
+            let mut leaving = None;
+            if let Some(arrival) = arrival {
+                let (exit, depth) = (arrival.from.exit, walk.tally.calls());
+                let innermost = runs.get(calls.blocks[depth.wrapping_sub(1) % Tally::CALLS].0 as usize);
+                let is_expected = innermost.is_some_and(|call| call.end == arrival.target);
+                let returns = (exit == Exit::Return) & (depth > 0) & is_expected;
+                walk.tally = walk.tally.after_return(returns);
+                let is_step = matches!(exit, Exit::Return | Exit::Unwind | Exit::ExceptionReturn) != returns;
+                leaving = is_step.then_some(arrival);
+            }
+            if leaving.is_some() || walk.tally.calls() >= Tally::CALLS - u64::BITS as usize {
+                walk.tally = calls.keep(walk.tally, self.count, runs, &mut self.steps);
+                if let Some(arrival) = leaving {
+                    arrive(&mut self.steps, self.count + walk.tally.instructions(), arrival.parts());
+                }
+            }
         }
-        self.stamps[index] = self.stamp;
-        self.touched.push(run.start..run.end);
-    }
-}
-
-impl Observer for Summariser {
-    fn run(&mut self, run: &Run, taken: bool) {
-        self.touched.push(run.start..run.end);
-        self.count(run, taken);
+        self.count += calls.keep(walk.tally, self.count, runs, &mut self.steps).instructions();
     }
 
-    #[inline]
-    fn block(&mut self, id: BlockId, run: &Run, taken: bool) {
-        if self.stamps.get(id.0 as usize) != Some(&self.stamp) {
-            self.first_touch(id, run);
-        }
-        self.count(run, taken);
-    }
-
-    #[inline]
     fn arrive(&mut self, exit: Exit, from: Place, target: Place) {
-        match (exit, self.steps.last()) {
-            (Exit::Return, Some(&(_, Step::Call { return_address, .. }))) if return_address == target.address => {
-                self.steps.pop();
-            }
-            (Exit::Return | Exit::Unwind | Exit::ExceptionReturn, _) => {
-                self.steps.push((self.count, Step::Leave { exit, from, target }));
-            }
-            (Exit::Fall | Exit::Jump | Exit::Call, _) => {}
-        }
+        arrive(&mut self.steps, self.count, (exit, from, target));
     }
 
     fn event(&mut self, event: Event) {
@@ -248,7 +283,6 @@ impl Visitor for Summariser {
         self.segment = Some(Arc::new(segment));
         self.in_gap = false;
         self.skip = 0;
-        self.stamp += 1;
     }
 
     fn end_segment(&mut self) -> ControlFlow<()> {

@@ -68,7 +68,7 @@ struct Handler<'a, 'b, O: Observer> {
     follower: &'a mut Follower<'b, O>,
 }
 
-impl<O: Observer> PacketHandler<Packet> for Handler<'_, '_, O> {
+impl<O: Observer> PacketHandler<Parser> for Handler<'_, '_, O> {
     #[inline]
     fn packet(&mut self, _offset: u64, packet: Packet) {
         let ptm = self.state.config.is_ptm();
@@ -76,7 +76,8 @@ impl<O: Observer> PacketHandler<Packet> for Handler<'_, '_, O> {
             Packet::Alignment(Alignment::Bad { header }) => self.lose(Gap::BadPacket { header }),
             Packet::Alignment(Alignment::Unsynchronised) => self.lose(Gap::Unsynchronised),
             Packet::ISync { reason, target, context } => self.i_sync(reason, target, context),
-            Packet::Atoms(Atoms { count: 1.., .. }) | Packet::Branch(..) if !self.state.synchronised => {
+            Packet::Atoms(Atoms::NONE) => {}
+            Packet::Atoms(_) | Packet::Branch(..) if !self.state.synchronised => {
                 self.follower.lose_way();
             }
             _ if !self.state.synchronised => {}
@@ -85,9 +86,7 @@ impl<O: Observer> PacketHandler<Packet> for Handler<'_, '_, O> {
                 self.release();
                 self.follower.atoms(atoms);
             }
-            Packet::Atoms(Atoms { bits, count }) => {
-                (0..count).for_each(|index| self.hold(Instruction::Atom(bits >> index & 1 != 0)));
-            }
+            Packet::Atoms(atoms) => self.instructions(atoms),
             Packet::WaypointUpdate(target) => self.hold(Instruction::Waypoint(target.address)),
             Packet::Branch(vector, Some(exception @ ExceptionInfo { number: 1.., .. })) => {
                 self.exception(exception, vector);
@@ -96,7 +95,7 @@ impl<O: Observer> PacketHandler<Packet> for Handler<'_, '_, O> {
                 // PTM's packet also stands for the branch's atom.
                 if ptm {
                     self.release();
-                    self.follower.atoms(Atoms { bits: 1, count: 1 });
+                    self.follower.atoms(Atoms::one(true));
                 }
                 self.go_on(change.map(|change| change.context), Some(target));
             }
@@ -184,6 +183,23 @@ impl<O: Observer> Handler<'_, '_, O> {
         }
     }
 
+    /// ETMv3: an atom for each instruction. The last is held back.
+    #[inline]
+    fn instructions(&mut self, mut atoms: Atoms) {
+        self.release();
+        while atoms.len() > 1 {
+            let (done, length) = &mut self.state.progress;
+            if *done > 0 {
+                let plain = (*length - *done - 1).min(atoms.len() - 1);
+                (*done, atoms) = (*done + plain, atoms.without(plain));
+            }
+            if atoms.len() > 1 {
+                self.count(atoms.next() == Some(true));
+            }
+        }
+        self.hold(Instruction::Atom(atoms.next() == Some(true)));
+    }
+
     /// Of ETMv3's atoms, only that of a block's last instruction says anything about the path.
     #[inline]
     fn count(&mut self, executed: bool) {
@@ -195,7 +211,7 @@ impl<O: Observer> Handler<'_, '_, O> {
         *done += 1;
         if done == length {
             *done = 0;
-            self.follower.atoms(Atoms { bits: executed.into(), count: 1 });
+            self.follower.atoms(Atoms::one(executed));
         }
     }
 

@@ -89,7 +89,7 @@ impl fmt::Display for Packet {
                 };
                 write!(f, "i-sync {target} {reason} context {context}")
             }
-            Self::Atoms(atoms) if atoms.count == 0 => write!(f, "wait"),
+            Self::Atoms(Atoms::NONE) => write!(f, "wait"),
             Self::Atoms(atoms) => write!(f, "atoms {atoms}"),
             Self::Branch(target, None) => write!(f, "branch {target}"),
             Self::Branch(target, Some(ExceptionInfo { number, cancel, context })) => {

@@ -46,20 +46,20 @@ impl Parse for Parser {
 /// PTM: a marker bit, and below it one to five atoms, oldest first and set for N.
 fn waypoint_atoms(header: u8) -> Atoms {
     let count = (header >> 1 & 0x3f | 2).ilog2();
-    Atoms { bits: u32::from(!header >> 1).reverse_bits() >> (32 - count), count }
+    Atoms::new(u32::from(!header >> 1).reverse_bits() >> (32 - count), count)
 }
 
 /// ETMv3: the atoms of a P-header, without the W atoms that count cycles.
 fn p_header(header: u8, cycle_accurate: bool) -> Option<Atoms> {
     let header = u32::from(header);
-    let run = |executed: u32| Atoms { bits: (1 << executed) - 1, count: executed + (header >> 6 & 1) };
+    let run = |executed: u32| Atoms::new((1 << executed) - 1, executed + (header >> 6 & 1));
     Some(match header {
-        _ if header & 0x73 == 0x02 => Atoms { bits: !header >> 3 & 1 | !header >> 1 & 2, count: 2 },
+        _ if header & 0x73 == 0x02 => Atoms::new(!header >> 3 & 1 | !header >> 1 & 2, 2),
         _ if header & 0x03 == 0x00 && !cycle_accurate => run(header >> 2 & 0xf),
         _ if !cycle_accurate => return None,
         _ if header & 0x23 == 0x00 => run(header >> 2 & 7),
-        _ if header & 0x23 == 0x20 => Atoms { bits: header >> 6 & 1, count: header >> 6 & 1 },
-        _ if header & 0x7b == 0x12 => Atoms { bits: !header >> 2 & 1, count: 1 },
+        _ if header & 0x23 == 0x20 => Atoms::new(header >> 6 & 1, header >> 6 & 1),
+        _ if header & 0x7b == 0x12 => Atoms::new(!header >> 2 & 1, 1),
         _ => return None,
     })
 }
@@ -83,7 +83,7 @@ impl Parser {
             _ if header & 1 != 0 => self.branch(header, input)?,
             0x80.. if ptm => {
                 skip_cycle_count(header, input)?;
-                Packet::Atoms(Atoms { bits: u32::from(!header >> 1 & 1), count: 1 })
+                Packet::Atoms(Atoms::one(header & 2 == 0))
             }
             0x00 if input.byte()? == 0 => Alignment::ASync.into(),
             0x04 if !ptm => Packet::CycleCount(input.continued()?),

@@ -2,7 +2,7 @@
 
 use super::speculation::{BadSequence, Element, Speculation};
 use super::{Config, Packet, Parser};
-use crate::decode::flow::{Atoms, Follower, Location};
+use crate::decode::flow::{Atoms, Follower, Hop, Location};
 use crate::decode::reader::{Alignment, PacketHandler, PacketReader};
 use crate::decode::{ExceptionKind, Gap, Observer};
 use crate::image::Address;
@@ -48,7 +48,7 @@ impl FrontEnd {
     }
 
     pub(in crate::decode) fn feed<O: Observer>(&mut self, bytes: &[u8], follower: &mut Follower<'_, O>) {
-        self.reader.feed(bytes, &mut Handler { state: &mut self.state, follower });
+        self.reader.feed(bytes, &mut Handler { state: &mut self.state, follower, hops: Vec::new() });
     }
 
     /// The stream has ended. What is still uncommitted may never have run.
@@ -64,19 +64,31 @@ impl FrontEnd {
 struct Handler<'a, 'b, O: Observer> {
     state: &'a mut State,
     follower: &'a mut Follower<'b, O>,
+    hops: Vec<Hop>,
 }
 
-impl<O: Observer> PacketHandler<Packet> for Handler<'_, '_, O> {
+impl<O: Observer> PacketHandler<Parser> for Handler<'_, '_, O> {
     #[inline(always)]
     fn packet(&mut self, _offset: u64, packet: Packet) {
         match packet {
             Packet::Atoms(atoms) if self.state.phase == Phase::Direct => self.follower.atoms(atoms),
-            Packet::Address(location) if self.state.phase == Phase::Direct => self.follower.address(location),
-            _ => {
-                if self.resolve(packet).is_err() || self.state.speculation.is_full() {
-                    self.lose(Gap::BadSequence);
-                }
+            _ if self.resolve(packet).is_err() || self.state.speculation.is_full() => self.lose(Gap::BadSequence),
+            _ => {}
+        }
+    }
+
+    #[inline]
+    fn burst<'a>(&mut self, parser: &mut Parser, mut bytes: &'a [u8]) -> &'a [u8] {
+        if self.state.phase != Phase::Direct {
+            return bytes;
+        }
+        loop {
+            self.hops.clear();
+            parser.hops(&mut bytes, &mut self.hops);
+            if self.hops.is_empty() {
+                return bytes;
             }
+            self.follower.hops(&mut self.hops);
         }
     }
 }
@@ -172,7 +184,7 @@ impl<O: Observer> Handler<'_, '_, O> {
     }
 
     fn push_atoms(&mut self, atoms: Atoms) {
-        (0..atoms.count).for_each(|index| self.push(Element::Atom { taken: atoms.bits >> index & 1 != 0 }));
+        atoms.for_each(|taken| self.push(Element::Atom { taken }));
     }
 
     fn address(&mut self, location: Location) {
@@ -194,7 +206,7 @@ impl<O: Observer> Handler<'_, '_, O> {
         let count = if self.state.config.max_speculation() == 0 { self.state.speculation.depth() } else { count };
         let (follower, m_profile) = (&mut *self.follower, self.state.config.is_m_profile());
         self.state.speculation.commit(count, |element| match element {
-            Element::Atom { taken } => follower.atoms(Atoms { bits: taken.into(), count: 1 }),
+            Element::Atom { taken } => follower.atoms(Atoms::one(taken)),
             Element::Exception { kind, return_address, .. } if m_profile && return_address.address == TAIL_CHAIN => {
                 follower.exception_here(kind)
             }

@@ -110,7 +110,7 @@ impl fmt::Display for Packet {
             Self::Commit(count) => write!(f, "commit {count}"),
             Self::Cancel { atoms, count, mispredict } => {
                 write!(f, "cancel {count}")?;
-                detail(f, "after", (atoms.count > 0).then_some(atoms))?;
+                detail(f, "after", (!atoms.is_empty()).then_some(atoms))?;
                 f.write_str(if mispredict { " mispredict" } else { "" })
             }
             Self::Event(mask) => write!(f, "event {mask:#06b}"),

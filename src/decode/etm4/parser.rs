@@ -3,7 +3,7 @@
 use gdbstub_target::ThreadId;
 
 use super::{Config, Packet};
-use crate::decode::flow::{Atoms, Location};
+use crate::decode::flow::{AtomTable, Atoms, Hop, Location};
 use crate::decode::reader::{Alignment, Failure, Input, Parse, Parsed};
 use crate::decode::{Context, Security};
 use crate::image::Address;
@@ -11,12 +11,12 @@ use crate::image::Address;
 /// Headers from here up are atom packets, which are one byte long.
 const FIRST_ATOM_HEADER: u8 = 0xc0;
 
-/// The atoms of each such header.
-static ATOMS: [Atoms; 64] = {
-    let mut table = [Atoms { bits: 0, count: 0 }; 64];
-    let mut index = 0;
-    while index < table.len() {
-        let header = FIRST_ATOM_HEADER as u32 + index as u32;
+/// The atoms of each header.
+static ATOMS: AtomTable = {
+    let mut table = AtomTable::EMPTY;
+    let mut index = FIRST_ATOM_HEADER as usize;
+    while index < 256 {
+        let header = index as u32;
         let (bits, count) = match header {
             0xf6..=0xf7 => (header & 1, 1),
             0xd8..=0xdb => (header & 3, 2),
@@ -30,11 +30,30 @@ static ATOMS: [Atoms; 64] = {
                 ((1 << (run + (!header >> 5 & 1))) - 1, run + 1)
             }
         };
-        table[index] = Atoms { bits, count };
+        table.set(index as u8, Atoms::new(bits, count));
         index += 1;
     }
     table
 };
+
+/// The atoms of some of the Atom packets that `bytes` starts with, and how many packets that is.
+///
+/// It works on the whole word, because a loop that ended with the atoms would be mispredicted.
+#[inline(always)]
+fn merged_atoms(bytes: [u8; 8]) -> (Atoms, usize) {
+    const EACH: u64 = 0x0101_0101_0101_0101;
+    let word = u64::from_le_bytes(bytes);
+    // Bit 7 of each byte that is no such packet.
+    let others = !(word & word << 1) & (0x80 * EACH);
+    let headers = word & others.wrapping_sub(1) & !others;
+    // Bit 7 of each that has more than seven atoms. That is format 6, with 4 to 20 in the low bits.
+    let low = headers & (0x1f * EACH);
+    let long = (low + (0x80 - 4) * EACH) & !(low + (0x80 - 21) * EACH) & headers & (0x80 * EACH);
+    if long != 0 {
+        return (ATOMS.join([bytes[0]]), 1);
+    }
+    (ATOMS.join(headers.to_le_bytes()), others.trailing_zeros() as usize / 8)
+}
 
 /// How much of an address a packet holds.
 #[derive(Clone, Copy)]
@@ -64,19 +83,15 @@ impl Parse for Parser {
 
     #[inline(always)]
     fn atoms(&self, header: u8) -> Option<Packet> {
-        header.checked_sub(FIRST_ATOM_HEADER).map(|index| Packet::Atoms(ATOMS[usize::from(index)]))
+        (header >= FIRST_ATOM_HEADER).then(|| Packet::Atoms(ATOMS.join([header])))
     }
 
     #[inline]
     fn parse(&mut self, header: u8, input: &mut Input<'_>) -> Parsed<Packet> {
-        let location = match header {
-            0x95 | 0x96 => self.location(Form::Short, header == 0x96, input)?,
-            0x90..=0x92 => self.location(Form::Exact(header & 3), false, input)?,
-            0x9a | 0x9b => self.location(Form::Long32, header == 0x9b, input)?,
-            0x9d | 0x9e => self.location(Form::Long64, header == 0x9e, input)?,
-            _ => return self.parse_rare(header, input),
-        };
-        Ok(Packet::Address(self.remember(location)))
+        match self.address(header, input) {
+            Some(location) => location.map(Packet::Address),
+            None => self.parse_rare(header, input),
+        }
     }
 }
 
@@ -85,12 +100,49 @@ impl Parser {
         Self { config, history: Default::default(), context: Context::default(), time: 0, cycle_threshold: 0 }
     }
 
+    /// Takes some of the Atom and Address packets that `bytes` starts with.
+    #[inline(never)]
+    pub(super) fn hops(&mut self, bytes: &mut &[u8], hops: &mut Vec<Hop>) {
+        const BATCH: usize = 128;
+        // A word of atoms, and the longest address. With that much in hand, nothing can be cut short.
+        const REACH: usize = 8 + 9;
+        // Copies can stay in registers.
+        let (mut parser, mut rest) = (self.clone(), *bytes);
+        while let Some(ahead) = rest.first_chunk::<REACH>().filter(|_| hops.len() < BATCH) {
+            let (atoms, length) = merged_atoms(ahead.first_chunk().copied().unwrap_or_default());
+            let mut input = Input(&ahead[length + 1..][..8]);
+            let to = parser.address(ahead[length], &mut input).and_then(Result::ok);
+            let length = if to.is_some() { length + 9 - input.0.len() } else { length };
+            if length == 0 {
+                break;
+            }
+            hops.push(Hop::new(atoms, to));
+            rest = &rest[length..];
+        }
+        (self.history, *bytes) = (parser.history, rest);
+    }
+
+    /// `None` if the header is not that of an Address packet.
+    #[inline(always)]
+    fn address(&mut self, header: u8, input: &mut Input<'_>) -> Option<Parsed<Location>> {
+        let location = match header {
+            0x95 => self.location(Form::Short, false, input),
+            0x90..=0x92 => self.location(Form::Exact(header & 3), false, input),
+            0x9a => self.location(Form::Long32, false, input),
+            0x96 => self.location(Form::Short, true, input),
+            0x9b => self.location(Form::Long32, true, input),
+            0x9d | 0x9e => self.location(Form::Long64, header == 0x9e, input),
+            _ => return None,
+        };
+        Some(location.map(|location| self.remember(location)))
+    }
+
     #[inline(never)]
     fn parse_rare(&mut self, header: u8, input: &mut Input<'_>) -> Parsed<Packet> {
         let ete = self.config.is_ete();
         // The atoms that a mispredict or cancel packet starts with: none, E, EE or N.
         let atoms =
-            |code: u8| [(0, 0), (1, 1), (3, 2), (0, 1)].map(|(bits, count)| Atoms { bits, count })[usize::from(code)];
+            |code: u8| [(0, 0), (1, 1), (3, 2), (0, 1)].map(|(bits, count)| Atoms::new(bits, count))[usize::from(code)];
         Ok(match header {
             0x00 => match input.byte()? {
                 0x00 => Alignment::ASync.into(),
@@ -159,7 +211,7 @@ impl Parser {
             Form::Exact(entry) => return Ok(self.history[usize::from(entry)]),
             Form::Short => {
                 let first = input.byte()?;
-                let (second, bits) = if first & 0x80 != 0 { (input.byte()?, 15) } else { (0, 7) };
+                let (second, bits) = (input.byte_if(first & 0x80 != 0)?, 7 + 8 * u32::from(first >> 7));
                 let low = (u64::from(first & 0x7f) | u64::from(second) << 7) << shift;
                 Address(self.history[0].address.0 & u64::MAX << (bits + shift) | low)
             }

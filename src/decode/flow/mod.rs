@@ -1,10 +1,12 @@
 //! Follows atoms and addresses through the code. Every protocol's front end drives this one mechanism.
 
+mod atoms;
 mod straight;
+mod walk;
 
-use std::fmt;
 use std::sync::Arc;
 
+use super::blocks::Reading;
 use super::isa::{Isa, P0Options};
 use super::return_stack::ReturnStack;
 use super::{
@@ -12,18 +14,8 @@ use super::{
 };
 use crate::image::{Address, AddressSpace, Content};
 
-/// Up to 24 branch outcomes. The oldest is bit 0, and a set bit is E: taken.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Atoms {
-    pub bits: u32,
-    pub count: u32,
-}
-
-impl fmt::Display for Atoms {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (0..self.count).try_for_each(|index| f.write_str(if self.bits >> index & 1 != 0 { "E" } else { "N" }))
-    }
-}
+pub use atoms::{AtomTable, Atoms};
+pub use walk::{Hop, Walk};
 
 /// An address from the trace, with the bit that tells T32 from the other instruction sets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -105,6 +97,8 @@ pub(super) struct Follower<'a, O: Observer> {
     observer: &'a mut O,
     /// The block about to run. While it is set it stands for `flow.pc`, which is stale.
     block: BlockId,
+    /// That of the flow's context, ready for looking up blocks.
+    reading: Reading,
 }
 
 impl<O: Observer> Drop for Follower<'_, O> {
@@ -116,27 +110,53 @@ impl<O: Observer> Drop for Follower<'_, O> {
 
 impl<'a, O: Observer> Follower<'a, O> {
     pub fn new(flow: &'a mut Flow, blocks: &'a mut Blocks, code: &'a dyn CodeMap, observer: &'a mut O) -> Self {
-        Self { flow, blocks, code, observer, block: BlockId::UNLINKED }
+        let version = flow.context.as_ref().map_or(0, |(_, space)| space.version());
+        let reading = Reading::new(version, flow.options);
+        Self { flow, blocks, code, observer, block: BlockId::UNLINKED, reading }
     }
 
-    #[inline]
-    pub fn atoms(&mut self, Atoms { mut bits, count }: Atoms) {
-        for _ in 0..count {
-            let taken = bits & 1 != 0;
-            bits >>= 1;
-            match self.blocks.table.get(self.block.0 as usize) {
-                Some(block) if block.next[usize::from(taken)] != BlockId::UNLINKED => {
-                    self.observer.block(self.block, &block.run, taken);
-                    self.flow.executed += u64::from(block.run.count);
-                    self.block = block.next[usize::from(taken)];
-                }
-                _ => self.unlinked_atom(taken),
+    pub fn atoms(&mut self, atoms: Atoms) {
+        self.hops(&mut [Hop::new(atoms, None)]);
+    }
+
+    /// Walks the table, and does the long way whatever the table cannot.
+    #[inline(never)]
+    pub fn hops(&mut self, mut hops: &mut [Hop]) {
+        let Some(mut atoms) = hops.first().map(|hop| hop.atoms) else { return };
+        let mut aimed = None;
+        loop {
+            // No context is pending while a block is known, so the code cannot change during a walk.
+            let (reading, aarch64) = (self.reading, self.is_aarch64());
+            if hops.len() > 1 && aimed.replace((reading, aarch64)) != Some((reading, aarch64)) {
+                aim(hops, self.blocks, reading, aarch64);
             }
+            let mut walk = Walk::new(self.blocks, self.block, atoms, hops);
+            self.observer.walk(&mut walk);
+            let Walk { at, last, tally, confirmed, .. } = walk;
+            let done = hops.len() - walk.hops.len();
+            (atoms, hops) = (walk.atoms, &mut hops[done..]);
+            if let Some(run) = self.blocks.runs.get(confirmed.0.0 as usize) {
+                let location = Location { address: run.start, thumb: run.isa == Isa::T32 };
+                self.flow.confirmed = (location, self.flow.executed + confirmed.1.instructions());
+            }
+            (self.block, self.flow.executed) = (at, self.flow.executed + tally.instructions());
+            if at == BlockId::INDIRECT {
+                let run = self.blocks.runs[last.0 as usize];
+                (self.block, self.flow.thumb) = (BlockId::UNLINKED, run.isa == Isa::T32);
+                self.flow.pc = Pc::Target { exit: run.exit, from: run.end };
+            }
+
+            if let Some(taken) = atoms.next() {
+                self.unlinked_atom(taken);
+                continue;
+            }
+            hops[0].to.into_iter().for_each(|location| self.address(location));
+            let [_, next, ..] = hops else { return };
+            (atoms, hops) = (next.atoms, &mut hops[1..]);
         }
     }
 
     /// The target of a branch, or the place where tracing starts, or a repeat of where we are.
-    #[inline(always)]
     pub fn address(&mut self, location: Location) {
         self.leave_table();
         match self.flow.pc {
@@ -162,6 +182,7 @@ impl<'a, O: Observer> Follower<'a, O> {
                 self.flow.offered.get_or_insert(Location { address, thumb: self.flow.thumb });
             }
             let space = self.code.space(self.flow.source, &context);
+            self.reading = Reading::new(space.version(), self.flow.options);
             self.flow.context = Some((context, space.clone()));
             self.observer.event(Event::Context(context, space));
         }
@@ -268,9 +289,9 @@ impl<'a, O: Observer> Follower<'a, O> {
 
     #[inline]
     fn leave_table(&mut self) {
-        if let Some(block) = self.blocks.table.get(self.block.0 as usize) {
-            self.flow.pc = Pc::At(block.run.start);
-            self.flow.thumb = block.run.isa == Isa::T32;
+        if let Some(run) = self.blocks.runs.get(self.block.0 as usize) {
+            self.flow.pc = Pc::At(run.start);
+            self.flow.thumb = run.isa == Isa::T32;
             self.block = BlockId::UNLINKED;
         }
     }
@@ -329,7 +350,7 @@ impl<'a, O: Observer> Follower<'a, O> {
     #[inline(always)]
     fn find(&mut self, address: Address) -> Option<BlockId> {
         let (_, space) = self.flow.context.as_ref()?;
-        self.blocks.find(space, address, self.isa(), self.flow.options)
+        self.blocks.find(space, self.reading, self.place(address))
     }
 
     /// Works out where we are, now that something is known to have executed there.
@@ -343,6 +364,7 @@ impl<'a, O: Observer> Follower<'a, O> {
                 None => {
                     self.contradict(from - self.isa().alignment());
                     self.flow.pc = Pc::Stranded(from);
+                    self.flow.next_context.take().into_iter().for_each(|context| self.context(context));
                 }
             }
             self.leave_table();
@@ -408,18 +430,20 @@ impl<'a, O: Observer> Follower<'a, O> {
             return;
         }
 
-        self.observer.block(id, &run, taken);
+        self.observer.run(&run, taken);
         self.flow.executed += u64::from(run.count);
         let pushed = self.push_return(&run, taken);
-        let Some(target) = target else {
+        let link = if let Some(target) = target {
+            self.flow.pc = Pc::At(target);
+            self.block = self.find(target).unwrap_or(BlockId::UNLINKED);
+            self.block
+        } else {
             self.flow.pc = Pc::Target { exit: run.exit, from: run.end };
-            return;
+            BlockId::INDIRECT
         };
-        self.flow.pc = Pc::At(target);
-        self.block = self.find(target).unwrap_or(BlockId::UNLINKED);
         // The table step does not push, so such a call must come here every time.
         if !pushed {
-            self.blocks.table[id.0 as usize].next[usize::from(taken)] = self.block;
+            self.blocks.link(id, taken, link);
         }
     }
 
@@ -454,6 +478,15 @@ impl<'a, O: Observer> Follower<'a, O> {
             _ => Gap::MissingCode { address, file: None },
         };
         self.gap(gap);
+    }
+}
+
+/// Looks up all the targets together, so that the processor can wait for many of them at once.
+#[inline(never)]
+fn aim(hops: &mut [Hop], blocks: &mut Blocks, reading: Reading, aarch64: bool) {
+    for hop in hops {
+        let place = hop.to.map(|Location { address, thumb }| Place { address, isa: isa_of(aarch64, thumb) });
+        hop.target = place.and_then(|place| blocks.known(reading, place)).unwrap_or(BlockId::UNLINKED);
     }
 }
 

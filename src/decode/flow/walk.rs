@@ -1,0 +1,117 @@
+//! Atoms and addresses as steps through the table of blocks. Most of the time spent in decoding is spent here.
+
+use super::{Atoms, Location};
+use crate::decode::blocks::Link;
+use crate::decode::{BlockId, Blocks, Exit, Place, Run, Tally};
+use crate::image::Address;
+
+/// Atoms, and the address that follows them, if one does. Most trace is nothing but these.
+#[derive(Clone, Copy)]
+pub struct Hop {
+    pub(super) atoms: Atoms,
+    pub(super) to: Option<Location>,
+    /// The block at that address, once it has been looked up.
+    pub(super) target: BlockId,
+}
+
+impl Hop {
+    #[inline(always)]
+    pub fn new(atoms: Atoms, to: Option<Location>) -> Self {
+        Self { atoms, to, target: BlockId::UNLINKED }
+    }
+}
+
+/// Follows hops for as long as the table knows the way.
+///
+/// As an iterator, it yields the blocks that the atoms of one hop pass through. [`Self::hop`] then goes on to the next.
+pub struct Walk<'a> {
+    runs: &'a [Run],
+    links: &'a [[Link; 2]],
+    /// The first is under way, and has these atoms left.
+    pub(super) hops: &'a [Hop],
+    pub(super) atoms: Atoms,
+    /// The block about to run, and the one before it.
+    pub(super) at: BlockId,
+    pub(super) last: BlockId,
+    /// What has run so far. The observer must take calls off it before they overflow: a hop adds up to 63.
+    pub tally: Tally,
+    /// The last block that an address led to, and the tally there.
+    pub(super) confirmed: (BlockId, Tally),
+}
+
+pub struct Stride {
+    pub block: BlockId,
+    pub taken: bool,
+    /// How many calls the tally had before it, and the tally after it.
+    pub depth: usize,
+    pub tally: Tally,
+}
+
+/// The indirect branch that ends `from` went to `target`.
+#[derive(Clone, Copy)]
+pub struct Arrival<'a> {
+    pub from: &'a Run,
+    pub target: Address,
+    /// The block there.
+    to: &'a Run,
+}
+
+impl Arrival<'_> {
+    /// As [`Observer::arrive`](crate::decode::Observer::arrive) has it.
+    pub fn parts(self) -> (Exit, Place, Place) {
+        let Self { from, target, to } = self;
+        (from.exit, Place { address: from.end, isa: from.isa }, Place { address: target, isa: to.isa })
+    }
+}
+
+impl<'a> Walk<'a> {
+    /// `atoms` stand for those of the first hop.
+    #[inline(always)]
+    pub(super) fn new(blocks: &'a Blocks, at: BlockId, atoms: Atoms, hops: &'a [Hop]) -> Self {
+        let (links, tally) = (&blocks.links[..], Tally::default());
+        let (runs, confirmed) = (&blocks.runs[..links.len()], (BlockId::UNLINKED, tally));
+        Self { runs, links, hops, atoms, at, last: at, tally, confirmed }
+    }
+
+    /// What each block holds, by its ID.
+    #[inline(always)]
+    pub fn runs(&self) -> &'a [Run] {
+        self.runs
+    }
+
+    /// Ends a hop whose atoms have all been taken, and starts the next. `None` is the end of the walk.
+    #[inline(always)]
+    pub fn hop(&mut self) -> Option<Option<Arrival<'a>>> {
+        let ([hop, next, ..], true) = (self.hops, self.atoms.is_empty()) else { return None };
+        let arrival = match (hop.to, self.at) {
+            (Some(Location { address, .. }), BlockId::INDIRECT) => {
+                let (from, to) = (self.runs.get(self.last.0 as usize)?, self.runs.get(hop.target.0 as usize)?);
+                (self.at, self.confirmed) = (hop.target, (hop.target, self.tally));
+                Some(Arrival { from, target: address, to })
+            }
+            (None, _) => None,
+            (Some(_), _) => return None,
+        };
+        (self.hops, self.atoms) = (&self.hops[1..], next.atoms);
+        Some(arrival)
+    }
+}
+
+impl Iterator for Walk<'_> {
+    type Item = Stride;
+
+    /// Nothing here branches on an atom: the traced program's branches are as hard to predict now as they were then.
+    #[inline(always)]
+    fn next(&mut self) -> Option<Stride> {
+        let mut rest = self.atoms;
+        let taken = rest.next()?;
+        let Link { next, weight } = self.links.get(self.at.0 as usize)?[usize::from(taken)];
+        if next == BlockId::UNLINKED {
+            return None;
+        }
+        (self.last, self.at, self.atoms) = (self.at, next, rest);
+        let depth = self.tally.calls();
+        self.tally += weight;
+        Some(Stride { block: self.last, taken, depth, tally: self.tally })
+    }
+}
