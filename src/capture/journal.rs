@@ -42,7 +42,12 @@ impl Entry {
         code.into_iter().flat_map(|code| &code.strangers).map(|(&thread, stranger)| (thread, stranger))
     }
 
-    pub(super) fn chunks(&self) -> &[Chunk] {
+    /// About how much memory it takes, without its code.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.chunks().iter().map(|chunk| chunk.bytes.len() + 2 * size_of::<Chunk>()).sum::<usize>()
+    }
+
+    pub fn chunks(&self) -> &[Chunk] {
         match self {
             Self::Trace(chunk) => std::slice::from_ref(chunk),
             Self::Together(chunks, _) => chunks,
@@ -64,6 +69,23 @@ impl Journal {
             self.entries.clear();
         }
         self.entries.push(entry);
+    }
+
+    /// Drops the oldest trace until the rest takes `limit` bytes, but never an entry from `newest` on.
+    ///
+    /// This is for a journal that has no history: the numbers of its instructions do not stay the same.
+    pub fn trim(&mut self, limit: u64, newest: usize) {
+        let mut bytes = 0;
+        let is_beyond = |entry: &Entry| {
+            bytes += entry.bytes() as u64;
+            bytes > limit
+        };
+        let excess = self.entries.iter().rposition(is_beyond).map_or(0, |index| newest.min(index + 1));
+        if self.entries.drain(..excess).count() > 0
+            && let Some(Entry::Trace(chunk)) = self.entries.iter_mut().find(|entry| !entry.chunks().is_empty())
+        {
+            chunk.loss = Some(Loss::Wrapped);
+        }
     }
 
     pub fn chunks(&self) -> impl Iterator<Item = &Chunk> {

@@ -187,6 +187,9 @@ pub struct Tracing {
     /// How much trace to keep from one stop to the next [default: 4M]
     #[arg(long, value_name = "N", value_parser = parse_size)]
     buffer_size: Option<u64>,
+    /// How much memory the history of all stops may take [default: 256M, or four buffers if that is more]
+    #[arg(long, value_name = "N", value_parser = parse_size)]
+    pub history_size: Option<u64>,
     /// parallel, or exact to have threads take turns on one CPU [default: parallel]
     #[arg(long, value_parser = parse_mode)]
     mode: Option<Mode>,
@@ -266,12 +269,18 @@ pub struct Input {
     /// Only this trace source, with all its contexts together
     #[arg(long, value_name = "N", value_parser = parse_trace_id, conflicts_with = "core")]
     pub trace_id: Option<TraceId>,
-    /// Decode with at most this many threads
+    /// Decode with this many threads [default: one for each core, up to 8]
     #[arg(long, value_name = "N")]
     jobs: Option<NonZeroUsize>,
 }
 
 impl Input {
+    pub fn jobs(&self) -> NonZeroUsize {
+        // Each job has its own cache of blocks, and one thread must join the work of all.
+        const MOST: NonZeroUsize = NonZeroUsize::new(8).unwrap();
+        self.jobs.unwrap_or_else(|| std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN).min(MOST))
+    }
+
     pub fn options(&self) -> InputOptions {
         InputOptions {
             sysroot: self.sysroot.clone(),

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
+use std::num::NonZeroUsize;
 
 use anyhow::{Context, bail};
 use gdbstub_target::ThreadId;
@@ -39,7 +40,7 @@ impl Opened {
             }
         }
         let pid = choose_process(input, &capture)?;
-        let mut histories = decode_all(&capture, pid);
+        let mut histories = decode_all(&capture, pid, input.jobs());
         if histories.unattributed() > 0
             && pid.is_none()
             && histories.iter().all(|(_, history)| history.instructions() == 0)
@@ -47,7 +48,7 @@ impl Opened {
             tell("Nothing says which threads ran, so each trace source is shown as one thread.");
             let sources = present_sources(&capture).into_iter().zip((1..).map(ThreadId));
             count_sources_as_threads(&mut capture, sources.collect());
-            histories = decode_all(&capture, None);
+            histories = decode_all(&capture, None, input.jobs());
         }
         if let Some(recorded) = capture.recorded_process.filter(|_| capture.source_threads.is_none()) {
             // A recording need not list the threads of its own process that have exited.
@@ -143,16 +144,17 @@ impl Opened {
     }
 }
 
-fn decode_all(capture: &Capture, pid: Option<u32>) -> Histories {
+fn decode_all(capture: &Capture, pid: Option<u32>, jobs: NonZeroUsize) -> Histories {
     let mut histories =
-        Histories::new(capture.source_threads.clone().map_or(Attribution::ByContext, Attribution::BySource));
+        Histories::new(capture.source_threads.clone().map_or(Attribution::ByContext, Attribution::BySource))
+            .with_jobs(jobs);
     match (&capture.order, &capture.source_threads) {
         (Order::Concurrent(periods), None) => {
             let wanted = |thread| pid.is_none_or(|pid| capture.processes.get(&thread) == Some(&pid));
             histories.append_concurrent(&capture.chunks, periods, wanted);
         }
-        (Order::Journal(journal), None) => histories = Histories::from_journal(journal),
-        _ => capture.chunks.iter().for_each(|chunk| histories.append(chunk.clone())),
+        (Order::Journal(journal), None) => histories.replay(journal),
+        _ => histories.append(&capture.chunks),
     }
     histories
 }

@@ -15,6 +15,7 @@ use super::arguments::Record;
 use super::{process, server, tell};
 use crate::capture::{Destination, Journal};
 use crate::debugger::{save, take_entries};
+use crate::history;
 use crate::live::{Process, TraceSetup};
 use crate::report::{Plain, SignalName};
 
@@ -75,9 +76,7 @@ impl Recorder<'_> {
                     break stop;
                 }
             };
-            for entry in take_entries(&mut *self.process, self.setup.as_ref()) {
-                self.journal.push(entry);
-            }
+            self.collect_trace();
             self.process.take_warnings().iter().for_each(|warning| tell(Plain(warning)));
 
             match stop.reason {
@@ -117,6 +116,14 @@ impl Recorder<'_> {
                 self.save(paused, "Asked to save");
             }
         }
+    }
+
+    fn collect_trace(&mut self) {
+        let entries = take_entries(&mut *self.process, self.setup.as_ref());
+        let (count, buffer_size) = (entries.len(), self.setup.as_ref().map_or(0, |setup| setup.buffer_size));
+        entries.into_iter().for_each(|entry| self.journal.push(entry));
+        let limit = history::limit(self.options.tracing.history_size, buffer_size);
+        self.journal.trim(limit, self.journal.entries.len().saturating_sub(count));
     }
 
     /// Whether the process was sent the signal, rather than stopped by us.

@@ -40,7 +40,8 @@ pub fn serve_process(server: &Server, recording: &Recording, machine: Machine, s
     let command = if let Start::Run(command) = start { command.to_vec() } else { Vec::new() };
     log::info!("taking hold of the process");
     let launcher = Launcher { start: Box::new(start_process), records: !recording.no_record, command };
-    let (debugger, text) = Debugger::launch(launcher, start, recording.tracing.options())?;
+    let (mut debugger, text) = Debugger::launch(launcher, start, recording.tracing.options())?;
+    debugger.set_history_size(recording.tracing.history_size);
     text.lines().for_each(tell);
     serve(debugger, listener, &quit)
 }

@@ -8,6 +8,7 @@ use gdbstub_target::{Action, Breakpoint, Register, Result, Signal, Stop, StopRea
 
 use super::{Debugger, Subject, failure, take_entries};
 use crate::capture::Entry;
+use crate::history;
 use crate::image::Address;
 use crate::live::{Process, TraceOptions, TraceSetup};
 
@@ -99,6 +100,7 @@ impl Debugger {
                 live.signal = Some((thread, signal, false));
             }
             self.collect_trace();
+            self.trim_history();
             if let StopReason::Exited(_) | StopReason::Killed(_) = reason {
                 return Ok(Some(self.outlive(Stop { thread, reason })));
             }
@@ -121,6 +123,25 @@ impl Debugger {
             self.histories.retain(|thread| !strangers.contains(&thread));
         }
         live.names.extend(live.process.departed_threads().iter().map(|thread| (thread.id, thread.name.clone())));
+    }
+
+    pub fn set_history_size(&mut self, bytes: Option<u64>) {
+        self.settings.history_size = bytes;
+    }
+
+    /// How many bytes the live history may take.
+    pub(super) fn history_limit(&self) -> u64 {
+        let setup = if let Subject::Live(live) = &self.subject { live.recording.as_ref() } else { None };
+        history::limit(self.settings.history_size, setup.map_or(0, |setup| setup.buffer_size))
+    }
+
+    fn trim_history(&mut self) {
+        if self.histories.end_run(self.history_limit()) {
+            log::info!("dropped the oldest history, to keep {} bytes", self.histories.bytes());
+            for (&thread, state) in &mut self.threads {
+                state.anchors.retain(|id| self.histories.get(thread).is_some_and(|history| history.has_frame(id)));
+            }
+        }
     }
 
     pub(super) fn set_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {

@@ -10,6 +10,8 @@ use crate::report::Plain;
 pub(super) struct Settings {
     /// What `record btrace etm` uses where it is given no argument.
     pub trace: TraceOptions,
+    /// How many bytes a live history may take, if the user has said.
+    pub history_size: Option<u64>,
     pub instruction_history_size: u64,
     pub function_call_history_size: u64,
     /// Whether today's memory may be read and written while in the past.
@@ -41,6 +43,16 @@ pub const SETTINGS: &[Setting] = &[
         set: |settings, value| parse_size(value).map(|size| settings.trace.buffer_size = Some(size)).map_err(failure),
     },
     Setting {
+        name: "record btrace etm history-size",
+        help: "How much memory a live history may take before its oldest part is dropped, in bytes or with K, M or G. \
+               default is 256M, or four buffers if that is more.",
+        get: |settings| settings.history_size.map_or("default".into(), |size| size.to_string()),
+        set: |settings, value| {
+            settings.history_size = (value != "default").then(|| parse_size(value)).transpose().map_err(failure)?;
+            Ok(())
+        },
+    },
+    Setting {
         name: "record btrace replay-memory-access",
         help: "What memory there is in the past: read-only gives only what is known to be right, and read-write adds \
                today's memory, whose values may not be those of the past.",
@@ -69,7 +81,13 @@ pub const SETTINGS: &[Setting] = &[
 
 impl Settings {
     pub fn new(trace: TraceOptions) -> Self {
-        Self { trace, instruction_history_size: 10, function_call_history_size: 10, present_memory: false }
+        Self {
+            trace,
+            history_size: None,
+            instruction_history_size: 10,
+            function_call_history_size: 10,
+            present_memory: false,
+        }
     }
 
     pub fn set(&mut self, setting: &Setting, value: &str) -> Result<String> {

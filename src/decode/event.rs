@@ -189,6 +189,8 @@ pub enum Gap {
     Unordered,
     /// Something ran, and nothing says in which thread.
     UnknownThread,
+    /// The oldest part of a live history made way for the newest.
+    Dropped,
 }
 
 impl Gap {
@@ -217,6 +219,7 @@ impl Gap {
             Self::MovedByDebugger => "moved-by-debugger",
             Self::Unordered => "unordered",
             Self::UnknownThread => "unknown-thread",
+            Self::Dropped => "dropped",
         }
     }
 
@@ -264,6 +267,7 @@ impl fmt::Display for Gap {
             Self::MovedByDebugger => write!(f, "the debugger moved the pc"),
             Self::Unordered => write!(f, "the thread ran on several CPUs, and no timestamp says in which order"),
             Self::UnknownThread => write!(f, "some trace that names no thread may belong here"),
+            Self::Dropped => write!(f, "history was dropped to stay within `set record btrace etm history-size`"),
         }
     }
 }

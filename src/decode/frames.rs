@@ -68,6 +68,17 @@ impl Deformatter {
         None
     }
 
+    /// The state after these frames, barriers and all. It looks no further back than the last ID.
+    pub fn after(self, bytes: &[u8]) -> Self {
+        let last = bytes.as_chunks::<FRAME>().0.iter().rfind(|&&frame| u128::from_le_bytes(frame) & ID_FLAGS != 0);
+        match last {
+            Some(&BARRIER) => Self::START,
+            _ => last
+                .and_then(|frame| frame.iter().step_by(2).rfind(|&even| even & 1 != 0))
+                .map_or(self, |id| Self(id >> 1)),
+        }
+    }
+
     fn mixed_frame(&mut self, frame: &[u8; FRAME], streams: &mut Streams) {
         for pair in 0..8 {
             let (even, flag) = (frame[2 * pair], frame[15] >> pair & 1);

@@ -2,7 +2,7 @@
 //!
 //! A chunk is cut into segments. In each, `frames` separates the sources, a protocol's front end (`etm4`, `etm3`)
 //! turns one source's bytes into atoms and addresses, and `flow` follows those through the cached `blocks` of the code,
-//! telling an [`Observer`] what ran.
+//! telling an [`Observer`] what ran. `jobs` shares the segments among threads.
 
 mod blocks;
 mod chunk;
@@ -12,16 +12,19 @@ mod event;
 mod flow;
 mod frames;
 pub mod isa;
+mod jobs;
 mod listing;
 pub mod port;
 mod reader;
 mod return_stack;
 mod segment;
+mod stretch;
 
 pub use blocks::{BlockId, Blocks, Tally};
 pub use chunk::{Chunk, CodeMap, Framing, Loss, Protocol, TraceId, Tracer};
 pub use event::{Context, Event, Exception, ExceptionKind, Exit, Gap, Observer, Place, Run, Security};
 pub use flow::Walk;
 pub use frames::{BARRIER, first_bytes};
+pub use jobs::{Part, Reducer, Worker};
 pub use listing::PacketLister;
 pub use segment::{Segment, Visitor, decode_chunk, sources_in, split_chunk};

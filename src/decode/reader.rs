@@ -143,6 +143,14 @@ pub struct PacketReader<P> {
     length: u64,
 }
 
+/// Whether they will find the same packets from here on.
+impl<P: PartialEq> PartialEq for PacketReader<P> {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { parser, state, partial, length: _ } = self;
+        (parser, state, partial) == (&other.parser, &other.state, &other.partial)
+    }
+}
+
 impl<P: Parse> PacketReader<P> {
     pub fn new(parser: P) -> Self {
         let state = State::Seeking { zeros: 0, skipped: Skipped::Padding };

@@ -8,16 +8,19 @@ use crate::image::Address;
 /// No tracer has more than 15 entries.
 const DEPTH: usize = 16;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct ReturnStack {
     /// Each address, and whether it is T32 code.
     entries: Vec<(Address, bool)>,
+    /// How many of them are from before the last synchronisation point.
+    old: usize,
 }
 
 impl ReturnStack {
     pub fn push(&mut self, address: Address, thumb: bool) {
         if self.entries.len() == 2 * DEPTH {
             self.entries.drain(..DEPTH);
+            self.old = self.old.saturating_sub(DEPTH);
         }
         self.entries.push((address, thumb));
     }
@@ -26,10 +29,19 @@ impl ReturnStack {
     /// that is `pushed` is already on our copy.
     pub fn pop_target(&mut self, pushed: bool) -> Option<(Address, bool)> {
         let index = self.entries.len().checked_sub(1 + usize::from(pushed))?;
+        self.old -= usize::from(index < self.old);
         Some(self.entries.remove(index))
+    }
+
+    /// The tracer empties its stack at about this place, so what is left from before the last such place is dead.
+    /// Without that, a decoder which started there comes to have the same state as this one.
+    pub fn synchronise(&mut self) {
+        self.entries.drain(..self.old);
+        self.old = self.entries.len();
     }
 
     pub fn clear(&mut self) {
         self.entries.clear();
+        self.old = 0;
     }
 }

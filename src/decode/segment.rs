@@ -1,27 +1,25 @@
-//! Cuts chunks into segments, each of which can be decoded again from its checkpoint.
+//! Segments, each of which can be decoded again from its checkpoint.
 
 use std::collections::BTreeMap;
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::flow::{Flow, Follower};
-use super::frames::{Deformatter, FRAME, Streams};
+use super::frames::Streams;
+use super::stretch::{End, Span, Stretch};
 use super::{Blocks, Chunk, Context, Framing, Gap, Loss, Observer, Protocol, TraceId, Tracer, etm3, etm4};
 use crate::image::AddressSpace;
 
-/// Bytes of a chunk between checkpoints. Decoding this much again takes about a millisecond.
-const SEGMENT_SIZE: usize = if cfg!(test) { 64 } else { 64 << 10 };
-
 /// The protocol's own part of a decoder.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 enum FrontEnd {
     Etm4(etm4::FrontEnd),
     Etm3(etm3::FrontEnd),
 }
 
 /// All the state of one source's decoder. A copy of it is a checkpoint.
-#[derive(Clone, Debug)]
-struct Decoder {
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Decoder {
     front: FrontEnd,
     flow: Flow,
 }
@@ -54,27 +52,13 @@ impl Decoder {
     }
 }
 
-/// What follows a segment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum End {
-    More,
-    Barrier,
-    Chunk,
-}
-
 /// One source's share of a stretch of a chunk, with the checkpoint from which to decode it.
+#[derive(Clone)]
 pub struct Segment {
     pub chunk: Arc<Chunk>,
     pub source: TraceId,
     stretch: Stretch,
     decoder: Decoder,
-}
-
-#[derive(Clone)]
-struct Stretch {
-    bytes: Range<usize>,
-    deformatter: Deformatter,
-    end: End,
 }
 
 impl Segment {
@@ -85,13 +69,34 @@ impl Segment {
 
     /// Tells `observer` exactly what the first decoding told its visitor.
     pub fn decode(&self, blocks: &mut Blocks, observer: &mut impl Observer) {
+        self.advance(&mut self.decoder.clone(), blocks, observer);
+    }
+
+    /// Takes a decoder from its checkpoint to its end.
+    fn advance(&self, decoder: &mut Decoder, blocks: &mut Blocks, observer: &mut impl Observer) {
         let mut streams = Streams::new();
         let mut bytes = &self.chunk.bytes[self.stretch.bytes.clone()];
         if self.chunk.framing == Framing::Frames {
             { self.stretch.deformatter }.separate(bytes, &mut streams);
             bytes = streams.of(self.source);
         }
-        self.decoder.clone().decode(&self.chunk, bytes, self.stretch.end, blocks, observer);
+        decoder.decode(&self.chunk, bytes, self.stretch.end, blocks, observer);
+    }
+
+    /// The same, for a visitor. `bytes` are those of the source, if they have been separated already.
+    pub(super) fn visit(
+        self,
+        bytes: Option<&[u8]>,
+        decoder: &mut Decoder,
+        blocks: &mut Blocks,
+        visitor: &mut impl Visitor,
+    ) -> ControlFlow<()> {
+        visitor.begin_segment(self.clone());
+        match bytes {
+            Some(bytes) => decoder.decode(&self.chunk, bytes, self.stretch.end, blocks, visitor),
+            None => self.advance(decoder, blocks, visitor),
+        }
+        visitor.end_segment()
     }
 }
 
@@ -110,31 +115,48 @@ pub fn decode_chunk(
     blocks: &mut Blocks,
     visitor: &mut impl Visitor,
 ) -> ControlFlow<()> {
-    let tracers = || chunk.tracers.iter().filter(|tracer| only.is_none_or(|id| id == tracer.id));
-    let mut decoders: BTreeMap<TraceId, Decoder> = BTreeMap::new();
-    stretches(chunk, |stretch, bytes_of| {
-        for tracer in tracers() {
-            let bytes = bytes_of.source(tracer.id);
+    let mut decoders = Decoders::new(only);
+    Span::whole(chunk).stretches(|stretch, bytes| {
+        decoders.segments(chunk, stretch, &|source| bytes.has(source), |segment, decoder| {
+            let bytes = bytes.source(segment.source);
+            segment.visit(Some(bytes), decoder, blocks, visitor)
+        })
+    })
+}
+
+/// Those of the sources that have begun since the start of the chunk or the last barrier.
+pub(super) struct Decoders {
+    only: Option<TraceId>,
+    begun: BTreeMap<TraceId, Decoder>,
+}
+
+impl Decoders {
+    pub fn new(only: Option<TraceId>) -> Self {
+        Self { only, begun: BTreeMap::new() }
+    }
+
+    /// Passes on each segment of a stretch, with the decoder that `each` must take to the end of it.
+    pub fn segments(
+        &mut self,
+        chunk: &Arc<Chunk>,
+        stretch: &Stretch,
+        has_bytes: &dyn Fn(TraceId) -> bool,
+        mut each: impl FnMut(Segment, &mut Decoder) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        for tracer in chunk.tracers.iter().filter(|tracer| self.only.is_none_or(|id| id == tracer.id)) {
+            let source = tracer.id;
             // A source that has begun must hear of the end. One that has not begun has lost nothing that it knows of.
-            if bytes.is_empty() && (stretch.end == End::More || !decoders.contains_key(&tracer.id)) {
-                continue;
+            if has_bytes(source) || stretch.end != End::More && self.begun.contains_key(&source) {
+                let decoder = self.begun.entry(source).or_insert_with(|| Decoder::new(tracer));
+                let checkpoint = decoder.clone();
+                each(Segment { chunk: chunk.clone(), source, stretch: stretch.clone(), decoder: checkpoint }, decoder)?;
             }
-            let decoder = decoders.entry(tracer.id).or_insert_with(|| Decoder::new(tracer));
-            let (source, checkpoint) = (tracer.id, decoder.clone());
-            visitor.begin_segment(Segment {
-                chunk: chunk.clone(),
-                source,
-                stretch: stretch.clone(),
-                decoder: checkpoint,
-            });
-            decoder.decode(chunk, bytes, stretch.end, blocks, visitor);
-            visitor.end_segment()?;
         }
-        if stretch.end == End::Barrier {
-            decoders.clear();
+        if stretch.end != End::More {
+            self.begun.clear();
         }
         ControlFlow::Continue(())
-    })
+    }
 }
 
 /// Passes on one source's bytes, a stretch at a time, with whether a barrier follows them.
@@ -143,60 +165,17 @@ pub fn split_chunk(
     source: TraceId,
     mut each: impl FnMut(&[u8], bool) -> ControlFlow<()>,
 ) -> ControlFlow<()> {
-    stretches(chunk, |stretch, bytes_of| each(bytes_of.source(source), stretch.end == End::Barrier))
+    Span::whole(chunk).stretches(|stretch, bytes_of| each(bytes_of.source(source), stretch.end == End::Barrier))
 }
 
 /// How many bytes each source has in the chunk, whether or not there is a tracer for it.
 pub fn sources_in(chunk: &Chunk) -> BTreeMap<TraceId, u64> {
     let mut sizes = BTreeMap::new();
-    let _ = stretches(chunk, |_, bytes_of| {
-        for id in (0..=u8::MAX).map(TraceId).filter(|&id| !bytes_of.source(id).is_empty()) {
+    let _ = Span::whole(chunk).stretches(|_, bytes_of| {
+        for id in (0..=u8::MAX).map(TraceId).filter(|&id| bytes_of.has(id)) {
             *sizes.entry(id).or_default() += bytes_of.source(id).len() as u64;
         }
         ControlFlow::Continue(())
     });
     sizes
-}
-
-enum StretchBytes<'a> {
-    Separated(&'a Streams),
-    Raw(TraceId, &'a [u8]),
-}
-
-impl StretchBytes<'_> {
-    fn source(&self, id: TraceId) -> &[u8] {
-        match *self {
-            Self::Separated(streams) => streams.of(id),
-            Self::Raw(source, bytes) if source == id => bytes,
-            Self::Raw(..) => &[],
-        }
-    }
-}
-
-fn stretches(chunk: &Chunk, mut each: impl FnMut(&Stretch, StretchBytes<'_>) -> ControlFlow<()>) -> ControlFlow<()> {
-    let mut streams = Streams::new();
-    let mut deformatter = Deformatter::START;
-    let mut start = 0;
-    loop {
-        let limit = chunk.bytes.len().min(start + SEGMENT_SIZE);
-        let end = if limit == chunk.bytes.len() { End::Chunk } else { End::More };
-        let mut stretch = Stretch { bytes: start..limit, deformatter, end };
-        let bytes = &chunk.bytes[start..limit];
-        start = limit;
-        if let Framing::Raw(source) = chunk.framing {
-            each(&stretch, StretchBytes::Raw(source, bytes))?;
-        } else {
-            streams.clear();
-            if let Some(offset) = deformatter.separate(bytes, &mut streams) {
-                stretch.bytes.end = stretch.bytes.start + offset;
-                stretch.end = End::Barrier;
-                start = stretch.bytes.end + FRAME;
-                deformatter = Deformatter::START;
-            }
-            each(&stretch, StretchBytes::Separated(&streams))?;
-        }
-        if stretch.end == End::Chunk {
-            return ControlFlow::Continue(());
-        }
-    }
 }

@@ -3,6 +3,8 @@
 //! A stack's outermost node is unknown. When a later return goes through it, it is filled in, and so every earlier
 //! position learns that caller too.
 
+use rustc_hash::FxHashMap;
+
 use crate::decode::isa::{Isa, StackSwitch};
 use crate::decode::{Exception, ExceptionKind, Exit, Gap, Place};
 use crate::image::{Address, AddressSpace};
@@ -56,9 +58,13 @@ struct Node {
 
 #[derive(Debug)]
 pub(super) struct Calls {
+    /// From the one with the ID `first` on. Of those before it, only the `elders` are left.
     nodes: Vec<Node>,
-    /// The root of each tree.
+    first: u32,
+    elders: FxHashMap<FrameId, Node>,
+    /// The root of each tree from `first_tree` on.
     roots: Vec<FrameId>,
+    first_tree: u32,
     /// The tree that holds the whole stack, because it began where the program did.
     whole_tree: Option<u32>,
     top: FrameId,
@@ -72,7 +78,10 @@ impl Calls {
     pub fn new() -> Self {
         let mut calls = Self {
             nodes: Vec::new(),
+            first: 0,
+            elders: FxHashMap::default(),
             roots: Vec::new(),
+            first_tree: 0,
             whole_tree: None,
             top: FrameId(0),
             suspended: None,
@@ -102,11 +111,30 @@ impl Calls {
     }
 
     fn node(&self, id: FrameId) -> Node {
-        self.nodes[id.0 as usize]
+        id.0.checked_sub(self.first).map_or_else(|| self.elders[&id], |index| self.nodes[index as usize])
+    }
+
+    /// The ID that the next frame will have.
+    pub fn next_id(&self) -> FrameId {
+        FrameId(self.first + self.nodes.len() as u32)
+    }
+
+    pub fn has(&self, id: FrameId) -> bool {
+        id.0 >= self.first || self.elders.contains_key(&id)
+    }
+
+    /// Forgets the frames from before `first`, apart from those on the stacks that are `kept`.
+    pub fn forget_before(&mut self, first: FrameId, kept: &[FrameId]) {
+        let stacks = kept.iter().flat_map(|&top| self.walk(top).map(|(_, _, parent)| parent).chain([top]));
+        let elders = stacks.filter(|id| id.0 < first.0).map(|id| (id, self.node(id))).collect();
+        let first_tree = kept.iter().map(|&top| self.node(top).tree).min().unwrap_or(self.first_tree);
+        self.nodes.drain(..(first.0 - self.first) as usize);
+        self.roots.drain(..(first_tree - self.first_tree) as usize);
+        (self.first, self.elders, self.first_tree) = (first.0, elders, first_tree);
     }
 
     fn root(&self, id: FrameId) -> FrameId {
-        self.roots[self.node(id).tree as usize]
+        self.roots[(self.node(id).tree - self.first_tree) as usize]
     }
 
     /// Each node, with its kind and its parent.
@@ -151,8 +179,9 @@ impl Calls {
     }
 
     fn add(&mut self, node: Node) -> FrameId {
+        let id = self.next_id();
         self.nodes.push(node);
-        FrameId(self.nodes.len() as u32 - 1)
+        id
     }
 
     fn push(&mut self, kind: FrameKind, isa: Isa) {
@@ -162,7 +191,8 @@ impl Calls {
 
     /// Starts a stack that has nothing to do with the one before.
     fn lose(&mut self) {
-        self.top = self.add(Node { link: None, isa: Isa::A64, tree: self.roots.len() as u32, level: 0 });
+        self.top =
+            self.add(Node { link: None, isa: Isa::A64, tree: self.first_tree + self.roots.len() as u32, level: 0 });
         self.roots.push(self.top);
     }
 
@@ -171,10 +201,14 @@ impl Calls {
         let node = self.node(self.top);
         let parent = node.link.map(|(_, parent)| parent).unwrap_or_else(|| {
             let root = self.add(Node { level: node.level - 1, ..node });
-            self.roots[node.tree as usize] = root;
+            self.roots[(node.tree - self.first_tree) as usize] = root;
             root
         });
-        self.nodes[self.top.0 as usize] = Node { link: Some((kind, parent)), isa, ..node };
+        let learnt = Node { link: Some((kind, parent)), isa, ..node };
+        match self.top.0.checked_sub(self.first) {
+            Some(index) => self.nodes[index as usize] = learnt,
+            None => drop(self.elders.insert(self.top, learnt)),
+        }
         parent
     }
 

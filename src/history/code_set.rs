@@ -33,6 +33,10 @@ impl CodeSet {
         Self(bytes.into())
     }
 
+    pub fn weight(&self) -> usize {
+        self.0.len()
+    }
+
     /// The start of each range, and then its end.
     pub fn edges(&self) -> impl Iterator<Item = Address> {
         self.0.split_inclusive(|byte| byte & 0x80 == 0).scan(Address(0), |edge, bytes| {

@@ -39,6 +39,15 @@ impl Slice {
     }
 }
 
+/// The end of a history as it once was. All before it can be dropped.
+#[derive(Clone, Copy)]
+pub(super) struct Cut {
+    position: Position,
+    /// The stack there, the stack where the last instruction led, and the first frame made afterwards.
+    stacks: [FrameId; 2],
+    next_frame: FrameId,
+}
+
 pub struct History {
     pub(super) slices: VecDeque<Slice>,
     pub(super) calls: Calls,
@@ -297,6 +306,30 @@ impl History {
             self.add_gap(Gap::StopMismatch, None);
         }
         self.stop = Some(pc);
+    }
+
+    pub(super) fn cut(&self) -> Cut {
+        let top = self.calls.top();
+        let stacks = [top, self.next.map_or(top, |(_, stack)| stack)];
+        Cut { position: self.end, stacks, next_frame: self.calls.next_id() }
+    }
+
+    /// Raises the first number. The calls that were open there stay on the stack.
+    pub(super) fn drop_before(&mut self, cut: Cut) {
+        let dropped = self.slices.partition_point(|slice| slice.first < cut.position);
+        self.slices.drain(..dropped);
+        self.slices.shrink_to(2 * self.slices.len());
+        self.rolled_back.retain(|range| range.end > cut.position);
+        self.times.drain(..self.times.partition_point(|&(at, _)| at <= cut.position).saturating_sub(1));
+        self.calls.forget_before(cut.next_frame, &cut.stacks);
+        if dropped > 0 {
+            *self.slices.front_mut().map_or(&mut self.open_gap, |slice| &mut slice.gap) = vec![Gap::Dropped];
+        }
+    }
+
+    /// Whether a frame is still on the stack at any position.
+    pub fn has_frame(&self, id: FrameId) -> bool {
+        self.calls.has(id)
     }
 
     /// Forgets everything so far. The numbers go on from where they were.

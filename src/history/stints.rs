@@ -5,14 +5,12 @@
 //! enough to order two of them.
 
 use std::collections::BTreeMap;
-use std::ops::ControlFlow;
-use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
 
-use super::summary::{Content, Piece, Summariser};
+use super::summary::{Content, Digest, Note, Piece, Sign};
 use crate::capture::Period;
-use crate::decode::{self, Blocks, Chunk, Event, Exit, Gap, Observer, Place, Run, Segment, TraceId, Visitor};
+use crate::decode::{Chunk, Gap, Part, TraceId};
 
 /// A stream and a source in it. With no source, it holds the losses of the sink as a whole.
 pub(super) type LaneId = (u32, Option<TraceId>);
@@ -76,70 +74,106 @@ pub(super) struct Lane {
     is_suspended: bool,
 }
 
-/// Every lane of the chunks. Within a lane, stints and blackouts are in their true order.
-pub(super) fn split(
-    chunks: &[Chunk],
-    periods: &[Period],
-    blocks: &mut Blocks,
-    summariser: &mut Summariser,
-) -> BTreeMap<LaneId, Lane> {
-    let (mut lanes, mut serial) = (BTreeMap::<LaneId, Lane>::new(), 0);
-    for (index, (chunk, period)) in chunks.iter().zip(periods).enumerate() {
-        let sole_source = if let [tracer] = *chunk.tracers { Some(tracer.id) } else { None };
-        let mut splitter = Splitter {
-            summariser,
-            lanes: &mut lanes,
-            serial: &mut serial,
-            chunk: (index, chunk.thread, period),
-            source: sole_source,
-            ran: false,
-        };
-        if let Some(loss) = chunk.loss {
-            splitter.black_out(Gap::Lost(loss));
-        }
-        let _ = decode::decode_chunk(&Arc::new(chunk.clone()), None, blocks, &mut splitter);
-        for tracer in chunk.tracers.iter() {
-            if let Some(lane) = lanes.get_mut(&(period.stream, Some(tracer.id))) {
-                (lane.thread, lane.is_open) = (None, false);
-            }
-        }
-    }
-    // A sink's losses are listed by their ends. Widening them puts their starts in order too.
-    for (_, lane) in lanes.iter_mut().filter(|((_, source), _)| source.is_none()) {
-        let mut start = usize::MAX;
-        for blackout in lane.blackouts.iter_mut().rev() {
-            start = start.min(blackout.when.period.span.start);
-            blackout.when.period.span.start = start;
-        }
-    }
-    lanes
-}
-
-struct Splitter<'a> {
-    summariser: &'a mut Summariser,
-    lanes: &'a mut BTreeMap<LaneId, Lane>,
-    serial: &'a mut usize,
-    /// Its index, the thread that it names, and its period.
-    chunk: (usize, Option<ThreadId>, &'a Period),
+/// Takes the parts of some chunks in order, and makes their lanes.
+pub(super) struct Splitter<'a> {
+    chunks: &'a [Chunk],
+    periods: &'a [Period],
+    lanes: BTreeMap<LaneId, Lane>,
+    serial: usize,
+    /// The index of the chunk under way.
+    chunk: usize,
     source: Option<TraceId>,
+    /// Those that are in no stint yet.
+    pieces: Vec<Piece>,
     /// Whether an instruction has run since the last timestamp.
     ran: bool,
 }
 
-impl Splitter<'_> {
+impl<'a> Splitter<'a> {
+    pub fn new(chunks: &'a [Chunk], periods: &'a [Period]) -> Self {
+        let (lanes, pieces) = (BTreeMap::new(), Vec::new());
+        Self { chunks, periods, lanes, serial: 0, chunk: 0, source: None, pieces, ran: false }
+    }
+
+    pub fn add(&mut self, part: Part<Digest>) {
+        match part {
+            Part::Chunk(index) => self.begin_chunk(index),
+            Part::Segment(Digest { source, pieces, notes, .. }) => {
+                self.source = Some(source);
+                let (mut pieces, mut taken) = (pieces.into_iter(), 0);
+                for Note { pieces: before, ran, sign } in notes {
+                    self.pieces.extend(pieces.by_ref().take(before - std::mem::replace(&mut taken, before)));
+                    self.ran |= ran;
+                    self.read(sign);
+                }
+            }
+        }
+    }
+
+    /// Within a lane, stints and blackouts are in their true order.
+    pub fn finish(mut self) -> BTreeMap<LaneId, Lane> {
+        // A sink's losses are listed by their ends. Widening them puts their starts in order too.
+        for (_, lane) in self.lanes.iter_mut().filter(|((_, source), _)| source.is_none()) {
+            let mut start = usize::MAX;
+            for blackout in lane.blackouts.iter_mut().rev() {
+                start = start.min(blackout.when.period.span.start);
+                blackout.when.period.span.start = start;
+            }
+        }
+        self.lanes
+    }
+
+    fn begin_chunk(&mut self, index: usize) {
+        let chunk = &self.chunks[index];
+        (self.chunk, self.source) = (index, if let [tracer] = *chunk.tracers { Some(tracer.id) } else { None });
+        for tracer in chunk.tracers.iter() {
+            if let Some(lane) = self.lanes.get_mut(&(self.periods[index].stream, Some(tracer.id))) {
+                (lane.thread, lane.is_open) = (None, false);
+            }
+        }
+        if let Some(loss) = chunk.loss {
+            self.black_out(Gap::Lost(loss));
+        }
+    }
+
+    fn read(&mut self, sign: Sign) {
+        match sign {
+            Sign::Time(time) => self.timestamp(time),
+            Sign::Exception => self.lane().is_suspended = true,
+            Sign::Entry { is_traced_handler } => self.enter(is_traced_handler),
+            Sign::Thread(thread) => {
+                let lane = self.lane();
+                (lane.is_open, lane.thread) = (lane.is_open && lane.thread == thread, thread);
+            }
+            Sign::Lost(gap) => {
+                self.collect();
+                let lane = self.lane();
+                (lane.thread, lane.is_open) = (None, false);
+                self.black_out(gap);
+            }
+            Sign::TraceOff => self.lane().is_open = false,
+            Sign::End => self.collect(),
+        }
+    }
+
+    /// The thread that the chunk names.
+    fn owner(&self) -> Option<ThreadId> {
+        self.chunks[self.chunk].thread
+    }
+
     fn lane(&mut self) -> &mut Lane {
-        self.lanes.entry((self.chunk.2.stream, self.source)).or_default()
+        self.lanes.entry((self.periods[self.chunk].stream, self.source)).or_default()
     }
 
     fn now(&mut self) -> When {
-        *self.serial += 1;
-        let (chunk, _, period) = self.chunk;
+        self.serial += 1;
+        let (chunk, period) = (self.chunk, &self.periods[self.chunk]);
         let (lane, reached) = ((period.stream, self.source), self.lane().time);
-        When { lane, serial: *self.serial, chunk, period: period.clone(), reached, begun_by: u64::MAX }
+        When { lane, serial: self.serial, chunk, period: period.clone(), reached, begun_by: u64::MAX }
     }
 
     fn black_out(&mut self, gap: Gap) {
-        let blackout = Blackout { when: self.now(), thread: self.chunk.1, gap };
+        let blackout = Blackout { when: self.now(), thread: self.owner(), gap };
         self.lane().blackouts.push(blackout);
     }
 
@@ -153,15 +187,15 @@ impl Splitter<'_> {
     /// Moves the pieces so far into the last stint.
     fn collect(&mut self) {
         self.note_progress();
-        for piece in std::mem::take(&mut self.summariser.pieces) {
-            let (chunk, thread) = (self.chunk.0, piece.thread.or(self.chunk.1));
+        for piece in std::mem::take(&mut self.pieces) {
+            let (chunk, thread) = (self.chunk, piece.thread.or(self.owner()));
             if self.lane().stints.last().is_none_or(|last| (last.when.chunk, last.thread) != (chunk, thread)) {
                 // A blackout says all that there is to say of a loss outside any stint.
                 if matches!(&piece.content, Content::Gap { gap, .. } if gap.loses_trace()) {
                     continue;
                 }
                 let when = When { reached: 0, ..self.now() };
-                self.lane().stints.push(Stint { when, thread, pieces: Vec::new() });
+                self.lane().stints.push(Stint { when, thread, pieces: Vec::with_capacity(1) });
             }
             self.lane().stints.last_mut().into_iter().zip([piece]).for_each(|(last, piece)| last.pieces.push(piece));
         }
@@ -173,10 +207,9 @@ impl Splitter<'_> {
         let goes_on = lane.is_open && (is_traced_handler || !lane.is_suspended);
         (lane.is_open, lane.is_suspended) = (true, false);
         if !goes_on {
-            self.summariser.end_slice();
             self.collect();
-            let (when, thread) = (self.now(), self.lane().thread.or(self.chunk.1));
-            self.lane().stints.push(Stint { when, thread, pieces: Vec::new() });
+            let (when, thread) = (self.now(), self.lane().thread.or(self.owner()));
+            self.lane().stints.push(Stint { when, thread, pieces: Vec::with_capacity(1) });
         }
     }
 
@@ -187,61 +220,5 @@ impl Splitter<'_> {
         let blackouts = lane.blackouts[lane.dated.1..].iter_mut().map(|blackout| &mut blackout.when);
         stints.chain(blackouts).for_each(|when| when.begun_by = time);
         (lane.time, lane.dated) = (time, (lane.stints.len(), lane.blackouts.len()));
-    }
-}
-
-impl Observer for Splitter<'_> {
-    fn run(&mut self, run: &Run, taken: bool) {
-        self.ran = true;
-        self.summariser.run(run, taken);
-    }
-
-    #[inline]
-    fn walk(&mut self, walk: &mut decode::Walk<'_>) {
-        self.summariser.walk(walk);
-        self.ran = true;
-    }
-
-    #[inline]
-    fn arrive(&mut self, exit: Exit, from: Place, target: Place) {
-        self.summariser.arrive(exit, from, target);
-    }
-
-    fn event(&mut self, event: Event) {
-        match &event {
-            // Zero is what a tracer reports while the counter is off.
-            Event::Timestamp(time @ 1..) => self.timestamp(*time),
-            Event::Exception(_) => self.lane().is_suspended = true,
-            Event::Resume { vector, .. } => self.enter(*vector),
-            Event::Context(context, _) if self.lane().thread != context.thread => {
-                let lane = self.lane();
-                (lane.thread, lane.is_open) = (context.thread, false);
-            }
-            Event::Gap { gap, .. } if gap.loses_trace() => {
-                let gap = gap.clone();
-                self.summariser.event(event);
-                self.collect();
-                let lane = self.lane();
-                (lane.thread, lane.is_open) = (None, false);
-                return self.black_out(gap);
-            }
-            Event::Gap { gap: Gap::NotTraced, .. } => self.lane().is_open = false,
-            Event::Gap { .. } => self.enter(false),
-            _ => {}
-        }
-        self.summariser.event(event);
-    }
-}
-
-impl Visitor for Splitter<'_> {
-    fn begin_segment(&mut self, segment: Segment) {
-        self.source = Some(segment.source);
-        self.summariser.begin_segment(segment);
-    }
-
-    fn end_segment(&mut self) -> ControlFlow<()> {
-        let flow = self.summariser.end_segment();
-        self.collect();
-        flow
     }
 }

@@ -1,17 +1,13 @@
-//! Reduces each segment to what can be said of it without knowing what came before.
+//! What can be said of a segment without knowing what came before.
 
 use std::collections::HashMap;
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
 
 use super::code_set::CodeSet;
-use super::touched::Touched;
 use crate::decode::isa::Isa;
-use crate::decode::{
-    BlockId, Event, Exception, ExceptionKind, Exit, Gap, Observer, Place, Run, Segment, Tally, TraceId, Visitor, Walk,
-};
+use crate::decode::{Exception, Exit, Gap, Place, Segment, TraceId};
 use crate::image::{Address, AddressSpace};
 
 /// A change to the call stack that the slice does not undo by itself.
@@ -49,6 +45,15 @@ pub(super) struct Summary {
     pub times: Vec<(u64, u64)>,
 }
 
+impl Summary {
+    /// About how many bytes the index needs for it.
+    pub fn weight(&self) -> usize {
+        const PER_STEP: usize = 64;
+        let segment = if self.skip == 0 { size_of::<Segment>() } else { 0 };
+        size_of::<Self>() + segment + self.code.weight() + PER_STEP * self.steps.len() + size_of_val(&self.times[..])
+    }
+}
+
 pub(super) enum Content {
     Instructions(Summary),
     /// The same gap, `repeats` times running.
@@ -72,223 +77,53 @@ impl Piece {
     }
 }
 
-#[derive(Default)]
-pub(super) struct Summariser {
+/// What bears on when a thread was on its CPU.
+pub(super) enum Sign {
+    Time(u64),
+    Exception,
+    /// Something is executing.
+    Entry {
+        is_traced_handler: bool,
+    },
+    Thread(Option<ThreadId>),
+    Lost(Gap),
+    TraceOff,
+    /// The end of the segment.
+    End,
+}
+
+pub(super) struct Note {
+    /// How many pieces come before it.
+    pub pieces: usize,
+    /// Whether an instruction has run since the note before.
+    pub ran: bool,
+    pub sign: Sign,
+}
+
+/// All that is kept of a segment.
+pub(super) struct Digest {
+    pub source: TraceId,
     pub pieces: Vec<Piece>,
-    segment: Option<Arc<Segment>>,
-    context: Option<(Option<ThreadId>, Arc<AddressSpace>)>,
-    in_gap: bool,
-
-    skip: u64,
-    count: u64,
-    steps: Vec<(u64, Step)>,
-    calls: OpenCalls,
-    touched: Touched,
-    times: Vec<(u64, u64)>,
-    /// Whether the thread may have waited since the last timestamp, so that the next one must be kept.
-    has_waited: bool,
-    /// Each source's last timestamp, if no instruction has followed it yet.
-    carried: HashMap<TraceId, u64>,
+    pub notes: Vec<Note>,
+    /// The last timestamp, if no instruction follows it.
+    pub time: Option<u64>,
 }
 
-impl Summariser {
-    fn push(&mut self, content: Content) {
-        let Some(segment) = &self.segment else { return };
-        let thread = self.context.as_ref().and_then(|(thread, _)| *thread);
-        self.pieces.push(Piece { source: segment.source, thread, content });
-    }
+/// Each source's last timestamp, if no instruction has followed it yet.
+#[derive(Default)]
+pub(super) struct Clocks(HashMap<TraceId, u64>);
 
-    /// Tracers stamp as often as they can, so most timestamps are dropped.
-    fn timestamp(&mut self, time: u64) {
-        const INTERVAL: u64 = 4096;
-        match self.times.last_mut() {
-            Some(last) if last.0 == self.count => last.1 = time,
-            Some(last) if self.count - last.0 < INTERVAL && !self.has_waited => {}
-            _ => self.times.push((self.count, time)),
-        }
-        self.has_waited = false;
-    }
-
-    pub fn end_slice(&mut self) {
-        let trailing = self.times.pop_if(|(offset, _)| *offset == self.count);
-        if let (Some(segment), Some((_, space))) = (&self.segment, &self.context)
-            && (self.count > 0 || !self.steps.is_empty())
+impl Clocks {
+    /// Gives a digest the time that those before it left over.
+    pub fn carry(&mut self, digest: &mut Digest) {
+        let mut carried = self.0.remove(&digest.source);
+        let first = digest.pieces.iter_mut().find(|piece| piece.instructions() > 0);
+        if let Some(Piece { content: Content::Instructions(Summary { times, .. }), .. }) = first
+            && let Some(time) = carried.take()
+            && times.first().is_none_or(|&(offset, _)| offset > 0)
         {
-            let summary = Summary {
-                segment: segment.clone(),
-                skip: self.skip,
-                count: self.count,
-                space: space.clone(),
-                steps: self.steps.clone(),
-                code: self.touched.take(),
-                times: std::mem::take(&mut self.times),
-            };
-            self.push(Content::Instructions(summary));
+            times.insert(0, (0, time));
         }
-        self.steps.clear();
-        self.times = trailing.map(|(_, time)| (0, time)).into_iter().collect();
-        self.skip += std::mem::take(&mut self.count);
-    }
-
-    fn gap(&mut self, gap: Gap, next: Option<Place>) {
-        self.end_slice();
-        // Each address in missing code is a new attempt, and there can be millions.
-        if self.in_gap
-            && let Gap::MissingCode { file, .. } = &gap
-            && let Some(Piece {
-                content: Content::Gap { gap: Gap::MissingCode { file: last, .. }, repeats, .. }, ..
-            }) = self.pieces.last_mut()
-            && last == file
-        {
-            *repeats += 1;
-            return;
-        }
-        let loses_trace = gap.loses_trace();
-        self.push(Content::Gap { gap, next, repeats: 1 });
-        self.in_gap = true;
-        if loses_trace {
-            self.context = None;
-        }
-    }
-}
-
-/// Adds a step for an indirect branch, unless it undoes the last one or changes nothing.
-fn arrive(steps: &mut Vec<(u64, Step)>, offset: u64, (exit, from, target): (Exit, Place, Place)) {
-    match (exit, steps.last()) {
-        (Exit::Return, Some(&(_, Step::Call { return_address, .. }))) if return_address == target.address => {
-            steps.pop();
-        }
-        (Exit::Return | Exit::Unwind | Exit::ExceptionReturn, _) => {
-            steps.push((offset, Step::Leave { exit, from, target }))
-        }
-        (Exit::Fall | Exit::Jump | Exit::Call, _) => {}
-    }
-}
-
-/// The calls of a walk that have not returned and are not steps yet. A tally says how many there are.
-struct OpenCalls {
-    tallies: [Tally; Tally::CALLS],
-    blocks: [BlockId; Tally::CALLS],
-}
-
-impl Default for OpenCalls {
-    fn default() -> Self {
-        Self { tallies: [Tally::default(); Tally::CALLS], blocks: [BlockId(0); Tally::CALLS] }
-    }
-}
-
-impl OpenCalls {
-    /// Makes steps of them. The tallies count from `start`.
-    #[inline]
-    fn keep(&self, tally: Tally, start: u64, runs: &[Run], steps: &mut Vec<(u64, Step)>) -> Tally {
-        for (tally, block) in self.tallies.iter().zip(&self.blocks).take(tally.calls()) {
-            let run = &runs[block.0 as usize];
-            steps.push((start + tally.instructions(), Step::Call { return_address: run.end, isa: run.isa }));
-        }
-        tally.without_calls()
-    }
-}
-
-impl Observer for Summariser {
-    fn run(&mut self, run: &Run, taken: bool) {
-        self.touched.add_run(run);
-        self.count += u64::from(run.count);
-        if run.exit == Exit::Call && taken {
-            self.steps.push((self.count, Step::Call { return_address: run.end, isa: run.isa }));
-        }
-    }
-
-    /// Nearly all calls return within the walk. Those are matched with no branch, which would be mispredicted.
-    #[inline(always)]
-    fn walk(&mut self, walk: &mut Walk<'_>) {
-        let (runs, calls) = (walk.runs(), &mut self.calls);
-        let mut touch = self.touched.marker(runs);
-        loop {
-            for stride in &mut *walk {
-                touch(stride.block);
-                // Every block is written down, and stays only if it is a call.
-                (calls.tallies[stride.depth], calls.blocks[stride.depth]) = (stride.tally, stride.block);
-            }
-            let Some(arrival) = walk.hop() else { break };
-            let mut leaving = None;
-            if let Some(arrival) = arrival {
-                let (exit, depth) = (arrival.from.exit, walk.tally.calls());
-                let innermost = runs.get(calls.blocks[depth.wrapping_sub(1) % Tally::CALLS].0 as usize);
-                let is_expected = innermost.is_some_and(|call| call.end == arrival.target);
-                let returns = (exit == Exit::Return) & (depth > 0) & is_expected;
-                walk.tally = walk.tally.after_return(returns);
-                let is_step = matches!(exit, Exit::Return | Exit::Unwind | Exit::ExceptionReturn) != returns;
-                leaving = is_step.then_some(arrival);
-            }
-            if leaving.is_some() || walk.tally.calls() >= Tally::CALLS - u64::BITS as usize {
-                walk.tally = calls.keep(walk.tally, self.count, runs, &mut self.steps);
-                if let Some(arrival) = leaving {
-                    arrive(&mut self.steps, self.count + walk.tally.instructions(), arrival.parts());
-                }
-            }
-        }
-        self.count += calls.keep(walk.tally, self.count, runs, &mut self.steps).instructions();
-    }
-
-    fn arrive(&mut self, exit: Exit, from: Place, target: Place) {
-        arrive(&mut self.steps, self.count, (exit, from, target));
-    }
-
-    fn event(&mut self, event: Event) {
-        match event {
-            Event::Context(context, space) => {
-                let same = |(thread, old): &(_, Arc<_>)| *thread == context.thread && Arc::ptr_eq(old, &space);
-                if !self.context.as_ref().is_some_and(same) {
-                    self.end_slice();
-                    self.in_gap = false;
-                    self.context = Some((context.thread, space));
-                }
-            }
-            Event::Exception(_) if self.in_gap => {}
-            Event::Exception(exception) => {
-                self.has_waited = true;
-                self.steps.push((self.count, Step::Exception(exception)));
-                // The kernel may carry out the instruction itself, and the join then puts it between two slices.
-                if exception.kind == ExceptionKind::Trap {
-                    self.end_slice();
-                }
-            }
-            Event::Resume { address, isa, vector } => {
-                self.in_gap = false;
-                match self.steps.last() {
-                    // Before the first instruction a gap may be open, and the join must see it close.
-                    Some((1.., Step::Exception(exception))) if exception.return_address == address => {
-                        self.steps.pop();
-                    }
-                    _ if vector => self.steps.push((self.count, Step::Resume { address, isa, vector })),
-                    // If the join cannot account for the new address, it will need a gap here.
-                    _ => {
-                        self.end_slice();
-                        self.steps.push((0, Step::Resume { address, isa, vector }));
-                    }
-                }
-            }
-            Event::Gap { gap, next } => self.gap(gap, next),
-            // Zero is what a tracer reports while the counter is off.
-            Event::Timestamp(time @ 1..) => self.timestamp(time),
-            Event::Astray(_) | Event::Timestamp(_) => {}
-        }
-    }
-}
-
-impl Visitor for Summariser {
-    fn begin_segment(&mut self, segment: Segment) {
-        self.context = segment.context().map(|(context, space)| (context.thread, space.clone()));
-        self.times.extend(self.carried.remove(&segment.source).map(|time| (0, time)));
-        self.segment = Some(Arc::new(segment));
-        self.in_gap = false;
-        self.skip = 0;
-    }
-
-    fn end_segment(&mut self) -> ControlFlow<()> {
-        self.end_slice();
-        self.carried
-            .extend(self.segment.as_ref().zip(self.times.pop()).map(|(segment, (_, time))| (segment.source, time)));
-        ControlFlow::Continue(())
+        self.0.extend(digest.time.or(carried).map(|time| (digest.source, time)));
     }
 }

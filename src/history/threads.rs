@@ -1,16 +1,19 @@
 //! Shares decoded trace out among the threads' histories.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
 
+use super::budget::Budget;
 use super::order::{self, Item};
-use super::stints::{self, Blackout, Stint};
-use super::summary::{Content, Piece, Summariser};
+use super::stints::{Blackout, Splitter, Stint};
+use super::summariser::Summariser;
+use super::summary::{Clocks, Content, Digest, Piece};
 use super::{History, Position};
 use crate::capture::{Entry, Journal, Period};
-use crate::decode::{self, Blocks, Chunk, Gap, TraceId};
+use crate::decode::{Chunk, Gap, Part, TraceId, Worker};
 use crate::image::Address;
 
 /// Linux gives this ID to the idle task of every CPU, so it is no one thread.
@@ -43,8 +46,13 @@ pub struct Histories {
     /// How many instructions ran in no known thread.
     unattributed: u64,
     journal: Journal,
-    blocks: Blocks,
-    summariser: Summariser,
+    budget: Budget,
+    /// The version of the code in the newest entry.
+    version: u64,
+    jobs: NonZeroUsize,
+    /// Kept from stop to stop, for its cache of blocks.
+    worker: Option<Box<Worker<Summariser>>>,
+    clocks: Clocks,
 }
 
 impl Histories {
@@ -56,9 +64,17 @@ impl Histories {
             lost: Vec::new(),
             unattributed: 0,
             journal: Journal::default(),
-            blocks: Blocks::default(),
-            summariser: Summariser::default(),
+            budget: Budget::default(),
+            version: 0,
+            jobs: NonZeroUsize::MIN,
+            worker: None,
+            clocks: Clocks::default(),
         }
+    }
+
+    /// Decodes with this many threads, which changes nothing but the speed.
+    pub fn with_jobs(self, jobs: NonZeroUsize) -> Self {
+        Self { jobs, ..self }
     }
 
     pub fn get(&self, thread: ThreadId) -> Option<&History> {
@@ -83,6 +99,7 @@ impl Histories {
 
     /// The thread's history, which is empty if it is new.
     pub fn thread(&mut self, thread: ThreadId) -> &mut History {
+        self.budget.note_change(thread);
         self.threads.entry(thread).or_insert_with(|| {
             let mut history = History::starting_at(Position::FIRST);
             self.lost.iter().for_each(|gap| history.add_gap(gap.clone(), None));
@@ -94,58 +111,126 @@ impl Histories {
     pub fn restart(&mut self) {
         self.threads.values_mut().for_each(History::restart);
         self.lost.clear();
+        self.budget = Budget::default();
         let first_numbers = self.iter().map(|(thread, history)| (thread, history.end().0)).collect();
         self.journal = Journal { first_numbers, entries: Vec::new() };
     }
 
-    /// Decodes a chunk, which must be newer than those before it.
-    pub fn append(&mut self, chunk: Chunk) {
-        if let Some(loss) = chunk.loss {
-            self.lose(Gap::Lost(loss), chunk.thread.filter(|_| matches!(self.attribution, Attribution::ByContext)));
-        }
-        let chunk = Arc::new(chunk);
+    /// Decodes chunks, each of which must be newer than those before it.
+    pub fn append(&mut self, chunks: &[Chunk]) {
+        self.append_with(chunks, |_| {});
+    }
+
+    fn append_with(&mut self, chunks: &[Chunk], mut before_each: impl FnMut(&mut Self)) {
         let only = match &self.attribution {
             Attribution::BySource(sources) if sources.len() == 1 => sources.keys().next().copied(),
             _ => None,
         };
-        let _ = decode::decode_chunk(&chunk, only, &mut self.blocks, &mut self.summariser);
-        for piece in std::mem::take(&mut self.summariser.pieces) {
-            self.join(piece, chunk.thread);
-        }
+        let mut thread = None;
+        self.decode(chunks, only, false, |this, part| match part {
+            Part::Chunk(index) => {
+                before_each(this);
+                thread = chunks[index].thread;
+                if let Some(loss) = chunks[index].loss {
+                    this.lose(Gap::Lost(loss), thread.filter(|_| matches!(this.attribution, Attribution::ByContext)));
+                }
+            }
+            Part::Segment(digest) => digest.pieces.into_iter().for_each(|piece| this.join(piece, thread)),
+        });
+    }
+
+    fn decode(
+        &mut self,
+        chunks: &[Chunk],
+        only: Option<TraceId>,
+        finds_stints: bool,
+        mut each: impl FnMut(&mut Self, Part<Digest>),
+    ) {
+        let chunks: Vec<_> = chunks.iter().cloned().map(Arc::new).collect();
+        let mut worker = self.worker.take().unwrap_or_default();
+        worker.reducer.finds_stints = finds_stints;
+        worker.decode(&chunks, only, self.jobs, |mut part| {
+            if let Part::Segment(digest) = &mut part {
+                self.clocks.carry(digest);
+            }
+            each(self, part);
+        });
+        self.worker = Some(worker);
     }
 
     /// Adds to a live history, and notes that in its journal.
     pub fn apply(&mut self, entry: Entry) {
-        if entry.restarts() {
-            self.restart();
+        self.apply_all(&[entry]);
+    }
+
+    fn apply_all(&mut self, entries: &[Entry]) {
+        // One thread's trace is all decoded in one go, so that the jobs can share it out.
+        let is_together = |entry: &Entry| matches!(entry, Entry::Together(..));
+        for group in entries.chunk_by(|a, b| !is_together(a) && !is_together(b)) {
+            let alone = group.iter().filter(|entry| !is_together(entry));
+            let (chunks, mut rest): (Vec<_>, _) = (alone.flat_map(Entry::chunks).cloned().collect(), group.iter());
+            self.append_with(&chunks, |this| this.apply_up_to_trace(&mut rest));
+            self.apply_up_to_trace(&mut rest);
         }
-        match &entry {
-            Entry::Trace(chunk) => self.append(chunk.clone()),
-            Entry::Together(chunks, periods) => self.append_concurrent(chunks, periods, |_| true),
-            Entry::Stop { thread, pc, code } => self.thread(*thread).stop_at(*pc, code),
-            Entry::Moved(thread) => self.thread(*thread).add_gap(Gap::MovedByDebugger, None),
+    }
+
+    /// Stops after an [`Entry::Trace`], which is left to be decoded.
+    fn apply_up_to_trace(&mut self, entries: &mut std::slice::Iter<'_, Entry>) {
+        for entry in entries {
+            if entry.restarts() {
+                self.restart();
+            }
+            let code =
+                entry.code().filter(|code| std::mem::replace(&mut self.version, code.version()) != code.version());
+            self.budget.spend(entry.bytes() + code.map_or(0, |code| size_of_val(code.mappings())));
+            self.journal.push(entry.clone());
+            match entry {
+                Entry::Trace(_) => return,
+                Entry::Together(chunks, periods) => self.append_concurrent(chunks, periods, |_| true),
+                Entry::Stop { thread, pc, code } => self.thread(*thread).stop_at(*pc, code),
+                Entry::Moved(thread) => self.thread(*thread).add_gap(Gap::MovedByDebugger, None),
+            }
         }
-        self.journal.push(entry);
+    }
+
+    /// About how many bytes a live history takes: its trace, and the index of that.
+    pub fn bytes(&self) -> u64 {
+        self.budget.bytes()
+    }
+
+    /// Ends a run of a live process, and drops the oldest runs if the history takes more than `limit` bytes. The
+    /// newest always stays. Returns whether any went.
+    pub fn end_run(&mut self, limit: u64) -> bool {
+        self.budget.end_run(self.journal.entries.len(), |thread| self.threads.get(&thread).map(History::cut));
+        let runs = self.budget.excess(limit);
+        self.journal.entries.drain(..runs.iter().map(|run| run.entries).sum::<usize>());
+        let cuts: BTreeMap<_, _> = runs.iter().flat_map(|run| run.cuts.iter().copied()).collect();
+        for (thread, cut) in cuts {
+            let Some(history) = self.threads.get_mut(&thread) else { continue };
+            history.drop_before(cut);
+            self.journal.first_numbers.insert(thread, history.first().0);
+        }
+        !runs.is_empty()
     }
 
     pub fn journal(&self) -> &Journal {
         &self.journal
     }
 
-    /// The histories that wrote this journal, with the same instruction numbers.
-    pub fn from_journal(journal: &Journal) -> Self {
-        let mut histories = Self::new(Attribution::ByContext);
+    /// Builds the histories that wrote this journal, with the same instruction numbers.
+    pub fn replay(&mut self, journal: &Journal) {
         let start = |(&thread, &number)| (thread, History::starting_at(Position(number)));
-        histories.threads = journal.first_numbers.iter().map(start).collect();
-        journal.entries.iter().for_each(|entry| histories.apply(entry.clone()));
-        histories
+        self.threads = journal.first_numbers.iter().map(start).collect();
+        self.apply_all(&journal.entries);
     }
 
     /// Decodes chunks that several CPUs may have traced at the same time, and joins the threads that are `wanted`.
     pub fn append_concurrent(&mut self, chunks: &[Chunk], periods: &[Period], wanted: impl Fn(ThreadId) -> bool) {
         let mut threads: BTreeMap<ThreadId, Vec<Stint>> = BTreeMap::new();
         let mut blackouts = Vec::new();
-        for lane in stints::split(chunks, periods, &mut self.blocks, &mut self.summariser).into_values() {
+        let mut splitter = Splitter::new(chunks, periods);
+        self.decode(chunks, None, true, |_, part| splitter.add(part));
+        for lane in splitter.finish().into_values() {
             let mut nameless = Vec::new();
             for stint in lane.stints {
                 match stint.thread {
@@ -193,6 +278,7 @@ impl Histories {
         match piece.content {
             Content::Instructions(summary) => {
                 if let Some(thread) = thread {
+                    self.budget.spend(summary.weight());
                     self.thread(thread).append(summary);
                 }
             }

@@ -70,6 +70,11 @@ impl Anchors {
         });
     }
 
+    pub fn retain(&mut self, keep: impl Fn(FrameId) -> bool) {
+        self.frames.retain(|&id, _| keep(id));
+        self.beyond.retain(|&id, _| keep(id));
+    }
+
     /// `unwind` gives a level's CFA and the level outside it, with the boundary between them.
     pub(super) fn learn_by<L: Copy>(
         &mut self,

@@ -8,6 +8,7 @@ mod cross;
 mod emulator;
 mod harness;
 mod lifetimes;
+mod long_histories;
 mod options;
 mod post_mortem;
 mod protocols;

@@ -7,13 +7,13 @@ use crate::decode::reader::{Alignment, PacketHandler, PacketReader};
 use crate::decode::{Context, ExceptionKind, Gap, Observer};
 use crate::image::Address;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct FrontEnd {
     reader: PacketReader<Parser>,
     state: State,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 struct State {
     config: Config,
     /// Packets mean nothing until an I-sync gives a whole address.
@@ -24,14 +24,14 @@ struct State {
 }
 
 /// The newest instruction, which an exception may yet take back, and what has been said since of where it led.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct Held {
     instruction: Instruction,
     context: Option<Context>,
     target: Option<Target>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Instruction {
     /// ETMv3: the next one, and whether it passed its condition.
     Atom(bool),
@@ -121,7 +121,7 @@ impl<O: Observer> Handler<'_, '_, O> {
 
     fn i_sync(&mut self, reason: Reason, target: Target, context: Context) {
         match reason {
-            Reason::Periodic => {}
+            Reason::Periodic => self.follower.synchronise(),
             Reason::Overflow => self.lose(Gap::Overflow),
             Reason::TraceOn | Reason::DebugExit => {
                 self.catch_up();

@@ -10,7 +10,7 @@ use crate::decode::{Context, Security};
 use crate::image::Address;
 
 /// The state that packets are compressed against.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Parser {
     config: Config,
     last: Target,

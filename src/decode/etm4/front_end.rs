@@ -10,13 +10,13 @@ use crate::image::Address;
 /// What an M-profile tracer gives as the return address when one handler follows another directly.
 const TAIL_CHAIN: Address = Address(0xffff_fffe);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct FrontEnd {
     reader: PacketReader<Parser>,
     state: State,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 struct State {
     config: Config,
     phase: Phase,
@@ -140,6 +140,7 @@ impl<O: Observer> Handler<'_, '_, O> {
             Packet::Q { count, next: Some(next) } => self.push(Element::Q { count, next }),
             Packet::SourceAddress(location) => self.push(Element::SourceAddress(location)),
             Packet::TraceOn | Packet::PeReset => self.push(Element::TraceOn),
+            Packet::TraceInfo { .. } => self.push(Element::TraceInfo),
             Packet::Timestamp { time, .. } => self.push(Element::Timestamp(time)),
             Packet::FunctionReturn => self.push(Element::Filler),
             Packet::ExceptionReturn if self.state.config.is_m_profile() => self.push(Element::Filler),
@@ -158,7 +159,6 @@ impl<O: Observer> Handler<'_, '_, O> {
                 }
             }
             Packet::Alignment(Alignment::ASync)
-            | Packet::TraceInfo { .. }
             | Packet::Context(None)
             | Packet::Ignore
             | Packet::Event(_)
@@ -218,6 +218,7 @@ impl<O: Observer> Handler<'_, '_, O> {
             Element::Address(location) => follower.address(location),
             Element::Context(context) => follower.context(context),
             Element::TraceOn => follower.trace_on(),
+            Element::TraceInfo => follower.synchronise(),
             Element::Timestamp(time) => follower.timestamp(time),
             Element::TransactionStart { .. } => follower.start_transaction(),
             Element::TransactionCommit => follower.commit_transaction(),

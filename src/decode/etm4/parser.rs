@@ -66,7 +66,7 @@ enum Form {
 }
 
 /// The state that packets are compressed against.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Parser {
     config: Config,
     /// The last three addresses, newest first.

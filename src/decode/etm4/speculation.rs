@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use crate::decode::flow::Location;
 use crate::decode::{Context, ExceptionKind};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Element {
     Atom {
         taken: bool,
@@ -32,6 +32,7 @@ pub(super) enum Element {
     Address(Location),
     Context(Context),
     TraceOn,
+    TraceInfo,
     Timestamp(u64),
 }
 
@@ -41,7 +42,7 @@ impl Element {
         match *self {
             Self::TransactionStart { is_p0 } => is_p0,
             Self::TransactionCommit | Self::TransactionFailure => false,
-            Self::Address(_) | Self::Context(_) | Self::TraceOn | Self::Timestamp(_) => false,
+            Self::Address(_) | Self::Context(_) | Self::TraceOn | Self::TraceInfo | Self::Timestamp(_) => false,
             _ => true,
         }
     }
@@ -50,7 +51,7 @@ impl Element {
 /// The packets cannot follow each other, as when the tracer resolves more than it has sent.
 pub(super) struct BadSequence;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Speculation {
     /// Oldest first.
     queue: VecDeque<Element>,

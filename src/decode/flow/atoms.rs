@@ -36,25 +36,23 @@ impl Atoms {
 
 /// The atoms of each of a protocol's one-byte packets, in a form that is quick to join.
 pub struct AtomTable {
-    /// Multiplying by one of these makes room for the bits.
-    factors: [u64; 256],
+    lengths: [u8; 256],
     bits: [u64; 256],
 }
 
 impl AtomTable {
-    pub const EMPTY: Self = Self { factors: [1; 256], bits: [0; 256] };
+    pub const EMPTY: Self = Self { lengths: [0; 256], bits: [0; 256] };
 
     pub const fn set(&mut self, header: u8, atoms: Atoms) {
-        self.factors[header as usize] = 1 << atoms.len();
+        self.lengths[header as usize] = atoms.len() as u8;
         self.bits[header as usize] = atoms.0 ^ 1 << atoms.len();
     }
 
     /// The atoms of these packets in turn, which must fit in a word.
     #[inline(always)]
     pub fn join<const N: usize>(&self, headers: [u8; N]) -> Atoms {
-        let prepend =
-            |newer: u64, &header: &u8| newer * self.factors[usize::from(header)] + self.bits[usize::from(header)];
-        Atoms(headers.iter().rfold(Atoms::NONE.0, prepend))
+        let prepend = |newer: u64, header: usize| newer << self.lengths[header] | self.bits[header];
+        Atoms(headers.map(usize::from).into_iter().rfold(Atoms::NONE.0, prepend))
     }
 }
 

@@ -58,7 +58,7 @@ pub(super) struct Flow {
     context: Option<(Context, Arc<AddressSpace>)>,
     /// A context that takes effect at the target of the branch under way.
     next_context: Option<Context>,
-    /// How many instructions have been decoded and not withdrawn.
+    /// How many instructions have been decoded and not withdrawn, counting from any place before the two below.
     executed: u64,
     /// The last address that the trace gave, and `executed` as it was then.
     confirmed: (Location, u64),
@@ -89,6 +89,21 @@ impl Flow {
     }
 }
 
+impl PartialEq for Flow {
+    fn eq(&self, other: &Self) -> bool {
+        let state = |flow: &Self| {
+            #[rustfmt::skip]
+            let Self {
+                source, options, return_stack: _, pc, thumb, offered, in_exception, ref context, next_context, executed,
+                confirmed, transaction,
+            } = *flow;
+            let context = context.as_ref().map(|(context, space)| (*context, space.version()));
+            (source, options, pc, thumb, offered, in_exception, context, next_context, executed, confirmed, transaction)
+        };
+        state(self) == state(other) && self.return_stack == other.return_stack
+    }
+}
+
 /// A [`Flow`] at work.
 pub(super) struct Follower<'a, O: Observer> {
     flow: &'a mut Flow,
@@ -102,9 +117,12 @@ pub(super) struct Follower<'a, O: Observer> {
 }
 
 impl<O: Observer> Drop for Follower<'_, O> {
-    /// Leaves the flow independent of this cache, and so fit to be a checkpoint.
+    /// Leaves the flow independent of this cache, and of where decoding began, and so fit to be a checkpoint.
     fn drop(&mut self) {
         self.leave_table();
+        let Flow { executed, confirmed: (_, confirmed), transaction, .. } = self.flow;
+        let origin = transaction.map_or(*confirmed, |start| start.min(*confirmed));
+        [executed, confirmed].into_iter().chain(transaction).for_each(|count| *count -= origin);
     }
 }
 
@@ -245,6 +263,15 @@ impl<'a, O: Observer> Follower<'a, O> {
             Pc::At(_) | Pc::Target { .. } => self.gap(Gap::NotTraced),
             Pc::Astray(_) | Pc::Stranded(_) => self.flow.pc = Pc::Unknown,
             Pc::Suspended | Pc::Unknown => {}
+        }
+    }
+
+    /// A periodic synchronisation point.
+    pub fn synchronise(&mut self) {
+        self.leave_table();
+        // The branch under way may yet need the return stack.
+        if !matches!(self.flow.pc, Pc::Target { .. }) {
+            self.flow.return_stack.iter_mut().for_each(ReturnStack::synchronise);
         }
     }
 

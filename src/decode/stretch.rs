@@ -1,0 +1,104 @@
+//! Cuts a chunk into stretches at fixed places and at barriers, and separates the sources of each.
+
+use std::ops::{ControlFlow, Range};
+
+use super::frames::{Deformatter, FRAME, Streams};
+use super::{Chunk, Framing, TraceId};
+
+/// Bytes of a chunk between checkpoints. Decoding this much again takes about a millisecond.
+pub(super) const SEGMENT_SIZE: usize = if cfg!(test) { 64 } else { 64 << 10 };
+
+/// What follows a stretch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum End {
+    More,
+    Barrier,
+    Chunk,
+}
+
+#[derive(Clone)]
+pub(super) struct Stretch {
+    pub bytes: Range<usize>,
+    pub deformatter: Deformatter,
+    pub end: End,
+}
+
+pub(super) enum StretchBytes<'a> {
+    Separated(&'a Streams),
+    Raw(TraceId, &'a [u8]),
+}
+
+impl StretchBytes<'_> {
+    pub fn source(&self, id: TraceId) -> &[u8] {
+        match *self {
+            Self::Separated(streams) => streams.of(id),
+            Self::Raw(source, bytes) if source == id => bytes,
+            Self::Raw(..) => &[],
+        }
+    }
+
+    pub fn has(&self, id: TraceId) -> bool {
+        !self.source(id).is_empty()
+    }
+}
+
+/// Whole stretches of a chunk. They are the same ones however the chunk is cut into spans.
+pub(super) struct Span<'a> {
+    chunk: &'a Chunk,
+    bytes: Range<usize>,
+    deformatter: Deformatter,
+}
+
+impl<'a> Span<'a> {
+    pub fn whole(chunk: &'a Chunk) -> Self {
+        Self { chunk, bytes: 0..chunk.bytes.len(), deformatter: Deformatter::START }
+    }
+
+    /// At least one span. `size` is a multiple of [`SEGMENT_SIZE`].
+    pub fn cut(chunk: &'a Chunk, size: usize) -> impl Iterator<Item = Self> {
+        let from = move |start: usize, deformatter| Self {
+            chunk,
+            bytes: start..chunk.bytes.len().min(start.saturating_add(size)),
+            deformatter,
+        };
+        std::iter::successors(Some(from(0, Deformatter::START)), move |last| {
+            let frames = if chunk.framing == Framing::Frames { &chunk.bytes[last.bytes.clone()] } else { &[] };
+            (last.bytes.end < chunk.bytes.len()).then(|| from(last.bytes.end, last.deformatter.after(frames)))
+        })
+    }
+
+    pub fn is_first(&self) -> bool {
+        self.bytes.start == 0
+    }
+
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub fn stretches(&self, mut each: impl FnMut(&Stretch, StretchBytes<'_>) -> ControlFlow<()>) -> ControlFlow<()> {
+        let (chunk, mut streams) = (self.chunk, Streams::new());
+        let (mut start, mut deformatter) = (self.bytes.start, self.deformatter);
+        loop {
+            let limit = self.bytes.end.min((start + 1).next_multiple_of(SEGMENT_SIZE));
+            let end = if limit == chunk.bytes.len() { End::Chunk } else { End::More };
+            let mut stretch = Stretch { bytes: start..limit, deformatter, end };
+            let bytes = &chunk.bytes[start..limit];
+            start = limit;
+            if let Framing::Raw(source) = chunk.framing {
+                each(&stretch, StretchBytes::Raw(source, bytes))?;
+            } else {
+                streams.clear();
+                if let Some(offset) = deformatter.separate(bytes, &mut streams) {
+                    stretch.bytes.end = stretch.bytes.start + offset;
+                    stretch.end = End::Barrier;
+                    start = stretch.bytes.end + FRAME;
+                    deformatter = Deformatter::START;
+                }
+                each(&stretch, StretchBytes::Separated(&streams))?;
+            }
+            if start == self.bytes.end {
+                return ControlFlow::Continue(());
+            }
+        }
+    }
+}

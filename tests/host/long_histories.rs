@@ -1,0 +1,93 @@
+//! Histories that outgrow their bound.
+
+use std::process::Command;
+
+use crate::cross::Program;
+use crate::harness::{Server, etmdb, need};
+use crate::support::{assert_in_order, gdb, run, succeed};
+
+fn rounds() -> Option<Program> {
+    Program::build("rounds.c", &["-O0", "-static"])
+}
+
+/// What GDB printed between two `echo @`.
+fn marked(transcript: &str) -> &str {
+    transcript.split('@').nth(1).unwrap_or_else(|| panic!("{transcript}"))
+}
+
+fn number_after(text: &str, label: &str) -> u64 {
+    let (_, rest) = text.split_once(label).unwrap_or_else(|| panic!("{label:?} is missing from:\n{text}"));
+    rest.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn a_bounded_history_is_the_end_of_the_whole_with_its_numbers_and_its_callers() {
+    let program = need!(rounds());
+    let saved = program.directory.path().join("saved");
+    let save = format!("record save {}", saved.display());
+    let start = [gdb::LOAD_SCRIPT, "break mark", "continue", "continue 39", "delete"];
+    let look = [
+        "echo @",
+        "bt -frame-arguments none",
+        "record instruction-history",
+        "record goto end",
+        "record instruction-history",
+        "echo @",
+    ];
+    let commands = [&start[..], &[&save, "info record", "reverse-continue"], &look].concat();
+    let bounded = program.serve_with(&["--history-size", "128K"]).gdb(&commands);
+    assert_in_order(&bounded, &["(0 gaps)", "History starts at", "history-size", "No more reverse-execution history"]);
+    assert_in_order(marked(&bounded), &["mark ()", "play (", "main ("]);
+
+    let (first, kept) = (number_after(&bounded, "starts at instruction "), number_after(&bounded, "Recorded "));
+    let goto = format!("record goto {first}");
+    let whole = program.debug(&[&start[..], &["info record", &goto], &look].concat());
+    assert_eq!(marked(&bounded), marked(&whole));
+    assert_eq!(first - 1 + kept, number_after(&whole, "Recorded "));
+    // A round is about 20 kB of trace.
+    assert!((2..10).contains(&(40 * kept / (first + kept))), "{kept} of {}", first + kept);
+
+    let replayed = Server::replay(&saved).gdb(&[&[gdb::LOAD_SCRIPT, "record goto begin"], &look[..]].concat());
+    assert_eq!(marked(&replayed), marked(&whole));
+}
+
+#[test]
+fn the_newest_run_stays_whatever_the_bound_and_the_bound_can_be_raised() {
+    let transcript = need!(rounds()).debug(&[
+        gdb::LOAD_SCRIPT,
+        "show record btrace etm history-size",
+        "set record btrace etm history-size none",
+        "set record btrace etm history-size 1",
+        "break mark",
+        "continue",
+        "continue 3",
+        "info record",
+        "set record btrace etm history-size default",
+        "continue 2",
+        "echo @",
+        "info record",
+        "echo @",
+    ]);
+    assert_in_order(&transcript, &["history-size is default", "64K", "History starts at"]);
+    let (one_round, three_rounds) =
+        (number_after(&transcript, "Recorded "), number_after(marked(&transcript), "Recorded "));
+    // The step over the breakpoint was a run of its own.
+    assert_eq!(three_rounds + 1, 3 * (one_round + 1), "{transcript}");
+}
+
+#[test]
+fn a_recorder_drops_what_came_before_earlier_stops() {
+    let program = need!(rounds());
+    let saved = program.directory.path().join("saved");
+    let instructions = |options: &[&str]| {
+        let mut recorder: Command = etmdb();
+        program.environment(&mut recorder).args(["record", "--emulate", "--no-core", "-o"]).arg(&saved).args(options);
+        run(recorder.arg("--").arg(&program.path).arg("interrupt"));
+        let info: serde_json::Value =
+            serde_json::from_str(&succeed(etmdb().args(["info", "--json"]).arg(&saved))).unwrap();
+        (info["instructions"].as_u64().unwrap(), info["gaps"].clone(), info["threads"][0]["lost_before"][0].clone())
+    };
+    let (whole, bounded) = (instructions(&[]), instructions(&["--history-size", "128K"]));
+    assert!(bounded.0 > whole.0 / 20 && bounded.0 < whole.0 / 4, "{bounded:?} of {whole:?}");
+    assert_eq!((bounded.1, bounded.2), (0.into(), "wrapped".into()));
+}
