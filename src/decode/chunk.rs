@@ -89,6 +89,8 @@ pub enum Loss {
     FileCut,
     /// Recording was paused while no GDB was connected.
     Paused,
+    /// The thread ran at a time or in a place that was not being traced.
+    Untraced,
 }
 
 /// Says which code a source was running.

@@ -1,4 +1,4 @@
-//! `manifest.json`, version 1. Every later release must read these types as they stand.
+//! `manifest.json`, versions 1 and 2. Every later release must read these types as they stand.
 //!
 //! They repeat some of the decoder's on purpose, so that no change there can change the format.
 
@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub const FORMAT: &str = "etmdb-recording";
-pub const VERSION: u32 = 1;
+pub const NEWEST_VERSION: u32 = 2;
 
 /// What every version has.
 #[derive(Deserialize)]
@@ -36,6 +36,18 @@ pub struct Manifest {
     pub filters: Vec<Filter>,
     pub tracers: Vec<Vec<Tracer>>,
     pub journal: Vec<Entry>,
+}
+
+impl Manifest {
+    /// Version 2 adds what a filter and whole CPUs need. A recording without them stays readable by older releases.
+    pub fn oldest_version(&self) -> u32 {
+        let is_new = |entry: &Entry| matches!(entry, Entry::Trace { loss: Some(Loss::Untraced), .. });
+        let has_new = |entry: &Entry| match entry {
+            Entry::Together(parts) => parts.iter().any(|part| !part.spaces.is_empty() || is_new(&part.entry)),
+            _ => is_new(entry),
+        };
+        if !self.filters.is_empty() || self.journal.iter().any(has_new) { 2 } else { 1 }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -149,6 +161,7 @@ pub enum Loss {
     Truncated,
     RecordsLost,
     Paused,
+    Untraced,
 }
 
 /// A number written as `"0x…"`, because many JSON readers round anything above 2^53.

@@ -9,7 +9,7 @@ use anyhow::{Context, bail};
 use bytes::Bytes;
 use gdbstub_target::{Signal, Stop, StopReason, ThreadId};
 
-use super::manifest::{self, Label, Manifest};
+use super::manifest::{self, Label, Manifest, NEWEST_VERSION};
 use super::{CORE, MANIFEST};
 use crate::capture::images::Images;
 use crate::capture::{Capture, Core, Entry, InputOptions, Journal, Order, Period, ThreadCode};
@@ -29,8 +29,8 @@ pub fn open(bytes: &Bytes, options: &InputOptions) -> anyhow::Result<Capture> {
     let Label { format, version } = serde_json::from_slice(text).map_err(damaged)?;
     if format != manifest::FORMAT {
         bail!("it is an archive, but not a recording");
-    } else if version != manifest::VERSION {
-        bail!("it is a recording of version {version}, and this etmdb reads {}: use a newer etmdb", manifest::VERSION);
+    } else if !(1..=NEWEST_VERSION).contains(&version) {
+        bail!("it is a recording of version {version}, and this etmdb reads up to {NEWEST_VERSION}: use a newer etmdb");
     } else if options.elfs.iter().any(|elf| elf.load_address.is_some()) {
         bail!("a recording says where its code was: give --elf no address");
     }
@@ -171,6 +171,7 @@ fn entries(manifest: &Manifest, files: &[File], notes: &mut Vec<String>) -> Opti
                     manifest::Loss::Truncated => Loss::Truncated,
                     manifest::Loss::RecordsLost => Loss::RecordsLost,
                     manifest::Loss::Paused => Loss::Paused,
+                    manifest::Loss::Untraced => Loss::Untraced,
                 });
                 let (bytes, loss) = match &files.get(file)?.bytes {
                     Some(bytes) => (part(bytes, offset, size)?, loss),

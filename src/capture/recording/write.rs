@@ -107,6 +107,7 @@ impl Recording<'_> {
             |(module, file): (&Module, &usize)| manifest::Module { file: FIRST_IMAGE + file, bias: Hex(module.bias) };
         manifest.modules = code.modules.iter().zip(&code.module_files).map(module).collect();
         (manifest.mappings, manifest.spaces, manifest.filters) = (code.mappings, code.spaces, code.filters);
+        manifest.version = manifest.oldest_version();
         let manifest = serde_json::to_vec(&manifest)?;
 
         // What matters most comes first, in case a copy is cut short.
@@ -149,7 +150,6 @@ impl Recording<'_> {
         });
         Manifest {
             format: manifest::FORMAT.into(),
-            version: manifest::VERSION,
             writer: concat!("etmdb ", env!("CARGO_PKG_VERSION")).into(),
             source: self.source.into(),
             pid: self.pid,
@@ -198,6 +198,7 @@ fn trace_entry(
             Loss::Truncated | Loss::FileCut => manifest::Loss::Truncated,
             Loss::RecordsLost => manifest::Loss::RecordsLost,
             Loss::Paused => manifest::Loss::Paused,
+            Loss::Untraced => manifest::Loss::Untraced,
         }),
     }
 }

@@ -222,6 +222,11 @@ impl<'a, O: Observer> Follower<'a, O> {
         self.flow.thumb = return_address.thumb;
         self.suspend(kind, return_address.address);
         self.flow.in_exception = Some(return_address.address);
+        // The thread will go on outside the filter, and its next visit must not pass for a signal handler.
+        let filter = self.flow.context.as_ref().and_then(|(_, space)| space.filter());
+        if filter.is_some_and(|ranges| !ranges.iter().any(|range| range.contains(&return_address.address))) {
+            self.gap(Gap::NotTraced);
+        }
     }
 
     /// An exception that comes with no return address, just after the last instruction traced.

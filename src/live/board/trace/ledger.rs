@@ -67,12 +67,12 @@ impl Ledger {
 
     /// Whether the kernel may have disabled the event. Only we can enable it again.
     pub fn may_be_disabled(&self) -> bool {
-        self.loss.is_some()
+        self.loss.is_some_and(|loss| loss != Loss::Untraced)
     }
 
     /// The thread is about to run code that is not traced.
     pub fn goes_unseen(&mut self) {
-        self.loss.get_or_insert(Loss::Truncated);
+        self.loss.get_or_insert(Loss::Untraced);
     }
 
     pub fn add(&mut self, record: &Record) {
