@@ -4,12 +4,15 @@ mod bench;
 mod doctor;
 mod guest;
 mod history;
+mod options;
 #[path = "../support/perf.rs"]
 mod perf;
 mod post_mortem;
 mod recording;
+mod refusals;
 mod rig;
 mod server;
 #[path = "../support/mod.rs"]
 mod support;
 mod threads;
+mod topologies;

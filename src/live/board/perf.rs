@@ -34,6 +34,8 @@ pub const PERF_SAMPLE_TID: u64 = 1 << 1;
 pub const PERF_SAMPLE_TIME: u64 = 1 << 2;
 pub const PERF_SAMPLE_CPU: u64 = 1 << 7;
 
+pub const PERF_FORMAT_TOTAL_TIME_ENABLED: u64 = 1;
+
 /// The bit fields of [`Attr`], by their numbers.
 #[derive(Clone, Copy)]
 pub enum Flag {
@@ -59,7 +61,7 @@ pub struct Attr {
     pub config: u64,
     pub sample_period: u64,
     pub sample_type: u64,
-    read_format: u64,
+    pub read_format: u64,
     flags: u64,
     pub wakeup_watermark: u32,
     bp_type: u32,

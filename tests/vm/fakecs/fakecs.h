@@ -144,6 +144,7 @@ struct encoder {
 	bool cycle_counts;
 	bool return_stack;
 	bool kernel;
+	pid_t spared;			/* A process that is not followed. */
 	struct address_range ranges[MAX_RANGES];
 	unsigned int range_count;	/* With none, all code is traced. */
 

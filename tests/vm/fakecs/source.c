@@ -79,6 +79,8 @@ static int source_enable(struct coresight_device *csdev,
 		.cycle_counts = options & BIT(ETM_OPT_CYCACC),
 		.return_stack = options & BIT(ETM_OPT_RETSTK),
 		.kernel = !event->attr.exclude_kernel,
+		/* Stepped, the owner of whole CPUs could not keep up with them. */
+		.spared = event->hw.target || !event->owner ? 0 : task_tgid_nr(event->owner),
 		.range_count = filters->count,
 	};
 	for (unsigned int i = 0; i < filters->count; i++)

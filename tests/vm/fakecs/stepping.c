@@ -126,7 +126,7 @@ void stepping_on_return(void)
 		return;
 	leave_user(stepper, ETM_IRQ);
 	/* Only A64 code can be followed. */
-	if (compat_user_mode(regs)) {
+	if (compat_user_mode(regs) || current->tgid == stepper->encoder->spared) {
 		sysreg_clear_set(mdscr_el1, DBG_MDSCR_SS, 0);
 		return;
 	}

@@ -4,7 +4,7 @@
 
 use std::ffi::CString;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -116,7 +116,17 @@ impl Event {
         let words = [perf::PERF_COUNT_SW_DUMMY, 0, 0];
         let mut attr = Config { type_number: perf::PERF_TYPE_SOFTWARE, words, kernel: false }.attr(true);
         [Flag::ContextSwitch, Flag::Task].into_iter().for_each(|flag| attr.set(flag, true));
+        attr.read_format = perf::PERF_FORMAT_TOTAL_TIME_ENABLED;
         Self::new(attr, -1, Some(cpu))
+    }
+
+    /// Whether an enabled event from [`Self::watch`] still is. A CPU that goes offline drops its events for good.
+    pub fn is_alive(&self) -> bool {
+        let time_enabled = || {
+            let mut count_and_time = [0; 16];
+            (&self.file).read_exact(&mut count_and_time).ok().map(|()| count_and_time)
+        };
+        time_enabled() != time_enabled()
     }
 
     fn new(attr: Attr, thread: i32, cpu: Option<u32>) -> Result<Self, Failure> {

@@ -192,7 +192,7 @@ impl Trace {
         self.drain(code);
         match (&mut self.events, now()) {
             (Events::Lone(lone), _) => lone.ledger.goes_unseen(),
-            (Events::Team(team), time) => team.roster.lose(thread, time..time, Loss::Truncated),
+            (Events::Team(team), time) => team.roster.lose(thread, time..time, Loss::Untraced),
             (Events::Wide(_), _) => {}
         }
     }
@@ -246,6 +246,9 @@ impl Trace {
                 None => "Choose another sink, or keep the process off that CPU with cpus=.".into(),
             };
             self.warn(format!("A thread ran on CPU {cpu}, which is not traced. {cure}"));
+        }
+        if matches!(&self.events, Events::Wide(wide) if wide.cpus_changed) {
+            self.warn("A CPU has come online, and is not traced. Use `record btrace etm` to take it in.".into());
         }
         if start_failed {
             self.warn(format!("The kernel could not start a tracer: it or its sink was in use. {BUSY_ADVICE}."));

@@ -53,6 +53,10 @@ impl Pmu {
         Self::read(Path::new("/sys"))
     }
 
+    pub fn online_now() -> Option<Cpus> {
+        read_text(Path::new("/sys/devices/system/cpu/online"))?.parse().ok()
+    }
+
     /// Fails, saying why, unless there is something to trace with.
     pub fn read(sysfs: &Path) -> Result<Self> {
         let root = sysfs.join("bus/event_source/devices/cs_etm");

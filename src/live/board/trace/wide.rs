@@ -11,6 +11,7 @@ use gdbstub_target::{Result, ThreadId};
 
 use self::census::Census;
 use super::event::{Event, Ring, now};
+use super::pmu::Pmu;
 use super::records::{self, Record, Stamp};
 use super::request::Request;
 use super::roster::Roster;
@@ -27,6 +28,8 @@ pub struct Wide {
     /// For every online CPU, traced or not: who runs there, and what they map.
     watchers: BTreeMap<u32, Ring>,
     pub roster: Roster,
+    /// Whether a CPU has come online since the events were opened, so that any thread may run there unseen.
+    pub cpus_changed: bool,
     census: Census,
     process: ThreadId,
     /// The process's threads, with those that have exited.
@@ -52,6 +55,7 @@ impl Wide {
             tracers,
             watchers,
             roster,
+            cpus_changed: false,
             census: Census::default(),
             process: request.process,
             threads: threads.iter().copied().collect(),
@@ -103,8 +107,15 @@ impl Wide {
     }
 
     pub fn disable(&mut self, code: &mut Code) {
-        self.enabled = false;
+        let was_enabled = std::mem::take(&mut self.enabled);
         self.stop_tracers();
+        let watched = self.watchers.iter().filter(|(_, ring)| ring.event.is_alive()).map(|(&cpu, _)| cpu).collect();
+        if was_enabled && Pmu::online_now().is_some_and(|online| !online.without(&watched).is_empty()) {
+            self.cpus_changed = true;
+            self.census.add(Stamp::default(), &Record::Lost, false);
+            self.roster.lose(ANYONE, 0..now(), Loss::Truncated);
+            code.mappings_lost();
+        }
         self.watchers.values().for_each(|ring| drop(ring.event.disable()));
         self.drain(code);
     }
@@ -123,7 +134,7 @@ impl Wide {
         for visitor in self.census.end_run(self.process, code) {
             // Nothing was traced while our process was stopped, and this one went on.
             for span in std::iter::once(0..0).chain(visitor.elsewhere) {
-                self.roster.lose(visitor.thread, span, Loss::Truncated);
+                self.roster.lose(visitor.thread, span, Loss::Untraced);
             }
             spaces.insert(visitor.thread, complete(visitor.code));
             strangers.insert(visitor.thread, visitor.stranger);

@@ -1,0 +1,212 @@
+//! What each option of a recording does to the history, against a single-step log of the same program.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::bench::Bench;
+use crate::perf;
+use crate::support::{assert_in_order, succeed};
+use crate::threads::{LIST_CALLS, assert_exact, assert_refused, expected_calls, listed_calls};
+
+/// Runs `etmdb record`, and brings the recording to the host.
+fn record(bench: &Bench, arguments: &str) -> PathBuf {
+    let (_, output) = bench.shell(&format!("etmdb record -o recording {arguments}; mv recording /share"));
+    assert_in_order(&output, &["Saved the history"]);
+    bench.share().join("recording")
+}
+
+fn decode(recording: &Path, options: &[&str]) -> String {
+    succeed(Command::new(env!("CARGO_BIN_EXE_etmdb")).arg("decode").arg(recording).args(options))
+}
+
+/// The address of each instruction, in a list for each stretch that has no gap.
+fn stretches(recording: &Path, options: &[&str]) -> Vec<Vec<u64>> {
+    let mut all = vec![Vec::new()];
+    for line in decode(recording, &[options, &["--format", "ranges"]].concat()).lines() {
+        let mut numbers = line.split(' ').map_while(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
+        match (numbers.next(), numbers.next()) {
+            (Some(start), Some(end)) => all.last_mut().unwrap().extend((start..end).step_by(4)),
+            _ if line.starts_with("gap") => all.push(Vec::new()),
+            _ => {}
+        }
+    }
+    all.retain(|stretch| !stretch.is_empty());
+    all
+}
+
+fn function(bench: &Bench, program: &str, name: &str) -> Range<u64> {
+    let table = succeed(Command::new("aarch64-linux-gnu-nm").arg("-S").arg(bench.share().join(program)));
+    let line = table.lines().find(|line| line.ends_with(&format!(" {name}"))).unwrap();
+    let [start, size] = [0, 1].map(|field| u64::from_str_radix(line.split(' ').nth(field).unwrap(), 16).unwrap());
+    start..start + size
+}
+
+#[test]
+fn cycle_counts_and_a_return_stack_leave_the_history_exact() {
+    let bench = Bench::take();
+    let log = bench.step_log("./long-journey");
+    let [plain, rich] = ["off", "on"].map(|on| {
+        let recording = record(&bench, &format!("--cycles {on} --retstack {on} ./long-journey"));
+        assert_eq!(stretches(&recording, &[]), std::slice::from_ref(&log));
+        // OpenCSD reads it with the registers that we saved, and so checks them and the rig.
+        succeed(Command::new("tar").arg("-xf").arg(&recording).arg("-C").arg(bench.share()));
+        let theirs = perf::script(&bench.share().join("perf.data"), &bench.share().join("sysroot"));
+        assert_eq!(Vec::from_iter(theirs.into_values()), std::slice::from_ref(&log));
+        let packets = decode(&recording, &["--format", "packets"]);
+        ["cycle-count", "address"].map(|kind| packets.split_whitespace().filter(|&word| word == kind).count())
+    });
+    assert!(plain[0] == 0 && rich[0] > 10 && rich[1] < plain[1] * 3 / 4, "{plain:?} {rich:?}");
+
+    // The count of time slices must read past the cycles in a timestamp.
+    let transcript = bench.debug("--cycles on --retstack on ./crew move", LIST_CALLS);
+    assert_exact(&transcript);
+    assert_in_order(&transcript, &["Cycle counts are in", "return stack is on"]);
+}
+
+#[test]
+fn a_filter_keeps_each_visit_to_its_functions_with_a_gap_between() {
+    let bench = Bench::take();
+    let log = bench.step_log("./journey");
+    // The handler that interrupts `system_calls` is outside the filter, and the trace has no sign of it.
+    let names = ["fibonacci", "system_calls", "nothing"];
+    let ranges = names.map(|name| function(&bench, "journey", name));
+    let visits = log.split(|pc| !ranges.iter().any(|range| range.contains(pc))).filter(|visit| !visit.is_empty());
+    let recording = record(&bench, &format!("--filter {} ./journey", names.join(",")));
+    assert_eq!(stretches(&recording, &[]), Vec::from_iter(visits));
+
+    // The breakpoint that ends `finish` is an exception on the very edge of the filter.
+    let edge = ["handle SIGUSR1 nostop", "break *nothing", "continue", "finish", "continue", "stepi", "info record"];
+    let transcript =
+        bench.debug("--filter nothing ./journey", &[&edge[..], &["record save /share/recording"]].concat());
+    assert_in_order(&transcript, &["Recorded 2 instructions"]);
+    assert_eq!(stretches(&recording, &[]), [[ranges[2].start]; 2], "{transcript}");
+
+    let transcript = bench.debug("--filter red,green@crew ./crew move", LIST_CALLS);
+    let calls = listed_calls(&transcript).into_iter().map(|calls| calls.replace('|', ""));
+    assert_eq!(Vec::from_iter(calls), Vec::from_iter((0..4).map(|number| expected_calls(number).replace('b', ""))));
+    assert_in_order(&transcript, &["Filter: red, green@crew."]);
+}
+
+#[test]
+fn a_filter_takes_a_library_that_is_not_loaded_yet_and_refuses_what_it_cannot_trace() {
+    let bench = Bench::take();
+    let commands = [
+        "record btrace etm filter=remember",
+        "record btrace etm filter=./absent.so",
+        "record btrace etm filter=/dev/null",
+        "record btrace etm filter=add,hit,done,inner,outer",
+        "record btrace etm filter=add kernel=on",
+        "record btrace etm filter=add scope=cpu",
+        "record btrace etm filter=./plugin.so",
+        "break done",
+        "continue",
+        "record function-call-history 1,100",
+    ];
+    let transcript = bench.debug("--no-record ./features load", &commands);
+    let refusals = ["give its path", "No such file", "not a file", "5 address ranges", "kernel out", "only to threads"];
+    assert_in_order(&transcript, &refusals);
+    let (_, listing) = transcript.split_once("Breakpoint 1, done").expect(&transcript);
+    assert!(
+        listing.contains("\tremember\n") && !listing.contains("dlopen") && !listing.contains("\tload"),
+        "{listing}"
+    );
+}
+
+#[test]
+fn the_kernel_is_decoded_as_it_has_patched_itself() {
+    let commands = [
+        "break *system_calls",
+        "continue",
+        "record function-call-history 1,4",
+        "delete",
+        "reverse-continue",
+        "break *do_el0_svc",
+        "continue",
+        "backtrace 1",
+        "x/2i $pc",
+        "info record",
+    ];
+    let transcript = Bench::take().debug("--kernel on ./journey", &commands);
+    let calls = ["\t_start\n", "\tdo_el0_svc\n[gap: tracing was off]\n", "\t_start\n"];
+    // The call to ftrace is written there when the rig is loaded.
+    let code = ["Breakpoint 2,", "#0 ", " in do_el0_svc ()", "\tbl\t", "<ftrace_caller>", "(1 gaps)", "traced too"];
+    assert_in_order(&transcript, &[&calls[..], &code].concat());
+}
+
+#[test]
+fn whole_cpus_give_each_thread_its_calls_or_a_gap() {
+    let bench = Bench::take();
+    let transcript = bench.debug("--scope cpu ./crew move", LIST_CALLS);
+    assert_exact(&transcript);
+    assert_in_order(&transcript, &["Mode: whole CPUs.", "Scope: all that runs on CPUs 0-1."]);
+
+    let transcript = bench.debug("--scope cpu --cpus 1 ./crew move", LIST_CALLS);
+    assert!(listed_calls(&transcript).iter().all(|calls| calls.contains('|')), "{transcript}");
+    assert_in_order(&transcript, &["A thread ran on CPU 0, which is not traced"]);
+
+    let transcript =
+        bench.debug("--scope cpu --cpus 1 --buffer-size 8K ./crew stay", &["break done", "continue", "info record"]);
+    assert_in_order(&transcript, &["the trace buffer wrapped"]);
+}
+
+#[test]
+fn another_process_on_a_traced_cpu_is_in_the_recording_with_its_own_code() {
+    let bench = Bench::take();
+    let log = bench.step_log("./journey");
+    // The rig traces slowly, so the test's own commands keep off that CPU.
+    assert_eq!(bench.shell("taskset -p 1 1 && rm -f gate && mkfifo gate").0, 0);
+    let (idle, other) = (bench.start("exec ./crew wait"), bench.start("exec taskset 2 linux64 -R ./journey <>gate"));
+    idle.wait_for_output("child ");
+    let (pid, other_pid) = (idle.pid(), other.pid().to_string());
+    bench.shell(&format!(
+        "until grep -q '^63 0x0 ' /proc/{other_pid}/syscall && grep -q journey /proc/{other_pid}/comm; do :; done"
+    ));
+    let recorder = bench.start(&format!("exec etmdb record -o /share/wide --scope cpu --cpus 1 --pid {pid}"));
+    recorder.wait_for_output("Recording process");
+    // It lets the process go on only once the tracers are running.
+    bench.shell(&format!("while grep -q 'tracing stop' /proc/{pid}/status; do :; done; echo >gate"));
+    assert_eq!(other.wait(), 0);
+    bench.shell(&format!("kill {}", recorder.pid()));
+    assert_eq!(recorder.wait(), 0, "{}", recorder.output());
+    bench.shell(&format!("kill -- -{pid}; taskset -p 3 1"));
+
+    // It is traced from its `read` until it first moves to CPU 0, and again once it is back.
+    let recording = bench.share().join("wide");
+    let [migrate, start] = ["migrate", "_start"].map(|name| function(&bench, "journey", name));
+    let seen = stretches(&recording, &["--pid", &other_pid]);
+    let mut rest = &log[..];
+    for stretch in &seen {
+        let at = rest.windows(stretch.len()).position(|piece| piece == stretch).expect("a stretch that never ran");
+        rest = &rest[at + stretch.len()..];
+    }
+    let (seen, until_move) = (seen.concat(), log.iter().position(|pc| migrate.contains(pc)).unwrap());
+    let woke = log.iter().position(|&pc| pc == seen[0]).unwrap();
+    assert!(start.contains(&seen[0]) && seen.starts_with(&log[woke..until_move]) && seen.len() < log.len() - woke);
+
+    let connect = format!("target remote | {} replay --stdio {}", env!("CARGO_BIN_EXE_etmdb"), recording.display());
+    let replay = |options: &str, commands: &[&str]| {
+        crate::support::gdb::run(&[&[&*format!("{connect} {options}")], commands].concat())
+    };
+    let transcript = replay(&format!("--pid {other_pid}"), &["info threads", "break handler", "reverse-continue"]);
+    assert_in_order(&transcript, &["\"journey\"", "Breakpoint 1, handler"]);
+    let transcript = replay("", &["info threads"]);
+    assert!(transcript.contains("\"hand3\"") && !transcript.contains("journey"), "{transcript}");
+}
+
+#[test]
+fn an_option_that_one_tracer_lacks_is_refused_with_the_cpus_that_have_it() {
+    let bench = Bench::take();
+    bench.rewire("basic=0");
+    let run = |options: &str| format!("etmdb run --listen :0 {options} ./journey");
+    for (options, lack) in
+        [("--cycles on", "cycle counts"), ("--retstack on", "return stack"), ("--filter migrate", "comparators")]
+    {
+        assert_refused(&bench, &run(options), &["the tracer of CPU 0 lacks", lack, "cpus=1"]);
+    }
+    assert_refused(&bench, &run("--timestamps on"), &["a tracer has no timestamps"]);
+    assert_refused(&bench, &run("--scope cpu"), &["no context IDs", "scope=thread"]);
+    assert_refused(&bench, &run("--mode parallel"), &["no context IDs", "mode=exact"]);
+    assert_exact(&bench.debug("--cpus 1 --cycles on --retstack on ./crew stay", LIST_CALLS));
+    bench.rewire("");
+}

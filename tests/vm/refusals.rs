@@ -1,0 +1,137 @@
+//! Each way in which a machine can keep etmdb from tracing, provoked for real, and what the user is told.
+
+use crate::bench::Bench;
+use crate::recording::{PARANOID, unprivileged};
+use crate::support::assert_in_order;
+use crate::threads::{LIST_CALLS, PARAMETERS, assert_exact, assert_exact_but_for_gaps, assert_refused};
+
+fn run(options: &str) -> String {
+    format!("etmdb run --listen :0 {options} ./journey")
+}
+
+#[test]
+fn each_errno_of_a_blocked_system_call_has_its_cure() {
+    let bench = Bench::take();
+    for (errno, cure) in [
+        (libc::EPERM, "CAP_PERFMON"),
+        (libc::ENOSYS, "seccomp"),
+        (libc::ENOENT, "Load the coresight modules again"),
+        (libc::ENODEV, "gone offline"),
+        (libc::ENOMEM, "out of memory"),
+        (libc::ESRCH, "has exited"),
+        (libc::E2BIG, "may be too old"),
+    ] {
+        assert_refused(&bench, &format!("./hardship refuse {errno} {}", run("")), &[cure, "--no-record"]);
+    }
+    // The level is not to blame here.
+    bench.shell(&format!("echo 2 >{PARANOID}"));
+    assert_refused(&bench, &format!("./hardship refuse {} {}", libc::EACCES, run("")), &["a security module"]);
+    bench.shell(&format!("echo 3 >{PARANOID}"));
+}
+
+#[test]
+fn the_kernel_and_whole_cpus_each_need_their_own_permission() {
+    let bench = Bench::take();
+    for (level, options, reasons) in [
+        (3, "--scope cpu", ["tracing whole CPUs is not permitted", "perf_event_paranoid=0"]),
+        (1, "--scope cpu", ["paranoid is 1", "perf_event_paranoid=0"]),
+        (2, "--kernel on", ["tracing the kernel is not permitted", "perf_event_paranoid=1"]),
+        (1, "--kernel on", ["/proc/kcore cannot be read", "as root"]),
+    ] {
+        bench.shell(&format!("echo {level} >{PARANOID}"));
+        assert_refused(&bench, &unprivileged(&run(options)), &reasons);
+    }
+    bench.shell(&format!("echo 3 >{PARANOID}; echo 2 >/proc/sys/kernel/kptr_restrict"));
+    assert_refused(&bench, &run("--kernel on"), &["/proc/kallsyms", "kptr_restrict=1"]);
+    bench.shell("echo 0 >/proc/sys/kernel/kptr_restrict");
+    assert_refused(&bench, &format!("unshare -pf --mount-proc {}", run("--scope cpu")), &["PID namespace"]);
+}
+
+#[test]
+fn each_missing_module_is_named() {
+    let bench = Bench::take();
+    bench.rewire("topology=unlinked");
+    assert_refused(&bench, &run(""), &["CPUs 0-1 (no path to a sink)", "funnel and replicator modules"]);
+    bench.rewire("topology=no-sink");
+    assert_refused(&bench, &run(""), &["no CoreSight sink", "coresight-tmc"]);
+    assert_eq!(bench.shell("rmmod fakecs coresight"), (0, String::new()));
+    for command in [&run(""), "etmdb doctor"] {
+        assert_refused(&bench, command, &["no cs_etm PMU", "Load the coresight modules"]);
+    }
+    assert_eq!(bench.shell("insmod /lib/modules/coresight.ko && insmod /lib/modules/fakecs.ko").0, 0);
+}
+
+#[test]
+fn perf_and_a_second_etmdb_are_in_the_way_of_whole_cpus() {
+    let bench = Bench::take();
+    let busy = ["another tool is using CoreSight", "Stop it"];
+    // Tracing the other tool's own start would take long.
+    bench.shell(&format!("echo 0 >{PARAMETERS}/step"));
+    let perf = "perf record -q -N -B --no-bpf-event -o /dev/null -e cs_etm//u -C 1";
+    assert_refused(&bench, &format!("{perf} sh -c '{} >out 2>&1'; cat out; exit 1", run("")), &busy);
+
+    bench.rewire("topology=per-core");
+    for (first, second) in [("--scope cpu --cpus 0", "--cpus 1"), ("--cpus 0", "--scope cpu --cpus 1")] {
+        let first = bench.serve("run", &format!("{first} ./journey"));
+        assert_refused(&bench, &run(second), &busy);
+        bench.shell(&format!("kill {}", first.pid()));
+        assert_eq!(first.wait(), 0);
+    }
+    bench.rewire("");
+}
+
+#[test]
+fn a_panic_or_too_few_descriptors_leave_an_attached_process_as_it_was() {
+    let bench = Bench::take();
+    let program = bench.start("exec ./features-static idle-thread");
+    program.wait_for_output("idle");
+    let pid = program.pid();
+    let masks = || bench.shell(&format!("cat /proc/{pid}/task/*/status | sed -n 's/^Cpus_allowed_list:.//p'")).1;
+
+    // Somewhere between too few to attach and enough to trace, it is the events that do not fit.
+    let attach = format!("timeout 60 etmdb attach --stdio --cpus 1 {pid}");
+    let squeeze = format!("for limit in $(seq 10 30); do (ulimit -n $limit; {attach}) && break; done");
+    assert_in_order(&bench.shell(&squeeze).1, &["too many open files", "ulimit -Hn", "Recording ETM trace"]);
+    assert_eq!(masks(), "0-1\n0-1\n");
+
+    let server = bench.serve("attach", &format!("--mode exact {pid}"));
+    assert_eq!(masks(), "1\n1\n");
+    let plant = ["set breakpoint always-inserted on", "break hit", "watch odd.value", "thread apply 2 stepi"];
+    bench.gdb(&[&plant[..], &["monitor quietly maintenance internal-error"]].concat());
+    assert_eq!((server.wait(), masks()), (101, "0-1\n0-1\n".into()), "{}", server.output());
+
+    let server = bench.serve("attach", &format!("--no-record {pid}"));
+    bench.gdb(&["set var released = 1", "detach"]);
+    assert_eq!((server.wait(), program.wait()), (0, 10));
+}
+
+#[test]
+fn an_offline_cpu_is_left_out_and_is_a_gap_if_it_comes_back() {
+    let bench = Bench::take();
+    let online = |on: u8| assert_eq!(bench.shell(&format!("echo {on} >/sys/devices/system/cpu/cpu1/online")).0, 0);
+    online(0);
+    assert_refused(&bench, &run("--cpus 0-1"), &["CPU 1 (offline or absent)", "cpus=0"]);
+    let (status, report) = bench.shell("etmdb doctor");
+    assert!(status == 0 && report.contains("CPU 0") && !report.contains("CPU 1"), "{report}");
+    assert_exact(&bench.debug("./crew move", LIST_CALLS));
+
+    for (scope, warning) in [("thread", "A thread ran on CPU 1, which is not traced"), ("cpu", "A CPU has come online")]
+    {
+        // Whole CPUs lose their events even if they are back before the process runs.
+        online(u8::from(scope == "cpu"));
+        let server = bench.serve("run", &format!("--scope {scope} ./crew move"));
+        online(0);
+        online(1);
+        let transcript = bench.gdb(LIST_CALLS);
+        assert_exact_but_for_gaps(&transcript);
+        assert_in_order(&transcript, &[warning]);
+        assert_eq!(server.wait(), 0);
+    }
+}
+
+#[test]
+fn records_that_the_kernel_drops_are_a_gap_and_tracing_goes_on() {
+    let commands = ["break done", "continue", "reverse-stepi", "x/i $pc", "info record", "reverse-continue"];
+    let transcript = Bench::take().debug("./hardship flood", &commands);
+    assert_in_order(&transcript, &["Breakpoint 1, done", "the kernel dropped its records of the trace"]);
+}
