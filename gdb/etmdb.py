@@ -8,13 +8,17 @@ Once this is loaded, `import etmdb` gives Python the history as data. The names 
 
 from __future__ import annotations
 
+import contextlib
 import json
 import linecache
+import os
 import re
+import signal
 import struct
 import sys
+import time
 import types
-from typing import Any, Callable, NamedTuple, Sequence, TypeVar, overload
+from typing import Any, Callable, Iterator, NamedTuple, Sequence, TypeVar, overload
 
 import gdb
 import gdb.unwinder
@@ -51,6 +55,34 @@ def ask(request: str, thread: gdb.InferiorThread | None = None) -> str:
     if status != "etmdb ok":
         raise gdb.GdbError(text)
     return text
+
+
+@contextlib.contextmanager
+def interrupts_held() -> Iterator[None]:
+    """Ctrl-C in the middle of a `monitor` command would leave GDB to take the rest of the answer for the next one."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def count_functions(thread: gdb.InferiorThread | None = None) -> None:
+    """Has the server number the functions, which takes a pass over the history. What Ctrl-C cuts short is not lost."""
+    start, shown, percent = time.monotonic(), "", 0
+    try:
+        while percent < 100:
+            if time.monotonic() - start > 1 and os.isatty(2):
+                shown = f"Counting functions: {percent}%"
+                os.write(2, f"\r{shown}".encode())
+            with interrupts_held():
+                percent = int(ask("count", thread))
+    finally:
+        if shown:
+            os.write(2, f"\r{' ' * len(shown)}\r".encode())
 
 
 def require_server(advice: str) -> None:
@@ -98,6 +130,8 @@ class Forward(gdb.Command):
         require_server(f"Restart GDB to get its own `{self.name}` back.")
         if self.name == "record goto" and not argument.strip().isalpha():
             argument = argument and str(int(gdb.parse_and_eval(argument)))
+        if self.name == "record function-call-history":
+            count_functions()
         text = ask(f"{self.name} {evaluate(argument)}")
         gdb.write(quote_sources(text) if self.name == "record instruction-history" else text)
         if self.moves and (self.name != "record stop" or Session.in_past):
@@ -352,8 +386,8 @@ class History:
 
     @property
     def calls(self) -> Sequence[Call]:
-        # Counting them takes a pass over the whole history.
         if self._calls is None:
+            count_functions(self._thread)
             length = fetch(f"{self.first} count {self.end}", self._thread)
             self._calls = Pages(length, lambda start, count: self._list(Call, f"calls {start + 1} {count}"))
         return self._calls

@@ -10,6 +10,7 @@ mod decode;
 mod history;
 mod image;
 mod live;
+mod progress;
 mod recover;
 mod report;
 

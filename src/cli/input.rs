@@ -24,6 +24,10 @@ pub struct Opened {
 impl Opened {
     /// Also tells the user of the choices made and of anything missing.
     pub fn new(input: &Input) -> anyhow::Result<Self> {
+        Self::index(input, Self::read(input)?)
+    }
+
+    fn read(input: &Input) -> anyhow::Result<Capture> {
         log::info!("reading {}", input.path.display());
         let mut capture = capture::open(&input.path, &input.options())?;
         log::info!("decoding {} chunks of {}", capture.chunks.len(), capture.description);
@@ -39,6 +43,10 @@ impl Opened {
                 None => count_sources_as_threads(&mut capture, BTreeMap::from([(id, ThreadId(1))])),
             }
         }
+        Ok(capture)
+    }
+
+    fn index(input: &Input, mut capture: Capture) -> anyhow::Result<Self> {
         let pid = choose_process(input, &capture)?;
         let mut histories = decode_all(&capture, pid, input.jobs());
         if histories.unattributed() > 0
@@ -133,15 +141,6 @@ impl Opened {
     pub fn summary(&self) -> Summary<'_> {
         Summary { capture: &self.capture, histories: &self.histories, thread: self.thread }
     }
-
-    /// The chosen sources that have any trace.
-    fn sources(&self) -> Vec<TraceId> {
-        let is_chosen = |id: &TraceId| match &self.capture.source_threads {
-            Some(threads) => threads.get(id).is_some_and(|&thread| self.thread.is_none_or(|only| only == thread)),
-            None => true,
-        };
-        present_sources(&self.capture).into_iter().filter(is_chosen).collect()
-    }
 }
 
 fn decode_all(capture: &Capture, pid: Option<u32>, jobs: NonZeroUsize) -> Histories {
@@ -201,7 +200,8 @@ fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {
 }
 
 pub fn info(out: &mut dyn Write, input: &Input, json: bool) -> anyhow::Result<()> {
-    let opened = Opened::new(input)?;
+    // The process is about to end, and freeing a large index takes a while.
+    let opened = std::mem::ManuallyDrop::new(Opened::new(input)?);
     Ok(if json {
         writeln!(out, "{:#}", report::Json(opened.summary().json()))
     } else {
@@ -209,16 +209,32 @@ pub fn info(out: &mut dyn Write, input: &Input, json: bool) -> anyhow::Result<()
     }?)
 }
 
+fn list_sources(out: &mut dyn Write, capture: &Capture, only: Option<ThreadId>, format: Format) -> anyhow::Result<()> {
+    let is_chosen = |id: &TraceId| match &capture.source_threads {
+        Some(threads) => threads.get(id).is_some_and(|&thread| only.is_none_or(|only| only == thread)),
+        None => true,
+    };
+    let list = if format == Format::Packets { report::list_packets } else { report::list_source_ranges };
+    for source in present_sources(capture).into_iter().filter(is_chosen) {
+        writeln!(out, "source: trace ID {source}")?;
+        list(out, &capture.chunks, source)?;
+    }
+    Ok(())
+}
+
 pub fn decode(out: &mut dyn Write, input: &Input, format: Format) -> anyhow::Result<()> {
-    let opened = Opened::new(input)?;
-    let chunks = &opened.capture.chunks;
-    if format == Format::Packets || format == Format::Ranges && opened.capture.source_threads.is_some() {
-        let list = if format == Format::Packets { report::list_packets } else { report::list_source_ranges };
-        for source in opened.sources() {
-            writeln!(out, "source: trace ID {source}")?;
-            list(out, chunks, source)?;
-        }
-        return Ok(());
+    let is_by_source =
+        |capture: &Capture| format == Format::Packets || format == Format::Ranges && capture.source_threads.is_some();
+    let capture = Opened::read(input)?;
+    // These listings need no index, unless it is to check an option. It then comes last, for what it says is missing.
+    if is_by_source(&capture) && input.thread.is_none() && input.pid.is_none() && input.core.is_none() {
+        list_sources(out, &capture, None, format)?;
+        out.flush()?;
+        return Opened::index(input, capture).map(drop);
+    }
+    let opened = Opened::index(input, capture)?;
+    if is_by_source(&opened.capture) {
+        return list_sources(out, &opened.capture, opened.thread, format);
     }
     let (summary, mut cursor) = (opened.summary(), Cursor::default());
     for (thread, history) in summary.threads() {

@@ -19,6 +19,7 @@ use clap::FromArgMatches;
 
 use crate::capture;
 use crate::debugger::Start;
+use crate::progress;
 use crate::report::Plain;
 use arguments::{Arguments, Command, Machine};
 
@@ -55,9 +56,11 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Replay { input, server } => server::serve_file(&server, &input)?,
         Command::Info { input, json } => input::info(&mut out, &input, json)?,
         Command::Decode { input, format, timeline } => {
+            let mut out = BufWriter::with_capacity(64 << 10, progress::Output::new());
             if !timeline::write(&mut out, &input, format, &timeline)? {
                 input::decode(&mut out, &input, format)?;
             }
+            out.flush()?;
         }
         Command::Report(options) => return report::report(&mut out, &options),
         Command::Doctor { json } => {

@@ -6,6 +6,7 @@ use serde_json::json;
 use super::options::{RECORD_ARGUMENTS, apply_option, completions};
 use super::settings::SETTINGS;
 use super::{Debugger, Subject, failure};
+use crate::history::Functions;
 use crate::report::Plain;
 
 pub struct Command {
@@ -169,6 +170,13 @@ impl Debugger {
             "options" => Ok(completions(&self.sinks()).join(" ")),
             // As GDB's command of this name does, it lets tests see what a bug would leave behind.
             "maintenance internal-error" => panic!("`maintenance internal-error` was asked for"),
+            // A moment's work at a time, so that Ctrl-C can come in between. The answer is the percentage done.
+            "count" => {
+                let history = super::recorded(&self.histories, thread)?;
+                let functions = &mut self.threads.entry(thread).or_default().functions;
+                let (_, left) = functions.count_some(&mut self.cursor, history, Functions::MOMENT);
+                Ok((100 - (100 * left).div_ceil(history.instructions())).to_string())
+            }
             "hold" => {
                 self.client.hold_next_step = true;
                 Ok(String::new())

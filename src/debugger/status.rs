@@ -4,7 +4,7 @@ use gdbstub_target::ThreadId;
 
 use super::{Debugger, Subject};
 use crate::decode::{Gap, Loss};
-use crate::history::Position;
+use crate::history::{Functions, Position};
 use crate::recover::{ARTIFICIAL_STACK, arm};
 use crate::report::{Causes, Plain, counted};
 
@@ -23,13 +23,20 @@ impl Debugger {
                 lines.push(format!("Buffer size: {}kB.", setup.buffer_size / 1024));
             }
         }
-        let (instructions, functions, gaps) = self.histories.get(thread).map_or((0, 0, 0), |history| {
-            let functions = self.threads.entry(thread).or_default().functions.count(&mut self.cursor, history);
-            (history.instructions(), functions, history.gaps().count())
-        });
+        let (instructions, (functions, uncounted), gaps) =
+            self.histories.get(thread).map_or((0, (0, 0), 0), |history| {
+                // Counting means decoding again, and this command should answer at once.
+                let functions = &mut self.threads.entry(thread).or_default().functions;
+                let counts = functions.count_some(&mut self.cursor, history, 8 * Functions::MOMENT);
+                (history.instructions(), counts, history.gaps().count())
+            });
+        let bound = if uncounted > 0 { "at least " } else { "" };
         lines.push(format!(
-            "Recorded {instructions} instructions in {functions} functions ({gaps} gaps) for thread {thread}."
+            "Recorded {instructions} instructions in {bound}{functions} functions ({gaps} gaps) for thread {thread}."
         ));
+        if uncounted > 0 {
+            lines.push("The functions are not all counted yet. `record function-call-history` counts the rest.".into());
+        }
         if let Subject::Live(live) = &self.subject {
             lines.extend(live.recording.iter().flat_map(|setup| &setup.mode).map(|mode| format!("Mode: {mode}")));
             lines.extend(live.recording.iter().flat_map(|setup| &setup.notes).map(|note| Plain(note).to_string()));

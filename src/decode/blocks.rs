@@ -17,6 +17,8 @@ impl BlockId {
     pub(super) const UNLINKED: Self = Self(u32::MAX);
     /// In a [`Link`]: the trace will say where this atom leads.
     pub(super) const INDIRECT: Self = Self(u32::MAX - 1);
+    /// In a [`Link`]: this atom pushes on to the tracer's return stack, and then leads to the block's callee.
+    pub(super) const PUSH: Self = Self(u32::MAX - 2);
 }
 
 /// What one atom does in one block.
@@ -90,6 +92,7 @@ pub struct Blocks {
     /// Each block's successors, when not taken and when taken. An atom waits for nothing else, so these lie together.
     pub(super) links: Vec<[Link; 2]>,
     pub(super) runs: Vec<Run>,
+    pub(super) callees: Vec<BlockId>,
     /// The instruction that ends each block, or `None` where the known code ends first.
     ends: Vec<Option<P0>>,
     index: FxHashMap<Key, BlockId>,
@@ -101,7 +104,14 @@ impl Default for Blocks {
     fn default() -> Self {
         let recent = vec![((u64::MAX, Address(0)), BlockId::UNLINKED); Self::RECENT];
         let recent = recent.try_into().expect("the lengths are the same");
-        Self { links: Vec::new(), runs: Vec::new(), ends: Vec::new(), index: FxHashMap::default(), recent }
+        Self {
+            links: Vec::new(),
+            runs: Vec::new(),
+            callees: Vec::new(),
+            ends: Vec::new(),
+            index: FxHashMap::default(),
+            recent,
+        }
     }
 }
 
@@ -132,6 +142,12 @@ impl Blocks {
         Some(recent.1)
     }
 
+    /// The same, without noting it as recent.
+    #[inline]
+    pub(super) fn peek(&self, reading: Reading, place: Place) -> Option<BlockId> {
+        self.index.get(&reading.key(place)).copied()
+    }
+
     #[cold]
     fn add(&mut self, space: &AddressSpace, reading: Reading, place: Place) -> Option<BlockId> {
         let (run, end) = scan(space, place, reading.options);
@@ -141,13 +157,17 @@ impl Blocks {
         let id = BlockId(self.runs.len() as u32);
         self.runs.push(run);
         self.links.push([Link { next: BlockId::UNLINKED, weight: Weight(0) }; 2]);
+        self.callees.push(BlockId::UNLINKED);
         self.ends.push(end);
         self.index.insert(reading.key(place), id);
         Some(id)
     }
 
     /// Lets the table take this atom from now on, unless the block is too long to be weighed.
-    pub(super) fn link(&mut self, id: BlockId, taken: bool, next: BlockId) {
+    pub(super) fn link(&mut self, id: BlockId, taken: bool, pushes: bool, mut next: BlockId) {
+        if pushes && next != BlockId::UNLINKED {
+            self.callees[id.0 as usize] = std::mem::replace(&mut next, BlockId::PUSH);
+        }
         let run = &self.runs[id.0 as usize];
         if let Some(instructions) = run.count.checked_mul(Tally::CALLS as u32) {
             let weight = Weight(instructions + u32::from(taken && run.exit == Exit::Call));

@@ -300,7 +300,7 @@ pub trait Observer {
 
     /// Runs that are whole cached blocks, as nearly all are, and the arrivals between them. It must go to its end.
     #[inline(always)]
-    fn walk(&mut self, walk: &mut Walk<'_>) {
+    fn walk(&mut self, walk: &mut Walk<'_, '_>) {
         let runs = walk.runs();
         loop {
             walk.for_each(|stride| self.run(&runs[stride.block.0 as usize], stride.taken));

@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use super::segment::{Decoder, Decoders};
 use super::stretch::{SEGMENT_SIZE, Span, Stretch};
 use super::{Blocks, Chunk, Segment, TraceId, Visitor};
+use crate::progress::Progress;
 
 /// A visitor that reduces each segment to something that depends on that segment alone.
 pub trait Reducer: Visitor + Send {
@@ -57,11 +58,14 @@ impl<R: Reducer> Worker<R> {
         jobs: NonZeroUsize,
         mut each: impl FnMut(Part<R::Output>),
     ) {
-        let total: u64 = chunks.iter().map(|chunk| chunk.bytes.len() as u64).sum();
+        let total = chunks.iter().map(|chunk| chunk.bytes.len() as u64).sum();
+        let mut progress = Progress::new("Decoding", Some(total));
         let mut decoders = Decoders::new(only);
         let tasks = tasks(chunks, total / 4 / jobs.get() as u64);
         let threads = jobs.get().min(tasks.len());
-        if threads <= 1 {
+        // One thread can do it all, if the system will not give more.
+        let pool = (threads > 1).then(|| rayon::ThreadPoolBuilder::new().num_threads(threads).build().ok());
+        let Some(pool) = pool.flatten() else {
             for (index, span) in tasks.iter().flatten() {
                 span.is_first().then(|| each(Part::Chunk(*index)));
                 let _ = span.stretches(|stretch, bytes| {
@@ -71,20 +75,21 @@ impl<R: Reducer> Worker<R> {
                         ControlFlow::Continue(())
                     })
                 });
+                progress.advance(span.len() as u64);
             }
             return;
-        }
+        };
 
         let fork = |_| Self { blocks: Blocks::default(), reducer: self.reducer.fork() };
         let workers: Vec<_> = (0..threads).map(fork).map(Mutex::new).collect();
-        std::thread::scope(|scope| {
-            let (mut waiting, mut started) = (tasks.iter().enumerate(), VecDeque::new());
+        pool.in_place_scope_fifo(|scope| {
+            let (mut waiting, mut started) = (tasks.iter(), VecDeque::new());
             loop {
                 // Enough to keep every job busy, and few enough that their results take little room.
-                for (number, task) in waiting.by_ref().take(3 * threads - started.len()) {
+                for task in waiting.by_ref().take(3 * threads - started.len()) {
                     let ((sender, receiver), workers) = (mpsc::channel(), &workers);
-                    scope.spawn(move || {
-                        let worker = &workers[number % threads];
+                    scope.spawn_fifo(move |_| {
+                        let worker = &workers[rayon::current_thread_index().unwrap_or(0)];
                         let mut worker = worker.lock().unwrap_or_else(PoisonError::into_inner);
                         task.iter()
                             .for_each(|(index, span)| drop(sender.send(worker.guess(&chunks[*index], span, only))));
@@ -95,6 +100,7 @@ impl<R: Reducer> Worker<R> {
                 for ((index, span), guesses) in task.iter().zip(receiver.iter().collect::<Vec<_>>()) {
                     span.is_first().then(|| each(Part::Chunk(*index)));
                     self.check(&chunks[*index], guesses, &mut decoders, &mut |output| each(Part::Segment(output)));
+                    progress.advance(span.len() as u64);
                 }
             }
         });

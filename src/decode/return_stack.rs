@@ -28,9 +28,18 @@ impl ReturnStack {
     /// Where a branch went whose address was left out. The tracer pops that before it pushes for a call, but a call
     /// that is `pushed` is already on our copy.
     pub fn pop_target(&mut self, pushed: bool) -> Option<(Address, bool)> {
+        self.pop_target_if(pushed, |address, thumb| Some((address, thumb)))
+    }
+
+    /// The same, if `accept` makes something of it.
+    #[inline]
+    pub fn pop_target_if<T>(&mut self, pushed: bool, accept: impl Fn(Address, bool) -> Option<T>) -> Option<T> {
         let index = self.entries.len().checked_sub(1 + usize::from(pushed))?;
+        let accepted = accept(self.entries[index].0, self.entries[index].1)?;
         self.old -= usize::from(index < self.old);
-        Some(self.entries.remove(index))
+        // At most one entry is above it.
+        self.entries.swap_remove(index);
+        Some(accepted)
     }
 
     /// The tracer empties its stack at about this place, so what is left from before the last such place is dead.

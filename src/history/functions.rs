@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::{Cursor, History, Position};
 use crate::decode::Exit;
 use crate::image::{Address, AddressSpace};
+use crate::progress::Progress;
 
 /// Consecutive instructions of one activation. A call ends a stay, and its return begins another.
 pub struct Stay {
@@ -23,19 +24,47 @@ pub struct Stay {
 pub struct Functions {
     /// Where stay 1 starts, and every [`Self::STRIDE`]th after it.
     starts: Vec<Position>,
-    /// The extent of the history when it was last counted, and the count.
-    counted: Option<(Range<Position>, u64)>,
+    /// The extent of the history when it was last counted, and how far the count has got.
+    counted: Option<(Range<Position>, Scan)>,
+}
+
+/// A pass over the stays, which can be put down between any two runs.
+struct Scan {
+    position: Position,
+    /// How many stays have begun.
+    number: u64,
+    /// The stay under way, the bounds of its function, and whether its last run has ended it.
+    open: Option<(Stay, Option<Range<Address>>, bool)>,
 }
 
 impl Functions {
     const STRIDE: u64 = 1024;
+    /// How many instructions can be counted in about a tenth of a second.
+    pub const MOMENT: u64 = 1 << 24;
 
+    /// This decodes all that has not been counted before.
     pub fn count(&mut self, cursor: &mut Cursor, history: &History) -> u64 {
+        let (mut count, mut left) = self.count_some(cursor, history, 0);
+        let mut progress = Progress::new("Counting functions", Some(left));
+        while left > 0 {
+            let before = left;
+            (count, left) = self.count_some(cursor, history, Self::MOMENT);
+            progress.advance(before - left);
+        }
+        count
+    }
+
+    /// Counts on through about so many instructions. Returns the count so far, and how many instructions are left.
+    pub fn count_some(&mut self, cursor: &mut Cursor, history: &History, instructions: u64) -> (u64, u64) {
+        self.revalidate(history);
         let extent = history.first()..history.end();
         let known = self.counted.take().filter(|(counted, _)| *counted == extent);
-        let count = known.map_or_else(|| self.number_at(cursor, history, history.end()), |(_, count)| count);
-        self.counted = Some((extent, count));
-        count
+        let mut scan = known.map_or_else(|| self.scan_from(self.starts.len() - 1), |(_, scan)| scan);
+        let limit = scan.position + instructions;
+        self.advance(cursor, history, &mut scan, limit, |_| true);
+        let result = (scan.number, history.end() - scan.position);
+        self.counted = Some((extent, scan));
+        result
     }
 
     /// The number of the stay that holds a position, or of the last.
@@ -70,18 +99,38 @@ impl Functions {
         }
     }
 
+    fn scan_from(&self, stride: usize) -> Scan {
+        Scan { position: self.starts[stride], number: stride as u64 * Self::STRIDE, open: None }
+    }
+
     /// Passes on the stays from a remembered start, for as long as `each` returns true.
     fn scan(&mut self, cursor: &mut Cursor, history: &History, stride: usize, mut each: impl FnMut(Stay) -> bool) {
-        let from = self.starts[stride];
-        let mut number = stride as u64 * Self::STRIDE;
-        let mut gaps = history.gaps_between(from, history.end()).map(|(after, _)| after).peekable();
-        // The stay under way, the bounds of its function, and whether its last run has ended it.
-        let mut open: Option<(Stay, Option<Range<Address>>, bool)> = None;
+        let mut scan = self.scan_from(stride);
+        if self.advance(cursor, history, &mut scan, history.end(), &mut each) {
+            scan.open.map(|(stay, ..)| each(stay));
+        }
+    }
+
+    /// Passes on each stay that ends, up to the first run at or after `limit`. Returns whether it came to the end.
+    fn advance(
+        &mut self,
+        cursor: &mut Cursor,
+        history: &History,
+        Scan { position, number, open }: &mut Scan,
+        limit: Position,
+        mut each: impl FnMut(Stay) -> bool,
+    ) -> bool {
+        let from = *position;
+        let mut gaps = history.gaps_between(from - 1, history.end()).map(|(after, _)| after).peekable();
         let finished = cursor.runs_in(history, from..history.end(), |visit| {
+            if visit.position >= limit {
+                return Err(());
+            }
             let (start, end) = (visit.run.start, visit.position + u64::from(visit.run.count));
+            *position = end;
             let leaves = matches!(visit.run.exit, Exit::Call | Exit::Return | Exit::ExceptionReturn);
             let after_gap = gaps.next_if_eq(&visit.position).is_some();
-            if let Some((stay, bounds, ended @ false)) = &mut open
+            if let Some((stay, bounds, ended @ false)) = open
                 && !after_gap
                 && stay.depth == visit.depth
                 && bounds
@@ -91,12 +140,12 @@ impl Functions {
                 (stay.positions.end, *ended) = (end, leaves);
                 return Ok(());
             }
-            if number == self.starts.len() as u64 * Self::STRIDE {
+            if *number == self.starts.len() as u64 * Self::STRIDE {
                 self.starts.push(visit.position);
             }
-            number += 1;
+            *number += 1;
             let stay = Stay {
-                number,
+                number: *number,
                 positions: visit.position..end,
                 depth: visit.depth,
                 address: start,
@@ -105,9 +154,7 @@ impl Functions {
             let previous = open.replace((stay, function(visit.space, start), leaves));
             if previous.is_none_or(|(stay, ..)| each(stay)) { Ok(()) } else { Err(()) }
         });
-        if let (Ok(()), Some((stay, ..))) = (finished, open) {
-            each(stay);
-        }
+        finished.is_ok()
     }
 }
 

@@ -159,7 +159,7 @@ impl Observer for Summariser {
 
     /// Nearly all calls return within the walk. Those are matched with no branch, which would be mispredicted.
     #[inline(always)]
-    fn walk(&mut self, walk: &mut Walk<'_>) {
+    fn walk(&mut self, walk: &mut Walk<'_, '_>) {
         let (runs, calls) = (walk.runs(), &mut self.calls);
         let mut touch = self.touched.marker(runs);
         loop {

@@ -1,9 +1,10 @@
-//! Histories that outgrow their bound.
+//! Histories that outgrow their bound, or that take long to go through.
 
+use std::fs;
 use std::process::Command;
 
 use crate::cross::Program;
-use crate::harness::{Server, etmdb, need};
+use crate::harness::{Server, etmdb, have_gdb, need, shared};
 use crate::support::{assert_in_order, gdb, run, succeed};
 
 fn rounds() -> Option<Program> {
@@ -90,4 +91,39 @@ fn a_recorder_drops_what_came_before_earlier_stops() {
     let (whole, bounded) = (instructions(&[]), instructions(&["--history-size", "128K"]));
     assert!(bounded.0 > whole.0 / 20 && bounded.0 < whole.0 / 4, "{bounded:?} of {whole:?}");
     assert_eq!((bounded.1, bounded.2), (0.into(), "wrapped".into()));
+}
+
+#[test]
+fn functions_are_counted_in_pieces_and_ctrl_c_comes_between_them() {
+    // Enough for more instructions than `info record` counts at a time.
+    const COPIES: usize = 19;
+    need!(have_gdb());
+    let (one, many) = (need!(shared("traces/bugfix-exact-match")), tempfile::tempdir().unwrap());
+    for file in one.read_dir().unwrap().map(Result::unwrap).filter(|file| file.path().is_file()) {
+        let mut bytes = fs::read(file.path()).unwrap();
+        if file.file_name() == "cstrace.bin" {
+            bytes = [b"\xff\xff\xff\x7f".repeat(4), bytes].concat().repeat(COPIES);
+        }
+        fs::write(many.path().join(file.file_name()), bytes).unwrap();
+    }
+    // The listing numbers them in one pass.
+    let calls = succeed(etmdb().arg("decode").arg(&one));
+    let total = COPIES as u64 * number_after(calls.lines().last().unwrap(), "");
+
+    let transcript = Server::replay(many.path()).gdb(&[
+        gdb::LOAD_SCRIPT,
+        "python import etmdb, os, signal; ask = etmdb.ask",
+        "python etmdb.ask = lambda *request: (os.kill(os.getpid(), signal.SIGINT), ask(*request))[1]",
+        "record function-call-history",
+        "python etmdb.ask = ask",
+        "echo @",
+        "monitor record goto 1",
+        "echo @",
+    ]);
+    assert_in_order(&transcript, &["Quit", "@To see the new place"]);
+    assert!(!transcript.contains("\t??"), "{transcript}");
+
+    let commands = [gdb::LOAD_SCRIPT, "info record", "record function-call-history", "info record"];
+    let (last, count) = (format!("\n{total}\t??"), format!("instructions in {total} functions"));
+    assert_in_order(&Server::replay(many.path()).gdb(&commands), &["in at least", "not all counted", &last, &count]);
 }

@@ -110,6 +110,20 @@ impl<O: Observer> PacketHandler<Parser> for Handler<'_, '_, O> {
             | Packet::Ignore => {}
         }
     }
+
+    #[inline]
+    fn burst<'a>(&mut self, parser: &mut Parser, mut bytes: &'a [u8]) -> &'a [u8] {
+        if self.state.synchronised && !self.state.config.is_ptm() {
+            while let atoms = parser.merged_atoms(&mut bytes)
+                && !atoms.is_empty()
+            {
+                self.instructions(atoms);
+            }
+        } else if self.state.synchronised && self.state.held.is_none() {
+            self.follower.batches(|hops| parser.hops(&mut bytes, hops));
+        }
+        bytes
+    }
 }
 
 impl<O: Observer> Handler<'_, '_, O> {

@@ -1,10 +1,12 @@
 //! The bytes of one packet to a [`Packet`].
 
+use std::sync::LazyLock;
+
 use gdbstub_target::ThreadId;
 
 use super::packet::{ExceptionInfo, Reason, State, Target};
 use super::{Config, Packet};
-use crate::decode::flow::Atoms;
+use crate::decode::flow::{Atoms, Hop, Location};
 use crate::decode::reader::{Alignment, Failure, Input, Parse, Parsed};
 use crate::decode::{Context, Security};
 use crate::image::Address;
@@ -26,12 +28,7 @@ impl Parse for Parser {
 
     #[inline]
     fn atoms(&self, header: u8) -> Option<Packet> {
-        let atoms = match (header & 0x81, self.config.is_ptm(), self.config.is_cycle_accurate()) {
-            (0x80, true, false) => waypoint_atoms(header),
-            (0x80, false, cycle_accurate) => p_header(header, cycle_accurate)?,
-            _ => return None,
-        };
-        Some(Packet::Atoms(atoms))
+        self.atom_table()[usize::from(header)].map(Packet::Atoms)
     }
 
     fn parse(&mut self, header: u8, input: &mut Input<'_>) -> Parsed<Packet> {
@@ -42,6 +39,21 @@ impl Parse for Parser {
         Ok(packet)
     }
 }
+
+/// The atoms of each header that is a whole packet of them.
+type AtomTable = [Option<Atoms>; 256];
+
+/// For ETMv3 and then PTM, each without and then with cycle counts.
+static ATOM_TABLES: LazyLock<[[AtomTable; 2]; 2]> = LazyLock::new(|| {
+    let table = |ptm: bool, cycle_accurate: bool| {
+        std::array::from_fn(|header| match (header & 0x81, ptm, cycle_accurate) {
+            (0x80, true, false) => Some(waypoint_atoms(header as u8)),
+            (0x80, false, _) => p_header(header as u8, cycle_accurate),
+            _ => None,
+        })
+    };
+    [false, true].map(|ptm| [table(ptm, false), table(ptm, true)])
+});
 
 /// PTM: a marker bit, and below it one to five atoms, oldest first and set for N.
 fn waypoint_atoms(header: u8) -> Atoms {
@@ -77,6 +89,55 @@ impl Parser {
         Self { config, last: Target::default(), context: Context::default(), time: 0 }
     }
 
+    #[inline]
+    fn atom_table(&self) -> &'static AtomTable {
+        &ATOM_TABLES[usize::from(self.config.is_ptm())][usize::from(self.config.is_cycle_accurate())]
+    }
+
+    /// Takes some of the one-byte packets of atoms that `bytes` starts with. It leaves room for one more atom.
+    #[inline]
+    pub(super) fn merged_atoms(&self, bytes: &mut &[u8]) -> Atoms {
+        // No packet has more than 16.
+        const ROOM: u32 = 62 - 16;
+        let (table, mut merged) = (self.atom_table(), Atoms::NONE);
+        while merged.len() <= ROOM
+            && let Some((&header, rest)) = bytes.split_first()
+            && let Some(atoms) = table[usize::from(header)]
+        {
+            (merged, *bytes) = (merged.then(atoms), rest);
+        }
+        merged
+    }
+
+    /// PTM: takes some of the atoms and plain branches that `bytes` starts with.
+    pub(super) fn hops(&mut self, bytes: &mut &[u8], hops: &mut Vec<Hop>) {
+        while hops.len() < Hop::BATCH {
+            let atoms = self.merged_atoms(bytes);
+            match self.plain_branch(bytes) {
+                // The packet also stands for the branch's atom.
+                Some(target) => hops.push(Hop::new(atoms.then(Atoms::one(true)), Some(target))),
+                None if atoms.is_empty() => break,
+                None => hops.push(Hop::new(atoms, None)),
+            }
+        }
+    }
+
+    /// Takes a whole branch to A32 or T32 code that is no exception, if `bytes` starts with one.
+    #[inline]
+    fn plain_branch(&mut self, bytes: &mut &[u8]) -> Option<Location> {
+        let (last, mut input) = (self.last, Input(bytes));
+        let header = input.byte().ok().filter(|header| header & 1 != 0)?;
+        let is_plain = matches!(self.address(header, &mut input), Ok(Trailer::None))
+            && matches!(self.last.state, State::Arm | State::Thumb)
+            && self.ptm_cycle_count(&mut input).is_ok();
+        if !is_plain {
+            self.last = last;
+            return None;
+        }
+        *bytes = input.0;
+        Some(Location { address: self.last.address, thumb: self.last.state == State::Thumb })
+    }
+
     fn packet(&mut self, header: u8, input: &mut Input<'_>) -> Parsed<Packet> {
         let ptm = self.config.is_ptm();
         Ok(match header {
@@ -108,6 +169,7 @@ impl Parser {
     }
 
     /// Reads the low bits that changed into `self.last`. Only the full five bytes can change the instruction set.
+    #[inline(always)]
     fn address(&mut self, first: u8, input: &mut Input<'_>) -> Parsed<Trailer> {
         let (mut value, mut bits) = (u64::from(first >> 1 & 0x3f), 6);
         let (mut byte, mut trailer) = (first, Trailer::None);

@@ -2,7 +2,7 @@
 
 use super::speculation::{BadSequence, Element, Speculation};
 use super::{Config, Packet, Parser};
-use crate::decode::flow::{Atoms, Follower, Hop, Location};
+use crate::decode::flow::{Atoms, Follower, Location};
 use crate::decode::reader::{Alignment, PacketHandler, PacketReader};
 use crate::decode::{ExceptionKind, Gap, Observer};
 use crate::image::Address;
@@ -48,7 +48,7 @@ impl FrontEnd {
     }
 
     pub(in crate::decode) fn feed<O: Observer>(&mut self, bytes: &[u8], follower: &mut Follower<'_, O>) {
-        self.reader.feed(bytes, &mut Handler { state: &mut self.state, follower, hops: Vec::new() });
+        self.reader.feed(bytes, &mut Handler { state: &mut self.state, follower });
     }
 
     /// The stream has ended. What is still uncommitted may never have run.
@@ -64,7 +64,6 @@ impl FrontEnd {
 struct Handler<'a, 'b, O: Observer> {
     state: &'a mut State,
     follower: &'a mut Follower<'b, O>,
-    hops: Vec<Hop>,
 }
 
 impl<O: Observer> PacketHandler<Parser> for Handler<'_, '_, O> {
@@ -79,17 +78,10 @@ impl<O: Observer> PacketHandler<Parser> for Handler<'_, '_, O> {
 
     #[inline]
     fn burst<'a>(&mut self, parser: &mut Parser, mut bytes: &'a [u8]) -> &'a [u8] {
-        if self.state.phase != Phase::Direct {
-            return bytes;
+        if self.state.phase == Phase::Direct {
+            self.follower.batches(|hops| parser.hops(&mut bytes, hops));
         }
-        loop {
-            self.hops.clear();
-            parser.hops(&mut bytes, &mut self.hops);
-            if self.hops.is_empty() {
-                return bytes;
-            }
-            self.follower.hops(&mut self.hops);
-        }
+        bytes
     }
 }
 

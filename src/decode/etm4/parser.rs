@@ -103,12 +103,11 @@ impl Parser {
     /// Takes some of the Atom and Address packets that `bytes` starts with.
     #[inline(never)]
     pub(super) fn hops(&mut self, bytes: &mut &[u8], hops: &mut Vec<Hop>) {
-        const BATCH: usize = 128;
         // A word of atoms, and the longest address. With that much in hand, nothing can be cut short.
         const REACH: usize = 8 + 9;
         // Copies can stay in registers.
         let (mut parser, mut rest) = (self.clone(), *bytes);
-        while let Some(ahead) = rest.first_chunk::<REACH>().filter(|_| hops.len() < BATCH) {
+        while let Some(ahead) = rest.first_chunk::<REACH>().filter(|_| hops.len() < Hop::BATCH) {
             let (atoms, length) = merged_atoms(ahead.first_chunk().copied().unwrap_or_default());
             let mut input = Input(&ahead[length + 1..][..8]);
             let to = parser.address(ahead[length], &mut input).and_then(Result::ok);

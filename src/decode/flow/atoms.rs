@@ -27,6 +27,12 @@ impl Atoms {
         self.0.ilog2()
     }
 
+    /// These and then those, which must fit in a word together.
+    #[inline]
+    pub fn then(self, newer: Self) -> Self {
+        Self(self.0 ^ 1 << self.len() | newer.0 << self.len())
+    }
+
     /// Drops the oldest `count`, of which there must be as many.
     #[inline]
     pub fn without(self, count: u32) -> Self {

@@ -15,6 +15,7 @@ use super::{
 use crate::image::{Address, AddressSpace, Content};
 
 pub use atoms::{AtomTable, Atoms};
+use walk::Returns;
 pub use walk::{Hop, Walk};
 
 /// An address from the trace, with the bit that tells T32 from the other instruction sets.
@@ -114,6 +115,7 @@ pub(super) struct Follower<'a, O: Observer> {
     block: BlockId,
     /// That of the flow's context, ready for looking up blocks.
     reading: Reading,
+    batch: Vec<Hop>,
 }
 
 impl<O: Observer> Drop for Follower<'_, O> {
@@ -130,16 +132,31 @@ impl<'a, O: Observer> Follower<'a, O> {
     pub fn new(flow: &'a mut Flow, blocks: &'a mut Blocks, code: &'a dyn CodeMap, observer: &'a mut O) -> Self {
         let version = flow.context.as_ref().map_or(0, |(_, space)| space.version());
         let reading = Reading::new(version, flow.options);
-        Self { flow, blocks, code, observer, block: BlockId::UNLINKED, reading }
+        Self { flow, blocks, code, observer, block: BlockId::UNLINKED, reading, batch: Vec::new() }
     }
 
     pub fn atoms(&mut self, atoms: Atoms) {
         self.hops(&mut [Hop::new(atoms, None)]);
     }
 
+    /// Follows the hops that `parse` adds to a list, until it has no more.
+    #[inline]
+    pub fn batches(&mut self, mut parse: impl FnMut(&mut Vec<Hop>)) {
+        let mut batch = std::mem::take(&mut self.batch);
+        loop {
+            batch.clear();
+            parse(&mut batch);
+            self.hops(&mut batch);
+            if batch.len() < Hop::BATCH {
+                break;
+            }
+        }
+        self.batch = batch;
+    }
+
     /// Walks the table, and does the long way whatever the table cannot.
     #[inline(never)]
-    pub fn hops(&mut self, mut hops: &mut [Hop]) {
+    fn hops(&mut self, mut hops: &mut [Hop]) {
         let Some(mut atoms) = hops.first().map(|hop| hop.atoms) else { return };
         let mut aimed = None;
         loop {
@@ -148,7 +165,9 @@ impl<'a, O: Observer> Follower<'a, O> {
             if hops.len() > 1 && aimed.replace((reading, aarch64)) != Some((reading, aarch64)) {
                 aim(hops, self.blocks, reading, aarch64);
             }
-            let mut walk = Walk::new(self.blocks, self.block, atoms, hops);
+            let blocks = &*self.blocks;
+            let mut returns = self.flow.return_stack.as_mut().map(|stack| Returns { stack, blocks, reading });
+            let mut walk = Walk::new(blocks, returns.as_mut(), self.block, atoms, hops);
             self.observer.walk(&mut walk);
             let Walk { at, last, tally, confirmed, .. } = walk;
             let done = hops.len() - walk.hops.len();
@@ -473,10 +492,7 @@ impl<'a, O: Observer> Follower<'a, O> {
             self.flow.pc = Pc::Target { exit: run.exit, from: run.end };
             BlockId::INDIRECT
         };
-        // The table step does not push, so such a call must come here every time.
-        if !pushed {
-            self.blocks.link(id, taken, link);
-        }
+        self.blocks.link(id, taken, pushed, link);
     }
 
     /// Returns whether the tracer pushes on to its return stack after this run.

@@ -1,7 +1,9 @@
 //! Atoms and addresses as steps through the table of blocks. Most of the time spent in decoding is spent here.
 
-use super::{Atoms, Location};
-use crate::decode::blocks::Link;
+use super::{Atoms, Location, isa_of};
+use crate::decode::blocks::{Link, Reading};
+use crate::decode::isa::Isa;
+use crate::decode::return_stack::ReturnStack;
 use crate::decode::{BlockId, Blocks, Exit, Place, Run, Tally};
 use crate::image::Address;
 
@@ -15,16 +17,46 @@ pub struct Hop {
 }
 
 impl Hop {
+    /// How many to parse before following any.
+    pub const BATCH: usize = 128;
+
     #[inline(always)]
     pub fn new(atoms: Atoms, to: Option<Location>) -> Self {
         Self { atoms, to, target: BlockId::UNLINKED }
     }
 }
 
+/// What a walk needs where the tracer has a return stack.
+pub(super) struct Returns<'a> {
+    pub stack: &'a mut ReturnStack,
+    pub blocks: &'a Blocks,
+    pub reading: Reading,
+}
+
+impl Returns<'_> {
+    /// Returns where the call leads.
+    #[inline(never)]
+    fn push(&mut self, call: BlockId) -> BlockId {
+        let run = &self.blocks.runs[call.0 as usize];
+        self.stack.push(run.end, run.isa == Isa::T32);
+        self.blocks.callees[call.0 as usize]
+    }
+
+    /// Where a branch went whose address was left out, if that is a known block.
+    #[inline(never)]
+    fn pop(&mut self, from: &Run) -> Option<BlockId> {
+        let place = |address, thumb| Place { address, isa: isa_of(from.isa == Isa::A64, thumb) };
+        self.stack.pop_target_if(from.exit == Exit::Call, |address, thumb| {
+            self.blocks.peek(self.reading, place(address, thumb))
+        })
+    }
+}
+
 /// Follows hops for as long as the table knows the way.
 ///
 /// As an iterator, it yields the blocks that the atoms of one hop pass through. [`Self::hop`] then goes on to the next.
-pub struct Walk<'a> {
+pub struct Walk<'a, 'b> {
+    returns: Option<&'b mut Returns<'a>>,
     runs: &'a [Run],
     links: &'a [[Link; 2]],
     /// The first is under way, and has these atoms left.
@@ -64,13 +96,19 @@ impl Arrival<'_> {
     }
 }
 
-impl<'a> Walk<'a> {
+impl<'a, 'b> Walk<'a, 'b> {
     /// `atoms` stand for those of the first hop.
     #[inline(always)]
-    pub(super) fn new(blocks: &'a Blocks, at: BlockId, atoms: Atoms, hops: &'a [Hop]) -> Self {
+    pub(super) fn new(
+        blocks: &'a Blocks,
+        returns: Option<&'b mut Returns<'a>>,
+        at: BlockId,
+        atoms: Atoms,
+        hops: &'a [Hop],
+    ) -> Self {
         let (links, tally) = (&blocks.links[..], Tally::default());
         let (runs, confirmed) = (&blocks.runs[..links.len()], (BlockId::UNLINKED, tally));
-        Self { runs, links, hops, atoms, at, last: at, tally, confirmed }
+        Self { returns, runs, links, hops, atoms, at, last: at, tally, confirmed }
     }
 
     /// What each block holds, by its ID.
@@ -79,10 +117,20 @@ impl<'a> Walk<'a> {
         self.runs
     }
 
-    /// Ends a hop whose atoms have all been taken, and starts the next. `None` is the end of the walk.
+    /// Goes on from where the iterator stopped, which is usually the end of a hop. `None` is the end of the walk.
     #[inline(always)]
     pub fn hop(&mut self) -> Option<Option<Arrival<'a>>> {
-        let ([hop, next, ..], true) = (self.hops, self.atoms.is_empty()) else { return None };
+        if self.at == BlockId::PUSH {
+            self.at = self.returns.as_mut()?.push(self.last);
+            return Some(None);
+        } else if !self.atoms.is_empty() {
+            let from = self.runs.get(self.last.0 as usize).filter(|_| self.at == BlockId::INDIRECT)?;
+            self.at = self.returns.as_mut()?.pop(from)?;
+            self.confirmed = (self.at, self.tally);
+            let to = &self.runs[self.at.0 as usize];
+            return Some(Some(Arrival { from, target: to.start, to }));
+        }
+        let [hop, next, ..] = self.hops else { return None };
         let arrival = match (hop.to, self.at) {
             (Some(Location { address, .. }), BlockId::INDIRECT) => {
                 let (from, to) = (self.runs.get(self.last.0 as usize)?, self.runs.get(hop.target.0 as usize)?);
@@ -97,7 +145,7 @@ impl<'a> Walk<'a> {
     }
 }
 
-impl Iterator for Walk<'_> {
+impl Iterator for Walk<'_, '_> {
     type Item = Stride;
 
     /// Nothing here branches on an atom: the traced program's branches are as hard to predict now as they were then.

@@ -1,0 +1,68 @@
+//! Shows on a terminal how long work is getting on. It uses no other layer.
+
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+
+/// Shorter work shows nothing.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// A bar on standard error, if that is a terminal. It is wiped when dropped.
+pub struct Progress {
+    label: &'static str,
+    total: Option<u64>,
+    done: u64,
+    start: Instant,
+    bar: Option<ProgressBar>,
+}
+
+impl Progress {
+    /// With no total, the work is counted in bytes.
+    pub fn new(label: &'static str, total: Option<u64>) -> Self {
+        Self { label, total, done: 0, start: Instant::now(), bar: None }
+    }
+
+    pub fn advance(&mut self, amount: u64) {
+        self.done += amount;
+        if self.bar.is_none() && self.start.elapsed() >= PATIENCE {
+            let style = ProgressStyle::with_template(match self.total {
+                Some(_) => "etmdb: {prefix} {bar:30} {percent}%, {eta} left",
+                None => "etmdb: {prefix} {binary_bytes}",
+            });
+            let bar = ProgressBar::with_draw_target(self.total, ProgressDrawTarget::stderr_with_hz(5));
+            let bar = bar.with_style(style.expect("the template is fixed")).with_prefix(self.label);
+            self.bar = Some(bar.with_position(self.done));
+        }
+        self.bar.iter().for_each(|bar| bar.set_position(self.done));
+    }
+}
+
+/// Standard output, with its progress if it goes to a file. Any other reader may be using the terminal itself.
+pub struct Output(Option<Progress>);
+
+impl Output {
+    pub fn new() -> Self {
+        let is_file =
+            nix::sys::stat::fstat(io::stdout()).is_ok_and(|file| file.st_mode & libc::S_IFMT == libc::S_IFREG);
+        Self(is_file.then(|| Progress::new("Writing", None)))
+    }
+}
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = io::stdout().write(bytes)?;
+        self.0.iter_mut().for_each(|progress| progress.advance(written as u64));
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stdout().flush()
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+    }
+}
