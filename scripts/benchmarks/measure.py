@@ -1,0 +1,92 @@
+"""Runs and times programs."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any, NamedTuple, Sequence, Union
+
+HERE = Path(__file__).resolve().parent
+ETMDB = Path(os.environ["ETMDB"]).resolve()
+MIB = 1 << 20
+TIME_LIMIT = 600
+
+Command = Sequence[Union[str, int, Path]]
+
+
+class Row(NamedTuple):
+    measure: str
+    target: str
+    result: str
+    is_met: bool = True
+
+
+class Timed(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    output: str
+
+    @property
+    def info(self) -> Any:
+        return json.loads(self.output)
+
+
+def timed(command: Command, *, check: bool = True, errors: bool = False) -> Timed:
+    """Times a whole process. With `errors`, its output includes standard error."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        start = time.perf_counter()
+        child = subprocess.Popen(
+            [str(word) for word in command], stdin=subprocess.DEVNULL, stdout=out, stderr=out if errors else err
+        )
+        limit = threading.Timer(TIME_LIMIT, child.kill)
+        limit.daemon = True
+        limit.start()
+        _, child.returncode, usage = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - start
+        limit.cancel()
+        out.seek(0)
+        err.seek(0)
+        if check and child.returncode:
+            sys.exit(f"{child.args!r} failed:\n{out.read()[-2000:]}{err.read()[-2000:]}")
+        return Timed(seconds, usage.ru_maxrss * 1024, out.read())
+
+
+def output(command: Command, *, check: bool = True) -> str:
+    return timed(command, check=check).output
+
+
+def info(trace: Path, *options: str, jobs: int = 1) -> Timed:
+    return timed([ETMDB, "info", trace, "--json", "--jobs", jobs, *options])
+
+
+def find(pattern: str, text: str) -> str:
+    """The last match. A run that did not do what was to be timed gives no figure."""
+    found = re.findall(pattern, text, re.MULTILINE)
+    return str(found[-1]) if found else sys.exit(f"{pattern!r} is missing from:\n{text[-3000:]}")
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+class Bench:
+    """A scratch directory, in which each program is built once."""
+
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+
+    def build(self, compiler: str, source: Path, *flags: str) -> Path:
+        program = self.scratch / source.stem
+        if not program.exists():
+            output([compiler, source, *flags, "-o", program])
+        return program
+
+    def subject(self) -> Path:
+        return self.build("aarch64-linux-gnu-gcc", HERE / "subject.c", "-g", "-O0", "-static", "-pthread")
