@@ -42,6 +42,10 @@ fn function(bench: &Bench, program: &str, name: &str) -> Range<u64> {
     start..start + size
 }
 
+fn calls_across_gaps(transcript: &str) -> Vec<String> {
+    listed_calls(transcript).into_iter().map(|calls| calls.replace('|', "")).collect()
+}
+
 #[test]
 fn cycle_counts_and_a_return_stack_leave_the_history_exact() {
     let bench = Bench::take();
@@ -83,8 +87,10 @@ fn a_filter_keeps_each_visit_to_its_functions_with_a_gap_between() {
     assert_eq!(stretches(&recording, &[]), [[ranges[2].start]; 2], "{transcript}");
 
     let transcript = bench.debug("--filter red,green@crew ./crew move", LIST_CALLS);
-    let calls = listed_calls(&transcript).into_iter().map(|calls| calls.replace('|', ""));
-    assert_eq!(Vec::from_iter(calls), Vec::from_iter((0..4).map(|number| expected_calls(number).replace('b', ""))));
+    assert_eq!(
+        calls_across_gaps(&transcript),
+        Vec::from_iter((0..4).map(|number| expected_calls(number).replace('b', "")))
+    );
     assert_in_order(&transcript, &["Filter: red, green@crew."]);
 }
 
@@ -115,6 +121,7 @@ fn a_filter_takes_a_library_that_is_not_loaded_yet_and_refuses_what_it_cannot_tr
 
 #[test]
 fn the_kernel_is_decoded_as_it_has_patched_itself() {
+    let bench = Bench::take();
     let commands = [
         "break *system_calls",
         "continue",
@@ -127,11 +134,15 @@ fn the_kernel_is_decoded_as_it_has_patched_itself() {
         "x/2i $pc",
         "info record",
     ];
-    let transcript = Bench::take().debug("--kernel on ./journey", &commands);
+    let transcript = bench.debug("--kernel on ./journey", &commands);
     let calls = ["\t_start\n", "\tdo_el0_svc\n[gap: tracing was off]\n", "\t_start\n"];
     // The call to ftrace is written there when the rig is loaded.
     let code = ["Breakpoint 2,", "#0 ", " in do_el0_svc ()", "\tbl\t", "<ftrace_caller>", "(1 gaps)", "traced too"];
     assert_in_order(&transcript, &[&calls[..], &code].concat());
+
+    let transcript = bench.debug("--kernel on --scope cpu ./crew move", LIST_CALLS);
+    assert_eq!(calls_across_gaps(&transcript), Vec::from_iter((0..4).map(expected_calls)));
+    assert_in_order(&transcript, &["\"hand3\"):", "\tdo_el0_svc\n"]);
 }
 
 #[test]

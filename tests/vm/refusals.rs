@@ -81,7 +81,7 @@ fn perf_and_a_second_etmdb_are_in_the_way_of_whole_cpus() {
 }
 
 #[test]
-fn a_panic_or_too_few_descriptors_leave_an_attached_process_as_it_was() {
+fn every_way_out_leaves_an_attached_process_as_it_was() {
     let bench = Bench::take();
     let program = bench.start("exec ./features-static idle-thread");
     program.wait_for_output("idle");
@@ -100,6 +100,19 @@ fn a_panic_or_too_few_descriptors_leave_an_attached_process_as_it_was() {
     bench.gdb(&[&plant[..], &["monitor quietly maintenance internal-error"]].concat());
     assert_eq!((server.wait(), masks()), (101, "0-1\n0-1\n".into()), "{}", server.output());
 
+    let server = bench.serve("attach", &format!("--mode exact {pid}"));
+    bench.gdb(&[&plant[..], &["disconnect"]].concat());
+    server.wait_for_output("GDB has gone");
+    assert_eq!(masks(), "0-1\n0-1\n");
+    bench.shell(&format!("kill {}", server.pid()));
+    assert_eq!(server.wait(), 0);
+
+    let server = bench.serve("attach", &format!("--scope cpu --cpus 0 {pid}"));
+    assert_eq!(masks(), "0\n0\n");
+    bench.shell(&format!("kill -INT {}", server.pid()));
+    assert_eq!((server.wait(), masks()), (0, "0-1\n0-1\n".into()));
+
+    // It would die of any breakpoint that was left.
     let server = bench.serve("attach", &format!("--no-record {pid}"));
     bench.gdb(&["set var released = 1", "detach"]);
     assert_eq!((server.wait(), program.wait()), (0, 10));
@@ -122,7 +135,7 @@ fn an_offline_cpu_is_left_out_and_is_a_gap_if_it_comes_back() {
         let server = bench.serve("run", &format!("--scope {scope} ./crew move"));
         online(0);
         online(1);
-        let transcript = bench.gdb(LIST_CALLS);
+        let transcript = bench.gdb(&[LIST_CALLS, &["thread apply 2-5 info record"]].concat());
         assert_exact_but_for_gaps(&transcript);
         assert_in_order(&transcript, &[warning]);
         assert_eq!(server.wait(), 0);

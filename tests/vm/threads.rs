@@ -23,7 +23,7 @@ pub fn expected_calls(number: u32) -> String {
     states.skip(1).take(60).map(|state| ['r', 'g', 'b'][(state >> 16) as usize % 3]).collect()
 }
 
-/// The same from each thread's listing, with `|` for a gap.
+/// The same from each thread's listing, with `|` for a gap. One at the start shows only in a later `info record`.
 pub fn listed_calls(transcript: &str) -> Vec<String> {
     let initial = |line: &str| match line.split_whitespace().nth(1) {
         _ if line.starts_with("[gap") => Some('|'),
@@ -32,7 +32,10 @@ pub fn listed_calls(transcript: &str) -> Vec<String> {
     };
     let listing = |number| {
         let (_, rest) = transcript.split_once(&format!("\"hand{number}\"):\n")).expect(transcript);
-        rest.lines().take_while(|line| !line.starts_with("Thread ")).filter_map(initial).collect()
+        let (_, status) = transcript.rsplit_once(&format!("\"hand{number}\"):\n")).unwrap();
+        let starts_late = status.split("\nThread ").next().unwrap().contains("History starts at");
+        let calls = rest.lines().take_while(|line| !line.starts_with("Thread ")).filter_map(initial);
+        starts_late.then_some('|').into_iter().chain(calls).collect()
     };
     (0..4).map(listing).collect()
 }
@@ -104,9 +107,7 @@ fn a_ring_that_wraps_leaves_each_thread_its_newest_calls() {
         let (newest, expected) = (calls.rsplit('|').next().unwrap(), expected_calls(number));
         assert!(newest.len() < expected.len() && expected.ends_with(newest), "{calls}\n{expected}\n{transcript}");
         // The loss is a gap if some older trace was read in time, and otherwise the start of history.
-        let (_, status) = transcript.rsplit_once(&format!("\"hand{number}\"):\n")).unwrap();
-        let starts_late = status.split("\nThread ").next().unwrap().contains("History starts at");
-        assert!(calls.contains('|') || starts_late, "{transcript}");
+        assert!(calls.contains('|'), "{transcript}");
     }
     assert_in_order(&transcript, &["the trace buffer wrapped"]);
 }

@@ -54,7 +54,7 @@ static void put_count(struct encoder *encoder, unsigned int count)
 	put(encoder, count);
 }
 
-static void put_timestamp(struct encoder *encoder)
+void encode_timestamp(struct encoder *encoder)
 {
 	u64 time;
 
@@ -86,7 +86,7 @@ static void put_position(struct encoder *encoder, u64 pc)
 	} else {
 		put(encoder, context);
 	}
-	put_timestamp(encoder);
+	encode_timestamp(encoder);
 }
 
 void encode_sync(struct encoder *encoder)
@@ -206,7 +206,7 @@ void encode_exception(struct encoder *encoder, enum etm_exception type,
 	put(encoder, PACKET_EXCEPTION);
 	put(encoder, type << 1 | EXCEPTION_HAS_ADDRESS);
 	put_address(encoder, PACKET_LONG_ADDRESS, return_address);
-	put_timestamp(encoder);
+	encode_timestamp(encoder);
 }
 
 /*

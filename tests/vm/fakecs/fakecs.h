@@ -156,6 +156,7 @@ struct encoder {
 };
 
 void encode_sync(struct encoder *encoder);
+void encode_timestamp(struct encoder *encoder);
 void encode_trace_on(struct encoder *encoder, u64 pc);
 void encode_instruction(struct encoder *encoder, u32 insn, u64 pc, u64 next);
 void encode_exception(struct encoder *encoder, enum etm_exception type,

@@ -26,6 +26,9 @@ void view_resume(struct encoder *encoder, u64 pc)
 
 void view_instruction(struct encoder *encoder, u32 insn, u64 pc, u64 next)
 {
+	/* Linux has hardware stamp as often as it can, so one follows each visit. */
+	if (encoder->viewing && !is_in_view(encoder, pc))
+		encode_timestamp(encoder);
 	if (!encoder->viewing || !is_in_view(encoder, pc))
 		view_resume(encoder, pc);
 	if (encoder->viewing)

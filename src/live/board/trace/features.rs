@@ -52,8 +52,11 @@ pub fn turn_on(pmu: &Pmu, words: &mut ConfigWords, cpus: &Cpus, options: &TraceO
     }
     let ranges = filter.range_count();
     let room = |cpu| pmu.comparator_pairs.get(&cpu).map_or(0, |&pairs| pairs as usize).min(MOST_RANGES);
-    let comparators = format!("the comparators for {ranges} address range{}", if ranges == 1 { "" } else { "s" });
-    require("so wide a filter=", &comparators, &|cpu, _| room(cpu) >= ranges)
+    let (option, comparators) = match ranges {
+        0 | 1 => ("filter=", "address comparators".into()),
+        _ => ("filter=, or with fewer names", format!("the comparators for {ranges} address ranges")),
+    };
+    require(option, &comparators, &|cpu, _| room(cpu) >= ranges)
 }
 
 /// What the options do to the trace, for `info record`.
