@@ -22,7 +22,7 @@ fn main() {
         .args(["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Wno-unused-parameter"])
         .args(["-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-s"])
         .args(LAYOUT.iter().map(|(name, value)| format!("-D{name}={value}u")))
-        .args(["plugin.c", "turns.c", "stop.c"].map(|file| format!("{PLUGIN}/{file}")))
+        .args(["plugin.c", "aarch32.c", "turns.c", "stop.c"].map(|file| format!("{PLUGIN}/{file}")))
         .args(["-ldl", "-o"])
         .arg(&library)
         .status()

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use gdbstub_target::ThreadId;
 use memmap2::MmapRaw;
 
+use crate::decode::isa::Isa;
 use crate::image::Address;
 
 macro_rules! layout {
@@ -26,7 +27,8 @@ pub enum Event {
     Enter(u32),
     Last,
     Thread(ThreadId),
-    Translate { number: u32, address: Address, opcodes: Box<[u32]> },
+    Translate { number: u32, address: Address, isa: Option<Isa>, count: u32, code: Vec<u16> },
+    Helper,
     Unmap(Range<Address>),
     Map { range: Range<Address>, offset: u64, descriptor: u32, executable: bool },
 }
@@ -140,9 +142,24 @@ impl Reader<'_> {
             THREAD => Event::Thread(ThreadId(self.word())),
             TRANSLATE => {
                 let (number, address) = (self.word(), Address(self.long()));
+                let isa = match self.word() {
+                    ISA_A64 => Some(Isa::A64),
+                    ISA_A32 => Some(Isa::A32),
+                    ISA_T32 => Some(Isa::T32),
+                    ISA_UNSURE => None,
+                    _ => return Err(Corrupt),
+                };
                 let count @ 1..=MAX_BLOCK = self.word() else { return Err(Corrupt) };
-                Event::Translate { number, address, opcodes: (0..count).map(|_| self.word()).collect() }
+                let length = self.word().min(2 * count + 1);
+                Event::Translate {
+                    number,
+                    address,
+                    isa,
+                    count,
+                    code: (0..length).map(|_| self.word() as u16).collect(),
+                }
             }
+            HELPER => Event::Helper,
             UNMAP => Event::Unmap(self.pages()),
             MAP => Event::Map {
                 range: self.pages(),

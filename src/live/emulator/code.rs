@@ -11,8 +11,8 @@ use crate::image::{Address, AddressSpace, Image, Mapping, Module, map_file};
 
 pub struct Code {
     files: Arc<AddressSpace>,
-    /// The opcodes that have run and are not what a file says.
-    patches: BTreeMap<Address, u32>,
+    /// The halfwords of code that have run and are not what a file says.
+    patches: BTreeMap<Address, u16>,
     /// The two together, until either changes.
     space: Option<Arc<AddressSpace>>,
     generation: u64,
@@ -32,7 +32,7 @@ impl Code {
     pub fn space(&mut self) -> Arc<AddressSpace> {
         let space = self.space.take().unwrap_or_else(|| {
             let patches: Vec<_> = self.patches.iter().collect();
-            let runs = patches.chunk_by(|(a, _), (b, _)| **a + 4 == **b).map(|run| {
+            let runs = patches.chunk_by(|(a, _), (b, _)| **a + 2 == **b).map(|run| {
                 let bytes: Vec<u8> = run.iter().flat_map(|(_, opcode)| opcode.to_le_bytes()).collect();
                 Mapping { module: self.files.module(*run[0].0).cloned(), ..Mapping::of_bytes(*run[0].0, bytes.into()) }
             });
@@ -42,17 +42,17 @@ impl Code {
     }
 
     /// Whether earlier trace may have run other opcodes here.
-    pub fn contradicts(&self, start: Address, opcodes: &[u32]) -> bool {
-        addressed(start, opcodes).any(|(address, opcode)| self.opcode(address).is_some_and(|old| old != opcode))
+    pub fn contradicts(&self, start: Address, opcodes: &[u16]) -> bool {
+        addressed(start, opcodes).any(|(address, opcode)| self.halfword(address).is_some_and(|old| old != opcode))
     }
 
     /// Notes that these opcodes are about to run. If they contradict the old ones, the chunk must be cut first.
-    pub fn learn(&mut self, start: Address, opcodes: &[u32]) {
+    pub fn learn(&mut self, start: Address, opcodes: &[u16]) {
         if self.contradicts(start, opcodes) {
             self.forget();
         }
         for (address, opcode) in addressed(start, opcodes) {
-            if self.opcode(address) != Some(opcode) {
+            if self.halfword(address) != Some(opcode) {
                 self.patches.insert(address, opcode);
                 self.space = None;
             }
@@ -103,8 +103,11 @@ impl Code {
         AddressSpace::new(layers)
     }
 
-    fn opcode(&self, address: Address) -> Option<u32> {
-        self.patches.get(&address).copied().or_else(|| self.files.word(address))
+    pub fn halfword(&self, address: Address) -> Option<u16> {
+        self.patches
+            .get(&address)
+            .copied()
+            .or_else(|| self.files.bytes_at(address).first_chunk().copied().map(u16::from_le_bytes))
     }
 
     /// Generated code is learnt again as it runs, so that each version holds little more than its own trace needs.
@@ -115,6 +118,6 @@ impl Code {
     }
 }
 
-fn addressed(start: Address, opcodes: &[u32]) -> impl Iterator<Item = (Address, u32)> {
-    opcodes.iter().enumerate().map(move |(index, &opcode)| (start + 4 * index as u64, opcode))
+fn addressed(start: Address, opcodes: &[u16]) -> impl Iterator<Item = (Address, u16)> {
+    opcodes.iter().enumerate().map(move |(index, &opcode)| (start + 2 * index as u64, opcode))
 }

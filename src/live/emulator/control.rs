@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use gdbstub_target::{Action, Error, Register, Result, Signal, Stop, StopReason, ThreadId, aarch64};
+use gdbstub_target::{Action, Error, Register, Result, Signal, Stop, StopReason, ThreadId};
 
 use super::channel::{Channel, PARK, Schedule};
 use super::model::{Exception, Flow, flow};
@@ -18,8 +18,6 @@ use crate::image::Address;
 
 /// How the stub reports a stop that the plugin made. A real SIGSTOP never reaches QEMU.
 const PLUGIN_STOP: Signal = Signal(libc::SIGSTOP);
-/// PSTATE.BTYPE, which would make an SVC in a guarded page trap.
-const BTYPE: u64 = 0b11 << 10;
 
 pub enum Outcome {
     Stopped(Stop),
@@ -65,12 +63,15 @@ pub struct Control {
     owed: HashMap<ThreadId, Signal>,
     summoned: Option<ThreadId>,
     interrupting: bool,
+    /// A breakpoint of our own, which ends the step of an SVC that the plugin may not hear of.
+    after_call: Option<Address>,
+    is_32_bit: bool,
 }
 
 impl Control {
-    pub fn new(mut stub: Stub, channel: Channel, recorder: Recorder, main: ThreadId) -> Result<Self> {
+    pub fn new(mut stub: Stub, channel: Channel, recorder: Recorder, main: ThreadId, is_32_bit: bool) -> Result<Self> {
         Ok(Self {
-            core: Core::read(&mut stub, main)?,
+            core: Core::read(&mut stub, main, is_32_bit)?,
             stub,
             channel,
             recorder,
@@ -83,6 +84,8 @@ impl Control {
             owed: HashMap::new(),
             summoned: None,
             interrupting: false,
+            after_call: None,
+            is_32_bit,
         })
     }
 
@@ -90,7 +93,7 @@ impl Control {
         match self.parked.get(&thread) {
             Some(core) => Ok(core.clone()),
             None if thread == self.holder => Ok(self.core.clone()),
-            None => Core::read(&mut self.stub, thread),
+            None => Core::read(&mut self.stub, thread, self.is_32_bit),
         }
     }
 
@@ -100,7 +103,7 @@ impl Control {
         } else if thread == self.holder {
             self.core.set(register, value);
             self.core.write(&mut self.stub, thread)?;
-            self.core = Core::read(&mut self.stub, thread)?;
+            self.core = Core::read(&mut self.stub, thread, self.is_32_bit)?;
         } else {
             return Err(Error::Failed(format!(
                 "thread {thread} is in a system call, where the emulator cannot change its registers; \
@@ -186,15 +189,18 @@ impl Control {
         // PARK is single-stepped, so that the thread comes back even if the plugin's stop cannot reach it.
         let signal = if signal == Signal::TRAP && (was_parked || empty_step) { PLUGIN_STOP } else { signal };
         self.take_hold(thread, signal)?;
-        let pc = self.core.pc();
+        let pc = self.core.pc().address;
+        let was_asked = self.recorder.learn_isa(self.core.pc().isa);
+        let after_call = self.after_call.take();
+        after_call.iter().try_for_each(|&address| self.stub.set_breakpoint(address, false))?;
 
         let stepped = match progress {
             Some(Progress::Instruction(flow)) => signal == Signal::TRAP && flow != Flow::Breakpoint,
-            Some(Progress::SystemCall(svc)) => signal == PLUGIN_STOP && pc != svc,
+            Some(Progress::SystemCall(svc)) => (signal == PLUGIN_STOP || signal == Signal::TRAP) && pc != svc,
             _ => false,
         };
         let exception = if stepped { Exception::InstructionDebug } else { self.exception_for(signal) };
-        self.recorder.exception(thread, exception, pc);
+        self.recorder.exception(thread, exception, self.core.pc());
 
         let breakpoint = self.breakpoints.get(&pc).copied();
         let in_range = self.step.as_ref().is_some_and(|step| step.range.contains(&pc.0));
@@ -210,7 +216,7 @@ impl Control {
             _ => Some(StopReason::Signal(signal)),
         };
         if reason.is_none() {
-            self.release(signal == PLUGIN_STOP && !was_parked && !was_summoned && !stepped)?;
+            self.release(signal == PLUGIN_STOP && !was_parked && !was_summoned && !stepped && !was_asked)?;
         }
         Ok(reason)
     }
@@ -224,11 +230,10 @@ impl Control {
             self.core = core;
             return self.core.write(&mut self.stub, thread);
         }
-        self.core = Core::read(&mut self.stub, thread)?;
+        self.core = Core::read(&mut self.stub, thread, self.is_32_bit)?;
         // As Linux does for a debugger's stop, so that the program sees no EINTR.
         if let Some(first_argument) = restart {
-            self.core.set(aarch64::x(0), first_argument);
-            self.core.set(aarch64::PC, (self.core.pc() - 4).0);
+            self.core.restart_call(first_argument);
             self.core.write(&mut self.stub, thread)?;
         }
         Ok(())
@@ -236,7 +241,7 @@ impl Control {
 
     /// The exception by which a core would have entered the kernel to get this signal.
     fn exception_for(&self, signal: Signal) -> Exception {
-        let pc = self.core.pc();
+        let pc = self.core.pc().address;
         match signal.0 {
             libc::SIGTRAP => Exception::InstructionDebug,
             libc::SIGILL | libc::SIGFPE => Exception::Trap,
@@ -262,8 +267,17 @@ impl Control {
         if let Some(step) = &mut self.step {
             if step.thread == holder && svc.is_none() {
                 let pc = self.core.pc();
-                step.progress = match self.stub.read_word(pc).map_or(Flow::Sequential, |opcode| flow(pc, opcode)) {
-                    Flow::SupervisorCall if !self.owed.contains_key(&holder) => Progress::SystemCall(pc),
+                let code = self.stub.read_code(pc.address);
+                let (flow, length) = flow(pc, &code).unwrap_or((Flow::Sequential, 0));
+                step.progress = match flow {
+                    Flow::SupervisorCall if !self.owed.contains_key(&holder) => {
+                        let next = pc.address + 2 * length as u64;
+                        if !self.core.call_is_seen(code[length - 1]) && !self.breakpoints.contains_key(&next) {
+                            self.stub.set_breakpoint(next, true)?;
+                            self.after_call = Some(next);
+                        }
+                        Progress::SystemCall(pc.address)
+                    }
                     flow => Progress::Instruction(flow),
                 };
                 single_step = matches!(step.progress, Progress::Instruction(_));
@@ -275,9 +289,7 @@ impl Control {
 
         let Some(svc) = svc else { return self.stub.resume(holder, single_step, self.owed.remove(&holder)) };
         let mut errand = self.core.clone();
-        errand.set(aarch64::PC, svc.0);
-        errand.set(aarch64::x(8), PARK);
-        errand.set(aarch64::CPSR, errand.get(aarch64::CPSR) & !BTYPE);
+        errand.prepare_call(svc, PARK);
         errand.write(&mut self.stub, holder)?;
         self.parked.insert(holder, self.core.clone());
         self.recorder.set_hidden(holder, true);

@@ -1,11 +1,11 @@
-//! The program's memory, picked out from QEMU's own. The two share a process, and the same addresses.
+//! The program's memory, picked out from QEMU's own. The two share a process.
 
 use super::stub::Stub;
 use crate::image::{Address, AddressSpace, Area};
 use crate::live::areas::areas;
 use crate::live::maps::page_size;
 
-pub fn guest_areas(pid: u32, stub: &mut Stub, code: &AddressSpace) -> Vec<Area> {
+pub fn guest_areas(pid: u32, stub: &mut Stub, code: &AddressSpace, is_32_bit: bool) -> Vec<Area> {
     let page = page_size();
     let mut is_guest = |address: Address| stub.read_memory(address, &mut [0]) == 1;
     let own_part = |mut area: Area| {
@@ -26,5 +26,20 @@ pub fn guest_areas(pid: u32, stub: &mut Stub, code: &AddressSpace) -> Vec<Area> 
         });
         (starts_in_guest || ends_in_guest).then_some(area)
     };
-    areas(pid).into_iter().filter_map(own_part).collect()
+    let host = areas(pid);
+    let window = if is_32_bit { in_window(host, code) } else { host };
+    window.into_iter().filter_map(own_part).collect()
+}
+
+/// A 32-bit program has 4 GiB of QEMU's addresses, at an offset that the place of its own file shows.
+fn in_window(host: Vec<Area>, code: &AddressSpace) -> Vec<Area> {
+    let base = code.modules().first().and_then(|program| {
+        let is_start =
+            |area: &&Area| area.file.as_ref().is_some_and(|(path, at)| *path == program.image.path && *at == 0);
+        Some(host.iter().find(is_start)?.range.start - program.range().start)
+    });
+    let Some(base) = base else { return Vec::new() };
+    let guest = |address: Address| Address(address.0.saturating_sub(base).min(1 << 32));
+    let moved = host.into_iter().map(|area| Area { range: guest(area.range.start)..guest(area.range.end), ..area });
+    moved.filter(|area| !area.range.is_empty()).collect()
 }

@@ -11,6 +11,7 @@ mod recorder;
 mod refusals;
 mod registers;
 mod stub;
+mod target;
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
@@ -31,7 +32,7 @@ use self::control::{Control, Outcome};
 use self::program::Program;
 use self::qemu::Qemu;
 use self::recorder::Recorder;
-use self::registers::{Core, Layout};
+use self::registers::Layout;
 use super::{Process, TraceOptions, TraceSetup, link_map};
 use crate::capture::Entry;
 use crate::image::{Address, AddressSpace, Area};
@@ -90,26 +91,28 @@ impl Emulator {
         sysroot: Option<&Path>,
         stdio_is_protocol: bool,
     ) -> anyhow::Result<Self> {
-        let mut emulator = Self::launch_under(Qemu::command(), program, args, sysroot, stdio_is_protocol)?;
+        let mut emulator = Self::launch_under(|_| {}, program, args, sysroot, stdio_is_protocol)?;
         emulator.return_stack =
             env::var_os("ETMDB_RETURN_STACK").is_some_and(|value| !value.is_empty() && value != "0");
         Ok(emulator)
     }
 
     fn launch_under(
-        qemu: Command,
+        add_options: impl FnOnce(&mut Command),
         name: &OsStr,
         args: &[OsString],
         sysroot: Option<&Path>,
         stdio_is_protocol: bool,
     ) -> anyhow::Result<Self> {
         let program = Program::find(name, sysroot)?;
+        let (mut qemu, is_32_bit) = (Qemu::command(program.target), program.target.is_32_bit);
+        add_options(&mut qemu);
         let (qemu, mut stub, channel) = Qemu::start(qemu, &program, name, args, stdio_is_protocol)?;
-        let layout = Layout::read(&mut stub)?;
+        let layout = Layout::read(&mut stub, is_32_bit)?;
         let auxv = stub.read_object("auxv", "", 1024)?;
         let code = Code::new(&program.modules(&auxv, |address, buffer| stub.read_memory(address, buffer)));
         Ok(Self {
-            control: Control::new(stub, channel, Recorder::new(qemu.id(), code), ThreadId(qemu.id()))?,
+            control: Control::new(stub, channel, Recorder::new(qemu.id(), code), ThreadId(qemu.id()), is_32_bit)?,
             qemu,
             state: State::Debugged,
             program,
@@ -196,6 +199,9 @@ impl Process for Emulator {
     }
 
     fn architecture(&self) -> Architecture {
+        if self.program.target.is_32_bit {
+            return Architecture::Arm;
+        }
         Architecture::AArch64 { pointer_authentication: self.layout.has(aarch64::PAUTH_CMASK) }
     }
 
@@ -223,7 +229,7 @@ impl Process for Emulator {
             return Ok(());
         }
         self.registers.remove(&thread);
-        if Core::holds(register) {
+        if self.control.core(thread)?.holds(register) {
             self.control.write_core(thread, register, value as u64)
         } else {
             self.layout.write(&mut self.control.stub, thread, register, value)
@@ -235,8 +241,8 @@ impl Process for Emulator {
     }
 
     fn areas(&mut self) -> Vec<Area> {
-        let (pid, code) = (self.id(), self.code());
-        self.control().map(|control| memory::guest_areas(pid, &mut control.stub, &code)).unwrap_or_default()
+        let (pid, code, is_32_bit) = (self.id(), self.code(), self.program.target.is_32_bit);
+        self.control().map(|control| memory::guest_areas(pid, &mut control.stub, &code, is_32_bit)).unwrap_or_default()
     }
 
     fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
@@ -329,7 +335,8 @@ impl Process for Emulator {
     }
 
     fn thread_local_address(&mut self, thread: ThreadId, link_map: Address, offset: u64) -> Result<Address> {
-        let pointer = Address(self.registers(thread)?.get_u64(aarch64::TPIDR).ok_or(Error::Unsupported)?);
+        let pointer =
+            Address(self.registers(thread)?.get_u64(self.architecture().thread_pointer()).ok_or(Error::Unsupported)?);
         let code = self.code();
         let mut read = |address, buffer: &mut [u8]| self.control.stub.read_memory(address, buffer);
         link_map::thread_local_address(&self.auxv, &code, pointer, link_map, offset, &mut read)

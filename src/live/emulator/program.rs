@@ -10,13 +10,13 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{AccessFlags, access};
 use object::Architecture;
 
+use super::target::{self, Target};
+use crate::image::auxv::{AT_BASE, AT_ENTRY, AT_SYSINFO_EHDR, Auxv};
 use crate::image::{Address, Image, Module};
-
-/// Where Debian, Ubuntu and Arch put the cross compiler's C library.
-const CROSS_SYSROOT: &str = "/usr/aarch64-linux-gnu";
 
 pub struct Program {
     pub image: Arc<Image>,
+    pub target: &'static Target,
     pub sysroot: PathBuf,
     loader: Option<Arc<Image>>,
 }
@@ -26,20 +26,18 @@ impl Program {
         let path = locate(name)?;
         let image = Image::open(&path)?;
         let name = name.display();
-        match image.headers.architecture {
-            Architecture::Aarch64 => {}
-            Architecture::Arm => {
-                bail!("{name} is a 32-bit Arm program, and the emulator runs only AArch64 ones. {REBUILD}")
-            }
-            other => bail!("{name} is a program for {other:?}, not for AArch64. {REBUILD}"),
-        }
+        let target = match image.headers.architecture {
+            Architecture::Aarch64 => &target::AARCH64,
+            Architecture::Arm => &target::ARM,
+            other => bail!("{name} is a program for {other:?}, not for Arm. {REBUILD}"),
+        };
         ensure!(access(&path, AccessFlags::X_OK).is_ok(), "{name} is not executable. Run: chmod +x {name}");
 
         let chosen = sysroot.map(PathBuf::from).or_else(|| env::var_os("QEMU_LD_PREFIX").map(PathBuf::from));
         let chosen = chosen.map(|dir| dir.canonicalize().with_context(|| format!("no sysroot at {}", dir.display())));
         let chosen = chosen.transpose()?;
         let Some(interpreter) = &image.headers.interpreter else {
-            return Ok(Self { image: Arc::new(image), sysroot: chosen.unwrap_or("/".into()), loader: None });
+            return Ok(Self { image: Arc::new(image), target, sysroot: chosen.unwrap_or("/".into()), loader: None });
         };
         let has_loader = |sysroot: &PathBuf| under(sysroot, interpreter).is_some();
         let sysroot = match chosen {
@@ -50,16 +48,17 @@ impl Program {
                 interpreter.display(),
                 sysroot.display()
             ),
-            None => default_sysroots().find(has_loader).with_context(|| {
+            None => default_sysroots(target).find(has_loader).with_context(|| {
                 format!(
-                    "{name} needs the loader {}, which is not installed. Install the AArch64 C library \
-                     (apt install libc6-arm64-cross), give --sysroot a copy of the target's files, or link with -static.",
-                    interpreter.display()
+                    "{name} needs the loader {}, which is not installed. Install its C library (apt install {}), \
+                     give --sysroot a copy of the target's files, or link with -static.",
+                    interpreter.display(),
+                    target.libc_package
                 )
             })?,
         };
         let loader = Image::open(&under(&sysroot, interpreter).unwrap_or(interpreter.clone()).canonicalize()?)?;
-        Ok(Self { image: Arc::new(image), sysroot, loader: Some(Arc::new(loader)) })
+        Ok(Self { image: Arc::new(image), target, sysroot, loader: Some(Arc::new(loader)) })
     }
 
     /// The file that the program gets when it opens `path`: QEMU looks in the sysroot first.
@@ -69,14 +68,12 @@ impl Program {
 
     /// What QEMU has loaded before the first instruction, the program first.
     pub fn modules(&self, auxv: &[u8], read: impl FnOnce(Address, &mut [u8]) -> usize) -> Vec<Module> {
-        let entries = auxv.as_chunks::<8>().0.as_chunks::<2>().0;
-        let entry =
-            |key| entries.iter().find(|[k, _]| u64::from_le_bytes(*k) == key).map(|[_, v]| u64::from_le_bytes(*v));
+        let entry = |key| Auxv(auxv).get(key);
         let at_base = |image: Arc<Image>, base: u64| Module { bias: base.wrapping_sub(image.base()), image };
 
-        let bias = entry(libc::AT_ENTRY).map_or(0, |entry| entry.wrapping_sub(self.image.headers.entry));
-        let loader = self.loader.clone().zip(entry(libc::AT_BASE)).map(|(image, base)| at_base(image, base));
-        let vdso = entry(libc::AT_SYSINFO_EHDR).and_then(|base| {
+        let bias = entry(AT_ENTRY).map_or(0, |entry| entry.wrapping_sub(self.image.headers.entry));
+        let loader = self.loader.clone().zip(entry(AT_BASE)).map(|(image, base)| at_base(image, base));
+        let vdso = entry(AT_SYSINFO_EHDR).and_then(|base| {
             // QEMU's is one page long.
             let mut bytes = vec![0; 4096];
             let length = read(Address(base), &mut bytes);
@@ -98,12 +95,12 @@ fn locate(name: &OsStr) -> Result<PathBuf> {
 }
 
 /// The host's own root comes first: an Arm host has the loader there, and so has one with multiarch packages.
-fn default_sysroots() -> impl Iterator<Item = PathBuf> {
+fn default_sysroots(target: &'static Target) -> impl Iterator<Item = PathBuf> {
     let compilers = std::iter::once_with(|| {
-        let output = Command::new("aarch64-linux-gnu-gcc").arg("-print-sysroot").output().ok()?;
+        let output = Command::new(format!("{}-gcc", target.triple)).arg("-print-sysroot").output().ok()?;
         Path::new(str::from_utf8(&output.stdout).ok()?.trim_end()).canonicalize().ok()
     });
-    ["/", CROSS_SYSROOT].into_iter().map(PathBuf::from).chain(compilers.flatten())
+    ["/".into(), Path::new("/usr").join(target.triple)].into_iter().chain(compilers.flatten())
 }
 
 fn under(sysroot: &Path, path: &Path) -> Option<PathBuf> {

@@ -22,10 +22,9 @@ use tempfile::TempDir;
 use super::channel::Channel;
 use super::program::Program;
 use super::stub::Stub;
+use super::target::Target;
 
 const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/plugin.so"));
-/// Armv8.2 with LSE atomics. It has no SVE, which our register layout lacks.
-const DEFAULT_CPU: &str = "neoverse-n1";
 const STARTUP_LIMIT: Duration = Duration::from_secs(60);
 
 /// Kills QEMU when dropped.
@@ -33,13 +32,12 @@ pub struct Qemu(Child);
 
 impl Qemu {
     /// The QEMU that the user has chosen, or else the one on PATH.
-    pub fn command() -> Command {
+    pub fn command(target: &Target) -> Command {
         let installed = |name: &&str| {
             env::var_os("PATH").is_some_and(|path| env::split_paths(&path).any(|dir| dir.join(name).is_file()))
         };
-        // The second is conda-forge's name for it.
-        let default = ["qemu-aarch64", "qemu-execve-aarch64"].into_iter().find(installed).unwrap_or("qemu-aarch64");
-        Command::new(env::var_os("ETMDB_QEMU").filter(|name| !name.is_empty()).unwrap_or(default.into()))
+        let default = target.qemu.into_iter().find(installed).unwrap_or(target.qemu[0]);
+        Command::new(env::var_os(target.qemu_variable).filter(|name| !name.is_empty()).unwrap_or(default.into()))
     }
 
     /// Leaves `program` stopped before its first instruction. QEMU dies with the thread that calls this.
@@ -61,7 +59,7 @@ impl Qemu {
         let directory = socket_directory().context("cannot make a directory for QEMU's socket")?;
         let socket = directory.path().join("stub");
         if env::var_os("QEMU_CPU").is_none() {
-            command.args(["-cpu", DEFAULT_CPU]);
+            command.args(["-cpu", program.target.default_cpu]);
         }
         command.arg("-plugin").arg(format!("{plugin_path},channel={memory_path}"));
         command.arg("-g").arg(&socket).arg("-L").arg(&program.sysroot);
@@ -71,11 +69,12 @@ impl Qemu {
         }
         prepare_child(&mut command);
 
+        let Target { qemu: [usual, _], qemu_variable, .. } = program.target;
         let name = command.get_program().display().to_string();
         let mut qemu = Self(command.spawn().map_err(|error| {
             anyhow!(
                 "cannot run {name}: {error}. The emulator needs QEMU's user mode: install it (apt install qemu-user), \
-                 or set ETMDB_QEMU to the path of qemu-aarch64."
+                 or set {qemu_variable} to the path of {usual}."
             )
         })?);
         let start = Instant::now();
@@ -85,8 +84,8 @@ impl Qemu {
             }
             if qemu.0.try_wait()?.is_some() || start.elapsed() > STARTUP_LIMIT {
                 bail!(
-                    "{name} did not start the program. The emulator needs qemu-aarch64 7.2 to 10 with plugin support, \
-                     which static builds lack: install one (apt install qemu-user), or set ETMDB_QEMU to its path."
+                    "{name} did not start the program. The emulator needs {usual} 7.2 to 10 with plugin support, \
+                     which static builds lack: install one (apt install qemu-user), or set {qemu_variable} to its path."
                 );
             }
             std::thread::sleep(Duration::from_millis(2));

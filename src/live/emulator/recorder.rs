@@ -1,6 +1,6 @@
 //! Follows the plugin's events: keeps the code up to date and, while recording, drives the model.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -8,15 +8,16 @@ use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
 
-use super::channel::{Corrupt, Event};
+use super::channel::{Corrupt, Event, HELPER_PAGE};
 use super::code::Code;
 use super::model::{Block, Exception, Flow, Model, Options};
-use crate::decode::Chunk;
+use crate::decode::isa::Isa;
+use crate::decode::{Chunk, Place};
 use crate::image::{Address, AddressSpace};
 
 struct Translation {
     block: Block,
-    opcodes: Box<[u32]>,
+    opcodes: Box<[u16]>,
     /// The generation of the code in which these opcodes were last found.
     checked: u64,
 }
@@ -26,7 +27,11 @@ pub struct Recorder {
     code: Code,
     /// By the plugin's numbers.
     translations: Vec<Translation>,
-    first_svc: Option<Address>,
+    /// The instruction sets that only a stop could show, by a block's address and first word.
+    isas: HashMap<(Address, Vec<u16>), Isa>,
+    /// The block for which that stop is still to come: its number, address, count and code.
+    unsure: Option<(usize, Address, u32, Vec<u16>)>,
+    first_svc: Option<Place>,
     model: Option<Model>,
     /// The chunks of a model that has been switched off, and the time at which it was.
     leftovers: Vec<Chunk>,
@@ -44,6 +49,8 @@ impl Recorder {
             pid,
             code,
             translations: Vec::new(),
+            isas: HashMap::new(),
+            unsure: None,
             first_svc: None,
             model: None,
             leftovers: Vec::new(),
@@ -60,7 +67,7 @@ impl Recorder {
     }
 
     /// The first SVC that the program came to. It is in the program or its loader, so it stays mapped.
-    pub fn first_svc(&self) -> Option<Address> {
+    pub fn first_svc(&self) -> Option<Place> {
         self.first_svc
     }
 
@@ -97,7 +104,7 @@ impl Recorder {
         self.thread_is_hidden = self.hidden.contains(&self.thread);
     }
 
-    pub fn exception(&mut self, thread: ThreadId, exception: Exception, pc: Address) {
+    pub fn exception(&mut self, thread: ThreadId, exception: Exception, pc: Place) {
         if let Some(model) = &mut self.model {
             model.exception(thread, exception, pc);
         }
@@ -120,13 +127,12 @@ impl Recorder {
             Event::Enter(_) | Event::Last if self.thread_is_hidden => {}
             Event::Enter(number) => {
                 let translation = self.translations.get(number as usize).ok_or(Corrupt)?;
-                let block = translation.block;
                 self.has_run = true;
                 if translation.checked != self.code.generation() {
                     self.check(number as usize);
                 }
                 if let Some(model) = &mut self.model {
-                    model.enter(self.thread, block);
+                    model.enter(self.thread, self.translations[number as usize].block);
                 }
             }
             Event::Last => {
@@ -138,25 +144,57 @@ impl Recorder {
                 self.thread = thread;
                 self.thread_is_hidden = self.hidden.contains(&thread);
             }
-            Event::Translate { number, address, opcodes } => self.translate(number as usize, address, opcodes)?,
+            Event::Translate { number, address, isa, count, code } => {
+                let isa = isa.or_else(|| self.isas.get(&(address, code.get(..2)?.to_vec())).copied());
+                if isa.is_none() {
+                    self.unsure = Some((number as usize, address, count, code.clone()));
+                }
+                // Only a block that repeats one instruction of the last is run before its stop.
+                let isa = isa.or(self.translations.last().map(|last| last.block.isa)).unwrap_or(Isa::A32);
+                let translation = self.translate(Place { address, isa }, count, code)?;
+                // The numbers start again from zero when QEMU empties its cache.
+                if number as usize > self.translations.len() {
+                    return Err(Corrupt);
+                }
+                self.translations.truncate(number as usize);
+                self.translations.push(translation);
+            }
+            Event::Helper => {
+                self.has_run = true;
+                self.exception(
+                    self.thread,
+                    Exception::InstructionFault,
+                    Place { address: Address(HELPER_PAGE), isa: Isa::A32 },
+                );
+            }
             Event::Unmap(range) => self.unmap(&range),
             Event::Map { range, offset, descriptor, executable } => self.map(range, offset, descriptor, executable),
         }
         Ok(())
     }
 
-    /// The numbers start again from zero when QEMU empties its cache.
-    fn translate(&mut self, number: usize, address: Address, opcodes: Box<[u32]>) -> Result<(), Corrupt> {
-        if number > self.translations.len() {
-            return Err(Corrupt);
+    /// Notes the instruction set at a stop. Returns whether the stop was made to find that out.
+    pub fn learn_isa(&mut self, isa: Isa) -> bool {
+        let Some((number, address, count, code)) = self.unsure.take() else { return false };
+        self.isas.insert((address, code.iter().take(2).copied().collect()), isa);
+        if let Ok(translation) = self.translate(Place { address, isa }, count, code)
+            && let Some(guess) = self.translations.get_mut(number).filter(|guess| guess.block.start == address)
+        {
+            *guess = translation;
         }
-        let block = Block::new(address, &opcodes);
-        if block.flow == Flow::SupervisorCall {
-            self.first_svc.get_or_insert(block.last);
+        true
+    }
+
+    fn translate(&mut self, start: Place, count: u32, mut code: Vec<u16>) -> Result<Translation, Corrupt> {
+        let block = Block::new(start, count, &code).ok_or(Corrupt)?;
+        code.truncate((block.end - block.start) as usize / 2);
+        // In A32, one that has no condition.
+        if block.flow == Flow::SupervisorCall
+            && (block.isa != Isa::A32 || code.last().is_some_and(|top| top >> 12 == 0xe))
+        {
+            self.first_svc.get_or_insert(block.at(block.last));
         }
-        self.translations.truncate(number);
-        self.translations.push(Translation { block, opcodes, checked: 0 });
-        Ok(())
+        Ok(Translation { block, opcodes: code.into(), checked: 0 })
     }
 
     /// Makes the code agree with a block that is about to run.
@@ -166,10 +204,11 @@ impl Recorder {
         if let Some(model) = &mut self.model
             && self.code.contradicts(block.start, opcodes)
         {
-            model.exception(self.thread, Exception::Irq, block.start);
+            model.exception(self.thread, Exception::Irq, block.at(block.start));
             model.cut(|| self.code.space());
         }
         self.code.learn(block.start, opcodes);
+        block.find_condition(|address| self.code.halfword(address));
         *checked = self.code.generation();
     }
 

@@ -1,50 +1,101 @@
 //! Where the stub keeps each of our registers.
 
-use gdbstub_target::{Error, Register, Registers, Result, ThreadId, aarch64};
+use gdbstub_target::{Error, Register, Registers, Result, ThreadId, aarch64, arm};
 
 use super::stub::Stub;
+use crate::decode::Place;
+use crate::decode::isa::Isa;
 use crate::image::Address;
 
-/// The bytes of the stub's `g` packet: x0 to x30, sp and pc, then 32 bits of PSTATE.
+/// The bytes of the stub's `g` packet: the general registers and the pc, then 32 bits of status.
 #[derive(Clone)]
-pub struct Core(Vec<u8>);
+pub struct Core {
+    bytes: Vec<u8>,
+    is_32_bit: bool,
+}
 
 impl Core {
-    const SIZE: usize = 33 * 8 + 4;
+    /// PSTATE.BTYPE, which would make an SVC in a guarded page trap.
+    const BTYPE: u64 = 0b11 << 10;
+    const IT_STATE: u64 = 0x0600_fc00;
 
-    pub fn read(stub: &mut Stub, thread: ThreadId) -> Result<Self> {
-        let mut bytes = stub.read_core(thread)?;
-        if bytes.len() < Self::SIZE {
-            return Err(Error::Failed("this QEMU does not emulate AArch64".into()));
+    pub fn read(stub: &mut Stub, thread: ThreadId, is_32_bit: bool) -> Result<Self> {
+        let mut core = Self { bytes: stub.read_core(thread)?, is_32_bit };
+        let size = core.bytes_of(core.status()).end;
+        if core.bytes.len() < size {
+            return Err(Error::Failed("this QEMU does not emulate the program's architecture".into()));
         }
-        bytes.truncate(Self::SIZE);
-        Ok(Self(bytes))
+        core.bytes.truncate(size);
+        Ok(core)
     }
 
     pub fn write(&self, stub: &mut Stub, thread: ThreadId) -> Result<()> {
-        stub.write_core(thread, &self.0)
+        stub.write_core(thread, &self.bytes)
     }
 
-    pub fn holds(register: Register) -> bool {
-        register <= aarch64::CPSR
+    pub fn holds(&self, register: Register) -> bool {
+        register <= self.status()
     }
 
     pub fn get(&self, register: Register) -> u64 {
-        little_endian(&self.0[Self::bytes_of(register)]) as u64
+        little_endian(&self.bytes[self.bytes_of(register)]) as u64
     }
 
     pub fn set(&mut self, register: Register, value: u64) {
-        let bytes = &mut self.0[Self::bytes_of(register)];
-        bytes.copy_from_slice(&value.to_le_bytes()[..bytes.len()]);
+        let place = self.bytes_of(register);
+        self.bytes[place.clone()].copy_from_slice(&value.to_le_bytes()[..place.len()]);
     }
 
-    pub fn pc(&self) -> Address {
-        Address(self.get(aarch64::PC))
+    pub fn pc(&self) -> Place {
+        let isa = match self.is_32_bit {
+            false => Isa::A64,
+            true if self.get(arm::CPSR) & u64::from(arm::CPSR_THUMB) != 0 => Isa::T32,
+            true => Isa::A32,
+        };
+        Place { address: Address(self.get(if self.is_32_bit { arm::PC } else { aarch64::PC })), isa }
     }
 
-    fn bytes_of(register: Register) -> std::ops::Range<usize> {
-        let start = usize::from(register.0) * 8;
-        start..(start + 8).min(Self::SIZE)
+    /// Goes back to the SVC that has just returned.
+    pub fn restart_call(&mut self, first_argument: u64) {
+        let Place { address, isa } = self.pc();
+        self.set(Register(0), first_argument);
+        self.set(if self.is_32_bit { arm::PC } else { aarch64::PC }, (address - isa.alignment()).0);
+    }
+
+    /// Makes ready to run the SVC at `svc`.
+    pub fn prepare_call(&mut self, svc: Place, number: u64) {
+        let status = self.get(self.status());
+        let thumb = u64::from(arm::CPSR_THUMB);
+        let changes = match svc.isa {
+            Isa::A64 => [(aarch64::PC, svc.address.0), (aarch64::x(8), number), (aarch64::CPSR, status & !Self::BTYPE)],
+            isa => {
+                let status = status & !(Self::IT_STATE | thumb) | if isa == Isa::T32 { thumb } else { 0 };
+                [(arm::PC, svc.address.0), (arm::r(7), number), (arm::CPSR, status)]
+            }
+        };
+        changes.into_iter().for_each(|(register, value)| self.set(register, value));
+    }
+
+    /// Whether the plugin is sure to hear of the SVC at the pc, whose last halfword is `top`. It does not if the
+    /// condition fails, nor of the calls that are private to 32-bit Arm.
+    pub fn call_is_seen(&self, top: u16) -> bool {
+        const FIRST_PRIVATE_CALL: u64 = 0xf_0000;
+        let has_condition = match self.pc().isa {
+            Isa::A64 => return true,
+            Isa::A32 => top >> 12 != 0xe,
+            Isa::T32 => self.get(arm::CPSR) & Self::IT_STATE != 0,
+        };
+        !has_condition && self.get(arm::r(7)) < FIRST_PRIVATE_CALL
+    }
+
+    fn status(&self) -> Register {
+        if self.is_32_bit { arm::CPSR } else { aarch64::CPSR }
+    }
+
+    fn bytes_of(&self, register: Register) -> std::ops::Range<usize> {
+        let size = if self.is_32_bit { 4 } else { 8 };
+        let start = usize::from(register.0) * size;
+        start..start + if register == self.status() { 4 } else { size }
     }
 }
 
@@ -52,7 +103,8 @@ impl Core {
 pub struct Layout(Vec<(Register, u32)>);
 
 impl Layout {
-    pub fn read(stub: &mut Stub) -> Result<Self> {
+    pub fn read(stub: &mut Stub, is_32_bit: bool) -> Result<Self> {
+        let by_name = if is_32_bit { arm_register } else { aarch64_register };
         let mut document = |name: &str| -> Result<String> {
             Ok(String::from_utf8_lossy(&stub.read_object("features", name, 2000)?).into())
         };
@@ -75,7 +127,7 @@ impl Layout {
 
     pub fn read_all(&self, stub: &mut Stub, thread: ThreadId, core: &Core) -> Result<Registers> {
         let mut registers = Registers::default();
-        for register in (0..=aarch64::CPSR.0).map(Register) {
+        for register in (0..=core.status().0).map(Register) {
             registers.set(register, core.get(register));
         }
         for &(register, number) in &self.0 {
@@ -85,12 +137,13 @@ impl Layout {
     }
 
     pub fn write(&self, stub: &mut Stub, thread: ThreadId, register: Register, value: u128) -> Result<()> {
+        let is_system = register >= if self.has(aarch64::FPSR) { aarch64::TPIDR } else { arm::TPIDRURO };
         let number = self.number(register)?;
         let mut bytes = stub.read_register(thread, number)?;
         bytes.iter_mut().zip(value.to_le_bytes()).for_each(|(old, new)| *old = new);
         stub.write_register(thread, number, &bytes)?;
         // The stub accepts writes to system registers, and ignores them.
-        if register >= aarch64::TPIDR && stub.read_register(thread, number)? != bytes {
+        if is_system && stub.read_register(thread, number)? != bytes {
             return Err(Error::Failed("QEMU cannot change this register".into()));
         }
         Ok(())
@@ -102,7 +155,15 @@ impl Layout {
     }
 }
 
-fn by_name(name: &str) -> Option<Register> {
+fn arm_register(name: &str) -> Option<Register> {
+    match name {
+        "fpscr" => Some(arm::FPSCR),
+        "TPIDRURO" | "tpidruro" => Some(arm::TPIDRURO),
+        _ => name.strip_prefix('d')?.parse().ok().filter(|&n| n < 32).map(arm::d),
+    }
+}
+
+fn aarch64_register(name: &str) -> Option<Register> {
     match name {
         "fpsr" => Some(aarch64::FPSR),
         "fpcr" => Some(aarch64::FPCR),

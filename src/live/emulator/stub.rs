@@ -91,9 +91,11 @@ impl Stub {
         done
     }
 
-    pub fn read_word(&mut self, address: Address) -> Option<u32> {
+    /// As many as can be read of the two halfwords at `address`.
+    pub fn read_code(&mut self, address: Address) -> Vec<u16> {
         let mut bytes = [0; 4];
-        (self.read_memory(address, &mut bytes) == bytes.len()).then(|| u32::from_le_bytes(bytes))
+        let length = self.read_memory(address, &mut bytes);
+        bytes[..length].as_chunks().0.iter().copied().map(u16::from_le_bytes).collect()
     }
 
     pub fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()> {

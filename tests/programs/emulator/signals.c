@@ -3,6 +3,20 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#ifdef __arm__
+#define PC arm_pc
+#define STORE_UNTIL_END "1: str %1, [%0]\n add %0, %0, #1024\n cmp %0, %1\n bne 1b"
+#ifdef __thumb__
+#define UNDEFINED "udf.w #1"
+#else
+#define UNDEFINED "udf #1"
+#endif
+#else
+#define PC pc
+#define STORE_UNTIL_END "1: str xzr, [%0]\n add %0, %0, 1024\n cmp %0, %1\n b.ne 1b"
+#define UNDEFINED "udf 0"
+#endif
+
 enum { PAGE = 4096 };
 
 static char *pages;
@@ -13,7 +27,7 @@ static void on_signal(int signal, siginfo_t *info, void *context) {
     if (signal == SIGSEGV)
         mprotect(info->si_addr, PAGE, PROT_READ | PROT_WRITE);
     if (signal == SIGILL)
-        ((ucontext_t *)context)->uc_mcontext.pc += 4;
+        ((ucontext_t *)context)->uc_mcontext.PC += 4;
 }
 
 int main(void) {
@@ -28,10 +42,7 @@ int main(void) {
     *(volatile char *)pages = 1;
     /* The loop's first instruction faults, and is also where its branch goes. */
     char *next = pages;
-    __asm__ volatile("1: str xzr, [%0]\n add %0, %0, 1024\n cmp %0, %1\n b.ne 1b"
-                     : "+&r"(next)
-                     : "r"(pages + 4 * PAGE)
-                     : "cc", "memory");
-    __asm__ volatile("nop\n udf 0");
+    __asm__ volatile(STORE_UNTIL_END : "+&r"(next) : "r"(pages + 4 * PAGE) : "cc", "memory");
+    __asm__ volatile("nop\n" UNDEFINED);
     return handled != 6;
 }

@@ -1,5 +1,7 @@
 //! A model of one core's ETM, formatter and sink: blocks of executed instructions to chunks of ETMv4 trace.
 
+mod a64;
+mod aarch32;
 mod formatter;
 mod opcode;
 mod sink;
@@ -13,7 +15,8 @@ pub use self::opcode::{Flow, flow};
 use self::sink::Sink;
 use self::unit::TraceUnit;
 pub use self::unit::{Exception, Options};
-use crate::decode::{Chunk, Protocol, TraceId, Tracer};
+use crate::decode::isa::Isa;
+use crate::decode::{Chunk, Place, Protocol, TraceId, Tracer};
 use crate::image::{Address, AddressSpace};
 
 /// The ID that Linux gives to the first core's tracer.
@@ -25,18 +28,34 @@ pub struct Block {
     pub start: Address,
     /// The address of the last instruction.
     pub last: Address,
+    pub end: Address,
+    count: u32,
+    pub isa: Isa,
     pub flow: Flow,
 }
 
 impl Block {
-    /// There is at least one opcode.
-    pub fn new(start: Address, opcodes: &[u32]) -> Self {
-        let last = start + 4 * (opcodes.len() as u64 - 1);
-        Self { start, last, flow: flow(last, opcodes[opcodes.len() - 1]) }
+    /// The first `count` instructions of `code`, if it has that many.
+    pub fn new(Place { address: start, isa }: Place, count: u32, mut code: &[u16]) -> Option<Self> {
+        let mut block = Self { start, last: start, end: start, count, isa, flow: Flow::Sequential };
+        for _ in 0..count {
+            let (flow, length) = flow(block.at(block.end), code)?;
+            let flow = if let Flow::Direct { .. } | Flow::Unseen = block.flow { Flow::Unseen } else { flow };
+            (block.last, block.end, block.flow, code) =
+                (block.end, block.end + 2 * length as u64, flow, &code[length..]);
+        }
+        Some(block)
     }
 
-    fn end(&self) -> Address {
-        self.last + 4
+    /// Looks in the code for an IT instruction that governs the block's branch. It may be in an earlier block.
+    pub fn find_condition(&mut self, halfword: impl Fn(Address) -> Option<u16>) {
+        if let (Isa::T32, Flow::Indirect { conditional, .. }) = (self.isa, &mut self.flow) {
+            *conditional = aarch32::is_in_it_block(self.last, halfword);
+        }
+    }
+
+    pub fn at(&self, address: Address) -> Place {
+        Place { address, isa: self.isa }
     }
 }
 
@@ -67,14 +86,15 @@ impl Model {
 
     /// Whether the block that was last entered has an instruction at `pc`.
     pub fn is_running(&self, pc: Address) -> bool {
-        self.block.is_some_and(|block| pc.0.is_multiple_of(4) && (block.start..block.end()).contains(&pc))
+        self.block
+            .is_some_and(|block| pc.0.is_multiple_of(block.isa.alignment()) && (block.start..block.end).contains(&pc))
     }
 
     /// Threads change only in the kernel.
     #[inline]
     pub fn enter(&mut self, thread: ThreadId, block: Block) {
-        self.arrive(thread, block.start);
-        self.unit.time += (block.end() - block.start) / 4;
+        self.arrive(thread, block.at(block.start));
+        self.unit.time += u64::from(block.count);
         self.block = Some(block);
         self.reached_last = false;
     }
@@ -84,14 +104,16 @@ impl Model {
     pub fn reach_last(&mut self) {
         self.reached_last = true;
         if let Some(block) = self.block.take_if(|block| matches!(block.flow, Flow::SupervisorCall)) {
-            self.unit.exception(Exception::Call, block.end());
+            self.unit.exception(Exception::Call, block.at(block.end));
         }
     }
 
     /// `thread` has entered the kernel, and the instruction at `pc` has not run.
-    pub fn exception(&mut self, thread: ThreadId, exception: Exception, pc: Address) {
-        // A branch that traps looks like one that has branched to itself.
-        if exception == Exception::Trap && self.block.is_some_and(|block| block.last == pc) {
+    pub fn exception(&mut self, thread: ThreadId, exception: Exception, pc: Place) {
+        // A branch that faults looks like one that has branched to itself.
+        if matches!(exception, Exception::Trap | Exception::DataFault)
+            && self.block.is_some_and(|block| block.last == pc.address)
+        {
             self.reached_last = false;
         }
         self.arrive(thread, pc);
@@ -107,7 +129,7 @@ impl Model {
     pub fn cut(&mut self, code: impl FnOnce() -> Arc<AddressSpace>) {
         // The core is in user mode here only if the process was killed. What it surely ran is kept.
         if let Some(block) = self.block.take() {
-            self.unit.exception(Exception::Irq, if self.reached_last { block.last } else { block.start });
+            self.unit.exception(Exception::Irq, block.at(if self.reached_last { block.last } else { block.start }));
         }
         self.flush();
         self.sink.cut(code);
@@ -121,17 +143,23 @@ impl Model {
 
     /// Traces how the thread came to be at `next`.
     #[inline]
-    fn arrive(&mut self, thread: ThreadId, next: Address) {
+    fn arrive(&mut self, thread: ThreadId, next: Place) {
         let Some(block) = self.block.take() else { return self.unit.trace_on(thread, next) };
-        let end = block.end();
+        let end = block.at(block.end);
         match (self.reached_last, block.flow) {
-            (true, Flow::Direct { target, conditional, link }) if next == target || conditional && next == end => {
-                self.unit.direct_branch(next == target, next, link.then_some(end));
+            (true, Flow::Direct { target, link, .. }) if next.address == target => {
+                self.unit.direct_branch(true, next, link.then_some(end));
             }
-            (true, Flow::Indirect { link }) => self.unit.indirect_branch(next, link.then_some(end)),
-            (true, Flow::Sequential) if next == end => {}
+            (true, Flow::Direct { conditional: true, .. } | Flow::Indirect { conditional: true, .. })
+                if next == end =>
+            {
+                self.unit.direct_branch(false, next, None);
+            }
+            (true, Flow::Indirect { link, .. }) => self.unit.indirect_branch(next, link.then_some(end)),
+            (true, Flow::Sequential | Flow::Breakpoint) if next == end => {}
             // A fault, or an atomic instruction that QEMU starts again in a block of its own.
-            (false, _) | (true, Flow::Sequential | Flow::Breakpoint) if (block.start..end).contains(&next) => {}
+            (false, _) | (true, Flow::Sequential | Flow::Breakpoint)
+                if block.flow != Flow::Unseen && (block.start..block.end).contains(&next.address) => {}
             // The opcodes do not explain this, so there is no true trace for it.
             _ => {
                 self.unit.overflow();

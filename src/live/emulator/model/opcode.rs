@@ -1,8 +1,11 @@
-//! What an A64 instruction means to a trace unit.
+//! What an instruction means to a trace unit.
 //!
-//! This follows the fields of the architecture's encoding index, and shares nothing with the decoder's masks, so that
-//! each checks the other.
+//! `a64` and `aarch32` follow the fields of the architecture's encoding index, and share nothing with the decoder's
+//! masks, so that each checks the other.
 
+use super::{a64, aarch32};
+use crate::decode::Place;
+use crate::decode::isa::Isa;
 use crate::image::Address;
 
 /// How control leaves an instruction.
@@ -12,7 +15,7 @@ pub enum Flow {
     Sequential,
     /// To the kernel.
     SupervisorCall,
-    /// Nowhere: BRK always traps.
+    /// Nowhere: it traps.
     Breakpoint,
     /// ISB has an atom, as if it branched to the next instruction.
     Direct {
@@ -21,40 +24,30 @@ pub enum Flow {
         link: bool,
     },
     Indirect {
+        conditional: bool,
         link: bool,
     },
+    /// By way of a barrier that QEMU does not end its block at, and so by a path that we cannot trace.
+    Unseen,
 }
 
-pub fn flow(address: Address, opcode: u32) -> Flow {
-    let field = |high: u32, low: u32| opcode << (31 - high) >> (31 - high + low);
-    let relative =
-        |high: u32, low: u32| address.offset(i64::from((opcode << (31 - high)) as i32 >> (31 - high + low)) * 4);
-    let conditional = |target| Flow::Direct { target, conditional: true, link: false };
+/// The instruction that `code` starts with: its flow, and its length in halfwords.
+pub fn flow(Place { address, isa }: Place, code: &[u16]) -> Option<(Flow, usize)> {
+    let word = |high: u16, low: u16| u32::from(high) << 16 | u32::from(low);
+    Some(match (isa, code) {
+        (Isa::A64, &[low, high, ..]) => (a64::flow(address, word(high, low)), 2),
+        (Isa::A32, &[low, high, ..]) => (aarch32::a32(address, word(high, low)), 2),
+        (Isa::T32, &[only @ ..aarch32::FIRST_WIDE, ..]) => (aarch32::narrow(address, only.into()), 1),
+        (Isa::T32, &[first, second, ..]) => (aarch32::wide(address, word(first, second)), 2),
+        _ => return None,
+    })
+}
 
-    // The group "Branches, Exception Generating and System instructions".
-    if field(28, 26) != 0b101 {
-        return Flow::Sequential;
-    }
-    match (field(31, 29), field(25, 24)) {
-        (op0 @ (0b000 | 0b100), _) => Flow::Direct { target: relative(25, 0), conditional: false, link: op0 == 0b100 },
-        // CBZ and CBNZ; B.cond and BC.cond.
-        (0b001 | 0b101, 0b00 | 0b01) | (0b010, 0b00) => conditional(relative(23, 5)),
-        // TBZ and TBNZ.
-        (0b001 | 0b101, _) => conditional(relative(18, 5)),
-        // RETAASPPC and RETABSPPC.
-        (0b010, 0b01) => Flow::Indirect { link: false },
-        // CB<cc>, CBB<cc> and CBH<cc>.
-        (0b011 | 0b111, 0b00 | 0b01) => conditional(relative(13, 5)),
-        (0b110, 0b00) => match (field(23, 21), field(4, 0)) {
-            (0b000, 0b00001) => Flow::SupervisorCall,
-            (0b001, 0b00000) => Flow::Breakpoint,
-            _ => Flow::Sequential,
-        },
-        (0b110, 0b01) if field(23, 12) == 0b0000_0011_0011 && field(7, 0) == 0b1101_1111 => {
-            Flow::Direct { target: address + 4, conditional: false, link: false }
-        }
-        // BR, BLR and RET, with or without authentication.
-        (0b110, 0b10 | 0b11) => Flow::Indirect { link: field(23, 21) == 0b001 },
-        _ => Flow::Sequential,
-    }
+/// Bits `high` down to `low`.
+pub(super) fn bits(opcode: u32, high: u32, low: u32) -> u32 {
+    opcode << (31 - high) >> (31 - high + low)
+}
+
+pub(super) fn signed_bits(opcode: u32, high: u32, low: u32) -> i64 {
+    ((opcode << (31 - high)) as i32 >> (31 - high + low)).into()
 }

@@ -8,7 +8,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::{Block, Exception, Model, Options};
-use crate::decode::{Chunk, Gap, Loss};
+use crate::decode::isa::Isa;
+use crate::decode::{Chunk, Gap, Loss, Place};
 use crate::image::{Address, AddressSpace, Mapping};
 use crate::live::emulator::tests::past::{Past, assert_same};
 
@@ -99,6 +100,15 @@ fn address((region, index): (usize, usize)) -> Address {
     Address(BASES[region]) + 4 * index as u64
 }
 
+fn a64(address: Address) -> Place {
+    Place { address, isa: Isa::A64 }
+}
+
+fn block(start: Address, opcodes: &[u32]) -> Block {
+    let code: Vec<u16> = opcodes.iter().flat_map(|&opcode| [opcode as u16, (opcode >> 16) as u16]).collect();
+    Block::new(a64(start), opcodes.len() as u32, &code).unwrap()
+}
+
 /// Runs the program on `model`. Returns the chunks, and the instructions that really ran.
 fn run(program: &[Instruction], moves: &[Move], mut model: Model) -> (Vec<Chunk>, Vec<(ThreadId, Address)>) {
     let opcodes: Vec<u32> = program.iter().enumerate().map(|(index, instruction)| instruction.opcode(index)).collect();
@@ -112,7 +122,7 @@ fn run(program: &[Instruction], moves: &[Move], mut model: Model) -> (Vec<Chunk>
         let plain = program[first..].iter().take_while(|instruction| matches!(instruction, Instruction::Plain(_)));
         let last = first + plain.count().min(step.longest - 1);
         let fault = step.interruption.as_ref().map(|i| first + i.fault).filter(|&fault| fault <= last);
-        model.enter(thread, Block::new(address(pc), &opcodes[first..=last]));
+        model.enter(thread, block(address(pc), &opcodes[first..=last]));
         if fault.is_none_or(|fault| fault == last) {
             model.reach_last();
         }
@@ -135,7 +145,7 @@ fn run(program: &[Instruction], moves: &[Move], mut model: Model) -> (Vec<Chunk>
             calls.push(next);
         }
         if let Some(interruption) = &step.interruption {
-            model.exception(thread, if fault.is_some() { Exception::Trap } else { Exception::Irq }, address(pc));
+            model.exception(thread, if fault.is_some() { Exception::Trap } else { Exception::Irq }, a64(address(pc)));
             if interruption.cut {
                 model.cut(|| code.clone());
             }
@@ -145,7 +155,7 @@ fn run(program: &[Instruction], moves: &[Move], mut model: Model) -> (Vec<Chunk>
         }
         model.flush();
     }
-    model.exception(thread, Exception::InstructionDebug, address(pc));
+    model.exception(thread, Exception::InstructionDebug, a64(address(pc)));
     model.cut(|| code.clone());
     (model.take(), ran)
 }
@@ -189,10 +199,10 @@ fn a_move_that_the_opcodes_cannot_explain_is_a_gap() {
     let code = AddressSpace::new([Mapping::of_bytes(Address(0), NOP.to_le_bytes().repeat(8).into())]);
     let mut model = Model::new(Options { return_stack: false, sync_period: 4096 }, 4096, 0);
     for start in [0, 16] {
-        model.enter(ThreadId(1), Block::new(Address(start), &[NOP]));
+        model.enter(ThreadId(1), block(Address(start), &[NOP]));
         model.reach_last();
     }
-    model.exception(ThreadId(1), Exception::Irq, Address(20));
+    model.exception(ThreadId(1), Exception::Irq, a64(Address(20)));
     model.cut(|| code);
     let past = Past::with_gaps(&model.take());
     assert_eq!((past.addresses(), past.gaps), (vec![Address(16)], vec![Gap::Overflow]));
@@ -202,7 +212,7 @@ fn a_move_that_the_opcodes_cannot_explain_is_a_gap() {
 fn endless_small_chunks_do_not_pin_endless_versions_of_the_code() {
     let mut model = Model::new(Options { return_stack: false, sync_period: 4096 }, 1 << 30, 0);
     for _ in 0..5000 {
-        model.exception(ThreadId(1), Exception::Irq, Address(0));
+        model.exception(ThreadId(1), Exception::Irq, a64(Address(0)));
         model.cut(|| AddressSpace::new([]));
     }
     let chunks = model.take();

@@ -2,8 +2,9 @@
 
 use gdbstub_target::ThreadId;
 
+use crate::decode::Place;
 use crate::decode::etm4::Config;
-use crate::image::Address;
+use crate::decode::isa::Isa;
 
 /// The TYPE field of an Exception packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,9 +53,9 @@ pub struct TraceUnit {
     /// Atoms that wait for a packet, the oldest in bit 0. A set bit is E.
     atoms: u32,
     atom_count: u32,
-    /// The last three addresses traced, the newest first.
+    /// The last three addresses traced, the newest first. Bit 0 is set for T32.
     history: [u64; 3],
-    return_stack: Vec<Address>,
+    return_stack: Vec<Place>,
     thread: ThreadId,
     /// The last timestamp traced since a Trace Info packet.
     timestamp: Option<u64>,
@@ -91,7 +92,7 @@ impl TraceUnit {
     }
 
     /// `thread` has entered user mode at `address`.
-    pub fn trace_on(&mut self, thread: ThreadId, address: Address) {
+    pub fn trace_on(&mut self, thread: ThreadId, address: Place) {
         let sync = self.sync_is_due();
         if sync {
             self.sync();
@@ -105,7 +106,7 @@ impl TraceUnit {
 
     /// A direct branch has gone to `next`. `link` is the return address that it wrote, if any.
     #[inline]
-    pub fn direct_branch(&mut self, taken: bool, next: Address, link: Option<Address>) {
+    pub fn direct_branch(&mut self, taken: bool, next: Place, link: Option<Place>) {
         self.atom(taken);
         self.push_return(link);
         if self.sync_is_due() {
@@ -113,7 +114,7 @@ impl TraceUnit {
         }
     }
 
-    pub fn indirect_branch(&mut self, target: Address, link: Option<Address>) {
+    pub fn indirect_branch(&mut self, target: Place, link: Option<Place>) {
         self.atom(true);
         let sync = self.sync_is_due();
         if link.is_none() && !sync && self.return_stack.last() == Some(&target) {
@@ -129,7 +130,7 @@ impl TraceUnit {
     }
 
     /// The instructions before `preferred_return` have run. Nothing more is traced until [`Self::trace_on`].
-    pub fn exception(&mut self, exception: Exception, preferred_return: Address) {
+    pub fn exception(&mut self, exception: Exception, preferred_return: Place) {
         self.flush_atoms();
         self.bytes.extend([0x06, (exception as u8) << 1 | 1]);
         self.address(preferred_return);
@@ -158,14 +159,14 @@ impl TraceUnit {
     }
 
     #[cold]
-    fn periodic_sync(&mut self, next: Address) {
+    fn periodic_sync(&mut self, next: Place) {
         self.flush_atoms();
         self.sync();
         self.address_with_context(next, true);
         self.timestamp();
     }
 
-    fn push_return(&mut self, link: Option<Address>) {
+    fn push_return(&mut self, link: Option<Place>) {
         if let Some(address) = link.filter(|_| self.options.return_stack) {
             if self.return_stack.len() == RETURN_STACK_DEPTH {
                 self.return_stack.remove(0);
@@ -216,36 +217,45 @@ impl TraceUnit {
         self.atom_count -= count;
     }
 
-    /// Adds `address` to the history. Returns it as it is traced, and the bits in which it differs from the last.
-    fn remember(&mut self, address: Address) -> (u64, u64) {
-        let address = address.0 & !3;
+    /// Adds `place` to the history. Returns it as it is there, and the bits in which it differs from the last.
+    fn remember(&mut self, place: Place) -> (u64, u64) {
+        let address = if place.isa == Isa::T32 { place.address.0 | 1 } else { place.address.0 & !3 };
         self.history = [address, self.history[0], self.history[1]];
         (address, address ^ self.history[1])
     }
 
-    fn address(&mut self, address: Address) {
-        let exact_match = self.history.iter().position(|&old| old == address.0 & !3);
-        let (address, changed) = self.remember(address);
-        let low = (address >> 2) as u8 & 0x7f;
-        match (exact_match, changed) {
+    /// The header of each packet for T32 is one more than that for the other instruction sets.
+    fn address(&mut self, place: Place) {
+        let history = self.history;
+        let (address, changed) = self.remember(place);
+        let (thumb, shift) = ((address & 1) as u8, 2 - (address & 1));
+        let low = (address >> shift) as u8 & 0x7f;
+        match (history.iter().position(|&old| old == address), changed >> shift) {
             (Some(index), _) => self.bytes.push(0x90 | index as u8),
-            (_, ..0x200) => self.bytes.extend([0x95, low]),
-            (_, ..0x2_0000) => self.bytes.extend([0x95, low | 0x80, (address >> 9) as u8]),
-            (_, ..0x1_0000_0000) => self.long_address(0x9a, address, 4),
+            // A change of instruction set may leave a low bit that a short address does not reach.
+            _ if changed & 1 != 0 => self.long_address(0x9a, address, 4),
+            (_, ..0x80) => self.bytes.extend([0x95 + thumb, low]),
+            (_, ..0x8000) => self.bytes.extend([0x95 + thumb, low | 0x80, (address >> (shift + 7)) as u8]),
+            _ if changed >> 32 == 0 => self.long_address(0x9a, address, 4),
             _ => self.long_address(0x9d, address, 8),
         }
     }
 
     fn long_address(&mut self, header: u8, address: u64, length: usize) {
-        self.bytes.extend([header, (address >> 2) as u8 & 0x7f, (address >> 9) as u8 & 0x7f]);
+        self.bytes.extend(match address & 1 {
+            0 => [header, (address >> 2) as u8 & 0x7f, (address >> 9) as u8 & 0x7f],
+            _ => [header + 1, (address >> 1) as u8 & 0x7f, (address >> 8) as u8],
+        });
         self.bytes.extend(&address.to_le_bytes()[2..length]);
     }
 
-    fn address_with_context(&mut self, address: Address, context_id: bool) {
-        const NON_SECURE_AARCH64_EL0: u8 = 0x30;
-        let (address, _) = self.remember(address);
-        self.long_address(0x85, address, 8);
-        self.bytes.push(NON_SECURE_AARCH64_EL0 | u8::from(context_id) << 7);
+    fn address_with_context(&mut self, place: Place, context_id: bool) {
+        const NON_SECURE_EL0: u8 = 0x20;
+        const AARCH64: u8 = 0x10;
+        let (address, _) = self.remember(place);
+        let (header, length, state) = if place.isa == Isa::A64 { (0x85, 8, AARCH64) } else { (0x82, 4, 0) };
+        self.long_address(header, address, length);
+        self.bytes.push(NON_SECURE_EL0 | state | u8::from(context_id) << 7);
         if context_id {
             self.bytes.extend(self.thread.0.to_le_bytes());
         }

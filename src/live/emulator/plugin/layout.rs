@@ -29,13 +29,24 @@ layout! {
     LAST: u32 = 0x8000_0000;
     /// The following events are another thread's. Operand: its ID.
     THREAD: u32 = 0x8000_0001;
-    /// A new block. Operands: its number, its 64-bit address, a count, and that many opcodes.
+    /// A new block. Operands: its number, its 64-bit address, one of the ISA values, how many instructions it has, a
+    /// count, and that many halfwords of code. There may be one more of those than the instructions take.
     TRANSLATE: u32 = 0x8000_0002;
     /// What was in a range is gone. Operands: 64-bit address and length.
     UNMAP: u32 = 0x8000_0003;
     /// A file is mapped. Operands: 64-bit address, length and offset, its descriptor, and whether it is executable.
     MAP: u32 = 0x8000_0004;
+    /// A 32-bit program has called one of the kernel's helpers, which QEMU carries out with no code.
+    HELPER: u32 = 0x8000_0005;
+    /// Where the helpers are.
+    HELPER_PAGE: u64 = 0xffff_0000;
+
+    ISA_A64: u32 = 0;
+    ISA_A32: u32 = 1;
+    ISA_T32: u32 = 2;
+    /// A32 or T32. The first time that an address has this first word, the thread stops there.
+    ISA_UNSURE: u32 = 3;
 
     /// The number of a system call that no kernel has. It gives up the turn, and the thread stops on getting it back.
-    PARK: u64 = 0x7e7d_b000;
+    PARK: u64 = 0x7_e7db;
 }

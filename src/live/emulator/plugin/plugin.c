@@ -15,35 +15,13 @@
 
 #include "plugin.h"
 
-/* AArch64's system calls. */
-enum {
-    NR_EPOLL_PWAIT = 22,
-    NR_PSELECT6 = 72,
-    NR_PPOLL = 73,
-    NR_EXIT = 93,
-    NR_EXIT_GROUP = 94,
-    NR_FUTEX = 98,
-    NR_NANOSLEEP = 101,
-    NR_CLOCK_NANOSLEEP = 115,
-    NR_SCHED_YIELD = 124,
-    NR_RT_SIGSUSPEND = 133,
-    NR_RT_SIGACTION = 134,
-    NR_RT_SIGRETURN = 139,
-    NR_MUNMAP = 215,
-    NR_MREMAP = 216,
-    NR_CLONE = 220,
-    NR_EXECVE = 221,
-    NR_MMAP = 222,
-    NR_EXECVEAT = 281,
-};
-enum { SA_MASK_OFFSET = 24 };
-
 EXPORTED int qemu_plugin_version;
 
 _Atomic uint32_t *shared;
 bool forked;
 
 static pid_t etmdb;
+static bool is_32_bit;
 /* The host address of the guest's address zero. */
 static uintptr_t guest_base;
 static uint32_t next_block;
@@ -112,23 +90,30 @@ static void on_translate(plugin_id id, struct block *block) {
     uint64_t address = qemu_plugin_tb_vaddr(block);
     size_t count = qemu_plugin_tb_n_insns(block);
     /* A misaligned pc gets a block that holds nothing but the fault. */
-    if (address % 4 != 0 || count == 0)
+    if (count == 0 || (address % 4 != 0 && (!is_32_bit || qemu_plugin_insn_size(qemu_plugin_tb_get_insn(block, 0)) == 0)))
         return;
+    if (is_32_bit && address >= HELPER_PAGE) {
+        qemu_plugin_register_vcpu_tb_exec_cb(block, record, READS_NO_REGISTERS, (void *)(uintptr_t)HELPER);
+        return;
+    }
 
-    /* A block never crosses a page. qemu_plugin_insn_data would do, but its signature has changed. */
-    const uint32_t *opcodes = qemu_plugin_insn_haddr(qemu_plugin_tb_get_insn(block, 0));
-    guest_base = (uintptr_t)opcodes - address;
-    reserve(5 + count);
+    /* qemu_plugin_insn_data would do, but its signature has changed. */
+    const uint16_t *code = qemu_plugin_insn_haddr(qemu_plugin_tb_get_insn(block, 0));
+    guest_base = (uintptr_t)code - address;
+    struct instruction *last = qemu_plugin_tb_get_insn(block, count - 1);
+    size_t halfwords = (qemu_plugin_insn_vaddr(last) + (is_32_bit ? qemu_plugin_insn_size(last) : 4) - address) / 2;
+    reserve(7 + halfwords);
     put(TRANSLATE);
     put(next_block);
     put64(address);
+    put(is_32_bit ? aarch32_isa(block, code) : ISA_A64);
     put(count);
-    for (size_t i = 0; i < count; i++)
-        put(opcodes[i]);
+    put(halfwords);
+    for (size_t i = 0; i < halfwords; i++)
+        put(code[i]);
     publish();
 
     /* LAST tells a fault inside a block from a branch back into it. */
-    struct instruction *last = qemu_plugin_tb_get_insn(block, count - 1);
     qemu_plugin_register_vcpu_tb_exec_cb(block, on_enter, READS_NO_REGISTERS, (void *)(uintptr_t)next_block++);
     qemu_plugin_register_vcpu_insn_exec_cb(last, record, READS_NO_REGISTERS, (void *)(uintptr_t)LAST);
 }
@@ -172,6 +157,7 @@ static enum call_kind kind_of_call(int64_t number, uint64_t first_argument) {
     case NR_CLONE:
         return (first_argument & (CLONE_VM | CLONE_VFORK)) == CLONE_VM ? CALL_SPAWNS : CALL_ALONE;
     /* These change the code, the pc or the list of threads, which must not happen during a stop. */
+    case NR_FORK:
     case NR_MMAP:
     case NR_MUNMAP:
     case NR_MREMAP:
@@ -191,8 +177,16 @@ static void on_system_call(plugin_id id, unsigned cpu, int64_t number, uint64_t 
     if (forked)
         return;
     memcpy(arguments, (uint64_t[]){x0, x1, x2, x3, x4, x5}, sizeof arguments);
+    if (is_32_bit) {
+        number = aarch32_system_call(number);
+        for (size_t i = 0; i < 6; i++)
+            arguments[i] = (uint32_t)arguments[i];
+        /* The call is mmap2, whose offset is in pages. */
+        arguments[5] <<= number == NR_MMAP ? 12 : 0;
+    }
     /* Linux ignores SIGSTOP in a handler's mask. QEMU obeys it, and then the handler could not be stopped. */
-    uint64_t mask = number == NR_RT_SIGSUSPEND ? x0 : number == NR_RT_SIGACTION && x1 ? x1 + SA_MASK_OFFSET : 0;
+    uint64_t sa_mask = arguments[1] ? arguments[1] + 3 * (is_32_bit ? 4 : 8) : 0;
+    uint64_t mask = number == NR_RT_SIGSUSPEND ? arguments[0] : number == NR_RT_SIGACTION ? sa_mask : 0;
     edited_mask = mask && put_sigstop_in_mask(mask, false) ? mask : 0;
     if (is_exec(number))
         shared[EXECUTED] = true;
@@ -243,13 +237,15 @@ static void *follow_etmdb(void *unused) {
 }
 
 static void on_system_return(plugin_id id, unsigned cpu, int64_t number, int64_t result) {
+    number = is_32_bit ? aarch32_system_call(number) : number;
     if (forked) {
         /* A child does not inherit the parent-death signal. */
-        if (number == NR_CLONE && result == 0)
+        if ((number == NR_CLONE || number == NR_FORK) && result == 0)
             start_service_thread(follow_etmdb);
         return;
     }
     bool failed = result < 0 && result >= -4095;
+    uint64_t address = is_32_bit ? (uint32_t)result : (uint64_t)result;
     bool interrupted = turn_return(failed);
     if (edited_mask)
         put_sigstop_in_mask(edited_mask, true);
@@ -257,11 +253,11 @@ static void on_system_return(plugin_id id, unsigned cpu, int64_t number, int64_t
         shared[EXECUTED] = false;
 
     if (number == NR_MMAP && !failed)
-        report_mmap(result);
+        report_mmap(address);
     if ((number == NR_MUNMAP || number == NR_MREMAP) && !failed)
         report_unmap(arguments[0], arguments[1]);
     if (number == NR_MREMAP && !failed)
-        report_unmap(result, arguments[2]);
+        report_unmap(address, arguments[2]);
 
     if (interrupted && result == -EINTR) {
         shared[RESTART + 1] = arguments[0];
@@ -287,7 +283,7 @@ static __attribute__((constructor)) void choose_version(void) {
     qemu_plugin_version = dlsym(RTLD_DEFAULT, "qemu_plugin_num_vcpus") ? 2 : 1;
 }
 
-EXPORTED int qemu_plugin_install(plugin_id id, const void *info, int argc, char **argv) {
+EXPORTED int qemu_plugin_install(plugin_id id, const struct info *info, int argc, char **argv) {
     const char *path = argc == 1 ? strchr(argv[0], '=') : NULL;
     int file = path ? open(path + 1, O_RDWR | O_CLOEXEC) : -1;
     shared = mmap(NULL, (RING + RING_WORDS) * sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
@@ -297,6 +293,7 @@ EXPORTED int qemu_plugin_install(plugin_id id, const void *info, int argc, char 
     }
     close(file);
     etmdb = getppid();
+    is_32_bit = strcmp(info->target_name, "arm") == 0;
     pthread_atfork(NULL, NULL, on_fork_child);
     qemu_plugin_register_vcpu_tb_trans_cb(id, on_translate);
     qemu_plugin_register_flush_cb(id, on_flush);

@@ -8,6 +8,31 @@
 
 #pragma GCC visibility push(hidden)
 
+/* AArch64's system calls. */
+enum {
+    /* These two stand for calls that only a 32-bit program has. */
+    NR_OTHER = -1,
+    NR_FORK = -2,
+    NR_EPOLL_PWAIT = 22,
+    NR_PSELECT6 = 72,
+    NR_PPOLL = 73,
+    NR_EXIT = 93,
+    NR_EXIT_GROUP = 94,
+    NR_FUTEX = 98,
+    NR_NANOSLEEP = 101,
+    NR_CLOCK_NANOSLEEP = 115,
+    NR_SCHED_YIELD = 124,
+    NR_RT_SIGSUSPEND = 133,
+    NR_RT_SIGACTION = 134,
+    NR_RT_SIGRETURN = 139,
+    NR_MUNMAP = 215,
+    NR_MREMAP = 216,
+    NR_CLONE = 220,
+    NR_EXECVE = 221,
+    NR_MMAP = 222,
+    NR_EXECVEAT = 281,
+};
+
 /* plugin.c */
 
 /* The memory shared with etmdb. */
@@ -15,6 +40,13 @@ extern _Atomic uint32_t *shared;
 /* True in a child process, which is neither traced nor debugged. */
 extern bool forked;
 void announce_thread(pid_t id);
+
+/* aarch32.c */
+
+/* The AArch64 call that is of the same kind. */
+int64_t aarch32_system_call(int64_t number);
+struct block;
+uint32_t aarch32_isa(const struct block *, const uint16_t *code);
 
 /* turns.c */
 

@@ -9,6 +9,10 @@
 typedef uint64_t plugin_id;
 struct block;
 struct instruction;
+/* Only its start. */
+struct info {
+    const char *target_name;
+};
 
 typedef void on_execute(unsigned cpu, void *data);
 typedef void on_call(plugin_id, unsigned cpu, int64_t number, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t,
@@ -27,4 +31,6 @@ void qemu_plugin_register_vcpu_insn_exec_cb(struct instruction *, on_execute *, 
 uint64_t qemu_plugin_tb_vaddr(const struct block *);
 size_t qemu_plugin_tb_n_insns(const struct block *);
 struct instruction *qemu_plugin_tb_get_insn(const struct block *, size_t index);
+uint64_t qemu_plugin_insn_vaddr(const struct instruction *);
+size_t qemu_plugin_insn_size(const struct instruction *);
 void *qemu_plugin_insn_haddr(const struct instruction *);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gdbstub_target::{Action, Signal, Stop, StopReason, ThreadId, aarch64};
 
 use super::past::{Past, assert_same};
-use super::{Session, build, repeatable_qemu, software};
+use super::{Session, build, repeatable, software};
 use crate::decode::isa::Isa;
 use crate::decode::{Exception, ExceptionKind, Loss};
 use crate::image::Address;
@@ -206,7 +206,7 @@ fn the_small_sink_keeps_the_newest_trace() {
     need_tools!();
     let program = build("exceptions.cpp", &["-O0"]);
     let [whole, wrapped] = [None, Some("tmc_etf0".into())].map(|sink| {
-        let mut session = Session::start_under(repeatable_qemu(), &program, &[], false);
+        let mut session = Session::start_under(repeatable, &program, &[], false);
         session.process.start_trace(&TraceOptions { sink, ..Default::default() }).unwrap();
         session.finish(None, |_, _| {});
         session.chunks

@@ -9,6 +9,7 @@ macro_rules! need_tools {
     };
 }
 
+mod aarch32;
 mod control;
 mod opencsd;
 mod oracles;
@@ -21,9 +22,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use gdbstub_target::{Action, Breakpoint, Stop, StopReason, ThreadId, aarch64};
+use gdbstub_target::{Action, Breakpoint, Stop, StopReason, ThreadId};
 use tempfile::TempDir;
 
+use super::target::{self, Target};
 use super::{Emulator, Qemu};
 use crate::decode::Chunk;
 use crate::image::Address;
@@ -32,9 +34,15 @@ use crate::live::{Process, TraceOptions};
 const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 fn have_tools() -> bool {
-    let qemu = Qemu::command().get_program().to_owned();
+    let qemu = Qemu::command(&target::AARCH64).get_program().to_owned();
     let on_path = |name: &OsString| env::split_paths(&env::var_os("PATH").unwrap()).any(|dir| dir.join(name).is_file());
-    let tools = [qemu, "aarch64-linux-gnu-g++".into(), "trc_pkt_lister".into()];
+    let tools = [
+        qemu,
+        "aarch64-linux-gnu-g++".into(),
+        "qemu-arm".into(),
+        "arm-linux-gnueabihf-g++".into(),
+        "trc_pkt_lister".into(),
+    ];
     let Some(missing) = tools.iter().find(|name| !on_path(name)) else { return true };
     let reason = format!("{} is not installed; scripts/test installs it", missing.display());
     assert!(env::var_os("CI").is_none(), "{reason}");
@@ -47,24 +55,28 @@ fn have_tools() -> bool {
 struct Built {
     path: PathBuf,
     directory: TempDir,
+    target: &'static Target,
 }
 
+/// For 32-bit Arm if the first flag names one of its instruction sets.
 fn build(source: &str, flags: &[&str]) -> Built {
+    let target = if let ["-marm" | "-mthumb", ..] = flags { &target::ARM } else { &target::AARCH64 };
     let directory = TempDir::new().unwrap();
     let path = directory.path().join("program");
-    let compiler = if source.ends_with(".cpp") { "aarch64-linux-gnu-g++" } else { "aarch64-linux-gnu-gcc" };
+    let compiler = &format!("{}-{}", target.triple, if source.ends_with(".cpp") { "g++" } else { "gcc" });
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/emulator").join(source);
     let status = Command::new(compiler).arg(source).args(flags).arg("-o").arg(&path).status().expect(compiler);
     assert!(status.success());
-    Built { path, directory }
+    Built { path, directory, target }
 }
 
-/// A QEMU that gives the guest an address space of its own. Otherwise the host's mappings move the libraries, and the
+/// Gives the guest an address space of its own. Otherwise the host's mappings move the libraries, and the
 /// loader's path depends on where they land.
-fn repeatable_qemu() -> Command {
-    let mut qemu = Qemu::command();
-    qemu.args(["-R", "4G"]);
-    qemu
+fn repeatable(qemu: &mut Command) {
+    // A 32-bit guest always has.
+    if qemu.get_program() != Qemu::command(&target::ARM).get_program() {
+        qemu.args(["-R", "4G"]);
+    }
 }
 
 /// An emulator that is recording, and the chunks that it has made.
@@ -75,10 +87,10 @@ struct Session {
 
 impl Session {
     fn start(program: &Built, args: &[OsString]) -> Self {
-        Self::start_under(Qemu::command(), program, args, false)
+        Self::start_under(|_| {}, program, args, false)
     }
 
-    fn start_under(qemu: Command, program: &Built, args: &[OsString], return_stack: bool) -> Self {
+    fn start_under(qemu: impl FnOnce(&mut Command), program: &Built, args: &[OsString], return_stack: bool) -> Self {
         let mut process = Emulator::launch_under(qemu, program.path.as_os_str(), args, None, true).unwrap();
         process.return_stack = return_stack;
         process.start_trace(&TraceOptions { buffer_size: Some(64 << 20), ..Default::default() }).unwrap();
@@ -92,11 +104,11 @@ impl Session {
     fn symbol(&mut self, name: &str) -> Address {
         let code = self.process.code();
         let program = &code.modules()[0];
-        Address(program.image.symbol_address(name).unwrap()) + program.bias
+        Address(program.image.symbol_address(name).unwrap() & !1) + program.bias
     }
 
     fn pc(&mut self, thread: ThreadId) -> Address {
-        Address(self.process.registers(thread).unwrap().get_u64(aarch64::PC).unwrap())
+        Address(self.process.registers(thread).unwrap().get_u64(self.process.architecture().pc()).unwrap())
     }
 
     fn wait(&mut self) -> Stop {

@@ -5,6 +5,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+use crate::decode::isa::Isa;
 use crate::decode::{Chunk, Context, Protocol};
 use crate::image::{Address, Content};
 
@@ -53,7 +54,12 @@ pub fn instructions(chunk: &Chunk) -> Vec<Address> {
     assert_eq!(complaint, None);
 
     let hex = |text: &str| u64::from_str_radix(text.trim_start_matches("0x"), 16).unwrap();
-    let ranges =
-        listing.lines().filter_map(|line| line.split_once("exec range=")?.1.split_once(']')?.0.split_once(":["));
-    ranges.flat_map(|(start, end)| (hex(start)..hex(end)).step_by(4).map(Address)).collect()
+    let code = chunk.code.space(tracer.id, &Context::default());
+    let addresses = |line: &str| {
+        let (start, end) = line.split_once("exec range=")?.1.split_once(']')?.0.split_once(":[")?;
+        let (isa, code, end) = (if line.contains("ISA=T32") { Isa::T32 } else { Isa::A64 }, &code, Address(hex(end)));
+        let all = std::iter::successors(Some(Address(hex(start))), move |&address| Some(isa.next(code, address)));
+        Some(all.take_while(move |&address| address < end))
+    };
+    listing.lines().filter_map(addresses).flatten().collect()
 }

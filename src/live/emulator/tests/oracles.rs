@@ -3,11 +3,12 @@
 use std::ffi::OsString;
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use gdbstub_target::{Signal, StopReason};
 
 use super::past::{Past, assert_same};
-use super::{Built, Qemu, Session, build, opencsd, repeatable_qemu};
+use super::{Built, Qemu, Session, build, opencsd, repeatable};
 use crate::image::Address;
 
 /// The log has a line for each instruction that QEMU set out to run, and another if it then did not.
@@ -26,10 +27,12 @@ fn logged(log: &Path) -> Vec<Address> {
 /// Records with one instruction to a block, which is what makes the log exact.
 fn record_beside_log(program: &Built, args: &[OsString]) -> Past {
     let log = program.directory.path().join("log");
-    let help = Qemu::command().arg("-h").output().unwrap().stdout;
+    let help = Qemu::command(program.target).arg("-h").output().unwrap().stdout;
     let newer = String::from_utf8_lossy(&help).contains("-one-insn-per-tb");
-    let mut qemu = repeatable_qemu();
-    qemu.arg(if newer { "-one-insn-per-tb" } else { "-singlestep" }).args(["-d", "exec,nochain", "-D"]).arg(&log);
+    let qemu = |qemu: &mut Command| {
+        repeatable(qemu);
+        qemu.arg(if newer { "-one-insn-per-tb" } else { "-singlestep" }).args(["-d", "exec,nochain", "-D"]).arg(&log);
+    };
 
     let mut session = Session::start_under(qemu, program, args, false);
     let mut faults = Vec::new();
@@ -47,11 +50,16 @@ fn record_beside_log(program: &Built, args: &[OsString]) -> Past {
     past
 }
 
-fn check(program: &Built, args: &[OsString]) -> Past {
+pub fn check(program: &Built, args: &[OsString]) -> Past {
+    let past = check_any_length(program, args);
+    assert!(past.instructions.len() > 1000);
+    past
+}
+
+pub fn check_any_length(program: &Built, args: &[OsString]) -> Past {
     let expected = record_beside_log(program, args);
-    assert!(expected.instructions.len() > 1000);
     let [past, _] = [false, true].map(|return_stack| {
-        let mut session = Session::start_under(repeatable_qemu(), program, args, return_stack);
+        let mut session = Session::start_under(repeatable, program, args, return_stack);
         session.finish(None, |_, _| {});
         let past = Past::of(&session.chunks);
         assert_same(&past.addresses(), &expected.addresses());

@@ -56,7 +56,7 @@ impl Past {
 impl Observer for Past {
     fn run(&mut self, run: &Run, _: bool) {
         let thread = self.thread.expect("a context ID comes before any instruction");
-        self.instructions.extend((0..u64::from(run.count)).map(|index| (thread, run.start + 4 * index)));
+        self.instructions.extend(run.addresses(&self.code.last().unwrap().1).map(|address| (thread, address)));
     }
 
     fn event(&mut self, event: Event) {

@@ -1,0 +1,74 @@
+/* What is different for a 32-bit program: its system calls, and having two instruction sets. */
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "qemu.h"
+
+#include "plugin.h"
+
+int64_t aarch32_system_call(int64_t number) {
+    switch (number) {
+    case PARK: return PARK;
+    case 1: return NR_EXIT;
+    /* fork and vfork have no flags, so they must not be mistaken for a clone that has. */
+    case 2: case 190: return NR_FORK;
+    case 11: return NR_EXECVE;
+    case 91: return NR_MUNMAP;
+    case 119: case 173: return NR_RT_SIGRETURN;
+    case 120: return NR_CLONE;
+    case 142: case 335: case 413: return NR_PSELECT6;
+    case 158: return NR_SCHED_YIELD;
+    case 162: return NR_NANOSLEEP;
+    case 163: return NR_MREMAP;
+    case 168: case 336: case 414: return NR_PPOLL;
+    case 174: return NR_RT_SIGACTION;
+    case 179: return NR_RT_SIGSUSPEND;
+    case 192: return NR_MMAP;
+    case 240: case 422: return NR_FUTEX;
+    case 248: return NR_EXIT_GROUP;
+    case 252: case 346: return NR_EPOLL_PWAIT;
+    case 265: case 407: return NR_CLOCK_NANOSLEEP;
+    case 387: return NR_EXECVEAT;
+    default: return NR_OTHER;
+    }
+}
+
+static int compare(const void *a, const void *b) {
+    return memcmp(a, b, sizeof(uint64_t));
+}
+
+static bool is_new(uint64_t address, const uint16_t *code) {
+    static void *asked;
+    uint64_t *key = malloc(sizeof *key);
+    if (!key)
+        abort();
+    *key = address << 32 | (uint32_t)code[1] << 16 | code[0];
+    uint64_t **found = tsearch(key, &asked, compare);
+    if (!found || *found == key)
+        return true;
+    free(key);
+    return false;
+}
+
+/* QEMU does not tell plugins the instruction set, but the lengths of the instructions mostly give it away. */
+uint32_t aarch32_isa(const struct block *block, const uint16_t *code) {
+    enum { FIRST_WIDE = 0xe800, PAGE = 4096 };
+    uint64_t start = qemu_plugin_tb_vaddr(block);
+    size_t count = qemu_plugin_tb_n_insns(block);
+    struct instruction *last = qemu_plugin_tb_get_insn(block, count - 1);
+    uint64_t last_address = qemu_plugin_insn_vaddr(last);
+    if (start % 4 != 0 || last_address != start + 4 * (count - 1) || qemu_plugin_insn_size(last) == 2)
+        return ISA_T32;
+
+    /* At the end of a page, QEMU peeks at the next T32 instruction and counts it as part of this one. */
+    size_t sure = count - ((last_address + 4) % PAGE == 0);
+    for (size_t i = 0; i < sure; i++)
+        if (code[2 * i] < FIRST_WIDE)
+            return ISA_A32;
+
+    /* The stop comes before the block runs. etmdb reads the state there, and remembers it. */
+    if (is_new(start, code))
+        stop_self();
+    return ISA_UNSURE;
+}
