@@ -166,7 +166,7 @@ need_cross_gcc() {
 }
 
 need_arm_gcc() {
-    need_packages gcc-arm-linux-gnueabihf=arm-linux-gnueabihf-gcc
+    need_packages gcc-arm-linux-gnueabihf=arm-linux-gnueabihf-gcc g++-arm-linux-gnueabihf=arm-linux-gnueabihf-g++
     if [[ $(arm-linux-gnueabihf-gcc -print-file-name=libc.a) != /* ]]; then
         need_packages libc6-dev-armhf-cross
     fi

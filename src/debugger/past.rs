@@ -69,7 +69,9 @@ impl Debugger {
         let space = history.space_at(position)?;
         if is_32_bit {
             let (pc, has_script) = (Place { address: pc, isa: isa? }, self.client.has_script);
-            return Some(Frames::aarch32(pc, stack.as_ref(), space, anchors, &mut self.layouts, has_script));
+            let mut frames = Frames::aarch32(pc, stack.as_ref(), space, anchors, &mut self.layouts, has_script);
+            frames.add_jump_buffer(&mut self.cursor, history, position, self.client.went_forward);
+            return Some(frames);
         } else if let Some(Isa::A32 | Isa::T32) = isa {
             return Some(Frames::pc_alone(pc));
         }

@@ -2,25 +2,30 @@
 //!
 //! GDB stops at the entry of `longjmp` and reads from the jump buffer where control will land. The history shows that too.
 
-use gdbstub_target::aarch64::x;
+use gdbstub_target::Register;
 
 use super::Frames;
 use super::frames::ARTIFICIAL_JUMP_BUFFER;
 use crate::decode::Exit;
+use crate::decode::isa::Isa;
 use crate::history::{Cursor, History, Position};
 use crate::image::{Address, AddressSpace};
 
-/// Where GDB looks for the pc in a `jmp_buf`.
-const JUMP_BUFFER_PC: u64 = 11 * 8;
+const FIRST_ARGUMENT: Register = Register(0);
 
 impl Frames {
     /// Going backwards GDB must not learn the landing place: it would wait for an earlier visit to that address.
     pub fn add_jump_buffer(&mut self, cursor: &mut Cursor, history: &History, position: Position, is_forward: bool) {
         if cursor.instruction(history, position).is_some_and(|here| is_longjmp(&here.space, here.address)) {
-            // GDB gives up the whole step if x0 is unavailable, but not if the buffer is unreadable.
-            self.registers.set(x(0), ARTIFICIAL_JUMP_BUFFER.0);
+            // The second is where GDB looks for the pc in a `jmp_buf`.
+            let (buffer, pc_offset) = match cursor.isa(history, position) {
+                Some(Isa::A32 | Isa::T32) => (super::arm::ARTIFICIAL_JUMP_BUFFER, 9 * 4),
+                _ => (ARTIFICIAL_JUMP_BUFFER, 11 * 8),
+            };
+            // GDB gives up the whole step if the argument is unavailable, but not if the buffer is unreadable.
+            self.registers.set(FIRST_ARGUMENT, buffer.0);
             if let Some(landing) = landing(cursor, history, position).filter(|_| is_forward) {
-                self.add_slot(ARTIFICIAL_JUMP_BUFFER + JUMP_BUFFER_PC, landing.0);
+                self.add_slot(buffer + pc_offset, landing.0);
             }
         }
     }

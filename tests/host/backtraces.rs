@@ -4,17 +4,17 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use crate::cross::{Program, SYSROOT};
+use crate::cross::Program;
 use crate::harness::need;
 use crate::support::{TIME_LIMIT, gdb};
 
-pub const HELPERS: &str = concat!("source ", env!("CARGO_MANIFEST_DIR"), "/tests/support/backtraces.py");
+const HELPERS: &str = concat!("source ", env!("CARGO_MANIFEST_DIR"), "/tests/support/backtraces.py");
 const PASS_SIGNALS: &str = "handle SIGUSR1 SIGUSR2 SIGSEGV nostop noprint pass";
 
-pub struct Point {
+struct Point {
     /// With its mnemonic.
-    pub pc: String,
-    pub frames: Vec<String>,
+    pc: String,
+    frames: Vec<String>,
     /// The nameless function of glibc that is on the stack, if it is one of those in backtraces.py.
     mark: String,
 }
@@ -28,11 +28,11 @@ impl Point {
         points.collect()
     }
 
-    pub fn functions(&self) -> Vec<&str> {
+    fn functions(&self) -> Vec<&str> {
         self.frames.iter().map(|frame| frame.rsplit_once(':').map_or(frame.as_str(), |(name, _)| name)).collect()
     }
 
-    pub fn reaches_main(&self) -> bool {
+    fn reaches_main(&self) -> bool {
         self.functions().iter().any(|name| matches!(*name, "main" | "closures::main"))
     }
 
@@ -53,7 +53,7 @@ impl Drop for Qemu {
 }
 
 /// `qemu` is the emulator to run, with its environment.
-pub fn live_points(mut qemu: Command, sysroot: &str, path: &Path, args: &[String], addresses: &str) -> Vec<Point> {
+fn live_points(mut qemu: Command, sysroot: &str, path: &Path, args: &[String], addresses: &str) -> Vec<Point> {
     let socket = path.with_extension("socket");
     qemu.args(["-L", sysroot, "-g"]).arg(&socket).arg(path).args(args);
     let _qemu = Qemu(qemu.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
@@ -106,9 +106,31 @@ fn explain(live: &Point, past: &Point) -> Option<&'static str> {
     }
 }
 
+/// The same for 32-bit programs.
+fn explain_aarch32(live: &Point, past: &Point) -> Option<&'static str> {
+    let known = past.frames.split(|frame| frame == "??:0xafff000").next().unwrap();
+    let stops_early = live.frames.starts_with(known);
+    let in_any =
+        |names: &[&str]| live.functions().iter().any(|function| names.iter().any(|name| function.contains(name)));
+    if live.frames[0] != past.frames[0] {
+        None
+    } else if !live.reaches_main() && (past.reaches_main() || stops_early) {
+        Some("live GDB does not reach main")
+    } else if past.frames[0].contains(":0x") && past.frames.get(2..) == live.frames.get(1..) {
+        Some("live GDB skips the caller in a prologue or an epilogue that no table describes")
+    } else if stops_early && in_any(&["produce", "consume", "yield", "longjmp"]) {
+        Some("etmdb stops early in a coroutine or in longjmp")
+    } else if stops_early && known.len() == 1 && past.frames.len() == 2 && known[0].contains(":0x") {
+        Some("etmdb calls the caller unknown, in code that has no table and that it cannot follow")
+    } else {
+        None
+    }
+}
+
 fn compare(label: &str, program: &Program, has_script: bool) {
     // Other CPUs make libc choose other routines, and QEMU gives a live GDB no way to strip signed addresses.
-    let own_only = if program.cpu == "cortex-a57" { "False" } else { "True" };
+    let is_32_bit = program.triple.starts_with("arm");
+    let own_only = if program.cpu == "cortex-a57" || is_32_bit { "False" } else { "True" };
     let transcript = program.debug(&[
         if has_script { gdb::LOAD_SCRIPT } else { "echo" },
         HELPERS,
@@ -120,15 +142,16 @@ fn compare(label: &str, program: &Program, has_script: bool) {
         "reverse-continue",
     ]);
     let live = |addresses: &str| {
-        let mut qemu = Command::new("qemu-aarch64");
-        program.environment(&mut qemu).env("QEMU_CPU", "cortex-a57");
-        live_points(qemu, SYSROOT, &program.path, &program.args, addresses)
+        let (name, cpu) = if is_32_bit { ("qemu-arm", program.cpu) } else { ("qemu-aarch64", "cortex-a57") };
+        let mut qemu = Command::new(name);
+        program.environment(&mut qemu).env("QEMU_CPU", cpu);
+        live_points(qemu, &format!("/usr/{}", program.triple), &program.path, &program.args, addresses)
     };
-    judge(label, &transcript, live, explain);
+    judge(label, &transcript, live, if is_32_bit { explain_aarch32 } else { explain });
 }
 
 /// Compares the points in etmdb's `transcript` with those that `live` finds at the same addresses.
-pub fn judge(
+fn judge(
     label: &str,
     transcript: &str,
     live: impl FnOnce(&str) -> Vec<Point>,
@@ -216,4 +239,31 @@ fn rust() {
     for flags in [["-Copt-level=0", "-Ctarget-feature=+crt-static"], ["-Copt-level=2", "-Crelocation-model=pie"]] {
         compare(&format!("closures.rs {}", flags.join(" ")), &need!(Program::build("closures.rs", &flags)), false);
     }
+}
+
+fn compare_aarch32(name: &str, flags: &[&str], has_script: bool) {
+    compare(&format!("{name} {}", flags.join(" ")), &need!(Program::build(name, flags)), has_script);
+}
+
+#[test]
+fn aarch32_arm_builds() {
+    compare_aarch32("calls.c", &["-marm", "-O0", "-static"], false);
+    compare_aarch32("calls.c", &["-marm", "-O2", "-pie"], true);
+}
+
+#[test]
+fn aarch32_thumb_builds() {
+    compare_aarch32("calls.c", &["-mthumb", "-O0", "-pie", "-Wl,-z,now"], false);
+    compare_aarch32("calls.c", &["-mthumb", "-O2", "-static"], false);
+}
+
+#[test]
+fn aarch32_from_exidx_alone() {
+    compare_aarch32("calls.c", &["-mthumb", "-O2", "-static", "-g0", "-funwind-tables"], false);
+    compare_aarch32("calls.c", &["-marm", "-O0", "-static", "-g0", "-funwind-tables"], false);
+}
+
+#[test]
+fn aarch32_signals_and_longjmp() {
+    compare_aarch32("jumps.c", &["-mthumb", "-O2", "-static"], false);
 }

@@ -1,4 +1,4 @@
-//! AArch64 programs built from tests/programs/frames, and etmdb running them under the emulator.
+//! Arm programs built from tests/programs/frames, and etmdb running them under the emulator.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -16,6 +16,10 @@ pub struct Program {
     /// QEMU's CPU model.
     pub cpu: &'static str,
     pub directory: TempDir,
+    /// Whether the libraries are bound at the start, as the program is.
+    binds_now: bool,
+    /// The cross compiler's prefix.
+    pub triple: &'static str,
 }
 
 pub fn source(name: &str) -> PathBuf {
@@ -24,13 +28,17 @@ pub fn source(name: &str) -> PathBuf {
 
 impl Program {
     /// `None` if a tool is missing. `ETMDB_CROSS_RUSTC` names a rustc that has the AArch64 standard library.
+    /// The program is 32-bit if the flags name one of those instruction sets.
     pub fn build(name: &str, flags: &[&str]) -> Option<Self> {
         have_gdb()?;
-        tool("qemu-aarch64")?;
-        tool("aarch64-linux-gnu-g++")?;
+        let is_32_bit = flags.iter().any(|flag| ["-marm", "-mthumb"].contains(flag));
+        let (triple, cpu) =
+            if is_32_bit { ("arm-linux-gnueabihf", "max") } else { ("aarch64-linux-gnu", "cortex-a57") };
+        tool(if is_32_bit { "qemu-arm" } else { "qemu-aarch64" })?;
+        tool(&format!("{triple}-g++"))?;
         let directory = TempDir::new().unwrap();
         let path = directory.path().join(Path::new(name).file_stem().unwrap());
-        let program = Self { path, args: Vec::new(), cpu: "cortex-a57", directory };
+        let program = Self { path, args: Vec::new(), cpu, directory, triple, binds_now: flags.contains(&"-Wl,-z,now") };
         let mut compiler = match name.rsplit_once('.').unwrap().1 {
             "rs" => {
                 let rustc = std::env::var("ETMDB_CROSS_RUSTC").unwrap_or("the rustc for AArch64".into());
@@ -39,8 +47,8 @@ impl Program {
                 rustc.args(["--edition=2024", "--target=aarch64-unknown-linux-gnu", "-Clinker=aarch64-linux-gnu-gcc"]);
                 rustc
             }
-            "cpp" => Command::new("aarch64-linux-gnu-g++"),
-            _ => Command::new("aarch64-linux-gnu-gcc"),
+            "cpp" => Command::new(format!("{triple}-g++")),
+            _ => Command::new(format!("{triple}-gcc")),
         };
         if name == "calls.c" {
             let bare = ["-c", "-g0", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables"];
@@ -53,7 +61,7 @@ impl Program {
     /// Builds another C file beside the program, and returns its path.
     pub fn compile(&self, name: &str, output: &str, flags: &[&str]) -> String {
         let output = self.directory.path().join(output);
-        succeed(Command::new("aarch64-linux-gnu-gcc").arg(source(name)).args(flags).arg("-o").arg(&output));
+        succeed(Command::new(format!("{}-gcc", self.triple)).arg(source(name)).args(flags).arg("-o").arg(&output));
         output.to_str().unwrap().into()
     }
 
@@ -63,7 +71,11 @@ impl Program {
 
     /// Start-up code walks the environment, so runs that are to be compared need the same one.
     pub fn environment<'a>(&self, command: &'a mut Command) -> &'a mut Command {
-        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("QEMU_CPU", self.cpu)
+        command
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap())
+            .env("QEMU_CPU", self.cpu)
+            .envs(self.binds_now.then_some(("LD_BIND_NOW", "1")))
     }
 
     pub fn serve_with(&self, options: &[&str]) -> Server {

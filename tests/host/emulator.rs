@@ -1,5 +1,7 @@
 //! `etmdb run` under QEMU, through real GDB. `ETMDB_QEMU` chooses the QEMU.
 
+mod aarch32;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -303,8 +303,8 @@ fn a_signal_that_gdb_drops_to_go_backwards_is_still_delivered() {
 
 #[test]
 fn next_goes_over_and_through_longjmp_in_both_directions() {
-    for link in ["-static", "-pie"] {
-        let program = need!(Program::build("jumps.c", &["-O0", link]));
+    for flags in [&["-O0", "-static"][..], &["-O0", "-pie"], &["-O0", "-static", "-mthumb"]] {
+        let program = need!(Program::build("jumps.c", flags));
         let at = |stack: &str, text| format!("[{stack}] {}", line("jumps.c", text));
         let stop = format!("tbreak jumps.c:{}", line("jumps.c", "    consume();"));
         let over = [
@@ -332,8 +332,8 @@ fn next_goes_over_and_through_longjmp_in_both_directions() {
 
 #[test]
 fn steps_go_over_a_caught_exception_and_back_from_its_handler_to_the_throw() {
-    for link in ["-static", "-pie"] {
-        let program = need!(Program::build("throws.cpp", &["-O0", link]));
+    for flags in [&["-O0", "-static"][..], &["-O0", "-pie"], &["-O0", "-static", "-mthumb"]] {
+        let program = need!(Program::build("throws.cpp", flags));
         let at = |stack: &str, text| format!("[{stack}] {}", line("throws.cpp", text));
         let handler = format!("tbreak throws.cpp:{}", line("throws.cpp", "return code;"));
         let commands = [&handler, "reverse-continue", WHERE, "tbreak shop::fail<int>", "reverse-continue", WHERE];

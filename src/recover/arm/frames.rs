@@ -23,6 +23,7 @@ const TRAMPOLINE_CODE: [u64; 2] = [0xe3a0_7077, 0xef00_0000];
 const SIGFRAME_MAGIC: u64 = 0x5ac3_c35a;
 /// For a register that is unknown but that cannot be unavailable. Nothing can be read at this address.
 pub const PLACEHOLDER: Address = Address(ARTIFICIAL_STACK.end.0 - 0x1000);
+pub const ARTIFICIAL_JUMP_BUFFER: Address = Address(ARTIFICIAL_STACK.end.0 - 0x800);
 /// A table of the frames that GDB cannot unwind by itself, for the unwinder in gdb/etmdb.py.
 const HINTS: Range<Address> = ARTIFICIAL_STACK.start..Address(ARTIFICIAL_STACK.start.0 + 0x10_0000);
 const OUTERMOST_CFA: Address = Address(ARTIFICIAL_STACK.end.0 - 0x1_0000);

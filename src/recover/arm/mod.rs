@@ -11,5 +11,5 @@ mod layout;
 mod state;
 mod supplement;
 
-pub use frames::{ARTIFICIAL_STACK, PLACEHOLDER};
+pub use frames::{ARTIFICIAL_JUMP_BUFFER, ARTIFICIAL_STACK, PLACEHOLDER};
 pub(super) use layout::Layouts;

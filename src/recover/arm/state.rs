@@ -111,6 +111,10 @@ impl State {
 
         if is(&["push", "vpush"]) || on_stack && matches!(name, "stmdb" | "vstmdb") {
             self.sp = self.sp.map(|sp| sp - size(list));
+            // The entry points of GCC's unwinder push lr twice. They and GDB use the second copy.
+            if self.lr().is_intact && list.contains(&"lr") {
+                self.registers[2].saved = Saved::InPlace;
+            }
             self.transfer(false, list, self.sp);
         } else if is(&["pop", "vpop"]) || on_stack && matches!(name, "ldm" | "vldmia") {
             let size = self.transfer(true, list, self.sp);

@@ -76,7 +76,6 @@ t7: ldr     r1, =arm_leaf
     blx     r1
     bl      1f
     pop     {r4, r8, pc}
-    .thumb_func
 1:  push    {r1, lr}
     isb
     pop     {r1, pc}
@@ -252,6 +251,8 @@ function page_end
     movs    r0, #0
     add.w   r0, r0, #1
     bx      lr
+    /* OpenCSD reads four bytes for any instruction. */
+    nop
 end page_end
 
     .data
