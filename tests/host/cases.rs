@@ -80,8 +80,10 @@ pub fn write_snapshot(directory: &Path, trace: &[u8], overrides: &[&str]) {
     let given = |name| overrides.iter().find_map(|line| line.strip_prefix(name)).map(number);
     let (kind, core, defaults) = match (given("ETMIDR=").map(|idr| idr >> 8 & 0xf), given("TRCDEVARCH=")) {
         (Some(3), _) => ("PTM1.1", "Cortex-A15", &etm3[..]),
+        (Some(_), _) if given("ETMIDR=") == Some(0x4114_f250) => ("ETM3.5", "Cortex-M4", &etm3[..]),
         (Some(_), _) => ("ETM3.5", "Cortex-A7", &etm3[..]),
         (None, Some(_)) => ("ETE", "ARM-AA64", &etm4[..]),
+        (None, None) if given("TRCIDR2=") == Some(4) => ("ETM4", "Cortex-M33", &etm4[..]),
         (None, None) => ("ETM4", "Cortex-A57", &etm4[..]),
     };
     let registers: BTreeMap<_, _> =

@@ -57,6 +57,13 @@ fn ranges_equal_those_of_opencsd() {
     assert_eq!(streams, 44);
 }
 
+#[test]
+fn the_checker_that_comes_with_the_traces_agrees() {
+    let checker = need!(shared("tools/check-traces"));
+    let verdict = succeed(std::process::Command::new("python3").arg(checker).arg(etmdb().get_program()));
+    assert_eq!(verdict, "44 passed, 0 failed\n");
+}
+
 fn info(input: &Path) -> serde_json::Value {
     serde_json::from_str(&succeed(etmdb().arg("info").arg(input).arg("--json"))).unwrap()
 }

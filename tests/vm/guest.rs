@@ -31,19 +31,30 @@ pub enum Cpu {
     FourCortexA57,
     /// All that QEMU has, including pointer authentication, LSE atomics and SVE.
     Max,
+    /// Armv7, with the armhf guest. With a second CPU, that hangs as it boots.
+    CortexA15,
 }
 
 impl Cpu {
+    fn count(self) -> &'static str {
+        match self {
+            Cpu::CortexA15 => "1",
+            Cpu::FourCortexA57 => "4",
+            _ => "2",
+        }
+    }
+
     fn qemu_name(self) -> &'static str {
         match self {
             Cpu::CortexA57 | Cpu::FourCortexA57 => "cortex-a57",
+            Cpu::CortexA15 => "cortex-a15",
             // The architected signing algorithm is very slow to emulate.
             Cpu::Max => "max,pauth-impdef=on",
         }
     }
 }
 
-/// A running arm64 machine with fakecs loaded. Dropping it kills QEMU.
+/// A running machine with fakecs loaded. Dropping it kills QEMU.
 pub struct Guest {
     qemu: Mutex<Child>,
     _keep_parent_thread: mpsc::Sender<()>,
@@ -76,12 +87,16 @@ impl Guest {
 
     fn start(cpu: Cpu) -> Guest {
         let target = Path::new(env!("CARGO_MANIFEST_DIR")).join("target");
-        let image = target.join("vm");
+        let (image, triple, qemu_name, machine) = match cpu {
+            Cpu::CortexA15 => ("vm-armhf", "armv7-unknown-linux-gnueabihf", "qemu-system-arm", "virt,highmem=off"),
+            _ => ("vm", "aarch64-unknown-linux-gnu", "qemu-system-aarch64", "virt"),
+        };
+        let image = target.join(image);
         assert!(image.join("initrd").exists(), "{} holds no guest: run scripts/test-vm", image.display());
 
         let share = TempDir::with_prefix("etmdb-share-").unwrap();
         let control = TempDir::with_prefix("etmdb-control-").unwrap();
-        let etmdb = target.join("aarch64-unknown-linux-gnu/release/etmdb");
+        let etmdb = target.join(triple).join("release/etmdb");
         if etmdb.exists() {
             fs::copy(etmdb, control.path().join("etmdb")).unwrap();
         }
@@ -89,9 +104,9 @@ impl Guest {
         let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
 
         let mut qemu = Command::new("setpriv");
-        qemu.args(["--pdeathsig", "KILL", "qemu-system-aarch64"])
-            .args(["-M", "virt", "-cpu", cpu.qemu_name(), "-m", "1024"])
-            .args(["-smp", if matches!(cpu, Cpu::FourCortexA57) { "4" } else { "2" }])
+        qemu.args(["--pdeathsig", "KILL", qemu_name])
+            .args(["-M", machine, "-cpu", cpu.qemu_name(), "-m", "1024"])
+            .args(["-smp", cpu.count()])
             // With a thread per CPU, QEMU can go on running kernel code that has since been patched.
             .args(["-accel", "tcg,thread=single"])
             .args(["-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"])

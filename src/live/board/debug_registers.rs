@@ -2,7 +2,7 @@
 
 use gdbstub_target::{Breakpoint, Error, Result, StopReason, ThreadId, Watch};
 
-use super::sys::{Regset, read_regset, write_regset};
+use super::sys::{ArmWord, Regset, read_regset, read_word, write_debug_word, write_regset};
 use crate::image::Address;
 
 /// The architecture's limit on each kind of register.
@@ -24,15 +24,18 @@ impl Slot {
 
 /// What a thread's debug registers hold, or should hold.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct DebugRegisters(Vec<Breakpoint>);
+pub struct DebugRegisters {
+    set: Vec<Breakpoint>,
+    is_32_bit: bool,
+}
 
 impl DebugRegisters {
     /// These and one more, if `thread`'s core has the registers for it.
-    pub fn with(&self, breakpoint: Breakpoint, thread: ThreadId) -> Result<Self> {
-        let mut new = self.without(breakpoint);
-        new.0.push(breakpoint);
+    pub fn with(&self, breakpoint: Breakpoint, thread: ThreadId, is_32_bit: bool) -> Result<Self> {
+        let mut new = Self { is_32_bit, ..self.without(breakpoint) };
+        new.set.push(breakpoint);
         for (set, name) in [(Regset::Breakpoints, "breakpoint"), (Regset::Watchpoints, "watchpoint")] {
-            let capacity = read_regset::<8>(thread, set).map_or(0, |info| usize::from(info[0]).min(MAX_SLOTS));
+            let capacity = capacity(thread, set).map_or(0, usize::from).min(MAX_SLOTS);
             if new.slots(set).len() > capacity {
                 return Err(Error::Failed(format!("this core has only {capacity} {name} registers")));
             }
@@ -41,7 +44,7 @@ impl DebugRegisters {
     }
 
     pub fn without(&self, breakpoint: Breakpoint) -> Self {
-        Self(self.0.iter().copied().filter(|&other| other != breakpoint).collect())
+        Self { set: self.set.iter().copied().filter(|&other| other != breakpoint).collect(), ..*self }
     }
 
     /// Brings `thread`, whose registers hold `self`, up to date with `wanted`.
@@ -51,10 +54,15 @@ impl DebugRegisters {
             let (old, mut new) = (self.slots(set), wanted.slots(set));
             if old != new {
                 // The kernel reserves each register that is written, so those never used are left out.
-                new.resize(new.len().max(old.len()), Slot::default());
-                let pairs = new.iter().flat_map(|slot| [slot.address, slot.control.into()]);
-                let state: Vec<u8> = [0].into_iter().chain(pairs).flat_map(u64::to_le_bytes).collect();
-                result = result.and(write_regset(thread, set, &state));
+                let is_32_bit = self.is_32_bit || wanted.is_32_bit;
+                let disabled =
+                    |slot: &Slot| Slot { address: 0, control: if is_32_bit { slot.control & !1 } else { 0 } };
+                new.extend(old.iter().skip(new.len()).map(disabled));
+                // For a 32-bit thread, the kernel checks each new address against the length that is already there.
+                if is_32_bit {
+                    result = result.and(write(thread, set, &Vec::from_iter(new.iter().map(disabled))));
+                }
+                result = result.and(write(thread, set, &new));
             }
         }
         // Even a failed write may have set some registers, which the next one must clear.
@@ -65,13 +73,13 @@ impl DebugRegisters {
     /// Explains a TRAP_HWBKPT for `address`.
     pub fn hit(&self, pc: Address, address: u64) -> Option<StopReason> {
         if address == pc.0
-            && self.0.iter().any(|b| matches!(b, Breakpoint::Hardware { address, .. } if *address == pc.0))
+            && self.set.iter().any(|b| matches!(b, Breakpoint::Hardware { address, .. } if *address == pc.0))
         {
             return Some(StopReason::HardwareBreakpoint);
         }
         // The core may report any address that the instruction accesses, and GDB needs one that it is watching.
         let untagged = address & u64::MAX >> 8;
-        let watched = self.0.iter().filter_map(|breakpoint| match *breakpoint {
+        let watched = self.set.iter().filter_map(|breakpoint| match *breakpoint {
             Breakpoint::Watchpoint { address, length, watch } => {
                 Some((watch, untagged.clamp(address, address.saturating_add(length.saturating_sub(1)))))
             }
@@ -83,9 +91,14 @@ impl DebugRegisters {
 
     fn slots(&self, set: Regset) -> Vec<Slot> {
         let mut slots = Vec::new();
-        for breakpoint in &self.0 {
+        for breakpoint in &self.set {
             match (*breakpoint, set) {
-                (Breakpoint::Hardware { address, .. }, Regset::Breakpoints) => slots.push(Slot::new(address, 0xf, 0)),
+                (Breakpoint::Hardware { address, length }, Regset::Breakpoints) => {
+                    slots.push(Slot::new(address, if self.is_32_bit && length < 4 { 0x3 } else { 0xf }, 0));
+                }
+                (Breakpoint::Watchpoint { address, length, watch }, Regset::Watchpoints) if self.is_32_bit => {
+                    slots.extend(narrow_watch_slots(address, length, watch).take(MAX_SLOTS + 1));
+                }
                 (Breakpoint::Watchpoint { address, length, watch }, Regset::Watchpoints) => {
                     slots.extend(watch_slots(address, length, watch).take(MAX_SLOTS + 1));
                 }
@@ -96,17 +109,47 @@ impl DebugRegisters {
     }
 }
 
-/// A register watches any run of bytes within one aligned doubleword.
-fn watch_slots(start: u64, length: u64, watch: Watch) -> impl Iterator<Item = Slot> {
-    let end = start.saturating_add(length);
-    let load_store = match watch {
+fn capacity(thread: ThreadId, set: Regset) -> nix::Result<u8> {
+    if cfg!(target_arch = "arm") {
+        let byte = usize::from(matches!(set, Regset::Watchpoints));
+        return read_word(thread, ArmWord::Debug(0)).map(|info| info.to_le_bytes()[byte]);
+    }
+    read_regset::<8>(thread, set).map(|info| info[0])
+}
+
+fn write(thread: ThreadId, set: Regset, slots: &[Slot]) -> nix::Result<()> {
+    let words = slots.iter().flat_map(|slot| [slot.address, slot.control.into()]);
+    if cfg!(target_arch = "arm") {
+        let sign = if let Regset::Watchpoints = set { -1 } else { 1 };
+        return words.zip(1..).try_for_each(|(word, number)| write_debug_word(thread, sign * number, word as u32));
+    }
+    write_regset(thread, set, &Vec::from_iter([0].into_iter().chain(words).flat_map(u64::to_le_bytes)))
+}
+
+fn load_store(watch: Watch) -> u32 {
+    match watch {
         Watch::Read => 0b01,
         Watch::Write => 0b10,
         Watch::Access => 0b11,
-    };
+    }
+}
+
+/// For a 32-bit thread, the kernel takes an aligned byte, halfword or word, and selects the bytes itself.
+fn narrow_watch_slots(mut address: u64, length: u64, watch: Watch) -> impl Iterator<Item = Slot> {
+    let end = address.saturating_add(length);
+    std::iter::from_fn(move || {
+        let size = [4, 2, 1].into_iter().find(|&size| address.is_multiple_of(size) && size <= end - address)?;
+        address += size;
+        Some(Slot::new(address - size, (1 << size) - 1, load_store(watch)))
+    })
+}
+
+/// A register watches any run of bytes within one aligned doubleword.
+fn watch_slots(start: u64, length: u64, watch: Watch) -> impl Iterator<Item = Slot> {
+    let end = start.saturating_add(length);
     (start & !7..end).step_by(8).map(move |doubleword| {
         let bytes = (0..8).filter(|byte| (start..end).contains(&(doubleword + byte)));
-        Slot::new(doubleword, bytes.map(|byte| 1 << byte).sum(), load_store)
+        Slot::new(doubleword, bytes.map(|byte| 1 << byte).sum(), load_store(watch))
     })
 }
 
@@ -116,7 +159,7 @@ mod tests {
 
     fn watching(ranges: &[(u64, u64)]) -> DebugRegisters {
         let watchpoint = |&(address, length)| Breakpoint::Watchpoint { address, length, watch: Watch::Write };
-        DebugRegisters(ranges.iter().map(watchpoint).collect())
+        DebugRegisters { set: ranges.iter().map(watchpoint).collect(), is_32_bit: false }
     }
 
     #[test]

@@ -8,7 +8,9 @@ mod files;
 mod memory;
 mod perf;
 mod registers;
+mod soft_step;
 mod start;
+mod successor;
 mod sys;
 mod task;
 mod trace;
@@ -24,8 +26,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use gdbstub_target::{
-    Action, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Result, Signal, Stop, Thread,
-    ThreadId, aarch64,
+    Action, Architecture, Breakpoint, Error, LibraryList, OpenFile, Register, Registers, Result, Signal, Stop, Thread,
+    ThreadId,
 };
 
 use self::capture::Capture;
@@ -35,6 +37,7 @@ use self::tracee::Tracee;
 use self::wakeup::Wakeup;
 use super::{Process, TraceOptions, TraceSetup, link_map};
 use crate::capture::Entry;
+use crate::decode::isa::{Isa, P0Options, it_before};
 use crate::image::{Address, AddressSpace, Area, Module};
 
 pub struct Board {
@@ -43,7 +46,7 @@ pub struct Board {
     wakeup: Wakeup,
     attached: bool,
     detached: bool,
-    pointer_authentication: bool,
+    architecture: Architecture,
 }
 
 impl Board {
@@ -62,11 +65,37 @@ impl Board {
 
     fn new(wakeup: Wakeup, tracee: Tracee, attached: bool) -> anyhow::Result<Self> {
         let capture = Capture::new(tracee.id);
-        let mut board = Self { tracee, capture, wakeup, attached, detached: false, pointer_authentication: false };
+        let mut board = Self { tracee, capture, wakeup, attached, detached: false, architecture: Architecture::Arm };
         board.tracee.stop_all(&mut board.capture)?;
         ensure!(board.tracee.threads().next().is_some(), "process {} has exited", board.tracee.id);
-        board.pointer_authentication = registers::has_pointer_authentication(board.tracee.live_thread());
+        board.architecture = registers::architecture(board.tracee.live_thread(), board.tracee.memory.is_32_bit);
         Ok(board)
+    }
+
+    /// GDB cannot be told of other registers than those that it connected to.
+    fn is_32_bit(&self) -> Result<bool> {
+        let is_32_bit = self.tracee.memory.is_32_bit;
+        if is_32_bit != (self.architecture == Architecture::Arm) {
+            let cause = "the process has executed a program of another word size. Detach, and attach to it again";
+            return Err(Error::Failed(cause.into()));
+        }
+        Ok(is_32_bit)
+    }
+
+    /// A trap that an IT block skips has no atom, where the branch under it would have one. Only ETMv3, which has an
+    /// atom for every instruction, would not be put out of step.
+    fn check_thumb_breakpoint(&mut self, address: Address) -> Result<()> {
+        let code = self.code();
+        let branch =
+            Isa::T32.fetch(&code, address).and_then(|op| Isa::T32.classify(&code, op, address, P0Options::default()));
+        let Some(it) = branch.and_then(|_| it_before(&code, address)) else { return Ok(()) };
+        if Pmu::discover().is_ok_and(|pmu| pmu.tracers.values().any(|tracer| tracer.name() != "ETMv3")) {
+            return Err(Error::Failed(format!(
+                "a breakpoint on the conditional branch at {address} would spoil this machine's trace. Put it at *{it}, \
+                 or use hbreak"
+            )));
+        }
+        Ok(())
     }
 
     fn proc_file(&self, name: &str) -> PathBuf {
@@ -80,7 +109,7 @@ impl Process for Board {
     }
 
     fn architecture(&self) -> Architecture {
-        Architecture::AArch64 { pointer_authentication: self.pointer_authentication }
+        self.architecture
     }
 
     fn is_attached(&self) -> bool {
@@ -96,11 +125,11 @@ impl Process for Board {
     }
 
     fn registers(&mut self, thread: ThreadId) -> Result<Registers> {
-        registers::read(thread)
+        registers::read(thread, self.is_32_bit()?)
     }
 
     fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
-        registers::write(thread, register, value)
+        registers::write(thread, self.is_32_bit()?, register, value)
     }
 
     fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize {
@@ -117,6 +146,9 @@ impl Process for Board {
     }
 
     fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
+        if let (Breakpoint::Software { address, length: 2 | 3 }, true) = (breakpoint, cfg!(target_arch = "arm")) {
+            self.check_thumb_breakpoint(Address(address))?;
+        }
         self.tracee.insert_breakpoint(breakpoint)
     }
 
@@ -161,7 +193,7 @@ impl Process for Board {
     }
 
     fn thread_local_address(&mut self, thread: ThreadId, link_map: Address, offset: u64) -> Result<Address> {
-        let thread_pointer = Address(registers::read(thread)?.get_u64(aarch64::TPIDR).unwrap_or(0));
+        let thread_pointer = Address(self.registers(thread)?.get_u64(self.architecture.thread_pointer()).unwrap_or(0));
         let (auxv, code) = (self.auxv()?, self.code());
         let mut read = |address, buffer: &mut [u8]| self.tracee.memory.read(address, buffer);
         link_map::thread_local_address(&auxv, &code, thread_pointer, link_map, offset, &mut read)

@@ -21,6 +21,7 @@ const OPTIONS: Options = Options::PTRACE_O_TRACECLONE
     .union(Options::PTRACE_O_TRACEVFORK)
     .union(Options::PTRACE_O_TRACEVFORKDONE)
     .union(Options::PTRACE_O_TRACEEXEC)
+    .union(Options::PTRACE_O_TRACESYSGOOD)
     .union(Options::PTRACE_O_TRACEEXIT);
 
 /// Starts a program, which will stop before its first instruction.
@@ -105,15 +106,19 @@ fn find_program(program: &OsStr) -> Result<PathBuf> {
         .with_context(|| format!("it is not in PATH. For a program in this directory, write ./{}", program.display()))
 }
 
-/// Refuses an ELF file that is not little-endian AArch64. The kernel is the judge of anything else, such as a script.
+/// Refuses an ELF file that is not for little-endian Arm. The kernel is the judge of anything else, such as a script.
 fn check_architecture(path: &Path) -> Result<()> {
     let mut header = [0; 20];
     if !path.is_file() || File::open(path).and_then(|mut file| file.read_exact(&mut header)).is_err() {
         return Ok(());
     }
     match header {
-        [0x7f, b'E', b'L', b'F', libc::ELFCLASS64, libc::ELFDATA2LSB, .., 183, 0] => Ok(()),
-        [0x7f, b'E', b'L', b'F', ..] => bail!("it is not an AArch64 program"),
+        [0x7f, b'E', b'L', b'F', libc::ELFCLASS64, libc::ELFDATA2LSB, .., 183, 0] if cfg!(target_arch = "arm") => {
+            bail!("it is an AArch64 program, and this etmdb is built for 32-bit Arm. Use the AArch64 build")
+        }
+        [0x7f, b'E', b'L', b'F', libc::ELFCLASS64, libc::ELFDATA2LSB, .., 183, 0]
+        | [0x7f, b'E', b'L', b'F', libc::ELFCLASS32, libc::ELFDATA2LSB, .., 40, 0] => Ok(()),
+        [0x7f, b'E', b'L', b'F', ..] => bail!("it is not an AArch64 program, nor a 32-bit Arm one"),
         _ => Ok(()),
     }
 }
@@ -121,7 +126,7 @@ fn check_architecture(path: &Path) -> Result<()> {
 fn explain_exec(errno: Errno) -> &'static str {
     match errno {
         Errno::ENOENT => "its dynamic linker or interpreter is missing",
-        Errno::ENOEXEC => "it is not an AArch64 program",
+        Errno::ENOEXEC => "it is not a program that this machine can run",
         other => other.desc(),
     }
 }

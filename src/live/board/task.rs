@@ -9,7 +9,9 @@ use nix::errno::Errno;
 use nix::sys::ptrace;
 
 use super::debug_registers::DebugRegisters;
+use super::memory::Memory;
 use super::registers;
+use super::soft_step::SoftStep;
 use super::sys::{self, Restart};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,6 +41,12 @@ pub struct Task {
     /// A child that shares its memory, and that is stopped until it can safely be let go.
     pub vfork_child: Option<ThreadId>,
     pub debug_registers: DebugRegisters,
+    /// The step under way, unless it is the hardware's.
+    pub soft_step: Option<SoftStep>,
+    /// Whether such a step is complete, and the thread has not moved since.
+    pub has_stepped: bool,
+    /// How it was last set moving.
+    pub how: Restart,
 }
 
 impl Task {
@@ -54,25 +62,38 @@ impl Task {
             raised: Vec::new(),
             vfork_child: None,
             debug_registers: DebugRegisters::default(),
+            soft_step: None,
+            has_stepped: false,
+            how: Restart::Continue,
         }
     }
 
     /// Prepares a step that starts afresh, as opposed to one that an event has interrupted.
-    pub fn begin_step(&self) -> io::Result<()> {
-        unless_dying(registers::arm_step(self.id))
+    pub fn begin_step(&self, memory: &Memory) -> io::Result<()> {
+        unless_dying(registers::arm_step(self.id, memory.is_32_bit))
     }
 
     /// Lets it move, with its signals and with these debug registers.
-    pub fn run(&mut self, process: ThreadId, debug_registers: &DebugRegisters) -> io::Result<()> {
+    pub fn run(&mut self, process: ThreadId, debug_registers: &DebugRegisters, memory: &mut Memory) -> io::Result<()> {
         unless_dying(self.debug_registers.update(self.id, debug_registers))?;
         let signal = self.pay_signals(process)?;
+        let is_step = matches!(self.motion, Motion::Step(_));
+        if is_step && memory.is_32_bit {
+            unless_dying(SoftStep::begin(self.id, memory, signal.is_some()).map(|step| self.soft_step = step))?;
+        }
+        let by_hardware = if is_step { Restart::Step } else { Restart::Continue };
+        (self.how, self.has_stepped) = (self.soft_step.as_ref().map_or(by_hardware, SoftStep::restart), false);
         self.restart(signal)
+    }
+
+    /// To be called at each stop outside a system call.
+    pub fn end_soft_step(&mut self, memory: &mut Memory) {
+        self.has_stepped |= self.soft_step.take().is_some_and(|step| step.end(self.id, memory));
     }
 
     /// Lets it go on with what it was doing.
     pub fn restart(&mut self, signal: Option<Signal>) -> io::Result<()> {
-        let how = if matches!(self.motion, Motion::Step(_)) { Restart::Step } else { Restart::Continue };
-        unless_dying(sys::restart(self.id, how, signal))?;
+        unless_dying(sys::restart(self.id, self.how, signal))?;
         (self.running, self.at_signal, self.signal) = (true, false, None);
         Ok(())
     }

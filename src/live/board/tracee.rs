@@ -1,7 +1,7 @@
 //! All-stop control of a process's threads.
 //!
 //! The first thread with something to report stops the rest, which may have events of their own by then. A signal
-//! among those waits for the next resume. A trap of ours is dropped: on AArch64, breakpoints and watchpoints trap
+//! among those waits for the next resume. A trap of ours is dropped: on Arm, breakpoints and watchpoints trap
 //! before the instruction, so the thread traps again if GDB still wants it to, and GDB sees a step from the new pc.
 
 use std::io;
@@ -12,6 +12,7 @@ use nix::sys::ptrace;
 use super::debug_registers::DebugRegisters;
 use super::memory::Memory;
 use super::registers;
+use super::soft_step::SoftStep;
 use super::sys::{self, Restart, SignalInfo, Status};
 use super::task::{Motion, Task, unless_dying};
 use crate::image::Address;
@@ -84,15 +85,16 @@ impl Tracee {
         if !self.tasks.iter().any(|task| task.id == thread && task.at_signal) {
             return Err(Error::Failed(format!("thread {thread} was not stopped by a signal")));
         }
-        Ok(SignalInfo::of(thread).map_err(io::Error::from)?)
+        let info = SignalInfo::of(thread).map_err(io::Error::from)?;
+        Ok(if self.memory.is_32_bit { info.narrowed() } else { info })
     }
 
     pub fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
-        if let Breakpoint::Software { address, .. } = breakpoint {
-            return self.memory.insert_breakpoint(Address(address));
+        if let Breakpoint::Software { address, length } = breakpoint {
+            return self.memory.insert_breakpoint(Address(address), length);
         }
         let task = self.tasks.first_mut().ok_or_else(|| Error::Failed("the process has ended".into()))?;
-        let wanted = self.debug_registers.with(breakpoint, task.id)?;
+        let wanted = self.debug_registers.with(breakpoint, task.id, self.memory.is_32_bit)?;
         // One thread shows whether the kernel accepts it. The others get it when they run.
         task.debug_registers.update(task.id, &wanted).map_err(io::Error::from)?;
         self.debug_registers = wanted;
@@ -113,6 +115,7 @@ impl Tracee {
         observer: &mut dyn Observer,
     ) -> io::Result<()> {
         self.first = None;
+        self.memory.forget_step_traps();
         self.newborn_motion = if others_continue { Motion::Continue } else { Motion::Held };
         for task in &mut self.tasks {
             let (motion, signal) = match actions.iter().find(|(id, _)| *id == task.id).map(|(_, action)| action) {
@@ -130,7 +133,7 @@ impl Tracee {
                 continue;
             }
             if task.motion != Motion::Continue {
-                task.begin_step()?;
+                task.begin_step(&self.memory)?;
             }
             match task.signal {
                 Some(signal) if task.unreported => {
@@ -220,7 +223,7 @@ impl Tracee {
     fn run_all(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
         for task in self.tasks.iter_mut().filter(|task| task.motion != Motion::Held) {
             observer.thread_runs(task.id);
-            task.run(self.id, &self.debug_registers)?;
+            task.run(self.id, &self.debug_registers, &mut self.memory)?;
         }
         Ok(())
     }
@@ -240,6 +243,9 @@ impl Tracee {
         let index = self.tasks.iter().position(|task| task.id == thread);
         if let Some(index) = index {
             self.tasks[index].running = false;
+            if !is_in_system_call(status) {
+                self.tasks[index].end_soft_step(&mut self.memory);
+            }
         }
         match (status, index) {
             (Status::Exited(status), _) => self.ended(thread, StopReason::Exited(status)),
@@ -257,6 +263,7 @@ impl Tracee {
             (Status::Event(libc::PTRACE_EVENT_STOP), Some(index)) => self.paused(index)?,
             (Status::Event(libc::PTRACE_EVENT_VFORK_DONE), Some(index)) => self.leave_system_call(index)?,
             (Status::Event(event), Some(index)) => self.spawned(index, event, observer)?,
+            (Status::SystemCall, Some(index)) => self.at_system_call(index)?,
             (Status::Signal(signal), Some(index)) => self.signalled(index, signal, observer)?,
         }
         Ok(())
@@ -273,8 +280,12 @@ impl Tracee {
     /// An exec ends every other thread, gives its caller the main thread's number, and clears the debug registers.
     fn executed(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
         let caller = ptrace::getevent(sys::pid(self.id)).map_or(self.id, |former| ThreadId(former as u32));
-        let motion = self.tasks.iter().find(|task| task.id == caller).map(|task| task.motion.clone());
-        self.tasks = vec![Task::new(self.id, motion.unwrap_or(Motion::Continue))];
+        let new = Task::new(self.id, Motion::Continue);
+        let old = self.tasks.drain(..).find(|task| task.id == caller);
+        self.tasks = vec![match old {
+            Some(Task { motion, soft_step, how, .. }) => Task { motion, soft_step, how, ..new },
+            None => new,
+        }];
         self.debug_registers = DebugRegisters::default();
         self.memory = Memory::open(self.id)?;
         self.first = self.first.filter(|stop| stop.reason == StopReason::Signal(Signal::INT));
@@ -292,10 +303,24 @@ impl Tracee {
         task.restart(None)
     }
 
+    /// A step goes through the call, and is then interrupted before the next instruction.
+    fn at_system_call(&mut self, index: usize) -> io::Result<()> {
+        let task = &mut self.tasks[index];
+        if let Some(SoftStep::SystemCall { has_entered, .. }) = &mut task.soft_step
+            && std::mem::replace(has_entered, true)
+        {
+            task.interrupt()?;
+        }
+        self.leave_system_call(index)
+    }
+
     /// Runs on after a stop that is of no interest to GDB, unless everything is being stopped.
     fn carry_on(&mut self, index: usize) -> io::Result<()> {
         let task = &mut self.tasks[index];
-        if self.stopping || task.motion == Motion::Held { Ok(()) } else { task.run(self.id, &self.debug_registers) }
+        if self.stopping || task.motion == Motion::Held {
+            return Ok(());
+        }
+        task.run(self.id, &self.debug_registers, &mut self.memory)
     }
 
     /// An interrupt of ours, perhaps from an earlier run, or a job-control stop, which a debugged process ignores.
@@ -305,7 +330,23 @@ impl Tracee {
         // was gone, or kill the process after a detach. No instruction runs before the kernel delivers it.
         let is_trap =
             |info: SignalInfo| info.signal() == Signal::TRAP && (info.code() > 0 || is_system_call_step(&info));
-        if SignalInfo::queued(task.id).any(is_trap) { task.restart(None) } else { self.carry_on(index) }
+        if SignalInfo::queued(task.id).any(is_trap) {
+            task.restart(None)
+        } else if task.has_stepped {
+            self.stepped(index)
+        } else {
+            self.carry_on(index)
+        }
+    }
+
+    fn stepped(&mut self, index: usize) -> io::Result<()> {
+        if self.steps_on(index) {
+            self.tasks[index].begin_step(&self.memory)?;
+        } else if self.tasks[index].motion != Motion::Continue {
+            self.first.get_or_insert(Stop { thread: self.tasks[index].id, reason: StopReason::Stepped });
+            return Ok(());
+        }
+        self.carry_on(index)
     }
 
     fn spawned(&mut self, parent: usize, event: i32, observer: &mut dyn Observer) -> io::Result<()> {
@@ -370,11 +411,7 @@ impl Tracee {
         task.at_signal = !is_handler_entry(&info);
 
         let reason = match self.own_trap(index, &info) {
-            Some(StopReason::Stepped) if self.steps_on(index) => {
-                self.tasks[index].begin_step()?;
-                return self.carry_on(index);
-            }
-            Some(StopReason::Stepped) if self.tasks[index].motion == Motion::Continue => return self.carry_on(index),
+            Some(StopReason::Stepped) => return self.stepped(index),
             Some(reason) => reason,
             None => {
                 let task = &mut self.tasks[index];
@@ -396,11 +433,16 @@ impl Tracee {
     /// Tells the traps that we caused from the program's own signals.
     fn own_trap(&self, index: usize, info: &SignalInfo) -> Option<StopReason> {
         let task = &self.tasks[index];
-        let pc = || registers::pc(task.id).ok();
+        let pc = || registers::pc(task.id, self.memory.is_32_bit).ok();
         match info.code() {
             _ if info.signal() != Signal::TRAP => None,
             libc::TRAP_TRACE => Some(StopReason::Stepped),
-            libc::TRAP_BRKPT => self.memory.has_breakpoint(pc()?).then_some(StopReason::SoftwareBreakpoint),
+            libc::TRAP_BRKPT if task.has_stepped => Some(StopReason::Stepped),
+            libc::TRAP_BRKPT if self.memory.has_breakpoint(pc()?) => Some(StopReason::SoftwareBreakpoint),
+            // It has run into another thread's step, and just carries on.
+            libc::TRAP_BRKPT => {
+                (task.motion == Motion::Continue && self.memory.had_step_trap(pc()?)).then_some(StopReason::Stepped)
+            }
             libc::TRAP_HWBKPT => task.debug_registers.hit(pc()?, info.address()),
             _ => (matches!(task.motion, Motion::Step(_)) && (is_system_call_step(info) || is_handler_entry(info)))
                 .then_some(StopReason::Stepped),
@@ -411,12 +453,18 @@ impl Tracee {
     fn steps_on(&self, index: usize) -> bool {
         let task = &self.tasks[index];
         let Motion::Step(range) = &task.motion else { return false };
-        let Some(pc) = registers::pc(task.id).ok().filter(|pc| range.contains(&pc.0)) else { return false };
+        let pc = registers::pc(task.id, self.memory.is_32_bit).ok();
+        let Some(pc) = pc.filter(|pc| range.contains(&pc.0)) else { return false };
         // A step clears the exclusive monitor, so a loop on a load-exclusive would never end. GDB knows how to get
-        // past one.
-        let mut instruction = [0; 4];
-        self.memory.read(pc, &mut instruction);
-        u32::from_le_bytes(instruction) & 0x3fc0_0000 != 0x0840_0000
+        // past one in A64, and a soft step does in A32 and T32.
+        self.memory.is_32_bit || self.memory.read_number(pc, 4).unwrap_or(0) & 0x3fc0_0000 != 0x0840_0000
+    }
+}
+
+fn is_in_system_call(status: Status) -> bool {
+    match status {
+        Status::Event(event) => ![libc::PTRACE_EVENT_STOP, libc::PTRACE_EVENT_EXIT].contains(&event),
+        other => other == Status::SystemCall,
     }
 }
 

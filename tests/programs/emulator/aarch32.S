@@ -21,6 +21,8 @@ function _start
     bl      it_blocks
     blx     arm_branches
     blx     arm_arithmetic
+    movs    r0, #3
+    bl      recursion
     bl      atomics
     bl      system_calls
     bl      page_end
@@ -65,13 +67,20 @@ function thumb_branches
     b.n     astray
     adr     r4, thumb_table
     ldr     pc, [r4, #4]
+    udf     #2
 t1: ldr     pc, [r4, r0, lsl #3]
+    udf     #2
 t2: adds    r4, #16
     ldr     pc, [r4, #-4]
+    udf     #2
 t3: ldr     pc, [r4], #8
+    udf     #2
 t4: ldmdb   r4, {r1, pc}
+    udf     #2
 t5: ldm     r4, {r1, pc}
+    udf     #2
 t6: ldr     pc, =t7 + 1
+    udf     #2
 t7: ldr     r1, =arm_leaf
     blx     r1
     bl      1f
@@ -130,14 +139,21 @@ function arm_branches
     blx     r1
     adr     r4, arm_table
     ldr     pc, [r4, #4]
+    udf     #2
 a1: ldr     pc, [r4, r0, lsl #3]
+    udf     #2
 a2: add     r4, r4, #16
     ldr     pc, [r4, -r0, lsl #2]
+    udf     #2
 a3: ldr     pc, [r4], #4
+    udf     #2
 a4: ldmda   r4, {r1, pc}
+    udf     #2
 a5: ldmib   r4, {r1, pc}
+    udf     #2
 a6: add     r4, r4, #16
     ldmdb   r4, {r1, pc}
+    udf     #2
 a7: ldr     pc, [pc, #-4]
     .word   1f
 1:  isb
@@ -185,6 +201,16 @@ function arm_increment
 end arm_increment
 
     .thumb
+/* The last instruction returns to itself. */
+function recursion
+    push    {lr}
+    subs    r0, #1
+    it      ne
+recursive_call:
+    blne    recursion
+    pop     {pc}
+end recursion
+
 function atomics
     push    {lr}
     ldr     r0, =counter

@@ -5,6 +5,7 @@
  */
 
 #include <linux/coresight-pmu.h>
+#include <linux/moduleparam.h>
 #include <linux/perf_event.h>
 
 #include "fakecs.h"
@@ -47,13 +48,20 @@ static const struct coresight_ops etm3_ops = {
 	},
 };
 
-/* Those of a Cortex-A7. */
+static bool ptm;
+module_param(ptm, bool, 0644);
+MODULE_PARM_DESC(ptm, "Show the ID of a Cortex-A15's PTM, not of a Cortex-A7's ETM");
+
+static ssize_t etmidr_show(struct device *dev, struct device_attribute *attr, char *buf)
+{
+	return sysfs_emit(buf, "%#x\n", ptm ? 0x411cf312 : 0x410cf250);
+}
+static DEVICE_ATTR_RO(etmidr);
 static DEVICE_STRING_ATTR_RO(etmccer, 0444, "0x344008f2");
-static DEVICE_STRING_ATTR_RO(etmidr, 0444, "0x410cf250");
 
 static struct attribute *mgmt_attrs[] = {
 	&dev_attr_etmccer.attr.attr,
-	&dev_attr_etmidr.attr.attr,
+	&dev_attr_etmidr.attr,
 	NULL
 };
 
@@ -62,7 +70,7 @@ static const struct attribute_group *etm3_groups[] = {
 	NULL
 };
 
-void source_describe(struct fakecs_device *device, int cpu, bool ete)
+void source_describe(struct fakecs_device *device, int cpu, bool ete, bool basic)
 {
 	snprintf(device->name, sizeof(device->name), "etm%d", cpu);
 	device->cpu = cpu;
