@@ -1,5 +1,6 @@
 //! Tests that need an arm64 kernel. Run them with `scripts/test-vm`; see `docs/test-rig.md`.
 
+mod aarch32;
 mod bench;
 mod doctor;
 mod guest;

@@ -238,7 +238,7 @@ function on_signal
 end on_signal
 
 function restorer
-    movs    r7, #119
+    mov.w   r7, #119
     svc     0
 end restorer
 
