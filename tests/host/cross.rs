@@ -17,7 +17,7 @@ pub struct Program {
     pub cpu: &'static str,
     pub directory: TempDir,
     /// Whether the libraries are bound at the start, as the program is.
-    binds_now: bool,
+    pub binds_now: bool,
     /// The cross compiler's prefix.
     pub triple: &'static str,
 }
