@@ -111,38 +111,41 @@ impl Rig {
     fn an_attached_process_is_debugged_and_left_unharmed(&self) {
         let process = self.guest.spawn("cd /tmp; exec ./bystander");
         process.wait_for_output("ready");
-        let transcript = self.debug(
-            &format!("attach --mode exact {}", process.pid()),
-            &[
-                "info threads",
-                "tbreak tick",
-                "continue",
-                "next",
-                "print own",
-                "next",
-                "next",
-                "next",
-                // The other thread runs through this function, and so into the traps that end each step.
-                "tbreak halve thread 1",
-                "continue",
-                "next",
-                "next",
-                "finish",
-                "hbreak tick",
-                "continue",
-                "delete",
-                "watch watched[1]",
-                "continue",
-                "delete",
-                "print halve(9) + (calls--, 0)",
-                "set var is_done = 1",
-                "detach",
-            ],
-        );
+        let server = self.serve(&format!("attach --mode exact {}", process.pid()));
+        let transcript = gdb::run(&[
+            // Under emulation, the server would take minutes to add unwind rows to its copy of the C library.
+            "set sysroot /usr/arm-linux-gnueabihf",
+            &format!("file {}", self.guest.share().join("bystander").display()),
+            "set remotetimeout 60",
+            &format!("target remote 127.0.0.1:{}", self.guest.port()),
+            "info threads",
+            "tbreak tick",
+            "continue",
+            "next",
+            "print own",
+            "next",
+            "next",
+            "next",
+            // The other thread runs through this function, and so into the traps that end each step.
+            "tbreak halve thread 1",
+            "continue",
+            "next",
+            "next",
+            "finish",
+            "hbreak tick",
+            "continue",
+            "delete",
+            "watch watched[1]",
+            "continue",
+            "delete",
+            "print halve(9) + (calls--, 0)",
+            "set var is_done = 1",
+            "detach",
+        ]);
         let stepped = ["2    Thread", "tick (round=", " = 42\n", "usleep(1000)", "main ()", "halve (value=5)"];
         let stopped = ["return value / 2", " = 2.5\n", "Hardware assisted", "tick (round=", "New value", " = 4.5\n"];
         assert_in_order(&transcript, &[&stepped[..], &stopped].concat());
-        assert_eq!(process.wait(), 0, "{transcript}");
+        assert_eq!((server.wait(), process.wait()), (0, 0), "{transcript}");
     }
 
     /// Each leg ends at an undefined instruction of etmdb's: on an A32, a wide T32 and a narrow T32 instruction.
