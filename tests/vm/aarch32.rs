@@ -1,5 +1,6 @@
 //! 32-bit programs, on an Armv7 kernel and on an arm64 one. Neither rig can trace them, so it is fed their trace.
 
+#[allow(dead_code, reason = "the host tests use the rest")]
 #[path = "../support/etm3.rs"]
 mod etm3;
 
@@ -181,10 +182,12 @@ impl Rig {
     }
 
     fn a_ptm_is_spared_a_trap_that_would_take_an_atom_away(&self) {
-        assert_eq!(self.guest.run("echo 1 >/sys/module/fakecs/parameters/ptm").0, 0);
-        let breakpoint = format!("break *{}", self.symbol("recursive_call"));
-        let transcript = self.debug("run ./branches", &[PASS_SIGNAL, &breakpoint, "continue"]);
-        assert!(transcript.contains("Cannot insert breakpoint 1"), "{transcript}");
+        // GDB itself moves a breakpoint to the IT instruction where it can.
+        let insert = format!("maintenance packet Z0,{:x},3", self.symbol("recursive_call"));
+        for (is_ptm, reply) in [(0, "received: \"OK"), (1, "received: \"E")] {
+            assert_eq!(self.guest.run(&format!("echo {is_ptm} >/sys/module/fakecs/parameters/ptm")).0, 0);
+            assert_in_order(&self.debug("run ./branches", &[&insert]), &[reply]);
+        }
     }
 }
 
