@@ -12,6 +12,8 @@ mod perf;
 mod recording;
 mod sink_dump;
 mod snapshot;
+mod state;
+pub mod system_calls;
 mod thread_code;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,12 +25,14 @@ use anyhow::{Context, bail};
 use gdbstub_target::{Stop, StopReason, ThreadId};
 
 pub use self::core_file::{Core, CoreSource};
-pub use self::images::ANONYMOUS;
 use self::images::Images;
+pub use self::images::{ANONYMOUS, VDSO};
 pub use self::journal::{Entry, Journal};
 pub use self::kallsyms::kernel_image;
 pub use self::recording::{Destination, Recording};
 pub use self::sink_dump::save_sink;
+pub use self::state::ProcessState;
+pub use self::system_calls::CallLog;
 pub use self::thread_code::{Stranger, ThreadCode};
 use crate::decode::{Chunk, TraceId};
 use crate::image::{Address, Image, Module};

@@ -62,6 +62,11 @@ pub struct Segment {
 }
 
 impl Segment {
+    /// Where it starts in its chunk.
+    pub fn offset(&self) -> usize {
+        self.stretch.bytes.start
+    }
+
     /// The context and code in force at its start.
     pub fn context(&self) -> Option<&(Context, Arc<AddressSpace>)> {
         self.decoder.flow.context()

@@ -19,6 +19,7 @@ mod summary;
 mod tests;
 mod threads;
 mod touched;
+mod turns;
 mod window;
 
 pub use budget::limit;

@@ -11,6 +11,8 @@ pub struct Area {
     pub range: Range<Address>,
     pub writable: bool,
     pub executable: bool,
+    /// Whether another process may write it.
+    pub shared: bool,
     /// The file behind it, and the offset in that.
     pub file: Option<(PathBuf, u64)>,
     pub keep: Keep,

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 
-use super::{Address, ArmRow, Function, Image, SourceLine, UnwindRow};
+use super::{Address, ArmRow, Function, Image, Saved, SourceLine, UnwindRow};
 
 /// An ELF file at its load address.
 #[derive(Clone, Debug)]
@@ -219,6 +219,13 @@ impl AddressSpace {
     pub fn unwind_row(&self, address: Address) -> Option<UnwindRow> {
         let module = self.module(address)?;
         module.image.unwind()?.row((address - module.bias).0)
+    }
+
+    /// Where the function at `address` keeps its caller's value of the register with this DWARF number.
+    pub fn saved_register(&self, address: Address, register: u16) -> Saved {
+        let rule =
+            self.module(address).and_then(|module| module.image.unwind()?.saved((address - module.bias).0, register));
+        rule.unwrap_or(Saved::Elsewhere)
     }
 
     /// Where an exception that is thrown through the instruction at `site` is first handled in its function.

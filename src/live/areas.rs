@@ -44,7 +44,7 @@ pub fn areas(pid: u32) -> Vec<Area> {
 
 fn parts(region: &Region, usage: &Usage, pagemap: &Pagemap) -> Vec<Area> {
     let &Region { writable, executable, shared, .. } = region;
-    let area = |range, file, keep| Area { range, writable, executable, file, keep };
+    let area = |range, file, keep| Area { range, writable, executable, shared, file, keep };
     let whole = |file, keep| vec![area(region.range.clone(), file, keep)];
     match &region.backing {
         Backing::Vdso => whole(None, Keep::All),

@@ -8,8 +8,13 @@ mod emulator;
 pub mod link_map;
 mod maps;
 mod process;
+mod states;
 
 pub use board::{Board, Survey, affinity, paranoid_level, set_affinity};
 pub use cpus::Cpus;
 pub use emulator::Emulator;
 pub use process::{Mode, Process, Scope, TraceOptions, TraceSetup};
+pub use states::{Copier, present};
+
+#[cfg(test)]
+pub use emulator::tests::have_tools;

@@ -1,6 +1,8 @@
 //! What the debugger needs from a live process, wherever it runs.
 
+use std::cell::RefCell;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +12,7 @@ use gdbstub_target::{
 };
 
 use super::Cpus;
-use crate::capture::Entry;
+use crate::capture::{CallLog, Entry};
 use crate::image::{Address, AddressSpace, Area};
 
 /// What the user asks of a recording.
@@ -152,6 +154,11 @@ pub trait Process {
 
     /// The trace since the last call, oldest first. To be called at each stop, before any write to memory.
     fn take_trace(&mut self) -> Vec<Entry>;
+
+    /// What its system calls did while it was traced, if that can be known without stopping it.
+    fn call_log(&self) -> Option<Rc<RefCell<CallLog>>> {
+        None
+    }
 
     /// Things that the user should be told, a sentence or two each.
     fn take_warnings(&mut self) -> Vec<String>;

@@ -60,12 +60,35 @@ pub struct Frames {
     pub lags: bool,
     /// The addresses that the frames will return to.
     pub return_addresses: Vec<Address>,
+    /// From sp up, as far as the frames have their true sizes, and so lie at true distances from it.
+    pub true_to_scale: Range<Address>,
+    /// Where GDB, misled by the unwind tables, would look for a caller. What is really there would give it a false one.
+    pub misread: Range<Address>,
+    /// Those of the frames that are in their real places, from the innermost to the first that is not.
+    pub(super) activations: Vec<Activation>,
+}
+
+pub(super) struct Activation {
+    /// The instruction that it is at, or the call that it is in.
+    pub site: Address,
+    pub cfa: Address,
+    pub return_address: Option<Address>,
 }
 
 impl Frames {
     pub(super) fn of_words(word_size: usize) -> Self {
-        let (registers, slots, return_addresses) = Default::default();
-        Self { registers, slots, word_size, is_artificial: false, lags: false, return_addresses }
+        let (registers, slots, return_addresses, true_to_scale, misread, activations) = Default::default();
+        Self {
+            registers,
+            slots,
+            word_size,
+            is_artificial: false,
+            lags: false,
+            return_addresses,
+            true_to_scale,
+            misread,
+            activations,
+        }
     }
 
     /// `has_unwinder` says that GDB has loaded the unwinder that reads [`HINTS`].
@@ -81,6 +104,7 @@ impl Frames {
         place(&mut levels);
         let mut frames = Self::of_words(8);
         frames.fill(&levels, space, has_unwinder);
+        frames.measure(&levels, has_unwinder);
         frames
     }
 
@@ -91,25 +115,35 @@ impl Frames {
         frames
     }
 
-    /// Fills the start of `buffer` with the bytes that are known, and returns how many there were.
-    pub fn read(&self, address: Address, buffer: &mut [u8]) -> usize {
-        let byte = |address: Address| {
-            let (start, value) = self.slots.range(..=address).next_back()?;
-            value.to_le_bytes()[..self.word_size].get((address - *start) as usize).copied()
-        };
-        let known = buffer.iter_mut().zip(0..).map_while(|(out, index)| byte(address + index).map(|byte| *out = byte));
-        known.count()
-    }
-
-    /// Writes the slots that lie in `buffer` over what is there.
-    pub fn overlay(&self, address: Address, buffer: &mut [u8]) {
-        for (out, index) in buffer.chunks_mut(1).zip(0..) {
-            self.read(address + index, out);
-        }
+    /// The byte at an address, if that is in a slot.
+    pub fn byte(&self, address: Address) -> Option<u8> {
+        let (start, value) = self.slots.range(..=address).next_back()?;
+        value.to_le_bytes()[..self.word_size].get(usize::try_from(address - *start).ok()?).copied()
     }
 
     pub(super) fn add_slot(&mut self, address: Address, value: u64) {
         self.slots.insert(address, value);
+    }
+
+    fn measure(&mut self, levels: &[Level], has_unwinder: bool) {
+        // The script's unwinder has a hint for each such frame but the outermost.
+        let first = if has_unwinder { levels.len() - 1 } else { 0 };
+        let misleads = |level: &Level| level.layout.is_some_and(|layout| !layout.gdb_follows);
+        if let Some(index) = levels[first..].iter().position(misleads).map(|index| first + index) {
+            let end = levels.get(index + 1).unwrap_or(&levels[index]).cfa;
+            self.misread = levels[index].sp.zip(end).map(|(sp, end)| sp..end + 16).unwrap_or_default();
+        }
+        let is_exact = |level: &&Level| level.layout.is_some_and(|layout| !layout.lags);
+        let exact = || levels.iter().take_while(is_exact);
+        let sized = exact().take_while(|level| level.layout.is_some_and(|layout| layout.state.sp.is_some()));
+        self.true_to_scale =
+            levels[0].sp.zip(sized.last().and_then(|level| level.cfa)).map(|(sp, cfa)| sp..cfa).unwrap_or_default();
+        let activation = |(index, level): (usize, &Level)| {
+            let site = if index == 0 { level.pc } else { level.pc - INSTRUCTION_SIZE };
+            let cfa = level.cfa.filter(|cfa| !ARTIFICIAL_STACK.contains(cfa))?;
+            Some(Activation { site, cfa, return_address: levels.get(index + 1).map(|caller| caller.pc) })
+        };
+        self.activations = exact().enumerate().map_while(activation).collect();
     }
 
     fn fill(&mut self, levels: &[Level], space: &AddressSpace, has_unwinder: bool) {

@@ -18,10 +18,12 @@ use object::{LittleEndian, elf};
 
 use self::layout::{Layout, note};
 pub use self::write::CoreSource;
+use super::ProcessState;
 use super::images::VDSO;
 use crate::image::auxv::{AT_ENTRY, AT_SYSINFO_EHDR, Auxv};
-use crate::image::{Address, AddressSpace, Content, Image, Module, hex};
+use crate::image::{Address, AddressSpace, Area, Content, Image, Keep, Module, hex};
 
+#[derive(Clone)]
 struct Segment {
     range: Range<Address>,
     /// Its start, or all of it.
@@ -31,7 +33,7 @@ struct Segment {
     flags: u32,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Core {
     pub is_32_bit: bool,
     pub pid: u32,
@@ -180,6 +182,28 @@ impl Core {
             done += length;
         }
         done
+    }
+
+    /// `code` is the process's own. A core does not say what was shared, so any file that is not among it may have been.
+    pub fn state(&self, code: Arc<AddressSpace>) -> ProcessState {
+        let area = |segment: &Segment| {
+            let file = self.files.get(&segment.range.start).cloned();
+            let is_loaded = code
+                .modules()
+                .iter()
+                .any(|module| module.range().start < segment.range.end && segment.range.start < module.range().end);
+            Area {
+                range: segment.range.clone(),
+                writable: segment.flags & elf::PF_W.0 != 0,
+                executable: segment.flags & elf::PF_X.0 != 0,
+                shared: file.is_some() && !is_loaded,
+                file,
+                keep: Keep::All,
+            }
+        };
+        let (areas, core) = (self.segments.iter().map(area).collect(), self.clone());
+        let read = Box::new(move |address, buffer: &mut [u8]| core.read(address, buffer, &code));
+        ProcessState { threads: self.threads.iter().cloned().collect(), areas, read, calls: None }
     }
 
     fn segment(&self, address: Address) -> Option<&Segment> {

@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use gdbstub_target::ThreadId;
 use memmap2::MmapRaw;
 
+use crate::capture::CallLog;
+use crate::capture::system_calls::Return;
 use crate::decode::isa::Isa;
 use crate::image::Address;
 
@@ -29,6 +31,8 @@ pub enum Event {
     Thread(ThreadId),
     Translate { number: u32, address: Address, isa: Option<Isa>, count: u32, code: Vec<u16> },
     Helper,
+    Call,
+    Return(Box<Return>),
     Unmap(Range<Address>),
     Map { range: Range<Address>, offset: u64, descriptor: u32, executable: bool },
 }
@@ -55,7 +59,9 @@ pub struct Channel {
 impl Channel {
     pub fn new(file: &File) -> io::Result<Self> {
         file.set_len(((RING + RING_WORDS) * size_of::<u32>()) as u64)?;
-        Ok(Self { map: MmapRaw::map_raw(file)?, tail: 0 })
+        let channel = Self { map: MmapRaw::map_raw(file)?, tail: 0 };
+        (0..CALL_NUMBERS).for_each(|number| channel.set(POINTERS + number, CallLog::pointers(number as u64)));
+        Ok(channel)
     }
 
     #[allow(unsafe_code)]
@@ -136,6 +142,19 @@ impl Reader<'_> {
         start..start + (self.long().wrapping_add(0xfff) & !0xfff)
     }
 
+    fn call_return(&mut self) -> Return {
+        let (number, arguments, result) = (self.long(), [(); 6].map(|()| self.long()), self.long());
+        let previous_break = Some(self.long()).filter(|&address| address != 0);
+        let copy = || {
+            let address = Some(self.long()).filter(|&address| address != 0)?;
+            let length = LONGEST_COPY.min(self.word() as usize);
+            let words = (0..length.div_ceil(4)).map(|_| self.word());
+            Some((Address(address), words.flat_map(u32::to_le_bytes).take(length).collect()))
+        };
+        // There is at most one for each argument and one for the break.
+        Return { number, arguments, result, previous_break, copies: std::iter::from_fn(copy).take(8).collect() }
+    }
+
     #[cold]
     fn rare_event(&mut self, tag: u32) -> Result<Event, Corrupt> {
         Ok(match tag {
@@ -160,6 +179,8 @@ impl Reader<'_> {
                 }
             }
             HELPER => Event::Helper,
+            CALL => Event::Call,
+            RETURN => Event::Return(Box::new(self.call_return())),
             UNMAP => Event::Unmap(self.pages()),
             MAP => Event::Map {
                 range: self.pages(),

@@ -13,11 +13,13 @@ mod registers;
 mod stub;
 mod target;
 
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, mem};
@@ -34,7 +36,7 @@ use self::qemu::Qemu;
 use self::recorder::Recorder;
 use self::registers::Layout;
 use super::{Process, TraceOptions, TraceSetup, link_map};
-use crate::capture::Entry;
+use crate::capture::{CallLog, Entry};
 use crate::image::{Address, AddressSpace, Area};
 
 /// The default sink, whose buffer is in memory and can have any size.
@@ -44,9 +46,9 @@ const ETF: &str = "tmc_etf0";
 const ETF_SIZE: u64 = 64 << 10;
 const PAGE: u64 = 4096;
 
-const NO_WATCHPOINTS: &str = "QEMU's user mode has no watchpoints, so the program has not moved. Type \
-    `set can-use-hw-watchpoints 0`, delete the watchpoint and set it again. GDB then watches by single-stepping, which \
-    is slow.";
+const NO_WATCHPOINTS: &str = "QEMU's user mode has no watchpoints, so the program has not moved. They do work in the \
+    past: disable this one, run on, and come back with it. Or type `set can-use-hw-watchpoints 0`, delete the \
+    watchpoint and set it again. GDB then watches by single-stepping, which is slow.";
 const EXECUTED: &str = "The program has called exec. The new program runs outside the emulator, untraced.";
 /// For how long a process may outlast its stub. A dying one closes its descriptors a moment before it can be reaped.
 const DYING_TIME: Duration = Duration::from_secs(2);
@@ -76,7 +78,6 @@ pub struct Emulator {
     registers: HashMap<ThreadId, Registers>,
     last_stop: Option<Stop>,
     warnings: Vec<String>,
-    watch_note_given: bool,
     /// A stop to report without running.
     early_stop: Option<Stop>,
 }
@@ -97,7 +98,8 @@ impl Emulator {
         Ok(emulator)
     }
 
-    fn launch_under(
+    /// The same, with more options for QEMU.
+    pub fn launch_under(
         add_options: impl FnOnce(&mut Command),
         name: &OsStr,
         args: &[OsString],
@@ -123,7 +125,6 @@ impl Emulator {
             registers: HashMap::new(),
             last_stop: None,
             warnings: Vec::new(),
-            watch_note_given: false,
             early_stop: None,
         })
     }
@@ -251,11 +252,7 @@ impl Process for Emulator {
 
     fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
         let (Breakpoint::Software { address, .. } | Breakpoint::Hardware { address, .. }) = breakpoint else {
-            // GDB shows our words only on a resume, and does not resume after a refusal. So the first watchpoint is
-            // accepted, and the resume stops at once with the note.
-            if self.watch_note_given {
-                return Err(Error::Unsupported);
-            }
+            // It may be for the past. If not, the resume stops at once and says why.
             self.breakpoints.insert(breakpoint);
             return Ok(());
         };
@@ -277,7 +274,6 @@ impl Process for Emulator {
         self.registers.clear();
         self.control()?.plan(actions, others_continue);
         if self.breakpoints.iter().any(|breakpoint| matches!(breakpoint, Breakpoint::Watchpoint { .. })) {
-            self.watch_note_given = true;
             self.warnings.push(NO_WATCHPOINTS.into());
             let thread = actions.first().map_or(self.control.holder(), |(thread, _)| *thread);
             self.early_stop = Some(Stop { thread, reason: StopReason::Signal(Signal(0)) });
@@ -406,6 +402,10 @@ impl Process for Emulator {
         self.control.recorder.take().into_iter().map(Entry::Trace).collect()
     }
 
+    fn call_log(&self) -> Option<Rc<RefCell<CallLog>>> {
+        Some(self.control.recorder.calls.clone())
+    }
+
     fn take_warnings(&mut self) -> Vec<String> {
         mem::take(&mut self.warnings)
     }
@@ -462,4 +462,4 @@ impl Drop for Emulator {
 }
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

@@ -1,9 +1,11 @@
 //! Follows the plugin's events: keeps the code up to date and, while recording, drives the model.
 
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
@@ -11,6 +13,7 @@ use gdbstub_target::ThreadId;
 use super::channel::{Corrupt, Event, HELPER_PAGE};
 use super::code::Code;
 use super::model::{Block, Exception, Flow, Model, Options};
+use crate::capture::CallLog;
 use crate::decode::isa::Isa;
 use crate::decode::{Chunk, Place};
 use crate::image::{Address, AddressSpace};
@@ -41,6 +44,7 @@ pub struct Recorder {
     hidden: HashSet<ThreadId>,
     thread_is_hidden: bool,
     has_run: bool,
+    pub calls: Rc<RefCell<CallLog>>,
 }
 
 impl Recorder {
@@ -59,6 +63,7 @@ impl Recorder {
             hidden: HashSet::new(),
             thread_is_hidden: false,
             has_run: false,
+            calls: Rc::default(),
         }
     }
 
@@ -167,6 +172,8 @@ impl Recorder {
                     Place { address: Address(HELPER_PAGE), isa: Isa::A32 },
                 );
             }
+            Event::Call => self.calls.borrow_mut().entered(self.thread),
+            Event::Return(call) => self.calls.borrow_mut().returned(self.thread, *call),
             Event::Unmap(range) => self.unmap(&range),
             Event::Map { range, offset, descriptor, executable } => self.map(range, offset, descriptor, executable),
         }

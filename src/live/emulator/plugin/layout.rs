@@ -20,7 +20,10 @@ layout! {
     RESTART: usize = 69;
     /// Nonzero once the program has called execve, unless the call has failed.
     EXECUTED: usize = 72;
-    RING: usize = 128;
+    /// For each system call, a bit for each argument that may point to an output.
+    POINTERS: usize = 128;
+    CALL_NUMBERS: usize = 512;
+    RING: usize = 640;
     RING_WORDS: usize = 1 << 20;
 
     // Events. A 64-bit operand takes two words, low first. A word below LAST is ENTER: that block has begun.
@@ -38,6 +41,13 @@ layout! {
     MAP: u32 = 0x8000_0004;
     /// A 32-bit program has called one of the kernel's helpers, which QEMU carries out with no code.
     HELPER: u32 = 0x8000_0005;
+    /// While recording, a 64-bit program has made a system call.
+    CALL: u32 = 0x8000_0006;
+    /// It has returned. Operands, all 64-bit: its number, six arguments, its result and the break before it or zero.
+    /// Then, until an address of zero, copies of memory: a 64-bit address, a length, and that many bytes in words.
+    RETURN: u32 = 0x8000_0007;
+    /// A copy has no more bytes than this.
+    LONGEST_COPY: usize = 1 << 18;
     /// Where the helpers are.
     HELPER_PAGE: u64 = 0xffff_0000;
 

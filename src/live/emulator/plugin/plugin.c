@@ -190,6 +190,8 @@ static void on_system_call(plugin_id id, unsigned cpu, int64_t number, uint64_t 
     edited_mask = mask && put_sigstop_in_mask(mask, false) ? mask : 0;
     if (is_exec(number))
         shared[EXECUTED] = true;
+    if (!is_32_bit && number != PARK)
+        record(cpu, (void *)(uintptr_t)CALL);
     turn_call(kind_of_call(number, x0));
 }
 
@@ -218,6 +220,48 @@ static void report_mmap(uint64_t address) {
     publish();
     /* etmdb reads the file through the descriptor, which the program is about to close. */
     wait_for_room(RING_WORDS);
+}
+
+/* It goes through the kernel, because the guest's pointer may be bad. */
+static void put_copy(uint64_t address, uint64_t length) {
+    static uint32_t words[LONGEST_COPY / 4];
+    struct iovec ours = {words, sizeof words}, theirs = {(void *)(guest_base + address), length};
+    ssize_t copied = address ? process_vm_readv(getpid(), &ours, 1, &theirs, 1, 0) : 0;
+    if (copied <= 0)
+        return;
+    reserve(3 + (copied + 3) / 4);
+    put64(address);
+    put(copied);
+    for (ssize_t i = 0; i < (copied + 3) / 4; i++)
+        put(words[i]);
+}
+
+/* The trace cannot show what a call has left in registers and memory. etmdb picks its outputs from the copies. */
+static void report_return(int64_t number, int64_t result) {
+    enum { LARGEST_STRUCTURE = 512, LARGEST_PAGE = 1 << 16 };
+    static uint64_t program_break;
+    uint64_t old_break = number == NR_BRK ? program_break : 0;
+    program_break = number == NR_BRK ? (uint64_t)result : program_break;
+    if (!shared[RECORDING] || is_32_bit || (uint64_t)number >= CALL_NUMBERS)
+        return;
+    reserve(19);
+    put(RETURN);
+    put64(number);
+    for (size_t i = 0; i < 6; i++)
+        put64(arguments[i]);
+    put64(result);
+    put64(old_break);
+    for (size_t i = 0; i < 6; i++)
+        if (shared[POINTERS + number] >> i & 1)
+            put_copy(arguments[i], result > LARGEST_STRUCTURE ? result : LARGEST_STRUCTURE);
+    if (number == NR_MMAP && !(arguments[3] & MAP_ANONYMOUS))
+        put_copy(result, arguments[1]);
+    if (number == NR_MADVISE)
+        put_copy(arguments[0], arguments[1]);
+    put_copy(old_break, -old_break % LARGEST_PAGE);
+    reserve(2);
+    put64(0);
+    publish();
 }
 
 /* A process that has died and has not been reaped keeps its ID and its directory, but has no executable. */
@@ -252,6 +296,7 @@ static void on_system_return(plugin_id id, unsigned cpu, int64_t number, int64_t
     if (is_exec(number))
         shared[EXECUTED] = false;
 
+    report_return(number, result);
     if (number == NR_MMAP && !failed)
         report_mmap(address);
     if ((number == NR_MUNMAP || number == NR_MREMAP) && !failed)

@@ -25,11 +25,13 @@ enum {
     NR_RT_SIGSUSPEND = 133,
     NR_RT_SIGACTION = 134,
     NR_RT_SIGRETURN = 139,
+    NR_BRK = 214,
     NR_MUNMAP = 215,
     NR_MREMAP = 216,
     NR_CLONE = 220,
     NR_EXECVE = 221,
     NR_MMAP = 222,
+    NR_MADVISE = 233,
     NR_EXECVEAT = 281,
 };
 

@@ -33,7 +33,7 @@ use crate::live::{Process, TraceOptions};
 
 const TIME_LIMIT: Duration = Duration::from_secs(120);
 
-fn have_tools() -> bool {
+pub fn have_tools() -> bool {
     let qemu = Qemu::command(&target::AARCH64).get_program().to_owned();
     let on_path = |name: &OsString| env::split_paths(&env::var_os("PATH").unwrap()).any(|dir| dir.join(name).is_file());
     let tools = [

@@ -1,0 +1,18 @@
+//! The registers and memory of a whole process at one moment: from a core, or from a live stop.
+
+use std::collections::BTreeMap;
+
+use gdbstub_target::{Registers, ThreadId};
+
+use crate::image::{Address, Area};
+
+/// Fills the start of a buffer, and returns how many bytes were known.
+pub type ReadMemory = dyn Fn(Address, &mut [u8]) -> usize;
+
+pub struct ProcessState {
+    pub threads: BTreeMap<ThreadId, Registers>,
+    pub areas: Vec<Area>,
+    pub read: Box<ReadMemory>,
+    /// How many system calls each thread has made, if a [`CallLog`](super::CallLog) is counting.
+    pub calls: Option<BTreeMap<ThreadId, u64>>,
+}

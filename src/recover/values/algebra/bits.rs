@@ -1,0 +1,144 @@
+//! A 64-bit number of which only some bits are known.
+
+/// The low `count` bits.
+pub const fn ones(count: u32) -> u64 {
+    if count >= 64 { u64::MAX } else { (1 << count) - 1 }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Bits {
+    /// Zero wherever it is not known.
+    pub value: u64,
+    pub known: u64,
+}
+
+impl Bits {
+    pub const UNKNOWN: Self = Self { value: 0, known: 0 };
+
+    pub const fn new(value: u64, known: u64) -> Self {
+        Self { value: value & known, known }
+    }
+
+    pub const fn exactly(value: u64) -> Self {
+        Self { value, known: u64::MAX }
+    }
+
+    /// Any number up to `limit`, as far as leading zeros can say so.
+    pub fn at_most(limit: u64) -> Self {
+        Self::new(0, !ones(64 - limit.leading_zeros()))
+    }
+
+    pub fn exact(self) -> Option<u64> {
+        (self.known == u64::MAX).then_some(self.value)
+    }
+
+    pub fn zeros(self) -> u64 {
+        self.known & !self.value
+    }
+
+    pub fn min(self) -> u64 {
+        self.value
+    }
+
+    pub fn max(self) -> u64 {
+        self.value | !self.known
+    }
+
+    /// Forgets the bits outside `mask`.
+    pub fn within(self, mask: u64) -> Self {
+        Self::new(self.value, self.known & mask)
+    }
+
+    pub fn differs_from(self, other: Self) -> bool {
+        (self.value ^ other.value) & self.known & other.known != 0
+    }
+
+    /// What both say of one number. They must not differ.
+    pub fn with(self, other: Self) -> Self {
+        Self { value: self.value | other.value, known: self.known | other.known }
+    }
+
+    /// What holds whichever of the two it is.
+    pub fn either(self, other: Self) -> Self {
+        Self::new(self.value, self.known & other.known & !(self.value ^ other.value))
+    }
+
+    /// A bit is known if its operands are, and its carry is the same for the least sum as for the greatest.
+    pub fn plus(self, other: Self) -> Self {
+        let (least, greatest) = (self.min().wrapping_add(other.min()), self.max().wrapping_add(other.max()));
+        Self::new(least, self.known & other.known & !(least ^ greatest))
+    }
+
+    pub fn minus(self, other: Self) -> Self {
+        let (least, greatest) = (self.min().wrapping_sub(other.max()), self.max().wrapping_sub(other.min()));
+        Self::new(least, self.known & other.known & !(least ^ greatest))
+    }
+
+    pub fn times(self, other: Self) -> Self {
+        let zeros = self.zeros().trailing_ones() + other.zeros().trailing_ones();
+        let low = self.known.trailing_ones().min(other.known.trailing_ones()).max(zeros);
+        let high = self.max().checked_mul(other.max()).map_or(Self::UNKNOWN, Self::at_most);
+        Self::new(self.value.wrapping_mul(other.value), ones(low)).with(high)
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        let value = self.value & other.value;
+        Self { value, known: value | self.zeros() | other.zeros() }
+    }
+
+    pub fn or(self, other: Self) -> Self {
+        let value = self.value | other.value;
+        Self { value, known: value | self.known & other.known }
+    }
+
+    pub fn xor(self, other: Self) -> Self {
+        Self::new(self.value ^ other.value, self.known & other.known)
+    }
+
+    /// The bits that a shift brings in are not known.
+    pub fn moved_left(self, amount: u32) -> Self {
+        Self { value: self.value << amount, known: self.known << amount }
+    }
+
+    pub fn moved_right(self, amount: u32) -> Self {
+        Self { value: self.value >> amount, known: self.known >> amount }
+    }
+
+    pub fn byte(self, index: u32) -> Option<u8> {
+        ((self.known >> (8 * index)) as u8 == 0xff).then_some((self.value >> (8 * index)) as u8)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Mostly known, since a random mask would leave nothing of a sum to check.
+    fn partly_known() -> impl Strategy<Value = (u64, Bits)> {
+        (any::<u64>(), 0..64_u32, any::<[u64; 3]>(), 0..64_u32).prop_map(|(value, small, [a, b, c], shift)| {
+            (value >> small, Bits::new(value >> small, !((a & b & c) >> shift)))
+        })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 20_000, ..Default::default() })]
+
+        #[test]
+        fn what_is_known_of_a_result_is_true((a, x) in partly_known(), (b, y) in partly_known()) {
+            let results = [
+                (x.plus(y), a.wrapping_add(b)),
+                (x.minus(y), a.wrapping_sub(b)),
+                (x.times(y), a.wrapping_mul(b)),
+                (x.and(y), a & b),
+                (x.or(y), a | b),
+                (x.xor(y), a ^ b),
+                (x.either(y), a),
+            ];
+            for (index, (bits, value)) in results.into_iter().enumerate() {
+                prop_assert!(!bits.differs_from(Bits::exactly(value)), "operation {index}");
+            }
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Unknown numbers, what has been learnt of them, and the operations between them.
+//!
+//! Numbers that differ by a known amount form a class. So a pointer into a frame, or to a field, keeps its meaning
+//! though its base is not known. The constants are one such class.
+
+use super::Bits;
+use super::operation::{Op, Operation};
+
+/// An unknown number plus a constant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Value {
+    pub class: Class,
+    pub offset: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Class(u32);
+
+impl Class {
+    pub const CONSTANTS: Self = Self(0);
+}
+
+impl Value {
+    pub const ZERO: Self = Self::of(0);
+
+    pub const fn of(constant: u64) -> Self {
+        Self { class: Class::CONSTANTS, offset: constant }
+    }
+
+    pub fn plus(self, constant: u64) -> Self {
+        Self { offset: self.offset.wrapping_add(constant), ..self }
+    }
+
+    /// To be sure of finding a constant, ask the graph.
+    pub fn constant(self) -> Option<u64> {
+        (self.class == Class::CONSTANTS).then_some(self.offset)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Node {
+    /// What it equals. A class's own node equals itself.
+    equals: Value,
+    bits: Bits,
+    size: u32,
+    is_stack: bool,
+}
+
+pub struct Graph {
+    nodes: Vec<Node>,
+    operations: Vec<Operation>,
+    has_learnt: bool,
+    is_contradicted: bool,
+}
+
+impl Default for Graph {
+    fn default() -> Self {
+        let zero = Node { equals: Value::ZERO, bits: Bits::exactly(0), size: u32::MAX, is_stack: false };
+        Self { nodes: vec![zero], operations: Vec::new(), has_learnt: false, is_contradicted: false }
+    }
+}
+
+impl Graph {
+    /// Past this many unknowns, results are no longer tied to their operands. Only vector code gets near it.
+    const CAPACITY: usize = 400_000;
+
+    pub fn unknown(&mut self) -> Value {
+        self.partly(Bits::UNKNOWN)
+    }
+
+    pub fn partly(&mut self, bits: Bits) -> Value {
+        if let Some(constant) = bits.exact() {
+            return Value::of(constant);
+        }
+        let value = Value { class: Class(self.nodes.len() as u32), offset: 0 };
+        self.nodes.push(Node { equals: value, bits, size: 1, is_stack: false });
+        value
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.nodes.len() >= Self::CAPACITY
+    }
+
+    fn node(&mut self, class: Class) -> &mut Node {
+        &mut self.nodes[class.0 as usize]
+    }
+
+    /// The same number, in terms of the class that it now belongs to.
+    #[inline]
+    pub fn resolve(&self, mut value: Value) -> Value {
+        while value.class != Class::CONSTANTS {
+            let equals = self.nodes[value.class.0 as usize].equals;
+            if equals.class == value.class {
+                break;
+            }
+            value = equals.plus(value.offset);
+        }
+        value
+    }
+
+    #[inline]
+    pub fn constant(&self, value: Value) -> Option<u64> {
+        self.resolve(value).constant()
+    }
+
+    /// `a - b`, if they are of one class.
+    pub fn difference(&self, a: Value, b: Value) -> Option<u64> {
+        let (a, b) = (self.resolve(a), self.resolve(b));
+        (a.class == b.class).then(|| a.offset.wrapping_sub(b.offset))
+    }
+
+    #[inline]
+    pub fn bits(&self, value: Value) -> Bits {
+        let Value { class, offset } = self.resolve(value);
+        match class {
+            Class::CONSTANTS => Bits::exactly(offset),
+            _ => self.nodes[class.0 as usize].bits.plus(Bits::exactly(offset)),
+        }
+    }
+
+    pub fn learn(&mut self, value: Value, bits: Bits) {
+        let Value { class, offset } = self.resolve(value);
+        let (old, new) = (self.node(class).bits, bits.minus(Bits::exactly(offset)));
+        if old.differs_from(new) || class == Class::CONSTANTS && bits.differs_from(Bits::exactly(offset)) {
+            self.is_contradicted = true;
+        } else if new.known & !old.known != 0 {
+            self.has_learnt = true;
+            let node = self.node(class);
+            node.bits = old.with(new);
+            node.equals = node.bits.exact().map_or(node.equals, Value::of);
+        }
+    }
+
+    pub fn equate(&mut self, a: Value, b: Value) {
+        let (mut a, mut b) = (self.resolve(a), self.resolve(b));
+        if a.class == b.class {
+            self.is_contradicted |= a.offset != b.offset;
+            return;
+        }
+        // The smaller class joins the larger, which keeps `resolve` short.
+        if self.node(a.class).size > self.node(b.class).size {
+            (a, b) = (b, a);
+        }
+        let (joining, equals) = (*self.node(a.class), b.plus(a.offset.wrapping_neg()));
+        self.node(a.class).equals = equals;
+        let kept = self.node(b.class);
+        kept.size = kept.size.saturating_add(joining.size);
+        kept.is_stack |= joining.is_stack;
+        self.has_learnt = true;
+        self.learn(equals, joining.bits);
+    }
+
+    /// Notes that the value has been a stack pointer.
+    pub fn mark_as_stack(&mut self, value: Value) {
+        self.node(self.resolve(value).class).is_stack = true;
+    }
+
+    pub fn is_stack(&self, class: Class) -> bool {
+        self.nodes[class.0 as usize].is_stack
+    }
+
+    /// The result of an operation. Those that take fewer than three operands ignore the rest.
+    pub fn apply(&mut self, op: Op, operands: [Value; 3]) -> Value {
+        let operands = operands.map(|operand| self.resolve(operand));
+        if let Some(result) = op.simplified(self, operands) {
+            return result;
+        }
+        let result = self.partly(op.forward(self, operands));
+        if result.class != Class::CONSTANTS && !self.is_full() {
+            self.operations.push(Operation { op, operands, result });
+        }
+        result
+    }
+
+    /// How many operations there have been, which is how a caller names a point among them.
+    pub fn operations(&self) -> usize {
+        self.operations.len()
+    }
+
+    /// Learns what these operations now imply, of their results and of their operands.
+    pub fn revisit(&mut self, indexes: impl Iterator<Item = usize>) {
+        indexes.for_each(|index| self.operations[index].revisit(self));
+    }
+
+    /// Whether anything has been learnt since the last call.
+    pub fn take_progress(&mut self) -> bool {
+        std::mem::take(&mut self.has_learnt)
+    }
+
+    pub fn contradict(&mut self) {
+        self.is_contradicted = true;
+    }
+
+    /// Whether the facts cannot all be true, and so none of the results may be used.
+    pub fn is_contradicted(&self) -> bool {
+        self.is_contradicted
+    }
+}

@@ -1,0 +1,181 @@
+//! What a window's instructions did to memory, and the rules for when two addresses may be the same.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rangemap::RangeSet;
+
+use super::algebra::{Class, Graph, Value, ones};
+use super::machine::Access;
+use super::memory::EVERYWHERE;
+use crate::image::{Address, AddressSpace};
+
+/// A point in a window. The kernel may act between any two instructions, so each has two.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Time(u32);
+
+impl Time {
+    /// When this many instructions have run.
+    pub fn after(instructions: u64) -> Self {
+        Self(2 * instructions as u32)
+    }
+
+    /// When, besides, the kernel has done what it does before the next.
+    pub fn ready(instructions: u64) -> Self {
+        Self(2 * instructions as u32 + 1)
+    }
+
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+
+    /// How many instructions came before the one that acts at this time, and whether the kernel does so first.
+    pub fn instruction(self) -> (u64, bool) {
+        ((self.0.saturating_sub(1) / 2).into(), self.0 % 2 == 1)
+    }
+}
+
+/// Among a window's threads.
+pub type ThreadIndex = usize;
+
+pub struct Effect {
+    pub time: Time,
+    pub thread: ThreadIndex,
+    /// How many of the graph's operations came before it.
+    pub operations: usize,
+    pub kind: Kind,
+}
+
+pub enum Kind {
+    Load {
+        access: Access,
+        value: Value,
+        /// Which of the window's versions of the code has the constants.
+        space: u32,
+        is_restore: bool,
+        /// Whether something that we do not see may write there.
+        is_volatile: bool,
+    },
+    Store {
+        access: Access,
+        value: Value,
+        condition: Value,
+    },
+    Fill {
+        address: Value,
+        length: Value,
+        content: Content,
+    },
+    /// A change of mapping or protection.
+    Remap {
+        address: Value,
+        length: Value,
+    },
+    /// Anything writable may have been written.
+    Scribble,
+    /// Anything at all may have happened.
+    Gap,
+    /// Each with the return address.
+    Call(Address),
+    Return(Address),
+    /// The call stack changed in some other way.
+    Unwind,
+}
+
+pub enum Content {
+    Unknown,
+    Zero,
+    Bytes(Bytes),
+}
+
+/// Bytes at known offsets within a class.
+#[derive(Clone, Debug)]
+pub struct Extent {
+    pub class: Class,
+    /// Addresses, for the constants.
+    pub range: Range<u64>,
+    /// Between which addresses it lies.
+    pub bounds: Range<u64>,
+}
+
+impl Extent {
+    #[inline]
+    pub fn new(graph: &Graph, address: Value, length: u64) -> Self {
+        // The core ignores the top byte of an address.
+        const UNTAGGED: u64 = ones(56);
+        let Value { class, offset } = graph.resolve(address);
+        if class == Class::CONSTANTS {
+            let range = offset & UNTAGGED..(offset & UNTAGGED).saturating_add(length);
+            return Self { class, bounds: range.clone(), range };
+        }
+        // Offsets are often negative, and a range must not wrap.
+        let (start, bits) = (offset ^ 1 << 63, graph.bits(address));
+        let bounds =
+            (bits.min() & UNTAGGED).min(UNTAGGED - 1)..(bits.max() & UNTAGGED).saturating_add(length).min(UNTAGGED);
+        Self { class, range: start..start.saturating_add(length), bounds }
+    }
+
+    /// As far as a length that is not known may reach.
+    pub fn up_to(graph: &Graph, address: Value, length: Value) -> Self {
+        Self::new(graph, address, graph.bits(length).max())
+    }
+
+    pub fn is_concrete(&self) -> bool {
+        self.class == Class::CONSTANTS
+    }
+
+    pub fn len(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
+    /// Whether they certainly share a byte.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.class == other.class && intersect(&self.range, &other.range)
+    }
+}
+
+pub fn intersect(a: &Range<u64>, b: &Range<u64>) -> bool {
+    a.start.max(b.start) < a.end.min(b.end)
+}
+
+/// What holds of memory throughout a window.
+#[derive(Default)]
+pub struct Surroundings {
+    pub spaces: Vec<Arc<AddressSpace>>,
+    /// Where the ELF files are loaded. No stack is there.
+    pub globals: RangeSet<u64>,
+    /// What another process, or a thread that we do not follow, may write at any time.
+    pub volatile: RangeSet<u64>,
+}
+
+impl Surroundings {
+    pub fn is_global(&self, extent: &Extent) -> bool {
+        extent.is_concrete() && self.globals.get(&extent.range.start).is_some_and(|all| extent.range.end <= all.end)
+    }
+
+    pub fn is_volatile(&self, graph: &Graph, extent: &Extent) -> bool {
+        if graph.is_stack(extent.class) && !extent.is_concrete() {
+            self.volatile.get(&0) == Some(&EVERYWHERE)
+        } else {
+            !self.volatile.is_empty() && !extent.bounds.is_empty() && self.volatile.overlaps(&extent.bounds)
+        }
+    }
+
+    /// Whether extents of different classes can share a byte.
+    pub fn may_alias(&self, graph: &Graph, a: &Extent, b: &Extent) -> bool {
+        let are_apart =
+            |stack: &Extent, other| !stack.is_concrete() && graph.is_stack(stack.class) && self.is_global(other);
+        a.class != b.class && intersect(&a.bounds, &b.bounds) && !are_apart(a, b) && !are_apart(b, a)
+    }
+
+    /// The bytes of an ELF file's code and constants, from the start of an extent on.
+    pub fn constants(&self, space: u32, extent: &Extent) -> &[u8] {
+        let (space, address) = (&self.spaces[space as usize], Address(extent.range.start));
+        // A raw dump may hold variables, and so may a segment that is both code and data.
+        let is_fixed = |module: &crate::image::Module| {
+            module.image.headers.segments.iter().all(|segment| !segment.writable || !segment.executable)
+        };
+        if extent.is_concrete() && space.module(address).is_some_and(is_fixed) { space.bytes_at(address) } else { &[] }
+    }
+}

@@ -1,0 +1,91 @@
+//! What is known of a process besides its trace.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use gdbstub_target::ThreadId;
+
+use super::interpreter::Platform;
+use super::timeline::Positions;
+use crate::capture::{CallLog, Capture, Entry, ProcessState};
+use crate::history::Histories;
+use crate::image::auxv::Auxv;
+use crate::image::{Address, AddressSpace};
+
+/// A stop of the whole process, or the end of its history.
+#[derive(Clone)]
+pub struct Landmark {
+    pub positions: Positions,
+    /// The state in which it stopped, and that in which it went on. A debugger may have changed it in between.
+    pub arrival: Option<Rc<ProcessState>>,
+    pub departure: Option<Rc<ProcessState>>,
+}
+
+impl Landmark {
+    /// At the end of each history.
+    pub fn now(histories: &Histories, state: Option<Rc<ProcessState>>) -> Self {
+        let positions = histories.iter().map(|(thread, history)| (thread, history.end())).collect();
+        Self { positions, arrival: state.clone(), departure: state }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Evidence {
+    /// Oldest first.
+    pub landmarks: Vec<Landmark>,
+    pub log: Option<Rc<RefCell<CallLog>>>,
+    pub auxv: Vec<u8>,
+    /// Whether threads that have no history may have been running.
+    pub has_hidden_threads: bool,
+    /// Whether a debugger may have changed the process at stops that are not among the landmarks.
+    pub has_hidden_edits: bool,
+}
+
+impl Evidence {
+    /// For the process that a thread of a file belongs to. `histories` must have all that it has of that process.
+    pub fn of_file(capture: &Capture, histories: &Histories, thread: ThreadId) -> Self {
+        let ends = histories.get(thread).into_iter().chain(histories.iter().map(|(_, history)| history));
+        let code = ends.filter_map(|history| history.space_at(history.end())).next();
+        let code = &code.cloned().unwrap_or_else(|| AddressSpace::new([]));
+        let state = capture.core.as_ref().map(|core| Rc::new(core.state(code.clone())));
+        let pid = capture.processes.get(&thread);
+        let named = capture.processes.iter().filter(|&(_, process)| Some(process) == pid).map(|(thread, _)| thread);
+        let mut threads = named.chain(state.iter().flat_map(|state| state.threads.keys()));
+        let entries = &histories.journal().entries;
+        let mut after_a_stop = entries.iter().skip_while(|entry| !matches!(entry, Entry::Stop { .. }));
+        // Only etmdb's own recordings are sure to have traced every thread.
+        let may_lack_threads = entries.is_empty()
+            && (capture.processes.is_empty() || state.as_ref().is_some_and(|state| has_had_threads(state, code)));
+        Self {
+            has_hidden_threads: may_lack_threads || threads.any(|&id| histories.get(id).is_none()),
+            has_hidden_edits: after_a_stop.any(|entry| !matches!(entry, Entry::Stop { .. })),
+            auxv: capture.core.as_ref().map(|core| core.auxv.clone()).unwrap_or_default(),
+            landmarks: vec![Landmark::now(histories, state)],
+            log: None,
+        }
+    }
+
+    pub(super) fn platform(&self) -> Platform {
+        const AT_PAGESZ: u64 = 6;
+        const AT_HWCAP: u64 = 16;
+        const HWCAP_PACA: u64 = 1 << 30;
+        let entry = |key| Auxv(&self.auxv).get(key);
+        let last = self.landmarks.iter().rev().find_map(|landmark| landmark.arrival.as_ref()?.threads.values().next());
+        let mask = last.and_then(|registers| registers.get_u64(gdbstub_target::aarch64::PAUTH_CMASK));
+        let signature_bits = match entry(AT_HWCAP) {
+            Some(features) if features & HWCAP_PACA == 0 => 0,
+            // Linux's addresses have at least 36 bits.
+            _ => mask.map_or(u64::MAX << 36, |mask| mask | 0xff80 << 48),
+        };
+        Platform { signature_bits, page_size: entry(AT_PAGESZ).filter(|size| size.is_power_of_two()) }
+    }
+}
+
+/// glibc clears a flag for good when it starts a second thread.
+fn has_had_threads(state: &ProcessState, code: &AddressSpace) -> bool {
+    code.modules().iter().any(|module| {
+        let mut flag = [1];
+        let address = module.image.symbol_address("__libc_single_threaded");
+        address.is_some_and(|address| (state.read)(Address(address) + module.bias, &mut flag) == 1 && flag == [0])
+    })
+}

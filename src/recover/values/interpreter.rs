@@ -1,0 +1,310 @@
+//! The first pass over a window: runs its instructions forward on what is known, and notes all that is not.
+
+use std::sync::Arc;
+
+use gdbstub_target::ThreadId;
+use rustc_hash::FxHashMap;
+
+use super::a64::{self, Flow, Opcode};
+use super::algebra::{Bits, Graph, Value, ones};
+use super::effect::{Content, Effect, Kind, Surroundings, ThreadIndex, Time};
+use super::machine::{Access, Machine, Reg, RegisterFile};
+use super::path::{Arrival, Departure, Leg};
+use super::state::{State, globals};
+use super::view::{Facts, View};
+use crate::capture::{CallLog, VDSO};
+use crate::decode::Exit;
+use crate::decode::isa::Isa;
+use crate::history::Direction;
+use crate::image::{Address, AddressSpace, Saved};
+use crate::recover::Layouts;
+
+/// How far below the thread pointer glibc keeps the words in which Linux writes the number of the CPU.
+const RSEQ_AREA: std::ops::RangeInclusive<u64> = 1..=32;
+
+/// Every value that one thread's registers take in a window.
+pub struct Thread {
+    pub id: ThreadId,
+    /// Each value with the time from which it holds. The first is that at the start.
+    values: RegisterFile<Vec<(Time, Value)>>,
+}
+
+impl Thread {
+    pub fn at(&self, register: Reg, time: Time) -> Value {
+        match &self.values[register.index()][..] {
+            [.., (since, last)] if *since <= time => *last,
+            values => values[values.partition_point(|&(since, _)| since <= time) - 1].1,
+        }
+    }
+}
+
+/// What the first pass leaves.
+#[derive(Default)]
+pub struct Transcript {
+    pub graph: Graph,
+    pub effects: Vec<Effect>,
+    pub threads: Vec<Thread>,
+    pub surroundings: Surroundings,
+}
+
+impl Transcript {
+    pub fn facts(&mut self) -> Facts<'_> {
+        Facts { graph: &mut self.graph, effects: &self.effects, surroundings: &self.surroundings }
+    }
+}
+
+/// What is known of the core and the kernel.
+#[derive(Clone, Copy)]
+pub struct Platform {
+    /// The bits of a pointer that authentication may change.
+    pub signature_bits: u64,
+    pub page_size: Option<u64>,
+}
+
+/// Finds the loads that restore saved registers, by the unwind tables.
+#[derive(Default)]
+pub struct Restores {
+    pub layouts: Layouts,
+    known: FxHashMap<(u64, Address, u8), bool>,
+}
+
+impl Restores {
+    /// For the load at `pc`, from `offset` bytes above sp.
+    fn is_restore(&mut self, space: &AddressSpace, pc: Address, register: Reg, offset: u64) -> bool {
+        let Some(number) = register.preserved() else { return false };
+        *self.known.entry((space.version(), pc, register.0)).or_insert_with(|| {
+            let layout = self.layouts.at(space, pc, None);
+            let saved = match register {
+                Reg::FP => layout.state.saved_fp,
+                Reg::LR => layout.state.saved_lr,
+                _ => space.saved_register(pc, number),
+            };
+            !layout.lags && layout.state.sp.is_some_and(|sp| saved == Saved::At(sp.wrapping_add(offset as i64)))
+        })
+    }
+}
+
+pub struct Interpreter<'a> {
+    transcript: Transcript,
+    view: View,
+    entry: &'a State,
+    restores: &'a mut Restores,
+    pub(super) log: Option<&'a CallLog>,
+    /// Whether the timeline has every thread, so that a new one does not write behind our back.
+    pub(super) follows_new_threads: bool,
+    pub(super) page_size: Option<u64>,
+    signature_bits: u64,
+    thread: ThreadIndex,
+    time: Time,
+    pc: Address,
+    /// Whether the code is the kernel's or the vDSO, whose variables other cores change.
+    is_privileged: bool,
+}
+
+impl<'a> Interpreter<'a> {
+    pub fn new(
+        entry: &'a State,
+        platform: Platform,
+        restores: &'a mut Restores,
+        log: Option<&'a CallLog>,
+        follows_new_threads: bool,
+    ) -> Self {
+        let surroundings = Surroundings { volatile: entry.volatile.clone(), ..Surroundings::default() };
+        Self {
+            transcript: Transcript { surroundings, ..Transcript::default() },
+            view: View::new(Direction::Forward, entry.memory.clone()),
+            entry,
+            restores,
+            log,
+            follows_new_threads,
+            page_size: platform.page_size,
+            signature_bits: platform.signature_bits,
+            thread: 0,
+            time: Time::default(),
+            pc: Address(0),
+            is_privileged: false,
+        }
+    }
+
+    /// Also returns memory as it is at the end.
+    pub fn run(mut self, legs: &[Leg]) -> (Transcript, View) {
+        let mut count = 0;
+        for leg in legs {
+            self.arrive(leg, Time::ready(count));
+            let opcodes = leg.space.bytes_at(leg.run.start).as_chunks().0.get(..leg.run.count as usize);
+            let mut flow = Flow::Next;
+            for index in 0..leg.run.count as usize {
+                count += 1;
+                let pc = leg.run.start + 4 * index as u64;
+                (self.time, self.pc) = (Time::after(count), pc);
+                let opcode = opcodes.map(|all| u32::from_le_bytes(all[index])).or_else(|| leg.space.word(pc));
+                flow = match opcode.filter(|_| leg.run.isa == Isa::A64) {
+                    Some(opcode) => a64::execute(&mut self, Opcode(opcode), pc).0,
+                    None => {
+                        a64::havoc(&mut self);
+                        Flow::Next
+                    }
+                };
+                if let Flow::SystemCall = flow {
+                    self.enter_kernel();
+                }
+            }
+            self.depart(leg, flow);
+        }
+        (self.transcript, self.view)
+    }
+
+    fn arrive(&mut self, leg: &Leg, time: Time) {
+        self.time = time;
+        if leg.starts_turn {
+            self.thread = self.thread_index(leg.thread);
+        }
+        let surroundings = &mut self.transcript.surroundings;
+        if surroundings.spaces.last().is_none_or(|last| !Arc::ptr_eq(last, &leg.space)) {
+            let own = globals(&leg.space);
+            let is_first = surroundings.spaces.is_empty();
+            surroundings.globals = if is_first { own } else { own.intersection(&surroundings.globals).collect() };
+            surroundings.spaces.push(leg.space.clone());
+        }
+        self.is_privileged = leg.run.start.0 >> 55 != 0
+            || leg.space.module(leg.run.start).is_none_or(|module| module.image.path.as_os_str() == VDSO);
+        match leg.arrival {
+            Arrival::Flowed => {}
+            Arrival::Unwound | Arrival::Moved => self.add(Kind::Unwind),
+            Arrival::Returned(svc) => self.leave_kernel(leg.run.start == svc, leg.starts_turn),
+            Arrival::Diverted | Arrival::Unseen => {
+                self.forget_thread();
+                self.scribble();
+                self.add(if leg.arrival == Arrival::Unseen { Kind::Gap } else { Kind::Unwind });
+            }
+        }
+    }
+
+    /// Learns what the way that the last instruction took says of its operands.
+    fn depart(&mut self, leg: &Leg, flow: Flow) {
+        let Some(Departure { to, was_fetched, is_orderly }) = leg.departure else {
+            if leg.run.exit != Exit::Fall {
+                self.add(Kind::Unwind);
+            }
+            return;
+        };
+        let graph = &mut self.transcript.graph;
+        match flow {
+            Flow::Direct { taken, target } if target != leg.run.end => {
+                graph.equate(taken, Value::of((to == target).into()))
+            }
+            Flow::Indirect(target) => {
+                graph.learn(target, Bits::new(to.0, if was_fetched { u64::MAX } else { ones(56) & !3 }))
+            }
+            _ => {}
+        }
+        // The comparison is usually just before the branch, and what it gives away is often needed just after.
+        if graph.take_progress() {
+            let end = graph.operations();
+            graph.revisit((end.saturating_sub(8)..end).rev());
+        }
+        match leg.run.exit {
+            Exit::Call => self.add(Kind::Call(leg.run.end)),
+            Exit::Return if is_orderly => self.add(Kind::Return(to)),
+            Exit::Return => self.add(Kind::Unwind),
+            _ => {}
+        }
+    }
+
+    fn thread_index(&mut self, id: ThreadId) -> ThreadIndex {
+        let Transcript { graph, threads, .. } = &mut self.transcript;
+        threads.iter().position(|thread| thread.id == id).unwrap_or_else(|| {
+            let bits = self.entry.threads.get(&id).map_or([Bits::UNKNOWN; Reg::COUNT], |thread| thread.registers);
+            let thread = Thread { id, values: bits.map(|bits| vec![(Time::default(), graph.partly(bits))]) };
+            graph.mark_as_stack(thread.at(Reg::SP, Time::default()));
+            graph.learn(thread.at(Reg::NZCV, Time::default()), Bits::at_most(15));
+            threads.push(thread);
+            threads.len() - 1
+        })
+    }
+
+    pub(super) fn thread_id(&self) -> ThreadId {
+        self.transcript.threads[self.thread].id
+    }
+
+    pub(super) fn surroundings(&mut self) -> &mut Surroundings {
+        &mut self.transcript.surroundings
+    }
+
+    pub(super) fn forget_thread(&mut self) {
+        Reg::all().filter(|&register| register != Reg::DCZID).for_each(|register| self.forget(register));
+    }
+
+    /// Starts a thread with this one's registers, but for its `own`.
+    pub(super) fn copy_thread(&mut self, id: ThreadId, own: &[(Reg, Value)]) {
+        let inherited: Vec<_> = Reg::all().map(|register| (register, self.get(register))).collect();
+        let (parent, child) = (self.thread, self.thread_index(id));
+        self.thread = child;
+        inherited.iter().chain(own).for_each(|&(register, value)| self.set(register, value));
+        self.thread = parent;
+    }
+
+    pub(super) fn add(&mut self, kind: Kind) {
+        self.push(kind);
+        let index = self.transcript.effects.len() - 1;
+        self.view.pass(&mut self.transcript.facts(), index);
+    }
+
+    fn push(&mut self, kind: Kind) {
+        let operations = self.transcript.graph.operations();
+        self.transcript.effects.push(Effect { time: self.time, thread: self.thread, operations, kind });
+    }
+}
+
+impl Machine for Interpreter<'_> {
+    fn graph(&mut self) -> &mut Graph {
+        &mut self.transcript.graph
+    }
+
+    #[inline]
+    fn get(&mut self, register: Reg) -> Value {
+        let values = &self.transcript.threads[self.thread].values[register.index()];
+        self.transcript.graph.resolve(values[values.len() - 1].1)
+    }
+
+    #[inline]
+    fn set(&mut self, register: Reg, value: Value) {
+        if register == Reg::SP {
+            self.transcript.graph.mark_as_stack(value);
+        }
+        self.transcript.threads[self.thread].values[register.index()].push((self.time, value));
+    }
+
+    fn load(&mut self, access: Access) -> Value {
+        let (index, space) = (self.transcript.effects.len(), self.transcript.surroundings.spaces.len() - 1);
+        let thread_pointer = self.get(Reg::TPIDR);
+        let below = self.transcript.graph.difference(thread_pointer, access.address);
+        let is_volatile = self.is_privileged || below.is_some_and(|below| RSEQ_AREA.contains(&below));
+        let value = self.view.load(&mut self.transcript.facts(), index, access, None, space as u32, is_volatile);
+        let is_restore = access.spills.is_some_and(|register| {
+            let sp = self.get(Reg::SP);
+            let (offset, space) =
+                (self.transcript.graph.difference(access.address, sp), &self.transcript.surroundings.spaces[space]);
+            offset.is_some_and(|offset| self.restores.is_restore(space, self.pc, register, offset))
+        });
+        self.push(Kind::Load { access, value, space: space as u32, is_restore, is_volatile });
+        value
+    }
+
+    fn store_if(&mut self, condition: Value, access: Access, value: Value) {
+        self.add(Kind::Store { access, value, condition });
+    }
+
+    fn fill(&mut self, address: Value, length: u64, is_zeroed: bool) {
+        let content = if is_zeroed { Content::Zero } else { Content::Unknown };
+        self.add(Kind::Fill { address, length: Value::of(length), content });
+    }
+
+    fn scribble(&mut self) {
+        self.add(Kind::Scribble);
+    }
+
+    fn signature_bits(&self) -> u64 {
+        self.signature_bits
+    }
+}

@@ -1,0 +1,144 @@
+//! The bytes that are known at one moment. A copy shares its pages with the original.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use rangemap::{RangeMap, RangeSet};
+
+use crate::capture::ProcessState;
+use crate::image::Address;
+
+pub const EVERYWHERE: Range<u64> = 0..u64::MAX;
+const PAGE: usize = 512;
+
+/// Counts the pages that all the copies of some memories hold.
+#[derive(Clone, Default)]
+pub struct Tally(Rc<()>);
+
+impl Tally {
+    pub fn bytes(&self) -> usize {
+        Rc::strong_count(&self.0) * size_of::<Page>()
+    }
+}
+
+#[derive(Clone)]
+struct Page {
+    bytes: [Option<u8>; PAGE],
+    _tally: Tally,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Source {
+    State,
+    Zero,
+}
+
+#[derive(Clone, Default)]
+pub struct Memory {
+    /// By their first addresses. They hide what `sources` says.
+    pages: BTreeMap<u64, Rc<Page>>,
+    sources: RangeMap<u64, Source>,
+    state: Option<Rc<ProcessState>>,
+    /// No store can change these, until they are mapped or protected anew.
+    read_only: RangeSet<u64>,
+    tally: Tally,
+}
+
+impl Memory {
+    /// More than this is forgotten, to bound the cost of a copy.
+    const PAGES: usize = 1 << 16;
+
+    pub fn unknown(tally: &Tally) -> Self {
+        Self { tally: tally.clone(), ..Self::default() }
+    }
+
+    pub fn of(state: Rc<ProcessState>, read_only: RangeSet<u64>, tally: &Tally) -> Self {
+        let sources = [(EVERYWHERE, Source::State)].into();
+        Self { pages: BTreeMap::new(), sources, state: Some(state), read_only, tally: tally.clone() }
+    }
+
+    pub fn is_read_only(&self, address: u64) -> bool {
+        self.read_only.contains(&address)
+    }
+
+    /// Sets the bytes that are known, and leaves the others.
+    pub fn read(&self, mut address: u64, mut buffer: &mut [Option<u8>]) {
+        while !buffer.is_empty() {
+            let offset = address as usize % PAGE;
+            let (part, rest) = buffer.split_at_mut(buffer.len().min(PAGE - offset));
+            match self.pages.get(&(address - offset as u64)) {
+                Some(page) => part.iter_mut().zip(&page.bytes[offset..]).for_each(|(out, byte)| *out = byte.or(*out)),
+                None => self.read_sources(address, part),
+            }
+            (address, buffer) = (address.wrapping_add(part.len() as u64), rest);
+        }
+    }
+
+    /// At most a page.
+    fn read_sources(&self, address: u64, buffer: &mut [Option<u8>]) {
+        let wanted = address..address.saturating_add(buffer.len() as u64);
+        for (range, source) in self.sources.overlapping(&wanted) {
+            let (start, end) = (range.start.max(wanted.start), range.end.min(wanted.end));
+            let bytes = &mut [0; PAGE][..(end - start) as usize];
+            let length = match (source, &self.state) {
+                (Source::State, Some(state)) => (state.read)(Address(start), bytes),
+                _ => bytes.len(),
+            };
+            let out = &mut buffer[(start - address) as usize..];
+            out.iter_mut().zip(&bytes[..length]).for_each(|(out, &byte)| *out = Some(byte));
+        }
+    }
+
+    pub fn write(&mut self, mut address: u64, mut bytes: &[Option<u8>]) {
+        if self.pages.len() > Self::PAGES {
+            self.forget(EVERYWHERE);
+        }
+        while !bytes.is_empty() {
+            let offset = address as usize % PAGE;
+            let (start, (part, rest)) = (address - offset as u64, bytes.split_at(bytes.len().min(PAGE - offset)));
+            let mut page = self.pages.remove(&start).unwrap_or_else(|| {
+                let mut page = Page { bytes: [None; PAGE], _tally: self.tally.clone() };
+                self.read_sources(start, &mut page.bytes);
+                Rc::new(page)
+            });
+            Rc::make_mut(&mut page).bytes[offset..][..part.len()].copy_from_slice(part);
+            self.pages.insert(start, page);
+            (address, bytes) = (address.wrapping_add(part.len() as u64), rest);
+        }
+    }
+
+    pub fn zero(&mut self, range: Range<u64>) {
+        if !range.is_empty() {
+            self.overwrite_pages(&range, Some(0));
+            self.sources.insert(range, Source::Zero);
+        }
+    }
+
+    /// Anything that can be written in the range may have been.
+    pub fn forget(&mut self, range: Range<u64>) {
+        for writable in self.read_only.gaps(&range).collect::<Vec<_>>() {
+            self.overwrite_pages(&writable, None);
+            self.sources.remove(writable);
+        }
+    }
+
+    /// The range may have become writable.
+    pub fn unprotect(&mut self, range: Range<u64>) {
+        if !range.is_empty() {
+            self.read_only.remove(range);
+        }
+    }
+
+    fn overwrite_pages(&mut self, range: &Range<u64>, byte: Option<u8>) {
+        let touched = self.pages.extract_if(range.start.saturating_sub(PAGE as u64 - 1)..range.end, |&start, page| {
+            let (from, to) =
+                (range.start.saturating_sub(start) as usize, (range.end - start).min(PAGE as u64) as usize);
+            if to - from < PAGE {
+                Rc::make_mut(page).bytes[from..to].fill(byte);
+            }
+            to - from == PAGE
+        });
+        touched.for_each(drop);
+    }
+}

@@ -1,0 +1,292 @@
+//! A stretch of a timeline, with all that can be worked out from the states at its ends.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use gdbstub_target::ThreadId;
+
+use super::algebra::{Bits, Graph, Value};
+use super::effect::{Content, Effect, Extent, Kind, Surroundings, Time, intersect};
+use super::interpreter::Transcript;
+use super::machine::{Reg, RegisterFile};
+use super::slots::{Slot, Slots};
+use super::state::{State, ThreadState};
+use super::timeline::Moment;
+use super::view::View;
+use crate::history::Direction;
+
+/// Each round is a sweep in each direction. Nearly every window has stopped learning by then.
+const ROUNDS: usize = 12;
+
+/// That a thread's stack pointer had a value at a time.
+pub type StackPointer = (ThreadId, Time, u64);
+
+pub struct Window {
+    pub span: Range<Moment>,
+    pub transcript: Transcript,
+    entry: State,
+    exit: State,
+    /// Memory at the end, by the last forward pass.
+    view: Option<View>,
+    /// `None` if saved registers are not to be trusted.
+    slots: Option<Slots>,
+    found: Vec<Slot>,
+}
+
+/// What an effect does to an extent.
+pub enum Touch {
+    None,
+    /// Only where these bytes are, by the extent's own numbering.
+    Exactly(Extent),
+    /// The same, but we cannot tell whether it happened or what it left.
+    Within(Extent),
+    Maybe,
+}
+
+impl Window {
+    pub fn new(span: Range<Moment>, (transcript, view): (Transcript, View), entry: State, exit: State) -> Self {
+        Self { span, transcript, entry, exit, view: Some(view), slots: None, found: Vec::new() }
+    }
+
+    /// One of which nothing is known.
+    pub fn blank(span: Range<Moment>, nothing: State) -> Self {
+        let surroundings = Surroundings { volatile: nothing.volatile.clone(), ..Surroundings::default() };
+        let (transcript, entry) = (Transcript { surroundings, ..Transcript::default() }, nothing.clone());
+        Self { span, transcript, entry, exit: nothing, view: None, slots: None, found: Vec::new() }
+    }
+
+    /// Whether an earlier state was carried to its start.
+    pub fn has_entry(&self) -> bool {
+        !self.entry.threads.is_empty()
+    }
+
+    pub fn is_sound(&self) -> bool {
+        !self.transcript.graph.is_contradicted()
+    }
+
+    /// Whether the last forward pass met a store whose place it did not know.
+    pub fn has_doubts(&self) -> bool {
+        self.view.as_ref().is_none_or(|view| view.has_doubts)
+    }
+
+    fn end(&self) -> Time {
+        Time::after(self.span.end.0 - self.span.start.0)
+    }
+
+    /// Sweeps both ways until nothing new is learnt.
+    pub fn solve(&mut self, stack_pointers: &[StackPointer], trusts_slots: bool) {
+        let end = self.end();
+        let Transcript { graph, threads, .. } = &mut self.transcript;
+        for thread in threads {
+            for (register, bits) in
+                self.exit.threads.get(&thread.id).iter().flat_map(|last| Reg::all().zip(last.registers))
+            {
+                graph.learn(thread.at(register, end), bits);
+            }
+            for &(_, time, sp) in stack_pointers.iter().filter(|(id, ..)| *id == thread.id) {
+                graph.equate(thread.at(Reg::SP, time), Value::of(sp));
+            }
+        }
+        self.slots = trusts_slots.then(Slots::default);
+        for _ in 0..ROUNDS {
+            self.transcript.graph.take_progress();
+            self.sweep_backward(Time::default());
+            self.found = self.slots.as_ref().map(Slots::found).unwrap_or_default();
+            self.sweep_forward();
+            if !self.transcript.graph.take_progress() || !self.is_sound() {
+                break;
+            }
+        }
+    }
+
+    fn sweep_forward(&mut self) {
+        let mut view = View::new(Direction::Forward, self.entry.memory.clone());
+        let (mut facts, mut done) = (self.transcript.facts(), 0);
+        for (index, effect) in facts.effects.iter().enumerate() {
+            facts.graph.revisit(std::mem::replace(&mut done, effect.operations)..effect.operations);
+            view.pass(&mut facts, index);
+        }
+        facts.graph.revisit(done..facts.graph.operations());
+        self.view = Some(view);
+    }
+
+    fn sweep_backward(&mut self, until: Time) -> View {
+        let (mut view, end) = (View::new(Direction::Backward, self.exit.memory.clone()), self.end());
+        if let Some(slots) = &mut self.slots {
+            slots.restart();
+            for (index, thread) in self.transcript.threads.iter().enumerate() {
+                let frames = self.exit.threads.get(&thread.id).map_or(&[][..], |last| &last.frames);
+                slots.resume(&mut self.transcript.graph, index, frames, end.next());
+            }
+        }
+        let mut facts = self.transcript.facts();
+        let mut done = facts.graph.operations();
+        for (index, effect) in facts.effects.iter().enumerate().rev().take_while(|(_, effect)| effect.time > until) {
+            facts.graph.revisit((effect.operations..std::mem::replace(&mut done, effect.operations)).rev());
+            self.slots.iter_mut().for_each(|slots| slots.pass(facts.graph, effect));
+            view.pass(&mut facts, index);
+        }
+        facts.graph.revisit((0..done).rev());
+        view
+    }
+
+    /// The state at the end, for the next window to go forward from.
+    pub fn into_last_state(mut self) -> State {
+        let view = self.view.take().unwrap_or_else(|| View::new(Direction::Forward, self.exit.memory.clone()));
+        self.state(self.entry.clone(), view, self.end())
+    }
+
+    /// The state at a time, for an earlier window to go backward from.
+    pub fn state_at(&mut self, time: Time) -> State {
+        let view = self.sweep_backward(time);
+        self.state(self.exit.clone(), view, time)
+    }
+
+    /// The threads that do not run in the window stay as they are in `edge`.
+    fn state(&self, mut edge: State, view: View, time: Time) -> State {
+        let Transcript { graph, effects, threads, surroundings } = &self.transcript;
+        for (index, thread) in threads.iter().enumerate() {
+            let frames = self.slots.as_ref().filter(|_| time < self.end()).map(|slots| slots.frames(graph, index));
+            let state = ThreadState { registers: self.registers(thread.id, time), frames: frames.unwrap_or_default() };
+            edge.threads.insert(thread.id, Rc::new(state));
+        }
+        State { memory: view.into_memory(graph, effects), volatile: surroundings.volatile.clone(), ..edge }
+    }
+
+    pub fn register(&self, thread: ThreadId, register: Reg, time: Time) -> Option<Value> {
+        Some(self.transcript.threads.iter().find(|own| own.id == thread)?.at(register, time))
+    }
+
+    pub fn registers(&self, thread: ThreadId, time: Time) -> RegisterFile<Bits> {
+        let mut file = [Bits::UNKNOWN; Reg::COUNT];
+        if let Some(thread) = self.transcript.threads.iter().find(|own| own.id == thread) {
+            for register in Reg::all() {
+                file[register.index()] = self.transcript.graph.bits(thread.at(register, time));
+            }
+        }
+        file
+    }
+
+    /// Sets the bytes that are known at a time.
+    pub fn read(&self, address: Value, time: Time, buffer: &mut [Option<u8>]) {
+        let Transcript { graph, effects, surroundings, .. } = &self.transcript;
+        let wanted = Extent::new(graph, address, buffer.len() as u64);
+        let buffer = &mut buffer[..wanted.len() as usize];
+        let (earlier, later) = effects.split_at(effects.partition_point(|effect| effect.time <= time));
+        if !surroundings.is_volatile(graph, &wanted)
+            || wanted.is_concrete() && self.exit.memory.is_read_only(wanted.range.start)
+        {
+            self.search(&wanted, earlier.iter().rev(), Direction::Backward, buffer);
+            if buffer.contains(&None) {
+                self.search(&wanted, later.iter(), Direction::Forward, buffer);
+            }
+        }
+        if buffer.contains(&None) {
+            for slot in self.found.iter().filter(|slot| slot.during.contains(&time)) {
+                let (extent, bits) = (Extent::new(graph, slot.address, 8), graph.bits(slot.value));
+                common(&wanted, &extent).for_each(|(to, from)| buffer[to] = buffer[to].or(bits.byte(from as u32)));
+            }
+        }
+    }
+
+    /// Looks through the effects on one side of a time, nearest first, and then at the state beyond them.
+    fn search<'a>(
+        &self,
+        wanted: &Extent,
+        effects: impl Iterator<Item = &'a Effect>,
+        side: Direction,
+        buffer: &mut [Option<u8>],
+    ) {
+        let graph = &self.transcript.graph;
+        let edge = if side == Direction::Backward { &self.entry.memory } else { &self.exit.memory };
+        let mut is_read_only =
+            wanted.is_concrete() && [wanted.range.start, wanted.range.end - 1].iter().all(|&at| edge.is_read_only(at));
+        // The bytes that nothing has overwritten yet.
+        let mut open: Vec<bool> = buffer.iter().map(Option::is_none).collect();
+        let mut is_clobbered = false;
+        for effect in effects {
+            match effect.kind {
+                Kind::Load { access, value, is_volatile: false, .. } if !is_clobbered => {
+                    let extent = Extent::new(graph, access.address, access.size.into());
+                    for (to, from) in common(wanted, &extent).filter(|&(to, _)| open[to]) {
+                        buffer[to] = buffer[to].or(graph.bits(value).byte(from as u32));
+                    }
+                }
+                Kind::Remap { address, length } => {
+                    is_read_only &= !intersect(&Extent::up_to(graph, address, length).bounds, &wanted.bounds);
+                }
+                Kind::Gap => return,
+                _ => match self.touch(effect, wanted) {
+                    Touch::None => continue,
+                    Touch::Maybe => is_clobbered = true,
+                    Touch::Within(extent) => common(wanted, &extent).for_each(|(to, _)| open[to] = false),
+                    Touch::Exactly(extent) => {
+                        for (to, from) in common(wanted, &extent) {
+                            if std::mem::take(&mut open[to]) && side == Direction::Backward && !is_clobbered {
+                                buffer[to] = buffer[to].or(written(graph, effect, from));
+                            }
+                        }
+                    }
+                },
+            }
+            if is_clobbered && !is_read_only || !matches!(effect.kind, Kind::Load { .. }) && !open.contains(&true) {
+                return;
+            }
+        }
+        if wanted.is_concrete() {
+            let mut bytes = vec![None; buffer.len()];
+            edge.read(wanted.range.start, &mut bytes);
+            buffer
+                .iter_mut()
+                .zip(bytes)
+                .zip(open)
+                .filter(|(_, open)| *open)
+                .for_each(|((out, byte), _)| *out = out.or(byte));
+        }
+    }
+
+    /// Whether an effect writes to an extent.
+    #[inline]
+    pub fn touch(&self, effect: &Effect, wanted: &Extent) -> Touch {
+        let graph = &self.transcript.graph;
+        let (extent, is_certain) = match effect.kind {
+            Kind::Store { access, condition, .. } => match graph.constant(condition) {
+                Some(0) => return Touch::None,
+                condition => (Extent::new(graph, access.address, access.size.into()), condition.is_some()),
+            },
+            Kind::Fill { address, length, .. } => {
+                (Extent::up_to(graph, address, length), graph.constant(length).is_some())
+            }
+            Kind::Scribble | Kind::Gap => return Touch::Maybe,
+            _ => return Touch::None,
+        };
+        self.compare(extent, is_certain, wanted)
+    }
+
+    #[inline]
+    pub fn compare(&self, extent: Extent, is_certain: bool, wanted: &Extent) -> Touch {
+        let Transcript { graph, surroundings, .. } = &self.transcript;
+        match extent.overlaps(wanted) {
+            true if is_certain => Touch::Exactly(extent),
+            true => Touch::Within(extent),
+            false if surroundings.may_alias(graph, &extent, wanted) => Touch::Maybe,
+            false => Touch::None,
+        }
+    }
+}
+
+/// The bytes that two extents share, by their indexes in each.
+fn common(a: &Extent, b: &Extent) -> impl Iterator<Item = (usize, usize)> + use<> {
+    let (a_start, b_start) = (a.range.start, b.range.start);
+    let shared = if a.class == b.class { a_start.max(b_start)..a.range.end.min(b.range.end) } else { 0..0 };
+    shared.map(move |at| ((at - a_start) as usize, (at - b_start) as usize))
+}
+
+fn written(graph: &Graph, effect: &Effect, index: usize) -> Option<u8> {
+    match &effect.kind {
+        Kind::Store { value, .. } => graph.bits(*value).byte(index as u32),
+        Kind::Fill { content: Content::Zero, .. } => Some(0),
+        Kind::Fill { content: Content::Bytes(bytes), .. } => bytes.get(index).copied(),
+        _ => None,
+    }
+}
