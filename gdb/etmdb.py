@@ -42,8 +42,8 @@ class Session:
     is_etmdb = False
     in_past = False
     has_commands = False
-    # Whether `print finish` is off only because we turned it off.
-    hid_return_values = False
+    # From a resume until GDB has printed the stop.
+    is_moving = False
 
 
 def ask(request: str, thread: gdb.InferiorThread | None = None) -> str:
@@ -249,6 +249,7 @@ def define_commands(catalogue: dict[str, Any]) -> None:
         for setting in catalogue["settings"]:
             Forward(f"{verb} {setting['name']}", setting["help"])
     gdb.unwinder.register_unwinder(None, HintUnwinder(), replace=True)
+    gdb.pretty_printers.append(find_unknown_result)
 
 
 def greet(connection: gdb.TargetConnection | None) -> bool:
@@ -276,33 +277,52 @@ def on_stop(_event: object = None) -> None:
     if connection is not Session.connection:
         Session.connection = connection
         Session.is_etmdb = greet(connection)
-    Session.in_past = Session.is_etmdb and is_unavailable(
-        gdb.newest_frame(), "r0" if is_arm(gdb.newest_frame()) else "x0"
-    )
+    Session.is_moving = False
+    Session.in_past = Session.is_etmdb and is_in_past(gdb.newest_frame())
+
+
+def is_in_past(frame: gdb.Frame) -> bool:
+    return is_unavailable(frame, "r0" if is_arm(frame) else "cpsr")
 
 
 def on_resume(_event: object) -> None:
-    """After `finish`, GDB prints zero for a return value that is unavailable.
-
-    This cannot be done at the stop, where executing any command would run a breakpoint's commands too early.
-    """
-    if Session.in_past and gdb.parameter("print finish"):
-        Session.hid_return_values = True
-        gdb.execute("set print finish off")
-    elif not Session.in_past:
-        show_return_values()
+    Session.is_moving = True
 
 
-def show_return_values() -> None:
-    if Session.hid_return_values:
-        Session.hid_return_values = False
-        gdb.execute("set print finish on")
+class UnknownResult:
+    """After `finish`, GDB takes the registers that are unavailable for zero. This prints the truth instead."""
+
+    def to_string(self) -> str:
+        return "<unavailable>"
+
+
+def find_unknown_result(value: gdb.Value) -> UnknownResult | None:
+    if not (Session.is_etmdb and Session.is_moving) or value.address is not None:
+        return None
+    frame, kind = gdb.newest_frame(), value.type.strip_typedefs()
+    if not is_in_past(frame):
+        return None
+    if is_arm(frame):
+        return UnknownResult()
+    # GDB prints arguments at a stop too. Only just after a return can a value be a result.
+    if not is_unavailable(frame, "x30") and int(frame.read_register("x30")) != frame.pc():
+        return None
+    if kind.code in (gdb.TYPE_CODE_STRUCT, gdb.TYPE_CODE_UNION, gdb.TYPE_CODE_ARRAY, gdb.TYPE_CODE_COMPLEX):
+        registers = ["x0", "x1", "v0", "v1", "v2", "v3"]
+    else:
+        registers = ["v0"] if kind.code == gdb.TYPE_CODE_FLT else ["x0", "x1"][: 1 + (kind.sizeof > 8)]
+    # Printing a register comes back here.
+    Session.is_moving = False
+    try:
+        is_unknown = any("<unavailable>" in str(frame.read_register(name)) for name in registers)
+    finally:
+        Session.is_moving = True
+    return UnknownResult() if is_unknown else None
 
 
 def on_disconnect(event: gdb.ConnectionEvent) -> None:
     if event.connection is Session.connection:
         Session.is_etmdb = False
-        show_return_values()
 
 
 class Instruction(NamedTuple):

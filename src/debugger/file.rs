@@ -15,6 +15,7 @@ use crate::history::{Histories, History};
 use crate::image::auxv::{AT_BASE, AT_ENTRY};
 use crate::image::{Address, AddressSpace, Module, hex};
 use crate::live::link_map;
+use crate::recover::values::Evidence;
 use crate::report::SignalName;
 
 /// One process of an input.
@@ -24,6 +25,7 @@ pub struct Recorded {
     pub(super) threads: Vec<Thread>,
     pub(super) program: Option<Module>,
     pub(super) end: Option<Stop>,
+    pub(super) evidence: Evidence,
     core: Option<Core>,
     is_32_bit: bool,
     /// The code at the end.
@@ -33,6 +35,7 @@ pub struct Recorded {
 impl Recorded {
     /// `histories` holds the threads of one process, of which `current` is the one to start in.
     pub fn new(capture: Capture, histories: &Histories, current: ThreadId) -> Self {
+        let evidence = Evidence::of_file(&capture, histories, current);
         let Capture { description, thread_names, processes, programs, program, core, end, .. } = capture;
         let pid = core.as_ref().map(|core| core.pid).or(processes.get(&current).copied()).unwrap_or(1);
         let ran = histories.iter().filter(|(_, history)| history.instructions() > 0).map(|(id, _)| id);
@@ -56,7 +59,7 @@ impl Recorded {
             (None, Some(program)) => program.image.headers.architecture == object::Architecture::Arm,
             (None, None) => ran_as_32_bit(),
         };
-        Self { is_32_bit, description, pid, threads, program: own.cloned().or(program), end, core, code }
+        Self { is_32_bit, description, pid, threads, program: own.cloned().or(program), end, evidence, core, code }
     }
 
     /// What is left of a live process that has ended. `history` is that of its last thread.
@@ -66,7 +69,8 @@ impl Recorded {
         let source = live.recording.as_ref().map_or("", |setup| &setup.source);
         let description = format!("{source}. The process has ended");
         let is_32_bit = live.process.architecture() == Architecture::Arm;
-        Self { is_32_bit, description, pid: live.process.id(), threads, program, end: None, core: None, code }
+        let evidence = Evidence::default();
+        Self { is_32_bit, description, pid: live.process.id(), threads, program, end: None, evidence, core: None, code }
     }
 
     /// How the process ended, in a sentence.

@@ -3,6 +3,7 @@
 mod commands;
 mod data;
 mod file;
+mod landmarks;
 mod libraries;
 mod lifetime;
 mod listings;
@@ -17,6 +18,7 @@ mod search;
 mod settings;
 mod status;
 mod target;
+mod watching;
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -25,6 +27,7 @@ use gdbstub_target::{Breakpoint, Error, Result, Stop, ThreadId};
 use crate::history::{Cursor, Functions, Histories, History, Position};
 use crate::image::{Address, Module};
 use crate::live::TraceOptions;
+use crate::recover::values::Values;
 use crate::recover::{Anchors, Frames, Layouts};
 
 pub use commands::{COMMANDS, describe};
@@ -84,6 +87,10 @@ struct Client {
     /// The threads that were moved to keep up with another, and so may stand on a breakpoint that they have not hit.
     bystanders: HashSet<ThreadId>,
     knows_threads_are_unordered: bool,
+    /// Whether it has been warned of stores with unknown addresses since it was last at its prompt.
+    knows_of_suspects: bool,
+    /// What it has had worked out of the past. That ends when the process runs or is changed.
+    values: Option<Values>,
     /// Whether its last live resume was of one thread alone, as a step over a breakpoint is.
     holds_other_threads: bool,
     /// For instructions, function calls and packets.
@@ -107,6 +114,7 @@ pub struct Debugger {
     current: ThreadId,
     motion: motion::Motion,
     layouts: Layouts,
+    landmarks: landmarks::Landmarks,
     /// The frames that GDB asked about last.
     frames: Option<((ThreadId, Position), Frames)>,
     /// The pointer authentication masks for data and code, once they have been read.
@@ -133,6 +141,7 @@ impl Debugger {
             current,
             motion: motion::Motion::Idle,
             layouts: Layouts::default(),
+            landmarks: Default::default(),
             frames: None,
             signature_masks: None,
             bookmarks: Vec::new(),

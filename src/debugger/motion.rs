@@ -3,17 +3,22 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use gdbstub_target::aarch64::{v, x};
 use gdbstub_target::{Action, Breakpoint, Result, Resume, Signal, Stop, StopReason, ThreadId};
 
 use super::search::Search;
+use super::watching::Watching;
 use super::{Debugger, Subject};
 use crate::history::{Direction, Position};
 use crate::image::Address;
+use crate::recover::values::Progress;
 
 pub(super) enum Motion {
     Idle,
     Live,
     Replay(Replay),
+    /// Decided, but GDB's first questions would take too long. Here the work can be interrupted.
+    Recovering(Stop),
     /// Decided, and waiting to be reported.
     Done(Stop),
 }
@@ -32,6 +37,7 @@ pub(super) struct Replay {
     announced: Option<u64>,
     /// For a continue that moves the other threads too.
     together: Option<Search>,
+    watching: Watching,
 }
 
 impl Debugger {
@@ -64,6 +70,7 @@ impl Debugger {
                     self.say("This thread has exited. Select another to step.");
                     Some(Stop { thread: self.current, reason: StopReason::Signal(Signal(0)) })
                 } else if self.client.past_libraries.is_empty() {
+                    self.note_departure();
                     self.run_process(&actions, others_continue)?
                 } else {
                     self.client.past_libraries.clear();
@@ -88,26 +95,25 @@ impl Debugger {
             *forgotten = true;
         }
         if self.client.hold_next_step {
-            self.motion = Motion::Done(self.hold(thread, passes_breakpoint));
+            self.motion = Motion::Recovering(self.hold(thread, passes_breakpoint));
             return Ok(());
         }
         let mut sites: Vec<Address> = self.client.breakpoints.iter().filter_map(site).map(Address).collect();
         sites.sort_unstable();
-        if step.is_none() && sites.len() < self.client.breakpoints.len() {
-            self.say("Warning: watchpoints do not trigger in the past, because the trace holds no data.");
-        }
+        let watching = self.watching(thread);
         self.watch_for_finish(thread, direction, &sites);
         self.client.went_forward = direction == Direction::Forward;
         self.frames = None;
         let start = self.position(thread);
-        let together = if step.is_none() && !is_alone { self.search_together(thread) } else { None };
+        let together = if step.is_none() && !is_alone { self.search_together(thread, &watching) } else { None };
         if together.is_some() && self.needs_all_libraries(thread) {
             self.motion = Motion::Done(Stop { thread, reason: StopReason::LibrariesChanged });
             return Ok(());
         } else if together.is_none() {
             self.client.bystanders.remove(&thread);
         }
-        let replay = Replay { thread, direction, step, start, passes_breakpoint, sites, announced: None, together };
+        let replay =
+            Replay { thread, direction, step, start, passes_breakpoint, sites, announced: None, together, watching };
         self.motion = Motion::Replay(replay);
         Ok(())
     }
@@ -133,7 +139,18 @@ impl Debugger {
                         return Ok(None);
                     }
                 };
-                self.finish(&replay, reason)
+                self.motion = Motion::Recovering(self.finish(&replay, reason));
+                return self.advance(timeout);
+            }
+            Motion::Recovering(stop) => {
+                let deadline = Instant::now() + timeout;
+                while !self.prepare(stop) {
+                    if Instant::now() >= deadline {
+                        self.motion = Motion::Recovering(stop);
+                        return Ok(None);
+                    }
+                }
+                stop
             }
         };
         self.current = stop.thread;
@@ -145,6 +162,11 @@ impl Debugger {
     pub(super) fn halt(&mut self) -> Result<()> {
         match std::mem::replace(&mut self.motion, Motion::Idle) {
             Motion::Replay(replay) => self.motion = Motion::Done(self.finish(&replay, StopReason::Signal(Signal::INT))),
+            // GDB must still hear of a hit, which it will not meet again.
+            Motion::Recovering(Stop { thread, reason: StopReason::Stepped }) => {
+                self.motion = Motion::Done(Stop { thread, reason: StopReason::Signal(Signal::INT) });
+            }
+            Motion::Recovering(stop) => self.motion = Motion::Done(stop),
             Motion::Live => {
                 self.motion = Motion::Live;
                 self.writable()?.process.interrupt()?;
@@ -152,6 +174,16 @@ impl Debugger {
             other => self.motion = other,
         }
         Ok(())
+    }
+
+    /// Works towards the values at a stop. Returns true when they are ready.
+    fn prepare(&mut self, Stop { thread, reason }: Stop) -> bool {
+        let Some(position) = self.past(thread).filter(|_| !self.is_32_bit() && reason != StopReason::LibrariesChanged)
+        else {
+            return true;
+        };
+        let (values, histories) = self.values();
+        values.prepare(histories, thread, position)
     }
 
     /// The signal that ended a recorded process, if going forward can only meet it again.
@@ -180,7 +212,7 @@ impl Debugger {
         let (thread, direction) = (replay.thread, replay.direction);
         if let Some(search) = &mut replay.together {
             let before = self.positions.clone();
-            let (stopped, reason) = self.search_some(search, thread, direction, &replay.sites)?;
+            let (stopped, reason) = self.search_some(search, thread, direction, &replay.sites, &mut replay.watching)?;
             if stopped != thread {
                 let end = self.history(stopped)?.last();
                 (replay.thread, replay.start) = (stopped, before.get(&stopped).copied().unwrap_or(end));
@@ -207,6 +239,17 @@ impl Debugger {
             Some(_) => next,
             None => self.cursor.search(history, from, direction, &replay.sites).unwrap_or_else(|searched| searched),
         };
+        match self.search_watched(&mut replay.watching, thread, from, to) {
+            Progress::Hit(instruction, index) => {
+                return Some(self.stop_at_access(&mut replay.watching, thread, (instruction, index), direction));
+            }
+            Progress::Reached(position) if position != to => {
+                self.move_to(thread, position);
+                return None;
+            }
+            Progress::Reached(_) => {}
+        }
+        let history = self.histories.get(thread)?;
         // Looking up the pc would decode the slices that a search has just skipped.
         let is_candidate = replay.step.is_some() || history.may_execute(to, &replay.sites);
         let pc = is_candidate.then(|| self.cursor.pc(history, to)).flatten();
@@ -242,6 +285,7 @@ impl Debugger {
         let thread = replay.thread;
         let here = self.position(thread);
         self.explain_gaps(thread, replay.start).inspect(|line| self.say(line));
+        self.explain_suspects(&replay.watching, replay.step.is_some());
         let pc = |debugger: &mut Self, position| {
             debugger.histories.get(thread).and_then(|history| debugger.cursor.pc(history, position))
         };
@@ -254,7 +298,7 @@ impl Debugger {
             StopReason::SoftwareBreakpoint
                 if self.client.finish_site.is_some() && pc(self, here) == self.client.finish_site =>
             {
-                self.say("Warning: return values are not known in the past. Ignore any \"Value returned\".");
+                self.explain_result(thread).inspect(|line| self.say(line));
                 return Stop { thread, reason };
             }
             _ => return Stop { thread, reason },
@@ -288,6 +332,23 @@ impl Debugger {
             false => StopReason::Stepped,
         };
         Stop { thread, reason }
+    }
+
+    fn explain_result(&mut self, thread: ThreadId) -> Option<String> {
+        let known = self.past_registers(thread)?;
+        let names = [(x(0), "x0"), (x(1), "x1"), (v(0), "v0")]
+            .into_iter()
+            .filter(|&(register, _)| known.get(register).is_none());
+        match names.map(|(_, name)| name).collect::<Vec<_>>()[..] {
+            _ if self.is_32_bit() => {
+                Some("Warning: return values are not known in the past. Ignore any \"Value returned\".".into())
+            }
+            [] => None,
+            ref names => Some(format!(
+                "Warning: ignore any \"Value returned\" that is in {}: it is not known.",
+                names.join(" or ")
+            )),
+        }
     }
 
     /// GDB prints a return value after `finish` even if x0 is unavailable, and it prints zero. The script prevents that.

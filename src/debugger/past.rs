@@ -1,14 +1,17 @@
 //! Registers and memory of a thread that is in its history.
 
-use gdbstub_target::aarch64::{PAUTH_CMASK, PAUTH_DMASK};
-use gdbstub_target::{Architecture, Registers, Target, ThreadId};
+use std::ops::Range;
+
+use gdbstub_target::aarch64::{FP, LR, PAUTH_CMASK, PAUTH_DMASK, SP, TPIDR};
+use gdbstub_target::{Architecture, Register, Registers, Target, ThreadId};
 
 use super::{Debugger, Subject};
 use crate::decode::Place;
 use crate::decode::isa::Isa;
 use crate::history::Position;
 use crate::image::Address;
-use crate::recover::{Anchors, Frames, Present};
+use crate::recover::values::Location;
+use crate::recover::{ARTIFICIAL_STACK, Anchors, Frames, Present};
 
 impl Debugger {
     pub(super) fn is_32_bit(&self) -> bool {
@@ -53,7 +56,10 @@ impl Debugger {
 
     /// The frames of a thread, unless it is in the present.
     pub(super) fn frames(&mut self, thread: ThreadId) -> Option<&Frames> {
-        let position = self.past(thread)?;
+        self.frames_at(thread, self.past(thread)?)
+    }
+
+    fn frames_at(&mut self, thread: ThreadId, position: Position) -> Option<&Frames> {
         if self.frames.as_ref().is_none_or(|(key, _)| *key != (thread, position)) {
             self.frames = self.rebuild(thread, position).map(|frames| ((thread, position), frames));
         }
@@ -92,7 +98,39 @@ impl Debugger {
         self.signature_masks.unwrap_or_default()
     }
 
-    /// Code, constants and saved slots. Today's memory too, if the user has asked for it.
+    /// `None` if the thread is in the present. GDB unwinds by what the frames give, so they have the last word.
+    pub(super) fn past_registers(&mut self, thread: ThreadId) -> Option<Registers> {
+        let (position, frames) = (self.past(thread)?, self.frames(thread)?);
+        let mut registers = frames.registers.clone();
+        let is_misread = registers.get_u64(SP).is_some_and(|sp| frames.misread.contains(&Address(sp)));
+        if !self.is_32_bit() {
+            let (values, histories) = self.values();
+            let recovered = values.registers(histories, thread, position);
+            for register in (0..=TPIDR.0).map(Register).filter(|register| !is_misread || ![FP, LR].contains(register)) {
+                registers.get(register).or(recovered.get(register)).inspect(|&value| registers.set(register, value));
+            }
+        }
+        Some(registers)
+    }
+
+    /// What an address of GDB's stands for at a position, and for how many bytes that holds.
+    pub(super) fn location(
+        &mut self,
+        thread: ThreadId,
+        position: Position,
+        address: Address,
+    ) -> Option<(Location, u64)> {
+        if !ARTIFICIAL_STACK.contains(&address) {
+            return Some((Location::At(address), u64::MAX));
+        }
+        let frames = self.frames_at(thread, position).filter(|frames| frames.is_artificial)?;
+        let Range { start: sp, end } = frames.true_to_scale;
+        // GDB reads whole lines, which may start below sp. Further down are the tables for the script.
+        (sp < end && sp - (1 << 20) < address && address < end)
+            .then(|| (Location::AboveSp(address - sp), end - address))
+    }
+
+    /// Code, constants, saved slots and recovered values. Today's memory too, if the user has asked for it.
     pub(super) fn read_past(
         &mut self,
         thread: ThreadId,
@@ -106,8 +144,24 @@ impl Debugger {
             return constant;
         }
         let present = if self.settings.present_memory { self.subject.read_memory(address, buffer) } else { 0 };
-        let Some(frames) = self.frames(thread) else { return present };
-        frames.overlay(address, &mut buffer[..present]);
-        present.max(frames.read(address, buffer))
+        let mut known: Vec<Option<u8>> = match self.location(thread, position, address).filter(|_| !self.is_32_bit()) {
+            Some((location, room)) => {
+                let (values, histories) = self.values();
+                values.read(histories, thread, position, location, room.min(buffer.len() as u64) as usize)
+            }
+            None => Vec::new(),
+        };
+        known.resize(buffer.len(), None);
+        let frames = self.frames(thread);
+        for (index, (out, recovered)) in buffer.iter_mut().zip(known).enumerate() {
+            let at = address + index as u64;
+            let is_hidden = index < present || frames.is_some_and(|frames| frames.misread.contains(&at));
+            match frames.and_then(|frames| frames.byte(at)).or(recovered.filter(|_| !is_hidden)) {
+                Some(byte) => *out = byte,
+                None if index < present => {}
+                None => return index,
+            }
+        }
+        buffer.len()
     }
 }

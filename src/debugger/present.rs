@@ -136,7 +136,7 @@ impl Debugger {
     }
 
     fn trim_history(&mut self) {
-        if self.histories.end_run(self.history_limit()) {
+        if self.histories.end_run(self.history_limit().saturating_sub(self.landmarks.bytes())) {
             log::info!("dropped the oldest history, to keep {} bytes", self.histories.bytes());
             for (&thread, state) in &mut self.threads {
                 state.anchors.retain(|id| self.histories.get(thread).is_some_and(|history| history.has_frame(id)));

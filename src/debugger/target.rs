@@ -44,7 +44,7 @@ impl Target for Debugger {
 
     fn threads(&mut self) -> Vec<Thread> {
         // GDB asks whenever it goes back to its prompt.
-        self.client.was_at_prompt = true;
+        (self.client.was_at_prompt, self.client.knows_of_suspects) = (true, false);
         let mut threads = match &mut self.subject {
             _ if self.is_gone => Vec::new(),
             Subject::Live(live) => {
@@ -61,8 +61,8 @@ impl Target for Debugger {
     }
 
     fn read_registers(&mut self, thread: ThreadId) -> Result<Registers> {
-        match self.frames(thread) {
-            Some(frames) => Ok(frames.registers.clone()),
+        match self.past_registers(thread) {
+            Some(registers) => Ok(registers),
             None => match &mut self.subject {
                 Subject::Live(live) => live.process.registers(thread),
                 Subject::File(file) => file.registers(thread).cloned().ok_or(Error::Unsupported),
@@ -71,6 +71,8 @@ impl Target for Debugger {
     }
 
     fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
+        self.writable()?;
+        self.note_edit();
         self.set_register(thread, register, value)
     }
 
@@ -85,6 +87,7 @@ impl Target for Debugger {
         if !self.settings.present_memory || matches!(self.subject, Subject::File(_)) {
             self.writable()?;
         }
+        self.note_edit();
         self.process()?.write_memory(Address(address), bytes)
     }
 

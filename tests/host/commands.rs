@@ -174,7 +174,7 @@ fn todays_memory_is_shown_in_the_past_only_on_request() {
         "bt",
         "info record",
     ];
-    let expected = ["Cannot access memory", "Cannot access memory", "= 5\n", "tail_first", "main", "today's values"];
+    let expected = ["= 3\n", "Cannot access memory", "= 5\n", "tail_first", "main", "today's values"];
     assert_in_order(&record_one_call(&need!(calls()), &commands), &expected);
 }
 

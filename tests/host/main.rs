@@ -18,3 +18,4 @@ mod stepping;
 mod support;
 mod tools;
 mod traces;
+mod values;

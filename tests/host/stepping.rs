@@ -87,21 +87,17 @@ fn step_finish_until_and_advance_work_in_the_past() {
 }
 
 #[test]
-fn finish_does_not_pass_off_a_return_value_as_known() {
+fn finish_shows_return_values_in_the_past_and_live() {
     let program = need!(Program::build("calls.c", &["-O0"]));
     let commands = ["tbreak leaf", "reverse-continue", "finish"];
-    let plain = from_the_end(&program, &commands);
-    assert_in_order(&plain, &["return values are not known in the past"]);
+    assert_in_order(&from_the_end(&program, &commands), &["leaf (n=2)", "Value returned is $1 = 7\n"]);
 
     let live_finish = ["tbreak leaf", "continue", "finish", "tbreak done", "continue"];
     let scripted = program.debug(
         &[&[gdb::LOAD_SCRIPT], &live_finish[..], &commands, &["continue", "stepi", "show print finish"]].concat(),
     );
-    assert_in_order(
-        &scripted,
-        &["Value returned is $1 = 1\n", "Value returned is $2 = <not displayed>\n", "`finish' is on"],
-    );
-    assert!(!scripted.contains("return values are not known"));
+    assert_in_order(&scripted, &["Value returned is $1 = 1\n", "Value returned is $2 = 7\n", "`finish' is on"]);
+    assert!(!scripted.contains("Warning"));
 }
 
 #[test]
@@ -377,7 +373,7 @@ fn a_longjmp_is_not_matched_to_a_frame_when_more_may_lie_beyond_the_history() {
     let transcript = program.serve_with(&["--no-record"]).gdb(&[&start[..], &back].concat());
     assert_in_order(
         &transcript,
-        &["[fail evaluate evaluate evaluate evaluate main]", "[fail evaluate evaluate]", "are artificial"],
+        &["[fail evaluate evaluate evaluate evaluate main]", "[fail evaluate evaluate evaluate]", "are artificial"],
     );
 }
 
