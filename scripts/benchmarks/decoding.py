@@ -105,5 +105,5 @@ def large_program(bench: Bench) -> Iterator[Row]:
 
 
 def threads(bench: Bench) -> Iterator[Row]:
-    recording = record(bench, "threads", ["--", bench.subject(), "threads", 150])
-    yield emulated("64 threads that often yield", recording)
+    recording = record(bench, "threads", ["--", bench.subject(), "threads", 100])
+    yield emulated("64 threads that take turns", recording)

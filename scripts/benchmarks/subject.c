@@ -1,6 +1,5 @@
 /* The program that the benchmarks debug: subject steps | call | stops HEAP_MIB | threads ROUNDS */
 #include <pthread.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -45,20 +44,23 @@ static int compare(const void *left, const void *right) {
     return strcmp(left, right);
 }
 
+static pthread_barrier_t start;
+
 static void *work(void *rounds) {
     char words[50][16];
     unsigned value = (unsigned long)words;
+    pthread_barrier_wait(&start);
     for (long round = 0; round < (long)rounds; round++) {
         for (int i = 0; i < 50; i++)
             snprintf(words[i], sizeof words[i], "%u", value = mix(value));
         qsort(words, 50, sizeof *words, compare);
-        sched_yield();
     }
     return NULL;
 }
 
 static void threads(long rounds) {
     pthread_t workers[63];
+    pthread_barrier_init(&start, NULL, 64);
     for (int i = 0; i < 63; i++)
         pthread_create(&workers[i], NULL, work, (void *)rounds);
     work((void *)rounds);

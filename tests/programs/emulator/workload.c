@@ -1,4 +1,4 @@
-/* For scripts/bench-emulator: sorts, formats and parses numbers for as many rounds as it is told, and times itself. */
+/* For scripts/bench: sorts, formats and parses numbers for as many rounds as it is told, and times itself. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
