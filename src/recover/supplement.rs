@@ -2,7 +2,8 @@
 //!
 //! GDB cannot unwind a function that has neither a symbol nor an unwind table, whatever registers it is given, nor
 //! glibc's lazy resolver, whose table is wrong. And it cannot `reverse-finish` or `next` without a function's bounds,
-//! which it takes from symbols alone.
+//! which it takes from symbols alone. With a symbol and no table it guesses, and at a return its versions guess
+//! differently, so that no registers suit them all.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -38,6 +39,10 @@ impl Layouts {
         let is_stripped = !image.has_section(".symtab");
         let (mut found, mut states) = if is_stripped { discover(image, &space) } else { Default::default() };
         let mut functions: Vec<_> = found.iter().map(|function| (function.clone(), false)).collect();
+        for (function, reached) in guessed_at(image, &space) {
+            functions.push((function, false));
+            states.extend(reached);
+        }
         for resolver in described.iter().filter(|function| pushed_by_plt(&space, Address(function.start)).is_some()) {
             states.extend(
                 resolver.clone().step_by(4).map(|address| (address, self.at(&space, Address(address), None).state)),
@@ -90,6 +95,28 @@ fn discover(image: &Image, space: &AddressSpace) -> (Vec<Range<u64>>, States) {
         }
     }
     (functions, states)
+}
+
+/// The functions that have a symbol and a frame but no table, if all of their instructions can be followed.
+fn guessed_at(image: &Image, space: &AddressSpace) -> Vec<(Range<u64>, States)> {
+    let mut found = Vec::new();
+    for text in image.text() {
+        let mut address = Address(text.start);
+        while address < Address(text.end) {
+            let extent = space.function_extent(address).unwrap_or(address..address);
+            if extent.start == address && !extent.is_empty() && space.unwind_row(address).is_none() {
+                let range = extent.start.0..extent.end.0.min(text.end);
+                let reached: States =
+                    Analysis::new(space, address, State::ENTRY, Some(extent.clone())).into_states().collect();
+                let is_followed = |at| reached.contains_key(&at) || space.word(Address(at)).is_none_or(is_padding);
+                if reached.values().any(|state| state.sp != Some(0)) && range.clone().step_by(4).all(is_followed) {
+                    found.push((range, reached));
+                }
+            }
+            address = extent.end.max(address + a64::INSTRUCTION_SIZE);
+        }
+    }
+    found
 }
 
 /// Each function comes with whether it leaves alone the registers that we do not follow.
