@@ -32,6 +32,11 @@ impl Point {
         self.frames.iter().map(|frame| frame.rsplit_once(':').map_or(frame.as_str(), |(name, _)| name)).collect()
     }
 
+    /// Whether it is in code with no lines that the dynamic linker has called.
+    fn is_in_library_set_up(&self) -> bool {
+        self.frames[0].contains(":0x") && self.functions().iter().take(6).any(|name| *name == "_dl_catch_exception")
+    }
+
     fn reaches_main(&self) -> bool {
         self.functions().iter().any(|name| matches!(*name, "main" | "closures::main"))
     }
@@ -91,6 +96,10 @@ fn explain(live: &Point, past: &Point) -> Option<&'static str> {
         Some("etmdb stops at the caller in the PLT's header")
     } else if live.pc.ends_with(" ret") && live.frames.len() > 1 && past.frames[1..].ends_with(&live.frames[1..]) {
         Some("live GDB skips the caller at a return that no table describes")
+    } else if live.pc.ends_with(" ret") && past.frames.len() > 1 && past.reaches_main() && !live.reaches_main() {
+        Some("live GDB skips main at a return that no table describes")
+    } else if past.is_in_library_set_up() && past.reaches_main() && !live.reaches_main() {
+        Some("live GDB goes astray in a library's _init or _fini, which no table describes")
     } else if in_coroutine && stops_early {
         Some("etmdb stops early in a coroutine, whose outer frames the trace does not show")
     } else if live.functions() == ["??", "??"] && live.frames[1] <= live.frames[0] && stops_early {

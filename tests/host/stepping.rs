@@ -204,7 +204,6 @@ fn reverse_step_goes_through_lazy_binding_and_into_a_library_that_is_gone() {
         &after_call,
         "reverse-continue",
         "reverse-step",
-        "reverse-step",
         WHERE,
         "tbreak callback",
         "reverse-continue",

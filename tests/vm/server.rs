@@ -260,6 +260,29 @@ fn on_standard_io_the_program_keeps_off_the_protocol() {
 }
 
 #[test]
+fn gdb_attaches_through_ssh_with_no_port_of_its_own() {
+    let bench = Bench::take();
+    let program = bench.start("exec ./features-static idle");
+    program.wait_for_output("idle");
+    // Debian's Dropbear, for one connection. It lets in the guest's root, who has no password.
+    let ssh_server = bench.start(&format!(
+        "echo root::0:0::/tmp:/bin/sh >/etc/passwd; mkdir -p /etc/dropbear; libraries=lib/aarch64-linux-gnu; \
+         exec nc -l -p {GUEST_PORT} -e /debian/$libraries/ld-linux-aarch64.so.1 \
+         --library-path /debian/$libraries:/debian/usr/$libraries /debian/usr/sbin/dropbear -i -R -B"
+    ));
+    bench.shell(&format!("until netstat -ltn | grep -q :{GUEST_PORT}; do sleep 0.1; done"));
+    let ssh = "ssh -F none -o BatchMode=yes -o IdentityAgent=none -o PubkeyAuthentication=no \
+               -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null";
+    let connect =
+        format!("target remote | {ssh} -p {} root@127.0.0.1 etmdb attach --stdio {}", bench.port(), program.pid());
+    let commands = ["break hit", "set var released = 1", "continue", "reverse-finish", "bt", "delete", "detach"];
+    let transcript = gdb::run(&[&["set remotetimeout 60", &connect][..], &commands].concat());
+    assert_in_order(&transcript, &["Recording ETM trace", "Breakpoint 1, hit", "#0  idle ", "in main ", "detached"]);
+    assert_eq!((program.wait(), program.output().as_str()), (10, "idle\n"));
+    ssh_server.wait();
+}
+
+#[test]
 fn an_attached_process_runs_on_when_gdb_goes_and_its_history_is_there_afterwards() {
     let bench = Bench::take();
     let program = bench.start("exec ./features-static idle");
