@@ -1,5 +1,4 @@
 //! What DWARF says of a function: its parameters, where their values are, and what is inlined into it.
-#![allow(dead_code, unused_imports)]
 
 mod entry;
 mod location;

@@ -15,6 +15,7 @@ mod interpreter;
 mod kernel;
 mod machine;
 mod memory;
+pub mod origin;
 mod path;
 mod slots;
 mod solver;

@@ -1,13 +1,15 @@
 //! How the process ended, and what kind of mistake that shows.
 
 use bytes::Buf;
-use gdbstub_target::{Signal, StopReason, ThreadId};
+use gdbstub_target::{Registers, Signal, StopReason, ThreadId};
 
 use super::Subject;
 use super::model::{FatalSignal, Fault};
 use crate::capture::Capture;
-use crate::decode::{Exit, isa::P0Options};
+use crate::decode::Exit;
+use crate::decode::isa::{Isa, P0Options};
 use crate::image::Address;
+use crate::recover::values::origin::Probe;
 use crate::report::SignalName;
 
 impl Fault {
@@ -55,9 +57,10 @@ impl Subject<'_> {
     pub(super) fn fault(&mut self, thread: ThreadId) -> Option<Fault> {
         let history = self.history(thread)?;
         let (end, pc, signal) = (history.end(), history.end_pc()?, signal(self.capture, thread));
-        let was_sent = signal_details(self.capture).is_some_and(|(code, _)| !is_fault(code));
+        let was_sent = signal_details(self.capture).map(|(code, _)| !is_fault(code));
         let is_memory_fault =
-            signal.as_ref().is_some_and(|signal| [libc::SIGSEGV, libc::SIGBUS].contains(&signal.number)) && !was_sent;
+            signal.as_ref().is_some_and(|signal| [libc::SIGSEGV, libc::SIGBUS].contains(&signal.number))
+                && was_sent != Some(true);
         let has_gap = !history.lost_after().is_empty() || history.gaps_between(end - 1, end).next().is_some();
         if has_gap || self.capture.end.is_some() && !is_memory_fault {
             return None;
@@ -72,7 +75,20 @@ impl Subject<'_> {
         match branch.filter(|branch| is_wild && branch.target.is_none()).map(|branch| branch.exit) {
             Some(Exit::Return) => Some(Fault::WildReturn),
             Some(_) => Some(Fault::WildJump),
-            None => (is_memory_fault && !is_wild).then_some(Fault::BadAccess),
+            None => {
+                // A core may lack the signal's details. One that `raise` sent arrives just after its system call.
+                let probe = |address| {
+                    last.space
+                        .word(address)
+                        .filter(|_| last.isa == Isa::A64)
+                        .map(|opcode| Probe::new(opcode, address, &Registers::default()))
+                };
+                let is_access = || {
+                    probe(pc).is_some_and(|probe| probe.base().is_some())
+                        && probe(last.address).is_some_and(|probe| !probe.is_system_call())
+                };
+                (is_memory_fault && !is_wild && (was_sent.is_some() || is_access())).then_some(Fault::BadAccess)
+            }
         }
     }
 }

@@ -1,8 +1,11 @@
 //! What led to a crash, from the trace and the core, with no debugger.
 
+mod arguments;
 mod backtrace;
 mod ending;
 mod model;
+mod past;
+mod pointer;
 mod recent;
 mod signature;
 mod text;
@@ -21,6 +24,7 @@ use crate::capture::Capture;
 use crate::decode;
 use crate::history::{Cursor, Histories, History};
 use crate::image::AddressSpace;
+use crate::recover::values::{Evidence, Values};
 
 const MOST_FRAMES: usize = 64;
 const MOST_GAPS: usize = 20;
@@ -32,13 +36,14 @@ struct Subject<'a> {
     capture: &'a Capture,
     histories: &'a Histories,
     cursor: Cursor,
+    values: Values,
 }
 
 impl Report {
     /// The report is on `thread`, and has its last `count` calls and source lines.
     pub fn new(input: &Path, summary: &Summary<'_>, thread: ThreadId, count: usize, sources: &mut Sources) -> Self {
         let Summary { capture, histories, .. } = *summary;
-        let mut subject = Subject { capture, histories, cursor: Cursor::default() };
+        let mut subject = Subject::new(summary, Evidence::of_file(capture, histories, thread));
         let history = subject.history(thread);
         let (signal, fault) = (ending::signal(capture, thread), subject.fault(thread));
         let levels = subject.backtrace(thread, fault.is_some_and(Fault::is_jump));
@@ -67,7 +72,7 @@ impl Report {
             fault,
             backtrace: subject.frames(history, shown),
             omitted_frames: levels.len() - shown.len(),
-            pointer: None,
+            pointer: fault.and_then(|fault| subject.pointer(thread, fault)),
             calls: history.map(|history| subject.last_calls(history, count)).unwrap_or_default(),
             lines: history.map(|history| subject.last_lines(history, count)).unwrap_or_default(),
             threads,
@@ -75,19 +80,30 @@ impl Report {
             gaps,
             warnings: summary.problems(),
         };
+        // Oldest first, because values are found by going forward from a known state.
+        let frames =
+            report.backtrace.iter_mut().rev().filter_map(|frame| Some((frame.entered_at?, &mut frame.arguments)));
+        for (entry, arguments) in
+            frames.chain(report.calls.iter_mut().map(|call| (call.instruction, &mut call.arguments)))
+        {
+            *arguments = subject.arguments(thread, entry);
+        }
         report.quote(sources);
         report
     }
 
     /// A thread whose trace ends in a wild jump, for an input that records no signal.
     pub fn crashed_thread(summary: &Summary<'_>) -> Option<ThreadId> {
-        let mut subject = Subject { capture: summary.capture, histories: summary.histories, cursor: Cursor::default() };
+        let mut subject = Subject::new(summary, Evidence::default());
         summary.threads().map(|(thread, _)| thread).find(|&thread| subject.fault(thread).is_some())
     }
 
     fn quote(&mut self, sources: &mut Sources) {
-        let stores = self.pointer.iter_mut().flat_map(|pointer| &mut pointer.stores).map(|store| &mut store.step);
-        let steps = self.lines.iter_mut().chain(stores).map(|step| &mut step.place);
+        let trail = self.pointer.iter_mut().flat_map(|pointer| {
+            let stores = pointer.stores.iter_mut().chain(&mut pointer.other_threads);
+            stores.map(|store| &mut store.step).chain(&mut pointer.origin)
+        });
+        let steps = self.lines.iter_mut().chain(trail).map(|step| &mut step.place);
         for place in steps.chain(self.backtrace.iter_mut().map(|frame| &mut frame.place)) {
             place.source = place.source_line().and_then(|line| Some(sources.text(&line)?.trim().to_owned()));
         }
@@ -95,6 +111,11 @@ impl Report {
 }
 
 impl<'a> Subject<'a> {
+    fn new(summary: &Summary<'a>, evidence: Evidence) -> Self {
+        let Summary { capture, histories, .. } = *summary;
+        Self { capture, histories, cursor: Cursor::default(), values: Values::new(histories, evidence) }
+    }
+
     /// Unless it is empty.
     fn history(&self, thread: ThreadId) -> Option<&'a History> {
         self.histories.get(thread).filter(|history| history.instructions() > 0)
@@ -139,8 +160,12 @@ impl<'a> Subject<'a> {
     }
 }
 
+/// The innermost, and none outside `main`.
 fn few_places(levels: &[Level]) -> Vec<Place> {
-    levels.iter().flat_map(Level::places).take(FEW_FRAMES).collect()
+    let mut places: Vec<_> = levels.iter().flat_map(Level::places).take(FEW_FRAMES).collect();
+    let main = places.iter().position(|place| place.function.as_deref() == Some("main"));
+    places.truncate(main.map_or(FEW_FRAMES, |index| index + 1));
+    places
 }
 
 /// Those of `first`, and then of the other threads, newest first. What was lost at either end counts too.

@@ -125,21 +125,28 @@ pub struct Step {
     pub place: Place,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Pointer {
     pub value: Option<Address>,
     /// Newest first: the last store to the pointer, then the last store to what that copied, and so on.
     pub stores: Vec<Store>,
-    /// Why the trail ends.
-    pub note: String,
+    /// The instruction that made the value, if the trail leads to one.
+    pub origin: Option<Step>,
+    /// Their last stores to those places, which may have come earlier or later.
+    pub other_threads: Vec<Store>,
+    /// What is in doubt, and why the trail ends.
+    pub notes: Vec<String>,
 }
 
 #[derive(Serialize)]
 pub struct Store {
+    pub thread: u32,
     #[serde(flatten)]
     pub step: Step,
     /// Where the pointer was, unless the real address of that stack frame is not known.
     pub target: Option<Address>,
+    /// Whether it is proven that nothing wrote there afterwards.
+    pub certain: bool,
     pub callers: Vec<Place>,
 }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anstyle::Style;
 
-use super::model::{Argument, Evidence, Fault, Place, Pointer, Report};
+use super::model::{Argument, Evidence, Fault, Place, Pointer, Report, Step, Store};
 use crate::report::{Plain, counted};
 
 /// Every line goes through [`Plain`] here, so no name or source line can drive the terminal.
@@ -127,15 +127,23 @@ impl Report {
 }
 
 fn pointer_lines(pointer: &Pointer) -> Vec<String> {
-    let mut lines = Vec::new();
-    for (index, store) in pointer.stores.iter().enumerate() {
-        let (step, what) = (&store.step, if index == 0 { "The last store to it" } else { "That copied a store" });
-        let target = store.target.map(|target| format!(" (at {target})")).unwrap_or_default();
-        lines.push(format!("{what}{target}: instruction {}, in {}", step.instruction, short_place(&step.place)));
+    let mut lines = Vec::from_iter(pointer.value.map(|value| format!("Its value is {value}.")));
+    let mut add = |what: String, step: &Step, callers: &[Place]| {
+        lines.push(format!("{what} instruction {}, in {}", step.instruction, short_place(&step.place)));
         lines.extend(step.place.source.iter().map(|source| format!("        {source}")));
-        lines.extend((!store.callers.is_empty()).then(|| format!("    called from {}", chain(&store.callers))));
+        lines.extend((!callers.is_empty()).then(|| format!("    called from {}", chain(callers))));
+    };
+    let at = |store: &Store| store.target.map(|target| format!(" at {target}")).unwrap_or_default();
+    for (index, store) in pointer.stores.iter().enumerate() {
+        let (subject, last) =
+            (if index == 0 { "It" } else { "What that copied" }, if store.certain { "last " } else { "" });
+        add(format!("{subject} was {last}stored{} by", at(store)), &store.step, &store.callers);
     }
-    lines.push(pointer.note.clone());
+    pointer.origin.iter().for_each(|origin| add("The value was made by".into(), origin, &[]));
+    for store in &pointer.other_threads {
+        add(format!("Earlier or later, thread {} stored{} by", store.thread, at(store)), &store.step, &store.callers);
+    }
+    lines.extend(pointer.notes.iter().cloned());
     lines
 }
 

@@ -9,7 +9,7 @@ use super::manual::on_terminal;
 use super::{AWKWARD, assert_inert, awkward_crash, ledger, record, sample};
 use crate::cross::{self, Program};
 use crate::harness::{Server, etmdb, need, shared, tool};
-use crate::support::{assert_in_order, run, succeed};
+use crate::support::{assert_in_order, gdb, run, succeed};
 
 const BUILDS: [&[&str]; 2] = [&["-O0", "-static", "-fno-stack-protector"], &["-O2", "-pie", "-fno-stack-protector"]];
 
@@ -49,9 +49,14 @@ fn the_ledger_crash_is_told_in_text_with_sources_that_have_moved() {
             "#1  0x400888 in settle",
             "ledger.c:34\n          account->notify(account);",
             "#2  0x400938 in main",
+            "Where the pointer came from",
+            "by instruction 11808, in rename_account (ledger.c:17)\n          account->name[i] = name[i];",
+            "called from main (ledger.c:44)\n",
             "Last calls",
             "  settle",
             "[did not return]",
+            "years=3)",
+            "years=0)",
             "Last source lines",
             "15631  settle (ledger.c:34)    account->notify(account);",
             "156 (ledger) at instruction 15635",
@@ -99,12 +104,60 @@ fn a_smashed_stack_still_has_its_callers() {
         assert_eq!((&wild["fault"], &wild["backtrace"][0]["address"]), (&json!("wild-return"), &json!("0x0")));
         assert_eq!(wild["backtrace"][1]["function"], "smashed");
         assert_eq!(places(&wild["backtrace"])[1], at("main", "smashed(number)"));
+        assert_eq!(places(&wild["pointer"]["stores"])[0], at("fill", "/* overruns */"), "{wild:#}");
 
         // This one returns into real code, which then faults.
         let stray = crash(&program, &["stray"]);
         let frames = list(&stray["backtrace"]).iter().map(|frame| format!("{} {}", frame["function"], frame["from"]));
         let expected = [r#""landing" "stop""#, r#""smashed" "stray-return""#, r#""main" "trace""#];
         assert_eq!(frames.take(3).collect::<Vec<_>>(), expected);
+    }
+}
+
+#[test]
+fn arguments_are_those_that_the_source_passes() {
+    for flags in BUILDS {
+        let program = need!(Program::build("crashes.c", flags));
+        let report = report(&[record(&program, &[], &["list", "24"]).into(), "--last".into(), "50".into()]);
+        let arguments = |section: &str, function: &str| {
+            let call = list(&report[section]).iter().find(|call| call["function"] == function).unwrap();
+            let each = list(&call["arguments"]).iter().map(|argument| {
+                let value = argument["text"].as_str().or(argument["value"].as_str()).unwrap_or("?");
+                format!("{}={value}", argument["name"].as_str().unwrap())
+            });
+            each.collect::<Vec<_>>().join(" ")
+        };
+        // Optimised, the function's first act is to add to `changed`, and the debug information has only the sum.
+        let take = arguments("calls", "take").replace("changed=?", if flags[0] == "-O2" { "changed=7" } else { "" });
+        let passed = "small=-3 large=9223372036854775808 flag=true colour=BLUE text=a \"text\" pair=? changed=7 \
+                      ratio=0.25 on_stack=-9";
+        assert_eq!(take, passed, "{flags:?}");
+        assert_eq!(arguments("backtrace", "list"), "offset=24", "{flags:?}");
+    }
+}
+
+#[test]
+fn a_bad_pointer_is_followed_to_the_store_that_broke_it() {
+    for flags in BUILDS {
+        let program = need!(Program::build("crashes.c", flags));
+        let recording = record(&program, &[], &["list", "24"]);
+        let report = report(&[recording.clone().into()]);
+        // Unoptimised code copies the pointer to a variable of the inlined function, and adds the field's offset itself.
+        let (copies, value) = if flags[0] == "-O0" { (1, "0x20") } else { (0, "0x18") };
+        assert_eq!((&report["fault"], &report["pointer"]["value"]), (&json!("bad-access"), &json!(value)));
+        let store = &report["pointer"]["stores"][copies];
+        assert_eq!(places(&json!([store])), [at("unlink_next", "/* breaks the list */")], "{report:#}");
+        assert_eq!(store["certain"], true);
+
+        let goto = format!("record goto {}", store["instruction"]);
+        let transcript = Server::replay(&recording).gdb(&[gdb::LOAD_SCRIPT, "print &head.next", &goto, "x/i $pc"]);
+        assert_in_order(
+            &transcript,
+            &[&format!("{} <head>", store["target"].as_str().unwrap()), "unlink_next", "\tstr\t"],
+        );
+
+        let sent = crash(&program, &["raise"]);
+        assert_eq!(json!([sent["signal"]["name"], sent["fault"], sent["pointer"]]), json!(["SIGSEGV", null, null]));
     }
 }
 

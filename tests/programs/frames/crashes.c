@@ -16,10 +16,10 @@ struct node { struct node *next; int value; };
 struct node tail = {0, 2}, head = {&tail, 1};
 
 NOINLINE void take(signed char small, unsigned long large, bool flag, enum colour colour, const char *text,
-                   struct pair pair, int changed)
+                   struct pair pair, int changed, double ratio, short on_stack)
 {
     changed += 100;
-    sink += small + large + flag + colour + text[0] + pair.left + changed;
+    sink += small + large + flag + colour + text[0] + pair.left + changed + (ratio > 1) + on_stack;
 }
 
 NOINLINE void fill(volatile long *to, int count, long with)
@@ -94,7 +94,7 @@ int main(int argc, char **argv)
 {
     const char *mode = argv[1];
     long number = argc > 2 ? atol(argv[2]) : 0;
-    take(-3, 1UL << 63, true, BLUE, "a \"text\"", (struct pair){1, 2}, 7);
+    take(-3, 1UL << 63, true, BLUE, "a \"text\"", (struct pair){1, 2}, 7, 0.25, -9);
     if (!strcmp(mode, "smash"))
         smashed(number);
     if (!strcmp(mode, "stray"))
@@ -116,6 +116,8 @@ int main(int argc, char **argv)
         pthread_create(&thread, NULL, worker, NULL);
         pthread_join(thread, NULL);
     }
+    if (!strcmp(mode, "raise"))
+        raise(SIGSEGV);
     if (!strcmp(mode, "churn"))
         churn();
     return 3;
