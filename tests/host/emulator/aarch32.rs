@@ -25,9 +25,9 @@ const EXPECTED: [&str; 3] = [" = 42\n", " = 33\n", " = 7\n"];
 #[test]
 fn a_live_thread_has_its_registers_and_its_own_variables() {
     let program = need!(Program::build("thread_crash.c", &["-mthumb", "-O1"]));
-    let commands = ["continue", "print half", "call twice(21)", "set $d1 = 1.5", "stepi", "print $q0.f64"];
+    let commands = ["continue", "print half", "call twice(21)", "set $d1 = 1.5", "stepi", "print $d1"];
     let transcript = program.debug(&[&["handle SIGSEGV nopass"], &commands[..], &VALUES].concat());
-    assert_in_order(&transcript, &[&["SIGSEGV", " = 0.5\n", " = 42\n", ", 1.5}\n"], &EXPECTED[..]].concat());
+    assert_in_order(&transcript, &[&["SIGSEGV", " = 0.5\n", " = 42\n", " = 1.5\n"], &EXPECTED[..]].concat());
 }
 
 #[test]
@@ -50,12 +50,12 @@ fn a_recording_holds_a_core_that_gdb_reads_too() {
         assert_in_order(&alone, &["SIGSEGV", "crash (", "work (", " = 0.5\n"]);
 
         // Linux writes no note for the thread pointer.
-        let (mut core, note) = (fs::read(file("core")).unwrap(), b"\x04\0\0\0\x01\x04\0\0LINUX");
+        let (mut core, note) = (fs::read(file("saved")).unwrap(), b"\x04\0\0\0\x01\x04\0\0LINUX");
         let notes: Vec<_> = (0..core.len()).filter(|&at| core[at..].starts_with(note)).collect();
         assert_eq!(notes.len(), 2);
         notes.into_iter().for_each(|at| core[at + 4] = 0xff);
-        fs::write(file("core"), core).unwrap();
-        let replay = Server::start("replay", |command| command.arg(file("saved")).arg("--core").arg(file("core")));
+        fs::write(file("saved"), core).unwrap();
+        let replay = Server::start("replay", |command| command.arg(file("saved")));
         let transcript = replay.gdb(&[&["print $tpidruro"], &VALUES[..]].concat());
         assert_in_order(&transcript, &[&["<unavailable>"], &EXPECTED[..]].concat());
     }
