@@ -62,7 +62,7 @@ def scaling(bench: Bench) -> Iterator[Row]:
     result = f"{ratio:.1f}x, {duration(long[0].seconds)} against {duration(short_seconds)}"
     yield Row("Open 1 GiB, against a tenth of it", "at most 11x", result, ratio <= 11)
     runs = [long[0], info(traces[1], jobs=2)]
-    one, two = ((run.peak_bytes - run.info["trace_bytes"]) / MIB for run in runs)
+    one, two = (run.peak_bytes / MIB for run in runs)
     measure = f"Peak memory beyond the mapped 1 GiB, {long[0].info['instructions'] / 1e9:.1f} billion instructions"
     yield Row(measure, "under 200 MiB", f"{one:.0f} MiB, or {two:.0f} MiB with two jobs", max(one, two) < 200)
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -38,6 +40,17 @@ class Timed(NamedTuple):
         return json.loads(self.output)
 
 
+def watch(child: subprocess.Popen[bytes], ended: threading.Event, sizes: list[int]) -> None:
+    """Samples the memory that is in no file, and kills a child that outlasts the time limit."""
+    deadline = time.monotonic() + TIME_LIMIT
+    while not ended.wait(0.05):
+        with contextlib.suppress(OSError):
+            status = Path(f"/proc/{child.pid}/status").read_text()
+            sizes += [int(kib) << 10 for kib in re.findall(r"RssAnon:\s*(\d+)", status)]
+        if time.monotonic() > deadline:
+            os.kill(child.pid, signal.SIGKILL)
+
+
 def timed(command: Command, *, check: bool = True, errors: bool = False) -> Timed:
     """Times a whole process. With `errors`, its output includes standard error."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
@@ -45,17 +58,16 @@ def timed(command: Command, *, check: bool = True, errors: bool = False) -> Time
         child = subprocess.Popen(
             [str(word) for word in command], stdin=subprocess.DEVNULL, stdout=out, stderr=out if errors else err
         )
-        limit = threading.Timer(TIME_LIMIT, child.kill)
-        limit.daemon = True
-        limit.start()
-        _, child.returncode, usage = os.wait4(child.pid, 0)
+        ended, sizes = threading.Event(), [0]
+        threading.Thread(target=watch, args=(child, ended, sizes), daemon=True).start()
+        child.wait()
         seconds = time.perf_counter() - start
-        limit.cancel()
+        ended.set()
         out.seek(0)
         err.seek(0)
         if check and child.returncode:
             sys.exit(f"{child.args!r} failed:\n{out.read()[-2000:]}{err.read()[-2000:]}")
-        return Timed(seconds, usage.ru_maxrss * 1024, out.read())
+        return Timed(seconds, max(sizes), out.read())
 
 
 def output(command: Command, *, check: bool = True) -> str:
