@@ -142,6 +142,8 @@ pub struct Return {
 #[derive(Clone, Debug)]
 pub struct Call {
     pub number: u64,
+    /// No state has this once the result has taken its place.
+    pub first_argument: u64,
     pub result: u64,
     /// Its outputs, as they were on return.
     pub buffers: Vec<(Address, Bytes)>,
@@ -206,7 +208,7 @@ impl CallLog {
         }
         let size = 256 + buffers.iter().map(|(_, bytes)| bytes.len()).sum::<usize>();
         let key = (thread, self.counts.get(&thread).copied().unwrap_or(0));
-        self.calls.insert(key, Call { number, result, buffers, previous_break });
+        self.calls.insert(key, Call { number, first_argument: arguments[0], result, buffers, previous_break });
         self.order.push_back((key, size));
         self.size += size;
         while let Some((oldest, size)) = self.order.pop_front_if(|_| self.size > Self::CAPACITY) {

@@ -8,6 +8,7 @@ use gdbstub_target::aarch64::{PC, SP};
 
 use super::algebra::Bits;
 use super::effect::Time;
+use super::evidence::Landmark;
 use super::interpreter::Restores;
 use super::machine::Reg;
 use super::memory::Tally;
@@ -36,9 +37,11 @@ impl Reader {
         histories: &Histories,
         timeline: &Timeline,
         moment: Moment,
-        process: &Rc<ProcessState>,
+        landmark: &Landmark,
         tally: &Tally,
     ) -> Option<State> {
+        let process = landmark.departure.as_ref()?;
+        let is_edited = landmark.arrival.as_ref().is_none_or(|arrival| !Rc::ptr_eq(arrival, process));
         let first = timeline.turns(moment..Moment(moment.0 + 1)).next()?;
         let history = histories.get(first.thread)?;
         let mut state = State::of(process, history.space_at(first.positions.start)?, tally);
@@ -47,11 +50,15 @@ impl Reader {
                 continue;
             };
             // A thread that the kernel then sends elsewhere is seen to be diverted, unless this is its first instruction.
-            if position > history.first() || self.cursor.pc(history, position) == registers.get_u64(PC).map(Address) {
-                state.threads.insert(thread, Rc::new(self.thread(process, thread, history, position)));
-            } else {
+            if position == history.first() && self.cursor.pc(history, position) != registers.get_u64(PC).map(Address) {
                 return None;
             }
+            let mut own = self.thread(process, thread, history, position);
+            // The log has what the call returned, and not what GDB may have put in its place.
+            if is_edited && self.follows_system_call(history, position) {
+                own.registers[Reg::CALLS.index()] = Bits::UNKNOWN;
+            }
+            state.threads.insert(thread, Rc::new(own));
         }
         Some(state)
     }
@@ -99,14 +106,18 @@ impl Reader {
         let calls = process.calls.as_ref().map(|calls| calls.get(&thread).copied().unwrap_or(0));
         registers[Reg::CALLS.index()] = calls.map_or(Bits::UNKNOWN, Bits::exactly);
         // A thread that is still in a system call does not have its result.
-        let previous = self.cursor.instruction(history, position - 1);
-        if previous.is_some_and(|previous| path::is_svc(&previous.space, previous.address))
+        if self.follows_system_call(history, position)
             && (process.threads.len() > 1
                 || self.cursor.pc(history, position) != process.threads[&thread].get_u64(PC).map(Address))
         {
             registers[0] = Bits::UNKNOWN;
         }
         ThreadState { registers, frames: Vec::new() }
+    }
+
+    fn follows_system_call(&mut self, history: &History, position: Position) -> bool {
+        let previous = self.cursor.instruction(history, position - 1);
+        previous.is_some_and(|previous| path::is_svc(&previous.space, previous.address))
     }
 
     fn anchor(

@@ -65,7 +65,9 @@ impl Interpreter<'_> {
 
     fn logged_call(&mut self) -> Option<Call> {
         let (ordinal, number) = (self.constant(Reg::CALLS)?, self.constant(Reg::x(8))?);
-        self.log?.call(self.thread_id(), ordinal).filter(|call| call.number == number).cloned()
+        let call = self.log?.call(self.thread_id(), ordinal).filter(|call| call.number == number)?.clone();
+        self.set(Reg::ORIG_X0, Value::of(call.first_argument));
+        Some(call)
     }
 
     fn arguments(&mut self) -> [Value; 6] {

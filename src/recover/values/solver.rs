@@ -115,8 +115,7 @@ impl Solver {
             return None;
         }
         kept.or_else(|| {
-            let process = interval.first?.departure.as_ref()?;
-            Some((start, cx.reader.departure(cx.histories, &self.timeline, start, process, cx.tally)?))
+            Some((start, cx.reader.departure(cx.histories, &self.timeline, start, interval.first?, cx.tally)?))
         })
     }
 

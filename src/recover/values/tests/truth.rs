@@ -167,8 +167,11 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
     let directory = tempfile::tempdir().unwrap();
     let program = directory.path().join("program");
     let mut flags = library.map(|library| library.arguments(optimisation)).unwrap_or_default();
-    // One of each, but for the loading of libstdc++, which takes millions of instructions.
-    flags.extend((optimisation == "-O0" || name.ends_with(".cpp")).then(|| "-static".into()));
+    // One of each. But loading libstdc++, or sorting a plain static program's unwind tables, takes millions of instructions.
+    flags.extend(
+        if name.ends_with(".cpp") { Some("-static-pie") } else { (optimisation == "-O0").then_some("-static") }
+            .map(Into::into),
+    );
     compile(name, &flags.iter().map(String::as_str).chain([optimisation]).collect::<Vec<_>>(), &program);
     let Recording { histories, evidence, samples } =
         record(&program, directory.path(), ["floats.c", "strings.c"].contains(&name));
@@ -197,7 +200,9 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
             let instruction = cursor.instruction(history, position).unwrap();
             let (truth, operands) =
                 (log.next_at(instruction.address), operands.of(instruction.space.word(instruction.address).unwrap()));
-            for trial in &mut trials {
+            // Far from the end, the last two know the same.
+            let distinct = trials.len() - usize::from(history.end() - position > 5 * TAIL);
+            for trial in &mut trials[..distinct] {
                 let counts = history.end() - position <= trial.reach;
                 trial.registers(&histories, thread, position, &truth, if counts { operands } else { &[] });
             }
