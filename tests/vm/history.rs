@@ -135,7 +135,7 @@ fn the_past_is_read_only_and_replay_stops_where_the_process_is() {
         "reverse-stepi 5",
         "set var watched = 99",
         "set var $x0 = 99",
-        "print $x1",
+        "print $cpsr",
         "continue",
         "print $pc",
         "print watched",

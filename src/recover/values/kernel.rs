@@ -52,7 +52,12 @@ impl Interpreter<'_> {
             _ => {}
         }
         if is_restarted {
-            [0, 8].into_iter().for_each(|n| self.forget(Reg::x(n)));
+            // Linux may restart it as another call.
+            let next = self.constant(Reg::CALLS).and_then(|ordinal| self.log?.call(self.thread_id(), ordinal + 1));
+            for (n, value) in [(0, next.map(|call| call.first_argument)), (8, next.map(|call| call.number))] {
+                let value = value.map_or_else(|| self.unknown(64), Value::of);
+                self.set(Reg::x(n), value);
+            }
         } else if let Some(call) = logged {
             self.set(Reg::x(0), Value::of(call.result));
         }

@@ -30,7 +30,7 @@ struct Recording {
 }
 
 /// Runs a program to `finish`. The landmarks are those of a plain `continue` in GDB, which stops once libraries load.
-fn record(program: &Path, logs: &Path, with_vectors: bool) -> Recording {
+fn record(program: &Path, logs: &Path, with_vectors: bool, with_samples: bool) -> Recording {
     let log_everything = |qemu: &mut Command| {
         qemu.env("QEMU_SINGLESTEP", "1").env("QEMU_ONE_INSN_PER_TB", "1");
         qemu.args(["-d", if with_vectors { "cpu,fpu,nochain,tid" } else { "cpu,nochain,tid" }, "-D"])
@@ -58,7 +58,8 @@ fn record(program: &Path, logs: &Path, with_vectors: bool) -> Recording {
             assert!(start.elapsed() < Duration::from_secs(600), "the program did not stop");
             match process.wait(Duration::from_millis(20 << (samples.len() / 2))).unwrap() {
                 Some(stop) => break stop,
-                None => process.interrupt().unwrap(),
+                None if with_samples => process.interrupt().unwrap(),
+                None => {}
             }
         };
         process.take_trace().into_iter().for_each(|entry| histories.apply(entry));
@@ -173,8 +174,10 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
             .map(Into::into),
     );
     compile(name, &flags.iter().map(String::as_str).chain([optimisation]).collect::<Vec<_>>(), &program);
+    // Between a thread's stop and its next instruction, another may change memory.
+    let with_samples = name != "threads.c";
     let Recording { histories, evidence, samples } =
-        record(&program, directory.path(), ["floats.c", "strings.c"].contains(&name));
+        record(&program, directory.path(), ["floats.c", "strings.c"].contains(&name), with_samples);
 
     let last = &evidence.landmarks[evidence.landmarks.len() - 1..];
     let mut trials = [
@@ -209,19 +212,16 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
         }
     }
     for (thread, Landmark { positions, arrival, .. }) in &samples {
-        // Where the thread stopped after a system call, others may have run before its next instruction did.
-        let is_exact = arrival.as_ref().unwrap().threads.len() == 1 && positions.contains_key(thread);
-        trials
-            .iter_mut()
-            .filter(|_| is_exact)
-            .for_each(|trial| trial.memory(&histories, *thread, positions[thread], arrival.as_ref().unwrap()));
+        for trial in trials.iter_mut().filter(|_| positions.contains_key(thread)) {
+            trial.memory(&histories, *thread, positions[thread], arrival.as_ref().unwrap());
+        }
     }
 
     let instructions: u64 = histories.iter().map(|(_, history)| history.instructions()).sum();
     let shares: String = trials.iter().map(|trial| format!(" {:.1} |", trial.share())).collect();
     super::report(&format!("| {name} {optimisation} | {instructions} |{shares}"));
     // To know nothing would never be wrong.
-    assert!(trials[0].bytes > 0 || samples.is_empty() || histories.iter().count() > 1);
+    assert!(trials[0].bytes > 0 || samples.is_empty());
     assert!(trials[0].share() >= least_shares[0] && trials[2].share() >= least_shares[1]);
 }
 
@@ -235,16 +235,17 @@ macro_rules! programs {
     )*};
 }
 
+// With the least shares that are expected in the emulator, and from a core alone.
 programs! {
-    zlib: "zlib.c", Some(ZLIB), [0.0, 0.0];
-    lua: "lua.c", Some(LUA), [0.0, 0.0];
-    sqlite: "sqlite.c", Some(SQLITE), [0.0, 0.0];
-    strings: "strings.c", None, [0.0, 0.0];
-    floats: "floats.c", None, [0.0, 0.0];
-    containers: "containers.cpp", None, [0.0, 0.0];
-    calls: "calls.c", None, [0.0, 0.0];
-    threads: "threads.c", None, [0.0, 0.0];
-    sharing: "sharing.c", None, [0.0, 0.0];
-    signals: "signals.c", None, [0.0, 0.0];
-    overflow: "overflow.c", None, [0.0, 0.0];
+    zlib: "zlib.c", Some(ZLIB), [98.0, 10.0];
+    lua: "lua.c", Some(LUA), [98.0, 30.0];
+    sqlite: "sqlite.c", Some(SQLITE), [98.0, 35.0];
+    strings: "strings.c", None, [98.0, 55.0];
+    floats: "floats.c", None, [98.0, 25.0];
+    containers: "containers.cpp", None, [98.0, 25.0];
+    calls: "calls.c", None, [85.0, 25.0];
+    threads: "threads.c", None, [98.0, 35.0];
+    sharing: "sharing.c", None, [95.0, 50.0];
+    signals: "signals.c", None, [40.0, 1.0];
+    overflow: "overflow.c", None, [98.0, 60.0];
 }
