@@ -289,6 +289,11 @@ def on_resume(_event: object) -> None:
     Session.is_moving = True
 
 
+def on_rest(_event: object = None) -> None:
+    """For a resume that ends with no stop, as in an exit or an error."""
+    Session.is_moving = False
+
+
 class UnknownResult:
     """After `finish`, GDB takes the registers that are unavailable for zero. This prints the truth instead."""
 
@@ -299,7 +304,10 @@ class UnknownResult:
 def find_unknown_result(value: gdb.Value) -> UnknownResult | None:
     if not (Session.is_etmdb and Session.is_moving) or value.address is not None:
         return None
-    frame, kind = gdb.newest_frame(), value.type.strip_typedefs()
+    try:
+        frame, kind = gdb.newest_frame(), value.type.strip_typedefs()
+    except gdb.error:
+        return None
     if not is_in_past(frame):
         return None
     if is_arm(frame):
@@ -454,6 +462,8 @@ def load_as_module() -> None:
 if __name__ != "__main__":
     gdb.events.stop.connect(on_stop)
     gdb.events.cont.connect(on_resume)
+    gdb.events.exited.connect(on_rest)
+    gdb.events.before_prompt.connect(on_rest)
     gdb.events.connection_removed.connect(on_disconnect)
     on_stop()
 elif "etmdb" not in sys.modules:

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gdbstub_target::aarch64::{FP, LR, PAUTH_CMASK, PAUTH_DMASK, SP, TPIDR};
+use gdbstub_target::aarch64::{PAUTH_CMASK, PAUTH_DMASK, TPIDR};
 use gdbstub_target::{Architecture, Register, Registers, Target, ThreadId};
 
 use super::{Debugger, Subject};
@@ -101,12 +101,11 @@ impl Debugger {
     /// `None` if the thread is in the present. GDB unwinds by what the frames give, so they have the last word.
     pub(super) fn past_registers(&mut self, thread: ThreadId) -> Option<Registers> {
         let (position, frames) = (self.past(thread)?, self.frames(thread)?);
-        let mut registers = frames.registers.clone();
-        let is_misread = registers.get_u64(SP).is_some_and(|sp| frames.misread.contains(&Address(sp)));
+        let (mut registers, misleading) = (frames.registers.clone(), frames.misleading.clone());
         if !self.is_32_bit() {
             let (values, histories) = self.values();
             let recovered = values.registers(histories, thread, position);
-            for register in (0..=TPIDR.0).map(Register).filter(|register| !is_misread || ![FP, LR].contains(register)) {
+            for register in (0..=TPIDR.0).map(Register).filter(|register| !misleading.contains(register)) {
                 registers.get(register).or(recovered.get(register)).inspect(|&value| registers.set(register, value));
             }
         }

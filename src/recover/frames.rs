@@ -64,6 +64,8 @@ pub struct Frames {
     pub true_to_scale: Range<Address>,
     /// Where GDB, misled by the unwind tables, would look for a caller. What is really there would give it a false one.
     pub misread: Range<Address>,
+    /// The registers that would do the same.
+    pub misleading: Vec<Register>,
     /// Those of the frames that are in their real places, from the innermost to the first that is not.
     pub(super) activations: Vec<Activation>,
 }
@@ -77,7 +79,7 @@ pub(super) struct Activation {
 
 impl Frames {
     pub(super) fn of_words(word_size: usize) -> Self {
-        let (registers, slots, return_addresses, true_to_scale, misread, activations) = Default::default();
+        let (registers, slots, return_addresses, true_to_scale, misread, misleading, activations) = Default::default();
         Self {
             registers,
             slots,
@@ -87,6 +89,7 @@ impl Frames {
             return_addresses,
             true_to_scale,
             misread,
+            misleading,
             activations,
         }
     }
@@ -104,7 +107,7 @@ impl Frames {
         place(&mut levels);
         let mut frames = Self::of_words(8);
         frames.fill(&levels, space, has_unwinder);
-        frames.measure(&levels, has_unwinder);
+        frames.measure(&levels, space, has_unwinder);
         frames
     }
 
@@ -125,13 +128,16 @@ impl Frames {
         self.slots.insert(address, value);
     }
 
-    fn measure(&mut self, levels: &[Level], has_unwinder: bool) {
+    fn measure(&mut self, levels: &[Level], space: &AddressSpace, has_unwinder: bool) {
         // The script's unwinder has a hint for each such frame but the outermost.
         let first = if has_unwinder { levels.len() - 1 } else { 0 };
         let misleads = |level: &Level| level.layout.is_some_and(|layout| !layout.gdb_follows);
         if let Some(index) = levels[first..].iter().position(misleads).map(|index| first + index) {
             let end = levels.get(index + 1).unwrap_or(&levels[index]).cfa;
             self.misread = levels[index].sp.zip(end).map(|(sp, end)| sp..end + 16).unwrap_or_default();
+            // The table of `longjmp` hangs from its argument.
+            let base = space.unwind_row(levels[0].pc).and_then(|row| row.cfa).map(|(number, _)| Register(number));
+            self.misleading = [FP, LR].into_iter().chain(base).filter(|_| index == 0).collect();
         }
         let is_exact = |level: &&Level| level.layout.is_some_and(|layout| !layout.lags);
         let exact = || levels.iter().take_while(is_exact);

@@ -127,6 +127,8 @@ fn explain_aarch32(live: &Point, past: &Point) -> Option<&'static str> {
         Some("live GDB does not reach main")
     } else if past.frames[0].contains(":0x") && past.frames.get(2..) == live.frames.get(1..) {
         Some("live GDB skips the caller in a prologue or an epilogue that no table describes")
+    } else if live.functions() == ["qsort", "tail_last", "main"] && past.functions() == ["qsort", "main"] {
+        Some("live GDB takes a stale return address for the caller of qsort, which only main calls")
     } else if stops_early && in_any(&["produce", "consume", "yield", "longjmp"]) {
         Some("etmdb stops early in a coroutine or in longjmp")
     } else if stops_early && known.len() == 1 && past.frames.len() == 2 && known[0].contains(":0x") {

@@ -158,7 +158,10 @@ fn a_cpu_wide_file_is_shared_out_by_context_id() {
 
     let context = [&[0xb0][..], &run.pid().to_le_bytes()].concat();
     fs::write(board.bench.share().join("frames"), two_instructions(0x10, &context, steps[0])).unwrap();
+    // Otherwise whatever else runs on that CPU is traced too.
+    board.succeed("echo 0 >/sys/module/fakecs/parameters/step");
     let data = board.perf_record("wide", "-e cs_etm//u -C 0 -- cp /share/frames /dev/fakecs");
+    board.succeed("echo 1 >/sys/module/fakecs/parameters/step");
     board.succeed("echo >gate");
     assert_eq!(run.wait(), 0);
 

@@ -59,8 +59,10 @@ impl DebugRegisters {
                     |slot: &Slot| Slot { address: 0, control: if is_32_bit { slot.control & !1 } else { 0 } };
                 new.extend(old.iter().skip(new.len()).map(disabled));
                 // For a 32-bit thread, the kernel checks each new address against the length that is already there.
+                // arm64 takes a length only from a slot that is enabled.
                 if is_32_bit {
-                    result = result.and(write(thread, set, &Vec::from_iter(new.iter().map(disabled))));
+                    let lengths = new.iter().map(|&slot| Slot { address: 0, ..slot });
+                    result = result.and(write(thread, set, &Vec::from_iter(lengths)));
                 }
                 result = result.and(write(thread, set, &new));
             }

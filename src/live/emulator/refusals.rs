@@ -12,7 +12,6 @@ pub fn check(options: &TraceOptions) -> Result<()> {
         (options.mode == Some(Mode::Parallel), "mode=parallel", one_cpu),
         (options.kernel, "kernel=on", "runs no Arm kernel"),
         (options.cycles, "cycles=on", "does not model time"),
-        (options.timestamps == Some(false), "timestamps=off", "always orders threads by timestamps"),
         (!options.filter.is_empty(), "filter=", "has no address comparators"),
     ];
     match refusals.into_iter().find(|&(is_asked, ..)| is_asked) {

@@ -229,9 +229,9 @@ fn options_that_cannot_be_met_leave_the_recording_as_it_was() {
     for options in [
         TraceOptions { mode: Some(crate::live::Mode::Parallel), ..Default::default() },
         TraceOptions { cpus: "0".parse().ok(), ..Default::default() },
-        TraceOptions { timestamps: Some(true), ..Default::default() },
+        TraceOptions { kernel: true, ..Default::default() },
     ] {
-        assert!(session.process.start_trace(&options).unwrap_err().to_string().ends_with(" a board"));
+        assert!(session.process.start_trace(&options).unwrap_err().to_string().contains(" needs a board: "));
     }
     session.finish(None, |_, _| {});
     assert_eq!(Past::of(&session.chunks).instructions[0].1, session.symbol("_start"));

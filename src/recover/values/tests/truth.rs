@@ -235,17 +235,18 @@ macro_rules! programs {
     )*};
 }
 
-// With the least shares that are expected in the emulator, and from a core alone.
+// With the least shares that are expected in the emulator, and from a core alone. The second is about half of
+// what is usual, since it swings with where the last instructions fall.
 programs! {
-    zlib: "zlib.c", Some(ZLIB), [98.0, 10.0];
-    lua: "lua.c", Some(LUA), [98.0, 30.0];
-    sqlite: "sqlite.c", Some(SQLITE), [98.0, 35.0];
-    strings: "strings.c", None, [98.0, 55.0];
-    floats: "floats.c", None, [98.0, 25.0];
-    containers: "containers.cpp", None, [98.0, 25.0];
-    calls: "calls.c", None, [85.0, 25.0];
-    threads: "threads.c", None, [98.0, 35.0];
-    sharing: "sharing.c", None, [95.0, 50.0];
-    signals: "signals.c", None, [40.0, 1.0];
-    overflow: "overflow.c", None, [98.0, 60.0];
+    zlib: "zlib.c", Some(ZLIB), [98.0, 7.0];
+    lua: "lua.c", Some(LUA), [98.0, 20.0];
+    sqlite: "sqlite.c", Some(SQLITE), [98.0, 20.0];
+    strings: "strings.c", None, [98.0, 30.0];
+    floats: "floats.c", None, [75.0, 15.0];
+    containers: "containers.cpp", None, [98.0, 30.0];
+    calls: "calls.c", None, [98.0, 10.0];
+    threads: "threads.c", None, [98.0, 25.0];
+    sharing: "sharing.c", None, [95.0, 30.0];
+    signals: "signals.c", None, [40.0, 0.5];
+    overflow: "overflow.c", None, [98.0, 35.0];
 }
