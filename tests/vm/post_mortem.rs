@@ -150,7 +150,7 @@ fn a_pie_that_forks_execs_and_calls_dlopen() {
 /// The rig's tracers follow only task events, so the sink is fed a few packets in a real thread's name.
 #[test]
 fn a_cpu_wide_file_is_shared_out_by_context_id() {
-    let board = Board::take("wide");
+    let board = Board::take("whole-cpu-file");
     let steps = board.steps("./journey");
     let run = board.bench.start("rm -f gate; mkfifo gate; exec 3<>gate; echo ready; exec ./journey <&3");
     run.wait_for_output("ready");
