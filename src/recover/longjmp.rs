@@ -17,15 +17,15 @@ impl Frames {
     /// Going backwards GDB must not learn the landing place: it would wait for an earlier visit to that address.
     pub fn add_jump_buffer(&mut self, cursor: &mut Cursor, history: &History, position: Position, is_forward: bool) {
         if cursor.instruction(history, position).is_some_and(|here| is_longjmp(&here.space, here.address)) {
-            // The second is where GDB looks for the pc in a `jmp_buf`.
-            let (buffer, pc_offset) = match cursor.isa(history, position) {
-                Some(Isa::A32 | Isa::T32) => (super::arm::ARTIFICIAL_JUMP_BUFFER, 9 * 4),
-                _ => (ARTIFICIAL_JUMP_BUFFER, 11 * 8),
+            // The second is where GDB looks for the pc in a `jmp_buf`. On Arm, GDB 13 and 16 differ.
+            let (buffer, pc_offsets): (_, &[u64]) = match cursor.isa(history, position) {
+                Some(Isa::A32 | Isa::T32) => (super::arm::ARTIFICIAL_JUMP_BUFFER, &[9 * 4, 4]),
+                _ => (ARTIFICIAL_JUMP_BUFFER, &[11 * 8]),
             };
             // GDB gives up the whole step if the argument is unavailable, but not if the buffer is unreadable.
             self.registers.set(FIRST_ARGUMENT, buffer.0);
             if let Some(landing) = landing(cursor, history, position).filter(|_| is_forward) {
-                self.add_slot(buffer + pc_offset, landing.0);
+                pc_offsets.iter().for_each(|&offset| self.add_slot(buffer + offset, landing.0));
             }
         }
     }

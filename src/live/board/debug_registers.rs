@@ -61,7 +61,9 @@ impl DebugRegisters {
                 // For a 32-bit thread, the kernel checks each new address against the length that is already there.
                 // arm64 takes a length only from a slot that is enabled.
                 if is_32_bit {
-                    let lengths = new.iter().map(|&slot| Slot { address: 0, ..slot });
+                    let lengths = new.iter().map(|slot| {
+                        if cfg!(target_arch = "arm") { disabled(slot) } else { Slot { address: 0, ..*slot } }
+                    });
                     result = result.and(write(thread, set, &Vec::from_iter(lengths)));
                 }
                 result = result.and(write(thread, set, &new));
