@@ -26,13 +26,16 @@ fn gdb_completes_every_option_and_its_values() {
 #[test]
 fn the_emulator_refuses_what_needs_a_board() {
     let program = need!(build("calls.c"));
-    for (name, value) in [("scope", "cpu"), ("kernel", "on"), ("cycles", "on"), ("timestamps", "off"), ("cpus", "0")] {
+    for (name, value) in [("scope", "cpu"), ("kernel", "on"), ("cycles", "on"), ("mode", "parallel"), ("cpus", "0")] {
         let mut command = etmdb();
         command.args(["record", "--emulate", "-o"]).arg(program.directory.path().join("recording"));
         let output = support::run(command.arg(format!("--{name}={value}")).arg(&program.path));
         assert_eq!(output.status.code(), Some(1), "{}", output.stderr);
         assert_in_order(&output.stderr, &[&format!("{name}="), "needs a board: the emulator", "Record without it"]);
     }
+    // Scripts pass this one, and the emulator has always taken it.
+    let output = program.directory.path().join("recording");
+    succeed(etmdb().args(["record", "--emulate", "--timestamps=off", "-o"]).arg(output).arg(&program.path));
 }
 
 #[test]
