@@ -96,6 +96,8 @@ pub struct Blocks {
     /// The instruction that ends each block, or `None` where the known code ends first.
     ends: Vec<Option<P0>>,
     index: FxHashMap<Key, BlockId>,
+    /// How many times it has been emptied.
+    pub(super) generation: u64,
     /// Some of the index, by the low bits of the address. The whole is too large for the processor's nearer caches.
     recent: Box<[(Key, BlockId); Self::RECENT]>,
 }
@@ -110,6 +112,7 @@ impl Default for Blocks {
             callees: Vec::new(),
             ends: Vec::new(),
             index: FxHashMap::default(),
+            generation: 0,
             recent,
         }
     }
@@ -178,7 +181,7 @@ impl Blocks {
     /// Empties a cache that has grown too large. IDs from before the call mean nothing after it.
     pub(super) fn trim(&mut self) {
         if self.runs.len() > Self::LIMIT {
-            *self = Self::default();
+            *self = Self { generation: self.generation + 1, ..Self::default() };
         }
     }
 }

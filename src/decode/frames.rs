@@ -37,6 +37,15 @@ impl Streams {
         self.0.iter_mut().for_each(Vec::clear);
     }
 
+    /// Adds the first `count` bytes of a word. Storing all of it is quicker than a copy of varying length.
+    #[inline(always)]
+    fn append(&mut self, id: u8, word: u128, count: usize) {
+        let stream = &mut self.0[usize::from(id)];
+        let length = stream.len() + count;
+        stream.extend_from_slice(&word.to_le_bytes());
+        stream.truncate(length);
+    }
+
     pub fn of(&self, id: TraceId) -> &[u8] {
         // ID 0 is padding, and those from 0x70 up are triggers, flush responses or reserved.
         if (0x01..0x70).contains(&id.0) { &self.0[usize::from(id.0)] } else { &[] }
@@ -55,14 +64,13 @@ impl Deformatter {
     pub fn separate(&mut self, bytes: &[u8], streams: &mut Streams) -> Option<usize> {
         for (index, frame) in bytes.as_chunks::<FRAME>().0.iter().enumerate() {
             let word = u128::from_le_bytes(*frame);
+            let data = word | LOW_BITS[usize::from(frame[15])];
             if word & ID_FLAGS == 0 {
-                let stream = &mut streams.0[usize::from(self.0)];
-                stream.extend_from_slice(&(word | LOW_BITS[usize::from(frame[15])]).to_le_bytes());
-                stream.pop();
+                streams.append(self.0, data, 15);
             } else if *frame == BARRIER {
                 return Some(index * FRAME);
             } else {
-                self.mixed_frame(frame, streams);
+                self.mixed_frame(data, frame, streams);
             }
         }
         None
@@ -79,22 +87,17 @@ impl Deformatter {
         }
     }
 
-    fn mixed_frame(&mut self, frame: &[u8; FRAME], streams: &mut Streams) {
-        for pair in 0..8 {
-            let (even, flag) = (frame[2 * pair], frame[15] >> pair & 1);
-            let mut owner_of_odd = self.0;
-            if even & 1 == 0 {
-                streams.0[usize::from(self.0)].push(even | flag);
-            } else {
-                self.0 = even >> 1;
-                if flag == 0 {
-                    owner_of_odd = self.0;
-                }
-            }
-            if pair < 7 {
-                streams.0[usize::from(owner_of_odd)].push(frame[2 * pair + 1]);
-            }
+    /// `word` is a frame that changes the ID, with its low bits in place.
+    fn mixed_frame(&mut self, word: u128, frame: &[u8; FRAME], streams: &mut Streams) {
+        let (mut ids, mut start) = (u128::from_le_bytes(*frame) & ID_FLAGS, 0);
+        while ids != 0 {
+            let at = ids.trailing_zeros() as usize / 8;
+            let is_late = usize::from(frame[15] >> (at / 2) & 1 != 0 && at < 14);
+            streams.append(self.0, word >> (8 * start), at - start);
+            streams.append(self.0, frame[at + 1].into(), is_late);
+            (self.0, ids, start) = (frame[at] >> 1, ids & (ids - 1), at + 1 + is_late);
         }
+        streams.append(self.0, word >> (8 * start), 15 - start);
     }
 }
 

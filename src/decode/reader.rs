@@ -63,14 +63,6 @@ impl Input<'_> {
         self.bytes().map(|[byte]| byte)
     }
 
-    /// A byte, or else zero. It does not branch on `present`.
-    #[inline]
-    pub fn byte_if(&mut self, present: bool) -> Parsed<u8> {
-        let byte = self.0.first().copied().unwrap_or(0);
-        self.0 = self.0.get(usize::from(present)..).ok_or(Failure::Incomplete)?;
-        Ok(byte * u8::from(present))
-    }
-
     pub fn little_endian(&mut self, length: usize) -> Parsed<u32> {
         (0..length).try_fold(0, |value, index| Ok(value | u32::from(self.byte()?) << (8 * index)))
     }

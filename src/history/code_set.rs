@@ -1,5 +1,6 @@
 //! The code that a slice of history touched, so that a search can skip the slice without decoding it.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use crate::image::Address;
@@ -11,14 +12,9 @@ pub(super) struct CodeSet(Box<[u8]>);
 impl CodeSet {
     /// Takes the ranges, and leaves the vector empty for reuse.
     pub fn new(ranges: &mut Vec<Range<Address>>) -> Self {
-        ranges.sort_unstable_by_key(|range| range.start);
-        ranges.dedup_by(|next, kept| {
-            let touches = next.start <= kept.end;
-            if touches {
-                kept.end = kept.end.max(next.end);
-            }
-            touches
-        });
+        // This sort is quick when most are in order already.
+        ranges.sort_by_key(|range| range.start);
+        merge(ranges);
         let mut bytes = Vec::with_capacity(3 * ranges.len());
         let mut last = Address(0);
         for edge in ranges.drain(..).flat_map(|range| [range.start, range.end]) {
@@ -56,6 +52,20 @@ impl CodeSet {
             inside
         })
     }
+}
+
+/// Joins sorted ranges that touch. Whether they do is unpredictable, so nothing branches on it.
+fn merge(ranges: &mut Vec<Range<Address>>) {
+    let Some(mut open) = ranges.first().cloned() else { return };
+    let mut closed = 0;
+    for index in 1..ranges.len() {
+        let (next, is_apart) = (ranges[index].clone(), ranges[index].start > open.end);
+        ranges[closed] = open.clone();
+        closed += usize::from(is_apart);
+        open = select_unpredictable(is_apart, next.start, open.start)..open.end.max(next.end);
+    }
+    ranges.truncate(closed);
+    ranges.push(open);
 }
 
 #[cfg(test)]

@@ -137,12 +137,53 @@ impl Default for OpenCalls {
 }
 
 impl OpenCalls {
+    /// Takes a walk to its end, from `start` instructions into the slice. Returns how many it had.
+    ///
+    /// Nearly all calls return within the walk. Those are matched with no branch, which would be mispredicted.
+    #[inline(always)]
+    fn follow(
+        &mut self,
+        walk: &mut Walk<'_, '_>,
+        start: u64,
+        steps: &mut Vec<(u64, Step)>,
+        mut touch: impl FnMut(BlockId),
+    ) -> u64 {
+        let runs = walk.runs();
+        loop {
+            for stride in &mut *walk {
+                touch(stride.block);
+                // Every block is written down, and stays only if it is a call.
+                let depth = stride.tally.calls();
+                (self.tallies[depth], self.blocks[depth]) = (stride.tally, stride.block);
+            }
+            let Some(arrival) = walk.hop() else { break };
+            let mut leaving = None;
+            if let Some(arrival) = arrival {
+                let (exit, depth) = (arrival.from.exit, walk.tally.calls());
+                let innermost = runs.get(self.blocks[depth.wrapping_sub(1) % Tally::CALLS].0 as usize);
+                let is_expected = innermost.is_some_and(|call| call.end == arrival.target);
+                let returns = (exit == Exit::Return) & (depth > 0) & is_expected;
+                walk.tally = walk.tally.after_return(returns);
+                let is_step = matches!(exit, Exit::Return | Exit::Unwind | Exit::ExceptionReturn) != returns;
+                leaving = is_step.then_some(arrival);
+            }
+            if leaving.is_some() || walk.tally.calls() >= Tally::CALLS - u64::BITS as usize {
+                walk.tally = self.keep(walk.tally, start, runs, steps);
+                if let Some(arrival) = leaving {
+                    arrive(steps, start + walk.tally.instructions(), arrival.parts());
+                }
+            }
+        }
+        self.keep(walk.tally, start, runs, steps).instructions()
+    }
+
     /// Makes steps of them. The tallies count from `start`.
     #[inline]
     fn keep(&self, tally: Tally, start: u64, runs: &[Run], steps: &mut Vec<(u64, Step)>) -> Tally {
         for (tally, block) in self.tallies.iter().zip(&self.blocks).take(tally.calls()) {
             let run = &runs[block.0 as usize];
-            steps.push((start + tally.instructions(), Step::Call { return_address: run.end, isa: run.isa }));
+            let offset = start + tally.instructions() + u64::from(run.count);
+            steps.push((offset, Step::Call { return_address: run.end, isa: run.isa }));
         }
         tally.without_calls()
     }
@@ -157,36 +198,15 @@ impl Observer for Summariser {
         }
     }
 
-    /// Nearly all calls return within the walk. Those are matched with no branch, which would be mispredicted.
     #[inline(always)]
     fn walk(&mut self, walk: &mut Walk<'_, '_>) {
-        let (runs, calls) = (walk.runs(), &mut self.calls);
-        let mut touch = self.touched.marker(runs);
-        loop {
-            for stride in &mut *walk {
-                touch(stride.block);
-                // Every block is written down, and stays only if it is a call.
-                (calls.tallies[stride.depth], calls.blocks[stride.depth]) = (stride.tally, stride.block);
-            }
-            let Some(arrival) = walk.hop() else { break };
-            let mut leaving = None;
-            if let Some(arrival) = arrival {
-                let (exit, depth) = (arrival.from.exit, walk.tally.calls());
-                let innermost = runs.get(calls.blocks[depth.wrapping_sub(1) % Tally::CALLS].0 as usize);
-                let is_expected = innermost.is_some_and(|call| call.end == arrival.target);
-                let returns = (exit == Exit::Return) & (depth > 0) & is_expected;
-                walk.tally = walk.tally.after_return(returns);
-                let is_step = matches!(exit, Exit::Return | Exit::Unwind | Exit::ExceptionReturn) != returns;
-                leaving = is_step.then_some(arrival);
-            }
-            if leaving.is_some() || walk.tally.calls() >= Tally::CALLS - u64::BITS as usize {
-                walk.tally = calls.keep(walk.tally, self.count, runs, &mut self.steps);
-                if let Some(arrival) = leaving {
-                    arrive(&mut self.steps, self.count + walk.tally.instructions(), arrival.parts());
-                }
-            }
-        }
-        self.count += calls.keep(walk.tally, self.count, runs, &mut self.steps).instructions();
+        let Self { calls, steps, touched, count, .. } = self;
+        touched.follow(walk.runs(), walk.generation());
+        *count += if touched.is_long(*count) {
+            calls.follow(walk, *count, steps, touched.dense_marker(walk.runs().len()))
+        } else {
+            calls.follow(walk, *count, steps, touched.sparse_marker(walk.runs().len()))
+        };
     }
 
     fn arrive(&mut self, exit: Exit, from: Place, target: Place) {

@@ -109,17 +109,18 @@ impl Parser {
         merged
     }
 
-    /// PTM: takes some of the atoms and plain branches that `bytes` starts with.
-    pub(super) fn hops(&mut self, bytes: &mut &[u8], hops: &mut Vec<Hop>) {
-        while hops.len() < Hop::BATCH {
+    /// PTM: takes some of the atoms and plain branches that `bytes` starts with. Returns how many hops they make.
+    pub(super) fn hops(&mut self, bytes: &mut &[u8], hops: &mut [Hop; Hop::BATCH]) -> usize {
+        for (count, hop) in hops.iter_mut().enumerate() {
             let atoms = self.merged_atoms(bytes);
-            match self.plain_branch(bytes) {
+            *hop = match self.plain_branch(bytes) {
                 // The packet also stands for the branch's atom.
-                Some(target) => hops.push(Hop::new(atoms.then(Atoms::one(true)), Some(target))),
-                None if atoms.is_empty() => break,
-                None => hops.push(Hop::new(atoms, None)),
-            }
+                Some(target) => Hop::new(atoms.then(Atoms::one(true)), Some(target)),
+                None if atoms.is_empty() => return count,
+                None => Hop::new(atoms, None),
+            };
         }
+        Hop::BATCH
     }
 
     /// Takes a whole branch to A32 or T32 code that is no exception, if `bytes` starts with one.

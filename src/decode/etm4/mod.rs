@@ -1,5 +1,6 @@
 //! ETMv4 instruction trace (Arm IHI 0064), and ETE, which extends it.
 
+mod address;
 mod config;
 mod front_end;
 mod packet;

@@ -2,11 +2,11 @@
 
 use gdbstub_target::ThreadId;
 
+use super::address::{self, Extent, Form, History};
 use super::{Config, Packet};
 use crate::decode::flow::{AtomTable, Atoms, Hop, Location};
 use crate::decode::reader::{Alignment, Failure, Input, Parse, Parsed};
 use crate::decode::{Context, Security};
-use crate::image::Address;
 
 /// Headers from here up are atom packets, which are one byte long.
 const FIRST_ATOM_HEADER: u8 = 0xc0;
@@ -37,40 +37,20 @@ static ATOMS: AtomTable = {
 };
 
 /// The atoms of some of the Atom packets that `bytes` starts with, and how many packets that is.
-///
-/// It works on the whole word, because a loop that ended with the atoms would be mispredicted.
 #[inline(always)]
-fn merged_atoms(bytes: [u8; 8]) -> (Atoms, usize) {
-    const EACH: u64 = 0x0101_0101_0101_0101;
-    let word = u64::from_le_bytes(bytes);
+fn merged_atoms(bytes: &[u8; 8]) -> (Atoms, usize) {
+    let word = u64::from_le_bytes(*bytes);
     // Bit 7 of each byte that is no such packet.
-    let others = !(word & word << 1) & (0x80 * EACH);
-    let headers = word & others.wrapping_sub(1) & !others;
-    // Bit 7 of each that has more than seven atoms. That is format 6, with 4 to 20 in the low bits.
-    let low = headers & (0x1f * EACH);
-    let long = (low + (0x80 - 4) * EACH) & !(low + (0x80 - 21) * EACH) & headers & (0x80 * EACH);
-    if long != 0 {
-        return (ATOMS.join([bytes[0]]), 1);
-    }
-    (ATOMS.join(headers.to_le_bytes()), others.trailing_zeros() as usize / 8)
-}
-
-/// How much of an address a packet holds.
-#[derive(Clone, Copy)]
-enum Form {
-    /// The same as this entry of the history.
-    Exact(u8),
-    Short,
-    Long32,
-    Long64,
+    let others = !(word & word << 1) & 0x8080_8080_8080_8080;
+    let count = others.trailing_zeros() as usize / 8;
+    ATOMS.join(bytes).map_or_else(|| (ATOMS.get(bytes[0]), count.min(1)), |atoms| (atoms, count))
 }
 
 /// The state that packets are compressed against.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parser {
     config: Config,
-    /// The last three addresses, newest first.
-    history: [Location; 3],
+    history: History,
     context: Context,
     time: u64,
     cycle_threshold: u32,
@@ -83,13 +63,13 @@ impl Parse for Parser {
 
     #[inline(always)]
     fn atoms(&self, header: u8) -> Option<Packet> {
-        (header >= FIRST_ATOM_HEADER).then(|| Packet::Atoms(ATOMS.join([header])))
+        (header >= FIRST_ATOM_HEADER).then(|| Packet::Atoms(ATOMS.get(header)))
     }
 
     #[inline]
     fn parse(&mut self, header: u8, input: &mut Input<'_>) -> Parsed<Packet> {
-        match self.address(header, input) {
-            Some(location) => location.map(Packet::Address),
+        match address::packet(header) {
+            Some((extent, thumb)) => Ok(Packet::Address(self.remember(address::read(extent, thumb, input)?))),
             None => self.parse_rare(header, input),
         }
     }
@@ -100,40 +80,27 @@ impl Parser {
         Self { config, history: Default::default(), context: Context::default(), time: 0, cycle_threshold: 0 }
     }
 
-    /// Takes some of the Atom and Address packets that `bytes` starts with.
+    /// Takes some of the Atom and Address packets that `bytes` starts with. Returns how many hops they make.
     #[inline(never)]
-    pub(super) fn hops(&mut self, bytes: &mut &[u8], hops: &mut Vec<Hop>) {
+    pub(super) fn hops(&mut self, bytes: &mut &[u8], hops: &mut [Hop; Hop::BATCH]) -> usize {
         // A word of atoms, and the longest address. With that much in hand, nothing can be cut short.
         const REACH: usize = 8 + 9;
-        // Copies can stay in registers.
-        let (mut parser, mut rest) = (self.clone(), *bytes);
-        while let Some(ahead) = rest.first_chunk::<REACH>().filter(|_| hops.len() < Hop::BATCH) {
-            let (atoms, length) = merged_atoms(ahead.first_chunk().copied().unwrap_or_default());
-            let mut input = Input(&ahead[length + 1..][..8]);
-            let to = parser.address(ahead[length], &mut input).and_then(Result::ok);
-            let length = if to.is_some() { length + 9 - input.0.len() } else { length };
+        let (mut history, mut rest, mut count) = (self.history, *bytes, 0);
+        while let Some(ahead) = rest.first_chunk::<REACH>().filter(|_| count < Hop::BATCH) {
+            let word = |at: usize| ahead[at..].first_chunk().unwrap_or(&[0; 8]);
+            let (atoms, length) = merged_atoms(word(0));
+            let payload = u64::from_le_bytes(*word(length + 1));
+            let (form, address_length) = Form::of_packet(ahead[length], payload as u8);
+            let (length, is_address) = (length + address_length, address_length > 0);
             if length == 0 {
                 break;
             }
-            hops.push(Hop::new(atoms, to));
-            rest = &rest[length..];
+            let location = history.expand(form, payload, self.context.aarch64, is_address);
+            hops[count] = Hop::leading_to(atoms, location, is_address);
+            (rest, count) = (&rest[length..], count + 1);
         }
-        (self.history, *bytes) = (parser.history, rest);
-    }
-
-    /// `None` if the header is not that of an Address packet.
-    #[inline(always)]
-    fn address(&mut self, header: u8, input: &mut Input<'_>) -> Option<Parsed<Location>> {
-        let location = match header {
-            0x95 => self.location(Form::Short, false, input),
-            0x90..=0x92 => self.location(Form::Exact(header & 3), false, input),
-            0x9a => self.location(Form::Long32, false, input),
-            0x96 => self.location(Form::Short, true, input),
-            0x9b => self.location(Form::Long32, true, input),
-            0x9d | 0x9e => self.location(Form::Long64, header == 0x9e, input),
-            _ => return None,
-        };
-        Some(location.map(|location| self.remember(location)))
+        (self.history, *bytes) = (history, rest);
+        count
     }
 
     #[inline(never)]
@@ -174,69 +141,29 @@ impl Parser {
             0x80 => Packet::Context(None),
             0x81 => Packet::Context(Some(self.context(input)?)),
             0x82 | 0x83 | 0x85 | 0x86 => {
-                let form = if header < 0x85 { Form::Long32 } else { Form::Long64 };
-                let mut location = self.location(form, matches!(header, 0x83 | 0x86), input)?;
+                let extent = if header < 0x85 { Extent::Long32 } else { Extent::Long64 };
+                let address = address::read(extent, matches!(header, 0x83 | 0x86), input)?;
+                // The new context decides what becomes of the top half.
                 let context = self.context(input)?;
-                if header < 0x85 {
-                    location.address = self.with_low_word(location.address.0 as u32);
-                }
-                Packet::AddressWithContext(self.remember(location), context)
+                Packet::AddressWithContext(self.remember(address), context)
             }
             0x88 => Packet::TimestampMarker,
             0xa0..=0xaf => self.q(header & 0xf, input)?,
             0xb0..=0xb2 | 0xb4..=0xb9 if ete => {
-                let form = match header {
-                    0xb0..=0xb2 => Form::Exact(header & 3),
-                    0xb4 | 0xb5 => Form::Short,
-                    0xb6 | 0xb7 => Form::Long32,
-                    _ => Form::Long64,
+                let extent = match header {
+                    0xb0..=0xb2 => Extent::Exact(header & 3),
+                    0xb4 | 0xb5 => Extent::Short,
+                    0xb6 | 0xb7 => Extent::Long32,
+                    _ => Extent::Long64,
                 };
-                let location = self.location(form, header & 1 != 0, input)?;
-                Packet::SourceAddress(self.remember(location))
+                Packet::SourceAddress(self.remember(address::read(extent, header & 1 != 0, input)?))
             }
             _ => return Err(Failure::Malformed),
         })
     }
 
-    #[inline(always)]
-    fn location(&self, form: Form, thumb: bool, input: &mut Input<'_>) -> Parsed<Location> {
-        // An address's first byte starts at bit 2, or at bit 1 for T32.
-        let shift = 2 - u32::from(thumb);
-        let low_half = |first: u8, second: u8| {
-            let second = if thumb { second } else { second & 0x7f };
-            u32::from(first & 0x7f) << shift | u32::from(second) << (7 + shift)
-        };
-        let address = match form {
-            Form::Exact(entry) => return Ok(self.history[usize::from(entry)]),
-            Form::Short => {
-                let first = input.byte()?;
-                let (second, bits) = (input.byte_if(first & 0x80 != 0)?, 7 + 8 * u32::from(first >> 7));
-                let low = (u64::from(first & 0x7f) | u64::from(second) << 7) << shift;
-                Address(self.history[0].address.0 & u64::MAX << (bits + shift) | low)
-            }
-            Form::Long32 => {
-                let [a, b, c, d] = input.bytes()?;
-                self.with_low_word(low_half(a, b) | u32::from_le_bytes([0, 0, c, d]))
-            }
-            Form::Long64 => {
-                let bytes: [u8; 8] = input.bytes()?;
-                Address(u64::from_le_bytes(bytes) & !0xffff | u64::from(low_half(bytes[0], bytes[1])))
-            }
-        };
-        Ok(Location { address, thumb })
-    }
-
-    /// A 32-bit address keeps the top half of the one before it, except in AArch32.
-    #[inline]
-    fn with_low_word(&self, low: u32) -> Address {
-        let high = if self.context.aarch64 { self.history[0].address.0 & !0xffff_ffff } else { 0 };
-        Address(high | u64::from(low))
-    }
-
-    #[inline]
-    fn remember(&mut self, location: Location) -> Location {
-        self.history = [location, self.history[0], self.history[1]];
-        location
+    fn remember(&mut self, (form, payload): (Form, u64)) -> Location {
+        self.history.expand(&form, payload, self.context.aarch64, true)
     }
 
     fn trace_info(&mut self, input: &mut Input<'_>) -> Parsed<Packet> {
@@ -267,7 +194,7 @@ impl Parser {
         if self.config.is_ete() && matches!(number, PE_RESET | TRANSACTION_FAILURE) {
             // These have an "unknown address" byte where the others have an address packet.
             input.byte()?;
-            self.remember(Location::default());
+            self.history.add_zero();
             return Ok(if number == PE_RESET { Packet::PeReset } else { Packet::TransactionFailure });
         }
         if info & 0x80 != 0 {
@@ -325,9 +252,9 @@ impl Parser {
 
     fn q(&mut self, kind: u8, input: &mut Input<'_>) -> Parsed<Packet> {
         let next = match kind {
-            0x0..=0x2 => Some(self.location(Form::Exact(kind), false, input)?),
-            0x5 | 0x6 => Some(self.location(Form::Short, kind == 0x6, input)?),
-            0xa | 0xb => Some(self.location(Form::Long32, kind == 0xb, input)?),
+            0x0..=0x2 => Some(address::read(Extent::Exact(kind), false, input)?),
+            0x5 | 0x6 => Some(address::read(Extent::Short, kind == 0x6, input)?),
+            0xa | 0xb => Some(address::read(Extent::Long32, kind == 0xb, input)?),
             0xc | 0xf => None,
             _ => return Err(Failure::Malformed),
         };

@@ -42,23 +42,33 @@ impl Atoms {
 
 /// The atoms of each of a protocol's one-byte packets, in a form that is quick to join.
 pub struct AtomTable {
-    lengths: [u8; 256],
-    bits: [u64; 256],
+    /// Two to the power of how many there are, and their bits. Any other header has 0 and 1, and so wipes what follows it.
+    scales: [i64; 256],
+    bits: [i64; 256],
 }
 
 impl AtomTable {
-    pub const EMPTY: Self = Self { lengths: [0; 256], bits: [0; 256] };
+    pub const EMPTY: Self = Self { scales: [0; 256], bits: [1; 256] };
 
     pub const fn set(&mut self, header: u8, atoms: Atoms) {
-        self.lengths[header as usize] = atoms.len() as u8;
-        self.bits[header as usize] = atoms.0 ^ 1 << atoms.len();
+        self.scales[header as usize] = 1 << atoms.len();
+        self.bits[header as usize] = (atoms.0 ^ 1 << atoms.len()) as i64;
     }
 
-    /// The atoms of these packets in turn, which must fit in a word.
     #[inline(always)]
-    pub fn join<const N: usize>(&self, headers: [u8; N]) -> Atoms {
-        let prepend = |newer: u64, header: usize| newer << self.lengths[header] | self.bits[header];
-        Atoms(headers.map(usize::from).into_iter().rfold(Atoms::NONE.0, prepend))
+    pub fn get(&self, header: u8) -> Atoms {
+        Atoms((self.bits[usize::from(header)] | self.scales[usize::from(header)]) as u64)
+    }
+
+    /// The atoms of the packets that `bytes` starts with. `None` if the bytes may hold more than fit in a word.
+    ///
+    /// It reads them all, because a loop that ended with the atoms would be mispredicted.
+    #[inline(always)]
+    pub fn join(&self, bytes: &[u8; 8]) -> Option<Atoms> {
+        let prepend = |newer: i64, &header: &u8| {
+            Some(newer.checked_mul(self.scales[usize::from(header)])? | self.bits[usize::from(header)])
+        };
+        bytes.iter().try_rfold(1, prepend).map(|joined| Atoms(joined as u64))
     }
 }
 

@@ -115,7 +115,7 @@ pub(super) struct Follower<'a, O: Observer> {
     block: BlockId,
     /// That of the flow's context, ready for looking up blocks.
     reading: Reading,
-    batch: Vec<Hop>,
+    batch: Option<Box<[Hop; Hop::BATCH]>>,
 }
 
 impl<O: Observer> Drop for Follower<'_, O> {
@@ -132,26 +132,25 @@ impl<'a, O: Observer> Follower<'a, O> {
     pub fn new(flow: &'a mut Flow, blocks: &'a mut Blocks, code: &'a dyn CodeMap, observer: &'a mut O) -> Self {
         let version = flow.context.as_ref().map_or(0, |(_, space)| space.version());
         let reading = Reading::new(version, flow.options);
-        Self { flow, blocks, code, observer, block: BlockId::UNLINKED, reading, batch: Vec::new() }
+        Self { flow, blocks, code, observer, block: BlockId::UNLINKED, reading, batch: None }
     }
 
     pub fn atoms(&mut self, atoms: Atoms) {
         self.hops(&mut [Hop::new(atoms, None)]);
     }
 
-    /// Follows the hops that `parse` adds to a list, until it has no more.
+    /// Follows the hops that `parse` puts at the start of a batch and counts, until it has no more.
     #[inline]
-    pub fn batches(&mut self, mut parse: impl FnMut(&mut Vec<Hop>)) {
-        let mut batch = std::mem::take(&mut self.batch);
+    pub fn batches(&mut self, mut parse: impl FnMut(&mut [Hop; Hop::BATCH]) -> usize) {
+        let mut batch = self.batch.take().unwrap_or_else(|| Box::new([Hop::new(Atoms::NONE, None); Hop::BATCH]));
         loop {
-            batch.clear();
-            parse(&mut batch);
-            self.hops(&mut batch);
-            if batch.len() < Hop::BATCH {
+            let count = parse(&mut batch);
+            self.hops(&mut batch[..count]);
+            if count < Hop::BATCH {
                 break;
             }
         }
-        self.batch = batch;
+        self.batch = Some(batch);
     }
 
     /// Walks the table, and does the long way whatever the table cannot.
@@ -187,7 +186,7 @@ impl<'a, O: Observer> Follower<'a, O> {
                 self.unlinked_atom(taken);
                 continue;
             }
-            hops[0].to.into_iter().for_each(|location| self.address(location));
+            hops[0].to().into_iter().for_each(|location| self.address(location));
             let [_, next, ..] = hops else { return };
             (atoms, hops) = (next.atoms, &mut hops[1..]);
         }
@@ -533,8 +532,8 @@ impl<'a, O: Observer> Follower<'a, O> {
 #[inline(never)]
 fn aim(hops: &mut [Hop], blocks: &mut Blocks, reading: Reading, aarch64: bool) {
     for hop in hops {
-        let place = hop.to.map(|Location { address, thumb }| Place { address, isa: isa_of(aarch64, thumb) });
-        hop.target = place.and_then(|place| blocks.known(reading, place)).unwrap_or(BlockId::UNLINKED);
+        let place = Place { address: hop.address, isa: isa_of(aarch64, hop.thumb) };
+        hop.target = blocks.known(reading, place).unwrap_or(BlockId::UNLINKED);
     }
 }
 

@@ -11,7 +11,10 @@ use crate::image::Address;
 #[derive(Clone, Copy)]
 pub struct Hop {
     pub(super) atoms: Atoms,
-    pub(super) to: Option<Location>,
+    /// Anything, if there is none.
+    pub(super) address: Address,
+    pub(super) thumb: bool,
+    has_address: bool,
     /// The block at that address, once it has been looked up.
     pub(super) target: BlockId,
 }
@@ -22,7 +25,18 @@ impl Hop {
 
     #[inline(always)]
     pub fn new(atoms: Atoms, to: Option<Location>) -> Self {
-        Self { atoms, to, target: BlockId::UNLINKED }
+        Self::leading_to(atoms, to.unwrap_or_default(), to.is_some())
+    }
+
+    /// The same, for a caller that must not branch on whether there is an address.
+    #[inline(always)]
+    pub fn leading_to(atoms: Atoms, Location { address, thumb }: Location, has_address: bool) -> Self {
+        Self { atoms, address, thumb, has_address, target: BlockId::UNLINKED }
+    }
+
+    #[inline(always)]
+    pub(super) fn to(&self) -> Option<Location> {
+        self.has_address.then_some(Location { address: self.address, thumb: self.thumb })
     }
 }
 
@@ -59,6 +73,7 @@ pub struct Walk<'a, 'b> {
     returns: Option<&'b mut Returns<'a>>,
     runs: &'a [Run],
     links: &'a [[Link; 2]],
+    generation: u64,
     /// The first is under way, and has these atoms left.
     pub(super) hops: &'a [Hop],
     pub(super) atoms: Atoms,
@@ -74,8 +89,7 @@ pub struct Walk<'a, 'b> {
 pub struct Stride {
     pub block: BlockId,
     pub taken: bool,
-    /// How many calls the tally had before it, and the tally after it.
-    pub depth: usize,
+    /// As it was before the block.
     pub tally: Tally,
 }
 
@@ -108,13 +122,18 @@ impl<'a, 'b> Walk<'a, 'b> {
     ) -> Self {
         let (links, tally) = (&blocks.links[..], Tally::default());
         let (runs, confirmed) = (&blocks.runs[..links.len()], (BlockId::UNLINKED, tally));
-        Self { returns, runs, links, hops, atoms, at, last: at, tally, confirmed }
+        Self { returns, runs, links, generation: blocks.generation, hops, atoms, at, last: at, tally, confirmed }
     }
 
     /// What each block holds, by its ID.
     #[inline(always)]
     pub fn runs(&self) -> &'a [Run] {
         self.runs
+    }
+
+    /// Changes when the IDs come to mean other blocks.
+    pub fn generation(&self) -> u64 {
+        self.generation
     }
 
     /// Goes on from where the iterator stopped, which is usually the end of a hop. `None` is the end of the walk.
@@ -131,7 +150,7 @@ impl<'a, 'b> Walk<'a, 'b> {
             return Some(Some(Arrival { from, target: to.start, to }));
         }
         let [hop, next, ..] = self.hops else { return None };
-        let arrival = match (hop.to, self.at) {
+        let arrival = match (hop.to(), self.at) {
             (Some(Location { address, .. }), BlockId::INDIRECT) => {
                 let (from, to) = (self.runs.get(self.last.0 as usize)?, self.runs.get(hop.target.0 as usize)?);
                 (self.at, self.confirmed) = (hop.target, (hop.target, self.tally));
@@ -158,8 +177,8 @@ impl Iterator for Walk<'_, '_> {
             return None;
         }
         (self.last, self.at, self.atoms) = (self.at, next, rest);
-        let depth = self.tally.calls();
+        let tally = self.tally;
         self.tally += weight;
-        Some(Stride { block: self.last, taken, depth, tally: self.tally })
+        Some(Stride { block: self.last, taken, tally })
     }
 }
