@@ -89,8 +89,8 @@ type Key = (u64, Address);
 
 /// The cache. It may serve any number of decoders, sources and address spaces.
 pub struct Blocks {
-    /// Each block's successors, when not taken and when taken. An atom waits for nothing else, so these lie together.
-    pub(super) links: Vec<[Link; 2]>,
+    /// Each block's successor when not taken, and when taken. An atom waits for nothing else, so these lie apart.
+    pub(super) links: [Vec<Link>; 2],
     pub(super) runs: Vec<Run>,
     pub(super) callees: Vec<BlockId>,
     /// The instruction that ends each block, or `None` where the known code ends first.
@@ -107,7 +107,7 @@ impl Default for Blocks {
         let recent = vec![((u64::MAX, Address(0)), BlockId::UNLINKED); Self::RECENT];
         let recent = recent.try_into().expect("the lengths are the same");
         Self {
-            links: Vec::new(),
+            links: Default::default(),
             runs: Vec::new(),
             callees: Vec::new(),
             ends: Vec::new(),
@@ -159,7 +159,7 @@ impl Blocks {
         }
         let id = BlockId(self.runs.len() as u32);
         self.runs.push(run);
-        self.links.push([Link { next: BlockId::UNLINKED, weight: Weight(0) }; 2]);
+        self.links.iter_mut().for_each(|links| links.push(Link { next: BlockId::UNLINKED, weight: Weight(0) }));
         self.callees.push(BlockId::UNLINKED);
         self.ends.push(end);
         self.index.insert(reading.key(place), id);
@@ -174,7 +174,7 @@ impl Blocks {
         let run = &self.runs[id.0 as usize];
         if let Some(instructions) = run.count.checked_mul(Tally::CALLS as u32) {
             let weight = Weight(instructions + u32::from(taken && run.exit == Exit::Call));
-            self.links[id.0 as usize][usize::from(taken)] = Link { next, weight };
+            self.links[usize::from(taken)][id.0 as usize] = Link { next, weight };
         }
     }
 

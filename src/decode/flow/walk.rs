@@ -1,5 +1,7 @@
 //! Atoms and addresses as steps through the table of blocks. Most of the time spent in decoding is spent here.
 
+use std::hint::select_unpredictable;
+
 use super::{Atoms, Location, isa_of};
 use crate::decode::blocks::{Link, Reading};
 use crate::decode::isa::Isa;
@@ -72,7 +74,7 @@ impl Returns<'_> {
 pub struct Walk<'a, 'b> {
     returns: Option<&'b mut Returns<'a>>,
     runs: &'a [Run],
-    links: &'a [[Link; 2]],
+    links: [&'a [Link]; 2],
     generation: u64,
     /// The first is under way, and has these atoms left.
     pub(super) hops: &'a [Hop],
@@ -120,8 +122,10 @@ impl<'a, 'b> Walk<'a, 'b> {
         atoms: Atoms,
         hops: &'a [Hop],
     ) -> Self {
-        let (links, tally) = (&blocks.links[..], Tally::default());
-        let (runs, confirmed) = (&blocks.runs[..links.len()], (BlockId::UNLINKED, tally));
+        // With one length for all three, one comparison checks an ID for each.
+        let (runs, tally) = (&blocks.runs[..], Tally::default());
+        let links = [&blocks.links[0][..runs.len()], &blocks.links[1][..runs.len()]];
+        let confirmed = (BlockId::UNLINKED, tally);
         Self { returns, runs, links, generation: blocks.generation, hops, atoms, at, last: at, tally, confirmed }
     }
 
@@ -172,7 +176,9 @@ impl Iterator for Walk<'_, '_> {
     fn next(&mut self) -> Option<Stride> {
         let mut rest = self.atoms;
         let taken = rest.next()?;
-        let Link { next, weight } = self.links.get(self.at.0 as usize)?[usize::from(taken)];
+        // The table is chosen first, so that each step waits for one load and nothing else.
+        let links = select_unpredictable(taken, self.links[1], self.links[0]);
+        let Link { next, weight } = *links.get(self.at.0 as usize)?;
         if next == BlockId::UNLINKED {
             return None;
         }
