@@ -85,6 +85,18 @@ def count_functions(thread: gdb.InferiorThread | None = None) -> None:
             os.write(2, f"\r{' ' * len(shown)}\r".encode())
 
 
+def pieces(request: str) -> Iterator[str]:
+    """A listing, with room for Ctrl-C between its pieces."""
+    request = f"begin {request}"
+    while True:
+        with interrupts_held():
+            piece = ask(request)
+        if not piece:
+            return
+        yield piece
+        request = "more"
+
+
 def require_server(advice: str) -> None:
     if not (Session.is_etmdb and gdb.selected_inferior().connection is Session.connection):
         raise gdb.GdbError(f"GDB is not connected to etmdb. {advice}")
@@ -132,8 +144,13 @@ class Forward(gdb.Command):
             argument = argument and str(int(gdb.parse_and_eval(argument)))
         if self.name == "record function-call-history":
             count_functions()
-        text = ask(f"{self.name} {evaluate(argument)}")
-        gdb.write(quote_sources(text) if self.name == "record instruction-history" else text)
+        if self.name.endswith("history"):
+            for piece in pieces(f"{self.name} {evaluate(argument)}"):
+                gdb.write(quote_sources(piece) if self.name == "record instruction-history" else piece)
+            return
+        with interrupts_held():
+            text = ask(f"{self.name} {evaluate(argument)}")
+        gdb.write(text)
         if self.moves and (self.name != "record stop" or Session.in_past):
             # A step that the server answers without moving is a real stop, so front ends show the new place too.
             ask("hold")

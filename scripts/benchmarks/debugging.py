@@ -90,6 +90,20 @@ def reverse_next(bench: Bench) -> Iterator[Row]:
     yield compared(measure, 1, session.seconds("next"), min(info(recording) for _ in range(3)).seconds)
 
 
+def recursion(bench: Bench) -> Iterator[Row]:
+    def session(depth: int) -> Session:
+        commands = ["tbreak mark", "continue", "time first 1 reverse-stepi", "time step 300 reverse-stepi", "frame"]
+        dived = emulated(bench.subject(), ["dive", depth], commands)
+        find(r"^#0 .*dive \(depth=\d\d\)", dived.text)
+        return dived
+
+    os.environ["QEMU_STACK_SIZE"] = "128M"
+    shallow, tenth, deep = (session(depth) for depth in (1000, 100_000, 1_000_000))
+    measure = "`reverse-stepi` a million calls deep, against a thousand"
+    yield compared(measure, 2, deep.seconds("step"), shallow.seconds("step"))
+    yield compared("The first one after a stop, against a tenth as deep", 11, deep.seconds("first"), tenth.seconds("first"))
+
+
 def live_stops(bench: Bench) -> Iterator[Row]:
     def seconds_per_stop(heap_mib: int, thousands: int) -> list[float]:
         # A hit is two stops: at the breakpoint, and after the step over it.

@@ -1,4 +1,4 @@
-/* The program that the benchmarks debug: subject steps | call | stops HEAP_MIB | threads ROUNDS */
+/* The program that the benchmarks debug: subject steps | call | stops HEAP_MIB | threads ROUNDS | dive DEPTH */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -40,6 +40,13 @@ static void stops(size_t heap_mib) {
     }
 }
 
+static long dive(long depth) {
+    if (depth)
+        return dive(depth - 1) + 1;
+    mark();
+    return 0;
+}
+
 static int compare(const void *left, const void *right) {
     return strcmp(left, right);
 }
@@ -76,6 +83,8 @@ int main(int argc, char **argv) {
         call();
     else if (!strcmp(argv[1], "stops"))
         stops(number);
+    else if (!strcmp(argv[1], "dive"))
+        dive(number);
     else
         threads(number);
 }

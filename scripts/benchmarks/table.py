@@ -22,6 +22,7 @@ ROWS = {
     "scaling": decoding.scaling,
     "moves": debugging.moves,
     "reverse-next": debugging.reverse_next,
+    "recursion": debugging.recursion,
     "live-stops": debugging.live_stops,
     "source-step": debugging.source_step,
     "emulator": debugging.emulator,

@@ -122,6 +122,7 @@ impl Debugger {
             return self.script_request(thread, line);
         }
         let (text, moved) = self.user_command(thread, &line)?;
+        let text = text + &self.whole_listing()?;
         Ok(if moved {
             text + "To see the new place: maintenance flush register-cache, and then frame.\n"
         } else {
@@ -131,6 +132,7 @@ impl Debugger {
 
     /// The output, and whether any thread moved.
     fn user_command(&mut self, thread: ThreadId, line: &str) -> Result<(String, bool)> {
+        self.client.listing = None;
         let setting =
             |verb| SETTINGS.iter().find_map(|setting| Some((setting, after(after(line, verb, 3)?, setting.name, 3)?)));
         if let Some(topic) = after(line, "help", 1).or(line.is_empty().then_some("")) {
@@ -181,9 +183,11 @@ impl Debugger {
                 self.client.hold_next_step = true;
                 Ok(String::new())
             }
-            _ => match line.strip_prefix("data ") {
-                Some(request) => self.data(thread, request),
-                None => self.user_command(thread, line).map(|(text, _)| text),
+            "more" => self.piece_of_listing(),
+            _ => match line.split_once(' ') {
+                Some(("data", request)) => self.data(thread, request),
+                Some(("begin", line)) => Ok(self.user_command(thread, line)?.0 + &self.piece_of_listing()?),
+                _ => Ok(self.user_command(thread, line)?.0 + &self.whole_listing()?),
             },
         }
     }

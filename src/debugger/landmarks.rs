@@ -17,11 +17,16 @@ const BYTES_PER_INSTRUCTION: usize = 8;
 const ADVANCE: usize = 64 << 20;
 /// The cost of listing the process's memory, in bytes that could be copied in that time.
 const OVERHEAD: usize = 4 << 20;
+/// About what one takes without its copies.
+const LANDMARK_SIZE: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Landmarks {
     /// Oldest first, each with the memory that it adds.
     list: VecDeque<(Landmark, usize)>,
+    /// The sum of that memory, and how many of the oldest have lost their copies.
+    changes: usize,
+    emptied: usize,
     copier: Copier,
     debt: usize,
     /// The sum of the threads' instruction numbers when the debt was last worked out.
@@ -34,11 +39,7 @@ pub(super) struct Landmarks {
 
 impl Landmarks {
     pub fn bytes(&self) -> u64 {
-        self.changes() + self.copier.cost as u64
-    }
-
-    fn changes(&self) -> u64 {
-        self.list.iter().map(|(_, size)| *size as u64).sum()
+        (self.changes + self.copier.cost + self.list.len() * LANDMARK_SIZE) as u64
     }
 
     fn copy(&mut self, process: &mut dyn Process, limit: u64) -> (Option<Rc<ProcessState>>, usize) {
@@ -46,6 +47,7 @@ impl Landmarks {
         // The first is counted apart, since its pages live on in the later ones.
         let size = if self.list.is_empty() { 0 } else { size };
         self.debt += self.copier.cost + OVERHEAD;
+        self.changes += size;
         (Some(Rc::new(state)), size)
     }
 
@@ -58,12 +60,10 @@ impl Landmarks {
 
     /// Drops the oldest copies. A landmark stays, since GDB may have changed the process there.
     fn trim(&mut self, limit: u64) {
-        let mut size = self.changes();
-        for (landmark, own) in &mut self.list {
-            if size <= limit {
-                break;
-            }
-            size -= std::mem::take(own) as u64;
+        while self.changes as u64 > limit
+            && let Some((landmark, own)) = self.list.get_mut(self.emptied)
+        {
+            (self.changes, self.emptied) = (self.changes - std::mem::take(own), self.emptied + 1);
             (landmark.arrival, landmark.departure) = (None, None);
         }
     }
@@ -74,7 +74,9 @@ impl Landmarks {
                 .iter()
                 .any(|(thread, history)| landmark.positions.get(&thread).is_some_and(|&at| at < history.first()))
         };
-        while self.list.pop_front_if(is_dropped).is_some() {}
+        while let Some((_, own)) = self.list.pop_front_if(is_dropped) {
+            (self.changes, self.emptied) = (self.changes - own, self.emptied.saturating_sub(1));
+        }
     }
 }
 
@@ -120,6 +122,7 @@ impl Debugger {
                 .back_mut()
                 .into_iter()
                 .for_each(|(landmark, own)| (landmark.departure, *own) = (state.clone(), *own + size));
+            landmarks.emptied = landmarks.emptied.min(landmarks.list.len() - 1);
             landmarks.trim(limit);
         } else if landmarks.list.is_empty() || new > 0 && landmarks.debt <= ADVANCE {
             landmarks.add(&mut *live.process, &self.histories, limit);

@@ -95,6 +95,8 @@ struct Client {
     holds_other_threads: bool,
     /// For instructions, function calls and packets.
     pagers: [paging::Pager; 3],
+    /// The rest of one that the script is taking in pieces.
+    listing: Option<listings::Listing>,
 }
 
 pub struct Debugger {

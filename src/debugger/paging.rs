@@ -15,7 +15,7 @@ pub(super) enum Page {
 }
 
 /// Remembers what one command showed last, so that repeating it goes on from there.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Pager {
     shown: Option<Range<u64>>,
 }

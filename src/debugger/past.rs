@@ -6,12 +6,10 @@ use gdbstub_target::aarch64::{PAUTH_CMASK, PAUTH_DMASK, TPIDR};
 use gdbstub_target::{Architecture, Register, Registers, Target, ThreadId};
 
 use super::{Debugger, Subject};
-use crate::decode::Place;
-use crate::decode::isa::Isa;
-use crate::history::Position;
+use crate::history::{History, Position};
 use crate::image::Address;
 use crate::recover::values::Location;
-use crate::recover::{ARTIFICIAL_STACK, Anchors, Frames, Present};
+use crate::recover::{ARTIFICIAL_STACK, Frames, Present, Request};
 
 impl Debugger {
     pub(super) fn is_32_bit(&self) -> bool {
@@ -28,63 +26,54 @@ impl Debugger {
 
     /// Learns where the frames at the end of the thread's history really are, unless that is done for this stop.
     pub(super) fn anchor(&mut self, thread: ThreadId) {
-        let Some((end, stack)) = self.history(thread).and_then(|history| Some((history.end(), history.end_stack()?)))
-        else {
+        let Some(end) = self.history(thread).filter(|history| history.has_end_stack()).map(History::end) else {
             return;
         };
         if self.threads.entry(thread).or_default().anchored_at.replace(end) == Some(end) {
             return;
         }
-        let Some(registers) = self.real_registers(thread) else { return };
-        let space = self.latest_code(thread);
-        let size = if self.is_32_bit() { 4 } else { 8 };
-        // A stack that has overflowed has a quarter of a million frames, so read it a page at a time.
-        let (mut page, mut start, mut length) = ([0; 4096], None, 0);
-        let read_word = &mut |address: Address| {
-            let offset = address.0 as usize % page.len();
-            if start.replace(address - offset as u64) != start {
-                length = self.subject.read_memory(address - offset as u64, &mut page);
-            }
-            let mut bytes = [0; 8];
-            bytes[..size].copy_from_slice(page[..length].get(offset..offset + size)?);
-            Some(u64::from_le_bytes(bytes))
-        };
-        let anchors = &mut self.threads.entry(thread).or_default().anchors;
-        let learn = if size == 4 { Anchors::learn_aarch32 } else { Anchors::learn };
-        learn(anchors, &stack, &mut Present { registers: &registers, read_word, space: &space }, &mut self.layouts);
+        let stack = self.histories.get(thread).and_then(|history| self.cursor.stack(history, end));
+        let Some((stack, registers)) = stack.zip(self.real_registers(thread)) else { return };
+        let (space, is_32_bit) = (self.latest_code(thread), self.is_32_bit());
+        let read = &mut |address, buffer: &mut [u8]| self.subject.read_memory(address, buffer);
+        let present = Present { registers: &registers, read, space: &space, is_32_bit };
+        self.threads.entry(thread).or_default().anchors.learn(&stack, present, &mut self.layouts);
     }
 
-    /// The frames of a thread, unless it is in the present.
+    /// The innermost frames of a thread, unless it is in the present.
     pub(super) fn frames(&mut self, thread: ThreadId) -> Option<&Frames> {
-        self.frames_at(thread, self.past(thread)?)
+        self.frames_at(thread, self.past(thread)?, Address(0)..Address(0))
     }
 
-    fn frames_at(&mut self, thread: ThreadId, position: Position) -> Option<&Frames> {
-        if self.frames.as_ref().is_none_or(|(key, _)| *key != (thread, position)) {
-            self.frames = self.rebuild(thread, position).map(|frames| ((thread, position), frames));
+    /// As many as it takes to have those that are at these addresses.
+    pub(super) fn frames_at(
+        &mut self,
+        thread: ThreadId,
+        position: Position,
+        addresses: Range<Address>,
+    ) -> Option<&Frames> {
+        const REACH: usize = 64;
+        loop {
+            let reach = match self.frames.as_ref().filter(|(key, _)| *key == (thread, position)) {
+                Some((_, frames)) if frames.leaves_out(&addresses) => 8 * frames.return_addresses.len(),
+                Some(_) => return self.frames.as_ref().map(|(_, frames)| frames),
+                None => REACH,
+            };
+            self.frames = Some(((thread, position), self.rebuild(thread, position, reach)?));
         }
-        self.frames.as_ref().map(|(_, frames)| frames)
     }
 
-    fn rebuild(&mut self, thread: ThreadId, position: Position) -> Option<Frames> {
+    fn rebuild(&mut self, thread: ThreadId, position: Position, reach: usize) -> Option<Frames> {
         self.anchor(thread);
         let history = self.histories.get(thread)?;
-        let (pc, stack) = (self.cursor.pc(history, position)?, self.cursor.stack(history, position));
-        let (isa, is_32_bit) = (self.cursor.isa(history, position), self.is_32_bit());
-        let anchors = &self.threads.entry(thread).or_default().anchors;
-        let space = history.space_at(position)?;
-        if is_32_bit {
-            let (pc, has_script) = (Place { address: pc, isa: isa? }, self.client.has_script);
-            let mut frames = Frames::aarch32(pc, stack.as_ref(), space, anchors, &mut self.layouts, has_script);
-            frames.add_jump_buffer(&mut self.cursor, history, position, self.client.went_forward);
-            return Some(frames);
-        } else if let Some(Isa::A32 | Isa::T32) = isa {
-            return Some(Frames::pc_alone(pc));
-        }
-        let mut frames = Frames::new(pc, stack.as_ref(), space, anchors, &mut self.layouts, self.client.has_script);
+        let request = Request { is_32_bit: self.is_32_bit(), has_unwinder: self.client.has_script, reach };
+        let anchors = &mut self.threads.entry(thread).or_default().anchors;
+        let mut frames = Frames::at(&mut self.cursor, (history, position), anchors, &mut self.layouts, request)?;
         frames.add_jump_buffer(&mut self.cursor, history, position, self.client.went_forward);
-        for (mask, value) in [PAUTH_DMASK, PAUTH_CMASK].into_iter().zip(self.signature_masks(thread)) {
-            value.inspect(|&value| frames.registers.set(mask, value));
+        if !request.is_32_bit {
+            for (mask, value) in [PAUTH_DMASK, PAUTH_CMASK].into_iter().zip(self.signature_masks(thread)) {
+                value.inspect(|&value| frames.registers.set(mask, value));
+            }
         }
         Some(frames)
     }
@@ -122,7 +111,7 @@ impl Debugger {
         if !ARTIFICIAL_STACK.contains(&address) {
             return Some((Location::At(address), u64::MAX));
         }
-        let frames = self.frames_at(thread, position).filter(|frames| frames.is_artificial)?;
+        let frames = self.frames_at(thread, position, address..address + 1).filter(|frames| frames.is_artificial)?;
         let Range { start: sp, end } = frames.true_to_scale;
         // GDB reads whole lines, which may start below sp. Further down are the tables for the script.
         (sp < end && sp - (1 << 20) < address && address < end)
@@ -151,7 +140,7 @@ impl Debugger {
             None => Vec::new(),
         };
         known.resize(buffer.len(), None);
-        let frames = self.frames(thread);
+        let frames = self.frames_at(thread, position, address..address + buffer.len() as u64);
         for (index, (out, recovered)) in buffer.iter_mut().zip(known).enumerate() {
             let at = address + index as u64;
             let is_hidden = index < present || frames.is_some_and(|frames| frames.misread.contains(&at));

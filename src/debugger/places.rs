@@ -3,8 +3,7 @@
 use gdbstub_target::{Result, ThreadId};
 
 use super::{Debugger, failure, recorded};
-use crate::decode::isa::a64::INSTRUCTION_SIZE;
-use crate::history::{Direction, FrameKind, Position};
+use crate::history::Position;
 use crate::image::{Address, parse_number};
 use crate::report::Plain;
 
@@ -17,37 +16,16 @@ pub(super) struct Bookmark {
 
 impl Debugger {
     pub(super) fn goto(&mut self, thread: ThreadId, place: &str) -> Result<String> {
-        let history = recorded(&self.histories, thread)?;
+        let (here, history) = (self.position(thread), recorded(&self.histories, thread)?);
         let position = match place {
             "begin" | "start" => history.first(),
             "end" => history.last(),
-            "call" => self.find_call(thread)?,
+            "call" => (self.cursor.call_of(history, here))
+                .ok_or_else(|| failure("The call of this function is not in the history."))?,
             "" => return Err(failure("Command requires an argument: begin, end, or an instruction number.")),
             _ => Position(number(place)?),
         };
         self.jump(thread, position)
-    }
-
-    /// The position of the call that made the innermost frame.
-    fn find_call(&mut self, thread: ThreadId) -> Result<Position> {
-        let mut position = self.position(thread);
-        let history = recorded(&self.histories, thread)?;
-        let unknown = || failure("The call of this function is not in the history.");
-        let stack = self.cursor.stack(history, position).ok_or_else(unknown)?;
-        let Some(FrameKind::Call(return_address)) = stack.frames.first().map(|frame| frame.kind) else {
-            return Err(unknown());
-        };
-        while position > history.first() {
-            let found =
-                self.cursor.search(history, position, Direction::Backward, &[return_address - INSTRUCTION_SIZE]);
-            position = found.unwrap_or_else(|searched| searched);
-            // Recursion passes the same call site with more frames.
-            let outer = found.ok().and_then(|hit| self.cursor.stack(history, hit));
-            if outer.is_some_and(|outer| outer.root == stack.root && outer.frames.len() + 1 == stack.frames.len()) {
-                return Ok(position);
-            }
-        }
-        Err(unknown())
     }
 
     fn jump(&mut self, thread: ThreadId, position: Position) -> Result<String> {

@@ -92,7 +92,8 @@ impl Debugger {
         watching.has_hit = true;
         self.move_to(thread, beyond);
         let is_rebuilt = self
-            .frames(thread)
+            .past(thread)
+            .and_then(|position| self.frames_at(thread, position, address..address + length))
             .is_some_and(|frames| (0..length.min(64)).any(|offset| frames.byte(address + offset).is_some()));
         if watch == Watch::Write && (is_rebuilt || !was_readable && !self.is_readable(thread, address, length)) {
             let why = if is_rebuilt { "GDB is shown the frame as it was built" } else { "Its value is not known here" };

@@ -32,7 +32,7 @@ pub struct Frame {
     pub id: Option<FrameId>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FrameId(u32);
 
 /// The call stack at one position.
@@ -99,9 +99,11 @@ impl Calls {
         self.suspended.filter(|_| self.gap.is_none())
     }
 
-    /// The stack with `inner` on top of `top`.
-    pub fn stack(&self, mut inner: Vec<Frame>, top: FrameId) -> Stack {
-        inner.extend(self.walk(top).map(|(id, kind, _)| Frame { kind, isa: self.node(id).isa, id: Some(id) }));
+    /// The stack with `inner` on top of `top`, with no more than `limit` frames.
+    pub fn stack(&self, mut inner: Vec<Frame>, top: FrameId, limit: usize) -> Stack {
+        inner.truncate(limit);
+        let outer = self.walk(top).take(limit - inner.len());
+        inner.extend(outer.map(|(id, kind, _)| Frame { kind, isa: self.node(id).isa, id: Some(id) }));
         Stack { frames: inner, root: self.root(top) }
     }
 

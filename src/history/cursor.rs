@@ -125,12 +125,46 @@ impl Cursor {
 
     /// The call stack at a position. At the end it may not be known.
     pub fn stack(&mut self, history: &History, position: Position) -> Option<Stack> {
+        self.inner_stack(history, position, usize::MAX)
+    }
+
+    /// The same with no more than `limit` frames, for a cost that does not grow with its depth.
+    pub fn inner_stack(&mut self, history: &History, position: Position, limit: usize) -> Option<Stack> {
+        let (inner, top) = self.calls_at(history, position)?;
+        let frame = |(_, run): (_, Run)| Frame { kind: FrameKind::Call(run.end), isa: run.isa, id: None };
+        Some(history.calls.stack(inner.into_iter().map(frame).collect(), top, limit))
+    }
+
+    /// How the innermost frame was entered.
+    pub fn innermost(&mut self, history: &History, position: Position) -> Option<FrameKind> {
+        Some(self.inner_stack(history, position, 1)?.frames.first()?.kind)
+    }
+
+    /// How many frames the stack has.
+    pub fn depth(&mut self, history: &History, position: Position) -> Option<u64> {
+        self.calls_at(history, position).map(|(inner, top)| inner.len() as u64 + history.calls.depth(top))
+    }
+
+    /// The position of the call that made the innermost frame, if a call did and the history has it.
+    pub fn call_of(&mut self, history: &History, position: Position) -> Option<Position> {
+        let (inner, top) = self.calls_at(history, position)?;
+        if let Some(&(call, _)) = inner.first() {
+            return Some(call);
+        }
+        let slice = history.slices.get(history.slices.partition_point(|slice| slice.next_frame <= top))?;
+        let &(offset, _) = slice.marks.iter().find(|&&(at, id)| id == top && (1..=slice.count).contains(&at))?;
+        // A frame may also be met first by returning into it.
+        let (call, kind) = (slice.first + offset - 1, self.innermost(history, position)?);
+        let run = self.runs_in(history, call..call + 1, |visit| Err(visit.run)).err()?;
+        (run.exit == Exit::Call && kind == FrameKind::Call(run.end)).then_some(call)
+    }
+
+    fn calls_at(&mut self, history: &History, position: Position) -> Option<(Vec<(Position, Run)>, FrameId)> {
         let Some(slice) = history.slices.get(history.slice_index(position)).filter(|_| position < history.end()) else {
-            return history.end_stack();
+            return Some((Vec::new(), history.end_frame()?));
         };
         let (runs, start) = self.runs(slice);
-        let (inner, top) = open_calls(slice, runs, start, position - slice.first);
-        Some(history.calls.stack(inner, top))
+        Some(open_calls(slice, runs, start, position - slice.first))
     }
 
     /// Searches one slice for the nearest position beyond `from` whose pc is one of `addresses`, which are sorted.
@@ -171,8 +205,9 @@ impl Cursor {
     }
 }
 
-/// The calls that are open after `offset` instructions of a slice and that return within it, and the stack below them.
-fn open_calls(slice: &Slice, runs: &[Entry], start: u64, offset: u64) -> (Vec<Frame>, FrameId) {
+/// The calls that are open after `offset` instructions of a slice and that return within it, innermost first and each
+/// with the run that it ends. Also the stack below them.
+fn open_calls(slice: &Slice, runs: &[Entry], start: u64, offset: u64) -> (Vec<(Position, Run)>, FrameId) {
     let marks = &slice.marks[..slice.marks.partition_point(|&(at, _)| at <= offset)];
     let (since, top) = marks.last().copied().unwrap_or((0, slice.entry));
     // Since that mark every return has matched a call, so it is enough to count backwards.
@@ -185,7 +220,7 @@ fn open_calls(slice: &Slice, runs: &[Entry], start: u64, offset: u64) -> (Vec<Fr
         } else if entry.exits_by(Exit::Call) {
             match returns.checked_sub(1) {
                 Some(fewer) => returns = fewer,
-                None => frames.push(Frame { kind: FrameKind::Call(entry.run.end), isa: entry.run.isa, id: None }),
+                None => frames.push((slice.first + (entry.end() - start) - 1, entry.run)),
             }
         }
     }

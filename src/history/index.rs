@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Position;
-use super::calls::{self, Calls, FrameId, Stack};
+use super::calls::{self, Calls, FrameId};
 use super::code_set::CodeSet;
 use super::summary::{Step, Summary};
 use crate::decode::isa::Isa;
@@ -31,6 +31,8 @@ pub(super) struct Slice {
     /// The stack at its start, and after each number of instructions at which the stack changes for good.
     pub entry: FrameId,
     pub marks: Box<[(u64, FrameId)]>,
+    /// The first frame to be made after it.
+    pub next_frame: FrameId,
 }
 
 impl Slice {
@@ -114,11 +116,16 @@ impl History {
         if self.end_pc().is_some() { self.end } else { (self.end - 1).max(self.first()) }
     }
 
-    /// The stack at [`Self::end`], unless the thread got there unseen, as it does when the kernel starts a handler.
-    pub fn end_stack(&self) -> Option<Stack> {
+    /// Whether the stack at [`Self::end`] is known. It is not if the thread got there unseen, as it does when the kernel
+    /// starts a handler.
+    pub fn has_end_stack(&self) -> bool {
+        self.end_frame().is_some()
+    }
+
+    pub(super) fn end_frame(&self) -> Option<FrameId> {
         let (next, top) = self.next?;
         let is_there = |pc: Address| self.open_gap.is_empty() && calls::stopped_before(next, pc);
-        self.stop.is_none_or(is_there).then(|| self.calls.stack(Vec::new(), top))
+        self.stop.is_none_or(is_there).then_some(top)
     }
 
     /// The chunks that its instructions came from, each with its source.
@@ -248,8 +255,8 @@ impl History {
         entry: FrameId,
         marks: Box<[(u64, FrameId)]>,
     ) {
-        let gap = std::mem::take(&mut self.open_gap);
-        self.slices.push_back(Slice { first: self.end, count, origin, space, code, gap, entry, marks });
+        let (gap, next_frame) = (std::mem::take(&mut self.open_gap), self.calls.next_id());
+        self.slices.push_back(Slice { first: self.end, count, origin, space, code, gap, entry, marks, next_frame });
         self.end = self.end + count;
     }
 

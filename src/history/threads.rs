@@ -14,7 +14,7 @@ use super::summary::{Clocks, Content, Digest, Piece};
 use super::{History, Position};
 use crate::capture::{Entry, Journal, Period};
 use crate::decode::{Chunk, Gap, Part, TraceId, Worker};
-use crate::image::Address;
+use crate::image::{Address, AddressSpace};
 
 /// Linux gives this ID to the idle task of every CPU, so it is no one thread.
 const IDLE: ThreadId = ThreadId(0);
@@ -83,6 +83,12 @@ impl Histories {
 
     pub fn iter(&self) -> impl Iterator<Item = (ThreadId, &History)> {
         self.threads.iter().map(|(&thread, history)| (thread, history))
+    }
+
+    /// The code at the end of a thread's history. One that has none takes that of the others.
+    pub fn latest_code(&self, thread: ThreadId) -> Arc<AddressSpace> {
+        let mut all = self.get(thread).into_iter().chain(self.threads.values());
+        all.find_map(|history| history.space_at(history.end())).cloned().unwrap_or_else(|| AddressSpace::new([]))
     }
 
     pub fn missing_code(&self) -> impl Iterator<Item = (Option<&str>, MissingCode)> {

@@ -5,8 +5,10 @@ use bytes::Buf;
 pub const AT_PHDR: u64 = 3;
 pub const AT_PHENT: u64 = 4;
 pub const AT_PHNUM: u64 = 5;
+pub const AT_PAGESZ: u64 = 6;
 pub const AT_BASE: u64 = 7;
 pub const AT_ENTRY: u64 = 9;
+pub const AT_HWCAP: u64 = 16;
 pub const AT_SYSINFO_EHDR: u64 = 33;
 
 #[derive(Clone, Copy)]

@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::Layouts;
 use super::frames::sigframe;
+use super::outline::Bases;
 use super::prologue::FramePointer;
 use crate::decode::isa::Isa;
 use crate::decode::isa::a64::{self, INSTRUCTION_SIZE};
@@ -19,6 +20,15 @@ use crate::image::{Address, AddressSpace, Saved};
 
 /// A thread as it really is at the end of its history.
 pub struct Present<'a> {
+    pub registers: &'a Registers,
+    /// Fills the start of a buffer, and says how much.
+    pub read: &'a mut dyn FnMut(Address, &mut [u8]) -> usize,
+    pub space: &'a AddressSpace,
+    pub is_32_bit: bool,
+}
+
+/// The same, with its memory in words.
+pub(super) struct Thread<'a> {
     pub registers: &'a Registers,
     pub read_word: &'a mut dyn FnMut(Address) -> Option<u64>,
     pub space: &'a AddressSpace,
@@ -41,6 +51,7 @@ pub struct Anchors {
     pub(super) frames: FxHashMap<FrameId, Anchor>,
     /// The activations from an unknown end of the call stack outwards, which only the real stack shows.
     pub(super) beyond: FxHashMap<FrameId, Rc<[Anchor]>>,
+    pub(super) bases: Bases,
 }
 
 /// The registers of one frame.
@@ -59,7 +70,25 @@ impl Anchors {
     const LIMIT: usize = 1 << 24;
 
     /// `stack` is the call stack at the end of history. If the real stack disagrees with it, nothing is learnt.
-    pub fn learn(&mut self, stack: &Stack, present: &mut Present<'_>, layouts: &mut Layouts) {
+    pub fn learn(&mut self, stack: &Stack, present: Present<'_>, layouts: &mut Layouts) {
+        let Present { registers, read, space, is_32_bit } = present;
+        let size = if is_32_bit { 4 } else { 8 };
+        // A stack that has overflowed has a quarter of a million frames, so read ahead.
+        let (mut ahead, mut start, mut length) = ([0; 4096], Address(0), 0);
+        let read_word = &mut |address: Address| {
+            if (address - start).saturating_add(size as u64) > length as u64 {
+                let rest_of_page = ahead.len() - address.0 as usize % ahead.len();
+                (start, length) = (address, read(address, &mut ahead[..rest_of_page.max(size)]));
+            }
+            let mut bytes = [0; 8];
+            bytes[..size].copy_from_slice(ahead[..length][(address - start) as usize..].get(..size)?);
+            Some(u64::from_le_bytes(bytes))
+        };
+        let learn = if is_32_bit { Self::learn_aarch32 } else { Self::learn_aarch64 };
+        learn(self, stack, &mut Thread { registers, read_word, space }, layouts);
+    }
+
+    fn learn_aarch64(&mut self, stack: &Stack, present: &mut Thread<'_>, layouts: &mut Layouts) {
         let register = |register| present.registers.get_u64(register);
         let (Some(pc), Some(sp)) = (register(PC), register(SP)) else { return };
         let innermost =
@@ -95,6 +124,7 @@ impl Anchors {
             found.push(Anchor { cfa, kind, isa });
             level = outer.map(|(.., level)| level);
         }
+        self.bases = Bases::default();
         let ids = stack.frames.iter().map(|frame| frame.id).chain([Some(stack.root)]);
         self.frames.extend(ids.zip(&found).filter_map(|(id, &anchor)| Some((id?, anchor))));
         if let Some(beyond) = found.get(stack.frames.len()..) {
@@ -115,7 +145,7 @@ fn contradicts(traced: FrameKind, real: FrameKind) -> bool {
 fn unwind(
     inner: Level,
     traced: Option<FrameKind>,
-    present: &mut Present<'_>,
+    present: &mut Thread<'_>,
     layouts: &mut Layouts,
 ) -> Option<(Address, Option<(FrameKind, Level)>)> {
     let space = present.space;

@@ -7,10 +7,13 @@ use gdbstub_target::aarch64::{FP, LR, PC, SP};
 use gdbstub_target::{Register, Registers};
 
 use super::layout::Layout;
+use super::outline::{Boundary, Outline};
 use super::prologue::FramePointer;
 use super::{Anchors, Layouts};
+use crate::decode::Place;
+use crate::decode::isa::Isa;
 use crate::decode::isa::a64::{INSTRUCTION_SIZE, SIGNAL_TRAMPOLINE};
-use crate::history::{FrameKind, Stack};
+use crate::history::{Cursor, FrameKind, History, Position, Stack};
 use crate::image::{Address, AddressSpace, Saved};
 
 /// Where frames go when their real place cannot be proven. Linux puts nothing here unasked, and it is below every real
@@ -21,6 +24,8 @@ pub const ARTIFICIAL_STACK: Range<Address> = Address(0xa_0000_0000)..Address(0xb
 const ARTIFICIAL_TRAMPOLINE: Address = Address(ARTIFICIAL_STACK.end.0 - 0x10);
 /// A table of the frames that GDB cannot unwind by itself, for the unwinder in gdb/etmdb.py.
 const HINTS: Address = ARTIFICIAL_STACK.start;
+/// What the hints leave for frames.
+const ROOM: Range<Address> = Address(HINTS.0 + 0x1000_0000)..ARTIFICIAL_STACK.end;
 /// An unwinder in Python cannot call a register unavailable, so it gets an address at which nothing can be read.
 const UNKNOWN_FRAME_POINTER: Address = Address(ARTIFICIAL_STACK.end.0 - 0x1000);
 /// Stands in for the argument of `longjmp`.
@@ -49,6 +54,17 @@ struct Level {
     fp: Option<Address>,
 }
 
+/// Who the frames are for.
+#[derive(Clone, Copy)]
+pub struct Request {
+    /// Whether that is a GDB which is debugging 32-bit Arm.
+    pub is_32_bit: bool,
+    /// Whether it has loaded the unwinder in gdb/etmdb.py.
+    pub has_unwinder: bool,
+    /// How many of the innermost frames it needs at least.
+    pub reach: usize,
+}
+
 pub struct Frames {
     pub registers: Registers,
     /// A word at each address.
@@ -68,6 +84,8 @@ pub struct Frames {
     pub misleading: Vec<Register>,
     /// Those of the frames that are in their real places, from the innermost to the first that is not.
     pub(super) activations: Vec<Activation>,
+    /// Where frames may be that have been left out.
+    pub(super) unbuilt: [Range<Address>; 2],
 }
 
 pub(super) struct Activation {
@@ -91,31 +109,67 @@ impl Frames {
             misread,
             misleading,
             activations,
+            unbuilt: Default::default(),
         }
     }
 
-    /// `has_unwinder` says that GDB has loaded the unwinder that reads [`HINTS`].
-    pub fn new(
-        pc: Address,
-        stack: Option<&Stack>,
-        space: &AddressSpace,
-        anchors: &Anchors,
+    /// Unless the pc there is not known.
+    pub fn at(
+        cursor: &mut Cursor,
+        (history, position): (&History, Position),
+        anchors: &mut Anchors,
         layouts: &mut Layouts,
-        has_unwinder: bool,
-    ) -> Self {
-        let mut levels = levels(pc, stack, space, anchors, layouts);
-        place(&mut levels);
-        let mut frames = Self::of_words(8);
-        frames.fill(&levels, space, has_unwinder);
-        frames.measure(&levels, space, has_unwinder);
-        frames
+        request: Request,
+    ) -> Option<Self> {
+        let (address, space) = (cursor.pc(history, position)?, history.space_at(position)?);
+        let isa = cursor.isa(history, position).or((!request.is_32_bit).then_some(Isa::A64))?;
+        [request.reach, usize::MAX].into_iter().find_map(|reach| {
+            let outline = anchors.outline(cursor, (history, position), (space.version(), layouts.generation), reach);
+            Self::build(Place { address, isa }, outline, space, layouts, request)
+        })
     }
 
-    /// For AArch32 code, which a GDB that is debugging AArch64 cannot unwind.
-    pub fn pc_alone(pc: Address) -> Self {
+    /// The return addresses of all the frames of a thread that is at `pc`, with the anchors that it gave.
+    pub fn callers(
+        pc: Place,
+        stack: &Stack,
+        space: &AddressSpace,
+        anchors: &mut Anchors,
+        layouts: &mut Layouts,
+    ) -> Vec<Address> {
+        let request = Request { is_32_bit: pc.isa != Isa::A64, has_unwinder: true, reach: usize::MAX };
+        let frames = Self::build(pc, anchors.whole_outline(stack), space, layouts, request);
+        frames.map(|frames| frames.return_addresses).unwrap_or_default()
+    }
+
+    /// `None` if the outline is cut where it cannot be.
+    fn build(
+        pc: Place,
+        mut outline: Outline<'_>,
+        space: &AddressSpace,
+        layouts: &mut Layouts,
+        Request { is_32_bit, has_unwinder, .. }: Request,
+    ) -> Option<Self> {
+        if is_32_bit {
+            return Self::aarch32(pc, outline, space, layouts, has_unwinder);
+        }
         let mut frames = Self::of_words(8);
-        frames.registers.set(PC, pc.0);
-        frames
+        // A GDB that is debugging AArch64 cannot unwind AArch32 code.
+        if pc.isa != Isa::A64 {
+            frames.registers.set(PC, pc.address.0);
+            return Some(frames);
+        }
+        let mut levels = levels(pc.address, &outline, space, layouts);
+        place(&mut levels, &mut outline)?;
+        frames.fill(&levels, space, has_unwinder);
+        frames.measure(&levels, space, has_unwinder);
+        frames.unbuilt = if outline.is_cut(levels.len()) { outline.unbuilt } else { Default::default() };
+        Some(frames)
+    }
+
+    /// Whether a request that reached further might say more of these addresses.
+    pub fn leaves_out(&self, addresses: &Range<Address>) -> bool {
+        self.unbuilt.iter().any(|span| addresses.start < span.end && span.start < addresses.end)
     }
 
     /// The byte at an address, if that is in a slot.
@@ -221,28 +275,11 @@ fn would_repeat(slot: Address, caller: &Level, space: &AddressSpace) -> bool {
     cfa.offset(offset) - 16 == slot && space.function(caller.pc - 1).is_none_or(|function| function.name() != "main")
 }
 
-/// The activations, innermost first: those that the trace shows, and then those that only the real stack does.
-fn levels(
-    pc: Address,
-    stack: Option<&Stack>,
-    space: &AddressSpace,
-    anchors: &Anchors,
-    layouts: &mut Layouts,
-) -> Vec<Level> {
-    let traced = stack.iter().flat_map(|stack| &stack.frames).map(|frame| {
-        let anchor = frame.id.and_then(|id| anchors.frames.get(&id));
-        let kind = match frame.kind {
-            FrameKind::Handler(None) | FrameKind::Interrupted(None) => anchor.and_then(|anchor| anchor.kind),
-            _ => None,
-        };
-        (Some(kind.unwrap_or(frame.kind)), anchor.map(|anchor| anchor.cfa))
-    });
-    let beyond = stack.and_then(|stack| anchors.beyond.get(&stack.root)).map_or(&[][..], |beyond| beyond);
-    let boundaries = traced.chain(beyond.iter().map(|anchor| (anchor.kind, Some(anchor.cfa)))).chain([(None, None)]);
-
+/// The activations, innermost first.
+fn levels(pc: Address, outline: &Outline<'_>, space: &AddressSpace, layouts: &mut Layouts) -> Vec<Level> {
     let mut levels = Vec::new();
     let (mut pc, mut site) = (pc, pc);
-    for (kind, cfa) in boundaries {
+    for &Boundary { kind, cfa, .. } in &outline.boundaries {
         let layout = match kind {
             Some(FrameKind::Interrupted(_)) => None,
             Some(FrameKind::Call(address)) => Some(layouts.at(space, site, Some(address))),
@@ -265,24 +302,38 @@ fn levels(
 ///
 /// A frame's place depends only on the frames outside it and on the anchors, so it is the same at every position: GDB
 /// knows a frame by its CFA.
-fn place(levels: &mut [Level]) {
+fn place(levels: &mut [Level], outline: &mut Outline<'_>) -> Option<()> {
     let size = |level: &Level| level.layout.and_then(|layout| layout.state.sp).map(|offset| -offset);
     for index in 1..levels.len() {
         let outer = levels[index - 1].cfa.zip(size(&levels[index])).map(|(sp, size)| sp.offset(size));
         levels[index].cfa = levels[index].cfa.or(outer);
     }
-    let (mut artificial, mut sp, mut fp) = (OUTERMOST_CFA, None, None);
+    let needs_hint = |index: usize| levels[index].layout.is_some_and(|layout| !layout.gdb_follows);
+    outline.holds(levels.len(), levels.last()?.cfa, needs_hint).then_some(())?;
+    let mut base = outline.base(levels.len(), OUTERMOST_CFA);
     for index in (0..levels.len()).rev() {
         let inner_cfa = index.checked_sub(1).and_then(|inner| levels[inner].cfa);
         let level = &mut levels[index];
-        let cfa = level.cfa.or(sp).unwrap_or(artificial);
-        artificial = size(level).map_or(artificial - UNKNOWN_SIZE, |size| artificial.offset(-size));
-        sp = Some(size(level).map(|size| cfa.offset(-size)).or(inner_cfa).unwrap_or(artificial));
-        fp = match level.layout.map(|layout| layout.state.fp) {
-            Some(FramePointer::At(offset)) => Some(cfa.offset(offset)),
-            Some(FramePointer::Inherited) => fp,
+        outline.note(index, level.cfa, &base);
+        let cfa = level.cfa.or(base.sp).or(base.artificial);
+        let below = |cfa: Address| size(level).map(|size| cfa.offset(-size));
+        // Beyond its room, an artificial address would pass for a real one.
+        base.artificial =
+            base.artificial.map(|cfa| below(cfa).unwrap_or(cfa - UNKNOWN_SIZE)).filter(|sp| ROOM.contains(sp));
+        let is_artificial = cfa.is_some_and(|cfa| ARTIFICIAL_STACK.contains(&cfa));
+        let sp = cfa.and_then(below).filter(|sp| !is_artificial || ROOM.contains(sp));
+        base.sp = sp.or(inner_cfa).or(base.artificial);
+        let fp = match level.layout.map(|layout| layout.state.fp) {
+            Some(FramePointer::At(offset)) => cfa.map(|cfa| cfa.offset(offset)),
+            Some(FramePointer::Inherited) => base.inherited[0].map(Address),
             Some(FramePointer::Unknown) | None => None,
         };
-        (level.cfa, level.sp, level.fp) = (Some(cfa), sp, fp);
+        base.inherited[0] = fp.map(|fp| fp.0);
+        // Its slots lie at one end or the other, and the ends may be on different stacks.
+        for end in [cfa, base.sp].into_iter().flatten() {
+            base.cover(end..end + 16, ARTIFICIAL_STACK.contains(&end));
+        }
+        (level.cfa, level.sp, level.fp) = (cfa, base.sp, fp);
     }
+    Some(())
 }

@@ -38,6 +38,8 @@ pub struct Layouts {
     functions: FxHashMap<(u64, Address), Rc<Analysis>>,
     /// The files that GDB has been given with tables of our making.
     described: Vec<(Arc<Image>, States)>,
+    /// Changes when those do, and the layouts with them.
+    pub(super) generation: u64,
 }
 
 impl Layouts {
@@ -65,6 +67,7 @@ impl Layouts {
         self.described.retain(|(known, _)| !Arc::ptr_eq(known, image));
         self.described.push((image.clone(), states));
         self.layouts.clear();
+        self.generation += 1;
     }
 
     fn analyse(&mut self, space: &AddressSpace, entry: Address) -> Rc<Analysis> {

@@ -10,10 +10,11 @@ pub mod arm;
 mod frames;
 mod layout;
 mod longjmp;
+mod outline;
 mod prologue;
 mod supplement;
 pub mod values;
 
 pub use anchor::{Anchors, Present};
-pub use frames::{ARTIFICIAL_STACK, Frames};
+pub use frames::{ARTIFICIAL_STACK, Frames, Request};
 pub use layout::Layouts;

@@ -94,6 +94,31 @@ fn a_recorder_drops_what_came_before_earlier_stops() {
 }
 
 #[test]
+fn a_long_listing_comes_in_pieces_and_ctrl_c_comes_between_them() {
+    need!(have_gdb());
+    let trace = need!(shared("traces/bugfix-exact-match"));
+    let numbers =
+        |text: &str| -> Vec<u64> { text.lines().filter_map(|line| line.split_once('\t')?.0.parse().ok()).collect() };
+    for name in ["record instruction-history", "record function-call-history", "maintenance btrace packet-history"] {
+        let (script, plain) = (format!("{name} 5,5004"), format!("monitor {name} 5,5004"));
+        let transcript = Server::replay(&trace).gdb(&[gdb::LOAD_SCRIPT, "echo @", &script, name, "echo @", &plain]);
+        let (pieces, whole) = (marked(&transcript), transcript.rsplit('@').next().unwrap());
+        assert_eq!((numbers(pieces), numbers(whole)), ((5..5015).collect(), (5..5005).collect()), "{name}");
+        assert!(pieces.starts_with(whole), "{name}");
+    }
+    let transcript = Server::replay(&trace).gdb(&[
+        gdb::LOAD_SCRIPT,
+        "python import etmdb, os, signal; ask = etmdb.ask",
+        "python etmdb.ask = lambda r: (r == 'more' and os.kill(os.getpid(), signal.SIGINT), ask(r))[1]",
+        "record instruction-history 1,7000000",
+        "python etmdb.ask = ask",
+        "record instruction-history 9000,9000",
+    ]);
+    assert_eq!(numbers(&transcript), (1..=2048).chain([9000]).collect::<Vec<_>>());
+    assert_in_order(&transcript, &["Quit", "9000\t"]);
+}
+
+#[test]
 fn functions_are_counted_in_pieces_and_ctrl_c_comes_between_them() {
     // Enough for more instructions than `info record` counts at a time.
     const COPIES: usize = 19;

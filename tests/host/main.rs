@@ -12,7 +12,9 @@ mod long_histories;
 mod options;
 mod post_mortem;
 mod protocols;
+mod recursion;
 mod replay;
+mod soak;
 mod stepping;
 #[path = "../support/mod.rs"]
 mod support;

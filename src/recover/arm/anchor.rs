@@ -8,7 +8,8 @@ use crate::decode::Place;
 use crate::decode::isa::Isa;
 use crate::history::{Frame, FrameKind, Stack};
 use crate::image::{Address, Saved};
-use crate::recover::{self, Anchors, Present};
+use crate::recover::anchor::Thread;
+use crate::recover::{self, Anchors};
 
 /// The registers of one frame.
 #[derive(Clone, Copy)]
@@ -32,8 +33,12 @@ fn place(address: u64, thumb: bool) -> Place {
 }
 
 impl Anchors {
-    /// [`Self::learn`] for AArch32.
-    pub fn learn_aarch32(&mut self, stack: &Stack, present: &mut Present<'_>, layouts: &mut recover::Layouts) {
+    pub(in crate::recover) fn learn_aarch32(
+        &mut self,
+        stack: &Stack,
+        present: &mut Thread<'_>,
+        layouts: &mut recover::Layouts,
+    ) {
         let register = |number| present.registers.get_u64(if number == CPSR.0 { CPSR } else { r(number) });
         let innermost = Level::of(Stop::Innermost, register);
         self.learn_by(stack, innermost, |inner, traced| {
@@ -47,7 +52,7 @@ impl Anchors {
 fn unwind(
     inner: Level,
     traced: Option<Frame>,
-    present: &mut Present<'_>,
+    present: &mut Thread<'_>,
     layouts: &mut Layouts,
 ) -> Option<(Address, Option<(FrameKind, Level)>)> {
     let (space, read) = (present.space, &mut *present.read_word);

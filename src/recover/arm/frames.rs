@@ -8,9 +8,10 @@ use super::layout::{Layout, Layouts, Stop, signal_registers};
 use super::state::{FOLLOWED, LR, State};
 use crate::decode::Place;
 use crate::decode::isa::Isa;
-use crate::history::{FrameKind, Stack};
+use crate::history::FrameKind;
 use crate::image::{Address, AddressSpace, Saved};
-use crate::recover::{self, Anchors, Frames};
+use crate::recover::outline::{Boundary, Outline};
+use crate::recover::{self, Frames};
 
 /// Where frames go when their real place cannot be proven. It is below Linux's stacks, as GDB requires of inner frames.
 pub const ARTIFICIAL_STACK: Range<Address> = Address(0x0a00_0000)..Address(0x0b00_0000);
@@ -53,25 +54,25 @@ fn cpsr(place: Place) -> u64 {
 
 impl Frames {
     /// For a GDB that is debugging 32-bit Arm. `has_unwinder` says that it has loaded the unwinder that reads [`HINTS`].
-    pub fn aarch32(
+    pub(in crate::recover) fn aarch32(
         pc: Place,
-        stack: Option<&Stack>,
+        mut outline: Outline<'_>,
         space: &AddressSpace,
-        anchors: &Anchors,
         layouts: &mut recover::Layouts,
         has_unwinder: bool,
-    ) -> Self {
+    ) -> Option<Self> {
         let mut frames = Self::of_words(4);
         // The pc of AArch64 code, such as the kernel's, does not fit.
         if pc.isa == Isa::A64 {
-            return frames;
+            return Some(frames);
         }
         frames.registers.set(PC, pc.address.0);
         frames.registers.set(CPSR, cpsr(pc));
-        let mut levels = levels(pc, stack, space, anchors, &mut layouts.arm);
+        let mut levels = levels(pc, &outline, space, &mut layouts.arm);
         let is_free = space.mappings().iter().all(|mapping| mapping.clipped(ARTIFICIAL_STACK).is_none());
-        if is_free && place(&mut levels) {
+        if is_free && place(&mut levels, &mut outline)? {
             frames.fill_aarch32(&levels, space, has_unwinder);
+            frames.unbuilt = if outline.is_cut(levels.len()) { outline.unbuilt } else { Default::default() };
         }
         // GDB refuses to step if it unwinds through a register that is unavailable. Without a table it may try any of
         // these, and it knows of no variable that could be in one.
@@ -82,7 +83,7 @@ impl Frames {
                 frames.registers.set(r(number), PLACEHOLDER.0);
             }
         }
-        frames
+        Some(frames)
     }
 
     fn fill_aarch32(&mut self, levels: &[Level], space: &AddressSpace, has_unwinder: bool) {
@@ -139,28 +140,11 @@ impl Frames {
     }
 }
 
-/// The activations, innermost first: those that the trace shows, and then those that only the real stack does.
-fn levels(
-    pc: Place,
-    stack: Option<&Stack>,
-    space: &AddressSpace,
-    anchors: &Anchors,
-    layouts: &mut Layouts,
-) -> Vec<Level> {
-    let traced = stack.iter().flat_map(|stack| &stack.frames).map(|frame| {
-        let anchor = frame.id.and_then(|id| anchors.frames.get(&id));
-        let (kind, isa) = match (frame.kind, anchor) {
-            (FrameKind::Handler(None) | FrameKind::Interrupted(None), Some(anchor)) => (anchor.kind, anchor.isa),
-            _ => (Some(frame.kind), frame.isa),
-        };
-        (kind, isa, anchor.map(|anchor| anchor.cfa))
-    });
-    let beyond = stack.and_then(|stack| anchors.beyond.get(&stack.root)).map_or(&[][..], |beyond| beyond);
-    let beyond = beyond.iter().map(|anchor| (anchor.kind, anchor.isa, Some(anchor.cfa)));
-
+/// The activations, innermost first.
+fn levels(pc: Place, outline: &Outline<'_>, space: &AddressSpace, layouts: &mut Layouts) -> Vec<Level> {
     let mut levels = Vec::new();
     let (mut pc, mut stop) = (pc, Stop::Innermost);
-    for (kind, isa, real_cfa) in traced.chain(beyond).chain([(None, pc.isa, None)]) {
+    for &Boundary { kind, isa, cfa: real_cfa, .. } in &outline.boundaries {
         let layout = match kind {
             Some(FrameKind::Interrupted(_)) => None,
             Some(FrameKind::Call(address)) => Some(layouts.at(space, pc, stop, Some(Place { address, isa }))),
@@ -180,34 +164,41 @@ fn levels(
     levels
 }
 
-/// Gives every level its addresses and registers. Returns false if the artificial stack has no room for them.
+/// Gives every level its addresses and registers. Returns false if the artificial stack has no room for them, and `None` if
+/// the outline is cut where it cannot be.
 ///
 /// A frame's place depends only on the frames outside it and on the anchors, so it is the same at every position: GDB
 /// knows a frame by its CFA.
-fn place(levels: &mut [Level]) -> bool {
+fn place(levels: &mut [Level], outline: &mut Outline<'_>) -> Option<bool> {
     let state = |level: &Level| level.layout.map_or(State::UNKNOWN, |layout| layout.shown());
     for index in 1..levels.len() {
         let outer = levels[index - 1].real_cfa.zip(state(&levels[index]).sp).map(|(sp, offset)| sp.offset(-offset));
         levels[index].real_cfa = levels[index].real_cfa.or(outer);
     }
-    let (mut artificial, mut outer_sp, mut inherited) = (OUTERMOST_CFA, None, [None; 3]);
+    let needs_hint = |index: usize| levels[index].layout.is_some_and(|layout| layout.view.is_none());
+    outline.holds(levels.len(), levels.last()?.real_cfa, needs_hint).then_some(())?;
+    let mut base = outline.base(levels.len(), OUTERMOST_CFA);
     for index in (0..levels.len()).rev() {
         let inner_cfa = index.checked_sub(1).and_then(|inner| levels[inner].real_cfa);
         let level = &mut levels[index];
+        outline.note(index, level.real_cfa, &base);
         let state = state(level);
-        level.cfa = level.real_cfa.or(outer_sp).unwrap_or(artificial);
+        let Some(cfa) = level.real_cfa.or(base.sp).or(base.artificial) else { return Some(false) };
         // A frame pointer lies inside its frame, however large that is.
         let known = state.base().map_or(0, |(_, offset)| offset);
-        artificial = state.sp.map_or(artificial.offset(known) - UNKNOWN_SIZE, |offset| artificial.offset(offset));
-        if !(HINTS.end..ARTIFICIAL_STACK.end).contains(&artificial) {
-            return false;
+        let below = |cfa: Address| state.sp.map_or(cfa.offset(known) - UNKNOWN_SIZE, |offset| cfa.offset(offset));
+        let has_room = |sp: &Address| (HINTS.end..ARTIFICIAL_STACK.end).contains(sp);
+        base.artificial = base.artificial.map(below).filter(has_room);
+        let sp = state.sp.map(|offset| cfa.offset(offset)).or(inner_cfa).or(base.artificial);
+        let Some(sp) = sp.filter(|_| base.artificial.is_some() || !ARTIFICIAL_STACK.contains(&cfa)) else {
+            return Some(false);
+        };
+        for ((value, register), inherited) in level.values.iter_mut().zip(state.registers).zip(base.inherited) {
+            *value = register.points.map(|offset| cfa.offset(offset).0).or(inherited.filter(|_| register.is_intact));
         }
-        level.sp = state.sp.map(|offset| level.cfa.offset(offset)).or(inner_cfa).unwrap_or(artificial);
-        for ((value, register), inherited) in level.values.iter_mut().zip(state.registers).zip(inherited) {
-            *value =
-                register.points.map(|offset| level.cfa.offset(offset).0).or(inherited.filter(|_| register.is_intact));
-        }
-        (outer_sp, inherited) = (Some(level.sp), [level.values[0], level.values[1], Some(link(level.pc))]);
+        (base.sp, base.inherited) = (Some(sp), [level.values[0], level.values[1], Some(link(level.pc))]);
+        [cfa, sp].into_iter().for_each(|end| base.cover(end..end + 16, ARTIFICIAL_STACK.contains(&end)));
+        (level.cfa, level.sp) = (cfa, sp);
     }
-    true
+    Some(true)
 }

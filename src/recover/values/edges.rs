@@ -20,7 +20,7 @@ use super::window::StackPointer;
 use crate::capture::ProcessState;
 use crate::history::{Cursor, Histories, History, Position};
 use crate::image::{Address, Saved};
-use crate::recover::{Anchors, Frames, Present};
+use crate::recover::{Anchors, Frames, Present, Request};
 
 /// The means of reading a history and its frames.
 #[derive(Default)]
@@ -132,18 +132,17 @@ impl Reader {
             .cursor
             .stack(history, position)
             .filter(|_| self.cursor.pc(history, position) == registers.get_u64(PC).map(Address))?;
-        let read_word = &mut |address| read_word(process, address);
-        let anchors = self.anchors.entry(thread).or_default();
-        anchors.learn(&stack, &mut Present { registers, read_word, space }, &mut self.restores.layouts);
+        let read = &mut |address, buffer: &mut [u8]| (process.read)(address, buffer);
+        let present = Present { registers, read, space, is_32_bit: false };
+        self.anchors.entry(thread).or_default().learn(&stack, present, &mut self.restores.layouts);
         Some(())
     }
 
     /// Unless its stack pointer is not really known.
-    fn frames(&mut self, thread: ThreadId, history: &History, position: Position) -> Option<Frames> {
-        let anchors = self.anchors.get(&thread)?;
-        let (pc, stack) = (self.cursor.pc(history, position)?, self.cursor.stack(history, position)?);
-        let frames =
-            Frames::new(pc, Some(&stack), history.space_at(position)?, anchors, &mut self.restores.layouts, false);
+    fn frames(&mut self, thread: ThreadId, history: &History, position: Position, reach: usize) -> Option<Frames> {
+        let anchors = self.anchors.get_mut(&thread)?;
+        let request = Request { is_32_bit: false, has_unwinder: false, reach };
+        let frames = Frames::at(&mut self.cursor, (history, position), anchors, &mut self.restores.layouts, request)?;
         (!frames.is_artificial && !frames.lags).then_some(frames)
     }
 
@@ -154,7 +153,7 @@ impl Reader {
         history: &History,
         position: Position,
     ) -> Option<Vec<SavedFrame>> {
-        let (frames, space) = (self.frames(thread, history, position)?, history.space_at(position)?);
+        let (frames, space) = (self.frames(thread, history, position, Slots::DEPTH)?, history.space_at(position)?);
         let sp = frames.registers.get_u64(SP).filter(|&sp| process.threads[&thread].get_u64(SP) == Some(sp))?;
         let mut saved = Vec::new();
         for activation in frames.activations.iter().take(Slots::DEPTH) {
@@ -185,7 +184,7 @@ impl Reader {
             count += u64::from(leg.run.count);
         }
         let sp = |&(leg, time): &(&Leg, Time)| {
-            let frames = self.frames(leg.thread, histories.get(leg.thread)?, leg.position)?;
+            let frames = self.frames(leg.thread, histories.get(leg.thread)?, leg.position, 1)?;
             Some((leg.thread, time, frames.registers.get_u64(SP)?))
         };
         wanted.iter().rev().take(LIMIT).filter_map(sp).collect()

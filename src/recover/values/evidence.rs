@@ -9,7 +9,7 @@ use super::interpreter::Platform;
 use super::timeline::Positions;
 use crate::capture::{CallLog, Capture, Entry, ProcessState};
 use crate::history::Histories;
-use crate::image::auxv::Auxv;
+use crate::image::auxv::{AT_HWCAP, AT_PAGESZ, Auxv};
 use crate::image::{Address, AddressSpace};
 
 /// A stop of the whole process, or the end of its history.
@@ -44,9 +44,7 @@ pub struct Evidence {
 impl Evidence {
     /// For the process that a thread of a file belongs to. `histories` must have all that it has of that process.
     pub fn of_file(capture: &Capture, histories: &Histories, thread: ThreadId) -> Self {
-        let ends = histories.get(thread).into_iter().chain(histories.iter().map(|(_, history)| history));
-        let code = ends.filter_map(|history| history.space_at(history.end())).next();
-        let code = &code.cloned().unwrap_or_else(|| AddressSpace::new([]));
+        let code = &histories.latest_code(thread);
         let state = capture.core.as_ref().map(|core| Rc::new(core.state(code.clone())));
         let pid = capture.processes.get(&thread);
         let named = capture.processes.iter().filter(|&(_, process)| Some(process) == pid).map(|(thread, _)| thread);
@@ -66,8 +64,6 @@ impl Evidence {
     }
 
     pub(super) fn platform(&self) -> Platform {
-        const AT_PAGESZ: u64 = 6;
-        const AT_HWCAP: u64 = 16;
         const HWCAP_PACA: u64 = 1 << 30;
         let entry = |key| Auxv(&self.auxv).get(key);
         let last = self.landmarks.iter().rev().find_map(|landmark| landmark.arrival.as_ref()?.threads.values().next());

@@ -154,7 +154,7 @@ impl Values {
     fn locate(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Option<(Moment, bool)> {
         let history = histories.get(thread)?;
         let is_after = position == history.end();
-        if is_after && history.end_stack().is_none() {
+        if is_after && !history.has_end_stack() {
             return None;
         }
         Some((self.solver(histories, thread)?.0.timeline.moment(thread, position - u64::from(is_after))?, is_after))

@@ -75,7 +75,7 @@ pub fn read(
 /// Whether a thread that was seen at `pc` at a position had done nothing there that the history leaves out.
 pub fn leads_to(cursor: &mut Cursor, history: &History, thread: ThreadId, position: Position, pc: Address) -> bool {
     match read_turn(cursor, history, thread, &(position..position + 1)).first() {
-        None => history.end_stack().is_some() && history.end_pc() == Some(pc),
+        None => history.has_end_stack() && history.end_pc() == Some(pc),
         Some(leg) if leg.arrival == Arrival::Diverted => leg.run.start != pc,
         Some(leg) => leg.arrival != Arrival::Unseen,
     }
@@ -115,7 +115,7 @@ fn read_turn(cursor: &mut Cursor, history: &History, thread: ThreadId, positions
             before.departure = Some(Departure { to: leg.run.start, was_fetched: true, is_orderly });
         }
     }
-    if let Some(last) = legs.last_mut().filter(|_| positions.end == history.end() && history.end_stack().is_some()) {
+    if let Some(last) = legs.last_mut().filter(|_| positions.end == history.end() && history.has_end_stack()) {
         let is_orderly = |to| last.run.exit != Exit::Return || a64::follows_call(&last.space, to);
         last.departure = history.end_pc().map(|to| Departure { to, was_fetched: false, is_orderly: is_orderly(to) });
     }
@@ -131,8 +131,7 @@ fn read_turn(cursor: &mut Cursor, history: &History, thread: ThreadId, positions
 }
 
 fn is_handler(cursor: &mut Cursor, history: &History, position: Position) -> bool {
-    let innermost = cursor.stack(history, position).and_then(|stack| stack.frames.first().map(|frame| frame.kind));
-    matches!(innermost, Some(FrameKind::Handler(_)))
+    matches!(cursor.innermost(history, position), Some(FrameKind::Handler(_)))
 }
 
 fn is_system_call(space: &AddressSpace, run: &Run) -> bool {

@@ -46,7 +46,7 @@ impl Subject<'_> {
         let stack = history.and_then(|history| self.cursor.stack(history, history.last()));
         let (Some(history), Some(stack)) = (history, stack) else {
             let pc = self.capture.core.as_ref().and_then(|core| core.pc(thread));
-            let stop = pc.map(|pc| level(Some(pc), false, &self.code(thread), Evidence::Stop));
+            let stop = pc.map(|pc| level(Some(pc), false, &self.histories.latest_code(thread), Evidence::Stop));
             return stop.into_iter().chain(self.real_callers(thread, None)).collect();
         };
         let last = history.last();
@@ -92,7 +92,7 @@ impl Subject<'_> {
 
     /// The first position on the same stack as this one. A gap starts a new stack, and so does a stray return.
     fn start_of_stack(&mut self, history: &History, position: Position) -> Position {
-        let mut root = |position| self.cursor.stack(history, position).map(|stack| stack.root);
+        let mut root = |position| self.cursor.inner_stack(history, position, 0).map(|stack| stack.root);
         let (own, mut low, mut high) = (root(position), history.first(), position);
         while low < high {
             let middle = low + (high - low) / 2;
@@ -119,8 +119,8 @@ impl Subject<'_> {
             while at > *floor && looks < MOST_LOOKS {
                 let found = self.cursor.search(history, at, Direction::Backward, &[start]);
                 (at, looks) = (found.unwrap_or_else(|searched| searched), looks + usize::from(found.is_ok()));
-                let hit = found.ok().filter(|hit| hit >= floor).and_then(|hit| self.cursor.stack(history, hit));
-                if hit.is_some_and(|stack| stack.frames.len() == depth) {
+                let hit = found.ok().filter(|hit| hit >= floor);
+                if hit.is_some_and(|hit| self.cursor.depth(history, hit) == Some(depth as u64)) {
                     *ceiling = at;
                     return Some(at);
                 }
@@ -132,30 +132,23 @@ impl Subject<'_> {
 
     /// The callers that the core's stack has beyond those of `traced`, if it agrees with those.
     fn real_callers(&mut self, thread: ThreadId, traced: Option<&Stack>) -> Vec<Level> {
-        let space = self.code(thread);
+        let space = self.histories.latest_code(thread);
         let found = self.capture.core.as_ref().and_then(|core| {
             let (registers, pc) = (core.registers(thread)?, core.pc(thread)?);
             // With no anchors yet, any root will do.
             let (_, any) = self.histories.iter().find(|(_, history)| history.instructions() > 0)?;
-            let empty = Stack { frames: Vec::new(), root: self.cursor.stack(any, any.first())?.root };
+            let empty = self.cursor.inner_stack(any, any.first(), 0)?;
             let stack = traced.unwrap_or(&empty);
-            let size = if core.is_32_bit { 4 } else { 8 };
-            let read_word = &mut |address| {
-                let mut bytes = [0; 8];
-                (core.read(address, &mut bytes[..size], &space) == size).then(|| u64::from_le_bytes(bytes))
+            let read = &mut |address, buffer: &mut [u8]| core.read(address, buffer, &space);
+            let (anchors, layouts) = (&mut Anchors::default(), &mut Layouts::default());
+            anchors.learn(stack, Present { registers, read, space: &space, is_32_bit: core.is_32_bit }, layouts);
+            let isa = match core.is_32_bit {
+                false => Isa::A64,
+                true if registers.get_u64(arm::CPSR)? & u64::from(arm::CPSR_THUMB) != 0 => Isa::T32,
+                true => Isa::A32,
             };
-            let present = &mut Present { registers, read_word, space: &space };
-            let (mut anchors, layouts) = (Anchors::default(), &mut Layouts::default());
-            let frames = if core.is_32_bit {
-                let is_thumb = registers.get_u64(arm::CPSR)? & u64::from(arm::CPSR_THUMB) != 0;
-                let pc = decode::Place { address: pc, isa: if is_thumb { Isa::T32 } else { Isa::A32 } };
-                anchors.learn_aarch32(stack, present, layouts);
-                Frames::aarch32(pc, Some(stack), &space, &anchors, layouts, true)
-            } else {
-                anchors.learn(stack, present, layouts);
-                Frames::new(pc, Some(stack), &space, &anchors, layouts, true)
-            };
-            Some(frames.return_addresses.get(stack.frames.len()..)?.to_vec())
+            let callers = Frames::callers(decode::Place { address: pc, isa }, stack, &space, anchors, layouts);
+            Some(callers.get(stack.frames.len()..)?.to_vec())
         });
         let mut was_interrupted = false;
         let levels = found.into_iter().flatten().map(|pc| {

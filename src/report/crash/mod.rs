@@ -12,7 +12,6 @@ mod text;
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
 
@@ -23,7 +22,6 @@ use super::{Causes, Sources, Summary};
 use crate::capture::Capture;
 use crate::decode;
 use crate::history::{Cursor, Histories, History};
-use crate::image::AddressSpace;
 use crate::recover::values::{Evidence, Values};
 
 const MOST_FRAMES: usize = 64;
@@ -119,12 +117,6 @@ impl<'a> Subject<'a> {
     /// Unless it is empty.
     fn history(&self, thread: ThreadId) -> Option<&'a History> {
         self.histories.get(thread).filter(|history| history.instructions() > 0)
-    }
-
-    /// The code at the end. A thread with no history has that of the others.
-    fn code(&self, thread: ThreadId) -> Arc<AddressSpace> {
-        let mut all = self.history(thread).into_iter().chain(self.histories.iter().map(|(_, history)| history));
-        all.find_map(|history| history.space_at(history.end())).cloned().unwrap_or_else(|| AddressSpace::new([]))
     }
 
     fn frames(&mut self, history: Option<&History>, levels: &[Level]) -> Vec<Frame> {

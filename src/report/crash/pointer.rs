@@ -127,10 +127,8 @@ impl Trail<'_, '_> {
 
     fn starts_handler(&mut self, position: Position, pc: Address) -> bool {
         let function = self.history.space_at(position).and_then(|space| space.function_extent(pc));
-        let stack = function
-            .filter(|function| function.start == pc)
-            .and_then(|_| self.subject.cursor.stack(self.history, position));
-        stack.is_some_and(|stack| matches!(stack.frames.first().map(|frame| frame.kind), Some(FrameKind::Handler(_))))
+        function.is_some_and(|function| function.start == pc)
+            && matches!(self.subject.cursor.innermost(self.history, position), Some(FrameKind::Handler(_)))
     }
 
     /// Notes the last store to what the instruction at `load` read. Returns it, with the register that it copied.
