@@ -19,6 +19,7 @@ use gdbstub::target::ext::target_description_xml_override::*;
 use gdbstub::target::ext::{auxv, breakpoints, exec_file, host_io, libraries};
 use gdbstub::target::{TargetError, TargetResult};
 
+use crate::family::Family;
 use crate::layout::{AnyArchitecture, Bytes, Layout, Number, little_endian};
 use crate::{Action, Error, LibraryList, OpenFile, Resume, Target, ThreadId, signals};
 
@@ -39,6 +40,7 @@ pub struct Adapter<'a> {
     pub is_lldb: bool,
     /// What GDB has asked for and the server has yet to start.
     pub request: Option<Resume>,
+    pub family: Family,
     actions: Vec<(ThreadId, Action)>,
     others_continue: bool,
 }
@@ -55,18 +57,28 @@ impl<'a> Adapter<'a> {
             is_extended: false,
             is_lldb: false,
             request: None,
+            family: Family::default(),
             actions: Vec::new(),
             others_continue: true,
         }
     }
 
-    fn meet_process(&mut self) {
+    pub fn meet_process(&mut self) {
+        self.family.has_events = self.family.has_events && self.target().report_events().is_ok();
         self.layout = Layout::new(self.target().architecture());
         self.selected = self.target().threads().first().map_or(self.selected, |thread| thread.id);
     }
 
     pub fn target(&mut self) -> &mut dyn Target {
         *self.target.get_mut()
+    }
+
+    /// The selected thread, unless that is another process's.
+    pub fn own_thread(&mut self) -> ThreadId {
+        if self.family.has(self.selected.0) {
+            self.selected = self.target().threads().first().map_or(self.selected, |thread| thread.id);
+        }
+        self.selected
     }
 
     pub fn threads_xml(&mut self) -> String {
@@ -221,6 +233,9 @@ impl MultiThreadBase for Adapter<'_> {
     }
 
     fn write_addrs(&mut self, address: u64, bytes: &[u8], _: Tid) -> TargetResult<(), Self> {
+        if self.family.selected.is_some() {
+            return Err(TargetError::NonFatal);
+        }
         // GDB probes for binary writes with an empty one.
         if bytes.is_empty() { Ok(()) } else { Ok(self.target().write_memory(address, bytes)?) }
     }
@@ -357,7 +372,7 @@ impl ExtendedMode for Adapter<'_> {
 
     fn kill(&mut self, _: Option<Pid>) -> TargetResult<ShouldTerminate, Self> {
         self.target().kill()?;
-        Ok(if self.is_extended { ShouldTerminate::No } else { ShouldTerminate::Yes })
+        Ok(if self.is_extended || self.family.has_parents() { ShouldTerminate::No } else { ShouldTerminate::Yes })
     }
 
     fn restart(&mut self) -> Result<(), Infallible> {
@@ -369,7 +384,7 @@ impl ExtendedMode for Adapter<'_> {
 
 impl CurrentActivePid for Adapter<'_> {
     fn current_active_pid(&mut self) -> Result<Pid, Infallible> {
-        Ok(nonzero(self.target().process_id()))
+        Ok(nonzero(self.family.selected.unwrap_or(self.target().process_id())))
     }
 }
 

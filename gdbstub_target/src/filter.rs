@@ -1,11 +1,26 @@
 //! The packets that `gdbstub` does not know, or cannot answer as we need.
 
 use crate::adapter::Adapter;
-use crate::wire::{console_packets, hex, unhex};
-use crate::{Breakpoint, Error, Register, Result, Resume, ThreadId, Watch, signals};
+use crate::wire::{PACKET_SIZE, console_packets, hex, unhex};
+use crate::{Breakpoint, Error, Register, Result, Resume, ThreadId, Watch, family, signals};
 
-/// Added to `gdbstub`'s answer to `qSupported`.
-pub const FEATURES: &str = ";QPassSignals+;qXfer:siginfo:read+;qXfer:threads:read+";
+/// What to add to `gdbstub`'s answer to `qSupported`, given the client's own list.
+pub fn features(adapter: &mut Adapter<'_>, offer: &[u8]) -> String {
+    let is_offered = |feature: &&str| offer.split(|byte| b":;".contains(byte)).any(|own| own == feature.as_bytes());
+    adapter.family.has_events = family::FEATURES.iter().all(is_offered) && adapter.target().report_events().is_ok();
+    let events = family::FEATURES.into_iter().filter(|_| adapter.family.has_events);
+    let features = ["QPassSignals+", "qXfer:siginfo:read+", "qXfer:threads:read+"].into_iter().chain(events);
+    features.flat_map(|feature| [";", feature]).collect()
+}
+
+/// The process that a request to resume is for, if it says. A child that is held has one thread, of its own number.
+pub fn resumed_process(adapter: &mut Adapter<'_>, packet: &[u8], request: &Resume) -> Option<u32> {
+    match *request {
+        Resume::Forward { .. } => process_id(str::from_utf8(packet).ok()?.split_once(':')?.1),
+        Resume::ReverseStep(thread) | Resume::ReverseContinue(thread) if adapter.family.has(thread.0) => Some(thread.0),
+        _ => Some(adapter.target().process_id()),
+    }
+}
 
 pub enum Answer {
     /// These packets are the reply.
@@ -20,7 +35,13 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
     let selected = adapter.selected;
     let reply = if let Some(thread) = packet.strip_prefix("Hg") {
         adapter.selected = thread_id(thread).unwrap_or(selected);
+        adapter.family.select(process_id(thread).unwrap_or(0));
         return None;
+    } else if packet.strip_prefix('T').and_then(process_id).is_some_and(|process| adapter.family.has(process)) {
+        Ok("OK".into())
+    } else if let Some((verb @ ("D" | "vKill"), process)) = packet.split_once(';') {
+        let outcome = adapter.leave(u32::from_str_radix(process, 16).ok()?, verb == "vKill")?;
+        outcome.map(|()| "OK".into())
     } else if let Some(thread) = packet.strip_prefix("Hc") {
         adapter.resumed = thread_id(thread);
         return None;
@@ -53,6 +74,15 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
         let (offset, link_map) = pair(rest)?;
         let address = adapter.target().thread_local_address(thread_id(thread)?, link_map, offset);
         address.map(|address| format!("{address:x}").into())
+    } else if let Some(range) = packet.strip_prefix('m') {
+        // `gdbstub` would collect a reply of any length. A short one makes the client ask for the rest.
+        match pair(range) {
+            Some((address, length)) => {
+                let length = length.min(PACKET_SIZE as u64 / 2).min((u64::MAX - address).saturating_add(1));
+                return Some(Answer::Rewrite(format!("m{address:x},{length:x}").into()));
+            }
+            None => Err(Error::Failed("malformed".into())),
+        }
     } else if let Some(number) = packet.strip_prefix('p') {
         // `gdbstub` can call a register unavailable only if its size is known at compile time.
         let register = Register(u16::from_str_radix(number, 16).ok()?);
@@ -65,9 +95,9 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
         })
     } else if let Some(arguments) = packet.strip_prefix('Z') {
         // `gdbstub` cannot say at run time that a kind is unsupported, which is what makes GDB fall back.
-        adapter.target().insert_breakpoint(breakpoint(arguments)?).map(|()| "OK".into())
+        change_breakpoint(adapter, breakpoint(arguments)?, true)
     } else if let Some(arguments) = packet.strip_prefix('z') {
-        adapter.target().remove_breakpoint(breakpoint(arguments)?).map(|()| "OK".into())
+        change_breakpoint(adapter, breakpoint(arguments)?, false)
     } else {
         return None;
     };
@@ -76,6 +106,20 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
         Err(Error::Unsupported) if !packet.starts_with("qXfer") => Vec::new(),
         Err(_) => b"E01".to_vec(),
     }]))
+}
+
+fn change_breakpoint(adapter: &mut Adapter<'_>, breakpoint: Breakpoint, is_wanted: bool) -> Result<Vec<u8>> {
+    match adapter.family.takes_breakpoint(breakpoint, is_wanted) {
+        true => {}
+        false if is_wanted => adapter.target().insert_breakpoint(breakpoint)?,
+        false => adapter.target().remove_breakpoint(breakpoint)?,
+    }
+    Ok("OK".into())
+}
+
+/// From `pPID.TID`.
+fn process_id(text: &str) -> Option<u32> {
+    u32::from_str_radix(text.strip_prefix('p')?.split('.').next()?, 16).ok()
 }
 
 /// `TID` or `pPID.TID`, unless it means any or all.
@@ -92,6 +136,7 @@ fn pair(text: &str) -> Option<(u64, u64)> {
 fn breakpoint(arguments: &str) -> Option<Breakpoint> {
     let (kind, rest) = arguments.split_once(',')?;
     let (address, length) = pair(rest)?;
+    address.checked_add(length)?;
     let watchpoint = |watch| Breakpoint::Watchpoint { address, length, watch };
     Some(match kind {
         "0" => Breakpoint::Software { address, length: length.try_into().ok()? },

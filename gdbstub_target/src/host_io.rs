@@ -19,6 +19,9 @@ impl<E> From<Error> for HostIoError<E> {
     }
 }
 
+/// GDB keeps one for each library.
+const MOST_FILES: usize = 4096;
+
 const BAD_FILE: HostIoError<std::convert::Infallible> = HostIoError::Errno(HostIoErrno::EBADF);
 
 impl HostIo for Adapter<'_> {
@@ -37,6 +40,9 @@ impl HostIoOpen for Adapter<'_> {
         use HostIoOpenFlags as Flags;
         if flags.intersects(Flags::O_WRONLY | Flags::O_RDWR | Flags::O_CREAT | Flags::O_TRUNC) {
             return Err(HostIoError::Errno(HostIoErrno::EROFS));
+        }
+        if self.files.len() >= MOST_FILES {
+            return Err(HostIoError::Errno(HostIoErrno::EMFILE));
         }
         let path = Path::new(OsStr::from_bytes(name));
         let file =

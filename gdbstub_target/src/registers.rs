@@ -110,6 +110,11 @@ impl Registers {
         self.get(register).map(|value| value as u64)
     }
 
+    /// Makes a register unavailable.
+    pub fn forget(&mut self, register: Register) {
+        self.0.get_mut(usize::from(register.0)).and_then(Option::take);
+    }
+
     /// Makes a register known.
     pub fn set(&mut self, register: Register, value: impl Into<u128>) {
         let index = usize::from(register.0);

@@ -16,7 +16,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use crate::adapter::{Adapter, nonzero};
 use crate::filter::{self, Answer};
 use crate::wire::{self, Input, Outbox, Splitter};
-use crate::{Signal, Stop, StopReason, Target, Watch, signals};
+use crate::{Signal, Stop, StopReason, Target, ThreadId, Watch, signals};
 
 /// How long a request to interrupt or to quit can go unnoticed.
 const TICK_MS: u8 = 50;
@@ -44,9 +44,28 @@ pub fn serve(
     output: &mut dyn Write,
     quit: &AtomicBool,
 ) -> io::Result<Disconnect> {
-    let mut server =
-        Server { adapter: Adapter::new(target), output, acknowledge: true, last_sent: Vec::new(), running: false };
-    let result = server.run(input, quit);
+    serve_after(&[], target, input, output, quit)
+}
+
+/// `received` is what has already been read from `input`.
+pub fn serve_after(
+    received: &[u8],
+    target: &mut dyn Target,
+    input: BorrowedFd<'_>,
+    output: &mut dyn Write,
+    quit: &AtomicBool,
+) -> io::Result<Disconnect> {
+    let mut server = Server {
+        adapter: Adapter::new(target),
+        output,
+        acknowledge: true,
+        last_sent: Vec::new(),
+        running: false,
+        has_ended: false,
+        is_passing: false,
+        owes_interrupt: false,
+    };
+    let result = server.run(received, input, quit);
     if server.running && server.adapter.target().interrupt().is_ok() {
         while let Ok(None) = server.adapter.target().wait(Duration::from_millis(TICK_MS.into())) {}
     }
@@ -62,6 +81,11 @@ struct Server<'a, 'b> {
     acknowledge: bool,
     last_sent: Vec<u8>,
     running: bool,
+    /// Whether GDB knows that the target has gone, and can start no other.
+    has_ended: bool,
+    /// Whether the last stop is one from which GDB runs on by itself, so that an interrupt may have crossed it.
+    is_passing: bool,
+    owes_interrupt: bool,
 }
 
 fn protocol_error(error: impl ToString) -> io::Error {
@@ -75,11 +99,12 @@ fn log_packet(direction: &str, body: &[u8]) {
 }
 
 impl<'a> Server<'a, '_> {
-    fn run(&mut self, input: BorrowedFd<'_>, quit: &AtomicBool) -> io::Result<Disconnect> {
+    fn run(&mut self, received: &[u8], input: BorrowedFd<'_>, quit: &AtomicBool) -> io::Result<Disconnect> {
         let stub = GdbStubBuilder::new(Outbox::default()).packet_buffer_size(wire::PACKET_SIZE).build();
         let mut machine = stub.map_err(protocol_error)?.run_state_machine(&mut self.adapter).map_err(protocol_error)?;
         let mut splitter = Splitter::default();
         let mut buffer = vec![0; wire::PACKET_SIZE];
+        machine = self.receive(machine, &mut splitter, received)?;
         while !quit.load(Ordering::Relaxed) {
             if self.running {
                 let stop = self.adapter.target().wait(Duration::from_millis(TICK_MS.into()));
@@ -89,10 +114,15 @@ impl<'a> Server<'a, '_> {
                 if state.get_reason() == DisconnectReason::Disconnect {
                     self.adapter.target().detach().map_err(io::Error::other)?;
                 }
-                if !self.adapter.is_extended {
+                // GDB has still to detach from the parent of a vfork.
+                if !self.adapter.is_extended && !self.adapter.family.has_parents() {
                     return Ok(Disconnect::Finished);
                 }
                 machine = state.return_to_idle();
+                self.has_ended = !self.adapter.is_extended;
+            }
+            if self.has_ended && !self.adapter.family.has_parents() {
+                return Ok(Disconnect::Finished);
             }
             let length =
                 match poll(&mut [PollFd::new(input, PollFlags::POLLIN)], if self.running { 0 } else { TICK_MS }) {
@@ -103,17 +133,23 @@ impl<'a> Server<'a, '_> {
             if length == 0 {
                 return Ok(Disconnect::Closed);
             }
-            for input in buffer[..length].iter().filter_map(|&byte| splitter.push(byte)) {
-                match input {
-                    Input::Packet(packet) if !self.running => machine = self.packet(machine, packet)?,
-                    Input::Interrupt if self.running => self.adapter.target().interrupt().map_err(io::Error::other)?,
-                    Input::Damaged if self.acknowledge => self.write(b"-")?,
-                    Input::Resend if self.acknowledge => self.write(&self.last_sent.clone())?,
-                    _ => {}
-                }
-            }
+            machine = self.receive(machine, &mut splitter, &buffer[..length])?;
         }
         Ok(Disconnect::Quit)
+    }
+
+    fn receive(&mut self, mut machine: Machine<'a>, splitter: &mut Splitter, bytes: &[u8]) -> io::Result<Machine<'a>> {
+        for input in bytes.iter().filter_map(|&byte| splitter.push(byte)) {
+            match input {
+                Input::Packet(packet) if !self.running => machine = self.packet(machine, packet)?,
+                Input::Interrupt if self.running => self.adapter.target().interrupt().map_err(io::Error::other)?,
+                Input::Interrupt => self.owes_interrupt |= self.is_passing,
+                Input::Damaged if self.acknowledge => self.write(b"-")?,
+                Input::Resend if self.acknowledge => self.write(&self.last_sent.clone())?,
+                _ => {}
+            }
+        }
+        Ok(machine)
     }
 
     fn packet(&mut self, mut machine: Machine<'a>, mut packet: Vec<u8>) -> io::Result<Machine<'a>> {
@@ -133,12 +169,17 @@ impl<'a> Server<'a, '_> {
             machine = idle.incoming_data(&mut self.adapter, byte).map_err(protocol_error)?;
         }
         self.acknowledge &= packet != b"QStartNoAckMode";
-        self.forward(&mut machine, if packet.starts_with(b"qSupported") { filter::FEATURES } else { "" })?;
+        let features = packet.strip_prefix(b"qSupported").map(|offer| filter::features(&mut self.adapter, offer));
+        self.forward(&mut machine, &features.unwrap_or_default())?;
 
         if let Some(request) = self.adapter.request.take() {
             self.running = true;
-            if let Err(error) = self.adapter.target().resume(request) {
+            let process = filter::resumed_process(&mut self.adapter, &packet, &request);
+            let chosen = self.adapter.choose_process(process);
+            if let Err(error) = chosen.and_then(|()| self.adapter.target().resume(request)) {
                 return self.report(machine, Err(error));
+            } else if std::mem::take(&mut self.owes_interrupt) {
+                self.adapter.target().interrupt().map_err(io::Error::other)?;
             }
         }
         Ok(machine)
@@ -149,15 +190,17 @@ impl<'a> Server<'a, '_> {
         let mut text = self.adapter.target().take_console_output();
         let stop = outcome.unwrap_or_else(|error| {
             text += &format!("{error}\n");
-            Some(Stop { thread: self.adapter.selected, reason: StopReason::Signal(Signal(0)) })
+            let thread = self.adapter.family.selected.map_or(self.adapter.own_thread(), ThreadId);
+            Some(Stop { thread, reason: StopReason::Signal(Signal(0)) })
         });
         self.running = stop.is_none();
         wire::console_packets(&text).try_for_each(|body| self.send(&body))?;
         match (stop, machine) {
             (Some(stop), Machine::Running(running)) => {
-                self.adapter.selected = stop.thread;
+                let event = self.adapter.announce(stop.reason);
+                (self.adapter.selected, self.is_passing) = (stop.thread, !event.is_empty());
                 let mut machine = running.report_stop(&mut self.adapter, stop_reason(stop)).map_err(protocol_error)?;
-                self.forward(&mut machine, "")?;
+                self.forward(&mut machine, &event)?;
                 Ok(machine)
             }
             (_, machine) => Ok(machine),
@@ -199,6 +242,10 @@ fn stop_reason(stop: Stop) -> MultiThreadStopReason<u64> {
     match stop.reason {
         // `DoneStep` would not name the thread.
         StopReason::Stepped => Gdb::SignalWithThread { tid, signal: GdbSignal::SIGTRAP },
+        // `gdbstub` would give a child its parent's process number, and knows no exec.
+        StopReason::Forked(_) | StopReason::Vforked(_) | StopReason::VforkDone | StopReason::Executed => {
+            Gdb::SignalWithThread { tid, signal: GdbSignal::SIGTRAP }
+        }
         StopReason::SoftwareBreakpoint => Gdb::SwBreak(tid),
         StopReason::HardwareBreakpoint => Gdb::HwBreak(tid),
         StopReason::Watchpoint(Watch::Write, addr) => Gdb::Watch { tid, kind: WatchKind::Write, addr },

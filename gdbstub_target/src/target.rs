@@ -139,6 +139,14 @@ pub enum StopReason {
     Signal(Signal),
     /// The library list has changed. GDB reads it again and resumes by itself.
     LibrariesChanged,
+    /// The thread has forked this process, which is held until it is followed or let go.
+    Forked(u32),
+    /// The same, but the child shares the memory. If it is let go, the next stop is [`Self::VforkDone`].
+    Vforked(u32),
+    /// The child of the thread's vfork has left the memory.
+    VforkDone,
+    /// The process has called exec. It has one thread, no breakpoints, and perhaps another architecture.
+    Executed,
     /// There is no earlier history.
     HistoryBegin,
     /// There is no later history.
@@ -187,7 +195,7 @@ impl<T: Read + Seek> OpenFile for T {}
 
 /// A process or a recording, in all-stop mode.
 pub trait Target {
-    /// The register layout. It must not change while GDB is connected.
+    /// The register layout. It may change only with the process, or at a [`StopReason::Executed`].
     fn architecture(&self) -> Architecture;
 
     /// The process number that GDB shows. Never zero.
@@ -242,6 +250,27 @@ pub trait Target {
 
     /// Kills the process. From then on there are no threads.
     fn kill(&mut self) -> Result<()>;
+
+    /// Asks for a stop at each fork, vfork and exec, until the connection ends. There must be none otherwise.
+    fn report_events(&mut self) -> Result<()> {
+        Err(Error::Unsupported)
+    }
+
+    /// Becomes the child that was last reported, with the same breakpoints, and lets the parent go. The parent of a
+    /// vfork is held for as long as they share their memory.
+    fn follow_child(&mut self, _child: u32) -> Result<()> {
+        Err(Error::Unsupported)
+    }
+
+    /// Lets go of the child that was last reported, or of the parent of a vfork whose child was followed.
+    fn detach_relative(&mut self, _process: u32) -> Result<()> {
+        Err(Error::Unsupported)
+    }
+
+    /// Kills such a process.
+    fn kill_relative(&mut self, _process: u32) -> Result<()> {
+        Err(Error::Unsupported)
+    }
 
     /// Names the signals to deliver without a stop. A target may still report them.
     fn pass_signals(&mut self, _signals: &[Signal]) {}

@@ -217,6 +217,11 @@ impl CallLog {
         }
     }
 
+    /// For when their history has been deleted. The numbers go on from where they were.
+    pub fn forget_calls(&mut self) {
+        (self.calls, self.order, self.size) = Default::default();
+    }
+
     /// Calls are numbered from one.
     pub fn call(&self, thread: ThreadId, ordinal: u64) -> Option<&Call> {
         self.calls.get(&(thread, ordinal))

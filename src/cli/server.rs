@@ -2,14 +2,14 @@
 
 use std::cell::Cell;
 use std::io::{self, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
-use gdbstub_target::Disconnect;
-use nix::poll::{PollFd, PollFlags, poll};
+use gdbstub_target::{Connection, Disconnect, Listener};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::arguments::{Input, Machine, Recording, Server};
@@ -82,11 +82,11 @@ fn serve(mut debugger: Debugger, listener: Option<TcpListener>, quit: &AtomicBoo
             .context("lost GDB");
     };
     greet(&listener)?;
-    while let Some(stream) = accept(&mut debugger, &listener, quit)? {
-        stream.set_nodelay(true)?;
+    let listener = Listener::new(listener)?;
+    while let Some(connection) = accept(&mut debugger, &listener, quit)? {
         log::info!("GDB has connected");
         debugger.connected().unwrap_or_else(|error| format!("cannot record again: {error}")).lines().for_each(tell);
-        match gdbstub_target::serve(&mut debugger, stream.as_fd(), &mut &stream, quit) {
+        match connection.serve(&mut debugger, quit) {
             Ok(Disconnect::Closed) => {}
             Err(error) => tell(format_args!("The connection failed: {error}.")),
             Ok(_) => break,
@@ -99,11 +99,11 @@ fn serve(mut debugger: Debugger, listener: Option<TcpListener>, quit: &AtomicBoo
     Ok(())
 }
 
-fn accept(debugger: &mut Debugger, listener: &TcpListener, quit: &AtomicBool) -> anyhow::Result<Option<TcpStream>> {
+fn accept(debugger: &mut Debugger, listener: &Listener, quit: &AtomicBool) -> anyhow::Result<Option<Connection>> {
     while !quit.load(Ordering::Relaxed) && debugger.attend()? {
         // A process that runs by itself waits this long for each of its signals.
-        if poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], 5_u8) == Ok(1) {
-            return Ok(Some(listener.accept()?.0));
+        if let Some(connection) = listener.accept(Duration::from_millis(5)) {
+            return Ok(Some(connection));
         }
     }
     Ok(None)

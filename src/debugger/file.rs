@@ -26,6 +26,8 @@ pub struct Recorded {
     pub(super) program: Option<Module>,
     pub(super) end: Option<Stop>,
     pub(super) evidence: Evidence,
+    /// False where each trace source stands for a thread, whatever ran on it.
+    pub(super) has_real_threads: bool,
     core: Option<Core>,
     is_32_bit: bool,
     /// The code at the end.
@@ -59,7 +61,8 @@ impl Recorded {
             (None, Some(program)) => program.image.headers.architecture == object::Architecture::Arm,
             (None, None) => ran_as_32_bit(),
         };
-        Self { is_32_bit, description, pid, threads, program: own.cloned().or(program), end, evidence, core, code }
+        let (program, has_real_threads) = (own.cloned().or(program), !processes.is_empty());
+        Self { is_32_bit, description, pid, threads, program, has_real_threads, end, evidence, core, code }
     }
 
     /// What is left of a live process that has ended. `history` is that of its last thread.
@@ -70,7 +73,8 @@ impl Recorded {
         let description = format!("{source}. The process has ended");
         let is_32_bit = live.process.architecture() == Architecture::Arm;
         let evidence = Evidence::default();
-        Self { is_32_bit, description, pid: live.process.id(), threads, program, end: None, evidence, core: None, code }
+        let (pid, has_real_threads) = (live.process.id(), true);
+        Self { is_32_bit, description, pid, threads, program, has_real_threads, end: None, evidence, core: None, code }
     }
 
     /// How the process ended, in a sentence.

@@ -38,8 +38,7 @@ impl Debugger {
 
     fn needs_modules(&mut self, thread: ThreadId, modules: Vec<Module>) -> bool {
         let latest = self.latest_code(thread);
-        let same = |a: &Module, b: &Module| a.bias == b.bias && a.image.path == b.image.path;
-        let is_gone = |module: &Module| !latest.modules().iter().any(|now| same(module, now));
+        let is_gone = |module: &Module| !latest.modules().iter().any(|now| is_same(module, now));
         let gone: Vec<Module> = modules.into_iter().filter(is_gone).collect();
         let changed = gone != self.client.past_libraries;
         self.client.past_libraries = gone;
@@ -128,6 +127,10 @@ fn library(module: &Module) -> Library {
     Library { path: gdb_name(module), link_map: module.range().start.0, bias: module.bias, dynamic }
 }
 
-fn overlaps(a: &Module, b: &Module) -> bool {
+pub(super) fn is_same(a: &Module, b: &Module) -> bool {
+    a.bias == b.bias && a.image.path == b.image.path
+}
+
+pub(super) fn overlaps(a: &Module, b: &Module) -> bool {
     a.range().start < b.range().end && b.range().start < a.range().end
 }

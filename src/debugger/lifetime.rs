@@ -147,7 +147,15 @@ impl Debugger {
         self.frames = None;
         self.plant_breakpoints();
         let Subject::Live(live) = &mut self.subject else { return Ok(()) };
-        if self.is_gone || !live.process.is_attached() {
+        if self.is_gone {
+            return Ok(());
+        }
+        // A child that was waiting for GDB's choice goes free.
+        match live.process.report_events(false) {
+            Ok(()) | Err(Error::Unsupported) => live.is_in_vfork = false,
+            Err(error) => return Err(error),
+        }
+        if !live.process.is_attached() {
             return Ok(());
         }
         // Tracing may have pinned it, and would go on costing it time for as long as nobody comes.
@@ -174,7 +182,8 @@ impl Debugger {
         while matches!(&self.subject, Subject::Live(live) if live.is_unattended) && !self.is_gone {
             let Some(stop) = self.wait_for_process(Duration::ZERO)? else { break };
             if let (Subject::Live(live), false) = (&mut self.subject, self.is_gone) {
-                let signal = if let StopReason::Signal(signal) = stop.reason { Some(signal) } else { None };
+                let signal =
+                    if let StopReason::Signal(signal @ Signal(1..)) = stop.reason { Some(signal) } else { None };
                 live.signal = None;
                 live.process.resume(&[(stop.thread, Action::Continue(signal))], true)?;
             }

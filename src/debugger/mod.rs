@@ -17,6 +17,7 @@ mod save;
 mod search;
 mod settings;
 mod status;
+mod succession;
 mod target;
 mod watching;
 
@@ -76,6 +77,8 @@ struct Client {
     past_libraries: Vec<Module>,
     /// Whether it has loaded gdb/etmdb.py.
     has_script: bool,
+    /// Whether it is told of forks and execs.
+    hears_of_events: bool,
     /// The script's way to make GDB notice a jump: the next step reports a stop without moving.
     hold_next_step: bool,
     /// The pc before that jump.
@@ -112,6 +115,8 @@ pub struct Debugger {
     /// The threads that are in the past, and where. The others are at the end of their histories.
     positions: BTreeMap<ThreadId, Position>,
     threads: BTreeMap<ThreadId, ThreadState>,
+    /// The histories that began at a fork or an exec, and at what position.
+    origins: BTreeMap<ThreadId, (Position, succession::Origin)>,
     /// The thread that moved or stopped last.
     current: ThreadId,
     motion: motion::Motion,
@@ -131,7 +136,7 @@ pub struct Debugger {
 impl Debugger {
     /// GDB finds `current` selected when it connects.
     pub fn new(subject: Subject, histories: Histories, current: ThreadId, options: TraceOptions) -> Self {
-        Self {
+        let mut debugger = Self {
             subject,
             launcher: None,
             ended: None,
@@ -140,6 +145,7 @@ impl Debugger {
             cursor: Cursor::default(),
             positions: BTreeMap::new(),
             threads: BTreeMap::new(),
+            origins: BTreeMap::new(),
             current,
             motion: motion::Motion::Idle,
             layouts: Layouts::default(),
@@ -151,7 +157,9 @@ impl Debugger {
             settings: settings::Settings::new(options),
             client: Client::default(),
             console: String::new(),
-        }
+        };
+        debugger.drop_displaced_programs();
+        debugger
     }
 
     /// The thread's history, unless it is empty.

@@ -70,7 +70,10 @@ impl Debugger {
                     self.say("This thread has exited. Select another to step.");
                     Some(Stop { thread: self.current, reason: StopReason::Signal(Signal(0)) })
                 } else if self.client.past_libraries.is_empty() {
-                    self.note_departure();
+                    // The state from which the next instruction runs is the one at the end of the vfork.
+                    if !self.writable()?.is_in_vfork {
+                        self.note_departure();
+                    }
                     self.run_process(&actions, others_continue)?
                 } else {
                     self.client.past_libraries.clear();

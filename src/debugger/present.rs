@@ -26,6 +26,8 @@ pub struct Live {
     pub(super) program: Option<PathBuf>,
     /// Whether it is running while no GDB is connected.
     pub(super) is_unattended: bool,
+    /// Whether its last stop was inside a vfork, where the child has yet to change their memory.
+    pub(super) is_in_vfork: bool,
 }
 
 impl Live {
@@ -39,6 +41,7 @@ impl Live {
             names: BTreeMap::new(),
             program: None,
             is_unattended: false,
+            is_in_vfork: false,
         }
     }
 
@@ -69,6 +72,7 @@ impl Debugger {
         live.recording.take().ok_or_else(|| failure("No recording is currently active."))?;
         live.process.stop_trace();
         self.histories.restart();
+        self.origins.clear();
         self.positions.clear();
         self.threads.clear();
         Ok("Process record is stopped and all execution logs are deleted.\n".into())
@@ -99,12 +103,16 @@ impl Debugger {
             {
                 live.signal = Some((thread, signal, false));
             }
+            live.is_in_vfork = matches!(reason, StopReason::Vforked(_));
             self.collect_trace();
             self.trim_history();
             if let StopReason::Exited(_) | StopReason::Killed(_) = reason {
                 return Ok(Some(self.outlive(Stop { thread, reason })));
             }
             self.note_threads();
+            if reason == StopReason::Executed {
+                return Ok(Some(self.executed(Stop { thread, reason })));
+            }
         }
         Ok(stop)
     }

@@ -98,7 +98,8 @@ impl Debugger {
                 ));
             }
         }
-        (!causes.is_empty()).then(|| format!("History starts at instruction {first}. Before it, {}.", Causes(causes)))
+        let loss = || format!("History starts at instruction {first}. Before it, {}.", Causes(causes));
+        self.explain_origin(thread, first).or_else(|| (!causes.is_empty()).then(loss))
     }
 
     pub(super) fn explain_end(&self, thread: ThreadId) -> Option<String> {

@@ -139,6 +139,25 @@ impl Target for Debugger {
         self.let_go(true)
     }
 
+    fn report_events(&mut self) -> Result<()> {
+        self.process()?.report_events(true)?;
+        self.client.hears_of_events = true;
+        Ok(())
+    }
+
+    fn follow_child(&mut self, child: u32) -> Result<()> {
+        self.follow(child)
+    }
+
+    fn detach_relative(&mut self, process: u32) -> Result<()> {
+        // The end of a vfork's child has already let its parent go.
+        self.process().map_or(Ok(()), |own| own.release_relative(process, false))
+    }
+
+    fn kill_relative(&mut self, process: u32) -> Result<()> {
+        self.process()?.release_relative(process, true)
+    }
+
     fn pass_signals(&mut self, signals: &[Signal]) {
         if let Ok(process) = self.process() {
             process.pass_signals(signals);

@@ -334,6 +334,12 @@ impl History {
         }
     }
 
+    /// Drops all up to the last instruction that ran in such code, and returns whether there was one.
+    pub fn drop_through(&mut self, is_unwanted: impl Fn(&AddressSpace) -> bool) -> bool {
+        let last = self.slices.iter().rposition(|slice| is_unwanted(&slice.space));
+        last.map(|last| self.slices.drain(..=last)).is_some()
+    }
+
     /// Whether a frame is still on the stack at any position.
     pub fn has_frame(&self, id: FrameId) -> bool {
         self.calls.has(id)

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gdbstub_target::{
-    Action, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Result, Signal, Stop, Thread,
+    Action, Architecture, Breakpoint, Error, LibraryList, OpenFile, Register, Registers, Result, Signal, Stop, Thread,
     ThreadId,
 };
 
@@ -124,6 +124,21 @@ pub trait Process {
 
     /// Names the signals to deliver without a stop.
     fn pass_signals(&mut self, signals: &[Signal]);
+
+    /// Whether to stop at a fork or a vfork, and hold the child. An exec is a stop in any case, where it can be seen.
+    fn report_events(&mut self, _wanted: bool) -> Result<()> {
+        Err(Error::Unsupported)
+    }
+
+    /// Becomes the child that is held, with no breakpoints and no tracing, and lets the parent go.
+    fn follow_child(&mut self, _child: u32) -> Result<()> {
+        Err(Error::Unsupported)
+    }
+
+    /// Lets go of a child that is held or of a vfork's parent, or kills it.
+    fn release_relative(&mut self, _process: u32, _kills: bool) -> Result<()> {
+        Err(Error::Unsupported)
+    }
 
     fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>>;
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
 use crate::harness::{Server, etmdb, have_gdb, need, shared, tool};
-use crate::support::{self, assert_in_order, gdb};
+use crate::support::{self, assert_in_order, gdb, leaks};
 
 /// A file built from tests/programs/emulator.
 struct Program {
@@ -245,6 +245,24 @@ fn children_run_past_breakpoints() {
     let program = need!(Program::build("forks.c", &[]));
     let transcript = program.serve(&[]).gdb(&["break both", "continue", "monitor info record", "continue"]);
     assert_in_order(&transcript, &["both (status=0)", "(0 gaps)", "exited normally"]);
+}
+
+#[test]
+fn a_request_to_catch_or_follow_a_child_is_answered_with_the_limit() {
+    let program = need!(Program::build("forks.c", &[]));
+    let commands = ["catch fork", "set follow-fork-mode child", "break both", "continue"];
+    let transcript = program.serve(&[]).gdb(&commands);
+    assert_in_order(&transcript, &["not support this type", "cannot follow a child", "both (status=0)"]);
+    assert_eq!(transcript.matches("cannot follow a child").count(), 1, "{transcript}");
+}
+
+#[test]
+fn a_thousand_rounds_of_record_stop_and_reconnect_leak_nothing() {
+    let program = need!(Program::build("ticks.c", &["-static"]));
+    let server = program.serve(&[]);
+    let pid = server.child.id().to_string();
+    let measure = || support::succeed(Command::new("sh").args(["-c", leaks::MEASURE, "sh", &pid]));
+    leaks::assert_none(server.port, leaks::tick_address(&program.path), 1000, measure);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Tests through the etmdb binary and real GDB, on this machine. They are one target so that they link once.
 
+mod access;
 mod backtraces;
 mod cases;
 mod cli;

@@ -1,6 +1,7 @@
 //! What the tests on this machine and in the VM share: commands with time-outs, and real GDB.
 
 pub mod gdb;
+pub mod leaks;
 pub mod remote;
 
 use std::io::{Read, Seek};

@@ -107,6 +107,10 @@ fn install_programs(guest: &Guest) {
         ("features", "features.c", "-pie -fPIE -mno-outline-atomics".into()),
         ("features-static", "features.c", "-static -mbranch-protection=pac-ret+leaf".into()),
         ("crew", "crew.c", "-O1 -static".into()),
+        ("family", "family.c", "-static".into()),
+        ("successor", "successor.c", "-static".into()),
+        ("successor-pie", "successor.c", "-pie -fPIE".into()),
+        ("ticks", "../../programs/emulator/ticks.c", "-static".into()),
         ("hardship", "hardship.c", "-O1 -static".into()),
         ("plugin.so", "plugin.c", "-shared -fPIC".into()),
     ] {

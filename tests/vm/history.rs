@@ -204,7 +204,7 @@ fn a_library_can_be_revisited_after_it_is_unloaded() {
 #[test]
 fn tracing_survives_an_exec() {
     let commands = ["continue", "reverse-stepi", "x/i $pc", "break execute", "reverse-continue"];
-    let expected = ["The process is now running /tmp/features-static", "SIGSEGV", "blr", "Breakpoint 1, execute"];
+    let expected = ["is executing new program: /tmp/features-static", "SIGSEGV", "blr", "Breakpoint 1, execute"];
     assert_in_order(&Bench::take().debug("./features-static exec", &commands), &expected);
 }
 

@@ -3,8 +3,10 @@
 mod aarch32;
 mod bench;
 mod doctor;
+mod family;
 mod guest;
 mod history;
+mod leaks;
 mod options;
 #[path = "../support/perf.rs"]
 mod perf;

@@ -5,7 +5,7 @@ use crate::guest::{Cpu, GUEST_PORT};
 use crate::support::{assert_in_order, gdb};
 
 /// Sends GDB the SIGINT of a Ctrl-C, a second after the process next resumes.
-const PRESS_CTRL_C: &str = "python import os, threading; gdb.events.cont.connect(press := lambda _: \
+pub const PRESS_CTRL_C: &str = "python import os, threading; gdb.events.cont.connect(press := lambda _: \
     (gdb.events.cont.disconnect(press), threading.Timer(1, os.kill, (os.getpid(), 2)).start()))";
 
 #[test]
@@ -243,6 +243,20 @@ fn a_server_that_is_terminated_lets_its_process_go_unharmed() {
         std::fs::remove_file(&resumed).unwrap();
         assert_eq!(statuses, (0, 0, 10));
     });
+}
+
+#[test]
+fn only_loopback_is_listened_on_without_a_warning() {
+    let bench = Bench::take();
+    for (option, address) in
+        [("", "127.0.0.1:1234"), ("--listen :77", "127.0.0.1:77"), ("--listen 0.0.0.0:77", "0.0.0.0:77")]
+    {
+        let server = bench.start(&format!("exec etmdb run --no-record {option} ./journey"));
+        let said = server.wait_for_output(&format!("Listening on {address}\n"));
+        assert_eq!(said.contains("Warning: anyone who can reach this port"), address.starts_with('0'), "{said}");
+        assert_in_order(&bench.shell(&format!("netstat -ltn; kill {}", server.pid())).1, &[address]);
+        assert_eq!(server.wait(), 0);
+    }
 }
 
 #[test]

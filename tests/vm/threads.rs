@@ -142,7 +142,7 @@ fn tracing_survives_an_exec_by_another_thread() {
     let bench = Bench::take();
     for mode in ["parallel", "exact"] {
         let transcript = bench.debug(&format!("--mode {mode} ./crew exec"), &["continue", "reverse-stepi", "x/i $pc"]);
-        assert_in_order(&transcript, &["now running /tmp/features-static", "SIGSEGV", "blr"]);
+        assert_in_order(&transcript, &["is executing new program: /tmp/features-static", "SIGSEGV", "blr"]);
     }
 }
 

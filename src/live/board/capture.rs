@@ -1,6 +1,5 @@
 //! Pairs the trace of each run with the code that it ran.
 
-use std::fs;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -197,7 +196,7 @@ impl Observer for Capture {
         self.trace.iter_mut().for_each(|trace| trace.remove(thread));
     }
 
-    fn child_leaves(&mut self, parent: ThreadId, child: ThreadId) {
+    fn child_born(&mut self, parent: ThreadId, child: ThreadId) {
         if let Some(trace) = &mut self.trace {
             trace.pins.inherit(parent, child);
             trace.pins.release(child);
@@ -205,12 +204,6 @@ impl Observer for Capture {
     }
 
     fn executed(&mut self, caller: ThreadId, memory: &Memory) {
-        let program = fs::read_link(format!("/proc/{}/exe", self.process)).unwrap_or_default();
-        self.warnings.push(format!(
-            "The process is now running {}, and its breakpoints are gone. GDB still has the old program's symbols: \
-             use `file` to load the new ones.",
-            program.display()
-        ));
         self.trace.iter_mut().for_each(|trace| trace.pins.renumber(caller, self.process));
         self.collect(&[], memory);
         self.code_is_stale = true;

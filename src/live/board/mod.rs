@@ -26,8 +26,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use gdbstub_target::{
-    Action, Architecture, Breakpoint, Error, LibraryList, OpenFile, Register, Registers, Result, Signal, Stop, Thread,
-    ThreadId,
+    Action, Architecture, Breakpoint, Error, LibraryList, OpenFile, Register, Registers, Result, Signal, Stop,
+    StopReason, Thread, ThreadId,
 };
 
 use self::capture::Capture;
@@ -47,6 +47,8 @@ pub struct Board {
     attached: bool,
     detached: bool,
     architecture: Architecture,
+    /// Whether GDB hears of an exec, and so asks for the registers' layout again.
+    reports_events: bool,
 }
 
 impl Board {
@@ -65,14 +67,26 @@ impl Board {
 
     fn new(wakeup: Wakeup, tracee: Tracee, attached: bool) -> anyhow::Result<Self> {
         let capture = Capture::new(tracee.id);
-        let mut board = Self { tracee, capture, wakeup, attached, detached: false, architecture: Architecture::Arm };
+        let mut board = Self {
+            tracee,
+            capture,
+            wakeup,
+            attached,
+            detached: false,
+            architecture: Architecture::Arm,
+            reports_events: false,
+        };
         board.tracee.stop_all(&mut board.capture)?;
         ensure!(board.tracee.threads().next().is_some(), "process {} has exited", board.tracee.id);
-        board.architecture = registers::architecture(board.tracee.live_thread(), board.tracee.memory.is_32_bit);
+        board.note_architecture();
         Ok(board)
     }
 
-    /// GDB cannot be told of other registers than those that it connected to.
+    fn note_architecture(&mut self) {
+        self.architecture = registers::architecture(self.tracee.live_thread(), self.tracee.memory.is_32_bit);
+    }
+
+    /// A client that does not hear of an exec cannot be told of other registers than those that it connected to.
     fn is_32_bit(&self) -> Result<bool> {
         let is_32_bit = self.tracee.memory.is_32_bit;
         if is_32_bit != (self.architecture == Architecture::Arm) {
@@ -125,7 +139,12 @@ impl Process for Board {
     }
 
     fn registers(&mut self, thread: ThreadId) -> Result<Registers> {
-        registers::read(thread, self.is_32_bit()?)
+        let mut registers = registers::read(thread, self.is_32_bit()?)?;
+        // The pc is past the call, but the first register still holds its argument.
+        if self.tracee.is_in_vfork(thread) {
+            registers.forget(Register(0));
+        }
+        Ok(registers)
     }
 
     fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
@@ -168,6 +187,9 @@ impl Process for Board {
             let busy = self.tracee.poll(&mut self.capture)?;
             if let Some(stop) = self.tracee.conclude(&mut self.capture)? {
                 self.capture.end_run(self.tracee.live_thread(), &self.tracee.memory);
+                if stop.reason == StopReason::Executed && self.reports_events {
+                    self.note_architecture();
+                }
                 return Ok(Some(stop));
             }
             self.capture.drain();
@@ -186,6 +208,26 @@ impl Process for Board {
 
     fn pass_signals(&mut self, signals: &[Signal]) {
         self.tracee.passed_signals = signals.to_vec();
+    }
+
+    fn report_events(&mut self, wanted: bool) -> Result<()> {
+        self.reports_events = wanted;
+        if wanted {
+            self.note_architecture();
+        }
+        Ok(self.tracee.report_children(wanted, &mut self.capture)?)
+    }
+
+    fn follow_child(&mut self, child: u32) -> Result<()> {
+        // This gives the parent its affinity back, and frees the sink.
+        self.capture.stop();
+        let result = self.tracee.follow(ThreadId(child), &mut self.capture);
+        self.capture = Capture::new(self.tracee.id);
+        Ok(result?)
+    }
+
+    fn release_relative(&mut self, process: u32, kills: bool) -> Result<()> {
+        Ok(self.tracee.release_relative(ThreadId(process), kills)?)
     }
 
     fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 
-use gdbstub_target::{Signal, ThreadId};
+use gdbstub_target::{Signal, StopReason, ThreadId};
 use nix::errno::Errno;
 use nix::sys::ptrace;
 
@@ -26,6 +26,8 @@ pub enum Motion {
 pub struct Task {
     pub id: ThreadId,
     pub motion: Motion,
+    /// Whether GDB lets it move in this run.
+    pub is_resumed: bool,
     /// Whether `waitpid` has yet to report it.
     pub running: bool,
     /// Whether it is in a signal-delivery stop, the only kind from which ptrace can inject a signal.
@@ -40,6 +42,12 @@ pub struct Task {
     pub raised: Vec<Signal>,
     /// A child that shares its memory, and that is stopped until it can safely be let go.
     pub vfork_child: Option<ThreadId>,
+    /// A fork, an exec or the end of a vfork, of which GDB has still to hear.
+    pub event: Option<StopReason>,
+    /// Whether it is inside a vfork whose child was held for GDB.
+    pub in_vfork: bool,
+    /// Whether a step has ended in a fork. GDB takes it to be unfinished, and asks for it again.
+    pub owes_step: bool,
     pub debug_registers: DebugRegisters,
     /// The step under way, unless it is the hardware's.
     pub soft_step: Option<SoftStep>,
@@ -53,6 +61,7 @@ impl Task {
     pub fn new(id: ThreadId, motion: Motion) -> Self {
         Self {
             id,
+            is_resumed: motion != Motion::Held,
             motion,
             running: true,
             at_signal: false,
@@ -61,11 +70,19 @@ impl Task {
             owed: VecDeque::new(),
             raised: Vec::new(),
             vfork_child: None,
+            event: None,
+            in_vfork: false,
+            owes_step: false,
             debug_registers: DebugRegisters::default(),
             soft_step: None,
             has_stepped: false,
             how: Restart::Continue,
         }
+    }
+
+    /// GDB expects no event from a thread that it has not resumed.
+    pub fn has_news(&self) -> bool {
+        self.is_resumed && self.event.is_some()
     }
 
     /// Prepares a step that starts afresh, as opposed to one that an event has interrupted.

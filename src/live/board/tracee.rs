@@ -3,12 +3,16 @@
 //! The first thread with something to report stops the rest, which may have events of their own by then. A signal
 //! among those waits for the next resume. A trap of ours is dropped: on Arm, breakpoints and watchpoints trap
 //! before the instruction, so the thread traps again if GDB still wants it to, and GDB sees a step from the new pc.
+//! A fork or an exec cannot happen again, so it is reported before anything else.
+
+mod family;
 
 use std::io;
 
 use gdbstub_target::{Action, Breakpoint, Error, Result, Signal, Stop, StopReason, ThreadId};
 use nix::sys::ptrace;
 
+use self::family::Child;
 use super::debug_registers::DebugRegisters;
 use super::memory::Memory;
 use super::registers;
@@ -30,8 +34,8 @@ pub trait Observer {
     /// The last thread's exit is the last chance to see the memory in which they ran.
     fn thread_exiting(&mut self, thread: ThreadId, is_last: bool, memory: &Memory);
 
-    /// A child process is about to go free.
-    fn child_leaves(&mut self, parent: ThreadId, child: ThreadId);
+    /// A child process has yet to run.
+    fn child_born(&mut self, parent: ThreadId, child: ThreadId);
 
     /// `caller` has become the main thread, and `memory` is that of the new program.
     fn executed(&mut self, caller: ThreadId, memory: &Memory);
@@ -53,6 +57,12 @@ pub struct Tracee {
     first: Option<Stop>,
     /// How the process ended.
     end: Option<StopReason>,
+    /// Whether an interrupt has had to wait for the report of an event.
+    owes_interrupt: bool,
+    reports_children: bool,
+    children: Vec<Child>,
+    /// The process whose memory this one is using. It is held for that long.
+    vfork_parent: Option<Box<Tracee>>,
 }
 
 impl Tracee {
@@ -69,6 +79,10 @@ impl Tracee {
             stopping: false,
             first: None,
             end: None,
+            owes_interrupt: false,
+            reports_children: false,
+            children: Vec::new(),
+            vfork_parent: None,
         }
     }
 
@@ -116,6 +130,7 @@ impl Tracee {
     ) -> io::Result<()> {
         self.first = None;
         self.memory.forget_step_traps();
+        let ends_vfork = self.tasks.iter().any(|task| task.vfork_child.is_some());
         self.newborn_motion = if others_continue { Motion::Continue } else { Motion::Held };
         for task in &mut self.tasks {
             let (motion, signal) = match actions.iter().find(|(id, _)| *id == task.id).map(|(_, action)| action) {
@@ -124,15 +139,22 @@ impl Tracee {
                 Some(Action::RangeStep(range)) => (Motion::Step(range.clone()), None),
                 None => (self.newborn_motion.clone(), None),
             };
-            task.motion = motion;
             task.owed.extend(signal);
             if signal.is_some() {
                 observer.signal_arrives(task.id);
             }
+            task.is_resumed = motion != Motion::Held;
+            // It must leave the call as it entered it, or a step's trap would be taken for the program's own.
+            if task.in_vfork {
+                continue;
+            }
+            task.motion = motion;
             if task.motion == Motion::Held {
                 continue;
             }
-            if task.motion != Motion::Continue {
+            if task.event.is_none() && std::mem::take(&mut task.owes_step) && task.motion != Motion::Continue {
+                self.first.get_or_insert(Stop { thread: task.id, reason: StopReason::Stepped });
+            } else if task.motion != Motion::Continue {
                 task.begin_step(&self.memory)?;
             }
             match task.signal {
@@ -143,11 +165,17 @@ impl Tracee {
                 _ => task.signal = None,
             }
         }
+        if ends_vfork || self.tasks.iter().any(Task::has_news) {
+            return Ok(());
+        }
+        if std::mem::take(&mut self.owes_interrupt) {
+            self.interrupt();
+        }
         if self.first.is_none() { self.run_all(observer) } else { Ok(()) }
     }
 
     pub fn interrupt(&mut self) {
-        let moving = self.tasks.iter().find(|task| task.motion != Motion::Held);
+        let moving = self.tasks.iter().find(|task| task.is_resumed);
         self.first =
             self.first.or(moving.map(|task| Stop { thread: task.id, reason: StopReason::Signal(Signal::INT) }));
     }
@@ -163,9 +191,14 @@ impl Tracee {
 
     /// If the run is over, stops every thread and says why.
     pub fn conclude(&mut self, observer: &mut dyn Observer) -> io::Result<Option<Stop>> {
-        if self.first.is_some() || self.tasks.iter().any(|task| task.vfork_child.is_some()) || self.all_held() {
+        let is_due = |task: &Task| task.vfork_child.is_some() || task.has_news();
+        if self.first.is_some() || self.tasks.iter().any(is_due) || self.all_held() {
             self.stop_all(observer)?;
             self.tasks.retain(|task| !task.is_dying());
+            self.release_orphans()?;
+            if let Some(stop) = self.take_event() {
+                return Ok(Some(stop));
+            }
             if let Some(stop) = self.first.take()
                 && let Some(task) = self.tasks.iter_mut().find(|task| task.id == stop.thread)
             {
@@ -186,6 +219,19 @@ impl Tracee {
         Ok(self.end.map(|reason| Stop { thread: self.id, reason }))
     }
 
+    fn take_event(&mut self) -> Option<Stop> {
+        // GDB waits for the end of a vfork before it will hear of anything else.
+        let news = self.tasks.iter_mut().filter(|task| task.has_news());
+        let task = news.min_by_key(|task| task.event != Some(StopReason::VforkDone))?;
+        let stop = Stop { thread: task.id, reason: task.event.take()? };
+        if let Some(Stop { thread, reason: StopReason::Signal(Signal::INT) }) = self.first.take() {
+            // GDB runs on from an event by itself. A real SIGINT waits like any signal.
+            let is_real = self.tasks.iter().any(|task| task.id == thread && task.signal == Some(Signal::INT));
+            self.owes_interrupt |= self.reports_children && !is_real;
+        }
+        Some(stop)
+    }
+
     /// Leaves every thread between two instructions, with no trap of ours still to come.
     pub fn stop_all(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
         self.stopping = true;
@@ -198,8 +244,13 @@ impl Tracee {
 
     pub fn detach(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
         // Whatever fails, the program must get its own code back.
-        let mut result = self.stop_all(observer);
+        self.report_children(false, observer).and(self.let_go())
+    }
+
+    /// Every thread must be stopped.
+    fn let_go(&mut self) -> io::Result<()> {
         self.memory.lift_breakpoints(&self.memory);
+        let mut result = self.release_parent();
         for task in self.tasks.drain(..) {
             result = result.and(task.detach(self.id));
         }
@@ -217,11 +268,11 @@ impl Tracee {
     }
 
     fn all_held(&self) -> bool {
-        !self.tasks.is_empty() && self.tasks.iter().all(|task| task.motion == Motion::Held)
+        !self.tasks.is_empty() && self.tasks.iter().all(|task| !task.is_resumed)
     }
 
     fn run_all(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
-        for task in self.tasks.iter_mut().filter(|task| task.motion != Motion::Held) {
+        for task in self.tasks.iter_mut().filter(|task| task.is_resumed) {
             observer.thread_runs(task.id);
             task.run(self.id, &self.debug_registers, &mut self.memory)?;
         }
@@ -248,8 +299,8 @@ impl Tracee {
             }
         }
         match (status, index) {
-            (Status::Exited(status), _) => self.ended(thread, StopReason::Exited(status)),
-            (Status::Killed(signal), _) => self.ended(thread, StopReason::Killed(signal)),
+            (Status::Exited(status), _) => self.ended(thread, StopReason::Exited(status))?,
+            (Status::Killed(signal), _) => self.ended(thread, StopReason::Killed(signal))?,
             // The main thread's end is reported only after every other's, so this is all that we may hear of it.
             (Status::Event(libc::PTRACE_EVENT_EXIT), _) => {
                 self.tasks.retain(|task| task.id != thread);
@@ -261,7 +312,7 @@ impl Tracee {
             (Status::Event(libc::PTRACE_EVENT_EXEC), _) => self.executed(observer)?,
             (_, None) => self.early.push(thread),
             (Status::Event(libc::PTRACE_EVENT_STOP), Some(index)) => self.paused(index)?,
-            (Status::Event(libc::PTRACE_EVENT_VFORK_DONE), Some(index)) => self.leave_system_call(index)?,
+            (Status::Event(libc::PTRACE_EVENT_VFORK_DONE), Some(index)) => self.vfork_done(index)?,
             (Status::Event(event), Some(index)) => self.spawned(index, event, observer)?,
             (Status::SystemCall, Some(index)) => self.at_system_call(index)?,
             (Status::Signal(signal), Some(index)) => self.signalled(index, signal, observer)?,
@@ -269,29 +320,14 @@ impl Tracee {
         Ok(())
     }
 
-    fn ended(&mut self, thread: ThreadId, reason: StopReason) {
+    fn ended(&mut self, thread: ThreadId, reason: StopReason) -> io::Result<()> {
         self.early.retain(|&other| other != thread);
         self.tasks.retain(|task| task.id != thread && thread != self.id);
-        if thread == self.id {
-            self.end = Some(reason);
+        if thread != self.id {
+            return Ok(());
         }
-    }
-
-    /// An exec ends every other thread, gives its caller the main thread's number, and clears the debug registers.
-    fn executed(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
-        let caller = ptrace::getevent(sys::pid(self.id)).map_or(self.id, |former| ThreadId(former as u32));
-        let new = Task::new(self.id, Motion::Continue);
-        let old = self.tasks.drain(..).find(|task| task.id == caller);
-        self.tasks = vec![match old {
-            Some(Task { motion, soft_step, how, .. }) => Task { motion, soft_step, how, ..new },
-            None => new,
-        }];
-        self.debug_registers = DebugRegisters::default();
-        self.memory = Memory::open(self.id)?;
-        self.first = self.first.filter(|stop| stop.reason == StopReason::Signal(Signal::INT));
-        self.first.iter_mut().for_each(|stop| stop.thread = self.id);
-        observer.executed(caller, &self.memory);
-        self.leave_system_call(0)
+        self.end = Some(reason);
+        self.release_orphans().and(self.release_parent())
     }
 
     /// GDB must not be shown a thread at an event inside a system call, whose return would undo writes to registers.
@@ -347,62 +383,6 @@ impl Tracee {
             return Ok(());
         }
         self.carry_on(index)
-    }
-
-    fn spawned(&mut self, parent: usize, event: i32, observer: &mut dyn Observer) -> io::Result<()> {
-        let Ok(child) = ptrace::getevent(sys::pid(self.tasks[parent].id)) else {
-            return self.leave_system_call(parent);
-        };
-        let child = ThreadId(child as u32);
-        let first_stop = match self.early.iter().position(|&other| other == child) {
-            Some(index) => Some((self.early.swap_remove(index), Status::Event(libc::PTRACE_EVENT_STOP))),
-            // An error means that it was killed at birth, and that we have already seen its end.
-            None => sys::wait(Some(child), true).unwrap_or(None),
-        };
-        let is_thread = std::fs::exists(format!("/proc/{}/task/{child}", self.id)).unwrap_or(false);
-        if first_stop.is_some() && !is_thread {
-            observer.child_leaves(self.tasks[parent].id, child);
-        }
-        match first_stop {
-            Some((_, status)) if is_thread => {
-                observer.thread_born(self.tasks[parent].id, child, self.tasks.len() == 1, &self.memory);
-                observer.thread_runs(child);
-                self.tasks.push(Task::new(child, self.newborn_motion.clone()));
-                self.handle(child, status, observer)?;
-            }
-            Some(_) if event == libc::PTRACE_EVENT_VFORK && self.memory.has_breakpoints() => {
-                self.tasks[parent].vfork_child = Some(child);
-                return Ok(());
-            }
-            Some(_) => {
-                if let Ok(copy) = Memory::open(child) {
-                    self.memory.lift_breakpoints(&copy);
-                    // After a bare CLONE_VM, that was no copy.
-                    self.memory.plant_breakpoints();
-                }
-                unless_dying(sys::restart(child, Restart::Detach, None))?;
-            }
-            None => {}
-        }
-        self.leave_system_call(parent)
-    }
-
-    /// The child of a vfork runs in our memory until it calls exec or exits. The breakpoints must be out for that
-    /// long, so the other threads stay stopped.
-    fn finish_vforks(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
-        if self.tasks.iter().all(|task| task.vfork_child.is_none()) {
-            return Ok(());
-        }
-        self.memory.lift_breakpoints(&self.memory);
-        for task in &mut self.tasks {
-            if let Some(child) = task.vfork_child.take() {
-                unless_dying(sys::restart(child, Restart::Detach, None))?;
-                task.restart(None)?;
-            }
-        }
-        self.wait_for_all(observer)?;
-        self.memory.plant_breakpoints();
-        Ok(())
     }
 
     fn signalled(&mut self, index: usize, signal: Signal, observer: &mut dyn Observer) -> io::Result<()> {

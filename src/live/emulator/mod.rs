@@ -50,6 +50,8 @@ const NO_WATCHPOINTS: &str = "QEMU's user mode has no watchpoints, so the progra
     past: disable this one, run on, and come back with it. Or type `set can-use-hw-watchpoints 0`, delete the \
     watchpoint and set it again. GDB then watches by single-stepping, which is slow.";
 const EXECUTED: &str = "The program has called exec. The new program runs outside the emulator, untraced.";
+const FORKED: &str = "The program has forked. The emulator cannot follow a child, whatever follow-fork-mode says, so \
+    children run untraced.";
 /// For how long a process may outlast its stub. A dying one closes its descriptors a moment before it can be reaped.
 const DYING_TIME: Duration = Duration::from_secs(2);
 
@@ -78,6 +80,7 @@ pub struct Emulator {
     registers: HashMap<ThreadId, Registers>,
     last_stop: Option<Stop>,
     warnings: Vec<String>,
+    has_told_of_fork: bool,
     /// A stop to report without running.
     early_stop: Option<Stop>,
 }
@@ -125,6 +128,7 @@ impl Emulator {
             registers: HashMap::new(),
             last_stop: None,
             warnings: Vec::new(),
+            has_told_of_fork: false,
             early_stop: None,
         })
     }
@@ -396,6 +400,7 @@ impl Process for Emulator {
 
     fn stop_trace(&mut self) {
         self.control.recorder.stop();
+        self.control.recorder.calls.borrow_mut().forget_calls();
     }
 
     fn take_trace(&mut self) -> Vec<Entry> {
@@ -407,6 +412,9 @@ impl Process for Emulator {
     }
 
     fn take_warnings(&mut self) -> Vec<String> {
+        if self.control.recorder.has_forked && !mem::replace(&mut self.has_told_of_fork, true) {
+            self.warnings.push(FORKED.into());
+        }
         mem::take(&mut self.warnings)
     }
 

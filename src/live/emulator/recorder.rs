@@ -14,6 +14,7 @@ use super::channel::{Corrupt, Event, HELPER_PAGE};
 use super::code::Code;
 use super::model::{Block, Exception, Flow, Model, Options};
 use crate::capture::CallLog;
+use crate::capture::system_calls::number;
 use crate::decode::isa::Isa;
 use crate::decode::{Chunk, Place};
 use crate::image::{Address, AddressSpace};
@@ -44,6 +45,7 @@ pub struct Recorder {
     hidden: HashSet<ThreadId>,
     thread_is_hidden: bool,
     has_run: bool,
+    pub has_forked: bool,
     pub calls: Rc<RefCell<CallLog>>,
 }
 
@@ -63,6 +65,7 @@ impl Recorder {
             hidden: HashSet::new(),
             thread_is_hidden: false,
             has_run: false,
+            has_forked: false,
             calls: Rc::default(),
         }
     }
@@ -173,7 +176,11 @@ impl Recorder {
                 );
             }
             Event::Call => self.calls.borrow_mut().entered(self.thread),
-            Event::Return(call) => self.calls.borrow_mut().returned(self.thread, *call),
+            Event::Return(call) => {
+                let is_thread = call.arguments[0] & libc::CLONE_THREAD as u64 != 0;
+                self.has_forked |= call.number == number::CLONE && !is_thread && call.result as i64 > 0;
+                self.calls.borrow_mut().returned(self.thread, *call);
+            }
             Event::Unmap(range) => self.unmap(&range),
             Event::Map { range, offset, descriptor, executable } => self.map(range, offset, descriptor, executable),
         }

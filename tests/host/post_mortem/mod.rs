@@ -11,6 +11,7 @@ mod perf;
 mod perf_data;
 mod recordings;
 mod samples;
+mod served;
 
 use std::ffi::OsStr;
 use std::path::Path;

@@ -1,0 +1,201 @@
+//! Decides which of the connections to a port is served.
+//!
+//! A connection counts for nothing until it has sent a whole packet. It is then served if nobody else is, or if it
+//! opens as a debugger does and the other did not. A thread does this, so that the target's work never holds it up.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, poll};
+
+use crate::wire::{Input, Splitter, frame};
+use crate::{Disconnect, Target, server};
+
+/// Beyond so many connections that are not being served, the oldest is closed.
+const MOST_CALLERS: usize = 32;
+/// How long a second client waits for the first to leave, whose end may still be on its way.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a client may leave its replies unread.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
+const TICK: Duration = Duration::from_millis(20);
+/// The first packets of GDB and of LLDB.
+const OPENINGS: [&[u8]; 3] = [b"qSupported", b"vMustReplyEmpty", b"QStartNoAckMode"];
+
+/// A port that gives out one client at a time. Others are told that it is busy, and noise is ignored.
+#[derive(Debug)]
+pub struct Listener {
+    clients: Receiver<(TcpStream, Vec<u8>)>,
+    _is_open: Arc<()>,
+}
+
+/// A client that has sent its first packet. Dropping it makes room for the next.
+#[derive(Debug)]
+pub struct Connection {
+    stream: TcpStream,
+    first_packet: Vec<u8>,
+}
+
+impl Listener {
+    /// Starts to answer on a socket, until this is dropped.
+    ///
+    /// # Errors
+    ///
+    /// If its thread cannot be started.
+    pub fn new(socket: TcpListener) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        let ((sender, clients), is_open) = (sync_channel(1), Arc::new(()));
+        let lobby = Lobby { socket, callers: VecDeque::new(), served: None, sender, is_open: Arc::downgrade(&is_open) };
+        std::thread::Builder::new().name("listener".into()).spawn(|| lobby.run())?;
+        Ok(Self { clients, _is_open: is_open })
+    }
+
+    /// The next client, if one comes within `timeout`.
+    pub fn accept(&self, timeout: Duration) -> Option<Connection> {
+        self.clients.recv_timeout(timeout).ok().map(|(stream, first_packet)| Connection { stream, first_packet })
+    }
+}
+
+impl Connection {
+    /// As [`serve`](crate::serve).
+    ///
+    /// # Errors
+    ///
+    /// The same.
+    pub fn serve(self, target: &mut dyn Target, quit: &AtomicBool) -> io::Result<Disconnect> {
+        self.stream.set_nonblocking(false)?;
+        self.stream.set_nodelay(true)?;
+        self.stream.set_write_timeout(Some(WRITE_TIMEOUT))?;
+        server::serve_after(&frame(&self.first_packet), target, self.stream.as_fd(), &mut &self.stream, quit)
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // The lobby has a copy of the socket. This fails only if the client has reset it.
+        let _ = self.stream.shutdown(Shutdown::Both);
+    }
+}
+
+struct Caller {
+    stream: TcpStream,
+    splitter: Splitter,
+    has_spoken: bool,
+    /// With the time at which it came.
+    first_packet: Option<(Vec<u8>, Instant)>,
+}
+
+impl Caller {
+    /// Reads what has come, up to the end of the first packet. An error means that it is to be closed.
+    fn listen(&mut self) -> io::Result<()> {
+        let mut buffer = [0; 4096];
+        let length = match self.stream.peek(&mut buffer) {
+            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
+            other => other?,
+        };
+        // Any web page can make a browser post packets to loopback.
+        if !std::mem::replace(&mut self.has_spoken, true) && is_http(&buffer[..length]) {
+            return Err(ErrorKind::InvalidData.into());
+        }
+        let mut used = 0;
+        while used < length && self.first_packet.is_none() {
+            match self.splitter.push(buffer[used]) {
+                Some(Input::Packet(packet)) => self.first_packet = Some((packet, Instant::now())),
+                Some(Input::Damaged) => self.stream.write_all(b"-")?,
+                _ => {}
+            }
+            used += 1;
+        }
+        self.stream.read_exact(&mut buffer[..used])
+    }
+}
+
+fn is_http(start: &[u8]) -> bool {
+    let method = start.iter().take_while(|byte| byte.is_ascii_uppercase()).count();
+    method > 0 && start[method..].starts_with(b" /")
+}
+
+struct Served {
+    stream: TcpStream,
+    is_debugger: bool,
+}
+
+impl Served {
+    fn has_left(&self) -> bool {
+        poll(&mut [PollFd::new(self.stream.as_fd(), HANG_UP)], 0_u8) == Ok(1)
+    }
+}
+
+const HANG_UP: PollFlags = PollFlags::from_bits_retain(nix::libc::POLLRDHUP);
+
+struct Lobby {
+    socket: TcpListener,
+    /// Oldest first.
+    callers: VecDeque<Caller>,
+    served: Option<Served>,
+    sender: SyncSender<(TcpStream, Vec<u8>)>,
+    is_open: Weak<()>,
+}
+
+impl Lobby {
+    fn run(mut self) {
+        while self.is_open.strong_count() > 0 {
+            self.sleep();
+            self.served.take_if(|served| served.has_left());
+            match self.socket.accept() {
+                Ok((stream, _)) if stream.set_nonblocking(true).is_ok() => {
+                    let caller =
+                        Caller { stream, splitter: Splitter::default(), has_spoken: false, first_packet: None };
+                    self.callers.push_back(caller);
+                }
+                // Having no descriptor to spare leaves the socket readable.
+                Err(error) if error.kind() != ErrorKind::WouldBlock => std::thread::sleep(TICK),
+                _ => {}
+            }
+            for mut caller in std::mem::take(&mut self.callers) {
+                if caller.first_packet.is_some() || caller.listen().is_ok() {
+                    let waiting = self.admit(caller);
+                    self.callers.extend(waiting);
+                }
+            }
+            self.callers.drain(..self.callers.len().saturating_sub(MOST_CALLERS));
+        }
+    }
+
+    fn sleep(&self) {
+        let silent = self.callers.iter().filter(|caller| caller.first_packet.is_none());
+        let readable = silent.map(|caller| caller.stream.as_fd()).chain([self.socket.as_fd()]);
+        let mut files: Vec<_> = readable.map(|file| PollFd::new(file, PollFlags::POLLIN)).collect();
+        files.extend(self.served.iter().map(|served| PollFd::new(served.stream.as_fd(), HANG_UP)));
+        // A signal only ends the sleep early.
+        let _ = poll(&mut files, TICK.as_millis() as u8);
+    }
+
+    /// Hands the caller back if it has to wait.
+    fn admit(&mut self, mut caller: Caller) -> Option<Caller> {
+        let Some((packet, since)) = &caller.first_packet else { return Some(caller) };
+        let is_debugger = OPENINGS.iter().any(|opening| packet.starts_with(opening));
+        if let Some(other) = self.served.take_if(|other| is_debugger && !other.is_debugger) {
+            let _ = other.stream.shutdown(Shutdown::Both);
+        } else if self.served.is_some() && since.elapsed() < PATIENCE {
+            return Some(caller);
+        } else if self.served.is_some() {
+            log::info!("turned away a second client");
+            let _ = caller
+                .stream
+                .write_all(&[b"+", &frame(b"E.another debugger is connected to this server")[..]].concat());
+            return None;
+        }
+        if self.sender.try_send((caller.stream.try_clone().ok()?, packet.clone())).is_err() {
+            return Some(caller);
+        }
+        self.served = Some(Served { stream: caller.stream, is_debugger });
+        None
+    }
+}

@@ -1,0 +1,18 @@
+//! What a server holds after many recordings with real perf events.
+
+use crate::bench::Bench;
+use crate::support::leaks;
+
+#[test]
+fn rounds_of_record_stop_and_reconnect_leak_nothing() {
+    let bench = Bench::take();
+    let address = leaks::tick_address(&bench.share().join("ticks"));
+    let process = bench.start("exec ./ticks");
+    for (subcommand, arguments) in [("run", "./ticks".into()), ("attach", format!("--cpus 0 {}", process.pid()))] {
+        let server = bench.serve(subcommand, &format!("--no-record {arguments}"));
+        let measure = || bench.shell(&format!("set {}; {}", server.pid(), leaks::MEASURE)).1;
+        leaks::assert_none(bench.port(), address, 50, measure);
+        bench.gdb(&["kill"]);
+        assert_eq!(server.wait(), 0);
+    }
+}
