@@ -22,6 +22,8 @@ use crate::debugger::Start;
 use crate::progress;
 use crate::report::Plain;
 use arguments::{Arguments, Command, Machine};
+#[cfg(any(test, fuzzing))]
+pub use {arguments::Input, input::Opened};
 
 /// 0 for success and 1 for failure. clap exits with 2 for a mistake in usage, and `record` with its program's code.
 pub fn main() -> ExitCode {

@@ -6,7 +6,7 @@ use super::frames::{Deformatter, FRAME, Streams};
 use super::{Chunk, Framing, TraceId};
 
 /// Bytes of a chunk between checkpoints. Decoding this much again takes about a millisecond.
-pub(super) const SEGMENT_SIZE: usize = if cfg!(test) { 64 } else { 64 << 10 };
+pub(super) const SEGMENT_SIZE: usize = if cfg!(any(test, fuzzing)) { 64 } else { 64 << 10 };
 
 /// What follows a stretch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
