@@ -10,6 +10,8 @@ mod capture;
 mod cli;
 mod debugger;
 mod decode;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod history;
 mod image;
 mod live;

@@ -243,17 +243,17 @@ pub struct Server {
     pub stdio: bool,
 }
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Default)]
 pub struct Input {
     /// A perf.data file or directory, a recording, or a snapshot directory. `-` is standard input
     #[arg(value_name = "INPUT")]
     pub path: PathBuf,
     /// Look for the traced machine's files under this directory
     #[arg(long, alias = "symfs", value_name = "DIR")]
-    sysroot: Option<PathBuf>,
+    pub sysroot: Option<PathBuf>,
     /// Take code and symbols from this file. May be repeated; the first is the program
     #[arg(long, alias = "vmlinux", value_name = "PATH[@LOAD_ADDRESS]", value_parser = parse_elf)]
-    elf: Vec<ElfOption>,
+    pub elf: Vec<ElfOption>,
     /// The state at the end of history, from this core file. It may be compressed
     #[arg(long, value_name = "FILE")]
     pub core: Option<PathBuf>,
@@ -265,13 +265,13 @@ pub struct Input {
     pub thread: Option<u32>,
     /// Which of a snapshot's trace buffers to read
     #[arg(long, value_name = "NAME")]
-    buffer: Option<String>,
+    pub buffer: Option<String>,
     /// Only this trace source, with all its contexts together
     #[arg(long, value_name = "N", value_parser = parse_trace_id, conflicts_with = "core")]
     pub trace_id: Option<TraceId>,
     /// Decode with this many threads [default: one for each core, up to 8]
     #[arg(long, value_name = "N")]
-    jobs: Option<NonZeroUsize>,
+    pub jobs: Option<NonZeroUsize>,
 }
 
 impl Input {

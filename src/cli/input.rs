@@ -1,6 +1,7 @@
 //! The commands that read a file.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::io::Write;
 use std::num::NonZeroUsize;
 
@@ -8,30 +9,39 @@ use anyhow::{Context, bail};
 use gdbstub_target::ThreadId;
 
 use super::arguments::{Format, Input};
-use super::tell;
 use crate::capture::{self, Capture, Order};
 use crate::decode::{self, Gap, TraceId};
 use crate::history::{Attribution, Cursor, Functions, Histories};
 use crate::report::{self, CallStyle, InstructionStyle, Plain, Summary};
+
+/// Where the lines go that are for the user, and not part of the output.
+type Tell = fn(&dyn Display);
+
+const STANDARD_ERROR: Tell = |line| super::tell(line);
 
 /// An input, decoded.
 pub struct Opened {
     pub capture: Capture,
     pub histories: Histories,
     thread: Option<ThreadId>,
+    tell: Tell,
 }
 
 impl Opened {
     /// Also tells the user of the choices made and of anything missing.
     pub fn new(input: &Input) -> anyhow::Result<Self> {
-        Self::index(input, Self::read(input)?)
+        Self::telling(input, STANDARD_ERROR)
     }
 
-    fn read(input: &Input) -> anyhow::Result<Capture> {
+    pub fn telling(input: &Input, tell: Tell) -> anyhow::Result<Self> {
+        Self::index(input, Self::read(input, tell)?, tell)
+    }
+
+    fn read(input: &Input, tell: Tell) -> anyhow::Result<Capture> {
         log::info!("reading {}", input.path.display());
         let mut capture = capture::open(&input.path, &input.options())?;
         log::info!("decoding {} chunks of {}", capture.chunks.len(), capture.description);
-        capture.notes.iter().for_each(|note| tell(Plain(note)));
+        capture.notes.iter().for_each(|note| tell(&Plain(note)));
         if let Some(id) = input.trace_id {
             let known: BTreeSet<_> =
                 capture.chunks.iter().flat_map(|chunk| chunk.tracers.iter().map(|tracer| tracer.id)).collect();
@@ -46,14 +56,14 @@ impl Opened {
         Ok(capture)
     }
 
-    fn index(input: &Input, mut capture: Capture) -> anyhow::Result<Self> {
+    fn index(input: &Input, mut capture: Capture, tell: Tell) -> anyhow::Result<Self> {
         let pid = choose_process(input, &capture)?;
         let mut histories = decode_all(&capture, pid, input.jobs());
         if histories.unattributed() > 0
             && pid.is_none()
             && histories.iter().all(|(_, history)| history.instructions() == 0)
         {
-            tell("Nothing says which threads ran, so each trace source is shown as one thread.");
+            tell(&"Nothing says which threads ran, so each trace source is shown as one thread.");
             let sources = present_sources(&capture).into_iter().zip((1..).map(ThreadId));
             count_sources_as_threads(&mut capture, sources.collect());
             histories = decode_all(&capture, None, input.jobs());
@@ -67,16 +77,16 @@ impl Opened {
                 (capture.core, capture.end, capture.recorded_process) = (None, None, None);
             }
         }
-        capture.images.iter().flat_map(|images| images.notes()).for_each(|note| tell(Plain(note)));
+        capture.images.iter().flat_map(|images| images.notes()).for_each(|note| tell(&Plain(note)));
 
-        let mut opened = Self { capture, histories, thread: input.thread.map(ThreadId) };
+        let mut opened = Self { capture, histories, thread: input.thread.map(ThreadId), tell };
         if let Some(core) = &input.core {
             opened.end_at_core().with_context(|| format!("{} does not belong to this trace", core.display()))?;
         }
         if log::log_enabled!(log::Level::Info) {
             opened.summary().to_string().lines().for_each(|line| log::info!("{line}"));
         }
-        opened.summary().problems().into_iter().for_each(tell);
+        opened.summary().problems().iter().for_each(|problem| tell(problem));
         if let Some(thread) = opened.thread.filter(|_| opened.summary().threads().next().is_none()) {
             let all = Summary { thread: None, ..opened.summary() };
             bail!(
@@ -108,7 +118,7 @@ impl Opened {
             if self.capture.exited.contains(&thread) && thread == core.threads[0].0 {
                 bail!("{reason}. {SAME_RUN}");
             }
-            tell(format_args!("There is a gap at the end: {reason}."));
+            (self.tell)(&format_args!("There is a gap at the end: {reason}."));
         }
         Ok(())
     }
@@ -130,7 +140,9 @@ impl Opened {
         if signalled.is_none() && summary.threads().count() > 1 {
             let option = if summary.threads().all(|(id, _)| process(id) == process(thread)) { "" } else { " or --pid" };
             let label = summary.thread_label(thread);
-            tell(format_args!("Selecting thread {label}, which ran the most. Choose another with --thread{option}."));
+            (self.tell)(&format_args!(
+                "Selecting thread {label}, which ran the most. Choose another with --thread{option}."
+            ));
         }
         if self.capture.core.is_none() {
             self.histories.retain(|other| process(other) == process(thread));
@@ -225,14 +237,14 @@ fn list_sources(out: &mut dyn Write, capture: &Capture, only: Option<ThreadId>, 
 pub fn decode(out: &mut dyn Write, input: &Input, format: Format) -> anyhow::Result<()> {
     let is_by_source =
         |capture: &Capture| format == Format::Packets || format == Format::Ranges && capture.source_threads.is_some();
-    let capture = Opened::read(input)?;
+    let capture = Opened::read(input, STANDARD_ERROR)?;
     // These listings need no index, unless it is to check an option. It then comes last, for what it says is missing.
     if is_by_source(&capture) && input.thread.is_none() && input.pid.is_none() && input.core.is_none() {
         list_sources(out, &capture, None, format)?;
         out.flush()?;
-        return Opened::index(input, capture).map(drop);
+        return Opened::index(input, capture, STANDARD_ERROR).map(drop);
     }
-    let opened = Opened::index(input, capture)?;
+    let opened = Opened::index(input, capture, STANDARD_ERROR)?;
     if is_by_source(&opened.capture) {
         return list_sources(out, &opened.capture, opened.thread, format);
     }

@@ -1,0 +1,5 @@
+#![no_main]
+
+use etmdb::fuzzing::MONITOR as TARGET;
+
+libfuzzer_sys::fuzz_target!(init: TARGET.write_seeds(), |input: &[u8]| _ = (TARGET.run)(input));

@@ -1,0 +1,119 @@
+//! Does to a decoded input what the commands do, and checks what must hold of any input.
+
+use std::convert::Infallible;
+use std::fmt::Display;
+use std::io;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gdbstub_target::{Resume, Target, ThreadId};
+
+use crate::cli::{Input, Opened};
+use crate::debugger::{Debugger, Recorded, Subject};
+use crate::history::{Cursor, Direction, Functions, History};
+use crate::live::TraceOptions;
+use crate::report::{self, CallStyle, InstructionStyle, Json, Report, Sources, Summary, Timeline, Window};
+
+/// Listings are as long as the history, so only this many instructions of each are made.
+const LISTED: u64 = 24;
+/// Recovering values is too slow to do for every input that has more instructions than this.
+const MOST_TO_REPLAY: u64 = 2000;
+
+#[track_caller]
+pub fn assert_plain(text: &str) {
+    let obeyed = text.chars().find(|letter| letter.is_control() && !matches!(letter, '\n' | '\t'));
+    assert_eq!(obeyed, None, "a terminal would obey {text:?}");
+}
+
+#[track_caller]
+pub fn plain_listing(list: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> String {
+    let mut bytes = Vec::new();
+    list(&mut bytes).unwrap();
+    let text = String::from_utf8(bytes).unwrap();
+    assert_plain(&text);
+    text
+}
+
+pub fn input(path: PathBuf) -> Input {
+    Input { path, jobs: Some(NonZeroUsize::MIN), ..Input::default() }
+}
+
+pub fn open(input: &Input) -> Option<Opened> {
+    Opened::telling(input, |line: &dyn Display| assert_plain(&line.to_string())).ok()
+}
+
+/// `info`, `decode`, `report` and `replay`. Returns whether there were any instructions.
+pub fn file(input: &Input) -> bool {
+    let Some(mut opened) = open(input) else { return false };
+    let instructions = opened.summary().instructions();
+    summary(&opened.summary());
+    if (1..=MOST_TO_REPLAY).contains(&instructions) {
+        let crashed = Report::crashed_thread(&opened.summary());
+        let Ok(thread) = opened.choose_for_replay() else { return true };
+        let thread_to_report = crashed.filter(|&id| opened.histories.get(id).is_some()).unwrap_or(thread);
+        let report = Report::new(Path::new("input"), &opened.summary(), thread_to_report, 4, &mut Sources::default());
+        plain_listing(|out| report.write_text(out, false));
+        replay(&mut debugger(opened, thread), thread);
+    }
+    instructions > 0
+}
+
+pub fn summary(summary: &Summary<'_>) {
+    assert_plain(&format!("{summary}{}", Json(summary.json())));
+    assert!(summary.instructions() > 0 || !summary.problems().is_empty(), "nothing says why it is empty");
+    summary.threads().take(4).for_each(|(_, thread)| history(thread));
+    let timeline = Timeline::new(summary, Window::Last(LISTED), true);
+    plain_listing(|out| timeline.write_perfetto(out).and(timeline.write_svg(out)));
+}
+
+/// The index, and the windows that are decoded again from its checkpoints, must tell the same story.
+fn history(history: &History) {
+    let (cursor, first, end) = (&mut Cursor::default(), history.first(), history.end());
+    let mut next = first;
+    let Ok(()) = cursor.runs_in(history, first..end, |visit| {
+        assert_eq!(visit.position, next);
+        next = next + u64::from(visit.run.count);
+        Ok::<(), Infallible>(())
+    });
+    assert_eq!(next, end);
+
+    let middle = first + history.instructions() / 2;
+    let pc = cursor.pc(history, middle).expect("an instruction has an address");
+    assert!(cursor.stack(history, middle).is_some());
+    assert_eq!(cursor.search(history, middle + 1, Direction::Backward, &[pc]), Ok(middle));
+
+    let style = InstructionStyle { source: true, raw_opcodes: true, ..InstructionStyle::default() };
+    plain_listing(|out| report::list_instructions(out, cursor, history, first.max(end - LISTED)..end, style));
+    let style = CallStyle { lines: true, instructions: true, indent: true };
+    plain_listing(|out| report::list_calls(out, cursor, &mut Functions::default(), history, 1..LISTED, style));
+}
+
+pub fn debugger(opened: Opened, thread: ThreadId) -> Debugger {
+    let recorded = Recorded::new(opened.capture, &opened.histories, thread);
+    Debugger::new(Subject::File(Box::new(recorded)), opened.histories, thread, TraceOptions::default())
+}
+
+/// What GDB asks when it connects, and then as it steps back.
+fn replay(debugger: &mut Debugger, thread: ThreadId) {
+    assert!(debugger.process_id() != 0 && debugger.threads().iter().all(|thread| thread.id.0 != 0));
+    let _ = (debugger.auxv(), debugger.libraries(), debugger.signal_info(thread));
+    let _ = debugger.executable().map(|path| debugger.open_symbol_file(&path));
+    let _ = debugger.open_file(Path::new(&format!("/proc/{}/maps", debugger.process_id())));
+    for _ in 0..2 {
+        stop(debugger, thread);
+        if debugger.resume(Resume::ReverseStep(thread)).is_ok() {
+            while let Ok(None) = debugger.wait(Duration::from_secs(1)) {}
+        }
+    }
+    assert_plain(&debugger.monitor(thread, "info record").unwrap());
+}
+
+/// What GDB reads at a stop.
+pub fn stop(debugger: &mut Debugger, thread: ThreadId) {
+    let pc = debugger.architecture().pc();
+    if let Some(pc) = debugger.read_registers(thread).ok().and_then(|registers| registers.get_u64(pc)) {
+        debugger.read_memory(thread, pc, &mut [0; 16]);
+    }
+    assert_plain(&debugger.take_console_output());
+}
