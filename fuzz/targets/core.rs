@@ -2,4 +2,6 @@
 
 use etmdb::fuzzing::CORE as TARGET;
 
-libfuzzer_sys::fuzz_target!(init: TARGET.write_seeds(), |input: &[u8]| _ = (TARGET.run)(input));
+libfuzzer_sys::fuzz_target!(init: TARGET.write_seeds(), |input: &[u8]| {
+    (TARGET.run)(input);
+});

@@ -3,32 +3,57 @@
 //! Such an input is unpacked into a temporary file that has no name, so nothing is left behind.
 
 use std::fs::File;
-use std::io::{self, BufRead, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, Read, Write};
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
 
 use anyhow::{Context, bail};
 use bytes::Bytes;
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
+use super::limits::UNPACKED_BYTES;
 use crate::image::{map_file, map_open_file};
 
+/// Enough to tell what an input is.
+const START: usize = 512;
+
 /// `-` is standard input. Damage that leaves a readable beginning is only noted.
-pub fn read(path: &Path, notes: &mut Vec<String>) -> anyhow::Result<Bytes> {
+///
+/// A stream may have no end, so only the start is returned of one that `is_wanted` does not recognise by it.
+pub fn read(path: &Path, is_wanted: fn(&[u8]) -> bool, notes: &mut Vec<String>) -> anyhow::Result<Bytes> {
+    let may_be_wanted = |start: &[u8]| is_wanted(start) || unpacker(start).is_some();
     let bytes = if path == Path::new("-") {
-        spool(path, notes, |out| io::copy(&mut io::stdin().lock(), out).map(drop))?
-    } else if path.metadata().is_ok_and(|file| std::os::unix::fs::FileTypeExt::is_fifo(&file.file_type())) {
-        spool(path, notes, |out| io::copy(&mut File::open(path)?, out).map(drop))?
+        spool(path, &may_be_wanted, notes, |out| copy(io::stdin().lock(), out))?
+    } else if path.metadata().is_ok_and(|file| file.file_type().is_fifo()) {
+        spool(path, &may_be_wanted, notes, |out| copy(File::open(path)?, out))?
     } else {
         map_file(path).with_context(|| format!("cannot open {}", path.display()))?
     };
-    let mut unpack = |mut decoder: Box<dyn Read + '_>| spool(path, notes, |out| io::copy(&mut decoder, out).map(drop));
-    match *bytes {
-        [0x04, 0x22, 0x4d, 0x18, ..] => unpack(Box::new(lz4_flex::frame::FrameDecoder::new(&*bytes))),
-        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => unpack(Box::new(lzma_rust2::XzReader::new(&*bytes, true))),
-        [0x1f, 0x8b, ..] => unpack(Box::new(flate2::bufread::MultiGzDecoder::new(&*bytes))),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => spool(path, notes, |out| unpack_zstd(&bytes, out)),
-        _ => Ok(bytes.clone()),
+    let Some(unpack) = unpacker(&bytes) else { return Ok(bytes) };
+    let mut frame = FrameDecoder::new();
+    if frame.init(&*bytes).is_ok() {
+        UNPACKED_BYTES.check(path.display(), frame.content_size())?;
     }
+    spool(path, &is_wanted, notes, |out| unpack(&bytes, out))
+}
+
+type Unpack = fn(&[u8], &mut dyn Write) -> io::Result<()>;
+
+fn unpacker(start: &[u8]) -> Option<Unpack> {
+    Some(match start {
+        [0x04, 0x22, 0x4d, 0x18, ..] => |bytes, out| copy(lz4_flex::frame::FrameDecoder::new(bytes), out),
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => |bytes, out| {
+            // In KiB. The largest dictionary of xz's presets is 64 MiB.
+            copy(lzma_rust2::XzReader::new_mem_limit(bytes, true, 1 << 20), out)
+        },
+        [0x1f, 0x8b, ..] => |bytes, out| copy(flate2::bufread::MultiGzDecoder::new(bytes), out),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => unpack_zstd,
+        _ => return None,
+    })
+}
+
+fn copy(mut input: impl Read, out: &mut dyn Write) -> io::Result<()> {
+    io::copy(&mut input, out).map(drop)
 }
 
 /// Unlike a plain reader, this gives up every whole block of a frame that has no end. perf never ends its frame.
@@ -60,14 +85,18 @@ pub fn unpack_zstd(mut input: &[u8], out: &mut dyn Write) -> io::Result<()> {
 
 fn spool(
     path: &Path,
+    is_wanted: &dyn Fn(&[u8]) -> bool,
     notes: &mut Vec<String>,
-    fill: impl FnOnce(&mut Sparse) -> io::Result<()>,
+    fill: impl FnOnce(&mut Sparse<'_>) -> io::Result<()>,
 ) -> anyhow::Result<Bytes> {
     let no_room = || format!("cannot unpack {}: set TMPDIR to a directory with room for it", path.display());
-    let mut out = Sparse { file: tempfile::tempfile().with_context(no_room)?, failed: false };
+    let file = tempfile::tempfile().with_context(no_room)?;
+    let mut out = Sparse { file, length: 0, start: Vec::new(), is_wanted, failed: false };
     let result = fill(&mut out);
-    let length = out.file.stream_position()?;
+    let length = out.length;
+    UNPACKED_BYTES.check(path.display(), length)?;
     match result {
+        Err(_) if out.is_unwanted() => return Ok(out.start.into()),
         Err(error) if out.failed => return Err(error).with_context(no_room),
         // Any part of what came out may be wrong.
         Err(error) if length == 0 || error.kind() == io::ErrorKind::InvalidData => {
@@ -81,21 +110,48 @@ fn spool(
 }
 
 /// Leaves holes for zeros, of which cores are mostly made.
-struct Sparse {
+struct Sparse<'a> {
     file: File,
+    length: u64,
+    start: Vec<u8>,
+    is_wanted: &'a dyn Fn(&[u8]) -> bool,
     failed: bool,
 }
 
-impl Write for Sparse {
+impl Sparse<'_> {
+    fn is_unwanted(&self) -> bool {
+        self.start.len() == START && !(self.is_wanted)(&self.start)
+    }
+}
+
+impl Write for Sparse<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = match bytes.iter().all(|&byte| byte == 0) {
-            true => self.file.seek(SeekFrom::Current(bytes.len() as i64)).map(|_| bytes.len()),
-            false => self.file.write(bytes),
-        };
-        written.inspect_err(|error| self.failed = error.kind() != io::ErrorKind::Interrupted)
+        self.start.extend(bytes.iter().take(START - self.start.len()));
+        if self.is_unwanted() || self.length > UNPACKED_BYTES.most {
+            return Err(io::ErrorKind::Other.into());
+        }
+        if bytes.iter().any(|&byte| byte != 0) {
+            self.file.write_all_at(bytes, self.length).inspect_err(|_| self.failed = true)?;
+        }
+        self.length += bytes.len() as u64;
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_with_no_end_is_refused_at_the_limit() {
+        let error = spool(Path::new("stream"), &|_| true, &mut Vec::new(), |out| {
+            out.length = UNPACKED_BYTES.most - 100_000;
+            copy(io::repeat(0), out)
+        });
+        assert!(error.unwrap_err().to_string().starts_with("stream has more than 68719476736 bytes to unpack"));
     }
 }

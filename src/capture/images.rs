@@ -39,9 +39,6 @@ struct State {
 
 impl Images {
     pub fn new(options: &InputOptions, core: Option<&Core>) -> anyhow::Result<Self> {
-        if let Some(root) = options.sysroot.as_ref().filter(|root| !root.is_dir()) {
-            bail!("--sysroot {} is not a directory", root.display());
-        }
         Ok(Self {
             sysroot: options.sysroot.clone(),
             given: options.elfs.iter().map(|elf| Ok((elf.clone(), elf.open()?))).collect::<anyhow::Result<_>>()?,

@@ -7,6 +7,7 @@ mod images;
 mod ini;
 mod journal;
 mod kallsyms;
+mod limits;
 mod memory_spaces;
 mod perf;
 mod recording;
@@ -36,6 +37,8 @@ pub use self::system_calls::CallLog;
 pub use self::thread_code::{Stranger, ThreadCode};
 use crate::decode::{Chunk, TraceId};
 use crate::image::{Address, Image, Module};
+
+const ELF: &[u8] = b"\x7fELF";
 
 /// `--elf PATH[@LOAD_ADDRESS]`
 #[derive(Clone, Debug)]
@@ -121,9 +124,12 @@ pub struct Capture {
 
 /// Recognises an input by its content.
 pub fn open(path: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
+    if let Some(root) = options.sysroot.as_ref().filter(|root| !root.is_dir()) {
+        bail!("--sysroot {} is not a directory", root.display());
+    }
     let mut notes = Vec::new();
     let core = options.core.as_deref().map(|path| {
-        let bytes = contents::read(path, &mut notes)?;
+        let bytes = contents::read(path, |start| start.starts_with(ELF), &mut notes)?;
         Core::parse(&bytes, &mut notes).with_context(|| format!("cannot use {} as a core", path.display()))
     });
     let core = core.transpose()?;
@@ -157,7 +163,7 @@ fn open_file(
     if path.is_dir() && !file.exists() {
         bail!("{} holds neither `data` nor `snapshot.ini`: {EXPECTED}", path.display());
     }
-    let bytes = contents::read(&file, notes)?;
+    let bytes = contents::read(&file, |start| perf::recognises(start) || recording::recognises(start), notes)?;
     let capture = if perf::recognises(&bytes) {
         let kcore_dir = Some(file.with_file_name("kcore_dir")).filter(|kcore| file.ends_with("data") && kcore.is_dir());
         perf::open(&bytes, kcore_dir.as_deref(), options, core)
@@ -165,7 +171,7 @@ fn open_file(
         recording::open(&bytes, options)
     } else if bytes.is_empty() {
         bail!("{} is empty: {EXPECTED}", path.display())
-    } else if bytes.starts_with(b"\x7fELF") {
+    } else if bytes.starts_with(ELF) {
         bail!("{} is a program or a core: give it with --elf or --core, after the trace", path.display())
     } else {
         bail!("{} is not a trace: {EXPECTED}", path.display())

@@ -3,7 +3,7 @@
 //! `snapshot.ini` lists a file for each core and each trace source, and a `trace.ini` that says which source serves
 //! which core and writes to which buffer. A core's file lists dumps of its memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,6 +12,7 @@ use bytes::Bytes;
 use gdbstub_target::ThreadId;
 
 use super::ini::{self, IniFile, Section};
+use super::limits::{DEVICES, DUMPED_PIECES};
 use super::memory_spaces::{CoreMemory, MemorySpaces};
 use super::{Capture, ElfOption, InputOptions};
 use crate::decode::{Chunk, CodeMap, Context, Framing, Protocol, TraceId, Tracer, etm3, etm4, port};
@@ -30,11 +31,21 @@ struct Device {
     file: IniFile,
 }
 
+/// By name, in lower case.
+type Devices = HashMap<String, Device>;
+
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    device: &'a Device,
+    core: Option<&'a Device>,
+    tracer: Tracer,
+}
+
 /// A trace buffer, and the sources that write to it.
 struct Buffer<'a> {
     name: &'a str,
     section: Section<'a>,
-    tracers: Vec<(&'a Device, Tracer)>,
+    sources: Vec<Source<'a>>,
     /// Why each of its other sources cannot be decoded.
     skipped: Vec<String>,
 }
@@ -49,25 +60,21 @@ impl CodeMap for CodeBySource {
 
 pub fn open(index: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
     // GDB asks for files by absolute names.
-    let index = IniFile::open(&index.canonicalize()?)?;
-    let devices = index.require("device_list")?.entries().map(|(_, name)| {
-        let file = IniFile::open(&index.neighbour(name))?;
-        Ok(Device { name: file.require("device")?.require("name")?.to_owned(), file })
-    });
-    let devices = devices.collect::<anyhow::Result<Vec<_>>>()?;
-    let metadata = IniFile::open(&index.neighbour(index.require("trace")?.require("metadata")?))?;
+    let index = IniFile::open(&index.canonicalize().with_context(|| format!("cannot read {}", index.display()))?)?;
+    let devices = devices(&index)?;
+    let metadata = IniFile::open(&index.neighbour(index.require("trace")?.require("metadata")?)?)?;
 
     let mut notes = Vec::new();
-    let buffer = choose_buffer(buffers(&metadata, &devices)?, options.buffer.as_deref(), &mut notes)?;
+    let buffer = choose_buffer(buffers(&metadata, &devices, &mut notes)?, options.buffer.as_deref(), &mut notes)?;
     notes.extend(buffer.skipped.iter().cloned());
     let (bytes, framing) = read_buffer(&metadata, &buffer, &mut notes)?;
 
-    let mut memory = Memory { sysroot: options.sysroot.as_deref(), files: BTreeMap::new(), notes: &mut notes };
+    let mut memory =
+        Memory { sysroot: options.sysroot.as_deref(), files: BTreeMap::new(), pieces: 0, notes: &mut notes };
     let elfs = options.elfs.iter().map(|elf| Ok((elf, elf.open()?))).collect::<anyhow::Result<Vec<_>>>()?;
     let (mut spaces, mut source_threads, mut thread_names) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
     let mut program = None;
-    for ((source, tracer), thread) in buffer.tracers.iter().zip((1..).map(ThreadId)) {
-        let core = core_of(&metadata, &devices, source);
+    for (&Source { device, core, tracer }, thread) in buffer.sources.iter().zip((1..).map(ThreadId)) {
         let mut mappings = core.map(|core| memory.dumps(&core.file)).transpose()?.unwrap_or_default();
         let dumped: Vec<Module> = mappings.iter().filter_map(|(_, mapping)| mapping.module.clone()).collect();
         let given = elfs.iter().map(|(elf, image)| place(elf, image, &dumped)).collect::<anyhow::Result<Vec<_>>>()?;
@@ -80,10 +87,10 @@ pub fn open(index: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
             bail!("two sources of buffer {} have the trace ID {}: correct it in one", buffer.name, tracer.id);
         }
         source_threads.insert(tracer.id, thread);
-        thread_names.insert(thread, format!("{}, trace ID {}", core.unwrap_or(source).name, tracer.id));
+        thread_names.insert(thread, format!("{}, trace ID {}", core.unwrap_or(device).name, tracer.id));
     }
 
-    let tracers = buffer.tracers.iter().map(|(_, tracer)| *tracer).collect();
+    let tracers = buffer.sources.iter().map(|source| source.tracer).collect();
     Ok(Capture {
         description: format!("snapshot, buffer {}", buffer.name),
         chunks: vec![Chunk { bytes, framing, tracers, code: Arc::new(CodeBySource(spaces)), thread: None, loss: None }],
@@ -95,18 +102,25 @@ pub fn open(index: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
     })
 }
 
-fn device<'a>(devices: &'a [Device], name: &str) -> Option<&'a Device> {
-    devices.iter().find(|device| device.name.eq_ignore_ascii_case(name))
-}
-
-fn core_of<'a>(metadata: &IniFile, devices: &'a [Device], source: &Device) -> Option<&'a Device> {
-    let cores = metadata.section("core_trace_sources")?.entries();
-    cores.filter(|(_, name)| name.eq_ignore_ascii_case(&source.name)).find_map(|(core, _)| device(devices, core))
+fn devices(index: &IniFile) -> anyhow::Result<Devices> {
+    let (list, mut paths, mut devices) = (index.require("device_list")?, BTreeSet::new(), Devices::new());
+    DEVICES.check(index.path.display(), list.entries().count())?;
+    for (_, name) in list.entries() {
+        let path = index.neighbour(name)?;
+        if paths.insert(path.canonicalize().with_context(|| format!("cannot read {}", path.display()))?) {
+            let file = IniFile::open(&path)?;
+            let name = file.require("device")?.require("name")?.to_owned();
+            if let Some(Device { name, file }) = devices.insert(name.to_lowercase(), Device { name, file }) {
+                bail!("{} and {} both have name={name}: correct it in one", file.path.display(), path.display());
+            }
+        }
+    }
+    Ok(devices)
 }
 
 fn read_buffer(metadata: &IniFile, buffer: &Buffer<'_>, notes: &mut Vec<String>) -> anyhow::Result<(Bytes, Framing)> {
     let format = buffer.section.require("format")?.to_ascii_lowercase();
-    let path = metadata.neighbour(buffer.section.require("file")?);
+    let path = metadata.neighbour(buffer.section.require("file")?)?;
     let bytes = map_file(&path).with_context(|| format!("cannot read the trace buffer {}", path.display()))?;
     Ok(match format.as_str() {
         "coresight" if port::is_from_port(&bytes) => {
@@ -119,7 +133,7 @@ fn read_buffer(metadata: &IniFile, buffer: &Buffer<'_>, notes: &mut Vec<String>)
             let output: Vec<u8> = bytes.chunks(512).flat_map(|block| block.iter().take(504)).copied().collect();
             (port::frames(&output).into(), Framing::Frames)
         }
-        "source_data" => (bytes, Framing::Raw(buffer.tracers.first().map_or(TraceId(0), |(_, tracer)| tracer.id))),
+        "source_data" => (bytes, Framing::Raw(buffer.sources.first().map_or(TraceId(0), |source| source.tracer.id))),
         other => {
             bail!(
                 "buffer {} has format={other}: only coresight, dstream_coresight and source_data can be read",
@@ -129,26 +143,51 @@ fn read_buffer(metadata: &IniFile, buffer: &Buffer<'_>, notes: &mut Vec<String>)
     })
 }
 
-fn buffers<'a>(metadata: &'a IniFile, devices: &'a [Device]) -> anyhow::Result<Vec<Buffer<'a>>> {
-    let sources = metadata.require("source_buffers")?;
-    let buffers = ini::list(metadata.require("trace_buffers")?.require("buffers")?).map(|section| {
+fn buffers<'a>(
+    metadata: &'a IniFile,
+    devices: &'a Devices,
+    notes: &mut Vec<String>,
+) -> anyhow::Result<Vec<Buffer<'a>>> {
+    let (mut buffers, mut listed, mut indices) = (Vec::new(), BTreeSet::new(), HashMap::new());
+    let sections = ini::list(metadata.require("trace_buffers")?.require("buffers")?);
+    for section in sections.filter(|section| listed.insert(section.to_lowercase())) {
         let section = metadata.require(section)?;
-        let mut buffer = Buffer { name: section.require("name")?, section, tracers: Vec::new(), skipped: Vec::new() };
-        let writes_here = |names| ini::list(names).any(|name| name.eq_ignore_ascii_case(buffer.name));
-        let names: Vec<_> = sources.entries().filter(|(_, names)| writes_here(names)).map(|(name, _)| name).collect();
-        for name in names {
-            let Some(source) = device(devices, name) else {
-                buffer.skipped.push(format!("Source {name} is skipped: snapshot.ini lists no such device."));
-                continue;
-            };
-            match tracer(&source.file, core_of(metadata, devices, source))? {
-                Ok(tracer) => buffer.tracers.push((source, tracer)),
-                Err(what) => buffer.skipped.push(format!("Source {name} is skipped: {what} cannot be decoded.")),
+        let name = section.require("name")?;
+        if indices.insert(name.to_lowercase(), buffers.len()).is_some() {
+            bail!("{} has two buffers with name={name}: correct it in one", metadata.path.display());
+        }
+        buffers.push(Buffer { name, section, sources: Vec::new(), skipped: Vec::new() });
+    }
+    let mut cores = HashMap::new();
+    for (core, source) in metadata.section("core_trace_sources")?.iter().flat_map(Section::entries) {
+        cores.entry(source.to_lowercase()).or_insert(devices.get(&core.to_lowercase()).ok_or(core));
+    }
+    let source = |name: &str| {
+        let Some(device) = devices.get(&name.to_lowercase()) else {
+            return anyhow::Ok(Err("snapshot.ini lists no such device".into()));
+        };
+        let core = cores.get(&name.to_lowercase()).and_then(|core| core.ok());
+        let source = tracer(&device.file, core)?.map(|tracer| Source { device, core, tracer });
+        Ok(source.map_err(|what| format!("{what:.80} cannot be decoded")))
+    };
+    for (name, named) in metadata.require("source_buffers")?.entries() {
+        let targets: BTreeSet<_> = ini::list(named).filter_map(|target| indices.get(&target.to_lowercase())).collect();
+        if targets.is_empty() {
+            notes.push(format!("Source {name} is skipped: it writes to {named}, and no buffer has that name."));
+            continue;
+        }
+        let source = source(name)?;
+        if let (Ok(_), Some(Err(core))) = (&source, cores.get(&name.to_lowercase())) {
+            notes.push(format!("Source {name} has no dumps: it traces {core:.80}, and no device has that name."));
+        }
+        for &index in targets {
+            match &source {
+                Ok(source) => buffers[index].sources.push(*source),
+                Err(why) => buffers[index].skipped.push(format!("Source {name:.80} is skipped: {why}.")),
             }
         }
-        Ok(buffer)
-    });
-    buffers.collect()
+    }
+    Ok(buffers)
 }
 
 fn choose_buffer<'a>(
@@ -159,7 +198,7 @@ fn choose_buffer<'a>(
     let names = all.iter().map(|buffer| buffer.name).collect::<Vec<_>>().join(", ");
     let index = match wanted {
         Some(name) => all.iter().position(|buffer| buffer.name.eq_ignore_ascii_case(name)),
-        None => all.iter().position(|buffer| !buffer.tracers.is_empty()).or((!all.is_empty()).then_some(0)),
+        None => all.iter().position(|buffer| !buffer.sources.is_empty()).or((!all.is_empty()).then_some(0)),
     };
     let index =
         index.ok_or_else(|| anyhow!("the snapshot has no buffer {}: it has {names}", wanted.unwrap_or("at all")))?;
@@ -187,7 +226,7 @@ fn tracer(file: &IniFile, core: Option<&Device>) -> anyhow::Result<Result<Tracer
         (Protocol::Etm4(config), registers.require_number::<u32>("TRCTRACEIDR")?)
     } else if is(&["ETM3", "PTM", "PFT"]) {
         let registers = file.require("regs")?;
-        let core = core.and_then(|core| core.file.section("device")?.get("type")).unwrap_or_default();
+        let core = core.map(|core| core.file.require("device")?.get("type")).transpose()?.flatten().unwrap_or_default();
         let config = etm3::Config {
             etmcr: registers.require_number("ETMCR")?,
             etmidr: registers.require_number("ETMIDR")?,
@@ -229,6 +268,8 @@ enum DumpFile {
 struct Memory<'a> {
     sysroot: Option<&'a Path>,
     files: BTreeMap<PathBuf, DumpFile>,
+    /// Of the cores so far.
+    pieces: usize,
     notes: &'a mut Vec<String>,
 }
 
@@ -237,7 +278,7 @@ impl Memory<'_> {
         let mut mappings = Vec::new();
         for dump in core.sections().filter(|section| section.name.to_ascii_lowercase().starts_with("dump")) {
             let name = dump.require("file")?;
-            let space = dump.get("space").unwrap_or("ANY");
+            let space = dump.get("space")?.unwrap_or("ANY");
             let spaces = MemorySpaces::named(space).ok_or_else(|| {
                 anyhow!("the dump {name} has space={space}, which is not one of {}", MemorySpaces::names())
             })?;
@@ -249,7 +290,7 @@ impl Memory<'_> {
             let raw = |bytes: &Bytes| {
                 Mapping::of_bytes(start, bytes.slice(offset.min(bytes.len())..)).clipped(range.clone()).map(tagged)
             };
-            match self.file(core, name) {
+            match self.file(core, name)? {
                 // A whole ELF file gives symbols too, and says which of its bytes are constant.
                 DumpFile::Elf(image) if offset == 0 => {
                     let module = Module { bias: (start - image.base()).0, image };
@@ -262,24 +303,30 @@ impl Memory<'_> {
                 }
                 DumpFile::Missing => {}
             }
+            DUMPED_PIECES.check("the snapshot", self.pieces + mappings.len())?;
         }
+        self.pieces += mappings.len();
         Ok(mappings)
     }
 
-    fn file(&mut self, core: &IniFile, name: &str) -> DumpFile {
+    fn file(&mut self, core: &IniFile, name: &str) -> anyhow::Result<DumpFile> {
         let in_sysroot = self.sysroot.map(|root| root.join(name.trim_start_matches('/'))).filter(|path| path.exists());
-        let path = in_sysroot.and_then(|path| std::path::absolute(path).ok()).unwrap_or_else(|| core.neighbour(name));
-        let file = self.files.entry(path.clone()).or_insert_with(|| match map_file(&path) {
-            Ok(bytes) => match Image::parse(path, bytes.clone()) {
-                Ok(image) if !image.headers.segments.is_empty() => DumpFile::Elf(Arc::new(image)),
-                _ => DumpFile::Raw(bytes),
-            },
-            Err(error) => {
-                self.notes
-                    .push(format!("The dump {name} cannot be read: {error}. Restore it, or give the code with --elf."));
-                DumpFile::Missing
+        let path =
+            in_sysroot.and_then(|path| std::path::absolute(path).ok()).map_or_else(|| core.neighbour(name), Ok)?;
+        let file = self.files.entry(path.canonicalize().unwrap_or_else(|_| path.clone())).or_insert_with(|| {
+            match map_file(&path) {
+                Ok(bytes) => match Image::parse(path, bytes.clone()) {
+                    Ok(image) if !image.headers.segments.is_empty() => DumpFile::Elf(Arc::new(image)),
+                    _ => DumpFile::Raw(bytes),
+                },
+                Err(error) => {
+                    self.notes.push(format!(
+                        "The dump {name} cannot be read: {error}. Restore it, or give the code with --elf."
+                    ));
+                    DumpFile::Missing
+                }
             }
         });
-        file.clone()
+        Ok(file.clone())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
@@ -40,8 +41,8 @@ pub enum Command {
         #[arg(short, long, value_name = "DIR")]
         output: PathBuf,
         /// The CoreSight sink, such as tmc_etr0 [default: the one that is enabled]
-        #[arg(long, value_name = "NAME")]
-        sink: Option<String>,
+        #[arg(long, value_name = "NAME", value_parser = parse_sink)]
+        sink: Option<Sink>,
     },
     /// Serve GDB from a file, starting at the end of its history
     Replay {
@@ -129,7 +130,7 @@ pub struct Record {
     pub output: PathBuf,
     /// Record this running process
     #[arg(long, conflicts_with_all = ["command", "emulate", "sysroot"])]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    #[arg(value_parser = parse_pid)]
     pub pid: Option<u32>,
     /// Save when one of these signals is delivered
     #[arg(long, value_name = "SIGNAL,...", value_delimiter = ',', value_parser = parse_signal)]
@@ -162,7 +163,7 @@ pub struct Run {
 
 #[derive(Args)]
 pub struct Attach {
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    #[arg(value_parser = parse_pid)]
     pub pid: u32,
     #[command(flatten)]
     pub recording: Recording,
@@ -179,11 +180,14 @@ pub struct Recording {
     pub tracing: Tracing,
 }
 
+/// `None` is the default sink.
+type Sink = Option<String>;
+
 #[derive(Args)]
 pub struct Tracing {
     /// The CoreSight sink, such as tmc_etr0 [default: the kernel's choice]
-    #[arg(long, value_name = "NAME")]
-    sink: Option<String>,
+    #[arg(long, value_name = "NAME", value_parser = parse_sink)]
+    sink: Option<Sink>,
     /// How much trace to keep from one stop to the next [default: 4M]
     #[arg(long, value_name = "N", value_parser = parse_size)]
     buffer_size: Option<u64>,
@@ -219,7 +223,7 @@ pub struct Tracing {
 impl Tracing {
     pub fn options(&self) -> TraceOptions {
         TraceOptions {
-            sink: self.sink.as_deref().and_then(parse_sink),
+            sink: self.sink.clone().flatten(),
             buffer_size: self.buffer_size,
             mode: self.mode,
             cpus: self.cpus.clone(),
@@ -258,10 +262,10 @@ pub struct Input {
     #[arg(long, value_name = "FILE")]
     pub core: Option<PathBuf>,
     /// Only this process
-    #[arg(long, conflicts_with = "trace_id")]
+    #[arg(long, conflicts_with = "trace_id", value_parser = parse_id)]
     pub pid: Option<u32>,
     /// Only this thread, as `etmdb info` numbers them
-    #[arg(long, value_name = "TID")]
+    #[arg(long, value_name = "TID", value_parser = parse_id)]
     pub thread: Option<u32>,
     /// Which of a snapshot's trace buffers to read
     #[arg(long, value_name = "NAME")]
@@ -270,7 +274,7 @@ pub struct Input {
     #[arg(long, value_name = "N", value_parser = parse_trace_id, conflicts_with = "core")]
     pub trace_id: Option<TraceId>,
     /// Decode with this many threads [default: one for each core, up to 8]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = parse_jobs)]
     pub jobs: Option<NonZeroUsize>,
 }
 
@@ -299,6 +303,7 @@ fn parse_listen(text: &str) -> Result<(String, u16), String> {
 
 fn parse_elf(text: &str) -> Result<ElfOption, String> {
     match text.rsplit_once('@').filter(|_| !std::path::Path::new(text).exists()) {
+        Some(("", _)) => Err("the file's path must come before the @".into()),
         Some((path, address)) => {
             let address = parse_number(address).ok_or("the load address after @ must be a number, such as 0x400000")?;
             Ok(ElfOption { path: path.into(), load_address: Some(Address(address)) })
@@ -316,6 +321,24 @@ fn parse_signal(text: &str) -> Result<Signal, String> {
     }
 }
 
+fn number_in(text: &str, range: RangeInclusive<u32>) -> Result<u32, String> {
+    let number = parse_number(text).and_then(|number| number.try_into().ok()).filter(|number| range.contains(number));
+    number.ok_or_else(|| format!("expected a number from {} to {}, such as 16 or 0x10", range.start(), range.end()))
+}
+
+fn parse_id(text: &str) -> Result<u32, String> {
+    number_in(text, 0..=u32::MAX)
+}
+
+fn parse_pid(text: &str) -> Result<u32, String> {
+    number_in(text, 1..=i32::MAX as u32)
+}
+
+fn parse_jobs(text: &str) -> Result<NonZeroUsize, String> {
+    // Each is a thread with a cache of its own.
+    number_in(text, 1..=1024).map(|jobs| NonZeroUsize::MIN.saturating_add(jobs as usize - 1))
+}
+
 fn parse_trace_id(text: &str) -> Result<TraceId, String> {
-    parse_number(text).filter(|&id| id <= 0x7f).map(|id| TraceId(id as u8)).ok_or("expected a number up to 0x7f".into())
+    number_in(text, 0..=0x7f).map(|id| TraceId(id as u8))
 }

@@ -54,7 +54,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             server::serve_process(&attach.server, &attach.recording, Machine::default(), Start::Attach(attach.pid))?;
         }
         Command::Record(options) => return record::record(&options),
-        Command::SaveSink { output, sink } => tell(Plain(capture::save_sink(sink.as_deref(), &output)?)),
+        Command::SaveSink { output, sink } => tell(Plain(capture::save_sink(sink.flatten().as_deref(), &output)?)),
         Command::Replay { input, server } => server::serve_file(&server, &input)?,
         Command::Info { input, json } => input::info(&mut out, &input, json)?,
         Command::Decode { input, format, timeline } => {

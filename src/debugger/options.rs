@@ -11,10 +11,12 @@ pub const RECORD_ARGUMENTS: &str = "[sink=NAME] [buffer-size=N] [mode=parallel|e
 pub fn apply_option(options: &mut TraceOptions, argument: &str) -> Result<(), String> {
     let unknown = || format!("Unknown argument '{}'. Use {RECORD_ARGUMENTS}.", argument.escape_debug());
     let (name, text) = argument.split_once('=').ok_or_else(unknown)?;
-    let value = Some(text).filter(|&text| text != "default");
+    // A shell would have removed these, and GDB does not.
+    let text = text.trim_matches(['"', '\'']);
+    let value = Some(text).filter(|text| !is_default(text));
     let switch = || value.map(parse_switch).transpose();
-    match name {
-        "sink" => options.sink = parse_sink(text),
+    match &*name.trim_start_matches("--").replace('_', "-").to_ascii_lowercase() {
+        "sink" => options.sink = parse_sink(text)?,
         "buffer-size" => options.buffer_size = value.map(parse_size).transpose()?,
         "mode" => options.mode = value.map(parse_mode).transpose()?,
         "scope" => options.scope = value.map(parse_scope).transpose()?.unwrap_or_default(),
@@ -55,13 +57,21 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     size.ok_or_else(|| format!("'{}' is not a size: write it as 65536, 0x10000, 64K or 4M", text.escape_debug()))
 }
 
+pub(super) fn is_default(text: &str) -> bool {
+    text.trim().eq_ignore_ascii_case("default")
+}
+
 /// perf writes a sink as `@name`. `None` is the default sink.
-pub fn parse_sink(text: &str) -> Option<String> {
-    Some(text.trim().trim_start_matches('@').to_owned()).filter(|name| name != "default")
+pub fn parse_sink(text: &str) -> Result<Option<String>, String> {
+    let name = text.trim().trim_matches(['"', '\'']).trim_start_matches('@');
+    if name.is_empty() || name.contains(|letter: char| letter.is_control() || " ,=/".contains(letter)) {
+        return Err(format!("'{}' is not a sink: give one name, such as tmc_etr0, or default", text.escape_debug()));
+    }
+    Ok((!is_default(name)).then(|| name.into()))
 }
 
 pub fn parse_mode(text: &str) -> Result<Mode, String> {
-    match text {
+    match &*text.trim().to_ascii_lowercase() {
         "parallel" => Ok(Mode::Parallel),
         "exact" => Ok(Mode::Exact),
         _ => Err(format!("'{}' is not a mode: use parallel or exact", text.escape_debug())),
@@ -69,7 +79,7 @@ pub fn parse_mode(text: &str) -> Result<Mode, String> {
 }
 
 pub fn parse_scope(text: &str) -> Result<Scope, String> {
-    match text {
+    match &*text.trim().to_ascii_lowercase() {
         "thread" => Ok(Scope::Thread),
         "cpu" => Ok(Scope::Cpu),
         _ => Err(format!("'{}' is not a scope: use thread or cpu", text.escape_debug())),
@@ -85,9 +95,9 @@ pub fn parse_filter(text: &str) -> Result<String, String> {
 }
 
 pub fn parse_switch(text: &str) -> Result<bool, String> {
-    match text {
-        "on" => Ok(true),
-        "off" => Ok(false),
+    match &*text.trim().to_ascii_lowercase() {
+        "on" | "yes" | "true" | "1" => Ok(true),
+        "off" | "no" | "false" | "0" => Ok(false),
         _ => Err(format!("'{}' is neither on nor off", text.escape_debug())),
     }
 }
@@ -122,6 +132,30 @@ mod tests {
         for (bad, advice) in [("scope=all", "thread or cpu"), ("filter=f,", "is empty"), ("kernel", "[kernel=on|off]")]
         {
             assert!(apply_option(&mut options, bad).unwrap_err().contains(advice), "{bad}");
+        }
+    }
+
+    #[test]
+    fn options_as_people_type_them() {
+        let applied = |argument| {
+            let mut options = TraceOptions::default();
+            apply_option(&mut options, argument).map(|()| options)
+        };
+        for (typed, plain) in [
+            ("sink=@tmc_etr0", "sink=tmc_etr0"),
+            ("sink=\"@tmc_etr0\"", "sink=tmc_etr0"),
+            ("--buffer-size=64K", "buffer-size=65536"),
+            ("BUFFER_SIZE='0x10'", "buffer-size=16"),
+            ("mode=Exact", "mode=exact"),
+            ("kernel=1", "kernel=on"),
+            ("timestamps=No", "timestamps=off"),
+        ] {
+            assert_eq!(applied(typed), applied(plain), "{typed}");
+            assert_ne!(applied(typed).unwrap(), TraceOptions::default(), "{typed}");
+        }
+        assert_eq!(applied("sink=Default"), Ok(TraceOptions::default()));
+        for bad in ["sink=", "sink=@", "sink=tmc_etr0,buffer-size=4M", "sink=/dev/tmc_etr0", "sink=\x1b[2J"] {
+            assert!(applied(bad).unwrap_err().contains("is not a sink: give one name"), "{bad}");
         }
     }
 

@@ -2,6 +2,7 @@
 
 use gdbstub_target::Result;
 
+use super::options::is_default;
 use super::{failure, parse_sink, parse_size};
 use crate::image::parse_number;
 use crate::live::TraceOptions;
@@ -31,26 +32,20 @@ pub const SETTINGS: &[Setting] = &[
         name: "record btrace etm sink",
         help: "The CoreSight sink of the next `record btrace etm`: a name, or default.",
         get: |settings| settings.trace.sink.clone().unwrap_or("default".into()),
-        set: |settings, value| {
-            settings.trace.sink = parse_sink(value);
-            Ok(())
-        },
+        set: |settings, value| parse_sink(value).map(|sink| settings.trace.sink = sink).map_err(failure),
     },
     Setting {
         name: "record btrace etm buffer-size",
         help: "The buffer size of the next `record btrace etm`, in bytes or with K, M or G.",
         get: |settings| settings.trace.buffer_size.unwrap_or(TraceOptions::DEFAULT_BUFFER_SIZE).to_string(),
-        set: |settings, value| parse_size(value).map(|size| settings.trace.buffer_size = Some(size)).map_err(failure),
+        set: |settings, value| size_or_default(value).map(|size| settings.trace.buffer_size = size),
     },
     Setting {
         name: "record btrace etm history-size",
         help: "How much memory a live history may take before its oldest part is dropped, in bytes or with K, M or G. \
                default is 256M, or four buffers if that is more.",
         get: |settings| settings.history_size.map_or("default".into(), |size| size.to_string()),
-        set: |settings, value| {
-            settings.history_size = (value != "default").then(|| parse_size(value)).transpose().map_err(failure)?;
-            Ok(())
-        },
+        set: |settings, value| size_or_default(value).map(|size| settings.history_size = size),
     },
     Setting {
         name: "record btrace replay-memory-access",
@@ -100,6 +95,10 @@ impl Settings {
     pub fn show(&self, setting: &Setting) -> String {
         format!("The {} is {}.\n", setting.name, Plain((setting.get)(self)))
     }
+}
+
+fn size_or_default(text: &str) -> Result<Option<u64>> {
+    (!is_default(text)).then(|| parse_size(text)).transpose().map_err(failure)
 }
 
 fn parse_count(text: &str) -> Result<u64> {

@@ -50,9 +50,11 @@ impl fmt::Debug for Address {
 }
 
 /// A number as people write addresses: in hex after `0x`, and otherwise in decimal.
+///
+/// `00400000` is none of these: it is hex in a list of mappings, and octal to GDB and OpenCSD.
 pub fn parse_number(text: &str) -> Option<u64> {
     match text.trim().split_at_checked(2) {
         Some(("0x" | "0X", digits)) => u64::from_str_radix(digits, 16).ok(),
-        _ => text.trim().parse().ok(),
+        _ => text.trim().parse().ok().filter(|&number| number < 8 || !text.trim().starts_with('0')),
     }
 }

@@ -23,8 +23,7 @@ impl Image {
     }
 
     pub fn debug_frame(&self) -> Vec<u8> {
-        let data = self.object().and_then(|file| Some(file.section_by_name(NAME)?.uncompressed_data().ok()?.into()));
-        data.unwrap_or_default()
+        self.object().map(|file| super::lines::contents(&file, NAME).into()).unwrap_or_default()
     }
 
     pub fn with_debug_frame_32(&self, debug_frame: &[u8]) -> Option<Vec<u8>> {

@@ -161,7 +161,8 @@ impl Image {
     }
 
     pub(super) fn symbols(&self) -> &Symbols {
-        let read = |file| Symbols::read(&file, self.debug_object().as_ref());
+        let size = self.bytes.len() + self.debug_file.as_ref().map_or(0, Bytes::len);
+        let read = |file| Symbols::read(&file, self.debug_object().as_ref(), size);
         self.symbols.get_or_init(|| self.object().map(read).unwrap_or_default())
     }
 
@@ -203,8 +204,14 @@ fn headers<Elf: FileHeader<Endian = Endianness>>(bytes: &[u8]) -> object::Result
         elf::EM_ARM => headers.architecture = object::Architecture::Arm,
         _ => {}
     }
+    let mut unread = bytes.len() as u64;
     for program in header.program_headers(endian, bytes)? {
         let (offset, size) = program.file_range(endian);
+        // Damaged headers could each have the whole file read again.
+        if [elf::PT_NOTE, elf::PT_INTERP].contains(&program.p_type(endian)) {
+            let Some(rest) = unread.checked_sub(size) else { continue };
+            unread = rest;
+        }
         let in_file = |offset: u64| offset.min(bytes.len() as u64) as usize;
         match program.p_type(endian) {
             elf::PT_LOAD => headers.segments.push(Segment {

@@ -20,10 +20,12 @@ pub fn map_file(path: &Path) -> io::Result<Bytes> {
 
 #[allow(unsafe_code)]
 pub fn map_open_file(mut file: &File) -> io::Result<Bytes> {
-    if file.metadata()?.len() < MAP_FROM {
-        let mut bytes = Vec::new();
+    let length = file.metadata()?.len();
+    if length < MAP_FROM {
+        let mut bytes = Vec::with_capacity(length as usize);
         file.rewind()?;
-        file.read_to_end(&mut bytes)?;
+        // Some files in /proc claim to be empty, and then block or have no end.
+        file.take(length).read_to_end(&mut bytes)?;
         return Ok(bytes.into());
     }
     // SAFETY: the mapping is read-only. Like any debugger, we rely on nobody rewriting the file while it is in use.

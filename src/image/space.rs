@@ -1,6 +1,7 @@
 //! One version of an address space: its code and constants, which never change.
 
-use std::ops::Range;
+use std::collections::{BTreeMap, HashSet};
+use std::ops::{Bound, Range};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -27,6 +28,11 @@ impl Module {
                 self.image.bytes.slice(segment.file_range.clone()),
             )
         })
+    }
+
+    /// The same for equal modules, for as long as one of them lives.
+    pub fn key(&self) -> (usize, u64) {
+        (Arc::as_ptr(&self.image).addr(), self.bias)
     }
 
     pub fn entry(&self) -> Address {
@@ -87,6 +93,27 @@ impl Mapping {
     }
 }
 
+/// Mappings that are laid one over another, by their ends.
+#[derive(Default)]
+pub struct Layers(BTreeMap<Address, Mapping>);
+
+impl Layers {
+    pub fn lay(&mut self, new: Mapping) {
+        let covered: Vec<_> = self.within(&new.range).map(|old| old.range.end).collect();
+        let covered: Vec<_> = covered.iter().filter_map(|end| self.0.remove(end)).collect();
+        let before = covered.first().and_then(|old| old.clipped(Address(0)..new.range.start));
+        let after = covered.last().and_then(|old| old.clipped(new.range.end..Address(u64::MAX)));
+        let parts = before.into_iter().chain(after).chain([new]).filter(|part| !part.range.is_empty());
+        self.0.extend(parts.map(|part| (part.range.end, part)));
+    }
+
+    /// Those that show within `range`, in order.
+    pub fn within(&self, range: &Range<Address>) -> impl Iterator<Item = &Mapping> {
+        let later = self.0.range((Bound::Excluded(range.start), Bound::Unbounded)).map(|(_, mapping)| mapping);
+        later.take_while(|mapping| mapping.range.start < range.end && !range.is_empty())
+    }
+}
+
 /// Immutable: a change to the program's code makes a new space, and history keeps the old one alive.
 #[derive(Debug)]
 pub struct AddressSpace {
@@ -106,18 +133,16 @@ impl AddressSpace {
     /// The same, for code that ran under a tracer which followed it only within these ranges.
     pub fn filtered(layers: impl IntoIterator<Item = Mapping>, filter: Option<Vec<Range<Address>>>) -> Arc<Self> {
         static NEXT_VERSION: AtomicU64 = AtomicU64::new(1);
-        let mut mappings: Vec<Mapping> = Vec::new();
-        let mut modules: Vec<Module> = Vec::new();
+        let (mut laid, mut modules) = (Layers::default(), Vec::new());
         for new in layers.into_iter().filter(|mapping| !mapping.range.is_empty()) {
-            modules.extend(new.module.clone().filter(|module| !modules.contains(module)));
-            let first = mappings.partition_point(|old| old.range.end <= new.range.start);
-            let last = mappings.partition_point(|old| old.range.start < new.range.end);
-            let covered = &mappings[first..last];
-            let before = covered.first().and_then(|old| old.clipped(Address(0)..new.range.start));
-            let after = covered.last().and_then(|old| old.clipped(new.range.end..Address(u64::MAX)));
-            mappings.splice(first..last, before.into_iter().chain([new]).chain(after));
+            modules.extend(new.module.clone());
+            laid.lay(new);
         }
-        modules.retain(|module| mappings.iter().any(|mapping| mapping.module.as_ref() == Some(module)));
+        let mappings: Vec<_> = laid.0.into_values().collect();
+        let mut visible: HashSet<_> =
+            mappings.iter().filter_map(|mapping| Some(mapping.module.as_ref()?.key())).collect();
+        modules.retain(|module| visible.remove(&module.key()));
+        modules.shrink_to_fit();
         Arc::new(Self { version: NEXT_VERSION.fetch_add(1, Ordering::Relaxed), mappings, modules, filter })
     }
 

@@ -6,6 +6,7 @@ use std::ops::Range;
 use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, SectionFlags, SymbolKind, elf};
 
 use super::Address;
+use super::demangle::demangle;
 
 /// A function in an address space.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,11 +25,6 @@ impl<'a> Function<'a> {
     }
 }
 
-/// The demangler also takes bare types, and would turn a C function named `f` into `float`.
-fn demangle(name: &str) -> Cow<'_, str> {
-    if name.starts_with('_') { addr2line::demangle_auto(name.into(), None) } else { name.into() }
-}
-
 #[derive(Debug)]
 pub(super) struct Symbol {
     pub range: Range<u64>,
@@ -40,8 +36,9 @@ pub(super) struct Symbol {
 pub(super) struct Symbols(Vec<Symbol>);
 
 impl Symbols {
-    pub fn read<'a>(file: &object::File<'a>, debug_file: Option<&object::File<'a>>) -> Self {
-        let mut found = Vec::new();
+    /// `size` is that of both files. Damaged symbols could each have a name as long as that, and then there are none.
+    pub fn read<'a>(file: &object::File<'a>, debug_file: Option<&object::File<'a>>, size: usize) -> Self {
+        let (mut found, mut room) = (Vec::new(), size.saturating_mul(16));
         let separate = debug_file.into_iter().flat_map(|debug| debug.symbols().map(move |symbol| (debug, symbol)));
         for (owner, symbol) in file.symbols().chain(file.dynamic_symbols()).map(|symbol| (file, symbol)).chain(separate)
         {
@@ -51,11 +48,13 @@ impl Symbols {
             // In a debug file, sections of code are empty but keep their flags.
             let is_code = matches!(section.flags(), SectionFlags::Elf { sh_flags, .. } if sh_flags.contains(elf::SHF_EXECINSTR))
                 && matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Label | SymbolKind::Unknown);
+            let name = symbol.name().unwrap_or_default();
+            let Some(rest) = room.checked_sub(name.len()) else { return Self::default() };
+            room = rest;
             // `$x` and `$d` are mapping symbols, which mark code and data rather than name them.
-            let Some(name) = symbol.name().ok().filter(|name| is_code && !name.is_empty() && !name.starts_with('$'))
-            else {
+            if !is_code || name.is_empty() || name.starts_with('$') {
                 continue;
-            };
+            }
             // Bit 0 of a 32-bit Arm function's address says that it is T32 code.
             let start = symbol.address() & !u64::from(file.architecture() == object::Architecture::Arm);
             // An assembler label has no size: it lasts until the next symbol or the end of its section.
@@ -68,7 +67,7 @@ impl Symbols {
             let rank = (symbol.size() == 0, underscores, !symbol.is_global(), name.len());
             found.push((rank, Symbol { range: start..end, name: name.into() }));
         }
-        found.extend(plt_entries(file).into_iter().flatten().map(|symbol| ((false, 0, false, 0), symbol)));
+        found.extend(plt_entries(file, room).into_iter().flatten().map(|symbol| ((false, 0, false, 0), symbol)));
         found.sort_by_key(|(rank, symbol)| (symbol.range.start, *rank));
 
         let mut symbols: Vec<Symbol> = Vec::with_capacity(found.len());
@@ -106,7 +105,7 @@ impl Symbols {
 }
 
 /// Names the A64 PLT entries as GDB does. They follow a 32-byte header, in the order of their relocations.
-fn plt_entries(file: &object::File<'_>) -> Option<Vec<Symbol>> {
+fn plt_entries(file: &object::File<'_>, mut room_for_names: usize) -> Option<Vec<Symbol>> {
     const HEADER: u64 = 32;
     const RELA_SIZE: usize = 24;
     const JUMP_SLOT: u32 = 1026;
@@ -124,6 +123,7 @@ fn plt_entries(file: &object::File<'_>) -> Option<Vec<Symbol>> {
     let size = [16, 24].into_iter().find(|&size| fits(size))?;
     let entries = slots.iter().zip(0..).filter_map(|(slot, index)| {
         let name = table.symbol_by_index(object::SymbolIndex(word(slot, 12) as usize)).ok()?.name().ok()?;
+        room_for_names = room_for_names.checked_sub(name.len())?;
         let start = plt.address().checked_add(HEADER + index * size)?;
         Some(Symbol { range: start..start.checked_add(size)?, name: format!("{name}@plt").into() })
     });

@@ -15,6 +15,7 @@ mod post_mortem;
 mod protocols;
 mod recursion;
 mod replay;
+mod snapshots;
 mod soak;
 mod stepping;
 #[path = "../support/mod.rs"]

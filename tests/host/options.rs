@@ -73,3 +73,20 @@ fn a_signal_frame_with_sve_state_can_be_unwound() {
     let transcript = program.debug(&["handle SIGUSR1 nostop", "break on_signal", "continue", "backtrace"]);
     assert_in_order(&transcript, &["#0  on_signal", "#1  <signal handler called>", " in main ("]);
 }
+
+#[test]
+fn options_mean_the_same_however_they_are_typed() {
+    let program = need!(build("calls.c"));
+    let commands = [
+        "monitor info record",
+        "monitor record btrace etm sink=\"@tmc_etr0\" --buffer_size=0x20000 retstack=ON",
+        "monitor record btrace etm sink=tmc_etf0,buffer-size=4K",
+        "monitor info record",
+        "monitor set record btrace etm buffer-size default",
+        "monitor show record btrace etm buffer-size",
+    ];
+    let transcript = program.serve_with(&["--sink", "@tmc_etf0", "--buffer-size", "8k"]).gdb(&commands);
+    let expected =
+        ["Sink: tmc_etf0", "size: 8kB", "is not a sink: give one name", "Sink: tmc_etr0", "size: 128kB", "is 4194304."];
+    assert_in_order(&transcript, &expected);
+}

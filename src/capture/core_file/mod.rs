@@ -13,13 +13,15 @@ use std::sync::Arc;
 use anyhow::{Context, bail};
 use bytes::{Buf, Bytes};
 use gdbstub_target::{Registers, Signal, ThreadId, aarch64, arm};
-use object::read::elf::{FileHeader, ProgramHeader};
+use object::read::elf::{FileHeader, NoteIterator, ProgramHeader};
 use object::{LittleEndian, elf};
+use rangemap::RangeSet;
 
 use self::layout::{Layout, note};
 pub use self::write::CoreSource;
 use super::ProcessState;
 use super::images::VDSO;
+use super::limits::THREADS;
 use crate::image::auxv::{AT_ENTRY, AT_SYSINFO_EHDR, Auxv};
 use crate::image::{Address, AddressSpace, Area, Content, Image, Keep, Module, hex};
 
@@ -43,6 +45,8 @@ pub struct Core {
     pub signal: Option<Signal>,
     pub signal_info: Option<Vec<u8>>,
     pub auxv: Vec<u8>,
+    /// The index of each thread.
+    places: HashMap<ThreadId, usize>,
     /// The file and offset of each mapping that has them, by its start.
     files: HashMap<Address, (PathBuf, u64)>,
     /// In address order.
@@ -70,6 +74,7 @@ impl Core {
         }
         let programs = header.program_headers(LittleEndian, &**bytes).ok().context("it is cut short or damaged")?;
         let (mut core, mut lacking) = (Self { is_32_bit, ..Self::default() }, 0_u64);
+        let mut unread = bytes.len();
         for program in programs {
             let (offset, size) = program.file_range(LittleEndian);
             let clamp = |offset: u64| offset.min(bytes.len() as u64) as usize;
@@ -83,10 +88,13 @@ impl Core {
                     flags: flags.0,
                     bytes: content,
                 });
-            } else if let Ok(Some(mut list)) = program.notes(LittleEndian, &**bytes) {
-                while let Ok(Some(entry)) = list.next() {
+            } else if program.p_type(LittleEndian) == elf::PT_NOTE {
+                unread = unread.checked_sub(content.len()).context("its notes overlap, so it is damaged")?;
+                let list = NoteIterator::<Elf>::new(LittleEndian, program.p_align(LittleEndian), &content);
+                for entry in list.into_iter().flatten().map_while(Result::ok) {
                     if [&b"CORE"[..], b"LINUX"].contains(&entry.name()) {
                         core.add_note(entry.n_type(LittleEndian).0, entry.desc());
+                        THREADS.check("it", core.threads.len())?;
                     }
                 }
             }
@@ -113,6 +121,7 @@ impl Core {
                 if self.threads.is_empty() {
                     self.signal = Some(Signal(number(layout::PR_CURSIG)? as i16 as i32)).filter(|signal| signal.0 > 0);
                 }
+                self.places.entry(thread).or_insert(self.threads.len());
                 self.threads.push((thread, Registers::default()));
             }
             note::PRPSINFO => {
@@ -147,7 +156,7 @@ impl Core {
     }
 
     pub fn registers(&self, thread: ThreadId) -> Option<&Registers> {
-        self.threads.iter().find(|(id, _)| *id == thread).map(|(_, registers)| registers)
+        self.threads.get(*self.places.get(&thread)?).map(|(_, registers)| registers)
     }
 
     pub fn pc(&self, thread: ThreadId) -> Option<Address> {
@@ -186,12 +195,9 @@ impl Core {
 
     /// `code` is the process's own. A core does not say what was shared, so any file that is not among it may have been.
     pub fn state(&self, code: Arc<AddressSpace>) -> ProcessState {
+        let loaded: RangeSet<_> = code.modules().iter().map(Module::range).filter(|range| !range.is_empty()).collect();
         let area = |segment: &Segment| {
-            let file = self.files.get(&segment.range.start).cloned();
-            let is_loaded = code
-                .modules()
-                .iter()
-                .any(|module| module.range().start < segment.range.end && segment.range.start < module.range().end);
+            let (file, is_loaded) = (self.files.get(&segment.range.start).cloned(), loaded.overlaps(&segment.range));
             Area {
                 range: segment.range.clone(),
                 writable: segment.flags & elf::PF_W.0 != 0,
@@ -220,10 +226,16 @@ impl Core {
         Auxv(&self.auxv).entry(key, self.word_size()).map(Address)
     }
 
-    /// As much of the ELF file that is mapped at `address` as the core has. Linux keeps at least the headers.
-    fn image_at(&self, address: Address, name: PathBuf) -> Option<Image> {
-        let bytes = Some(self.bytes_at(address)).filter(|bytes| !bytes.is_empty())?;
+    /// Up to `size` bytes of the ELF file that is mapped at `address`.
+    fn image_at(&self, address: Address, size: usize, name: PathBuf) -> Option<Image> {
+        let bytes = self.bytes_at(address).chunks(size).next()?;
         Image::parse(name, self.segment(address)?.bytes.slice_ref(bytes)).ok()
+    }
+
+    /// Linux keeps at least the first page of each ELF file.
+    fn build_id_at(&self, address: Address) -> Option<Vec<u8>> {
+        const LARGEST_PAGE: usize = 64 << 10;
+        self.image_at(address, LARGEST_PAGE, PathBuf::new())?.headers.build_id
     }
 
     /// Its memory in the form of `/proc/PID/maps`.
@@ -243,13 +255,12 @@ impl Core {
 
     pub fn build_ids(&self) -> HashMap<PathBuf, Vec<u8>> {
         let starts = self.files.iter().filter(|(_, (_, offset))| *offset == 0);
-        let images = starts.filter_map(|(address, (path, _))| self.image_at(*address, path.clone()));
-        images.filter_map(|image| Some((image.path, image.headers.build_id?))).collect()
+        starts.filter_map(|(address, (path, _))| Some((path.clone(), self.build_id_at(*address)?))).collect()
     }
 
     pub fn vdso(&self) -> Option<Module> {
         let address = self.auxv_entry(AT_SYSINFO_EHDR)?;
-        let image = self.image_at(address, VDSO.into())?;
+        let image = self.image_at(address, usize::MAX, VDSO.into())?;
         Some(Module { bias: (address - image.base()).0, image: Arc::new(image) })
     }
 
@@ -270,7 +281,7 @@ impl Core {
             return Some(format!("its program starts at {entry}, where the traced process had no code"));
         };
         let program = mapping.module.as_ref()?;
-        let own = self.image_at(program.range().start, PathBuf::new()).and_then(|image| image.headers.build_id);
+        let own = self.build_id_at(program.range().start);
         let name = program.image.path.display();
         match own {
             Some(id) if !program.image.has_build_id(&id) => {

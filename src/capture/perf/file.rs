@@ -101,7 +101,8 @@ impl PerfFile {
                 file.add_feature(id as u64, content);
             }
         }
-        if (data.len() as u64) < data_size && !std::mem::replace(&mut file.is_cut, true) {
+        if (data.len() as u64) < data_size {
+            file.is_cut = true;
             notes.push(format!("The file is cut short: it has {} of {data_size} bytes of records.", data.len()));
         } else if lacks_features && !file.is_cut {
             notes.push("The file is cut short after its records, so build IDs may be missing.".into());
@@ -123,8 +124,9 @@ impl PerfFile {
     }
 
     fn read_data(&mut self, mut data: Bytes, notes: &mut Vec<String>) {
-        let (mut compressed, mut place) = (Vec::new(), None);
+        let (mut compressed, mut place, mut lacking) = (Vec::new(), None, 0);
         while let Some(mut raw) = next_record(&mut data, true) {
+            lacking = payload_size(raw.kind, &raw.body) - raw.payload.len() as u64;
             match raw.kind {
                 record::SAMPLE => {}
                 record::ATTR => {
@@ -146,13 +148,10 @@ impl PerfFile {
         }
         let mut unread = data.len();
         if let Some(place) = place {
-            // Records are repetitive, but not this repetitive.
-            let mut out = Limited { bytes: Vec::new(), limit: compressed.len().saturating_mul(1000) + (1 << 20) };
+            let mut out = Unpacked::new(compressed.len());
             let result = unpack_zstd(&compressed, &mut out);
-            let mut inner = Bytes::from(out.bytes);
-            let records = std::iter::from_fn(|| next_record(&mut inner, false));
-            self.records.splice(place..place, records.filter(|raw| raw.kind != record::SAMPLE));
-            unread += inner.len();
+            self.records.splice(place..place, out.records);
+            unread += out.rest.len();
             if let Some(error) = result.err().filter(|error| error.kind() != io::ErrorKind::UnexpectedEof) {
                 notes.push(format!("Some compressed records cannot be read: {error}."));
                 self.is_cut = true;
@@ -160,6 +159,9 @@ impl PerfFile {
         }
         if unread > 0 {
             notes.push(format!("The file is cut short or damaged: its last {unread} bytes of records cannot be read."));
+            self.is_cut = true;
+        } else if lacking > 0 {
+            notes.push(format!("The file is cut short: its last record lacks {lacking} bytes."));
             self.is_cut = true;
         }
     }
@@ -178,25 +180,53 @@ fn next_record(data: &mut Bytes, has_payloads: bool) -> Option<RawRecord> {
     let size = if kind >= record::SIMPLEPERF_FIRST { usize::from(misc) << 16 | size } else { size };
     data.get(8..size)?;
     let body = data.split_to(size).slice(8..);
-    let following = match kind {
-        record::AUXTRACE if has_payloads => (&body[..]).try_get_u64_le().unwrap_or(0),
-        record::TRACING_DATA if has_payloads => (&body[..]).try_get_u32_le().map_or(0, u64::from),
-        _ => 0,
-    };
+    let following = if has_payloads { payload_size(kind, &body) } else { 0 };
     Some(RawRecord { kind, misc, body, payload: data.split_to(following.min(data.len() as u64) as usize) })
 }
 
-struct Limited {
-    bytes: Vec<u8>,
-    limit: usize,
+fn payload_size(kind: u32, mut body: &[u8]) -> u64 {
+    match kind {
+        record::AUXTRACE => body.try_get_u64_le().unwrap_or(0),
+        record::TRACING_DATA => body.try_get_u32_le().map_or(0, u64::from),
+        _ => 0,
+    }
 }
 
-impl Write for Limited {
+/// Takes records as they are unpacked, and stops where they are out of all proportion to the file.
+struct Unpacked {
+    records: Vec<RawRecord>,
+    /// The start of the next.
+    rest: Vec<u8>,
+    /// How many more bytes may be unpacked, and kept. Samples, which are dropped, may be stacks that hardly change.
+    may_unpack: usize,
+    may_keep: usize,
+}
+
+impl Unpacked {
+    fn new(compressed: usize) -> Self {
+        let [may_unpack, may_keep] = [1024, 128].map(|ratio| compressed.saturating_mul(ratio).saturating_add(1 << 20));
+        Self { records: Vec::new(), rest: Vec::new(), may_unpack, may_keep }
+    }
+}
+
+impl Write for Unpacked {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.bytes.len() > self.limit {
-            return Err(io::Error::other("they unpack to an absurd size"));
+        let spend = |budget: &mut usize, size| {
+            *budget = budget.checked_sub(size).ok_or_else(|| io::Error::other("they unpack to an absurd size"))?;
+            io::Result::Ok(())
+        };
+        let bytes = &bytes[..bytes.len().min(64 << 10)];
+        spend(&mut self.may_unpack, bytes.len())?;
+        let mut data = Bytes::from([&std::mem::take(&mut self.rest), bytes].concat());
+        for raw in std::iter::from_fn(|| next_record(&mut data, false)).filter(|raw| raw.kind != record::SAMPLE) {
+            spend(&mut self.may_keep, size_of::<RawRecord>() + raw.body.len())?;
+            self.records.push(RawRecord { body: Bytes::copy_from_slice(&raw.body), payload: Bytes::new(), ..raw });
         }
-        self.bytes.write(bytes)
+        if data.len() > u16::MAX.into() {
+            return Err(io::Error::other("one of them is damaged"));
+        }
+        self.rest = data.into();
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

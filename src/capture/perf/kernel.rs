@@ -10,7 +10,7 @@ use bytes::Bytes;
 use super::records::{Event, Mmap, Moment, Records};
 use crate::capture::images::{Images, KERNEL};
 use crate::capture::kallsyms::Kallsyms;
-use crate::image::{Address, Content, Image, Mapping, Module, map_file};
+use crate::image::{Address, AddressSpace, Content, Image, Mapping, Module, map_file};
 
 struct Poke {
     at: Moment,
@@ -36,12 +36,11 @@ impl Kernel {
         notes: &mut Vec<String>,
     ) -> anyhow::Result<Self> {
         let mut kernel = Self { is_timed: records.is_timed, ..Self::default() };
-        let mut text = None;
+        let (mut text, mut whole) = (None, Vec::new());
         for (at, (_, event)) in records.timeline.iter().enumerate() {
             match event {
                 Event::KernelMmap(mmap) if reference_symbol(mmap).is_some() => {
-                    // Its length may run over the modules.
-                    kernel.base.insert(0, missing(mmap.range.clone(), KERNEL));
+                    whole.push(missing(mmap.range.clone(), KERNEL));
                     text = Some(mmap);
                 }
                 Event::KernelMmap(mmap) => kernel.base.push(missing(mmap.range.clone(), &mmap.path.to_string_lossy())),
@@ -52,6 +51,8 @@ impl Kernel {
                 _ => {}
             }
         }
+        // The kernel's own mapping may run over the modules.
+        kernel.base.splice(..0, whole);
         let read = |name| kcore_dir.and_then(|directory| map_file(&directory.join(name)).ok()).unwrap_or_default();
         let symbols = Kallsyms::parse(&read("kallsyms"));
         kernel.base.extend(String::from_utf8_lossy(&read("modules")).lines().filter_map(module_line));
@@ -92,7 +93,8 @@ impl Kernel {
             ),
             None => {}
         }
-        let owner = |address| kernel.base.iter().rfind(|mapping| mapping.range.contains(&address))?.module.clone();
+        let base = AddressSpace::new(kernel.base.iter().cloned());
+        let owner = |address| base.module(address).cloned();
         for poke in &mut kernel.pokes {
             poke.old.module = owner(poke.old.range.start);
             poke.new.module = owner(poke.new.range.start);

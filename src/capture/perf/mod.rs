@@ -58,8 +58,8 @@ pub fn open(
         notes.push("The kernel dropped records, so trace and mappings may be missing. Give perf a larger -m.".into());
     }
     let event = file.attrs.iter().find(|attr| attr.pmu == tracers.pmu).copied().unwrap_or_default();
-    let tasks = Tasks::new(&records, event.has(attr::ENABLE_ON_EXEC));
-    let chunks = Rings::chunks(&file, &records, &tracers, &mut notes);
+    let tasks = Tasks::new(&records, event.has(attr::ENABLE_ON_EXEC))?;
+    let chunks = Rings::chunks(&file, &records, &tracers, &mut notes)?;
 
     let images = Arc::new(Images::new(options, core)?);
     let mapped: BTreeSet<_> = tasks.mmaps().map(|mmap| (&*mmap.path, mmap.build_id.as_deref())).collect();

@@ -1,6 +1,6 @@
 //! Pairs the kernel's AUX records with the bytes that perf copied, and works out when and by whom each chunk was made.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use super::abi::{attr, aux};
 use super::file::PerfFile;
 use super::records::{Event, Moment, Origin, Payload, Records};
 use super::tracers::Tracers;
-use crate::capture::Period;
+use crate::capture::{Period, limits};
 use crate::decode::{self, BARRIER, Chunk, CodeMap, Framing, Loss, Tracer};
 use crate::image::AddressSpace;
 
@@ -48,6 +48,7 @@ pub struct Rings<'a> {
     /// Their code is still to be filled in.
     chunks: Vec<(Chunk, Period)>,
     no_code: Arc<dyn CodeMap>,
+    claimed_bytes: u64,
     absent_bytes: u64,
     unknown_cpus: bool,
 }
@@ -58,7 +59,10 @@ impl<'a> Rings<'a> {
         records: &'a Records,
         tracers: &'a Tracers,
         notes: &mut Vec<String>,
-    ) -> Vec<(Chunk, Period)> {
+    ) -> anyhow::Result<Vec<(Chunk, Period)>> {
+        let cpus = records.timeline.iter().map(|(origin, _)| origin.cpu).chain(records.payloads.iter().map(|p| p.cpu));
+        limits::CPUS.check("it", cpus.flatten().collect::<HashSet<_>>().len())?;
+        let held = records.payloads.iter().map(|payload| payload.bytes.len() as u64).sum();
         let mut payloads: BTreeMap<Ring, Vec<_>> = BTreeMap::new();
         for payload in &records.payloads {
             let ring = payload.cpu.map_or(Ring::Thread(payload.thread.unwrap_or(ThreadId(0))), Ring::Cpu);
@@ -78,11 +82,13 @@ impl<'a> Rings<'a> {
             stalled: HashMap::new(),
             chunks: Vec::new(),
             no_code: Arc::new(AddressSpace::new([])),
+            claimed_bytes: 0,
             absent_bytes: 0,
             unknown_cpus: false,
         };
         for (now, (origin, event)) in records.timeline.iter().enumerate() {
             rings.follow(now, origin, event);
+            limits::check_repeats(rings.claimed_bytes, held)?;
         }
         rings.add_unclaimed();
 
@@ -103,7 +109,7 @@ impl<'a> Rings<'a> {
             let rest = Chunk { bytes: Bytes::new(), loss: Some(Loss::FileCut), thread: None, ..last.clone() };
             rings.chunks.push((rest, Period { span: records.timeline.len()..Moment::MAX, ..period.clone() }));
         }
-        rings.chunks
+        Ok(rings.chunks)
     }
 
     fn follow(&mut self, now: Moment, origin: &Origin, event: &Event) {
@@ -213,6 +219,7 @@ impl<'a> Rings<'a> {
         let start = range.start.saturating_add(skipped).min(end);
         self.absent_bytes = self.absent_bytes.saturating_add((range.end - range.start) - (end - start));
         let bytes = payload.bytes.slice((start - payload.offset) as usize..(end - payload.offset) as usize);
+        self.claimed_bytes += end - start;
         (bytes, start > range.start, end < range.end)
     }
 

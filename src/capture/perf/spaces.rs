@@ -8,16 +8,20 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use gdbstub_target::ThreadId;
+use rangemap::RangeSet;
 
 use super::kernel::Kernel;
 use super::records::{Mmap, Moment};
 use super::tasks::{Change, Tasks};
 use crate::capture::images::{ANONYMOUS, Images};
 use crate::decode::{CodeMap, Context, TraceId};
-use crate::image::{Address, AddressSpace, Content, Mapping, Module};
+use crate::image::{Address, AddressSpace, Content, Layers, Mapping, Module};
 
 /// The changes that make up a space, by the first and the last. A child has the same ones as its parent.
 type Version = (Option<(Moment, Moment)>, Range<usize>);
+
+/// What has been writable of each module.
+type Written = HashMap<(usize, u64), RangeSet<Address>>;
 
 /// Spaces are built on demand, because a CPU-wide file describes every process and few of them run.
 pub struct Spaces {
@@ -66,12 +70,14 @@ impl Spaces {
             return space.clone();
         }
 
-        let mut layers = Vec::new();
-        before.iter().for_each(|(_, change)| layers.extend(self.layer(change, &layers)));
-        let mut replaced = Vec::new();
+        let (mut layers, mut written) = (Vec::new(), Written::new());
+        before.iter().for_each(|(_, change)| layers.extend(self.layer(change, &mut written)));
+        let (mut shown, mut replaced) = (Layers::default(), Vec::new());
+        layers.iter().filter(|_| !within.is_empty()).for_each(|layer| shown.lay(layer.clone()));
         for (_, change) in within {
-            let (old, new) = (AddressSpace::new(layers.iter().cloned()), self.layer(change, &layers));
-            replaced.extend(new.iter().flat_map(|new| old.mappings().iter().filter_map(|old| conflict(old, new))));
+            let new = self.layer(change, &mut written);
+            replaced.extend(new.iter().flat_map(|new| shown.within(&new.range).filter_map(|old| conflict(old, new))));
+            new.iter().for_each(|layer| shown.lay(layer.clone()));
             layers.extend(new);
         }
         let space = cache.by_code.entry((key.0.clone(), replaced.clone())).or_insert_with(|| {
@@ -84,8 +90,8 @@ impl Spaces {
         space
     }
 
-    /// What one record lays over the `earlier` mappings.
-    fn layer(&self, change: &Change, earlier: &[Mapping]) -> Vec<Mapping> {
+    /// What one record lays over the earlier mappings.
+    fn layer(&self, change: &Change, written: &mut Written) -> Vec<Mapping> {
         let Change::Map(mmap) = change else { return Vec::new() };
         let image = self.images.find(&mmap.path, mmap.build_id.as_deref(), mmap.range.start);
         let module =
@@ -93,13 +99,18 @@ impl Spaces {
         let Some(module) = module else {
             return vec![Mapping { range: mmap.range.clone(), content: Content::Missing(name(mmap)), module: None }];
         };
+        let changed = |range: &Range<Address>| Mapping {
+            range: range.clone(),
+            content: Content::Changed,
+            module: Some(module.clone()),
+        };
+        let written = written.entry(module.key()).or_default();
         if mmap.writable {
-            return vec![Mapping { range: mmap.range.clone(), content: Content::Changed, module: Some(module) }];
+            written.extend(Some(mmap.range.clone()).filter(|range| !range.is_empty()));
+            return vec![changed(&mmap.range)];
         }
         // Taking the right to write away again does not undo what was written.
-        let written = earlier.iter().filter(|old| matches!(old.content, Content::Changed));
-        let written = written.filter(|old| old.module.as_ref() == Some(&module)).cloned();
-        module.mappings().chain(written).collect()
+        module.mappings().chain(written.iter().map(changed)).collect()
     }
 }
 

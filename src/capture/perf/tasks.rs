@@ -7,6 +7,7 @@ use std::sync::Arc;
 use gdbstub_target::ThreadId;
 
 use super::records::{Event, Mmap, Moment, Records, Task};
+use crate::capture::limits::{INHERITED_MAPPINGS, THREADS};
 
 #[derive(Clone)]
 pub enum Change {
@@ -44,8 +45,8 @@ pub struct Tasks {
 
 impl Tasks {
     /// If tracing `starts_at_exec`, what the first process had mapped before that never ran.
-    pub fn new(records: &Records, mut starts_at_exec: bool) -> Self {
-        let mut tasks = Self::default();
+    pub fn new(records: &Records, mut starts_at_exec: bool) -> anyhow::Result<Self> {
+        let (mut tasks, mut inherited) = (Self::default(), 0);
         for (now, (origin, event)) in records.timeline.iter().enumerate() {
             origin.task.into_iter().for_each(|task| tasks.see(task, now));
             match event {
@@ -73,6 +74,8 @@ impl Tasks {
                         let changes = &tasks.current(*parent, now).changes;
                         let start = changes.iter().rposition(|(_, change)| matches!(change, Change::Exec));
                         let changes = changes[start.unwrap_or(0)..].to_vec();
+                        inherited += changes.len();
+                        INHERITED_MAPPINGS.check("it", inherited)?;
                         tasks.processes.entry(task.pid).or_default().push(Process { born: now, changes });
                     }
                 }
@@ -80,8 +83,9 @@ impl Tasks {
                 Event::TraceStart(task) => tasks.see(*task, now),
                 _ => {}
             }
+            THREADS.check("it", tasks.owners.len())?;
         }
-        tasks
+        Ok(tasks)
     }
 
     fn see(&mut self, task: Task, now: Moment) {
@@ -120,7 +124,12 @@ impl Tasks {
     }
 
     pub fn mmaps(&self) -> impl Iterator<Item = &Mmap> {
-        let changes = self.processes.values().flatten().flat_map(|process| &process.changes);
+        // What a child inherited is among its parent's.
+        let changes = self
+            .processes
+            .values()
+            .flatten()
+            .flat_map(|process| &process.changes[process.changes.partition_point(|(at, _)| *at < process.born)..]);
         changes.filter_map(|(_, change)| if let Change::Map(mmap) = change { Some(&**mmap) } else { None })
     }
 

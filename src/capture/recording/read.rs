@@ -12,7 +12,7 @@ use gdbstub_target::{Signal, Stop, StopReason, ThreadId};
 use super::manifest::{self, Label, Manifest, NEWEST_VERSION};
 use super::{CORE, MANIFEST};
 use crate::capture::images::Images;
-use crate::capture::{Capture, Core, Entry, InputOptions, Journal, Order, Period, ThreadCode};
+use crate::capture::{Capture, Core, Entry, InputOptions, Journal, Order, Period, ThreadCode, limits};
 use crate::decode::{Chunk, Framing, Loss, Protocol, TraceId, Tracer, etm3, etm4};
 use crate::image::{Address, AddressSpace, Content, Image, Mapping, Module};
 
@@ -25,6 +25,7 @@ pub fn recognises(bytes: &[u8]) -> bool {
 pub fn open(bytes: &Bytes, options: &InputOptions) -> anyhow::Result<Capture> {
     let members = members(bytes);
     let text = members.get(MANIFEST).context("it is an archive with no manifest.json, so it is not a recording")?;
+    limits::MANIFEST_BYTES.check("it", text.len())?;
     let damaged = |error| anyhow::anyhow!("its manifest is cut short or damaged: {error}. {COPY_AGAIN}");
     let Label { format, version } = serde_json::from_slice(text).map_err(damaged)?;
     if format != manifest::FORMAT {
@@ -35,6 +36,10 @@ pub fn open(bytes: &Bytes, options: &InputOptions) -> anyhow::Result<Capture> {
         bail!("a recording says where its code was: give --elf no address");
     }
     let manifest: Manifest = serde_json::from_slice(text).map_err(damaged)?;
+    limits::THREADS.check("it", manifest.threads.len())?;
+    if let Some(mistake) = mistake(&manifest) {
+        bail!("its manifest {mistake}, so it is damaged. {COPY_AGAIN}");
+    }
 
     let mut notes = Vec::new();
     let files = files(&manifest, &members, options, &mut notes)?;
@@ -43,6 +48,7 @@ pub fn open(bytes: &Bytes, options: &InputOptions) -> anyhow::Result<Capture> {
         entries.with_context(|| format!("its manifest refers to things that it does not hold. {COPY_AGAIN}"))?;
     let first = |thread: &manifest::Thread| Some((ThreadId(thread.id), thread.first_instruction?.clamp(1, 1 << 62)));
     let journal = Journal { first_numbers: manifest.threads.iter().filter_map(first).collect(), entries };
+    limits::check_repeats(journal.chunks().map(|chunk| chunk.bytes.len() as u64).sum(), bytes.len() as u64)?;
 
     let core = manifest.has_core.then(|| Core::parse(members.get(CORE).context("it is missing")?, &mut notes));
     let core = core.transpose().unwrap_or_else(|error| {
@@ -72,6 +78,21 @@ pub fn open(bytes: &Bytes, options: &InputOptions) -> anyhow::Result<Capture> {
         notes,
         ..Capture::default()
     })
+}
+
+/// What no writer puts in a manifest, and the layers above rely on never meeting.
+fn mistake(manifest: &Manifest) -> Option<&'static str> {
+    fn has_repeats<T: Ord>(mut items: impl Iterator<Item = T>) -> bool {
+        let mut seen = BTreeSet::new();
+        items.any(|item| !seen.insert(item))
+    }
+    if has_repeats(manifest.files.iter().map(|file| &file.member)) {
+        Some("lists a member twice")
+    } else if manifest.tracers.iter().any(|set| has_repeats(set.iter().map(|tracer| tracer.id))) {
+        Some("gives two sources one trace ID")
+    } else {
+        matches!(manifest.end, Some(manifest::End::Signal { thread: 0, .. })).then_some("ends in a signal to thread 0")
+    }
 }
 
 /// As much of each regular file as there is, up to the first damaged header.

@@ -10,6 +10,7 @@ use self::entry::Entry;
 use self::location::Location;
 pub use self::location::Machine;
 pub use self::scalar::Scalar;
+use super::demangle::demangle;
 use super::lines::Reader;
 use super::{Address, AddressSpace, SourceLine};
 
@@ -50,7 +51,7 @@ impl AddressSpace {
             let mut frames = context.find_frames((address - module.bias).0).skip_all_loads().ok()?;
             let mut scopes = Vec::new();
             while let Some(frame) = frames.next().ok()? {
-                let name = frame.function.and_then(|name| Some(name.demangle().ok()?.into_owned()));
+                let name = frame.function.and_then(|name| Some(demangle(&name.raw_name().ok()?).into_owned()));
                 let line = frame.location.and_then(|at| Some(SourceLine { file: at.file?.into(), line: at.line? }));
                 scopes.push(Scope { inlined: Some(name.unwrap_or("??".into())), line });
             }

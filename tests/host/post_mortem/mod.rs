@@ -4,6 +4,7 @@ mod aarch32;
 mod cores;
 mod images;
 mod kernel;
+mod limits;
 mod model;
 mod order;
 #[path = "../../support/perf.rs"]

@@ -265,7 +265,7 @@ fn version_1() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/settings-v1.etmdb.xz")
 }
 
-fn unpacked() -> Vec<u8> {
+pub fn unpacked() -> Vec<u8> {
     let mut bytes = Vec::new();
     std::io::copy(&mut lzma_rust2::XzReader::new(fs::File::open(version_1()).unwrap(), false), &mut bytes).unwrap();
     bytes
