@@ -121,7 +121,7 @@ impl Default for Blocks {
 impl Blocks {
     /// About 400 MB, which only a trace through many versions of large programs reaches.
     const LIMIT: usize = 1 << 22;
-    const RECENT: usize = 1 << 14;
+    const RECENT: usize = if cfg!(fuzzing) { 1 << 6 } else { 1 << 14 };
 
     #[inline]
     pub(super) fn get(&self, id: BlockId) -> (Run, Option<P0>) {
