@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::examine::Depth;
 use super::files::{EXTREMES, perf_input};
 use super::material::{MEMBERS, PROGRAM, Scratch};
 use super::{Target, examine};
@@ -17,7 +18,7 @@ fn run(input: &[u8]) -> bool {
     let functions = image.described_functions();
     let _ = (image.debug_link(), image.functions_named("main"), image.text());
     let _ = (image.appended(&functions, b"frame"), image.with_debug_frame_32(&image.debug_frame()));
-    let starts: Vec<_> = functions.iter().map(|range| range.start).chain(image.function_addresses()).take(24).collect();
+    let starts: Vec<_> = functions.iter().map(|range| range.start).chain(image.function_addresses()).take(12).collect();
 
     let space = AddressSpace::new(Module { image: Arc::new(image), bias: 0 }.mappings());
     for address in starts.into_iter().flat_map(|start| [Address(start), Address(start) + 12]) {
@@ -28,8 +29,10 @@ fn run(input: &[u8]) -> bool {
     }
 
     // As the program of a crash, whose frames and variables are then worked out from it.
-    let scratch = Scratch::new();
-    let trace = perf_input(&scratch, &MEMBERS["perf.data"], input);
-    examine::file(&Input { core: Some(scratch.file("core", &MEMBERS["core"])), ..trace });
+    if Depth::of(input) == Depth::Everything {
+        let scratch = Scratch::new();
+        let trace = perf_input(&scratch, &MEMBERS["perf.data"], input);
+        examine::file(&Input { core: Some(scratch.file("core", &MEMBERS["core"])), ..trace }, Depth::Everything);
+    }
     true
 }

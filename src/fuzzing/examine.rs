@@ -20,6 +20,19 @@ const LISTED: u64 = 24;
 /// Recovering values is too slow to do for every input that has more instructions than this.
 const MOST_TO_REPLAY: u64 = 2000;
 
+/// Listings and replay take many times as long as parsing, so they are for one input in a few.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Depth {
+    Index,
+    Everything,
+}
+
+impl Depth {
+    pub fn of(input: &[u8]) -> Self {
+        if crc32fast::hash(input).is_multiple_of(8) { Self::Everything } else { Self::Index }
+    }
+}
+
 #[track_caller]
 pub fn assert_plain(text: &str) {
     let obeyed = text.chars().find(|letter| letter.is_control() && !matches!(letter, '\n' | '\t'));
@@ -44,11 +57,11 @@ pub fn open(input: &Input) -> Option<Opened> {
 }
 
 /// `info`, `decode`, `report` and `replay`. Returns whether there were any instructions.
-pub fn file(input: &Input) -> bool {
+pub fn file(input: &Input, depth: Depth) -> bool {
     let Some(mut opened) = open(input) else { return false };
     let instructions = opened.summary().instructions();
-    summary(&opened.summary());
-    if (1..=MOST_TO_REPLAY).contains(&instructions) {
+    summary(&opened.summary(), depth);
+    if depth == Depth::Everything && (1..=MOST_TO_REPLAY).contains(&instructions) {
         let crashed = Report::crashed_thread(&opened.summary());
         let Ok(thread) = opened.choose_for_replay() else { return true };
         let thread_to_report = crashed.filter(|&id| opened.histories.get(id).is_some()).unwrap_or(thread);
@@ -59,16 +72,18 @@ pub fn file(input: &Input) -> bool {
     instructions > 0
 }
 
-pub fn summary(summary: &Summary<'_>) {
+pub fn summary(summary: &Summary<'_>, depth: Depth) {
     assert_plain(&format!("{summary}{}", Json(summary.json())));
     assert!(summary.instructions() > 0 || !summary.problems().is_empty(), "nothing says why it is empty");
-    summary.threads().take(4).for_each(|(_, thread)| history(thread));
-    let timeline = Timeline::new(summary, Window::Last(LISTED), true);
-    plain_listing(|out| timeline.write_perfetto(out).and(timeline.write_svg(out)));
+    summary.threads().take(4).for_each(|(_, thread)| history(thread, depth));
+    if depth == Depth::Everything {
+        let timeline = Timeline::new(summary, Window::Last(LISTED), true);
+        plain_listing(|out| timeline.write_perfetto(out).and(timeline.write_svg(out)));
+    }
 }
 
 /// The index, and the windows that are decoded again from its checkpoints, must tell the same story.
-fn history(history: &History) {
+fn history(history: &History, depth: Depth) {
     let (cursor, first, end) = (&mut Cursor::default(), history.first(), history.end());
     let mut next = first;
     let Ok(()) = cursor.runs_in(history, first..end, |visit| {
@@ -82,6 +97,9 @@ fn history(history: &History) {
     let pc = cursor.pc(history, middle).expect("an instruction has an address");
     assert!(cursor.stack(history, middle).is_some());
     assert_eq!(cursor.search(history, middle + 1, Direction::Backward, &[pc]), Ok(middle));
+    if depth == Depth::Index {
+        return;
+    }
 
     let style = InstructionStyle { source: true, raw_opcodes: true, ..InstructionStyle::default() };
     plain_listing(|out| report::list_instructions(out, cursor, history, first.max(end - LISTED)..end, style));

@@ -8,6 +8,7 @@ use bytes::{Buf, Bytes};
 use gdbstub_target::{Registers, Signal, ThreadId, arm};
 use serde_json::{Value, json};
 
+use super::examine::Depth;
 use super::material::{self, MEMBERS, PROGRAM, Scratch};
 use super::{Target, examine, parts, trace};
 use crate::capture::{Core, CoreSource};
@@ -69,7 +70,7 @@ pub(super) fn perf_input(scratch: &Scratch, perf_data: &[u8], program: &[u8]) ->
 }
 
 fn perf_data(input: &[u8]) -> bool {
-    examine::file(&perf_input(&Scratch::new(), input, &MEMBERS[PROGRAM]))
+    examine::file(&perf_input(&Scratch::new(), input, &MEMBERS[PROGRAM]), Depth::of(input))
 }
 
 /// As a file, as a pipe, and as a pipe with compressed records.
@@ -89,13 +90,13 @@ fn perf_data_seeds() -> Vec<Vec<u8>> {
     let public =
         ["samples", "traces/simpleperf"].into_iter().flat_map(|name| material::entries(&material::public(name)));
     let public = public.filter_map(|path| fs::read(path).ok()).filter(|bytes| bytes.starts_with(b"PERFILE2"));
-    own.into_iter().chain(public.filter(|bytes| bytes.len() < 48 << 10)).collect()
+    own.into_iter().chain(public.filter(|bytes| bytes.len() < 24 << 10)).collect()
 }
 
 fn snapshot(input: &[u8]) -> bool {
     let scratch = Scratch::new();
     parts::split(input).iter().take(32).for_each(|(name, bytes)| _ = scratch.file(name, bytes));
-    examine::file(&examine::input(scratch.path().into()))
+    examine::file(&examine::input(scratch.path().into()), Depth::of(input))
 }
 
 fn snapshot_seeds() -> Vec<Vec<u8>> {
@@ -145,7 +146,7 @@ fn core(input: &[u8]) -> bool {
     }
     let scratch = Scratch::new();
     let trace = perf_input(&scratch, &MEMBERS["perf.data"], &MEMBERS[PROGRAM]);
-    examine::file(&Input { core: Some(scratch.file("core", input)), ..trace });
+    examine::file(&Input { core: Some(scratch.file("core", input)), ..trace }, Depth::of(input));
     true
 }
 
@@ -174,9 +175,8 @@ fn core_seeds() -> Vec<Vec<u8>> {
 /// The input's parts take the place of members. With no parts, it is the file itself.
 fn recording(input: &[u8]) -> bool {
     let (scratch, parts) = (Scratch::new(), parts::split(input));
-    examine::file(&examine::input(
-        scratch.file("recording", &if parts.is_empty() { input.into() } else { archive(parts) }),
-    ))
+    let file = scratch.file("recording", &if parts.is_empty() { input.into() } else { archive(parts) });
+    examine::file(&examine::input(file), Depth::of(input))
 }
 
 /// With all its checksums right, so that the parsers behind them are reached.
@@ -184,7 +184,7 @@ pub(super) fn archive(parts: Vec<(&str, &[u8])>) -> Vec<u8> {
     let mut members: BTreeMap<_, _> = MEMBERS.iter().map(|(name, bytes)| (&**name, &**bytes)).chain(parts).collect();
     let manifest = serde_json::from_slice::<Value>(members["manifest.json"]).ok().map(|mut manifest| {
         for file in manifest.get_mut("files").and_then(Value::as_array_mut).into_iter().flatten() {
-            if let Some(bytes) = file["member"].as_str().and_then(|name| members.get(name)) {
+            if let Some(bytes) = file.get("member").and_then(Value::as_str).and_then(|name| members.get(name)) {
                 file["crc32"] = crc32fast::hash(bytes).into();
             }
         }

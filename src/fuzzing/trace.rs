@@ -9,6 +9,7 @@ use std::sync::Arc;
 use bytes::{Buf, BufMut, Bytes};
 use gdbstub_target::ThreadId;
 
+use super::examine::Depth;
 use super::{Target, examine, material};
 use crate::capture::{self, Capture, InputOptions, Period};
 use crate::decode::{self, BARRIER, Chunk, Framing, Protocol, TraceId, Tracer, etm3, etm4, port};
@@ -97,7 +98,7 @@ impl Case {
 fn one(kind: Kind, input: &[u8]) -> bool {
     Case::parse(input).is_some_and(|case| {
         let tracer = kind.tracer(case.registers);
-        decode(case.chunk(Framing::Raw(tracer.id), &[tracer]))
+        decode(case.chunk(Framing::Raw(tracer.id), &[tracer]), Depth::of(input))
     })
 }
 
@@ -111,13 +112,13 @@ fn frames(input: &[u8]) -> bool {
     let chunk = case.chunk(Framing::Frames, &tracers);
     let carried: u64 = decode::sources_in(&chunk).values().sum();
     assert!(carried <= chunk.bytes.len() as u64 / 16 * 15);
-    decode(chunk)
+    decode(chunk, Depth::of(input))
 }
 
-fn decode(chunk: Chunk) -> bool {
+fn decode(chunk: Chunk, depth: Depth) -> bool {
     let capture = Capture { chunks: vec![chunk], ..Capture::default() };
     let (chunks, tracers) = (&capture.chunks, &capture.chunks[0].tracers);
-    for tracer in tracers.iter() {
+    for tracer in tracers.iter().filter(|_| depth == Depth::Everything) {
         examine::plain_listing(|out| report::list_packets(out, chunks, tracer.id));
         examine::plain_listing(|out| report::list_source_ranges(out, chunks, tracer.id));
     }
@@ -128,7 +129,7 @@ fn decode(chunk: Chunk) -> bool {
     let mut by_context = Histories::new(Attribution::ByContext);
     by_context.append_concurrent(chunks, &[Period { stream: 0, span: 0..1, shared_clock: true }], |_| true);
     let summaries = [&by_source, &by_context].map(|histories| Summary { capture: &capture, histories, thread: None });
-    summaries.iter().for_each(examine::summary);
+    summaries.iter().for_each(|summary| examine::summary(summary, depth));
     summaries[0].instructions() > 0
 }
 
@@ -214,12 +215,12 @@ fn own_case(text: &str) -> (Kind, Case) {
 
 /// The start of a source's trace, with the code around the first instruction that it ran.
 fn public_case(chunk: &Chunk, tracer: &Tracer) -> Option<Case> {
-    const SIZE: usize = 1024;
+    const SIZE: usize = 512;
     let mut case = Case::default();
     case.registers.iter_mut().zip(tracer.protocol.registers()).for_each(|(register, (_, value))| *register = value);
     let _ = decode::split_chunk(chunk, tracer.id, |bytes, _| {
         case.trace.extend(bytes);
-        if case.trace.len() < 16 * SIZE { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        if case.trace.len() < 32 * SIZE { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     });
     let sync = case.trace.windows(6).position(|window| window == &ASYNC[6..])?;
     case.trace = case.trace.iter().copied().skip(sync.saturating_sub(6)).take(SIZE).collect();
