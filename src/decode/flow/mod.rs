@@ -1,6 +1,11 @@
 //! Follows atoms and addresses through the code. Every protocol's front end drives this one mechanism.
+//!
+//! This file has the state, and takes `atoms` on a `walk` through the table of blocks. The rarer things that a trace says
+//! are in `elements` and `straight`, and `locate` finds the way again after them.
 
 mod atoms;
+mod elements;
+mod locate;
 mod straight;
 mod walk;
 
@@ -9,10 +14,8 @@ use std::sync::Arc;
 use super::blocks::Reading;
 use super::isa::{Isa, P0Options};
 use super::return_stack::ReturnStack;
-use super::{
-    BlockId, Blocks, CodeMap, Context, Event, Exception, ExceptionKind, Exit, Gap, Observer, Place, Run, TraceId,
-};
-use crate::image::{Address, AddressSpace, Content};
+use super::{BlockId, Blocks, CodeMap, Context, Event, Exception, ExceptionKind, Exit, Observer, Place, Run, TraceId};
+use crate::image::{Address, AddressSpace};
 
 pub use atoms::{AtomTable, Atoms};
 use walk::Returns;
@@ -192,151 +195,6 @@ impl<'a, O: Observer> Follower<'a, O> {
         }
     }
 
-    /// The target of a branch, or the place where tracing starts, or a repeat of where we are.
-    pub fn address(&mut self, location: Location) {
-        self.leave_table();
-        match self.flow.pc {
-            Pc::Target { exit, from } => self.arrive(exit, from, location),
-            Pc::At(address) if address == location.address => {
-                self.flow.offered = None;
-                self.confirm(location);
-            }
-            _ => self.flow.offered = Some(location),
-        }
-    }
-
-    pub fn context(&mut self, context: Context) {
-        self.leave_table();
-        let old = self.flow.context.as_ref().map(|(old, _)| *old);
-        if let Pc::Target { .. } = self.flow.pc {
-            self.flow.next_context = Some(context);
-        } else if old != Some(context) {
-            if let (Pc::At(address), Some(old)) = (self.flow.pc, old)
-                && old.thread != context.thread
-            {
-                self.suspend(ExceptionKind::ContextSwitch, address);
-                self.flow.offered.get_or_insert(Location { address, thumb: self.flow.thumb });
-            }
-            let space = self.code.space(self.flow.source, &context);
-            self.reading = Reading::new(space.version(), self.flow.options);
-            self.flow.context = Some((context, space.clone()));
-            self.observer.event(Event::Context(context, space));
-        }
-    }
-
-    /// Everything up to the return address ran. If `at_target`, that address is also where the last branch went.
-    pub fn exception(&mut self, kind: ExceptionKind, return_address: Location, at_target: bool) {
-        if at_target {
-            self.address(return_address);
-        }
-        self.settle();
-        // The code need not have a branch where the image does.
-        if let Pc::Stranded(from) = self.flow.pc
-            && from < return_address.address
-        {
-            self.flow.pc = Pc::Astray(from);
-        }
-        self.run_until(return_address.address);
-        self.flow.thumb = return_address.thumb;
-        self.suspend(kind, return_address.address);
-        self.flow.in_exception = Some(return_address.address);
-        // The thread will go on outside the filter, and its next visit must not pass for a signal handler.
-        let filter = self.flow.context.as_ref().and_then(|(_, space)| space.filter());
-        if filter.is_some_and(|ranges| !ranges.iter().any(|range| range.contains(&return_address.address))) {
-            self.gap(Gap::NotTraced);
-        }
-    }
-
-    /// An exception that comes with no return address, just after the last instruction traced.
-    pub fn exception_here(&mut self, kind: ExceptionKind) {
-        self.settle();
-        match self.flow.pc {
-            Pc::At(address) => self.exception(kind, Location { address, thumb: self.flow.thumb }, false),
-            Pc::Astray(_) => self.flow.pc = Pc::Unknown,
-            Pc::Suspended | Pc::Target { .. } | Pc::Unknown | Pc::Stranded(_) => {}
-        }
-    }
-
-    pub fn start_transaction(&mut self) {
-        self.flow.transaction = Some(self.flow.executed);
-    }
-
-    pub fn commit_transaction(&mut self) {
-        self.flow.transaction = None;
-    }
-
-    /// The trace does not say how far the transaction got beyond its last atom.
-    pub fn fail_transaction(&mut self) {
-        let undone = self.flow.transaction.take().map_or(0, |start| self.flow.executed.saturating_sub(start));
-        self.gap(Gap::TransactionFailure { undone });
-    }
-
-    /// Tracing was off until now. That loses nothing if it stopped at an exception.
-    pub fn trace_on(&mut self) {
-        self.trace_off();
-        self.flow.in_exception = None;
-    }
-
-    /// Tracing stops here. What ran after the last atom is unknown, unless an exception has accounted for it.
-    pub fn trace_off(&mut self) {
-        self.leave_table();
-        self.flow.offered = None;
-        self.flow.return_stack.iter_mut().for_each(ReturnStack::clear);
-        match self.flow.pc {
-            Pc::At(_) | Pc::Target { .. } => self.gap(Gap::NotTraced),
-            Pc::Astray(_) | Pc::Stranded(_) => self.flow.pc = Pc::Unknown,
-            Pc::Suspended | Pc::Unknown => {}
-        }
-    }
-
-    /// A periodic synchronisation point.
-    pub fn synchronise(&mut self) {
-        self.leave_table();
-        // The branch under way may yet need the return stack.
-        if !matches!(self.flow.pc, Pc::Target { .. }) {
-            self.flow.return_stack.iter_mut().for_each(ReturnStack::synchronise);
-        }
-    }
-
-    pub fn timestamp(&mut self, time: u64) {
-        self.observer.event(Event::Timestamp(time));
-    }
-
-    pub fn gap(&mut self, gap: Gap) {
-        self.leave_table();
-        let next = if let Pc::At(address) = self.flow.pc { Some(self.place(address)) } else { None };
-        self.observer.event(Event::Gap { gap, next });
-        self.flow.pc = Pc::Unknown;
-        self.flow.offered = None;
-        self.flow.in_exception = None;
-        self.flow.return_stack.iter_mut().for_each(ReturnStack::clear);
-        if let Some(context) = self.flow.next_context.take() {
-            self.context(context);
-        }
-    }
-
-    /// A gap in the trace itself, after which not even the context is known.
-    pub fn lose_trace(&mut self, gap: Gap) {
-        self.gap(gap);
-        self.flow.context = None;
-        self.flow.transaction = None;
-    }
-
-    /// Something ran, and we do not know where.
-    pub fn lose_way(&mut self) {
-        match self.flow.pc {
-            Pc::Unknown | Pc::Stranded(_) => {}
-            Pc::Astray(_) => self.flow.pc = Pc::Unknown,
-            _ => {
-                self.gap(Gap::Unsynchronised);
-                // Observers forget the context at such a gap, and the trace will not repeat it.
-                if let Some((context, space)) = self.flow.context.clone() {
-                    self.observer.event(Event::Context(context, space));
-                }
-            }
-        }
-    }
-
     #[inline]
     fn leave_table(&mut self) {
         if let Some(run) = self.blocks.runs.get(self.block.0 as usize) {
@@ -403,57 +261,6 @@ impl<'a, O: Observer> Follower<'a, O> {
         self.blocks.find(space, self.reading, self.place(address))
     }
 
-    /// Works out where we are, now that something is known to have executed there.
-    fn settle(&mut self) {
-        self.leave_table();
-        if let Pc::Target { exit, from } = self.flow.pc {
-            match self.flow.return_stack.as_mut().map(|stack| stack.pop_target(exit == Exit::Call)) {
-                Some(Some((address, thumb))) => self.arrive(exit, from, Location { address, thumb }),
-                Some(None) => self.gap(Gap::ReturnStackEmpty),
-                // The tracer saw no indirect branch here.
-                None => {
-                    self.contradict(from - self.isa().alignment());
-                    self.flow.pc = Pc::Stranded(from);
-                    self.flow.next_context.take().into_iter().for_each(|context| self.context(context));
-                }
-            }
-            self.leave_table();
-        }
-        let Some(location) = self.flow.offered.take() else { return };
-        if let Pc::At(address) = self.flow.pc {
-            self.contradict(address);
-        }
-        self.flow.thumb = location.thumb;
-        if self.flow.context.is_none() {
-            self.lose_way();
-        } else if self.find(location.address).is_none() {
-            self.unreadable(location.address);
-        } else {
-            let vector = self.flow.in_exception.take().is_some();
-            self.observer.event(Event::Resume { address: location.address, isa: self.isa(), vector });
-            self.confirm(location);
-        }
-    }
-
-    /// The block at the pc, now that something is known to have executed there. If there is none, that is a gap.
-    #[inline]
-    fn locate(&mut self) -> Option<BlockId> {
-        self.settle();
-        let (Pc::At(address) | Pc::Astray(address)) = self.flow.pc else {
-            // The handler's address is missing. The return address is only a guess.
-            let guess = self.flow.in_exception.filter(|_| self.flow.pc == Pc::Suspended);
-            self.lose_way();
-            let id = self.find(guess?)?;
-            self.flow.pc = Pc::Astray(guess?);
-            return Some(id);
-        };
-        let found = self.find(address);
-        if found.is_none() {
-            self.unreadable(address);
-        }
-        found
-    }
-
     /// Does what the table step does, for every other case, and links the blocks so that the table can do it next time.
     #[inline(never)]
     fn unlinked_atom(&mut self, taken: bool) {
@@ -499,32 +306,6 @@ impl<'a, O: Observer> Follower<'a, O> {
     fn push_return(&mut self, run: &Run, taken: bool) -> bool {
         let stack = self.flow.return_stack.as_mut().filter(|_| taken && run.exit == Exit::Call);
         stack.map(|stack| stack.push(run.end, run.isa == Isa::T32)).is_some()
-    }
-
-    fn contradict(&mut self, address: Address) {
-        let (start, executed) = self.flow.confirmed;
-        let start = Place { address: start.address, isa: isa_of(self.is_aarch64(), start.thumb) };
-        let suspect = self.flow.executed - executed;
-        let (next, suspect) = if let Pc::Astray(_) = self.flow.pc { (None, 0) } else { (Some(start), suspect) };
-        self.flow.executed -= suspect;
-        self.flow.transaction = self.flow.transaction.map(|start| start.min(self.flow.executed));
-        self.observer.event(Event::Gap { gap: Gap::Contradiction { address, suspect }, next });
-        self.flow.return_stack.iter_mut().for_each(ReturnStack::clear);
-        self.flow.pc = match self.flow.pc {
-            Pc::At(pc) | Pc::Astray(pc) => Pc::Astray(pc),
-            _ => Pc::Unknown,
-        };
-    }
-
-    /// Reports why there is no block at `address`.
-    fn unreadable(&mut self, address: Address) {
-        let mapping = self.flow.context.as_ref().and_then(|(_, space)| space.mapping(address));
-        let gap = match mapping.map(|mapping| &mapping.content) {
-            Some(Content::Changed) => Gap::ChangedCode(address),
-            Some(Content::Missing(file)) => Gap::MissingCode { address, file: Some(file.clone()) },
-            _ => Gap::MissingCode { address, file: None },
-        };
-        self.gap(gap);
     }
 }
 
