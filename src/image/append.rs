@@ -18,24 +18,6 @@ const SHT_SYMTAB: u64 = 2;
 const SHT_STRTAB: u64 = 3;
 
 impl Image {
-    pub fn has_section(&self, name: &str) -> bool {
-        self.object().is_some_and(|file| file.section_by_name(name).is_some())
-    }
-
-    /// The link-time addresses of its sections of code, other than the PLT.
-    pub fn text(&self) -> Vec<Range<u64>> {
-        let Some(file) = self.object() else { return Vec::new() };
-        let text =
-            file.sections().filter(|section| section.kind() == SectionKind::Text && section.name() != Ok(".plt"));
-        let present = text.filter_map(|section| Some((section.address(), section.data().ok()?.len() as u64)));
-        present.map(|(start, size)| start..start.saturating_add(size)).collect()
-    }
-
-    /// The link-time bounds of the functions that have an unwind table.
-    pub fn described_functions(&self) -> Vec<Range<u64>> {
-        self.unwind().into_iter().flat_map(|tables| tables.functions()).collect()
-    }
-
     /// Adds a symbol table that calls each of `nameless` "??", as GDB does in any case, and a `.debug_frame`. Either is
     /// left out if it would be empty. The file must not have one already.
     pub fn appended(&self, nameless: &[Range<u64>], debug_frame: &[u8]) -> Option<Vec<u8>> {

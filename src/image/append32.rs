@@ -1,8 +1,6 @@
 //! A copy of a 32-bit ELF file with another `.debug_frame`. All that it had stays where it was.
 
-use std::collections::BTreeSet;
-
-use object::{Object, ObjectSection, ObjectSymbol, SymbolKind, elf};
+use object::{Object, ObjectSection, elf};
 
 use super::Image;
 
@@ -14,18 +12,6 @@ const SH_OFFSET: usize = 16;
 const NAME: &str = ".debug_frame";
 
 impl Image {
-    /// The values of its function symbols. In 32-bit Arm, bit 0 says that the code is T32.
-    pub fn function_addresses(&self) -> BTreeSet<u64> {
-        let Some(file) = self.object() else { return BTreeSet::new() };
-        let symbols = file.symbols().chain(file.dynamic_symbols());
-        let functions = symbols.filter(|symbol| symbol.kind() == SymbolKind::Text && !symbol.is_undefined());
-        functions.map(|symbol| symbol.address()).collect()
-    }
-
-    pub fn debug_frame(&self) -> Vec<u8> {
-        self.object().map(|file| super::lines::contents(&file, NAME).into()).unwrap_or_default()
-    }
-
     pub fn with_debug_frame_32(&self, debug_frame: &[u8]) -> Option<Vec<u8>> {
         let file = self.object().filter(|file| !file.is_64() && file.is_little_endian())?;
         let half = |offset: usize| Some(usize::from(u16::from_le_bytes(*self.bytes.get(offset..)?.first_chunk()?)));

@@ -1,5 +1,6 @@
 //! One ELF file: its segments, and its symbols and lines on demand.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::ops::Range;
@@ -9,7 +10,7 @@ use std::sync::OnceLock;
 
 use bytes::Bytes;
 use object::read::elf::{ElfFile, FileHeader, ProgramHeader};
-use object::{Endianness, FileKind, Object, ObjectSection, elf};
+use object::{Endianness, FileKind, Object, ObjectSection, ObjectSymbol, SymbolKind, elf};
 
 use super::lines::Lines;
 use super::symbols::Symbols;
@@ -137,7 +138,6 @@ impl Image {
 
     /// The link-time address of the symbol with this name.
     pub fn symbol_address(&self, name: &str) -> Option<u64> {
-        use object::ObjectSymbol;
         let file = self.object()?;
         let mut all = file.dynamic_symbols().chain(file.symbols());
         all.find(|symbol| !symbol.is_undefined() && symbol.name() == Ok(name)).map(|symbol| symbol.address())
@@ -150,6 +150,19 @@ impl Image {
         ranges.sort_by_key(|range| range.start);
         ranges.dedup();
         ranges
+    }
+
+    /// The values of its function symbols. In 32-bit Arm, bit 0 says that the code is T32.
+    pub fn function_addresses(&self) -> BTreeSet<u64> {
+        let Some(file) = self.object() else { return BTreeSet::new() };
+        let symbols = file.symbols().chain(file.dynamic_symbols());
+        let functions = symbols.filter(|symbol| symbol.kind() == SymbolKind::Text && !symbol.is_undefined());
+        functions.map(|symbol| symbol.address()).collect()
+    }
+
+    /// The link-time bounds of the functions that have an unwind table.
+    pub fn described_functions(&self) -> Vec<Range<u64>> {
+        self.unwind().into_iter().flat_map(|tables| tables.functions()).collect()
     }
 
     pub(super) fn object(&self) -> Option<object::File<'_>> {

@@ -1,30 +1,15 @@
 //! Source lines from DWARF.
 
-use std::borrow::Cow;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard};
 
-use gimli::{EndianArcSlice, LittleEndian};
-use object::{Object, ObjectSection};
+use object::Object;
+
+use super::sections::{Reader, section};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SourceLine {
     pub file: String,
     pub line: u32,
-}
-
-pub(super) type Reader = EndianArcSlice<LittleEndian>;
-
-/// A section's bytes, uncompressed. A section that is absent or damaged is empty.
-pub(super) fn contents<'a>(file: &object::File<'a>, name: &str) -> Cow<'a, [u8]> {
-    // The size that it claims is allocated at once. This is about the most that zlib can do.
-    const BEST_RATIO: u64 = 1024;
-    let packed = file.section_by_name(name).and_then(|section| section.compressed_data().ok());
-    let packed = packed.filter(|packed| packed.uncompressed_size / BEST_RATIO <= packed.data.len() as u64);
-    packed.and_then(|packed| packed.decompress().ok()).unwrap_or_default()
-}
-
-pub(super) fn section(file: &object::File<'_>, name: &str) -> Reader {
-    Reader::new(Arc::from(&*contents(file, name)), LittleEndian)
 }
 
 /// The context parses each unit on first use, so it needs a lock to be shared.

@@ -10,6 +10,7 @@ mod elf;
 mod exidx;
 mod file;
 mod lines;
+mod sections;
 mod space;
 pub mod subprogram;
 mod symbols;

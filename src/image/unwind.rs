@@ -9,7 +9,7 @@ use gimli::{
 use object::{Object, ObjectSection};
 
 use super::exidx::{ArmRow, Exidx};
-use super::lines::{Reader, section};
+use super::sections::{Reader, section};
 
 /// Where a function keeps its caller's value of a register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -11,7 +11,7 @@ use self::location::Location;
 pub use self::location::Machine;
 pub use self::scalar::Scalar;
 use super::demangle::demangle;
-use super::lines::Reader;
+use super::sections::Reader;
 use super::{Address, AddressSpace, SourceLine};
 
 pub struct Subprogram {
