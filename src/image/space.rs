@@ -1,118 +1,11 @@
 //! One version of an address space: its code and constants, which never change.
 
-use std::collections::{BTreeMap, HashSet};
-use std::ops::{Bound, Range};
+use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use bytes::Bytes;
-
-use super::{Address, ArmRow, Function, Image, Saved, SourceLine, UnwindRow};
-
-/// An ELF file at its load address.
-#[derive(Clone, Debug)]
-pub struct Module {
-    pub image: Arc<Image>,
-    /// The load address minus the link-time address.
-    pub bias: u64,
-}
-
-impl Module {
-    /// Its code and constants. Writable data is left out: the file's value is not the past value.
-    pub fn mappings(&self) -> impl Iterator<Item = Mapping> {
-        let fixed = self.image.headers.segments.iter().filter(|segment| segment.executable || !segment.writable);
-        fixed.map(|segment| Mapping {
-            module: Some(self.clone()),
-            ..Mapping::of_bytes(
-                Address(segment.address) + self.bias,
-                self.image.bytes.slice(segment.file_range.clone()),
-            )
-        })
-    }
-
-    /// The same for equal modules, for as long as one of them lives.
-    pub fn key(&self) -> (usize, u64) {
-        (Arc::as_ptr(&self.image).addr(), self.bias)
-    }
-
-    pub fn entry(&self) -> Address {
-        Address(self.image.headers.entry) + self.bias
-    }
-
-    /// From the start of its first segment to the end of its last.
-    pub fn range(&self) -> Range<Address> {
-        let end = self.image.headers.segments.iter().map(|s| s.address.saturating_add(s.memory_size)).max();
-        Address(self.image.base()) + self.bias..Address(end.unwrap_or(0)) + self.bias
-    }
-}
-
-impl PartialEq for Module {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.image, &other.image) && self.bias == other.bias
-    }
-}
-
-#[derive(Clone, Debug)]
-pub enum Content {
-    /// As many bytes as the mapping is long.
-    Bytes(Bytes),
-    /// The named file was mapped here, but we do not have it.
-    Missing(Arc<str>),
-    /// The code may have changed while it was being traced.
-    Changed,
-}
-
-#[derive(Clone, Debug)]
-pub struct Mapping {
-    pub range: Range<Address>,
-    pub content: Content,
-    /// Where symbols, lines and unwind tables come from.
-    pub module: Option<Module>,
-}
-
-impl Mapping {
-    pub fn of_bytes(start: Address, bytes: Bytes) -> Self {
-        let end = Address(start.0.saturating_add(bytes.len() as u64));
-        Self { range: start..end, content: Content::Bytes(bytes.slice(..(end - start) as usize)), module: None }
-    }
-
-    /// The part that lies within `range`, if any.
-    pub fn clipped(&self, range: Range<Address>) -> Option<Self> {
-        let range = range.start.max(self.range.start)..range.end.min(self.range.end);
-        if range.is_empty() {
-            return None;
-        }
-        let content = match &self.content {
-            Content::Bytes(bytes) => {
-                let offset = |address: Address| (address - self.range.start) as usize;
-                Content::Bytes(bytes.slice(offset(range.start)..offset(range.end)))
-            }
-            other => other.clone(),
-        };
-        Some(Self { range, content, module: self.module.clone() })
-    }
-}
-
-/// Mappings that are laid one over another, by their ends.
-#[derive(Default)]
-pub struct Layers(BTreeMap<Address, Mapping>);
-
-impl Layers {
-    pub fn lay(&mut self, new: Mapping) {
-        let covered: Vec<_> = self.within(&new.range).map(|old| old.range.end).collect();
-        let covered: Vec<_> = covered.iter().filter_map(|end| self.0.remove(end)).collect();
-        let before = covered.first().and_then(|old| old.clipped(Address(0)..new.range.start));
-        let after = covered.last().and_then(|old| old.clipped(new.range.end..Address(u64::MAX)));
-        let parts = before.into_iter().chain(after).chain([new]).filter(|part| !part.range.is_empty());
-        self.0.extend(parts.map(|part| (part.range.end, part)));
-    }
-
-    /// Those that show within `range`, in order.
-    pub fn within(&self, range: &Range<Address>) -> impl Iterator<Item = &Mapping> {
-        let later = self.0.range((Bound::Excluded(range.start), Bound::Unbounded)).map(|(_, mapping)| mapping);
-        later.take_while(|mapping| mapping.range.start < range.end && !range.is_empty())
-    }
-}
+use super::{Address, ArmRow, Content, Function, Layers, Mapping, Module, Saved, SourceLine, UnwindRow};
 
 /// Immutable: a change to the program's code makes a new space, and history keeps the old one alive.
 #[derive(Debug)]
@@ -138,7 +31,7 @@ impl AddressSpace {
             modules.extend(new.module.clone());
             laid.lay(new);
         }
-        let mappings: Vec<_> = laid.0.into_values().collect();
+        let mappings = laid.into_mappings();
         let mut visible: HashSet<_> =
             mappings.iter().filter_map(|mapping| Some(mapping.module.as_ref()?.key())).collect();
         modules.retain(|module| visible.remove(&module.key()));
@@ -206,16 +99,16 @@ impl AddressSpace {
 
     pub fn function(&self, address: Address) -> Option<Function<'_>> {
         let module = self.module(address)?;
-        let symbol = module.image.symbols().at((address - module.bias).0)?;
-        let range = Address(symbol.range.start) + module.bias..Address(symbol.range.end) + module.bias;
+        let symbol = module.image.symbols().at(module.linked(address))?;
+        let range = module.loaded(symbol.range.start)..module.loaded(symbol.range.end);
         Some(Function { range, symbol: &symbol.name })
     }
 
     /// The bounds of the function at `address`, by its unwind table or else by its symbol.
     pub fn function_extent(&self, address: Address) -> Option<Range<Address>> {
         let module = self.module(address)?;
-        match module.image.unwind().and_then(|tables| tables.function((address - module.bias).0)) {
-            Some(range) => Some(Address(range.start) + module.bias..Address(range.end) + module.bias),
+        match module.image.unwind().and_then(|tables| tables.function(module.linked(address))) {
+            Some(range) => Some(module.loaded(range.start)..module.loaded(range.end)),
             None => self.function(address).map(|function| function.range),
         }
     }
@@ -227,29 +120,29 @@ impl AddressSpace {
 
     pub fn offset_in_plt(&self, address: Address) -> Option<u64> {
         let module = self.module(address)?;
-        let (plt, linked) = (&module.image.unwind()?.plt, (address - module.bias).0);
+        let (plt, linked) = (&module.image.unwind()?.plt, module.linked(address));
         plt.contains(&linked).then(|| linked - plt.start)
     }
 
     pub fn arm_debug_frame_row(&self, address: Address) -> Option<ArmRow> {
         let module = self.module(address)?;
-        module.image.unwind()?.arm_row((address - module.bias).0)
+        module.image.unwind()?.arm_row(module.linked(address))
     }
 
     pub fn exidx_row(&self, address: Address) -> Option<ArmRow> {
         let module = self.module(address)?;
-        module.image.unwind()?.exidx.row((address - module.bias).0)
+        module.image.unwind()?.exidx.row(module.linked(address))
     }
 
     pub fn unwind_row(&self, address: Address) -> Option<UnwindRow> {
         let module = self.module(address)?;
-        module.image.unwind()?.row((address - module.bias).0)
+        module.image.unwind()?.row(module.linked(address))
     }
 
     /// Where the function at `address` keeps its caller's value of the register with this DWARF number.
     pub fn saved_register(&self, address: Address, register: u16) -> Saved {
         let rule =
-            self.module(address).and_then(|module| module.image.unwind()?.saved((address - module.bias).0, register));
+            self.module(address).and_then(|module| module.image.unwind()?.saved(module.linked(address), register));
         rule.unwrap_or(Saved::Elsewhere)
     }
 
@@ -264,20 +157,22 @@ impl AddressSpace {
 
     fn landing_pads(&self, address: Address) -> impl Iterator<Item = (Range<Address>, Address)> {
         self.module(address).into_iter().flat_map(move |module| {
-            let loaded = |address| Address(address) + module.bias;
-            let pads = module.image.unwind().map(|tables| tables.landing_pads((address - module.bias).0));
+            let loaded = |address| module.loaded(address);
+            let pads = module.image.unwind().map(|tables| tables.landing_pads(module.linked(address)));
             pads.into_iter().flatten().map(move |(sites, pad)| (loaded(sites.start)..loaded(sites.end), loaded(pad)))
         })
     }
 
     pub fn line(&self, address: Address) -> Option<SourceLine> {
         let module = self.module(address)?;
-        module.image.lines()?.at((address - module.bias).0)
+        module.image.lines()?.at(module.linked(address))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use bytes::Bytes;
+
     use super::*;
 
     #[test]

@@ -52,7 +52,7 @@ impl Layouts {
         }
         let described = space.module(pc).and_then(|module| {
             let (_, states) = self.described.iter().find(|(image, _)| Arc::ptr_eq(image, &module.image))?;
-            states.get(&(pc - module.bias).0).copied()
+            states.get(&module.linked(pc)).copied()
         });
         let layout = match (described, space.unwind_row(pc)) {
             (Some(state), _) => Layout::exact(state, state.sp.is_some() || matches!(state.fp, FramePointer::At(_))),

@@ -48,7 +48,7 @@ impl AddressSpace {
     pub fn scopes(&self, address: Address) -> Vec<Scope> {
         let described = self.module(address).and_then(|module| {
             let context = module.image.lines()?.context()?;
-            let mut frames = context.find_frames((address - module.bias).0).skip_all_loads().ok()?;
+            let mut frames = context.find_frames(module.linked(address)).skip_all_loads().ok()?;
             let mut scopes = Vec::new();
             while let Some(frame) = frames.next().ok()? {
                 let name = frame.function.and_then(|name| Some(demangle(&name.raw_name().ok()?).into_owned()));
@@ -64,7 +64,7 @@ impl AddressSpace {
     /// The function that is entered at `start`.
     pub fn subprogram(&self, start: Address) -> Option<Subprogram> {
         let module = self.module(start)?;
-        let (context, linked) = (module.image.lines()?.context()?, (start - module.bias).0);
+        let (context, linked) = (module.image.lines()?.context()?, module.linked(start));
         let mut frames = context.find_frames(linked).skip_all_loads().ok()?;
         let offset = std::iter::from_fn(|| frames.next().ok()?).last()?.dw_die_offset?;
         let unit = context.find_dwarf_and_unit(linked).skip_all_loads()?;
@@ -89,7 +89,7 @@ impl AddressSpace {
             }
         };
         let parameters = function.children(gimli::DW_TAG_formal_parameter).into_iter().map(parameter).collect();
-        Some(Subprogram { body: Address(body) + module.bias, parameters })
+        Some(Subprogram { body: module.loaded(body), parameters })
     }
 }
 

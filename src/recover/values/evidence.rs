@@ -9,8 +9,8 @@ use super::interpreter::Platform;
 use super::timeline::Positions;
 use crate::capture::{CallLog, Capture, Entry, ProcessState};
 use crate::history::Histories;
+use crate::image::AddressSpace;
 use crate::image::auxv::{AT_HWCAP, AT_PAGESZ, Auxv};
-use crate::image::{Address, AddressSpace};
 
 /// A stop of the whole process, or the end of its history.
 #[derive(Clone)]
@@ -82,6 +82,6 @@ fn has_had_threads(state: &ProcessState, code: &AddressSpace) -> bool {
     code.modules().iter().any(|module| {
         let mut flag = [1];
         let address = module.image.symbol_address("__libc_single_threaded");
-        address.is_some_and(|address| (state.read)(Address(address) + module.bias, &mut flag) == 1 && flag == [0])
+        address.is_some_and(|address| (state.read)(module.loaded(address), &mut flag) == 1 && flag == [0])
     })
 }
