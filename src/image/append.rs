@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use object::{Object, ObjectSection, SectionKind};
+use object::{Object, ObjectSection, SectionKind, elf};
 
 use super::Image;
 
@@ -11,11 +11,8 @@ const E_SHOFF: usize = 0x28;
 const E_SHNUM: usize = 0x3c;
 const E_SHSTRNDX: usize = 0x3e;
 const SECTION_SIZE: usize = 64;
+const SH_OFFSET: usize = 24;
 const SYMBOL_SIZE: usize = 24;
-
-const SHT_PROGBITS: u64 = 1;
-const SHT_SYMTAB: u64 = 2;
-const SHT_STRTAB: u64 = 3;
 
 impl Image {
     /// Adds a symbol table that calls each of `nameless` "??", as GDB does in any case, and a `.debug_frame`. Either is
@@ -34,21 +31,21 @@ impl Image {
             bytes.extend(part);
             [(bytes.len() - part.len()) as u64, part.len() as u64]
         };
-        let mut add_section = |name: &str, kind: u64, data: &[u8], link_and_info: u64, entry_size: u64| {
+        let mut add_section = |name: &str, kind: elf::SectionType, data: &[u8], link_and_info: u64, entry_size: u64| {
             let [offset, size] = append(data);
-            let header = [kind << 32 | section_names.len() as u64, 0, 0, offset, size, link_and_info, 1, entry_size];
+            let name_and_kind = u64::from(kind.0) << 32 | section_names.len() as u64;
+            let header = [name_and_kind, 0, 0, offset, size, link_and_info, 1, entry_size];
             sections.extend(header.map(u64::to_le_bytes).concat());
             section_names.extend(name.bytes().chain([0]));
         };
         if !nameless.is_empty() {
             let (symbols, locals, names) = symbol_table(&file, nameless);
-            add_section(".symtab", SHT_SYMTAB, &symbols, locals << 32 | (count as u64 + 1), SYMBOL_SIZE as u64);
-            add_section(".strtab", SHT_STRTAB, &names, 0, 0);
+            add_section(".symtab", elf::SHT_SYMTAB, &symbols, locals << 32 | (count as u64 + 1), SYMBOL_SIZE as u64);
+            add_section(".strtab", elf::SHT_STRTAB, &names, 0, 0);
         }
         if !debug_frame.is_empty() {
-            add_section(".debug_frame", SHT_PROGBITS, debug_frame, 0, 0);
+            add_section(".debug_frame", elf::SHT_PROGBITS, debug_frame, 0, 0);
         }
-        const SH_OFFSET: usize = 24;
         let place = append(&section_names).map(u64::to_le_bytes).concat();
         sections.get_mut(names_index * SECTION_SIZE + SH_OFFSET..)?.get_mut(..16)?.copy_from_slice(&place);
         let [table, _] = append(&sections);

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, SectionFlags, SymbolKind, elf};
+use object::{LittleEndian, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, SectionFlags, SymbolKind, elf};
 
 use super::Address;
 use super::demangle::demangle;
@@ -106,23 +106,24 @@ impl Symbols {
 
 /// Names the A64 PLT entries as GDB does. They follow a 32-byte header, in the order of their relocations.
 fn plt_entries(file: &object::File<'_>, mut room_for_names: usize) -> Option<Vec<Symbol>> {
+    type Rela = elf::Rela64<LittleEndian>;
     const HEADER: u64 = 32;
-    const RELA_SIZE: usize = 24;
-    const JUMP_SLOT: u32 = 1026;
-    const IRELATIVE: u32 = 1032;
     let plt = file.section_by_name(".plt").filter(|_| file.architecture() == object::Architecture::Aarch64)?;
     let table = file.dynamic_symbol_table()?;
     let relocations = file.section_by_name(".rela.plt")?.data().ok()?;
-    let word = |bytes: &[u8], at: usize| u32::from_le_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]]);
-    let slots: Vec<_> =
-        relocations.chunks_exact(RELA_SIZE).filter(|r| matches!(word(r, 8), JUMP_SLOT | IRELATIVE)).collect();
+    let count = relocations.len() / size_of::<Rela>();
+    let is_slot = |relocation: &&Rela| {
+        [elf::R_AARCH64_JUMP_SLOT, elf::R_AARCH64_IRELATIVE].contains(&relocation.r_type(LittleEndian, false))
+    };
+    let slots: Vec<_> = object::slice_from_bytes::<Rela>(relocations, count).ok()?.0.iter().filter(is_slot).collect();
     // Entries are 16 bytes, or 24 with branch protection. A TLS descriptor stub may follow them.
     let room = plt.size().checked_sub(HEADER)?;
-    let has_stub = slots.len() * RELA_SIZE < relocations.len();
+    let has_stub = slots.len() * size_of::<Rela>() < relocations.len();
     let fits = |size: u64| [0, 32 * u64::from(has_stub)].iter().any(|stub| size * slots.len() as u64 + stub == room);
     let size = [16, 24].into_iter().find(|&size| fits(size))?;
     let entries = slots.iter().zip(0..).filter_map(|(slot, index)| {
-        let name = table.symbol_by_index(object::SymbolIndex(word(slot, 12) as usize)).ok()?.name().ok()?;
+        let name =
+            table.symbol_by_index(object::SymbolIndex(slot.r_sym(LittleEndian, false) as usize)).ok()?.name().ok()?;
         room_for_names = room_for_names.checked_sub(name.len())?;
         let start = plt.address().checked_add(HEADER + index * size)?;
         Some(Symbol { range: start..start.checked_add(size)?, name: format!("{name}@plt").into() })
