@@ -6,17 +6,13 @@
 use std::rc::Rc;
 
 use gdbstub_target::Registers;
-use gdbstub_target::aarch64::{FP, LR, PAUTH_CMASK, PC, SP};
 use rustc_hash::FxHashMap;
 
 use super::Layouts;
-use super::frames::sigframe;
 use super::outline::Bases;
-use super::prologue::FramePointer;
 use crate::decode::isa::Isa;
-use crate::decode::isa::a64::{self, INSTRUCTION_SIZE};
 use crate::history::{Frame, FrameId, FrameKind, Stack};
-use crate::image::{Address, AddressSpace, Saved};
+use crate::image::{Address, AddressSpace};
 
 /// A thread as it really is at the end of its history.
 pub struct Present<'a> {
@@ -54,17 +50,6 @@ pub struct Anchors {
     pub(super) bases: Bases,
 }
 
-/// The registers of one frame.
-#[derive(Clone, Copy)]
-struct Level {
-    pc: Address,
-    /// Whether `pc` is a return address, and so follows the instruction that the frame is at.
-    returns: bool,
-    sp: Address,
-    fp: Option<u64>,
-    lr: Option<u64>,
-}
-
 impl Anchors {
     /// Longer stacks than this are corrupt, or loop.
     const LIMIT: usize = 1 << 24;
@@ -84,19 +69,12 @@ impl Anchors {
             bytes[..size].copy_from_slice(ahead[..length][(address - start) as usize..].get(..size)?);
             Some(u64::from_le_bytes(bytes))
         };
-        let learn = if is_32_bit { Self::learn_aarch32 } else { Self::learn_aarch64 };
-        learn(self, stack, &mut Thread { registers, read_word, space }, layouts);
-    }
-
-    fn learn_aarch64(&mut self, stack: &Stack, present: &mut Thread<'_>, layouts: &mut Layouts) {
-        let register = |register| present.registers.get_u64(register);
-        let (Some(pc), Some(sp)) = (register(PC), register(SP)) else { return };
-        let innermost =
-            Some(Level { pc: Address(pc), returns: false, sp: Address(sp), fp: register(FP), lr: register(LR) });
-        self.learn_by(stack, innermost, |inner, traced| {
-            let (cfa, outer) = unwind(inner, traced.map(|frame| frame.kind), present, layouts)?;
-            Some((cfa, outer.map(|(kind, level)| (kind, Isa::A64, level))))
-        });
+        let thread = &mut Thread { registers, read_word, space };
+        if is_32_bit {
+            self.learn_aarch32(stack, thread, &mut layouts.arm);
+        } else {
+            self.learn_aarch64(stack, thread, &mut layouts.aarch64);
+        }
     }
 
     pub fn retain(&mut self, keep: impl Fn(FrameId) -> bool) {
@@ -139,58 +117,4 @@ fn contradicts(traced: FrameKind, real: FrameKind) -> bool {
         (FrameKind::Call(a), FrameKind::Call(b)) => a != b,
         _ => std::mem::discriminant(&traced) != std::mem::discriminant(&real),
     }
-}
-
-/// The frame's CFA, and the frame outside it unless that cannot be trusted.
-fn unwind(
-    inner: Level,
-    traced: Option<FrameKind>,
-    present: &mut Thread<'_>,
-    layouts: &mut Layouts,
-) -> Option<(Address, Option<(FrameKind, Level)>)> {
-    let space = present.space;
-    let read = &mut *present.read_word;
-    let in_trampoline = [inner.pc, inner.pc - INSTRUCTION_SIZE].iter().any(|&pc| a64::is_signal_trampoline(space, pc));
-    if matches!(traced, Some(FrameKind::Interrupted(_))) || traced.is_none() && in_trampoline {
-        let (pc, sp) = (Address(read(inner.sp + sigframe::PC)?), Address(read(inner.sp + sigframe::SP)?));
-        let level =
-            Level { pc, returns: false, sp, fp: read(inner.sp + sigframe::FP), lr: read(inner.sp + sigframe::LR) };
-        return Some((sp, Some((FrameKind::Interrupted(Some(pc)), level))));
-    }
-
-    let site = if inner.returns { inner.pc - INSTRUCTION_SIZE } else { inner.pc };
-    let hint = if let Some(FrameKind::Call(address)) = traced { Some(address) } else { None };
-    let layout = layouts.at(space, site, hint);
-    let state = layout.state;
-    // A layout that lags is not the real one. Code that we merely lack is not a wild jump.
-    let is_just_called = !inner.returns && hint.is_some() && inner.lr == hint.map(|address| address.0);
-    if layout.lags || space.mapping(site).is_none() && !is_just_called {
-        return None;
-    }
-    let cfa = match (state.sp, state.fp) {
-        (Some(offset), _) => inner.sp.offset(-offset),
-        (None, FramePointer::At(offset)) => Address(inner.fp?).offset(-offset),
-        (None, _) => return None,
-    };
-    let mut restore = |saved, own| match saved {
-        Saved::InPlace => own,
-        Saved::At(offset) => read(cfa.offset(offset)),
-        Saved::InRegister(register) if !inner.returns => present.registers.get_u64(gdbstub_target::Register(register)),
-        _ => None,
-    };
-    let fp = restore(state.saved_fp, inner.fp);
-    // Without the mask, take a signature to fill all the bits that no address of Linux uses unasked.
-    let signature = present.registers.get_u64(PAUTH_CMASK).unwrap_or(0xffff << 48);
-    let unsigned =
-        |address: u64| Address(if address >> 55 & 1 == 0 { address & !signature } else { address | signature });
-    let pc = restore(state.saved_lr, inner.lr).map(unsigned);
-    let outer = pc.filter(|_| cfa > inner.sp || !inner.returns && cfa == inner.sp).and_then(|pc| {
-        let kind = if a64::is_signal_trampoline(space, pc) || matches!(traced, Some(FrameKind::Handler(_))) {
-            FrameKind::Handler(Some(pc))
-        } else {
-            Some(FrameKind::Call(pc)).filter(|_| traced.is_some() || a64::follows_call(space, pc))?
-        };
-        Some((kind, Level { pc, returns: matches!(kind, FrameKind::Call(_)), sp: cfa, fp, lr: None }))
-    });
-    Some((cfa, outer))
 }

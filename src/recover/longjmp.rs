@@ -4,8 +4,7 @@
 
 use gdbstub_target::Register;
 
-use super::Frames;
-use super::frames::ARTIFICIAL_JUMP_BUFFER;
+use super::{Frames, aarch64, arm};
 use crate::decode::Exit;
 use crate::decode::isa::Isa;
 use crate::history::{Cursor, History, Position};
@@ -19,8 +18,8 @@ impl Frames {
         if cursor.instruction(history, position).is_some_and(|here| is_longjmp(&here.space, here.address)) {
             // The second is where GDB looks for the pc in a `jmp_buf`. On Arm, GDB 13 and 16 differ.
             let (buffer, pc_offsets): (_, &[u64]) = match cursor.isa(history, position) {
-                Some(Isa::A32 | Isa::T32) => (super::arm::ARTIFICIAL_JUMP_BUFFER, &[9 * 4, 4]),
-                _ => (ARTIFICIAL_JUMP_BUFFER, &[11 * 8]),
+                Some(Isa::A32 | Isa::T32) => (arm::ARTIFICIAL_JUMP_BUFFER, &[9 * 4, 4]),
+                _ => (aarch64::ARTIFICIAL_JUMP_BUFFER, &[11 * 8]),
             };
             // GDB gives up the whole step if the argument is unavailable, but not if the buffer is unreadable.
             self.registers.set(FIRST_ARGUMENT, buffer.0);

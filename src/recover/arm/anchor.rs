@@ -3,13 +3,12 @@
 use gdbstub_target::arm::{CPSR, CPSR_THUMB, PC, SP, r};
 
 use super::layout::{Layouts, Stop, signal_registers};
-use super::state::FOLLOWED;
+use super::state::{FOLLOWED, State};
 use crate::decode::Place;
 use crate::decode::isa::Isa;
 use crate::history::{Frame, FrameKind, Stack};
 use crate::image::{Address, Saved};
-use crate::recover::anchor::Thread;
-use crate::recover::{self, Anchors};
+use crate::recover::anchor::{Anchors, Thread};
 
 /// The registers of one frame.
 #[derive(Clone, Copy)]
@@ -33,16 +32,11 @@ fn place(address: u64, thumb: bool) -> Place {
 }
 
 impl Anchors {
-    pub(in crate::recover) fn learn_aarch32(
-        &mut self,
-        stack: &Stack,
-        present: &mut Thread<'_>,
-        layouts: &mut recover::Layouts,
-    ) {
+    pub(in crate::recover) fn learn_aarch32(&mut self, stack: &Stack, present: &mut Thread<'_>, layouts: &mut Layouts) {
         let register = |number| present.registers.get_u64(if number == CPSR.0 { CPSR } else { r(number) });
         let innermost = Level::of(Stop::Innermost, register);
         self.learn_by(stack, innermost, |inner, traced| {
-            let (cfa, outer) = unwind(inner, traced, present, &mut layouts.arm)?;
+            let (cfa, outer) = unwind(inner, traced, present, layouts)?;
             Some((cfa, outer.map(|(kind, level)| (kind, level.pc.isa, level))))
         });
     }
@@ -72,8 +66,7 @@ fn unwind(
     let is_just_called = inner.stop != Stop::InCall
         && space.mapping(inner.pc.address).is_none()
         && caller.is_some_and(|caller| inner.values[2].map(|lr| lr & !1) == Some(caller.address.0));
-    let state =
-        if is_just_called { super::state::State::ENTRY } else { layouts.at(space, inner.pc, inner.stop, caller).real };
+    let state = if is_just_called { State::ENTRY } else { layouts.at(space, inner.pc, inner.stop, caller).real };
     let bases = [(Some(inner.sp.0), state.sp)].into_iter();
     let mut bases = bases.chain(inner.values.into_iter().zip(state.registers.map(|register| register.points)));
     let cfa = bases.find_map(|(value, offset)| Some(Address(value?).offset(-offset?)))?;

@@ -10,8 +10,8 @@ use crate::decode::Place;
 use crate::decode::isa::Isa;
 use crate::history::FrameKind;
 use crate::image::{Address, AddressSpace, Saved};
+use crate::recover::Frames;
 use crate::recover::outline::{Boundary, Outline};
-use crate::recover::{self, Frames};
 
 /// Where frames go when their real place cannot be proven. It is below Linux's stacks, as GDB requires of inner frames.
 pub const ARTIFICIAL_STACK: Range<Address> = Address(0x0a00_0000)..Address(0x0b00_0000);
@@ -58,7 +58,7 @@ impl Frames {
         pc: Place,
         mut outline: Outline<'_>,
         space: &AddressSpace,
-        layouts: &mut recover::Layouts,
+        layouts: &mut Layouts,
         has_unwinder: bool,
     ) -> Option<Self> {
         let mut frames = Self::of_words(4);
@@ -68,7 +68,7 @@ impl Frames {
         }
         frames.registers.set(PC, pc.address.0);
         frames.registers.set(CPSR, cpsr(pc));
-        let mut levels = levels(pc, &outline, space, &mut layouts.arm);
+        let mut levels = levels(pc, &outline, space, layouts);
         let is_free = space.mappings().iter().all(|mapping| mapping.clipped(ARTIFICIAL_STACK).is_none());
         if is_free && place(&mut levels, &mut outline)? {
             frames.fill_aarch32(&levels, space, has_unwinder);

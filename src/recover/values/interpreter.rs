@@ -73,7 +73,7 @@ impl Restores {
     fn is_restore(&mut self, space: &AddressSpace, pc: Address, register: Reg, offset: u64) -> bool {
         let Some(number) = register.preserved() else { return false };
         *self.known.entry((space.version(), pc, register.0)).or_insert_with(|| {
-            let layout = self.layouts.at(space, pc, None);
+            let layout = self.layouts.aarch64.at(space, pc, None);
             let saved = match register {
                 Reg::FP => layout.state.saved_fp,
                 Reg::LR => layout.state.saved_lr,

@@ -16,7 +16,7 @@ const FP: u16 = 29;
 const SP: u16 = 31;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Layout {
+pub(in crate::recover) struct Layout {
     pub state: State,
     /// Whether GDB's unwinder finds the right CFA. If not, it must be given nothing that would lead it further.
     pub gdb_follows: bool,
@@ -33,19 +33,21 @@ impl Layout {
 /// Caches what has been worked out, by version of the code.
 #[derive(Default)]
 pub struct Layouts {
-    pub(super) arm: super::arm::Layouts,
     layouts: FxHashMap<(u64, Address, Option<Address>), Layout>,
     functions: FxHashMap<(u64, Address), Rc<Analysis>>,
     /// The files that GDB has been given with tables of our making.
     described: Vec<(Arc<Image>, States)>,
-    /// Changes when those do, and the layouts with them.
-    pub(super) generation: u64,
 }
 
 impl Layouts {
     /// `pc` is the next instruction of the innermost frame, or the call instruction of any other. `return_address` helps
     /// to find the start of a function that has no symbol.
-    pub(super) fn at(&mut self, space: &AddressSpace, pc: Address, return_address: Option<Address>) -> Layout {
+    pub(in crate::recover) fn at(
+        &mut self,
+        space: &AddressSpace,
+        pc: Address,
+        return_address: Option<Address>,
+    ) -> Layout {
         let key = (space.version(), pc, return_address);
         if let Some(&layout) = self.layouts.get(&key) {
             return layout;
@@ -67,7 +69,6 @@ impl Layouts {
         self.described.retain(|(known, _)| !Arc::ptr_eq(known, image));
         self.described.push((image.clone(), states));
         self.layouts.clear();
-        self.generation += 1;
     }
 
     fn analyse(&mut self, space: &AddressSpace, entry: Address) -> Rc<Analysis> {

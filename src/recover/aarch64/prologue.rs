@@ -16,7 +16,7 @@ const SP: u32 = 31;
 
 /// What x29 holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum FramePointer {
+pub(in crate::recover) enum FramePointer {
     /// The caller's value.
     Inherited,
     /// The CFA plus this.
@@ -26,7 +26,7 @@ pub(super) enum FramePointer {
 
 /// The frame just before one instruction. Offsets are from the CFA, which is sp at the function's entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct State {
+pub(in crate::recover) struct State {
     pub sp: Option<i64>,
     pub fp: FramePointer,
     pub saved_fp: Saved,

@@ -25,15 +25,8 @@ use crate::image::{Address, AddressSpace, Image, Module, Saved};
 pub(super) type States = BTreeMap<u64, State>;
 
 impl Layouts {
-    /// The file with what it lacks, or `None` if it lacks nothing. From now on, frames suit a GDB that has read that.
-    ///
-    /// `with_bounds` adds symbols, which would hide the real ones in a separate file from GDB's disassembly.
+    /// As [`crate::recover::Layouts::supplement`].
     pub fn supplement(&mut self, image: &Arc<Image>, with_bounds: bool) -> Option<Vec<u8>> {
-        if image.headers.architecture == object::Architecture::Arm {
-            return self.arm.supplement(image);
-        } else if image.headers.architecture != object::Architecture::Aarch64 {
-            return None;
-        }
         let space = AddressSpace::new(Module { image: image.clone(), bias: 0 }.mappings());
         let described = image.described_functions();
         let is_stripped = !image.has_section(".symtab");

@@ -1,0 +1,233 @@
+//! sp, x29, x30 and their saved slots at one position, for GDB's unwinder to find.
+
+use std::ops::Range;
+
+use gdbstub_target::Register;
+use gdbstub_target::aarch64::{FP, LR, PC, SP};
+
+use super::layout::{Layout, Layouts};
+use super::prologue::FramePointer;
+use crate::decode::Place;
+use crate::decode::isa::Isa;
+use crate::decode::isa::a64::{INSTRUCTION_SIZE, SIGNAL_TRAMPOLINE};
+use crate::history::FrameKind;
+use crate::image::{Address, AddressSpace, Saved};
+use crate::recover::frames::{Activation, Frames};
+use crate::recover::outline::{Boundary, Outline};
+
+/// Where frames go when their real place cannot be proven. Linux puts nothing here unasked, and it is below every real
+/// stack, as GDB requires of inner frames.
+pub const ARTIFICIAL_STACK: Range<Address> = Address(0xa_0000_0000)..Address(0xb_0000_0000);
+
+/// Stands in for the signal trampoline when the trace has not shown where it is.
+const ARTIFICIAL_TRAMPOLINE: Address = Address(ARTIFICIAL_STACK.end.0 - 0x10);
+/// A table of the frames that GDB cannot unwind by itself, for the unwinder in gdb/etmdb.py.
+const HINTS: Address = ARTIFICIAL_STACK.start;
+/// What the hints leave for frames.
+const ROOM: Range<Address> = Address(HINTS.0 + 0x1000_0000)..ARTIFICIAL_STACK.end;
+/// An unwinder in Python cannot call a register unavailable, so it gets an address at which nothing can be read.
+const UNKNOWN_FRAME_POINTER: Address = Address(ARTIFICIAL_STACK.end.0 - 0x1000);
+/// Stands in for the argument of `longjmp`.
+pub const ARTIFICIAL_JUMP_BUFFER: Address = Address(ARTIFICIAL_STACK.end.0 - 0x800);
+const OUTERMOST_CFA: Address = Address(ARTIFICIAL_STACK.end.0 - 0x1_0000);
+/// The room given to a frame whose size is not known. It holds a signal frame.
+const UNKNOWN_SIZE: u64 = 0x1_0000;
+
+/// Offsets in the `rt_sigframe` that Linux pushes for a handler.
+pub(super) mod sigframe {
+    const REGISTERS: u64 = 128 + 176 + 8;
+    pub const FP: u64 = REGISTERS + 8 * 29;
+    pub const LR: u64 = REGISTERS + 8 * 30;
+    pub const SP: u64 = REGISTERS + 8 * 31;
+    pub const PC: u64 = REGISTERS + 8 * 32;
+}
+
+/// One activation on the stack.
+struct Level {
+    pc: Address,
+    /// `None` for a signal trampoline, whose frame the kernel made.
+    layout: Option<Layout>,
+    /// Real addresses at first, where they are known.
+    cfa: Option<Address>,
+    sp: Option<Address>,
+    fp: Option<Address>,
+}
+
+impl Frames {
+    /// For a GDB that is debugging AArch64. `has_unwinder` says that it has loaded the unwinder that reads [`HINTS`].
+    pub(in crate::recover) fn aarch64(
+        pc: Place,
+        mut outline: Outline<'_>,
+        space: &AddressSpace,
+        layouts: &mut Layouts,
+        has_unwinder: bool,
+    ) -> Option<Self> {
+        let mut frames = Self::of_words(8);
+        // A GDB that is debugging AArch64 cannot unwind AArch32 code.
+        if pc.isa != Isa::A64 {
+            frames.registers.set(PC, pc.address.0);
+            return Some(frames);
+        }
+        let mut levels = levels(pc.address, &outline, space, layouts);
+        place(&mut levels, &mut outline)?;
+        frames.fill(&levels, space, has_unwinder);
+        frames.measure(&levels, space, has_unwinder);
+        frames.unbuilt = if outline.is_cut(levels.len()) { outline.unbuilt } else { Default::default() };
+        Some(frames)
+    }
+
+    fn measure(&mut self, levels: &[Level], space: &AddressSpace, has_unwinder: bool) {
+        // The script's unwinder has a hint for each such frame but the outermost.
+        let first = if has_unwinder { levels.len() - 1 } else { 0 };
+        let misleads = |level: &Level| level.layout.is_some_and(|layout| !layout.gdb_follows);
+        if let Some(index) = levels[first..].iter().position(misleads).map(|index| first + index) {
+            let end = levels.get(index + 1).unwrap_or(&levels[index]).cfa;
+            self.misread = levels[index].sp.zip(end).map(|(sp, end)| sp..end + 16).unwrap_or_default();
+            // The table of `longjmp` hangs from its argument.
+            let base = space.unwind_row(levels[0].pc).and_then(|row| row.cfa).map(|(number, _)| Register(number));
+            self.misleading = [FP, LR].into_iter().chain(base).filter(|_| index == 0).collect();
+        }
+        let is_exact = |level: &&Level| level.layout.is_some_and(|layout| !layout.lags);
+        let exact = || levels.iter().take_while(is_exact);
+        let sized = exact().take_while(|level| level.layout.is_some_and(|layout| layout.state.sp.is_some()));
+        self.true_to_scale =
+            levels[0].sp.zip(sized.last().and_then(|level| level.cfa)).map(|(sp, cfa)| sp..cfa).unwrap_or_default();
+        let activation = |(index, level): (usize, &Level)| {
+            let site = if index == 0 { level.pc } else { level.pc - INSTRUCTION_SIZE };
+            let cfa = level.cfa.filter(|cfa| !ARTIFICIAL_STACK.contains(cfa))?;
+            Some(Activation { site, cfa, return_address: levels.get(index + 1).map(|caller| caller.pc) })
+        };
+        self.activations = exact().enumerate().map_while(activation).collect();
+    }
+
+    fn fill(&mut self, levels: &[Level], space: &AddressSpace, has_unwinder: bool) {
+        let innermost = &levels[0];
+        self.registers.set(PC, innermost.pc.0);
+        innermost.sp.inspect(|sp| self.registers.set(SP, sp.0));
+        innermost.fp.inspect(|fp| self.registers.set(FP, fp.0));
+        self.is_artificial = innermost.sp.is_some_and(|sp| ARTIFICIAL_STACK.contains(&sp));
+        self.lags = innermost.layout.is_some_and(|layout| layout.lags);
+        self.return_addresses = levels[1..].iter().map(|level| level.pc).collect();
+
+        // The signal frame that holds the registers of the level under way, unless they are the thread's own.
+        let mut context: Option<Address> = None;
+        let mut holds_registers = true;
+        let mut hints = Vec::new();
+        for (level, caller) in levels.iter().zip(&levels[1..]) {
+            let (Some(sp), Some(cfa)) = (level.sp, level.cfa) else { break };
+            let Some(layout) = level.layout else {
+                let start = if space.word(level.pc) == Some(SIGNAL_TRAMPOLINE[1]) {
+                    level.pc - INSTRUCTION_SIZE
+                } else {
+                    level.pc
+                };
+                if space.word(start).is_none() {
+                    self.slots.insert(start, u64::from(SIGNAL_TRAMPOLINE[1]) << 32 | u64::from(SIGNAL_TRAMPOLINE[0]));
+                }
+                self.slots.extend([(sp + sigframe::PC, caller.pc.0), (sp + sigframe::SP, cfa.0)]);
+                self.slots.extend(caller.fp.map(|fp| (sp + sigframe::FP, fp.0)));
+                (context, holds_registers) = (Some(sp), true);
+                continue;
+            };
+            if !layout.gdb_follows {
+                hints.extend([level.pc.0, sp.0, cfa.0, caller.pc.0, caller.fp.unwrap_or(UNKNOWN_FRAME_POINTER).0]);
+            }
+            match (layout.state.saved_lr, context) {
+                (Saved::At(offset), _) if layout.gdb_follows || !would_repeat(cfa.offset(offset), caller, space) => {
+                    self.slots.insert(cfa.offset(offset), caller.pc.0);
+                }
+                (Saved::InRegister(n @ 0..=28), None) if holds_registers => {
+                    self.registers.set(Register(n), caller.pc.0)
+                }
+                _ => {}
+            }
+            if holds_registers && layout.state.lr_is_intact {
+                match context {
+                    Some(context) => drop(self.slots.insert(context + sigframe::LR, caller.pc.0)),
+                    None => self.registers.set(LR, caller.pc.0),
+                }
+            }
+            if let (Saved::At(offset), Some(fp), true) = (layout.state.saved_fp, caller.fp, layout.gdb_follows) {
+                self.slots.insert(cfa.offset(offset), fp.0);
+            }
+            // Once GDB has a wrong CFA, any slot that it hit upon would give it a false frame.
+            if !layout.gdb_follows && !has_unwinder {
+                break;
+            }
+            holds_registers = false;
+        }
+        self.slots.extend((0..).map(|index| HINTS + 8 * index).zip([hints.len() as u64 / 5].into_iter().chain(hints)));
+    }
+}
+
+/// After the lazy resolver, GDB's sp is 16 bytes too low. It then finds the resolver's `slot` where it looks for the
+/// caller's own, if that is at the bottom of the caller's frame, and shows the caller twice. It does not look past `main`.
+fn would_repeat(slot: Address, caller: &Level, space: &AddressSpace) -> bool {
+    let Some((Saved::At(offset), cfa)) = caller.layout.map(|layout| layout.state.saved_lr).zip(caller.cfa) else {
+        return false;
+    };
+    cfa.offset(offset) - 16 == slot && space.function(caller.pc - 1).is_none_or(|function| function.name() != "main")
+}
+
+/// The activations, innermost first.
+fn levels(pc: Address, outline: &Outline<'_>, space: &AddressSpace, layouts: &mut Layouts) -> Vec<Level> {
+    let mut levels = Vec::new();
+    let (mut pc, mut site) = (pc, pc);
+    for &Boundary { kind, cfa, .. } in &outline.boundaries {
+        let layout = match kind {
+            Some(FrameKind::Interrupted(_)) => None,
+            Some(FrameKind::Call(address)) => Some(layouts.at(space, site, Some(address))),
+            _ => Some(layouts.at(space, site, None)),
+        };
+        levels.push(Level { pc, layout, cfa, sp: None, fp: None });
+        (pc, site) = match kind {
+            Some(FrameKind::Call(address)) => (address, address - INSTRUCTION_SIZE),
+            Some(FrameKind::Handler(trampoline)) => {
+                (trampoline.unwrap_or(ARTIFICIAL_TRAMPOLINE), ARTIFICIAL_TRAMPOLINE)
+            }
+            Some(FrameKind::Interrupted(Some(pc))) => (pc, pc),
+            Some(FrameKind::Interrupted(None)) | None => break,
+        };
+    }
+    levels
+}
+
+/// Gives every level its addresses. A level's sp is the CFA of the level inside it.
+///
+/// A frame's place depends only on the frames outside it and on the anchors, so it is the same at every position: GDB
+/// knows a frame by its CFA.
+fn place(levels: &mut [Level], outline: &mut Outline<'_>) -> Option<()> {
+    let size = |level: &Level| level.layout.and_then(|layout| layout.state.sp).map(|offset| -offset);
+    for index in 1..levels.len() {
+        let outer = levels[index - 1].cfa.zip(size(&levels[index])).map(|(sp, size)| sp.offset(size));
+        levels[index].cfa = levels[index].cfa.or(outer);
+    }
+    let needs_hint = |index: usize| levels[index].layout.is_some_and(|layout| !layout.gdb_follows);
+    outline.holds(levels.len(), levels.last()?.cfa, needs_hint).then_some(())?;
+    let mut base = outline.base(levels.len(), OUTERMOST_CFA);
+    for index in (0..levels.len()).rev() {
+        let inner_cfa = index.checked_sub(1).and_then(|inner| levels[inner].cfa);
+        let level = &mut levels[index];
+        outline.note(index, level.cfa, &base);
+        let cfa = level.cfa.or(base.sp).or(base.artificial);
+        let below = |cfa: Address| size(level).map(|size| cfa.offset(-size));
+        // Beyond its room, an artificial address would pass for a real one.
+        base.artificial =
+            base.artificial.map(|cfa| below(cfa).unwrap_or(cfa - UNKNOWN_SIZE)).filter(|sp| ROOM.contains(sp));
+        let is_artificial = cfa.is_some_and(|cfa| ARTIFICIAL_STACK.contains(&cfa));
+        let sp = cfa.and_then(below).filter(|sp| !is_artificial || ROOM.contains(sp));
+        base.sp = sp.or(inner_cfa).or(base.artificial);
+        let fp = match level.layout.map(|layout| layout.state.fp) {
+            Some(FramePointer::At(offset)) => cfa.map(|cfa| cfa.offset(offset)),
+            Some(FramePointer::Inherited) => base.inherited[0].map(Address),
+            Some(FramePointer::Unknown) | None => None,
+        };
+        base.inherited[0] = fp.map(|fp| fp.0);
+        // Its slots lie at one end or the other, and the ends may be on different stacks.
+        for end in [cfa, base.sp].into_iter().flatten() {
+            base.cover(end..end + 16, ARTIFICIAL_STACK.contains(&end));
+        }
+        (level.cfa, level.sp, level.fp) = (cfa, base.sp, fp);
+    }
+    Some(())
+}

@@ -1,0 +1,31 @@
+//! The shapes of frames in both architectures, which depend on the files that GDB has been given.
+
+use std::sync::Arc;
+
+use object::Architecture;
+
+use super::{aarch64, arm};
+use crate::image::Image;
+
+#[derive(Default)]
+pub struct Layouts {
+    pub(super) aarch64: aarch64::Layouts,
+    pub(super) arm: arm::Layouts,
+    /// Changes when GDB is given a file with tables of our making, and the layouts with it.
+    pub(super) generation: u64,
+}
+
+impl Layouts {
+    /// The file with what it lacks, or `None` if it lacks nothing. From now on, frames suit a GDB that has read that.
+    ///
+    /// `with_bounds` adds symbols, which would hide the real ones in a separate file from GDB's disassembly.
+    pub fn supplement(&mut self, image: &Arc<Image>, with_bounds: bool) -> Option<Vec<u8>> {
+        let bytes = match image.headers.architecture {
+            Architecture::Aarch64 => self.aarch64.supplement(image, with_bounds)?,
+            Architecture::Arm => return self.arm.supplement(image),
+            _ => return None,
+        };
+        self.generation += 1;
+        Some(bytes)
+    }
+}
