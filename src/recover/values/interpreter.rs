@@ -3,55 +3,24 @@
 use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
-use rustc_hash::FxHashMap;
 
 use super::a64::{self, Flow, Opcode};
 use super::algebra::{Bits, Graph, Value, ones};
 use super::effect::{Content, Effect, Kind, Surroundings, ThreadIndex, Time};
-use super::machine::{Access, Machine, Reg, RegisterFile};
+use super::machine::{Access, Machine, Reg};
 use super::path::{Arrival, Departure, Leg};
+use super::restores::Restores;
 use super::state::{State, globals};
-use super::view::{Facts, View};
+use super::transcript::{Thread, Transcript};
+use super::view::View;
 use crate::capture::{CallLog, VDSO};
 use crate::decode::Exit;
 use crate::decode::isa::Isa;
 use crate::history::Direction;
-use crate::image::{Address, AddressSpace, Saved};
-use crate::recover::Layouts;
+use crate::image::Address;
 
 /// How far below the thread pointer glibc keeps the words in which Linux writes the number of the CPU.
 const RSEQ_AREA: std::ops::RangeInclusive<u64> = 1..=32;
-
-/// Every value that one thread's registers take in a window.
-pub struct Thread {
-    pub id: ThreadId,
-    /// Each value with the time from which it holds. The first is that at the start.
-    values: RegisterFile<Vec<(Time, Value)>>,
-}
-
-impl Thread {
-    pub fn at(&self, register: Reg, time: Time) -> Value {
-        match &self.values[register.index()][..] {
-            [.., (since, last)] if *since <= time => *last,
-            values => values[values.partition_point(|&(since, _)| since <= time) - 1].1,
-        }
-    }
-}
-
-/// What the first pass leaves.
-#[derive(Default)]
-pub struct Transcript {
-    pub graph: Graph,
-    pub effects: Vec<Effect>,
-    pub threads: Vec<Thread>,
-    pub surroundings: Surroundings,
-}
-
-impl Transcript {
-    pub fn facts(&mut self) -> Facts<'_> {
-        Facts { graph: &mut self.graph, effects: &self.effects, surroundings: &self.surroundings }
-    }
-}
 
 /// What is known of the core and the kernel.
 #[derive(Clone, Copy)]
@@ -59,29 +28,6 @@ pub struct Platform {
     /// The bits of a pointer that authentication may change.
     pub signature_bits: u64,
     pub page_size: Option<u64>,
-}
-
-/// Finds the loads that restore saved registers, by the unwind tables.
-#[derive(Default)]
-pub struct Restores {
-    pub layouts: Layouts,
-    known: FxHashMap<(u64, Address, u8), bool>,
-}
-
-impl Restores {
-    /// For the load at `pc`, from `offset` bytes above sp.
-    fn is_restore(&mut self, space: &AddressSpace, pc: Address, register: Reg, offset: u64) -> bool {
-        let Some(number) = register.preserved() else { return false };
-        *self.known.entry((space.version(), pc, register.0)).or_insert_with(|| {
-            let layout = self.layouts.aarch64.at(space, pc, None);
-            let saved = match register {
-                Reg::FP => layout.state.saved_fp,
-                Reg::LR => layout.state.saved_lr,
-                _ => space.saved_register(pc, number),
-            };
-            !layout.lags && layout.state.sp.is_some_and(|sp| saved == Saved::At(sp.wrapping_add(offset as i64)))
-        })
-    }
 }
 
 pub struct Interpreter<'a> {

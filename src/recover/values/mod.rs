@@ -2,8 +2,9 @@
 //!
 //! The threads' instructions are put on a `timeline`, which the `evidence` of stops and cores cuts into intervals. The
 //! `solver` takes one `window` of an interval at a time. The `interpreter` runs its `path` once, through the meanings in
-//! `a64` and `kernel`. That leaves a graph of partly known numbers (`algebra`) and a list of each `effect` on memory.
-//! Sweeps in both directions then tie loads to stores (`view`) and restores to saves (`slots`), until nothing is learnt.
+//! `a64` and `kernel`. That leaves a `transcript`: a graph of partly known numbers (`algebra`) and a list of each `effect`
+//! on memory. Sweeps in both directions then tie loads to stores (`view`) and `restores` to saves (`slots`), until nothing
+//! is learnt.
 
 mod a64;
 mod algebra;
@@ -17,10 +18,12 @@ mod machine;
 mod memory;
 pub mod origin;
 mod path;
+mod restores;
 mod slots;
 mod solver;
 mod state;
 mod timeline;
+mod transcript;
 mod view;
 mod watch;
 mod window;

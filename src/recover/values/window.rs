@@ -7,11 +7,11 @@ use gdbstub_target::ThreadId;
 
 use super::algebra::{Bits, Graph, Value};
 use super::effect::{Content, Effect, Extent, Kind, Surroundings, Time, intersect};
-use super::interpreter::Transcript;
 use super::machine::{Reg, RegisterFile};
 use super::slots::{Slot, Slots};
 use super::state::{State, ThreadState};
 use super::timeline::Moment;
+use super::transcript::Transcript;
 use super::view::View;
 use crate::history::Direction;
 
