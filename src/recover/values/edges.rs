@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use gdbstub_target::ThreadId;
 use gdbstub_target::aarch64::{PC, SP};
+use gdbstub_target::{Registers, ThreadId};
 
 use super::algebra::Bits;
 use super::effect::Time;
@@ -50,7 +50,7 @@ impl Reader {
                 continue;
             };
             // A thread that the kernel then sends elsewhere is seen to be diverted, unless this is its first instruction.
-            if position == history.first() && self.cursor.pc(history, position) != registers.get_u64(PC).map(Address) {
+            if position == history.first() && !self.is_at_pc(history, position, registers) {
                 return None;
             }
             let mut own = self.thread(process, thread, history, position);
@@ -107,12 +107,16 @@ impl Reader {
         registers[Reg::CALLS.index()] = calls.map_or(Bits::UNKNOWN, Bits::exactly);
         // A thread that is still in a system call does not have its result.
         if self.follows_system_call(history, position)
-            && (process.threads.len() > 1
-                || self.cursor.pc(history, position) != process.threads[&thread].get_u64(PC).map(Address))
+            && (process.threads.len() > 1 || !self.is_at_pc(history, position, &process.threads[&thread]))
         {
             registers[0] = Bits::UNKNOWN;
         }
         ThreadState { registers, frames: Vec::new() }
+    }
+
+    /// Whether the history and the registers agree on the pc.
+    fn is_at_pc(&mut self, history: &History, position: Position, registers: &Registers) -> bool {
+        self.cursor.pc(history, position) == registers.get_u64(PC).map(Address)
     }
 
     fn follows_system_call(&mut self, history: &History, position: Position) -> bool {
@@ -128,10 +132,7 @@ impl Reader {
         position: Position,
     ) -> Option<()> {
         let (registers, space) = (&process.threads[&thread], history.space_at(position)?);
-        let stack = self
-            .cursor
-            .stack(history, position)
-            .filter(|_| self.cursor.pc(history, position) == registers.get_u64(PC).map(Address))?;
+        let stack = self.cursor.stack(history, position).filter(|_| self.is_at_pc(history, position, registers))?;
         let read = &mut |address, buffer: &mut [u8]| (process.read)(address, buffer);
         let present = Present { registers, read, space, is_32_bit: false };
         self.anchors.entry(thread).or_default().learn(&stack, present, &mut self.restores.layouts);

@@ -10,9 +10,11 @@ use super::machine::{Machine, Reg};
 use super::memory::EVERYWHERE;
 use crate::capture::system_calls::{Call, Count, is_error, number, outputs};
 
+// These are the traced machine's, so they do not come from the host's libc.
 const MAP_SHARED: u64 = 0x01;
 const MAP_ANONYMOUS: u64 = 0x20;
 const CLONE_VM: u64 = 0x100;
+const CLONE_VFORK: u64 = 0x4000;
 const CLONE_THREAD: u64 = 0x1_0000;
 const CLONE_SETTLS: u64 = 0x8_0000;
 const CLONE_CHILD_SETTID: u64 = 0x100_0000;
@@ -113,7 +115,8 @@ impl Interpreter<'_> {
             }
             (number::BRK, _) => self.shrink_heap(arguments[0]),
             // The interpreter knows where glibc's is, whose address is often not known.
-            (number::RSEQ, _) => known[0].into_iter().for_each(|_| self.share(arguments[0], known[1])),
+            (number::RSEQ, _) if known[0].is_none() => {}
+            (number::RSEQ, _) => self.share(arguments[0], known[1]),
             (number::EXIT, _) => match self.log.and_then(|log| log.exit_word(self.thread_id())) {
                 Some(word) => self.fill(Value::of(word.0), 4, false),
                 None => self.scribble(),
@@ -206,7 +209,7 @@ impl Interpreter<'_> {
             }
             (Some(flags), _) if flags & CLONE_THREAD != 0 && self.follows_new_threads => {}
             // The parent of a `vfork` sleeps until the child has done with its memory.
-            (Some(flags), _) if flags & libc::CLONE_VFORK as u64 != 0 => self.scribble(),
+            (Some(flags), _) if flags & CLONE_VFORK != 0 => self.scribble(),
             _ => self.make_volatile(EVERYWHERE),
         }
     }
