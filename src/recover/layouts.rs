@@ -22,7 +22,7 @@ impl Layouts {
     pub fn supplement(&mut self, image: &Arc<Image>, with_bounds: bool) -> Option<Vec<u8>> {
         let bytes = match image.headers.architecture {
             Architecture::Aarch64 => self.aarch64.supplement(image, with_bounds)?,
-            Architecture::Arm => return self.arm.supplement(image),
+            Architecture::Arm => self.arm.supplement(image)?,
             _ => return None,
         };
         self.generation += 1;
