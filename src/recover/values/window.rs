@@ -173,12 +173,18 @@ impl Window {
         let wanted = Extent::new(graph, address, buffer.len() as u64);
         let buffer = &mut buffer[..wanted.len() as usize];
         let (earlier, later) = effects.split_at(effects.partition_point(|effect| effect.time <= time));
-        if !surroundings.is_volatile(graph, &wanted)
-            || wanted.is_concrete() && self.exit.memory.is_read_only(wanted.range.start)
-        {
-            self.search(&wanted, earlier.iter().rev(), Direction::Backward, buffer);
+        // Of what others may write, only a read-only start can be known. Variables follow the GOT directly.
+        let is_fixed = |&address: &u64| wanted.is_concrete() && self.exit.memory.is_read_only(address);
+        let length = if surroundings.is_volatile(graph, &wanted) {
+            wanted.range.clone().take_while(is_fixed).count()
+        } else {
+            buffer.len()
+        };
+        if length > 0 {
+            let (steady, buffer) = (Extent::new(graph, address, length as u64), &mut buffer[..length]);
+            self.search(&steady, earlier.iter().rev(), Direction::Backward, buffer);
             if buffer.contains(&None) {
-                self.search(&wanted, later.iter(), Direction::Forward, buffer);
+                self.search(&steady, later.iter(), Direction::Forward, buffer);
             }
         }
         if buffer.contains(&None) {
