@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, bail};
 use ini::{Ini, ParseOption, Properties};
 
-use super::limits::{INI_BYTES, INI_SECTIONS};
+use crate::capture::limits::{INI_BYTES, INI_SECTIONS};
 use crate::image::map_file;
 
 /// Names of sections and keys match in any letter case.

@@ -3,6 +3,10 @@
 //! `snapshot.ini` lists a file for each core and each trace source, and a `trace.ini` that says which source serves
 //! which core and writes to which buffer. A core's file lists dumps of its memory.
 
+mod dumps;
+mod ini;
+mod memory_spaces;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,12 +15,13 @@ use anyhow::{Context as _, anyhow, bail};
 use bytes::Bytes;
 use gdbstub_target::ThreadId;
 
-use super::ini::{self, IniFile, Section};
-use super::limits::{DEVICES, DUMPED_PIECES};
-use super::memory_spaces::{CoreMemory, MemorySpaces};
+use self::dumps::Dumps;
+use self::ini::{IniFile, Section};
+use self::memory_spaces::{CoreMemory, MemorySpaces};
+use super::limits::DEVICES;
 use super::{Capture, ElfOption, InputOptions};
 use crate::decode::{Chunk, CodeMap, Context, Framing, Protocol, TraceId, Tracer, etm3, etm4, port};
-use crate::image::{Address, AddressSpace, Content, Image, Mapping, Module, map_file};
+use crate::image::{AddressSpace, Image, Module, map_file};
 
 /// The `snapshot.ini` that `path` is or holds.
 pub fn find(path: &Path) -> Option<PathBuf> {
@@ -69,13 +74,12 @@ pub fn open(index: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
     notes.extend(buffer.skipped.iter().cloned());
     let (bytes, framing) = read_buffer(&metadata, &buffer, &mut notes)?;
 
-    let mut memory =
-        Memory { sysroot: options.sysroot.as_deref(), files: BTreeMap::new(), pieces: 0, notes: &mut notes };
+    let mut dumps = Dumps::new(options.sysroot.as_deref(), &mut notes);
     let elfs = options.elfs.iter().map(|elf| Ok((elf, elf.open()?))).collect::<anyhow::Result<Vec<_>>>()?;
     let (mut spaces, mut source_threads, mut thread_names) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
     let mut program = None;
     for (&Source { device, core, tracer }, thread) in buffer.sources.iter().zip((1..).map(ThreadId)) {
-        let mut mappings = core.map(|core| memory.dumps(&core.file)).transpose()?.unwrap_or_default();
+        let mut mappings = core.map(|core| dumps.mappings(&core.file)).transpose()?.unwrap_or_default();
         let dumped: Vec<Module> = mappings.iter().filter_map(|(_, mapping)| mapping.module.clone()).collect();
         let given = elfs.iter().map(|(elf, image)| place(elf, image, &dumped)).collect::<anyhow::Result<Vec<_>>>()?;
         mappings.extend(given.iter().flat_map(Module::mappings).map(|mapping| (MemorySpaces::ANY, mapping)));
@@ -255,78 +259,4 @@ fn place(option: &ElfOption, image: &Arc<Image>, dumped: &[Module]) -> anyhow::R
         }
     };
     Ok(Module { image: image.clone(), bias })
-}
-
-#[derive(Clone)]
-enum DumpFile {
-    Elf(Arc<Image>),
-    Raw(Bytes),
-    Missing,
-}
-
-/// Reads each dump once, however many cores list it.
-struct Memory<'a> {
-    sysroot: Option<&'a Path>,
-    files: BTreeMap<PathBuf, DumpFile>,
-    /// Of the cores so far.
-    pieces: usize,
-    notes: &'a mut Vec<String>,
-}
-
-impl Memory<'_> {
-    fn dumps(&mut self, core: &IniFile) -> anyhow::Result<Vec<(MemorySpaces, Mapping)>> {
-        let mut mappings = Vec::new();
-        for dump in core.sections().filter(|section| section.name.to_ascii_lowercase().starts_with("dump")) {
-            let name = dump.require("file")?;
-            let space = dump.get("space")?.unwrap_or("ANY");
-            let spaces = MemorySpaces::named(space).ok_or_else(|| {
-                anyhow!("the dump {name} has space={space}, which is not one of {}", MemorySpaces::names())
-            })?;
-            let tagged = |mapping| (spaces, mapping);
-            let start = Address(dump.require_number("address")?);
-            let offset: usize = dump.number("offset")?.unwrap_or(0);
-            let length = dump.number::<u64>("length")?.filter(|&length| length > 0);
-            let range = start..Address(start.0.saturating_add(length.unwrap_or(u64::MAX)));
-            let raw = |bytes: &Bytes| {
-                Mapping::of_bytes(start, bytes.slice(offset.min(bytes.len())..)).clipped(range.clone()).map(tagged)
-            };
-            match self.file(core, name)? {
-                // A whole ELF file gives symbols too, and says which of its bytes are constant.
-                DumpFile::Elf(image) if offset == 0 => {
-                    let module = Module { bias: (start - image.base()).0, image };
-                    mappings.extend(module.mappings().filter_map(|mapping| mapping.clipped(range.clone())).map(tagged));
-                }
-                DumpFile::Elf(image) => mappings.extend(raw(&image.bytes)),
-                DumpFile::Raw(bytes) => mappings.extend(raw(&bytes)),
-                DumpFile::Missing if length.is_some() => {
-                    mappings.insert(0, tagged(Mapping { range, content: Content::Missing(name.into()), module: None }));
-                }
-                DumpFile::Missing => {}
-            }
-            DUMPED_PIECES.check("the snapshot", self.pieces + mappings.len())?;
-        }
-        self.pieces += mappings.len();
-        Ok(mappings)
-    }
-
-    fn file(&mut self, core: &IniFile, name: &str) -> anyhow::Result<DumpFile> {
-        let in_sysroot = self.sysroot.map(|root| root.join(name.trim_start_matches('/'))).filter(|path| path.exists());
-        let path =
-            in_sysroot.and_then(|path| std::path::absolute(path).ok()).map_or_else(|| core.neighbour(name), Ok)?;
-        let file = self.files.entry(path.canonicalize().unwrap_or_else(|_| path.clone())).or_insert_with(|| {
-            match map_file(&path) {
-                Ok(bytes) => match Image::parse(path, bytes.clone()) {
-                    Ok(image) if !image.headers.segments.is_empty() => DumpFile::Elf(Arc::new(image)),
-                    _ => DumpFile::Raw(bytes),
-                },
-                Err(error) => {
-                    self.notes.push(format!(
-                        "The dump {name} cannot be read: {error}. Restore it, or give the code with --elf."
-                    ));
-                    DumpFile::Missing
-                }
-            }
-        });
-        Ok(file.clone())
-    }
 }
