@@ -1,0 +1,117 @@
+//! What the system calls of a process really did.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bytes::Bytes;
+use gdbstub_target::ThreadId;
+
+use super::{CLONE_PARENT_SETTID, Count, is_error, number, outputs};
+use crate::image::Address;
+
+const CLONE_CHILD_CLEARTID: u64 = 0x0020_0000;
+
+/// A call as it was seen to return.
+#[derive(Debug)]
+pub struct Return {
+    pub number: u64,
+    pub arguments: [u64; 6],
+    pub result: u64,
+    /// For `brk`.
+    pub previous_break: Option<u64>,
+    /// Memory at each of its [`CallLog::pointers`], and at the start of any pages that it has mapped.
+    pub copies: Vec<(Address, Vec<u8>)>,
+}
+
+/// What one call really did.
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub number: u64,
+    /// No state has this once the result has taken its place.
+    pub first_argument: u64,
+    pub result: u64,
+    /// Its outputs, as they were on return.
+    pub buffers: Vec<(Address, Bytes)>,
+    /// For `brk`.
+    pub previous_break: Option<u64>,
+}
+
+/// The newest calls of a process, by thread and by how many calls that thread has made.
+#[derive(Default)]
+pub struct CallLog {
+    pub counts: BTreeMap<ThreadId, u64>,
+    calls: BTreeMap<(ThreadId, u64), Call>,
+    /// Oldest first, each with its size.
+    order: VecDeque<((ThreadId, u64), usize)>,
+    size: usize,
+    /// The word that the kernel clears when each thread exits.
+    exit_words: BTreeMap<ThreadId, Address>,
+}
+
+impl CallLog {
+    const CAPACITY: usize = 32 << 20;
+
+    /// A bit for each argument of a call that may point to an output.
+    pub fn pointers(number: u64) -> u32 {
+        // These values reach every arm of the calls that look at an argument.
+        let all = [0, 5, 0x5401, CLONE_PARENT_SETTID].into_iter().filter_map(|value| outputs(number, |_| Some(value)));
+        all.flatten().fold(0, |mask, output| mask | 1 << output.pointer)
+    }
+
+    pub fn entered(&mut self, thread: ThreadId) {
+        *self.counts.entry(thread).or_default() += 1;
+    }
+
+    pub fn returned(&mut self, thread: ThreadId, Return { number, arguments, result, previous_break, copies }: Return) {
+        let ranges = outputs(number, |index| Some(arguments[index])).unwrap_or_default().into_iter().map(|output| {
+            let count = match output.count {
+                Count::One => 1,
+                Count::Argument(index) => arguments[index],
+                Count::Result(_) if is_error(result) => 0,
+                Count::Result(limit) => result.min(arguments[limit]),
+            };
+            (arguments[output.pointer], count.saturating_mul(output.unit))
+        });
+        let pages = match number {
+            // A heap that grows keeps what was in the rest of its last page.
+            number::BRK => previous_break.map(|start| (start, result.saturating_sub(start))),
+            number::MMAP => Some((result, arguments[1])),
+            number::MADVISE => Some((arguments[0], arguments[1])),
+            _ => None,
+        };
+        let copied = |(start, length): (u64, u64)| {
+            let (address, bytes) = copies.iter().find(|(address, _)| address.0 == start)?;
+            Some((*address, Bytes::copy_from_slice(&bytes[..length.min(bytes.len() as u64) as usize])))
+        };
+        let buffers: Vec<_> = ranges.chain(pages).filter_map(copied).collect();
+        match number {
+            number::SET_TID_ADDRESS => drop(self.exit_words.insert(thread, Address(arguments[0]))),
+            number::CLONE if arguments[0] & CLONE_CHILD_CLEARTID != 0 && !is_error(result) => {
+                self.exit_words.insert(ThreadId(result as u32), Address(arguments[4]));
+            }
+            _ => {}
+        }
+        let size = 256 + buffers.iter().map(|(_, bytes)| bytes.len()).sum::<usize>();
+        let key = (thread, self.counts.get(&thread).copied().unwrap_or(0));
+        self.calls.insert(key, Call { number, first_argument: arguments[0], result, buffers, previous_break });
+        self.order.push_back((key, size));
+        self.size += size;
+        while let Some((oldest, size)) = self.order.pop_front_if(|_| self.size > Self::CAPACITY) {
+            self.calls.remove(&oldest);
+            self.size -= size;
+        }
+    }
+
+    /// For when their history has been deleted. The numbers go on from where they were.
+    pub fn forget_calls(&mut self) {
+        (self.calls, self.order, self.size) = Default::default();
+    }
+
+    /// Calls are numbered from one.
+    pub fn call(&self, thread: ThreadId, ordinal: u64) -> Option<&Call> {
+        self.calls.get(&(thread, ordinal))
+    }
+
+    pub fn exit_word(&self, thread: ThreadId) -> Option<Address> {
+        self.exit_words.get(&thread).copied()
+    }
+}
