@@ -3,6 +3,7 @@
 mod contents;
 mod core_file;
 mod elf_writer;
+mod fields;
 mod images;
 mod journal;
 mod kallsyms;

@@ -4,9 +4,7 @@ mod layout;
 mod write;
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -20,6 +18,7 @@ use rangemap::RangeSet;
 use self::layout::{Layout, note};
 pub use self::write::CoreSource;
 use super::ProcessState;
+use super::fields::{mapped_path, section, text};
 use super::images::VDSO;
 use super::limits::THREADS;
 use crate::image::auxv::{AT_ENTRY, AT_SYSINFO_EHDR, Auxv};
@@ -77,8 +76,7 @@ impl Core {
         let mut unread = bytes.len();
         for program in programs {
             let (offset, size) = program.file_range(LittleEndian);
-            let clamp = |offset: u64| offset.min(bytes.len() as u64) as usize;
-            let content = bytes.slice(clamp(offset)..clamp(offset.saturating_add(size)));
+            let content = section(bytes, offset, size);
             lacking = lacking.saturating_add(size - content.len() as u64);
             if program.p_type(LittleEndian) == elf::PT_LOAD {
                 let (start, flags): (u64, _) = (program.p_vaddr(LittleEndian).into(), program.p_flags(LittleEndian));
@@ -126,8 +124,7 @@ impl Core {
             }
             note::PRPSINFO => {
                 self.pid = number(layout.ps_pid).filter(|&id| id as i32 > 0)?;
-                let name = content.get(layout.ps_name.clone())?.split(|&byte| byte == 0).next()?;
-                self.name = String::from_utf8_lossy(name).into_owned();
+                self.name = String::from_utf8_lossy(text(content.get(layout.ps_name.clone())?)).into_owned();
             }
             note::SIGINFO if self.signal_info.is_none() => self.signal_info = Some(content.to_vec()),
             note::AUXV => self.auxv = content.to_vec(),
@@ -137,8 +134,7 @@ impl Core {
                 let (entries, names) = rest.split_at_checked(usize::try_from(count).ok()?.checked_mul(3 * size)?)?;
                 for (mut entry, name) in entries.chunks_exact(3 * size).zip(names.split(|&byte| byte == 0)) {
                     let [start, _end, page] = [(); 3].map(|()| entry.get_uint_le(size));
-                    let path = OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name)).into();
-                    self.files.insert(Address(start), (path, page.saturating_mul(page_size)));
+                    self.files.insert(Address(start), (mapped_path(name), page.saturating_mul(page_size)));
                 }
             }
             _ => {}
@@ -152,7 +148,7 @@ impl Core {
     }
 
     fn word_size(&self) -> usize {
-        if self.is_32_bit { 4 } else { 8 }
+        Layout::of(self.is_32_bit).class.word_size()
     }
 
     pub fn registers(&self, thread: ThreadId) -> Option<&Registers> {

@@ -10,6 +10,7 @@ use bytes::{Buf, Bytes};
 
 use super::abi::{self, feature, record};
 use crate::capture::contents::unpack_zstd;
+use crate::capture::fields::section;
 
 /// The fields of a `perf_event_attr` that matter here.
 #[derive(Clone, Copy, Debug, Default)]
@@ -165,12 +166,6 @@ impl PerfFile {
             self.is_cut = true;
         }
     }
-}
-
-/// As much of the section as there is.
-fn section(bytes: &Bytes, offset: u64, size: u64) -> Bytes {
-    let clamp = |offset: u64| offset.min(bytes.len() as u64) as usize;
-    bytes.slice(clamp(offset)..clamp(offset.saturating_add(size)))
 }
 
 /// Takes one record from `data`, or leaves it alone if no whole record is next.

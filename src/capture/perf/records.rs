@@ -11,6 +11,7 @@ use gdbstub_target::ThreadId;
 
 use super::abi::{attr, aux, misc, record, sample};
 use super::file::{PerfFile, RawRecord};
+use crate::capture::fields::{mapped_path, text};
 use crate::image::Address;
 
 /// A record's place in [`Records::timeline`].
@@ -182,8 +183,7 @@ fn event(raw: &RawRecord, mut body: Bytes) -> Result<Option<Event>, TryGetError>
                 // simpleperf lists a process's data without marking it as such.
                 executable &= protection & PROT_EXEC != 0 || raw.misc & misc::CPUMODE == misc::KERNEL;
             }
-            let name = text(body);
-            let path = OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name)).into();
+            let path = mapped_path(text(body));
             let range = Address(start)..Address(start.saturating_add(length));
             let mmap = Mmap { range, offset, path, writable, build_id };
             match raw.misc & misc::CPUMODE {
@@ -244,8 +244,4 @@ fn halves<const N: usize>(bytes: &mut Bytes) -> Result<[u32; N], TryGetError> {
 fn take(bytes: &mut Bytes, requested: usize) -> Result<Bytes, TryGetError> {
     let available = bytes.len();
     (requested <= available).then(|| bytes.split_to(requested)).ok_or(TryGetError { requested, available })
-}
-
-fn text(bytes: &[u8]) -> &[u8] {
-    bytes.split(|&byte| byte == 0).next().unwrap_or_default()
 }

@@ -11,6 +11,7 @@ use gdbstub_target::{Signal, Stop, StopReason, ThreadId};
 
 use super::manifest::{self, Label, Manifest, NEWEST_VERSION};
 use super::{CORE, MANIFEST};
+use crate::capture::fields::section;
 use crate::capture::images::Images;
 use crate::capture::{Capture, Core, Entry, InputOptions, Journal, Order, Period, ThreadCode, limits};
 use crate::decode::{Chunk, Framing, Loss, Protocol, TraceId, Tracer, etm3, etm4};
@@ -100,10 +101,8 @@ fn members(bytes: &Bytes) -> HashMap<String, Bytes> {
     let mut archive = tar::Archive::new(Cursor::new(&bytes[..]));
     let entries = archive.entries_with_seek().into_iter().flatten().map_while(Result::ok);
     let member = |entry: tar::Entry<'_, _>| {
-        let clamp = |offset: u64| offset.min(bytes.len() as u64) as usize;
-        let start = entry.raw_file_position();
         let name = String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").to_owned();
-        (name, bytes.slice(clamp(start)..clamp(start.saturating_add(entry.size()))))
+        (name, section(bytes, entry.raw_file_position(), entry.size()))
     };
     entries.filter(|entry| entry.header().entry_type().is_file()).map(member).collect()
 }
