@@ -1,23 +1,22 @@
-//! The commands that read a file.
+//! Opens and decodes an input, and keeps the process and thread that the options choose.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
-use std::io::Write;
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, bail};
 use gdbstub_target::ThreadId;
 
-use super::arguments::{Format, Input};
+use super::arguments::Input;
 use crate::capture::{self, Capture, Order};
 use crate::decode::{self, Gap, TraceId};
-use crate::history::{Attribution, Cursor, Functions, Histories};
-use crate::report::{self, CallStyle, InstructionStyle, Plain, Summary};
+use crate::history::{Attribution, Histories};
+use crate::report::{Plain, Summary};
 
 /// Where the lines go that are for the user, and not part of the output.
 type Tell = fn(&dyn Display);
 
-const STANDARD_ERROR: Tell = |line| super::tell(line);
+pub const STANDARD_ERROR: Tell = |line| super::tell(line);
 
 /// An input, decoded.
 pub struct Opened {
@@ -37,7 +36,8 @@ impl Opened {
         Self::index(input, Self::read(input, tell)?, tell)
     }
 
-    fn read(input: &Input, tell: Tell) -> anyhow::Result<Capture> {
+    /// The first half of opening, which decodes nothing.
+    pub(super) fn read(input: &Input, tell: Tell) -> anyhow::Result<Capture> {
         log::info!("reading {}", input.path.display());
         let mut capture = capture::open(&input.path, &input.options())?;
         log::info!("decoding {} chunks of {}", capture.chunks.len(), capture.description);
@@ -56,7 +56,8 @@ impl Opened {
         Ok(capture)
     }
 
-    fn index(input: &Input, mut capture: Capture, tell: Tell) -> anyhow::Result<Self> {
+    /// The second half.
+    pub(super) fn index(input: &Input, mut capture: Capture, tell: Tell) -> anyhow::Result<Self> {
         let pid = choose_process(input, &capture)?;
         let mut histories = decode_all(&capture, pid, input.jobs());
         if histories.unattributed() > 0
@@ -178,7 +179,7 @@ fn count_sources_as_threads(capture: &mut Capture, sources: BTreeMap<TraceId, Th
 }
 
 /// The sources that have any trace.
-fn present_sources(capture: &Capture) -> BTreeSet<TraceId> {
+pub fn present_sources(capture: &Capture) -> BTreeSet<TraceId> {
     let present = capture.chunks.iter().flat_map(|chunk| {
         decode::sources_in(chunk).into_keys().filter(|&id| chunk.tracers.iter().any(|tracer| tracer.id == id))
     });
@@ -209,57 +210,4 @@ fn choose_process(input: &Input, capture: &Capture) -> anyhow::Result<Option<u32
 fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     if items.is_empty() { "none".into() } else { items.join(", ") }
-}
-
-pub fn info(out: &mut dyn Write, input: &Input, json: bool) -> anyhow::Result<()> {
-    // The process is about to end, and freeing a large index takes a while.
-    let opened = std::mem::ManuallyDrop::new(Opened::new(input)?);
-    Ok(if json {
-        writeln!(out, "{:#}", report::Json(opened.summary().json()))
-    } else {
-        write!(out, "{}", opened.summary())
-    }?)
-}
-
-fn list_sources(out: &mut dyn Write, capture: &Capture, only: Option<ThreadId>, format: Format) -> anyhow::Result<()> {
-    let is_chosen = |id: &TraceId| match &capture.source_threads {
-        Some(threads) => threads.get(id).is_some_and(|&thread| only.is_none_or(|only| only == thread)),
-        None => true,
-    };
-    let list = if format == Format::Packets { report::list_packets } else { report::list_source_ranges };
-    for source in present_sources(capture).into_iter().filter(is_chosen) {
-        writeln!(out, "source: trace ID {source}")?;
-        list(out, &capture.chunks, source)?;
-    }
-    Ok(())
-}
-
-pub fn decode(out: &mut dyn Write, input: &Input, format: Format) -> anyhow::Result<()> {
-    let is_by_source =
-        |capture: &Capture| format == Format::Packets || format == Format::Ranges && capture.source_threads.is_some();
-    let capture = Opened::read(input, STANDARD_ERROR)?;
-    // These listings need no index, unless it is to check an option. It then comes last, for what it says is missing.
-    if is_by_source(&capture) && input.thread.is_none() && input.pid.is_none() && input.core.is_none() {
-        list_sources(out, &capture, None, format)?;
-        out.flush()?;
-        return Opened::index(input, capture, STANDARD_ERROR).map(drop);
-    }
-    let opened = Opened::index(input, capture, STANDARD_ERROR)?;
-    if is_by_source(&opened.capture) {
-        return list_sources(out, &opened.capture, opened.thread, format);
-    }
-    let (summary, mut cursor) = (opened.summary(), Cursor::default());
-    for (thread, history) in summary.threads() {
-        writeln!(out, "thread: {}", summary.thread_label(thread))?;
-        if format == Format::Ranges {
-            report::list_thread_ranges(out, &mut cursor, history)?;
-        } else if format == Format::Calls {
-            let style = CallStyle { indent: true, instructions: true, lines: false };
-            report::list_calls(out, &mut cursor, &mut Functions::default(), history, 1..u64::MAX, style)?;
-        } else {
-            let style = InstructionStyle { source: true, omit_marker: true, ..InstructionStyle::default() };
-            report::list_instructions(out, &mut cursor, history, history.first()..history.end(), style)?;
-        }
-    }
-    Ok(())
 }

@@ -4,6 +4,7 @@ mod arguments;
 mod doctor;
 mod gdb_script;
 mod input;
+mod listings;
 mod logging;
 mod manual;
 mod process;
@@ -56,11 +57,11 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Record(options) => return record::record(&options),
         Command::SaveSink { output, sink } => tell(Plain(capture::save_sink(sink.flatten().as_deref(), &output)?)),
         Command::Replay { input, server } => server::serve_file(&server, &input)?,
-        Command::Info { input, json } => input::info(&mut out, &input, json)?,
+        Command::Info { input, json } => listings::info(&mut out, &input, json)?,
         Command::Decode { input, format, timeline } => {
             let mut out = BufWriter::with_capacity(64 << 10, progress::Output::new());
             if !timeline::write(&mut out, &input, format, &timeline)? {
-                input::decode(&mut out, &input, format)?;
+                listings::decode(&mut out, &input, format)?;
             }
             out.flush()?;
         }
