@@ -25,8 +25,7 @@ pub fn write_plain(out: &mut dyn Write) -> io::Result<()> {
     });
     writeln!(out, "define-prefix set record btrace etm\ndefine-prefix show record btrace etm")?;
     for (name, help, moves) in commands.chain(settings) {
-        // GDB's language cannot replace a built-in prefix. Its hook runs first, and an error there is the only way to
-        // keep the built-in from starting another kind of recording.
+        // GDB's language cannot replace a built-in prefix.
         let is_prefix = COMMANDS.iter().any(|other| other.name.starts_with(&format!("{name} ")));
         if is_prefix {
             continue;

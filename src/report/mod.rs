@@ -1,4 +1,4 @@
-//! Listings and summaries, for people and for scripts.
+//! Listings, summaries, timelines and crash reports, for people and for scripts.
 
 mod activations;
 mod calls;

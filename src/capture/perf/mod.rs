@@ -1,7 +1,8 @@
 //! perf.data, from Linux perf and from Android's simpleperf.
 //!
 //! `file` opens the container and `records` puts its contents in order. From those, `rings` makes the chunks, with
-//! their `tracers`, and `spaces` gives each the code that `tasks` and the `kernel` had at its time.
+//! their `tracers`, and `spaces` gives each the code that `tasks` and the `kernel` had at its time. `write` makes
+//! the perf.data of a recording, with shared trace cut into `slices`.
 
 mod abi;
 mod file;

@@ -23,7 +23,7 @@ pub struct Process {
 }
 
 impl Process {
-    /// The files mapped since the last exec. The kernel maps the program first.
+    /// The first file mapped since the last exec, as the kernel maps the program first.
     fn program(&self) -> Option<PathBuf> {
         let maps = self.changes.iter().rev().map_while(|(_, change)| match change {
             Change::Map(mmap) => Some(mmap),
