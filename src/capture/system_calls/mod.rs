@@ -103,12 +103,14 @@ pub fn outputs(number: u64, argument: impl Fn(usize) -> Option<u64>) -> Option<V
         260 => vec![one(1, 4), one(3, 144)],   // wait4
         261 => vec![one(3, 16)],               // prlimit64
         291 => vec![one(4, 256)],              // statx
-        number::CLONE if argument(0)? & CLONE_PARENT_SETTID != 0 => vec![one(2, 4)],
+        number::CLONE if argument(0)? & (CLONE_PARENT_SETTID | CLONE_PIDFD) != 0 => vec![one(2, 4)],
         number::CLONE => vec![],
         _ => return None,
     })
 }
 
+/// With either, the kernel stores an `int` through the third argument.
+const CLONE_PIDFD: u64 = 0x1000;
 const CLONE_PARENT_SETTID: u64 = 0x0010_0000;
 
 /// For TCGETS, TCSETS and its variants, TIOCGWINSZ, and FIONREAD. A device may do anything with another request.
