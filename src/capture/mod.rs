@@ -3,12 +3,11 @@
 mod contents;
 mod core_file;
 mod elf_writer;
+mod fields;
 mod images;
-mod ini;
 mod journal;
 mod kallsyms;
 mod limits;
-mod memory_spaces;
 mod perf;
 mod recording;
 mod sink_dump;
