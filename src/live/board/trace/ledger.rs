@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::openings::opens_with_async;
 use super::records::Record;
-use crate::decode::{Framing, Loss, Protocol, TraceId, Tracer, first_bytes};
+use crate::decode::{Framing, Loss, Protocol, TraceId, Tracer};
 use crate::live::board::perf;
-
-pub const ASYNC: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x80];
 
 /// Trace that a sink has delivered.
 struct Delivery {
@@ -157,20 +156,6 @@ impl Ledger {
         let legacy = || (self.ids.is_empty() && cpu < 48).then(|| TraceId(0x10 + 2 * cpu as u8));
         Some(Tracer { id: self.ids.get(&cpu).copied().or_else(legacy)?, protocol: *self.configs.get(&cpu)? })
     }
-}
-
-/// Whether this is the start of a slice, as opposed to what a wrap left of one. It may hold no trace at all.
-pub fn opens_with_async(bytes: &[u8], framing: Framing, tracer: Tracer) -> bool {
-    const TRBE_PADDING: u8 = 0x70;
-    let opening: Option<Vec<u8>> = match framing {
-        Framing::Raw(_) => {
-            Some(bytes.iter().copied().skip_while(|&byte| byte == TRBE_PADDING).take(ASYNC.len()).collect())
-        }
-        Framing::Frames => first_bytes(bytes, tracer.id, ASYNC.len()),
-    };
-    // That of ETMv3 and PTM has five zeros or more.
-    let most_left_out = if let Protocol::Etm3(_) = tracer.protocol { 6 } else { 0 };
-    opening.is_some_and(|opening| opening.is_empty() || (0..=most_left_out).any(|n| opening.starts_with(&ASYNC[n..])))
 }
 
 #[cfg(test)]

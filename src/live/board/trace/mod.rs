@@ -11,6 +11,7 @@ mod filter;
 mod kernel;
 mod ledger;
 mod lone;
+mod openings;
 mod pins;
 mod pmu;
 mod records;

@@ -2,7 +2,6 @@
 //!
 //! This part follows one CPU at a time, as the records come. `settle` matches slices with trace at the end of a run.
 
-mod openings;
 mod settle;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};

@@ -12,12 +12,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use gdbstub_target::ThreadId;
 
-use super::openings::Openings;
 use super::{Delivery, Roster, Slice, Time};
 use crate::capture::Period;
 use crate::decode::{Chunk, CodeMap, Framing, Loss, TraceId, Tracer};
 use crate::live::Cpus;
-use crate::live::board::trace::ledger::opens_with_async;
+use crate::live::board::trace::openings::{Openings, opens_with_async};
 
 /// Each thread's losses are a stream of their own, numbered apart from the sinks.
 const LOSS_STREAMS: u32 = 1 << 31;

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use super::*;
 use crate::decode::etm4;
 use crate::image::AddressSpace;
-use crate::live::board::trace::ledger::ASYNC;
+use crate::live::board::trace::openings::ASYNC;
 
 const A: ThreadId = ThreadId(1);
 const B: ThreadId = ThreadId(2);

@@ -1,9 +1,10 @@
-//! Counts the times that a tracer was started, from its trace.
+//! What trace shows of the times that its tracer was started.
 
 use std::ops::ControlFlow;
 
-use crate::decode::{self, Chunk, TraceId};
-use crate::live::board::trace::ledger::ASYNC;
+use crate::decode::{self, Chunk, Framing, Protocol, TraceId, Tracer, first_bytes};
+
+pub const ASYNC: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x80];
 
 const EXTENSION: u8 = 0x00;
 const TRACE_INFO: u8 = 0x01;
@@ -12,6 +13,20 @@ const TIMESTAMP_WITH_CYCLES: u8 = 0x03;
 const TRACE_ON: u8 = 0x04;
 const IGNORE: u8 = 0x70;
 const TIMESTAMP_MARKER: u8 = 0x88;
+
+/// Whether this is the start of a slice, as opposed to what a wrap left of one. It may hold no trace at all.
+pub fn opens_with_async(bytes: &[u8], framing: Framing, tracer: Tracer) -> bool {
+    const TRBE_PADDING: u8 = 0x70;
+    let opening: Option<Vec<u8>> = match framing {
+        Framing::Raw(_) => {
+            Some(bytes.iter().copied().skip_while(|&byte| byte == TRBE_PADDING).take(ASYNC.len()).collect())
+        }
+        Framing::Frames => first_bytes(bytes, tracer.id, ASYNC.len()),
+    };
+    // That of ETMv3 and PTM has five zeros or more.
+    let most_left_out = if let Protocol::Etm3(_) = tracer.protocol { 6 } else { 0 };
+    opening.is_some_and(|opening| opening.is_empty() || (0..=most_left_out).any(|n| opening.starts_with(&ASYNC[n..])))
+}
 
 /// A start is an A-sync that leads to Trace On, or to nothing. A periodic one leads straight on to more execution.
 #[derive(Default)]
