@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::openings::opens_with_async;
-use super::records::Record;
+use super::records::{Record, is_raw, legacy_id};
 use crate::decode::{Framing, Loss, Protocol, TraceId, Tracer};
 use crate::live::board::perf;
 
@@ -132,8 +132,7 @@ impl Ledger {
             while self.deliveries.get(1).is_some_and(|old| old.positions.end + self.aux_size <= positions.end) {
                 self.deliveries.pop_front();
             }
-            let raw = flags & perf::PERF_AUX_FLAG_PMU_FORMAT_TYPE_MASK == perf::PERF_AUX_FLAG_CORESIGHT_FORMAT_RAW;
-            self.deliveries.push_back(Delivery { cpu, positions, raw, loss: self.loss.take() });
+            self.deliveries.push_back(Delivery { cpu, positions, raw: is_raw(flags), loss: self.loss.take() });
             if std::mem::take(&mut self.start_failed) || truncated {
                 self.loss = Some(Loss::Truncated);
             }
@@ -152,8 +151,7 @@ impl Ledger {
     }
 
     fn tracer(&self, cpu: u32) -> Option<Tracer> {
-        // Kernels that do not report trace IDs use this formula.
-        let legacy = || (self.ids.is_empty() && cpu < 48).then(|| TraceId(0x10 + 2 * cpu as u8));
+        let legacy = || legacy_id(cpu).filter(|_| self.ids.is_empty());
         Some(Tracer { id: self.ids.get(&cpu).copied().or_else(legacy)?, protocol: *self.configs.get(&cpu)? })
     }
 }

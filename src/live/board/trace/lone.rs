@@ -46,10 +46,7 @@ impl Lone {
 
     /// Reads the records so far, so that their ring does not fill while the thread runs.
     pub fn drain(&mut self, code: &mut Code) {
-        let (bytes, was_full) = self.ring.take_records();
-        for record in
-            records::parse(&bytes).into_iter().map(|(_, record)| record).chain(was_full.then_some(Record::Lost))
-        {
+        for (_, record) in records::take(&mut self.ring) {
             self.ledger.add(&record);
             match record {
                 Record::Exec => self.executed = true,

@@ -23,7 +23,7 @@ pub enum Record {
     Left,
     /// The thread is arriving on a CPU that is watched as a whole, or leaving it.
     Switch,
-    /// The thread has started another, in this process.
+    /// The thread has started another, which belongs to the process `child`. That may be its own.
     Fork { child: ThreadId },
     /// Executable memory was mapped.
     Mmap(Region),
@@ -39,6 +39,16 @@ impl Record {
         let Self::Aux { positions, flags, .. } = self else { return false };
         positions.is_empty() && flags & perf::PERF_AUX_FLAG_TRUNCATED != 0
     }
+}
+
+/// Whether the trace of a [`Record::Aux`] with these flags has no frames, as a TRBE's has not.
+pub fn is_raw(flags: u32) -> bool {
+    flags & perf::PERF_AUX_FLAG_PMU_FORMAT_TYPE_MASK == perf::PERF_AUX_FLAG_CORESIGHT_FORMAT_RAW
+}
+
+/// A CPU's trace ID on kernels that send no [`Record::HardwareId`].
+pub fn legacy_id(cpu: u32) -> Option<TraceId> {
+    (cpu < 48).then(|| TraceId(0x10 + 2 * cpu as u8))
 }
 
 /// Who was running when a record was written, and when. All are zero for one that cannot be understood.
@@ -58,15 +68,21 @@ impl Default for Stamp {
 /// The `sample_id` that ends each record: the process and thread, the time and the CPU.
 const TRAILER: usize = 24;
 
+/// The records so far of one ring.
+pub fn take(ring: &mut Ring) -> Vec<(Stamp, Record)> {
+    let (bytes, was_full) = ring.take_records();
+    let mut records = parse(&bytes);
+    records.extend(was_full.then(lost));
+    records
+}
+
 /// The records so far of each CPU's ring, with that CPU.
 pub fn take_all(rings: &mut BTreeMap<u32, Ring>) -> Vec<(u32, Stamp, Record)> {
     let mut batch = Vec::new();
     for (&cpu, ring) in rings {
-        let (bytes, was_full) = ring.take_records();
-        let lost = was_full.then(|| (Stamp::default(), Record::Lost));
         // Records that are missing or malformed have no time of their own.
-        let (time, records) = (now(), parse(&bytes).into_iter().chain(lost));
-        batch.extend(records.map(|(stamp, record)| match stamp.time {
+        let (records, time) = (take(ring), now());
+        batch.extend(records.into_iter().map(|(stamp, record)| match stamp.time {
             0 => (cpu, Stamp { time, ..stamp }, record),
             _ => (cpu, stamp, record),
         }));
@@ -74,9 +90,12 @@ pub fn take_all(rings: &mut BTreeMap<u32, Ring>) -> Vec<(u32, Stamp, Record)> {
     batch
 }
 
+fn lost() -> (Stamp, Record) {
+    (Stamp::default(), Record::Lost)
+}
+
 /// Parses whole records.
-pub fn parse(mut bytes: &[u8]) -> Vec<(Stamp, Record)> {
-    let lost = || (Stamp::default(), Record::Lost);
+fn parse(mut bytes: &[u8]) -> Vec<(Stamp, Record)> {
     let mut records = Vec::new();
     while !bytes.is_empty() {
         let size = field(bytes, 6).map(u16::from_ne_bytes).map(usize::from).filter(|&size| size >= 8 + TRAILER);

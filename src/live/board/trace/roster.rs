@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use gdbstub_target::ThreadId;
 
-use super::records::{Record, Stamp};
+use super::records::{Record, Stamp, is_raw};
 use crate::decode::{Loss, Protocol, TraceId};
 use crate::live::Cpus;
 use crate::live::board::perf;
@@ -155,7 +155,7 @@ impl Roster {
                 self.losses.add(thread, time..time, Loss::Truncated);
             }
             Record::Aux { ref positions, flags, .. } => {
-                let raw = flags & perf::PERF_AUX_FLAG_PMU_FORMAT_TYPE_MASK == perf::PERF_AUX_FLAG_CORESIGHT_FORMAT_RAW;
+                let raw = is_raw(flags);
                 // Only a TRBE delivers in the middle of a slice.
                 if !raw {
                     lane.end_slice(time);

@@ -37,7 +37,7 @@ impl Routes {
                 let _ = ring.event.enable().and_then(|()| ring.event.disable());
             }
             let mut name = sink;
-            for (_, record) in records::parse(&ring.take_records().0) {
+            for (_, record) in records::take(&mut ring) {
                 match record {
                     Record::HardwareId { sink: Some(hash), .. } => name = pmu.sink_named(hash).or(name),
                     record if record.is_failed_start() => routes.busy.0.extend([cpu]),

@@ -17,6 +17,7 @@ use crate::capture::Period;
 use crate::decode::{Chunk, CodeMap, Framing, Loss, TraceId, Tracer};
 use crate::live::Cpus;
 use crate::live::board::trace::openings::{Openings, opens_with_async};
+use crate::live::board::trace::records::legacy_id;
 
 /// Each thread's losses are a stream of their own, numbered apart from the sinks.
 const LOSS_STREAMS: u32 = 1 << 31;
@@ -53,10 +54,8 @@ impl Roster {
     }
 
     fn tracer(&self, cpu: u32) -> Option<Tracer> {
-        // Kernels that do not report trace IDs use this formula.
-        let is_legacy = || cpu < 48 && self.lanes.values().all(|lane| lane.id.is_none());
-        let id = self.lanes.get(&cpu)?.id.or_else(|| is_legacy().then(|| TraceId(0x10 + 2 * cpu as u8)))?;
-        Some(Tracer { id, protocol: *self.configs.get(&cpu)? })
+        let legacy = || legacy_id(cpu).filter(|_| self.lanes.values().all(|lane| lane.id.is_none()));
+        Some(Tracer { id: self.lanes.get(&cpu)?.id.or_else(legacy)?, protocol: *self.configs.get(&cpu)? })
     }
 }
 
