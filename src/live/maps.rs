@@ -2,7 +2,6 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
@@ -44,9 +43,10 @@ pub struct Region {
 }
 
 impl Region {
-    /// The mappings of a process, in address order. Any of its live threads names it.
-    pub fn all(pid: u32) -> io::Result<Vec<Self>> {
-        Ok(fs::read(format!("/proc/{pid}/maps"))?.split(|&byte| byte == b'\n').filter_map(Self::parse).collect())
+    /// The executable mappings of a process, in address order, or none once it has exited. Any live thread names it.
+    pub fn all_executable(pid: u32) -> Vec<Self> {
+        let text = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+        text.split(|&byte| byte == b'\n').filter_map(Self::parse).filter(|region| region.executable).collect()
     }
 
     pub fn parse(line: &[u8]) -> Option<Self> {

@@ -53,7 +53,8 @@ impl Capture {
     pub fn code(&mut self, live_thread: ThreadId, memory: &Memory) -> Arc<AddressSpace> {
         if std::mem::take(&mut self.code_is_stale) {
             self.code.look_through(live_thread.0);
-            self.code.refresh(&executable_regions(live_thread), &mut |address, buffer| memory.read(address, buffer));
+            let regions = Region::all_executable(live_thread.0);
+            self.code.refresh(&regions, &mut |address, buffer| memory.read(address, buffer));
         }
         self.code.now()
     }
@@ -107,7 +108,7 @@ impl Capture {
     pub fn end_run(&mut self, live_thread: ThreadId, memory: &Memory) {
         if self.trace.is_some() {
             self.code.look_through(live_thread.0);
-            self.collect(&executable_regions(live_thread), memory);
+            self.collect(&Region::all_executable(live_thread.0), memory);
         }
     }
 
@@ -213,9 +214,4 @@ impl Observer for Capture {
         }
         self.carry_on(&[self.process], memory);
     }
-}
-
-/// None, once the process has exited.
-fn executable_regions(thread: ThreadId) -> Vec<Region> {
-    Region::all(thread.0).unwrap_or_default().into_iter().filter(|region| region.executable).collect()
 }

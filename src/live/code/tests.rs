@@ -16,8 +16,8 @@ fn read(address: Address, buffer: &mut [u8]) -> usize {
 }
 
 fn own_code() -> Vec<Region> {
-    let regions = Region::all(std::process::id()).unwrap().into_iter();
-    regions.filter(|region| region.executable && region.backing != Backing::Anonymous).collect()
+    let regions = Region::all_executable(std::process::id()).into_iter();
+    regions.filter(|region| region.backing != Backing::Anonymous).collect()
 }
 
 fn watching(regions: &[Region]) -> Code {

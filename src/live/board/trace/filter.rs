@@ -128,10 +128,8 @@ fn code_within(source: &Arc<Source>, addresses: Range<u64>) -> Option<Part> {
 
 /// Those that are still under the names by which they were mapped.
 fn loaded_files(thread: ThreadId) -> Vec<Arc<Source>> {
-    let mut regions = Region::all(thread.0).unwrap_or_default();
-    regions.retain(|region| region.executable);
     let mut sources: Vec<Arc<Source>> = Vec::new();
-    for region in regions {
+    for region in Region::all_executable(thread.0) {
         let Backing::File { path, inode, .. } = region.backing else { continue };
         if sources.iter().all(|source| source.image.path != path) {
             let is_mapped = |source: &Arc<Source>| source.file.metadata().is_ok_and(|file| file.ino() == inode);

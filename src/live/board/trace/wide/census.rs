@@ -58,9 +58,8 @@ impl Census {
     pub fn begin_run(&mut self) {
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         for pid in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
-            let regions = Region::all(pid).unwrap_or_default().into_iter().filter(|region| region.executable);
             let process = self.processes.entry(ThreadId(pid)).or_default();
-            regions.for_each(|region| process.map(region));
+            Region::all_executable(pid).into_iter().for_each(|region| process.map(region));
         }
     }
 
