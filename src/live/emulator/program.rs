@@ -89,9 +89,13 @@ const REBUILD: &str = "Build it with aarch64-linux-gnu-gcc (apt install gcc-aarc
 /// A bare name is looked for in the current directory and then on PATH, as GDB does.
 fn locate(name: &OsStr) -> Result<PathBuf> {
     let path = Path::new(name);
-    let search = env::var_os("PATH").filter(|_| path.parent() == Some(Path::new("")) && !path.exists());
-    let on_path = search.and_then(|all| env::split_paths(&all).map(|dir| dir.join(name)).find(|file| file.is_file()));
-    on_path.as_deref().unwrap_or(path).canonicalize().with_context(|| format!("cannot run {}", name.display()))
+    let found = if path.parent() == Some(Path::new("")) && !path.exists() { on_path(name) } else { None };
+    found.as_deref().unwrap_or(path).canonicalize().with_context(|| format!("cannot run {}", name.display()))
+}
+
+/// The first file of this name on PATH.
+pub fn on_path(name: impl AsRef<Path>) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(&name)).find(|file| file.is_file())
 }
 
 /// The host's own root comes first: an Arm host has the loader there, and so has one with multiarch packages.

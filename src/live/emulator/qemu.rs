@@ -20,7 +20,7 @@ use nix::unistd::{Pid, getppid};
 use tempfile::TempDir;
 
 use super::channel::Channel;
-use super::program::Program;
+use super::program::{Program, on_path};
 use super::stub::Stub;
 use super::target::Target;
 
@@ -33,10 +33,7 @@ pub struct Qemu(Child);
 impl Qemu {
     /// The QEMU that the user has chosen, or else the one on PATH.
     pub fn command(target: &Target) -> Command {
-        let installed = |name: &&str| {
-            env::var_os("PATH").is_some_and(|path| env::split_paths(&path).any(|dir| dir.join(name).is_file()))
-        };
-        let default = target.qemu.into_iter().find(installed).unwrap_or(target.qemu[0]);
+        let default = target.qemu.into_iter().find(|name| on_path(name).is_some()).unwrap_or(target.qemu[0]);
         Command::new(env::var_os(target.qemu_variable).filter(|name| !name.is_empty()).unwrap_or(default.into()))
     }
 

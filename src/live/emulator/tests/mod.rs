@@ -25,6 +25,7 @@ use std::time::{Duration, Instant};
 use gdbstub_target::{Action, Breakpoint, Stop, StopReason, ThreadId};
 use tempfile::TempDir;
 
+use super::program::on_path;
 use super::target::{self, Target};
 use super::{Emulator, Qemu};
 use crate::decode::Chunk;
@@ -35,7 +36,6 @@ const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 pub fn have_tools() -> bool {
     let qemu = Qemu::command(&target::AARCH64).get_program().to_owned();
-    let on_path = |name: &OsString| env::split_paths(&env::var_os("PATH").unwrap()).any(|dir| dir.join(name).is_file());
     let tools = [
         qemu,
         "aarch64-linux-gnu-g++".into(),
@@ -43,7 +43,7 @@ pub fn have_tools() -> bool {
         "arm-linux-gnueabihf-g++".into(),
         "trc_pkt_lister".into(),
     ];
-    let Some(missing) = tools.iter().find(|name| !on_path(name)) else { return true };
+    let Some(missing) = tools.iter().find(|name| on_path(name).is_none()) else { return true };
     let reason = format!("{} is not installed; scripts/test installs it", missing.display());
     assert!(env::var_os("CI").is_none(), "{reason}");
     // Written directly, because the harness hides what a passing test prints.
