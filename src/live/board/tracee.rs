@@ -6,6 +6,7 @@
 //! A fork or an exec cannot happen again, so it is reported before anything else.
 
 mod family;
+mod traps;
 
 use std::io;
 
@@ -15,7 +16,6 @@ use nix::sys::ptrace;
 use self::family::Child;
 use super::debug_registers::DebugRegisters;
 use super::memory::Memory;
-use super::registers;
 use super::soft_step::SoftStep;
 use super::sys::{self, Restart, SignalInfo, Status};
 use super::task::{Motion, Task, unless_dying};
@@ -358,87 +358,6 @@ impl Tracee {
         }
         task.run(self.id, &self.debug_registers, &mut self.memory)
     }
-
-    /// An interrupt of ours, perhaps from an earlier run, or a job-control stop, which a debugged process ignores.
-    fn paused(&mut self, index: usize) -> io::Result<()> {
-        let task = &mut self.tasks[index];
-        // An interrupt overtakes a trap that has already happened. Left queued, that would arrive when its breakpoint
-        // was gone, or kill the process after a detach. No instruction runs before the kernel delivers it.
-        let is_trap =
-            |info: SignalInfo| info.signal() == Signal::TRAP && (info.code() > 0 || is_system_call_step(&info));
-        if SignalInfo::queued(task.id).any(is_trap) {
-            task.restart(None)
-        } else if task.has_stepped {
-            self.stepped(index)
-        } else {
-            self.carry_on(index)
-        }
-    }
-
-    fn stepped(&mut self, index: usize) -> io::Result<()> {
-        if self.steps_on(index) {
-            self.tasks[index].begin_step(&self.memory)?;
-        } else if self.tasks[index].motion != Motion::Continue {
-            self.first.get_or_insert(Stop { thread: self.tasks[index].id, reason: StopReason::Stepped });
-            return Ok(());
-        }
-        self.carry_on(index)
-    }
-
-    fn signalled(&mut self, index: usize, signal: Signal, observer: &mut dyn Observer) -> io::Result<()> {
-        let task = &mut self.tasks[index];
-        let Ok(info) = SignalInfo::of(task.id) else { return task.restart(None) };
-        task.at_signal = !is_handler_entry(&info);
-
-        let reason = match self.own_trap(index, &info) {
-            Some(StopReason::Stepped) => return self.stepped(index),
-            Some(reason) => reason,
-            None => {
-                let task = &mut self.tasks[index];
-                let raised = task.raised.iter().position(|&other| other == signal).map(|at| task.raised.remove(at));
-                // A step would end in the handler, so GDB has to know.
-                if raised.is_some() || task.motion == Motion::Continue && self.passed_signals.contains(&signal) {
-                    task.owed.push_front(signal);
-                    observer.signal_arrives(task.id);
-                    return self.carry_on(index);
-                }
-                (task.signal, task.unreported) = (Some(signal), true);
-                StopReason::Signal(signal)
-            }
-        };
-        self.first.get_or_insert(Stop { thread: self.tasks[index].id, reason });
-        Ok(())
-    }
-
-    /// Tells the traps that we caused from the program's own signals.
-    fn own_trap(&self, index: usize, info: &SignalInfo) -> Option<StopReason> {
-        let task = &self.tasks[index];
-        let pc = || registers::pc(task.id, self.memory.is_32_bit).ok();
-        match info.code() {
-            _ if info.signal() != Signal::TRAP => None,
-            libc::TRAP_TRACE => Some(StopReason::Stepped),
-            libc::TRAP_BRKPT if task.has_stepped => Some(StopReason::Stepped),
-            libc::TRAP_BRKPT if self.memory.has_breakpoint(pc()?) => Some(StopReason::SoftwareBreakpoint),
-            // It has run into another thread's step, and just carries on.
-            libc::TRAP_BRKPT => {
-                (task.motion == Motion::Continue && self.memory.had_step_trap(pc()?)).then_some(StopReason::Stepped)
-            }
-            libc::TRAP_HWBKPT => task.debug_registers.hit(pc()?, info.address()),
-            _ => (matches!(task.motion, Motion::Step(_)) && (is_system_call_step(info) || is_handler_entry(info)))
-                .then_some(StopReason::Stepped),
-        }
-    }
-
-    /// Whether a range step has further to go.
-    fn steps_on(&self, index: usize) -> bool {
-        let task = &self.tasks[index];
-        let Motion::Step(range) = &task.motion else { return false };
-        let pc = registers::pc(task.id, self.memory.is_32_bit).ok();
-        let Some(pc) = pc.filter(|pc| range.contains(&pc.0)) else { return false };
-        // A step clears the exclusive monitor, so a loop on a load-exclusive would never end. GDB knows how to get
-        // past one in A64, and a soft step does in A32 and T32.
-        self.memory.is_32_bit || self.memory.read_number(pc, 4).unwrap_or(0) & 0x3fc0_0000 != 0x0840_0000
-    }
 }
 
 fn is_in_system_call(status: Status) -> bool {
@@ -446,14 +365,4 @@ fn is_in_system_call(status: Status) -> bool {
         Status::Event(event) => ![libc::PTRACE_EVENT_STOP, libc::PTRACE_EVENT_EXIT].contains(&event),
         other => other == Status::SystemCall,
     }
-}
-
-/// A step over a system call ends with a signal from nobody.
-fn is_system_call_step(info: &SignalInfo) -> bool {
-    info.code() == libc::SI_USER && info.sender() == 0
-}
-
-/// A step that delivers a signal ends at the handler's first instruction, with a notice that is not a signal.
-fn is_handler_entry(info: &SignalInfo) -> bool {
-    info.signal() == Signal::TRAP && info.code() == libc::SIGTRAP
 }
