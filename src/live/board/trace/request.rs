@@ -1,7 +1,6 @@
 //! Turns the user's options into a way of tracing that is sound on this machine, or into the reason why there is none.
 
 use std::collections::BTreeMap;
-use std::fs;
 
 use gdbstub_target::{Error, Result, ThreadId};
 use nix::errno::Errno;
@@ -10,59 +9,12 @@ use super::errors::{BUSY_ADVICE, LOCKED_MEMORY_ADVICE, Need, explain};
 use super::event::{Config, Event, Failure, smallest_buffer};
 use super::features;
 use super::filter::Filter;
-use super::pins::affinity;
 use super::pmu::{ConfigWords, Pmu};
 use super::roster::Roster;
 use super::routes::Routes;
+use super::sharing::{Sharing, Subject, choose_cpus, choose_sharing};
 use crate::decode::Protocol;
-use crate::live::{Cpus, Mode, Scope, TraceOptions};
-
-/// What `/proc/PID/ns/pid` leads to outside any container.
-const INITIAL_PID_NAMESPACE: &str = "pid:[4026531836]";
-
-/// How several threads are traced.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sharing {
-    /// No two CPUs have the same sink.
-    Private,
-    /// The threads take turns on one CPU.
-    Exact,
-    /// Context IDs tell the threads apart in a sink, and timestamps order a thread's moves between CPUs.
-    Parallel,
-    /// The same, but the tracers stay on whatever their CPUs run.
-    Wide,
-    /// Only one thread can be traced, for this reason.
-    Impossible(&'static str),
-    /// Only one thread is traced, because the kernel refused what more would take.
-    Lacking,
-}
-
-impl Sharing {
-    pub fn is_for_one(self) -> bool {
-        matches!(self, Self::Impossible(_) | Self::Lacking)
-    }
-}
-
-/// What matters of the process.
-pub struct Subject {
-    process: ThreadId,
-    threads: Vec<ThreadId>,
-    /// The CPUs that any of its threads may use.
-    cpus: Cpus,
-    in_container: bool,
-}
-
-impl Subject {
-    pub fn of(process: ThreadId, threads: &[ThreadId]) -> Self {
-        let namespace = threads.iter().find_map(|thread| fs::read_link(format!("/proc/{thread}/ns/pid")).ok());
-        Self {
-            process,
-            threads: threads.to_vec(),
-            cpus: threads.iter().filter_map(|&thread| affinity(thread)).flat_map(|cpus| cpus.0).collect(),
-            in_container: namespace.is_some_and(|name| name.as_os_str() != INITIAL_PID_NAMESPACE),
-        }
-    }
-}
+use crate::live::{Cpus, TraceOptions};
 
 /// Options that have been checked against what the machine has.
 pub struct Request {
@@ -221,83 +173,12 @@ impl Request {
     }
 }
 
-pub fn needs_exact(reason: &str) -> String {
-    format!(
-        "threads that share a sink cannot be told apart, because {reason}. With mode=exact (--mode exact) they take \
-         turns on one CPU instead"
-    )
-}
-
-/// Also adds to `words` what several threads need.
-fn choose_sharing(
-    pmu: &Pmu,
-    words: &mut ConfigWords,
-    routes: &Routes,
-    options: &TraceOptions,
-    subject: &Subject,
-) -> Result<Sharing> {
-    let mut name_threads = || match subject.in_container {
-        true => Err("the kernel gives no context IDs inside a PID namespace"),
-        false => pmu.name_threads(words, &routes.cpus()),
-    };
-    if options.scope == Scope::Cpu {
-        let refusal = |reason| format!("scope=cpu cannot tell threads apart, because {reason}. Use scope=thread");
-        return name_threads().map(|()| Sharing::Wide).map_err(|reason| Error::Failed(refusal(reason)));
-    }
-    let sharing = match options.mode {
-        Some(Mode::Exact) => Sharing::Exact,
-        _ if routes.shared().is_empty() => Sharing::Private,
-        _ if options.timestamps == Some(false) => Sharing::Impossible("timestamps are off"),
-        _ if routes.shares_etb() => Sharing::Impossible("an ETB's driver can misplace the trace of several CPUs"),
-        _ => name_threads().map_or_else(Sharing::Impossible, |()| Sharing::Parallel),
-    };
-    match sharing {
-        Sharing::Impossible(reason) if subject.threads.len() > 1 || options.mode.is_some() => {
-            return Err(Error::Failed(needs_exact(reason)));
-        }
-        // Without them, going back says that nothing orders the threads.
-        Sharing::Exact | Sharing::Private if options.timestamps.is_none() => {
-            let _ = pmu.keep_time(words, &routes.cpus());
-        }
-        _ => {}
-    }
-    Ok(sharing)
-}
-
-/// The CPUs to keep the process to, or `None` if it can be traced wherever it may run.
-fn choose_cpus(pmu: &Pmu, reachable: &Cpus, options: &TraceOptions, subject: &Subject) -> Result<Option<Cpus>> {
-    let wanted = options.cpus.as_ref().unwrap_or(&subject.cpus);
-    let (usable, missed) = (wanted.and(reachable), wanted.without(reachable));
-    if options.mode == Some(Mode::Exact) && !usable.is_empty() && (missed.is_empty() || options.cpus.is_none()) {
-        // The first CPU tends to take the interrupts.
-        return Ok(Some(usable.iter().last().into_iter().collect()));
-    } else if missed.is_empty() {
-        return Ok(options.cpus.clone());
-    }
-
-    let sink = options.sink.as_deref().unwrap_or("a sink");
-    let with_tracer = pmu.tracers.keys().copied().collect();
-    let causes = [
-        (missed.without(&pmu.online), "offline or absent".to_owned()),
-        (missed.and(&pmu.online).without(&with_tracer), "no tracer".to_owned()),
-        (missed.and(&with_tracer), format!("no path to {sink}")),
-    ];
-    let causes = causes.iter().filter(|(cpus, _)| !cpus.is_empty());
-    let causes: Vec<_> = causes.map(|(cpus, cause)| format!("{} ({cause})", cpus.named())).collect();
-    let offer = if usable.is_empty() { reachable } else { &usable };
-    let cures = [
-        (!offer.is_empty()).then(|| format!("keep the process to the others with cpus={offer} (--cpus {offer})")),
-        options.sink.as_ref().map(|_| "use sink=default".to_owned()),
-        offer.is_empty().then(|| "load the funnel and replicator modules".to_owned()),
-    ];
-    let cures: Vec<_> = cures.into_iter().flatten().collect();
-    Err(Error::Failed(format!("nothing can be traced on {}. You can {}", causes.join(" or "), cures.join(", or "))))
-}
-
 #[cfg(test)]
 mod tests {
     use super::super::pmu::tests::sysfs;
+    use super::super::sharing::needs_exact;
     use super::*;
+    use crate::live::Mode;
 
     /// On a machine whose CPUs 0 and 2 share a sink, and have tracers without context IDs.
     fn request(options: TraceOptions, threads: usize, cpus: &str) -> std::result::Result<Request, String> {
