@@ -1,7 +1,7 @@
 //! Fits a process's code to what is traced: adds the kernel's, and marks what a filter lets through.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::filter::Filter;
 use super::kernel::Kernel;
@@ -9,8 +9,9 @@ use crate::image::AddressSpace;
 
 pub struct Coverage {
     kernel: Option<Kernel>,
-    /// By the version of the process's own code, so that code which stays the same keeps its decoded blocks.
-    spaces: HashMap<u64, Arc<AddressSpace>>,
+    /// By the version of the process's own code, so that code which stays the same keeps its decoded blocks. Each is
+    /// beside that own code, and is dropped once that has gone.
+    spaces: HashMap<u64, (Weak<AddressSpace>, Arc<AddressSpace>)>,
 }
 
 impl Coverage {
@@ -22,6 +23,7 @@ impl Coverage {
         if self.kernel.as_mut().is_some_and(Kernel::end_run) {
             self.spaces.clear();
         }
+        self.spaces.retain(|_, (own, _)| own.strong_count() > 0);
     }
 
     /// The code to decode the last run with.
@@ -31,6 +33,6 @@ impl Coverage {
         }
         let kernel = self.kernel.iter().flat_map(|kernel| &kernel.mappings);
         let build = || AddressSpace::filtered(own.mappings().iter().chain(kernel).cloned(), filter.ranges_in(&own));
-        self.spaces.entry(own.version()).or_insert_with(build).clone()
+        self.spaces.entry(own.version()).or_insert_with(|| (Arc::downgrade(&own), build())).1.clone()
     }
 }
