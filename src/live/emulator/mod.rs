@@ -17,6 +17,7 @@ use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::rc::Rc;
@@ -356,7 +357,9 @@ impl Process for Emulator {
     }
 
     fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
-        Ok(Box::new(File::open(self.program.resolve(&Path::new(&format!("/proc/{}/cwd", self.id())).join(path)))?))
+        let path = self.program.resolve(&Path::new(&format!("/proc/{}/cwd", self.id())).join(path));
+        // Opening a pipe must not block the server.
+        Ok(Box::new(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?))
     }
 
     fn read_link(&mut self, path: &Path) -> Result<PathBuf> {
