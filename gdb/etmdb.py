@@ -70,19 +70,49 @@ def interrupts_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Gives a way to show how work is getting on: on a terminal, after a second, and wiped at the end."""
+    start, width = time.monotonic(), 0
+
+    def show(text: str) -> None:
+        nonlocal width
+        if time.monotonic() - start > 1 and os.isatty(2):
+            width = max(width, len(text))
+            os.write(2, f"\r{text:{width}}".encode())
+
+    try:
+        yield show
+    finally:
+        if width:
+            os.write(2, f"\r{'':{width}}\r".encode())
+
+
 def count_functions(thread: gdb.InferiorThread | None = None) -> None:
     """Has the server number the functions, which takes a pass over the history. What Ctrl-C cuts short is not lost."""
-    start, shown, percent = time.monotonic(), "", 0
-    try:
+    percent = 0
+    with progress() as show:
         while percent < 100:
-            if time.monotonic() - start > 1 and os.isatty(2):
-                shown = f"Counting functions: {percent}%"
-                os.write(2, f"\r{shown}".encode())
+            show(f"Counting functions: {percent}%")
             with interrupts_held():
                 percent = int(ask("count", thread))
+
+
+def save(file: str) -> None:
+    """Ctrl-C abandons the new file, and leaves any old one as it was."""
+    written, answer = 0, {}
+    try:
+        with interrupts_held():
+            ask(f"save-begin {file}")
+        with progress() as show:
+            while "message" not in answer:
+                show(f"Saving: {written >> 20} MiB")
+                with interrupts_held():
+                    answer = json.loads(ask("save-more"))
+                written += answer.get("written", 0)
     finally:
-        if shown:
-            os.write(2, f"\r{' ' * len(shown)}\r".encode())
+        with interrupts_held():
+            gdb.write(answer.get("message") or ask("save-abandon"))
 
 
 def pieces(request: str) -> Iterator[str]:
@@ -147,6 +177,9 @@ class Forward(gdb.Command):
         if self.name.endswith("history"):
             for piece in pieces(f"{self.name} {evaluate(argument)}"):
                 gdb.write(quote_sources(piece) if self.name == "record instruction-history" else piece)
+            return
+        if self.name == "record save" and argument.strip():
+            save(evaluate(argument))
             return
         with interrupts_held():
             text = ask(f"{self.name} {evaluate(argument)}")
@@ -278,6 +311,8 @@ def greet(connection: gdb.TargetConnection | None) -> bool:
         if b"etmdb" not in bytes(connection.send_packet("qXfer:features:read:target.xml:0,100") or b""):
             return False
         catalogue = json.loads(ask("hello"))
+        if os.isatty(1) and os.isatty(2):
+            ask("terminal")
     except (gdb.error, gdb.GdbError):
         return False
     if not Session.has_commands:

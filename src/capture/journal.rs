@@ -56,7 +56,7 @@ impl Entry {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Journal {
     /// The number of each thread's first instruction, where earlier history has been dropped.
     pub first_numbers: BTreeMap<ThreadId, u64>,

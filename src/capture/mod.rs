@@ -24,7 +24,7 @@ use std::sync::Arc;
 use anyhow::{Context, bail};
 use gdbstub_target::{Stop, StopReason, ThreadId};
 
-pub use self::core_file::{Core, CoreSource};
+pub use self::core_file::{Core, CoreSource, ReadMemory};
 use self::images::Images;
 pub use self::images::{ANONYMOUS, VDSO};
 pub use self::journal::{Entry, Journal};

@@ -280,9 +280,7 @@ pub struct Input {
 
 impl Input {
     pub fn jobs(&self) -> NonZeroUsize {
-        // Each job has its own cache of blocks, and one thread must join the work of all.
-        const MOST: NonZeroUsize = NonZeroUsize::new(8).unwrap();
-        self.jobs.unwrap_or_else(|| std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN).min(MOST))
+        self.jobs.unwrap_or_else(crate::decode::default_jobs)
     }
 
     pub fn options(&self) -> InputOptions {

@@ -14,9 +14,10 @@ use signal_hook::consts::SIGUSR2;
 use super::arguments::Record;
 use super::{process, server, tell};
 use crate::capture::{Destination, Journal};
-use crate::debugger::{save, take_entries};
+use crate::debugger::{recording_of, take_entries};
 use crate::history;
 use crate::live::{Process, TraceSetup};
+use crate::progress::Progress;
 use crate::report::{Plain, SignalName};
 
 /// How soon a signal to us is noticed.
@@ -138,8 +139,16 @@ impl Recorder<'_> {
         let Some(setup) = &self.setup else {
             return tell(format_args!("{occasion}. Recording stopped at the earlier signal."));
         };
-        let mut attempt =
-            |with_core| save(&mut *self.process, setup, &self.journal, stop, &self.destination, with_core);
+        let mut attempt = |with_core| {
+            let recording = recording_of(&mut *self.process, setup, &self.journal, stop, with_core);
+            let mut progress = Progress::new("Saving", None);
+            let mut read = |address, buffer: &mut [u8]| self.process.read_memory(address, buffer);
+            let mut watcher = |bytes| {
+                progress.advance(bytes as u64);
+                Ok(())
+            };
+            recording.save(&self.destination, &mut read, &mut watcher).map(|()| recording.core.is_some())
+        };
         let mut result = attempt(!self.options.no_core);
         // The history alone is better than nothing, but not than an earlier file.
         if let Some(error) = result.as_ref().err().filter(|_| !self.options.no_core && !self.destination.path.exists())

@@ -4,6 +4,7 @@ use gdbstub_target::{Result, ThreadId};
 use serde_json::json;
 
 use super::options::{RECORD_ARGUMENTS, apply_option, completions};
+use super::save::Saved;
 use super::settings::SETTINGS;
 use super::{Debugger, Subject, failure};
 use crate::history::Functions;
@@ -132,7 +133,7 @@ impl Debugger {
 
     /// The output, and whether any thread moved.
     fn user_command(&mut self, thread: ThreadId, line: &str) -> Result<(String, bool)> {
-        self.client.listing = None;
+        (self.client.listing, self.client.saving) = (None, None);
         let setting =
             |verb| SETTINGS.iter().find_map(|setting| Some((setting, after(after(line, verb, 3)?, setting.name, 3)?)));
         if let Some(topic) = after(line, "help", 1).or(line.is_empty().then_some("")) {
@@ -183,9 +184,19 @@ impl Debugger {
                 self.client.hold_next_step = true;
                 Ok(String::new())
             }
+            "terminal" => {
+                self.client.has_terminal = true;
+                Ok(String::new())
+            }
             "more" => self.piece_of_listing(),
+            "save-more" => Ok(match self.save_some()? {
+                Saved::Part(bytes) => json!({ "written": bytes }).to_string(),
+                Saved::All(message) => json!({ "message": message }).to_string(),
+            }),
+            "save-abandon" => Ok(self.abandon_save()),
             _ => match line.split_once(' ') {
                 Some(("data", request)) => self.data(thread, request),
+                Some(("save-begin", file)) => self.begin_save(thread, file).map(|()| String::new()),
                 Some(("begin", line)) => Ok(self.user_command(thread, line)?.0 + &self.piece_of_listing()?),
                 _ => Ok(self.user_command(thread, line)?.0 + &self.whole_listing()?),
             },

@@ -45,9 +45,7 @@ impl Recorded {
         let thread = |id| Thread { id, name: thread_names.get(&id).cloned().unwrap_or_default() };
         let threads = ran.chain(in_core).collect::<BTreeSet<_>>().into_iter().map(thread).collect();
 
-        let ends = histories.get(current).into_iter().chain(histories.iter().map(|(_, history)| history));
-        let code = ends.filter_map(|history| history.space_at(history.end())).next();
-        let code = code.cloned().unwrap_or_else(|| AddressSpace::new([]));
+        let code = histories.latest_code(current);
         // Where sources stand for threads, the process is not known.
         let is_own = |module: &&Module| match programs.get(&pid).filter(|_| !processes.is_empty()) {
             Some(path) => module.image.path == *path,

@@ -10,7 +10,7 @@ use gdbstub_target::{Action, Error, Result, Signal, Stop, StopReason, Thread, Th
 
 use super::{Client, Debugger, Live, Recorded, Subject, failure};
 use crate::capture::Entry;
-use crate::decode::{Chunk, Framing, Loss};
+use crate::decode::{Chunk, Framing, Loss, default_jobs};
 use crate::history::{Attribution, Histories};
 use crate::live::{Process, TraceOptions};
 use crate::recover::Layouts;
@@ -43,7 +43,7 @@ impl Debugger {
     fn start_process(launcher: &Launcher, start: Start<'_>, options: TraceOptions) -> anyhow::Result<(Self, String)> {
         let process = (launcher.start)(start)?;
         let main_thread = ThreadId(process.id());
-        let histories = Histories::new(Attribution::ByContext);
+        let histories = Histories::new(Attribution::ByContext).with_jobs(default_jobs());
         let mut debugger = Self::new(Subject::Live(Live::new(process)), histories, main_thread, options.clone());
         debugger.note_threads();
         debugger.signature_masks(main_thread);
@@ -76,6 +76,7 @@ impl Debugger {
         let (mut new, text) = started.map_err(|error| failure(format!("{error:#}")))?;
         std::mem::swap(&mut new.settings, &mut self.settings);
         (new.launcher, new.client.has_script, new.console) = (self.launcher.take(), self.client.has_script, text);
+        new.client.has_terminal = self.client.has_terminal;
         *self = new;
         Ok(())
     }

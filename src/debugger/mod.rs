@@ -14,11 +14,13 @@ mod past;
 mod places;
 mod present;
 mod save;
+mod saving;
 mod search;
 mod settings;
 mod status;
 mod succession;
 mod target;
+mod ticker;
 mod watching;
 
 use std::collections::{BTreeMap, HashSet};
@@ -36,7 +38,7 @@ pub use file::Recorded;
 pub use lifetime::{Launcher, Start};
 pub use options::{parse_filter, parse_mode, parse_scope, parse_sink, parse_size, parse_switch};
 pub use present::Live;
-pub use save::{save, take_entries};
+pub use save::{recording_of, take_entries};
 pub use settings::SETTINGS;
 
 /// Where the history comes from, and what lies at its end.
@@ -77,6 +79,9 @@ struct Client {
     past_libraries: Vec<Module>,
     /// Whether it has loaded gdb/etmdb.py.
     has_script: bool,
+    /// Whether the script has found that GDB prints to a terminal.
+    has_terminal: bool,
+    ticker: ticker::Ticker,
     /// Whether it is told of forks and execs.
     hears_of_events: bool,
     /// The script's way to make GDB notice a jump: the next step reports a stop without moving.
@@ -100,6 +105,8 @@ struct Client {
     pagers: [paging::Pager; 3],
     /// The rest of one that the script is taking in pieces.
     listing: Option<listings::Listing>,
+    /// A `record save` under way, and what to say when it is done.
+    saving: Option<(saving::Saving, String)>,
 }
 
 pub struct Debugger {

@@ -42,7 +42,7 @@ pub(super) struct Replay {
 
 impl Debugger {
     pub(super) fn start(&mut self, resume: Resume) -> Result<()> {
-        self.client.pagers = Default::default();
+        (self.client.pagers, self.client.saving) = Default::default();
         if let Resume::Forward { .. } = resume
             && let Some(stop) = self.final_signal().or_else(|| self.take_exit())
         {
@@ -177,6 +177,26 @@ impl Debugger {
             other => self.motion = other,
         }
         Ok(())
+    }
+
+    /// What a move through the past is busy with, in words.
+    pub(super) fn work_under_way(&self) -> Option<String> {
+        let replay = match &self.motion {
+            Motion::Replay(replay) => replay,
+            Motion::Recovering(_) => return Some("Working out values".into()),
+            Motion::Idle | Motion::Live | Motion::Done(_) => return None,
+        };
+        let stretches: Vec<_> = match &replay.together {
+            Some(search) => search.reached().map(|(thread, at)| (thread, self.position(thread), at)).collect(),
+            None => vec![(replay.thread, replay.start, self.position(replay.thread))],
+        };
+        let (mut done, mut all) = (0, 0);
+        for (thread, from, at) in stretches {
+            let history = self.histories.get(thread)?;
+            let end = if replay.direction == Direction::Forward { history.last() } else { history.first() };
+            (done, all) = (done + at.0.abs_diff(from.0), all + end.0.abs_diff(from.0));
+        }
+        Some(format!("Searching: {}%", 100 * done / all.max(1)))
     }
 
     /// Works towards the values at a stop. Returns true when they are ready.

@@ -1,13 +1,17 @@
 //! From a stopped process to the entries of a journal, and from those to a recording.
 
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::path::Path;
 
-use gdbstub_target::{Architecture, Result, Stop, StopReason, ThreadId};
+use gdbstub_target::{Architecture, Error, Result, Stop, StopReason, ThreadId};
 
+use super::saving::Saving;
 use super::{Debugger, Subject, failure};
 use crate::capture::{CoreSource, Destination, Entry, Journal, Recording};
 use crate::image::Address;
 use crate::live::{Process, TraceSetup};
+use crate::progress::Progress;
 use crate::report::Plain;
 
 /// The trace since the last stop, and where each traced thread is now.
@@ -22,51 +26,58 @@ pub fn take_entries(process: &mut dyn Process, setup: Option<&TraceSetup>) -> Ve
     entries
 }
 
-/// `stop` is why the process is stopped, or how it ended. Returns whether a core was saved too.
-pub fn save(
+/// All of a recording but the memory. `stop` is why the process is stopped, or how it ended.
+pub fn recording_of(
     process: &mut dyn Process,
     setup: &TraceSetup,
     journal: &Journal,
     stop: Stop,
-    destination: &Destination,
     with_core: bool,
-) -> anyhow::Result<bool> {
+) -> Recording {
     let mut threads = process.threads();
     threads.sort_by_key(|thread| thread.id != stop.thread);
     let named = process.departed_threads().iter().chain(&threads);
-    let thread_names = named.map(|thread| (thread.id, thread.name.clone())).collect();
-    let recording = Recording {
-        journal,
-        source: &setup.source,
-        pid: process.id(),
-        program: process.executable(),
-        thread_names,
-        libraries: process.libraries().unwrap_or_default().libraries,
-        end: Some(stop),
-    };
-    let name = recording.thread_names.get(&ThreadId(recording.pid)).cloned().unwrap_or_default();
+    let thread_names: BTreeMap<_, _> = named.map(|thread| (thread.id, thread.name.clone())).collect();
+    let pid = process.id();
+
     let threads = threads.iter().filter(|_| with_core);
     let threads: Vec<_> = threads.filter_map(|thread| Some((thread.id, process.registers(thread.id).ok()?))).collect();
-    if threads.is_empty() {
-        return recording.save(destination, None).map(|()| false);
-    }
     let signal = if let StopReason::Signal(signal) = stop.reason { Some(signal) } else { None };
-    let core = CoreSource {
+    let core = (!threads.is_empty()).then(|| CoreSource {
         is_32_bit: process.architecture() == Architecture::Arm,
-        pid: recording.pid,
-        name,
+        pid,
+        name: thread_names.get(&ThreadId(pid)).cloned().unwrap_or_default(),
         threads,
         signal,
         signal_info: signal.and_then(|_| process.signal_info(stop.thread).ok()),
         auxv: process.auxv().unwrap_or_default(),
         areas: process.areas(),
-        read: &mut |address, buffer| process.read_memory(address, buffer),
-    };
-    recording.save(destination, Some(core)).map(|()| true)
+    });
+    Recording {
+        journal: journal.clone(),
+        source: setup.source.clone(),
+        pid,
+        program: process.executable(),
+        thread_names,
+        libraries: process.libraries().unwrap_or_default().libraries,
+        end: Some(stop),
+        core,
+    }
 }
 
 impl Debugger {
     pub(super) fn record_save(&mut self, thread: ThreadId, file: &str) -> Result<String> {
+        self.begin_save(thread, file)?;
+        let mut progress = Progress::new("Saving", None);
+        loop {
+            match self.save_some()? {
+                Saved::Part(bytes) => progress.advance(bytes),
+                Saved::All(message) => return Ok(message),
+            }
+        }
+    }
+
+    pub(super) fn begin_save(&mut self, thread: ThreadId, file: &str) -> Result<()> {
         let (live, end) = match (&mut self.subject, &mut self.ended) {
             (Subject::Live(live), _) => (live, None),
             (_, Some((live, end))) => (live, Some(*end)),
@@ -78,25 +89,57 @@ impl Debugger {
             return Err(failure("Name the file: record save FILE. It is written where the server runs."));
         }
         let in_home = file.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-        let stop = match live.signal {
+        let stop = end.unwrap_or(match live.signal {
             Some((thread, signal, _)) => Stop { thread, reason: StopReason::Signal(signal) },
             None => Stop { thread, reason: StopReason::Stepped },
-        };
-        let saved = Destination::new(in_home.as_deref().unwrap_or(Path::new(file))).and_then(|destination| {
-            let journal = self.histories.journal();
-            let has_core = save(&mut *live.process, setup, journal, end.unwrap_or(stop), &destination, end.is_none())?;
-            Ok((destination.path, if has_core { " and a core" } else { "" }))
         });
-        let host = nix::unistd::gethostname().unwrap_or_default();
-        match saved {
-            Ok((path, core)) => Ok(format!(
-                "Saved the history{core} to {} on {}, where the server runs. Open it with `etmdb replay`.\n",
-                Plain(path.display()),
-                Plain(host.display())
-            )),
-            Err(error) => {
-                Err(failure(format!("On {}, where the server runs: {}", Plain(host.display()), Plain(error))))
+        let destination = Destination::new(in_home.as_deref().unwrap_or(Path::new(file))).map_err(on_this_host)?;
+        let recording = recording_of(&mut *live.process, setup, self.histories.journal(), stop, end.is_none());
+        let message = format!(
+            "Saved the history{} to {} on {}, where the server runs. Open it with `etmdb replay`.\n",
+            if recording.core.is_some() { " and a core" } else { "" },
+            Plain(destination.path.display()),
+            host()
+        );
+        self.client.saving = Some((Saving::start(recording, destination)?, message));
+        Ok(())
+    }
+
+    /// Goes on for a moment with the save that was begun.
+    pub(super) fn save_some(&mut self) -> Result<Saved> {
+        let (saving, message) = self.client.saving.take().ok_or_else(|| failure("Nothing is being saved."))?;
+        match saving.go_on(&mut |address, buffer| self.subject.read_memory(address, buffer)) {
+            ControlFlow::Continue((saving, bytes)) => {
+                self.client.saving = Some((saving, message));
+                Ok(Saved::Part(bytes))
             }
+            ControlFlow::Break(result) => result.map(|()| Saved::All(message)).map_err(on_this_host),
         }
     }
+
+    /// Says what became of the file, which may have been finished just in time.
+    pub(super) fn abandon_save(&mut self) -> String {
+        match self.client.saving.take() {
+            Some((mut saving, message)) => match saving.end() {
+                Ok(()) => message,
+                Err(_) => "Nothing was saved, and no file was changed.\n".into(),
+            },
+            None => String::new(),
+        }
+    }
+}
+
+pub(super) enum Saved {
+    /// This many more bytes.
+    Part(u64),
+    /// With what to tell the user.
+    All(String),
+}
+
+fn host() -> String {
+    Plain(nix::unistd::gethostname().unwrap_or_default().display()).to_string()
+}
+
+fn on_this_host(error: anyhow::Error) -> Error {
+    failure(format!("On {}, where the server runs: {}", host(), Plain(error)))
 }

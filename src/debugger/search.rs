@@ -31,6 +31,13 @@ pub(super) struct Search {
     is_ordered: bool,
 }
 
+impl Search {
+    /// How far each thread has been searched.
+    pub(super) fn reached(&self) -> impl Iterator<Item = (ThreadId, Position)> {
+        self.seekers.iter().map(|seeker| (seeker.thread, seeker.at))
+    }
+}
+
 impl Debugger {
     /// `None` if `thread` must move alone: it is the only one, or nothing orders it among the others.
     pub(super) fn search_together(&mut self, thread: ThreadId, watching: &Watching) -> Option<Search> {

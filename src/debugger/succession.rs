@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use gdbstub_target::{Error, Result, Signal, Stop, StopReason, ThreadId};
 
 use super::{Debugger, Subject};
+use crate::decode::default_jobs;
 use crate::history::{Attribution, Histories, Position};
 use crate::image::AddressSpace;
 use crate::report::Plain;
@@ -29,7 +30,7 @@ impl Debugger {
         (live.signal, live.is_in_vfork) = (None, false);
         live.planted.clear();
         live.names.clear();
-        self.histories = Histories::new(Attribution::ByContext);
+        self.histories = Histories::new(Attribution::ByContext).with_jobs(default_jobs());
         self.current = ThreadId(child);
         self.origins = [(self.current, (Position::FIRST, Origin::Fork { parent }))].into();
         self.cursor = Default::default();

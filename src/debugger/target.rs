@@ -166,7 +166,7 @@ impl Target for Debugger {
 
     fn take_console_output(&mut self) -> String {
         self.relay_warnings();
-        std::mem::take(&mut self.console)
+        self.tick() + &std::mem::take(&mut self.console)
     }
 
     fn monitor(&mut self, thread: ThreadId, command: &str) -> Result<String> {

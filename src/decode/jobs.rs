@@ -15,6 +15,12 @@ use super::stretch::{SEGMENT_SIZE, Span, Stretch};
 use super::{Blocks, Chunk, Segment, TraceId, Visitor};
 use crate::progress::Progress;
 
+/// One for each core, up to a point: each job has its own cache of blocks, and one thread must join the work of all.
+pub fn default_jobs() -> NonZeroUsize {
+    const MOST: NonZeroUsize = NonZeroUsize::new(8).unwrap();
+    std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN).min(MOST)
+}
+
 /// A visitor that reduces each segment to something that depends on that segment alone.
 pub trait Reducer: Visitor + Send {
     type Output: Send;

@@ -27,6 +27,6 @@ pub use event::{Context, Event, Exception, ExceptionKind, Exit, Observer, Place,
 pub use flow::Walk;
 pub use frames::{BARRIER, first_bytes};
 pub use gap::Gap;
-pub use jobs::{Part, Reducer, Worker};
+pub use jobs::{Part, Reducer, Worker, default_jobs};
 pub use listing::PacketLister;
 pub use segment::{Segment, Visitor, decode_chunk, sources_in, split_chunk};

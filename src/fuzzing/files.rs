@@ -166,9 +166,8 @@ fn core_seeds() -> Vec<Vec<u8>> {
         signal_info: own.signal_info,
         auxv: Vec::new(),
         areas: vec![Area { range, writable: true, executable: true, shared: false, file, keep: Keep::All }],
-        read: &mut |_, buffer| buffer.len(),
     };
-    source.write(&mut small).unwrap();
+    source.write(&mut small, &mut |_, buffer| buffer.len()).unwrap();
     vec![MEMBERS["core"].clone(), small.into_inner()]
 }
 

@@ -152,3 +152,31 @@ fn functions_are_counted_in_pieces_and_ctrl_c_comes_between_them() {
     let (last, count) = (format!("\n{total}\t??"), format!("instructions in {total} functions"));
     assert_in_order(&Server::replay(many.path()).gdb(&commands), &["in at least", "not all counted", &last, &count]);
 }
+
+#[test]
+fn ctrl_c_abandons_a_save_and_leaves_the_old_file() {
+    let (program, place) = (need!(rounds()), tempfile::tempdir().unwrap());
+    let (old, new) = (place.path().join("old"), place.path().join("new"));
+    fs::write(&old, "precious").unwrap();
+    let transcript = program.debug(&[
+        gdb::LOAD_SCRIPT,
+        "break mark",
+        "continue",
+        "python import etmdb, os, signal; ask = etmdb.ask",
+        "python etmdb.ask = lambda r: (r.startswith('save-begin') and os.kill(os.getpid(), signal.SIGINT), ask(r))[1]",
+        &format!("record save {}", old.display()),
+        "python etmdb.ask = ask",
+        // A client that begins a save and then runs on must not get a core of two different moments.
+        &format!("monitor script save-begin {}", old.display()),
+        "continue",
+        "monitor script save-more",
+        &format!("record save {}", new.display()),
+    ]);
+    assert_in_order(
+        &transcript,
+        &["Nothing was saved", "Quit", "Nothing is being saved", "Saved the history and a core"],
+    );
+    assert_eq!(fs::read(&old).unwrap(), b"precious");
+    assert_eq!(place.path().read_dir().unwrap().count(), 2);
+    assert_in_order(&Server::replay(&new).gdb(&["bt"]), &["mark ()", "main ("]);
+}

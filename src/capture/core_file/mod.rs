@@ -16,7 +16,7 @@ use object::{LittleEndian, elf};
 use rangemap::RangeSet;
 
 use self::layout::{Layout, note};
-pub use self::write::CoreSource;
+pub use self::write::{CoreSource, ReadMemory};
 use super::ProcessState;
 use super::fields::{mapped_path, section, text};
 use super::images::VDSO;

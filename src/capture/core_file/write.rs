@@ -13,7 +13,10 @@ use crate::image::{Address, Area, Keep};
 
 const PAGE: u64 = 4096;
 
-pub struct CoreSource<'a> {
+/// Fills the start of a buffer, and returns how many bytes it could read.
+pub type ReadMemory<'a> = &'a mut dyn FnMut(Address, &mut [u8]) -> usize;
+
+pub struct CoreSource {
     pub is_32_bit: bool,
     pub pid: u32,
     pub name: String,
@@ -23,16 +26,12 @@ pub struct CoreSource<'a> {
     pub signal_info: Option<Vec<u8>>,
     pub auxv: Vec<u8>,
     pub areas: Vec<Area>,
-    /// Fills the start of a buffer, and returns how many bytes it could read.
-    pub read: &'a mut dyn FnMut(Address, &mut [u8]) -> usize,
 }
 
-impl CoreSource<'_> {
+impl CoreSource {
     /// Writes at the current position, a piece of memory at a time, and leaves `out` at the end.
-    pub fn write(mut self, out: &mut (impl Write + Seek)) -> io::Result<()> {
-        // The count of program headers has 16 bits, and its last value is reserved.
-        self.areas.truncate(0xfffd);
-        let (base, notes, count) = (out.stream_position()?, self.notes(), self.areas.len() + 1);
+    pub fn write(&self, out: &mut (impl Write + Seek), read: ReadMemory<'_>) -> io::Result<()> {
+        let (base, notes, count) = (out.stream_position()?, self.notes(), self.listed_areas().len() + 1);
         let (mut head, class) = (Vec::new(), self.layout().class);
         let program_headers = (class.file_header_size() as u64, count as u16);
         FileHeader { kind: elf::ET_CORE.0, entry: 0, program_headers, sections: (0, 0) }.put(class, &mut head);
@@ -44,7 +43,7 @@ impl CoreSource<'_> {
         out.write_all(&notes)?;
 
         let (mut offset, mut buffer) = (offset + file_size, vec![0; 1 << 20]);
-        for area in &self.areas {
+        for area in self.listed_areas() {
             let memory_size = area.range.end - area.range.start;
             let wanted = match area.keep {
                 Keep::All => memory_size,
@@ -54,7 +53,7 @@ impl CoreSource<'_> {
             let mut file_size = 0;
             loop {
                 let room = (wanted - file_size).min(buffer.len() as u64) as usize;
-                let length = (self.read)(area.range.start + file_size, &mut buffer[..room]);
+                let length = read(area.range.start + file_size, &mut buffer[..room]);
                 out.write_all(&buffer[..length])?;
                 file_size += length as u64;
                 if length < room || file_size == wanted {
@@ -73,6 +72,11 @@ impl CoreSource<'_> {
         out.seek(SeekFrom::Start(base))?;
         out.write_all(&head)?;
         out.seek(SeekFrom::Start(base + offset)).map(drop)
+    }
+
+    /// The count of program headers has 16 bits, and its last value is reserved.
+    fn listed_areas(&self) -> &[Area] {
+        &self.areas[..self.areas.len().min(0xfffd)]
     }
 
     fn layout(&self) -> &'static Layout {
@@ -113,7 +117,7 @@ impl CoreSource<'_> {
         self.signal_info.iter().for_each(|info| put_note(notes, "CORE", note::SIGINFO, info));
         put_note(notes, "CORE", note::AUXV, &self.auxv);
 
-        let files = || self.areas.iter().filter_map(|area| Some((&area.range, area.file.as_ref()?)));
+        let files = || self.listed_areas().iter().filter_map(|area| Some((&area.range, area.file.as_ref()?)));
         let places = files().flat_map(|(range, (_, offset))| [range.start.0, range.end.0, offset / PAGE]);
         let mut list = Vec::new();
         layout.class.put_words(&mut list, [files().count() as u64, PAGE].into_iter().chain(places));

@@ -1,13 +1,19 @@
 //! A file that is replaced whole or not at all, and that only its owner can read.
 
 use std::fs::File;
-use std::io::{self, BufWriter};
+use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, bail};
 use tempfile::NamedTempFile;
+
+/// The most that is written between two calls of a [`Watcher`].
+const PIECE: usize = 1 << 20;
+
+/// Hears how many more bytes have been written. An error from it abandons the file.
+pub type Watcher<'a> = &'a mut dyn FnMut(usize) -> io::Result<()>;
 
 pub struct Destination {
     pub path: PathBuf,
@@ -35,13 +41,19 @@ impl Destination {
         tempfile::Builder::new().prefix(".etmdb-").tempfile_in(self.directory())
     }
 
-    pub(super) fn write(&self, fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>) -> anyhow::Result<()> {
+    pub(super) fn write(
+        &self,
+        watcher: Watcher<'_>,
+        fill: impl FnOnce(&mut BufWriter<Watched<'_>>) -> io::Result<()>,
+    ) -> anyhow::Result<()> {
         // Past a limit on file sizes, the default is to die rather than to fail.
         let handler = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::new(AtomicBool::new(false)))?;
         let result = self.draft().and_then(|draft| {
-            let mut out = BufWriter::new(draft.as_file());
+            let mut out = BufWriter::with_capacity(PIECE, Watched { file: draft.as_file(), watcher });
             fill(&mut out)?;
-            out.into_inner()?.sync_all()?;
+            out.into_inner()?.file.sync_all()?;
+            // That may have taken long, and this is the last chance to keep the old file.
+            watcher(0)?;
             draft.persist(&self.path)?;
             // Some file systems cannot sync a directory, and the file is in place either way.
             let _ = File::open(self.directory()).and_then(|directory| directory.sync_all());
@@ -57,5 +69,27 @@ impl Destination {
             _ => "Check that its directory exists and can be written, or",
         };
         anyhow::anyhow!("cannot save to {}: {}. {advice} choose another place.", self.path.display(), error.kind())
+    }
+}
+
+pub(super) struct Watched<'a> {
+    file: &'a File,
+    watcher: Watcher<'a>,
+}
+
+impl Write for Watched<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.file.write(&bytes[..bytes.len().min(PIECE)])?;
+        (self.watcher)(written).map(|()| written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+impl Seek for Watched<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.file.seek(to)
     }
 }

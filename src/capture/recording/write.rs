@@ -10,8 +10,10 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use gdbstub_target::{Library, Stop, StopReason, ThreadId};
 
+use super::destination::Watcher;
 use super::manifest::{self, Hex, Manifest};
 use super::{CORE, Destination, MANIFEST};
+use crate::capture::core_file::ReadMemory;
 use crate::capture::perf::{PerfWriter, slices};
 use crate::capture::{CoreSource, Entry, Journal, ThreadCode};
 use crate::decode::{Blocks, Chunk, Framing, Loss, Protocol, Tracer};
@@ -23,20 +25,22 @@ const LOOSE_CODE: usize = 1;
 const FIRST_IMAGE: usize = 2;
 const SYSROOT: &str = "sysroot";
 
-pub struct Recording<'a> {
-    pub journal: &'a Journal,
+pub struct Recording {
+    pub journal: Journal,
     /// What produced the trace, in words.
-    pub source: &'a str,
+    pub source: String,
     pub pid: u32,
     pub program: Option<PathBuf>,
     pub thread_names: BTreeMap<ThreadId, String>,
     /// By the dynamic linker's names for them, which are the ones that GDB looks for when it opens the core.
     pub libraries: Vec<Library>,
     pub end: Option<Stop>,
+    pub core: Option<CoreSource>,
 }
 
-impl Recording<'_> {
-    pub fn save(&self, destination: &Destination, core: Option<CoreSource<'_>>) -> anyhow::Result<()> {
+impl Recording {
+    /// `read` gives the memory for the core.
+    pub fn save(&self, destination: &Destination, read: ReadMemory<'_>, watcher: Watcher<'_>) -> anyhow::Result<()> {
         let mut code = Code::default();
         let spaces: Vec<_> = self.journal.entries.iter().map(|entry| entry.code().map(|s| code.space(&s))).collect();
         let mut thread_spaces = |chunk: &Chunk| -> BTreeMap<_, _> {
@@ -48,7 +52,7 @@ impl Recording<'_> {
         let shared = self.journal.entries.iter().filter(is_together).flat_map(Entry::chunks);
         let mut thread_spaces = Vec::from_iter(shared.map(&mut thread_spaces)).into_iter();
         let members = code.member_names();
-        let mut manifest = self.describe(&code, core.is_some());
+        let mut manifest = self.describe(&code);
 
         let mut perf = PerfWriter::new(self.pid, self.journal.chunks());
         for thread in manifest.threads.iter().filter(|thread| thread.process.is_none()) {
@@ -111,7 +115,7 @@ impl Recording<'_> {
         let manifest = serde_json::to_vec(&manifest)?;
 
         // What matters most comes first, in case a copy is cut short.
-        destination.write(|out| {
+        destination.write(watcher, |out| {
             let mut archive = tar::Builder::new(out);
             archive.append_data(&mut header(manifest.len() as u64), MANIFEST, &manifest[..])?;
             for (member, _, bytes) in &files {
@@ -122,12 +126,12 @@ impl Recording<'_> {
                 header.set_entry_type(tar::EntryType::Link);
                 archive.append_link(&mut header, name, target)?;
             }
-            core.map_or(Ok(()), |core| append_core(archive.get_mut(), core))?;
+            self.core.as_ref().map_or(Ok(()), |core| append_core(archive.get_mut(), core, read))?;
             archive.finish()
         })
     }
 
-    fn describe(&self, code: &Code, has_core: bool) -> Manifest {
+    fn describe(&self, code: &Code) -> Manifest {
         let mut threads: BTreeSet<ThreadId> = self.thread_names.keys().copied().collect();
         threads.extend(self.journal.first_numbers.keys().copied().chain([ThreadId(self.pid)]));
         // After an exit the process cannot say, but a space lists its program first.
@@ -151,7 +155,7 @@ impl Recording<'_> {
         Manifest {
             format: manifest::FORMAT.into(),
             writer: concat!("etmdb ", env!("CARGO_PKG_VERSION")).into(),
-            source: self.source.into(),
+            source: self.source.clone(),
             pid: self.pid,
             program: program.as_ref().map(|path| path.to_string_lossy().into()),
             threads: threads.into_iter().map(thread).chain(strangers).collect(),
@@ -161,7 +165,7 @@ impl Recording<'_> {
                 StopReason::Exited(status) => Some(manifest::End::Exited { status }),
                 _ => None,
             }),
-            has_core,
+            has_core: self.core.is_some(),
             ..Manifest::default()
         }
     }
@@ -317,10 +321,10 @@ fn header(size: u64) -> tar::Header {
 }
 
 /// A core may be larger than memory, and its size is known only once it is written.
-fn append_core(out: &mut (impl Write + Seek), core: CoreSource<'_>) -> io::Result<()> {
+fn append_core(out: &mut (impl Write + Seek), core: &CoreSource, read: ReadMemory<'_>) -> io::Result<()> {
     const BLOCK: u64 = 512;
     let start = out.seek(SeekFrom::Current(BLOCK as i64))?;
-    core.write(out)?;
+    core.write(out, read)?;
     let size = out.stream_position()? - start;
     let mut header = header(size);
     header.set_path(CORE)?;
