@@ -1,15 +1,28 @@
 //! The program's memory, picked out from QEMU's own. The two share a process.
 
 use super::stub::Stub;
-use crate::image::{Address, AddressSpace, Area};
+use crate::image::{Address, AddressSpace, Area, Keep};
 use crate::live::areas::areas;
 use crate::live::maps::page_size;
 
 pub fn guest_areas(pid: u32, stub: &mut Stub, code: &AddressSpace, is_32_bit: bool) -> Vec<Area> {
     let page = page_size();
     let mut is_guest = |address: Address| stub.read_memory(address, &mut [0]) == 1;
-    let own_part = |mut area: Area| {
-        let (mut low, mut high) = (area.range.start, area.range.end - page);
+    let host = areas(pid);
+    let all = if is_32_bit { in_window(host, code) } else { host };
+    let own_part = |(index, area): (usize, &Area)| {
+        let mut area = area.clone();
+        // To read an untouched page is to touch it, and the next look would read the one after. So the touched pages
+        // beside it in the same mapping speak for it.
+        let borrows = |other: &&Area| {
+            (area.keep, other.keep) == (Keep::Zero, Keep::All)
+                && other.file.is_none()
+                && other.writable == area.writable
+        };
+        let before = all[..index].last().filter(borrows).filter(|other| other.range.end == area.range.start);
+        let after = all.get(index + 1).filter(borrows).filter(|other| other.range.start == area.range.end);
+        let mut low = area.range.start - before.map_or(0, |_| page);
+        let mut high = area.range.end - after.map_or(page, |_| 0);
         let (starts_in_guest, ends_in_guest) = (is_guest(low), is_guest(high));
         if starts_in_guest != ends_in_guest {
             // The kernel has merged a mapping of the program's with a neighbour of QEMU's.
@@ -24,11 +37,9 @@ pub fn guest_areas(pid: u32, stub: &mut Stub, code: &AddressSpace, is_32_bit: bo
             let mut segments = module.image.headers.segments.iter().filter(|segment| segment.executable);
             segments.any(|segment| area.range.contains(&(Address(segment.address) + module.bias)))
         });
-        (starts_in_guest || ends_in_guest).then_some(area)
+        ((starts_in_guest || ends_in_guest) && !area.range.is_empty()).then_some(area)
     };
-    let host = areas(pid);
-    let window = if is_32_bit { in_window(host, code) } else { host };
-    window.into_iter().filter_map(own_part).collect()
+    all.iter().enumerate().filter_map(own_part).collect()
 }
 
 /// A 32-bit program has 4 GiB of QEMU's addresses, at an offset that the place of its own file shows.
