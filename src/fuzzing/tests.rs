@@ -27,9 +27,12 @@ fn mutate(input: &mut Vec<u8>, words: &[&[u8]], random: &mut TestRng) {
 
 fn survives(target: &Target, rounds: usize) {
     let (seeds, mut random) = ((target.seeds)(), TestRng::deterministic_rng(RngAlgorithm::ChaCha));
-    assert!((target.run)(&seeds[0]), "the first seed is refused");
+    // Some seeds are of damaged input. Every other round starts from one of the rest.
+    let sound: Vec<_> = seeds.iter().filter(|seed| (target.run)(seed)).collect();
+    assert!(!sound.is_empty(), "every seed is refused");
+    let turns = seeds.iter().cycle().zip(sound.into_iter().cycle()).flat_map(<[_; 2]>::from);
     let mut accepted = 0;
-    for (round, seed) in seeds.iter().cycle().take(rounds).enumerate() {
+    for (round, seed) in turns.take(rounds).enumerate() {
         let mut input = seed.clone();
         (0..1 + round % 3).for_each(|_| mutate(&mut input, target.words, &mut random));
         let Ok(is_accepted) = panic::catch_unwind(|| (target.run)(&input)) else {

@@ -101,8 +101,9 @@ fn a_long_listing_comes_in_pieces_and_ctrl_c_comes_between_them() {
         |text: &str| -> Vec<u64> { text.lines().filter_map(|line| line.split_once('\t')?.0.parse().ok()).collect() };
     for name in ["record instruction-history", "record function-call-history", "maintenance btrace packet-history"] {
         let (script, plain) = (format!("{name} 5,5004"), format!("monitor {name} 5,5004"));
-        let transcript = Server::replay(&trace).gdb(&[gdb::LOAD_SCRIPT, "echo @", &script, name, "echo @", &plain]);
-        let (pieces, whole) = (marked(&transcript), transcript.rsplit('@').next().unwrap());
+        let transcript =
+            Server::replay(&trace).gdb(&[gdb::LOAD_SCRIPT, "echo @", &script, name, "echo @", &plain, "echo @"]);
+        let (pieces, whole) = (marked(&transcript), transcript.rsplit('@').nth(1).unwrap());
         assert_eq!((numbers(pieces), numbers(whole)), ((5..5015).collect(), (5..5005).collect()), "{name}");
         assert!(pieces.starts_with(whole), "{name}");
     }

@@ -14,13 +14,13 @@ fn record(program: &Program, depth: u32, options: &[&str]) -> PathBuf {
     saved
 }
 
-/// Prints the name and the stack pointer of each frame, between two `@`.
+/// Prints the name and the stack pointer of each frame, between two `~`.
 const FRAMES: &str = "python f = gdb.newest_frame(); \
     fs = iter(lambda: (f, globals().update(f=f and f.older()))[0], None); \
-    print('@', *(f'{x.name()}:{int(x.read_register(\"sp\")):x}' for x in fs), '@')";
+    print('~', *(f'{x.name()}:{int(x.read_register(\"sp\")):x}' for x in fs), '~')";
 
 fn frames(transcript: &str) -> Vec<&str> {
-    transcript.split('@').nth(1).unwrap_or_else(|| panic!("{transcript}")).split_whitespace().collect()
+    transcript.split('~').nth(1).unwrap_or_else(|| panic!("{transcript}")).split_whitespace().collect()
 }
 
 #[test]

@@ -18,6 +18,10 @@ fn tally(threads: impl IntoIterator<Item = ThreadId>) -> Vec<usize> {
     counts.into_values().collect()
 }
 
+fn forking(flags: &[&str]) -> Session {
+    Session { warning: Some("The program has forked."), ..Session::start(&build("forks.c", flags), &[]) }
+}
+
 /// Runs to `function`, and leaves no breakpoint there.
 fn run_to(session: &mut Session, function: &str) -> ThreadId {
     let breakpoint = software(session.symbol(function));
@@ -47,7 +51,7 @@ fn each_chunk_ends_with_an_exception_at_the_stop() {
 fn a_wild_branch_is_traced_to_its_target() {
     need_tools!();
     for target in [0, 0x7961_6469_6c6f] {
-        let mut session = Session::start(&build("forks.c", &["-O0", "-static"]), &[]);
+        let mut session = forking(&["-O0", "-static"]);
         let thread = run_to(&mut session, "both");
         session.process.write_register(thread, aarch64::LR, target.into()).unwrap();
         assert!(matches!(session.resume(&[], true).reason, StopReason::Signal(Signal(libc::SIGSEGV | libc::SIGBUS))));
@@ -63,7 +67,7 @@ fn a_wild_branch_is_traced_to_its_target() {
 #[test]
 fn a_step_is_one_instruction_even_at_fork() {
     need_tools!();
-    let mut session = Session::start(&build("forks.c", &["-O0", "-static"]), &[]);
+    let mut session = forking(&["-O0", "-static"]);
     let thread = run_to(&mut session, "_Fork");
     session.chunks.clear();
     let mut visited = Vec::new();
@@ -83,11 +87,12 @@ fn a_step_is_one_instruction_even_at_fork() {
 #[test]
 fn children_are_neither_traced_nor_stopped() {
     need_tools!();
-    let mut session = Session::start(&build("forks.c", &["-O0"]), &[]);
+    let mut session = forking(&["-O0"]);
     let both = session.symbol("both");
     let stops = session.finish(Some(both), |_, _| {});
     assert_eq!(stops.iter().filter(|stop| stop.reason == StopReason::SoftwareBreakpoint).count(), 1);
     assert_eq!(Past::of(&session.chunks).visitors(both), [session.main_thread()]);
+    assert_eq!(session.warning, None);
 }
 
 #[test]

@@ -83,6 +83,8 @@ fn repeatable(qemu: &mut Command) {
 struct Session {
     process: Emulator,
     chunks: Vec<Chunk>,
+    /// The start of a warning that is still to come. Any other fails the test.
+    warning: Option<&'static str>,
 }
 
 impl Session {
@@ -94,7 +96,7 @@ impl Session {
         let mut process = Emulator::launch_under(qemu, program.path.as_os_str(), args, None, true).unwrap();
         process.return_stack = return_stack;
         process.start_trace(&TraceOptions { buffer_size: Some(64 << 20), ..Default::default() }).unwrap();
-        Self { process, chunks: Vec::new() }
+        Self { process, chunks: Vec::new(), warning: None }
     }
 
     fn main_thread(&self) -> ThreadId {
@@ -116,7 +118,9 @@ impl Session {
         loop {
             if let Some(stop) = self.process.wait(Duration::from_millis(50)).unwrap() {
                 self.chunks.extend(self.process.control.recorder.take());
-                assert_eq!(self.process.take_warnings(), [""; 0]);
+                for warning in self.process.take_warnings() {
+                    assert!(self.warning.take().is_some_and(|start| warning.starts_with(start)), "{warning}");
+                }
                 return stop;
             }
             assert!(start.elapsed() < TIME_LIMIT, "the program did not stop");
