@@ -43,7 +43,7 @@ pub fn with_immediate(m: &mut impl Machine, i: Opcode, pc: Address) -> Option<()
             };
             m.set_x(i.rd(), result, width);
         }
-        0b110 => bitfield(m, i),
+        0b110 if i.bits(21, 16).max(i.bits(15, 10)) < width => bitfield(m, i),
         0b111 if i.bits(30, 29) == 0 => {
             let (high, low) = (m.x(i.rn(), width), m.x(i.rm(), width));
             let result = extract(m, high, low, Value::of(i.bits(15, 10).into()), width);

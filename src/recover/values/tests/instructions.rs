@@ -264,3 +264,16 @@ fn each_instruction_agrees_with_qemu() {
     super::report(&format!("{total} modelled instructions with {} mnemonics agree with QEMU", counts.len()));
     assert!(total > 20_000 && counts.len() > 400);
 }
+
+/// With the wrong ELF file, any word may seem to have run.
+#[test]
+fn no_opcode_panics_whether_or_not_it_is_allocated() {
+    let mut rng = TestRng::from_seed(RngAlgorithm::ChaCha, &[11; 32]);
+    let found_by_fuzzing = (u32::MAX, 0x5330_0000, false, 1);
+    let classes = CLASSES.iter().copied().chain([(0, 0, false, 100_000), found_by_fuzzing]);
+    let cases = classes.flat_map(|class| std::iter::repeat_n(class, class.3)).map(|class| case(&mut rng, &class));
+    let panics = |case: &Case| {
+        std::panic::catch_unwind(|| [true, false].map(|is_late| check(case, &[0; WORDS], is_late))).is_err()
+    };
+    assert_eq!(cases.filter(panics).map(|case| format!("{:08x}", case.opcode)).take(200).collect::<Vec<_>>(), [""; 0]);
+}
