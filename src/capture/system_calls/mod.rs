@@ -9,6 +9,7 @@ pub mod number {
     pub const EXIT: u64 = 93;
     pub const SET_TID_ADDRESS: u64 = 96;
     pub const RT_SIGRETURN: u64 = 139;
+    pub const SHMAT: u64 = 196;
     pub const BRK: u64 = 214;
     pub const MUNMAP: u64 = 215;
     pub const MREMAP: u64 = 216;
@@ -54,7 +55,7 @@ pub fn outputs(number: u64, argument: impl Fn(usize) -> Option<u64>) -> Option<V
         19..=21 | 23 | 24 | 26..=28 | 32..=38 | 45..=57 | 62 | 64 | 66 | 68 | 70 | 74 | 81..=85 | 88 | 94 | 99 => {
             vec![]
         }
-        122 | 124 | 128..=131 | 133 | 140 | 141 | 143..=147 | 149 | 151 | 152 | 154..=157 | 164 | 166 => vec![],
+        122 | 124 | 129..=131 | 133 | 140 | 141 | 143..=147 | 149 | 151 | 152 | 154..=157 | 164 | 166 => vec![],
         172..=178 | 198 | 200 | 201 | 203 | 206 | 208 | 210 | 211 | 213 | 223 | 227..=231 | 276 | 279 | 283 => vec![],
         436 | 439 | number::SET_TID_ADDRESS => vec![],
         17 | 278 => vec![filled(0, 1, 1)],                        // getcwd, getrandom
@@ -121,5 +122,18 @@ fn ioctl_size(request: u32) -> Option<u64> {
         0x5413 => Some(8),
         0x541b => Some(4),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_restarted_call_may_write_anywhere_and_clone_writes_its_pidfd() {
+        const RESTART_SYSCALL: u64 = 128;
+        assert!(outputs(RESTART_SYSCALL, |_| Some(0)).is_none());
+        let written = outputs(number::CLONE, |_| Some(CLONE_PIDFD)).unwrap();
+        assert_eq!(Vec::from_iter(written.iter().map(|output| (output.pointer, output.unit))), [(2, 4)]);
     }
 }

@@ -91,6 +91,11 @@ impl Interpreter<'_> {
         let fresh = || if has_returned || logged.is_none() { Content::Zero } else { Content::Unknown };
         match (number, logged) {
             (number::MMAP | number::MUNMAP | number::MREMAP | number::RSEQ | number::CLONE3, _) if has_failed => {}
+            (number::SHMAT, _) if !has_failed => {
+                self.write_buffers(number, arguments, logged);
+                // Nothing says how long the segment is.
+                self.share(result, None);
+            }
             (number::MMAP, _) => {
                 let is_anonymous = known[3].is_some_and(|flags| flags & MAP_ANONYMOUS != 0);
                 self.replace(result, arguments[1], if is_anonymous { fresh() } else { Content::Unknown });
@@ -103,6 +108,10 @@ impl Interpreter<'_> {
             (number::MREMAP, _) => {
                 self.replace(arguments[0], arguments[1], Content::Unknown);
                 self.replace(result, arguments[2], Content::Unknown);
+                // A shared mapping stays so at its new place. Only of such a one does a length of zero make a copy.
+                if known[1] == Some(0) || known[0].is_some_and(|old| self.surroundings().volatile.contains(&old)) {
+                    self.share(result, known[2]);
+                }
             }
             (number::MADVISE, _) if matches!(known[2], Some(0..=3 | 10..=17)) => {}
             // MADV_FREE may discard a page at any later time, but a program does not read what it has freed.

@@ -247,6 +247,7 @@ programs! {
     calls: "calls.c", None, [98.0, 10.0];
     threads: "threads.c", None, [60.0, 25.0];
     sharing: "sharing.c", None, [95.0, 30.0];
+    remapping: "remapping.c", None, [10.0, 5.0];
     signals: "signals.c", None, [40.0, 0.5];
     overflow: "overflow.c", None, [98.0, 35.0];
 }
