@@ -175,8 +175,11 @@ fn call_site_table(mut input: Reader, function: u64) -> gimli::Result<Vec<(Range
     let mut table = input.split(length as usize)?;
     let mut sites = Vec::new();
     while !table.is_empty() {
-        let mut field = || {
-            if encoding == gimli::DW_EH_PE_uleb128.0 { table.read_uleb128() } else { table.read_u32().map(u64::from) }
+        let mut field = || match gimli::DwEhPe(encoding) {
+            gimli::DW_EH_PE_uleb128 => table.read_uleb128(),
+            gimli::DW_EH_PE_udata4 | gimli::DW_EH_PE_sdata4 => table.read_u32().map(u64::from),
+            gimli::DW_EH_PE_udata8 | gimli::DW_EH_PE_sdata8 => table.read_u64(),
+            other => Err(gimli::Error::UnknownPointerEncoding(other)),
         };
         let (start, length, pad) = (function.wrapping_add(field()?), field()?, field()?);
         let _action = table.read_uleb128()?;
@@ -185,4 +188,22 @@ fn call_site_table(mut input: Reader, function: u64) -> gimli::Result<Vec<(Range
         }
     }
     Ok(sites)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn call_sites_are_read_in_their_own_encoding_or_not_at_all() {
+        let read = |encoding: u8, size: usize| {
+            let fields = [4_u64, 8, 0x20].map(|field| field.to_le_bytes()[..size].to_vec()).concat();
+            let table = [&[0xff, 0xff, encoding, fields.len() as u8 + 1], &fields[..], &[0]].concat();
+            call_site_table(Reader::new(crate::image::sections::Shared(table.into()), gimli::LittleEndian), 0x100).ok()
+        };
+        for (encoding, size) in [(0x01, 1), (0x03, 4), (0x04, 8)] {
+            assert_eq!(read(encoding, size), Some(vec![(0x104..0x10c, 0x120)]));
+        }
+        assert_eq!(read(0x1b, 4), None);
+    }
 }

@@ -235,6 +235,15 @@ impl Values {
         let (timeline, start) = (&solver.timeline, window.span.start.0);
         let position = |moment| timeline.position(thread, moment);
         let (low, high) = (position(core.start)?.max(from.min(to)), position(core.end)?.min(from.max(to)));
+        let reached = Progress::Reached(if direction == Direction::Forward { high } else { low });
+        if window.is_blank() {
+            // Nothing is known of what these did, so any may be a hit.
+            for step in 0..high - low {
+                let position = if direction == Direction::Forward { low + step } else { high - (step + 1) };
+                suspects.add(thread, position, cx.reader.cursor.pc(histories.get(thread)?, position)?);
+            }
+            return Some(reached);
+        }
         let instructions = timeline.moment(thread, low)?.0 - start..timeline.moment(thread, high - 1)?.0 + 1 - start;
 
         let time = if direction == Direction::Forward {
@@ -256,7 +265,7 @@ impl Values {
                 }
             }
         }
-        Some(Progress::Reached(if direction == Direction::Forward { high } else { low }))
+        Some(reached)
     }
 }
 

@@ -55,6 +55,10 @@ impl Window {
         Self { span, transcript, entry, exit: nothing, view: None, slots: None, found: Vec::new() }
     }
 
+    pub fn is_blank(&self) -> bool {
+        self.transcript.threads.is_empty()
+    }
+
     /// Whether an earlier state was carried to its start.
     pub fn has_entry(&self) -> bool {
         !self.entry.threads.is_empty()

@@ -9,6 +9,7 @@ macro_rules! need_tools {
     };
 }
 
+mod doubt;
 mod instructions;
 mod programs;
 mod qemu_log;
