@@ -41,10 +41,13 @@ pub fn recording_of(
     let pid = process.id();
 
     let threads = threads.iter().filter(|_| with_core);
-    let threads: Vec<_> = threads.filter_map(|thread| Some((thread.id, process.registers(thread.id).ok()?))).collect();
+    let is_32_bit = process.architecture() == Architecture::Arm;
+    let threads = threads.filter_map(|thread| Some((thread.id, process.registers(thread.id).ok()?)));
+    let threads: Vec<_> = threads.filter(|(_, registers)| CoreSource::can_hold(is_32_bit, registers)).collect();
     let signal = if let StopReason::Signal(signal) = stop.reason { Some(signal) } else { None };
+    let signal = signal.filter(|_| threads.first().is_some_and(|(first, _)| *first == stop.thread));
     let core = (!threads.is_empty()).then(|| CoreSource {
-        is_32_bit: process.architecture() == Architecture::Arm,
+        is_32_bit,
         pid,
         name: thread_names.get(&ThreadId(pid)).cloned().unwrap_or_default(),
         threads,

@@ -73,7 +73,7 @@ impl Core {
         }
         let programs = header.program_headers(LittleEndian, &**bytes).ok().context("it is cut short or damaged")?;
         let (mut core, mut lacking) = (Self { is_32_bit, ..Self::default() }, 0_u64);
-        let mut unread = bytes.len();
+        let (mut unread, mut has_thread) = (bytes.len(), false);
         for program in programs {
             let (offset, size) = program.file_range(LittleEndian);
             let content = section(bytes, offset, size);
@@ -91,7 +91,13 @@ impl Core {
                 let list = NoteIterator::<Elf>::new(LittleEndian, program.p_align(LittleEndian), &content);
                 for entry in list.into_iter().flatten().map_while(Result::ok) {
                     if [&b"CORE"[..], b"LINUX"].contains(&entry.name()) {
-                        core.add_note(entry.n_type(LittleEndian).0, entry.desc());
+                        let (kind, count) = (entry.n_type(LittleEndian).0, core.threads.len());
+                        core.add_note(kind, entry.desc());
+                        // Register notes follow the status of their thread, and are skipped if that is.
+                        has_thread = if kind == note::PRSTATUS { core.threads.len() > count } else { has_thread };
+                        if has_thread {
+                            core.add_registers(kind, entry.desc());
+                        }
                         THREADS.check("it", core.threads.len())?;
                     }
                 }
@@ -139,9 +145,12 @@ impl Core {
             }
             _ => {}
         }
-        // Register notes follow the status of their thread.
+        Some(())
+    }
+
+    fn add_registers(&mut self, kind: u32, content: &[u8]) -> Option<()> {
         let (_, registers) = self.threads.last_mut()?;
-        for (register, place) in (layout.registers)(kind) {
+        for (register, place) in (Layout::of(self.is_32_bit).registers)(kind) {
             registers.set(register, content.get(place)?.iter().rfold(0, |value, &byte| value << 8 | u128::from(byte)));
         }
         Some(())

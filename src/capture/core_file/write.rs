@@ -29,6 +29,13 @@ pub struct CoreSource {
 }
 
 impl CoreSource {
+    /// A core has no way to say that one of a thread's general registers is not known.
+    pub fn can_hold(is_32_bit: bool, registers: &Registers) -> bool {
+        (Layout::of(is_32_bit).registers)(note::PRSTATUS)
+            .into_iter()
+            .all(|(register, _)| registers.get(register).is_some())
+    }
+
     /// Writes at the current position, a piece of memory at a time, and leaves `out` at the end.
     pub fn write(&self, out: &mut (impl Write + Seek), read: ReadMemory<'_>) -> io::Result<()> {
         let (base, notes, count) = (out.stream_position()?, self.notes(), self.listed_areas().len() + 1);
@@ -140,5 +147,39 @@ fn put_note(notes: &mut Vec<u8>, owner: &str, kind: u32, content: &[u8]) {
     for part in [&[owner.as_bytes(), &[0]].concat(), content] {
         notes.put_slice(part);
         notes.resize(notes.len().next_multiple_of(4), 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gdbstub_target::aarch64::{FPCR, v, x};
+
+    use super::*;
+    use crate::capture::Core;
+
+    fn all_of(value: u32) -> Registers {
+        let mut registers = Registers::default();
+        (0..=FPCR.0).for_each(|number| registers.set(gdbstub_target::Register(number), value));
+        registers
+    }
+
+    #[test]
+    fn a_thread_with_an_unknown_register_has_no_place_in_a_core() {
+        let mut registers = all_of(1);
+        assert!(CoreSource::can_hold(false, &registers));
+        registers.forget(x(0));
+        assert!(!CoreSource::can_hold(false, &registers));
+    }
+
+    #[test]
+    fn the_registers_of_a_damaged_thread_go_to_no_other() {
+        let threads = vec![(ThreadId(1), all_of(1)), (ThreadId(0), all_of(2))];
+        let (name, auxv, areas) = Default::default();
+        let source =
+            CoreSource { is_32_bit: false, pid: 1, name, threads, signal: None, signal_info: None, auxv, areas };
+        let mut out = io::Cursor::new(Vec::new());
+        source.write(&mut out, &mut |_, _| 0).unwrap();
+        let core = Core::parse(&out.into_inner().into(), &mut Vec::new()).unwrap();
+        assert_eq!(Vec::from_iter(core.threads.iter().map(|(_, registers)| registers.get(v(0)))), [Some(1)]);
     }
 }
