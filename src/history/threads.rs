@@ -274,7 +274,9 @@ impl Histories {
             (Content::Gap { gap, .. }, Attribution::ByContext) if gap.loses_trace() => Some(gap.clone()),
             _ => None,
         };
-        self.add(piece, thread.filter(|&thread| thread != IDLE));
+        let thread = thread.filter(|&thread| thread != IDLE);
+        self.unattributed += if thread.is_none() { piece.instructions() } else { 0 };
+        self.add(piece, thread);
         if let Some(gap) = lost {
             self.lose(gap, chunk_thread);
         }

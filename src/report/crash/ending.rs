@@ -55,6 +55,13 @@ fn fault_address(capture: &Capture, signal: Signal) -> Option<Address> {
 
 impl Subject<'_> {
     pub(super) fn fault(&mut self, thread: ThreadId) -> Option<Fault> {
+        let fault = self.apparent_fault(thread)?;
+        // A signal that killed the process names no thread, and any thread may have been stopped before an access.
+        let mut others = self.histories.iter().map(|(other, _)| other).filter(|&other| other != thread);
+        (fault.is_jump() || others.all(|other| self.apparent_fault(other).is_none())).then_some(fault)
+    }
+
+    fn apparent_fault(&mut self, thread: ThreadId) -> Option<Fault> {
         let history = self.history(thread)?;
         let (end, pc, signal) = (history.end(), history.end_pc()?, signal(self.capture, thread));
         let was_sent = signal_details(self.capture).map(|(code, _)| !is_fault(code));

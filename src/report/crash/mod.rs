@@ -90,7 +90,7 @@ impl Report {
         report
     }
 
-    /// The first thread whose trace ends in a fault. If the input records no signal, only a wild jump or return shows one.
+    /// The thread whose trace ends in a fault. If the input records no signal, only a wild jump or return shows one.
     pub fn crashed_thread(summary: &Summary<'_>) -> Option<ThreadId> {
         let mut subject = Subject::new(summary, Evidence::default());
         summary.threads().map(|(thread, _)| thread).find(|&thread| subject.fault(thread).is_some())
