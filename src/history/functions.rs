@@ -135,7 +135,7 @@ impl Functions {
                 && stay.depth == visit.depth
                 && bounds
                     .as_ref()
-                    .map_or_else(|| function(visit.space, start).is_none(), |bounds| bounds.contains(&start))
+                    .map_or_else(|| visit.space.function_bounds(start).is_none(), |bounds| bounds.contains(&start))
             {
                 (stay.positions.end, *ended) = (end, leaves);
                 return Ok(());
@@ -151,13 +151,9 @@ impl Functions {
                 address: start,
                 space: visit.space.clone(),
             };
-            let previous = open.replace((stay, function(visit.space, start), leaves));
+            let previous = open.replace((stay, visit.space.function_bounds(start), leaves));
             if previous.is_none_or(|(stay, ..)| each(stay)) { Ok(()) } else { Err(()) }
         });
         finished.is_ok()
     }
-}
-
-fn function(space: &AddressSpace, address: Address) -> Option<Range<Address>> {
-    space.function(address).map(|function| function.range).or_else(|| space.function_extent(address))
 }

@@ -104,6 +104,11 @@ impl AddressSpace {
         Some(Function { range, symbol: &symbol.name })
     }
 
+    /// The bounds of the function at `address`, by its symbol or else by its unwind table.
+    pub fn function_bounds(&self, address: Address) -> Option<Range<Address>> {
+        self.function(address).map(|function| function.range).or_else(|| self.function_extent(address))
+    }
+
     /// The bounds of the function at `address`, by its unwind table or else by its symbol.
     pub fn function_extent(&self, address: Address) -> Option<Range<Address>> {
         let module = self.module(address)?;

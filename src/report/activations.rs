@@ -88,7 +88,7 @@ impl Nest {
 
     fn begin(&mut self, at: Position, address: Option<Address>, space: &Arc<AddressSpace>, has_start: bool) {
         let depth = self.open.len();
-        self.open.push((self.all.len(), address.and_then(|address| bounds(space, address))));
+        self.open.push((self.all.len(), address.and_then(|address| space.function_bounds(address))));
         self.all.push(Activation {
             positions: at..at,
             depth,
@@ -102,7 +102,7 @@ impl Nest {
     fn is_open(&self, depth: usize, address: Option<Address>, space: &AddressSpace) -> bool {
         self.open.get(depth).is_some_and(|(index, function)| match (function, address) {
             (Some(function), Some(address)) => function.contains(&address),
-            (None, Some(address)) => self.all[*index].address.is_some() && bounds(space, address).is_none(),
+            (None, Some(address)) => self.all[*index].address.is_some() && space.function_bounds(address).is_none(),
             (_, None) => self.all[*index].address.is_none(),
         })
     }
@@ -135,8 +135,4 @@ impl Nest {
         self.close(kept, at, is_seen);
         outermost_first.skip(kept).for_each(|site| self.begin(at, site, space, is_seen));
     }
-}
-
-fn bounds(space: &AddressSpace, address: Address) -> Option<Range<Address>> {
-    space.function(address).map(|function| function.range).or_else(|| space.function_extent(address))
 }

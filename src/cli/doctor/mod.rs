@@ -31,7 +31,7 @@ pub fn doctor(out: &mut dyn Write, as_json: bool) -> io::Result<bool> {
     let mut findings = Findings::default();
     let problem = findings.examine().err().map(|error| format!("{error:#}."));
     if as_json {
-        writeln!(out, "{:#}", findings.json(problem.as_deref()))?;
+        writeln!(out, "{:#}", crate::report::Json(findings.json(problem.as_deref())))?;
     } else {
         findings.write(out)?;
         match &problem {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use gdbstub_target::{Error, Result, ThreadId};
 
 use crate::image::{Address, AddressSpace, Image, map_open_file};
+use crate::live::board::files;
 use crate::live::maps::{Backing, Region, page_size};
 
 /// An ELF file, held open so that the kernel is told of this very one.
@@ -141,13 +142,11 @@ fn loaded_files(thread: ThreadId) -> Vec<Arc<Source>> {
 
 /// By the name that `thread` would use.
 fn open(path: &Path, thread: ThreadId) -> std::result::Result<Arc<Source>, String> {
-    let (base, rest) = path.strip_prefix("/").map_or(("cwd", path), |rest| ("root", rest));
-    let name = PathBuf::from(format!("/proc/{thread}/{base}")).join(rest);
     let unreadable = |error| format!("cannot read the file: {error}");
-    if !name.metadata().map_err(unreadable)?.is_file() {
+    let file = files::open(thread, path).map_err(unreadable)?;
+    if !file.metadata().map_err(unreadable)?.is_file() {
         return Err("that is not a file".into());
     }
-    let file = File::open(name).map_err(unreadable)?;
     let image = Image::parse(path.into(), map_open_file(&file).map_err(unreadable)?);
     let image = image.ok().filter(|image| image.headers.segments.iter().any(|segment| segment.executable));
     Ok(Arc::new(Source { file, image: image.ok_or("that is not a program or a library")? }))

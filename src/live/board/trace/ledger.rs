@@ -45,8 +45,10 @@ pub struct Ledger {
     proven: BTreeSet<u32>,
     /// The CPUs on which the thread ran untraced.
     pub silent: BTreeSet<u32>,
-    /// Whether a tracer failed to start. The kernel then disables the event, but only after the next good slice.
+    /// Whether a tracer has ever failed to start.
     pub start_failed: bool,
+    /// After such a failure the kernel disables the event, but only once the next good slice has ended.
+    is_doomed: bool,
 }
 
 impl Ledger {
@@ -61,6 +63,7 @@ impl Ledger {
             proven: BTreeSet::new(),
             silent: BTreeSet::new(),
             start_failed: false,
+            is_doomed: false,
         }
     }
 
@@ -124,6 +127,7 @@ impl Ledger {
         }
         if positions.is_empty() {
             self.start_failed |= truncated;
+            self.is_doomed |= truncated;
             self.running_on = self.running_on.filter(|_| !truncated);
         } else {
             self.proven.insert(cpu);
@@ -133,7 +137,7 @@ impl Ledger {
                 self.deliveries.pop_front();
             }
             self.deliveries.push_back(Delivery { cpu, positions, raw: is_raw(flags), loss: self.loss.take() });
-            if std::mem::take(&mut self.start_failed) || truncated {
+            if std::mem::take(&mut self.is_doomed) || truncated {
                 self.loss = Some(Loss::Truncated);
             }
         }
