@@ -101,7 +101,9 @@ def recursion(bench: Bench) -> Iterator[Row]:
     shallow, tenth, deep = (session(depth) for depth in (1000, 100_000, 1_000_000))
     measure = "`reverse-stepi` a million calls deep, against a thousand"
     yield compared(measure, 2, deep.seconds("step"), shallow.seconds("step"))
-    yield compared("The first one after a stop, against a tenth as deep", 11, deep.seconds("first"), tenth.seconds("first"))
+    yield compared(
+        "The first one after a stop, against a tenth as deep", 11, deep.seconds("first"), tenth.seconds("first")
+    )
 
 
 def live_stops(bench: Bench) -> Iterator[Row]:

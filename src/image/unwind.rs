@@ -199,7 +199,7 @@ mod tests {
         let read = |encoding: u8, size: usize| {
             let fields = [4_u64, 8, 0x20].map(|field| field.to_le_bytes()[..size].to_vec()).concat();
             let table = [&[0xff, 0xff, encoding, fields.len() as u8 + 1], &fields[..], &[0]].concat();
-            call_site_table(Reader::new(crate::image::sections::Shared(table.into()), gimli::LittleEndian), 0x100).ok()
+            call_site_table(Reader::new(table.into(), gimli::LittleEndian), 0x100).ok()
         };
         for (encoding, size) in [(0x01, 1), (0x03, 4), (0x04, 8)] {
             assert_eq!(read(encoding, size), Some(vec![(0x104..0x10c, 0x120)]));

@@ -413,3 +413,12 @@ fn what_cannot_run_is_refused_with_the_fix() {
     fs::write(&other, "#!/bin/sh\n").unwrap();
     assert_in_order(&refused(), &["not a usable ELF file"]);
 }
+
+#[test]
+fn a_named_pipe_does_not_block_the_server() {
+    let program = need!(Program::build("ticks.c", &["-static"]));
+    let pipe = program.directory.path().join("pipe");
+    support::succeed(Command::new("mkfifo").arg(&pipe));
+    let get = format!("remote get {0} {0}.copy", pipe.display());
+    assert_in_order(&program.debug(&[&get, "break tick", "continue"]), &["Breakpoint 1, tick"]);
+}

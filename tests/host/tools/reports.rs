@@ -219,3 +219,12 @@ fn names_paths_and_source_lines_stay_text_even_in_colour() {
     assert_in_order(&plain, &[r"\u{1b}[2J"]);
     assert_inert(&(plain + &json));
 }
+
+#[test]
+fn a_thread_that_was_only_killed_is_not_blamed() {
+    let program = need!(Program::build("crashes.c", BUILDS[0]));
+    let killed = report(&[record(&program, &["--on-signal", "ABRT"], &["bystander"]).into()]);
+    assert_eq!((&killed["signal"]["name"], &killed["fault"]), (&json!("SIGSEGV"), &Value::Null), "{killed:#}");
+    let caught = crash(&program, &["bystander"]);
+    assert_eq!((&caught["fault"], &caught["backtrace"][0]["function"]), (&json!("bad-access"), &json!("value_of")));
+}

@@ -81,6 +81,15 @@ NOINLINE void on_signal(int number) { list(number), sink++; }
 
 NOINLINE void *worker(void *argument) { return list((long)argument), argument; }
 
+void *volatile spun;
+
+NOINLINE void *late_worker(void *argument)
+{
+    while (!spun)
+        continue;
+    return worker(argument);
+}
+
 /* Runs for long enough to wrap a small buffer, on a path that the trace must spell out. */
 NOINLINE void churn(void)
 {
@@ -115,6 +124,11 @@ int main(int argc, char **argv)
         pthread_t thread;
         pthread_create(&thread, NULL, worker, NULL);
         pthread_join(thread, NULL);
+    }
+    if (!strcmp(mode, "bystander")) {
+        pthread_t thread;
+        pthread_create(&thread, NULL, late_worker, NULL);
+        __asm__ volatile("1: str %0, [%0]; b 1b" : : "r"(&spun));
     }
     if (!strcmp(mode, "raise"))
         raise(SIGSEGV);
