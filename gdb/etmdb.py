@@ -248,10 +248,16 @@ class HintUnwinder(gdb.unwinder.Unwinder):
         super().__init__("etmdb")
 
     def __call__(self, pending_frame: gdb.PendingFrame) -> gdb.UnwindInfo | None:
-        hints = ARM_HINTS if is_arm(pending_frame) else AARCH64_HINTS
-        if not Session.is_etmdb or not all(is_unavailable(pending_frame, name) for name in hints.unknown_in_past):
+        if not Session.is_etmdb:
             return None
+        hints = ARM_HINTS if is_arm(pending_frame) else AARCH64_HINTS
         try:
+            # This runs after every instruction of a step. Each test is slow where it raises an error, which is in the
+            # present for the first and in the past for the second.
+            if Session.in_past and not count_hints(hints):
+                return None
+            if not all(is_unavailable(pending_frame, name) for name in hints.unknown_in_past):
+                return None
             sp = pending_frame.read_register("sp")
             caller = find_caller(hints, int(pending_frame.read_register("pc")), int(sp))
         except gdb.error:
@@ -269,11 +275,15 @@ class HintUnwinder(gdb.unwinder.Unwinder):
         return info
 
 
+def count_hints(hints: Hints) -> int:
+    size = struct.calcsize(hints.word)
+    return int.from_bytes(bytes(gdb.selected_inferior().read_memory(hints.address, size)), "little")
+
+
 def find_caller(hints: Hints, pc: int, sp: int) -> dict[str, int] | None:
-    inferior = gdb.selected_inferior()
-    word, row = struct.Struct(f"<{hints.word}"), struct.Struct(f"<{2 + hints.columns}{hints.word}")
-    (count,) = word.unpack(bytes(inferior.read_memory(hints.address, word.size)))
-    table = bytes(inferior.read_memory(hints.address + word.size, row.size * count)) if count else b""
+    count, row = count_hints(hints), struct.Struct(f"<{2 + hints.columns}{hints.word}")
+    start = hints.address + struct.calcsize(hints.word)
+    table = bytes(gdb.selected_inferior().read_memory(start, row.size * count)) if count else b""
     return next((hints.caller(*found[2:]) for found in row.iter_unpack(table) if found[:2] == (pc, sp)), None)
 
 

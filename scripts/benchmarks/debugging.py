@@ -20,8 +20,9 @@ ROOT = HERE.parent.parent
 class Session:
     """What GDB printed for some commands."""
 
-    def __init__(self, target: str, commands: list[str], program: Path | None = None) -> None:
-        setup = [f"source {ROOT}/gdb/etmdb.py", f"source {HERE}/in_gdb.py", "set remotetimeout 600"]
+    def __init__(self, target: str, commands: list[str], program: Path | None = None, *, script: bool = True) -> None:
+        setup = [f"source {ROOT}/gdb/etmdb.py"] if script else []
+        setup += [f"source {HERE}/in_gdb.py", "set remotetimeout 600"]
         options = [word for command in [*setup, f"target remote {target}", *commands] for word in ("-ex", command)]
         gdb: Command = ["gdb-multiarch", "-nx", "-batch", *options, *([program] if program else [])]
         self.text = timed(gdb, errors=True, check=False).output
@@ -121,20 +122,32 @@ def live_stops(bench: Bench) -> Iterator[Row]:
 
 
 def source_step(bench: Bench) -> Iterator[Row]:
-    program, socket, start = bench.subject(), bench.scratch / "qemu", ["tbreak mark", "continue"]
-    with subprocess.Popen([QEMU, "-g", str(socket), str(program), "steps"], stderr=subprocess.DEVNULL) as qemu:
-        try:
-            while not socket.exists() and qemu.poll() is None:
-                time.sleep(0.01)
-            forward = Session(str(socket), [*start, "time step 1000 step", "frame"], program)
-        finally:
-            qemu.kill()
-    backward = emulated(program, ["steps"], [*start, "time step 1000 reverse-step", "frame"])
-    for session in (forward, backward):
+    program, socket = bench.subject(), bench.scratch / "qemu"
+
+    def mean_step(target: str, command: str, *, script: bool) -> float:
+        # Lines differ in length, and each direction passes the same ones.
+        commands = ["tbreak mark", "continue", f"time step 1000 {command}", "frame"]
+        session = Session(target, commands, program, script=script)
         find("^#0  (?:mix|churn) ", session.text)
-    # Lines differ in length, and each direction passes the same ones.
-    ours, theirs = (sum(session.times("step")) / 1000 for session in (backward, forward))
-    yield compared("`reverse-step`, against `step` under QEMU's stub", 2, ours, theirs)
+        return sum(session.times("step")) / 1000
+
+    def forward() -> float:
+        socket.unlink(missing_ok=True)
+        with subprocess.Popen([QEMU, "-g", str(socket), str(program), "steps"], stderr=subprocess.DEVNULL) as qemu:
+            try:
+                while not socket.exists() and qemu.poll() is None:
+                    time.sleep(0.01)
+                return mean_step(str(socket), "step", script=False)
+            finally:
+                qemu.kill()
+
+    def backward(*, script: bool) -> float:
+        return mean_step(served("run", "--emulate", "--", program, "steps"), "reverse-step", script=script)
+
+    turns = [(forward(), backward(script=False), backward(script=True)) for _ in range(3)]
+    theirs, plain, scripted = map(median, zip(*turns))
+    yield compared("`reverse-step`, against `step` under QEMU's stub", 2, plain, theirs)
+    yield compared("The same with the Python script loaded", 2, scripted, theirs)
 
 
 def emulator(bench: Bench) -> Iterator[Row]:

@@ -420,5 +420,5 @@ fn a_named_pipe_does_not_block_the_server() {
     let pipe = program.directory.path().join("pipe");
     support::succeed(Command::new("mkfifo").arg(&pipe));
     let get = format!("remote get {0} {0}.copy", pipe.display());
-    assert_in_order(&program.debug(&[&get, "break tick", "continue"]), &["Breakpoint 1, tick"]);
+    assert_in_order(&program.serve(&[]).gdb(&[&get, "break tick", "continue"]), &["Breakpoint 1, tick"]);
 }
