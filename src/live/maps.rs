@@ -43,10 +43,14 @@ pub struct Region {
 }
 
 impl Region {
-    /// The executable mappings of a process, in address order, or none once it has exited. Any live thread names it.
-    pub fn all_executable(pid: u32) -> Vec<Self> {
+    /// The mappings of a process, in address order, or none once it has exited. Any live thread names it.
+    pub fn all(pid: u32) -> impl Iterator<Item = Self> {
         let text = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-        text.split(|&byte| byte == b'\n').filter_map(Self::parse).filter(|region| region.executable).collect()
+        Vec::from_iter(text.split(|&byte| byte == b'\n').filter_map(Self::parse)).into_iter()
+    }
+
+    pub fn all_executable(pid: u32) -> Vec<Self> {
+        Self::all(pid).filter(|region| region.executable).collect()
     }
 
     pub fn parse(line: &[u8]) -> Option<Self> {

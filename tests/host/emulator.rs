@@ -422,3 +422,17 @@ fn a_named_pipe_does_not_block_the_server() {
     let get = format!("remote get {0} {0}.copy", pipe.display());
     assert_in_order(&program.serve(&[]).gdb(&[&get, "break tick", "continue"]), &["Breakpoint 1, tick"]);
 }
+
+#[test]
+fn memory_beyond_the_end_of_a_file_is_unreadable_and_harms_nothing() {
+    for flags in [&["-w", "-static"][..], &["-w", "-mthumb"]] {
+        let program = need!(crate::cross::Program::build("beyond.c", flags));
+        let saved = program.directory.path().join("saved");
+        let save = format!("monitor record save {}", saved.display());
+        let look = ["print mapped", "print mapped[100000]"];
+        let rest = ["set var mapped[200000] = 1", &save, "continue", "continue"];
+        let transcript = program.debug(&[&["break mark", "continue"], &look[..], &rest].concat());
+        assert_in_order(&transcript, &["\"data\"", "Cannot access", "Cannot access", "and a core", "exited normally]"]);
+        assert_in_order(&Server::replay(&saved).gdb(&look), &["\"data\"", "Cannot access"]);
+    }
+}

@@ -7,9 +7,12 @@ use crate::live::maps::page_size;
 
 pub fn guest_areas(pid: u32, stub: &mut Stub, code: &AddressSpace, is_32_bit: bool) -> Vec<Area> {
     let page = page_size();
+    let all = match (is_32_bit, &stub.host) {
+        (false, _) => areas(pid),
+        (true, Some(host)) => in_window(areas(pid), host.base),
+        (true, None) => Vec::new(),
+    };
     let mut is_guest = |address: Address| stub.read_memory(address, &mut [0]) == 1;
-    let host = areas(pid);
-    let all = if is_32_bit { in_window(host, code) } else { host };
     let own_part = |(index, area): (usize, &Area)| {
         let mut area = area.clone();
         // To read an untouched page is to touch it, and the next look would read the one after. So the touched pages
@@ -42,14 +45,8 @@ pub fn guest_areas(pid: u32, stub: &mut Stub, code: &AddressSpace, is_32_bit: bo
     all.iter().enumerate().filter_map(own_part).collect()
 }
 
-/// A 32-bit program has 4 GiB of QEMU's addresses, at an offset that the place of its own file shows.
-fn in_window(host: Vec<Area>, code: &AddressSpace) -> Vec<Area> {
-    let base = code.modules().first().and_then(|program| {
-        let is_start =
-            |area: &&Area| area.file.as_ref().is_some_and(|(path, at)| *path == program.image.path && *at == 0);
-        Some(host.iter().find(is_start)?.range.start - program.range().start)
-    });
-    let Some(base) = base else { return Vec::new() };
+/// The 4 GiB from `base` on, by the program's addresses.
+fn in_window(host: Vec<Area>, base: u64) -> Vec<Area> {
     let guest = |address: Address| Address(address.0.saturating_sub(base).min(1 << 32));
     let moved = host.into_iter().map(|area| Area { range: guest(area.range.start)..guest(area.range.end), ..area });
     moved.filter(|area| !area.range.is_empty()).collect()

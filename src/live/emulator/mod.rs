@@ -3,6 +3,7 @@
 mod channel;
 mod code;
 mod control;
+mod host;
 mod memory;
 mod model;
 mod program;
@@ -116,7 +117,10 @@ impl Emulator {
         let (qemu, mut stub, channel) = Qemu::start(qemu, &program, name, args, stdio_is_protocol)?;
         let layout = Layout::read(&mut stub, is_32_bit)?;
         let auxv = stub.read_object("auxv", "", 1024)?;
-        let code = Code::new(&program.modules(&auxv, |address, buffer| stub.read_memory(address, buffer)));
+        let mut read = |address, buffer: &mut [u8]| stub.read_memory(address, buffer);
+        let modules = program.modules(&auxv, &mut read);
+        stub.host = modules.first().and_then(|program| host::Host::find(qemu.id(), program, is_32_bit, read));
+        let code = Code::new(&modules);
         Ok(Self {
             control: Control::new(stub, channel, Recorder::new(qemu.id(), code), ThreadId(qemu.id()), is_32_bit)?,
             qemu,

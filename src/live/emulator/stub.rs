@@ -10,6 +10,7 @@ use gdbstub_target::{Error, Result, Signal, ThreadId, signals};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use super::host::Host;
 use crate::image::Address;
 
 /// QEMU's packets hold 4096 characters. Transfers are aligned to this, so that none crosses a page.
@@ -33,12 +34,13 @@ pub struct Stub {
     process: u32,
     /// The thread whose registers and memory the stub is using.
     selected: Option<ThreadId>,
+    pub host: Option<Host>,
 }
 
 impl Stub {
     pub fn new(socket: UnixStream) -> Result<Self> {
         socket.set_read_timeout(Some(PATIENCE))?;
-        let mut stub = Self { socket: BufReader::new(socket), process: 0, selected: None };
+        let mut stub = Self { socket: BufReader::new(socket), process: 0, selected: None, host: None };
         stub.request("qSupported:multiprocess+")?;
         let stop = stub.request_text("?")?;
         (stub.process, _) = stopped_thread(&stop).ok_or_else(|| unexpected(&stop))?;
@@ -79,7 +81,7 @@ impl Stub {
     /// Fills the start of `buffer` and returns how many bytes were readable.
     pub fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize {
         let mut done = 0;
-        while done < buffer.len() {
+        while done < buffer.len() && self.is_safe(address + done as u64) {
             let at = (address + done as u64).0;
             let length = (TRANSFER - at as usize % TRANSFER).min(buffer.len() - done);
             match self.request_hex(&format!("m{at:x},{length:x}")) {
@@ -101,9 +103,15 @@ impl Stub {
     pub fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
         bytes.chunks(TRANSFER).enumerate().try_for_each(|(index, part)| {
             let at = address + (index * TRANSFER) as u64;
-            let written = self.command(&format!("M{:x},{:x}:{}", at.0, part.len(), hex(part)));
-            written.map_err(|_| Error::Failed(format!("cannot write to memory at {at}")))
+            let is_written = self.is_safe(at)
+                && self.is_safe(at + (part.len() as u64 - 1))
+                && self.command(&format!("M{:x},{:x}:{}", at.0, part.len(), hex(part))).is_ok();
+            is_written.then_some(()).ok_or_else(|| Error::Failed(format!("cannot write to memory at {at}")))
         })
+    }
+
+    fn is_safe(&self, address: Address) -> bool {
+        self.host.as_ref().is_none_or(|host| host.may_read(address))
     }
 
     /// QEMU's breakpoints leave the code as it is.

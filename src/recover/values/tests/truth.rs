@@ -62,6 +62,7 @@ fn record(program: &Path, logs: &Path, with_vectors: bool, with_samples: bool) -
                 None => {}
             }
         };
+        assert!(!matches!(stop.reason, StopReason::Exited(_) | StopReason::Killed(_)), "{stop:?}");
         process.take_trace().into_iter().for_each(|entry| histories.apply(entry));
         for thread in process.threads().into_iter().map(|thread| thread.id) {
             let pc = Address(process.registers(thread).unwrap().get_u64(PC).unwrap());
@@ -247,7 +248,7 @@ programs! {
     calls: "calls.c", None, [98.0, 10.0];
     threads: "threads.c", None, [60.0, 25.0];
     sharing: "sharing.c", None, [95.0, 30.0];
-    remapping: "remapping.c", None, [10.0, 5.0];
+    remapping: "remapping.c", None, [85.0, 25.0];
     signals: "signals.c", None, [40.0, 0.5];
     overflow: "overflow.c", None, [98.0, 35.0];
 }
