@@ -6,9 +6,12 @@ use std::process::Command;
 use super::remote::{Remote, hex};
 use super::{assert_in_order, succeed};
 
-/// Prints the descriptors, mappings, threads and anonymous kilobytes of the process `$1`.
+/// For the server's environment. Otherwise glibc moves large blocks into its heap, and the holes between them count.
+pub const TIDY_HEAP: (&str, &str) = ("MALLOC_MMAP_THRESHOLD_", "65536");
+
+/// Prints the descriptors, mapped files, threads and anonymous kilobytes of the process `$1`.
 pub const MEASURE: &str =
-    r"cd /proc/$1; ls fd | wc -l; wc -l <maps; ls task | wc -l; sed -n 's/^RssAnon:\(.*\)kB/\1/p' status";
+    r"cd /proc/$1; ls fd | wc -l; grep -c / maps; ls task | wc -l; sed -n 's/^RssAnon:\(.*\)kB/\1/p' status";
 
 const WARM_UP: usize = 20;
 /// What the allocator may settle by. Over a thousand rounds, it is a leak of 131 bytes in each.
@@ -26,7 +29,7 @@ pub fn assert_none(port: u16, address: u64, rounds: usize, measure: impl Fn() ->
         Vec::from_iter(text.split_whitespace().map(|word| word.parse().expect(&text))).try_into().expect(&text)
     };
     let (before, after) = (usage_after(WARM_UP), usage_after(rounds));
-    let figures = format!("descriptors, mappings, threads and kB: {before:?}, and {after:?} after {rounds} rounds");
+    let figures = format!("descriptors, mapped files, threads and kB: {before:?}, and {after:?} after {rounds} rounds");
     println!("{figures}");
     assert!(after[..3] == before[..3] && after[3] <= before[3] + SLACK_KB, "{figures}");
 }

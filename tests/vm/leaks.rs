@@ -1,6 +1,7 @@
 //! What a server holds after many recordings with real perf events.
 
 use crate::bench::Bench;
+use crate::guest::GUEST_PORT;
 use crate::support::leaks;
 
 #[test]
@@ -9,7 +10,10 @@ fn rounds_of_record_stop_and_reconnect_leak_nothing() {
     let address = leaks::tick_address(&bench.share().join("ticks"));
     let process = bench.start("exec ./ticks");
     for (subcommand, arguments) in [("run", "./ticks".into()), ("attach", format!("--cpus 0 {}", process.pid()))] {
-        let server = bench.serve(subcommand, &format!("--no-record {arguments}"));
+        let (name, value) = leaks::TIDY_HEAP;
+        let options = format!("--listen 0.0.0.0:{GUEST_PORT} --no-record {arguments}");
+        let server = bench.start(&format!("exec env {name}={value} etmdb {subcommand} {options}"));
+        server.wait_for_output("Listening on");
         let measure = || bench.shell(&format!("set {}; {}", server.pid(), leaks::MEASURE)).1;
         leaks::assert_none(bench.port(), address, 50, measure);
         bench.gdb(&["kill"]);
