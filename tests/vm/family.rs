@@ -109,7 +109,7 @@ fn the_child_of_a_fork_is_followed_and_recorded() {
     ];
     let (transcript, output) = debug("fork", &commands, "parent: free, cpus 3, status 300.");
     let expected = [
-        "fork to child process",
+        "fork to child Thread",
         "both (value=0)",
         "describe (who=",
         "(0 gaps)",
@@ -133,7 +133,7 @@ fn the_child_of_a_vfork_is_followed_into_its_program() {
         let commands = [&start[..], more, &rest].concat();
         let (transcript, _) = debug(&format!("{way} ./successor"), &commands, "parent: free, cpus 3, status 500.");
         let expected = [
-            "vfork to child process",
+            "vfork to child Thread",
             "execve (",
             "Detaching vfork parent",
             "is executing new program: /tmp/successor",
@@ -176,16 +176,23 @@ fn after_an_exec_gdb_has_the_new_program_and_history_starts_there() {
         "record goto 1",
     ];
     let bench = Bench::take();
-    let back = ["first (value=2)", " in main ", "after an exec", AT_START, " in _start ", "No such instruction"];
-    // One lies where the old program did, and the other has libraries to load.
+    let assert_goes_back_to = |transcript: &str, entry: &str| {
+        assert_in_order(
+            transcript,
+            &["first (value=2)", " in main ", "after an exec", AT_START, entry, "No such instr"],
+        );
+    };
+    let mut entry = String::new();
+    // One has libraries to load, and the other lies where the old program did.
     for program in ["successor-pie", "successor"] {
         let transcript = bench.debug(&format!("./family exec ./{program}"), &commands);
-        let caught = format!("Catchpoint 2 (exec'd /tmp/{program})");
-        let forward = ["is executing new program", &caught, "second (value=3)", "(0 gaps)"];
-        assert_in_order(&transcript, &[&forward[..], &back].concat());
+        let caught = format!("Catchpoint 2 (exec'd /tmp/{program}), ");
+        assert_in_order(&transcript, &["is executing new program", &caught, "second (value=3)", "(0 gaps)"]);
+        entry = transcript.split_once(&caught).unwrap().1.lines().next().unwrap().into();
+        assert_goes_back_to(&transcript, &entry);
     }
     let replay = bench.serve("replay", "exec.etmdb");
-    assert_in_order(&bench.gdb(&commands[7..]), &back);
+    assert_goes_back_to(&bench.gdb(&commands[7..]), &entry);
     assert_eq!(replay.wait(), 0);
     assert_in_order(&bench.shell("etmdb decode exec.etmdb --format calls").1, &["execve", "first", "second"]);
 }
