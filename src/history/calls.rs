@@ -44,16 +44,57 @@ pub struct Stack {
     pub root: FrameId,
 }
 
+/// A trace with many exceptions makes millions, so the kind is taken apart to fit in 24 bytes.
 #[derive(Clone, Copy, Debug)]
 struct Node {
-    /// The kind and the parent, once they are known.
-    link: Option<(FrameKind, FrameId)>,
-    /// That of the address in the kind, once there is one.
+    tag: Tag,
+    address: Address,
+    /// That of the address, once there is one.
     isa: Isa,
+    parent: FrameId,
     /// Stacks that share no frame, such as those on either side of a gap, are in different trees.
     tree: u32,
     /// One more than its parent's.
     level: i32,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Tag {
+    /// A root, which has no kind and no parent yet.
+    Unknown,
+    Call,
+    Handler {
+        has_address: bool,
+    },
+    Interrupted {
+        has_address: bool,
+    },
+}
+
+impl Node {
+    fn root(tree: u32, level: i32) -> Self {
+        Self { tag: Tag::Unknown, address: Address(0), isa: Isa::A64, parent: FrameId(0), tree, level }
+    }
+
+    fn linked(self, kind: FrameKind, isa: Isa, parent: FrameId) -> Self {
+        let (tag, address) = match kind {
+            FrameKind::Call(address) => (Tag::Call, Some(address)),
+            FrameKind::Handler(address) => (Tag::Handler { has_address: address.is_some() }, address),
+            FrameKind::Interrupted(address) => (Tag::Interrupted { has_address: address.is_some() }, address),
+        };
+        Self { tag, address: address.unwrap_or_default(), isa, parent, ..self }
+    }
+
+    /// The kind and the parent, once they are known.
+    fn link(&self) -> Option<(FrameKind, FrameId)> {
+        let kind = match self.tag {
+            Tag::Unknown => return None,
+            Tag::Call => FrameKind::Call(self.address),
+            Tag::Handler { has_address } => FrameKind::Handler(has_address.then_some(self.address)),
+            Tag::Interrupted { has_address } => FrameKind::Interrupted(has_address.then_some(self.address)),
+        };
+        Some((kind, self.parent))
+    }
 }
 
 #[derive(Debug)]
@@ -112,8 +153,14 @@ impl Calls {
         self.node(top).level.abs_diff(self.node(self.root(top)).level).into()
     }
 
-    fn node(&self, id: FrameId) -> Node {
-        id.0.checked_sub(self.first).map_or_else(|| self.elders[&id], |index| self.nodes[index as usize])
+    #[inline]
+    fn node(&self, id: FrameId) -> &Node {
+        id.0.checked_sub(self.first).map_or_else(|| self.elder(id), |index| &self.nodes[index as usize])
+    }
+
+    #[cold]
+    fn elder(&self, id: FrameId) -> &Node {
+        &self.elders[&id]
     }
 
     /// The ID that the next frame will have.
@@ -128,7 +175,7 @@ impl Calls {
     /// Forgets the frames from before `first`, apart from those on the stacks that are `kept`.
     pub fn forget_before(&mut self, first: FrameId, kept: &[FrameId]) {
         let stacks = kept.iter().flat_map(|&top| self.walk(top).map(|(_, _, parent)| parent).chain([top]));
-        let elders = stacks.filter(|id| id.0 < first.0).map(|id| (id, self.node(id))).collect();
+        let elders = stacks.filter(|id| id.0 < first.0).map(|id| (id, *self.node(id))).collect();
         let first_tree = kept.iter().map(|&top| self.node(top).tree).min().unwrap_or(self.first_tree);
         self.nodes.drain(..(first.0 - self.first) as usize);
         self.roots.drain(..(first_tree - self.first_tree) as usize);
@@ -141,7 +188,7 @@ impl Calls {
 
     /// Each node, with its kind and its parent.
     fn walk(&self, top: FrameId) -> impl Iterator<Item = (FrameId, FrameKind, FrameId)> {
-        let known = |id: FrameId| self.node(id).link.map(|(kind, parent)| (id, kind, parent));
+        let known = |id: FrameId| self.node(id).link().map(|(kind, parent)| (id, kind, parent));
         std::iter::successors(known(top), move |&(_, _, parent)| known(parent))
     }
 
@@ -188,25 +235,24 @@ impl Calls {
 
     fn push(&mut self, kind: FrameKind, isa: Isa) {
         let parent = self.node(self.top);
-        self.top = self.add(Node { link: Some((kind, self.top)), isa, level: parent.level + 1, ..parent });
+        self.top = self.add(Node::root(parent.tree, parent.level + 1).linked(kind, isa, self.top));
     }
 
     /// Starts a stack that has nothing to do with the one before.
     fn lose(&mut self) {
-        self.top =
-            self.add(Node { link: None, isa: Isa::A64, tree: self.first_tree + self.roots.len() as u32, level: 0 });
+        self.top = self.add(Node::root(self.first_tree + self.roots.len() as u32, 0));
         self.roots.push(self.top);
     }
 
     /// Records what has been learnt about the innermost frame, and returns its parent.
     fn learn(&mut self, kind: FrameKind, isa: Isa) -> FrameId {
-        let node = self.node(self.top);
-        let parent = node.link.map(|(_, parent)| parent).unwrap_or_else(|| {
-            let root = self.add(Node { level: node.level - 1, ..node });
+        let node = *self.node(self.top);
+        let parent = node.link().map(|(_, parent)| parent).unwrap_or_else(|| {
+            let root = self.add(Node::root(node.tree, node.level - 1));
             self.roots[(node.tree - self.first_tree) as usize] = root;
             root
         });
-        let learnt = Node { link: Some((kind, parent)), isa, ..node };
+        let learnt = node.linked(kind, isa, parent);
         match self.top.0.checked_sub(self.first) {
             Some(index) => self.nodes[index as usize] = learnt,
             None => drop(self.elders.insert(self.top, learnt)),
@@ -228,7 +274,7 @@ impl Calls {
     }
 
     fn innermost(&self) -> Option<FrameKind> {
-        self.walk(self.top).next().map(|(_, kind, _)| kind)
+        self.node(self.top).link().map(|(kind, _)| kind)
     }
 
     fn returned(&mut self, from: Place, to: Place, space: &AddressSpace) {
@@ -253,15 +299,19 @@ impl Calls {
     /// A jump that may have left any number of frames, or this stack altogether.
     fn unwound(&mut self, from: Place, to: Place, space: &AddressSpace) {
         let target = to.address;
-        let function = space.function_extent(target);
-        let switch = from.isa.stack_switch_before(space, from.address);
-        let within = |address: Address| function.as_ref().is_some_and(|function| function.contains(&(address - 1)));
-        let is_tail_call = function.as_ref().is_some_and(|function| function.start == target);
-        if switch != Some(StackSwitch::Move) && self.innermost() == Some(FrameKind::Call(target)) {
+        let keeps_stack = || from.isa.stack_switch_before(space, from.address) != Some(StackSwitch::Move);
+        if self.innermost() == Some(FrameKind::Call(target)) && keeps_stack() {
             return self.pop_as(FrameKind::Call(target), to.isa);
         }
-        if switch != Some(StackSwitch::Move) && is_tail_call || within(from.address) && !space.is_landing_pad(target) {
+        let function = space.function_extent(target);
+        let within = |address: Address| function.as_ref().is_some_and(|function| function.contains(&(address - 1)));
+        let is_tail_call = function.as_ref().is_some_and(|function| function.start == target);
+        if is_tail_call && keeps_stack() || within(from.address) && !space.is_landing_pad(target) {
             return;
+        }
+
+        if function.is_none() {
+            return self.lose();
         }
 
         // The frames that are running the target's function, each by where it is and by the stack below it.
