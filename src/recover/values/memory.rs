@@ -1,9 +1,9 @@
 //! The bytes that are known at one moment. A copy shares its pages with the original.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use immutable_chunkmap::map::Map;
 use rangemap::{RangeMap, RangeSet};
 
 use crate::capture::ProcessState;
@@ -36,8 +36,8 @@ enum Source {
 
 #[derive(Clone, Default)]
 pub struct Memory {
-    /// By their first addresses. They hide what `sources` says.
-    pages: BTreeMap<u64, Rc<Page>>,
+    /// By their first addresses. They hide what `sources` says. Each window makes copies, so those share the map too.
+    pages: Map<u64, Rc<Page>, 32>,
     sources: RangeMap<u64, Source>,
     state: Option<Rc<ProcessState>>,
     /// No store can change these, until they are mapped or protected anew.
@@ -46,7 +46,7 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// More than this is forgotten, to bound the cost of a copy.
+    /// More than this is forgotten, to bound the memory of one state.
     const PAGES: usize = 1 << 16;
 
     pub fn unknown(tally: &Tally) -> Self {
@@ -55,7 +55,7 @@ impl Memory {
 
     pub fn of(state: Rc<ProcessState>, read_only: RangeSet<u64>, tally: &Tally) -> Self {
         let sources = [(EVERYWHERE, Source::State)].into();
-        Self { pages: BTreeMap::new(), sources, state: Some(state), read_only, tally: tally.clone() }
+        Self { pages: Map::new(), sources, state: Some(state), read_only, tally: tally.clone() }
     }
 
     pub fn is_read_only(&self, address: u64) -> bool {
@@ -97,13 +97,14 @@ impl Memory {
         while !bytes.is_empty() {
             let offset = address as usize % PAGE;
             let (start, (part, rest)) = (address - offset as u64, bytes.split_at(bytes.len().min(PAGE - offset)));
-            let mut page = self.pages.remove(&start).unwrap_or_else(|| {
+            if let Some(page) = self.pages.get_mut_cow(&start) {
+                Rc::make_mut(page).bytes[offset..][..part.len()].copy_from_slice(part);
+            } else {
                 let mut page = Page { bytes: [None; PAGE], _tally: self.tally.clone() };
                 self.read_sources(start, &mut page.bytes);
-                Rc::new(page)
-            });
-            Rc::make_mut(&mut page).bytes[offset..][..part.len()].copy_from_slice(part);
-            self.pages.insert(start, page);
+                page.bytes[offset..][..part.len()].copy_from_slice(part);
+                self.pages.insert_cow(start, Rc::new(page));
+            }
             (address, bytes) = (address.wrapping_add(part.len() as u64), rest);
         }
     }
@@ -131,14 +132,53 @@ impl Memory {
     }
 
     fn overwrite_pages(&mut self, range: &Range<u64>, byte: Option<u8>) {
-        let touched = self.pages.extract_if(range.start.saturating_sub(PAGE as u64 - 1)..range.end, |&start, page| {
-            let (from, to) =
-                (range.start.saturating_sub(start) as usize, (range.end - start).min(PAGE as u64) as usize);
-            if to - from < PAGE {
-                Rc::make_mut(page).bytes[from..to].fill(byte);
+        let touched = self.pages.range(range.start.saturating_sub(PAGE as u64 - 1)..range.end);
+        for start in touched.map(|(&start, _)| start).collect::<Vec<_>>() {
+            let part = range.start.saturating_sub(start) as usize..(range.end - start).min(PAGE as u64) as usize;
+            if part.len() == PAGE {
+                self.pages.remove_cow(&start);
+            } else if let Some(page) = self.pages.get_mut_cow(&start) {
+                Rc::make_mut(page).bytes[part].fill(byte);
             }
-            to - from == PAGE
-        });
-        touched.for_each(drop);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const SIZE: usize = 200 * PAGE;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn every_copy_keeps_its_own_bytes(changes in prop::collection::vec((0..8_u8, 0..SIZE, 1..4 * PAGE), 0..400)) {
+            let tally = Tally::default();
+            let (mut memory, mut plain, mut copies) = (Memory::unknown(&tally), vec![None; SIZE], Vec::new());
+            for (number, (kind, start, length)) in changes.into_iter().enumerate() {
+                let part = &mut plain[start..SIZE.min(start + length)];
+                let range = start as u64..(start + part.len()) as u64;
+                part.fill([None, Some(0)].get(usize::from(kind)).copied().unwrap_or(Some(number as u8)));
+                match kind {
+                    0 => memory.forget(range),
+                    1 => memory.zero(range),
+                    _ => memory.write(range.start, part),
+                }
+                if number % 50 == 0 {
+                    copies.push((memory.clone(), plain.clone()));
+                }
+            }
+            for (memory, plain) in copies.into_iter().chain([(memory, plain)]) {
+                let mut read = vec![None; SIZE];
+                memory.read(0, &mut read);
+                prop_assert!(read == plain);
+            }
+            prop_assert_eq!(tally.bytes(), Tally::default().bytes());
+        }
     }
 }
