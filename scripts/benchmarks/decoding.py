@@ -87,13 +87,13 @@ def perf_script_rate(recording: Path) -> float:
     return float(instructions / run.seconds)
 
 
-def emulated(measure: str, recording: Path, perf_rate: float | None = None) -> Row:
+def emulated(measure: str, recording: Path, perf_rate: float) -> Row:
     one, two = (min(info(recording, jobs=jobs) for _ in range(RUNS)) for jobs in (1, 2))
     if one.output != two.output:
         sys.exit(f"{measure}: two jobs do not give what one does")
     instructions, trace_bytes = one.info["instructions"], one.info["trace_bytes"]
-    beside = f" ({instructions / one.seconds / perf_rate:.0f}x `perf script`)" if perf_rate else ""
-    result = f"{speed(one)}{beside}, or {speed(two)} with two jobs"
+    beside = f"{instructions / one.seconds / perf_rate:.0f}x `perf script`"
+    result = f"{speed(one)} ({beside}), or {speed(two)} with two jobs"
     return Row(f"{measure}: {instructions / 1e6:,.0f} M instructions in {trace_bytes / MIB:.0f} MiB", "", result)
 
 
@@ -105,5 +105,6 @@ def large_program(bench: Bench) -> Iterator[Row]:
 
 
 def threads(bench: Bench) -> Iterator[Row]:
-    recording = record(bench, "threads", ["--", bench.subject(), "threads", 100])
-    yield emulated("64 threads that take turns", recording)
+    command: Command = ["--", bench.subject(), "threads"]
+    short, long = (record(bench, f"threads-{rounds}", [*command, rounds]) for rounds in (10, 100))
+    yield emulated("64 threads that take turns", long, perf_script_rate(short))

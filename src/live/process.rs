@@ -80,6 +80,26 @@ impl TraceSetup {
     }
 }
 
+/// The latest threads to have exited, each with its last name.
+#[derive(Default)]
+pub struct Departed(Vec<Thread>);
+
+impl Departed {
+    /// A server may start and end threads for months.
+    const MOST: usize = 1 << 16;
+
+    pub fn push(&mut self, thread: Thread) {
+        if self.0.len() == Self::MOST {
+            self.0.drain(..Self::MOST / 2);
+        }
+        self.0.push(thread);
+    }
+
+    pub fn threads(&self) -> &[Thread] {
+        &self.0
+    }
+}
+
 /// A process under all-stop control. Except for `wait` and `interrupt`, methods are called while it is stopped.
 ///
 /// Dropping it lets an attached process go on unharmed, and kills one that we started.
@@ -95,9 +115,7 @@ pub trait Process {
     fn threads(&mut self) -> Vec<Thread>;
 
     /// Threads that exited while they were traced, with the names that they had then.
-    fn departed_threads(&self) -> &[Thread] {
-        &[]
-    }
+    fn departed_threads(&self) -> &[Thread];
 
     fn registers(&mut self, thread: ThreadId) -> Result<Registers>;
 

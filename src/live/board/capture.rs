@@ -13,10 +13,8 @@ use crate::capture::Entry;
 use crate::image::AddressSpace;
 use crate::live::code::Code;
 use crate::live::maps::Region;
+use crate::live::process::Departed;
 use crate::live::{TraceOptions, TraceSetup};
-
-/// A server may start and end threads for months.
-const MOST_DEPARTED: usize = 1 << 16;
 
 pub struct Capture {
     process: ThreadId,
@@ -25,8 +23,7 @@ pub struct Capture {
     code_is_stale: bool,
     trace: Option<Trace>,
     pub traced: Vec<Entry>,
-    /// The threads that have exited, each with its last name.
-    pub departed: Vec<Thread>,
+    pub departed: Departed,
     warnings: Vec<String>,
 }
 
@@ -39,7 +36,7 @@ impl Capture {
             code_is_stale: true,
             trace: None,
             traced: Vec::new(),
-            departed: Vec::new(),
+            departed: Departed::default(),
             warnings: Vec::new(),
         }
     }
@@ -184,11 +181,8 @@ impl Observer for Capture {
 
     fn thread_exiting(&mut self, thread: ThreadId, is_last: bool, memory: &Memory) {
         // Only a thread that has a history is ever named again.
-        if self.trace.is_some() {
-            if self.departed.len() == MOST_DEPARTED {
-                self.departed.drain(..MOST_DEPARTED / 2);
-            }
-            self.departed.extend(thread_name(thread).map(|name| Thread { id: thread, name }));
+        if let Some(name) = self.trace.as_ref().and_then(|_| thread_name(thread)) {
+            self.departed.push(Thread { id: thread, name });
         }
         if is_last {
             self.end_run(thread, memory);

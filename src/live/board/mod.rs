@@ -135,7 +135,7 @@ impl Process for Board {
     }
 
     fn departed_threads(&self) -> &[Thread] {
-        &self.capture.departed
+        self.capture.departed.threads()
     }
 
     fn registers(&mut self, thread: ThreadId) -> Result<Registers> {

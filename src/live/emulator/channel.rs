@@ -33,6 +33,7 @@ pub enum Event {
     Helper,
     Call,
     Return(Box<Return>),
+    Exiting { is_group: bool },
     Unmap(Range<Address>),
     Map { range: Range<Address>, offset: u64, descriptor: u32, executable: bool },
 }
@@ -181,6 +182,7 @@ impl Reader<'_> {
             HELPER => Event::Helper,
             CALL => Event::Call,
             RETURN => Event::Return(Box::new(self.call_return())),
+            EXITING => Event::Exiting { is_group: self.word() != 0 },
             UNMAP => Event::Unmap(self.pages()),
             MAP => Event::Map {
                 range: self.pages(),

@@ -6,6 +6,7 @@ mod control;
 mod host;
 mod memory;
 mod model;
+mod names;
 mod program;
 mod qemu;
 mod recorder;
@@ -120,9 +121,10 @@ impl Emulator {
         let mut read = |address, buffer: &mut [u8]| stub.read_memory(address, buffer);
         let modules = program.modules(&auxv, &mut read);
         stub.host = modules.first().and_then(|program| host::Host::find(qemu.id(), program, is_32_bit, read));
-        let code = Code::new(&modules);
+        let short_name = program.image.path.file_name().unwrap_or_default().display().to_string();
+        let recorder = Recorder::new(qemu.id(), short_name, Code::new(&modules));
         Ok(Self {
-            control: Control::new(stub, channel, Recorder::new(qemu.id(), code), ThreadId(qemu.id()), is_32_bit)?,
+            control: Control::new(stub, channel, recorder, ThreadId(qemu.id()), is_32_bit)?,
             qemu,
             state: State::Debugged,
             program,
@@ -163,15 +165,6 @@ impl Emulator {
         Ok(())
     }
 
-    /// A thread that the program has not named has QEMU's name, where on a board it would have the program's.
-    fn thread_name(&self, thread: ThreadId) -> String {
-        let name = fs::read_to_string(format!("/proc/{}/task/{thread}/comm", self.id())).unwrap_or_default();
-        if name.is_empty() || name.starts_with("qemu") {
-            return self.program.image.path.file_name().unwrap_or_default().display().to_string();
-        }
-        name.trim_end().into()
-    }
-
     fn wait_for_death(&mut self, timeout: Duration) -> Result<Option<Stop>> {
         if let State::Silent(_) = self.state
             && self.control.channel.has_executed()
@@ -199,6 +192,8 @@ impl Emulator {
 
     fn end(&mut self, reason: StopReason) -> Stop {
         self.state = State::Ended;
+        let is_traced = self.control.recorder.is_on();
+        self.control.recorder.names.note_exit_of_all(is_traced);
         Stop { thread: ThreadId(self.id()), reason }
     }
 }
@@ -221,7 +216,11 @@ impl Process for Emulator {
 
     fn threads(&mut self) -> Vec<Thread> {
         let ids = self.control().and_then(|control| control.stub.threads()).unwrap_or_default();
-        ids.into_iter().map(|id| Thread { id, name: self.thread_name(id) }).collect()
+        ids.into_iter().map(|id| Thread { id, name: self.control.recorder.names.current(id) }).collect()
+    }
+
+    fn departed_threads(&self) -> &[Thread] {
+        self.control.recorder.names.departed.threads()
     }
 
     fn registers(&mut self, thread: ThreadId) -> Result<Registers> {

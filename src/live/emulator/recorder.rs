@@ -13,6 +13,7 @@ use gdbstub_target::ThreadId;
 use super::channel::{Corrupt, Event, HELPER_PAGE};
 use super::code::Code;
 use super::model::{Block, Exception, Flow, Model, Options};
+use super::names::Names;
 use crate::capture::CallLog;
 use crate::capture::system_calls::number;
 use crate::decode::isa::Isa;
@@ -47,10 +48,11 @@ pub struct Recorder {
     has_run: bool,
     pub has_forked: bool,
     pub calls: Rc<RefCell<CallLog>>,
+    pub names: Names,
 }
 
 impl Recorder {
-    pub fn new(pid: u32, code: Code) -> Self {
+    pub fn new(pid: u32, program: String, code: Code) -> Self {
         Self {
             pid,
             code,
@@ -67,6 +69,7 @@ impl Recorder {
             has_run: false,
             has_forked: false,
             calls: Rc::default(),
+            names: Names::new(pid, program),
         }
     }
 
@@ -151,6 +154,7 @@ impl Recorder {
             Event::Thread(thread) => {
                 self.thread = thread;
                 self.thread_is_hidden = self.hidden.contains(&thread);
+                self.names.note_running(thread);
             }
             Event::Translate { number, address, isa, count, code } => {
                 let isa = isa.or_else(|| self.isas.get(&(address, code.get(..2)?.to_vec())).copied());
@@ -181,6 +185,8 @@ impl Recorder {
                 self.has_forked |= call.number == number::CLONE && !is_thread && call.result as i64 > 0;
                 self.calls.borrow_mut().returned(self.thread, *call);
             }
+            Event::Exiting { is_group: false } => self.names.note_exit(self.thread, self.is_on()),
+            Event::Exiting { is_group: true } => self.names.note_exit_of_all(self.is_on()),
             Event::Unmap(range) => self.unmap(&range),
             Event::Map { range, offset, descriptor, executable } => self.map(range, offset, descriptor, executable),
         }

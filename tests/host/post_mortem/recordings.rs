@@ -119,18 +119,33 @@ fn a_crash_is_saved_before_its_handler_and_replays_with_no_options() {
     assert_in_order(&transcript, &[&expected[..], &["Breakpoint 1, ", "#1 ", " in main "]].concat());
 }
 
+/// At a context change, perf gives the ranges that it has queued to the next thread. So threads are compared as one.
+fn together(threads: perf::Instructions) -> perf::Instructions {
+    let mut all: Vec<u64> = threads.into_values().flatten().collect();
+    all.sort_unstable();
+    [(0, all)].into()
+}
+
+#[test]
+fn threads_that_have_exited_keep_their_names_and_perf_decodes_them() {
+    need!(tool("perf"));
+    let place = need!(Place::new("tests/programs/emulator/names.c", &["-static"]));
+    place.record(&[], &[]);
+    let (summary, _) = info(&[&place.path("out")]);
+    let names: Vec<_> = summary["threads"].as_array().unwrap().iter().map(|thread| thread["name"].as_str()).collect();
+    let expected = ["program", "leaver", "stayer"].map(Some);
+    assert!(names.len() == 3 && expected.iter().all(|name| names.contains(name)), "{names:?}");
+    let root = place.extract();
+    let perfs = perf::script(&root.join("perf.data"), &root.join("sysroot"));
+    perf::assert_same(&together(perf::decoded(&[&place.path("out")], &[])), &together(perfs));
+}
+
 #[test]
 fn perf_decodes_a_recordings_trace_and_gdb_opens_its_core() {
     need!(tool("perf"));
     let place = need!(Place::mishaps());
     place.record(&[], &["crash"]);
     let root = place.extract();
-    // At a context change, perf gives the ranges that it has queued to the next thread. So threads are compared as one.
-    let together = |threads: perf::Instructions| {
-        let mut all: Vec<u64> = threads.into_values().flatten().collect();
-        all.sort_unstable();
-        [(0, all)].into()
-    };
     let perfs = || perf::script(&root.join("perf.data"), &root.join("sysroot"));
     let ours = || perf::decoded(&[&place.path("out")], &[]);
     perf::assert_same(&together(ours()), &together(perfs()));

@@ -46,6 +46,8 @@ layout! {
     /// It has returned. Operands, all 64-bit: its number, six arguments, its result and the break before it or zero.
     /// Then, until an address of zero, copies of memory: a 64-bit address, a length, and that many bytes in words.
     RETURN: u32 = 0x8000_0007;
+    /// The thread is about to exit. Operand: whether all the others go with it.
+    EXITING: u32 = 0x8000_0008;
     /// A copy has no more bytes than this.
     LONGEST_COPY: usize = 1 << 18;
     /// Where the helpers are.

@@ -172,6 +172,16 @@ static enum call_kind kind_of_call(int64_t number, uint64_t first_argument) {
     }
 }
 
+static void report_exit(bool is_group) {
+    reserve(2);
+    put(EXITING);
+    put(is_group);
+    publish();
+    /* etmdb reads the names of the threads, which are about to be gone. */
+    if (shared[RECORDING])
+        wait_for_room(RING_WORDS);
+}
+
 static void on_system_call(plugin_id id, unsigned cpu, int64_t number, uint64_t x0, uint64_t x1, uint64_t x2,
                            uint64_t x3, uint64_t x4, uint64_t x5, uint64_t x6, uint64_t x7) {
     if (forked)
@@ -192,6 +202,8 @@ static void on_system_call(plugin_id id, unsigned cpu, int64_t number, uint64_t 
         shared[EXECUTED] = true;
     if (!is_32_bit && number != PARK)
         record(cpu, (void *)(uintptr_t)CALL);
+    if (number == NR_EXIT || number == NR_EXIT_GROUP)
+        report_exit(number == NR_EXIT_GROUP);
     turn_call(kind_of_call(number, x0));
 }
 

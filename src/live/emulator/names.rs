@@ -1,0 +1,53 @@
+//! The names of the program's threads, which Linux forgets as soon as they exit.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use gdbstub_target::{Thread, ThreadId};
+
+use crate::live::process::Departed;
+
+pub struct Names {
+    pid: u32,
+    program: String,
+    /// As they were last seen.
+    living: BTreeMap<ThreadId, String>,
+    pub departed: Departed,
+}
+
+impl Names {
+    pub fn new(pid: u32, program: String) -> Self {
+        Self { pid, living: [(ThreadId(pid), program.clone())].into(), program, departed: Departed::default() }
+    }
+
+    /// A thread that the program has not named has QEMU's name, where on a board it would have the program's.
+    pub fn current(&mut self, thread: ThreadId) -> String {
+        let known = self.living.entry(thread).or_insert_with(|| self.program.clone());
+        let name = fs::read_to_string(format!("/proc/{}/task/{thread}/comm", self.pid)).unwrap_or_default();
+        if !name.is_empty() && !name.starts_with("qemu") {
+            *known = name.trim_end().into();
+        }
+        known.clone()
+    }
+
+    pub fn note_running(&mut self, thread: ThreadId) {
+        if !self.living.contains_key(&thread) {
+            self.current(thread);
+        }
+    }
+
+    /// Only a thread that has a history is ever named again.
+    pub fn note_exit(&mut self, thread: ThreadId, is_traced: bool) {
+        if is_traced {
+            let name = self.current(thread);
+            self.departed.push(Thread { id: thread, name });
+        }
+        self.living.remove(&thread);
+    }
+
+    pub fn note_exit_of_all(&mut self, is_traced: bool) {
+        while let Some((&thread, _)) = self.living.first_key_value() {
+            self.note_exit(thread, is_traced);
+        }
+    }
+}
