@@ -68,13 +68,15 @@ impl Landmarks {
         }
     }
 
+    /// One goes only when no history starts before the next. Until then a thread that has kept more than the others
+    /// needs it, since GDB may have changed that thread there.
     fn drop_before(&mut self, histories: &Histories) {
-        let is_dropped = |(landmark, _): &mut (Landmark, usize)| {
-            histories
-                .iter()
-                .any(|(thread, history)| landmark.positions.get(&thread).is_some_and(|&at| at < history.first()))
+        let precedes_all = |(landmark, _): &(Landmark, usize)| {
+            histories.iter().all(|(id, history)| landmark.positions.get(&id).is_none_or(|&at| at <= history.first()))
         };
-        while let Some((_, own)) = self.list.pop_front_if(is_dropped) {
+        while self.list.get(1).is_some_and(precedes_all)
+            && let Some((_, own)) = self.list.pop_front()
+        {
             (self.changes, self.emptied) = (self.changes - own, self.emptied.saturating_sub(1));
         }
     }
@@ -156,5 +158,40 @@ impl Debugger {
             log: live.process.call_log(),
             auxv: self.landmarks.auxv.clone(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gdbstub_target::ThreadId;
+
+    use super::*;
+    use crate::capture::Journal;
+    use crate::history::{Attribution, Position};
+
+    /// How many of the landmarks stay. Each list has a position for each thread, from the first.
+    fn kept(stops: &[&[u64]], starts: &[u64]) -> usize {
+        let ids = || (1..).map(ThreadId);
+        let mut histories = Histories::new(Attribution::ByContext);
+        histories.replay(&Journal { first_numbers: ids().zip(starts.iter().copied()).collect(), entries: Vec::new() });
+        let landmark = |stop: &&[u64]| {
+            let positions = ids().zip(stop.iter().copied().map(Position)).collect();
+            (Landmark { positions, arrival: None, departure: None }, 0)
+        };
+        let mut landmarks = Landmarks { list: stops.iter().map(landmark).collect(), ..Landmarks::default() };
+        landmarks.drop_before(&histories);
+        landmarks.list.len()
+    }
+
+    #[test]
+    fn a_landmark_from_before_any_thread_ran_goes_with_the_oldest_history() {
+        let stops: [&[u64]; 4] = [&[], &[10], &[20], &[30]];
+        assert_eq!([1, 10, 25].map(|start| kept(&stops, &[start])), [4, 3, 2]);
+    }
+
+    #[test]
+    fn a_landmark_stays_while_any_thread_has_history_around_it() {
+        let stops: [&[u64]; 3] = [&[10, 10], &[20, 20], &[30, 30]];
+        assert_eq!([[5, 99], [20, 99], [30, 99]].map(|starts| kept(&stops, &starts)), [3, 2, 1]);
     }
 }

@@ -73,8 +73,7 @@ impl Debugger {
         live.process.stop_trace();
         self.histories.restart();
         self.origins.clear();
-        self.positions.clear();
-        self.threads.clear();
+        self.forget_analysis();
         Ok("Process record is stopped and all execution logs are deleted.\n".into())
     }
 

@@ -98,7 +98,7 @@ impl Debugger {
         has_dropped
     }
 
-    fn forget_analysis(&mut self) {
+    pub(super) fn forget_analysis(&mut self) {
         self.positions.clear();
         self.threads.clear();
         self.landmarks = Default::default();

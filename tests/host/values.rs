@@ -141,6 +141,16 @@ fn locals_arguments_conditions_and_results_are_those_of_the_past() {
 }
 
 #[test]
+fn a_new_recording_starts_from_what_gdb_changed_since_the_last() {
+    let program = need!(Corruption::build("-O0"));
+    // The jump resumes the program and runs nothing, so the old recording has a state where the new one starts.
+    let old = ["tbreak work", "continue", "tbreak *$pc", "jump *$pc", "monitor record stop"];
+    let new =
+        ["set var rate = 9", "monitor record btrace etm", "continue", "break 34", "reverse-continue", "print rate"];
+    assert_in_order(&program.serve("overflow", "5").gdb(&[&old[..], &new].concat()), &["$1 = 9\n"]);
+}
+
+#[test]
 fn a_change_made_by_gdb_is_no_part_of_the_past_before_it() {
     let program = need!(Corruption::build("-O0"));
     let save = format!("monitor record save {}", program.file("saved").display());
