@@ -259,9 +259,13 @@ fn a_request_to_catch_or_follow_a_child_is_answered_with_the_limit() {
 #[test]
 fn a_thousand_rounds_of_record_stop_and_reconnect_leak_nothing() {
     let program = need!(Program::build("ticks.c", &["-static"]));
-    let server = Server::start("run", |command| command.envs([leaks::TIDY_HEAP]).arg("--emulate").arg(&program.path));
+    let server = Server::start("run", |command| command.envs([leaks::MARK_HOLES]).arg("--emulate").arg(&program.path));
     let pid = server.child.id().to_string();
-    let measure = || support::succeed(Command::new("sh").args(["-c", leaks::MEASURE, "sh", &pid]));
+    let measure = || {
+        let memory = fs::File::open(format!("/proc/{pid}/mem")).unwrap();
+        let output = Command::new("sh").args(["-c", leaks::MEASURE, "sh", &pid]).stdin(memory).output().unwrap();
+        String::from_utf8(output.stdout).unwrap()
+    };
     leaks::assert_none(server.port, leaks::tick_address(&program.path), 1000, measure);
 }
 

@@ -6,16 +6,24 @@ use std::process::Command;
 use super::remote::{Remote, hex};
 use super::{assert_in_order, succeed};
 
-/// For the server's environment. Otherwise glibc moves large blocks into its heap, and the holes between them count.
-pub const TIDY_HEAP: (&str, &str) = ("MALLOC_MMAP_THRESHOLD_", "65536");
+/// For the server's environment. The holes in a heap come and go by more than a slow leak, so glibc is told to keep
+/// one heap, and to fill what is free there with `Z`.
+pub const MARK_HOLES: (&str, &str) = (
+    "GLIBC_TUNABLES",
+    "glibc.malloc.perturb=90:glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1:glibc.malloc.mmap_threshold=65536",
+);
 
-/// Prints the descriptors, mapped files, threads and anonymous kilobytes of the process `$1`.
-pub const MEASURE: &str =
-    r"cd /proc/$1; ls fd | wc -l; grep -c / maps; ls task | wc -l; sed -n 's/^RssAnon:\(.*\)kB/\1/p' status";
+/// Prints the descriptors, mapped files, threads and anonymous kilobytes of the process `$1`, less the holes in its
+/// heap. Its input is that process's `mem`, which Yama lets only an ancestor open.
+pub const MEASURE: &str = r#"cd /proc/$1; ls fd | wc -l; grep -c / maps; ls task | wc -l
+    resident=$(sed -n 's/^RssAnon:\(.*\)kB/\1/p' status)
+    set -- $(sed -n 's/^\([0-9a-f]*\)-\([0-9a-f]*\).*\[heap\]/0x\1 0x\2/p' maps); start=$1; shift $(($# - 1))
+    holes=$(dd bs=4096 skip=$((start / 4096)) count=$((($1 - start) / 4096)) 2>/dev/null | tr -cd Z | wc -c)
+    echo $((resident - holes / 1024))"#;
 
 const WARM_UP: usize = 20;
-/// What the allocator may settle by. Over a thousand rounds, it is a leak of 131 bytes in each.
-const SLACK_KB: u64 = 128;
+/// For the deepest stack so far, and pages that are partly used. Over a thousand rounds, it is 8 bytes in each.
+const SLACK_KB: u64 = 8;
 
 /// `ETMDB_LEAK_ROUNDS` overrides `rounds`. The program must call the function at `address` for ever. `measure` runs
 /// [`MEASURE`] on the server.

@@ -10,11 +10,11 @@ fn rounds_of_record_stop_and_reconnect_leak_nothing() {
     let address = leaks::tick_address(&bench.share().join("ticks"));
     let process = bench.start("exec ./ticks");
     for (subcommand, arguments) in [("run", "./ticks".into()), ("attach", format!("--cpus 0 {}", process.pid()))] {
-        let (name, value) = leaks::TIDY_HEAP;
+        let (name, value) = leaks::MARK_HOLES;
         let options = format!("--listen 0.0.0.0:{GUEST_PORT} --no-record {arguments}");
         let server = bench.start(&format!("exec env {name}={value} etmdb {subcommand} {options}"));
         server.wait_for_output("Listening on");
-        let measure = || bench.shell(&format!("set {}; {}", server.pid(), leaks::MEASURE)).1;
+        let measure = || bench.shell(&format!("set {}; ({}) </proc/$1/mem", server.pid(), leaks::MEASURE)).1;
         leaks::assert_none(bench.port(), address, 50, measure);
         bench.gdb(&["kill"]);
         assert_eq!(server.wait(), 0);
