@@ -2,12 +2,16 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
+use std::iter;
 use std::path::Path;
 
 use gdbstub_target::Registers;
 use gdbstub_target::aarch64::{self, PC, SP, x};
 
 use crate::image::Address;
+
+/// The number of the system call in which the emulator holds a thread.
+const PARK: u64 = 0x7_e7db;
 
 pub struct Log {
     reader: BufReader<File>,
@@ -24,14 +28,11 @@ impl Log {
 
     /// The registers when the instruction at `pc` next ran. The log also has those that were only about to.
     pub fn next_at(&mut self, pc: Address) -> Registers {
-        for _ in 0..1000 {
-            let entry = self.advance().unwrap_or_else(|| panic!("the log ends before {pc}"));
-            // The emulator has a thread make this call in order to wait for its turn.
-            if entry.get_u64(PC) == Some(pc.0) && entry.get_u64(x(8)) != Some(0x7_e7db) {
-                return entry;
-            }
-        }
-        panic!("the log does not go on at {pc}");
+        let entries = iter::repeat_with(|| self.advance().unwrap_or_else(|| panic!("the log ends before {pc}")));
+        // A thread waits for its turn in a call of the emulator's own, the more often the busier the machine is.
+        let the_programs = entries.filter(|entry| entry.get_u64(x(8)) != Some(PARK));
+        let found = the_programs.take(1000).find(|entry| entry.get_u64(PC) == Some(pc.0));
+        found.unwrap_or_else(|| panic!("the log does not go on at {pc}"))
     }
 
     /// Returns the entry that the one now begun completes.
