@@ -154,7 +154,11 @@ impl<O: Observer> Handler<'_, '_, O> {
             self.follower.run_up_to(address);
         }
         self.catch_up();
-        self.follower.exception_here(kind);
+        if self.state.config.m_profile {
+            self.follower.m_profile_exception(kind);
+        } else {
+            self.follower.exception_here(kind);
+        }
         self.go_on(Some(exception.context), Some(vector));
     }
 

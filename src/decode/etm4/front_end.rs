@@ -2,13 +2,9 @@
 
 use super::speculation::{BadSequence, Element, Speculation};
 use super::{Config, Packet, Parser};
-use crate::decode::flow::{Atoms, Follower, Location};
+use crate::decode::flow::{Atoms, Follower, Location, TAIL_CHAIN};
 use crate::decode::reader::{Alignment, PacketHandler, PacketReader};
 use crate::decode::{ExceptionKind, Gap, Observer};
-use crate::image::Address;
-
-/// What an M-profile tracer gives as the return address when one handler follows another directly.
-const TAIL_CHAIN: Address = Address(0xffff_fffe);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct FrontEnd {
@@ -200,7 +196,7 @@ impl<O: Observer> Handler<'_, '_, O> {
         self.state.speculation.commit(count, |element| match element {
             Element::Atom { taken } => follower.atoms(Atoms::one(taken)),
             Element::Exception { kind, return_address, .. } if m_profile && return_address.address == TAIL_CHAIN => {
-                follower.exception_here(kind)
+                follower.m_profile_exception(kind)
             }
             Element::Exception { kind, return_address, at_target } => {
                 follower.exception(kind, return_address, at_target)

@@ -1,6 +1,6 @@
 //! Elements that say where and when the core ran: addresses, contexts, exceptions and breaks in the trace.
 
-use super::{Follower, Location, Pc};
+use super::{Follower, Location, Pc, TAIL_CHAIN};
 use crate::decode::blocks::Reading;
 use crate::decode::return_stack::ReturnStack;
 use crate::decode::{Context, Event, ExceptionKind, Gap, Observer};
@@ -68,6 +68,15 @@ impl<O: Observer> Follower<'_, O> {
             Pc::At(address) => self.exception(kind, Location { address, thumb: self.flow.thumb }, false),
             Pc::Astray(_) => self.flow.pc = Pc::Unknown,
             Pc::Suspended | Pc::Target { .. } | Pc::Unknown | Pc::Stranded(_) => {}
+        }
+    }
+
+    /// The same, on a core that can go from the return of one handler straight into the next. That return has no target.
+    pub fn m_profile_exception(&mut self, kind: ExceptionKind) {
+        self.leave_table();
+        match self.flow.pc {
+            Pc::Target { .. } => self.exception(kind, Location { address: TAIL_CHAIN, thumb: true }, true),
+            _ => self.exception_here(kind),
         }
     }
 

@@ -21,6 +21,9 @@ pub use atoms::{AtomTable, Atoms};
 use walk::Returns;
 pub use walk::{Hop, Walk};
 
+/// What an M-profile ETMv4 tracer gives as the return address when one handler follows another directly.
+pub(super) const TAIL_CHAIN: Address = Address(0xffff_fffe);
+
 /// An address from the trace, with the bit that tells T32 from the other instruction sets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Location {
