@@ -156,7 +156,7 @@ impl View {
     ) -> Value {
         let extent = Extent::new(facts.graph, access.address, access.size.into());
         let is_volatile = (is_volatile || facts.surroundings.is_volatile(facts.graph, &extent))
-            && !(extent.is_concrete() && self.memory.is_read_only(extent.range.start));
+            && !(extent.is_concrete() && self.memory.is_read_only(&extent.range));
         let cells =
             if is_volatile { [Cell::UNKNOWN; 8] } else { self.cells(facts.graph, extent.class).get(&extent.range) };
         let (value, is_settled) = self.link(facts, &extent, cells, value, Some(space));

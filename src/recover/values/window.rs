@@ -177,12 +177,11 @@ impl Window {
         let wanted = Extent::new(graph, address, buffer.len() as u64);
         let buffer = &mut buffer[..wanted.len() as usize];
         let (earlier, later) = effects.split_at(effects.partition_point(|effect| effect.time <= time));
-        // Of what others may write, only a read-only start can be known. Variables follow the GOT directly.
-        let is_fixed = |&address: &u64| wanted.is_concrete() && self.exit.memory.is_read_only(address);
-        let length = if surroundings.is_volatile(graph, &wanted) {
-            wanted.range.clone().take_while(is_fixed).count()
-        } else {
-            buffer.len()
+        // Of what others may write, only a read-only start can be known.
+        let length = match (surroundings.is_volatile(graph, &wanted), wanted.is_concrete()) {
+            (false, _) => buffer.len(),
+            (true, true) => self.exit.memory.read_only_length(&wanted.range) as usize,
+            (true, false) => 0,
         };
         if length > 0 {
             let (steady, buffer) = (Extent::new(graph, address, length as u64), &mut buffer[..length]);
@@ -209,8 +208,7 @@ impl Window {
     ) {
         let graph = &self.transcript.graph;
         let edge = if side == Direction::Backward { &self.entry.memory } else { &self.exit.memory };
-        let mut is_read_only =
-            wanted.is_concrete() && [wanted.range.start, wanted.range.end - 1].iter().all(|&at| edge.is_read_only(at));
+        let mut is_read_only = wanted.is_concrete() && edge.is_read_only(&wanted.range);
         // The bytes that nothing has overwritten yet.
         let mut open: Vec<bool> = buffer.iter().map(Option::is_none).collect();
         let mut is_clobbered = false;

@@ -226,6 +226,24 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
     assert!(trials[0].share() >= least_shares[0] && trials[2].share() >= least_shares[1]);
 }
 
+#[test]
+fn unseen_threads_hide_the_variables_after_the_got_and_not_the_got() {
+    need_tools!();
+    let directory = tempfile::tempdir().unwrap();
+    let program = directory.path().join("program");
+    compile("calls.c", &["-O2", "-static"], &program);
+    let Recording { histories, evidence, .. } = record(&program, directory.path(), false, false);
+    let areas = &evidence.landmarks.last().unwrap().arrival.as_ref().unwrap().areas;
+    let edge = areas.iter().find(|area| area.writable).unwrap().range.start;
+    let (thread, history) = histories.iter().next().unwrap();
+    let known = [false, true].map(|has_hidden_threads| {
+        let mut values = Values::new(&histories, Evidence { has_hidden_threads, ..evidence.clone() });
+        let bytes = values.read(&histories, thread, history.last() - 2, Location::At(edge - 8), 16);
+        bytes.iter().take_while(|byte| byte.is_some()).count()
+    });
+    assert_eq!(known, [16, 8]);
+}
+
 macro_rules! programs {
     ($($test:ident: $source:literal, $library:expr, $least_shares:expr;)*) => {$(
         #[test]
