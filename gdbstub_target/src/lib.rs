@@ -13,6 +13,7 @@ mod adapter;
 mod family;
 mod filter;
 mod host_io;
+mod interrupt;
 mod layout;
 mod listener;
 mod registers;

@@ -15,6 +15,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 
 use crate::adapter::{Adapter, nonzero};
 use crate::filter::{self, Answer};
+use crate::interrupt::Interrupt;
 use crate::wire::{self, Input, Outbox, Splitter};
 use crate::{Signal, Stop, StopReason, Target, ThreadId, Watch, signals};
 
@@ -62,8 +63,7 @@ pub fn serve_after(
         last_sent: Vec::new(),
         running: false,
         has_ended: false,
-        is_passing: false,
-        owes_interrupt: false,
+        interrupt: Interrupt::default(),
     };
     let result = server.run(received, input, quit);
     if server.running && server.adapter.target().interrupt().is_ok() {
@@ -83,9 +83,7 @@ struct Server<'a, 'b> {
     running: bool,
     /// Whether GDB knows that the target has gone, and can start no other.
     has_ended: bool,
-    /// Whether the last stop is one from which GDB runs on by itself, so that an interrupt may have crossed it.
-    is_passing: bool,
-    owes_interrupt: bool,
+    interrupt: Interrupt,
 }
 
 fn protocol_error(error: impl ToString) -> io::Error {
@@ -124,12 +122,17 @@ impl<'a> Server<'a, '_> {
             if self.has_ended && !self.adapter.family.has_parents() {
                 return Ok(Disconnect::Finished);
             }
-            let length =
-                match poll(&mut [PollFd::new(input, PollFlags::POLLIN)], if self.running { 0 } else { TICK_MS }) {
-                    Ok(0) | Err(Errno::EINTR) => continue,
-                    Ok(_) => nix::unistd::read(input, &mut buffer)?,
-                    Err(error) => return Err(error.into()),
-                };
+            let timeout = if self.running { 0 } else { TICK_MS };
+            let length = match poll(&mut [PollFd::new(input, PollFlags::POLLIN)], timeout) {
+                Ok(0) => {
+                    self.interrupt.hear_nothing(Duration::from_millis(timeout.into()));
+                    continue;
+                }
+                Ok(_) => nix::unistd::read(input, &mut buffer)?,
+                Err(Errno::EINTR) => continue,
+                Err(error) => return Err(error.into()),
+            };
+            self.interrupt.hear_something();
             if length == 0 {
                 return Ok(Disconnect::Closed);
             }
@@ -142,8 +145,12 @@ impl<'a> Server<'a, '_> {
         for input in bytes.iter().filter_map(|&byte| splitter.push(byte)) {
             match input {
                 Input::Packet(packet) if !self.running => machine = self.packet(machine, packet)?,
-                Input::Interrupt if self.running => self.adapter.target().interrupt().map_err(io::Error::other)?,
-                Input::Interrupt => self.owes_interrupt |= self.is_passing,
+                Input::Interrupt => {
+                    self.interrupt.request();
+                    if self.running {
+                        self.adapter.target().interrupt().map_err(io::Error::other)?;
+                    }
+                }
                 Input::Damaged if self.acknowledge => self.write(b"-")?,
                 Input::Resend if self.acknowledge => self.write(&self.last_sent.clone())?,
                 _ => {}
@@ -178,7 +185,7 @@ impl<'a> Server<'a, '_> {
             let chosen = self.adapter.choose_process(process);
             if let Err(error) = chosen.and_then(|()| self.adapter.target().resume(request)) {
                 return self.report(machine, Err(error));
-            } else if std::mem::take(&mut self.owes_interrupt) {
+            } else if self.interrupt.resume() {
                 self.adapter.target().interrupt().map_err(io::Error::other)?;
             }
         }
@@ -197,8 +204,9 @@ impl<'a> Server<'a, '_> {
         wire::console_packets(&text).try_for_each(|body| self.send(&body))?;
         match (stop, machine) {
             (Some(stop), Machine::Running(running)) => {
+                let stop = Stop { reason: self.interrupt.stop(stop.reason), ..stop };
                 let event = self.adapter.announce(stop.reason);
-                (self.adapter.selected, self.is_passing) = (stop.thread, !event.is_empty());
+                self.adapter.selected = stop.thread;
                 let mut machine = running.report_stop(&mut self.adapter, stop_reason(stop)).map_err(protocol_error)?;
                 self.forward(&mut machine, &event)?;
                 Ok(machine)

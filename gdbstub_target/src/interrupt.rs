@@ -1,0 +1,113 @@
+//! Keeps a Ctrl-C until GDB has stopped for it.
+//!
+//! GDB sends one interrupt, and forgets it at the next stop. If it runs on from that stop by itself, as it does where a
+//! condition is false or a `next` is unfinished, the interrupt is still owed.
+
+use std::time::Duration;
+
+use crate::StopReason;
+
+/// A GDB that sends nothing for this long is taken to be at its prompt, which is all that the user wanted.
+const AT_PROMPT: Duration = Duration::from_millis(500);
+
+/// What GDB does after a stop.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Sequel {
+    #[default]
+    Prompt,
+    /// It may run on.
+    Either,
+    /// It usually runs on, and may read symbols for long before that.
+    Passing,
+}
+
+#[derive(Default)]
+pub struct Interrupt {
+    is_owed: bool,
+    sequel: Sequel,
+    silence: Duration,
+}
+
+impl Interrupt {
+    pub fn request(&mut self) {
+        self.is_owed |= self.sequel != Sequel::Prompt;
+    }
+
+    /// Returns whether the target must be interrupted at once.
+    pub fn resume(&mut self) -> bool {
+        self.sequel = Sequel::Either;
+        self.is_owed
+    }
+
+    /// Returns the reason to report. A step may always end before an interrupt can cut it short, so it stands for one.
+    pub fn stop(&mut self, reason: StopReason) -> StopReason {
+        use StopReason::*;
+        const INTERRUPTED: StopReason = Signal(crate::Signal::INT);
+        let reason = if self.is_owed && reason == Stepped { INTERRUPTED } else { reason };
+        self.sequel = match reason {
+            INTERRUPTED | Signal(crate::Signal(0)) | HistoryBegin | HistoryEnd | Exited(_) | Killed(_) => {
+                Sequel::Prompt
+            }
+            Stepped | SoftwareBreakpoint | HardwareBreakpoint | Watchpoint(..) | Signal(_) => Sequel::Either,
+            LibrariesChanged | Forked(_) | Vforked(_) | VforkDone | Executed => Sequel::Passing,
+        };
+        self.is_owed &= self.sequel != Sequel::Prompt;
+        reason
+    }
+
+    /// GDB has sent nothing for this much longer, with the target stopped.
+    pub fn hear_nothing(&mut self, time: Duration) {
+        self.silence += time;
+        self.is_owed &= self.silence < AT_PROMPT || self.sequel == Sequel::Passing;
+    }
+
+    pub fn hear_something(&mut self) {
+        self.silence = Duration::ZERO;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Signal;
+
+    const INT: StopReason = StopReason::Signal(Signal::INT);
+
+    /// With an interrupt just before the stop, and with one that crosses it on the wire.
+    fn is_owed_after(reason: StopReason, silence: Duration) -> [bool; 2] {
+        [false, true].map(|crosses| {
+            let mut interrupt = Interrupt::default();
+            interrupt.resume();
+            (!crosses).then(|| interrupt.request());
+            interrupt.stop(reason);
+            crosses.then(|| interrupt.request());
+            interrupt.hear_nothing(silence);
+            interrupt.resume()
+        })
+    }
+
+    #[test]
+    fn an_interrupt_outlasts_the_stops_from_which_gdb_may_run_on() {
+        for reason in [StopReason::SoftwareBreakpoint, StopReason::Signal(Signal(14)), StopReason::Executed] {
+            assert_eq!(is_owed_after(reason, AT_PROMPT / 2), [true; 2], "{reason:?}");
+        }
+        for reason in [INT, StopReason::HistoryBegin, StopReason::Exited(0)] {
+            assert_eq!(is_owed_after(reason, Duration::ZERO), [false; 2], "{reason:?}");
+        }
+        assert_eq!(is_owed_after(StopReason::Stepped, Duration::ZERO), [false, true]);
+    }
+
+    #[test]
+    fn an_interrupt_lapses_at_the_prompt_but_not_while_gdb_reads_a_new_program() {
+        assert_eq!(is_owed_after(StopReason::SoftwareBreakpoint, AT_PROMPT), [false; 2]);
+        assert_eq!(is_owed_after(StopReason::Executed, AT_PROMPT), [true; 2]);
+    }
+
+    #[test]
+    fn one_step_stands_for_it() {
+        let mut interrupt = Interrupt::default();
+        interrupt.resume();
+        interrupt.request();
+        assert_eq!([(); 2].map(|()| interrupt.stop(StopReason::Stepped)), [INT, StopReason::Stepped]);
+    }
+}
