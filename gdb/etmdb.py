@@ -88,14 +88,24 @@ def progress() -> Iterator[Callable[[str], None]]:
             os.write(2, f"\r{'':{width}}\r".encode())
 
 
-def count_functions(thread: gdb.InferiorThread | None = None) -> None:
-    """Has the server number the functions, which takes a pass over the history. What Ctrl-C cuts short is not lost."""
+def see_through(request: str, label: str, thread: gdb.InferiorThread | None = None) -> None:
+    """Repeats a request until the server has done all of the work. What Ctrl-C cuts short is not lost."""
     percent = 0
     with progress() as show:
         while percent < 100:
-            show(f"Counting functions: {percent}%")
+            show(f"{label}: {percent}%")
             with interrupts_held():
-                percent = int(ask("count", thread))
+                percent = int(ask(request, thread))
+
+
+def finish_decoding() -> None:
+    """After a Ctrl-C, GDB can be at its prompt before the history has reached the stop."""
+    see_through("decode", "Decoding")
+
+
+def count_functions(thread: gdb.InferiorThread | None = None) -> None:
+    """Has the server number the functions, which takes a pass over the history."""
+    see_through("count", "Counting functions", thread)
 
 
 def save(file: str) -> None:
@@ -170,6 +180,8 @@ class Forward(gdb.Command):
             FALLBACKS[self.name]()
             return
         require_server(f"Restart GDB to get its own `{self.name}` back.")
+        if not self.name.startswith(("set ", "show ")):
+            finish_decoding()
         if self.name == "record goto" and not argument.strip().isalpha():
             argument = argument and str(int(gdb.parse_and_eval(argument)))
         if self.name == "record function-call-history":
@@ -494,6 +506,8 @@ class History:
 
 def fetch(request: str, thread: gdb.InferiorThread | None) -> Any:
     require_server("Use `target remote` first.")
+    if request == "extent":
+        finish_decoding()
     return json.loads(ask(f"data {request}", thread))
 
 

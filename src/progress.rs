@@ -1,12 +1,34 @@
 //! Shows on a terminal how long work is getting on. It uses no other layer.
 
+use std::cell::OnceCell;
 use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 /// Shorter work shows nothing.
 pub const PATIENCE: Duration = Duration::from_secs(1);
+
+/// The progress of a thread in the background, for another to show.
+#[derive(Clone, Default)]
+pub struct Meter(Arc<AtomicU64>);
+
+thread_local! {
+    static METER: OnceCell<Meter> = const { OnceCell::new() };
+}
+
+impl Meter {
+    /// From now on, every [`Progress`] of this thread adds to the meter and draws nothing.
+    pub fn attach(self) {
+        METER.with(|meter| drop(meter.set(self)));
+    }
+
+    pub fn read(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
 
 /// A bar on standard error, if that is a terminal. It is wiped when dropped.
 pub struct Progress {
@@ -24,6 +46,9 @@ impl Progress {
     }
 
     pub fn advance(&mut self, amount: u64) {
+        if METER.with(|meter| meter.get().map(|meter| meter.0.fetch_add(amount, Ordering::Relaxed))).is_some() {
+            return;
+        }
         self.done += amount;
         if self.bar.is_none() && self.start.elapsed() >= PATIENCE {
             let style = ProgressStyle::with_template(match self.total {

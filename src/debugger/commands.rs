@@ -1,5 +1,7 @@
 //! The record commands, which arrive after `monitor`. Both GDB scripts are built from the same tables.
 
+use std::time::Duration;
+
 use gdbstub_target::{Result, ThreadId};
 use serde_json::json;
 
@@ -150,6 +152,7 @@ impl Debugger {
         if command.arguments.is_empty() && !arguments.is_empty() {
             return Err(failure(format!("`{}` takes no argument.", command.name)));
         }
+        self.finish_decoding();
         let before = self.positions.clone();
         let text = (command.run)(self, thread, arguments)?;
         Ok((text, self.positions != before))
@@ -174,6 +177,10 @@ impl Debugger {
             // As GDB's command of this name does, it lets tests see what a bug would leave behind.
             "maintenance internal-error" => panic!("`maintenance internal-error` was asked for"),
             // A moment's work at a time, so that Ctrl-C can come in between. The answer is the percentage done.
+            "decode" => {
+                self.is_decoded_within(Duration::from_millis(100));
+                Ok(self.histories.percent().to_string())
+            }
             "count" => {
                 let history = super::recorded(&self.histories, thread)?;
                 let functions = &mut self.threads.entry(thread).or_default().functions;

@@ -208,7 +208,7 @@ impl Debugger {
         self.current = stop.thread;
         let Subject::Live(live) = &mut self.subject else { return Ok(std::mem::take(&mut self.console)) };
         // GDB knows of no signal when it connects.
-        live.signal.iter_mut().for_each(|(_, _, forgotten)| *forgotten = true);
+        live.report_signal_again();
         if live.recording.take().is_some() {
             self.start_recording(&self.settings.trace.clone())
         } else {

@@ -1,5 +1,6 @@
 //! What GDB talks to: a live process or a file, with a past that it can move through.
 
+mod backlog;
 mod commands;
 mod data;
 mod file;
@@ -117,7 +118,9 @@ pub struct Debugger {
     ended: Option<(Live, Stop)>,
     /// Whether GDB has let the process go, or knows that it has ended.
     is_gone: bool,
-    histories: Histories,
+    histories: backlog::Backlog,
+    /// Whether the last run has yet to be counted against the bound on history.
+    is_untrimmed: bool,
     cursor: Cursor,
     /// The threads that are in the past, and where. The others are at the end of their histories.
     positions: BTreeMap<ThreadId, Position>,
@@ -148,7 +151,8 @@ impl Debugger {
             launcher: None,
             ended: None,
             is_gone: false,
-            histories,
+            histories: histories.into(),
+            is_untrimmed: false,
             cursor: Cursor::default(),
             positions: BTreeMap::new(),
             threads: BTreeMap::new(),
@@ -180,7 +184,7 @@ impl Debugger {
             Subject::Live(live) => !live.alive.contains(&thread),
             Subject::File(file) => file.registers(thread).is_none(),
         };
-        let at_end = || self.history(thread).filter(|_| has_no_present).map(History::last);
+        let at_end = || has_no_present.then(|| self.history(thread).map(History::last)).flatten();
         self.positions.get(&thread).copied().or_else(at_end)
     }
 

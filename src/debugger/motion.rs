@@ -15,7 +15,16 @@ use crate::recover::values::Progress;
 
 pub(super) enum Motion {
     Idle,
-    Live,
+    /// GDB has asked for this while the last run is still being decoded.
+    Queued(Resume),
+    Live {
+        is_interrupted: bool,
+    },
+    /// The process has stopped, and its trace is being decoded.
+    Decoding {
+        stop: Stop,
+        is_interrupted: bool,
+    },
     Replay(Replay),
     /// Decided, but GDB's first questions would take too long. Here the work can be interrupted.
     Recovering(Stop),
@@ -42,6 +51,10 @@ pub(super) struct Replay {
 
 impl Debugger {
     pub(super) fn start(&mut self, resume: Resume) -> Result<()> {
+        if !self.is_decoded_within(Duration::ZERO) {
+            self.motion = Motion::Queued(resume);
+            return Ok(());
+        }
         (self.client.pagers, self.client.saving) = Default::default();
         if let Resume::Forward { .. } = resume
             && let Some(stop) = self.final_signal().or_else(|| self.take_exit())
@@ -79,7 +92,7 @@ impl Debugger {
                     self.client.past_libraries.clear();
                     Some(Stop { thread: self.current, reason: StopReason::LibrariesChanged })
                 };
-                self.motion = early.map_or(Motion::Live, Motion::Done);
+                self.motion = early.map_or(Motion::Live { is_interrupted: false }, Motion::Done);
                 return Ok(());
             }
             Resume::Forward { actions, others_continue } => match actions.into_iter().next() {
@@ -92,10 +105,8 @@ impl Debugger {
                 _ => (self.positions.keys().next().copied().unwrap_or(self.current), Direction::Forward, None),
             },
         };
-        if let Subject::Live(live) = &mut self.subject
-            && let Some((_, _, forgotten)) = &mut live.signal
-        {
-            *forgotten = true;
+        if let Subject::Live(live) = &mut self.subject {
+            live.report_signal_again();
         }
         if self.client.hold_next_step {
             self.motion = Motion::Recovering(self.hold(thread, passes_breakpoint));
@@ -125,13 +136,35 @@ impl Debugger {
         let stop = match std::mem::replace(&mut self.motion, Motion::Idle) {
             Motion::Idle => Stop { thread: self.current, reason: StopReason::Stepped },
             Motion::Done(stop) => stop,
-            Motion::Live => match self.wait_for_process(timeout)? {
-                Some(stop) => stop,
-                None => {
-                    self.motion = Motion::Live;
+            Motion::Queued(resume) => {
+                self.is_decoded_within(timeout);
+                return self.start(resume).map(|()| None);
+            }
+            Motion::Live { is_interrupted } => {
+                let Some(stop) = self.take_stop(timeout)? else {
+                    self.motion = Motion::Live { is_interrupted };
                     return Ok(None);
+                };
+                self.motion = Motion::Decoding { stop, is_interrupted };
+                return self.advance(timeout);
+            }
+            Motion::Decoding { stop, is_interrupted } => {
+                // The Ctrl-C that stopped the process counts too: at a second one, GDB only offers to disconnect.
+                let is_end =
+                    matches!(stop.reason, StopReason::Exited(_) | StopReason::Killed(_) | StopReason::Executed);
+                let waits = is_end || !is_interrupted;
+                if !self.is_decoded_within(if waits { timeout } else { Duration::ZERO }) {
+                    if waits {
+                        self.motion = Motion::Decoding { stop, is_interrupted };
+                        return Ok(None);
+                    }
+                    self.say(
+                        "The trace is still being decoded. Until it is done, moves and record commands wait, \
+                         and the process cannot be changed.",
+                    );
                 }
-            },
+                self.arrive(stop)
+            }
             Motion::Replay(mut replay) => {
                 let deadline = Instant::now() + timeout;
                 let reason = loop {
@@ -170,21 +203,29 @@ impl Debugger {
                 self.motion = Motion::Done(Stop { thread, reason: StopReason::Signal(Signal::INT) });
             }
             Motion::Recovering(stop) => self.motion = Motion::Done(stop),
-            Motion::Live => {
-                self.motion = Motion::Live;
+            Motion::Queued(_) => {
+                self.writable()?.report_signal_again();
+                self.motion = Motion::Done(Stop { thread: self.current, reason: StopReason::Signal(Signal::INT) });
+            }
+            Motion::Live { .. } => {
+                self.motion = Motion::Live { is_interrupted: true };
                 self.writable()?.process.interrupt()?;
             }
+            Motion::Decoding { stop, .. } => self.motion = Motion::Decoding { stop, is_interrupted: true },
             other => self.motion = other,
         }
         Ok(())
     }
 
-    /// What a move through the past is busy with, in words.
+    /// What a move is busy with, in words.
     pub(super) fn work_under_way(&self) -> Option<String> {
         let replay = match &self.motion {
             Motion::Replay(replay) => replay,
             Motion::Recovering(_) => return Some("Working out values".into()),
-            Motion::Idle | Motion::Live | Motion::Done(_) => return None,
+            Motion::Queued(_) | Motion::Decoding { .. } => {
+                return Some(format!("Decoding: {}%", self.histories.percent()));
+            }
+            Motion::Idle | Motion::Live { .. } | Motion::Done(_) => return None,
         };
         let stretches: Vec<_> = match &replay.together {
             Some(search) => search.reached().map(|(thread, at)| (thread, self.position(thread), at)).collect(),

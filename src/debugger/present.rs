@@ -45,6 +45,11 @@ impl Live {
         }
     }
 
+    /// GDB drops a pending signal when it goes backwards, or is given another stop instead of a run.
+    pub(super) fn report_signal_again(&mut self) {
+        self.signal.iter_mut().for_each(|(_, _, is_forgotten)| *is_forgotten = true);
+    }
+
     pub(super) fn traces(&self, thread: ThreadId) -> bool {
         self.recording.as_ref().is_some_and(|setup| setup.traces(thread))
     }
@@ -85,7 +90,7 @@ impl Debugger {
     ) -> Result<Option<Stop>> {
         self.plant_breakpoints();
         let live = self.writable()?;
-        // GDB drops a pending signal when it goes backwards. Reporting it again puts it back in GDB's hands.
+        // Reporting a forgotten signal again puts it back in GDB's hands.
         if let Some((thread, signal, true)) = live.signal.take() {
             live.signal = Some((thread, signal, false));
             return Ok(Some(Stop { thread, reason: StopReason::Signal(signal) }));
@@ -93,7 +98,15 @@ impl Debugger {
         live.process.resume(actions, others_continue).map(|()| None)
     }
 
+    /// Waits for all of the trace to be decoded too.
     pub(super) fn wait_for_process(&mut self, timeout: Duration) -> Result<Option<Stop>> {
+        let Some(stop) = self.take_stop(timeout)? else { return Ok(None) };
+        self.finish_decoding();
+        Ok(Some(self.arrive(stop)))
+    }
+
+    /// Starts to decode the trace up to the stop. [`Self::arrive`] must follow.
+    pub(super) fn take_stop(&mut self, timeout: Duration) -> Result<Option<Stop>> {
         let live = self.writable()?;
         let stop = live.process.wait(timeout)?;
         if let Some(Stop { thread, reason }) = stop {
@@ -104,32 +117,60 @@ impl Debugger {
             }
             live.is_in_vfork = matches!(reason, StopReason::Vforked(_));
             self.collect_trace();
-            self.trim_history();
-            if let StopReason::Exited(_) | StopReason::Killed(_) = reason {
-                return Ok(Some(self.outlive(Stop { thread, reason })));
-            }
-            self.note_threads();
-            if reason == StopReason::Executed {
-                return Ok(Some(self.executed(Stop { thread, reason })));
-            }
         }
         Ok(stop)
     }
 
+    /// Returns the stop to report. Only the end of a program needs its history for that.
+    pub(super) fn arrive(&mut self, stop: Stop) -> Stop {
+        if let StopReason::Exited(_) | StopReason::Killed(_) = stop.reason {
+            return self.outlive(stop);
+        }
+        self.note_threads();
+        if stop.reason == StopReason::Executed { self.executed(stop) } else { stop }
+    }
+
     fn collect_trace(&mut self) {
         let Subject::Live(live) = &mut self.subject else { return };
-        self.frames = None;
-        for entry in take_entries(&mut *live.process, live.recording.as_ref()) {
-            // A history that starts again numbers its frames afresh.
-            if entry.restarts() {
-                self.threads.clear();
-            }
-            let strangers: BTreeSet<_> = entry.strangers().map(|(thread, _)| thread).collect();
-            self.histories.apply(entry);
-            // GDB debugs one process. The journal keeps the others for `record save`.
-            self.histories.retain(|thread| !strangers.contains(&thread));
-        }
+        (self.frames, self.is_untrimmed) = (None, true);
+        let entries = take_entries(&mut *live.process, live.recording.as_ref());
         live.names.extend(live.process.departed_threads().iter().map(|thread| (thread.id, thread.name.clone())));
+        // A history that starts again numbers its frames afresh.
+        if entries.iter().any(Entry::restarts) {
+            self.threads.clear();
+        }
+        let bytes = entries.iter().flat_map(Entry::chunks).map(|chunk| chunk.bytes.len() as u64).sum();
+        self.histories.extend(bytes, |histories| {
+            for entry in entries {
+                let strangers: BTreeSet<_> = entry.strangers().map(|(thread, _)| thread).collect();
+                histories.apply(entry);
+                // GDB debugs one process. The journal keeps the others for `record save`.
+                histories.retain(|thread| !strangers.contains(&thread));
+            }
+        });
+    }
+
+    /// Whether the history has reached the last stop.
+    pub(super) fn is_decoded_within(&mut self, patience: Duration) -> bool {
+        let is_ready = self.histories.is_ready_within(patience);
+        if is_ready && std::mem::take(&mut self.is_untrimmed) {
+            self.trim_history();
+        }
+        is_ready
+    }
+
+    pub(super) fn finish_decoding(&mut self) {
+        self.histories.wait();
+        self.is_decoded_within(Duration::ZERO);
+    }
+
+    /// The history must know the process as it was before an edit, and GDB waits only two seconds for the answer to one.
+    pub(super) fn begin_edit(&mut self) -> Result<()> {
+        if !self.is_decoded_within(Duration::from_millis(1500)) {
+            return Err(failure("The trace is still being decoded. `info record` waits for that."));
+        }
+        self.note_edit();
+        Ok(())
     }
 
     pub fn set_history_size(&mut self, bytes: Option<u64>) {
@@ -143,7 +184,8 @@ impl Debugger {
     }
 
     fn trim_history(&mut self) {
-        if self.histories.end_run(self.history_limit().saturating_sub(self.landmarks.bytes())) {
+        let limit = self.history_limit().saturating_sub(self.landmarks.bytes());
+        if self.histories.end_run(limit) {
             log::info!("dropped the oldest history, to keep {} bytes", self.histories.bytes());
             for (&thread, state) in &mut self.threads {
                 state.anchors.retain(|id| self.histories.get(thread).is_some_and(|history| history.has_frame(id)));

@@ -30,7 +30,7 @@ impl Debugger {
         (live.signal, live.is_in_vfork) = (None, false);
         live.planted.clear();
         live.names.clear();
-        self.histories = Histories::new(Attribution::ByContext).with_jobs(default_jobs());
+        self.histories = Histories::new(Attribution::ByContext).with_jobs(default_jobs()).into();
         self.current = ThreadId(child);
         self.origins = [(self.current, (Position::FIRST, Origin::Fork { parent }))].into();
         self.cursor = Default::default();

@@ -72,7 +72,7 @@ impl Target for Debugger {
 
     fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
         self.writable()?;
-        self.note_edit();
+        self.begin_edit()?;
         self.set_register(thread, register, value)
     }
 
@@ -87,7 +87,7 @@ impl Target for Debugger {
         if !self.settings.present_memory || matches!(self.subject, Subject::File(_)) {
             self.writable()?;
         }
-        self.note_edit();
+        self.begin_edit()?;
         self.process()?.write_memory(Address(address), bytes)
     }
 

@@ -1,4 +1,4 @@
-//! The line that shows how a long move through the past is getting on.
+//! The line that shows how a long move is getting on.
 
 use std::io::{self, IsTerminal, Write};
 use std::time::Instant;

@@ -110,7 +110,7 @@ fn a_long_listing_comes_in_pieces_and_ctrl_c_comes_between_them() {
     let transcript = Server::replay(&trace).gdb(&[
         gdb::LOAD_SCRIPT,
         "python import etmdb, os, signal; ask = etmdb.ask",
-        "python etmdb.ask = lambda r: (r == 'more' and os.kill(os.getpid(), signal.SIGINT), ask(r))[1]",
+        "python etmdb.ask = lambda *r: (r[0] == 'more' and os.kill(os.getpid(), signal.SIGINT), ask(*r))[1]",
         "record instruction-history 1,7000000",
         "python etmdb.ask = ask",
         "record instruction-history 9000,9000",
@@ -139,7 +139,7 @@ fn functions_are_counted_in_pieces_and_ctrl_c_comes_between_them() {
     let transcript = Server::replay(many.path()).gdb(&[
         gdb::LOAD_SCRIPT,
         "python import etmdb, os, signal; ask = etmdb.ask",
-        "python etmdb.ask = lambda *request: (os.kill(os.getpid(), signal.SIGINT), ask(*request))[1]",
+        "python etmdb.ask = lambda *r: (r[0] == 'count' and os.kill(os.getpid(), signal.SIGINT), ask(*r))[1]",
         "record function-call-history",
         "python etmdb.ask = ask",
         "echo @",
@@ -164,7 +164,7 @@ fn ctrl_c_abandons_a_save_and_leaves_the_old_file() {
         "break mark",
         "continue",
         "python import etmdb, os, signal; ask = etmdb.ask",
-        "python etmdb.ask = lambda r: (r.startswith('save-begin') and os.kill(os.getpid(), signal.SIGINT), ask(r))[1]",
+        "python etmdb.ask = lambda *r: ('save-begin' in r[0] and os.kill(os.getpid(), signal.SIGINT), ask(*r))[1]",
         &format!("record save {}", old.display()),
         "python etmdb.ask = ask",
         // A client that begins a save and then runs on must not get a core of two different moments.

@@ -8,6 +8,7 @@ mod commands;
 mod cross;
 mod emulator;
 mod harness;
+mod interrupts;
 mod lifetimes;
 mod long_histories;
 mod options;
