@@ -57,6 +57,23 @@ fn assert_jobs_agree(capture: &Capture, name: &str) {
 }
 
 #[test]
+fn instructions_in_no_known_thread_are_counted_however_the_trace_is_joined() {
+    let Some(root) = shared() else { return };
+    // This tracer gives no context IDs.
+    let mut capture = open(&root, "traces/tc2-ptm-rstk-t32");
+    let mut by_source = Histories::new(Attribution::BySource(capture.source_threads.take().unwrap()));
+    by_source.append(&capture.chunks);
+    let all: u64 = by_source.iter().map(|(_, history)| history.instructions()).sum();
+
+    let [mut serial, mut concurrent] = [(); 2].map(|()| Histories::new(Attribution::ByContext));
+    serial.append(&capture.chunks);
+    let periods = vec![Period { stream: 0, span: 0..1, shared_clock: false }; capture.chunks.len()];
+    concurrent.append_concurrent(&capture.chunks, &periods, |_| true);
+    assert!(all > 0);
+    assert_eq!([&by_source, &serial, &concurrent].map(Histories::unattributed), [0, all, all]);
+}
+
+#[test]
 fn any_number_of_jobs_builds_the_same_index() {
     let Some(root) = shared() else { return };
     let names = ["juno-uname-002", "juno_r1_1", "juno-ret-stck", "TC2", "tc2-ptm-rstk-t32", "001-ack_test"];

@@ -36,3 +36,25 @@ impl Coverage {
         self.spaces.entry(own.version()).or_insert_with(|| (Arc::downgrade(&own), build())).1.clone()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use gdbstub_target::ThreadId;
+
+    use super::*;
+
+    #[test]
+    fn a_version_of_the_code_is_kept_for_as_long_as_the_process_has_it() {
+        if !crate::live::have_tools() {
+            return;
+        }
+        let filter = Filter::resolve(&["/usr/aarch64-linux-gnu/lib/libc.so.6".into()], ThreadId(std::process::id()));
+        let (mut coverage, own) = (Coverage::new(None), AddressSpace::new([]));
+        let completed = Arc::downgrade(&coverage.complete(own.clone(), &filter.unwrap()));
+        coverage.end_run();
+        assert!(completed.upgrade().is_some_and(|space| space.filter().is_some()));
+        drop(own);
+        coverage.end_run();
+        assert!(completed.upgrade().is_none());
+    }
+}

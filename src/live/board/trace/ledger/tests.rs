@@ -118,6 +118,7 @@ fn a_failed_start_is_a_loss_on_both_sides_of_the_next_good_slice() {
     assert!(kernel.ledger.may_be_disabled());
     let lost = Some(Loss::Truncated);
     assert_eq!(kernel.good_slice().good_slice().stop(), [(16, lost), (16, lost), (16, None)]);
+    assert!(kernel.ledger.start_failed, "the user must still be warned");
 }
 
 #[test]
