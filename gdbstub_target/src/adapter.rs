@@ -13,14 +13,13 @@ use gdbstub::common::{Pid, Signal, Tid};
 use gdbstub::target::ext::base::BaseOps;
 use gdbstub::target::ext::base::multithread::*;
 use gdbstub::target::ext::base::reverse_exec::{ReverseCont, ReverseContOps, ReverseStep, ReverseStepOps};
-use gdbstub::target::ext::base::single_register_access::{SingleRegisterAccess, SingleRegisterAccessOps};
 use gdbstub::target::ext::extended_mode::*;
 use gdbstub::target::ext::target_description_xml_override::*;
 use gdbstub::target::ext::{auxv, breakpoints, exec_file, host_io, libraries};
 use gdbstub::target::{TargetError, TargetResult};
 
 use crate::family::Family;
-use crate::layout::{AnyArchitecture, Bytes, Layout, Number, little_endian};
+use crate::layout::{AnyArchitecture, Bytes, Layout};
 use crate::{Action, Error, LibraryList, OpenFile, Resume, Target, ThreadId, signals};
 
 pub struct Adapter<'a> {
@@ -31,6 +30,8 @@ pub struct Adapter<'a> {
     pub selected: ThreadId,
     /// The thread that GDB last named to move alone, as it does to step one that is not selected off a breakpoint.
     pub resumed: Option<ThreadId>,
+    /// The thread that was selected before such a step. GDB goes on to move it backwards without naming it again.
+    pub waiting: Option<ThreadId>,
     pub files: HashMap<u32, Box<dyn OpenFile>>,
     /// Whether GDB last chose the file system of the process, rather than that of the server.
     pub reads_for_process: bool,
@@ -52,6 +53,7 @@ impl<'a> Adapter<'a> {
             selected: target.threads().first().map_or(ThreadId(1), |thread| thread.id),
             target: RefCell::new(target),
             resumed: None,
+            waiting: None,
             files: HashMap::new(),
             reads_for_process: false,
             is_extended: false,
@@ -82,6 +84,8 @@ impl<'a> Adapter<'a> {
     }
 
     pub fn threads_xml(&mut self) -> String {
+        // GDB asks whenever it goes back to its prompt.
+        self.waiting = None;
         let process = self.target().process_id();
         let mut xml = String::from("<threads>");
         for thread in self.target().threads() {
@@ -247,21 +251,6 @@ impl MultiThreadBase for Adapter<'_> {
 
     supports! {
         support_resume: MultiThreadResumeOps<'_, Self>,
-        support_single_register_access: SingleRegisterAccessOps<'_, Tid, Self>,
-    }
-}
-
-impl SingleRegisterAccess<Tid> for Adapter<'_> {
-    /// The filter reads every register that exists.
-    fn read_register(&mut self, _: Tid, _: Number, _: &mut [u8]) -> TargetResult<usize, Self> {
-        Err(TargetError::NonFatal)
-    }
-
-    fn write_register(&mut self, tid: Tid, Number(register): Number, bytes: &[u8]) -> TargetResult<(), Self> {
-        if self.layout.size(register) != Some(bytes.len()) {
-            return Err(TargetError::NonFatal);
-        }
-        Ok(self.target().write_register(thread(tid), register, little_endian(bytes))?)
     }
 }
 

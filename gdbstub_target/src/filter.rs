@@ -1,7 +1,8 @@
 //! The packets that `gdbstub` does not know, or cannot answer as we need.
 
 use crate::adapter::Adapter;
-use crate::wire::{PACKET_SIZE, console_packets, hex, unhex};
+use crate::layout::little_endian;
+use crate::wire::{PACKET_SIZE, console_packets, hex, refusal, unhex};
 use crate::{Breakpoint, Error, Register, Result, Resume, ThreadId, Watch, family, signals};
 
 /// What to add to `gdbstub`'s answer to `qSupported`, given the client's own list.
@@ -50,9 +51,10 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
         return None;
     } else if packet == "bs" || packet == "bc" {
         // `gdbstub` does not say which thread `bc` is for, and gives up on `bs` if the last `Hc` named them all.
-        adapter.request = Some(if packet == "bs" { Resume::ReverseStep } else { Resume::ReverseContinue }(
-            adapter.resumed.unwrap_or(selected),
-        ));
+        let waiting = adapter.waiting.take().unwrap_or(selected);
+        let thread = adapter.resumed.unwrap_or(waiting);
+        adapter.waiting = Some(waiting).filter(|&waiting| waiting != thread);
+        adapter.request = Some(if packet == "bs" { Resume::ReverseStep } else { Resume::ReverseContinue }(thread));
         return Some(Answer::Rewrite(b"bc".to_vec()));
     } else if let Some(command) = packet.strip_prefix("qRcmd,") {
         let command = String::from_utf8_lossy(&unhex(command.as_bytes())?).into_owned();
@@ -93,6 +95,13 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
             None if adapter.is_lldb => Err(Error::Failed("unavailable".into())),
             None => Ok("xx".repeat(size).into()),
         })
+    } else if let Some(assignment) = packet.strip_prefix('P') {
+        // `gdbstub` could not give the reason for a refusal.
+        match write_register(adapter, assignment).unwrap_or(Err(Error::Failed("malformed".into()))) {
+            Ok(()) => Ok("OK".into()),
+            Err(error) if !adapter.is_lldb => Ok(refusal(&error)),
+            Err(error) => Err(Error::Failed(error.to_string())),
+        }
     } else if let Some(arguments) = packet.strip_prefix('Z') {
         // `gdbstub` cannot say at run time that a kind is unsupported, which is what makes GDB fall back.
         change_breakpoint(adapter, breakpoint(arguments)?, true)
@@ -106,6 +115,14 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
         Err(Error::Unsupported) if !packet.starts_with("qXfer") => Vec::new(),
         Err(_) => b"E01".to_vec(),
     }]))
+}
+
+/// `None` unless this is `NUMBER=VALUE`, with a value of that register's size.
+fn write_register(adapter: &mut Adapter<'_>, assignment: &str) -> Option<Result<()>> {
+    let (number, value) = assignment.split_once('=')?;
+    let (register, thread) = (Register(u16::from_str_radix(number, 16).ok()?), adapter.selected);
+    let bytes = unhex(value.as_bytes()).filter(|bytes| adapter.layout.size(register) == Some(bytes.len()))?;
+    Some(adapter.target().write_register(thread, register, little_endian(&bytes)))
 }
 
 fn change_breakpoint(adapter: &mut Adapter<'_>, breakpoint: Breakpoint, is_wanted: bool) -> Result<Vec<u8>> {

@@ -1,7 +1,6 @@
 //! Each architecture's registers, as GDB is told of them.
 
 use std::fmt::Write;
-use std::num::NonZeroUsize;
 
 use crate::{Architecture, Register, Registers};
 
@@ -133,7 +132,7 @@ impl gdbstub::arch::Arch for AnyArchitecture {
     type Usize = u64;
     type Registers = Bytes;
     type BreakpointKind = usize;
-    type RegId = Number;
+    type RegId = ();
 }
 
 /// The body of a `g` packet. `None` is a byte that is unavailable.
@@ -155,14 +154,5 @@ impl gdbstub::arch::Registers for Bytes {
     fn gdb_deserialize(&mut self, bytes: &[u8]) -> Result<(), ()> {
         self.0 = bytes.iter().copied().map(Some).collect();
         Ok(())
-    }
-}
-
-#[derive(Debug)]
-pub struct Number(pub Register);
-
-impl gdbstub::arch::RegId for Number {
-    fn from_raw_id(id: usize) -> Option<(Self, Option<NonZeroUsize>)> {
-        Some((Self(Register(id.try_into().ok()?)), None))
     }
 }

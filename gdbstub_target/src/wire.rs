@@ -71,6 +71,12 @@ pub fn console_packets(text: &str) -> impl Iterator<Item = Vec<u8>> {
     text.as_bytes().chunks(4096).map(|piece| format!("O{}", hex(piece)).into_bytes())
 }
 
+/// An error that GDB quotes to the user.
+pub fn refusal(reason: &impl ToString) -> Vec<u8> {
+    let plain = |byte| if matches!(byte, b' '..=b'~') && !b"$#}*".contains(&byte) { byte } else { b'?' };
+    b"E.".iter().copied().chain(reason.to_string().bytes().map(plain)).collect()
+}
+
 /// Collects what `gdbstub` writes, so that it can be amended and sent in one piece.
 #[derive(Default)]
 pub struct Outbox(pub Vec<u8>);
