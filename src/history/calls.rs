@@ -291,6 +291,10 @@ impl Calls {
                 self.learn(FrameKind::Interrupted(None), to.isa);
             }
             None if follows_call(space, to) => self.pop_as(FrameKind::Call(target), to.isa),
+            None if space.is_program_start(target) => {
+                self.learn(FrameKind::Call(target), to.isa);
+                self.lose();
+            }
             // A smashed return address, or a switch of stacks that we did not recognise.
             _ => self.lose(),
         }
@@ -352,7 +356,7 @@ impl Calls {
             (Some(true), ..) => self.return_from_exception(place, space),
             (Some(false), ..) | (None, None, _) => {
                 self.lose();
-                self.whole_tree = is_program_start(space, address).then_some(self.node(self.top).tree);
+                self.whole_tree = space.is_program_start(address).then_some(self.node(self.top).tree);
             }
             // The system call of a signal trampoline.
             (None, Some(Exception { kind: ExceptionKind::Call, .. }), Some(FrameKind::Interrupted(pc))) if !vector => {
@@ -378,7 +382,7 @@ impl Calls {
 
     /// The kernel sent the thread somewhere else. Only the start of a function can be a signal handler.
     fn enter_handler(&mut self, pc: Option<Address>, isa: Isa, address: Address, space: &AddressSpace) -> bool {
-        let is_handler = is_entry(space, address) && !is_program_start(space, address);
+        let is_handler = is_entry(space, address) && !space.is_program_start(address);
         if is_handler {
             self.push(FrameKind::Interrupted(pc), isa);
             self.push(FrameKind::Handler(None), isa);
@@ -403,10 +407,6 @@ fn goes_on_from(pc: Address, place: Place, space: &AddressSpace) -> bool {
 
 fn follows_call(space: &AddressSpace, place: Place) -> bool {
     place.isa.call_before(space, place.address).is_some()
-}
-
-fn is_program_start(space: &AddressSpace, address: Address) -> bool {
-    space.module(address).is_some_and(|module| module.entry().0 & !1 == address.0)
 }
 
 fn is_entry(space: &AddressSpace, address: Address) -> bool {

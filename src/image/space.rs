@@ -97,6 +97,11 @@ impl AddressSpace {
         self.mapping(address)?.module.as_ref()
     }
 
+    /// Whether a program starts here. GDB also makes this the return address of the functions that it calls.
+    pub fn is_program_start(&self, address: Address) -> bool {
+        self.module(address).is_some_and(|module| module.entry().0 & !1 == address.0)
+    }
+
     pub fn function(&self, address: Address) -> Option<Function<'_>> {
         let module = self.module(address)?;
         let symbol = module.image.symbols().at(module.linked(address))?;

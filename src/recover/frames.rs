@@ -103,11 +103,12 @@ impl Frames {
     /// `None` if the outline is cut where it cannot be.
     fn build(
         pc: Place,
-        outline: Outline<'_>,
+        mut outline: Outline<'_>,
         space: &AddressSpace,
         layouts: &mut Layouts,
         Request { is_32_bit, has_unwinder, .. }: Request,
     ) -> Option<Self> {
+        outline.end_at_debugger(space);
         if is_32_bit {
             Self::aarch32(pc, outline, space, &mut layouts.arm, has_unwinder)
         } else {

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::Anchors;
 use crate::decode::isa::Isa;
 use crate::history::{Cursor, FrameId, FrameKind, History, Position, Stack};
-use crate::image::Address;
+use crate::image::{Address, AddressSpace};
 
 /// One of every so many frames has its base remembered.
 const STRIDE: usize = 16;
@@ -62,9 +62,25 @@ pub(super) struct Outline<'a> {
     bases: &'a mut Bases,
     /// Where the outer half and all beyond it lie, if it is cut. GDB cannot unwind past the cut without reading there.
     pub unbuilt: [Range<Address>; 2],
+    /// Whether the outermost activation was called by a debugger, and so has no caller in the program.
+    pub is_called_by_debugger: bool,
 }
 
-impl Outline<'_> {
+impl<'a> Outline<'a> {
+    fn new(boundaries: Vec<Boundary>, base: Option<Base>, bases: &'a mut Bases) -> Self {
+        Self { boundaries, base, bases, unbuilt: Default::default(), is_called_by_debugger: false }
+    }
+
+    /// Whatever an unwinder finds beyond such a call is false.
+    pub fn end_at_debugger(&mut self, space: &AddressSpace) {
+        let is_dummy =
+            |boundary: &Boundary| matches!(boundary.kind, Some(FrameKind::Call(to)) if space.is_program_start(to));
+        if let Some(index) = self.boundaries.iter().position(is_dummy) {
+            self.boundaries.truncate(index + 1);
+            (self.boundaries[index].kind, self.base, self.is_called_by_debugger) = (None, None, true);
+        }
+    }
+
     /// Whether frames lie beyond the `count` that were made of it.
     pub fn is_cut(&self, count: usize) -> bool {
         self.base.is_some() && count == self.boundaries.len()
@@ -116,7 +132,7 @@ impl Anchors {
 
     pub(super) fn whole_outline(&mut self, stack: &Stack) -> Outline<'_> {
         let boundaries = self.boundaries(Some(stack)).collect();
-        Outline { boundaries, base: None, bases: &mut self.bases, unbuilt: Default::default() }
+        Outline::new(boundaries, None, &mut self.bases)
     }
 
     /// With more than `reach` activations, if there are so many. `code` says which layouts the frames will have.
@@ -140,7 +156,7 @@ impl Anchors {
             if cut.is_some() || boundaries.len() < limit {
                 cut.inspect(|(index, _)| boundaries.truncate(index + 1));
                 let base = cut.map(|(_, base)| base.clone());
-                return Outline { boundaries, base, bases: &mut self.bases, unbuilt: Default::default() };
+                return Outline::new(boundaries, base, &mut self.bases);
             }
             limit = limit.saturating_mul(16);
         }

@@ -72,6 +72,9 @@ impl Frames {
         place(&mut levels, &mut outline)?;
         frames.fill(&levels, space, has_unwinder);
         frames.measure(&levels, space, has_unwinder);
+        if outline.is_called_by_debugger {
+            frames.hide_caller(&levels);
+        }
         frames.unbuilt = if outline.is_cut(levels.len()) { outline.unbuilt } else { Default::default() };
         Some(frames)
     }
@@ -98,6 +101,17 @@ impl Frames {
             Some(Activation { site, cfa, return_address: levels.get(index + 1).map(|caller| caller.pc) })
         };
         self.activations = exact().enumerate().map_while(activation).collect();
+    }
+
+    /// Keeps GDB from finding the outermost frame's return address among the recovered values.
+    fn hide_caller(&mut self, levels: &[Level]) {
+        if let Some(&Level { cfa: Some(cfa), layout: Some(layout), .. }) = levels.last()
+            && let Saved::At(offset) = layout.state.saved_lr
+            && self.misread.is_empty()
+        {
+            self.misread = cfa.offset(offset)..cfa.offset(offset) + 8;
+        }
+        self.misleading.extend((levels.len() == 1).then_some(LR));
     }
 
     fn fill(&mut self, levels: &[Level], space: &AddressSpace, has_unwinder: bool) {
