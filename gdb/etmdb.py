@@ -162,6 +162,23 @@ def quote_sources(listing: str) -> str:
     return re.sub(r"^[^\t\n]+:(\d+)$", quote, listing, flags=re.MULTILINE)
 
 
+def notice_jump(*, shows_place: bool) -> None:
+    """Makes GDB drop all that it knew of the place before."""
+    has_others = len(gdb.selected_inferior().threads()) > 1
+    if shows_place:
+        # A step that the server answers without moving is a real stop, so front ends show the new place too. With other
+        # threads free, GDB would first step the one that is on a breakpoint.
+        ask("hold")
+        gdb.execute("with scheduler-locking on -- stepi" if has_others else "stepi")
+    if has_others:
+        gdb.execute("maintenance flush register-cache", to_string=True)
+    # A watchpoint takes its value afresh when it is enabled.
+    for point in gdb.breakpoints():
+        if point.is_valid() and point.enabled and point.type in (gdb.BP_HARDWARE_WATCHPOINT, gdb.BP_ACCESS_WATCHPOINT):
+            point.enabled = False
+            point.enabled = True
+
+
 def complete_word(words: list[str], word: str | None) -> list[str]:
     return [candidate for candidate in words if candidate.startswith(word or "")]
 
@@ -196,10 +213,8 @@ class Forward(gdb.Command):
         with interrupts_held():
             text = ask(f"{self.name} {evaluate(argument)}")
         gdb.write(text)
-        if self.moves and (self.name != "record stop" or Session.in_past):
-            # A step that the server answers without moving is a real stop, so front ends show the new place too.
-            ask("hold")
-            gdb.execute("stepi")
+        if self.moves:
+            notice_jump(shows_place=self.name != "record stop" or Session.in_past)
 
     def complete(self, text: str, word: str | None) -> list[str]:
         last = text.rsplit(" ", 1)[-1]

@@ -41,9 +41,16 @@ pub fn write_plain(out: &mut dyn Write) -> io::Result<()> {
             writeln!(out, "  if $argc {test} {count}\n    monitor quietly {name}{arguments}\n  end")?;
         }
         if moves {
-            writeln!(out, "  monitor quietly hold\n  stepi")?;
+            // With other threads free, GDB would first step the one that is on a breakpoint.
+            let has_others = "!$_isvoid($_inferior_thread_count) && $_inferior_thread_count > 1";
+            let alone = "with scheduler-locking on -- stepi\n    maintenance flush register-cache";
+            writeln!(out, "  monitor quietly hold\n  if {has_others}\n    {alone}\n  else\n    stepi\n  end")?;
         }
         writeln!(out, "end\ndocument {name}\n{help}\nend")?;
+    }
+    // GDB keeps its own subcommands of a command that is replaced.
+    for place in ["begin", "end"] {
+        writeln!(out, "\ndefine record goto {place}\n  goto-bookmark {place}\nend")?;
     }
     writeln!(out, "\nif $etmdb_confirm\n  set confirm on\nend")
 }

@@ -127,7 +127,8 @@ impl Debugger {
         let (text, moved) = self.user_command(thread, &line)?;
         let text = text + &self.whole_listing()?;
         Ok(if moved {
-            text + "To see the new place: maintenance flush register-cache, and then frame.\n"
+            text + "To see the new place: maintenance flush register-cache, and then frame. \
+                    Disable and enable any watchpoint.\n"
         } else {
             text
         })
@@ -189,6 +190,8 @@ impl Debugger {
             }
             "hold" => {
                 self.client.hold_next_step = true;
+                // The Python script goes on to give its watchpoints their new values.
+                self.client.watched_values.retain(|_, _| !self.client.has_script);
                 Ok(String::new())
             }
             "terminal" => {

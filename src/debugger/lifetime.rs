@@ -148,6 +148,7 @@ impl Debugger {
         self.frames = None;
         self.plant_breakpoints();
         let Subject::Live(live) = &mut self.subject else { return Ok(()) };
+        live.signal.note_forgotten();
         if self.is_gone {
             return Ok(());
         }
@@ -172,7 +173,7 @@ impl Debugger {
             }));
         }
         live.process.pass_signals(&(1..=64).map(Signal).collect::<Vec<_>>());
-        let pending = live.signal.take().map(|(thread, signal, _)| (thread, Action::Continue(Some(signal))));
+        let pending = live.signal.take().map(|(thread, signal)| (thread, Action::Continue(Some(signal))));
         live.process.resume(pending.as_slice(), true)?;
         live.is_unattended = true;
         Ok(())
@@ -185,7 +186,7 @@ impl Debugger {
             if let (Subject::Live(live), false) = (&mut self.subject, self.is_gone) {
                 let signal =
                     if let StopReason::Signal(signal @ Signal(1..)) = stop.reason { Some(signal) } else { None };
-                live.signal = None;
+                live.signal.take();
                 live.process.resume(&[(stop.thread, Action::Continue(signal))], true)?;
             }
         }
@@ -208,7 +209,7 @@ impl Debugger {
         self.current = stop.thread;
         let Subject::Live(live) = &mut self.subject else { return Ok(std::mem::take(&mut self.console)) };
         // GDB knows of no signal when it connects.
-        live.report_signal_again();
+        live.signal.note_forgotten();
         if live.recording.take().is_some() {
             self.start_recording(&self.settings.trace.clone())
         } else {

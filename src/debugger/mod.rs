@@ -12,6 +12,7 @@ mod motion;
 mod options;
 mod paging;
 mod past;
+mod pending;
 mod places;
 mod present;
 mod save;
@@ -24,7 +25,7 @@ mod target;
 mod ticker;
 mod watching;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use gdbstub_target::{Breakpoint, Error, Result, Stop, ThreadId};
 
@@ -74,8 +75,9 @@ struct Client {
     breakpoints: HashSet<Breakpoint>,
     /// Whether its last move in the past was forward.
     went_forward: bool,
-    /// Whether the last stop that it was told of is at a breakpoint.
+    /// Whether the last stop that it was told of is at a breakpoint, or at a watchpoint.
     is_at_breakpoint: bool,
+    is_at_watchpoint: bool,
     /// Libraries that are loaded only in the past, and that it has been told of for that reason.
     past_libraries: Vec<Module>,
     /// Whether it has loaded gdb/etmdb.py.
@@ -98,6 +100,8 @@ struct Client {
     knows_threads_are_unordered: bool,
     /// Whether it has been warned of stores with unknown addresses since it was last at its prompt.
     knows_of_suspects: bool,
+    /// The old values that it has for its watchpoints, by address and length, as far as we know them.
+    watched_values: HashMap<(Address, u64), Vec<u8>>,
     /// What it has had worked out of the past. That ends when the process runs or is changed.
     values: Option<Values>,
     /// Whether its last live resume was of one thread alone, as a step over a breakpoint is.
@@ -178,14 +182,23 @@ impl Debugger {
         recorded(&self.histories, thread).ok()
     }
 
-    /// Where in its history the thread is, unless a live process or a core can speak for it.
+    /// Where in its history the thread is, unless a live process or a core can speak for it. They cannot for one that has
+    /// not run since the time that the current thread has gone back to, because memory has changed meanwhile.
     fn past(&self, thread: ThreadId) -> Option<Position> {
         let has_no_present = match &self.subject {
             Subject::Live(live) => !live.alive.contains(&thread),
             Subject::File(file) => file.registers(thread).is_none(),
         };
-        let at_end = || has_no_present.then(|| self.history(thread).map(History::last)).flatten();
+        let is_drawn_back = || self.positions.get(&self.current).is_some_and(|&at| self.stood_here_at(thread, at));
+        let at_end = || (has_no_present || is_drawn_back()).then(|| self.history(thread).map(History::last)).flatten();
         self.positions.get(&thread).copied().or_else(at_end)
+    }
+
+    /// Whether another thread stands where it did when the current one was at a position.
+    fn stood_here_at(&self, thread: ThreadId, position: Position) -> bool {
+        let timed = |thread| self.history(thread).filter(|history| history.is_timed());
+        let histories = timed(thread).zip(timed(self.current)).filter(|_| thread != self.current);
+        histories.is_some_and(|(own, current)| own.position_at(current.time_at(position)) == self.position(thread))
     }
 
     /// The live process, if it may be changed.

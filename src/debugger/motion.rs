@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use gdbstub_target::aarch64::{v, x};
 use gdbstub_target::{Action, Breakpoint, Result, Resume, Signal, Stop, StopReason, ThreadId};
 
+use super::pending::signal_of;
 use super::search::Search;
 use super::watching::Watching;
 use super::{Debugger, Subject};
@@ -67,6 +68,7 @@ impl Debugger {
             _ => self.client.is_at_breakpoint && !self.client.was_at_prompt,
         };
         let is_alone = matches!(resume, Resume::Forward { others_continue: false, .. });
+        self.refuse_signals(&resume);
         let one = || Some(Address(0)..Address(0));
         let (thread, direction, step) = match resume {
             Resume::ReverseStep(thread) => (thread, Direction::Backward, one()),
@@ -78,6 +80,7 @@ impl Debugger {
                 let is_stuck =
                     dead.iter().any(|(_, action)| !others_continue || !matches!(action, Action::Continue(_)));
                 self.client.bystanders.clear();
+                self.client.watched_values.clear();
                 self.client.holds_other_threads = !others_continue;
                 let early = if is_stuck {
                     self.say("This thread has exited. Select another to step.");
@@ -106,7 +109,7 @@ impl Debugger {
             },
         };
         if let Subject::Live(live) = &mut self.subject {
-            live.report_signal_again();
+            live.signal.note_forgotten();
         }
         if self.client.hold_next_step {
             self.motion = Motion::Recovering(self.hold(thread, passes_breakpoint));
@@ -130,6 +133,16 @@ impl Debugger {
             Replay { thread, direction, step, start, passes_breakpoint, sites, announced: None, together, watching };
         self.motion = Motion::Replay(replay);
         Ok(())
+    }
+
+    /// The signal at which the process stopped needs no word: it is kept for when the process runs.
+    fn refuse_signals(&mut self, resume: &Resume) {
+        if let (Subject::Live(live), Resume::Forward { actions, .. }) = (&self.subject, resume)
+            && !self.positions.is_empty()
+            && actions.iter().any(|(id, action)| signal_of(action).is_some_and(|s| live.signal.get() != Some((*id, s))))
+        {
+            self.say("Warning: the signal was not sent, because the past cannot be changed.");
+        }
     }
 
     pub(super) fn advance(&mut self, timeout: Duration) -> Result<Option<Stop>> {
@@ -192,6 +205,7 @@ impl Debugger {
         self.current = stop.thread;
         self.client.is_at_breakpoint =
             matches!(stop.reason, StopReason::SoftwareBreakpoint | StopReason::HardwareBreakpoint);
+        self.client.is_at_watchpoint = matches!(stop.reason, StopReason::Watchpoint(..));
         Ok(Some(stop))
     }
 
@@ -204,7 +218,7 @@ impl Debugger {
             }
             Motion::Recovering(stop) => self.motion = Motion::Done(stop),
             Motion::Queued(_) => {
-                self.writable()?.report_signal_again();
+                self.writable()?.signal.note_forgotten();
                 self.motion = Motion::Done(Stop { thread: self.current, reason: StopReason::Signal(Signal::INT) });
             }
             Motion::Live { .. } => {

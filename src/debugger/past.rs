@@ -132,12 +132,14 @@ impl Debugger {
             return constant;
         }
         let present = if self.settings.present_memory { self.subject.read_memory(address, buffer) } else { 0 };
+        // A thread may have waited at one position for long. It sees the moment of the wait that the current one is at.
+        let shared = self.past(self.current).filter(|&at| self.stood_here_at(thread, at)).map(|at| (self.current, at));
         let mut known: Vec<Option<u8>> = match self.location(thread, position, address).filter(|_| !self.is_32_bit()) {
-            Some((location, room)) => {
-                let (values, histories) = self.values();
+            Some((location, room)) if shared.is_none() || matches!(location, Location::At(_)) => {
+                let ((thread, position), (values, histories)) = (shared.unwrap_or((thread, position)), self.values());
                 values.read(histories, thread, position, location, room.min(buffer.len() as u64) as usize)
             }
-            None => Vec::new(),
+            _ => Vec::new(),
         };
         known.resize(buffer.len(), None);
         let frames = self.frames_at(thread, position, address..address + buffer.len() as u64);

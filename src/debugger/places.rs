@@ -19,7 +19,13 @@ impl Debugger {
         let (here, history) = (self.position(thread), recorded(&self.histories, thread)?);
         let position = match place {
             "begin" | "start" => history.first(),
-            "end" => history.last(),
+            "end" => {
+                // A continue has moved them all, and the process can be changed only once they are all back.
+                let end = history.last();
+                self.positions.retain(|&other, _| other == thread);
+                self.client.bystanders.clear();
+                end
+            }
             "call" => (self.cursor.call_of(history, here))
                 .ok_or_else(|| failure("The call of this function is not in the history."))?,
             "" => return Err(failure("Command requires an argument: begin, end, or an instruction number.")),
@@ -37,6 +43,7 @@ impl Debugger {
         let from = self.position(thread);
         self.client.jumped_from = self.cursor.pc(history, from);
         self.move_to(thread, position);
+        self.current = thread;
         self.client.pagers = Default::default();
         Ok(String::new())
     }

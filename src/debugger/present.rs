@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gdbstub_target::{Action, Breakpoint, Register, Result, Signal, Stop, StopReason, ThreadId};
+use gdbstub_target::{Action, Breakpoint, Register, Result, Stop, StopReason, ThreadId};
 
+use super::pending::PendingSignal;
 use super::{Debugger, Subject, failure, take_entries};
 use crate::capture::Entry;
 use crate::history;
@@ -17,8 +18,7 @@ pub struct Live {
     pub(super) recording: Option<TraceSetup>,
     /// The breakpoints that are really in the process. Those set in the past are planted only when it runs.
     pub(super) planted: HashSet<Breakpoint>,
-    /// The signal at which it stopped, and whether GDB has forgotten it by going backwards.
-    pub(super) signal: Option<(ThreadId, Signal, bool)>,
+    pub(super) signal: PendingSignal,
     /// The threads at the last stop.
     pub(super) alive: BTreeSet<ThreadId>,
     /// Of every thread that has been seen at a stop.
@@ -36,18 +36,13 @@ impl Live {
             process,
             recording: None,
             planted: HashSet::new(),
-            signal: None,
+            signal: PendingSignal::default(),
             alive: BTreeSet::new(),
             names: BTreeMap::new(),
             program: None,
             is_unattended: false,
             is_in_vfork: false,
         }
-    }
-
-    /// GDB drops a pending signal when it goes backwards, or is given another stop instead of a run.
-    pub(super) fn report_signal_again(&mut self) {
-        self.signal.iter_mut().for_each(|(_, _, is_forgotten)| *is_forgotten = true);
     }
 
     pub(super) fn traces(&self, thread: ThreadId) -> bool {
@@ -90,10 +85,8 @@ impl Debugger {
     ) -> Result<Option<Stop>> {
         self.plant_breakpoints();
         let live = self.writable()?;
-        // Reporting a forgotten signal again puts it back in GDB's hands.
-        if let Some((thread, signal, true)) = live.signal.take() {
-            live.signal = Some((thread, signal, false));
-            return Ok(Some(Stop { thread, reason: StopReason::Signal(signal) }));
+        if let Some(stop) = live.signal.note_resume(actions, others_continue) {
+            return Ok(Some(stop));
         }
         live.process.resume(actions, others_continue).map(|()| None)
     }
@@ -109,13 +102,9 @@ impl Debugger {
     pub(super) fn take_stop(&mut self, timeout: Duration) -> Result<Option<Stop>> {
         let live = self.writable()?;
         let stop = live.process.wait(timeout)?;
-        if let Some(Stop { thread, reason }) = stop {
-            if let StopReason::Signal(signal) = reason
-                && ![Signal::INT, Signal::TRAP, Signal(0)].contains(&signal)
-            {
-                live.signal = Some((thread, signal, false));
-            }
-            live.is_in_vfork = matches!(reason, StopReason::Vforked(_));
+        if let Some(stop) = stop {
+            live.signal.note(stop);
+            live.is_in_vfork = matches!(stop.reason, StopReason::Vforked(_));
             self.collect_trace();
         }
         Ok(stop)
@@ -198,12 +187,14 @@ impl Debugger {
         self.anchor(thread);
         let live = self.writable()?;
         let pc = live.process.architecture().pc();
-        let moves = register == pc && live.traces(thread) && live.process.registers(thread)?.get(pc) != Some(value);
+        let from = if register == pc { live.process.registers(thread)?.get_u64(pc) } else { None };
         live.process.write_register(thread, register, value)?;
-        if moves {
+        let to = Address(value as u64);
+        from.inspect(|&from| live.signal.note_jump(thread, Address(from), to));
+        if register == pc && from != Some(to.0) && live.traces(thread) {
             let code = live.process.code();
             self.histories.apply(Entry::Moved(thread));
-            self.histories.apply(Entry::Stop { thread, pc: Address(value as u64), code });
+            self.histories.apply(Entry::Stop { thread, pc: to, code });
         }
         Ok(())
     }

@@ -92,8 +92,8 @@ impl Debugger {
             return Err(failure("Name the file: record save FILE. It is written where the server runs."));
         }
         let in_home = file.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-        let stop = end.unwrap_or(match live.signal {
-            Some((thread, signal, _)) => Stop { thread, reason: StopReason::Signal(signal) },
+        let stop = end.unwrap_or(match live.signal.get() {
+            Some((thread, signal)) => Stop { thread, reason: StopReason::Signal(signal) },
             None => Stop { thread, reason: StopReason::Stepped },
         });
         let destination = Destination::new(in_home.as_deref().unwrap_or(Path::new(file))).map_err(on_this_host)?;

@@ -27,7 +27,7 @@ impl Debugger {
             return result;
         }
         let was_recording = live.recording.take().is_some();
-        (live.signal, live.is_in_vfork) = (None, false);
+        (live.signal, live.is_in_vfork) = Default::default();
         live.planted.clear();
         live.names.clear();
         self.histories = Histories::new(Attribution::ByContext).with_jobs(default_jobs()).into();

@@ -32,10 +32,17 @@ impl Watching {
 impl Debugger {
     pub(super) fn watching(&mut self, thread: ThreadId) -> Watching {
         let breakpoints: Vec<_> = self.client.breakpoints.iter().copied().collect();
+        // GDB takes its watchpoints out to step over the access that it has stopped at.
+        let mut known = self.client.watched_values.clone();
+        self.client.watched_values.retain(|_, _| self.client.is_at_watchpoint);
         let watchpoint = |breakpoint| {
             let Breakpoint::Watchpoint { address, length, watch } = breakpoint else { return None };
             let address = Address(address);
-            Some(Watchpoint { address, length, watch, was_readable: self.is_readable(thread, address, length) })
+            let value = self.value(thread, address, length);
+            let was_readable = value.is_some();
+            let old = known.remove(&(address, length)).or(value);
+            self.client.watched_values.extend(old.map(|old| ((address, length), old)));
+            Some(Watchpoint { address, length, watch, was_readable })
         };
         Watching {
             points: breakpoints.into_iter().filter_map(watchpoint).collect(),
@@ -44,9 +51,9 @@ impl Debugger {
         }
     }
 
-    fn is_readable(&mut self, thread: ThreadId, address: Address, length: u64) -> bool {
+    fn value(&mut self, thread: ThreadId, address: Address, length: u64) -> Option<Vec<u8>> {
         let mut buffer = vec![0; length.min(1 << 16) as usize];
-        self.read_memory(thread, address.0, &mut buffer) == buffer.len()
+        (self.read_memory(thread, address.0, &mut buffer) == buffer.len()).then_some(buffer)
     }
 
     /// Searches part of the way from one position to another.
@@ -75,7 +82,7 @@ impl Debugger {
     /// Moves the thread to the instruction that has touched a watchpoint.
     ///
     /// GDB expects to be stopped short of it, steps over it, and goes on unless it then reads another value. Where it
-    /// would see no change because it sees no value, we make the step and stop of our own accord.
+    /// would see no change because it has no value or a stale one, we make the step and stop of our own accord.
     pub(super) fn stop_at_access(
         &mut self,
         watching: &mut Watching,
@@ -89,18 +96,34 @@ impl Debugger {
         } else {
             (instruction + 1, instruction)
         };
-        watching.has_hit = true;
+        (watching.has_hit, self.current) = (true, thread);
+        self.move_to(thread, short);
+        let old = self.client.watched_values.remove(&(address, length));
+        let stale = old.filter(|old| self.value(thread, address, length).is_some_and(|value| value != *old));
         self.move_to(thread, beyond);
+        let new = self.value(thread, address, length);
+        self.client.watched_values.extend(new.clone().map(|new| ((address, length), new)));
         let is_rebuilt = self
             .past(thread)
             .and_then(|position| self.frames_at(thread, position, address..address + length))
             .is_some_and(|frames| (0..length.min(64)).any(|offset| frames.byte(address + offset).is_some()));
-        if watch == Watch::Write && (is_rebuilt || !was_readable && !self.is_readable(thread, address, length)) {
-            let why = if is_rebuilt { "GDB is shown the frame as it was built" } else { "Its value is not known here" };
+        let why = match new {
+            _ if is_rebuilt => Some("GDB is shown the frame as it was built"),
+            None if !was_readable => Some("Its value is not known here"),
+            Some(_) if new == stale => Some("GDB would see no change, because its old value is stale"),
+            _ => None,
+        };
+        if let Some(why) = why.filter(|_| watch == Watch::Write) {
             self.say(format_args!(
                 "\nInstruction {instruction} writes the memory that is watched at {address}. {why}."
             ));
             return StopReason::Signal(Signal(0));
+        }
+        if stale.is_some() && watch != Watch::Read {
+            self.say(
+                "Warning: ignore the \"Old value\". It is from beyond a jump, a change made in GDB, or a write that the \
+                 trace does not show.",
+            );
         }
         self.move_to(thread, short);
         StopReason::Watchpoint(watch, address.0)

@@ -1,7 +1,7 @@
 //! Several threads in the past, and histories and connections that outlast a process.
 
 use crate::cross::Program;
-use crate::harness::{Server, need, shared};
+use crate::harness::{Server, etmdb, need, shared};
 use crate::support::{self, assert_in_order, gdb};
 
 /// Repeats a command, and prints the caller of each stop that has one.
@@ -141,19 +141,41 @@ fn extended_remote_runs_the_program_again() {
 
 #[test]
 fn a_thread_can_be_stepped_back_while_another_is_on_a_breakpoint() {
-    let commands = [
-        "break second_runner",
-        "continue",
-        "thread 1",
-        "reverse-stepi",
-        "reverse-stepi",
-        "monitor info record",
-        "delete",
-        "continue",
-        "continue",
-    ];
-    assert_in_order(
-        &need!(relay()).debug(&commands),
-        &["second_runner ()", "Replay in progress", "No more reverse", "exited normally"],
-    );
+    let look = ["monitor info record", "thread"];
+    let commands =
+        [&["break second_runner", "continue", "thread 1", "reverse-stepi"], &look[..], &["delete", "c", "c"]];
+    let transcript = need!(relay()).debug(&commands.concat());
+    let expected =
+        ["second_runner ()", "Replay in progress", "Current thread is 1 ", "No more reverse", "exited normally"];
+    assert_in_order(&transcript, &expected);
+    assert!(!transcript.contains("SIGTRAP"), "{transcript}");
+}
+
+fn waiting() -> Option<Program> {
+    Program::build("waiting.c", &["-O0", "-static", "-pthread"])
+}
+
+#[test]
+fn a_thread_that_waits_sees_memory_as_it_was_at_the_stop() {
+    let look = ["thread 1", "frame function main", "echo @", "print total + 0 * calls", "print calls", "echo @"];
+    let live = [&["break hit if round == 1", "continue"], &look[..]].concat();
+    // It has run since in the one case, and not in the other.
+    for later in ["tbreak hit if round == 4", "tbreak done"] {
+        let back = [&[later, "continue", "reverse-continue"], &look[..], &["monitor record goto end"]].concat();
+        let edit = ["maintenance flush register-cache", "print calls = 9"];
+        let transcript = need!(waiting()).debug(&[&live[..], &back, &edit].concat());
+        assert_in_order(&transcript, &["@$1 = 20\n$2 = 2\n@", "hit (round=1)", "@$3 = 20\n$4 = 2\n@", "$5 = 9"]);
+    }
+}
+
+#[test]
+fn a_jump_is_shown_while_another_thread_is_on_a_breakpoint() {
+    let program = need!(waiting());
+    let plain = program.directory.path().join("etmdb.gdb");
+    std::fs::write(&plain, support::succeed(etmdb().args(["gdb-script", "--no-python"]))).unwrap();
+    for script in [gdb::LOAD_SCRIPT, &format!("source {}", plain.display())] {
+        let jump = ["thread 1", "record goto begin", "bt 1", "info breakpoints", "record stop", "bt -1"];
+        let transcript = program.debug(&[&[script, "break hit", "continue"], &jump[..]].concat());
+        assert_in_order(&transcript, &["#0 ", " in _start ()", "already hit 1 time", "deleted", " in main ()"]);
+    }
 }

@@ -11,6 +11,7 @@ mod harness;
 mod interrupts;
 mod lifetimes;
 mod long_histories;
+mod meddling;
 mod options;
 mod post_mortem;
 mod protocols;

@@ -1,0 +1,69 @@
+//! The signal at which a live process stopped, until it is delivered or refused.
+//!
+//! GDB holds such a signal and passes it on at the next resume. But it drops it on going backwards, or on getting
+//! another stop instead of a run, and a new connection never had it. Reporting it again puts it back in GDB's hands.
+
+use gdbstub_target::{Action, Signal, Stop, StopReason, ThreadId};
+
+use crate::image::Address;
+
+#[derive(Default)]
+pub(super) struct PendingSignal(Option<Pending>);
+
+struct Pending {
+    thread: ThreadId,
+    signal: Signal,
+    is_forgotten: bool,
+    /// The pc that it belongs to, while GDB has the thread elsewhere, as it has for a call.
+    home: Option<Address>,
+}
+
+impl PendingSignal {
+    pub fn note(&mut self, Stop { thread, reason }: Stop) {
+        if let StopReason::Signal(signal) = reason
+            && ![Signal::INT, Signal::TRAP, Signal(0)].contains(&signal)
+        {
+            self.0 = Some(Pending { thread, signal, is_forgotten: false, home: None });
+        }
+    }
+
+    pub fn get(&self) -> Option<(ThreadId, Signal)> {
+        self.0.as_ref().filter(|pending| pending.home.is_none()).map(|pending| (pending.thread, pending.signal))
+    }
+
+    pub fn take(&mut self) -> Option<(ThreadId, Signal)> {
+        std::mem::take(self).get()
+    }
+
+    pub fn note_forgotten(&mut self) {
+        self.0.iter_mut().for_each(|pending| pending.is_forgotten = true);
+    }
+
+    pub fn note_jump(&mut self, thread: ThreadId, from: Address, to: Address) {
+        if let Some(pending) = self.0.as_mut().filter(|pending| pending.thread == thread) {
+            pending.home = Some(pending.home.unwrap_or(from)).filter(|&home| home != to);
+        }
+    }
+
+    /// Returns the stop to report instead of this resume, if there is one.
+    pub fn note_resume(&mut self, actions: &[(ThreadId, Action)], others_continue: bool) -> Option<Stop> {
+        let pending = self.0.as_mut()?;
+        let action = actions.iter().find(|(thread, _)| *thread == pending.thread).map(|(_, action)| action);
+        if action.and_then(signal_of).is_none() {
+            if pending.home.is_some() || action.is_none() && !others_continue {
+                return None;
+            } else if std::mem::take(&mut pending.is_forgotten) {
+                return Some(Stop { thread: pending.thread, reason: StopReason::Signal(pending.signal) });
+            }
+        }
+        self.0 = None;
+        None
+    }
+}
+
+pub(super) fn signal_of(action: &Action) -> Option<Signal> {
+    match *action {
+        Action::Continue(signal) | Action::Step(signal) => signal,
+        Action::RangeStep(_) => None,
+    }
+}

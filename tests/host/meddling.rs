@@ -1,0 +1,75 @@
+//! Jumps, edits, calls and signals from GDB, mixed with moves through the past.
+
+use crate::cross::Program;
+use crate::harness::need;
+use crate::support::assert_in_order;
+use crate::support::gdb::LOAD_SCRIPT;
+
+fn meddling() -> Option<Program> {
+    Program::build("meddling.c", &["-O0", "-static"])
+}
+
+const WATCH: &[&str] = &["tbreak done", "continue", "reverse-stepi", "watch flag"];
+
+#[test]
+fn a_watchpoint_finds_the_last_writer_again_after_a_jump() {
+    let program = need!(meddling());
+    let last = "Old value = 2\nNew value = 0\n";
+    let jumps = ["reverse-continue", "record goto end", "reverse-continue", "record goto begin", "continue"];
+    let transcript = program.debug(&[&[LOAD_SCRIPT], WATCH, &jumps].concat());
+    assert_in_order(&transcript, &[last, last, "flag = 2;", "Old value = 0\nNew value = 1\n"]);
+    assert!(!transcript.contains("ignore the"), "{transcript}");
+
+    let jump = ["reverse-continue", "monitor record goto end", "maintenance flush register-cache", "reverse-continue"];
+    let transcript = program.debug(&[WATCH, &jump, &["reverse-continue"]].concat());
+    assert_in_order(&transcript, &[last, "old value is stale", "flag = 2;", "Old value = 0\nNew value = 1\n"]);
+}
+
+#[test]
+fn a_watchpoint_does_not_credit_the_program_with_an_edit() {
+    let edit = ["tbreak begin", "continue", "set var flag = 50"];
+    let transcript = need!(meddling()).debug(&[&edit, WATCH, &["reverse-continue"; 3]].concat());
+    assert_in_order(&transcript, &["New value = 50", "ignore the \"Old value\"", "Old value = 50", "flag = 1;"]);
+    assert_eq!(transcript.matches("ignore the").count(), 1, "{transcript}");
+}
+
+#[test]
+fn a_pending_signal_waits_for_calls_and_gives_way_to_another() {
+    let program = need!(meddling());
+    let (there_and_back, call) = (["reverse-stepi", "continue"], ["print branch(3)"]);
+    for detour in [[&there_and_back[..], &call], [&call, &there_and_back]] {
+        let transcript = program.debug(&[&["continue"], &detour.concat()[..], &["continue"; 3]].concat());
+        let (_, rest) = transcript.split_once("$1 = 7\n").expect(&transcript);
+        assert_in_order(rest, &["signal SIGUSR1", "exited with code 012"]);
+    }
+    let transcript = program.debug(&["continue", "reverse-stepi", "signal SIGUSR2", "signal SIGUSR2"]);
+    assert_in_order(&transcript, &["signal was not sent", "No more reverse", "exited with code 014"]);
+}
+
+#[test]
+fn a_pending_signal_outlasts_the_connection() {
+    let server = need!(meddling()).serve_with(&[]);
+    assert_in_order(&server.gdb(&["continue", "disconnect"]), &["signal SIGUSR1"]);
+    assert_in_order(&server.gdb(&["continue"; 3]), &["signal SIGUSR1", "exited with code 012"]);
+}
+
+#[test]
+fn the_backtrace_in_a_call_from_gdb_has_no_false_callers() {
+    let program = need!(meddling());
+    let frames = |text: &str| -> Vec<String> {
+        let lines = text.lines().filter(|line| line.starts_with('#') && !line.contains(" <unavailable> in "));
+        lines.map(|line| line.split(" (").next().unwrap().rsplit(' ').next().unwrap().into()).collect()
+    };
+    let start = ["tbreak done", "continue"];
+    let finished = ["print branch(3)", "reverse-stepi", "bt", "tbreak leaf", "reverse-continue", "bt"];
+    assert_eq!(frames(&program.debug(&[&start[..], &finished].concat())), ["branch", "leaf", "branch"]);
+    // GDB still knows where a call that has not returned was made.
+    let unfinished = ["break leaf", "print branch(3)", "reverse-stepi", "bt"];
+    assert_eq!(frames(&program.debug(&[&start[..], &unfinished].concat())), ["leaf", "branch", "gdb>", "done", "main"]);
+}
+
+#[test]
+fn a_register_that_cannot_be_written_says_why() {
+    let transcript = need!(meddling()).debug(&["tbreak done", "continue", "reverse-stepi", "set var $x9 = 12345"]);
+    assert_in_order(&transcript, &["The past cannot be changed."]);
+}
