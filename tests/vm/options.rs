@@ -120,6 +120,20 @@ fn a_filter_takes_a_library_that_is_not_loaded_yet_and_refuses_what_it_cannot_tr
 }
 
 #[test]
+fn a_filter_names_files_as_a_process_in_a_chroot_does() {
+    let bench = Bench::take();
+    let furnish = "rm -rf jail; mkdir jail && cp features-static jail/inmate && ln -s /inmate jail/link";
+    assert_eq!(bench.shell(furnish).0, 0);
+    let program = bench.start("exec chroot jail /inmate idle");
+    program.wait_for_output("idle");
+    let server = bench.serve("attach", &format!("--filter hit@/link {}", program.pid()));
+    let commands = ["set var released = 1", "continue", "record function-call-history 1,100", "continue"];
+    let transcript = bench.gdb(&commands);
+    assert!(transcript.contains("\thit\n") && !transcript.contains("\tusleep"), "{transcript}");
+    assert_eq!((program.wait(), server.wait()), (10, 0));
+}
+
+#[test]
 fn the_kernel_is_decoded_as_it_has_patched_itself() {
     let bench = Bench::take();
     let commands = [
@@ -159,6 +173,25 @@ fn whole_cpus_give_each_thread_its_calls_or_a_gap() {
     let transcript =
         bench.debug("--scope cpu --cpus 1 --buffer-size 8K ./crew stay", &["break done", "continue", "info record"]);
     assert_in_order(&transcript, &["the trace buffer wrapped"]);
+}
+
+#[test]
+fn whole_cpus_stop_listing_a_thread_once_it_has_gone() {
+    let bench = Bench::take();
+    bench.debug("--scope cpu ./crew leave", &["break done", "continue", "stepi 5", "record save /share/recording"]);
+    let manifest = succeed(Command::new("tar").args(["xOf", "recording", "manifest.json"]).current_dir(bench.share()));
+    let manifest: serde_json::Value = serde_json::from_str(&manifest).unwrap();
+    let hands = manifest["threads"].as_array().unwrap().iter();
+    let hands: Vec<_> =
+        hands.filter(|thread| thread["name"].as_str().is_some_and(|name| name.starts_with("hand"))).collect();
+    let runs = manifest["journal"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter_map(|entry| entry["together"].as_array()?.iter().find_map(|part| part.get("spaces")));
+    let listed: Vec<_> =
+        runs.map(|spaces| hands.iter().filter(|hand| spaces.get(hand["id"].to_string()).is_some()).count()).collect();
+    assert_eq!((listed.iter().max(), listed.last()), (Some(&4), Some(&0)), "{listed:?}");
 }
 
 #[test]

@@ -32,8 +32,18 @@ fn resolve(thread: ThreadId, path: &Path, flags: OFlag) -> nix::Result<OwnedFd> 
     };
     // A plain open would follow an absolute symbolic link out of the process's root and into ours.
     let root = directory("root")?;
-    match fcntl::openat2(&root, path, OpenHow::new().flags(flags).resolve(ResolveFlag::RESOLVE_IN_ROOT)) {
-        Err(Errno::ENOSYS | Errno::EPERM) => fcntl::openat(&root, below_root, flags, Mode::empty()),
+    let open =
+        |path| match fcntl::openat2(&root, path, OpenHow::new().flags(flags).resolve(ResolveFlag::RESOLVE_IN_ROOT)) {
+            Err(Errno::ENOSYS | Errno::EPERM) => fcntl::openat(&root, path, flags, Mode::empty()),
+            result => result,
+        };
+    let below_root = Path::new(".").join(below_root);
+    match open(&*below_root) {
+        // In a chroot, the kernel names the program and its mappings from our root, and the loader from the process's.
+        Err(Errno::ENOENT) => {
+            let outside = std::fs::read_link(format!("/proc/{thread}/root")).map_err(|_| Errno::ENOENT)?;
+            open(path.strip_prefix(outside).map_err(|_| Errno::ENOENT)?)
+        }
         result => result,
     }
 }

@@ -5,6 +5,7 @@ mod census;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 use std::sync::Arc;
 
 use gdbstub_target::{Result, ThreadId};
@@ -32,7 +33,7 @@ pub struct Wide {
     pub cpus_changed: bool,
     census: Census,
     process: ThreadId,
-    /// The process's threads, with those that have exited.
+    /// The process's threads, with those that have exited since the last stop.
     threads: BTreeSet<ThreadId>,
     /// The code of no process.
     nothing: Arc<AddressSpace>,
@@ -129,6 +130,8 @@ impl Wide {
     ) -> Entry {
         let own = complete(own);
         let mut spaces: BTreeMap<_, _> = self.threads.iter().map(|&thread| (thread, own.clone())).collect();
+        // A thread still runs in the kernel after it has reported its exit.
+        self.threads.retain(|thread| Path::new(&format!("/proc/{}/task/{thread}", self.process)).exists());
         spaces.insert(ThreadCode::UNKNOWN, complete(self.nothing.clone()));
         let mut strangers = BTreeMap::new();
         for visitor in self.census.end_run(self.process, code) {
