@@ -23,11 +23,12 @@ mod status;
 mod succession;
 mod target;
 mod ticker;
+mod times;
 mod watching;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use gdbstub_target::{Breakpoint, Error, Result, Stop, ThreadId};
+use gdbstub_target::{Breakpoint, Error, Result, Resume, Stop, ThreadId};
 
 use crate::history::{Cursor, Functions, Histories, History, Position};
 use crate::image::{Address, Module};
@@ -98,6 +99,13 @@ struct Client {
     /// The threads that were moved to keep up with another, and so may stand on a breakpoint that they have not hit.
     bystanders: HashSet<ThreadId>,
     knows_threads_are_unordered: bool,
+    /// Whether steps have taken one thread past what another did, and whether that was so at its last prompt.
+    has_drifted: bool,
+    had_drifted: bool,
+    /// Whether it has moved in the past since the process last ran.
+    has_gone_back: bool,
+    /// What it has asked for, while the process makes a step of our own first.
+    after_step: Option<Resume>,
     /// Whether it has been warned of stores with unknown addresses since it was last at its prompt.
     knows_of_suspects: bool,
     /// The old values that it has for its watchpoints, by address and length, as far as we know them.
@@ -133,6 +141,8 @@ pub struct Debugger {
     origins: BTreeMap<ThreadId, (Position, succession::Origin)>,
     /// The thread that moved or stopped last.
     current: ThreadId,
+    /// The thread whose place gives the time, if a jump has made that another than the current one.
+    lead: Option<ThreadId>,
     motion: motion::Motion,
     layouts: Layouts,
     landmarks: landmarks::Landmarks,
@@ -162,6 +172,7 @@ impl Debugger {
             threads: BTreeMap::new(),
             origins: BTreeMap::new(),
             current,
+            lead: None,
             motion: motion::Motion::Idle,
             layouts: Layouts::default(),
             landmarks: Default::default(),
@@ -180,25 +191,6 @@ impl Debugger {
     /// The thread's history, unless it is empty.
     fn history(&self, thread: ThreadId) -> Option<&History> {
         recorded(&self.histories, thread).ok()
-    }
-
-    /// Where in its history the thread is, unless a live process or a core can speak for it. They cannot for one that has
-    /// not run since the time that the current thread has gone back to, because memory has changed meanwhile.
-    fn past(&self, thread: ThreadId) -> Option<Position> {
-        let has_no_present = match &self.subject {
-            Subject::Live(live) => !live.alive.contains(&thread),
-            Subject::File(file) => file.registers(thread).is_none(),
-        };
-        let is_drawn_back = || self.positions.get(&self.current).is_some_and(|&at| self.stood_here_at(thread, at));
-        let at_end = || (has_no_present || is_drawn_back()).then(|| self.history(thread).map(History::last)).flatten();
-        self.positions.get(&thread).copied().or_else(at_end)
-    }
-
-    /// Whether another thread stands where it did when the current one was at a position.
-    fn stood_here_at(&self, thread: ThreadId, position: Position) -> bool {
-        let timed = |thread| self.history(thread).filter(|history| history.is_timed());
-        let histories = timed(thread).zip(timed(self.current)).filter(|_| thread != self.current);
-        histories.is_some_and(|(own, current)| own.position_at(current.time_at(position)) == self.position(thread))
     }
 
     /// The live process, if it may be changed.

@@ -10,7 +10,7 @@ use super::pending::signal_of;
 use super::search::Search;
 use super::watching::Watching;
 use super::{Debugger, Subject};
-use crate::history::{Direction, Position};
+use crate::history::{Direction, History, Position};
 use crate::image::Address;
 use crate::recover::values::Progress;
 
@@ -56,7 +56,7 @@ impl Debugger {
             self.motion = Motion::Queued(resume);
             return Ok(());
         }
-        (self.client.pagers, self.client.saving) = Default::default();
+        (self.client.pagers, self.client.saving, self.client.after_step) = Default::default();
         if let Resume::Forward { .. } = resume
             && let Some(stop) = self.final_signal().or_else(|| self.take_exit())
         {
@@ -81,6 +81,7 @@ impl Debugger {
                     dead.iter().any(|(_, action)| !others_continue || !matches!(action, Action::Continue(_)));
                 self.client.bystanders.clear();
                 self.client.watched_values.clear();
+                (self.lead, self.client.has_drifted) = (None, false);
                 self.client.holds_other_threads = !others_continue;
                 let early = if is_stuck {
                     self.say("This thread has exited. Select another to step.");
@@ -90,7 +91,13 @@ impl Debugger {
                     if !self.writable()?.is_in_vfork {
                         self.note_departure();
                     }
-                    self.run_process(&actions, others_continue)?
+                    if self.step_off_last_hit(&actions, others_continue)? {
+                        self.client.after_step = Some(Resume::Forward { actions, others_continue });
+                        None
+                    } else {
+                        self.client.has_gone_back = false;
+                        self.run_process(&actions, others_continue)?
+                    }
                 } else {
                     self.client.past_libraries.clear();
                     Some(Stop { thread: self.current, reason: StopReason::LibrariesChanged })
@@ -115,6 +122,7 @@ impl Debugger {
             self.motion = Motion::Recovering(self.hold(thread, passes_breakpoint));
             return Ok(());
         }
+        (self.lead, self.client.has_gone_back) = (None, true);
         let mut sites: Vec<Address> = self.client.breakpoints.iter().filter_map(site).map(Address).collect();
         sites.sort_unstable();
         let watching = self.watching(thread);
@@ -158,6 +166,10 @@ impl Debugger {
                     self.motion = Motion::Live { is_interrupted };
                     return Ok(None);
                 };
+                let sequel = self.client.after_step.take();
+                if let Some(resume) = sequel.filter(|_| stop.reason == StopReason::Stepped && !is_interrupted) {
+                    return self.start(resume).map(|()| None);
+                }
                 self.motion = Motion::Decoding { stop, is_interrupted };
                 return self.advance(timeout);
             }
@@ -292,7 +304,7 @@ impl Debugger {
             let before = self.positions.clone();
             let (stopped, reason) = self.search_some(search, thread, direction, &replay.sites, &mut replay.watching)?;
             if stopped != thread {
-                let end = self.history(stopped)?.last();
+                let end = self.history(stopped).map_or(Position::FIRST, History::last);
                 (replay.thread, replay.start) = (stopped, before.get(&stopped).copied().unwrap_or(end));
             }
             return Some(reason);
@@ -362,6 +374,8 @@ impl Debugger {
     fn finish(&mut self, replay: &Replay, reason: StopReason) -> Stop {
         let thread = replay.thread;
         let here = self.position(thread);
+        self.client.has_drifted =
+            replay.together.is_none() && (self.client.has_drifted || self.passes_others(thread, replay.start, here));
         self.explain_gaps(thread, replay.start).inspect(|line| self.say(line));
         self.explain_suspects(&replay.watching, replay.step.is_some());
         let pc = |debugger: &mut Self, position| {
@@ -402,6 +416,10 @@ impl Debugger {
         let here = self.position(thread);
         let pc = self.histories.get(thread).and_then(|history| self.cursor.pc(history, here));
         let is_at_breakpoint = pc.is_some_and(|pc| self.breakpoint_at(pc).is_some());
+        let is_watchpoint = |breakpoint| site(breakpoint).is_none();
+        if !self.client.has_script && !self.client.hold_next_step && self.client.breakpoints.iter().any(is_watchpoint) {
+            self.say("Warning: watchpoints have their values from before the jump. Disable and enable them.");
+        }
         let reason = match self.client.hold_next_step {
             true => StopReason::LibrariesChanged,
             false if is_at_breakpoint || passes_breakpoint && pc == self.client.jumped_from => {
@@ -443,7 +461,7 @@ impl Debugger {
 }
 
 /// The address of a breakpoint on an instruction.
-fn site(breakpoint: &Breakpoint) -> Option<u64> {
+pub(super) fn site(breakpoint: &Breakpoint) -> Option<u64> {
     match *breakpoint {
         Breakpoint::Software { address, .. } | Breakpoint::Hardware { address, .. } => Some(address),
         Breakpoint::Watchpoint { .. } => None,

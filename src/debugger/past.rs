@@ -126,18 +126,18 @@ impl Debugger {
         address: Address,
         buffer: &mut [u8],
     ) -> usize {
-        let space = self.histories.get(thread).and_then(|history| history.space_at(position));
+        let (seer, when) = self.vantage(thread, position);
+        let space = self.histories.get(seer).and_then(|history| history.space_at(when));
         let constant = space.map_or(0, |space| space.read(address, buffer));
         if constant > 0 {
             return constant;
         }
         let present = if self.settings.present_memory { self.subject.read_memory(address, buffer) } else { 0 };
-        // A thread may have waited at one position for long. It sees the moment of the wait that the current one is at.
-        let shared = self.past(self.current).filter(|&at| self.stood_here_at(thread, at)).map(|at| (self.current, at));
         let mut known: Vec<Option<u8>> = match self.location(thread, position, address).filter(|_| !self.is_32_bit()) {
-            Some((location, room)) if shared.is_none() || matches!(location, Location::At(_)) => {
-                let ((thread, position), (values, histories)) = (shared.unwrap_or((thread, position)), self.values());
-                values.read(histories, thread, position, location, room.min(buffer.len() as u64) as usize)
+            // The other thread's values have no place for this one's stack pointer.
+            Some((location, room)) if seer == thread || matches!(location, Location::At(_)) => {
+                let (values, histories) = self.values();
+                values.read(histories, seer, when, location, room.min(buffer.len() as u64) as usize)
             }
             _ => Vec::new(),
         };

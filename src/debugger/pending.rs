@@ -39,9 +39,14 @@ impl PendingSignal {
         self.0.iter_mut().for_each(|pending| pending.is_forgotten = true);
     }
 
-    pub fn note_jump(&mut self, thread: ThreadId, from: Address, to: Address) {
-        if let Some(pending) = self.0.as_mut().filter(|pending| pending.thread == thread) {
-            pending.home = Some(pending.home.unwrap_or(from)).filter(|&home| home != to);
+    /// It is dropped if the thread comes home in any other way than from a call: GDB has skipped it.
+    pub fn note_jump(&mut self, thread: ThreadId, from: Address, to: Address, ends_call: bool) {
+        let Some(pending) = self.0.as_mut().filter(|pending| pending.thread == thread && from != to) else { return };
+        match pending.home {
+            None => pending.home = Some(from),
+            Some(home) if home == to && ends_call => pending.home = None,
+            Some(home) if home == to || home == from => self.0 = None,
+            Some(_) => {}
         }
     }
 

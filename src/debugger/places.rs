@@ -1,17 +1,24 @@
 //! Jumping to places in the history: `record goto` and bookmarks.
 
+use std::collections::BTreeMap;
+
 use gdbstub_target::{Result, ThreadId};
 
 use super::{Debugger, failure, recorded};
-use crate::history::Position;
+use crate::history::{History, Position};
 use crate::image::{Address, parse_number};
 use crate::report::Plain;
 
+type Places = BTreeMap<ThreadId, Position>;
+
+#[derive(Clone)]
 pub(super) struct Bookmark {
     number: u64,
     thread: ThreadId,
-    position: Position,
     pc: Address,
+    /// Of every thread, and the one whose place gave the time.
+    places: Places,
+    lead: ThreadId,
 }
 
 impl Debugger {
@@ -19,33 +26,37 @@ impl Debugger {
         let (here, history) = (self.position(thread), recorded(&self.histories, thread)?);
         let position = match place {
             "begin" | "start" => history.first(),
-            "end" => {
-                // A continue has moved them all, and the process can be changed only once they are all back.
-                let end = history.last();
-                self.positions.retain(|&other, _| other == thread);
-                self.client.bystanders.clear();
-                end
-            }
+            "end" => history.last(),
             "call" => (self.cursor.call_of(history, here))
                 .ok_or_else(|| failure("The call of this function is not in the history."))?,
             "" => return Err(failure("Command requires an argument: begin, end, or an instruction number.")),
             _ => Position(number(place)?),
         };
-        self.jump(thread, position)
+        check(history, position)?;
+        let mut places = if position == history.last() {
+            self.histories.iter().map(|(thread, history)| (thread, history.last())).collect()
+        } else {
+            self.others_when(thread, position)
+        };
+        places.insert(thread, position);
+        Ok(self.jump(thread, thread, &places))
     }
 
-    fn jump(&mut self, thread: ThreadId, position: Position) -> Result<String> {
-        let history = recorded(&self.histories, thread)?;
-        if !(history.first()..=history.last()).contains(&position) {
-            let (first, last) = (history.first(), history.last());
-            return Err(failure(format!("No such instruction: the history goes from {first} to {last}.")));
+    /// All the threads go along, so that a continue from there meets the hits that are nearest in time.
+    fn jump(&mut self, selected: ThreadId, lead: ThreadId, places: &Places) -> String {
+        let from = self.position(selected);
+        self.client.jumped_from = self.histories.get(selected).and_then(|history| self.cursor.pc(history, from));
+        for (&thread, &position) in places {
+            let Some(history) = self.history(thread) else { continue };
+            self.move_to(thread, position.clamp(history.first(), history.last()));
         }
-        let from = self.position(thread);
-        self.client.jumped_from = self.cursor.pc(history, from);
-        self.move_to(thread, position);
-        self.current = thread;
-        self.client.pagers = Default::default();
-        Ok(String::new())
+        self.client.bystanders = self.positions.keys().copied().filter(|&thread| thread != lead).collect();
+        (self.current, self.lead) = (selected, Some(lead));
+        (self.client.pagers, self.client.has_drifted, self.client.had_drifted) = Default::default();
+        self.client.has_gone_back = true;
+        self.explain_exit(selected)
+            .filter(|_| !self.positions.contains_key(&selected))
+            .map_or(String::new(), |line| line + "\n")
     }
 
     pub(super) fn bookmark(&mut self, thread: ThreadId) -> Result<String> {
@@ -54,7 +65,8 @@ impl Debugger {
         let pc = self.cursor.pc(history, position).unwrap_or_default();
         let line = history.space_at(position).and_then(|space| space.line(pc));
         self.bookmarks_made += 1;
-        self.bookmarks.push(Bookmark { number: self.bookmarks_made, thread, position, pc });
+        let places = self.histories.iter().map(|(thread, _)| (thread, self.position(thread))).collect();
+        self.bookmarks.push(Bookmark { number: self.bookmarks_made, thread, pc, places, lead: self.lead() });
         Ok(format!("Saved bookmark {} at {pc} (line {})\n", self.bookmarks_made, line.map_or(0, |line| line.line)))
     }
 
@@ -62,15 +74,22 @@ impl Debugger {
         if matches!(which, "" | "begin" | "start" | "end") {
             return self.goto(thread, which);
         }
-        let &Bookmark { thread: owner, position, .. } = &self.bookmarks[self.find_bookmark(which)?];
-        if owner != thread {
-            return Err(failure(format!("That bookmark is in thread {owner}. Select that thread first.")));
-        }
-        self.jump(thread, position)
+        let Bookmark { thread: owner, lead, places, .. } = self.bookmarks[self.find_bookmark(which)?].clone();
+        check(recorded(&self.histories, owner)?, places[&owner])?;
+        // A thread that was born later goes to its start.
+        let place =
+            |(thread, history): (_, &History)| (thread, places.get(&thread).copied().unwrap_or(history.first()));
+        let text = self.jump(thread, lead, &self.histories.iter().map(place).collect());
+        Ok(if owner == thread {
+            text
+        } else {
+            format!("That bookmark is in the thread with ID {owner}, which is not selected.\n")
+        })
     }
 
     pub(super) fn list_bookmarks(&self) -> String {
-        let rows = self.bookmarks.iter().map(|Bookmark { number, thread, position, pc }| {
+        let rows = self.bookmarks.iter().map(|Bookmark { number, thread, pc, places, .. }| {
+            let position = places[thread];
             format!("   {number}       {pc}    instruction {position} of thread {thread}\n")
         });
         if self.bookmarks.is_empty() { "No bookmarks.\n".into() } else { rows.collect() }
@@ -91,6 +110,14 @@ impl Debugger {
         let index = self.bookmarks.iter().position(|bookmark| bookmark.number == wanted);
         index.ok_or_else(|| failure(format!("No bookmark #{wanted}. `info bookmarks` lists them.")))
     }
+}
+
+fn check(history: &History, position: Position) -> Result<()> {
+    let (first, last) = (history.first(), history.last());
+    let is_inside = (first..=last).contains(&position);
+    is_inside
+        .then_some(())
+        .ok_or_else(|| failure(format!("No such instruction: the history goes from {first} to {last}.")))
 }
 
 fn number(text: &str) -> Result<u64> {

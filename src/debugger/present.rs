@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use gdbstub_target::{Action, Breakpoint, Register, Result, Stop, StopReason, ThreadId};
 
+use super::motion::site;
 use super::pending::PendingSignal;
 use super::{Debugger, Subject, failure, take_entries};
 use crate::capture::Entry;
@@ -19,6 +20,8 @@ pub struct Live {
     /// The breakpoints that are really in the process. Those set in the past are planted only when it runs.
     pub(super) planted: HashSet<Breakpoint>,
     pub(super) signal: PendingSignal,
+    /// Until GDB puts that thread elsewhere.
+    pub(super) last_stop: Option<Stop>,
     /// The threads at the last stop.
     pub(super) alive: BTreeSet<ThreadId>,
     /// Of every thread that has been seen at a stop.
@@ -37,6 +40,7 @@ impl Live {
             recording: None,
             planted: HashSet::new(),
             signal: PendingSignal::default(),
+            last_stop: None,
             alive: BTreeSet::new(),
             names: BTreeMap::new(),
             program: None,
@@ -91,6 +95,31 @@ impl Debugger {
         live.process.resume(actions, others_continue).map(|()| None)
     }
 
+    /// After a visit to the past, GDB steps only the selected thread off a breakpoint. If another would report its hit
+    /// again, this starts the step, and returns true. The resume must then follow.
+    pub(super) fn step_off_last_hit(&mut self, actions: &[(ThreadId, Action)], others_continue: bool) -> Result<bool> {
+        let Subject::Live(live) = &mut self.subject else { return Ok(false) };
+        let Some(Stop { thread, reason: StopReason::SoftwareBreakpoint | StopReason::HardwareBreakpoint }) =
+            live.last_stop
+        else {
+            return Ok(false);
+        };
+        let is_moved =
+            others_continue && actions.iter().all(|(id, action)| *id != thread || *action == Action::Continue(None));
+        if !is_moved || !std::mem::take(&mut self.client.has_gone_back) {
+            return Ok(false);
+        }
+        let pc = live.process.registers(thread)?.get_u64(live.process.architecture().pc());
+        let here: Vec<_> =
+            self.client.breakpoints.extract_if(|breakpoint| pc.is_some() && site(breakpoint) == pc).collect();
+        if here.is_empty() {
+            return Ok(false);
+        }
+        self.plant_breakpoints();
+        self.client.breakpoints.extend(here);
+        self.writable()?.process.resume(&[(thread, Action::Step(None))], false).map(|()| true)
+    }
+
     /// Waits for all of the trace to be decoded too.
     pub(super) fn wait_for_process(&mut self, timeout: Duration) -> Result<Option<Stop>> {
         let Some(stop) = self.take_stop(timeout)? else { return Ok(None) };
@@ -104,6 +133,7 @@ impl Debugger {
         let stop = live.process.wait(timeout)?;
         if let Some(stop) = stop {
             live.signal.note(stop);
+            live.last_stop = Some(stop);
             live.is_in_vfork = matches!(stop.reason, StopReason::Vforked(_));
             self.collect_trace();
         }
@@ -187,12 +217,16 @@ impl Debugger {
         self.anchor(thread);
         let live = self.writable()?;
         let pc = live.process.architecture().pc();
-        let from = if register == pc { live.process.registers(thread)?.get_u64(pc) } else { None };
+        let from = if register == pc { live.process.registers(thread)?.get_u64(pc).map(Address) } else { None };
         live.process.write_register(thread, register, value)?;
         let to = Address(value as u64);
-        from.inspect(|&from| live.signal.note_jump(thread, Address(from), to));
-        if register == pc && from != Some(to.0) && live.traces(thread) {
-            let code = live.process.code();
+        if register != pc || from == Some(to) {
+            return Ok(());
+        }
+        let code = live.process.code();
+        from.inspect(|&from| live.signal.note_jump(thread, from, to, code.is_program_start(from)));
+        live.last_stop.take_if(|stop| stop.thread == thread);
+        if live.traces(thread) {
             self.histories.apply(Entry::Moved(thread));
             self.histories.apply(Entry::Stop { thread, pc: to, code });
         }

@@ -2,8 +2,8 @@
 
 use gdbstub_target::{StopReason, ThreadId};
 
-use super::Debugger;
 use super::watching::Watching;
+use super::{Debugger, Subject};
 use crate::history::{Direction, Position};
 use crate::image::Address;
 use crate::recover::values::Progress;
@@ -54,6 +54,10 @@ impl Debugger {
                 self.say("Warning: no timestamps order the threads, so only the selected one moves in the past.");
             }
             return None;
+        } else if std::mem::take(&mut self.client.had_drifted) && !watching.is_empty() {
+            self.say(
+                "Warning: steps have left the threads at different times, so a hit may not be the nearest of all.",
+            );
         }
         Some(Search { seekers, is_ordered })
     }
@@ -153,6 +157,13 @@ impl Debugger {
             None if is_forward => StopReason::HistoryEnd,
             None => StopReason::HistoryBegin,
         };
-        (stopped, reason)
+        // The present cannot be seen from a thread that has exited.
+        match (&self.subject, reason) {
+            (Subject::Live(live), StopReason::HistoryEnd) if !live.alive.contains(&stopped) => {
+                let last = live.last_stop.map(|stop| stop.thread).filter(|thread| live.alive.contains(thread));
+                (last.or(live.alive.first().copied()).unwrap_or(stopped), reason)
+            }
+            _ => (stopped, reason),
+        }
     }
 }

@@ -104,7 +104,13 @@ impl Debugger {
 
     pub(super) fn explain_end(&self, thread: ThreadId) -> Option<String> {
         let causes = self.history(thread)?.lost_after();
-        (!causes.is_empty()).then(|| format!("History ends early: after it, {}.", Causes(causes)))
+        let loss = (!causes.is_empty()).then(|| format!("History ends early: after it, {}.", Causes(causes)));
+        loss.or_else(|| self.explain_exit(thread))
+    }
+
+    pub(super) fn explain_exit(&self, thread: ThreadId) -> Option<String> {
+        matches!(&self.subject, Subject::Live(live) if !live.alive.contains(&thread))
+            .then(|| "This thread has exited, so it shows the past even at the end of its history.".into())
     }
 
     /// What was lost between `from` and where the thread is now.

@@ -27,7 +27,7 @@ impl Debugger {
             return result;
         }
         let was_recording = live.recording.take().is_some();
-        (live.signal, live.is_in_vfork) = Default::default();
+        (live.signal, live.last_stop, live.is_in_vfork) = Default::default();
         live.planted.clear();
         live.names.clear();
         self.histories = Histories::new(Attribution::ByContext).with_jobs(default_jobs()).into();
@@ -100,6 +100,7 @@ impl Debugger {
 
     pub(super) fn forget_analysis(&mut self) {
         self.positions.clear();
+        self.lead = None;
         self.threads.clear();
         self.landmarks = Default::default();
         self.frames = None;

@@ -45,6 +45,7 @@ impl Target for Debugger {
     fn threads(&mut self) -> Vec<Thread> {
         // GDB asks whenever it goes back to its prompt.
         (self.client.was_at_prompt, self.client.knows_of_suspects) = (true, false);
+        self.client.had_drifted = self.client.has_drifted;
         let mut threads = match &mut self.subject {
             _ if self.is_gone => Vec::new(),
             Subject::Live(live) => {

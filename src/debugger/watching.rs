@@ -110,7 +110,7 @@ impl Debugger {
         let why = match new {
             _ if is_rebuilt => Some("GDB is shown the frame as it was built"),
             None if !was_readable => Some("Its value is not known here"),
-            Some(_) if new == stale => Some("GDB would see no change, because its old value is stale"),
+            Some(_) if new == stale => Some("GDB may see no change, because its old value may be stale"),
             _ => None,
         };
         if let Some(why) = why.filter(|_| watch == Watch::Write) {
@@ -121,8 +121,8 @@ impl Debugger {
         }
         if stale.is_some() && watch != Watch::Read {
             self.say(
-                "Warning: ignore the \"Old value\". It is from beyond a jump, a change made in GDB, or a write that the \
-                 trace does not show.",
+                "Warning: the \"Old value\" may be from beyond a jump, a change made in GDB, or a write that \
+                 the trace does not show.",
             );
         }
         self.move_to(thread, short);

@@ -156,15 +156,31 @@ fn waiting() -> Option<Program> {
 }
 
 #[test]
-fn a_thread_that_waits_sees_memory_as_it_was_at_the_stop() {
-    let look = ["thread 1", "frame function main", "echo @", "print total + 0 * calls", "print calls", "echo @"];
+fn a_thread_that_waits_sees_memory_and_code_as_they_were_at_the_stop() {
+    let look = [
+        "thread 1",
+        "frame function main",
+        "echo @",
+        "print total + 0 * calls",
+        "print calls",
+        "print/x *(int *) code",
+        "echo @",
+    ];
     let live = [&["break hit if round == 1", "continue"], &look[..]].concat();
     // It has run since in the one case, and not in the other.
     for later in ["tbreak hit if round == 4", "tbreak done"] {
         let back = [&[later, "continue", "reverse-continue"], &look[..], &["monitor record goto end"]].concat();
         let edit = ["maintenance flush register-cache", "print calls = 9"];
         let transcript = need!(waiting()).debug(&[&live[..], &back, &edit].concat());
-        assert_in_order(&transcript, &["@$1 = 20\n$2 = 2\n@", "hit (round=1)", "@$3 = 20\n$4 = 2\n@", "$5 = 9"]);
+        assert_in_order(
+            &transcript,
+            &[
+                "@$1 = 20\n$2 = 2\n$3 = 0x52800020\n@",
+                "hit (round=1)",
+                "@$4 = 20\n$5 = 2\n$6 = 0x52800020\n@",
+                "$7 = 9",
+            ],
+        );
     }
 }
 
@@ -178,4 +194,43 @@ fn a_jump_is_shown_while_another_thread_is_on_a_breakpoint() {
         let transcript = program.debug(&[&[script, "break hit", "continue"], &jump[..]].concat());
         assert_in_order(&transcript, &["#0 ", " in _start ()", "already hit 1 time", "deleted", " in main ()"]);
     }
+}
+
+#[test]
+fn a_jump_takes_the_other_threads_along() {
+    let start = [gdb::LOAD_SCRIPT, "tbreak done", "continue", "record goto begin", "break take_turn"];
+    let (two, three) = (callers("continue", 2), callers("continue", 3));
+    // The bookmark is in a thread that has exited, and so is not listed at the end.
+    let again = [&two, "bookmark", &three, "thread 1", "record goto end", "goto-bookmark 1", &three];
+    let transcript = need!(relay()).debug(&[&start[..], &again].concat());
+    let expected = ["first", "second", "third", "first", "second", "third", "first", "second"];
+    assert_eq!(printed_callers(&transcript), expected, "{transcript}");
+}
+
+#[test]
+fn the_end_of_history_is_in_a_thread_that_is_alive_or_says_that_it_is_not() {
+    let back = ["tbreak third_runner", "reverse-continue"];
+    let commands =
+        [&[gdb::LOAD_SCRIPT, "tbreak done", "continue"][..], &back, &["continue"], &back, &["record goto end"]];
+    let transcript = need!(relay()).debug(&commands.concat());
+    assert_in_order(&transcript, &["third_runner ()", "No more reverse", "done ()", "third_runner ()", "has exited"]);
+}
+
+#[test]
+fn a_live_hit_is_not_reported_again_when_another_thread_returns_to_the_present() {
+    let (live, back, on) = (callers("continue", 2), callers("reverse-continue", 1), callers("continue", 1));
+    let transcript = need!(relay()).debug(&[gdb::LOAD_SCRIPT, "break take_turn", &live, &back, "record goto end", &on]);
+    assert_eq!(printed_callers(&transcript), ["first", "second", "first", "third"], "{transcript}");
+}
+
+#[test]
+fn a_watchpoint_warns_when_steps_have_parted_the_threads() {
+    let start = ["tbreak done", "continue", "reverse-stepi", "watch calls"];
+    // Back through `pthread_join`, and so past all that the other thread did.
+    let part = "python while gdb.newest_frame().name() != 'clone': gdb.execute('reverse-stepi', to_string=True)";
+    let search =
+        ["reverse-continue", "monitor record goto end", "maintenance flush register-cache", "disable", "echo @"];
+    let transcript = need!(waiting()).debug(&[&start[..], &search, &["thread 1", part, "enable", "continue"]].concat());
+    let warnings: Vec<_> = transcript.split('@').map(|text| text.contains("at different times")).collect();
+    assert_eq!((warnings.first(), warnings.last()), (Some(&false), Some(&true)), "{transcript}");
 }

@@ -18,19 +18,19 @@ fn a_watchpoint_finds_the_last_writer_again_after_a_jump() {
     let jumps = ["reverse-continue", "record goto end", "reverse-continue", "record goto begin", "continue"];
     let transcript = program.debug(&[&[LOAD_SCRIPT], WATCH, &jumps].concat());
     assert_in_order(&transcript, &[last, last, "flag = 2;", "Old value = 0\nNew value = 1\n"]);
-    assert!(!transcript.contains("ignore the"), "{transcript}");
+    assert!(!transcript.contains("may be from beyond"), "{transcript}");
 
     let jump = ["reverse-continue", "monitor record goto end", "maintenance flush register-cache", "reverse-continue"];
     let transcript = program.debug(&[WATCH, &jump, &["reverse-continue"]].concat());
-    assert_in_order(&transcript, &[last, "old value is stale", "flag = 2;", "Old value = 0\nNew value = 1\n"]);
+    assert_in_order(&transcript, &[last, "old value may be stale", "flag = 2;", "Old value = 0\nNew value = 1\n"]);
 }
 
 #[test]
 fn a_watchpoint_does_not_credit_the_program_with_an_edit() {
     let edit = ["tbreak begin", "continue", "set var flag = 50"];
     let transcript = need!(meddling()).debug(&[&edit, WATCH, &["reverse-continue"; 3]].concat());
-    assert_in_order(&transcript, &["New value = 50", "ignore the \"Old value\"", "Old value = 50", "flag = 1;"]);
-    assert_eq!(transcript.matches("ignore the").count(), 1, "{transcript}");
+    assert_in_order(&transcript, &["New value = 50", "may be from beyond", "Old value = 50", "flag = 1;"]);
+    assert_eq!(transcript.matches("may be from beyond").count(), 1, "{transcript}");
 }
 
 #[test]
@@ -44,6 +44,15 @@ fn a_pending_signal_waits_for_calls_and_gives_way_to_another() {
     }
     let transcript = program.debug(&["continue", "reverse-stepi", "signal SIGUSR2", "signal SIGUSR2"]);
     assert_in_order(&transcript, &["signal was not sent", "No more reverse", "exited with code 014"]);
+}
+
+#[test]
+fn a_signal_that_a_jump_has_skipped_stays_skipped() {
+    // The thread makes its system call again, as a harmless one, and so comes to the pc of the signal by running.
+    let again = ["continue", "break *$pc", "set $x8 = 172", "jump *$pc - 4"];
+    let detour = ["reverse-stepi", "stepi", "print branch(3)", "delete", "continue"];
+    let transcript = need!(meddling()).debug(&[&again[..], &detour].concat());
+    assert_in_order(&transcript, &["signal SIGUSR1", "Breakpoint 1,", "$1 = 7", "exited normally"]);
 }
 
 #[test]
