@@ -15,6 +15,7 @@ mod past;
 mod pending;
 mod places;
 mod present;
+mod replay;
 mod save;
 mod saving;
 mod search;

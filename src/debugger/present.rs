@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use gdbstub_target::{Action, Breakpoint, Register, Result, Stop, StopReason, ThreadId};
 
-use super::motion::site;
 use super::pending::PendingSignal;
+use super::replay::site;
 use super::{Debugger, Subject, failure, take_entries};
 use crate::capture::Entry;
 use crate::history;

@@ -8,6 +8,19 @@ use super::{Debugger, Subject};
 use crate::history::{History, Position};
 
 impl Debugger {
+    /// Where the thread is in its history.
+    pub(super) fn position(&self, thread: ThreadId) -> Position {
+        let end = || self.histories.get(thread).map_or(Position::FIRST, |history| history.last());
+        self.positions.get(&thread).copied().unwrap_or_else(end)
+    }
+
+    pub(super) fn move_to(&mut self, thread: ThreadId, position: Position) {
+        self.positions.remove(&thread);
+        if position != self.position(thread) {
+            self.positions.insert(thread, position);
+        }
+    }
+
     /// The thread whose place says what time it is.
     pub(super) fn lead(&self) -> ThreadId {
         self.lead.unwrap_or(self.current)
