@@ -4,8 +4,9 @@ use std::io::{Cursor, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use gdbstub_target::{Library, LibraryList, OpenFile, Result, ThreadId};
+use gdbstub_target::{Breakpoint, Library, LibraryList, OpenFile, Result, ThreadId};
 
+use super::replay::site;
 use super::{Debugger, Subject};
 use crate::image::{Address, AddressSpace, Module};
 
@@ -60,7 +61,25 @@ impl Debugger {
             !module.is_some_and(|module| self.client.past_libraries.iter().any(|past| overlaps(module, past)))
         });
         list.libraries.extend(self.client.past_libraries.iter().map(library));
+        let is_listed =
+            |module: &&Module| list.libraries.iter().any(|library| module.range().contains(&Address(library.dynamic)));
+        let is_hidden = |module: &&Module| self.client.past_libraries.iter().any(|past| overlaps(module, past));
+        let listed = latest.modules().iter().filter(|module| is_listed(module) && !is_hidden(module));
+        self.note_listed(listed.chain(&self.client.past_libraries).cloned().collect());
         Ok(list)
+    }
+
+    /// GDB takes the breakpoints in a library to have gone with it, and does not ask to remove them.
+    fn note_listed(&mut self, listed: Vec<Module>) {
+        let mut gone = std::mem::replace(&mut self.client.libraries, listed);
+        gone.retain(|old| !self.client.libraries.iter().any(|module| is_same(old, module)));
+        let is_gone = |breakpoint: &Breakpoint| {
+            site(breakpoint).is_some_and(|site| gone.iter().any(|module| module.range().contains(&Address(site))))
+        };
+        self.client.breakpoints.retain(|breakpoint| !is_gone(breakpoint));
+        if self.positions.is_empty() && !gone.is_empty() {
+            self.plant_breakpoints();
+        }
     }
 
     /// A replay serves the recording's own images and nothing else.

@@ -80,6 +80,8 @@ struct Client {
     /// Whether the last stop that it was told of is at a breakpoint, or at a watchpoint.
     is_at_breakpoint: bool,
     is_at_watchpoint: bool,
+    /// The libraries that it was last told of.
+    libraries: Vec<Module>,
     /// Libraries that are loaded only in the past, and that it has been told of for that reason.
     past_libraries: Vec<Module>,
     /// Whether it has loaded gdb/etmdb.py.

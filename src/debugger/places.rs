@@ -19,10 +19,16 @@ pub(super) struct Bookmark {
     /// Of every thread, and the one whose place gave the time.
     places: Places,
     lead: ThreadId,
+    /// A history that starts again gives its last number to a new place.
+    is_lost: bool,
 }
 
 impl Debugger {
     pub(super) fn goto(&mut self, thread: ThreadId, place: &str) -> Result<String> {
+        // A thread that has no history can bring the others back too.
+        if place == "end" && !self.positions.is_empty() {
+            return Ok(self.jump(thread, thread, &self.ends()));
+        }
         let (here, history) = (self.position(thread), recorded(&self.histories, thread)?);
         let position = match place {
             "begin" | "start" => history.first(),
@@ -33,13 +39,13 @@ impl Debugger {
             _ => Position(number(place)?),
         };
         check(history, position)?;
-        let mut places = if position == history.last() {
-            self.histories.iter().map(|(thread, history)| (thread, history.last())).collect()
-        } else {
-            self.others_when(thread, position)
-        };
+        let mut places = if position == history.last() { self.ends() } else { self.others_when(thread, position) };
         places.insert(thread, position);
         Ok(self.jump(thread, thread, &places))
+    }
+
+    fn ends(&self) -> Places {
+        self.histories.iter().map(|(thread, history)| (thread, history.last())).collect()
     }
 
     /// All the threads go along, so that a continue from there meets the hits that are nearest in time.
@@ -66,7 +72,14 @@ impl Debugger {
         let line = history.space_at(position).and_then(|space| space.line(pc));
         self.bookmarks_made += 1;
         let places = self.histories.iter().map(|(thread, _)| (thread, self.position(thread))).collect();
-        self.bookmarks.push(Bookmark { number: self.bookmarks_made, thread, pc, places, lead: self.lead() });
+        self.bookmarks.push(Bookmark {
+            number: self.bookmarks_made,
+            thread,
+            pc,
+            places,
+            lead: self.lead(),
+            is_lost: false,
+        });
         Ok(format!("Saved bookmark {} at {pc} (line {})\n", self.bookmarks_made, line.map_or(0, |line| line.line)))
     }
 
@@ -74,7 +87,10 @@ impl Debugger {
         if matches!(which, "" | "begin" | "start" | "end") {
             return self.goto(thread, which);
         }
-        let Bookmark { thread: owner, lead, places, .. } = self.bookmarks[self.find_bookmark(which)?].clone();
+        let Bookmark { thread: owner, lead, places, is_lost, .. } = self.bookmarks[self.find_bookmark(which)?].clone();
+        if is_lost {
+            return Err(failure("History has started again since that bookmark was made, so its place is gone."));
+        }
         check(recorded(&self.histories, owner)?, places[&owner])?;
         // A thread that was born later goes to its start.
         let place =
@@ -83,8 +99,12 @@ impl Debugger {
         Ok(if owner == thread {
             text
         } else {
-            format!("That bookmark is in the thread with ID {owner}, which is not selected.\n")
+            format!("That bookmark is in another thread: see `thread find {owner}`.\n")
         })
+    }
+
+    pub(super) fn lose_bookmarks(&mut self) {
+        self.bookmarks.iter_mut().for_each(|bookmark| bookmark.is_lost = true);
     }
 
     pub(super) fn list_bookmarks(&self) -> String {

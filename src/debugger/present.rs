@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gdbstub_target::{Action, Breakpoint, Register, Result, Stop, StopReason, ThreadId};
+use gdbstub_target::{Action, Breakpoint, Error, Register, Result, Stop, StopReason, ThreadId};
 
 use super::pending::PendingSignal;
 use super::replay::site;
@@ -22,6 +22,8 @@ pub struct Live {
     pub(super) signal: PendingSignal,
     /// Until GDB puts that thread elsewhere.
     pub(super) last_stop: Option<Stop>,
+    /// That stop, the pc from which GDB has made a call, and whether it had gone back, for when the call has returned.
+    before_call: Option<(Stop, Address, bool)>,
     /// The threads at the last stop.
     pub(super) alive: BTreeSet<ThreadId>,
     /// Of every thread that has been seen at a stop.
@@ -41,6 +43,7 @@ impl Live {
             planted: HashSet::new(),
             signal: PendingSignal::default(),
             last_stop: None,
+            before_call: None,
             alive: BTreeSet::new(),
             names: BTreeMap::new(),
             program: None,
@@ -157,6 +160,7 @@ impl Debugger {
         // A history that starts again numbers its frames afresh.
         if entries.iter().any(Entry::restarts) {
             self.threads.clear();
+            self.lose_bookmarks();
         }
         let bytes = entries.iter().flat_map(Entry::chunks).map(|chunk| chunk.bytes.len() as u64).sum();
         self.histories.extend(bytes, |histories| {
@@ -215,7 +219,7 @@ impl Debugger {
     pub(super) fn set_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
         // This is the last chance to see the stack as the program left it.
         self.anchor(thread);
-        let live = self.writable()?;
+        let Subject::Live(live) = &mut self.subject else { return Err(Error::Unsupported) };
         let pc = live.process.architecture().pc();
         let from = if register == pc { live.process.registers(thread)?.get_u64(pc).map(Address) } else { None };
         live.process.write_register(thread, register, value)?;
@@ -224,8 +228,16 @@ impl Debugger {
             return Ok(());
         }
         let code = live.process.code();
-        from.inspect(|&from| live.signal.note_jump(thread, from, to, code.is_program_start(from)));
-        live.last_stop.take_if(|stop| stop.thread == thread);
+        let ends_call = from.is_some_and(|from| code.is_program_start(from));
+        from.inspect(|&from| live.signal.note_jump(thread, from, to, ends_call));
+        if !ends_call {
+            live.before_call = live.last_stop.zip(from).map(|(stop, pc)| (stop, pc, self.client.has_gone_back));
+            live.last_stop.take_if(|stop| stop.thread == thread);
+        } else if let Some((stop, _, has_gone_back)) =
+            live.before_call.take().filter(|&(stop, pc, _)| (stop.thread, pc) == (thread, to))
+        {
+            (live.last_stop, self.client.has_gone_back) = (Some(stop), has_gone_back);
+        }
         if live.traces(thread) {
             self.histories.apply(Entry::Moved(thread));
             self.histories.apply(Entry::Stop { thread, pc: to, code });

@@ -1,6 +1,6 @@
 //! A continue through the past that moves every thread, in the order of their timestamps.
 
-use gdbstub_target::{StopReason, ThreadId};
+use gdbstub_target::{Stop, StopReason, ThreadId};
 
 use super::watching::Watching;
 use super::{Debugger, Subject};
@@ -51,7 +51,7 @@ impl Debugger {
             self.say("Warning: no timestamps order the threads, so a hit in one may not be the nearest of all.");
         } else if !is_ordered {
             if !std::mem::replace(&mut self.client.knows_threads_are_unordered, true) {
-                self.say("Warning: no timestamps order the threads, so only the selected one moves in the past.");
+                self.say("Warning: no timestamps order the threads, so only one moves at a time in the past.");
             }
             return None;
         } else if std::mem::take(&mut self.client.had_drifted) && !watching.is_empty() {
@@ -157,13 +157,15 @@ impl Debugger {
             None if is_forward => StopReason::HistoryEnd,
             None => StopReason::HistoryBegin,
         };
-        // The present cannot be seen from a thread that has exited.
-        match (&self.subject, reason) {
-            (Subject::Live(live), StopReason::HistoryEnd) if !live.alive.contains(&stopped) => {
-                let last = live.last_stop.map(|stop| stop.thread).filter(|thread| live.alive.contains(thread));
-                (last.or(live.alive.first().copied()).unwrap_or(stopped), reason)
-            }
-            _ => (stopped, reason),
-        }
+        (if reason == StopReason::HistoryEnd { self.thread_for_present(stopped) } else { stopped }, reason)
+    }
+
+    /// One that is on the breakpoint where the process stopped, or else one that has not exited.
+    fn thread_for_present(&self, selected: ThreadId) -> ThreadId {
+        let Subject::Live(live) = &self.subject else { return selected };
+        let is_hit =
+            |stop: &Stop| matches!(stop.reason, StopReason::SoftwareBreakpoint | StopReason::HardwareBreakpoint);
+        let mut choices = live.last_stop.filter(is_hit).map(|stop| stop.thread).into_iter().chain([selected]);
+        choices.find(|thread| live.alive.contains(thread)).or(live.alive.first().copied()).unwrap_or(selected)
     }
 }

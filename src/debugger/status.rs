@@ -99,7 +99,10 @@ impl Debugger {
             }
         }
         let loss = || format!("History starts at instruction {first}. Before it, {}.", Causes(causes));
-        self.explain_origin(thread, first).or_else(|| (!causes.is_empty()).then(loss))
+        let is_cut = matches!(self.subject, Subject::File(_)) && self.ended.is_none() && first > Position::FIRST;
+        let cut =
+            || format!("History starts at instruction {first}. What came before had been dropped when it was saved.");
+        self.explain_origin(thread, first).or_else(|| (!causes.is_empty()).then(loss)).or_else(|| is_cut.then(cut))
     }
 
     pub(super) fn explain_end(&self, thread: ThreadId) -> Option<String> {

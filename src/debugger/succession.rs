@@ -49,6 +49,7 @@ impl Debugger {
         let (code, name) = (live.process.code(), live.program.clone().unwrap_or_default());
         live.planted.clear();
         self.client.breakpoints.clear();
+        self.client.libraries.clear();
         let program = code.modules().iter().find(|module| module.image.path == name);
         // A program that executes itself again keeps its symbols, and so its past.
         if self.drop_other_programs(|space| !program.is_some_and(|program| space.modules().contains(program))) {
@@ -101,6 +102,7 @@ impl Debugger {
     pub(super) fn forget_analysis(&mut self) {
         self.positions.clear();
         self.lead = None;
+        self.lose_bookmarks();
         self.threads.clear();
         self.landmarks = Default::default();
         self.frames = None;

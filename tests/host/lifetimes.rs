@@ -219,8 +219,14 @@ fn the_end_of_history_is_in_a_thread_that_is_alive_or_says_that_it_is_not() {
 #[test]
 fn a_live_hit_is_not_reported_again_when_another_thread_returns_to_the_present() {
     let (live, back, on) = (callers("continue", 2), callers("reverse-continue", 1), callers("continue", 1));
-    let transcript = need!(relay()).debug(&[gdb::LOAD_SCRIPT, "break take_turn", &live, &back, "record goto end", &on]);
-    assert_eq!(printed_callers(&transcript), ["first", "second", "first", "third"], "{transcript}");
+    for way_back in
+        [&["record goto end"][..], &["record goto end", "thread 2", "print done()"], &["continue", "thread 1"]]
+    {
+        let commands = [&[gdb::LOAD_SCRIPT, "break take_turn", &live, &back], way_back, &[&on]];
+        let transcript = need!(relay()).debug(&commands.concat());
+        assert_eq!(printed_callers(&transcript), ["first", "second", "first", "third"], "{transcript}");
+        assert!(way_back[0] != "continue" || transcript.contains("]\ntake_turn () at"), "{transcript}");
+    }
 }
 
 #[test]

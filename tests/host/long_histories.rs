@@ -50,6 +50,7 @@ fn a_bounded_history_is_the_end_of_the_whole_with_its_numbers_and_its_callers() 
 
     let replayed = Server::replay(&saved).gdb(&[&[gdb::LOAD_SCRIPT, "record goto begin"], &look[..]].concat());
     assert_eq!(marked(&replayed), marked(&whole));
+    assert_in_order(&Server::replay(&saved).gdb(&["monitor info record"]), &[&format!("{first}. What came before")]);
 }
 
 #[test]

@@ -82,3 +82,26 @@ fn a_register_that_cannot_be_written_says_why() {
     let transcript = need!(meddling()).debug(&["tbreak done", "continue", "reverse-stepi", "set var $x9 = 12345"]);
     assert_in_order(&transcript, &["The past cannot be changed."]);
 }
+
+#[test]
+fn a_breakpoint_goes_with_its_library_when_another_takes_its_place() {
+    let program = need!(Program::build("reloading.c", &["-O0"]));
+    let flags = ["-g", "-shared", "-fPIC", "-Wl,-Ttext-segment=0x60000000"];
+    let first = program.compile("plugin.c", "first.so", &flags);
+    let other = program.compile("plugin.c", "other.so", &[&flags[..], &["-Dplugin_entry=other_entry"]].concat());
+    let start = ["set breakpoint pending on", "break plugin_entry", "continue", "continue"];
+    let commands = [&start[..], &["reverse-continue", "continue", "continue", "continue"]].concat();
+    let transcript = program.with_args(&[&first, &other, &first, &other]).debug(&commands);
+    assert_in_order(&transcript, &["n=1)", "n=3)", "n=1)", "No more reverse", "exited normally"]);
+    assert!(!transcript.contains("other_entry") && !transcript.contains("SIGTRAP"), "{transcript}");
+}
+
+#[test]
+fn a_bookmark_is_refused_once_history_has_started_again() {
+    let mark = ["tbreak turn", "continue", "monitor bookmark"];
+    let again = ["monitor record stop", "stepi 9", "monitor record", "stepi"];
+    for loss in [&again[..], &["tbreak mark", "continue"]] {
+        let commands = [&mark[..], loss, &["monitor goto-bookmark 1"]].concat();
+        assert_in_order(&need!(Program::build("long_run.c", &["-static"])).debug(&commands), &["its place is gone"]);
+    }
+}

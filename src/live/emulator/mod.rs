@@ -49,7 +49,7 @@ const ETF: &str = "tmc_etf0";
 const ETF_SIZE: u64 = 64 << 10;
 const PAGE: u64 = 4096;
 
-const NO_WATCHPOINTS: &str = "QEMU's user mode has no watchpoints, so the program has not moved. They do work in the \
+const NO_WATCHPOINTS: &str = "QEMU's user mode has no watchpoints, so the program can go no further. They do work in the \
     past: disable this one, run on, and come back with it. Or type `set can-use-hw-watchpoints 0`, delete the \
     watchpoint and set it again. GDB then watches by single-stepping, which is slow.";
 const EXECUTED: &str = "The program has called exec. The new program runs outside the emulator, untraced.";
