@@ -5,10 +5,12 @@ use crate::harness::need;
 use crate::support::assert_in_order;
 use crate::support::gdb::LOAD_SCRIPT;
 
-/// Sends the byte that GDB sends for a Ctrl-C. A real one may find GDB between two stops, and never reach the server.
+/// Soon after the next resume, sends the byte that GDB sends for a Ctrl-C. A real one may find GDB between two stops,
+/// and never reach the server.
 const SEND_INTERRUPT: &str = "python import os, threading; \
     socket = next(int(f.name) for f in os.scandir('/proc/self/fd') if int(f.name) > 2 and 'socket:' in os.readlink(f)); \
-    threading.Timer(0.5, os.write, (socket, b'\\x03')).start()";
+    gdb.events.cont.connect(press := lambda _: \
+    (gdb.events.cont.disconnect(press), threading.Timer(0.5, os.write, (socket, b'\\x03')).start()))";
 
 /// Without the Ctrl-C, each command would outlast the test.
 #[test]

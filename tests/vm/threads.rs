@@ -258,3 +258,13 @@ fn an_unprivileged_users_threads_share_the_locked_memory() {
     assert_eq!(server.wait(), 0);
     bench.shell(&format!("echo 3 >{PARANOID}"));
 }
+
+#[test]
+fn each_hit_is_counted_once_although_another_thread_visits_the_past() {
+    let visit = ["continue", "thread 1", "reverse-stepi", "thread 1", "record goto end"];
+    let commands = [&["break red"][..], &visit.repeat(3), &["ignore 1 1000", "break done", "continue", "info break"]];
+    let transcript = Bench::take().debug("./crew stay", &commands.concat());
+    let calls = (0..4).map(expected_calls).collect::<String>().matches('r').count();
+    assert_in_order(&transcript, &["Breakpoint 2, done", &format!("already hit {calls} times")]);
+    assert!(!transcript.contains("SIGTRAP"), "{transcript}");
+}
