@@ -99,9 +99,9 @@ impl Debugger {
             }
         }
         let loss = || format!("History starts at instruction {first}. Before it, {}.", Causes(causes));
-        let is_cut = matches!(self.subject, Subject::File(_)) && self.ended.is_none() && first > Position::FIRST;
-        let cut =
-            || format!("History starts at instruction {first}. What came before had been dropped when it was saved.");
+        // A recording does not say whether that was for `record stop` or for the bound on history.
+        let is_cut = first > Position::FIRST;
+        let cut = || format!("History starts at instruction {first}. What came before has been dropped.");
         self.explain_origin(thread, first).or_else(|| (!causes.is_empty()).then(loss)).or_else(|| is_cut.then(cut))
     }
 
