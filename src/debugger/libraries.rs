@@ -56,14 +56,14 @@ impl Debugger {
             }
         };
         // What was loaded later in the same place gives way.
+        let is_hidden = |module: &Module| self.client.past_libraries.iter().any(|past| overlaps(module, past));
         list.libraries.retain(|library| {
             let module = latest.modules().iter().find(|module| module.range().contains(&Address(library.dynamic)));
-            !module.is_some_and(|module| self.client.past_libraries.iter().any(|past| overlaps(module, past)))
+            !module.is_some_and(is_hidden)
         });
         list.libraries.extend(self.client.past_libraries.iter().map(library));
         let is_listed =
             |module: &&Module| list.libraries.iter().any(|library| module.range().contains(&Address(library.dynamic)));
-        let is_hidden = |module: &&Module| self.client.past_libraries.iter().any(|past| overlaps(module, past));
         let listed = latest.modules().iter().filter(|module| is_listed(module) && !is_hidden(module));
         self.note_listed(listed.chain(&self.client.past_libraries).cloned().collect());
         Ok(list)

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use gdbstub_target::{Action, Result, Resume, Signal, Stop, StopReason};
 
 use super::pending::signal_of;
-use super::replay::Replay;
+use super::replay::{Replay, is_breakpoint};
 use super::{Debugger, Subject};
 use crate::history::Direction;
 use crate::image::Address;
@@ -177,8 +177,7 @@ impl Debugger {
             }
         };
         self.current = stop.thread;
-        self.client.is_at_breakpoint =
-            matches!(stop.reason, StopReason::SoftwareBreakpoint | StopReason::HardwareBreakpoint);
+        self.client.is_at_breakpoint = is_breakpoint(stop.reason);
         self.client.is_at_watchpoint = matches!(stop.reason, StopReason::Watchpoint(..));
         Ok(Some(stop))
     }

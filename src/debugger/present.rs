@@ -7,7 +7,7 @@ use std::time::Duration;
 use gdbstub_target::{Action, Breakpoint, Error, Register, Result, Stop, StopReason, ThreadId};
 
 use super::pending::PendingSignal;
-use super::replay::site;
+use super::replay::{is_breakpoint, site};
 use super::{Debugger, Subject, failure, take_entries};
 use crate::capture::Entry;
 use crate::history;
@@ -50,6 +50,11 @@ impl Live {
             is_unattended: false,
             is_in_vfork: false,
         }
+    }
+
+    /// The one whose hit stopped the process, unless GDB has since put it elsewhere.
+    pub(super) fn thread_on_breakpoint(&self) -> Option<ThreadId> {
+        self.last_stop.filter(|stop| is_breakpoint(stop.reason)).map(|stop| stop.thread)
     }
 
     pub(super) fn traces(&self, thread: ThreadId) -> bool {
@@ -102,11 +107,7 @@ impl Debugger {
     /// again, this starts the step, and returns true. The resume must then follow.
     pub(super) fn step_off_last_hit(&mut self, actions: &[(ThreadId, Action)], others_continue: bool) -> Result<bool> {
         let Subject::Live(live) = &mut self.subject else { return Ok(false) };
-        let Some(Stop { thread, reason: StopReason::SoftwareBreakpoint | StopReason::HardwareBreakpoint }) =
-            live.last_stop
-        else {
-            return Ok(false);
-        };
+        let Some(thread) = live.thread_on_breakpoint() else { return Ok(false) };
         let is_moved =
             others_continue && actions.iter().all(|(id, action)| *id != thread || *action == Action::Continue(None));
         if !is_moved || !std::mem::take(&mut self.client.has_gone_back) {

@@ -243,3 +243,7 @@ pub(super) fn site(breakpoint: &Breakpoint) -> Option<u64> {
         Breakpoint::Watchpoint { .. } => None,
     }
 }
+
+pub(super) fn is_breakpoint(reason: StopReason) -> bool {
+    matches!(reason, StopReason::SoftwareBreakpoint | StopReason::HardwareBreakpoint)
+}

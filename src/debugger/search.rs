@@ -1,6 +1,6 @@
 //! A continue through the past that moves every thread, in the order of their timestamps.
 
-use gdbstub_target::{Stop, StopReason, ThreadId};
+use gdbstub_target::{StopReason, ThreadId};
 
 use super::watching::Watching;
 use super::{Debugger, Subject};
@@ -163,9 +163,7 @@ impl Debugger {
     /// One that is on the breakpoint where the process stopped, or else one that has not exited.
     fn thread_for_present(&self, selected: ThreadId) -> ThreadId {
         let Subject::Live(live) = &self.subject else { return selected };
-        let is_hit =
-            |stop: &Stop| matches!(stop.reason, StopReason::SoftwareBreakpoint | StopReason::HardwareBreakpoint);
-        let mut choices = live.last_stop.filter(is_hit).map(|stop| stop.thread).into_iter().chain([selected]);
+        let mut choices = live.thread_on_breakpoint().into_iter().chain([selected]);
         choices.find(|thread| live.alive.contains(thread)).or(live.alive.first().copied()).unwrap_or(selected)
     }
 }
