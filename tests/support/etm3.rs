@@ -1,6 +1,6 @@
 //! The ETMv3 trace that an Armv7 core would write for a run that qemu-arm has logged.
 
-use std::path::PathBuf;
+use std::path::Path;
 
 use object::{Object, ObjectSegment};
 
@@ -38,19 +38,18 @@ impl Step {
     }
 }
 
-/// A file, and where its first segment, which holds the code, is.
+/// A file's first segment, which holds the code, and where it is.
 pub struct Module {
-    pub path: PathBuf,
     pub start: u32,
     pub code: Vec<u8>,
 }
 
 impl Module {
-    pub fn new(path: PathBuf, bias: u32) -> Self {
-        let bytes = std::fs::read(&path).unwrap();
+    pub fn new(path: &Path, bias: u32) -> Self {
+        let bytes = std::fs::read(path).unwrap();
         let file = object::File::parse(&*bytes).unwrap();
         let first = file.segments().next().unwrap();
-        Self { path, start: bias + first.address() as u32, code: first.data().unwrap().into() }
+        Self { start: bias + first.address() as u32, code: first.data().unwrap().into() }
     }
 }
 

@@ -1,6 +1,5 @@
 //! 32-bit programs, on an Armv7 kernel and on an arm64 one. Neither rig can trace them, so it is fed their trace.
 
-#[allow(dead_code, reason = "the host tests use the rest")]
 #[path = "../support/etm3.rs"]
 mod etm3;
 
@@ -159,7 +158,7 @@ impl Rig {
         for (end, movement) in ends.into_iter().zip(moves) {
             let mut leg = self.steps[start..=end].to_vec();
             leg[end - start].exception = Some(UNDEFINED);
-            let packets = encode(&leg, &[Module::new(self.program(), 0)]);
+            let packets = encode(&leg, &[Module::new(&self.program(), 0)]);
             commands.push(self.feeder(&format!("leg{end}"), &frames(0x10, &packets)));
             match movement.strip_prefix("advance") {
                 Some(place) => commands.extend([format!("tbreak{place}"), "continue".into()]),

@@ -4,7 +4,7 @@
 mod etm3;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
@@ -42,16 +42,16 @@ impl Run {
         let modules = modules.lines().filter_map(|line| {
             let (bias, name) = line.split_once(' ').unwrap();
             let path = if name.is_empty() { program.clone() } else { Path::new(SYSROOT).join(name.strip_prefix('/')?) };
-            Some(Module::new(path, u32::from_str_radix(bias, 16).unwrap()))
+            Some((Module::new(&path, u32::from_str_radix(bias, 16).unwrap()), path))
         });
-        let modules: Vec<Module> = modules.collect();
+        let (modules, files): (Vec<_>, Vec<_>) = modules.unzip();
 
         let mut steps = Step::all(&fs::read_to_string(directory.path().join("log")).unwrap());
         let symbols = succeed(Command::new("arm-linux-gnueabihf-nm").arg(&program));
         let begin = u32::from_str_radix(&symbols.lines().find(|line| line.ends_with(" begin")).unwrap()[..8], 16);
         let begin = begin.unwrap() + if flags.contains(&"-static") { 0 } else { modules[0].start };
         steps.drain(..steps.iter().position(|step| step.pc() == begin).unwrap() + skip);
-        write_perf_data(&directory.path().join("perf.data"), pid.parse().unwrap(), &steps, &modules);
+        write_perf_data(&directory.path().join("perf.data"), pid.parse().unwrap(), &steps, &modules, &files);
         Some(Self { directory, steps })
     }
 
@@ -63,7 +63,7 @@ impl Run {
     }
 }
 
-fn write_perf_data(path: &Path, pid: u32, steps: &[Step], modules: &[Module]) {
+fn write_perf_data(path: &Path, pid: u32, steps: &[Step], modules: &[Module], files: &[PathBuf]) {
     const MMAP: u32 = 1;
     const ITRACE_START: u32 = 12;
     const AUX: u32 = 11;
@@ -71,8 +71,8 @@ fn write_perf_data(path: &Path, pid: u32, steps: &[Step], modules: &[Module]) {
     data.per_thread = true;
     let ids = u64::from(pid) << 32 | u64::from(pid);
     let mut event = |kind, body: &[u8]| data.record(kind, 2, &[body, &words(&[ids, 1, 0, 1])].concat());
-    for Module { path, start, code } in modules {
-        let mut name = path.to_str().unwrap().as_bytes().to_vec();
+    for (Module { start, code }, file) in modules.iter().zip(files) {
+        let mut name = file.to_str().unwrap().as_bytes().to_vec();
         name.resize((name.len() + 1).next_multiple_of(8), 0);
         event(MMAP, &[words(&[ids, (*start).into(), code.len().next_multiple_of(4096) as u64, 0]), name].concat());
     }
