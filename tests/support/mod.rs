@@ -5,6 +5,7 @@ pub mod leaks;
 pub mod remote;
 
 use std::io::{Read, Seek};
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -53,6 +54,11 @@ fn contents(file: &mut std::fs::File) -> String {
     file.rewind().unwrap();
     file.read_to_end(&mut bytes).unwrap();
     String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// A path as one word for a shell, or for a GDB command that splits its arguments.
+pub fn quoted(path: impl AsRef<Path>) -> String {
+    format!("'{}'", path.as_ref().display().to_string().replace('\'', r"'\''"))
 }
 
 /// Asserts that each piece of text appears, after the one before it.
