@@ -65,7 +65,7 @@ pub const RECORDING: Target = Target {
 pub(super) fn perf_input(scratch: &Scratch, perf_data: &[u8], program: &[u8]) -> Input {
     scratch.file(PROGRAM, program);
     let sysroot = scratch.path().join("sysroot");
-    std::os::unix::fs::symlink(material::public("samples/opt"), sysroot.join("opt")).unwrap();
+    std::os::unix::fs::symlink(material::samples().join("opt"), sysroot.join("opt")).unwrap();
     Input { sysroot: Some(sysroot), ..examine::input(scratch.file("perf.data", perf_data)) }
 }
 
@@ -87,10 +87,10 @@ fn perf_data_seeds() -> Vec<Vec<u8>> {
     let frame = [b"\x28\xb5\x2f\xfd\0\0", &(first << 3).to_le_bytes()[..3], &records[..first]].concat();
     let own = [file.clone(), [&head, records].concat(), [&head, &record(81, &frame), &records[first..]].concat()];
 
-    let public =
-        ["samples", "traces/simpleperf"].into_iter().flat_map(|name| material::entries(&material::public(name)));
-    let public = public.filter_map(|path| fs::read(path).ok()).filter(|bytes| bytes.starts_with(b"PERFILE2"));
-    own.into_iter().chain(public.filter(|bytes| bytes.len() < 24 << 10)).collect()
+    let folders = [material::samples(), material::public("traces/simpleperf")];
+    let files = folders.iter().flat_map(|folder| material::entries(folder));
+    let real = files.filter_map(|path| fs::read(path).ok()).filter(|bytes| bytes.starts_with(b"PERFILE2"));
+    own.into_iter().chain(real.filter(|bytes| bytes.len() < 24 << 10)).collect()
 }
 
 fn snapshot(input: &[u8]) -> bool {

@@ -34,6 +34,11 @@ pub fn cases() -> Vec<String> {
     entries(&Path::new(PROJECT).join("tests/cases")).iter().map(|path| fs::read_to_string(path).unwrap()).collect()
 }
 
+/// The folder of the files that Linux perf wrote on the test rig.
+pub fn samples() -> PathBuf {
+    Path::new(PROJECT).join("examples/samples")
+}
+
 /// A path in the public test data, which may not be there.
 pub fn public(name: &str) -> PathBuf {
     std::env::var_os("ETMDB_TEST_DATA").map_or(Path::new(PROJECT).join("../shared"), PathBuf::from).join(name)

@@ -10,19 +10,18 @@ use super::{Attribution, Histories};
 use crate::capture::{self, Capture, InputOptions, Order, Period};
 use crate::decode::{Chunk, Event, Observer, Part, Reducer, Run, Segment, Visitor, Worker};
 
-fn shared() -> Option<PathBuf> {
-    let beside = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared");
-    let root = std::env::var_os("ETMDB_TEST_DATA").map_or(beside, PathBuf::from);
-    if !root.is_dir() {
-        assert!(std::env::var_os("CI").is_none(), "{} is missing", root.display());
-        let _ = std::io::Write::write_all(&mut std::io::stderr(), b"SKIPPED: the public test data is missing\n");
-    }
-    root.is_dir().then_some(root)
+const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// Opens one of the public traces, which are kept beside the project or where `ETMDB_TEST_DATA` says.
+fn public_trace(name: &str) -> Capture {
+    let root = std::env::var_os("ETMDB_TEST_DATA").map_or(Path::new(PROJECT).join("../shared"), PathBuf::from);
+    capture::open(&root.join("traces").join(name), &InputOptions::default()).unwrap()
 }
 
-fn open(root: &Path, name: &str) -> Capture {
-    let options = InputOptions { sysroot: Some(root.join("samples")), ..InputOptions::default() };
-    capture::open(&root.join(name), &options).unwrap()
+fn sample(name: &str) -> Capture {
+    let samples = Path::new(PROJECT).join("examples/samples");
+    let options = InputOptions { sysroot: Some(samples.clone()), ..InputOptions::default() };
+    capture::open(&samples.join(name), &options).unwrap()
 }
 
 /// Everything that the index holds.
@@ -57,10 +56,10 @@ fn assert_jobs_agree(capture: &Capture, name: &str) {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn instructions_in_no_known_thread_are_counted_however_the_trace_is_joined() {
-    let Some(root) = shared() else { return };
     // This tracer gives no context IDs.
-    let mut capture = open(&root, "traces/tc2-ptm-rstk-t32");
+    let mut capture = public_trace("tc2-ptm-rstk-t32");
     let mut by_source = Histories::new(Attribution::BySource(capture.source_threads.take().unwrap()));
     by_source.append(&capture.chunks);
     let all: u64 = by_source.iter().map(|(_, history)| history.instructions()).sum();
@@ -74,27 +73,35 @@ fn instructions_in_no_known_thread_are_counted_however_the_trace_is_joined() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn any_number_of_jobs_builds_the_same_index() {
-    let Some(root) = shared() else { return };
     let names = ["juno-uname-002", "juno_r1_1", "juno-ret-stck", "TC2", "tc2-ptm-rstk-t32", "001-ack_test"];
-    let names = names.into_iter().chain(["maxspec0_commopt1", "ts_marker", "simpleperf/perf_etm.data"]);
-    let samples = ["samples/workers.perf.data", "samples/ledger.perf.data"].map(String::from);
-    for name in names.map(|name| format!("traces/{name}")).chain(samples) {
-        let mut capture = open(&root, &name);
-        assert_jobs_agree(&capture, &name);
-
-        // Damage makes wrong guesses likely, and the stints of a snapshot's cores take the other way to the index.
-        for chunk in &mut capture.chunks {
-            let mut bytes = chunk.bytes.to_vec();
-            bytes.iter_mut().step_by(1013).for_each(|byte| *byte = byte.wrapping_mul(37));
-            chunk.bytes = bytes.into();
-        }
-        assert_jobs_agree(&capture, &format!("damaged {name}"));
-        let period = |index| Period { stream: 0, span: index..index + 1, shared_clock: false };
-        (capture.order, capture.source_threads) =
-            (Order::Concurrent((0..capture.chunks.len()).map(period).collect()), None);
-        assert_jobs_agree(&capture, &format!("damaged, concurrent {name}"));
+    for name in names.into_iter().chain(["maxspec0_commopt1", "ts_marker", "simpleperf/perf_etm.data"]) {
+        assert_jobs_agree_whole_and_damaged(public_trace(name), name);
     }
+}
+
+#[test]
+fn any_number_of_jobs_builds_the_same_index_of_the_samples() {
+    for name in ["workers.perf.data", "ledger.perf.data"] {
+        assert_jobs_agree_whole_and_damaged(sample(name), name);
+    }
+}
+
+fn assert_jobs_agree_whole_and_damaged(mut capture: Capture, name: &str) {
+    assert_jobs_agree(&capture, name);
+
+    // Damage makes wrong guesses likely, and the stints of a snapshot's cores take the other way to the index.
+    for chunk in &mut capture.chunks {
+        let mut bytes = chunk.bytes.to_vec();
+        bytes.iter_mut().step_by(1013).for_each(|byte| *byte = byte.wrapping_mul(37));
+        chunk.bytes = bytes.into();
+    }
+    assert_jobs_agree(&capture, &format!("damaged {name}"));
+    let period = |index| Period { stream: 0, span: index..index + 1, shared_clock: false };
+    (capture.order, capture.source_threads) =
+        (Order::Concurrent((0..capture.chunks.len()).map(period).collect()), None);
+    assert_jobs_agree(&capture, &format!("damaged, concurrent {name}"));
 }
 
 /// Says of each segment whether a job decoded it.
@@ -128,10 +135,10 @@ impl Reducer for Signature {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn most_of_the_work_of_the_jobs_stands() {
-    let Some(root) = shared() else { return };
     for (name, copies) in [("bugfix-exact-match", 1), ("tc2-ptm-rstk-t32", 16), ("TC2", 32), ("001-ack_test", 64)] {
-        let chunk = open(&root, &format!("traces/{name}")).chunks.remove(0);
+        let chunk = public_trace(name).chunks.remove(0);
         let chunks = [Arc::new(Chunk { bytes: chunk.bytes.repeat(copies).into(), ..chunk })];
         let mut counts = [0, 0];
         Worker::<Signature>::default().decode(&chunks, None, NonZeroUsize::new(2).unwrap(), |part| {

@@ -15,6 +15,3 @@ pub use cpus::Cpus;
 pub use emulator::Emulator;
 pub use process::{Mode, Process, Scope, TraceOptions, TraceSetup};
 pub use states::{Copier, present};
-
-#[cfg(test)]
-pub use emulator::tests::have_tools;

@@ -36,7 +36,7 @@ mod tests {
 
     #[test]
     fn a_supplement_makes_the_known_frames_stale_in_both_architectures() {
-        for triple in ["aarch64-linux-gnu", "arm-linux-gnueabihf"].into_iter().filter(|_| crate::live::have_tools()) {
+        for triple in ["aarch64-linux-gnu", "arm-linux-gnueabihf"] {
             let image = Arc::new(Image::open(format!("/usr/{triple}/lib/libc.so.6").as_ref()).unwrap());
             let mut layouts = Layouts::default();
             assert!(layouts.supplement(&image, true).is_some() && layouts.generation == 1, "{triple}");

@@ -6,16 +6,15 @@ use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 
 use crate::cross::Program;
-use crate::harness::{Server, etmdb, have_gdb, need, shared};
+use crate::harness::{Server, etmdb, public_data};
 use crate::support::remote::{Remote, frame, hex};
 use crate::support::{self, assert_in_order};
 
 const STEP_BACK: [&str; 2] = ["reverse-stepi", "x/i $pc"];
 const STEPPED_BACK: [&str; 1] = ["=> 0xfffeb448"];
 
-fn replay() -> Option<Server> {
-    have_gdb()?;
-    Some(Server::replay(&shared("traces/a57_single_step")?))
+fn replay() -> Server {
+    Server::replay(&public_data("traces/a57_single_step"))
 }
 
 fn peak_kilobytes(server: &Server) -> u64 {
@@ -25,7 +24,7 @@ fn peak_kilobytes(server: &Server) -> u64 {
 
 #[test]
 fn idle_and_noisy_connections_do_not_keep_gdb_out() {
-    let mut server = need!(replay());
+    let mut server = replay();
     let mut others: Vec<_> = (0..100).map(|_| Remote::open(server.port)).collect();
     for noise in [&b"\x03\x03--++"[..], b"$qSupported", b"$g#00", &[0xff; 100_000], frame("?").as_bytes()] {
         others.push(Remote::open(server.port));
@@ -38,7 +37,7 @@ fn idle_and_noisy_connections_do_not_keep_gdb_out() {
 
 #[test]
 fn a_second_client_is_turned_away_and_changes_nothing() {
-    let server = need!(replay());
+    let server = replay();
     let mut first = Remote::connect(server.port);
     assert_in_order(&first.ask("bs"), &["T05"]);
     let registers = first.ask("g");
@@ -52,7 +51,7 @@ fn a_second_client_is_turned_away_and_changes_nothing() {
 
 #[test]
 fn packets_that_a_browser_posts_are_not_obeyed() {
-    let server = need!(replay());
+    let server = replay();
     let mut browser = Remote::open(server.port);
     browser.send(format!("POST / HTTP/1.1\r\nContent-Length: 5\r\n\r\n{}", frame("k")).as_bytes());
     assert_eq!(browser.receive(), None);
@@ -61,7 +60,7 @@ fn packets_that_a_browser_posts_are_not_obeyed() {
 
 #[test]
 fn malformed_packets_end_no_more_than_their_connection() {
-    let server = need!(replay());
+    let server = replay();
     let huge = "ffffffffffffffff";
     let verbs = [
         "m",
@@ -100,7 +99,7 @@ fn malformed_packets_end_no_more_than_their_connection() {
 
 #[test]
 fn neither_a_huge_packet_nor_a_request_for_a_huge_reply_takes_memory() {
-    let server = need!(Program::build("relay.c", &["-static", "-pthread"])).serve_with(&[]);
+    let server = Program::build("relay.c", &["-static", "-pthread"]).serve_with(&[]);
     let mut remote = Remote::connect(server.port);
     let before = peak_kilobytes(&server);
     let endless = [&b"$m"[..], &vec![b'0'; 32 << 20]].concat();
@@ -114,7 +113,7 @@ fn neither_a_huge_packet_nor_a_request_for_a_huge_reply_takes_memory() {
 
 #[test]
 fn a_replay_serves_its_images_read_only_and_no_other_file() {
-    let program = need!(Program::build("relay.c", &["-static", "-pthread"]));
+    let program = Program::build("relay.c", &["-static", "-pthread"]);
     let (recording, secret) = (program.directory.path().join("saved"), program.directory.path().join("secret"));
     fs::write(&secret, "secret").unwrap();
     support::succeed(etmdb().args(["record", "--emulate", "-o"]).arg(&recording).arg("--").arg(&program.path));

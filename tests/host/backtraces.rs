@@ -5,7 +5,6 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use crate::cross::Program;
-use crate::harness::need;
 use crate::support::{TIME_LIMIT, gdb};
 
 const HELPERS: &str = concat!("source ", env!("CARGO_MANIFEST_DIR"), "/tests/support/backtraces.py");
@@ -193,7 +192,7 @@ fn judge(
     }
     // Written directly, so that the figures show although the test passes.
     let reasons: String = explained.iter().map(|(reason, count)| format!("; {count} where {reason}")).collect();
-    crate::harness::report(&format!("backtraces of {label}: {} points{reasons}", live.len()));
+    println!("backtraces of {label}: {} points{reasons}", live.len());
     assert!(unexplained.is_empty(), "{label}:\n{unexplained}");
 }
 
@@ -207,7 +206,7 @@ const BUILDS: [&[&str]; 4] = [
 /// The last build also has the script, whose unwinder also gets through the header of the PLT.
 fn compare_builds(name: &str) {
     for flags in BUILDS {
-        compare(&format!("{name} {}", flags.join(" ")), &need!(Program::build(name, flags)), flags == BUILDS[3]);
+        compare(&format!("{name} {}", flags.join(" ")), &Program::build(name, flags), flags == BUILDS[3]);
     }
 }
 
@@ -229,7 +228,7 @@ fn cpp_exceptions() {
 #[test]
 fn libraries_that_are_unloaded() {
     for (flags, strip) in [(BUILDS[2], "-g"), (BUILDS[3], "-s")] {
-        let program = need!(Program::build("linking.c", flags));
+        let program = Program::build("linking.c", flags);
         let library = program.compile("plugin.c", "plugin.so", &[flags[0], strip, "-shared", "-fPIC"]);
         compare(&format!("linking.c {} {strip}", flags.join(" ")), &program.with_args(&[&library]), flags == BUILDS[3]);
     }
@@ -237,7 +236,7 @@ fn libraries_that_are_unloaded() {
 
 #[test]
 fn pointer_authentication() {
-    let program = need!(Program::build("calls.c", &["-O2", "-static", "-mbranch-protection=pac-ret"]));
+    let program = Program::build("calls.c", &["-O2", "-static", "-mbranch-protection=pac-ret"]);
     compare(
         "calls.c -O2 -mbranch-protection=pac-ret",
         &Program { cpu: "max,sve=off,pauth-impdef=on", ..program },
@@ -248,12 +247,12 @@ fn pointer_authentication() {
 #[test]
 fn rust() {
     for flags in [["-Copt-level=0", "-Ctarget-feature=+crt-static"], ["-Copt-level=2", "-Crelocation-model=pie"]] {
-        compare(&format!("closures.rs {}", flags.join(" ")), &need!(Program::build("closures.rs", &flags)), false);
+        compare(&format!("closures.rs {}", flags.join(" ")), &Program::build("closures.rs", &flags), false);
     }
 }
 
 fn compare_aarch32(name: &str, flags: &[&str], has_script: bool) {
-    compare(&format!("{name} {}", flags.join(" ")), &need!(Program::build(name, flags)), has_script);
+    compare(&format!("{name} {}", flags.join(" ")), &Program::build(name, flags), has_script);
 }
 
 #[test]

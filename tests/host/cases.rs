@@ -12,7 +12,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::harness::{etmdb, need, tool};
+use crate::harness::etmdb;
 use crate::support::succeed;
 use crate::traces::merged_ranges;
 
@@ -151,15 +151,13 @@ fn build(text: &str) -> (TempDir, BTreeMap<&str, Vec<&str>>, Vec<String>) {
     (directory, sections, packets.concat())
 }
 
-pub fn snapshot_of(case: &str) -> Option<TempDir> {
-    tool("aarch64-linux-gnu-as").and(tool("arm-linux-gnueabihf-as"))?;
+pub fn snapshot_of(case: &str) -> TempDir {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/cases/{case}.txt"));
-    Some(build(&fs::read_to_string(path).unwrap()).0)
+    build(&fs::read_to_string(path).unwrap()).0
 }
 
 #[test]
 fn every_case_decodes_as_it_says() {
-    need!(tool("aarch64-linux-gnu-as"), tool("arm-linux-gnueabihf-as"), tool("trc_pkt_lister"));
     let mut cases = 0;
     for entry in Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases").read_dir().unwrap() {
         let path = entry.unwrap().path();

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use tempfile::TempDir;
 
 use crate::cases::{snapshot_of, write_snapshot};
-use crate::harness::{Server, etmdb, have_gdb, need, shared};
+use crate::harness::{Server, etmdb, public_data, samples};
 use crate::support::{self, assert_in_order, run, succeed};
 
 fn ranges(snapshot: &Path) -> String {
@@ -17,9 +17,10 @@ fn ranges(snapshot: &Path) -> String {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn mistakes_get_their_exit_code_and_a_way_forward() {
-    let juno = need!(shared("traces/juno_r1_1"));
-    let library = need!(shared("traces/juno-uname-002/ld-2.21.bin"));
+    let juno = public_data("traces/juno_r1_1");
+    let library = public_data("traces/juno-uname-002/ld-2.21.bin");
     let (juno, library) = (juno.to_str().unwrap(), library.to_str().unwrap());
     let cases: [(&[&str], i32, &str); 10] = [
         (&["info", "/nonexistent"], 1, "cannot open /nonexistent"),
@@ -42,7 +43,7 @@ fn mistakes_get_their_exit_code_and_a_way_forward() {
 
 #[test]
 fn a_snapshot_saved_on_windows_reads_the_same() {
-    let snapshot = need!(snapshot_of("exceptions"));
+    let snapshot = snapshot_of("exceptions");
     let expected = ranges(snapshot.path());
     fs::create_dir(snapshot.path().join("Données")).unwrap();
     fs::rename(snapshot.path().join("code.bin"), snapshot.path().join("Données/code.bin")).unwrap();
@@ -67,8 +68,7 @@ fn a_snapshot_saved_on_windows_reads_the_same() {
 
 #[test]
 fn elf_gives_code_symbols_and_lines_and_is_the_program() {
-    need!(have_gdb());
-    let ledger = need!(shared("samples/opt/ledger"));
+    let ledger = samples().join("opt/ledger");
     // Start at settle, 0x400848, and take its first call.
     let start = [[0; 11].as_slice(), &[0x80, 1, 0, 4, 0x85, 0x12, 0x04, 0x40, 0, 0, 0, 0, 0, 0x30, 0xf7]].concat();
     let snapshot = TempDir::new().unwrap();
@@ -90,7 +90,7 @@ fn elf_gives_code_symbols_and_lines_and_is_the_program() {
 
 #[test]
 fn names_from_a_file_cannot_drive_the_terminal() {
-    let snapshot = need!(snapshot_of("missing-code"));
+    let snapshot = snapshot_of("missing-code");
     for name in ["cpu.ini", "trace.ini"] {
         let path = snapshot.path().join(name);
         fs::write(
@@ -108,8 +108,9 @@ fn names_from_a_file_cannot_drive_the_terminal() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn decode_ends_quietly_when_its_reader_does() {
-    let trace = need!(shared("traces/bugfix-exact-match"));
+    let trace = public_data("traces/bugfix-exact-match");
     let mut decode: Command = etmdb();
     let mut child = decode
         .arg("decode")
@@ -125,9 +126,9 @@ fn decode_ends_quietly_when_its_reader_does() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn the_server_says_how_to_connect_and_outlasts_garbage() {
-    need!(have_gdb());
-    let mut server = Server::replay(&need!(shared("traces/a57_single_step")));
+    let mut server = Server::replay(&public_data("traces/a57_single_step"));
     let port = server.port;
     assert_in_order(
         &server.log(),

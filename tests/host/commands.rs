@@ -6,10 +6,10 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use crate::cross::Program;
-use crate::harness::{etmdb, have_gdb, need, shared};
+use crate::harness::{etmdb, public_data};
 use crate::support::{self, assert_in_order, gdb, succeed};
 
-fn calls() -> Option<Program> {
+fn calls() -> Program {
     Program::build("calls.c", &["-O0", "-static"])
 }
 
@@ -23,7 +23,7 @@ fn record_one_call(program: &Program, commands: &[&str]) -> String {
 #[test]
 fn function_call_history_has_the_layout_of_record_btrace() {
     let transcript = record_one_call(
-        &need!(calls()),
+        &calls(),
         &["record function-call-history /c", "record function-call-history /il 4,4", "info record"],
     );
     let nested = "1\t  tail_first\n2\t    tail_middle\n3\t      tail_last\n4\t        leaf\n5\t      tail_last\n6\t    tail_middle\n7\t  tail_first\n";
@@ -48,7 +48,7 @@ fn histories_page_in_both_directions_by_their_size_settings() {
         "record function-call-history",
         "record function-call-history",
     ];
-    let transcript = record_one_call(&need!(calls()), &commands);
+    let transcript = record_one_call(&calls(), &commands);
     let numbers: Vec<&str> = transcript.lines().filter_map(|line| Some(line.split_once('\t')?.0)).collect();
     assert_eq!(numbers.join(" "), "32 33 30 31 1 2 3 4 1 2 3 4 5 6 7", "{transcript}");
     assert_in_order(&transcript, &["instruction-history-size is 2.", "At the end of the branch trace record."]);
@@ -63,7 +63,7 @@ fn instruction_history_takes_its_modifiers() {
         "record instruction-history /p 18,-1",
         "record instruction-history /x",
     ];
-    let transcript = record_one_call(&need!(calls()), &commands);
+    let transcript = record_one_call(&calls(), &commands);
     let source = "calls.c:10\tNOINLINE int leaf(int n) { return 3 * n + 1; }\n18\t=> 0x";
     assert_in_order(
         &transcript,
@@ -85,7 +85,7 @@ fn goto_and_bookmarks_show_the_new_place_and_steps_go_on_from_it() {
         &["At instruction 20.", "No such instruction: the history goes from 1 to 34.", "No bookmark #1."],
         &["main (", "At the end of history.", "= 11\n", "exited normally"],
     ];
-    assert_in_order(&record_one_call(&need!(calls()), &commands.concat()), &expected.concat());
+    assert_in_order(&record_one_call(&calls(), &commands.concat()), &expected.concat());
 }
 
 #[test]
@@ -120,7 +120,7 @@ fn record_stop_while_replaying_returns_to_the_present_and_recording_restarts() {
         "No recording is currently active",
         "exited normally",
     ];
-    assert_in_order(&record_one_call(&need!(calls()), &commands), &expected);
+    assert_in_order(&record_one_call(&calls(), &commands), &expected);
 }
 
 #[test]
@@ -159,7 +159,7 @@ fn settings_choose_the_next_recording_and_a_failure_leaves_this_one() {
             "0\t0x0\ta-sync\n1\t0xc\ttrace-info\n",
         ],
     ];
-    assert_in_order(&record_one_call(&need!(calls()), &commands.concat()), &expected.concat());
+    assert_in_order(&record_one_call(&calls(), &commands.concat()), &expected.concat());
 }
 
 #[test]
@@ -175,7 +175,7 @@ fn todays_memory_is_shown_in_the_past_only_on_request() {
         "info record",
     ];
     let expected = ["= 3\n", "Cannot access memory", "= 5\n", "tail_first", "main", "today's values"];
-    assert_in_order(&record_one_call(&need!(calls()), &commands), &expected);
+    assert_in_order(&record_one_call(&calls(), &commands), &expected);
 }
 
 #[test]
@@ -190,7 +190,7 @@ fn a_failure_stops_a_gdb_script_and_every_command_has_help() {
         ["help record goto", "help record btrace etm", "help set record btrace etm sink", "monitor help record stop"]
             .map(Into::into),
     );
-    let transcript = record_one_call(&need!(calls()), &commands.iter().map(String::as_str).collect::<Vec<_>>());
+    let transcript = record_one_call(&calls(), &commands.iter().map(String::as_str).collect::<Vec<_>>());
     let expected = [
         "before",
         "No such instruction",
@@ -207,7 +207,7 @@ fn a_failure_stops_a_gdb_script_and_every_command_has_help() {
 
 #[test]
 fn history_grows_across_stops_and_outlasts_a_connection() {
-    let program = need!(calls());
+    let program = calls();
     let server = program.serve_with(&[]);
     let first =
         server.gdb(&["break leaf", "continue", "continue", "monitor info record", "reverse-stepi", "disconnect"]);
@@ -229,7 +229,7 @@ fn history_grows_across_stops_and_outlasts_a_connection() {
 
 #[test]
 fn monitor_and_the_script_without_python_have_the_same_commands() {
-    let program = need!(calls());
+    let program = calls();
     let script = program.directory.path().join("etmdb.gdb");
     fs::write(&script, succeed(etmdb().args(["gdb-script", "--no-python"]))).unwrap();
     let load = format!("source {}", script.display());
@@ -281,7 +281,7 @@ fn monitor_and_the_script_without_python_have_the_same_commands() {
 
 #[test]
 fn a_front_end_is_told_of_a_jump() {
-    let program = need!(calls());
+    let program = calls();
     let server = program.serve_with(&[]);
     let commands = [
         gdb::LOAD_SCRIPT,
@@ -299,7 +299,6 @@ fn a_front_end_is_told_of_a_jump() {
 
 #[test]
 fn the_script_leaves_other_debugging_alone() {
-    need!(have_gdb());
     let commands = [
         "help record goto",
         "help info record",
@@ -314,8 +313,8 @@ fn the_script_leaves_other_debugging_alone() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn install_adds_one_line_once_and_keeps_the_rest() {
-    need!(have_gdb());
     let home = TempDir::new().unwrap();
     let in_home = |command: &mut Command| {
         succeed(command.env("HOME", home.path()).env_remove("XDG_CONFIG_HOME").env_remove("XDG_DATA_HOME"))
@@ -328,7 +327,7 @@ fn install_adds_one_line_once_and_keeps_the_rest() {
     assert_eq!(fs::read_to_string(&init).unwrap(), format!("set print pretty on\nsource {}\n", script.display()));
     assert_eq!(fs::read_to_string(&script).unwrap(), succeed(etmdb().arg("gdb-script")));
 
-    let trace = need!(shared("traces/a57_single_step"));
+    let trace = public_data("traces/a57_single_step");
     let connect = format!("target remote | {} replay --stdio {}", env!("CARGO_BIN_EXE_etmdb"), trace.display());
     let transcript = in_home(Command::new(gdb::program()).args(["-batch", "-ex", &connect, "-ex", "info record"]));
     assert_in_order(&transcript, &["Recorded 1 instructions"]);
@@ -336,8 +335,8 @@ fn install_adds_one_line_once_and_keeps_the_rest() {
 
 #[test]
 fn cpp_and_rust_names_are_demangled() {
-    let cpp = need!(Program::build("throws.cpp", &["-O0", "-static"]));
-    let rust = need!(Program::build("closures.rs", &["-Ctarget-feature=+crt-static"]));
+    let cpp = Program::build("throws.cpp", &["-O0", "-static"]);
+    let rust = Program::build("closures.rs", &["-Ctarget-feature=+crt-static"]);
     for (program, function, name) in
         [(cpp, "shop::outer", "\tshop::outer()\n"), (rust, "closures::triangle", "\tclosures::triangle\n")]
     {

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::harness::{Server, have_gdb, tool};
+use crate::harness::Server;
 use crate::support::succeed;
 
 pub const SYSROOT: &str = "/usr/aarch64-linux-gnu";
@@ -27,22 +27,18 @@ pub fn source(name: &str) -> PathBuf {
 }
 
 impl Program {
-    /// `None` if a tool is missing. `ETMDB_CROSS_RUSTC` names a rustc that has the AArch64 standard library.
+    /// `ETMDB_CROSS_RUSTC` names a rustc that has the AArch64 standard library.
     /// The program is 32-bit if the flags name one of those instruction sets.
-    pub fn build(name: &str, flags: &[&str]) -> Option<Self> {
-        have_gdb()?;
+    pub fn build(name: &str, flags: &[&str]) -> Self {
         let is_32_bit = flags.iter().any(|flag| ["-marm", "-mthumb"].contains(flag));
         let (triple, cpu) =
             if is_32_bit { ("arm-linux-gnueabihf", "max") } else { ("aarch64-linux-gnu", "cortex-a57") };
-        tool(if is_32_bit { "qemu-arm" } else { "qemu-aarch64" })?;
-        tool(&format!("{triple}-g++"))?;
         let directory = TempDir::new().unwrap();
         let path = directory.path().join(Path::new(name).file_stem().unwrap());
         let program = Self { path, args: Vec::new(), cpu, directory, triple, binds_now: flags.contains(&"-Wl,-z,now") };
         let mut compiler = match name.rsplit_once('.').unwrap().1 {
             "rs" => {
                 let rustc = std::env::var("ETMDB_CROSS_RUSTC").unwrap_or("the rustc for AArch64".into());
-                tool(&rustc)?;
                 let mut rustc = Command::new(rustc);
                 rustc.args(["--edition=2024", "--target=aarch64-unknown-linux-gnu", "-Clinker=aarch64-linux-gnu-gcc"]);
                 rustc
@@ -55,7 +51,7 @@ impl Program {
             compiler.arg(program.compile("bare.c", "bare.o", &[flags, &bare].concat()));
         }
         succeed(compiler.arg("-g").arg(source(name)).args(flags).arg("-o").arg(&program.path));
-        Some(program)
+        program
     }
 
     /// Builds another C file beside the program, and returns its path.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
-use crate::harness::{Server, etmdb, have_gdb, need, shared, tool};
+use crate::harness::{Server, etmdb, samples};
 use crate::support::{self, assert_in_order, gdb, leaks};
 
 /// A file built from tests/programs/emulator.
@@ -19,25 +19,17 @@ struct Program {
 }
 
 impl Program {
-    /// `None` if a tool that these tests need is missing.
-    fn build(source: &str, flags: &[&str]) -> Option<Self> {
-        have_tools()?;
+    fn build(source: &str, flags: &[&str]) -> Self {
         let directory = TempDir::new().unwrap();
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/emulator").join(source);
         let path = directory.path().join(source.file_stem().unwrap());
         support::succeed(Command::new("aarch64-linux-gnu-gcc").arg("-g").arg(source).args(flags).arg("-o").arg(&path));
-        Some(Self { path, directory })
+        Self { path, directory }
     }
 
     fn serve(&self, args: &[&str]) -> Server {
         Server::start("run", |command| command.args(["--emulate", "--"]).arg(&self.path).args(args))
     }
-}
-
-fn have_tools() -> Option<()> {
-    have_gdb()?;
-    tool("aarch64-linux-gnu-gcc")?;
-    tool(&std::env::var("ETMDB_QEMU").unwrap_or("qemu-aarch64".into()))
 }
 
 #[track_caller]
@@ -58,8 +50,7 @@ fn refusal(configure: impl FnOnce(&mut Command) -> &mut Command) -> String {
 
 #[test]
 fn one_reverse_step_from_the_ledger_crash_is_the_wild_call() {
-    need!(have_tools());
-    let ledger = need!(shared("samples/opt/ledger"));
+    let ledger = samples().join("opt/ledger");
     let server = Server::start("run", |command| {
         command.args(cfg!(target_arch = "aarch64").then_some("--emulate")).arg("--").arg(&ledger)
     });
@@ -90,7 +81,7 @@ fn one_reverse_step_from_the_ledger_crash_is_the_wild_call() {
 
 #[test]
 fn a_program_gets_its_arguments_environment_and_input_and_gives_its_status() {
-    let program = need!(Program::build("echo.c", &[]));
+    let program = Program::build("echo.c", &[]);
     let input = program.directory.path().join("input");
     fs::write(&input, "typed\n").unwrap();
     let server = Server::start("run", |command| {
@@ -104,7 +95,7 @@ fn a_program_gets_its_arguments_environment_and_input_and_gives_its_status() {
 
 #[test]
 fn over_stdio_the_program_keeps_out_of_the_protocol() {
-    let program = need!(Program::build("echo.c", &["-static"]));
+    let program = Program::build("echo.c", &["-static"]);
     let log = program.directory.path().join("log");
     let etmdb = env!("CARGO_BIN_EXE_etmdb");
     let target =
@@ -115,7 +106,7 @@ fn over_stdio_the_program_keeps_out_of_the_protocol() {
 
 #[test]
 fn history_runs_through_shared_libraries_with_or_without_a_return_stack() {
-    let program = need!(Program::build("branches.c", &["-O0"]));
+    let program = Program::build("branches.c", &["-O0"]);
     let [plain, compressed] = ["0", "1"].map(|return_stack| {
         let server = Server::start("run", |command| {
             // The loader's path depends on where the libraries land, which this makes repeatable.
@@ -132,7 +123,7 @@ fn history_runs_through_shared_libraries_with_or_without_a_return_stack() {
 
 #[test]
 fn the_small_sink_wraps_and_says_so() {
-    let program = need!(Program::build("workload.c", &["-O2", "-static"]));
+    let program = Program::build("workload.c", &["-O2", "-static"]);
     let transcript = program.serve(&["1"]).gdb(&[
         "monitor record btrace etm sink=tmc_etf0",
         "break exit",
@@ -145,7 +136,7 @@ fn the_small_sink_wraps_and_says_so() {
 
 #[test]
 fn recording_can_start_late() {
-    let program = need!(Program::build("branches.c", &["-O0", "-static"]));
+    let program = Program::build("branches.c", &["-O0", "-static"]);
     let server = Server::start("run", |command| command.args(["--emulate", "--no-record", "--"]).arg(&program.path));
     let commands = ["break dive", "continue", "monitor record btrace etm", "stepi 5", "monitor info record"];
     assert_in_order(&server.gdb(&commands), &["Recorded 5 instructions in 1 function", "(0 gaps)"]);
@@ -153,7 +144,7 @@ fn recording_can_start_late() {
 
 #[test]
 fn signals_reach_their_handler_and_history_leads_back_out_of_it() {
-    let program = need!(Program::build("signals.c", &["-O0"]));
+    let program = Program::build("signals.c", &["-O0"]);
     let transcript = program.serve(&[]).gdb(&[
         "handle SIGUSR1 SIGSEGV nostop noprint",
         "continue",
@@ -174,10 +165,9 @@ fn signals_reach_their_handler_and_history_leads_back_out_of_it() {
 
 #[test]
 fn an_unloaded_library_can_be_walked_back_into() {
-    let program = need!(Program::build("loader.c", &[]));
-    let libraries = ["-DFIRST", "-DSECOND"].map(|which| {
-        Program::build("library.c", &["-shared", "-fPIC", "-Wl,-Ttext-segment=0x20000000", which]).unwrap()
-    });
+    let program = Program::build("loader.c", &[]);
+    let libraries = ["-DFIRST", "-DSECOND"]
+        .map(|which| Program::build("library.c", &["-shared", "-fPIC", "-Wl,-Ttext-segment=0x20000000", which]));
     let transcript = program.serve(&libraries.each_ref().map(|library| library.path.to_str().unwrap())).gdb(&[
         "break all_unloaded",
         "continue",
@@ -191,14 +181,14 @@ fn an_unloaded_library_can_be_walked_back_into() {
 
 #[test]
 fn gdb_counts_a_shared_breakpoint_exactly() {
-    let program = need!(Program::build("threads.c", &[]));
+    let program = Program::build("threads.c", &[]);
     let transcript = program.serve(&[]).gdb(&["break visit", "ignore 1 1000", "continue", "info breakpoints"]);
     assert_in_order(&transcript, &["exited normally", "already hit 100 times"]);
 }
 
 #[test]
 fn threads_have_their_own_registers_and_storage() {
-    let program = need!(Program::build("threads.c", &[]));
+    let program = Program::build("threads.c", &[]);
     let transcript = program.serve(&[]).gdb(&[
         "break visit if worker == 2 && visits == 7",
         "continue",
@@ -213,14 +203,14 @@ fn threads_have_their_own_registers_and_storage() {
 
 #[test]
 fn a_spin_wait_makes_progress() {
-    let program = need!(Program::build("spin.c", &[]));
+    let program = Program::build("spin.c", &[]);
     let transcript = program.serve(&[]).gdb(&["break take_turn", "ignore 1 100", "continue", "info breakpoints"]);
     assert_in_order(&transcript, &["exited normally", "already hit 10 times"]);
 }
 
 #[test]
 fn a_preempted_thread_has_a_whole_history_and_can_call_functions() {
-    let program = need!(Program::build("spin.c", &["-static"]));
+    let program = Program::build("spin.c", &["-static"]);
     let transcript = program.serve(&[]).gdb(&[
         "break take_turn if player == 1",
         "ignore 1 2",
@@ -242,14 +232,14 @@ fn a_preempted_thread_has_a_whole_history_and_can_call_functions() {
 
 #[test]
 fn children_run_past_breakpoints() {
-    let program = need!(Program::build("forks.c", &[]));
+    let program = Program::build("forks.c", &[]);
     let transcript = program.serve(&[]).gdb(&["break both", "continue", "monitor info record", "continue"]);
     assert_in_order(&transcript, &["both (status=0)", "(0 gaps)", "exited normally"]);
 }
 
 #[test]
 fn a_request_to_catch_or_follow_a_child_is_answered_with_the_limit() {
-    let program = need!(Program::build("forks.c", &[]));
+    let program = Program::build("forks.c", &[]);
     let commands = ["catch fork", "set follow-fork-mode child", "break both", "continue"];
     let transcript = program.serve(&[]).gdb(&commands);
     assert_in_order(&transcript, &["not support this type", "cannot follow a child", "both (status=0)"]);
@@ -258,7 +248,7 @@ fn a_request_to_catch_or_follow_a_child_is_answered_with_the_limit() {
 
 #[test]
 fn a_thousand_rounds_of_record_stop_and_reconnect_leak_nothing() {
-    let program = need!(Program::build("ticks.c", &["-static"]));
+    let program = Program::build("ticks.c", &["-static"]);
     let server = Server::start("run", |command| command.envs([leaks::MARK_HOLES]).arg("--emulate").arg(&program.path));
     let pid = server.child.id().to_string();
     let measure = || {
@@ -271,7 +261,7 @@ fn a_thousand_rounds_of_record_stop_and_reconnect_leak_nothing() {
 
 #[test]
 fn ctrl_c_stops_a_busy_program_and_a_sleeping_one() {
-    let program = need!(Program::build("busy.c", &[]));
+    let program = Program::build("busy.c", &[]);
     for way in ["spin", "sleep"] {
         let server = program.serve(&[way]);
         let pid_file = program.directory.path().join(way);
@@ -290,7 +280,7 @@ fn ctrl_c_stops_a_busy_program_and_a_sleeping_one() {
 
 #[test]
 fn watch_says_what_to_type_and_that_works() {
-    let program = need!(Program::build("signals.c", &["-static"]));
+    let program = Program::build("signals.c", &["-static"]);
     let transcript = program.serve(&[]).gdb(&[
         "handle SIGUSR1 nostop noprint",
         "tbreak on_signal",
@@ -307,7 +297,7 @@ fn watch_says_what_to_type_and_that_works() {
 
 #[test]
 fn gdb_can_call_functions_and_change_registers() {
-    let program = need!(Program::build("branches.c", &["-O0", "-static"]));
+    let program = Program::build("branches.c", &["-O0", "-static"]);
     let transcript = program.serve(&[]).gdb(&[
         "tbreak dive",
         "continue",
@@ -322,7 +312,7 @@ fn gdb_can_call_functions_and_change_registers() {
 
 #[test]
 fn a_cpu_with_sve_and_signed_returns_can_be_chosen() {
-    let program = need!(Program::build("branches.c", &["-O0", "-static", "-mbranch-protection=pac-ret"]));
+    let program = Program::build("branches.c", &["-O0", "-static", "-mbranch-protection=pac-ret"]);
     let server = Server::start("run", |command| {
         command.args(["--emulate", "--"]).arg(&program.path).env("QEMU_CPU", "max,pauth-impdef=on")
     });
@@ -335,7 +325,7 @@ fn a_cpu_with_sve_and_signed_returns_can_be_chosen() {
 
 #[test]
 fn a_detached_program_runs_to_its_end() {
-    let program = need!(Program::build("spin.c", &[]));
+    let program = Program::build("spin.c", &[]);
     let log = program.directory.path().join("calls");
     let mut server = Server::start("run", |command| {
         command.args(["--emulate", "--"]).arg(&program.path).env("QEMU_STRACE", "1").env("QEMU_LOG_FILENAME", &log)
@@ -347,7 +337,7 @@ fn a_detached_program_runs_to_its_end() {
 
 #[test]
 fn a_program_that_leaves_the_emulator_is_explained() {
-    let program = need!(Program::build("escape.c", &["-static"]));
+    let program = Program::build("escape.c", &["-static"]);
     for (way, expected) in [
         ("exec", &["called exec", "exited with code 05"][..]),
         ("kill", &["terminated with signal SIGKILL"]),
@@ -359,7 +349,7 @@ fn a_program_that_leaves_the_emulator_is_explained() {
 
 #[test]
 fn no_qemu_outlives_a_killed_etmdb() {
-    let program = need!(Program::build("orphans.c", &["-static"]));
+    let program = Program::build("orphans.c", &["-static"]);
     // Only etmdb and the two QEMUs hold this pipe open.
     let (mut reader, writer) = std::io::pipe().unwrap();
     let mut server =
@@ -375,7 +365,7 @@ fn no_qemu_outlives_a_killed_etmdb() {
 
 #[test]
 fn a_sysroot_supplies_the_loader_and_its_absence_is_explained() {
-    let program = need!(Program::build("echo.c", &["-Wl,--dynamic-linker=/board/ld.so"]));
+    let program = Program::build("echo.c", &["-Wl,--dynamic-linker=/board/ld.so"]);
     let sysroot = program.directory.path().join("sysroot");
     fs::create_dir_all(sysroot.join("board")).unwrap();
     assert_in_order(
@@ -399,7 +389,7 @@ fn a_sysroot_supplies_the_loader_and_its_absence_is_explained() {
 
 #[test]
 fn what_cannot_run_is_refused_with_the_fix() {
-    let program = need!(Program::build("echo.c", &["-static"]));
+    let program = Program::build("echo.c", &["-static"]);
     let under = |qemu: &str| refusal(|command| command.env("ETMDB_QEMU", qemu).arg("--").arg(&program.path));
     assert_in_order(&under("no-such-qemu"), &["cannot run no-such-qemu", "apt install qemu-user"]);
     assert_in_order(&under("false"), &["did not start the program", "plugin support", "ETMDB_QEMU"]);
@@ -420,7 +410,7 @@ fn what_cannot_run_is_refused_with_the_fix() {
 
 #[test]
 fn a_named_pipe_does_not_block_the_server() {
-    let program = need!(Program::build("ticks.c", &["-static"]));
+    let program = Program::build("ticks.c", &["-static"]);
     let pipe = program.directory.path().join("pipe");
     support::succeed(Command::new("mkfifo").arg(&pipe));
     let get = format!("remote get {0} {0}.copy", pipe.display());
@@ -430,7 +420,7 @@ fn a_named_pipe_does_not_block_the_server() {
 #[test]
 fn memory_beyond_the_end_of_a_file_is_unreadable_and_harms_nothing() {
     for flags in [&["-w", "-static"][..], &["-w", "-mthumb"]] {
-        let program = need!(crate::cross::Program::build("beyond.c", flags));
+        let program = crate::cross::Program::build("beyond.c", flags);
         let saved = program.directory.path().join("saved");
         let save = format!("monitor record save {}", saved.display());
         let look = ["print mapped", "print mapped[100000]"];

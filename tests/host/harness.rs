@@ -1,58 +1,32 @@
-//! The etmdb binary, its servers, and the things that a test may find missing.
+//! The etmdb binary, its servers, and the files that tests give them.
 
-use std::io::Write;
+use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use tempfile::NamedTempFile;
 
+use crate::support::gdb::Gdb;
 use crate::support::{self, gdb};
 
 pub fn etmdb() -> Command {
     Command::new(env!("CARGO_BIN_EXE_etmdb"))
 }
 
-/// Ends the test as skipped unless each of the `Option`s is `Some`, or gives the value of a single one.
-macro_rules! need {
-    ($found:expr) => {
-        match $found {
-            Some(value) => value,
-            None => return,
-        }
-    };
-    ($($found:expr),+) => {
-        $(need!($found);)+
-    };
-}
-pub(crate) use need;
-
-/// Reports the test as skipped, or fails it in CI.
-fn missing<T>(reason: &str) -> Option<T> {
-    assert!(std::env::var_os("CI").is_none(), "{reason}");
-    report(&format!("SKIPPED {}: {reason}", std::thread::current().name().unwrap_or("a test")));
-    None
+/// The folder of the perf.data files and the core that were made on the test rig.
+pub fn samples() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/samples")
 }
 
-/// Prints a line that is seen even if the test passes, as one from `eprintln!` is not.
-pub fn report(line: &str) {
-    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
-}
-
-/// A file of the public test data, which is kept beside the project or where `ETMDB_TEST_DATA` says.
-pub fn shared(name: &str) -> Option<PathBuf> {
+/// A file of the public traces, which are kept beside the project or where `ETMDB_TEST_DATA` says.
+///
+/// A test that calls this is marked `#[ignore = "needs the public traces"]`, and `scripts/test` runs it if they are there.
+pub fn public_data(name: &str) -> PathBuf {
     let root = std::env::var_os("ETMDB_TEST_DATA")
         .map_or(Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared"), PathBuf::from);
-    root.join(name).canonicalize().ok().or_else(|| missing(&format!("{} is missing", root.join(name).display())))
-}
-
-pub fn tool(name: &str) -> Option<()> {
-    let on_path = std::env::split_paths(&std::env::var_os("PATH")?).any(|directory| directory.join(name).is_file());
-    if on_path { Some(()) } else { missing(&format!("{name} is not installed; scripts/test installs it")) }
-}
-
-pub fn have_gdb() -> Option<()> {
-    tool(&gdb::program())
+    let path = root.join(name);
+    path.canonicalize().unwrap_or_else(|error| panic!("{}: {error}. See docs/testing.md.", path.display()))
 }
 
 /// An etmdb server on a free loopback port. It is killed when dropped.
@@ -97,11 +71,42 @@ impl Server {
     pub fn gdb(&self, commands: &[&str]) -> String {
         gdb::session(self.port, commands)
     }
+
+    /// Connects a GDB that has no file argument and no script.
+    pub fn connect(&self) -> Gdb {
+        Gdb::connect(self.port)
+    }
+
+    /// Connects a GDB that takes the server with it when it is dropped.
+    pub fn debug(self) -> Session {
+        Session { gdb: self.connect(), server: self }
+    }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
+    }
+}
+
+/// A GDB, and the server that only it uses.
+pub struct Session {
+    // Declared first, so that GDB quits while the server is still there.
+    gdb: Gdb,
+    pub server: Server,
+}
+
+impl Deref for Session {
+    type Target = Gdb;
+
+    fn deref(&self) -> &Gdb {
+        &self.gdb
+    }
+}
+
+impl DerefMut for Session {
+    fn deref_mut(&mut self) -> &mut Gdb {
+        &mut self.gdb
     }
 }

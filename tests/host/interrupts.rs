@@ -1,7 +1,6 @@
 //! Ctrl-C always brings GDB back to its prompt.
 
 use crate::cross::Program;
-use crate::harness::need;
 use crate::support::assert_in_order;
 use crate::support::gdb::LOAD_SCRIPT;
 
@@ -23,7 +22,7 @@ fn it_ends_a_command_that_is_made_of_many_stops() {
     let commands =
         [&["tbreak turn", "continue"], &pressed(&forward)[..], &["tbreak mark", "continue"], &pressed(&backward)];
     for flags in [&["-static"][..], &["-static", "-mthumb"]] {
-        let transcript = need!(Program::build("long_run.c", flags)).debug(&commands.concat());
+        let transcript = Program::build("long_run.c", flags).debug(&commands.concat());
         let answers: Vec<_> = transcript.split('@').map(|text| text.matches("signal SIGINT").count()).collect();
         assert_eq!(answers, [1, 1, 1, 1, 1, 0], "{transcript}");
     }
@@ -31,7 +30,7 @@ fn it_ends_a_command_that_is_made_of_many_stops() {
 
 #[test]
 fn it_does_not_wait_for_a_long_run_to_be_decoded_and_none_of_that_is_lost() {
-    let program = need!(Program::build("long_run.c", &["-static"]));
+    let program = Program::build("long_run.c", &["-static"]);
     let flag = program.directory.path().join("go");
     let (program, raise) = (program.with_args(&[flag.to_str().unwrap()]), format!("shell touch {}", flag.display()));
     let interrupt =

@@ -1,7 +1,7 @@
 //! Several threads in the past, and histories and connections that outlast a process.
 
 use crate::cross::Program;
-use crate::harness::{Server, etmdb, need, shared};
+use crate::harness::{Server, etmdb, public_data, samples};
 use crate::support::{self, assert_in_order, gdb};
 
 /// Repeats a command, and prints the caller of each stop that has one.
@@ -15,7 +15,7 @@ fn printed_callers(transcript: &str) -> Vec<&str> {
     transcript.lines().filter_map(|line| line.strip_prefix("by ")?.strip_suffix("_runner")).collect()
 }
 
-fn relay() -> Option<Program> {
+fn relay() -> Program {
     Program::build("relay.c", &["-O0", "-static", "-pthread"])
 }
 
@@ -23,7 +23,7 @@ fn relay() -> Option<Program> {
 fn continues_meet_the_hits_of_all_threads_in_order_although_two_have_exited() {
     let (back, forward) = (callers("reverse-continue", 6), callers("continue", 5));
     let commands = ["tbreak done", "continue", "break take_turn", &back, &forward, "continue", "delete", "continue"];
-    let transcript = need!(relay()).debug(&commands);
+    let transcript = relay().debug(&commands);
     let expected =
         ["third", "second", "first", "third", "second", "first", "second", "third", "first", "second", "third"];
     assert_eq!(printed_callers(&transcript), expected, "{transcript}");
@@ -42,7 +42,7 @@ fn the_other_threads_stand_where_they_were_and_a_step_moves_one() {
         "thread apply all bt",
     ];
     let step = ["echo step\\n", "reverse-stepi", "thread apply all -q monitor info record"];
-    let transcript = need!(relay()).debug(&[&commands[..], &step].concat());
+    let transcript = relay().debug(&[&commands[..], &step].concat());
     let (before, after) = transcript.split_once("by first_runner").unwrap().1.split_once("step\n").unwrap();
     // It is the main thread's second turn, so the other two are in `run`, between their first turns and their second.
     assert_eq!(before.matches(" in run (").count() + before.matches("#0  run (").count(), 3, "{transcript}");
@@ -61,22 +61,22 @@ fn the_other_threads_stand_where_they_were_and_a_step_moves_one() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn the_threads_of_a_file_are_ordered_where_it_has_timestamps() {
-    let samples = need!(shared("samples"));
+    let samples = samples();
     let server = Server::start("replay", |command| {
         command.arg(samples.join("workers.perf.data")).arg("--sysroot").arg(&samples)
     });
     let transcript = server.gdb(&["break take_turn", "ignore 1 1000", "reverse-continue", "info breakpoints"]);
     assert_in_order(&transcript, &["already hit 100 times"]);
 
-    let transcript =
-        Server::replay(&need!(shared("traces/juno_r1_1"))).gdb(&["reverse-continue", "monitor info record"]);
+    let transcript = Server::replay(&public_data("traces/juno_r1_1")).gdb(&["reverse-continue", "monitor info record"]);
     assert_in_order(&transcript, &["no timestamps order the threads", "At instruction 1."]);
 }
 
 #[test]
 fn history_can_be_walked_and_saved_after_the_exit() {
-    let program = need!(relay()).with_args(&["42"]);
+    let program = relay().with_args(&["42"]);
     let saved = program.directory.path().join("saved");
     let (back, save) = (callers("reverse-continue", 2), format!("monitor record save {}", saved.display()));
     let commands = [
@@ -107,7 +107,7 @@ fn history_can_be_walked_and_saved_after_the_exit() {
 
 #[test]
 fn history_outlasts_a_fatal_signal() {
-    let program = need!(Program::build("accidents.c", &["-O0"])).with_args(&["null"]);
+    let program = Program::build("accidents.c", &["-O0"]).with_args(&["null"]);
     let transcript = program.debug(&["continue", "continue", "reverse-stepi", "bt", "continue", "continue"]);
     assert_in_order(
         &transcript,
@@ -123,7 +123,7 @@ fn history_outlasts_a_fatal_signal() {
 
 #[test]
 fn extended_remote_runs_the_program_again() {
-    let program = need!(relay());
+    let program = relay();
     let mut server = program.serve_with(&[]);
     let (target, back) = (format!("target extended-remote 127.0.0.1:{}", server.port), callers("reverse-continue", 1));
     let commands =
@@ -144,14 +144,14 @@ fn a_thread_can_be_stepped_back_while_another_is_on_a_breakpoint() {
     let look = ["monitor info record", "thread"];
     let commands =
         [&["break second_runner", "continue", "thread 1", "reverse-stepi"], &look[..], &["delete", "c", "c"]];
-    let transcript = need!(relay()).debug(&commands.concat());
+    let transcript = relay().debug(&commands.concat());
     let expected =
         ["second_runner ()", "Replay in progress", "Current thread is 1 ", "No more reverse", "exited normally"];
     assert_in_order(&transcript, &expected);
     assert!(!transcript.contains("SIGTRAP"), "{transcript}");
 }
 
-fn waiting() -> Option<Program> {
+fn waiting() -> Program {
     Program::build("waiting.c", &["-O0", "-static", "-pthread"])
 }
 
@@ -171,7 +171,7 @@ fn a_thread_that_waits_sees_memory_and_code_as_they_were_at_the_stop() {
     for later in ["tbreak hit if round == 4", "tbreak done"] {
         let back = [&[later, "continue", "reverse-continue"], &look[..], &["monitor record goto end"]].concat();
         let edit = ["maintenance flush register-cache", "print calls = 9"];
-        let transcript = need!(waiting()).debug(&[&live[..], &back, &edit].concat());
+        let transcript = waiting().debug(&[&live[..], &back, &edit].concat());
         assert_in_order(
             &transcript,
             &[
@@ -186,7 +186,7 @@ fn a_thread_that_waits_sees_memory_and_code_as_they_were_at_the_stop() {
 
 #[test]
 fn a_jump_is_shown_while_another_thread_is_on_a_breakpoint() {
-    let program = need!(waiting());
+    let program = waiting();
     let plain = program.directory.path().join("etmdb.gdb");
     std::fs::write(&plain, support::succeed(etmdb().args(["gdb-script", "--no-python"]))).unwrap();
     for script in [gdb::LOAD_SCRIPT, &format!("source {}", plain.display())] {
@@ -202,7 +202,7 @@ fn a_jump_takes_the_other_threads_along() {
     let (two, three) = (callers("continue", 2), callers("continue", 3));
     // The bookmark is in a thread that has exited, and so is not listed at the end.
     let again = [&two, "bookmark", &three, "thread 1", "record goto end", "goto-bookmark 1", &three];
-    let transcript = need!(relay()).debug(&[&start[..], &again].concat());
+    let transcript = relay().debug(&[&start[..], &again].concat());
     let expected = ["first", "second", "third", "first", "second", "third", "first", "second"];
     assert_eq!(printed_callers(&transcript), expected, "{transcript}");
 }
@@ -212,7 +212,7 @@ fn the_end_of_history_is_in_a_thread_that_is_alive_or_says_that_it_is_not() {
     let back = ["tbreak third_runner", "reverse-continue"];
     let commands =
         [&[gdb::LOAD_SCRIPT, "tbreak done", "continue"][..], &back, &["continue"], &back, &["record goto end"]];
-    let transcript = need!(relay()).debug(&commands.concat());
+    let transcript = relay().debug(&commands.concat());
     assert_in_order(&transcript, &["third_runner ()", "No more reverse", "done ()", "third_runner ()", "has exited"]);
 }
 
@@ -223,7 +223,7 @@ fn a_live_hit_is_not_reported_again_when_another_thread_returns_to_the_present()
         [&["record goto end"][..], &["record goto end", "thread 2", "print done()"], &["continue", "thread 1"]]
     {
         let commands = [&[gdb::LOAD_SCRIPT, "break take_turn", &live, &back], way_back, &[&on]];
-        let transcript = need!(relay()).debug(&commands.concat());
+        let transcript = relay().debug(&commands.concat());
         assert_eq!(printed_callers(&transcript), ["first", "second", "first", "third"], "{transcript}");
         assert!(way_back[0] != "continue" || transcript.contains("]\ntake_turn () at"), "{transcript}");
     }
@@ -236,7 +236,7 @@ fn a_watchpoint_warns_when_steps_have_parted_the_threads() {
     let part = "python while gdb.newest_frame().name() != 'clone': gdb.execute('reverse-stepi', to_string=True)";
     let search =
         ["reverse-continue", "monitor record goto end", "maintenance flush register-cache", "disable", "echo @"];
-    let transcript = need!(waiting()).debug(&[&start[..], &search, &["thread 1", part, "enable", "continue"]].concat());
+    let transcript = waiting().debug(&[&start[..], &search, &["thread 1", part, "enable", "continue"]].concat());
     let warnings: Vec<_> = transcript.split('@').map(|text| text.contains("at different times")).collect();
     assert_eq!((warnings.first(), warnings.last()), (Some(&false), Some(&true)), "{transcript}");
 }

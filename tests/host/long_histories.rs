@@ -4,10 +4,10 @@ use std::fs;
 use std::process::Command;
 
 use crate::cross::Program;
-use crate::harness::{Server, etmdb, have_gdb, need, shared};
+use crate::harness::{Server, etmdb, public_data};
 use crate::support::{assert_in_order, gdb, run, succeed};
 
-fn rounds() -> Option<Program> {
+fn rounds() -> Program {
     Program::build("rounds.c", &["-O0", "-static"])
 }
 
@@ -23,7 +23,7 @@ fn number_after(text: &str, label: &str) -> u64 {
 
 #[test]
 fn a_bounded_history_is_the_end_of_the_whole_with_its_numbers_and_its_callers() {
-    let program = need!(rounds());
+    let program = rounds();
     let saved = program.directory.path().join("saved");
     let save = format!("record save {}", saved.display());
     let start = [gdb::LOAD_SCRIPT, "break mark", "continue", "continue 39", "delete"];
@@ -55,7 +55,7 @@ fn a_bounded_history_is_the_end_of_the_whole_with_its_numbers_and_its_callers() 
 
 #[test]
 fn the_newest_run_stays_whatever_the_bound_and_the_bound_can_be_raised() {
-    let transcript = need!(rounds()).debug(&[
+    let transcript = rounds().debug(&[
         gdb::LOAD_SCRIPT,
         "show record btrace etm history-size",
         "set record btrace etm history-size none",
@@ -79,7 +79,7 @@ fn the_newest_run_stays_whatever_the_bound_and_the_bound_can_be_raised() {
 
 #[test]
 fn a_recorder_drops_what_came_before_earlier_stops() {
-    let program = need!(rounds());
+    let program = rounds();
     let saved = program.directory.path().join("saved");
     let instructions = |options: &[&str]| {
         let mut recorder: Command = etmdb();
@@ -95,9 +95,9 @@ fn a_recorder_drops_what_came_before_earlier_stops() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn a_long_listing_comes_in_pieces_and_ctrl_c_comes_between_them() {
-    need!(have_gdb());
-    let trace = need!(shared("traces/bugfix-exact-match"));
+    let trace = public_data("traces/bugfix-exact-match");
     let numbers =
         |text: &str| -> Vec<u64> { text.lines().filter_map(|line| line.split_once('\t')?.0.parse().ok()).collect() };
     for name in ["record instruction-history", "record function-call-history", "maintenance btrace packet-history"] {
@@ -121,11 +121,11 @@ fn a_long_listing_comes_in_pieces_and_ctrl_c_comes_between_them() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn functions_are_counted_in_pieces_and_ctrl_c_comes_between_them() {
     // Enough for more instructions than `info record` counts at a time.
     const COPIES: usize = 19;
-    need!(have_gdb());
-    let (one, many) = (need!(shared("traces/bugfix-exact-match")), tempfile::tempdir().unwrap());
+    let (one, many) = (public_data("traces/bugfix-exact-match"), tempfile::tempdir().unwrap());
     for file in one.read_dir().unwrap().map(Result::unwrap).filter(|file| file.path().is_file()) {
         let mut bytes = fs::read(file.path()).unwrap();
         if file.file_name() == "cstrace.bin" {
@@ -157,7 +157,7 @@ fn functions_are_counted_in_pieces_and_ctrl_c_comes_between_them() {
 
 #[test]
 fn ctrl_c_abandons_a_save_and_leaves_the_old_file() {
-    let (program, place) = (need!(rounds()), tempfile::tempdir().unwrap());
+    let (program, place) = (rounds(), tempfile::tempdir().unwrap());
     let (old, new) = (place.path().join("old"), place.path().join("new"));
     fs::write(&old, "precious").unwrap();
     let transcript = program.debug(&[

@@ -1,11 +1,10 @@
 //! Jumps, edits, calls and signals from GDB, mixed with moves through the past.
 
 use crate::cross::Program;
-use crate::harness::need;
 use crate::support::assert_in_order;
 use crate::support::gdb::LOAD_SCRIPT;
 
-fn meddling() -> Option<Program> {
+fn meddling() -> Program {
     Program::build("meddling.c", &["-O0", "-static"])
 }
 
@@ -13,7 +12,7 @@ const WATCH: &[&str] = &["tbreak done", "continue", "reverse-stepi", "watch flag
 
 #[test]
 fn a_watchpoint_finds_the_last_writer_again_after_a_jump() {
-    let program = need!(meddling());
+    let program = meddling();
     let last = "Old value = 2\nNew value = 0\n";
     let jumps = ["reverse-continue", "record goto end", "reverse-continue", "record goto begin", "continue"];
     let transcript = program.debug(&[&[LOAD_SCRIPT], WATCH, &jumps].concat());
@@ -28,14 +27,14 @@ fn a_watchpoint_finds_the_last_writer_again_after_a_jump() {
 #[test]
 fn a_watchpoint_does_not_credit_the_program_with_an_edit() {
     let edit = ["tbreak begin", "continue", "set var flag = 50"];
-    let transcript = need!(meddling()).debug(&[&edit, WATCH, &["reverse-continue"; 3]].concat());
+    let transcript = meddling().debug(&[&edit, WATCH, &["reverse-continue"; 3]].concat());
     assert_in_order(&transcript, &["New value = 50", "may be from beyond", "Old value = 50", "flag = 1;"]);
     assert_eq!(transcript.matches("may be from beyond").count(), 1, "{transcript}");
 }
 
 #[test]
 fn a_pending_signal_waits_for_calls_and_gives_way_to_another() {
-    let program = need!(meddling());
+    let program = meddling();
     let (there_and_back, call) = (["reverse-stepi", "continue"], ["print branch(3)"]);
     for detour in [[&there_and_back[..], &call], [&call, &there_and_back]] {
         let transcript = program.debug(&[&["continue"], &detour.concat()[..], &["continue"; 3]].concat());
@@ -51,20 +50,20 @@ fn a_signal_that_a_jump_has_skipped_stays_skipped() {
     // The thread makes its system call again, as a harmless one, and so comes to the pc of the signal by running.
     let again = ["continue", "break *$pc", "set $x8 = 172", "jump *$pc - 4"];
     let detour = ["reverse-stepi", "stepi", "print branch(3)", "delete", "continue"];
-    let transcript = need!(meddling()).debug(&[&again[..], &detour].concat());
+    let transcript = meddling().debug(&[&again[..], &detour].concat());
     assert_in_order(&transcript, &["signal SIGUSR1", "Breakpoint 1,", "$1 = 7", "exited normally"]);
 }
 
 #[test]
 fn a_pending_signal_outlasts_the_connection() {
-    let server = need!(meddling()).serve_with(&[]);
+    let server = meddling().serve_with(&[]);
     assert_in_order(&server.gdb(&["continue", "disconnect"]), &["signal SIGUSR1"]);
     assert_in_order(&server.gdb(&["continue"; 3]), &["signal SIGUSR1", "exited with code 012"]);
 }
 
 #[test]
 fn the_backtrace_in_a_call_from_gdb_has_no_false_callers() {
-    let program = need!(meddling());
+    let program = meddling();
     let frames = |text: &str| -> Vec<String> {
         let lines = text.lines().filter(|line| line.starts_with('#') && !line.contains(" <unavailable> in "));
         lines.map(|line| line.split(" (").next().unwrap().rsplit(' ').next().unwrap().into()).collect()
@@ -79,13 +78,13 @@ fn the_backtrace_in_a_call_from_gdb_has_no_false_callers() {
 
 #[test]
 fn a_register_that_cannot_be_written_says_why() {
-    let transcript = need!(meddling()).debug(&["tbreak done", "continue", "reverse-stepi", "set var $x9 = 12345"]);
+    let transcript = meddling().debug(&["tbreak done", "continue", "reverse-stepi", "set var $x9 = 12345"]);
     assert_in_order(&transcript, &["The past cannot be changed."]);
 }
 
 #[test]
 fn a_breakpoint_goes_with_its_library_when_another_takes_its_place() {
-    let program = need!(Program::build("reloading.c", &["-O0"]));
+    let program = Program::build("reloading.c", &["-O0"]);
     let flags = ["-g", "-shared", "-fPIC", "-Wl,-Ttext-segment=0x60000000"];
     let first = program.compile("plugin.c", "first.so", &flags);
     let other = program.compile("plugin.c", "other.so", &[&flags[..], &["-Dplugin_entry=other_entry"]].concat());
@@ -102,6 +101,6 @@ fn a_bookmark_is_refused_once_history_has_started_again() {
     let again = ["monitor record stop", "stepi 9", "monitor record", "stepi"];
     for loss in [&again[..], &["tbreak mark", "continue"]] {
         let commands = [&mark[..], loss, &["monitor goto-bookmark 1"]].concat();
-        assert_in_order(&need!(Program::build("long_run.c", &["-static"])).debug(&commands), &["its place is gone"]);
+        assert_in_order(&Program::build("long_run.c", &["-static"]).debug(&commands), &["its place is gone"]);
     }
 }

@@ -3,16 +3,16 @@
 use std::fs;
 
 use crate::cross::Program;
-use crate::harness::{etmdb, need};
+use crate::harness::etmdb;
 use crate::support::{self, assert_in_order, gdb, succeed};
 
-fn build(source: &str) -> Option<Program> {
+fn build(source: &str) -> Program {
     Program::build(source, &["-O0", "-static"])
 }
 
 #[test]
 fn gdb_completes_every_option_and_its_values() {
-    let program = need!(build("calls.c"));
+    let program = build("calls.c");
     let typed = ["", "mode=", "cpus=1 scope=c", "ret", "timestamps=of"];
     let commands = typed.map(|text| format!("complete record btrace etm {text}"));
     let commands: Vec<_> = [gdb::LOAD_SCRIPT].into_iter().chain(commands.iter().map(String::as_str)).collect();
@@ -25,7 +25,7 @@ fn gdb_completes_every_option_and_its_values() {
 
 #[test]
 fn the_emulator_refuses_what_needs_a_board() {
-    let program = need!(build("calls.c"));
+    let program = build("calls.c");
     for (name, value) in [("scope", "cpu"), ("kernel", "on"), ("cycles", "on"), ("mode", "parallel"), ("cpus", "0")] {
         let mut command = etmdb();
         command.args(["record", "--emulate", "-o"]).arg(program.directory.path().join("recording"));
@@ -40,7 +40,7 @@ fn the_emulator_refuses_what_needs_a_board() {
 
 #[test]
 fn a_return_stack_shortens_the_trace_and_leaves_the_history_as_it_was() {
-    let program = need!(build("calls.c"));
+    let program = build("calls.c");
     let [plain, short] = ["off", "on"].map(|switch| {
         let start = format!("record btrace etm timestamps=on retstack={switch}");
         let list = ["record instruction-history 1,100", "maintenance btrace packet-history 0,1000"];
@@ -55,7 +55,7 @@ fn a_return_stack_shortens_the_trace_and_leaves_the_history_as_it_was() {
 
 #[test]
 fn without_python_a_command_is_for_the_selected_thread() {
-    let program = need!(Program::build("../emulator/threads.c", &["-static", "-pthread"]));
+    let program = Program::build("../emulator/threads.c", &["-static", "-pthread"]);
     let script = program.directory.path().join("etmdb.gdb");
     fs::write(&script, succeed(etmdb().args(["gdb-script", "--no-python"]))).unwrap();
     let load = format!("source {}", script.display());
@@ -68,7 +68,7 @@ fn without_python_a_command_is_for_the_selected_thread() {
 
 #[test]
 fn a_signal_frame_with_sve_state_can_be_unwound() {
-    let program = need!(Program::build("../emulator/signals.c", &["-static"]));
+    let program = Program::build("../emulator/signals.c", &["-static"]);
     let program = Program { cpu: "max,pauth-impdef=on", ..program };
     let transcript = program.debug(&["handle SIGUSR1 nostop", "break on_signal", "continue", "backtrace"]);
     assert_in_order(&transcript, &["#0  on_signal", "#1  <signal handler called>", " in main ("]);
@@ -76,7 +76,7 @@ fn a_signal_frame_with_sve_state_can_be_unwound() {
 
 #[test]
 fn options_mean_the_same_however_they_are_typed() {
-    let program = need!(build("calls.c"));
+    let program = build("calls.c");
     let commands = [
         "monitor info record",
         "monitor record btrace etm sink=\"@tmc_etr0\" --buffer_size=0x20000 retstack=ON",

@@ -8,7 +8,7 @@ use proptest::test_runner::{RngAlgorithm, TestRng};
 use tempfile::TempDir;
 
 use crate::cases::{opencsd_ranges, snapshot_of};
-use crate::harness::{etmdb, need, shared, tool};
+use crate::harness::{etmdb, public_data};
 use crate::support::{assert_in_order, run, succeed};
 use crate::traces::{expected_ranges, merged_ranges};
 
@@ -38,8 +38,9 @@ pub fn history_pcs(snapshot: &Path, id: &str) -> Vec<u64> {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn a_system_of_etmv3_and_ptm_has_a_history_for_each_core() {
-    let trace = need!(shared("traces/TC2"));
+    let trace = public_data("traces/TC2");
     let output = run(etmdb().arg("info").arg(&trace));
     assert_in_order(&output.stderr, &["Source ITM_0 is skipped"]);
     assert_in_order(&output.stdout, &["ETMv3, PTM", "cpu_0", "cpu_1", "cpu_2", "cpu_3"]);
@@ -54,12 +55,13 @@ fn a_system_of_etmv3_and_ptm_has_a_history_for_each_core() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn thumb_is_disassembled_with_its_it_blocks() {
-    let snapshot = need!(snapshot_of("interworking"));
+    let snapshot = snapshot_of("interworking");
     let expected =
         ["1000:\tblx\t#0x1012", "1012:\tpush\t{lr}", "1014:\tblx\t#0x1020", "1024:\tbx\tlr", "1018:\tpop\t{pc}"];
     assert_in_order(&decode(snapshot.path(), "instructions", &[]), &expected);
-    let trace = need!(shared("traces/TC2"));
+    let trace = public_data("traces/TC2");
     let listing = decode(&trace, "instructions", &[]);
     assert_in_order(&listing, &["c004f018:\tit\tpl", "c004f01a:\tasrpl.w\tr6, r5, r6", "c004f01e:\torr.w"]);
     assert!(!listing.contains(".inst"));
@@ -67,7 +69,7 @@ fn thumb_is_disassembled_with_its_it_blocks() {
 
 #[test]
 fn history_marks_what_a_failed_transaction_rolled_back() {
-    let snapshot = need!(snapshot_of("transaction-failure"));
+    let snapshot = snapshot_of("transaction-failure");
     let listing = decode(snapshot.path(), "instructions", &[]);
     let marked = listing.lines().filter(|line| line.ends_with("[rolled back]")).map(|line| &line[..1]);
     assert_eq!(marked.collect::<Vec<_>>(), ["3", "4", "5"]);
@@ -75,16 +77,18 @@ fn history_marks_what_a_failed_transaction_rolled_back() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn history_leaves_out_what_the_listing_only_guesses() {
-    let snapshot = need!(snapshot_of("exception-with-no-handler"));
+    let snapshot = snapshot_of("exception-with-no-handler");
     assert_eq!(history_pcs(snapshot.path(), "0x10"), [0x1000, 0x1100]);
-    let trace = need!(shared("traces/ete_ip"));
+    let trace = public_data("traces/ete_ip");
     assert!(!history_pcs(&trace, "2").contains(&0x1aa948));
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn realm_and_root_states_are_named() {
-    let trace = need!(shared("traces/rme_test"));
+    let trace = public_data("traces/rme_test");
     let listings = ["ETB_1", "ETB_2", "ETB_3"].map(|buffer| decode(&trace, "ranges", &["--buffer", buffer])).concat();
     for state in ["EL3 root", "EL2 realm", "EL1 realm"] {
         assert!(listings.contains(&format!("context: AArch64 {state}\n")), "{state}");
@@ -93,7 +97,7 @@ fn realm_and_root_states_are_named() {
 
 #[test]
 fn a_dump_serves_only_its_memory_space_and_its_part_of_the_file() {
-    let snapshot = need!(snapshot_of("contradiction"));
+    let snapshot = snapshot_of("contradiction");
     let with_dumps = |dumps: &str| {
         edit(&snapshot.path().join("cpu.ini"), |text| format!("{}{dumps}", text.split("[dump").next().unwrap()));
         run(etmdb().arg("decode").arg(snapshot.path()).args(["--format", "ranges"]))
@@ -113,9 +117,9 @@ fn a_dump_serves_only_its_memory_space_and_its_part_of_the_file() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn a_port_with_sync_words_decodes_as_the_buffer_does() {
-    need!(tool("trc_pkt_lister"));
-    let trace = need!(shared("traces/TC2"));
+    let trace = public_data("traces/TC2");
     let expected = expected_ranges(&trace.join("expected/ETB_0.0x11.gz"));
     let (frames, snapshot) = (fs::read(trace.join("cstrace.bin")).unwrap(), copy_of(&trace));
     let listing_of = |bytes: &[u8]| {
@@ -140,10 +144,11 @@ fn a_port_with_sync_words_decodes_as_the_buffer_does() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn damaged_trace_is_never_fatal() {
     let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
     for (name, file) in [("TC2", "cstrace.bin"), ("tc2-ptm-rstk-t32", "PTM_0_2.bin"), ("ete_ip", "session1.bin")] {
-        let trace = need!(shared(&format!("traces/{name}")));
+        let trace = public_data(&format!("traces/{name}"));
         let (mut bytes, snapshot) = (fs::read(trace.join(file)).unwrap(), copy_of(&trace));
         for _ in 0..20 {
             for _ in 0..bytes.len().div_ceil(300) {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::cross::Program;
-use crate::harness::{Server, etmdb, need};
+use crate::harness::{Server, etmdb};
 use crate::support::{assert_in_order, gdb, run, succeed};
 
 fn record(program: &Program, depth: u32, options: &[&str]) -> PathBuf {
@@ -32,7 +32,7 @@ fn frames_are_the_same_however_much_of_the_stack_was_rebuilt() {
         (&["-O1", "-mthumb", "-static"], &[]),
         (&["-O0", "-marm", "-static"], &["--no-core"]),
     ] {
-        let program = need!(Program::build("recursion.c", flags));
+        let program = Program::build("recursion.c", flags);
         let saved = record(&program, DEPTH, options);
         let stepped = ["reverse-stepi", "reverse-finish", "reverse-finish", "reverse-stepi", "info record", FRAMES];
         let transcript = Server::replay(&saved).gdb(&[&[gdb::LOAD_SCRIPT], &stepped[..]].concat());
@@ -50,7 +50,7 @@ fn frames_are_the_same_however_much_of_the_stack_was_rebuilt() {
 
 #[test]
 fn a_million_calls_can_be_stepped_through_and_reported() {
-    let program = need!(Program::build("recursion.c", &["-O0", "-static"]));
+    let program = Program::build("recursion.c", &["-O0", "-static"]);
     let saved = record(&program, 1_000_000, &[]);
     let transcript = Server::replay(&saved).gdb(&[
         gdb::LOAD_SCRIPT,

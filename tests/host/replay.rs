@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::harness::{Server, have_gdb, need, shared};
+use crate::harness::{Server, public_data};
 use crate::protocols::history_pcs;
 use crate::support::{assert_in_order, gdb};
 use crate::traces::expected_ranges;
@@ -20,9 +20,9 @@ fn ends_of_history(transcript: &str) -> usize {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn gdb_walks_back_through_uname_across_its_overflows() {
-    need!(have_gdb());
-    let trace = need!(shared("traces/juno-uname-002"));
+    let trace = public_data("traces/juno-uname-002");
     let expected = expected_pcs(&trace);
 
     let transcript = Server::replay(&trace).gdb(&[gdb::WALK_BACK]);
@@ -33,9 +33,9 @@ fn gdb_walks_back_through_uname_across_its_overflows() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn replay_names_the_program_and_its_libraries_and_nothing_else() {
-    need!(have_gdb());
-    let trace = need!(shared("traces/juno-uname-002"));
+    let trace = public_data("traces/juno-uname-002");
     let transcript = Server::replay(&trace).gdb(&[
         "info inferiors",
         "info auxv",
@@ -50,9 +50,9 @@ fn replay_names_the_program_and_its_libraries_and_nothing_else() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn the_past_has_code_and_no_data_and_cannot_be_changed() {
-    need!(have_gdb());
-    let trace = need!(shared("traces/juno-uname-002"));
+    let trace = public_data("traces/juno-uname-002");
     let commands =
         ["reverse-stepi", "x/i $pc", "print $x1", "x/gx 0x417000", "set $x1 = 1", "set *(int *) $pc = 0", "x/i $pc"];
     let transcript = Server::replay(&trace).gdb(&commands);
@@ -66,9 +66,9 @@ fn the_past_has_code_and_no_data_and_cannot_be_changed() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn breakpoints_are_found_both_ways_and_both_ends_stop() {
-    need!(have_gdb());
-    let trace = need!(shared("traces/juno-uname-002"));
+    let trace = public_data("traces/juno-uname-002");
     let pcs: Vec<u64> = expected_pcs(&trace);
     let address = pcs[pcs.len() / 2];
     let hits: Vec<usize> = (0..pcs.len()).filter(|&index| pcs[index] == address).map(|index| index + 1).collect();
@@ -95,9 +95,9 @@ fn breakpoints_are_found_both_ways_and_both_ends_stop() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn bt_and_reverse_finish_work_on_the_real_trace() {
-    need!(have_gdb());
-    let trace = need!(shared("traces/juno-uname-002"));
+    let trace = public_data("traces/juno-uname-002");
     let pcs = expected_pcs(&trace);
     let state = ["bt", "monitor info record"];
     // Instruction 6990 is in a function with no symbol, under a long chain of calls that no overflow breaks.
@@ -160,10 +160,10 @@ fn opencsd_places(trace: &Path, id: &str) -> Vec<u64> {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn gdb_steps_back_through_etmv3_and_ptm_with_the_thumb_bit() {
-    need!(have_gdb(), crate::harness::tool("trc_pkt_lister"));
     for (name, id) in [("TC2", "0x12"), ("TC2", "0x13"), ("tc2-ptm-rstk-t32", "0x2")] {
-        let trace = need!(shared(&format!("traces/{name}")));
+        let trace = public_data(&format!("traces/{name}"));
         let expected = opencsd_places(&trace, id);
         let steps = expected.len().min(3000) - 1;
         let server = Server::start("replay", |command| command.arg(&trace).args(["--trace-id", id]));
@@ -177,9 +177,9 @@ fn gdb_steps_back_through_etmv3_and_ptm_with_the_thumb_bit() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn the_script_unwinds_32_bit_code_that_has_no_symbols() {
-    need!(have_gdb());
-    let trace = need!(shared("traces/tc2-ptm-rstk-t32"));
+    let trace = public_data("traces/tc2-ptm-rstk-t32");
     // The first instruction is a BL at 0x80000554.
     let commands = [gdb::LOAD_SCRIPT, "record goto 4", "bt", "print $r0", "info record", "up", "x/i $pc - 4"];
     let transcript = Server::replay(&trace).gdb(&commands);

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
-use crate::harness::{Server, need, shared};
+use crate::harness::{Server, public_data};
 use crate::support::remote::Remote;
 use crate::traces::expected_ranges;
 
@@ -98,7 +98,7 @@ impl Walk {
 }
 
 fn walk(name: &str, stream: &str, commands: usize) {
-    let trace = need!(shared(&format!("traces/{name}")));
+    let trace = public_data(&format!("traces/{name}"));
     let ranges = expected_ranges(&trace.join(format!("expected/{stream}.gz")));
     let pcs: Vec<u64> = ranges.iter().flat_map(|&(start, end, _)| (start..end).step_by(4)).collect();
     let server = Server::replay(&trace);

@@ -1,7 +1,6 @@
 //! Source-level movement in the past, with no script, and the situations that users of `record btrace` expect to work.
 
 use crate::cross::{Program, SYSROOT};
-use crate::harness::need;
 use crate::support::{assert_in_order, gdb};
 
 const TO_THE_END: [&str; 3] = ["handle SIGUSR1 SIGUSR2 nostop noprint pass", "tbreak done", "continue"];
@@ -29,7 +28,7 @@ fn places(transcript: &str) -> Vec<&str> {
 #[test]
 fn reverse_next_stays_in_main_over_every_kind_of_call() {
     for flags in [["-O0", "-pie"], ["-O2", "-static"]] {
-        let program = need!(Program::build("calls.c", &flags));
+        let program = Program::build("calls.c", &flags);
         let (first, last) = (line("calls.c", "begin();"), line("calls.c", "done();"));
         // The first line's own code may lie anywhere at -O2, so go by the call that it makes.
         let walk = format!(
@@ -48,7 +47,7 @@ fn reverse_next_stays_in_main_over_every_kind_of_call() {
 
 #[test]
 fn reverse_next_over_a_recursive_call_stays_in_its_activation() {
-    let program = need!(Program::build("calls.c", &["-O0"]));
+    let program = Program::build("calls.c", &["-O0"]);
     let (call, after) = (line("calls.c", "int below = recurse"), line("calls.c", "return below * sink"));
     let stop = format!("break calls.c:{after}");
     let commands =
@@ -63,7 +62,7 @@ fn reverse_next_over_a_recursive_call_stays_in_its_activation() {
 
 #[test]
 fn step_finish_until_and_advance_work_in_the_past() {
-    let program = need!(Program::build("calls.c", &["-O0"]));
+    let program = Program::build("calls.c", &["-O0"]);
     let at = |stack: &str, text| format!("[{stack}] {}", line("calls.c", text));
     let advance = format!("advance calls.c:{}", line("calls.c", "return sum;"));
     let commands = [
@@ -88,7 +87,7 @@ fn step_finish_until_and_advance_work_in_the_past() {
 
 #[test]
 fn finish_shows_return_values_in_the_past_and_live() {
-    let program = need!(Program::build("calls.c", &["-O0"]));
+    let program = Program::build("calls.c", &["-O0"]);
     let commands = ["tbreak leaf", "reverse-continue", "finish"];
     assert_in_order(&from_the_end(&program, &commands), &["leaf (n=2)", "Value returned is $1 = 7\n"]);
 
@@ -103,7 +102,7 @@ fn finish_shows_return_values_in_the_past_and_live() {
 #[test]
 fn a_wild_call_and_a_jump_to_zero_lead_back_to_the_caller() {
     for accident in ["wild", "null"] {
-        let program = need!(Program::build("accidents.c", &["-O2"])).with_args(&[accident]);
+        let program = Program::build("accidents.c", &["-O2"]).with_args(&[accident]);
         let transcript = program.debug(&[
             "continue",
             "reverse-stepi",
@@ -120,7 +119,7 @@ fn a_wild_call_and_a_jump_to_zero_lead_back_to_the_caller() {
 
 #[test]
 fn the_backtrace_before_a_smashed_return_is_the_true_one() {
-    let program = need!(Program::build("accidents.c", &["-O0", "-fno-stack-protector"])).with_args(&["smash"]);
+    let program = Program::build("accidents.c", &["-O0", "-fno-stack-protector"]).with_args(&["smash"]);
     let transcript = program.debug(&[
         "continue",
         "reverse-stepi",
@@ -139,7 +138,7 @@ fn the_backtrace_before_a_smashed_return_is_the_true_one() {
 
 #[test]
 fn a_crash_in_a_handler_leads_back_through_the_signal_frame() {
-    let program = need!(Program::build("accidents.c", &["-O0", "-static"])).with_args(&["handler"]);
+    let program = Program::build("accidents.c", &["-O0", "-static"]).with_args(&["handler"]);
     let transcript = program.debug(&[
         TO_THE_END[0],
         "continue",
@@ -155,7 +154,7 @@ fn a_crash_in_a_handler_leads_back_through_the_signal_frame() {
 
 #[test]
 fn history_that_starts_deep_takes_its_outer_frames_from_returns_and_the_real_stack() {
-    let program = need!(Program::build("calls.c", &["-O2", "-fomit-frame-pointer"]));
+    let program = Program::build("calls.c", &["-O2", "-fomit-frame-pointer"]);
     let start = ["tbreak leaf", "continue", WHERE, "print $sp", "monitor record btrace etm"];
     let back = ["reverse-continue", WHERE, "print $sp == $1"];
     // Stopping in the first case before any of those frames has returned, and in the second after all have.
@@ -174,7 +173,7 @@ fn history_that_starts_deep_takes_its_outer_frames_from_returns_and_the_real_sta
 
 #[test]
 fn after_a_gap_the_backtrace_does_not_guess() {
-    let program = need!(Program::build("calls.c", &["-O0"]));
+    let program = Program::build("calls.c", &["-O0"]);
     let commands = [
         "tbreak leaf",
         "continue",
@@ -197,7 +196,7 @@ fn after_a_gap_the_backtrace_does_not_guess() {
 
 #[test]
 fn reverse_step_goes_through_lazy_binding_and_into_a_library_that_is_gone() {
-    let program = need!(Program::build("linking.c", &["-O0"]));
+    let program = Program::build("linking.c", &["-O0"]);
     let library = program.compile("plugin.c", "plugin.so", &["-g", "-shared", "-fPIC"]);
     let after_call = format!("tbreak linking.c:{}", line("linking.c", "dlclose(library)"));
     let commands = [
@@ -229,7 +228,7 @@ fn reverse_step_goes_through_lazy_binding_and_into_a_library_that_is_gone() {
 
 #[test]
 fn the_lazy_resolver_and_stripped_code_with_no_tables_unwind() {
-    let program = need!(Program::build("linking.c", &["-O0"]));
+    let program = Program::build("linking.c", &["-O0"]);
     let flags = ["-O1", "-s", "-shared", "-fPIC", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables"];
     let library = program.compile("plugin.c", "plugin.so", &flags);
     let program = program.with_args(&[&library]);
@@ -263,7 +262,7 @@ fn the_lazy_resolver_and_stripped_code_with_no_tables_unwind() {
 
 #[test]
 fn remote_get_fetches_a_file_as_it_is() {
-    let program = need!(Program::build("calls.c", &["-O2", "-s"]));
+    let program = Program::build("calls.c", &["-O2", "-s"]);
     let copy = program.directory.path().join("copy");
     program.debug(&[&format!("remote get {} {}", program.path.display(), copy.display())]);
     assert!(std::fs::read(copy).unwrap() == std::fs::read(&program.path).unwrap());
@@ -271,7 +270,7 @@ fn remote_get_fetches_a_file_as_it_is() {
 
 #[test]
 fn the_end_of_history_at_a_breakpoint_does_not_hang_the_next_resume() {
-    let program = need!(Program::build("calls.c", &["-O0"]));
+    let program = Program::build("calls.c", &["-O0"]);
     let commands = [
         "tbreak leaf",
         "continue",
@@ -288,7 +287,7 @@ fn the_end_of_history_at_a_breakpoint_does_not_hang_the_next_resume() {
 
 #[test]
 fn a_signal_that_gdb_drops_to_go_backwards_is_still_delivered() {
-    let program = need!(Program::build("accidents.c", &["-O0"])).with_args(&["handler"]);
+    let program = Program::build("accidents.c", &["-O0"]).with_args(&["handler"]);
     let commands = ["break crash_in_handler", "continue", "reverse-stepi", "continue", "continue", "continue"];
     assert_in_order(
         &program.debug(&commands),
@@ -299,7 +298,7 @@ fn a_signal_that_gdb_drops_to_go_backwards_is_still_delivered() {
 #[test]
 fn next_goes_over_and_through_longjmp_in_both_directions() {
     for flags in [&["-O0", "-static"][..], &["-O0", "-pie"], &["-O0", "-static", "-mthumb"]] {
-        let program = need!(Program::build("jumps.c", flags));
+        let program = Program::build("jumps.c", flags);
         let at = |stack: &str, text| format!("[{stack}] {}", line("jumps.c", text));
         let stop = format!("tbreak jumps.c:{}", line("jumps.c", "    consume();"));
         let over = [
@@ -328,7 +327,7 @@ fn next_goes_over_and_through_longjmp_in_both_directions() {
 #[test]
 fn steps_go_over_a_caught_exception_and_back_from_its_handler_to_the_throw() {
     for flags in [&["-O0", "-static"][..], &["-O0", "-pie"], &["-O0", "-static", "-mthumb"]] {
-        let program = need!(Program::build("throws.cpp", flags));
+        let program = Program::build("throws.cpp", flags);
         let at = |stack: &str, text| format!("[{stack}] {}", line("throws.cpp", text));
         let handler = format!("tbreak throws.cpp:{}", line("throws.cpp", "return code;"));
         let commands = [&handler, "reverse-continue", WHERE, "tbreak shop::fail<int>", "reverse-continue", WHERE];
@@ -346,7 +345,7 @@ fn steps_go_over_a_caught_exception_and_back_from_its_handler_to_the_throw() {
 
 #[test]
 fn tail_calls_show_in_the_backtrace_and_are_stepped_back_through() {
-    let program = need!(Program::build("calls.c", &["-O2"]));
+    let program = Program::build("calls.c", &["-O2"]);
     let commands =
         ["tbreak tail_middle", "reverse-continue", "step", WHERE, "reverse-stepi", WHERE, "reverse-finish", WHERE];
     let transcript = from_the_end(&program, &commands);
@@ -358,7 +357,7 @@ fn tail_calls_show_in_the_backtrace_and_are_stepped_back_through() {
 
 #[test]
 fn a_longjmp_is_not_matched_to_a_frame_when_more_may_lie_beyond_the_history() {
-    let program = need!(Program::build("accidents.c", &["-O0"])).with_args(&["longjmp"]);
+    let program = Program::build("accidents.c", &["-O0"]).with_args(&["longjmp"]);
     let start = [
         "break evaluate if depth == 1",
         "continue",
@@ -378,7 +377,7 @@ fn a_longjmp_is_not_matched_to_a_frame_when_more_may_lie_beyond_the_history() {
 
 #[test]
 fn a_handler_that_moves_the_pc_within_the_function_leaves_no_gap() {
-    let program = need!(Program::build("accidents.c", &["-O0"])).with_args(&["skip"]);
+    let program = Program::build("accidents.c", &["-O0"]).with_args(&["skip"]);
     let commands = [
         "handle SIGILL nostop noprint pass",
         "tbreak done",
@@ -393,7 +392,7 @@ fn a_handler_that_moves_the_pc_within_the_function_leaves_no_gap() {
 
 #[test]
 fn a_stack_overflow_can_be_stepped_back_from() {
-    let program = need!(Program::build("accidents.c", &["-O0", "-static"])).with_args(&["overflow"]);
+    let program = Program::build("accidents.c", &["-O0", "-static"]).with_args(&["overflow"]);
     let transcript = program.debug(&["continue", "reverse-stepi", "bt 2", "monitor info record"]);
     assert_in_order(&transcript, &["SIGSEGV", "#1 ", " in forever ", "(0 gaps)"]);
     assert!(!transcript.contains("artificial"), "{transcript}");
@@ -401,7 +400,7 @@ fn a_stack_overflow_can_be_stepped_back_from() {
 
 #[test]
 fn neither_a_jump_nor_the_script_disturbs_the_commands_of_a_breakpoint() {
-    let program = need!(Program::build("calls.c", &["-O0"]));
+    let program = Program::build("calls.c", &["-O0"]);
     let script = program.directory.path().join("commands");
     let text = "break *with_alloca\ncommands\necho hit\\n\nreverse-continue\nend\nreverse-continue\n\
                 echo jumping\\n\ndisable\ntbreak *with_alloca\ncontinue\nenable\nbookmark\nstepi\ngoto-bookmark 1\ngoto-bookmark 1\ninfo breakpoints\n";

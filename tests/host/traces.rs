@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use crate::cases::{opencsd_listing, snapshot_of};
-use crate::harness::{etmdb, need, shared, tool};
+use crate::harness::{etmdb, public_data};
 use crate::support::{assert_in_order, run, succeed};
 
 /// Start, end and instruction count, with ranges that touch joined.
@@ -29,9 +29,10 @@ pub fn expected_ranges(file: &Path) -> Vec<(u64, u64, u64)> {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn ranges_equal_those_of_opencsd() {
     let mut streams = 0;
-    for trace in need!(shared("traces")).read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+    for trace in public_data("traces").read_dir().unwrap().map(|entry| entry.unwrap().path()) {
         for file in trace.join("expected").read_dir().into_iter().flatten().map(|entry| entry.unwrap().path()) {
             let (buffer, id) = file.file_stem().unwrap().to_str().unwrap().rsplit_once('.').unwrap();
             let listing = succeed(etmdb().arg("decode").arg(&trace).args([
@@ -58,8 +59,9 @@ fn ranges_equal_those_of_opencsd() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn the_checker_that_comes_with_the_traces_agrees() {
-    let checker = need!(shared("tools/check-traces"));
+    let checker = public_data("tools/check-traces");
     let verdict = succeed(std::process::Command::new("python3").arg(checker).arg(etmdb().get_program()));
     assert_eq!(verdict, "44 passed, 0 failed\n");
 }
@@ -69,9 +71,10 @@ fn info(input: &Path) -> serde_json::Value {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn history_counts_what_opencsd_does_where_the_code_matches() {
     for (name, stream) in [("bugfix-exact-match", "etr_0.0x12"), ("juno-uname-002", "ETB_0.0x16")] {
-        let trace = need!(shared(&format!("traces/{name}")));
+        let trace = public_data(&format!("traces/{name}"));
         let expected: u64 =
             expected_ranges(&trace.join(format!("expected/{stream}.gz"))).iter().map(|range| range.2).sum();
         let info = info(&trace);
@@ -82,24 +85,25 @@ fn history_counts_what_opencsd_does_where_the_code_matches() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn a_contradiction_is_a_note_in_the_listing_and_a_gap_in_the_history() {
-    let trace = need!(shared("traces/juno_r1_1"));
+    let trace = public_data("traces/juno_r1_1");
     let listing = succeed(etmdb().arg("decode").arg(&trace).args(["--format", "ranges", "--trace-id", "0x10"]));
     assert!(listing.contains("note: the trace contradicts the code at 0xffffffc0000a2e04\n"));
     assert!(info(&trace)["threads"][0]["gap_causes"]["contradiction"].as_u64().unwrap() > 0);
 
     // All that came between the addresses on either side of the contradiction is withdrawn.
-    let snapshot = need!(snapshot_of("contradiction"));
+    let snapshot = snapshot_of("contradiction");
     let listing = succeed(etmdb().arg("decode").arg(snapshot.path()).args(["--format", "instructions"]));
     assert_eq!(listing.lines().skip(1).collect::<Vec<_>>(), ["1\t0x0000000000001100:\tb\t#0x1100"]);
     assert_eq!(info(snapshot.path())["threads"][0]["lost_before"], serde_json::json!(["contradiction"]));
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn packets_equal_those_of_opencsd_even_without_code() {
-    need!(tool("trc_pkt_lister"));
     for (name, id) in [("juno-ret-stck", "0x10"), ("juno-uname-001", "0x10"), ("init-short-addr", "0")] {
-        let trace = need!(shared(&format!("traces/{name}")));
+        let trace = public_data(&format!("traces/{name}"));
         let ours = succeed(etmdb().arg("decode").arg(&trace).args(["--format", "packets", "--trace-id", id]));
         let ours = ours.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[1..] {
             ["atoms" | "address", value, ..] => Some(value.to_owned()),
@@ -120,6 +124,7 @@ fn packets_equal_those_of_opencsd_even_without_code() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn an_input_with_no_instructions_says_why() {
     let reasons = [
         ("juno-ret-stck", "kernel_dump.bin is missing"),
@@ -130,7 +135,7 @@ fn an_input_with_no_instructions_says_why() {
         ("event_test", "none says that an instruction ran"),
     ];
     for (name, reason) in reasons {
-        let trace = need!(shared(&format!("traces/{name}")));
+        let trace = public_data(&format!("traces/{name}"));
         let output = run(etmdb().arg("info").arg(&trace));
         assert_in_order(&output.stderr, &[reason]);
         assert_in_order(&output.stderr, &["No instructions: "]);

@@ -5,22 +5,21 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::harness::{Server, etmdb, have_gdb, need, shared, tool};
+use crate::harness::{Server, etmdb, samples};
 use crate::support::{self, assert_in_order, gdb};
 
 /// tests/programs/values/corruption.c, linked dynamically.
 struct Corruption(TempDir);
 
 impl Corruption {
-    fn build(optimisation: &str) -> Option<Self> {
-        have_gdb().and(tool("aarch64-linux-gnu-gcc")).and(tool("qemu-aarch64"))?;
+    fn build(optimisation: &str) -> Self {
         let built = Self(TempDir::new().unwrap());
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/values/corruption.c");
         let mut compiler = Command::new("aarch64-linux-gnu-gcc");
         support::succeed(
             compiler.args(["-g", "-w", "-fno-inline", optimisation, "-o"]).arg(built.file("program")).arg(source),
         );
-        Some(built)
+        built
     }
 
     fn file(&self, name: &str) -> PathBuf {
@@ -40,18 +39,17 @@ impl Corruption {
     }
 }
 
-fn ledger(with_core: bool) -> Option<Server> {
-    let samples = have_gdb().and(shared("samples"))?;
+fn ledger(with_core: bool) -> Server {
+    let samples = samples();
     let core = with_core.then(|| ["--core".into(), samples.join("ledger.core")]).into_iter().flatten();
-    Some(Server::start("replay", |command| {
+    Server::start("replay", |command| {
         command.arg(samples.join("ledger.perf.data")).arg("--sysroot").arg(&samples).args(core)
-    }))
+    })
 }
 
 #[test]
 fn the_ledger_crash_leads_to_the_name_that_was_too_long() {
-    let transcript =
-        need!(ledger(true)).gdb(&["up", "watch -l account->notify", "reverse-continue", "print name", "print i"]);
+    let transcript = ledger(true).gdb(&["up", "watch -l account->notify", "reverse-continue", "print name", "print i"]);
     let expected = ["Warning: passed", "in settle at ./ledger.c:33", "Old value", "in rename_account (", "ledger.c:17"];
     assert_in_order(&transcript, &[&expected[..], &["$1 = 0x457530 \"summer holiday\"", "$2 = 13"]].concat());
 }
@@ -60,22 +58,22 @@ fn the_ledger_crash_leads_to_the_name_that_was_too_long() {
 fn locals_are_found_in_an_artificial_frame_but_no_pointer_into_it_is() {
     let commands =
         ["break rename_account", "reverse-continue", "print account", "monitor info record", "watch i", "continue"];
-    let transcript = need!(ledger(false)).gdb(&commands);
+    let transcript = ledger(false).gdb(&commands);
     assert_in_order(&transcript, &["\"summer holiday\"", "Cannot access memory", "artificial", "New value = 0"]);
 }
 
 #[test]
 fn finish_does_not_pass_off_a_return_value_as_known() {
     let commands = ["break interest if years == 1", "reverse-continue", "delete", "finish"];
-    let plain = need!(ledger(false)).gdb(&commands);
+    let plain = ledger(false).gdb(&commands);
     assert_in_order(&plain, &["ignore any \"Value returned\" that is in x0"]);
-    let scripted = need!(ledger(false)).gdb(&[&[gdb::LOAD_SCRIPT], &commands[..]].concat());
+    let scripted = ledger(false).gdb(&[&[gdb::LOAD_SCRIPT], &commands[..]].concat());
     assert_in_order(&scripted, &["Value returned is $1 = <unavailable>"]);
 }
 
 #[test]
 fn a_watchpoint_finds_an_overflow_millions_of_instructions_back_and_then_forward_again() {
-    let program = need!(Corruption::build("-O0"));
+    let program = Corruption::build("-O0");
     let server = program.serve("overflow", "250000");
     let commands =
         ["continue", "watch -l order->quantity", "reverse-continue", "print text - 1", "reverse-continue", "continue"];
@@ -92,7 +90,7 @@ fn a_watchpoint_finds_an_overflow_millions_of_instructions_back_and_then_forward
 
 #[test]
 fn a_watchpoint_finds_another_thread_and_a_system_call() {
-    let program = need!(Corruption::build("-O2"));
+    let program = Corruption::build("-O2");
     let commands = ["continue", "watch -l order->quantity", "reverse-continue", "backtrace 2"];
     let transcript = program.serve("thread", "100").gdb(&commands);
     assert_in_order(
@@ -105,14 +103,14 @@ fn a_watchpoint_finds_another_thread_and_a_system_call() {
 
 #[test]
 fn from_a_core_a_store_is_found_though_its_old_value_is_not_known() {
-    let program = need!(Corruption::build("-O0"));
+    let program = Corruption::build("-O0");
     let transcript = program.replay("global", "20000").gdb(&["watch rate", "reverse-continue", "info line"]);
     assert_in_order(&transcript, &["Old value = 4\nNew value = ", "main (", "rate = 4;"]);
 }
 
 #[test]
 fn with_no_proven_store_the_candidates_are_listed() {
-    let program = need!(Corruption::build("-O0"));
+    let program = Corruption::build("-O0");
     let transcript = program.replay("overflow", "10").gdb(&["watch -l order->quantity", "reverse-continue"]);
     assert_in_order(
         &transcript,
@@ -122,7 +120,7 @@ fn with_no_proven_store_the_candidates_are_listed() {
 
 #[test]
 fn locals_arguments_conditions_and_results_are_those_of_the_past() {
-    let program = need!(Corruption::build("-O0"));
+    let program = Corruption::build("-O0");
     let server = program.serve("overflow", "50");
     let to_work = [
         gdb::LOAD_SCRIPT,
@@ -142,7 +140,7 @@ fn locals_arguments_conditions_and_results_are_those_of_the_past() {
 
 #[test]
 fn a_new_recording_starts_from_what_gdb_changed_since_the_last() {
-    let program = need!(Corruption::build("-O0"));
+    let program = Corruption::build("-O0");
     // The jump resumes the program and runs nothing, so the old recording has a state where the new one starts.
     let old = ["tbreak work", "continue", "tbreak *$pc", "jump *$pc", "monitor record stop"];
     let new =
@@ -152,7 +150,7 @@ fn a_new_recording_starts_from_what_gdb_changed_since_the_last() {
 
 #[test]
 fn a_change_made_by_gdb_is_no_part_of_the_past_before_it() {
-    let program = need!(Corruption::build("-O0"));
+    let program = Corruption::build("-O0");
     let save = format!("monitor record save {}", program.file("saved").display());
     let look =
         ["break 34", "reverse-continue", "print rate", "delete", "break price", "reverse-continue", "print rate"];

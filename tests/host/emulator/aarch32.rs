@@ -4,13 +4,13 @@ use std::fs;
 use std::process::Command;
 
 use crate::cross::Program;
-use crate::harness::{Server, etmdb, need};
+use crate::harness::{Server, etmdb};
 use crate::support::{assert_in_order, gdb, run, succeed};
 
 #[test]
 fn line_steps_go_over_calls_both_ways() {
     for state in ["-marm", "-mthumb"] {
-        let program = need!(Program::build("calls.c", &[state, "-O0", "-pie"]));
+        let program = Program::build("calls.c", &[state, "-O0", "-pie"]);
         let commands = ["tbreak done", "continue", "reverse-finish", "reverse-next", "reverse-next", "next"];
         let transcript = program.debug(&[&commands[..], &["reverse-next", "step", "bt"]].concat());
         let (sort, before) = ("qsort(numbers, 3", "without_tables(leaf, 2)");
@@ -24,7 +24,7 @@ const EXPECTED: [&str; 3] = [" = 42\n", " = 33\n", " = 7\n"];
 
 #[test]
 fn a_live_thread_has_its_registers_and_its_own_variables() {
-    let program = need!(Program::build("thread_crash.c", &["-mthumb", "-O1"]));
+    let program = Program::build("thread_crash.c", &["-mthumb", "-O1"]);
     let commands = ["continue", "print half", "call twice(21)", "set $d1 = 1.5", "stepi", "print $d1"];
     let transcript = program.debug(&[&["handle SIGSEGV nopass"], &commands[..], &VALUES].concat());
     assert_in_order(&transcript, &[&["SIGSEGV", " = 0.5\n", " = 42\n", " = 1.5\n"], &EXPECTED[..]].concat());
@@ -33,7 +33,7 @@ fn a_live_thread_has_its_registers_and_its_own_variables() {
 #[test]
 fn a_recording_holds_a_core_that_gdb_reads_too() {
     for link in ["-static", "-pie"] {
-        let program = need!(Program::build("thread_crash.c", &["-mthumb", "-O1", link]));
+        let program = Program::build("thread_crash.c", &["-mthumb", "-O1", link]);
         let file = |name| program.directory.path().join(name);
         let mut record = etmdb();
         record.current_dir(&program.directory).args(["record", "--emulate", "-o", "saved", "--"]).arg(&program.path);

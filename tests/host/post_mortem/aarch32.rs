@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use self::etm3::{LOG_STEPS, Module, Step, encode};
 use super::model::{PerfData, words};
 use crate::cross::source;
-use crate::harness::{Server, have_gdb, need, tool};
+use crate::harness::Server;
 use crate::support::{assert_in_order, run, succeed};
 
 const SYSROOT: &str = "/usr/arm-linux-gnueabihf";
@@ -24,8 +24,7 @@ struct Run {
 
 impl Run {
     /// Keeps the trace from instruction `skip` after the call of `begin`.
-    fn new(name: &str, flags: &[&str], skip: usize) -> Option<Self> {
-        have_gdb().and(tool("qemu-arm")).and(tool("arm-linux-gnueabihf-gcc"))?;
+    fn new(name: &str, flags: &[&str], skip: usize) -> Self {
         let directory = TempDir::new().unwrap();
         let program = directory.path().join("program");
         let mut gcc = Command::new("arm-linux-gnueabihf-gcc");
@@ -52,7 +51,7 @@ impl Run {
         let begin = begin.unwrap() + if flags.contains(&"-static") { 0 } else { modules[0].start };
         steps.drain(..steps.iter().position(|step| step.pc() == begin).unwrap() + skip);
         write_perf_data(&directory.path().join("perf.data"), pid.parse().unwrap(), &steps, &modules, &files);
-        Some(Self { directory, steps })
+        Self { directory, steps }
     }
 
     fn replay(&self, core: &Path) -> Server {
@@ -92,7 +91,7 @@ const WALK_REGISTERS: &str = "python [print('at', 'GDB expects' in gdb.execute('
 fn a_core_gives_the_past_its_real_registers() {
     for flags in [["-mthumb", "-O0", "-static"], ["-marm", "-O2", "-static"], ["-mthumb", "-O2", "-pie"]] {
         // The trace starts below main, which only the core then shows.
-        let run = need!(Run::new("nested_crash.c", &flags, 25));
+        let run = Run::new("nested_crash.c", &flags, 25);
         let mut files = run.directory.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
         let core = files.find(|path| path.to_str().unwrap().ends_with(".core")).expect("QEMU wrote no core");
         let steps = (run.steps.len() - 1).min(1500);

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use super::{Arguments, info, refusal, run, survives_damage};
-use crate::harness::{Server, have_gdb, need, shared, tool};
+use crate::harness::{Server, samples};
 use crate::support::{assert_in_order, gdb, succeed};
 
 /// In ledger.core.
@@ -19,8 +19,7 @@ fn replay(samples: &Path, core: &Path) -> Server {
 
 #[test]
 fn gdb_goes_back_from_the_ledger_crash_to_main() {
-    need!(have_gdb());
-    let samples = need!(shared("samples"));
+    let samples = samples();
     let transcript = replay(&samples, &samples.join("ledger.core")).gdb(&[
         gdb::LOAD_SCRIPT,
         "bt",
@@ -64,8 +63,7 @@ fn gdb_goes_back_from_the_ledger_crash_to_main() {
 
 #[test]
 fn registers_and_memory_equal_gdbs_own_reading_of_the_core() {
-    need!(have_gdb());
-    let samples = need!(shared("samples"));
+    let samples = samples();
     let commands = [
         "echo BEGIN\\n",
         "info registers",
@@ -91,8 +89,7 @@ fn registers_and_memory_equal_gdbs_own_reading_of_the_core() {
 
 #[test]
 fn cores_open_as_systemd_coredump_compresses_them() {
-    need!(have_gdb(), tool("zstd"), tool("xz"), tool("lz4"));
-    let (samples, directory) = (need!(shared("samples")), tempfile::tempdir().unwrap());
+    let (samples, directory) = (samples(), tempfile::tempdir().unwrap());
     for compressor in ["zstd", "xz", "lz4"] {
         let packed = directory.path().join(compressor);
         let mut shell = Command::new("sh");
@@ -104,7 +101,7 @@ fn cores_open_as_systemd_coredump_compresses_them() {
 
 #[test]
 fn a_core_of_another_run_is_refused() {
-    let samples = need!(shared("samples"));
+    let samples = samples();
     let (original, core) = (fs::read(samples.join("ledger.core")).unwrap(), tempfile::NamedTempFile::new().unwrap());
     let refusal_of = |data: &str, changes: &[(usize, u32)]| {
         let mut bytes = original.clone();
@@ -132,7 +129,7 @@ fn a_core_of_another_run_is_refused() {
 
 #[test]
 fn a_cut_or_damaged_core_never_panics() {
-    let samples = need!(shared("samples"));
+    let samples = samples();
     let (bytes, cut) = (fs::read(samples.join("ledger.core")).unwrap(), tempfile::NamedTempFile::new().unwrap());
     let input: Arguments<'_> = &[&samples.join("ledger.perf.data"), &"--sysroot", &samples, &"--core"];
     fs::write(cut.path(), &bytes[..0x3_0000]).unwrap();

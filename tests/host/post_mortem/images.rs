@@ -6,17 +6,17 @@ use std::process::Command;
 
 use super::model::{AT, Board, CONTEXT_IDS, PerfData, with_library};
 use super::{info, isolated, refusal};
-use crate::harness::{Server, have_gdb, need};
+use crate::harness::Server;
 use crate::support::{self, succeed};
 
 /// A board whose `perf.data` runs two instructions of `/a.so`, twice.
-fn traced() -> Option<Board> {
-    let board = Board::new()?;
+fn traced() -> Board {
+    let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
     data.slice(100, 0, AT..AT + 8);
     data.slice(100, 0, AT + 8..AT + 16);
     data.write(&board.path("perf.data"));
-    Some(board)
+    board
 }
 
 fn place(file: &Path, to: &Path) {
@@ -26,7 +26,7 @@ fn place(file: &Path, to: &Path) {
 
 #[test]
 fn elf_is_matched_by_build_id_or_by_name() {
-    let board = need!(traced());
+    let board = traced();
     let data = board.path("perf.data");
     fs::copy(board.path("a.so"), board.path("renamed")).unwrap();
     assert_eq!(info(&[&data, &"--elf", &board.path("renamed")]).0["instructions"], 4);
@@ -45,7 +45,7 @@ fn elf_is_matched_by_build_id_or_by_name() {
 
 #[test]
 fn another_build_is_refused_and_the_loss_is_reported_once() {
-    let board = need!(traced());
+    let board = traced();
     let data = board.path("perf.data");
     board.build("a", "cc11223344556677", "a.so");
     let difference = "a.so has build ID cc11223344556677, but /a.so had aa11223344556677 when it was traced";
@@ -59,7 +59,7 @@ fn another_build_is_refused_and_the_loss_is_reported_once() {
 
 #[test]
 fn code_comes_from_perfs_cache_and_from_debuginfods() {
-    let board = need!(traced());
+    let board = traced();
     let mut file = board.path("a.so");
     for name in [".debug/.build-id/aa/11223344556677/elf", ".cache/debuginfod_client/aa11223344556677/executable"] {
         place(&file, &board.path(name));
@@ -71,8 +71,7 @@ fn code_comes_from_perfs_cache_and_from_debuginfods() {
 
 #[test]
 fn symbols_and_lines_come_from_a_separate_debug_file() {
-    need!(have_gdb());
-    let board = need!(traced());
+    let board = traced();
     let objcopy = |arguments: &[&str]| {
         succeed(Command::new("aarch64-linux-gnu-objcopy").current_dir(board.0.path()).args(arguments))
     };

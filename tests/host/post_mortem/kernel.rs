@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::model::{Board, CONTEXT_IDS, PerfData, Trace, words};
 use super::{compile, perf, run};
-use crate::harness::{Server, have_gdb, need, shared};
+use crate::harness::{Server, public_data};
 use crate::support::assert_in_order;
 use crate::traces::{expected_ranges, merged_ranges};
 
@@ -38,9 +38,9 @@ fn in_kernel(mut data: PerfData, text: u64) -> PerfData {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn junos_kernel_replays_in_gdb_with_symbols() {
-    need!(have_gdb());
-    let (board, juno) = (need!(Board::new()), need!(shared("traces/juno_r1_1")));
+    let (board, juno) = (Board::new(), public_data("traces/juno_r1_1"));
     let mut data = in_kernel(PerfData::new(0xc1), JUNO_TEXT);
     for cpu in 0..6 {
         data.event(21, 0, (0, cpu), &words(&[0x10 + u64::from(cpu)]));
@@ -66,8 +66,7 @@ fn junos_kernel_replays_in_gdb_with_symbols() {
 
 #[test]
 fn vmlinux_is_moved_to_where_the_kernel_was() {
-    need!(have_gdb());
-    let board = need!(Board::new());
+    let board = Board::new();
     let source = ".globl _text\n_text:\nnop\n.globl schedule\nschedule:\n.rept 64\nnop\n.endr\n";
     fs::write(board.path("head.s"), source).unwrap();
     let mut data = in_kernel(PerfData::new(CONTEXT_IDS), LOADED);
@@ -92,7 +91,7 @@ fn vmlinux_is_moved_to_where_the_kernel_was() {
 
 #[test]
 fn text_pokes_apply_from_their_own_time() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let jump = 0x1400_0004_u32.to_le_bytes();
     let mut data = in_kernel(PerfData::new(CONTEXT_IDS), LOADED);
     data.slice(100, 0, LOADED..LOADED + 12);

@@ -11,7 +11,6 @@ use tempfile::{NamedTempFile, TempDir};
 use super::model::{AT, Board, CODE, CONTEXT_IDS, PerfData, Trace, with_library, words};
 use super::recordings::unpacked;
 use super::{info, isolated, refusal};
-use crate::harness::need;
 use crate::support::{self, assert_in_order};
 
 const THREADS: u32 = 1 << 18;
@@ -96,7 +95,7 @@ fn perf_data_past_a_limit_is_refused() {
 
 #[test]
 fn many_mappings_within_one_chunk_are_read() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
     data.start(100, 0);
     (1..=30_000).rev().for_each(|page| data.mmap(100, (1 << 32) + (page << 16), 5, "//anon", &[]));
@@ -106,7 +105,7 @@ fn many_mappings_within_one_chunk_are_read() {
 
 #[test]
 fn code_that_is_patched_again_and_again_is_read() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
     data.mmap(100, 0x90_0000, 5, "/b.so", &[]);
     [7, 5].repeat(100).into_iter().for_each(|protection| data.mmap(100, 0x90_0000, protection, "/b.so", &[]));
@@ -120,7 +119,7 @@ fn code_that_is_patched_again_and_again_is_read() {
 
 #[test]
 fn a_pipe_that_ends_within_its_trace_says_so() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
     data.slice(100, 0, AT..AT + 8);
     data.slice(100, 0, AT + 16..AT + 24);
@@ -209,8 +208,7 @@ fn instructions_with(board: &Board, change: impl FnOnce(&Path)) -> String {
 
 #[test]
 fn symbols_that_all_share_one_long_name_are_left_out() {
-    let board = need!(Board::new());
-    need!(crate::harness::tool("prlimit"));
+    let board = Board::new();
     assert_in_order(&instructions_with(&board, |_| {}), &["<a+0>:\tnop"]);
     let listing = instructions_with(&board, |path| {
         let mut bytes = fs::read(path).unwrap();

@@ -20,7 +20,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::harness::{etmdb, tool};
+use crate::harness::etmdb;
 use crate::support::{self, Output};
 
 type Arguments<'a> = &'a [&'a dyn AsRef<OsStr>];
@@ -51,10 +51,6 @@ fn refusal(arguments: Arguments<'_>) -> String {
     let output = support::run(isolated().arg("info").args(arguments));
     assert_eq!(output.status.code(), Some(1), "{}{}", output.stdout, output.stderr);
     output.stderr
-}
-
-fn have_compiler() -> Option<()> {
-    tool("aarch64-linux-gnu-gcc")
 }
 
 fn compile(source: &Path, output: &Path, flags: &[&str]) {

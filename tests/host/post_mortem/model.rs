@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use super::{Arguments, compile, have_compiler, run};
+use super::{Arguments, compile, run};
 
 pub const CONTEXT_IDS: u64 = 0x40;
 pub const TRUNCATED: u64 = 1;
@@ -185,12 +185,11 @@ impl PerfData {
 pub struct Board(pub TempDir);
 
 impl Board {
-    pub fn new() -> Option<Self> {
-        have_compiler()?;
+    pub fn new() -> Self {
         let board = Self(TempDir::new().unwrap());
         board.build("a", "aa11223344556677", "a.so");
         board.build("b", "bb11223344556677", "b.so");
-        Some(board)
+        board
     }
 
     pub const A: [u8; 8] = 0xaa11_2233_4455_6677_u64.to_be_bytes();

@@ -1,7 +1,6 @@
 //! Which thread ran what, and in which order, when several CPUs were traced.
 
 use super::model::{AT, Board, CONTEXT_IDS, PerfData, RAW, TRUNCATED, Trace, with_library};
-use crate::harness::need;
 
 /// Thread 100 runs on CPU 0, on CPU 1 and on CPU 0 again, and comes back to CPU 0 with no change of context.
 fn migration(timestamps: bool) -> [Trace; 2] {
@@ -20,7 +19,7 @@ fn shared_sink(traces: &[Trace; 2]) -> PerfData {
 
 #[test]
 fn timestamps_join_a_thread_across_cpus() {
-    let board = need!(Board::new());
+    let board = Board::new();
     assert_eq!(board.history(&shared_sink(&migration(true)), AT, &[]).0, "100: 0-8 8-10 10-18");
 
     // With a sink for each CPU, the chunks overlap in time.
@@ -35,7 +34,7 @@ fn timestamps_join_a_thread_across_cpus() {
 
 #[test]
 fn where_nothing_orders_two_cpus_there_is_a_gap() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let (history, said) = board.history(&shared_sink(&migration(false)), AT, &[]);
     assert_eq!(history, "100: 0-8 gap 10-18 gap 8-10");
     assert!(said.contains("no timestamp says in which order"), "{said}");
@@ -47,7 +46,7 @@ fn where_nothing_orders_two_cpus_there_is_a_gap() {
 
 #[test]
 fn the_records_order_slices_that_have_no_timestamps() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
     for (index, cpu) in (0..).zip([2, 0, 1, 0]) {
         data.slice(100, cpu, AT + 8 * index..AT + 8 * index + 8);
@@ -57,7 +56,7 @@ fn the_records_order_slices_that_have_no_timestamps() {
 
 #[test]
 fn a_context_change_leaves_earlier_ranges_with_their_own_thread() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
     data.start(100, 0);
     let trace = Trace::new().runs(Some(100), AT..AT + 8).runs(Some(101), AT + 32..AT + 48);
@@ -68,7 +67,7 @@ fn a_context_change_leaves_earlier_ranges_with_their_own_thread() {
 
 #[test]
 fn switch_records_name_the_thread_where_only_one_ran() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = with_library(PerfData::new(0));
     data.flags |= PerfData::CONTEXT_SWITCH;
     let stay = |start: u64, cpu| Trace::new().runs(None, AT + start..AT + start + 8).framed(cpu);
@@ -90,7 +89,7 @@ fn switch_records_name_the_thread_where_only_one_ran() {
 
 #[test]
 fn trace_lost_on_one_cpu_is_a_gap_only_for_those_who_could_have_been_there() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let stay = |trace: Trace, start: u64, at| trace.time(at).runs(Some(100), AT + start..AT + start + 8).time(at + 1);
     let own = stay(stay(stay(Trace::new(), 0, 10), 8, 20), 16, 40);
     let overflow = Trace::new().time(25).bytes(&[0x00, 0x05]).bytes(&Trace::new().0).time(30);
@@ -99,7 +98,7 @@ fn trace_lost_on_one_cpu_is_a_gap_only_for_those_who_could_have_been_there() {
 
 #[test]
 fn a_sink_that_could_not_start_leaves_a_gap() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
     data.slice(100, 0, AT..AT + 8);
     data.start(100, 1);

@@ -4,7 +4,6 @@ use super::model::{
     AT, BARRIER, Board, CODE, COLLISION, CONTEXT_IDS, OVERWRITE, PerfData, RAW, Trace, with_library, words,
 };
 use super::{info, refusal, run};
-use crate::harness::need;
 
 const ETM3: u64 = 0x3030_3030_3030_3030;
 const ETM4: u64 = 0x4040_4040_4040_4040;
@@ -27,7 +26,7 @@ fn stay(start: u64) -> Trace {
 
 #[test]
 fn every_header_version_is_read() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let headers = [
         (0, vec![vec![ETM3, 0, 0b1100, 0x10, 0, 0x410c_f250], [&[ETM4, 3][..], &registers(0x16)].concat()]),
         // The ID is marked as provisional, and a later perf has added parameters.
@@ -48,7 +47,7 @@ fn every_header_version_is_read() {
 
 #[test]
 fn trace_ids_come_from_the_kernel_and_may_repeat_across_sinks() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
     for (cpu, sink) in [(0, 0xaaaa), (1, 0xbbbb)] {
         data.start(100, cpu);
@@ -62,7 +61,7 @@ fn trace_ids_come_from_the_kernel_and_may_repeat_across_sinks() {
 
 #[test]
 fn decoding_starts_afresh_at_each_aux_record_of_a_payload() {
-    let board = need!(Board::new());
+    let board = Board::new();
     // The first ends in the middle of an address, which must not swallow the start of the second.
     let (first, second) = (stay(0).bytes(&[0x04, 0x85, 0x01]).0, stay(32).0);
     let mut data = per_thread();
@@ -74,7 +73,7 @@ fn decoding_starts_afresh_at_each_aux_record_of_a_payload() {
 
 #[test]
 fn unframed_chunks_may_have_any_length_and_a_collision_is_a_gap() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = per_thread();
     assert_ne!(stay(0).0.len() % 8, 0);
     for (start, flags) in [(0, RAW), (8, RAW | COLLISION), (16, RAW)] {
@@ -85,7 +84,7 @@ fn unframed_chunks_may_have_any_length_and_a_collision_is_a_gap() {
 
 #[test]
 fn a_barrier_is_a_gap_even_if_the_trace_seems_to_go_on() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = per_thread();
     data.chunk(100, 0, &stay(0).framed(0), OVERWRITE);
     let no_trace_on = Trace::new().at(None, AT + 8).interrupt(AT + 16);
@@ -97,7 +96,7 @@ fn a_barrier_is_a_gap_even_if_the_trace_seems_to_go_on() {
 
 #[test]
 fn a_snapshot_keeps_the_chunks_that_were_not_overwritten() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = per_thread();
     let chunks = [stay(0).framed(0), [stay(8).framed(0), stay(16).framed(0)].concat(), stay(24).framed(0)];
     for chunk in &chunks {
@@ -112,7 +111,7 @@ fn a_snapshot_keeps_the_chunks_that_were_not_overwritten() {
 
 #[test]
 fn payloads_without_aux_records_are_decoded_whole() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = per_thread();
     data.payload(100, 0, 0, &[stay(0).framed(0), stay(8).framed(0)].concat());
     assert_eq!(board.history(&data, AT, &[]).0, "100: 0-8 8-10");
@@ -120,7 +119,7 @@ fn payloads_without_aux_records_are_decoded_whole() {
 
 #[test]
 fn lost_records_are_a_gap() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = per_thread();
     data.chunk(100, 0, &stay(0).framed(0), 0);
     data.event(2, 0, (100, 0), &words(&[1, 5]));
@@ -132,7 +131,7 @@ fn lost_records_are_a_gap() {
 
 #[test]
 fn kernel_addresses_in_user_trace_and_chunks_without_instructions_are_silent() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = per_thread();
     let sync = || Trace::new().at(None, 0xffff_8000_0810_0000);
     data.chunk(100, 0, &sync().runs(None, AT..AT + 8).framed(0), 0);
@@ -144,7 +143,7 @@ fn kernel_addresses_in_user_trace_and_chunks_without_instructions_are_silent() {
 
 #[test]
 fn code_with_no_file_is_a_gap_that_is_reported() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
     data.mmap(100, 0x90_0000, 7, "//anon", &[]);
     for range in [AT..AT + 8, 0x90_0000..0x90_0010, AT + 8..AT + 16] {
@@ -176,7 +175,7 @@ fn functions(board: &Board, data: &PerfData, options: &[&str]) -> String {
 
 #[test]
 fn each_chunk_is_decoded_with_the_mappings_of_its_time() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
     data.slice(100, 0, AT..AT + 4);
     // The mapping is replaced somewhere within this chunk.
@@ -189,7 +188,7 @@ fn each_chunk_is_decoded_with_the_mappings_of_its_time() {
 
 #[test]
 fn code_that_was_writable_is_not_trusted_again() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
     data.slice(100, 0, AT..AT + 4);
     data.mmap(100, AT - CODE, 7, "/a.so", &Board::A);
@@ -202,7 +201,7 @@ fn code_that_was_writable_is_not_trusted_again() {
 
 #[test]
 fn a_child_has_its_parents_code_until_it_calls_exec() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
     data.fork(100, 200);
     data.slice(200, 1, AT..AT + 4);
@@ -219,7 +218,7 @@ fn a_child_has_its_parents_code_until_it_calls_exec() {
 
 #[test]
 fn a_file_with_nothing_to_decode_says_why() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let file = board.path("perf.data");
     let mut data = per_thread();
     data.aux(100, 0, 64, OVERWRITE);
@@ -240,7 +239,7 @@ fn a_file_with_nothing_to_decode_says_why() {
 
 #[test]
 fn names_cannot_control_the_terminal() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
     data.exec(100, "\x1b[2J");
     data.mmap(100, AT - CODE, 5, "/a.so", &[]);

@@ -10,24 +10,21 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use super::{compile, have_compiler, info, isolated, perf, refusal, run, survives_damage};
-use crate::harness::{Server, have_gdb, need, tool};
+use super::{compile, info, isolated, perf, refusal, run, survives_damage};
+use crate::harness::Server;
 use crate::support::{self, Output, assert_in_order, gdb, succeed};
 
 /// A directory with a program in it.
 struct Place(TempDir);
 
 impl Place {
-    fn new(source: &str, flags: &[&str]) -> Option<Self> {
-        have_gdb()?;
-        have_compiler()?;
-        tool(&std::env::var("ETMDB_QEMU").unwrap_or("qemu-aarch64".into()))?;
+    fn new(source: &str, flags: &[&str]) -> Self {
         let place = Self(TempDir::new().unwrap());
         compile(&Path::new(env!("CARGO_MANIFEST_DIR")).join(source), &place.path("program"), flags);
-        Some(place)
+        place
     }
 
-    fn mishaps() -> Option<Self> {
+    fn mishaps() -> Self {
         Self::new("tests/programs/mishaps.c", &[])
     }
 
@@ -96,7 +93,7 @@ impl Drop for Hanging<'_> {
 
 #[test]
 fn a_crash_is_saved_before_its_handler_and_replays_with_no_options() {
-    let place = need!(Place::mishaps());
+    let place = Place::mishaps();
     let output = place.record(&[], &["crash"]);
     assert_eq!(output.status.code(), Some(7), "{}", output.stderr);
     assert_eq!(place.path("out").metadata().unwrap().permissions().mode() & 0o777, 0o600);
@@ -128,8 +125,7 @@ fn together(threads: perf::Instructions) -> perf::Instructions {
 
 #[test]
 fn threads_that_have_exited_keep_their_names_and_perf_decodes_them() {
-    need!(tool("perf"));
-    let place = need!(Place::new("tests/programs/emulator/names.c", &["-static"]));
+    let place = Place::new("tests/programs/emulator/names.c", &["-static"]);
     place.record(&[], &[]);
     let (summary, _) = info(&[&place.path("out")]);
     let names: Vec<_> = summary["threads"].as_array().unwrap().iter().map(|thread| thread["name"].as_str()).collect();
@@ -142,8 +138,7 @@ fn threads_that_have_exited_keep_their_names_and_perf_decodes_them() {
 
 #[test]
 fn perf_decodes_a_recordings_trace_and_gdb_opens_its_core() {
-    need!(tool("perf"));
-    let place = need!(Place::mishaps());
+    let place = Place::mishaps();
     place.record(&[], &["crash"]);
     let root = place.extract();
     let perfs = || perf::script(&root.join("perf.data"), &root.join("sysroot"));
@@ -175,7 +170,7 @@ fn perf_decodes_a_recordings_trace_and_gdb_opens_its_core() {
 
 #[test]
 fn the_exit_is_saved_unless_a_chosen_signal_comes_first() {
-    let place = need!(Place::mishaps());
+    let place = Place::mishaps();
     let ending = || Server::replay(&place.path("out")).gdb(&["continue", "print handled"]);
     assert_eq!(place.record(&[], &["usr1"]).status.code(), Some(4));
     assert_in_order(&ending(), &["The process exited with status 4", "No more reverse-execution history"]);
@@ -191,7 +186,7 @@ fn the_exit_is_saved_unless_a_chosen_signal_comes_first() {
 
 #[test]
 fn sigusr2_saves_and_goes_on_and_sigterm_saves_and_lets_go() {
-    let place = need!(Place::mishaps());
+    let place = Place::mishaps();
     let mut hanging = place.hang();
     hanging.signal(Signal::SIGUSR2);
     hanging.wait_for("Asked to save. Saved the history and a core");
@@ -206,8 +201,7 @@ fn sigusr2_saves_and_goes_on_and_sigterm_saves_and_lets_go() {
 
 #[test]
 fn a_failure_to_write_leaves_the_earlier_file() {
-    need!(tool("prlimit"));
-    let place = need!(Place::mishaps());
+    let place = Place::mishaps();
     fs::write(place.path("out"), "earlier").unwrap();
     let mut hanging = place.hang();
     succeed(Command::new("prlimit").args(["--fsize=100000", "--pid", &hanging.child.id().to_string()]));
@@ -226,7 +220,7 @@ fn a_failure_to_write_leaves_the_earlier_file() {
 
 #[test]
 fn record_save_keeps_exactly_the_live_history() {
-    let place = need!(Place::new("tests/programs/emulator/jit.c", &["-static"]));
+    let place = Place::new("tests/programs/emulator/jit.c", &["-static"]);
     let look = [
         "echo BEGIN\\n",
         "monitor set record instruction-history-size unlimited",
@@ -262,7 +256,7 @@ fn record_save_keeps_exactly_the_live_history() {
 
 #[test]
 fn a_wrapped_buffer_keeps_the_newest_history() {
-    let place = need!(Place::new("examples/settings.c", &["-fno-stack-protector"]));
+    let place = Place::new("examples/settings.c", &["-fno-stack-protector"]);
     let history = |options| {
         place.record(options, &[]);
         perf::decoded(&[&place.path("out")], &[]).into_values().next().unwrap()
@@ -288,7 +282,6 @@ pub fn unpacked() -> Vec<u8> {
 
 #[test]
 fn a_recording_of_version_1_still_opens() {
-    need!(have_gdb());
     let (json, said) = info(&[&version_1()]);
     assert_eq!((&json["instructions"], &json["gaps"], &*said), (&FIXTURE_COUNT.into(), &0.into(), ""));
     let transcript =

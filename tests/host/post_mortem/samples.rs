@@ -4,13 +4,12 @@ use std::fs;
 use std::process::Command;
 
 use super::{info, perf, refusal, run, survives_damage};
-use crate::harness::{need, shared, tool};
+use crate::harness::{public_data, samples};
 use crate::support::succeed;
 
 #[test]
 fn samples_equal_perf_script_instruction_for_instruction() {
-    need!(tool("perf"));
-    let samples = need!(shared("samples"));
+    let samples = samples();
     let decode = |name: &str| {
         let decoded = perf::decoded(&[&samples.join(name), &"--sysroot", &samples], &[]);
         perf::assert_same(&decoded, &perf::script(&samples.join(name), &samples));
@@ -34,7 +33,7 @@ fn samples_equal_perf_script_instruction_for_instruction() {
 
 #[test]
 fn a_pipe_is_read_from_standard_input() {
-    let samples = need!(shared("samples"));
+    let samples = samples();
     let file = samples.join("workers-pipe.perf.data");
     let mut piped = Command::new("sh");
     piped.args(["-c", r#"cat "$1" | "$0" info --json - --sysroot "$2""#, env!("CARGO_BIN_EXE_etmdb")]);
@@ -44,7 +43,7 @@ fn a_pipe_is_read_from_standard_input() {
 
 #[test]
 fn a_cut_file_gives_the_history_that_it_still_has() {
-    let samples = need!(shared("samples"));
+    let samples = samples();
     let (whole, cut) = (samples.join("ledger.perf.data"), tempfile::NamedTempFile::new().unwrap());
     fs::write(cut.path(), &fs::read(&whole).unwrap()[..7000]).unwrap();
     let [all, some] =
@@ -58,7 +57,7 @@ fn a_cut_file_gives_the_history_that_it_still_has() {
 
 #[test]
 fn damage_to_a_perf_data_never_panics() {
-    let samples = need!(shared("samples"));
+    let samples = samples();
     for (name, step) in [("ledger.perf.data", 19), ("ledger-zstd.perf.data", 37), ("workers.perf.data", 29)] {
         let bytes = fs::read(samples.join(name)).unwrap();
         let places = (0..2000).step_by(step).chain((2000..bytes.len()).step_by(37 * step));
@@ -67,8 +66,9 @@ fn damage_to_a_perf_data_never_panics() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn each_simpleperf_file_opens_or_is_explained() {
-    let directory = need!(shared("traces/simpleperf"));
+    let directory = public_data("traces/simpleperf");
     let program = "/data/local/tmp/etm_test_loop is missing";
     for (name, protocol, bytes, reason) in [
         ("perf_etm.data", "ETMv4", 384, program),

@@ -3,12 +3,12 @@
 use std::fs;
 
 use super::model::{AT, Board, CODE, CONTEXT_IDS, PerfData};
-use crate::harness::{Server, need};
+use crate::harness::Server;
 use crate::support::remote::{Remote, hex};
 
 #[test]
 fn a_file_that_is_named_as_code_but_is_no_arm_image_is_not_served() {
-    let board = need!(Board::new());
+    let board = Board::new();
     let (secret, file) = (board.path("secret"), board.path("perf.data"));
     fs::write(&secret, "secret".repeat(2000)).unwrap();
     let image = board.path("a.so");

@@ -3,16 +3,15 @@
 use std::process::Command;
 
 use super::{ledger, replay};
-use crate::harness::{need, shared, tool};
+use crate::harness::samples;
 use crate::support::{self, assert_in_order};
 
 #[test]
 fn lldb_continues_in_reverse_and_shows_the_backtrace_there() {
     let lldb = std::env::var("ETMDB_LLDB").unwrap_or("lldb-21".into());
-    need!(tool(&lldb));
-    let server = replay(&need!(ledger()));
+    let server = replay(&ledger());
     let mut command = Command::new(lldb);
-    command.args(["--no-lldbinit", "--no-use-colors", "--batch"]).arg(need!(shared("samples/opt/ledger")));
+    command.args(["--no-lldbinit", "--no-use-colors", "--batch"]).arg(samples().join("opt/ledger"));
     for line in [
         "settings set plugin.process.gdb-remote.packet-timeout 60",
         "settings set target.process.disable-memory-cache true",

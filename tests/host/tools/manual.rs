@@ -5,7 +5,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use super::ledger;
-use crate::harness::{etmdb, need, tool};
+use crate::harness::etmdb;
 use crate::support::{assert_in_order, run, succeed};
 
 /// What a command line shows on a terminal that has colours.
@@ -17,7 +17,6 @@ pub fn on_terminal(arguments: &str, no_color: &str) -> String {
 
 #[test]
 fn help_has_examples_and_exit_codes_and_is_coloured_only_where_that_is_wanted() {
-    need!(tool("script"));
     let piped = succeed(etmdb().arg("--help"));
     assert_in_order(&piped, &["Examples:", "etmdb run -- ", "Exit codes:", "  2  A mistake in usage", "NO_COLOR"]);
     assert_in_order(&succeed(etmdb().args(["attach", "--help"])), &["Examples:", "etmdb attach --stdio "]);
@@ -37,7 +36,6 @@ fn bash_completes_commands_options_and_values() {
 
 #[test]
 fn man_shows_a_page_for_each_command() {
-    need!(tool("man"));
     let directory = TempDir::new().unwrap();
     succeed(etmdb().args(["man", "-o"]).arg(directory.path().join("man1")));
     let show = |page| {
@@ -58,7 +56,7 @@ fn man_shows_a_page_for_each_command() {
 
 #[test]
 fn logging_goes_to_standard_error_alone() {
-    let input = need!(ledger());
+    let input = ledger();
     let [quiet, logged] = [&["info"][..], &["info", "-v"]].map(|command| run(etmdb().args(command).args(&input)));
     assert_eq!((&quiet.stdout, quiet.stderr.as_str()), (&logged.stdout, ""));
     assert_in_order(&logged.stderr, &["] reading ", "ledger.perf.data\n", "] decoding ", "] Instructions: 15634\n"]);

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver};
 
 use super::{in_project, ledger, replay};
 use crate::cross::Program;
-use crate::harness::{Server, have_gdb, need, shared};
+use crate::harness::{Server, samples};
 use crate::support::{TIME_LIMIT, assert_in_order, gdb};
 
 struct Editor {
@@ -120,8 +120,8 @@ fn typed(command: &str) -> String {
 
 #[test]
 fn an_editor_runs_to_a_crash_and_steps_back_to_its_cause() {
-    let source = need!(shared("samples/ledger.c"));
-    let program = need!(Program::build(source.to_str().unwrap(), &["-O0", "-static"]));
+    let source = samples().join("ledger.c");
+    let program = Program::build(source.to_str().unwrap(), &["-O0", "-static"]);
     let server = program.serve_with(&[]);
     let mut editor = Editor::connect(&server);
     editor.ask(&format!("-break-insert -f \"{}:22\"", source.display()));
@@ -152,8 +152,7 @@ fn an_editor_runs_to_a_crash_and_steps_back_to_its_cause() {
 
 #[test]
 fn an_editor_follows_a_jump_in_a_replay_and_stays_connected_at_its_end() {
-    need!(have_gdb());
-    let server = replay(&need!(ledger()));
+    let server = replay(&ledger());
     let mut editor = Editor::connect(&server);
     editor.ask(&typed(gdb::LOAD_SCRIPT));
     editor.go("-exec-continue", "signal-received ?? settle:34 main:47");

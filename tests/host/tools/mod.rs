@@ -14,19 +14,19 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use crate::cross::Program;
-use crate::harness::{Server, etmdb, shared};
+use crate::harness::{Server, etmdb, samples};
 use crate::support;
 
 /// The input options for a file of the public samples, with its core if that is named too.
-fn sample(name: &str, core: Option<&str>) -> Option<Vec<OsString>> {
-    let samples = shared("samples")?;
+fn sample(name: &str, core: Option<&str>) -> Vec<OsString> {
+    let samples = samples();
     let mut arguments = vec![samples.join(name).into(), "--sysroot".into(), samples.clone().into()];
     arguments.extend(core.into_iter().flat_map(|core| ["--core".into(), samples.join(core).into()]));
-    Some(arguments)
+    arguments
 }
 
 /// `ledger` dies calling a pointer that `rename_account` overwrote long before.
-fn ledger() -> Option<Vec<OsString>> {
+fn ledger() -> Vec<OsString> {
     sample("ledger.perf.data", Some("ledger.core"))
 }
 
@@ -58,17 +58,17 @@ fn assert_inert(text: &str) {
 }
 
 /// A crash in a function that is named [`AWKWARD`], as is its directory and a comment on its line.
-fn awkward_crash() -> Option<(Program, PathBuf)> {
+fn awkward_crash() -> (Program, PathBuf) {
     let sources = TempDir::new().unwrap();
     let source = sources.path().join(AWKWARD).join("awkward.c");
     std::fs::create_dir_all(source.parent().unwrap()).unwrap();
     let text = format!("void f(int *p) {{ *p = 1; /* {AWKWARD} */ }}\nint main(void) {{ f(0); }}\n");
     std::fs::write(&source, &text).unwrap();
-    let program = Program::build(source.to_str().unwrap(), &["-static"])?;
+    let program = Program::build(source.to_str().unwrap(), &["-static"]);
     std::fs::write(program.directory.path().join("awkward.c"), text).unwrap();
     support::succeed(
         Command::new("aarch64-linux-gnu-objcopy").arg(format!("--redefine-sym=f={AWKWARD}")).arg(&program.path),
     );
     let recording = record(&program, &[], &["crash"]);
-    Some((program, recording))
+    (program, recording)
 }

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use super::{in_project, ledger, replay, sample};
-use crate::harness::{Server, have_gdb, need, shared};
+use crate::harness::{Server, public_data};
 use crate::support::gdb::{self, LOAD_SCRIPT};
 use crate::support::{self, assert_in_order};
 
@@ -11,14 +11,13 @@ const IMPORT: &str = "python import etmdb; history = etmdb.history()";
 
 #[test]
 fn each_instruction_is_where_gdb_finds_itself_after_going_there() {
-    need!(have_gdb());
     // The step is prime, so these fall at every kind of place in a page.
     let compare = "python [(etmdb.goto(i), f := gdb.newest_frame(), print('agrees', \
         (etmdb.position(), f.pc(), f.find_sal().line or None) == (i.number, i.address, i.line), \
         i.line is None or f.name() == i.function, \
         i.text.split()[0][0] == f.architecture().disassemble(f.pc())[0]['asm'][0] or not i.line)) \
         for i in [*history.instructions[::509], *history.instructions[-40:]]]";
-    let transcript = replay(&need!(ledger())).gdb(&[
+    let transcript = replay(&ledger()).gdb(&[
         LOAD_SCRIPT,
         IMPORT,
         "python print('extent', history.first, history.end, len(history.instructions), etmdb.position(), history.gaps)",
@@ -41,8 +40,7 @@ fn each_instruction_is_where_gdb_finds_itself_after_going_there() {
 
 #[test]
 fn only_the_page_that_is_asked_for_is_fetched() {
-    need!(have_gdb());
-    let input = need!(ledger());
+    let input = ledger();
     let server = Server::start("replay", |command| command.args(&input).arg("-vv"));
     let transcript = server.gdb(&[LOAD_SCRIPT, IMPORT, "python print([i.number for i in history.instructions[-3:]])"]);
     assert_in_order(&transcript, &["[15632, 15633, 15634]"]);
@@ -55,22 +53,21 @@ fn only_the_page_that_is_asked_for_is_fetched() {
 
 #[test]
 fn each_thread_has_its_own_calls_whatever_other_scripts_define() {
-    need!(have_gdb());
     let count = "python print(sorted((t.ptid[1], sum(c.is_entry and c.function == 'take_turn' \
         for c in etmdb.history(t).calls)) for t in gdb.selected_inferior().threads()))";
     let commands =
         [LOAD_SCRIPT, LOAD_SCRIPT, "python ask = fetch = Session = json = None", IMPORT, count, "info record"];
-    let transcript = replay(&need!(sample("workers.perf.data", None))).gdb(&commands);
+    let transcript = replay(&sample("workers.perf.data", None)).gdb(&commands);
     assert_in_order(&transcript, &["[(161, 30), (162, 70)]", "Recorded "]);
     assert_in_order(&gdb::run(&[LOAD_SCRIPT, IMPORT]), &["not connected to etmdb. Use `target remote`"]);
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn gaps_are_those_of_info_record() {
-    need!(have_gdb());
     let print =
         "python print(f'({len(history.gaps)} gaps)', 'overflow' in {c for g in history.gaps for c in g.causes})";
-    let server = Server::replay(&need!(shared("traces/juno-uname-002")));
+    let server = Server::replay(&public_data("traces/juno-uname-002"));
     let transcript = server.gdb(&[LOAD_SCRIPT, IMPORT, print, "info record"]);
     let count = transcript.lines().find_map(|line| line.strip_suffix(" gaps) True")).expect(&transcript);
     assert_in_order(&transcript, &[&format!("functions {count} gaps)")]);
@@ -78,9 +75,8 @@ fn gaps_are_those_of_info_record() {
 
 #[test]
 fn the_example_query_counts_callers_and_goes_to_the_last_call() {
-    need!(have_gdb());
     let load = format!("source {}", in_project("examples/callers.py"));
-    let transcript = replay(&need!(ledger())).gdb(&[LOAD_SCRIPT, &load, "callers interest", "bt", "callers nothing"]);
+    let transcript = replay(&ledger()).gdb(&[LOAD_SCRIPT, &load, "callers interest", "bt", "callers nothing"]);
     assert_in_order(
         &transcript,
         &[
@@ -96,8 +92,7 @@ fn the_example_query_counts_callers_and_goes_to_the_last_call() {
 
 #[test]
 fn the_example_post_mortem_runs_in_batch_mode_over_a_pipe() {
-    need!(have_gdb());
-    let input: Vec<_> = need!(ledger()).iter().map(|argument| format!("'{}'", argument.display())).collect();
+    let input: Vec<_> = ledger().iter().map(|argument| format!("'{}'", argument.display())).collect();
     let connect = format!("target remote | {} replay --stdio {}", env!("CARGO_BIN_EXE_etmdb"), input.join(" "));
     let mut gdb = Command::new(gdb::program());
     gdb.args(["-nx", "-batch", "-x", &in_project("gdb/etmdb.py"), "-ex", "set remotetimeout 60", "-ex", &connect]);

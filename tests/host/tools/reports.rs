@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::manual::on_terminal;
 use super::{AWKWARD, assert_inert, awkward_crash, ledger, record, sample};
 use crate::cross::{self, Program};
-use crate::harness::{Server, etmdb, need, shared, tool};
+use crate::harness::{Server, etmdb, samples};
 use crate::support::{assert_in_order, gdb, run, succeed};
 
 const BUILDS: [&[&str]; 2] = [&["-O0", "-static", "-fno-stack-protector"], &["-O2", "-pie", "-fno-stack-protector"]];
@@ -39,7 +39,7 @@ fn at(function: &str, text: &str) -> String {
 
 #[test]
 fn the_ledger_crash_is_told_in_text_with_sources_that_have_moved() {
-    let (input, samples) = (need!(ledger()), need!(shared("samples")));
+    let (input, samples) = (ledger(), samples());
     let text = succeed(etmdb().arg("report").args(&input).arg("--source-dir").arg(&samples));
     assert_in_order(
         &text,
@@ -66,14 +66,14 @@ fn the_ledger_crash_is_told_in_text_with_sources_that_have_moved() {
     let with_core = report(&input);
     assert_eq!(with_core["signal"], json!({ "name": "SIGSEGV", "number": 11, "address": "0x796164696c6f" }));
     assert_eq!((&with_core["version"], &with_core["backtrace"][1]["source"]), (&json!(1), &Value::Null));
-    let without = report(&need!(sample("ledger-zstd.perf.data", None)));
+    let without = report(&sample("ledger-zstd.perf.data", None));
     assert_eq!((&without["signal"], &without["signature"]), (&Value::Null, &with_core["signature"]));
 }
 
 #[test]
 fn a_backtrace_is_gdbs_of_the_core_and_goes_on_beyond_a_wrapped_trace() {
     for flags in BUILDS {
-        let program = need!(Program::build("crashes.c", flags));
+        let program = Program::build("crashes.c", flags);
         for mode in ["list", "assert", "handler", "thread", "churn"] {
             let recording = record(&program, &["--buffer-size", "64K"], &[mode]);
             let report = report(&[recording.clone().into()]);
@@ -99,7 +99,7 @@ fn a_backtrace_is_gdbs_of_the_core_and_goes_on_beyond_a_wrapped_trace() {
 #[test]
 fn a_smashed_stack_still_has_its_callers() {
     for flags in BUILDS {
-        let program = need!(Program::build("crashes.c", flags));
+        let program = Program::build("crashes.c", flags);
         let wild = crash(&program, &["smash", "0"]);
         assert_eq!((&wild["fault"], &wild["backtrace"][0]["address"]), (&json!("wild-return"), &json!("0x0")));
         assert_eq!(wild["backtrace"][1]["function"], "smashed");
@@ -117,7 +117,7 @@ fn a_smashed_stack_still_has_its_callers() {
 #[test]
 fn arguments_are_those_that_the_source_passes() {
     for flags in BUILDS {
-        let program = need!(Program::build("crashes.c", flags));
+        let program = Program::build("crashes.c", flags);
         let report = report(&[record(&program, &[], &["list", "24"]).into(), "--last".into(), "50".into()]);
         let arguments = |section: &str, function: &str| {
             let call = list(&report[section]).iter().find(|call| call["function"] == function).unwrap();
@@ -139,7 +139,7 @@ fn arguments_are_those_that_the_source_passes() {
 #[test]
 fn a_bad_pointer_is_followed_to_the_store_that_broke_it() {
     for flags in BUILDS {
-        let program = need!(Program::build("crashes.c", flags));
+        let program = Program::build("crashes.c", flags);
         let recording = record(&program, &[], &["list", "24"]);
         let report = report(&[recording.clone().into()]);
         // Unoptimised code copies the pointer to a variable of the inlined function, and adds the field's offset itself.
@@ -164,7 +164,7 @@ fn a_bad_pointer_is_followed_to_the_store_that_broke_it() {
 #[test]
 fn a_signature_is_the_same_across_builds_and_data_and_differs_between_causes() {
     for (flags, number) in BUILDS.into_iter().zip(["4094", "17"]) {
-        let program = need!(Program::build("crashes.c", flags));
+        let program = Program::build("crashes.c", flags);
         let signature = |mode| crash(&program, &[mode, number])["signature"].clone();
         assert_eq!(signature("smash"), "wild-return: smashed < main");
         assert_eq!(signature("list"), "SIGSEGV: value_of < second_value < list < main");
@@ -178,7 +178,7 @@ fn a_signature_is_the_same_across_builds_and_data_and_differs_between_causes() {
 
 #[test]
 fn one_bad_input_does_not_stop_the_rest() {
-    let samples = need!(shared("samples"));
+    let samples = samples();
     let names = ["ledger.perf.data", "ledger.c", "nothing", "workers.perf.data"];
     let all = |option: &[&str]| {
         run(etmdb().arg("report").args(names).args(["--sysroot", "."]).args(option).current_dir(&samples))
@@ -202,8 +202,7 @@ fn one_bad_input_does_not_stop_the_rest() {
 
 #[test]
 fn names_paths_and_source_lines_stay_text_even_in_colour() {
-    need!(tool("script"));
-    let (program, recording) = need!(awkward_crash());
+    let (program, recording) = awkward_crash();
     let arguments = format!("report {} --source-dir {}", recording.display(), program.directory.path().display());
     let json = succeed(etmdb().args(arguments.split(' ')).arg("--json"));
     let frame = &serde_json::from_str::<Value>(&json).unwrap()["backtrace"][0];
@@ -222,7 +221,7 @@ fn names_paths_and_source_lines_stay_text_even_in_colour() {
 
 #[test]
 fn a_thread_that_was_only_killed_is_not_blamed() {
-    let program = need!(Program::build("crashes.c", BUILDS[0]));
+    let program = Program::build("crashes.c", BUILDS[0]);
     let killed = report(&[record(&program, &["--on-signal", "ABRT"], &["bystander"]).into()]);
     assert_eq!((&killed["signal"]["name"], &killed["fault"]), (&json!("SIGSEGV"), &Value::Null), "{killed:#}");
     let caught = crash(&program, &["bystander"]);

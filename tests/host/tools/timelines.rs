@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{AWKWARD, assert_inert, awkward_crash, ledger, record, sample};
 use crate::cross::Program;
-use crate::harness::{Server, etmdb, need, shared};
+use crate::harness::{Server, etmdb, public_data};
 use crate::support::{Output, assert_in_order, gdb, run};
 
 fn decode(input: &[OsString], options: &str) -> Output {
@@ -32,7 +32,7 @@ fn number(value: &Value) -> u64 {
 #[test]
 fn going_to_a_calls_number_puts_gdb_in_that_call_under_those_that_enclose_it() {
     for name in ["jumps.c", "throws.cpp"] {
-        let program = need!(Program::build(name, &["-O0", "-static"]));
+        let program = Program::build(name, &["-O0", "-static"]);
         let recording = record(&program, &["--on-signal", "ABRT"], &["run"]);
         let (mut open, mut expected, mut numbers) = (Vec::<Value>::new(), Vec::new(), Vec::new());
         for call in records(&[recording.clone().into()], "--window all", "call") {
@@ -68,7 +68,7 @@ fn going_to_a_calls_number_puts_gdb_in_that_call_under_those_that_enclose_it() {
 
 #[test]
 fn perfetto_has_the_calls_of_the_source_by_instruction_number() {
-    let input = need!(ledger());
+    let input = ledger();
     let calls = events(&input, "", "X");
     let named = |name| calls.iter().filter(move |call| call["name"] == name);
     assert_eq!(
@@ -83,7 +83,7 @@ fn perfetto_has_the_calls_of_the_source_by_instruction_number() {
 
 #[test]
 fn timestamps_put_threads_on_one_axis() {
-    let input = need!(sample("workers.perf.data", None));
+    let input = sample("workers.perf.data", None);
     let calls = events(&input, "", "X");
     let span = |call: &Value| {
         let steps = |field: &str| (call[field].as_f64().unwrap() * 1000.0).round() as u64;
@@ -115,7 +115,7 @@ fn timestamps_put_threads_on_one_axis() {
 
 #[test]
 fn a_window_is_stated_and_keeps_the_callers() {
-    let input = need!(ledger());
+    let input = ledger();
     let calls = records(&input, "--window 40", "call");
     let outline = calls.iter().map(|call| format!("{}:{}", call["function"].as_str().unwrap(), call["instruction"]));
     assert_in_order(
@@ -143,8 +143,9 @@ fn a_window_is_stated_and_keeps_the_callers() {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn the_chart_has_a_bar_in_its_place_for_each_call_and_a_line_for_a_gap() {
-    let input = need!(ledger());
+    let input = ledger();
     let text = decode(&input, "svg --window 11000").stdout;
     let chart = roxmltree::Document::parse(&text).unwrap();
     let settles = records(&input, "", "call").into_iter().filter(|call| call["function"] == "settle");
@@ -159,7 +160,7 @@ fn the_chart_has_a_bar_in_its_place_for_each_call_and_a_line_for_a_gap() {
         assert!((pixels("x") + pixels("width") - place(number(&call["last_instruction"]))).abs() < 1.0);
     }
 
-    let input = [need!(shared("traces/juno-uname-002")).into()];
+    let input = [public_data("traces/juno-uname-002").into()];
     let gaps = records(&input, "", "gap");
     assert!(gaps.iter().any(|gap| gap["causes"].as_array().unwrap().contains(&"overflow".into())));
     assert_eq!(events(&input, "", "i").len(), gaps.len());
@@ -168,7 +169,7 @@ fn the_chart_has_a_bar_in_its_place_for_each_call_and_a_line_for_a_gap() {
 
 #[test]
 fn names_and_paths_stay_text() {
-    let (_program, recording) = need!(awkward_crash());
+    let (_program, recording) = awkward_crash();
     let input = [recording.into()];
     for format in ["json", "perfetto", "svg", "calls", "instructions"] {
         assert_inert(&decode(&input, format).stdout);

@@ -45,9 +45,6 @@ mod tests {
 
     #[test]
     fn a_version_of_the_code_is_kept_for_as_long_as_the_process_has_it() {
-        if !crate::live::have_tools() {
-            return;
-        }
         let filter = Filter::resolve(&["/usr/aarch64-linux-gnu/lib/libc.so.6".into()], ThreadId(std::process::id()));
         let (mut coverage, own) = (Coverage::new(None), AddressSpace::new([]));
         let completed = Arc::downgrade(&coverage.complete(own.clone(), &filter.unwrap()));

@@ -9,7 +9,6 @@ use crate::live::Process;
 
 #[test]
 fn histories_equal_qemus_log_and_opencsd() {
-    need_tools!();
     check(&build("branches.c", &["-marm", "-O2", "-static"]), &[]);
     check(&build("exceptions.cpp", &["-mthumb", "-O2", "-static"]), &[]);
     check(&build("signals.c", &["-mthumb", "-O0"]), &[]);
@@ -17,7 +16,6 @@ fn histories_equal_qemus_log_and_opencsd() {
 
 #[test]
 fn every_kind_of_branch_is_traced_and_stepped_alike() {
-    need_tools!();
     let program = build("aarch32.S", &["-mthumb", "-static", "-nostdlib"]);
     let expected = check_any_length(&program, &[]).addresses();
     assert!(expected.len() > 150);
@@ -48,7 +46,6 @@ fn every_kind_of_branch_is_traced_and_stepped_alike() {
 
 #[test]
 fn threads_signals_and_children_leave_the_counts_exact() {
-    need_tools!();
     for (source, function, hits) in [("storm.c", "visit", 300), ("spin.c", "take_turn", 10), ("forks.c", "both", 1)] {
         let mut session = Session::start(&build(source, &["-mthumb", "-O0", "-static"]), &[]);
         session.process.pass_signals(&[Signal(libc::SIGALRM)]);

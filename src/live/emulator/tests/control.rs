@@ -34,7 +34,6 @@ fn run_to(session: &mut Session, function: &str) -> ThreadId {
 
 #[test]
 fn each_chunk_ends_with_an_exception_at_the_stop() {
-    need_tools!();
     let mut session = Session::start(&build("signals.c", &["-O2", "-static"]), &[]);
     let handler = session.symbol("on_signal");
     let mut kinds = Vec::new();
@@ -49,7 +48,6 @@ fn each_chunk_ends_with_an_exception_at_the_stop() {
 
 #[test]
 fn a_wild_branch_is_traced_to_its_target() {
-    need_tools!();
     for target in [0, 0x7961_6469_6c6f] {
         let mut session = forking(&["-O0", "-static"]);
         let thread = run_to(&mut session, "both");
@@ -66,7 +64,6 @@ fn a_wild_branch_is_traced_to_its_target() {
 
 #[test]
 fn a_step_is_one_instruction_even_at_fork() {
-    need_tools!();
     let mut session = forking(&["-O0", "-static"]);
     let thread = run_to(&mut session, "_Fork");
     session.chunks.clear();
@@ -86,7 +83,6 @@ fn a_step_is_one_instruction_even_at_fork() {
 
 #[test]
 fn children_are_neither_traced_nor_stopped() {
-    need_tools!();
     let mut session = forking(&["-O0"]);
     let both = session.symbol("both");
     let stops = session.finish(Some(both), |_, _| {});
@@ -97,7 +93,6 @@ fn children_are_neither_traced_nor_stopped() {
 
 #[test]
 fn a_shared_breakpoint_is_hit_exactly_and_each_thread_is_tagged() {
-    need_tools!();
     let mut session = Session::start(&build("threads.c", &["-O0"]), &[]);
     let visit = session.symbol("visit");
     let main = session.main_thread();
@@ -109,7 +104,6 @@ fn a_shared_breakpoint_is_hit_exactly_and_each_thread_is_tagged() {
 
 #[test]
 fn counts_stay_exact_among_timer_signals_and_short_lived_threads() {
-    need_tools!();
     let mut session = Session::start(&build("storm.c", &["-O0"]), &[]);
     session.process.pass_signals(&[Signal(libc::SIGALRM)]);
     let visit = session.symbol("visit");
@@ -121,7 +115,6 @@ fn counts_stay_exact_among_timer_signals_and_short_lived_threads() {
 
 #[test]
 fn spinning_threads_take_turns_and_our_errands_leave_no_trace() {
-    need_tools!();
     let mut session = Session::start(&build("spin.c", &["-O0", "-static"]), &[]);
     let take_turn = session.symbol("take_turn");
     let stops = session.finish(Some(take_turn), |_, _| {});
@@ -142,7 +135,6 @@ fn spinning_threads_take_turns_and_our_errands_leave_no_trace() {
 
 #[test]
 fn stepping_through_a_spin_wait_lets_the_other_thread_run() {
-    need_tools!();
     let mut session = Session::start(&build("spin.c", &["-O0", "-static"]), &[]);
     let thread = run_to(&mut session, "take_turn");
     let play = session.symbol("play");
@@ -158,7 +150,6 @@ fn stepping_through_a_spin_wait_lets_the_other_thread_run() {
 
 #[test]
 fn any_thread_can_be_stepped_while_the_others_stand_still() {
-    need_tools!();
     let mut session = Session::start(&build("threads.c", &["-O0", "-static"]), &[]);
     let first = run_to(&mut session, "visit");
     let main = session.main_thread();
@@ -175,7 +166,6 @@ fn any_thread_can_be_stepped_while_the_others_stand_still() {
 
 #[test]
 fn an_interrupt_stops_any_wait_and_the_program_does_not_notice() {
-    need_tools!();
     let program = build("busy.c", &["-O0", "-static"]);
     for way in ["spin", "handler", "sleep"] {
         let mut session = Session::start(&program, &[way.into()]);
@@ -200,7 +190,6 @@ fn an_interrupt_stops_any_wait_and_the_program_does_not_notice() {
 
 #[test]
 fn a_breakpoint_stops_code_that_is_already_translated() {
-    need_tools!();
     let mut session = Session::start(&build("branches.c", &["-O0", "-static"]), &[]);
     run_to(&mut session, "longjmp");
     run_to(&mut session, "fibonacci");
@@ -208,7 +197,6 @@ fn a_breakpoint_stops_code_that_is_already_translated() {
 
 #[test]
 fn the_small_sink_keeps_the_newest_trace() {
-    need_tools!();
     let program = build("exceptions.cpp", &["-O0"]);
     let [whole, wrapped] = [None, Some("tmc_etf0".into())].map(|sink| {
         let mut session = Session::start_under(repeatable, &program, &[], false);
@@ -227,7 +215,6 @@ fn the_small_sink_keeps_the_newest_trace() {
 
 #[test]
 fn options_that_cannot_be_met_leave_the_recording_as_it_was() {
-    need_tools!();
     let mut session = Session::start(&build("jit.c", &["-static"]), &[]);
     let error = session.process.start_trace(&TraceOptions { sink: Some("tpiu0".into()), ..Default::default() });
     assert_eq!(error.unwrap_err().to_string(), "there is no sink \"tpiu0\"; the sinks are tmc_etr0 and tmc_etf0");

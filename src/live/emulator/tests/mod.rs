@@ -1,14 +1,5 @@
 //! Tests that need the chunks themselves. `ETMDB_QEMU` chooses the QEMU that they run under.
 
-/// Ends the test as skipped if a tool is missing. In CI that is a failure.
-macro_rules! need_tools {
-    () => {
-        if !super::have_tools() {
-            return;
-        }
-    };
-}
-
 mod aarch32;
 mod control;
 mod opencsd;
@@ -17,7 +8,6 @@ pub mod past;
 
 use std::env;
 use std::ffi::OsString;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -25,7 +15,6 @@ use std::time::{Duration, Instant};
 use gdbstub_target::{Action, Breakpoint, Stop, StopReason, ThreadId};
 use tempfile::TempDir;
 
-use super::program::on_path;
 use super::target::{self, Target};
 use super::{Emulator, Qemu};
 use crate::decode::Chunk;
@@ -33,23 +22,6 @@ use crate::image::Address;
 use crate::live::{Process, TraceOptions};
 
 const TIME_LIMIT: Duration = Duration::from_secs(120);
-
-pub fn have_tools() -> bool {
-    let qemu = Qemu::command(&target::AARCH64).get_program().to_owned();
-    let tools = [
-        qemu,
-        "aarch64-linux-gnu-g++".into(),
-        "qemu-arm".into(),
-        "arm-linux-gnueabihf-g++".into(),
-        "trc_pkt_lister".into(),
-    ];
-    let Some(missing) = tools.iter().find(|name| on_path(name).is_none()) else { return true };
-    let reason = format!("{} is not installed; scripts/test installs it", missing.display());
-    assert!(env::var_os("CI").is_none(), "{reason}");
-    // Written directly, because the harness hides what a passing test prints.
-    writeln!(std::io::stderr(), "SKIPPED {}: {reason}", std::thread::current().name().unwrap_or("a test")).unwrap();
-    false
-}
 
 /// A file built from tests/programs/emulator.
 struct Built {

@@ -71,43 +71,36 @@ pub fn check_any_length(program: &Built, args: &[OsString]) -> Past {
 
 #[test]
 fn branches_static_unoptimised() {
-    need_tools!();
     check(&build("branches.c", &["-O0", "-static"]), &[]);
 }
 
 #[test]
 fn branches_dynamic_optimised() {
-    need_tools!();
     check(&build("branches.c", &["-O2", "-march=armv8.1-a"]), &[]);
 }
 
 #[test]
 fn cpp_exceptions_static_pie_unoptimised() {
-    need_tools!();
     check(&build("exceptions.cpp", &["-O0", "-static-pie"]), &[]);
 }
 
 #[test]
 fn cpp_exceptions_dynamic_optimised() {
-    need_tools!();
     check(&build("exceptions.cpp", &["-O2", "-no-pie"]), &[]);
 }
 
 #[test]
 fn signals_and_faults_unoptimised() {
-    need_tools!();
     check(&build("signals.c", &["-O0"]), &[]);
 }
 
 #[test]
 fn signals_and_faults_optimised() {
-    need_tools!();
     check(&build("signals.c", &["-O2", "-static"]), &[]);
 }
 
 #[test]
 fn rewritten_code_is_exact() {
-    need_tools!();
     let past = check(&build("jit.c", &["-O2", "-static"]), &[]);
     let generated = past.addresses().into_iter().enumerate().filter(|&(i, at)| past.code_at(i).module(at).is_none());
     // Each round is a move, one more addition than the last, a branch and a return.
@@ -116,7 +109,6 @@ fn rewritten_code_is_exact() {
 
 #[test]
 fn libraries_that_share_an_address_keep_their_own_code() {
-    need_tools!();
     // QEMU does not reuse a freed address unless it is asked for.
     let at = "-Wl,-Ttext-segment=0x20000000";
     let libraries = ["-DFIRST", "-DSECOND"].map(|which| build("library.c", &["-shared", "-fPIC", at, which]));

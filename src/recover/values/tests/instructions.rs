@@ -213,7 +213,6 @@ fn check(case: &Case, after: &[u64], is_late: bool) -> Result<(bool, bool), Stri
 
 #[test]
 fn each_instruction_agrees_with_qemu() {
-    need_tools!();
     let mut rng = TestRng::from_seed(RngAlgorithm::ChaCha, &[8; 32]);
     let disassembler = Capstone::new().arm64().mode(arch::arm64::ArchMode::Arm).build().unwrap();
     let text = |opcode: u32| {

@@ -1,14 +1,5 @@
 //! Value recovery against QEMU. `scripts/bench-values` makes a table of what these tests print.
 
-/// Ends the test as skipped if a tool is missing. In CI that is a failure.
-macro_rules! need_tools {
-    () => {
-        if !crate::live::have_tools() {
-            return;
-        }
-    };
-}
-
 mod doubt;
 mod instructions;
 mod programs;

@@ -228,7 +228,6 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
 
 #[test]
 fn unseen_threads_hide_the_variables_after_the_got_and_not_the_got() {
-    need_tools!();
     let directory = tempfile::tempdir().unwrap();
     let program = directory.path().join("program");
     compile("calls.c", &["-O2", "-static"], &program);
@@ -248,7 +247,6 @@ macro_rules! programs {
     ($($test:ident: $source:literal, $library:expr, $least_shares:expr;)*) => {$(
         #[test]
         fn $test() {
-            need_tools!();
             ["-O0", "-O2"].into_iter().for_each(|optimisation| examine($source, $library, optimisation, $least_shares));
         }
     )*};
