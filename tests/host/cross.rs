@@ -74,6 +74,10 @@ impl Program {
             .envs(self.binds_now.then_some(("LD_BIND_NOW", "1")))
     }
 
+    pub fn serve(&self) -> Server {
+        self.serve_with(&[])
+    }
+
     pub fn serve_with(&self, options: &[&str]) -> Server {
         Server::start("run", |command| {
             self.environment(command).args(options).args(["--emulate", "--"]).arg(&self.path).args(&self.args)
