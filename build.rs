@@ -13,19 +13,25 @@ macro_rules! layout {
 }
 include!("src/live/emulator/plugin/layout.rs");
 
+/// The versions of QEMU's plugin interface that there is a build for. qemu_version.rs picks one.
+const INTERFACES: [u32; 3] = [1, 2, 7];
+
 fn main() {
     println!("cargo::rerun-if-changed={PLUGIN}");
-    let library = PathBuf::from(env::var_os("OUT_DIR").expect("Cargo sets OUT_DIR")).join("plugin.so");
+    let directory = PathBuf::from(env::var_os("OUT_DIR").expect("Cargo sets OUT_DIR"));
     // Only the compiler's name: for a static etmdb its flags include -static, and the plugin is always shared.
     let compiler = cc::Build::new().get_compiler();
-    let status = Command::new(compiler.path())
-        .args(["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Wno-unused-parameter"])
-        .args(["-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-s"])
-        .args(LAYOUT.iter().map(|(name, value)| format!("-D{name}={value}u")))
-        .args(["plugin.c", "aarch32.c", "turns.c", "stop.c"].map(|file| format!("{PLUGIN}/{file}")))
-        .args(["-ldl", "-o"])
-        .arg(&library)
-        .status()
-        .unwrap_or_else(|error| panic!("cannot run {}: {error}", compiler.path().display()));
-    assert!(status.success(), "cannot compile the QEMU plugin");
+    for interface in INTERFACES {
+        let status = Command::new(compiler.path())
+            .args(["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Wno-unused-parameter"])
+            .args(["-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-s"])
+            .arg(format!("-DINTERFACE={interface}"))
+            .args(LAYOUT.iter().map(|(name, value)| format!("-D{name}={value}u")))
+            .args(["plugin.c", "aarch32.c", "turns.c", "stop.c"].map(|file| format!("{PLUGIN}/{file}")))
+            .arg("-o")
+            .arg(directory.join(format!("plugin-{interface}.so")))
+            .status()
+            .unwrap_or_else(|error| panic!("cannot run {}: {error}", compiler.path().display()));
+        assert!(status.success(), "cannot compile the QEMU plugin");
+    }
 }

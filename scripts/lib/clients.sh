@@ -1,40 +1,42 @@
 # shellcheck shell=bash
-# Sourced after deps.sh. The other programs that talk to etmdb or read its output, installed aside for the tests.
+# Sourced after deps.sh. Other versions of the programs that etmdb works with, installed aside for `scripts/test --all`.
 
-# shellcheck source=scripts/lib/debian.sh
-source scripts/lib/debian.sh
+GDB_16=$ETMDB_CACHE/gdb-trixie/bin/gdb-multiarch
+LLDB_21=$ETMDB_CACHE/lldb-trixie/bin/lldb-21
 
-# Sets GDB_16 to Debian 13's gdb-multiarch, which runs with that release's own loader, libraries and Python.
 need_gdb_16() {
-    local prefix=$ETMDB_CACHE/gdb-16 new=$ETMDB_CACHE/gdb-16.new
-    GDB_16=$prefix/gdb-multiarch
-    [[ -x $GDB_16 ]] && return
-    need_packages debian-archive-keyring
-    say "unpacking Debian 13's gdb-multiarch into $prefix"
-    rm -rf "$new" "$prefix"
-    set_up_apt "$new/apt" trixie "$(dpkg --print-architecture)"
-    private_apt apt-get -qq -y install --download-only gdb-multiarch >&2 || die "cannot download GDB 16"
-    unpack "$new" "$APT"/archives/*.deb
-    rm -rf "$APT"
-    # --library-path, unlike LD_LIBRARY_PATH, does not reach the programs that GDB starts.
-    cat >"$new/gdb-multiarch" <<'EOT'
-#!/bin/sh
-usr=${0%/*}/usr
-libraries=$(echo "$usr"/lib/*-linux-gnu)
-PYTHONHOME=$usr exec "$libraries"/ld-linux-*.so.? --library-path "$libraries" "$usr/bin/gdb-multiarch" \
-    --data-directory="$usr/share/gdb" "$@"
-EOT
-    chmod +x "$new/gdb-multiarch"
-    mv "$new" "$prefix"
+    # shellcheck disable=SC2016 # The wrapper expands it.
+    unpack_program "${GDB_16%/bin/*}" trixie gdb-multiarch gdb-multiarch '--data-directory="$root/usr/share/gdb"'
 }
 
-# Sets LLDB_21.
 need_lldb_21() {
-    local prefix=$ETMDB_CACHE/lldb-21
-    LLDB_21=$prefix/bin/lldb
-    [[ -x $LLDB_21 ]] && return
-    have micromamba || die "LLDB 21 comes from conda-forge. Install micromamba (https://mamba.readthedocs.io)."
-    say "installing LLDB 21 from conda-forge into $prefix"
-    rm -rf "$prefix"
-    micromamba create -q -y -p "$prefix" -c conda-forge 'lldb=21' >&2 || die "cannot install LLDB 21 from conda-forge"
+    unpack_program "${LLDB_21%/bin/*}" trixie-backports lldb-21 lldb-21
+}
+
+# need_built_qemu MAJOR_VERSION SUITE
+# Builds qemu-aarch64 and qemu-arm into $ETMDB_CACHE/qemu-user-MAJOR_VERSION, from the source that Debian has in SUITE.
+# Debian's own builds of these versions are static.
+need_built_qemu() {
+    local prefix=$ETMDB_CACHE/qemu-user-$1 suite=$2 venv=$ETMDB_CACHE/qemu-build-tools
+    local work=$prefix.new
+    [[ ! -d $prefix ]] || return 0
+    need_packages make=make ninja-build=ninja pkgconf=pkg-config libglib2.0-dev xz-utils=xz bzip2=bzip2
+    make_venv "$venv" meson pycotap qemu.qmp setuptools wheel distlib
+    say "building QEMU $1 into $prefix, which takes a few minutes"
+    rm -rf "$work"
+    set_up_apt "$work/apt" "$suite" "$(dpkg --print-architecture)"
+    sed -i 's/^deb /deb-src /' "$APT/sources.list"
+    (
+        cd "$work" &&
+            private_apt apt-get -qq --error-on=any update &&
+            private_apt apt-get -qq source --download-only --only-source qemu &&
+            tar -xf qemu_"$1".*.orig.tar.xz && cd qemu-"$1".*/ &&
+            ./configure --python="$venv/bin/python" --target-list=aarch64-linux-user,arm-linux-user --enable-plugins \
+                --without-default-features --disable-download --disable-install-blobs --disable-werror \
+                --disable-debug-info -Doptimization=1 &&
+            ninja -C build qemu-aarch64 qemu-arm &&
+            install -D -t "$work/bin" build/qemu-{aarch64,arm}
+    ) >"$work/log" 2>&1 || die "cannot build QEMU $1: see $work/log"
+    mv "$work/bin" "$prefix"
+    rm -rf "$work"
 }

@@ -1,10 +1,29 @@
 # shellcheck shell=bash
-# Sourced after deps.sh. Debian's packages for another release or architecture than the host's, unpacked aside.
+# Debian's packages for another release or architecture than the host's, unpacked aside.
+
+is_debian() {
+    grep -qx 'ID=debian' /etc/os-release
+}
 
 # The address of the host's own apt source with the given Release label, if it has one.
 host_mirror() {
     # shellcheck disable=SC2016 # apt expands this, not the shell.
     apt-get indextargets --format '$(REPO_URI)' "Label: $1" | sed -n 1p
+}
+
+# The address of a Debian mirror: the user's, or the host's own, or the one that debootstrap knows, as on Ubuntu.
+debian_mirror() {
+    local mirror=${ETMDB_DEBIAN_MIRROR:-$(host_mirror Debian)}
+    if [[ -z $mirror ]] && is_debian; then
+        update_package_lists
+        mirror=$(host_mirror Debian)
+    fi
+    if [[ -z $mirror ]]; then
+        need_packages debootstrap
+        mirror=$(sed -n 's/^DEF_MIRROR="\(.*debian\)"$/\1/p' /usr/sbin/debootstrap)
+    fi
+    [[ $mirror ]] || die "set ETMDB_DEBIAN_MIRROR to a Debian mirror's address, such as http://MIRROR/debian"
+    echo "${mirror%/}"
 }
 
 # private_apt apt-get|apt-cache ARGUMENT...
@@ -13,23 +32,23 @@ private_apt() {
 }
 
 # set_up_apt DIRECTORY SUITE ARCHITECTURE...
-# A private apt that needs no root and leaves the host's package state alone. Sets APT to its directory.
+# Makes a private apt that needs no root and leaves the host's package state alone, and sets APT to its directory.
+# SUITE is a release, or a release's backports.
 set_up_apt() {
-    local suite=$2 architectures=("${@:3}")
-    local mirror=${ETMDB_DEBIAN_MIRROR:-$(host_mirror Debian)}
-    local security=${ETMDB_DEBIAN_SECURITY_MIRROR:-$(host_mirror Debian-Security)}
+    local suite=$2 architectures=("${@:3}") mirror security release=${2%-backports}
     local keyring=${ETMDB_DEBIAN_KEYRING:-/usr/share/keyrings/debian-archive-keyring.gpg}
-    [[ $mirror ]] || die "this host's apt has no Debian source (or 'apt-get update' has not run)." \
-        "Set ETMDB_DEBIAN_MIRROR to a Debian mirror's address, such as http://MIRROR/debian."
-    security=${security:-${mirror%/}-security}
+    [[ -e $keyring ]] || need_packages debian-archive-keyring
+    mirror=$(debian_mirror) || exit
+    security=${ETMDB_DEBIAN_SECURITY_MIRROR:-$(host_mirror Debian-Security)}
 
     APT=$1
     mkdir -p "$APT"/{lists,archives}/partial "$APT/empty"
     : >"$APT/status"
     cat >"$APT/sources.list" <<EOT
-deb [signed-by=$keyring] $mirror $suite main
-deb [signed-by=$keyring] $security $suite-security main
+deb [signed-by=$keyring] $mirror $release main
+deb [signed-by=$keyring] ${security:-$mirror-security} $release-security main
 EOT
+    [[ $suite == "$release" ]] || echo "deb [signed-by=$keyring] $mirror $suite main" >>"$APT/sources.list"
     # The host's apt.conf.d still applies, for its proxy settings; its hooks must not.
     cat >"$APT/apt.conf" <<EOT
 Dir::State "$APT";
@@ -52,7 +71,7 @@ Acquire::IndexTargets::deb::DEP-11::DefaultEnabled "false";
 #clear APT::Install::Pre-Invoke;
 #clear APT::Install::Post-Invoke-Success;
 EOT
-    private_apt apt-get -qq --error-on=any update
+    private_apt apt-get -qq --error-on=any update >&2 || die "cannot read the package lists of Debian $suite from $mirror"
 }
 
 # unpack DIRECTORY DEB...
@@ -63,4 +82,40 @@ unpack() {
     for deb; do
         dpkg-deb -x "$deb" "$directory"
     done
+}
+
+# unpack_packages DIRECTORY SUITE ARCHITECTURE PACKAGE...
+# Makes DIRECTORY afresh, with the files of the packages and of all that they depend on.
+unpack_packages() {
+    local directory=$1 suite=$2 architecture=$3
+    shift 3
+    say "unpacking $* from Debian $suite"
+    rm -rf "$directory"
+    set_up_apt "$directory/apt" "$suite" "$architecture"
+    private_apt apt-get -qq -y install --download-only "$@" >/dev/null || die "cannot download $*"
+    unpack "$directory" "$APT"/archives/*.deb
+    rm -rf "$APT"
+}
+
+# unpack_program PREFIX SUITE PACKAGE PROGRAM [ARGUMENT...]
+# Makes PREFIX/bin/PROGRAM, unless it is there. It runs with its own release's loader, libraries and Python, and is
+# always given the ARGUMENTs, in which $root stands for that release's root directory.
+unpack_program() {
+    local prefix=$1 program=$4 new=$1.new
+    [[ ! -x $prefix/bin/$program ]] || return 0
+    unpack_packages "$new/root" "$2" "$(dpkg --print-architecture)" "$3"
+    mkdir -p "$new/bin"
+    # --library-path, unlike LD_LIBRARY_PATH, does not reach the programs that it starts.
+    cat >"$new/bin/$program" <<EOT
+#!/bin/bash
+root=\${0%/bin/*}/root
+triple=$(uname -m)-linux-gnu
+shopt -s nullglob
+loaders=("\$root"{,/usr}/lib/\$triple/ld-linux-*.so.?)
+PYTHONHOME=\$root/usr exec "\${loaders[0]}" --library-path "\$root/lib/\$triple:\$root/usr/lib/\$triple" \\
+    "\$root/usr/bin/$program" ${*:5} "\$@"
+EOT
+    chmod +x "$new/bin/$program"
+    rm -rf "$prefix"
+    mv "$new" "$prefix"
 }

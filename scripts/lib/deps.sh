@@ -2,6 +2,13 @@
 # Sourced by the scripts. Each need_* function makes one group of tools usable: it is silent when they are there, and
 # otherwise installs them (Debian and Ubuntu) or exits with a message that names them.
 
+# shellcheck source=scripts/lib/system.sh
+source scripts/lib/system.sh
+# shellcheck source=scripts/lib/debian.sh
+source scripts/lib/debian.sh
+# shellcheck source=scripts/lib/qemu.sh
+source scripts/lib/qemu.sh
+
 ETMDB_CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/etmdb
 CROSS_TARGET=aarch64-unknown-linux-gnu
 ARMV7_TARGET=armv7-unknown-linux-gnueabihf
@@ -9,52 +16,7 @@ ARMV7_TARGET=armv7-unknown-linux-gnueabihf
 # The oldest Rust that builds etmdb (rust-version in Cargo.toml), and the one taken from conda-forge.
 RUST_VERSION=1.94.0
 CONDA_RUST=$ETMDB_CACHE/rust-$RUST_VERSION
-
-say() {
-    printf '%s: %s\n' "${0##*/}" "$*" >&2
-}
-
-die() {
-    say "$@"
-    exit 1
-}
-
-have() {
-    command -v "$1" >/dev/null
-}
-
-as_root() {
-    if ((EUID == 0)); then
-        "$@"
-    elif have sudo; then
-        sudo "$@"
-    else
-        die "sudo is missing; run this as root: $*"
-    fi
-}
-
-# need_packages PACKAGE[=COMMAND]...
-# A package is not needed when its COMMAND is on PATH, however it got there.
-need_packages() {
-    local spec package missing=()
-    for spec; do
-        package=${spec%%=*}
-        if [[ $spec == *=* ]] && have "${spec#*=}"; then
-            continue
-        fi
-        if [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) != installed* ]]; then
-            missing+=("$package")
-        fi
-    done
-    ((${#missing[@]})) || return 0
-
-    have apt-get || die "install this system's equivalents of these Debian packages: ${missing[*]}"
-    say "installing ${missing[*]}"
-    # One unreachable third-party source fails the update without affecting these packages.
-    as_root apt-get -qq update >&2 || say "apt-get update failed; trying with the package lists at hand"
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
-        install -y --no-install-recommends "${missing[@]}" >/dev/null || die "cannot install ${missing[*]}"
-}
+NEXTEST_VERSION=0.9.143
 
 need_cc() {
     if ! cc -E - <<<'#include <stdio.h>' >/dev/null 2>&1; then
@@ -96,7 +58,7 @@ need_rust() {
 
     # Debian 13 and Ubuntu 24.04 package rustup; the distributions' own rustc is too old.
     if ! have rustup && ! have micromamba && [[ ! -d $CONDA_RUST ]] && have apt-get; then
-        as_root apt-get -qq update >&2 || true
+        update_package_lists
         if apt-cache show rustup >/dev/null 2>&1; then
             need_packages rustup ca-certificates
         fi
@@ -172,31 +134,10 @@ need_arm_gcc() {
     fi
 }
 
-need_qemu_user() {
-    need_packages qemu-user=qemu-aarch64
-}
-
-# Sets QEMU_10 to a qemu-aarch64 of version 10, whose stub and plugin interface differ from those of Debian 12's 7.2.
-need_qemu_10() {
-    local prefix=$ETMDB_CACHE/qemu-10
-    QEMU_10=$prefix/bin/qemu-execve-aarch64
-    [[ -x $QEMU_10 ]] && return
-    if [[ $(qemu-aarch64 -version 2>/dev/null) == *"version 10."* ]]; then
-        QEMU_10=$(command -v qemu-aarch64)
-        return
-    fi
-    have micromamba || die "QEMU 10 comes from conda-forge. Install micromamba (https://mamba.readthedocs.io)."
-    say "installing QEMU 10 from conda-forge into $prefix"
-    rm -rf "$prefix"
-    micromamba create -q -y -p "$prefix" -c conda-forge 'qemu-execve-aarch64=10' >&2 ||
-        die "cannot install QEMU 10 from conda-forge"
-}
-
 # QEMU, and what tests/vm/build-guest runs.
 need_qemu_system() {
     need_cross_gcc
-    need_packages qemu-system-arm=qemu-system-aarch64 make=make cpio=cpio xz-utils=xz util-linux=setpriv \
-        debian-archive-keyring
+    need_packages qemu-system-arm=qemu-system-aarch64 make=make cpio=cpio xz-utils=xz util-linux=setpriv
 }
 
 need_opencsd() {
@@ -207,30 +148,59 @@ need_opencsd() {
     fi
 }
 
-# What the tests of perf.data, cores and recordings compare with. Debian builds perf with OpenCSD.
+# Puts on PATH a perf that decodes CoreSight trace. Debian's does, and Ubuntu's does not.
+need_perf() {
+    local prefix=$ETMDB_CACHE/perf
+    if [[ ! -d $prefix ]]; then
+        ! is_debian || need_packages linux-perf=perf
+        [[ $(ldd "$(command -v perf)" 2>&1) != *opencsd* ]] || return 0
+        unpack_program "$prefix" bookworm linux-perf perf
+    fi
+    PATH=$prefix/bin:$PATH
+}
+
+# What the tests of perf.data, cores and recordings compare with.
 need_post_mortem_tools() {
-    need_packages linux-perf=perf tar=tar zstd=zstd xz-utils=xz lz4=lz4 util-linux=prlimit
-    [[ $(ldd "$(command -v perf)" 2>&1) == *opencsd* ]] ||
-        say "perf is not linked with OpenCSD, so the tests that compare with it will fail; install Debian's linux-perf"
+    need_packages tar=tar zstd=zstd xz-utils=xz lz4=lz4 util-linux=prlimit
+    need_perf
+}
+
+# Puts cargo-nextest on PATH.
+need_nextest() {
+    local prefix=$ETMDB_CACHE/nextest
+    PATH=$prefix/bin:$PATH
+    ! cargo nextest show-config version >/dev/null 2>&1 || return 0
+    need_packages make=make
+    say "building cargo-nextest into $prefix, which takes a few minutes"
+    # It only starts processes, so it is built for the shortest wait.
+    CARGO_PROFILE_DEV_DEBUG=false cargo install --quiet --locked --debug --force --root "$prefix" \
+        --no-default-features --features default-no-update "cargo-nextest@$NEXTEST_VERSION" >&2 ||
+        die "cannot build cargo-nextest"
+}
+
+# make_venv DIRECTORY PACKAGE...
+make_venv() {
+    local venv=$1
+    shift
+    [[ ! -e $venv/complete || ! -x $venv/bin/python ]] || return 0
+    need_packages python3=python3
+    python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
+    say "installing $* into $venv"
+    python3 -m venv --clear "$venv" || die "cannot create $venv"
+    "$venv/bin/python" -m pip install -q --disable-pip-version-check "$@" >&2 || die "cannot install $*"
+    touch "$venv/complete"
 }
 
 # Puts ruff and mypy (with GDB's type stubs) on PATH.
 need_linters() {
     local venv=$ETMDB_CACHE/linters
-    need_packages shellcheck=shellcheck python3=python3
+    need_packages shellcheck=shellcheck git=git
     need_rust
     if ! cargo fmt --version >/dev/null 2>&1 || ! cargo clippy --version >/dev/null 2>&1; then
         have rustup || die "install rustfmt and clippy for $(rustc --version)"
         say "installing rustfmt and clippy"
         rustup component add rustfmt clippy >&2 || die "cannot install rustfmt and clippy"
     fi
-    if [[ ! -e $venv/complete || ! -x $venv/bin/python ]]; then
-        python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
-        say "installing ruff, mypy and types-gdb into $venv"
-        python3 -m venv --clear "$venv" || die "cannot create $venv"
-        "$venv/bin/pip" install -q --disable-pip-version-check ruff mypy types-gdb >&2 ||
-            die "cannot install ruff, mypy and types-gdb"
-        touch "$venv/complete"
-    fi
+    make_venv "$venv" ruff mypy types-gdb
     PATH=$venv/bin:$PATH
 }

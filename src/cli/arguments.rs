@@ -76,6 +76,8 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Get a QEMU that the emulator can use, on Debian or Ubuntu
+    InstallQemu,
     /// Print the script that adds the record commands to GDB
     GdbScript {
         /// Save it, and have your GDB init file load it

@@ -4,6 +4,7 @@ mod arguments;
 mod doctor;
 mod gdb_script;
 mod input;
+mod install_qemu;
 mod listings;
 mod logging;
 mod manual;
@@ -71,6 +72,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             out.flush()?;
             return Ok(if works { ExitCode::SUCCESS } else { ExitCode::FAILURE });
         }
+        Command::InstallQemu => return install_qemu::install_qemu(),
         Command::GdbScript { install: true, .. } => gdb_script::install(&mut out)?,
         Command::GdbScript { no_python: true, .. } => gdb_script::write_plain(&mut out)?,
         Command::GdbScript { .. } => out.write_all(gdb_script::SCRIPT.as_bytes())?,

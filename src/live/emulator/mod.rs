@@ -9,6 +9,7 @@ mod model;
 mod names;
 mod program;
 mod qemu;
+mod qemu_version;
 mod recorder;
 mod refusals;
 mod registers;

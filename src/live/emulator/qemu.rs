@@ -10,7 +10,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{self, Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result};
 use gdbstub_target::{Signal, StopReason};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::personality::{self, Persona};
@@ -20,21 +20,19 @@ use nix::unistd::{Pid, getppid};
 use tempfile::TempDir;
 
 use super::channel::Channel;
-use super::program::{Program, on_path};
+use super::program::Program;
+use super::qemu_version::{self, Version};
 use super::stub::Stub;
 use super::target::Target;
 
-const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/plugin.so"));
 const STARTUP_LIMIT: Duration = Duration::from_secs(60);
 
 /// Kills QEMU when dropped.
 pub struct Qemu(Child);
 
 impl Qemu {
-    /// The QEMU that the user has chosen, or else the one on PATH.
     pub fn command(target: &Target) -> Command {
-        let default = target.qemu.into_iter().find(|name| on_path(name).is_some()).unwrap_or(target.qemu[0]);
-        Command::new(env::var_os(target.qemu_variable).filter(|name| !name.is_empty()).unwrap_or(default.into()))
+        Command::new(qemu_version::choose(target))
     }
 
     /// Leaves `program` stopped before its first instruction. QEMU dies with the thread that calls this.
@@ -45,9 +43,12 @@ impl Qemu {
         args: &[OsString],
         stdio_is_protocol: bool,
     ) -> Result<(Self, Stub, Channel)> {
+        let executable = command.get_program().to_owned();
+        let version = Version::of(&executable, program.target)?;
+
         // QEMU opens these through our /proc entry. They need no executable directory, and the program inherits none.
         let mut plugin = File::from(memfd_create("etmdb-plugin", MFdFlags::MFD_CLOEXEC)?);
-        plugin.write_all(PLUGIN)?;
+        plugin.write_all(version.plugin())?;
         let memory = File::from(memfd_create("etmdb-channel", MFdFlags::MFD_CLOEXEC)?);
         let channel = Channel::new(&memory)?;
         let [plugin_path, memory_path] =
@@ -66,24 +67,15 @@ impl Qemu {
         }
         prepare_child(&mut command);
 
-        let Target { qemu: [usual, _], qemu_variable, .. } = program.target;
-        let name = command.get_program().display().to_string();
-        let mut qemu = Self(command.spawn().map_err(|error| {
-            anyhow!(
-                "cannot run {name}: {error}. The emulator needs QEMU's user mode: install it (apt install qemu-user), \
-                 or set {qemu_variable} to the path of {usual}."
-            )
-        })?);
+        let name = executable.display();
+        let mut qemu = Self(command.spawn().with_context(|| format!("cannot run {name}"))?);
         let start = Instant::now();
         loop {
             if let Ok(socket) = UnixStream::connect(&socket) {
                 return Ok((qemu, Stub::new(socket).with_context(|| format!("cannot control {name}"))?, channel));
             }
             if qemu.0.try_wait()?.is_some() || start.elapsed() > STARTUP_LIMIT {
-                bail!(
-                    "{name} did not start the program. The emulator needs {usual} 7.2 to 10 with plugin support, \
-                     which static builds lack: install one (apt install qemu-user), or set {qemu_variable} to its path."
-                );
+                return Err(version.explain_failed_start(&executable, program.target));
             }
             std::thread::sleep(Duration::from_millis(2));
         }

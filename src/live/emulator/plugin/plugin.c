@@ -1,5 +1,4 @@
 /* The QEMU plugin: tells etmdb, through a ring in shared memory, which code the program runs. */
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -15,7 +14,7 @@
 
 #include "plugin.h"
 
-EXPORTED int qemu_plugin_version;
+EXPORTED int qemu_plugin_version = INTERFACE;
 
 _Atomic uint32_t *shared;
 bool forked;
@@ -82,7 +81,7 @@ static void on_enter(unsigned cpu, void *number) {
     record(cpu, number);
 }
 
-static void on_translate(plugin_id id, struct block *block) {
+static void on_translate(CALLBACK_PARAMETERS(struct block *block)) {
     if (forked)
         return;
     if (attention)
@@ -118,7 +117,7 @@ static void on_translate(plugin_id id, struct block *block) {
     qemu_plugin_register_vcpu_insn_exec_cb(last, record, READS_NO_REGISTERS, (void *)(uintptr_t)LAST);
 }
 
-static void on_flush(plugin_id id) {
+static void on_flush(CALLBACK_PARAMETERS()) {
     next_block = 0;
 }
 
@@ -182,8 +181,8 @@ static void report_exit(bool is_group) {
         wait_for_room(RING_WORDS);
 }
 
-static void on_system_call(plugin_id id, unsigned cpu, int64_t number, uint64_t x0, uint64_t x1, uint64_t x2,
-                           uint64_t x3, uint64_t x4, uint64_t x5, uint64_t x6, uint64_t x7) {
+static void on_system_call(CALLBACK_PARAMETERS(unsigned cpu, int64_t number, uint64_t x0, uint64_t x1, uint64_t x2,
+                                               uint64_t x3, uint64_t x4, uint64_t x5, uint64_t x6, uint64_t x7)) {
     if (forked)
         return;
     memcpy(arguments, (uint64_t[]){x0, x1, x2, x3, x4, x5}, sizeof arguments);
@@ -292,7 +291,7 @@ static void *follow_etmdb(void *unused) {
     return NULL;
 }
 
-static void on_system_return(plugin_id id, unsigned cpu, int64_t number, int64_t result) {
+static void on_system_return(CALLBACK_PARAMETERS(unsigned cpu, int64_t number, int64_t result)) {
     number = is_32_bit ? aarch32_system_call(number) : number;
     if (forked) {
         /* A child does not inherit the parent-death signal. */
@@ -335,11 +334,6 @@ static void on_fork_child(void) {
     attention = false;
 }
 
-/* QEMU 7 and 8 accept up to version 1. QEMU 9, which brought this function, accepts 2 and up. */
-static __attribute__((constructor)) void choose_version(void) {
-    qemu_plugin_version = dlsym(RTLD_DEFAULT, "qemu_plugin_num_vcpus") ? 2 : 1;
-}
-
 EXPORTED int qemu_plugin_install(plugin_id id, const struct info *info, int argc, char **argv) {
     const char *path = argc == 1 ? strchr(argv[0], '=') : NULL;
     int file = path ? open(path + 1, O_RDWR | O_CLOEXEC) : -1;
@@ -352,9 +346,9 @@ EXPORTED int qemu_plugin_install(plugin_id id, const struct info *info, int argc
     etmdb = getppid();
     is_32_bit = strcmp(info->target_name, "arm") == 0;
     pthread_atfork(NULL, NULL, on_fork_child);
-    qemu_plugin_register_vcpu_tb_trans_cb(id, on_translate);
-    qemu_plugin_register_flush_cb(id, on_flush);
-    qemu_plugin_register_vcpu_syscall_cb(id, on_system_call);
-    qemu_plugin_register_vcpu_syscall_ret_cb(id, on_system_return);
+    qemu_plugin_register_vcpu_tb_trans_cb(id, WITH_DATA(on_translate, NULL));
+    qemu_plugin_register_flush_cb(id, WITH_DATA(on_flush, NULL));
+    qemu_plugin_register_vcpu_syscall_cb(id, WITH_DATA(on_system_call, NULL));
+    qemu_plugin_register_vcpu_syscall_ret_cb(id, WITH_DATA(on_system_return, NULL));
     return 0;
 }

@@ -1,4 +1,4 @@
-/* The part of QEMU's plugin interface that is the same from version 1 to version 5. QEMU's header is seldom packaged. */
+/* What we use of version INTERFACE of QEMU's plugin interface. QEMU's header is seldom packaged. */
 #pragma once
 
 #include <stddef.h>
@@ -14,17 +14,28 @@ struct info {
     const char *target_name;
 };
 
+/* Up to version 6, a callback's first argument is the plugin's ID. From 7 on, its last is a pointer of our choosing. */
+#if INTERFACE < 7
+#define CALLBACK_PARAMETERS(...) plugin_id id, ##__VA_ARGS__
+#define WITH_DATA(callback, data) callback
+#else
+#define CALLBACK_PARAMETERS(...) __VA_ARGS__ __VA_OPT__(, ) void *data
+#define WITH_DATA(callback, data) callback, data
+#endif
+
 typedef void on_execute(unsigned cpu, void *data);
-typedef void on_call(plugin_id, unsigned cpu, int64_t number, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t,
-                     uint64_t, uint64_t, uint64_t);
-typedef void on_return(plugin_id, unsigned cpu, int64_t number, int64_t result);
+typedef void on_block(CALLBACK_PARAMETERS(struct block *));
+typedef void on_event(CALLBACK_PARAMETERS());
+typedef void on_call(CALLBACK_PARAMETERS(unsigned cpu, int64_t number, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t,
+                                         uint64_t, uint64_t, uint64_t));
+typedef void on_return(CALLBACK_PARAMETERS(unsigned cpu, int64_t number, int64_t result));
 
 enum { READS_NO_REGISTERS };
 
-void qemu_plugin_register_vcpu_tb_trans_cb(plugin_id, void (*)(plugin_id, struct block *));
-void qemu_plugin_register_flush_cb(plugin_id, void (*)(plugin_id));
-void qemu_plugin_register_vcpu_syscall_cb(plugin_id, on_call *);
-void qemu_plugin_register_vcpu_syscall_ret_cb(plugin_id, on_return *);
+void qemu_plugin_register_vcpu_tb_trans_cb(plugin_id, WITH_DATA(on_block *, void *));
+void qemu_plugin_register_flush_cb(plugin_id, WITH_DATA(on_event *, void *));
+void qemu_plugin_register_vcpu_syscall_cb(plugin_id, WITH_DATA(on_call *, void *));
+void qemu_plugin_register_vcpu_syscall_ret_cb(plugin_id, WITH_DATA(on_return *, void *));
 void qemu_plugin_register_vcpu_tb_exec_cb(struct block *, on_execute *, int flags, void *data);
 void qemu_plugin_register_vcpu_insn_exec_cb(struct instruction *, on_execute *, int flags, void *data);
 
