@@ -10,7 +10,7 @@ mod recent;
 mod signature;
 mod text;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
 use gdbstub_target::ThreadId;
@@ -54,7 +54,8 @@ impl Report {
         let pid = capture.core.as_ref().map(|core| core.pid).or(capture.processes.get(&thread).copied());
         let program = pid.and_then(|pid| capture.programs.get(&pid));
         let program = program.or(capture.program.as_ref().map(|module| &module.image.path));
-        let shown = &levels[..levels.len().min(MOST_FRAMES)];
+        let (inner, omitted) = levels.split_at(levels.len().min(MOST_FRAMES));
+        let outer = outermost(omitted);
         let threads = subject.threads(thread);
         let mut gaps = gaps(histories, thread, &threads);
         let mut report = Self {
@@ -68,8 +69,9 @@ impl Report {
             signal,
             exit_status: ending::exit_status(capture),
             fault,
-            backtrace: subject.frames(history, shown),
-            omitted_frames: levels.len() - shown.len(),
+            backtrace: subject.frames(history, inner),
+            omitted_frames: count_frames(omitted),
+            outer_frames: subject.frames(history, outer),
             pointer: fault.and_then(|fault| subject.pointer(thread, fault)),
             calls: history.map(|history| subject.last_calls(history, count)).unwrap_or_default(),
             lines: history.map(|history| subject.last_lines(history, count)).unwrap_or_default(),
@@ -79,8 +81,8 @@ impl Report {
             warnings: summary.problems(),
         };
         // Oldest first, because values are found by going forward from a known state.
-        let frames =
-            report.backtrace.iter_mut().rev().filter_map(|frame| Some((frame.entered_at?, &mut frame.arguments)));
+        let frames = report.backtrace.iter_mut().chain(&mut report.outer_frames).rev();
+        let frames = frames.filter_map(|frame| Some((frame.entered_at?, &mut frame.arguments)));
         for (entry, arguments) in
             frames.chain(report.calls.iter_mut().map(|call| (call.instruction, &mut call.arguments)))
         {
@@ -102,7 +104,8 @@ impl Report {
             stores.map(|store| &mut store.step).chain(&mut pointer.origin)
         });
         let steps = self.lines.iter_mut().chain(trail).map(|step| &mut step.place);
-        for place in steps.chain(self.backtrace.iter_mut().map(|frame| &mut frame.place)) {
+        let frames = self.backtrace.iter_mut().chain(&mut self.outer_frames);
+        for place in steps.chain(frames.map(|frame| &mut frame.place)) {
             place.source = place.source_line().and_then(|line| Some(sources.text(&line)?.trim().to_owned()));
         }
     }
@@ -150,6 +153,19 @@ impl<'a> Subject<'a> {
         };
         ran.chain(in_core).collect::<BTreeSet<_>>().into_iter().map(describe).collect()
     }
+}
+
+/// Returns the outermost levels, as far in as the first round of any recursion.
+fn outermost(levels: &[Level]) -> &[Level] {
+    let mut sites = HashSet::new();
+    let count = levels.iter().rev().take(MOST_FRAMES).take_while(|level| sites.insert(level.site())).count();
+    &levels[levels.len() - count..]
+}
+
+/// Returns how many frames these levels have, with their inlined functions.
+fn count_frames(levels: &[Level]) -> usize {
+    let mut by_site = HashMap::new();
+    levels.iter().map(|level| *by_site.entry(level.site()).or_insert_with(|| level.places().len())).sum()
 }
 
 /// The innermost, and none outside `main`.

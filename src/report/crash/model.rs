@@ -20,7 +20,10 @@ pub struct Report {
     pub fault: Option<Fault>,
     pub signature: Option<String>,
     pub backtrace: Vec<Frame>,
+    /// How many frames there are beyond `backtrace`, counting those in `outer_frames`.
     pub omitted_frames: usize,
+    /// The last of the omitted frames, which show how the program came into a deep recursion.
+    pub outer_frames: Vec<Frame>,
     pub pointer: Option<Pointer>,
     pub calls: Vec<Call>,
     pub lines: Vec<Step>,

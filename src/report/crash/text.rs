@@ -101,7 +101,12 @@ impl Report {
     fn backtrace_lines(&self) -> Vec<String> {
         let mut lines = Vec::new();
         let mut previous = Evidence::Stop;
-        for (number, frame) in self.backtrace.iter().enumerate() {
+        let hidden = self.omitted_frames - self.outer_frames.len();
+        let first_outer = self.backtrace.len() + hidden;
+        for (number, frame) in (0..).zip(&self.backtrace).chain((first_outer..).zip(&self.outer_frames)) {
+            if number == first_outer && hidden > 0 {
+                lines.push(format!("[{} not shown]", counted(hidden as u64, "frame")));
+            }
             match (std::mem::replace(&mut previous, frame.from), frame.from) {
                 (inner, outer) if inner == outer => {}
                 (_, Evidence::StrayReturn) => lines.push("[reached by a return that did not go to its caller:]".into()),
@@ -119,9 +124,6 @@ impl Report {
             lines.push(format!("#{number:<2} {address}{}{origin}{inlined}", with_arguments(place, &frame.arguments)));
             lines.extend(place.source.iter().map(|source| format!("        {source}")));
         }
-        lines.extend(
-            (self.omitted_frames > 0).then(|| format!("and {}", counted(self.omitted_frames as u64, "more frame"))),
-        );
         lines
     }
 }
