@@ -260,7 +260,7 @@ fn each_instruction_agrees_with_qemu() {
         counts.iter().filter(|(mnemonic, (all, complete))| 3 * complete < *all && !is_open(mnemonic)).collect();
     assert_eq!(vague, []);
     let total: usize = counts.values().map(|(all, _)| all).sum();
-    super::report(&format!("{total} modelled instructions with {} mnemonics agree with QEMU", counts.len()));
+    println!("{total} modelled instructions with {} mnemonics agree with QEMU", counts.len());
     assert!(total > 20_000 && counts.len() > 400);
 }
 

@@ -39,13 +39,14 @@ impl Library {
         let parent = Path::new(package["manifest_path"].as_str().unwrap()).with_file_name(self.parent);
         let sources = &entries(&parent, |name| name.starts_with(self.directory))[0];
 
-        let cache = Path::new(metadata["target_directory"].as_str().unwrap()).join("tmp");
+        let cache = Path::new(metadata["target_directory"].as_str().unwrap()).join("tmp/libraries");
         let object = cache.join(format!("{}-{}{optimisation}.o", self.package, package["version"].as_str().unwrap()));
         if !object.exists() {
             std::fs::create_dir_all(&cache).unwrap();
             let partial = tempfile::NamedTempFile::new_in(&cache).unwrap();
             let files = entries(sources, |name| name.ends_with(".c") && (self.wanted)(name));
-            let flags = ["-r", "-w", optimisation, "-DSQLITE_OMIT_LOAD_EXTENSION", "-o"];
+            // Lua would seed its hashes from the clock, and take another path in each run.
+            let flags = ["-r", "-w", optimisation, "-DSQLITE_OMIT_LOAD_EXTENSION", "-Dluai_makeseed(L)=0", "-o"];
             run(Command::new("aarch64-linux-gnu-gcc").args(flags).arg(partial.path()).args(files));
             partial.persist(&object).unwrap();
         }

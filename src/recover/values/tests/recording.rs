@@ -1,0 +1,117 @@
+//! Runs a program under the emulator, beside QEMU's log, and keeps what value recovery is given and what it is not.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::process::Command;
+use std::rc::Rc;
+use std::time::Duration;
+
+use gdbstub_target::aarch64::{self, PC};
+use gdbstub_target::{Action, Breakpoint, StopReason, ThreadId};
+
+use super::programs::source;
+use crate::capture::Entry;
+use crate::history::{Attribution, Cursor, Histories, Position};
+use crate::image::Address;
+use crate::image::auxv::{AT_ENTRY, Auxv};
+use crate::live::{Copier, Emulator, Process, TraceOptions};
+use crate::recover::values::{Evidence, Landmark};
+
+pub struct Recording {
+    pub histories: Histories,
+    pub evidence: Evidence,
+    /// Stops of which value recovery is not told, each with the thread that was running.
+    pub samples: Vec<(ThreadId, Landmark)>,
+    /// The program's load address, less its link-time address.
+    bias: u64,
+}
+
+/// Runs a program to `finish`, and takes a sample at each of the link-time addresses in `places` in turn.
+///
+/// The landmarks are those of a plain `continue` in GDB, which stops once libraries load.
+pub fn record(program: &Path, add_options: impl FnOnce(&mut Command), places: &[u64]) -> Recording {
+    // Start-up code walks the environment, so the shares would vary with it.
+    let configure = |qemu: &mut Command| add_options(qemu.env_clear().env("PATH", std::env::var_os("PATH").unwrap()));
+    let mut process =
+        Emulator::launch_under(configure, program.as_os_str(), &[source("calls.c").into()], None, true).unwrap();
+    process.start_trace(&TraceOptions::default()).unwrap();
+    let (auxv, code) = (process.auxv().unwrap(), process.code());
+    let own = code.modules().iter().find(|module| module.image.path == program).unwrap();
+    let (finish, bias) = (own.image.symbol_address("finish").unwrap() + own.bias, own.bias);
+    let breakpoint = |address| Breakpoint::Software { address, length: 4 };
+
+    let mut stops = Vec::new();
+    if code.modules().len() > 1 {
+        stops.push((Auxv(&auxv).get(AT_ENTRY).unwrap(), Purpose::Landmark));
+    }
+    stops.extend(places.iter().map(|place| (place + bias, Purpose::Sample)));
+    stops.push((finish, Purpose::Landmark));
+
+    let (mut histories, mut copier) = (Histories::new(Attribution::ByContext), Copier::default());
+    let mut landmark = |process: &mut Emulator, histories: &Histories| {
+        Landmark::now(histories, Some(Rc::new(copier.copy(process, usize::MAX).0)))
+    };
+    let (mut landmarks, mut samples) = (vec![landmark(&mut process, &histories)], Vec::new());
+    for (address, purpose) in stops {
+        process.insert_breakpoint(breakpoint(address)).unwrap();
+        let thread = run_to_breakpoint(&mut process, &mut histories);
+        match purpose {
+            Purpose::Landmark => landmarks.push(landmark(&mut process, &histories)),
+            Purpose::Sample => samples.push((thread, landmark(&mut process, &histories))),
+        }
+        process.remove_breakpoint(breakpoint(address)).unwrap();
+        if address == finish {
+            let result = process.registers(thread).unwrap().get_u64(aarch64::x(0));
+            assert_eq!(result, Some(1), "the program's own check");
+        }
+    }
+    let evidence = Evidence { landmarks, log: process.call_log(), auxv, ..Evidence::default() };
+    Recording { histories, evidence, samples, bias }
+}
+
+enum Purpose {
+    Landmark,
+    Sample,
+}
+
+/// Continues, passing on any signal, and returns the thread that has hit a breakpoint.
+fn run_to_breakpoint(process: &mut Emulator, histories: &mut Histories) -> ThreadId {
+    let mut action = None;
+    loop {
+        process.resume(action.take().as_slice(), true).unwrap();
+        let stop = process.wait(Duration::from_secs(600)).unwrap().expect("the program did not stop");
+        assert!(matches!(stop.reason, StopReason::SoftwareBreakpoint | StopReason::Signal(_)), "{stop:?}");
+        for entry in process.take_trace() {
+            histories.apply(entry);
+        }
+        for thread in process.threads().into_iter().map(|thread| thread.id) {
+            let pc = Address(process.registers(thread).unwrap().get_u64(PC).unwrap());
+            histories.apply(Entry::Stop { thread, pc, code: process.code() });
+        }
+        let StopReason::Signal(signal) = stop.reason else { return stop.thread };
+        action = Some((stop.thread, Action::Continue(Some(signal))));
+    }
+}
+
+/// Chooses `count` places for [`record`] that are spread through a run of a program with one thread.
+///
+/// Each is in the program's own file, and does not run between the place before it and the moment that it stands for.
+pub fn choose_places(program: &Path, count: usize) -> Vec<u64> {
+    let Recording { histories, bias, .. } = record(program, |_| {}, &[]);
+    let (_, history) = histories.iter().next().unwrap();
+    let (mut cursor, mut own) = (Cursor::default(), Vec::new());
+    for position in (history.first().0..history.end().0).map(Position) {
+        let instruction = cursor.instruction(history, position).unwrap();
+        if instruction.space.module(instruction.address).is_some_and(|module| module.image.path == program) {
+            own.push(instruction.address.0 - bias);
+        }
+    }
+    let (mut places, mut previous) = (Vec::new(), 0);
+    for number in 1..=count {
+        let mut seen = HashSet::new();
+        let stretch = previous..own.len() * number / (count + 1);
+        previous = stretch.filter(|&index| seen.insert(own[index])).max().unwrap();
+        places.push(own[previous]);
+    }
+    places
+}
