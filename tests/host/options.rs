@@ -1,10 +1,9 @@
 //! The options of a recording, as GDB and the command line take them, on the emulator.
 
-use std::fs;
-
+use crate::commands::load_script_without_python;
 use crate::cross::Program;
 use crate::harness::etmdb;
-use crate::support::{self, assert_in_order, gdb, succeed};
+use crate::support::{self, assert_in_order, succeed};
 
 fn build(source: &str) -> Program {
     Program::build(source, &["-O0", "-static"])
@@ -13,14 +12,17 @@ fn build(source: &str) -> Program {
 #[test]
 fn gdb_completes_every_option_and_its_values() {
     let program = build("calls.c");
-    let typed = ["", "mode=", "cpus=1 scope=c", "ret", "timestamps=of"];
-    let commands = typed.map(|text| format!("complete record btrace etm {text}"));
-    let commands: Vec<_> = [gdb::LOAD_SCRIPT].into_iter().chain(commands.iter().map(String::as_str)).collect();
-    let transcript = program.serve_with(&["--no-record"]).gdb(&commands);
-    let offered: Vec<_> = transcript.lines().filter_map(|line| line.strip_prefix("record btrace etm ")).collect();
-    let expected = "buffer-size=;cpus=;cycles=;filter=;kernel=;mode=;retstack=;scope=;sink=;timestamps=;\
-                    mode=exact;mode=parallel;cpus=1 scope=cpu;retstack=;timestamps=off";
-    assert_eq!(offered.join(";"), expected, "{transcript}");
+    let mut gdb = program.serve_with(&["--no-record"]).debug();
+    gdb.load_script();
+    let mut complete = |typed: &str| {
+        let answer = gdb.run(&format!("complete record btrace etm {typed}"));
+        Vec::from_iter(answer.lines().map(|line| line.strip_prefix("record btrace etm ").unwrap())).join(";")
+    };
+    assert_eq!(complete(""), "buffer-size=;cpus=;cycles=;filter=;kernel=;mode=;retstack=;scope=;sink=;timestamps=");
+    assert_eq!(complete("mode="), "mode=exact;mode=parallel");
+    assert_eq!(complete("cpus=1 scope=c"), "cpus=1 scope=cpu");
+    assert_eq!(complete("ret"), "retstack=");
+    assert_eq!(complete("timestamps=of"), "timestamps=off");
 }
 
 #[test]
@@ -41,52 +43,52 @@ fn the_emulator_refuses_what_needs_a_board() {
 #[test]
 fn a_return_stack_shortens_the_trace_and_leaves_the_history_as_it_was() {
     let program = build("calls.c");
-    let [plain, short] = ["off", "on"].map(|switch| {
+    let record = |switch: &str| {
+        let mut gdb = program.serve_with(&["--no-record"]).debug();
+        gdb.load_script();
         let start = format!("record btrace etm timestamps=on retstack={switch}");
-        let list = ["record instruction-history 1,100", "maintenance btrace packet-history 0,1000"];
-        let commands = [&[gdb::LOAD_SCRIPT, "tbreak *tail_first", "continue", &start, "finish"], &list[..]].concat();
-        let transcript = program.serve_with(&["--no-record"]).gdb(&commands);
-        let instructions = transcript.lines().filter(|line| line.contains(">:\t")).map(str::to_owned);
-        (Vec::from_iter(instructions), transcript.matches("\taddress").count())
-    });
-    assert_eq!((short.0.len(), &short.0), (33, &plain.0));
-    assert!(short.1 < plain.1, "{} addresses with the return stack, and {} without", short.1, plain.1);
+        gdb.run_all(&["tbreak *tail_first", "continue", &start, "finish"]);
+        let instructions = gdb.run("record instruction-history 1,100");
+        let addresses = gdb.run("maintenance btrace packet-history 0,1000").matches("\taddress").count();
+        (instructions, addresses)
+    };
+    let (plain_instructions, plain_addresses) = record("off");
+    let (instructions, addresses) = record("on");
+    assert_eq!(instructions.matches(">:\t").count(), 33);
+    assert_eq!(instructions, plain_instructions);
+    assert!(addresses < plain_addresses, "{addresses} addresses with the return stack, and {plain_addresses} without");
 }
 
 #[test]
 fn without_python_a_command_is_for_the_selected_thread() {
     let program = Program::build("../emulator/threads.c", &["-static", "-pthread"]);
-    let script = program.directory.path().join("etmdb.gdb");
-    fs::write(&script, succeed(etmdb().args(["gdb-script", "--no-python"]))).unwrap();
-    let load = format!("source {}", script.display());
-    let commands =
-        [&load, "break visit", "continue", "thread 1", "info threads", "thread apply 2 x $sp", "info record"];
-    let transcript = program.serve_with(&[]).gdb(&commands);
-    let main = transcript.split_once("* 1    Thread ").and_then(|(_, rest)| rest.split('.').next()).expect(&transcript);
-    assert_in_order(&transcript, &["  2    Thread", &format!("gaps) for thread {main}.")]);
+    let mut gdb = program.serve().debug();
+    load_script_without_python(&mut gdb, &program);
+    gdb.run_all(&["break visit", "continue", "thread 1"]);
+    let threads = gdb.expect("info threads", &["* 1    Thread ", "  2    Thread "]);
+    let main = threads.split_once("* 1    Thread ").unwrap().1.split('.').next().unwrap();
+    // This makes thread 2 the last that the server has heard of.
+    gdb.run("thread apply 2 x $sp");
+    gdb.expect("info record", &[&format!("gaps) for thread {main}.")]);
 }
 
 #[test]
 fn a_signal_frame_with_sve_state_can_be_unwound() {
     let program = Program::build("../emulator/signals.c", &["-static"]);
     let program = Program { cpu: "max,pauth-impdef=on", ..program };
-    let transcript = program.debug(&["handle SIGUSR1 nostop", "break on_signal", "continue", "backtrace"]);
-    assert_in_order(&transcript, &["#0  on_signal", "#1  <signal handler called>", " in main ("]);
+    let mut gdb = program.serve().debug();
+    gdb.run_all(&["handle SIGUSR1 nostop", "break on_signal", "continue"]);
+    gdb.expect("backtrace", &["#0  on_signal", "#1  <signal handler called>", " in main ("]);
 }
 
 #[test]
 fn options_mean_the_same_however_they_are_typed() {
     let program = build("calls.c");
-    let commands = [
-        "monitor info record",
-        "monitor record btrace etm sink=\"@tmc_etr0\" --buffer_size=0x20000 retstack=ON",
-        "monitor record btrace etm sink=tmc_etf0,buffer-size=4K",
-        "monitor info record",
-        "monitor set record btrace etm buffer-size default",
-        "monitor show record btrace etm buffer-size",
-    ];
-    let transcript = program.serve_with(&["--sink", "@tmc_etf0", "--buffer-size", "8k"]).gdb(&commands);
-    let expected =
-        ["Sink: tmc_etf0", "size: 8kB", "is not a sink: give one name", "Sink: tmc_etr0", "size: 128kB", "is 4194304."];
-    assert_in_order(&transcript, &expected);
+    let mut gdb = program.serve_with(&["--sink", "@tmc_etf0", "--buffer-size", "8k"]).debug();
+    gdb.expect("monitor info record", &["Sink: tmc_etf0", "size: 8kB"]);
+    gdb.run("monitor record btrace etm sink=\"@tmc_etr0\" --buffer_size=0x20000 retstack=ON");
+    gdb.expect_error("monitor record btrace etm sink=tmc_etf0,buffer-size=4K", &["is not a sink: give one name"]);
+    gdb.expect("monitor info record", &["Sink: tmc_etr0", "size: 128kB"]);
+    gdb.run("monitor set record btrace etm buffer-size default");
+    gdb.expect("monitor show record btrace etm buffer-size", &["is 4194304."]);
 }
