@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
 use crate::harness::{Server, etmdb, samples};
-use crate::support::{self, assert_in_order, gdb, leaks};
+use crate::support::gdb::Gdb;
+use crate::support::{self, assert_in_order, leaks, quoted};
 
 /// A file built from tests/programs/emulator.
 struct Program {
@@ -54,28 +55,15 @@ fn one_reverse_step_from_the_ledger_crash_is_the_wild_call() {
     let server = Server::start("run", |command| {
         command.args(cfg!(target_arch = "aarch64").then_some("--emulate")).arg("--").arg(&ledger)
     });
-    let transcript = server.gdb(&[
-        gdb::LOAD_SCRIPT,
-        "record btrace etm sink=tmc_etr0",
-        "continue",
-        "info record",
-        "reverse-stepi",
-        "x/i $pc",
-        "break rename_account",
-        "reverse-continue",
-    ]);
-    assert_in_order(
-        &transcript,
-        &[
-            "received signal",
-            "0x0000796164696c6f",
-            "model",
-            "(0 gaps)",
-            "=> 0x400888",
-            "blr",
-            "Breakpoint 1, rename_account",
-        ],
-    );
+    let mut gdb = server.connect();
+    gdb.load_script();
+    gdb.run("record btrace etm sink=tmc_etr0");
+    gdb.expect("continue", &["received signal", "0x0000796164696c6f"]);
+    gdb.expect("info record", &["a model of an ETM", "(0 gaps)"]);
+    gdb.run("reverse-stepi");
+    gdb.expect("x/i $pc", &["=> 0x400888", "\tblr\t"]);
+    gdb.run("break rename_account");
+    gdb.expect("reverse-continue", &["Breakpoint 1, rename_account"]);
     assert_eq!(server.log().matches("Running under QEMU, with a model of ETM.").count(), 1);
 }
 
@@ -88,7 +76,7 @@ fn a_program_gets_its_arguments_environment_and_input_and_gives_its_status() {
         command.args(["--emulate", "--"]).arg(&program.path).args(["-g", "two words", ""]);
         command.env("GREETING", "hello, world").stdin(fs::File::open(&input).unwrap())
     });
-    assert_in_order(&server.gdb(&["continue"]), &["exited with code 052"]);
+    server.connect().expect("continue", &["exited with code 052"]);
     let printed = "argument: <-g>\nargument: <two words>\nargument: <>\nenvironment: hello, world\ninput: typed\n";
     assert_in_order(&server.log(), &[printed]);
 }
@@ -97,10 +85,11 @@ fn a_program_gets_its_arguments_environment_and_input_and_gives_its_status() {
 fn over_stdio_the_program_keeps_out_of_the_protocol() {
     let program = Program::build("echo.c", &["-static"]);
     let log = program.directory.path().join("log");
-    let etmdb = env!("CARGO_BIN_EXE_etmdb");
-    let target =
-        format!("target remote | {etmdb} run --emulate --stdio -- {} 2>{}", program.path.display(), log.display());
-    assert_in_order(&gdb::run(&[&target, "continue"]), &["exited with code 052"]);
+    let etmdb = quoted(env!("CARGO_BIN_EXE_etmdb"));
+    let mut gdb = Gdb::start();
+    gdb.run(&format!("target remote | {etmdb} run --emulate --stdio -- {} 2>{}", quoted(&program.path), quoted(&log)));
+    gdb.expect("continue", &["exited with code 052"]);
+    gdb.quit();
     assert_in_order(&fs::read_to_string(log).unwrap(), &["input: nothing"]);
 }
 
@@ -113,10 +102,13 @@ fn history_runs_through_shared_libraries_with_or_without_a_return_stack() {
             command.env("QEMU_RESERVED_VA", "4G");
             command.args(["--emulate", "--"]).arg(&program.path).env("ETMDB_RETURN_STACK", return_stack)
         });
-        let commands = ["tbreak dive", "continue", "monitor info record", "break qsort", "reverse-continue"];
-        let transcript = server.gdb(&commands);
-        assert_in_order(&transcript, &["dive (depth=0)", "(0 gaps)", "Breakpoint 2", "qsort", "libc.so.6"]);
-        transcript.split_once("Recorded ").unwrap().1.split_once(' ').unwrap().0.to_owned()
+        let mut gdb = server.debug();
+        gdb.run("tbreak dive");
+        gdb.expect("continue", &["dive (depth=0)"]);
+        let info = gdb.expect("monitor info record", &["(0 gaps)"]);
+        gdb.run("break qsort");
+        gdb.expect("reverse-continue", &["Breakpoint 2", "qsort (", "libc.so.6"]);
+        info.split_once("Recorded ").unwrap().1.split_once(' ').unwrap().0.to_owned()
     });
     assert_eq!(plain, compressed);
 }
@@ -124,43 +116,34 @@ fn history_runs_through_shared_libraries_with_or_without_a_return_stack() {
 #[test]
 fn the_small_sink_wraps_and_says_so() {
     let program = Program::build("workload.c", &["-O2", "-static"]);
-    let transcript = program.serve(&["1"]).gdb(&[
-        "monitor record btrace etm sink=tmc_etf0",
-        "break exit",
-        "continue",
-        "monitor info record",
-        "reverse-continue",
-    ]);
-    assert_in_order(&transcript, &["Sink: tmc_etf0", "64kB", "(0 gaps)", "the trace buffer wrapped"]);
+    let mut gdb = program.serve(&["1"]).debug();
+    gdb.run_all(&["monitor record btrace etm sink=tmc_etf0", "break exit", "continue"]);
+    gdb.expect("monitor info record", &["Sink: tmc_etf0", "64kB", "(0 gaps)", "the trace buffer wrapped"]);
+    gdb.expect("reverse-continue", &["the trace buffer wrapped", "No more reverse-execution history"]);
 }
 
 #[test]
 fn recording_can_start_late() {
     let program = Program::build("branches.c", &["-O0", "-static"]);
     let server = Server::start("run", |command| command.args(["--emulate", "--no-record", "--"]).arg(&program.path));
-    let commands = ["break dive", "continue", "monitor record btrace etm", "stepi 5", "monitor info record"];
-    assert_in_order(&server.gdb(&commands), &["Recorded 5 instructions in 1 function", "(0 gaps)"]);
+    let mut gdb = server.debug();
+    gdb.run_all(&["break dive", "continue", "monitor record btrace etm", "stepi 5"]);
+    gdb.expect("monitor info record", &["Recorded 5 instructions in 1 function", "(0 gaps)"]);
 }
 
 #[test]
 fn signals_reach_their_handler_and_history_leads_back_out_of_it() {
     let program = Program::build("signals.c", &["-O0"]);
-    let transcript = program.serve(&[]).gdb(&[
-        "handle SIGUSR1 SIGSEGV nostop noprint",
-        "continue",
-        "break *on_signal",
-        "continue",
-        "backtrace",
-        "reverse-stepi",
-        "reverse-stepi",
-        "delete",
-        "continue",
-        "continue",
-    ]);
-    assert_in_order(
-        &transcript,
-        &["SIGILL", "on_signal", "<signal handler called>", "main", "main ()", "exited normally"],
-    );
+    let mut gdb = program.serve(&[]).debug();
+    gdb.run("handle SIGUSR1 SIGSEGV nostop noprint");
+    gdb.expect("continue", &["received signal SIGILL"]);
+    gdb.run("break *on_signal");
+    gdb.expect("continue", &["Breakpoint 1, on_signal ("]);
+    gdb.expect("backtrace", &["#0  on_signal (", "#1  <signal handler called>", "main ()"]);
+    gdb.expect("reverse-stepi", &["main ()"]);
+    gdb.run_all(&["reverse-stepi", "delete"]);
+    gdb.expect("continue", &["No more reverse-execution history", "on_signal ("]);
+    gdb.expect("continue", &["exited normally"]);
 }
 
 #[test]
@@ -168,82 +151,78 @@ fn an_unloaded_library_can_be_walked_back_into() {
     let program = Program::build("loader.c", &[]);
     let libraries = ["-DFIRST", "-DSECOND"]
         .map(|which| Program::build("library.c", &["-shared", "-fPIC", "-Wl,-Ttext-segment=0x20000000", which]));
-    let transcript = program.serve(&libraries.each_ref().map(|library| library.path.to_str().unwrap())).gdb(&[
-        "break all_unloaded",
-        "continue",
-        "monitor info record",
-        "set breakpoint pending on",
-        "break first_work",
-        "reverse-continue",
-    ]);
-    assert_in_order(&transcript, &["Breakpoint 1, all_unloaded", "(0 gaps)", "Breakpoint 2, first_work"]);
+    let mut gdb = program.serve(&libraries.each_ref().map(|library| library.path.to_str().unwrap())).debug();
+    gdb.run("break all_unloaded");
+    gdb.expect("continue", &["Breakpoint 1, all_unloaded"]);
+    gdb.expect("monitor info record", &["(0 gaps)"]);
+    gdb.run_all(&["set breakpoint pending on", "break first_work"]);
+    gdb.expect("reverse-continue", &["Breakpoint 2, first_work"]);
 }
 
 #[test]
 fn gdb_counts_a_shared_breakpoint_exactly() {
     let program = Program::build("threads.c", &[]);
-    let transcript = program.serve(&[]).gdb(&["break visit", "ignore 1 1000", "continue", "info breakpoints"]);
-    assert_in_order(&transcript, &["exited normally", "already hit 100 times"]);
+    let mut gdb = program.serve(&[]).debug();
+    gdb.run_all(&["break visit", "ignore 1 1000"]);
+    gdb.expect("continue", &["exited normally"]);
+    gdb.expect("info breakpoints", &["already hit 100 times"]);
 }
 
 #[test]
 fn threads_have_their_own_registers_and_storage() {
     let program = Program::build("threads.c", &[]);
-    let transcript = program.serve(&[]).gdb(&[
-        "break visit if worker == 2 && visits == 7",
-        "continue",
-        "print visits",
-        "thread 1",
-        "print visits",
-        "backtrace",
-        "continue",
-    ]);
-    assert_in_order(&transcript, &["visit (worker=2)", "$1 = 7", "$2 = 0", "main ()", "exited normally"]);
+    let mut gdb = program.serve(&[]).debug();
+    gdb.run("break visit if worker == 2 && visits == 7");
+    gdb.expect("continue", &["visit (worker=2)"]);
+    gdb.expect("print visits", &["$1 = 7\n"]);
+    gdb.run("thread 1");
+    gdb.expect("print visits", &["$2 = 0\n"]);
+    gdb.expect("backtrace", &["main ()"]);
+    gdb.expect("continue", &["exited normally"]);
 }
 
 #[test]
 fn a_spin_wait_makes_progress() {
     let program = Program::build("spin.c", &[]);
-    let transcript = program.serve(&[]).gdb(&["break take_turn", "ignore 1 100", "continue", "info breakpoints"]);
-    assert_in_order(&transcript, &["exited normally", "already hit 10 times"]);
+    let mut gdb = program.serve(&[]).debug();
+    gdb.run_all(&["break take_turn", "ignore 1 100"]);
+    gdb.expect("continue", &["exited normally"]);
+    gdb.expect("info breakpoints", &["already hit 10 times"]);
 }
 
 #[test]
 fn a_preempted_thread_has_a_whole_history_and_can_call_functions() {
     let program = Program::build("spin.c", &["-static"]);
-    let transcript = program.serve(&[]).gdb(&[
-        "break take_turn if player == 1",
-        "ignore 1 2",
-        "continue",
-        "delete",
-        "monitor info record",
-        "thread 1",
-        "monitor info record",
-        "set scheduler-locking on",
-        "print (int) getpagesize()",
-        "set scheduler-locking off",
-        "continue",
-    ]);
-    assert_in_order(
-        &transcript,
-        &["take_turn (player=1)", "(0 gaps)", "play (", "(0 gaps)", "$1 = 4096", "exited normally"],
-    );
+    let mut gdb = program.serve(&[]).debug();
+    gdb.run_all(&["break take_turn if player == 1", "ignore 1 2"]);
+    gdb.expect("continue", &["take_turn (player=1)"]);
+    gdb.run("delete");
+    gdb.expect("monitor info record", &["(0 gaps)"]);
+    gdb.expect("thread 1", &["play ("]);
+    gdb.expect("monitor info record", &["(0 gaps)"]);
+    gdb.run("set scheduler-locking on");
+    gdb.expect("print (int) getpagesize()", &["$1 = 4096\n"]);
+    gdb.run("set scheduler-locking off");
+    gdb.expect("continue", &["exited normally"]);
 }
 
 #[test]
 fn children_run_past_breakpoints() {
     let program = Program::build("forks.c", &[]);
-    let transcript = program.serve(&[]).gdb(&["break both", "continue", "monitor info record", "continue"]);
-    assert_in_order(&transcript, &["both (status=0)", "(0 gaps)", "exited normally"]);
+    let mut gdb = program.serve(&[]).debug();
+    gdb.run("break both");
+    gdb.expect("continue", &["both (status=0)"]);
+    gdb.expect("monitor info record", &["(0 gaps)"]);
+    gdb.expect("continue", &["exited normally"]);
 }
 
 #[test]
 fn a_request_to_catch_or_follow_a_child_is_answered_with_the_limit() {
     let program = Program::build("forks.c", &[]);
-    let commands = ["catch fork", "set follow-fork-mode child", "break both", "continue"];
-    let transcript = program.serve(&[]).gdb(&commands);
-    assert_in_order(&transcript, &["not support this type", "cannot follow a child", "both (status=0)"]);
-    assert_eq!(transcript.matches("cannot follow a child").count(), 1, "{transcript}");
+    let mut gdb = program.serve(&[]).debug();
+    gdb.run_all(&["catch fork", "set follow-fork-mode child", "break both"]);
+    let answer = gdb.expect("continue", &["not support this type", "cannot follow a child", "both (status=0)"]);
+    assert_eq!(answer.matches("cannot follow a child").count(), 1);
 }
 
 #[test]
@@ -264,50 +243,40 @@ fn ctrl_c_stops_a_busy_program_and_a_sleeping_one() {
     let program = Program::build("busy.c", &[]);
     for way in ["spin", "sleep"] {
         let server = program.serve(&[way]);
-        let pid_file = program.directory.path().join(way);
-        let note_pid = format!("shell echo $PPID >{}", pid_file.display());
-        let port = server.port;
-        let transcript = std::thread::scope(|scope| {
-            let commands = [&note_pid, "continue", "monitor info record", "set var done = 1", "continue"];
-            let gdb = scope.spawn(move || gdb::session(port, &commands));
-            wait_until(|| server.log().contains("ready\n"));
-            support::succeed(Command::new("sh").args(["-c", r#"kill -INT "$(cat "$0")""#]).arg(&pid_file));
-            gdb.join().unwrap()
+        let mut gdb = server.connect();
+        let gdb_pid = gdb.run("python import os; print(os.getpid())");
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                wait_until(|| server.log().contains("ready\n"));
+                support::succeed(Command::new("sh").args(["-c", r#"kill -INT "$0""#, gdb_pid.trim()]));
+            });
+            gdb.expect("continue", &["received signal SIGINT"]);
         });
-        assert_in_order(&transcript, &["received signal SIGINT", "(0 gaps)", "exited normally"]);
+        gdb.expect("monitor info record", &["(0 gaps)"]);
+        gdb.run("set var done = 1");
+        gdb.expect("continue", &["exited normally"]);
     }
 }
 
 #[test]
 fn watch_says_what_to_type_and_that_works() {
     let program = Program::build("signals.c", &["-static"]);
-    let transcript = program.serve(&[]).gdb(&[
-        "handle SIGUSR1 nostop noprint",
-        "tbreak on_signal",
-        "continue",
-        "watch handled",
-        "continue",
-        "set can-use-hw-watchpoints 0",
-        "delete",
-        "watch handled",
-        "continue",
-    ]);
-    assert_in_order(&transcript, &["`set can-use-hw-watchpoints 0`", "Old value = 0", "New value = 1"]);
+    let mut gdb = program.serve(&[]).debug();
+    gdb.run_all(&["handle SIGUSR1 nostop noprint", "tbreak on_signal", "continue", "watch handled"]);
+    gdb.expect("continue", &["`set can-use-hw-watchpoints 0`"]);
+    gdb.run_all(&["set can-use-hw-watchpoints 0", "delete", "watch handled"]);
+    gdb.expect("continue", &["Old value = 0\nNew value = 1\n"]);
 }
 
 #[test]
 fn gdb_can_call_functions_and_change_registers() {
     let program = Program::build("branches.c", &["-O0", "-static"]);
-    let transcript = program.serve(&[]).gdb(&[
-        "tbreak dive",
-        "continue",
-        "print fibonacci(10)",
-        "set $d7 = 2.5",
-        "stepi",
-        "print $d7.f",
-        "continue",
-    ]);
-    assert_in_order(&transcript, &["$1 = 55", "$2 = 2.5", "exited normally"]);
+    let mut gdb = program.serve(&[]).debug();
+    gdb.run_all(&["tbreak dive", "continue"]);
+    gdb.expect("print fibonacci(10)", &["$1 = 55\n"]);
+    gdb.run_all(&["set $d7 = 2.5", "stepi"]);
+    gdb.expect("print $d7.f", &["$2 = 2.5\n"]);
+    gdb.expect("continue", &["exited normally"]);
 }
 
 #[test]
@@ -316,11 +285,15 @@ fn a_cpu_with_sve_and_signed_returns_can_be_chosen() {
     let server = Server::start("run", |command| {
         command.args(["--emulate", "--"]).arg(&program.path).env("QEMU_CPU", "max,pauth-impdef=on")
     });
-    let transcript = server.gdb(&["info auxv", "break exit", "continue", "monitor info record", "continue"]);
-    let hwcap = transcript.lines().find(|line| line.contains("AT_HWCAP ")).unwrap().rsplit("0x").next().unwrap();
+    let mut gdb = server.debug();
+    let auxv = gdb.run("info auxv");
+    let hwcap = auxv.lines().find(|line| line.contains("AT_HWCAP ")).unwrap().rsplit("0x").next().unwrap();
     const HWCAP_SVE: u64 = 1 << 22;
     assert_ne!(u64::from_str_radix(hwcap, 16).unwrap() & HWCAP_SVE, 0);
-    assert_in_order(&transcript, &["Breakpoint 1,", "(0 gaps)", "exited normally"]);
+    gdb.run("break exit");
+    gdb.expect("continue", &["Breakpoint 1,"]);
+    gdb.expect("monitor info record", &["(0 gaps)"]);
+    gdb.expect("continue", &["exited normally"]);
 }
 
 #[test]
@@ -330,7 +303,10 @@ fn a_detached_program_runs_to_its_end() {
     let mut server = Server::start("run", |command| {
         command.args(["--emulate", "--"]).arg(&program.path).env("QEMU_STRACE", "1").env("QEMU_LOG_FILENAME", &log)
     });
-    server.gdb(&["break take_turn", "ignore 1 3", "continue", "detach"]);
+    let mut gdb = server.connect();
+    gdb.run_all(&["break take_turn", "ignore 1 3"]);
+    gdb.expect("continue", &["Breakpoint 1, take_turn ("]);
+    gdb.expect("detach", &["detached]"]);
     assert!(support::wait(&mut server.child).unwrap().success());
     assert_in_order(&fs::read_to_string(log).unwrap(), &["exit_group(0)"]);
 }
@@ -343,7 +319,7 @@ fn a_program_that_leaves_the_emulator_is_explained() {
         ("kill", &["terminated with signal SIGKILL"]),
         ("close", &["closed the descriptor of QEMU's GDB stub", "SIGKILL"]),
     ] {
-        assert_in_order(&program.serve(&[way]).gdb(&["continue"]), expected);
+        program.serve(&[way]).debug().expect("continue", expected);
     }
 }
 
@@ -354,13 +330,13 @@ fn no_qemu_outlives_a_killed_etmdb() {
     let (mut reader, writer) = std::io::pipe().unwrap();
     let mut server =
         Server::start("run", |command| command.args(["--emulate", "--"]).arg(&program.path).stdout(writer));
-    let port = server.port;
-    let gdb = std::thread::spawn(move || gdb::session(port, &["continue"]));
+    let mut gdb = server.connect();
+    let waiting = std::thread::spawn(move || gdb.expect_error("continue", &["Remote connection closed"]));
     wait_until(|| server.log().matches("ready\n").count() == 2);
     server.child.kill().unwrap();
     let closed = std::thread::spawn(move || std::io::copy(&mut reader, &mut std::io::sink()).unwrap());
     wait_until(|| closed.is_finished());
-    gdb.join().unwrap();
+    waiting.join().unwrap();
 }
 
 #[test]
@@ -383,8 +359,11 @@ fn a_sysroot_supplies_the_loader_and_its_absence_is_explained() {
     let server = Server::start("run", |command| {
         command.args(["--emulate", "--sysroot"]).arg(&sysroot).arg("--").arg(&program.path)
     });
-    let transcript = server.gdb(&["break main", "continue", "info sharedlibrary", "monitor info record", "continue"]);
-    assert_in_order(&transcript, &["/board/ld.so", "libc.so.6", "(0 gaps)", "exited with code 052"]);
+    let mut gdb = server.debug();
+    gdb.run_all(&["break main", "continue"]);
+    gdb.expect("info sharedlibrary", &["/board/ld.so", "libc.so.6"]);
+    gdb.expect("monitor info record", &["(0 gaps)"]);
+    gdb.expect("continue", &["exited with code 052"]);
 }
 
 #[test]
@@ -413,8 +392,10 @@ fn a_named_pipe_does_not_block_the_server() {
     let program = Program::build("ticks.c", &["-static"]);
     let pipe = program.directory.path().join("pipe");
     support::succeed(Command::new("mkfifo").arg(&pipe));
-    let get = format!("remote get {0} {0}.copy", pipe.display());
-    assert_in_order(&program.serve(&[]).gdb(&[&get, "break tick", "continue"]), &["Breakpoint 1, tick"]);
+    let mut gdb = program.serve(&[]).debug();
+    gdb.expect_error(&format!("remote get {0} {0}.copy", quoted(&pipe)), &["Remote I/O error"]);
+    gdb.run("break tick");
+    gdb.expect("continue", &["Breakpoint 1, tick"]);
 }
 
 #[test]
@@ -422,11 +403,17 @@ fn memory_beyond_the_end_of_a_file_is_unreadable_and_harms_nothing() {
     for flags in [&["-w", "-static"][..], &["-w", "-mthumb"]] {
         let program = crate::cross::Program::build("beyond.c", flags);
         let saved = program.directory.path().join("saved");
-        let save = format!("monitor record save {}", saved.display());
-        let look = ["print mapped", "print mapped[100000]"];
-        let rest = ["set var mapped[200000] = 1", &save, "continue", "continue"];
-        let transcript = program.debug(&[&["break mark", "continue"], &look[..], &rest].concat());
-        assert_in_order(&transcript, &["\"data\"", "Cannot access", "Cannot access", "and a core", "exited normally]"]);
-        assert_in_order(&Server::replay(&saved).gdb(&look), &["\"data\"", "Cannot access"]);
+        let mut gdb = program.serve().debug();
+        gdb.run_all(&["break mark", "continue"]);
+        gdb.expect("print mapped", &["\"data\""]);
+        gdb.expect_error("print mapped[100000]", &["Cannot access"]);
+        gdb.expect_error("set var mapped[200000] = 1", &["Cannot access"]);
+        gdb.expect(&format!("monitor record save {}", saved.display()), &["and a core"]);
+        gdb.expect("continue", &["The process exited normally"]);
+        gdb.expect("continue", &["exited normally]"]);
+
+        let mut replayed = Server::replay(&saved).debug();
+        replayed.expect("print mapped", &["\"data\""]);
+        replayed.expect_error("print mapped[100000]", &["Cannot access"]);
     }
 }
