@@ -1,50 +1,80 @@
 //! Ctrl-C always brings GDB back to its prompt.
 
 use crate::cross::Program;
-use crate::support::assert_in_order;
-use crate::support::gdb::LOAD_SCRIPT;
+use crate::harness::Session;
+use crate::support::gdb::Gdb;
 
 /// Soon after the next resume, sends the byte that GDB sends for a Ctrl-C. A real one may find GDB between two stops,
 /// and never reach the server.
-const SEND_INTERRUPT: &str = "python import os, threading; \
-    socket = next(int(f.name) for f in os.scandir('/proc/self/fd') if int(f.name) > 2 and 'socket:' in os.readlink(f)); \
-    gdb.events.cont.connect(press := lambda _: \
-    (gdb.events.cont.disconnect(press), threading.Timer(0.5, os.write, (socket, b'\\x03')).start()))";
+const SEND_INTERRUPT: &str = r"python
+import os, threading
+socket = next(int(f.name) for f in os.scandir('/proc/self/fd') if int(f.name) > 2 and 'socket:' in os.readlink(f))
+def press(event):
+    gdb.events.cont.disconnect(press)
+    threading.Timer(0.5, os.write, (socket, b'\x03')).start()
+gdb.events.cont.connect(press)
+end";
+
+/// Presses Ctrl-C during a command, which must then report one SIGINT.
+#[track_caller]
+fn interrupt(gdb: &mut Gdb, command: &str) {
+    gdb.run(SEND_INTERRUPT);
+    assert_eq!(gdb.run(command).matches("signal SIGINT").count(), 1);
+}
 
 /// Without the Ctrl-C, each command would outlast the test.
 #[test]
 fn it_ends_a_command_that_is_made_of_many_stops() {
-    let forward = [&["break turn if 0", "continue"][..], &["stepi 100000000"], &["step 100000000"]];
-    let backward = [&["break turn if 0", "reverse-continue"][..], &["reverse-stepi 100000000"]];
-    let pressed = |commands: &[&[&'static str]]| -> Vec<_> {
-        commands.iter().flat_map(|command| [&[SEND_INTERRUPT], *command, &["delete", "echo @"]].concat()).collect()
-    };
-    let commands =
-        [&["tbreak turn", "continue"], &pressed(&forward)[..], &["tbreak mark", "continue"], &pressed(&backward)];
     for flags in [&["-static"][..], &["-static", "-mthumb"]] {
-        let transcript = Program::build("long_run.c", flags).debug(&commands.concat());
-        let answers: Vec<_> = transcript.split('@').map(|text| text.matches("signal SIGINT").count()).collect();
-        assert_eq!(answers, [1, 1, 1, 1, 1, 0], "{transcript}");
+        let program = Program::build("long_run.c", flags);
+        let mut gdb = program.serve().debug();
+        gdb.run_all(&["tbreak turn", "continue", "break turn if 0"]);
+        interrupt(&mut gdb, "continue");
+        gdb.run("delete");
+        interrupt(&mut gdb, "stepi 100000000");
+        interrupt(&mut gdb, "step 100000000");
+
+        // The last million turns are history enough.
+        gdb.run_all(&["tbreak turn", "continue", "up", "set var number = 7000000", "tbreak mark"]);
+        gdb.expect("continue", &[", mark ()"]);
+        gdb.run("break turn if 0");
+        interrupt(&mut gdb, "reverse-continue");
+        gdb.run("delete");
+        interrupt(&mut gdb, "reverse-stepi 100000000");
     }
+}
+
+/// Runs long_run.c until it presses Ctrl-C, with most of its trace not yet decoded.
+fn interrupted_before_decoding(program: &Program) -> Session {
+    let mut gdb = program.serve_with(&["--buffer-size", "128M"]).debug();
+    gdb.run_all(&["tbreak main", "continue", "python import os; gdb.execute(f'set var gdb = {os.getpid()}')"]);
+    gdb.expect("continue", &["still being decoded", "signal SIGINT"]);
+    gdb.expect("bt", &[" in main ("]);
+    gdb
 }
 
 #[test]
 fn it_does_not_wait_for_a_long_run_to_be_decoded_and_none_of_that_is_lost() {
     let program = Program::build("long_run.c", &["-static"]);
     let flag = program.directory.path().join("go");
-    let (program, raise) = (program.with_args(&[flag.to_str().unwrap()]), format!("shell touch {}", flag.display()));
-    let interrupt =
-        ["tbreak main", "continue", "python import os; gdb.execute(f'set var gdb = {os.getpid()}')", "continue"];
-    // Each of these is the first to need the history.
-    let sequels: [(&[&str], &[&str]); 4] = [
-        (&["tbreak turn", "reverse-continue"], &["turn (number=8000000)"]),
-        (&["monitor info record"], &["(0 gaps)"]),
-        (&[LOAD_SCRIPT, "info record"], &["(0 gaps)"]),
-        (&[&raise, "continue", "tbreak turn", "reverse-continue"], &["exited normally", "turn (number=8000000)"]),
-    ];
-    for (commands, expected) in sequels {
-        let transcript =
-            program.serve_with(&["--buffer-size", "128M"]).gdb(&[&interrupt[..], &["bt"], commands].concat());
-        assert_in_order(&transcript, &[&["still being decoded", "signal SIGINT", "in main ("], expected].concat());
-    }
+    let program = program.with_args(&[flag.to_str().unwrap()]);
+
+    // In each run, another command is the first to need the history.
+    let mut gdb = interrupted_before_decoding(&program);
+    gdb.run("tbreak turn");
+    gdb.expect("reverse-continue", &["turn (number=8000000)"]);
+    drop(gdb);
+
+    interrupted_before_decoding(&program).expect("monitor info record", &["(0 gaps)"]);
+
+    let mut gdb = interrupted_before_decoding(&program);
+    gdb.load_script();
+    gdb.expect("info record", &["(0 gaps)"]);
+    drop(gdb);
+
+    let mut gdb = interrupted_before_decoding(&program);
+    std::fs::write(&flag, "").unwrap();
+    gdb.expect("continue", &["exited normally"]);
+    gdb.run("tbreak turn");
+    gdb.expect("reverse-continue", &["turn (number=8000000)"]);
 }

@@ -3,17 +3,33 @@
 use std::fs;
 use std::process::Command;
 
+use crate::commands::numbers;
 use crate::cross::Program;
 use crate::harness::{Server, etmdb, public_data};
-use crate::support::{assert_in_order, gdb, run, succeed};
+use crate::support::gdb::Gdb;
+use crate::support::{assert_in_order, run, succeed};
 
 fn rounds() -> Program {
     Program::build("rounds.c", &["-O0", "-static"])
 }
 
-/// What GDB printed between two `echo @`.
-fn marked(transcript: &str) -> &str {
-    transcript.split('@').nth(1).unwrap_or_else(|| panic!("{transcript}"))
+/// Runs a command of the script, and presses Ctrl-C as it sends the server `request`. Returns the answer.
+#[track_caller]
+fn interrupt_at(gdb: &mut Gdb, request: &str, command: &str) -> String {
+    gdb.run(&format!(
+        "python
+import etmdb, os, signal
+ask = etmdb.ask
+def press_and_ask(request, *rest):
+    if request.split()[0] == '{request}':
+        os.kill(os.getpid(), signal.SIGINT)
+    return ask(request, *rest)
+etmdb.ask = press_and_ask
+end"
+    ));
+    let answer = gdb.expect_error(command, &["Quit"]);
+    gdb.run("python etmdb.ask = ask");
+    answer
 }
 
 fn number_after(text: &str, label: &str) -> u64 {
@@ -21,60 +37,61 @@ fn number_after(text: &str, label: &str) -> u64 {
     rest.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse().unwrap()
 }
 
+/// Returns the backtrace and the instructions here, and then the instructions at the end of history.
+fn here_and_at_the_end(gdb: &mut Gdb) -> [String; 4] {
+    [
+        gdb.expect("bt -frame-arguments none", &["mark ()", " in play (", " in main ("]),
+        gdb.run("record instruction-history"),
+        gdb.run("record goto end"),
+        gdb.run("record instruction-history"),
+    ]
+}
+
 #[test]
 fn a_bounded_history_is_the_end_of_the_whole_with_its_numbers_and_its_callers() {
     let program = rounds();
     let saved = program.directory.path().join("saved");
-    let save = format!("record save {}", saved.display());
-    let start = [gdb::LOAD_SCRIPT, "break mark", "continue", "continue 39", "delete"];
-    let look = [
-        "echo @",
-        "bt -frame-arguments none",
-        "record instruction-history",
-        "record goto end",
-        "record instruction-history",
-        "echo @",
-    ];
-    let commands = [&start[..], &[&save, "info record", "reverse-continue"], &look].concat();
-    let bounded = program.serve_with(&["--history-size", "128K"]).gdb(&commands);
-    assert_in_order(&bounded, &["(0 gaps)", "History starts at", "history-size", "No more reverse-execution history"]);
-    assert_in_order(marked(&bounded), &["mark ()", "play (", "main ("]);
+    let forty_rounds = ["break mark", "continue", "continue 39", "delete"];
 
-    let (first, kept) = (number_after(&bounded, "starts at instruction "), number_after(&bounded, "Recorded "));
-    let goto = format!("record goto {first}");
-    let whole = program.debug(&[&start[..], &["info record", &goto], &look].concat());
-    assert_eq!(marked(&bounded), marked(&whole));
-    assert_eq!(first - 1 + kept, number_after(&whole, "Recorded "));
+    let mut bounded = program.serve_with(&["--history-size", "128K"]).debug();
+    bounded.load_script();
+    bounded.run_all(&forty_rounds);
+    bounded.run(&format!("record save {}", saved.display()));
+    let info = bounded.expect("info record", &["(0 gaps)", "History starts at", "history-size"]);
+    let (first, kept) = (number_after(&info, "starts at instruction "), number_after(&info, "Recorded "));
     // A round is about 20 kB of trace.
     assert!((2..10).contains(&(40 * kept / (first + kept))), "{kept} of {}", first + kept);
+    bounded.expect("reverse-continue", &["No more reverse-execution history"]);
 
-    let replayed = Server::replay(&saved).gdb(&[&[gdb::LOAD_SCRIPT, "record goto begin"], &look[..]].concat());
-    assert_eq!(marked(&replayed), marked(&whole));
-    assert_in_order(&Server::replay(&saved).gdb(&["monitor info record"]), &[&format!("{first}. What came before")]);
+    let mut whole = program.serve().debug();
+    whole.load_script();
+    whole.run_all(&forty_rounds);
+    assert_eq!(number_after(&whole.run("info record"), "Recorded "), first - 1 + kept);
+    whole.run(&format!("record goto {first}"));
+    let expected = here_and_at_the_end(&mut whole);
+    assert_eq!(here_and_at_the_end(&mut bounded), expected);
+
+    let mut replayed = Server::replay(&saved).debug();
+    replayed.expect("monitor info record", &[&format!("{first}. What came before")]);
+    replayed.load_script();
+    replayed.run("record goto begin");
+    assert_eq!(here_and_at_the_end(&mut replayed), expected);
 }
 
 #[test]
 fn the_newest_run_stays_whatever_the_bound_and_the_bound_can_be_raised() {
-    let transcript = rounds().debug(&[
-        gdb::LOAD_SCRIPT,
-        "show record btrace etm history-size",
-        "set record btrace etm history-size none",
-        "set record btrace etm history-size 1",
-        "break mark",
-        "continue",
-        "continue 3",
-        "info record",
-        "set record btrace etm history-size default",
-        "continue 2",
-        "echo @",
-        "info record",
-        "echo @",
-    ]);
-    assert_in_order(&transcript, &["history-size is default", "64K", "History starts at"]);
-    let (one_round, three_rounds) =
-        (number_after(&transcript, "Recorded "), number_after(marked(&transcript), "Recorded "));
+    let program = rounds();
+    let mut gdb = program.serve().debug();
+    gdb.load_script();
+    gdb.expect("show record btrace etm history-size", &["history-size is default"]);
+    gdb.expect_error("set record btrace etm history-size none", &["64K"]);
+    gdb.run_all(&["set record btrace etm history-size 1", "break mark", "continue", "continue 3"]);
+    let one_round = number_after(&gdb.expect("info record", &["History starts at"]), "Recorded ");
+
+    gdb.run_all(&["set record btrace etm history-size default", "continue 2"]);
+    let three_rounds = number_after(&gdb.run("info record"), "Recorded ");
     // The step over the breakpoint was a run of its own.
-    assert_eq!(three_rounds + 1, 3 * (one_round + 1), "{transcript}");
+    assert_eq!(three_rounds + 1, 3 * (one_round + 1));
 }
 
 #[test]
@@ -97,27 +114,17 @@ fn a_recorder_drops_what_came_before_earlier_stops() {
 #[test]
 #[ignore = "needs the public traces"]
 fn a_long_listing_comes_in_pieces_and_ctrl_c_comes_between_them() {
-    let trace = public_data("traces/bugfix-exact-match");
-    let numbers =
-        |text: &str| -> Vec<u64> { text.lines().filter_map(|line| line.split_once('\t')?.0.parse().ok()).collect() };
+    let mut gdb = Server::replay(&public_data("traces/bugfix-exact-match")).debug();
+    gdb.load_script();
     for name in ["record instruction-history", "record function-call-history", "maintenance btrace packet-history"] {
-        let (script, plain) = (format!("{name} 5,5004"), format!("monitor {name} 5,5004"));
-        let transcript =
-            Server::replay(&trace).gdb(&[gdb::LOAD_SCRIPT, "echo @", &script, name, "echo @", &plain, "echo @"]);
-        let (pieces, whole) = (marked(&transcript), transcript.rsplit('@').nth(1).unwrap());
-        assert_eq!((numbers(pieces), numbers(whole)), ((5..5015).collect(), (5..5005).collect()), "{name}");
-        assert!(pieces.starts_with(whole), "{name}");
+        let in_pieces = gdb.run(&format!("{name} 5,5004"));
+        assert_eq!(numbers(&in_pieces), Vec::from_iter(5..5005), "{name}");
+        assert_eq!(numbers(&gdb.run(name)), Vec::from_iter(5005..5015), "{name}");
+        assert!(gdb.run(&format!("monitor {name} 5,5004")) == in_pieces, "{name}");
     }
-    let transcript = Server::replay(&trace).gdb(&[
-        gdb::LOAD_SCRIPT,
-        "python import etmdb, os, signal; ask = etmdb.ask",
-        "python etmdb.ask = lambda *r: (r[0] == 'more' and os.kill(os.getpid(), signal.SIGINT), ask(*r))[1]",
-        "record instruction-history 1,7000000",
-        "python etmdb.ask = ask",
-        "record instruction-history 9000,9000",
-    ]);
-    assert_eq!(numbers(&transcript), (1..=2048).chain([9000]).collect::<Vec<_>>());
-    assert_in_order(&transcript, &["Quit", "9000\t"]);
+    let first_piece = interrupt_at(&mut gdb, "more", "record instruction-history 1,7000000");
+    assert_eq!(numbers(&first_piece), Vec::from_iter(1..=2048));
+    assert_eq!(numbers(&gdb.run("record instruction-history 9000,9000")), [9000]);
 }
 
 #[test]
@@ -137,22 +144,16 @@ fn functions_are_counted_in_pieces_and_ctrl_c_comes_between_them() {
     let calls = succeed(etmdb().arg("decode").arg(&one));
     let total = COPIES as u64 * number_after(calls.lines().last().unwrap(), "");
 
-    let transcript = Server::replay(many.path()).gdb(&[
-        gdb::LOAD_SCRIPT,
-        "python import etmdb, os, signal; ask = etmdb.ask",
-        "python etmdb.ask = lambda *r: (r[0] == 'count' and os.kill(os.getpid(), signal.SIGINT), ask(*r))[1]",
-        "record function-call-history",
-        "python etmdb.ask = ask",
-        "echo @",
-        "monitor record goto 1",
-        "echo @",
-    ]);
-    assert_in_order(&transcript, &["Quit", "@To see the new place"]);
-    assert!(!transcript.contains("\t??"), "{transcript}");
+    let mut gdb = Server::replay(many.path()).debug();
+    gdb.load_script();
+    assert!(!interrupt_at(&mut gdb, "count", "record function-call-history").contains("\t??"));
+    assert!(gdb.run("monitor record goto 1").starts_with("To see the new place"));
 
-    let commands = [gdb::LOAD_SCRIPT, "info record", "record function-call-history", "info record"];
-    let (last, count) = (format!("\n{total}\t??"), format!("instructions in {total} functions"));
-    assert_in_order(&Server::replay(many.path()).gdb(&commands), &["in at least", "not all counted", &last, &count]);
+    let mut gdb = Server::replay(many.path()).debug();
+    gdb.load_script();
+    gdb.expect("info record", &["in at least", "not all counted"]);
+    gdb.expect("record function-call-history", &[&format!("\n{total}\t??")]);
+    gdb.expect("info record", &[&format!("instructions in {total} functions")]);
 }
 
 #[test]
@@ -160,25 +161,19 @@ fn ctrl_c_abandons_a_save_and_leaves_the_old_file() {
     let (program, place) = (rounds(), tempfile::tempdir().unwrap());
     let (old, new) = (place.path().join("old"), place.path().join("new"));
     fs::write(&old, "precious").unwrap();
-    let transcript = program.debug(&[
-        gdb::LOAD_SCRIPT,
-        "break mark",
-        "continue",
-        "python import etmdb, os, signal; ask = etmdb.ask",
-        "python etmdb.ask = lambda *r: ('save-begin' in r[0] and os.kill(os.getpid(), signal.SIGINT), ask(*r))[1]",
-        &format!("record save {}", old.display()),
-        "python etmdb.ask = ask",
-        // A client that begins a save and then runs on must not get a core of two different moments.
-        &format!("monitor script save-begin {}", old.display()),
-        "continue",
-        "monitor script save-more",
-        &format!("record save {}", new.display()),
-    ]);
-    assert_in_order(
-        &transcript,
-        &["Nothing was saved", "Quit", "Nothing is being saved", "Saved the history and a core"],
-    );
+    let mut gdb = program.serve().debug();
+    gdb.load_script();
+    gdb.run_all(&["break mark", "continue"]);
+    let answer = interrupt_at(&mut gdb, "save-begin", &format!("record save {}", old.display()));
+    assert_in_order(&answer, &["Nothing was saved", "Quit"]);
+
+    // A client that begins a save and then runs on must not get a core of two different moments.
+    gdb.expect(&format!("monitor script save-begin {}", old.display()), &["etmdb ok"]);
+    gdb.run("continue");
+    gdb.expect("monitor script save-more", &["Nothing is being saved"]);
+
+    gdb.expect(&format!("record save {}", new.display()), &["Saved the history and a core"]);
     assert_eq!(fs::read(&old).unwrap(), b"precious");
     assert_eq!(place.path().read_dir().unwrap().count(), 2);
-    assert_in_order(&Server::replay(&new).gdb(&["bt"]), &["mark ()", "main ("]);
+    Server::replay(&new).debug().expect("bt", &["mark ()", " in main ("]);
 }

@@ -1,85 +1,131 @@
 //! Jumps, edits, calls and signals from GDB, mixed with moves through the past.
 
 use crate::cross::Program;
-use crate::support::assert_in_order;
-use crate::support::gdb::LOAD_SCRIPT;
 
 fn meddling() -> Program {
     Program::build("meddling.c", &["-O0", "-static"])
 }
 
-const WATCH: &[&str] = &["tbreak done", "continue", "reverse-stepi", "watch flag"];
+const WATCH_FLAG_FROM_THE_END: &[&str] = &["tbreak done", "continue", "reverse-stepi", "watch flag"];
+/// The warning that a watchpoint's change was perhaps not made by the instruction that it stopped at.
+const DOUBT: &str = "may be from beyond";
 
 #[test]
 fn a_watchpoint_finds_the_last_writer_again_after_a_jump() {
     let program = meddling();
-    let last = "Old value = 2\nNew value = 0\n";
-    let jumps = ["reverse-continue", "record goto end", "reverse-continue", "record goto begin", "continue"];
-    let transcript = program.debug(&[&[LOAD_SCRIPT], WATCH, &jumps].concat());
-    assert_in_order(&transcript, &[last, last, "flag = 2;", "Old value = 0\nNew value = 1\n"]);
-    assert!(!transcript.contains("may be from beyond"), "{transcript}");
+    let (last_write, first_write) = ("Old value = 2\nNew value = 0\n", "Old value = 0\nNew value = 1\n");
+    let mut gdb = program.serve().debug();
+    gdb.load_script();
+    gdb.run_all(WATCH_FLAG_FROM_THE_END);
+    assert!(!gdb.expect("reverse-continue", &[last_write, "flag = 2;"]).contains(DOUBT));
+    assert!(!gdb.run("record goto end").contains(DOUBT));
+    assert!(!gdb.expect("reverse-continue", &[last_write, "flag = 2;"]).contains(DOUBT));
+    assert!(!gdb.run("record goto begin").contains(DOUBT));
+    assert!(!gdb.expect("continue", &[first_write]).contains(DOUBT));
 
-    let jump = ["reverse-continue", "monitor record goto end", "maintenance flush register-cache", "reverse-continue"];
-    let transcript = program.debug(&[WATCH, &jump, &["reverse-continue"]].concat());
-    assert_in_order(&transcript, &[last, "old value may be stale", "flag = 2;", "Old value = 0\nNew value = 1\n"]);
+    let mut gdb = program.serve().debug();
+    gdb.run_all(WATCH_FLAG_FROM_THE_END);
+    gdb.expect("reverse-continue", &[last_write]);
+    gdb.run_all(&["monitor record goto end", "maintenance flush register-cache"]);
+    gdb.expect("reverse-continue", &["old value may be stale", "flag = 2;"]);
+    gdb.expect("reverse-continue", &[first_write]);
 }
 
 #[test]
 fn a_watchpoint_does_not_credit_the_program_with_an_edit() {
-    let edit = ["tbreak begin", "continue", "set var flag = 50"];
-    let transcript = meddling().debug(&[&edit, WATCH, &["reverse-continue"; 3]].concat());
-    assert_in_order(&transcript, &["New value = 50", "may be from beyond", "Old value = 50", "flag = 1;"]);
-    assert_eq!(transcript.matches("may be from beyond").count(), 1, "{transcript}");
+    let program = meddling();
+    let mut gdb = program.serve().debug();
+    gdb.run_all(&["tbreak begin", "continue", "set var flag = 50"]);
+    gdb.run_all(WATCH_FLAG_FROM_THE_END);
+    assert!(!gdb.expect("reverse-continue", &["Old value = 2\nNew value = 0\n"]).contains(DOUBT));
+    assert!(!gdb.expect("reverse-continue", &["New value = 50"]).contains(DOUBT));
+    let answer = gdb.expect("reverse-continue", &[DOUBT, "Old value = 50", "flag = 1;"]);
+    assert_eq!(answer.matches(DOUBT).count(), 1);
 }
 
 #[test]
 fn a_pending_signal_waits_for_calls_and_gives_way_to_another() {
     let program = meddling();
-    let (there_and_back, call) = (["reverse-stepi", "continue"], ["print branch(3)"]);
-    for detour in [[&there_and_back[..], &call], [&call, &there_and_back]] {
-        let transcript = program.debug(&[&["continue"], &detour.concat()[..], &["continue"; 3]].concat());
-        let (_, rest) = transcript.split_once("$1 = 7\n").expect(&transcript);
-        assert_in_order(rest, &["signal SIGUSR1", "exited with code 012"]);
-    }
-    let transcript = program.debug(&["continue", "reverse-stepi", "signal SIGUSR2", "signal SIGUSR2"]);
-    assert_in_order(&transcript, &["signal was not sent", "No more reverse", "exited with code 014"]);
+    let mut gdb = program.serve().debug();
+    gdb.expect("continue", &["signal SIGUSR1"]);
+    gdb.run("reverse-stepi");
+    gdb.expect("continue", &["No more reverse-execution history"]);
+    gdb.expect("print branch(3)", &["$1 = 7\n"]);
+    gdb.expect("continue", &["signal SIGUSR1"]);
+    gdb.expect("continue", &["exited with code 012"]);
+
+    let mut gdb = program.serve().debug();
+    gdb.expect("continue", &["signal SIGUSR1"]);
+    gdb.expect("print branch(3)", &["$1 = 7\n"]);
+    gdb.run("reverse-stepi");
+    gdb.expect("continue", &["No more reverse-execution history"]);
+    gdb.expect("continue", &["signal SIGUSR1"]);
+    gdb.expect("continue", &["exited with code 012"]);
+
+    let mut gdb = program.serve().debug();
+    gdb.expect("continue", &["signal SIGUSR1"]);
+    gdb.run("reverse-stepi");
+    gdb.expect("signal SIGUSR2", &["signal was not sent", "No more reverse-execution history"]);
+    gdb.expect("signal SIGUSR2", &["exited with code 014"]);
 }
 
 #[test]
 fn a_signal_that_a_jump_has_skipped_stays_skipped() {
+    let program = meddling();
+    let mut gdb = program.serve().debug();
+    gdb.expect("continue", &["signal SIGUSR1"]);
+    const AARCH64_SYS_GETPID: u32 = 172;
     // The thread makes its system call again, as a harmless one, and so comes to the pc of the signal by running.
-    let again = ["continue", "break *$pc", "set $x8 = 172", "jump *$pc - 4"];
-    let detour = ["reverse-stepi", "stepi", "print branch(3)", "delete", "continue"];
-    let transcript = meddling().debug(&[&again[..], &detour].concat());
-    assert_in_order(&transcript, &["signal SIGUSR1", "Breakpoint 1,", "$1 = 7", "exited normally"]);
+    gdb.run_all(&["break *$pc", &format!("set $x8 = {AARCH64_SYS_GETPID}")]);
+    gdb.expect("jump *$pc - 4", &["Breakpoint 1,"]);
+    gdb.run_all(&["reverse-stepi", "stepi"]);
+    gdb.expect("print branch(3)", &["$1 = 7\n"]);
+    gdb.run("delete");
+    gdb.expect("continue", &["exited normally"]);
 }
 
 #[test]
 fn a_pending_signal_outlasts_the_connection() {
-    let server = meddling().serve_with(&[]);
-    assert_in_order(&server.gdb(&["continue", "disconnect"]), &["signal SIGUSR1"]);
-    assert_in_order(&server.gdb(&["continue"; 3]), &["signal SIGUSR1", "exited with code 012"]);
+    let program = meddling();
+    let server = program.serve();
+    let mut first = server.connect();
+    first.expect("continue", &["signal SIGUSR1"]);
+    first.run("disconnect");
+
+    let mut second = server.connect();
+    second.expect("continue", &["signal SIGUSR1"]);
+    second.expect("continue", &["exited with code 012"]);
+}
+
+/// Returns the last word of the name of each frame whose pc is known.
+fn frames(backtrace: &str) -> Vec<&str> {
+    let lines = backtrace.lines().filter(|line| line.starts_with('#') && !line.contains(" <unavailable> in "));
+    lines.map(|line| line.split(" (").next().unwrap().rsplit(' ').next().unwrap()).collect()
 }
 
 #[test]
 fn the_backtrace_in_a_call_from_gdb_has_no_false_callers() {
     let program = meddling();
-    let frames = |text: &str| -> Vec<String> {
-        let lines = text.lines().filter(|line| line.starts_with('#') && !line.contains(" <unavailable> in "));
-        lines.map(|line| line.split(" (").next().unwrap().rsplit(' ').next().unwrap().into()).collect()
-    };
-    let start = ["tbreak done", "continue"];
-    let finished = ["print branch(3)", "reverse-stepi", "bt", "tbreak leaf", "reverse-continue", "bt"];
-    assert_eq!(frames(&program.debug(&[&start[..], &finished].concat())), ["branch", "leaf", "branch"]);
+    let mut gdb = program.serve().debug();
+    gdb.run_all(&["tbreak done", "continue", "print branch(3)", "reverse-stepi"]);
+    assert_eq!(frames(&gdb.run("bt")), ["branch"]);
+    gdb.run_all(&["tbreak leaf", "reverse-continue"]);
+    assert_eq!(frames(&gdb.run("bt")), ["leaf", "branch"]);
+
     // GDB still knows where a call that has not returned was made.
-    let unfinished = ["break leaf", "print branch(3)", "reverse-stepi", "bt"];
-    assert_eq!(frames(&program.debug(&[&start[..], &unfinished].concat())), ["leaf", "branch", "gdb>", "done", "main"]);
+    let mut gdb = program.serve().debug();
+    gdb.run_all(&["tbreak done", "continue", "break leaf"]);
+    gdb.expect_error("print branch(3)", &["stopped while in a function called from GDB"]);
+    gdb.run("reverse-stepi");
+    assert_eq!(frames(&gdb.run("bt")), ["leaf", "branch", "gdb>", "done", "main"]);
 }
 
 #[test]
 fn a_register_that_cannot_be_written_says_why() {
-    let transcript = meddling().debug(&["tbreak done", "continue", "reverse-stepi", "set var $x9 = 12345"]);
-    assert_in_order(&transcript, &["The past cannot be changed."]);
+    let program = meddling();
+    let mut gdb = program.serve().debug();
+    gdb.run_all(&["tbreak done", "continue", "reverse-stepi"]);
+    gdb.expect_error("set var $x9 = 12345", &["The past cannot be changed."]);
 }
 
 #[test]
@@ -88,19 +134,31 @@ fn a_breakpoint_goes_with_its_library_when_another_takes_its_place() {
     let flags = ["-g", "-shared", "-fPIC", "-Wl,-Ttext-segment=0x60000000"];
     let first = program.compile("plugin.c", "first.so", &flags);
     let other = program.compile("plugin.c", "other.so", &[&flags[..], &["-Dplugin_entry=other_entry"]].concat());
-    let start = ["set breakpoint pending on", "break plugin_entry", "continue", "continue"];
-    let commands = [&start[..], &["reverse-continue", "continue", "continue", "continue"]].concat();
-    let transcript = program.with_args(&[&first, &other, &first, &other]).debug(&commands);
-    assert_in_order(&transcript, &["n=1)", "n=3)", "n=1)", "No more reverse", "exited normally"]);
-    assert!(!transcript.contains("other_entry") && !transcript.contains("SIGTRAP"), "{transcript}");
+    let program = program.with_args(&[&first, &other, &first, &other]);
+    let mut gdb = program.serve().debug();
+    gdb.run_all(&["set breakpoint pending on", "break plugin_entry"]);
+    let mut expect_only = |command, pieces: &[&str]| {
+        let answer = gdb.expect(command, pieces);
+        assert!(!answer.contains("other_entry") && !answer.contains("SIGTRAP"));
+    };
+    expect_only("continue", &["plugin_entry (", "n=1)"]);
+    expect_only("continue", &["plugin_entry (", "n=3)"]);
+    expect_only("reverse-continue", &["plugin_entry (", "n=1)"]);
+    expect_only("continue", &["No more reverse-execution history", "n=3)"]);
+    expect_only("continue", &["exited normally"]);
 }
 
 #[test]
 fn a_bookmark_is_refused_once_history_has_started_again() {
-    let mark = ["tbreak turn", "continue", "monitor bookmark"];
-    let again = ["monitor record stop", "stepi 9", "monitor record", "stepi"];
-    for loss in [&again[..], &["tbreak mark", "continue"]] {
-        let commands = [&mark[..], loss, &["monitor goto-bookmark 1"]].concat();
-        assert_in_order(&Program::build("long_run.c", &["-static"]).debug(&commands), &["its place is gone"]);
+    let program = Program::build("rounds.c", &["-O0", "-static"]);
+    let restart = ["monitor record stop", "stepi 9", "monitor record", "stepi"];
+    // A round is about 20 kB of trace.
+    let wrap_the_buffer = ["tbreak mark", "continue"];
+    for loss in [&restart[..], &wrap_the_buffer] {
+        let mut gdb = program.serve_with(&["--buffer-size", "8K"]).debug();
+        gdb.run_all(&["tbreak add", "continue"]);
+        gdb.expect("monitor bookmark", &["Saved bookmark 1"]);
+        gdb.run_all(loss);
+        gdb.expect_error("monitor goto-bookmark 1", &["its place is gone"]);
     }
 }
