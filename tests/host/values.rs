@@ -6,7 +6,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use crate::harness::{Server, etmdb, samples};
-use crate::support::{self, assert_in_order, gdb};
+use crate::support;
 
 /// tests/programs/values/corruption.c, linked dynamically.
 struct Corruption(TempDir);
@@ -49,71 +49,93 @@ fn ledger(with_core: bool) -> Server {
 
 #[test]
 fn the_ledger_crash_leads_to_the_name_that_was_too_long() {
-    let transcript = ledger(true).gdb(&["up", "watch -l account->notify", "reverse-continue", "print name", "print i"]);
-    let expected = ["Warning: passed", "in settle at ./ledger.c:33", "Old value", "in rename_account (", "ledger.c:17"];
-    assert_in_order(&transcript, &[&expected[..], &["$1 = 0x457530 \"summer holiday\"", "$2 = 13"]].concat());
+    let mut gdb = ledger(true).debug();
+    gdb.run_all(&["up", "watch -l account->notify"]);
+    gdb.expect(
+        "reverse-continue",
+        &["Warning: passed", "in settle at ./ledger.c:33", "Old value", "in rename_account (", "ledger.c:17"],
+    );
+    gdb.expect("print name", &["$1 = 0x457530 \"summer holiday\""]);
+    gdb.expect("print i", &["$2 = 13\n"]);
 }
 
 #[test]
 fn locals_are_found_in_an_artificial_frame_but_no_pointer_into_it_is() {
-    let commands =
-        ["break rename_account", "reverse-continue", "print account", "monitor info record", "watch i", "continue"];
-    let transcript = ledger(false).gdb(&commands);
-    assert_in_order(&transcript, &["\"summer holiday\"", "Cannot access memory", "artificial", "New value = 0"]);
+    let mut gdb = ledger(false).debug();
+    gdb.run("break rename_account");
+    gdb.expect("reverse-continue", &["\"summer holiday\""]);
+    gdb.expect_error("print account", &["Cannot access memory"]);
+    gdb.expect("monitor info record", &["artificial"]);
+    gdb.run("watch i");
+    gdb.expect("continue", &["New value = 0"]);
 }
 
 #[test]
 fn finish_does_not_pass_off_a_return_value_as_known() {
-    let commands = ["break interest if years == 1", "reverse-continue", "delete", "finish"];
-    let plain = ledger(false).gdb(&commands);
-    assert_in_order(&plain, &["ignore any \"Value returned\" that is in x0"]);
-    let scripted = ledger(false).gdb(&[&[gdb::LOAD_SCRIPT], &commands[..]].concat());
-    assert_in_order(&scripted, &["Value returned is $1 = <unavailable>"]);
+    let into_interest = ["break interest if years == 1", "reverse-continue", "delete"];
+    let mut plain = ledger(false).debug();
+    plain.run_all(&into_interest);
+    plain.expect("finish", &["ignore any \"Value returned\" that is in x0"]);
+
+    let mut scripted = ledger(false).debug();
+    scripted.load_script();
+    scripted.run_all(&into_interest);
+    scripted.expect("finish", &["Value returned is $1 = <unavailable>"]);
 }
 
 #[test]
 fn a_watchpoint_finds_an_overflow_millions_of_instructions_back_and_then_forward_again() {
     let program = Corruption::build("-O0");
-    let server = program.serve("overflow", "250000");
-    let commands =
-        ["continue", "watch -l order->quantity", "reverse-continue", "print text - 1", "reverse-continue", "continue"];
-    let transcript = server.gdb(&[&commands[..], &["continue", "monitor info record"]].concat());
-    let back = ["Old value = 33\nNew value = 5\n", "annotate (", "\"!\"", "Old value = 5\nNew value = ", "main ("];
-    assert_in_order(
-        &transcript,
-        &[&back[..], &["New value = 5\n", "Old value = 5\nNew value = 33\n", "annotate ("]].concat(),
-    );
-    assert!(!transcript.contains("unknown address"), "{transcript}");
-    let (_, recorded) = transcript.split_once("Recorded ").unwrap();
-    assert!(recorded.split(' ').next().unwrap().parse::<u64>().unwrap() > 3_000_000, "{transcript}");
+    let mut gdb = program.serve("overflow", "250000").debug();
+    gdb.expect("continue", &["signal SIGABRT"]);
+    gdb.run("watch -l order->quantity");
+    let mut expect_proven = |command, pieces: &[&str]| {
+        assert!(!gdb.expect(command, pieces).contains("unknown address"));
+    };
+    expect_proven("reverse-continue", &["Old value = 33\nNew value = 5\n", "annotate ("]);
+    expect_proven("print text - 1", &["\"!\""]);
+    expect_proven("reverse-continue", &["Old value = 5\nNew value = ", " in main ("]);
+    expect_proven("continue", &["New value = 5\n"]);
+    expect_proven("continue", &["Old value = 5\nNew value = 33\n", "annotate ("]);
+
+    let info = gdb.run("monitor info record");
+    let (_, recorded) = info.split_once("Recorded ").unwrap();
+    assert!(recorded.split(' ').next().unwrap().parse::<u64>().unwrap() > 3_000_000);
 }
 
 #[test]
 fn a_watchpoint_finds_another_thread_and_a_system_call() {
     let program = Corruption::build("-O2");
-    let commands = ["continue", "watch -l order->quantity", "reverse-continue", "backtrace 2"];
-    let transcript = program.serve("thread", "100").gdb(&commands);
-    assert_in_order(
-        &transcript,
+    let mut gdb = program.serve("thread", "100").debug();
+    gdb.run_all(&["continue", "watch -l order->quantity"]);
+    gdb.expect(
+        "reverse-continue",
         &["Thread 2 ", "hit Hardware watchpoint 1", "Old value = -7\nNew value = 5\n", "meddle ("],
     );
-    let transcript = program.serve("read", "100").gdb(&commands);
-    assert_in_order(&transcript, &["Old value = 14648\nNew value = 5\n", "read ()", "in main ("]);
+    gdb.expect("backtrace 2", &["#0 ", "meddle (", "#1 "]);
+
+    let mut gdb = program.serve("read", "100").debug();
+    gdb.run_all(&["continue", "watch -l order->quantity"]);
+    gdb.expect("reverse-continue", &["Old value = 14648\nNew value = 5\n", "read ()"]);
+    gdb.expect("backtrace 2", &["read ()", " in main ("]);
 }
 
 #[test]
 fn from_a_core_a_store_is_found_though_its_old_value_is_not_known() {
     let program = Corruption::build("-O0");
-    let transcript = program.replay("global", "20000").gdb(&["watch rate", "reverse-continue", "info line"]);
-    assert_in_order(&transcript, &["Old value = 4\nNew value = ", "main (", "rate = 4;"]);
+    let mut gdb = program.replay("global", "20000").debug();
+    gdb.run("watch rate");
+    gdb.expect("reverse-continue", &["Old value = 4\nNew value = ", " in main (", "rate = 4;"]);
+    gdb.expect("info line", &["Line 62 of "]);
 }
 
 #[test]
 fn with_no_proven_store_the_candidates_are_listed() {
     let program = Corruption::build("-O0");
-    let transcript = program.replay("overflow", "10").gdb(&["watch -l order->quantity", "reverse-continue"]);
-    assert_in_order(
-        &transcript,
+    let mut gdb = program.replay("overflow", "10").debug();
+    gdb.run("watch -l order->quantity");
+    gdb.expect(
+        "reverse-continue",
         &["The candidates are", "instruction ", " in annotate at ", "corruption.c:18, and 8 more there"],
     );
 }
@@ -121,42 +143,68 @@ fn with_no_proven_store_the_candidates_are_listed() {
 #[test]
 fn locals_arguments_conditions_and_results_are_those_of_the_past() {
     let program = Corruption::build("-O0");
-    let server = program.serve("overflow", "50");
-    let to_work = [
-        gdb::LOAD_SCRIPT,
-        "continue",
-        "break 34 if round == 10",
-        "reverse-continue",
-        "info locals",
-        "delete",
-        "finish",
-    ];
-    let to_price = ["break price", "reverse-continue", "print *order", "next", "print total", "finish"];
-    let transcript = server.gdb(&[&to_work[..], &to_price[..]].concat());
-    let work = ["work (rounds=50)", "round = 10", "sum = 135", "Value returned is $1 = 3675"];
-    let price = ["price (quantity=5, unit=1.5)", "quantity = 5}", "= 7.5", "Value returned is $4 = 7.5"];
-    assert_in_order(&transcript, &[work, price].concat());
+    let mut gdb = program.serve("overflow", "50").debug();
+    gdb.load_script();
+    gdb.run_all(&["continue", "break 34 if round == 10"]);
+    gdb.expect("reverse-continue", &["work (rounds=50)"]);
+    gdb.expect("info locals", &["round = 10\n", "sum = 135\n"]);
+    gdb.run("delete");
+    gdb.expect("finish", &["Value returned is $1 = 3675\n"]);
+
+    gdb.run("break price");
+    gdb.expect("reverse-continue", &["price (quantity=5, unit=1.5)"]);
+    gdb.expect("print *order", &["quantity = 5}"]);
+    gdb.run("next");
+    gdb.expect("print total", &["= 7.5\n"]);
+    gdb.expect("finish", &["Value returned is $4 = 7.5\n"]);
 }
 
 #[test]
 fn a_new_recording_starts_from_what_gdb_changed_since_the_last() {
     let program = Corruption::build("-O0");
+    let mut gdb = program.serve("overflow", "5").debug();
     // The jump resumes the program and runs nothing, so the old recording has a state where the new one starts.
-    let old = ["tbreak work", "continue", "tbreak *$pc", "jump *$pc", "monitor record stop"];
-    let new =
-        ["set var rate = 9", "monitor record btrace etm", "continue", "break 34", "reverse-continue", "print rate"];
-    assert_in_order(&program.serve("overflow", "5").gdb(&[&old[..], &new].concat()), &["$1 = 9\n"]);
+    gdb.run_all(&["tbreak work", "continue", "tbreak *$pc", "jump *$pc", "monitor record stop"]);
+    gdb.run_all(&["set var rate = 9", "monitor record btrace etm", "continue", "break 34"]);
+    gdb.expect("reverse-continue", &["Breakpoint 3, work ("]);
+    gdb.expect("print rate", &["$1 = 9\n"]);
 }
 
 #[test]
 fn a_change_made_by_gdb_is_no_part_of_the_past_before_it() {
     let program = Corruption::build("-O0");
-    let save = format!("monitor record save {}", program.file("saved").display());
-    let look =
-        ["break 34", "reverse-continue", "print rate", "delete", "break price", "reverse-continue", "print rate"];
-    let change = ["tbreak work", "continue", "set var rate = 9", "continue", &save];
-    assert_in_order(&program.serve("overflow", "5").gdb(&[&change[..], &look].concat()), &["$1 = 9\n", "$2 = 3\n"]);
-    // A recording does not say what GDB changed, so no value is carried across any of its stops.
-    let transcript = Server::replay(&program.file("saved")).gdb(&look);
-    assert_in_order(&transcript, &["price (", "Cannot access memory"]);
+    let mut gdb = program.serve("overflow", "5").debug();
+    gdb.run_all(&["tbreak work", "continue", "set var rate = 9", "continue", "tbreak 34"]);
+    gdb.expect("reverse-continue", &[", work ("]);
+    gdb.expect("print rate", &["$1 = 9\n"]);
+    gdb.run("tbreak price");
+    gdb.expect("reverse-continue", &[", price ("]);
+    gdb.expect("print rate", &["$2 = 3\n"]);
+}
+
+/// A recording does not say what GDB changed.
+#[test]
+fn a_recording_carries_no_value_across_a_stop_of_gdb() {
+    let program = Corruption::build("-O0");
+    // The recording ends in `work`, because a value from a later core is lost on the way back through the C library.
+    let replay_after = |commands: &[&str]| {
+        let mut gdb = program.serve("overflow", "5").debug();
+        gdb.run_all(commands);
+        gdb.run_all(&["tbreak 35", "continue", &format!("monitor record save {}", program.file("saved").display())]);
+        Server::replay(&program.file("saved")).debug()
+    };
+
+    let mut undisturbed = replay_after(&[]);
+    undisturbed.run_all(&["tbreak *work", "reverse-continue"]);
+    undisturbed.expect("print rate", &[" = 3\n"]);
+    drop(undisturbed);
+
+    let mut edited = replay_after(&["tbreak work", "continue", "set var rate = 9"]);
+    edited.run_all(&["tbreak 34", "reverse-continue"]);
+    edited.expect("print rate", &[" = 9\n"]);
+    edited.run_all(&["tbreak *work", "reverse-continue"]);
+    edited.expect_error("print rate", &["Cannot access memory"]);
+    edited.run("tbreak price");
+    edited.expect("reverse-continue", &[", price ("]);
+    edited.expect_error("print rate", &["Cannot access memory"]);
 }
