@@ -284,14 +284,19 @@ fn install_adds_one_line_once_and_keeps_the_rest() {
 }
 
 #[test]
-fn cpp_and_rust_names_are_demangled() {
-    let cpp = Program::build("throws.cpp", &["-O0", "-static"]);
-    let rust = Program::build("closures.rs", &["-Ctarget-feature=+crt-static"]);
-    for (program, function, name) in
-        [(cpp, "shop::outer", "\tshop::outer()\n"), (rust, "closures::triangle", "\tclosures::triangle\n")]
-    {
-        let mut gdb = program.serve_with(&["--no-record"]).debug();
-        gdb.run_all(&[&format!("tbreak {function}"), "continue", "monitor record btrace etm", "stepi"]);
-        gdb.expect("monitor record function-call-history", &[name]);
-    }
+fn cpp_names_are_demangled() {
+    assert_listed_as(&Program::build("throws.cpp", &["-O0", "-static"]), "shop::outer", "\tshop::outer()\n");
+}
+
+#[test]
+#[ignore = "needs Rust for AArch64: scripts/test --all"]
+fn rust_names_are_demangled() {
+    let program = Program::build("closures.rs", &["-Ctarget-feature=+crt-static"]);
+    assert_listed_as(&program, "closures::triangle", "\tclosures::triangle\n");
+}
+
+fn assert_listed_as(program: &Program, function: &str, name: &str) {
+    let mut gdb = program.serve_with(&["--no-record"]).debug();
+    gdb.run_all(&[&format!("tbreak {function}"), "continue", "monitor record btrace etm", "stepi"]);
+    gdb.expect("monitor record function-call-history", &[name]);
 }

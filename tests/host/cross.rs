@@ -38,7 +38,7 @@ impl Program {
         let program = Self { path, args: Vec::new(), cpu, directory, triple, binds_now: flags.contains(&"-Wl,-z,now") };
         let mut compiler = match name.rsplit_once('.').unwrap().1 {
             "rs" => {
-                let rustc = std::env::var("ETMDB_CROSS_RUSTC").unwrap_or("the rustc for AArch64".into());
+                let rustc = std::env::var("ETMDB_CROSS_RUSTC").unwrap_or("rustc".into());
                 let mut rustc = Command::new(rustc);
                 rustc.args(["--edition=2024", "--target=aarch64-unknown-linux-gnu", "-Clinker=aarch64-linux-gnu-gcc"]);
                 rustc
@@ -70,6 +70,7 @@ impl Program {
         command
             .env_clear()
             .env("PATH", std::env::var_os("PATH").unwrap())
+            .envs(std::env::vars_os().filter(|(name, _)| name == "ETMDB_QEMU" || name == "ETMDB_QEMU_ARM"))
             .env("QEMU_CPU", self.cpu)
             .envs(self.binds_now.then_some(("LD_BIND_NOW", "1")))
     }

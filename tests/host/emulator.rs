@@ -1,6 +1,7 @@
 //! `etmdb run` under QEMU, through real GDB. `ETMDB_QEMU` chooses the QEMU.
 
 mod aarch32;
+mod choice_of_qemu;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -369,10 +370,6 @@ fn a_sysroot_supplies_the_loader_and_its_absence_is_explained() {
 #[test]
 fn what_cannot_run_is_refused_with_the_fix() {
     let program = Program::build("echo.c", &["-static"]);
-    let under = |qemu: &str| refusal(|command| command.env("ETMDB_QEMU", qemu).arg("--").arg(&program.path));
-    assert_in_order(&under("no-such-qemu"), &["cannot run no-such-qemu", "apt install qemu-user"]);
-    assert_in_order(&under("false"), &["did not start the program", "plugin support", "ETMDB_QEMU"]);
-
     let other = program.directory.path().join("other");
     let refused = || refusal(|command| command.arg("--").arg(&other));
     assert_in_order(&refused(), &["cannot run", "other", "No such file"]);

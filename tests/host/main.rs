@@ -15,6 +15,7 @@ mod meddling;
 mod options;
 mod post_mortem;
 mod protocols;
+mod readme;
 mod recursion;
 mod replay;
 mod snapshots;
