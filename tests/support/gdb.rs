@@ -4,6 +4,7 @@
 //! test that fails shows the whole dialogue.
 
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Instant;
@@ -106,7 +107,10 @@ impl Gdb {
     pub fn attempt(&mut self, command: &str) -> Answer {
         println!("(gdb) {command}");
         let path = self.command_file.path().display().to_string();
-        std::fs::write(&path, format!("{command}\necho {SUCCEEDED}\n")).unwrap();
+        let script = format!("{command}\necho {SUCCEEDED}\n");
+        // The file is overwritten in place, because ext4 goes to the disk for one that is emptied and written again.
+        self.command_file.as_file().write_all_at(script.as_bytes(), 0).unwrap();
+        self.command_file.as_file().set_len(script.len() as u64).unwrap();
         let input = self.child.stdin.as_mut().expect("GDB has quit");
         writeln!(input, "source {path}\necho {ANSWERED}\\n").expect("GDB has died");
 
