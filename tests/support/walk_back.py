@@ -5,7 +5,7 @@ import gdb
 
 def position() -> str:
     """Asks the server, because GDB's message at the end of history cannot be captured and a pc may repeat."""
-    return gdb.execute("monitor info record", to_string=True) or ""
+    return gdb.execute("monitor quietly data extent", to_string=True) or ""
 
 
 here = position()
