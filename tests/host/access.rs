@@ -6,15 +6,22 @@ use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 
 use crate::cross::Program;
-use crate::harness::{Server, etmdb, public_data};
+use crate::harness::{Server, etmdb, samples};
+use crate::support::gdb::{Gdb, target_remote};
 use crate::support::remote::{Remote, frame, hex};
 use crate::support::{self, assert_in_order};
 
-const STEP_BACK: [&str; 2] = ["reverse-stepi", "x/i $pc"];
-const STEPPED_BACK: [&str; 1] = ["=> 0xfffeb448"];
+/// Serves the ledger sample, without its core.
+pub fn replay() -> Server {
+    Server::start("replay", |command| command.arg(samples().join("ledger.perf.data")).arg("--sysroot").arg(samples()))
+}
 
-fn replay() -> Server {
-    Server::replay(&public_data("traces/a57_single_step"))
+/// Asserts that a new GDB is let into a [`replay`], and starts at the end of its history.
+#[track_caller]
+pub fn assert_gdb_steps_back(server: &Server) {
+    let mut gdb = server.connect();
+    gdb.expect("reverse-stepi", &["0x0000000000400888 in settle ("]);
+    gdb.expect("x/i $pc", &["=> 0x400888 <settle+64>:\tblr\tx1"]);
 }
 
 fn peak_kilobytes(server: &Server) -> u64 {
@@ -31,7 +38,7 @@ fn idle_and_noisy_connections_do_not_keep_gdb_out() {
         others.last_mut().unwrap().send(noise);
     }
     assert_in_order(&others.last_mut().unwrap().receive().unwrap(), &["T05"]);
-    assert_in_order(&server.gdb(&STEP_BACK), &STEPPED_BACK);
+    assert_gdb_steps_back(&server);
     assert!(support::wait(&mut server.child).unwrap().success());
 }
 
@@ -42,11 +49,11 @@ fn a_second_client_is_turned_away_and_changes_nothing() {
     assert_in_order(&first.ask("bs"), &["T05"]);
     let registers = first.ask("g");
 
-    assert_in_order(&server.gdb(&[]), &["another debugger is connected"]);
+    Gdb::start().expect_error(&target_remote(server.port), &["another debugger is connected"]);
     assert_in_order(&Remote::open(server.port).ask("k"), &["another debugger is connected"]);
     assert_eq!(first.ask("g"), registers);
     drop(first);
-    assert_in_order(&server.gdb(&STEP_BACK), &STEPPED_BACK);
+    assert_gdb_steps_back(&server);
 }
 
 #[test]
@@ -55,7 +62,7 @@ fn packets_that_a_browser_posts_are_not_obeyed() {
     let mut browser = Remote::open(server.port);
     browser.send(format!("POST / HTTP/1.1\r\nContent-Length: 5\r\n\r\n{}", frame("k")).as_bytes());
     assert_eq!(browser.receive(), None);
-    assert_in_order(&server.gdb(&STEP_BACK), &STEPPED_BACK);
+    assert_gdb_steps_back(&server);
 }
 
 #[test]
@@ -94,12 +101,12 @@ fn malformed_packets_end_no_more_than_their_connection() {
             remote.receive();
         }
     }
-    assert_in_order(&server.gdb(&STEP_BACK), &STEPPED_BACK);
+    assert_gdb_steps_back(&server);
 }
 
 #[test]
 fn neither_a_huge_packet_nor_a_request_for_a_huge_reply_takes_memory() {
-    let server = Program::build("relay.c", &["-static", "-pthread"]).serve_with(&[]);
+    let server = Program::build("relay.c", &["-static", "-pthread"]).serve();
     let mut remote = Remote::connect(server.port);
     let before = peak_kilobytes(&server);
     let endless = [&b"$m"[..], &vec![b'0'; 32 << 20]].concat();

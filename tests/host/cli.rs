@@ -4,10 +4,11 @@ use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use tempfile::TempDir;
 
+use crate::access::{assert_gdb_steps_back, replay};
 use crate::cases::{snapshot_of, write_snapshot};
 use crate::harness::{Server, etmdb, public_data, samples};
 use crate::support::{self, assert_in_order, run, succeed};
@@ -16,29 +17,35 @@ fn ranges(snapshot: &Path) -> String {
     succeed(etmdb().arg("decode").arg(snapshot).args(["--format", "ranges"]))
 }
 
+#[track_caller]
+fn assert_mistake(arguments: &[&str], code: i32, message: &str) {
+    let output = run(etmdb().args(arguments));
+    assert_eq!(output.status.code(), Some(code), "{arguments:?}: {}", output.stderr);
+    assert_in_order(&output.stderr, &[message]);
+}
+
+#[test]
+fn mistakes_get_their_exit_code_and_a_way_forward() {
+    let (trace, text) = (samples().join("ledger.perf.data"), samples().join("ledger.c"));
+    let (trace, text) = (trace.to_str().unwrap(), text.to_str().unwrap());
+    assert_mistake(&["info", "/nonexistent"], 1, "cannot open /nonexistent");
+    assert_mistake(&["info", text], 1, "snapshot directory");
+    assert_mistake(&["info", trace, "--elf", text], 1, "not a usable ELF file");
+    assert_mistake(&["info", trace, "--elf", "file@here"], 2, "such as 0x400000");
+    assert_mistake(&["replay", trace, "--listen", "nowhere"], 2, "such as :1234");
+    assert_mistake(&["run", "--buffer-size", "big", "--", "true"], 2, "64K");
+}
+
 #[test]
 #[ignore = "needs the public traces"]
-fn mistakes_get_their_exit_code_and_a_way_forward() {
+fn a_wrong_choice_within_a_snapshot_gets_the_right_ones() {
     let juno = public_data("traces/juno_r1_1");
     let library = public_data("traces/juno-uname-002/ld-2.21.bin");
     let (juno, library) = (juno.to_str().unwrap(), library.to_str().unwrap());
-    let cases: [(&[&str], i32, &str); 10] = [
-        (&["info", "/nonexistent"], 1, "cannot open /nonexistent"),
-        (&["info", env!("CARGO_MANIFEST_PATH")], 1, "snapshot directory"),
-        (&["info", juno, "--buffer", "ETB_9"], 1, "it has ETB_0, ETB_1"),
-        (&["info", juno, "--trace-id", "0x33"], 1, "there are 0x10, 0x11"),
-        (&["info", juno, "--thread", "3"], 1, "there are 1 (cpu_0, trace ID 0x10), 2 "),
-        (&["info", juno, "--elf", library], 1, "@ADDRESS"),
-        (&["info", juno, "--elf", env!("CARGO_MANIFEST_PATH")], 1, "not a usable ELF file"),
-        (&["info", juno, "--elf", "file@here"], 2, "such as 0x400000"),
-        (&["replay", juno, "--listen", "nowhere"], 2, "such as :1234"),
-        (&["run", "--buffer-size", "big", "--", "true"], 2, "64K"),
-    ];
-    for (arguments, code, message) in cases {
-        let output = run(etmdb().args(arguments));
-        assert_eq!(output.status.code(), Some(code), "{arguments:?}: {}", output.stderr);
-        assert_in_order(&output.stderr, &[message]);
-    }
+    assert_mistake(&["info", juno, "--buffer", "ETB_9"], 1, "it has ETB_0, ETB_1");
+    assert_mistake(&["info", juno, "--trace-id", "0x33"], 1, "there are 0x10, 0x11");
+    assert_mistake(&["info", juno, "--thread", "3"], 1, "there are 1 (cpu_0, trace ID 0x10), 2 ");
+    assert_mistake(&["info", juno, "--elf", library], 1, "@ADDRESS");
 }
 
 #[test]
@@ -80,12 +87,10 @@ fn elf_gives_code_symbols_and_lines_and_is_the_program() {
         &["ledger.c:32\n1\t0x0000000000400848 <settle+0>:\tstp\tx29, x30", "ledger.c:33\n", "7\t", "bl\t#0x40076c\n"],
     );
 
-    let server = Server::start("replay", |command| command.arg(snapshot.path()).arg("--elf").arg(&ledger));
-    let transcript = server.gdb(&["bt", "reverse-stepi", "reverse-step"]);
-    assert_in_order(
-        &transcript,
-        &["#0  interest ", "#1  0x0000000000400864 in settle ", "0x0000000000400860 in settle "],
-    );
+    let mut gdb = Server::start("replay", |command| command.arg(snapshot.path()).arg("--elf").arg(&ledger)).debug();
+    gdb.expect("bt", &["#0  interest (", "#1  0x0000000000400864 in settle ("]);
+    gdb.expect("reverse-stepi", &["0x0000000000400860 in settle (", "ledger.c:33\n"]);
+    gdb.expect("reverse-step", &["33\t"]);
 }
 
 #[test]
@@ -108,38 +113,30 @@ fn names_from_a_file_cannot_drive_the_terminal() {
 }
 
 #[test]
-#[ignore = "needs the public traces"]
 fn decode_ends_quietly_when_its_reader_does() {
-    let trace = public_data("traces/bugfix-exact-match");
-    let mut decode: Command = etmdb();
-    let mut child = decode
-        .arg("decode")
-        .arg(trace)
-        .args(["--format", "ranges"])
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .unwrap();
+    // The listing is many times what a pipe holds.
+    let mut decode = etmdb();
+    decode.args(["decode", "ledger.perf.data", "--sysroot", ".", "--format", "instructions"]).current_dir(samples());
+    let mut child = decode.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     child.stdout.take().unwrap().read_exact(&mut [0; 100]).unwrap();
     assert!(support::wait(&mut child).unwrap().success());
     assert_eq!(std::io::read_to_string(child.stderr.take().unwrap()).unwrap(), "");
 }
 
 #[test]
-#[ignore = "needs the public traces"]
 fn the_server_says_how_to_connect_and_outlasts_garbage() {
-    let mut server = Server::replay(&public_data("traces/a57_single_step"));
+    let mut server = replay();
     let port = server.port;
     assert_in_order(
         &server.log(),
-        &[&format!("target remote :{port}"), &format!("ssh -L {port}:localhost:{port} "), "gdb-script"],
+        &[&format!("target remote :{port}"), &format!("ssh -L {port}:localhost:{port} "), "etmdb gdb-script"],
     );
     for garbage in
         [&b"GET / HTTP/1.1\r\n\r\n"[..], b"$m#6d", b"$mffffffffffffffff,ffff#31", b"$vCont;s#b8", b"$Hg-1#0d"]
     {
         TcpStream::connect(("127.0.0.1", port)).unwrap().write_all(garbage).unwrap();
     }
-    assert_in_order(&server.gdb(&["reverse-stepi", "x/i $pc"]), &["=> 0xfffeb448"]);
+    assert_gdb_steps_back(&server);
     assert!(support::wait(&mut server.child).unwrap().success());
 }
 
