@@ -107,7 +107,9 @@ pub fn write_snapshot(directory: &Path, trace: &[u8], overrides: &[&str]) {
                 .into(),
         ),
     ];
-    files.iter().for_each(|(name, text)| fs::write(directory.join(name), text).unwrap());
+    for (name, text) in files {
+        fs::write(directory.join(name), text).unwrap();
+    }
     fs::write(directory.join("trace.bin"), trace).unwrap();
 }
 

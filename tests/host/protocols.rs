@@ -55,12 +55,16 @@ fn a_system_of_etmv3_and_ptm_has_a_history_for_each_core() {
 }
 
 #[test]
-#[ignore = "needs the public traces"]
-fn thumb_is_disassembled_with_its_it_blocks() {
+fn each_instruction_set_is_disassembled_as_itself() {
     let snapshot = snapshot_of("interworking");
     let expected =
         ["1000:\tblx\t#0x1012", "1012:\tpush\t{lr}", "1014:\tblx\t#0x1020", "1024:\tbx\tlr", "1018:\tpop\t{pc}"];
     assert_in_order(&decode(snapshot.path(), "instructions", &[]), &expected);
+}
+
+#[test]
+#[ignore = "needs the public traces"]
+fn thumb_is_disassembled_with_its_it_blocks() {
     let trace = public_data("traces/TC2");
     let listing = decode(&trace, "instructions", &[]);
     assert_in_order(&listing, &["c004f018:\tit\tpl", "c004f01a:\tasrpl.w\tr6, r5, r6", "c004f01e:\torr.w"]);
@@ -77,10 +81,14 @@ fn history_marks_what_a_failed_transaction_rolled_back() {
 }
 
 #[test]
-#[ignore = "needs the public traces"]
 fn history_leaves_out_what_the_listing_only_guesses() {
     let snapshot = snapshot_of("exception-with-no-handler");
     assert_eq!(history_pcs(snapshot.path(), "0x10"), [0x1000, 0x1100]);
+}
+
+#[test]
+#[ignore = "needs the public traces"]
+fn history_leaves_out_the_guess_in_a_trace_from_arms_model() {
     let trace = public_data("traces/ete_ip");
     assert!(!history_pcs(&trace, "2").contains(&0x1aa948));
 }

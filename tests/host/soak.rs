@@ -110,9 +110,12 @@ fn walk(name: &str, stream: &str, commands: usize) {
 
     // The trace may say where its last instruction led.
     let (last, pc) = walk.place();
-    walk.pcs.extend((last == walk.pcs.len()).then_some(pc));
+    if last == walk.pcs.len() {
+        walk.pcs.push(pc);
+    }
     assert_eq!(walk.pcs[last..], [pc]);
-    (walk.at, walk.last) = (last, last);
+    walk.at = last;
+    walk.last = last;
     let mut tenths = BTreeSet::new();
     for count in 0..commands {
         walk.command();
@@ -123,12 +126,14 @@ fn walk(name: &str, stream: &str, commands: usize) {
 }
 
 #[test]
+#[ignore = "needs the public traces"]
 fn a_walk_across_gaps_and_libraries_lands_where_the_list_says() {
     walk("juno-uname-002", "ETB_0.0x16", COMMANDS);
 }
 
 /// Each far move works out the values of a new window, so the whole walk takes longer than the suite should.
 #[test]
+#[ignore = "needs the public traces"]
 fn a_walk_through_millions_of_instructions_lands_where_the_list_says() {
     let commands = if std::env::var_os("ETMDB_SOAK_SEED").is_some() { COMMANDS } else { COMMANDS / 50 };
     walk("bugfix-exact-match", "etr_0.0x12", commands);

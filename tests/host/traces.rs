@@ -91,8 +91,10 @@ fn a_contradiction_is_a_note_in_the_listing_and_a_gap_in_the_history() {
     let listing = succeed(etmdb().arg("decode").arg(&trace).args(["--format", "ranges", "--trace-id", "0x10"]));
     assert!(listing.contains("note: the trace contradicts the code at 0xffffffc0000a2e04\n"));
     assert!(info(&trace)["threads"][0]["gap_causes"]["contradiction"].as_u64().unwrap() > 0);
+}
 
-    // All that came between the addresses on either side of the contradiction is withdrawn.
+#[test]
+fn all_between_the_addresses_on_either_side_of_a_contradiction_is_withdrawn() {
     let snapshot = snapshot_of("contradiction");
     let listing = succeed(etmdb().arg("decode").arg(snapshot.path()).args(["--format", "instructions"]));
     assert_eq!(listing.lines().skip(1).collect::<Vec<_>>(), ["1\t0x0000000000001100:\tb\t#0x1100"]);

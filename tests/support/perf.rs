@@ -36,8 +36,10 @@ pub fn decoded(arguments: &[&dyn AsRef<OsStr>], omitted: &[&str]) -> Instruction
             (Some("thread:"), Some(number)) => thread = number.parse().unwrap(),
             (Some(number), Some(address)) if number.parse::<u64>().is_ok() && address.starts_with("0x") => {
                 let address = u64::from_str_radix(address[2..].trim_end_matches(':'), 16).unwrap();
-                let is_omitted = omitted.iter().any(|text| line.contains(text));
-                threads.entry(thread).or_default().extend((!is_omitted).then_some(address));
+                let addresses = threads.entry(thread).or_default();
+                if !omitted.iter().any(|text| line.contains(text)) {
+                    addresses.push(address);
+                }
             }
             _ => {}
         }
@@ -67,7 +69,8 @@ pub fn frames(id: u8, packets: &[u8]) -> Vec<u8> {
     let frame = |data: &[u8]| {
         // The filler is a Context packet that changes nothing.
         let mut frame = [0x80; 16];
-        (frame[0], frame[15]) = (id << 1 | 1, 0);
+        frame[0] = id << 1 | 1;
+        frame[15] = 0;
         frame[1..][..data.len()].copy_from_slice(data);
         for even in (2..15).step_by(2) {
             frame[15] |= (frame[even] & 1) << (even / 2);
