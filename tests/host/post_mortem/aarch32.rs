@@ -13,7 +13,8 @@ use self::etm3::{LOG_STEPS, Module, Step, encode};
 use super::model::{PerfData, words};
 use crate::cross::source;
 use crate::harness::Server;
-use crate::support::{assert_in_order, run, succeed};
+use crate::support::gdb::Gdb;
+use crate::support::{quoted, run, succeed};
 
 const SYSROOT: &str = "/usr/arm-linux-gnueabihf";
 
@@ -30,10 +31,8 @@ impl Run {
         let mut gcc = Command::new("arm-linux-gnueabihf-gcc");
         succeed(gcc.arg("-g").args(flags).arg("-o").args([&program, &source(name), &source("modules.c")]));
 
-        let script = format!(
-            "ulimit -c unlimited; echo $$; {LOG_STEPS} exec qemu-arm -L {SYSROOT} -D log {}",
-            program.display()
-        );
+        let script =
+            format!("ulimit -c unlimited; echo $$; {LOG_STEPS} exec qemu-arm -L {SYSROOT} -D log {}", quoted(&program));
         let mut shell = Command::new("sh");
         shell.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).current_dir(&directory);
         let printed = run(shell.args(["-c", &script])).stdout;
@@ -82,10 +81,15 @@ fn write_perf_data(path: &Path, pid: u32, steps: &[Step], modules: &[Module], fi
     data.write(path);
 }
 
-/// Prints, for each instruction back to the start, whether GDB is given the real frame, and the registers that it has.
-const WALK_REGISTERS: &str = "python [print('at', 'GDB expects' in gdb.execute('monitor info record', to_string=True), \
-    *[gdb.execute(f'output/x ${name}', to_string=True) for name in ('pc', 'sp', 'lr', 'r7', 'r11', 'cpsr')]) \
-    for _ in range(steps) if gdb.execute('reverse-stepi', to_string=True) is not None]";
+/// The value of each of these registers, or `None` where it is unavailable.
+fn registers<const N: usize>(gdb: &mut Gdb, names: [&str; N]) -> [Option<u32>; N] {
+    let answer = gdb.run(&format!("info registers {}", names.join(" ")));
+    let value = |line: &str| match line.split_whitespace().nth(1).unwrap() {
+        "<unavailable>" => None,
+        number => Some(u32::from_str_radix(&number[2..], 16).unwrap()),
+    };
+    answer.lines().map(value).collect::<Vec<_>>().try_into().unwrap()
+}
 
 #[test]
 fn a_core_gives_the_past_its_real_registers() {
@@ -94,21 +98,21 @@ fn a_core_gives_the_past_its_real_registers() {
         let run = Run::new("nested_crash.c", &flags, 25);
         let mut files = run.directory.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
         let core = files.find(|path| path.to_str().unwrap().ends_with(".core")).expect("QEMU wrote no core");
-        let steps = (run.steps.len() - 1).min(1500);
-        let commands = ["bt", "print nowhere", &format!("python steps = {steps}"), WALK_REGISTERS];
-        let transcript = run.replay(&core).gdb(&commands);
-        assert_in_order(&transcript, &["#0 ", "on_signal (number=", "<signal handler called>", " 0x0\n"]);
+        let mut gdb = run.replay(&core).debug();
+        gdb.expect("bt", &["#0 ", "on_signal (number=", "<signal handler called>"]);
+        gdb.expect("print nowhere", &[" 0x0\n"]);
 
-        let rows: Vec<&str> = transcript.lines().filter_map(|line| line.strip_prefix("at ")).collect();
-        assert_eq!(rows.len(), steps, "{transcript}");
+        let steps = (run.steps.len() - 1).min(1500);
         let mut real_sps = 0;
-        for (row, step) in rows.iter().zip(run.steps.iter().rev().skip(1)) {
-            let (lags, values) = row.split_once(' ').unwrap();
-            let values: Vec<_> = values.split(' ').map(|text| u32::from_str_radix(&text[2..], 16).ok()).collect();
-            assert_eq!((values[0], values[5]), (Some(step.pc()), Some(u32::from(step.thumb) << 5)), "{flags:?}");
-            for (value, number) in values[1..].iter().zip([13, 14, 7, 11]) {
-                let claimed = value.filter(|value| value >> 24 != 0x0a && (lags == "False" || number == 14));
-                assert!(claimed.is_none_or(|value| value == step.registers[number]), "{flags:?}, r{number}: {row}");
+        for step in run.steps.iter().rev().skip(1).take(steps) {
+            gdb.run("reverse-stepi");
+            let has_real_frame = !gdb.run("monitor info record").contains("GDB expects");
+            let [pc, cpsr, sp, lr, r7, r11] = registers(&mut gdb, ["pc", "cpsr", "sp", "lr", "r7", "r11"]);
+            assert_eq!((pc, cpsr), (Some(step.pc()), Some(u32::from(step.thumb) << 5)), "{flags:?}");
+            for (value, number) in [(sp, 13), (lr, 14), (r7, 7), (r11, 11)] {
+                // Artificial stack addresses start with 0x0a.
+                let claimed = value.filter(|value| value >> 24 != 0x0a && (has_real_frame || number == 14));
+                assert!(claimed.is_none_or(|value| value == step.registers[number]), "{flags:?}, r{number}");
                 real_sps += usize::from(number == 13 && claimed.is_some());
             }
         }

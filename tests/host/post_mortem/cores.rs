@@ -6,7 +6,8 @@ use std::process::Command;
 
 use super::{Arguments, info, refusal, run, survives_damage};
 use crate::harness::{Server, samples};
-use crate::support::{assert_in_order, gdb, succeed};
+use crate::support::gdb::Gdb;
+use crate::support::{assert_in_order, succeed};
 
 /// In ledger.core.
 const PRSTATUS: usize = 0x238 + 20;
@@ -20,71 +21,62 @@ fn replay(samples: &Path, core: &Path) -> Server {
 #[test]
 fn gdb_goes_back_from_the_ledger_crash_to_main() {
     let samples = samples();
-    let transcript = replay(&samples, &samples.join("ledger.core")).gdb(&[
-        gdb::LOAD_SCRIPT,
-        "bt",
-        "print/x $_siginfo._sifields._sigfault.si_addr",
-        "continue",
-        "reverse-stepi",
-        "bt",
-        // GDB 13 stops at each statement of a line, and GDB 16 once.
-        "python while gdb.newest_frame().find_sal().line == 34: gdb.execute('reverse-next')",
-        "print account->balance",
-        "reverse-finish",
-        "continue",
-        "continue",
-        "frame 2",
-        "print accounts[2].name",
-        "set var accounts[2].balance = 0",
-        "print accounts[2].balance",
-    ]);
+    let mut gdb = replay(&samples, &samples.join("ledger.core")).debug();
     let crash = "Program received signal SIGSEGV, Segmentation fault.\n0x0000796164696c6f in ?? ()";
-    assert_in_order(
-        &transcript,
+    assert_in_order(&gdb.load_script(), &["Thread 156 received SIGSEGV"]);
+    gdb.expect(
+        "bt",
         &[
-            "Thread 156 received SIGSEGV",
             "#1  0x000000000040088c in settle (account=0xfffff25fd130) at ./ledger.c:34",
             "#2  0x0000000000400938 in main () at ./ledger.c:47",
-            "= 0x796164696c6f",
-            crash,
-            "#0  0x0000000000400888 in settle",
-            "#1  0x0000000000400938 in main () at ./ledger.c:47",
-            "\n33\t",
-            "Cannot access memory",
-            "0x0000000000400934 in main () at ./ledger.c:47",
-            "No more reverse-execution history",
-            crash,
-            "= \"summer h\"",
-            "Cannot access memory",
-            "= 1735",
         ],
     );
+    gdb.expect("print/x $_siginfo._sifields._sigfault.si_addr", &["= 0x796164696c6f"]);
+    gdb.expect("continue", &[crash]);
+
+    gdb.run("reverse-stepi");
+    gdb.expect("bt", &["#0  0x0000000000400888 in settle (", "#1  0x0000000000400938 in main () at ./ledger.c:47"]);
+    // GDB 13 stops at each statement of a line, and GDB 16 once.
+    while gdb.run("frame").contains("ledger.c:34\n") {
+        gdb.run("reverse-next");
+    }
+    gdb.expect("frame", &["settle (", "ledger.c:33\n33\t"]);
+    gdb.expect_error("print account->balance", &["Cannot access memory"]);
+    gdb.expect("reverse-finish", &["0x0000000000400934 in main () at ./ledger.c:47"]);
+
+    gdb.expect("continue", &["No more reverse-execution history"]);
+    gdb.expect("continue", &[crash]);
+    gdb.expect("frame 2", &[" in main ("]);
+    gdb.expect("print accounts[2].name", &["= \"summer h\""]);
+    gdb.expect_error("set var accounts[2].balance = 0", &["Cannot access memory"]);
+    gdb.expect("print accounts[2].balance", &["= 1735\n"]);
 }
 
 #[test]
 fn registers_and_memory_equal_gdbs_own_reading_of_the_core() {
     let samples = samples();
-    let commands = [
-        "echo BEGIN\\n",
-        "info registers",
-        "p/x {$fpsr, $fpcr, $tpidr}",
-        "p $v0.q",
-        "p $v31.q",
-        "x/512gx $sp",
-        "x/8i settle",
-        "echo END\\n",
-    ];
-    let part = |transcript: String| {
-        let part = transcript.split_once("BEGIN").unwrap().1.split_once("END").unwrap().0;
+    let mut replayed = replay(&samples, &samples.join("ledger.core")).debug();
+    let mut plain = Gdb::start();
+    // GDB's versions differ in how `core` takes a path with spaces, and agree on `cd`.
+    plain.run_all(&[&format!("cd {}", samples.display()), "file opt/ledger", "core ledger.core"]);
+
+    let registers = |gdb: &mut Gdb| {
+        let answer = gdb.run("info registers");
         // Flags are spelt out differently, and only the core has a place for tpidr2.
-        let lines = part.lines().filter(|line| !line.starts_with("fp") && !line.starts_with("tpidr2"));
+        let lines = answer.lines().filter(|line| !line.starts_with("fp") && !line.starts_with("tpidr2"));
         lines.map(|line| line.split('[').next().unwrap().to_owned()).collect::<Vec<_>>()
     };
-    let load =
-        [format!("file {}", samples.join("opt/ledger").display()), format!("core {}/ledger.core", samples.display())];
-    let expected = part(gdb::run(&[&[&*load[0], &load[1]][..], &commands].concat()));
-    assert!(expected.len() > 290);
-    assert_eq!(part(replay(&samples, &samples.join("ledger.core")).gdb(&commands)), expected);
+    let expected = registers(&mut plain);
+    assert!(expected.len() >= 34);
+    assert_eq!(registers(&mut replayed), expected);
+    for command in ["p/x $fpsr", "p/x $fpcr", "p/x $tpidr", "p $v0.q", "p $v31.q", "x/8i settle"] {
+        assert_eq!(replayed.run(command), plain.run(command));
+    }
+
+    // This reads to the top of the stack, where both must refuse to go on.
+    let stack = plain.expect_error("x/512gx $sp", &["Cannot access memory at address 0xfffff25fe000"]);
+    assert!(stack.lines().count() > 240);
+    assert_eq!(replayed.expect_error("x/512gx $sp", &[]), stack);
 }
 
 #[test]
@@ -94,8 +86,9 @@ fn cores_open_as_systemd_coredump_compresses_them() {
         let packed = directory.path().join(compressor);
         let mut shell = Command::new("sh");
         succeed(shell.args(["-c", r#""$0" -c <"$1" >"$2""#, compressor]).arg(samples.join("ledger.core")).arg(&packed));
-        let transcript = replay(&samples, &packed).gdb(&["frame 2", "print accounts[2].name"]);
-        assert!(transcript.contains("\"summer h\""), "{compressor}: {transcript}");
+        let mut gdb = replay(&samples, &packed).debug();
+        gdb.expect("frame 2", &[" in main ("]);
+        gdb.expect("print accounts[2].name", &["= \"summer h\""]);
     }
 }
 
@@ -105,7 +98,9 @@ fn a_core_of_another_run_is_refused() {
     let (original, core) = (fs::read(samples.join("ledger.core")).unwrap(), tempfile::NamedTempFile::new().unwrap());
     let refusal_of = |data: &str, changes: &[(usize, u32)]| {
         let mut bytes = original.clone();
-        changes.iter().for_each(|&(at, value)| bytes[at..at + 4].copy_from_slice(&value.to_le_bytes()));
+        for &(at, value) in changes {
+            bytes[at..at + 4].copy_from_slice(&value.to_le_bytes());
+        }
         fs::write(core.path(), bytes).unwrap();
         let message = refusal(&[&samples.join(data), &"--sysroot", &samples, &"--core", &core.path()]);
         assert!(message.contains("does not belong to this trace"), "{message}");

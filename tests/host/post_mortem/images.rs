@@ -90,12 +90,12 @@ fn symbols_and_lines_come_from_a_separate_debug_file() {
     ] {
         place(&file, &board.path(name));
         file = board.path(name);
-        assert!(listing().contains("<a+4>") && listing().contains("a.s:"), "{name}: {}", listing());
+        let listing = listing();
+        assert!(listing.contains("<a+4>") && listing.contains("a.s:"), "{name}: {listing}");
     }
     let server =
         Server::start("replay", |etmdb| etmdb.arg(board.path("perf.data")).arg("--sysroot").arg(board.0.path()));
-    let transcript = server.gdb(&["info symbol $pc"]);
-    assert!(transcript.contains("a + 16 in section .text"), "{transcript}");
+    server.debug().expect("info symbol $pc", &["a + 16 in section .text"]);
 
     // It has the right build ID, and no code.
     fs::rename(&file, board.path("a.so")).unwrap();

@@ -59,9 +59,11 @@ fn junos_kernel_replays_in_gdb_with_symbols() {
 
     let busiest = perf::decoded(&[&out], &[]).into_values().max_by_key(Vec::len).unwrap();
     let first = busiest[0] - JUNO_TEXT;
-    let transcript = Server::replay(&out).gdb(&["reverse-continue", "info symbol $pc", "stepi", "bt"]);
-    let symbol = format!("page_{} + {} in section .text", first >> 12, first & 0xfff);
-    assert_in_order(&transcript, &["No more reverse-execution history", &symbol, "#0 ", " in page_"]);
+    let mut gdb = Server::replay(&out).debug();
+    gdb.expect("reverse-continue", &["No more reverse-execution history"]);
+    gdb.expect("info symbol $pc", &[&format!("page_{} + {} in section .text", first >> 12, first & 0xfff)]);
+    gdb.run("stepi");
+    gdb.expect("bt 1", &["#0 ", " in page_"]);
 }
 
 #[test]
@@ -84,8 +86,9 @@ fn vmlinux_is_moved_to_where_the_kernel_was() {
         let server = Server::start("replay", |etmdb| {
             etmdb.arg(board.path("perf.data")).arg("--vmlinux").arg(board.path("vmlinux"))
         });
-        let transcript = server.gdb(&["reverse-stepi", "info symbol $pc"]);
-        assert!(transcript.contains("schedule + 8 in section .text"), "{kind}: {transcript}");
+        let mut gdb = server.debug();
+        gdb.run("reverse-stepi");
+        gdb.expect("info symbol $pc", &["schedule + 8 in section .text"]);
     }
 }
 

@@ -8,8 +8,8 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
+use super::formats::unpacked;
 use super::model::{AT, Board, CODE, CONTEXT_IDS, PerfData, Trace, with_library, words};
-use super::recordings::unpacked;
 use super::{info, isolated, refusal};
 use crate::support::{self, assert_in_order};
 
@@ -63,7 +63,9 @@ fn compressed_records_stay_in_proportion_to_the_file() {
     let empty_records = words(&[8 << 48 | 68]).repeat(8000);
     let as_records = |frame: Vec<u8>| {
         let mut data = PerfData::new(0);
-        frame.chunks(60_000).for_each(|part| data.record(81, 0, part));
+        for part in frame.chunks(60_000) {
+            data.record(81, 0, part);
+        }
         info(&[&perf_file(&data).path()]).1
     };
     assert_in_order(&as_records(zstd_bomb(&empty_records, 0, 100_000)), &["compressed records cannot be read"]);
@@ -79,16 +81,32 @@ fn perf_data_past_a_limit_is_refused() {
         fill(&mut data);
         assert_in_order(&refusal(&[&perf_file(&data).path()]), &[message]);
     };
-    refused(&|data| (100..=100 + THREADS).for_each(|thread| data.start(thread, 0)), "more than 262144 threads");
-    refused(&|data| (0..=4096).for_each(|cpu| data.record(71, 0, &words(&[0, 0, 0, 0, cpu]))), "more than 4096 CPUs");
+    let threads = |data: &mut PerfData| {
+        for thread in 100..=100 + THREADS {
+            data.start(thread, 0);
+        }
+    };
+    refused(&threads, "more than 262144 threads");
+    let cpus = |data: &mut PerfData| {
+        for cpu in 0..=4096 {
+            data.record(71, 0, &words(&[0, 0, 0, 0, cpu]));
+        }
+    };
+    refused(&cpus, "more than 4096 CPUs");
     let family = |data: &mut PerfData| {
-        (0..4096).for_each(|page| data.mmap(100, page << 16, 5, "//anon", &[]));
-        (2..=4098).for_each(|child| data.fork(100, 100 * child));
+        for page in 0..4096 {
+            data.mmap(100, page << 16, 5, "//anon", &[]);
+        }
+        for child in 2..=4098 {
+            data.fork(100, 100 * child);
+        }
     };
     refused(&family, "more than 16777216 mappings that children inherit");
     let echoes = |data: &mut PerfData| {
         data.payload(100, 0, 0, &[0; 64]);
-        (0..17).for_each(|_| data.event(11, 0, (100, 0), &words(&[0, 64, 0])));
+        for _ in 0..17 {
+            data.event(11, 0, (100, 0), &words(&[0, 64, 0]));
+        }
     };
     refused(&echoes, "the same trace over and over: 1088 bytes, of which it holds 64");
 }
@@ -98,7 +116,9 @@ fn many_mappings_within_one_chunk_are_read() {
     let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
     data.start(100, 0);
-    (1..=30_000).rev().for_each(|page| data.mmap(100, (1 << 32) + (page << 16), 5, "//anon", &[]));
+    for page in (1..=30_000).rev() {
+        data.mmap(100, (1 << 32) + (page << 16), 5, "//anon", &[]);
+    }
     data.chunk(100, 0, &Trace::new().runs(Some(100), AT..AT + 8).framed(0), 0);
     assert_eq!(board.history(&data, AT, &[]).0, "100: 0-8");
 }
@@ -108,7 +128,9 @@ fn code_that_is_patched_again_and_again_is_read() {
     let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
     data.mmap(100, 0x90_0000, 5, "/b.so", &[]);
-    [7, 5].repeat(100).into_iter().for_each(|protection| data.mmap(100, 0x90_0000, protection, "/b.so", &[]));
+    for protection in [7, 5].repeat(100) {
+        data.mmap(100, 0x90_0000, protection, "/b.so", &[]);
+    }
     for start in [AT, 0x90_0000 + CODE, AT + 16] {
         data.slice(100, 0, start..start + 8);
     }
@@ -183,7 +205,8 @@ fn a_recording_past_a_limit_is_refused() {
     refused(&|manifest| manifest["end"]["signal"]["thread"] = 0.into(), "a signal to thread 0");
     let echoes = |manifest: &mut Value| {
         let trace = &mut manifest["journal"][0]["trace"];
-        (trace["file"], trace["size"]) = (2.into(), 60_000.into());
+        trace["file"] = 2.into();
+        trace["size"] = 60_000.into();
         repeat(&mut manifest["journal"], 100);
     };
     refused(&echoes, "the same trace over and over");

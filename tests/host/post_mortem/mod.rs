@@ -2,6 +2,7 @@
 
 mod aarch32;
 mod cores;
+mod formats;
 mod images;
 mod kernel;
 mod limits;
@@ -62,7 +63,8 @@ fn survives_damage(bytes: &[u8], places: impl Iterator<Item = usize>, mut attemp
     let file = tempfile::NamedTempFile::new().unwrap();
     for place in places {
         let mut damaged = bytes.to_vec();
-        damaged[place..].iter_mut().take(1 + place % 8).for_each(|byte| *byte = if place % 3 == 0 { 0 } else { 0xff });
+        let end = bytes.len().min(place + 1 + place % 8);
+        damaged[place..end].fill(if place % 3 == 0 { 0 } else { 0xff });
         for variant in [&bytes[..place], &damaged] {
             std::fs::write(file.path(), variant).unwrap();
             let output = attempt(file.path());

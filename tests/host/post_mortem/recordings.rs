@@ -10,9 +10,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use super::{compile, info, isolated, perf, refusal, run, survives_damage};
-use crate::harness::Server;
-use crate::support::{self, Output, assert_in_order, gdb, succeed};
+use super::{compile, info, isolated, perf, run};
+use crate::harness::{Server, Session};
+use crate::support::gdb::Gdb;
+use crate::support::{self, Output, quoted, succeed};
 
 /// A directory with a program in it.
 struct Place(TempDir);
@@ -50,6 +51,11 @@ impl Place {
         let hanging = Hanging { child: child.unwrap(), place: self };
         hanging.wait_for("waiting");
         hanging
+    }
+
+    /// Connects GDB to a replay of the recording.
+    fn replay(&self) -> Session {
+        Server::replay(&self.path("out")).debug()
     }
 
     fn extract(&self) -> PathBuf {
@@ -101,19 +107,16 @@ fn a_crash_is_saved_before_its_handler_and_replays_with_no_options() {
     assert!(place.path("out").metadata().unwrap().len() < 6 << 20);
     fs::remove_file(place.path("program")).unwrap();
 
-    let transcript = Server::replay(&place.path("out")).gdb(&[
-        "bt",
-        "print handled",
-        "print own",
-        "print untouched[1 << 23]",
-        "thread apply all bt -1",
-        "continue",
-        "break crash",
-        "reverse-continue",
-        "bt",
-    ]);
-    let expected = ["in fall_over (nowhere=0x0)", " in main ", "= 0\n", "= 41\n", "= 0 '\\000'", "Thread 2", "SIGSEGV"];
-    assert_in_order(&transcript, &[&expected[..], &["Breakpoint 1, ", "#1 ", " in main "]].concat());
+    let mut gdb = place.replay();
+    gdb.expect("bt", &["in fall_over (nowhere=0x0)", " in main ("]);
+    gdb.expect("print handled", &["= 0\n"]);
+    gdb.expect("print own", &["= 41\n"]);
+    gdb.expect("print untouched[1 << 23]", &["= 0 '\\000'"]);
+    gdb.expect("thread apply all bt -1", &["Thread 2 (", "Thread 1 (", " in main ("]);
+    gdb.expect("continue", &["received signal SIGSEGV"]);
+    gdb.run("break crash");
+    gdb.expect("reverse-continue", &["Breakpoint 1, ", "crash ("]);
+    gdb.expect("bt", &["#0 ", "crash (", "#1 ", " in main ("]);
 }
 
 /// At a context change, perf gives the ranges that it has queued to the next thread. So threads are compared as one.
@@ -147,20 +150,16 @@ fn perf_decodes_a_recordings_trace_and_gdb_opens_its_core() {
 
     let sysroot = root.join("sysroot").display().to_string();
     let program = place.path("program").canonicalize().unwrap();
-    let transcript = gdb::run(&[
-        &format!("set sysroot {sysroot}"),
-        &format!("file {sysroot}{}", program.display()),
-        &format!("core {}", root.join("core").display()),
-        "bt",
-        "print untouched[1 << 23]",
-        "info threads",
-        "info sharedlibrary",
-    ]);
-    let library = format!("{sysroot}/lib/libc.so.6");
-    assert_in_order(
-        &transcript,
-        &["signal SIGSEGV", "fall_over (nowhere=0x0)", " in main ", "= 0 '\\000'", "  2 ", &library],
-    );
+    let mut gdb = Gdb::start();
+    gdb.run(&format!("cd {}", root.display()));
+    gdb.run(&format!("set sysroot {sysroot}"));
+    gdb.run(&format!("file {}", quoted(format!("{sysroot}{}", program.display()))));
+    gdb.expect("core core", &["signal SIGSEGV"]);
+    gdb.expect("bt", &["fall_over (nowhere=0x0)", " in main ("]);
+    gdb.expect("print untouched[1 << 23]", &["= 0 '\\000'"]);
+    gdb.expect("info threads", &["\n* 1 ", "\n  2 "]);
+    gdb.expect("info sharedlibrary", &[&format!("{sysroot}/lib/libc.so.6")]);
+    gdb.quit();
 
     // No handler returns here: QEMU's signal trampoline is in no file, so perf could not follow it.
     place.record(&[], &["exit"]);
@@ -171,15 +170,19 @@ fn perf_decodes_a_recordings_trace_and_gdb_opens_its_core() {
 #[test]
 fn the_exit_is_saved_unless_a_chosen_signal_comes_first() {
     let place = Place::mishaps();
-    let ending = || Server::replay(&place.path("out")).gdb(&["continue", "print handled"]);
     assert_eq!(place.record(&[], &["usr1"]).status.code(), Some(4));
-    assert_in_order(&ending(), &["The process exited with status 4", "No more reverse-execution history"]);
+    place.replay().expect("continue", &["The process exited with status 4", "No more reverse-execution history"]);
 
     assert_eq!(place.record(&["--on-signal", "usr1,11"], &["usr1"]).status.code(), Some(4));
-    assert_in_order(&ending(), &["received signal SIGUSR1", "= 0\n"]);
+    let mut gdb = place.replay();
+    gdb.expect("continue", &["received signal SIGUSR1"]);
+    gdb.expect("print handled", &["= 0\n"]);
+    gdb.quit();
 
     place.record(&["--no-core"], &["crash"]);
-    assert_in_order(&ending(), &["received signal SIGSEGV", "fall_over", "Cannot access memory"]);
+    let mut gdb = place.replay();
+    gdb.expect("continue", &["received signal SIGSEGV", "fall_over ("]);
+    gdb.expect_error("print handled", &["Cannot access memory"]);
     assert!(!place.extract().join("core").exists());
     assert_eq!(place.record(&["--on-signal", "KILL"], &[]).status.code(), Some(2));
 }
@@ -191,7 +194,7 @@ fn sigusr2_saves_and_goes_on_and_sigterm_saves_and_lets_go() {
     hanging.signal(Signal::SIGUSR2);
     hanging.wait_for("Asked to save. Saved the history and a core");
     let before = info(&[&place.path("out")]).0["instructions"].as_u64();
-    assert_in_order(&Server::replay(&place.path("out")).gdb(&["bt"]), &["in wait_for (file=", "\"go\"", " in main "]);
+    place.replay().expect("bt", &["in wait_for (file=", "\"go\"", " in main ("]);
 
     hanging.signal(Signal::SIGTERM);
     hanging.wait_for("Letting the process go. Saved");
@@ -221,36 +224,35 @@ fn a_failure_to_write_leaves_the_earlier_file() {
 #[test]
 fn record_save_keeps_exactly_the_live_history() {
     let place = Place::new("tests/programs/emulator/jit.c", &["-static"]);
-    let look = [
-        "echo BEGIN\\n",
-        "monitor set record instruction-history-size unlimited",
-        "record instruction-history",
-        "info record",
-        "bt",
-        "info registers",
-        "echo END\\n",
-    ];
-    let part = |transcript: &str| {
-        let lines = transcript.split_once("BEGIN").unwrap().1.split_once("END").unwrap().0.lines();
-        let is_about_source =
-            |line: &&str| ["Source:", "Sink:", "Buffer size:"].iter().any(|word| line.starts_with(word));
-        lines.filter(|line| !is_about_source(line)).map(String::from).collect::<Vec<_>>()
-    };
     let server = Server::start("run", |etmdb| etmdb.current_dir(place.0.path()).args(["--emulate", "./program"]));
+    let mut live = server.debug();
+    live.load_script();
     // History starts again with higher numbers, then has several versions of the generated code, and then a gap.
-    let run =
-        ["break main", "continue", "record stop", "record", "break exit", "continue", "set $pc = $pc + 4", "stepi"];
-    let live = server.gdb(&[&[gdb::LOAD_SCRIPT], &run[..], &["record save", "record save out"], &look].concat());
-    assert_in_order(
-        &live,
-        &["Name the file", "Saved the history and a core to /", "where the server runs", "(1 gaps)"],
-    );
+    live.run_all(&["break main", "continue", "record stop", "record", "break exit", "continue"]);
+    live.run_all(&["set $pc = $pc + 4", "stepi"]);
+    live.expect_error("record save", &["Name the file"]);
+    live.expect("record save out", &["Saved the history and a core to /", "where the server runs"]);
 
-    let replayed =
-        Server::replay(&place.path("out")).gdb(&[&[gdb::LOAD_SCRIPT], &look[..], &["record save again"]].concat());
-    assert!(part(&live).len() > 100, "{live}");
-    assert_eq!(part(&replayed), part(&live));
-    assert!(replayed.contains("no live recording to save"), "{replayed}");
+    let mut replayed = place.replay();
+    replayed.load_script();
+    for gdb in [&mut live, &mut replayed] {
+        gdb.run("monitor set record instruction-history-size unlimited");
+    }
+    let listing = live.run("record instruction-history");
+    assert!(listing.lines().count() > 100);
+    assert_eq!(replayed.run("record instruction-history"), listing);
+
+    let status = |gdb: &mut Gdb| {
+        let answer = gdb.expect("info record", &["(1 gaps)"]);
+        let is_about_source =
+            |line: &str| ["Source:", "Sink:", "Buffer size:"].iter().any(|word| line.starts_with(word));
+        answer.lines().filter(|line| !is_about_source(line)).map(String::from).collect::<Vec<_>>()
+    };
+    assert_eq!(status(&mut replayed), status(&mut live));
+    for command in ["bt", "info registers"] {
+        assert_eq!(replayed.run(command), live.run(command));
+    }
+    replayed.expect_error("record save again", &["no live recording to save"]);
     assert!(!fs::read(place.extract().join("code")).unwrap().is_empty());
 }
 
@@ -264,68 +266,4 @@ fn a_wrapped_buffer_keeps_the_newest_history() {
     let (all, newest) = (history(&[]), history(&["--buffer-size", "4K"]));
     assert!(newest.len() > 1000 && newest.len() < all.len() / 2 && all.ends_with(&newest));
     assert_eq!(info(&[&place.path("out")]).0["threads"][0]["lost_before"][0], "wrapped");
-}
-
-/// What `perf script` counts in it.
-const FIXTURE_COUNT: u64 = 851;
-
-/// examples/settings.c with no C library, recorded by etmdb 0.1.0. Never make it again: every release must open it.
-fn version_1() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/settings-v1.etmdb.xz")
-}
-
-pub fn unpacked() -> Vec<u8> {
-    let mut bytes = Vec::new();
-    std::io::copy(&mut lzma_rust2::XzReader::new(fs::File::open(version_1()).unwrap(), false), &mut bytes).unwrap();
-    bytes
-}
-
-#[test]
-fn a_recording_of_version_1_still_opens() {
-    let (json, said) = info(&[&version_1()]);
-    assert_eq!((&json["instructions"], &json["gaps"], &*said), (&FIXTURE_COUNT.into(), &0.into(), ""));
-    let transcript =
-        Server::replay(&version_1()).gdb(&["print 'load_settings'::line", "continue", "reverse-stepi", "bt"]);
-    assert_in_order(&transcript, &["= 3\n", "received signal SIGSEGV", "#0 ", "load_settings"]);
-}
-
-#[test]
-fn a_damaged_recording_gives_what_is_sound() {
-    let (bytes, file) = (unpacked(), tempfile::NamedTempFile::new().unwrap());
-    let find = |text: &[u8]| bytes.windows(text.len()).position(|window| window == text).unwrap();
-    let with =
-        |at: usize, text: &[u8]| fs::write(file.path(), [&bytes[..at], text, &bytes[at + text.len()..]].concat());
-
-    with(find(b"\x7fELF") + 0x200, b"changed").unwrap();
-    let (json, said) = info(&[&file.path()]);
-    assert!(json["instructions"] == 0 && said.contains("settings is cut short or damaged"), "{said}");
-
-    fs::write(file.path(), &bytes[..bytes.len() - 10_000]).unwrap();
-    let (json, said) = info(&[&file.path()]);
-    assert!(json["instructions"] == FIXTURE_COUNT && said.contains("The core is cut short"), "{said}");
-
-    with(find(b"\"version\":1"), b"\"version\":3").unwrap();
-    assert!(refusal(&[&file.path()]).contains("version 3, and this etmdb reads up to 2: use a newer etmdb"));
-
-    let places = (0..2500).step_by(41).chain((2500..bytes.len()).step_by(bytes.len() / 30));
-    survives_damage(&bytes, places, |file| run(&[&"info", &file]));
-}
-
-#[test]
-fn opening_a_recording_writes_nothing_whatever_names_it_holds() {
-    let directory = TempDir::new().unwrap();
-    let (inner, file) = (directory.path().join("inner"), directory.path().join("recording"));
-    fs::create_dir(&inner).unwrap();
-    let mut archive = tar::Builder::new(Vec::new());
-    for name in ["../escaped".into(), directory.path().join("absolute").display().to_string(), "plain".into()] {
-        let mut header = tar::Header::new_gnu();
-        header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
-        header.set_size(1);
-        header.set_cksum();
-        archive.append(&header, &b"x"[..]).unwrap();
-    }
-    fs::write(&file, [&archive.get_ref()[..], &unpacked()].concat()).unwrap();
-    let listing = succeed(isolated().current_dir(&inner).env("TMPDIR", &inner).arg("info").arg(&file));
-    assert!(listing.contains(&format!("Instructions: {FIXTURE_COUNT}")), "{listing}");
-    assert_eq!((directory.path().read_dir().unwrap().count(), inner.read_dir().unwrap().count()), (2, 0));
 }

@@ -15,8 +15,12 @@ fn a_file_that_is_named_as_code_but_is_no_arm_image_is_not_served() {
     let names = [image.to_str().unwrap(), secret.to_str().unwrap(), "/proc/self/environ", "/proc/self/cmdline"];
     let mut data = PerfData::new(CONTEXT_IDS);
     let places = (0..).map(|index| AT + index * 0x10_0000);
-    names.iter().zip(places.clone()).for_each(|(name, at)| data.mmap(100, at - CODE, 5, name, &[]));
-    places.clone().take(names.len()).for_each(|at| data.slice(100, 0, at..at + 8));
+    for (name, at) in names.iter().zip(places.clone()) {
+        data.mmap(100, at - CODE, 5, name, &[]);
+    }
+    for at in places.clone().take(names.len()) {
+        data.slice(100, 0, at..at + 8);
+    }
     data.write(&file);
 
     let server = Server::replay(&file);

@@ -1,0 +1,77 @@
+//! The recordings in tests/fixtures, which earlier releases wrote: whole, damaged and tampered with.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
+
+use super::{info, isolated, refusal, run, survives_damage};
+use crate::harness::Server;
+use crate::support::succeed;
+
+/// The instructions that `perf script` counts in [`version_1`].
+const FIXTURE_COUNT: u64 = 851;
+
+/// examples/settings.c with no C library, recorded by etmdb 0.1.0. Never make it again: every release must open it.
+fn version_1() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/settings-v1.etmdb.xz")
+}
+
+/// The bytes of [`version_1`], without its compression.
+pub fn unpacked() -> Vec<u8> {
+    let mut bytes = Vec::new();
+    std::io::copy(&mut lzma_rust2::XzReader::new(fs::File::open(version_1()).unwrap(), false), &mut bytes).unwrap();
+    bytes
+}
+
+#[test]
+fn a_recording_of_version_1_still_opens() {
+    let (json, said) = info(&[&version_1()]);
+    assert_eq!((&json["instructions"], &json["gaps"], &*said), (&FIXTURE_COUNT.into(), &0.into(), ""));
+    let mut gdb = Server::replay(&version_1()).debug();
+    gdb.expect("print 'load_settings'::line", &["= 3\n"]);
+    gdb.expect("continue", &["received signal SIGSEGV"]);
+    gdb.run("reverse-stepi");
+    gdb.expect("bt 1", &["#0 ", " load_settings ("]);
+}
+
+#[test]
+fn a_damaged_recording_gives_what_is_sound() {
+    let (bytes, file) = (unpacked(), tempfile::NamedTempFile::new().unwrap());
+    let find = |text: &[u8]| bytes.windows(text.len()).position(|window| window == text).unwrap();
+    let with =
+        |at: usize, text: &[u8]| fs::write(file.path(), [&bytes[..at], text, &bytes[at + text.len()..]].concat());
+
+    with(find(b"\x7fELF") + 0x200, b"changed").unwrap();
+    let (json, said) = info(&[&file.path()]);
+    assert!(json["instructions"] == 0 && said.contains("settings is cut short or damaged"), "{said}");
+
+    fs::write(file.path(), &bytes[..bytes.len() - 10_000]).unwrap();
+    let (json, said) = info(&[&file.path()]);
+    assert!(json["instructions"] == FIXTURE_COUNT && said.contains("The core is cut short"), "{said}");
+
+    with(find(b"\"version\":1"), b"\"version\":3").unwrap();
+    assert!(refusal(&[&file.path()]).contains("version 3, and this etmdb reads up to 2: use a newer etmdb"));
+
+    let places = (0..2500).step_by(41).chain((2500..bytes.len()).step_by(bytes.len() / 30));
+    survives_damage(&bytes, places, |file| run(&[&"info", &file]));
+}
+
+#[test]
+fn opening_a_recording_writes_nothing_whatever_names_it_holds() {
+    let directory = TempDir::new().unwrap();
+    let (inner, file) = (directory.path().join("inner"), directory.path().join("recording"));
+    fs::create_dir(&inner).unwrap();
+    let mut archive = tar::Builder::new(Vec::new());
+    for name in ["../escaped".into(), directory.path().join("absolute").display().to_string(), "plain".into()] {
+        let mut header = tar::Header::new_gnu();
+        header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+        header.set_size(1);
+        header.set_cksum();
+        archive.append(&header, &b"x"[..]).unwrap();
+    }
+    fs::write(&file, [&archive.get_ref()[..], &unpacked()].concat()).unwrap();
+    let listing = succeed(isolated().current_dir(&inner).env("TMPDIR", &inner).arg("info").arg(&file));
+    assert!(listing.contains(&format!("Instructions: {FIXTURE_COUNT}")), "{listing}");
+    assert_eq!((directory.path().read_dir().unwrap().count(), inner.read_dir().unwrap().count()), (2, 0));
+}
