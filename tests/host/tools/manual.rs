@@ -6,12 +6,13 @@ use tempfile::TempDir;
 
 use super::ledger;
 use crate::harness::etmdb;
-use crate::support::{assert_in_order, run, succeed};
+use crate::support::{assert_in_order, quoted, run, succeed};
 
 /// What a command line shows on a terminal that has colours.
-pub fn on_terminal(arguments: &str, no_color: &str) -> String {
+pub fn on_terminal(arguments: &[&str], no_color: &str) -> String {
+    let words: Vec<String> = [env!("CARGO_BIN_EXE_etmdb")].iter().chain(arguments).map(quoted).collect();
     let mut script = Command::new("script");
-    script.args(["-qec", &format!("{} {arguments}", env!("CARGO_BIN_EXE_etmdb")), "/dev/null"]);
+    script.args(["-qec", &words.join(" "), "/dev/null"]);
     succeed(script.env("TERM", "xterm").env("NO_COLOR", no_color).env_remove("CLICOLOR").env_remove("CLICOLOR_FORCE"))
 }
 
@@ -20,7 +21,7 @@ fn help_has_examples_and_exit_codes_and_is_coloured_only_where_that_is_wanted() 
     let piped = succeed(etmdb().arg("--help"));
     assert_in_order(&piped, &["Examples:", "etmdb run -- ", "Exit codes:", "  2  A mistake in usage", "NO_COLOR"]);
     assert_in_order(&succeed(etmdb().args(["attach", "--help"])), &["Examples:", "etmdb attach --stdio "]);
-    let shown = [piped, on_terminal("--help", "1"), on_terminal("--help", "")];
+    let shown = [piped, on_terminal(&["--help"], "1"), on_terminal(&["--help"], "")];
     assert_eq!(shown.map(|text| text.contains('\x1b')), [false, false, true]);
 }
 

@@ -4,6 +4,8 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 
+use tempfile::TempDir;
+
 use super::{in_project, ledger, replay};
 use crate::cross::Program;
 use crate::harness::{Server, samples};
@@ -115,14 +117,17 @@ fn fields<'a>(record: &'a str, name: &str) -> Vec<&'a str> {
 
 /// The Debug Console.
 fn typed(command: &str) -> String {
-    format!("-interpreter-exec --thread 1 --frame 0 console \"{command}\"")
+    format!("-interpreter-exec --thread 1 --frame 0 console \"{}\"", command.replace('\\', r"\\").replace('"', "\\\""))
 }
 
 #[test]
 fn an_editor_runs_to_a_crash_and_steps_back_to_its_cause() {
-    let source = samples().join("ledger.c");
+    // An editor names the source by its whole path, and GDB cannot parse every path that a checkout may have.
+    let workspace = TempDir::new().unwrap();
+    let source = workspace.path().join("ledger.c");
+    std::fs::copy(samples().join("ledger.c"), &source).unwrap();
     let program = Program::build(source.to_str().unwrap(), &["-O0", "-static"]);
-    let server = program.serve_with(&[]);
+    let server = program.serve();
     let mut editor = Editor::connect(&server);
     editor.ask(&format!("-break-insert -f \"{}:22\"", source.display()));
     editor.go("-exec-continue", "breakpoint-hit interest:22 interest:24 interest:24 interest:24 settle:33 main:47");
@@ -154,7 +159,7 @@ fn an_editor_runs_to_a_crash_and_steps_back_to_its_cause() {
 fn an_editor_follows_a_jump_in_a_replay_and_stays_connected_at_its_end() {
     let server = replay(&ledger());
     let mut editor = Editor::connect(&server);
-    editor.ask(&typed(gdb::LOAD_SCRIPT));
+    editor.ask(&typed(&format!("source {}", in_project("gdb/etmdb.py"))));
     editor.go("-exec-continue", "signal-received ?? settle:34 main:47");
     editor.go(&typed("record goto 15634"), "end-stepping-range settle:34 main:47");
     editor.go(&typed("record goto begin"), "end-stepping-range _start");

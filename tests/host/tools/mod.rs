@@ -17,7 +17,7 @@ use crate::cross::Program;
 use crate::harness::{Server, etmdb, samples};
 use crate::support;
 
-/// The input options for a file of the public samples, with its core if that is named too.
+/// The input options for a file of the samples, with its core if that is named too.
 fn sample(name: &str, core: Option<&str>) -> Vec<OsString> {
     let samples = samples();
     let mut arguments = vec![samples.join(name).into(), "--sysroot".into(), samples.clone().into()];

@@ -9,7 +9,7 @@ use super::manual::on_terminal;
 use super::{AWKWARD, assert_inert, awkward_crash, ledger, record, sample};
 use crate::cross::{self, Program};
 use crate::harness::{Server, etmdb, samples};
-use crate::support::{assert_in_order, gdb, run, succeed};
+use crate::support::{assert_in_order, run, succeed};
 
 const BUILDS: [&[&str]; 2] = [&["-O0", "-static", "-fno-stack-protector"], &["-O2", "-pie", "-fno-stack-protector"]];
 
@@ -70,6 +70,15 @@ fn the_ledger_crash_is_told_in_text_with_sources_that_have_moved() {
     assert_eq!((&without["signal"], &without["signature"]), (&Value::Null, &with_core["signature"]));
 }
 
+/// Prints `FUNCTION:LINE` for each frame that has a line. `bt` does not show which frames GDB infers for tail calls.
+const PRINT_PLACES: &str = "python
+frame = gdb.newest_frame()
+while frame:
+    if frame.find_sal().line and frame.type() != gdb.TAILCALL_FRAME:
+        print(f'at {frame.name()}:{frame.find_sal().line}')
+    frame = frame.older()
+end";
+
 #[test]
 fn a_backtrace_is_gdbs_of_the_core_and_goes_on_beyond_a_wrapped_trace() {
     for flags in BUILDS {
@@ -77,11 +86,9 @@ fn a_backtrace_is_gdbs_of_the_core_and_goes_on_beyond_a_wrapped_trace() {
         for mode in ["list", "assert", "handler", "thread", "churn"] {
             let recording = record(&program, &["--buffer-size", "64K"], &[mode]);
             let report = report(&[recording.clone().into()]);
-            let walk = "python f = gdb.newest_frame(); exec('while f:\\n line = f.find_sal().line\\n \
-                        if line and f.type() != gdb.TAILCALL_FRAME: print(f\"at {f.name()}:{line}\")\\n f = f.older()')";
-            let transcript = Server::replay(&recording).gdb(&[walk]);
-            let expected: Vec<_> = transcript.lines().filter_map(|line| line.strip_prefix("at ")).collect();
-            assert!(expected.len() >= 2, "{transcript}");
+            let answer = Server::replay(&recording).debug().run(PRINT_PLACES);
+            let expected: Vec<_> = answer.lines().filter_map(|line| line.strip_prefix("at ")).collect();
+            assert!(expected.len() >= 2);
             assert_eq!(places(&report["backtrace"]), expected, "{mode} {flags:?}");
 
             let main = list(&report["backtrace"]).iter().find(|frame| frame["function"] == "main");
@@ -149,12 +156,11 @@ fn a_bad_pointer_is_followed_to_the_store_that_broke_it() {
         assert_eq!(places(&json!([store])), [at("unlink_next", "/* breaks the list */")], "{report:#}");
         assert_eq!(store["certain"], true);
 
-        let goto = format!("record goto {}", store["instruction"]);
-        let transcript = Server::replay(&recording).gdb(&[gdb::LOAD_SCRIPT, "print &head.next", &goto, "x/i $pc"]);
-        assert_in_order(
-            &transcript,
-            &[&format!("{} <head>", store["target"].as_str().unwrap()), "unlink_next", "\tstr\t"],
-        );
+        let mut gdb = Server::replay(&recording).debug();
+        gdb.load_script();
+        gdb.expect("print &head.next", &[&format!("{} <head>", store["target"].as_str().unwrap())]);
+        gdb.run(&format!("record goto {}", store["instruction"]));
+        gdb.expect("x/i $pc", &["<unlink_next", "\tstr\t"]);
 
         let sent = crash(&program, &["raise"]);
         assert_eq!(json!([sent["signal"]["name"], sent["fault"], sent["pointer"]]), json!(["SIGSEGV", null, null]));
@@ -203,8 +209,8 @@ fn one_bad_input_does_not_stop_the_rest() {
 #[test]
 fn names_paths_and_source_lines_stay_text_even_in_colour() {
     let (program, recording) = awkward_crash();
-    let arguments = format!("report {} --source-dir {}", recording.display(), program.directory.path().display());
-    let json = succeed(etmdb().args(arguments.split(' ')).arg("--json"));
+    let arguments = ["report", recording.to_str().unwrap(), "--source-dir", program.directory.path().to_str().unwrap()];
+    let json = succeed(etmdb().args(arguments).arg("--json"));
     let frame = &serde_json::from_str::<Value>(&json).unwrap()["backtrace"][0];
     assert!(
         ["function", "file", "source"].iter().all(|field| frame[field].as_str().unwrap().contains(AWKWARD)),

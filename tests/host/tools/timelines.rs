@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{AWKWARD, assert_inert, awkward_crash, ledger, record, sample};
 use crate::cross::Program;
 use crate::harness::{Server, etmdb, public_data};
-use crate::support::{Output, assert_in_order, gdb, run};
+use crate::support::{Output, assert_in_order, run};
 
 fn decode(input: &[OsString], options: &str) -> Output {
     run(etmdb().arg("decode").args(input).arg("--format").args(options.split(' ')))
@@ -29,12 +29,29 @@ fn number(value: &Value) -> u64 {
     value.as_u64().unwrap()
 }
 
+/// Prints the pc, and the name of each frame that has a line or is a signal's.
+const PRINT_STACK: &str = "python
+frame = gdb.newest_frame()
+words = [hex(frame.pc())]
+while frame:
+    if frame.type() == gdb.SIGTRAMP_FRAME:
+        words.append('<signal handler called>')
+    elif frame.find_sal().line:
+        words.append(frame.name())
+    frame = frame.older()
+print(*words)
+end";
+
 #[test]
 fn going_to_a_calls_number_puts_gdb_in_that_call_under_those_that_enclose_it() {
     for name in ["jumps.c", "throws.cpp"] {
         let program = Program::build(name, &["-O0", "-static"]);
         let recording = record(&program, &["--on-signal", "ABRT"], &["run"]);
-        let (mut open, mut expected, mut numbers) = (Vec::<Value>::new(), Vec::new(), Vec::new());
+        let mut gdb = Server::replay(&recording).debug();
+        gdb.load_script();
+        gdb.run("python import etmdb");
+        let mut open = Vec::<Value>::new();
+        let mut visits = 0;
         for call in records(&[recording.clone().into()], "--window all", "call") {
             // Depth and extent must tell the same story.
             open.retain(|outer| number(&outer["last_instruction"]) >= number(&call["instruction"]));
@@ -46,23 +63,13 @@ fn going_to_a_calls_number_puts_gdb_in_that_call_under_those_that_enclose_it() {
                 let names = own.map(|call| {
                     call["function"].as_str().unwrap().trim_start_matches("void ").split('(').next().unwrap()
                 });
-                expected.push(format!(
-                    "at {} {}",
-                    call["address"].as_str().unwrap(),
-                    names.collect::<Vec<_>>().join(" ")
-                ));
-                numbers.push(number(&call["instruction"]));
+                let names = names.collect::<Vec<_>>().join(" ");
+                gdb.run(&format!("python etmdb.goto({})", call["instruction"]));
+                assert_eq!(gdb.run(PRINT_STACK), format!("{} {names}\n", call["address"].as_str().unwrap()));
+                visits += 1;
             }
         }
-        let visit = format!(
-            "python exec('for n in {numbers:?}:\\n etmdb.goto(n); f = gdb.newest_frame(); names = [hex(f.pc())]\\n while f:\\n  \
-             names += [\"<signal handler called>\"] if f.type() == gdb.SIGTRAMP_FRAME else [f.name()] if f.find_sal().line else []\\n  \
-             f = f.older()\\n print(\"at\", *names)')"
-        );
-        let transcript = Server::replay(&recording).gdb(&[gdb::LOAD_SCRIPT, "python import etmdb", &visit]);
-        let found: Vec<_> = transcript.lines().filter(|line| line.starts_with("at 0x")).collect();
-        assert!(found.len() > 10, "{transcript}");
-        assert_eq!(found, expected);
+        assert!(visits > 10);
     }
 }
 
@@ -143,12 +150,13 @@ fn a_window_is_stated_and_keeps_the_callers() {
 }
 
 #[test]
-#[ignore = "needs the public traces"]
-fn the_chart_has_a_bar_in_its_place_for_each_call_and_a_line_for_a_gap() {
+fn the_chart_has_a_bar_in_its_place_for_each_call() {
     let input = ledger();
     let text = decode(&input, "svg --window 11000").stdout;
     let chart = roxmltree::Document::parse(&text).unwrap();
-    let settles = records(&input, "", "call").into_iter().filter(|call| call["function"] == "settle");
+    let mut settles = records(&input, "", "call");
+    settles.retain(|call| call["function"] == "settle");
+    assert_eq!(settles.len(), 3);
     for call in settles {
         let goto = format!("record goto {}", call["instruction"]);
         let title = chart
@@ -159,7 +167,11 @@ fn the_chart_has_a_bar_in_its_place_for_each_call_and_a_line_for_a_gap() {
         assert!((pixels("x") - place(number(&call["instruction"]))).abs() < 1.0);
         assert!((pixels("x") + pixels("width") - place(number(&call["last_instruction"]))).abs() < 1.0);
     }
+}
 
+#[test]
+#[ignore = "needs the public traces"]
+fn each_format_shows_the_gaps() {
     let input = [public_data("traces/juno-uname-002").into()];
     let gaps = records(&input, "", "gap");
     assert!(gaps.iter().any(|gap| gap["causes"].as_array().unwrap().contains(&"overflow".into())));
