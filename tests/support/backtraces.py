@@ -1,6 +1,7 @@
-"""Prints GDB's backtrace at many points of a run, so that a live GDB and etmdb can be compared."""
+"""Prints GDB's backtrace at many points of a run, for tests/host/backtraces.rs."""
 
 import collections
+import functools
 import re
 
 import gdb
@@ -12,47 +13,47 @@ OTHER_HITS = 2
 OTHER_POINTS = 120
 
 
-def describe(frame):
-    if frame.type() == gdb.SIGTRAMP_FRAME:
-        return "<signal>"
-    kind = {gdb.INLINE_FRAME: " (inlined)", gdb.TAILCALL_FRAME: " (tail call)"}.get(frame.type(), "")
-    # Without a name or a line, the address is all there is to compare.
-    return f"{frame.name() or '??'}:{frame.find_sal().line or hex(frame.pc())}{kind}"
+# Code that has no symbol in a stripped AArch64 file, each by an instruction at its start.
+NAMELESS = {0xA9BF7BF0: "<PLT header>", 0xA9405013: "__longjmp"}
 
 
-# Functions that have no symbol in a stripped glibc, each by an instruction at its start.
-MARKS = {0xA9BF7BF0: "plt-header", 0xA9B327E8: "resolver", 0xA9405013: "longjmp"}
-
-
-def recognise(frame):
-    if not frame.architecture().name().startswith("aarch64"):
-        return None
-    if frame.type() != gdb.NORMAL_FRAME or frame.name() not in (None, "??", "__longjmp"):
-        return None
-    for address in range(frame.pc() + 4, frame.pc() - 124, -4):
-        opcode = int.from_bytes(gdb.selected_inferior().read_memory(address, 4), "little")
-        if opcode in MARKS:
-            return MARKS[opcode]
-        if address < frame.pc() and opcode >> 25 == 0x6B:
+@functools.cache
+def recognise(pc):
+    for address in range(pc + 4, pc - 256, -4):
+        try:
+            opcode = int.from_bytes(gdb.selected_inferior().read_memory(address, 4), "little")
+        except gdb.MemoryError:
+            break
+        if opcode in NAMELESS:
+            return NAMELESS[opcode]
+        ends_another_function = address < pc and opcode >> 25 == 0x6B
+        if ends_another_function:
             break
     return None
 
 
+def describe(frame):
+    """The frame's pc, function and line. An inlined call or a tail call has no pc of its own."""
+    pc, name = frame.pc(), frame.name()
+    if frame.type() == gdb.SIGTRAMP_FRAME:
+        return f"{pc:#x} <signal>"
+    if name in (None, "??") and frame.architecture().name().startswith("aarch64"):
+        name = recognise(pc)
+    kind = {gdb.INLINE_FRAME: " (inlined)", gdb.TAILCALL_FRAME: " (tail call)"}.get(frame.type(), "")
+    return f"{'-' if kind else hex(pc)} {name or '??'}:{frame.find_sal().line or hex(pc)}{kind}"
+
+
 class Point(gdb.Breakpoint):
     def stop(self):
-        frame, names, marks = gdb.newest_frame(), [], []
+        frame, frames = gdb.newest_frame(), []
         try:
-            while frame is not None and len(names) < 60:
-                names.append(describe(frame))
-                marks.append(recognise(frame))
+            while frame is not None and len(frames) < 60:
+                frames.append(describe(frame))
                 frame = frame.older()
         except gdb.error:
+            # The backtrace ends here, and the test judges whether it may.
             pass
-        pc = gdb.newest_frame().pc()
-        mnemonic = gdb.newest_frame().architecture().disassemble(pc)[0]["asm"].split()[0]
-        # In a live GDB, the conditions of an IT block spill over on to the instructions that it disassembles next.
-        mnemonic = mnemonic if gdb.newest_frame().architecture().name().startswith("aarch64") else ""
-        print(f"point\t{pc:#x} {mnemonic}\t{' < '.join(names)}\t{next(filter(None, marks), '')}")
+        print("point", *frames, sep="\t")
         return False
 
 
@@ -80,6 +81,10 @@ def choose_points(own_only):
     # A live GDB that is given a signal while it steps over a point misses points on either side.
     skipped |= {int(address, 16) + 4 * i for address, _, op in rows if op == "svc" for i in range(2)}
     skipped |= {int(address, 16) + 2 * i for address, _, op in rows if op.startswith("ldrex") for i in range(16)}
+    # GDB moves a breakpoint in an IT block to the IT instruction, whose name has a letter for each one that it governs.
+    for index, (_, _, op) in enumerate(rows):
+        if re.fullmatch("it[te]*", op):
+            skipped |= {int(address, 16) for address, _, _ in rows[index + 1 : index + len(op)]}
     counts = collections.Counter(
         (int(address, 16), name) for address, name, _ in rows if int(address, 16) not in skipped
     )
@@ -92,5 +97,4 @@ def choose_points(own_only):
     own = [address for (address, name), count in counts.items() if count <= OWN_HITS and is_own(address, name)]
     others = [address for (address, name), count in counts.items() if count <= OTHER_HITS and not is_own(address, name)]
     chosen = own if own_only else own + others[:: max(1, len(others) // OTHER_POINTS)]
-    print(f"points\t{chosen}")
-    return chosen
+    print("chosen", *map(hex, chosen))
