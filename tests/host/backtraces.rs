@@ -18,8 +18,8 @@ fn check(program: &Program, script: Script) {
     let (points, past) = points::in_the_past(program, script);
     let live = points::live(program, &points);
     let has_signals = program.path.ends_with("jumps");
-    let blocks = qemu::blocks(program, has_signals, points.begin, points.done);
-    let truth = shadow::stacks_at(&points.addresses, &blocks);
+    let blocks = qemu::blocks(program, has_signals, points.done);
+    let truth = shadow::stacks_at(&points, &blocks);
     judge::judge(&truth, &past, &live, script);
 }
 

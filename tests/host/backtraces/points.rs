@@ -62,6 +62,8 @@ pub struct Points {
     pub addresses: BTreeSet<u64>,
     pub begin: u64,
     pub done: u64,
+    /// Whether the backtraces there go on to the program's entry.
+    pub go_past_main: bool,
 }
 
 /// Chooses points from etmdb's history and goes back through them. Returns them and the backtraces, oldest first.
@@ -70,7 +72,9 @@ pub fn in_the_past(program: &Program, script: Script) -> (Points, Vec<Backtrace>
     if script == Script::With {
         gdb.load_script();
     }
-    prepare(&mut gdb);
+    // GDB may not know which of a Rust program's functions is its main.
+    let go_past_main = program.path.ends_with("closures");
+    prepare(&mut gdb, go_past_main);
     run_to(&mut gdb, "continue", "done");
     let done = pc(&mut gdb);
 
@@ -82,21 +86,24 @@ pub fn in_the_past(program: &Program, script: Script) -> (Points, Vec<Backtrace>
 
     let mut backtraces = run_through(&mut gdb, &addresses, "reverse-continue", "begin");
     backtraces.reverse();
-    (Points { addresses, begin: pc(&mut gdb), done }, backtraces)
+    (Points { addresses, begin: pc(&mut gdb), done, go_past_main }, backtraces)
 }
 
 /// Goes forward through the points on plain QEMU.
 pub fn live(program: &Program, points: &Points) -> Vec<Backtrace> {
     let mut live = Live::start(program);
-    prepare(&mut live.gdb);
+    prepare(&mut live.gdb, points.go_past_main);
     run_to(&mut live.gdb, "continue", "begin");
     assert_eq!(pc(&mut live.gdb), points.begin, "the program is at another address");
     run_through(&mut live.gdb, &points.addresses, "continue", "done")
 }
 
-fn prepare(gdb: &mut Gdb) {
+fn prepare(gdb: &mut Gdb, go_past_main: bool) {
     gdb.source("tests/support/backtraces.py");
     gdb.run("handle SIGUSR1 SIGUSR2 SIGSEGV nostop noprint pass");
+    if go_past_main {
+        gdb.run("set backtrace past-main on");
+    }
 }
 
 fn pc(gdb: &mut Gdb) -> u64 {

@@ -92,10 +92,10 @@ pub struct Block {
     pub signal: Option<String>,
 }
 
-/// Runs the program, and returns the blocks that ran from the first arrival at `begin` to that at `done`.
+/// Runs the program, and returns the blocks that ran before it reached `done`.
 ///
 /// The log does not say where in a block a signal came, so a program that has signals needs `single_step`.
-pub fn blocks(program: &Program, single_step: bool, begin: u64, done: u64) -> Vec<Block> {
+pub fn blocks(program: &Program, single_step: bool, done: u64) -> Vec<Block> {
     let log = program.path.with_extension("log");
     let mut qemu = command(program);
     if single_step {
@@ -111,9 +111,6 @@ pub fn blocks(program: &Program, single_step: bool, begin: u64, done: u64) -> Ve
         assert!(reader.read_until(b'\n', &mut line).unwrap() > 0, "the log ends before done()");
         let Some(mut block) = parser.read(&String::from_utf8_lossy(&line)) else { continue };
         let pc = block.addresses.start;
-        if blocks.is_empty() && pc != begin {
-            continue;
-        }
         if pc == done {
             return blocks;
         }

@@ -1,20 +1,26 @@
 //! The true call stack, worked out from the pc, sp and lr in QEMU's log. It uses no unwind table and none of etmdb.
 
-use std::collections::BTreeSet;
-
+use super::points::Points;
 use super::qemu::{Block, InstructionSet};
 
 /// No frame of the test programs is larger than this, and no two stacks that they switch between are closer.
 const LARGEST_FRAME: u64 = 1 << 20;
 
-/// Returns the stack at each arrival at one of `points`: the pc, and then the return addresses from the innermost out.
-///
-/// The first block is the start of a function that main has called, so that main is the outermost frame.
-pub fn stacks_at(points: &BTreeSet<u64>, blocks: &[Block]) -> Vec<Vec<u64>> {
-    let mut shadow = Shadow { running: Stack::entered_at(&blocks[0]), suspended: Vec::new() };
+/// Returns the stack at each arrival at a point: the pc, and then the return addresses from the innermost out.
+pub fn stacks_at(points: &Points, blocks: &[Block]) -> Vec<Vec<u64>> {
+    let mut shadow = Shadow { running: Stack { first_sp: blocks[0].sp, calls: Vec::new() }, suspended: Vec::new() };
+    let begin = blocks.iter().position(|block| block.addresses.start == points.begin).expect("begin() did not run");
+    for pair in blocks[..=begin].windows(2) {
+        shadow.follow(&pair[0], &pair[1]);
+    }
+    if !points.go_past_main {
+        // It is main that calls begin().
+        shadow.running = Stack::entered_at(&blocks[begin]);
+    }
+
     let mut stacks = Vec::new();
-    for (index, block) in blocks.iter().enumerate() {
-        for &pc in points.range(block.addresses.clone()) {
+    for (index, block) in blocks.iter().enumerate().skip(begin) {
+        for &pc in points.addresses.range(block.addresses.clone()) {
             let callers = shadow.running.calls.iter().rev().map(|call| call.return_address);
             stacks.push([pc].into_iter().chain(callers).collect());
         }
