@@ -15,12 +15,14 @@ enum Script {
 }
 
 fn check(program: &Program, script: Script) {
-    let (points, past) = points::in_the_past(program, script);
-    let live = points::live(program, &points);
     let has_signals = program.path.ends_with("jumps");
-    let blocks = qemu::blocks(program, has_signals, points.done);
-    let truth = shadow::stacks_at(&points, &blocks);
-    judge::judge(&truth, &past, &live, script);
+    std::thread::scope(|scope| {
+        let log = scope.spawn(|| qemu::log(program, has_signals));
+        let (points, past) = points::in_the_past(program, script);
+        let live = points::live(program, &points);
+        let blocks = qemu::blocks(log.join().unwrap(), points.done);
+        judge::judge(&shadow::stacks_at(&points, &blocks), &past, &live, script);
+    });
 }
 
 /// Makes a test of each build, so that they can run side by side.

@@ -1,11 +1,12 @@
 //! Plain QEMU, with none of etmdb in it: as the target of a live GDB, and as the writer of a log of the run.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
+
+use tempfile::NamedTempFile;
 
 use crate::cross::Program;
 use crate::support::gdb::Gdb;
@@ -92,23 +93,33 @@ pub struct Block {
     pub signal: Option<String>,
 }
 
-/// Runs the program, and returns the blocks that ran before it reached `done`.
+/// Runs the program to its end, and returns QEMU's log.
 ///
 /// The log does not say where in a block a signal came, so a program that has signals needs `single_step`.
-pub fn blocks(program: &Program, single_step: bool, done: u64) -> Vec<Block> {
-    let log = program.path.with_extension("log");
+pub fn log(program: &Program, single_step: bool) -> NamedTempFile {
+    // A program that throws makes hundreds of megabytes of log, and /tmp may be in memory.
+    let log = NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let mut qemu = command(program);
     if single_step {
         // QEMU 8.1 renamed the setting.
         qemu.env("QEMU_SINGLESTEP", "1").env("QEMU_ONE_INSN_PER_TB", "1");
     }
-    succeed(qemu.args(["-d", "in_asm,cpu,nochain,strace", "-D"]).arg(&log).arg(&program.path).args(&program.args));
+    qemu.args(["-d", "in_asm,cpu,nochain,strace", "-D"]).arg(log.path());
+    succeed(qemu.arg(&program.path).args(&program.args));
+    log
+}
 
-    let mut reader = BufReader::new(File::open(log).unwrap());
+/// Returns the blocks that ran before the program reached `done`.
+pub fn blocks(log: NamedTempFile, done: u64) -> Vec<Block> {
+    let mut log = BufReader::with_capacity(1 << 20, log);
     let (mut parser, mut line, mut blocks) = (Parser::default(), Vec::new(), Vec::new());
     loop {
         line.clear();
-        assert!(reader.read_until(b'\n', &mut line).unwrap() > 0, "the log ends before done()");
+        assert!(log.read_until(b'\n', &mut line).unwrap() > 0, "the log ends before done()");
+        // Most lines have only registers that do not matter here.
+        if line.starts_with(b"X") && !line.starts_with(b"X29") {
+            continue;
+        }
         let Some(mut block) = parser.read(&String::from_utf8_lossy(&line)) else { continue };
         let pc = block.addresses.start;
         if pc == done {
