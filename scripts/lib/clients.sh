@@ -20,7 +20,8 @@ need_built_qemu() {
     local prefix=$ETMDB_CACHE/qemu-user-$1 suite=$2 venv=$ETMDB_CACHE/qemu-build-tools
     local work=$prefix.new
     [[ ! -d $prefix ]] || return 0
-    need_packages make=make ninja-build=ninja pkgconf=pkg-config libglib2.0-dev xz-utils=xz bzip2=bzip2
+    need_packages make=make ninja-build=ninja pkgconf=pkg-config libglib2.0-dev xz-utils=xz bzip2=bzip2 \
+        device-tree-compiler=dtc
     make_venv "$venv" meson pycotap qemu.qmp setuptools wheel distlib
     say "building QEMU $1 into $prefix, which takes a few minutes"
     rm -rf "$work"

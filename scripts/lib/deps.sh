@@ -16,7 +16,6 @@ ARMV7_TARGET=armv7-unknown-linux-gnueabihf
 # The oldest Rust that builds etmdb (rust-version in Cargo.toml), and the one taken from conda-forge.
 RUST_VERSION=1.94.0
 CONDA_RUST=$ETMDB_CACHE/rust-$RUST_VERSION
-NEXTEST_VERSION=0.9.143
 
 need_cc() {
     if ! cc -E - <<<'#include <stdio.h>' >/dev/null 2>&1; then
@@ -163,19 +162,6 @@ need_perf() {
 need_post_mortem_tools() {
     need_packages tar=tar zstd=zstd xz-utils=xz lz4=lz4 util-linux=prlimit
     need_perf
-}
-
-# Puts cargo-nextest on PATH.
-need_nextest() {
-    local prefix=$ETMDB_CACHE/nextest
-    PATH=$prefix/bin:$PATH
-    ! cargo nextest show-config version >/dev/null 2>&1 || return 0
-    need_packages make=make
-    say "building cargo-nextest into $prefix, which takes a few minutes"
-    # It only starts processes, so it is built for the shortest wait.
-    CARGO_PROFILE_DEV_DEBUG=false cargo install --quiet --locked --debug --force --root "$prefix" \
-        --no-default-features --features default-no-update "cargo-nextest@$NEXTEST_VERSION" >&2 ||
-        die "cannot build cargo-nextest"
 }
 
 # make_venv DIRECTORY PACKAGE...

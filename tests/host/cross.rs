@@ -84,9 +84,4 @@ impl Program {
             self.environment(command).args(options).args(["--emulate", "--"]).arg(&self.path).args(&self.args)
         })
     }
-
-    /// Runs GDB commands against a new run of the program.
-    pub fn debug(&self, commands: &[&str]) -> String {
-        self.serve_with(&[]).gdb(commands)
-    }
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use tempfile::NamedTempFile;
 
+use crate::support;
 use crate::support::gdb::Gdb;
-use crate::support::{self, gdb};
 
 pub fn etmdb() -> Command {
     Command::new(env!("CARGO_BIN_EXE_etmdb"))
@@ -66,10 +66,6 @@ impl Server {
     /// All that it and its program have printed.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&std::fs::read(self.log.path()).unwrap()).into_owned()
-    }
-
-    pub fn gdb(&self, commands: &[&str]) -> String {
-        gdb::session(self.port, commands)
     }
 
     /// Connects a GDB that has no file argument and no script.

@@ -12,8 +12,8 @@ use gdbstub_target::{Action, Breakpoint, StopReason, ThreadId};
 use super::programs::source;
 use crate::capture::Entry;
 use crate::history::{Attribution, Cursor, Histories, Position};
-use crate::image::Address;
 use crate::image::auxv::{AT_ENTRY, Auxv};
+use crate::image::{Address, Image};
 use crate::live::{Copier, Emulator, Process, TraceOptions};
 use crate::recover::values::{Evidence, Landmark};
 
@@ -93,7 +93,7 @@ fn run_to_breakpoint(process: &mut Emulator, histories: &mut Histories) -> Threa
     }
 }
 
-/// Chooses `count` places for [`record`] that are spread through a run of a program with one thread.
+/// Chooses `count` places for [`record`] in a program with one thread: `main`, and others spread over the rest of a run.
 ///
 /// Each is in the program's own file, and does not run between the place before it and the moment that it stands for.
 pub fn choose_places(program: &Path, count: usize) -> Vec<u64> {
@@ -106,10 +106,12 @@ pub fn choose_places(program: &Path, count: usize) -> Vec<u64> {
             own.push(instruction.address.0 - bias);
         }
     }
-    let (mut places, mut previous) = (Vec::new(), 0);
-    for number in 1..=count {
+    let main = Image::open(program).unwrap().symbol_address("main").unwrap();
+    let start = own.iter().position(|&address| address == main).unwrap();
+    let (mut places, mut previous) = (vec![main], start);
+    for number in 1..count {
         let mut seen = HashSet::new();
-        let stretch = previous..own.len() * number / (count + 1);
+        let stretch = previous..start + (own.len() - start) * number / count;
         previous = stretch.filter(|&index| seen.insert(own[index])).max().unwrap();
         places.push(own[previous]);
     }

@@ -19,8 +19,8 @@ use crate::recover::values::{Evidence, Landmark, Location, Values};
 const TAIL: u64 = 10_000;
 /// At how many places in a run all known memory is compared with the process's.
 const SAMPLES: usize = 6;
-/// With the system calls logged, at least this much memory is known at those places together.
-const LEAST_BYTES: u64 = 4096;
+/// With the system calls logged, at least this much memory is known at each of them.
+const LEAST_BYTES: usize = 4096;
 
 /// Finds the registers that an instruction reads, by Capstone.
 struct Operands(Capstone, HashMap<u32, Vec<Register>>);
@@ -51,7 +51,8 @@ struct Trial {
     reach: u64,
     operands: u64,
     recovered: u64,
-    bytes: u64,
+    /// How many bytes were known at each sample.
+    bytes: Vec<usize>,
 }
 
 impl Trial {
@@ -85,6 +86,7 @@ impl Trial {
 
     fn memory(&mut self, histories: &Histories, thread: ThreadId, position: Position, truth: &ProcessState) {
         while !self.values.prepare(histories, thread, position) {}
+        let mut known = 0;
         let areas = truth.areas.iter().filter(|area| area.keep == Keep::All && area.writable);
         for start in areas.flat_map(|area| (area.range.start.0..area.range.end.0).step_by(4096)).map(Address) {
             let mut theirs = [0; 4096];
@@ -96,8 +98,9 @@ impl Trial {
             let ours = self.values.read(histories, thread, position, Location::At(start), length);
             let wrong = ours.iter().zip(theirs).position(|(ours, theirs)| ours.is_some_and(|ours| ours != theirs));
             assert_eq!(wrong.map(|offset| start + offset as u64), None, "{}: a wrong byte at {position}", self.name);
-            self.bytes += ours.iter().flatten().count() as u64;
+            known += ours.iter().flatten().count();
         }
+        self.bytes.push(known);
     }
 }
 
@@ -135,7 +138,7 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
         reach,
         operands: 0,
         recovered: 0,
-        bytes: 0,
+        bytes: Vec::new(),
     });
 
     let disassembler = Capstone::new().arm64().mode(arch::arm64::ArchMode::Arm).detail(true).build().unwrap();
@@ -164,8 +167,15 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
     let shares: String = trials.iter().map(|trial| format!(" {:.1} |", trial.share())).collect();
     println!("| {name} {optimisation} | {instructions} |{shares}");
     // To know nothing would never be wrong.
-    println!("known bytes: {:?}", trials.each_ref().map(|trial| trial.bytes));
-    assert!(has_threads || trials[0].bytes >= LEAST_BYTES, "only {} bytes were known", trials[0].bytes);
+    let known = &trials[0].bytes;
+    println!("known bytes: {known:?}");
+    // A signal, or memory that moves, loses nearly all memory. The first place is before that.
+    let places_with_memory = match name {
+        "threads.c" => 0,
+        "signals.c" | "remapping.c" => 1,
+        _ => SAMPLES,
+    };
+    assert!(known[..places_with_memory].iter().all(|&bytes| bytes >= LEAST_BYTES), "too few bytes: {known:?}");
     for (trial, least) in trials.iter().zip(least_shares) {
         assert!(trial.share() >= least.into(), "{}: {:.1}% is known, not {least}%", trial.name, trial.share());
     }
