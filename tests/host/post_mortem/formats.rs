@@ -14,7 +14,21 @@ const FIXTURE_COUNT: u64 = 851;
 
 /// examples/settings.c with no C library, recorded by etmdb 0.1.0. Never make it again: every release must open it.
 fn version_1() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/settings-v1.etmdb.xz")
+    fixture("settings-v1.etmdb.xz")
+}
+
+/// tests/vm/programs/journey.c, recorded on the test rig by etmdb 0.1.0. Never make them again either.
+///
+/// `filter` has `--filter fibonacci,system_calls`. `cpu` has `--scope cpu --cpus 1`, and a second copy of the program
+/// as process 187. Beside each is what that release decoded from it, in which every stretch between gaps was checked
+/// against a single-step log.
+fn version_2(option: &str) -> (PathBuf, String) {
+    let ranges = fs::read_to_string(fixture(&format!("journey-v2-{option}.ranges"))).unwrap();
+    (fixture(&format!("journey-v2-{option}.etmdb.xz")), ranges)
+}
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
 
 /// The bytes of [`version_1`], without its compression.
@@ -33,6 +47,34 @@ fn a_recording_of_version_1_still_opens() {
     gdb.expect("continue", &["received signal SIGSEGV"]);
     gdb.run("reverse-stepi");
     gdb.expect("bt 1", &["#0 ", " load_settings ("]);
+}
+
+#[test]
+fn a_filtered_recording_of_version_2_still_opens() {
+    let (file, ranges) = version_2("filter");
+    assert_eq!(succeed(isolated().args(["decode", "--format", "ranges"]).arg(&file)), ranges);
+    let (json, _) = info(&[&file]);
+    assert_eq!((&json["instructions"], &json["gaps"]), (&332.into(), &5.into()));
+    let mut gdb = Server::replay(&file).debug();
+    gdb.run("break *system_calls");
+    gdb.expect("reverse-continue", &["Breakpoint 1, system_calls () at ", "journey.c:34"]);
+}
+
+#[test]
+fn a_recording_of_whole_cpus_in_version_2_still_opens_with_each_process() {
+    let (file, ranges) = version_2("cpu");
+    assert_eq!(succeed(isolated().args(["decode", "--format", "ranges"]).arg(&file)), ranges);
+    let (json, _) = info(&[&file]);
+    assert_eq!((&json["instructions"], &json["gaps"]), (&723.into(), &26.into()));
+    for (options, thread, program) in
+        [(&[][..], "189.189 \"journey\"", "/tmp/journey"), (&["--pid", "187"], "187.187 \"other\"", "/tmp/other")]
+    {
+        let mut gdb = Server::start("replay", |command| command.arg(&file).args(options)).debug();
+        gdb.expect("info threads", &[thread]);
+        gdb.expect("info inferiors", &[program]);
+        gdb.run("break handler");
+        gdb.expect("reverse-continue", &["Breakpoint 1, handler (", "journey.c:30"]);
+    }
 }
 
 #[test]
