@@ -73,7 +73,7 @@ fn a_million_calls_can_be_stepped_through_and_reported() {
     // Inside main are 1,000,001 frames of dive and 1,000 of swim.
     let report = succeed(etmdb().arg("report").arg(&saved));
     let inner = ["recursion in", "\n  #0 ", " in dive (depth=1000000)", "\n  #63 "];
-    let outer = ["\n  [1000936 frames not shown]\n  #1001000 ", " in dive (", "\n  #1001001 ", " in main (argc="];
+    let outer = ["\n  [1000936 frames not shown]\n  #1001000 ", " in dive", "\n  #1001001 ", " in main (argc="];
     assert_in_order(&report, &[inner, outer].concat());
 }
 

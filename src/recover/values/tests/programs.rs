@@ -39,7 +39,8 @@ impl Library {
         let parent = Path::new(package["manifest_path"].as_str().unwrap()).with_file_name(self.parent);
         let sources = &entries(&parent, |name| name.starts_with(self.directory))[0];
 
-        let cache = Path::new(metadata["target_directory"].as_str().unwrap()).join("tmp/libraries");
+        let target = Path::new(metadata["target_directory"].as_str().unwrap());
+        let cache = target.join(format!("tmp/gcc-{}", compiler_version()));
         let object = cache.join(format!("{}-{}{optimisation}.o", self.package, package["version"].as_str().unwrap()));
         if !object.exists() {
             std::fs::create_dir_all(&cache).unwrap();
@@ -52,6 +53,10 @@ impl Library {
         }
         vec![format!("-I{}", sources.display()), object.display().to_string()]
     }
+}
+
+pub fn compiler_version() -> String {
+    String::from_utf8(run(Command::new("aarch64-linux-gnu-gcc").arg("-dumpfullversion"))).unwrap().trim().into()
 }
 
 pub fn source(name: &str) -> PathBuf {

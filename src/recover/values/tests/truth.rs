@@ -7,7 +7,7 @@ use capstone::prelude::*;
 use gdbstub_target::aarch64::{self, PC, SP};
 use gdbstub_target::{Register, Registers, ThreadId};
 
-use super::programs::{LUA, Library, SQLITE, ZLIB, compile};
+use super::programs::{LUA, Library, SQLITE, ZLIB, compile, compiler_version};
 use super::qemu_log::Log;
 use super::recording::{Recording, choose_places, record};
 use crate::capture::ProcessState;
@@ -20,7 +20,7 @@ const TAIL: u64 = 10_000;
 /// At how many places in a run all known memory is compared with the process's.
 const SAMPLES: usize = 6;
 /// With the system calls logged, at least this much memory is known at each of them.
-const LEAST_BYTES: usize = 4096;
+const LEAST_BYTES: usize = 16 << 10;
 
 /// Finds the registers that an instruction reads, by Capstone.
 struct Operands(Capstone, HashMap<u32, Vec<Register>>);
@@ -168,14 +168,15 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
     println!("| {name} {optimisation} | {instructions} |{shares}");
     // To know nothing would never be wrong.
     let known = &trials[0].bytes;
-    println!("known bytes: {known:?}");
-    // A signal, or memory that moves, loses nearly all memory. The first place is before that.
-    let places_with_memory = match name {
-        "threads.c" => 0,
-        "signals.c" | "remapping.c" => 1,
-        _ => SAMPLES,
+    let (places, least_bytes) = match name {
+        "threads.c" => (0, 0),
+        // A signal loses all memory. The first place is before that.
+        "signals.c" => (1, LEAST_BYTES),
+        // With shmat between two stops, all writable memory counts as shared.
+        "remapping.c" => (SAMPLES, 64),
+        _ => (SAMPLES, LEAST_BYTES),
     };
-    assert!(known[..places_with_memory].iter().all(|&bytes| bytes >= LEAST_BYTES), "too few bytes: {known:?}");
+    assert!(known[..places].iter().all(|&bytes| bytes >= least_bytes), "too few bytes are known: {known:?}");
     for (trial, least) in trials.iter().zip(least_shares) {
         assert!(trial.share() >= least.into(), "{}: {:.1}% is known, not {least}%", trial.name, trial.share());
     }
@@ -199,36 +200,53 @@ fn unseen_threads_hide_the_variables_after_the_got_and_not_the_got() {
 }
 
 macro_rules! programs {
-    ($($name:ident: $source:literal, $library:expr, $least_at_o0:expr, $least_at_o2:expr;)*) => {$(
+    ($($name:ident: $source:literal, $library:expr, $with_gcc_12:expr, $with_later:expr;)*) => {$(
         mod $name {
             use super::*;
 
+            fn least_shares() -> [[u8; 4]; 2] {
+                if compiler_version().starts_with("12.") { $with_gcc_12 } else { $with_later }
+            }
+
             #[test]
             fn unoptimised() {
-                examine($source, $library, "-O0", $least_at_o0);
+                examine($source, $library, "-O0", least_shares()[0]);
             }
 
             #[test]
             fn optimised() {
-                examine($source, $library, "-O2", $least_at_o2);
+                examine($source, $library, "-O2", least_shares()[1]);
             }
         }
     )*};
 }
 
-// The least percentage of operands that each trial must recover, at -O0 and at -O2. Each is about nine tenths of the
-// lower figure of two toolchains: GCC 12 with glibc 2.36, and GCC 14 with glibc 2.41.
+// The least percentage of operands that each trial must recover, at -O0 and at -O2: first for GCC 12 with glibc 2.36,
+// and then for GCC 14 with glibc 2.41. Each is within a twentieth of the measured figure, except in threads.c, whose
+// figures vary with the schedule.
 programs! {
-    zlib: "zlib.c", Some(ZLIB), [0, 0, 0, 0], [0, 0, 0, 0];
-    lua: "lua.c", Some(LUA), [0, 0, 0, 0], [0, 0, 0, 0];
-    sqlite: "sqlite.c", Some(SQLITE), [0, 0, 0, 0], [0, 0, 0, 0];
-    strings: "strings.c", None, [0, 0, 0, 0], [0, 0, 0, 0];
-    floats: "floats.c", None, [0, 0, 0, 0], [0, 0, 0, 0];
-    containers: "containers.cpp", None, [0, 0, 0, 0], [0, 0, 0, 0];
-    calls: "calls.c", None, [0, 0, 0, 0], [0, 0, 0, 0];
-    threads: "threads.c", None, [0, 0, 0, 0], [0, 0, 0, 0];
-    sharing: "sharing.c", None, [0, 0, 0, 0], [0, 0, 0, 0];
-    remapping: "remapping.c", None, [0, 0, 0, 0], [0, 0, 0, 0];
-    signals: "signals.c", None, [0, 0, 0, 0], [0, 0, 0, 0];
-    overflow: "overflow.c", None, [0, 0, 0, 0], [0, 0, 0, 0];
+    zlib: "zlib.c", Some(ZLIB),
+        [[98, 37, 42, 2], [98, 17, 14, 8]], [[98, 36, 42, 2], [98, 19, 15, 8]];
+    lua: "lua.c", Some(LUA),
+        [[98, 57, 57, 14], [98, 44, 35, 13]], [[98, 49, 56, 14], [98, 44, 35, 13]];
+    sqlite: "sqlite.c", Some(SQLITE),
+        [[98, 58, 60, 13], [98, 42, 39, 21]], [[98, 48, 59, 13], [98, 43, 35, 20]];
+    strings: "strings.c", None,
+        [[98, 61, 61, 22], [98, 45, 60, 23]], [[98, 50, 65, 22], [98, 51, 66, 21]];
+    floats: "floats.c", None,
+        [[98, 93, 95, 8], [77, 33, 31, 24]], [[75, 37, 39, 8], [79, 35, 30, 23]];
+    containers: "containers.cpp", None,
+        [[98, 71, 89, 5], [98, 68, 54, 28]], [[98, 75, 80, 6], [98, 71, 56, 18]];
+    calls: "calls.c", None,
+        [[98, 53, 44, 12], [98, 27, 19, 14]], [[98, 43, 45, 12], [98, 38, 20, 13]];
+    threads: "threads.c", None,
+        [[60, 30, 35, 30], [60, 30, 35, 30]], [[50, 25, 30, 25], [60, 30, 35, 30]];
+    sharing: "sharing.c", None,
+        [[88, 64, 56, 9], [97, 27, 60, 18]], [[61, 37, 63, 9], [97, 43, 75, 17]];
+    remapping: "remapping.c", None,
+        [[81, 64, 56, 7], [92, 26, 46, 19]], [[59, 37, 61, 7], [93, 41, 56, 17]];
+    signals: "signals.c", None,
+        [[36, 35, 56, 14], [67, 27, 1, 1]], [[66, 35, 64, 14], [73, 32, 2, 1]];
+    overflow: "overflow.c", None,
+        [[98, 62, 66, 28], [98, 40, 66, 33]], [[98, 43, 70, 24], [98, 45, 72, 30]];
 }
