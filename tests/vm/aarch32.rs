@@ -5,41 +5,44 @@ mod etm3;
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
+use tempfile::TempDir;
+
 use self::etm3::{LOG_STEPS, Module, Step, UNDEFINED, encode};
-use crate::guest::{Cpu, GUEST_PORT, Guest, Job};
+use crate::bench::{Bench, PARAMETERS, Session, compiler, debug_on_host};
+use crate::guest::Cpu;
 use crate::perf::frames;
-use crate::support::{assert_in_order, gdb, succeed};
+use crate::support::gdb::{Gdb, target_remote};
+use crate::support::{assert_in_order, succeed};
 
 const PASS_SIGNAL: &str = "handle SIGUSR1 nostop noprint pass";
 
 struct Rig {
-    guest: Guest,
+    bench: Bench,
     /// What qemu-arm runs of `branches`.
     steps: Vec<Step>,
 }
 
 impl Rig {
-    fn boot(cpu: Cpu) -> Self {
-        let guest = Guest::boot_with(cpu);
+    fn take(cpu: Cpu) -> Self {
+        let bench = Bench::take_with(cpu);
         for (name, source, flags) in [
-            ("branches", "programs/emulator/aarch32.S", "-static -nostdlib"),
-            ("bystander", "vm/programs/bystander.c", if let Cpu::CortexA15 = cpu { "-g -pie" } else { "-g -static" }),
+            ("branches", "../../programs/emulator/aarch32.S", "-static -nostdlib"),
+            ("bystander", "bystander.c", if cpu == Cpu::CortexA15 { "-g -pie" } else { "-g -static" }),
         ] {
-            let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(source);
-            let mut gcc = Command::new("arm-linux-gnueabihf-gcc");
-            succeed(gcc.args(flags.split(' ')).arg(source).arg("-o").arg(guest.share().join(name)));
+            let mut gcc = compiler("arm-linux-gnueabihf-gcc");
+            succeed(gcc.args(flags.split(' ')).arg(source).arg("-o").arg(bench.share().join(name)));
         }
-        assert_eq!(guest.run("cp /share/* /tmp"), (0, String::new()));
+        bench.succeed("cp /share/branches /share/bystander .");
         let script = format!("{LOG_STEPS} qemu-arm -D log ./branches && cat log");
-        let steps = Step::all(&succeed(Command::new("sh").args(["-c", &script]).current_dir(guest.share())));
-        Self { guest, steps }
+        let steps = Step::all(&succeed(Command::new("sh").args(["-c", &script]).current_dir(bench.share())));
+        Self { bench, steps }
     }
 
     fn program(&self) -> PathBuf {
-        self.guest.share().join("branches")
+        self.bench.share().join("branches")
     }
 
     fn symbol(&self, name: &str) -> u32 {
@@ -57,126 +60,121 @@ impl Rig {
         self.steps[..count].iter().map(|step| step.pc().into()).collect()
     }
 
-    fn serve(&self, arguments: &str) -> Job<'_> {
-        let (subcommand, rest) = arguments.split_once(' ').unwrap();
-        let server =
-            self.guest.spawn(&format!("cd /tmp; exec etmdb {subcommand} --listen 0.0.0.0:{GUEST_PORT} {rest}"));
-        server.wait_for_output("Listening on");
-        server
+    /// Starts `etmdb run OPTIONS ./branches`, and connects a GDB that has no script.
+    fn debug(&self, options: &str) -> Session<'_> {
+        let server = self.bench.serve("run", &format!("{options} ./branches"));
+        Session { gdb: Gdb::connect(self.bench.port()), server }
     }
 
-    fn debug(&self, arguments: &str, commands: &[&str]) -> String {
-        let server = self.serve(arguments);
-        let transcript = gdb::session(self.guest.port(), commands);
-        assert_eq!(server.wait(), 0, "{}\n{transcript}", server.output());
-        transcript
+    /// Gives these frames to the sink, for its next chunk.
+    fn feed(&self, frames: &[u8]) {
+        fs::write(self.bench.share().join("frames"), frames).unwrap();
+        self.bench.succeed("cat /share/frames >/dev/fakecs");
     }
 
-    /// Returns a GDB command that gives these frames to the sink, for its next chunk.
-    fn feeder(&self, name: &str, frames: &[u8]) -> String {
-        let path = self.guest.share().join(name);
-        fs::write(&path, frames).unwrap();
-        self.guest.spawn(&format!("until [ -e {name}.go ]; do sleep 0.2; done; cat {name} >/dev/fakecs; rm {name}"));
-        format!("shell touch {0}.go; timeout 120 sh -c 'while [ -e {0} ]; do sleep 0.05; done'", path.display())
+    /// Steps to the exit, and returns the pc at each stop and whether it is in Thumb code.
+    fn step_to_the_exit(&self) -> Vec<(u32, bool)> {
+        let mut gdb = self.debug("--no-record");
+        let (mut stops, mut was_signalled) = (Vec::new(), false);
+        loop {
+            let place = gdb.run(r#"printf "%u %u\n", $pc, $cpsr & 32"#);
+            let (pc, thumb) = place.trim().split_once(' ').unwrap();
+            stops.push((pc.parse().unwrap(), thumb != "0"));
+            let answer = gdb.run("stepi");
+            was_signalled |= answer.contains("received signal SIGUSR1");
+            if answer.contains("exited normally") {
+                assert!(was_signalled);
+                return stops;
+            }
+            assert!(stops.len() < 10 * self.steps.len(), "the steps do not reach the exit");
+        }
     }
 
     fn steps_follow_qemus_log(&self) {
-        let step = "python exec('while gdb.selected_inferior().pid:\\n \
-                    gdb.execute(\\'printf \"at %u %u %u\\\\\\\\n\", $pc, $cpsr & 32, $sp\\'); gdb.execute(\"stepi\")')";
-        let transcript = self.debug("run --no-record ./branches", &[step]);
-        assert_in_order(&transcript, &["SIGUSR1", "exited normally"]);
-        let mut stops: Vec<_> = transcript.lines().filter_map(|line| line.strip_prefix("at ")).collect();
+        let mut stops = self.step_to_the_exit();
         // The two stops at which the signal is pending are before an instruction that runs after the handler.
-        let on_signal = format!("{} ", self.symbol("on_signal"));
-        let handler = stops.iter().position(|stop| stop.starts_with(&on_signal)).unwrap();
+        let on_signal = self.symbol("on_signal");
+        let handler = stops.iter().position(|&(pc, _)| pc == on_signal).unwrap();
         stops.drain(handler - 2..handler);
 
         let (arm, thumb) = (self.symbol("arm_increment"), self.symbol("atomics"));
         let (mut next, mut skipped) = (0, BTreeSet::new());
-        for stop in stops {
-            let is_at = |pc: u32| stop.starts_with(&format!("{pc} "));
+        for (pc, is_thumb) in stops {
             // A page fault or an interrupt makes a store-exclusive fail, and the loop goes round again.
-            next = [arm, thumb + 8].into_iter().find(|&pc| is_at(pc)).map_or(next, |pc| next.min(self.steps_to(pc)));
-            let found = self.steps[next..].iter().position(|step| is_at(step.pc()));
-            let found = next + found.unwrap_or_else(|| panic!("QEMU did not run {stop}:\n{transcript}"));
-            assert_eq!(stop.contains(" 32 "), self.steps[found].thumb, "{stop}");
+            if pc == arm || pc == thumb + 8 {
+                next = next.min(self.steps_to(pc));
+            }
+            let found = self.steps[next..].iter().position(|step| step.pc() == pc);
+            let found = next + found.unwrap_or_else(|| panic!("QEMU did not run {pc:#x}"));
+            assert_eq!(is_thumb, self.steps[found].thumb, "{pc:#x}");
             skipped.extend(self.steps[next..found].iter().map(Step::pc));
             next = found + 1;
         }
         // From a load-exclusive to its store is one step.
         let exclusive = [arm + 4, arm + 8, thumb + 12, thumb + 14, thumb + 16, thumb + 20, thumb + 28];
-        assert_eq!((skipped, next), (exclusive.into(), self.steps.len()), "{transcript}");
+        assert_eq!((skipped, next), (exclusive.into(), self.steps.len()));
     }
 
     fn an_attached_process_is_debugged_and_left_unharmed(&self) {
-        let process = self.guest.spawn("cd /tmp; exec ./bystander");
+        let process = self.bench.start("exec ./bystander");
         process.wait_for_output("ready");
-        let server = self.serve(&format!("attach --mode exact {}", process.pid()));
-        let transcript = gdb::run(&[
-            // Under emulation, the server would take minutes to add unwind rows to its copy of the C library.
-            "set sysroot /usr/arm-linux-gnueabihf",
-            &format!("file {}", self.guest.share().join("bystander").display()),
-            "set remotetimeout 60",
-            &format!("target remote 127.0.0.1:{}", self.guest.port()),
-            "info threads",
-            "tbreak tick",
-            "continue",
-            "next",
-            "print own",
-            "next",
-            "next",
-            "next",
-            // The other thread runs through this function, and so into the traps that end each step.
-            "tbreak halve thread 1",
-            "continue",
-            "next",
-            "next",
-            "finish",
-            "hbreak tick",
-            "continue",
-            "delete",
-            "watch watched[1]",
-            "continue",
-            "delete",
-            "print halve(9) + (calls--, 0)",
-            "set var is_done = 1",
-            "detach",
-        ]);
-        let stepped = ["2    Thread", "tick (round=", " = 42\n", "usleep(1000)", "main ()", "halve (value=5)"];
-        let stopped = ["return value / 2", " = 2.5\n", "Hardware assisted", "tick (round=", "New value", " = 4.5\n"];
-        assert_in_order(&transcript, &[&stepped[..], &stopped].concat());
-        assert_eq!((server.wait(), process.wait()), (0, 0), "{transcript}");
+        let server = self.bench.serve("attach", &format!("--mode exact {}", process.pid()));
+        let mut gdb = Session { gdb: Gdb::start(), server };
+        // Under emulation, the server would take minutes to add unwind rows to its copy of the C library.
+        gdb.run("set sysroot /usr/arm-linux-gnueabihf");
+        gdb.run(&format!("file {}", self.bench.share().join("bystander").display()));
+        gdb.run(&target_remote(self.bench.port()));
+        gdb.expect("info threads", &["2    Thread"]);
+        gdb.run("tbreak tick");
+        gdb.expect("continue", &["tick (round="]);
+        gdb.expect("next", &["watched[1] = round;"]);
+        gdb.expect("print own", &[" = 42\n"]);
+        gdb.expect("next", &["usleep(1000)"]);
+        gdb.expect("next", &["\t}\n"]);
+        gdb.expect("next", &["main () at "]);
+        // The other thread runs through this function, and so into the traps that end each step.
+        gdb.run("tbreak halve thread 1");
+        gdb.expect("continue", &["halve (value=5)"]);
+        gdb.expect("next", &["return value / 2"]);
+        gdb.expect("next", &["\t}\n"]);
+        gdb.expect("finish", &[" = 2.5\n"]);
+        gdb.expect("hbreak tick", &["Hardware assisted"]);
+        gdb.expect("continue", &["tick (round="]);
+        gdb.run_all(&["delete", "watch watched[1]"]);
+        gdb.expect("continue", &["New value"]);
+        gdb.run("delete");
+        gdb.expect("print halve(9) + (calls--, 0)", &[" = 4.5\n"]);
+        gdb.run("set var is_done = 1");
+        gdb.expect("detach", &["detached]"]);
+        assert_eq!(process.wait(), 0);
     }
 
     /// Each leg ends at an undefined instruction of etmdb's: on an A32, a wide T32 and a narrow T32 instruction.
     fn etmv3_is_replayed_across_breakpoints_and_a_step(&self) {
         let [arm, wide, narrow] = [self.symbol("arm_branches"), self.symbol("page_end") + 2, self.symbol("finish")];
-        let ends = [self.steps_to(arm), self.steps_to(arm) + 1, self.steps_to(wide), self.steps_to(narrow)];
-        let moves =
-            [format!("advance *{arm}"), "stepi".into(), format!("advance *{wide}"), format!("advance *{narrow}")];
-        let (mut commands, mut start) = (vec![PASS_SIGNAL.to_owned()], 0);
-        for (end, movement) in ends.into_iter().zip(moves) {
+        let mut gdb = self.debug("--cpus 0");
+        gdb.run(PASS_SIGNAL);
+        let mut start = 0;
+        for breakpoint in [Some(arm), None, Some(wide), Some(narrow)] {
+            let end = breakpoint.map_or(start + 1, |address| self.steps_to(address));
             let mut leg = self.steps[start..=end].to_vec();
             leg[end - start].exception = Some(UNDEFINED);
-            let packets = encode(&leg, &[Module::new(&self.program(), 0)]);
-            commands.push(self.feeder(&format!("leg{end}"), &frames(0x10, &packets)));
-            match movement.strip_prefix("advance") {
-                Some(place) => commands.extend([format!("tbreak{place}"), "continue".into()]),
-                None => commands.push(movement),
+            self.feed(&frames(0x10, &encode(&leg, &[Module::new(&self.program(), 0)])));
+            if let Some(address) = breakpoint {
+                gdb.run(&format!("tbreak *{address}"));
+                gdb.expect("continue", &["Temporary breakpoint "]);
+            } else {
+                gdb.run("stepi");
             }
             start = end;
         }
-        let handler = format!("tbreak *{}", self.symbol("on_signal"));
-        let then = ["monitor info record", "monitor record save /share/saved", gdb::WALK_BACK, &handler];
-        let commands: Vec<&str> = commands.iter().map(String::as_str).chain(then).chain(["continue", "bt"]).collect();
-        let transcript = self.debug("run --cpus 0 ./branches", &commands);
-        let recorded = format!("Recorded {start} instructions");
-        assert_in_order(
-            &transcript,
-            &["ETMv3", &recorded, "(0 gaps)", "on_signal", "<signal handler called>", "system_calls"],
-        );
-        assert_eq!(gdb::visited_pcs(&transcript), self.pcs(start), "{transcript}");
-        let saved = crate::perf::decoded(&[&self.guest.share().join("saved")], &[]);
+        gdb.expect("monitor info record", &["ETMv3", &format!("Recorded {start} instructions"), "(0 gaps)"]);
+        gdb.run("monitor record save /share/saved");
+        assert_eq!(gdb.walk_back(), self.pcs(start));
+        gdb.run(&format!("tbreak *{}", self.symbol("on_signal")));
+        gdb.expect("continue", &["on_signal ("]);
+        gdb.expect("bt", &["on_signal (", "<signal handler called>", "system_calls ("]);
+        let saved = crate::perf::decoded(&[&self.bench.share().join("saved")], &[]);
         assert_eq!(Vec::from_iter(saved.into_values()), [self.pcs(start)]);
     }
 
@@ -184,46 +182,51 @@ impl Rig {
         // GDB itself moves a breakpoint to the IT instruction where it can.
         let insert = format!("maintenance packet Z0,{:x},3", self.symbol("recursive_call"));
         for (is_ptm, reply) in [(0, "received: \"OK"), (1, "received: \"E")] {
-            assert_eq!(self.guest.run(&format!("echo {is_ptm} >/sys/module/fakecs/parameters/ptm")).0, 0);
-            assert_in_order(&self.debug("run ./branches", &[&insert]), &[reply]);
+            self.bench.set(&format!("{PARAMETERS}/ptm"), is_ptm);
+            self.debug("").expect(&insert, &[reply]);
         }
     }
 }
 
 #[test]
 fn on_an_armv7_kernel() {
-    let rig = Rig::boot(Cpu::CortexA15);
+    let rig = Rig::take(Cpu::CortexA15);
     rig.steps_follow_qemus_log();
     rig.etmv3_is_replayed_across_breakpoints_and_a_step();
     rig.an_attached_process_is_debugged_and_left_unharmed();
 
     // The self-test's program runs to its end, but nothing traces it.
-    assert_in_order(&rig.guest.run("etmdb doctor").1, &["Machine: arm,", "CPU 0: ETMv3", "self-test failed"]);
+    assert_in_order(&rig.bench.run("etmdb doctor").1, &["Machine: arm,", "CPU 0: ETMv3", "self-test failed"]);
     rig.a_ptm_is_spared_a_trap_that_would_take_an_atom_away();
 }
 
 #[test]
 fn on_an_arm64_kernel() {
-    let rig = Rig::boot(Cpu::CortexA57);
+    let rig = Rig::take(Cpu::CortexA57);
     rig.steps_follow_qemus_log();
     rig.an_attached_process_is_debugged_and_left_unharmed();
 
     // The emulator's model writes the ETMv4 trace, which its own tests check against OpenCSD.
-    let file = |name| rig.guest.share().join(name).display().to_string();
-    let emulated =
-        format!("target remote | {} run --emulate --stdio {}", env!("CARGO_BIN_EXE_etmdb"), file("branches"));
-    let to_the_end = [PASS_SIGNAL, "tbreak finish", "continue"];
-    gdb::run(&[&[&emulated[..]], &to_the_end[..], &[&format!("monitor record save {}", file("emulated"))]].concat());
-    succeed(Command::new("tar").args(["xf", "emulated"]).current_dir(rig.guest.share()));
+    let directory = TempDir::new().unwrap();
+    let file = |name| directory.path().join(name);
+    let run_to_finish = |gdb: &mut Gdb| {
+        gdb.run_all(&[PASS_SIGNAL, "tbreak finish"]);
+        gdb.expect("continue", &["Temporary breakpoint 1, ", "finish ("]);
+    };
+    let mut emulated = debug_on_host("run --emulate", &rig.program());
+    run_to_finish(&mut emulated);
+    emulated.run(&format!("monitor record save {}", file("emulated").display()));
+    succeed(Command::new("tar").args(["xf", "emulated"]).current_dir(&directory));
     let manifest: serde_json::Value = serde_json::from_slice(&fs::read(file("manifest.json")).unwrap()).unwrap();
     let data = fs::read(file("perf.data")).unwrap();
     let chunks = manifest["journal"].as_array().unwrap().iter().filter_map(|entry| {
         let number = |name| entry["trace"][name].as_u64().map(|number| number as usize);
         Some(&data[number("offset")?..][..number("size")?])
     });
-    let feed = rig.feeder("trace", &Vec::from_iter(chunks).concat());
 
-    assert_eq!(rig.guest.run("echo 0 >/sys/module/fakecs/parameters/step").0, 0);
-    let transcript = rig.debug("run --cpus 0 ./branches", &[&[&feed[..]], &to_the_end[..], &[gdb::WALK_BACK]].concat());
-    assert_eq!(gdb::visited_pcs(&transcript), rig.pcs(rig.steps_to(rig.symbol("finish"))), "{transcript}");
+    rig.bench.set(&format!("{PARAMETERS}/step"), 0);
+    let mut gdb = rig.debug("--cpus 0");
+    rig.feed(&Vec::from_iter(chunks).concat());
+    run_to_finish(&mut gdb);
+    assert_eq!(gdb.walk_back(), rig.pcs(rig.steps_to(rig.symbol("finish"))));
 }

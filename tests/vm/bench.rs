@@ -1,41 +1,62 @@
-//! What the tests of etmdb share: guests that are booted once, test programs, and a server with GDB connected to it.
+//! What the tests share: guests that are booted once, test programs, and a server with GDB connected to it.
 
-use std::fs;
-use std::ops::Deref;
+use std::cell::RefCell;
+use std::fmt::Display;
+use std::fs::{self, Permissions};
+use std::ops::{Deref, DerefMut};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
-use std::sync::{Mutex, Once};
+use std::sync::{LazyLock, Mutex, Once};
+use std::thread;
+
+use tempfile::TempDir;
 
 use crate::guest::{Cpu, GUEST_PORT, Guest, Job};
-use crate::support::{self, gdb};
+use crate::support::gdb::Gdb;
+use crate::support::{assert_in_order, quoted, succeed};
+
+pub const PARAMETERS: &str = "/sys/module/fakecs/parameters";
+pub const PARANOID: &str = "/proc/sys/kernel/perf_event_paranoid";
+
+pub const END_OF_HISTORY: &str = "No more reverse-execution history";
+
+/// The name, source and compiler flags of each program that an arm64 guest has in `/tmp` and `/share`.
+const PROGRAMS: &[(&str, &str, &str)] = &[
+    ("journey", "journey.c", "-O1 -static -nostdlib -DROUNDS=1"),
+    ("long-journey", "journey.c", "-O1 -static -nostdlib -DROUNDS=150"),
+    ("features", "features.c", "-pie -fPIE -mno-outline-atomics"),
+    ("features-static", "features.c", "-static -mbranch-protection=pac-ret+leaf"),
+    ("crew", "crew.c", "-O1 -static"),
+    ("family", "family.c", "-static"),
+    ("successor", "successor.c", "-static"),
+    ("successor-pie", "successor.c", "-pie -fPIE"),
+    ("ticks", "../../programs/emulator/ticks.c", "-static"),
+    ("mishaps", "../../programs/mishaps.c", "-pie -fPIE"),
+    ("hardship", "hardship.c", "-O1 -static"),
+    ("plugin.so", "plugin.c", "-shared -fPIC"),
+];
 
 /// The guests that no test is using.
-static IDLE: Mutex<Vec<Guest>> = Mutex::new(Vec::new());
+static IDLE: Mutex<Vec<(Cpu, Guest)>> = Mutex::new(Vec::new());
 
-/// A guest with the test programs in `/tmp`, for one test at a time.
+/// A guest for one test at a time. Dropping it undoes the test's settings, and leaves the guest for another test.
 pub struct Bench {
+    cpu: Cpu,
     guest: Option<Guest>,
-    shared: bool,
+    /// The shell commands that undo the test's changes, oldest change first.
+    undo: RefCell<Vec<String>>,
 }
 
 impl Bench {
     pub fn take() -> Self {
-        static AT_EXIT: Once = Once::new();
-        extern "C" fn shut_down() {
-            IDLE.lock().unwrap().clear();
-        }
-        #[allow(unsafe_code)]
-        // SAFETY: `shut_down` may run at any time. Nothing else would drop a static's guests and their directories.
-        AT_EXIT.call_once(|| assert_eq!(unsafe { libc::atexit(shut_down) }, 0));
-
-        let idle = IDLE.lock().unwrap().pop();
-        idle.map_or_else(|| Self::boot(Cpu::CortexA57), |guest| Self { guest: Some(guest), shared: true })
+        Self::take_with(Cpu::CortexA57)
     }
 
-    pub fn boot(cpu: Cpu) -> Self {
-        let guest = Guest::boot_with(cpu);
-        install_programs(&guest);
-        Self { guest: Some(guest), shared: matches!(cpu, Cpu::CortexA57) }
+    /// Takes an idle guest that has this CPU, or boots one.
+    pub fn take_with(cpu: Cpu) -> Self {
+        let guest = take_idle(cpu).unwrap_or_else(|| boot(cpu));
+        Self { cpu, guest: Some(guest), undo: RefCell::default() }
     }
 
     /// Runs a shell command in `/tmp`.
@@ -43,15 +64,47 @@ impl Bench {
         self.run(&format!("cd /tmp && {command}"))
     }
 
+    /// Runs a shell command in `/tmp` that must succeed, and returns its output.
+    #[track_caller]
+    pub fn succeed(&self, command: &str) -> String {
+        let (status, output) = self.shell(command);
+        assert_eq!(status, 0, "`{command}` failed:\n{output}");
+        output
+    }
+
+    /// Runs a shell command in `/tmp` that must exit with 1, and give these reasons in this order.
+    #[track_caller]
+    pub fn assert_refused(&self, command: &str, reasons: &[&str]) {
+        let (status, output) = self.shell(command);
+        assert_eq!(status, 1, "{output}");
+        assert_in_order(&output, reasons);
+    }
+
     pub fn start(&self, command: &str) -> Job<'_> {
         self.spawn(&format!("cd /tmp && {command}"))
     }
 
-    /// Loads fakecs afresh with these parameters. A test must end with none.
+    /// Writes a file of `/proc` or `/sys`, which gets its old value back when the test ends.
+    #[track_caller]
+    pub fn set(&self, file: &str, value: impl Display) {
+        let old = self.succeed(&format!("cat {file} && echo {value} >{file}"));
+        self.undo_with(format!("echo {} >{file}", old.trim()));
+    }
+
+    /// Loads fakecs afresh with these parameters, until the test ends.
+    #[track_caller]
     pub fn rewire(&self, parameters: &str) {
         // The kernel lets go of a closed event's devices a moment later.
-        let reload = format!("until rmmod fakecs 2>/dev/null; do :; done; insmod /lib/modules/fakecs.ko {parameters}");
-        assert_eq!(self.run(&reload), (0, String::new()));
+        let reload = "until rmmod fakecs 2>/dev/null; do :; done && insmod /lib/modules/fakecs.ko";
+        assert_eq!(self.succeed(&format!("{reload} {parameters}")), "");
+        self.undo_with(reload.into());
+    }
+
+    fn undo_with(&self, command: String) {
+        let mut undo = self.undo.borrow_mut();
+        if !undo.contains(&command) {
+            undo.push(command);
+        }
     }
 
     /// Starts `etmdb SUBCOMMAND ARGUMENTS` and waits until it listens.
@@ -61,17 +114,25 @@ impl Bench {
         server
     }
 
-    /// Connects GDB, with no file argument but with the record commands, and returns what it prints.
-    pub fn gdb(&self, commands: &[&str]) -> String {
-        gdb::session(self.port(), &[&[gdb::LOAD_SCRIPT], commands].concat())
+    /// Connects a GDB that has no file argument but has the record commands.
+    #[track_caller]
+    pub fn connect(&self) -> Gdb {
+        let mut gdb = Gdb::connect(self.port());
+        gdb.load_script();
+        gdb
     }
 
-    /// A whole session with `etmdb run ARGUMENTS`.
-    pub fn debug(&self, arguments: &str, commands: &[&str]) -> String {
-        let server = self.serve("run", arguments);
-        let transcript = self.gdb(commands);
-        assert_eq!(server.wait(), 0, "{}\n{transcript}", server.output());
-        transcript
+    /// Starts `etmdb run ARGUMENTS` and connects to it.
+    #[track_caller]
+    pub fn debug(&self, arguments: &str) -> Session<'_> {
+        self.session(self.serve("run", arguments))
+    }
+
+    /// Connects to a server that is to end with this connection.
+    #[track_caller]
+    pub fn session<'a>(&self, server: Job<'a>) -> Session<'a> {
+        server.wait_for_output("Listening on");
+        Session { gdb: self.connect(), server }
     }
 
     /// The address of each instruction that a command executes, by single-stepping.
@@ -79,6 +140,11 @@ impl Bench {
         let (_, output) = self.shell(&format!("steplog --skip-emulated steps {command}; mv steps /share"));
         let log = fs::read_to_string(self.share().join("steps")).expect(&output);
         log.lines().map(|line| u64::from_str_radix(line, 16).unwrap()).collect()
+    }
+
+    /// The CPUs on which each thread of a process may run, a line to a thread.
+    pub fn affinities(&self, pid: impl Display) -> String {
+        self.succeed(&format!("cat /proc/{pid}/task/*/status | sed -n 's/^Cpus_allowed_list:.//p'"))
     }
 }
 
@@ -93,30 +159,112 @@ impl Deref for Bench {
 impl Drop for Bench {
     /// A test that failed may have left a server on the port, so its guest is not used again.
     fn drop(&mut self) {
-        if self.shared && !std::thread::panicking() {
-            IDLE.lock().unwrap().extend(self.guest.take());
+        let has_other_users = matches!(self.cpu, Cpu::CortexA57 | Cpu::Max);
+        if thread::panicking() || !has_other_users {
+            return;
+        }
+        for command in self.undo.take().iter().rev() {
+            self.succeed(command);
+        }
+        IDLE.lock().unwrap().push((self.cpu, self.guest.take().unwrap()));
+    }
+}
+
+/// A GDB, and the server that only it uses. When this is dropped, GDB quits and the server must exit with 0.
+pub struct Session<'a> {
+    pub gdb: Gdb,
+    pub server: Job<'a>,
+}
+
+impl Session<'_> {
+    /// Ends the session now, which frees the guest's port for another.
+    pub fn end(self) {
+        drop(self);
+    }
+}
+
+impl Deref for Session<'_> {
+    type Target = Gdb;
+
+    fn deref(&self) -> &Gdb {
+        &self.gdb
+    }
+}
+
+impl DerefMut for Session<'_> {
+    fn deref_mut(&mut self) -> &mut Gdb {
+        &mut self.gdb
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            println!("--- server ---\n{}", self.server.output());
+        } else {
+            self.gdb.quit();
+            assert_eq!(self.server.wait(), 0, "{}", self.server.output());
         }
     }
 }
 
-fn install_programs(guest: &Guest) {
-    let bare = "-O1 -static -nostdlib";
-    for (name, source, flags) in [
-        ("journey", "journey.c", format!("{bare} -DROUNDS=1")),
-        ("long-journey", "journey.c", format!("{bare} -DROUNDS=150")),
-        ("features", "features.c", "-pie -fPIE -mno-outline-atomics".into()),
-        ("features-static", "features.c", "-static -mbranch-protection=pac-ret+leaf".into()),
-        ("crew", "crew.c", "-O1 -static".into()),
-        ("family", "family.c", "-static".into()),
-        ("successor", "successor.c", "-static".into()),
-        ("successor-pie", "successor.c", "-pie -fPIE".into()),
-        ("ticks", "../../programs/emulator/ticks.c", "-static".into()),
-        ("hardship", "hardship.c", "-O1 -static".into()),
-        ("plugin.so", "plugin.c", "-shared -fPIC".into()),
-    ] {
-        let mut gcc = Command::new("aarch64-linux-gnu-gcc");
-        gcc.args(["-g", "-Wall", "-Wextra", "-Werror"]).args(flags.split(' ')).arg("-o").arg(guest.share().join(name));
-        support::succeed(gcc.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/vm/programs").join(source)));
+/// Connects a GDB through a pipe to `etmdb ARGUMENTS --stdio FILE` on the host.
+#[track_caller]
+pub fn debug_on_host(arguments: &str, file: &Path) -> Gdb {
+    let mut gdb = Gdb::start();
+    gdb.run(&format!("target remote | {} {arguments} --stdio {}", quoted(env!("CARGO_BIN_EXE_etmdb")), quoted(file)));
+    gdb
+}
+
+/// A command that runs `command` as a user with no privileges, who may lock only what perf itself allows.
+pub fn unprivileged(command: &str) -> String {
+    format!("echo user:x:1000:1000::/tmp:/bin/sh >/etc/passwd && ulimit -l 0 && exec su user -c '{command}'")
+}
+
+/// A compiler that runs in `tests/vm/programs`, so that GDB names the sources without the path of the checkout.
+pub fn compiler(name: &str) -> Command {
+    let mut compiler = Command::new(name);
+    compiler.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/vm/programs"));
+    compiler
+}
+
+fn take_idle(cpu: Cpu) -> Option<Guest> {
+    static AT_EXIT: Once = Once::new();
+    extern "C" fn shut_down() {
+        IDLE.lock().unwrap().clear();
     }
-    assert_eq!(guest.run("cp /share/* /tmp && chmod 1777 /tmp"), (0, String::new()));
+    #[allow(unsafe_code)]
+    // SAFETY: `shut_down` may run at any time. Nothing else would drop a static's guests and their directories.
+    AT_EXIT.call_once(|| assert_eq!(unsafe { libc::atexit(shut_down) }, 0));
+
+    let mut idle = IDLE.lock().unwrap();
+    let index = idle.iter().position(|(kind, _)| *kind == cpu)?;
+    Some(idle.remove(index).1)
+}
+
+fn boot(cpu: Cpu) -> Guest {
+    static BINARIES: LazyLock<Vec<(&str, Vec<u8>)>> = LazyLock::new(compile_programs);
+
+    let guest = Guest::boot(cpu);
+    if cpu != Cpu::CortexA15 {
+        for (name, binary) in BINARIES.iter() {
+            let path = guest.share().join(name);
+            fs::write(&path, binary).unwrap();
+            fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
+        }
+        assert_eq!(guest.run("cp /share/* /tmp && chmod 1777 /tmp"), (0, String::new()));
+    }
+    guest
+}
+
+fn compile_programs() -> Vec<(&'static str, Vec<u8>)> {
+    let directory = TempDir::new().unwrap();
+    let mut binaries = Vec::new();
+    for &(name, source, flags) in PROGRAMS {
+        let path = directory.path().join(name);
+        let mut gcc = compiler("aarch64-linux-gnu-gcc");
+        succeed(gcc.args(["-g", "-Wall", "-Wextra", "-Werror", source]).args(flags.split(' ')).arg("-o").arg(&path));
+        binaries.push((name, fs::read(path).unwrap()));
+    }
+    binaries
 }

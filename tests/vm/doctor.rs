@@ -2,8 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::bench::Bench;
-use crate::recording::unprivileged;
+use crate::bench::{Bench, PARAMETERS, unprivileged};
 use crate::support::assert_in_order;
 
 #[track_caller]
@@ -26,10 +25,8 @@ fn doctor_passes_only_a_machine_whose_trace_is_right() {
     );
 
     // These tracers start, but trace nothing, as when the firmware forbids it.
-    let step = |on| assert_eq!(bench.shell(&format!("echo {on} >/sys/module/fakecs/parameters/step")).0, 0);
-    step(0);
+    bench.set(&format!("{PARAMETERS}/step"), 0);
     assert_verdict(&bench, "etmdb doctor", 1, &["delivered no instructions", "failed on CPUs 0-1", "firmware"]);
-    step(1);
 }
 
 #[test]
@@ -42,5 +39,4 @@ fn doctor_reports_which_cpus_reach_which_sinks() {
     assert_eq!(report["cpus"][0], json!({ "cpu": 0, "tracer": null, "default_sink": null, "self_test": null }));
     assert_eq!(report["cpus"][1]["tracer"]["protocol"], "ETE");
     assert_eq!(report["cpus"][1]["self_test"], json!({ "passed": true, "problem": null }));
-    bench.rewire("");
 }

@@ -1,254 +1,271 @@
 //! Fork, vfork and exec. Each test pins the process, so that an affinity which is not given back shows.
 
-use std::process::Command;
-
-use crate::bench::Bench;
-use crate::server::PRESS_CTRL_C;
-use crate::support::{assert_in_order, gdb, succeed};
+use crate::bench::{Bench, END_OF_HISTORY, Session, compiler};
+use crate::guest::GUEST_PORT;
+use crate::server::continue_until_ctrl_c;
+use crate::support::gdb::Gdb;
+use crate::support::{assert_in_order, succeed};
 
 const FOLLOW_CHILD: &str = "set follow-fork-mode child";
 const PENDING: &str = "set breakpoint pending on";
-const AT_START: &str = "No more reverse-execution history";
+const ALWAYS_INSERTED: &str = "set breakpoint always-inserted on";
 const FREE_CHILD: &str = "child: free, cpus 3, status 0.";
 
-/// Returns what GDB printed, and what the programs did up to `last_words`.
-fn debug(arguments: &str, commands: &[&str], last_words: &str) -> (String, String) {
-    let bench = Bench::take();
-    // The shell stays for as long as any of them holds the pipe.
-    let server = bench.start(&format!(
-        "(etmdb run --listen 0.0.0.0:{} --cpus 0 ./family {arguments}; echo server $?.) 2>&1 | cat",
-        crate::guest::GUEST_PORT
-    ));
-    server.wait_for_output("Listening on");
-    let transcript = bench.gdb(commands);
-    println!("{transcript}");
-    server.wait();
-    let output = server.output();
-    assert!(output.contains("server 0.") && output.contains(last_words), "{output}");
-    for trouble in ["internal-error", "Remote connection closed", "Remote communication error", "SIGTRAP"] {
-        assert!(!transcript.contains(trouble), "{transcript}");
+fn debug<'a>(bench: &'a Bench, arguments: &str) -> Session<'a> {
+    // The shell stays for as long as any of the processes holds the pipe.
+    let server = format!("etmdb run --listen 0.0.0.0:{GUEST_PORT} --cpus 0 ./family {arguments}");
+    bench.session(bench.start(&format!("({server}; echo server $?.) 2>&1 | cat")))
+}
+
+/// Quits GDB, waits until every process has ended, and returns what they printed, which must have `last_words`.
+#[track_caller]
+fn finish(mut session: Session, last_words: &[&str]) -> String {
+    let farewell = session.quit();
+    for trouble in ["internal-error", "Remote connection closed", "Remote communication error"] {
+        assert!(!farewell.contains(trouble), "{farewell}");
     }
-    (transcript, output)
+    session.server.wait();
+    let output = session.server.output();
+    assert_in_order(&output, &["server 0."]);
+    assert_in_order(&output, last_words);
+    output
+}
+
+/// Continues to the stop that comes before the exit of a recorded process, and then to the exit itself.
+#[track_caller]
+fn continue_to_exit(gdb: &mut Gdb, how: &str) {
+    gdb.expect("continue", &[&format!("The process {how}.")]);
+    gdb.expect("continue", &[&format!("{how}]")]);
+}
+
+/// Goes from the past to the present, and from there to the exit.
+#[track_caller]
+fn leave_the_past_and_exit(gdb: &mut Gdb, how: &str) {
+    gdb.run("delete");
+    gdb.expect("continue", &[END_OF_HISTORY]);
+    continue_to_exit(gdb, how);
 }
 
 #[test]
 fn a_fork_is_caught_and_the_child_goes_free() {
-    let commands = [
-        "break both",
-        "catch fork",
-        "continue",
-        "backtrace",
-        "print $x0",
-        "continue",
-        "info record",
-        "break by_fork",
-        "delete 1",
-        "reverse-continue",
-        "delete",
-        "continue",
-        "continue",
-        "continue",
-    ];
-    let (transcript, output) = debug("fork", &commands, "parent: traced, cpus 1, status 300.");
-    let child = transcript.split_once("Catchpoint 2 (forked process ").unwrap().1.split(')').next().unwrap();
-    let (result, detach) = (format!("$1 = {child}\n"), format!("Detaching after fork from child process {child}"));
-    let expected = [" in by_fork ", &result, &detach, "both (value=768)", "(0 gaps)", "Breakpoint 3, by_fork"];
-    assert_in_order(&transcript, &[&expected[..], &["exited normally]"]].concat());
-    assert_in_order(&output, &[FREE_CHILD]);
+    let bench = Bench::take();
+    let mut gdb = debug(&bench, "fork");
+    gdb.run_all(&["break both", "catch fork"]);
+    let caught = gdb.run("continue");
+    let child = caught.split_once("Catchpoint 2 (forked process ").expect(&caught).1.split(')').next().unwrap();
+    gdb.expect("backtrace", &[" in by_fork ("]);
+    gdb.expect("print $x0", &[&format!("= {child}\n")]);
+    gdb.expect("continue", &[&format!("Detaching after fork from child process {child}"), "both (value=768)"]);
+    gdb.expect("info record", &["(0 gaps)"]);
+    gdb.run_all(&["break by_fork", "delete 1"]);
+    gdb.expect("reverse-continue", &["Breakpoint 3, by_fork ("]);
+    leave_the_past_and_exit(&mut gdb, "exited normally");
+    finish(gdb, &[FREE_CHILD, "parent: traced, cpus 1, status 300."]);
 }
 
 #[test]
 fn a_vfork_is_caught_and_the_past_does_not_hide_what_the_child_wrote() {
-    let commands = [
-        "break both",
-        "catch vfork",
-        "continue",
-        "print $x0",
-        "print shared",
-        "continue",
-        "info record",
-        "break reap",
-        "reverse-continue",
-        "print shared",
-        "kill",
-    ];
-    let (transcript, _) = debug("vfork ./successor", &commands, "");
-    let caught = ["Catchpoint 2 (vforked process", "$1 = <unavailable>", "$2 = 1", "Detaching after vfork from child"];
-    assert_in_order(&transcript, &[&caught[..], &["both (value=1280)", "(0 gaps)", "reap (", "$3 = 2"]].concat());
+    let bench = Bench::take();
+    let mut gdb = debug(&bench, "vfork ./successor");
+    gdb.run_all(&["break both", "catch vfork"]);
+    gdb.expect("continue", &["Catchpoint 2 (vforked process"]);
+    gdb.expect("print $x0", &["= <unavailable>\n"]);
+    gdb.expect("print shared", &["= 1\n"]);
+    gdb.expect("continue", &["Detaching after vfork from child", "both (value=1280)"]);
+    gdb.expect("info record", &["(0 gaps)"]);
+    gdb.run("break reap");
+    gdb.expect("reverse-continue", &["Breakpoint 3, reap ("]);
+    gdb.expect("print shared", &["= 2\n"]);
+    gdb.expect("kill", &["killed]"]);
+    finish(gdb, &[]);
 }
 
 #[test]
 fn steps_over_the_calls_are_of_one_instruction() {
+    let bench = Bench::take();
     for (way, function) in [("fork", "_Fork"), ("vfork", "vfork")] {
-        let to_call =
-            "python exec('while \"svc\" not in gdb.execute(\"x/i $pc\", to_string=True): gdb.execute(\"stepi\")')";
-        let commands =
-            [&format!("break {function}"), "continue", to_call, "set $call = $pc", "stepi", "print $pc - $call"];
-        let ending = ["reverse-stepi", "print $pc - $call", "delete", "continue", "continue", "continue"];
-        let (transcript, _) = debug(way, &[&commands[..], &ending].concat(), "status 300.");
-        assert_in_order(&transcript, &["Detaching after", "$1 = 4", "$2 = 0", "exited normally]"]);
+        let mut gdb = debug(&bench, way);
+        let step = |gdb: &mut Gdb, command, pieces: &[&str]| assert!(!gdb.expect(command, pieces).contains("SIGTRAP"));
+        gdb.run(&format!("break {function}"));
+        gdb.expect("continue", &["Breakpoint 1, "]);
+        while !gdb.run("x/i $pc").contains("\tsvc\t") {
+            step(&mut gdb, "stepi", &[]);
+        }
+        gdb.run("set $call = $pc");
+        step(&mut gdb, "stepi", &["Detaching after"]);
+        gdb.expect("print $pc - $call", &["= 4\n"]);
+        step(&mut gdb, "reverse-stepi", &[]);
+        gdb.expect("print $pc - $call", &["= 0\n"]);
+        leave_the_past_and_exit(&mut gdb, "exited normally");
+        finish(gdb, &["status 300."]);
     }
 }
 
 #[test]
 fn the_child_of_a_fork_is_followed_and_recorded() {
-    let commands = [
-        FOLLOW_CHILD,
-        "break both",
-        "hbreak describe",
-        "continue",
-        "continue",
-        "info record",
-        "reverse-continue",
-        "backtrace",
-        "reverse-continue",
-        "delete",
-        "continue",
-        "continue",
-        "continue",
-    ];
-    let (transcript, output) = debug("fork", &commands, "parent: free, cpus 3, status 300.");
-    let expected = [
-        "fork to child Thread",
-        "both (value=0)",
-        "describe (who=",
-        "(0 gaps)",
-        "Pinned to CPU 0",
-        "both (value=0)",
-        " in by_fork ",
-        "forked this one",
-        AT_START,
-        "exited with code 03]",
-    ];
-    assert_in_order(&transcript, &expected);
-    assert_in_order(&output, &["child: traced, cpus 1"]);
+    let bench = Bench::take();
+    let mut gdb = debug(&bench, "fork");
+    gdb.run_all(&[FOLLOW_CHILD, "break both", "hbreak describe"]);
+    gdb.expect("continue", &["fork to child Thread", "both (value=0)"]);
+    gdb.expect("continue", &["describe (who="]);
+    gdb.expect("info record", &["(0 gaps)", "Pinned to CPU 0"]);
+    gdb.expect("reverse-continue", &["both (value=0)"]);
+    gdb.expect("backtrace", &[" in by_fork ("]);
+    gdb.expect("reverse-continue", &["forked this one", END_OF_HISTORY]);
+    leave_the_past_and_exit(&mut gdb, "exited with code 03");
+    finish(gdb, &["child: traced, cpus 1", "parent: free, cpus 3, status 300."]);
 }
 
 #[test]
 fn the_child_of_a_vfork_is_followed_into_its_program() {
+    let bench = Bench::take();
     for way in ["vfork", "spawn"] {
-        let start = [FOLLOW_CHILD, PENDING, "break both", "break execve", "break second", "continue"];
-        let more = if way == "vfork" { &["continue"][..] } else { &[] };
-        let rest = ["continue", "break first", "reverse-continue", "delete", "continue", "continue", "continue"];
-        let commands = [&start[..], more, &rest].concat();
-        let (transcript, _) = debug(&format!("{way} ./successor"), &commands, "parent: free, cpus 3, status 500.");
-        let expected = [
-            "vfork to child Thread",
-            "execve (",
-            "Detaching vfork parent",
-            "is executing new program: /tmp/successor",
-            "second (value=3)",
-            "first (value=2)",
-            "exited with code 05]",
-        ];
-        assert_in_order(&transcript, &expected);
+        let mut gdb = debug(&bench, &format!("{way} ./successor"));
+        gdb.run_all(&[FOLLOW_CHILD, PENDING, "break both", "break execve", "break second"]);
+        if way == "vfork" {
+            gdb.expect("continue", &["vfork to child Thread", "both (value=2)"]);
+            gdb.expect("continue", &["execve ("]);
+        } else {
+            gdb.expect("continue", &["vfork to child Thread", "execve ("]);
+        }
+        let executed = ["Detaching vfork parent", "is executing new program: /tmp/successor", "second (value=3)"];
+        gdb.expect("continue", &executed);
+        gdb.run("break first");
+        gdb.expect("reverse-continue", &["first (value=2)"]);
+        leave_the_past_and_exit(&mut gdb, "exited with code 05");
+        finish(gdb, &["parent: free, cpus 3, status 500."]);
     }
 }
 
 #[test]
 fn the_parent_of_a_vfork_goes_on_however_its_child_ends() {
-    for (ending, said, status) in [
-        (&["continue", "continue"][..], "exited with code 03]", "300"),
-        (&["detach", "detach inferiors 1"], "detached]", "300"),
-        (&["kill", "detach inferiors 1"], "killed]", "9"),
-    ] {
-        let commands =
-            [&[FOLLOW_CHILD, "set breakpoint always-inserted on", "break both", "continue"], ending].concat();
-        let (transcript, _) = debug("vfork", &commands, &format!("parent: free, cpus 3, status {status}."));
-        assert_in_order(&transcript, &["both (value=2)", said]);
+    let bench = Bench::take();
+    let stop_in_child = || {
+        let mut gdb = debug(&bench, "vfork");
+        gdb.run_all(&[FOLLOW_CHILD, ALWAYS_INSERTED, "break both"]);
+        gdb.expect("continue", &["both (value=2)"]);
+        gdb
+    };
+    let mut gdb = stop_in_child();
+    continue_to_exit(&mut gdb, "exited with code 03");
+    finish(gdb, &["parent: free, cpus 3, status 300."]);
+
+    for (ending, said, status) in [("detach", "detached]", "300"), ("kill", "killed]", "9")] {
+        let mut gdb = stop_in_child();
+        gdb.expect(ending, &["[Inferior 2 ", said]);
+        gdb.run("detach inferiors 1");
+        finish(gdb, &[&format!("parent: free, cpus 3, status {status}.")]);
     }
 }
 
 #[test]
 fn after_an_exec_gdb_has_the_new_program_and_history_starts_there() {
-    let commands = [
-        PENDING,
-        "break second",
-        "catch exec",
-        "continue",
-        "continue",
-        "info record",
-        "monitor record save /tmp/exec.etmdb",
-        "break first",
-        "reverse-continue",
-        "backtrace",
-        "reverse-continue",
-        "record goto 1",
-    ];
     let bench = Bench::take();
-    let assert_goes_back_to = |transcript: &str, entry: &str| {
-        assert_in_order(
-            transcript,
-            &["first (value=2)", " in main ", "after an exec", AT_START, entry, "No such instr"],
-        );
+    let go_back_to = |gdb: &mut Gdb, entry: &str| {
+        gdb.run("break first");
+        gdb.expect("reverse-continue", &["first (value=2)"]);
+        gdb.expect("backtrace", &[" in main ("]);
+        gdb.expect("reverse-continue", &["after an exec", END_OF_HISTORY, entry]);
+        gdb.expect_error("record goto 1", &["No such instruction"]);
     };
     let mut entry = String::new();
     // One has libraries to load, and the other lies where the old program did.
     for program in ["successor-pie", "successor"] {
-        let transcript = bench.debug(&format!("./family exec ./{program}"), &commands);
+        let mut gdb = bench.debug(&format!("./family exec ./{program}"));
+        gdb.run_all(&[PENDING, "break second", "catch exec"]);
         let caught = format!("Catchpoint 2 (exec'd /tmp/{program}), ");
-        assert_in_order(&transcript, &["is executing new program", &caught, "second (value=3)", "(0 gaps)"]);
-        entry = transcript.split_once(&caught).unwrap().1.lines().next().unwrap().into();
-        assert_goes_back_to(&transcript, &entry);
+        let stop = gdb.expect("continue", &["is executing new program", &caught]);
+        entry = stop.split_once(&caught).unwrap().1.lines().next().unwrap().into();
+        gdb.expect("continue", &["second (value=3)"]);
+        gdb.expect("info record", &["(0 gaps)"]);
+        gdb.run("monitor record save /tmp/exec.etmdb");
+        go_back_to(&mut gdb, &entry);
     }
-    let replay = bench.serve("replay", "exec.etmdb");
-    assert_goes_back_to(&bench.gdb(&commands[7..]), &entry);
-    assert_eq!(replay.wait(), 0);
-    assert_in_order(&bench.shell("etmdb decode exec.etmdb --format calls").1, &["execve", "first", "second"]);
+    go_back_to(&mut bench.session(bench.serve("replay", "exec.etmdb")), &entry);
+    assert_in_order(&bench.succeed("etmdb decode exec.etmdb --format calls"), &["execve", "first", "second"]);
 }
 
 #[test]
 fn an_exec_can_start_an_aarch32_program() {
     let bench = Bench::take();
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/vm/programs/successor.c");
-    succeed(
-        Command::new("arm-linux-gnueabihf-gcc").args(["-g", "-static", source, "-o"]).arg(bench.share().join("32")),
-    );
-    let commands = [PENDING, "break second", "continue", "show architecture", "continue"];
-    let transcript = bench.debug("--no-record ./family exec /share/32", &commands);
-    assert_in_order(&transcript, &["executing new program", "second (value=3)", "\"arm", "exited with code 05]"]);
+    let mut gcc = compiler("arm-linux-gnueabihf-gcc");
+    succeed(gcc.args(["-g", "-static", "successor.c", "-o"]).arg(bench.share().join("32")));
+    let mut gdb = bench.debug("--no-record ./family exec /share/32");
+    gdb.run_all(&[PENDING, "break second"]);
+    gdb.expect("continue", &["executing new program", "second (value=3)"]);
+    gdb.expect("show architecture", &["\"arm"]);
+    gdb.expect("continue", &["exited with code 05]"]);
 }
 
 #[test]
 fn forks_by_several_threads_at_once_are_all_reported() {
-    let commands = ["break both", "catch fork", "catch vfork", "ignore 2 99", "ignore 3 99", "continue", "info break"];
-    let (transcript, _) = debug("crowd", &commands, "");
-    assert_in_order(&transcript, &["both (value=0)", "already hit 6 times", "already hit 6 times"]);
+    let bench = Bench::take();
+    let mut gdb = debug(&bench, "crowd");
+    gdb.run_all(&["break both", "catch fork", "catch vfork", "ignore 2 99", "ignore 3 99"]);
+    gdb.expect("continue", &["Breakpoint 1, both (value=0)"]);
+    gdb.expect("info breakpoints 2", &["already hit 6 times"]);
+    gdb.expect("info breakpoints 3", &["already hit 6 times"]);
+    finish(gdb, &[]);
 }
 
 #[test]
 fn ctrl_c_stops_a_process_that_never_stops_forking() {
-    let commands = ["tbreak storm", "continue", PRESS_CTRL_C, "continue", "set var calm = 1", "continue"];
-    let transcript = Bench::take().debug("--no-record ./family storm", &commands);
-    assert_in_order(&transcript, &["Detaching after fork", "received signal SIGINT", "exited normally"]);
+    let bench = Bench::take();
+    let mut gdb = bench.debug("--no-record ./family storm");
+    gdb.run("tbreak storm");
+    gdb.expect("continue", &["Temporary breakpoint 1, storm ("]);
+    assert_in_order(&continue_until_ctrl_c(&mut gdb), &["Detaching after fork", "received signal SIGINT"]);
+    gdb.run("set var calm = 1");
+    gdb.expect("continue", &["exited normally]"]);
 }
 
 #[test]
 fn keeping_both_processes_is_refused_until_one_is_let_go() {
-    let start = ["set detach-on-fork off", "break both", "continue", "continue"];
-    let refusals = ["`detach-on-fork off` is not supported", "`detach inferiors N`", "is not supported"];
-    let commands = [&start[..], &["detach inferiors 2", "inferior 1", "continue", "kill"]].concat();
-    let (transcript, _) = debug("fork", &commands, FREE_CHILD);
-    assert_in_order(&transcript, &[&refusals[..], &["both (value=768)"]].concat());
-
-    let commands = [&[FOLLOW_CHILD], &start[..], &["detach inferiors 1", "inferior 2", "continue", "kill"]].concat();
-    let (transcript, _) = debug("fork", &commands, "parent: free, cpus 3, status 9.");
-    assert_in_order(&transcript, &[&refusals[..], &["both (value=0)"]].concat());
+    let bench = Bench::take();
+    for (followed, kept, freed, stop, last_words) in [
+        ("parent", 1, 2, "both (value=768)", FREE_CHILD),
+        ("child", 2, 1, "both (value=0)", "parent: free, cpus 3, status 9."),
+    ] {
+        let mut gdb = debug(&bench, "fork");
+        gdb.run_all(&[&format!("set follow-fork-mode {followed}"), "set detach-on-fork off", "break both"]);
+        for _ in 0..2 {
+            let refusal = gdb.expect("continue", &["`detach-on-fork off` is not supported", "`detach inferiors N`"]);
+            assert!(!refusal.contains("SIGTRAP"));
+        }
+        gdb.expect(&format!("detach inferiors {freed}"), &["detached]"]);
+        gdb.run(&format!("inferior {kept}"));
+        gdb.expect("continue", &[stop]);
+        gdb.expect("kill", &["killed]"]);
+        finish(gdb, &[last_words]);
+    }
 }
 
 #[test]
 fn no_child_is_left_stopped_when_gdb_leaves_at_a_fork() {
+    let bench = Bench::take();
     for way in ["fork", "vfork"] {
-        let catch = ["set breakpoint always-inserted on", "break both", &format!("catch {way}"), "continue"];
-        debug(way, &[&catch[..], &["detach"]].concat(), "parent: free, cpus 3, status 300.");
-        let (_, output) = debug(way, &[&catch[..], &["kill"]].concat(), "");
+        let catch = |gdb: &mut Gdb| {
+            gdb.run_all(&[ALWAYS_INSERTED, "break both", &format!("catch {way}")]);
+            gdb.expect("continue", &[&format!("Catchpoint 2 ({way}ed process")]);
+        };
+        let mut gdb = debug(&bench, way);
+        catch(&mut gdb);
+        gdb.expect("detach", &["detached]"]);
+        finish(gdb, &["parent: free, cpus 3, status 300."]);
+
+        let mut gdb = debug(&bench, way);
+        catch(&mut gdb);
+        gdb.expect("kill", &["killed]"]);
+        let output = finish(gdb, &[]);
         assert!(!output.contains("child:") && !output.contains("parent:"), "{output}");
 
-        let bench = Bench::take();
         let server = bench.serve("run", &format!("./family {way}"));
-        bench.gdb(&[&catch[..], &["disconnect"]].concat());
-        let transcript = gdb::session(bench.port(), &["break both", "continue", "monitor info record"]);
-        assert_in_order(&transcript, &["both (value=768)", "(0 gaps)"]);
-        assert_eq!(server.wait(), 0);
+        let mut first = bench.connect();
+        catch(&mut first);
+        first.run("disconnect");
+        let mut second = Session { gdb: Gdb::connect(bench.port()), server };
+        second.run("break both");
+        second.expect("continue", &["both (value=768)"]);
+        second.expect("monitor info record", &["(0 gaps)"]);
     }
 }

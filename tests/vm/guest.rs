@@ -23,7 +23,7 @@ const TIMEOUT: Duration = Duration::from_secs(180);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const BOOT_ATTEMPTS: u32 = 3;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cpu {
     /// Armv8.0.
     CortexA57,
@@ -65,11 +65,7 @@ pub struct Guest {
 }
 
 impl Guest {
-    pub fn boot() -> Guest {
-        Guest::boot_with(Cpu::CortexA57)
-    }
-
-    pub fn boot_with(cpu: Cpu) -> Guest {
+    pub fn boot(cpu: Cpu) -> Guest {
         for _ in 0..BOOT_ATTEMPTS {
             let guest = Guest::start(cpu);
             // Another process can take the port before QEMU binds it.
@@ -134,6 +130,11 @@ impl Guest {
     /// The host's loopback port that leads to [`GUEST_PORT`]. It accepts connections even when nothing listens there.
     pub fn port(&self) -> u16 {
         self.port
+    }
+
+    /// Waits until something in the guest listens on [`GUEST_PORT`].
+    pub fn wait_for_listener(&self) {
+        self.run(&format!("until netstat -ltn | grep -q :{GUEST_PORT}; do sleep 0.1; done"));
     }
 
     /// Runs a shell command as root, and returns its exit status and its output on both streams.

@@ -16,7 +16,6 @@ fn rounds_of_record_stop_and_reconnect_leak_nothing() {
         server.wait_for_output("Listening on");
         let measure = || bench.shell(&format!("set {}; ({}) </proc/$1/mem", server.pid(), leaks::MEASURE)).1;
         leaks::assert_none(bench.port(), address, 50, measure);
-        bench.gdb(&["kill"]);
-        assert_eq!(server.wait(), 0);
+        bench.session(server).expect("kill", &["killed]"]);
     }
 }

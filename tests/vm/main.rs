@@ -2,6 +2,7 @@
 
 mod aarch32;
 mod bench;
+mod crew;
 mod doctor;
 mod family;
 mod guest;

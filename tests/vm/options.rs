@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::bench::Bench;
+use crate::bench::{Bench, END_OF_HISTORY, debug_on_host};
+use crate::crew::{assert_run_is_exact, calls_in, expected_calls, listings, run_to_done};
 use crate::perf;
 use crate::support::{assert_in_order, succeed};
-use crate::threads::{LIST_CALLS, assert_exact, assert_refused, expected_calls, listed_calls};
 
 /// Runs `etmdb record`, and brings the recording to the host.
 fn record(bench: &Bench, arguments: &str) -> PathBuf {
@@ -42,8 +42,8 @@ fn function(bench: &Bench, program: &str, name: &str) -> Range<u64> {
     start..start + size
 }
 
-fn calls_across_gaps(transcript: &str) -> Vec<String> {
-    listed_calls(transcript).into_iter().map(|calls| calls.replace('|', "")).collect()
+fn calls_across_gaps(listings: &[String; 4]) -> [String; 4] {
+    calls_in(listings).map(|calls| calls.replace('|', ""))
 }
 
 #[test]
@@ -63,9 +63,8 @@ fn cycle_counts_and_a_return_stack_leave_the_history_exact() {
     assert!(plain[0] == 0 && rich[0] > 10 && rich[1] < plain[1] * 3 / 4, "{plain:?} {rich:?}");
 
     // The count of time slices must read past the cycles in a timestamp.
-    let transcript = bench.debug("--cycles on --retstack on ./crew move", LIST_CALLS);
-    assert_exact(&transcript);
-    assert_in_order(&transcript, &["Cycle counts are in", "return stack is on"]);
+    let status = ["Cycle counts are in", "return stack is on"];
+    assert_run_is_exact(&bench, "--cycles on --retstack on ./crew move", &status);
 }
 
 #[test]
@@ -80,105 +79,100 @@ fn a_filter_keeps_each_visit_to_its_functions_with_a_gap_between() {
     assert_eq!(stretches(&recording, &[]), Vec::from_iter(visits));
 
     // The breakpoint that ends `finish` is an exception on the very edge of the filter.
-    let edge = ["handle SIGUSR1 nostop", "break *nothing", "continue", "finish", "continue", "stepi", "info record"];
-    let transcript =
-        bench.debug("--filter nothing ./journey", &[&edge[..], &["record save /share/recording"]].concat());
-    assert_in_order(&transcript, &["Recorded 2 instructions"]);
-    assert_eq!(stretches(&recording, &[]), [[ranges[2].start]; 2], "{transcript}");
+    let mut gdb = bench.debug("--filter nothing ./journey");
+    gdb.run_all(&["handle SIGUSR1 nostop", "break *nothing"]);
+    gdb.expect("continue", &["Breakpoint 1, nothing ("]);
+    gdb.expect("finish", &["repeat ("]);
+    gdb.expect("continue", &["Breakpoint 1, nothing ("]);
+    gdb.expect("stepi", &["repeat ("]);
+    gdb.expect("info record", &["Recorded 2 instructions"]);
+    gdb.run("record save /share/recording");
+    gdb.end();
+    assert_eq!(stretches(&recording, &[]), [[ranges[2].start]; 2]);
 
-    let transcript = bench.debug("--filter red,green@crew ./crew move", LIST_CALLS);
-    assert_eq!(
-        calls_across_gaps(&transcript),
-        Vec::from_iter((0..4).map(|number| expected_calls(number).replace('b', "")))
-    );
-    assert_in_order(&transcript, &["Filter: red, green@crew."]);
+    let mut gdb = bench.debug("--filter red,green@crew ./crew move");
+    run_to_done(&mut gdb);
+    gdb.expect("info record", &["Filter: red, green@crew."]);
+    assert_eq!(calls_across_gaps(&listings(&mut gdb)), expected_calls().map(|calls| calls.replace('b', "")));
 }
 
 #[test]
 fn a_filter_takes_a_library_that_is_not_loaded_yet_and_refuses_what_it_cannot_trace() {
     let bench = Bench::take();
-    let commands = [
-        "record btrace etm filter=remember",
-        "record btrace etm filter=./absent.so",
-        "record btrace etm filter=/dev/null",
-        "record btrace etm filter=add,hit,done,inner,outer",
-        "record btrace etm filter=add kernel=on",
-        "record btrace etm filter=add scope=cpu",
-        "record btrace etm filter=./plugin.so",
-        "break done",
-        "continue",
-        "record function-call-history 1,100",
-    ];
-    let transcript = bench.debug("--no-record ./features load", &commands);
-    let refusals = ["give its path", "No such file", "not a file", "5 address ranges", "kernel out", "only to threads"];
-    assert_in_order(&transcript, &refusals);
-    let (_, listing) = transcript.split_once("Breakpoint 1, done").expect(&transcript);
-    assert!(
-        listing.contains("\tremember\n") && !listing.contains("dlopen") && !listing.contains("\tload"),
-        "{listing}"
-    );
+    let mut gdb = bench.debug("--no-record ./features load");
+    gdb.expect_error("record btrace etm filter=remember", &["give its path"]);
+    gdb.expect_error("record btrace etm filter=./absent.so", &["No such file"]);
+    gdb.expect_error("record btrace etm filter=/dev/null", &["not a file"]);
+    gdb.expect_error("record btrace etm filter=add,hit,done,inner,outer", &["5 address ranges"]);
+    gdb.expect_error("record btrace etm filter=add kernel=on", &["kernel out"]);
+    gdb.expect_error("record btrace etm filter=add scope=cpu", &["only to threads"]);
+    gdb.run_all(&["record btrace etm filter=./plugin.so", "break done"]);
+    gdb.expect("continue", &["Breakpoint 1, done ("]);
+    let listing = gdb.expect("record function-call-history 1,100", &["\tremember\n"]);
+    assert!(!listing.contains("dlopen") && !listing.contains("\tload"));
 }
 
 #[test]
 fn a_filter_names_files_as_a_process_in_a_chroot_does() {
     let bench = Bench::take();
     let furnish = "rm -rf jail; mkdir jail && cp features-static jail/inmate && ln -s /inmate jail/link";
-    assert_eq!(bench.shell(furnish).0, 0);
+    bench.succeed(furnish);
     let program = bench.start("exec chroot jail /inmate idle");
     program.wait_for_output("idle");
-    let server = bench.serve("attach", &format!("--filter hit@/link {}", program.pid()));
-    let commands = ["set var released = 1", "continue", "record function-call-history 1,100", "continue"];
-    let transcript = bench.gdb(&commands);
-    assert!(transcript.contains("\thit\n") && !transcript.contains("\tusleep"), "{transcript}");
-    assert_eq!((program.wait(), server.wait()), (10, 0));
+    let mut gdb = bench.session(bench.serve("attach", &format!("--filter hit@/link {}", program.pid())));
+    gdb.run("set var released = 1");
+    gdb.expect("continue", &["The process exited with code 012."]);
+    assert!(!gdb.expect("record function-call-history 1,100", &["\thit\n"]).contains("\tusleep"));
+    gdb.expect("continue", &["exited with code 012]"]);
+    assert_eq!(program.wait(), 10);
 }
 
 #[test]
 fn the_kernel_is_decoded_as_it_has_patched_itself() {
     let bench = Bench::take();
-    let commands = [
-        "break *system_calls",
-        "continue",
-        "record function-call-history 1,4",
-        "delete",
-        "reverse-continue",
-        "break *do_el0_svc",
-        "continue",
-        "backtrace 1",
-        "x/2i $pc",
-        "info record",
-    ];
-    let transcript = bench.debug("--kernel on ./journey", &commands);
+    let mut gdb = bench.debug("--kernel on ./journey");
+    gdb.run("break *system_calls");
+    gdb.expect("continue", &["Breakpoint 1, system_calls ("]);
     let calls = ["\t_start\n", "\tdo_el0_svc\n[gap: tracing was off]\n", "\t_start\n"];
+    gdb.expect("record function-call-history 1,4", &calls);
+    gdb.run("delete");
+    gdb.expect("reverse-continue", &[END_OF_HISTORY]);
+    gdb.run("break *do_el0_svc");
+    gdb.expect("continue", &["Breakpoint 2,"]);
+    gdb.expect("backtrace 1", &["#0 ", " in do_el0_svc ()"]);
     // The call to ftrace is written there when the rig is loaded.
-    let code = ["Breakpoint 2,", "#0 ", " in do_el0_svc ()", "\tbl\t", "<ftrace_caller>", "(1 gaps)", "traced too"];
-    assert_in_order(&transcript, &[&calls[..], &code].concat());
+    gdb.expect("x/2i $pc", &["\tbl\t", "<ftrace_caller>"]);
+    gdb.expect("info record", &["(1 gaps)", "traced too"]);
+    gdb.end();
 
-    let transcript = bench.debug("--kernel on --scope cpu ./crew move", LIST_CALLS);
-    assert_eq!(calls_across_gaps(&transcript), Vec::from_iter((0..4).map(expected_calls)));
-    assert_in_order(&transcript, &["\"hand3\"):", "\tdo_el0_svc\n"]);
+    let mut gdb = bench.debug("--kernel on --scope cpu ./crew move");
+    run_to_done(&mut gdb);
+    let listings = listings(&mut gdb);
+    assert_eq!(calls_across_gaps(&listings), expected_calls());
+    assert!(listings.iter().all(|listing| listing.contains("\tdo_el0_svc\n")));
 }
 
 #[test]
 fn whole_cpus_give_each_thread_its_calls_or_a_gap() {
     let bench = Bench::take();
-    let transcript = bench.debug("--scope cpu ./crew move", LIST_CALLS);
-    assert_exact(&transcript);
-    assert_in_order(&transcript, &["Mode: whole CPUs.", "Scope: all that runs on CPUs 0-1."]);
+    assert_run_is_exact(&bench, "--scope cpu ./crew move", &["Mode: whole CPUs.", "Scope: all that runs on CPUs 0-1."]);
 
-    let transcript = bench.debug("--scope cpu --cpus 1 ./crew move", LIST_CALLS);
-    assert!(listed_calls(&transcript).iter().all(|calls| calls.contains('|')), "{transcript}");
-    assert_in_order(&transcript, &["A thread ran on CPU 0, which is not traced"]);
+    let mut gdb = bench.debug("--scope cpu --cpus 1 ./crew move");
+    assert_in_order(&run_to_done(&mut gdb), &["A thread ran on CPU 0, which is not traced"]);
+    assert!(calls_in(&listings(&mut gdb)).iter().all(|calls| calls.contains('|')));
+    gdb.end();
 
-    let transcript =
-        bench.debug("--scope cpu --cpus 1 --buffer-size 8K ./crew stay", &["break done", "continue", "info record"]);
-    assert_in_order(&transcript, &["the trace buffer wrapped"]);
+    let mut gdb = bench.debug("--scope cpu --cpus 1 --buffer-size 8K ./crew stay");
+    run_to_done(&mut gdb);
+    gdb.expect("info record", &["the trace buffer wrapped"]);
 }
 
 #[test]
 fn whole_cpus_stop_listing_a_thread_once_it_has_gone() {
     let bench = Bench::take();
-    bench.debug("--scope cpu ./crew leave", &["break done", "continue", "stepi 5", "record save /share/recording"]);
+    let mut gdb = bench.debug("--scope cpu ./crew leave");
+    run_to_done(&mut gdb);
+    gdb.run_all(&["stepi 5", "record save /share/recording"]);
     let manifest = succeed(Command::new("tar").args(["xOf", "recording", "manifest.json"]).current_dir(bench.share()));
     let manifest: serde_json::Value = serde_json::from_str(&manifest).unwrap();
     let hands = manifest["threads"].as_array().unwrap().iter();
@@ -199,21 +193,21 @@ fn another_process_on_a_traced_cpu_is_in_the_recording_with_its_own_code() {
     let bench = Bench::take();
     let log = bench.step_log("./journey");
     // The rig traces slowly, so the test's own commands keep off that CPU.
-    assert_eq!(bench.shell("taskset -p 1 1 && rm -f gate && mkfifo gate").0, 0);
+    bench.succeed("taskset -p 1 1 && rm -f gate && mkfifo gate");
     let (idle, other) = (bench.start("exec ./crew wait"), bench.start("exec taskset 2 linux64 -R ./journey <>gate"));
     idle.wait_for_output("child ");
     let (pid, other_pid) = (idle.pid(), other.pid().to_string());
-    bench.shell(&format!(
+    bench.succeed(&format!(
         "until grep -q '^63 0x0 ' /proc/{other_pid}/syscall && grep -q journey /proc/{other_pid}/comm; do :; done"
     ));
     let recorder = bench.start(&format!("exec etmdb record -o /share/wide --scope cpu --cpus 1 --pid {pid}"));
     recorder.wait_for_output("Recording process");
     // It lets the process go on only once the tracers are running.
-    bench.shell(&format!("while grep -q 'tracing stop' /proc/{pid}/status; do :; done; echo >gate"));
+    bench.succeed(&format!("while grep -q 'tracing stop' /proc/{pid}/status; do :; done; echo >gate"));
     assert_eq!(other.wait(), 0);
-    bench.shell(&format!("kill {}", recorder.pid()));
+    bench.succeed(&format!("kill {}", recorder.pid()));
     assert_eq!(recorder.wait(), 0, "{}", recorder.output());
-    bench.shell(&format!("kill -- -{pid}; taskset -p 3 1"));
+    bench.succeed(&format!("kill -- -{pid}; taskset -p 3 1"));
 
     // It is traced from its `read` until it first moves to CPU 0, and again once it is back.
     let recording = bench.share().join("wide");
@@ -228,14 +222,12 @@ fn another_process_on_a_traced_cpu_is_in_the_recording_with_its_own_code() {
     let woke = log.iter().position(|&pc| pc == seen[0]).unwrap();
     assert!(start.contains(&seen[0]) && seen.starts_with(&log[woke..until_move]) && seen.len() < log.len() - woke);
 
-    let connect = format!("target remote | {} replay --stdio {}", env!("CARGO_BIN_EXE_etmdb"), recording.display());
-    let replay = |options: &str, commands: &[&str]| {
-        crate::support::gdb::run(&[&[&*format!("{connect} {options}")], commands].concat())
-    };
-    let transcript = replay(&format!("--pid {other_pid}"), &["info threads", "break handler", "reverse-continue"]);
-    assert_in_order(&transcript, &["\"journey\"", "Breakpoint 1, handler"]);
-    let transcript = replay("", &["info threads"]);
-    assert!(transcript.contains("\"hand3\"") && !transcript.contains("journey"), "{transcript}");
+    let mut gdb = debug_on_host(&format!("replay --pid {other_pid}"), &recording);
+    gdb.expect("info threads", &["\"journey\""]);
+    gdb.run("break handler");
+    gdb.expect("reverse-continue", &["Breakpoint 1, handler ("]);
+    let threads = debug_on_host("replay", &recording).expect("info threads", &["\"hand3\""]);
+    assert!(!threads.contains("journey"));
 }
 
 #[test]
@@ -246,11 +238,10 @@ fn an_option_that_one_tracer_lacks_is_refused_with_the_cpus_that_have_it() {
     for (options, lack) in
         [("--cycles on", "cycle counts"), ("--retstack on", "return stack"), ("--filter migrate", "comparators")]
     {
-        assert_refused(&bench, &run(options), &["the tracer of CPU 0 lacks", lack, "cpus=1"]);
+        bench.assert_refused(&run(options), &["the tracer of CPU 0 lacks", lack, "cpus=1"]);
     }
-    assert_refused(&bench, &run("--timestamps on"), &["a tracer has no timestamps"]);
-    assert_refused(&bench, &run("--scope cpu"), &["no context IDs", "scope=thread"]);
-    assert_refused(&bench, &run("--mode parallel"), &["no context IDs", "mode=exact"]);
-    assert_exact(&bench.debug("--cpus 1 --cycles on --retstack on ./crew stay", LIST_CALLS));
-    bench.rewire("");
+    bench.assert_refused(&run("--timestamps on"), &["a tracer has no timestamps"]);
+    bench.assert_refused(&run("--scope cpu"), &["no context IDs", "scope=thread"]);
+    bench.assert_refused(&run("--mode parallel"), &["no context IDs", "mode=exact"]);
+    assert_run_is_exact(&bench, "--cpus 1 --cycles on --retstack on ./crew stay", &[]);
 }

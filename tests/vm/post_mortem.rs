@@ -6,15 +6,15 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::bench::Bench;
+use crate::bench::{Bench, debug_on_host};
 use crate::perf::{self, Instructions};
-use crate::support::{self, assert_in_order, gdb};
+use crate::support::{self, assert_in_order};
 
 const PERF_RECORD: &str = "perf record -q -N -B --no-bpf-event";
 /// Linux carries these out itself. The history has them, and perf leaves them out.
 const EMULATED: &[&str] = &["midr_el1"];
 
-/// A guest with `mishaps`, and a sysroot on the host that holds what the tests run.
+/// A guest, and a sysroot on the host that holds what the tests run.
 struct Board {
     bench: Bench,
     root: PathBuf,
@@ -24,12 +24,9 @@ impl Board {
     fn take(test: &str) -> Self {
         let bench = Bench::take();
         let root = bench.share().join(test);
-        let mut gcc = Command::new("aarch64-linux-gnu-gcc");
-        gcc.arg("-g").arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/mishaps.c"));
-        support::succeed(gcc.arg("-o").arg(bench.share().join("mishaps")));
         let board = Self { bench, root };
         board.succeed(&format!(
-            "cp /share/mishaps . && mkdir /share/{test} && ./mishaps hang /; \
+            "mkdir /share/{test} && ./mishaps hang /; \
              for file in /tmp/mishaps /tmp/journey /tmp/long-journey /tmp/plugin.so \
                  $(realpath /lib/libc.so.6 /lib/ld-linux-aarch64.so.1); do \
                  mkdir -p /share/{test}$(dirname $file) && cp $file /share/{test}$file || exit; \
@@ -38,10 +35,9 @@ impl Board {
         board
     }
 
+    #[track_caller]
     fn succeed(&self, command: &str) -> String {
-        let (status, output) = self.bench.shell(command);
-        assert_eq!(status, 0, "`{command}` failed:\n{output}");
-        output
+        self.bench.succeed(command)
     }
 
     /// Moves a file of the guest's `/tmp` to the host.
@@ -82,12 +78,6 @@ fn two_instructions(id: u8, context: &[u8], pc: u64) -> Vec<u8> {
     let address = |pc: u64| [&[(pc >> 2) as u8 & 0x7f, (pc >> 9) as u8 & 0x7f], &pc.to_le_bytes()[2..]].concat();
     let start = [&[0; 11][..], &[0x80, 0x01, 0x01, 0x00, 0x04, 0x85], &address(pc), context].concat();
     perf::frames(id, &[&start[..], &[0x06, 0x1d, 0x9d], &address(pc + 8)].concat())
-}
-
-/// Serves a file to GDB through a pipe.
-fn replay(file: &Path, commands: &[&str]) -> String {
-    let connect = format!("target remote | {} replay --stdio {}", env!("CARGO_BIN_EXE_etmdb"), file.display());
-    gdb::run(&[&[&*connect], commands].concat())
 }
 
 #[test]
@@ -176,11 +166,14 @@ fn record_saves_a_crash_with_its_core_and_the_vdso() {
     assert_eq!(status, 7, "{output}");
     let file = board.fetch("crash");
     assert!(file.metadata().unwrap().len() < 6 << 20);
-    let commands =
-        ["bt", "print handled", "print own", "info threads", "break __kernel_clock_gettime", "reverse-continue", "bt"];
-    let expected =
-        ["fall_over (nowhere=0x0)", "= 0\n", "= 41\n", "  2 ", "Breakpoint 1, ", "in fall_over", " in main "];
-    assert_in_order(&replay(&file, &commands), &expected);
+    let mut gdb = debug_on_host("replay", &file);
+    gdb.expect("bt", &["fall_over (nowhere=0x0)"]);
+    gdb.expect("print handled", &["= 0\n"]);
+    gdb.expect("print own", &["= 41\n"]);
+    gdb.expect("info threads", &["\n  2 "]);
+    gdb.run("break __kernel_clock_gettime");
+    gdb.expect("reverse-continue", &["Breakpoint 1, "]);
+    gdb.expect("bt", &[" in fall_over (", " in main ("]);
 
     support::succeed(Command::new("tar").current_dir(&board.root).args(["xf", "crash"]));
     let perfs = perf::script(&board.root.join("perf.data"), &board.root.join("sysroot"));
@@ -206,7 +199,10 @@ fn record_attaches_survives_a_full_disk_and_lets_go() {
     program.wait_for_output("waiting");
     let recorder = board.bench.start(&format!("exec etmdb record -o flash/hang --pid {}", program.pid()));
     recorder.wait_for_output("Recording process");
-    board.succeed(&format!("sleep 1; kill -USR2 {}", recorder.pid()));
+    // The program sleeps once in each round of its loop, so this waits until whole rounds have been recorded.
+    let sleeps = format!("$(sed -n 's/^voluntary_ctxt_switches:.//p' /proc/{}/status)", program.pid());
+    board.succeed(&format!("goal=$(({sleeps} + 5)); until [ {sleeps} -ge $goal ]; do :; done"));
+    board.succeed(&format!("kill -USR2 {}", recorder.pid()));
     recorder.wait_for_output("Saved the history and a core");
 
     board.succeed(&format!("cp flash/hang hang; cp /dev/zero flash/filler; kill -TERM {}", recorder.pid()));
@@ -214,8 +210,10 @@ fn record_attaches_survives_a_full_disk_and_lets_go() {
     assert!(recorder.output().contains("Make room"), "{}", recorder.output());
     assert_eq!(board.succeed("cmp hang flash/hang && ls -A flash && umount flash && touch go"), "filler\nhang\n");
     assert_eq!(program.wait(), 5);
-    let transcript = replay(&board.fetch("hang"), &["bt", "break access", "reverse-continue"]);
-    assert_in_order(&transcript, &["in wait_for (file=", "Breakpoint 1, "]);
+    let mut gdb = debug_on_host("replay", &board.fetch("hang"));
+    gdb.expect("bt", &["in wait_for (file="]);
+    gdb.run("break access");
+    gdb.expect("reverse-continue", &["Breakpoint 1, "]);
 }
 
 /// The rig has no capture through sysfs, so the devices here are files, and the trace is from `journey`'s first steps.

@@ -1,9 +1,11 @@
 //! Each way in which a machine can keep etmdb from tracing, provoked for real, and what the user is told.
 
-use crate::bench::Bench;
-use crate::recording::{PARANOID, unprivileged};
+use crate::bench::{Bench, PARAMETERS, PARANOID, unprivileged};
+use crate::crew::{
+    ask_each, assert_exact_but_for_gaps, assert_run_is_exact, calls_in, listings, mark_late_starts, run_to_done,
+};
+use crate::server::plant_traps;
 use crate::support::assert_in_order;
-use crate::threads::{LIST_CALLS, PARAMETERS, assert_exact, assert_exact_but_for_gaps, assert_refused};
 
 fn run(options: &str) -> String {
     format!("etmdb run --listen :0 {options} ./journey")
@@ -21,12 +23,11 @@ fn each_errno_of_a_blocked_system_call_has_its_cure() {
         (libc::ESRCH, "has exited"),
         (libc::E2BIG, "may be too old"),
     ] {
-        assert_refused(&bench, &format!("./hardship refuse {errno} {}", run("")), &[cure, "--no-record"]);
+        bench.assert_refused(&format!("./hardship refuse {errno} {}", run("")), &[cure, "--no-record"]);
     }
     // The level is not to blame here.
-    bench.shell(&format!("echo 2 >{PARANOID}"));
-    assert_refused(&bench, &format!("./hardship refuse {} {}", libc::EACCES, run("")), &["a security module"]);
-    bench.shell(&format!("echo 3 >{PARANOID}"));
+    bench.set(PARANOID, 2);
+    bench.assert_refused(&format!("./hardship refuse {} {}", libc::EACCES, run("")), &["a security module"]);
 }
 
 #[test]
@@ -38,27 +39,28 @@ fn the_kernel_and_whole_cpus_each_need_their_own_permission() {
         (2, "--kernel on", ["tracing the kernel is not permitted", "perf_event_paranoid=1"]),
         (1, "--kernel on", ["/proc/kcore cannot be read", "as root"]),
     ] {
-        bench.shell(&format!("echo {level} >{PARANOID}"));
-        assert_refused(&bench, &unprivileged(&run(options)), &reasons);
+        bench.set(PARANOID, level);
+        bench.assert_refused(&unprivileged(&run(options)), &reasons);
     }
-    bench.shell(&format!("echo 3 >{PARANOID}; echo 2 >/proc/sys/kernel/kptr_restrict"));
-    assert_refused(&bench, &run("--kernel on"), &["/proc/kallsyms", "kptr_restrict=1"]);
-    bench.shell("echo 0 >/proc/sys/kernel/kptr_restrict");
-    assert_refused(&bench, &format!("unshare -pf --mount-proc {}", run("--scope cpu")), &["PID namespace"]);
+    bench.set(PARANOID, 3);
+    bench.set("/proc/sys/kernel/kptr_restrict", 2);
+    bench.assert_refused(&run("--kernel on"), &["/proc/kallsyms", "kptr_restrict=1"]);
+    bench.set("/proc/sys/kernel/kptr_restrict", 0);
+    bench.assert_refused(&format!("unshare -pf --mount-proc {}", run("--scope cpu")), &["PID namespace"]);
 }
 
 #[test]
 fn each_missing_module_is_named() {
     let bench = Bench::take();
     bench.rewire("topology=unlinked");
-    assert_refused(&bench, &run(""), &["CPUs 0-1 (no path to a sink)", "funnel and replicator modules"]);
+    bench.assert_refused(&run(""), &["CPUs 0-1 (no path to a sink)", "funnel and replicator modules"]);
     bench.rewire("topology=no-sink");
-    assert_refused(&bench, &run(""), &["no CoreSight sink", "coresight-tmc"]);
+    bench.assert_refused(&run(""), &["no CoreSight sink", "coresight-tmc"]);
     assert_eq!(bench.shell("rmmod fakecs coresight"), (0, String::new()));
     for command in [&run(""), "etmdb doctor"] {
-        assert_refused(&bench, command, &["no cs_etm PMU", "Load the coresight modules"]);
+        bench.assert_refused(command, &["no cs_etm PMU", "Load the coresight modules"]);
     }
-    assert_eq!(bench.shell("insmod /lib/modules/coresight.ko && insmod /lib/modules/fakecs.ko").0, 0);
+    bench.succeed("insmod /lib/modules/coresight.ko && insmod /lib/modules/fakecs.ko");
 }
 
 #[test]
@@ -66,18 +68,17 @@ fn perf_and_a_second_etmdb_are_in_the_way_of_whole_cpus() {
     let bench = Bench::take();
     let busy = ["another tool is using CoreSight", "Stop it"];
     // Tracing the other tool's own start would take long.
-    bench.shell(&format!("echo 0 >{PARAMETERS}/step"));
+    bench.set(&format!("{PARAMETERS}/step"), 0);
     let perf = "perf record -q -N -B --no-bpf-event -o /dev/null -e cs_etm//u -C 1";
-    assert_refused(&bench, &format!("{perf} sh -c '{} >out 2>&1'; cat out; exit 1", run("")), &busy);
+    bench.assert_refused(&format!("{perf} sh -c '{} >out 2>&1'; cat out; exit 1", run("")), &busy);
 
     bench.rewire("topology=per-core");
     for (first, second) in [("--scope cpu --cpus 0", "--cpus 1"), ("--cpus 0", "--scope cpu --cpus 1")] {
         let first = bench.serve("run", &format!("{first} ./journey"));
-        assert_refused(&bench, &run(second), &busy);
-        bench.shell(&format!("kill {}", first.pid()));
+        bench.assert_refused(&run(second), &busy);
+        bench.succeed(&format!("kill {}", first.pid()));
         assert_eq!(first.wait(), 0);
     }
-    bench.rewire("");
 }
 
 #[test]
@@ -86,7 +87,7 @@ fn every_way_out_leaves_an_attached_process_as_it_was() {
     let program = bench.start("exec ./features-static idle-thread");
     program.wait_for_output("idle");
     let pid = program.pid();
-    let masks = || bench.shell(&format!("cat /proc/{pid}/task/*/status | sed -n 's/^Cpus_allowed_list:.//p'")).1;
+    let masks = || bench.affinities(pid);
 
     // Somewhere between too few to attach and enough to trace, it is the events that do not fit.
     let attach = format!("timeout 60 etmdb attach --stdio --cpus 1 {pid}");
@@ -96,37 +97,41 @@ fn every_way_out_leaves_an_attached_process_as_it_was() {
 
     let server = bench.serve("attach", &format!("--mode exact {pid}"));
     assert_eq!(masks(), "1\n1\n");
-    let plant = ["set breakpoint always-inserted on", "break hit", "watch odd.value", "thread apply 2 stepi"];
-    bench.gdb(&[&plant[..], &["monitor quietly maintenance internal-error"]].concat());
+    let mut gdb = bench.connect();
+    plant_traps(&mut gdb);
+    gdb.expect_error("monitor quietly maintenance internal-error", &[]);
     assert_eq!((server.wait(), masks()), (101, "0-1\n0-1\n".into()), "{}", server.output());
 
     let server = bench.serve("attach", &format!("--mode exact {pid}"));
-    bench.gdb(&[&plant[..], &["disconnect"]].concat());
+    let mut gdb = bench.connect();
+    plant_traps(&mut gdb);
+    gdb.run("disconnect");
     server.wait_for_output("GDB has gone");
     assert_eq!(masks(), "0-1\n0-1\n");
-    bench.shell(&format!("kill {}", server.pid()));
+    bench.succeed(&format!("kill {}", server.pid()));
     assert_eq!(server.wait(), 0);
 
     let server = bench.serve("attach", &format!("--scope cpu --cpus 0 {pid}"));
     assert_eq!(masks(), "0\n0\n");
-    bench.shell(&format!("kill -INT {}", server.pid()));
+    bench.succeed(&format!("kill -INT {}", server.pid()));
     assert_eq!((server.wait(), masks()), (0, "0-1\n0-1\n".into()));
 
     // It would die of any breakpoint that was left.
-    let server = bench.serve("attach", &format!("--no-record {pid}"));
-    bench.gdb(&["set var released = 1", "detach"]);
-    assert_eq!((server.wait(), program.wait()), (0, 10));
+    let mut gdb = bench.session(bench.serve("attach", &format!("--no-record {pid}")));
+    gdb.run("set var released = 1");
+    gdb.expect("detach", &["detached]"]);
+    assert_eq!(program.wait(), 10);
 }
 
 #[test]
 fn an_offline_cpu_is_left_out_and_is_a_gap_if_it_comes_back() {
     let bench = Bench::take();
-    let online = |on: u8| assert_eq!(bench.shell(&format!("echo {on} >/sys/devices/system/cpu/cpu1/online")).0, 0);
+    let online = |on: u8| bench.succeed(&format!("echo {on} >/sys/devices/system/cpu/cpu1/online"));
     online(0);
-    assert_refused(&bench, &run("--cpus 0-1"), &["CPU 1 (offline or absent)", "cpus=0"]);
+    bench.assert_refused(&run("--cpus 0-1"), &["CPU 1 (offline or absent)", "cpus=0"]);
     let (status, report) = bench.shell("etmdb doctor");
     assert!(status == 0 && report.contains("CPU 0") && !report.contains("CPU 1"), "{report}");
-    assert_exact(&bench.debug("./crew move", LIST_CALLS));
+    assert_run_is_exact(&bench, "./crew move", &[]);
 
     for (scope, warning) in [("thread", "A thread ran on CPU 1, which is not traced"), ("cpu", "A CPU has come online")]
     {
@@ -135,16 +140,20 @@ fn an_offline_cpu_is_left_out_and_is_a_gap_if_it_comes_back() {
         let server = bench.serve("run", &format!("--scope {scope} ./crew move"));
         online(0);
         online(1);
-        let transcript = bench.gdb(&[LIST_CALLS, &["thread apply 2-5 info record"]].concat());
-        assert_exact_but_for_gaps(&transcript);
-        assert_in_order(&transcript, &[warning]);
-        assert_eq!(server.wait(), 0);
+        let mut gdb = bench.session(server);
+        assert_in_order(&run_to_done(&mut gdb), &[warning]);
+        let calls = calls_in(&listings(&mut gdb));
+        assert_exact_but_for_gaps(&mark_late_starts(calls, &ask_each(&mut gdb, "info record")));
     }
 }
 
 #[test]
 fn records_that_the_kernel_drops_are_a_gap_and_tracing_goes_on() {
-    let commands = ["break done", "continue", "reverse-stepi", "x/i $pc", "info record", "reverse-continue"];
-    let transcript = Bench::take().debug("./hardship flood", &commands);
-    assert_in_order(&transcript, &["Breakpoint 1, done", "the kernel dropped its records of the trace"]);
+    let bench = Bench::take();
+    let mut gdb = bench.debug("./hardship flood");
+    gdb.run("break done");
+    gdb.expect("continue", &["Breakpoint 1, done ("]);
+    gdb.run("reverse-stepi");
+    gdb.expect("x/i $pc", &["\tbl\t", "<done>"]);
+    gdb.expect("reverse-continue", &["the kernel dropped its records of the trace"]);
 }

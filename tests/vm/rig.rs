@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::fs;
 use std::io::Read;
 use std::net::{Ipv4Addr, TcpStream};
-use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
+use crate::bench::{Bench, PARAMETERS, compiler};
 use crate::guest::{Cpu, GUEST_PORT, Guest};
+use crate::support;
 
 const PERF_RECORD: &str = "perf record -q -N -B --no-bpf-event";
 const PMU: &str = "/sys/bus/event_source/devices/cs_etm";
@@ -31,24 +32,23 @@ fn hex(text: &str) -> u64 {
 
 /// Builds `programs/NAME.c` as `/share/NAME`.
 fn compile(guest: &Guest, name: &str, flags: &[&str]) -> Symbols {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/vm/programs/{name}.c"));
     let program = guest.share().join(name);
-    let mut gcc = Command::new("aarch64-linux-gnu-gcc");
-    gcc.args(["-O1", "-Wall", "-Wextra", "-Werror"]).args(flags).arg(source).arg("-o").arg(&program);
-    assert!(gcc.status().unwrap().success());
+    let mut gcc = compiler("aarch64-linux-gnu-gcc");
+    gcc.args(["-O1", "-Wall", "-Wextra", "-Werror"]).args(flags).arg(format!("{name}.c"));
+    support::succeed(gcc.arg("-o").arg(&program));
 
-    let table = Command::new("aarch64-linux-gnu-nm").arg("--defined-only").arg(program).output().unwrap().stdout;
+    let table = support::succeed(Command::new("aarch64-linux-gnu-nm").arg("--defined-only").arg(program));
     let symbol = |line: &str| {
         let fields: Vec<_> = line.split(' ').collect();
         (fields[2].to_owned(), hex(fields[0]))
     };
-    String::from_utf8(table).unwrap().lines().map(symbol).collect()
+    table.lines().map(symbol).collect()
 }
 
 /// Writes `/share/perf.data`, with the address layout that steplog gives the program.
-fn record(guest: &Guest, sink: &str, command: &str) {
-    succeed(guest, "echo 0 >/proc/sys/kernel/randomize_va_space");
-    succeed(guest, &format!("{PERF_RECORD} -e cs_etm/@{sink}/u --per-thread -o perf.data {command}"));
+fn record(bench: &Bench, sink: &str, command: &str) {
+    bench.set("/proc/sys/kernel/randomize_va_space", 0);
+    succeed(bench, &format!("{PERF_RECORD} -e cs_etm/@{sink}/u --per-thread -o perf.data {command}"));
 }
 
 /// Runs a command whose output is long: writing it straight to the host is slow.
@@ -104,8 +104,8 @@ fn assert_exceptions(traced: &[Exception], expected: &[(&str, u64)]) {
 
 #[test]
 fn failed_hook_fails_the_load() {
-    let guest = Guest::boot();
-    succeed(&guest, "rmmod fakecs");
+    let guest = Bench::take();
+    succeed(&guest, "until rmmod fakecs 2>/dev/null; do :; done");
 
     let (status, _) = guest.run("insmod /lib/modules/fakecs.ko extra_hook=no_such_function");
     assert_ne!(status, 0);
@@ -115,10 +115,11 @@ fn failed_hook_fails_the_load() {
     // The parameter is not the cause, and the failure left no hook behind: ftrace refuses a second step hook.
     succeed(&guest, "insmod /lib/modules/fakecs.ko extra_hook=do_exit");
     assert_eq!(succeed(&guest, &format!("ls {PMU}/sinks")), "tmc_etf0\ntmc_etr0\n");
+    guest.rewire("");
 }
 
 fn check_trace_against_steps(cpu: Cpu, flags: &[&str]) {
-    let guest = Guest::boot_with(cpu);
+    let guest = Bench::take_with(cpu);
     let symbols = compile(&guest, "exceptions", flags);
     let stepped = stepped_instructions(&guest, "./exceptions");
     record(&guest, "tmc_etr0", "./exceptions");
@@ -154,7 +155,7 @@ fn trace_equals_single_step_log_with_pointer_authentication() {
 
 #[test]
 fn debugger_adds_only_exceptions_to_the_trace() {
-    let guest = Guest::boot();
+    let guest = Bench::take();
     let symbols = compile(&guest, "debugged", &["-static"]);
     let between_marks = |all: Vec<u64>| all.split(|&pc| pc == symbols["mark"]).nth(1).unwrap().to_vec();
 
@@ -177,10 +178,10 @@ fn debugger_adds_only_exceptions_to_the_trace() {
 #[test]
 fn sinks_keep_the_newest_frames() {
     const ETF_SIZE: usize = 64 << 10;
-    let guest = Guest::boot();
+    let guest = Bench::take();
     let frames: Vec<u8> = (0..ETF_SIZE as u128 / 8).flat_map(|n| (n | 0xfeed << 112).to_le_bytes()).collect();
     fs::write(guest.share().join("frames"), &frames).unwrap();
-    succeed(&guest, "echo 0 >/sys/module/fakecs/parameters/step");
+    guest.set(&format!("{PARAMETERS}/step"), 0);
 
     let recording = |sink| {
         succeed(&guest, "cat frames >/dev/fakecs");
@@ -199,7 +200,7 @@ fn sinks_keep_the_newest_frames() {
 
 #[test]
 fn jobs_run_dynamic_programs_and_take_signals() {
-    let guest = Guest::boot();
+    let guest = Bench::take();
     compile(&guest, "exceptions", &[]);
     assert_eq!(guest.run("./exceptions"), (0, String::new()));
     assert_eq!(guest.run("echo out; echo error >&2; exit 3"), (3, "out\nerror\n".to_owned()));
@@ -212,13 +213,14 @@ fn jobs_run_dynamic_programs_and_take_signals() {
 
 #[test]
 fn port_leads_to_the_guest() {
-    let guest = Guest::boot();
-    guest.spawn(&format!("nc -l -p {GUEST_PORT} -e echo hello"));
-    succeed(&guest, &format!("until netstat -ltn | grep -q :{GUEST_PORT}; do sleep 0.1; done"));
+    let guest = Bench::take();
+    let listener = guest.spawn(&format!("nc -l -p {GUEST_PORT} -e echo hello"));
+    guest.wait_for_listener();
 
     let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, guest.port())).unwrap();
     stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     let mut greeting = [0; 6];
     stream.read_exact(&mut greeting).unwrap();
     assert_eq!(&greeting, b"hello\n");
+    assert_eq!(listener.wait(), 0);
 }

@@ -1,198 +1,179 @@
 //! What GDB expects of any server. Each test has CoreSight recording as it does by default, unless it says otherwise.
 
-use crate::bench::Bench;
+use crate::bench::{Bench, END_OF_HISTORY};
 use crate::guest::{Cpu, GUEST_PORT};
-use crate::support::{assert_in_order, gdb};
+use crate::support::assert_in_order;
+use crate::support::gdb::Gdb;
 
-/// Sends GDB the SIGINT of a Ctrl-C, a second after the process next resumes.
-pub const PRESS_CTRL_C: &str = "python import os, threading; gdb.events.cont.connect(press := lambda _: \
-    (gdb.events.cont.disconnect(press), threading.Timer(1, os.kill, (os.getpid(), 2)).start()))";
+/// Continues, sends GDB the SIGINT of a Ctrl-C a second after the process resumes, and returns GDB's answer.
+pub fn continue_until_ctrl_c(gdb: &mut Gdb) -> String {
+    gdb.run(
+        "python import os, threading; gdb.events.cont.connect(press := lambda _: \
+         (gdb.events.cont.disconnect(press), threading.Timer(1, os.kill, (os.getpid(), 2)).start()))",
+    );
+    gdb.run("continue")
+}
+
+/// Sets a breakpoint and a watchpoint that `features idle-thread` would die of, and has GDB insert them.
+pub fn plant_traps(gdb: &mut Gdb) {
+    gdb.run_all(&["set breakpoint always-inserted on", "break hit"]);
+    gdb.expect("watch odd.value", &["Hardware watchpoint 2"]);
+    gdb.run("thread apply 2 stepi");
+}
 
 #[test]
 fn a_dynamic_pie_needs_no_file_argument() {
-    let commands = [
-        "break add",
-        "continue",
-        "backtrace",
-        "info sharedlibrary",
-        "info proc exe",
-        "finish",
-        "delete",
-        "print add(20, 22)",
-        "print halve(5)",
-        "set var $v7.d.u[1] = 77",
-        "maintenance flush register-cache",
-        "print $v7.d.u[1]",
-        "continue",
-    ];
-    let expected = [
-        "Breakpoint 1, add (a=1, b=2)",
-        " in outer ()",
-        " in main (",
-        "libc.so.6",
-        "exe = '/tmp/features'",
-        "Value returned is $1 = 3",
-        "$2 = 42",
-        "$3 = 2.5",
-        "$4 = 77",
-        "exited with code 052",
-    ];
-    assert_in_order(&Bench::take().debug("--no-record ./features plain", &commands), &expected);
+    let bench = Bench::take();
+    let mut gdb = bench.debug("--no-record ./features plain");
+    gdb.run("break add");
+    gdb.expect("continue", &["Breakpoint 1, add (a=1, b=2)"]);
+    gdb.expect("backtrace", &[" in outer ()", " in main ("]);
+    gdb.expect("info sharedlibrary", &["libc.so.6"]);
+    gdb.expect("info proc exe", &["exe = '/tmp/features'"]);
+    gdb.expect("finish", &["Value returned is $1 = 3\n"]);
+    gdb.run("delete");
+    gdb.expect("print add(20, 22)", &["= 42\n"]);
+    gdb.expect("print halve(5)", &["= 2.5\n"]);
+    gdb.run_all(&["set var $v7.d.u[1] = 77", "maintenance flush register-cache"]);
+    gdb.expect("print $v7.d.u[1]", &["= 77\n"]);
+    gdb.expect("continue", &["exited with code 052"]);
 }
 
 #[test]
 fn hardware_breakpoints_and_unaligned_watchpoints() {
-    let commands = [
-        "hbreak hit",
-        "continue",
-        "watch odd.value",
-        "continue",
-        "delete",
-        "rwatch odd.value",
-        "continue",
-        "delete",
-        "watch *(char (*)[512]) &odd",
-        "continue",
-        "delete",
-        "continue",
-    ];
-    let expected = [
-        "Breakpoint 1, hit ()",
-        "Old value = 0\nNew value = 287454020",
-        "Value = 287454020",
-        "Could not insert hardware watchpoint 4",
-        "exited with code 052",
-    ];
-    assert_in_order(&Bench::take().debug("./features-static plain", &commands), &expected);
+    let bench = Bench::take();
+    let mut gdb = bench.debug("./features-static plain");
+    gdb.run("hbreak hit");
+    gdb.expect("continue", &["Breakpoint 1, hit ()"]);
+    gdb.run("watch odd.value");
+    gdb.expect("continue", &["Old value = 0\nNew value = 287454020"]);
+    gdb.run_all(&["delete", "rwatch odd.value"]);
+    gdb.expect("continue", &["Value = 287454020"]);
+    gdb.run_all(&["delete", "watch *(char (*)[512]) &odd"]);
+    gdb.expect_error("continue", &["Could not insert hardware watchpoint 4"]);
+    gdb.run("delete");
+    gdb.expect("continue", &["exited with code 052"]);
 }
 
 #[test]
 fn a_line_with_an_exclusive_loop_can_be_stepped() {
-    let commands = ["break hit", "continue", "next", "print total"];
-    assert_in_order(&Bench::take().debug("--no-record ./features plain", &commands), &["Breakpoint 1, hit", "$1 = 1"]);
+    let bench = Bench::take();
+    let mut gdb = bench.debug("--no-record ./features plain");
+    gdb.run("break hit");
+    gdb.expect("continue", &["Breakpoint 1, hit ("]);
+    gdb.expect("next", &["\t}\n"]);
+    gdb.expect("print total", &["= 1\n"]);
 }
 
 #[test]
 fn signals_are_reported_passed_or_withheld() {
-    let commands = [
-        "break done",
-        "continue",
-        "print $_siginfo._sifields._rt.si_sigval.sival_int",
-        "continue",
-        "print signals",
-        // SIGUSR2 is withheld, and GDB has SIGALRM passed without a stop.
-        "signal 0",
-        "print signals",
-        "continue",
-        "print signals",
-        "continue",
-        "continue",
-    ];
-    let expected = [
-        "received signal SIGUSR1",
-        "$1 = 100",
-        "received signal SIGUSR2",
-        "$2 = 1",
-        "received signal SIG40",
-        "$3 = 2",
-        "Breakpoint 1, done",
-        "$4 = 3",
-        "received signal SIGABRT",
-        "terminated with signal SIGABRT",
-    ];
-    let transcript = Bench::take().debug("./features-static signals", &commands);
-    assert_in_order(&transcript, &expected);
-    assert!(!transcript.contains("SIGALRM"), "{transcript}");
+    let bench = Bench::take();
+    let mut gdb = bench.debug("./features-static signals");
+    gdb.run("break done");
+    gdb.expect("continue", &["received signal SIGUSR1"]);
+    gdb.expect("print $_siginfo._sifields._rt.si_sigval.sival_int", &["= 100\n"]);
+    gdb.expect("continue", &["received signal SIGUSR2"]);
+    gdb.expect("print signals", &["= 1\n"]);
+    // SIGUSR2 is withheld, and GDB has SIGALRM passed without a stop.
+    assert!(!gdb.expect("signal 0", &["received signal SIG40"]).contains("SIGALRM"));
+    gdb.expect("print signals", &["= 2\n"]);
+    gdb.expect("continue", &["Breakpoint 1, done ("]);
+    gdb.expect("print signals", &["= 3\n"]);
+    gdb.expect("continue", &["received signal SIGABRT"]);
+    gdb.expect("continue", &["terminated with signal SIGABRT"]);
 }
 
 #[test]
 fn ctrl_c_stops_the_process_and_a_signal_can_be_sent_from_there() {
-    let commands = [
-        "tbreak usleep",
-        "continue",
-        PRESS_CTRL_C,
-        "continue",
-        "info record",
-        "set var released = 1",
-        "signal SIGUSR1",
-    ];
-    let transcript = Bench::take().debug("./features-static idle", &commands);
-    assert_in_order(&transcript, &["received signal SIGINT", "(0 gaps)", "exited with code 013"]);
+    let bench = Bench::take();
+    let mut gdb = bench.debug("./features-static idle");
+    gdb.run("tbreak usleep");
+    gdb.expect("continue", &["Temporary breakpoint 1, "]);
+    assert_in_order(&continue_until_ctrl_c(&mut gdb), &["received signal SIGINT"]);
+    gdb.expect("info record", &["(0 gaps)"]);
+    gdb.run("set var released = 1");
+    gdb.expect("signal SIGUSR1", &["exited with code 013"]);
 }
 
 #[test]
 fn signed_return_addresses_unwind_live_and_in_a_core_file() {
-    let bench = Bench::boot(Cpu::Max);
+    let bench = Bench::take_with(Cpu::Max);
     let (program, core) = (bench.share().join("features-static"), bench.share().join("core"));
-    let gcore = format!("gcore {}", core.display());
-    let commands = ["break add", "continue", "backtrace", "print own", "set var total = 123", &gcore];
-    let frames = ["add (a=1, b=2)", "[PAC] in inner ()", "[PAC] in outer ()", "[PAC] in plain ()"];
-    let transcript = bench.debug("./features-static plain", &commands);
-    assert_in_order(&transcript, &[&frames[..], &["$1 = 7", "Saved corefile"]].concat());
+    let mut gdb = bench.debug("./features-static plain");
+    gdb.run("break add");
+    gdb.expect("continue", &["Breakpoint 1, add (a=1, b=2)"]);
+    gdb.expect("backtrace", &["add (a=1, b=2)", "[PAC] in inner ()", "[PAC] in outer ()", "[PAC] in plain ()"]);
+    gdb.expect("print own", &["= 7\n"]);
+    gdb.run("set var total = 123");
+    gdb.expect(&format!("gcore {}", core.display()), &["Saved corefile"]);
+    gdb.end();
 
-    let (file, core) = (format!("file {}", program.display()), format!("core-file {}", core.display()));
-    assert_in_order(&gdb::run(&[&file, &core, "frame", "print total"]), &["add (a=1, b=2)", "$1 = 123"]);
+    let mut gdb = Gdb::start();
+    gdb.run_all(&[&format!("file {}", program.display()), &format!("core-file {}", core.display())]);
+    gdb.expect("frame", &["add (a=1, b=2)"]);
+    gdb.expect("print total", &["= 123\n"]);
 }
 
 #[test]
 fn thread_local_variables_of_the_program_and_its_libraries() {
-    let commands = [
-        "set breakpoint pending on",
-        "break remember",
-        "continue",
-        "print remembered",
-        "break done",
-        "continue",
-        "print remembered",
-        "print own",
-        "print (int) close(-1)",
-        "print (int) errno",
-    ];
-    let expected = ["Cannot find thread-local storage", "$1 = 31", "$2 = 7", "$3 = -1", "$4 = 9"];
-    assert_in_order(&Bench::take().debug("--no-record ./features load", &commands), &expected);
+    let bench = Bench::take();
+    let mut gdb = bench.debug("--no-record ./features load");
+    gdb.run_all(&["set breakpoint pending on", "break remember"]);
+    gdb.expect("continue", &["Breakpoint 1, remember ("]);
+    gdb.expect_error("print remembered", &["Cannot find thread-local storage"]);
+    gdb.run("break done");
+    gdb.expect("continue", &["Breakpoint 2, done ("]);
+    gdb.expect("print remembered", &["= 31\n"]);
+    gdb.expect("print own", &["= 7\n"]);
+    gdb.expect("print (int) close(-1)", &["= -1\n"]);
+    gdb.expect("print (int) errno", &["= 9\n"]);
 }
 
 #[test]
 fn no_hit_or_signal_of_any_thread_is_lost_or_doubled() {
-    let commands = [
-        "handle SIGUSR1 nostop print",
-        "break hit",
-        "continue",
-        "print own / 100",
-        "ignore 1 1000",
-        "break done",
-        "continue",
-        "info breakpoints 1",
-        "print total",
-        "print signals",
-        "info threads",
-        "info record",
-    ];
-    let transcript = Bench::take().debug("./features-static threads", &commands);
-    let expected = ["$1 = 1", "Breakpoint 2, done", "already hit 24 times", "$2 = 24", "$3 = 24", "(0 gaps)"];
-    assert_in_order(&transcript, &expected);
-    assert_eq!(transcript.matches("received signal SIGUSR1").count(), 24, "{transcript}");
+    let bench = Bench::take();
+    let mut gdb = bench.debug("./features-static threads");
+    gdb.run_all(&["handle SIGUSR1 nostop print", "break hit"]);
+    // A thread raises its first signal only after its first hit.
+    assert!(!gdb.expect("continue", &["Breakpoint 1, hit ("]).contains("SIGUSR1"));
+    gdb.expect("print own / 100", &["= 1\n"]);
+    gdb.run_all(&["ignore 1 1000", "break done"]);
+    assert_eq!(gdb.expect("continue", &["Breakpoint 2, done ("]).matches("received signal SIGUSR1").count(), 24);
+    gdb.expect("info breakpoints 1", &["already hit 24 times"]);
+    gdb.expect("print total", &["= 24\n"]);
+    gdb.expect("print signals", &["= 24\n"]);
+    gdb.expect("info threads", &["* 1 ", " done ("]);
+    gdb.expect("info record", &["(0 gaps)"]);
 }
 
 #[test]
 fn a_watchpoint_covers_threads_that_are_born_later() {
-    let commands = ["handle SIGUSR1 noprint", "watch odd.value", "continue", "delete", "continue"];
-    let transcript = Bench::take().debug("--no-record ./features-static threads", &commands);
-    assert_in_order(&transcript, &["hit Hardware watchpoint 1", "New value = 10", "work (", "exited normally"]);
+    let bench = Bench::take();
+    let mut gdb = bench.debug("--no-record ./features-static threads");
+    gdb.run_all(&["handle SIGUSR1 noprint", "watch odd.value"]);
+    gdb.expect("continue", &["hit Hardware watchpoint 1", "New value = 10", "work ("]);
+    gdb.run("delete");
+    gdb.expect("continue", &["exited normally"]);
 }
 
 #[test]
 fn a_process_can_outlive_its_main_thread() {
-    let commands = ["break done", "continue", "backtrace", "continue"];
-    let transcript = Bench::take().debug("./features-static leave-early", &commands);
-    assert_in_order(&transcript, &["Breakpoint 1, done", " in outlive (", "exited with code 05"]);
+    let bench = Bench::take();
+    let mut gdb = bench.debug("./features-static leave-early");
+    gdb.run("break done");
+    gdb.expect("continue", &["Breakpoint 1, done ("]);
+    gdb.expect("backtrace", &[" in outlive ("]);
+    gdb.expect("continue", &["exited with code 05"]);
 }
 
 #[test]
 fn children_of_fork_and_vfork_run_without_breakpoints() {
-    let commands = ["break add", "continue", "info record", "continue"];
-    let transcript = Bench::take().debug("./features-static children", &commands);
-    assert_in_order(&transcript, &["Breakpoint 1, add (a=7, b=0)", "(0 gaps)", "exited with code 07"]);
+    let bench = Bench::take();
+    let mut gdb = bench.debug("./features-static children");
+    gdb.run("break add");
+    gdb.expect("continue", &["Breakpoint 1, add (a=7, b=0)"]);
+    gdb.expect("info record", &["(0 gaps)"]);
+    gdb.expect("continue", &["exited with code 07"]);
 }
 
 #[test]
@@ -201,10 +182,14 @@ fn detach_leaves_no_breakpoint_and_keeps_a_pending_signal() {
     let program = bench.start("exec ./features-static idle-thread");
     program.wait_for_output("idle");
     let server = bench.serve("attach", &program.pid().to_string());
-    bench.shell(&format!("kill -USR1 {}", program.pid()));
-    let commands = ["info threads", "continue", "set var released = 1", "detach"];
-    assert_in_order(&bench.gdb(&commands), &["  2  ", "received signal SIGUSR1", "detached"]);
-    assert_eq!((server.wait(), program.wait()), (0, 11));
+    bench.succeed(&format!("kill -USR1 {}", program.pid()));
+    let mut gdb = bench.session(server);
+    gdb.expect("info threads", &["\n  2  "]);
+    gdb.run_all(&["set breakpoint always-inserted on", "break hit"]);
+    gdb.expect("continue", &["received signal SIGUSR1"]);
+    gdb.run("set var released = 1");
+    gdb.expect("detach", &["detached]"]);
+    assert_eq!(program.wait(), 11);
 }
 
 #[test]
@@ -212,11 +197,14 @@ fn a_program_that_has_been_deleted_can_be_debugged_and_decoded() {
     let bench = Bench::take();
     let program = bench.start("cp features-static doomed && exec ./doomed idle");
     program.wait_for_output("idle");
-    bench.shell("rm doomed");
-    let server = bench.serve("attach", &program.pid().to_string());
-    let commands = ["set var released = 1", "break hit", "continue", "reverse-stepi", "info record", "kill"];
-    assert_in_order(&bench.gdb(&commands), &["Breakpoint 1, hit ()", "(0 gaps)", "Replay in progress"]);
-    assert_eq!((server.wait(), program.wait()), (0, 128 + 9));
+    bench.succeed("rm doomed");
+    let mut gdb = bench.session(bench.serve("attach", &program.pid().to_string()));
+    gdb.run_all(&["set var released = 1", "break hit"]);
+    gdb.expect("continue", &["Breakpoint 1, hit ()"]);
+    gdb.run("reverse-stepi");
+    gdb.expect("info record", &["(0 gaps)", "Replay in progress"]);
+    gdb.expect("kill", &["killed]"]);
+    assert_eq!(program.wait(), 128 + 9);
 }
 
 #[test]
@@ -225,24 +213,11 @@ fn a_server_that_is_terminated_lets_its_process_go_unharmed() {
     let program = bench.start("exec ./features-static idle-thread");
     program.wait_for_output("idle");
     let server = bench.serve("attach", &program.pid().to_string());
-    let resumed = bench.share().join("resumed");
-    let announce = format!("shell touch {}", resumed.display());
-    let commands = [
-        "set breakpoint always-inserted on",
-        "break hit",
-        "watch odd.value",
-        "thread apply 2 stepi",
-        "set var released = 1",
-        &announce,
-        &format!("shell timeout 200 sh -c 'while [ -e {} ]; do sleep 0.1; done'", resumed.display()),
-    ];
-    let killer = bench.spawn(&format!("until [ -e resumed ]; do sleep 0.1; done; kill {}", server.pid()));
-    std::thread::scope(|scope| {
-        scope.spawn(|| bench.gdb(&commands));
-        let statuses = (killer.wait(), server.wait(), program.wait());
-        std::fs::remove_file(&resumed).unwrap();
-        assert_eq!(statuses, (0, 0, 10));
-    });
+    let mut gdb = bench.connect();
+    plant_traps(&mut gdb);
+    gdb.run("set var released = 1");
+    bench.succeed(&format!("kill {}", server.pid()));
+    assert_eq!((server.wait(), program.wait()), (0, 10));
 }
 
 #[test]
@@ -254,7 +229,7 @@ fn only_loopback_is_listened_on_without_a_warning() {
         let server = bench.start(&format!("exec etmdb run --no-record {option} ./journey"));
         let said = server.wait_for_output(&format!("Listening on {address}\n"));
         assert_eq!(said.contains("Warning: anyone who can reach this port"), address.starts_with('0'), "{said}");
-        assert_in_order(&bench.shell(&format!("netstat -ltn; kill {}", server.pid())).1, &[address]);
+        assert_in_order(&bench.succeed(&format!("netstat -ltn; kill {}", server.pid())), &[address]);
         assert_eq!(server.wait(), 0);
     }
 }
@@ -263,14 +238,15 @@ fn only_loopback_is_listened_on_without_a_warning() {
 fn on_standard_io_the_program_keeps_off_the_protocol() {
     let bench = Bench::take();
     let server = bench.start(&format!(
-        "exec nc -l -p {} -e sh -c 'exec etmdb run --stdio ./features-static idle 2>/tmp/errors'",
-        GUEST_PORT
+        "exec nc -l -p {GUEST_PORT} -e sh -c 'exec etmdb run --stdio ./features-static idle 2>/tmp/errors'"
     ));
-    bench.shell(&format!("until netstat -ltn | grep -q :{}; do sleep 0.1; done", GUEST_PORT));
-    let transcript = bench.gdb(&["set var released = 1", "continue"]);
-    assert_in_order(&transcript, &["exited with code 012"]);
+    bench.wait_for_listener();
+    let mut gdb = bench.connect();
+    gdb.run("set var released = 1");
+    gdb.expect("continue", &["exited with code 012"]);
+    gdb.quit();
     assert_eq!(server.wait(), 0);
-    assert_in_order(&bench.shell("cat errors").1, &["\nidle\n"]);
+    assert_in_order(&bench.succeed("cat errors"), &["\nidle\n"]);
 }
 
 #[test]
@@ -284,14 +260,19 @@ fn gdb_attaches_through_ssh_with_no_port_of_its_own() {
          exec nc -l -p {GUEST_PORT} -e /debian/$libraries/ld-linux-aarch64.so.1 \
          --library-path /debian/$libraries:/debian/usr/$libraries /debian/usr/sbin/dropbear -i -R -B"
     ));
-    bench.shell(&format!("until netstat -ltn | grep -q :{GUEST_PORT}; do sleep 0.1; done"));
+    bench.wait_for_listener();
     let ssh = "ssh -F none -o BatchMode=yes -o IdentityAgent=none -o PubkeyAuthentication=no \
                -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null";
     let connect =
         format!("target remote | {ssh} -p {} root@127.0.0.1 etmdb attach --stdio {}", bench.port(), program.pid());
-    let commands = ["break hit", "set var released = 1", "continue", "reverse-finish", "bt", "delete", "detach"];
-    let transcript = gdb::run(&[&["set remotetimeout 60", &connect][..], &commands].concat());
-    assert_in_order(&transcript, &["Recording ETM trace", "Breakpoint 1, hit", "#0  idle ", "in main ", "detached"]);
+    let mut gdb = Gdb::start();
+    gdb.expect(&connect, &["Recording ETM trace"]);
+    gdb.run_all(&["break hit", "set var released = 1"]);
+    gdb.expect("continue", &["Breakpoint 1, hit ("]);
+    gdb.run("reverse-finish");
+    gdb.expect("bt", &["#0  idle (", " in main ("]);
+    gdb.run("delete");
+    gdb.expect("detach", &["detached]"]);
     assert_eq!((program.wait(), program.output().as_str()), (10, "idle\n"));
     ssh_server.wait();
 }
@@ -302,12 +283,16 @@ fn an_attached_process_runs_on_when_gdb_goes_and_its_history_is_there_afterwards
     let program = bench.start("exec ./features-static idle");
     program.wait_for_output("idle");
     let server = bench.serve("attach", &program.pid().to_string());
-    let first = bench.gdb(&["set breakpoint always-inserted on", "break hit", "stepi 3", "info record", "disconnect"]);
-    let second = bench.gdb(&["info record", "set var released = 1", "break hit", "stepi", "disconnect"]);
-    assert_in_order(&first, &["(0 gaps)"]);
-    assert_in_order(&second, &["(1 gaps)"]);
+    let mut first = bench.connect();
+    first.run_all(&["set breakpoint always-inserted on", "break hit", "stepi 3"]);
+    first.expect("info record", &["(0 gaps)"]);
+    first.run("disconnect");
+
+    let mut second = bench.connect();
+    second.expect("info record", &["(1 gaps)"]);
+    second.run_all(&["set var released = 1", "break hit", "stepi", "disconnect"]);
     assert_eq!(program.wait(), 10);
-    let third = bench.gdb(&["reverse-continue"]);
-    assert_in_order(&third, &["recording was paused while no GDB was connected", "No more reverse-execution history"]);
-    assert_eq!(server.wait(), 0);
+
+    let mut third = bench.session(server);
+    third.expect("reverse-continue", &["recording was paused while no GDB was connected", END_OF_HISTORY]);
 }

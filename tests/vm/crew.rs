@@ -1,0 +1,95 @@
+//! The calls that the four working threads of crew.c make, and those that GDB lists for them.
+
+use crate::bench::{Bench, PARAMETERS};
+use crate::support::assert_in_order;
+use crate::support::gdb::Gdb;
+
+/// Lets every thread make its calls, and returns what GDB printed meanwhile.
+#[track_caller]
+pub fn run_to_done(gdb: &mut Gdb) -> String {
+    gdb.run("break done");
+    gdb.expect("continue", &["Breakpoint 1, done ("])
+}
+
+/// The initials of the functions that each thread calls.
+pub fn expected_calls() -> [String; 4] {
+    [0, 1, 2, 3].map(|seed: u32| {
+        let next = |state: &u32| Some(state.wrapping_mul(1103515245).wrapping_add(12345));
+        let states = std::iter::successors(Some(seed), next).skip(1).take(60);
+        states.map(|state| ['r', 'g', 'b'][(state >> 16) as usize % 3]).collect()
+    })
+}
+
+/// Each thread's answer to a command.
+pub fn ask_each(gdb: &mut Gdb, command: &str) -> [String; 4] {
+    [0, 1, 2, 3]
+        .map(|hand| gdb.expect(&format!("thread apply {} {command}", hand + 2), &[&format!("\"hand{hand}\"):\n")]))
+}
+
+/// Each thread's whole `record function-call-history`.
+pub fn listings(gdb: &mut Gdb) -> [String; 4] {
+    gdb.run("set record function-call-history-size unlimited");
+    ask_each(gdb, "record function-call-history 1")
+}
+
+/// The initials of the calls in each listing, with `|` for a gap.
+pub fn calls_in(listings: &[String; 4]) -> [String; 4] {
+    let initial = |line: &str| match line.split_whitespace().nth(1) {
+        _ if line.starts_with("[gap") => Some('|'),
+        Some(name @ ("red" | "green" | "blue")) => name.chars().next(),
+        _ => None,
+    };
+    listings.each_ref().map(|listing| listing.lines().filter_map(initial).collect())
+}
+
+/// Adds a `|` for a loss at the start of a history, which only the thread's `info record` shows.
+pub fn mark_late_starts(mut calls: [String; 4], statuses: &[String; 4]) -> [String; 4] {
+    for (calls, status) in calls.iter_mut().zip(statuses) {
+        if status.contains("History starts at") {
+            calls.insert(0, '|');
+        }
+    }
+    calls
+}
+
+/// Asserts that the selected thread has no gap, and that each working thread has exactly its calls.
+#[track_caller]
+pub fn assert_exact(gdb: &mut Gdb) {
+    gdb.expect("info record", &["(0 gaps)"]);
+    assert_eq!(calls_in(&listings(gdb)), expected_calls());
+}
+
+/// Asserts that a whole session with `etmdb run ARGUMENTS` is exact, and that `info record` has these pieces.
+#[track_caller]
+pub fn assert_run_is_exact(bench: &Bench, arguments: &str, status: &[&str]) {
+    let mut gdb = bench.debug(arguments);
+    run_to_done(&mut gdb);
+    gdb.expect("info record", status);
+    assert_exact(&mut gdb);
+}
+
+/// Asserts that some thread has a gap, and that nothing is wrong or missing anywhere else.
+#[track_caller]
+pub fn assert_exact_but_for_gaps(listed: &[String; 4]) {
+    assert!(listed.iter().any(|calls| calls.contains('|')), "{listed:?}");
+    for (calls, expected) in listed.iter().zip(expected_calls()) {
+        let runs: Vec<_> = calls.split('|').collect();
+        let is_true = match runs[..] {
+            [first, .., last] => expected.starts_with(first) && expected.ends_with(last),
+            _ => *calls == expected,
+        };
+        assert!(is_true && runs.iter().all(|run| expected.contains(run)), "{calls}\n{expected}");
+    }
+}
+
+/// Has the rig lose trace once, in the way that `fault` names. Returns what GDB printed as the process ran.
+#[track_caller]
+pub fn assert_loss_is_shown(bench: &Bench, fault: &str) -> String {
+    let mut gdb = bench.debug(&format!("./crew move {PARAMETERS}/{fault}"));
+    let said = run_to_done(&mut gdb);
+    assert_eq!(bench.succeed(&format!("cat {PARAMETERS}/{fault}")), "0\n", "{fault} did not occur");
+    let listings = listings(&mut gdb);
+    assert_exact_but_for_gaps(&calls_in(&listings));
+    assert_in_order(&listings.concat(), &["the kernel dropped trace"]);
+    said
+}
