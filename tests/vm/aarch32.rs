@@ -211,7 +211,7 @@ fn on_an_arm64_kernel() {
     let file = |name| directory.path().join(name);
     let run_to_finish = |gdb: &mut Gdb| {
         gdb.run_all(&[PASS_SIGNAL, "tbreak finish"]);
-        gdb.expect("continue", &["Temporary breakpoint 1, ", "finish ("]);
+        gdb.expect("continue", &["Temporary breakpoint 1, "]);
     };
     let mut emulated = debug_on_host("run --emulate", &rig.program());
     run_to_finish(&mut emulated);

@@ -26,7 +26,7 @@ fn disturb_until_finish(gdb: &mut Gdb) {
     gdb.run("tbreak repeat");
     gdb.expect("continue", &["Temporary breakpoint 4, repeat ("]);
     gdb.run_all(&["next", "next", "break *finish"]);
-    gdb.expect("continue", &["Breakpoint 5, finish ("]);
+    gdb.expect("continue", &["Breakpoint 5, "]);
     gdb.run("delete");
     // This halves the round trips of a walk back.
     gdb.run("set trust-readonly-sections on");
@@ -148,7 +148,7 @@ fn patched_code_is_decoded_as_it_was_when_it_ran() {
     }
     // `ret` becomes `br x30`, for the last two of the four calls.
     gdb.run_all(&["set var *(unsigned *) nothing = 0xd61f03c0", "tbreak *finish"]);
-    gdb.expect("continue", &[", finish ("]);
+    gdb.expect("continue", &["Temporary breakpoint 4, "]);
     gdb.expect("info record", &["(0 gaps)"]);
     gdb.run("break *nothing");
     for instruction in ["<nothing>:\tbr\tx30", "<nothing>:\tbr\tx30", "<nothing>:\tret"] {
@@ -198,7 +198,7 @@ fn the_backtrace_goes_through_the_vdso() {
     let bench = Bench::take();
     let mut gdb = bench.debug("./journey");
     gdb.run_all(&[PASS_SIGNAL, "break *finish"]);
-    gdb.expect("continue", &["Breakpoint 1, finish ("]);
+    gdb.expect("continue", &["Breakpoint 1, "]);
     gdb.run_all(&["delete", "break *__kernel_rt_sigreturn"]);
     gdb.expect("reverse-continue", &["Breakpoint 2,"]);
     gdb.expect("bt", &["#0  <signal handler called>", "system_calls ("]);

@@ -153,7 +153,9 @@ fn records_that_the_kernel_drops_are_a_gap_and_tracing_goes_on() {
     let mut gdb = bench.debug("./hardship flood");
     gdb.run("break done");
     gdb.expect("continue", &["Breakpoint 1, done ("]);
-    gdb.run("reverse-stepi");
-    gdb.expect("x/i $pc", &["\tbl\t", "<done>"]);
+    // The loss can reach as far as this stop, so it is the next instruction that must be traced.
+    gdb.run_all(&["delete", "stepi"]);
+    assert!(!gdb.run("reverse-stepi").contains("gap"));
+    gdb.expect("x/i $pc", &["<done>:\tret"]);
     gdb.expect("reverse-continue", &["the kernel dropped its records of the trace"]);
 }
