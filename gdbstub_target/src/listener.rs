@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, poll};
 
-use crate::wire::{Input, Splitter, frame};
+use crate::wire::{Input, Splitter, frame, refusal};
 use crate::{Disconnect, Target, server};
 
 /// Beyond so many connections that are not being served, the oldest is closed.
@@ -44,13 +44,25 @@ pub struct Connection {
 impl Listener {
     /// Starts to answer on a socket, until this is dropped.
     ///
+    /// `screen` is asked about each client that has sent a packet. One that it refuses is told the reason, and closed.
+    ///
     /// # Errors
     ///
     /// If its thread cannot be started.
-    pub fn new(socket: TcpListener) -> io::Result<Self> {
+    pub fn new(
+        socket: TcpListener,
+        screen: impl FnMut(&TcpStream) -> Result<(), String> + Send + 'static,
+    ) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         let ((sender, clients), is_open) = (sync_channel(1), Arc::new(()));
-        let lobby = Lobby { socket, callers: VecDeque::new(), served: None, sender, is_open: Arc::downgrade(&is_open) };
+        let lobby = Lobby {
+            socket,
+            screen: Box::new(screen),
+            callers: VecDeque::new(),
+            served: None,
+            sender,
+            is_open: Arc::downgrade(&is_open),
+        };
         std::thread::Builder::new().name("listener".into()).spawn(|| lobby.run())?;
         Ok(Self { clients, _is_open: is_open })
     }
@@ -114,6 +126,12 @@ impl Caller {
         }
         self.stream.read_exact(&mut buffer[..used])
     }
+
+    /// Answers the first packet with an error, which GDB shows.
+    fn refuse(&mut self, reason: &str) {
+        // The caller is about to be closed, so a failure changes nothing.
+        let _ = self.stream.write_all(&[b"+", &frame(&refusal(&reason))[..]].concat());
+    }
 }
 
 fn is_http(start: &[u8]) -> bool {
@@ -134,8 +152,11 @@ impl Served {
 
 const HANG_UP: PollFlags = PollFlags::from_bits_retain(nix::libc::POLLRDHUP);
 
+type Screen = dyn FnMut(&TcpStream) -> Result<(), String> + Send;
+
 struct Lobby {
     socket: TcpListener,
+    screen: Box<Screen>,
     /// Oldest first.
     callers: VecDeque<Caller>,
     served: Option<Served>,
@@ -159,13 +180,27 @@ impl Lobby {
                 _ => {}
             }
             for mut caller in std::mem::take(&mut self.callers) {
-                if caller.first_packet.is_some() || caller.listen().is_ok() {
+                if caller.first_packet.is_some() || self.hear(&mut caller) {
                     let waiting = self.admit(caller);
                     self.callers.extend(waiting);
                 }
             }
             self.callers.drain(..self.callers.len().saturating_sub(MOST_CALLERS));
         }
+    }
+
+    /// Reads from a caller that has sent no packet yet, and screens it once it has. Returns whether it may stay.
+    fn hear(&mut self, caller: &mut Caller) -> bool {
+        if caller.listen().is_err() {
+            return false;
+        }
+        if caller.first_packet.is_some()
+            && let Err(reason) = (self.screen)(&caller.stream)
+        {
+            caller.refuse(&reason);
+            return false;
+        }
+        true
     }
 
     fn sleep(&self) {
@@ -187,9 +222,7 @@ impl Lobby {
             return Some(caller);
         } else if self.served.is_some() {
             log::info!("turned away a second client");
-            let _ = caller
-                .stream
-                .write_all(&[b"+", &frame(b"E.another debugger is connected to this server")[..]].concat());
+            caller.refuse("another debugger is connected to this server");
             return None;
         }
         if self.sender.try_send((caller.stream.try_clone().ok()?, packet.clone())).is_err() {

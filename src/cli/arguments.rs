@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 use gdbstub_target::Signal;
 
+use super::local_users::parse_user;
 use super::report::ReportOptions;
 use super::timeline::TimelineOptions;
 use crate::capture::{ElfOption, InputOptions};
@@ -247,6 +248,9 @@ pub struct Server {
     /// Talk to GDB on standard input and output
     #[arg(long, conflicts_with = "listen")]
     pub stdio: bool,
+    /// Let this user connect on loopback, besides you, root and the user behind sudo. May be repeated
+    #[arg(long, value_name = "NAME", value_parser = parse_user, conflicts_with = "stdio")]
+    pub allow_user: Vec<u32>,
 }
 
 #[derive(Args, Clone, Default)]

@@ -14,6 +14,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::arguments::{Input, Machine, Recording, Server};
 use super::input::Opened;
+use super::local_users::LocalUsers;
 use super::{process, tell};
 use crate::debugger::{Debugger, Launcher, Recorded, Start, Subject};
 use crate::live::TraceOptions;
@@ -43,7 +44,7 @@ pub fn serve_process(server: &Server, recording: &Recording, machine: Machine, s
     let (mut debugger, text) = Debugger::launch(launcher, start, recording.tracing.options())?;
     debugger.set_history_size(recording.tracing.history_size);
     text.lines().for_each(tell);
-    serve(debugger, listener, &quit)
+    serve(debugger, listener, &server.allow_user, &quit)
 }
 
 pub fn serve_file(server: &Server, input: &Input) -> anyhow::Result<()> {
@@ -56,14 +57,22 @@ pub fn serve_file(server: &Server, input: &Input) -> anyhow::Result<()> {
     let recorded = Recorded::new(opened.capture, &opened.histories, thread);
     recorded.ending().into_iter().for_each(tell);
     let subject = Subject::File(Box::new(recorded));
-    serve(Debugger::new(subject, opened.histories, thread, TraceOptions::default()), listener, &*quit_flag()?)
+    let debugger = Debugger::new(subject, opened.histories, thread, TraceOptions::default());
+    serve(debugger, listener, &server.allow_user, &*quit_flag()?)
 }
 
 /// `None` for `--stdio`.
 fn bind(server: &Server) -> anyhow::Result<Option<TcpListener>> {
     let (host, port) = &server.listen;
-    let listener = (!server.stdio).then(|| TcpListener::bind((host.as_str(), *port))).transpose();
-    listener.map_err(|error| anyhow!("cannot listen on {host}:{port}: {error}. Choose another place with --listen."))
+    if server.stdio {
+        return Ok(None);
+    }
+    let listener = TcpListener::bind((host.as_str(), *port))
+        .map_err(|error| anyhow!("cannot listen on {host}:{port}: {error}. Choose another place with --listen."))?;
+    if !server.allow_user.is_empty() && !is_on_loopback(&listener)? {
+        bail!("--allow-user cannot keep anyone out of {host}, which is not loopback. Use loopback and ssh -L.");
+    }
+    Ok(Some(listener))
 }
 
 pub fn quit_flag() -> io::Result<Arc<AtomicBool>> {
@@ -75,14 +84,24 @@ pub fn quit_flag() -> io::Result<Arc<AtomicBool>> {
 }
 
 /// Dropping the debugger, on any way out, lets an attached process go and kills one that we started.
-fn serve(mut debugger: Debugger, listener: Option<TcpListener>, quit: &AtomicBool) -> anyhow::Result<()> {
+fn serve(
+    mut debugger: Debugger,
+    listener: Option<TcpListener>,
+    allowed_users: &[u32],
+    quit: &AtomicBool,
+) -> anyhow::Result<()> {
     let Some(listener) = listener else {
         return gdbstub_target::serve(&mut debugger, io::stdin().as_fd(), &mut io::stdout(), quit)
             .map(drop)
             .context("lost GDB");
     };
     greet(&listener)?;
-    let listener = Listener::new(listener)?;
+    let listener = if is_on_loopback(&listener)? {
+        let mut users = LocalUsers::new(allowed_users);
+        Listener::new(listener, move |client| users.check(client))?
+    } else {
+        Listener::new(listener, |_| Ok(()))?
+    };
     while let Some(connection) = accept(&mut debugger, &listener, quit)? {
         log::info!("GDB has connected");
         debugger.connected().unwrap_or_else(|error| format!("cannot record again: {error}")).lines().for_each(tell);
@@ -109,13 +128,17 @@ fn accept(debugger: &mut Debugger, listener: &Listener, quit: &AtomicBool) -> an
     Ok(None)
 }
 
+fn is_on_loopback(listener: &TcpListener) -> io::Result<bool> {
+    Ok(listener.local_addr()?.ip().to_canonical().is_loopback())
+}
+
 fn greet(listener: &TcpListener) -> io::Result<()> {
     let address = listener.local_addr()?;
     let port = address.port();
     let host = nix::unistd::gethostname().ok().and_then(|name| name.into_string().ok());
     let host = host.filter(|name| !name.is_empty() && name != "(none)").unwrap_or("THIS_MACHINE".into());
     let mut text = String::new();
-    if !address.ip().is_loopback() {
+    if !is_on_loopback(listener)? {
         text +=
             "etmdb: Warning: anyone who can reach this port can debug with your rights. Prefer loopback and ssh -L.\n";
     }

@@ -57,6 +57,18 @@ fn a_second_client_is_turned_away_and_changes_nothing() {
 }
 
 #[test]
+fn allow_user_is_refused_where_it_would_mislead() {
+    let refusal = |options: &[&str]| {
+        let output = support::run(etmdb().arg("replay").args(options).arg(samples().join("ledger.perf.data")));
+        assert!(!output.status.success());
+        output.stderr
+    };
+    assert_in_order(&refusal(&["--allow-user", "no such user"]), &["this machine has no such user"]);
+    assert_in_order(&refusal(&["--allow-user", "root", "--stdio"]), &["cannot be used with"]);
+    assert_in_order(&refusal(&["--allow-user", "root", "--listen", "0.0.0.0:0"]), &["cannot keep anyone out"]);
+}
+
+#[test]
 fn packets_that_a_browser_posts_are_not_obeyed() {
     let server = replay();
     let mut browser = Remote::open(server.port);

@@ -20,3 +20,4 @@ mod server;
 mod support;
 mod threads;
 mod topologies;
+mod users;
