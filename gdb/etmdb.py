@@ -208,7 +208,7 @@ class Forward(gdb.Command):
                 gdb.write(quote_sources(piece) if self.name == "record instruction-history" else piece)
             return
         if self.name == "record save" and argument.strip():
-            save(evaluate(argument))
+            save(argument)
             return
         with interrupts_held():
             text = ask(f"{self.name} {evaluate(argument)}")

@@ -6,6 +6,7 @@ mod gdb_script;
 mod input;
 mod install_qemu;
 mod listings;
+mod local_users;
 mod logging;
 mod manual;
 mod process;
@@ -16,11 +17,14 @@ mod timeline;
 
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use clap::FromArgMatches;
 
 use crate::capture;
 use crate::debugger::Start;
+use crate::image;
 use crate::progress;
 use crate::report::Plain;
 use arguments::{Arguments, Command, Machine};
@@ -49,6 +53,10 @@ pub fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
+    // Past a limit on file sizes, the default is to die. With a handler, the write fails and can be reported.
+    signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::new(AtomicBool::new(false)))?;
+    image::report_shrunken_files()?;
+
     let mut out = BufWriter::new(io::stdout());
     match command {
         Command::Run(run) => server::serve_process(&run.server, &run.recording, run.machine, Start::Run(&run.command))?,

@@ -106,14 +106,14 @@ pub const COMMANDS: &[Command] = &[
 /// What follows `name` in `line`. Each word may be cut short, as in GDB, down to its first `shortest` letters.
 fn after<'a>(line: &'a str, name: &str, shortest: usize) -> Option<&'a str> {
     name.split(' ').try_fold(line, |rest, word| {
-        let (typed, rest) = rest.split_at(rest.find([' ', '/']).unwrap_or(rest.len()));
+        let (typed, rest) = rest.split_at(rest.find([' ', '\t', '/']).unwrap_or(rest.len()));
         (typed == word || typed.len() >= shortest && word.starts_with(typed)).then_some(rest.trim_start())
     })
 }
 
 impl Debugger {
     pub(super) fn command(&mut self, thread: ThreadId, line: &str) -> Result<String> {
-        let line = line.split_whitespace().collect::<Vec<_>>().join(" ");
+        let line = line.trim();
         // GDB drops the text of a failed `monitor` command if it is being captured, so the script asks this way.
         if let Some(line) = line.strip_prefix("script ") {
             let named = line.strip_prefix('@').and_then(|rest| rest.split_once(' '));
@@ -124,7 +124,7 @@ impl Debugger {
         } else if let Some(line) = line.strip_prefix("quietly ") {
             return self.script_request(thread, line);
         }
-        let (text, moved) = self.user_command(thread, &line)?;
+        let (text, moved) = self.user_command(thread, line)?;
         let text = text + &self.whole_listing()?;
         Ok(if moved {
             text + "To see the new place: maintenance flush register-cache, and then frame. \
@@ -137,6 +137,9 @@ impl Debugger {
     /// The output, and whether any thread moved.
     fn user_command(&mut self, thread: ThreadId, line: &str) -> Result<(String, bool)> {
         (self.client.listing, self.client.saving) = (None, None);
+        // White space only separates words, except in a file's name.
+        let words = line.split_whitespace().collect::<Vec<_>>().join(" ");
+        let line = if after(line, "record save", 3).is_some() { line } else { &words };
         let setting =
             |verb| SETTINGS.iter().find_map(|setting| Some((setting, after(after(line, verb, 3)?, setting.name, 3)?)));
         if let Some(topic) = after(line, "help", 1).or(line.is_empty().then_some("")) {

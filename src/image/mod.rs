@@ -21,7 +21,7 @@ pub use address::{Address, parse_number};
 pub use area::{Area, Keep};
 pub use elf::{Image, Segment, hex};
 pub use exidx::ArmRow;
-pub use file::{map_file, map_open_file};
+pub use file::{map_file, map_open_file, report_shrunken_files};
 pub use lines::SourceLine;
 pub use mapping::{Content, Layers, Mapping, Module};
 pub use space::AddressSpace;

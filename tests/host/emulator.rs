@@ -6,11 +6,10 @@ mod choice_of_qemu;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
-use crate::harness::{Server, etmdb, samples};
+use crate::harness::{Server, etmdb, samples, wait_until};
 use crate::support::gdb::Gdb;
 use crate::support::{self, assert_in_order, leaks, quoted};
 
@@ -31,15 +30,6 @@ impl Program {
 
     fn serve(&self, args: &[&str]) -> Server {
         Server::start("run", |command| command.args(["--emulate", "--"]).arg(&self.path).args(args))
-    }
-}
-
-#[track_caller]
-fn wait_until(mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < support::TIME_LIMIT);
-        std::thread::sleep(Duration::from_millis(5));
     }
 }
 

@@ -29,6 +29,15 @@ pub fn public_data(name: &str) -> PathBuf {
     path.canonicalize().unwrap_or_else(|error| panic!("{}: {error}. See docs/testing.md.", path.display()))
 }
 
+#[track_caller]
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < support::TIME_LIMIT);
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
 /// An etmdb server on a free loopback port. It is killed when dropped.
 pub struct Server {
     pub child: Child,

@@ -160,9 +160,10 @@ fn functions_are_counted_in_pieces_and_ctrl_c_comes_between_them() {
 fn ctrl_c_abandons_a_save_and_leaves_the_old_file() {
     let (program, place) = (rounds(), tempfile::tempdir().unwrap());
     let (old, new) = (place.path().join("old"), place.path().join("new"));
-    fs::write(&old, "precious").unwrap();
     let mut gdb = program.serve().debug();
     gdb.load_script();
+    gdb.run(&format!("record save {}", old.display()));
+    let earlier = fs::read(&old).unwrap();
     gdb.run_all(&["break mark", "continue"]);
     let answer = interrupt_at(&mut gdb, "save-begin", &format!("record save {}", old.display()));
     assert_in_order(&answer, &["Nothing was saved", "Quit"]);
@@ -173,7 +174,7 @@ fn ctrl_c_abandons_a_save_and_leaves_the_old_file() {
     gdb.expect("monitor script save-more", &["Nothing is being saved"]);
 
     gdb.expect(&format!("record save {}", new.display()), &["Saved the history and a core"]);
-    assert_eq!(fs::read(&old).unwrap(), b"precious");
+    assert!(fs::read(&old).unwrap() == earlier);
     assert_eq!(place.path().read_dir().unwrap().count(), 2);
     Server::replay(&new).debug().expect("bt", &["mark ()", " in main ("]);
 }

@@ -1,13 +1,15 @@
-//! A file that is replaced whole or not at all, and that only its owner can read.
+//! The place of a recording. Only an earlier recording is replaced there, whole or not at all.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Seek, SeekFrom, Write};
+use std::io::{self, BufReader, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
-use anyhow::{Context, bail};
-use tempfile::NamedTempFile;
+use anyhow::{Context, anyhow, bail};
+use tempfile::TempPath;
+
+use super::MANIFEST;
+use super::draft::Draft;
+use super::manifest::{FORMAT, Label};
 
 /// The most that is written between two calls of a [`Watcher`].
 const PIECE: usize = 1 << 20;
@@ -23,22 +25,34 @@ impl Destination {
     /// Fails now if saving is sure to fail, so that a long run is not wasted.
     pub fn new(path: &Path) -> anyhow::Result<Self> {
         let destination = Self { path: std::path::absolute(path).context("no file name was given")? };
-        // A rename would replace a device or a link rather than write through it.
-        let names_directory = path.as_os_str().as_encoded_bytes().ends_with(b"/");
-        if names_directory || path.symlink_metadata().is_ok_and(|old| !old.is_file()) {
+        if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
             bail!("cannot save to {}: it is not a regular file. Choose another name.", path.display());
         }
-        destination.draft().map_err(|error| destination.failure(&error))?;
+        destination.check_replaceable()?;
+        Draft::new(destination.directory()).map_err(|error| destination.failure(&error))?;
         Ok(destination)
+    }
+
+    /// Fails if saving would destroy anything but an earlier recording, or an empty file such as `mktemp` makes.
+    fn check_replaceable(&self) -> anyhow::Result<()> {
+        let (path, Ok(old)) = (self.path.display(), self.path.symlink_metadata()) else { return Ok(()) };
+        // A rename would replace a device or a link rather than write through it.
+        if !old.is_file() {
+            bail!("cannot save to {path}: it is not a regular file. Choose another name.");
+        }
+        if old.len() > 0 {
+            let file = File::open(&self.path).map_err(|error| {
+                anyhow!("cannot save to {path}: the file that is there cannot be read: {error}. Choose another name.")
+            })?;
+            if format_of(file).as_deref() != Some(FORMAT) {
+                bail!("cannot save to {path}: that would replace a file that is not a recording. Choose another name.");
+            }
+        }
+        Ok(())
     }
 
     fn directory(&self) -> &Path {
         self.path.parent().unwrap_or(Path::new("/"))
-    }
-
-    /// It has mode 0600, and is removed when dropped.
-    fn draft(&self) -> io::Result<NamedTempFile> {
-        tempfile::Builder::new().prefix(".etmdb-").tempfile_in(self.directory())
     }
 
     pub(super) fn write(
@@ -46,21 +60,24 @@ impl Destination {
         watcher: Watcher<'_>,
         fill: impl FnOnce(&mut BufWriter<Watched<'_>>) -> io::Result<()>,
     ) -> anyhow::Result<()> {
-        // Past a limit on file sizes, the default is to die rather than to fail.
-        let handler = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::new(AtomicBool::new(false)))?;
-        let result = self.draft().and_then(|draft| {
-            let mut out = BufWriter::with_capacity(PIECE, Watched { file: draft.as_file(), watcher });
+        let write_draft = || -> io::Result<TempPath> {
+            let draft = Draft::new(self.directory())?;
+            let mut out = BufWriter::with_capacity(PIECE, Watched { file: draft.file(), watcher });
             fill(&mut out)?;
             out.into_inner()?.file.sync_all()?;
             // That may have taken long, and this is the last chance to keep the old file.
             watcher(0)?;
-            draft.persist(&self.path)?;
-            // Some file systems cannot sync a directory, and the file is in place either way.
-            let _ = File::open(self.directory()).and_then(|directory| directory.sync_all());
-            Ok(())
-        });
-        signal_hook::low_level::unregister(handler);
-        result.map_err(|error| self.failure(&error))
+            draft.name(self.directory())
+        };
+        let draft = write_draft().map_err(|error| self.failure(&error))?;
+        // The program may have made a file of this name since the first check.
+        if let Err(refusal) = self.check_replaceable() {
+            bail!("{refusal} The recording is kept as {}", draft.keep()?.display());
+        }
+        draft.persist(&self.path).map_err(|failed| self.failure(&failed.error))?;
+        // Some file systems cannot sync a directory, and the file is in place either way.
+        let _ = File::open(self.directory()).and_then(|directory| directory.sync_all());
+        Ok(())
     }
 
     fn failure(&self, error: &io::Error) -> anyhow::Error {
@@ -68,8 +85,18 @@ impl Destination {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge => "Make room, or",
             _ => "Check that its directory exists and can be written, or",
         };
-        anyhow::anyhow!("cannot save to {}: {}. {advice} choose another place.", self.path.display(), error.kind())
+        anyhow!("cannot save to {}: {}. {advice} choose another place.", self.path.display(), error.kind())
     }
+}
+
+/// Returns the format that a file's manifest names, if the file is an archive that starts with one.
+fn format_of(file: File) -> Option<String> {
+    let mut archive = tar::Archive::new(BufReader::new(file));
+    let first = archive.entries().ok()?.next()?.ok()?;
+    if *first.path_bytes() != *MANIFEST.as_bytes() {
+        return None;
+    }
+    serde_json::from_reader(first).ok().map(|label: Label| label.format)
 }
 
 pub(super) struct Watched<'a> {

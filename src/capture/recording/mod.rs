@@ -1,6 +1,7 @@
 //! Recordings: one tar archive with a process's history, its code and its core. docs/recording-format.md defines them.
 
 mod destination;
+mod draft;
 mod manifest;
 mod read;
 mod write;

@@ -47,10 +47,11 @@ impl Qemu {
         let version = Version::of(&executable, program.target)?;
 
         // QEMU opens these through our /proc entry. They need no executable directory, and the program inherits none.
+        const NO_ROOM: &str = "cannot make the emulator's files in memory, which need `ulimit -f` to allow 5 MiB";
         let mut plugin = File::from(memfd_create("etmdb-plugin", MFdFlags::MFD_CLOEXEC)?);
-        plugin.write_all(version.plugin())?;
+        plugin.write_all(version.plugin()).context(NO_ROOM)?;
         let memory = File::from(memfd_create("etmdb-channel", MFdFlags::MFD_CLOEXEC)?);
-        let channel = Channel::new(&memory)?;
+        let channel = Channel::new(&memory).context(NO_ROOM)?;
         let [plugin_path, memory_path] =
             [&plugin, &memory].map(|f| format!("/proc/{}/fd/{}", process::id(), f.as_raw_fd()));
 

@@ -13,6 +13,7 @@ mod perf;
 mod perf_data;
 mod recordings;
 mod samples;
+mod saving;
 mod served;
 
 use std::ffi::OsStr;

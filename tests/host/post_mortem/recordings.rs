@@ -10,13 +10,13 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use super::{compile, info, isolated, perf, run};
+use super::{compile, info, isolated, perf};
 use crate::harness::{Server, Session};
 use crate::support::gdb::Gdb;
 use crate::support::{self, Output, quoted, succeed};
 
 /// A directory with a program in it.
-struct Place(TempDir);
+pub struct Place(TempDir);
 
 impl Place {
     fn new(source: &str, flags: &[&str]) -> Self {
@@ -25,11 +25,11 @@ impl Place {
         place
     }
 
-    fn mishaps() -> Self {
+    pub fn mishaps() -> Self {
         Self::new("tests/programs/mishaps.c", &[])
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
 
@@ -40,12 +40,12 @@ impl Place {
         command
     }
 
-    fn record(&self, options: &[&str], arguments: &[&str]) -> Output {
+    pub fn record(&self, options: &[&str], arguments: &[&str]) -> Output {
         support::run(&mut self.recorder(options, arguments))
     }
 
     /// Records a program that runs until the file `go` exists.
-    fn hang(&self) -> Hanging<'_> {
+    pub fn hang(&self) -> Hanging<'_> {
         let log = || fs::OpenOptions::new().create(true).append(true).open(self.path("log")).unwrap();
         let child = self.recorder(&[], &["hang", "go"]).stdin(Stdio::null()).stdout(log()).stderr(log()).spawn();
         let hanging = Hanging { child: child.unwrap(), place: self };
@@ -65,13 +65,13 @@ impl Place {
     }
 }
 
-struct Hanging<'a> {
-    child: Child,
+pub struct Hanging<'a> {
+    pub child: Child,
     place: &'a Place,
 }
 
 impl Hanging<'_> {
-    fn wait_for(&self, text: &str) {
+    pub fn wait_for(&self, text: &str) {
         let (start, log) = (Instant::now(), || fs::read_to_string(self.place.path("log")).unwrap());
         while !log().contains(text) {
             assert!(start.elapsed() < support::TIME_LIMIT, "no {text:?} in {}", log());
@@ -83,7 +83,7 @@ impl Hanging<'_> {
         kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
     }
 
-    fn finish(&mut self) -> Option<i32> {
+    pub fn finish(&mut self) -> Option<i32> {
         fs::write(self.place.path("go"), "").unwrap();
         self.wait_for("done");
         support::wait(&mut self.child).unwrap().code()
@@ -200,25 +200,6 @@ fn sigusr2_saves_and_goes_on_and_sigterm_saves_and_lets_go() {
     hanging.wait_for("Letting the process go. Saved");
     assert!(info(&[&place.path("out")]).0["instructions"].as_u64() > before);
     assert_eq!(hanging.finish(), Some(0));
-}
-
-#[test]
-fn a_failure_to_write_leaves_the_earlier_file() {
-    let place = Place::mishaps();
-    fs::write(place.path("out"), "earlier").unwrap();
-    let mut hanging = place.hang();
-    succeed(Command::new("prlimit").args(["--fsize=100000", "--pid", &hanging.child.id().to_string()]));
-    assert_eq!(hanging.finish(), Some(1));
-    hanging.wait_for("Make room");
-    assert_eq!(fs::read_to_string(place.path("out")).unwrap(), "earlier");
-    assert_eq!(place.0.path().read_dir().unwrap().count(), ["program", "out", "log", "go"].len());
-
-    // A place that cannot work is refused before the program runs.
-    std::os::unix::fs::symlink("program", place.path("link")).unwrap();
-    for (name, reason) in [("absent/out", "its directory exists"), ("link", "not a regular file")] {
-        let output = run(&[&"record", &"-o", &place.path(name), &place.path("program")]);
-        assert!(output.stderr.contains(reason) && !output.stderr.contains("Recording"), "{}", output.stderr);
-    }
 }
 
 #[test]
