@@ -147,15 +147,14 @@ need_opencsd() {
     fi
 }
 
-# Puts on PATH a perf that decodes CoreSight trace. Debian's does, and Ubuntu's does not.
+# Puts Debian 12's perf 6.1 on PATH. Later ones refuse the files that it wrote, and Ubuntu's decodes no CoreSight trace.
 need_perf() {
-    local prefix=$ETMDB_CACHE/perf
-    if [[ ! -d $prefix ]]; then
-        ! is_debian || need_packages linux-perf=perf
-        [[ $(ldd "$(command -v perf)" 2>&1) != *opencsd* ]] || return 0
-        unpack_program "$prefix" bookworm linux-perf perf
+    if grep -qx 'VERSION_CODENAME=bookworm' /etc/os-release; then
+        need_packages linux-perf=perf
+        [[ $(perf version) != 'perf version 6.1.'* ]] || return 0
     fi
-    PATH=$prefix/bin:$PATH
+    unpack_program "$ETMDB_CACHE/perf" bookworm linux-perf perf
+    PATH=$ETMDB_CACHE/perf/bin:$PATH
 }
 
 # What the tests of perf.data, cores and recordings compare with.

@@ -90,7 +90,9 @@ fn elf_gives_code_symbols_and_lines_and_is_the_program() {
     let mut gdb = Server::start("replay", |command| command.arg(snapshot.path()).arg("--elf").arg(&ledger)).debug();
     gdb.expect("bt", &["#0  interest (", "#1  0x0000000000400864 in settle ("]);
     gdb.expect("reverse-stepi", &["0x0000000000400860 in settle (", "ledger.c:33\n"]);
-    gdb.expect("reverse-step", &["33\t"]);
+    // GDB 13 goes to the start of this line, and GDB 16 to the line before.
+    gdb.run("reverse-step");
+    gdb.expect("print $pc >= 0x400848 && $pc < 0x400860", &["= 1\n"]);
 }
 
 #[test]

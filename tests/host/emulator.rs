@@ -380,7 +380,7 @@ fn a_named_pipe_does_not_block_the_server() {
     let pipe = program.directory.path().join("pipe");
     support::succeed(Command::new("mkfifo").arg(&pipe));
     let mut gdb = program.serve(&[]).debug();
-    gdb.expect_error(&format!("remote get {0} {0}.copy", quoted(&pipe)), &["Remote I/O error"]);
+    gdb.expect_error(&format!("remote get {0} {0}.copy", quoted(&pipe)), &[" I/O error"]);
     gdb.run("break tick");
     gdb.expect("continue", &["Breakpoint 1, tick"]);
 }

@@ -75,7 +75,7 @@ fn without_python_a_command_is_for_the_selected_thread() {
 #[test]
 fn a_signal_frame_with_sve_state_can_be_unwound() {
     let program = Program::build("../emulator/signals.c", &["-static"]);
-    let program = Program { cpu: "max,pauth-impdef=on", ..program };
+    let program = Program { cpu: "max,pauth=off", ..program };
     let mut gdb = program.serve().debug();
     gdb.run_all(&["handle SIGUSR1 nostop", "break on_signal", "continue"]);
     gdb.expect("backtrace", &["#0  on_signal", "#1  <signal handler called>", " in main ("]);

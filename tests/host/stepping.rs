@@ -212,8 +212,12 @@ fn reverse_step_goes_through_lazy_binding_and_into_a_library_that_is_gone() {
     assert_eq!(stack(&mut gdb), "plugin_entry visit main");
     gdb.run_all(&["tbreak callback", "reverse-continue"]);
     assert_eq!(stack(&mut gdb), "callback hidden plugin_entry visit main");
-    gdb.run_all(&["next", "next"]);
-    assert!(stack(&mut gdb).ends_with("plugin_entry visit main"));
+    gdb.run("next");
+    // Only some compilers give the one-line function a place to stop at after its call.
+    if stack(&mut gdb) == "hidden plugin_entry visit main" {
+        gdb.run("next");
+    }
+    assert_eq!(stack(&mut gdb), "plugin_entry visit main");
     gdb.expect("continue", &["No more reverse-execution history"]);
     gdb.expect("info sharedlibrary plugin.so$", &["No shared libraries matched"]);
     gdb.expect("continue", &["exited normally"]);

@@ -116,8 +116,10 @@ fn a_watchpoint_finds_another_thread_and_a_system_call() {
 
     let mut gdb = program.serve("read", "100").debug();
     gdb.run_all(&["continue", "watch -l order->quantity"]);
-    gdb.expect("reverse-continue", &["Old value = 14648\nNew value = 5\n", "read ()"]);
-    gdb.expect("backtrace 2", &["read ()", " in main ("]);
+    gdb.expect("reverse-continue", &["Old value = 14648\nNew value = 5\n"]);
+    gdb.expect("x/i $pc", &["\tsvc\t"]);
+    // From glibc 2.41 on, read() makes the call in functions of its own.
+    gdb.expect("backtrace", &["read ()", " in main ("]);
 }
 
 #[test]

@@ -7,7 +7,8 @@ use crate::support::assert_in_order;
 fn answers(bench: &Bench, variables: &str, options: &str) -> ([String; 3], String) {
     let server = bench.start(&format!("{variables} exec etmdb replay --listen 127.0.0.1:4711 {options} users.etmdb"));
     server.wait_for_output("Listening on");
-    let answers = ["ann", "bob", "root"].map(|user| bench.succeed(&format!("su {user} -c 'nc 127.0.0.1 4711 -e ./ask'")));
+    let answers =
+        ["ann", "bob", "root"].map(|user| bench.succeed(&format!("su {user} -c 'nc 127.0.0.1 4711 -e ./ask'")));
     bench.succeed(&format!("kill {}", server.pid()));
     assert_eq!(server.wait(), 0);
     (answers, server.output())

@@ -176,7 +176,10 @@ fn a_signature_is_the_same_across_builds_and_data_and_differs_between_causes() {
         assert_eq!(signature("list"), "SIGSEGV: value_of < second_value < list < main");
         assert_eq!(signature("handler"), "SIGSEGV: value_of < second_value < list < on_signal");
         assert_eq!(signature("overflow"), "SIGSEGV: recursion in ping, pong");
-        assert!(signature("assert").as_str().unwrap().ends_with("__assert_fail < check < main"));
+        // In a shared glibc 2.41, __assert_fail leaves by a tail call to a function that has no name.
+        let asserted = signature("assert").as_str().unwrap().replace("__assert_fail_base < ", "");
+        let may_be_nameless = flags.contains(&"-pie") && asserted == "SIGABRT: check < main";
+        assert!(asserted == "SIGABRT: __assert_fail < check < main" || may_be_nameless, "{asserted}");
         let exit = crash(&program, &["exit"]);
         assert_eq!((&exit["signature"], &exit["exit_status"]), (&Value::Null, &json!(3)));
     }
