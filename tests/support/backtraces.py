@@ -1,8 +1,11 @@
 """Prints GDB's backtrace at many points of a run, for tests/host/backtraces.rs."""
 
 import collections
+import contextlib
 import functools
+import itertools
 import re
+import struct
 
 import gdb
 
@@ -15,10 +18,17 @@ OTHER_POINTS = 120
 
 # Code that has no symbol in a stripped AArch64 file, each by an instruction at its start.
 NAMELESS = {0xA9BF7BF0: "<PLT header>", 0xA9405013: "__longjmp"}
+# In glibc 2.41, __longjmp makes a call before it comes to that instruction.
+LONGJMP_OPENING = struct.Struct("<8I")
 
 
 @functools.cache
 def recognise(pc):
+    with contextlib.suppress(gdb.MemoryError):
+        ahead = LONGJMP_OPENING.unpack(gdb.selected_inferior().read_memory(pc, LONGJMP_OPENING.size))
+        same_function = itertools.takewhile(lambda opcode: opcode >> 25 != 0x6B, ahead)
+        if "__longjmp" in map(NAMELESS.get, same_function):
+            return "__longjmp"
     for address in range(pc + 4, pc - 256, -4):
         try:
             opcode = int.from_bytes(gdb.selected_inferior().read_memory(address, 4), "little")

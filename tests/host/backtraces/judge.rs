@@ -21,6 +21,8 @@ enum Shortfall {
     PltHeader,
     /// etmdb cannot follow some 32-bit assembly that has no table, such as memcpy. It says that the caller is unknown.
     Assembly,
+    /// With no DWARF, etmdb loses the caller in the cases of the A32 jump table that GCC 14 makes with `add pc, pc, rN`.
+    JumpTable,
     /// Nothing has called the code that a coroutine returns to, so its second frame is false. In 32-bit code that is an
     /// unknown caller. In 64-bit code it is the start of that same code, which is still in lr, as in a live GDB.
     CoroutineExit,
@@ -34,6 +36,7 @@ impl Shortfall {
             Self::Longjmp => 130,
             Self::PltHeader => 12,
             Self::Assembly => 6,
+            Self::JumpTable => 8,
             Self::CoroutineExit => 6,
         }
     }
@@ -63,6 +66,8 @@ impl Shortfall {
             Some(Self::PltHeader)
         } else if !innermost.has_line() && addresses[1..] == [UNKNOWN_CALLER] {
             Some(Self::Assembly)
+        } else if innermost.function() == "by_table" && !innermost.has_line() && addresses.len() == 1 {
+            Some(Self::JumpTable)
         } else {
             None
         }

@@ -45,7 +45,9 @@ struct Stack {
 
 impl Stack {
     fn entered_at(block: &Block) -> Self {
-        Self { first_sp: block.sp, calls: vec![Call { return_address: block.lr, sp: block.sp }] }
+        // glibc 2.41 starts a coroutine with no return address.
+        let calls = if block.lr == 0 { Vec::new() } else { vec![Call { return_address: block.lr, sp: block.sp }] };
+        Self { first_sp: block.sp, calls }
     }
 
     fn is_in_innermost_frame(&self, sp: u64) -> bool {
