@@ -7,7 +7,6 @@ use std::{env, fs};
 use nix::unistd::{Uid, User};
 
 use super::tell;
-use crate::report::Plain;
 
 /// The kernel lists its sockets a page at a time, and may skip one while others close.
 const LOOKS: usize = 3;
@@ -31,10 +30,8 @@ impl LocalUsers {
     pub fn check(&mut self, client: &TcpStream) -> Result<(), String> {
         let reason = match owner_of_peer(client) {
             Some(uid) if self.admitted.contains(&uid) => return Ok(()),
-            Some(uid) => {
-                let name = User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |user| user.name);
-                format!("user {0} may not use this server. To let them, start it with --allow-user {0}", Plain(name))
-            }
+            // Looking up a name would let a stranger make us wait for, or crash in, the system's name services.
+            Some(uid) => format!("user {uid} may not use this server. To let them, start it with --allow-user {uid}"),
             None => "/proc/net/tcp does not say whose connection this is. If that persists, use --stdio".into(),
         };
         if self.reported.insert(reason.clone()) {

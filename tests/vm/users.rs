@@ -28,8 +28,8 @@ fn a_server_admits_root_the_user_behind_sudo_and_those_that_it_is_told_to() {
         ("", "--allow-user 1000 --allow-user bob", [true, true, true]),
     ] {
         let (answers, log) = answers(&bench, variables, options);
-        for ((user, answer), is_admitted) in ["ann", "bob", "root"].iter().zip(answers).zip(admitted) {
-            let advice = format!("start it with --allow-user {user}");
+        for ((uid, answer), is_admitted) in [1000, 1001, 0].iter().zip(answers).zip(admitted) {
+            let advice = format!("start it with --allow-user {uid}");
             assert_in_order(&answer, &[if is_admitted { "$T05" } else { &advice }]);
             assert_eq!(log.contains(&advice), !is_admitted, "{log}");
         }

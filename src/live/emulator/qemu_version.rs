@@ -74,7 +74,7 @@ impl Version {
     pub fn explain_failed_start(self, qemu: &OsStr, target: &Target) -> anyhow::Error {
         let name = qemu.display();
         if ask(qemu, "-help").is_ok_and(|help| !help.contains("\n-plugin ")) {
-            anyhow!("{name} (QEMU {self}) cannot load plugins, as no static build can. {}", remedy(target))
+            anyhow!("{name} (QEMU {self}) cannot load plugins. No static build can. {}", remedy(target))
         } else if self > NEWEST_TESTED {
             anyhow!("{name} did not start the program, and QEMU {self} is newer than etmdb knows. {}", remedy(target))
         } else {
