@@ -118,8 +118,8 @@ fn a_watchpoint_finds_another_thread_and_a_system_call() {
     gdb.run_all(&["continue", "watch -l order->quantity"]);
     gdb.expect("reverse-continue", &["Old value = 14648\nNew value = 5\n"]);
     gdb.expect("x/i $pc", &["\tsvc\t"]);
-    // From glibc 2.41 on, read() makes the call in functions of its own.
-    gdb.expect("backtrace", &["read ()", " in main ("]);
+    // In glibc 2.41, read() leaves by a tail call, so only its caller's line names it.
+    gdb.expect("frame function main", &[" in main (", "\n59\t", "read("]);
 }
 
 #[test]
