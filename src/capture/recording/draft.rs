@@ -14,9 +14,9 @@ const PREFIX: &str = "etmdb-draft-";
 
 /// A new file of mode 0600, which is removed when dropped.
 pub(super) enum Draft {
-    /// The kernel removes this one even if we are killed.
+    /// A draft with no name, which the kernel removes even if we are killed.
     Nameless(File),
-    /// For file systems without `O_TMPFILE`, such as NFS and FAT.
+    /// A draft with a temporary name, for file systems without `O_TMPFILE`, such as NFS and FAT.
     Named(NamedTempFile),
 }
 

@@ -21,7 +21,7 @@ enum Shortfall {
     PltHeader,
     /// etmdb cannot follow some 32-bit assembly that has no table, such as memcpy. It says that the caller is unknown.
     Assembly,
-    /// With no DWARF, etmdb loses the caller in the cases of the A32 jump table that GCC 14 makes with `add pc, pc, rN`.
+    /// A case of an A32 jump table that GCC 14 enters by `add pc, pc, rN`. With no DWARF, the backtrace ends there.
     JumpTable,
     /// Nothing has called the code that a coroutine returns to, so its second frame is false. In 32-bit code that is an
     /// unknown caller. In 64-bit code it is the start of that same code, which is still in lr, as in a live GDB.

@@ -26,7 +26,7 @@ impl Frame {
 }
 
 pub struct Backtrace {
-    /// From the innermost out.
+    /// The frames, from the innermost out.
     pub frames: Vec<Frame>,
 }
 

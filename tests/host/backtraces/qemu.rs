@@ -87,7 +87,7 @@ pub struct Block {
     pub code: Vec<u8>,
     pub set: InstructionSet,
     pub sp: u64,
-    /// Without the bit that stands for Thumb.
+    /// The link register, without the bit that stands for Thumb.
     pub lr: u64,
     /// The name of the signal whose handler starts with this block.
     pub signal: Option<String>,

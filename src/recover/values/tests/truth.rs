@@ -17,9 +17,9 @@ use crate::recover::values::{Evidence, Landmark, Location, Values};
 
 /// How many of a history's last instructions count, where there is only a core.
 const TAIL: u64 = 10_000;
-/// At how many places in a run all known memory is compared with the process's.
+/// The number of places in a run at which all known memory is compared with the process's.
 const SAMPLES: usize = 6;
-/// With the system calls logged, at least this much memory is known at each of them.
+/// The fewest bytes that must be known at each sample, when the system calls are logged.
 const LEAST_BYTES: usize = 16 << 10;
 
 /// Finds the registers that an instruction reads, by Capstone.
