@@ -2,6 +2,7 @@
 
 /// Selects the register layout that GDB is told about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Architecture {
     /// 64-bit Arm, with the registers of [`aarch64`].
@@ -27,6 +28,7 @@ impl Architecture {
 
 /// A register, by its number in the target description.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Register(pub u16);
 
 /// The registers of [`Architecture::AArch64`].
@@ -97,6 +99,7 @@ pub mod arm {
 
 /// The registers of one thread. Those never set are unavailable.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Registers(Vec<Option<u128>>);
 
 impl Registers {

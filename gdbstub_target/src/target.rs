@@ -29,6 +29,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// A thread, by the kernel's number for it. Never zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct ThreadId(pub u32);
 
 impl fmt::Display for ThreadId {
@@ -48,6 +49,7 @@ pub struct Thread {
 
 /// A signal, by its Linux number. The server translates to and from GDB's numbering.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Signal(pub i32);
 
 impl Signal {
@@ -59,6 +61,7 @@ impl Signal {
 
 /// The accesses that trigger a watchpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Watch {
     /// Stores.
     Write,
@@ -70,6 +73,7 @@ pub enum Watch {
 
 /// A place at which to stop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Breakpoint {
     /// A trap instruction over the `length` bytes at `address`.
     Software {
@@ -98,6 +102,7 @@ pub enum Breakpoint {
 
 /// What one thread does when the target resumes forward.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Action {
     /// Run, after taking the signal if there is one.
     Continue(Option<Signal>),
@@ -125,6 +130,7 @@ pub enum Resume {
 
 /// Why the target stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum StopReason {
     /// A step or a range step is complete.
@@ -159,6 +165,7 @@ pub enum StopReason {
 
 /// A stop of the whole target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Stop {
     /// The thread that caused it.
     pub thread: ThreadId,
