@@ -2,6 +2,7 @@
 # Sourced after deps.sh. Other versions of the programs that etmdb works with, installed aside for `scripts/test --all`.
 
 GDB_16=$ETMDB_CACHE/gdb-trixie/bin/gdb-multiarch
+GDB_SUITE=$ETMDB_CACHE/gdb-suite/gdb/testsuite
 LLDB_21=$ETMDB_CACHE/lldb-trixie/bin/lldb-21
 
 need_gdb_16() {
@@ -40,4 +41,16 @@ need_built_qemu() {
     ) >"$work/log" 2>&1 || die "cannot build QEMU $1: see $work/log"
     mv "$work/bin" "$prefix"
     rm -rf "$work"
+}
+
+# GDB 16's own tests, and DejaGnu, which runs them. They are under the GPL, so they stay out of the checkout.
+need_gdb_suite() {
+    local prefix=${GDB_SUITE%/gdb/testsuite}
+    local new=$prefix.new
+    need_packages dejagnu=runtest xz-utils=xz
+    [[ ! -d $prefix ]] || return 0
+    unpack_packages "$new" trixie "$(dpkg --print-architecture)" gdb-source
+    tar -xf "$new/usr/src/gdb.tar.xz" -C "$new" --strip-components=1 gdb/gdb/testsuite gdb/include/dwarf2.{h,def}
+    rm -rf "${new:?}/usr"
+    mv "$new" "$prefix"
 }
