@@ -39,6 +39,8 @@ pub struct Adapter<'a> {
     pub is_extended: bool,
     /// Whether the client is LLDB rather than GDB.
     pub is_lldb: bool,
+    /// Whether the client can be told that no resumed thread is left.
+    pub takes_no_resumed: bool,
     /// What GDB has asked for and the server has yet to start.
     pub request: Option<Resume>,
     pub family: Family,
@@ -58,6 +60,7 @@ impl<'a> Adapter<'a> {
             reads_for_process: false,
             is_extended: false,
             is_lldb: false,
+            takes_no_resumed: false,
             request: None,
             family: Family::default(),
             actions: Vec::new(),

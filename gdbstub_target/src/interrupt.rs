@@ -45,9 +45,13 @@ impl Interrupt {
         const INTERRUPTED: StopReason = Signal(crate::Signal::INT);
         let reason = if self.is_owed && reason == Stepped { INTERRUPTED } else { reason };
         self.sequel = match reason {
-            INTERRUPTED | Signal(crate::Signal(0)) | HistoryBegin | HistoryEnd | Exited(_) | Killed(_) => {
-                Sequel::Prompt
-            }
+            INTERRUPTED
+            | Signal(crate::Signal(0))
+            | HistoryBegin
+            | HistoryEnd
+            | NoneResumed
+            | Exited(_)
+            | Killed(_) => Sequel::Prompt,
             Stepped | SoftwareBreakpoint | HardwareBreakpoint | Watchpoint(..) | Signal(_) => Sequel::Either,
             LibrariesChanged | Forked(_) | Vforked(_) | VforkDone | Executed => Sequel::Passing,
         };

@@ -205,6 +205,13 @@ impl<'a> Server<'a, '_> {
         match (stop, machine) {
             (Some(stop), Machine::Running(running)) => {
                 let stop = Stop { reason: self.interrupt.stop(stop.reason), ..stop };
+                if stop.reason == StopReason::NoneResumed && self.adapter.takes_no_resumed {
+                    // `gdbstub` lacks this reply. It is given one that also leaves the selected thread as it is.
+                    let stand_in = MultiThreadStopReason::DoneStep;
+                    let mut machine = running.report_stop(&mut self.adapter, stand_in).map_err(protocol_error)?;
+                    take_written(&mut machine);
+                    return self.send(b"N").map(|()| machine);
+                }
                 let event = self.adapter.announce(stop.reason);
                 self.adapter.selected = stop.thread;
                 let mut machine = running.report_stop(&mut self.adapter, stop_reason(stop)).map_err(protocol_error)?;
@@ -217,13 +224,7 @@ impl<'a> Server<'a, '_> {
 
     /// Sends the packet that `gdbstub` has written, if any, with `suffix` added.
     fn forward(&mut self, machine: &mut Machine<'a>, suffix: &str) -> io::Result<()> {
-        let outbox = match machine {
-            Machine::Idle(state) => state.borrow_conn(),
-            Machine::Running(state) => state.borrow_conn(),
-            Machine::CtrlCInterrupt(state) => state.borrow_conn(),
-            Machine::Disconnected(state) => state.borrow_conn(),
-        };
-        let written = std::mem::take(&mut outbox.0);
+        let written = take_written(machine);
         match written.strip_prefix(b"+").unwrap_or(&written) {
             [b'$', body @ .., b'#', _, _] => self.send(&[body, suffix.as_bytes()].concat()),
             _ => Ok(()),
@@ -243,6 +244,17 @@ impl<'a> Server<'a, '_> {
     }
 }
 
+/// Takes what `gdbstub` has written since the last call.
+fn take_written(machine: &mut Machine<'_>) -> Vec<u8> {
+    let outbox = match machine {
+        Machine::Idle(state) => state.borrow_conn(),
+        Machine::Running(state) => state.borrow_conn(),
+        Machine::CtrlCInterrupt(state) => state.borrow_conn(),
+        Machine::Disconnected(state) => state.borrow_conn(),
+    };
+    std::mem::take(&mut outbox.0)
+}
+
 fn stop_reason(stop: Stop) -> MultiThreadStopReason<u64> {
     use MultiThreadStopReason as Gdb;
     let tid = nonzero(stop.thread.0);
@@ -260,6 +272,7 @@ fn stop_reason(stop: Stop) -> MultiThreadStopReason<u64> {
         StopReason::Watchpoint(Watch::Read, addr) => Gdb::Watch { tid, kind: WatchKind::Read, addr },
         StopReason::Watchpoint(Watch::Access, addr) => Gdb::Watch { tid, kind: WatchKind::ReadWrite, addr },
         StopReason::Signal(number) => Gdb::SignalWithThread { tid, signal: signal(number) },
+        StopReason::NoneResumed => Gdb::SignalWithThread { tid, signal: GdbSignal::SIGZERO },
         StopReason::LibrariesChanged => Gdb::Library(tid),
         StopReason::HistoryBegin => Gdb::ReplayLog { tid: Some(tid), pos: ReplayLogPosition::Begin },
         StopReason::HistoryEnd => Gdb::ReplayLog { tid: Some(tid), pos: ReplayLogPosition::End },

@@ -153,6 +153,8 @@ pub enum StopReason {
     VforkDone,
     /// The process has called exec. It has one thread, no breakpoints, and perhaps another architecture.
     Executed,
+    /// Every thread that was resumed has exited. The stop names one of those that were held.
+    NoneResumed,
     /// There is no earlier history.
     HistoryBegin,
     /// There is no later history.

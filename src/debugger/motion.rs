@@ -129,7 +129,9 @@ impl Debugger {
                     return Ok(None);
                 };
                 let sequel = self.client.after_step.take();
-                if let Some(resume) = sequel.filter(|_| stop.reason == StopReason::Stepped && !is_interrupted) {
+                // The step may be the thread's last.
+                let has_stepped = matches!(stop.reason, StopReason::Stepped | StopReason::NoneResumed);
+                if let Some(resume) = sequel.filter(|_| has_stepped && !is_interrupted) {
                     return self.start(resume).map(|()| None);
                 }
                 self.motion = Motion::Decoding { stop, is_interrupted };

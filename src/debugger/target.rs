@@ -78,6 +78,9 @@ impl Target for Debugger {
     }
 
     fn read_memory(&mut self, thread: ThreadId, address: u64, buffer: &mut [u8]) -> usize {
+        // GDB stays with a thread that has exited under scheduler locking, but means the process as it is.
+        let has_exited = matches!(&self.subject, Subject::Live(live) if !live.alive.contains(&thread));
+        let thread = if has_exited && self.positions.is_empty() { self.current } else { thread };
         match self.past(thread) {
             Some(position) => self.read_past(thread, position, Address(address), buffer),
             None => self.subject.read_memory(Address(address), buffer),

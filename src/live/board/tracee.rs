@@ -207,7 +207,7 @@ impl Tracee {
             }
             if self.all_held() {
                 // The only thread that GDB resumed has exited, so nothing else would ever end the run.
-                return Ok(Some(Stop { thread: self.live_thread(), reason: StopReason::Signal(Signal(0)) }));
+                return Ok(Some(Stop { thread: self.live_thread(), reason: StopReason::NoneResumed }));
             }
             let waiting = self.tasks.iter().find(|task| task.unreported && task.motion != Motion::Held);
             self.first = waiting.and_then(|t| Some(Stop { thread: t.id, reason: StopReason::Signal(t.signal?) }));
