@@ -1,5 +1,6 @@
 //! The program's files as GDB sees them, which in the past include libraries that have since been unloaded.
 
+use std::collections::HashMap;
 use std::io::{Cursor, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,6 +10,35 @@ use gdbstub_target::{Breakpoint, Library, LibraryList, OpenFile, Result, ThreadI
 use super::replay::site;
 use super::{Debugger, Subject};
 use crate::image::{Address, AddressSpace, Module};
+
+/// What the dynamic linker of a live process has said of each library, by its file and its bias.
+///
+/// The linker's name may be a link, or lie in a sysroot. GDB takes a library under another name for a new one, and drops
+/// the symbols and breakpoints that it had. So these outlast the library and the process.
+#[derive(Default)]
+pub(super) struct LinkMapEntries(HashMap<(PathBuf, u64), Library>);
+
+impl LinkMapEntries {
+    fn note(&mut self, list: &LibraryList, code: &AddressSpace) {
+        for library in &list.libraries {
+            if let Some(module) = module_of(library, code) {
+                self.0.insert((module.image.path.clone(), module.bias), library.clone());
+            }
+        }
+    }
+
+    fn get(&self, module: &Module) -> Option<&Library> {
+        self.0.get(&(module.image.path.clone(), module.bias))
+    }
+
+    /// Returns the entry for a library that has been unloaded. Its link map may since have become another's.
+    fn unloaded(&self, module: &Module) -> Library {
+        match self.get(module) {
+            Some(Library { path, .. }) if path.is_absolute() => Library { path: path.clone(), ..library(module) },
+            _ => library(module),
+        }
+    }
+}
 
 impl Debugger {
     /// The code at the end of the thread's history.
@@ -49,19 +79,21 @@ impl Debugger {
     pub(super) fn library_list(&mut self) -> Result<LibraryList> {
         let latest = self.latest_code(self.current);
         let mut list = match &mut self.subject {
-            Subject::Live(live) => live.process.libraries()?,
+            Subject::Live(live) => {
+                let list = live.process.libraries()?;
+                self.link_map_entries.note(&list, &latest);
+                list
+            }
             Subject::File(file) => {
                 let libraries = latest.modules().iter().filter(|&module| Some(module) != file.program.as_ref());
-                file.with_link_maps(libraries.map(library).collect())
+                let entry = |module| self.link_map_entries.get(module).cloned().unwrap_or_else(|| library(module));
+                file.with_link_maps(libraries.map(entry).collect())
             }
         };
         // What was loaded later in the same place gives way.
         let is_hidden = |module: &Module| self.client.past_libraries.iter().any(|past| overlaps(module, past));
-        list.libraries.retain(|library| {
-            let module = latest.modules().iter().find(|module| module.range().contains(&Address(library.dynamic)));
-            !module.is_some_and(is_hidden)
-        });
-        list.libraries.extend(self.client.past_libraries.iter().map(library));
+        list.libraries.retain(|library| !module_of(library, &latest).is_some_and(is_hidden));
+        list.libraries.extend(self.client.past_libraries.iter().map(|module| self.link_map_entries.unloaded(module)));
         let is_listed =
             |module: &&Module| list.libraries.iter().any(|library| module.range().contains(&Address(library.dynamic)));
         let listed = latest.modules().iter().filter(|module| is_listed(module) && !is_hidden(module));
@@ -90,7 +122,9 @@ impl Debugger {
         {
             return Ok(Box::new(Cursor::new(bytes)));
         }
-        let named = |module: &&Module| gdb_name(module) == path;
+        let named = |module: &&Module| {
+            gdb_name(module) == path || self.link_map_entries.get(module).is_some_and(|entry| entry.path == path)
+        };
         let module = match (&mut self.subject, self.client.past_libraries.iter().find(named)) {
             (_, Some(past)) => Some(past),
             (Subject::Live(live), None) => return live.process.open_file(path),
@@ -106,7 +140,12 @@ impl Debugger {
                 program => program.iter().chain(latest.modules()).find(named),
             },
         };
-        let module = module.ok_or_else(|| std::io::Error::from(std::io::ErrorKind::NotFound))?;
+        let module = match (module, &mut self.ended) {
+            (Some(module), _) => module,
+            // A process that has ended leaves its debug files where they were, but not its number.
+            (None, Some((live, _))) if !path.starts_with("/proc") => return live.process.open_file(path),
+            (None, _) => return Err(std::io::Error::from(std::io::ErrorKind::NotFound).into()),
+        };
         if module.bias != 0 && !module.image.headers.relocatable {
             // A kernel moves itself whatever its header says, but GDB moves only a file of type ET_DYN.
             let bytes = &module.image.bytes;
@@ -139,6 +178,10 @@ impl Debugger {
 /// GDB fetches a file from the server only if its name is absolute.
 pub(super) fn gdb_name(module: &Module) -> PathBuf {
     Path::new("/").join(&module.image.path)
+}
+
+fn module_of<'a>(library: &Library, code: &'a AddressSpace) -> Option<&'a Module> {
+    code.modules().iter().find(|module| module.range().contains(&Address(library.dynamic)))
 }
 
 fn library(module: &Module) -> Library {

@@ -148,6 +148,7 @@ pub struct Debugger {
     lead: Option<ThreadId>,
     motion: motion::Motion,
     layouts: Layouts,
+    link_map_entries: libraries::LinkMapEntries,
     landmarks: landmarks::Landmarks,
     /// The frames that GDB asked about last.
     frames: Option<((ThreadId, Position), Frames)>,
@@ -178,6 +179,7 @@ impl Debugger {
             lead: None,
             motion: motion::Motion::Idle,
             layouts: Layouts::default(),
+            link_map_entries: Default::default(),
             landmarks: Default::default(),
             frames: None,
             signature_masks: None,
