@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 const PLUGIN: &str = "src/live/emulator/plugin";
+const SOURCES: [&str; 6] = ["plugin.c", "aarch32.c", "link.c", "patch.c", "stop.c", "turns.c"];
 
 macro_rules! layout {
     ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)*) => {
@@ -27,7 +28,7 @@ fn main() {
             .args(["-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-s"])
             .arg(format!("-DINTERFACE={interface}"))
             .args(LAYOUT.iter().map(|(name, value)| format!("-D{name}={value}u")))
-            .args(["plugin.c", "aarch32.c", "turns.c", "stop.c"].map(|file| format!("{PLUGIN}/{file}")))
+            .args(SOURCES.map(|file| format!("{PLUGIN}/{file}")))
             .arg("-o")
             .arg(directory.join(format!("plugin-{interface}.so")))
             .status()

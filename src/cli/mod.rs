@@ -53,6 +53,7 @@ pub fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
+    crate::live::note_ignored_signals();
     // Past a limit on file sizes, the default is to die. With a handler, the write fails and can be reported.
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::new(AtomicBool::new(false)))?;
     image::report_shrunken_files()?;

@@ -2,6 +2,10 @@
 
 mod aarch32;
 mod choice_of_qemu;
+mod debuggee;
+mod libraries;
+mod proc_files;
+mod run_control;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,15 +21,30 @@ use crate::support::{self, assert_in_order, leaks, quoted};
 struct Program {
     path: PathBuf,
     directory: TempDir,
+    /// The cross compiler's prefix.
+    triple: &'static str,
 }
 
 impl Program {
+    /// The program is 32-bit if the flags name one of those instruction sets.
     fn build(source: &str, flags: &[&str]) -> Self {
+        let is_32_bit = flags.iter().any(|flag| ["-marm", "-mthumb"].contains(flag));
+        let triple = if is_32_bit { "arm-linux-gnueabihf" } else { "aarch64-linux-gnu" };
         let directory = TempDir::new().unwrap();
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/emulator").join(source);
         let path = directory.path().join(source.file_stem().unwrap());
-        support::succeed(Command::new("aarch64-linux-gnu-gcc").arg("-g").arg(source).args(flags).arg("-o").arg(&path));
-        Self { path, directory }
+        support::succeed(Command::new(format!("{triple}-gcc")).arg("-g").arg(source).args(flags).arg("-o").arg(&path));
+        Self { path, directory, triple }
+    }
+
+    /// Returns the QEMU that runs it without etmdb.
+    fn qemu(&self) -> String {
+        let (variable, usual) = if self.triple.starts_with("arm") {
+            ("ETMDB_QEMU_ARM", "qemu-arm")
+        } else {
+            ("ETMDB_QEMU", "qemu-aarch64")
+        };
+        std::env::var(variable).unwrap_or(usual.into())
     }
 
     fn serve(&self, args: &[&str]) -> Server {
@@ -305,29 +324,11 @@ fn a_detached_program_runs_to_its_end() {
 #[test]
 fn a_program_that_leaves_the_emulator_is_explained() {
     let program = Program::build("escape.c", &["-static"]);
-    for (way, expected) in [
-        ("exec", &["called exec", "exited with code 05"][..]),
-        ("kill", &["terminated with signal SIGKILL"]),
-        ("close", &["closed the descriptor of QEMU's GDB stub", "SIGKILL"]),
-    ] {
+    for (way, expected) in
+        [("exec", &["called exec", "exited with code 05"][..]), ("kill", &["terminated with signal SIGKILL"])]
+    {
         program.serve(&[way]).debug().expect("continue", expected);
     }
-}
-
-#[test]
-fn no_qemu_outlives_a_killed_etmdb() {
-    let program = Program::build("orphans.c", &["-static"]);
-    // Only etmdb and the two QEMUs hold this pipe open.
-    let (mut reader, writer) = std::io::pipe().unwrap();
-    let mut server =
-        Server::start("run", |command| command.args(["--emulate", "--"]).arg(&program.path).stdout(writer));
-    let mut gdb = server.connect();
-    let waiting = std::thread::spawn(move || gdb.expect_error("continue", &["Remote connection closed"]));
-    wait_until(|| server.log().matches("ready\n").count() == 2);
-    server.child.kill().unwrap();
-    let closed = std::thread::spawn(move || std::io::copy(&mut reader, &mut std::io::sink()).unwrap());
-    wait_until(|| closed.is_finished());
-    waiting.join().unwrap();
 }
 
 #[test]

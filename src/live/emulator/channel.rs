@@ -3,10 +3,12 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use gdbstub_target::ThreadId;
 use memmap2::MmapRaw;
+use nix::sys::mman::ProtFlags;
 
 use crate::capture::CallLog;
 use crate::capture::system_calls::Return;
@@ -35,6 +37,9 @@ pub enum Event {
     Return(Box<Return>),
     Exiting { is_group: bool },
     Unmap(Range<Address>),
+    Protect { range: Range<Address>, protection: ProtFlags },
+    Remap { from: Range<Address>, to: Range<Address> },
+    Break(Address),
     Map { range: Range<Address>, offset: u64, descriptor: u32, executable: bool },
 }
 
@@ -51,25 +56,39 @@ pub struct Schedule {
     pub stepping: Option<ThreadId>,
 }
 
+/// A handle on the memory that is shared with the plugin.
+#[derive(Clone)]
+pub struct SharedMemory(Rc<MmapRaw>);
+
+impl SharedMemory {
+    pub fn new(file: &File) -> io::Result<Self> {
+        file.set_len(((RING + RING_WORDS) * size_of::<u32>()) as u64)?;
+        Ok(Self(Rc::new(MmapRaw::map_raw(file)?)))
+    }
+
+    #[allow(unsafe_code)]
+    pub fn words(&self) -> &[AtomicU32; RING + RING_WORDS] {
+        // SAFETY: the mapping is page-aligned, has this size and lives as long as `self`. Every bit pattern is a valid
+        // atomic, and the other process may change atomics at any time.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+}
+
 pub struct Channel {
-    map: MmapRaw,
+    memory: SharedMemory,
     /// Our own copy of TAIL, which the program could overwrite.
     tail: u32,
 }
 
 impl Channel {
-    pub fn new(file: &File) -> io::Result<Self> {
-        file.set_len(((RING + RING_WORDS) * size_of::<u32>()) as u64)?;
-        let channel = Self { map: MmapRaw::map_raw(file)?, tail: 0 };
+    pub fn new(memory: SharedMemory) -> Self {
+        let channel = Self { memory, tail: 0 };
         (0..CALL_NUMBERS).for_each(|number| channel.set(POINTERS + number, CallLog::pointers(number as u64)));
-        Ok(channel)
+        channel
     }
 
-    #[allow(unsafe_code)]
     fn words(&self) -> &[AtomicU32; RING + RING_WORDS] {
-        // SAFETY: the mapping is page-aligned, has this size and lives as long as `self`. Every bit pattern is a valid
-        // atomic, and the other process may change atomics at any time.
-        unsafe { &*self.map.as_ptr().cast() }
+        self.memory.words()
     }
 
     fn set(&self, index: usize, value: u32) {
@@ -88,6 +107,16 @@ impl Channel {
         for (index, thread) in [(ONLY, schedule.only), (SUMMONED, schedule.summoned), (STEPPING, schedule.stepping)] {
             self.set(index, thread.map_or(0, |thread| thread.0));
         }
+    }
+
+    /// Makes the thread that is in the stub come back to it before its next instruction.
+    pub fn stop_again(&self) {
+        self.set(STOP_AGAIN, true.into());
+    }
+
+    /// Whether the thread that has the turn has had its share, and another is waiting.
+    pub fn is_turn_over(&self) -> bool {
+        self.words()[TURN_IS_OVER].load(Ordering::SeqCst) != 0
     }
 
     /// Whether another program has replaced QEMU.
@@ -184,6 +213,11 @@ impl Reader<'_> {
             RETURN => Event::Return(Box::new(self.call_return())),
             EXITING => Event::Exiting { is_group: self.word() != 0 },
             UNMAP => Event::Unmap(self.pages()),
+            PROTECT => {
+                Event::Protect { range: self.pages(), protection: ProtFlags::from_bits_truncate(self.word() as i32) }
+            }
+            REMAP => Event::Remap { from: self.pages(), to: self.pages() },
+            BREAK => Event::Break(Address(self.long())),
             MAP => Event::Map {
                 range: self.pages(),
                 offset: self.long(),

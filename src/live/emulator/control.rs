@@ -21,8 +21,7 @@ const PLUGIN_STOP: Signal = Signal(libc::SIGSTOP);
 
 pub enum Outcome {
     Stopped(Stop),
-    /// The process has ended, for this reason if the stub gave one.
-    Ended(Option<StopReason>),
+    Ended(StopReason),
 }
 
 struct Step {
@@ -42,6 +41,8 @@ enum Progress {
     Instruction(Flow),
     /// It is running the SVC at this address. QEMU's own step would run the next instruction too, and kill a child.
     SystemCall(Address),
+    /// It is taking a signal, and will come back before its next instruction.
+    Delivery,
 }
 
 pub struct Control {
@@ -61,7 +62,8 @@ pub struct Control {
     step: Option<Step>,
     /// The signal that each thread is to take when it next leaves the stub.
     owed: HashMap<ThreadId, Signal>,
-    summoned: Option<ThreadId>,
+    /// The stop of a thread that GDB had not resumed. It is reported when GDB does.
+    deferred: HashMap<ThreadId, Signal>,
     interrupting: bool,
     /// A breakpoint of our own, which ends the step of an SVC that the plugin may not hear of.
     after_call: Option<Address>,
@@ -82,7 +84,7 @@ impl Control {
             only: None,
             step: None,
             owed: HashMap::new(),
-            summoned: None,
+            deferred: HashMap::new(),
             interrupting: false,
             after_call: None,
             is_32_bit,
@@ -138,8 +140,16 @@ impl Control {
         };
     }
 
-    pub fn go(&mut self) -> Result<()> {
-        self.release(false)
+    /// Sets the process running, unless there is a stop to report first.
+    pub fn go(&mut self) -> Result<Option<Stop>> {
+        if let Some(thread) = self.deferred.keys().copied().find(|&thread| self.may_run(thread)) {
+            return Ok(self.deferred.remove(&thread).map(|signal| Stop { thread, reason: StopReason::Signal(signal) }));
+        }
+        self.release().map(|()| None)
+    }
+
+    fn may_run(&self, thread: ThreadId) -> bool {
+        self.only.is_none_or(|only| only == thread)
     }
 
     pub fn interrupt(&mut self) {
@@ -150,15 +160,14 @@ impl Control {
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Outcome>> {
         let start = Instant::now();
         loop {
-            // The plugin cannot wake us: the program might close any descriptor that it had for the purpose.
+            // The plugin does not wake us for its events, which would cost it a system call.
             let busy = self.drain()? > 1 << 16;
-            if let Some(report) = self.stub.report(Duration::from_millis((!busy).into()))? {
+            if let Some(report) = self.stub.report(Duration::from_millis((!busy).into())).transpose() {
                 self.drain()?;
-                let reason = match report {
+                let reason = match report? {
                     Report::Stopped(thread, signal) => self.on_stop(thread, signal)?,
-                    Report::Exited(status) => return Ok(Some(Outcome::Ended(Some(StopReason::Exited(status))))),
-                    Report::Killed(signal) => return Ok(Some(Outcome::Ended(Some(StopReason::Killed(signal))))),
-                    Report::Gone => return Ok(Some(Outcome::Ended(None))),
+                    Report::Exited(status) => return Ok(Some(Outcome::Ended(StopReason::Exited(status)))),
+                    Report::Killed(signal) => return Ok(Some(Outcome::Ended(StopReason::Killed(signal)))),
                 };
                 if let Some(reason) = reason {
                     self.interrupting = false;
@@ -181,27 +190,37 @@ impl Control {
     /// Either says what to tell GDB, or sets the process running again.
     fn on_stop(&mut self, thread: ThreadId, signal: Signal) -> Result<Option<StopReason>> {
         let was_parked = self.parked.contains_key(&thread);
-        let was_summoned = self.summoned == Some(thread);
         let step = self.step.as_mut().filter(|step| step.thread == thread);
         let progress = step.map(|step| std::mem::replace(&mut step.progress, Progress::Queued));
         // QEMU 7.2 ends a step without running the instruction if a signal arrives just before it.
         let empty_step = !self.recorder.take_has_run() && matches!(progress, Some(Progress::Instruction(_)));
         // PARK is single-stepped, so that the thread comes back even if the plugin's stop cannot reach it.
         let signal = if signal == Signal::TRAP && (was_parked || empty_step) { PLUGIN_STOP } else { signal };
+        let before = self.core.pc_and_sp();
         self.take_hold(thread, signal)?;
         let pc = self.core.pc().address;
-        let was_asked = self.recorder.learn_isa(self.core.pc().isa);
+        self.recorder.learn_isa(self.core.pc().isa);
         let after_call = self.after_call.take();
         after_call.iter().try_for_each(|&address| self.stub.set_breakpoint(address, false))?;
 
         let stepped = match progress {
             Some(Progress::Instruction(flow)) => signal == Signal::TRAP && flow != Flow::Breakpoint,
             Some(Progress::SystemCall(svc)) => (signal == PLUGIN_STOP || signal == Signal::TRAP) && pc != svc,
+            // As under Linux, a step ends at the first instruction of a handler. Without one, it has yet to begin.
+            Some(Progress::Delivery) => signal == PLUGIN_STOP && self.core.pc_and_sp() != before,
             _ => false,
         };
         let exception = if stepped { Exception::InstructionDebug } else { self.exception_for(signal) };
         self.recorder.exception(thread, exception, self.core.pc());
 
+        if !self.may_run(thread) && !self.stub.threads()?.iter().any(|&other| self.may_run(other)) {
+            if self.passed_signals.contains(&signal) && signal != PLUGIN_STOP {
+                self.owed.insert(thread, signal);
+            } else if signal != PLUGIN_STOP {
+                self.deferred.insert(thread, signal);
+            }
+            return Ok(Some(StopReason::NoneResumed));
+        }
         let breakpoint = self.breakpoints.get(&pc).copied();
         let in_range = self.step.as_ref().is_some_and(|step| step.range.contains(&pc.0));
         let reason = match signal {
@@ -216,7 +235,7 @@ impl Control {
             _ => Some(StopReason::Signal(signal)),
         };
         if reason.is_none() {
-            self.release(signal == PLUGIN_STOP && !was_parked && !was_summoned && !stepped && !was_asked)?;
+            self.release()?;
         }
         Ok(reason)
     }
@@ -252,16 +271,16 @@ impl Control {
     }
 
     /// Sends the holder out of the stub: on its way if it may go, and otherwise to wait for another turn.
-    fn release(&mut self, turn_is_over: bool) -> Result<()> {
+    fn release(&mut self) -> Result<()> {
         self.forget_dead_threads()?;
         let holder = self.holder;
-        let may_run = |thread: &ThreadId| self.only.is_none_or(|only| only == *thread);
         let stepper = self.step.as_ref().filter(|step| step.progress == Progress::Wanted).map(|step| step.thread);
-        self.summoned = self.owed.keys().copied().chain(stepper).filter(may_run).find(|&thread| thread != holder);
-        let mut schedule = Schedule { only: self.summoned.or(self.only), summoned: self.summoned, stepping: None };
+        let summoned = self.owed.keys().copied().chain(stepper).find(|&other| other != holder && self.may_run(other));
+        let mut schedule = Schedule { only: summoned.or(self.only), summoned, stepping: None };
 
-        let gives_way = self.summoned.is_some() || turn_is_over && self.only.is_none();
-        let parks = !may_run(&holder) || gives_way && !self.owed.contains_key(&holder);
+        // A turn goes on through stops, or a thread that keeps hitting a breakpoint would keep it for ever.
+        let gives_way = summoned.is_some() || self.only.is_none() && self.channel.is_turn_over();
+        let parks = !self.may_run(holder) || gives_way && !self.owed.contains_key(&holder);
         let svc = self.recorder.first_svc().filter(|_| parks);
         let mut single_step = svc.is_some();
         if let Some(step) = &mut self.step {
@@ -270,7 +289,11 @@ impl Control {
                 let code = self.stub.read_code(pc.address);
                 let (flow, length) = flow(pc, &code).unwrap_or((Flow::Sequential, 0));
                 step.progress = match flow {
-                    Flow::SupervisorCall if !self.owed.contains_key(&holder) => {
+                    _ if self.owed.contains_key(&holder) => {
+                        self.channel.stop_again();
+                        Progress::Delivery
+                    }
+                    Flow::SupervisorCall => {
                         let next = pc.address + 2 * length as u64;
                         if !self.core.call_is_seen(code[length - 1]) && !self.breakpoints.contains_key(&next) {
                             self.stub.set_breakpoint(next, true)?;

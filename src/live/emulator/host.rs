@@ -31,8 +31,14 @@ impl Host {
         Some(Self { memory: File::open(format!("/proc/{pid}/mem")).ok().filter(agrees), base })
     }
 
+    /// Fills `buffer` from the kernel, which is quicker than the stub but takes QEMU's memory for the program's too.
+    /// Returns whether it could.
+    pub fn read(&self, address: Address, buffer: &mut [u8]) -> bool {
+        self.memory.as_ref().is_some_and(|memory| memory.read_exact_at(buffer, (address + self.base).0).is_ok())
+    }
+
     /// QEMU dies of SIGBUS if its stub touches a page that is mapped beyond the end of its file.
     pub fn may_read(&self, address: Address) -> bool {
-        self.memory.as_ref().is_none_or(|memory| memory.read_exact_at(&mut [0], (address + self.base).0).is_ok())
+        self.memory.is_none() || self.read(address, &mut [0])
     }
 }

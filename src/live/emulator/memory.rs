@@ -1,11 +1,67 @@
 //! The program's memory, picked out from QEMU's own. The two share a process.
 
+use nix::sys::mman::ProtFlags;
+use rangemap::RangeMap;
+
+use super::mappings::Mappings;
 use super::stub::Stub;
 use crate::image::{Address, AddressSpace, Area, Keep};
 use crate::live::areas::areas;
 use crate::live::maps::page_size;
 
-pub fn guest_areas(pid: u32, stub: &mut Stub, code: &AddressSpace, is_32_bit: bool) -> Vec<Area> {
+/// The program's share of the memory.
+pub struct GuestMemory {
+    /// The parts that can be read, in address order.
+    pub areas: Vec<Area>,
+    /// Every part, with the protection that the program sees.
+    pub protections: RangeMap<Address, ProtFlags>,
+}
+
+impl GuestMemory {
+    /// Looks at the process through `thread`, which must be alive.
+    pub fn read(thread: u32, stub: &mut Stub, code: &AddressSpace, mappings: &Mappings, is_32_bit: bool) -> Self {
+        let mut areas = readable_areas(thread, stub, is_32_bit);
+        let mut protections: RangeMap<_, _> =
+            areas.iter().map(|area| (area.range.clone(), host_protection(area))).collect();
+        let page = page_size();
+        for module in code.modules() {
+            for segment in module.image.headers.segments.iter().filter(|segment| segment.executable) {
+                let start = Address(segment.address) + module.bias;
+                let round_down = |address: Address| Address(address.0 / page * page);
+                let pages = round_down(start)..round_down(start + segment.memory_size + (page - 1));
+                let mut protection = ProtFlags::PROT_READ | ProtFlags::PROT_EXEC;
+                protection.set(ProtFlags::PROT_WRITE, segment.writable);
+                for area in &areas {
+                    let both = area.range.start.max(pages.start)..area.range.end.min(pages.end);
+                    if !both.is_empty() {
+                        protections.insert(both, protection);
+                    }
+                }
+            }
+        }
+        protections.extend(mappings.protections.iter().map(|(range, protection)| (range.clone(), *protection)));
+
+        for area in &mut areas {
+            let any: ProtFlags = protections.overlapping(&area.range).map(|(_, protection)| *protection).collect();
+            area.writable |= any.contains(ProtFlags::PROT_WRITE);
+            area.executable = any.contains(ProtFlags::PROT_EXEC);
+        }
+        Self { areas, protections }
+    }
+}
+
+/// Returns the protection of an area that QEMU has set up, going by the host's.
+fn host_protection(area: &Area) -> ProtFlags {
+    match area {
+        Area { writable: true, .. } => ProtFlags::PROT_READ | ProtFlags::PROT_WRITE,
+        // It holds the signal trampolines, or the kernel's helpers.
+        Area { file: None, .. } => ProtFlags::PROT_READ | ProtFlags::PROT_EXEC,
+        _ => ProtFlags::PROT_READ,
+    }
+}
+
+/// Returns the host's areas, as far as the stub will read them.
+fn readable_areas(pid: u32, stub: &mut Stub, is_32_bit: bool) -> Vec<Area> {
     let page = page_size();
     let all = match (is_32_bit, &stub.host) {
         (false, _) => areas(pid),
@@ -35,11 +91,6 @@ pub fn guest_areas(pid: u32, stub: &mut Stub, code: &AddressSpace, is_32_bit: bo
             }
             *(if starts_in_guest { &mut area.range.end } else { &mut area.range.start }) = high;
         }
-        // To the host, the program's code is only data.
-        area.executable = code.modules().iter().any(|module| {
-            let mut segments = module.image.headers.segments.iter().filter(|segment| segment.executable);
-            segments.any(|segment| area.range.contains(&(Address(segment.address) + module.bias)))
-        });
         ((starts_in_guest || ends_in_guest) && !area.range.is_empty()).then_some(area)
     };
     all.iter().enumerate().filter_map(own_part).collect()

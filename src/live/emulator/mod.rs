@@ -4,15 +4,19 @@ mod channel;
 mod code;
 mod control;
 mod host;
+mod link;
+mod mappings;
 mod memory;
 mod model;
 mod names;
+mod procfs;
 mod program;
 mod qemu;
 mod qemu_version;
 mod recorder;
 mod refusals;
 mod registers;
+mod smaps;
 mod stub;
 mod target;
 
@@ -20,13 +24,14 @@ use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
+use std::io::Cursor;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{env, mem};
+use std::time::Duration;
+use std::{env, iter, mem};
 
 use gdbstub_target::{
     Action, Architecture, Breakpoint, Error, LibraryList, OpenFile, Register, Registers, Result, Signal, Stop,
@@ -35,6 +40,7 @@ use gdbstub_target::{
 
 use self::code::Code;
 use self::control::{Control, Outcome};
+use self::memory::GuestMemory;
 use self::program::Program;
 use self::qemu::Qemu;
 use self::recorder::Recorder;
@@ -56,16 +62,14 @@ const NO_WATCHPOINTS: &str = "QEMU's user mode has no watchpoints, so the progra
 const EXECUTED: &str = "The program has called exec. The new program runs outside the emulator, untraced.";
 const FORKED: &str = "The program has forked. The emulator cannot follow a child, whatever follow-fork-mode says, so \
     children run untraced.";
-/// For how long a process may outlast its stub. A dying one closes its descriptors a moment before it can be reaped.
-const DYING_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Debugged,
     /// GDB has left, but threads still need us in order to take turns.
     Detached,
-    /// The stub closed at this time, without a word.
-    Silent(Instant),
+    /// QEMU has gone without a word, and has yet to be reaped.
+    Dying,
     /// Another program has replaced QEMU.
     Executed,
     Ended,
@@ -76,6 +80,10 @@ pub struct Emulator {
     control: Control,
     state: State,
     program: Program,
+    /// Its arguments, from the zeroth on.
+    command: Vec<OsString>,
+    /// The stack pointer at its first instruction.
+    first_sp: Address,
     layout: Layout,
     auxv: Vec<u8>,
     return_stack: bool,
@@ -124,11 +132,15 @@ impl Emulator {
         stub.host = modules.first().and_then(|program| host::Host::find(qemu.id(), program, is_32_bit, read));
         let short_name = program.image.path.file_name().unwrap_or_default().display().to_string();
         let recorder = Recorder::new(qemu.id(), short_name, Code::new(&modules));
+        let mut control = Control::new(stub, channel, recorder, ThreadId(qemu.id()), is_32_bit)?;
+        let (_, first_sp) = control.core(control.holder())?.pc_and_sp();
         Ok(Self {
-            control: Control::new(stub, channel, recorder, ThreadId(qemu.id()), is_32_bit)?,
+            control,
             qemu,
             state: State::Debugged,
             program,
+            command: iter::once(name.into()).chain(args.iter().cloned()).collect(),
+            first_sp,
             layout,
             auxv,
             return_stack: false,
@@ -146,6 +158,12 @@ impl Emulator {
             State::Debugged => Ok(&mut self.control),
             _ => Err(Error::Failed("the program is no longer running".into())),
         }
+    }
+
+    fn guest_memory(&mut self) -> Result<GuestMemory> {
+        let (code, is_32_bit) = (self.code(), self.program.target.is_32_bit);
+        let control = self.control()?;
+        Ok(GuestMemory::read(control.holder().0, &mut control.stub, &code, &control.recorder.mappings, is_32_bit))
     }
 
     /// Brings the stub into line with our breakpoints at `address`, where it can hold one.
@@ -167,21 +185,18 @@ impl Emulator {
     }
 
     fn wait_for_death(&mut self, timeout: Duration) -> Result<Option<Stop>> {
-        if let State::Silent(_) = self.state
-            && self.control.channel.has_executed()
-        {
+        let status = self.qemu.status()?;
+        if status.is_none() {
+            std::thread::sleep(timeout.min(Duration::from_millis(5)));
+        }
+        Ok(status.map(|reason| self.end(reason)))
+    }
+
+    fn note_stub_gone(&mut self) {
+        self.state = State::Dying;
+        if self.control.channel.has_executed() {
             self.warnings.push(EXECUTED.into());
             self.state = State::Executed;
-        }
-        match (self.qemu.status()?, self.state) {
-            (Some(reason), _) => Ok(Some(self.end(reason))),
-            (None, State::Silent(since)) if since.elapsed() > DYING_TIME => {
-                self.give_up("it has closed the descriptor of QEMU's GDB stub").map(Some)
-            }
-            _ => {
-                std::thread::sleep(timeout.min(Duration::from_millis(5)));
-                Ok(None)
-            }
         }
     }
 
@@ -251,8 +266,7 @@ impl Process for Emulator {
     }
 
     fn areas(&mut self) -> Vec<Area> {
-        let (pid, code, is_32_bit) = (self.id(), self.code(), self.program.target.is_32_bit);
-        self.control().map(|control| memory::guest_areas(pid, &mut control.stub, &code, is_32_bit)).unwrap_or_default()
+        self.guest_memory().map(|memory| memory.areas).unwrap_or_default()
     }
 
     fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
@@ -289,25 +303,28 @@ impl Process for Emulator {
             return Ok(());
         }
         match self.control.go() {
+            Ok(stop) => self.early_stop = stop,
             // It was killed while stopped, and `wait` will say so.
-            Err(_) if self.qemu.status()?.is_some() => Ok(()),
-            result => result,
+            Err(_) if self.control.stub.is_gone() => {}
+            Err(error) => return Err(error),
         }
+        Ok(())
     }
 
     fn wait(&mut self, timeout: Duration) -> Result<Option<Stop>> {
         if self.early_stop.is_some() {
-            return Ok(self.early_stop.take());
+            self.last_stop = self.early_stop.take();
+            return Ok(self.last_stop);
         }
-        if let State::Silent(_) | State::Executed = self.state {
+        if let State::Dying | State::Executed = self.state {
             return self.wait_for_death(timeout);
         }
         self.last_stop = match self.control.wait(timeout) {
             Ok(None) => None,
             Ok(Some(Outcome::Stopped(stop))) => Some(stop),
-            Ok(Some(Outcome::Ended(Some(reason)))) => Some(self.end(reason)),
-            Ok(Some(Outcome::Ended(None))) | Err(Error::Io(_)) => {
-                self.state = State::Silent(Instant::now());
+            Ok(Some(Outcome::Ended(reason))) => Some(self.end(reason)),
+            Err(Error::Io(_)) if self.control.stub.is_gone() => {
+                self.note_stub_gone();
                 None
             }
             Err(error) => Some(self.give_up(&error.to_string())?),
@@ -361,16 +378,23 @@ impl Process for Emulator {
     }
 
     fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
-        let path = self.program.resolve(&Path::new(&format!("/proc/{}/cwd", self.id())).join(path));
+        let path = match self.proc_file(path) {
+            Some(file) => match self.proc_contents(&file)? {
+                Some(contents) => return Ok(Box::new(Cursor::new(contents))),
+                None => self.host_path(&file),
+            },
+            None => self.program.resolve(&Path::new(&format!("/proc/{}/cwd", self.control.holder())).join(path)),
+        };
         // Opening a pipe must not block the server.
         Ok(Box::new(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?))
     }
 
     fn read_link(&mut self, path: &Path) -> Result<PathBuf> {
-        if path == Path::new(&format!("/proc/{}/exe", self.id())) {
-            return Ok(self.program.image.path.clone());
-        }
-        Ok(fs::read_link(self.program.resolve(path))?)
+        Ok(match self.proc_file(path) {
+            Some(file) if file.is_executable() => self.host_path(&file),
+            Some(file) => fs::read_link(self.host_path(&file))?,
+            None => fs::read_link(self.program.resolve(path))?,
+        })
     }
 
     fn code(&mut self) -> Arc<AddressSpace> {
@@ -465,7 +489,7 @@ impl Drop for Emulator {
             let resumed = self.wait(Duration::from_secs(1)).and_then(|stop| match stop {
                 Some(Stop { thread, reason: StopReason::Signal(signal) }) => {
                     self.control.plan(&[(thread, Action::Continue(Some(signal)))], true);
-                    self.control.go()
+                    self.control.go().map(|stop| self.early_stop = stop)
                 }
                 _ => Ok(()),
             });

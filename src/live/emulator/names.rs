@@ -21,13 +21,19 @@ impl Names {
     }
 
     /// A thread that the program has not named has QEMU's name, where on a board it would have the program's.
-    pub fn current(&mut self, thread: ThreadId) -> String {
-        let known = self.living.entry(thread).or_insert_with(|| self.program.clone());
+    pub fn peek(&self, thread: ThreadId) -> String {
         let name = fs::read_to_string(format!("/proc/{}/task/{thread}/comm", self.pid)).unwrap_or_default();
-        if !name.is_empty() && !name.starts_with("qemu") {
-            *known = name.trim_end().into();
+        if name.is_empty() || name.starts_with("qemu") {
+            return self.living.get(&thread).unwrap_or(&self.program).clone();
         }
-        known.clone()
+        name.trim_end().into()
+    }
+
+    /// Returns the name of a living thread, and remembers it.
+    pub fn current(&mut self, thread: ThreadId) -> String {
+        let name = self.peek(thread);
+        self.living.insert(thread, name.clone());
+        name
     }
 
     pub fn note_running(&mut self, thread: ThreadId) {

@@ -5,7 +5,6 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{self, Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -15,17 +14,20 @@ use gdbstub_target::{Signal, StopReason};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::personality::{self, Persona};
 use nix::sys::prctl;
-use nix::sys::signal::{self, SigSet};
+use nix::sys::signal::{self, SigHandler};
 use nix::unistd::{Pid, getppid};
-use tempfile::TempDir;
 
-use super::channel::Channel;
+use super::channel::{Channel, SharedMemory};
+use super::link::Link;
 use super::program::Program;
 use super::qemu_version::{self, Version};
 use super::stub::Stub;
 use super::target::Target;
+use crate::live::inherited::ignored_signals;
 
 const STARTUP_LIMIT: Duration = Duration::from_secs(60);
+/// The plugin sees to it that the stub opens no socket, but QEMU still removes the name. No file can have this one.
+const STUB_SOCKET: &str = "/dev/null/stub";
 
 /// Kills QEMU when dropped.
 pub struct Qemu(Child);
@@ -51,17 +53,16 @@ impl Qemu {
         let mut plugin = File::from(memfd_create("etmdb-plugin", MFdFlags::MFD_CLOEXEC)?);
         plugin.write_all(version.plugin()).context(NO_ROOM)?;
         let memory = File::from(memfd_create("etmdb-channel", MFdFlags::MFD_CLOEXEC)?);
-        let channel = Channel::new(&memory).context(NO_ROOM)?;
+        let shared = SharedMemory::new(&memory).context(NO_ROOM)?;
         let [plugin_path, memory_path] =
             [&plugin, &memory].map(|f| format!("/proc/{}/fd/{}", process::id(), f.as_raw_fd()));
+        let (channel, link) = (Channel::new(shared.clone()), Link::new(shared, memory));
 
-        let directory = socket_directory().context("cannot make a directory for QEMU's socket")?;
-        let socket = directory.path().join("stub");
         if env::var_os("QEMU_CPU").is_none() {
             command.args(["-cpu", program.target.default_cpu]);
         }
         command.arg("-plugin").arg(format!("{plugin_path},channel={memory_path}"));
-        command.arg("-g").arg(&socket).arg("-L").arg(&program.sysroot);
+        command.arg("-g").arg(STUB_SOCKET).arg("-L").arg(&program.sysroot);
         command.arg("-0").arg(argv0).arg(&program.image.path).args(args);
         if stdio_is_protocol {
             command.stdin(Stdio::null()).stdout(io::stderr());
@@ -71,15 +72,13 @@ impl Qemu {
         let name = executable.display();
         let mut qemu = Self(command.spawn().with_context(|| format!("cannot run {name}"))?);
         let start = Instant::now();
-        loop {
-            if let Ok(socket) = UnixStream::connect(&socket) {
-                return Ok((qemu, Stub::new(socket).with_context(|| format!("cannot control {name}"))?, channel));
-            }
+        while !link.is_connected() {
             if qemu.0.try_wait()?.is_some() || start.elapsed() > STARTUP_LIMIT {
                 return Err(version.explain_failed_start(&executable, program.target));
             }
             std::thread::sleep(Duration::from_millis(2));
         }
+        Ok((qemu, Stub::new(link).with_context(|| format!("cannot control {name}"))?, channel))
     }
 
     pub fn id(&self) -> u32 {
@@ -113,24 +112,18 @@ impl Drop for Qemu {
     }
 }
 
-/// A socket's whole name must fit in 108 bytes, and QEMU would take a comma in it for the start of an option.
-fn socket_directory() -> io::Result<TempDir> {
-    let usable = |dir: &std::path::PathBuf| {
-        dir.is_absolute() && dir.to_str().is_some_and(|d| d.len() < 80 && !d.contains([',', '=']))
-    };
-    let parent = Some(env::temp_dir()).filter(usable).unwrap_or("/tmp".into());
-    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-    tempfile::Builder::new().prefix("etmdb-").permissions(private).tempdir_in(parent)
-}
-
 #[allow(unsafe_code)]
 fn prepare_child(command: &mut Command) {
     let us = Pid::this();
+    let ignored_signals = ignored_signals();
     let prepare = move || {
         prctl::set_pdeathsig(signal::SIGKILL)?;
         // The same addresses in every run, as under GDB. A container may forbid it.
         personality::get().and_then(|old| personality::set(old | Persona::ADDR_NO_RANDOMIZE)).ok();
-        SigSet::empty().thread_set_mask()?;
+        for &ignored in ignored_signals {
+            // SAFETY: no handler is installed.
+            unsafe { signal::signal(ignored, SigHandler::SigIgn) }?;
+        }
         // We may have died before the request was made.
         if getppid() == us { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
     };

@@ -12,6 +12,7 @@ use gdbstub_target::ThreadId;
 
 use super::channel::{Corrupt, Event, HELPER_PAGE};
 use super::code::Code;
+use super::mappings::Mappings;
 use super::model::{Block, Exception, Flow, Model, Options};
 use super::names::Names;
 use crate::capture::CallLog;
@@ -28,7 +29,6 @@ struct Translation {
 }
 
 pub struct Recorder {
-    pid: u32,
     code: Code,
     /// By the plugin's numbers.
     translations: Vec<Translation>,
@@ -49,12 +49,12 @@ pub struct Recorder {
     pub has_forked: bool,
     pub calls: Rc<RefCell<CallLog>>,
     pub names: Names,
+    pub mappings: Mappings,
 }
 
 impl Recorder {
     pub fn new(pid: u32, program: String, code: Code) -> Self {
         Self {
-            pid,
             code,
             translations: Vec::new(),
             isas: HashMap::new(),
@@ -70,6 +70,7 @@ impl Recorder {
             has_forked: false,
             calls: Rc::default(),
             names: Names::new(pid, program),
+            mappings: Mappings::default(),
         }
     }
 
@@ -187,22 +188,31 @@ impl Recorder {
             }
             Event::Exiting { is_group: false } => self.names.note_exit(self.thread, self.is_on()),
             Event::Exiting { is_group: true } => self.names.note_exit_of_all(self.is_on()),
-            Event::Unmap(range) => self.unmap(&range),
+            Event::Unmap(range) => {
+                self.unmap(&range);
+                self.mappings.unmap(range);
+            }
+            Event::Remap { from, to } => {
+                self.unmap(&from);
+                self.unmap(&to);
+                self.mappings.remap(from, to);
+            }
+            Event::Protect { range, protection } => self.mappings.protect(range, protection),
+            Event::Break(address) => self.mappings.note_break(address),
             Event::Map { range, offset, descriptor, executable } => self.map(range, offset, descriptor, executable),
         }
         Ok(())
     }
 
-    /// Notes the instruction set at a stop. Returns whether the stop was made to find that out.
-    pub fn learn_isa(&mut self, isa: Isa) -> bool {
-        let Some((number, address, count, code)) = self.unsure.take() else { return false };
+    /// Notes the instruction set at a stop, which may have been made to find that out.
+    pub fn learn_isa(&mut self, isa: Isa) {
+        let Some((number, address, count, code)) = self.unsure.take() else { return };
         self.isas.insert((address, code.iter().take(2).copied().collect()), isa);
         if let Ok(translation) = self.translate(Place { address, isa }, count, code)
             && let Some(guess) = self.translations.get_mut(number).filter(|guess| guess.block.start == address)
         {
             *guess = translation;
         }
-        true
     }
 
     fn translate(&mut self, start: Place, count: u32, mut code: Vec<u16>) -> Result<Translation, Corrupt> {
@@ -240,7 +250,7 @@ impl Recorder {
     }
 
     fn map(&mut self, range: Range<Address>, offset: u64, descriptor: u32, executable: bool) {
-        let file = PathBuf::from(format!("/proc/{}/fd/{descriptor}", self.pid));
+        let file = PathBuf::from(format!("/proc/{}/fd/{descriptor}", self.thread));
         let path = fs::read_link(&file).unwrap_or_default();
         if executable || !self.code.is_part_of_module(range.start, &path) {
             self.unmap(&range);

@@ -55,6 +55,11 @@ impl Core {
         Place { address: Address(self.get(if self.is_32_bit { arm::PC } else { aarch64::PC })), isa }
     }
 
+    /// Returns the two registers that are sure to change when a handler is entered.
+    pub fn pc_and_sp(&self) -> (Address, Address) {
+        (self.pc().address, Address(self.get(if self.is_32_bit { arm::SP } else { aarch64::SP })))
+    }
+
     /// Goes back to the SVC that has just returned.
     pub fn restart_call(&mut self, first_argument: u64) {
         let Place { address, isa } = self.pc();

@@ -1,22 +1,19 @@
 //! A client for QEMU's GDB stub. The stub answers only while a thread is stopped in it.
 
 use std::fmt::Write as _;
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::io::{self, BufRead, BufReader, Read};
 use std::time::Duration;
 
 use gdbstub_target::{Error, Result, Signal, ThreadId, signals};
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::host::Host;
+use super::link::Link;
 use crate::image::Address;
 
-/// QEMU's packets hold 4096 characters. Transfers are aligned to this, so that none crosses a page.
+/// The most bytes that go in one packet, which holds 4096 characters.
 const TRANSFER: usize = 1024;
-/// A stub that owes an answer and is silent for this long has failed.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// The smallest page.
+const PAGE: usize = 4096;
 
 /// Why the stub has spoken up.
 #[derive(Clone, Copy, Debug)]
@@ -24,12 +21,10 @@ pub enum Report {
     Stopped(ThreadId, Signal),
     Exited(u8),
     Killed(Signal),
-    /// The connection has closed.
-    Gone,
 }
 
 pub struct Stub {
-    socket: BufReader<UnixStream>,
+    link: BufReader<Link>,
     /// The stub's number for the process. Before QEMU 8.1 it is not the kernel's.
     process: u32,
     /// The thread whose registers and memory the stub is using.
@@ -38,13 +33,17 @@ pub struct Stub {
 }
 
 impl Stub {
-    pub fn new(socket: UnixStream) -> Result<Self> {
-        socket.set_read_timeout(Some(PATIENCE))?;
-        let mut stub = Self { socket: BufReader::new(socket), process: 0, selected: None, host: None };
+    pub fn new(link: Link) -> Result<Self> {
+        let mut stub = Self { link: BufReader::new(link), process: 0, selected: None, host: None };
         stub.request("qSupported:multiprocess+")?;
         let stop = stub.request_text("?")?;
         (stub.process, _) = stopped_thread(&stop).ok_or_else(|| unexpected(&stop))?;
         Ok(stub)
+    }
+
+    /// Whether QEMU has ended, or another program has replaced it.
+    pub fn is_gone(&self) -> bool {
+        self.link.get_ref().is_closed()
     }
 
     pub fn threads(&mut self) -> Result<Vec<ThreadId>> {
@@ -81,16 +80,36 @@ impl Stub {
     /// Fills the start of `buffer` and returns how many bytes were readable.
     pub fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize {
         let mut done = 0;
-        while done < buffer.len() && self.is_safe(address + done as u64) {
-            let at = (address + done as u64).0;
-            let length = (TRANSFER - at as usize % TRANSFER).min(buffer.len() - done);
-            match self.request_hex(&format!("m{at:x},{length:x}")) {
-                Ok(bytes) if bytes.len() == length => buffer[done..done + length].copy_from_slice(&bytes),
-                _ => break,
+        while done < buffer.len() {
+            let at = address + done as u64;
+            let length = (PAGE - at.0 as usize % PAGE).min(buffer.len() - done);
+            if !self.read_in_page(at, &mut buffer[done..done + length]) {
+                break;
             }
             done += length;
         }
         done
+    }
+
+    /// Fills `buffer`, if the program could read that page. Only the stub knows that, but one byte shows it.
+    fn read_in_page(&mut self, address: Address, buffer: &mut [u8]) -> bool {
+        if !self.is_safe(address) {
+            return false;
+        }
+        if buffer.len() > TRANSFER
+            && self.request_hex(&format!("m{:x},1", address.0)).is_ok()
+            && self.host.as_ref().is_some_and(|host| host.read(address, buffer))
+        {
+            return true;
+        }
+        for (index, part) in buffer.chunks_mut(TRANSFER).enumerate() {
+            let at = address + (index * TRANSFER) as u64;
+            match self.request_hex(&format!("m{:x},{:x}", at.0, part.len())) {
+                Ok(bytes) if bytes.len() == part.len() => part.copy_from_slice(&bytes),
+                _ => return false,
+            }
+        }
+        true
     }
 
     /// As many as can be read of the two halfwords at `address`.
@@ -143,22 +162,15 @@ impl Stub {
             (false, Some(signal)) => format!("C{:02x}", signals::to_gdb(signal)),
             (true, Some(signal)) => format!("S{:02x}", signals::to_gdb(signal)),
         };
-        self.send(&format!("vCont;{action}:p{:x}.{:x}", self.process, thread.0))?;
-        // The acknowledgement. If QEMU has gone instead, `report` will say so.
-        self.socket.read_exact(&mut [0]).ok();
-        Ok(())
+        Ok(self.send(&format!("vCont;{action}:p{:x}.{:x}", self.process, thread.0))?)
     }
 
-    /// Waits for the answer to [`Self::resume`].
+    /// Waits for the answer to [`Self::resume`]. It is an error if QEMU goes without one.
     pub fn report(&mut self, timeout: Duration) -> Result<Option<Report>> {
-        if self.socket.buffer().is_empty() {
-            let mut socket = [PollFd::new(self.socket.get_ref().as_fd(), PollFlags::POLLIN)];
-            match poll(&mut socket, PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX)) {
-                Ok(0) | Err(Errno::EINTR) => return Ok(None),
-                other => other.map_err(io::Error::from)?,
-            };
+        if self.link.buffer().is_empty() && !self.link.get_ref().wait(timeout) {
+            return Ok(None);
         }
-        let Ok(reply) = self.receive() else { return Ok(Some(Report::Gone)) };
+        let reply = self.receive()?;
         let reply = String::from_utf8_lossy(&reply);
         let code = reply.get(1..3).and_then(|code| u8::from_str_radix(code, 16).ok());
         let signal = code.and_then(signals::from_gdb);
@@ -205,18 +217,16 @@ impl Stub {
 
     fn send(&mut self, packet: &str) -> io::Result<()> {
         let checksum = packet.bytes().fold(0, u8::wrapping_add);
-        self.socket.get_mut().write_all(format!("${packet}#{checksum:02x}").as_bytes())
+        self.link.get_mut().send(format!("${packet}#{checksum:02x}").as_bytes())
     }
 
-    /// A Unix socket does not damage data, so the checksum is ignored.
+    /// The link does not damage data, so the checksum is ignored and nothing is acknowledged.
     fn receive(&mut self) -> io::Result<Vec<u8>> {
         let mut packet = Vec::new();
-        self.socket.skip_until(b'$')?;
-        self.socket.read_until(b'#', &mut packet)?;
+        self.link.skip_until(b'$')?;
+        self.link.read_until(b'#', &mut packet)?;
         packet.pop();
-        self.socket.read_exact(&mut [0; 2])?;
-        // QEMU may exit straight after its last packet.
-        self.socket.get_mut().write_all(b"+").ok();
+        self.link.read_exact(&mut [0; 2])?;
         Ok(packet)
     }
 }

@@ -6,9 +6,5 @@
 int main(int argc, char **argv) {
     if (strcmp(argv[1], "exec") == 0)
         execl("/bin/sh", "sh", "-c", "exit 5", (char *)0);
-    if (strcmp(argv[1], "kill") == 0)
-        raise(SIGKILL);
-    for (int descriptor = 3; descriptor < 100; descriptor++)
-        close(descriptor);
-    pause();
+    raise(SIGKILL);
 }

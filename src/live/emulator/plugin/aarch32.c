@@ -14,16 +14,16 @@ int64_t aarch32_system_call(int64_t number) {
     /* fork and vfork have no flags, so they must not be mistaken for a clone that has. */
     case 2: case 190: return NR_FORK;
     case 11: return NR_EXECVE;
+    case 45: return NR_BRK;
     case 91: return NR_MUNMAP;
     case 119: case 173: return NR_RT_SIGRETURN;
     case 120: return NR_CLONE;
+    case 125: return NR_MPROTECT;
     case 142: case 335: case 413: return NR_PSELECT6;
     case 158: return NR_SCHED_YIELD;
     case 162: return NR_NANOSLEEP;
     case 163: return NR_MREMAP;
     case 168: case 336: case 414: return NR_PPOLL;
-    case 174: return NR_RT_SIGACTION;
-    case 179: return NR_RT_SIGSUSPEND;
     case 192: return NR_MMAP;
     case 240: case 422: return NR_FUTEX;
     case 248: return NR_EXIT_GROUP;

@@ -20,10 +20,23 @@ layout! {
     RESTART: usize = 69;
     /// Nonzero once the program has called execve, unless the call has failed.
     EXECUTED: usize = 72;
+    /// Nonzero once the stub is waiting for its first packet.
+    CONNECTED: usize = 73;
+    /// Nonzero while the thread that has the turn has had its share, and another is waiting.
+    TURN_IS_OVER: usize = 74;
+    /// Nonzero to have the thread in the stub come back to it before its next instruction, having taken its signal.
+    STOP_AGAIN: usize = 75;
+    /// How many bytes have been sent to the stub, and how many it has sent. Each is a futex.
+    TO_STUB_COUNT: usize = 96;
+    FROM_STUB_COUNT: usize = 112;
     /// For each system call, a bit for each argument that may point to an output.
     POINTERS: usize = 128;
     CALL_NUMBERS: usize = 512;
-    RING: usize = 640;
+    /// Two rings with a byte in each word. Each packet waits for an answer, so they never fill.
+    TO_STUB: usize = 1 << 13;
+    FROM_STUB: usize = 2 << 13;
+    LINK_BYTES: usize = 1 << 13;
+    RING: usize = 3 << 13;
     RING_WORDS: usize = 1 << 20;
 
     // Events. A 64-bit operand takes two words, low first. A word below LAST is ENTER: that block has begun.
@@ -48,6 +61,12 @@ layout! {
     RETURN: u32 = 0x8000_0007;
     /// The thread is about to exit. Operand: whether all the others go with it.
     EXITING: u32 = 0x8000_0008;
+    /// A range has been mapped or protected. Operands: 64-bit address and length, and its PROT bits.
+    PROTECT: u32 = 0x8000_0009;
+    /// A mapping has moved. Operands, all 64-bit: its old address and length, and its new ones.
+    REMAP: u32 = 0x8000_000a;
+    /// The program has asked for its break or moved it. Operand: the 64-bit break.
+    BREAK: u32 = 0x8000_000b;
     /// A copy has no more bytes than this.
     LONGEST_COPY: usize = 1 << 18;
     /// Where the helpers are.

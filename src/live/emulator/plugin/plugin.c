@@ -3,9 +3,9 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -18,8 +18,8 @@ EXPORTED int qemu_plugin_version = INTERFACE;
 
 _Atomic uint32_t *shared;
 bool forked;
+pid_t etmdb;
 
-static pid_t etmdb;
 static bool is_32_bit;
 /* The host address of the guest's address zero. */
 static uintptr_t guest_base;
@@ -84,8 +84,6 @@ static void on_enter(unsigned cpu, void *number) {
 static void on_translate(CALLBACK_PARAMETERS(struct block *block)) {
     if (forked)
         return;
-    if (attention)
-        turn_attend();
     uint64_t address = qemu_plugin_tb_vaddr(block);
     size_t count = qemu_plugin_tb_n_insns(block);
     /* A misaligned pc gets a block that holds nothing but the fault. */
@@ -124,19 +122,6 @@ static void on_flush(CALLBACK_PARAMETERS()) {
 /* System calls. */
 
 static __thread uint64_t arguments[6];
-/* The guest's signal mask from which SIGSTOP has been taken for the length of a call. */
-static __thread uint64_t edited_mask;
-
-/* Returns whether that changed the mask. It goes through the kernel, because the guest's pointer may be bad. */
-static bool put_sigstop_in_mask(uint64_t address, bool present) {
-    const uint64_t bit = 1ull << (SIGSTOP - 1);
-    uint64_t mask;
-    struct iovec ours = {&mask, sizeof mask}, theirs = {(void *)(guest_base + address), sizeof mask};
-    if (process_vm_readv(getpid(), &ours, 1, &theirs, 1, 0) != sizeof mask || !!(mask & bit) == present)
-        return false;
-    mask ^= bit;
-    return process_vm_writev(getpid(), &ours, 1, &theirs, 1, 0) == sizeof mask;
-}
 
 static bool is_exec(int64_t number) {
     return number == NR_EXECVE || number == NR_EXECVEAT;
@@ -160,6 +145,7 @@ static enum call_kind kind_of_call(int64_t number, uint64_t first_argument) {
     case NR_MMAP:
     case NR_MUNMAP:
     case NR_MREMAP:
+    case NR_MPROTECT:
     case NR_RT_SIGRETURN:
     case NR_EXIT:
     case NR_EXIT_GROUP:
@@ -193,10 +179,6 @@ static void on_system_call(CALLBACK_PARAMETERS(unsigned cpu, int64_t number, uin
         /* The call is mmap2, whose offset is in pages. */
         arguments[5] <<= number == NR_MMAP ? 12 : 0;
     }
-    /* Linux ignores SIGSTOP in a handler's mask. QEMU obeys it, and then the handler could not be stopped. */
-    uint64_t sa_mask = arguments[1] ? arguments[1] + 3 * (is_32_bit ? 4 : 8) : 0;
-    uint64_t mask = number == NR_RT_SIGSUSPEND ? arguments[0] : number == NR_RT_SIGACTION ? sa_mask : 0;
-    edited_mask = mask && put_sigstop_in_mask(mask, false) ? mask : 0;
     if (is_exec(number))
         shared[EXECUTED] = true;
     if (!is_32_bit && number != PARK)
@@ -211,6 +193,32 @@ static void report_unmap(uint64_t address, uint64_t length) {
     put(UNMAP);
     put64(address);
     put64(length);
+    publish();
+}
+
+static void report_protection(uint64_t address, uint64_t length, uint32_t protection) {
+    reserve(6);
+    put(PROTECT);
+    put64(address);
+    put64(length);
+    put(protection);
+    publish();
+}
+
+static void report_mremap(uint64_t address) {
+    reserve(9);
+    put(REMAP);
+    put64(arguments[0]);
+    put64(arguments[1]);
+    put64(address);
+    put64(arguments[2]);
+    publish();
+}
+
+static void report_break(uint64_t address) {
+    reserve(3);
+    put(BREAK);
+    put64(address);
     publish();
 }
 
@@ -275,45 +283,40 @@ static void report_return(int64_t number, int64_t result) {
     publish();
 }
 
-/* A process that has died and has not been reaped keeps its ID and its directory, but has no executable. */
-static bool etmdb_is_dead(void) {
-    char directory[32], link[40], target;
-    snprintf(directory, sizeof directory, "/proc/%d", etmdb);
-    snprintf(link, sizeof link, "%s/exe", directory);
-    return (kill(etmdb, 0) < 0 && errno == ESRCH) ||
-           (readlink(link, &target, 1) < 0 && errno == ENOENT && access(directory, F_OK) == 0);
-}
-
-static void *follow_etmdb(void *unused) {
-    while (!etmdb_is_dead())
-        usleep(100000);
-    kill(getpid(), SIGKILL);
-    return NULL;
+/* Tells etmdb what a call that has succeeded has done to the address space. */
+static void report_mappings(int64_t number, uint64_t result) {
+    switch (number) {
+    case NR_MMAP:
+        report_mmap(result);
+        report_protection(result, arguments[1], arguments[2]);
+        break;
+    case NR_MPROTECT:
+        report_protection(arguments[0], arguments[1], arguments[2]);
+        break;
+    case NR_MUNMAP:
+        report_unmap(arguments[0], arguments[1]);
+        break;
+    case NR_MREMAP:
+        report_mremap(result);
+        break;
+    case NR_BRK:
+        report_break(result);
+        break;
+    }
 }
 
 static void on_system_return(CALLBACK_PARAMETERS(unsigned cpu, int64_t number, int64_t result)) {
-    number = is_32_bit ? aarch32_system_call(number) : number;
-    if (forked) {
-        /* A child does not inherit the parent-death signal. */
-        if ((number == NR_CLONE || number == NR_FORK) && result == 0)
-            start_service_thread(follow_etmdb);
+    if (forked)
         return;
-    }
+    number = is_32_bit ? aarch32_system_call(number) : number;
     bool failed = result < 0 && result >= -4095;
-    uint64_t address = is_32_bit ? (uint32_t)result : (uint64_t)result;
     bool interrupted = turn_return(failed);
-    if (edited_mask)
-        put_sigstop_in_mask(edited_mask, true);
     if (is_exec(number))
         shared[EXECUTED] = false;
 
     report_return(number, result);
-    if (number == NR_MMAP && !failed)
-        report_mmap(address);
-    if ((number == NR_MUNMAP || number == NR_MREMAP) && !failed)
-        report_unmap(arguments[0], arguments[1]);
-    if (number == NR_MREMAP && !failed)
-        report_unmap(address, arguments[2]);
+    if (!failed)
+        report_mappings(number, is_32_bit ? (uint32_t)result : (uint64_t)result);
 
     if (interrupted && result == -EINTR) {
         shared[RESTART + 1] = arguments[0];
@@ -327,7 +330,7 @@ static void on_system_return(CALLBACK_PARAMETERS(unsigned cpu, int64_t number, i
 /* Installation. */
 
 static void on_fork_child(void) {
-    static _Atomic uint32_t nothing_asked[RING];
+    static _Atomic uint32_t nothing_asked[POINTERS];
     munmap((void *)shared, (RING + RING_WORDS) * sizeof *shared);
     shared = nothing_asked;
     forked = true;
@@ -338,11 +341,16 @@ EXPORTED int qemu_plugin_install(plugin_id id, const struct info *info, int argc
     const char *path = argc == 1 ? strchr(argv[0], '=') : NULL;
     int file = path ? open(path + 1, O_RDWR | O_CLOEXEC) : -1;
     shared = mmap(NULL, (RING + RING_WORDS) * sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    if (shared == MAP_FAILED) {
+    /* The mapping keeps the lock until QEMU exits or calls exec, which is how etmdb learns of either. */
+    if (shared == MAP_FAILED || flock(file, LOCK_SH) != 0) {
         perror("etmdb: the plugin cannot map the memory that it shares with etmdb");
         return -1;
     }
     close(file);
+    if (!link_install()) {
+        fputs("etmdb: the plugin cannot take over the connection of this QEMU's GDB stub\n", stderr);
+        return -1;
+    }
     etmdb = getppid();
     is_32_bit = strcmp(info->target_name, "arm") == 0;
     pthread_atfork(NULL, NULL, on_fork_child);

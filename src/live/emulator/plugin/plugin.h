@@ -3,6 +3,7 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <sys/types.h>
 
@@ -22,8 +23,6 @@ enum {
     NR_NANOSLEEP = 101,
     NR_CLOCK_NANOSLEEP = 115,
     NR_SCHED_YIELD = 124,
-    NR_RT_SIGSUSPEND = 133,
-    NR_RT_SIGACTION = 134,
     NR_RT_SIGRETURN = 139,
     NR_BRK = 214,
     NR_MUNMAP = 215,
@@ -31,6 +30,7 @@ enum {
     NR_CLONE = 220,
     NR_EXECVE = 221,
     NR_MMAP = 222,
+    NR_MPROTECT = 226,
     NR_MADVISE = 233,
     NR_EXECVEAT = 281,
 };
@@ -41,6 +41,8 @@ enum {
 extern _Atomic uint32_t *shared;
 /* True in a child process, which is neither traced nor debugged. */
 extern bool forked;
+/* The process ID of etmdb. */
+extern pid_t etmdb;
 void announce_thread(pid_t id);
 
 /* aarch32.c */
@@ -71,10 +73,28 @@ void turn_call(enum call_kind kind);
 bool turn_return(bool failed);
 /* Whether etmdb wants this thread to stop now that its call has returned. */
 bool turn_should_stop(void);
-void start_service_thread(void *(*body)(void *));
+/* Starts the thread that ends turns and carries out etmdb's requests. */
+void start_keeping_time(void);
+
+/* link.c */
+
+/* Takes the stub's connection over, before QEMU opens it. Returns whether it could. */
+bool link_install(void);
+
+/* patch.c */
+
+/* Makes QEMU's executable call `function` in place of the C library's `name`. Returns whether it uses that name. */
+bool rebind(const char *name, void *function);
+/* Undoes that. */
+void unbind(const char *name);
+/* Returns where the executable has these bytes, or NULL. */
+const void *find_constant(const void *bytes, size_t size);
+/* Overwrites an aligned word of the executable, even a read-only one. Returns whether it could. */
+bool patch_word(const void *word, const void *value, size_t size);
 
 /* stop.c */
 
+/* Must come after QEMU has installed its signal handlers. */
 void stop_prepare(void);
 /* Makes this thread enter QEMU's stub, with SIGSTOP, after the block or system call that it is in. */
 void stop_self(void);

@@ -1,5 +1,5 @@
 /*
- * Stops a thread on request. QEMU's stub cannot: it reads its socket only when a thread has a signal to report.
+ * Stops a thread on request. QEMU's stub cannot: it reads packets only when a thread has a signal to report.
  *
  * Any real signal might be blocked, ignored or handled by the program. So we call QEMU's host signal handler ourselves
  * with SIGSTOP, which the kernel would never hand it. QEMU queues that for the guest, and the stub reports it.
@@ -22,7 +22,27 @@ static void queue_stop(int signal, siginfo_t *cause, void *context) {
     qemu_handler(SIGSTOP, &info, context);
 }
 
+/* Linux ignores SIGSTOP in a mask. QEMU obeys it in that of a handler or of a wait, which then could not be stopped. */
+static int add_unless_sigstop(sigset_t *set, int signal) {
+    return signal == SIGSTOP ? 0 : sigaddset(set, signal);
+}
+
+/*
+ * GDB has no number for SIGSTKFLT. The stub reports it as the unknown signal, and crashes when it is told to deliver
+ * that. So its table, from GDB's numbers to Linux's, is made to lead back.
+ */
+static void let_stub_deliver_sigstkflt(void) {
+    enum { GDB_SIGNAL_UNKNOWN = 143, ARM_SIGSTKFLT = 16 };
+    static const int FIRST_ENTRIES[] = {0, 1, 2, 3, 4, 5, 6, -1, 8, 9, 7, 11, 31, 13, 14, 15};
+    const int *table = find_constant(FIRST_ENTRIES, sizeof FIRST_ENTRIES);
+    if (table && table[GDB_SIGNAL_UNKNOWN] == -1)
+        patch_word(&table[GDB_SIGNAL_UNKNOWN], &(int){ARM_SIGSTKFLT}, sizeof(int));
+}
+
 void stop_prepare(void) {
+    rebind("sigaddset", add_unless_sigstop);
+    let_stub_deliver_sigstkflt();
+
     /* sigaction() refuses the private signal. The kernel's structure is copied for its flags and its restorer. */
     struct {
         handler *handler;

@@ -35,9 +35,10 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct thread *threads;
 static struct thread *owner = &newborn;
 static uint64_t last_ticket;
-/* For how long another thread has been waiting for this turn to end. */
+/* For how long another thread has been waiting for this turn to end, even one that may not run just now. */
 static unsigned ticks;
-static bool owner_must_stop;
+/* Whether the owner has begun a block in this turn. Time counts only from then, so that every turn makes progress. */
+static bool owner_has_run;
 static pthread_key_t exit_key;
 
 atomic_bool attention = true;
@@ -58,17 +59,33 @@ static struct thread *first_in_queue(void) {
     return first;
 }
 
-static void pass_turn(void) {
+static bool is_anyone_waiting(void) {
+    for (struct thread *thread = threads; thread; thread = thread->next)
+        if (thread->ticket)
+            return true;
+    return false;
+}
+
+static void give_turn(struct thread *thread) {
+    owner = thread;
     ticks = 0;
-    owner_must_stop = false;
-    owner = first_in_queue();
+    shared[TURN_IS_OVER] = owner_has_run = false;
+    attention = true;
+}
+
+static bool owner_must_stop(void) {
+    return shared[INTERRUPT] || !may_run(owner) || (shared[TURN_IS_OVER] && first_in_queue());
+}
+
+static void pass_turn(void) {
+    give_turn(first_in_queue());
     if (owner) {
         owner->ticket = 0;
         pthread_cond_signal(&owner->wake);
     }
 }
 
-/* Only a thread in a call, and under the lock: anywhere else the signal could make the stub's read() fail. */
+/* Only a thread in a call, and under the lock: any other stops by itself. */
 static void interrupt_call(struct thread *thread) {
     if (thread->in_call && !thread->interrupted) {
         thread->interrupted = true;
@@ -77,13 +94,13 @@ static void interrupt_call(struct thread *thread) {
 }
 
 static void tick(void) {
-    bool contended = first_in_queue();
-    ticks = contended ? ticks + 1 : 0;
-    if (owner && owner->in_call && contended)
+    ticks = owner_has_run && is_anyone_waiting() ? ticks + 1 : 0;
+    shared[TURN_IS_OVER] = ticks >= TICKS_PER_TURN;
+    if (owner && owner->in_call && first_in_queue())
         pass_turn();
 
-    if (owner && !owner->in_call && (shared[INTERRUPT] || ticks >= TICKS_PER_TURN))
-        attention = owner_must_stop = true;
+    if (owner && !owner->in_call && owner_must_stop())
+        attention = true;
 
     /* With every thread asleep, an interrupt stops the one that is being stepped, or else the oldest. */
     struct thread *sleeper = NULL;
@@ -98,14 +115,25 @@ static void tick(void) {
 }
 
 static void *keep_time(void *unused) {
-    for (;;) {
+    /* A program that changes its user loses the parent-death signal. */
+    while (getppid() == etmdb) {
         pthread_mutex_lock(&lock);
         tick();
-        bool alone = threads && !threads->next;
+        bool alone = !threads || !threads->next;
         pthread_mutex_unlock(&lock);
         usleep(TICK_MICROSECONDS * (alone ? TICKS_PER_TURN : 1));
     }
+    kill(getpid(), SIGKILL);
     return NULL;
+}
+
+/* Returns the thread that a stop would disturb least: one whose call has returned, or else the oldest. */
+static struct thread *easiest_to_stop(void) {
+    struct thread *easiest = NULL;
+    for (struct thread *thread = threads; thread; thread = thread->next)
+        if (!easiest || thread->ticket || !easiest->ticket)
+            easiest = thread;
+    return easiest;
 }
 
 /* Runs after QEMU has taken the thread off the list that the stub walks. */
@@ -117,42 +145,38 @@ static void on_thread_exit(void *unused) {
     while (*link != &self)
         link = &(*link)->next;
     *link = self.next;
-    if (is_named(&self, ONLY))
-        shared[ONLY] = 0;
+    /* No other thread may run, but the stub can speak only through one of them. */
+    if (is_named(&self, ONLY) && threads)
+        shared[ONLY] = shared[SUMMONED] = easiest_to_stop()->id;
     pass_turn();
     pthread_mutex_unlock(&lock);
 }
 
-void start_service_thread(void *(*body)(void *)) {
+void start_keeping_time(void) {
     sigset_t all, old;
     pthread_t thread;
+    pthread_key_create(&exit_key, on_thread_exit);
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &old);
-    if (pthread_create(&thread, NULL, body, NULL) != 0)
+    if (pthread_create(&thread, NULL, keep_time, NULL) != 0)
         abort();
     pthread_sigmask(SIG_SETMASK, &old, NULL);
 }
 
 static void adopt_self(void) {
-    /* Not at installation, which is before QEMU has its signal handlers. */
-    if (!threads) {
-        stop_prepare();
-        pthread_key_create(&exit_key, on_thread_exit);
-        start_service_thread(keep_time);
-    }
     self = (struct thread){.id = syscall(SYS_gettid), .wake = PTHREAD_COND_INITIALIZER, .next = threads};
     pthread_setspecific(exit_key, &self);
-    owner = threads = &self;
-    ticks = 0;
-    owner_must_stop = !may_run(&self);
+    threads = &self;
+    give_turn(&self);
 }
 
 void turn_attend(void) {
     pthread_mutex_lock(&lock);
     if (!self.id)
         adopt_self();
-    bool stop = owner_must_stop;
-    attention = owner_must_stop = false;
+    bool stop = owner_must_stop();
+    owner_has_run = true;
+    attention = false;
     pthread_mutex_unlock(&lock);
 
     /* The program has gone on, so it is too late to restart its last call. */
@@ -168,8 +192,7 @@ void turn_call(enum call_kind kind) {
     if (kind == CALL_WAITS) {
         pass_turn();
     } else if (kind == CALL_SPAWNS) {
-        owner = &newborn;
-        attention = true;
+        give_turn(&newborn);
     }
     pthread_mutex_unlock(&lock);
 }
@@ -180,7 +203,7 @@ bool turn_return(bool failed) {
     bool interrupted = self.interrupted;
     self.in_call = self.interrupted = false;
     if (spawned_nothing)
-        owner = &self;
+        give_turn(&self);
     if (owner != &self) {
         self.ticket = ++last_ticket;
         if (!owner || owner->in_call)
