@@ -7,9 +7,10 @@ use crate::{Breakpoint, Error, Register, Result, Resume, ThreadId, Watch, family
 
 /// What to add to `gdbstub`'s answer to `qSupported`, given the client's own list.
 pub fn features(adapter: &mut Adapter<'_>, offer: &[u8]) -> String {
-    let is_offered = |feature: &&str| offer.split(|byte| b":;".contains(byte)).any(|own| own == feature.as_bytes());
-    adapter.takes_no_resumed = is_offered(&"no-resumed+");
-    adapter.family.has_events = family::FEATURES.iter().all(is_offered) && adapter.target().report_events().is_ok();
+    let is_offered = |feature: &str| offer.split(|byte| b":;".contains(byte)).any(|own| own == feature.as_bytes());
+    adapter.takes_no_resumed = is_offered("no-resumed+");
+    adapter.family.has_events =
+        family::FEATURES.into_iter().all(is_offered) && adapter.target().report_events().is_ok();
     let events = family::FEATURES.into_iter().filter(|_| adapter.family.has_events);
     let features = ["QPassSignals+", "qXfer:siginfo:read+", "qXfer:threads:read+"].into_iter().chain(events);
     features.flat_map(|feature| [";", feature]).collect()
