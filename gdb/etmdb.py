@@ -27,12 +27,19 @@ __all__ = ["Call", "Gap", "History", "Instruction", "goto", "history", "position
 
 CPSR_THUMB = 0x20
 
-# For when GDB has gone on to another target: its own commands cannot be put back, but these come close.
-FALLBACKS = {
-    "record": lambda: gdb.start_recording("full"),
-    "record btrace": lambda: gdb.start_recording("btrace"),
-    "record stop": gdb.stop_recording,
+# Where AArch64 returns a scalar of up to eight bytes.
+SCALAR_REGISTERS = {
+    gdb.TYPE_CODE_BOOL: "x0",
+    gdb.TYPE_CODE_CHAR: "x0",
+    gdb.TYPE_CODE_ENUM: "x0",
+    gdb.TYPE_CODE_FLT: "v0",
+    gdb.TYPE_CODE_INT: "x0",
+    gdb.TYPE_CODE_PTR: "x0",
+    gdb.TYPE_CODE_REF: "x0",
 }
+
+# For when GDB has gone on to another target: its own commands cannot be put back, but these do the same.
+FALLBACKS = {"record": "target record-full", "record btrace": "target record-btrace"}
 
 
 class Session:
@@ -42,8 +49,15 @@ class Session:
     is_etmdb = False
     in_past = False
     has_commands = False
-    # From a resume until GDB has printed the stop.
-    is_moving = False
+
+
+def query(request: str) -> str | None:
+    """Sends one of etmdb's own packets. Returns the answer, or None if the server does not know the packet."""
+    connection = gdb.selected_inferior().connection
+    if not isinstance(connection, gdb.RemoteTargetConnection):
+        return None
+    reply = bytes(connection.send_packet(f"qetmdb.{request}") or b"").decode()
+    return bytes.fromhex(reply[1:]).decode() if reply.startswith("l") else None
 
 
 def ask(request: str, thread: gdb.InferiorThread | None = None) -> str:
@@ -51,7 +65,10 @@ def ask(request: str, thread: gdb.InferiorThread | None = None) -> str:
     # GDB tells the server which thread is selected only when it needs registers that it has not cached.
     if thread := thread or gdb.selected_thread():
         request = f"@{thread.ptid[1]} {request}"
-    status, _, text = (gdb.execute(f"monitor script {request}", to_string=True) or "").partition("\n")
+    # GDB waits for `monitor` however long it takes, but mixes its own warnings into the output. A packet has none.
+    with interrupts_held():
+        gdb.execute(f"monitor silently {request}")
+        status, _, text = (query("answer") or "").partition("\n")
     if status != "etmdb ok":
         raise gdb.GdbError(text)
     return text
@@ -94,8 +111,7 @@ def see_through(request: str, label: str, thread: gdb.InferiorThread | None = No
     with progress() as show:
         while percent < 100:
             show(f"{label}: {percent}%")
-            with interrupts_held():
-                percent = int(ask(request, thread))
+            percent = int(ask(request, thread))
 
 
 def finish_decoding() -> None:
@@ -112,8 +128,7 @@ def save(file: str) -> None:
     """Ctrl-C abandons the new file, and leaves any old one as it was."""
     written, answer = 0, {}
     try:
-        with interrupts_held():
-            ask(f"save-begin {file}")
+        ask(f"save-begin {file}")
         with progress() as show:
             while "message" not in answer:
                 show(f"Saving: {written >> 20} MiB")
@@ -127,19 +142,33 @@ def save(file: str) -> None:
 
 def pieces(request: str) -> Iterator[str]:
     """A listing, with room for Ctrl-C between its pieces."""
-    request = f"begin {request}"
-    while True:
-        with interrupts_held():
-            piece = ask(request)
-        if not piece:
-            return
+    piece = ask(f"begin {request}")
+    while piece:
         yield piece
-        request = "more"
+        piece = ask("more")
+
+
+def is_connected() -> bool:
+    return Session.is_etmdb and gdb.selected_inferior().connection is Session.connection
 
 
 def require_server(advice: str) -> None:
-    if not (Session.is_etmdb and gdb.selected_inferior().connection is Session.connection):
+    if not is_connected():
         raise gdb.GdbError(f"GDB is not connected to etmdb. {advice}")
+
+
+def record_without_server(command: str) -> None:
+    """Stands in for one of GDB's own commands that start or stop a recording."""
+    if command == "record stop":
+        if gdb.current_recording() is None:
+            raise gdb.GdbError("No recording is currently active.")
+        raise gdb.GdbError("GDB is not connected to etmdb. Restart GDB to get its own `record stop` back.")
+    if gdb.selected_thread() is None:
+        raise gdb.GdbError("The program is not being run.")
+    try:
+        gdb.execute(FALLBACKS[command])
+    except gdb.error as error:
+        raise gdb.GdbError(str(error)) from None
 
 
 def evaluate(argument: str) -> str:
@@ -147,19 +176,48 @@ def evaluate(argument: str) -> str:
     return re.sub(r"\$\w+", lambda name: str(int(gdb.parse_and_eval(name[0]))), argument)
 
 
-def quote_sources(listing: str) -> str:
-    """Adds the text of each `FILE:LINE`, for a server that does not have the sources."""
+def find_source(file: str, line: str) -> gdb.Symtab | None:
+    """GDB's symbol table for a place that the server has named."""
+    try:
+        found = gdb.decode_line(f"'{file}':{line}")[1] or ()
+    except gdb.error:
+        return None
+    return found[0].symtab if found else None
+
+
+def displayed_name(file: str, symtab: gdb.Symtab | None) -> str:
+    """A source file's name, as `set filename-display` has it."""
+    if symtab:
+        return printable(symtab.filename)
+    return os.path.basename(file) if gdb.parameter("filename-display") == "basename" else file
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else "?" for c in text)
+
+
+def localise_calls(listing: str) -> str:
+    """Names the files in a listing of functions as GDB does."""
+    names: dict[str, str] = {}
+
+    def rename(place: re.Match[str]) -> str:
+        if place["file"] not in names:
+            names[place["file"]] = displayed_name(place["file"], find_source(place["file"], place["line"]))
+        return f"\tat {names[place['file']]}:{place['line']}"
+
+    return re.sub(r"\tat (?P<file>[^\t\n]+):(?P<line>\d+)(?=(,\d+)?$)", rename, listing, flags=re.MULTILINE)
+
+
+def localise_instructions(listing: str) -> str:
+    """Names the files in a listing of instructions as GDB does, and adds each line that the server could not quote."""
 
     def quote(place: re.Match[str]) -> str:
-        try:
-            found = gdb.decode_line(place[0])[1] or ()
-            text = linecache.getline(found[0].symtab.fullname(), int(place[1])) if found else ""
-        except gdb.error:
-            text = ""
-        printable = "".join(c if c.isprintable() else "?" for c in text.rstrip().expandtabs())
-        return f"{place[0]}\t{printable}" if printable else place[0]
+        symtab, text = find_source(place["file"], place["line"]), place["text"] or ""
+        if symtab and not text:
+            text = printable(linecache.getline(symtab.fullname(), int(place["line"])).rstrip().expandtabs())
+        return f"{displayed_name(place['file'], symtab)}:{place['line']}" + (text and f"\t{text}")
 
-    return re.sub(r"^[^\t\n]+:(\d+)$", quote, listing, flags=re.MULTILINE)
+    return re.sub(r"^(?P<file>[^\t\n]+):(?P<line>\d+)(\t(?P<text>.*))?$", quote, listing, flags=re.MULTILINE)
 
 
 def notice_jump(*, shows_place: bool) -> None:
@@ -193,8 +251,8 @@ class Forward(gdb.Command):
     def invoke(self, argument: str, from_tty: bool) -> None:
         if not self.name.endswith("history"):
             self.dont_repeat()
-        if not Session.is_etmdb and self.name in FALLBACKS:
-            FALLBACKS[self.name]()
+        if not is_connected() and self.name in (*FALLBACKS, "record stop") and not argument:
+            record_without_server(self.name)
             return
         require_server(f"Restart GDB to get its own `{self.name}` back.")
         if not self.name.startswith(("set ", "show ")):
@@ -204,15 +262,14 @@ class Forward(gdb.Command):
         if self.name == "record function-call-history":
             count_functions()
         if self.name.endswith("history"):
+            localise = localise_instructions if self.name == "record instruction-history" else localise_calls
             for piece in pieces(f"{self.name} {evaluate(argument)}"):
-                gdb.write(quote_sources(piece) if self.name == "record instruction-history" else piece)
+                gdb.write(localise(piece))
             return
         if self.name == "record save" and argument.strip():
             save(argument)
             return
-        with interrupts_held():
-            text = ask(f"{self.name} {evaluate(argument)}")
-        gdb.write(text)
+        gdb.write(ask(f"{self.name} {evaluate(argument)}"))
         if self.moves:
             notice_jump(shows_place=self.name != "record stop" or Session.in_past)
 
@@ -336,7 +393,6 @@ def define_commands(catalogue: dict[str, Any]) -> None:
         for setting in catalogue["settings"]:
             Forward(f"{verb} {setting['name']}", setting["help"])
     gdb.unwinder.register_unwinder(None, HintUnwinder(), replace=True)
-    gdb.pretty_printers.append(find_unknown_result)
 
 
 def greet(connection: gdb.TargetConnection | None) -> bool:
@@ -347,6 +403,9 @@ def greet(connection: gdb.TargetConnection | None) -> bool:
     try:
         if b"etmdb" not in bytes(connection.send_packet("qXfer:features:read:target.xml:0,100") or b""):
             return False
+        if query("answer") is None:
+            gdb.write("This etmdb is older than its script. Load the one from its `etmdb gdb-script`.\n", gdb.STDERR)
+            return False
         catalogue = json.loads(ask("hello"))
         if os.isatty(1) and os.isatty(2):
             ask("terminal")
@@ -355,7 +414,7 @@ def greet(connection: gdb.TargetConnection | None) -> bool:
     if not Session.has_commands:
         Session.has_commands = True
         define_commands(catalogue)
-    # The protocol has no way to tell of a signal that came before the connection.
+    # GDB says nothing of how a recorded process ended.
     if catalogue.get("ending"):
         gdb.write(catalogue["ending"] + "\n")
     return True
@@ -366,7 +425,6 @@ def on_stop(_event: object = None) -> None:
     if connection is not Session.connection:
         Session.connection = connection
         Session.is_etmdb = greet(connection)
-    Session.is_moving = False
     Session.in_past = Session.is_etmdb and is_in_past(gdb.newest_frame())
 
 
@@ -375,46 +433,31 @@ def is_in_past(frame: gdb.Frame) -> bool:
 
 
 def on_resume(_event: object) -> None:
-    Session.is_moving = True
+    """Tells the server whether GDB will read a function's result, which it takes for zero where it is unknown."""
+    if Session.in_past and is_connected() and gdb.parameter("exec-direction") == "forward":
+        # If this fails, the server works it out as it does with no script.
+        with contextlib.suppress(gdb.error), interrupts_held():
+            query(f"finish:{describe_finish()}")
 
 
-def on_rest(_event: object = None) -> None:
-    """For a resume that ends with no stop, as in an exit or an error."""
-    Session.is_moving = False
-
-
-class UnknownResult:
-    """After `finish`, GDB takes the registers that are unavailable for zero. This prints the truth instead."""
-
-    def to_string(self) -> str:
-        return "<unavailable>"
-
-
-def find_unknown_result(value: gdb.Value) -> UnknownResult | None:
-    if not (Session.is_etmdb and Session.is_moving) or value.address is not None:
-        return None
-    try:
-        frame, kind = gdb.newest_frame(), value.type.strip_typedefs()
-    except gdb.error:
-        return None
-    if not is_in_past(frame):
-        return None
-    if is_arm(frame):
-        return UnknownResult()
-    # GDB prints arguments at a stop too. Only just after a return can a value be a result.
-    if not is_unavailable(frame, "x30") and int(frame.read_register("x30")) != frame.pc():
-        return None
-    if kind.code in (gdb.TYPE_CODE_STRUCT, gdb.TYPE_CODE_UNION, gdb.TYPE_CODE_ARRAY, gdb.TYPE_CODE_COMPLEX):
-        registers = ["x0", "x1", "v0", "v1", "v2", "v3"]
-    else:
-        registers = ["v0"] if kind.code == gdb.TYPE_CODE_FLT else ["x0", "x1"][: 1 + (kind.sizeof > 8)]
-    # Printing a register comes back here.
-    Session.is_moving = False
-    try:
-        is_unknown = any("<unavailable>" in str(frame.read_register(name)) for name in registers)
-    finally:
-        Session.is_moving = True
-    return UnknownResult() if is_unknown else None
+def describe_finish() -> str:
+    """For a `finish` with a result: its thread, its end, how many inner frames return there, and a scalar's register."""
+    breakpoints = gdb.execute("maintenance info breakpoints", to_string=True) or ""
+    found = re.search(r"^-?\d+ +finish +\w+ +y +(0x[0-9a-f]+)", breakpoints, flags=re.MULTILINE)
+    if not found:
+        return "none"
+    selected, site = gdb.selected_frame(), int(found[1], 16)
+    function = selected.function()
+    result = function.type.target().strip_typedefs() if function and function.type else None
+    if result is None or result.code == gdb.TYPE_CODE_VOID:
+        return "none"
+    register = SCALAR_REGISTERS.get(result.code, "") if result.sizeof <= 8 else ""
+    frame, passes = gdb.newest_frame(), 0
+    while frame != selected and (caller := frame.older()):
+        if frame.type() == gdb.NORMAL_FRAME and caller.pc() == site:
+            passes += 1
+        frame = caller
+    return f"{gdb.selected_thread().ptid[1]},{site},{passes},{register}"
 
 
 def on_disconnect(event: gdb.ConnectionEvent) -> None:
@@ -553,8 +596,6 @@ def load_as_module() -> None:
 if __name__ != "__main__":
     gdb.events.stop.connect(on_stop)
     gdb.events.cont.connect(on_resume)
-    gdb.events.exited.connect(on_rest)
-    gdb.events.before_prompt.connect(on_rest)
     gdb.events.connection_removed.connect(on_disconnect)
     on_stop()
 elif "etmdb" not in sys.modules:

@@ -20,7 +20,8 @@ use gdbstub::target::{TargetError, TargetResult};
 
 use crate::family::Family;
 use crate::layout::{AnyArchitecture, Bytes, Layout};
-use crate::{Action, Error, LibraryList, OpenFile, Resume, Target, ThreadId, signals};
+use crate::selection::SelectionTracker;
+use crate::{Action, ClientKind, Error, LibraryList, OpenFile, Resume, Target, ThreadId, signals};
 
 pub struct Adapter<'a> {
     /// In a cell because `gdbstub` asks for some objects through a shared reference.
@@ -28,6 +29,7 @@ pub struct Adapter<'a> {
     pub layout: Layout,
     /// The thread whose registers GDB last asked for, or that last stopped.
     pub selected: ThreadId,
+    pub selection: SelectionTracker,
     /// The thread that GDB last named to move alone, as it does to step one that is not selected off a breakpoint.
     pub resumed: Option<ThreadId>,
     /// The thread that was selected before such a step. GDB goes on to move it backwards without naming it again.
@@ -37,10 +39,11 @@ pub struct Adapter<'a> {
     pub reads_for_process: bool,
     /// Whether GDB stays connected when the process is gone.
     pub is_extended: bool,
-    /// Whether the client is LLDB rather than GDB.
-    pub is_lldb: bool,
     /// Whether the client can be told that no resumed thread is left.
     pub takes_no_resumed: bool,
+    pub client: ClientKind,
+    /// Why the `run` or `attach` that is being answered has failed. `gdbstub` would send only a number.
+    pub refusal: Option<Error>,
     /// What GDB has asked for and the server has yet to start.
     pub request: Option<Resume>,
     pub family: Family,
@@ -52,15 +55,17 @@ impl<'a> Adapter<'a> {
     pub fn new(target: &'a mut dyn Target) -> Self {
         Self {
             layout: Layout::new(target.architecture()),
-            selected: target.threads().first().map_or(ThreadId(1), |thread| thread.id),
+            selected: target.current_thread(),
+            selection: SelectionTracker::new(target.current_thread()),
             target: RefCell::new(target),
             resumed: None,
             waiting: None,
             files: HashMap::new(),
             reads_for_process: false,
             is_extended: false,
-            is_lldb: false,
             takes_no_resumed: false,
+            client: ClientKind::Other,
+            refusal: None,
             request: None,
             family: Family::default(),
             actions: Vec::new(),
@@ -71,7 +76,29 @@ impl<'a> Adapter<'a> {
     pub fn meet_process(&mut self) {
         self.family.has_events = self.family.has_events && self.target().report_events().is_ok();
         self.layout = Layout::new(self.target().architecture());
-        self.selected = self.target().threads().first().map_or(self.selected, |thread| thread.id);
+        let thread = self.target().current_thread();
+        self.select(thread);
+    }
+
+    pub fn meet_client(&mut self, kind: ClientKind) {
+        self.client = kind;
+        self.target().meet_client(kind);
+    }
+
+    /// Takes note that GDB selects this thread, as it does at a stop.
+    pub fn select(&mut self, thread: ThreadId) {
+        self.selected = thread;
+        self.selection = SelectionTracker::new(thread);
+    }
+
+    /// Keeps the reason for a failure to start a process, so that the reply can give it.
+    fn meet_new_process(&mut self, outcome: crate::Result<()>) -> TargetResult<(), Self> {
+        if let Err(error) = outcome {
+            self.refusal = Some(error);
+            return Err(TargetError::NonFatal);
+        }
+        self.meet_process();
+        Ok(())
     }
 
     pub fn target(&mut self) -> &mut dyn Target {
@@ -81,7 +108,7 @@ impl<'a> Adapter<'a> {
     /// The selected thread, unless that is another process's.
     pub fn own_thread(&mut self) -> ThreadId {
         if self.family.has(self.selected.0) {
-            self.selected = self.target().threads().first().map_or(self.selected, |thread| thread.id);
+            self.selected = self.target().current_thread();
         }
         self.selected
     }
@@ -248,7 +275,10 @@ impl MultiThreadBase for Adapter<'_> {
     }
 
     fn list_active_threads(&mut self, each: &mut dyn FnMut(Tid)) -> Result<(), Infallible> {
-        self.target().threads().iter().for_each(|thread| each(nonzero(thread.id.0)));
+        // `gdbstub` takes the first for the current thread.
+        let (current, mut threads) = (self.target().current_thread(), self.target().threads());
+        threads.sort_by_key(|thread| thread.id != current);
+        threads.iter().for_each(|thread| each(nonzero(thread.id.0)));
         Ok(())
     }
 
@@ -347,15 +377,14 @@ impl ExtendedMode for Adapter<'_> {
 
     fn run(&mut self, program: Option<&[u8]>, args: Args<'_, '_>) -> TargetResult<Pid, Self> {
         let args: Vec<_> = args.map(|arg| OsStr::from_bytes(arg).to_owned()).collect();
-        self.target().run(program.map(|name| Path::new(OsStr::from_bytes(name))), &args)?;
-        self.meet_process();
+        let outcome = self.target().run(program.map(|name| Path::new(OsStr::from_bytes(name))), &args);
+        self.meet_new_process(outcome)?;
         Ok(nonzero(self.target().process_id()))
     }
 
     fn attach(&mut self, process: Pid) -> TargetResult<(), Self> {
-        self.target().attach(process.get().try_into().map_err(|_| TargetError::NonFatal)?)?;
-        self.meet_process();
-        Ok(())
+        let outcome = self.target().attach(process.get().try_into().map_err(|_| TargetError::NonFatal)?);
+        self.meet_new_process(outcome)
     }
 
     fn query_if_attached(&mut self, _: Pid) -> TargetResult<AttachKind, Self> {

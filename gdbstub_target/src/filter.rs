@@ -3,11 +3,14 @@
 use crate::adapter::Adapter;
 use crate::layout::little_endian;
 use crate::wire::{PACKET_SIZE, console_packets, hex, refusal, unhex};
-use crate::{Breakpoint, Error, Register, Result, Resume, ThreadId, Watch, family, signals};
+use crate::{Breakpoint, ClientKind, Error, Register, Result, Resume, Selection, ThreadId, Watch, family, signals};
 
 /// What to add to `gdbstub`'s answer to `qSupported`, given the client's own list.
 pub fn features(adapter: &mut Adapter<'_>, offer: &[u8]) -> String {
     let is_offered = |feature: &str| offer.split(|byte| b":;".contains(byte)).any(|own| own == feature.as_bytes());
+    if is_offered("qRelocInsn+") {
+        adapter.meet_client(ClientKind::Gdb);
+    }
     adapter.takes_no_resumed = is_offered("no-resumed+");
     adapter.family.has_events =
         family::FEATURES.into_iter().all(is_offered) && adapter.target().report_events().is_ok();
@@ -36,6 +39,7 @@ pub enum Answer {
 pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
     let packet = str::from_utf8(packet).ok()?;
     let selected = adapter.selected;
+    follow_user(adapter, packet);
     let reply = if let Some(thread) = packet.strip_prefix("Hg") {
         adapter.selected = thread_id(thread).unwrap_or(selected);
         adapter.family.select(process_id(thread).unwrap_or(0));
@@ -49,7 +53,7 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
         adapter.resumed = thread_id(thread);
         return None;
     } else if packet == "qHostInfo" {
-        adapter.is_lldb = true;
+        adapter.meet_client(ClientKind::Lldb);
         return None;
     } else if packet == "bs" || packet == "bc" {
         // `gdbstub` does not say which thread `bc` is for, and gives up on `bs` if the last `Hc` named them all.
@@ -60,11 +64,15 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
         return Some(Answer::Rewrite(b"bc".to_vec()));
     } else if let Some(command) = packet.strip_prefix("qRcmd,") {
         let command = String::from_utf8_lossy(&unhex(command.as_bytes())?).into_owned();
-        let (text, status) = match adapter.target().monitor(selected, &command) {
+        let selection = Selection { candidates: adapter.selection.take_candidates(), last_read: selected };
+        let (text, status) = match adapter.target().monitor(&selection, &command) {
             Ok(text) => (text, "OK"),
             Err(error) => (format!("{error}\n"), "E01"),
         };
         return Some(Answer::Reply(console_packets(&text).chain([status.into()]).collect()));
+    } else if let Some(request) = packet.strip_prefix("qetmdb.") {
+        // The letter keeps an empty answer from looking like that to an unknown packet.
+        adapter.target().query(request).map(|text| format!("l{}", hex(text.as_bytes())).into())
     } else if let Some(list) = packet.strip_prefix("QPassSignals:") {
         let numbers = list.split(';').filter_map(|number| u8::from_str_radix(number, 16).ok());
         adapter.target().pass_signals(&numbers.filter_map(signals::from_gdb).collect::<Vec<_>>());
@@ -94,19 +102,23 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
         adapter.target().read_registers(selected).and_then(|registers| match registers.get(register) {
             Some(value) => Ok(hex(&value.to_le_bytes()[..size]).into()),
             // LLDB would show `xx` as the value 0xcc.
-            None if adapter.is_lldb => Err(Error::Failed("unavailable".into())),
+            None if adapter.client == ClientKind::Lldb => Err(Error::Failed("unavailable".into())),
             None => Ok("xx".repeat(size).into()),
         })
     } else if let Some(assignment) = packet.strip_prefix('P') {
         // `gdbstub` could not give the reason for a refusal.
         match write_register(adapter, assignment).unwrap_or(Err(Error::Failed("malformed".into()))) {
             Ok(()) => Ok("OK".into()),
-            Err(error) if !adapter.is_lldb => Ok(refusal(&error)),
+            Err(error) if adapter.client != ClientKind::Lldb => Ok(refusal(&error)),
             Err(error) => Err(Error::Failed(error.to_string())),
         }
     } else if let Some(arguments) = packet.strip_prefix('Z') {
         // `gdbstub` cannot say at run time that a kind is unsupported, which is what makes GDB fall back.
-        change_breakpoint(adapter, breakpoint(arguments)?, true)
+        match change_breakpoint(adapter, breakpoint(arguments)?, true) {
+            // GDB shows a reason only for `hbreak`, and only what follows a second full stop.
+            Err(Error::Failed(reason)) if adapter.client == ClientKind::Gdb => Ok(refusal(&format!("etmdb.{reason}"))),
+            outcome => outcome,
+        }
     } else if let Some(arguments) = packet.strip_prefix('z') {
         change_breakpoint(adapter, breakpoint(arguments)?, false)
     } else {
@@ -117,6 +129,22 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
         Err(Error::Unsupported) if !packet.starts_with("qXfer") => Vec::new(),
         Err(_) => b"E01".to_vec(),
     }]))
+}
+
+/// Looks in a packet for signs of what the user is doing, and in which thread.
+fn follow_user(adapter: &mut Adapter<'_>, packet: &str) {
+    if let Some(thread) = packet.strip_prefix('T').and_then(thread_id) {
+        adapter.selection.note_switch(thread);
+    } else if packet.starts_with("qXfer:threads:read::0,") {
+        adapter.selection.note_listing();
+        adapter.target().note_prompt();
+    } else if packet == "qfThreadInfo" {
+        adapter.target().note_prompt();
+    } else if packet == "g" {
+        adapter.selection.note_registers(adapter.selected);
+    } else if packet.starts_with('m') && adapter.client == ClientKind::Gdb {
+        adapter.selection.note_read(adapter.selected);
+    }
 }
 
 /// `None` unless this is `NUMBER=VALUE`, with a value of that register's size.

@@ -17,6 +17,7 @@ mod interrupt;
 mod layout;
 mod listener;
 mod registers;
+mod selection;
 mod server;
 pub mod signals;
 mod target;
@@ -24,8 +25,9 @@ mod wire;
 
 pub use listener::{Connection, Listener};
 pub use registers::{Architecture, Register, Registers, aarch64, arm};
+pub use selection::Selection;
 pub use server::{Disconnect, serve};
 pub use target::{
-    Action, Breakpoint, Error, Library, LibraryList, OpenFile, Result, Resume, Signal, Stop, StopReason, Target,
-    Thread, ThreadId, Watch,
+    Action, Breakpoint, ClientKind, Error, Library, LibraryList, OpenFile, Result, Resume, Signal, Stop, StopReason,
+    Target, Thread, ThreadId, Watch,
 };

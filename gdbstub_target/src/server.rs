@@ -17,7 +17,7 @@ use crate::adapter::{Adapter, nonzero};
 use crate::filter::{self, Answer};
 use crate::interrupt::Interrupt;
 use crate::wire::{self, Input, Outbox, Splitter};
-use crate::{Signal, Stop, StopReason, Target, ThreadId, Watch, signals};
+use crate::{ClientKind, Signal, Stop, StopReason, Target, ThreadId, Watch, signals};
 
 /// How long a request to interrupt or to quit can go unnoticed.
 const TICK_MS: u8 = 50;
@@ -176,8 +176,10 @@ impl<'a> Server<'a, '_> {
             machine = idle.incoming_data(&mut self.adapter, byte).map_err(protocol_error)?;
         }
         self.acknowledge &= packet != b"QStartNoAckMode";
-        let features = packet.strip_prefix(b"qSupported").map(|offer| filter::features(&mut self.adapter, offer));
-        self.forward(&mut machine, &features.unwrap_or_default())?;
+        if let Some(reply) = take_reply(&mut machine) {
+            let reply = self.amend(&packet, reply);
+            self.send(&reply)?;
+        }
 
         if let Some(request) = self.adapter.request.take() {
             self.running = true;
@@ -209,25 +211,47 @@ impl<'a> Server<'a, '_> {
                     // `gdbstub` lacks this reply. It is given one that also leaves the selected thread as it is.
                     let stand_in = MultiThreadStopReason::DoneStep;
                     let mut machine = running.report_stop(&mut self.adapter, stand_in).map_err(protocol_error)?;
-                    take_written(&mut machine);
+                    take_reply(&mut machine);
                     return self.send(b"N").map(|()| machine);
                 }
-                let event = self.adapter.announce(stop.reason);
-                self.adapter.selected = stop.thread;
+                let mut fields = self.adapter.announce(stop.reason);
+                if let StopReason::Signal(signal) = stop.reason {
+                    fields += &self.describe(signal);
+                }
+                self.adapter.select(stop.thread);
                 let mut machine = running.report_stop(&mut self.adapter, stop_reason(stop)).map_err(protocol_error)?;
-                self.forward(&mut machine, &event)?;
+                if let Some(reply) = take_reply(&mut machine) {
+                    self.send(&[&reply, fields.as_bytes()].concat())?;
+                }
                 Ok(machine)
             }
             (_, machine) => Ok(machine),
         }
     }
 
-    /// Sends the packet that `gdbstub` has written, if any, with `suffix` added.
-    fn forward(&mut self, machine: &mut Machine<'a>, suffix: &str) -> io::Result<()> {
-        let written = take_written(machine);
-        match written.strip_prefix(b"+").unwrap_or(&written) {
-            [b'$', body @ .., b'#', _, _] => self.send(&[body, suffix.as_bytes()].concat()),
-            _ => Ok(()),
+    /// Adds to `gdbstub`'s reply to a packet what it cannot say.
+    fn amend(&mut self, packet: &[u8], reply: Vec<u8>) -> Vec<u8> {
+        if let Some(offer) = packet.strip_prefix(b"qSupported") {
+            [&reply, filter::features(&mut self.adapter, offer).as_bytes()].concat()
+        } else if let Some(error) = self.adapter.refusal.take() {
+            wire::refusal(&error)
+        } else if packet == b"?"
+            && let Some(thread) = reply.strip_prefix(b"T05")
+            && let Some(signal) = self.adapter.target().announce_signal()
+        {
+            [format!("T{:02x}", signals::to_gdb(signal)).as_bytes(), thread, self.describe(signal).as_bytes()].concat()
+        } else {
+            reply
+        }
+    }
+
+    /// The fields of a stop reply that have LLDB show a crash without holding its signal.
+    fn describe(&self, signal: Signal) -> String {
+        match nix::sys::signal::Signal::try_from(signal.0) {
+            Ok(name) if signal.is_crash() && self.adapter.client == ClientKind::Lldb => {
+                format!("reason:exception;description:{};", wire::hex(format!("signal {name}").as_bytes()))
+            }
+            _ => String::new(),
         }
     }
 
@@ -244,15 +268,19 @@ impl<'a> Server<'a, '_> {
     }
 }
 
-/// Takes what `gdbstub` has written since the last call.
-fn take_written(machine: &mut Machine<'_>) -> Vec<u8> {
+/// The packet that `gdbstub` has written, if any.
+fn take_reply(machine: &mut Machine<'_>) -> Option<Vec<u8>> {
     let outbox = match machine {
         Machine::Idle(state) => state.borrow_conn(),
         Machine::Running(state) => state.borrow_conn(),
         Machine::CtrlCInterrupt(state) => state.borrow_conn(),
         Machine::Disconnected(state) => state.borrow_conn(),
     };
-    std::mem::take(&mut outbox.0)
+    let written = std::mem::take(&mut outbox.0);
+    match written.strip_prefix(b"+").unwrap_or(&written) {
+        [b'$', body @ .., b'#', _, _] => Some(body.to_vec()),
+        _ => None,
+    }
 }
 
 fn stop_reason(stop: Stop) -> MultiThreadStopReason<u64> {

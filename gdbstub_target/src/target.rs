@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::{Architecture, Register, Registers};
+use crate::{Architecture, Register, Registers, Selection};
 
 /// Why a request failed. None of these ends the connection.
 #[derive(Debug, thiserror::Error)]
@@ -57,6 +57,28 @@ impl Signal {
     pub const INT: Self = Self(2);
     /// SIGTRAP.
     pub const TRAP: Self = Self(5);
+
+    /// Whether it is one of the signals of a crash, which by default dump a core. SIGTRAP is not counted.
+    pub fn is_crash(self) -> bool {
+        use nix::sys::signal::Signal::*;
+        matches!(
+            self.0.try_into(),
+            Ok(SIGQUIT | SIGILL | SIGABRT | SIGBUS | SIGFPE | SIGSEGV | SIGXCPU | SIGXFSZ | SIGSYS)
+        )
+    }
+}
+
+/// The program at the other end of the connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ClientKind {
+    /// GDB.
+    Gdb,
+    /// LLDB, which refuses to go backwards while it holds a signal. So a signal that [is a crash](Signal::is_crash) is
+    /// only described to it, and the target must deliver that by itself.
+    Lldb,
+    /// Any other, or one that has yet to show what it is.
+    #[default]
+    Other,
 }
 
 /// The accesses that trigger a watchpoint.
@@ -213,8 +235,22 @@ pub trait Target {
     /// Whether GDB should detach, rather than kill, when it quits.
     fn is_attached(&self) -> bool;
 
-    /// The threads. GDB selects the first when it connects.
+    /// The threads, in the order in which GDB is to number them.
     fn threads(&mut self) -> Vec<Thread>;
+
+    /// Tells the target that the client is listing the threads, as it does whenever it goes back to its prompt.
+    fn note_prompt(&mut self) {}
+
+    /// The thread that a client finds selected when it connects.
+    fn current_thread(&self) -> ThreadId;
+
+    /// Hands a client that has just connected the signal that this thread is about to take, if there is one.
+    fn announce_signal(&mut self) -> Option<Signal> {
+        None
+    }
+
+    /// Tells the target what the client has turned out to be.
+    fn meet_client(&mut self, _kind: ClientKind) {}
 
     /// The registers that are known.
     fn read_registers(&mut self, thread: ThreadId) -> Result<Registers>;
@@ -290,7 +326,12 @@ pub trait Target {
     }
 
     /// Runs a `monitor` command and returns its output. An error becomes an error in GDB, after its text.
-    fn monitor(&mut self, thread: ThreadId, command: &str) -> Result<String>;
+    fn monitor(&mut self, selection: &Selection, command: &str) -> Result<String>;
+
+    /// Answers the packet `qetmdb.REQUEST`, which a script in the client can send. GDB waits only seconds for that.
+    fn query(&mut self, _request: &str) -> Result<String> {
+        Err(Error::Unsupported)
+    }
 
     /// The name of the program, to give [`Target::open_file`].
     fn executable(&mut self) -> Option<PathBuf>;

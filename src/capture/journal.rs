@@ -6,7 +6,7 @@ use std::sync::Arc;
 use gdbstub_target::ThreadId;
 
 use super::{Period, Stranger, ThreadCode};
-use crate::decode::{Chunk, Context, Loss, TraceId};
+use crate::decode::{Chunk, Context, Framing, Loss, TraceId};
 use crate::image::{Address, AddressSpace};
 
 #[derive(Clone)]
@@ -81,14 +81,66 @@ impl Journal {
             bytes > limit
         };
         let excess = self.entries.iter().rposition(is_beyond).map_or(0, |index| newest.min(index + 1));
-        if self.entries.drain(..excess).count() > 0
-            && let Some(Entry::Trace(chunk)) = self.entries.iter_mut().find(|entry| !entry.chunks().is_empty())
-        {
+        if self.entries.drain(..excess).count() > 0 {
+            self.mark_start_as_lost();
+        }
+    }
+
+    /// Says that every thread has lost what came before the oldest trace.
+    fn mark_start_as_lost(&mut self) {
+        let Some(index) = self.entries.iter().position(|entry| !entry.chunks().is_empty()) else { return };
+        if let Entry::Trace(chunk) = &mut self.entries[index] {
             chunk.loss = Some(Loss::Wrapped);
+        } else if let Some(code) = self.entries[index].code() {
+            // A loss in one of several chunks would be that of its own thread alone.
+            let loss = Chunk {
+                bytes: Default::default(),
+                framing: Framing::Frames,
+                tracers: Default::default(),
+                code: Arc::new(code),
+                thread: None,
+                loss: Some(Loss::Wrapped),
+            };
+            self.entries.insert(index, Entry::Trace(loss));
         }
     }
 
     pub fn chunks(&self) -> impl Iterator<Item = &Chunk> {
         self.entries.iter().flat_map(Entry::chunks)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::decode::Gap;
+    use crate::history::{Attribution, Histories};
+
+    /// A run of these threads, in which the trace of each is empty.
+    fn run_of(threads: &[u32]) -> Entry {
+        let chunk = |&thread| Chunk {
+            bytes: Default::default(),
+            framing: Framing::Frames,
+            tracers: Default::default(),
+            code: Arc::new(AddressSpace::new([])),
+            thread: Some(ThreadId(thread)),
+            loss: None,
+        };
+        let period = Period { stream: 0, span: 0..1, shared_clock: true };
+        Entry::Together(threads.iter().map(chunk).collect(), vec![period; threads.len()])
+    }
+
+    #[test]
+    fn trimming_the_runs_of_several_threads_is_a_loss_for_each() {
+        let mut journal = Journal::default();
+        for threads in [[1, 2], [1, 2], [1, 3]] {
+            journal.push(run_of(&threads));
+        }
+        journal.trim(0, 1);
+        let mut histories = Histories::new(Attribution::ByContext);
+        histories.replay(&journal);
+        for thread in [1, 2, 3] {
+            assert_eq!(histories.thread(ThreadId(thread)).lost_before(), [Gap::Lost(Loss::Wrapped)]);
+        }
     }
 }

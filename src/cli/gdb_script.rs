@@ -14,11 +14,8 @@ pub const SCRIPT: &str = include_str!("../../gdb/etmdb.py");
 pub fn write_plain(out: &mut dyn Write) -> io::Result<()> {
     const MOST_ARGUMENTS: usize = 12;
     writeln!(out, "# The record commands of etmdb, for a GDB without Python. Load this after connecting to etmdb.")?;
-    writeln!(
-        out,
-        "# It replaces GDB's own commands of the same names, and stops `finish` from printing return values."
-    )?;
-    writeln!(out, "set print finish off\nset $etmdb_confirm = $_gdb_setting(\"confirm\")\nset confirm off")?;
+    writeln!(out, "# It replaces GDB's own commands of the same names.")?;
+    writeln!(out, "set $etmdb_confirm = $_gdb_setting(\"confirm\")\nset confirm off")?;
     let commands = COMMANDS.iter().map(|command| (command.name.to_owned(), describe(command), command.moves));
     let settings = SETTINGS.iter().flat_map(|setting| {
         ["set", "show"].map(|verb| (format!("{verb} {}", setting.name), setting.help.into(), false))

@@ -1,6 +1,5 @@
 //! Waits for GDB, and serves it.
 
-use std::cell::Cell;
 use std::io::{self, Write};
 use std::net::TcpListener;
 use std::os::fd::AsFd;
@@ -25,22 +24,15 @@ pub fn serve_process(server: &Server, recording: &Recording, machine: Machine, s
     // Both before the process is touched, so that neither a busy port nor a signal can leave it stopped.
     let listener = bind(server)?;
     let quit = quit_flag()?;
-    let (stdio, is_first) = (server.stdio, Cell::new(true));
-    let start_process = move |start: Start<'_>| {
-        let process = match start {
-            Start::Run(command) => process::launch(command, &machine, stdio),
-            Start::Attach(pid) => process::attach(pid),
-        };
-        // The protocol cannot tell GDB why its `run` or `attach` failed.
-        let is_for_gdb = !is_first.replace(false);
-        if is_for_gdb && let Err(error) = &process {
-            tell(Plain(format_args!("{error:#}")));
-        }
-        process
+    let stdio = server.stdio;
+    let start_process = move |start: Start<'_>| match start {
+        Start::Run(command) => process::launch(command, &machine, stdio),
+        Start::Attach(pid) => process::attach(pid),
     };
+    let report = |reason: &str| reason.lines().map(Plain).for_each(tell);
     let command = if let Start::Run(command) = start { command.to_vec() } else { Vec::new() };
     log::info!("taking hold of the process");
-    let launcher = Launcher { start: Box::new(start_process), records: !recording.no_record, command };
+    let launcher = Launcher { start: Box::new(start_process), report, records: !recording.no_record, command };
     let (mut debugger, text) = Debugger::launch(launcher, start, recording.tracing.options())?;
     debugger.set_history_size(recording.tracing.history_size);
     text.lines().for_each(tell);

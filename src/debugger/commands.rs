@@ -1,15 +1,10 @@
 //! The record commands, which arrive after `monitor`. Both GDB scripts are built from the same tables.
 
-use std::time::Duration;
+use gdbstub_target::{Result, Selection, Target, ThreadId};
 
-use gdbstub_target::{Result, ThreadId};
-use serde_json::json;
-
-use super::options::{RECORD_ARGUMENTS, apply_option, completions};
-use super::save::Saved;
+use super::options::{RECORD_ARGUMENTS, apply_option};
 use super::settings::SETTINGS;
-use super::{Debugger, Subject, failure};
-use crate::history::Functions;
+use super::{Debugger, failure};
 use crate::report::Plain;
 
 pub struct Command {
@@ -18,7 +13,31 @@ pub struct Command {
     pub help: &'static str,
     /// Whether it may move the thread behind GDB's back.
     pub moves: bool,
+    spacing: Spacing,
+    /// Whether, with these arguments, it matters which thread is selected.
+    is_about_thread: fn(&str) -> bool,
     run: fn(&mut Debugger, ThreadId, &str) -> Result<String>,
+}
+
+/// What white space means in a command's arguments.
+enum Spacing {
+    SeparatesWords,
+    /// It is part of a file's name.
+    Literal,
+}
+
+/// What a command has done.
+pub(super) struct Outcome {
+    pub text: String,
+    has_moved: bool,
+    /// The thread that it was about, if it was about one.
+    thread: Option<ThreadId>,
+}
+
+impl From<String> for Outcome {
+    fn from(text: String) -> Self {
+        Self { text, has_moved: false, thread: None }
+    }
 }
 
 const fn command(
@@ -27,11 +46,20 @@ const fn command(
     help: &'static str,
     run: fn(&mut Debugger, ThreadId, &str) -> Result<String>,
 ) -> Command {
-    Command { name, arguments, help, moves: false, run }
+    Command { name, arguments, help, moves: false, spacing: Spacing::SeparatesWords, is_about_thread: |_| false, run }
 }
 
 const fn moving(command: Command) -> Command {
     Command { moves: true, ..command }
+}
+
+const fn of_thread(command: Command) -> Command {
+    // Every thread goes to its own end.
+    Command { is_about_thread: |arguments| arguments != "end", ..command }
+}
+
+const fn naming_file(command: Command) -> Command {
+    Command { spacing: Spacing::Literal, ..command }
 }
 
 /// A prefix comes before the commands under it.
@@ -53,55 +81,81 @@ pub const COMMANDS: &[Command] = &[
     moving(command("record stop", "", "Stop recording and delete the history.", |debugger, _, _| {
         debugger.stop_recording()
     })),
-    command(
+    naming_file(command(
         "record save",
         "FILE",
         "Save the history, its code and a core as a recording, for `etmdb replay`.\n\
          FILE is written on the machine where the server runs.",
         Debugger::record_save,
-    ),
-    moving(command(
+    )),
+    moving(of_thread(command(
         "record goto",
         "begin|start|end|call|N",
         "Go to an end of the history, or to instruction N.\n\
          `call` goes to the call of the innermost function, as reverse-finish does, even if it has no symbol.",
         Debugger::goto,
-    )),
-    command(
+    ))),
+    of_thread(command(
         "record instruction-history",
         "[/MODIFIERS] [+ | - | N | N,M | N,+COUNT | N,-COUNT]",
         "List executed instructions.\nWith no range, goes on from the last listing; with -, goes back from it.\n\
          /m and /s add source lines, /r raw opcodes; /f omits function names, /p the marker of the current instruction.",
         Debugger::instruction_history,
-    ),
-    command(
+    )),
+    of_thread(command(
         "record function-call-history",
         "[/MODIFIERS] [+ | - | N | N,M | N,+COUNT | N,-COUNT]",
         "List executed functions, a line for each stay in one.\nWith no range, goes on from the last listing; with -, \
          goes back from it.\n/l adds source lines, /i instruction numbers; /c indents by call depth.",
         Debugger::function_call_history,
-    ),
-    command("info record", "", "Show what is recorded, and where in it the thread is.", |debugger, thread, _| {
-        Ok(debugger.info_record(thread))
-    }),
-    command("bookmark", "", "Remember this place in the history.", |debugger, thread, _| debugger.bookmark(thread)),
-    moving(command(
+    )),
+    of_thread(command(
+        "info record",
+        "",
+        "Show what is recorded, and where in it the thread is.",
+        |debugger, thread, _| Ok(debugger.info_record(thread)),
+    )),
+    of_thread(command("bookmark", "", "Remember this place in the history.", |debugger, thread, _| {
+        debugger.bookmark(thread)
+    })),
+    moving(of_thread(command(
         "goto-bookmark",
         "begin|start|end|N",
         "Go to an end of the history, or to bookmark N.",
         Debugger::goto_bookmark,
-    )),
+    ))),
     command("info bookmarks", "", "List the bookmarks.", |debugger, _, _| Ok(debugger.list_bookmarks())),
     command("delete bookmark", "[N...]", "Delete these bookmarks, or all of them.", |debugger, _, numbers| {
         debugger.delete_bookmarks(numbers)
     }),
-    command(
+    of_thread(command(
         "maintenance btrace packet-history",
         "[+ | - | N | N,M | N,+COUNT | N,-COUNT]",
         "List the raw packets of the thread's trace.",
         Debugger::packet_history,
-    ),
+    )),
 ];
+
+/// GDB's own words after `record` that have no meaning here, and what to do instead.
+const GDB_ONLY: [(&str, &str); 5] = [
+    ("full", "etmdb records branch trace, so it has no `record full`. Use `record btrace etm`."),
+    ("bts", "Branch Trace Store is Intel's. Use `record btrace etm`."),
+    ("pt", "Processor Trace is Intel's. Use `record btrace etm`."),
+    ("restore", "A recording has a server of its own: start `etmdb replay FILE`, and connect to that."),
+    ("delete", "etmdb cannot run on from the past, so it has no `record delete`. `record stop` deletes all history."),
+];
+
+const THREAD_USAGE: &str = "thread ID COMMAND";
+const THREAD_HELP: &str = "Run a command for one thread. Its ID is the last number under Target Id in `info threads`.";
+
+/// Puts one space between words.
+fn in_words(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+fn alternatives(threads: &[ThreadId]) -> String {
+    threads.iter().map(ThreadId::to_string).collect::<Vec<_>>().join(" or ")
+}
 
 /// What follows `name` in `line`. Each word may be cut short, as in GDB, down to its first `shortest` letters.
 fn after<'a>(line: &'a str, name: &str, shortest: usize) -> Option<&'a str> {
@@ -112,117 +166,112 @@ fn after<'a>(line: &'a str, name: &str, shortest: usize) -> Option<&'a str> {
 }
 
 impl Debugger {
-    pub(super) fn command(&mut self, thread: ThreadId, line: &str) -> Result<String> {
+    /// Runs a line that came after `monitor`.
+    pub(super) fn command(&mut self, selection: &Selection, line: &str) -> Result<String> {
         let line = line.trim();
-        // GDB drops the text of a failed `monitor` command if it is being captured, so the script asks this way.
-        if let Some(line) = line.strip_prefix("script ") {
-            let named = line.strip_prefix('@').and_then(|rest| rest.split_once(' '));
-            let named = named.and_then(|(number, rest)| Some((ThreadId(number.parse().ok()?), rest)));
-            let (thread, line) = named.unwrap_or((thread, line));
-            let result = self.script_request(thread, line);
-            return Ok(result.map_or_else(|error| format!("etmdb error\n{error}"), |text| format!("etmdb ok\n{text}")));
-        } else if let Some(line) = line.strip_prefix("quietly ") {
-            return self.script_request(thread, line);
+        // The scripts see to it that the thread is the right one.
+        match line.split_once(' ') {
+            Some(("script", line)) => return Ok(self.script_answer(selection.last_read, line)),
+            Some(("quietly", line)) => return self.script_request(selection.last_read, line),
+            Some(("silently", line)) => {
+                self.client.answer = Some(self.script_answer(selection.last_read, line));
+                return Ok(String::new());
+            }
+            _ => {}
         }
-        let (text, moved) = self.user_command(thread, line)?;
-        let text = text + &self.whole_listing()?;
-        Ok(if moved {
-            text + "To see the new place: maintenance flush register-cache, and then frame. \
-                    Disable and enable any watchpoint.\n"
-        } else {
-            text
-        })
+        let Outcome { mut text, has_moved, thread } = match after(line, "thread", 1) {
+            Some(rest) => {
+                let (thread, line) = self.named_thread(rest)?;
+                self.user_command(&thread.into(), line)?
+            }
+            None => self.user_command(selection, line)?,
+        };
+        if let Some(thread) = thread
+            && self.threads().len() > 1
+        {
+            text.insert_str(0, &format!("[Thread {}.{thread}]\n", self.process_id()));
+        }
+        text += &self.whole_listing()?;
+        if has_moved {
+            text += "To see the new place: maintenance flush register-cache, and then frame.\n";
+        }
+        Ok(text)
     }
 
-    /// The output, and whether any thread moved.
-    fn user_command(&mut self, thread: ThreadId, line: &str) -> Result<(String, bool)> {
-        (self.client.listing, self.client.saving) = (None, None);
-        // White space only separates words, except in a file's name.
-        let words = line.split_whitespace().collect::<Vec<_>>().join(" ");
-        let line = if after(line, "record save", 3).is_some() { line } else { &words };
-        let setting =
-            |verb| SETTINGS.iter().find_map(|setting| Some((setting, after(after(line, verb, 3)?, setting.name, 3)?)));
-        if let Some(topic) = after(line, "help", 1).or(line.is_empty().then_some("")) {
-            return help(topic).map(|text| (text, false));
-        } else if let Some((setting, value)) = setting("set") {
-            return self.settings.set(setting, value).map(|text| (text, false));
-        } else if let Some((setting, "")) = setting("show") {
-            return Ok((self.settings.show(setting), false));
+    /// Splits `ID COMMAND`. The ID is a thread's in `info threads`, with or without the number of its process.
+    fn named_thread<'a>(&mut self, text: &'a str) -> Result<(ThreadId, &'a str)> {
+        let (id, line) =
+            text.split_once([' ', '\t']).ok_or_else(|| failure(format!("Usage: monitor {THREAD_USAGE}")))?;
+        let number = id.strip_prefix(&format!("{}.", self.process_id())).unwrap_or(id);
+        let threads: Vec<_> = self.threads().iter().map(|thread| thread.id).collect();
+        match threads.iter().find(|thread| thread.to_string() == number) {
+            Some(&thread) => Ok((thread, line.trim_start())),
+            None => Err(failure(format!("No thread has the ID {}. Use {}.", Plain(id), alternatives(&threads)))),
         }
-        let matches = COMMANDS.iter().filter_map(|command| Some((command, after(line, command.name, 3)?)));
+    }
+
+    /// Returns the selected thread, unless that is in doubt.
+    fn selected_thread(&mut self, selection: &Selection, line: &str) -> Result<ThreadId> {
+        let mut candidates = Vec::from_iter(selection.candidates.iter().copied());
+        if candidates.len() > 1 {
+            let listed = self.threads();
+            candidates.retain(|&id| listed.iter().any(|thread| thread.id == id));
+        }
+        match candidates[..] {
+            [] => Ok(self.current),
+            [thread] => Ok(thread),
+            _ => Err(failure(format!(
+                "GDB has not said which thread is selected: it may be {}.\n\
+                 Name it, as in `monitor thread {} {}`, or first use `maintenance flush register-cache`.",
+                alternatives(&candidates),
+                if candidates.contains(&selection.last_read) { selection.last_read } else { candidates[0] },
+                Plain(line)
+            ))),
+        }
+    }
+
+    pub(super) fn user_command(&mut self, selection: &Selection, line: &str) -> Result<Outcome> {
+        (self.client.listing, self.client.saving) = (None, None);
+        let words = in_words(line);
+        let setting = |verb| {
+            SETTINGS.iter().find_map(|setting| Some((setting, after(after(&words, verb, 3)?, setting.name, 3)?)))
+        };
+        if let Some(topic) = after(&words, "help", 1).or(words.is_empty().then_some("")) {
+            return help(topic).map(Outcome::from);
+        } else if let Some((setting, value)) = setting("set") {
+            return self.settings.set(setting, value).map(Outcome::from);
+        } else if let Some((setting, "")) = setting("show") {
+            return Ok(self.settings.show(setting).into());
+        }
+        let matches = COMMANDS.iter().filter_map(|command| Some((command, after(line.trim(), command.name, 3)?)));
         let found = matches.min_by_key(|(_, arguments)| arguments.len());
         let (command, arguments) =
-            found.ok_or_else(|| failure(format!("Unknown command '{}'. Try `monitor help`.", Plain(line))))?;
+            found.ok_or_else(|| failure(format!("Unknown command '{}'. Try `monitor help`.", Plain(&words))))?;
         if command.arguments.is_empty() && !arguments.is_empty() {
             return Err(failure(format!("`{}` takes no argument.", command.name)));
         }
+        let arguments = match command.spacing {
+            Spacing::SeparatesWords => in_words(arguments),
+            Spacing::Literal => arguments.to_owned(),
+        };
         self.finish_decoding();
+        let is_about_thread = (command.is_about_thread)(&arguments);
+        let thread = match self.selected_thread(selection, &words) {
+            Ok(thread) => thread,
+            Err(doubt) if is_about_thread => return Err(doubt),
+            Err(_) => selection.last_read,
+        };
         let before = self.positions.clone();
-        let text = (command.run)(self, thread, arguments)?;
-        Ok((text, self.positions != before))
-    }
-
-    /// What gdb/etmdb.py asks, besides the user's commands.
-    fn script_request(&mut self, thread: ThreadId, line: &str) -> Result<String> {
-        match line {
-            "hello" => {
-                self.client.has_script = true;
-                self.frames = None;
-                let commands = COMMANDS
-                    .iter()
-                    .map(|command| json!({ "name": command.name, "help": describe(command), "moves": command.moves }));
-                let settings = SETTINGS.iter().map(|setting| json!({ "name": setting.name, "help": setting.help }));
-                let (commands, settings): (Vec<_>, Vec<_>) = (commands.collect(), settings.collect());
-                let ending = if let Subject::File(file) = &self.subject { file.ending() } else { None };
-                Ok(json!({ "commands": commands, "settings": settings, "ending": ending }).to_string())
-            }
-            "sinks" => Ok(self.sinks().join(" ")),
-            "options" => Ok(completions(&self.sinks()).join(" ")),
-            // As GDB's command of this name does, it lets tests see what a bug would leave behind.
-            "maintenance internal-error" => panic!("`maintenance internal-error` was asked for"),
-            // A moment's work at a time, so that Ctrl-C can come in between. The answer is the percentage done.
-            "decode" => {
-                self.is_decoded_within(Duration::from_millis(100));
-                Ok(self.histories.percent().to_string())
-            }
-            "count" => {
-                let history = super::recorded(&self.histories, thread)?;
-                let functions = &mut self.threads.entry(thread).or_default().functions;
-                let (_, left) = functions.count_some(&mut self.cursor, history, Functions::MOMENT);
-                Ok((100 - (100 * left).div_ceil(history.instructions())).to_string())
-            }
-            "hold" => {
-                self.client.hold_next_step = true;
-                // The Python script goes on to give its watchpoints their new values.
-                self.client.watched_values.retain(|_, _| !self.client.has_script);
-                Ok(String::new())
-            }
-            "terminal" => {
-                self.client.has_terminal = true;
-                Ok(String::new())
-            }
-            "more" => self.piece_of_listing(),
-            "save-more" => Ok(match self.save_some()? {
-                Saved::Part(bytes) => json!({ "written": bytes }).to_string(),
-                Saved::All(message) => json!({ "message": message }).to_string(),
-            }),
-            "save-abandon" => Ok(self.abandon_save()),
-            _ => match line.split_once(' ') {
-                Some(("data", request)) => self.data(thread, request),
-                Some(("save-begin", file)) => self.begin_save(thread, file).map(|()| String::new()),
-                Some(("begin", line)) => Ok(self.user_command(thread, line)?.0 + &self.piece_of_listing()?),
-                _ => Ok(self.user_command(thread, line)?.0 + &self.whole_listing()?),
-            },
-        }
-    }
-
-    fn sinks(&self) -> Vec<String> {
-        if let Subject::Live(live) = &self.subject { live.process.sinks() } else { Vec::new() }
+        let text = (command.run)(self, thread, &arguments)?;
+        Ok(Outcome { text, has_moved: self.positions != before, thread: is_about_thread.then_some(thread) })
     }
 
     fn record(&mut self, _: ThreadId, arguments: &str) -> Result<String> {
         let mut options = self.settings.trace.clone();
         for argument in arguments.split_whitespace() {
+            if let Some((_, advice)) = GDB_ONLY.iter().find(|(name, _)| *name == argument) {
+                return Err(failure(*advice));
+            }
             apply_option(&mut options, argument).map_err(failure)?;
         }
         self.start_recording(&options)
@@ -237,7 +286,8 @@ fn help(topic: &str) -> Result<String> {
     let commands = COMMANDS.iter().map(|command| (format!("{} {}", command.name, command.arguments), command.help));
     let settings = SETTINGS.iter().map(|setting| (format!("set|show {}", setting.name), setting.help));
     let topic = after(topic, "set", 3).or(after(topic, "show", 3)).unwrap_or(topic);
-    let entries = commands.chain(settings).filter(|(usage, _)| usage.contains(topic));
+    let entries =
+        commands.chain([(THREAD_USAGE.into(), THREAD_HELP)]).chain(settings).filter(|(usage, _)| usage.contains(topic));
     let text: String =
         entries.map(|(usage, help)| format!("{}\n    {}\n", usage.trim_end(), help.replace('\n', "\n    "))).collect();
     if text.is_empty() {

@@ -96,7 +96,6 @@ impl Debugger {
 
     /// To be called before GDB changes a register or memory.
     pub(super) fn note_edit(&mut self) {
-        self.client.watched_values.clear();
         let limit = self.copy_limit();
         self.client.values = None;
         if let Subject::Live(live) = &mut self.subject

@@ -26,6 +26,8 @@ type StartProcess = dyn Fn(Start<'_>) -> anyhow::Result<Box<dyn Process>>;
 /// How to get a process, at first and whenever GDB asks for another.
 pub struct Launcher {
     pub start: Box<StartProcess>,
+    /// Tells the server's user why GDB's `run` or `attach` has failed, since GDB 13 does not.
+    pub report: fn(&str),
     /// Whether to record from the start.
     pub records: bool,
     /// The program and arguments that were run last.
@@ -73,10 +75,15 @@ impl Debugger {
             return Err(failure("Kill or detach from the present process first."));
         }
         let started = Self::start_process(launcher, start, self.settings.trace.clone());
-        let (mut new, text) = started.map_err(|error| failure(format!("{error:#}")))?;
+        let (mut new, text) = started.map_err(|error| format!("{error:#}")).map_err(|reason| {
+            (launcher.report)(&reason);
+            failure(reason.replace('\n', " "))
+        })?;
         std::mem::swap(&mut new.settings, &mut self.settings);
         (new.launcher, new.client.has_script, new.console) = (self.launcher.take(), self.client.has_script, text);
         new.client.has_terminal = self.client.has_terminal;
+        new.client.kind = self.client.kind;
+        new.client.finish = std::mem::take(&mut self.client.finish);
         *self = new;
         Ok(())
     }
@@ -149,6 +156,11 @@ impl Debugger {
         self.plant_breakpoints();
         let Subject::Live(live) = &mut self.subject else { return Ok(()) };
         live.signal.note_forgotten();
+        // The next connection finds the process as it stopped, wherever in the past this one has been.
+        let stopped = live.signal.get().map(|(thread, _)| thread).or(live.last_stop.map(|stop| stop.thread));
+        let mut threads = stopped.into_iter().chain([self.current]).chain(live.alive.first().copied());
+        self.current = threads.find(|thread| live.alive.contains(thread)).unwrap_or(self.current);
+        self.lead = None;
         if self.is_gone {
             return Ok(());
         }
@@ -208,8 +220,6 @@ impl Debugger {
         };
         self.current = stop.thread;
         let Subject::Live(live) = &mut self.subject else { return Ok(std::mem::take(&mut self.console)) };
-        // GDB knows of no signal when it connects.
-        live.signal.note_forgotten();
         if live.recording.take().is_some() {
             self.start_recording(&self.settings.trace.clone())
         } else {

@@ -4,11 +4,13 @@ mod backlog;
 mod commands;
 mod data;
 mod file;
+mod finish;
 mod landmarks;
 mod libraries;
 mod lifetime;
 mod listings;
 mod motion;
+mod old_values;
 mod options;
 mod paging;
 mod past;
@@ -18,6 +20,7 @@ mod present;
 mod replay;
 mod save;
 mod saving;
+mod script;
 mod search;
 mod settings;
 mod status;
@@ -27,9 +30,9 @@ mod ticker;
 mod times;
 mod watching;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
-use gdbstub_target::{Breakpoint, Error, Result, Resume, Stop, ThreadId};
+use gdbstub_target::{Breakpoint, ClientKind, Error, Result, Resume, Stop, ThreadId};
 
 use crate::history::{Cursor, Functions, Histories, History, Position};
 use crate::image::{Address, Module};
@@ -74,6 +77,7 @@ struct ThreadState {
 /// What belongs to one connection of GDB.
 #[derive(Default)]
 struct Client {
+    kind: ClientKind,
     breakpoints: HashSet<Breakpoint>,
     /// Whether its last move in the past was forward.
     went_forward: bool,
@@ -97,8 +101,9 @@ struct Client {
     jumped_from: Option<Address>,
     /// Whether it has been back to its prompt since it last resumed.
     was_at_prompt: bool,
-    /// Where a `finish` under way seems to be going.
-    finish_site: Option<Address>,
+    finish: finish::FinishDetector,
+    /// The answer to the script's last request, until it has been fetched.
+    answer: Option<String>,
     /// The threads that were moved to keep up with another, and so may stand on a breakpoint that they have not hit.
     bystanders: HashSet<ThreadId>,
     knows_threads_are_unordered: bool,
@@ -111,8 +116,9 @@ struct Client {
     after_step: Option<Resume>,
     /// Whether it has been warned of stores with unknown addresses since it was last at its prompt.
     knows_of_suspects: bool,
-    /// The old values that it has for its watchpoints, by address and length, as far as we know them.
-    watched_values: HashMap<(Address, u64), Vec<u8>>,
+    old_values: old_values::OldValues,
+    /// The store at which it was last stopped, until it has shown that to the user or has run on.
+    store: Option<watching::Store>,
     /// What it has had worked out of the past. That ends when the process runs or is changed.
     values: Option<Values>,
     /// Whether its last live resume was of one thread alone, as a step over a breakpoint is.
@@ -163,7 +169,11 @@ pub struct Debugger {
 
 impl Debugger {
     /// GDB finds `current` selected when it connects.
-    pub fn new(subject: Subject, histories: Histories, current: ThreadId, options: TraceOptions) -> Self {
+    pub fn new(mut subject: Subject, histories: Histories, current: ThreadId, options: TraceOptions) -> Self {
+        // The thread of interest is thread 1, as it is when GDB opens a core.
+        if let Subject::File(file) = &mut subject {
+            file.threads.sort_by_key(|thread| thread.id != current);
+        }
         let mut debugger = Self {
             subject,
             launcher: None,
@@ -196,6 +206,20 @@ impl Debugger {
     /// The thread's history, unless it is empty.
     fn history(&self, thread: ThreadId) -> Option<&History> {
         recorded(&self.histories, thread).ok()
+    }
+
+    /// Fills the start of `buffer` with what a thread sees at its place, and returns how many bytes that was.
+    fn read_visible(&mut self, thread: ThreadId, address: Address, buffer: &mut [u8]) -> usize {
+        match self.past(thread) {
+            Some(position) => self.read_past(thread, position, address, buffer),
+            None => self.subject.read_memory(address, buffer),
+        }
+    }
+
+    /// The same, if all of the bytes are known. No more than 64 KiB are read.
+    fn known_bytes(&mut self, thread: ThreadId, address: Address, length: u64) -> Option<Vec<u8>> {
+        let mut buffer = vec![0; length.min(1 << 16) as usize];
+        (self.read_visible(thread, address, &mut buffer) == buffer.len()).then_some(buffer)
     }
 
     /// The live process, if it may be changed.

@@ -36,6 +36,10 @@ impl Debugger {
             return Ok(());
         }
         (self.client.pagers, self.client.saving, self.client.after_step) = Default::default();
+        if let Some(stop) = self.missed_store() {
+            self.motion = Motion::Done(stop);
+            return Ok(());
+        }
         if let Resume::Forward { .. } = resume
             && let Some(stop) = self.final_signal().or_else(|| self.take_exit())
         {
@@ -59,7 +63,7 @@ impl Debugger {
                 let is_stuck =
                     dead.iter().any(|(_, action)| !others_continue || !matches!(action, Action::Continue(_)));
                 self.client.bystanders.clear();
-                self.client.watched_values.clear();
+                self.note_watchpoints();
                 (self.lead, self.client.has_drifted) = (None, false);
                 self.client.holds_other_threads = !others_continue;
                 let early = if is_stuck {
@@ -181,6 +185,7 @@ impl Debugger {
         self.current = stop.thread;
         self.client.is_at_breakpoint = is_breakpoint(stop.reason);
         self.client.is_at_watchpoint = matches!(stop.reason, StopReason::Watchpoint(..));
+        self.note_store(stop);
         Ok(Some(stop))
     }
 

@@ -25,10 +25,13 @@ impl Pager {
     pub fn turn(&mut self, argument: &str, all: Range<u64>, here: u64, size: u64) -> Result<Page> {
         let argument: String = argument.split_whitespace().collect();
         let page = match (argument.as_str(), self.shown.clone()) {
+            // An empty page lies beyond each end, so that turning back shows the last or the first again.
             ("" | "+", Some(shown)) if shown.end >= all.end => {
+                self.shown = Some(all.end..all.end);
                 return Ok(Page::Say("At the end of the branch trace record.\n"));
             }
             ("-", Some(shown)) if shown.start <= all.start => {
+                self.shown = Some(all.start..all.start);
                 return Ok(Page::Say("At the start of the branch trace record.\n"));
             }
             ("" | "+", Some(shown)) => shown.end..shown.end.saturating_add(size),
@@ -83,8 +86,8 @@ mod tests {
     #[test]
     fn repeats_go_on_from_the_last_page() {
         assert_eq!(
-            pages(26, &["", "", "-", "-", "-", "+"]),
-            ["16-25", "At the end", "6-15", "1-5", "At the sta", "6-15"]
+            pages(26, &["", "", "-", "-", "-", "-", "+", "+"]),
+            ["16-25", "At the end", "16-25", "6-15", "1-5", "At the sta", "1-10", "11-20"]
         );
         assert_eq!(pages(3, &["", "", ""]), ["3-12", "13-22", "23-25"]);
         assert_eq!(pages(3, &["-"]), ["1-10"]);

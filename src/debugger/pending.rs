@@ -1,7 +1,7 @@
 //! The signal at which a live process stopped, until it is delivered or refused.
 //!
 //! GDB holds such a signal and passes it on at the next resume. But it drops it on going backwards, or on getting
-//! another stop instead of a run, and a new connection never had it. Reporting it again puts it back in GDB's hands.
+//! another stop instead of a run. Reporting it again puts it back in GDB's hands, as does naming it to a new connection.
 
 use gdbstub_target::{Action, Signal, Stop, StopReason, ThreadId};
 
@@ -33,6 +33,27 @@ impl PendingSignal {
 
     pub fn take(&mut self) -> Option<(ThreadId, Signal)> {
         std::mem::take(self).get()
+    }
+
+    /// Returns the signal if it is this thread's, for a new client to hold.
+    pub fn announce(&mut self, thread: ThreadId) -> Option<Signal> {
+        let pending = self.0.as_mut().filter(|pending| pending.thread == thread && pending.home.is_none())?;
+        pending.is_forgotten = false;
+        Some(pending.signal)
+    }
+
+    /// Adds the signal of a crash to a resume by LLDB, which has been shown it and does not hold it.
+    pub fn deliver_crash(&self, actions: &mut Vec<(ThreadId, Action)>, others_continue: bool) {
+        let Some(Pending { thread, signal, is_forgotten: false, home: None }) = self.0 else { return };
+        if !signal.is_crash() {
+            return;
+        }
+        match actions.iter_mut().find(|(id, _)| *id == thread) {
+            Some((_, Action::Continue(own) | Action::Step(own))) => *own = own.or(Some(signal)),
+            Some((_, action)) => *action = Action::Step(Some(signal)),
+            None if others_continue => actions.push((thread, Action::Continue(Some(signal)))),
+            None => {}
+        }
     }
 
     pub fn note_forgotten(&mut self) {

@@ -60,6 +60,7 @@ impl Debugger {
         (self.current, self.lead) = (selected, Some(lead));
         (self.client.pagers, self.client.has_drifted, self.client.had_drifted) = Default::default();
         self.client.has_gone_back = true;
+        self.client.old_values.note_jump();
         self.explain_exit(selected)
             .filter(|_| !self.positions.contains_key(&selected))
             .map_or(String::new(), |line| line + "\n")

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gdbstub_target::{Action, Breakpoint, Error, Register, Result, Stop, StopReason, ThreadId};
+use gdbstub_target::{Action, Breakpoint, ClientKind, Error, Register, Result, Signal, Stop, StopReason, ThreadId};
 
 use super::pending::PendingSignal;
 use super::replay::{is_breakpoint, site};
@@ -95,12 +95,19 @@ impl Debugger {
         actions: &[(ThreadId, Action)],
         others_continue: bool,
     ) -> Result<Option<Stop>> {
-        self.plant_breakpoints();
+        if !self.plant_breakpoints() {
+            self.writable()?.signal.note_forgotten();
+            return Ok(Some(Stop { thread: self.current, reason: StopReason::Signal(Signal(0)) }));
+        }
+        let (client, mut actions) = (self.client.kind, actions.to_vec());
         let live = self.writable()?;
-        if let Some(stop) = live.signal.note_resume(actions, others_continue) {
+        if client == ClientKind::Lldb {
+            live.signal.deliver_crash(&mut actions, others_continue);
+        }
+        if let Some(stop) = live.signal.note_resume(&actions, others_continue) {
             return Ok(Some(stop));
         }
-        live.process.resume(actions, others_continue).map(|()| None)
+        live.process.resume(&actions, others_continue).map(|()| None)
     }
 
     /// After a visit to the past, GDB steps only the selected thread off a breakpoint. If another would report its hit
@@ -246,17 +253,23 @@ impl Debugger {
         Ok(())
     }
 
-    /// Makes the process's breakpoints those that GDB wants now.
-    pub(super) fn plant_breakpoints(&mut self) {
-        let Subject::Live(Live { process, planted, .. }) = &mut self.subject else { return };
-        let mut failures = Vec::new();
-        for &stale in planted.difference(&self.client.breakpoints) {
-            failures.extend(process.remove_breakpoint(stale).err());
+    /// Makes the process's breakpoints those that GDB wants now. Returns false if one is refused, and says why.
+    pub(super) fn plant_breakpoints(&mut self) -> bool {
+        let Subject::Live(Live { process, planted, .. }) = &mut self.subject else { return true };
+        let (wanted, mut lines) = (&self.client.breakpoints, Vec::new());
+        for stale in planted.extract_if(|breakpoint| !wanted.contains(breakpoint)) {
+            if let Err(error) = process.remove_breakpoint(stale) {
+                lines.push(format!("Warning: cannot remove a breakpoint: {error}."));
+            }
         }
-        for &new in self.client.breakpoints.difference(planted) {
-            failures.extend(process.insert_breakpoint(new).err());
+        for new in wanted - planted {
+            match process.insert_breakpoint(new) {
+                Ok(()) => drop(planted.insert(new)),
+                Err(error) => lines.push(format!("Cannot insert a breakpoint: {error}.")),
+            }
         }
-        planted.clone_from(&self.client.breakpoints);
-        failures.iter().for_each(|error| self.say(format_args!("Warning: cannot change a breakpoint: {error}")));
+        let is_complete = planted == wanted;
+        lines.iter().for_each(|line| self.say(line));
+        is_complete
     }
 }

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use gdbstub_target::aarch64::{v, x};
 use gdbstub_target::{Breakpoint, Signal, Stop, StopReason, ThreadId};
 
 use super::motion::Motion;
@@ -44,7 +43,9 @@ impl Debugger {
         let mut sites: Vec<Address> = self.client.breakpoints.iter().filter_map(site).map(Address).collect();
         sites.sort_unstable();
         let watching = self.watching(thread);
-        self.watch_for_finish(thread, direction, &sites);
+        if std::mem::take(&mut self.client.was_at_prompt) {
+            self.begin_command(thread, &sites);
+        }
         self.client.went_forward = direction == Direction::Forward;
         self.frames = None;
         let start = self.position(thread);
@@ -154,20 +155,16 @@ impl Debugger {
             replay.together.is_none() && (self.client.has_drifted || self.passes_others(thread, replay.start, here));
         self.explain_gaps(thread, replay.start).inspect(|line| self.say(line));
         self.explain_suspects(&replay.watching, replay.step.is_some());
-        let pc = |debugger: &mut Self, position| {
-            debugger.histories.get(thread).and_then(|history| debugger.cursor.pc(history, position))
-        };
         match reason {
             StopReason::HistoryBegin => drop(self.explain_start(thread).inspect(|line| self.say(line))),
             StopReason::HistoryEnd => {
                 let ending = if let Subject::File(file) = &self.subject { file.ending() } else { None };
                 self.explain_end(thread).into_iter().chain(ending).for_each(|line| self.say(line));
             }
-            StopReason::SoftwareBreakpoint
-                if self.client.finish_site.is_some() && pc(self, here) == self.client.finish_site =>
-            {
-                self.explain_result(thread).inspect(|line| self.say(line));
-                return Stop { thread, reason };
+            _ if is_breakpoint(reason) && replay.direction == Direction::Forward => {
+                let Some(line) = self.unknown_result(thread) else { return Stop { thread, reason } };
+                self.say(line);
+                return Stop { thread, reason: StopReason::Signal(Signal(0)) };
             }
             _ => return Stop { thread, reason },
         }
@@ -192,10 +189,6 @@ impl Debugger {
         let here = self.position(thread);
         let pc = self.histories.get(thread).and_then(|history| self.cursor.pc(history, here));
         let is_at_breakpoint = pc.is_some_and(|pc| self.breakpoint_at(pc).is_some());
-        let is_watchpoint = |breakpoint| site(breakpoint).is_none();
-        if !self.client.has_script && !self.client.hold_next_step && self.client.breakpoints.iter().any(is_watchpoint) {
-            self.say("Warning: watchpoints have their values from before the jump. Disable and enable them.");
-        }
         let reason = match self.client.hold_next_step {
             true => StopReason::LibrariesChanged,
             false if is_at_breakpoint || passes_breakpoint && pc == self.client.jumped_from => {
@@ -204,35 +197,6 @@ impl Debugger {
             false => StopReason::Stepped,
         };
         Stop { thread, reason }
-    }
-
-    fn explain_result(&mut self, thread: ThreadId) -> Option<String> {
-        let known = self.past_registers(thread)?;
-        let names = [(x(0), "x0"), (x(1), "x1"), (v(0), "v0")]
-            .into_iter()
-            .filter(|&(register, _)| known.get(register).is_none());
-        match names.map(|(_, name)| name).collect::<Vec<_>>()[..] {
-            _ if self.is_32_bit() => {
-                Some("Warning: return values are not known in the past. Ignore any \"Value returned\".".into())
-            }
-            [] => None,
-            ref names => Some(format!(
-                "Warning: ignore any \"Value returned\" that is in {}: it is not known.",
-                names.join(" or ")
-            )),
-        }
-    }
-
-    /// GDB prints a return value after `finish` even if x0 is unavailable, and it prints zero. The script prevents that.
-    /// Without it we can only warn, and `finish` shows only as a breakpoint on a return address from the very start.
-    fn watch_for_finish(&mut self, thread: ThreadId, direction: Direction, sites: &[Address]) {
-        if std::mem::take(&mut self.client.was_at_prompt) {
-            let is_possible = direction == Direction::Forward && !self.client.has_script;
-            let frames = self.frames(thread).filter(|_| is_possible);
-            let site = frames
-                .and_then(|frames| frames.return_addresses.iter().find(|address| sites.contains(address)).copied());
-            self.client.finish_site = site;
-        }
     }
 }
 

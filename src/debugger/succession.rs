@@ -108,6 +108,7 @@ impl Debugger {
         self.frames = None;
         self.client.values = None;
         self.client.bystanders.clear();
+        self.client.old_values.note_jump();
     }
 
     pub(super) fn explain_origin(&self, thread: ThreadId, first: Position) -> Option<String> {

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gdbstub_target::{
-    Architecture, Breakpoint, Error, LibraryList, OpenFile, Register, Registers, Result, Resume, Signal, Stop, Target,
-    Thread, ThreadId,
+    Architecture, Breakpoint, ClientKind, Error, LibraryList, OpenFile, Register, Registers, Result, Resume, Selection,
+    Signal, Stop, Target, Thread, ThreadId,
 };
 
 use super::{Debugger, Start, Subject, libraries};
@@ -43,10 +43,7 @@ impl Target for Debugger {
     }
 
     fn threads(&mut self) -> Vec<Thread> {
-        // GDB asks whenever it goes back to its prompt.
-        (self.client.was_at_prompt, self.client.knows_of_suspects) = (true, false);
-        self.client.had_drifted = self.client.has_drifted;
-        let mut threads = match &mut self.subject {
+        match &mut self.subject {
             _ if self.is_gone => Vec::new(),
             Subject::Live(live) => {
                 // A thread that has exited is there again for as long as it is in the past.
@@ -56,9 +53,27 @@ impl Target for Debugger {
                 live.process.threads().into_iter().chain(revived).collect()
             }
             Subject::File(file) => file.threads.clone(),
-        };
-        threads.sort_by_key(|thread| thread.id != self.current);
-        threads
+        }
+    }
+
+    fn note_prompt(&mut self) {
+        (self.client.was_at_prompt, self.client.knows_of_suspects) = (true, false);
+        self.client.had_drifted = self.client.has_drifted;
+        self.client.store = None;
+        self.client.finish.note_intent(None);
+    }
+
+    fn current_thread(&self) -> ThreadId {
+        self.current
+    }
+
+    fn announce_signal(&mut self) -> Option<Signal> {
+        let Subject::Live(live) = &mut self.subject else { return None };
+        live.signal.announce(self.current)
+    }
+
+    fn meet_client(&mut self, kind: ClientKind) {
+        self.client.kind = kind;
     }
 
     fn read_registers(&mut self, thread: ThreadId) -> Result<Registers> {
@@ -81,10 +96,10 @@ impl Target for Debugger {
         // GDB stays with a thread that has exited under scheduler locking, but means the process as it is.
         let has_exited = matches!(&self.subject, Subject::Live(live) if !live.alive.contains(&thread));
         let thread = if has_exited && self.positions.is_empty() { self.current } else { thread };
-        match self.past(thread) {
-            Some(position) => self.read_past(thread, position, Address(address), buffer),
-            None => self.subject.read_memory(Address(address), buffer),
-        }
+        let length = self.read_visible(thread, Address(address), buffer);
+        self.client.old_values.note_read(Address(address), &buffer[..length]);
+        self.client.finish.note_read(Address(address), buffer.len());
+        length
     }
 
     fn write_memory(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
@@ -92,13 +107,21 @@ impl Target for Debugger {
             self.writable()?;
         }
         self.begin_edit()?;
+        self.client.old_values.note_write((Address(address), bytes.len() as u64));
         self.process()?.write_memory(Address(address), bytes)
     }
 
     fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
+        self.client.finish.note_insertion(breakpoint);
         if let Ok(live) = self.writable() {
-            live.process.insert_breakpoint(breakpoint)?;
-            live.planted.insert(breakpoint);
+            match (live.process.insert_breakpoint(breakpoint), breakpoint) {
+                (Ok(()), _) => drop(live.planted.insert(breakpoint)),
+                // GDB's only words for a refusal are that it cannot access the memory. Where that is untrue, the
+                // breakpoint is refused when the process is to run, which is a time when we can print the reason.
+                (Err(Error::Failed(_)), Breakpoint::Software { address, .. })
+                    if live.process.read_memory(Address(address), &mut [0]) == 1 => {}
+                (Err(error), _) => return Err(error),
+            }
         }
         self.client.breakpoints.insert(breakpoint);
         Ok(())
@@ -173,8 +196,12 @@ impl Target for Debugger {
         self.tick() + &std::mem::take(&mut self.console)
     }
 
-    fn monitor(&mut self, thread: ThreadId, command: &str) -> Result<String> {
-        self.command(thread, command)
+    fn monitor(&mut self, selection: &Selection, command: &str) -> Result<String> {
+        self.command(selection, command)
+    }
+
+    fn query(&mut self, request: &str) -> Result<String> {
+        self.script_query(request)
     }
 
     fn executable(&mut self) -> Option<PathBuf> {
@@ -201,7 +228,9 @@ impl Target for Debugger {
     }
 
     fn open_symbol_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
-        self.open_supplemented(path)
+        let file = self.open_supplemented(path)?;
+        self.client.finish.note_symbol_file(path);
+        Ok(file)
     }
 
     fn read_link(&mut self, path: &Path) -> Result<PathBuf> {

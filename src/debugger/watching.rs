@@ -1,8 +1,9 @@
-//! Watchpoints in the past.
+//! Watchpoints in the past, and stores that GDB would take for no change.
 
-use gdbstub_target::{Breakpoint, Signal, StopReason, Target, ThreadId, Watch};
+use gdbstub_target::{Breakpoint, Signal, Stop, StopReason, ThreadId, Watch};
 
 use super::Debugger;
+use super::old_values::{Reading, Span};
 use crate::history::{Direction, Position};
 use crate::image::Address;
 use crate::recover::values::{Location, Progress, Suspects, Watched};
@@ -23,6 +24,16 @@ pub(super) struct Watching {
     has_hit: bool,
 }
 
+/// A store at which GDB has been stopped. It steps over that, and goes on by itself if it then sees no change.
+pub(super) struct Store {
+    thread: ThreadId,
+    span: Span,
+    /// The value on the side of the store where GDB was stopped.
+    before: Option<Vec<u8>>,
+    /// What GDB's old value may be made of.
+    readings: Vec<Reading>,
+}
+
 impl Watching {
     pub fn is_empty(&self) -> bool {
         self.points.is_empty()
@@ -31,18 +42,17 @@ impl Watching {
 
 impl Debugger {
     pub(super) fn watching(&mut self, thread: ThreadId) -> Watching {
+        self.note_watchpoints();
         let breakpoints: Vec<_> = self.client.breakpoints.iter().copied().collect();
-        // GDB takes its watchpoints out to step over the access that it has stopped at.
-        let mut known = self.client.watched_values.clone();
-        self.client.watched_values.retain(|_, _| self.client.is_at_watchpoint);
         let watchpoint = |breakpoint| {
             let Breakpoint::Watchpoint { address, length, watch } = breakpoint else { return None };
             let address = Address(address);
-            let value = self.value(thread, address, length);
-            let was_readable = value.is_some();
-            let old = known.remove(&(address, length)).or(value);
-            self.client.watched_values.extend(old.map(|old| ((address, length), old)));
-            Some(Watchpoint { address, length, watch, was_readable })
+            Some(Watchpoint {
+                address,
+                length,
+                watch,
+                was_readable: self.known_bytes(thread, address, length).is_some(),
+            })
         };
         Watching {
             points: breakpoints.into_iter().filter_map(watchpoint).collect(),
@@ -51,9 +61,50 @@ impl Debugger {
         }
     }
 
-    fn value(&mut self, thread: ThreadId, address: Address, length: u64) -> Option<Vec<u8>> {
-        let mut buffer = vec![0; length.min(1 << 16) as usize];
-        (self.read_memory(thread, address.0, &mut buffer) == buffer.len()).then_some(buffer)
+    /// Takes note of the watchpoints with which GDB resumes.
+    pub(super) fn note_watchpoints(&mut self) {
+        // GDB takes its watchpoints out to step over the access that it has stopped at.
+        if self.client.is_at_watchpoint {
+            self.client.old_values.forget_recent();
+        } else {
+            self.client.old_values.note_resume(self.client.breakpoints.iter().filter_map(span));
+        }
+    }
+
+    /// Remembers a stop at a watchpoint, live or in the past, for [`Self::missed_store`].
+    pub(super) fn note_store(&mut self, Stop { thread, reason }: Stop) {
+        let StopReason::Watchpoint(watch, hit) = reason else { return };
+        let is_hit = |&(address, length): &Span| (address.0..address.0 + length).contains(&hit);
+        let Some(span) = self.client.breakpoints.iter().filter_map(span).find(is_hit) else { return };
+        let readings = self.client.old_values.take(span);
+        if watch == Watch::Write {
+            self.client.store =
+                Some(Store { thread, span, before: self.known_bytes(thread, span.0, span.1), readings });
+        }
+    }
+
+    /// Returns a stop of our own, if GDB is running on from a store because its old value equals the new one.
+    pub(super) fn missed_store(&mut self) -> Option<Stop> {
+        if self.client.is_at_watchpoint {
+            return None;
+        }
+        let Store { thread, span, before, readings } = self.client.store.take()?;
+        let after = self.known_bytes(thread, span.0, span.1);
+        let hides_change = |old: &Reading| old.fits(span, after.as_deref()) && !old.fits(span, before.as_deref());
+        if !readings.iter().any(hides_change) {
+            return None;
+        }
+        self.say(format_args!(
+            "\nThe memory that is watched at {} has changed. GDB has not said so, since its old value may be stale.\n\
+             Without their type, the values are:\nOld value = {}\nNew value = {}",
+            span.0,
+            untyped(before.as_deref()),
+            untyped(after.as_deref())
+        ));
+        if let Ok(live) = self.writable() {
+            live.signal.note_forgotten();
+        }
+        Some(Stop { thread, reason: StopReason::Signal(Signal(0)) })
     }
 
     /// Searches part of the way from one position to another.
@@ -82,7 +133,7 @@ impl Debugger {
     /// Moves the thread to the instruction that has touched a watchpoint.
     ///
     /// GDB expects to be stopped short of it, steps over it, and goes on unless it then reads another value. Where it
-    /// would see no change because it has no value or a stale one, we make the step and stop of our own accord.
+    /// can read no true value, we make the step and stop of our own accord.
     pub(super) fn stop_at_access(
         &mut self,
         watching: &mut Watching,
@@ -90,19 +141,24 @@ impl Debugger {
         (instruction, index): (Position, usize),
         direction: Direction,
     ) -> StopReason {
-        let Watchpoint { address, length, watch, was_readable } = watching.points[index];
         let (short, beyond) = if direction == Direction::Forward {
             (instruction, instruction + 1)
         } else {
             (instruction + 1, instruction)
         };
         (watching.has_hit, self.current) = (true, thread);
-        self.move_to(thread, short);
-        let old = self.client.watched_values.remove(&(address, length));
-        let stale = old.filter(|old| self.value(thread, address, length).is_some_and(|value| value != *old));
-        self.move_to(thread, beyond);
-        let new = self.value(thread, address, length);
-        self.client.watched_values.extend(new.clone().map(|new| ((address, length), new)));
+        let [mut befores, mut afters] = [short, beyond].map(|position| {
+            self.move_to(thread, position);
+            Vec::from_iter(watching.points.iter().map(|point| self.known_bytes(thread, point.address, point.length)))
+        });
+        // One instruction may store to two watchpoints, and GDB looks only at the one that it is told of.
+        let changes =
+            |&index: &usize| befores[index].is_some() && afters[index].is_some() && befores[index] != afters[index];
+        let is_silent = watching.points[index].watch == Watch::Write && befores[index] == afters[index];
+        let written = (0..befores.len()).filter(|&index| watching.points[index].watch == Watch::Write).find(changes);
+        let index = written.filter(|_| is_silent).unwrap_or(index);
+        let Watchpoint { address, length, watch, was_readable } = watching.points[index];
+        let (before, new) = (befores.swap_remove(index), afters.swap_remove(index));
         let is_rebuilt = self
             .past(thread)
             .and_then(|position| self.frames_at(thread, position, address..address + length))
@@ -110,7 +166,6 @@ impl Debugger {
         let why = match new {
             _ if is_rebuilt => Some("GDB is shown the frame as it was built"),
             None if !was_readable => Some("Its value is not known here"),
-            Some(_) if new == stale => Some("GDB may see no change, because its old value may be stale"),
             _ => None,
         };
         if let Some(why) = why.filter(|_| watch == Watch::Write) {
@@ -119,11 +174,14 @@ impl Debugger {
             ));
             return StopReason::Signal(Signal(0));
         }
-        if stale.is_some() && watch != Watch::Read {
-            self.say(
+        let span = (address, length);
+        let is_stale = |old: &Reading| !old.fits(span, before.as_deref()) && !old.fits(span, new.as_deref());
+        if watch != Watch::Read && before.is_some() && self.client.old_values.of(span).iter().any(is_stale) {
+            self.say(format_args!(
                 "Warning: the \"Old value\" may be from beyond a jump, a change made in GDB, or a write that \
-                 the trace does not show.",
-            );
+                 the trace does not show. Without its type, the true one is {}.",
+                untyped(before.as_deref())
+            ));
         }
         self.move_to(thread, short);
         StopReason::Watchpoint(watch, address.0)
@@ -170,5 +228,26 @@ impl Debugger {
         if list.len() > shown {
             self.say(format_args!("  and those at {}.", counted((list.len() - shown) as u64, "other place")));
         }
+    }
+}
+
+fn span(breakpoint: &Breakpoint) -> Option<Span> {
+    match *breakpoint {
+        Breakpoint::Watchpoint { address, length, .. } => Some((Address(address), length)),
+        Breakpoint::Software { .. } | Breakpoint::Hardware { .. } => None,
+    }
+}
+
+/// Shows a value whose type the server does not know: as an unsigned integer if it has the size of one.
+fn untyped(value: Option<&[u8]>) -> String {
+    const MOST: usize = 64;
+    match value {
+        None => "<unreadable>".into(),
+        Some(bytes) if matches!(bytes.len(), 1 | 2 | 4 | 8) => {
+            let number = bytes.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte));
+            if number < 1 << 16 { number.to_string() } else { format!("{number:#x}") }
+        }
+        Some(bytes) if bytes.len() > MOST => format!("bytes {}...", crate::image::hex(&bytes[..MOST])),
+        Some(bytes) => format!("bytes {}", crate::image::hex(bytes)),
     }
 }

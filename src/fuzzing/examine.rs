@@ -124,7 +124,7 @@ fn replay(debugger: &mut Debugger, thread: ThreadId) {
             while let Ok(None) = debugger.wait(Duration::from_secs(1)) {}
         }
     }
-    assert_plain(&debugger.monitor(thread, "info record").unwrap());
+    assert_plain(&debugger.monitor(&thread.into(), "info record").unwrap());
 }
 
 /// What GDB reads at a stop.

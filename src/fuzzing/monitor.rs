@@ -17,6 +17,7 @@ pub const MONITOR: Target = Target {
         b"4294967295",
         b"script ",
         b"quietly ",
+        b"thread 1 ",
         b"\x1b",
         b"\xc3\xa9",
     ],
@@ -29,7 +30,7 @@ fn run(input: &[u8]) -> bool {
     let (mut debugger, mut is_answered) = (examine::debugger(opened.unwrap(), thread), false);
     // That one is there to panic.
     for line in String::from_utf8_lossy(input).lines().take(16).filter(|line| !line.contains("internal-error")) {
-        let answer = debugger.monitor(thread, line);
+        let answer = debugger.monitor(&thread.into(), line);
         is_answered |= answer.is_ok();
         examine::assert_plain(&answer.unwrap_or_else(|error| error.to_string()));
     }

@@ -68,6 +68,33 @@ fn histories_page_in_both_directions_by_their_size_settings() {
     assert_eq!(numbers(&gdb.run("record function-call-history +")), [4, 5, 6]);
     assert_eq!(numbers(&gdb.run("record function-call-history")), [7]);
     assert_eq!(gdb.run("record function-call-history"), "At the end of the branch trace record.\n");
+    assert_eq!(numbers(&gdb.run("record function-call-history -")), [5, 6, 7]);
+    assert_eq!(numbers(&gdb.run("record function-call-history -")), [2, 3, 4]);
+    assert_eq!(numbers(&gdb.run("record function-call-history -")), [1]);
+    assert_eq!(gdb.run("record function-call-history -"), "At the start of the branch trace record.\n");
+    assert_eq!(numbers(&gdb.run("record function-call-history +")), [1, 2, 3]);
+}
+
+#[test]
+fn histories_name_files_as_filename_display_says() {
+    let program = calls();
+    let mut gdb = record_one_call(&program);
+    let absolute = crate::cross::source("calls.c").display().to_string();
+    for (setting, name) in [("basename", "calls.c"), ("absolute", &absolute)] {
+        gdb.run(&format!("set filename-display {setting}"));
+        assert_eq!(gdb.run("record function-call-history /l 4,4"), format!("4\tleaf\tat {name}:10\n"));
+        assert!(gdb.run("record instruction-history /s 18,18").starts_with(&format!("{name}:10\tNOINLINE int leaf")));
+    }
+}
+
+#[test]
+fn gdbs_other_ways_to_record_say_what_to_use_instead() {
+    let program = calls();
+    let mut gdb = record_one_call(&program);
+    gdb.expect_error("record full", &["no `record full`. Use `record btrace etm`."]);
+    gdb.expect_error("record btrace pt", &["Use `record btrace etm`."]);
+    gdb.expect_error("record restore x", &["etmdb replay FILE"]);
+    gdb.expect_error("monitor record delete", &["`record stop`"]);
 }
 
 #[test]

@@ -27,7 +27,7 @@ fn a_watchpoint_finds_the_last_writer_again_after_a_jump() {
     gdb.run_all(WATCH_FLAG_FROM_THE_END);
     gdb.expect("reverse-continue", &[last_write]);
     gdb.run_all(&["monitor record goto end", "maintenance flush register-cache"]);
-    gdb.expect("reverse-continue", &["old value may be stale", "flag = 2;"]);
+    gdb.expect("reverse-continue", &["old value may be stale", last_write, "flag = 2;"]);
     gdb.expect("reverse-continue", &[first_write]);
 }
 
@@ -93,7 +93,7 @@ fn a_pending_signal_outlasts_the_connection() {
     first.run("disconnect");
 
     let mut second = server.connect();
-    second.expect("continue", &["signal SIGUSR1"]);
+    second.expect("info program", &["It stopped with signal SIGUSR1"]);
     second.expect("continue", &["exited with code 012"]);
 }
 

@@ -73,14 +73,15 @@ fn locals_are_found_in_an_artificial_frame_but_no_pointer_into_it_is() {
 #[test]
 fn finish_does_not_pass_off_a_return_value_as_known() {
     let into_interest = ["break interest if years == 1", "reverse-continue", "delete"];
-    let mut plain = ledger(false).debug();
-    plain.run_all(&into_interest);
-    plain.expect("finish", &["ignore any \"Value returned\" that is in x0"]);
-
-    let mut scripted = ledger(false).debug();
-    scripted.load_script();
-    scripted.run_all(&into_interest);
-    scripted.expect("finish", &["Value returned is $1 = <unavailable>"]);
+    for has_script in [false, true] {
+        let mut gdb = ledger(false).debug();
+        if has_script {
+            gdb.load_script();
+        }
+        gdb.run_all(&into_interest);
+        gdb.expect("finish", &["interest has returned. Its result is not known here.", "interest ("]);
+        assert_eq!(gdb.run("show values"), "");
+    }
 }
 
 #[test]

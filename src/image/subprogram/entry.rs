@@ -52,11 +52,34 @@ impl<'a> Entry<'a> {
         Some(Self { dwarf: self.dwarf, die: unit.entry(offset).ok()?, unit })
     }
 
-    /// The attribute and the entry that has it: this one, or that of which it is an instance.
+    /// The reference to the entry of which this one is an instance or the definition.
+    fn origin(&self) -> Option<Value> {
+        self.die.attr_value(gimli::DW_AT_abstract_origin).or_else(|| self.die.attr_value(gimli::DW_AT_specification))
+    }
+
+    /// This entry, and then each origin in turn.
+    fn lineage(&self) -> impl Iterator<Item = Self> {
+        std::iter::successors(Some(self.clone()), |entry| entry.follow(entry.origin()?)).take(LONGEST_CHAIN)
+    }
+
+    /// The attribute and the entry that has it: this one, or an origin.
     fn inherited(&self, name: DwAt) -> Option<(Value, Self)> {
-        let origin = |entry: &Self| entry.follow(entry.die.attr_value(gimli::DW_AT_abstract_origin)?);
-        let mut chain = std::iter::successors(Some(self.clone()), origin).take(LONGEST_CHAIN);
-        chain.find_map(|entry| Some((entry.die.attr_value(name)?, entry)))
+        self.lineage().find_map(|entry| Some((entry.die.attr_value(name)?, entry)))
+    }
+
+    /// Whether it has no type, under any typedefs. `None` if a reference cannot be followed.
+    pub fn is_void(&self) -> Option<bool> {
+        let mut entry = self.clone();
+        for _ in 0..LONGEST_CHAIN {
+            let Some((reference, owner)) = entry.inherited(gimli::DW_AT_type) else {
+                return entry.lineage().any(|entry| entry.origin().is_none()).then_some(true);
+            };
+            entry = owner.follow(reference)?;
+            if entry.die.tag() != gimli::DW_TAG_typedef {
+                return Some(false);
+            }
+        }
+        None
     }
 
     pub fn name(&self) -> Option<String> {

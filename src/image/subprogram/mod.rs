@@ -2,6 +2,7 @@
 
 mod entry;
 mod location;
+mod result;
 mod scalar;
 
 use gimli::AttributeValue;
@@ -9,6 +10,7 @@ use gimli::AttributeValue;
 use self::entry::Entry;
 use self::location::Location;
 pub use self::location::Machine;
+pub use self::result::ResultPlace;
 pub use self::scalar::Scalar;
 use super::demangle::demangle;
 use super::sections::Reader;

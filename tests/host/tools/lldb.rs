@@ -3,13 +3,17 @@
 use std::process::Command;
 
 use super::{ledger, replay};
+use crate::cross::Program;
 use crate::harness::samples;
 use crate::support::{self, assert_in_order};
+
+fn lldb() -> String {
+    std::env::var("ETMDB_LLDB").unwrap_or("lldb-21".into())
+}
 
 #[test]
 #[ignore = "needs LLDB 21: scripts/test --all"]
 fn lldb_continues_in_reverse_and_shows_the_backtrace_there() {
-    let lldb = std::env::var("ETMDB_LLDB").unwrap_or("lldb-21".into());
     let server = replay(&ledger());
     let connect = format!("gdb-remote 127.0.0.1:{}", server.port);
     let dialogue: &[(&str, &[&str])] = &[
@@ -37,7 +41,7 @@ fn lldb_continues_in_reverse_and_shows_the_backtrace_there() {
         ("breakpoint delete 2", &[]),
         ("process continue --reverse", &["stop reason = history boundary", "ledger`_start"]),
     ];
-    let mut command = Command::new(lldb);
+    let mut command = Command::new(lldb());
     command.args(["--no-lldbinit", "--no-use-colors", "--batch"]).arg(samples().join("opt/ledger"));
     for (line, _) in dialogue {
         command.args(["-o", line]);
@@ -59,4 +63,35 @@ fn lldb_continues_in_reverse_and_shows_the_backtrace_there() {
     }
     expect("register read x17", &["x17", "error: unavailable"]);
     assert!(!output.stdout.contains("0xcccc"));
+}
+
+#[test]
+#[ignore = "needs LLDB 21: scripts/test --all"]
+fn lldb_goes_back_from_a_live_crash_and_then_on_to_its_end() {
+    let program = Program::build("faulting_thread.c", &["-O0", "-static", "-pthread"]);
+    let server = program.serve();
+    let connect = format!("gdb-remote 127.0.0.1:{}", server.port);
+    let crash = "stop reason = signal SIGSEGV";
+    let dialogue: &[(&str, &str)] = &[
+        ("settings set plugin.process.gdb-remote.packet-timeout 60", ""),
+        (&connect, ""),
+        ("process continue", crash),
+        ("breakpoint set --name prepare", "Breakpoint 1: "),
+        ("process continue --reverse", "stop reason = breakpoint 1.1"),
+        ("process continue --forward", "stop reason = history boundary"),
+        ("process continue", crash),
+        ("process continue", "terminated with signal SIGSEGV"),
+    ];
+    let file = program.path.with_extension("lldb");
+    std::fs::write(&file, dialogue.iter().map(|(line, _)| format!("{line}\n")).collect::<String>()).unwrap();
+    let mut command = Command::new(lldb());
+    command
+        .args(["--no-lldbinit", "--no-use-colors"])
+        .arg(&program.path)
+        .arg("-s")
+        .arg(&file)
+        .args(["-o", "kill", "-o", "quit"]);
+    let output = support::run(command.env("DEBUGINFOD_URLS", ""));
+    println!("{}{}", output.stdout, output.stderr);
+    assert_in_order(&output.stdout, &Vec::from_iter(dialogue.iter().flat_map(|&(line, answer)| [line, answer])));
 }

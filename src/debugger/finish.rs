@@ -1,0 +1,239 @@
+//! Keeps `finish` from showing a result that is not known.
+//!
+//! When the breakpoint of a `finish` is hit, GDB reads the result, and takes an unavailable register for zero. So where
+//! the result is not known, the server reports a plain stop in that place instead of the hit.
+//!
+//! The protocol does not say which breakpoint is that of a `finish`. The Python script does. Without it, the server goes
+//! by GDB's habits, and counts a breakpoint as that of a `finish` unless they rule it out.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use gdbstub_target::aarch64::{v, x};
+use gdbstub_target::{Breakpoint, ClientKind, Register, ThreadId};
+
+use super::Debugger;
+use super::libraries::gdb_name;
+use crate::history::{FrameKind, Position};
+use crate::image::subprogram::ResultPlace;
+use crate::image::{Address, AddressSpace, Module};
+use crate::report::Plain;
+
+/// GDB has breakpoints on these during every `finish`, `until`, `advance` and `next`, and during no `continue`.
+const LONGJMP_NAMES: [&str; 4] = ["longjmp", "_longjmp", "siglongjmp", "_siglongjmp"];
+
+/// What the script says of the command that is about to resume.
+#[derive(Clone, Copy)]
+pub(super) enum Intent {
+    /// GDB will read no result.
+    NoResult,
+    /// GDB will read one when the thread returns to `site`, after it has let `passes` inner frames return there.
+    /// The script gives the `place` of a simple result, for a file whose DWARF only GDB has.
+    Finish { thread: ThreadId, site: Address, passes: usize, place: Option<ResultPlace> },
+}
+
+impl Intent {
+    /// Parses `none`, or `THREAD,SITE,PASSES,REGISTER`. The numbers are decimal, and the register may be empty.
+    pub fn parse(text: &str) -> Option<Self> {
+        match text.split(',').collect::<Vec<_>>()[..] {
+            ["none"] => Some(Self::NoResult),
+            [thread, site, passes, register] => Some(Self::Finish {
+                thread: ThreadId(thread.parse().ok()?),
+                site: Address(site.parse().ok()?),
+                passes: passes.parse().ok()?,
+                place: match register {
+                    "x0" => Some(ResultPlace::General(1)),
+                    "v0" => Some(ResultPlace::Vector(1)),
+                    _ => None,
+                },
+            }),
+            _ => None,
+        }
+    }
+}
+
+/// The GDB command under way, which may be made of many moves.
+#[derive(Default)]
+struct Command {
+    intent: Option<Intent>,
+    /// The addresses of its breakpoints when it began.
+    sites: Vec<Address>,
+    /// Those that may be the breakpoint of a `finish`.
+    suspects: Vec<Address>,
+    /// Where the threads were when it began.
+    starts: BTreeMap<ThreadId, Position>,
+}
+
+/// What one GDB has shown of its commands.
+#[derive(Default)]
+pub(super) struct FinishDetector {
+    /// The addresses from which GDB has read one instruction, as it does when it makes a breakpoint, in order.
+    probes: Vec<Address>,
+    /// The same, from before the last move too.
+    all_probes: HashSet<Address>,
+    /// The files whose symbols GDB has taken from the server.
+    symbol_files: HashSet<PathBuf>,
+    /// The addresses of a file's `longjmp` functions, by the file's name and its bias.
+    longjmps: HashMap<(PathBuf, u64), Vec<Address>>,
+    next_intent: Option<Intent>,
+    command: Command,
+}
+
+impl FinishDetector {
+    pub fn note_read(&mut self, address: Address, length: usize) {
+        /// A script that reads an array word by word would otherwise fill the memory.
+        const MOST: usize = 1 << 20;
+        if matches!(length, 2 | 4) {
+            if self.probes.len().max(self.all_probes.len()) == MOST {
+                self.probes.clear();
+                self.all_probes.clear();
+            }
+            self.probes.push(address);
+            self.all_probes.insert(address);
+        }
+    }
+
+    /// GDB reads a T32 instruction again each time that it inserts a breakpoint there, to learn its size.
+    pub fn note_insertion(&mut self, breakpoint: Breakpoint) {
+        if let Breakpoint::Software { address, length: 2 | 3 } = breakpoint {
+            self.probes.pop_if(|last| last.0 == address);
+        }
+    }
+
+    pub fn note_symbol_file(&mut self, path: &Path) {
+        self.symbol_files.insert(path.into());
+    }
+
+    pub fn note_intent(&mut self, intent: Option<Intent>) {
+        self.next_intent = intent;
+    }
+
+    /// Whether GDB has a breakpoint for `longjmp`, and began the command without it.
+    fn lacks_longjmp_breakpoint(&mut self, space: &AddressSpace) -> bool {
+        let mut has_one = false;
+        for module in space.modules() {
+            let addresses = self.longjmps.entry((module.image.path.clone(), module.bias)).or_insert_with(|| {
+                let linked = LONGJMP_NAMES.iter().filter_map(|name| module.image.symbol_address(name));
+                linked.map(|address| module.loaded(address & !1)).collect()
+            });
+            if addresses.iter().any(|address| self.command.sites.contains(address)) {
+                return false;
+            }
+            has_one |= addresses.iter().any(|address| self.all_probes.contains(address));
+        }
+        has_one
+    }
+
+    /// Whether GDB may have debugging information for a file in which the server has found none.
+    fn may_have_types(&self, module: &Module) -> bool {
+        let is_stripped = module.image.debug_link().is_some() || !module.image.has_section(".symtab");
+        is_stripped || !self.symbol_files.contains(&gdb_name(module))
+    }
+}
+
+impl Debugger {
+    /// Looks at the first move of a command. `sites` are the addresses of its breakpoints.
+    pub(super) fn begin_command(&mut self, thread: ThreadId, sites: &[Address]) {
+        let position = self.position(thread);
+        let pc = self.histories.get(thread).and_then(|history| self.cursor.pc(history, position));
+        let finish = &mut self.client.finish;
+        // `finish` makes its breakpoint last. `until` and `advance` make the one for their location after that.
+        let mut suspects = Vec::from_iter(finish.probes.iter().rev().find(|probe| sites.contains(probe)).copied());
+        // A breakpoint at the pc is out while GDB steps over it.
+        suspects.extend(pc.filter(|pc| !sites.contains(pc)));
+        // With `trust-readonly-sections` on, GDB makes breakpoints without reading from the server.
+        let is_unexplained = |site: &&Address| !finish.command.sites.contains(site) && !finish.probes.contains(site);
+        suspects.extend(sites.iter().filter(is_unexplained));
+        finish.probes.clear();
+        let intent = finish.next_intent.take();
+        finish.command = Command { intent, sites: sites.to_vec(), suspects, starts: self.positions.clone() };
+    }
+
+    /// Returns what to tell the user, if a thread's hit of a breakpoint may end a `finish` whose result is not known.
+    pub(super) fn unknown_result(&mut self, thread: ThreadId) -> Option<String> {
+        let here = self.past(thread).filter(|_| self.client.kind == ClientKind::Gdb)?;
+        let site = self.cursor.pc(self.histories.get(thread)?, here)?;
+        let Command { intent, suspects, starts, .. } = &self.client.finish.command;
+        let (intent, start) = (*intent, *starts.get(&thread)?);
+        let (passes, place) = match intent {
+            Some(Intent::Finish { thread: own, site: end, passes, place }) if (own, end) == (thread, site) => {
+                (passes, place)
+            }
+            None if suspects.contains(&site) => (0, None),
+            _ => return None,
+        };
+        let (callee, space) = self.returned_function(thread, start, site, passes)?;
+        let place = place.or_else(|| space.result_place(callee));
+        if intent.is_none() {
+            let finish = &mut self.client.finish;
+            let has_no_types = |module| !finish.may_have_types(module) && !module.image.has_debug_info();
+            let has_no_result = matches!(place, Some(ResultPlace::Void | ResultPlace::Undescribed))
+                || space.module(callee).is_none_or(has_no_types);
+            if has_no_result || finish.lacks_longjmp_breakpoint(&space) {
+                return None;
+            }
+        }
+        if self.is_result_known(thread, here, place) {
+            return None;
+        }
+        let name = space.function(callee).map_or("The function".into(), |function| function.name());
+        Some(format!("{} has returned. Its result is not known here.", Plain(name)))
+    }
+
+    /// Returns an address in the function whose return has brought a thread to `site`, with the code that holds it.
+    /// That is `None` for a call made since `start`, and for the `passes` innermost frames that were to return there.
+    fn returned_function(
+        &mut self,
+        thread: ThreadId,
+        start: Position,
+        site: Address,
+        passes: usize,
+    ) -> Option<(Address, Arc<AddressSpace>)> {
+        let (here, history) = (self.position(thread), self.histories.get(thread)?);
+        let (before, now) = (self.cursor.stack(history, start)?.frames, self.cursor.stack(history, here)?.frames);
+        let levels: Vec<_> = (0..before.len()).filter(|&level| before[level].kind == FrameKind::Call(site)).collect();
+        let left = now.iter().filter(|frame| frame.kind == FrameKind::Call(site)).count();
+        if levels.is_empty() {
+            // A gap hides the frame from the call stack, but GDB may have found it in memory.
+            let is_return = history.gaps_between(start, here).next().is_some()
+                && self.cursor.innermost(history, here - 1) == Some(FrameKind::Call(site));
+            let last = self.cursor.instruction(history, here - 1).filter(|_| is_return)?;
+            return Some((last.address, last.space));
+        }
+        let index = levels.len().checked_sub(left + 1).filter(|&index| index >= passes)?;
+        // The function is the one that was in the frame at the start. It may have ended in a tail call since.
+        let callee = match levels[index].checked_sub(1).map(|inner| before[inner].kind) {
+            None => self.cursor.pc(history, start)?,
+            Some(FrameKind::Call(return_address)) => return_address - 1,
+            Some(FrameKind::Interrupted(Some(pc))) => pc,
+            Some(_) => self.cursor.pc(history, here - 1)?,
+        };
+        Some((callee, history.space_at(start)?.clone()))
+    }
+
+    /// Whether all that GDB would read of a result is known. With no `place`, the result may be of any type.
+    fn is_result_known(&mut self, thread: ThreadId, here: Position, place: Option<ResultPlace>) -> bool {
+        let Some(registers) = self.past_registers(thread).filter(|_| !self.is_32_bit()) else { return false };
+        let has = |register: fn(u16) -> Register, count| (0..count).all(|n| registers.get(register(n)).is_some());
+        match place {
+            Some(ResultPlace::General(count)) => has(x, count),
+            Some(ResultPlace::Vector(count)) => has(v, count),
+            Some(ResultPlace::Memory(size)) => self.is_indirect_result_known(thread, here, size),
+            Some(ResultPlace::Object(size)) => {
+                (size > 16 || has(x, size.div_ceil(8) as u16)) && self.is_indirect_result_known(thread, here, size)
+            }
+            Some(ResultPlace::Void | ResultPlace::Undescribed) | None => false,
+        }
+    }
+
+    /// GDB takes the address of such a result from x8, though the function was free to change that.
+    fn is_indirect_result_known(&mut self, thread: ThreadId, here: Position, size: u64) -> bool {
+        let address = self.past_registers(thread).and_then(|registers| registers.get_u64(x(8)));
+        let call = self.histories.get(thread).and_then(|history| self.cursor.call_of(history, here - 1));
+        let (Some(address), Some(call)) = (address, call) else { return false };
+        let (values, histories) = self.values();
+        values.registers(histories, thread, call).get_u64(x(8)) == Some(address)
+            && self.known_bytes(thread, Address(address), size).is_some()
+    }
+}
