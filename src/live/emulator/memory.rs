@@ -5,7 +5,7 @@ use rangemap::RangeMap;
 
 use super::mappings::Mappings;
 use super::stub::Stub;
-use crate::image::{Address, AddressSpace, Area, Keep};
+use crate::image::{Address, AddressSpace, Area, Keep, Module};
 use crate::live::areas::areas;
 use crate::live::maps::page_size;
 
@@ -23,21 +23,8 @@ impl GuestMemory {
         let mut areas = readable_areas(thread, stub, is_32_bit);
         let mut protections: RangeMap<_, _> =
             areas.iter().map(|area| (area.range.clone(), host_protection(area))).collect();
-        let page = page_size();
         for module in code.modules() {
-            for segment in module.image.headers.segments.iter().filter(|segment| segment.executable) {
-                let start = Address(segment.address) + module.bias;
-                let round_down = |address: Address| Address(address.0 / page * page);
-                let pages = round_down(start)..round_down(start + segment.memory_size + (page - 1));
-                let mut protection = ProtFlags::PROT_READ | ProtFlags::PROT_EXEC;
-                protection.set(ProtFlags::PROT_WRITE, segment.writable);
-                for area in &areas {
-                    let both = area.range.start.max(pages.start)..area.range.end.min(pages.end);
-                    if !both.is_empty() {
-                        protections.insert(both, protection);
-                    }
-                }
-            }
+            mark_code(&mut protections, &areas, module);
         }
         protections.extend(mappings.protections.iter().map(|(range, protection)| (range.clone(), *protection)));
 
@@ -50,12 +37,33 @@ impl GuestMemory {
     }
 }
 
+/// Marks the executable segments of `module`, as far as they are among the `areas`.
+fn mark_code(protections: &mut RangeMap<Address, ProtFlags>, areas: &[Area], module: &Module) {
+    let page = page_size();
+    let round_down = |address: Address| Address(address.0 / page * page);
+    for segment in module.image.headers.segments.iter().filter(|segment| segment.executable) {
+        let start = Address(segment.address) + module.bias;
+        let pages = round_down(start)..round_down(start + segment.memory_size + (page - 1));
+        for area in areas {
+            let both = area.range.start.max(pages.start)..area.range.end.min(pages.end);
+            let mut protection = ProtFlags::PROT_READ | ProtFlags::PROT_EXEC;
+            // The vDSO, which has no file, is not writable whatever its header says.
+            protection.set(ProtFlags::PROT_WRITE, area.writable || segment.writable && area.file.is_some());
+            if !both.is_empty() {
+                protections.insert(both, protection);
+            }
+        }
+    }
+}
+
 /// Returns the protection of an area that QEMU has set up, going by the host's.
 fn host_protection(area: &Area) -> ProtFlags {
     match area {
         Area { writable: true, .. } => ProtFlags::PROT_READ | ProtFlags::PROT_WRITE,
-        // It holds the signal trampolines, or the kernel's helpers.
-        Area { file: None, .. } => ProtFlags::PROT_READ | ProtFlags::PROT_EXEC,
+        // A lone page holds the signal trampolines, or the kernel's helpers.
+        Area { file: None, range, .. } if range.end - range.start == page_size() => {
+            ProtFlags::PROT_READ | ProtFlags::PROT_EXEC
+        }
         _ => ProtFlags::PROT_READ,
     }
 }

@@ -27,7 +27,7 @@ use crate::live::inherited::ignored_signals;
 
 const STARTUP_LIMIT: Duration = Duration::from_secs(60);
 /// The plugin sees to it that the stub opens no socket, but QEMU still removes the name. No file can have this one.
-const STUB_SOCKET: &str = "/dev/null/stub";
+const STUB_SOCKET: &str = "/proc/self/etmdb-stub";
 
 /// Kills QEMU when dropped.
 pub struct Qemu(Child);

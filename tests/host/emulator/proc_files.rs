@@ -3,8 +3,6 @@
 use super::Program;
 use crate::support::gdb::Gdb;
 
-const BUILDS: [&[&str]; 2] = [&[], &["-static", "-mthumb"]];
-
 /// Returns the permissions and the name that `info proc mappings` has for an address.
 #[track_caller]
 fn mapping_at(gdb: &mut Gdb, mappings: &str, address: &str) -> String {
@@ -21,7 +19,8 @@ fn mapping_at(gdb: &mut Gdb, mappings: &str, address: &str) -> String {
 
 #[test]
 fn info_proc_describes_the_program() {
-    for flags in BUILDS {
+    // QEMU 11 leaves a position-independent program no room for a heap.
+    for flags in [&["-no-pie"][..], &["-static", "-mthumb"]] {
         let program = Program::build("mappings.c", flags);
         let path = program.path.display();
         let mut gdb = program.serve(&["one", "two"]).debug();
@@ -50,7 +49,7 @@ fn info_proc_describes_the_program() {
 
 #[test]
 fn gcore_writes_a_core_of_the_program() {
-    for flags in BUILDS {
+    for flags in [&["-pie"][..], &["-static", "-mthumb"]] {
         let program = Program::build("mappings.c", flags);
         let core = program.directory.path().join("core");
         let mut gdb = program.serve(&[]).debug();
