@@ -154,6 +154,15 @@ impl Debugger {
         Ok(Box::new(Cursor::new(module.image.bytes.clone())))
     }
 
+    /// Reads a symbolic link. With no process there are none, but GDB 16 goes by the error to see if a file exists.
+    pub(super) fn link_target(&mut self, path: &Path) -> Result<PathBuf> {
+        if let Subject::Live(live) = &mut self.subject {
+            return live.process.read_link(path);
+        }
+        self.open(path)?;
+        Err(std::io::Error::from_raw_os_error(libc::EINVAL).into())
+    }
+
     /// Adds the bounds and unwind tables that a file of the program lacks.
     pub(super) fn open_supplemented(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
         let mut file = self.open(path)?;

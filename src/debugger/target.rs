@@ -234,7 +234,7 @@ impl Target for Debugger {
     }
 
     fn read_link(&mut self, path: &Path) -> Result<PathBuf> {
-        self.process()?.read_link(path)
+        self.link_target(path)
     }
 
     fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
