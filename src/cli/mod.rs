@@ -25,6 +25,7 @@ use clap::FromArgMatches;
 use crate::capture;
 use crate::debugger::Start;
 use crate::image;
+use crate::live;
 use crate::progress;
 use crate::report::Plain;
 use arguments::{Arguments, Command, Machine};
@@ -33,6 +34,9 @@ pub use {arguments::Input, input::Opened};
 
 /// 0 for success and 1 for failure. clap exits with 2 for a mistake in usage, and `record` with its program's code.
 pub fn main() -> ExitCode {
+    if std::env::args_os().eq([live::GUARDIAN_NAME]) {
+        return if live::guard().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    }
     let arguments = Arguments::from_arg_matches(&manual::command().get_matches()).unwrap_or_else(|error| error.exit());
     logging::start(arguments.verbose);
     match run(arguments.command) {

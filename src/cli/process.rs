@@ -21,5 +21,9 @@ pub fn launch(command: &[OsString], machine: &Machine, stdio_is_protocol: bool) 
 
 pub fn attach(pid: u32) -> anyhow::Result<Box<dyn Process>> {
     ensure!(Board::IS_POSSIBLE, "cannot attach to process {pid}: attaching needs an Arm Linux machine");
-    Ok(Box::new(Board::attach(pid)?))
+    let mut board = Board::attach(pid)?;
+    for warning in board.take_warnings() {
+        tell(format_args!("Warning: {warning}"));
+    }
+    Ok(Box::new(board))
 }

@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
+
 /// As many as `sched_setaffinity` is told of.
 const LIMIT: u32 = libc::CPU_SETSIZE as u32;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cpus(pub BTreeSet<u32>);
 
 impl Cpus {

@@ -11,7 +11,7 @@ mod maps;
 mod process;
 mod states;
 
-pub use board::{Board, Survey, affinity, paranoid_level, set_affinity};
+pub use board::{Board, GUARDIAN_NAME, Survey, affinity, guard, paranoid_level, set_affinity};
 pub use cpus::Cpus;
 pub use emulator::Emulator;
 pub use inherited::note_ignored_signals;

@@ -34,6 +34,7 @@ const PROGRAMS: &[(&str, &str, &str)] = &[
     ("ticks", "../../programs/emulator/ticks.c", "-static"),
     ("mishaps", "../../programs/mishaps.c", "-pie -fPIE"),
     ("hardship", "hardship.c", "-O1 -static"),
+    ("survivor", "survivor.c", "-static"),
     ("plugin.so", "plugin.c", "-shared -fPIC"),
 ];
 

@@ -5,6 +5,7 @@ mod bench;
 mod crew;
 mod doctor;
 mod family;
+mod guardian;
 mod guest;
 mod history;
 mod leaks;

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use gdbstub_target::{Error, Result, Thread, ThreadId};
 
-use super::memory::Memory;
+use super::guardian::Channel;
+use super::memory::ReadMemory;
 use super::task::thread_name;
-use super::trace::{Pmu, Request, Subject, Trace, end_marker};
-use super::tracee::Observer;
+use super::trace::{Pins, Pmu, Request, Subject, Trace, end_marker};
+use super::tracee::{Event, Observer};
 use crate::capture::Entry;
 use crate::image::AddressSpace;
 use crate::live::code::Code;
@@ -18,6 +19,7 @@ use crate::live::{TraceOptions, TraceSetup};
 
 pub struct Capture {
     process: ThreadId,
+    guardian: Option<Channel>,
     code: Code,
     /// Whether the process has run, or been written to, since `code` last looked.
     code_is_stale: bool,
@@ -28,10 +30,11 @@ pub struct Capture {
 }
 
 impl Capture {
-    pub fn new(process: ThreadId) -> Self {
+    pub fn new(process: ThreadId, guardian: Option<Channel>) -> Self {
         let code = Code::new(process.0);
         Self {
             process,
+            guardian,
             code,
             code_is_stale: true,
             trace: None,
@@ -41,13 +44,17 @@ impl Capture {
         }
     }
 
+    pub fn warn(&mut self, warning: String) {
+        self.warnings.push(warning);
+    }
+
     pub fn take_warnings(&mut self) -> Vec<String> {
         self.warnings.extend(self.trace.iter_mut().flat_map(Trace::take_warnings));
         std::mem::take(&mut self.warnings)
     }
 
     /// The code of the stopped process, of which `live_thread` is any thread.
-    pub fn code(&mut self, live_thread: ThreadId, memory: &Memory) -> Arc<AddressSpace> {
+    pub fn code(&mut self, live_thread: ThreadId, memory: &dyn ReadMemory) -> Arc<AddressSpace> {
         if std::mem::take(&mut self.code_is_stale) {
             self.code.look_through(live_thread.0);
             let regions = Region::all_executable(live_thread.0);
@@ -67,7 +74,7 @@ impl Capture {
         let notice = request.iter().flat_map(|request| &request.pinned).next().map(|cpus| {
             format!("The process is pinned to {} until recording stops. That changes its timing.", cpus.named())
         });
-        match request.and_then(|request| Trace::open(threads, request).map_err(|(error, _)| error)) {
+        match request.and_then(|request| Trace::open(threads, request, self.new_pins()).map_err(|(error, _)| error)) {
             Ok(trace) => {
                 self.warnings.extend(notice);
                 Ok(self.trace.insert(trace).setup())
@@ -83,7 +90,7 @@ impl Capture {
         self.trace = None;
     }
 
-    pub fn begin_run(&mut self, live_thread: ThreadId, memory: &Memory) -> Result<()> {
+    pub fn begin_run(&mut self, live_thread: ThreadId, memory: &dyn ReadMemory) -> Result<()> {
         if self.trace.is_some() {
             self.code(live_thread, memory);
         }
@@ -102,19 +109,23 @@ impl Capture {
         }
     }
 
-    pub fn end_run(&mut self, live_thread: ThreadId, memory: &Memory) {
+    pub fn end_run(&mut self, live_thread: ThreadId, memory: &dyn ReadMemory) {
         if self.trace.is_some() {
             self.code.look_through(live_thread.0);
             self.collect(&Region::all_executable(live_thread.0), memory);
         }
     }
 
-    fn collect(&mut self, regions: &[Region], memory: &Memory) {
+    fn collect(&mut self, regions: &[Region], memory: &dyn ReadMemory) {
         let Some(trace) = &mut self.trace else { return };
         trace.disable(&mut self.code);
         let code = self.code.end_run(regions, &mut |address, buffer| memory.read(address, buffer));
         self.code_is_stale = false;
         self.traced.extend(trace.take(code, &mut self.code));
+    }
+
+    fn new_pins(&self) -> Pins {
+        Pins::new(self.guardian.clone())
     }
 
     fn close(&mut self) -> Option<Request> {
@@ -123,14 +134,14 @@ impl Capture {
     }
 
     fn reopen(&mut self, threads: &[ThreadId], request: Request) {
-        match Trace::open(threads, request) {
+        match Trace::open(threads, request, self.new_pins()) {
             Ok(trace) => self.trace = Some(trace),
             Err((error, _)) => self.lose_trace(threads, &error),
         }
     }
 
     /// Goes on with a run in which every thread is stopped for the moment.
-    fn carry_on(&mut self, threads: &[ThreadId], memory: &Memory) {
+    fn carry_on(&mut self, threads: &[ThreadId], memory: &dyn ReadMemory) {
         if let Err(error) = self.begin_run(threads[0], memory) {
             self.lose_trace(threads, &error);
         }
@@ -141,14 +152,12 @@ impl Capture {
         self.traced.extend(threads.iter().map(|&thread| Entry::Trace(end_marker(thread))));
         self.warnings.push(format!("Tracing has stopped: {error}."));
     }
-}
 
-impl Observer for Capture {
-    fn thread_born(&mut self, parent: ThreadId, thread: ThreadId, is_second: bool, memory: &Memory) {
+    fn thread_born(&mut self, parent: ThreadId, thread: ThreadId, is_second: bool, memory: &dyn ReadMemory) {
         if self.trace.as_ref().is_some_and(Trace::must_grow) {
             self.end_run(parent, memory);
             let Some(request) = self.close() else { return };
-            match Trace::open(&[parent, thread], request) {
+            match Trace::open(&[parent, thread], request, self.new_pins()) {
                 Ok(trace) => self.trace = Some(trace),
                 Err((error, mut request)) => {
                     self.warnings.push(format!("Only the first thread is recorded: {error}."));
@@ -179,7 +188,7 @@ impl Observer for Capture {
         self.trace.iter_mut().for_each(|trace| trace.signal_arrives(thread, &mut self.code));
     }
 
-    fn thread_exiting(&mut self, thread: ThreadId, is_last: bool, memory: &Memory) {
+    fn thread_exiting(&mut self, thread: ThreadId, is_last: bool, memory: &dyn ReadMemory) {
         // Only a thread that has a history is ever named again.
         if let Some(name) = self.trace.as_ref().and_then(|_| thread_name(thread)) {
             self.departed.push(Thread { id: thread, name });
@@ -198,7 +207,7 @@ impl Observer for Capture {
         }
     }
 
-    fn executed(&mut self, caller: ThreadId, memory: &Memory) {
+    fn executed(&mut self, caller: ThreadId, memory: &dyn ReadMemory) {
         self.trace.iter_mut().for_each(|trace| trace.pins.renumber(caller, self.process));
         self.collect(&[], memory);
         self.code_is_stale = true;
@@ -207,5 +216,18 @@ impl Observer for Capture {
             self.reopen(&[self.process], request);
         }
         self.carry_on(&[self.process], memory);
+    }
+}
+
+impl Observer for Capture {
+    fn notify(&mut self, event: Event, memory: &dyn ReadMemory) {
+        match event {
+            Event::ThreadBorn { parent, thread, is_second } => self.thread_born(parent, thread, is_second, memory),
+            Event::ThreadRuns(thread) => self.thread_runs(thread),
+            Event::SignalArrives(thread) => self.signal_arrives(thread),
+            Event::ThreadExiting { thread, is_last } => self.thread_exiting(thread, is_last, memory),
+            Event::ChildBorn { parent, child } => self.child_born(parent, child),
+            Event::Executed { caller, .. } => self.executed(caller, memory),
+        }
     }
 }

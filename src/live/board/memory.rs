@@ -33,6 +33,11 @@ struct Planted {
     steps: u32,
 }
 
+pub trait ReadMemory {
+    /// Reads the program's own bytes, and returns how many there were.
+    fn read(&self, address: Address, buffer: &mut [u8]) -> usize;
+}
+
 pub struct Memory {
     /// Unlike `process_vm_writev`, this writes to read-only code, and keeps the instruction cache coherent.
     file: File,
@@ -48,16 +53,6 @@ impl Memory {
         let file = File::options().read(true).write(true).open(format!("/proc/{thread}/mem"))?;
         let is_32_bit = Auxv(&std::fs::read(format!("/proc/{thread}/auxv"))?).word_size() == 4;
         Ok(Self { file, is_32_bit, planted: BTreeMap::new(), retired: BTreeMap::new() })
-    }
-
-    pub fn read(&self, address: Address, buffer: &mut [u8]) -> usize {
-        let length = self.file.read_at(buffer, address.0).unwrap_or(0);
-        for (at, planted) in self.planted_in(address, length) {
-            for (in_buffer, in_instruction) in common_bytes(address, length, at, planted.trap) {
-                buffer[in_buffer] = planted.original[in_instruction];
-            }
-        }
-        length
     }
 
     /// One of up to four bytes.
@@ -181,6 +176,18 @@ impl Memory {
         let range = Address(address.0.saturating_sub(3))..Address(address.0.saturating_add(length as u64));
         let in_place = self.planted.range(range).filter(|(at, planted)| self.holds(**at, planted.trap));
         in_place.map(|(&at, planted)| (at, planted.clone())).collect()
+    }
+}
+
+impl ReadMemory for Memory {
+    fn read(&self, address: Address, buffer: &mut [u8]) -> usize {
+        let length = self.file.read_at(buffer, address.0).unwrap_or(0);
+        for (at, planted) in self.planted_in(address, length) {
+            for (in_buffer, in_instruction) in common_bytes(address, length, at, planted.trap) {
+                buffer[in_buffer] = planted.original[in_instruction];
+            }
+        }
+        length
     }
 }
 

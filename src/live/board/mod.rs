@@ -5,6 +5,7 @@
 mod capture;
 mod debug_registers;
 mod files;
+mod guardian;
 mod memory;
 mod perf;
 mod registers;
@@ -15,6 +16,7 @@ mod sys;
 mod task;
 mod trace;
 mod tracee;
+mod tracer;
 mod wakeup;
 
 use std::ffi::{OsStr, OsString};
@@ -31,9 +33,12 @@ use gdbstub_target::{
 };
 
 use self::capture::Capture;
+use self::guardian::Guardian;
+pub use self::guardian::{GUARDIAN_NAME, guard};
+use self::memory::ReadMemory;
 use self::trace::Pmu;
 pub use self::trace::{Survey, affinity, paranoid_level, set_affinity};
-use self::tracee::Tracee;
+use self::tracer::{Progress, Reply, Request, Tracer, wrong_reply};
 use self::wakeup::Wakeup;
 use super::{Process, TraceOptions, TraceSetup, link_map};
 use crate::capture::Entry;
@@ -41,7 +46,7 @@ use crate::decode::isa::{Isa, P0Options, it_before};
 use crate::image::{Address, AddressSpace, Area, Module};
 
 pub struct Board {
-    tracee: Tracee,
+    tracer: Tracer,
     capture: Capture,
     wakeup: Wakeup,
     attached: bool,
@@ -58,17 +63,28 @@ impl Board {
     /// Starts a program without address-space randomisation, and stops it at its first instruction. If our standard
     /// input and output carry the remote protocol, it gets `/dev/null` and our standard error instead.
     pub fn launch(program: &OsStr, args: &[OsString], stdio_is_protocol: bool) -> anyhow::Result<Self> {
-        Self::new(Wakeup::new()?, start::launch(program, args, stdio_is_protocol)?, false)
+        let (wakeup, _) = Wakeup::new()?;
+        Self::new(wakeup, Tracer::own(start::launch(program, args, stdio_is_protocol)?), false)
     }
 
     pub fn attach(pid: u32) -> anyhow::Result<Self> {
-        Self::new(Wakeup::new()?, start::attach(pid)?, true)
+        let (wakeup, alarm) = Wakeup::new()?;
+        let cause = match Guardian::attach(pid, &alarm) {
+            Ok((guardian, process)) => return Self::new(wakeup, Tracer::guarded(guardian, process), true),
+            Err(cause) => cause,
+        };
+        // Yama can allow a process what it forbids to that process's children.
+        let mut board = Self::new(wakeup, Tracer::own(start::attach(pid)?), true)?;
+        board.capture.warn(format!(
+            "There is no guardian process ({cause}). If etmdb gets SIGKILL, a breakpoint can kill process {pid}."
+        ));
+        Ok(board)
     }
 
-    fn new(wakeup: Wakeup, tracee: Tracee, attached: bool) -> anyhow::Result<Self> {
-        let capture = Capture::new(tracee.id);
+    fn new(wakeup: Wakeup, tracer: Tracer, attached: bool) -> anyhow::Result<Self> {
+        let capture = Capture::new(tracer.process.id, tracer.channel());
         let mut board = Self {
-            tracee,
+            tracer,
             capture,
             wakeup,
             attached,
@@ -76,24 +92,38 @@ impl Board {
             architecture: Architecture::Arm,
             reports_events: false,
         };
-        board.tracee.stop_all(&mut board.capture)?;
-        ensure!(board.tracee.threads().next().is_some(), "process {} has exited", board.tracee.id);
-        board.note_architecture();
+        board.order(Request::StopAll)?;
+        ensure!(!board.tracer.process.threads.is_empty(), "process {} has exited", board.tracer.process.id);
+        board.note_architecture()?;
         Ok(board)
     }
 
-    fn note_architecture(&mut self) {
-        self.architecture = registers::architecture(self.tracee.live_thread(), self.tracee.memory.is_32_bit);
+    fn ask(&mut self, request: Request) -> Result<Reply> {
+        self.tracer.ask(request, &mut self.capture)
+    }
+
+    /// Makes a request whose reply holds nothing.
+    fn order(&mut self, request: Request) -> Result<()> {
+        self.ask(request).map(drop)
+    }
+
+    fn live_thread(&self) -> ThreadId {
+        self.tracer.process.live_thread
+    }
+
+    fn note_architecture(&mut self) -> Result<()> {
+        let Reply::Architecture(architecture) = self.ask(Request::Architecture)? else { return Err(wrong_reply()) };
+        self.architecture = architecture;
+        Ok(())
     }
 
     /// A client that does not hear of an exec cannot be told of other registers than those that it connected to.
-    fn is_32_bit(&self) -> Result<bool> {
-        let is_32_bit = self.tracee.memory.is_32_bit;
-        if is_32_bit != (self.architecture == Architecture::Arm) {
+    fn check_word_size(&self) -> Result<()> {
+        if self.tracer.process.is_32_bit != (self.architecture == Architecture::Arm) {
             let cause = "the process has executed a program of another word size. Detach, and attach to it again";
             return Err(Error::Failed(cause.into()));
         }
-        Ok(is_32_bit)
+        Ok(())
     }
 
     /// A trap that an IT block skips has no atom, where the branch under it would have one. Only ETMv3, which has an
@@ -113,13 +143,13 @@ impl Board {
     }
 
     fn proc_file(&self, name: &str) -> PathBuf {
-        format!("/proc/{}/{name}", self.tracee.live_thread()).into()
+        format!("/proc/{}/{name}", self.live_thread()).into()
     }
 }
 
 impl Process for Board {
     fn id(&self) -> u32 {
-        self.tracee.id.0
+        self.tracer.process.id.0
     }
 
     fn architecture(&self) -> Architecture {
@@ -131,7 +161,8 @@ impl Process for Board {
     }
 
     fn threads(&mut self) -> Vec<Thread> {
-        self.tracee.threads().map(|id| Thread { id, name: task::thread_name(id).unwrap_or_default() }).collect()
+        let thread = |&id| Thread { id, name: task::thread_name(id).unwrap_or_default() };
+        self.tracer.process.threads.iter().map(thread).collect()
     }
 
     fn departed_threads(&self) -> &[Thread] {
@@ -139,105 +170,103 @@ impl Process for Board {
     }
 
     fn registers(&mut self, thread: ThreadId) -> Result<Registers> {
-        let mut registers = registers::read(thread, self.is_32_bit()?)?;
-        // The pc is past the call, but the first register still holds its argument.
-        if self.tracee.is_in_vfork(thread) {
-            registers.forget(Register(0));
-        }
+        self.check_word_size()?;
+        let Reply::Registers(registers) = self.ask(Request::ReadRegisters(thread))? else { return Err(wrong_reply()) };
         Ok(registers)
     }
 
     fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
-        registers::write(thread, self.is_32_bit()?, register, value)
+        self.check_word_size()?;
+        self.order(Request::WriteRegister(thread, register, value))
     }
 
     fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize {
-        self.tracee.memory.read(address, buffer)
+        self.tracer.read(address, buffer)
     }
 
     fn areas(&mut self) -> Vec<Area> {
-        super::areas::areas(self.tracee.live_thread().0)
+        super::areas::areas(self.live_thread().0)
     }
 
     fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
         self.capture.memory_written();
-        self.tracee.memory.write(address, bytes)
+        self.order(Request::WriteMemory(address.0, bytes.into()))
     }
 
     fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
         if let (Breakpoint::Software { address, length: 2 | 3 }, true) = (breakpoint, cfg!(target_arch = "arm")) {
             self.check_thumb_breakpoint(Address(address))?;
         }
-        self.tracee.insert_breakpoint(breakpoint)
+        self.order(Request::InsertBreakpoint(breakpoint))
     }
 
     fn remove_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
-        self.tracee.remove_breakpoint(breakpoint);
-        Ok(())
+        self.order(Request::RemoveBreakpoint(breakpoint))
     }
 
     fn resume(&mut self, actions: &[(ThreadId, Action)], others_continue: bool) -> Result<()> {
-        self.capture.begin_run(self.tracee.live_thread(), &self.tracee.memory)?;
-        Ok(self.tracee.resume(actions, others_continue, &mut self.capture)?)
+        self.capture.begin_run(self.live_thread(), &self.tracer)?;
+        self.order(Request::Resume { actions: actions.into(), others_continue })
     }
 
     fn wait(&mut self, timeout: Duration) -> Result<Option<Stop>> {
         let start = Instant::now();
         loop {
-            let busy = self.tracee.poll(&mut self.capture)?;
-            if let Some(stop) = self.tracee.conclude(&mut self.capture)? {
-                self.capture.end_run(self.tracee.live_thread(), &self.tracee.memory);
+            let Reply::Progress(progress) = self.ask(Request::Poll)? else { return Err(wrong_reply()) };
+            if let Progress::Stopped(stop) = progress {
+                self.capture.end_run(self.live_thread(), &self.tracer);
                 if stop.reason == StopReason::Executed && self.reports_events {
-                    self.note_architecture();
+                    self.note_architecture()?;
                 }
                 return Ok(Some(stop));
             }
             self.capture.drain();
             match timeout.checked_sub(start.elapsed()) {
                 None => return Ok(None),
-                Some(_) if busy => {}
+                Some(_) if matches!(progress, Progress::Busy) => {}
                 Some(left) => self.wakeup.sleep(self.capture.alarms(), left)?,
             }
         }
     }
 
     fn interrupt(&mut self) -> Result<()> {
-        self.tracee.interrupt();
-        Ok(())
+        self.order(Request::Interrupt)
     }
 
     fn pass_signals(&mut self, signals: &[Signal]) {
-        self.tracee.passed_signals = signals.to_vec();
+        // This fails only if the guardian has gone, which the next resume will say.
+        let _ = self.order(Request::PassSignals(signals.into()));
     }
 
     fn report_events(&mut self, wanted: bool) -> Result<()> {
         self.reports_events = wanted;
         if wanted {
-            self.note_architecture();
+            self.note_architecture()?;
         }
-        Ok(self.tracee.report_children(wanted, &mut self.capture)?)
+        self.order(Request::ReportChildren(wanted))
     }
 
     fn follow_child(&mut self, child: u32) -> Result<()> {
         // This gives the parent its affinity back, and frees the sink.
         self.capture.stop();
-        let result = self.tracee.follow(ThreadId(child), &mut self.capture);
-        self.capture = Capture::new(self.tracee.id);
-        Ok(result?)
+        let result = self.order(Request::Follow(ThreadId(child)));
+        self.capture = Capture::new(self.tracer.process.id, self.tracer.channel());
+        result
     }
 
     fn release_relative(&mut self, process: u32, kills: bool) -> Result<()> {
-        Ok(self.tracee.release_relative(ThreadId(process), kills)?)
+        self.order(Request::ReleaseRelative { process: ThreadId(process), kills })
     }
 
     fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
-        Ok(self.tracee.signal_info(thread)?.0.into())
+        let Reply::SignalInfo(info) = self.ask(Request::SignalInfo(thread))? else { return Err(wrong_reply()) };
+        Ok(info)
     }
 
     fn thread_local_address(&mut self, thread: ThreadId, link_map: Address, offset: u64) -> Result<Address> {
         let thread_pointer = Address(self.registers(thread)?.get_u64(self.architecture.thread_pointer()).unwrap_or(0));
         let (auxv, code) = (self.auxv()?, self.code());
-        let mut read = |address, buffer: &mut [u8]| self.tracee.memory.read(address, buffer);
+        let mut read = |address, buffer: &mut [u8]| self.tracer.read(address, buffer);
         link_map::thread_local_address(&auxv, &code, thread_pointer, link_map, offset, &mut read)
     }
 
@@ -254,7 +283,7 @@ impl Process for Board {
 
     fn libraries(&mut self) -> Result<LibraryList> {
         let (auxv, code) = (self.auxv()?, self.code());
-        let mut list = link_map::libraries(&auxv, &mut |address, buffer| self.tracee.memory.read(address, buffer))?;
+        let mut list = link_map::libraries(&auxv, &mut |address, buffer| self.tracer.read(address, buffer))?;
         // GDB would look for `./plugin.so` on its own machine.
         for library in list.libraries.iter_mut().filter(|library| library.path.is_relative()) {
             let is_its = |module: &&Module| module.range().contains(&Address(library.dynamic));
@@ -266,15 +295,15 @@ impl Process for Board {
     }
 
     fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
-        Ok(Box::new(files::open(self.tracee.live_thread(), path)?))
+        Ok(Box::new(files::open(self.live_thread(), path)?))
     }
 
     fn read_link(&mut self, path: &Path) -> Result<PathBuf> {
-        Ok(files::read_link(self.tracee.live_thread(), path)?)
+        Ok(files::read_link(self.live_thread(), path)?)
     }
 
     fn code(&mut self) -> Arc<AddressSpace> {
-        self.capture.code(self.tracee.live_thread(), &self.tracee.memory)
+        self.capture.code(self.live_thread(), &self.tracer)
     }
 
     fn sinks(&self) -> Vec<String> {
@@ -282,7 +311,7 @@ impl Process for Board {
     }
 
     fn start_trace(&mut self, options: &TraceOptions) -> Result<TraceSetup> {
-        self.capture.start(options, &Vec::from_iter(self.tracee.threads()))
+        self.capture.start(options, &self.tracer.process.threads)
     }
 
     fn stop_trace(&mut self) {
@@ -299,15 +328,15 @@ impl Process for Board {
 
     fn detach(&mut self) -> Result<()> {
         // While it runs, a thread could be born with a pin that nobody would undo.
-        let stopped = self.tracee.stop_all(&mut self.capture);
+        let stopped = self.order(Request::StopAll);
         self.capture.stop();
         self.detached = true;
-        Ok(self.tracee.detach(&mut self.capture).and(stopped)?)
+        self.order(Request::Detach).and(stopped)
     }
 
     fn kill(&mut self) -> Result<()> {
         self.capture.stop();
-        Ok(self.tracee.kill(&mut self.capture)?)
+        self.order(Request::Kill)
     }
 }
 

@@ -3,7 +3,7 @@
 use gdbstub_target::ThreadId;
 use nix::sys::ptrace;
 
-use super::memory::Memory;
+use super::memory::{Memory, ReadMemory};
 use super::registers::Arm;
 use super::successor::{self, Cpsr, Successor, Thread, interworking};
 use super::sys::{self, Restart};

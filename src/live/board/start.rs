@@ -12,6 +12,7 @@ use nix::errno::Errno;
 use nix::sys::ptrace::{self, Options};
 use nix::unistd::{AccessFlags, access, gettid};
 
+use super::guardian::GUARDIAN_NAME;
 use super::memory::Memory;
 use super::sys::{self, Restart, Status};
 use super::tracee::Tracee;
@@ -62,6 +63,10 @@ pub fn launch(program: &OsStr, args: &[OsString], stdio_is_protocol: bool) -> Re
 /// Seizes every thread of a process. They are still running afterwards.
 pub fn attach(pid: u32) -> Result<Tracee> {
     seize_all(ThreadId(pid)).with_context(|| format!("cannot attach to process {pid}"))
+}
+
+pub fn is_thread_of(thread: u32, process: u32) -> bool {
+    status_number(ThreadId(thread), "Tgid") == Some(process)
 }
 
 fn seize_all(thread: ThreadId) -> Result<Tracee> {
@@ -136,7 +141,9 @@ fn explain_refusal(thread: ThreadId, cause: Errno) -> anyhow::Error {
     let us = ThreadId(std::process::id());
     match (cause, status_number(thread, "TracerPid"), yama.trim()) {
         (Errno::ESRCH, ..) => anyhow!("there is no such process"),
-        (_, Some(tracer @ 1..), _) => anyhow!("process {tracer} is already tracing it. Detach that debugger first"),
+        (_, Some(tracer @ 1..), _) => {
+            anyhow!("process {} is already tracing it. Detach that debugger first", debugger_behind(ThreadId(tracer)))
+        }
         _ if has_exited(thread) => anyhow!("its main thread has exited"),
         _ if thread == us || status_field(thread, "VmSize").is_none() => {
             anyhow!("it is etmdb itself or a kernel thread")
@@ -150,6 +157,14 @@ fn explain_refusal(thread: ThreadId, cause: Errno) -> anyhow::Error {
              `sysctl kernel.yama.ptrace_scope=0`"
         ),
         _ => anyhow!("ptrace was refused ({}). Run etmdb as root, or with CAP_SYS_PTRACE in a container", cause.desc()),
+    }
+}
+
+/// The process that a user would end to be rid of a tracer. For a guardian, that is its etmdb.
+fn debugger_behind(tracer: ThreadId) -> ThreadId {
+    match status_field(tracer, "Name").as_deref() {
+        Some(GUARDIAN_NAME) => status_number(tracer, "PPid").map_or(tracer, ThreadId),
+        _ => tracer,
     }
 }
 

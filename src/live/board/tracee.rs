@@ -12,33 +12,47 @@ use std::io;
 
 use gdbstub_target::{Action, Breakpoint, Error, Result, Signal, Stop, StopReason, ThreadId};
 use nix::sys::ptrace;
+use serde::{Deserialize, Serialize};
 
 use self::family::Child;
 use super::debug_registers::DebugRegisters;
-use super::memory::Memory;
+use super::memory::{Memory, ReadMemory};
 use super::soft_step::SoftStep;
 use super::sys::{self, Restart, SignalInfo, Status};
 use super::task::{Motion, Task, unless_dying};
 use crate::image::Address;
 
-/// Told of what happens to a running process without a stop for GDB. The thread concerned is stopped meanwhile.
-pub trait Observer {
+/// What happens to a running process without a stop for GDB. The thread concerned is stopped meanwhile.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Event {
     /// `thread` has yet to run, and `parent` is stopped too.
-    fn thread_born(&mut self, parent: ThreadId, thread: ThreadId, is_second: bool, memory: &Memory);
-
-    fn thread_runs(&mut self, thread: ThreadId);
-
+    ThreadBorn {
+        parent: ThreadId,
+        thread: ThreadId,
+        is_second: bool,
+    },
+    ThreadRuns(ThreadId),
     /// The thread is about to be given a signal, and so may run a handler.
-    fn signal_arrives(&mut self, thread: ThreadId);
-
+    SignalArrives(ThreadId),
     /// The last thread's exit is the last chance to see the memory in which they ran.
-    fn thread_exiting(&mut self, thread: ThreadId, is_last: bool, memory: &Memory);
-
+    ThreadExiting {
+        thread: ThreadId,
+        is_last: bool,
+    },
     /// A child process has yet to run.
-    fn child_born(&mut self, parent: ThreadId, child: ThreadId);
+    ChildBorn {
+        parent: ThreadId,
+        child: ThreadId,
+    },
+    /// `caller` has become the main thread, and the memory is that of the new program.
+    Executed {
+        caller: ThreadId,
+        main: ThreadId,
+    },
+}
 
-    /// `caller` has become the main thread, and `memory` is that of the new program.
-    fn executed(&mut self, caller: ThreadId, memory: &Memory);
+pub trait Observer {
+    fn notify(&mut self, event: Event, memory: &dyn ReadMemory);
 }
 
 pub struct Tracee {
@@ -141,7 +155,7 @@ impl Tracee {
             };
             task.owed.extend(signal);
             if signal.is_some() {
-                observer.signal_arrives(task.id);
+                observer.notify(Event::SignalArrives(task.id), &self.memory);
             }
             task.is_resumed = motion != Motion::Held;
             // It must leave the call as it entered it, or a step's trap would be taken for the program's own.
@@ -273,7 +287,7 @@ impl Tracee {
 
     fn run_all(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
         for task in self.tasks.iter_mut().filter(|task| task.is_resumed) {
-            observer.thread_runs(task.id);
+            observer.notify(Event::ThreadRuns(task.id), &self.memory);
             task.run(self.id, &self.debug_registers, &mut self.memory)?;
         }
         Ok(())
@@ -306,7 +320,7 @@ impl Tracee {
                 self.tasks.retain(|task| task.id != thread);
                 // Any request waits until the thread is off its CPU, and so until its trace is in the sink.
                 let _ = ptrace::getevent(sys::pid(thread));
-                observer.thread_exiting(thread, self.tasks.is_empty(), &self.memory);
+                observer.notify(Event::ThreadExiting { thread, is_last: self.tasks.is_empty() }, &self.memory);
                 unless_dying(sys::restart(thread, Restart::Continue, None))?;
             }
             (Status::Event(libc::PTRACE_EVENT_EXEC), _) => self.executed(observer)?,

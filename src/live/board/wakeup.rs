@@ -16,12 +16,13 @@ pub struct Wakeup {
 }
 
 impl Wakeup {
-    pub fn new() -> io::Result<Self> {
+    /// Also returns a socket through which another process can end a sleep.
+    pub fn new() -> io::Result<(Self, UnixStream)> {
         let (signals, sender) = UnixStream::pair()?;
         signals.set_nonblocking(true)?;
-        let handler = signal_hook::low_level::pipe::register(libc::SIGCHLD, sender)?;
+        let handler = signal_hook::low_level::pipe::register(libc::SIGCHLD, sender.try_clone()?)?;
         SigSet::from(SIGCHLD).thread_unblock()?;
-        Ok(Self { signals, handler })
+        Ok((Self { signals, handler }, sender))
     }
 
     /// Returns when there has been a SIGCHLD since the last call, when one of `others` can be read, or after `timeout`.

@@ -39,8 +39,7 @@ use self::event::now;
 use self::kernel::Kernel;
 use self::lone::Lone;
 pub use self::lone::end_marker;
-use self::pins::Pins;
-pub use self::pins::{affinity, set_affinity};
+pub use self::pins::{Pin, Pins, affinity, set_affinity};
 pub use self::pmu::Pmu;
 pub use self::request::Request;
 pub use self::sharing::Subject;
@@ -73,12 +72,15 @@ pub struct Trace {
 
 impl Trace {
     /// The threads must be stopped. After a failure, the request is handed back.
-    pub fn open(threads: &[ThreadId], mut request: Request) -> std::result::Result<Self, (Error, Box<Request>)> {
+    pub fn open(
+        threads: &[ThreadId],
+        mut request: Request,
+        mut pins: Pins,
+    ) -> std::result::Result<Self, (Error, Box<Request>)> {
         let mut warnings = Vec::new();
         let mut open = || -> Result<_> {
             let claims = request.shared_sinks.iter().filter_map(|sink| claim(sink).transpose());
             let claims = claims.collect::<Result<_>>()?;
-            let mut pins = Pins::default();
             if let Some(cpus) = &request.pinned {
                 let refusal = |errno| Error::Failed(format!("cannot keep the process to {}: {errno}", cpus.named()));
                 threads.iter().try_for_each(|&thread| pins.confine(thread, cpus)).map_err(refusal)?;
@@ -95,10 +97,10 @@ impl Trace {
             };
             // Opening events patches the kernel, so its code is read afterwards.
             let kernel = request.options.kernel.then(Kernel::read).transpose()?;
-            Ok((events, Coverage::new(kernel), pins, claims))
+            Ok((events, Coverage::new(kernel), claims))
         };
         match open() {
-            Ok((events, coverage, pins, _claims)) => {
+            Ok((events, coverage, _claims)) => {
                 Ok(Self { request, events, coverage, pins, _claims, warned: BTreeSet::new(), warnings })
             }
             Err(error) => Err((error, Box::new(request))),

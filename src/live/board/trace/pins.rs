@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use gdbstub_target::ThreadId;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde::{Deserialize, Serialize};
 
 use crate::live::Cpus;
+use crate::live::board::guardian::{Channel, ToGuardian};
 use crate::live::board::sys::pid;
 
 /// The online CPUs that a thread may use. Thread 0 is the caller.
@@ -23,8 +25,9 @@ fn members(set: &CpuSet) -> Cpus {
     (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).map(|cpu| cpu as u32).collect()
 }
 
-#[derive(Clone)]
-struct Pin {
+/// The affinity that a thread had, and the one that it was given.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Pin {
     own: Cpus,
     given: Cpus,
 }
@@ -41,39 +44,71 @@ impl Pin {
 
 /// Dropping it undoes every pin.
 #[derive(Default)]
-pub struct Pins(BTreeMap<ThreadId, Pin>);
+pub struct Pins {
+    pins: BTreeMap<ThreadId, Pin>,
+    /// It undoes the pins if etmdb is killed.
+    guardian: Option<Channel>,
+}
 
 impl Pins {
+    pub fn new(guardian: Option<Channel>) -> Self {
+        Self { pins: BTreeMap::new(), guardian }
+    }
+
     /// Keeps a thread to those of its CPUs that are among `cpus`, or else to all of `cpus`.
     pub fn confine(&mut self, thread: ThreadId, cpus: &Cpus) -> nix::Result<()> {
         let Some(own) = affinity(thread).filter(|own| !own.without(cpus).is_empty()) else { return Ok(()) };
         let common = own.and(cpus);
-        set_affinity(thread, if common.is_empty() { cpus } else { &common })?;
+        let wanted = if common.is_empty() { cpus } else { &common };
+        self.tell_guardian(&ToGuardian::Pinning(thread, Pin { own: own.clone(), given: wanted.clone() }));
+        set_affinity(thread, wanted)?;
         // A cpuset may have narrowed it further.
-        self.0.extend(affinity(thread).map(|given| (thread, Pin { own, given })));
+        if let Some(given) = affinity(thread) {
+            let pin = Pin { own, given };
+            self.tell_guardian(&ToGuardian::Pinning(thread, pin.clone()));
+            self.insert(thread, pin);
+        }
         Ok(())
+    }
+
+    /// Takes on the duty to undo a pin.
+    pub fn insert(&mut self, thread: ThreadId, pin: Pin) {
+        self.pins.insert(thread, pin);
+    }
+
+    /// Gives up the duty to undo any pin.
+    pub fn forget(&mut self) {
+        self.pins.clear();
     }
 
     /// A new thread or child has its parent's pin, and is owed its parent's affinity.
     pub fn inherit(&mut self, parent: ThreadId, child: ThreadId) {
-        if let Some(pin) = self.0.get(&parent).cloned() {
-            self.0.insert(child, pin);
+        if let Some(pin) = self.pins.get(&parent).cloned() {
+            self.pins.insert(child, pin);
         }
     }
 
     pub fn release(&mut self, thread: ThreadId) {
-        self.0.remove(&thread).into_iter().for_each(|pin| pin.undo(thread));
+        self.pins.remove(&thread).into_iter().for_each(|pin| pin.undo(thread));
     }
 
     /// An exec has given `caller` the main thread's number.
     pub fn renumber(&mut self, caller: ThreadId, main: ThreadId) {
-        self.0 = self.0.remove(&caller).map(|pin| (main, pin)).into_iter().collect();
+        self.pins = self.pins.remove(&caller).map(|pin| (main, pin)).into_iter().collect();
+    }
+
+    fn tell_guardian(&self, message: &ToGuardian) {
+        if let Some(guardian) = &self.guardian {
+            // If it has gone, the next request will say so.
+            let _ = guardian.send(message);
+        }
     }
 }
 
 impl Drop for Pins {
     fn drop(&mut self) {
-        self.0.iter().for_each(|(&thread, pin)| pin.undo(thread));
+        self.pins.iter().for_each(|(&thread, pin)| pin.undo(thread));
+        self.tell_guardian(&ToGuardian::Unpinned);
     }
 }
 

@@ -9,7 +9,7 @@ use gdbstub_target::{Signal, StopReason, ThreadId};
 use nix::sys::ptrace;
 use nix::sys::signal::{SIGKILL, kill};
 
-use super::{Observer, Tracee};
+use super::{Event, Observer, Tracee};
 use crate::live::board::debug_registers::DebugRegisters;
 use crate::live::board::memory::Memory;
 use crate::live::board::sys::{self, Restart, Status};
@@ -126,13 +126,15 @@ impl Tracee {
         };
         let Some((_, status)) = first_stop else { return self.leave_system_call(parent) };
         if std::fs::exists(format!("/proc/{}/task/{child}", self.id)).unwrap_or(false) {
-            observer.thread_born(self.tasks[parent].id, child, self.tasks.len() == 1, &self.memory);
-            observer.thread_runs(child);
+            let is_second = self.tasks.len() == 1;
+            observer
+                .notify(Event::ThreadBorn { parent: self.tasks[parent].id, thread: child, is_second }, &self.memory);
+            observer.notify(Event::ThreadRuns(child), &self.memory);
             self.tasks.push(Task::new(child, self.newborn_motion.clone()));
             self.handle(child, status, observer)?;
             return self.leave_system_call(parent);
         }
-        observer.child_born(self.tasks[parent].id, child);
+        observer.notify(Event::ChildBorn { parent: self.tasks[parent].id, child }, &self.memory);
         let is_vfork = event == libc::PTRACE_EVENT_VFORK;
         if self.reports_children && event != libc::PTRACE_EVENT_CLONE {
             self.hold(parent, Child { id: child, parent: self.tasks[parent].id, is_vfork })
@@ -196,7 +198,7 @@ impl Tracee {
         self.memory = Memory::open(self.id)?;
         self.first = self.first.filter(|stop| stop.reason == StopReason::Signal(Signal::INT));
         self.first.iter_mut().for_each(|stop| stop.thread = self.id);
-        observer.executed(caller, &self.memory);
+        observer.notify(Event::Executed { caller, main: self.id }, &self.memory);
         self.stop_after_call(0, StopReason::Executed)
     }
 

@@ -4,7 +4,7 @@ use std::io;
 
 use gdbstub_target::{Signal, Stop, StopReason};
 
-use super::{Observer, Tracee};
+use super::{Event, Observer, Tracee};
 use crate::live::board::registers;
 use crate::live::board::sys::SignalInfo;
 use crate::live::board::task::Motion;
@@ -50,7 +50,7 @@ impl Tracee {
                 // A step would end in the handler, so GDB has to know.
                 if raised.is_some() || task.motion == Motion::Continue && self.passed_signals.contains(&signal) {
                     task.owed.push_front(signal);
-                    observer.signal_arrives(task.id);
+                    observer.notify(Event::SignalArrives(task.id), &self.memory);
                     return self.carry_on(index);
                 }
                 (task.signal, task.unreported) = (Some(signal), true);
