@@ -1,6 +1,7 @@
 //! Finds the files that a trace names, and their debug information, on this machine.
 //!
-//! A file of another build would decode to plausible nonsense, so one is refused wherever the build ID is known.
+//! A file of another build would decode to plausible nonsense, so one is refused wherever the build ID is known,
+//! and otherwise wherever the `clues` speak against it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::env;
@@ -9,7 +10,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::bail;
 
-use super::{Core, ElfOption, InputOptions};
+use super::clues::{Agreement, Clues, Found};
+use super::{CodeFile, Core, ElfOption, InputOptions};
 use crate::image::{Address, Image, Module, hex};
 
 /// perf's names for two images that have no file.
@@ -24,6 +26,7 @@ pub struct Images {
     /// What the core knows and the trace may not.
     core_build_ids: HashMap<PathBuf, Vec<u8>>,
     core_vdso: Option<Module>,
+    clues: Clues,
     state: Mutex<State>,
 }
 
@@ -33,17 +36,18 @@ type Wanted = (PathBuf, Option<Vec<u8>>);
 #[derive(Default)]
 struct State {
     found: HashMap<Wanted, Option<Arc<Image>>>,
-    refusals: Vec<String>,
-    unchecked: Vec<String>,
+    refusals: BTreeSet<String>,
+    unchecked: Vec<CodeFile>,
 }
 
 impl Images {
-    pub fn new(options: &InputOptions, core: Option<&Core>) -> anyhow::Result<Self> {
+    pub fn new(options: &InputOptions, core: Option<&Core>, clues: Clues) -> anyhow::Result<Self> {
         Ok(Self {
             sysroot: options.sysroot.clone(),
             given: options.elfs.iter().map(|elf| Ok((elf.clone(), elf.open()?))).collect::<anyhow::Result<_>>()?,
             core_build_ids: core.map(Core::build_ids).unwrap_or_default(),
             core_vdso: core.and_then(Core::vdso),
+            clues,
             state: Mutex::default(),
         })
     }
@@ -52,22 +56,28 @@ impl Images {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// What the user should know of the files looked for so far.
-    pub fn notes(&self) -> Vec<String> {
-        let state = self.state();
-        let unchecked = state.unchecked.first().map(|first| {
-            let others = if state.unchecked.len() > 1 { " and other files" } else { "" };
-            format!("The trace has no build ID for {first}{others}. Be sure that it is the build that ran.")
-        });
-        state.refusals.iter().cloned().chain(unchecked).collect()
+    /// A sentence for each file that has been looked for so far, and of which only another build was found.
+    pub fn refusals(&self) -> Vec<String> {
+        self.state().refusals.iter().cloned().collect()
     }
 
-    /// The `--elf` files that were given an address.
-    pub fn placed(&self) -> Vec<Module> {
-        let place = |(elf, image): &(ElfOption, Arc<Image>)| {
-            Some(Module { bias: (elf.load_address? - image.base()).0, image: image.clone() })
-        };
-        self.given.iter().filter_map(place).collect()
+    /// The files in use that nothing proves to be the build that ran.
+    pub fn unchecked(&self) -> Vec<CodeFile> {
+        self.state().unchecked.clone()
+    }
+
+    /// Loads the `--elf` files that were given an address.
+    pub fn place(&self, mapped: &BTreeSet<(&Path, Option<&[u8]>)>) -> Vec<Module> {
+        let mut modules = Vec::new();
+        for (elf, image) in &self.given {
+            let Some(address) = elf.load_address else { continue };
+            let mut ids = mapped.iter().filter_map(|&(path, id)| self.expected_id(path, id));
+            if !ids.any(|id| image.has_build_id(id)) {
+                self.state().unchecked.push(CodeFile::of(image));
+            }
+            modules.push(Module { bias: (address - image.base()).0, image: image.clone() });
+        }
+        modules
     }
 
     /// Fails unless each `--elf` file has a place among the files that were mapped.
@@ -107,11 +117,13 @@ impl Images {
         }
         let given =
             self.given.iter().filter(|(elf, image)| elf.load_address.is_none() && stands_for(image, path, build_id));
-        let mut places: Vec<PathBuf> = given.map(|(_, image)| image.path.clone()).collect();
+        let mut places: Vec<_> = given.map(|(_, image)| (image.path.clone(), Found::ByUser)).collect();
         if let Some(relative) = path.strip_prefix("/").ok().filter(|_| !path.starts_with("//anon")) {
-            places.extend(self.sysroot.as_ref().map(|root| root.join(relative)));
+            places.extend(self.sysroot.as_ref().map(|root| (root.join(relative), Found::ByUser)));
             // With a sysroot, this machine's file of the same name must prove itself.
-            places.extend((self.sysroot.is_none() || build_id.is_some()).then(|| path.to_owned()));
+            if self.sysroot.is_none() || build_id.is_some() {
+                places.push((path.to_owned(), Found::ByDefault));
+            }
         }
         let found = self.search(path, build_id, places);
         self.state().found.insert(key, found.clone());
@@ -125,34 +137,53 @@ impl Images {
             (Some((_, image)), Some(id)) if !image.has_build_id(id) => {
                 bail!("{}. Give --vmlinux the build that ran.", difference(image, Path::new("the kernel"), id))
             }
-            (Some((_, image)), _) => Ok(Some(image.clone())),
+            (Some((_, image)), Some(_)) => Ok(Some(image.clone())),
+            (Some((_, image)), None) => {
+                self.state().unchecked.push(CodeFile::of(image));
+                Ok(Some(image.clone()))
+            }
             (None, Some(_)) => {
                 let places = self.sysroot.iter().flat_map(|root| [root.join(name), root.join("boot").join(name)]);
-                Ok(self.search(name, build_id, places.collect()))
+                Ok(self.search(name, build_id, places.map(|place| (place, Found::ByUser)).collect()))
             }
             (None, None) => Ok(None),
         }
     }
 
     /// The first usable file among `places` and in the caches, under the name `path`.
-    fn search(&self, path: &Path, build_id: Option<&[u8]>, mut places: Vec<PathBuf>) -> Option<Arc<Image>> {
-        places.extend(build_id.iter().flat_map(|id| self.cached(id, &["elf", "vdso", ""], "executable")));
+    fn search(&self, path: &Path, build_id: Option<&[u8]>, mut places: Vec<(PathBuf, Found)>) -> Option<Arc<Image>> {
+        let cached = build_id.iter().flat_map(|id| self.cached(id, &["elf", "vdso", ""], "executable"));
+        places.extend(cached.map(|place| (place, Found::ByDefault)));
         let mut refusal = None;
-        for image in places.iter().filter_map(|place| Image::open(place).ok()).filter(Image::has_code) {
-            match build_id {
-                _ if !image.is_arm() => continue,
-                Some(id) if !image.has_build_id(id) => {
-                    refusal.get_or_insert_with(|| format!("{}, so it is not used.", difference(&image, path, id)));
-                    continue;
+        for (place, found) in places {
+            let Some(image) = Image::open(&place).ok().filter(|image| image.has_code() && image.is_arm()) else {
+                continue;
+            };
+            match self.check(&image, path, build_id, found) {
+                Ok(agreement) => {
+                    let debug = self.debug_file(&image, path);
+                    let image = image.renamed(path.into()).with_debug_file(debug);
+                    if agreement == Agreement::Plausible {
+                        self.state().unchecked.push(CodeFile::of(&image));
+                    }
+                    return Some(Arc::new(image));
                 }
-                Some(_) => {}
-                None => self.state().unchecked.push(path.display().to_string()),
+                Err(reason) => refusal = refusal.or(Some(reason)),
             }
-            let debug = self.debug_file(&image, path);
-            return Some(Arc::new(image.renamed(path.into()).with_debug_file(debug)));
         }
         self.state().refusals.extend(refusal);
         None
+    }
+
+    /// Whether `image` is the file that was mapped from `path`. An error is the sentence that says why not.
+    fn check(&self, image: &Image, path: &Path, build_id: Option<&[u8]>, found: Found) -> Result<Agreement, String> {
+        match build_id {
+            Some(id) if image.has_build_id(id) => Ok(Agreement::Proven),
+            Some(id) => Err(format!("{}, so it is not used.", difference(image, path, id))),
+            None => self.clues.check(image, path, found).map_err(|mismatch| {
+                format!("{} is not used: the trace has no build ID for it, and {mismatch}.", image.path.display())
+            }),
+        }
     }
 
     /// The file that holds what was stripped from `image`, which was at `path` on the traced machine.

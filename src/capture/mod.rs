@@ -1,5 +1,7 @@
 //! Files to chunks of trace, with their tracer settings and code.
 
+mod clues;
+mod code_file;
 mod contents;
 mod core_file;
 mod elf_writer;
@@ -20,10 +22,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::{Context, bail};
 use gdbstub_target::{Stop, StopReason, ThreadId};
 
+use self::code_file::Withheld;
+pub use self::code_file::{CodeFile, Contradicted};
 pub use self::core_file::{Core, CoreSource, ReadMemory};
 use self::images::Images;
 pub use self::images::{ANONYMOUS, VDSO};
@@ -35,7 +40,7 @@ pub use self::state::ProcessState;
 pub use self::system_calls::CallLog;
 pub use self::thread_code::{Stranger, ThreadCode};
 use crate::decode::{Chunk, TraceId};
-use crate::image::{Address, Image, Module};
+use crate::image::{Address, Image, Mapping, Module};
 
 const ELF: &[u8] = b"\x7fELF";
 
@@ -119,6 +124,42 @@ pub struct Capture {
     pub images: Option<Arc<Images>>,
     /// Choices that were made and things that were skipped, for the user.
     pub notes: Vec<String>,
+    /// A snapshot's dumps of memory.
+    pub dumps: Vec<CodeFile>,
+    /// The files in use, besides those of `images`, that nothing proves to be the build that ran.
+    pub unchecked: Vec<CodeFile>,
+    /// The files that decoding has contradicted, the worst first.
+    pub contradicted: Vec<Contradicted>,
+}
+
+impl Capture {
+    /// The file that a mapping's code comes from.
+    pub fn file_of(&self, mapping: &Mapping) -> Option<CodeFile> {
+        match &mapping.module {
+            Some(module) => Some(CodeFile::of(&module.image)),
+            None => self.dumps.iter().find(|dump| dump.supplies(mapping)).cloned(),
+        }
+    }
+
+    /// The files in use that nothing proves to be the build that ran.
+    pub fn unchecked_files(&self) -> Vec<CodeFile> {
+        self.images.iter().flat_map(|images| images.unchecked()).chain(self.unchecked.iter().cloned()).collect()
+    }
+
+    /// The files that the trace has shown to be other code than what ran.
+    pub fn wrong_builds(&self) -> Vec<CodeFile> {
+        self.contradicted.iter().filter(|entry| entry.is_wrong_build).map(|entry| entry.file.clone()).collect()
+    }
+
+    /// Makes the code of those files count as missing.
+    pub fn withhold_wrong_builds(&mut self) {
+        let files = self.wrong_builds();
+        self.program.take_if(|program| files.contains(&CodeFile::of(&program.image)));
+        let withheld = Withheld::new(files);
+        for chunk in &mut self.chunks {
+            chunk.code = withheld.remove_from(chunk.code.clone());
+        }
+    }
 }
 
 /// Recognises an input by its content.
@@ -165,7 +206,7 @@ fn open_file(
     let bytes = contents::read(&file, |start| perf::recognises(start) || recording::recognises(start), notes)?;
     let capture = if perf::recognises(&bytes) {
         let kcore_dir = Some(file.with_file_name("kcore_dir")).filter(|kcore| file.ends_with("data") && kcore.is_dir());
-        perf::open(&bytes, kcore_dir.as_deref(), options, core)
+        perf::open(&bytes, time_written(&file), kcore_dir.as_deref(), options, core)
     } else if recording::recognises(&bytes) {
         recording::open(&bytes, options)
     } else if bytes.is_empty() {
@@ -176,4 +217,10 @@ fn open_file(
         bail!("{} is not a trace: {EXPECTED}", path.display())
     };
     capture.with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// When an input was last written, if it is a file.
+fn time_written(path: &Path) -> Option<SystemTime> {
+    let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
+    path.metadata().ok().filter(|metadata| metadata.is_file())?.modified().ok()
 }

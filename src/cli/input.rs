@@ -8,10 +8,10 @@ use anyhow::{Context, bail};
 use gdbstub_target::ThreadId;
 
 use super::arguments::Input;
-use crate::capture::{self, Capture, Order};
-use crate::decode::{self, Gap, TraceId};
+use crate::capture::{self, Capture, Contradicted, Order};
+use crate::decode::{self, Chunk, Gap, TraceId};
 use crate::history::{Attribution, Histories};
-use crate::report::{Plain, Summary};
+use crate::report::{Plain, Summary, doubts};
 
 /// Where the lines go that are for the user, and not part of the output.
 type Tell = fn(&dyn Display);
@@ -22,6 +22,8 @@ pub const STANDARD_ERROR: Tell = |line| super::tell(line);
 pub struct Opened {
     pub capture: Capture,
     pub histories: Histories,
+    /// The capture's chunks with all their code, even that of a wrong build.
+    pub chunks_as_given: Vec<Chunk>,
     thread: Option<ThreadId>,
     tell: Tell,
 }
@@ -69,6 +71,13 @@ impl Opened {
             count_sources_as_threads(&mut capture, sources.collect());
             histories = decode_all(&capture, None, input.jobs());
         }
+        let chunks_as_given = capture.chunks.clone();
+        let is_partial = pid.is_some() || input.trace_id.is_some() || histories.unattributed() > 0;
+        capture.contradicted = contradicted_files(&capture, &histories, is_partial, input.jobs());
+        if !capture.wrong_builds().is_empty() {
+            capture.withhold_wrong_builds();
+            histories = decode_all(&capture, pid, input.jobs());
+        }
         if let Some(recorded) = capture.recorded_process.filter(|_| capture.source_threads.is_none()) {
             // A recording need not list the threads of its own process that have exited.
             histories.iter().for_each(|(thread, _)| _ = capture.processes.entry(thread).or_insert(recorded));
@@ -78,9 +87,9 @@ impl Opened {
                 (capture.core, capture.end, capture.recorded_process) = (None, None, None);
             }
         }
-        capture.images.iter().flat_map(|images| images.notes()).for_each(|note| tell(&Plain(note)));
+        doubts(&capture).iter().for_each(|doubt| tell(doubt));
 
-        let mut opened = Self { capture, histories, thread: input.thread.map(ThreadId), tell };
+        let mut opened = Self { capture, histories, chunks_as_given, thread: input.thread.map(ThreadId), tell };
         if let Some(core) = &input.core {
             opened.end_at_core().with_context(|| format!("{} does not belong to this trace", core.display()))?;
         }
@@ -169,6 +178,22 @@ fn decode_all(capture: &Capture, pid: Option<u32>, jobs: NonZeroUsize) -> Histor
         _ => histories.append(&capture.chunks),
     }
     histories
+}
+
+/// Judges each file by the whole trace. `histories` holds all of that unless it `is_partial`.
+fn contradicted_files(
+    capture: &Capture,
+    histories: &Histories,
+    is_partial: bool,
+    jobs: NonZeroUsize,
+) -> Vec<Contradicted> {
+    if !is_partial || !histories.has_contradictions() {
+        return histories.contradicted_files(capture);
+    }
+    let sources = present_sources(capture).into_iter().zip((1..).map(ThreadId));
+    let mut whole = Histories::new(Attribution::BySource(sources.collect())).with_jobs(jobs);
+    whole.append(&capture.chunks);
+    whole.contradicted_files(capture)
 }
 
 fn count_sources_as_threads(capture: &mut Capture, sources: BTreeMap<TraceId, ThreadId>) {

@@ -21,32 +21,47 @@ pub fn info(out: &mut dyn Write, input: &Input, json: bool) -> anyhow::Result<()
     }?)
 }
 
-fn list_sources(out: &mut dyn Write, capture: &Capture, only: Option<ThreadId>, format: Format) -> anyhow::Result<()> {
-    let is_chosen = |id: &TraceId| match &capture.source_threads {
+/// The sources that have trace, or the one that stands for a thread.
+fn chosen_sources(capture: &Capture, only: Option<ThreadId>) -> impl Iterator<Item = TraceId> {
+    present_sources(capture).into_iter().filter(move |id| match &capture.source_threads {
         Some(threads) => threads.get(id).is_some_and(|&thread| only.is_none_or(|only| only == thread)),
         None => true,
-    };
-    let list = if format == Format::Packets { report::list_packets } else { report::list_source_ranges };
-    for source in present_sources(capture).into_iter().filter(is_chosen) {
+    })
+}
+
+fn list_packets(out: &mut dyn Write, capture: &Capture, only: Option<ThreadId>) -> anyhow::Result<()> {
+    for source in chosen_sources(capture, only) {
         writeln!(out, "source: trace ID {source}")?;
-        list(out, &capture.chunks, source)?;
+        report::list_packets(out, &capture.chunks, source)?;
+    }
+    Ok(out.flush()?)
+}
+
+/// This listing is for comparison with other decoders, so it goes through a wrong build too, and marks it.
+fn list_source_ranges(out: &mut dyn Write, opened: &Opened) -> anyhow::Result<()> {
+    let wrong_builds = opened.capture.wrong_builds();
+    for sentence in report::wrong_builds(&opened.capture) {
+        writeln!(out, "note: {sentence}")?;
+    }
+    for source in chosen_sources(&opened.capture, opened.summary().thread) {
+        writeln!(out, "source: trace ID {source}")?;
+        report::list_source_ranges(out, &opened.chunks_as_given, source, &wrong_builds)?;
     }
     Ok(())
 }
 
 pub fn decode(out: &mut dyn Write, input: &Input, format: Format) -> anyhow::Result<()> {
-    let is_by_source =
-        |capture: &Capture| format == Format::Packets || format == Format::Ranges && capture.source_threads.is_some();
     let capture = Opened::read(input, STANDARD_ERROR)?;
-    // These listings need no index, unless it is to check an option. It then comes last, for what it says is missing.
-    if is_by_source(&capture) && input.thread.is_none() && input.pid.is_none() && input.core.is_none() {
-        list_sources(out, &capture, None, format)?;
-        out.flush()?;
+    // Packets need no index, unless it is to check an option. It then comes last, for what it says is missing.
+    if format == Format::Packets && input.thread.is_none() && input.pid.is_none() && input.core.is_none() {
+        list_packets(out, &capture, None)?;
         return Opened::index(input, capture, STANDARD_ERROR).map(drop);
     }
     let opened = Opened::index(input, capture, STANDARD_ERROR)?;
-    if is_by_source(&opened.capture) {
-        return list_sources(out, &opened.capture, opened.summary().thread, format);
+    if format == Format::Packets {
+        return list_packets(out, &opened.capture, opened.summary().thread);
+    } else if format == Format::Ranges && opened.capture.source_threads.is_some() {
+        return list_source_ranges(out, &opened);
     }
     let (summary, mut cursor) = (opened.summary(), Cursor::default());
     for (thread, history) in summary.threads() {

@@ -43,7 +43,12 @@ pub fn report(out: &mut dyn Write, options: &ReportOptions) -> anyhow::Result<Ex
             tell(Plain(format_args!("Reading {}", path.display())));
         }
         input.path.clone_from(path);
-        match examine(&input, options.last, &mut sources) {
+        let mut warnings = Vec::new();
+        let report = Opened::new(&input).and_then(|opened| {
+            warnings = opened.summary().warnings();
+            examine(&input, opened, options.last, &mut sources)
+        });
+        match report {
             Ok(report) if options.json => writeln!(out, "{}", Json(serde_json::to_value(report)?))?,
             Ok(report) => {
                 report.write_text(out, colour)?;
@@ -53,7 +58,9 @@ pub fn report(out: &mut dyn Write, options: &ReportOptions) -> anyhow::Result<Ex
                 let error = format!("{error:#}");
                 error.lines().map(Plain).for_each(tell);
                 if options.json {
-                    let record = json!({ "version": REPORT_VERSION, "input": path.to_string_lossy(), "error": error });
+                    let input = path.to_string_lossy();
+                    let record =
+                        json!({ "version": REPORT_VERSION, "input": input, "error": error, "warnings": warnings });
                     writeln!(out, "{}", Json(record))?;
                 }
                 code = ExitCode::FAILURE;
@@ -64,8 +71,7 @@ pub fn report(out: &mut dyn Write, options: &ReportOptions) -> anyhow::Result<Ex
     Ok(code)
 }
 
-fn examine(input: &Input, last: usize, sources: &mut Sources) -> anyhow::Result<Report> {
-    let mut opened = Opened::new(input)?;
+fn examine(input: &Input, mut opened: Opened, last: usize, sources: &mut Sources) -> anyhow::Result<Report> {
     let summary = opened.summary();
     if summary.instructions() == 0 {
         anyhow::bail!("{} has nothing to report on. {}", input.path.display(), summary.problems().join(" "));

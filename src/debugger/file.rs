@@ -16,11 +16,13 @@ use crate::image::auxv::{AT_BASE, AT_ENTRY};
 use crate::image::{Address, AddressSpace, Module, hex};
 use crate::live::link_map;
 use crate::recover::values::Evidence;
-use crate::report::SignalName;
+use crate::report::{SignalName, doubts};
 
 /// One process of an input.
 pub struct Recorded {
     pub(super) description: String,
+    /// What is known against the code being the build that ran.
+    pub(super) doubts: Vec<String>,
     pub(super) pid: u32,
     pub(super) threads: Vec<Thread>,
     pub(super) program: Option<Module>,
@@ -38,6 +40,7 @@ impl Recorded {
     /// `histories` holds the threads of one process, of which `current` is the one to start in.
     pub fn new(capture: Capture, histories: &Histories, current: ThreadId) -> Self {
         let evidence = Evidence::of_file(&capture, histories, current);
+        let doubts = doubts(&capture);
         let Capture { description, thread_names, processes, programs, program, core, end, .. } = capture;
         let pid = core.as_ref().map(|core| core.pid).or(processes.get(&current).copied()).unwrap_or(1);
         let ran = histories.iter().filter(|(_, history)| history.instructions() > 0).map(|(id, _)| id);
@@ -60,7 +63,7 @@ impl Recorded {
             (None, None) => ran_as_32_bit(),
         };
         let (program, has_real_threads) = (own.cloned().or(program), !processes.is_empty());
-        Self { is_32_bit, description, pid, threads, program, has_real_threads, end, evidence, core, code }
+        Self { is_32_bit, description, doubts, pid, threads, program, has_real_threads, end, evidence, core, code }
     }
 
     /// What is left of a live process that has ended. `history` is that of its last thread.
@@ -72,7 +75,19 @@ impl Recorded {
         let is_32_bit = live.process.architecture() == Architecture::Arm;
         let evidence = Evidence::default();
         let (pid, has_real_threads) = (live.process.id(), true);
-        Self { is_32_bit, description, pid, threads, program, has_real_threads, end: None, evidence, core: None, code }
+        Self {
+            is_32_bit,
+            description,
+            doubts: Vec::new(),
+            pid,
+            threads,
+            program,
+            has_real_threads,
+            end: None,
+            evidence,
+            core: None,
+            code,
+        }
     }
 
     /// How the process ended, in a sentence.

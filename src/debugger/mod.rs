@@ -107,6 +107,8 @@ struct Client {
     /// The threads that were moved to keep up with another, and so may stand on a breakpoint that they have not hit.
     bystanders: HashSet<ThreadId>,
     knows_threads_are_unordered: bool,
+    /// Whether it has been told of any doubts about the build.
+    knows_doubts: bool,
     /// Whether steps have taken one thread past what another did, and whether that was so at its last prompt.
     has_drifted: bool,
     had_drifted: bool,

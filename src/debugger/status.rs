@@ -9,9 +9,23 @@ use crate::recover::{ARTIFICIAL_STACK, arm};
 use crate::report::{Causes, Plain, counted};
 
 impl Debugger {
+    /// A warning for each file that is not, or may not be, the build that ran.
+    fn doubts(&self) -> Vec<String> {
+        let Subject::File(file) = &self.subject else { return Vec::new() };
+        file.doubts.iter().map(|doubt| format!("Warning: {doubt}")).collect()
+    }
+
+    /// Returns those warnings once to each client. The protocol has no way to do so before its first move.
+    pub(super) fn untold_doubts(&mut self) -> String {
+        if std::mem::replace(&mut self.client.knows_doubts, true) {
+            return String::new();
+        }
+        self.doubts().iter().map(|line| format!("{line}\n")).collect()
+    }
+
     pub(super) fn info_record(&mut self, thread: ThreadId) -> String {
-        let mut lines =
-            vec!["Active record target: record-btrace".into(), "Recording format: Arm CoreSight ETM.".into()];
+        let mut lines = self.doubts();
+        lines.extend(["Active record target: record-btrace".into(), "Recording format: Arm CoreSight ETM.".into()]);
         match &self.subject {
             Subject::File(file) => {
                 lines.push(format!("Source: {}.", Plain(&file.description)));

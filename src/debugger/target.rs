@@ -193,7 +193,7 @@ impl Target for Debugger {
 
     fn take_console_output(&mut self) -> String {
         self.relay_warnings();
-        self.tick() + &std::mem::take(&mut self.console)
+        self.untold_doubts() + &self.tick() + &std::mem::take(&mut self.console)
     }
 
     fn monitor(&mut self, selection: &Selection, command: &str) -> Result<String> {

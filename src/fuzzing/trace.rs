@@ -120,7 +120,7 @@ fn decode(chunk: Chunk, depth: Depth) -> bool {
     let (chunks, tracers) = (&capture.chunks, &capture.chunks[0].tracers);
     for tracer in tracers.iter().filter(|_| depth == Depth::Everything) {
         examine::plain_listing(|out| report::list_packets(out, chunks, tracer.id));
-        examine::plain_listing(|out| report::list_source_ranges(out, chunks, tracer.id));
+        examine::plain_listing(|out| report::list_source_ranges(out, chunks, tracer.id, &[]));
     }
     // As a snapshot is indexed, and as perf.data is.
     let threads = tracers.iter().map(|tracer| (tracer.id, ThreadId(tracer.id.0.into())));

@@ -7,6 +7,7 @@
 mod budget;
 mod calls;
 mod code_set;
+mod contradictions;
 mod cursor;
 mod functions;
 mod index;

@@ -102,7 +102,11 @@ impl Summariser {
         if lost.is_none() {
             self.note(if gap == Gap::NotTraced { Sign::TraceOff } else { Sign::Entry { is_traced_handler: false } });
         }
-        self.push(Content::Gap { gap, next, repeats: 1 });
+        let contradicted = match (&gap, &self.context) {
+            (Gap::Contradiction { .. }, Some((_, space))) => Some(space.clone()),
+            _ => None,
+        };
+        self.push(Content::Gap { gap, next, repeats: 1, contradicted });
         self.in_gap = true;
         if let Some(gap) = lost {
             self.context = None;

@@ -61,6 +61,8 @@ pub(super) enum Content {
         gap: Gap,
         next: Option<Place>,
         repeats: u64,
+        /// The code, if the gap is a contradiction of it.
+        contradicted: Option<Arc<AddressSpace>>,
     },
 }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use gdbstub_target::ThreadId;
 
 use super::budget::Budget;
+use super::contradictions::Contradictions;
 use super::order::{self, Item};
 use super::stints::{Blackout, Splitter, Stint};
 use super::summariser::Summariser;
@@ -41,6 +42,7 @@ pub struct Histories {
     threads: BTreeMap<ThreadId, History>,
     /// By file, where one is known.
     missing: BTreeMap<Option<Arc<str>>, MissingCode>,
+    pub(super) contradictions: Contradictions,
     /// What was lost while no thread was known, for the threads that are still to appear.
     lost: Vec<Gap>,
     /// How many instructions ran in no known thread.
@@ -61,6 +63,7 @@ impl Histories {
             attribution,
             threads: BTreeMap::new(),
             missing: BTreeMap::new(),
+            contradictions: Contradictions::default(),
             lost: Vec::new(),
             unattributed: 0,
             journal: Journal::default(),
@@ -117,6 +120,7 @@ impl Histories {
     pub fn restart(&mut self) {
         self.threads.values_mut().for_each(History::restart);
         self.lost.clear();
+        self.contradictions = Contradictions::default();
         self.budget = Budget::default();
         let first_numbers = self.iter().map(|(thread, history)| (thread, history.end().0)).collect();
         self.journal = Journal { first_numbers, entries: Vec::new() };
@@ -290,7 +294,13 @@ impl Histories {
                     self.thread(thread).append(summary);
                 }
             }
-            Content::Gap { gap, next, repeats } => {
+            Content::Gap { gap, next, repeats, contradicted } => {
+                if let (Gap::Contradiction { address, .. }, Some(space)) = (&gap, contradicted) {
+                    // Where the code has led out of every file, the blame is with the file that it came from.
+                    let is_in_file = !space.bytes_at(*address).is_empty();
+                    let origin = next.filter(|_| !is_in_file).map(|place| place.address);
+                    self.contradictions.add(&space, origin.unwrap_or(*address));
+                }
                 if let Gap::MissingCode { address, file } = &gap {
                     let new = MissingCode { first_address: *address, visits: 0 };
                     self.missing.entry(file.clone()).or_insert(new).visits += repeats;

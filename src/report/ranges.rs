@@ -5,12 +5,20 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::{Causes, Plain};
+use crate::capture::CodeFile;
 use crate::decode::{self, Blocks, Chunk, Context, Event, Gap, Observer, Run, Segment, TraceId, Visitor};
 use crate::history::{Cursor, History};
+use crate::image::AddressSpace;
 
 /// All that one source executed, in trace order. Unlike a history, this carries on where the trace contradicts the code.
-pub fn list_source_ranges(out: &mut dyn Write, chunks: &[Chunk], source: TraceId) -> io::Result<()> {
-    let mut lister = Lister { out, result: Ok(()), last_gap: None, context: None };
+/// What it finds there, and all that it finds in `wrong_builds`, is marked as doubtful.
+pub fn list_source_ranges(
+    out: &mut dyn Write,
+    chunks: &[Chunk],
+    source: TraceId,
+    wrong_builds: &[CodeFile],
+) -> io::Result<()> {
+    let mut lister = Lister { out, wrong_builds, result: Ok(()), last_gap: None, context: None, space: None };
     let mut blocks = Blocks::default();
     for chunk in chunks {
         if let Some(loss) = chunk.loss {
@@ -39,14 +47,21 @@ fn write_run(out: &mut dyn Write, run: &Run) -> io::Result<()> {
 
 struct Lister<'a> {
     out: &'a mut dyn Write,
+    wrong_builds: &'a [CodeFile],
     /// The first failure to write.
     result: io::Result<()>,
     /// The kind of the gap just listed, so that a long stay in missing code is one line.
     last_gap: Option<&'static str>,
     context: Option<Context>,
+    space: Option<Arc<AddressSpace>>,
 }
 
 impl Lister<'_> {
+    fn is_in_wrong_build(&self, run: &Run) -> bool {
+        let mapping = || self.space.as_ref()?.mapping(run.start);
+        self.wrong_builds.iter().any(|file| mapping().is_some_and(|mapping| file.supplies(mapping)))
+    }
+
     fn write(&mut self, line: impl FnOnce(&mut dyn Write) -> io::Result<()>) {
         if self.result.is_ok() {
             self.result = line(self.out);
@@ -56,6 +71,9 @@ impl Lister<'_> {
 
 impl Observer for Lister<'_> {
     fn run(&mut self, run: &Run, _taken: bool) {
+        if self.is_in_wrong_build(run) {
+            return self.event(Event::Astray(*run));
+        }
         self.last_gap = None;
         self.write(|out| write_run(out, run));
     }
@@ -73,10 +91,13 @@ impl Observer for Lister<'_> {
             Event::Exception(exception) => {
                 self.write(|out| writeln!(out, "exception: {}, before {}", exception.kind, exception.return_address));
             }
-            Event::Context(context, _) if self.context.replace(context) != Some(context) => {
-                self.write(|out| writeln!(out, "context: {context}"));
+            Event::Context(context, space) => {
+                self.space = Some(space);
+                if self.context.replace(context) != Some(context) {
+                    self.write(|out| writeln!(out, "context: {context}"));
+                }
             }
-            Event::Gap { .. } | Event::Context(..) | Event::Resume { .. } | Event::Timestamp(_) => {}
+            Event::Gap { .. } | Event::Resume { .. } | Event::Timestamp(_) => {}
         }
     }
 }

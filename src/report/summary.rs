@@ -6,7 +6,7 @@ use std::fmt;
 use gdbstub_target::ThreadId;
 use serde_json::{Value, json};
 
-use super::{Causes, Plain, counted};
+use super::{Causes, Plain, counted, doubts, wrong_builds};
 use crate::capture::{ANONYMOUS, Capture};
 use crate::decode::{self, Gap};
 use crate::history::{Histories, History};
@@ -88,6 +88,11 @@ impl Summary<'_> {
             .collect()
     }
 
+    /// The doubts about the build, and then the problems.
+    pub fn warnings(&self) -> Vec<String> {
+        [doubts(self.capture), self.problems()].concat()
+    }
+
     fn why_empty(&self) -> String {
         let chunks = &self.capture.chunks;
         let lost = self.histories.iter().map(|(_, history)| history.lost_before()).find(|causes| !causes.is_empty());
@@ -139,7 +144,17 @@ impl Summary<'_> {
         let missing = self.histories.missing_code().map(|(file, missing)| {
             json!({ "file": file, "first_address": missing.first_address.to_string(), "visits": missing.visits })
         });
+        let contradicted = self.capture.contradicted.iter().map(|entry| {
+            json!({
+                "file": &*entry.file.name,
+                "contradictions": entry.count,
+                "places": entry.places,
+                "wrong_build": entry.is_wrong_build,
+            })
+        });
         json!({
+            "contradicted": contradicted.collect::<Vec<_>>(),
+            "warnings": self.warnings(),
             "input": self.capture.description,
             "protocols": self.protocols(),
             "trace_bytes": self.trace_bytes(),
@@ -167,6 +182,7 @@ fn build_id(module: &Module) -> Option<String> {
 
 impl fmt::Display for Summary<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        wrong_builds(self.capture).try_for_each(|sentence| writeln!(f, "{sentence}"))?;
         writeln!(f, "Input:        {}", Plain(&self.capture.description))?;
         writeln!(f, "Trace:        {} {}", counted(self.trace_bytes(), "byte"), self.protocols().join(", "))?;
         writeln!(f, "Instructions: {}", self.instructions())?;

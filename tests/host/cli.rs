@@ -44,7 +44,8 @@ fn a_wrong_choice_within_a_snapshot_gets_the_right_ones() {
     let (juno, library) = (juno.to_str().unwrap(), library.to_str().unwrap());
     assert_mistake(&["info", juno, "--buffer", "ETB_9"], 1, "it has ETB_0, ETB_1");
     assert_mistake(&["info", juno, "--trace-id", "0x33"], 1, "there are 0x10, 0x11");
-    assert_mistake(&["info", juno, "--thread", "3"], 1, "there are 1 (cpu_0, trace ID 0x10), 2 ");
+    let tc2 = public_data("traces/TC2");
+    assert_mistake(&["info", tc2.to_str().unwrap(), "--thread", "5"], 1, "there are 1 (cpu_0, trace ID 0x10), 2 ");
     assert_mistake(&["info", juno, "--elf", library], 1, "@ADDRESS");
 }
 

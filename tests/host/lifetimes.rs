@@ -2,7 +2,7 @@
 
 use crate::commands::load_script_without_python;
 use crate::cross::Program;
-use crate::harness::{Server, public_data, samples};
+use crate::harness::{Server, samples};
 use crate::support::gdb::Gdb;
 use crate::support::{self, assert_in_order};
 
@@ -67,14 +67,6 @@ fn the_threads_of_a_file_are_ordered_where_it_has_timestamps() {
     gdb.run_all(&["break take_turn", "ignore 1 1000"]);
     gdb.expect("reverse-continue", &["No more reverse-execution history"]);
     gdb.expect("info breakpoints", &["already hit 100 times"]);
-}
-
-#[test]
-#[ignore = "needs the public traces"]
-fn a_file_with_no_timestamps_says_that_its_threads_are_not_ordered() {
-    let mut gdb = Server::replay(&public_data("traces/juno_r1_1")).debug();
-    gdb.expect("reverse-continue", &["no timestamps order the threads"]);
-    gdb.expect("monitor info record", &["At instruction 1."]);
 }
 
 #[test]

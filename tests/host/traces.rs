@@ -86,11 +86,31 @@ fn history_counts_what_opencsd_does_where_the_code_matches() {
 
 #[test]
 #[ignore = "needs the public traces"]
-fn a_contradiction_is_a_note_in_the_listing_and_a_gap_in_the_history() {
+fn a_few_contradictions_are_notes_in_the_listing_and_gaps_in_the_history() {
+    let trace = public_data("traces/ete_ip");
+    let listing = succeed(etmdb().arg("decode").arg(&trace).args(["--format", "ranges"]));
+    assert!(listing.contains("note: the trace contradicts the code at 0x1a86f8\n"));
+    let json = info(&trace);
+    assert_eq!((&json["instructions"], &json["threads"][0]["gap_causes"]["contradiction"]), (&6573.into(), &2.into()));
+    assert_in_order(json["warnings"][0].as_str().unwrap(), &["disagrees with the trace: 2 contradictions at 2 places"]);
+
+    let json = succeed(etmdb().arg("info").arg(public_data("traces/q_elem")).args(["--json", "--buffer", "ETB_2"]));
+    assert_eq!(serde_json::from_str::<serde_json::Value>(&json).unwrap()["instructions"], 1174);
+}
+
+#[test]
+#[ignore = "needs the public traces"]
+fn a_dump_of_another_build_gives_no_instruction_as_fact() {
     let trace = public_data("traces/juno_r1_1");
-    let listing = succeed(etmdb().arg("decode").arg(&trace).args(["--format", "ranges", "--trace-id", "0x10"]));
-    assert!(listing.contains("note: the trace contradicts the code at 0xffffffc0000a2e04\n"));
-    assert!(info(&trace)["threads"][0]["gap_causes"]["contradiction"].as_u64().unwrap() > 0);
+    let verdict = "kernel_dump.bin does not fit the trace: COUNT contradictions at";
+    for options in [&[][..], &["--trace-id", "0x11"]] {
+        let summary = succeed(etmdb().arg("info").arg(&trace).args(options));
+        assert_in_order(&summary, &[verdict, "Input:", "Instructions: 0\n"]);
+        let listing = succeed(etmdb().arg("decode").arg(&trace).args(["--format", "ranges"]).args(options));
+        assert_in_order(&listing, &[verdict, "source:", "\n0x"]);
+        assert_eq!(listing.lines().find(|line| line.starts_with("0x") && !line.ends_with(" doubtful")), None);
+    }
+    assert_in_order(&run(etmdb().args(["replay", "--stdio"]).arg(&trace)).stderr, &[verdict, "nothing to replay"]);
 }
 
 #[test]

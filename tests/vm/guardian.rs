@@ -2,33 +2,17 @@
 
 use crate::bench::{Bench, unprivileged};
 use crate::guest::{GUEST_PORT, Job};
+use crate::options::symbol;
 use crate::support::assert_in_order;
-use crate::support::gdb::Gdb;
+use crate::support::remote::{Remote, frame};
 
 const YAMA: &str = "/proc/sys/kernel/yama/ptrace_scope";
+const GDB_SIGCHLD: u8 = 20;
 
 fn start_survivor<'a>(bench: &'a Bench, command: &str) -> Job<'a> {
     let program = bench.start(command);
     program.wait_for_output("ready");
     program
-}
-
-/// Defines `$tenth()`, which is always false. At its tenth call, the guest runs `kill`.
-fn kill_at_tenth_call<'a>(bench: &'a Bench, gdb: &mut Gdb, kill: &str) -> Job<'a> {
-    let signal = bench.share().join("tenth");
-    gdb.run(&format!(
-        "python
-class Tenth(gdb.Function):
-    calls = 0
-    def invoke(self) -> bool:
-        self.calls += 1
-        if self.calls == 10:
-            open({signal:?}, 'w').close()
-        return False
-Tenth('tenth')
-end"
-    ));
-    bench.start(&format!("until rm /share/tenth 2>/dev/null; do sleep 0.1; done; {kill}"))
 }
 
 /// Waits until the process has no tracer, checks that no thread is pinned or stopped, and lets it run to its end.
@@ -43,22 +27,33 @@ fn assert_unharmed(bench: &Bench, program: &Job<'_>) {
 }
 
 #[test]
-fn a_process_that_is_running_into_traps_outlives_each_kind_of_kill() {
+fn a_process_with_traps_set_or_a_step_under_way_outlives_each_kind_of_kill() {
     let bench = Bench::take();
-    for (options, setting, command, kill) in [
-        ("--no-record", "break hit if $tenth()", "continue", "kill -9 $SERVER"),
-        ("--no-record", "hbreak hit if $tenth()", "continue", "kill -9 -$SERVER"),
-        ("--no-record", "watch stores if $tenth()", "continue", "killall -9 etmdb"),
-        ("--no-record", "thread 2", "while !$tenth()\nstepi\nend", "kill -9 $(pidof etmdb)"),
-        ("--mode exact", "break hit if $tenth()", "continue", "kill -9 $(ps | awk '/[e]tmdb attach/ { print $1 }')"),
+    let (hit, stores) = (symbol(&bench, "survivor", "hit").start, symbol(&bench, "survivor", "stores").start);
+    let endless_step = "vCont;r0,ffffffff:$THREAD;c";
+    for (options, trap, last, kill) in [
+        ("--no-record", Some(format!("Z0,{hit:x},4")), "vCont;c", "kill -9 $SERVER"),
+        ("--no-record", Some(format!("Z1,{hit:x},4")), "vCont;c", "kill -9 -$SERVER"),
+        ("--no-record", Some(format!("Z2,{stores:x},4")), "vCont;s:$THREAD", "killall -9 etmdb"),
+        ("--no-record", None, endless_step, "kill -9 $(pidof etmdb)"),
+        ("--mode exact", None, endless_step, "kill -9 $(ps | awk '/[e]tmdb attach/ { print $1 }')"),
     ] {
         let program = start_survivor(&bench, "exec ./survivor");
-        let server = bench.serve("attach", &format!("{options} {}", program.pid()));
-        let mut gdb = bench.connect();
-        let killer = kill_at_tenth_call(&bench, &mut gdb, &kill.replace("$SERVER", &server.pid().to_string()));
-        gdb.run(setting);
-        gdb.attempt(command);
-        assert_eq!((killer.wait(), server.wait()), (0, 128 + 9), "{}", server.output());
+        let pid = program.pid();
+        let spinner: u32 = bench.succeed(&format!("ls /proc/{pid}/task | sort -n | sed -n 2p")).trim().parse().unwrap();
+        let server = bench.serve("attach", &format!("{options} {pid}"));
+        // GDB can crash when its server does. This client hears of no forks, so they do not end a run.
+        let mut remote = Remote::open(bench.port());
+        remote.ask("qSupported:multiprocess+;swbreak+");
+        assert_eq!(remote.ask("QStartNoAckMode"), "OK");
+        assert_eq!(remote.ask(&format!("QPassSignals:{GDB_SIGCHLD:x}")), "OK");
+        if let Some(trap) = trap {
+            assert_eq!(remote.ask(&trap), "OK");
+            assert_in_order(&remote.ask("vCont;c"), &["T05"]);
+        }
+        remote.send(frame(&last.replace("$THREAD", &format!("p{pid:x}.{spinner:x}"))).as_bytes());
+        bench.succeed(&kill.replace("$SERVER", &server.pid().to_string()));
+        assert_eq!(server.wait(), 128 + 9, "{}", server.output());
         assert_unharmed(&bench, &program);
     }
 }

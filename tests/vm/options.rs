@@ -35,7 +35,7 @@ fn stretches(recording: &Path, options: &[&str]) -> Vec<Vec<u64>> {
     all
 }
 
-fn function(bench: &Bench, program: &str, name: &str) -> Range<u64> {
+pub fn symbol(bench: &Bench, program: &str, name: &str) -> Range<u64> {
     let table = succeed(Command::new("aarch64-linux-gnu-nm").arg("-S").arg(bench.share().join(program)));
     let line = table.lines().find(|line| line.ends_with(&format!(" {name}"))).unwrap();
     let [start, size] = [0, 1].map(|field| u64::from_str_radix(line.split(' ').nth(field).unwrap(), 16).unwrap());
@@ -73,7 +73,7 @@ fn a_filter_keeps_each_visit_to_its_functions_with_a_gap_between() {
     let log = bench.step_log("./journey");
     // The handler that interrupts `system_calls` is outside the filter, and the trace has no sign of it.
     let names = ["fibonacci", "system_calls", "nothing"];
-    let ranges = names.map(|name| function(&bench, "journey", name));
+    let ranges = names.map(|name| symbol(&bench, "journey", name));
     let visits = log.split(|pc| !ranges.iter().any(|range| range.contains(pc))).filter(|visit| !visit.is_empty());
     let recording = record(&bench, &format!("--filter {} ./journey", names.join(",")));
     assert_eq!(stretches(&recording, &[]), Vec::from_iter(visits));
@@ -211,7 +211,7 @@ fn another_process_on_a_traced_cpu_is_in_the_recording_with_its_own_code() {
 
     // It is traced from its `read` until it first moves to CPU 0, and again once it is back.
     let recording = bench.share().join("wide");
-    let [migrate, start] = ["migrate", "_start"].map(|name| function(&bench, "journey", name));
+    let [migrate, start] = ["migrate", "_start"].map(|name| symbol(&bench, "journey", name));
     let seen = stretches(&recording, &["--pid", &other_pid]);
     let mut rest = &log[..];
     for stretch in &seen {

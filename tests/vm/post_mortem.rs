@@ -121,6 +121,15 @@ fn snapshot_mode_keeps_the_newest_trace() {
 }
 
 #[test]
+fn the_mappings_that_real_loaders_make_fit_their_files() {
+    let board = Board::take("loaders");
+    let data = board.perf_record("loaders", "-e cs_etm//u -m,256 ./mishaps spawn ./journey ./plugin.so");
+    let (json, said) = board.info(&data);
+    assert_in_order(&said, &["The trace has no build ID for "]);
+    assert_eq!((&json["threads"][0]["gaps"], said.contains("is not used")), (&0.into(), false), "{said}");
+}
+
+#[test]
 fn a_pie_that_forks_execs_and_calls_dlopen() {
     let board = Board::take("spawn");
     let data = board.perf_record("spawn", "-e cs_etm//u --buildid-mmap -m,256 ./mishaps spawn ./journey ./plugin.so");

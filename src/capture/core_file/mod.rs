@@ -5,7 +5,7 @@ mod write;
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, bail};
@@ -261,6 +261,15 @@ impl Core {
     pub fn build_ids(&self) -> HashMap<PathBuf, Vec<u8>> {
         let starts = self.files.iter().filter(|(_, (_, offset))| *offset == 0);
         starts.filter_map(|(address, (path, _))| Some((path.clone(), self.build_id_at(*address)?))).collect()
+    }
+
+    /// The parts of files that it holds from mappings that cannot be written, each with its file and offset.
+    pub fn file_parts(&self) -> impl Iterator<Item = (&Path, u64, Bytes)> {
+        let fixed = self.segments.iter().filter(|segment| segment.flags & elf::PF_W.0 == 0);
+        fixed.filter_map(|segment| {
+            let (path, offset) = self.files.get(&segment.range.start)?;
+            Some((path.as_path(), *offset, segment.bytes.clone()))
+        })
     }
 
     pub fn vdso(&self) -> Option<Module> {

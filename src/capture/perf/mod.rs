@@ -18,6 +18,7 @@ mod write;
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 
@@ -31,6 +32,7 @@ use self::spaces::{ChunkCode, Spaces};
 use self::tasks::Tasks;
 use self::tracers::Tracers;
 pub use self::write::PerfWriter;
+use super::clues::Clues;
 use super::images::Images;
 use super::{Capture, Core, InputOptions, Order};
 use crate::decode::Chunk;
@@ -41,6 +43,7 @@ pub fn recognises(bytes: &[u8]) -> bool {
 
 pub fn open(
     bytes: &Bytes,
+    written: Option<SystemTime>,
     kcore_dir: Option<&Path>,
     options: &InputOptions,
     core: Option<&Core>,
@@ -62,7 +65,12 @@ pub fn open(
     let tasks = Tasks::new(&records, event.has(attr::ENABLE_ON_EXEC))?;
     let chunks = Rings::chunks(&file, &records, &tracers, &mut notes)?;
 
-    let images = Arc::new(Images::new(options, core)?);
+    let mut clues = Clues::new(written, core);
+    for mmap in tasks.mmaps().filter(|mmap| mmap.build_id.is_none()) {
+        let end = mmap.offset.saturating_add(mmap.range.end - mmap.range.start);
+        clues.add_mapping(&mmap.path, mmap.offset..end, mmap.inode);
+    }
+    let images = Arc::new(Images::new(options, core, clues)?);
     let mapped: BTreeSet<_> = tasks.mmaps().map(|mmap| (&*mmap.path, mmap.build_id.as_deref())).collect();
     images.check_given(&mapped)?;
     let kernel = match event.has(attr::EXCLUDE_KERNEL) {
@@ -81,7 +89,8 @@ pub fn open(
         ..Capture::default()
     };
 
-    let spaces = Arc::new(Spaces { tasks, kernel, placed: images.placed(), images, cache: Default::default() });
+    let placed = images.place(&mapped);
+    let spaces = Arc::new(Spaces { tasks, kernel, placed, images, cache: Default::default() });
     // Without times, a mapping in one ring cannot be placed among the chunks of another.
     let is_ordered = records.is_timed || chunks.windows(2).all(|pair| pair[0].1.stream == pair[1].1.stream);
     let mut periods = Vec::new();

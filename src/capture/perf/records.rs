@@ -11,6 +11,7 @@ use gdbstub_target::ThreadId;
 
 use super::abi::{attr, aux, misc, record, sample};
 use super::file::{PerfFile, RawRecord};
+use crate::capture::clues::Inode;
 use crate::capture::fields::{mapped_path, text};
 use crate::image::Address;
 
@@ -31,6 +32,8 @@ pub struct Mmap {
     pub path: PathBuf,
     pub writable: bool,
     pub build_id: Option<Vec<u8>>,
+    /// A record has this or a build ID, or else neither.
+    pub inode: Option<Inode>,
 }
 
 #[derive(Debug)]
@@ -171,7 +174,7 @@ fn event(raw: &RawRecord, mut body: Bytes) -> Result<Option<Event>, TryGetError>
         record::MMAP | record::MMAP2 => {
             let task = task(body)?;
             let [start, length, offset] = words(body)?;
-            let (mut build_id, mut writable) = (None, false);
+            let (mut build_id, mut inode, mut writable) = (None, None, false);
             let mut executable = raw.misc & misc::MMAP_DATA == 0;
             if raw.kind == record::MMAP2 {
                 const PROT_EXEC: u32 = 4;
@@ -179,13 +182,18 @@ fn event(raw: &RawRecord, mut body: Bytes) -> Result<Option<Event>, TryGetError>
                 let [protection, _flags] = halves(body)?;
                 let has_id = raw.misc & misc::MMAP_BUILD_ID != 0 && id[0] > 0;
                 build_id = has_id.then(|| id[4..][..id[0].min(20).into()].to_vec());
+                if raw.misc & misc::MMAP_BUILD_ID == 0 {
+                    let mut fields = id.clone();
+                    let ([major, minor], [number]) = (halves(&mut fields)?, words(&mut fields)?);
+                    inode = (number != 0).then(|| Inode { device: libc::makedev(major, minor), number });
+                }
                 writable = protection & PROT_WRITE != 0;
                 // simpleperf lists a process's data without marking it as such.
                 executable &= protection & PROT_EXEC != 0 || raw.misc & misc::CPUMODE == misc::KERNEL;
             }
             let path = mapped_path(text(body));
             let range = Address(start)..Address(start.saturating_add(length));
-            let mmap = Mmap { range, offset, path, writable, build_id };
+            let mmap = Mmap { range, offset, path, writable, build_id, inode };
             match raw.misc & misc::CPUMODE {
                 misc::KERNEL if executable => Event::KernelMmap(mmap),
                 misc::USER if executable => Event::Mmap(task, mmap),

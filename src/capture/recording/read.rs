@@ -120,7 +120,7 @@ fn files(
     options: &InputOptions,
     notes: &mut Vec<String>,
 ) -> anyhow::Result<Vec<File>> {
-    let images = Images::new(options, None)?;
+    let images = Images::new(options, None, Default::default())?;
     let file = |file: &manifest::File| {
         let bytes = members.get(&file.member).filter(|bytes| crc32fast::hash(bytes) == file.crc32).cloned();
         if bytes.is_none() {

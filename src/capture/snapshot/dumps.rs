@@ -9,6 +9,7 @@ use bytes::Bytes;
 
 use super::ini::IniFile;
 use super::memory_spaces::MemorySpaces;
+use crate::capture::CodeFile;
 use crate::capture::limits::DUMPED_PIECES;
 use crate::image::{Address, Content, Image, Mapping, Module, map_file};
 
@@ -66,6 +67,16 @@ impl<'a> Dumps<'a> {
         }
         self.pieces += mappings.len();
         Ok(mappings)
+    }
+
+    /// The files that have been read.
+    pub fn into_files(self) -> Vec<CodeFile> {
+        let file = |(path, file): (PathBuf, DumpFile)| match file {
+            DumpFile::Elf(image) => Some(CodeFile::of(&image)),
+            DumpFile::Raw(bytes) => Some(CodeFile { name: path.to_string_lossy().into(), bytes }),
+            DumpFile::Missing => None,
+        };
+        self.files.into_iter().filter_map(file).collect()
     }
 
     fn file(&mut self, core: &IniFile, name: &str) -> anyhow::Result<DumpFile> {

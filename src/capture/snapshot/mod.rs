@@ -19,7 +19,7 @@ use self::dumps::Dumps;
 use self::ini::{IniFile, Section};
 use self::memory_spaces::{CoreMemory, MemorySpaces};
 use super::limits::DEVICES;
-use super::{Capture, ElfOption, InputOptions};
+use super::{Capture, CodeFile, ElfOption, InputOptions};
 use crate::decode::{Chunk, CodeMap, Context, Framing, Protocol, TraceId, Tracer, etm3, etm4, port};
 use crate::image::{AddressSpace, Image, Module, map_file};
 
@@ -77,10 +77,11 @@ pub fn open(index: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
     let mut dumps = Dumps::new(options.sysroot.as_deref(), &mut notes);
     let elfs = options.elfs.iter().map(|elf| Ok((elf, elf.open()?))).collect::<anyhow::Result<Vec<_>>>()?;
     let (mut spaces, mut source_threads, mut thread_names) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
-    let mut program = None;
+    let (mut program, mut dumped_ids) = (None, BTreeSet::new());
     for (&Source { device, core, tracer }, thread) in buffer.sources.iter().zip((1..).map(ThreadId)) {
         let mut mappings = core.map(|core| dumps.mappings(&core.file)).transpose()?.unwrap_or_default();
         let dumped: Vec<Module> = mappings.iter().filter_map(|(_, mapping)| mapping.module.clone()).collect();
+        dumped_ids.extend(dumped.iter().filter_map(|module| module.image.headers.build_id.clone()));
         let given = elfs.iter().map(|(elf, image)| place(elf, image, &dumped)).collect::<anyhow::Result<Vec<_>>>()?;
         mappings.extend(given.iter().flat_map(Module::mappings).map(|mapping| (MemorySpaces::ANY, mapping)));
         let is_program =
@@ -95,7 +96,10 @@ pub fn open(index: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
     }
 
     let tracers = buffer.sources.iter().map(|source| source.tracer).collect();
+    let is_dumped = |image: &Image| image.headers.build_id.as_ref().is_some_and(|id| dumped_ids.contains(id));
     Ok(Capture {
+        unchecked: elfs.iter().filter(|(_, image)| !is_dumped(image)).map(|(_, image)| CodeFile::of(image)).collect(),
+        dumps: dumps.into_files(),
         description: format!("snapshot, buffer {}", buffer.name),
         chunks: vec![Chunk { bytes, framing, tracers, code: Arc::new(CodeBySource(spaces)), thread: None, loss: None }],
         source_threads: Some(source_threads),

@@ -18,7 +18,7 @@ use gdbstub_target::ThreadId;
 use self::backtrace::Level;
 use self::model::{Fault, Frame, Gap, Place, Thread};
 pub use self::model::{Report, VERSION};
-use super::{Causes, Sources, Summary};
+use super::{Causes, Sources, Summary, doubts};
 use crate::capture::Capture;
 use crate::decode;
 use crate::history::{Cursor, Histories, History};
@@ -78,7 +78,8 @@ impl Report {
             threads,
             omitted_gaps: gaps.drain(MOST_GAPS.min(gaps.len())..).count(),
             gaps,
-            warnings: summary.problems(),
+            warnings: summary.warnings(),
+            doubts: doubts(capture),
         };
         // Oldest first, because values are found by going forward from a known state.
         let frames = report.backtrace.iter_mut().chain(&mut report.outer_frames).rev();

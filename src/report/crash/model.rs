@@ -31,6 +31,9 @@ pub struct Report {
     pub gaps: Vec<Gap>,
     pub omitted_gaps: usize,
     pub warnings: Vec<String>,
+    /// Those of the warnings that are about the build, which the text starts with.
+    #[serde(skip)]
+    pub doubts: Vec<String>,
 }
 
 #[derive(Serialize)]

@@ -40,6 +40,7 @@ impl Page<'_> {
 impl Report {
     pub fn write_text(&self, out: &mut dyn Write, colour: bool) -> io::Result<()> {
         let mut page = Page { out, emphasis: if colour { Style::new().bold() } else { Style::new() } };
+        self.doubts.iter().try_for_each(|doubt| page.strong(format_args!("Warning: {doubt}")))?;
         page.strong(format_args!("{}: {}", self.input, self.headline()))?;
         let process = self.pid.map(|pid| format!(" of process {pid}")).unwrap_or_default();
         let program = self.program.as_ref().map(|program| format!(", {program}")).unwrap_or_default();

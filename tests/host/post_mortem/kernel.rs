@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use super::model::{Board, CONTEXT_IDS, PerfData, Trace, words};
-use super::{compile, perf, run};
+use super::{compile, run};
 use crate::harness::{Server, public_data};
 use crate::support::assert_in_order;
 use crate::traces::{expected_ranges, merged_ranges};
@@ -39,31 +39,35 @@ fn in_kernel(mut data: PerfData, text: u64) -> PerfData {
 
 #[test]
 #[ignore = "needs the public traces"]
-fn junos_kernel_replays_in_gdb_with_symbols() {
+fn junos_kernel_decodes_as_in_opencsd() {
     let (board, juno) = (Board::new(), public_data("traces/juno_r1_1"));
     let mut data = in_kernel(PerfData::new(0xc1), JUNO_TEXT);
     for cpu in 0..6 {
         data.event(21, 0, (0, cpu), &words(&[0x10 + u64::from(cpu)]));
     }
     data.chunk(0, 0, &fs::read(juno.join("cstrace.bin")).unwrap(), 0);
-    // The image has no symbols, so each page gets a name.
-    let page = |page: u64| format!("{:x} {} page_{page}\n", JUNO_TEXT + (page << 12), ["T", "t"][page as usize % 2]);
-    let kallsyms: String = (0..0x50).map(page).collect();
     let image = kcore(JUNO_TEXT, &fs::read(juno.join("kernel_dump.bin")).unwrap());
-    let out = directory(&board, &data, &image, &kallsyms, "");
+    let out = directory(&board, &data, &image, "", "");
 
     for id in ["0x10", "0x11", "0x13", "0x15"] {
         let listing = run(&[&"decode", &out, &"--format=ranges", &"--trace-id", &id]).stdout;
         assert!(merged_ranges(&listing) == expected_ranges(&juno.join(format!("expected/ETB_0.{id}.gz"))), "{id}");
     }
+}
 
-    let busiest = perf::decoded(&[&out], &[]).into_values().max_by_key(Vec::len).unwrap();
-    let first = busiest[0] - JUNO_TEXT;
+#[test]
+fn a_copy_of_the_kernel_replays_in_gdb_with_symbols() {
+    let board = Board::new();
+    let mut data = in_kernel(PerfData::new(CONTEXT_IDS), LOADED);
+    data.slice(100, 0, LOADED + 0x7c..LOADED + 0x90);
+    let kallsyms = format!("{LOADED:x} T first\n{:x} t second\n{:x} T third\n", LOADED + 0x80, LOADED + 0xc0);
+    let out = directory(&board, &data, &kcore(LOADED, &NOP.repeat(64)), &kallsyms, "");
+
     let mut gdb = Server::replay(&out).debug();
     gdb.expect("reverse-continue", &["No more reverse-execution history"]);
-    gdb.expect("info symbol $pc", &[&format!("page_{} + {} in section .text", first >> 12, first & 0xfff)]);
+    gdb.expect("info symbol $pc", &["first + 124 in section .text"]);
     gdb.run("stepi");
-    gdb.expect("bt 1", &["#0 ", " in page_"]);
+    gdb.expect("bt 1", &["#0 ", " in second"]);
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod recordings;
 mod samples;
 mod saving;
 mod served;
+mod wrong_builds;
 
 use std::ffi::OsStr;
 use std::path::Path;

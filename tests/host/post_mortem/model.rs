@@ -128,6 +128,13 @@ impl PerfData {
         self.event(10, if build_id.is_empty() { 2 } else { 0x4002 }, (pid, 0), &body.concat());
     }
 
+    /// A mapping of code from the start of a file, which is known by its device and inode and not by a build ID.
+    pub fn mmap_inode(&mut self, pid: u32, range: Range<u64>, path: &str, device: u64, inode: u64) {
+        let device = pair(libc::major(device), libc::minor(device));
+        let fields = [pair(pid, pid), range.start, range.end - range.start, 0, device, inode, 0, pair(5, 2)];
+        self.event(10, 2, (pid, 0), &[words(&fields), padded(path)].concat());
+    }
+
     pub fn kernel_mmap(&mut self, range: Range<u64>, name: &str) {
         let body = [words(&[pair(u32::MAX, 0), range.start, range.end - range.start, range.start]), padded(name)];
         self.event(1, 1, (0, 0), &body.concat());

@@ -1,6 +1,7 @@
 //! Which thread ran what, and in which order, when several CPUs were traced.
 
 use super::model::{AT, Board, CONTEXT_IDS, PerfData, RAW, TRUNCATED, Trace, with_library};
+use crate::harness::Server;
 
 /// Thread 100 runs on CPU 0, on CPU 1 and on CPU 0 again, and comes back to CPU 0 with no change of context.
 fn migration(timestamps: bool) -> [Trace; 2] {
@@ -108,4 +109,17 @@ fn a_sink_that_could_not_start_leaves_a_gap() {
     let (history, said) = board.history(&data, AT, &[]);
     assert_eq!(history, "100: 0-8 gap 8-10 10-18");
     assert!(said.contains("the kernel dropped trace"), "{said}");
+}
+
+#[test]
+fn a_file_with_no_timestamps_says_that_its_threads_are_not_ordered() {
+    let (board, mut data) = (Board::new(), with_library(PerfData::new(CONTEXT_IDS)));
+    data.slice(100, 0, AT..AT + 16);
+    data.slice(101, 1, AT..AT + 8);
+    data.write(&board.path("perf.data"));
+    let server =
+        Server::start("replay", |etmdb| etmdb.arg(board.path("perf.data")).arg("--sysroot").arg(board.0.path()));
+    let mut gdb = server.debug();
+    gdb.expect("reverse-continue", &["no timestamps order the threads"]);
+    gdb.expect("monitor info record", &["At instruction 1."]);
 }
