@@ -102,7 +102,7 @@ fn a_few_contradictions_are_notes_in_the_listing_and_gaps_in_the_history() {
 #[ignore = "needs the public traces"]
 fn a_dump_of_another_build_gives_no_instruction_as_fact() {
     let trace = public_data("traces/juno_r1_1");
-    let verdict = "kernel_dump.bin does not fit the trace: COUNT contradictions at";
+    let verdict = "kernel_dump.bin does not fit the trace: 2269 contradictions at 211 places";
     for options in [&[][..], &["--trace-id", "0x11"]] {
         let summary = succeed(etmdb().arg("info").arg(&trace).args(options));
         assert_in_order(&summary, &[verdict, "Input:", "Instructions: 0\n"]);

@@ -40,7 +40,8 @@ fn a_process_with_traps_set_or_a_step_under_way_outlives_each_kind_of_kill() {
     ] {
         let program = start_survivor(&bench, "exec ./survivor");
         let pid = program.pid();
-        let spinner: u32 = bench.succeed(&format!("ls /proc/{pid}/task | sort -n | sed -n 2p")).trim().parse().unwrap();
+        let second_thread = format!("cd /proc/{pid}/task && printf '%s\\n' * | sort -n | sed -n 2p");
+        let spinner: u32 = bench.succeed(&second_thread).trim().parse().unwrap();
         let server = bench.serve("attach", &format!("{options} {pid}"));
         // GDB can crash when its server does. This client hears of no forks, so they do not end a run.
         let mut remote = Remote::open(bench.port());
