@@ -10,13 +10,12 @@ use super::Histories;
 use crate::capture::{Capture, CodeFile, Contradicted, Order};
 use crate::image::{Address, AddressSpace, Mapping};
 
-/// A file that was matched by nothing but its name is wrong if it has a contradiction to so many bytes of code that ran,
+/// An unchecked file is wrong if it is contradicted at one place in this many bytes of its code that ran.
 const UNCHECKED_BYTES: u64 = 4096;
-/// or if its contradictions recur so many times each, as those of damaged trace do not.
+/// It is also wrong if that happens this many times for each place. Damage to trace does not recur.
 const RECURRENCES: u64 = 4;
-/// Any other file needs this density,
+/// Any other file is wrong if it is contradicted at one place in this many bytes, and at enough places.
 const CHECKED_BYTES: u64 = 1024;
-/// and this many places.
 const CHECKED_PLACES: u64 = 4;
 
 /// Each place is known by where its code is in our own memory, which is the same for every process that maps the file.

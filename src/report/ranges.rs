@@ -10,8 +10,8 @@ use crate::decode::{self, Blocks, Chunk, Context, Event, Gap, Observer, Run, Seg
 use crate::history::{Cursor, History};
 use crate::image::AddressSpace;
 
-/// All that one source executed, in trace order. Unlike a history, this carries on where the trace contradicts the code.
-/// What it finds there, and all that it finds in `wrong_builds`, is marked as doubtful.
+/// All that one source executed, in trace order. Unlike a history, this carries on where the trace contradicts the
+/// code. What it finds there, and all that it finds in `wrong_builds`, is marked as doubtful.
 pub fn list_source_ranges(
     out: &mut dyn Write,
     chunks: &[Chunk],

@@ -7,7 +7,6 @@ use crate::support::assert_in_order;
 use crate::support::remote::{Remote, frame};
 
 const YAMA: &str = "/proc/sys/kernel/yama/ptrace_scope";
-const GDB_SIGCHLD: u8 = 20;
 
 fn start_survivor<'a>(bench: &'a Bench, command: &str) -> Job<'a> {
     let program = bench.start(command);
@@ -47,7 +46,6 @@ fn a_process_with_traps_set_or_a_step_under_way_outlives_each_kind_of_kill() {
         let mut remote = Remote::open(bench.port());
         remote.ask("qSupported:multiprocess+;swbreak+");
         assert_eq!(remote.ask("QStartNoAckMode"), "OK");
-        assert_eq!(remote.ask(&format!("QPassSignals:{GDB_SIGCHLD:x}")), "OK");
         if let Some(trap) = trap {
             assert_eq!(remote.ask(&trap), "OK");
             assert_in_order(&remote.ask("vCont;c"), &["T05"]);

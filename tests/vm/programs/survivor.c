@@ -34,11 +34,16 @@ static void release(int signal)
 int main(int count, char **arguments)
 {
     pthread_t thread;
+    sigset_t blocked;
     int status = 0;
 
     if (count > 1)
         prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
     signal(SIGUSR1, release);
+    // A debugger would stop for it.
+    sigemptyset(&blocked);
+    sigaddset(&blocked, SIGCHLD);
+    sigprocmask(SIG_BLOCK, &blocked, NULL);
     for (int number = 0; number < 3; number++)
         pthread_create(&thread, NULL, spin, arguments);
     dprintf(1, "ready\n");
