@@ -189,13 +189,11 @@ impl Control {
 
     /// Either says what to tell GDB, or sets the process running again.
     fn on_stop(&mut self, thread: ThreadId, signal: Signal) -> Result<Option<StopReason>> {
-        let was_parked = self.parked.contains_key(&thread);
         let step = self.step.as_mut().filter(|step| step.thread == thread);
         let progress = step.map(|step| std::mem::replace(&mut step.progress, Progress::Queued));
         // QEMU 7.2 ends a step without running the instruction if a signal arrives just before it.
         let empty_step = !self.recorder.take_has_run() && matches!(progress, Some(Progress::Instruction(_)));
-        // PARK is single-stepped, so that the thread comes back even if the plugin's stop cannot reach it.
-        let signal = if signal == Signal::TRAP && (was_parked || empty_step) { PLUGIN_STOP } else { signal };
+        let signal = if signal == Signal::TRAP && empty_step { PLUGIN_STOP } else { signal };
         let before = self.core.pc_and_sp();
         self.take_hold(thread, signal)?;
         let pc = self.core.pc().address;
@@ -282,7 +280,7 @@ impl Control {
         let gives_way = summoned.is_some() || self.only.is_none() && self.channel.is_turn_over();
         let parks = !self.may_run(holder) || gives_way && !self.owed.contains_key(&holder);
         let svc = self.recorder.first_svc().filter(|_| parks);
-        let mut single_step = svc.is_some();
+        let mut single_step = false;
         if let Some(step) = &mut self.step {
             if step.thread == holder && svc.is_none() {
                 let pc = self.core.pc();
@@ -316,7 +314,7 @@ impl Control {
         errand.write(&mut self.stub, holder)?;
         self.parked.insert(holder, self.core.clone());
         self.recorder.set_hidden(holder, true);
-        self.stub.resume(holder, single_step, None)
+        self.stub.resume(holder, false, None)
     }
 
     /// Waiting for a thread that has exited would never end.

@@ -50,6 +50,7 @@ fn gdb_keeps_control_of_a_program_that_closes_every_descriptor() {
 fn every_signal_is_the_programs_own() {
     let program = Program::build("unharmed.c", &["-static"]);
     assert!(expect_as_under_qemu(&program, "exec", "signals").contains("\n16: 16 1016\n"));
+    assert!(expect_as_under_qemu(&program, "exec", "thread").starts_with("5 16 15 34 "));
     assert_eq!(expect_as_under_qemu(&program, "exec", "fatal"), "");
     let inherited = expect_as_under_qemu(&program, "trap '' HUP INT TERM USR2 XFSZ; exec", "inherited");
     assert!(inherited.starts_with("1: 1 0\n2: 1 0\n"));

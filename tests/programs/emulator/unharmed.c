@@ -2,6 +2,7 @@
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -58,6 +59,23 @@ static void use_every_signal(void) {
     }
 }
 
+static void *spin(void *unused) {
+    for (;;) {}
+}
+
+/* The other thread has lost its turn whenever this one runs. */
+static void signal_a_busy_thread(void) {
+    pthread_t thread;
+    pthread_create(&thread, NULL, spin, NULL);
+    for (int *number = (int[]){SIGTRAP, SIGSTKFLT, SIGTERM, SIGRTMIN, 0}; *number; number++) {
+        handle(*number);
+        pthread_sigqueue(thread, *number, (union sigval){.sival_int = 1000 + *number});
+        while (value != 1000 + *number)
+            usleep(100);
+        printf("%d ", caught);
+    }
+}
+
 static void list_inherited_signals(void) {
     sigset_t blocked;
     sigprocmask(SIG_BLOCK, NULL, &blocked);
@@ -97,6 +115,8 @@ int main(int argc, char **argv) {
         execl("/bin/ls", "ls", "/proc/self/fd", (char *)0);
     if (strcmp(way, "signals") == 0)
         use_every_signal();
+    if (strcmp(way, "thread") == 0)
+        signal_a_busy_thread();
     if (strcmp(way, "inherited") == 0)
         list_inherited_signals();
     if (strcmp(way, "fatal") == 0)

@@ -26,8 +26,7 @@ fn every_kind_of_branch_is_traced_and_stepped_alike() {
         let pc = session.pc(thread);
         let delivered = signal.take();
         match session.resume(&[(thread, Action::Step(delivered))], true).reason {
-            // QEMU runs the first instruction of the handler too.
-            StopReason::Stepped if delivered.is_some() => visited.push(session.symbol("on_signal")),
+            StopReason::Stepped if delivered.is_some() => assert_eq!(session.pc(thread), session.symbol("on_signal")),
             StopReason::Stepped => visited.push(pc),
             StopReason::Signal(received) => {
                 visited.extend((session.pc(thread) != pc).then_some(pc));
