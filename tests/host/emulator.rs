@@ -209,6 +209,7 @@ fn a_preempted_thread_has_a_whole_history_and_can_call_functions() {
     gdb.run("delete");
     gdb.expect("monitor info record", &["(0 gaps)"]);
     gdb.expect("thread 1", &["play ("]);
+    gdb.run("maintenance flush register-cache");
     gdb.expect("monitor info record", &["(0 gaps)"]);
     gdb.run("set scheduler-locking on");
     gdb.expect("print (int) getpagesize()", &["$1 = 4096\n"]);

@@ -3,6 +3,7 @@
 mod channel;
 mod code;
 mod control;
+mod ending;
 mod host;
 mod link;
 mod mappings;
@@ -59,7 +60,6 @@ const PAGE: u64 = 4096;
 const NO_WATCHPOINTS: &str = "QEMU's user mode has no watchpoints, so the program can go no further. They do work in the \
     past: disable this one, run on, and come back with it. Or type `set can-use-hw-watchpoints 0`, delete the \
     watchpoint and set it again. GDB then watches by single-stepping, which is slow.";
-const EXECUTED: &str = "The program has called exec. The new program runs outside the emulator, untraced.";
 const FORKED: &str = "The program has forked. The emulator cannot follow a child, whatever follow-fork-mode says, so \
     children run untraced.";
 
@@ -182,35 +182,6 @@ impl Emulator {
             self.control.stub.set_breakpoint(address, reason.is_some())?;
         }
         Ok(())
-    }
-
-    fn wait_for_death(&mut self, timeout: Duration) -> Result<Option<Stop>> {
-        let status = self.qemu.status()?;
-        if status.is_none() {
-            std::thread::sleep(timeout.min(Duration::from_millis(5)));
-        }
-        Ok(status.map(|reason| self.end(reason)))
-    }
-
-    fn note_stub_gone(&mut self) {
-        self.state = State::Dying;
-        if self.control.channel.has_executed() {
-            self.warnings.push(EXECUTED.into());
-            self.state = State::Executed;
-        }
-    }
-
-    fn give_up(&mut self, cause: &str) -> Result<Stop> {
-        self.warnings.push(format!("The emulator has lost control of the program, and has killed it: {cause}."));
-        self.qemu.kill()?;
-        Ok(self.end(StopReason::Killed(Signal(libc::SIGKILL))))
-    }
-
-    fn end(&mut self, reason: StopReason) -> Stop {
-        self.state = State::Ended;
-        let is_traced = self.control.recorder.is_on();
-        self.control.recorder.names.note_exit_of_all(is_traced);
-        Stop { thread: ThreadId(self.id()), reason }
     }
 }
 
@@ -472,31 +443,6 @@ impl Process for Emulator {
     fn kill(&mut self) -> Result<()> {
         self.state = State::Ended;
         Ok(self.qemu.kill()?)
-    }
-}
-
-impl Drop for Emulator {
-    /// QEMU cannot outlive us, so a detached program is seen to its end.
-    fn drop(&mut self) {
-        if self.state != State::Detached {
-            return;
-        }
-        // Nobody is left to act on a request to quit.
-        for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
-            signal_hook::flag::register_conditional_default(signal, Arc::new(true.into())).ok();
-        }
-        while self.state != State::Ended {
-            let resumed = self.wait(Duration::from_secs(1)).and_then(|stop| match stop {
-                Some(Stop { thread, reason: StopReason::Signal(signal) }) => {
-                    self.control.plan(&[(thread, Action::Continue(Some(signal)))], true);
-                    self.control.go().map(|stop| self.early_stop = stop)
-                }
-                _ => Ok(()),
-            });
-            if resumed.is_err() {
-                return;
-            }
-        }
     }
 }
 

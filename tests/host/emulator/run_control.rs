@@ -27,13 +27,13 @@ fn the_exit_of_a_locked_thread_moves_no_other() {
             gdb.run("break leaving");
             gdb.expect("continue", &["Thread 2", "leaving ()"]);
             let recorded = |answer: String| answer.lines().find(|line| line.starts_with("Recorded ")).map(String::from);
-            gdb.run_all(&["thread 1", "info registers"]);
+            gdb.run_all(&["thread 1", "maintenance flush register-cache"]);
             let before = recorded(gdb.run("monitor info record")).unwrap();
             gdb.run_all(&["thread 2", "set scheduler-locking on"]);
             gdb.expect("continue", &["No unwaited-for children left."]);
             gdb.expect("print progress", &[" = 0\n"]);
             gdb.expect("info threads", &["\n  1 ", "The current thread <Thread ID 2> has terminated."]);
-            gdb.run_all(&["thread 1", "info registers"]);
+            gdb.run_all(&["thread 1", "maintenance flush register-cache"]);
             assert_eq!(recorded(gdb.run("monitor info record")), Some(before));
 
             gdb.run_all(&["set scheduler-locking off", "set var released = 1"]);
@@ -46,6 +46,18 @@ fn the_exit_of_a_locked_thread_moves_no_other() {
             gdb.expect("continue", &["exited normally"]);
         }
     }
+}
+
+#[test]
+fn a_signal_for_a_held_thread_waits_until_that_is_resumed() {
+    let program = Program::build("departures.c", &["-static"]);
+    let mut gdb = program.serve(&["signal"]).debug();
+    gdb.run_all(&["tbreak leaving", "continue", "set scheduler-locking on"]);
+    gdb.expect("continue", &["No unwaited-for children left."]);
+    gdb.run_all(&["thread 1", "set scheduler-locking off", "break on_signal"]);
+    gdb.expect("continue", &["received signal SIGUSR1"]);
+    gdb.expect("continue", &["on_signal ("]);
+    gdb.expect("continue", &["exited normally"]);
 }
 
 #[test]

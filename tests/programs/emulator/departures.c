@@ -7,25 +7,32 @@
 #include <unistd.h>
 
 volatile int progress, is_waiting, released;
+static pthread_t main_thread;
 
 void leaving(void) {}
 
-static void *first(void *unused) {
+void on_signal(int number) {}
+
+static void *first(void *way) {
     while (!is_waiting) {}
     usleep(20000);
     leaving();
+    if (strcmp(way, "signal") == 0)
+        pthread_kill(main_thread, SIGUSR1);
     return NULL;
 }
 
-static void *last(void *main_thread) {
-    pthread_join((pthread_t)main_thread, NULL);
+static void *last(void *unused) {
+    pthread_join(main_thread, NULL);
     progress = 2;
     return NULL;
 }
 
 int main(int argc, char **argv) {
     pthread_t worker;
-    pthread_create(&worker, NULL, first, NULL);
+    main_thread = pthread_self();
+    signal(SIGUSR1, on_signal);
+    pthread_create(&worker, NULL, first, argv[1]);
     is_waiting = 1;
     if (strcmp(argv[1], "spin") == 0)
         while (!released) {}
@@ -38,7 +45,7 @@ int main(int argc, char **argv) {
     pthread_join(worker, NULL);
     progress = 1;
 
-    pthread_create(&worker, NULL, last, (void *)pthread_self());
+    pthread_create(&worker, NULL, last, NULL);
     leaving();
     pthread_exit(NULL);
 }
