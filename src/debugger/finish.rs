@@ -21,7 +21,7 @@ use crate::image::{Address, AddressSpace, Module};
 use crate::report::Plain;
 
 /// GDB has breakpoints on these during every `finish`, `until`, `advance` and `next`, and during no `continue`.
-const LONGJMP_NAMES: [&str; 4] = ["longjmp", "_longjmp", "siglongjmp", "_siglongjmp"];
+const UNWINDERS: [&str; 5] = ["longjmp", "_longjmp", "siglongjmp", "_siglongjmp", "_Unwind_DebugHook"];
 
 /// What the script says of the command that is about to resume.
 #[derive(Clone, Copy)]
@@ -59,8 +59,8 @@ struct Command {
     intent: Option<Intent>,
     /// The addresses of its breakpoints when it began.
     sites: Vec<Address>,
-    /// Those that may be the breakpoint of a `finish`.
-    suspects: Vec<Address>,
+    /// Those that may be the breakpoint of a `finish`, each with the thread of that, where it is known.
+    suspects: Vec<(Address, Option<ThreadId>)>,
     /// Where the threads were when it began.
     starts: BTreeMap<ThreadId, Position>,
 }
@@ -69,19 +69,20 @@ struct Command {
 #[derive(Default)]
 pub(super) struct FinishDetector {
     /// The addresses from which GDB has read one instruction, as it does when it makes a breakpoint, in order.
-    probes: Vec<Address>,
+    /// Each has the thread that was selected.
+    probes: Vec<(Address, ThreadId)>,
     /// The same, from before the last move too.
     all_probes: HashSet<Address>,
     /// The files whose symbols GDB has taken from the server.
     symbol_files: HashSet<PathBuf>,
-    /// The addresses of a file's `longjmp` functions, by the file's name and its bias.
-    longjmps: HashMap<(PathBuf, u64), Vec<Address>>,
+    /// The addresses of a file's [`UNWINDERS`], by the file's name and its bias.
+    unwinders: HashMap<(PathBuf, u64), Vec<Address>>,
     next_intent: Option<Intent>,
     command: Command,
 }
 
 impl FinishDetector {
-    pub fn note_read(&mut self, address: Address, length: usize) {
+    pub fn note_read(&mut self, thread: ThreadId, address: Address, length: usize) {
         /// A script that reads an array word by word would otherwise fill the memory.
         const MOST: usize = 1 << 20;
         if matches!(length, 2 | 4) {
@@ -89,7 +90,7 @@ impl FinishDetector {
                 self.probes.clear();
                 self.all_probes.clear();
             }
-            self.probes.push(address);
+            self.probes.push((address, thread));
             self.all_probes.insert(address);
         }
     }
@@ -97,8 +98,13 @@ impl FinishDetector {
     /// GDB reads a T32 instruction again each time that it inserts a breakpoint there, to learn its size.
     pub fn note_insertion(&mut self, breakpoint: Breakpoint) {
         if let Breakpoint::Software { address, length: 2 | 3 } = breakpoint {
-            self.probes.pop_if(|last| last.0 == address);
+            self.probes.pop_if(|(last, _)| last.0 == address);
         }
+    }
+
+    /// `step` and `next` move through ranges of addresses, and `finish` never does.
+    pub fn note_range_step(&mut self) {
+        self.command.suspects.clear();
     }
 
     pub fn note_symbol_file(&mut self, path: &Path) {
@@ -109,12 +115,12 @@ impl FinishDetector {
         self.next_intent = intent;
     }
 
-    /// Whether GDB has a breakpoint for `longjmp`, and began the command without it.
-    fn lacks_longjmp_breakpoint(&mut self, space: &AddressSpace) -> bool {
+    /// Whether GDB has a breakpoint for one of the [`UNWINDERS`], and began the command without it.
+    fn lacks_unwinder_breakpoint(&mut self, space: &AddressSpace) -> bool {
         let mut has_one = false;
         for module in space.modules() {
-            let addresses = self.longjmps.entry((module.image.path.clone(), module.bias)).or_insert_with(|| {
-                let linked = LONGJMP_NAMES.iter().filter_map(|name| module.image.symbol_address(name));
+            let addresses = self.unwinders.entry((module.image.path.clone(), module.bias)).or_insert_with(|| {
+                let linked = UNWINDERS.iter().filter_map(|name| module.image.symbol_address(name));
                 linked.map(|address| module.loaded(address & !1)).collect()
             });
             if addresses.iter().any(|address| self.command.sites.contains(address)) {
@@ -133,18 +139,23 @@ impl FinishDetector {
 }
 
 impl Debugger {
-    /// Looks at the first move of a command. `sites` are the addresses of its breakpoints.
+    /// Looks at the first move of a command. `sites` are the addresses of its breakpoints, sorted.
     pub(super) fn begin_command(&mut self, thread: ThreadId, sites: &[Address]) {
         let position = self.position(thread);
         let pc = self.histories.get(thread).and_then(|history| self.cursor.pc(history, position));
         let finish = &mut self.client.finish;
         // `finish` makes its breakpoint last. `until` and `advance` make the one for their location after that.
-        let mut suspects = Vec::from_iter(finish.probes.iter().rev().find(|probe| sites.contains(probe)).copied());
+        let newest = finish.probes.iter().rev().find(|(address, _)| sites.binary_search(address).is_ok());
+        let mut suspects = Vec::from_iter(newest.map(|&(address, thread)| (address, Some(thread))));
         // A breakpoint at the pc is out while GDB steps over it.
-        suspects.extend(pc.filter(|pc| !sites.contains(pc)));
+        suspects.extend(pc.filter(|pc| !sites.contains(pc)).map(|pc| (pc, Some(thread))));
         // With `trust-readonly-sections` on, GDB makes breakpoints without reading from the server.
-        let is_unexplained = |site: &&Address| !finish.command.sites.contains(site) && !finish.probes.contains(site);
-        suspects.extend(sites.iter().filter(is_unexplained));
+        let probed: HashSet<_> = finish.probes.iter().map(|&(address, _)| address).collect();
+        for &site in sites {
+            if finish.command.sites.binary_search(&site).is_err() && !probed.contains(&site) {
+                suspects.push((site, None));
+            }
+        }
         finish.probes.clear();
         let intent = finish.next_intent.take();
         finish.command = Command { intent, sites: sites.to_vec(), suspects, starts: self.positions.clone() };
@@ -160,7 +171,7 @@ impl Debugger {
             Some(Intent::Finish { thread: own, site: end, passes, place }) if (own, end) == (thread, site) => {
                 (passes, place)
             }
-            None if suspects.contains(&site) => (0, None),
+            None if suspects.contains(&(site, Some(thread))) || suspects.contains(&(site, None)) => (0, None),
             _ => return None,
         };
         let (callee, space) = self.returned_function(thread, start, site, passes)?;
@@ -170,7 +181,7 @@ impl Debugger {
             let has_no_types = |module| !finish.may_have_types(module) && !module.image.has_debug_info();
             let has_no_result = matches!(place, Some(ResultPlace::Void | ResultPlace::Undescribed))
                 || space.module(callee).is_none_or(has_no_types);
-            if has_no_result || finish.lacks_longjmp_breakpoint(&space) {
+            if has_no_result || finish.lacks_unwinder_breakpoint(&space) {
                 return None;
             }
         }

@@ -46,6 +46,9 @@ impl Debugger {
         if std::mem::take(&mut self.client.was_at_prompt) {
             self.begin_command(thread, &sites);
         }
+        if step.as_ref().is_some_and(|range| !range.is_empty()) {
+            self.client.finish.note_range_step();
+        }
         self.client.went_forward = direction == Direction::Forward;
         self.frames = None;
         let start = self.position(thread);

@@ -98,7 +98,7 @@ impl Target for Debugger {
         let thread = if has_exited && self.positions.is_empty() { self.current } else { thread };
         let length = self.read_visible(thread, Address(address), buffer);
         self.client.old_values.note_read(Address(address), &buffer[..length]);
-        self.client.finish.note_read(Address(address), buffer.len());
+        self.client.finish.note_read(thread, Address(address), buffer.len());
         length
     }
 

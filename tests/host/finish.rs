@@ -118,6 +118,10 @@ fn other_commands_that_stop_at_a_return_address_are_left_alone() {
             }
             gdb.run_all(&["tbreak integer", "reverse-continue", &format!("break {after}")]);
             expect_undisturbed(&mut gdb, "continue", &["Breakpoint ", "after integer"]);
+            for command in ["next", "step"] {
+                gdb.run_all(&["tbreak integer", "reverse-continue"]);
+                expect_undisturbed(&mut gdb, command, &["Breakpoint ", "after integer"]);
+            }
 
             // GDB would read the result at a breakpoint of the user's too.
             gdb.run_all(&["tbreak integer", "reverse-continue"]);
@@ -152,6 +156,18 @@ fn finish_in_a_recursion_ends_in_the_right_frame() {
             assert_eq!(depth(&mut gdb), 1);
         }
         assert_eq!(gdb.run("show values"), "");
+    }
+}
+
+#[test]
+fn another_threads_return_to_the_same_address_does_not_end_finish() {
+    let program = Program::build("rendezvous.c", &["-mthumb", "-O0", "-static", "-pthread"]);
+    for thread in ["1", "2"] {
+        let mut gdb = program.serve().debug();
+        gdb.run_all(&["break done", "continue", "break both_are_in", "reverse-continue", "delete"]);
+        gdb.run_all(&[&format!("thread {thread}"), "frame function meet"]);
+        gdb.expect("finish", &[&format!("meet {UNKNOWN}"), "run ("]);
+        gdb.expect("thread", &[&format!("Current thread is {thread} ")]);
     }
 }
 
