@@ -77,7 +77,7 @@ impl Debugger {
         let started = Self::start_process(launcher, start, self.settings.trace.clone());
         let (mut new, text) = started.map_err(|error| format!("{error:#}")).map_err(|reason| {
             (launcher.report)(&reason);
-            failure(reason.replace('\n', " "))
+            failure(reason.lines().next().unwrap_or_default())
         })?;
         std::mem::swap(&mut new.settings, &mut self.settings);
         (new.launcher, new.client.has_script, new.console) = (self.launcher.take(), self.client.has_script, text);
