@@ -128,7 +128,8 @@ def save(file: str) -> None:
     """Ctrl-C abandons the new file, and leaves any old one as it was."""
     written, answer = 0, {}
     try:
-        ask(f"save-begin {file}")
+        with interrupts_held():
+            ask(f"save-begin {file}")
         with progress() as show:
             while "message" not in answer:
                 show(f"Saving: {written >> 20} MiB")
