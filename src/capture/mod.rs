@@ -17,6 +17,7 @@ mod snapshot;
 mod state;
 pub mod system_calls;
 mod thread_code;
+mod unstable;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -36,9 +37,10 @@ pub use self::journal::{Entry, Journal};
 pub use self::kallsyms::kernel_image;
 pub use self::recording::{Destination, Recording};
 pub use self::sink_dump::save_sink;
-pub use self::state::ProcessState;
+pub use self::state::{ProcessState, StateReader};
 pub use self::system_calls::CallLog;
 pub use self::thread_code::{Stranger, ThreadCode};
+pub use self::unstable::UnstableMemory;
 use crate::decode::{Chunk, TraceId};
 use crate::image::{Address, Image, Mapping, Module};
 
@@ -118,6 +120,7 @@ pub struct Capture {
     /// The main executable, if the input as a whole has one.
     pub program: Option<Module>,
     pub core: Option<Core>,
+    pub unstable: Option<UnstableMemory>,
     /// How the process stopped in the end, where that is known.
     pub end: Option<Stop>,
     /// Files are looked for as the trace reaches them, so this has more to say after decoding.

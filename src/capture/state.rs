@@ -7,12 +7,12 @@ use gdbstub_target::{Registers, ThreadId};
 use crate::image::{Address, Area};
 
 /// Fills the start of a buffer, and returns how many bytes were known.
-pub type ReadMemory = dyn Fn(Address, &mut [u8]) -> usize;
+pub type StateReader = dyn Fn(Address, &mut [u8]) -> usize;
 
 pub struct ProcessState {
     pub threads: BTreeMap<ThreadId, Registers>,
     pub areas: Vec<Area>,
-    pub read: Box<ReadMemory>,
+    pub read: Box<StateReader>,
     /// How many system calls each thread has made, if a [`CallLog`](super::CallLog) is counting.
     pub calls: Option<BTreeMap<ThreadId, u64>>,
 }

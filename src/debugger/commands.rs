@@ -96,6 +96,12 @@ pub const COMMANDS: &[Command] = &[
         Debugger::goto,
     ))),
     of_thread(command(
+        "record backtrace",
+        "[COUNT]",
+        "List the frames by the calls in the trace, whatever has become of the stack.",
+        Debugger::backtrace,
+    )),
+    of_thread(command(
         "record instruction-history",
         "[/MODIFIERS] [+ | - | N | N,M | N,+COUNT | N,-COUNT]",
         "List executed instructions.\nWith no range, goes on from the last listing; with -, goes back from it.\n\

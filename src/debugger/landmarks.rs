@@ -156,6 +156,9 @@ impl Debugger {
             has_hidden_threads: live.names.len() > 1 && live.names.keys().any(is_hidden),
             has_hidden_edits: false,
             log: live.process.call_log(),
+            unstable: live.process.unstable_memory(),
+            overwritten: Default::default(),
+            is_process: true,
             auxv: self.landmarks.auxv.clone(),
         }
     }

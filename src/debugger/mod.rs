@@ -1,6 +1,7 @@
 //! What GDB talks to: a live process or a file, with a past that it can move through.
 
 mod backlog;
+mod backtrace;
 mod commands;
 mod data;
 mod file;
@@ -14,6 +15,7 @@ mod old_values;
 mod options;
 mod paging;
 mod past;
+mod past_memory;
 mod pending;
 mod places;
 mod present;
@@ -23,6 +25,7 @@ mod saving;
 mod script;
 mod search;
 mod settings;
+mod stack_cache;
 mod status;
 mod succession;
 mod target;
@@ -109,6 +112,9 @@ struct Client {
     knows_threads_are_unordered: bool,
     /// Whether it has been told of any doubts about the build.
     knows_doubts: bool,
+    /// Whether it has been told that the frames are at artificial addresses, since it was last at its prompt with real ones.
+    knows_stack_is_artificial: bool,
+    stack_cache: stack_cache::StackCache,
     /// Whether steps have taken one thread past what another did, and whether that was so at its last prompt.
     has_drifted: bool,
     had_drifted: bool,
@@ -208,20 +214,6 @@ impl Debugger {
     /// The thread's history, unless it is empty.
     fn history(&self, thread: ThreadId) -> Option<&History> {
         recorded(&self.histories, thread).ok()
-    }
-
-    /// Fills the start of `buffer` with what a thread sees at its place, and returns how many bytes that was.
-    fn read_visible(&mut self, thread: ThreadId, address: Address, buffer: &mut [u8]) -> usize {
-        match self.past(thread) {
-            Some(position) => self.read_past(thread, position, address, buffer),
-            None => self.subject.read_memory(address, buffer),
-        }
-    }
-
-    /// The same, if all of the bytes are known. No more than 64 KiB are read.
-    fn known_bytes(&mut self, thread: ThreadId, address: Address, length: u64) -> Option<Vec<u8>> {
-        let mut buffer = vec![0; length.min(1 << 16) as usize];
-        (self.read_visible(thread, address, &mut buffer) == buffer.len()).then_some(buffer)
     }
 
     /// The live process, if it may be changed.

@@ -179,6 +179,11 @@ impl Debugger {
                         return Ok(None);
                     }
                 }
+                if stop.reason != StopReason::LibrariesChanged {
+                    for line in self.explain_frames(stop.thread) {
+                        self.say(line);
+                    }
+                }
                 stop
             }
         };

@@ -1,15 +1,16 @@
-//! Registers and memory of a thread that is in its history.
+//! The frames and registers of a thread that is in its history.
 
 use std::ops::Range;
 
-use gdbstub_target::aarch64::{PAUTH_CMASK, PAUTH_DMASK, TPIDR};
+use gdbstub_target::aarch64::{FP, LR, PAUTH_CMASK, PAUTH_DMASK, PC, SP};
 use gdbstub_target::{Architecture, Register, Registers, Target, ThreadId};
 
 use super::{Debugger, Subject};
+use crate::decode::Exit;
 use crate::history::{History, Position};
 use crate::image::Address;
 use crate::recover::values::Location;
-use crate::recover::{ARTIFICIAL_STACK, Frames, Present, Request};
+use crate::recover::{Frames, Present, Request};
 
 impl Debugger {
     pub(super) fn is_32_bit(&self) -> bool {
@@ -38,6 +39,59 @@ impl Debugger {
         let read = &mut |address, buffer: &mut [u8]| self.subject.read_memory(address, buffer);
         let present = Present { registers: &registers, read, space: &space, is_32_bit };
         self.threads.entry(thread).or_default().anchors.learn(&stack, present, &mut self.layouts);
+        // A return to the wrong place has lost the call stack, but it has changed no register.
+        let last_exit = self
+            .histories
+            .get(thread)
+            .and_then(|history| self.cursor.runs_in(history, end - 1..end, |visit| Err(visit.run.exit)).err());
+        if stack.frames.is_empty() && last_exit == Some(Exit::Return) && !is_32_bit {
+            self.anchor_at(thread, end - 1, registers);
+        }
+    }
+
+    /// Learns where the frames at a position really are, from the thread's registers there.
+    fn anchor_at(&mut self, thread: ThreadId, position: Position, mut registers: Registers) -> Option<()> {
+        // Slots are needed only for frames of unknown size, and each costs a search.
+        const MOST_READS: usize = 64;
+        self.values();
+        let (history, values) = (self.histories.get(thread)?, self.client.values.as_mut()?);
+        let (stack, space) = (self.cursor.stack(history, position)?, history.space_at(position)?);
+        registers.set(PC, self.cursor.pc(history, position)?.0);
+        let mut reads = 0..MOST_READS;
+        let read = &mut |address, buffer: &mut [u8]| {
+            let length = reads.next().map_or(0, |_| buffer.len().min(16));
+            let bytes = values.read(&self.histories, thread, position, Location::At(address), length);
+            buffer.iter_mut().zip(bytes.into_iter().map_while(|byte| byte)).map(|(out, byte)| *out = byte).count()
+        };
+        let present = Present { registers: &registers, read, space, is_32_bit: false };
+        self.threads.entry(thread).or_default().anchors.learn_at(position, &stack, present, &mut self.layouts);
+        Some(())
+    }
+
+    /// Tries to find real places for a thread's frames: by the nearest stops on either side, and by the recovered values.
+    fn anchor_in_past(&mut self, thread: ThreadId, position: Position, known: &Registers) -> Option<()> {
+        let stack = self.cursor.stack(self.histories.get(thread)?, position)?;
+        if !self.threads.entry(thread).or_default().anchors.may_move(&stack) {
+            return None;
+        }
+        if known.get(SP).is_some() {
+            return self.anchor_at(thread, position, known.clone());
+        }
+        let (values, histories) = self.values();
+        let history = histories.get(thread)?;
+        let stops = values.landmarks().iter().filter_map(|landmark| {
+            let at = landmark.positions.get(&thread).copied().unwrap_or(Position::FIRST);
+            Some((at, landmark.departure.as_ref()?.threads.get(&thread)?))
+        });
+        let before = stops.clone().rfind(|&(at, _)| (history.first()..=position).contains(&at));
+        let after = stops.clone().find(|&(at, _)| position < at && at < history.end());
+        let stops: Vec<_> = before.into_iter().chain(after).map(|(at, registers)| (at, registers.clone())).collect();
+        for (at, registers) in stops {
+            if self.cursor.pc(self.histories.get(thread)?, at) == registers.get_u64(PC).map(Address) {
+                self.anchor_at(thread, at, Registers::clone(&registers));
+            }
+        }
+        Some(())
     }
 
     /// The innermost frames of a thread, unless it is in the present.
@@ -63,12 +117,24 @@ impl Debugger {
         }
     }
 
-    fn rebuild(&mut self, thread: ThreadId, position: Position, reach: usize) -> Option<Frames> {
+    pub(super) fn rebuild(&mut self, thread: ThreadId, position: Position, reach: usize) -> Option<Frames> {
         self.anchor(thread);
+        let known = &self.recovered_registers(thread, position);
+        let request = Request { is_32_bit: self.is_32_bit(), has_unwinder: self.client.has_script, reach, known };
+        let build = |debugger: &mut Self| {
+            let (history, anchors) = (debugger.histories.get(thread)?, &mut debugger.threads.get_mut(&thread)?.anchors);
+            Frames::at(&mut debugger.cursor, (history, position), anchors, &mut debugger.layouts, request)
+        };
+        self.threads.entry(thread).or_default();
+        let mut frames = build(self)?;
+        if frames.is_artificial && !request.is_32_bit && self.anchor_in_past(thread, position, known).is_some() {
+            frames = build(self)?;
+            if frames.is_artificial && !frames.lags {
+                let stack = self.cursor.stack(self.histories.get(thread)?, position)?;
+                self.threads.get_mut(&thread)?.anchors.note_artificial(&stack);
+            }
+        }
         let history = self.histories.get(thread)?;
-        let request = Request { is_32_bit: self.is_32_bit(), has_unwinder: self.client.has_script, reach };
-        let anchors = &mut self.threads.entry(thread).or_default().anchors;
-        let mut frames = Frames::at(&mut self.cursor, (history, position), anchors, &mut self.layouts, request)?;
         frames.add_jump_buffer(&mut self.cursor, history, position, self.client.went_forward);
         if !request.is_32_bit {
             for (mask, value) in [PAUTH_DMASK, PAUTH_CMASK].into_iter().zip(self.signature_masks(thread)) {
@@ -87,71 +153,39 @@ impl Debugger {
         self.signature_masks.unwrap_or_default()
     }
 
-    /// `None` if the thread is in the present. GDB unwinds by what the frames give, so they have the last word.
+    fn recovered_registers(&mut self, thread: ThreadId, position: Position) -> Registers {
+        let (values, histories) = self.values();
+        values.registers(histories, thread, position)
+    }
+
+    /// Returns `None` if the thread is in the present.
+    ///
+    /// The recovered values come first. The frames give the rest, and the sp and x29 that go with made-up addresses.
     pub(super) fn past_registers(&mut self, thread: ThreadId) -> Option<Registers> {
-        let (position, frames) = (self.past(thread)?, self.frames(thread)?);
-        let (mut registers, misleading) = (frames.registers.clone(), frames.misleading.clone());
-        if !self.is_32_bit() {
-            let (values, histories) = self.values();
-            let recovered = values.registers(histories, thread, position);
-            for register in (0..=TPIDR.0).map(Register).filter(|register| !misleading.contains(register)) {
-                registers.get(register).or(recovered.get(register)).inspect(|&value| registers.set(register, value));
+        let position = self.past(thread)?;
+        let recovered = self.recovered_registers(thread, position);
+        let (values, histories) = self.values();
+        let has_lost_link = values.has_lost_link(histories, thread, position);
+        let is_32_bit = self.is_32_bit();
+        let frames = self.frames(thread)?;
+        if is_32_bit {
+            return Some(frames.registers.clone());
+        }
+        let mut registers = Registers::default();
+        for register in (0..=PAUTH_CMASK.0).map(Register) {
+            let real = recovered.get(register).filter(|_| !frames.misleading.contains(&register));
+            let built = frames.registers.get(register);
+            let value = match register {
+                LR if has_lost_link && !frames.is_link_checked => real,
+                SP | FP if frames.is_artificial || frames.lags => built.or(real),
+                // The argument of `longjmp` is made up too.
+                Register(0) => built.or(real),
+                _ => real.or(built),
+            };
+            if let Some(value) = value {
+                registers.set(register, value);
             }
         }
         Some(registers)
-    }
-
-    /// What an address of GDB's stands for at a position, and for how many bytes that holds.
-    pub(super) fn location(
-        &mut self,
-        thread: ThreadId,
-        position: Position,
-        address: Address,
-    ) -> Option<(Location, u64)> {
-        if !ARTIFICIAL_STACK.contains(&address) {
-            return Some((Location::At(address), u64::MAX));
-        }
-        let frames = self.frames_at(thread, position, address..address + 1).filter(|frames| frames.is_artificial)?;
-        let Range { start: sp, end } = frames.true_to_scale;
-        // GDB reads whole lines, which may start below sp. Further down are the tables for the script.
-        (sp < end && sp - (1 << 20) < address && address < end)
-            .then(|| (Location::AboveSp(address - sp), end - address))
-    }
-
-    /// Code, constants, saved slots and recovered values. Today's memory too, if the user has asked for it.
-    pub(super) fn read_past(
-        &mut self,
-        thread: ThreadId,
-        position: Position,
-        address: Address,
-        buffer: &mut [u8],
-    ) -> usize {
-        let (seer, when) = self.vantage(thread, position);
-        let space = self.histories.get(seer).and_then(|history| history.space_at(when));
-        let constant = space.map_or(0, |space| space.read(address, buffer));
-        if constant > 0 {
-            return constant;
-        }
-        let present = if self.settings.present_memory { self.subject.read_memory(address, buffer) } else { 0 };
-        let mut known: Vec<Option<u8>> = match self.location(thread, position, address).filter(|_| !self.is_32_bit()) {
-            // The other thread's values have no place for this one's stack pointer.
-            Some((location, room)) if seer == thread || matches!(location, Location::At(_)) => {
-                let (values, histories) = self.values();
-                values.read(histories, seer, when, location, room.min(buffer.len() as u64) as usize)
-            }
-            _ => Vec::new(),
-        };
-        known.resize(buffer.len(), None);
-        let frames = self.frames_at(thread, position, address..address + buffer.len() as u64);
-        for (index, (out, recovered)) in buffer.iter_mut().zip(known).enumerate() {
-            let at = address + index as u64;
-            let is_hidden = index < present || frames.is_some_and(|frames| frames.misread.contains(&at));
-            match frames.and_then(|frames| frames.byte(at)).or(recovered.filter(|_| !is_hidden)) {
-                Some(byte) => *out = byte,
-                None if index < present => {}
-                None => return index,
-            }
-        }
-        buffer.len()
     }
 }

@@ -61,9 +61,9 @@ impl Debugger {
         (self.client.pagers, self.client.has_drifted, self.client.had_drifted) = Default::default();
         self.client.has_gone_back = true;
         self.client.old_values.note_jump();
-        self.explain_exit(selected)
-            .filter(|_| !self.positions.contains_key(&selected))
-            .map_or(String::new(), |line| line + "\n")
+        let mut lines = self.explain_frames(selected);
+        lines.extend(self.explain_exit(selected).filter(|_| !self.positions.contains_key(&selected)));
+        lines.into_iter().map(|line| line + "\n").collect()
     }
 
     pub(super) fn bookmark(&mut self, thread: ThreadId) -> Result<String> {

@@ -65,6 +65,7 @@ pub fn recording_of(
         libraries: process.libraries().unwrap_or_default().libraries,
         end: Some(stop),
         core,
+        unstable: process.unstable_memory(),
     }
 }
 

@@ -5,7 +5,7 @@ use gdbstub_target::ThreadId;
 use super::{Debugger, Subject};
 use crate::decode::{Gap, Loss};
 use crate::history::{Functions, Position};
-use crate::recover::{ARTIFICIAL_STACK, arm};
+use crate::recover::arm;
 use crate::report::{Causes, Plain, counted};
 
 impl Debugger {
@@ -61,15 +61,8 @@ impl Debugger {
             Some(position) => format!("Replay in progress.  At instruction {position}."),
             None => "At the end of history.".into(),
         });
-        let (is_artificial, lags) =
-            self.frames(thread).map_or((false, false), |frames| (frames.is_artificial, frames.lags));
-        if is_artificial {
-            let range = if self.is_32_bit() { arm::ARTIFICIAL_STACK } else { ARTIFICIAL_STACK };
-            lines.push(format!(
-                "The real stack pointer is not known here. Addresses from {} to {} are artificial.",
-                range.start, range.end
-            ));
-        }
+        let lags = self.frames(thread).is_some_and(|frames| frames.lags);
+        lines.extend(self.explain_artificial_stack(thread));
         if self.is_32_bit() && self.past(thread).is_some() {
             lines.push(format!(
                 "Of cpsr, only the Thumb bit is known here. A register or a caller at {} is unknown.",

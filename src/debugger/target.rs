@@ -59,6 +59,9 @@ impl Target for Debugger {
     fn note_prompt(&mut self) {
         (self.client.was_at_prompt, self.client.knows_of_suspects) = (true, false);
         self.client.had_drifted = self.client.has_drifted;
+        if self.client.knows_stack_is_artificial {
+            self.client.knows_stack_is_artificial = self.explain_artificial_stack(self.current).is_some();
+        }
         self.client.store = None;
         self.client.finish.note_intent(None);
     }
@@ -79,6 +82,7 @@ impl Target for Debugger {
     fn read_registers(&mut self, thread: ThreadId) -> Result<Registers> {
         match self.past_registers(thread) {
             Some(registers) => Ok(registers),
+            None if self.time_of_idle(thread).is_some() && self.may_have_run_unseen(thread) => Ok(Registers::default()),
             None => match &mut self.subject {
                 Subject::Live(live) => live.process.registers(thread),
                 Subject::File(file) => file.registers(thread).cloned().ok_or(Error::Unsupported),

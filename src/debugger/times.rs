@@ -38,6 +38,21 @@ impl Debugger {
         self.positions.get(&thread).copied().or_else(at_end)
     }
 
+    /// Returns the place whose memory a thread with no history shows, while any other is in the past.
+    pub(super) fn time_of_idle(&self, thread: ThreadId) -> Option<(ThreadId, Position)> {
+        if self.history(thread).is_some() {
+            return None;
+        }
+        let (&other, &position) = self.positions.get_key_value(&self.lead()).or(self.positions.first_key_value())?;
+        Some((other, position))
+    }
+
+    /// Whether a thread with no history may have had other registers than it has now.
+    pub(super) fn may_have_run_unseen(&self, thread: ThreadId) -> bool {
+        let is_whole = |history: &History| history.lost_before().is_empty() && history.lost_after().is_empty();
+        !self.histories.get(thread).is_some_and(|history| is_whole(history) && history.first() == Position::FIRST)
+    }
+
     /// The place whose memory a thread shows. It may have waited at its own for long, and the lead says at what moment of
     /// that wait it is.
     pub(super) fn vantage(&self, thread: ThreadId, position: Position) -> (ThreadId, Position) {

@@ -159,12 +159,7 @@ impl Debugger {
         let index = written.filter(|_| is_silent).unwrap_or(index);
         let Watchpoint { address, length, watch, was_readable } = watching.points[index];
         let (before, new) = (befores.swap_remove(index), afters.swap_remove(index));
-        let is_rebuilt = self
-            .past(thread)
-            .and_then(|position| self.frames_at(thread, position, address..address + length))
-            .is_some_and(|frames| (0..length.min(64)).any(|offset| frames.byte(address + offset).is_some()));
         let why = match new {
-            _ if is_rebuilt => Some("GDB is shown the frame as it was built"),
             None if !was_readable => Some("Its value is not known here"),
             _ => None,
         };

@@ -30,6 +30,8 @@ pub struct Frame {
     pub isa: Isa,
     /// The same wherever this activation is on the stack. `None` if it begins and ends within a slice.
     pub id: Option<FrameId>,
+    /// Whether the history goes on to show it returning to its caller.
+    pub returns: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -56,6 +58,7 @@ struct Node {
     tree: u32,
     /// One more than its parent's.
     level: i32,
+    returns: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -73,7 +76,7 @@ enum Tag {
 
 impl Node {
     fn root(tree: u32, level: i32) -> Self {
-        Self { tag: Tag::Unknown, address: Address(0), isa: Isa::A64, parent: FrameId(0), tree, level }
+        Self { tag: Tag::Unknown, address: Address(0), isa: Isa::A64, parent: FrameId(0), tree, level, returns: false }
     }
 
     fn linked(self, kind: FrameKind, isa: Isa, parent: FrameId) -> Self {
@@ -144,7 +147,12 @@ impl Calls {
     pub fn stack(&self, mut inner: Vec<Frame>, top: FrameId, limit: usize) -> Stack {
         inner.truncate(limit);
         let outer = self.walk(top).take(limit - inner.len());
-        inner.extend(outer.map(|(id, kind, _)| Frame { kind, isa: self.node(id).isa, id: Some(id) }));
+        inner.extend(outer.map(|(id, kind, _)| Frame {
+            kind,
+            isa: self.node(id).isa,
+            id: Some(id),
+            returns: self.node(id).returns,
+        }));
         Stack { frames: inner, root: self.root(top) }
     }
 
@@ -245,14 +253,14 @@ impl Calls {
     }
 
     /// Records what has been learnt about the innermost frame, and returns its parent.
-    fn learn(&mut self, kind: FrameKind, isa: Isa) -> FrameId {
+    fn learn(&mut self, kind: FrameKind, isa: Isa, returns: bool) -> FrameId {
         let node = *self.node(self.top);
         let parent = node.link().map(|(_, parent)| parent).unwrap_or_else(|| {
             let root = self.add(Node::root(node.tree, node.level - 1));
             self.roots[(node.tree - self.first_tree) as usize] = root;
             root
         });
-        let learnt = node.linked(kind, isa, parent);
+        let learnt = Node { returns, ..node.linked(kind, isa, parent) };
         match self.top.0.checked_sub(self.first) {
             Some(index) => self.nodes[index as usize] = learnt,
             None => drop(self.elders.insert(self.top, learnt)),
@@ -261,7 +269,7 @@ impl Calls {
     }
 
     fn pop_as(&mut self, kind: FrameKind, isa: Isa) {
-        self.top = self.learn(kind, isa);
+        self.top = self.learn(kind, isa, true);
     }
 
     /// Goes back to the stack that was interrupted most recently, if that was at `place`.
@@ -288,11 +296,11 @@ impl Calls {
             Some(FrameKind::Handler(_)) => self.pop_as(FrameKind::Handler(Some(target)), to.isa),
             None if to.isa.is_signal_trampoline(space, target) => {
                 self.pop_as(FrameKind::Handler(Some(target)), to.isa);
-                self.learn(FrameKind::Interrupted(None), to.isa);
+                self.learn(FrameKind::Interrupted(None), to.isa, false);
             }
             None if follows_call(space, to) => self.pop_as(FrameKind::Call(target), to.isa),
             None if space.is_program_start(target) => {
-                self.learn(FrameKind::Call(target), to.isa);
+                self.learn(FrameKind::Call(target), to.isa, true);
                 self.lose();
             }
             // A smashed return address, or a switch of stacks that we did not recognise.

@@ -131,7 +131,8 @@ impl Cursor {
     /// The same with no more than `limit` frames, for a cost that does not grow with its depth.
     pub fn inner_stack(&mut self, history: &History, position: Position, limit: usize) -> Option<Stack> {
         let (inner, top) = self.calls_at(history, position)?;
-        let frame = |(_, run): (_, Run)| Frame { kind: FrameKind::Call(run.end), isa: run.isa, id: None };
+        let frame =
+            |(_, run): (_, Run)| Frame { kind: FrameKind::Call(run.end), isa: run.isa, id: None, returns: true };
         Some(history.calls.stack(inner.into_iter().map(frame).collect(), top, limit))
     }
 
@@ -165,6 +166,31 @@ impl Cursor {
         };
         let (runs, start) = self.runs(slice);
         Some(open_calls(slice, runs, start, position - slice.first))
+    }
+
+    /// Returns the first or the last of some positions whose pc is one of `addresses`, which are sorted.
+    pub fn find(
+        &mut self,
+        history: &History,
+        positions: Range<Position>,
+        direction: Direction,
+        addresses: &[Address],
+    ) -> Option<Position> {
+        if addresses.is_empty() || positions.is_empty() {
+            return None;
+        }
+        // A search does not look at the position that it starts from.
+        let (mut at, last) = match direction {
+            Direction::Forward => (positions.start - 1, positions.end - 1),
+            Direction::Backward => (positions.end, positions.start),
+        };
+        while if direction == Direction::Forward { at < last } else { at > last } {
+            match self.search(history, at, direction, addresses) {
+                Ok(hit) => return Some(hit).filter(|hit| positions.contains(hit)),
+                Err(searched) => at = searched,
+            }
+        }
+        None
     }
 
     /// Searches one slice for the nearest position beyond `from` whose pc is one of `addresses`, which are sorted.

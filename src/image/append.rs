@@ -16,7 +16,7 @@ const SYMBOL_SIZE: usize = 24;
 
 impl Image {
     /// Adds a symbol table that calls each of `nameless` "??", as GDB does in any case, and a `.debug_frame`. Either is
-    /// left out if it would be empty. The file must not have one already.
+    /// left out if it would be empty. The file must not have a symbol table already, and loses any `.debug_frame`.
     pub fn appended(&self, nameless: &[Range<u64>], debug_frame: &[u8]) -> Option<Vec<u8>> {
         let file = self.object().filter(|file| file.is_64() && file.is_little_endian())?;
         let half = |offset: usize| Some(usize::from(u16::from_le_bytes(*self.bytes.get(offset..)?.first_chunk()?)));
@@ -35,7 +35,9 @@ impl Image {
             let [offset, size] = append(data);
             let name_and_kind = u64::from(kind.0) << 32 | section_names.len() as u64;
             let header = [name_and_kind, 0, 0, offset, size, link_and_info, 1, entry_size];
-            sections.extend(header.map(u64::to_le_bytes).concat());
+            let old = file.section_by_name(name).filter(|_| kind == elf::SHT_PROGBITS);
+            let start = old.map_or(sections.len(), |old| old.index().0 * SECTION_SIZE);
+            sections.splice(start..sections.len().min(start + SECTION_SIZE), header.map(u64::to_le_bytes).concat());
             section_names.extend(name.bytes().chain([0]));
         };
         if !nameless.is_empty() {

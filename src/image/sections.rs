@@ -38,6 +38,24 @@ impl Image {
         present.map(|(start, size)| start..start.saturating_add(size)).collect()
     }
 
+    /// Returns the link-time addresses of its sections of variables.
+    pub fn variables(&self) -> Vec<Range<u64>> {
+        let Some(file) = self.object() else { return Vec::new() };
+        let sections = file
+            .sections()
+            .filter(|section| matches!(section.kind(), SectionKind::Data | SectionKind::UninitializedData));
+        sections.map(|section| section.address()..section.address().saturating_add(section.size())).collect()
+    }
+
+    /// Returns the most room that its thread-local variables can take, with their alignment.
+    pub fn thread_local_size(&self) -> u64 {
+        let Some(file) = self.object() else { return 0 };
+        let sections = file
+            .sections()
+            .filter(|section| matches!(section.kind(), SectionKind::Tls | SectionKind::UninitializedTls));
+        sections.map(|section| section.size().saturating_add(section.align()).min(1 << 32)).sum()
+    }
+
     pub fn debug_frame(&self) -> Vec<u8> {
         self.object().map(|file| contents(&file, ".debug_frame").into()).unwrap_or_default()
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{Address, ArmRow, Content, Function, Layers, Mapping, Module, Saved, SourceLine, UnwindRow};
+use super::{Address, ArmRow, Content, Function, Layers, Mapping, Module, SourceLine, UnwindRow};
 
 /// Immutable: a change to the program's code makes a new space, and history keeps the old one alive.
 #[derive(Debug)]
@@ -147,13 +147,6 @@ impl AddressSpace {
     pub fn unwind_row(&self, address: Address) -> Option<UnwindRow> {
         let module = self.module(address)?;
         module.image.unwind()?.row(module.linked(address))
-    }
-
-    /// Where the function at `address` keeps its caller's value of the register with this DWARF number.
-    pub fn saved_register(&self, address: Address, register: u16) -> Saved {
-        let rule =
-            self.module(address).and_then(|module| module.image.unwind()?.saved(module.linked(address), register));
-        rule.unwrap_or(Saved::Elsewhere)
     }
 
     /// Where an exception that is thrown through the instruction at `site` is first handled in its function.

@@ -99,10 +99,6 @@ impl UnwindTables {
         })
     }
 
-    pub fn saved(&self, address: u64, register: u16) -> Option<Saved> {
-        self.with_rules(address, |_, saved, _| Some(saved(gimli::Register(register))))
-    }
-
     pub fn arm_row(&self, address: u64) -> Option<ArmRow> {
         self.with_rules(address, |cfa, saved, _| {
             Some(ArmRow { cfa: cfa?, saved: std::array::from_fn(|number| saved(gimli::Register(number as u16))) })

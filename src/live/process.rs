@@ -12,7 +12,7 @@ use gdbstub_target::{
 };
 
 use super::Cpus;
-use crate::capture::{CallLog, Entry};
+use crate::capture::{CallLog, Entry, UnstableMemory};
 use crate::image::{Address, AddressSpace, Area};
 
 /// What the user asks of a recording.
@@ -190,6 +190,11 @@ pub trait Process {
 
     /// What its system calls did while it was traced, if that can be known without stopping it.
     fn call_log(&self) -> Option<Rc<RefCell<CallLog>>> {
+        None
+    }
+
+    /// Returns the memory that can change unseen, if every system call has been followed.
+    fn unstable_memory(&self) -> Option<UnstableMemory> {
         None
     }
 

@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use gdbstub_target::aarch64::SP;
 use rustc_hash::FxHashMap;
 
 use super::Process;
-use crate::capture::ProcessState;
-use crate::image::{Address, Area, Keep};
+use crate::capture::{ProcessState, StateReader};
+use crate::image::{Address, AddressSpace, Area, Keep};
 
 const PAGE: usize = 4096;
 type Page = Rc<[u8; PAGE]>;
@@ -33,7 +34,7 @@ pub fn present(process: &mut dyn Process) -> ProcessState {
             .or_insert_with(|| read_page(file.as_ref().filter(|_| is_safe())?, start).map(Rc::new))
             .clone()
     };
-    state.read = Box::new(move |address, buffer| read_pages(address, buffer, &page));
+    state.read = reader(page, &state, process.code());
     state
 }
 
@@ -73,7 +74,7 @@ impl Copier {
         let untouched =
             move |start| area_at(&areas, start).filter(|area| area.keep == Keep::Zero).map(|_| zero.clone());
         let page = move |start: Address| pages.get(&start).cloned().or_else(|| untouched(start));
-        state.read = Box::new(move |address, buffer| read_pages(address, buffer, &page));
+        state.read = reader(page, &state, process.code());
         (state, size)
     }
 }
@@ -107,6 +108,22 @@ fn area_at(areas: &[Area], address: Address) -> Option<&Area> {
 fn read_page(file: &File, start: Address) -> Option<[u8; PAGE]> {
     let mut bytes = [0; PAGE];
     file.read_exact_at(&mut bytes, start.0).ok().map(|()| bytes)
+}
+
+/// Reads from the pages that the process has of its own, and from `code` where it has not written to a file's.
+fn reader(
+    page: impl Fn(Address) -> Option<Page> + 'static,
+    state: &ProcessState,
+    code: Arc<AddressSpace>,
+) -> Box<StateReader> {
+    let areas = state.areas.clone();
+    Box::new(move |address, buffer| match area_at(&areas, address) {
+        Some(area) if area.file.is_some() && !area.writable && !area.shared && area.keep != Keep::All => {
+            let length = (area.range.end - address).min(buffer.len() as u64);
+            code.read(address, &mut buffer[..length as usize])
+        }
+        _ => read_pages(address, buffer, &page),
+    })
 }
 
 fn read_pages(address: Address, buffer: &mut [u8], page: &impl Fn(Address) -> Option<Page>) -> usize {

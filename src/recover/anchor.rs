@@ -6,15 +6,15 @@
 use std::rc::Rc;
 
 use gdbstub_target::Registers;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Layouts;
 use super::outline::Bases;
 use crate::decode::isa::Isa;
-use crate::history::{Frame, FrameId, FrameKind, Stack};
+use crate::history::{Frame, FrameId, FrameKind, Position, Stack};
 use crate::image::{Address, AddressSpace};
 
-/// A thread as it really is at the end of its history.
+/// A thread as it really is at one position.
 pub struct Present<'a> {
     pub registers: &'a Registers,
     /// Fills the start of a buffer, and says how much.
@@ -47,15 +47,75 @@ pub struct Anchors {
     pub(super) frames: FxHashMap<FrameId, Anchor>,
     /// The activations from an unknown end of the call stack outwards, which only the real stack shows.
     pub(super) beyond: FxHashMap<FrameId, Rc<[Anchor]>>,
+    /// Those of the innermost frames at one position, which are too brief to have IDs.
+    pub(super) brief: Option<(Position, Vec<Anchor>)>,
+    /// The frames whose return addresses were still in their slots at the end of history.
+    pub(super) intact: FxHashSet<FrameId>,
+    /// The frames that GDB has seen at artificial addresses. It would not know them at others.
+    artificial: FxHashSet<FrameId>,
     pub(super) bases: Bases,
 }
 
-impl Anchors {
-    /// Longer stacks than this are corrupt, or loop.
-    const LIMIT: usize = 1 << 24;
+/// The anchors of a stack, innermost first.
+#[derive(Default)]
+pub(super) struct Walk {
+    pub found: Vec<Anchor>,
+    /// How many of them lead to their callers by what is really in the registers and slots.
+    pub intact: usize,
+}
 
-    /// `stack` is the call stack at the end of history. If the real stack disagrees with it, nothing is learnt.
+impl Anchors {
+    /// Learns from the real stack at the end of history, where the call stack is `stack`.
     pub fn learn(&mut self, stack: &Stack, present: Present<'_>, layouts: &mut Layouts) {
+        let walk = Self::walk(stack, present, layouts);
+        self.intact = stack.frames.iter().take(walk.intact).filter_map(|frame| frame.id).collect();
+        self.artificial.clear();
+        self.keep(stack, &walk.found);
+    }
+
+    /// Learns from what is known of a thread at an earlier position.
+    pub fn learn_at(&mut self, position: Position, stack: &Stack, present: Present<'_>, layouts: &mut Layouts) {
+        let mut found = Self::walk(stack, present, layouts).found;
+        // Only at the end of history is the stack beyond the trace known to be as its calls left it.
+        found.truncate(stack.frames.len() + 1);
+        if let Some(root) = found.get_mut(stack.frames.len()) {
+            root.kind = None;
+        }
+        if self.is_placed(stack, found.len()) {
+            self.keep(stack, &found);
+            found.truncate(stack.frames.iter().take_while(|frame| frame.id.is_none()).count());
+            self.brief = Some((position, found));
+        }
+    }
+
+    /// Whether the frames from `index` outwards have real places. GDB takes an artificial one there for corruption.
+    fn is_placed(&self, stack: &Stack, index: usize) -> bool {
+        stack.frames.get(index).is_none_or(|frame| frame.id.is_some_and(|id| self.frames.contains_key(&id)))
+    }
+
+    /// Whether the frames of a stack may yet be moved to their real places.
+    pub fn may_move(&self, stack: &Stack) -> bool {
+        !ids(stack).any(|id| self.artificial.contains(&id))
+    }
+
+    /// Notes that GDB is being shown the innermost frames of a stack at artificial addresses.
+    pub fn note_artificial(&mut self, stack: &Stack) {
+        let unplaced = ids(stack).take_while(|id| !self.frames.contains_key(id)).last();
+        self.artificial.extend(unplaced);
+    }
+
+    fn keep(&mut self, stack: &Stack, found: &[Anchor]) {
+        self.bases = Bases::default();
+        let ids = stack.frames.iter().map(|frame| frame.id).chain([Some(stack.root)]);
+        self.frames.extend(ids.zip(found).filter_map(|(id, &anchor)| Some((id?, anchor))));
+        if let Some(beyond) = found.get(stack.frames.len()..)
+            && self.beyond.get(&stack.root).is_none_or(|known| known.len() <= beyond.len())
+        {
+            self.beyond.insert(stack.root, beyond.into());
+        }
+    }
+
+    fn walk(stack: &Stack, present: Present<'_>, layouts: &mut Layouts) -> Walk {
         let Present { registers, read, space, is_32_bit } = present;
         let size = if is_32_bit { 4 } else { 8 };
         // A stack that has overflowed has a quarter of a million frames, so read ahead.
@@ -71,9 +131,9 @@ impl Anchors {
         };
         let thread = &mut Thread { registers, read_word, space };
         if is_32_bit {
-            self.learn_aarch32(stack, thread, &mut layouts.arm);
+            Walk::aarch32(stack, thread, &mut layouts.arm)
         } else {
-            self.learn_aarch64(stack, thread, &mut layouts.aarch64);
+            Walk::aarch64(stack, thread, &mut layouts.aarch64)
         }
     }
 
@@ -81,33 +141,38 @@ impl Anchors {
         self.frames.retain(|&id, _| keep(id));
         self.beyond.retain(|&id, _| keep(id));
     }
+}
 
-    /// `unwind` gives a level's CFA and the level outside it, with the boundary between them.
-    pub(super) fn learn_by<L: Copy>(
-        &mut self,
+/// Returns the IDs of a stack's frames, innermost first, and then that of its root.
+fn ids(stack: &Stack) -> impl Iterator<Item = FrameId> {
+    stack.frames.iter().filter_map(|frame| frame.id).chain([stack.root])
+}
+
+impl Walk {
+    /// Longer stacks than this are corrupt, or loop.
+    const LIMIT: usize = 1 << 24;
+
+    /// `unwind` gives a level's CFA and the level outside it, with the boundary between them. If that disagrees with the
+    /// trace, nothing is found.
+    pub(super) fn by<L: Copy>(
         stack: &Stack,
         mut level: Option<L>,
         mut unwind: impl FnMut(L, Option<Frame>) -> Option<(Address, Option<(FrameKind, Isa, L)>)>,
-    ) {
+    ) -> Self {
         let mut found = Vec::new();
         while let Some(inner) = level.filter(|_| found.len() < Self::LIMIT) {
             let traced = stack.frames.get(found.len()).copied();
             let Some((cfa, outer)) = unwind(inner, traced) else { break };
             match (traced, outer) {
-                (Some(traced), Some((real, ..))) if contradicts(traced.kind, real) => return,
-                (Some(_), None) => return,
+                (Some(traced), Some((real, ..))) if contradicts(traced.kind, real) => return Self::default(),
+                (Some(_), None) => return Self::default(),
                 _ => {}
             }
             let (kind, isa) = outer.map_or((None, Isa::A64), |(kind, isa, _)| (Some(kind), isa));
             found.push(Anchor { cfa, kind, isa });
             level = outer.map(|(.., level)| level);
         }
-        self.bases = Bases::default();
-        let ids = stack.frames.iter().map(|frame| frame.id).chain([Some(stack.root)]);
-        self.frames.extend(ids.zip(&found).filter_map(|(id, &anchor)| Some((id?, anchor))));
-        if let Some(beyond) = found.get(stack.frames.len()..) {
-            self.beyond.insert(stack.root, beyond.into());
-        }
+        Self { intact: found.len(), found }
     }
 }
 

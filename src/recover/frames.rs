@@ -14,19 +14,32 @@ use crate::image::{Address, AddressSpace};
 
 /// Who the frames are for.
 #[derive(Clone, Copy)]
-pub struct Request {
+pub struct Request<'a> {
     /// Whether that is a GDB which is debugging 32-bit Arm.
     pub is_32_bit: bool,
     /// Whether it has loaded the unwinder in gdb/etmdb.py.
     pub has_unwinder: bool,
     /// How many of the innermost frames it needs at least.
     pub reach: usize,
+    /// The registers whose true values are known.
+    pub known: &'a Registers,
+}
+
+/// How far a slot can be taken for what was really in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SlotKind {
+    /// It is part of a table or a trampoline that the program has no other value for.
+    Fixed,
+    /// A function saved this, and later returned by it or still had it at the end of history.
+    Checked,
+    /// A function saved this. It may since have been overwritten.
+    Saved,
 }
 
 pub struct Frames {
     pub registers: Registers,
     /// A word at each address.
-    pub(super) slots: BTreeMap<Address, u64>,
+    pub(super) slots: BTreeMap<Address, (SlotKind, u64)>,
     word_size: usize,
     /// Whether sp is in the artificial stack.
     pub is_artificial: bool,
@@ -40,22 +53,17 @@ pub struct Frames {
     pub misread: Range<Address>,
     /// The registers that would do the same.
     pub misleading: Vec<Register>,
-    /// Those of the frames that are in their real places, from the innermost to the first that is not.
-    pub(super) activations: Vec<Activation>,
+    /// Whether x29 or x30 is known not to be as the calls have left it.
+    pub has_smashed_register: bool,
+    /// Whether the innermost frame's return address is known to have lasted until it was used, or to the end.
+    pub is_link_checked: bool,
     /// Where frames may be that have been left out.
     pub(super) unbuilt: [Range<Address>; 2],
 }
 
-pub(super) struct Activation {
-    /// The instruction that it is at, or the call that it is in.
-    pub site: Address,
-    pub cfa: Address,
-    pub return_address: Option<Address>,
-}
-
 impl Frames {
     pub(super) fn of_words(word_size: usize) -> Self {
-        let (registers, slots, return_addresses, true_to_scale, misread, misleading, activations) = Default::default();
+        let (registers, slots, return_addresses, true_to_scale, misread, misleading) = Default::default();
         Self {
             registers,
             slots,
@@ -66,7 +74,8 @@ impl Frames {
             true_to_scale,
             misread,
             misleading,
-            activations,
+            has_smashed_register: false,
+            is_link_checked: false,
             unbuilt: Default::default(),
         }
     }
@@ -77,7 +86,7 @@ impl Frames {
         (history, position): (&History, Position),
         anchors: &mut Anchors,
         layouts: &mut Layouts,
-        request: Request,
+        request: Request<'_>,
     ) -> Option<Self> {
         let (address, space) = (cursor.pc(history, position)?, history.space_at(position)?);
         let isa = cursor.isa(history, position).or((!request.is_32_bit).then_some(Isa::A64))?;
@@ -95,7 +104,12 @@ impl Frames {
         anchors: &mut Anchors,
         layouts: &mut Layouts,
     ) -> Vec<Address> {
-        let request = Request { is_32_bit: pc.isa != Isa::A64, has_unwinder: true, reach: usize::MAX };
+        let request = Request {
+            is_32_bit: pc.isa != Isa::A64,
+            has_unwinder: true,
+            reach: usize::MAX,
+            known: &Registers::default(),
+        };
         let frames = Self::build(pc, anchors.whole_outline(stack), space, layouts, request);
         frames.map(|frames| frames.return_addresses).unwrap_or_default()
     }
@@ -106,13 +120,13 @@ impl Frames {
         mut outline: Outline<'_>,
         space: &AddressSpace,
         layouts: &mut Layouts,
-        Request { is_32_bit, has_unwinder, .. }: Request,
+        request: Request<'_>,
     ) -> Option<Self> {
         outline.end_at_debugger(space);
-        if is_32_bit {
-            Self::aarch32(pc, outline, space, &mut layouts.arm, has_unwinder)
+        if request.is_32_bit {
+            Self::aarch32(pc, outline, space, &mut layouts.arm, request.has_unwinder)
         } else {
-            Self::aarch64(pc, outline, space, &mut layouts.aarch64, has_unwinder)
+            Self::aarch64(pc, outline, space, &mut layouts.aarch64, request)
         }
     }
 
@@ -121,13 +135,18 @@ impl Frames {
         self.unbuilt.iter().any(|span| addresses.start < span.end && span.start < addresses.end)
     }
 
-    /// The byte at an address, if that is in a slot.
-    pub fn byte(&self, address: Address) -> Option<u8> {
-        let (start, value) = self.slots.range(..=address).next_back()?;
-        value.to_le_bytes()[..self.word_size].get(usize::try_from(address - *start).ok()?).copied()
+    /// Returns the byte at an address, if that is in a slot.
+    pub fn slot_byte(&self, address: Address) -> Option<(SlotKind, u8)> {
+        let (&start, &(kind, value)) = self.slots.range(..=address).next_back()?;
+        Some((kind, *value.to_le_bytes()[..self.word_size].get(usize::try_from(address - start).ok()?)?))
     }
 
-    pub(super) fn add_slot(&mut self, address: Address, value: u64) {
-        self.slots.insert(address, value);
+    /// Whether some addresses are those of exactly one slot.
+    pub fn is_slot(&self, addresses: Range<Address>) -> bool {
+        addresses.end - addresses.start == self.word_size as u64 && self.slots.contains_key(&addresses.start)
+    }
+
+    pub(super) fn add_slot(&mut self, address: Address, kind: SlotKind, value: u64) {
+        self.slots.insert(address, (kind, value));
     }
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::Anchors;
+use super::{Anchors, SlotKind};
 use crate::decode::isa::Isa;
 use crate::history::{Cursor, FrameId, FrameKind, History, Position, Stack};
 use crate::image::{Address, AddressSpace};
@@ -26,7 +26,15 @@ pub(super) struct Boundary {
     pub isa: Isa,
     /// Where the activation really is.
     pub cfa: Option<Address>,
+    /// Whether its return address is known to have lasted until it was used, or to the end of history.
+    pub is_checked: bool,
     key: Option<Key>,
+}
+
+impl Boundary {
+    pub fn slot_kind(&self) -> SlotKind {
+        if self.is_checked { SlotKind::Checked } else { SlotKind::Saved }
+    }
 }
 
 /// What the frames outside one hand down to it.
@@ -111,27 +119,39 @@ impl<'a> Outline<'a> {
 
 impl Anchors {
     /// The activations that the trace shows, and then those that only the real stack does.
-    fn boundaries<'a>(&'a self, stack: Option<&'a Stack>) -> impl Iterator<Item = Boundary> + 'a {
-        let traced = stack.into_iter().flat_map(|stack| &stack.frames).map(|frame| {
-            let anchor = frame.id.and_then(|id| self.frames.get(&id));
+    fn boundaries<'a>(
+        &'a self,
+        stack: Option<&'a Stack>,
+        position: Option<Position>,
+    ) -> impl Iterator<Item = Boundary> + 'a {
+        let brief = self.brief.as_ref().filter(|(at, _)| Some(*at) == position).map_or(&[][..], |(_, anchors)| anchors);
+        let traced = stack.into_iter().flat_map(|stack| &stack.frames).enumerate().map(|(index, frame)| {
+            let anchor = frame.id.map_or(brief.get(index), |id| self.frames.get(&id));
+            let is_checked = frame.returns || frame.id.is_some_and(|id| self.intact.contains(&id));
             let (kind, isa) = match (frame.kind, anchor.and_then(|anchor| Some((anchor.kind?, anchor.isa)))) {
                 (FrameKind::Handler(None) | FrameKind::Interrupted(None), Some(real)) => real,
                 _ => (frame.kind, frame.isa),
             };
-            Boundary { kind: Some(kind), isa, cfa: anchor.map(|anchor| anchor.cfa), key: frame.id.map(|id| (id, None)) }
+            Boundary {
+                kind: Some(kind),
+                isa,
+                cfa: anchor.map(|anchor| anchor.cfa),
+                is_checked,
+                key: frame.id.map(|id| (id, None)),
+            }
         });
         let beyond = stack.and_then(|stack| Some((stack.root, self.beyond.get(&stack.root)?)));
         let beyond = beyond.into_iter().flat_map(|(root, anchors)| {
             anchors.iter().enumerate().map(move |(index, anchor)| {
                 let key = Some((root, Some(index)));
-                Boundary { kind: anchor.kind, isa: anchor.isa, cfa: Some(anchor.cfa), key }
+                Boundary { kind: anchor.kind, isa: anchor.isa, cfa: Some(anchor.cfa), is_checked: true, key }
             })
         });
-        traced.chain(beyond).chain([Boundary { kind: None, isa: Isa::A64, cfa: None, key: None }])
+        traced.chain(beyond).chain([Boundary { kind: None, isa: Isa::A64, cfa: None, is_checked: false, key: None }])
     }
 
     pub(super) fn whole_outline(&mut self, stack: &Stack) -> Outline<'_> {
-        let boundaries = self.boundaries(Some(stack)).collect();
+        let boundaries = self.boundaries(Some(stack), None).collect();
         Outline::new(boundaries, None, &mut self.bases)
     }
 
@@ -150,7 +170,7 @@ impl Anchors {
         let mut limit = reach.saturating_add(2 * STRIDE);
         loop {
             let stack = cursor.inner_stack(history, position, limit);
-            let mut boundaries: Vec<_> = self.boundaries(stack.as_ref()).take(limit).collect();
+            let mut boundaries: Vec<_> = self.boundaries(stack.as_ref(), Some(position)).take(limit).collect();
             let known = |(index, boundary): (_, &Boundary)| Some((index, self.bases.known.get(&boundary.key?)?));
             let cut = boundaries.iter().enumerate().skip(reach).find_map(known);
             if cut.is_some() || boundaries.len() < limit {

@@ -3,6 +3,7 @@
 mod access;
 mod backtraces;
 mod cases;
+mod changing_memory;
 mod cli;
 mod commands;
 mod connections;
@@ -28,5 +29,6 @@ mod stepping;
 mod support;
 mod tools;
 mod traces;
+mod true_frames;
 mod values;
 mod watchpoints;

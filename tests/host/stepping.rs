@@ -151,8 +151,8 @@ fn the_backtrace_before_a_smashed_return_is_the_true_one() {
     gdb.expect("continue", &["414141414141"]);
     gdb.run("reverse-stepi");
     gdb.expect("x/i $pc", &["\tret"]);
-    assert_eq!(stack(&mut gdb), "victim main");
-    gdb.expect("monitor info record", &["(0 gaps)", "are artificial"]);
+    gdb.expect("monitor record backtrace", &["#0 ", " in victim ", "#1 ", " in main "]);
+    assert!(!gdb.expect("monitor info record", &["(0 gaps)"]).contains("artificial"));
     gdb.run_all(&["tbreak fill", "reverse-continue"]);
     assert_eq!(stack(&mut gdb), "fill overrun victim main");
 }

@@ -208,8 +208,12 @@ impl Core {
                 writable: segment.flags & elf::PF_W.0 != 0,
                 executable: segment.flags & elf::PF_X.0 != 0,
                 shared: file.is_some() && !is_loaded,
+                keep: match (segment.bytes.len(), &file) {
+                    (0, _) => Keep::Nothing,
+                    (..=4096, Some((_, 0))) => Keep::Headers,
+                    _ => Keep::All,
+                },
                 file,
-                keep: Keep::All,
             }
         };
         let (areas, core) = (self.segments.iter().map(area).collect(), self.clone());

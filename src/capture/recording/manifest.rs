@@ -36,6 +36,18 @@ pub struct Manifest {
     pub filters: Vec<Filter>,
     pub tracers: Vec<Vec<Tracer>>,
     pub journal: Vec<Entry>,
+    /// Absent unless the recorder followed every system call.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unstable: Option<Unstable>,
+}
+
+/// The memory that could change with no store in the trace, as ranges of addresses.
+#[derive(Serialize, Deserialize)]
+pub struct Unstable {
+    pub unprotected: Vec<[Hex; 2]>,
+    pub volatile: Vec<[Hex; 2]>,
+    /// By thread.
+    pub call_outputs: BTreeMap<u32, Vec<[Hex; 2]>>,
 }
 
 impl Manifest {

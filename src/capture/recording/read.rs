@@ -8,9 +8,11 @@ use std::sync::Arc;
 use anyhow::{Context, bail};
 use bytes::Bytes;
 use gdbstub_target::{Signal, Stop, StopReason, ThreadId};
+use rangemap::RangeSet;
 
 use super::manifest::{self, Label, Manifest, NEWEST_VERSION};
 use super::{CORE, MANIFEST};
+use crate::capture::UnstableMemory;
 use crate::capture::fields::section;
 use crate::capture::images::Images;
 use crate::capture::{Capture, Core, Entry, InputOptions, Journal, Order, Period, ThreadCode, limits};
@@ -69,6 +71,7 @@ pub fn open(bytes: &Bytes, options: &InputOptions) -> anyhow::Result<Capture> {
         recorded_process: Some(main.0),
         programs: programs.filter_map(|(pid, path)| Some((pid, path.as_ref()?.into()))).collect(),
         core,
+        unstable: manifest.unstable.as_ref().map(unstable_memory),
         end: manifest.end.map(|end| match end {
             manifest::End::Signal { thread, signal } => {
                 Stop { thread: ThreadId(thread), reason: StopReason::Signal(Signal(signal)) }
@@ -253,4 +256,15 @@ fn tracer(saved: &manifest::Tracer) -> Option<Tracer> {
         _ => return None,
     };
     protocol.unsupported().is_none().then_some(Tracer { id: TraceId(saved.id), protocol })
+}
+
+fn unstable_memory(unstable: &manifest::Unstable) -> UnstableMemory {
+    let set = |ranges: &[[manifest::Hex; 2]]| -> RangeSet<u64> {
+        ranges.iter().map(|[start, end]| start.0..end.0).filter(|range| !range.is_empty()).collect()
+    };
+    UnstableMemory {
+        unprotected: set(&unstable.unprotected),
+        volatile: set(&unstable.volatile),
+        call_outputs: unstable.call_outputs.iter().map(|(&thread, outputs)| (ThreadId(thread), set(outputs))).collect(),
+    }
 }

@@ -9,10 +9,12 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use gdbstub_target::{Library, Stop, StopReason, ThreadId};
+use rangemap::RangeSet;
 
 use super::destination::Watcher;
 use super::manifest::{self, Hex, Manifest};
 use super::{CORE, Destination, MANIFEST};
+use crate::capture::UnstableMemory;
 use crate::capture::core_file::ReadMemory;
 use crate::capture::perf::{PerfWriter, slices};
 use crate::capture::{CoreSource, Entry, Journal, ThreadCode};
@@ -36,6 +38,7 @@ pub struct Recording {
     pub libraries: Vec<Library>,
     pub end: Option<Stop>,
     pub core: Option<CoreSource>,
+    pub unstable: Option<UnstableMemory>,
 }
 
 impl Recording {
@@ -166,6 +169,7 @@ impl Recording {
                 _ => None,
             }),
             has_core: self.core.is_some(),
+            unstable: self.unstable.as_ref().map(describe_unstable),
             ..Manifest::default()
         }
     }
@@ -332,4 +336,13 @@ fn append_core(out: &mut (impl Write + Seek), core: &CoreSource, read: ReadMemor
     out.seek(SeekFrom::Start(start - BLOCK))?;
     out.write_all(header.as_bytes())?;
     out.seek(SeekFrom::Start(start + size.next_multiple_of(BLOCK))).map(drop)
+}
+
+fn describe_unstable(unstable: &UnstableMemory) -> manifest::Unstable {
+    let list = |ranges: &RangeSet<u64>| ranges.iter().map(|range| [Hex(range.start), Hex(range.end)]).collect();
+    manifest::Unstable {
+        unprotected: list(&unstable.unprotected),
+        volatile: list(&unstable.volatile),
+        call_outputs: unstable.call_outputs.iter().map(|(thread, outputs)| (thread.0, list(outputs))).collect(),
+    }
 }

@@ -5,10 +5,9 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::Bytes;
 use gdbstub_target::ThreadId;
 
-use super::{CLONE_PARENT_SETTID, Count, is_error, number, outputs};
+use super::flags::{CLONE_PARENT_SETTID, MADV_FREE};
+use super::{number, outputs, written_ranges};
 use crate::image::Address;
-
-const CLONE_CHILD_CLEARTID: u64 = 0x0020_0000;
 
 /// A call as it was seen to return.
 #[derive(Debug)]
@@ -43,15 +42,16 @@ pub struct CallLog {
     /// Oldest first, each with its size.
     order: VecDeque<((ThreadId, u64), usize)>,
     size: usize,
-    /// The word that the kernel clears when each thread exits.
-    exit_words: BTreeMap<ThreadId, Address>,
 }
 
 impl CallLog {
     const CAPACITY: usize = 32 << 20;
 
-    /// A bit for each argument of a call that may point to an output.
+    /// Returns a bit for each argument of a call that may point to an output, or to the name of a file that it opens.
     pub fn pointers(number: u64) -> u32 {
+        if number == number::OPENAT {
+            return 1 << 1;
+        }
         // These values reach every arm of the calls that look at an argument.
         let all = [0, 5, 0x5401, CLONE_PARENT_SETTID].into_iter().filter_map(|value| outputs(number, |_| Some(value)));
         all.flatten().fold(0, |mask, output| mask | 1 << output.pointer)
@@ -62,20 +62,13 @@ impl CallLog {
     }
 
     pub fn returned(&mut self, thread: ThreadId, Return { number, arguments, result, previous_break, copies }: Return) {
-        let ranges = outputs(number, |index| Some(arguments[index])).unwrap_or_default().into_iter().map(|output| {
-            let count = match output.count {
-                Count::One => 1,
-                Count::Argument(index) => arguments[index],
-                Count::Result(_) if is_error(result) => 0,
-                Count::Result(limit) => result.min(arguments[limit]),
-            };
-            (arguments[output.pointer], count.saturating_mul(output.unit))
-        });
+        let ranges = written_ranges(number, arguments, Some(result)).unwrap_or_default();
+        let ranges = ranges.into_iter().map(|range| (range.start, range.end - range.start));
         let pages = match number {
             // A heap that grows keeps what was in the rest of its last page.
             number::BRK => previous_break.map(|start| (start, result.saturating_sub(start))),
             number::MMAP => Some((result, arguments[1])),
-            number::MADVISE => Some((arguments[0], arguments[1])),
+            number::MADVISE if arguments[2] != MADV_FREE => Some((arguments[0], arguments[1])),
             _ => None,
         };
         let copied = |(start, length): (u64, u64)| {
@@ -83,13 +76,6 @@ impl CallLog {
             Some((*address, Bytes::copy_from_slice(&bytes[..length.min(bytes.len() as u64) as usize])))
         };
         let buffers: Vec<_> = ranges.chain(pages).filter_map(copied).collect();
-        match number {
-            number::SET_TID_ADDRESS => drop(self.exit_words.insert(thread, Address(arguments[0]))),
-            number::CLONE if arguments[0] & CLONE_CHILD_CLEARTID != 0 && !is_error(result) => {
-                self.exit_words.insert(ThreadId(result as u32), Address(arguments[4]));
-            }
-            _ => {}
-        }
         let size = 256 + buffers.iter().map(|(_, bytes)| bytes.len()).sum::<usize>();
         let key = (thread, self.counts.get(&thread).copied().unwrap_or(0));
         self.calls.insert(key, Call { number, first_argument: arguments[0], result, buffers, previous_break });
@@ -109,9 +95,5 @@ impl CallLog {
     /// Calls are numbered from one.
     pub fn call(&self, thread: ThreadId, ordinal: u64) -> Option<&Call> {
         self.calls.get(&(thread, ordinal))
-    }
-
-    pub fn exit_word(&self, thread: ThreadId) -> Option<Address> {
-        self.exit_words.get(&thread).copied()
     }
 }

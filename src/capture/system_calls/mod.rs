@@ -2,14 +2,31 @@
 
 mod call_log;
 
-pub use self::call_log::{Call, CallLog, Return};
+use std::ops::Range;
 
-/// The calls that do more than fill buffers.
+pub use self::call_log::{Call, CallLog, Return};
+use self::flags::{CLONE_PARENT_SETTID, CLONE_PIDFD};
+
+/// The calls that are known by name.
 pub mod number {
+    pub const IO_SETUP: u64 = 0;
+    pub const IO_SUBMIT: u64 = 2;
+    pub const OPENAT: u64 = 56;
+    pub const LSEEK: u64 = 62;
+    pub const WRITE: u64 = 64;
+    pub const WRITEV: u64 = 66;
+    pub const PWRITE64: u64 = 68;
+    pub const PWRITEV: u64 = 70;
     pub const EXIT: u64 = 93;
+    pub const EXIT_GROUP: u64 = 94;
     pub const SET_TID_ADDRESS: u64 = 96;
+    pub const FUTEX: u64 = 98;
+    pub const NANOSLEEP: u64 = 101;
+    pub const CLOCK_NANOSLEEP: u64 = 115;
+    pub const SCHED_YIELD: u64 = 124;
     pub const RT_SIGRETURN: u64 = 139;
     pub const SHMAT: u64 = 196;
+    pub const SHMDT: u64 = 197;
     pub const BRK: u64 = 214;
     pub const MUNMAP: u64 = 215;
     pub const MREMAP: u64 = 216;
@@ -19,8 +36,28 @@ pub mod number {
     pub const MPROTECT: u64 = 226;
     pub const MADVISE: u64 = 233;
     pub const EXECVEAT: u64 = 281;
+    pub const USERFAULTFD: u64 = 282;
     pub const RSEQ: u64 = 293;
+    pub const IO_URING_SETUP: u64 = 425;
+    pub const IO_URING_ENTER: u64 = 426;
     pub const CLONE3: u64 = 435;
+}
+
+/// The traced machine's flags, which need not be those of the host's C library.
+pub mod flags {
+    pub const O_ACCMODE: u64 = 3;
+    pub const PROT_WRITE: u64 = 2;
+    pub const MAP_SHARED: u64 = 0x01;
+    pub const MAP_ANONYMOUS: u64 = 0x20;
+    pub const MADV_FREE: u64 = 8;
+    pub const CLONE_VM: u64 = 0x100;
+    pub const CLONE_PIDFD: u64 = 0x1000;
+    pub const CLONE_VFORK: u64 = 0x4000;
+    pub const CLONE_THREAD: u64 = 0x1_0000;
+    pub const CLONE_SETTLS: u64 = 0x8_0000;
+    pub const CLONE_PARENT_SETTID: u64 = 0x10_0000;
+    pub const CLONE_CHILD_CLEARTID: u64 = 0x20_0000;
+    pub const CLONE_CHILD_SETTID: u64 = 0x100_0000;
 }
 
 /// `count` units of `unit` bytes, at the address in one argument.
@@ -104,15 +141,28 @@ pub fn outputs(number: u64, argument: impl Fn(usize) -> Option<u64>) -> Option<V
         260 => vec![one(1, 4), one(3, 144)],   // wait4
         261 => vec![one(3, 16)],               // prlimit64
         291 => vec![one(4, 256)],              // statx
+        // With either flag, the kernel stores an `int` through the third argument.
         number::CLONE if argument(0)? & (CLONE_PARENT_SETTID | CLONE_PIDFD) != 0 => vec![one(2, 4)],
         number::CLONE => vec![],
         _ => return None,
     })
 }
 
-/// With either, the kernel stores an `int` through the third argument.
-const CLONE_PIDFD: u64 = 0x1000;
-const CLONE_PARENT_SETTID: u64 = 0x0010_0000;
+/// Returns what a call has written, or the most that it may write if it has no result yet. `None` if that may be anything.
+pub fn written_ranges(number: u64, arguments: [u64; 6], result: Option<u64>) -> Option<Vec<Range<u64>>> {
+    let range = |output: Output| {
+        let count = match (output.count, result) {
+            (Count::One, _) => 1,
+            (Count::Argument(index), _) | (Count::Result(index), None) => arguments[index],
+            (Count::Result(_), Some(result)) if is_error(result) => 0,
+            (Count::Result(limit), Some(result)) => result.min(arguments[limit]),
+        };
+        let start = arguments[output.pointer];
+        start..start.saturating_add(count.saturating_mul(output.unit))
+    };
+    let outputs = outputs(number, |index| Some(arguments[index]))?;
+    Some(outputs.into_iter().map(range).filter(|range| range.start != 0).collect())
+}
 
 /// For TCGETS, TCSETS and its variants, TIOCGWINSZ, and FIONREAD. A device may do anything with another request.
 fn ioctl_size(request: u32) -> Option<u64> {

@@ -33,7 +33,7 @@ pub enum Event {
     Thread(ThreadId),
     Translate { number: u32, address: Address, isa: Option<Isa>, count: u32, code: Vec<u16> },
     Helper,
-    Call,
+    Call { number: u64, arguments: [u64; 6] },
     Return(Box<Return>),
     Exiting { is_group: bool },
     Unmap(Range<Address>),
@@ -209,7 +209,7 @@ impl Reader<'_> {
                 }
             }
             HELPER => Event::Helper,
-            CALL => Event::Call,
+            CALL => Event::Call { number: self.long(), arguments: [(); 6].map(|()| self.long()) },
             RETURN => Event::Return(Box::new(self.call_return())),
             EXITING => Event::Exiting { is_group: self.word() != 0 },
             UNMAP => Event::Unmap(self.pages()),

@@ -29,6 +29,11 @@ impl Code {
         self.generation
     }
 
+    /// Returns the ELF files alone, without what the program has generated or patched.
+    pub fn files(&self) -> &AddressSpace {
+        &self.files
+    }
+
     pub fn space(&mut self) -> Arc<AddressSpace> {
         let space = self.space.take().unwrap_or_else(|| {
             let patches: Vec<_> = self.patches.iter().collect();

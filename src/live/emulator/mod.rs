@@ -20,6 +20,7 @@ mod registers;
 mod smaps;
 mod stub;
 mod target;
+mod unstable;
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
@@ -47,7 +48,7 @@ use self::qemu::Qemu;
 use self::recorder::Recorder;
 use self::registers::Layout;
 use super::{Process, TraceOptions, TraceSetup, link_map};
-use crate::capture::{CallLog, Entry};
+use crate::capture::{CallLog, Entry, UnstableMemory};
 use crate::image::{Address, AddressSpace, Area};
 
 /// The default sink, whose buffer is in memory and can have any size.
@@ -241,7 +242,10 @@ impl Process for Emulator {
     }
 
     fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
-        self.control()?.stub.write_memory(address, bytes)
+        let control = self.control()?;
+        control.stub.write_memory(address, bytes)?;
+        control.recorder.note_writable(address..address + bytes.len() as u64);
+        Ok(())
     }
 
     fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
@@ -407,6 +411,10 @@ impl Process for Emulator {
 
     fn take_trace(&mut self) -> Vec<Entry> {
         self.control.recorder.take().into_iter().map(Entry::Trace).collect()
+    }
+
+    fn unstable_memory(&self) -> Option<UnstableMemory> {
+        Some(self.control.recorder.unstable_memory())
     }
 
     fn call_log(&self) -> Option<Rc<RefCell<CallLog>>> {

@@ -9,14 +9,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
+use nix::sys::mman::ProtFlags;
 
 use super::channel::{Corrupt, Event, HELPER_PAGE};
 use super::code::Code;
 use super::mappings::Mappings;
 use super::model::{Block, Exception, Flow, Model, Options};
 use super::names::Names;
-use crate::capture::CallLog;
+use super::unstable::MemoryWatch;
 use crate::capture::system_calls::number;
+use crate::capture::{CallLog, UnstableMemory};
 use crate::decode::isa::Isa;
 use crate::decode::{Chunk, Place};
 use crate::image::{Address, AddressSpace};
@@ -50,11 +52,13 @@ pub struct Recorder {
     pub calls: Rc<RefCell<CallLog>>,
     pub names: Names,
     pub mappings: Mappings,
+    memory: MemoryWatch,
 }
 
 impl Recorder {
     pub fn new(pid: u32, program: String, code: Code) -> Self {
         Self {
+            memory: MemoryWatch::new(code.files().modules()),
             code,
             translations: Vec::new(),
             isas: HashMap::new(),
@@ -76,6 +80,15 @@ impl Recorder {
 
     pub fn code(&mut self) -> Arc<AddressSpace> {
         self.code.space()
+    }
+
+    pub fn unstable_memory(&self) -> UnstableMemory {
+        self.memory.report()
+    }
+
+    /// Notes that some memory can be written, or has been by a debugger, even if it was loaded read-only.
+    pub fn note_writable(&mut self, range: Range<Address>) {
+        self.memory.note_writable(range.start.0..range.end.0, self.code.files());
     }
 
     /// The first SVC that the program came to. It is in the program or its loader, so it stays mapped.
@@ -156,6 +169,7 @@ impl Recorder {
                 self.thread = thread;
                 self.thread_is_hidden = self.hidden.contains(&thread);
                 self.names.note_running(thread);
+                self.memory.note_running(thread);
             }
             Event::Translate { number, address, isa, count, code } => {
                 let isa = isa.or_else(|| self.isas.get(&(address, code.get(..2)?.to_vec())).copied());
@@ -180,11 +194,17 @@ impl Recorder {
                     Place { address: Address(HELPER_PAGE), isa: Isa::A32 },
                 );
             }
-            Event::Call => self.calls.borrow_mut().entered(self.thread),
+            Event::Call { number, arguments } => {
+                self.memory.note_call(self.thread, number, arguments);
+                self.calls.borrow_mut().entered(self.thread);
+            }
             Event::Return(call) => {
                 let is_thread = call.arguments[0] & libc::CLONE_THREAD as u64 != 0;
                 self.has_forked |= call.number == number::CLONE && !is_thread && call.result as i64 > 0;
-                self.calls.borrow_mut().returned(self.thread, *call);
+                self.memory.note_return(self.thread, &call, self.code.files());
+                if self.is_on() {
+                    self.calls.borrow_mut().returned(self.thread, *call);
+                }
             }
             Event::Exiting { is_group: false } => self.names.note_exit(self.thread, self.is_on()),
             Event::Exiting { is_group: true } => self.names.note_exit_of_all(self.is_on()),
@@ -197,7 +217,12 @@ impl Recorder {
                 self.unmap(&to);
                 self.mappings.remap(from, to);
             }
-            Event::Protect { range, protection } => self.mappings.protect(range, protection),
+            Event::Protect { range, protection } => {
+                if protection.contains(ProtFlags::PROT_WRITE) {
+                    self.note_writable(range.clone());
+                }
+                self.mappings.protect(range, protection);
+            }
             Event::Break(address) => self.mappings.note_break(address),
             Event::Map { range, offset, descriptor, executable } => self.map(range, offset, descriptor, executable),
         }
@@ -252,6 +277,7 @@ impl Recorder {
     fn map(&mut self, range: Range<Address>, offset: u64, descriptor: u32, executable: bool) {
         let file = PathBuf::from(format!("/proc/{}/fd/{descriptor}", self.thread));
         let path = fs::read_link(&file).unwrap_or_default();
+        self.memory.note_file(range.start.0..range.end.0, &file, executable);
         if executable || !self.code.is_part_of_module(range.start, &path) {
             self.unmap(&range);
         }

@@ -9,7 +9,7 @@ use crate::decode::isa::Isa;
 use crate::decode::isa::a64::{self, INSTRUCTION_SIZE};
 use crate::history::{FrameKind, Stack};
 use crate::image::{Address, Saved};
-use crate::recover::anchor::{Anchors, Thread};
+use crate::recover::anchor::{Thread, Walk};
 
 /// The registers of one frame.
 #[derive(Clone, Copy)]
@@ -20,18 +20,27 @@ struct Level {
     sp: Address,
     fp: Option<u64>,
     lr: Option<u64>,
+    /// Whether `pc` is taken from the trace, because the real return address is another or is not known.
+    is_by_trace: bool,
 }
 
-impl Anchors {
-    pub(in crate::recover) fn learn_aarch64(&mut self, stack: &Stack, present: &mut Thread<'_>, layouts: &mut Layouts) {
+impl Walk {
+    pub(in crate::recover) fn aarch64(stack: &Stack, present: &mut Thread<'_>, layouts: &mut Layouts) -> Self {
         let register = |register| present.registers.get_u64(register);
-        let (Some(pc), Some(sp)) = (register(PC), register(SP)) else { return };
-        let innermost =
-            Some(Level { pc: Address(pc), returns: false, sp: Address(sp), fp: register(FP), lr: register(LR) });
-        self.learn_by(stack, innermost, |inner, traced| {
+        let (Some(pc), Some(sp)) = (register(PC).map(Address), register(SP).map(Address)) else {
+            return Self::default();
+        };
+        let innermost = Level { pc, returns: false, sp, fp: register(FP), lr: register(LR), is_by_trace: false };
+        let (mut intact, mut is_smashed) = (0, false);
+        let walk = Self::by(stack, Some(innermost), |inner, traced| {
             let (cfa, outer) = unwind(inner, traced.map(|frame| frame.kind), present, layouts)?;
+            is_smashed |= outer.is_some_and(|(_, level)| level.is_by_trace);
+            intact += usize::from(!is_smashed);
+            // Beyond the trace there is only the stack, and what has smashed part of that may have smashed more.
+            let outer = outer.filter(|_| traced.is_some() || !is_smashed);
             Some((cfa, outer.map(|(kind, level)| (kind, Isa::A64, level))))
         });
+        Self { intact: walk.intact.min(intact), ..walk }
     }
 }
 
@@ -47,8 +56,14 @@ fn unwind(
     let in_trampoline = [inner.pc, inner.pc - INSTRUCTION_SIZE].iter().any(|&pc| a64::is_signal_trampoline(space, pc));
     if matches!(traced, Some(FrameKind::Interrupted(_))) || traced.is_none() && in_trampoline {
         let (pc, sp) = (Address(read(inner.sp + sigframe::PC)?), Address(read(inner.sp + sigframe::SP)?));
-        let level =
-            Level { pc, returns: false, sp, fp: read(inner.sp + sigframe::FP), lr: read(inner.sp + sigframe::LR) };
+        let level = Level {
+            pc,
+            returns: false,
+            sp,
+            fp: read(inner.sp + sigframe::FP),
+            lr: read(inner.sp + sigframe::LR),
+            is_by_trace: false,
+        };
         return Some((sp, Some((FrameKind::Interrupted(Some(pc)), level))));
     }
 
@@ -78,13 +93,22 @@ fn unwind(
     let unsigned =
         |address: u64| Address(if address >> 55 & 1 == 0 { address & !signature } else { address | signature });
     let pc = restore(state.saved_lr, inner.lr).map(unsigned);
+    // A smashed return address moves no frame whose size is known. But a wrong x29 would.
+    if let Some(traced) = hint.filter(|&traced| pc != Some(traced) && (state.sp.is_some() || pc.is_none())) {
+        let level =
+            Level { pc: traced, returns: true, sp: cfa, fp: fp.filter(|_| pc.is_none()), lr: None, is_by_trace: true };
+        return Some((cfa, Some((FrameKind::Call(traced), level))));
+    }
     let outer = pc.filter(|_| cfa > inner.sp || !inner.returns && cfa == inner.sp).and_then(|pc| {
         let kind = if a64::is_signal_trampoline(space, pc) || matches!(traced, Some(FrameKind::Handler(_))) {
             FrameKind::Handler(Some(pc))
         } else {
             Some(FrameKind::Call(pc)).filter(|_| traced.is_some() || a64::follows_call(space, pc))?
         };
-        Some((kind, Level { pc, returns: matches!(kind, FrameKind::Call(_)), sp: cfa, fp, lr: None }))
+        Some((
+            kind,
+            Level { pc, returns: matches!(kind, FrameKind::Call(_)), sp: cfa, fp, lr: None, is_by_trace: false },
+        ))
     });
     Some((cfa, outer))
 }

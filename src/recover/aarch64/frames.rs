@@ -2,17 +2,17 @@
 
 use std::ops::Range;
 
-use gdbstub_target::Register;
 use gdbstub_target::aarch64::{FP, LR, PC, SP};
+use gdbstub_target::{Register, Registers};
 
 use super::layout::{Layout, Layouts};
 use super::prologue::FramePointer;
-use crate::decode::Place;
-use crate::decode::isa::Isa;
-use crate::decode::isa::a64::{INSTRUCTION_SIZE, SIGNAL_TRAMPOLINE};
+use crate::decode::isa::a64::{self, INSTRUCTION_SIZE, SIGNAL_TRAMPOLINE};
+use crate::decode::isa::{Isa, P0Options};
+use crate::decode::{Exit, Place};
 use crate::history::FrameKind;
 use crate::image::{Address, AddressSpace, Saved};
-use crate::recover::frames::{Activation, Frames};
+use crate::recover::frames::{Frames, Request, SlotKind};
 use crate::recover::outline::{Boundary, Outline};
 
 /// Where frames go when their real place cannot be proven. Linux puts nothing here unasked, and it is below every real
@@ -51,16 +51,18 @@ struct Level {
     cfa: Option<Address>,
     sp: Option<Address>,
     fp: Option<Address>,
+    /// How far its saved return address can be trusted.
+    slot_kind: SlotKind,
 }
 
 impl Frames {
-    /// For a GDB that is debugging AArch64. `has_unwinder` says that it has loaded the unwinder that reads [`HINTS`].
+    /// For a GDB that is debugging AArch64. Its unwinder from the script, if it has that, reads [`HINTS`].
     pub(in crate::recover) fn aarch64(
         pc: Place,
         mut outline: Outline<'_>,
         space: &AddressSpace,
         layouts: &mut Layouts,
-        has_unwinder: bool,
+        Request { has_unwinder, known, .. }: Request<'_>,
     ) -> Option<Self> {
         let mut frames = Self::of_words(8);
         // A GDB that is debugging AArch64 cannot unwind AArch32 code.
@@ -70,10 +72,15 @@ impl Frames {
         }
         let mut levels = levels(pc.address, &outline, space, layouts);
         place(&mut levels, &mut outline)?;
-        frames.fill(&levels, space, has_unwinder);
-        frames.measure(&levels, space, has_unwinder);
-        if outline.is_called_by_debugger {
-            frames.hide_caller(&levels);
+        let smashed = smashed_registers(&mut levels, known);
+        let shown = &levels[..count_to_show(&levels, space, has_unwinder)];
+        frames.fill(shown, space, has_unwinder);
+        frames.measure(shown, space, has_unwinder);
+        frames.return_addresses = levels[1..].iter().map(|level| level.pc).collect();
+        frames.has_smashed_register = !smashed.is_empty();
+        frames.misleading.retain(|register| !smashed.contains(register));
+        if outline.is_called_by_debugger || shown.len() < levels.len() {
+            frames.hide_caller(shown);
         }
         frames.unbuilt = if outline.is_cut(levels.len()) { outline.unbuilt } else { Default::default() };
         Some(frames)
@@ -91,16 +98,12 @@ impl Frames {
             self.misleading = [FP, LR].into_iter().chain(base).filter(|_| index == 0).collect();
         }
         let is_exact = |level: &&Level| level.layout.is_some_and(|layout| !layout.lags);
-        let exact = || levels.iter().take_while(is_exact);
-        let sized = exact().take_while(|level| level.layout.is_some_and(|layout| layout.state.sp.is_some()));
+        let sized = levels
+            .iter()
+            .take_while(is_exact)
+            .take_while(|level| level.layout.is_some_and(|layout| layout.state.sp.is_some()));
         self.true_to_scale =
             levels[0].sp.zip(sized.last().and_then(|level| level.cfa)).map(|(sp, cfa)| sp..cfa).unwrap_or_default();
-        let activation = |(index, level): (usize, &Level)| {
-            let site = if index == 0 { level.pc } else { level.pc - INSTRUCTION_SIZE };
-            let cfa = level.cfa.filter(|cfa| !ARTIFICIAL_STACK.contains(cfa))?;
-            Some(Activation { site, cfa, return_address: levels.get(index + 1).map(|caller| caller.pc) })
-        };
-        self.activations = exact().enumerate().map_while(activation).collect();
     }
 
     /// Keeps GDB from finding the outermost frame's return address among the recovered values.
@@ -118,10 +121,13 @@ impl Frames {
         let innermost = &levels[0];
         self.registers.set(PC, innermost.pc.0);
         innermost.sp.inspect(|sp| self.registers.set(SP, sp.0));
-        innermost.fp.inspect(|fp| self.registers.set(FP, fp.0));
+        // A callee may have restored x29 from a slot that was overwritten, so it is given only if GDB needs it.
+        if let Some(fp) = innermost.fp.filter(|_| user_of_fp(levels).is_some()) {
+            self.registers.set(FP, fp.0);
+        }
+        self.is_link_checked = innermost.slot_kind == SlotKind::Checked;
         self.is_artificial = innermost.sp.is_some_and(|sp| ARTIFICIAL_STACK.contains(&sp));
         self.lags = innermost.layout.is_some_and(|layout| layout.lags);
-        self.return_addresses = levels[1..].iter().map(|level| level.pc).collect();
 
         // The signal frame that holds the registers of the level under way, unless they are the thread's own.
         let mut context: Option<Address> = None;
@@ -136,10 +142,17 @@ impl Frames {
                     level.pc
                 };
                 if space.word(start).is_none() {
-                    self.slots.insert(start, u64::from(SIGNAL_TRAMPOLINE[1]) << 32 | u64::from(SIGNAL_TRAMPOLINE[0]));
+                    self.add_slot(
+                        start,
+                        SlotKind::Fixed,
+                        u64::from(SIGNAL_TRAMPOLINE[1]) << 32 | u64::from(SIGNAL_TRAMPOLINE[0]),
+                    );
                 }
-                self.slots.extend([(sp + sigframe::PC, caller.pc.0), (sp + sigframe::SP, cfa.0)]);
-                self.slots.extend(caller.fp.map(|fp| (sp + sigframe::FP, fp.0)));
+                self.add_slot(sp + sigframe::PC, level.slot_kind, caller.pc.0);
+                self.add_slot(sp + sigframe::SP, level.slot_kind, cfa.0);
+                if let Some(fp) = caller.fp {
+                    self.add_slot(sp + sigframe::FP, level.slot_kind, fp.0);
+                }
                 (context, holds_registers) = (Some(sp), true);
                 continue;
             };
@@ -148,7 +161,7 @@ impl Frames {
             }
             match (layout.state.saved_lr, context) {
                 (Saved::At(offset), _) if layout.gdb_follows || !would_repeat(cfa.offset(offset), caller, space) => {
-                    self.slots.insert(cfa.offset(offset), caller.pc.0);
+                    self.add_slot(cfa.offset(offset), level.slot_kind, caller.pc.0);
                 }
                 (Saved::InRegister(n @ 0..=28), None) if holds_registers => {
                     self.registers.set(Register(n), caller.pc.0)
@@ -157,12 +170,14 @@ impl Frames {
             }
             if holds_registers && layout.state.lr_is_intact {
                 match context {
-                    Some(context) => drop(self.slots.insert(context + sigframe::LR, caller.pc.0)),
+                    Some(context) => self.add_slot(context + sigframe::LR, level.slot_kind, caller.pc.0),
                     None => self.registers.set(LR, caller.pc.0),
                 }
             }
             if let (Saved::At(offset), Some(fp), true) = (layout.state.saved_fp, caller.fp, layout.gdb_follows) {
-                self.slots.insert(cfa.offset(offset), fp.0);
+                // Only a function that finds its own return address by x29 checks that.
+                let is_used = caller.layout.is_some_and(|layout| layout.hangs_from_fp);
+                self.add_slot(cfa.offset(offset), if is_used { caller.slot_kind } else { SlotKind::Saved }, fp.0);
             }
             // Once GDB has a wrong CFA, any slot that it hit upon would give it a false frame.
             if !layout.gdb_follows && !has_unwinder {
@@ -170,8 +185,55 @@ impl Frames {
             }
             holds_registers = false;
         }
-        self.slots.extend((0..).map(|index| HINTS + 8 * index).zip([hints.len() as u64 / 5].into_iter().chain(hints)));
+        for (index, word) in (0..).zip([hints.len() as u64 / 5].into_iter().chain(hints)) {
+            self.add_slot(HINTS + 8 * index, SlotKind::Fixed, word);
+        }
     }
+}
+
+/// Returns how many levels GDB may be led to. It must not reach one that it would repeat.
+fn count_to_show(levels: &[Level], space: &AddressSpace, has_unwinder: bool) -> usize {
+    // To step over a call, GDB must find the caller at the callee's first and last instructions.
+    let pc = levels[0].pc;
+    let is_return = space.word(pc).and_then(|opcode| a64::classify(opcode, pc, P0Options::default()));
+    let is_at_edge = is_return.is_some_and(|branch| branch.exit == Exit::Return)
+        || space.function_extent(pc).is_some_and(|function| function.start == pc);
+    // The script's unwinder has a hint for each frame but the outermost.
+    let first = (if has_unwinder { levels.len() - 1 } else { 0 }).max(1 + usize::from(is_at_edge));
+    let repeats = |index: &usize| levels[*index].layout.is_some_and(|layout| layout.repeats);
+    (first..levels.len()).find(repeats).unwrap_or(levels.len())
+}
+
+/// Returns the index of the level whose CFA GDB takes from the thread's own x29, if there is one.
+fn user_of_fp(levels: &[Level]) -> Option<usize> {
+    let layouts = levels.iter().map_while(|level| level.layout).enumerate();
+    let mut holders = layouts.filter(|(_, layout)| layout.hangs_from_fp || layout.state.saved_fp != Saved::InPlace);
+    holders.next().filter(|(_, layout)| layout.hangs_from_fp).map(|(index, _)| index)
+}
+
+/// Returns those of x29 and x30 that are known to differ from what GDB needs, and marks the levels that it then cannot unwind.
+fn smashed_registers(levels: &mut [Level], known: &Registers) -> Vec<Register> {
+    // The rest may be a pointer authentication code.
+    const ADDRESS_BITS: u64 = (1 << 39) - 1;
+    let mut smashed = Vec::new();
+    if let [Level { layout: Some(layout), .. }, caller, ..] = levels
+        && layout.state.saved_lr == Saved::InPlace
+        && known.get_u64(LR).is_some_and(|lr| (lr ^ caller.pc.0) & ADDRESS_BITS != 0)
+        && caller.pc != ARTIFICIAL_TRAMPOLINE
+    {
+        layout.gdb_follows = false;
+        smashed.push(LR);
+    }
+    let is_real = |fp: &Address| !ARTIFICIAL_STACK.contains(fp);
+    if let Some(index) = user_of_fp(levels)
+        && let Level { layout: Some(layout @ Layout { lags: false, .. }), fp: Some(fp), .. } = &mut levels[index]
+        && is_real(fp)
+        && known.get_u64(FP).is_some_and(|real| real != fp.0)
+    {
+        layout.gdb_follows = false;
+        smashed.push(FP);
+    }
+    smashed
 }
 
 /// After the lazy resolver, GDB's sp is 16 bytes too low. It then finds the resolver's `slot` where it looks for the
@@ -187,13 +249,13 @@ fn would_repeat(slot: Address, caller: &Level, space: &AddressSpace) -> bool {
 fn levels(pc: Address, outline: &Outline<'_>, space: &AddressSpace, layouts: &mut Layouts) -> Vec<Level> {
     let mut levels = Vec::new();
     let (mut pc, mut site) = (pc, pc);
-    for &Boundary { kind, cfa, .. } in &outline.boundaries {
+    for boundary @ &Boundary { kind, cfa, .. } in &outline.boundaries {
         let layout = match kind {
             Some(FrameKind::Interrupted(_)) => None,
             Some(FrameKind::Call(address)) => Some(layouts.at(space, site, Some(address))),
             _ => Some(layouts.at(space, site, None)),
         };
-        levels.push(Level { pc, layout, cfa, sp: None, fp: None });
+        levels.push(Level { pc, layout, cfa, sp: None, fp: None, slot_kind: boundary.slot_kind() });
         (pc, site) = match kind {
             Some(FrameKind::Call(address)) => (address, address - INSTRUCTION_SIZE),
             Some(FrameKind::Handler(trampoline)) => {

@@ -22,11 +22,15 @@ pub(in crate::recover) struct Layout {
     pub gdb_follows: bool,
     /// Whether `state` is that of the function's body although the epilogue has begun, because GDB would not notice.
     pub lags: bool,
+    /// Whether GDB may take the CFA from x29.
+    pub hangs_from_fp: bool,
+    /// Whether GDB sees the frame but not where x30 is saved. As a caller it would then be its own caller, for ever.
+    pub repeats: bool,
 }
 
 impl Layout {
     fn exact(state: State, gdb_follows: bool) -> Self {
-        Self { state, gdb_follows, lags: false }
+        Self { state, gdb_follows, lags: false, hangs_from_fp: matches!(state.fp, FramePointer::At(_)), repeats: false }
     }
 }
 
@@ -95,7 +99,13 @@ impl Layouts {
             Some((SP, _)) => real.sp.is_some() && real.sp != state.sp,
             _ => real.fp == FramePointer::Inherited,
         });
-        Layout { state, gdb_follows: matches!(row.cfa, Some((SP | FP, _))), lags }
+        Layout {
+            state,
+            gdb_follows: matches!(row.cfa, Some((SP | FP, _))),
+            lags,
+            hangs_from_fp: matches!(row.cfa, Some((FP, _))),
+            repeats: false,
+        }
     }
 
     fn by_instructions(&mut self, space: &AddressSpace, pc: Address, return_address: Option<Address>) -> Layout {
@@ -126,9 +136,9 @@ impl Layouts {
         if same_base && seen.saved_lr == real.saved_lr {
             Layout::exact(real, true)
         } else if real.sp > seen.sp || real.saved_lr == Saved::InPlace && seen.saved_lr != Saved::InPlace {
-            Layout { state: seen, gdb_follows: true, lags: true }
+            Layout { lags: true, ..Layout::exact(seen, true) }
         } else {
-            Layout::exact(real, false)
+            Layout { repeats: seen.saved_lr == Saved::InPlace && seen.sp != Some(0), ..Layout::exact(real, false) }
         }
     }
 }
@@ -152,6 +162,8 @@ const UNKNOWN: Layout = Layout {
     },
     gdb_follows: false,
     lags: false,
+    hangs_from_fp: false,
+    repeats: false,
 };
 
 /// A table gives one of sp and x29. The instructions may give the other.

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use gimli::AArch64;
 use gimli::write::{
     CallFrameInstruction as Rule, CommonInformationEntry, DebugFrame, EndianVec, FrameDescriptionEntry, FrameTable,
+    Writer,
 };
 
 use super::Layouts;
@@ -42,9 +43,6 @@ impl Layouts {
             );
             functions.push((resolver.clone(), true));
         }
-        if image.has_section(".debug_frame") {
-            (functions, states) = Default::default();
-        }
         found.extend(described.into_iter().filter(|function| space.function(Address(function.start)).is_none()));
         if !(with_bounds && is_stripped) || image.has_section(".gnu_debugdata") {
             found.clear();
@@ -52,7 +50,7 @@ impl Layouts {
         if found.is_empty() && functions.is_empty() {
             return None;
         }
-        let bytes = image.appended(&found, &debug_frame(&functions, &states)?)?;
+        let bytes = image.appended(&found, &debug_frame(image, &functions, &states)?)?;
         self.describe(image, states);
         Some(bytes)
     }
@@ -112,8 +110,10 @@ fn guessed_at(image: &Image, space: &AddressSpace) -> Vec<(Range<u64>, States)> 
     found
 }
 
+/// Returns the file's own `.debug_frame`, with tables for these functions after it.
+///
 /// Each function comes with whether it leaves alone the registers that we do not follow.
-fn debug_frame(functions: &[(Range<u64>, bool)], states: &States) -> Option<Vec<u8>> {
+fn debug_frame(image: &Image, functions: &[(Range<u64>, bool)], states: &States) -> Option<Vec<u8>> {
     let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 1 };
     let mut table = FrameTable::default();
     let common = table.add_cie(CommonInformationEntry::new(encoding, 4, -1, AArch64::X30));
@@ -135,6 +135,7 @@ fn debug_frame(functions: &[(Range<u64>, bool)], states: &States) -> Option<Vec<
         table.add_fde(common, entry);
     }
     let mut section = DebugFrame(EndianVec::new(gimli::LittleEndian));
+    section.0.write(&image.debug_frame()).ok()?;
     table.write_debug_frame(&mut section).ok()?;
     Some(section.0.into_vec())
 }

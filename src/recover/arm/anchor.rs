@@ -8,7 +8,7 @@ use crate::decode::Place;
 use crate::decode::isa::Isa;
 use crate::history::{Frame, FrameKind, Stack};
 use crate::image::{Address, Saved};
-use crate::recover::anchor::{Anchors, Thread};
+use crate::recover::anchor::{Thread, Walk};
 
 /// The registers of one frame.
 #[derive(Clone, Copy)]
@@ -31,14 +31,14 @@ fn place(address: u64, thumb: bool) -> Place {
     Place { address: Address(address & !1), isa: if thumb { Isa::T32 } else { Isa::A32 } }
 }
 
-impl Anchors {
-    pub(in crate::recover) fn learn_aarch32(&mut self, stack: &Stack, present: &mut Thread<'_>, layouts: &mut Layouts) {
+impl Walk {
+    pub(in crate::recover) fn aarch32(stack: &Stack, present: &mut Thread<'_>, layouts: &mut Layouts) -> Self {
         let register = |number| present.registers.get_u64(if number == CPSR.0 { CPSR } else { r(number) });
         let innermost = Level::of(Stop::Innermost, register);
-        self.learn_by(stack, innermost, |inner, traced| {
+        Self::by(stack, innermost, |inner, traced| {
             let (cfa, outer) = unwind(inner, traced, present, layouts)?;
             Some((cfa, outer.map(|(kind, level)| (kind, level.pc.isa, level))))
-        });
+        })
     }
 }
 

@@ -10,8 +10,8 @@ use crate::decode::Place;
 use crate::decode::isa::Isa;
 use crate::history::FrameKind;
 use crate::image::{Address, AddressSpace, Saved};
-use crate::recover::Frames;
 use crate::recover::outline::{Boundary, Outline};
+use crate::recover::{Frames, SlotKind};
 
 /// Where frames go when their real place cannot be proven. It is below Linux's stacks, as GDB requires of inner frames.
 pub const ARTIFICIAL_STACK: Range<Address> = Address(0x0a00_0000)..Address(0x0b00_0000);
@@ -41,6 +41,8 @@ struct Level {
     sp: Address,
     /// Those of [`FOLLOWED`].
     values: [Option<u64>; 3],
+    /// How far its saved return address can be trusted.
+    slot_kind: SlotKind,
 }
 
 /// An address as the link register holds it.
@@ -114,28 +116,28 @@ impl Frames {
             };
             for (register, value) in view.registers.into_iter().zip([r7, r11, Some(link(caller.pc))]) {
                 if let (Saved::At(offset), Some(value)) = (register.saved, value) {
-                    self.add_slot(level.cfa.offset(offset), value);
+                    self.add_slot(level.cfa.offset(offset), level.slot_kind, value);
                 }
             }
         }
         hints.truncate((HINTS.end - HINTS.start) as usize / 32);
         for (index, word) in (0..).zip([hints.len() as u64].into_iter().chain(hints.into_iter().flatten())) {
-            self.add_slot(HINTS.start + 4 * index, word);
+            self.add_slot(HINTS.start + 4 * index, SlotKind::Fixed, word);
         }
     }
 
     fn add_signal_frame(&mut self, level: &Level, interrupted: &Level, space: &AddressSpace) {
         if level.pc == ARTIFICIAL_TRAMPOLINE {
-            self.add_slot(level.pc.address, TRAMPOLINE_CODE[0]);
-            self.add_slot(level.pc.address + 4, TRAMPOLINE_CODE[1]);
+            self.add_slot(level.pc.address, SlotKind::Fixed, TRAMPOLINE_CODE[0]);
+            self.add_slot(level.pc.address + 4, SlotKind::Fixed, TRAMPOLINE_CODE[1]);
         }
-        self.add_slot(level.sp, SIGFRAME_MAGIC);
+        self.add_slot(level.sp, SlotKind::Fixed, SIGFRAME_MAGIC);
         let start = level.sp + signal_registers(space, level.pc);
         let fixed = [(SP.0, level.cfa.0), (PC.0, interrupted.pc.address.0), (CPSR.0, cpsr(interrupted.pc))];
         let followed =
             FOLLOWED.into_iter().zip(interrupted.values).filter_map(|(number, value)| Some((number, value?)));
         for (number, value) in followed.chain(fixed) {
-            self.add_slot(start + 4 * u64::from(number), value);
+            self.add_slot(start + 4 * u64::from(number), level.slot_kind, value);
         }
     }
 }
@@ -144,13 +146,21 @@ impl Frames {
 fn levels(pc: Place, outline: &Outline<'_>, space: &AddressSpace, layouts: &mut Layouts) -> Vec<Level> {
     let mut levels = Vec::new();
     let (mut pc, mut stop) = (pc, Stop::Innermost);
-    for &Boundary { kind, isa, cfa: real_cfa, .. } in &outline.boundaries {
+    for boundary @ &Boundary { kind, isa, cfa: real_cfa, .. } in &outline.boundaries {
         let layout = match kind {
             Some(FrameKind::Interrupted(_)) => None,
             Some(FrameKind::Call(address)) => Some(layouts.at(space, pc, stop, Some(Place { address, isa }))),
             _ => Some(layouts.at(space, pc, stop, None)),
         };
-        levels.push(Level { pc, layout, real_cfa, cfa: Address(0), sp: Address(0), values: [None; 3] });
+        levels.push(Level {
+            pc,
+            layout,
+            real_cfa,
+            cfa: Address(0),
+            sp: Address(0),
+            values: [None; 3],
+            slot_kind: boundary.slot_kind(),
+        });
         (pc, stop) = match kind {
             Some(FrameKind::Handler(None)) => (ARTIFICIAL_TRAMPOLINE, Stop::InCall),
             _ if isa == Isa::A64 => break,

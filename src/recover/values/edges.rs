@@ -7,30 +7,34 @@ use gdbstub_target::aarch64::{PC, SP};
 use gdbstub_target::{Registers, ThreadId};
 
 use super::algebra::Bits;
+use super::call_sites::{CallSites, is_svc};
 use super::effect::Time;
 use super::evidence::Landmark;
-use super::machine::Reg;
+use super::machine::{Reg, RegisterFile};
 use super::memory::Tally;
 use super::path::{self, Arrival, Leg};
-use super::restores::Restores;
-use super::slots::{SavedFrame, Slots};
-use super::state::{State, ThreadState, from_registers};
+use super::state::{State, from_registers};
 use super::timeline::{Moment, Timeline};
 use super::window::StackPointer;
 use crate::capture::ProcessState;
 use crate::history::{Cursor, Histories, History, Position};
-use crate::image::{Address, Saved};
-use crate::recover::{Anchors, Frames, Present, Request};
+use crate::image::Address;
+use crate::recover::{Anchors, Frames, Layouts, Present, Request};
 
 /// The means of reading a history and its frames.
 #[derive(Default)]
 pub struct Reader {
     pub cursor: Cursor,
-    pub restores: Restores,
+    layouts: Layouts,
+    call_sites: Option<Rc<CallSites>>,
     anchors: BTreeMap<ThreadId, Anchors>,
 }
 
 impl Reader {
+    pub fn call_sites(&mut self, histories: &Histories) -> Rc<CallSites> {
+        self.call_sites.get_or_insert_with(|| Rc::new(CallSites::new(histories))).clone()
+    }
+
     /// The state of a process that went on from a moment.
     pub fn departure(
         &mut self,
@@ -56,7 +60,7 @@ impl Reader {
             let mut own = self.thread(process, thread, history, position);
             // The log has what the call returned, and not what GDB may have put in its place.
             if is_edited && self.follows_system_call(history, position) {
-                own.registers[Reg::CALLS.index()] = Bits::UNKNOWN;
+                own[Reg::CALLS.index()] = Bits::UNKNOWN;
             }
             state.threads.insert(thread, Rc::new(own));
         }
@@ -87,10 +91,7 @@ impl Reader {
                 return None;
             }
             self.anchor(process, thread, history, position);
-            let frames = self.saved_frames(process, thread, history, position).unwrap_or_default();
-            state
-                .threads
-                .insert(thread, Rc::new(ThreadState { frames, ..self.thread(process, thread, history, position) }));
+            state.threads.insert(thread, Rc::new(self.thread(process, thread, history, position)));
         }
         Some(state)
     }
@@ -101,7 +102,7 @@ impl Reader {
         thread: ThreadId,
         history: &History,
         position: Position,
-    ) -> ThreadState {
+    ) -> RegisterFile<Bits> {
         let mut registers = from_registers(&process.threads[&thread]);
         let calls = process.calls.as_ref().map(|calls| calls.get(&thread).copied().unwrap_or(0));
         registers[Reg::CALLS.index()] = calls.map_or(Bits::UNKNOWN, Bits::exactly);
@@ -111,7 +112,7 @@ impl Reader {
         {
             registers[0] = Bits::UNKNOWN;
         }
-        ThreadState { registers, frames: Vec::new() }
+        registers
     }
 
     /// Whether the history and the registers agree on the pc.
@@ -121,7 +122,7 @@ impl Reader {
 
     fn follows_system_call(&mut self, history: &History, position: Position) -> bool {
         let previous = self.cursor.instruction(history, position - 1);
-        previous.is_some_and(|previous| path::is_svc(&previous.space, previous.address))
+        previous.is_some_and(|previous| is_svc(&previous.space, previous.address))
     }
 
     fn anchor(
@@ -135,40 +136,16 @@ impl Reader {
         let stack = self.cursor.stack(history, position).filter(|_| self.is_at_pc(history, position, registers))?;
         let read = &mut |address, buffer: &mut [u8]| (process.read)(address, buffer);
         let present = Present { registers, read, space, is_32_bit: false };
-        self.anchors.entry(thread).or_default().learn(&stack, present, &mut self.restores.layouts);
+        self.anchors.entry(thread).or_default().learn(&stack, present, &mut self.layouts);
         Some(())
     }
 
-    /// Unless its stack pointer is not really known.
-    fn frames(&mut self, thread: ThreadId, history: &History, position: Position, reach: usize) -> Option<Frames> {
+    /// Returns the stack pointer that the frames give, unless it is not really known.
+    fn stack_pointer(&mut self, thread: ThreadId, history: &History, position: Position) -> Option<u64> {
         let anchors = self.anchors.get_mut(&thread)?;
-        let request = Request { is_32_bit: false, has_unwinder: false, reach };
-        let frames = Frames::at(&mut self.cursor, (history, position), anchors, &mut self.restores.layouts, request)?;
-        (!frames.is_artificial && !frames.lags).then_some(frames)
-    }
-
-    fn saved_frames(
-        &mut self,
-        process: &ProcessState,
-        thread: ThreadId,
-        history: &History,
-        position: Position,
-    ) -> Option<Vec<SavedFrame>> {
-        let (frames, space) = (self.frames(thread, history, position, Slots::DEPTH)?, history.space_at(position)?);
-        let sp = frames.registers.get_u64(SP).filter(|&sp| process.threads[&thread].get_u64(SP) == Some(sp))?;
-        let mut saved = Vec::new();
-        for activation in frames.activations.iter().take(Slots::DEPTH) {
-            let slots = Reg::all().filter_map(|register| {
-                let Saved::At(offset) = space.saved_register(activation.site, register.preserved()?) else {
-                    return None;
-                };
-                let address = Some(activation.cfa.offset(offset)).filter(|address| address.0 >= sp)?;
-                Some((register, address, Bits::exactly(read_word(process, address)?)))
-            });
-            saved.push(SavedFrame { return_address: activation.return_address, slots: slots.collect() });
-        }
-        saved.reverse();
-        Some(saved)
+        let request = Request { is_32_bit: false, has_unwinder: false, reach: 1, known: &Registers::default() };
+        let frames = Frames::at(&mut self.cursor, (history, position), anchors, &mut self.layouts, request)?;
+        frames.registers.get_u64(SP).filter(|_| !frames.is_artificial && !frames.lags)
     }
 
     /// Where frames put the stack pointer: at the window's ends, and on either side of each break in it.
@@ -185,14 +162,8 @@ impl Reader {
             count += u64::from(leg.run.count);
         }
         let sp = |&(leg, time): &(&Leg, Time)| {
-            let frames = self.frames(leg.thread, histories.get(leg.thread)?, leg.position, 1)?;
-            Some((leg.thread, time, frames.registers.get_u64(SP)?))
+            Some((leg.thread, time, self.stack_pointer(leg.thread, histories.get(leg.thread)?, leg.position)?))
         };
         wanted.iter().rev().take(LIMIT).filter_map(sp).collect()
     }
-}
-
-fn read_word(process: &ProcessState, address: Address) -> Option<u64> {
-    let mut bytes = [0; 8];
-    ((process.read)(address, &mut bytes) == 8).then(|| u64::from_le_bytes(bytes))
 }

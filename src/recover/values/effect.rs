@@ -1,12 +1,15 @@
 //! What a window's instructions did to memory, and the rules for when two addresses may be the same.
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use gdbstub_target::ThreadId;
 use rangemap::RangeSet;
 
 use super::algebra::{Class, Graph, Value, ones};
+use super::constants::Constants;
 use super::machine::Access;
 use super::memory::EVERYWHERE;
 use crate::image::{Address, AddressSpace};
@@ -28,6 +31,10 @@ impl Time {
 
     pub fn next(self) -> Self {
         Self(self.0 + 1)
+    }
+
+    pub fn previous(self) -> Self {
+        Self(self.0.saturating_sub(1))
     }
 
     /// How many instructions came before the one that acts at this time, and whether the kernel does so first.
@@ -53,7 +60,6 @@ pub enum Kind {
         value: Value,
         /// Which of the window's versions of the code has the constants.
         space: u32,
-        is_restore: bool,
         /// Whether something that we do not see may write there.
         is_volatile: bool,
     },
@@ -76,11 +82,6 @@ pub enum Kind {
     Scribble,
     /// Anything at all may have happened.
     Gap,
-    /// Each with the return address.
-    Call(Address),
-    Return(Address),
-    /// The call stack changed in some other way.
-    Unwind,
 }
 
 pub enum Content {
@@ -133,49 +134,63 @@ impl Extent {
     pub fn overlaps(&self, other: &Self) -> bool {
         self.class == other.class && intersect(&self.range, &other.range)
     }
+
+    /// Whether they are of different classes, and can share a byte. A stack may be anywhere, even in a file's data.
+    pub fn may_alias(&self, other: &Self) -> bool {
+        self.class != other.class && intersect(&self.bounds, &other.bounds)
+    }
 }
 
 pub fn intersect(a: &Range<u64>, b: &Range<u64>) -> bool {
     a.start.max(b.start) < a.end.min(b.end)
 }
 
+/// The system calls of one thread during which the kernel may write memory while other threads run.
+#[derive(Clone)]
+pub struct PendingCalls {
+    pub thread: ThreadId,
+    pub outputs: RangeSet<u64>,
+    /// When it is in one of them, in order.
+    pub waits: Vec<Range<Time>>,
+}
+
+impl PendingCalls {
+    pub fn is_waiting(&self, time: Time) -> bool {
+        self.waits.get(self.waits.partition_point(|wait| wait.end <= time)).is_some_and(|wait| wait.contains(&time))
+    }
+}
+
 /// What holds of memory throughout a window.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Surroundings {
     pub spaces: Vec<Arc<AddressSpace>>,
-    /// Where the ELF files are loaded. No stack is there.
+    pub constants: Rc<Constants>,
+    /// Where the ELF files are loaded.
     pub globals: RangeSet<u64>,
-    /// What another process, or a thread that we do not follow, may write at any time.
+    /// What the kernel, another process, or a thread that we do not follow may write at any time.
     pub volatile: RangeSet<u64>,
+    pub pending: Vec<PendingCalls>,
+    /// Where each thread's rseq area may be, from its thread pointer.
+    pub rseq: Range<i64>,
 }
 
 impl Surroundings {
-    pub fn is_global(&self, extent: &Extent) -> bool {
-        extent.is_concrete() && self.globals.get(&extent.range.start).is_some_and(|all| extent.range.end <= all.end)
-    }
-
-    pub fn is_volatile(&self, graph: &Graph, extent: &Extent) -> bool {
-        if graph.is_stack(extent.class) && !extent.is_concrete() {
+    /// Whether something that we do not see may be writing to an extent at a time.
+    pub fn is_volatile(&self, graph: &Graph, extent: &Extent, time: Time) -> bool {
+        if extent.bounds.is_empty() {
+            return false;
+        }
+        let is_always = if graph.is_stack(extent.class) && !extent.is_concrete() {
             self.volatile.get(&0) == Some(&EVERYWHERE)
         } else {
-            !self.volatile.is_empty() && !extent.bounds.is_empty() && self.volatile.overlaps(&extent.bounds)
-        }
+            !self.volatile.is_empty() && self.volatile.overlaps(&extent.bounds)
+        };
+        is_always || self.pending.iter().any(|calls| calls.is_waiting(time) && calls.outputs.overlaps(&extent.bounds))
     }
 
-    /// Whether extents of different classes can share a byte.
-    pub fn may_alias(&self, graph: &Graph, a: &Extent, b: &Extent) -> bool {
-        let are_apart =
-            |stack: &Extent, other| !stack.is_concrete() && graph.is_stack(stack.class) && self.is_global(other);
-        a.class != b.class && intersect(&a.bounds, &b.bounds) && !are_apart(a, b) && !are_apart(b, a)
-    }
-
-    /// The bytes of an ELF file's code and constants, from the start of an extent on.
+    /// Returns the constants of an ELF file, from the start of an extent on.
     pub fn constants(&self, space: u32, extent: &Extent) -> &[u8] {
         let (space, address) = (&self.spaces[space as usize], Address(extent.range.start));
-        // A raw dump may hold variables, and so may a segment that is both code and data.
-        let is_fixed = |module: &crate::image::Module| {
-            module.image.headers.segments.iter().all(|segment| !segment.writable || !segment.executable)
-        };
-        if extent.is_concrete() && space.module(address).is_some_and(is_fixed) { space.bytes_at(address) } else { &[] }
+        if extent.is_concrete() { self.constants.of_file(space, address) } else { &[] }
     }
 }

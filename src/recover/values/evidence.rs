@@ -1,13 +1,16 @@
 //! What is known of a process besides its trace.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
 use gdbstub_target::ThreadId;
+use rangemap::RangeSet;
 
+use super::constants;
 use super::interpreter::Platform;
-use super::timeline::Positions;
-use crate::capture::{CallLog, Capture, Entry, ProcessState};
+use super::timeline::{Moment, Positions};
+use crate::capture::{CallLog, Capture, Entry, ProcessState, UnstableMemory};
 use crate::history::Histories;
 use crate::image::AddressSpace;
 use crate::image::auxv::{AT_HWCAP, AT_PAGESZ, Auxv};
@@ -29,12 +32,41 @@ impl Landmark {
     }
 }
 
+/// The part of a timeline from one landmark, or its start, to the next.
+#[derive(Clone)]
+pub(super) struct Interval<'a> {
+    pub span: Range<Moment>,
+    pub first: Option<&'a Landmark>,
+    pub last: Option<&'a Landmark>,
+}
+
+impl<'a> Interval<'a> {
+    /// Returns the state at its start.
+    pub fn departure(&self) -> Option<&'a Rc<ProcessState>> {
+        self.first?.departure.as_ref()
+    }
+
+    /// Returns the state at its end.
+    pub fn arrival(&self) -> Option<&'a Rc<ProcessState>> {
+        self.last?.arrival.as_ref()
+    }
+
+    pub fn states(&self) -> impl Iterator<Item = &'a Rc<ProcessState>> + use<'a> {
+        self.departure().into_iter().chain(self.arrival())
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Evidence {
     /// Oldest first.
     pub landmarks: Vec<Landmark>,
     pub log: Option<Rc<RefCell<CallLog>>>,
+    pub unstable: Option<UnstableMemory>,
+    /// The constants that a core shows to have been changed.
+    pub overwritten: RangeSet<u64>,
     pub auxv: Vec<u8>,
+    /// Whether the trace is of a Linux process, and not of a whole machine.
+    pub is_process: bool,
     /// Whether threads that have no history may have been running.
     pub has_hidden_threads: bool,
     /// Whether a debugger may have changed the process at stops that are not among the landmarks.
@@ -58,6 +90,9 @@ impl Evidence {
             has_hidden_threads: may_lack_threads || threads.any(|&id| histories.get(id).is_none()),
             has_hidden_edits: after_a_stop.any(|entry| !matches!(entry, Entry::Stop { .. })),
             auxv: capture.core.as_ref().map(|core| core.auxv.clone()).unwrap_or_default(),
+            is_process: !capture.processes.is_empty(),
+            unstable: capture.unstable.clone(),
+            overwritten: state.as_ref().map(|core| constants::overwritten(core, code)).unwrap_or_default(),
             landmarks: vec![Landmark::now(histories, state)],
             log: None,
         }
@@ -73,7 +108,8 @@ impl Evidence {
             // Linux's addresses have at least 36 bits.
             _ => mask.map_or(u64::MAX << 36, |mask| mask | 0xff80 << 48),
         };
-        Platform { signature_bits, page_size: entry(AT_PAGESZ).filter(|size| size.is_power_of_two()) }
+        let page_size = entry(AT_PAGESZ).filter(|size| size.is_power_of_two());
+        Platform { signature_bits, page_size, knows_volatile_memory: self.unstable.is_some() }
     }
 }
 

@@ -9,18 +9,13 @@ use super::algebra::{Bits, Graph, Value, ones};
 use super::effect::{Content, Effect, Kind, Surroundings, ThreadIndex, Time};
 use super::machine::{Access, Machine, Reg};
 use super::path::{Arrival, Departure, Leg};
-use super::restores::Restores;
 use super::state::{State, globals};
 use super::transcript::{Thread, Transcript};
-use super::view::View;
+use super::view::{Load, View};
 use crate::capture::{CallLog, VDSO};
-use crate::decode::Exit;
 use crate::decode::isa::Isa;
 use crate::history::Direction;
 use crate::image::Address;
-
-/// How far below the thread pointer glibc keeps the words in which Linux writes the number of the CPU.
-const RSEQ_AREA: std::ops::RangeInclusive<u64> = 1..=32;
 
 /// What is known of the core and the kernel.
 #[derive(Clone, Copy)]
@@ -28,18 +23,18 @@ pub struct Platform {
     /// The bits of a pointer that authentication may change.
     pub signature_bits: u64,
     pub page_size: Option<u64>,
+    /// Whether the recorder has listed all the volatile memory, so that no system call can add to it.
+    pub knows_volatile_memory: bool,
 }
 
 pub struct Interpreter<'a> {
     transcript: Transcript,
     view: View,
     entry: &'a State,
-    restores: &'a mut Restores,
     pub(super) log: Option<&'a CallLog>,
     /// Whether the timeline has every thread, so that a new one does not write behind our back.
     pub(super) follows_new_threads: bool,
-    pub(super) page_size: Option<u64>,
-    signature_bits: u64,
+    pub(super) platform: Platform,
     thread: ThreadIndex,
     time: Time,
     pc: Address,
@@ -51,20 +46,18 @@ impl<'a> Interpreter<'a> {
     pub fn new(
         entry: &'a State,
         platform: Platform,
-        restores: &'a mut Restores,
+        surroundings: Surroundings,
         log: Option<&'a CallLog>,
         follows_new_threads: bool,
     ) -> Self {
-        let surroundings = Surroundings { volatile: entry.volatile.clone(), ..Surroundings::default() };
+        let surroundings = Surroundings { volatile: entry.volatile.clone(), ..surroundings };
         Self {
             transcript: Transcript { surroundings, ..Transcript::default() },
             view: View::new(Direction::Forward, entry.memory.clone()),
             entry,
-            restores,
             log,
             follows_new_threads,
-            page_size: platform.page_size,
-            signature_bits: platform.signature_bits,
+            platform,
             thread: 0,
             time: Time::default(),
             pc: Address(0),
@@ -115,32 +108,40 @@ impl<'a> Interpreter<'a> {
         self.is_privileged = leg.run.start.0 >> 55 != 0
             || leg.space.module(leg.run.start).is_none_or(|module| module.image.path.as_os_str() == VDSO);
         match leg.arrival {
-            Arrival::Flowed => {}
-            Arrival::Unwound | Arrival::Moved => self.add(Kind::Unwind),
+            Arrival::Flowed | Arrival::Unwound | Arrival::Moved => {}
+            Arrival::First => self.finish_earlier_call(),
             Arrival::Returned(svc) => self.leave_kernel(leg.run.start == svc, leg.starts_turn),
             Arrival::Diverted | Arrival::Unseen => {
                 self.forget_thread();
                 self.scribble();
-                self.add(if leg.arrival == Arrival::Unseen { Kind::Gap } else { Kind::Unwind });
+                if leg.arrival == Arrival::Unseen {
+                    self.add(Kind::Gap);
+                }
             }
+        }
+    }
+
+    /// A thread's history may begin with the return from a call that was made before any was recorded.
+    fn finish_earlier_call(&mut self) {
+        let thread = self.thread_id();
+        let calls = self.transcript.surroundings.pending.iter().find(|calls| calls.thread == thread);
+        let outputs = calls.filter(|calls| calls.is_waiting(self.time.previous())).map(|calls| calls.outputs.clone());
+        for range in outputs.into_iter().flatten() {
+            self.fill(Value::of(range.start), range.end - range.start, false);
         }
     }
 
     /// Learns what the way that the last instruction took says of its operands.
     fn depart(&mut self, leg: &Leg, flow: Flow) {
-        let Some(Departure { to, was_fetched, is_orderly }) = leg.departure else {
-            if leg.run.exit != Exit::Fall {
-                self.add(Kind::Unwind);
-            }
-            return;
-        };
+        let Some(Departure { to, was_fetched }) = leg.departure else { return };
         let graph = &mut self.transcript.graph;
         match flow {
             Flow::Direct { taken, target } if target != leg.run.end => {
                 graph.equate(taken, Value::of((to == target).into()))
             }
+            // The core ignores the top byte of a target.
             Flow::Indirect(target) => {
-                graph.learn(target, Bits::new(to.0, if was_fetched { u64::MAX } else { ones(56) & !3 }))
+                graph.learn(target, Bits::new(to.0, if was_fetched { ones(56) } else { ones(56) & !3 }))
             }
             _ => {}
         }
@@ -149,18 +150,12 @@ impl<'a> Interpreter<'a> {
             let end = graph.operations();
             graph.revisit((end.saturating_sub(8)..end).rev());
         }
-        match leg.run.exit {
-            Exit::Call => self.add(Kind::Call(leg.run.end)),
-            Exit::Return if is_orderly => self.add(Kind::Return(to)),
-            Exit::Return => self.add(Kind::Unwind),
-            _ => {}
-        }
     }
 
     fn thread_index(&mut self, id: ThreadId) -> ThreadIndex {
         let Transcript { graph, threads, .. } = &mut self.transcript;
         threads.iter().position(|thread| thread.id == id).unwrap_or_else(|| {
-            let bits = self.entry.threads.get(&id).map_or([Bits::UNKNOWN; Reg::COUNT], |thread| thread.registers);
+            let bits = self.entry.threads.get(&id).map_or([Bits::UNKNOWN; Reg::COUNT], |registers| **registers);
             let thread = Thread { id, values: bits.map(|bits| vec![(Time::default(), graph.partly(bits))]) };
             graph.mark_as_stack(thread.at(Reg::SP, Time::default()));
             graph.learn(thread.at(Reg::NZCV, Time::default()), Bits::at_most(15));
@@ -224,16 +219,12 @@ impl Machine for Interpreter<'_> {
     fn load(&mut self, access: Access) -> Value {
         let (index, space) = (self.transcript.effects.len(), self.transcript.surroundings.spaces.len() - 1);
         let thread_pointer = self.get(Reg::TPIDR);
-        let below = self.transcript.graph.difference(thread_pointer, access.address);
-        let is_volatile = self.is_privileged || below.is_some_and(|below| RSEQ_AREA.contains(&below));
-        let value = self.view.load(&mut self.transcript.facts(), index, access, None, space as u32, is_volatile);
-        let is_restore = access.spills.is_some_and(|register| {
-            let sp = self.get(Reg::SP);
-            let (offset, space) =
-                (self.transcript.graph.difference(access.address, sp), &self.transcript.surroundings.spaces[space]);
-            offset.is_some_and(|offset| self.restores.is_restore(space, self.pc, register, offset))
-        });
-        self.push(Kind::Load { access, value, space: space as u32, is_restore, is_volatile });
+        let offset = self.transcript.graph.difference(access.address, thread_pointer).map(|offset| offset as i64);
+        let rseq = &self.transcript.surroundings.rseq;
+        let is_rseq = offset.is_some_and(|at| at.max(rseq.start) < at.saturating_add(access.size.into()).min(rseq.end));
+        let load = Load { access, time: self.time, space: space as u32, is_volatile: self.is_privileged || is_rseq };
+        let value = self.view.load(&mut self.transcript.facts(), index, load, None);
+        self.push(Kind::Load { access, value, space: load.space, is_volatile: load.is_volatile });
         value
     }
 
@@ -251,6 +242,6 @@ impl Machine for Interpreter<'_> {
     }
 
     fn signature_bits(&self) -> u64 {
-        self.signature_bits
+        self.platform.signature_bits
     }
 }

@@ -8,16 +8,11 @@ use super::effect::{Content, Kind};
 use super::interpreter::Interpreter;
 use super::machine::{Machine, Reg};
 use super::memory::EVERYWHERE;
+use crate::capture::system_calls::flags::{
+    CLONE_CHILD_SETTID, CLONE_SETTLS, CLONE_THREAD, CLONE_VFORK, CLONE_VM, MADV_FREE, MAP_ANONYMOUS, MAP_SHARED,
+};
 use crate::capture::system_calls::{Call, Count, is_error, number, outputs};
 
-// These are the traced machine's, so they do not come from the host's libc.
-const MAP_SHARED: u64 = 0x01;
-const MAP_ANONYMOUS: u64 = 0x20;
-const CLONE_VM: u64 = 0x100;
-const CLONE_VFORK: u64 = 0x4000;
-const CLONE_THREAD: u64 = 0x1_0000;
-const CLONE_SETTLS: u64 = 0x8_0000;
-const CLONE_CHILD_SETTID: u64 = 0x100_0000;
 const LARGEST_PAGE: u64 = 64 << 10;
 
 impl Interpreter<'_> {
@@ -29,10 +24,7 @@ impl Interpreter<'_> {
         self.forget(Reg::x(0));
         let logged = self.logged_call();
         match self.constant(Reg::x(8)) {
-            Some(number::RT_SIGRETURN) => {
-                self.forget_thread();
-                self.add(Kind::Unwind);
-            }
+            Some(number::RT_SIGRETURN) => self.forget_thread(),
             Some(number::EXECVE | number::EXECVEAT) | None => {
                 havoc(self);
                 self.add(Kind::Gap);
@@ -114,8 +106,17 @@ impl Interpreter<'_> {
                 }
             }
             (number::MADVISE, _) if matches!(known[2], Some(0..=3 | 10..=17)) => {}
-            // MADV_FREE may discard a page at any later time, but a program does not read what it has freed.
-            (number::MADVISE, _) => self.replace(arguments[0], arguments[1], Content::Unknown),
+            (number::MADVISE, _) => {
+                self.replace(arguments[0], arguments[1], Content::Unknown);
+                // The kernel may then discard a page at any later time.
+                if known[2].is_none_or(|advice| advice == MADV_FREE) {
+                    self.share(arguments[0], known[1]);
+                }
+            }
+            (number::IO_SUBMIT | number::IO_URING_ENTER | number::USERFAULTFD, _) if !has_failed => {
+                self.write_buffers(number, arguments, logged);
+                self.make_volatile(EVERYWHERE);
+            }
             (number::MPROTECT, _) => self.remap(arguments[0], arguments[1]),
             (number::BRK, _) if known[0] == Some(0) => {}
             (number::BRK, Some(&Call { previous_break: Some(old), result: new, .. })) => {
@@ -126,10 +127,8 @@ impl Interpreter<'_> {
             // The interpreter knows where glibc's is, whose address is often not known.
             (number::RSEQ, _) if known[0].is_none() => {}
             (number::RSEQ, _) => self.share(arguments[0], known[1]),
-            (number::EXIT, _) => match self.log.and_then(|log| log.exit_word(self.thread_id())) {
-                Some(word) => self.fill(Value::of(word.0), 4, false),
-                None => self.scribble(),
-            },
+            // The word that the kernel clears is volatile.
+            (number::EXIT, _) if self.platform.knows_volatile_memory => {}
             _ => self.write_buffers(number, arguments, logged),
         }
         for (address, bytes) in logged.iter().filter(|_| has_returned).flat_map(|call| &call.buffers) {
@@ -165,14 +164,14 @@ impl Interpreter<'_> {
         let length = if length == Value::of(u64::MAX) {
             length
         } else {
-            self.pages(length, self.page_size.unwrap_or(LARGEST_PAGE))
+            self.pages(length, self.platform.page_size.unwrap_or(LARGEST_PAGE))
         };
         self.add(Kind::Remap { address, length });
     }
 
     fn replace(&mut self, address: Value, length: Value, content: Content) {
-        let most = self.pages(length, self.page_size.unwrap_or(LARGEST_PAGE));
-        let least = self.pages(length, self.page_size.unwrap_or(4096));
+        let most = self.pages(length, self.platform.page_size.unwrap_or(LARGEST_PAGE));
+        let least = self.pages(length, self.platform.page_size.unwrap_or(4096));
         // Once on each side, since a sweep may come from either.
         self.remap(address, length);
         self.add(Kind::Fill { address, length: most, content: Content::Unknown });
@@ -196,7 +195,7 @@ impl Interpreter<'_> {
     }
 
     fn make_volatile(&mut self, range: Range<u64>) {
-        if !range.is_empty() {
+        if !range.is_empty() && !self.platform.knows_volatile_memory {
             self.surroundings().volatile.insert(range);
         }
     }

@@ -7,7 +7,6 @@ use super::algebra::{Bits, Function, Graph, Op, Value, ones};
 pub struct Reg(pub u8);
 
 impl Reg {
-    pub const FP: Self = Self(29);
     pub const LR: Self = Self(30);
     pub const SP: Self = Self(31);
     pub const NZCV: Self = Self(32);

@@ -58,13 +58,8 @@ impl Memory {
         Self { pages: Map::new(), sources, state: Some(state), read_only, tally: tally.clone() }
     }
 
-    /// How many bytes at the start of the range no store can change. Variables follow the GOT directly.
-    pub fn read_only_length(&self, range: &Range<u64>) -> u64 {
-        self.read_only.get(&range.start).map_or(0, |fixed| fixed.end.min(range.end) - range.start)
-    }
-
     pub fn is_read_only(&self, range: &Range<u64>) -> bool {
-        self.read_only_length(range) == range.end - range.start
+        self.read_only.get(&range.start).is_some_and(|fixed| range.end <= fixed.end)
     }
 
     /// Sets the bytes that are known, and leaves the others.

@@ -3,23 +3,26 @@
 //! The threads' instructions are put on a `timeline`, which the `evidence` of stops and cores cuts into intervals. The
 //! `solver` takes one `window` of an interval at a time. The `interpreter` runs its `path` once, through the meanings in
 //! `a64` and `kernel`. That leaves a `transcript`: a graph of partly known numbers (`algebra`) and a list of each `effect`
-//! on memory. Sweeps in both directions then tie loads to stores (`view`) and `restores` to saves (`slots`), until nothing
-//! is learnt.
+//! on memory. Sweeps in both directions then tie loads to stores (`view`), until nothing is learnt. No tie is made in
+//! memory that something unseen may write (`hazards`), and a file's bytes count only where they are `constants`.
 
 mod a64;
 mod algebra;
+mod call_sites;
 mod checkpoints;
+mod constants;
 mod edges;
 mod effect;
 mod evidence;
+mod hazards;
 mod interpreter;
 mod kernel;
 mod machine;
 mod memory;
 pub mod origin;
 mod path;
-mod restores;
-mod slots;
+mod protection;
+mod rseq;
 mod solver;
 mod state;
 mod timeline;
@@ -33,11 +36,12 @@ use std::rc::Rc;
 
 use gdbstub_target::{Registers, ThreadId, Watch};
 
-use self::algebra::Value;
+use self::algebra::{Bits, Value};
+use self::constants::Constants;
 use self::edges::Reader;
-use self::effect::{Extent, Time};
+use self::effect::{Extent, Surroundings, Time};
 pub use self::evidence::{Evidence, Landmark};
-use self::machine::Reg;
+use self::machine::{Reg, RegisterFile};
 use self::memory::Tally;
 use self::solver::{Context, Goal, Solver, WINDOW};
 use self::timeline::{Moment, Timeline};
@@ -89,6 +93,7 @@ struct Solved {
 /// Make a new one whenever the histories change.
 pub struct Values {
     evidence: Evidence,
+    surroundings: Surroundings,
     reader: Reader,
     tally: Tally,
     /// Both with the most recently used last.
@@ -104,7 +109,27 @@ impl Values {
     pub fn new(histories: &Histories, evidence: Evidence) -> Self {
         let all = Timeline::of_all(histories).map(|timeline| Solver::new(timeline, None, &evidence));
         let (reader, tally, solved) = Default::default();
-        Self { is_serial: all.is_some(), solvers: Vec::from_iter(all), evidence, reader, tally, solved }
+        let (constants, rseq) = (Rc::new(Constants::new(histories, &evidence)), rseq::offsets(histories, &evidence));
+        let surroundings = Surroundings { constants, rseq, ..Surroundings::default() };
+        let has_end_state = evidence.landmarks.last().is_some_and(|last| last.arrival.is_some());
+        let has_trace_alone = evidence.is_process && evidence.unstable.is_none() && !has_end_state;
+        let (is_serial, solvers) = (all.is_some(), Vec::from_iter(all));
+        let mut values = Self { is_serial, solvers, evidence, surroundings, reader, tally, solved };
+        if has_trace_alone {
+            let unprotected = protection::unprotected(&mut values, histories);
+            Rc::make_mut(&mut values.surroundings.constants).changed.extend(unprotected);
+        }
+        values
+    }
+
+    /// Returns what can be learnt of a thread's registers at a position with very little work.
+    fn glimpse(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Option<RegisterFile<Bits>> {
+        let (solver, mut cx) = self.solver(histories, thread)?;
+        Some(solver.glimpse(&mut cx, thread, solver.timeline.moment(thread, position)?))
+    }
+
+    pub fn landmarks(&self) -> &[Landmark] {
+        &self.evidence.landmarks
     }
 
     /// Whether threads whose stores we cannot see may have run.
@@ -121,7 +146,8 @@ impl Values {
             self.solvers.drain(..self.solvers.len().saturating_sub(Self::SOLVERS - 1));
             self.solvers.push(solver);
         }
-        let context = Context { histories, evidence: &self.evidence, reader: &mut self.reader, tally: &self.tally };
+        let Self { evidence, reader, tally, surroundings, .. } = self;
+        let context = Context { histories, evidence, reader, tally, surroundings };
         Some((self.solvers.last_mut()?, context))
     }
 
@@ -185,7 +211,13 @@ impl Values {
         known.map(|(window, time)| state::to_registers(&window.registers(thread, time))).unwrap_or_default()
     }
 
-    /// The writable memory that a thread saw at a position. Constants are in the address space.
+    /// Whether x30 has been loaded with a value that is not known, as from a slot that may have been overwritten.
+    pub fn has_lost_link(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> bool {
+        let known = self.window_at(histories, thread, position);
+        known.is_some_and(|(window, time)| window.has_lost(thread, Reg::LR, time))
+    }
+
+    /// Returns the memory that a thread saw at a position. In 32-bit code only constants are known.
     pub fn read(
         &mut self,
         histories: &Histories,
@@ -195,10 +227,15 @@ impl Values {
         length: usize,
     ) -> Vec<Option<u8>> {
         let mut bytes = vec![None; length];
-        if let Some((window, time)) = self.window_at(histories, thread, position).filter(|_| length > 0)
+        let constant = match (location, histories.get(thread).and_then(|history| history.space_at(position))) {
+            (Location::At(address), Some(space)) => self.surroundings.constants.read(space, address, &mut bytes),
+            _ => 0,
+        };
+        if constant < length
+            && let Some((window, time)) = self.window_at(histories, thread, position)
             && let Some(address) = address(&window, thread, time, location)
         {
-            window.read(address, time, &mut bytes);
+            window.read(address.plus(constant as u64), time, &mut bytes[constant..]);
         }
         bytes
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
 
+use super::call_sites::is_svc;
 use super::timeline::{Moment, Timeline, Turn};
 use crate::decode::isa::{Isa, a64};
 use crate::decode::{Exit, Gap, Run};
@@ -15,6 +16,8 @@ use crate::image::{Address, AddressSpace};
 /// How a thread came to the start of a run.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Arrival {
+    /// By the start of its history.
+    First,
     /// By its own previous instruction.
     Flowed,
     /// The same, but leaving frames other than by a return.
@@ -35,8 +38,6 @@ pub struct Departure {
     pub to: Address,
     /// If not, the trace lacks the tag and the low bits of the address.
     pub was_fetched: bool,
-    /// Whether the call stack followed.
-    pub is_orderly: bool,
 }
 
 pub struct Leg {
@@ -111,21 +112,17 @@ fn read_turn(cursor: &mut Cursor, history: &History, thread: ThreadId, positions
             None => Arrival::Flowed,
         };
         if let Arrival::Flowed | Arrival::Unwound = leg.arrival {
-            let is_orderly = leg.arrival == Arrival::Flowed;
-            before.departure = Some(Departure { to: leg.run.start, was_fetched: true, is_orderly });
+            before.departure = Some(Departure { to: leg.run.start, was_fetched: true });
         }
     }
     if let Some(last) = legs.last_mut().filter(|_| positions.end == history.end() && history.has_end_stack()) {
-        let is_orderly = |to| last.run.exit != Exit::Return || a64::follows_call(&last.space, to);
-        last.departure = history.end_pc().map(|to| Departure { to, was_fetched: false, is_orderly: is_orderly(to) });
+        last.departure = history.end_pc().map(|to| Departure { to, was_fetched: false });
     }
     legs.retain(|leg| positions.contains(&leg.position));
     // A landmark at the start of a history is from before whatever was lost there.
-    if let Some(first) = legs
-        .first_mut()
-        .filter(|leg| leg.position == history.first() && !matches!(history.lost_before(), [] | [Gap::Dropped]))
-    {
-        first.arrival = Arrival::Unseen;
+    if let Some(first) = legs.first_mut().filter(|leg| leg.position == history.first()) {
+        first.arrival =
+            if matches!(history.lost_before(), [] | [Gap::Dropped]) { Arrival::First } else { Arrival::Unseen };
     }
     legs
 }
@@ -136,8 +133,4 @@ fn is_handler(cursor: &mut Cursor, history: &History, position: Position) -> boo
 
 fn is_system_call(space: &AddressSpace, run: &Run) -> bool {
     run.isa == Isa::A64 && run.exit == Exit::Fall && is_svc(space, run.end - 4)
-}
-
-pub fn is_svc(space: &AddressSpace, address: Address) -> bool {
-    space.word(address).is_some_and(|opcode| opcode & 0xffe0_001f == 0xd400_0001)
 }

@@ -5,11 +5,14 @@ use std::rc::Rc;
 
 use gdbstub_target::ThreadId;
 
+use super::algebra::Bits;
 use super::checkpoints::Checkpoints;
 use super::edges::Reader;
-use super::effect::Time;
-use super::evidence::{Evidence, Landmark};
+use super::effect::{Surroundings, Time};
+use super::evidence::{Evidence, Interval};
+use super::hazards::{self, Hazards, Scene};
 use super::interpreter::Interpreter;
+use super::machine::RegisterFile;
 use super::memory::{EVERYWHERE, Tally};
 use super::path::{self, Leg};
 use super::state::State;
@@ -30,6 +33,8 @@ pub struct Context<'a> {
     pub evidence: &'a Evidence,
     pub reader: &'a mut Reader,
     pub tally: &'a Tally,
+    /// What holds of every window.
+    pub surroundings: &'a Surroundings,
 }
 
 /// What a window is wanted for.
@@ -40,14 +45,6 @@ pub enum Goal {
     Values,
 }
 
-/// From one landmark, or the start of the timeline, to the next.
-#[derive(Clone)]
-struct Interval<'a> {
-    span: Range<Moment>,
-    first: Option<&'a Landmark>,
-    last: Option<&'a Landmark>,
-}
-
 pub struct Solver {
     pub timeline: Timeline,
     /// The only thread, unless the timeline has them all.
@@ -56,13 +53,15 @@ pub struct Solver {
     landmarks: Vec<(Moment, usize)>,
     forward: Checkpoints,
     backward: Checkpoints,
+    hazards: Hazards,
 }
 
 impl Solver {
     pub fn new(timeline: Timeline, thread: Option<ThreadId>, evidence: &Evidence) -> Self {
         let moments = evidence.landmarks.iter().map(|landmark| timeline.moment_of_all(&landmark.positions));
         let landmarks = moments.zip(0..).filter_map(|(moment, index)| Some((moment?, index))).collect();
-        Self { timeline, thread, landmarks, forward: Checkpoints::default(), backward: Checkpoints::default() }
+        let (forward, backward, hazards) = Default::default();
+        Self { timeline, thread, landmarks, forward, backward, hazards }
     }
 
     fn interval<'a>(&self, evidence: &'a Evidence, moment: Moment) -> Interval<'a> {
@@ -90,8 +89,12 @@ impl Solver {
     fn is_shared(&self, cx: &Context<'_>, interval: &Interval<'_>) -> bool {
         let has_run = |other: ThreadId| {
             let (first, last) = interval.first.zip(interval.last)?;
+            // The kernel writes to memory as it does away with a thread.
+            let [was_there, is_there] = [interval.departure(), interval.arrival()]
+                .map(|state| state.map(|state| state.threads.contains_key(&other)));
             Some(
                 first.positions.get(&other) != last.positions.get(&other)
+                    || (was_there, is_there) == (Some(true), Some(false))
                     || cx.histories.get(other)?.gaps().next().is_some(),
             )
         };
@@ -148,6 +151,15 @@ impl Solver {
         (Rc::new(self.solve_backward(cx, &interval, core, BACKWARD_REACH)), Goal::Values)
     }
 
+    /// Returns a thread's registers before an instruction, as far as the few instructions before it show them.
+    pub fn glimpse(&mut self, cx: &mut Context<'_>, thread: ThreadId, moment: Moment) -> RegisterFile<Bits> {
+        const LENGTH: u64 = 512;
+        let interval = self.interval(cx.evidence, moment);
+        let start = Moment(moment.0.saturating_sub(LENGTH)).max(interval.span.start);
+        let window = self.solve(cx, &interval, start..Moment(moment.0 + 1), None, None, Goal::Values);
+        window.registers(thread, Time::ready(moment.0 - start.0))
+    }
+
     /// Solves a window with the states on both sides, and keeps the state at its start for the one before.
     fn solve_backward(
         &mut self,
@@ -161,7 +173,7 @@ impl Solver {
         if nearest > core.end && nearest.0 - core.end.0 <= reach {
             self.solve_backward(cx, interval, self.core(cx.evidence, core.end), reach);
         }
-        let arrival = interval.last.and_then(|last| last.arrival.as_ref());
+        let arrival = interval.arrival();
         // Even from afar, the landmark gives frames their real places.
         let is_first_use = core.end == end || self.backward.within(interval.span.start..end).next().is_none();
         let arrival = arrival
@@ -185,7 +197,7 @@ impl Solver {
 
     /// Where the facts contradict each other an assumption has failed, so it tries again with fewer.
     fn solve(
-        &self,
+        &mut self,
         cx: &mut Context<'_>,
         interval: &Interval<'_>,
         span: Range<Moment>,
@@ -196,25 +208,32 @@ impl Solver {
         let legs =
             path::read(&mut cx.reader.cursor, cx.histories, &self.timeline, span.clone(), cx.evidence.has_hidden_edits);
         let unknown = || State::unknown(cx.tally);
-        let (mut entry, exit, mut nothing) = (entry.unwrap_or_else(unknown), exit.unwrap_or_else(unknown), unknown());
-        let edges = [
-            interval.first.and_then(|first| first.departure.as_ref()),
-            interval.last.and_then(|last| last.arrival.as_ref()),
-        ];
-        let shared = edges.into_iter().flatten().flat_map(|process| &process.areas).filter(|area| area.shared);
-        entry
-            .volatile
-            .extend(shared.map(|area| area.range.start.0..area.range.end.0).filter(|range| !range.is_empty()));
-        entry.volatile.extend(exit.volatile.iter().cloned().chain(self.is_shared(cx, interval).then_some(EVERYWHERE)));
+        let (mut entry, mut exit, mut nothing) =
+            (entry.unwrap_or_else(unknown), exit.unwrap_or_else(unknown), unknown());
+        let (histories, evidence, timeline) = (cx.histories, cx.evidence, &self.timeline);
+        let scene = Scene { histories, evidence, timeline, interval, span: &span, legs: &legs };
+        let pending = hazards::pending_calls(&mut cx.reader.cursor, scene);
+        let surroundings = Surroundings { pending, ..cx.surroundings.clone() };
+        entry.volatile.extend(exit.volatile.iter().cloned());
+        if self.is_shared(cx, interval) {
+            entry.volatile.insert(EVERYWHERE);
+        } else {
+            entry.volatile.extend(self.hazards.volatile(cx.reader, scene));
+        }
+        // What writes unseen may also change the protection unseen.
+        for range in entry.volatile.union(&surroundings.constants.changed) {
+            entry.memory.unprotect(range.clone());
+            exit.memory.unprotect(range);
+        }
         nothing.volatile.insert(EVERYWHERE);
 
         for (entry, exit, trusts_frames) in [(&entry, &exit, true), (&entry, &exit, false), (&nothing, &nothing, false)]
         {
-            let mut window = self.interpret(cx, span.clone(), &legs, entry, exit);
+            let mut window = self.interpret(cx, span.clone(), &legs, surroundings.clone(), (entry, exit));
             if goal == Goal::Values || window.has_doubts() {
                 let stack_pointers =
                     if trusts_frames { cx.reader.stack_pointers(cx.histories, &legs) } else { Vec::new() };
-                window.solve(&stack_pointers, trusts_frames);
+                window.solve(&stack_pointers);
             }
             if window.is_sound() {
                 return window;
@@ -229,17 +248,12 @@ impl Solver {
         cx: &mut Context<'_>,
         span: Range<Moment>,
         legs: &[Leg],
-        entry: &State,
-        exit: &State,
+        surroundings: Surroundings,
+        (entry, exit): (&State, &State),
     ) -> Window {
         let log = cx.evidence.log.as_ref().map(|log| log.borrow());
-        let interpreter = Interpreter::new(
-            entry,
-            cx.evidence.platform(),
-            &mut cx.reader.restores,
-            log.as_deref(),
-            self.thread.is_none(),
-        );
+        let interpreter =
+            Interpreter::new(entry, cx.evidence.platform(), surroundings, log.as_deref(), self.thread.is_none());
         Window::new(span, interpreter.run(legs), entry.clone(), exit.clone())
     }
 }

@@ -10,26 +10,12 @@ use rangemap::RangeSet;
 use super::algebra::Bits;
 use super::machine::{Reg, RegisterFile};
 use super::memory::{Memory, Tally};
-use super::slots::SavedFrame;
 use crate::capture::ProcessState;
 use crate::image::AddressSpace;
 
 #[derive(Clone)]
-pub struct ThreadState {
-    pub registers: RegisterFile<Bits>,
-    /// Innermost last.
-    pub frames: Vec<SavedFrame>,
-}
-
-impl Default for ThreadState {
-    fn default() -> Self {
-        Self { registers: [Bits::UNKNOWN; Reg::COUNT], frames: Vec::new() }
-    }
-}
-
-#[derive(Clone)]
 pub struct State {
-    pub threads: BTreeMap<ThreadId, Rc<ThreadState>>,
+    pub threads: BTreeMap<ThreadId, Rc<RegisterFile<Bits>>>,
     pub memory: Memory,
     /// What something outside the timeline may write at any time.
     pub volatile: RangeSet<u64>,

@@ -71,6 +71,21 @@ impl Timeline {
         self.threads.contains_key(&thread)
     }
 
+    pub fn threads(&self) -> impl Iterator<Item = ThreadId> {
+        self.threads.keys().copied()
+    }
+
+    /// Returns the parts of a span before and after each of a thread's turns, which may be empty, and where it stands in them.
+    pub fn pauses(&self, thread: ThreadId, span: Range<Moment>) -> Vec<(Range<Moment>, Option<Position>)> {
+        let (mut pauses, mut start) = (Vec::new(), span.start);
+        for turn in self.turns(span.clone()).filter(|turn| turn.thread == thread) {
+            pauses.push((start..turn.start, Some(turn.positions.start)));
+            start = turn.end();
+        }
+        pauses.push((start..span.end, self.position(thread, start)));
+        pauses
+    }
+
     /// When the instruction at a position ran.
     pub fn moment(&self, thread: ThreadId, position: Position) -> Option<Moment> {
         let indexes = self.threads.get(&thread)?;

@@ -8,7 +8,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::algebra::{Bits, Class, Graph, Value, ones};
-use super::effect::{Content, Effect, Extent, Kind, Surroundings};
+use super::effect::{Content, Effect, Extent, Kind, Surroundings, Time};
 use super::machine::Access;
 use super::memory::{EVERYWHERE, Memory};
 use crate::history::Direction;
@@ -84,39 +84,47 @@ pub struct Facts<'a> {
     pub surroundings: &'a Surroundings,
 }
 
+/// A load, and what bears on whether it can be tied to other accesses.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub access: Access,
+    pub time: Time,
+    pub space: u32,
+    pub is_volatile: bool,
+}
+
 pub struct View {
     direction: Direction,
     /// What was known where the sweep began, less what may have been overwritten.
     memory: Memory,
     concrete: Cells,
-    /// Kept apart because a store to a global leaves them alone.
-    stacks: FxHashMap<Class, Cells>,
     others: FxHashMap<Class, Cells>,
-    /// The last range of addresses to be forgotten, and whether that spared the globals, if nothing has been added since.
-    blank: Option<(Range<u64>, bool)>,
+    /// The last range of addresses to be forgotten, if nothing has been added since.
+    blank: Option<Range<u64>>,
     /// Whether some store's address or condition was not known.
     pub has_doubts: bool,
 }
 
 impl View {
     pub fn new(direction: Direction, memory: Memory) -> Self {
-        let (concrete, stacks, others) = Default::default();
-        Self { direction, memory, concrete, stacks, others, blank: None, has_doubts: false }
+        let (concrete, others) = Default::default();
+        Self { direction, memory, concrete, others, blank: None, has_doubts: false }
     }
 
     /// Passes an effect, and learns what it has in common with the accesses in view.
     pub fn pass(&mut self, facts: &mut Facts<'_>, index: usize) {
         match facts.effects[index].kind {
-            Kind::Load { access, value, space, is_volatile, .. } => {
-                self.load(facts, index, access, Some(value), space, is_volatile);
+            Kind::Load { access, value, space, is_volatile } => {
+                let time = facts.effects[index].time;
+                self.load(facts, index, Load { access, time, space, is_volatile }, Some(value));
             }
             Kind::Store { access, value, condition } => self.store(facts, index, access, value, condition),
             Kind::Fill { address, length, ref content } => {
                 let extent = Extent::up_to(facts.graph, address, length);
                 let is_exact = extent.is_concrete() && facts.graph.constant(length).is_some();
                 self.has_doubts |= !is_exact;
-                self.overwrite(facts, &extent);
-                self.cells(facts.graph, extent.class).clear(&extent.range);
+                self.overwrite(&extent);
+                self.cells(extent.class).clear(&extent.range);
                 if extent.is_concrete() {
                     self.memory.forget(extent.range.clone());
                 }
@@ -137,10 +145,9 @@ impl View {
             Kind::Gap => {
                 self.memory.unprotect(EVERYWHERE);
                 self.blank = None;
-                self.forget_all(facts.surroundings);
+                self.forget_all();
             }
-            Kind::Scribble => self.forget_all(facts.surroundings),
-            Kind::Call(_) | Kind::Return(_) | Kind::Unwind => {}
+            Kind::Scribble => self.forget_all(),
         }
     }
 
@@ -149,23 +156,20 @@ impl View {
         &mut self,
         facts: &mut Facts<'_>,
         index: usize,
-        access: Access,
+        Load { access, time, space, is_volatile }: Load,
         value: Option<Value>,
-        space: u32,
-        is_volatile: bool,
     ) -> Value {
         let extent = Extent::new(facts.graph, access.address, access.size.into());
-        let is_volatile = (is_volatile || facts.surroundings.is_volatile(facts.graph, &extent))
+        let is_volatile = (is_volatile || facts.surroundings.is_volatile(facts.graph, &extent, time))
             && !(extent.is_concrete() && self.memory.is_read_only(&extent.range));
-        let cells =
-            if is_volatile { [Cell::UNKNOWN; 8] } else { self.cells(facts.graph, extent.class).get(&extent.range) };
+        let cells = if is_volatile { [Cell::UNKNOWN; 8] } else { self.cells(extent.class).get(&extent.range) };
         let (value, is_settled) = self.link(facts, &extent, cells, value, Some(space));
         if !is_volatile && !is_settled {
             let own = |byte: usize| {
                 if cells[byte].source(facts.effects).is_some() { cells[byte] } else { Cell::new(index, byte) }
             };
             let cells = std::array::from_fn(own);
-            self.record(facts.graph, &extent, cells);
+            self.record(&extent, cells);
         }
         value
     }
@@ -177,18 +181,15 @@ impl View {
             return;
         }
         self.has_doubts |= condition.is_none() || !extent.is_concrete();
-        let is_usable = condition.is_some() && !facts.surroundings.is_volatile(facts.graph, &extent);
+        let time = facts.effects[index].time;
+        let is_usable = condition.is_some() && !facts.surroundings.is_volatile(facts.graph, &extent, time);
         if is_usable && self.direction == Direction::Backward {
-            let cells = self.cells(facts.graph, extent.class).get(&extent.range);
+            let cells = self.cells(extent.class).get(&extent.range);
             self.link(facts, &extent, cells, Some(value), None);
         }
-        self.overwrite(facts, &extent);
+        self.overwrite(&extent);
         let is_seen = is_usable && self.direction == Direction::Forward;
-        self.record(
-            facts.graph,
-            &extent,
-            std::array::from_fn(|byte| if is_seen { Cell::new(index, byte) } else { Cell::UNKNOWN }),
-        );
+        self.record(&extent, std::array::from_fn(|byte| if is_seen { Cell::new(index, byte) } else { Cell::UNKNOWN }));
     }
 
     /// Ties a value to what is in view at an extent. Also says whether the access adds nothing to the view.
@@ -243,54 +244,44 @@ impl View {
         (value, bits.exact().is_some())
     }
 
-    fn cells(&mut self, graph: &Graph, class: Class) -> &mut Cells {
-        match class {
-            Class::CONSTANTS => &mut self.concrete,
-            _ if graph.is_stack(class) => self.stacks.entry(class).or_default(),
-            _ => self.others.entry(class).or_default(),
-        }
+    fn cells(&mut self, class: Class) -> &mut Cells {
+        if class == Class::CONSTANTS { &mut self.concrete } else { self.others.entry(class).or_default() }
     }
 
-    fn record(&mut self, graph: &Graph, extent: &Extent, cells: [Cell; 8]) {
-        self.cells(graph, extent.class).set(&extent.range, cells);
+    fn record(&mut self, extent: &Extent, cells: [Cell; 8]) {
+        self.cells(extent.class).set(&extent.range, cells);
         if extent.is_concrete() {
             self.blank = None;
         }
     }
 
     /// Forgets what a write to the extent may change in the other classes.
-    fn overwrite(&mut self, facts: &Facts<'_>, extent: &Extent) {
+    fn overwrite(&mut self, extent: &Extent) {
         if extent.range.is_empty() {
             return;
         }
-        let is_stack = facts.graph.is_stack(extent.class);
         if !extent.is_concrete() {
-            self.forget_concrete(facts.surroundings, extent.bounds.clone(), is_stack);
+            self.forget_concrete(extent.bounds.clone());
         }
-        if !self.stacks.is_empty() && !facts.surroundings.is_global(extent) {
-            keep_only(&mut self.stacks, Some(extent.class).filter(|_| is_stack));
+        // A new map, because going through a large one that has been emptied would cost as much each time.
+        if self.others.keys().any(|&class| class != extent.class) {
+            self.others = self.others.remove_entry(&extent.class).into_iter().collect();
         }
-        keep_only(&mut self.others, Some(extent.class).filter(|_| !is_stack));
     }
 
-    fn forget_all(&mut self, surroundings: &Surroundings) {
-        self.forget_concrete(surroundings, EVERYWHERE, false);
-        (self.stacks, self.others) = Default::default();
+    fn forget_all(&mut self) {
+        self.forget_concrete(EVERYWHERE);
+        self.others = FxHashMap::default();
     }
 
-    fn forget_concrete(&mut self, surroundings: &Surroundings, range: Range<u64>, spares_globals: bool) {
+    fn forget_concrete(&mut self, range: Range<u64>) {
         // Most stores that are not known come in crowds, and only the first has anything to destroy.
-        if self.blank.as_ref().is_some_and(|(blank, spared)| {
-            blank.start <= range.start && range.end <= blank.end && spares_globals >= *spared
-        }) {
+        if self.blank.as_ref().is_some_and(|blank| blank.start <= range.start && range.end <= blank.end) {
             return;
         }
-        let ranges = if spares_globals { surroundings.globals.gaps(&range).collect() } else { vec![range.clone()] };
-        for range in ranges {
-            self.concrete.clear(&range);
-            self.memory.forget(range);
-        }
-        self.blank = Some((range, spares_globals));
+        self.concrete.clear(&range);
+        self.memory.forget(range.clone());
+        self.blank = Some(range);
     }
 
     /// All that is known where the sweep has come to.
@@ -304,12 +295,5 @@ impl View {
             self.memory.write(number * LINE, &bytes);
         }
         self.memory
-    }
-}
-
-fn keep_only(classes: &mut FxHashMap<Class, Cells>, own: Option<Class>) {
-    // A new map, because going through a large one that has been emptied would cost as much each time.
-    if classes.len() > 1 || !classes.is_empty() && own.is_none_or(|own| !classes.contains_key(&own)) {
-        *classes = own.and_then(|own| classes.remove_entry(&own)).into_iter().collect();
     }
 }

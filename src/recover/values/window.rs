@@ -8,8 +8,7 @@ use gdbstub_target::ThreadId;
 use super::algebra::{Bits, Graph, Value};
 use super::effect::{Content, Effect, Extent, Kind, Surroundings, Time, intersect};
 use super::machine::{Reg, RegisterFile};
-use super::slots::{Slot, Slots};
-use super::state::{State, ThreadState};
+use super::state::State;
 use super::timeline::Moment;
 use super::transcript::Transcript;
 use super::view::View;
@@ -28,9 +27,6 @@ pub struct Window {
     exit: State,
     /// Memory at the end, by the last forward pass.
     view: Option<View>,
-    /// `None` if saved registers are not to be trusted.
-    slots: Option<Slots>,
-    found: Vec<Slot>,
 }
 
 /// What an effect does to an extent.
@@ -45,14 +41,14 @@ pub enum Touch {
 
 impl Window {
     pub fn new(span: Range<Moment>, (transcript, view): (Transcript, View), entry: State, exit: State) -> Self {
-        Self { span, transcript, entry, exit, view: Some(view), slots: None, found: Vec::new() }
+        Self { span, transcript, entry, exit, view: Some(view) }
     }
 
     /// One of which nothing is known.
     pub fn blank(span: Range<Moment>, nothing: State) -> Self {
         let surroundings = Surroundings { volatile: nothing.volatile.clone(), ..Surroundings::default() };
         let (transcript, entry) = (Transcript { surroundings, ..Transcript::default() }, nothing.clone());
-        Self { span, transcript, entry, exit: nothing, view: None, slots: None, found: Vec::new() }
+        Self { span, transcript, entry, exit: nothing, view: None }
     }
 
     pub fn is_blank(&self) -> bool {
@@ -78,24 +74,20 @@ impl Window {
     }
 
     /// Sweeps both ways until nothing new is learnt.
-    pub fn solve(&mut self, stack_pointers: &[StackPointer], trusts_slots: bool) {
+    pub fn solve(&mut self, stack_pointers: &[StackPointer]) {
         let end = self.end();
         let Transcript { graph, threads, .. } = &mut self.transcript;
         for thread in threads {
-            for (register, bits) in
-                self.exit.threads.get(&thread.id).iter().flat_map(|last| Reg::all().zip(last.registers))
-            {
+            for (register, bits) in self.exit.threads.get(&thread.id).iter().flat_map(|last| Reg::all().zip(***last)) {
                 graph.learn(thread.at(register, end), bits);
             }
             for &(_, time, sp) in stack_pointers.iter().filter(|(id, ..)| *id == thread.id) {
                 graph.equate(thread.at(Reg::SP, time), Value::of(sp));
             }
         }
-        self.slots = trusts_slots.then(Slots::default);
         for _ in 0..ROUNDS {
             self.transcript.graph.take_progress();
             self.sweep_backward(Time::default());
-            self.found = self.slots.as_ref().map(Slots::found).unwrap_or_default();
             self.sweep_forward();
             if !self.transcript.graph.take_progress() || !self.is_sound() {
                 break;
@@ -115,19 +107,11 @@ impl Window {
     }
 
     fn sweep_backward(&mut self, until: Time) -> View {
-        let (mut view, end) = (View::new(Direction::Backward, self.exit.memory.clone()), self.end());
-        if let Some(slots) = &mut self.slots {
-            slots.restart();
-            for (index, thread) in self.transcript.threads.iter().enumerate() {
-                let frames = self.exit.threads.get(&thread.id).map_or(&[][..], |last| &last.frames);
-                slots.resume(&mut self.transcript.graph, index, frames, end.next());
-            }
-        }
+        let mut view = View::new(Direction::Backward, self.exit.memory.clone());
         let mut facts = self.transcript.facts();
         let mut done = facts.graph.operations();
         for (index, effect) in facts.effects.iter().enumerate().rev().take_while(|(_, effect)| effect.time > until) {
             facts.graph.revisit((effect.operations..std::mem::replace(&mut done, effect.operations)).rev());
-            self.slots.iter_mut().for_each(|slots| slots.pass(facts.graph, effect));
             view.pass(&mut facts, index);
         }
         facts.graph.revisit((0..done).rev());
@@ -149,10 +133,8 @@ impl Window {
     /// The threads that do not run in the window stay as they are in `edge`.
     fn state(&self, mut edge: State, view: View, time: Time) -> State {
         let Transcript { graph, effects, threads, surroundings } = &self.transcript;
-        for (index, thread) in threads.iter().enumerate() {
-            let frames = self.slots.as_ref().filter(|_| time < self.end()).map(|slots| slots.frames(graph, index));
-            let state = ThreadState { registers: self.registers(thread.id, time), frames: frames.unwrap_or_default() };
-            edge.threads.insert(thread.id, Rc::new(state));
+        for thread in threads {
+            edge.threads.insert(thread.id, Rc::new(self.registers(thread.id, time)));
         }
         State { memory: view.into_memory(graph, effects), volatile: surroundings.volatile.clone(), ..edge }
     }
@@ -171,31 +153,43 @@ impl Window {
         file
     }
 
+    /// Whether an instruction of the window has given a register the value that it has at a time, and nothing is known of it.
+    pub fn has_lost(&self, thread: ThreadId, register: Reg, time: Time) -> bool {
+        let [first, now] = [Time::default(), time].map(|time| self.register(thread, register, time));
+        now.is_some_and(|now| first != Some(now) && self.transcript.graph.bits(now).byte(1).is_none())
+    }
+
     /// Sets the bytes that are known at a time.
     pub fn read(&self, address: Value, time: Time, buffer: &mut [Option<u8>]) {
         let Transcript { graph, effects, surroundings, .. } = &self.transcript;
         let wanted = Extent::new(graph, address, buffer.len() as u64);
         let buffer = &mut buffer[..wanted.len() as usize];
         let (earlier, later) = effects.split_at(effects.partition_point(|effect| effect.time <= time));
-        // Of what others may write, only a read-only start can be known.
-        let length = match (surroundings.is_volatile(graph, &wanted), wanted.is_concrete()) {
-            (false, _) => buffer.len(),
-            (true, true) => self.exit.memory.read_only_length(&wanted.range) as usize,
-            (true, false) => 0,
-        };
-        if length > 0 {
-            let (steady, buffer) = (Extent::new(graph, address, length as u64), &mut buffer[..length]);
-            self.search(&steady, earlier.iter().rev(), Direction::Backward, buffer);
-            if buffer.contains(&None) {
-                self.search(&steady, later.iter(), Direction::Forward, buffer);
-            }
-        }
+        self.search(&wanted, earlier.iter().rev(), Direction::Backward, buffer);
         if buffer.contains(&None) {
-            for slot in self.found.iter().filter(|slot| slot.during.contains(&time)) {
-                let (extent, bits) = (Extent::new(graph, slot.address, 8), graph.bits(slot.value));
-                common(&wanted, &extent).for_each(|(to, from)| buffer[to] = buffer[to].or(bits.byte(from as u32)));
+            self.search(&wanted, later.iter(), Direction::Forward, buffer);
+        }
+        if surroundings.is_volatile(graph, &wanted, time) {
+            for (offset, byte) in (0..).zip(&mut *buffer) {
+                let own = Extent::new(graph, address.plus(offset), 1);
+                let is_read_only = own.is_concrete() && self.exit.memory.is_read_only(&own.range);
+                if !is_read_only && surroundings.is_volatile(graph, &own, time) {
+                    *byte = None;
+                }
             }
         }
+        for area in self.rseq_areas(time) {
+            common(&wanted, &area).for_each(|(index, _)| buffer[index] = None);
+        }
+    }
+
+    fn rseq_areas(&self, time: Time) -> impl Iterator<Item = Extent> {
+        let Transcript { graph, threads, surroundings, .. } = &self.transcript;
+        let running = threads.iter().map(move |thread| thread.at(Reg::TPIDR, time));
+        let others = self.entry.threads.values().chain(self.exit.threads.values());
+        let others = others.filter_map(|registers| registers[Reg::TPIDR.index()].exact()).map(Value::of);
+        let Range { start, end } = surroundings.rseq;
+        running.chain(others).map(move |pointer| Extent::new(graph, pointer.plus(start as u64), start.abs_diff(end)))
     }
 
     /// Looks through the effects on one side of a time, nearest first, and then at the state beyond them.
@@ -273,11 +267,10 @@ impl Window {
 
     #[inline]
     pub fn compare(&self, extent: Extent, is_certain: bool, wanted: &Extent) -> Touch {
-        let Transcript { graph, surroundings, .. } = &self.transcript;
         match extent.overlaps(wanted) {
             true if is_certain => Touch::Exactly(extent),
             true => Touch::Within(extent),
-            false if surroundings.may_alias(graph, &extent, wanted) => Touch::Maybe,
+            false if extent.may_alias(wanted) => Touch::Maybe,
             false => Touch::None,
         }
     }

@@ -61,13 +61,26 @@ impl Subject<'_> {
             }
         } else if beyond.is_empty() {
             let start = self.start_of_stack(history, last);
-            let is_seamless = start > history.first() && history.gaps_between(start - 1, start).next().is_none();
-            if is_seamless && self.exit_at(history, start - 1) == Some(Exit::Return) {
+            if self.follows_stray_return(history, start) {
                 levels.extend(self.levels_at(history, start - 1, Evidence::StrayReturn));
             }
         }
         levels.extend(beyond);
         levels
+    }
+
+    /// Whether the stack that begins at `start` was entered by a return gone wrong, and has never returned any further.
+    ///
+    /// An exception, `longjmp` and a coroutine also leave by a return. The frames that they leave are no callers.
+    fn follows_stray_return(&mut self, history: &History, start: Position) -> bool {
+        let is_seamless = start > history.first() && history.gaps_between(start - 1, start).next().is_none();
+        let leaver = self.cursor.instruction(history, start - 1).filter(|_| is_seamless);
+        let keeps_stack = leaver.is_some_and(|last| {
+            last.isa.stack_switch_before(&last.space, last.isa.next(&last.space, last.address)).is_none()
+        });
+        keeps_stack
+            && self.exit_at(history, start - 1) == Some(Exit::Return)
+            && self.cursor.depth(history, start) == Some(0)
     }
 
     /// The stack that the trace shows at a position. `evidence` is that of its innermost frame.

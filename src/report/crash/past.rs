@@ -34,14 +34,7 @@ impl Subject<'_> {
         location: Location,
         length: usize,
     ) -> Vec<Option<u8>> {
-        let mut bytes = self.values.read(self.histories, thread, position, location, length);
-        if let (Location::At(address), Some(space)) =
-            (location, self.history(thread).and_then(|history| history.space_at(position)))
-        {
-            let constants = space.bytes_at(address).iter();
-            bytes.iter_mut().zip(constants).for_each(|(byte, &constant)| *byte = Some(constant));
-        }
-        bytes
+        self.values.read(self.histories, thread, position, location, length)
     }
 
     /// Among these instructions of the thread. `location` is as at their end.

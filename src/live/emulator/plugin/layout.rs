@@ -54,7 +54,7 @@ layout! {
     MAP: u32 = 0x8000_0004;
     /// A 32-bit program has called one of the kernel's helpers, which QEMU carries out with no code.
     HELPER: u32 = 0x8000_0005;
-    /// While recording, a 64-bit program has made a system call.
+    /// A 64-bit program has made a system call. Operands, all 64-bit: its number and six arguments.
     CALL: u32 = 0x8000_0006;
     /// It has returned. Operands, all 64-bit: its number, six arguments, its result and the break before it or zero.
     /// Then, until an address of zero, copies of memory: a 64-bit address, a length, and that many bytes in words.

@@ -157,6 +157,19 @@ static enum call_kind kind_of_call(int64_t number, uint64_t first_argument) {
     }
 }
 
+static void put_call(uint32_t event, int64_t number) {
+    put(event);
+    put64(number);
+    for (size_t i = 0; i < 6; i++)
+        put64(arguments[i]);
+}
+
+static void report_call(int64_t number) {
+    reserve(15);
+    put_call(CALL, number);
+    publish();
+}
+
 static void report_exit(bool is_group) {
     reserve(2);
     put(EXITING);
@@ -182,7 +195,7 @@ static void on_system_call(CALLBACK_PARAMETERS(unsigned cpu, int64_t number, uin
     if (is_exec(number))
         shared[EXECUTED] = true;
     if (!is_32_bit && number != PARK)
-        record(cpu, (void *)(uintptr_t)CALL);
+        report_call(number);
     if (number == NR_EXIT || number == NR_EXIT_GROUP)
         report_exit(number == NR_EXIT_GROUP);
     turn_call(kind_of_call(number, x0));
@@ -225,7 +238,7 @@ static void report_break(uint64_t address) {
 static void report_mmap(uint64_t address) {
     uint64_t length = arguments[1], flags = arguments[3];
     bool executable = arguments[2] & PROT_EXEC;
-    if (flags & MAP_ANONYMOUS || !(executable || flags & MAP_FIXED)) {
+    if (flags & MAP_ANONYMOUS) {
         report_unmap(address, length);
         return;
     }
@@ -261,13 +274,10 @@ static void report_return(int64_t number, int64_t result) {
     static uint64_t program_break;
     uint64_t old_break = number == NR_BRK ? program_break : 0;
     program_break = number == NR_BRK ? (uint64_t)result : program_break;
-    if (!shared[RECORDING] || is_32_bit || (uint64_t)number >= CALL_NUMBERS)
+    if (is_32_bit || (uint64_t)number >= CALL_NUMBERS)
         return;
     reserve(19);
-    put(RETURN);
-    put64(number);
-    for (size_t i = 0; i < 6; i++)
-        put64(arguments[i]);
+    put_call(RETURN, number);
     put64(result);
     put64(old_break);
     for (size_t i = 0; i < 6; i++)

@@ -65,7 +65,9 @@ pub fn record(program: &Path, add_options: impl FnOnce(&mut Command), places: &[
             assert_eq!(result, Some(1), "the program's own check");
         }
     }
-    let evidence = Evidence { landmarks, log: process.call_log(), auxv, ..Evidence::default() };
+    let unstable = process.unstable_memory();
+    let evidence =
+        Evidence { landmarks, log: process.call_log(), unstable, auxv, is_process: true, ..Evidence::default() };
     Recording { histories, evidence, samples, bias }
 }
 

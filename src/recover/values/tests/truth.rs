@@ -128,9 +128,9 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
     let last = &evidence.landmarks[evidence.landmarks.len() - 1..];
     let mut trials = [
         ("emulator", evidence.clone(), u64::MAX),
-        ("stops alone", Evidence { log: None, ..evidence.clone() }, u64::MAX),
-        ("core alone", Evidence { log: None, landmarks: last.to_vec(), ..evidence.clone() }, TAIL),
-        ("trace alone", Evidence::default(), TAIL),
+        ("stops alone", Evidence { log: None, unstable: None, ..evidence.clone() }, u64::MAX),
+        ("core alone", Evidence { log: None, unstable: None, landmarks: last.to_vec(), ..evidence.clone() }, TAIL),
+        ("trace alone", Evidence { is_process: true, ..Evidence::default() }, TAIL),
     ]
     .map(|(name, evidence, reach)| Trial {
         name,
@@ -183,7 +183,7 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
 }
 
 #[test]
-fn unseen_threads_hide_the_variables_after_the_got_and_not_the_got() {
+fn unseen_threads_hide_the_variables_and_the_got_which_they_can_unprotect() {
     let directory = tempfile::tempdir().unwrap();
     let program = directory.path().join("program");
     compile("calls.c", &["-O2", "-static"], &program);
@@ -196,7 +196,7 @@ fn unseen_threads_hide_the_variables_after_the_got_and_not_the_got() {
         let bytes = values.read(&histories, thread, history.last() - 2, Location::At(edge - 8), 16);
         bytes.iter().take_while(|byte| byte.is_some()).count()
     });
-    assert_eq!(known, [16, 8]);
+    assert_eq!(known, [16, 0]);
 }
 
 macro_rules! programs {

@@ -1,0 +1,19 @@
+//! The memory of a process that is not as steady as it looks.
+
+use std::collections::BTreeMap;
+
+use gdbstub_target::ThreadId;
+use rangemap::RangeSet;
+
+/// All the memory that has been able to change unseen at any time in the life of a process.
+///
+/// Only a recorder that has followed every system call can make one. Without it, far more has to be doubted.
+#[derive(Clone, Debug, Default)]
+pub struct UnstableMemory {
+    /// The parts of ELF files that may have been written although they were loaded read-only.
+    pub unprotected: RangeSet<u64>,
+    /// What can change with no instruction of the process, such as shared memory or the mapping of a file that is written.
+    pub volatile: RangeSet<u64>,
+    /// What the system calls of each thread may have written while other threads ran.
+    pub call_outputs: BTreeMap<ThreadId, RangeSet<u64>>,
+}
