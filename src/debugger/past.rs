@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gdbstub_target::aarch64::{FP, LR, PAUTH_CMASK, PAUTH_DMASK, PC, SP};
+use gdbstub_target::aarch64::{FP, PAUTH_CMASK, PAUTH_DMASK, PC, SP};
 use gdbstub_target::{Architecture, Register, Registers, Target, ThreadId};
 
 use super::{Debugger, Subject};
@@ -120,7 +120,9 @@ impl Debugger {
     pub(super) fn rebuild(&mut self, thread: ThreadId, position: Position, reach: usize) -> Option<Frames> {
         self.anchor(thread);
         let known = &self.recovered_registers(thread, position);
-        let request = Request { is_32_bit: self.is_32_bit(), has_unwinder: self.client.has_script, reach, known };
+        let (values, histories) = self.values();
+        let (fp, link) = (known.get_u64(FP), values.link(histories, thread, position));
+        let request = Request { fp, link, ..Request::new(self.is_32_bit(), self.client.has_script, reach) };
         let build = |debugger: &mut Self| {
             let (history, anchors) = (debugger.histories.get(thread)?, &mut debugger.threads.get_mut(&thread)?.anchors);
             Frames::at(&mut debugger.cursor, (history, position), anchors, &mut debugger.layouts, request)
@@ -164,8 +166,6 @@ impl Debugger {
     pub(super) fn past_registers(&mut self, thread: ThreadId) -> Option<Registers> {
         let position = self.past(thread)?;
         let recovered = self.recovered_registers(thread, position);
-        let (values, histories) = self.values();
-        let has_lost_link = values.has_lost_link(histories, thread, position);
         let is_32_bit = self.is_32_bit();
         let frames = self.frames(thread)?;
         if is_32_bit {
@@ -176,7 +176,6 @@ impl Debugger {
             let real = recovered.get(register).filter(|_| !frames.misleading.contains(&register));
             let built = frames.registers.get(register);
             let value = match register {
-                LR if has_lost_link && !frames.is_link_checked => real,
                 SP | FP if frames.is_artificial || frames.lags => built.or(real),
                 // The argument of `longjmp` is made up too.
                 Register(0) => built.or(real),

@@ -51,13 +51,7 @@ impl Debugger {
         }
     }
 
-    fn read_past(
-        &mut self,
-        thread: ThreadId,
-        position: Position,
-        address: Address,
-        buffer: &mut [u8],
-    ) -> usize {
+    fn read_past(&mut self, thread: ThreadId, position: Position, address: Address, buffer: &mut [u8]) -> usize {
         let reader = self.client.stack_cache.reader(address, buffer.len());
         let mut bytes = self.true_bytes(thread, position, address, buffer.len());
         if let Some(frames) = self.frames_at(thread, position, address..address + buffer.len() as u64) {

@@ -14,15 +14,39 @@ use crate::image::{Address, AddressSpace};
 
 /// Who the frames are for.
 #[derive(Clone, Copy)]
-pub struct Request<'a> {
+pub struct Request {
     /// Whether that is a GDB which is debugging 32-bit Arm.
     pub is_32_bit: bool,
     /// Whether it has loaded the unwinder in gdb/etmdb.py.
     pub has_unwinder: bool,
     /// How many of the innermost frames it needs at least.
     pub reach: usize,
-    /// The registers whose true values are known.
-    pub known: &'a Registers,
+    /// What the recovered values say of x29 and x30.
+    pub fp: Option<u64>,
+    pub link: Link,
+}
+
+impl Request {
+    /// For frames that are to be worked out from the trace and the anchors alone.
+    pub fn new(is_32_bit: bool, has_unwinder: bool, reach: usize) -> Self {
+        Self { is_32_bit, has_unwinder, reach, fp: None, link: Link::Untouched }
+    }
+}
+
+/// What is known of x30.
+#[derive(Clone, Copy)]
+pub enum Link {
+    /// Nothing is, but no recent instruction has written it.
+    Untouched,
+    /// It has been given a value that is not known, as from a slot that may have been overwritten.
+    Lost,
+    /// These are its [`Self::COMPARED`] bits.
+    Holds(u64),
+}
+
+impl Link {
+    /// The bits that are no part of an authentication code, and that the trace has of any branch's target.
+    pub const COMPARED: u64 = 0xf_ffff_fffc;
 }
 
 /// How far a slot can be taken for what was really in memory.
@@ -53,10 +77,8 @@ pub struct Frames {
     pub misread: Range<Address>,
     /// The registers that would do the same.
     pub misleading: Vec<Register>,
-    /// Whether x29 or x30 is known not to be as the calls have left it.
+    /// Whether x29 or x30 may not be as the calls have left it, so that GDB cannot unwind by itself.
     pub has_smashed_register: bool,
-    /// Whether the innermost frame's return address is known to have lasted until it was used, or to the end.
-    pub is_link_checked: bool,
     /// Where frames may be that have been left out.
     pub(super) unbuilt: [Range<Address>; 2],
 }
@@ -75,7 +97,6 @@ impl Frames {
             misread,
             misleading,
             has_smashed_register: false,
-            is_link_checked: false,
             unbuilt: Default::default(),
         }
     }
@@ -86,7 +107,7 @@ impl Frames {
         (history, position): (&History, Position),
         anchors: &mut Anchors,
         layouts: &mut Layouts,
-        request: Request<'_>,
+        request: Request,
     ) -> Option<Self> {
         let (address, space) = (cursor.pc(history, position)?, history.space_at(position)?);
         let isa = cursor.isa(history, position).or((!request.is_32_bit).then_some(Isa::A64))?;
@@ -104,12 +125,7 @@ impl Frames {
         anchors: &mut Anchors,
         layouts: &mut Layouts,
     ) -> Vec<Address> {
-        let request = Request {
-            is_32_bit: pc.isa != Isa::A64,
-            has_unwinder: true,
-            reach: usize::MAX,
-            known: &Registers::default(),
-        };
+        let request = Request::new(pc.isa != Isa::A64, true, usize::MAX);
         let frames = Self::build(pc, anchors.whole_outline(stack), space, layouts, request);
         frames.map(|frames| frames.return_addresses).unwrap_or_default()
     }
@@ -120,7 +136,7 @@ impl Frames {
         mut outline: Outline<'_>,
         space: &AddressSpace,
         layouts: &mut Layouts,
-        request: Request<'_>,
+        request: Request,
     ) -> Option<Self> {
         outline.end_at_debugger(space);
         if request.is_32_bit {

@@ -44,7 +44,7 @@ const CONSTANTS: &[(&str, Live, Needs)] = &[
     ("rodata_mapped_anew", Known, Core),
     ("rodata_discarded", Known, Recorder),
     ("relro", Known, Trace),
-    ("patched_code", Known, Trace),
+    ("patched_code", Known, Core),
     ("generated_code", Known, Trace),
     ("rewritten_library", MayBeUnknown, Recorder),
     ("memory_file", MayBeUnknown, Recorder),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use gdbstub_target::aarch64::{FP, LR, PC, SP};
-use gdbstub_target::{Register, Registers};
+use gdbstub_target::Register;
 
 use super::layout::{Layout, Layouts};
 use super::prologue::FramePointer;
@@ -12,7 +12,7 @@ use crate::decode::isa::{Isa, P0Options};
 use crate::decode::{Exit, Place};
 use crate::history::FrameKind;
 use crate::image::{Address, AddressSpace, Saved};
-use crate::recover::frames::{Frames, Request, SlotKind};
+use crate::recover::frames::{Frames, Link, Request, SlotKind};
 use crate::recover::outline::{Boundary, Outline};
 
 /// Where frames go when their real place cannot be proven. Linux puts nothing here unasked, and it is below every real
@@ -62,7 +62,7 @@ impl Frames {
         mut outline: Outline<'_>,
         space: &AddressSpace,
         layouts: &mut Layouts,
-        Request { has_unwinder, known, .. }: Request<'_>,
+        request @ Request { has_unwinder, .. }: Request,
     ) -> Option<Self> {
         let mut frames = Self::of_words(8);
         // A GDB that is debugging AArch64 cannot unwind AArch32 code.
@@ -72,13 +72,19 @@ impl Frames {
         }
         let mut levels = levels(pc.address, &outline, space, layouts);
         place(&mut levels, &mut outline)?;
-        let smashed = smashed_registers(&mut levels, known);
+        let smashed = smashed_registers(&mut levels, request);
         let shown = &levels[..count_to_show(&levels, space, has_unwinder)];
         frames.fill(shown, space, has_unwinder);
         frames.measure(shown, space, has_unwinder);
         frames.return_addresses = levels[1..].iter().map(|level| level.pc).collect();
-        frames.has_smashed_register = !smashed.is_empty();
-        frames.misleading.retain(|register| !smashed.contains(register));
+        if !smashed.is_empty() {
+            // The true values win, even if GDB then finds a false caller, as it would have at the time.
+            for &register in &smashed {
+ frames.registers.forget(register);
+}
+            frames.misleading.clear();
+            frames.has_smashed_register = true;
+        }
         if outline.is_called_by_debugger || shown.len() < levels.len() {
             frames.hide_caller(shown);
         }
@@ -125,7 +131,6 @@ impl Frames {
         if let Some(fp) = innermost.fp.filter(|_| user_of_fp(levels).is_some()) {
             self.registers.set(FP, fp.0);
         }
-        self.is_link_checked = innermost.slot_kind == SlotKind::Checked;
         self.is_artificial = innermost.sp.is_some_and(|sp| ARTIFICIAL_STACK.contains(&sp));
         self.lags = innermost.layout.is_some_and(|layout| layout.lags);
 
@@ -211,14 +216,16 @@ fn user_of_fp(levels: &[Level]) -> Option<usize> {
     holders.next().filter(|(_, layout)| layout.hangs_from_fp).map(|(index, _)| index)
 }
 
-/// Returns those of x29 and x30 that are known to differ from what GDB needs, and marks the levels that it then cannot unwind.
-fn smashed_registers(levels: &mut [Level], known: &Registers) -> Vec<Register> {
-    // The rest may be a pointer authentication code.
-    const ADDRESS_BITS: u64 = (1 << 39) - 1;
+/// Returns those of x29 and x30 that may differ from what GDB needs, and marks the levels that it then cannot unwind.
+fn smashed_registers(levels: &mut [Level], request: Request) -> Vec<Register> {
     let mut smashed = Vec::new();
-    if let [Level { layout: Some(layout), .. }, caller, ..] = levels
+    if let [Level { layout: Some(layout), slot_kind, .. }, caller, ..] = levels
         && layout.state.saved_lr == Saved::InPlace
-        && known.get_u64(LR).is_some_and(|lr| (lr ^ caller.pc.0) & ADDRESS_BITS != 0)
+        && match request.link {
+            Link::Untouched => false,
+            Link::Lost => *slot_kind != SlotKind::Checked,
+            Link::Holds(address) => address != caller.pc.0 & Link::COMPARED,
+        }
         && caller.pc != ARTIFICIAL_TRAMPOLINE
     {
         layout.gdb_follows = false;
@@ -228,7 +235,7 @@ fn smashed_registers(levels: &mut [Level], known: &Registers) -> Vec<Register> {
     if let Some(index) = user_of_fp(levels)
         && let Level { layout: Some(layout @ Layout { lags: false, .. }), fp: Some(fp), .. } = &mut levels[index]
         && is_real(fp)
-        && known.get_u64(FP).is_some_and(|real| real != fp.0)
+        && request.fp.is_some_and(|real| real != fp.0)
     {
         layout.gdb_follows = false;
         smashed.push(FP);

@@ -143,7 +143,7 @@ impl Reader {
     /// Returns the stack pointer that the frames give, unless it is not really known.
     fn stack_pointer(&mut self, thread: ThreadId, history: &History, position: Position) -> Option<u64> {
         let anchors = self.anchors.get_mut(&thread)?;
-        let request = Request { is_32_bit: false, has_unwinder: false, reach: 1, known: &Registers::default() };
+        let request = Request::new(false, false, 1);
         let frames = Frames::at(&mut self.cursor, (history, position), anchors, &mut self.layouts, request)?;
         frames.registers.get_u64(SP).filter(|_| !frames.is_artificial && !frames.lags)
     }

@@ -63,7 +63,8 @@ impl Hazards {
                 images.extend(globals(&leg.space));
             }
         }
-        let mut volatile = RangeSet::new();
+        // Nothing says how these were changed.
+        let mut volatile = scene.evidence.overwritten.clone();
         for area in scene.interval.states().flat_map(|state| &state.areas).filter(|area| !area.range.is_empty()) {
             let range = area.range.start.0..area.range.end.0;
             if is_ring_of_asynchronous_io(area) {

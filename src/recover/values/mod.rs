@@ -50,6 +50,7 @@ pub use self::watch::Suspects;
 use self::window::Window;
 use crate::history::{Direction, Histories, Position};
 use crate::image::Address;
+use crate::recover::Link;
 
 /// How many instructions [`Values::prepare`] replays from an earlier state, at most.
 const REACH: u64 = 32_000_000;
@@ -211,10 +212,9 @@ impl Values {
         known.map(|(window, time)| state::to_registers(&window.registers(thread, time))).unwrap_or_default()
     }
 
-    /// Whether x30 has been loaded with a value that is not known, as from a slot that may have been overwritten.
-    pub fn has_lost_link(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> bool {
-        let known = self.window_at(histories, thread, position);
-        known.is_some_and(|(window, time)| window.has_lost(thread, Reg::LR, time))
+    /// Returns what is known of x30 as a return address, which may be more than [`Self::registers`] gives.
+    pub fn link(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Link {
+        self.window_at(histories, thread, position).map_or(Link::Untouched, |(window, time)| window.link(thread, time))
     }
 
     /// Returns the memory that a thread saw at a position. In 32-bit code only constants are known.

@@ -13,6 +13,7 @@ use super::timeline::Moment;
 use super::transcript::Transcript;
 use super::view::View;
 use crate::history::Direction;
+use crate::recover::Link;
 
 /// Each round is a sweep in each direction. Nearly every window has stopped learning by then.
 const ROUNDS: usize = 12;
@@ -153,10 +154,14 @@ impl Window {
         file
     }
 
-    /// Whether an instruction of the window has given a register the value that it has at a time, and nothing is known of it.
-    pub fn has_lost(&self, thread: ThreadId, register: Reg, time: Time) -> bool {
-        let [first, now] = [Time::default(), time].map(|time| self.register(thread, register, time));
-        now.is_some_and(|now| first != Some(now) && self.transcript.graph.bits(now).byte(1).is_none())
+    pub fn link(&self, thread: ThreadId, time: Time) -> Link {
+        let [first, now] = [Time::default(), time].map(|time| self.register(thread, Reg::LR, time));
+        let Some(bits) = now.map(|now| self.transcript.graph.bits(now)) else { return Link::Untouched };
+        match bits.within(Link::COMPARED).with(Bits::new(0, !Link::COMPARED)).exact() {
+            Some(address) => Link::Holds(address),
+            None if first == now => Link::Untouched,
+            None => Link::Lost,
+        }
     }
 
     /// Sets the bytes that are known at a time.
