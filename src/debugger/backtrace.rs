@@ -56,8 +56,7 @@ impl Debugger {
         let is_smashed = self.frames(thread).is_some_and(|frames| frames.has_smashed_register);
         if is_smashed && !self.client.has_script {
             lines.push(
-                "x29 or x30 may have been smashed, so the debugger cannot unwind. By the trace, the frames are:"
-                    .into(),
+                "x29 or x30 may have been smashed, so the debugger cannot unwind. By the trace, the frames are:".into(),
             );
             lines.extend(self.backtrace(thread, "10").map(|text| text.trim_end().into()));
         }

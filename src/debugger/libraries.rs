@@ -1,7 +1,7 @@
 //! The program's files as GDB sees them, which in the past include libraries that have since been unloaded.
 
 use std::collections::HashMap;
-use std::io::{Cursor, Read, Seek, SeekFrom};
+use std::io::Cursor;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -161,26 +161,6 @@ impl Debugger {
         }
         self.open(path)?;
         Err(std::io::Error::from_raw_os_error(libc::EINVAL).into())
-    }
-
-    /// Adds the bounds and unwind tables that a file of the program lacks.
-    pub(super) fn open_supplemented(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
-        let mut file = self.open(path)?;
-        // GDB's name for a library may be a link, so know the file by its size and its headers, which hold the build ID.
-        let mut start = Vec::new();
-        let Ok(size @ 1..) = file.seek(SeekFrom::End(0)) else { return Ok(file) };
-        file.rewind()?;
-        file.by_ref().take(4096).read_to_end(&mut start)?;
-        let latest = self.latest_code(self.current);
-        let images = self.client.past_libraries.iter().chain(latest.modules()).map(|module| &module.image);
-        let mut bytes = None;
-        for image in images.filter(|image| image.bytes.len() as u64 == size && image.bytes.starts_with(&start)) {
-            // On a live machine, a debug link usually leads somewhere.
-            let with_bounds = matches!(self.subject, Subject::File(_)) || !image.has_section(".gnu_debuglink");
-            bytes = self.layouts.supplement(image, with_bounds);
-            self.frames = None;
-        }
-        Ok(bytes.map_or(file, |bytes| Box::new(Cursor::new(bytes))))
     }
 }
 

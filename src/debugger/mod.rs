@@ -28,6 +28,7 @@ mod settings;
 mod stack_cache;
 mod status;
 mod succession;
+mod symbol_files;
 mod target;
 mod ticker;
 mod times;
@@ -114,6 +115,7 @@ struct Client {
     knows_doubts: bool,
     /// Whether it has been told that the frames are at artificial addresses, since it was last at its prompt with real ones.
     knows_stack_is_artificial: bool,
+    offers: Vec<symbol_files::Offer>,
     stack_cache: stack_cache::StackCache,
     /// Whether steps have taken one thread past what another did, and whether that was so at its last prompt.
     has_drifted: bool,

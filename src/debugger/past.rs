@@ -118,6 +118,7 @@ impl Debugger {
     }
 
     pub(super) fn rebuild(&mut self, thread: ThreadId, position: Position, reach: usize) -> Option<Frames> {
+        self.settle_offers();
         self.anchor(thread);
         let known = &self.recovered_registers(thread, position);
         let (values, histories) = self.values();

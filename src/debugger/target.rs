@@ -62,6 +62,7 @@ impl Target for Debugger {
         if self.client.knows_stack_is_artificial {
             self.client.knows_stack_is_artificial = self.explain_artificial_stack(self.current).is_some();
         }
+        self.settle_offers();
         self.client.store = None;
         self.client.finish.note_intent(None);
     }
@@ -232,9 +233,7 @@ impl Target for Debugger {
     }
 
     fn open_symbol_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
-        let file = self.open_supplemented(path)?;
-        self.client.finish.note_symbol_file(path);
-        Ok(file)
+        self.open_supplemented(path)
     }
 
     fn read_link(&mut self, path: &Path) -> Result<PathBuf> {

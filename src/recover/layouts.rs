@@ -13,6 +13,8 @@ pub struct Layouts {
     pub(super) arm: arm::Layouts,
     /// Changes when GDB is given a file with tables of our making, and the layouts with it.
     pub(super) generation: u64,
+    /// The files whose supplements GDB is known to use.
+    kept: Vec<Arc<Image>>,
 }
 
 impl Layouts {
@@ -27,6 +29,19 @@ impl Layouts {
         };
         self.generation += 1;
         Some(bytes)
+    }
+
+    pub fn keep_supplements(&mut self, images: Vec<Arc<Image>>) {
+        self.kept.extend(images);
+    }
+
+    /// Makes frames suit a GDB that has not read the supplements of these files, unless it has kept them before.
+    pub fn withdraw_supplements(&mut self, images: &[Arc<Image>]) {
+        for image in images.iter().filter(|image| !self.kept.iter().any(|kept| Arc::ptr_eq(kept, image))) {
+            self.aarch64.withdraw(image);
+            self.arm.withdraw(image);
+            self.generation += 1;
+        }
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use gdbstub_target::aarch64::{FP, LR, PC, SP};
 use gdbstub_target::Register;
+use gdbstub_target::aarch64::{FP, LR, PC, SP};
 
 use super::layout::{Layout, Layouts};
 use super::prologue::FramePointer;
@@ -80,8 +80,8 @@ impl Frames {
         if !smashed.is_empty() {
             // The true values win, even if GDB then finds a false caller, as it would have at the time.
             for &register in &smashed {
- frames.registers.forget(register);
-}
+                frames.registers.forget(register);
+            }
             frames.misleading.clear();
             frames.has_smashed_register = true;
         }

@@ -70,8 +70,12 @@ impl Layouts {
     }
 
     pub(super) fn describe(&mut self, image: &Arc<Image>, states: States) {
-        self.described.retain(|(known, _)| !Arc::ptr_eq(known, image));
+        self.withdraw(image);
         self.described.push((image.clone(), states));
+    }
+
+    pub(in crate::recover) fn withdraw(&mut self, image: &Arc<Image>) {
+        self.described.retain(|(known, _)| !Arc::ptr_eq(known, image));
         self.layouts.clear();
     }
 

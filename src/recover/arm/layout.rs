@@ -58,7 +58,12 @@ impl Layouts {
     }
 
     pub(super) fn describe(&mut self, image: &Arc<Image>) {
+        self.withdraw(image);
         self.described.push(image.clone());
+    }
+
+    pub(in crate::recover) fn withdraw(&mut self, image: &Arc<Image>) {
+        self.described.retain(|known| !Arc::ptr_eq(known, image));
         self.layouts.clear();
     }
 
