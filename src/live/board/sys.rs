@@ -197,6 +197,7 @@ pub fn fork_gated(
     gate: (&PipeReader, &PipeWriter),
 ) -> nix::Result<ThreadId> {
     let argv: Vec<_> = arguments.iter().map(|argument| argument.as_ptr()).chain([ptr::null()]).collect();
+    let ignored = crate::live::inherited::ignored_signals();
     // SAFETY: the child makes only system calls, which is all that is safe after a fork with other threads about.
     if let ForkResult::Parent { child } = unsafe { fork() }? {
         return Ok(ThreadId(child.as_raw() as u32));
@@ -209,6 +210,9 @@ pub fn fork_gated(
         }
         // Rust's runtime ignores SIGPIPE, and that would survive the exec.
         libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        for &signal in ignored {
+            libc::signal(signal as libc::c_int, libc::SIG_IGN);
+        }
         libc::personality((libc::personality(0xffff_ffff) | libc::ADDR_NO_RANDOMIZE) as libc::c_ulong);
         libc::close(gate.1.as_raw_fd());
         let mut byte = 0u8;
