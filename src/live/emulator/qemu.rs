@@ -26,7 +26,7 @@ use super::target::Target;
 use crate::live::inherited::ignored_signals;
 
 const STARTUP_LIMIT: Duration = Duration::from_secs(60);
-/// The plugin sees to it that the stub opens no socket, but QEMU still removes the name. No file can have this one.
+/// The plugin sees to it that the stub binds no socket, but QEMU still removes the name. No file can have this one.
 const STUB_SOCKET: &str = "/proc/self/etmdb-stub";
 
 /// Kills QEMU when dropped.

@@ -2,8 +2,8 @@
  * Carries the packets of QEMU's stub through the shared memory.
  *
  * QEMU and the program have one table of descriptors. A socket in it would take a number that the program expects to
- * get, and the program could list it, replace it or close it. So the stub is given a number that no descriptor can have,
- * and QEMU's calls to the C library for that number come here.
+ * get, and the program could list it, replace it or close it. So the stub is given a number that no descriptor can
+ * have, and QEMU's calls to the C library for that number come here.
  */
 #include <limits.h>
 #include <linux/futex.h>

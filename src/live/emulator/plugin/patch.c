@@ -47,7 +47,8 @@ bool patch_word(const void *word, const void *value, size_t size) {
     for (const ElfW(Phdr) *header = qemu.dlpi_phdr; header < qemu.dlpi_phdr + qemu.dlpi_phnum; header++) {
         if (header->p_type != PT_LOAD || (uintptr_t)word - qemu.dlpi_addr - header->p_vaddr >= header->p_memsz)
             continue;
-        int protection = PROT_READ | (header->p_flags & PF_W ? PROT_WRITE : 0) | (header->p_flags & PF_X ? PROT_EXEC : 0);
+        int protection =
+            PROT_READ | (header->p_flags & PF_W ? PROT_WRITE : 0) | (header->p_flags & PF_X ? PROT_EXEC : 0);
         if (mprotect(page, 1, protection | PROT_WRITE) != 0)
             return false;
         memcpy((void *)word, value, size);
