@@ -12,6 +12,9 @@ use crate::image::Address;
 use crate::recover::values::Location;
 use crate::recover::{Frames, Present, Request};
 
+/// How many of the innermost frames are built, unless more are asked for.
+const REACH: usize = 64;
+
 impl Debugger {
     pub(super) fn is_32_bit(&self) -> bool {
         self.architecture() == Architecture::Arm
@@ -70,7 +73,7 @@ impl Debugger {
 
     /// Tries to find real places for a thread's frames: by the nearest stops on either side, and by the recovered values.
     fn anchor_in_past(&mut self, thread: ThreadId, position: Position, known: &Registers) -> Option<()> {
-        let stack = self.cursor.stack(self.histories.get(thread)?, position)?;
+        let stack = self.cursor.inner_stack(self.histories.get(thread)?, position, REACH)?;
         if !self.threads.entry(thread).or_default().anchors.may_move(&stack) {
             return None;
         }
@@ -106,7 +109,6 @@ impl Debugger {
         position: Position,
         addresses: Range<Address>,
     ) -> Option<&Frames> {
-        const REACH: usize = 64;
         loop {
             let reach = match self.frames.as_ref().filter(|(key, _)| *key == (thread, position)) {
                 Some((_, frames)) if frames.leaves_out(&addresses) => 8 * frames.return_addresses.len(),

@@ -10,6 +10,8 @@ pub const AT_BASE: u64 = 7;
 pub const AT_ENTRY: u64 = 9;
 pub const AT_HWCAP: u64 = 16;
 pub const AT_SYSINFO_EHDR: u64 = 33;
+/// The bit of `AT_HWCAP` for pointer authentication, in AArch64.
+pub const HWCAP_PACA: u64 = 1 << 30;
 
 #[derive(Clone, Copy)]
 pub struct Auxv<'a>(pub &'a [u8]);

@@ -70,7 +70,9 @@ impl Anchors {
         let walk = Self::walk(stack, present, layouts);
         self.intact = stack.frames.iter().take(walk.intact).filter_map(|frame| frame.id).collect();
         self.artificial.clear();
-        self.keep(stack, &walk.found);
+        if walk.intact == walk.found.len() || self.is_placed(stack, walk.found.len()) {
+            self.keep(stack, &walk.found);
+        }
     }
 
     /// Learns from what is known of a thread at an earlier position.
@@ -90,18 +92,18 @@ impl Anchors {
 
     /// Whether the frames from `index` outwards have real places. GDB takes an artificial one there for corruption.
     fn is_placed(&self, stack: &Stack, index: usize) -> bool {
-        stack.frames.get(index).is_none_or(|frame| frame.id.is_some_and(|id| self.frames.contains_key(&id)))
+        let mut outer = stack.frames.iter().skip(index).filter_map(|frame| frame.id);
+        index >= stack.frames.len() || outer.any(|id| self.frames.contains_key(&id))
     }
 
-    /// Whether the frames of a stack may yet be moved to their real places.
+    /// Whether the frames of a stack may yet be moved to their real places. Its innermost ones are enough to tell.
     pub fn may_move(&self, stack: &Stack) -> bool {
         !ids(stack).any(|id| self.artificial.contains(&id))
     }
 
     /// Notes that GDB is being shown the innermost frames of a stack at artificial addresses.
     pub fn note_artificial(&mut self, stack: &Stack) {
-        let unplaced = ids(stack).take_while(|id| !self.frames.contains_key(id)).last();
-        self.artificial.extend(unplaced);
+        self.artificial.extend(ids(stack).take_while(|id| !self.frames.contains_key(id)));
     }
 
     fn keep(&mut self, stack: &Stack, found: &[Anchor]) {

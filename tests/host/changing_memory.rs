@@ -77,6 +77,7 @@ const KERNEL: &[(&str, Live, Needs)] = &[
     ("readv_in_thread", MayBeUnknown, Trace),
     ("cleared_by_set_tid_address", MayBeUnknown, Trace),
     ("cleared_by_clone", MayBeUnknown, Trace),
+    ("rseq_area", MayBeUnknown, Trace),
     ("by_read", Known, Trace),
     ("by_ioctl", Known, Trace),
     ("by_getsockopt", MayBeUnknown, Trace),
@@ -108,26 +109,31 @@ const STORES: &[(&str, Live, Needs)] = &[
 
 #[test]
 fn constants_and_code_that_change() {
-    check_all(CONSTANTS);
+    check_all(CONSTANTS, &[]);
 }
 
 #[test]
 fn mappings_of_files_and_shared_memory() {
-    check_all(MAPPINGS);
+    check_all(MAPPINGS, &[]);
 }
 
 #[test]
 fn what_the_kernel_writes() {
-    check_all(KERNEL);
+    check_all(KERNEL, &[]);
 }
 
 #[test]
 fn stray_stores() {
-    check_all(STORES);
+    check_all(STORES, &[]);
 }
 
-fn check_all(ways: &[(&str, Live, Needs)]) {
-    let mut bench = Bench::new();
+#[test]
+fn variables_in_a_segment_that_is_code_too() {
+    check_all(&STORES[..2], &["-Wl,--omagic"]);
+}
+
+fn check_all(ways: &[(&str, Live, Needs)], flags: &[&str]) {
+    let mut bench = Bench::new(flags);
     for &(way, live, needs) in ways {
         let server = bench.run(way);
         let known = bench.check(&server, way, "live");
@@ -164,12 +170,14 @@ struct Bench {
 }
 
 impl Bench {
-    fn new() -> Self {
+    fn new(flags: &[&str]) -> Self {
         let directory = TempDir::new().unwrap();
         let program = directory.path().join("program");
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/values/changes.c");
         let mut compiler = Command::new("aarch64-linux-gnu-gcc");
-        support::succeed(compiler.args(["-O1", "-w", "-static", "-pthread", "-o"]).arg(&program).arg(source));
+        support::succeed(
+            compiler.args(["-O1", "-w", "-static", "-pthread", "-o"]).arg(&program).arg(source).args(flags),
+        );
         let bytes = fs::read(&program).unwrap();
         let here = object::File::parse(&*bytes).unwrap().symbol_by_name("here").unwrap().address();
         Self { directory, program, here, faults: Vec::new() }

@@ -147,7 +147,8 @@ fn functions_are_counted_in_pieces_and_ctrl_c_comes_between_them() {
     let mut gdb = Server::replay(many.path()).debug();
     gdb.load_script();
     assert!(!interrupt_at(&mut gdb, "count", "record function-call-history").contains("\t??"));
-    assert!(gdb.run("monitor record goto 1").starts_with("To see the new place"));
+    let answer = gdb.run("monitor record goto 1");
+    assert!(answer.starts_with("The real stack pointer is not known") && answer.contains("\nTo see the new place"));
 
     let mut gdb = Server::replay(many.path()).debug();
     gdb.load_script();

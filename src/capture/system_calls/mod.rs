@@ -135,6 +135,8 @@ pub fn outputs(number: u64, argument: impl Fn(usize) -> Option<u64>) -> Option<V
         168 => vec![one(0, 4), one(1, 4)],     // getcpu
         169 => vec![one(0, TIME), one(1, 8)],  // gettimeofday
         179 => vec![one(0, 112)],              // sysinfo
+        194 => vec![],                         // shmget
+        195 if word(1)? <= 1 => vec![],        // shmctl: IPC_RMID and IPC_SET
         199 => vec![one(3, 8)],                // socketpair
         202 | 204 | 205 | 242 => vec![one(1, SOCKET_ADDRESS), one(2, 4)], // accept, getsockname, getpeername, accept4
         207 => vec![filled(1, 2, 1), one(4, SOCKET_ADDRESS), one(5, 4)], // recvfrom

@@ -37,7 +37,7 @@ use std::{env, iter, mem};
 
 use gdbstub_target::{
     Action, Architecture, Breakpoint, Error, LibraryList, OpenFile, Register, Registers, Result, Signal, Stop,
-    StopReason, Thread, ThreadId, aarch64,
+    StopReason, Thread, ThreadId,
 };
 
 use self::code::Code;
@@ -49,6 +49,7 @@ use self::recorder::Recorder;
 use self::registers::Layout;
 use super::{Process, TraceOptions, TraceSetup, link_map};
 use crate::capture::{CallLog, Entry, UnstableMemory};
+use crate::image::auxv::Auxv;
 use crate::image::{Address, AddressSpace, Area};
 
 /// The default sink, whose buffer is in memory and can have any size.
@@ -126,8 +127,8 @@ impl Emulator {
         let (mut qemu, is_32_bit) = (Qemu::command(program.target), program.target.is_32_bit);
         add_options(&mut qemu);
         let (qemu, mut stub, channel) = Qemu::start(qemu, &program, name, args, stdio_is_protocol)?;
-        let layout = Layout::read(&mut stub, is_32_bit)?;
         let auxv = stub.read_object("auxv", "", 1024)?;
+        let layout = Layout::read(&mut stub, is_32_bit, Auxv(&auxv))?;
         let mut read = |address, buffer: &mut [u8]| stub.read_memory(address, buffer);
         let modules = program.modules(&auxv, &mut read);
         stub.host = modules.first().and_then(|program| host::Host::find(qemu.id(), program, is_32_bit, read));
@@ -195,7 +196,7 @@ impl Process for Emulator {
         if self.program.target.is_32_bit {
             return Architecture::Arm;
         }
-        Architecture::AArch64 { pointer_authentication: self.layout.has(aarch64::PAUTH_CMASK) }
+        Architecture::AArch64 { pointer_authentication: self.layout.has_pointer_authentication }
     }
 
     fn is_attached(&self) -> bool {

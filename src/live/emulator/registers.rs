@@ -6,6 +6,7 @@ use super::stub::Stub;
 use crate::decode::Place;
 use crate::decode::isa::Isa;
 use crate::image::Address;
+use crate::image::auxv::{AT_HWCAP, Auxv, HWCAP_PACA};
 
 /// The bytes of the stub's `g` packet: the general registers and the pc, then 32 bits of status.
 #[derive(Clone)]
@@ -105,10 +106,13 @@ impl Core {
 }
 
 /// The stub's numbers for the registers outside [`Core`]. They vary with QEMU's version and the CPU model.
-pub struct Layout(Vec<(Register, u32)>);
+pub struct Layout {
+    numbers: Vec<(Register, u32)>,
+    pub has_pointer_authentication: bool,
+}
 
 impl Layout {
-    pub fn read(stub: &mut Stub, is_32_bit: bool) -> Result<Self> {
+    pub fn read(stub: &mut Stub, is_32_bit: bool, auxv: Auxv<'_>) -> Result<Self> {
         let by_name = if is_32_bit { arm_register } else { aarch64_register };
         let mut document = |name: &str| -> Result<String> {
             Ok(String::from_utf8_lossy(&stub.read_object("features", name, 2000)?).into())
@@ -123,10 +127,11 @@ impl Layout {
                 number += 1;
             }
         }
-        Ok(Self(layout))
+        let has_pointer_authentication = !is_32_bit && auxv.get(AT_HWCAP).is_some_and(|bits| bits & HWCAP_PACA != 0);
+        Ok(Self { numbers: layout, has_pointer_authentication })
     }
 
-    pub fn has(&self, register: Register) -> bool {
+    fn has(&self, register: Register) -> bool {
         self.number(register).is_ok()
     }
 
@@ -135,7 +140,13 @@ impl Layout {
         for register in (0..=core.status().0).map(Register) {
             registers.set(register, core.get(register));
         }
-        for &(register, number) in &self.0 {
+        if self.has_pointer_authentication {
+            // QEMU 7.2 lacks these. Its addresses have 48 bits.
+            for mask in [aarch64::PAUTH_DMASK, aarch64::PAUTH_CMASK] {
+                registers.set(mask, 0x007f_0000_0000_0000_u64);
+            }
+        }
+        for &(register, number) in &self.numbers {
             registers.set(register, little_endian(&stub.read_register(thread, number)?));
         }
         Ok(registers)
@@ -155,7 +166,7 @@ impl Layout {
     }
 
     fn number(&self, register: Register) -> Result<u32> {
-        let found = self.0.iter().find(|(candidate, _)| *candidate == register);
+        let found = self.numbers.iter().find(|(candidate, _)| *candidate == register);
         found.map(|(_, number)| *number).ok_or_else(|| Error::Failed("QEMU has no such register".into()))
     }
 }

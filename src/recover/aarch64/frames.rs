@@ -146,7 +146,7 @@ impl Frames {
                 } else {
                     level.pc
                 };
-                if space.word(start).is_none() {
+                if space.module(start).is_none() {
                     self.add_slot(
                         start,
                         SlotKind::Fixed,

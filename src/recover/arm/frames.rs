@@ -130,6 +130,13 @@ impl Frames {
         if level.pc == ARTIFICIAL_TRAMPOLINE {
             self.add_slot(level.pc.address, SlotKind::Fixed, TRAMPOLINE_CODE[0]);
             self.add_slot(level.pc.address + 4, SlotKind::Fixed, TRAMPOLINE_CODE[1]);
+        } else if space.module(level.pc.address).is_none() {
+            // The kernel's own trampoline is in no file, and yet never changes.
+            for address in [level.pc.address - 4, level.pc.address, level.pc.address + 4] {
+                if let Some(opcode) = space.word(address) {
+                    self.add_slot(address, SlotKind::Fixed, opcode.into());
+                }
+            }
         }
         self.add_slot(level.sp, SlotKind::Fixed, SIGFRAME_MAGIC);
         let start = level.sp + signal_registers(space, level.pc);

@@ -57,6 +57,7 @@ impl Reader {
             if position == history.first() && !self.is_at_pc(history, position, registers) {
                 return None;
             }
+            self.anchor(process, thread, history, position);
             let mut own = self.thread(process, thread, history, position);
             // The log has what the call returned, and not what GDB may have put in its place.
             if is_edited && self.follows_system_call(history, position) {
@@ -150,7 +151,7 @@ impl Reader {
 
     /// Where frames put the stack pointer: at the window's ends, and on either side of each break in it.
     pub fn stack_pointers(&mut self, histories: &Histories, legs: &[Leg]) -> Vec<StackPointer> {
-        const LIMIT: usize = 16;
+        const LIMIT: usize = 256;
         let is_break = |leg: &Leg| matches!(leg.arrival, Arrival::Diverted | Arrival::Unseen | Arrival::Unwound);
         let mut count = 0;
         let mut wanted = Vec::new();

@@ -13,7 +13,7 @@ use super::timeline::{Moment, Positions};
 use crate::capture::{CallLog, Capture, Entry, ProcessState, UnstableMemory};
 use crate::history::Histories;
 use crate::image::AddressSpace;
-use crate::image::auxv::{AT_HWCAP, AT_PAGESZ, Auxv};
+use crate::image::auxv::{AT_HWCAP, AT_PAGESZ, Auxv, HWCAP_PACA};
 
 /// A stop of the whole process, or the end of its history.
 #[derive(Clone)]
@@ -99,7 +99,6 @@ impl Evidence {
     }
 
     pub(super) fn platform(&self) -> Platform {
-        const HWCAP_PACA: u64 = 1 << 30;
         let entry = |key| Auxv(&self.auxv).get(key);
         let last = self.landmarks.iter().rev().find_map(|landmark| landmark.arrival.as_ref()?.threads.values().next());
         let mask = last.and_then(|registers| registers.get_u64(gdbstub_target::aarch64::PAUTH_CMASK));

@@ -48,6 +48,8 @@ struct MappingCalls {
 pub struct Hazards {
     /// By the start of the interval.
     calls: BTreeMap<Moment, MappingCalls>,
+    /// What [`is_writing`] has said. An idle thread stands at one place for many windows, far from their trace.
+    is_writing: BTreeMap<(ThreadId, Position), bool>,
 }
 
 impl Hazards {
@@ -80,6 +82,41 @@ impl Hazards {
             volatile.extend(private.gaps(&(1..u64::MAX)));
         }
         volatile
+    }
+
+    /// Returns the threads that are in system calls which may write memory while the window's own threads run.
+    pub fn pending_calls(&mut self, cursor: &mut Cursor, scene: Scene<'_>) -> Vec<PendingCalls> {
+        let Scene { histories, evidence, timeline, span, .. } = scene;
+        let suspects: Vec<(ThreadId, RangeSet<u64>)> = match &evidence.unstable {
+            Some(unstable) => unstable.call_outputs.clone().into_iter().collect(),
+            None if timeline.threads().count() < 2 => Vec::new(),
+            None => timeline.threads().map(|thread| (thread, [EVERYWHERE].into())).collect(),
+        };
+        let mut all = Vec::new();
+        for (thread, outputs) in suspects {
+            let time = |moment: Moment| Time::after(moment.0 - span.start.0);
+            let mut waits = Vec::new();
+            for (pause, position) in timeline.pauses(thread, span.clone()) {
+                let history = histories.get(thread).zip(position);
+                // A history may begin with the return from a call, even if no other thread has run first.
+                let counts =
+                    !pause.is_empty() || history.is_some_and(|(history, position)| position == history.first());
+                if counts
+                    && history.is_none_or(|(history, position)| {
+                        *self
+                            .is_writing
+                            .entry((thread, position))
+                            .or_insert_with(|| is_writing(cursor, history, position, evidence))
+                    })
+                {
+                    waits.push(time(pause.start)..time(pause.end).next());
+                }
+            }
+            if !waits.is_empty() {
+                all.push(PendingCalls { thread, outputs, waits });
+            }
+        }
+        all
     }
 
     fn may_have_unseen_mappings(&mut self, reader: &mut Reader, scene: Scene<'_>) -> bool {
@@ -127,33 +164,6 @@ fn stacks(state: &ProcessState, legs: &[Leg]) -> Vec<Range<u64>> {
         .collect();
     let ranges = state.areas.iter().map(|area| area.range.start.0..area.range.end.0);
     ranges.filter(|range| !range.is_empty() && pointers.overlaps(range)).collect()
-}
-
-/// Returns the threads that are in system calls which may write memory while the window's own threads run.
-pub fn pending_calls(cursor: &mut Cursor, scene: Scene<'_>) -> Vec<PendingCalls> {
-    let Scene { histories, evidence, timeline, span, .. } = scene;
-    let suspects: Vec<(ThreadId, RangeSet<u64>)> = match &evidence.unstable {
-        Some(unstable) => unstable.call_outputs.clone().into_iter().collect(),
-        None if timeline.threads().count() < 2 => Vec::new(),
-        None => timeline.threads().map(|thread| (thread, [EVERYWHERE].into())).collect(),
-    };
-    let mut all = Vec::new();
-    for (thread, outputs) in suspects {
-        let time = |moment: Moment| Time::after(moment.0 - span.start.0);
-        let mut waits = Vec::new();
-        for (pause, position) in timeline.pauses(thread, span.clone()) {
-            let history = histories.get(thread).zip(position);
-            // A history may begin with the return from a call, even if no other thread has run first.
-            let counts = !pause.is_empty() || history.is_some_and(|(history, position)| position == history.first());
-            if counts && history.is_none_or(|(history, position)| is_writing(cursor, history, position, evidence)) {
-                waits.push(time(pause.start)..time(pause.end).next());
-            }
-        }
-        if !waits.is_empty() {
-            all.push(PendingCalls { thread, outputs, waits });
-        }
-    }
-    all
 }
 
 /// Whether a thread that stands still at a position may be in a system call that has outputs.

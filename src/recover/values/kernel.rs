@@ -83,6 +83,8 @@ impl Interpreter<'_> {
         let fresh = || if has_returned || logged.is_none() { Content::Zero } else { Content::Unknown };
         match (number, logged) {
             (number::MMAP | number::MUNMAP | number::MREMAP | number::RSEQ | number::CLONE3, _) if has_failed => {}
+            // A segment is volatile, and so is the word that the kernel clears.
+            (number::SHMAT | number::SHMDT | number::EXIT, _) if self.platform.knows_volatile_memory => {}
             (number::SHMAT, _) if !has_failed => {
                 self.write_buffers(number, arguments, logged);
                 // Nothing says how long the segment is.
@@ -127,8 +129,6 @@ impl Interpreter<'_> {
             // The interpreter knows where glibc's is, whose address is often not known.
             (number::RSEQ, _) if known[0].is_none() => {}
             (number::RSEQ, _) => self.share(arguments[0], known[1]),
-            // The word that the kernel clears is volatile.
-            (number::EXIT, _) if self.platform.knows_volatile_memory => {}
             _ => self.write_buffers(number, arguments, logged),
         }
         for (address, bytes) in logged.iter().filter(|_| has_returned).flat_map(|call| &call.buffers) {

@@ -10,7 +10,7 @@ use super::checkpoints::Checkpoints;
 use super::edges::Reader;
 use super::effect::{Surroundings, Time};
 use super::evidence::{Evidence, Interval};
-use super::hazards::{self, Hazards, Scene};
+use super::hazards::{Hazards, Scene};
 use super::interpreter::Interpreter;
 use super::machine::RegisterFile;
 use super::memory::{EVERYWHERE, Tally};
@@ -212,7 +212,7 @@ impl Solver {
             (entry.unwrap_or_else(unknown), exit.unwrap_or_else(unknown), unknown());
         let (histories, evidence, timeline) = (cx.histories, cx.evidence, &self.timeline);
         let scene = Scene { histories, evidence, timeline, interval, span: &span, legs: &legs };
-        let pending = hazards::pending_calls(&mut cx.reader.cursor, scene);
+        let pending = self.hazards.pending_calls(&mut cx.reader.cursor, scene);
         let surroundings = Surroundings { pending, ..cx.surroundings.clone() };
         entry.volatile.extend(exit.volatile.iter().cloned());
         if self.is_shared(cx, interval) {

@@ -12,6 +12,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/rseq.h>
 #include <sys/sendfile.h>
 #include <sys/shm.h>
 #include <sys/socket.h>
@@ -292,6 +293,12 @@ static void cleared_by_clone(void) {
     cause_change();
 }
 
+/* QEMU has no rseq, so this writes the number of the CPU as unseen as Linux would. */
+static void rseq_area(void) {
+    int file = open("/proc/self/mem", O_WRONLY);
+    AROUND((char *)__builtin_thread_pointer() + __rseq_offset, pwrite(file, &new_value, 8, (long)at));
+}
+
 /* System calls. */
 
 static void by_read(void) { AROUND(variable, (write(channel[1], &new_value, 8), read(channel[0], (void *)at, 8))); }
@@ -401,7 +408,7 @@ static const struct {
     WAY(by_clock), WAY(by_poll), WAY(by_futex), WAY(by_discard), WAY(by_mapping_over), WAY(by_moving_over),
     WAY(by_recvmsg), WAY(by_brk), WAY(by_handler), WAY(by_signal_frame), WAY(by_thread), WAY(by_plain_store),
     WAY(by_stray_store), WAY(by_tagged_pointer), WAY(by_zeroing_a_line), WAY(saved_x19), WAY(saved_x29), WAY(saved_x30),
-    WAY(restored_x19), WAY(stack_in_data),
+    WAY(restored_x19), WAY(stack_in_data), WAY(rseq_area),
 };
 
 int main(int count, char **arguments) {

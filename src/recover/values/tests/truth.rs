@@ -172,8 +172,6 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
         "threads.c" => (0, 0),
         // A signal loses all memory. The first place is before that.
         "signals.c" => (1, LEAST_BYTES),
-        // With shmat between two stops, all writable memory counts as shared.
-        "remapping.c" => (SAMPLES, 64),
         _ => (SAMPLES, LEAST_BYTES),
     };
     assert!(known[..places].iter().all(|&bytes| bytes >= least_bytes), "too few bytes are known: {known:?}");
