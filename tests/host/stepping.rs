@@ -343,8 +343,8 @@ fn a_longjmp_is_not_matched_to_a_frame_when_more_may_lie_beyond_the_history() {
     gdb.run_all(&["tbreak evaluate if depth == 1", "continue", "monitor record btrace etm", "tbreak fail", "continue"]);
     assert_eq!(stack(&mut gdb), "fail evaluate evaluate evaluate evaluate main");
     gdb.run_all(&["tbreak done", "continue", "tbreak fail", "reverse-continue"]);
-    // The trace shows three calls. GDB finds the others in the recovered stack.
-    assert_eq!(gdb.run("monitor record backtrace").matches(" in evaluate ").count(), 3);
+    // The trace shows two of the calls. GDB finds the others in the recovered stack.
+    assert_eq!(gdb.run("monitor record backtrace").matches(" in evaluate ").count(), 2);
     assert_eq!(stack(&mut gdb), "fail evaluate evaluate evaluate evaluate main");
 }
 

@@ -72,16 +72,18 @@ impl Frames {
         }
         let mut levels = levels(pc.address, &outline, space, layouts);
         place(&mut levels, &mut outline)?;
+        // `longjmp` loads both registers on purpose, and GDB could not have unwound it anyway.
+        let was_followed = levels[0].layout.is_some_and(|layout| layout.gdb_follows);
         let smashed = smashed_registers(&mut levels, request);
         let shown = &levels[..count_to_show(&levels, space, has_unwinder)];
         frames.fill(shown, space, has_unwinder);
         frames.measure(shown, space, has_unwinder);
         frames.return_addresses = levels[1..].iter().map(|level| level.pc).collect();
-        if !smashed.is_empty() {
+        for &register in &smashed {
+            frames.registers.forget(register);
+        }
+        if was_followed && !smashed.is_empty() {
             // The true values win, even if GDB then finds a false caller, as it would have at the time.
-            for &register in &smashed {
-                frames.registers.forget(register);
-            }
             frames.misleading.clear();
             frames.has_smashed_register = true;
         }

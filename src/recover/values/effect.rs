@@ -172,6 +172,7 @@ pub struct Surroundings {
     pub pending: Vec<PendingCalls>,
     /// Where each thread's rseq area may be, from its thread pointer.
     pub rseq: Range<i64>,
+    pub thread_pointers: Vec<Value>,
 }
 
 impl Surroundings {
@@ -185,7 +186,16 @@ impl Surroundings {
         } else {
             !self.volatile.is_empty() && self.volatile.overlaps(&extent.bounds)
         };
-        is_always || self.pending.iter().any(|calls| calls.is_waiting(time) && calls.outputs.overlaps(&extent.bounds))
+        let is_pending = |calls: &PendingCalls| calls.is_waiting(time) && calls.outputs.overlaps(&extent.bounds);
+        is_always || self.pending.iter().any(is_pending) || self.may_be_rseq(graph, extent)
+    }
+
+    fn may_be_rseq(&self, graph: &Graph, extent: &Extent) -> bool {
+        let Range { start, end } = self.rseq;
+        let area = |pointer: &Value| Extent::new(graph, pointer.plus(start as u64), start.abs_diff(end));
+        start < end
+            && (graph.is_thread_local(extent.class)
+                || self.thread_pointers.iter().any(|pointer| area(pointer).overlaps(extent)))
     }
 
     /// Returns the constants of an ELF file, from the start of an extent on.

@@ -153,11 +153,14 @@ impl<'a> Interpreter<'a> {
     }
 
     fn thread_index(&mut self, id: ThreadId) -> ThreadIndex {
-        let Transcript { graph, threads, .. } = &mut self.transcript;
+        let Transcript { graph, threads, surroundings, .. } = &mut self.transcript;
         threads.iter().position(|thread| thread.id == id).unwrap_or_else(|| {
             let bits = self.entry.threads.get(&id).map_or([Bits::UNKNOWN; Reg::COUNT], |registers| **registers);
             let thread = Thread { id, values: bits.map(|bits| vec![(Time::default(), graph.partly(bits))]) };
             graph.mark_as_stack(thread.at(Reg::SP, Time::default()));
+            let thread_pointer = thread.at(Reg::TPIDR, Time::default());
+            graph.mark_as_thread_pointer(thread_pointer);
+            surroundings.thread_pointers.push(thread_pointer);
             graph.learn(thread.at(Reg::NZCV, Time::default()), Bits::at_most(15));
             threads.push(thread);
             threads.len() - 1
@@ -212,17 +215,16 @@ impl Machine for Interpreter<'_> {
     fn set(&mut self, register: Reg, value: Value) {
         if register == Reg::SP {
             self.transcript.graph.mark_as_stack(value);
+        } else if register == Reg::TPIDR {
+            self.transcript.graph.mark_as_thread_pointer(value);
+            self.transcript.surroundings.thread_pointers.push(value);
         }
         self.transcript.threads[self.thread].values[register.index()].push((self.time, value));
     }
 
     fn load(&mut self, access: Access) -> Value {
         let (index, space) = (self.transcript.effects.len(), self.transcript.surroundings.spaces.len() - 1);
-        let thread_pointer = self.get(Reg::TPIDR);
-        let offset = self.transcript.graph.difference(access.address, thread_pointer).map(|offset| offset as i64);
-        let rseq = &self.transcript.surroundings.rseq;
-        let is_rseq = offset.is_some_and(|at| at.max(rseq.start) < at.saturating_add(access.size.into()).min(rseq.end));
-        let load = Load { access, time: self.time, space: space as u32, is_volatile: self.is_privileged || is_rseq };
+        let load = Load { access, time: self.time, space: space as u32, is_volatile: self.is_privileged };
         let value = self.view.load(&mut self.transcript.facts(), index, load, None);
         self.push(Kind::Load { access, value, space: load.space, is_volatile: load.is_volatile });
         value

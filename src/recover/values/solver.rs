@@ -5,14 +5,14 @@ use std::rc::Rc;
 
 use gdbstub_target::ThreadId;
 
-use super::algebra::Bits;
+use super::algebra::{Bits, Value};
 use super::checkpoints::Checkpoints;
 use super::edges::Reader;
 use super::effect::{Surroundings, Time};
 use super::evidence::{Evidence, Interval};
 use super::hazards::{Hazards, Scene};
 use super::interpreter::Interpreter;
-use super::machine::RegisterFile;
+use super::machine::{Reg, RegisterFile};
 use super::memory::{EVERYWHERE, Tally};
 use super::path::{self, Leg};
 use super::state::State;
@@ -213,7 +213,10 @@ impl Solver {
         let (histories, evidence, timeline) = (cx.histories, cx.evidence, &self.timeline);
         let scene = Scene { histories, evidence, timeline, interval, span: &span, legs: &legs };
         let pending = self.hazards.pending_calls(&mut cx.reader.cursor, scene);
-        let surroundings = Surroundings { pending, ..cx.surroundings.clone() };
+        // A thread that does not run in the window may have moved to another CPU since it last did.
+        let known = entry.threads.values().chain(exit.threads.values()).filter(|_| !cx.surroundings.rseq.is_empty());
+        let thread_pointers = known.filter_map(|all| all[Reg::TPIDR.index()].exact()).map(Value::of).collect();
+        let surroundings = Surroundings { pending, thread_pointers, ..cx.surroundings.clone() };
         entry.volatile.extend(exit.volatile.iter().cloned());
         if self.is_shared(cx, interval) {
             entry.volatile.insert(EVERYWHERE);

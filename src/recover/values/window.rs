@@ -183,18 +183,6 @@ impl Window {
                 }
             }
         }
-        for area in self.rseq_areas(time) {
-            common(&wanted, &area).for_each(|(index, _)| buffer[index] = None);
-        }
-    }
-
-    fn rseq_areas(&self, time: Time) -> impl Iterator<Item = Extent> {
-        let Transcript { graph, threads, surroundings, .. } = &self.transcript;
-        let running = threads.iter().map(move |thread| thread.at(Reg::TPIDR, time));
-        let others = self.entry.threads.values().chain(self.exit.threads.values());
-        let others = others.filter_map(|registers| registers[Reg::TPIDR.index()].exact()).map(Value::of);
-        let Range { start, end } = surroundings.rseq;
-        running.chain(others).map(move |pointer| Extent::new(graph, pointer.plus(start as u64), start.abs_diff(end)))
     }
 
     /// Looks through the effects on one side of a time, nearest first, and then at the state beyond them.

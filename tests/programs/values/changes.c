@@ -38,7 +38,7 @@ static char other_stack[1 << 16] __attribute__((aligned(16)));
 static const uint64_t new_value = NEW, old_value = OLD;
 static const char *program;
 static int channel[2];
-extern const char __ehdr_start[];
+extern const char __executable_start[];
 
 __asm__(".pushsection .text.own, \"ax\"\n.balign 4096\n"
         "patchable: mov w0, 1\nret\n.balign 4096\n.popsection");
@@ -151,7 +151,7 @@ static void rodata_by_read(void) {
 
 static void rodata_mapped_anew(void) {
     int file = open(program, O_RDONLY);
-    AROUND(constant, (map(at, READ_WRITE, MAP_PRIVATE | MAP_FIXED, file, (char *)at - __ehdr_start), *at = NEW));
+    AROUND(constant, (map(at, READ_WRITE, MAP_PRIVATE | MAP_FIXED, file, (char *)at - __executable_start), *at = NEW));
 }
 
 static void patched_code(void) {
@@ -170,7 +170,7 @@ static void generated_code(void) {
 static void rewritten_library(void) {
     int file = open("library", O_RDWR);
     char *library = mmap(NULL, 1 << 20, PROT_READ | PROT_EXEC, MAP_PRIVATE, file, 0);
-    AROUND(library + ((char *)constant - __ehdr_start), pwrite(file, &new_value, 8, (char *)at - library));
+    AROUND(library + ((char *)constant - __executable_start), pwrite(file, &new_value, 8, (char *)at - library));
 }
 
 static void memory_file(void) { AROUND(variable, pwrite(open("/proc/self/mem", O_RDWR), &new_value, 8, (long)at)); }

@@ -44,6 +44,15 @@ struct Node {
     bits: Bits,
     size: u32,
     is_stack: bool,
+    is_thread_pointer: bool,
+    /// Whether it is the thread pointer plus an unknown number.
+    is_thread_local: bool,
+}
+
+impl Node {
+    fn new(equals: Value, bits: Bits, size: u32) -> Self {
+        Self { equals, bits, size, is_stack: false, is_thread_pointer: false, is_thread_local: false }
+    }
 }
 
 pub struct Graph {
@@ -55,7 +64,7 @@ pub struct Graph {
 
 impl Default for Graph {
     fn default() -> Self {
-        let zero = Node { equals: Value::ZERO, bits: Bits::exactly(0), size: u32::MAX, is_stack: false };
+        let zero = Node::new(Value::ZERO, Bits::exactly(0), u32::MAX);
         Self { nodes: vec![zero], operations: Vec::new(), has_learnt: false, is_contradicted: false }
     }
 }
@@ -73,7 +82,7 @@ impl Graph {
             return Value::of(constant);
         }
         let value = Value { class: Class(self.nodes.len() as u32), offset: 0 };
-        self.nodes.push(Node { equals: value, bits, size: 1, is_stack: false });
+        self.nodes.push(Node::new(value, bits, 1));
         value
     }
 
@@ -146,6 +155,8 @@ impl Graph {
         let kept = self.node(b.class);
         kept.size = kept.size.saturating_add(joining.size);
         kept.is_stack |= joining.is_stack;
+        kept.is_thread_pointer |= joining.is_thread_pointer;
+        kept.is_thread_local |= joining.is_thread_local;
         self.has_learnt = true;
         self.learn(equals, joining.bits);
     }
@@ -159,6 +170,15 @@ impl Graph {
         self.nodes[class.0 as usize].is_stack
     }
 
+    pub fn mark_as_thread_pointer(&mut self, value: Value) {
+        self.node(self.resolve(value).class).is_thread_pointer = true;
+    }
+
+    /// Whether a class lies at an unknown distance from a thread pointer that is not known either.
+    pub fn is_thread_local(&self, class: Class) -> bool {
+        class != Class::CONSTANTS && self.nodes[class.0 as usize].is_thread_local
+    }
+
     /// The result of an operation. Those that take fewer than three operands ignore the rest.
     pub fn apply(&mut self, op: Op, operands: [Value; 3]) -> Value {
         let operands = operands.map(|operand| self.resolve(operand));
@@ -166,6 +186,11 @@ impl Graph {
             return result;
         }
         let result = self.partly(op.forward(self, operands));
+        let is_thread_pointer =
+            |Value { class, .. }| class != Class::CONSTANTS && self.nodes[class.0 as usize].is_thread_pointer;
+        if matches!(op, Op::Add) && (is_thread_pointer(operands[0]) || is_thread_pointer(operands[1])) {
+            self.node(result.class).is_thread_local = true;
+        }
         if result.class != Class::CONSTANTS && !self.is_full() {
             self.operations.push(Operation { op, operands, result });
         }
