@@ -35,7 +35,7 @@ need_built_qemu() {
             tar -xf qemu_"$1".*.orig.tar.xz && cd qemu-"$1".*/ &&
             ./configure --python="$venv/bin/python" --target-list=aarch64-linux-user,arm-linux-user --enable-plugins \
                 --without-default-features --disable-download --disable-install-blobs --disable-werror \
-                --disable-debug-info -Doptimization=1 &&
+                --disable-debug-info -Doptimization=0 &&
             ninja -C build qemu-aarch64 qemu-arm &&
             install -D -t "$work/bin" build/qemu-{aarch64,arm}
     ) >"$work/log" 2>&1 || die "cannot build QEMU $1: see $work/log"

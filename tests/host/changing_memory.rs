@@ -129,7 +129,7 @@ fn stray_stores() {
 
 #[test]
 fn variables_in_a_segment_that_is_code_too() {
-    check_all(&STORES[..2], &["-Wl,--omagic"]);
+    check_all(&STORES[..2], &["-DCODE_AMONG_DATA"]);
 }
 
 fn check_all(ways: &[(&str, Live, Needs)], flags: &[&str]) {

@@ -47,6 +47,10 @@ int patchable(void);
 __asm__(".pushsection .rodata.own, \"a\"\n.balign 4096\nconstant: .quad 0x1111111111111111\n.balign 4096\n.popsection");
 extern const word constant[] __attribute__((visibility("hidden")));
 
+#ifdef CODE_AMONG_DATA
+__asm__(".pushsection .mixed, \"awx\"\nret\n.popsection");
+#endif
+
 /* The tests stop here, and check both arguments and the memory. */
 APART void here(const word *address, uint64_t value) {}
 
