@@ -1,5 +1,6 @@
 //! What GDB talks to: a live process or a file, with a past that it can move through.
 
+mod anchoring;
 mod backlog;
 mod backtrace;
 mod commands;

@@ -2,15 +2,13 @@
 
 use std::ops::Range;
 
-use gdbstub_target::aarch64::{FP, PAUTH_CMASK, PAUTH_DMASK, PC, SP};
+use gdbstub_target::aarch64::{FP, PAUTH_CMASK, PAUTH_DMASK, SP};
 use gdbstub_target::{Architecture, Register, Registers, Target, ThreadId};
 
-use super::{Debugger, Subject};
-use crate::decode::Exit;
-use crate::history::{History, Position};
+use super::Debugger;
+use crate::history::Position;
 use crate::image::Address;
-use crate::recover::values::Location;
-use crate::recover::{Frames, Present, Request};
+use crate::recover::{Frames, Request};
 
 /// How many of the innermost frames are built, unless more are asked for.
 const REACH: usize = 64;
@@ -18,83 +16,6 @@ const REACH: usize = 64;
 impl Debugger {
     pub(super) fn is_32_bit(&self) -> bool {
         self.architecture() == Architecture::Arm
-    }
-
-    /// The thread's real registers at the end of its history, where anything has them.
-    fn real_registers(&mut self, thread: ThreadId) -> Option<Registers> {
-        match &mut self.subject {
-            Subject::Live(live) => live.process.registers(thread).ok(),
-            Subject::File(file) => file.registers(thread).cloned(),
-        }
-    }
-
-    /// Learns where the frames at the end of the thread's history really are, unless that is done for this stop.
-    pub(super) fn anchor(&mut self, thread: ThreadId) {
-        let Some(end) = self.history(thread).filter(|history| history.has_end_stack()).map(History::end) else {
-            return;
-        };
-        if self.threads.entry(thread).or_default().anchored_at.replace(end) == Some(end) {
-            return;
-        }
-        let stack = self.histories.get(thread).and_then(|history| self.cursor.stack(history, end));
-        let Some((stack, registers)) = stack.zip(self.real_registers(thread)) else { return };
-        let (space, is_32_bit) = (self.latest_code(thread), self.is_32_bit());
-        let read = &mut |address, buffer: &mut [u8]| self.subject.read_memory(address, buffer);
-        let present = Present { registers: &registers, read, space: &space, is_32_bit };
-        self.threads.entry(thread).or_default().anchors.learn(&stack, present, &mut self.layouts);
-        // A return to the wrong place has lost the call stack, but it has changed no register.
-        let last_exit = self
-            .histories
-            .get(thread)
-            .and_then(|history| self.cursor.runs_in(history, end - 1..end, |visit| Err(visit.run.exit)).err());
-        if stack.frames.is_empty() && last_exit == Some(Exit::Return) && !is_32_bit {
-            self.anchor_at(thread, end - 1, registers);
-        }
-    }
-
-    /// Learns where the frames at a position really are, from the thread's registers there.
-    fn anchor_at(&mut self, thread: ThreadId, position: Position, mut registers: Registers) -> Option<()> {
-        // Slots are needed only for frames of unknown size, and each costs a search.
-        const MOST_READS: usize = 64;
-        self.values();
-        let (history, values) = (self.histories.get(thread)?, self.client.values.as_mut()?);
-        let (stack, space) = (self.cursor.stack(history, position)?, history.space_at(position)?);
-        registers.set(PC, self.cursor.pc(history, position)?.0);
-        let mut reads = 0..MOST_READS;
-        let read = &mut |address, buffer: &mut [u8]| {
-            let length = reads.next().map_or(0, |_| buffer.len().min(16));
-            let bytes = values.read(&self.histories, thread, position, Location::At(address), length);
-            buffer.iter_mut().zip(bytes.into_iter().map_while(|byte| byte)).map(|(out, byte)| *out = byte).count()
-        };
-        let present = Present { registers: &registers, read, space, is_32_bit: false };
-        self.threads.entry(thread).or_default().anchors.learn_at(position, &stack, present, &mut self.layouts);
-        Some(())
-    }
-
-    /// Tries to find real places for a thread's frames: by the nearest stops on either side, and by the recovered values.
-    fn anchor_in_past(&mut self, thread: ThreadId, position: Position, known: &Registers) -> Option<()> {
-        let stack = self.cursor.inner_stack(self.histories.get(thread)?, position, REACH)?;
-        if !self.threads.entry(thread).or_default().anchors.may_move(&stack) {
-            return None;
-        }
-        if known.get(SP).is_some() {
-            return self.anchor_at(thread, position, known.clone());
-        }
-        let (values, histories) = self.values();
-        let history = histories.get(thread)?;
-        let stops = values.landmarks().iter().filter_map(|landmark| {
-            let at = landmark.positions.get(&thread).copied().unwrap_or(Position::FIRST);
-            Some((at, landmark.departure.as_ref()?.threads.get(&thread)?))
-        });
-        let before = stops.clone().rfind(|&(at, _)| (history.first()..=position).contains(&at));
-        let after = stops.clone().find(|&(at, _)| position < at && at < history.end());
-        let stops: Vec<_> = before.into_iter().chain(after).map(|(at, registers)| (at, registers.clone())).collect();
-        for (at, registers) in stops {
-            if self.cursor.pc(self.histories.get(thread)?, at) == registers.get_u64(PC).map(Address) {
-                self.anchor_at(thread, at, Registers::clone(&registers));
-            }
-        }
-        Some(())
     }
 
     /// The innermost frames of a thread, unless it is in the present.
@@ -140,7 +61,10 @@ impl Debugger {
             }
         }
         let history = self.histories.get(thread)?;
-        frames.add_jump_buffer(&mut self.cursor, history, position, self.client.went_forward);
+        // GDB looks at the argument of `longjmp` only when it has stopped there by a breakpoint of its own.
+        if self.cursor.pc(history, position).is_some_and(|pc| self.breakpoint_at(pc).is_some()) {
+            frames.add_jump_buffer(&mut self.cursor, history, position, self.client.went_forward);
+        }
         if !request.is_32_bit {
             for (mask, value) in [PAUTH_DMASK, PAUTH_CMASK].into_iter().zip(self.signature_masks(thread)) {
                 value.inspect(|&value| frames.registers.set(mask, value));

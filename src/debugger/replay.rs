@@ -141,7 +141,7 @@ impl Debugger {
         self.breakpoint_at(pc)
     }
 
-    fn breakpoint_at(&self, pc: Address) -> Option<StopReason> {
+    pub(super) fn breakpoint_at(&self, pc: Address) -> Option<StopReason> {
         let breakpoint = self.client.breakpoints.iter().find(|breakpoint| site(breakpoint) == Some(pc.0))?;
         Some(if let Breakpoint::Hardware { .. } = breakpoint {
             StopReason::HardwareBreakpoint

@@ -123,6 +123,13 @@ fn frames_have_their_real_addresses_after_the_program_has_exited() {
 }
 
 #[test]
+fn a_step_into_longjmp_shows_its_true_argument() {
+    let mut gdb = Program::build("whereabouts.c", &["-O0", "-static", "-pthread"]).serve().debug();
+    gdb.run_all(&["continue", "tbreak *((char *)longjmp + 4)", "reverse-continue", "reverse-stepi"]);
+    gdb.expect("print $x0 == &escape", &[" = 1\n"]);
+}
+
+#[test]
 fn arriving_at_artificial_addresses_is_said_once() {
     let samples = samples();
     let server =
