@@ -27,6 +27,8 @@ __all__ = ["Call", "Gap", "History", "Instruction", "goto", "history", "position
 
 CPSR_THUMB = 0x20
 
+# A gdb.FinishBreakpoint reads a result too. Only it is listed as an ordinary breakpoint that is tied to a frame.
+PYTHON_FINISH = re.compile(r"^-?\d+ +breakpoint +del +y +(0x\w+).*(?:\n(?:\t|-?\d+\.).*)*?\n\tstop only in stack", re.M)
 # Where AArch64 returns a scalar of up to eight bytes.
 SCALAR_REGISTERS = {
     gdb.TYPE_CODE_BOOL: "x0",
@@ -445,9 +447,14 @@ def describe_finish() -> str:
     """For a `finish` with a result: its thread, its end, how many inner frames return there, and a scalar's register."""
     breakpoints = gdb.execute("maintenance info breakpoints", to_string=True) or ""
     found = re.search(r"^-?\d+ +finish +\w+ +y +(0x[0-9a-f]+)", breakpoints, flags=re.MULTILINE)
-    if not found:
+    in_python = PYTHON_FINISH.search(breakpoints)
+    if not (end := found or in_python):
         return "none"
-    selected, site = gdb.selected_frame(), int(found[1], 16)
+    selected, site = gdb.selected_frame(), int(end[1], 16)
+    if not found:
+        selected = gdb.newest_frame()
+        while (caller := selected.older()) and caller.pc() != site:
+            selected = caller
     function = selected.function()
     result = function.type.target().strip_typedefs() if function and function.type else None
     if result is None or result.code == gdb.TYPE_CODE_VOID:

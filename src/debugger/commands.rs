@@ -199,7 +199,8 @@ impl Debugger {
         }
         text += &self.whole_listing()?;
         if has_moved {
-            text += "To see the new place: maintenance flush register-cache, and then frame.\n";
+            text +=
+                "To see the new place: maintenance flush register-cache, maintenance flush dcache, and then frame.\n";
         }
         Ok(text)
     }

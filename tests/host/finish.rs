@@ -89,6 +89,18 @@ fn a_result_of_any_kind_is_shown_and_stored_only_if_it_is_known() {
 }
 
 #[test]
+fn a_finish_breakpoint_in_python_gets_a_result_only_if_it_is_known() {
+    let mut gdb = first_round(&results(&[]), Script::Python);
+    for (stop, result) in [(UNKNOWN, "None\n"), ("Breakpoint -", "7\n")] {
+        enter(&mut gdb, "integer");
+        gdb.run("python point = gdb.FinishBreakpoint(internal=True)");
+        gdb.expect("continue", &[stop]);
+        assert_eq!(gdb.run("python print(point.return_value)"), result);
+        gdb.run("python point.is_valid() and point.delete()");
+    }
+}
+
+#[test]
 fn no_result_is_shown_in_32_bit_code() {
     for (flags, script) in [(["-mthumb"], Script::None), (["-marm"], Script::None), (["-mthumb"], Script::Python)] {
         let program = results(&flags);

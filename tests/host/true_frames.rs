@@ -130,6 +130,17 @@ fn a_step_into_longjmp_shows_its_true_argument() {
 }
 
 #[test]
+fn the_advice_after_a_jump_leaves_nothing_of_the_old_stack() {
+    let mut gdb = Program::build("whereabouts.c", &["-O0", "-static", "-pthread"]).serve().debug();
+    gdb.run_all(&["break look", "continue", "continue", "continue", "reverse-continue", "reverse-continue"]);
+    gdb.run_all(&["monitor bookmark", "continue", "continue", "backtrace full"]);
+    let answer = gdb.run("monitor goto-bookmark 1");
+    let advice = answer.split_once("To see the new place: ").unwrap().1.replace("and then ", "");
+    gdb.run_all(&Vec::from_iter(advice.trim_end().trim_end_matches('.').split(", ")));
+    gdb.expect("backtrace", &["holder (value=1)", " in main ("]);
+}
+
+#[test]
 fn arriving_at_artificial_addresses_is_said_once() {
     let samples = samples();
     let server =
