@@ -97,6 +97,7 @@ fn a_finish_breakpoint_in_python_gets_a_result_only_if_it_is_known() {
         gdb.expect("continue", &[stop]);
         assert_eq!(gdb.run("python print(point.return_value)"), result);
         gdb.run("python point.is_valid() and point.delete()");
+        gdb.run_all(&["tbreak nothing", "continue", "finish"]);
     }
 }
 
