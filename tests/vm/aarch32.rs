@@ -181,9 +181,14 @@ impl Rig {
     fn a_ptm_is_spared_a_trap_that_would_take_an_atom_away(&self) {
         // GDB itself moves a breakpoint to the IT instruction where it can.
         let insert = format!("maintenance packet Z0,{:x},3", self.symbol("recursive_call"));
-        for (is_ptm, reply) in [(0, "received: \"OK"), (1, "received: \"E")] {
-            self.bench.set(&format!("{PARAMETERS}/ptm"), is_ptm);
-            self.debug("").expect(&insert, &[reply]);
+        for is_ptm in [false, true] {
+            self.bench.set(&format!("{PARAMETERS}/ptm"), u8::from(is_ptm));
+            let mut gdb = self.debug("");
+            // The refusal comes when the process is to run, since only then can GDB be given the reason.
+            gdb.expect(&insert, &["received: \"OK"]);
+            let answer = gdb.run("stepi");
+            assert_eq!(answer.contains("would spoil this machine's trace"), is_ptm, "{answer}");
+            gdb.expect("print $pc == _start", &[if is_ptm { " = 1\n" } else { " = 0\n" }]);
         }
     }
 }
