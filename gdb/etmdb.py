@@ -28,7 +28,7 @@ __all__ = ["Call", "Gap", "History", "Instruction", "goto", "history", "position
 CPSR_THUMB = 0x20
 
 # A gdb.FinishBreakpoint reads a result too. Only it is listed as an ordinary breakpoint that is tied to a frame.
-PYTHON_FINISH = re.compile(r"^-?\d+ +breakpoint +del +y +(0x\w+).*(?:\n(?:\t|-?\d+\.).*)*?\n\tstop only in stack", re.M)
+PYTHON_FINISH = re.compile(r"(?m)^-?\d+ +breakpoint +del +y +(0x\w+).*(?:\n(?:\t|-?\d+\.).*)*?\n\tstop only in stack")
 # Where AArch64 returns a scalar of up to eight bytes.
 SCALAR_REGISTERS = {
     gdb.TYPE_CODE_BOOL: "x0",

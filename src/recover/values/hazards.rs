@@ -97,18 +97,16 @@ impl Hazards {
             let time = |moment: Moment| Time::after(moment.0 - span.start.0);
             let mut waits = Vec::new();
             for (pause, position) in timeline.pauses(thread, span.clone()) {
-                let history = histories.get(thread).zip(position);
-                // A history may begin with the return from a call, even if no other thread has run first.
-                let counts =
-                    !pause.is_empty() || history.is_some_and(|(history, position)| position == history.first());
-                if counts
-                    && history.is_none_or(|(history, position)| {
-                        *self
-                            .is_writing
-                            .entry((thread, position))
-                            .or_insert_with(|| is_writing(cursor, history, position, evidence))
-                    })
-                {
+                let is_waiting = match histories.get(thread).zip(position) {
+                    None => !pause.is_empty(),
+                    // A history may begin with the return from a call, even if no other thread has run first.
+                    Some((history, position)) if pause.is_empty() && position != history.first() => false,
+                    Some((history, position)) => {
+                        let known = self.is_writing.entry((thread, position));
+                        *known.or_insert_with(|| is_writing(cursor, history, position, evidence))
+                    }
+                };
+                if is_waiting {
                     waits.push(time(pause.start)..time(pause.end).next());
                 }
             }
@@ -168,8 +166,7 @@ fn stacks(state: &ProcessState, legs: &[Leg]) -> Vec<Range<u64>> {
 
 /// Whether a thread that stands still at a position may be in a system call that has outputs.
 fn is_writing(cursor: &mut Cursor, history: &History, position: Position, evidence: &Evidence) -> bool {
-    const SILENT: [u64; 6] =
-        [number::FUTEX, number::NANOSLEEP, number::CLOCK_NANOSLEEP, number::SCHED_YIELD, number::EXIT, number::CLONE];
+    const SILENT: [u64; 4] = [number::FUTEX, number::NANOSLEEP, number::CLOCK_NANOSLEEP, number::SCHED_YIELD];
     let previous = if position > history.first() {
         cursor.instruction(history, position - 1).map(|previous| (previous.space, previous.address))
     } else {
