@@ -69,6 +69,8 @@ pub struct Tracee {
     stopping: bool,
     /// The event that ends this run.
     first: Option<Stop>,
+    /// The last hit of a breakpoint that was reported.
+    last_hit: Option<Stop>,
     /// How the process ended.
     end: Option<StopReason>,
     /// Whether an interrupt has had to wait for the report of an event.
@@ -92,6 +94,7 @@ impl Tracee {
             newborn_motion: Motion::Held,
             stopping: false,
             first: None,
+            last_hit: None,
             end: None,
             owes_interrupt: false,
             reports_children: false,
@@ -217,6 +220,9 @@ impl Tracee {
                 && let Some(task) = self.tasks.iter_mut().find(|task| task.id == stop.thread)
             {
                 task.unreported &= task.signal.map(StopReason::Signal) != Some(stop.reason);
+                if matches!(stop.reason, StopReason::SoftwareBreakpoint | StopReason::HardwareBreakpoint) {
+                    self.last_hit = Some(stop);
+                }
                 return Ok(Some(stop));
             }
             if self.all_held() {

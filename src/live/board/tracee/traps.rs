@@ -57,6 +57,12 @@ impl Tracee {
                 StopReason::Signal(signal)
             }
         };
+        // A hit that is not reported happens again. The kernel tells of the newest thread first, so a busy one would
+        // keep the others from ever having theirs reported.
+        let is_hit = matches!(reason, StopReason::SoftwareBreakpoint | StopReason::HardwareBreakpoint);
+        if is_hit && self.first == self.last_hit {
+            self.first = None;
+        }
         self.first.get_or_insert(Stop { thread: self.tasks[index].id, reason });
         Ok(())
     }
