@@ -24,9 +24,9 @@ pub struct Inode {
 /// How a candidate was found.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Found {
-    /// By `--elf` or `--sysroot`.
+    /// The user pointed to it, with `--elf` or `--sysroot`.
     ByUser,
-    /// At the path that the trace names, or in a cache.
+    /// It was at the path that the trace names, or in a cache.
     ByDefault,
 }
 
@@ -116,6 +116,8 @@ impl Clues {
 }
 
 impl FileClues {
+    /// Compares an image with the parts of its file that the core holds.
+    ///
     /// Only segments that are never writable count, because the loader relocates the others.
     fn compare_with_core(&self, image: &Image) -> Result<Agreement, Mismatch> {
         let ignored = section_table_fields(image);

@@ -41,7 +41,7 @@ impl PartialEq for CodeFile {
 pub struct Contradicted {
     pub file: CodeFile,
     pub count: u64,
-    /// At how many different instructions.
+    /// The number of different instructions that are contradicted.
     pub places: u64,
     /// Whether that is enough to show that other code ran.
     pub is_wrong_build: bool,
@@ -50,7 +50,8 @@ pub struct Contradicted {
 /// Some files, which are to count as missing.
 pub(super) struct Withheld {
     files: Vec<CodeFile>,
-    /// By the version of the space that has them. Decoders compare spaces by identity, so each is made only once.
+    /// The address spaces without these files, keyed by the version of the whole space. Decoders compare spaces by
+    /// identity, so each is made only once.
     spaces: Mutex<HashMap<u64, Arc<AddressSpace>>>,
 }
 

@@ -59,7 +59,7 @@ struct Command {
     intent: Option<Intent>,
     /// The addresses of its breakpoints when it began.
     sites: Vec<Address>,
-    /// Those that may be the breakpoint of a `finish`, each with the thread of that, where it is known.
+    /// The addresses that may hold the breakpoint of a `finish`, each with the finishing thread if that is known.
     suspects: Vec<(Address, Option<ThreadId>)>,
     /// Where the threads were when it began.
     starts: BTreeMap<ThreadId, Position>,

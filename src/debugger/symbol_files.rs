@@ -15,7 +15,7 @@ use crate::image::Image;
 /// GDB keeps open the files whose symbols it uses. One that it has a copy of, it only opens to compare build IDs.
 pub(super) struct Offer {
     path: PathBuf,
-    /// Those that have been given tables of our making.
+    /// The loaded images that this file is a copy of, if we have added unwind tables or symbols to it.
     images: Vec<Arc<Image>>,
     is_open: Weak<()>,
 }

@@ -46,7 +46,7 @@ pub struct Manifest {
 pub struct Unstable {
     pub unprotected: Vec<[Hex; 2]>,
     pub volatile: Vec<[Hex; 2]>,
-    /// By thread.
+    /// What each thread's system calls may have written while other threads ran, keyed by thread ID.
     pub call_outputs: BTreeMap<u32, Vec<[Hex; 2]>>,
 }
 

@@ -13,7 +13,7 @@ pub struct Mappings {
     /// The pages that it has mapped or protected itself. QEMU never maps them executable, and takes write permission
     /// from those whose code it has translated.
     pub protections: RangeMap<Address, ProtFlags>,
-    /// From the first break to the latest.
+    /// The addresses of the heap, from the first program break to the latest.
     pub heap: Option<Range<Address>>,
 }
 

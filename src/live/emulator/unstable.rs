@@ -55,7 +55,7 @@ fn stamp(file: &Metadata) -> (u64, i64, i64) {
 pub struct MemoryWatch {
     /// All but what is in `files` and `pending`.
     found: UnstableMemory,
-    /// By device and inode.
+    /// The files that the program has mapped, keyed by device and inode.
     files: HashMap<(u64, u64), MappedFile>,
     pending: BTreeMap<ThreadId, Pending>,
     /// The word that the kernel clears after each thread has exited.
