@@ -53,7 +53,7 @@ impl Findings {
             "this is not an Arm machine. `etmdb run PROGRAM` runs an Arm program here in the emulator, under \
              QEMU with a model of ETM, and `etmdb replay` reads trace from a board"
         );
-        self.survey.fill()?;
+        self.survey.fill(None)?;
         let allowed = affinity(ThreadId(0)).unwrap_or_default();
         let usable = allowed.and(&self.survey.default_sinks.keys().copied().collect());
         self.untraced = allowed.without(&usable);
@@ -75,7 +75,7 @@ impl Findings {
     }
 
     fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        let Survey { online, tracers, sinks, default_sinks } = &self.survey;
+        let Survey { online, tracers, sinks, default_sinks, .. } = &self.survey;
         writeln!(out, "Machine: {}, Linux {}", std::env::consts::ARCH, Plain(kernel_release()))?;
         let paranoid = paranoid_level().map_or("absent".into(), |level| level.to_string());
         let locked = locked_memory_limit().map_or("unlimited".into(), |bytes| format!("{} KiB", bytes >> 10));
@@ -106,7 +106,7 @@ impl Findings {
     }
 
     fn json(&self, problem: Option<&str>) -> serde_json::Value {
-        let Survey { online, tracers, sinks, default_sinks } = &self.survey;
+        let Survey { online, tracers, sinks, default_sinks, .. } = &self.survey;
         let cpu = |cpu: u32| {
             let tracer = tracers.get(&cpu).map(|config| {
                 let ids = config.registers().into_iter().skip(1);

@@ -47,6 +47,7 @@ pub enum Flag {
     Task = 13,
     Watermark = 14,
     SampleIdAll = 18,
+    ExcludeGuest = 20,
     Mmap2 = 23,
     UseClockid = 25,
     ContextSwitch = 26,

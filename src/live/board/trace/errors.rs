@@ -9,6 +9,7 @@ use super::event::Failure;
 use crate::live::{Scope, TraceOptions};
 
 pub const LOCKED_MEMORY_ADVICE: &str = "raise `ulimit -l` or kernel.perf_event_mlock_kb";
+pub const OLDEST_KERNEL: &str = "etmdb needs the CoreSight drivers of Linux 5.4 or later";
 pub const BUSY_ADVICE: &str = "Stop perf or an external debugger, or end a capture through sysfs by writing 0 to each \
                                /sys/bus/coresight/devices/*/enable_source";
 
@@ -69,13 +70,15 @@ pub fn explain(failure: Failure, size: u64, Need(what, allowed): Need) -> Error 
         ),
         // The driver gives this errno for every refusal, but the paths to the sinks have been tried by now.
         Failure::MapAux(Errno::ENOMEM) => {
-            format!("the kernel cannot set up a trace buffer of {kib} KiB. Memory is short: ask for a smaller one")
+            format!(
+                "the kernel cannot set up a trace buffer of {kib} KiB. Memory is short, unless another tool has just \
+                 begun to trace: ask for a smaller one"
+            )
         }
         Failure::Filter(errno) => format!("the kernel refused the filter ({}). Record without filter=", errno.desc()),
-        Failure::Open(errno) => format!(
-            "the kernel refused the cs_etm event ({}). It may be too old: etmdb is tested on Linux 6.12",
-            errno.desc()
-        ),
+        Failure::Open(errno) => {
+            format!("the kernel refused the cs_etm event ({}). It may be too old: {OLDEST_KERNEL}", errno.desc())
+        }
         Failure::MapRecords(errno) | Failure::MapAux(errno) => {
             format!("cannot map a trace buffer of {kib} KiB ({}). Ask for another size", errno.desc())
         }

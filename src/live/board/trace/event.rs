@@ -89,6 +89,8 @@ impl Config {
         attr.set(Flag::Disabled, true);
         attr.set(Flag::ExcludeKernel, !self.kernel);
         attr.set(Flag::ExcludeHv, !self.kernel);
+        // A virtual CPU is a thread of the process, but its code is not the process's.
+        attr.set(Flag::ExcludeGuest, true);
         [Flag::Comm, Flag::Mmap, Flag::Mmap2].into_iter().for_each(|flag| attr.set(flag, reports_mappings));
         // Waking at every record would preempt the thread, and so make more records.
         attr.set(Flag::Watermark, true);

@@ -37,6 +37,14 @@ pub fn turn_on(pmu: &Pmu, words: &mut ConfigWords, cpus: &Cpus, options: &TraceO
         let refusal = format!("the tracer of {} lacks {feature}. Record without {option}{elsewhere}", unable.named());
         if unable.is_empty() { Ok(()) } else { Err(Error::Failed(refusal)) }
     };
+    for (cpu, tracer) in pmu.tracers.iter().filter(|&(&cpu, _)| cpus.contains(cpu)) {
+        if let Some(setting) = tracer.unsupported() {
+            return Err(Error::Failed(format!(
+                "the tracer of CPU {cpu} would write {setting}, which etmdb cannot read. If a debugger or a capture \
+                 through sysfs has left it set that way, power the board off and on"
+            )));
+        }
+    }
     if options.cycles {
         // TRCIDR0.TRCCCI
         require("cycles=on", "cycle counts", &|_, t| !matches!(t, Protocol::Etm4(c) if c.trcidr0 & 1 << 7 == 0))?;

@@ -19,8 +19,10 @@ mod request;
 mod roster;
 mod routes;
 mod sharing;
+mod sink_kind;
 mod survey;
 mod team;
+mod trial;
 mod wide;
 
 use std::collections::BTreeSet;

@@ -1,14 +1,29 @@
 //! What sysfs says about the `cs_etm` PMU: its number, its options, its sinks and each CPU's tracer.
 
-use std::collections::BTreeMap;
+mod absence;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::ops::RangeInclusive;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use gdbstub_target::{Error, Result};
 
+use super::errors::OLDEST_KERNEL;
+use super::sink_kind::SinkKind;
 use crate::decode::{Protocol, etm3, etm4};
 use crate::live::Cpus;
+
+const DIRECTORY: &str = "sys/bus/event_source/devices/cs_etm";
+
+/// The `timestamp` level that asks for one every 1,024 cycles. That is less than it takes to move a thread to another
+/// CPU or to wake one there, so it orders time slices and system calls without help from the tracer's own timestamps.
+const TIMESTAMP_LEVEL: u64 = 11;
+
+/// The bits of ETMCR that the driver sets for an event, by option. It leaves the others as it finds them.
+const ETMCR_OPTIONS: [(&str, u32); 3] = [("cycacc", 1 << 12), ("timestamp", 1 << 28), ("retstack", 1 << 29)];
+/// The other bits of ETMCR that change the packets: data trace, branch broadcast, the size of context IDs, and VMIDs.
+const ETMCR_LEFT_OVER: u32 = 0b111 << 1 | 1 << 8 | 0b11 << 14 | 0b11 << 19 | 1 << 30;
 
 /// `perf_event_attr`'s `config`, `config1` and `config2`.
 pub type ConfigWords = [u64; 3];
@@ -31,10 +46,16 @@ impl Field {
     fn mask(&self) -> u64 {
         u64::MAX >> (63 - self.bits.end()) & u64::MAX << self.bits.start()
     }
+
+    fn largest(&self) -> u64 {
+        self.mask() >> self.bits.start()
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct Pmu {
+    /// The directory that holds `sys`, `proc` and `dev`.
+    root: PathBuf,
     pub type_number: u32,
     formats: BTreeMap<String, Field>,
     /// Each sink's name, and the hash of it that selects the sink.
@@ -43,6 +64,10 @@ pub struct Pmu {
     pub tracers: BTreeMap<u32, Protocol>,
     /// How many address ranges each of those can filter on. The driver of ETMv3 and PTM sets none.
     pub comparator_pairs: BTreeMap<u32, u32>,
+    /// The CPUs whose ETMv4 or ETE has no counter to time its timestamps with.
+    without_counter: Cpus,
+    /// Whether a trial has shown that the context IDs are not thread IDs.
+    pub has_false_context_ids: bool,
     pub online: Cpus,
     /// With those that may yet come online.
     pub present: Cpus,
@@ -50,49 +75,97 @@ pub struct Pmu {
 
 impl Pmu {
     pub fn discover() -> Result<Self> {
-        Self::read(Path::new("/sys"))
+        Self::read(Path::new("/"))
     }
 
     pub fn online_now() -> Option<Cpus> {
         read_text(Path::new("/sys/devices/system/cpu/online"))?.parse().ok()
     }
 
-    /// Fails, saying why, unless there is something to trace with.
-    pub fn read(sysfs: &Path) -> Result<Self> {
-        let root = sysfs.join("bus/event_source/devices/cs_etm");
+    /// Fails, saying why, unless there is something to trace with. `root` holds `sys`, `proc` and `dev`.
+    pub fn read(root: &Path) -> Result<Self> {
+        let directory = root.join(DIRECTORY);
         let missing = |what: &str| Err(Error::Failed(format!("this machine cannot trace: {what}")));
-        let Some(type_number) = read_number(&root.join("type")) else {
+        let Some(type_number) = read_number(&directory.join("type")) else {
             return missing("its kernel has no cs_etm PMU. Load the coresight modules, or enable CONFIG_CORESIGHT");
         };
         // An offline CPU keeps its directory, but its registers read as junk.
-        let cpus = |list| read_text(&sysfs.join("devices/system/cpu").join(list))?.parse::<Cpus>().ok();
+        let cpus = |list| read_text(&root.join("sys/devices/system/cpu").join(list))?.parse::<Cpus>().ok();
         let online = cpus("online").unwrap_or_default();
+        let id_register = |cpu, number| read_number(&directory.join(format!("cpu{cpu}/trcidr/trcidr{number}")));
         let pmu = Self {
+            root: root.into(),
             type_number,
-            formats: read_directory(&root.join("format"), |file| Field::parse(&read_text(file)?)),
-            sinks: read_directory(&root.join("sinks"), read_number),
+            formats: read_directory(&directory.join("format"), |file| Field::parse(&read_text(file)?)),
+            sinks: read_directory(&directory.join("sinks"), read_number),
             tracers: online
                 .iter()
-                .filter_map(|cpu| Some((cpu, read_tracer(&root.join(format!("cpu{cpu}")))?)))
+                .filter_map(|cpu| Some((cpu, read_tracer(&directory.join(format!("cpu{cpu}")))?)))
                 .collect(),
             // TRCIDR4.NUMACPAIRS
-            comparator_pairs: online
+            comparator_pairs: online.iter().filter_map(|cpu| Some((cpu, id_register(cpu, 4)? & 0xf))).collect(),
+            // TRCIDR5.NUMCNTR
+            without_counter: online
                 .iter()
-                .filter_map(|cpu| Some((cpu, read_number(&root.join(format!("cpu{cpu}/trcidr/trcidr4")))? & 0xf)))
+                .filter(|&cpu| id_register(cpu, 5).is_some_and(|trcidr5| trcidr5 >> 28 & 7 == 0))
                 .collect(),
+            has_false_context_ids: false,
             present: cpus("present").unwrap_or(online.clone()),
             online,
         };
+        if !pmu.formats.contains_key("sinkid") {
+            return missing(&format!("its kernel is too old to be told which sink to use. {OLDEST_KERNEL}"));
+        }
         if pmu.tracers.is_empty() {
-            return missing(
-                "no CPU has a tracer. Load coresight-etm4x (coresight-etm3x on Armv7), and check that the device tree or \
-                 ACPI describes the tracers",
-            );
+            return missing(&format!("no CPU has a tracer. {}", absence::of_tracers(root)));
         }
         if pmu.sinks.is_empty() {
-            return missing("there is no CoreSight sink. Load coresight-tmc or coresight-trbe");
+            let cause = pmu.why_no_trbe().unwrap_or_else(|| absence::of_sinks(root).into());
+            return missing(&format!("there is no CoreSight sink. {cause}"));
         }
         Ok(pmu)
+    }
+
+    /// Whether an event that names no sink gets the best one of each CPU.
+    ///
+    /// Linux 5.4 gives it none, and 5.10 gives every CPU that of the first. `configid` is a sign of 5.15 or later.
+    pub fn chooses_sinks(&self) -> bool {
+        self.formats.contains_key("configid")
+    }
+
+    /// Whether `contextid` names CONTEXTIDR_EL1 even if the kernel runs at EL2, where it keeps the thread ID in
+    /// CONTEXTIDR_EL2. Linux 5.10 is such a kernel.
+    pub fn has_one_context_id(&self) -> bool {
+        self.formats.contains_key("contextid") && !self.formats.contains_key("contextid1")
+    }
+
+    /// Returns why there is no TRBE and what to do about it, if there are ETE tracers and no TRBE.
+    pub fn why_no_trbe(&self) -> Option<String> {
+        let has_ete = self.tracers.values().any(|tracer| tracer.name() == "ETE");
+        let has_trbe = self.sinks.keys().any(|name| SinkKind::of(name) == SinkKind::Trbe);
+        (has_ete && !has_trbe).then(|| absence::of_trbe(&self.root))
+    }
+
+    /// Returns the sinks to which sysfs shows a path from a CPU. Linux 5.4 shows none.
+    pub fn linked_sinks(&self, cpu: u32) -> BTreeSet<&str> {
+        let mut names = BTreeSet::from([format!("trbe{cpu}")]);
+        let mut devices = vec![self.root.join(DIRECTORY).join(format!("cpu{cpu}"))];
+        while let Some(device) = devices.pop() {
+            let links = read_directory(&device.join("connections"), |link| link.canonicalize().ok());
+            for (_, next) in links.into_iter().filter(|(port, _)| port.starts_with("out:")) {
+                if names.insert(next.file_name().unwrap_or_default().to_string_lossy().into_owned()) {
+                    devices.push(next);
+                }
+            }
+        }
+        self.sinks.keys().filter(|&sink| names.contains(sink)).map(String::as_str).collect()
+    }
+
+    /// Whether the firmware forbids the CPU's ETMv4 or ETE to trace Linux.
+    pub fn is_forbidden(&self, cpu: u32) -> bool {
+        let status = read_number(&self.root.join(DIRECTORY).join(format!("cpu{cpu}/mgmt/trcauthstatus")));
+        // TRCAUTHSTATUS.NSNID
+        status.is_some_and(|status| status >> 2 & 3 == 0b10)
     }
 
     /// Sets an option by its name in `format/`.
@@ -107,7 +180,13 @@ impl Pmu {
     pub fn select_sink(&self, words: &mut ConfigWords, name: &str) -> Result<()> {
         let hash = self.sinks.get(name).ok_or_else(|| {
             let names: Vec<_> = self.sinks.keys().map(String::as_str).collect();
-            Error::Failed(format!("there is no sink named {name}. The sinks are: {}", names.join(", ")))
+            let mut refusal = format!("there is no sink named {name}. The sinks are: {}", names.join(", "));
+            if SinkKind::of(name) == SinkKind::Trbe
+                && let Some(cause) = self.why_no_trbe()
+            {
+                refusal = format!("{refusal}. {cause}");
+            }
+            Error::Failed(refusal)
         })?;
         self.set(words, "sinkid", (*hash).into())
     }
@@ -121,6 +200,9 @@ impl Pmu {
         // Their driver answers a request for them by turning every option off.
         if self.tracers.values().any(|tracer| matches!(tracer, Protocol::Etm3(_))) {
             return Err("the kernel gives no context IDs with ETMv3 or PTM");
+        }
+        if self.has_false_context_ids {
+            return Err("this kernel's trace has no thread IDs, as where Linux 5.10 or older runs at EL2");
         }
         let all = |has: &dyn Fn(&etm4::Config) -> bool| {
             cpus.iter().all(|cpu| matches!(self.tracers.get(&cpu), Some(Protocol::Etm4(config)) if has(config)))
@@ -144,7 +226,18 @@ impl Pmu {
         if !cpus.iter().all(|cpu| self.tracers.get(&cpu).is_some_and(has_clock)) {
             return Err("a tracer has no timestamps");
         }
-        self.set(words, "timestamp", 1).map_err(|_| "this kernel offers no timestamps")
+        let none_offered = "this kernel offers no timestamps";
+        let largest = self.formats.get("timestamp").ok_or(none_offered)?.largest();
+        let is_etm3 = self.tracers.values().any(|tracer| matches!(tracer, Protocol::Etm3(_)));
+        let level = match (cpus.and(&self.without_counter).is_empty(), largest) {
+            // Its driver takes no other level, and neither does any before Linux 7.0.
+            _ if is_etm3 => 1,
+            (true, _) => TIMESTAMP_LEVEL.min(largest),
+            (false, 1) => return Err("a tracer lacks the counter that this kernel needs for timestamps"),
+            // This level needs no counter, and leaves the timestamps that the tracer writes by itself.
+            (false, _) => largest,
+        };
+        self.set(words, "timestamp", level).map_err(|_| none_offered)
     }
 
     /// The tracer as its driver sets it up for these options. Its own files show the last user's settings, not ours.
@@ -152,7 +245,7 @@ impl Pmu {
         match tracer {
             Protocol::Etm4(config) => Protocol::Etm4(etm4::Config { trcconfigr: self.trcconfigr(words), ..config }),
             Protocol::Etm3(config) => {
-                let etmcr = self.bits_for(words, &[("cycacc", 1 << 12), ("timestamp", 1 << 28), ("retstack", 1 << 29)]);
+                let etmcr = config.etmcr | self.bits_for(words, &ETMCR_OPTIONS);
                 Protocol::Etm3(etm3::Config { etmcr, ..config })
             }
         }
@@ -162,7 +255,7 @@ impl Pmu {
         let options = [
             ("branch_broadcast", 1 << 3),
             ("cycacc", 1 << 4),
-            ("contextid1", etm4::Config::CID),
+            (if self.has_one_context_id() { "contextid" } else { "contextid1" }, etm4::Config::CID),
             ("contextid2", etm4::Config::VMID | etm4::Config::VMIDOPT),
             ("timestamp", 1 << 11),
             ("retstack", etm4::Config::RS),
@@ -179,7 +272,8 @@ impl Pmu {
 fn read_tracer(directory: &Path) -> Option<Protocol> {
     let register = |name| read_number(&directory.join(name));
     if let (Some(etmidr), Some(etmccer)) = (register("mgmt/etmidr"), register("mgmt/etmccer")) {
-        return Some(Protocol::Etm3(etm3::Config { etmidr, etmccer, ..etm3::Config::default() }));
+        let etmcr = register("mgmt/etmcr").unwrap_or(0) & ETMCR_LEFT_OVER;
+        return Some(Protocol::Etm3(etm3::Config { etmcr, etmidr, etmccer, ..etm3::Config::default() }));
     }
     Some(Protocol::Etm4(etm4::Config {
         trcconfigr: 0,
@@ -213,87 +307,4 @@ fn parse_range(text: &str) -> Option<RangeInclusive<u32>> {
 }
 
 #[cfg(test)]
-pub(super) mod tests {
-    use tempfile::TempDir;
-
-    use super::*;
-
-    const ROOT: &str = "bus/event_source/devices/cs_etm";
-
-    /// CPU 0 has an ETMv4, 1 is offline, 2 has an ETE and 3 has no tracer.
-    pub fn sysfs() -> TempDir {
-        let sysfs = TempDir::new().unwrap();
-        let write = |name: &str, text: &str| {
-            let file = sysfs.path().join(name);
-            fs::create_dir_all(file.parent().unwrap()).unwrap();
-            fs::write(file, format!("{text}\n")).unwrap();
-        };
-        write("devices/system/cpu/online", "0,2-3");
-        for (name, text) in [
-            ("type", "95"),
-            ("format/sinkid", "config2:0-31"),
-            ("format/contextid2", "config:15"),
-            ("format/timestamp", "config:4-7"),
-            ("format/cc_threshold", "config3:0-11"),
-            ("sinks/tmc_etr0", "0x00000000a6509eae"),
-            ("sinks/tmc_etf0", "0x1234"),
-            ("cpu2/mgmt/trcdevarch", "0x47705a13"),
-        ] {
-            write(&format!("{ROOT}/{name}"), text);
-        }
-        for cpu in 0..3 {
-            [0, 1, 2, 8]
-                .iter()
-                .for_each(|n| write(&format!("{ROOT}/cpu{cpu}/trcidr/trcidr{n}"), &format!("0x{cpu}{n}")));
-        }
-        sysfs
-    }
-
-    #[test]
-    fn each_online_tracer_has_its_own_registers() {
-        let pmu = Pmu::read(sysfs().path()).unwrap();
-        let tracers: Vec<_> = pmu.tracers.iter().map(|(&cpu, t)| (cpu, t.name(), t.registers()[4])).collect();
-        assert_eq!(tracers, [(0, "ETMv4", ("TRCIDR8", 0x08)), (2, "ETE", ("TRCIDR8", 0x28))]);
-        assert_eq!((pmu.type_number, pmu.sinks["tmc_etr0"]), (95, 0xa650_9eae));
-    }
-
-    #[test]
-    fn armv7_tracers_have_timestamps_but_no_context_ids() {
-        let sysfs = sysfs();
-        for (cpu, etmidr) in [(0, "0x410cf250"), (2, "0x411cf312")] {
-            let directory = sysfs.path().join(format!("{ROOT}/cpu{cpu}/mgmt"));
-            fs::create_dir_all(&directory).unwrap();
-            fs::write(directory.join("etmidr"), etmidr).unwrap();
-            fs::write(directory.join("etmccer"), "0x344008f2").unwrap();
-        }
-        let (pmu, mut words) = (Pmu::read(sysfs.path()).unwrap(), ConfigWords::default());
-        assert!(pmu.name_threads(&mut words, &"0,2".parse().unwrap()).unwrap_err().contains("no context IDs"));
-        assert_eq!(words, [0; 3]);
-        pmu.keep_time(&mut words, &"0,2".parse().unwrap()).unwrap();
-        let tracers = pmu.tracers.values().map(|&tracer| (tracer.name(), pmu.configure(tracer, &words).registers()[0]));
-        assert_eq!(Vec::from_iter(tracers), [("ETMv3", ("ETMCR", 1 << 28)), ("PTM", ("ETMCR", 1 << 28))]);
-    }
-
-    #[test]
-    fn options_go_where_sysfs_says_and_decide_trcconfigr() {
-        let pmu = Pmu::read(sysfs().path()).unwrap();
-        let mut words = ConfigWords::default();
-        for (option, value) in [("sinkid", 0xa650_9eae), ("timestamp", 15), ("contextid2", 1)] {
-            pmu.set(&mut words, option, value).unwrap();
-        }
-        assert_eq!(words, [0x80f0, 0, 0xa650_9eae]);
-        assert_eq!(pmu.trcconfigr(&words), 0x8880);
-    }
-
-    #[test]
-    fn a_machine_that_cannot_trace_says_what_it_lacks() {
-        let sysfs = sysfs();
-        for (removed, advice) in
-            [(&["sinks"][..], "coresight-tmc"), (&["cpu0", "cpu2"], "coresight-etm4x"), (&[""], "no cs_etm")]
-        {
-            removed.iter().for_each(|name| fs::remove_dir_all(sysfs.path().join(ROOT).join(name)).unwrap());
-            let message = Pmu::read(sysfs.path()).unwrap_err().to_string();
-            assert!(message.contains(advice), "{message}");
-        }
-    }
-}
+pub(super) mod tests;

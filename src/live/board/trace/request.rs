@@ -13,6 +13,7 @@ use super::pmu::{ConfigWords, Pmu};
 use super::roster::Roster;
 use super::routes::Routes;
 use super::sharing::{Sharing, Subject, choose_cpus, choose_sharing};
+use super::trial;
 use crate::decode::Protocol;
 use crate::live::{Cpus, TraceOptions};
 
@@ -36,12 +37,12 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn new(pmu: Pmu, options: &TraceOptions, subject: &Subject) -> Result<Self> {
+    pub fn new(mut pmu: Pmu, options: &TraceOptions, subject: &Subject) -> Result<Self> {
         features::check_together(options)?;
         let sink = options.sink.as_deref();
         sink.map_or(Ok(()), |name| pmu.select_sink(&mut ConfigWords::default(), name))?;
-        let routes =
-            Routes::find(&pmu, sink).map_err(|failure| explain(failure, smallest_buffer(), Need::of(options)))?;
+        let routes = Routes::find(&pmu, sink, Need::of(options))?;
+        pmu.has_false_context_ids = trial::finds_false_context_ids(&pmu, &routes);
         Self::with_routes(pmu, routes, options, subject)
     }
 
@@ -52,10 +53,11 @@ impl Request {
         let mut words = ConfigWords::default();
         options.sink.iter().try_for_each(|name| pmu.select_sink(&mut words, name))?;
 
-        let pinned = choose_cpus(&pmu, &routes.cpus(), options, subject)?;
+        let pinned = choose_cpus(&pmu, &routes, options, subject)?;
         let mut shared_sinks: Vec<_> = routes.shared().into_iter().map(str::to_owned).collect();
         routes.sinks.retain(|&cpu, _| pinned.as_ref().is_none_or(|cpus| cpus.contains(cpu)));
         shared_sinks.retain(|sink| routes.sinks.values().any(|used| used == sink));
+        routes.sink_to_name().map_or(Ok(()), |name| pmu.select_sink(&mut words, name))?;
         let busy = routes.busy.and(&routes.cpus());
         if !busy.is_empty() {
             return Err(Error::Failed(format!(
@@ -98,6 +100,17 @@ impl Request {
 
     pub fn team_config(&self) -> Config {
         Config { words: self.team_words, ..self.lone_config() }
+    }
+
+    /// Returns the configuration of the event that owns a CPU's ring. It names the CPU's sink, so that the kernel
+    /// cannot choose another.
+    pub fn ring_config(&self, cpu: u32) -> Config {
+        let mut config = self.team_config();
+        if let Some(sink) = self.routes.sinks.get(&cpu) {
+            // The routes hold only sinks that the PMU has.
+            let _ = self.pmu.select_sink(&mut config.words, sink);
+        }
+        config
     }
 
     /// An event for a thread, with the filter.
@@ -182,7 +195,7 @@ mod tests {
 
     /// On a machine whose CPUs 0 and 2 share a sink, and have tracers without context IDs.
     fn request(options: TraceOptions, threads: usize, cpus: &str) -> std::result::Result<Request, String> {
-        let routes = Routes { sinks: [0, 2].map(|cpu| (cpu, "tmc_etr0".into())).into(), busy: Cpus::default() };
+        let routes = Routes { sinks: [0, 2].map(|cpu| (cpu, "tmc_etr0".into())).into(), ..Routes::default() };
         let subject = Subject {
             process: ThreadId(1),
             threads: vec![ThreadId(1); threads],

@@ -100,31 +100,16 @@ pub fn choose_sharing(
 }
 
 /// The CPUs to keep the process to, or `None` if it can be traced wherever it may run.
-pub fn choose_cpus(pmu: &Pmu, reachable: &Cpus, options: &TraceOptions, subject: &Subject) -> Result<Option<Cpus>> {
-    let wanted = options.cpus.as_ref().unwrap_or(&subject.cpus);
-    let (usable, missed) = (wanted.and(reachable), wanted.without(reachable));
+pub fn choose_cpus(pmu: &Pmu, routes: &Routes, options: &TraceOptions, subject: &Subject) -> Result<Option<Cpus>> {
+    let (wanted, reachable) = (options.cpus.as_ref().unwrap_or(&subject.cpus), routes.cpus());
+    let (usable, missed) = (wanted.and(&reachable), wanted.without(&reachable));
     if options.mode == Some(Mode::Exact) && !usable.is_empty() && (missed.is_empty() || options.cpus.is_none()) {
         // The first CPU tends to take the interrupts.
         return Ok(Some(usable.iter().last().into_iter().collect()));
-    } else if missed.is_empty() {
-        return Ok(options.cpus.clone());
+    } else if routes.traceable(wanted) != *wanted {
+        return Err(routes.refusal(pmu, wanted, options.sink.as_deref()));
     }
-
-    let sink = options.sink.as_deref().unwrap_or("a sink");
-    let with_tracer = pmu.tracers.keys().copied().collect();
-    let causes = [
-        (missed.without(&pmu.online), "offline or absent".to_owned()),
-        (missed.and(&pmu.online).without(&with_tracer), "no tracer".to_owned()),
-        (missed.and(&with_tracer), format!("no path to {sink}")),
-    ];
-    let causes = causes.iter().filter(|(cpus, _)| !cpus.is_empty());
-    let causes: Vec<_> = causes.map(|(cpus, cause)| format!("{} ({cause})", cpus.named())).collect();
-    let offer = if usable.is_empty() { reachable } else { &usable };
-    let cures = [
-        (!offer.is_empty()).then(|| format!("keep the process to the others with cpus={offer} (--cpus {offer})")),
-        options.sink.as_ref().map(|_| "use sink=default".to_owned()),
-        offer.is_empty().then(|| "load the funnel and replicator modules".to_owned()),
-    ];
-    let cures: Vec<_> = cures.into_iter().flatten().collect();
-    Err(Error::Failed(format!("nothing can be traced on {}. You can {}", causes.join(" or "), cures.join(", or "))))
+    // An event that follows a thread would spend the trace IDs on the first CPUs, wherever the thread may run.
+    let has_ids_for_all = routes.traceable(&reachable) == reachable;
+    Ok(if has_ids_for_all { options.cpus.clone() } else { Some(usable) })
 }

@@ -37,7 +37,7 @@ impl Team {
         let rings = request.fit(warnings, |request| {
             let ring = |cpu| {
                 // The event is our own and is never enabled, so that the ring outlasts any thread.
-                let event = Event::open(request.team_config(), ThreadId(0), Some(cpu))?;
+                let event = Event::open(request.ring_config(cpu), ThreadId(0), Some(cpu))?;
                 Ok((cpu, Ring::map(event, request.routes.sinks.contains_key(&cpu).then_some(request.size))?))
             };
             request.pmu.present.iter().map(ring).collect()

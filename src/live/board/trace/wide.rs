@@ -46,7 +46,7 @@ impl Wide {
     pub fn open(threads: &[ThreadId], request: &mut Request, warnings: &mut Vec<String>) -> Result<Self> {
         let (watchers, tracers) = request.fit(warnings, |request| {
             let watcher = |cpu| Ok((cpu, Ring::map(Event::watch(cpu)?, None)?));
-            let tracer = |cpu| Ok((cpu, Ring::map(Event::on_cpu(request.team_config(), cpu)?, Some(request.size))?));
+            let tracer = |cpu| Ok((cpu, Ring::map(Event::on_cpu(request.ring_config(cpu), cpu)?, Some(request.size))?));
             let watchers = request.pmu.online.iter().map(watcher).collect::<std::result::Result<_, _>>()?;
             Ok((watchers, request.routes.cpus().iter().map(tracer).collect::<std::result::Result<_, _>>()?))
         })?;
