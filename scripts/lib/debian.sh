@@ -97,25 +97,32 @@ unpack_packages() {
     rm -rf "$APT"
 }
 
-# unpack_program PREFIX SUITE PACKAGE PROGRAM [ARGUMENT...]
-# Makes PREFIX/bin/PROGRAM, unless it is there. It runs with its own release's loader, libraries and Python, and is
-# always given the ARGUMENTs, in which $root stands for that release's root directory.
-unpack_program() {
-    local prefix=$1 program=$4 new=$1.new
-    [[ ! -x $prefix/bin/$program ]] || return 0
-    unpack_packages "$new/root" "$2" "$(dpkg --print-architecture)" "$3"
-    mkdir -p "$new/bin"
+# write_launcher PREFIX PROGRAM [ARGUMENT...]
+# Makes PREFIX/bin/PROGRAM, which runs that program of PREFIX/root with its own release's loader, libraries and Python.
+# It is always given the ARGUMENTs, in which $root stands for that root directory.
+write_launcher() {
+    local prefix=$1 program=$2
+    mkdir -p "$prefix/bin"
     # --library-path, unlike LD_LIBRARY_PATH, does not reach the programs that it starts.
-    cat >"$new/bin/$program" <<EOT
+    cat >"$prefix/bin/$program" <<EOT
 #!/bin/bash
 root=\${0%/bin/*}/root
 triple=$(uname -m)-linux-gnu
 shopt -s nullglob
 loaders=("\$root"{,/usr}/lib/\$triple/ld-linux-*.so.?)
 PYTHONHOME=\$root/usr exec "\${loaders[0]}" --library-path "\$root/lib/\$triple:\$root/usr/lib/\$triple" \\
-    "\$root/usr/bin/$program" ${*:5} "\$@"
+    "\$root/usr/bin/$program" ${*:3} "\$@"
 EOT
-    chmod +x "$new/bin/$program"
+    chmod +x "$prefix/bin/$program"
+}
+
+# unpack_program PREFIX SUITE PACKAGE PROGRAM [ARGUMENT...]
+# Unpacks the package and writes the program's launcher, unless PREFIX/bin/PROGRAM is there.
+unpack_program() {
+    local prefix=$1 new=$1.new
+    [[ ! -x $prefix/bin/$4 ]] || return 0
+    unpack_packages "$new/root" "$2" "$(dpkg --print-architecture)" "$3"
+    write_launcher "$new" "${@:4}"
     rm -rf "$prefix"
     mv "$new" "$prefix"
 }
