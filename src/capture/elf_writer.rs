@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     Arm,
     AArch64,

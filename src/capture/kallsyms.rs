@@ -31,6 +31,11 @@ impl Kallsyms {
         self.0.iter().find(|(_, known, _)| known == name).map(|(address, ..)| *address)
     }
 
+    /// Adds a local symbol.
+    pub fn add(&mut self, name: &str, address: u64) {
+        self.0.insert(self.0.partition_point(|(other, ..)| *other <= address), (address, name.into(), false));
+    }
+
     /// An executable with these symbols, and with a section for each segment of `kcore`.
     pub fn with_code(&self, kcore: &Image) -> Bytes {
         self.executable(&kcore.bytes, &kcore.headers.segments)
@@ -115,9 +120,9 @@ impl Kallsyms {
     }
 }
 
-/// The running kernel as an ELF file, from the text of `/proc/kallsyms` and a way to read its memory.
-pub fn kernel_image(kallsyms: &[u8], read: impl Fn(Range<u64>) -> Option<Vec<u8>>) -> Option<Image> {
-    let (symbols, mut code, mut segments) = (Kallsyms::parse(kallsyms), Vec::new(), Vec::new());
+/// The running kernel as an ELF file, from its symbols and a way to read its memory.
+pub fn kernel_image(symbols: &Kallsyms, read: impl Fn(Range<u64>) -> Option<Vec<u8>>) -> Option<Image> {
+    let (mut code, mut segments) = (Vec::new(), Vec::new());
     for (address, bytes) in symbols.code_ranges().into_iter().filter_map(|range| Some((range.start, read(range)?))) {
         let (memory_size, file_range) = (bytes.len() as u64, code.len()..code.len() + bytes.len());
         segments.push(Segment { address, memory_size, file_range, executable: true, writable: false });

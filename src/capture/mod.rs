@@ -5,6 +5,7 @@ mod code_file;
 mod contents;
 mod core_file;
 mod elf_writer;
+mod executable;
 mod fields;
 mod images;
 mod journal;
@@ -31,11 +32,14 @@ use gdbstub_target::{Stop, StopReason, ThreadId};
 use self::code_file::Withheld;
 pub use self::code_file::{CodeFile, Contradicted};
 pub use self::core_file::{Core, CoreSource, ReadMemory};
+pub use self::elf_writer::Class;
+pub use self::executable::executable;
 use self::images::Images;
 pub use self::images::{ANONYMOUS, VDSO};
 pub use self::journal::{Entry, Journal};
-pub use self::kallsyms::kernel_image;
-pub use self::recording::{Destination, Recording};
+pub use self::kallsyms::{Kallsyms, kernel_image};
+pub use self::perf::{GUEST, Guests};
+pub use self::recording::{Destination, Recording, save_bundle};
 pub use self::sink_dump::save_sink;
 pub use self::state::{ProcessState, StateReader};
 pub use self::system_calls::CallLog;
@@ -125,6 +129,8 @@ pub struct Capture {
     pub end: Option<Stop>,
     /// Files are looked for as the trace reaches them, so this has more to say after decoding.
     pub images: Option<Arc<Images>>,
+    /// The KVM guests, where they can be told from their host. Decoding finds them.
+    pub guests: Option<Arc<Guests>>,
     /// Choices that were made and things that were skipped, for the user.
     pub notes: Vec<String>,
     /// A snapshot's dumps of memory.

@@ -72,11 +72,7 @@ pub enum Command {
     /// Say what led to a crash, without GDB
     Report(ReportOptions),
     /// Check that this machine can trace, or say what to do next
-    Doctor {
-        /// Print one JSON object, to attach to a bug report
-        #[arg(long)]
-        json: bool,
-    },
+    Doctor(Doctor),
     /// Get a QEMU that the emulator can use, on Debian or Ubuntu
     InstallQemu,
     /// Print the script that adds the record commands to GDB
@@ -124,6 +120,19 @@ pub struct Machine {
     /// Where the emulator finds the program's loader and libraries
     #[arg(long, value_name = "DIR")]
     pub sysroot: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+    /// The CoreSight sink to check, such as tmc_etr0 [default: the one that a recording would use]
+    #[arg(long, value_name = "NAME", value_parser = parse_sink)]
+    pub sink: Option<Sink>,
+    /// Keep the findings and the trace of each check in this tar archive, to attach to a bug report
+    #[arg(long, value_name = "FILE")]
+    pub save: Option<PathBuf>,
 }
 
 #[derive(Args)]

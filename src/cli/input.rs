@@ -62,6 +62,9 @@ impl Opened {
     pub(super) fn index(input: &Input, mut capture: Capture, tell: Tell) -> anyhow::Result<Self> {
         let pid = choose_process(input, &capture)?;
         let mut histories = decode_all(&capture, pid, input.jobs());
+        if capture.guests.as_ref().is_some_and(|guests| guests.were_met()) {
+            histories = decode_all(&capture, pid, input.jobs());
+        }
         if histories.unattributed() > 0
             && pid.is_none()
             && histories.iter().all(|(_, history)| history.instructions() == 0)

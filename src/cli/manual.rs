@@ -28,6 +28,7 @@ const EXAMPLES: &[(&str, &str)] = &[
     ("A timeline of everything, for Perfetto", "etmdb decode crash.etmdb --format perfetto --window all"),
     ("See what a file holds", "etmdb info perf.data --sysroot board"),
     ("Check that this machine can trace", "etmdb doctor"),
+    ("Check one sink, and keep the trace for a bug report", "etmdb doctor --sink tmc_etf0 --save doctor.tar"),
     ("Get a QEMU that can load the emulator's plugin", "etmdb install-qemu"),
     ("Save a capture that was started through sysfs", "etmdb save-sink -o capture"),
     ("Have GDB load the record commands from now on", "etmdb gdb-script --install"),

@@ -80,9 +80,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             out.flush()?;
         }
         Command::Report(options) => return report::report(&mut out, &options),
-        Command::Doctor { json } => {
-            let works = doctor::doctor(&mut out, json)?;
-            out.flush()?;
+        Command::Doctor(options) => {
+            let works = doctor::doctor(&mut out, &options)?;
             return Ok(if works { ExitCode::SUCCESS } else { ExitCode::FAILURE });
         }
         Command::InstallQemu => return install_qemu::install_qemu(),

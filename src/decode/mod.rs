@@ -6,6 +6,7 @@
 
 mod blocks;
 mod chunk;
+mod contexts;
 pub mod etm3;
 pub mod etm4;
 mod event;
@@ -23,6 +24,7 @@ mod stretch;
 
 pub use blocks::{BlockId, Blocks, Tally};
 pub use chunk::{Chunk, CodeMap, Framing, Loss, Protocol, TraceId, Tracer};
+pub use contexts::first_contexts;
 pub use event::{Context, Event, Exception, ExceptionKind, Exit, Observer, Place, Run, Security};
 pub use flow::Walk;
 pub use frames::{BARRIER, first_bytes};

@@ -25,10 +25,12 @@ pub(super) struct Decoder {
 }
 
 impl Decoder {
-    fn new(tracer: &Tracer) -> Self {
+    fn new(tracer: &Tracer, chunk: &Chunk) -> Self {
         let (front, flow) = match tracer.protocol {
             Protocol::Etm4(config) => (FrontEnd::Etm4(etm4::FrontEnd::new(config)), config.flow(tracer.id)),
-            Protocol::Etm3(config) => (FrontEnd::Etm3(etm3::FrontEnd::new(config)), config.flow(tracer.id)),
+            Protocol::Etm3(config) => {
+                (FrontEnd::Etm3(etm3::FrontEnd::new(config, chunk.thread)), config.flow(tracer.id))
+            }
         };
         Self { front, flow }
     }
@@ -152,7 +154,7 @@ impl Decoders {
             let source = tracer.id;
             // A source that has begun must hear of the end. One that has not begun has lost nothing that it knows of.
             if has_bytes(source) || stretch.end != End::More && self.begun.contains_key(&source) {
-                let decoder = self.begun.entry(source).or_insert_with(|| Decoder::new(tracer));
+                let decoder = self.begun.entry(source).or_insert_with(|| Decoder::new(tracer, chunk));
                 let checkpoint = decoder.clone();
                 each(Segment { chunk: chunk.clone(), source, stretch: stretch.clone(), decoder: checkpoint }, decoder)?;
             }

@@ -7,7 +7,7 @@ use gdbstub_target::ThreadId;
 use serde_json::{Value, json};
 
 use super::{Causes, Plain, counted, doubts, wrong_builds};
-use crate::capture::{ANONYMOUS, Capture};
+use crate::capture::{ANONYMOUS, Capture, GUEST};
 use crate::decode::{self, Gap};
 use crate::history::{Histories, History};
 use crate::image::{Module, hex};
@@ -70,6 +70,9 @@ impl Summary<'_> {
                 format!("the trace entered it {}, first at {}", counted(missing.visits, "time"), missing.first_address);
             let is_kernel = missing.first_address.0 >> 63 == 1;
             match file {
+                Some(GUEST) => {
+                    format!("A KVM guest's code cannot be decoded, nor can the user code of its threads: {cost}.")
+                }
                 Some(file) if is_kernel && self.capture.images.is_some() => {
                     format!("{} is missing: {cost}. Record with perf's --kcore, or use --vmlinux.", Plain(file))
                 }

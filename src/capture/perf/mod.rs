@@ -1,11 +1,12 @@
 //! perf.data, from Linux perf and from Android's simpleperf.
 //!
 //! `file` opens the container and `records` puts its contents in order. From those, `rings` makes the chunks, with
-//! their `tracers`, and `spaces` gives each the code that `tasks` and the `kernel` had at its time. `write` makes
-//! the perf.data of a recording, with shared trace cut into `slices`.
+//! their `tracers`, and `spaces` gives each the code that `tasks` and the `kernel` had at its time, but for
+//! `guests`. `write` makes the perf.data of a recording, with shared trace cut into `slices`.
 
 mod abi;
 mod file;
+mod guests;
 mod kernel;
 mod records;
 mod rings;
@@ -24,6 +25,7 @@ use bytes::Bytes;
 
 use self::abi::attr;
 use self::file::PerfFile;
+pub use self::guests::{GUEST, Guests};
 use self::kernel::Kernel;
 use self::records::{Event, Moment, Records};
 use self::rings::Rings;
@@ -90,7 +92,9 @@ pub fn open(
     };
 
     let placed = images.place(&mapped);
-    let spaces = Arc::new(Spaces { tasks, kernel, placed, images, cache: Default::default() });
+    capture.guests = Guests::of(chunks.iter().map(|(chunk, _)| chunk)).map(Arc::new);
+    let guests = capture.guests.clone();
+    let spaces = Arc::new(Spaces { tasks, kernel, guests, placed, images, cache: Default::default() });
     // Without times, a mapping in one ring cannot be placed among the chunks of another.
     let is_ordered = records.is_timed || chunks.windows(2).all(|pair| pair[0].1.stream == pair[1].1.stream);
     let mut periods = Vec::new();

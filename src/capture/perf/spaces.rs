@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use gdbstub_target::ThreadId;
 use rangemap::RangeSet;
 
+use super::guests::Guests;
 use super::kernel::Kernel;
 use super::records::{Mmap, Moment};
 use super::tasks::{Change, Tasks};
@@ -27,6 +28,7 @@ type Written = HashMap<(usize, u64), RangeSet<Address>>;
 pub struct Spaces {
     pub tasks: Tasks,
     pub kernel: Kernel,
+    pub guests: Option<Arc<Guests>>,
     pub images: Arc<Images>,
     /// What `--elf FILE@ADDRESS` puts in every space.
     pub placed: Vec<Module>,
@@ -48,7 +50,9 @@ pub struct ChunkCode {
 
 impl CodeMap for ChunkCode {
     fn space(&self, _: TraceId, context: &Context) -> Arc<AddressSpace> {
-        self.spaces.during(context.thread.or(self.thread), self.span.clone())
+        let thread = context.thread.or(self.thread);
+        let guest = self.spaces.guests.as_ref().and_then(|guests| guests.space(thread, context.exception_level));
+        guest.unwrap_or_else(|| self.spaces.during(thread, self.span.clone()))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The place of a recording. Only an earlier recording is replaced there, whole or not at all.
+//! The place of a recording or a bundle. Only an earlier file of the same kind is replaced there, whole or not at all.
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Seek, SeekFrom, Write};
@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, bail};
 use tempfile::TempPath;
 
-use super::MANIFEST;
 use super::draft::Draft;
 use super::manifest::{FORMAT, Label};
+use super::{MANIFEST, bundle};
 
 /// The most that is written between two calls of a [`Watcher`].
 const PIECE: usize = 1 << 20;
@@ -19,12 +19,26 @@ pub type Watcher<'a> = &'a mut dyn FnMut(usize) -> io::Result<()>;
 
 pub struct Destination {
     pub path: PathBuf,
+    /// The format of what is saved there, as its manifest names it.
+    format: &'static str,
+    /// The same in words.
+    noun: &'static str,
 }
 
 impl Destination {
-    /// Fails now if saving is sure to fail, so that a long run is not wasted.
+    /// Returns the place of a recording.
     pub fn new(path: &Path) -> anyhow::Result<Self> {
-        let destination = Self { path: std::path::absolute(path).context("no file name was given")? };
+        Self::checked(path, FORMAT, "recording")
+    }
+
+    /// Returns the place of what `etmdb doctor` saves.
+    pub fn for_bundle(path: &Path) -> anyhow::Result<Self> {
+        Self::checked(path, bundle::FORMAT, "report of etmdb doctor")
+    }
+
+    /// Fails now if saving is sure to fail, so that a long run is not wasted.
+    fn checked(path: &Path, format: &'static str, noun: &'static str) -> anyhow::Result<Self> {
+        let destination = Self { path: std::path::absolute(path).context("no file name was given")?, format, noun };
         if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
             bail!("cannot save to {}: it is not a regular file. Choose another name.", path.display());
         }
@@ -33,7 +47,7 @@ impl Destination {
         Ok(destination)
     }
 
-    /// Fails if saving would destroy anything but an earlier recording, or an empty file such as `mktemp` makes.
+    /// Fails if saving would destroy anything but an earlier file of its kind, or an empty file such as `mktemp` makes.
     fn check_replaceable(&self) -> anyhow::Result<()> {
         let (path, Ok(old)) = (self.path.display(), self.path.symlink_metadata()) else { return Ok(()) };
         // A rename would replace a device or a link rather than write through it.
@@ -44,8 +58,9 @@ impl Destination {
             let file = File::open(&self.path).map_err(|error| {
                 anyhow!("cannot save to {path}: the file that is there cannot be read: {error}. Choose another name.")
             })?;
-            if format_of(file).as_deref() != Some(FORMAT) {
-                bail!("cannot save to {path}: that would replace a file that is not a recording. Choose another name.");
+            if format_of(file).as_deref() != Some(self.format) {
+                let noun = self.noun;
+                bail!("cannot save to {path}: that would replace a file that is not a {noun}. Choose another name.");
             }
         }
         Ok(())
@@ -72,7 +87,7 @@ impl Destination {
         let draft = write_draft().map_err(|error| self.failure(&error))?;
         // The program may have made a file of this name since the first check.
         if let Err(refusal) = self.check_replaceable() {
-            bail!("{refusal} The recording is kept as {}", draft.keep()?.display());
+            bail!("{refusal} The {} is kept as {}", self.noun, draft.keep()?.display());
         }
         draft.persist(&self.path).map_err(|failed| self.failure(&failed.error))?;
         // Some file systems cannot sync a directory, and the file is in place either way.

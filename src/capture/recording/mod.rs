@@ -1,11 +1,13 @@
 //! Recordings: one tar archive with a process's history, its code and its core. docs/recording-format.md defines them.
 
+mod bundle;
 mod destination;
 mod draft;
 mod manifest;
 mod read;
 mod write;
 
+pub use bundle::save_bundle;
 pub use destination::Destination;
 pub use read::{open, recognises};
 pub use write::Recording;

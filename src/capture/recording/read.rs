@@ -31,7 +31,9 @@ pub fn open(bytes: &Bytes, options: &InputOptions) -> anyhow::Result<Capture> {
     limits::MANIFEST_BYTES.check("it", text.len())?;
     let damaged = |error| anyhow::anyhow!("its manifest is cut short or damaged: {error}. {COPY_AGAIN}");
     let Label { format, version } = serde_json::from_slice(text).map_err(damaged)?;
-    if format != manifest::FORMAT {
+    if format == super::bundle::FORMAT {
+        bail!("it is from `etmdb doctor --save`, and holds a recording of each check. Unpack it with `tar -xf`");
+    } else if format != manifest::FORMAT {
         bail!("it is an archive, but not a recording");
     } else if !(1..=NEWEST_VERSION).contains(&version) {
         bail!("it is a recording of version {version}, and this etmdb reads up to {NEWEST_VERSION}: use a newer etmdb");

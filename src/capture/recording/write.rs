@@ -44,6 +44,10 @@ pub struct Recording {
 impl Recording {
     /// `read` gives the memory for the core.
     pub fn save(&self, destination: &Destination, read: ReadMemory<'_>, watcher: Watcher<'_>) -> anyhow::Result<()> {
+        destination.write(watcher, |out| self.write(out, read))
+    }
+
+    pub(super) fn write(&self, out: &mut (impl Write + Seek), read: ReadMemory<'_>) -> io::Result<()> {
         let mut code = Code::default();
         let spaces: Vec<_> = self.journal.entries.iter().map(|entry| entry.code().map(|s| code.space(&s))).collect();
         let mut thread_spaces = |chunk: &Chunk| -> BTreeMap<_, _> {
@@ -118,20 +122,18 @@ impl Recording {
         let manifest = serde_json::to_vec(&manifest)?;
 
         // What matters most comes first, in case a copy is cut short.
-        destination.write(watcher, |out| {
-            let mut archive = tar::Builder::new(out);
-            archive.append_data(&mut header(manifest.len() as u64), MANIFEST, &manifest[..])?;
-            for (member, _, bytes) in &files {
-                archive.append_data(&mut header(bytes.len() as u64), member, &bytes[..])?;
-            }
-            for (name, target) in links {
-                let mut header = header(0);
-                header.set_entry_type(tar::EntryType::Link);
-                archive.append_link(&mut header, name, target)?;
-            }
-            self.core.as_ref().map_or(Ok(()), |core| append_core(archive.get_mut(), core, read))?;
-            archive.finish()
-        })
+        let mut archive = tar::Builder::new(out);
+        archive.append_data(&mut header(manifest.len() as u64), MANIFEST, &manifest[..])?;
+        for (member, _, bytes) in &files {
+            archive.append_data(&mut header(bytes.len() as u64), member, &bytes[..])?;
+        }
+        for (name, target) in links {
+            let mut header = header(0);
+            header.set_entry_type(tar::EntryType::Link);
+            archive.append_link(&mut header, name, target)?;
+        }
+        self.core.as_ref().map_or(Ok(()), |core| append_core(archive.get_mut(), core, read))?;
+        archive.finish()
     }
 
     fn describe(&self, code: &Code) -> Manifest {
@@ -314,7 +316,7 @@ fn under(directory: &str, path: &Path) -> String {
     parts.fold(directory.into(), |name, part| format!("{name}/{}", part.as_os_str().to_string_lossy()))
 }
 
-fn header(size: u64) -> tar::Header {
+pub(super) fn header(size: u64) -> tar::Header {
     let mut header = tar::Header::new_gnu();
     header.set_size(size);
     header.set_mode(0o600);

@@ -1,150 +1,111 @@
 //! `etmdb doctor`: can this machine trace, and if not, what to do next.
+//!
+//! After a survey of the machine, the `checks` trace a `program` in a `session`, and make a `comparison` with its known
+//! path. `output` shows what they found.
 
-mod self_test;
+mod checks;
+mod comparison;
+mod output;
+mod program;
+mod session;
 
-use std::collections::BTreeMap;
-use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
+use std::io::Write;
 
 use anyhow::{bail, ensure};
-use gdbstub_target::ThreadId;
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use nix::sys::utsname::uname;
-use serde_json::json;
 
-use self::self_test::SelfTest;
-use crate::live::{Board, Cpus, Survey, TraceOptions, TraceSetup, affinity, paranoid_level};
-use crate::report::Plain;
+use self::checks::{Check, Finding, Outcome, Subject};
+use super::arguments::Doctor;
+use super::tell;
+use crate::capture::{Destination, save_bundle};
+use crate::live::{Board, Cpus, Survey, TraceOptions};
+use crate::report::{Json, Plain};
 
+/// All that is known of this machine.
 #[derive(Default)]
-struct Findings {
+struct Report {
+    /// The sink that the user named.
+    sink: Option<String>,
     survey: Survey,
-    setup: Option<TraceSetup>,
-    /// For each CPU, how many instructions were right, or what was wrong.
-    tests: BTreeMap<u32, Result<u64, String>>,
-    /// The CPUs that a process here may use, but that cannot be traced.
-    untraced: Cpus,
+    findings: Vec<Finding>,
+    /// Why tracing does not work, and the next step.
+    problem: Option<String>,
 }
 
 /// Returns whether hardware tracing works.
-pub fn doctor(out: &mut dyn Write, as_json: bool) -> io::Result<bool> {
-    let mut findings = Findings::default();
-    let problem = findings.examine().err().map(|error| format!("{error:#}."));
-    if as_json {
-        writeln!(out, "{:#}", crate::report::Json(findings.json(problem.as_deref())))?;
+pub fn doctor(out: &mut dyn Write, options: &Doctor) -> anyhow::Result<bool> {
+    let destination = options.save.as_deref().map(Destination::for_bundle).transpose()?;
+    let mut report = Report { sink: options.sink.clone().flatten(), ..Report::default() };
+    report.problem = report.examine().err().map(|error| format!("{error:#}."));
+
+    // The file is wanted even if the reader of the output has gone.
+    let saved = destination.map(|destination| report.save(&destination).map(|()| destination.path)).transpose();
+    if options.json {
+        writeln!(out, "{:#}", Json(report.json()))?;
     } else {
-        findings.write(out)?;
-        match &problem {
-            Some(problem) => writeln!(out, "Hardware tracing does not work: {}", Plain(problem))?,
-            None if findings.untraced.is_empty() => writeln!(out, "Hardware tracing works.")?,
-            None => {
-                let (missed, cpus) = (findings.untraced.named(), Cpus::from_iter(findings.tests.keys().copied()));
-                writeln!(out, "Hardware tracing works, but not on {missed}. Record with --cpus {cpus}.")?;
-            }
-        }
+        report.write(out)?;
     }
-    Ok(problem.is_none())
+    out.flush()?;
+    if let Some(path) = saved? {
+        tell(format_args!("Saved the findings and the trace of each check to {}", Plain(path.display())));
+    }
+    Ok(report.problem.is_none())
 }
 
-impl Findings {
+impl Report {
     fn examine(&mut self) -> anyhow::Result<()> {
         ensure!(
             Board::IS_POSSIBLE,
             "this is not an Arm machine. `etmdb run PROGRAM` runs an Arm program here in the emulator, under \
              QEMU with a model of ETM, and `etmdb replay` reads trace from a board"
         );
-        self.survey.fill(None)?;
-        let allowed = affinity(ThreadId(0)).unwrap_or_default();
-        let usable = allowed.and(&self.survey.default_sinks.keys().copied().collect());
-        self.untraced = allowed.without(&usable);
-        // With none at all, the refusal says why.
-        let cpus = (!self.untraced.is_empty() && !usable.is_empty()).then(|| usable.clone());
-        let mut test = SelfTest::start(&TraceOptions { cpus, ..TraceOptions::default() })?;
-        self.setup = Some(test.setup.clone());
-        self.tests = usable.iter().map(|cpu| (cpu, test.run_on(cpu).map_err(|error| format!("{error:#}")))).collect();
+        self.survey.fill(self.sink.as_deref())?;
+        let cpus = self.survey.traceable.clone();
+        let kept_to = self.survey.obstacles.is_some().then(|| cpus.clone());
+        let options = TraceOptions { sink: self.sink.clone(), cpus: kept_to, ..TraceOptions::default() };
+        let subject = Subject { launch: &program::launch, options, cpus };
+        self.findings = subject.check_paths()?;
+        self.findings.extend(Check::ON_ANY_CPU.map(|check| subject.check(check)));
+        self.judge()
+    }
 
-        let failed: Cpus = self.tests.iter().filter(|(_, result)| result.is_err()).map(|(&cpu, _)| cpu).collect();
-        if !failed.is_empty() {
+    /// Fails, with the next step, if any check has.
+    fn judge(&self) -> anyhow::Result<()> {
+        const REPORT: &str = "report it with the file from `etmdb doctor --save FILE`";
+        let (mut cpus, mut names) = (Cpus::default(), Vec::new());
+        for finding in self.findings.iter().filter(|finding| matches!(finding.outcome, Outcome::Failed(_))) {
+            match finding.check {
+                Check::Path(cpu) => cpus.0.extend([cpu]),
+                check => names.push(check.name()),
+            }
+        }
+        let forbidden = cpus.and(&self.survey.forbidden);
+        if !forbidden.is_empty() {
+            bail!(
+                "the self-test failed on {}. The firmware forbids non-invasive debug on {}, as TRCAUTHSTATUS shows: use \
+                 firmware or fuses that allow it",
+                cpus.named(),
+                forbidden.named()
+            );
+        } else if !cpus.is_empty() {
             bail!(
                 "the self-test failed on {}. Stop any other tool that traces, and check that the firmware allows \
-                 non-invasive debug. If it still fails, report it with the output of `etmdb doctor --json`",
-                failed.named()
+                 non-invasive debug. If it still fails, {REPORT}",
+                cpus.named()
             );
         }
+        ensure!(
+            names.is_empty(),
+            "a simple path is traced, but these checks failed: {}. Please {REPORT}",
+            names.join(", ")
+        );
         Ok(())
     }
 
-    fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        let Survey { online, tracers, sinks, default_sinks, .. } = &self.survey;
-        writeln!(out, "Machine: {}, Linux {}", std::env::consts::ARCH, Plain(kernel_release()))?;
-        let paranoid = paranoid_level().map_or("absent".into(), |level| level.to_string());
-        let locked = locked_memory_limit().map_or("unlimited".into(), |bytes| format!("{} KiB", bytes >> 10));
-        let user = if is_root() { "root" } else { "not root" };
-        writeln!(out, "Permissions: {user}, perf_event_paranoid {paranoid}, locked memory {locked}")?;
-        for (name, cpus) in sinks {
-            let reach = match cpus {
-                Some(cpus) if cpus.is_empty() => ": reached by no CPU".into(),
-                Some(cpus) => format!(": reached by {}", cpus.named()),
-                None => String::new(),
-            };
-            writeln!(out, "Sink {}{reach}", Plain(name))?;
-        }
-        for cpu in online.iter() {
-            let tracer = tracers.get(&cpu).map_or("no tracer", |config| config.name());
-            let sink = default_sinks.get(&cpu).map(|sink| format!(", default sink {}", Plain(sink)));
-            let test = self.tests.get(&cpu).map(|result| match result {
-                Ok(count) => format!(", self-test passed ({count} instructions)"),
-                Err(reason) => format!(", self-test failed: {}", Plain(reason)),
-            });
-            writeln!(out, "CPU {cpu}: {tracer}{}{}", sink.unwrap_or_default(), test.unwrap_or_default())?;
-        }
-        if let Some(setup) = &self.setup {
-            writeln!(out, "Buffer size: {}kB", setup.buffer_size / 1024)?;
-            setup.mode.iter().try_for_each(|mode| writeln!(out, "Mode: {mode}"))?;
-        }
-        Ok(())
+    fn save(&self, destination: &Destination) -> anyhow::Result<()> {
+        let recordings = self
+            .findings
+            .iter()
+            .filter_map(|finding| Some((output::member_name(finding.check), finding.recording.as_ref()?)));
+        save_bundle(destination, self.json(), &Vec::from_iter(recordings))
     }
-
-    fn json(&self, problem: Option<&str>) -> serde_json::Value {
-        let Survey { online, tracers, sinks, default_sinks, .. } = &self.survey;
-        let cpu = |cpu: u32| {
-            let tracer = tracers.get(&cpu).map(|config| {
-                let ids = config.registers().into_iter().skip(1);
-                let registers = BTreeMap::from_iter(ids.map(|(name, value)| (name, format!("{value:#x}"))));
-                json!({ "protocol": config.name(), "registers": registers })
-            });
-            let test = self
-                .tests
-                .get(&cpu)
-                .map(|result| json!({ "passed": result.is_ok(), "problem": result.as_ref().err() }));
-            json!({ "cpu": cpu, "tracer": tracer, "default_sink": default_sinks.get(&cpu), "self_test": test })
-        };
-        let sink =
-            |(name, cpus): (&String, &Option<Cpus>)| json!({ "name": name, "cpus": cpus.as_ref().map(|cpus| &cpus.0) });
-        json!({
-            "works": problem.is_none(),
-            "problem": problem,
-            "version": env!("CARGO_PKG_VERSION"),
-            "architecture": std::env::consts::ARCH,
-            "kernel": kernel_release(),
-            "root": is_root(),
-            "perf_event_paranoid": paranoid_level(),
-            "locked_memory_limit": locked_memory_limit(),
-            "sinks": sinks.iter().map(sink).collect::<Vec<_>>(),
-            "cpus": online.iter().map(cpu).collect::<Vec<_>>(),
-        })
-    }
-}
-
-fn kernel_release() -> String {
-    uname().map(|names| names.release().to_string_lossy().into_owned()).unwrap_or_default()
-}
-
-fn is_root() -> bool {
-    std::fs::metadata("/proc/self").is_ok_and(|own| own.uid() == 0)
-}
-
-/// In bytes, or `None` if there is none.
-fn locked_memory_limit() -> Option<libc::rlim_t> {
-    getrlimit(Resource::RLIMIT_MEMLOCK).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY)
 }

@@ -1,5 +1,7 @@
 //! Packets to the elements that the flow follows.
 
+use gdbstub_target::ThreadId;
+
 use super::packet::{ExceptionInfo, Reason, State as IsaState, Target};
 use super::{Config, Packet, Parser};
 use crate::decode::flow::{Atoms, Follower, Location};
@@ -16,6 +18,9 @@ pub struct FrontEnd {
 #[derive(Clone, Debug, PartialEq)]
 struct State {
     config: Config,
+    /// The thread that is known to have run. It outranks a context ID: Linux never asks these tracers for any, so they
+    /// are left over from another tool, and may hold anything.
+    thread: Option<ThreadId>,
     /// Packets mean nothing until an I-sync gives a whole address.
     synchronised: bool,
     held: Option<Held>,
@@ -40,8 +45,9 @@ enum Instruction {
 }
 
 impl FrontEnd {
-    pub fn new(config: Config) -> Self {
-        let state = State { config, synchronised: false, held: None, progress: (0, 0) };
+    /// `thread` is the one that ran, if that is known without the trace.
+    pub fn new(config: Config, thread: Option<ThreadId>) -> Self {
+        let state = State { config, thread, synchronised: false, held: None, progress: (0, 0) };
         Self { reader: PacketReader::new(Parser::new(config)), state }
     }
 
@@ -177,7 +183,8 @@ impl<O: Observer> Handler<'_, '_, O> {
             _ => self.catch_up(),
         }
         if let Some(context) = context {
-            self.follower.context(context);
+            let thread = context.thread.map(|traced| self.state.thread.unwrap_or(traced));
+            self.follower.context(Context { thread, ..context });
         }
         let Some(Target { address, state }) = target else { return };
         match state {

@@ -12,7 +12,8 @@ use object::Endianness;
 use object::elf::{FileHeader64, PT_LOAD};
 use object::read::elf::{FileHeader, ProgramHeader};
 
-use crate::capture::kernel_image;
+use super::trampoline::Trampoline;
+use crate::capture::{Kallsyms, kernel_image};
 use crate::image::{Address, Content, Mapping, Module};
 
 /// How much is compared at a time.
@@ -39,10 +40,22 @@ impl Kcore {
     }
 
     fn read(&self, range: Range<u64>) -> Option<Vec<u8>> {
+        let offset = self.offset_of(&range)?;
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
+    }
+
+    /// Makes what is at `original` readable at `alias` too.
+    fn add_alias(&mut self, original: &Range<u64>, alias: u64) {
+        if let Some(offset) = self.offset_of(original) {
+            self.segments.insert(0, (alias..alias + (original.end - original.start), offset));
+        }
+    }
+
+    fn offset_of(&self, range: &Range<u64>) -> Option<u64> {
         let (known, offset) =
             self.segments.iter().find(|(known, _)| known.start <= range.start && range.end <= known.end)?;
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        self.file.read_exact_at(&mut bytes, offset + (range.start - known.start)).ok().map(|()| bytes)
+        Some(offset + (range.start - known.start))
     }
 }
 
@@ -68,13 +81,18 @@ struct Patch {
 impl Kernel {
     pub fn read() -> Result<Self> {
         let refusal = |what: &str| Error::Failed(format!("kernel=on needs the kernel's code, {what}"));
-        let kcore = Kcore::open().ok_or_else(|| {
+        let mut kcore = Kcore::open().ok_or_else(|| {
             refusal(
                 "and /proc/kcore cannot be read. Run etmdb as root, on a kernel with CONFIG_PROC_KCORE and no lockdown",
             )
         })?;
         let modules = loaded_modules();
-        let image = kernel_image(&fs::read("/proc/kallsyms").unwrap_or_default(), |range| kcore.read(range));
+        let mut symbols = Kallsyms::parse(&fs::read("/proc/kallsyms").unwrap_or_default());
+        if let Some(trampoline) = Trampoline::find(&symbols, &|range| kcore.read(range)) {
+            kcore.add_alias(&trampoline.original, trampoline.alias);
+            trampoline.functions().into_iter().for_each(|(name, address)| symbols.add(name, address));
+        }
+        let image = kernel_image(&symbols, |range| kcore.read(range));
         let image = image.ok_or_else(|| {
             refusal(
                 "and /proc/kallsyms does not say where it is. Run etmdb as root, after `sysctl kernel.kptr_restrict=1`",

@@ -22,6 +22,7 @@ mod sharing;
 mod sink_kind;
 mod survey;
 mod team;
+mod trampoline;
 mod trial;
 mod wide;
 

@@ -1,6 +1,5 @@
 //! Traces a moment of etmdb itself, to learn what sysfs does not say.
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
@@ -12,7 +11,7 @@ use super::pins::set_affinity;
 use super::pmu::{ConfigWords, Pmu};
 use super::records::{self, Record, legacy_id};
 use super::routes::Routes;
-use crate::decode::{self, Blocks, Chunk, Framing, Observer, Run, Segment, Tracer, Visitor};
+use crate::decode::{Chunk, Framing, Tracer, first_contexts};
 use crate::image::AddressSpace;
 use crate::live::Cpus;
 
@@ -44,7 +43,7 @@ fn traced_thread(pmu: &Pmu, sink: &str, cpu: u32) -> Option<ThreadId> {
     let mut words = ConfigWords::default();
     pmu.name_threads(&mut words, &Cpus([cpu].into())).ok()?;
     let mut ring = run(pmu, words, Some(sink), cpu).ok()??;
-    let (mut id, mut named) = (legacy_id(cpu), NamedThread(None));
+    let mut id = legacy_id(cpu);
     for (_, record) in records::take(&mut ring) {
         match record {
             Record::HardwareId { id: given, .. } => id = Some(given),
@@ -58,12 +57,12 @@ fn traced_thread(pmu: &Pmu, sink: &str, cpu: u32) -> Option<ThreadId> {
                     thread: None,
                     loss: None,
                 };
-                let _ = decode::decode_chunk(&Arc::new(chunk), None, &mut Blocks::default(), &mut named);
+                return first_contexts(&chunk).last()?.thread;
             }
             _ => {}
         }
     }
-    named.0
+    None
 }
 
 /// Returns the ring of an event that has been on for a moment, or `None` if the kernel refuses the path.
@@ -81,25 +80,4 @@ fn run(pmu: &Pmu, mut words: ConfigWords, sink: Option<&str>, cpu: u32) -> Resul
         let _ = ring.event.enable().and_then(|()| ring.event.disable());
     }
     Ok(Some(ring))
-}
-
-/// The thread of the last context that has named one.
-struct NamedThread(Option<ThreadId>);
-
-impl Observer for NamedThread {
-    fn run(&mut self, _: &Run, _: bool) {}
-
-    fn event(&mut self, event: decode::Event) {
-        if let decode::Event::Context(context, _) = event {
-            self.0 = context.thread.or(self.0);
-        }
-    }
-}
-
-impl Visitor for NamedThread {
-    fn begin_segment(&mut self, _: Segment) {}
-
-    fn end_segment(&mut self) -> ControlFlow<()> {
-        ControlFlow::Continue(())
-    }
 }

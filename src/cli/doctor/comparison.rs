@@ -1,0 +1,148 @@
+//! Compares a thread's history with the path that it is known to have taken.
+
+use anyhow::{bail, ensure};
+use memchr::memmem;
+
+use super::program::{self, Line};
+use crate::decode::{Gap, Loss};
+use crate::history::{Cursor, History};
+use crate::report::{Causes, counted};
+
+/// A history, as lines of the test program.
+pub struct Traced {
+    lines: Vec<Line>,
+    /// The causes of each gap, with the number of instructions before it.
+    gaps: Vec<(usize, Vec<Gap>)>,
+}
+
+/// What is true of a history that shows nothing false, and lacks nothing but what a sound tracer may lose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Match {
+    pub instructions: usize,
+    /// The number of gaps at which the tracer overflowed.
+    pub overflows: usize,
+}
+
+impl Traced {
+    pub fn of(history: &History) -> Self {
+        let (first, count, mut cursor) = (history.first(), history.instructions(), Cursor::default());
+        let line = |number| cursor.pc(history, first + number).map_or(Line::MAX, program::line_at);
+        let inner = history.gaps().map(|(position, causes)| (position.0 - first.0, causes));
+        let gaps = [(0, history.lost_before())].into_iter().chain(inner).chain([(count, history.lost_after())]);
+        let gaps = gaps.filter(|(_, causes)| !causes.is_empty()).map(|(at, causes)| (at as usize, causes.to_vec()));
+        Self { lines: (0..count).map(line).collect(), gaps: gaps.collect() }
+    }
+
+    /// Fails unless this is the whole of `path`, but for overflows.
+    pub fn match_whole(&self, path: &[Line]) -> anyhow::Result<Match> {
+        self.match_with_gaps(path, &[])
+    }
+
+    /// Fails unless this is a gap for a wrap and then the end of `path`, but for overflows.
+    pub fn match_tail(&self, path: &[Line]) -> anyhow::Result<Match> {
+        let wrapped = Gap::Lost(Loss::Wrapped);
+        // A TRBE pauses each time that it wraps.
+        let found = self.match_with_gaps(path, &[wrapped.clone(), Gap::Lost(Loss::Truncated), Gap::Unsynchronised])?;
+        if found.overflows == 0 {
+            ensure!(
+                self.gaps.iter().any(|(_, causes)| causes.contains(&wrapped)),
+                "no gap says that the buffer wrapped"
+            );
+            ensure!(
+                self.gaps.iter().all(|&(at, _)| at < self.lines.len()),
+                "nothing after the wrap can be decoded: the sink may be too small to hold a synchronisation point"
+            );
+        }
+        Ok(found)
+    }
+
+    fn match_with_gaps(&self, path: &[Line], allowed: &[Gap]) -> anyhow::Result<Match> {
+        ensure!(!self.lines.is_empty() || !self.gaps.is_empty(), "the sink delivered no instructions");
+        self.check_stretches(path)?;
+        let mut overflows = 0;
+        for (at, causes) in &self.gaps {
+            if causes.contains(&Gap::Overflow) {
+                overflows += 1;
+            } else if !causes.iter().all(|cause| allowed.contains(cause)) {
+                bail!("there is a gap after {}: {}", counted(*at as u64, "instruction"), Causes(causes));
+            }
+        }
+        Ok(Match { instructions: self.lines.len(), overflows })
+    }
+
+    /// Fails unless the stretches between the gaps are parts of `path`, in order. An end with no gap must be its end.
+    fn check_stretches(&self, path: &[Line]) -> anyhow::Result<()> {
+        const FALSE: &str = "the trace is not the path that ran";
+        let Some((&(first_gap, _), &(last_gap, _))) = self.gaps.first().zip(self.gaps.last()) else {
+            ensure!(self.lines == path, "{FALSE}: {}", difference(&self.lines, path));
+            return Ok(());
+        };
+        let head = &self.lines[..first_gap];
+        let Some(mut rest) = path.strip_prefix(head) else { bail!("{FALSE}: {}", difference(head, path)) };
+        for pair in self.gaps.windows(2) {
+            let (start, end) = (pair[0].0, pair[1].0);
+            let Some(place) = memmem::find(rest, &self.lines[start..end]) else {
+                bail!("{FALSE}: instructions {} to {end}, between two gaps, are no part of it", start + 1);
+            };
+            rest = &rest[place + end - start..];
+        }
+        ensure!(rest.ends_with(&self.lines[last_gap..]), "{FALSE}: what follows the last gap is not its end");
+        Ok(())
+    }
+}
+
+/// Says where `lines` first departs from `path`.
+fn difference(lines: &[Line], path: &[Line]) -> String {
+    match lines.iter().zip(path).position(|(traced, ran)| traced != ran) {
+        Some(index) => format!("instruction {} should be at {}", index + 1, program::address(path[index])),
+        None => format!("it has {} of {}", counted(lines.len() as u64, "instruction"), path.len()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PATH: &[Line] = &[1, 2, 3, 4, 5, 6];
+    const WRAPPED: Gap = Gap::Lost(Loss::Wrapped);
+
+    fn traced(lines: &[Line], gaps: &[(usize, Gap)]) -> Traced {
+        Traced { lines: lines.into(), gaps: gaps.iter().map(|(at, gap)| (*at, vec![gap.clone()])).collect() }
+    }
+
+    #[test]
+    fn a_whole_path_may_lack_only_what_an_overflow_lost() {
+        let found = |lines, gaps: &[_]| traced(lines, gaps).match_whole(PATH).map_err(|error| error.to_string());
+        assert_eq!(found(PATH, &[]), Ok(Match { instructions: 6, overflows: 0 }));
+        let overflows = [(1, Gap::Overflow), (3, Gap::Overflow)];
+        assert_eq!(found(&[1, 3, 4, 6], &overflows), Ok(Match { instructions: 4, overflows: 2 }));
+        for (lines, gaps, cause) in [
+            (&[][..], &[][..], "delivered no instructions"),
+            (&[1, 2, 4, 5, 6], &[], "instruction 3 should be at 0x40100c"),
+            (&[1, 2, 3], &[], "it has 3 instructions of 6"),
+            (&[1, 2, 6], &[(2, Gap::NotTraced)], "a gap after 2 instructions: tracing was off"),
+            (&[2, 3, 4, 6], &overflows, "instruction 1 should be"),
+            (&[1, 3, 5, 6], &overflows, "instructions 2 to 3, between two gaps"),
+            (&[1, 5, 6, 6], &overflows, "what follows the last gap"),
+        ] {
+            let failure = found(lines, gaps).unwrap_err();
+            assert!(failure.contains(cause), "{failure}");
+        }
+    }
+
+    #[test]
+    fn a_wrap_must_be_a_gap_with_a_true_tail() {
+        let found = |lines, gaps: &[_]| traced(lines, gaps).match_tail(PATH).map_err(|error| error.to_string());
+        assert_eq!(found(&[5, 6], &[(0, WRAPPED)]), Ok(Match { instructions: 2, overflows: 0 }));
+        for (lines, gaps, cause) in [
+            (&[5, 6][..], &[][..], "instruction 1 should be"),
+            (PATH, &[], "no gap says that the buffer wrapped"),
+            (&[4, 5], &[(0, WRAPPED)], "is not its end"),
+            (&[], &[(0, WRAPPED)], "nothing after the wrap"),
+            (&[5, 6], &[(0, WRAPPED), (1, Gap::BadSequence)], "a bad sequence"),
+        ] {
+            let failure = found(lines, gaps).unwrap_err();
+            assert!(failure.contains(cause), "{failure}");
+        }
+    }
+}

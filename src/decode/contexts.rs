@@ -1,0 +1,33 @@
+//! The contexts with which a chunk begins.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use super::{Blocks, Chunk, Context, Event, Observer, Run, Segment, Visitor, decode_chunk};
+
+/// Returns the contexts in a chunk's first segment, in order.
+pub fn first_contexts(chunk: &Chunk) -> Vec<Context> {
+    let mut contexts = Contexts(Vec::new());
+    let _ = decode_chunk(&Arc::new(chunk.clone()), None, &mut Blocks::default(), &mut contexts);
+    contexts.0
+}
+
+struct Contexts(Vec<Context>);
+
+impl Observer for Contexts {
+    fn run(&mut self, _: &Run, _: bool) {}
+
+    fn event(&mut self, event: Event) {
+        if let Event::Context(context, _) = event {
+            self.0.push(context);
+        }
+    }
+}
+
+impl Visitor for Contexts {
+    fn begin_segment(&mut self, _: Segment) {}
+
+    fn end_segment(&mut self) -> ControlFlow<()> {
+        ControlFlow::Break(())
+    }
+}
