@@ -133,12 +133,6 @@ need_arm_gcc() {
     fi
 }
 
-# QEMU, and what tests/vm/build-guest runs.
-need_qemu_system() {
-    need_cross_gcc
-    need_packages qemu-system-arm=qemu-system-aarch64 make=make cpio=cpio xz-utils=xz util-linux=setpriv
-}
-
 need_opencsd() {
     need_cc
     need_packages libopencsd-bin=trc_pkt_lister

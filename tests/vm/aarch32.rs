@@ -1,4 +1,4 @@
-//! 32-bit programs, on an Armv7 kernel and on an arm64 one. Neither rig can trace them, so it is fed their trace.
+//! 32-bit programs, on an Armv7 kernel and on an arm64 one. The board cannot trace them, so it is fed their trace.
 
 #[path = "../support/etm3.rs"]
 mod etm3;
@@ -11,12 +11,12 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use self::etm3::{LOG_STEPS, Module, Step, UNDEFINED, encode};
-use crate::bench::{Bench, PARAMETERS, Session, compiler, debug_on_host};
-use crate::guest::Cpu;
+use crate::bench::{Bench, Session, compiler, debug_on_host};
 use crate::perf::frames;
 use crate::support::gdb::{Gdb, target_remote};
 use crate::support::{assert_in_order, succeed};
 
+const ARMV7: &str = "--kernel armv7 --cpus 1";
 const PASS_SIGNAL: &str = "handle SIGUSR1 nostop noprint pass";
 
 struct Rig {
@@ -26,11 +26,11 @@ struct Rig {
 }
 
 impl Rig {
-    fn take(cpu: Cpu) -> Self {
-        let bench = Bench::take_with(cpu);
+    fn take(options: &str) -> Self {
+        let bench = Bench::take_with(options);
         for (name, source, flags) in [
             ("branches", "../../programs/emulator/aarch32.S", "-static -nostdlib"),
-            ("bystander", "bystander.c", if cpu == Cpu::CortexA15 { "-g -pie" } else { "-g -static" }),
+            ("bystander", "bystander.c", if options == ARMV7 { "-g -pie" } else { "-g -static" }),
         ] {
             let mut gcc = compiler("arm-linux-gnueabihf-gcc");
             succeed(gcc.args(flags.split(' ')).arg(source).arg("-o").arg(bench.share().join(name)));
@@ -69,7 +69,7 @@ impl Rig {
     /// Gives these frames to the sink, for its next chunk.
     fn feed(&self, frames: &[u8]) {
         fs::write(self.bench.share().join("frames"), frames).unwrap();
-        self.bench.succeed("cat /share/frames >/dev/fakecs");
+        self.bench.succeed("feed /share/frames");
     }
 
     /// Steps to the exit, and returns the pc at each stop and whether it is in Thumb code.
@@ -182,7 +182,7 @@ impl Rig {
         // GDB itself moves a breakpoint to the IT instruction where it can.
         let insert = format!("maintenance packet Z0,{:x},3", self.symbol("recursive_call"));
         for is_ptm in [false, true] {
-            self.bench.set(&format!("{PARAMETERS}/ptm"), u8::from(is_ptm));
+            self.bench.habits(if is_ptm { "ptm" } else { "" });
             let mut gdb = self.debug("");
             // The refusal comes when the process is to run, since only then can GDB be given the reason.
             gdb.expect(&insert, &["received: \"OK"]);
@@ -195,7 +195,7 @@ impl Rig {
 
 #[test]
 fn on_an_armv7_kernel() {
-    let rig = Rig::take(Cpu::CortexA15);
+    let rig = Rig::take(ARMV7);
     rig.steps_follow_qemus_log();
     rig.etmv3_is_replayed_across_breakpoints_and_a_step();
     rig.an_attached_process_is_debugged_and_left_unharmed();
@@ -207,7 +207,7 @@ fn on_an_armv7_kernel() {
 
 #[test]
 fn on_an_arm64_kernel() {
-    let rig = Rig::take(Cpu::CortexA57);
+    let rig = Rig::take("");
     rig.steps_follow_qemus_log();
     rig.an_attached_process_is_debugged_and_left_unharmed();
 
@@ -229,7 +229,7 @@ fn on_an_arm64_kernel() {
         Some(&data[number("offset")?..][..number("size")?])
     });
 
-    rig.bench.set(&format!("{PARAMETERS}/step"), 0);
+    rig.bench.habits("silent");
     let mut gdb = rig.debug("--cpus 0");
     rig.feed(&Vec::from_iter(chunks).concat());
     run_to_finish(&mut gdb);

@@ -12,11 +12,10 @@ use std::thread;
 
 use tempfile::TempDir;
 
-use crate::guest::{Cpu, GUEST_PORT, Guest, Job};
+use crate::guest::{GUEST_PORT, Guest, Job};
 use crate::support::gdb::Gdb;
 use crate::support::{assert_in_order, quoted, succeed};
 
-pub const PARAMETERS: &str = "/sys/module/fakecs/parameters";
 pub const PARANOID: &str = "/proc/sys/kernel/perf_event_paranoid";
 
 pub const END_OF_HISTORY: &str = "No more reverse-execution history";
@@ -24,7 +23,7 @@ pub const END_OF_HISTORY: &str = "No more reverse-execution history";
 /// The name, source and compiler flags of each program that an arm64 guest has in `/tmp` and `/share`.
 const PROGRAMS: &[(&str, &str, &str)] = &[
     ("journey", "journey.c", "-O1 -static -nostdlib -DROUNDS=1"),
-    ("long-journey", "journey.c", "-O1 -static -nostdlib -DROUNDS=150"),
+    ("long-journey", "journey.c", "-O1 -static -nostdlib -DROUNDS=1 -DDETOURS=2500"),
     ("features", "features.c", "-pie -fPIE -mno-outline-atomics"),
     ("features-static", "features.c", "-static -mbranch-protection=pac-ret+leaf"),
     ("crew", "crew.c", "-O1 -static"),
@@ -33,31 +32,35 @@ const PROGRAMS: &[(&str, &str, &str)] = &[
     ("successor-pie", "successor.c", "-pie -fPIE"),
     ("ticks", "../../programs/emulator/ticks.c", "-static"),
     ("mishaps", "../../programs/mishaps.c", "-pie -fPIE"),
+    ("exceptions", "exceptions.c", "-O1 -static"),
     ("hardship", "hardship.c", "-O1 -static"),
     ("survivor", "survivor.c", "-static"),
     ("plugin.so", "plugin.c", "-shared -fPIC"),
 ];
 
-/// The guests that no test is using.
-static IDLE: Mutex<Vec<(Cpu, Guest)>> = Mutex::new(Vec::new());
+/// The guests that no test is using, each with its options. The last was used most recently.
+static IDLE: Mutex<Vec<(String, Guest)>> = Mutex::new(Vec::new());
+/// Each idle guest holds a few hundred megabytes.
+const MOST_IDLE: usize = 6;
 
 /// A guest for one test at a time. Dropping it undoes the test's settings, and leaves the guest for another test.
 pub struct Bench {
-    cpu: Cpu,
+    options: String,
     guest: Option<Guest>,
     /// The shell commands that undo the test's changes, oldest change first.
     undo: RefCell<Vec<String>>,
 }
 
 impl Bench {
+    /// Takes a board with two CPUs that share an ETF and an ETR.
     pub fn take() -> Self {
-        Self::take_with(Cpu::CortexA57)
+        Self::take_with("")
     }
 
-    /// Takes an idle guest that has this CPU, or boots one.
-    pub fn take_with(cpu: Cpu) -> Self {
-        let guest = take_idle(cpu).unwrap_or_else(|| boot(cpu));
-        Self { cpu, guest: Some(guest), undo: RefCell::default() }
+    /// Takes an idle board that has these options of `scripts/board`, or boots one.
+    pub fn take_with(options: &str) -> Self {
+        let guest = take_idle(options).unwrap_or_else(|| boot(options));
+        Self { options: options.into(), guest: Some(guest), undo: RefCell::default() }
     }
 
     /// Runs a shell command in `/tmp`.
@@ -85,6 +88,17 @@ impl Bench {
         self.spawn(&format!("cd /tmp && {command}"))
     }
 
+    /// Starts a command that runs a `journey`, and waits until that reads from `gate`. Its addresses are steplog's.
+    pub fn start_at_gate(&self, command: &str) -> Job<'_> {
+        self.succeed("rm -f gate && mkfifo gate");
+        let job = self.start(&format!("exec linux64 -R {command} <>gate"));
+        let process = format!("/proc/{}", job.pid());
+        self.succeed(&format!(
+            "until grep -q journey {process}/comm && grep -q '^63 0x0 ' {process}/syscall; do :; done"
+        ));
+        job
+    }
+
     /// Writes a file of `/proc` or `/sys`, which gets its old value back when the test ends.
     #[track_caller]
     pub fn set(&self, file: &str, value: impl Display) {
@@ -92,13 +106,24 @@ impl Bench {
         self.undo_with(format!("echo {} >{file}", old.trim()));
     }
 
-    /// Loads fakecs afresh with these parameters, until the test ends.
+    /// Gives the tracers and sinks these habits and no others, until the test ends.
     #[track_caller]
-    pub fn rewire(&self, parameters: &str) {
+    pub fn habits(&self, habits: &str) {
+        self.succeed(&format!("habits {habits}"));
+        self.undo_with("habits".into());
+    }
+
+    /// Returns how many overflows and faults the board has had since it was given its habits.
+    pub fn losses(&self) -> usize {
+        self.succeed("habits --losses").trim().parse().unwrap()
+    }
+
+    /// Unloads these kernel modules, until the test ends.
+    #[track_caller]
+    pub fn unload(&self, modules: &str) {
         // The kernel lets go of a closed event's devices a moment later.
-        let reload = "until rmmod fakecs 2>/dev/null; do :; done && insmod /lib/modules/fakecs.ko";
-        assert_eq!(self.succeed(&format!("{reload} {parameters}")), "");
-        self.undo_with(reload.into());
+        self.succeed(&format!("for module in {modules}; do until rmmod $module; do sleep 0.1; done; done"));
+        self.undo_with("load-drivers".into());
     }
 
     fn undo_with(&self, command: String) {
@@ -160,14 +185,17 @@ impl Deref for Bench {
 impl Drop for Bench {
     /// A test that failed may have left a server on the port, so its guest is not used again.
     fn drop(&mut self) {
-        let has_other_users = matches!(self.cpu, Cpu::CortexA57 | Cpu::Max);
-        if thread::panicking() || !has_other_users {
+        if thread::panicking() {
             return;
         }
         for command in self.undo.take().iter().rev() {
             self.succeed(command);
         }
-        IDLE.lock().unwrap().push((self.cpu, self.guest.take().unwrap()));
+        let mut idle = IDLE.lock().unwrap();
+        idle.push((self.options.clone(), self.guest.take().unwrap()));
+        if idle.len() > MOST_IDLE {
+            idle.remove(0);
+        }
     }
 }
 
@@ -229,7 +257,7 @@ pub fn compiler(name: &str) -> Command {
     compiler
 }
 
-fn take_idle(cpu: Cpu) -> Option<Guest> {
+fn take_idle(options: &str) -> Option<Guest> {
     static AT_EXIT: Once = Once::new();
     extern "C" fn shut_down() {
         IDLE.lock().unwrap().clear();
@@ -239,21 +267,21 @@ fn take_idle(cpu: Cpu) -> Option<Guest> {
     AT_EXIT.call_once(|| assert_eq!(unsafe { libc::atexit(shut_down) }, 0));
 
     let mut idle = IDLE.lock().unwrap();
-    let index = idle.iter().position(|(kind, _)| *kind == cpu)?;
+    let index = idle.iter().position(|(kind, _)| kind == options)?;
     Some(idle.remove(index).1)
 }
 
-fn boot(cpu: Cpu) -> Guest {
+fn boot(options: &str) -> Guest {
     static BINARIES: LazyLock<Vec<(&str, Vec<u8>)>> = LazyLock::new(compile_programs);
 
-    let guest = Guest::boot(cpu);
-    if cpu != Cpu::CortexA15 {
+    let guest = Guest::boot(options);
+    if !options.contains("armv7") {
         for (name, binary) in BINARIES.iter() {
             let path = guest.share().join(name);
             fs::write(&path, binary).unwrap();
             fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
         }
-        assert_eq!(guest.run("cp /share/* /tmp && chmod 1777 /tmp"), (0, String::new()));
+        assert_eq!(guest.run("cp /share/* /tmp"), (0, String::new()));
     }
     guest
 }

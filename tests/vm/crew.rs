@@ -1,6 +1,6 @@
 //! The calls that the four working threads of crew.c make, and those that GDB lists for them.
 
-use crate::bench::{Bench, PARAMETERS};
+use crate::bench::Bench;
 use crate::support::assert_in_order;
 use crate::support::gdb::Gdb;
 
@@ -68,28 +68,59 @@ pub fn assert_run_is_exact(bench: &Bench, arguments: &str, status: &[&str]) {
     assert_exact(&mut gdb);
 }
 
+/// Returns each thread's calls, with `|` for a gap and for a loss at the start of its history.
+pub fn calls_and_losses(gdb: &mut Gdb) -> [String; 4] {
+    mark_late_starts(calls_in(&listings(gdb)), &ask_each(gdb, "info record"))
+}
+
+/// Asserts that nothing is wrong or missing, but where a thread has a gap.
+#[track_caller]
+pub fn assert_true_between_gaps(listed: &[String; 4]) {
+    for (calls, expected) in listed.iter().zip(expected_calls()) {
+        let runs: Vec<_> = calls.split('|').collect();
+        let is_true = match runs[..] {
+            [first, ref middle @ .., last] => {
+                let rest = expected.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
+                middle.iter().fold(rest, |rest, run| Some(rest?.split_once(run)?.1)).is_some()
+            }
+            _ => *calls == expected,
+        };
+        assert!(is_true, "{calls}\n{expected}");
+    }
+}
+
 /// Asserts that some thread has a gap, and that nothing is wrong or missing anywhere else.
 #[track_caller]
 pub fn assert_exact_but_for_gaps(listed: &[String; 4]) {
     assert!(listed.iter().any(|calls| calls.contains('|')), "{listed:?}");
-    for (calls, expected) in listed.iter().zip(expected_calls()) {
-        let runs: Vec<_> = calls.split('|').collect();
-        let is_true = match runs[..] {
-            [first, .., last] => expected.starts_with(first) && expected.ends_with(last),
-            _ => *calls == expected,
-        };
-        assert!(is_true && runs.iter().all(|run| expected.contains(run)), "{calls}\n{expected}");
-    }
+    assert_true_between_gaps(listed);
 }
 
-/// Has the rig lose trace once, in the way that `fault` names. Returns what GDB printed as the process ran.
+/// Asserts that a session with `etmdb run ARGUMENTS` is true between any gaps, and that `info record` has these pieces.
+///
+/// That is all that holds for events of single threads on a shared sink, where the drivers race.
+#[track_caller]
+pub fn assert_run_is_true(bench: &Bench, arguments: &str, status: &[&str]) {
+    let mut gdb = bench.debug(arguments);
+    run_to_done(&mut gdb);
+    gdb.expect("info record", status);
+    let calls = calls_and_losses(&mut gdb);
+    assert!(calls.concat().contains(['r', 'g', 'b']), "{calls:?}");
+    assert_true_between_gaps(&calls);
+}
+
+/// Has the board lose trace once, in the way that `fault` names. Returns what GDB printed as the process ran.
 #[track_caller]
 pub fn assert_loss_is_shown(bench: &Bench, fault: &str) -> String {
-    let mut gdb = bench.debug(&format!("./crew move {PARAMETERS}/{fault}"));
-    let said = run_to_done(&mut gdb);
-    assert_eq!(bench.succeed(&format!("cat {PARAMETERS}/{fault}")), "0\n", "{fault} did not occur");
-    let listings = listings(&mut gdb);
-    assert_exact_but_for_gaps(&calls_in(&listings));
-    assert_in_order(&listings.concat(), &["the kernel dropped trace"]);
+    let mut gdb = bench.debug("--mode parallel ./crew move");
+    // From here on, every thread's slice has one of its calls.
+    gdb.run("tbreak red");
+    gdb.expect("continue", &["Temporary breakpoint 1, red ("]);
+    bench.habits(fault);
+    gdb.run("break done");
+    let said = gdb.expect("continue", &["Breakpoint 2, done ("]);
+    assert_eq!(bench.losses(), 1, "{fault} did not occur");
+    assert_exact_but_for_gaps(&calls_and_losses(&mut gdb));
+    assert_in_order(&listings(&mut gdb).concat(), &["the kernel dropped trace"]);
     said
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::bench::{Bench, PARAMETERS, unprivileged};
+use crate::bench::{Bench, unprivileged};
 use crate::support::assert_in_order;
 
 #[track_caller]
@@ -25,14 +25,13 @@ fn doctor_passes_only_a_machine_whose_trace_is_right() {
     );
 
     // These tracers start, but trace nothing, as when the firmware forbids it.
-    bench.set(&format!("{PARAMETERS}/step"), 0);
+    bench.habits("silent");
     assert_verdict(&bench, "etmdb doctor", 1, &["delivered no instructions", "failed on CPUs 0-1", "firmware"]);
 }
 
 #[test]
 fn doctor_reports_which_cpus_reach_which_sinks() {
-    let bench = Bench::take();
-    bench.rewire("topology=trbe no_tracer=0");
+    let bench = Bench::take_with("--topology trbe --no-tracer 0");
     assert_verdict(&bench, "etmdb doctor", 0, &["CPU 0: no tracer", "works, but not on CPU 0. Record with --cpus 1."]);
     let report: Value = serde_json::from_str(&bench.shell("etmdb doctor --json").1).unwrap();
     assert_eq!((&report["works"], &report["sinks"]), (&json!(true), &json!([{ "name": "trbe1", "cpus": [1] }])));

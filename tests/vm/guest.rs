@@ -1,7 +1,7 @@
-//! Boots the guest that `build-guest` makes, and runs shell commands in it.
+//! Boots the virtual board that `tests/board/build` makes, and runs shell commands in it.
 //!
 //! A command is a directory that both sides see. The host writes `command` there and names the directory on the
-//! console; `init` answers with `pid`, `output` and `status`.
+//! console; `run-job` answers with `pid`, `output` and `status`.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -23,38 +23,7 @@ const TIMEOUT: Duration = Duration::from_secs(180);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const BOOT_ATTEMPTS: u32 = 3;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Cpu {
-    /// Armv8.0.
-    CortexA57,
-    /// The same, with four CPUs in place of two.
-    FourCortexA57,
-    /// All that QEMU has, including pointer authentication, LSE atomics and SVE.
-    Max,
-    /// Armv7, with the armhf guest. With a second CPU, that hangs as it boots.
-    CortexA15,
-}
-
-impl Cpu {
-    fn count(self) -> &'static str {
-        match self {
-            Cpu::CortexA15 => "1",
-            Cpu::FourCortexA57 => "4",
-            _ => "2",
-        }
-    }
-
-    fn qemu_name(self) -> &'static str {
-        match self {
-            Cpu::CortexA57 | Cpu::FourCortexA57 => "cortex-a57",
-            Cpu::CortexA15 => "cortex-a15",
-            // The architected signing algorithm is very slow to emulate.
-            Cpu::Max => "max,pauth-impdef=on",
-        }
-    }
-}
-
-/// A running machine with fakecs loaded. Dropping it kills QEMU.
+/// A running board. Dropping it kills QEMU.
 pub struct Guest {
     qemu: Mutex<Child>,
     _keep_parent_thread: mpsc::Sender<()>,
@@ -65,9 +34,10 @@ pub struct Guest {
 }
 
 impl Guest {
-    pub fn boot(cpu: Cpu) -> Guest {
+    /// Boots the board that these options of `scripts/board` describe.
+    pub fn boot(options: &str) -> Guest {
         for _ in 0..BOOT_ATTEMPTS {
-            let guest = Guest::start(cpu);
+            let guest = Guest::start(options);
             // Another process can take the port before QEMU binds it.
             let booted = guest.wait_until("the guest to boot", String::new, || {
                 let port_taken = guest.console().contains("Could not set up host forwarding");
@@ -81,39 +51,23 @@ impl Guest {
         panic!("QEMU could not bind a free port in {BOOT_ATTEMPTS} attempts");
     }
 
-    fn start(cpu: Cpu) -> Guest {
-        let target = Path::new(env!("CARGO_MANIFEST_DIR")).join("target");
-        let (image, triple, qemu_name, machine) = match cpu {
-            Cpu::CortexA15 => ("vm-armhf", "armv7-unknown-linux-gnueabihf", "qemu-system-arm", "virt,highmem=off"),
-            _ => ("vm", "aarch64-unknown-linux-gnu", "qemu-system-aarch64", "virt"),
-        };
-        let image = target.join(image);
-        assert!(image.join("initrd").exists(), "{} holds no guest: run scripts/test-vm", image.display());
+    fn start(options: &str) -> Guest {
+        let checkout = Path::new(env!("CARGO_MANIFEST_DIR"));
+        assert!(checkout.join("target/board/plugin.so").exists(), "the board is not built: run scripts/test-vm");
 
         let share = TempDir::with_prefix("etmdb-share-").unwrap();
         let control = TempDir::with_prefix("etmdb-control-").unwrap();
-        let etmdb = target.join(triple).join("release/etmdb");
-        if etmdb.exists() {
-            fs::copy(etmdb, control.path().join("etmdb")).unwrap();
-        }
         let console = File::create(control.path().join("console")).unwrap();
-        let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
+        let port = free_port();
 
         let mut qemu = Command::new("setpriv");
-        qemu.args(["--pdeathsig", "KILL", qemu_name])
-            .args(["-M", machine, "-cpu", cpu.qemu_name(), "-m", "1024"])
-            .args(["-smp", cpu.count()])
-            // With a thread per CPU, QEMU can go on running kernel code that has since been patched.
-            .args(["-accel", "tcg,thread=single"])
-            .args(["-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"])
-            .args(["-kernel", "vmlinuz", "-initrd", "initrd"])
-            .args(["-append", "console=ttyAMA0 loglevel=5 oops=panic panic=-1"])
-            .args(["-netdev", &format!("user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:{GUEST_PORT}")])
-            .args(["-device", "virtio-net-pci,netdev=net,romfile="])
-            .args(["-virtfs", &export("share", share.path())])
-            .args(["-virtfs", &export("control", control.path())])
-            .args(["-virtfs", &(export("debian", &image.join("debian/.")) + ",readonly=on")])
-            .current_dir(&image)
+        qemu.args(["--pdeathsig", "KILL", "python3", "-B"])
+            .arg(checkout.join("tests/board/host/machine.py"))
+            // The kernel's unmapping of itself slows QEMU. A later `kpti=1` brings it back.
+            .args(["--append", "kpti=off", "--port", &format!("{port}:{GUEST_PORT}")])
+            .args(options.split_whitespace())
+            .arg("--share")
+            .args([share.path(), control.path()])
             .stdin(Stdio::piped())
             .stdout(console.try_clone().unwrap())
             .stderr(console);
@@ -258,9 +212,9 @@ fn spawn_from_own_thread(mut command: Command) -> (Child, mpsc::Sender<()>) {
     (child.recv().unwrap().expect("cannot run setpriv"), keep_thread)
 }
 
-fn export(tag: &str, directory: &Path) -> String {
-    let path = directory.to_str().unwrap().replace(',', ",,");
-    format!("local,mount_tag={tag},path={path},security_model=none")
+/// Returns a loopback port that nothing is using at this moment.
+pub fn free_port() -> u16 {
+    TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port()
 }
 
 /// A file that the guest has not yet created reads as empty.

@@ -1,12 +1,13 @@
 //! The past that GDB is shown, against an independent single-step log of the same program.
 
 use crate::bench::{Bench, END_OF_HISTORY};
+use crate::stretches::stretches;
 use crate::support::gdb::Gdb;
 
 const PASS_SIGNAL: &str = "handle SIGUSR1 nostop noprint pass";
 
 /// Stops in every way that a debugger can, on the way to `finish` in journey.c.
-fn disturb_until_finish(gdb: &mut Gdb) {
+pub fn disturb_until_finish(gdb: &mut Gdb) {
     gdb.run("break *fibonacci");
     gdb.expect("continue", &["Breakpoint 1, fibonacci (n="]);
     gdb.expect("continue", &["Breakpoint 1, fibonacci (n="]);
@@ -34,7 +35,7 @@ fn disturb_until_finish(gdb: &mut Gdb) {
 
 /// Where the log first has the current pc.
 #[track_caller]
-fn place_in(log: &[u64], gdb: &mut Gdb) -> usize {
+pub fn place_in(log: &[u64], gdb: &mut Gdb) -> usize {
     let pc: u64 = gdb.run("printf \"%lu\\n\", $pc").trim().parse().unwrap();
     log.iter().position(|&logged| logged == pc).expect("the log lacks the pc")
 }
@@ -58,31 +59,6 @@ fn run_has_every_instruction_once() {
 }
 
 #[test]
-fn attach_has_every_instruction_from_the_blocked_system_call_on() {
-    let bench = Bench::take();
-    let log = bench.step_log("./journey");
-    bench.succeed("rm -f gate && mkfifo gate");
-    // Without randomisation, the vDSO is where steplog saw it.
-    let program = bench.start("exec linux64 -R ./journey <>gate");
-    let pid = program.pid();
-    bench.succeed(&format!(
-        "until grep -q '^63 0x0 ' /proc/{pid}/syscall && grep -q journey /proc/{pid}/comm; do :; done"
-    ));
-
-    let mut gdb = bench.session(bench.serve("attach", &format!("--no-record {pid}")));
-    bench.succeed("echo >gate");
-    gdb.expect("x/i $pc", &["\tsvc\t"]);
-    let start = place_in(&log, &mut gdb);
-    gdb.run("record btrace etm sink=tmc_etr0");
-    disturb_until_finish(&mut gdb);
-    let end = place_in(&log, &mut gdb);
-    gdb.expect("info record", &["(0 gaps)"]);
-    assert_visited(&gdb.walk_back(), &log[start..end]);
-    gdb.expect("detach", &["detached]"]);
-    assert_eq!(program.wait(), 0);
-}
-
-#[test]
 fn a_buffer_that_wraps_keeps_the_tail_and_says_so() {
     let bench = Bench::take();
     let log = bench.step_log("./long-journey");
@@ -90,10 +66,13 @@ fn a_buffer_that_wraps_keeps_the_tail_and_says_so() {
     disturb_until_finish(&mut gdb);
     let end = place_in(&log, &mut gdb);
 
-    // One or two of the tracer's 4 KiB sync periods survive, at about 8 bytes to an instruction.
-    let kept = gdb.walk_back();
-    assert!((450..900).contains(&kept.len()), "{} instructions were kept", kept.len());
-    assert_visited(&kept, &log[end - kept.len()..end]);
+    // One or two of the tracer's 4 KiB sync periods survive, at about two instructions to a byte.
+    gdb.run("record save /share/recording");
+    let [kept] = &stretches(&bench.share().join("recording"), &[])[..] else { panic!("the history has a gap") };
+    assert!((5_000..16_000).contains(&kept.len()), "{} instructions were kept", kept.len());
+    assert_visited(kept, &log[end - kept.len()..end]);
+    gdb.run("record goto 100");
+    assert_visited(&gdb.walk_back(), &kept[..99]);
     gdb.expect("reverse-stepi", &["the trace buffer wrapped", "buffer-size (now 8kB)", END_OF_HISTORY]);
 }
 

@@ -1,4 +1,4 @@
-//! Tests that need an arm64 kernel. Run them with `scripts/test-vm`; see `docs/test-rig.md`.
+//! Tests that need the virtual board. Run them with `scripts/test-vm`; see `docs/test-rig.md`.
 
 mod aarch32;
 mod bench;
@@ -8,6 +8,7 @@ mod family;
 mod guardian;
 mod guest;
 mod history;
+mod launcher;
 mod leaks;
 mod options;
 #[path = "../support/perf.rs"]
@@ -17,8 +18,10 @@ mod recording;
 mod refusals;
 mod rig;
 mod server;
+mod stretches;
 #[path = "../support/mod.rs"]
 mod support;
+mod sweep;
 mod threads;
 mod topologies;
 mod users;

@@ -1,39 +1,13 @@
 //! What each option of a recording does to the history, against a single-step log of the same program.
 
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::bench::{Bench, END_OF_HISTORY, debug_on_host};
 use crate::crew::{assert_run_is_exact, calls_in, expected_calls, listings, run_to_done};
 use crate::perf;
+use crate::stretches::{assert_stretches_ran, decode, record, stretches};
 use crate::support::{assert_in_order, succeed};
-
-/// Runs `etmdb record`, and brings the recording to the host.
-fn record(bench: &Bench, arguments: &str) -> PathBuf {
-    let (_, output) = bench.shell(&format!("etmdb record -o recording {arguments}; mv recording /share"));
-    assert_in_order(&output, &["Saved the history"]);
-    bench.share().join("recording")
-}
-
-fn decode(recording: &Path, options: &[&str]) -> String {
-    succeed(Command::new(env!("CARGO_BIN_EXE_etmdb")).arg("decode").arg(recording).args(options))
-}
-
-/// The address of each instruction, in a list for each stretch that has no gap.
-fn stretches(recording: &Path, options: &[&str]) -> Vec<Vec<u64>> {
-    let mut all = vec![Vec::new()];
-    for line in decode(recording, &[options, &["--format", "ranges"]].concat()).lines() {
-        let mut numbers = line.split(' ').map_while(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
-        match (numbers.next(), numbers.next()) {
-            (Some(start), Some(end)) => all.last_mut().unwrap().extend((start..end).step_by(4)),
-            _ if line.starts_with("gap") => all.push(Vec::new()),
-            _ => {}
-        }
-    }
-    all.retain(|stretch| !stretch.is_empty());
-    all
-}
 
 pub fn symbol(bench: &Bench, program: &str, name: &str) -> Range<u64> {
     let table = succeed(Command::new("aarch64-linux-gnu-nm").arg("-S").arg(bench.share().join(program)));
@@ -69,7 +43,7 @@ fn cycle_counts_and_a_return_stack_leave_the_history_exact() {
 
 #[test]
 fn a_filter_keeps_each_visit_to_its_functions_with_a_gap_between() {
-    let bench = Bench::take();
+    let bench = Bench::take_with("--topology per-core");
     let log = bench.step_log("./journey");
     // The handler that interrupts `system_calls` is outside the filter, and the trace has no sign of it.
     let names = ["fibonacci", "system_calls", "nothing"];
@@ -133,16 +107,17 @@ fn the_kernel_is_decoded_as_it_has_patched_itself() {
     let mut gdb = bench.debug("--kernel on ./journey");
     gdb.run("break *system_calls");
     gdb.expect("continue", &["Breakpoint 1, system_calls ("]);
-    let calls = ["\t_start\n", "\tdo_el0_svc\n[gap: tracing was off]\n", "\t_start\n"];
-    gdb.expect("record function-call-history 1,4", &calls);
+    let calls = ["\t_start\n", "\tvectors\n", "\tdo_el0_svc\n", "\t__arm64_sys_read\n", "\t_start\n", "\tfibonacci\n"];
+    gdb.run("set record function-call-history-size unlimited");
+    gdb.expect("record function-call-history 1", &calls);
     gdb.run("delete");
     gdb.expect("reverse-continue", &[END_OF_HISTORY]);
     gdb.run("break *do_el0_svc");
     gdb.expect("continue", &["Breakpoint 2,"]);
     gdb.expect("backtrace 1", &["#0 ", " in do_el0_svc ()"]);
-    // The call to ftrace is written there when the rig is loaded.
-    gdb.expect("x/2i $pc", &["\tbl\t", "<ftrace_caller>"]);
-    gdb.expect("info record", &["(1 gaps)", "traced too"]);
+    // The kernel's file has a `nop` here.
+    gdb.expect("x/i $pc", &["\tmov\tx9, x30"]);
+    gdb.expect("info record", &["traced too"]);
     gdb.end();
 
     let mut gdb = bench.debug("--kernel on --scope cpu ./crew move");
@@ -192,14 +167,11 @@ fn whole_cpus_stop_listing_a_thread_once_it_has_gone() {
 fn another_process_on_a_traced_cpu_is_in_the_recording_with_its_own_code() {
     let bench = Bench::take();
     let log = bench.step_log("./journey");
-    // The rig traces slowly, so the test's own commands keep off that CPU.
-    bench.succeed("taskset -p 1 1 && rm -f gate && mkfifo gate");
-    let (idle, other) = (bench.start("exec ./crew wait"), bench.start("exec taskset 2 linux64 -R ./journey <>gate"));
+    // The test's own commands keep off that CPU, where they would fill the buffer.
+    bench.succeed("taskset -p 1 1");
+    let (idle, other) = (bench.start("exec ./crew wait"), bench.start_at_gate("taskset 2 ./journey"));
     idle.wait_for_output("child ");
     let (pid, other_pid) = (idle.pid(), other.pid().to_string());
-    bench.succeed(&format!(
-        "until grep -q '^63 0x0 ' /proc/{other_pid}/syscall && grep -q journey /proc/{other_pid}/comm; do :; done"
-    ));
     let recorder = bench.start(&format!("exec etmdb record -o /share/wide --scope cpu --cpus 1 --pid {pid}"));
     recorder.wait_for_output("Recording process");
     // It lets the process go on only once the tracers are running.
@@ -213,11 +185,7 @@ fn another_process_on_a_traced_cpu_is_in_the_recording_with_its_own_code() {
     let recording = bench.share().join("wide");
     let [migrate, start] = ["migrate", "_start"].map(|name| symbol(&bench, "journey", name));
     let seen = stretches(&recording, &["--pid", &other_pid]);
-    let mut rest = &log[..];
-    for stretch in &seen {
-        let at = rest.windows(stretch.len()).position(|piece| piece == stretch).expect("a stretch that never ran");
-        rest = &rest[at + stretch.len()..];
-    }
+    assert_stretches_ran(&seen, &log);
     let (seen, until_move) = (seen.concat(), log.iter().position(|pc| migrate.contains(pc)).unwrap());
     let woke = log.iter().position(|&pc| pc == seen[0]).unwrap();
     assert!(start.contains(&seen[0]) && seen.starts_with(&log[woke..until_move]) && seen.len() < log.len() - woke);
@@ -232,8 +200,7 @@ fn another_process_on_a_traced_cpu_is_in_the_recording_with_its_own_code() {
 
 #[test]
 fn an_option_that_one_tracer_lacks_is_refused_with_the_cpus_that_have_it() {
-    let bench = Bench::take();
-    bench.rewire("basic=0");
+    let bench = Bench::take_with("--basic-tracer 0");
     let run = |options: &str| format!("etmdb run --listen :0 {options} ./journey");
     for (options, lack) in
         [("--cycles on", "cycle counts"), ("--retstack on", "return stack"), ("--filter migrate", "comparators")]

@@ -1,13 +1,15 @@
 //! Files that the real `perf record` and `etmdb record` write on the kernel, read on the host.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
 
 use crate::bench::{Bench, debug_on_host};
+use crate::guest::Job;
+use crate::options::symbol;
 use crate::perf::{self, Instructions};
+use crate::stretches::assert_same_instructions;
 use crate::support::{self, assert_in_order};
 
 const PERF_RECORD: &str = "perf record -q -N -B --no-bpf-event";
@@ -62,6 +64,15 @@ impl Board {
         (serde_json::from_str(&output.stdout).expect(&output.stderr), output.stderr)
     }
 
+    /// Starts `journey` on CPU 1, and waits until it reads from `gate`. Returns it, and the steps that it has left.
+    fn start_journey(&self) -> (Job<'_>, Vec<u64>) {
+        let mut steps = self.steps("./journey");
+        let run = self.bench.start_at_gate("taskset 2 ./journey");
+        let pc = self.succeed(&format!("cut -d' ' -f9 /proc/{}/syscall", run.pid()));
+        let pc = u64::from_str_radix(pc.trim().trim_start_matches("0x"), 16).unwrap();
+        (run, steps.split_off(steps.iter().position(|&step| step == pc).unwrap()))
+    }
+
     /// `journey`'s steps, less the two that are in the vDSO. Neither perf nor etmdb is given that here.
     fn steps(&self, program: &str) -> Vec<u64> {
         self.bench.step_log(program).into_iter().filter(|&pc| pc < 1 << 32).collect()
@@ -71,13 +82,6 @@ impl Board {
 fn only_thread(threads: Instructions) -> Vec<u64> {
     assert_eq!(threads.len(), 1);
     threads.into_values().next().unwrap()
-}
-
-/// Frames with A-sync, Trace Info, Trace On, an address with its context, and an interrupt two instructions later.
-fn two_instructions(id: u8, context: &[u8], pc: u64) -> Vec<u8> {
-    let address = |pc: u64| [&[(pc >> 2) as u8 & 0x7f, (pc >> 9) as u8 & 0x7f], &pc.to_le_bytes()[2..]].concat();
-    let start = [&[0; 11][..], &[0x80, 0x01, 0x01, 0x00, 0x04, 0x85], &address(pc), context].concat();
-    perf::frames(id, &[&start[..], &[0x06, 0x1d, 0x9d], &address(pc + 8)].concat())
 }
 
 #[test]
@@ -146,26 +150,18 @@ fn a_pie_that_forks_execs_and_calls_dlopen() {
     assert!(child.ends_with(&steps) && child.len() > steps.len() + 50);
 }
 
-/// The rig's tracers follow only task events, so the sink is fed a few packets in a real thread's name.
 #[test]
 fn a_cpu_wide_file_is_shared_out_by_context_id() {
     let board = Board::take("whole-cpu-file");
-    let steps = board.steps("./journey");
-    let run = board.bench.start("rm -f gate; mkfifo gate; exec 3<>gate; echo ready; exec ./journey <&3");
-    run.wait_for_output("ready");
-    board.succeed(&format!("until grep -q journey /proc/{}/comm; do sleep 0.1; done", run.pid()));
-
-    let context = [&[0xb0][..], &run.pid().to_le_bytes()].concat();
-    fs::write(board.bench.share().join("frames"), two_instructions(0x10, &context, steps[0])).unwrap();
-    // Otherwise whatever else runs on that CPU is traced too.
-    board.succeed("echo 0 >/sys/module/fakecs/parameters/step");
-    let data = board.perf_record("wide", "-e cs_etm//u -C 0 -- cp /share/frames /dev/fakecs");
-    board.succeed("echo 1 >/sys/module/fakecs/parameters/step");
-    board.succeed("echo >gate");
+    let (run, steps) = board.start_journey();
+    let release = format!("echo >gate; while [ -e /proc/{}/exe ]; do sleep 0.1; done", run.pid());
+    let data = board.perf_record("wide", &format!("-e cs_etm//u -a -- sh -c '{release}'"));
     assert_eq!(run.wait(), 0);
 
-    assert_eq!(board.decoded(&data), [(run.pid() as u32, steps[..2].to_vec())].into());
-    assert_eq!(board.info(&data).0["threads"][0]["name"], "journey");
+    assert_eq!(board.decoded(&data)[&(run.pid() as u32)], steps);
+    let threads = board.info(&data).0["threads"].as_array().unwrap().clone();
+    let names: Vec<_> = threads.iter().filter_map(|thread| thread["name"].as_str()).collect();
+    assert!(names.contains(&"journey") && names.contains(&"sleep"), "{names:?}");
 }
 
 #[test]
@@ -225,22 +221,29 @@ fn record_attaches_survives_a_full_disk_and_lets_go() {
     gdb.expect("reverse-continue", &["Breakpoint 1, "]);
 }
 
-/// The rig has no capture through sysfs, so the devices here are files, and the trace is from `journey`'s first steps.
 #[test]
 fn save_sink_writes_a_snapshot() {
+    const EXCLUDE_KERNEL: u32 = 1 << 30;
     let board = Board::take("sink");
-    let steps = board.steps("./journey");
-    fs::write(board.bench.share().join("dump"), two_instructions(0x22, &[0x30], steps[0])).unwrap();
-    board.succeed(
-        "devices=/sys/bus/coresight/devices; mkdir -p mock/etm1 mock/tmc_etr0 mock/tmc_etf0 \
-         && cp -r $devices/etm1/trcidr $devices/etm1/mgmt mock/etm1 && cd mock \
-         && echo 0x1 >etm1/mgmt/trcconfig && echo 0x22 >etm1/mgmt/trctraceid && echo 1 >etm1/cpu \
-         && echo 1 >tmc_etr0/enable_sink && echo 0 >tmc_etf0/enable_sink && cp /share/dump /dev/tmc_etr0 \
-         && mount --bind . $devices && cd .. && etmdb save-sink -o dump; status=$?; umount $devices; exit $status",
-    );
+    let (run, steps) = board.start_journey();
+    // Only `journey` runs on CPU 1 meanwhile.
+    board.succeed(&format!(
+        "taskset -p 1 1 && taskset -p 1 $$ && cd /sys/bus/coresight/devices && echo {EXCLUDE_KERNEL:#x} >etm1/mode"
+    ));
+    let devices = "/sys/bus/coresight/devices";
+    board.succeed(&format!(
+        "echo 1 >{devices}/tmc_etr0/enable_sink && echo 1 >{devices}/etm1/enable_source && echo >gate"
+    ));
+    assert_eq!(run.wait(), 0);
+    board.succeed(&format!("echo 0 >{devices}/etm1/enable_source && etmdb save-sink -o dump"));
+    board.succeed(&format!("echo 0 >{devices}/tmc_etr0/enable_sink && echo 1 >{devices}/etm1/reset && taskset -p 3 1"));
+
     let dump = board.fetch("dump");
-    assert_eq!(only_thread(perf::decoded(&[&dump, &"--elf", &board.root.join("tmp/journey")], &[])), steps[..2]);
+    let seen = only_thread(perf::decoded(&[&dump, &"--elf", &board.root.join("tmp/journey")], &[]));
+    let migrate = symbol(&board.bench, "journey", "migrate");
+    let until_move = steps.iter().position(|pc| migrate.contains(pc)).unwrap();
+    assert_same_instructions(&seen[..until_move], &steps[..until_move]);
     let mut opencsd = Command::new("trc_pkt_lister");
     let packets = support::succeed(opencsd.current_dir(&board.root).arg("-ss_dir").arg(&dump).arg("-logstdout"));
-    assert_in_order(&packets, &["ID:22", "I_TRACE_ON", "I_EXCEPT"]);
+    assert_in_order(&packets, &["I_TRACE_ON", "I_EXCEPT"]);
 }

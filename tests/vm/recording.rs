@@ -73,11 +73,9 @@ fn what_cannot_be_debugged_is_refused_with_the_reason() {
 #[test]
 fn without_coresight_it_is_an_ordinary_server() {
     let bench = Bench::take();
-    bench.succeed("rmmod fakecs");
+    bench.unload("coresight_etm4x");
     let mut gdb = bench.debug("--no-record ./journey");
     gdb.expect_error("record btrace etm", &["this machine cannot trace: no CPU has a tracer"]);
     gdb.run("break fibonacci");
     gdb.expect("continue", &["Breakpoint 1, fibonacci ("]);
-    gdb.end();
-    bench.succeed("insmod /lib/modules/fakecs.ko");
 }

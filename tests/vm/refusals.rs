@@ -1,9 +1,7 @@
 //! Each way in which a machine can keep etmdb from tracing, provoked for real, and what the user is told.
 
-use crate::bench::{Bench, PARAMETERS, PARANOID, unprivileged};
-use crate::crew::{
-    ask_each, assert_exact_but_for_gaps, assert_run_is_exact, calls_in, listings, mark_late_starts, run_to_done,
-};
+use crate::bench::{Bench, PARANOID, unprivileged};
+use crate::crew::{assert_exact_but_for_gaps, assert_run_is_exact, calls_and_losses, run_to_done};
 use crate::server::plant_traps;
 use crate::support::assert_in_order;
 
@@ -52,27 +50,24 @@ fn the_kernel_and_whole_cpus_each_need_their_own_permission() {
 #[test]
 fn each_missing_module_is_named() {
     let bench = Bench::take();
-    bench.rewire("topology=unlinked");
+    bench.unload("coresight_funnel");
     bench.assert_refused(&run(""), &["CPUs 0-1 (no path to a sink)", "funnel and replicator modules"]);
-    bench.rewire("topology=no-sink");
+    bench.unload("coresight_tmc");
     bench.assert_refused(&run(""), &["no CoreSight sink", "coresight-tmc"]);
-    assert_eq!(bench.shell("rmmod fakecs coresight"), (0, String::new()));
+    bench.unload("coresight_etm4x coresight_etb10 coresight_trbe coresight");
     for command in [&run(""), "etmdb doctor"] {
         bench.assert_refused(command, &["no cs_etm PMU", "Load the coresight modules"]);
     }
-    bench.succeed("insmod /lib/modules/coresight.ko && insmod /lib/modules/fakecs.ko");
 }
 
 #[test]
 fn perf_and_a_second_etmdb_are_in_the_way_of_whole_cpus() {
     let bench = Bench::take();
     let busy = ["another tool is using CoreSight", "Stop it"];
-    // Tracing the other tool's own start would take long.
-    bench.set(&format!("{PARAMETERS}/step"), 0);
     let perf = "perf record -q -N -B --no-bpf-event -o /dev/null -e cs_etm//u -C 1";
     bench.assert_refused(&format!("{perf} sh -c '{} >out 2>&1'; cat out; exit 1", run("")), &busy);
 
-    bench.rewire("topology=per-core");
+    let bench = Bench::take_with("--topology per-core");
     for (first, second) in [("--scope cpu --cpus 0", "--cpus 1"), ("--cpus 0", "--scope cpu --cpus 1")] {
         let first = bench.serve("run", &format!("{first} ./journey"));
         bench.assert_refused(&run(second), &busy);
@@ -142,8 +137,7 @@ fn an_offline_cpu_is_left_out_and_is_a_gap_if_it_comes_back() {
         online(1);
         let mut gdb = bench.session(server);
         assert_in_order(&run_to_done(&mut gdb), &[warning]);
-        let calls = calls_in(&listings(&mut gdb));
-        assert_exact_but_for_gaps(&mark_late_starts(calls, &ask_each(&mut gdb, "info record")));
+        assert_exact_but_for_gaps(&calls_and_losses(&mut gdb));
     }
 }
 

@@ -1,4 +1,4 @@
-//! Tests of the rig itself. They use no etmdb code: Linux perf records, and OpenCSD inside perf decodes.
+//! Tests of the board itself. They use no etmdb code: Linux perf records, and OpenCSD inside perf decodes.
 
 use std::collections::HashMap;
 use std::fs;
@@ -7,12 +7,12 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::process::Command;
 use std::time::Duration;
 
-use crate::bench::{Bench, PARAMETERS, compiler};
-use crate::guest::{Cpu, GUEST_PORT, Guest};
+use crate::bench::{Bench, compiler};
+use crate::guest::{GUEST_PORT, Guest};
+use crate::stretches::{assert_same_instructions, assert_stretches_ran};
 use crate::support;
 
 const PERF_RECORD: &str = "perf record -q -N -B --no-bpf-event";
-const PMU: &str = "/sys/bus/event_source/devices/cs_etm";
 const BARRIER: [u8; 4] = [0xff, 0xff, 0xff, 0x7f];
 
 type Symbols = HashMap<String, u64>;
@@ -45,10 +45,10 @@ fn compile(guest: &Guest, name: &str, flags: &[&str]) -> Symbols {
     table.lines().map(symbol).collect()
 }
 
-/// Writes `/share/perf.data`, with the address layout that steplog gives the program.
-fn record(bench: &Bench, sink: &str, command: &str) {
+/// Writes `/share/perf.data` with these terms of the event, and with the address layout that steplog gives the program.
+fn record(bench: &Bench, terms: &str, command: &str) {
     bench.set("/proc/sys/kernel/randomize_va_space", 0);
-    succeed(bench, &format!("{PERF_RECORD} -e cs_etm/@{sink}/u --per-thread -o perf.data {command}"));
+    succeed(bench, &format!("{PERF_RECORD} -e cs_etm/{terms}/u --per-thread -o perf.data {command}"));
 }
 
 /// Runs a command whose output is long: writing it straight to the host is slow.
@@ -58,18 +58,28 @@ fn long_output(guest: &Guest, command: &str) -> String {
 }
 
 fn traced_instructions(guest: &Guest) -> Vec<u64> {
-    long_output(guest, "perf script -i perf.data --itrace=i1i -F ip").lines().map(hex).collect()
+    long_output(guest, "perf script -i perf.data --itrace=Zi1i -F ip").lines().map(hex).collect()
+}
+
+/// Returns OpenCSD's line for each packet, from the packet's name on.
+fn traced_packets(guest: &Guest) -> Vec<String> {
+    let dump = long_output(guest, "perf report -D -i perf.data");
+    dump.lines().filter_map(|line| Some(line.split_once(";\tI_")?.1.to_owned())).collect()
 }
 
 fn traced_exceptions(guest: &Guest) -> Vec<Exception> {
-    let dump = long_output(guest, "perf report -D -i perf.data");
-    let packets: Vec<_> = dump.lines().collect();
-    let exception = |pair: &[&str]| {
-        let name = pair[0].split_once("I_EXCEPT : Exception.;")?.1.split(';').next()?;
+    let exception = |pair: &[String]| {
+        let name = pair[0].split_once("EXCEPT : Exception.;")?.1.split(';').next()?;
         let address = pair[1].split_once("Addr=0x")?.1.split(';').next()?;
         Some((name.trim().to_owned(), hex(address)))
     };
-    packets.windows(2).filter_map(exception).collect()
+    traced_packets(guest).windows(2).filter_map(exception).collect()
+}
+
+/// Returns how often packets follow one another whose lines have these pieces, one each.
+fn count_runs(packets: &[String], pieces: &[&str]) -> usize {
+    let has_pieces = |run: &&[String]| run.iter().zip(pieces).all(|(packet, piece)| packet.contains(piece));
+    packets.windows(pieces.len()).filter(has_pieces).count()
 }
 
 fn stepped_instructions(guest: &Guest, command: &str) -> Vec<u64> {
@@ -77,20 +87,6 @@ fn stepped_instructions(guest: &Guest, command: &str) -> Vec<u64> {
     let steplog = format!("steplog --skip-emulated steps {command}");
     succeed(guest, &format!("{PERF_RECORD} -e dummy:u --per-thread -o /tmp/dummy.data {steplog}"));
     fs::read_to_string(guest.share().join("steps")).unwrap().lines().map(hex).collect()
-}
-
-#[track_caller]
-fn assert_same_instructions(traced: &[u64], stepped: &[u64]) {
-    let common = traced.iter().zip(stepped).take_while(|(a, b)| a == b).count();
-    let context = |all: &[u64]| all.iter().skip(common.saturating_sub(4)).take(10).copied().collect::<Vec<_>>();
-    assert!(
-        traced == stepped,
-        "{} traced and {} stepped instructions differ after {common}:\ntraced  {:x?}\nstepped {:x?}",
-        traced.len(),
-        stepped.len(),
-        context(traced),
-        context(stepped),
-    );
 }
 
 #[track_caller]
@@ -102,30 +98,14 @@ fn assert_exceptions(traced: &[Exception], expected: &[(&str, u64)]) {
     }
 }
 
-#[test]
-fn failed_hook_fails_the_load() {
-    let guest = Bench::take();
-    succeed(&guest, "until rmmod fakecs 2>/dev/null; do :; done");
-
-    let (status, _) = guest.run("insmod /lib/modules/fakecs.ko extra_hook=no_such_function");
-    assert_ne!(status, 0);
-    assert!(succeed(&guest, "dmesg").contains("fakecs: cannot hook no_such_function"));
-    assert_eq!(succeed(&guest, "ls /sys/bus/coresight/devices"), "");
-
-    // The parameter is not the cause, and the failure left no hook behind: ftrace refuses a second step hook.
-    succeed(&guest, "insmod /lib/modules/fakecs.ko extra_hook=do_exit");
-    assert_eq!(succeed(&guest, &format!("ls {PMU}/sinks")), "tmc_etf0\ntmc_etr0\n");
-    guest.rewire("");
-}
-
-fn check_trace_against_steps(cpu: Cpu, flags: &[&str]) {
-    let guest = Bench::take_with(cpu);
+fn check_trace_against_steps(options: &str, flags: &[&str]) {
+    let guest = Bench::take_with(options);
     let symbols = compile(&guest, "exceptions", flags);
     let stepped = stepped_instructions(&guest, "./exceptions");
-    record(&guest, "tmc_etr0", "./exceptions");
+    record(&guest, "", "./exceptions");
 
     let runs = |label: &str| stepped.iter().filter(|&&pc| pc == symbols[label]).count();
-    assert_eq!(["main", "at_page_fault", "at_exclusive_store"].map(runs), [1, 1, 1]);
+    assert_eq!(["main", "at_page_fault"].map(runs), [1, 1]);
     assert_eq!(["at_bad_store", "at_undefined", "at_emulated", "at_brk"].map(runs), [0; 4]);
     assert_eq!(runs("skip_fault"), 4);
     assert_same_instructions(&traced_instructions(&guest), &stepped);
@@ -138,19 +118,66 @@ fn check_trace_against_steps(cpu: Cpu, flags: &[&str]) {
         ("Trap", symbols["at_emulated"]),
         ("Inst Debug", symbols["at_brk"]),
         ("Inst Fault", 0xdead_0000),
-        ("Data Fault", symbols["at_exclusive_store"]),
     ];
     assert_exceptions(&traced_exceptions(&guest), &expected);
 }
 
 #[test]
 fn trace_equals_single_step_log() {
-    check_trace_against_steps(Cpu::CortexA57, &["-static"]);
+    check_trace_against_steps("", &["-static"]);
 }
 
 #[test]
 fn trace_equals_single_step_log_with_pointer_authentication() {
-    check_trace_against_steps(Cpu::Max, &["-static", "-march=armv8.3-a", "-mbranch-protection=pac-ret+leaf"]);
+    check_trace_against_steps("--cpu max", &["-static", "-march=armv8.3-a", "-mbranch-protection=pac-ret+leaf"]);
+}
+
+/// The packets of the first two habits and of the short exception are those of OpenCSD's trace `juno-uname-002`.
+#[test]
+fn each_habit_shows_in_the_packets_and_leaves_the_trace_true() {
+    let guest = Bench::take();
+    compile(&guest, "exceptions", &["-static"]);
+    let stepped = stepped_instructions(&guest, "./exceptions");
+    let sync = ["ASYNC", "TRACE_INFO"];
+    let habits: [(&str, &[&str]); 7] = [
+        ("a53-zero-opening", &[sync[0], sync[1], "Addr=0x0000000000000000", "TRACE_ON", "ADDR_CTXT"]),
+        ("a53-opening", &[sync[0], sync[1], "64 bit, IS0.; Addr=0x00000000004", "TRACE_ON", "ADDR_CTXT"]),
+        ("trace-on-in-sync", &["ATOM", sync[0], sync[1], "TRACE_ON", "CTXT :", "ADDR_L_64", "ATOM", "TIMESTAMP"]),
+        ("dense-timestamps", &["ATOM_F1", "TIMESTAMP", "ATOM_F1", "TIMESTAMP", "ATOM_F1", "TIMESTAMP"]),
+        ("short-exception", &["ATOM", "Inst Fault; Ret Addr Follows, Match Prev", "Addr=0x00000000DEAD0000"]),
+        ("leaving-address", &["EXCEPT :", "ADDR", "EL1"]),
+        ("early-exception", &[]),
+    ];
+    record(&guest, "timestamp", "./exceptions");
+    let plain = traced_packets(&guest);
+    for (habit, run) in habits {
+        // Dense timestamps make the trace long enough for periodic synchronisation.
+        guest.habits(&format!("{habit} {}", if habit == "trace-on-in-sync" { "dense-timestamps" } else { "" }));
+        record(&guest, "timestamp", "./exceptions");
+        assert_same_instructions(&traced_instructions(&guest), &stepped);
+        if !run.is_empty() {
+            let packets = traced_packets(&guest);
+            assert!(count_runs(&plain, run) == 0 && count_runs(&packets, run) > 0, "{habit}: {packets:#?}");
+        }
+    }
+}
+
+/// The recovery is that of `juno-uname-002` too.
+#[test]
+fn an_overflow_loses_trace_and_says_so() {
+    let guest = Bench::take();
+    compile(&guest, "exceptions", &["-static"]);
+    let stepped = stepped_instructions(&guest, "./exceptions");
+    guest.habits("overflow=100");
+    record(&guest, "", "./exceptions");
+    let packets = traced_packets(&guest);
+    assert_eq!(count_runs(&packets, &["OVERFLOW"]), guest.losses());
+    assert!(count_runs(&packets, &["OVERFLOW", "ASYNC", "TRACE_INFO", "TRACE_ON", "ADDR_CTXT"]) > 0);
+
+    // perf does not mark the gaps, so each instruction is a stretch here.
+    let traced = traced_instructions(&guest);
+    assert!((stepped.len() / 4..stepped.len()).contains(&traced.len()), "{} of {}", traced.len(), stepped.len());
+    assert_stretches_ran(&Vec::from_iter(traced.iter().map(|&pc| vec![pc])), &stepped);
 }
 
 #[test]
@@ -162,7 +189,7 @@ fn debugger_adds_only_exceptions_to_the_trace() {
     let mut expected = between_marks(stepped_instructions(&guest, "./debugged"));
     let read = expected.iter().position(|&pc| pc == symbols["at_read"]).unwrap();
     expected.insert(read, symbols["at_read"]);
-    record(&guest, "tmc_etr0", "./debugged under-debugger");
+    record(&guest, "", "./debugged under-debugger");
     assert_same_instructions(&between_marks(traced_instructions(&guest)), &expected);
 
     let expected = [
@@ -181,18 +208,18 @@ fn sinks_keep_the_newest_frames() {
     let guest = Bench::take();
     let frames: Vec<u8> = (0..ETF_SIZE as u128 / 8).flat_map(|n| (n | 0xfeed << 112).to_le_bytes()).collect();
     fs::write(guest.share().join("frames"), &frames).unwrap();
-    guest.set(&format!("{PARAMETERS}/step"), 0);
+    guest.habits("silent");
 
     let recording = |sink| {
-        succeed(&guest, "cat frames >/dev/fakecs");
+        succeed(&guest, "feed frames");
         record(&guest, sink, "true");
         fs::read(guest.share().join("perf.data")).unwrap()
     };
     let holds = |file: &[u8], part: &[u8]| file.windows(part.len()).any(|window| window == part);
 
-    assert!(holds(&recording("tmc_etr0"), &frames));
+    assert!(holds(&recording("@tmc_etr0"), &frames));
 
-    let wrapped = recording("tmc_etf0");
+    let wrapped = recording("@tmc_etf0");
     let (lost, kept) = frames.split_at(frames.len() - ETF_SIZE + 16);
     assert!(holds(&wrapped, &[&BARRIER.repeat(4), kept].concat()));
     assert!(!holds(&wrapped, &lost[..16]));

@@ -1,7 +1,7 @@
 //! What GDB expects of any server. Each test has CoreSight recording as it does by default, unless it says otherwise.
 
 use crate::bench::{Bench, END_OF_HISTORY};
-use crate::guest::{Cpu, GUEST_PORT};
+use crate::guest::GUEST_PORT;
 use crate::support::assert_in_order;
 use crate::support::gdb::Gdb;
 
@@ -97,7 +97,7 @@ fn ctrl_c_stops_the_process_and_a_signal_can_be_sent_from_there() {
 
 #[test]
 fn signed_return_addresses_unwind_live_and_in_a_core_file() {
-    let bench = Bench::take_with(Cpu::Max);
+    let bench = Bench::take_with("--cpu max");
     let (program, core) = (bench.share().join("features-static"), bench.share().join("core"));
     let mut gdb = bench.debug("./features-static plain");
     gdb.run("break add");

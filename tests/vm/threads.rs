@@ -2,10 +2,11 @@
 
 use crate::bench::{Bench, PARANOID, unprivileged};
 use crate::crew::{
-    ask_each, assert_exact, assert_exact_but_for_gaps, assert_loss_is_shown, assert_run_is_exact, calls_in,
-    expected_calls, listings, mark_late_starts, run_to_done,
+    ask_each, assert_exact, assert_exact_but_for_gaps, assert_loss_is_shown, assert_run_is_exact, assert_run_is_true,
+    assert_true_between_gaps, calls_and_losses, calls_in, expected_calls, listings, mark_late_starts, run_to_done,
 };
 use crate::guest::GUEST_PORT;
+use crate::stretches::{assert_stretches_ran, record, stretches};
 use crate::support::assert_in_order;
 
 const DEVICES: &str = "/sys/bus/coresight/devices";
@@ -13,29 +14,30 @@ const DEVICES: &str = "/sys/bus/coresight/devices";
 #[test]
 fn threads_run_in_parallel_on_a_shared_sink() {
     let bench = Bench::take();
-    let mut gdb = bench.debug("./crew move");
+    let mut gdb = bench.debug("--mode parallel ./crew move");
     run_to_done(&mut gdb);
     gdb.expect("info record", &["Sink: tmc_etr0.", "Mode: parallel. Threads share the sink"]);
-    assert_exact(&mut gdb);
+    let calls = calls_and_losses(&mut gdb);
+    assert_true_between_gaps(&calls);
     gdb.run("record save /tmp/crew.etmdb");
     gdb.end();
 
-    assert_exact(&mut bench.session(bench.serve("replay", "crew.etmdb")));
-    assert_run_is_exact(&bench, "--sink tmc_etf0 ./crew move", &["Sink: tmc_etf0."]);
+    assert_eq!(calls_and_losses(&mut bench.session(bench.serve("replay", "crew.etmdb"))), calls);
+    assert_run_is_true(&bench, "--mode parallel --sink tmc_etf0 ./crew move", &["Sink: tmc_etf0."]);
 }
 
 #[test]
 fn a_shared_sinks_unreported_losses_are_gaps() {
     let bench = Bench::take();
-    assert_loss_is_shown(&bench, "skip_copy");
-    assert_loss_is_shown(&bench, "stale");
-    assert_in_order(&assert_loss_is_shown(&bench, "refuse"), &["could not start a tracer"]);
+    assert_loss_is_shown(&bench, "skipped-copy=3");
+    assert_loss_is_shown(&bench, "stale-copy=3");
+    assert_in_order(&assert_loss_is_shown(&bench, "claimed-sink=3"), &["could not start a tracer"]);
 }
 
 #[test]
 fn a_ring_that_wraps_leaves_each_thread_its_newest_calls() {
     let bench = Bench::take();
-    let mut gdb = bench.debug("--buffer-size 8K ./crew move");
+    let mut gdb = bench.debug("--mode parallel --buffer-size 8K ./crew move");
     run_to_done(&mut gdb);
     let (listings, statuses) = (listings(&mut gdb), ask_each(&mut gdb, "info record"));
     for (calls, expected) in mark_late_starts(calls_in(&listings), &statuses).iter().zip(expected_calls()) {
@@ -76,7 +78,7 @@ fn threads_that_have_exited_keep_their_names_and_their_calls() {
 
 #[test]
 fn tracing_survives_an_exec_by_another_thread() {
-    let bench = Bench::take();
+    let bench = Bench::take_with("--topology per-core");
     for mode in ["parallel", "exact"] {
         let mut gdb = bench.debug(&format!("--mode {mode} ./crew exec"));
         gdb.expect("continue", &["is executing new program: /tmp/features-static", "SIGSEGV"]);
@@ -107,8 +109,7 @@ fn pins_are_undone_in_children_and_on_each_way_out() {
 
 #[test]
 fn per_core_sinks_need_no_context_ids_and_serve_two_recordings() {
-    let bench = Bench::take();
-    bench.rewire("topology=per-core");
+    let bench = Bench::take_with("--topology per-core");
     let other = bench.start("exec etmdb run --listen :0 ./journey");
     other.wait_for_output("Listening on");
     let mut gdb = bench.debug("--timestamps on ./crew move");
@@ -126,16 +127,19 @@ fn per_core_sinks_need_no_context_ids_and_serve_two_recordings() {
 
 #[test]
 fn trbe_gives_raw_trace_and_a_collision_is_a_gap() {
-    let bench = Bench::take();
-    bench.rewire("topology=trbe");
+    let bench = Bench::take_with("--topology trbe");
     assert_run_is_exact(&bench, "./crew move", &["Source: CoreSight ETE.\nSink: trbe0 for CPU 0, trbe1 for CPU 1."]);
-    assert_loss_is_shown(&bench, "collide");
+
+    // A TRBE that reaches the end of its buffer loses trace until the driver has taken its interrupt.
+    let log = bench.step_log("./long-journey");
+    let kept = stretches(&record(&bench, "--buffer-size 8K ./long-journey"), &[]);
+    assert!(kept.len() > 1 && log.ends_with(kept.last().unwrap()));
+    assert_stretches_ran(&kept, &log);
 }
 
 #[test]
 fn a_cpu_with_no_tracer_is_refused_until_the_process_is_kept_off_it() {
-    let bench = Bench::take();
-    bench.rewire("no_tracer=0");
+    let bench = Bench::take_with("--no-tracer 0");
     let mut gdb = bench.debug("--no-record ./crew stay");
     gdb.expect_error("record btrace etm", &["CPU 0 (no tracer)", "cpus=1"]);
     gdb.expect_error("record btrace etm cpus=1,5", &["CPU 5 (offline or absent)"]);
@@ -183,7 +187,7 @@ fn in_a_pid_namespace_threads_need_exact_mode() {
 
 #[test]
 fn an_unprivileged_users_threads_share_the_locked_memory() {
-    let bench = Bench::take();
+    let bench = Bench::take_with("--topology per-core");
     bench.set(PARANOID, 2);
     let server = bench.start(&unprivileged(&format!("etmdb run --listen 0.0.0.0:{GUEST_PORT} ./crew move")));
     let mut gdb = bench.session(server);

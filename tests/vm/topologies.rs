@@ -1,13 +1,11 @@
 //! Four threads that migrate, on the arrangements of sinks that `threads` does not cover.
 
 use crate::bench::Bench;
-use crate::crew::{assert_exact, assert_loss_is_shown, assert_run_is_exact, run_to_done};
-use crate::guest::Cpu;
+use crate::crew::{assert_exact, assert_loss_is_shown, assert_run_is_exact, assert_run_is_true, run_to_done};
 
 #[test]
 fn an_etb_is_shared_only_by_turns_or_by_whole_cpus() {
-    let bench = Bench::take();
-    bench.rewire("topology=etb");
+    let bench = Bench::take_with("--topology etb");
     bench.assert_refused("etmdb run --listen :0 --mode parallel ./crew move", &["an ETB's driver", "mode=exact"]);
     assert_run_is_exact(&bench, "--mode exact ./crew stay", &["Sink: etb0."]);
 
@@ -26,12 +24,11 @@ fn an_etb_is_shared_only_by_turns_or_by_whole_cpus() {
 
 #[test]
 fn per_core_etfs_and_sinks_of_two_kinds_serve_threads_in_parallel() {
-    let bench = Bench::take();
     for (topology, sinks) in [
         ("per-core-etf", "ETMv4.\nSink: tmc_etf0 for CPU 0, tmc_etf1 for CPU 1."),
-        ("mixed", "ETE and ETMv4.\nSink: trbe0 for CPU 0, tmc_etr1 for CPU 1."),
+        ("mixed", "ETE and ETMv4.\nSink: trbe0 for CPU 0, tmc_etr0 for CPU 1."),
     ] {
-        bench.rewire(&format!("topology={topology}"));
+        let bench = Bench::take_with(&format!("--topology {topology}"));
         let mut gdb = bench.debug("./crew move");
         run_to_done(&mut gdb);
         gdb.expect("info record", &[sinks, "Each CPU has its own sink"]);
@@ -39,20 +36,21 @@ fn per_core_etfs_and_sinks_of_two_kinds_serve_threads_in_parallel() {
         gdb.run_all(&["thread 1", "break red"]);
         gdb.expect("reverse-continue", &["hit Breakpoint 2, red ("]);
     }
-    assert_run_is_exact(&bench, "--scope cpu ./crew move", &["Mode: whole CPUs."]);
+    assert_run_is_exact(&Bench::take_with("--topology mixed"), "--scope cpu ./crew move", &["Mode: whole CPUs."]);
 }
 
 #[test]
 fn two_clusters_each_share_their_own_sinks() {
-    let bench = Bench::take_with(Cpu::FourCortexA57);
-    bench.rewire("topology=clusters");
+    let bench = Bench::take_with("--topology clusters");
     let status = ["Sink: tmc_etr0 for CPUs 0-1, tmc_etr1 for CPUs 2-3.", "Threads share the sink"];
-    assert_run_is_exact(&bench, "./crew move", &status);
-    assert_loss_is_shown(&bench, "skip_copy");
+    assert_run_is_true(&bench, "--mode parallel ./crew move", &status);
+    assert_loss_is_shown(&bench, "skipped-copy=3");
 
     let reasons = ["CPUs 0-1 (no path to tmc_etf1)", "cpus=2-3", "sink=default"];
     bench.assert_refused("etmdb run --listen :0 --sink tmc_etf1 ./crew stay", &reasons);
     let other = bench.start("exec etmdb run --listen :0 --cpus 0 ./journey");
     other.wait_for_output("Listening on");
-    assert_run_is_exact(&bench, "--sink tmc_etf1 --cpus 2-3 ./crew stay", &["Sink: tmc_etf1."]);
+    assert_run_is_exact(&bench, "--sink tmc_etf1 --cpus 2-3 --mode exact ./crew stay", &["Sink: tmc_etf1."]);
+    bench.succeed(&format!("kill {}", other.pid()));
+    assert_eq!(other.wait(), 0);
 }

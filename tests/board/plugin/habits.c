@@ -20,6 +20,7 @@ static const char *const NAMES[HABIT_COUNT] = {
     [LEAVING_ADDRESS] = "leaving-address",
     [EARLY_EXCEPTION] = "early-exception",
     [SILENT] = "silent",
+    [WRONG_ATOMS] = "wrong-atoms",
     [PTM] = "ptm",
     [CLAIMED_SINK] = "claimed-sink",
     [SKIPPED_COPY] = "skipped-copy",

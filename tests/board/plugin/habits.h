@@ -17,6 +17,7 @@ enum habit {
     LEAVING_ADDRESS,
     EARLY_EXCEPTION,
     SILENT,
+    WRONG_ATOMS,
     PTM,
     // Each of these is a fault, which occurs once. Its value says at which opportunity.
     CLAIMED_SINK,

@@ -124,12 +124,18 @@ static bool is_traced(const struct tracer *tracer, uint64_t address)
     return find_traced(tracer, address, address + INSTRUCTION_SIZE, &first);
 }
 
-// Decides by chance that the FIFO has no room for the next element.
+// Says by chance whether a habit shows this time. A habit with the value N shows once in N times.
+static bool strikes(struct tracer *tracer, enum habit which)
+{
+    unsigned interval = habit(which);
+
+    return interval && nrand48(tracer->random_state) % interval == 0;
+}
+
+// Decides whether the FIFO has no room for the next element.
 static void maybe_overflow(struct tracer *tracer)
 {
-    unsigned interval = habit(OVERFLOW);
-
-    if (!interval || tracer->state != TRACING || nrand48(tracer->random_state) % interval)
+    if (tracer->state != TRACING || !strikes(tracer, OVERFLOW))
         return;
     unsigned bits = nrand48(tracer->random_state) % (LONGEST_OVERFLOW_BITS + 1);
     tracer->blocks_to_lose = nrand48(tracer->random_state) % BIT(bits);
@@ -179,7 +185,7 @@ static void put_waypoint(struct tracer *tracer, union waypoint waypoint, uint64_
     uint64_t after = tracer->block + waypoint.offset + INSTRUCTION_SIZE;
     bool is_taken = waypoint.kind != CONDITIONAL_BRANCH || next != after;
 
-    put_atom(tracer, is_taken);
+    put_atom(tracer, is_taken ^ (waypoint.kind == CONDITIONAL_BRANCH && strikes(tracer, WRONG_ATOMS)));
     if (waypoint.kind == INDIRECT_BRANCH) {
         if (waypoint.links || !may_pop || !pop_return(tracer, next))
             encode_target(&tracer->encoder, next);

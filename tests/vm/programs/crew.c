@@ -1,11 +1,10 @@
-// Usage: crew move|stay|wait|exec|leave [FAULT]
+// Usage: crew move|stay|wait|exec|leave
 // Four threads each call red, green and blue in an order of their own, and then sleep while the main one calls done.
 // With "move", they change CPUs after each call, always from the same instruction. With "wait", the process then
 // forks a child, prints the child's ID, and sleeps. With "exec", the last thread runs a program that crashes instead.
-// With "leave", the threads exit before the call of done. Midway, the first thread writes 1 to the file FAULT.
+// With "leave", the threads exit before the call of done.
 
 #define _GNU_SOURCE
-#include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
@@ -16,7 +15,7 @@
 #define ROUNDS 60
 
 static pthread_barrier_t barrier;
-static int moves, executes, leaves, cpus, fault = -1;
+static int moves, executes, leaves, cpus;
 
 __attribute__((noipa)) void red(void) {}
 __attribute__((noipa)) void green(void) {}
@@ -35,8 +34,6 @@ static void *work(void *argument)
         unsigned long mask = 1 << (round + number) % cpus;
         state = state * 1103515245 + 12345;
         colours[(state >> 16) % 3]();
-        if (number == 0 && round == ROUNDS / 3 && fault >= 0 && write(fault, "1", 1) != 1)
-            _exit(1);
         syscall(moves ? SYS_sched_setaffinity : SYS_sched_yield, 0, sizeof mask, &mask);
     }
     if (executes && number == THREADS - 1)
@@ -51,12 +48,12 @@ int main(int count, char **arguments)
 {
     pthread_t threads[THREADS];
 
+    if (count != 2)
+        return 2;
     moves = !strcmp(arguments[1], "move");
     executes = !strcmp(arguments[1], "exec");
     leaves = !strcmp(arguments[1], "leave");
     cpus = access("/sys/devices/system/cpu/cpu3", F_OK) ? 2 : 4;
-    if (count > 2)
-        fault = open(arguments[2], O_WRONLY);
     pthread_barrier_init(&barrier, NULL, THREADS + 1);
     for (long number = 0; number < THREADS; number++)
         pthread_create(&threads[number], NULL, work, (void *)number);

@@ -3,7 +3,6 @@
 
 #define _GNU_SOURCE
 #include <signal.h>
-#include <stdint.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
@@ -29,17 +28,6 @@ static void skip_fault(int signal, siginfo_t *info, void *context)
     count(signal);
 }
 
-// The load maps the shared zero page, so it is the exclusive store that takes the write fault.
-static void add_pair_exclusively(uint64_t *pair)
-{
-    __asm__ volatile("1: ldxp x9, x10, [%0]\n"
-                     "add x9, x9, #1\n"
-                     "add x10, x10, #2\n"
-                     "at_exclusive_store: stxp w11, x9, x10, [%0]\n"
-                     "cbnz w11, 1b" ::"r"(pair)
-                     : "x9", "x10", "x11", "memory");
-}
-
 // Blocking the signal first makes it arrive inside the system call, however slowly the program runs.
 static void sleep_until_alarm(void)
 {
@@ -61,8 +49,7 @@ int main(void)
     signal(SIGUSR1, count);
     signal(SIGALRM, count);
 
-    char *fresh = mmap(NULL, 2 * PAGE_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    uint64_t *pair = (uint64_t *)(fresh + PAGE_SIZE);
+    char *fresh = mmap(NULL, PAGE_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
     __asm__ volatile("mov x8, %0\n svc #0\n after_system_call:" ::"i"(SYS_getpid) : "x0", "x8");
     __asm__ volatile("at_page_fault: str xzr, [%0]" ::"r"(fresh) : "memory");
@@ -71,10 +58,9 @@ int main(void)
     __asm__ volatile("at_emulated: mrs x9, midr_el1" ::: "x9");
     __asm__ volatile("at_brk: brk #0");
     ((void (*)(void))WILD_ADDRESS)();
-    add_pair_exclusively(pair);
     raise(SIGUSR1);
     raise(SIGWINCH); // Ignored by default.
     sleep_until_alarm();
 
-    return signals == 6 && pair[0] == 1 && pair[1] == 2 ? 0 : 1;
+    return signals == 6 ? 0 : 1;
 }

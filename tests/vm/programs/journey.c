@@ -1,6 +1,6 @@
 // Executes the same few hundred instructions on every run, with no C library: recursion, indirect calls, a signal
 // handler that returns through the vDSO, and a move to each CPU. It first reads a byte, so that a debugger has time to
-// attach. ROUNDS sets the length of its last loop.
+// attach. ROUNDS sets the length of a loop. With DETOURS, it then makes that many calls in an order that does not repeat.
 
 #include <sys/syscall.h>
 
@@ -52,6 +52,24 @@ __attribute__((noipa)) void repeat(void (*function)(void), int rounds)
     }
 }
 
+#ifdef DETOURS
+__attribute__((noipa)) void north(void) {}
+__attribute__((noipa)) void east(void) {}
+__attribute__((noipa)) void south(void) {}
+__attribute__((noipa)) void west(void) {}
+
+__attribute__((noipa)) void wander(void)
+{
+    static void (*const ways[])(void) = {north, east, south, west};
+    unsigned state = 1;
+
+    for (int detour = 0; detour < DETOURS; detour++) {
+        state = state * 1103515245 + 12345;
+        ways[state >> 30]();
+    }
+}
+#endif
+
 __attribute__((noipa)) void finish(void)
 {
     call(SYS_exit_group, 0, 0, 0, 0);
@@ -68,5 +86,8 @@ void _start(void)
         fibonacci(2);
     }
     repeat(nothing, ROUNDS);
+#ifdef DETOURS
+    wander();
+#endif
     finish();
 }
