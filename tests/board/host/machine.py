@@ -18,7 +18,8 @@ KERNELS = ("6.12", "6.1", "newest", "armv7")
 # The plugin and the GICv2 both stop here.
 MAX_CPUS = 8
 MEMORY = "2G"
-KERNEL_ARGUMENTS = ["console=ttyAMA0", "loglevel=5", "oops=panic", "panic=-1", "cryptomgr.notests"]
+# The guest's init starts the other CPUs. On a busy host, a kernel boots far quicker when it need not wait for them.
+KERNEL_ARGUMENTS = ["console=ttyAMA0", "loglevel=5", "oops=panic", "panic=-1", "cryptomgr.notests", "maxcpus=1"]
 
 
 def port_pair(text: str) -> tuple[int, int]:

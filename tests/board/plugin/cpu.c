@@ -8,6 +8,7 @@
 #define DFR0_TRACE_VER BIT(4)
 #define DFR0_TRACE_FILT BIT(40)
 #define DFR0_TRACE_BUFFER BIT(44)
+#define TRBIDR_NOT_PROGRAMMABLE BIT(4)
 
 static const char *const REGISTER_NAMES[CPU_REGISTER_COUNT] = {
     [PC] = "pc", [CPSR] = "cpsr", [ELR] = "ELR_EL1", [ESR] = "ESR_EL1", [CONTEXTIDR] = "CONTEXTIDR_EL1",
@@ -74,6 +75,18 @@ static void *find_register(const struct glib_array *all, const char *name)
     errx(EXIT_FAILURE, "the board needs the register %s, which QEMU does not show", name);
 }
 
+static void announce_trace_buffer(unsigned cpu)
+{
+    struct system_register dfr0 = {.op0 = 3, .crm = 5, .constant = cpu_read(cpu, DFR0) | DFR0_TRACE_BUFFER};
+    struct system_register trbidr = {.op0 = 3, .crn = 9, .crm = 11, .op2 = 7, .constant = TRBIDR_NOT_PROGRAMMABLE};
+
+    if (cpus_with_ete & BIT(cpu))
+        dfr0.constant |= DFR0_TRACE_VER | DFR0_TRACE_FILT;
+    else
+        cpu_add_register(cpu, trbidr, NULL);
+    cpu_add_register(cpu, dfr0, NULL);
+}
+
 // This runs on the CPU's own thread before its first instruction, and may come before or after the devices are made.
 static void start_cpu(UNUSED plugin_id plugin, unsigned cpu)
 {
@@ -82,11 +95,8 @@ static void start_cpu(UNUSED plugin_id plugin, unsigned cpu)
     cpus[cpu].buffer = g_byte_array_sized_new(2 * sizeof(uint64_t));
     for (int which = 0; which < CPU_REGISTER_COUNT; which++)
         cpus[cpu].handles[which] = find_register(all, REGISTER_NAMES[which]);
-    if (cpus_with_ete & BIT(cpu)) {
-        uint64_t features = cpu_read(cpu, DFR0) | DFR0_TRACE_VER | DFR0_TRACE_FILT | DFR0_TRACE_BUFFER;
-
-        cpu_add_register(cpu, (struct system_register){.op0 = 3, .crm = 5, .constant = features}, NULL);
-    }
+    if (cpus_with_ete)
+        announce_trace_buffer(cpu);
 }
 
 static int32_t branch_distance(uint32_t opcode, const struct encoding *encoding)
@@ -125,6 +135,7 @@ static void instrument(UNUSED plugin_id plugin, void *translation)
     union waypoint waypoint = classify(opcode, (block.length - 1) * INSTRUCTION_SIZE);
     if (waypoint.kind)
         qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(last, INLINE_STORE, last_waypoint, waypoint.word);
+    watch_for_spinning(translation);
 }
 
 void cpus_follow(plugin_id plugin, unsigned ete_cpus)

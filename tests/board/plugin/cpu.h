@@ -35,8 +35,12 @@ struct progress {
     union waypoint waypoint; // A block that ends with a waypoint stores it here, just before it runs it.
 };
 
-// Has QEMU report to the tracers. The CPUs in the mask will say that they have an ETE and a TRBE.
+// Has QEMU report to the tracers. The CPUs in the mask will have an ETE and a TRBE. Linux uses TRBEs only if all CPUs
+// have one, so if any has, each other CPU has one that the firmware keeps for itself.
 void cpus_follow(plugin_id, unsigned ete_cpus);
+
+// Instruments the hints in a block that Linux runs as it waits for another CPU.
+void watch_for_spinning(void *translation);
 
 // These two work only on that CPU's thread.
 uint64_t cpu_read(unsigned cpu, enum cpu_register);

@@ -9,7 +9,7 @@
 // This part is the public interface for plugins.
 
 enum { PLUGIN_VERSION = 4 };
-enum { READS_REGISTERS = 1, IF_NOT_EQUAL = 3, INLINE_STORE = 1 };
+enum { READS_NOTHING = 0, READS_REGISTERS = 1, IF_NOT_EQUAL = 3, INLINE_STORE = 1 };
 
 typedef uint64_t plugin_id;
 
@@ -36,6 +36,7 @@ void qemu_plugin_register_vcpu_tb_trans_cb(plugin_id, void (*)(plugin_id, void *
 void qemu_plugin_register_vcpu_tb_exec_cond_cb(void *block, void (*)(unsigned cpu, void *data), int flags,
                                                int condition, struct slot, uint64_t operand, void *data);
 void qemu_plugin_register_vcpu_insn_exec_inline_per_vcpu(void *instruction, int operation, struct slot, uint64_t);
+void qemu_plugin_register_vcpu_insn_exec_cb(void *instruction, void (*)(unsigned cpu, void *data), int flags, void *data);
 size_t qemu_plugin_tb_n_insns(void *block);
 uint64_t qemu_plugin_tb_vaddr(void *block);
 void *qemu_plugin_tb_get_insn(void *block, size_t index);
