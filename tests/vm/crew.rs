@@ -22,8 +22,14 @@ pub fn expected_calls() -> [String; 4] {
 
 /// Each thread's answer to a command.
 pub fn ask_each(gdb: &mut Gdb, command: &str) -> [String; 4] {
-    [0, 1, 2, 3]
-        .map(|hand| gdb.expect(&format!("thread apply {} {command}", hand + 2), &[&format!("\"hand{hand}\"):\n")]))
+    // GDB numbers the threads in the order in which it hears of them.
+    let threads = gdb.run("info threads");
+    [0, 1, 2, 3].map(|hand| {
+        let name = format!("\"hand{hand}\"");
+        let line = threads.lines().find(|line| line.contains(&name)).unwrap_or_else(|| panic!("{name} is absent"));
+        let number = line[1..].split_whitespace().next().unwrap();
+        gdb.expect(&format!("thread apply {number} {command}"), &[&format!("{name}):\n")])
+    })
 }
 
 /// Each thread's whole `record function-call-history`.

@@ -8,7 +8,6 @@
 #define DFR0_TRACE_VER BIT(4)
 #define DFR0_TRACE_FILT BIT(40)
 #define DFR0_TRACE_BUFFER BIT(44)
-#define TRBIDR_NOT_PROGRAMMABLE BIT(4)
 
 static const char *const REGISTER_NAMES[CPU_REGISTER_COUNT] = {
     [PC] = "pc", [CPSR] = "cpsr", [ELR] = "ELR_EL1", [ESR] = "ESR_EL1", [CONTEXTIDR] = "CONTEXTIDR_EL1",
@@ -36,6 +35,7 @@ static const struct encoding {
 static struct cpu {
     _Alignas(CACHE_LINE) struct glib_array *buffer;
     void *handles[CPU_REGISTER_COUNT];
+    uint64_t dfr0;
 } cpus[MAX_CPUS];
 
 static void *scoreboard;
@@ -60,7 +60,7 @@ void cpu_add_register(unsigned cpu, struct system_register description, void *op
 {
     description.name = "board";
     description.state = A64_ONLY;
-    description.flags = REPLACES | (description.read ? DOES_IO | HAS_NO_STATE : IS_CONSTANT);
+    description.flags = REPLACES | DOES_IO | HAS_NO_STATE;
     description.rights = description.write ? EL1_READ_WRITE : EL1_READ;
     define_one_arm_cp_reg_with_opaque(qemu_get_cpu(cpu), &description, opaque);
 }
@@ -75,16 +75,10 @@ static void *find_register(const struct glib_array *all, const char *name)
     errx(EXIT_FAILURE, "the board needs the register %s, which QEMU does not show", name);
 }
 
-static void announce_trace_buffer(unsigned cpu)
+// The CPUs share translated code, so a register in which they differ cannot be a constant, and all must have it.
+static uint64_t read_dfr0(UNUSED void *qemu_cpu, const struct system_register *dfr0)
 {
-    struct system_register dfr0 = {.op0 = 3, .crm = 5, .constant = cpu_read(cpu, DFR0) | DFR0_TRACE_BUFFER};
-    struct system_register trbidr = {.op0 = 3, .crn = 9, .crm = 11, .op2 = 7, .constant = TRBIDR_NOT_PROGRAMMABLE};
-
-    if (cpus_with_ete & BIT(cpu))
-        dfr0.constant |= DFR0_TRACE_VER | DFR0_TRACE_FILT;
-    else
-        cpu_add_register(cpu, trbidr, NULL);
-    cpu_add_register(cpu, dfr0, NULL);
+    return ((const struct cpu *)dfr0->opaque)->dfr0;
 }
 
 // This runs on the CPU's own thread before its first instruction, and may come before or after the devices are made.
@@ -95,8 +89,11 @@ static void start_cpu(UNUSED plugin_id plugin, unsigned cpu)
     cpus[cpu].buffer = g_byte_array_sized_new(2 * sizeof(uint64_t));
     for (int which = 0; which < CPU_REGISTER_COUNT; which++)
         cpus[cpu].handles[which] = find_register(all, REGISTER_NAMES[which]);
+    cpus[cpu].dfr0 = cpu_read(cpu, DFR0);
+    if (cpus_with_ete & BIT(cpu))
+        cpus[cpu].dfr0 |= DFR0_TRACE_VER | DFR0_TRACE_FILT | DFR0_TRACE_BUFFER;
     if (cpus_with_ete)
-        announce_trace_buffer(cpu);
+        cpu_add_register(cpu, (struct system_register){.op0 = 3, .crm = 5, .read = read_dfr0}, &cpus[cpu]);
 }
 
 static int32_t branch_distance(uint32_t opcode, const struct encoding *encoding)

@@ -35,8 +35,7 @@ struct progress {
     union waypoint waypoint; // A block that ends with a waypoint stores it here, just before it runs it.
 };
 
-// Has QEMU report to the tracers. The CPUs in the mask will have an ETE and a TRBE. Linux uses TRBEs only if all CPUs
-// have one, so if any has, each other CPU has one that the firmware keeps for itself.
+// Has QEMU report to the tracers. The CPUs in the mask will say that they have an ETE and a TRBE.
 void cpus_follow(plugin_id, unsigned ete_cpus);
 
 // Instruments the hints in a block that Linux runs as it waits for another CPU.

@@ -82,7 +82,7 @@ struct system_register {
 };
 
 enum { A64_ONLY = 1 };
-enum { IS_CONSTANT = 1 << 4, REPLACES = 1 << 7, DOES_IO = 1 << 9, HAS_NO_STATE = 1 << 10 };
+enum { REPLACES = 1 << 7, DOES_IO = 1 << 9, HAS_NO_STATE = 1 << 10 };
 enum { EL1_READ = 0xa8, EL1_READ_WRITE = 0xfc };
 enum { VIRTUAL_CLOCK = 1 };
 
