@@ -23,7 +23,8 @@ pub const END_OF_HISTORY: &str = "No more reverse-execution history";
 /// The name, source and compiler flags of each program that an arm64 guest has in `/tmp` and `/share`.
 const PROGRAMS: &[(&str, &str, &str)] = &[
     ("journey", "journey.c", "-O1 -static -nostdlib -DROUNDS=1"),
-    ("long-journey", "journey.c", "-O1 -static -nostdlib -DROUNDS=1 -DDETOURS=2500"),
+    ("long-journey", "journey.c", "-O1 -static -nostdlib -DROUNDS=1 -DDETOURS=3400"),
+    ("mid-journey", "journey.c", "-O1 -static -nostdlib -DROUNDS=1 -DDETOURS=1600"),
     ("features", "features.c", "-pie -fPIE -mno-outline-atomics"),
     ("features-static", "features.c", "-static -mbranch-protection=pac-ret+leaf"),
     ("crew", "crew.c", "-O1 -static"),

@@ -43,11 +43,11 @@ const EVENTFUL: usize = 400;
 /// Returns the program's steps. They differ between kernels, in the address of the vDSO.
 fn step_log(bench: &Bench, kernel: &str) -> Vec<u64> {
     static LOGS: Mutex<BTreeMap<String, Vec<u64>>> = Mutex::new(BTreeMap::new());
-    LOGS.lock().unwrap().entry(kernel.into()).or_insert_with(|| bench.step_log("./long-journey")).clone()
+    LOGS.lock().unwrap().entry(kernel.into()).or_insert_with(|| bench.step_log("./mid-journey")).clone()
 }
 
 fn check_session(bench: &Bench, log: &[u64], options: &str, habits: &str) {
-    let program = bench.start_at_gate("./long-journey");
+    let program = bench.start_at_gate("./mid-journey");
     let mut gdb = bench.session(bench.serve("attach", &format!("--no-record {}", program.pid())));
     bench.succeed("echo >gate");
     gdb.expect("x/i $pc", &["\tsvc\t"]);

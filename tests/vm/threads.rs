@@ -132,8 +132,8 @@ fn trbe_gives_raw_trace_and_a_collision_is_a_gap() {
 
     // A TRBE that reaches the end of its buffer loses trace until the driver has taken its interrupt.
     let log = bench.step_log("./long-journey");
-    let kept = stretches(&record(&bench, "--buffer-size 8K ./long-journey"), &[]);
-    assert!(kept.len() > 1 && log.ends_with(kept.last().unwrap()));
+    let kept = stretches(&record(&bench, "--buffer-size 16K ./long-journey"), &[]);
+    assert!(kept.len() > 1 && log.ends_with(kept.last().unwrap()), "{} stretches", kept.len());
     assert_stretches_ran(&kept, &log);
 }
 

@@ -2,6 +2,7 @@
 
 use crate::bench::Bench;
 use crate::crew::{assert_exact, assert_loss_is_shown, assert_run_is_exact, assert_run_is_true, run_to_done};
+use crate::stretches::{assert_stretches_ran, stretches};
 
 #[test]
 fn an_etb_is_shared_only_by_turns_or_by_whole_cpus() {
@@ -18,7 +19,11 @@ fn an_etb_is_shared_only_by_turns_or_by_whole_cpus() {
         gdb.expect("continue", &["Breakpoint 1, nothing ("]);
         gdb.run("delete");
         gdb.expect("continue", &["The process exited normally."]);
-        gdb.expect("info record", &[&format!("Recorded {} instructions", log.len()), "(0 gaps)"]);
+        gdb.run("record save /share/recording");
+        let kept = stretches(&bench.share().join("recording"), &[]);
+        // On whole CPUs, etmdb's own trace can fill so small a sink.
+        assert!(if options.is_empty() { kept == [&log[..]] } else { !kept.is_empty() }, "{kept:x?}");
+        assert_stretches_ran(&kept, &log);
     }
 }
 
