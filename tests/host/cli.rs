@@ -152,3 +152,28 @@ fn doctor_on_another_architecture_names_the_emulator() {
     let report: serde_json::Value = serde_json::from_str(&run(etmdb().args(["doctor", "--json"])).stdout).unwrap();
     assert_eq!((&report["works"], &report["cpus"]), (&false.into(), &serde_json::json!([])));
 }
+
+#[test]
+fn doctor_saves_its_findings_over_nothing_but_its_own_kind() {
+    let directory = tempfile::TempDir::new().unwrap();
+    let (report, other) = (directory.path().join("a report"), directory.path().join("other"));
+    for _ in 0..2 {
+        let output = run(etmdb().args(["doctor", "--save"]).arg(&report));
+        assert!(output.stderr.contains("Saved the findings"), "{}", output.stderr);
+    }
+    let refusal = run(etmdb().arg("info").arg(&report)).stderr;
+    assert!(refusal.contains("Unpack it with `tar -xf`"), "{refusal}");
+    let refusal = run(etmdb().args(["record", "-o"]).arg(&report).arg("true")).stderr;
+    assert!(refusal.contains("would replace a file that is not a recording"), "{refusal}");
+
+    let packed = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/settings-v1.etmdb.xz");
+    let mut recording = Vec::new();
+    std::io::copy(&mut lzma_rust2::XzReader::new(std::fs::File::open(packed).unwrap(), false), &mut recording).unwrap();
+    for content in [b"notes".to_vec(), recording] {
+        std::fs::write(&other, &content).unwrap();
+        let output = run(etmdb().args(["doctor", "--save"]).arg(&other));
+        assert_eq!((output.status.code(), output.stdout.as_str()), (Some(1), ""));
+        assert!(output.stderr.contains("not a report of etmdb doctor"), "{}", output.stderr);
+        assert!(std::fs::read(&other).unwrap() == content);
+    }
+}

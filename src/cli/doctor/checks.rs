@@ -14,10 +14,10 @@ const WRAP_BUFFER_SIZE: u64 = 64 << 10;
 /// The rounds of the wrap check. Each leaves two bytes or more, which overruns the 1 MiB that an ETR has by default.
 const WRAP_ROUNDS: u32 = 600_000;
 
-/// A check that runs in a process of its own.
+/// A check. Each kind runs in a process of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Check {
-    /// A short path on this CPU. These checks share one process.
+    /// A short path on this CPU.
     Path(u32),
     Threads,
     Breakpoint,

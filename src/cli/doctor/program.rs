@@ -10,6 +10,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::signal::{SIGUSR1, SigSet};
 
 use crate::capture::{Class, executable};
 use crate::image::Address;
@@ -133,6 +134,8 @@ pub fn file(class: Class, entry: Line) -> Vec<u8> {
 /// Starts the program on this machine, and stops it at `entry`.
 pub fn launch(entry: Line) -> anyhow::Result<Box<dyn Process>> {
     let bytes = file(if cfg!(target_arch = "arm") { Class::Arm } else { Class::AArch64 }, entry);
+    // The program inherits our mask, and could not otherwise take its signal.
+    SigSet::from(SIGUSR1).thread_unblock()?;
     let run = |path: &Path| Board::launch(path.as_os_str(), &[], false);
     let from_memory = || {
         let mut file = File::from(memfd_create(NAME, MFdFlags::MFD_CLOEXEC)?);

@@ -2,6 +2,7 @@
 
 mod aarch32;
 mod cores;
+mod foreign;
 mod formats;
 mod images;
 mod kernel;
