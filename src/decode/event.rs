@@ -191,5 +191,8 @@ pub trait Observer {
     #[inline]
     fn arrive(&mut self, _exit: Exit, _from: Place, _target: Place) {}
 
+    /// The timestamp just reported is the first after an exception, so it says when that was taken.
+    fn exception_time(&mut self, _time: u64) {}
+
     fn event(&mut self, event: Event);
 }

@@ -140,6 +140,12 @@ impl<'a> Splitter<'a> {
         match sign {
             Sign::Time(time) => self.timestamp(time),
             Sign::Exception => self.lane().is_suspended = true,
+            Sign::ExceptionTime(time) => {
+                let lane = self.lane();
+                if let Some(stint) = lane.stints.last_mut().filter(|_| lane.is_open) {
+                    stint.when.reached = stint.when.reached.max(time);
+                }
+            }
             Sign::Entry { is_traced_handler } => self.enter(is_traced_handler),
             Sign::Thread(thread) => {
                 let lane = self.lane();

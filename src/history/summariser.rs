@@ -217,6 +217,10 @@ impl Observer for Summariser {
         arrive(&mut self.steps, self.count, (exit, from, target));
     }
 
+    fn exception_time(&mut self, time: u64) {
+        self.note(Sign::ExceptionTime(time));
+    }
+
     fn event(&mut self, event: Event) {
         match event {
             Event::Context(context, space) => {

@@ -83,6 +83,8 @@ impl Piece {
 pub(super) enum Sign {
     Time(u64),
     Exception,
+    /// The last exception was taken at this time.
+    ExceptionTime(u64),
     /// Something is executing.
     Entry {
         is_traced_handler: bool,

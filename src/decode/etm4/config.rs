@@ -92,7 +92,7 @@ impl Config {
     }
 
     /// TRCIDR8.MAXSPEC: how many P0 elements can be uncommitted.
-    pub(super) fn max_speculation(&self) -> u32 {
+    pub fn max_speculation(&self) -> u32 {
         self.trcidr8
     }
 }

@@ -17,6 +17,8 @@ struct State {
     config: Config,
     phase: Phase,
     speculation: Speculation,
+    /// Whether only the packets of a synchronisation point have come since Trace Info.
+    is_at_sync: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +41,8 @@ enum Phase {
 
 impl FrontEnd {
     pub fn new(config: Config) -> Self {
-        let state = State { config, phase: Phase::AwaitingInfo, speculation: Speculation::default() };
+        let state =
+            State { config, phase: Phase::AwaitingInfo, speculation: Speculation::default(), is_at_sync: false };
         Self { reader: PacketReader::new(Parser::new(config)), state }
     }
 
@@ -66,7 +69,9 @@ impl<O: Observer> PacketHandler<Parser> for Handler<'_, '_, O> {
     #[inline(always)]
     fn packet(&mut self, _offset: u64, packet: Packet) {
         match packet {
-            Packet::Atoms(atoms) if self.state.phase == Phase::Direct => self.follower.atoms(atoms),
+            Packet::Atoms(atoms) if self.state.phase == Phase::Direct && !self.state.is_at_sync => {
+                self.follower.atoms(atoms)
+            }
             _ if self.resolve(packet).is_err() || self.state.speculation.is_full() => self.lose(Gap::BadSequence),
             _ => {}
         }
@@ -74,7 +79,7 @@ impl<O: Observer> PacketHandler<Parser> for Handler<'_, '_, O> {
 
     #[inline]
     fn burst<'a>(&mut self, parser: &mut Parser, mut bytes: &'a [u8]) -> &'a [u8] {
-        if self.state.phase == Phase::Direct {
+        if self.state.phase == Phase::Direct && !self.state.is_at_sync {
             self.follower.batches(|hops| parser.hops(&mut bytes, hops));
         }
         bytes
@@ -86,6 +91,12 @@ impl<O: Observer> Handler<'_, '_, O> {
     fn resolve(&mut self, packet: Packet) -> Result<(), BadSequence> {
         let phase = self.state.phase;
         let awaits_address = matches!(phase, Phase::Exception { .. } | Phase::Q { .. });
+        let was_at_sync = self.state.is_at_sync;
+        self.state.is_at_sync = match packet {
+            Packet::TraceInfo { .. } => true,
+            Packet::Address(_) | Packet::Timestamp { .. } | Packet::TimestampMarker | Packet::Ignore => was_at_sync,
+            _ => false,
+        };
         match packet {
             Packet::Alignment(Alignment::Bad { header }) => self.lose(Gap::BadPacket { header }),
             Packet::Alignment(Alignment::Unsynchronised) => self.lose(Gap::Unsynchronised),
@@ -127,6 +138,7 @@ impl<O: Observer> Handler<'_, '_, O> {
             Packet::Q { count, next: None } => self.state.phase = Phase::Q { count },
             Packet::Q { count, next: Some(next) } => self.push(Element::Q { count, next }),
             Packet::SourceAddress(location) => self.push(Element::SourceAddress(location)),
+            Packet::TraceOn if was_at_sync => self.push(Element::TraceOnAtSync),
             Packet::TraceOn | Packet::PeReset => self.push(Element::TraceOn),
             Packet::TraceInfo { .. } => self.push(Element::TraceInfo),
             Packet::Timestamp { time, .. } => self.push(Element::Timestamp(time)),
@@ -206,6 +218,7 @@ impl<O: Observer> Handler<'_, '_, O> {
             Element::Address(location) => follower.address(location),
             Element::Context(context) => follower.context(context),
             Element::TraceOn => follower.trace_on(),
+            Element::TraceOnAtSync => follower.trace_on_at_sync(),
             Element::TraceInfo => follower.synchronise(),
             Element::Timestamp(time) => follower.timestamp(time),
             Element::TransactionStart { .. } => follower.start_transaction(),

@@ -2,12 +2,19 @@
 
 mod address;
 mod config;
+mod excerpt;
 mod front_end;
 mod packet;
 mod parser;
 mod speculation;
+mod starts;
 
 pub use config::Config;
+pub use excerpt::{Excerpt, time_mark};
 pub(super) use front_end::FrontEnd;
 use packet::Packet;
 pub(super) use parser::Parser;
+pub use starts::count_starts;
+
+/// The Alignment Synchronisation packet.
+pub const ASYNC: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x80];

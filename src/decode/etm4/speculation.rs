@@ -32,6 +32,8 @@ pub(super) enum Element {
     Address(Location),
     Context(Context),
     TraceOn,
+    /// A Trace On with nothing executed since Trace Info.
+    TraceOnAtSync,
     TraceInfo,
     Timestamp(u64),
 }
@@ -42,7 +44,8 @@ impl Element {
         match *self {
             Self::TransactionStart { is_p0 } => is_p0,
             Self::TransactionCommit | Self::TransactionFailure => false,
-            Self::Address(_) | Self::Context(_) | Self::TraceOn | Self::TraceInfo | Self::Timestamp(_) => false,
+            Self::Address(_) | Self::Context(_) | Self::TraceInfo | Self::Timestamp(_) => false,
+            Self::TraceOn | Self::TraceOnAtSync => false,
             _ => true,
         }
     }

@@ -3,12 +3,15 @@
 use super::{Follower, Location, Pc, TAIL_CHAIN};
 use crate::decode::blocks::Reading;
 use crate::decode::return_stack::ReturnStack;
-use crate::decode::{Context, Event, ExceptionKind, Gap, Observer};
+use crate::decode::{Context, Event, ExceptionKind, Exit, Gap, Observer};
 
 impl<O: Observer> Follower<'_, O> {
     /// The target of a branch, or the place where tracing starts, or a repeat of where we are.
     pub fn address(&mut self, location: Location) {
         self.leave_table();
+        if std::mem::take(&mut self.flow.may_have_paused) && !self.leads_to(location) {
+            self.trace_on();
+        }
         match self.flow.pc {
             Pc::Target { exit, from } => self.arrive(exit, from, location),
             Pc::At(address) if address == location.address => {
@@ -19,9 +22,24 @@ impl<O: Observer> Follower<'_, O> {
         }
     }
 
+    /// Returns whether the next instruction is known to be at `location`, by the code or by the return stack.
+    fn leads_to(&mut self, location: Location) -> bool {
+        match (self.flow.pc, &mut self.flow.return_stack) {
+            (Pc::At(address), _) => address == location.address && self.flow.offered.is_none(),
+            (Pc::Target { exit, .. }, Some(stack)) => {
+                let is_there = |address, thumb| (Location { address, thumb } == location).then_some(());
+                stack.pop_target_if(exit == Exit::Call, is_there).is_some()
+            }
+            _ => false,
+        }
+    }
+
     pub fn context(&mut self, context: Context) {
         self.leave_table();
         let old = self.flow.context.as_ref().map(|(old, _)| *old);
+        if self.flow.may_have_paused && old != Some(context) {
+            self.trace_on();
+        }
         if let Pc::Target { .. } = self.flow.pc {
             self.flow.next_context = Some(context);
         } else if old != Some(context) {
@@ -54,6 +72,7 @@ impl<O: Observer> Follower<'_, O> {
         self.flow.thumb = return_address.thumb;
         self.suspend(kind, return_address.address);
         self.flow.in_exception = Some(return_address.address);
+        self.flow.exception_is_undated = true;
         // The thread will go on outside the filter, and its next visit must not pass for a signal handler.
         let filter = self.flow.context.as_ref().and_then(|(_, space)| space.filter());
         if filter.is_some_and(|ranges| !ranges.iter().any(|range| range.contains(&return_address.address))) {
@@ -100,6 +119,16 @@ impl<O: Observer> Follower<'_, O> {
         self.flow.in_exception = None;
     }
 
+    /// Follows a Trace On that comes straight after Trace Info. Some tracers write one at every periodic point.
+    pub fn trace_on_at_sync(&mut self) {
+        self.leave_table();
+        if matches!(self.flow.pc, Pc::At(_) | Pc::Target { .. }) {
+            self.flow.may_have_paused = true;
+        } else {
+            self.trace_on();
+        }
+    }
+
     /// Tracing stops here. What ran after the last atom is unknown, unless an exception has accounted for it.
     pub fn trace_off(&mut self) {
         self.leave_table();
@@ -115,6 +144,7 @@ impl<O: Observer> Follower<'_, O> {
     /// A periodic synchronisation point.
     pub fn synchronise(&mut self) {
         self.leave_table();
+        self.flow.exception_is_undated = false;
         // The branch under way may yet need the return stack.
         if !matches!(self.flow.pc, Pc::Target { .. }) {
             self.flow.return_stack.iter_mut().for_each(ReturnStack::synchronise);
@@ -123,6 +153,9 @@ impl<O: Observer> Follower<'_, O> {
 
     pub fn timestamp(&mut self, time: u64) {
         self.observer.event(Event::Timestamp(time));
+        if std::mem::take(&mut self.flow.exception_is_undated) && self.flow.in_exception.is_some() {
+            self.observer.exception_time(time);
+        }
     }
 
     pub fn gap(&mut self, gap: Gap) {
@@ -132,6 +165,7 @@ impl<O: Observer> Follower<'_, O> {
         self.flow.pc = Pc::Unknown;
         self.flow.offered = None;
         self.flow.in_exception = None;
+        self.flow.may_have_paused = false;
         self.flow.return_stack.iter_mut().for_each(ReturnStack::clear);
         if let Some(context) = self.flow.next_context.take() {
             self.context(context);

@@ -9,6 +9,9 @@ impl<O: Observer> Follower<'_, O> {
     /// Works out where we are, now that something is known to have executed there.
     pub(super) fn settle(&mut self) {
         self.leave_table();
+        if self.flow.may_have_paused {
+            self.trace_on();
+        }
         if let Pc::Target { exit, from } = self.flow.pc {
             match self.flow.return_stack.as_mut().map(|stack| stack.pop_target(exit == Exit::Call)) {
                 Some(Some((address, thumb))) => self.arrive(exit, from, Location { address, thumb }),

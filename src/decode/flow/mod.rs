@@ -62,6 +62,10 @@ pub(super) struct Flow {
     offered: Option<Location>,
     /// The return address of an exception since which tracing has stayed on.
     in_exception: Option<Address>,
+    /// Whether no timestamp and no synchronisation point has followed that exception.
+    exception_is_undated: bool,
+    /// Whether a Trace On has come as part of a synchronisation point. The next address shows if tracing was ever off.
+    may_have_paused: bool,
     context: Option<(Context, Arc<AddressSpace>)>,
     /// A context that takes effect at the target of the branch under way.
     next_context: Option<Context>,
@@ -83,6 +87,8 @@ impl Flow {
             thumb: false,
             offered: None,
             in_exception: None,
+            exception_is_undated: false,
+            may_have_paused: false,
             context: None,
             next_context: None,
             executed: 0,
@@ -102,10 +108,11 @@ impl PartialEq for Flow {
             #[rustfmt::skip]
             let Self {
                 source, options, return_stack: _, pc, thumb, offered, in_exception, ref context, next_context, executed,
-                confirmed, transaction,
+                confirmed, transaction, exception_is_undated, may_have_paused,
             } = *flow;
             let context = context.as_ref().map(|(context, space)| (*context, space.version()));
-            (source, options, pc, thumb, offered, in_exception, context, next_context, executed, confirmed, transaction)
+            let pending = (offered, in_exception, exception_is_undated, may_have_paused, next_context);
+            (source, options, pc, thumb, pending, context, executed, confirmed, transaction)
         };
         state(self) == state(other) && self.return_stack == other.return_stack
     }
