@@ -120,7 +120,7 @@ impl Recorder<'_> {
     }
 
     fn collect_trace(&mut self) {
-        let entries = take_entries(&mut *self.process, self.setup.as_ref());
+        let entries = take_entries(&mut *self.process, self.setup.as_mut());
         let (count, buffer_size) = (entries.len(), self.setup.as_ref().map_or(0, |setup| setup.buffer_size));
         entries.into_iter().for_each(|entry| self.journal.push(entry));
         let limit = history::limit(self.options.tracing.history_size, buffer_size);

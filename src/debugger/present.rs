@@ -163,7 +163,7 @@ impl Debugger {
     fn collect_trace(&mut self) {
         let Subject::Live(live) = &mut self.subject else { return };
         (self.frames, self.is_untrimmed) = (None, true);
-        let entries = take_entries(&mut *live.process, live.recording.as_ref());
+        let entries = take_entries(&mut *live.process, live.recording.as_mut());
         live.names.extend(live.process.departed_threads().iter().map(|thread| (thread.id, thread.name.clone())));
         // A history that starts again numbers its frames afresh.
         if entries.iter().any(Entry::restarts) {

@@ -14,10 +14,13 @@ use crate::live::{Process, TraceSetup};
 use crate::progress::Progress;
 use crate::report::Plain;
 
-/// The trace since the last stop, and where each traced thread is now.
-pub fn take_entries(process: &mut dyn Process, setup: Option<&TraceSetup>) -> Vec<Entry> {
+/// Returns the trace since the last stop, and where each traced thread is now. It also brings `setup` up to date.
+pub fn take_entries(process: &mut dyn Process, setup: Option<&mut TraceSetup>) -> Vec<Entry> {
     let mut entries = process.take_trace();
     let Some(setup) = setup else { return entries };
+    if let Some(current) = process.trace_setup() {
+        *setup = current;
+    }
     let (code, pc) = (process.code(), process.architecture().pc());
     for thread in process.threads().into_iter().map(|thread| thread.id).filter(|&id| setup.traces(id)) {
         let pc = process.registers(thread).ok().and_then(|registers| registers.get_u64(pc));

@@ -97,11 +97,9 @@ impl Debugger {
             if !live.traces(thread) {
                 return Some("This thread is not being recorded.".into());
             } else if causes.contains(&Gap::Lost(Loss::Wrapped)) {
+                let advice = Plain(&setup.wrap_advice);
                 return Some(format!(
-                    "History starts at instruction {first} because the trace buffer wrapped. To keep more, raise \
-                     buffer-size (now {}kB) or use a larger sink than {}: record btrace etm sink=NAME buffer-size=N.",
-                    setup.buffer_size / 1024,
-                    setup.sink
+                    "History starts at instruction {first} because the trace buffer wrapped. {advice}"
                 ));
             }
         }

@@ -66,6 +66,8 @@ pub struct TraceSetup {
     pub source: String,
     pub sink: String,
     pub buffer_size: u64,
+    /// How to keep more history than a wrap has left, as a sentence.
+    pub wrap_advice: String,
     /// How threads are traced and what that costs, in words for `info record`.
     pub mode: Option<String>,
     /// What the other options do to the trace, in lines for `info record`.
@@ -182,6 +184,11 @@ pub trait Process {
 
     /// Starts tracing, or moves it to other options. After a failure, a trace under way goes on.
     fn start_trace(&mut self, options: &TraceOptions) -> Result<TraceSetup>;
+
+    /// Returns the setup of the trace under way, if that can have changed since it started.
+    fn trace_setup(&self) -> Option<TraceSetup> {
+        None
+    }
 
     fn stop_trace(&mut self);
 

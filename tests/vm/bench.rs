@@ -28,6 +28,8 @@ const PROGRAMS: &[(&str, &str, &str)] = &[
     ("features", "features.c", "-pie -fPIE -mno-outline-atomics"),
     ("features-static", "features.c", "-static -mbranch-protection=pac-ret+leaf"),
     ("crew", "crew.c", "-O1 -static"),
+    ("churn", "churn.c", "-O1 -static -fno-toplevel-reorder -Wl,--section-start=path=0x10000000"),
+    ("neighbour", "churn.c", "-O1 -static -Wl,--section-start=path=0x20000000"),
     ("family", "family.c", "-static"),
     ("successor", "successor.c", "-static"),
     ("successor-pie", "successor.c", "-pie -fPIE"),

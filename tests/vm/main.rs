@@ -18,6 +18,8 @@ mod recording;
 mod refusals;
 mod rig;
 mod server;
+mod sharing;
+mod sinks;
 mod stretches;
 #[path = "../support/mod.rs"]
 mod support;

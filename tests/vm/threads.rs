@@ -78,9 +78,9 @@ fn threads_that_have_exited_keep_their_names_and_their_calls() {
 
 #[test]
 fn tracing_survives_an_exec_by_another_thread() {
-    let bench = Bench::take_with("--topology per-core");
-    for mode in ["parallel", "exact"] {
-        let mut gdb = bench.debug(&format!("--mode {mode} ./crew exec"));
+    for (board, options) in [("", ""), ("", "--mode exact"), ("--topology per-core", "--mode parallel")] {
+        let bench = Bench::take_with(board);
+        let mut gdb = bench.debug(&format!("{options} ./crew exec"));
         gdb.expect("continue", &["is executing new program: /tmp/features-static", "SIGSEGV"]);
         gdb.run("reverse-stepi");
         gdb.expect("x/i $pc", &["\tblr\t"]);
@@ -164,7 +164,7 @@ fn a_sink_that_is_in_use_is_refused_with_the_reason() {
 }
 
 #[test]
-fn in_a_pid_namespace_threads_need_exact_mode() {
+fn in_a_pid_namespace_threads_take_turns() {
     let bench = Bench::take();
     let contained = |options: &str| {
         let listen = format!("--listen 0.0.0.0:{GUEST_PORT}");
@@ -173,15 +173,7 @@ fn in_a_pid_namespace_threads_need_exact_mode() {
     bench.assert_refused(&contained("--mode parallel"), &["PID namespace", "mode=exact"]);
 
     let mut gdb = bench.session(bench.start(&contained("")));
-    assert_in_order(&run_to_done(&mut gdb), &["A new thread is not recorded"]);
-    gdb.expect("info record", &["(0 gaps)", "Mode: one thread."]);
-    gdb.run("thread 2");
-    gdb.expect("info record", &["not being recorded"]);
-    gdb.expect_error("record btrace etm", &["mode=exact"]);
-    gdb.end();
-
-    let mut gdb = bench.session(bench.start(&contained("--mode exact")));
-    run_to_done(&mut gdb);
+    assert_in_order(&run_to_done(&mut gdb), &["The threads take turns", "PID namespace"]);
     assert_exact(&mut gdb);
 }
 

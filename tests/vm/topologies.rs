@@ -8,7 +8,7 @@ use crate::stretches::{assert_stretches_ran, stretches};
 fn an_etb_is_shared_only_by_turns_or_by_whole_cpus() {
     let bench = Bench::take_with("--topology etb");
     bench.assert_refused("etmdb run --listen :0 --mode parallel ./crew move", &["an ETB's driver", "mode=exact"]);
-    assert_run_is_exact(&bench, "--mode exact ./crew stay", &["Sink: etb0."]);
+    assert_run_is_exact(&bench, "./crew stay", &["Sink: etb0.", "Mode: exact."]);
 
     // One thread is never on two CPUs at once. Whole CPUs always leave the sink in the same order.
     let log = bench.step_log("./journey");
@@ -48,6 +48,7 @@ fn per_core_etfs_and_sinks_of_two_kinds_serve_threads_in_parallel() {
 fn two_clusters_each_share_their_own_sinks() {
     let bench = Bench::take_with("--topology clusters");
     let status = ["Sink: tmc_etr0 for CPUs 0-1, tmc_etr1 for CPUs 2-3.", "Threads share the sink"];
+    assert_run_is_exact(&bench, "./crew move", &status);
     assert_run_is_true(&bench, "--mode parallel ./crew move", &status);
     assert_loss_is_shown(&bench, "skipped-copy=3");
 
@@ -55,7 +56,7 @@ fn two_clusters_each_share_their_own_sinks() {
     bench.assert_refused("etmdb run --listen :0 --sink tmc_etf1 ./crew stay", &reasons);
     let other = bench.start("exec etmdb run --listen :0 --cpus 0 ./journey");
     other.wait_for_output("Listening on");
-    assert_run_is_exact(&bench, "--sink tmc_etf1 --cpus 2-3 --mode exact ./crew stay", &["Sink: tmc_etf1."]);
+    assert_run_is_exact(&bench, "--sink tmc_etf1 --cpus 2-3 ./crew stay", &["Sink: tmc_etf1."]);
     bench.succeed(&format!("kill {}", other.pid()));
     assert_eq!(other.wait(), 0);
 }

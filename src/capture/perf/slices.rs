@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use gdbstub_target::ThreadId;
 
+use crate::decode::etm4::ASYNC;
 use crate::decode::{self, Blocks, Chunk, Event, Framing, Observer, Run, Segment, TraceId, Visitor};
 
-const ASYNC: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x80];
 /// A Context packet that changes nothing.
 const FILLER: u8 = 0x80;
 
-/// Oldest first, each with its thread. Those in which no thread is named are left out.
-pub fn slices(chunk: &Chunk, blocks: &mut Blocks) -> Vec<Chunk> {
+/// Returns each slice with its thread, and with a timestamp from within it. Those that name no thread are left out.
+pub fn slices(chunk: &Chunk, blocks: &mut Blocks) -> Vec<(Option<u64>, Chunk)> {
     let mut dated = Vec::new();
     for &tracer in chunk.tracers.iter() {
         let mut stream = Vec::new();
@@ -42,15 +42,15 @@ pub fn slices(chunk: &Chunk, blocks: &mut Blocks) -> Vec<Chunk> {
             }
         }
     }
-    dated.sort_by_key(|&(time, _)| time);
-    dated.into_iter().map(|(_, chunk)| chunk).collect()
+    dated
 }
 
-/// The first thread and time in some trace, and how it ends.
+/// The first thread in some trace, the first time after it was named or else the last before, and how the trace ends.
 #[derive(Default)]
 struct Seen {
     thread: Option<ThreadId>,
     time: Option<u64>,
+    is_dated: bool,
     in_kernel: bool,
 }
 
@@ -59,8 +59,10 @@ impl Observer for Seen {
 
     fn event(&mut self, event: Event) {
         match event {
-            Event::Context(context, _) => (self.thread, self.in_kernel) = (self.thread.or(context.thread), false),
-            Event::Timestamp(time) => self.time = self.time.or(Some(time)),
+            Event::Context(context, _) => self.thread = self.thread.or(context.thread),
+            Event::Timestamp(time) if !self.is_dated => {
+                (self.time, self.is_dated) = (Some(time), self.thread.is_some())
+            }
             Event::Exception(_) => self.in_kernel = true,
             Event::Resume { .. } => self.in_kernel = false,
             _ => {}

@@ -70,27 +70,35 @@ impl Recording {
         }
         let is_shared = |chunk: &Chunk| chunk.thread.is_none() || ThreadCode::of(chunk).is_some();
         let mut blocks = Blocks::default();
-        let mut store = |chunk: &Chunk, is_shared: bool| {
+        let mut store = |chunk: &Chunk, is_shared: bool, perf: &mut PerfWriter| {
             if !is_shared {
                 return (PERF_DATA, perf.chunk(chunk));
             }
             // perf gets it in pieces, so the whole has to be kept elsewhere.
-            // The threads of a CPU's trace have no pieces of their own.
-            if ThreadCode::of(chunk).is_none() {
-                slices(chunk, &mut blocks).iter().for_each(|slice| _ = perf.chunk(slice));
-            }
             code.loose.extend_from_slice(&chunk.bytes);
             (LOOSE_CODE, code.loose.len() - chunk.bytes.len()..code.loose.len())
         };
         for (entry, space) in self.journal.entries.iter().zip(spaces.into_iter().map(Option::unwrap_or_default)) {
             let entry = match entry {
-                Entry::Trace(chunk) => trace_entry(chunk, space, store(chunk, false), &mut manifest.tracers),
+                Entry::Trace(chunk) => trace_entry(chunk, space, store(chunk, false, &mut perf), &mut manifest.tracers),
                 Entry::Together(chunks, periods) => {
+                    // The threads of a CPU's trace have no pieces of their own.
+                    let cut = chunks.iter().filter(|chunk| chunk.thread.is_none() && ThreadCode::of(chunk).is_none());
+                    let mut pieces: Vec<_> = cut.flat_map(|chunk| slices(chunk, &mut blocks)).collect();
+                    pieces.sort_by_key(|&(time, _)| time);
+                    for (_, piece) in &pieces {
+                        perf.chunk(piece);
+                    }
                     let dated = chunks.iter().zip(periods).map(|(chunk, period)| manifest::Dated {
                         stream: period.stream,
                         start: period.span.start,
                         end: period.span.end,
-                        entry: trace_entry(chunk, space, store(chunk, is_shared(chunk)), &mut manifest.tracers),
+                        entry: trace_entry(
+                            chunk,
+                            space,
+                            store(chunk, is_shared(chunk), &mut perf),
+                            &mut manifest.tracers,
+                        ),
                         spaces: thread_spaces.next().unwrap_or_default(),
                     });
                     manifest::Entry::Together(dated.collect())

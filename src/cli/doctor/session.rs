@@ -71,7 +71,7 @@ impl Session {
             Some(stop) => stop,
             None => self.process.wait(TIME_LIMIT)?.context("the test program cannot be stopped")?,
         };
-        for entry in take_entries(&mut *self.process, Some(&self.setup)) {
+        for entry in take_entries(&mut *self.process, Some(&mut self.setup)) {
             self.journal.entries.push(entry.clone());
             self.histories.apply(entry);
         }

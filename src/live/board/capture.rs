@@ -8,7 +8,7 @@ use gdbstub_target::{Error, Result, Thread, ThreadId};
 use super::guardian::Channel;
 use super::memory::ReadMemory;
 use super::task::thread_name;
-use super::trace::{Pins, Pmu, Request, Subject, Trace, end_marker};
+use super::trace::{Pins, Pmu, Request, Subject, Trace, end_marker, let_buffers_go};
 use super::tracee::{Event, Observer};
 use crate::capture::Entry;
 use crate::image::AddressSpace;
@@ -90,6 +90,20 @@ impl Capture {
         self.trace = None;
     }
 
+    pub fn setup(&self) -> Option<TraceSetup> {
+        self.trace.as_ref().map(Trace::setup)
+    }
+
+    /// Goes over to another way of tracing, if the last run showed the need. The threads must be stopped.
+    pub fn adapt(&mut self, threads: &[ThreadId]) {
+        if !threads.is_empty()
+            && self.trace.as_mut().is_some_and(Trace::must_change)
+            && let Some(request) = self.close()
+        {
+            self.reopen(threads, request);
+        }
+    }
+
     pub fn begin_run(&mut self, live_thread: ThreadId, memory: &dyn ReadMemory) -> Result<()> {
         if self.trace.is_some() {
             self.code(live_thread, memory);
@@ -130,7 +144,9 @@ impl Capture {
 
     fn close(&mut self) -> Option<Request> {
         self.warnings = self.take_warnings();
-        self.trace.take().map(Trace::into_request)
+        let request = self.trace.take()?.into_request();
+        let_buffers_go();
+        Some(request)
     }
 
     fn reopen(&mut self, threads: &[ThreadId], request: Request) {

@@ -215,6 +215,7 @@ impl Process for Board {
             let Reply::Progress(progress) = self.ask(Request::Poll)? else { return Err(wrong_reply()) };
             if let Progress::Stopped(stop) = progress {
                 self.capture.end_run(self.live_thread(), &self.tracer);
+                self.capture.adapt(&self.tracer.process.threads);
                 if stop.reason == StopReason::Executed && self.reports_events {
                     self.note_architecture()?;
                 }
@@ -312,6 +313,10 @@ impl Process for Board {
 
     fn start_trace(&mut self, options: &TraceOptions) -> Result<TraceSetup> {
         self.capture.start(options, &self.tracer.process.threads)
+    }
+
+    fn trace_setup(&self) -> Option<TraceSetup> {
+        self.capture.setup()
     }
 
     fn stop_trace(&mut self) {

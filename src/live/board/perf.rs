@@ -102,7 +102,7 @@ pub struct MmapPage {
     data_offset: u64,
     data_size: u64,
     pub aux_head: u64,
-    aux_tail: u64,
+    pub aux_tail: u64,
     pub aux_offset: u64,
     pub aux_size: u64,
 }

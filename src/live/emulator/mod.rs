@@ -395,7 +395,14 @@ impl Process for Emulator {
         let sync_period = (buffer_size / 8).min(4096) as usize;
         let options = model::Options { return_stack: self.return_stack || options.return_stack, sync_period };
         self.control()?.recorder.start(options, buffer_size as usize);
+        let kib = buffer_size / 1024;
+        let wrap_advice = if sink == ETF && wanted >= ETF_SIZE {
+            format!("{ETF} holds only {kib}kB. To keep more, use an ETR: record btrace etm sink={ETR}.")
+        } else {
+            format!("To keep more, raise buffer-size (now {kib}kB): record btrace etm buffer-size=N.")
+        };
         Ok(TraceSetup {
+            wrap_advice,
             source: "a model of an ETMv4, under QEMU".into(),
             sink: sink.into(),
             buffer_size,

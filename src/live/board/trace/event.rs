@@ -15,12 +15,15 @@ use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
 use nix::time::ClockId;
 
+use super::newest::Newest;
 use super::pmu::ConfigWords;
 use crate::live::board::perf::{self, Attr, Flag, MmapPage, Request, widen};
 use crate::live::maps::page_size;
 
 /// Holds the records of about 800 time slices.
 const RECORDS_SIZE: u64 = 128 << 10;
+/// A drained AUX area has at least this many pages. A TRBE with errata takes two to start, and wakes us halfway.
+const FEWEST_DRAINED_PAGES: u64 = 16;
 /// A PERF_RECORD_MMAP2 with the longest path.
 const LARGEST_RECORD: u64 = libc::PATH_MAX as u64 + 128;
 
@@ -48,6 +51,15 @@ pub struct Event {
     file: File,
 }
 
+/// How a ring keeps trace.
+#[derive(Clone, Copy)]
+pub struct Area {
+    /// It keeps this many of the newest bytes.
+    pub size: u64,
+    /// Whether we move trace out of the AUX area as it comes. Otherwise the sink overwrites the oldest there.
+    pub is_drained: bool,
+}
+
 /// An event with the memory that it writes to.
 pub struct Ring {
     // In the order in which they must be dropped.
@@ -55,8 +67,10 @@ pub struct Ring {
     /// A page of control fields, and then the ring of records.
     records: MmapRaw,
     pub event: Event,
-    /// The position in the last AUX record.
+    /// The position in the last AUX record, or up to which the area has been drained.
     aux_position: u64,
+    /// What has been moved out of an AUX area that is drained. The records then give positions in this.
+    drained: Option<Newest>,
 }
 
 macro_rules! control {
@@ -157,61 +171,86 @@ impl Event {
 
 impl Ring {
     /// With no AUX area, the tracer never starts, but the records still come.
-    pub fn map(event: Event, aux_size: Option<u64>) -> Result<Self, Failure> {
+    pub fn map(event: Event, area: Option<Area>) -> Result<Self, Failure> {
         let errno = |error: io::Error| error.raw_os_error().map_or(Errno::ENOMEM, Errno::from_raw);
         let aux_offset = page_size() + RECORDS_SIZE;
         let records = MmapOptions::new().len(aux_offset as usize).map_raw(&event.file);
         let records = records.map_err(errno).map_err(Failure::MapRecords)?;
-        let aux = aux_size.map(|size| {
+        let aux = area.map(|Area { size, is_drained }| {
+            let size = if is_drained { size.max(FEWEST_DRAINED_PAGES * page_size()) } else { size };
             control!(records, aux_offset).store(aux_offset, Ordering::Relaxed);
             control!(records, aux_size).store(size, Ordering::Relaxed);
+            let mut options = MmapOptions::new();
+            options.offset(aux_offset).len(size as usize);
             // A read-only AUX area is how one asks for new trace to overwrite old.
-            MmapOptions::new().offset(aux_offset).len(size as usize).map_raw_read_only(&event.file)
+            if is_drained { options.map_raw(&event.file) } else { options.map_raw_read_only(&event.file) }
         });
-        Ok(Self { aux: aux.transpose().map_err(errno).map_err(Failure::MapAux)?, records, event, aux_position: 0 })
+        let aux = aux.transpose().map_err(errno).map_err(Failure::MapAux)?;
+        let drained = area.filter(|area| area.is_drained).map(|area| Newest::new(area.size));
+        Ok(Self { aux, records, event, aux_position: 0, drained })
     }
 
     /// Takes the records written so far, and says whether the ring was too full to be sure of them all. The kernel
     /// owns up to a loss only when it next has a record to write.
     pub fn take_records(&mut self) -> (Vec<u8>, bool) {
+        // The records of all the trace up to here have been written.
+        let aux_head = control!(self.records, aux_head).load(Ordering::Acquire);
         let tail = control!(self.records, data_tail).load(Ordering::Relaxed);
         let head = widen(tail, control!(self.records, data_head).load(Ordering::Acquire));
         let mut bytes = copy_from_ring(&self.records, page_size() as usize, tail..head);
-        if cfg!(target_pointer_width = "32") {
-            self.widen_aux_offsets(&mut bytes);
+        if let (Some(aux), Some(drained)) = (&self.aux, &mut self.drained) {
+            let mut consumed = widen(self.aux_position, aux_head);
+            rewrite_aux_offsets(&mut bytes, |offset, size| {
+                let start = widen(self.aux_position, offset);
+                consumed = consumed.max(start + size);
+                drained.add(&copy_from_ring(aux, 0, start..start + size))
+            });
+            self.aux_position = consumed;
+            control!(self.records, aux_tail).store(consumed, Ordering::SeqCst);
+        } else if cfg!(target_pointer_width = "32") {
+            rewrite_aux_offsets(&mut bytes, |offset, _| {
+                self.aux_position = widen(self.aux_position, offset);
+                self.aux_position
+            });
         }
         control!(self.records, data_tail).store(head, Ordering::SeqCst);
         let newest = widen(head, control!(self.records, data_head).load(Ordering::SeqCst));
         (bytes, newest - tail + LARGEST_RECORD > RECORDS_SIZE)
     }
 
-    fn widen_aux_offsets(&mut self, mut records: &mut [u8]) -> Option<()> {
-        loop {
-            let header = u64::from_ne_bytes(*records.first_chunk()?);
-            let record = records.split_off_mut(..(header >> 48).max(8) as usize)?;
-            if header as u32 == perf::PERF_RECORD_AUX {
-                let offset = record[8..].first_chunk_mut()?;
-                self.aux_position = widen(self.aux_position, u64::from_ne_bytes(*offset));
-                *offset = self.aux_position.to_ne_bytes();
-            }
-        }
-    }
-
     /// The positions in the stream of trace that the AUX area still holds.
     pub fn aux_window(&self) -> Range<u64> {
+        if let Some(drained) = &self.drained {
+            return drained.window();
+        }
         let head = widen(self.aux_position, control!(self.records, aux_head).load(Ordering::Acquire));
         head.saturating_sub(self.aux.as_ref().map_or(0, |aux| aux.len() as u64))..head
     }
 
     /// The event must be disabled, or the sink may be writing there.
     pub fn read_aux(&self, positions: Range<u64>) -> Vec<u8> {
-        self.aux.as_ref().map(|aux| copy_from_ring(aux, 0, positions)).unwrap_or_default()
+        match (&self.drained, &self.aux) {
+            (Some(drained), _) => drained.read(positions),
+            (None, Some(aux)) => copy_from_ring(aux, 0, positions),
+            (None, None) => Vec::new(),
+        }
     }
 }
 
 impl AsFd for Event {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
+    }
+}
+
+/// Gives each AUX record the offset that `new_offset` makes of its own offset and size.
+fn rewrite_aux_offsets(mut records: &mut [u8], mut new_offset: impl FnMut(u64, u64) -> u64) {
+    while let Some(header) = records.first_chunk().copied().map(u64::from_ne_bytes)
+        && let Some(record) = records.split_off_mut(..(header >> 48).max(8) as usize)
+    {
+        if let (perf::PERF_RECORD_AUX, ([_, offset, size, ..], _)) = (header as u32, record.as_chunks_mut::<8>()) {
+            *offset = new_offset(u64::from_ne_bytes(*offset), u64::from_ne_bytes(*size)).to_ne_bytes();
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::openings::opens_with_async;
-use super::records::{Record, is_raw, legacy_id};
+use super::records::{Record, is_raw, legacy_id, unframed_id};
 use crate::decode::{Framing, Loss, Protocol, TraceId, Tracer};
 use crate::live::board::perf;
 
@@ -89,7 +89,7 @@ impl Ledger {
             }
             Record::Aux { cpu, ref positions, flags } => self.deliver(cpu, positions.clone(), flags),
             Record::Lost => (self.loss, self.running_on) = (Some(Loss::RecordsLost), None),
-            Record::Mmap(_) | Record::Exec | Record::Left | Record::Switch | Record::Fork { .. } => {}
+            Record::Mmap(_) | Record::Exec | Record::Arrived | Record::Left | Record::Switch | Record::Fork { .. } => {}
         }
     }
 
@@ -104,14 +104,14 @@ impl Ledger {
             if kept != delivery.positions {
                 loss = Some(Loss::Wrapped);
             }
-            let Some(tracer) = self.tracer(delivery.cpu).filter(|_| !kept.is_empty()) else {
+            let Some(tracer) = self.tracer(&delivery).filter(|_| !kept.is_empty()) else {
                 carried = loss.or(Some(Loss::RecordsLost));
                 continue;
             };
             let bytes = read(kept);
             let framing = if delivery.raw { Framing::Raw(tracer.id) } else { Framing::Frames };
-            // A sink's own buffer wraps with no flag.
-            if !opens_with_async(&bytes, framing, tracer) {
+            // A sink's own buffer wraps with no flag. A TRBE has none, and may go on in the middle of a packet.
+            if !delivery.raw && !opens_with_async(&bytes, framing, tracer) {
                 loss = Some(Loss::Wrapped);
             }
             pieces.push(Piece { bytes, framing, tracers: Arc::new([tracer]), loss });
@@ -154,9 +154,10 @@ impl Ledger {
         }
     }
 
-    fn tracer(&self, cpu: u32) -> Option<Tracer> {
+    fn tracer(&self, &Delivery { cpu, raw, .. }: &Delivery) -> Option<Tracer> {
         let legacy = || legacy_id(cpu).filter(|_| self.ids.is_empty());
-        Some(Tracer { id: self.ids.get(&cpu).copied().or_else(legacy)?, protocol: *self.configs.get(&cpu)? })
+        let id = self.ids.get(&cpu).copied().or_else(legacy).or_else(|| raw.then(|| unframed_id(cpu)))?;
+        Some(Tracer { id, protocol: *self.configs.get(&cpu)? })
     }
 }
 

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use gdbstub_target::{Result, ThreadId};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::event::Ring;
+use super::buffer;
+use super::event::{Area, Ring};
 use super::ledger::{Ledger, Piece};
 use super::records::{self, Record};
 use super::request::Request;
@@ -26,8 +27,9 @@ pub struct Lone {
 
 impl Lone {
     pub fn open(thread: ThreadId, request: &mut Request, warnings: &mut Vec<String>) -> Result<Self> {
-        let ring = request.fit(warnings, |request| {
-            Ring::map(request.open(request.lone_config(), thread, None)?, Some(request.size))
+        let ring = buffer::fit(request, warnings, |request| {
+            let area = Area { size: request.size, is_drained: request.is_drained() };
+            Ring::map(request.open(request.lone_config(), thread, None)?, Some(area))
         })?;
         let ledger = Ledger::new(request.tracers(&request.words), request.size);
         Ok(Self { thread, ring, ledger, enabled: false, executed: false })

@@ -191,6 +191,11 @@ impl Pmu {
         self.set(words, "sinkid", (*hash).into())
     }
 
+    /// Returns whether we must empty the AUX area of this sink ourselves.
+    pub fn needs_draining(&self, sink: &str) -> bool {
+        super::sinks::needs_draining(&self.root, sink)
+    }
+
     pub fn sink_named(&self, hash: u32) -> Option<&str> {
         self.sinks.iter().find(|&(_, &other)| other == hash).map(|(name, _)| name.as_str())
     }

@@ -19,12 +19,14 @@ pub enum Record {
     HardwareId { cpu: u32, id: TraceId, sink: Option<u32> },
     /// A sink delivered the trace at these positions.
     Aux { cpu: u32, positions: Range<u64>, flags: u32 },
+    /// The thread is on the CPU, and its events have been started there.
+    Arrived,
     /// The thread is about to leave the CPU.
     Left,
     /// The thread is arriving on a CPU that is watched as a whole, or leaving it.
     Switch,
-    /// The thread has started another, which belongs to the process `child`. That may be its own.
-    Fork { child: ThreadId },
+    /// The thread has started `thread`, which belongs to the process `child`. That may be its own.
+    Fork { child: ThreadId, thread: ThreadId },
     /// Executable memory was mapped.
     Mmap(Region),
     /// The thread has left its program for another.
@@ -49,6 +51,11 @@ pub fn is_raw(flags: u32) -> bool {
 /// A CPU's trace ID on kernels that send no [`Record::HardwareId`].
 pub fn legacy_id(cpu: u32) -> Option<TraceId> {
     (cpu < 48).then(|| TraceId(0x10 + 2 * cpu as u8))
+}
+
+/// Returns an ID under which to file a CPU's unframed trace, which has none of its own.
+pub fn unframed_id(cpu: u32) -> TraceId {
+    TraceId(1 + (cpu % 0x6f) as u8)
 }
 
 /// Who was running when a record was written, and when. All are zero for one that cannot be understood.
@@ -150,8 +157,9 @@ fn parse_one(record: &[u8]) -> Option<Option<(Stamp, Record)>> {
         perf::PERF_RECORD_COMM if misc & perf::PERF_RECORD_MISC_COMM_EXEC != 0 => Record::Exec,
         perf::PERF_RECORD_LOST => Record::Lost,
         perf::PERF_RECORD_SWITCH if misc & perf::PERF_RECORD_MISC_SWITCH_OUT != 0 => Record::Left,
+        perf::PERF_RECORD_SWITCH => Record::Arrived,
         perf::PERF_RECORD_SWITCH_CPU_WIDE => Record::Switch,
-        perf::PERF_RECORD_FORK => Record::Fork { child: ThreadId(word(8)?) },
+        perf::PERF_RECORD_FORK => Record::Fork { child: ThreadId(word(8)?), thread: ThreadId(word(16)?) },
         _ => return Some(None),
     };
     Some(Some((stamp, parsed)))
@@ -176,11 +184,11 @@ mod tests {
     }
 
     #[test]
-    fn only_a_switch_out_ends_a_slice() {
+    fn a_switch_in_is_told_from_a_switch_out() {
         let (switch_in, mut switch_out) = (record(14, &[]), record(14, &[]));
         switch_out[5] = 0x20;
         let stamp = Stamp { thread: ThreadId(7), time: 1000, ..Stamp::default() };
-        assert_eq!(super::parse(&[switch_in, switch_out].concat()), [(stamp, Record::Left)]);
+        assert_eq!(super::parse(&[switch_in, switch_out].concat()), [(stamp, Record::Arrived), (stamp, Record::Left)]);
     }
 
     #[test]

@@ -3,19 +3,21 @@
 use std::collections::BTreeMap;
 
 use gdbstub_target::{Error, Result, ThreadId};
-use nix::errno::Errno;
 
-use super::errors::{BUSY_ADVICE, LOCKED_MEMORY_ADVICE, Need, explain};
-use super::event::{Config, Event, Failure, smallest_buffer};
+use super::errors::{BUSY_ADVICE, Need, explain};
+use super::event::{Area, Config, Event, Failure, smallest_buffer};
 use super::features;
 use super::filter::Filter;
 use super::pmu::{ConfigWords, Pmu};
 use super::roster::Roster;
 use super::routes::Routes;
-use super::sharing::{Sharing, Subject, choose_cpus, choose_sharing};
+use super::sharing::{Sharing, Subject, choose_cpus, choose_sharing, one_of};
 use super::trial;
 use crate::decode::Protocol;
 use crate::live::{Cpus, TraceOptions};
+
+/// Threads that share one buffer get the default size for each CPU, up to this much.
+const LARGEST_DEFAULT: u64 = 32 << 20;
 
 /// Options that have been checked against what the machine has.
 pub struct Request {
@@ -34,6 +36,21 @@ pub struct Request {
     /// The CPUs to which the threads are kept, if they are.
     pub pinned: Option<Cpus>,
     pub size: u64,
+    /// The largest buffer that an ETR's driver gives, if it has refused a larger one.
+    pub etr_limit: Option<u64>,
+    /// Whether the process had several threads when the events were opened.
+    pub has_threads: bool,
+    for_one_thread: Placement,
+}
+
+/// Where a thread is traced while it is the only one, and with how large a buffer.
+#[derive(Clone)]
+struct Placement {
+    routes: Routes,
+    pinned: Option<Cpus>,
+    /// Those of the traced CPUs that the process may use.
+    usable: Cpus,
+    size: u64,
 }
 
 impl Request {
@@ -74,7 +91,11 @@ impl Request {
         }
         let mut team_words = words;
         let sharing = choose_sharing(&pmu, &mut team_words, &routes, options, subject)?;
+        let usable = pinned.as_ref().unwrap_or(&subject.cpus).and(&routes.cpus());
         Ok(Self {
+            for_one_thread: Placement { routes: routes.clone(), pinned: pinned.clone(), usable, size },
+            etr_limit: None,
+            has_threads: false,
             pmu,
             process: subject.process,
             options: options.clone(),
@@ -87,6 +108,39 @@ impl Request {
             pinned,
             size,
         })
+    }
+
+    /// Chooses the CPUs and the buffer's size for a process with this many threads.
+    pub fn prepare(&mut self, threads: usize) {
+        let Placement { routes, pinned, usable, size } = self.for_one_thread.clone();
+        (self.routes, self.pinned, self.size, self.has_threads) = (routes, pinned, size, threads > 1);
+        if !self.has_threads || !self.sharing.waits_for_threads() {
+            return;
+        }
+        if self.options.buffer_size.is_none() {
+            let sharers = self.routes.by_sink().into_values().map(|cpus| cpus.0.len()).max().unwrap_or(1);
+            self.size = (size * sharers.next_power_of_two() as u64).min(LARGEST_DEFAULT);
+        }
+        if let Sharing::ExactBecause(_) = self.sharing {
+            let cpus = one_of(&usable.and(&Pmu::online_now().unwrap_or(usable.clone())));
+            self.routes.sinks.retain(|&cpu, _| cpus.contains(cpu));
+            self.pinned = Some(cpus);
+        }
+    }
+
+    /// Returns the size of the buffer that the sinks really fill.
+    pub fn true_size(&self) -> u64 {
+        self.size.min(self.etr_limit.unwrap_or(u64::MAX))
+    }
+
+    /// Returns how the ring of a CPU keeps its trace, if that CPU is traced.
+    pub fn area(&self, cpu: u32) -> Option<Area> {
+        let sink = self.routes.sinks.get(&cpu)?;
+        Some(Area { size: self.size, is_drained: self.pmu.needs_draining(sink) })
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.routes.sinks.values().any(|sink| self.pmu.needs_draining(sink))
     }
 
     /// What is left when the rings for several threads cannot be had.
@@ -136,50 +190,23 @@ impl Request {
         self.pmu.tracers.iter().map(|(&cpu, &tracer)| (cpu, self.pmu.configure(tracer, words))).collect()
     }
 
-    /// Calls `map` with smaller and smaller buffers until one fits the limit on locked memory. That allowance is shared
-    /// with the user's other processes, so only trying shows what fits.
-    pub fn fit<T>(
-        &mut self,
-        warnings: &mut Vec<String>,
-        map: impl Fn(&Self) -> std::result::Result<T, Failure>,
-    ) -> Result<T> {
-        let wanted = self.size;
-        let mapped = loop {
-            match map(self) {
-                Ok(mapped) => break mapped,
-                Err(Failure::MapAux(Errno::EPERM) | Failure::MapRecords(Errno::EPERM))
-                    if self.options.buffer_size.is_none() && self.size > smallest_buffer() =>
-                {
-                    self.size /= 2;
-                }
-                Err(failure) => {
-                    let error = self.explain(failure);
-                    self.size = wanted;
-                    return Err(error);
-                }
-            }
-        };
-        if self.size < wanted {
-            warnings.push(format!(
-                "The trace buffer is {} KiB instead of {} KiB, to fit the limit on locked memory. For a longer history, \
-                 {LOCKED_MEMORY_ADVICE}.",
-                self.size >> 10,
-                wanted >> 10
-            ));
-        }
-        Ok(mapped)
-    }
-
     /// The mode and what it costs.
     pub fn describe_mode(&self) -> String {
+        let turns = "take turns, which slows a busy process and can hide races.";
         let mode = match self.sharing {
             Sharing::Private => "parallel. Each CPU has its own sink, so threads run freely.".into(),
-            Sharing::Exact => "exact. Threads take turns, which slows a busy process and can hide races.".into(),
+            Sharing::Exact => format!("exact. Threads {turns}"),
+            Sharing::ExactBecause(reason) => {
+                let threads = if self.has_threads { "Threads" } else { "Once there are threads, they" };
+                format!("exact. {threads} {turns} In parallel they could lose trace, because {reason}.")
+            }
             Sharing::Parallel => "parallel. Threads share the sink, so their trace carries context IDs and timestamps \
                                   and a buffer holds less. Trace that the kernel loses between them is a gap."
                 .into(),
+            Sharing::Continuous => "parallel. Threads share the sink, and whole CPUs are traced so that it loses \
+                                    nothing between them. Other processes' trace takes room, but is not kept."
+                .into(),
             Sharing::Wide => "whole CPUs. Every process that runs there takes room in the buffer.".into(),
-            Sharing::Impossible(reason) => format!("one thread. Others are not recorded, because {reason}."),
             Sharing::Lacking => "one thread.".into(),
         };
         mode + &self.pinned.as_ref().map(|cpus| format!(" Pinned to {}.", cpus.named())).unwrap_or_default()
@@ -189,7 +216,6 @@ impl Request {
 #[cfg(test)]
 mod tests {
     use super::super::pmu::tests::sysfs;
-    use super::super::sharing::needs_exact;
     use super::*;
     use crate::live::Mode;
 
@@ -201,6 +227,7 @@ mod tests {
             threads: vec![ThreadId(1); threads],
             cpus: cpus.parse().unwrap(),
             in_container: false,
+            may_trace_cpus: true,
         };
         Request::with_routes(Pmu::read(sysfs().path()).unwrap(), routes, &options, &subject).map_err(|e| e.to_string())
     }
@@ -225,10 +252,14 @@ mod tests {
     fn without_context_ids_threads_need_one_cpu() {
         let plan = |mode, cpus: Option<&str>, threads| {
             let options = TraceOptions { mode, cpus: cpus.map(|cpus| cpus.parse().unwrap()), ..Default::default() };
-            request(options, threads, "0,2").map(|request| (request.sharing, request.routes.cpus().to_string()))
+            request(options, threads, "0,2").map(|mut request| {
+                request.prepare(threads);
+                (request.sharing, request.routes.cpus().to_string())
+            })
         };
-        assert!(matches!(plan(None, None, 1), Ok((Sharing::Impossible(_), _))));
-        assert!(plan(None, None, 2).unwrap_err().contains("mode=exact"));
+        let unasked = Sharing::ExactBecause("a tracer has no context IDs");
+        assert_eq!(plan(None, None, 1), Ok((unasked, "0,2".into())));
+        assert_eq!(plan(None, None, 2).map(|(sharing, cpus)| (sharing, cpus.len())), Ok((unasked, 1)));
         assert!(plan(Some(Mode::Parallel), None, 1).unwrap_err().contains("mode=exact"));
         assert_eq!(plan(Some(Mode::Exact), None, 2), Ok((Sharing::Exact, "2".into())));
         assert_eq!(plan(None, Some("0"), 2), Ok((Sharing::Private, "0".into())));
@@ -236,10 +267,13 @@ mod tests {
 
     #[test]
     fn timestamps_cannot_be_had_without_the_hardware_nor_spared_in_parallel() {
-        let refusal =
-            |on| request(TraceOptions { timestamps: Some(on), ..Default::default() }, 2, "0,2").err().unwrap();
+        let refusal = |on| {
+            request(TraceOptions { timestamps: Some(on), mode: Some(Mode::Parallel), ..Default::default() }, 2, "0,2")
+                .err()
+                .unwrap()
+        };
         assert_eq!(refusal(true), "a tracer has no timestamps. Record without timestamps=on");
-        assert_eq!(refusal(false), needs_exact("timestamps are off"));
+        assert!(refusal(false).contains("because timestamps are off. With mode=exact"));
     }
 
     #[test]

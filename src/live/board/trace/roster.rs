@@ -27,9 +27,18 @@ const MOST_LOSSES: usize = 1024;
 struct Slice {
     thread: ThreadId,
     cpu: u32,
+    /// The tracer and the sink were started after this, and before `arrival`.
     start: Time,
-    /// `Time::MAX` while it lasts.
+    arrival: Option<Time>,
+    /// They were stopped after this. It is `Time::MAX` while the slice lasts.
     end: Time,
+}
+
+impl Slice {
+    /// Returns the time from which the slice is known to have held its sink.
+    fn held_from(&self) -> Time {
+        self.arrival.unwrap_or(self.end)
+    }
 }
 
 /// Trace that a sink delivered as this slice left it.
@@ -46,8 +55,9 @@ struct Lane {
     id: Option<TraceId>,
     slices: VecDeque<Slice>,
     deliveries: VecDeque<Delivery>,
-    /// The time of the newest delivery that the ring has overwritten.
-    overwritten: Time,
+    /// The newest delivery that the ring has overwritten.
+    overwritten: Option<Delivery>,
+    is_unframed: bool,
     /// The time of the last record.
     heard: Time,
     /// The threads whose event failed to start here. The kernel disables it, but only after its next good slice.
@@ -141,11 +151,16 @@ impl Roster {
             }
             Record::ItraceStart { .. } => {
                 lane.end_slice(time);
-                lane.slices.push_back(Slice { thread, cpu, start: time, end: Time::MAX });
+                lane.slices.push_back(Slice { thread, cpu, start: time, arrival: None, end: Time::MAX });
                 if lane.slices.len() as u64 > self.aux_size / SMALLEST_SLICE
                     && let Some(old) = lane.slices.pop_front()
                 {
                     self.losses.add(old.thread, old.start..old.end, Loss::Wrapped);
+                }
+            }
+            Record::Arrived => {
+                if let Some(slice) = lane.slices.back_mut().filter(|slice| slice.end == Time::MAX) {
+                    slice.arrival.get_or_insert(time);
                 }
             }
             Record::Aux { .. } if record.is_failed_start() => {
@@ -156,12 +171,13 @@ impl Roster {
             }
             Record::Aux { ref positions, flags, .. } => {
                 let raw = is_raw(flags);
+                lane.is_unframed |= raw;
                 // Only a TRBE delivers in the middle of a slice.
                 if !raw {
                     lane.end_slice(time);
                 }
                 let own = lane.slices.back().copied().filter(|slice| slice.thread == thread);
-                let slice = own.unwrap_or(Slice { thread, cpu, start: 0, end: time });
+                let slice = own.unwrap_or(Slice { thread, cpu, start: 0, arrival: None, end: time });
                 lane.deliver(Delivery { slice, time, positions: positions.clone(), raw }, self.aux_size);
                 if flags & perf::PERF_AUX_FLAG_TRUNCATED != 0 || lane.doomed.contains(&thread) {
                     disable(thread, time);
@@ -205,7 +221,7 @@ impl Lane {
     /// Drops the deliveries of which nothing is left at or after `position`.
     fn forget_before(&mut self, position: u64) {
         while let Some(old) = self.deliveries.pop_front_if(|old| old.positions.end <= position) {
-            self.overwritten = old.time;
+            self.overwritten = Some(old);
         }
     }
 }

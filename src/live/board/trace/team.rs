@@ -11,6 +11,7 @@ use gdbstub_target::{Result, ThreadId};
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+use super::buffer;
 use super::event::{Event, Failure, Ring, now};
 use super::records::{self, Record};
 use super::request::Request;
@@ -34,11 +35,11 @@ impl Team {
     pub fn open(threads: &[ThreadId], request: &mut Request, warnings: &mut Vec<String>) -> Result<Self> {
         // If the limit stays too low, opening the events says so.
         let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
-        let rings = request.fit(warnings, |request| {
+        let rings = buffer::fit(request, warnings, |request| {
             let ring = |cpu| {
                 // The event is our own and is never enabled, so that the ring outlasts any thread.
                 let event = Event::open(request.ring_config(cpu), ThreadId(0), Some(cpu))?;
-                Ok((cpu, Ring::map(event, request.routes.sinks.contains_key(&cpu).then_some(request.size))?))
+                Ok((cpu, Ring::map(event, request.area(cpu))?))
             };
             request.pmu.present.iter().map(ring).collect()
         })?;

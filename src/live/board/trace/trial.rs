@@ -6,7 +6,7 @@ use gdbstub_target::ThreadId;
 use nix::errno::Errno;
 use nix::unistd::gettid;
 
-use super::event::{Config, Event, Failure, Ring, smallest_buffer};
+use super::event::{Area, Config, Event, Failure, Ring, smallest_buffer};
 use super::pins::set_affinity;
 use super::pmu::{ConfigWords, Pmu};
 use super::records::{self, Record, legacy_id};
@@ -22,6 +22,11 @@ pub fn on_own_thread<T: Send>(trials: impl FnOnce() -> T + Send) -> T {
     result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
+/// Runs a trial on one CPU. Returns `None` if a cpuset keeps us off it.
+pub fn on_cpu<T: Send>(cpu: u32, trial: impl FnOnce() -> T + Send) -> Option<T> {
+    on_own_thread(|| set_affinity(ThreadId(0), &Cpus([cpu].into())).ok().map(|()| trial()))
+}
+
 /// Returns the records of a trial from a CPU to a sink or to its default one, or `None` if the kernel refuses that path.
 pub fn records(pmu: &Pmu, sink: Option<&str>, cpu: u32) -> Result<Option<Vec<Record>>, Failure> {
     let ring = run(pmu, ConfigWords::default(), sink, cpu)?;
@@ -34,7 +39,7 @@ pub fn finds_false_context_ids(pmu: &Pmu, routes: &Routes) -> bool {
     pmu.has_one_context_id() && !on_own_thread(is_shown)
 }
 
-fn own_thread() -> ThreadId {
+pub fn own_thread() -> ThreadId {
     ThreadId(gettid().as_raw() as u32)
 }
 
@@ -71,7 +76,10 @@ fn run(pmu: &Pmu, mut words: ConfigWords, sink: Option<&str>, cpu: u32) -> Resul
         return Ok(None);
     }
     let config = Config { type_number: pmu.type_number, words, kernel: false };
-    let ring = match Ring::map(Event::open(config, ThreadId(0), Some(cpu))?, Some(smallest_buffer())) {
+    let may_be_used = |name: &&String| sink.is_none_or(|sink| sink == *name);
+    let is_drained = pmu.sinks.keys().filter(may_be_used).any(|name| pmu.needs_draining(name));
+    let area = Area { size: smallest_buffer(), is_drained };
+    let ring = match Ring::map(Event::open(config, ThreadId(0), Some(cpu))?, Some(area)) {
         Err(Failure::MapAux(Errno::ENOMEM)) => return Ok(None),
         result => result?,
     };

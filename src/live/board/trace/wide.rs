@@ -11,11 +11,12 @@ use std::sync::Arc;
 use gdbstub_target::{Result, ThreadId};
 
 use self::census::Census;
+use super::buffer;
 use super::event::{Event, Ring, now};
-use super::pmu::Pmu;
 use super::records::{self, Record, Stamp};
 use super::request::Request;
 use super::roster::Roster;
+use super::watchers::Watchers;
 use crate::capture::{Entry, ThreadCode};
 use crate::decode::Loss;
 use crate::image::AddressSpace;
@@ -26,8 +27,7 @@ const ANYONE: ThreadId = ThreadId(i32::MAX as u32);
 
 pub struct Wide {
     tracers: BTreeMap<u32, Ring>,
-    /// For every online CPU, traced or not: who runs there, and what they map.
-    watchers: BTreeMap<u32, Ring>,
+    watchers: Watchers,
     pub roster: Roster,
     /// Whether a CPU has come online since the events were opened, so that any thread may run there unseen.
     pub cpus_changed: bool,
@@ -44,10 +44,9 @@ pub struct Wide {
 
 impl Wide {
     pub fn open(threads: &[ThreadId], request: &mut Request, warnings: &mut Vec<String>) -> Result<Self> {
-        let (watchers, tracers) = request.fit(warnings, |request| {
-            let watcher = |cpu| Ok((cpu, Ring::map(Event::watch(cpu)?, None)?));
-            let tracer = |cpu| Ok((cpu, Ring::map(Event::on_cpu(request.ring_config(cpu), cpu)?, Some(request.size))?));
-            let watchers = request.pmu.online.iter().map(watcher).collect::<std::result::Result<_, _>>()?;
+        let (watchers, tracers) = buffer::fit(request, warnings, |request| {
+            let tracer = |cpu| Ok((cpu, Ring::map(Event::on_cpu(request.ring_config(cpu), cpu)?, request.area(cpu))?));
+            let watchers = Watchers::open(&request.pmu.online)?;
             Ok((watchers, request.routes.cpus().iter().map(tracer).collect::<std::result::Result<_, _>>()?))
         })?;
         let mut roster = request.roster();
@@ -72,13 +71,13 @@ impl Wide {
 
     pub fn enable(&mut self) -> io::Result<()> {
         self.enabled = true;
-        self.watchers.values().try_for_each(|ring| ring.event.enable())?;
+        self.watchers.enable()?;
         self.census.begin_run();
         self.tracers.values().try_for_each(|ring| ring.event.enable())
     }
 
     pub fn alarms(&self) -> Vec<BorrowedFd<'_>> {
-        self.tracers.values().chain(self.watchers.values()).map(|ring| ring.event.as_fd()).collect()
+        self.tracers.values().map(|ring| ring.event.as_fd()).chain(self.watchers.alarms()).collect()
     }
 
     pub fn drain(&mut self, code: &mut Code) {
@@ -89,9 +88,7 @@ impl Wide {
                 self.roster.enabled_again(ANYONE, now());
             }
         }
-        let mut batch = records::take_all(&mut self.watchers);
-        batch.sort_by_key(|(_, stamp, _)| stamp.time);
-        for (cpu, stamp, record) in batch {
+        for (cpu, stamp, record) in self.watchers.take() {
             let (is_own, is_traced) = (stamp.process == self.process, self.tracers.contains_key(&cpu));
             self.census.add(stamp, &record, is_traced);
             match record {
@@ -110,14 +107,13 @@ impl Wide {
     pub fn disable(&mut self, code: &mut Code) {
         let was_enabled = std::mem::take(&mut self.enabled);
         self.stop_tracers();
-        let watched = self.watchers.iter().filter(|(_, ring)| ring.event.is_alive()).map(|(&cpu, _)| cpu).collect();
-        if was_enabled && Pmu::online_now().is_some_and(|online| !online.without(&watched).is_empty()) {
+        if was_enabled && self.watchers.miss_a_cpu() {
             self.cpus_changed = true;
             self.census.add(Stamp::default(), &Record::Lost, false);
             self.roster.lose(ANYONE, 0..now(), Loss::Truncated);
             code.mappings_lost();
         }
-        self.watchers.values().for_each(|ring| drop(ring.event.disable()));
+        self.watchers.disable();
         self.drain(code);
     }
 
@@ -151,11 +147,13 @@ impl Wide {
 
     fn read_tracers(&mut self) {
         for (cpu, stamp, record) in records::take_all(&mut self.tracers) {
-            // This is all that is heard of a thread that keeps its CPU throughout.
-            if let Record::ItraceStart { .. } = record {
-                self.census.add(stamp, &Record::Switch, true);
-            }
             self.roster.add(cpu, Stamp { thread: ANYONE, ..stamp }, &record);
+            if let Record::ItraceStart { .. } = record {
+                // This is all that is heard of a thread that keeps its CPU throughout.
+                self.census.add(stamp, &Record::Switch, true);
+                // We start and stop the tracers one at a time, so the drivers have no race.
+                self.roster.add(cpu, Stamp { thread: ANYONE, ..stamp }, &Record::Arrived);
+            }
         }
     }
 

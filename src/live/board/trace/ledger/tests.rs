@@ -94,6 +94,20 @@ fn raw_trace_may_open_with_padding_and_a_collision_is_a_loss_after_it() {
 }
 
 #[test]
+fn an_overflow_before_the_first_a_sync_is_no_wrap() {
+    let tracer = Tracer { id: TraceId(0x10), protocol: Protocol::Etm4(Default::default()) };
+    let opens = |start: &[u8]| opens_with_async(&[start, &[0; 11], &[0x80]].concat(), Framing::Raw(tracer.id), tracer);
+    assert_eq!([opens(&[0x00, 0x05]), opens(&[0x70, 0x00, 0x03]), opens(&[0x05])], [true, true, false]);
+}
+
+#[test]
+fn raw_trace_needs_no_trace_id_and_no_a_sync() {
+    let mut kernel = Kernel::with_ring(64);
+    kernel.record(Record::HardwareId { cpu: 0, id: TraceId(1), sink: None });
+    assert_eq!(kernel.slice(1, &[0xf7; 16], RAW).stop(), [(16, None)]);
+}
+
+#[test]
 fn reported_trace_ids_replace_the_formula() {
     let mut kernel = Kernel::with_ring(64);
     kernel.record(Record::HardwareId { cpu: 1, id: TraceId(1), sink: None });

@@ -1,12 +1,14 @@
 use std::sync::Arc;
 
 use super::*;
-use crate::decode::etm4;
+use crate::decode::etm4::{self, ASYNC};
 use crate::image::AddressSpace;
-use crate::live::board::trace::openings::ASYNC;
 
 const A: ThreadId = ThreadId(1);
 const B: ThreadId = ThreadId(2);
+
+/// As a Cortex-A53 writes one: an address, Trace On, the address, an atom, and an exception with its address.
+const WHOLE_SLICE: &[u8] = &[0x90, 0x04, 0x90, 0xf7, 0x06, 0x05, 0x90];
 
 /// Stands in for the kernel. Each step takes a unit of time.
 struct Kernel {
@@ -18,16 +20,17 @@ struct Kernel {
 }
 
 /// What the run yields, in order.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 enum Yield {
     Trace(usize),
     Lost(ThreadId, Loss),
 }
 use Yield::{Lost, Trace};
 
-/// Two frames: A-sync, Trace Info, a timestamp, and then the header `next`.
-fn sync(cpu: u32, time: Time, next: u8) -> Vec<u8> {
-    let bytes = [&ASYNC[..], &[1, 1, 0, 2, time as u8 & 0x7f, next], &[0x70; 10]].concat();
+/// Two frames: A-sync, Trace Info, a timestamp, and then `rest`.
+fn sync(cpu: u32, time: Time, rest: &[u8]) -> Vec<u8> {
+    let mut bytes = [&ASYNC[..], &[1, 1, 0, 2, time as u8 & 0x7f], rest].concat();
+    bytes.resize(28, 0x70);
     let frame = |payload: &[u8]| {
         let mut frame = [&[(0x10 + 2 * cpu as u8) << 1 | 1], payload, &[0]].concat();
         for at in (2..15).step_by(2) {
@@ -59,8 +62,8 @@ impl Kernel {
     }
 
     fn arrive(&mut self, cpu: u32, thread: ThreadId) -> &mut Self {
-        self.sink.extend(sync(cpu, self.time, 0x04));
-        self.record(cpu, thread, Record::ItraceStart { cpu })
+        self.sink.extend(sync(cpu, self.time, WHOLE_SLICE));
+        self.record(cpu, thread, Record::ItraceStart { cpu }).record(cpu, thread, Record::Arrived)
     }
 
     fn leave(&mut self, cpu: u32, thread: ThreadId) -> &mut Self {
@@ -105,17 +108,59 @@ fn the_last_to_leave_delivers_for_all() {
 fn a_skipped_copy_is_a_loss_even_if_periodic_syncs_make_up_the_number() {
     let mut kernel = Kernel::new(&["0-1"], 4096);
     kernel.overlap().sink.clear();
-    kernel.overlap().sink.extend([sync(0, 9, 0x9d), sync(1, 9, 0x9d)].concat());
+    let running = |cpu| sync(cpu, 8, &[0x04, 0x90, 0xf7]);
+    kernel.overlap().sink = [running(0), running(1), sync(0, 9, WHOLE_SLICE), sync(1, 9, WHOLE_SLICE)].concat();
     assert_eq!(kernel.copy(1, B).stop(), [Lost(A, Loss::Truncated), Lost(B, Loss::Truncated), Trace(128)]);
     assert_eq!(kernel.overlap().stop(), [Lost(A, Loss::Truncated), Lost(B, Loss::Truncated)]);
 }
 
 #[test]
+fn a_sink_that_changes_hands_unseen_loses_nothing_if_its_trace_has_every_start() {
+    let mut kernel = Kernel::new(&["0-1"], 4096);
+    kernel.arrive(0, A).leave(0, A).arrive(1, B).leave(1, B).copy(1, B);
+    assert_eq!(kernel.stop(), [Trace(64)]);
+}
+
+#[test]
+fn slices_that_overlap_lose_nothing_however_their_trace_opens() {
+    let mut kernel = Kernel::new(&["0-1"], 4096);
+    kernel.arrive(0, A).arrive(1, B).leave(0, A).arrive(0, A).leave(0, A).leave(1, B).sink.truncate(64);
+    assert_eq!(kernel.copy(1, B).stop(), [Trace(64)]);
+}
+
+#[test]
 fn trace_that_is_delivered_again_is_dropped() {
     let mut kernel = Kernel::new(&["0-1"], 4096);
-    kernel.alone(0, A).arrive(0, A);
+    kernel.alone(0, A).arrive(1, B);
     kernel.sink = kernel.rings[0].clone();
-    assert_eq!(kernel.leave(0, A).copy(0, A).stop(), [Trace(32), Lost(A, Loss::Truncated)]);
+    assert_eq!(kernel.leave(1, B).copy(1, B).stop(), [Trace(32), Lost(B, Loss::Truncated)]);
+}
+
+#[test]
+fn trace_that_is_delivered_again_is_dropped_though_the_first_copy_has_lost_its_start() {
+    let mut kernel = Kernel::new(&["0-1"], 96);
+    let first = kernel.overlap().sink.clone();
+    kernel.copy(1, B).overlap().sink = first;
+    let lost = [Lost(A, Loss::Wrapped), Lost(B, Loss::Wrapped), Trace(32)];
+    assert_eq!(
+        kernel.copy(1, B).stop()[..],
+        [&lost[..], &[Lost(A, Loss::Truncated), Lost(B, Loss::Truncated)]].concat()
+    );
+}
+
+#[test]
+fn trace_that_may_be_a_copy_of_what_it_overwrote_has_a_loss_on_both_sides() {
+    let mut kernel = Kernel::new(&["0-1"], 64);
+    kernel.overlap().copy(1, B).overlap().copy(1, B);
+    let (before, after) = (Loss::Wrapped, Loss::Truncated);
+    assert_eq!(kernel.stop(), [Lost(A, before), Lost(B, before), Trace(64), Lost(A, after), Lost(B, after)]);
+}
+
+#[test]
+fn a_slice_that_finds_an_etf_stopped_and_delivers_nothing_is_a_loss() {
+    let mut kernel = Kernel::new(&["0-1"], 4096);
+    kernel.alone(0, A).arrive(1, B).leave(1, B).sink.clear();
+    assert_eq!(kernel.alone(1, B).stop(), [Trace(32), Lost(B, Loss::Truncated), Trace(32)]);
 }
 
 #[test]

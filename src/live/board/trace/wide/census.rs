@@ -77,7 +77,7 @@ impl Census {
             }
             Record::Mmap(region) => process.map(region.clone()),
             Record::Exec => process.program = None,
-            &Record::Fork { child } if child != stamp.process => {
+            &Record::Fork { child, .. } if child != stamp.process => {
                 let (regions, program) = (process.regions.clone(), process.program.clone());
                 let child = self.processes.entry(child).or_default();
                 regions.into_iter().for_each(|region| child.map(region));
