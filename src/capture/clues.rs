@@ -7,9 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use bytes::Bytes;
-
 use super::Core;
+use super::core_file::{FilePart, differences};
 use crate::image::{Image, Segment};
 
 const PAGE_SIZES: [u64; 3] = [4 << 10, 16 << 10, 64 << 10];
@@ -58,8 +57,7 @@ struct FileClues {
     /// The file offsets of its executable mappings, as starts and ends.
     mapped: BTreeSet<(u64, u64)>,
     inodes: BTreeSet<Inode>,
-    /// The parts of it that the core holds, each with its file offset.
-    in_core: Vec<(u64, Bytes)>,
+    in_core: Vec<FilePart>,
 }
 
 #[derive(Default)]
@@ -72,8 +70,8 @@ pub struct Clues {
 impl Clues {
     pub fn new(written: Option<SystemTime>, core: Option<&Core>) -> Self {
         let mut clues = Self { written, ..Self::default() };
-        for (path, offset, bytes) in core.into_iter().flat_map(Core::file_parts) {
-            clues.files.entry(path.into()).or_default().in_core.push((offset, bytes));
+        for (path, part) in core.into_iter().flat_map(Core::file_parts) {
+            clues.files.entry(path.into()).or_default().in_core.push(part);
         }
         clues
     }
@@ -118,25 +116,30 @@ impl Clues {
 impl FileClues {
     /// Compares an image with the parts of its file that the core holds.
     ///
-    /// Only segments that are never writable count, because the loader relocates the others.
+    /// Only segments that are never writable count, because the loader relocates the others. The program may still have
+    /// changed its own constants, so a difference there only keeps the file from being proven.
     fn compare_with_core(&self, image: &Image) -> Result<Agreement, Mismatch> {
-        let ignored = section_table_fields(image);
+        let (ignored, constants) = (section_table_fields(image), image.constants());
         let mut agreement = Agreement::Proven;
         for segment in image.headers.segments.iter().filter(|segment| segment.executable || !segment.writable) {
             let mut unseen = rangemap::RangeSet::new();
             unseen.extend(Some(segment.file_range.clone()).filter(|range| !range.is_empty()));
-            for (offset, bytes) in self.in_core.iter().filter(|_| !segment.writable) {
+            for FilePart { offset, bytes, is_whole } in self.in_core.iter().filter(|_| !segment.writable) {
                 let start = usize::try_from(*offset).unwrap_or(usize::MAX);
                 let common =
                     start.max(segment.file_range.start)..start.saturating_add(bytes.len()).min(segment.file_range.end);
-                let differs = |&at: &usize| {
-                    image.bytes[at] != bytes[at - start] && !ignored.iter().any(|field| field.contains(&at))
-                };
-                if let Some(at) = common.clone().find(differs) {
-                    return Err(Mismatch::CoreBytes(at));
-                } else if !common.is_empty() {
-                    unseen.remove(common);
+                if common.is_empty() {
+                    continue;
                 }
+                let different = differences(&image.bytes[common.clone()], &bytes[common.start - start..]);
+                for at in different.map(|index| common.start + index) {
+                    if *is_whole && constants.iter().any(|section| section.contains(&(at as u64))) {
+                        agreement = Agreement::Plausible;
+                    } else if !ignored.iter().any(|field| field.contains(&at)) {
+                        return Err(Mismatch::CoreBytes(at));
+                    }
+                }
+                unseen.remove(common);
             }
             if !unseen.is_empty() {
                 agreement = Agreement::Plausible;

@@ -31,7 +31,7 @@ use gdbstub_target::{Stop, StopReason, ThreadId};
 
 use self::code_file::Withheld;
 pub use self::code_file::{CodeFile, Contradicted};
-pub use self::core_file::{Core, CoreSource, ReadMemory};
+pub use self::core_file::{Core, CoreSource, ReadMemory, differences};
 pub use self::elf_writer::Class;
 pub use self::executable::executable;
 use self::images::Images;
@@ -44,7 +44,7 @@ pub use self::sink_dump::save_sink;
 pub use self::state::{ProcessState, StateReader};
 pub use self::system_calls::CallLog;
 pub use self::thread_code::{Stranger, ThreadCode};
-pub use self::unstable::UnstableMemory;
+pub use self::unstable::{EVERYWHERE, UnstableMemory};
 use crate::decode::{Chunk, TraceId};
 use crate::image::{Address, Image, Mapping, Module};
 

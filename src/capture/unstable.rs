@@ -1,9 +1,13 @@
 //! The memory of a process that is not as steady as it looks.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use gdbstub_target::ThreadId;
 use rangemap::RangeSet;
+
+/// The whole address space, for a write whose place is not known.
+pub const EVERYWHERE: Range<u64> = 0..u64::MAX;
 
 /// All the memory that has been able to change unseen at any time in the life of a process.
 ///

@@ -47,6 +47,18 @@ impl Image {
         sections.map(|section| section.address()..section.address().saturating_add(section.size())).collect()
     }
 
+    /// Returns the file offsets of its sections of read-only data.
+    pub fn constants(&self) -> Vec<Range<u64>> {
+        let Some(file) = self.object() else { return Vec::new() };
+        let sections = file
+            .sections()
+            .filter(|section| matches!(section.kind(), SectionKind::ReadOnlyData | SectionKind::ReadOnlyString));
+        sections
+            .filter_map(|section| section.file_range())
+            .map(|(start, size)| start..start.saturating_add(size))
+            .collect()
+    }
+
     /// Returns the most room that its thread-local variables can take, with their alignment.
     pub fn thread_local_size(&self) -> u64 {
         let Some(file) = self.object() else { return 0 };

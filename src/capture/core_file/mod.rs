@@ -1,5 +1,6 @@
 //! Core files of AArch64 and 32-bit Arm Linux processes: the state at the end of a history.
 
+mod file_part;
 mod layout;
 mod write;
 
@@ -15,6 +16,8 @@ use object::read::elf::{FileHeader, NoteIterator, ProgramHeader};
 use object::{LittleEndian, elf};
 use rangemap::RangeSet;
 
+pub(super) use self::file_part::FilePart;
+pub use self::file_part::differences;
 use self::layout::{Layout, note};
 pub use self::write::{CoreSource, ReadMemory};
 use super::ProcessState;
@@ -267,12 +270,13 @@ impl Core {
         starts.filter_map(|(address, (path, _))| Some((path.clone(), self.build_id_at(*address)?))).collect()
     }
 
-    /// The parts of files that it holds from mappings that cannot be written, each with its file and offset.
-    pub fn file_parts(&self) -> impl Iterator<Item = (&Path, u64, Bytes)> {
+    /// The parts of files that it holds from mappings that cannot be written, each with its file.
+    pub(super) fn file_parts(&self) -> impl Iterator<Item = (&Path, FilePart)> {
         let fixed = self.segments.iter().filter(|segment| segment.flags & elf::PF_W.0 == 0);
         fixed.filter_map(|segment| {
             let (path, offset) = self.files.get(&segment.range.start)?;
-            Some((path.as_path(), *offset, segment.bytes.clone()))
+            let is_whole = segment.bytes.len() as u64 >= segment.range.end - segment.range.start;
+            Some((path.as_path(), FilePart { offset: *offset, bytes: segment.bytes.clone(), is_whole }))
         })
     }
 

@@ -10,11 +10,10 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use gdbstub_target::ThreadId;
 use rangemap::RangeSet;
 
-use crate::capture::UnstableMemory;
 use crate::capture::system_calls::{Return, flags, is_error, number, written_ranges};
+use crate::capture::{EVERYWHERE, UnstableMemory};
 use crate::image::{AddressSpace, Mapping, Module};
 
-const EVERYWHERE: Range<u64> = 0..u64::MAX;
 const PAGE: u64 = 4096;
 /// Two writes that are nearer together than this may leave a file with the same time.
 const FILE_TIME_TICK: Duration = Duration::from_millis(20);

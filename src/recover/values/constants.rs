@@ -9,7 +9,7 @@ use std::ops::Range;
 use rangemap::RangeSet;
 
 use super::evidence::Evidence;
-use crate::capture::ProcessState;
+use crate::capture::{ProcessState, differences};
 use crate::history::Histories;
 use crate::image::{Address, AddressSpace, Area, Keep, Module, Segment};
 
@@ -140,10 +140,8 @@ pub(super) fn overwritten(core: &ProcessState, code: &AddressSpace) -> RangeSet<
             let (mut then, mut now) = ([0; BLOCK], [0; BLOCK]);
             let length = code.read(Address(start), &mut then[..(range.end - start).min(BLOCK as u64) as usize]);
             let length = (core.read)(Address(start), &mut now[..length]);
-            if then[..length] != now[..length] {
-                let different = (0..length).filter(|&index| then[index] != now[index]);
-                changed.extend(different.map(|index| (start + index as u64) & !7).map(|word| word..word + 8));
-            }
+            let words = differences(&then[..length], &now[..length]).map(|index| (start + index as u64) & !7);
+            changed.extend(words.map(|word| word..word + 8));
         }
     }
     changed

@@ -11,7 +11,7 @@ use rangemap::RangeSet;
 use super::algebra::{Class, Graph, Value, ones};
 use super::constants::Constants;
 use super::machine::Access;
-use super::memory::EVERYWHERE;
+use crate::capture::EVERYWHERE;
 use crate::image::{Address, AddressSpace};
 
 /// A point in a window. The kernel may act between any two instructions, so each has two.

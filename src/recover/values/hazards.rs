@@ -14,12 +14,11 @@ use super::call_sites::{is_svc, number_at};
 use super::edges::Reader;
 use super::effect::{PendingCalls, Time};
 use super::evidence::{Evidence, Interval};
-use super::memory::EVERYWHERE;
 use super::path::Leg;
 use super::state::globals;
 use super::timeline::{Moment, Timeline};
-use crate::capture::ProcessState;
 use crate::capture::system_calls::number;
+use crate::capture::{EVERYWHERE, ProcessState};
 use crate::history::{Cursor, Direction, Histories, History, Position};
 use crate::image::{Address, Area};
 

@@ -7,7 +7,7 @@ use super::algebra::{Op, Value};
 use super::effect::{Content, Kind};
 use super::interpreter::Interpreter;
 use super::machine::{Machine, Reg};
-use super::memory::EVERYWHERE;
+use crate::capture::EVERYWHERE;
 use crate::capture::system_calls::flags::{
     CLONE_CHILD_SETTID, CLONE_SETTLS, CLONE_THREAD, CLONE_VFORK, CLONE_VM, MADV_FREE, MAP_ANONYMOUS, MAP_SHARED,
 };

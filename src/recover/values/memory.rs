@@ -6,10 +6,9 @@ use std::rc::Rc;
 use immutable_chunkmap::map::Map;
 use rangemap::{RangeMap, RangeSet};
 
-use crate::capture::ProcessState;
+use crate::capture::{EVERYWHERE, ProcessState};
 use crate::image::Address;
 
-pub const EVERYWHERE: Range<u64> = 0..u64::MAX;
 const PAGE: usize = 512;
 
 /// Counts the pages that all the copies of some memories hold.

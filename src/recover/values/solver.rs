@@ -13,11 +13,12 @@ use super::evidence::{Evidence, Interval};
 use super::hazards::{Hazards, Scene};
 use super::interpreter::Interpreter;
 use super::machine::{Reg, RegisterFile};
-use super::memory::{EVERYWHERE, Tally};
+use super::memory::Tally;
 use super::path::{self, Leg};
 use super::state::State;
 use super::timeline::{Moment, Timeline};
 use super::window::Window;
+use crate::capture::EVERYWHERE;
 use crate::history::Histories;
 
 /// How many instructions a window answers for.

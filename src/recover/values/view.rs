@@ -10,7 +10,8 @@ use rustc_hash::FxHashMap;
 use super::algebra::{Bits, Class, Graph, Value, ones};
 use super::effect::{Content, Effect, Extent, Kind, Surroundings, Time};
 use super::machine::Access;
-use super::memory::{EVERYWHERE, Memory};
+use super::memory::Memory;
+use crate::capture::EVERYWHERE;
 use crate::history::Direction;
 
 const LINE: u64 = 64;

@@ -137,9 +137,8 @@ fn without_build_id(file: &Path) -> Vec<u8> {
     bytes
 }
 
-#[test]
-fn a_cores_bytes_refuse_another_build_but_not_a_stripped_copy() {
-    let board = Board::new();
+/// Writes the sample's trace and core with no build IDs. Returns their paths, and one for the program.
+fn ledger_without_build_ids(board: &Board) -> (PathBuf, PathBuf, PathBuf) {
     let (data, core, program) = (board.path("perf.data"), board.path("core"), board.path("ledger"));
     // An ID of no length is none.
     let mut records = fs::read(samples().join("ledger.perf.data")).unwrap();
@@ -153,6 +152,51 @@ fn a_cores_bytes_refuse_another_build_but_not_a_stripped_copy() {
         bytes[name + 1] = b'O';
     }
     fs::write(&core, bytes).unwrap();
+    (data, core, program)
+}
+
+/// Returns a core in which the mapping at `address` is dumped whole, from these bytes, as it is once it has been written.
+fn with_whole_mapping(mut core: Vec<u8>, address: u64, bytes: &[u8]) -> Vec<u8> {
+    const HEADER_SIZE: usize = 56;
+    let [offset, start, file_size, memory_size] = [8, 16, 32, 40];
+    let word = |core: &[u8], at: usize| u64::from_le_bytes(*core[at..].first_chunk().unwrap());
+    let header = (64..).step_by(HEADER_SIZE).find(|header| word(&core, header + start) == address).unwrap();
+    let (end, size) = (core.len() as u64, word(&core, header + memory_size));
+    core[header + offset..][..8].copy_from_slice(&end.to_le_bytes());
+    core[header + file_size..][..8].copy_from_slice(&size.to_le_bytes());
+    core.extend(&bytes[..size as usize]);
+    core
+}
+
+#[test]
+fn a_program_that_has_changed_its_own_constants_is_not_taken_for_another_build() {
+    let board = Board::new();
+    let (data, core, program) = ledger_without_build_ids(&board);
+    let (sparse, mut right) = (fs::read(&core).unwrap(), without_build_id(&samples().join("opt/ledger")));
+    fs::write(&program, &right).unwrap();
+    let at = right.windows(14).position(|bytes| bytes == b"summer holiday").unwrap();
+    right[at..][..6].copy_from_slice(b"winter");
+    fs::write(&core, with_whole_mapping(sparse.clone(), 0x40_0000, &right)).unwrap();
+
+    let server = Server::start("replay", |etmdb| etmdb.arg(&data).arg("--core").arg(&core).arg("--elf").arg(&program));
+    let mut gdb = server.debug();
+    gdb.expect("monitor info record", &["The trace has no build ID", "Recorded 15634 instructions"]);
+    let print = format!("x/s {:#x}", 0x40_0000 + at);
+    gdb.expect(&print, &["winter holiday"]);
+    gdb.run_all(&["break main", "reverse-continue"]);
+    assert!(!gdb.attempt(&print).text.contains("summer"));
+
+    right[0x2000] ^= 1;
+    let other_code = board.path("other core");
+    fs::write(&other_code, with_whole_mapping(sparse, 0x40_0000, &right)).unwrap();
+    let json = info(&[&data, &"--core", &other_code, &"--elf", &program]).0;
+    assert_in_order(&warnings(&json), &["ledger is not used", "differs from the core at file offset 0x2000"]);
+}
+
+#[test]
+fn a_cores_bytes_refuse_another_build_but_not_a_stripped_copy() {
+    let board = Board::new();
+    let (data, core, program) = ledger_without_build_ids(&board);
     let open = || info(&[&data, &"--core", &core, &"--elf", &program]).0;
 
     let mut right = without_build_id(&samples().join("opt/ledger"));
