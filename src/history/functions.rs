@@ -12,7 +12,7 @@ use crate::progress::Progress;
 pub struct Stay {
     pub number: u64,
     pub positions: Range<Position>,
-    /// How many frames are outside it, of those that the trace shows.
+    /// How many frames are outside it, counted from the outermost in which any instruction of the history ran.
     pub depth: u64,
     /// Its first instruction.
     pub address: Address,
@@ -26,6 +26,8 @@ pub struct Functions {
     starts: Vec<Position>,
     /// The extent of the history when it was last counted, and how far the count has got.
     counted: Option<(Range<Position>, Scan)>,
+    /// The extent of the history for which [`least_depths`] was last worked out, and its result.
+    least_depths: Option<(Range<Position>, Vec<(Position, u64)>)>,
 }
 
 /// A pass over the stays, which can be put down between any two runs.
@@ -88,6 +90,13 @@ impl Functions {
             stays.extend(numbers.contains(&stay.number).then_some(stay));
             more
         });
+        let extent = history.first()..history.end();
+        self.least_depths.take_if(|(known, _)| *known != extent);
+        let (_, least) = self.least_depths.get_or_insert_with(|| (extent, least_depths(history)));
+        for stay in &mut stays {
+            let stacks = &least[..least.partition_point(|&(start, _)| start <= stay.positions.start)];
+            stay.depth = stay.depth.saturating_sub(stacks.last().map_or(0, |&(_, depth)| depth));
+        }
         stays
     }
 
@@ -156,4 +165,26 @@ impl Functions {
         });
         finished.is_ok()
     }
+}
+
+/// Returns where each call stack of a history begins, with the least depth at which an instruction ran on it.
+///
+/// A return shows a caller even if nothing more runs there, as when it is the last instruction.
+fn least_depths(history: &History) -> Vec<(Position, u64)> {
+    let (mut stacks, mut last_root) = (Vec::new(), None);
+    for slice in &history.slices {
+        let mut tops = [(0, slice.entry)].into_iter().chain(slice.marks.iter().copied()).peekable();
+        while let Some((offset, top)) = tops.next() {
+            if offset >= tops.peek().map_or(slice.count, |&(next, _)| next) {
+                continue;
+            }
+            let (root, depth) = (history.calls.stack(Vec::new(), top, 0).root, history.calls.depth(top));
+            match stacks.last_mut() {
+                Some((_, least)) if last_root == Some(root) => *least = depth.min(*least),
+                _ => stacks.push((slice.first + offset, depth)),
+            }
+            last_root = Some(root);
+        }
+    }
+    stacks
 }

@@ -39,17 +39,27 @@ fn function_call_history_has_the_layout_of_record_btrace() {
     let program = calls();
     let mut gdb = record_one_call(&program);
     let nested = [
-        "1\t  tail_first",
-        "2\t    tail_middle",
-        "3\t      tail_last",
-        "4\t        leaf",
-        "5\t      tail_last",
-        "6\t    tail_middle",
-        "7\t  tail_first",
+        "1\ttail_first",
+        "2\t  tail_middle",
+        "3\t    tail_last",
+        "4\t      leaf",
+        "5\t    tail_last",
+        "6\t  tail_middle",
+        "7\ttail_first",
     ];
     assert_eq!(Vec::from_iter(gdb.run("record function-call-history /c").lines()), nested);
     gdb.expect("record function-call-history /il 4,4", &["4\tleaf\tinst 18,26\tat ", "calls.c:10\n"]);
     gdb.expect("info record", &["Recorded 33 instructions in 7 functions (0 gaps)"]);
+}
+
+#[test]
+fn a_caller_in_which_nothing_ran_does_not_indent_the_calls() {
+    let mut gdb = Program::build("lagging.c", &["-O0", "-static"]).serve_with(&["--no-record"]).debug();
+    gdb.run_all(&["tbreak *by_sp", "continue", "monitor record btrace etm", "finish"]);
+    assert_eq!(gdb.run("monitor record function-call-history /c 1,9"), "1\tby_sp\n2\t  leaf\n3\tby_sp\n");
+    gdb.run("stepi");
+    let listing = gdb.run("monitor record function-call-history /c 1,9");
+    assert_eq!(listing, "1\t  by_sp\n2\t    leaf\n3\t  by_sp\n4\tmain\n");
 }
 
 #[test]
@@ -245,7 +255,7 @@ fn monitor_and_the_script_without_python_have_the_same_commands() {
     gdb.expect("info record", &["Sink: tmc_etf0", "At instruction 1."]);
     gdb.run("set record instruction-history-size 1");
     assert_eq!(numbers(&gdb.expect("record instruction-history /f 18", &["<+0>"])), [18]);
-    assert_eq!(gdb.run("record function-call-history /c 4,4"), "4\t        leaf\n");
+    assert_eq!(gdb.run("record function-call-history /c 4,4"), "4\t      leaf\n");
 
     gdb.run("set record btrace etm sink tmc_etr0");
     gdb.expect("record btrace etm", &["into tmc_etr0"]);
