@@ -27,8 +27,6 @@ __all__ = ["Call", "Gap", "History", "Instruction", "goto", "history", "position
 
 CPSR_THUMB = 0x20
 
-# A gdb.FinishBreakpoint reads a result too. Only it is listed as an ordinary breakpoint that is tied to a frame.
-PYTHON_FINISH = re.compile(r"(?m)^-?\d+ +breakpoint +del +y +(0x\w+).*(?:\n(?:\t|-?\d+\.).*)*?\n\tstop only in stack")
 # Where AArch64 returns a scalar of up to eight bytes.
 SCALAR_REGISTERS = {
     gdb.TYPE_CODE_BOOL: "x0",
@@ -345,21 +343,30 @@ class HintUnwinder(gdb.unwinder.Unwinder):
                 return None
             if not all(is_unavailable(pending_frame, name) for name in hints.unknown_in_past):
                 return None
-            sp = pending_frame.read_register("sp")
-            caller = find_caller(hints, int(pending_frame.read_register("pc")), int(sp))
+            sp, pc = pending_frame.read_register("sp"), pending_frame.read_register("pc")
+            caller = find_caller(hints, int(pc), int(sp))
         except gdb.error:
             return None
         if caller is None:
             return None
         values = {name: gdb.Value(value).cast(sp.type) for name, value in caller.items()}
         for register in pending_frame.architecture().registers():
-            if register.name in ("pauth_dmask", "pauth_cmask"):
+            if register.name in ("pauth_dmask", "pauth_cmask") and not is_unavailable(pending_frame, register.name):
                 values[register.name] = pending_frame.read_register(register.name)
-        # The frame's name must not change as the pc moves, and there may be no symbol to take it from.
-        info = pending_frame.create_unwind_info(FrameId(values["sp"], values["pc"]))
+        # The frame's name must not change as the pc moves, even into code that GDB unwinds by itself. With no symbol
+        # to take it from, the return address serves.
+        start = function_start(pc)
+        name_pc = values["pc"] if start is None else gdb.Value(start).cast(sp.type)
+        info = pending_frame.create_unwind_info(FrameId(values["sp"], name_pc))
         for name, value in values.items():
             info.add_saved_register(name, value)
         return info
+
+
+def function_start(pc: gdb.Value) -> int | None:
+    """Python has no way to look up a symbol that lacks DWARF, but GDB prints a pc with its offset from one."""
+    place = re.search(r"<.+?([+-]\d+)?( at [^<>]+)?>$", str(pc))
+    return int(pc) - int(place[1] or 0) if place else None
 
 
 def count_hints(hints: Hints) -> int:
@@ -447,14 +454,9 @@ def describe_finish() -> str:
     """For a `finish` with a result: its thread, its end, how many inner frames return there, and a scalar's register."""
     breakpoints = gdb.execute("maintenance info breakpoints", to_string=True) or ""
     found = re.search(r"^-?\d+ +finish +\w+ +y +(0x[0-9a-f]+)", breakpoints, flags=re.MULTILINE)
-    in_python = PYTHON_FINISH.search(breakpoints)
-    if not (end := found or in_python):
-        return "none"
-    selected, site = gdb.selected_frame(), int(end[1], 16)
     if not found:
-        selected = gdb.newest_frame()
-        while (caller := selected.older()) and caller.pc() != site:
-            selected = caller
+        return "none"
+    selected, site = gdb.selected_frame(), int(found[1], 16)
     function = selected.function()
     result = function.type.target().strip_typedefs() if function and function.type else None
     if result is None or result.code == gdb.TYPE_CODE_VOID:

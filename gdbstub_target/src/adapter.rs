@@ -21,7 +21,7 @@ use gdbstub::target::{TargetError, TargetResult};
 use crate::family::Family;
 use crate::layout::{AnyArchitecture, Bytes, Layout};
 use crate::selection::SelectionTracker;
-use crate::{Action, ClientKind, Error, LibraryList, OpenFile, Resume, Target, ThreadId, signals};
+use crate::{Action, ClientKind, Error, LibraryList, OpenFile, Resume, Target, Thread, ThreadId, signals};
 
 pub struct Adapter<'a> {
     /// In a cell because `gdbstub` asks for some objects through a shared reference.
@@ -30,6 +30,8 @@ pub struct Adapter<'a> {
     /// The thread whose registers GDB last asked for, or that last stopped.
     pub selected: ThreadId,
     pub selection: SelectionTracker,
+    /// The thread whose registers GDB may not read, beyond those that came with its stop.
+    pub guarded: Option<ThreadId>,
     /// The thread that GDB last named to move alone, as it does to step one that is not selected off a breakpoint.
     pub resumed: Option<ThreadId>,
     /// The thread that was selected before such a step. GDB goes on to move it backwards without naming it again.
@@ -58,6 +60,7 @@ impl<'a> Adapter<'a> {
             selected: target.current_thread(),
             selection: SelectionTracker::new(target.current_thread()),
             target: RefCell::new(target),
+            guarded: None,
             resumed: None,
             waiting: None,
             files: HashMap::new(),
@@ -89,6 +92,7 @@ impl<'a> Adapter<'a> {
     pub fn select(&mut self, thread: ThreadId) {
         self.selected = thread;
         self.selection = SelectionTracker::new(thread);
+        self.guarded = None;
     }
 
     /// Keeps the reason for a failure to start a process, so that the reply can give it.
@@ -113,12 +117,12 @@ impl<'a> Adapter<'a> {
         self.selected
     }
 
-    pub fn threads_xml(&mut self) -> String {
+    pub fn threads_xml(&mut self, threads: &[Thread]) -> String {
         // GDB asks whenever it goes back to its prompt.
         self.waiting = None;
         let process = self.target().process_id();
         let mut xml = String::from("<threads>");
-        for thread in self.target().threads() {
+        for thread in threads {
             let name =
                 if thread.name.is_empty() { String::new() } else { format!(r#" name="{}""#, escape(&thread.name)) };
             let _ = write!(xml, r#"<thread id="p{process:x}.{:x}"{name}/>"#, thread.id.0);

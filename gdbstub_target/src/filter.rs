@@ -2,8 +2,9 @@
 
 use crate::adapter::Adapter;
 use crate::layout::little_endian;
+use crate::selection::RegisterRead;
 use crate::wire::{PACKET_SIZE, console_packets, hex, refusal, unhex};
-use crate::{Breakpoint, ClientKind, Error, Register, Result, Resume, Selection, ThreadId, Watch, family, signals};
+use crate::{Breakpoint, ClientKind, Error, Register, Result, Resume, ThreadId, Watch, family, signals};
 
 /// What to add to `gdbstub`'s answer to `qSupported`, given the client's own list.
 pub fn features(adapter: &mut Adapter<'_>, offer: &[u8]) -> String {
@@ -39,7 +40,9 @@ pub enum Answer {
 pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
     let packet = str::from_utf8(packet).ok()?;
     let selected = adapter.selected;
-    follow_user(adapter, packet);
+    if let Err(error) = follow_user(adapter, packet) {
+        return Some(Answer::Reply(vec![refusal(&error)]));
+    }
     let reply = if let Some(thread) = packet.strip_prefix("Hg") {
         adapter.selected = thread_id(thread).unwrap_or(selected);
         adapter.family.select(process_id(thread).unwrap_or(0));
@@ -64,7 +67,7 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
         return Some(Answer::Rewrite(b"bc".to_vec()));
     } else if let Some(command) = packet.strip_prefix("qRcmd,") {
         let command = String::from_utf8_lossy(&unhex(command.as_bytes())?).into_owned();
-        let selection = Selection { candidates: adapter.selection.take_candidates(), last_read: selected };
+        let selection = adapter.selection.note_command(selected);
         let (text, status) = match adapter.target().monitor(&selection, &command) {
             Ok(text) => (text, "OK"),
             Err(error) => (format!("{error}\n"), "E01"),
@@ -80,7 +83,11 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
     } else if let Some(window) = packet.strip_prefix("qXfer:siginfo:read::") {
         adapter.target().signal_info(selected).and_then(|info| transfer(&info, window))
     } else if let Some(window) = packet.strip_prefix("qXfer:threads:read::") {
-        transfer(adapter.threads_xml().as_bytes(), window)
+        let threads = adapter.target().threads();
+        if window.starts_with("0,") {
+            adapter.selection.note_listing(threads.iter().map(|thread| thread.id).collect());
+        }
+        transfer(adapter.threads_xml(&threads).as_bytes(), window)
     } else if let Some(arguments) = packet.strip_prefix("qGetTLSAddr:") {
         let (thread, rest) = arguments.split_once(',')?;
         let (offset, link_map) = pair(rest)?;
@@ -131,20 +138,31 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
     }]))
 }
 
-/// Looks in a packet for signs of what the user is doing, and in which thread.
-fn follow_user(adapter: &mut Adapter<'_>, packet: &str) {
+/// Looks in a packet for signs of what the user is doing, and in which thread. Fails if the packet must be refused.
+fn follow_user(adapter: &mut Adapter<'_>, packet: &str) -> Result<()> {
+    let thread = adapter.selected;
     if let Some(thread) = packet.strip_prefix('T').and_then(thread_id) {
         adapter.selection.note_switch(thread);
-    } else if packet.starts_with("qXfer:threads:read::0,") {
-        adapter.selection.note_listing();
+    } else if packet.starts_with("qXfer:threads:read::0,") || packet == "qfThreadInfo" {
+        adapter.guarded = None;
         adapter.target().note_prompt();
-    } else if packet == "qfThreadInfo" {
-        adapter.target().note_prompt();
+    } else if packet == "g" && adapter.guarded == Some(thread) {
+        return Err(Error::Failed("The result of the function is not known here".into()));
     } else if packet == "g" {
-        adapter.selection.note_registers(adapter.selected);
+        match adapter.selection.note_registers(thread) {
+            RegisterRead::Repeated => adapter.target().note_flush(),
+            RegisterRead::AfterCommand if adapter.client == ClientKind::Gdb => {
+                if let Err(error) = adapter.target().retract_monitor(thread) {
+                    adapter.selection.note_refusal(thread);
+                    return Err(error);
+                }
+            }
+            RegisterRead::AfterCommand | RegisterRead::First => {}
+        }
     } else if packet.starts_with('m') && adapter.client == ClientKind::Gdb {
-        adapter.selection.note_read(adapter.selected);
+        adapter.selection.note_read(thread);
     }
+    Ok(())
 }
 
 /// `None` unless this is `NUMBER=VALUE`, with a value of that register's size.

@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use crate::wire::hex;
 use crate::{Architecture, Register, Registers};
 
 /// Registers that GDB knows by a feature's name. Numbers run on from one feature to the next.
@@ -48,6 +49,14 @@ impl Layout {
             (0..size).map(move |index| value.map(|bytes| bytes[index]))
         });
         Bytes(bytes.collect())
+    }
+
+    /// Returns the fields of a stop reply that give GDB the registers that are known.
+    pub fn stop_fields(&self, registers: &Registers) -> String {
+        let field = |(&size, number): (&usize, u16)| {
+            Some(format!("{number:02x}:{};", hex(&registers.get(Register(number))?.to_le_bytes()[..size])))
+        };
+        self.sizes.iter().zip(0..).filter_map(field).collect()
     }
 
     /// The registers of a `G` packet.

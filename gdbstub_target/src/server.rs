@@ -219,6 +219,10 @@ impl<'a> Server<'a, '_> {
                     fields += &self.describe(signal);
                 }
                 self.adapter.select(stop.thread);
+                if let Some(registers) = self.adapter.target().guard_registers(stop) {
+                    fields += &self.adapter.layout.stop_fields(&registers);
+                    self.adapter.guarded = Some(stop.thread);
+                }
                 let mut machine = running.report_stop(&mut self.adapter, stop_reason(stop)).map_err(protocol_error)?;
                 if let Some(reply) = take_reply(&mut machine) {
                     self.send(&[&reply, fields.as_bytes()].concat())?;

@@ -241,6 +241,9 @@ pub trait Target {
     /// Tells the target that the client is listing the threads, as it does whenever it goes back to its prompt.
     fn note_prompt(&mut self) {}
 
+    /// Tells the target that the client has dropped the registers that it had cached, and is reading them again.
+    fn note_flush(&mut self) {}
+
     /// The thread that a client finds selected when it connects.
     fn current_thread(&self) -> ThreadId;
 
@@ -254,6 +257,12 @@ pub trait Target {
 
     /// The registers that are known.
     fn read_registers(&mut self, thread: ThreadId) -> Result<Registers>;
+
+    /// Returns the registers to send with a stop, if GDB must get an error for any other until it has decided whether
+    /// to go on. GDB takes an unavailable register for zero when it reads a function's result, which it does then.
+    fn guard_registers(&mut self, _stop: Stop) -> Option<Registers> {
+        None
+    }
 
     /// Changes one register.
     fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()>;
@@ -327,6 +336,12 @@ pub trait Target {
 
     /// Runs a `monitor` command and returns its output. An error becomes an error in GDB, after its text.
     fn monitor(&mut self, selection: &Selection, command: &str) -> Result<String>;
+
+    /// Tells the target that this thread may have been selected during the `monitor` command that has just ended. If
+    /// that was taken to be for another, the target should undo it and fail, which makes the command fail in GDB.
+    fn retract_monitor(&mut self, _selected: ThreadId) -> Result<()> {
+        Ok(())
+    }
 
     /// Answers the packet `qetmdb.REQUEST`, which a script in the client can send. GDB waits only seconds for that.
     fn query(&mut self, _request: &str) -> Result<String> {

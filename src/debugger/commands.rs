@@ -1,9 +1,10 @@
 //! The record commands, which arrive after `monitor`. Both GDB scripts are built from the same tables.
 
-use gdbstub_target::{Result, Selection, Target, ThreadId};
+use gdbstub_target::{ClientKind, Result, Selection, Target, ThreadId};
 
 use super::options::{RECORD_ARGUMENTS, apply_option};
 use super::settings::SETTINGS;
+use super::standpoint::{HOW_TO_SEE, Inference};
 use super::{Debugger, failure};
 use crate::report::Plain;
 
@@ -14,8 +15,8 @@ pub struct Command {
     /// Whether it may move the thread behind GDB's back.
     pub moves: bool,
     spacing: Spacing,
-    /// Whether, with these arguments, it matters which thread is selected.
-    is_about_thread: fn(&str) -> bool,
+    /// Returns what it is about, with these arguments.
+    scope: fn(&str) -> Scope,
     run: fn(&mut Debugger, ThreadId, &str) -> Result<String>,
 }
 
@@ -26,17 +27,25 @@ enum Spacing {
     Literal,
 }
 
+/// How much it matters to a command which thread is selected.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Scope {
+    Process,
+    /// It only sums up a thread's state, so `info threads` is not taken for a doubt.
+    Summary,
+    Thread,
+}
+
 /// What a command has done.
 pub(super) struct Outcome {
     pub text: String,
-    has_moved: bool,
     /// The thread that it was about, if it was about one.
     thread: Option<ThreadId>,
 }
 
 impl From<String> for Outcome {
     fn from(text: String) -> Self {
-        Self { text, has_moved: false, thread: None }
+        Self { text, thread: None }
     }
 }
 
@@ -46,7 +55,7 @@ const fn command(
     help: &'static str,
     run: fn(&mut Debugger, ThreadId, &str) -> Result<String>,
 ) -> Command {
-    Command { name, arguments, help, moves: false, spacing: Spacing::SeparatesWords, is_about_thread: |_| false, run }
+    Command { name, arguments, help, moves: false, spacing: Spacing::SeparatesWords, scope: |_| Scope::Process, run }
 }
 
 const fn moving(command: Command) -> Command {
@@ -55,7 +64,11 @@ const fn moving(command: Command) -> Command {
 
 const fn of_thread(command: Command) -> Command {
     // Every thread goes to its own end.
-    Command { is_about_thread: |arguments| arguments != "end", ..command }
+    Command { scope: |arguments| if arguments == "end" { Scope::Process } else { Scope::Thread }, ..command }
+}
+
+const fn summary(command: Command) -> Command {
+    Command { scope: |_| Scope::Summary, ..command }
 }
 
 const fn naming_file(command: Command) -> Command {
@@ -115,7 +128,7 @@ pub const COMMANDS: &[Command] = &[
          goes back from it.\n/l adds source lines, /i instruction numbers; /c indents by call depth.",
         Debugger::function_call_history,
     )),
-    of_thread(command(
+    summary(command(
         "info record",
         "",
         "Show what is recorded, and where in it the thread is.",
@@ -175,6 +188,7 @@ impl Debugger {
     /// Runs a line that came after `monitor`.
     pub(super) fn command(&mut self, selection: &Selection, line: &str) -> Result<String> {
         let line = line.trim();
+        self.client.inference = None;
         // The scripts see to it that the thread is the right one.
         match line.split_once(' ') {
             Some(("script", line)) => return Ok(self.script_answer(selection.last_read, line)),
@@ -185,7 +199,8 @@ impl Debugger {
             }
             _ => {}
         }
-        let Outcome { mut text, has_moved, thread } = match after(line, "thread", 1) {
+        let (before, named) = (self.standpoint(), after(line, "thread", 1));
+        let Outcome { mut text, thread } = match named {
             Some(rest) => {
                 let (thread, line) = self.named_thread(rest)?;
                 self.user_command(&thread.into(), line)?
@@ -198,9 +213,12 @@ impl Debugger {
             text.insert_str(0, &format!("[Thread {}.{thread}]\n", self.process_id()));
         }
         text += &self.whole_listing()?;
-        if has_moved {
-            text +=
-                "To see the new place: maintenance flush register-cache, maintenance flush dcache, and then frame.\n";
+        if self.positions != before.positions && self.client.kind == ClientKind::Gdb {
+            text += &format!("GDB shows the old place until it resumes.\n{HOW_TO_SEE}\n");
+            self.client.shown.get_or_insert(before.clone());
+        }
+        if let (Some(thread), None) = (thread, named) {
+            self.client.inference = Some(Inference { thread, before });
         }
         Ok(text)
     }
@@ -218,8 +236,9 @@ impl Debugger {
     }
 
     /// Returns the selected thread, unless that is in doubt.
-    fn selected_thread(&mut self, selection: &Selection, line: &str) -> Result<ThreadId> {
-        let mut candidates = Vec::from_iter(selection.candidates.iter().copied());
+    fn selected_thread(&mut self, selection: &Selection, scope: Scope, line: &str) -> Result<ThreadId> {
+        let candidates = if scope == Scope::Summary { &selection.visited } else { &selection.candidates };
+        let mut candidates = Vec::from_iter(candidates.iter().copied());
         if candidates.len() > 1 {
             let listed = self.threads();
             candidates.retain(|&id| listed.iter().any(|thread| thread.id == id));
@@ -262,15 +281,14 @@ impl Debugger {
             Spacing::Literal => arguments.to_owned(),
         };
         self.finish_decoding();
-        let is_about_thread = (command.is_about_thread)(&arguments);
-        let thread = match self.selected_thread(selection, &words) {
+        let scope = (command.scope)(&arguments);
+        let thread = match self.selected_thread(selection, scope, &words) {
             Ok(thread) => thread,
-            Err(doubt) if is_about_thread => return Err(doubt),
-            Err(_) => selection.last_read,
+            Err(_) if scope == Scope::Process => selection.last_read,
+            Err(doubt) => return Err(doubt),
         };
-        let before = self.positions.clone();
         let text = (command.run)(self, thread, &arguments)?;
-        Ok(Outcome { text, has_moved: self.positions != before, thread: is_about_thread.then_some(thread) })
+        Ok(Outcome { text, thread: (scope != Scope::Process).then_some(thread) })
     }
 
     fn record(&mut self, _: ThreadId, arguments: &str) -> Result<String> {

@@ -5,16 +5,20 @@
 //!
 //! The protocol does not say which breakpoint is that of a `finish`. The Python script does. Without it, the server goes
 //! by GDB's habits, and counts a breakpoint as that of a `finish` unless they rule it out.
+//!
+//! A `gdb.FinishBreakpoint` reads a result too, and its packets are those of any other breakpoint. So that hit is reported,
+//! but GDB gets an error for an unknown register, and then leaves `return_value` at `None`.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use gdbstub_target::aarch64::{v, x};
-use gdbstub_target::{Breakpoint, ClientKind, Register, ThreadId};
+use gdbstub_target::{Breakpoint, ClientKind, Register, Registers, Stop, StopReason, ThreadId};
 
 use super::Debugger;
 use super::libraries::gdb_name;
+use super::replay::is_breakpoint;
 use crate::history::{FrameKind, Position};
 use crate::image::subprogram::ResultPlace;
 use crate::image::{Address, AddressSpace, Module};
@@ -115,20 +119,37 @@ impl FinishDetector {
         self.next_intent = intent;
     }
 
-    /// Whether GDB has a breakpoint for one of the [`UNWINDERS`], and began the command without it.
-    fn lacks_unwinder_breakpoint(&mut self, space: &AddressSpace) -> bool {
-        let mut has_one = false;
+    /// Returns where a thread was when the command began, unless that was the present.
+    pub fn start_of(&self, thread: ThreadId) -> Option<Position> {
+        self.command.starts.get(&thread).copied()
+    }
+
+    /// Whether the command had a breakpoint at this address when it began.
+    pub fn began_with(&self, address: Address) -> bool {
+        self.command.sites.binary_search(&address).is_ok()
+    }
+
+    fn unwinder_addresses(&mut self, space: &AddressSpace) -> Vec<Address> {
+        let mut all = Vec::new();
         for module in space.modules() {
             let addresses = self.unwinders.entry((module.image.path.clone(), module.bias)).or_insert_with(|| {
                 let linked = UNWINDERS.iter().filter_map(|name| module.image.symbol_address(name));
                 linked.map(|address| module.loaded(address & !1)).collect()
             });
-            if addresses.iter().any(|address| self.command.sites.contains(address)) {
-                return false;
-            }
-            has_one |= addresses.iter().any(|address| self.all_probes.contains(address));
+            all.extend_from_slice(addresses);
         }
-        has_one
+        all
+    }
+
+    /// Whether the command began with a breakpoint on one of the [`UNWINDERS`].
+    pub fn has_unwinder_breakpoint(&mut self, space: &AddressSpace) -> bool {
+        self.unwinder_addresses(space).into_iter().any(|address| self.began_with(address))
+    }
+
+    /// Whether GDB has such a breakpoint, and began the command without it.
+    fn lacks_unwinder_breakpoint(&mut self, space: &AddressSpace) -> bool {
+        !self.has_unwinder_breakpoint(space)
+            && self.unwinder_addresses(space).iter().any(|address| self.all_probes.contains(address))
     }
 
     /// Whether GDB may have debugging information for a file in which the server has found none.
@@ -190,6 +211,27 @@ impl Debugger {
         }
         let name = space.function(callee).map_or("The function".into(), |function| function.name());
         Some(format!("{} has returned. Its result is not known here.", Plain(name)))
+    }
+
+    /// Returns the registers that GDB may have, if a stop is at a breakpoint just after a call whose result is not known.
+    pub(super) fn registers_short_of_result(&mut self, Stop { thread, reason }: Stop) -> Option<Registers> {
+        let may_be_hit = is_breakpoint(reason) || matches!(reason, StopReason::Watchpoint(..));
+        let here = self.past(thread).filter(|_| may_be_hit && self.client.kind == ClientKind::Gdb)?;
+        self.breakpoint_hit(thread)?;
+        let history = self.histories.get(thread).filter(|history| history.first() < here)?;
+        let next = self.cursor.instruction(history, here)?;
+        next.isa.call_before(&next.space, next.address)?;
+        let has_returned = self.cursor.innermost(history, here - 1) == Some(FrameKind::Call(next.address));
+        let last = self.cursor.instruction(history, here - 1).filter(|_| has_returned);
+        let place = last.and_then(|last| last.space.result_place(last.address));
+        if matches!(place, Some(ResultPlace::Void)) || self.is_result_known(thread, here, place) {
+            return None;
+        }
+        let mut registers = self.past_registers(thread)?;
+        if matches!(place, Some(ResultPlace::Memory(_) | ResultPlace::Object(_))) && !self.is_32_bit() {
+            registers.forget(x(8));
+        }
+        Some(registers)
     }
 
     /// Returns an address in the function whose return has brought a thread to `site`, with the code that holds it.

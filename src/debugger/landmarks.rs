@@ -109,7 +109,7 @@ impl Debugger {
     /// To be called before the process runs.
     pub(super) fn note_departure(&mut self) {
         let limit = self.copy_limit();
-        self.client.values = None;
+        (self.client.values, self.client.births) = (None, None);
         let (Subject::Live(live), landmarks) = (&mut self.subject, &mut self.landmarks) else { return };
         let instructions = self.histories.iter().map(|(_, history)| history.end().0).sum::<u64>();
         let new = instructions.saturating_sub(std::mem::replace(&mut landmarks.instructions, instructions));

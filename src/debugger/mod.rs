@@ -3,6 +3,7 @@
 mod anchoring;
 mod backlog;
 mod backtrace;
+mod births;
 mod commands;
 mod data;
 mod file;
@@ -12,6 +13,7 @@ mod libraries;
 mod lifetime;
 mod listings;
 mod motion;
+mod nameless;
 mod old_values;
 mod options;
 mod paging;
@@ -27,6 +29,8 @@ mod script;
 mod search;
 mod settings;
 mod stack_cache;
+mod stand_ins;
+mod standpoint;
 mod status;
 mod succession;
 mod symbol_files;
@@ -104,6 +108,10 @@ struct Client {
     hold_next_step: bool,
     /// The pc before that jump.
     jumped_from: Option<Address>,
+    /// The place that it still shows, after a jump by a bare `monitor` command.
+    shown: Option<standpoint::Standpoint>,
+    /// Its last `monitor` command, if that did not name the thread that it was about.
+    inference: Option<standpoint::Inference>,
     /// Whether it has been back to its prompt since it last resumed.
     was_at_prompt: bool,
     finish: finish::FinishDetector,
@@ -116,6 +124,8 @@ struct Client {
     knows_doubts: bool,
     /// Whether it has been told that the frames are at artificial addresses, since it was last at its prompt with real ones.
     knows_stack_is_artificial: bool,
+    /// What it has been told of artificial registers, and that still held at the last place that it may have shown.
+    stand_ins: Vec<String>,
     offers: Vec<symbol_files::Offer>,
     stack_cache: stack_cache::StackCache,
     /// Whether steps have taken one thread past what another did, and whether that was so at its last prompt.
@@ -132,6 +142,7 @@ struct Client {
     store: Option<watching::Store>,
     /// What it has had worked out of the past. That ends when the process runs or is changed.
     values: Option<Values>,
+    births: Option<births::Births>,
     /// Whether its last live resume was of one thread alone, as a step over a breakpoint is.
     holds_other_threads: bool,
     /// For instructions, function calls and packets.

@@ -105,6 +105,13 @@ impl Debugger {
             self.motion = Motion::Recovering(self.hold(thread, passes_breakpoint));
             return Ok(());
         }
+        if direction == Direction::Backward
+            && step.is_none()
+            && let Some(stop) = self.stop_in_nameless_caller(thread)
+        {
+            self.motion = Motion::Recovering(stop);
+            return Ok(());
+        }
         self.motion = self.begin_replay(thread, direction, step, is_alone, passes_breakpoint);
         Ok(())
     }
@@ -180,7 +187,11 @@ impl Debugger {
                     }
                 }
                 if stop.reason != StopReason::LibrariesChanged {
-                    for line in self.explain_frames(stop.thread) {
+                    let mut lines = self.explain_frames(stop.thread);
+                    if !self.is_passing(stop) {
+                        lines.extend(self.announce_stand_ins(stop.thread));
+                    }
+                    for line in lines {
                         self.say(line);
                     }
                 }

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use gdbstub_target::aarch64::{FP, PAUTH_CMASK, PAUTH_DMASK, SP};
-use gdbstub_target::{Architecture, Register, Registers, Target, ThreadId};
+use gdbstub_target::{Architecture, ClientKind, Register, Registers, Target, ThreadId};
 
 use super::Debugger;
 use crate::history::Position;
 use crate::image::Address;
-use crate::recover::{Frames, Request};
+use crate::recover::{Frames, Request, Unwinder};
 
 /// How many of the innermost frames are built, unless more are asked for.
 const REACH: usize = 64;
@@ -45,8 +45,13 @@ impl Debugger {
         self.anchor(thread);
         let known = &self.recovered_registers(thread, position);
         let (values, histories) = self.values();
-        let (fp, link) = (known.get_u64(FP), values.link(histories, thread, position));
-        let request = Request { fp, link, ..Request::new(self.is_32_bit(), self.client.has_script, reach) };
+        let (fp, link, may_sign) = (known.get_u64(FP), values.link(histories, thread, position), values.may_sign());
+        let unwinder = match self.client.kind {
+            _ if self.client.has_script => Unwinder::Script,
+            ClientKind::Gdb => Unwinder::Gdb,
+            ClientKind::Lldb | ClientKind::Other => Unwinder::Other,
+        };
+        let request = Request { fp, link, may_sign, ..Request::new(self.is_32_bit(), unwinder, reach) };
         let build = |debugger: &mut Self| {
             let (history, anchors) = (debugger.histories.get(thread)?, &mut debugger.threads.get_mut(&thread)?.anchors);
             Frames::at(&mut debugger.cursor, (history, position), anchors, &mut debugger.layouts, request)
@@ -65,6 +70,7 @@ impl Debugger {
         if self.cursor.pc(history, position).is_some_and(|pc| self.breakpoint_at(pc).is_some()) {
             frames.add_jump_buffer(&mut self.cursor, history, position, self.client.went_forward);
         }
+        frames.correct_stand_ins(known);
         if !request.is_32_bit {
             for (mask, value) in [PAUTH_DMASK, PAUTH_CMASK].into_iter().zip(self.signature_masks(thread)) {
                 value.inspect(|&value| frames.registers.set(mask, value));
@@ -89,7 +95,7 @@ impl Debugger {
 
     /// Returns `None` if the thread is in the present.
     ///
-    /// The recovered values come first. The frames give the rest, and the sp and x29 that go with made-up addresses.
+    /// The recovered values come first. The frames give the rest, and those that have to be artificial.
     pub(super) fn past_registers(&mut self, thread: ThreadId) -> Option<Registers> {
         let position = self.past(thread)?;
         let recovered = self.recovered_registers(thread, position);
@@ -103,9 +109,8 @@ impl Debugger {
             let real = recovered.get(register).filter(|_| !frames.misleading.contains(&register));
             let built = frames.registers.get(register);
             let value = match register {
-                SP | FP if frames.is_artificial || frames.lags => built.or(real),
-                // The argument of `longjmp` is made up too.
-                Register(0) => built.or(real),
+                SP | FP if frames.is_artificial => built.or(real),
+                _ if frames.stand_ins.contains_key(&register) => built,
                 _ => real.or(built),
             };
             if let Some(value) = value {

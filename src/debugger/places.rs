@@ -62,6 +62,7 @@ impl Debugger {
         self.client.has_gone_back = true;
         self.client.old_values.note_jump();
         let mut lines = self.explain_frames(selected);
+        lines.extend(self.announce_stand_ins(selected));
         lines.extend(self.explain_exit(selected).filter(|_| !self.positions.contains_key(&selected)));
         lines.into_iter().map(|line| line + "\n").collect()
     }

@@ -5,7 +5,6 @@ use gdbstub_target::ThreadId;
 use super::{Debugger, Subject};
 use crate::decode::{Gap, Loss};
 use crate::history::{Functions, Position};
-use crate::recover::arm;
 use crate::report::{Causes, Plain, counted};
 
 impl Debugger {
@@ -61,21 +60,8 @@ impl Debugger {
             Some(position) => format!("Replay in progress.  At instruction {position}."),
             None => "At the end of history.".into(),
         });
-        let lags = self.frames(thread).is_some_and(|frames| frames.lags);
         lines.extend(self.explain_artificial_stack(thread));
-        if self.is_32_bit() && self.past(thread).is_some() {
-            lines.push(format!(
-                "Of cpsr, only the Thumb bit is known here. A register or a caller at {} is unknown.",
-                arm::PLACEHOLDER
-            ));
-        }
-        if lags && self.is_32_bit() {
-            lines.push("No unwind table describes this instruction, so sp, r7 and r11 are as GDB expects them.".into());
-        } else if lags {
-            lines.push(
-                "No unwind table describes this instruction, so sp and x29 are those of the function's body.".into(),
-            );
-        }
+        lines.extend(self.explain_stand_ins(thread));
         if self.settings.present_memory && self.past(thread).is_some() {
             lines.push(
                 "replay-memory-access is read-write: variables show today's values, not those of the past.".into(),

@@ -106,7 +106,7 @@ impl Debugger {
         self.threads.clear();
         self.landmarks = Default::default();
         self.frames = None;
-        self.client.values = None;
+        (self.client.values, self.client.births) = (None, None);
         self.client.bystanders.clear();
         self.client.old_values.note_jump();
     }

@@ -21,6 +21,24 @@ impl Debugger {
             Subject::File(_) => Err(Error::Unsupported),
         }
     }
+
+    fn registers(&mut self, thread: ThreadId) -> Result<Registers> {
+        match self.past_registers(thread) {
+            Some(registers) => Ok(registers),
+            None if self.time_of_idle(thread).is_some() && self.may_have_run_unseen(thread) => Ok(Registers::default()),
+            None => match &mut self.subject {
+                Subject::Live(live) => live.process.registers(thread),
+                Subject::File(file) => file.registers(thread).cloned().ok_or(Error::Unsupported),
+            },
+        }
+    }
+
+    fn memory(&mut self, thread: ThreadId, address: Address, buffer: &mut [u8]) -> usize {
+        // GDB stays with a thread that has exited under scheduler locking, but means the process as it is.
+        let has_exited = matches!(&self.subject, Subject::Live(live) if !live.alive.contains(&thread));
+        let thread = if has_exited && self.positions.is_empty() { self.current } else { thread };
+        self.read_visible(thread, address, buffer)
+    }
 }
 
 impl Target for Debugger {
@@ -43,7 +61,7 @@ impl Target for Debugger {
     }
 
     fn threads(&mut self) -> Vec<Thread> {
-        match &mut self.subject {
+        let mut threads = match &mut self.subject {
             _ if self.is_gone => Vec::new(),
             Subject::Live(live) => {
                 // A thread that has exited is there again for as long as it is in the past.
@@ -53,7 +71,9 @@ impl Target for Debugger {
                 live.process.threads().into_iter().chain(revived).collect()
             }
             Subject::File(file) => file.threads.clone(),
-        }
+        };
+        threads.retain(|thread| !self.is_unborn(thread.id));
+        threads
     }
 
     fn note_prompt(&mut self) {
@@ -65,6 +85,10 @@ impl Target for Debugger {
         self.settle_offers();
         self.client.store = None;
         self.client.finish.note_intent(None);
+    }
+
+    fn note_flush(&mut self) {
+        self.client.shown = None;
     }
 
     fn current_thread(&self) -> ThreadId {
@@ -81,33 +105,29 @@ impl Target for Debugger {
     }
 
     fn read_registers(&mut self, thread: ThreadId) -> Result<Registers> {
-        match self.past_registers(thread) {
-            Some(registers) => Ok(registers),
-            None if self.time_of_idle(thread).is_some() && self.may_have_run_unseen(thread) => Ok(Registers::default()),
-            None => match &mut self.subject {
-                Subject::Live(live) => live.process.registers(thread),
-                Subject::File(file) => file.registers(thread).cloned().ok_or(Error::Unsupported),
-            },
-        }
+        self.read_as_shown(|debugger| debugger.registers(thread)).unwrap_or(Ok(Registers::default()))
+    }
+
+    fn guard_registers(&mut self, stop: Stop) -> Option<Registers> {
+        self.registers_short_of_result(stop)
     }
 
     fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
+        self.refuse_unless_shown()?;
         self.writable()?;
         self.begin_edit()?;
         self.set_register(thread, register, value)
     }
 
     fn read_memory(&mut self, thread: ThreadId, address: u64, buffer: &mut [u8]) -> usize {
-        // GDB stays with a thread that has exited under scheduler locking, but means the process as it is.
-        let has_exited = matches!(&self.subject, Subject::Live(live) if !live.alive.contains(&thread));
-        let thread = if has_exited && self.positions.is_empty() { self.current } else { thread };
-        let length = self.read_visible(thread, Address(address), buffer);
+        let length = self.read_as_shown(|debugger| debugger.memory(thread, Address(address), buffer)).unwrap_or(0);
         self.client.old_values.note_read(Address(address), &buffer[..length]);
         self.client.finish.note_read(thread, Address(address), buffer.len());
         length
     }
 
     fn write_memory(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.refuse_unless_shown()?;
         if !self.settings.present_memory || matches!(self.subject, Subject::File(_)) {
             self.writable()?;
         }
@@ -144,6 +164,7 @@ impl Target for Debugger {
     }
 
     fn resume(&mut self, resume: Resume) -> Result<()> {
+        self.client.shown = None;
         self.start(resume)
     }
 
@@ -203,6 +224,10 @@ impl Target for Debugger {
 
     fn monitor(&mut self, selection: &Selection, command: &str) -> Result<String> {
         self.command(selection, command)
+    }
+
+    fn retract_monitor(&mut self, selected: ThreadId) -> Result<()> {
+        self.retract_command(selected)
     }
 
     fn query(&mut self, request: &str) -> Result<String> {

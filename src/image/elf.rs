@@ -165,6 +165,16 @@ impl Image {
         self.unwind().into_iter().flat_map(|tables| tables.functions()).collect()
     }
 
+    /// Whether its `.debug_frame` describes the function at a link-time address.
+    pub fn is_in_debug_frame(&self, address: u64) -> bool {
+        self.unwind().is_some_and(|tables| tables.is_in_debug_frame(address))
+    }
+
+    /// Returns where the unwind table puts the caller's values of some registers, given by their DWARF numbers.
+    pub fn saved_registers<const N: usize>(&self, address: u64, numbers: [u16; N]) -> Option<[super::Saved; N]> {
+        self.unwind()?.saved(address, numbers)
+    }
+
     pub(super) fn object(&self) -> Option<object::File<'_>> {
         object::File::parse(&*self.bytes).ok()
     }

@@ -33,12 +33,16 @@ pub struct UnwindRow {
     pub cfa: Option<(u16, i64)>,
     pub frame_pointer: Saved,
     pub return_address: Saved,
+    /// Whether the return address has an authentication code.
+    pub is_signed: bool,
 }
 
 struct Entry {
     range: Range<u64>,
     fde: FrameDescriptionEntry<Reader>,
     in_eh_frame: bool,
+    /// Whether `.debug_frame` has the function, alone or as well.
+    in_debug_frame: bool,
 }
 
 /// All addresses are link-time addresses.
@@ -69,7 +73,11 @@ impl UnwindTables {
         let mut entries = entries(&eh_frame, &bases, true);
         entries.extend(self::entries(&debug_frame, &bases, false));
         entries.sort_by_key(|entry| entry.range.start);
-        entries.dedup_by_key(|entry| entry.range.start);
+        entries.dedup_by(|later, kept| {
+            let is_same = later.range.start == kept.range.start;
+            kept.in_debug_frame |= is_same && later.in_debug_frame;
+            is_same
+        });
         let call_sites = (section(file, ".gcc_except_table"), address(".gcc_except_table"));
         let plt =
             file.section_by_name(".plt").map_or(0..0, |plt| plt.address()..plt.address().saturating_add(plt.size()));
@@ -91,12 +99,21 @@ impl UnwindTables {
 
     pub fn row(&self, address: u64) -> Option<UnwindRow> {
         self.with_rules(address, |cfa, saved, column| {
+            let is_signed = saved(gimli::AArch64::RA_SIGN_STATE) != Saved::InPlace;
             let return_address = match saved(column) {
                 Saved::InPlace if column != gimli::AArch64::X30 => Saved::InRegister(column.0),
                 rule => rule,
             };
-            Some(UnwindRow { cfa, frame_pointer: saved(gimli::AArch64::X29), return_address })
+            Some(UnwindRow { cfa, frame_pointer: saved(gimli::AArch64::X29), return_address, is_signed })
         })
+    }
+
+    pub fn is_in_debug_frame(&self, address: u64) -> bool {
+        self.entry(address).is_some_and(|entry| entry.in_debug_frame)
+    }
+
+    pub fn saved<const N: usize>(&self, address: u64, numbers: [u16; N]) -> Option<[Saved; N]> {
+        self.with_rules(address, |_, saved, _| Some(numbers.map(|number| saved(gimli::Register(number)))))
     }
 
     pub fn arm_row(&self, address: u64) -> Option<ArmRow> {
@@ -119,7 +136,7 @@ impl UnwindTables {
         };
         let row = row.ok()?;
         let saved = |register| match row.register(register) {
-            None | Some(RegisterRule::SameValue) => Saved::InPlace,
+            None | Some(RegisterRule::SameValue | RegisterRule::Constant(0)) => Saved::InPlace,
             Some(RegisterRule::Offset(offset)) => Saved::At(offset),
             Some(RegisterRule::Register(other)) => Saved::InRegister(other.0),
             Some(RegisterRule::Undefined) => Saved::Lost,
@@ -151,7 +168,12 @@ fn entries<S: UnwindSection<Reader>>(section: &S, bases: &BaseAddresses, in_eh_f
             && let Ok(fde) = partial.parse(S::cie_from_offset)
             && fde.initial_address() != 0
         {
-            found.push(Entry { range: fde.initial_address()..fde.end_address(), fde, in_eh_frame });
+            found.push(Entry {
+                range: fde.initial_address()..fde.end_address(),
+                fde,
+                in_eh_frame,
+                in_debug_frame: !in_eh_frame,
+            });
         }
     }
     found

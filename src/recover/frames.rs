@@ -17,20 +17,45 @@ use crate::image::{Address, AddressSpace};
 pub struct Request {
     /// Whether that is a GDB which is debugging 32-bit Arm.
     pub is_32_bit: bool,
-    /// Whether it has loaded the unwinder in gdb/etmdb.py.
-    pub has_unwinder: bool,
+    pub unwinder: Unwinder,
     /// How many of the innermost frames it needs at least.
     pub reach: usize,
     /// What the recovered values say of x29 and x30.
     pub fp: Option<u64>,
     pub link: Link,
+    /// Whether the instructions that sign x30 may have had an effect.
+    pub may_sign: bool,
 }
 
 impl Request {
     /// For frames that are to be worked out from the trace and the anchors alone.
-    pub fn new(is_32_bit: bool, has_unwinder: bool, reach: usize) -> Self {
-        Self { is_32_bit, has_unwinder, reach, fp: None, link: Link::Untouched }
+    pub fn new(is_32_bit: bool, unwinder: Unwinder, reach: usize) -> Self {
+        Self { is_32_bit, unwinder, reach, fp: None, link: Link::Untouched, may_sign: false }
     }
+}
+
+/// What will unwind the frames.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unwinder {
+    /// GDB alone, which some registers have to suit.
+    Gdb,
+    /// GDB with the unwinder in gdb/etmdb.py, which can be told of any frame.
+    Script,
+    /// Another client, whose mistakes we do not know.
+    Other,
+}
+
+/// Why a register is given a value that is not, or may not be, its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StandIn {
+    /// No unwind table describes the instruction, so the value is as GDB expects it. This is the true one, if known.
+    Expected(Option<u64>),
+    /// The value is right unless it has been restored from a slot that was overwritten.
+    Presumed,
+    /// The value lacks its authentication code.
+    Unsigned,
+    /// The value is the address of an artificial `jmp_buf`.
+    JumpBuffer,
 }
 
 /// What is known of x30.
@@ -67,8 +92,10 @@ pub struct Frames {
     word_size: usize,
     /// Whether sp is in the artificial stack.
     pub is_artificial: bool,
-    /// Whether sp and x29 are those of the function's body, though its epilogue has already changed them.
+    /// Whether GDB's own view of the innermost frame lags behind the instructions of a prologue or an epilogue.
     pub lags: bool,
+    /// The registers that are given other values than their own, for another reason than the artificial stack.
+    pub stand_ins: BTreeMap<Register, StandIn>,
     /// The addresses that the frames will return to.
     pub return_addresses: Vec<Address>,
     /// From sp up, as far as the frames have their true sizes, and so lie at true distances from it.
@@ -92,6 +119,7 @@ impl Frames {
             word_size,
             is_artificial: false,
             lags: false,
+            stand_ins: BTreeMap::new(),
             return_addresses,
             true_to_scale,
             misread,
@@ -125,7 +153,7 @@ impl Frames {
         anchors: &mut Anchors,
         layouts: &mut Layouts,
     ) -> Vec<Address> {
-        let request = Request::new(pc.isa != Isa::A64, true, usize::MAX);
+        let request = Request::new(pc.isa != Isa::A64, Unwinder::Script, usize::MAX);
         let frames = Self::build(pc, anchors.whole_outline(stack), space, layouts, request);
         frames.map(|frames| frames.return_addresses).unwrap_or_default()
     }
@@ -140,10 +168,22 @@ impl Frames {
     ) -> Option<Self> {
         outline.end_at_debugger(space);
         if request.is_32_bit {
-            Self::aarch32(pc, outline, space, &mut layouts.arm, request.has_unwinder)
+            Self::aarch32(pc, outline, space, &mut layouts.arm, request.unwinder)
         } else {
             Self::aarch64(pc, outline, space, &mut layouts.aarch64, request)
         }
+    }
+
+    /// Drops the stand-ins that recovered values make needless, and gives the others their true values.
+    pub fn correct_stand_ins(&mut self, recovered: &Registers) {
+        self.stand_ins.retain(|&register, stand_in| match (recovered.get_u64(register), stand_in) {
+            (Some(value), StandIn::Expected(real)) => {
+                *real = Some(value);
+                *real != self.registers.get_u64(register)
+            }
+            (Some(_), StandIn::Presumed | StandIn::Unsigned) => false,
+            (None, _) | (_, StandIn::JumpBuffer) => true,
+        });
     }
 
     /// Whether a request that reached further might say more of these addresses.

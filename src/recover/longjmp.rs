@@ -4,7 +4,7 @@
 
 use gdbstub_target::Register;
 
-use super::{Frames, SlotKind, aarch64, arm};
+use super::{Frames, SlotKind, StandIn, aarch64, arm};
 use crate::decode::Exit;
 use crate::decode::isa::Isa;
 use crate::history::{Cursor, History, Position};
@@ -23,6 +23,7 @@ impl Frames {
             };
             // GDB gives up the whole step if the argument is unavailable, but not if the buffer is unreadable.
             self.registers.set(FIRST_ARGUMENT, buffer.0);
+            self.stand_ins.insert(FIRST_ARGUMENT, StandIn::JumpBuffer);
             if let Some(landing) = landing(cursor, history, position).filter(|_| is_forward) {
                 pc_offsets.iter().for_each(|&offset| self.add_slot(buffer + offset, SlotKind::Fixed, landing.0));
             }

@@ -16,5 +16,5 @@ pub mod values;
 
 pub use aarch64::ARTIFICIAL_STACK;
 pub use anchor::{Anchors, Present};
-pub use frames::{Frames, Link, Request, SlotKind};
+pub use frames::{Frames, Link, Request, SlotKind, StandIn, Unwinder};
 pub use layouts::Layouts;

@@ -88,16 +88,51 @@ fn a_result_of_any_kind_is_shown_and_stored_only_if_it_is_known() {
     }
 }
 
+/// Prints the result of each call of a function, as a tracing script does.
+const TRACER: &str = "python
+class Return(gdb.FinishBreakpoint):
+    def stop(self):
+        print('result:', self.return_value)
+class Call(gdb.Breakpoint):
+    def stop(self):
+        Return(internal=True)
+end";
+
 #[test]
 fn a_finish_breakpoint_in_python_gets_a_result_only_if_it_is_known() {
-    let mut gdb = first_round(&results(&[]), Script::Python);
-    for (stop, result) in [(UNKNOWN, "None\n"), ("Breakpoint -", "7\n")] {
-        enter(&mut gdb, "integer");
-        gdb.run("python point = gdb.FinishBreakpoint(internal=True)");
-        gdb.expect("continue", &[stop]);
-        assert_eq!(gdb.run("python print(point.return_value)"), result);
-        gdb.run("python point.is_valid() and point.delete()");
-        gdb.run_all(&["tbreak nothing", "continue", "finish"]);
+    let program = results(&[]);
+    for script in [Script::None, Script::Python] {
+        let mut gdb = first_round(&program, script);
+        for result in ["None\n", "7\n"] {
+            enter(&mut gdb, "integer");
+            gdb.run("python point = gdb.FinishBreakpoint(internal=True)");
+            // GDB reports why it has no result as an exception.
+            let stop = gdb.attempt("continue").text;
+            assert_eq!(stop.contains("The result of the function is not known here"), result == "None\n");
+            assert_in_order(&stop, &["reakpoint -", "call_all ("]);
+            assert_eq!(gdb.run("python print(point.return_value)"), result);
+            gdb.expect("print $x0", &[if result == "None\n" { "<unavailable>" } else { result }]);
+            gdb.run_all(&["tbreak nothing", "continue", "finish"]);
+        }
+    }
+}
+
+#[test]
+fn a_finish_breakpoint_that_is_made_on_the_way_gets_no_false_result_of_any_kind() {
+    // `nothing` ends each round with another call of `integer`.
+    let known: [_; 7] = std::array::from_fn(|index| RESULTS[index % RESULTS.len()].1);
+    let unknown = known.map(|_| "None");
+    for (flags, script, second_round) in
+        [(&[][..], Script::None, known), (&[], Script::Python, known), (&["-mthumb"], Script::None, unknown)]
+    {
+        let mut gdb = first_round(&results(flags), script);
+        gdb.run(TRACER);
+        for (function, _) in RESULTS {
+            gdb.run(&format!("python Call('{function}')"));
+        }
+        let answer = gdb.attempt("continue").text;
+        let printed = Vec::from_iter(answer.lines().filter_map(|line| line.strip_prefix("result: ")));
+        assert_eq!(printed, [unknown, second_round].concat());
     }
 }
 

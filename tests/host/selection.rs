@@ -28,7 +28,7 @@ fn expect_thread(gdb: &mut Gdb, command: &str, id: &str) {
 fn listing_the_threads_does_not_change_the_one_that_a_command_is_for() {
     let program = program();
     let (mut gdb, [_, worker]) = two_threads(&program);
-    for command in ["echo", "info threads", "info threads 1", "backtrace"] {
+    for command in ["echo", "info threads", "backtrace", "info threads"] {
         gdb.run(command);
         expect_thread(&mut gdb, "monitor info record", &worker);
     }
@@ -42,7 +42,12 @@ fn a_command_is_refused_while_its_thread_is_in_doubt() {
         ("thread apply 1 backtrace", &worker),
         ("thread apply all backtrace", &worker),
         ("thread apply all echo", &worker),
+        ("thread apply 1 echo", &worker),
+        ("info threads\nthread apply 1 echo", &worker),
+        ("python gdb.selected_inferior().threads()[-1].switch()", &main),
+        ("info threads\npython gdb.selected_inferior().threads()[-2].switch()", &worker),
         ("thread 1", &main),
+        ("thread apply 2 stepi", &main),
     ];
     for (command, selected) in switches {
         gdb.run(command);
@@ -51,6 +56,21 @@ fn a_command_is_refused_while_its_thread_is_in_doubt() {
         gdb.run("maintenance flush register-cache");
         expect_thread(&mut gdb, "monitor info record", selected);
         gdb.expect("monitor info record", &["At the end of history."]);
+    }
+}
+
+#[test]
+fn a_command_fails_and_moves_nothing_if_gdb_turns_out_to_be_in_another_thread() {
+    let program = program();
+    let (mut gdb, [main, worker]) = two_threads(&program);
+    gdb.run("python threads = gdb.selected_inferior().threads()");
+    for (number, command, selected) in [(1, "record goto begin", &main), (2, "info record", &worker)] {
+        let unseen = format!("python threads[-{number}].switch(); gdb.execute('monitor {command}', to_string=True)");
+        gdb.expect_error(&unseen, &["Nothing has moved.", &format!("monitor thread {selected} COMMAND")]);
+        gdb.run("maintenance flush register-cache");
+        for thread in [&main, &worker] {
+            gdb.expect(&format!("monitor thread {thread} info record"), &["At the end of history."]);
+        }
     }
 }
 

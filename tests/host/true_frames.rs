@@ -13,20 +13,20 @@ const SMASHED: &str = "0x4141414141414141";
 const ARTIFICIAL: &str = "The real stack pointer is not known here.";
 
 /// Returns the functions of the backtrace, innermost first.
-fn functions(gdb: &mut Gdb) -> Vec<String> {
+pub fn functions(gdb: &mut Gdb) -> Vec<String> {
     let backtrace = gdb.run("backtrace 20");
     let frames = backtrace.lines().filter(|line| line.starts_with('#'));
     frames.map(|line| line.split(" (").next().unwrap().rsplit(' ').next().unwrap().into()).collect()
 }
 
 /// Connects a GDB that reads its own copy of the program, and so has none of the server's unwind tables.
-fn with_own_file(program: &Program, server: &Server) -> Gdb {
+pub fn with_own_file(program: &Program, server: &Server) -> Gdb {
     let mut gdb = Gdb::start();
     gdb.run_all(&[&format!("file {}", quoted(&program.path)), &target_remote(server.port)]);
     gdb
 }
 
-fn record(program: &Program, options: &[&str]) -> Server {
+pub fn record(program: &Program, options: &[&str]) -> Server {
     let recording = program.directory.path().join("recording");
     let mut command = etmdb();
     program.environment(&mut command).args(["record", "--emulate", "-o"]).arg(&recording).args(options);
@@ -141,6 +141,28 @@ fn the_advice_after_a_jump_leaves_nothing_of_the_old_stack() {
 }
 
 #[test]
+fn gdb_shows_one_place_or_the_other_after_a_jump_and_never_a_mixture() {
+    let mut gdb = Program::build("stores.c", &["-O0", "-static"]).serve().debug();
+    gdb.run_all(&["tbreak middle", "continue", "monitor bookmark", "tbreak done", "continue"]);
+    gdb.expect("monitor goto-bookmark 1", &["GDB shows the old place until it resumes."]);
+    gdb.expect("print value", &[" = 1\n"]);
+    assert_eq!(functions(&mut gdb), ["done", "main"]);
+    gdb.run("stepi");
+    gdb.expect("print value", &[" = 3\n"]);
+
+    gdb.run("monitor record goto end");
+    gdb.expect("print value", &[" = 3\n"]);
+    gdb.expect_error("set var value = 9", &[]);
+    gdb.run("maintenance flush register-cache");
+    gdb.expect("print value", &[" = 1\n"]);
+
+    gdb.run_all(&["tbreak middle", "reverse-continue", "monitor record stop"]);
+    gdb.expect_error("print value", &["Cannot access memory"]);
+    gdb.run("maintenance flush register-cache");
+    gdb.expect("print value", &[" = 1\n"]);
+}
+
+#[test]
 fn arriving_at_artificial_addresses_is_said_once() {
     let samples = samples();
     let server =
@@ -204,4 +226,21 @@ fn a_thread_with_no_history_shows_the_time_that_the_others_are_at() {
     gdb.expect("backtrace", &[" in idle ("]);
     gdb.run_all(&["thread 1", "continue", "thread 2"]);
     gdb.expect("print count", &[" = 2\n"]);
+}
+
+#[test]
+fn a_thread_is_listed_only_from_the_clone_that_made_it() {
+    for flags in [&["-O0", "-static", "-pthread"][..], &["-O0", "-static", "-pthread", "-mthumb"]] {
+        let mut gdb = Program::build("faulting_thread.c", flags).serve().debug();
+        let count = |gdb: &mut Gdb| gdb.run("info threads").matches(" Thread ").count();
+        gdb.run_all(&["tbreak prepare", "continue", "thread 1", "tbreak main", "reverse-continue"]);
+        assert_eq!(count(&mut gdb), 1);
+        gdb.run_all(&["tbreak *clone", "continue"]);
+        while !gdb.run("x/i $pc").contains("svc") {
+            gdb.run("stepi");
+        }
+        assert_eq!(count(&mut gdb), 1);
+        gdb.run("stepi");
+        assert_eq!(count(&mut gdb), 2);
+    }
 }

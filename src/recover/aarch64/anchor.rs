@@ -73,7 +73,7 @@ fn unwind(
     let state = layout.state;
     // A layout that lags is not the real one. Code that we merely lack is not a wild jump.
     let is_just_called = !inner.returns && hint.is_some() && inner.lr == hint.map(|address| address.0);
-    if layout.lags || space.mapping(site).is_none() && !is_just_called {
+    if layout.real.is_some() || space.mapping(site).is_none() && !is_just_called {
         return None;
     }
     let cfa = match (state.sp, state.fp) {

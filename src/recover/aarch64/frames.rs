@@ -12,7 +12,7 @@ use crate::decode::isa::{Isa, P0Options};
 use crate::decode::{Exit, Place};
 use crate::history::FrameKind;
 use crate::image::{Address, AddressSpace, Saved};
-use crate::recover::frames::{Frames, Link, Request, SlotKind};
+use crate::recover::frames::{Frames, Link, Request, SlotKind, StandIn, Unwinder};
 use crate::recover::outline::{Boundary, Outline};
 
 /// Where frames go when their real place cannot be proven. Linux puts nothing here unasked, and it is below every real
@@ -62,8 +62,9 @@ impl Frames {
         mut outline: Outline<'_>,
         space: &AddressSpace,
         layouts: &mut Layouts,
-        request @ Request { has_unwinder, .. }: Request,
+        request: Request,
     ) -> Option<Self> {
+        let has_unwinder = request.unwinder == Unwinder::Script;
         let mut frames = Self::of_words(8);
         // A GDB that is debugging AArch64 cannot unwind AArch32 code.
         if pc.isa != Isa::A64 {
@@ -71,17 +72,22 @@ impl Frames {
             return Some(frames);
         }
         let mut levels = levels(pc.address, &outline, space, layouts);
+        if let Some(layout) = &mut levels[0].layout {
+            frames.lags = layout.real.is_some();
+            suit(layout, request);
+        }
         place(&mut levels, &mut outline)?;
         // `longjmp` loads both registers on purpose, and GDB could not have unwound it anyway.
         let was_followed = levels[0].layout.is_some_and(|layout| layout.gdb_follows);
         let smashed = smashed_registers(&mut levels, request);
         let shown = &levels[..count_to_show(&levels, space, has_unwinder)];
-        frames.fill(shown, space, has_unwinder);
+        frames.fill(shown, space, request);
         frames.measure(shown, space, has_unwinder);
         frames.return_addresses = levels[1..].iter().map(|level| level.pc).collect();
         for &register in &smashed {
             frames.registers.forget(register);
         }
+        frames.note_stand_ins(&levels, request);
         if was_followed && !smashed.is_empty() {
             // The true values win, even if GDB then finds a false caller, as it would have at the time.
             frames.misleading.clear();
@@ -92,6 +98,37 @@ impl Frames {
         }
         frames.unbuilt = if outline.is_cut(levels.len()) { outline.unbuilt } else { Default::default() };
         Some(frames)
+    }
+
+    /// Notes the registers that are not known to hold what they have been given, and corrects one that GDB does not use.
+    fn note_stand_ins(&mut self, levels: &[Level], request: Request) {
+        let Level { layout: Some(layout), cfa, .. } = levels[0] else { return };
+        if request.may_sign && layout.state.lr_is_signed && self.registers.get(LR).is_some() {
+            if request.unwinder == Unwinder::Gdb && layout.state.saved_lr == Saved::InPlace {
+                self.stand_ins.insert(LR, StandIn::Unsigned);
+            } else {
+                self.registers.forget(LR);
+            }
+        }
+        if self.is_artificial {
+            return;
+        }
+        let fp = self.registers.get_u64(FP);
+        if fp.is_some() {
+            self.stand_ins.insert(FP, StandIn::Presumed);
+        }
+        let Some(real) = layout.real else { return };
+        let at = |offset| cfa.map(|cfa| cfa.offset(offset).0);
+        let real_sp = real.sp.and_then(at);
+        if let Some(sp) = real_sp.filter(|_| layout.hangs_from_fp) {
+            self.registers.set(SP, sp);
+        } else if real_sp != self.registers.get_u64(SP) {
+            self.stand_ins.insert(SP, StandIn::Expected(real_sp));
+        }
+        if fp.is_some() && real.fp != layout.state.fp {
+            let real_fp = if let FramePointer::At(offset) = real.fp { at(offset) } else { None };
+            self.stand_ins.insert(FP, StandIn::Expected(real_fp));
+        }
     }
 
     fn measure(&mut self, levels: &[Level], space: &AddressSpace, has_unwinder: bool) {
@@ -105,7 +142,7 @@ impl Frames {
             let base = space.unwind_row(levels[0].pc).and_then(|row| row.cfa).map(|(number, _)| Register(number));
             self.misleading = [FP, LR].into_iter().chain(base).filter(|_| index == 0).collect();
         }
-        let is_exact = |level: &&Level| level.layout.is_some_and(|layout| !layout.lags);
+        let is_exact = |level: &&Level| level.layout.is_some_and(|layout| layout.real.is_none());
         let sized = levels
             .iter()
             .take_while(is_exact)
@@ -125,7 +162,7 @@ impl Frames {
         self.misleading.extend((levels.len() == 1).then_some(LR));
     }
 
-    fn fill(&mut self, levels: &[Level], space: &AddressSpace, has_unwinder: bool) {
+    fn fill(&mut self, levels: &[Level], space: &AddressSpace, request: Request) {
         let innermost = &levels[0];
         self.registers.set(PC, innermost.pc.0);
         innermost.sp.inspect(|sp| self.registers.set(SP, sp.0));
@@ -134,7 +171,6 @@ impl Frames {
             self.registers.set(FP, fp.0);
         }
         self.is_artificial = innermost.sp.is_some_and(|sp| ARTIFICIAL_STACK.contains(&sp));
-        self.lags = innermost.layout.is_some_and(|layout| layout.lags);
 
         // The signal frame that holds the registers of the level under way, unless they are the thread's own.
         let mut context: Option<Address> = None;
@@ -166,9 +202,12 @@ impl Frames {
             if !layout.gdb_follows {
                 hints.extend([level.pc.0, sp.0, cfa.0, caller.pc.0, caller.fp.unwrap_or(UNKNOWN_FRAME_POINTER).0]);
             }
+            // What was really saved of a signed address has a code that we lack.
+            let is_signed = request.may_sign && layout.state.lr_is_signed;
+            let link_kind = if is_signed { SlotKind::Saved } else { level.slot_kind };
             match (layout.state.saved_lr, context) {
                 (Saved::At(offset), _) if layout.gdb_follows || !would_repeat(cfa.offset(offset), caller, space) => {
-                    self.add_slot(cfa.offset(offset), level.slot_kind, caller.pc.0);
+                    self.add_slot(cfa.offset(offset), link_kind, caller.pc.0);
                 }
                 (Saved::InRegister(n @ 0..=28), None) if holds_registers => {
                     self.registers.set(Register(n), caller.pc.0)
@@ -177,7 +216,7 @@ impl Frames {
             }
             if holds_registers && layout.state.lr_is_intact {
                 match context {
-                    Some(context) => self.add_slot(context + sigframe::LR, level.slot_kind, caller.pc.0),
+                    Some(context) => self.add_slot(context + sigframe::LR, link_kind, caller.pc.0),
                     None => self.registers.set(LR, caller.pc.0),
                 }
             }
@@ -187,7 +226,7 @@ impl Frames {
                 self.add_slot(cfa.offset(offset), if is_used { caller.slot_kind } else { SlotKind::Saved }, fp.0);
             }
             // Once GDB has a wrong CFA, any slot that it hit upon would give it a false frame.
-            if !layout.gdb_follows && !has_unwinder {
+            if !layout.gdb_follows && request.unwinder != Unwinder::Script {
                 break;
             }
             holds_registers = false;
@@ -195,6 +234,18 @@ impl Frames {
         for (index, word) in (0..).zip([hints.len() as u64 / 5].into_iter().chain(hints)) {
             self.add_slot(HINTS + 8 * index, SlotKind::Fixed, word);
         }
+    }
+}
+
+/// Gives the innermost frame its true shape for any client that can do without GDB's view of it.
+fn suit(layout: &mut Layout, Request { unwinder, may_sign, .. }: Request) {
+    if let Some(real) = layout.real.filter(|_| unwinder != Unwinder::Gdb) {
+        *layout = Layout::exact(real, unwinder == Unwinder::Other);
+    }
+    // x30 will be unavailable, unless its code has been recovered.
+    let needs_signed_lr = may_sign && layout.state.lr_is_signed && layout.state.saved_lr == Saved::InPlace;
+    if needs_signed_lr && unwinder == Unwinder::Script {
+        layout.gdb_follows = false;
     }
 }
 
@@ -235,7 +286,7 @@ fn smashed_registers(levels: &mut [Level], request: Request) -> Vec<Register> {
     }
     let is_real = |fp: &Address| !ARTIFICIAL_STACK.contains(fp);
     if let Some(index) = user_of_fp(levels)
-        && let Level { layout: Some(layout @ Layout { lags: false, .. }), fp: Some(fp), .. } = &mut levels[index]
+        && let Level { layout: Some(layout @ Layout { real: None, .. }), fp: Some(fp), .. } = &mut levels[index]
         && is_real(fp)
         && request.fp.is_some_and(|real| real != fp.0)
     {

@@ -20,8 +20,8 @@ pub(in crate::recover) struct Layout {
     pub state: State,
     /// Whether GDB's unwinder finds the right CFA. If not, it must be given nothing that would lead it further.
     pub gdb_follows: bool,
-    /// Whether `state` is that of the function's body although the epilogue has begun, because GDB would not notice.
-    pub lags: bool,
+    /// The frame by its instructions, where `state` lags behind them in a prologue or an epilogue as GDB's view does.
+    pub real: Option<State>,
     /// Whether GDB may take the CFA from x29.
     pub hangs_from_fp: bool,
     /// Whether GDB sees the frame but not where x30 is saved. As a caller it would then be its own caller, for ever.
@@ -29,8 +29,14 @@ pub(in crate::recover) struct Layout {
 }
 
 impl Layout {
-    fn exact(state: State, gdb_follows: bool) -> Self {
-        Self { state, gdb_follows, lags: false, hangs_from_fp: matches!(state.fp, FramePointer::At(_)), repeats: false }
+    pub(super) fn exact(state: State, gdb_follows: bool) -> Self {
+        Self { state, gdb_follows, real: None, hangs_from_fp: matches!(state.fp, FramePointer::At(_)), repeats: false }
+    }
+
+    /// Returns this view of a frame whose instructions have gone on to `real`. They may have loaded x30 again.
+    fn lagging_behind(mut self, real: State) -> Self {
+        self.state.lr_is_intact &= self.state.saved_lr == Saved::InPlace;
+        Self { real: Some(real), ..self }
     }
 }
 
@@ -88,7 +94,7 @@ impl Layouts {
         analysis.clone()
     }
 
-    fn by_table(&mut self, space: &AddressSpace, pc: Address, row: UnwindRow) -> Layout {
+    pub(super) fn by_table(&mut self, space: &AddressSpace, pc: Address, row: UnwindRow) -> Layout {
         let entry = space.function_extent(pc).map_or(pc, |function| function.start);
         let analysed = self.analyse(space, entry).at(pc);
         let mut state = state_of(row, analysed);
@@ -99,17 +105,18 @@ impl Layouts {
                 if let Saved::At(slot) = state.saved_lr { Saved::At(slot - pushed) } else { state.saved_lr };
             return Layout::exact(state, false);
         }
-        let lags = analysed.is_some_and(|real| match row.cfa {
+        let real = analysed.filter(|real| match row.cfa {
             Some((SP, _)) => real.sp.is_some() && real.sp != state.sp,
             _ => real.fp == FramePointer::Inherited,
         });
-        Layout {
+        let layout = Layout {
             state,
             gdb_follows: matches!(row.cfa, Some((SP | FP, _))),
-            lags,
+            real: None,
             hangs_from_fp: matches!(row.cfa, Some((FP, _))),
             repeats: false,
-        }
+        };
+        real.map_or(layout, |real| layout.lagging_behind(real))
     }
 
     fn by_instructions(&mut self, space: &AddressSpace, pc: Address, return_address: Option<Address>) -> Layout {
@@ -140,7 +147,7 @@ impl Layouts {
         if same_base && seen.saved_lr == real.saved_lr {
             Layout::exact(real, true)
         } else if real.sp > seen.sp || real.saved_lr == Saved::InPlace && seen.saved_lr != Saved::InPlace {
-            Layout { lags: true, ..Layout::exact(seen, true) }
+            Layout::exact(seen, true).lagging_behind(real)
         } else {
             Layout { repeats: seen.saved_lr == Saved::InPlace && seen.sp != Some(0), ..Layout::exact(real, false) }
         }
@@ -163,9 +170,10 @@ const UNKNOWN: Layout = Layout {
         saved_fp: Saved::Elsewhere,
         saved_lr: Saved::Elsewhere,
         lr_is_intact: false,
+        lr_is_signed: false,
     },
     gdb_follows: false,
-    lags: false,
+    real: None,
     hangs_from_fp: false,
     repeats: false,
 };
@@ -182,5 +190,6 @@ fn state_of(row: UnwindRow, analysed: Option<State>) -> State {
         _ => analysed.map_or(FramePointer::Unknown, |state| state.fp),
     };
     let lr_is_intact = row.return_address == Saved::InPlace || analysed.is_some_and(|state| state.lr_is_intact);
-    State { sp, fp, saved_fp: row.frame_pointer, saved_lr: row.return_address, lr_is_intact }
+    let lr_is_signed = analysed.map_or(row.is_signed, |state| state.lr_is_signed);
+    State { sp, fp, saved_fp: row.frame_pointer, saved_lr: row.return_address, lr_is_intact, lr_is_signed }
 }

@@ -33,6 +33,8 @@ pub(in crate::recover) struct State {
     pub saved_lr: Saved,
     /// Whether x30 still holds the return address, which it may do after that has been saved.
     pub lr_is_intact: bool,
+    /// Whether the return address may have been signed, in x30 and in its slot.
+    pub lr_is_signed: bool,
 }
 
 impl State {
@@ -42,6 +44,7 @@ impl State {
         saved_fp: Saved::InPlace,
         saved_lr: Saved::InPlace,
         lr_is_intact: true,
+        lr_is_signed: false,
     };
 
     /// What is true on both paths.
@@ -53,6 +56,7 @@ impl State {
             saved_fp: saved(self.saved_fp, other.saved_fp),
             saved_lr: saved(self.saved_lr, other.saved_lr),
             lr_is_intact: self.lr_is_intact && other.lr_is_intact,
+            lr_is_signed: self.lr_is_signed || other.lr_is_signed,
         }
     }
 
@@ -138,8 +142,11 @@ impl State {
             {
                 self.clobber(rd);
             }
+        } else if is(0xffff_ff1f, 0xd503_231f) {
+            // PACIASP, AUTIASP, and their forms with key B or with zero.
+            self.lr_is_signed = field(opcode, 7, 1) == 0;
         } else if !is(0xffff_f01f, 0xd503_201f) && !is(0x3fe0_0000, 0x3a40_0000) {
-            // Hints sign and authenticate x30 in place, and conditional compares have no destination.
+            // Hints and conditional compares have no destination.
             self.clobber(rd);
         }
     }

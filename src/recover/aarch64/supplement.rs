@@ -3,7 +3,8 @@
 //! GDB cannot unwind a function that has neither a symbol nor an unwind table, whatever registers it is given, nor
 //! glibc's lazy resolver, whose table is wrong. And it cannot `reverse-finish` or `next` without a function's bounds,
 //! which it takes from symbols alone. With a symbol and no table it guesses, and at a return its versions guess
-//! differently, so that no registers suit them all.
+//! differently, so that no registers suit them all. With a table that leaves out the epilogues, it misplaces the frame
+//! in those.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -20,10 +21,19 @@ use super::layout::pushed_by_plt;
 use super::prologue::{Analysis, FramePointer, State, is_padding};
 use crate::decode::Exit;
 use crate::decode::isa::{P0Options, a64};
-use crate::image::{Address, AddressSpace, Image, Module, Saved};
+use crate::image::{Address, AddressSpace, Image, Module, Saved, UnwindRow};
 
 /// The frame at each instruction that we have described to GDB, by link-time address.
 pub(super) type States = BTreeMap<u64, State>;
+
+/// What a table of ours says of the callee-saved registers that we do not follow.
+#[derive(Clone, Copy)]
+enum Others {
+    Lost,
+    Untouched,
+    /// The file's own table has them, wherever it is right.
+    AsDescribed,
+}
 
 impl Layouts {
     /// As [`crate::recover::Layouts::supplement`].
@@ -32,16 +42,22 @@ impl Layouts {
         let described = image.described_functions();
         let is_stripped = !image.has_section(".symtab");
         let (mut found, mut states) = if is_stripped { discover(image, &space) } else { Default::default() };
-        let mut functions: Vec<_> = found.iter().map(|function| (function.clone(), false)).collect();
+        let mut functions: Vec<_> = found.iter().map(|function| (function.clone(), Others::Lost)).collect();
         for (function, reached) in guessed_at(image, &space) {
-            functions.push((function, false));
+            functions.push((function, Others::Lost));
             states.extend(reached);
         }
         for resolver in described.iter().filter(|function| pushed_by_plt(&space, Address(function.start)).is_some()) {
             states.extend(
                 resolver.clone().step_by(4).map(|address| (address, self.at(&space, Address(address), None).state)),
             );
-            functions.push((resolver.clone(), true));
+            functions.push((resolver.clone(), Others::Untouched));
+        }
+        for function in &described {
+            if let Some(completed) = self.complete_table(image, &space, function) {
+                functions.push((function.clone(), Others::AsDescribed));
+                states.extend(completed);
+            }
         }
         found.extend(described.into_iter().filter(|function| space.function(Address(function.start)).is_none()));
         if !(with_bounds && is_stripped) || image.has_section(".gnu_debugdata") {
@@ -50,9 +66,29 @@ impl Layouts {
         if found.is_empty() && functions.is_empty() {
             return None;
         }
-        let bytes = image.appended(&found, &debug_frame(image, &functions, &states)?)?;
+        let bytes = image.appended(&found, &debug_frame(image, &space, &functions, &states)?)?;
         self.describe(image, states);
         Some(bytes)
+    }
+
+    /// Returns the true frame at each instruction of a function whose table still has a frame at its last return.
+    fn complete_table(&mut self, image: &Image, space: &AddressSpace, function: &Range<u64>) -> Option<States> {
+        const RET: u32 = 0xd65f_03c0;
+        let instructions =
+            || (0..function.end.saturating_sub(function.start) / 4).map(|index| Address(function.start + 4 * index));
+        // A damaged table may claim any size, so the search ends with the code.
+        let last =
+            instructions().rev().take_while(|&at| space.word(at).is_some()).find(|&at| space.word(at) == Some(RET))?;
+        let row = space.unwind_row(last).filter(|row| row.cfa != Some((AArch64::SP.0, 0)))?;
+        // GDB prefers a `.debug_frame` to an `.eh_frame`, but not one entry of it to another.
+        if self.by_table(space, last, row).real?.sp != Some(0) || image.is_in_debug_frame(function.start) {
+            return None;
+        }
+        let true_state = |address: Address| {
+            let layout = self.by_table(space, address, space.unwind_row(address)?);
+            layout.gdb_follows.then(|| (address.0, layout.real.unwrap_or(layout.state)))
+        };
+        instructions().map(true_state).collect()
     }
 }
 
@@ -111,26 +147,33 @@ fn guessed_at(image: &Image, space: &AddressSpace) -> Vec<(Range<u64>, States)> 
 }
 
 /// Returns the file's own `.debug_frame`, with tables for these functions after it.
-///
-/// Each function comes with whether it leaves alone the registers that we do not follow.
-fn debug_frame(image: &Image, functions: &[(Range<u64>, bool)], states: &States) -> Option<Vec<u8>> {
+fn debug_frame(
+    image: &Image,
+    space: &AddressSpace,
+    functions: &[(Range<u64>, Others)],
+    states: &States,
+) -> Option<Vec<u8>> {
     let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 1 };
     let mut table = FrameTable::default();
     let common = table.add_cie(CommonInformationEntry::new(encoding, 4, -1, AArch64::X30));
-    for (function, keeps_registers) in functions {
+    for (function, others) in functions {
         let start = gimli::write::Address::Constant(function.start);
         let mut entry = FrameDescriptionEntry::new(start, (function.end - function.start).try_into().ok()?);
-        // GDB would take the callee-saved registers to be unchanged, and show wrong variables in outer frames.
-        for register in (19..=28).chain(72..=79).filter(|_| !keeps_registers) {
-            entry.add_instruction(0, Rule::Undefined(gimli::Register(register)));
-        }
-        let mut last = None;
+        let (mut last, mut last_state, mut was_signed) = (Vec::new(), None, false);
         for address in function.clone().step_by(4) {
-            let rules = rules(states.get(&address));
-            if last.as_ref() != Some(&rules) {
-                rules.iter().for_each(|rule| entry.add_instruction((address - function.start) as u32, rule.clone()));
-                last = Some(rules);
+            let (state, offset) = (states.get(&address), (address - function.start) as u32);
+            if last_state.replace(state) == Some(state) && !matches!(others, Others::AsDescribed) {
+                continue;
             }
+            let rules = [&rules(state)[..], &rules_of_others(image, space, address, state, *others)].concat();
+            for rule in rules.iter().filter(|rule| !last.contains(*rule)) {
+                entry.add_instruction(offset, rule.clone());
+            }
+            let is_signed = state.is_some_and(|state| state.lr_is_signed);
+            if is_signed != was_signed {
+                entry.add_instruction(offset, Rule::NegateRaState);
+            }
+            (last, was_signed) = (rules, is_signed);
         }
         table.add_fde(common, entry);
     }
@@ -146,11 +189,40 @@ fn rules(state: Option<&State>) -> [Rule; 3] {
         (None, FramePointer::At(offset)) => Some(Rule::Cfa(AArch64::X29, -offset as i32)),
         (None, _) => None,
     });
-    let rule = |register, saved: fn(&State) -> Saved| match state.filter(|_| cfa.is_some()).map(saved) {
-        Some(Saved::InPlace) => Rule::SameValue(register),
-        Some(Saved::At(offset)) => Rule::Offset(register, offset as i32),
-        _ => Rule::Undefined(register),
+    let state = state.filter(|_| cfa.is_some());
+    let (fp, lr) = state.map_or((Saved::Lost, Saved::Lost), |state| (state.saved_fp, state.saved_lr));
+    [cfa.unwrap_or(Rule::Cfa(AArch64::SP, 0)), rule(AArch64::X29, fp), rule(AArch64::X30, lr)]
+}
+
+/// With no rule, GDB would take a callee-saved register to be unchanged, and show wrong variables in outer frames.
+fn rules_of_others(
+    image: &Image,
+    space: &AddressSpace,
+    address: u64,
+    state: Option<&State>,
+    others: Others,
+) -> Vec<Rule> {
+    const CALLEE_SAVED: [u16; 18] = [19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 72, 73, 74, 75, 76, 77, 78, 79];
+    let is_described = |row: UnwindRow| match (row.cfa, state) {
+        (Some((base, offset)), Some(state)) if base == AArch64::SP.0 => state.sp == Some(-offset),
+        (Some((_, offset)), Some(state)) => state.fp == FramePointer::At(-offset),
+        _ => false,
     };
-    let (fp, lr) = (rule(AArch64::X29, |state| state.saved_fp), rule(AArch64::X30, |state| state.saved_lr));
-    [cfa.unwrap_or(Rule::Cfa(AArch64::SP, 0)), fp, lr]
+    let saved = match others {
+        Others::Untouched => return Vec::new(),
+        Others::AsDescribed if space.unwind_row(Address(address)).is_some_and(is_described) => {
+            image.saved_registers(address, CALLEE_SAVED)
+        }
+        Others::AsDescribed | Others::Lost => None,
+    };
+    let saved = saved.unwrap_or([Saved::Lost; CALLEE_SAVED.len()]);
+    CALLEE_SAVED.into_iter().zip(saved).map(|(number, saved)| rule(gimli::Register(number), saved)).collect()
+}
+
+fn rule(register: gimli::Register, saved: Saved) -> Rule {
+    match saved {
+        Saved::InPlace => Rule::SameValue(register),
+        Saved::At(offset) => Rule::Offset(register, offset as i32),
+        _ => Rule::Undefined(register),
+    }
 }

@@ -11,7 +11,7 @@ use crate::decode::isa::Isa;
 use crate::history::FrameKind;
 use crate::image::{Address, AddressSpace, Saved};
 use crate::recover::outline::{Boundary, Outline};
-use crate::recover::{Frames, SlotKind};
+use crate::recover::{Frames, SlotKind, StandIn, Unwinder};
 
 /// Where frames go when their real place cannot be proven. It is below Linux's stacks, as GDB requires of inner frames.
 pub const ARTIFICIAL_STACK: Range<Address> = Address(0x0a00_0000)..Address(0x0b00_0000);
@@ -55,13 +55,13 @@ fn cpsr(place: Place) -> u64 {
 }
 
 impl Frames {
-    /// For a GDB that is debugging 32-bit Arm. `has_unwinder` says that it has loaded the unwinder that reads [`HINTS`].
+    /// For a GDB that is debugging 32-bit Arm. Its unwinder from the script, if it has that, reads [`HINTS`].
     pub(in crate::recover) fn aarch32(
         pc: Place,
         mut outline: Outline<'_>,
         space: &AddressSpace,
         layouts: &mut Layouts,
-        has_unwinder: bool,
+        unwinder: Unwinder,
     ) -> Option<Self> {
         let mut frames = Self::of_words(4);
         // The pc of AArch64 code, such as the kernel's, does not fit.
@@ -71,9 +71,16 @@ impl Frames {
         frames.registers.set(PC, pc.address.0);
         frames.registers.set(CPSR, cpsr(pc));
         let mut levels = levels(pc, &outline, space, layouts);
+        if let Some(layout) = &mut levels[0].layout {
+            frames.lags = layout.lags();
+            if frames.lags && layout.real.sp.is_some() && unwinder != Unwinder::Gdb {
+                layout.view = (unwinder == Unwinder::Other).then_some(layout.real);
+            }
+        }
         let is_free = space.mappings().iter().all(|mapping| mapping.clipped(ARTIFICIAL_STACK).is_none());
         if is_free && place(&mut levels, &mut outline)? {
-            frames.fill_aarch32(&levels, space, has_unwinder);
+            frames.fill_aarch32(&levels, space, unwinder == Unwinder::Script);
+            frames.note_aarch32_stand_ins(&levels);
             frames.unbuilt = if outline.is_cut(levels.len()) { outline.unbuilt } else { Default::default() };
         }
         // GDB refuses to step if it unwinds through a register that is unavailable. Without a table it may try any of
@@ -95,7 +102,6 @@ impl Frames {
             value.inspect(|&value| self.registers.set(r(number), value));
         }
         self.is_artificial = ARTIFICIAL_STACK.contains(&innermost.sp);
-        self.lags = !self.is_artificial && innermost.layout.is_some_and(|layout| layout.lags());
         self.return_addresses = levels[1..].iter().map(|level| level.pc.address).collect();
 
         let mut hints = Vec::new();
@@ -123,6 +129,31 @@ impl Frames {
         hints.truncate((HINTS.end - HINTS.start) as usize / 32);
         for (index, word) in (0..).zip([hints.len() as u64].into_iter().chain(hints.into_iter().flatten())) {
             self.add_slot(HINTS.start + 4 * index, SlotKind::Fixed, word);
+        }
+    }
+
+    /// Notes the registers that are not known to hold what they have been given.
+    fn note_aarch32_stand_ins(&mut self, levels: &[Level]) {
+        let Level { layout: Some(layout), cfa, sp, values, .. } = levels[0] else { return };
+        let is_real = |value: &u64| !ARTIFICIAL_STACK.contains(&Address(*value));
+        let at = |offset: i64| cfa.offset(offset).0;
+        if is_real(&sp.0) && layout.shown().sp != layout.real.sp {
+            self.stand_ins.insert(SP, StandIn::Expected(layout.real.sp.map(at)));
+        }
+        for (index, number) in FOLLOWED.into_iter().enumerate() {
+            if !values[index].as_ref().is_some_and(is_real) {
+                continue;
+            }
+            let (shown, real) = (layout.shown().registers[index], layout.real.registers[index]);
+            // A frame that goes on to return properly has had the right lr, and the right pointer to find it by.
+            let sets =
+                |level: &&Level| number == LR || level.layout.is_some_and(|own| own.shown().value(number).is_some());
+            let is_checked = levels.iter().find(sets).is_some_and(|owner| owner.slot_kind == SlotKind::Checked);
+            if shown.points != real.points || shown.points.is_none() && !real.is_intact {
+                self.stand_ins.insert(r(number), StandIn::Expected(real.points.map(at)));
+            } else if !is_checked {
+                self.stand_ins.insert(r(number), StandIn::Presumed);
+            }
         }
     }
 

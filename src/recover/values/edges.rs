@@ -19,7 +19,7 @@ use super::window::StackPointer;
 use crate::capture::ProcessState;
 use crate::history::{Cursor, Histories, History, Position};
 use crate::image::Address;
-use crate::recover::{Anchors, Frames, Layouts, Present, Request};
+use crate::recover::{Anchors, Frames, Layouts, Present, Request, Unwinder};
 
 /// The means of reading a history and its frames.
 #[derive(Default)]
@@ -144,7 +144,7 @@ impl Reader {
     /// Returns the stack pointer that the frames give, unless it is not really known.
     fn stack_pointer(&mut self, thread: ThreadId, history: &History, position: Position) -> Option<u64> {
         let anchors = self.anchors.get_mut(&thread)?;
-        let request = Request::new(false, false, 1);
+        let request = Request::new(false, Unwinder::Gdb, 1);
         let frames = Frames::at(&mut self.cursor, (history, position), anchors, &mut self.layouts, request)?;
         frames.registers.get_u64(SP).filter(|_| !frames.is_artificial && !frames.lags)
     }

@@ -37,6 +37,7 @@ use std::rc::Rc;
 use gdbstub_target::{Registers, ThreadId, Watch};
 
 use self::algebra::{Bits, Value};
+pub use self::call_sites::number_at;
 use self::constants::Constants;
 use self::edges::Reader;
 use self::effect::{Extent, Surroundings, Time};
@@ -131,6 +132,11 @@ impl Values {
 
     pub fn landmarks(&self) -> &[Landmark] {
         &self.evidence.landmarks
+    }
+
+    /// Whether the processor may have signed return addresses.
+    pub fn may_sign(&self) -> bool {
+        self.evidence.platform().signature_bits != 0
     }
 
     /// Whether threads whose stores we cannot see may have run.

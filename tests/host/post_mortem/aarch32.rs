@@ -106,12 +106,17 @@ fn a_core_gives_the_past_its_real_registers() {
         let mut real_sps = 0;
         for step in run.steps.iter().rev().skip(1).take(steps) {
             gdb.run("reverse-stepi");
-            let has_real_frame = !gdb.run("monitor info record").contains("GDB expects");
+            let status = gdb.run("monitor info record");
             let [pc, cpsr, sp, lr, r7, r11] = registers(&mut gdb, ["pc", "cpsr", "sp", "lr", "r7", "r11"]);
             assert_eq!((pc, cpsr), (Some(step.pc()), Some(u32::from(step.thumb) << 5)), "{flags:?}");
-            for (value, number) in [(sp, 13), (lr, 14), (r7, 7), (r11, 11)] {
+            for (value, name, number) in [(sp, "sp", 13), (lr, "lr", 14), (r7, "r7", 7), (r11, "r11", 11)] {
+                let excuse = status.lines().find(|line| line.starts_with(&format!("{name} is artificial")));
+                if let Some((_, real)) = excuse.and_then(|line| line.split_once("is really ")) {
+                    assert_eq!(real, format!("{:#x}.", step.registers[number]), "{flags:?}, {name}");
+                }
+                let is_as_expected = excuse.is_some_and(|line| line.contains("GDB expects"));
                 // Artificial stack addresses start with 0x0a.
-                let claimed = value.filter(|value| value >> 24 != 0x0a && (has_real_frame || number == 14));
+                let claimed = value.filter(|value| value >> 24 != 0x0a && (!is_as_expected || number == 14));
                 assert!(claimed.is_none_or(|value| value == step.registers[number]), "{flags:?}, r{number}");
                 real_sps += usize::from(number == 13 && claimed.is_some());
             }
