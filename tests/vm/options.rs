@@ -27,7 +27,7 @@ fn cycle_counts_and_a_return_stack_leave_the_history_exact() {
     let [plain, rich] = ["off", "on"].map(|on| {
         let recording = record(&bench, &format!("--cycles {on} --retstack {on} ./long-journey"));
         assert_eq!(stretches(&recording, &[]), std::slice::from_ref(&log));
-        // OpenCSD reads it with the registers that we saved, and so checks them and the rig.
+        // OpenCSD reads it with the registers that we saved, and so checks them and the board.
         succeed(Command::new("tar").arg("-xf").arg(&recording).arg("-C").arg(bench.share()));
         let theirs = perf::script(&bench.share().join("perf.data"), &bench.share().join("sysroot"));
         assert_eq!(Vec::from_iter(theirs.into_values()), std::slice::from_ref(&log));

@@ -27,7 +27,20 @@ from streams import Streams
 from topologies import TOPOLOGIES
 
 # The shared directory has the host's path in the guest too, unless it would hide one of these.
-GUEST_DIRECTORIES = ("bin", "control", "debian", "dev", "etc", "lib", "proc", "run", "share", "sys", "usr/bin", "usr/lib")
+GUEST_DIRECTORIES = (
+    "bin",
+    "control",
+    "debian",
+    "dev",
+    "etc",
+    "lib",
+    "proc",
+    "run",
+    "share",
+    "sys",
+    "usr/bin",
+    "usr/lib",
+)
 # A board may take this many seconds to appear, for a command that is to join it.
 JOIN_PATIENCE = 10
 
@@ -82,9 +95,8 @@ def run_script(name: str, *arguments: str) -> None:
 def build(options: argparse.Namespace) -> None:
     run_script("tests/board/build", options.kernel)
     if not options.etmdb:
-        is_first = not (machine.CHECKOUT / "target/cross").exists()
         architecture = ["--armhf"] if options.kernel == "armv7" else []
-        run_script("scripts/cross-build", *architecture, *([] if is_first else ["--quiet"]))
+        run_script("scripts/cross-build", *architecture, *([] if sys.stderr.isatty() else ["--quiet"]))
 
 
 @contextlib.contextmanager
@@ -117,8 +129,8 @@ def boot_and_run(options: argparse.Namespace) -> int:
         build(options)
         guest, kind = Guest(control), Streams.choose()
         os.mkfifo(control / "input")
-        port = open(control / "input", "r+b", buffering=0)
-        with guest.running(machine.prepare(options, control) + kind.qemu_arguments()):
+        qemu = machine.prepare(options, control) + kind.qemu_arguments()
+        with open(control / "input", "r+b", buffering=0) as port, guest.running(qemu):
             guest.wait_until((control / "ready").exists)
             directory = set_up(guest, options)
             (control / "directory").symlink_to(directory)
@@ -137,9 +149,7 @@ def join(control: Path, command: list[str]) -> int:
 
 def main() -> int:
     options = parse_options()
-    for number in streams.ENDING_SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    streams.on_ending_signals(lambda number: sys.exit(128 + number))
     try:
         return join(options.join, options.command) if options.join else boot_and_run(options)
     except BrokenPipeError:

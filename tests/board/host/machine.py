@@ -97,7 +97,8 @@ def bare_machine(options: argparse.Namespace) -> list[str]:
 
 
 def write_device_tree(machine: list[str], additions: str, control: Path) -> None:
-    dump = subprocess.run([*machine, "-machine", "dumpdtb=virt.dtb"], cwd=control, capture_output=True, text=True)
+    command = [*machine, "-machine", "dumpdtb=virt.dtb"]
+    dump = subprocess.run(command, cwd=control, capture_output=True, text=True, check=False)
     if dump.returncode:
         raise SystemExit(f"board: {dump.stderr.strip()}")
     source = subprocess.check_output(["dtc", "-q", "-I", "dtb", "-O", "dts", "virt.dtb"], cwd=control, text=True)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import enum
 import os
+import select
 import shlex
 import signal
+import sys
 import termios
 import threading
-import time
 import tty
 from pathlib import Path
-from typing import BinaryIO, Iterator
+from typing import BinaryIO, Callable, Iterator
 
 from guest import Guest, read_number
 
@@ -66,17 +67,24 @@ class Output:
         if mark or not has_ended:
             self.tail = mark
             while text:
+                select.select([], [self.stream], [])
                 text = text[os.write(self.stream, text) :]
         return bool(mark)
 
 
 def copy_input(port: BinaryIO, streams: Streams) -> None:
-    with port, contextlib.suppress(OSError):
-        while data := os.read(STDIN, CHUNK_SIZE):
+    with port, contextlib.suppress(OSError, ValueError):
+        while select.select([STDIN], [], []) and (data := os.read(STDIN, CHUNK_SIZE)):
             if streams is Streams.TERMINAL and ESCAPE in data:
                 os.kill(os.getpid(), signal.SIGHUP)
             else:
                 port.write(data)
+
+
+def on_ending_signals(handle: Callable[[int], None]) -> None:
+    for number in ENDING_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda received, _: handle(received))
 
 
 @contextlib.contextmanager
@@ -111,21 +119,23 @@ def run(guest: Guest, directory: str, command: list[str], streams: Streams, port
     if not (job / "connected").exists():
         raise SystemExit(f"board: cannot start the command: {(job / 'output').read_text(errors='replace').strip()}")
 
-    signals: list[tuple[int, float]] = []
+    received: list[int] = []
 
-    def pass_on(number: int, _: object) -> None:
-        signals.append((number, time.monotonic()))
+    def pass_on(number: int) -> None:
+        received.append(number)
+        on_ending_signals(lambda _: sys.exit(128 + number))
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit(128 + number))
+        signal.alarm(GRACE)
         guest.start(guest.new_job(), f"kill -{number} -{read_number(job / 'pid')}")
 
     def is_over() -> bool:
-        has_ended = all([output.copy() for output in outputs])
-        return has_ended or len(signals) > 1 or any(time.monotonic() > when + GRACE for _, when in signals)
+        finished = [output for output in outputs if output.copy()]
+        return finished == outputs
 
-    for number in ENDING_SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, pass_on)
+    on_ending_signals(pass_on)
     with raw_terminal(guest) if streams is Streams.TERMINAL else contextlib.nullcontext():
         if port and streams is not Streams.NO_INPUT:
             threading.Thread(target=copy_input, args=(port, streams), daemon=True).start()
         guest.wait_until(is_over)
-    return 128 + signals[0][0] if signals else read_number(job / "result") or 0
+    signal.alarm(0)
+    return 128 + received[0] if received else read_number(job / "result") or 0

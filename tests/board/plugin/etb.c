@@ -5,7 +5,9 @@
 
 // The driver clears the whole RAM at every start, a word at a time, so a larger one would be slow.
 enum { ETB_PART = 0xbb907, ETB_WORDS = 8192 };
-enum { RDP = 0x004, STS = 0x00c, RRD = 0x010, RRP = 0x014, RWP = 0x018, CTL = 0x020, RWD = 0x024, FFSR = 0x300, FFCR = 0x304 };
+enum {
+    RDP = 0x004, STS = 0x00c, RRD = 0x010, RRP = 0x014, RWP = 0x018, CTL = 0x020, RWD = 0x024, FFSR = 0x300, FFCR = 0x304,
+};
 enum { STS_FULL = BIT(0), CTL_CAPTURE = BIT(0), FFSR_STOPPED = BIT(1), FFCR_FLUSH = BIT(6), FFCR_STOP_ON_FLUSH = BIT(12) };
 
 struct etb {

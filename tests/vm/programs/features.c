@@ -146,7 +146,7 @@ static int leave_early(void)
 {
     pthread_t thread;
     pthread_create(&thread, NULL, outlive, (void *)pthread_self());
-    // pthread_exit would first index the unwind tables, which takes a minute under the rig's tracer.
+    // pthread_exit would first index the unwind tables, which makes a long trace.
     return syscall(SYS_exit, 0);
 }
 
