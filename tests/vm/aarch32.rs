@@ -200,8 +200,12 @@ fn on_an_armv7_kernel() {
     rig.etmv3_is_replayed_across_breakpoints_and_a_step();
     rig.an_attached_process_is_debugged_and_left_unharmed();
 
-    // The self-test's program runs to its end, but nothing traces it.
-    assert_in_order(&rig.bench.run("etmdb doctor").1, &["Machine: arm,", "CPU 0: ETMv3", "self-test failed"]);
+    // The program of each check makes all its stops, but nothing traces it.
+    let checks = ["self-test", "breakpoint:", "step:", "signal:", "wrap:"];
+    let untraced = checks.map(|check| format!("{check} failed: the sink delivered no instructions"));
+    let report = rig.bench.run("etmdb doctor").1;
+    assert_in_order(&report, &["Machine: arm,", "CPU 0: ETMv3"]);
+    assert_in_order(&report, &untraced.each_ref().map(String::as_str));
     rig.a_ptm_is_spared_a_trap_that_would_take_an_atom_away();
 }
 

@@ -8,6 +8,7 @@ mod family;
 mod guardian;
 mod guest;
 mod history;
+mod kernels;
 mod launcher;
 mod leaks;
 mod options;
