@@ -42,7 +42,7 @@ impl Traced {
     pub fn match_tail(&self, path: &[Line]) -> anyhow::Result<Match> {
         let wrapped = Gap::Lost(Loss::Wrapped);
         // A TRBE pauses each time that it wraps.
-        let found = self.match_with_gaps(path, &[wrapped.clone(), Gap::Lost(Loss::Truncated), Gap::Unsynchronised])?;
+        let found = self.match_with_gaps(path, &[wrapped.clone(), Gap::Lost(Loss::Truncated)])?;
         if found.overflows == 0 {
             ensure!(
                 self.gaps.iter().any(|(_, causes)| causes.contains(&wrapped)),
@@ -56,14 +56,18 @@ impl Traced {
         Ok(found)
     }
 
-    fn match_with_gaps(&self, path: &[Line], allowed: &[Gap]) -> anyhow::Result<Match> {
+    /// Fails unless this is `path`, but for overflows and these `losses`.
+    fn match_with_gaps(&self, path: &[Line], losses: &[Gap]) -> anyhow::Result<Match> {
         ensure!(!self.lines.is_empty() || !self.gaps.is_empty(), "the sink delivered no instructions");
         self.check_stretches(path)?;
+        // These say only how the trace starts again after a loss.
+        let is_aftermath = |cause: &&Gap| matches!(cause, Gap::Unsynchronised | Gap::NotTraced);
         let mut overflows = 0;
         for (at, causes) in &self.gaps {
+            let own: Vec<_> = causes.iter().filter(|cause| !is_aftermath(cause)).collect();
             if causes.contains(&Gap::Overflow) {
                 overflows += 1;
-            } else if !causes.iter().all(|cause| allowed.contains(cause)) {
+            } else if own.is_empty() || !own.iter().all(|cause| losses.contains(cause)) {
                 bail!("there is a gap after {}: {}", counted(*at as u64, "instruction"), Causes(causes));
             }
         }
@@ -140,6 +144,7 @@ mod tests {
             (&[4, 5], &[(0, WRAPPED)], "is not its end"),
             (&[], &[(0, WRAPPED)], "nothing after the wrap"),
             (&[5, 6], &[(0, WRAPPED), (1, Gap::BadSequence)], "a bad sequence"),
+            (&[4, 6], &[(0, WRAPPED), (1, Gap::NotTraced)], "tracing was off"),
         ] {
             let failure = found(lines, gaps).unwrap_err();
             assert!(failure.contains(cause), "{failure}");

@@ -231,3 +231,11 @@ fn each_sign_of_kpti_explains_why_there_is_no_trbe() {
         }
     }
 }
+
+#[test]
+fn trcauthstatus_says_whether_the_firmware_forbids_tracing() {
+    let machine = Machine::new((6, 12), 3, &["tmc_etr0"]);
+    machine.set("cpu0/mgmt/trcauthstatus", "0xcc");
+    machine.set("cpu1/mgmt/trcauthstatus", "0x88");
+    assert_eq!([0, 1, 2].map(|cpu| machine.pmu().is_forbidden(cpu)), [false, true, false]);
+}
