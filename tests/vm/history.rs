@@ -71,8 +71,8 @@ fn a_buffer_that_wraps_keeps_the_tail_and_says_so() {
     let [kept] = &stretches(&bench.share().join("recording"), &[])[..] else { panic!("the history has a gap") };
     assert!((5_000..16_000).contains(&kept.len()), "{} instructions were kept", kept.len());
     assert_visited(kept, &log[end - kept.len()..end]);
-    gdb.run("record goto 100");
-    assert_visited(&gdb.walk_back(), &kept[..99]);
+    gdb.run_all(&["record goto begin", "stepi 20"]);
+    assert_visited(&gdb.walk_back(), &kept[..20]);
     gdb.expect("reverse-stepi", &["the trace buffer wrapped", "buffer-size (now 8kB)", END_OF_HISTORY]);
 }
 

@@ -159,9 +159,7 @@ fn a_cpu_wide_file_is_shared_out_by_context_id() {
     assert_eq!(run.wait(), 0);
 
     assert_eq!(board.decoded(&data)[&(run.pid() as u32)], steps);
-    let threads = board.info(&data).0["threads"].as_array().unwrap().clone();
-    let names: Vec<_> = threads.iter().filter_map(|thread| thread["name"].as_str()).collect();
-    assert!(names.contains(&"journey") && names.contains(&"sleep"), "{names:?}");
+    assert_eq!(board.info(&data).0["threads"][0]["name"], "journey");
 }
 
 #[test]

@@ -330,7 +330,8 @@ static void change_level(UNUSED void *cpu, void *opaque)
         encode_address_with_context(&tracer->encoder, pc, take_context(tracer, false));
     tracer->range_start = pc;
     put_timestamp(tracer);
-    if (tracer->encoder.size >= FIFO_SIZE)
+    // A FIFO drains as soon as nothing more is coming.
+    if (tracer->state == WAITING || tracer->encoder.size >= FIFO_SIZE)
         send(tracer);
 }
 
