@@ -70,7 +70,7 @@ fn traced_packets(guest: &Guest) -> Vec<String> {
 fn traced_exceptions(guest: &Guest) -> Vec<Exception> {
     let exception = |pair: &[String]| {
         let name = pair[0].split_once("EXCEPT : Exception.;")?.1.split(';').next()?;
-        let address = pair[1].split_once("Addr=0x")?.1.split(';').next()?;
+        let address = pair[1].split_once("Addr=0x")?.1.split([';', ' ']).next()?;
         Some((name.trim().to_owned(), hex(address)))
     };
     traced_packets(guest).windows(2).filter_map(exception).collect()

@@ -9,6 +9,7 @@
 #define _GNU_SOURCE
 #include <elf.h>
 #include <err.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -46,6 +47,16 @@ static int wait_for_child(void)
     if (waitpid(child, &status, 0) < 0)
         err(FAILURE, "waitpid");
     return status;
+}
+
+// Waking another CPU at each step is slow, most of all on a busy host. So the program shares this one's CPU.
+static void share_cpu(void)
+{
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    CPU_SET(sched_getcpu(), &set);
+    sched_setaffinity(0, sizeof set, &set);
+    sched_setaffinity(child, sizeof set, &set);
 }
 
 static void start(char **argv)
@@ -137,8 +148,10 @@ static int step_to_exit(void)
         }
 
         // After a system call the next step would trap without running anything. Writing the registers rearms it.
-        if (!stepped)
+        if (!stepped) {
             transfer_registers(PTRACE_SETREGSET, &regs);
+            share_cpu();
+        }
         request(PTRACE_SINGLESTEP, 0, (void *)(uintptr_t)signal);
         int status = wait_for_child();
         if (status >> 16 == PTRACE_EVENT_EXEC) {

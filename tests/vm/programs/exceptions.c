@@ -31,13 +31,12 @@ static void skip_fault(int signal, siginfo_t *info, void *context)
 // Blocking the signal first makes it arrive inside the system call, however slowly the program runs.
 static void sleep_until_alarm(void)
 {
-    sigset_t alarm, none;
-    sigemptyset(&none);
+    sigset_t alarm, before;
     sigemptyset(&alarm);
     sigaddset(&alarm, SIGALRM);
-    sigprocmask(SIG_BLOCK, &alarm, NULL);
+    sigprocmask(SIG_BLOCK, &alarm, &before);
     setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = 100000}, NULL);
-    sigsuspend(&none);
+    sigsuspend(&before);
 }
 
 int main(void)
