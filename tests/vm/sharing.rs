@@ -32,8 +32,17 @@ type Stretches = Vec<Vec<u64>>;
 /// Returns the stretches of the four working threads of a recording of churn. One that is not listed is all gap.
 fn workers(recording: &Path) -> Vec<Stretches> {
     let info = succeed(Command::new(env!("CARGO_BIN_EXE_etmdb")).arg("info").arg(recording));
-    let threads = info.lines().filter_map(|line| line.strip_prefix("Thread ")?.split([' ', ':']).next());
-    let mut workers: Vec<_> = threads.skip(1).map(|thread| stretches_of(recording, thread)).collect();
+    let mut workers = Vec::new();
+    for summary in info.split("\nThread ").skip(2) {
+        let mut stretches = stretches_of(recording, summary.split(' ').next().unwrap());
+        if summary.contains("before the start:") {
+            stretches.insert(0, Vec::new());
+        }
+        if summary.contains("after the end:") {
+            stretches.push(Vec::new());
+        }
+        workers.push(stretches);
+    }
     assert!(workers.len() <= 4, "{info}");
     workers.resize(4, vec![Vec::new(); 2]);
     workers
