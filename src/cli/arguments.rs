@@ -206,7 +206,7 @@ pub struct Tracing {
     /// How much memory the history of all stops may take [default: 256M, or four buffers if that is more]
     #[arg(long, value_name = "N", value_parser = parse_size)]
     pub history_size: Option<u64>,
-    /// parallel, or exact to have threads take turns on one CPU [default: parallel]
+    /// parallel, or exact to have threads take turns on one CPU [default: the one that loses no trace]
     #[arg(long, value_parser = parse_mode)]
     mode: Option<Mode>,
     /// Keep the process to these CPUs, such as 0,2-3

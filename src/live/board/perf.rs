@@ -13,6 +13,7 @@ pub const PERF_COUNT_SW_DUMMY: u64 = 9;
 
 pub const PERF_RECORD_LOST: u32 = 2;
 pub const PERF_RECORD_COMM: u32 = 3;
+pub const PERF_RECORD_EXIT: u32 = 4;
 pub const PERF_RECORD_FORK: u32 = 7;
 pub const PERF_RECORD_MMAP2: u32 = 10;
 pub const PERF_RECORD_AUX: u32 = 11;

@@ -110,12 +110,23 @@ fn try_etrs(request: &Request) -> Option<u64> {
     rings.iter().map(|&(_, given)| given).min()
 }
 
+/// Says what a sink with a memory of its own holds, where that is less than the buffer.
+pub fn describe_sink(request: &Request) -> Option<String> {
+    let (sink, size) = smallest_own_memory(request).filter(|&(_, size)| size < request.size)?;
+    Some(format!("{sink} itself holds {}kB, which is all that is kept of one time slice.", size >> 10))
+}
+
+/// Returns the sink that has the smallest memory of its own, and its size. An ETR and a TRBE have none.
+fn smallest_own_memory(request: &Request) -> Option<(&str, u64)> {
+    let has_memory = |sink: &&str| !matches!(SinkKind::of(sink), SinkKind::Etr | SinkKind::Trbe);
+    let sinks = request.routes.by_sink().into_keys().filter(has_memory);
+    sinks.filter_map(|sink| Some((sink, sinks::capacity(sink)?))).min_by_key(|&(_, size)| size)
+}
+
 /// Says how to keep more history. `longest_chunk` is the most bytes that a sink has delivered at once.
 pub fn wrap_advice(request: &Request, longest_chunk: u64) -> String {
     let kib = request.true_size() >> 10;
-    let is_on_chip = |sink: &&String| !matches!(SinkKind::of(sink), SinkKind::Etr | SinkKind::Trbe);
-    let mut on_chip = request.routes.sinks.values().filter(is_on_chip).filter(|_| longest_chunk > 0);
-    let filled = on_chip.find_map(|sink| Some((sink, sinks::capacity(sink).filter(|&size| size <= longest_chunk)?)));
+    let filled = smallest_own_memory(request).filter(|&(_, size)| size <= longest_chunk);
     let advice = if let Some((sink, size)) = filled {
         let cure = match request.pmu.sinks.keys().find(|sink| SinkKind::of(sink) == SinkKind::Etr) {
             Some(etr) => format!("use an ETR: record btrace etm sink={etr}"),

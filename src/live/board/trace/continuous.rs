@@ -55,6 +55,8 @@ pub struct Continuous {
     /// The process's threads, with those that have exited since the last stop.
     threads: BTreeSet<ThreadId>,
     exited: BTreeSet<ThreadId>,
+    /// When the threads of other processes exited in this run. One of ours may get the same number.
+    other_exits: BTreeMap<ThreadId, Time>,
     /// When each thread was last on each CPU in this run.
     visits: BTreeMap<(ThreadId, u32), Time>,
     /// The threads whose trace cannot be trusted at any time in this run.
@@ -102,6 +104,7 @@ impl Continuous {
             process: request.process,
             threads: threads.iter().copied().collect(),
             exited: BTreeSet::new(),
+            other_exits: BTreeMap::new(),
             visits: BTreeMap::new(),
             unsure: BTreeMap::new(),
             enabled: false,
@@ -148,6 +151,9 @@ impl Continuous {
                     self.threads.remove(&thread);
                     self.unsure.insert(thread, Loss::Untraced);
                 }
+                Record::Exit if !is_own => {
+                    self.other_exits.insert(stamp.thread, stamp.time);
+                }
                 Record::Lost => {
                     code.mappings_lost();
                     self.visits.extend(self.threads.iter().map(|&thread| ((thread, cpu), stamp.time)));
@@ -172,11 +178,11 @@ impl Continuous {
 
     /// Returns the trace of the run that [`Self::disable`] ended.
     pub fn take(&mut self, code: Arc<AddressSpace>) -> Entry {
-        let mut lanes = BTreeMap::new();
-        for index in 0..self.etrs.len() {
-            let run = self.etrs[index].take();
-            lanes.extend(self.excerpts(&run));
-        }
+        let runs: Vec<_> = self.etrs.iter_mut().map(Etr::take).collect();
+        let namesakes = self.namesakes(&runs);
+        self.unsure.extend(namesakes.iter().map(|&thread| (thread, Loss::Untraced)));
+        let kept = &self.threads - &namesakes;
+        let lanes = runs.into_iter().flat_map(|run| self.excerpts(&run, &kept)).collect();
         let losses = self.losses(&lanes);
         self.threads = &self.threads - &std::mem::take(&mut self.exited);
 
@@ -202,10 +208,24 @@ impl Continuous {
         Entry::Together(chunks, periods)
     }
 
+    /// Returns the threads whose numbers belonged to another process, so lately that the trace may have both.
+    fn namesakes(&mut self, runs: &[Run]) -> BTreeSet<ThreadId> {
+        let mut exits = std::mem::take(&mut self.other_exits);
+        exits.retain(|thread, _| self.threads.contains(thread));
+        if !exits.is_empty()
+            && let Ok((_, reading)) = self.etrs[0].read_clock()
+        {
+            let times = runs.iter().flat_map(|run| &run.streams).filter_map(|stream| stream.excerpt(&|_| false).times);
+            let oldest = times.map(|times| *times.start()).min().unwrap_or(0);
+            exits.retain(|_, time| self.clock.latest_stamp(*time, &reading) >= oldest);
+        }
+        exits.into_keys().collect()
+    }
+
     /// Returns the lane of each CPU that was traced in the run.
-    fn excerpts(&mut self, run: &Run) -> BTreeMap<u32, Lane> {
+    fn excerpts(&mut self, run: &Run, kept: &BTreeSet<ThreadId>) -> BTreeMap<u32, Lane> {
         self.start_failed |= run.start_failed;
-        let is_own = |thread| self.threads.contains(&thread);
+        let is_own = |thread| kept.contains(&thread);
         let lanes = run.streams.iter().map(|stream| {
             (stream.cpu, Lane { tracer: stream.tracer, excerpt: stream.excerpt(&is_own), loss: run.loss })
         });

@@ -267,3 +267,6 @@ fn copy_from_ring(mapping: &MmapRaw, offset: usize, positions: Range<u64>) -> Ve
     }
     bytes
 }
+
+#[cfg(test)]
+mod tests;

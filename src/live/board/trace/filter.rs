@@ -54,11 +54,9 @@ impl Filter {
     /// In perf's syntax, which has no way to quote a path.
     pub fn text(&self) -> String {
         let clause = |Part { source, addresses, offset }: &Part| {
-            format!(
-                "filter {offset:#x}/{:#x}@/proc/self/fd/{}",
-                addresses.end - addresses.start,
-                source.file.as_raw_fd()
-            )
+            // The driver makes start + size the upper address of a comparator, which includes that address.
+            let size = addresses.end - addresses.start - 1;
+            format!("filter {offset:#x}/{size:#x}@/proc/self/fd/{}", source.file.as_raw_fd())
         };
         self.parts.iter().map(clause).collect::<Vec<_>>().join(",")
     }

@@ -89,7 +89,13 @@ impl Ledger {
             }
             Record::Aux { cpu, ref positions, flags } => self.deliver(cpu, positions.clone(), flags),
             Record::Lost => (self.loss, self.running_on) = (Some(Loss::RecordsLost), None),
-            Record::Mmap(_) | Record::Exec | Record::Arrived | Record::Left | Record::Switch | Record::Fork { .. } => {}
+            Record::Mmap(_)
+            | Record::Exec
+            | Record::Exit
+            | Record::Arrived
+            | Record::Left
+            | Record::Switch
+            | Record::Fork { .. } => {}
         }
     }
 

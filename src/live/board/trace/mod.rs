@@ -159,13 +159,15 @@ impl Trace {
 
     pub fn setup(&self) -> TraceSetup {
         let protocols: BTreeSet<_> = self.request.pmu.tracers.values().map(|config| config.name()).collect();
+        let mut notes = features::describe(&self.request.options, &self.request.routes.cpus());
+        notes.extend(buffer::describe_sink(&self.request));
         TraceSetup {
             source: format!("CoreSight {}", Vec::from_iter(protocols).join(" and ")),
             sink: self.request.routes.describe(),
             buffer_size: self.request.true_size(),
             wrap_advice: buffer::wrap_advice(&self.request, self.longest_chunk),
             mode: Some(self.request.describe_mode()),
-            notes: features::describe(&self.request.options, &self.request.routes.cpus()),
+            notes,
             threads: match (&self.events, self.request.sharing) {
                 (Events::Lone(lone), Sharing::Lacking) => Some(vec![lone.thread]),
                 _ => None,

@@ -27,6 +27,8 @@ pub enum Record {
     Switch,
     /// The thread has started `thread`, which belongs to the process `child`. That may be its own.
     Fork { child: ThreadId, thread: ThreadId },
+    /// The thread is exiting.
+    Exit,
     /// Executable memory was mapped.
     Mmap(Region),
     /// The thread has left its program for another.
@@ -159,6 +161,7 @@ fn parse_one(record: &[u8]) -> Option<Option<(Stamp, Record)>> {
         perf::PERF_RECORD_SWITCH if misc & perf::PERF_RECORD_MISC_SWITCH_OUT != 0 => Record::Left,
         perf::PERF_RECORD_SWITCH => Record::Arrived,
         perf::PERF_RECORD_SWITCH_CPU_WIDE => Record::Switch,
+        perf::PERF_RECORD_EXIT => Record::Exit,
         perf::PERF_RECORD_FORK => Record::Fork { child: ThreadId(word(8)?), thread: ThreadId(word(16)?) },
         _ => return Some(None),
     };

@@ -201,7 +201,7 @@ impl Roster {
                 // One of them may have told of a failed start.
                 lane.doomed.clone_from(&self.threads);
             }
-            Record::Mmap(_) | Record::Exec | Record::Switch | Record::Fork { .. } => {}
+            Record::Mmap(_) | Record::Exec | Record::Exit | Record::Switch | Record::Fork { .. } => {}
         }
     }
 }
