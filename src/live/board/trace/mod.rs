@@ -1,14 +1,14 @@
 //! CoreSight trace of a process, through the kernel's `cs_etm` PMU.
 //!
-//! A `lone` thread has one event that follows it, and its `ledger` accounts for each time slice. A `team` of threads
-//! has a ring for each CPU, and a `roster`. So does a `wide` trace, of whole CPUs. A `continuous` one traces whole CPUs
-//! too, but keeps only the process's own threads.
+//! A `request` says how the process can be traced on this machine, and `events` do so. This file tells the user what
+//! comes of that.
 
 mod buffer;
 mod continuous;
 mod coverage;
 mod errors;
 mod event;
+mod events;
 mod features;
 mod filter;
 mod kernel;
@@ -42,13 +42,11 @@ use std::sync::Arc;
 use gdbstub_target::{Error, Result, ThreadId};
 
 pub use self::buffer::let_buffers_go;
-use self::continuous::Continuous;
 use self::coverage::Coverage;
 use self::errors::BUSY_ADVICE;
 pub use self::errors::paranoid_level;
-use self::event::now;
+use self::events::Events;
 use self::kernel::Kernel;
-use self::lone::Lone;
 pub use self::lone::end_marker;
 pub use self::pins::{Pin, Pins, affinity, set_affinity};
 pub use self::pmu::Pmu;
@@ -57,56 +55,11 @@ use self::sharing::Sharing;
 pub use self::sharing::Subject;
 use self::sink_kind::SinkKind;
 pub use self::survey::Survey;
-use self::team::Team;
-use self::wide::Wide;
 use crate::capture::Entry;
 use crate::decode::Loss;
 use crate::image::AddressSpace;
 use crate::live::TraceSetup;
 use crate::live::code::Code;
-
-enum Events {
-    Lone(Lone),
-    Team(Team),
-    Wide(Wide),
-    Continuous(Box<Continuous>),
-}
-
-impl Events {
-    /// Opens those that suit the request and the number of threads, and tells the user of a mode that they did not ask for.
-    fn open(threads: &[ThreadId], request: &mut Request, warnings: &mut Vec<String>) -> Result<Self> {
-        request.prepare(threads.len());
-        if request.has_threads && request.sharing == Sharing::Continuous {
-            let mut own_warnings = Vec::new();
-            match Continuous::open(threads, request, &mut own_warnings) {
-                Ok(continuous) => {
-                    warnings.extend(own_warnings);
-                    return Ok(Self::Continuous(Box::new(continuous)));
-                }
-                Err(reason) => request.sharing = Sharing::ExactBecause(reason),
-            }
-            let_buffers_go();
-            request.prepare(threads.len());
-        }
-        if let (Sharing::ExactBecause(reason), Some(cpus), true) =
-            (request.sharing, &request.pinned, request.has_threads)
-        {
-            warnings.push(format!(
-                "The threads take turns on {} (mode=exact), which changes their timing. In parallel they could lose \
-                 trace, because {reason}. To run them in parallel all the same, use mode=parallel.",
-                cpus.named()
-            ));
-        }
-        let can_roam = !request.has_threads && request.pinned.is_none() && request.routes.is_uniform();
-        Ok(match threads {
-            _ if request.sharing == Sharing::Wide => Self::Wide(Wide::open(threads, request, warnings)?),
-            [first, ..] if can_roam || request.sharing == Sharing::Lacking => {
-                Self::Lone(Lone::open(*first, request, warnings)?)
-            }
-            _ => Self::Team(Team::open(threads, request, warnings)?),
-        })
-    }
-}
 
 pub struct Trace {
     request: Request,
@@ -176,11 +129,7 @@ impl Trace {
     }
 
     pub fn covers(&self, thread: ThreadId) -> bool {
-        match &self.events {
-            Events::Lone(lone) => lone.thread == thread,
-            Events::Team(team) => team.covers(thread),
-            Events::Wide(_) | Events::Continuous(_) => true,
-        }
+        self.events.covers(thread)
     }
 
     /// Whether it must be opened afresh in order to take a second thread.
@@ -203,57 +152,30 @@ impl Trace {
     /// Takes on a thread that has yet to run. Returns whether it could.
     pub fn add(&mut self, parent: ThreadId, thread: ThreadId) -> bool {
         self.pins.inherit(parent, thread);
-        let reason = match &mut self.events {
-            Events::Team(team) => team.add(thread, &self.request).err().map(|error| error.to_string()),
-            Events::Wide(wide) => {
-                wide.add(thread);
-                None
-            }
-            Events::Continuous(continuous) => {
-                continuous.add(thread);
-                None
-            }
-            Events::Lone(_) => Some("only one thread is being traced".into()),
-        };
-        reason.map(|reason| self.warn(format!("A new thread is not recorded: {reason}."))).is_none()
+        let result = self.events.add(thread, &self.request);
+        if let Err(error) = &result {
+            self.warn(format!("A new thread is not recorded: {error}."));
+        }
+        result.is_ok()
     }
 
     pub fn remove(&mut self, thread: ThreadId) {
         self.pins.release(thread);
-        match &mut self.events {
-            Events::Team(team) => team.remove(thread),
-            Events::Continuous(continuous) => continuous.remove(thread),
-            Events::Lone(_) | Events::Wide(_) => {}
-        }
+        self.events.remove(thread);
     }
 
     pub fn enable(&mut self) -> io::Result<()> {
-        match &mut self.events {
-            Events::Lone(lone) => lone.enable(),
-            Events::Team(team) => team.enable(),
-            Events::Wide(wide) => wide.enable(),
-            Events::Continuous(continuous) => continuous.enable(),
-        }
+        self.events.enable()
     }
 
     /// What becomes readable when records pile up.
     pub fn alarms(&self) -> Vec<BorrowedFd<'_>> {
-        match &self.events {
-            Events::Lone(lone) => lone.alarm().into_iter().collect(),
-            Events::Team(team) => team.alarms(),
-            Events::Wide(wide) => wide.alarms(),
-            Events::Continuous(continuous) => continuous.alarms(),
-        }
+        self.events.alarms()
     }
 
     /// Reads the records so far, so that their rings do not fill while the process runs.
     pub fn drain(&mut self, code: &mut Code) {
-        match &mut self.events {
-            Events::Lone(lone) => lone.drain(code),
-            Events::Team(team) => team.drain(code),
-            Events::Wide(wide) => wide.drain(code),
-            Events::Continuous(continuous) => continuous.drain(code),
-        }
+        self.events.drain(code);
         self.react();
     }
 
@@ -263,35 +185,18 @@ impl Trace {
             return;
         }
         self.drain(code);
-        match (&mut self.events, now()) {
-            (Events::Lone(lone), _) => lone.ledger.goes_unseen(),
-            (Events::Team(team), time) => team.roster.lose(thread, time..time, Loss::Untraced),
-            (Events::Wide(_) | Events::Continuous(_), _) => {}
-        }
+        self.events.goes_unseen(thread);
     }
 
     pub fn disable(&mut self, code: &mut Code) {
-        match &mut self.events {
-            Events::Lone(lone) => lone.disable(code),
-            Events::Team(team) => team.disable(code),
-            Events::Wide(wide) => wide.disable(code),
-            Events::Continuous(continuous) => continuous.disable(code),
-        }
+        self.events.disable(code);
     }
 
     /// The trace of the run that [`Self::disable`] ended.
     pub fn take(&mut self, own: Arc<AddressSpace>, code: &mut Code) -> Vec<Entry> {
         self.coverage.end_run();
         let mut complete = |space| self.coverage.complete(space, &self.request.filter);
-        let traced = match &mut self.events {
-            Events::Lone(lone) => lone.take_chunks(complete(own)).into_iter().map(Entry::Trace).collect(),
-            Events::Team(team) => {
-                let (chunks, periods) = team.take(complete(own));
-                vec![Entry::Together(chunks, periods)]
-            }
-            Events::Wide(wide) => vec![wide.take(own, code, &mut complete)],
-            Events::Continuous(continuous) => vec![continuous.take(complete(own))],
-        };
+        let traced = self.events.take(own, code, &mut complete);
         let chunks = || traced.iter().flat_map(Entry::chunks);
         let longest_chunk = chunks().map(|chunk| chunk.bytes.len() as u64).max().unwrap_or(0);
         if chunks().any(|chunk| chunk.loss == Some(Loss::Wrapped)) {
@@ -322,19 +227,7 @@ impl Trace {
 
     /// Tells the user the causes of losses, and brings back threads that have changed their own affinity.
     fn react(&mut self) {
-        let (strays, start_failed): (Vec<_>, _) = match &mut self.events {
-            Events::Lone(lone) => {
-                let silent = std::mem::take(&mut lone.ledger.silent).into_iter();
-                (silent.map(|cpu| (lone.thread, cpu)).collect(), lone.ledger.start_failed)
-            }
-            Events::Team(Team { roster, .. }) | Events::Wide(Wide { roster, .. }) => {
-                (std::mem::take(&mut roster.strays).into_iter().collect(), roster.start_failed)
-            }
-            Events::Continuous(continuous) => {
-                (std::mem::take(&mut continuous.strays).into_iter().collect(), continuous.start_failed)
-            }
-        };
-        for (thread, cpu) in strays {
+        for (thread, cpu) in self.events.take_strays() {
             if let Some(cpus) = self.request.pinned.as_ref().filter(|_| self.covers(thread)) {
                 // If this fails, each further visit is a gap too.
                 let _ = self.pins.confine(thread, cpus);
@@ -348,6 +241,7 @@ impl Trace {
         if matches!(&self.events, Events::Wide(wide) if wide.cpus_changed) {
             self.warn("A CPU has come online, and is not traced. Use `record btrace etm` to take it in.".into());
         }
+        let start_failed = self.events.start_failed();
         if start_failed && self.request.is_drained() {
             let cure = "A larger buffer-size gives it more time";
             self.warn(format!(

@@ -30,14 +30,17 @@ struct Slice {
     /// The tracer and the sink were started after this, and before `arrival`.
     start: Time,
     arrival: Option<Time>,
-    /// They were stopped after this. It is `Time::MAX` while the slice lasts.
+    /// They were stopped after this. The kernel does not report it of an event that is disabled on its CPU.
+    departure: Option<Time>,
+    /// It is `Time::MAX` while the slice lasts.
     end: Time,
 }
 
 impl Slice {
-    /// Returns the time from which the slice is known to have held its sink.
-    fn held_from(&self) -> Time {
-        self.arrival.unwrap_or(self.end)
+    /// Returns the time in which the slice is known to have held its sink.
+    fn hold(&self) -> Range<Time> {
+        let start = self.arrival.unwrap_or(self.end);
+        start..self.departure.unwrap_or(start)
     }
 }
 
@@ -151,7 +154,14 @@ impl Roster {
             }
             Record::ItraceStart { .. } => {
                 lane.end_slice(time);
-                lane.slices.push_back(Slice { thread, cpu, start: time, arrival: None, end: Time::MAX });
+                lane.slices.push_back(Slice {
+                    thread,
+                    cpu,
+                    start: time,
+                    arrival: None,
+                    departure: None,
+                    end: Time::MAX,
+                });
                 if lane.slices.len() as u64 > self.aux_size / SMALLEST_SLICE
                     && let Some(old) = lane.slices.pop_front()
                 {
@@ -159,7 +169,7 @@ impl Roster {
                 }
             }
             Record::Arrived => {
-                if let Some(slice) = lane.slices.back_mut().filter(|slice| slice.end == Time::MAX) {
+                if let Some(slice) = lane.open_slice() {
                     slice.arrival.get_or_insert(time);
                 }
             }
@@ -177,7 +187,7 @@ impl Roster {
                     lane.end_slice(time);
                 }
                 let own = lane.slices.back().copied().filter(|slice| slice.thread == thread);
-                let slice = own.unwrap_or(Slice { thread, cpu, start: 0, arrival: None, end: time });
+                let slice = own.unwrap_or(Slice { thread, cpu, start: 0, arrival: None, departure: None, end: time });
                 lane.deliver(Delivery { slice, time, positions: positions.clone(), raw }, self.aux_size);
                 if flags & perf::PERF_AUX_FLAG_TRUNCATED != 0 || lane.doomed.contains(&thread) {
                     disable(thread, time);
@@ -187,6 +197,9 @@ impl Roster {
                 }
             }
             Record::Left => {
+                if let Some(slice) = lane.open_slice() {
+                    slice.departure = Some(time);
+                }
                 if lane.end_slice(time) && lane.doomed.remove(&thread) {
                     disable(thread, time);
                 }
@@ -207,9 +220,13 @@ impl Roster {
 }
 
 impl Lane {
+    fn open_slice(&mut self) -> Option<&mut Slice> {
+        self.slices.back_mut().filter(|slice| slice.end == Time::MAX)
+    }
+
     /// Returns whether there was one to end.
     fn end_slice(&mut self, time: Time) -> bool {
-        self.slices.back_mut().filter(|slice| slice.end == Time::MAX).map(|slice| slice.end = time).is_some()
+        self.open_slice().map(|slice| slice.end = time).is_some()
     }
 
     fn deliver(&mut self, delivery: Delivery, aux_size: u64) {

@@ -159,14 +159,13 @@ impl Wide {
 
     /// The first to start stops last, since an ETB knows only where in that one's ring to copy to.
     fn stop_tracers(&mut self) {
-        let mut ends = Vec::new();
+        self.read_tracers();
         for (&cpu, ring) in self.tracers.iter().rev() {
-            ends.push((cpu, Stamp { thread: ANYONE, time: now(), ..Stamp::default() }));
+            self.roster.add(cpu, Stamp { thread: ANYONE, time: now(), ..Stamp::default() }, &Record::Left);
             if ring.event.disable().is_err() {
                 self.roster.lose_rest(ANYONE);
             }
         }
         self.read_tracers();
-        ends.into_iter().for_each(|(cpu, stamp)| self.roster.add(cpu, stamp, &Record::Left));
     }
 }

@@ -128,7 +128,8 @@ impl Sink<'_> {
                 let loss = if is_whole && gone.is_empty() { Loss::Truncated } else { Loss::Wrapped };
                 self.lose(roster, &all, first..since, loss);
                 // These may have come and gone after the sink had stopped.
-                let is_late = |slice: &&Slice| novelty == Novelty::Unknown || slice.held_from() > delivery.slice.end;
+                let is_late =
+                    |slice: &&Slice| novelty == Novelty::Unknown || slice.hold().start > delivery.slice.hold().end;
                 for slice in recent.iter().filter(|slice| can_race && is_late(slice)) {
                     roster.losses.add(slice.thread, since..since, Loss::Truncated);
                 }
@@ -200,11 +201,11 @@ impl Sink<'_> {
 /// Returns whether the records prove that the sink ran without a break for all of these slices: each one, but the
 /// first, took hold of it before another had let go, and before the one that delivered began to leave.
 fn were_held_throughout(slices: &[Slice], delivery: &Delivery) -> bool {
-    let mut holds: Vec<_> = slices.iter().map(|slice| slice.held_from()..slice.end).collect();
+    let mut holds: Vec<_> = slices.iter().map(Slice::hold).collect();
     holds.sort_by_key(|hold| hold.start);
     let mut held_until = holds.first().map_or(0, |hold| hold.start);
     for hold in holds {
-        if hold.start > held_until.min(delivery.slice.end) {
+        if hold.start > held_until.min(delivery.slice.hold().end) {
             return false;
         }
         held_until = held_until.max(hold.end);
