@@ -57,7 +57,9 @@ fn the_kernel_is_entered_and_left_with_no_gap_under_kpti() {
         gdb.expect("reverse-continue", &[END_OF_HISTORY]);
         gdb.end();
         if kernel == "newest" {
+            // This kernel is asked for fewer timestamps, which must still order a thread's moves.
             assert_all_checks(&bench, "", "passed");
+            assert_run_is_exact(&bench, "./crew move", &["Mode: parallel."]);
         }
     }
 }

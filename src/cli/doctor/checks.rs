@@ -106,16 +106,16 @@ impl Subject<'_> {
 
     fn examine(&self, check: Check, session: &mut Session) -> Finding {
         let result = match check {
-            Check::Path(cpu) => path(session, cpu),
-            Check::Threads => threads(session, &self.cpus),
-            Check::Breakpoint => breakpoints(session),
-            Check::Step => steps(session),
-            Check::Signal => signal(session),
+            Check::Path(cpu) => path(session, cpu).map(Outcome::Passed),
+            Check::Threads => threads(session, &self.cpus).map(Outcome::Passed),
+            Check::Breakpoint => breakpoints(session).map(Outcome::Passed),
+            Check::Step => steps(session).map(Outcome::Passed),
+            Check::Signal => signal(session).map(Outcome::Passed),
             Check::Wrap => wrap(session),
         };
         Finding {
             check,
-            outcome: result.map_or_else(|error| Outcome::Failed(format!("{error:#}")), Outcome::Passed),
+            outcome: result.unwrap_or_else(|error| Outcome::Failed(format!("{error:#}"))),
             setup: Some(session.setup.clone()),
             warnings: session.process.take_warnings(),
             recording: Some(session.take_recording()),
@@ -159,10 +159,12 @@ fn signal(session: &mut Session) -> anyhow::Result<Match> {
     session.traced(session.main_thread()).match_whole(&program::signalled_path())
 }
 
-fn wrap(session: &mut Session) -> anyhow::Result<Match> {
+fn wrap(session: &mut Session) -> anyhow::Result<Outcome> {
     session.set_registers(&[(5, WRAP_ROUNDS.into()), (6, SEED.into()), (9, MULTIPLIER.into())])?;
     session.finish(program::LONG_END)?;
-    session.traced(session.main_thread()).match_tail(&program::long_path(WRAP_ROUNDS))
+    let tail = session.traced(session.main_thread()).match_tail(&program::long_path(WRAP_ROUNDS))?;
+    let no_tail = "this sink pauses when it is full, and the path ended meanwhile. All that it kept is true";
+    Ok(tail.map_or_else(|| Outcome::Skipped(no_tail.into()), Outcome::Passed))
 }
 
 /// Runs two threads that nap often, and so keep joining and leaving the sink.

@@ -38,22 +38,19 @@ impl Traced {
         self.match_with_gaps(path, &[])
     }
 
-    /// Fails unless this is a gap for a wrap and then the end of `path`, but for overflows.
-    pub fn match_tail(&self, path: &[Line]) -> anyhow::Result<Match> {
-        let wrapped = Gap::Lost(Loss::Wrapped);
-        // A TRBE pauses each time that it wraps.
-        let found = self.match_with_gaps(path, &[wrapped.clone(), Gap::Lost(Loss::Truncated)])?;
-        if found.overflows == 0 {
-            ensure!(
-                self.gaps.iter().any(|(_, causes)| causes.contains(&wrapped)),
-                "no gap says that the buffer wrapped"
-            );
-            ensure!(
-                self.gaps.iter().all(|&(at, _)| at < self.lines.len()),
-                "nothing after the wrap can be decoded: the sink may be too small to hold a synchronisation point"
-            );
+    /// Fails unless this is a gap for a full buffer and then the end of `path`, but for overflows.
+    ///
+    /// A TRBE pauses when it is full, and some stay paused until etmdb has emptied them. Returns `None` if all is true,
+    /// but the path ended in such a pause.
+    pub fn match_tail(&self, path: &[Line]) -> anyhow::Result<Option<Match>> {
+        let paused = Gap::Lost(Loss::Truncated);
+        let found = self.match_with_gaps(path, &[Gap::Lost(Loss::Wrapped), paused.clone()])?;
+        match self.gaps.last() {
+            None => bail!("no gap says that the buffer wrapped"),
+            Some((at, _)) if *at < self.lines.len() || found.overflows > 0 => Ok(Some(found)),
+            Some((1.., causes)) if causes.contains(&paused) => Ok(None),
+            Some((_, causes)) => bail!("the end of the path is lost: {}", Causes(causes)),
         }
-        Ok(found)
     }
 
     /// Fails unless this is `path`, but for overflows and these `losses`.
@@ -137,12 +134,16 @@ mod tests {
     #[test]
     fn a_wrap_must_be_a_gap_with_a_true_tail() {
         let found = |lines, gaps: &[_]| traced(lines, gaps).match_tail(PATH).map_err(|error| error.to_string());
-        assert_eq!(found(&[5, 6], &[(0, WRAPPED)]), Ok(Match { instructions: 2, overflows: 0 }));
+        assert_eq!(found(&[5, 6], &[(0, WRAPPED)]), Ok(Some(Match { instructions: 2, overflows: 0 })));
+        let paused = Gap::Lost(Loss::Truncated);
+        let restarted = Traced { lines: vec![1, 6], gaps: vec![(1, vec![Gap::NotTraced, paused.clone()])] };
+        assert_eq!(restarted.match_tail(PATH).unwrap(), Some(Match { instructions: 2, overflows: 0 }));
+        assert_eq!(found(&[1, 2], &[(2, paused)]), Ok(None));
         for (lines, gaps, cause) in [
             (&[5, 6][..], &[][..], "instruction 1 should be"),
             (PATH, &[], "no gap says that the buffer wrapped"),
             (&[4, 5], &[(0, WRAPPED)], "is not its end"),
-            (&[], &[(0, WRAPPED)], "nothing after the wrap"),
+            (&[], &[(0, WRAPPED)], "the end of the path is lost"),
             (&[5, 6], &[(0, WRAPPED), (1, Gap::BadSequence)], "a bad sequence"),
             (&[4, 6], &[(0, WRAPPED), (1, Gap::NotTraced)], "tracing was off"),
         ] {
