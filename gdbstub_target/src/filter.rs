@@ -12,6 +12,9 @@ pub fn features(adapter: &mut Adapter<'_>, offer: &[u8]) -> String {
     if is_offered("qRelocInsn+") {
         adapter.meet_client(ClientKind::Gdb);
     }
+    if is_offered("QThreadOptions+") {
+        adapter.target().meet_recent_gdb();
+    }
     adapter.takes_no_resumed = is_offered("no-resumed+");
     adapter.family.has_events =
         family::FEATURES.into_iter().all(is_offered) && adapter.target().report_events().is_ok();

@@ -255,6 +255,9 @@ pub trait Target {
     /// Tells the target what the client has turned out to be.
     fn meet_client(&mut self, _kind: ClientKind) {}
 
+    /// Tells the target that the client is GDB 15 or later, whose unwinders differ from those of earlier versions.
+    fn meet_recent_gdb(&mut self) {}
+
     /// The registers that are known.
     fn read_registers(&mut self, thread: ThreadId) -> Result<Registers>;
 

@@ -87,6 +87,8 @@ struct ThreadState {
 #[derive(Default)]
 struct Client {
     kind: ClientKind,
+    /// Whether it is GDB 15 or later.
+    is_recent_gdb: bool,
     breakpoints: HashSet<Breakpoint>,
     /// Whether its last move in the past was forward.
     went_forward: bool,

@@ -51,7 +51,8 @@ impl Debugger {
             ClientKind::Gdb => Unwinder::Gdb,
             ClientKind::Lldb | ClientKind::Other => Unwinder::Other,
         };
-        let request = Request { fp, link, may_sign, ..Request::new(self.is_32_bit(), unwinder, reach) };
+        let sees_returns = self.client.is_recent_gdb;
+        let request = Request { fp, link, may_sign, sees_returns, ..Request::new(self.is_32_bit(), unwinder, reach) };
         let build = |debugger: &mut Self| {
             let (history, anchors) = (debugger.histories.get(thread)?, &mut debugger.threads.get_mut(&thread)?.anchors);
             Frames::at(&mut debugger.cursor, (history, position), anchors, &mut debugger.layouts, request)

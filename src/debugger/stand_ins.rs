@@ -40,7 +40,8 @@ impl Debugger {
 
     /// Whether a stop has artificial registers, but lies in a call that GDB is stepping through, and so will not be shown.
     pub(super) fn is_passing(&mut self, Stop { thread, reason }: Stop) -> bool {
-        if self.frames(thread).is_none_or(|frames| frames.stand_ins.is_empty()) {
+        // A GDB that cannot unwind does not know that it is in a call.
+        if self.frames(thread).is_none_or(|frames| frames.stand_ins.is_empty() || !frames.misread.is_empty()) {
             return false;
         }
         let (here, Some(history)) = (self.position(thread), self.histories.get(thread)) else { return false };

@@ -104,6 +104,10 @@ impl Target for Debugger {
         self.client.kind = kind;
     }
 
+    fn meet_recent_gdb(&mut self) {
+        self.client.is_recent_gdb = true;
+    }
+
     fn read_registers(&mut self, thread: ThreadId) -> Result<Registers> {
         self.read_as_shown(|debugger| debugger.registers(thread)).unwrap_or(Ok(Registers::default()))
     }

@@ -18,6 +18,8 @@ pub struct Request {
     /// Whether that is a GDB which is debugging 32-bit Arm.
     pub is_32_bit: bool,
     pub unwinder: Unwinder,
+    /// Whether GDB takes a frame with no unwind table to be gone at a `ret`, as versions after 13 do.
+    pub sees_returns: bool,
     /// How many of the innermost frames it needs at least.
     pub reach: usize,
     /// What the recovered values say of x29 and x30.
@@ -30,7 +32,7 @@ pub struct Request {
 impl Request {
     /// For frames that are to be worked out from the trace and the anchors alone.
     pub fn new(is_32_bit: bool, unwinder: Unwinder, reach: usize) -> Self {
-        Self { is_32_bit, unwinder, reach, fp: None, link: Link::Untouched, may_sign: false }
+        Self { is_32_bit, unwinder, reach, fp: None, link: Link::Untouched, may_sign: false, sees_returns: false }
     }
 }
 

@@ -90,9 +90,13 @@ fn steps_go_over_and_out_of_such_epilogues() {
         for function in ["untabled", "by_x29", "by_sp"] {
             let call = format!("{function}(");
             // GDB may stop more than once on a line.
-            let line = (0..3).map(|_| gdb.run("reverse-next")).find(|line| line.contains(&call)).unwrap();
-            assert!(!line.contains(ARTIFICIAL));
-            assert_eq!(functions(&mut gdb), ["main"]);
+            let is_reached = (0..3).any(|_| {
+                let line = gdb.run("reverse-next");
+                assert!(!line.contains(ARTIFICIAL));
+                assert_eq!(functions(&mut gdb), ["main"]);
+                line.contains(&call)
+            });
+            assert!(is_reached);
         }
         for function in ["by_x29", "untabled"] {
             gdb.run_all(&[&format!("tbreak *{function} + 36"), "continue"]);

@@ -74,7 +74,7 @@ impl Frames {
         let mut levels = levels(pc.address, &outline, space, layouts);
         if let Some(layout) = &mut levels[0].layout {
             frames.lags = layout.real.is_some();
-            suit(layout, request);
+            suit(layout, pc.address, space, request);
         }
         place(&mut levels, &mut outline)?;
         // `longjmp` loads both registers on purpose, and GDB could not have unwound it anyway.
@@ -238,9 +238,17 @@ impl Frames {
 }
 
 /// Gives the innermost frame its true shape for any client that can do without GDB's view of it.
-fn suit(layout: &mut Layout, Request { unwinder, may_sign, .. }: Request) {
+fn suit(layout: &mut Layout, pc: Address, space: &AddressSpace, request: Request) {
+    let Request { unwinder, may_sign, sees_returns, .. } = request;
+    let is_ret = || space.word(pc).is_some_and(|opcode| opcode & 0xffff_fc1f == 0xd65f_0000);
     if let Some(real) = layout.real.filter(|_| unwinder != Unwinder::Gdb) {
         *layout = Layout::exact(real, unwinder == Unwinder::Other);
+    } else if layout.real.is_some() && sees_returns && is_ret() && space.unwind_row(pc).is_none() {
+        // GDB then takes the register that the frame hung from for the CFA itself.
+        layout.state.sp = Some(0);
+        if layout.hangs_from_fp {
+            layout.state.fp = FramePointer::At(0);
+        }
     }
     // x30 will be unavailable, unless its code has been recovered.
     let needs_signed_lr = may_sign && layout.state.lr_is_signed && layout.state.saved_lr == Saved::InPlace;
