@@ -27,8 +27,11 @@ pub struct Functions {
     /// The extent of the history when it was last counted, and how far the count has got.
     counted: Option<(Range<Position>, Scan)>,
     /// The extent of the history for which [`least_depths`] was last worked out, and its result.
-    least_depths: Option<(Range<Position>, Vec<(Position, u64)>)>,
+    least_depths: Option<(Range<Position>, LeastDepths)>,
 }
+
+/// Where each call stack of a history begins, with the least depth at which an instruction ran on it.
+type LeastDepths = Vec<(Position, u64)>;
 
 /// A pass over the stays, which can be put down between any two runs.
 struct Scan {
@@ -167,10 +170,8 @@ impl Functions {
     }
 }
 
-/// Returns where each call stack of a history begins, with the least depth at which an instruction ran on it.
-///
-/// A return shows a caller even if nothing more runs there, as when it is the last instruction.
-fn least_depths(history: &History) -> Vec<(Position, u64)> {
+/// A least depth is not always zero: a return shows a caller even if nothing more runs there, as at the end of history.
+fn least_depths(history: &History) -> LeastDepths {
     let (mut stacks, mut last_root) = (Vec::new(), None);
     for slice in &history.slices {
         let mut tops = [(0, slice.entry)].into_iter().chain(slice.marks.iter().copied()).peekable();
