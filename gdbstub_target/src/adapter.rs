@@ -125,7 +125,11 @@ impl<'a> Adapter<'a> {
         for thread in threads {
             let name =
                 if thread.name.is_empty() { String::new() } else { format!(r#" name="{}""#, escape(&thread.name)) };
-            let _ = write!(xml, r#"<thread id="p{process:x}.{:x}"{name}/>"#, thread.id.0);
+            let _ = write!(xml, r#"<thread id="p{process:x}.{:x}"{name}"#, thread.id.0);
+            xml += &self
+                .target()
+                .thread_state(thread.id)
+                .map_or("/>".into(), |text| format!(">{}</thread>", escape(&text)));
         }
         xml + "</threads>"
     }

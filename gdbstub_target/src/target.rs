@@ -238,6 +238,11 @@ pub trait Target {
     /// The threads, in the order in which GDB is to number them.
     fn threads(&mut self) -> Vec<Thread>;
 
+    /// Returns what `info threads` is to say of a thread after its name, if anything.
+    fn thread_state(&mut self, _thread: ThreadId) -> Option<String> {
+        None
+    }
+
     /// Tells the target that the client is listing the threads, as it does whenever it goes back to its prompt.
     fn note_prompt(&mut self) {}
 

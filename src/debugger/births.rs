@@ -1,4 +1,6 @@
 //! Finds the threads that had not been made yet at the place where the others stand.
+//!
+//! Such a thread stays listed, because GDB would otherwise delete its breakpoints and give it a new number.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +20,7 @@ impl Debugger {
     /// Whether a thread waits at its first instruction for a `clone` that its parent has yet to make.
     pub(super) fn is_unborn(&mut self, thread: ThreadId) -> bool {
         let first = self.histories.get(thread).map(History::first);
-        if thread == self.current || first.is_none() || self.positions.get(&thread).copied() != first {
+        if first.is_none() || self.positions.get(&thread).copied() != first {
             return false;
         }
         let births = self.client.births.get_or_insert_with(|| births(&mut self.cursor, &self.histories));

@@ -62,6 +62,9 @@ impl Debugger {
         });
         lines.extend(self.explain_artificial_stack(thread));
         lines.extend(self.explain_stand_ins(thread));
+        if self.is_unborn(thread) {
+            lines.push("This thread has not yet started at the time of the others. It shows where it will.".into());
+        }
         if self.settings.present_memory && self.past(thread).is_some() {
             lines.push(
                 "replay-memory-access is read-write: variables show today's values, not those of the past.".into(),

@@ -61,7 +61,7 @@ impl Target for Debugger {
     }
 
     fn threads(&mut self) -> Vec<Thread> {
-        let mut threads = match &mut self.subject {
+        match &mut self.subject {
             _ if self.is_gone => Vec::new(),
             Subject::Live(live) => {
                 // A thread that has exited is there again for as long as it is in the past.
@@ -71,9 +71,11 @@ impl Target for Debugger {
                 live.process.threads().into_iter().chain(revived).collect()
             }
             Subject::File(file) => file.threads.clone(),
-        };
-        threads.retain(|thread| !self.is_unborn(thread.id));
-        threads
+        }
+    }
+
+    fn thread_state(&mut self, thread: ThreadId) -> Option<String> {
+        self.is_unborn(thread).then(|| "not yet started".into())
     }
 
     fn note_prompt(&mut self) {

@@ -229,18 +229,19 @@ fn a_thread_with_no_history_shows_the_time_that_the_others_are_at() {
 }
 
 #[test]
-fn a_thread_is_listed_only_from_the_clone_that_made_it() {
+fn a_thread_keeps_its_number_and_is_marked_until_the_clone_that_makes_it() {
+    const UNBORN: &str = "not yet started";
     for flags in [&["-O0", "-static", "-pthread"][..], &["-O0", "-static", "-pthread", "-mthumb"]] {
         let mut gdb = Program::build("faulting_thread.c", flags).serve().debug();
-        let count = |gdb: &mut Gdb| gdb.run("info threads").matches(" Thread ").count();
         gdb.run_all(&["tbreak prepare", "continue", "thread 1", "tbreak main", "reverse-continue"]);
-        assert_eq!(count(&mut gdb), 1);
+        gdb.expect("thread apply 2 monitor info record", &[UNBORN]);
+        assert!(!gdb.run("info threads 1").contains(UNBORN));
         gdb.run_all(&["tbreak *clone", "continue"]);
         while !gdb.run("x/i $pc").contains("svc") {
             gdb.run("stepi");
         }
-        assert_eq!(count(&mut gdb), 1);
+        gdb.expect("info threads 2", &[UNBORN]);
         gdb.run("stepi");
-        assert_eq!(count(&mut gdb), 2);
+        assert!(!gdb.expect("info threads 2", &["clone"]).contains(UNBORN));
     }
 }
