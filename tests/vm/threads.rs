@@ -183,7 +183,7 @@ fn an_unprivileged_users_threads_share_the_locked_memory() {
     bench.set(PARANOID, 2);
     let server = bench.start(&unprivileged(&format!("etmdb run --listen 0.0.0.0:{GUEST_PORT} ./crew move")));
     let mut gdb = bench.session(server);
-    assert_in_order(&run_to_done(&mut gdb), &["256 KiB instead of 512 KiB"]);
+    assert_in_order(&run_to_done(&mut gdb), &["256 KiB instead of 4096 KiB"]);
     assert_exact(&mut gdb);
 }
 

@@ -17,6 +17,7 @@ BUILT = CHECKOUT / "target/board"
 KERNELS = ("6.12", "6.1", "newest", "armv7")
 # The plugin and the GICv2 both stop here.
 MAX_CPUS = 8
+CPUS_WITHOUT_POINTER_AUTHENTICATION = ("neoverse-n1", *(f"cortex-a{number}" for number in (35, 53, 55, 57, 72, 76)))
 MEMORY = "2G"
 # The guest's init starts the other CPUs. On a busy host, a kernel boots far quicker when it need not wait for them.
 KERNEL_ARGUMENTS = ["console=ttyAMA0", "loglevel=5", "oops=panic", "panic=-1", "cryptomgr.notests", "maxcpus=1"]
@@ -72,9 +73,10 @@ def settle(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None
 
 def wire(options: argparse.Namespace) -> Wiring:
     tracers = {}
+    full_etm4 = "etm4" if options.cpu in CPUS_WITHOUT_POINTER_AUTHENTICATION else "etm4.4"
     for cpu in range(options.cpus):
         if cpu not in options.no_tracer:
-            etm4 = "basic-etm4" if cpu in options.basic_tracer else "etm4"
+            etm4 = "basic-etm4" if cpu in options.basic_tracer else full_etm4
             tracers[cpu] = "etm3" if options.kernel == "armv7" else etm4
     wiring = Wiring(tracers)
     TOPOLOGIES[options.topology](wiring)

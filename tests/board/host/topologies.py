@@ -14,6 +14,7 @@ TRBE_INTERRUPT = "<1 6 0xff04>"
 
 COMPATIBLE = {
     "etm4": "etm4x",
+    "etm4.4": "etm4x",
     "basic-etm4": "etm4x",
     "etm3": "etm3x",
     "funnel": "dynamic-funnel",

@@ -56,6 +56,7 @@ void device_send(struct device *, struct burst);
 void device_forward(struct device *, struct burst);
 
 void etm4_create(const struct place *);
+void etm4_4_create(const struct place *);
 void basic_etm4_create(const struct place *);
 void ete_create(const struct place *);
 void etm3_create(const struct place *);

@@ -18,7 +18,7 @@ enum {
     CONFIGR_RETURN_STACK = BIT(12),
 };
 enum { SYNCPR_MASK = 0x1f, CCCTLR_MASK = 0xfff, TRACEIDR_MASK = 0x7f, VICTLR_EXCLUDED_LEVELS_SHIFT = 20 };
-enum { EL0_AND_EL1 = 3, ID_COUNT = 6 };
+enum { EL0_AND_EL1 = 3, ID_COUNT = 6, IDR1_MINOR_VERSION_SHIFT = 4 };
 
 // These are TRCIDR0 to TRCIDR5. The first are a Cortex-A53's, and the second lack every optional feature.
 static const uint32_t ETM4_IDS[ID_COUNT] = {0x28000ea1, 0x4100f403, 0x00000488, 0x0d7b0004, 0x11170004, 0x28c7081e};
@@ -122,6 +122,12 @@ static struct etm *create(const struct place *place, const uint32_t ids[ID_COUNT
 void etm4_create(const struct place *place)
 {
     create(place, ETM4_IDS);
+}
+
+// A decoder takes the branches that authenticate pointers for branches only from this version on.
+void etm4_4_create(const struct place *place)
+{
+    REGISTER(&create(place, ETM4_IDS)->device, IDR0 + sizeof(uint32_t)) |= 4 << IDR1_MINOR_VERSION_SHIFT;
 }
 
 void basic_etm4_create(const struct place *place)

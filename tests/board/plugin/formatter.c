@@ -86,10 +86,12 @@ void formatter_add(struct formatter *formatter, struct burst burst)
 
 void formatter_flush(struct formatter *formatter)
 {
-    if (formatter->slot)
+    // perf drops the rest of a chunk's last frame if its decoder pauses there, so that frame is padding alone.
+    for (int frames = formatter->slot ? 2 : formatter->trace_id != PADDING_ID; frames > 0; frames--) {
         put_id(formatter, PADDING_ID);
-    while (formatter->slot)
-        put_byte(formatter, 0);
+        while (formatter->slot)
+            put_byte(formatter, 0);
+    }
     store_finished(formatter);
 
     struct feed *feed = take_feed();

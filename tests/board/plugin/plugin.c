@@ -18,9 +18,9 @@ static const struct kind {
     const char *name;
     void (*create)(const struct place *);
 } KINDS[] = {
-    {"etm4", etm4_create}, {"basic-etm4", basic_etm4_create}, {"ete", ete_create}, {"etm3", etm3_create},
-    {"funnel", funnel_create}, {"etf", etf_create}, {"etr", etr_create}, {"etb", etb_create},
-    {"control", control_create},
+    {"etm4", etm4_create}, {"etm4.4", etm4_4_create}, {"basic-etm4", basic_etm4_create}, {"ete", ete_create},
+    {"etm3", etm3_create}, {"funnel", funnel_create}, {"etf", etf_create}, {"etr", etr_create},
+    {"etb", etb_create}, {"control", control_create},
 };
 
 static struct request {
@@ -63,7 +63,7 @@ EXPORT int qemu_plugin_install(plugin_id plugin, UNUSED const void *qemu, int co
             errx(EXIT_FAILURE, "the board cannot place %s", arguments[i]);
         if (request->kind->create == ete_create)
             ete_cpus |= BIT(request->place.cpu);
-        else if (request->kind->create == etm4_create || request->kind->create == basic_etm4_create)
+        else if (strstr(request->kind->name, "etm4"))
             traced_cpus |= BIT(request->place.cpu);
     }
     if (traced_cpus | ete_cpus)
