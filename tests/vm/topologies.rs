@@ -14,13 +14,14 @@ fn an_etb_is_shared_only_by_turns_or_by_whole_cpus() {
     let log = bench.step_log("./journey");
     for options in ["", "--scope cpu"] {
         let mut gdb = bench.debug(&format!("{options} ./journey"));
+        let pid = gdb.run("python print(gdb.selected_inferior().pid)");
         gdb.run_all(&["handle SIGUSR1 nostop", "break *nothing"]);
         gdb.expect("continue", &["Breakpoint 1, nothing ("]);
         gdb.expect("continue", &["Breakpoint 1, nothing ("]);
         gdb.run("delete");
         gdb.expect("continue", &["The process exited normally."]);
         gdb.run("record save /share/recording");
-        let kept = stretches(&bench.share().join("recording"), &[]);
+        let kept = stretches(&bench.share().join("recording"), &["--pid", pid.trim()]);
         // On whole CPUs, etmdb's own trace can fill so small a sink.
         assert!(if options.is_empty() { kept == [&log[..]] } else { !kept.is_empty() }, "{kept:x?}");
         assert_stretches_ran(&kept, &log);
