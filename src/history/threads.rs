@@ -159,9 +159,13 @@ impl Histories {
         let chunks: Vec<_> = chunks.iter().cloned().map(Arc::new).collect();
         let mut worker = self.worker.take().unwrap_or_default();
         worker.reducer.finds_stints = finds_stints;
+        let mut follows_loss = false;
         worker.decode(&chunks, only, self.jobs, |mut part| {
-            if let Part::Segment(digest) = &mut part {
-                self.clocks.carry(digest);
+            match &mut part {
+                Part::Chunk(index) => follows_loss = chunks[*index].loss.is_some(),
+                // Such a timestamp dates the loss, and none of its source's instructions.
+                Part::Segment(digest) if follows_loss && digest.pieces.is_empty() => {}
+                Part::Segment(digest) => self.clocks.carry(digest),
             }
             each(self, part);
         });

@@ -257,7 +257,7 @@ mod tests {
                 (request.sharing, request.routes.cpus().to_string())
             })
         };
-        let unasked = Sharing::ExactBecause("a tracer has no context IDs");
+        let unasked = Sharing::ExactBecause("this kernel offers no context IDs");
         assert_eq!(plan(None, None, 1), Ok((unasked, "0,2".into())));
         assert_eq!(plan(None, None, 2).map(|(sharing, cpus)| (sharing, cpus.len())), Ok((unasked, 1)));
         assert!(plan(Some(Mode::Parallel), None, 1).unwrap_err().contains("mode=exact"));

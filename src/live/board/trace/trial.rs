@@ -27,7 +27,7 @@ pub fn on_cpu<T: Send>(cpu: u32, trial: impl FnOnce() -> T + Send) -> Option<T> 
     on_own_thread(|| set_affinity(ThreadId(0), &Cpus([cpu].into())).ok().map(|()| trial()))
 }
 
-/// Returns the records of a trial from a CPU to a sink or to its default one, or `None` if the kernel refuses that path.
+/// Returns the records of a trial from a CPU to a sink or its default one, or `None` if the kernel refuses that path.
 pub fn records(pmu: &Pmu, sink: Option<&str>, cpu: u32) -> Result<Option<Vec<Record>>, Failure> {
     let ring = run(pmu, ConfigWords::default(), sink, cpu)?;
     Ok(ring.map(|mut ring| records::take(&mut ring).into_iter().map(|(_, record)| record).collect()))

@@ -100,7 +100,7 @@ impl Kernel {
 
 /// One frame of CPU 0, with an A-sync and a number.
 fn trace_of(number: u8) -> Vec<u8> {
-    [&[0x21][..], &ASYNC, &[number, 0x70, 0x40]].concat()
+    [&[0x21][..], &ASYNC, &[number, 0x70, 0]].concat()
 }
 
 #[test]
