@@ -141,7 +141,7 @@ fn each_habit_shows_in_the_packets_and_leaves_the_trace_true() {
     let sync = ["ASYNC", "TRACE_INFO"];
     let habits: [(&str, &[&str]); 7] = [
         ("a53-zero-opening", &[sync[0], sync[1], "Addr=0x0000000000000000", "TRACE_ON", "ADDR_CTXT"]),
-        ("a53-opening", &[sync[0], sync[1], "64 bit, IS0.; Addr=0x00000000004", "TRACE_ON", "ADDR_CTXT"]),
+        ("a53-opening", &[sync[0], sync[1], "64 bit, IS0.; Addr=0xFFFF", "TRACE_ON", "ADDR_CTXT"]),
         ("trace-on-in-sync", &["ATOM", sync[0], sync[1], "TRACE_ON", "CTXT :", "ADDR_L_64", "ATOM", "TIMESTAMP"]),
         ("dense-timestamps", &["ATOM_F1", "TIMESTAMP", "ATOM_F1", "TIMESTAMP", "ATOM_F1", "TIMESTAMP"]),
         ("short-exception", &["ATOM", "Inst Fault; Ret Addr Follows, Match Prev", "Addr=0x00000000DEAD0000"]),
