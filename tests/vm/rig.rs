@@ -142,7 +142,7 @@ fn each_habit_shows_in_the_packets_and_leaves_the_trace_true() {
     let habits: [(&str, &[&str]); 7] = [
         ("a53-zero-opening", &[sync[0], sync[1], "Addr=0x0000000000000000", "TRACE_ON", "ADDR_CTXT"]),
         ("a53-opening", &[sync[0], sync[1], "64 bit, IS0.; Addr=0xFFFF", "TRACE_ON", "ADDR_CTXT"]),
-        ("trace-on-in-sync", &["ATOM", sync[0], sync[1], "TRACE_ON", "CTXT :", "ADDR_L_64", "ATOM", "TIMESTAMP"]),
+        ("trace-on-in-sync", &[sync[0], sync[1], "TRACE_ON", "CTXT :", "ADDR_L_64", "ATOM", "TIMESTAMP"]),
         ("dense-timestamps", &["ATOM_F1", "TIMESTAMP", "ATOM_F1", "TIMESTAMP", "ATOM_F1", "TIMESTAMP"]),
         ("short-exception", &["ATOM", "Inst Fault; Ret Addr Follows, Match Prev", "Addr=0x00000000DEAD0000"]),
         ("leaving-address", &["EXCEPT :", "ADDR", "EL1"]),
@@ -151,8 +151,7 @@ fn each_habit_shows_in_the_packets_and_leaves_the_trace_true() {
     record(&guest, "timestamp", "./exceptions");
     let plain = traced_packets(&guest);
     for (habit, run) in habits {
-        // Dense timestamps make the trace long enough for periodic synchronisation.
-        guest.habits(&format!("{habit} {}", if habit == "trace-on-in-sync" { "dense-timestamps" } else { "" }));
+        guest.habits(habit);
         record(&guest, "timestamp", "./exceptions");
         assert_same_instructions(&traced_instructions(&guest), &stepped);
         if !run.is_empty() {
@@ -160,6 +159,13 @@ fn each_habit_shows_in_the_packets_and_leaves_the_trace_true() {
             assert!(count_runs(&plain, run) == 0 && count_runs(&packets, run) > 0, "{habit}: {packets:#?}");
         }
     }
+
+    // Only a long time slice has a periodic point. A slice ends with a timestamp, and such a point follows a branch.
+    guest.habits("trace-on-in-sync");
+    record(&guest, "timestamp", "/tmp/churn 8 alone");
+    let packets = traced_packets(&guest);
+    let periodic = |before| count_runs(&packets, &[before, sync[0], sync[1], "TRACE_ON", "CTXT :", "ADDR_L_64"]);
+    assert!(periodic("ATOM") + periodic("ADDR") > 0);
 }
 
 /// The recovery is that of `juno-uname-002` too.

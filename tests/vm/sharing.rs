@@ -120,6 +120,11 @@ fn check_runs(board: &str, runs: usize) {
     let mut taking_turns = 0;
     for _ in 0..runs {
         let (said, workers) = record_churn(&bench, "", ROUNDS);
+        if workers.iter().any(|stretches| stretches[..] != [path]) {
+            let (_, kept) = tempfile::NamedTempFile::with_prefix("churned-").unwrap().keep().unwrap();
+            std::fs::copy(bench.share().join("churned"), &kept).unwrap();
+            println!("{said}The recording is kept as {}", kept.display());
+        }
         assert_whole(&workers, path);
         taking_turns += usize::from(said.contains("take turns"));
     }
@@ -204,6 +209,26 @@ fn a_neighbours_trace_is_neither_kept_nor_saved() {
     let theirs: Vec<Stretches> = theirs.values().skip(1).map(in_path).collect();
     assert_eq!(theirs.len(), 4);
     assert_whole(&theirs, path);
+}
+
+/// The driver gives no context IDs to a tracer that is started while a container's task has its CPU.
+#[test]
+fn a_container_on_a_traced_cpu_costs_no_trace() {
+    let bench = Bench::take();
+    let mut gdb = bench.debug("./crew move");
+    gdb.run_all(&["tbreak red", "continue"]);
+    gdb.expect("info record", &[WHOLE_CPUS]);
+    // These spend nearly all their time in the kernel, so they leave little trace.
+    let spin = |mask| format!("exec taskset {mask} unshare -p -f dd if=/dev/zero of=/dev/null bs=32M");
+    let containers = [1, 2].map(|mask| bench.start(&spin(mask)));
+    bench.succeed("until [ $(pidof dd | wc -w) = 2 ]; do sleep 0.1; done");
+    gdb.run("break done");
+    gdb.expect("continue", &["Breakpoint 2, done ("]);
+    for container in containers {
+        let parent = container.pid();
+        bench.succeed(&format!("kill -KILL $(cat /proc/{parent}/task/{parent}/children)"));
+    }
+    assert_exact(&mut gdb);
 }
 
 #[test]

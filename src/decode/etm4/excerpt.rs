@@ -33,6 +33,8 @@ pub struct Excerpt {
     pub times: Option<RangeInclusive<u64>>,
     /// Whether a context ID named one of the threads.
     pub has_thread: bool,
+    /// Whether some trace named no thread, so that theirs may be missing.
+    pub lacks_context_ids: bool,
 }
 
 impl Excerpt {
@@ -48,6 +50,7 @@ impl Excerpt {
             copy: Copying::Off,
             opening: None,
             context: None,
+            awaits_id: false,
             is_in_kernel: false,
             addresses_to_expand: 0,
             time_to_expand: false,
@@ -87,6 +90,8 @@ struct Editor<'a> {
     /// The excerpt's length at the last A-sync or Trace On, if nothing has run since. What follows may be another's.
     opening: Option<usize>,
     context: Option<Context>,
+    /// Whether no context has come since Trace Info. The first must have its ID in full.
+    awaits_id: bool,
     /// Whether an exception is the last thing that was traced.
     is_in_kernel: bool,
     addresses_to_expand: u8,
@@ -104,6 +109,7 @@ impl PacketHandler<Parser> for Editor<'_> {
         let previous = self.previous.replace((offset, packet));
         if let Some((start, Packet::TraceInfo { .. })) = previous {
             self.trace_info = Some(&self.stream[start..offset]);
+            self.awaits_id = true;
         }
         if self.copy == Copying::FromNextPacket {
             self.copy = Copying::From(offset);
@@ -180,7 +186,10 @@ impl Editor<'_> {
 
     /// Follows a packet that gives the context, and perhaps the address too.
     fn enter(&mut self, offset: usize, context: Context, location: Option<Location>) {
-        let is_kept = context.thread.is_some_and(self.is_kept);
+        if std::mem::take(&mut self.awaits_id) && !self.has_id(offset) {
+            self.excerpt.lacks_context_ids = true;
+        }
+        let is_kept = !self.excerpt.lacks_context_ids && context.thread.is_some_and(self.is_kept);
         self.excerpt.has_thread |= is_kept;
         self.context = Some(context);
         let is_return = self.is_in_kernel && self.opening.is_some();
@@ -194,6 +203,22 @@ impl Editor<'_> {
             self.replace(offset, &[vec![TRACE_ON], self.context_packet(context), location].concat());
             (self.addresses_to_expand, self.time_to_expand) = (ADDRESS_HISTORY, true);
         }
+    }
+
+    /// Returns whether the packet at `offset`, which gives a context, holds the thread's ID.
+    fn has_id(&self, offset: usize) -> bool {
+        let address_length = match self.stream[offset] {
+            0x81 => 0,
+            0x82 | 0x83 => 4,
+            0x85 | 0x86 => 8,
+            _ => return false,
+        };
+        self.stream[offset + 1 + address_length] & self.id_flag() != 0
+    }
+
+    /// Returns the bit by which a context says that the thread's ID follows.
+    fn id_flag(&self) -> u8 {
+        if self.config.thread_is_vmid() { 0x40 } else { 0x80 }
     }
 
     /// Also takes back the packets that opened a stay in which nothing has run.
@@ -252,8 +277,7 @@ impl Editor<'_> {
             Security::NonSecure => 0x20,
             Security::Realm => 0x28,
         };
-        let id = if self.config.thread_is_vmid() { 0x40 } else { 0x80 };
-        let info = context.exception_level.unwrap_or(0) | u8::from(context.aarch64) << 4 | security | id;
+        let info = context.exception_level.unwrap_or(0) | u8::from(context.aarch64) << 4 | security | self.id_flag();
         [&[0x81, info][..], &context.thread.map_or(0, |thread| thread.0).to_le_bytes()].concat()
     }
 }

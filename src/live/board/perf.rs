@@ -41,6 +41,7 @@ pub const PERF_FORMAT_TOTAL_TIME_ENABLED: u64 = 1;
 #[derive(Clone, Copy)]
 pub enum Flag {
     Disabled = 0,
+    Pinned = 2,
     ExcludeKernel = 5,
     ExcludeHv = 6,
     Mmap = 8,

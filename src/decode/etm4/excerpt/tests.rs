@@ -93,6 +93,14 @@ fn a_stream_is_read_from_its_first_synchronisation_point() {
 }
 
 #[test]
+fn a_tracer_that_starts_again_without_context_ids_is_not_taken_for_the_last_thread() {
+    let nameless = [&sync()[..], ON, &[0x81, 0x30], &long(0x9000), ATOM].concat();
+    let stream = [&sync()[..], &stay(OURS, 0x1000, 1), &nameless].concat();
+    assert!(Excerpt::of(&stream, CONFIG, &|thread| thread.0 == OURS).lacks_context_ids);
+    assert_eq!(kept(&[&stream]), listed_stay(0x1000, 1));
+}
+
+#[test]
 fn a_long_stay_is_copied_byte_for_byte() {
     let branches = [0xf7, 0xdb, 0x95, 0x21, 0xfe, 0x91].repeat(500);
     let stream = [&sync()[..], ON, &context(OURS), &long(0x1000), &branches, CALL, &[0x90], &stay(THEIRS, 0, 1)];

@@ -222,14 +222,15 @@ impl Continuous {
         exits.into_keys().collect()
     }
 
-    /// Returns the lane of each CPU that was traced in the run.
+    /// Returns the lane of each CPU that was traced in the run, and whose trace says which threads ran.
     fn excerpts(&mut self, run: &Run, kept: &BTreeSet<ThreadId>) -> BTreeMap<u32, Lane> {
         self.start_failed |= run.start_failed;
         let is_own = |thread| kept.contains(&thread);
-        let lanes = run.streams.iter().map(|stream| {
+        let started = run.streams.iter().filter(|stream| run.loss.is_some() || !stream.is_empty());
+        let lanes = started.map(|stream| {
             (stream.cpu, Lane { tracer: stream.tracer, excerpt: stream.excerpt(&is_own), loss: run.loss })
         });
-        let lanes: BTreeMap<_, _> = lanes.collect();
+        let lanes: BTreeMap<_, _> = lanes.filter(|(_, lane)| !lane.excerpt.lacks_context_ids).collect();
         if run.loss == Some(Loss::Wrapped) && self.was_crowded_out(run, &lanes) {
             self.obstacle = Some(BUSY);
         }

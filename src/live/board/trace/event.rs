@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Read};
@@ -16,7 +17,9 @@ use nix::errno::Errno;
 use nix::time::ClockId;
 
 use super::newest::Newest;
+use super::pins::{affinity, set_affinity};
 use super::pmu::ConfigWords;
+use crate::live::Cpus;
 use crate::live::board::perf::{self, Attr, Flag, MmapPage, Request, widen};
 use crate::live::maps::page_size;
 
@@ -124,7 +127,10 @@ impl Event {
 
     /// Traces all that a CPU runs.
     pub fn on_cpu(config: Config, cpu: u32) -> Result<Self, Failure> {
-        Self::new(config.attr(false), -1, Some(cpu))
+        let mut attr = config.attr(false);
+        // Otherwise perf would stop and start it around each thread that has a hardware breakpoint.
+        attr.set(Flag::Pinned, true);
+        Self::new(attr, -1, Some(cpu))
     }
 
     /// Traces nothing, but reports each switch, fork and mapping on a CPU.
@@ -241,6 +247,24 @@ impl AsFd for Event {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
+}
+
+/// Enables events for whole CPUs, in order, each from its own CPU.
+///
+/// The driver turns context IDs on only if the task that is running there is in the first PID namespace. From another
+/// CPU that would be left to chance: a container's task is not, and neither is one that is exiting.
+pub fn enable_on_cpus(rings: &BTreeMap<u32, Ring>) -> io::Result<()> {
+    const CALLER: ThreadId = ThreadId(0);
+    let own = affinity(CALLER);
+    let result = rings.iter().try_for_each(|(&cpu, ring)| {
+        // If a cpuset keeps us off the CPU, trace that names no thread is a gap.
+        let _ = set_affinity(CALLER, &Cpus([cpu].into()));
+        ring.event.enable()
+    });
+    if let Some(own) = own {
+        set_affinity(CALLER, &own)?;
+    }
+    result
 }
 
 /// Gives each AUX record the offset that `new_offset` makes of its own offset and size.

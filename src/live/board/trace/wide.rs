@@ -12,7 +12,7 @@ use gdbstub_target::{Result, ThreadId};
 
 use self::census::Census;
 use super::buffer;
-use super::event::{Event, Ring, now};
+use super::event::{Event, Ring, enable_on_cpus, now};
 use super::records::{self, Record, Stamp};
 use super::request::Request;
 use super::roster::Roster;
@@ -73,7 +73,7 @@ impl Wide {
         self.enabled = true;
         self.watchers.enable()?;
         self.census.begin_run();
-        self.tracers.values().try_for_each(|ring| ring.event.enable())
+        enable_on_cpus(&self.tracers)
     }
 
     pub fn alarms(&self) -> Vec<BorrowedFd<'_>> {
@@ -84,7 +84,7 @@ impl Wide {
         self.read_tracers();
         if self.enabled && !self.roster.may_be_disabled().is_empty() {
             self.stop_tracers();
-            if self.tracers.values().try_for_each(|ring| ring.event.enable()).is_ok() {
+            if enable_on_cpus(&self.tracers).is_ok() {
                 self.roster.enabled_again(ANYONE, now());
             }
         }

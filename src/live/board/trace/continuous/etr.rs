@@ -16,7 +16,7 @@ use crate::decode::{Chunk, Framing, Loss, Protocol, TraceId, Tracer, split_chunk
 use crate::image::AddressSpace;
 use crate::live::Cpus;
 use crate::live::board::perf;
-use crate::live::board::trace::event::{Area, Event, Failure, Ring, now, smallest_buffer};
+use crate::live::board::trace::event::{Area, Event, Failure, Ring, enable_on_cpus, now, smallest_buffer};
 use crate::live::board::trace::openings::opens_with_async;
 use crate::live::board::trace::records::{self, Record, legacy_id};
 use crate::live::board::trace::request::Request;
@@ -52,6 +52,11 @@ impl Run {
 }
 
 impl Stream {
+    /// Returns whether the tracer wrote nothing, not even the A-sync with which it starts.
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
     pub fn excerpt(&self, is_kept: &dyn Fn(ThreadId) -> bool) -> Excerpt {
         match self.tracer.protocol {
             Protocol::Etm4(config) => Excerpt::of(&self.bytes, config, is_kept),
@@ -72,7 +77,7 @@ impl Etr {
     }
 
     pub fn start(&self) -> io::Result<()> {
-        self.rings.values().try_for_each(|ring| ring.event.enable())
+        enable_on_cpus(&self.rings)
     }
 
     pub fn stop(&self) {
