@@ -9,6 +9,7 @@ use std::num::NonZeroUsize;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use etmdb_core::{Action, LibraryList, OpenFile, Thread, ThreadId, remote_signals};
 use gdbstub::common::{Pid, Signal, Tid};
 use gdbstub::target::ext::base::BaseOps;
 use gdbstub::target::ext::base::multithread::*;
@@ -21,7 +22,7 @@ use gdbstub::target::{TargetError, TargetResult};
 use crate::family::Family;
 use crate::layout::{AnyArchitecture, Bytes, Layout};
 use crate::selection::SelectionTracker;
-use crate::{Action, ClientKind, Error, LibraryList, OpenFile, Resume, Target, Thread, ThreadId, signals};
+use crate::{ClientKind, Error, Resume, Target};
 
 pub struct Adapter<'a> {
     /// In a cell because `gdbstub` asks for some objects through a shared reference.
@@ -148,8 +149,8 @@ pub fn nonzero(id: u32) -> NonZeroUsize {
     NonZeroUsize::new(id as usize).unwrap_or(NonZeroUsize::MIN)
 }
 
-fn signal(signal: Option<Signal>) -> Option<crate::Signal> {
-    signals::from_gdb(signal?.0)
+fn signal(signal: Option<Signal>) -> Option<etmdb_core::Signal> {
+    remote_signals::from_gdb(signal?.0)
 }
 
 impl From<Error> for TargetError<Infallible> {

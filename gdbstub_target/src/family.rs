@@ -5,9 +5,11 @@
 
 use std::os::unix::ffi::OsStrExt;
 
+use etmdb_core::{Breakpoint, StopReason};
+
 use crate::adapter::Adapter;
 use crate::wire::hex;
-use crate::{Breakpoint, Error, Result, StopReason};
+use crate::{Error, Result};
 
 /// Both what a client must offer in `qSupported`, and what it is then told.
 pub const FEATURES: [&str; 3] = ["fork-events+", "vfork-events+", "exec-events+"];

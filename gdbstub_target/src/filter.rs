@@ -1,10 +1,12 @@
 //! The packets that `gdbstub` does not know, or cannot answer as we need.
 
+use etmdb_core::{Breakpoint, Register, ThreadId, Watch, remote_signals};
+
 use crate::adapter::Adapter;
 use crate::layout::little_endian;
 use crate::selection::RegisterRead;
 use crate::wire::{PACKET_SIZE, console_packets, hex, refusal, unhex};
-use crate::{Breakpoint, ClientKind, Error, Register, Result, Resume, ThreadId, Watch, family, signals};
+use crate::{ClientKind, Error, Result, Resume, family};
 
 /// What to add to `gdbstub`'s answer to `qSupported`, given the client's own list.
 pub fn features(adapter: &mut Adapter<'_>, offer: &[u8]) -> String {
@@ -81,7 +83,7 @@ pub fn answer(adapter: &mut Adapter<'_>, packet: &[u8]) -> Option<Answer> {
         adapter.target().query(request).map(|text| format!("l{}", hex(text.as_bytes())).into())
     } else if let Some(list) = packet.strip_prefix("QPassSignals:") {
         let numbers = list.split(';').filter_map(|number| u8::from_str_radix(number, 16).ok());
-        adapter.target().pass_signals(&numbers.filter_map(signals::from_gdb).collect::<Vec<_>>());
+        adapter.target().pass_signals(&numbers.filter_map(remote_signals::from_gdb).collect::<Vec<_>>());
         Ok("OK".into())
     } else if let Some(window) = packet.strip_prefix("qXfer:siginfo:read::") {
         adapter.target().signal_info(selected).and_then(|info| transfer(&info, window))

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use crate::StopReason;
+use etmdb_core::StopReason;
 
 /// A GDB that sends nothing for this long is taken to be at its prompt, which is all that the user wanted.
 const AT_PROMPT: Duration = Duration::from_millis(500);
@@ -42,11 +42,11 @@ impl Interrupt {
     /// Returns the reason to report. A step may always end before an interrupt can cut it short, so it stands for one.
     pub fn stop(&mut self, reason: StopReason) -> StopReason {
         use StopReason::*;
-        const INTERRUPTED: StopReason = Signal(crate::Signal::INT);
+        const INTERRUPTED: StopReason = Signal(etmdb_core::Signal::INT);
         let reason = if self.is_owed && reason == Stepped { INTERRUPTED } else { reason };
         self.sequel = match reason {
             INTERRUPTED
-            | Signal(crate::Signal(0))
+            | Signal(etmdb_core::Signal(0))
             | HistoryBegin
             | HistoryEnd
             | NoneResumed
@@ -72,8 +72,9 @@ impl Interrupt {
 
 #[cfg(test)]
 mod tests {
+    use etmdb_core::Signal;
+
     use super::*;
-    use crate::Signal;
 
     const INT: StopReason = StopReason::Signal(Signal::INT);
 

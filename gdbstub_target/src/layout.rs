@@ -2,8 +2,9 @@
 
 use std::fmt::Write;
 
+use etmdb_core::{Architecture, Register, Registers};
+
 use crate::wire::hex;
-use crate::{Architecture, Register, Registers};
 
 /// Registers that GDB knows by a feature's name. Numbers run on from one feature to the next.
 struct Feature {

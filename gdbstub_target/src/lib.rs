@@ -16,18 +16,12 @@ mod host_io;
 mod interrupt;
 mod layout;
 mod listener;
-mod registers;
 mod selection;
 mod server;
-pub mod signals;
 mod target;
 mod wire;
 
 pub use listener::{Connection, Listener};
-pub use registers::{Architecture, Register, Registers, aarch64, arm};
 pub use selection::Selection;
 pub use server::{Disconnect, serve};
-pub use target::{
-    Action, Breakpoint, ClientKind, Error, Library, LibraryList, OpenFile, Result, Resume, Signal, Stop, StopReason,
-    Target, Thread, ThreadId, Watch,
-};
+pub use target::{ClientKind, Error, Result, Resume, Target};

@@ -4,7 +4,9 @@
 //! opens as a debugger does and the other did not. A thread does this, so that the target's work never holds it up.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{
+    ErrorKind, Read, Write, {self},
+};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;

@@ -8,7 +8,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::ThreadId;
+use etmdb_core::ThreadId;
 
 /// What the server can tell of the thread that a `monitor` command is meant for.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,10 +1,13 @@
 //! One connection: reads packets, runs the target, and reports its stops.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use etmdb_core::{Signal, Stop, StopReason, ThreadId, Watch, remote_signals};
 use gdbstub::common::Signal as GdbSignal;
 use gdbstub::stub::state_machine::GdbStubStateMachine;
 use gdbstub::stub::{DisconnectReason, GdbStubBuilder, MultiThreadStopReason};
@@ -14,10 +17,14 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 
 use crate::adapter::{Adapter, nonzero};
-use crate::filter::{self, Answer};
+use crate::filter::{
+    Answer, {self},
+};
 use crate::interrupt::Interrupt;
-use crate::wire::{self, Input, Outbox, Splitter};
-use crate::{ClientKind, Signal, Stop, StopReason, Target, ThreadId, Watch, signals};
+use crate::wire::{
+    Input, Outbox, Splitter, {self},
+};
+use crate::{ClientKind, Target};
 
 /// How long a request to interrupt or to quit can go unnoticed.
 const TICK_MS: u8 = 50;
@@ -243,7 +250,8 @@ impl<'a> Server<'a, '_> {
             && let Some(thread) = reply.strip_prefix(b"T05")
             && let Some(signal) = self.adapter.target().announce_signal()
         {
-            [format!("T{:02x}", signals::to_gdb(signal)).as_bytes(), thread, self.describe(signal).as_bytes()].concat()
+            [format!("T{:02x}", remote_signals::to_gdb(signal)).as_bytes(), thread, self.describe(signal).as_bytes()]
+                .concat()
         } else {
             reply
         }
@@ -290,7 +298,7 @@ fn take_reply(machine: &mut Machine<'_>) -> Option<Vec<u8>> {
 fn stop_reason(stop: Stop) -> MultiThreadStopReason<u64> {
     use MultiThreadStopReason as Gdb;
     let tid = nonzero(stop.thread.0);
-    let signal = |signal| GdbSignal(signals::to_gdb(signal));
+    let signal = |signal| GdbSignal(remote_signals::to_gdb(signal));
     match stop.reason {
         // `DoneStep` would not name the thread.
         StopReason::Stepped => Gdb::SignalWithThread { tid, signal: GdbSignal::SIGTRAP },

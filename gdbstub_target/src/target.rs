@@ -1,13 +1,14 @@
 //! What the server asks of the thing being debugged.
 
 use std::ffi::OsString;
-use std::fmt;
-use std::io::{Read, Seek};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::{Architecture, Register, Registers, Selection};
+use etmdb_core::{
+    Action, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, Thread, ThreadId,
+};
+
+use crate::Selection;
 
 /// Why a request failed. None of these ends the connection.
 #[derive(Debug, thiserror::Error)]
@@ -27,47 +28,6 @@ pub enum Error {
 /// The result of a request to a [`Target`].
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// A thread, by the kernel's number for it. Never zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-pub struct ThreadId(pub u32);
-
-impl fmt::Display for ThreadId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-/// One row of `info threads`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Thread {
-    /// The thread's number.
-    pub id: ThreadId,
-    /// Its name, or empty.
-    pub name: String,
-}
-
-/// A signal, by its Linux number. The server translates to and from GDB's numbering.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-pub struct Signal(pub i32);
-
-impl Signal {
-    /// SIGINT, which is how an interrupt is reported.
-    pub const INT: Self = Self(2);
-    /// SIGTRAP.
-    pub const TRAP: Self = Self(5);
-
-    /// Whether it is one of the signals of a crash, which by default dump a core. SIGTRAP is not counted.
-    pub fn is_crash(self) -> bool {
-        use nix::sys::signal::Signal::*;
-        matches!(
-            self.0.try_into(),
-            Ok(SIGQUIT | SIGILL | SIGABRT | SIGBUS | SIGFPE | SIGSEGV | SIGXCPU | SIGXFSZ | SIGSYS)
-        )
-    }
-}
-
 /// The program at the other end of the connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ClientKind {
@@ -79,59 +39,6 @@ pub enum ClientKind {
     /// Any other, or one that has yet to show what it is.
     #[default]
     Other,
-}
-
-/// The accesses that trigger a watchpoint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-pub enum Watch {
-    /// Stores.
-    Write,
-    /// Loads.
-    Read,
-    /// Loads and stores.
-    Access,
-}
-
-/// A place at which to stop.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-pub enum Breakpoint {
-    /// A trap instruction over the `length` bytes at `address`.
-    Software {
-        /// The instruction's address.
-        address: u64,
-        /// GDB's "kind": the size of the trap instruction.
-        length: u8,
-    },
-    /// A debug register that matches the instruction at `address`.
-    Hardware {
-        /// The instruction's address.
-        address: u64,
-        /// GDB's "kind": the size of the instruction.
-        length: u8,
-    },
-    /// A debug register that matches accesses to the `length` bytes at `address`.
-    Watchpoint {
-        /// The first byte watched.
-        address: u64,
-        /// The number of bytes watched.
-        length: u64,
-        /// The accesses that count.
-        watch: Watch,
-    },
-}
-
-/// What one thread does when the target resumes forward.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-pub enum Action {
-    /// Run, after taking the signal if there is one.
-    Continue(Option<Signal>),
-    /// Execute one instruction, after taking the signal if there is one.
-    Step(Option<Signal>),
-    /// Step at least once, and on while the pc is in the range.
-    RangeStep(Range<u64>),
 }
 
 /// A request to move.
@@ -149,80 +56,6 @@ pub enum Resume {
     /// Go back to a breakpoint. The thread is the one that GDB has selected.
     ReverseContinue(ThreadId),
 }
-
-/// Why the target stopped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-#[non_exhaustive]
-pub enum StopReason {
-    /// A step or a range step is complete.
-    Stepped,
-    /// The thread is at a software breakpoint.
-    SoftwareBreakpoint,
-    /// The thread is at a hardware breakpoint.
-    HardwareBreakpoint,
-    /// The thread is about to access a watched address.
-    Watchpoint(Watch, u64),
-    /// The thread is about to take a signal.
-    Signal(Signal),
-    /// The library list has changed. GDB reads it again and resumes by itself.
-    LibrariesChanged,
-    /// The thread has forked this process, which is held until it is followed or let go.
-    Forked(u32),
-    /// The same, but the child shares the memory. If it is let go, the next stop is [`Self::VforkDone`].
-    Vforked(u32),
-    /// The child of the thread's vfork has left the memory.
-    VforkDone,
-    /// The process has called exec. It has one thread, no breakpoints, and perhaps another architecture.
-    Executed,
-    /// Every thread that was resumed has exited. The stop names one of those that were held.
-    NoneResumed,
-    /// There is no earlier history.
-    HistoryBegin,
-    /// There is no later history.
-    HistoryEnd,
-    /// The process has exited with this status.
-    Exited(u8),
-    /// A signal has killed the process.
-    Killed(Signal),
-}
-
-/// A stop of the whole target.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-pub struct Stop {
-    /// The thread that caused it.
-    pub thread: ThreadId,
-    /// The cause.
-    pub reason: StopReason,
-}
-
-/// A shared library, in the terms of the dynamic linker's `struct link_map`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Library {
-    /// The name to give [`Target::open_file`].
-    pub path: PathBuf,
-    /// The address of the `link_map`, or any value that is unique to the library.
-    pub link_map: u64,
-    /// `l_addr`: the load address minus the link-time address.
-    pub bias: u64,
-    /// `l_ld`: the address of the dynamic section.
-    pub dynamic: u64,
-}
-
-/// The loaded shared libraries.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct LibraryList {
-    /// The address of the program's own `link_map`, where there is one.
-    pub main_link_map: Option<u64>,
-    /// The libraries, in load order.
-    pub libraries: Vec<Library>,
-}
-
-/// A file that GDB reads through host I/O.
-pub trait OpenFile: Read + Seek {}
-
-impl<T: Read + Seek> OpenFile for T {}
 
 /// A process or a recording, in all-stop mode.
 pub trait Target {

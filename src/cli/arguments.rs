@@ -6,16 +6,15 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
-use gdbstub_target::Signal;
+use etmdb_capture::{ElfOption, InputOptions};
+use etmdb_core::{Address, Signal, parse_number};
+use etmdb_decode::TraceId;
+use etmdb_live::{Cpus, Mode, Scope, TraceOptions};
 
 use super::local_users::parse_user;
 use super::report::ReportOptions;
 use super::timeline::TimelineOptions;
-use crate::capture::{ElfOption, InputOptions};
 use crate::debugger::{parse_filter, parse_mode, parse_scope, parse_sink, parse_size, parse_switch};
-use crate::decode::TraceId;
-use crate::image::{Address, parse_number};
-use crate::live::{Cpus, Mode, Scope, TraceOptions};
 
 /// Reverse execution for GDB from Arm CoreSight ETM trace.
 #[derive(Parser)]
@@ -295,7 +294,7 @@ pub struct Input {
 
 impl Input {
     pub fn jobs(&self) -> NonZeroUsize {
-        self.jobs.unwrap_or_else(crate::decode::default_jobs)
+        self.jobs.unwrap_or_else(etmdb_decode::default_jobs)
     }
 
     pub fn options(&self) -> InputOptions {

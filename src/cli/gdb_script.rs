@@ -1,7 +1,9 @@
 //! The script that adds the record commands to GDB, and its installation.
 
 use std::fs;
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;

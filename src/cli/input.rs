@@ -5,12 +5,12 @@ use std::fmt::Display;
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, bail};
-use gdbstub_target::ThreadId;
+use etmdb_capture::{Capture, Contradicted, Order};
+use etmdb_core::ThreadId;
+use etmdb_decode::{Chunk, Gap, TraceId};
+use etmdb_history::{Attribution, Histories};
 
 use super::arguments::Input;
-use crate::capture::{self, Capture, Contradicted, Order};
-use crate::decode::{self, Chunk, Gap, TraceId};
-use crate::history::{Attribution, Histories};
 use crate::report::{Plain, Summary, doubts};
 
 /// Where the lines go that are for the user, and not part of the output.
@@ -41,7 +41,7 @@ impl Opened {
     /// The first half of opening, which decodes nothing.
     pub(super) fn read(input: &Input, tell: Tell) -> anyhow::Result<Capture> {
         log::info!("reading {}", input.path.display());
-        let mut capture = capture::open(&input.path, &input.options())?;
+        let mut capture = etmdb_capture::open(&input.path, &input.options())?;
         log::info!("decoding {} chunks of {}", capture.chunks.len(), capture.description);
         capture.notes.iter().for_each(|note| tell(&Plain(note)));
         if let Some(id) = input.trace_id {
@@ -209,7 +209,7 @@ fn count_sources_as_threads(capture: &mut Capture, sources: BTreeMap<TraceId, Th
 /// The sources that have any trace.
 pub fn present_sources(capture: &Capture) -> BTreeSet<TraceId> {
     let present = capture.chunks.iter().flat_map(|chunk| {
-        decode::sources_in(chunk).into_keys().filter(|&id| chunk.tracers.iter().any(|tracer| tracer.id == id))
+        etmdb_decode::sources_in(chunk).into_keys().filter(|&id| chunk.tracers.iter().any(|tracer| tracer.id == id))
     });
     present.collect()
 }

@@ -2,14 +2,16 @@
 
 use std::io::Write;
 
-use gdbstub_target::ThreadId;
+use etmdb_capture::Capture;
+use etmdb_core::ThreadId;
+use etmdb_decode::TraceId;
+use etmdb_history::{Cursor, Functions};
 
 use super::arguments::{Format, Input};
 use super::input::{Opened, STANDARD_ERROR, present_sources};
-use crate::capture::Capture;
-use crate::decode::TraceId;
-use crate::history::{Cursor, Functions};
-use crate::report::{self, CallStyle, InstructionStyle};
+use crate::report::{
+    CallStyle, InstructionStyle, {self},
+};
 
 pub fn info(out: &mut dyn Write, input: &Input, json: bool) -> anyhow::Result<()> {
     // The process is about to end, and freeing a large index takes a while.

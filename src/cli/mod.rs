@@ -15,27 +15,28 @@ mod report;
 mod server;
 mod timeline;
 
-use std::io::{self, BufWriter, Write};
+use std::io::{
+    BufWriter, Write, {self},
+};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use clap::FromArgMatches;
-
-use crate::capture;
-use crate::debugger::Start;
-use crate::image;
-use crate::live;
-use crate::progress;
-use crate::report::Plain;
-use arguments::{Arguments, Command, Machine};
 #[cfg(any(test, fuzzing))]
-pub use {arguments::Input, input::Opened};
+pub use arguments::Input;
+use arguments::{Arguments, Command, Machine};
+use clap::FromArgMatches;
+use etmdb_core::progress;
+#[cfg(any(test, fuzzing))]
+pub use input::Opened;
+
+use crate::debugger::Start;
+use crate::report::Plain;
 
 /// 0 for success and 1 for failure. clap exits with 2 for a mistake in usage, and `record` with its program's code.
 pub fn main() -> ExitCode {
-    if std::env::args_os().eq([live::GUARDIAN_NAME]) {
-        return if live::guard().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    if std::env::args_os().eq([etmdb_live::GUARDIAN_NAME]) {
+        return if etmdb_live::guard().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
     let arguments = Arguments::from_arg_matches(&manual::command().get_matches()).unwrap_or_else(|error| error.exit());
     logging::start(arguments.verbose);
@@ -57,10 +58,10 @@ pub fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
-    crate::live::note_ignored_signals();
+    etmdb_live::note_ignored_signals();
     // Past a limit on file sizes, the default is to die. With a handler, the write fails and can be reported.
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::new(AtomicBool::new(false)))?;
-    image::report_shrunken_files()?;
+    etmdb_image::report_shrunken_files()?;
 
     let mut out = BufWriter::new(io::stdout());
     match command {
@@ -69,11 +70,13 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             server::serve_process(&attach.server, &attach.recording, Machine::default(), Start::Attach(attach.pid))?;
         }
         Command::Record(options) => return record::record(&options),
-        Command::SaveSink { output, sink } => tell(Plain(capture::save_sink(sink.flatten().as_deref(), &output)?)),
+        Command::SaveSink { output, sink } => {
+            tell(Plain(etmdb_capture::save_sink(sink.flatten().as_deref(), &output)?))
+        }
         Command::Replay { input, server } => server::serve_file(&server, &input)?,
         Command::Info { input, json } => listings::info(&mut out, &input, json)?,
         Command::Decode { input, format, timeline } => {
-            let mut out = BufWriter::with_capacity(64 << 10, progress::Output::new());
+            let mut out = BufWriter::with_capacity(64 << 10, progress::Output::default());
             if !timeline::write(&mut out, &input, format, &timeline)? {
                 listings::decode(&mut out, &input, format)?;
             }

@@ -3,10 +3,10 @@
 use std::ffi::OsString;
 
 use anyhow::{Context, ensure};
+use etmdb_live::{Board, Emulator, Process};
 
 use super::arguments::Machine;
 use super::tell;
-use crate::live::{Board, Emulator, Process};
 
 pub fn launch(command: &[OsString], machine: &Machine, stdio_is_protocol: bool) -> anyhow::Result<Box<dyn Process>> {
     let (program, args) = command.split_first().context("no program to run")?;

@@ -6,18 +6,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use gdbstub_target::{Action, Signal, Stop, StopReason};
+use etmdb_capture::{Destination, Journal};
+use etmdb_core::progress::Progress;
+use etmdb_core::{Action, Signal, Stop, StopReason};
+use etmdb_live::{Process, TraceSetup};
 use nix::sys::signal::{SIGINT, kill};
 use nix::unistd::Pid;
 use signal_hook::consts::SIGUSR2;
 
 use super::arguments::Record;
 use super::{process, server, tell};
-use crate::capture::{Destination, Journal};
 use crate::debugger::{recording_of, take_entries};
-use crate::history;
-use crate::live::{Process, TraceSetup};
-use crate::progress::Progress;
 use crate::report::{Plain, SignalName};
 
 /// How soon a signal to us is noticed.
@@ -123,7 +122,7 @@ impl Recorder<'_> {
         let entries = take_entries(&mut *self.process, self.setup.as_mut());
         let (count, buffer_size) = (entries.len(), self.setup.as_ref().map_or(0, |setup| setup.buffer_size));
         entries.into_iter().for_each(|entry| self.journal.push(entry));
-        let limit = history::limit(self.options.tracing.history_size, buffer_size);
+        let limit = etmdb_history::limit(self.options.tracing.history_size, buffer_size);
         self.journal.trim(limit, self.journal.entries.len().saturating_sub(count));
     }
 

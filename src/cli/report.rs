@@ -1,6 +1,8 @@
 //! `etmdb report`: each input in turn, whatever becomes of the others.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 use std::path::PathBuf;
 use std::process::ExitCode;
 

@@ -1,6 +1,8 @@
 //! Waits for GDB, and serves it.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -8,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
+use etmdb_live::TraceOptions;
 use gdbstub_target::{Connection, Disconnect, Listener};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
@@ -16,7 +19,6 @@ use super::input::Opened;
 use super::local_users::LocalUsers;
 use super::{process, tell};
 use crate::debugger::{Debugger, Launcher, Recorded, Start, Subject};
-use crate::live::TraceOptions;
 use crate::report::Plain;
 
 /// `machine` says where to run any program, now or when GDB asks for another.

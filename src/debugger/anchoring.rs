@@ -1,14 +1,13 @@
 //! Finds the real addresses of a thread's frames: from the stack at a stop, or from recovered values.
 
-use gdbstub_target::aarch64::{PC, SP};
-use gdbstub_target::{Registers, ThreadId};
+use etmdb_core::aarch64::{PC, SP};
+use etmdb_core::{Address, Registers, ThreadId};
+use etmdb_decode::Exit;
+use etmdb_frames::Present;
+use etmdb_history::{History, Position};
+use etmdb_values::Location;
 
 use super::{Debugger, Subject};
-use crate::decode::Exit;
-use crate::history::{History, Position};
-use crate::image::Address;
-use crate::recover::Present;
-use crate::recover::values::Location;
 
 impl Debugger {
     /// Returns the thread's real registers at the end of its history, where anything has them.
@@ -77,7 +76,7 @@ impl Debugger {
         }
         let (values, histories) = self.values();
         let history = histories.get(thread)?;
-        let stops = values.landmarks().iter().filter_map(|landmark| {
+        let stops = values.snapshots().iter().filter_map(|landmark| {
             let at = landmark.positions.get(&thread).copied().unwrap_or(Position::FIRST);
             Some((at, landmark.departure.as_ref()?.threads.get(&thread)?))
         });

@@ -2,12 +2,14 @@
 
 use std::cell::{OnceCell, RefCell};
 use std::ops::{Deref, DerefMut};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc::{
+    Receiver, RecvTimeoutError, {self},
+};
 use std::thread;
 use std::time::Duration;
 
-use crate::history::Histories;
-use crate::progress::{Meter, Progress};
+use etmdb_core::progress::{Meter, Progress};
+use etmdb_history::Histories;
 
 /// Less trace than this is decoded at once. It is not worth interrupting.
 const LONG_RUN: u64 = 8 << 20;
@@ -101,10 +103,10 @@ impl DerefMut for Backlog {
 
 #[cfg(test)]
 mod tests {
-    use gdbstub_target::ThreadId;
+    use etmdb_core::ThreadId;
+    use etmdb_history::Attribution;
 
     use super::*;
-    use crate::history::Attribution;
 
     #[test]
     fn a_long_run_reports_its_progress_and_is_whole_when_it_is_first_used() {

@@ -1,11 +1,11 @@
 //! What the server itself says of a thread's frames, where a client cannot show them truly.
 
-use gdbstub_target::{Result, ThreadId};
+use etmdb_core::{Address, ThreadId};
+use etmdb_frames::{ARTIFICIAL_STACK, arm};
+use etmdb_history::Position;
+use gdbstub_target::Result;
 
 use super::{Debugger, failure, recorded};
-use crate::history::Position;
-use crate::image::Address;
-use crate::recover::{ARTIFICIAL_STACK, arm};
 use crate::report::Plain;
 
 impl Debugger {

@@ -4,14 +4,13 @@
 
 use std::collections::BTreeMap;
 
-use gdbstub_target::ThreadId;
+use etmdb_capture::system_calls::number;
+use etmdb_core::{Address, ThreadId};
+use etmdb_decode::isa::Isa;
+use etmdb_history::{Cursor, Direction, Histories, History, Position};
+use etmdb_values::number_at;
 
 use super::Debugger;
-use crate::capture::system_calls::number;
-use crate::decode::isa::Isa;
-use crate::history::{Cursor, Direction, Histories, History, Position};
-use crate::image::Address;
-use crate::recover::values::number_at;
 
 /// For each thread that was made in the history, its parent and the position of the parent's `clone`.
 pub(super) type Births = BTreeMap<ThreadId, (ThreadId, Position)>;

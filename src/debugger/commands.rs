@@ -1,6 +1,7 @@
 //! The record commands, which arrive after `monitor`. Both GDB scripts are built from the same tables.
 
-use gdbstub_target::{ClientKind, Result, Selection, Target, ThreadId};
+use etmdb_core::ThreadId;
+use gdbstub_target::{ClientKind, Result, Selection, Target};
 
 use super::options::{RECORD_ARGUMENTS, apply_option};
 use super::settings::SETTINGS;

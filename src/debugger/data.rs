@@ -1,12 +1,13 @@
 //! History as JSON, a page at a time, for the Python interface of gdb/etmdb.py.
 
-use gdbstub_target::{Result, ThreadId};
+use etmdb_core::{Address, ThreadId};
+use etmdb_decode::Gap;
+use etmdb_history::Position;
+use etmdb_image::AddressSpace;
+use gdbstub_target::Result;
 use serde_json::{Value, json};
 
 use super::{Debugger, failure, recorded};
-use crate::decode::Gap;
-use crate::history::Position;
-use crate::image::{Address, AddressSpace};
 use crate::report::{Causes, Disassembler, Json};
 
 const LARGEST_PAGE: u64 = 4096;

@@ -5,17 +5,16 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gdbstub_target::{
-    Architecture, Error, Library, LibraryList, Registers, Result, Stop, StopReason, Thread, ThreadId, aarch64,
-};
+use etmdb_capture::{Capture, Core};
+use etmdb_core::{Address, Architecture, Library, LibraryList, Registers, Stop, StopReason, Thread, ThreadId, aarch64};
+use etmdb_history::{Histories, History};
+use etmdb_image::auxv::{AT_BASE, AT_ENTRY};
+use etmdb_image::{AddressSpace, Module, hex};
+use etmdb_live::link_map;
+use etmdb_values::Evidence;
+use gdbstub_target::{Error, Result};
 
 use super::Live;
-use crate::capture::{Capture, Core};
-use crate::history::{Histories, History};
-use crate::image::auxv::{AT_BASE, AT_ENTRY};
-use crate::image::{Address, AddressSpace, Module, hex};
-use crate::live::link_map;
-use crate::recover::values::Evidence;
 use crate::report::{SignalName, doubts};
 
 /// One process of an input.
@@ -133,10 +132,12 @@ impl Recorded {
         let read = &mut |address, buffer: &mut [u8]| self.read_memory(address, buffer);
         let pointer = match registers.get_u64(self.architecture().thread_pointer()) {
             Some(pointer) => Address(pointer),
-            None if core.is_32_bit => link_map::thread_pointer(&core.auxv, &self.code, thread, read)?,
+            None if core.is_32_bit => {
+                link_map::thread_pointer(&core.auxv, &self.code, thread, read).map_err(super::refused)?
+            }
             None => return Err(Error::Unsupported),
         };
-        link_map::thread_local_address(&core.auxv, &self.code, pointer, link_map, offset, read)
+        link_map::thread_local_address(&core.auxv, &self.code, pointer, link_map, offset, read).map_err(super::refused)
     }
 
     /// Gives libraries their real link maps, by which GDB asks for thread-local storage, where the core has them.

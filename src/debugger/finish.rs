@@ -13,15 +13,16 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use gdbstub_target::aarch64::{v, x};
-use gdbstub_target::{Breakpoint, ClientKind, Register, Registers, Stop, StopReason, ThreadId};
+use etmdb_core::aarch64::{v, x};
+use etmdb_core::{Address, Breakpoint, Register, Registers, Stop, StopReason, ThreadId};
+use etmdb_history::{FrameKind, Position};
+use etmdb_image::subprogram::ResultPlace;
+use etmdb_image::{AddressSpace, Module};
+use gdbstub_target::ClientKind;
 
 use super::Debugger;
 use super::libraries::gdb_name;
 use super::replay::is_breakpoint;
-use crate::history::{FrameKind, Position};
-use crate::image::subprogram::ResultPlace;
-use crate::image::{Address, AddressSpace, Module};
 use crate::report::Plain;
 
 /// GDB has breakpoints on these during every `finish`, `until`, `advance` and `next`, and during no `continue`.

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use gdbstub_target::Architecture;
+use etmdb_capture::ProcessState;
+use etmdb_core::Architecture;
+use etmdb_history::Histories;
+use etmdb_live::{Copier, Process, present};
+use etmdb_values::{Evidence, Snapshot, Values};
 
 use super::{Debugger, Live, Subject};
-use crate::capture::ProcessState;
-use crate::history::Histories;
-use crate::live::{Copier, Process, present};
-use crate::recover::values::{Evidence, Landmark, Values};
 
 /// A copy of memory is paid for by the trace since the last, so that stops do not cost more as the process grows.
 const BYTES_PER_INSTRUCTION: usize = 8;
@@ -23,7 +23,7 @@ const LANDMARK_SIZE: usize = 256;
 #[derive(Default)]
 pub(super) struct Landmarks {
     /// Oldest first, each with the memory that it adds.
-    list: VecDeque<(Landmark, usize)>,
+    list: VecDeque<(Snapshot, usize)>,
     /// The sum of that memory, and how many of the oldest have lost their copies.
     changes: usize,
     emptied: usize,
@@ -54,7 +54,7 @@ impl Landmarks {
     fn add(&mut self, process: &mut dyn Process, histories: &Histories, limit: u64) {
         let (state, size) = self.copy(process, limit);
         self.auxv = process.auxv().unwrap_or_default();
-        self.list.push_back((Landmark::now(histories, state), size));
+        self.list.push_back((Snapshot::now(histories, state), size));
         self.trim(limit);
     }
 
@@ -71,7 +71,7 @@ impl Landmarks {
     /// One goes only when no history starts before the next. Until then a thread that has kept more than the others
     /// needs it, since GDB may have changed that thread there.
     fn drop_before(&mut self, histories: &Histories) {
-        let precedes_all = |(landmark, _): &(Landmark, usize)| {
+        let precedes_all = |(landmark, _): &(Snapshot, usize)| {
             histories.iter().all(|(id, history)| landmark.positions.get(&id).is_none_or(|&at| at <= history.first()))
         };
         while self.list.get(1).is_some_and(precedes_all)
@@ -152,10 +152,10 @@ impl Debugger {
         let kept = self.landmarks.list.iter().map(|(landmark, _)| landmark.clone());
         let is_hidden = |&thread: &_| !live.traces(thread) || !self.settings.trace.filter.is_empty();
         Evidence {
-            landmarks: kept.chain([Landmark::now(&self.histories, now)]).collect(),
+            snapshots: kept.chain([Snapshot::now(&self.histories, now)]).collect(),
             has_hidden_threads: live.names.len() > 1 && live.names.keys().any(is_hidden),
             has_hidden_edits: false,
-            log: live.process.call_log(),
+            log: live.process.syscall_log(),
             unstable: live.process.unstable_memory(),
             overwritten: Default::default(),
             is_process: true,
@@ -166,11 +166,11 @@ impl Debugger {
 
 #[cfg(test)]
 mod tests {
-    use gdbstub_target::ThreadId;
+    use etmdb_capture::Journal;
+    use etmdb_core::ThreadId;
+    use etmdb_history::{Attribution, Position};
 
     use super::*;
-    use crate::capture::Journal;
-    use crate::history::{Attribution, Position};
 
     /// How many of the landmarks stay. Each list has a position for each thread, from the first.
     fn kept(stops: &[&[u64]], starts: &[u64]) -> usize {
@@ -179,7 +179,7 @@ mod tests {
         histories.replay(&Journal { first_numbers: ids().zip(starts.iter().copied()).collect(), entries: Vec::new() });
         let landmark = |stop: &&[u64]| {
             let positions = ids().zip(stop.iter().copied().map(Position)).collect();
-            (Landmark { positions, arrival: None, departure: None }, 0)
+            (Snapshot { positions, arrival: None, departure: None }, 0)
         };
         let mut landmarks = Landmarks { list: stops.iter().map(landmark).collect(), ..Landmarks::default() };
         landmarks.drop_before(&histories);

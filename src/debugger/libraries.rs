@@ -5,11 +5,12 @@ use std::io::Cursor;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use gdbstub_target::{Breakpoint, Library, LibraryList, OpenFile, Result, ThreadId};
+use etmdb_core::{Address, Breakpoint, Library, LibraryList, OpenFile, ThreadId};
+use etmdb_image::{AddressSpace, Module};
+use gdbstub_target::Result;
 
 use super::replay::site;
 use super::{Debugger, Subject};
-use crate::image::{Address, AddressSpace, Module};
 
 /// What the dynamic linker of a live process has said of each library, by its file and its bias.
 ///
@@ -80,7 +81,7 @@ impl Debugger {
         let latest = self.latest_code(self.current);
         let mut list = match &mut self.subject {
             Subject::Live(live) => {
-                let list = live.process.libraries()?;
+                let list = live.process.libraries().map_err(super::refused)?;
                 self.link_map_entries.note(&list, &latest);
                 list
             }
@@ -127,7 +128,7 @@ impl Debugger {
         };
         let module = match (&mut self.subject, self.client.past_libraries.iter().find(named)) {
             (_, Some(past)) => Some(past),
-            (Subject::Live(live), None) => return live.process.open_file(path),
+            (Subject::Live(live), None) => return live.process.open_file(path).map_err(super::refused),
             // GDB opens the dynamic linker by the name that the program has for it.
             (Subject::File(file), None) => match &file.program {
                 Some(program) if program.image.headers.interpreter.as_deref() == Some(path) => {
@@ -143,7 +144,9 @@ impl Debugger {
         let module = match (module, &mut self.ended) {
             (Some(module), _) => module,
             // A process that has ended leaves its debug files where they were, but not its number.
-            (None, Some((live, _))) if !path.starts_with("/proc") => return live.process.open_file(path),
+            (None, Some((live, _))) if !path.starts_with("/proc") => {
+                return live.process.open_file(path).map_err(super::refused);
+            }
             (None, _) => return Err(std::io::Error::from(std::io::ErrorKind::NotFound).into()),
         };
         if module.bias != 0 && !module.image.headers.relocatable {
@@ -157,7 +160,7 @@ impl Debugger {
     /// Reads a symbolic link. With no process there are none, but GDB 16 goes by the error to see if a file exists.
     pub(super) fn link_target(&mut self, path: &Path) -> Result<PathBuf> {
         if let Subject::Live(live) = &mut self.subject {
-            return live.process.read_link(path);
+            return live.process.read_link(path).map_err(super::refused);
         }
         self.open(path)?;
         Err(std::io::Error::from_raw_os_error(libc::EINVAL).into())

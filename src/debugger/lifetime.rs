@@ -6,14 +6,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gdbstub_target::{Action, Error, Result, Signal, Stop, StopReason, Thread, ThreadId};
+use etmdb_capture::Entry;
+use etmdb_core::{Action, Signal, Stop, StopReason, Thread, ThreadId};
+use etmdb_decode::{Chunk, Framing, Loss, default_jobs};
+use etmdb_frames::Layouts;
+use etmdb_history::{Attribution, Histories};
+use etmdb_live::{Process, TraceOptions};
+use gdbstub_target::{Error, Result};
 
 use super::{Client, Debugger, Live, Recorded, Subject, failure};
-use crate::capture::Entry;
-use crate::decode::{Chunk, Framing, Loss, default_jobs};
-use crate::history::{Attribution, Histories};
-use crate::live::{Process, TraceOptions};
-use crate::recover::Layouts;
 use crate::report::SignalName;
 
 pub enum Start<'a> {
@@ -141,8 +142,8 @@ impl Debugger {
 
     pub(super) fn let_go(&mut self, kill: bool) -> Result<()> {
         match (std::mem::replace(&mut self.is_gone, true), &mut self.subject) {
-            (false, Subject::Live(live)) if kill => live.process.kill(),
-            (false, Subject::Live(live)) => live.process.detach(),
+            (false, Subject::Live(live)) if kill => live.process.kill().map_err(super::refused),
+            (false, Subject::Live(live)) => live.process.detach().map_err(super::refused),
             _ => Ok(()),
         }
     }
@@ -165,7 +166,7 @@ impl Debugger {
             return Ok(());
         }
         // A child that was waiting for GDB's choice goes free.
-        match live.process.report_events(false) {
+        match live.process.report_events(false).map_err(super::refused) {
             Ok(()) | Err(Error::Unsupported) => live.is_in_vfork = false,
             Err(error) => return Err(error),
         }
@@ -186,7 +187,7 @@ impl Debugger {
         }
         live.process.pass_signals(&(1..=64).map(Signal).collect::<Vec<_>>());
         let pending = live.signal.take().map(|(thread, signal)| (thread, Action::Continue(Some(signal))));
-        live.process.resume(pending.as_slice(), true)?;
+        live.process.resume(pending.as_slice(), true).map_err(super::refused)?;
         live.is_unattended = true;
         Ok(())
     }
@@ -199,7 +200,7 @@ impl Debugger {
                 let signal =
                     if let StopReason::Signal(signal @ Signal(1..)) = stop.reason { Some(signal) } else { None };
                 live.signal.take();
-                live.process.resume(&[(stop.thread, Action::Continue(signal))], true)?;
+                live.process.resume(&[(stop.thread, Action::Continue(signal))], true).map_err(super::refused)?;
             }
         }
         Ok(!self.is_gone)
@@ -212,7 +213,7 @@ impl Debugger {
             return Ok(String::new());
         }
         live.process.pass_signals(&[]);
-        live.process.interrupt()?;
+        live.process.interrupt().map_err(super::refused)?;
         let stop = loop {
             if let Some(stop) = self.wait_for_process(Duration::from_secs(1))? {
                 break stop;

@@ -3,12 +3,15 @@
 use std::io::Write;
 use std::ops::Range;
 
-use gdbstub_target::{Result, ThreadId};
+use etmdb_core::ThreadId;
+use etmdb_history::Position;
+use gdbstub_target::Result;
 
 use super::paging::Page;
 use super::{Debugger, failure};
-use crate::history::Position;
-use crate::report::{self, CallStyle, InstructionStyle};
+use crate::report::{
+    CallStyle, InstructionStyle, {self},
+};
 
 /// Splits `/MODIFIERS ARGUMENT`, and checks that each modifier is one of `known`.
 fn modifiers<'a>(text: &'a str, known: &str) -> Result<(String, &'a str)> {

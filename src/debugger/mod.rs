@@ -41,16 +41,15 @@ mod watching;
 
 use std::collections::{BTreeMap, HashSet};
 
-use gdbstub_target::{Breakpoint, ClientKind, Error, Result, Resume, Stop, ThreadId};
-
-use crate::history::{Cursor, Functions, Histories, History, Position};
-use crate::image::{Address, Module};
-use crate::live::TraceOptions;
-use crate::recover::values::Values;
-use crate::recover::{Anchors, Frames, Layouts};
-
 pub use commands::{COMMANDS, describe};
+use etmdb_core::{Address, Breakpoint, Stop, ThreadId};
+use etmdb_frames::{Anchors, Frames, Layouts};
+use etmdb_history::{Cursor, Functions, Histories, History, Position};
+use etmdb_image::Module;
+use etmdb_live::TraceOptions;
+use etmdb_values::Values;
 pub use file::Recorded;
+use gdbstub_target::{ClientKind, Error, Result, Resume};
 pub use lifetime::{Launcher, Start};
 pub use options::{parse_filter, parse_mode, parse_scope, parse_sink, parse_size, parse_switch};
 pub use present::Live;
@@ -252,4 +251,13 @@ fn recorded(histories: &Histories, thread: ThreadId) -> Result<&History> {
 
 fn failure(message: impl Into<String>) -> Error {
     Error::Failed(message.into())
+}
+
+/// Returns what GDB is told of a live process's failure.
+fn refused(error: etmdb_live::Error) -> Error {
+    match error {
+        etmdb_live::Error::Unsupported => Error::Unsupported,
+        etmdb_live::Error::Io(error) => Error::Io(error),
+        other => failure(other.to_string()),
+    }
 }

@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use gdbstub_target::{Action, Result, Resume, Signal, Stop, StopReason};
+use etmdb_core::{Action, Address, Signal, Stop, StopReason};
+use etmdb_history::Direction;
+use gdbstub_target::{Result, Resume};
 
 use super::pending::signal_of;
 use super::replay::{Replay, is_breakpoint};
 use super::{Debugger, Subject};
-use crate::history::Direction;
-use crate::image::Address;
 
 pub(super) enum Motion {
     Idle,
@@ -219,7 +219,7 @@ impl Debugger {
             }
             Motion::Live { .. } => {
                 self.motion = Motion::Live { is_interrupted: true };
-                self.writable()?.process.interrupt()?;
+                self.writable()?.process.interrupt().map_err(super::refused)?;
             }
             Motion::Decoding { stop, .. } => self.motion = Motion::Decoding { stop, is_interrupted: true },
             other => self.motion = other,

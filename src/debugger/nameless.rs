@@ -3,12 +3,12 @@
 //! GDB wants to leave such a function. Even going backwards, it does so with a breakpoint on the return address, which
 //! lies in the future. So it would run to the start of history.
 
-use gdbstub_target::{Signal, Stop, StopReason, ThreadId};
+use etmdb_core::{Signal, Stop, StopReason, ThreadId};
+use etmdb_decode::Exit;
+use etmdb_frames::arm;
+use etmdb_history::Position;
 
 use super::Debugger;
-use crate::decode::Exit;
-use crate::history::Position;
-use crate::recover::arm;
 
 /// The most instructions that a linker's stub has.
 const STUB_LENGTH: u64 = 8;

@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use crate::image::Address;
+use etmdb_core::Address;
 
 /// The address and the length of a watchpoint.
 pub(super) type Span = (Address, u64);

@@ -1,7 +1,7 @@
 //! Recording options as people type them, on the command line and in GDB.
 
-use crate::image::parse_number;
-use crate::live::{Mode, Scope, TraceOptions};
+use etmdb_core::parse_number;
+use etmdb_live::{Mode, Scope, TraceOptions};
 
 /// What `record btrace etm` takes. Completion is read from it: a value in capitals is for the user to fill in.
 pub const RECORD_ARGUMENTS: &str = "[sink=NAME] [buffer-size=N] [mode=parallel|exact] [scope=thread|cpu] [cpus=LIST] \

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
+use etmdb_core::parse_number;
 use gdbstub_target::Result;
 
 use super::failure;
-use crate::image::parse_number;
 use crate::report::Plain;
 
 pub(super) enum Page {

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use gdbstub_target::aarch64::{FP, PAUTH_CMASK, PAUTH_DMASK, SP};
-use gdbstub_target::{Architecture, ClientKind, Register, Registers, Target, ThreadId};
+use etmdb_core::aarch64::{FP, PAUTH_CMASK, PAUTH_DMASK, SP};
+use etmdb_core::{Address, Architecture, Register, Registers, ThreadId};
+use etmdb_frames::{Frames, Request, Unwinder};
+use etmdb_history::Position;
+use gdbstub_target::{ClientKind, Target};
 
 use super::Debugger;
-use crate::history::Position;
-use crate::image::Address;
-use crate::recover::{Frames, Request, Unwinder};
 
 /// How many of the innermost frames are built, unless more are asked for.
 const REACH: usize = 64;

@@ -2,14 +2,13 @@
 
 use std::ops::Range;
 
-use gdbstub_target::ThreadId;
+use etmdb_core::{Address, ThreadId};
+use etmdb_frames::{ARTIFICIAL_STACK, Frames, SlotKind};
+use etmdb_history::Position;
+use etmdb_values::Location;
 
 use super::Debugger;
 use super::stack_cache::Reader;
-use crate::history::Position;
-use crate::image::Address;
-use crate::recover::values::Location;
-use crate::recover::{ARTIFICIAL_STACK, Frames, SlotKind};
 
 impl Debugger {
     /// Returns what an address of GDB's stands for at a position, and for how many bytes that holds.

@@ -3,9 +3,7 @@
 //! GDB holds such a signal and passes it on at the next resume. But it drops it on going backwards, or on getting
 //! another stop instead of a run. Reporting it again puts it back in GDB's hands, as does naming it to a new connection.
 
-use gdbstub_target::{Action, Signal, Stop, StopReason, ThreadId};
-
-use crate::image::Address;
+use etmdb_core::{Action, Address, Signal, Stop, StopReason, ThreadId};
 
 #[derive(Default)]
 pub(super) struct PendingSignal(Option<Pending>);

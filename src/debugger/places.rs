@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use gdbstub_target::{Result, ThreadId};
+use etmdb_core::{Address, ThreadId, parse_number};
+use etmdb_history::{History, Position};
+use gdbstub_target::Result;
 
 use super::{Debugger, failure, recorded};
-use crate::history::{History, Position};
-use crate::image::{Address, parse_number};
 use crate::report::Plain;
 
 type Places = BTreeMap<ThreadId, Position>;

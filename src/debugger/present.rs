@@ -4,15 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gdbstub_target::{Action, Breakpoint, ClientKind, Error, Register, Result, Signal, Stop, StopReason, ThreadId};
+use etmdb_capture::Entry;
+use etmdb_core::{Action, Address, Breakpoint, Register, Signal, Stop, StopReason, ThreadId};
+use etmdb_live::{Process, TraceOptions, TraceSetup};
+use gdbstub_target::{ClientKind, Error, Result};
 
 use super::pending::PendingSignal;
 use super::replay::{is_breakpoint, site};
 use super::{Debugger, Subject, failure, take_entries};
-use crate::capture::Entry;
-use crate::history;
-use crate::image::Address;
-use crate::live::{Process, TraceOptions, TraceSetup};
 
 pub struct Live {
     pub(super) process: Box<dyn Process>,
@@ -68,7 +67,7 @@ impl Debugger {
         let Subject::Live(live) = &mut self.subject else {
             return Err(failure("This is a replay of a file: there is no process to record."));
         };
-        let setup = live.process.start_trace(options)?;
+        let setup = live.process.start_trace(options).map_err(super::refused)?;
         let mut text: String =
             live.process.take_warnings().iter().map(|warning| format!("Warning: {warning}\n")).collect();
         text += &format!("Recording ETM trace into {}, with a buffer of {}kB.\n", setup.sink, setup.buffer_size / 1024);
@@ -107,7 +106,7 @@ impl Debugger {
         if let Some(stop) = live.signal.note_resume(&actions, others_continue) {
             return Ok(Some(stop));
         }
-        live.process.resume(&actions, others_continue).map(|()| None)
+        live.process.resume(&actions, others_continue).map(|()| None).map_err(super::refused)
     }
 
     /// After a visit to the past, GDB steps only the selected thread off a breakpoint. If another would report its hit
@@ -120,7 +119,7 @@ impl Debugger {
         if !is_moved || !std::mem::take(&mut self.client.has_gone_back) {
             return Ok(false);
         }
-        let pc = live.process.registers(thread)?.get_u64(live.process.architecture().pc());
+        let pc = live.process.registers(thread).map_err(super::refused)?.get_u64(live.process.architecture().pc());
         let here: Vec<_> =
             self.client.breakpoints.extract_if(|breakpoint| pc.is_some() && site(breakpoint) == pc).collect();
         if here.is_empty() {
@@ -128,7 +127,7 @@ impl Debugger {
         }
         self.plant_breakpoints();
         self.client.breakpoints.extend(here);
-        self.writable()?.process.resume(&[(thread, Action::Step(None))], false).map(|()| true)
+        self.writable()?.process.resume(&[(thread, Action::Step(None))], false).map(|()| true).map_err(super::refused)
     }
 
     /// Waits for all of the trace to be decoded too.
@@ -141,7 +140,7 @@ impl Debugger {
     /// Starts to decode the trace up to the stop. [`Self::arrive`] must follow.
     pub(super) fn take_stop(&mut self, timeout: Duration) -> Result<Option<Stop>> {
         let live = self.writable()?;
-        let stop = live.process.wait(timeout)?;
+        let stop = live.process.wait(timeout).map_err(super::refused)?;
         if let Some(stop) = stop {
             live.signal.note(stop);
             live.last_stop = Some(stop);
@@ -173,10 +172,10 @@ impl Debugger {
         let bytes = entries.iter().flat_map(Entry::chunks).map(|chunk| chunk.bytes.len() as u64).sum();
         self.histories.extend(bytes, |histories| {
             for entry in entries {
-                let strangers: BTreeSet<_> = entry.strangers().map(|(thread, _)| thread).collect();
+                let foreign_threads: BTreeSet<_> = entry.foreign_threads().map(|(thread, _)| thread).collect();
                 histories.apply(entry);
                 // GDB debugs one process. The journal keeps the others for `record save`.
-                histories.retain(|thread| !strangers.contains(&thread));
+                histories.retain(|thread| !foreign_threads.contains(&thread));
             }
         });
     }
@@ -211,7 +210,7 @@ impl Debugger {
     /// How many bytes the live history may take.
     pub(super) fn history_limit(&self) -> u64 {
         let setup = if let Subject::Live(live) = &self.subject { live.recording.as_ref() } else { None };
-        history::limit(self.settings.history_size, setup.map_or(0, |setup| setup.buffer_size))
+        etmdb_history::limit(self.settings.history_size, setup.map_or(0, |setup| setup.buffer_size))
     }
 
     fn trim_history(&mut self) {
@@ -229,8 +228,12 @@ impl Debugger {
         self.anchor(thread);
         let Subject::Live(live) = &mut self.subject else { return Err(Error::Unsupported) };
         let pc = live.process.architecture().pc();
-        let from = if register == pc { live.process.registers(thread)?.get_u64(pc).map(Address) } else { None };
-        live.process.write_register(thread, register, value)?;
+        let from = if register == pc {
+            live.process.registers(thread).map_err(super::refused)?.get_u64(pc).map(Address)
+        } else {
+            None
+        };
+        live.process.write_register(thread, register, value).map_err(super::refused)?;
         let to = Address(value as u64);
         if register != pc || from == Some(to) {
             return Ok(());

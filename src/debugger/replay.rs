@@ -2,15 +2,14 @@
 
 use std::ops::Range;
 
-use gdbstub_target::{Breakpoint, Signal, Stop, StopReason, ThreadId};
+use etmdb_core::{Address, Breakpoint, Signal, Stop, StopReason, ThreadId};
+use etmdb_history::{Direction, History, Position};
+use etmdb_values::Progress;
 
 use super::motion::Motion;
 use super::search::Search;
 use super::watching::Watching;
 use super::{Debugger, Subject};
-use crate::history::{Direction, History, Position};
-use crate::image::Address;
-use crate::recover::values::Progress;
 
 pub(super) struct Replay {
     thread: ThreadId,

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use gdbstub_target::{Architecture, Error, Result, Stop, StopReason, ThreadId};
+use etmdb_capture::{CoreSource, Destination, Entry, Journal, Recording};
+use etmdb_core::progress::Progress;
+use etmdb_core::{Address, Architecture, Stop, StopReason, ThreadId};
+use etmdb_live::{Process, TraceSetup};
+use gdbstub_target::{Error, Result};
 
 use super::saving::Saving;
 use super::{Debugger, Subject, failure};
-use crate::capture::{CoreSource, Destination, Entry, Journal, Recording};
-use crate::image::Address;
-use crate::live::{Process, TraceSetup};
-use crate::progress::Progress;
 use crate::report::Plain;
 
 /// Returns the trace since the last stop, and where each traced thread is now. It also brings `setup` up to date.

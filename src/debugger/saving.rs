@@ -4,12 +4,14 @@
 
 use std::io;
 use std::ops::ControlFlow;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{
+    Receiver, RecvTimeoutError, Sender, {self},
+};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use crate::capture::{Destination, ReadMemory, Recording};
-use crate::image::Address;
+use etmdb_capture::{Destination, ReadMemory, Recording};
+use etmdb_core::Address;
 
 const MOMENT: Duration = Duration::from_millis(100);
 

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use gdbstub_target::{Error, Result, ThreadId};
+use etmdb_core::ThreadId;
+use etmdb_history::Functions;
+use gdbstub_target::{Error, Result};
 use serde_json::json;
 
 use super::finish::Intent;
 use super::options::completions;
 use super::save::Saved;
 use super::{COMMANDS, Debugger, SETTINGS, Subject, describe};
-use crate::history::Functions;
 
 impl Debugger {
     /// Runs `[@THREAD] REQUEST`, and returns a line with its status and then its text. GDB would drop the text of a

@@ -1,12 +1,11 @@
 //! A continue through the past that moves every thread, in the order of their timestamps.
 
-use gdbstub_target::{StopReason, ThreadId};
+use etmdb_core::{Address, StopReason, ThreadId};
+use etmdb_history::{Direction, Position};
+use etmdb_values::Progress;
 
 use super::watching::Watching;
 use super::{Debugger, Subject};
-use crate::history::{Direction, Position};
-use crate::image::Address;
-use crate::recover::values::Progress;
 
 /// One thread's search for its next breakpoint or watchpoint.
 #[derive(Clone, Copy)]

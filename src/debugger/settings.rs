@@ -1,11 +1,11 @@
 //! `set record ...` and `show record ...`.
 
+use etmdb_core::parse_number;
+use etmdb_live::TraceOptions;
 use gdbstub_target::Result;
 
 use super::options::is_default;
 use super::{failure, parse_sink, parse_size};
-use crate::image::parse_number;
-use crate::live::TraceOptions;
 use crate::report::Plain;
 
 pub(super) struct Settings {

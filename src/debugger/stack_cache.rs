@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use crate::image::Address;
+use etmdb_core::Address;
 
 const LINE: u64 = 64;
 

@@ -1,9 +1,9 @@
 //! Says which registers hold something else than their true values, on arriving where they do.
 
-use gdbstub_target::{Register, Stop, StopReason, ThreadId};
+use etmdb_core::{Register, Stop, StopReason, ThreadId};
+use etmdb_frames::{StandIn, arm};
 
 use super::Debugger;
-use crate::recover::{StandIn, arm};
 
 impl Debugger {
     /// Returns a line for each register of a thread that is neither true nor unavailable.

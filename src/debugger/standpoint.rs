@@ -5,10 +5,11 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use gdbstub_target::{Result, ThreadId};
+use etmdb_core::ThreadId;
+use etmdb_history::Position;
+use gdbstub_target::Result;
 
 use super::{Debugger, failure};
-use crate::history::Position;
 
 pub(super) const HOW_TO_SEE: &str =
     "To see the new place: maintenance flush register-cache, maintenance flush dcache, and then frame.";

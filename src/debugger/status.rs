@@ -1,10 +1,10 @@
 //! `info record`, and what the user is told about the edges and gaps of a history.
 
-use gdbstub_target::ThreadId;
+use etmdb_core::ThreadId;
+use etmdb_decode::{Gap, Loss};
+use etmdb_history::{Functions, Position};
 
 use super::{Debugger, Subject};
-use crate::decode::{Gap, Loss};
-use crate::history::{Functions, Position};
 use crate::report::{Causes, Plain, counted};
 
 impl Debugger {

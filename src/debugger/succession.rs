@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use gdbstub_target::{Error, Result, Signal, Stop, StopReason, ThreadId};
+use etmdb_core::{Signal, Stop, StopReason, ThreadId};
+use etmdb_decode::default_jobs;
+use etmdb_history::{Attribution, Histories, Position};
+use etmdb_image::AddressSpace;
+use gdbstub_target::{Error, Result};
 
 use super::{Debugger, Subject};
-use crate::decode::default_jobs;
-use crate::history::{Attribution, Histories, Position};
-use crate::image::AddressSpace;
 use crate::report::Plain;
 
 /// Why a history starts where it does, when that is no loss of trace.
@@ -24,7 +25,7 @@ impl Debugger {
         let parent = live.process.id();
         let result = live.process.follow_child(child);
         if live.process.id() != child {
-            return result;
+            return result.map_err(super::refused);
         }
         let was_recording = live.recording.take().is_some();
         (live.signal, live.last_stop, live.is_in_vfork) = Default::default();
@@ -40,7 +41,7 @@ impl Debugger {
         if was_recording && let Err(error) = self.start_recording(&self.settings.trace.clone()) {
             self.say(format_args!("Warning: the child is not being recorded: {error}."));
         }
-        result
+        result.map_err(super::refused)
     }
 
     /// Returns the stop to report for an exec.

@@ -1,14 +1,17 @@
 //! The files from which GDB takes its symbols, with the bounds and unwind tables that they lack.
 
-use std::io::{self, Cursor, Read, Seek, SeekFrom};
+use std::io::{
+    Cursor, Read, Seek, SeekFrom, {self},
+};
 use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
-use gdbstub_target::{OpenFile, Result};
+use etmdb_core::OpenFile;
+use etmdb_image::Image;
+use gdbstub_target::Result;
 
 use super::{Debugger, Subject};
-use crate::image::Image;
 
 /// A file that GDB has opened, and may or may not use.
 ///

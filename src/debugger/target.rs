@@ -5,14 +5,13 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gdbstub_target::{
-    Architecture, Breakpoint, ClientKind, Error, LibraryList, OpenFile, Register, Registers, Result, Resume, Selection,
-    Signal, Stop, Target, Thread, ThreadId,
+use etmdb_core::{
+    Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, Thread, ThreadId,
 };
+use etmdb_live::Process;
+use gdbstub_target::{ClientKind, Error, Result, Resume, Selection, Target};
 
 use super::{Debugger, Start, Subject, libraries};
-use crate::image::Address;
-use crate::live::Process;
 
 impl Debugger {
     fn process(&mut self) -> Result<&mut dyn Process> {
@@ -27,7 +26,7 @@ impl Debugger {
             Some(registers) => Ok(registers),
             None if self.time_of_idle(thread).is_some() && self.may_have_run_unseen(thread) => Ok(Registers::default()),
             None => match &mut self.subject {
-                Subject::Live(live) => live.process.registers(thread),
+                Subject::Live(live) => live.process.registers(thread).map_err(super::refused),
                 Subject::File(file) => file.registers(thread).cloned().ok_or(Error::Unsupported),
             },
         }
@@ -139,13 +138,13 @@ impl Target for Debugger {
         }
         self.begin_edit()?;
         self.client.old_values.note_write((Address(address), bytes.len() as u64));
-        self.process()?.write_memory(Address(address), bytes)
+        self.process()?.write_memory(Address(address), bytes).map_err(super::refused)
     }
 
     fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
         self.client.finish.note_insertion(breakpoint);
         if let Ok(live) = self.writable() {
-            match (live.process.insert_breakpoint(breakpoint), breakpoint) {
+            match (live.process.insert_breakpoint(breakpoint).map_err(super::refused), breakpoint) {
                 (Ok(()), _) => drop(live.planted.insert(breakpoint)),
                 // GDB's only words for a refusal are that it cannot access the memory. Where that is untrue, the
                 // breakpoint is refused when the process is to run, which is a time when we can print the reason.
@@ -163,7 +162,7 @@ impl Target for Debugger {
         match &mut self.subject {
             Subject::Live(live) if live.planted.contains(&breakpoint) => {
                 live.planted.remove(&breakpoint);
-                live.process.remove_breakpoint(breakpoint)
+                live.process.remove_breakpoint(breakpoint).map_err(super::refused)
             }
             _ => Ok(()),
         }
@@ -199,7 +198,7 @@ impl Target for Debugger {
     }
 
     fn report_events(&mut self) -> Result<()> {
-        self.process()?.report_events(true)?;
+        self.process()?.report_events(true).map_err(super::refused)?;
         self.client.hears_of_events = true;
         Ok(())
     }
@@ -210,11 +209,11 @@ impl Target for Debugger {
 
     fn detach_relative(&mut self, process: u32) -> Result<()> {
         // The end of a vfork's child has already let its parent go.
-        self.process().map_or(Ok(()), |own| own.release_relative(process, false))
+        self.process().map_or(Ok(()), |own| own.release_relative(process, false).map_err(super::refused))
     }
 
     fn kill_relative(&mut self, process: u32) -> Result<()> {
-        self.process()?.release_relative(process, true)
+        self.process()?.release_relative(process, true).map_err(super::refused)
     }
 
     fn pass_signals(&mut self, signals: &[Signal]) {
@@ -250,7 +249,7 @@ impl Target for Debugger {
     fn auxv(&mut self) -> Result<Vec<u8>> {
         let latest = self.latest_code(self.current);
         match &mut self.subject {
-            Subject::Live(live) => live.process.auxv(),
+            Subject::Live(live) => live.process.auxv().map_err(super::refused),
             Subject::File(file) => Ok(file.auxv(&latest)),
         }
     }
@@ -274,14 +273,16 @@ impl Target for Debugger {
     fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
         match &self.subject {
             _ if self.past(thread).is_some() => Err(Error::Unsupported),
-            Subject::Live(_) => self.process()?.signal_info(thread),
+            Subject::Live(_) => self.process()?.signal_info(thread).map_err(super::refused),
             Subject::File(file) => file.signal_info(thread),
         }
     }
 
     fn thread_local_address(&mut self, thread: ThreadId, link_map: u64, offset: u64) -> Result<u64> {
         let address = match &mut self.subject {
-            Subject::Live(live) => live.process.thread_local_address(thread, Address(link_map), offset),
+            Subject::Live(live) => {
+                live.process.thread_local_address(thread, Address(link_map), offset).map_err(super::refused)
+            }
             Subject::File(file) => file.thread_local_address(thread, Address(link_map), offset),
         };
         address.map(|address| address.0)

@@ -1,10 +1,13 @@
 //! The line that shows how a long move is getting on.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{
+    IsTerminal, Write, {self},
+};
 use std::time::Instant;
 
+use etmdb_core::progress::PATIENCE;
+
 use super::Debugger;
-use crate::progress::PATIENCE;
 
 #[derive(Default)]
 pub(super) struct Ticker {

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use gdbstub_target::ThreadId;
+use etmdb_core::ThreadId;
+use etmdb_history::{History, Position};
 
 use super::{Debugger, Subject};
-use crate::history::{History, Position};
 
 impl Debugger {
     /// Where the thread is in its history.

@@ -1,12 +1,11 @@
 //! Watchpoints in the past, and stores that GDB would take for no change.
 
-use gdbstub_target::{Breakpoint, Signal, Stop, StopReason, ThreadId, Watch};
+use etmdb_core::{Address, Breakpoint, Signal, Stop, StopReason, ThreadId, Watch};
+use etmdb_history::{Direction, Position};
+use etmdb_values::{Location, Progress, Suspects, Watched};
 
 use super::Debugger;
 use super::old_values::{Reading, Span};
-use crate::history::{Direction, Position};
-use crate::image::Address;
-use crate::recover::values::{Location, Progress, Suspects, Watched};
 use crate::report::{Plain, counted};
 
 struct Watchpoint {
@@ -242,7 +241,7 @@ fn untyped(value: Option<&[u8]>) -> String {
             let number = bytes.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte));
             if number < 1 << 16 { number.to_string() } else { format!("{number:#x}") }
         }
-        Some(bytes) if bytes.len() > MOST => format!("bytes {}...", crate::image::hex(&bytes[..MOST])),
-        Some(bytes) => format!("bytes {}", crate::image::hex(bytes)),
+        Some(bytes) if bytes.len() > MOST => format!("bytes {}...", etmdb_image::hex(&bytes[..MOST])),
+        Some(bytes) => format!("bytes {}", etmdb_image::hex(bytes)),
     }
 }

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use etmdb_core::Address;
+use etmdb_image::{AddressSpace, Image, Module};
 
 use super::examine::Depth;
 use super::files::{EXTREMES, perf_input};
 use super::material::{MEMBERS, PROGRAM, Scratch};
 use super::{Target, examine};
 use crate::cli::Input;
-use crate::image::{Address, AddressSpace, Image, Module};
 
 pub const ELF: Target = Target { run, seeds: || vec![MEMBERS[PROGRAM].clone()], words: EXTREMES };
 

@@ -7,13 +7,16 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gdbstub_target::{Resume, Target, ThreadId};
+use etmdb_core::ThreadId;
+use etmdb_history::{Cursor, Direction, Functions, History};
+use etmdb_live::TraceOptions;
+use gdbstub_target::{Resume, Target};
 
 use crate::cli::{Input, Opened};
 use crate::debugger::{Debugger, Recorded, Subject};
-use crate::history::{Cursor, Direction, Functions, History};
-use crate::live::TraceOptions;
-use crate::report::{self, CallStyle, InstructionStyle, Json, Report, Sources, Summary, Timeline, Window};
+use crate::report::{
+    CallStyle, InstructionStyle, Json, Report, Sources, Summary, Timeline, Window, {self},
+};
 
 /// Listings are as long as the history, so only this many instructions of each are made.
 const LISTED: u64 = 24;

@@ -5,15 +5,17 @@ use std::fs;
 use std::io::Cursor;
 
 use bytes::{Buf, Bytes};
-use gdbstub_target::{Registers, Signal, ThreadId, arm};
+use etmdb_capture::{Core, CoreSource};
+use etmdb_core::{Address, Registers, Signal, ThreadId, arm};
+use etmdb_image::{AddressSpace, Area, Keep};
 use serde_json::{Value, json};
 
 use super::examine::Depth;
-use super::material::{self, MEMBERS, PROGRAM, Scratch};
+use super::material::{
+    MEMBERS, PROGRAM, Scratch, {self},
+};
 use super::{Target, examine, parts, trace};
-use crate::capture::{Core, CoreSource};
 use crate::cli::Input;
-use crate::image::{Address, AddressSpace, Area, Keep};
 
 pub(super) const EXTREMES: &[&[u8]] =
     &[&[0xff; 8], &[0; 8], b"\xff\xff\xff\x7f", b"\0\0\0\0\0\0\0\x80", b"\xf0\xff\xff\xff\xff\xff\xff\xff", b"\x1b"];

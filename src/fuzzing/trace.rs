@@ -7,15 +7,17 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
-use gdbstub_target::ThreadId;
+use etmdb_capture::{Capture, InputOptions, Period};
+use etmdb_core::{Address, ThreadId, parse_number};
+use etmdb_decode::{BARRIER, Chunk, Framing, Protocol, TraceId, Tracer, etm3, etm4, port};
+use etmdb_history::{Attribution, Histories};
+use etmdb_image::{AddressSpace, Mapping};
 
 use super::examine::Depth;
 use super::{Target, examine, material};
-use crate::capture::{self, Capture, InputOptions, Period};
-use crate::decode::{self, BARRIER, Chunk, Framing, Protocol, TraceId, Tracer, etm3, etm4, port};
-use crate::history::{Attribution, Histories};
-use crate::image::{Address, AddressSpace, Mapping, parse_number};
-use crate::report::{self, Summary};
+use crate::report::{
+    Summary, {self},
+};
 
 const ASYNC: &[u8] = b"\0\0\0\0\0\0\0\0\0\0\0\x80";
 const WORDS: &[&[u8]] = &[ASYNC, b"\0\0\0\0\0\x80", b"\x01\x01\0\x04", &[0xff; 9], &BARRIER, b"\xff\xff\xff\x7f"];
@@ -110,7 +112,7 @@ fn frames(input: &[u8]) -> bool {
     }
     let tracers = Kind::ALL.map(|kind| kind.tracer(case.registers));
     let chunk = case.chunk(Framing::Frames, &tracers);
-    let carried: u64 = decode::sources_in(&chunk).values().sum();
+    let carried: u64 = etmdb_decode::sources_in(&chunk).values().sum();
     assert!(carried <= chunk.bytes.len() as u64 / 16 * 15);
     decode(chunk, Depth::of(input))
 }
@@ -158,11 +160,12 @@ fn framed_seeds() -> Vec<Vec<u8>> {
 fn cases(kind: Kind) -> Vec<Case> {
     let own = material::cases().into_iter().map(|text| own_case(&text));
     let public = material::entries(&material::public("traces")).into_iter();
-    let public = public.filter_map(|path| capture::open(&path, &InputOptions::default()).ok()).flat_map(|capture| {
-        let chunk = &capture.chunks[0];
-        let wanted = chunk.tracers.iter().filter(|tracer| tracer.protocol.name() == kind.name());
-        wanted.take(2).filter_map(|tracer| public_case(chunk, tracer)).collect::<Vec<_>>()
-    });
+    let public =
+        public.filter_map(|path| etmdb_capture::open(&path, &InputOptions::default()).ok()).flat_map(|capture| {
+            let chunk = &capture.chunks[0];
+            let wanted = chunk.tracers.iter().filter(|tracer| tracer.protocol.name() == kind.name());
+            wanted.take(2).filter_map(|tracer| public_case(chunk, tracer)).collect::<Vec<_>>()
+        });
     // ETE reads all that ETMv4 writes.
     let suits = |of: Kind| of == kind || (of, kind) == (Kind::Etm4, Kind::Ete);
     own.filter(|(of, _)| suits(*of)).map(|(_, case)| case).chain(public).collect()
@@ -218,7 +221,7 @@ fn public_case(chunk: &Chunk, tracer: &Tracer) -> Option<Case> {
     const SIZE: usize = 512;
     let mut case = Case::default();
     case.registers.iter_mut().zip(tracer.protocol.registers()).for_each(|(register, (_, value))| *register = value);
-    let _ = decode::split_chunk(chunk, tracer.id, |bytes, _| {
+    let _ = etmdb_decode::split_chunk(chunk, tracer.id, |bytes, _| {
         case.trace.extend(bytes);
         if case.trace.len() < 32 * SIZE { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     });
@@ -229,7 +232,7 @@ fn public_case(chunk: &Chunk, tracer: &Tracer) -> Option<Case> {
     let mut histories = Histories::new(Attribution::BySource([(tracer.id, ThreadId(1))].into()));
     histories.append(&[start]);
     let first =
-        histories.get(ThreadId(1)).and_then(|all| crate::history::Cursor::default().instruction(all, all.first()));
+        histories.get(ThreadId(1)).and_then(|all| etmdb_history::Cursor::default().instruction(all, all.first()));
     if let Some(first) = first {
         case.address = first.address.0;
         case.code = first.space.bytes_at(first.address).iter().copied().take(SIZE).collect();

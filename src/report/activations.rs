@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::decode::Exit;
-use crate::history::{Cursor, FrameId, FrameKind, History, Position, Stack};
-use crate::image::{Address, AddressSpace};
+use etmdb_core::Address;
+use etmdb_decode::Exit;
+use etmdb_history::{Cursor, FrameId, FrameKind, History, Position, Stack};
+use etmdb_image::AddressSpace;
 
 /// One run of a function, with all that it calls. A jump to another function ends it, and begins another.
 pub struct Activation {

@@ -2,11 +2,14 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 use std::ops::Range;
 
+use etmdb_history::{Cursor, Functions, History, Stay};
+
 use super::{Causes, Plain};
-use crate::history::{Cursor, Functions, History, Stay};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CallStyle {

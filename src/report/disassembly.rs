@@ -2,9 +2,11 @@
 
 use capstone::arch::arm::{ArchExtraMode, ArchMode};
 use capstone::prelude::*;
-
-use crate::decode::isa::{self, Isa};
-use crate::image::{Address, AddressSpace};
+use etmdb_core::Address;
+use etmdb_decode::isa::{
+    Isa, {self},
+};
+use etmdb_image::AddressSpace;
 
 /// For each instruction set, the dialects to try in order: Armv8 dropped instructions, and M-profile has its own.
 pub struct Disassembler(Vec<(Isa, Capstone)>);

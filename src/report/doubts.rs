@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use etmdb_capture::{Capture, Contradicted};
+
 use super::{Plain, counted};
-use crate::capture::{Capture, Contradicted};
 
 /// How many unchecked files are named.
 const MOST_NAMES: usize = 3;

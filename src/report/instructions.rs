@@ -1,11 +1,14 @@
 //! Numbered instructions, in the layout of GDB's `record instruction-history`.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 use std::ops::Range;
+
+use etmdb_history::{Cursor, History, Position};
 
 use super::disassembly::Disassembler;
 use super::{Causes, Plain, Sources};
-use crate::history::{Cursor, History, Position};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct InstructionStyle {

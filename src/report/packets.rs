@@ -1,10 +1,12 @@
 //! One line for each packet of a source, with its offset in that source's stream.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 use std::ops::ControlFlow;
 
-use crate::decode::{self, Chunk, PacketLister, TraceId};
+use etmdb_decode::{Chunk, PacketLister, TraceId};
 
 pub fn list_packets(out: &mut dyn Write, chunks: &[Chunk], source: TraceId) -> io::Result<()> {
     let streams = chunks.iter().map(|chunk| (chunk, source));
@@ -21,7 +23,7 @@ pub fn visit_packets<'a, E>(
         let Some(tracer) = chunk.tracers.iter().find(|tracer| tracer.id == source) else { continue };
         let mut reader = PacketLister::new(tracer.protocol);
         let mut length = lister.base;
-        let flow = decode::split_chunk(chunk, source, |bytes, barrier| {
+        let flow = etmdb_decode::split_chunk(chunk, source, |bytes, barrier| {
             reader.feed(bytes, &mut |offset, text| lister.line(offset, text));
             length += bytes.len() as u64;
             if barrier {

@@ -1,14 +1,17 @@
 //! One line for each executed range: `0xSTART 0xEND COUNT`. No other line starts with `0x`.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use etmdb_capture::CodeFile;
+use etmdb_decode::{Blocks, Chunk, Context, Event, Gap, Observer, Run, Segment, TraceId, Visitor};
+use etmdb_history::{Cursor, History};
+use etmdb_image::AddressSpace;
+
 use super::{Causes, Plain};
-use crate::capture::CodeFile;
-use crate::decode::{self, Blocks, Chunk, Context, Event, Gap, Observer, Run, Segment, TraceId, Visitor};
-use crate::history::{Cursor, History};
-use crate::image::AddressSpace;
 
 /// All that one source executed, in trace order. Unlike a history, this carries on where the trace contradicts the
 /// code. What it finds there, and all that it finds in `wrong_builds`, is marked as doubtful.
@@ -24,7 +27,7 @@ pub fn list_source_ranges(
         if let Some(loss) = chunk.loss {
             lister.event(Event::Gap { gap: Gap::Lost(loss), next: None });
         }
-        if decode::decode_chunk(&Arc::new(chunk.clone()), Some(source), &mut blocks, &mut lister).is_break() {
+        if etmdb_decode::decode_chunk(&Arc::new(chunk.clone()), Some(source), &mut blocks, &mut lister).is_break() {
             break;
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 
-use crate::image::{SourceLine, map_file};
+use etmdb_image::{SourceLine, map_file};
 
 #[derive(Default)]
 pub struct Sources {

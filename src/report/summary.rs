@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use gdbstub_target::ThreadId;
+use etmdb_capture::{ANONYMOUS, Capture, GUEST};
+use etmdb_core::ThreadId;
+use etmdb_decode::Gap;
+use etmdb_history::{Histories, History};
+use etmdb_image::{Module, hex};
 use serde_json::{Value, json};
 
 use super::{Causes, Plain, counted, doubts, wrong_builds};
-use crate::capture::{ANONYMOUS, Capture, GUEST};
-use crate::decode::{self, Gap};
-use crate::history::{Histories, History};
-use crate::image::{Module, hex};
 
 pub struct Summary<'a> {
     pub capture: &'a Capture,
@@ -111,7 +111,7 @@ impl Summary<'_> {
         }
         let mut strangers = BTreeMap::new();
         for chunk in chunks {
-            let sources = decode::sources_in(chunk);
+            let sources = etmdb_decode::sources_in(chunk);
             if chunk.tracers.iter().any(|tracer| sources.contains_key(&tracer.id)) {
                 return "the trace has packets, but none says that an instruction ran".into();
             }

@@ -1,8 +1,10 @@
 //! Small pieces of text that every listing uses.
 
-use std::fmt::{self, Write};
+use std::fmt::{
+    Write, {self},
+};
 
-use crate::decode::Gap;
+use etmdb_decode::Gap;
 
 /// Text from a file or a process, with control characters escaped so that a terminal shows it rather than obeys it.
 pub struct Plain<T>(pub T);
@@ -51,7 +53,7 @@ pub fn counted(count: u64, noun: &str) -> String {
 }
 
 /// "SIGSEGV", or "signal 40".
-pub struct SignalName(pub gdbstub_target::Signal);
+pub struct SignalName(pub etmdb_core::Signal);
 
 impl fmt::Display for SignalName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -9,7 +9,9 @@ use crate::cross::Program;
 use crate::harness::{Server, etmdb, samples};
 use crate::support::gdb::{Gdb, target_remote};
 use crate::support::remote::{Remote, frame, hex};
-use crate::support::{self, assert_in_order};
+use crate::support::{
+    assert_in_order, {self},
+};
 
 /// Serves the ledger sample, without its core.
 pub fn replay() -> Server {
@@ -173,16 +175,16 @@ fn unsafe_code_is_allowed_only_where_the_system_is_called_or_memory_mapped() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let manifest = fs::read_to_string(root.join("Cargo.toml")).unwrap();
     assert_in_order(&manifest, &["unsafe_code = \"deny\"", "undocumented_unsafe_blocks = \"warn\""]);
-    let mut files = [sources(&root.join("src")), sources(&root.join("gdbstub_target/src"))].concat();
+    let mut files = ["src", "crates", "gdbstub_target"].map(|name| sources(&root.join(name))).concat();
     files.retain(|path| fs::read_to_string(path).unwrap().replace("forbid(unsafe_code)", "").contains("unsafe_code"));
     files.sort();
     let allowed = [
-        "src/image/file.rs",
-        "src/live/board/perf.rs",
-        "src/live/board/sys.rs",
-        "src/live/board/trace/event.rs",
-        "src/live/emulator/channel.rs",
-        "src/live/emulator/qemu.rs",
+        "crates/image/src/file.rs",
+        "crates/live/src/board/perf.rs",
+        "crates/live/src/board/sys.rs",
+        "crates/live/src/board/trace/event.rs",
+        "crates/live/src/emulator/channel.rs",
+        "crates/live/src/emulator/qemu.rs",
     ];
     assert_eq!(files, allowed.map(|name| root.join(name)));
 }

@@ -2,7 +2,9 @@
 //!
 //! tests/programs/values/changes.c has the ways, and writes down the true value at each place that is checked.
 
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
@@ -11,7 +13,8 @@ use object::{Object, ObjectSymbol};
 use tempfile::TempDir;
 
 use crate::harness::{Server, etmdb};
-use crate::support::{self, remote::Remote};
+use crate::support::remote::Remote;
+use crate::support::{self};
 
 /// What must be known of the changed word, beyond its not being wrong.
 #[derive(Clone, Copy, PartialEq, Eq)]

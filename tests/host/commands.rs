@@ -7,8 +7,12 @@ use tempfile::TempDir;
 
 use crate::cross::Program;
 use crate::harness::{Session, etmdb, samples};
-use crate::support::gdb::{self, Gdb};
-use crate::support::{self, assert_in_order, quoted, succeed};
+use crate::support::gdb::{
+    Gdb, {self},
+};
+use crate::support::{
+    assert_in_order, quoted, succeed, {self},
+};
 
 fn calls() -> Program {
     Program::build("calls.c", &["-O0", "-static"])

@@ -15,7 +15,9 @@ use tempfile::TempDir;
 
 use crate::harness::{Server, etmdb, samples, wait_until};
 use crate::support::gdb::Gdb;
-use crate::support::{self, assert_in_order, leaks, quoted};
+use crate::support::{
+    assert_in_order, leaks, quoted, {self},
+};
 
 /// A file built from tests/programs/emulator.
 struct Program {

@@ -3,7 +3,9 @@
 use crate::commands::load_script_without_python;
 use crate::cross::Program;
 use crate::harness::etmdb;
-use crate::support::{self, assert_in_order, succeed};
+use crate::support::{
+    assert_in_order, succeed, {self},
+};
 
 fn build(source: &str) -> Program {
     Program::build(source, &["-O0", "-static"])

@@ -2,7 +2,9 @@
 
 use std::cell::RefCell;
 use std::fmt::Display;
-use std::fs::{self, Permissions};
+use std::fs::{
+    Permissions, {self},
+};
 use std::ops::{Deref, DerefMut};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;

@@ -1,11 +1,10 @@
 //! `scripts/board`, as a person or a script uses it.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -14,7 +13,9 @@ use tempfile::TempDir;
 use crate::bench::compiler;
 use crate::guest::free_port;
 use crate::support::gdb::Gdb;
-use crate::support::{self, TIME_LIMIT, assert_in_order, quoted};
+use crate::support::{
+    TIME_LIMIT, assert_in_order, quoted, {self},
+};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/board");
 /// The tests name the binary, so that the script does not start cargo.

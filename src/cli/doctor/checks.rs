@@ -1,13 +1,15 @@
 //! The checks: each does to the test program what a user would do to theirs, and compares the history with the truth.
 
 use anyhow::Context;
-use gdbstub_target::{Action, Breakpoint, Signal, StopReason, ThreadId};
+use etmdb_capture::Recording;
+use etmdb_core::{Action, Breakpoint, Signal, StopReason, ThreadId};
+use etmdb_live::{Cpus, Process, TraceOptions, TraceSetup, affinity, set_affinity};
 
 use super::comparison::Match;
-use super::program::{self, Line, MULTIPLIER, NAPS, SEED};
+use super::program::{
+    Line, MULTIPLIER, NAPS, SEED, {self},
+};
 use super::session::Session;
-use crate::capture::Recording;
-use crate::live::{Cpus, Process, TraceOptions, TraceSetup, affinity, set_affinity};
 
 /// The buffer of the wrap check. It is small, so that the tail is soon compared.
 const WRAP_BUFFER_SIZE: u64 = 64 << 10;
@@ -209,14 +211,16 @@ fn finish_short_path(session: &mut Session) -> anyhow::Result<Match> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs::{self, Permissions};
+    use std::fs::{
+        Permissions, {self},
+    };
     use std::os::unix::fs::PermissionsExt;
 
+    use etmdb_capture::Class;
+    use etmdb_live::Emulator;
     use tempfile::TempDir;
 
     use super::*;
-    use crate::capture::Class;
-    use crate::live::Emulator;
 
     /// This is the only trace of the A32 program, since no guest traces 32-bit code as it runs.
     #[test]

@@ -1,11 +1,13 @@
 //! Compares a thread's history with the path that it is known to have taken.
 
 use anyhow::{bail, ensure};
+use etmdb_decode::{Gap, Loss};
+use etmdb_history::{Cursor, History};
 use memchr::memmem;
 
-use super::program::{self, Line};
-use crate::decode::{Gap, Loss};
-use crate::history::{Cursor, History};
+use super::program::{
+    Line, {self},
+};
 use crate::report::{Causes, counted};
 
 /// A history, as lines of the test program.

@@ -12,12 +12,12 @@ mod session;
 use std::io::Write;
 
 use anyhow::{bail, ensure};
+use etmdb_capture::{Destination, save_bundle};
+use etmdb_live::{Board, Cpus, Survey, TraceOptions};
 
 use self::checks::{Check, Finding, Outcome, Subject};
 use super::arguments::Doctor;
 use super::tell;
-use crate::capture::{Destination, save_bundle};
-use crate::live::{Board, Cpus, Survey, TraceOptions};
 use crate::report::{Json, Plain};
 
 /// All that is known of this machine.

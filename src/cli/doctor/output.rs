@@ -1,9 +1,12 @@
 //! A report as text and as JSON.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 use std::os::unix::fs::MetadataExt;
 
+use etmdb_live::{Cpus, Survey, paranoid_level};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::utsname::uname;
 use serde_json::{Value, json};
@@ -11,7 +14,6 @@ use serde_json::{Value, json};
 use super::Report;
 use super::checks::{Check, Finding, Outcome};
 use super::comparison::Match;
-use crate::live::{Cpus, Survey, paranoid_level};
 use crate::report::{Plain, counted};
 
 impl Report {

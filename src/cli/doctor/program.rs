@@ -9,12 +9,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::Context;
+use etmdb_capture::{Class, executable};
+use etmdb_core::Address;
+use etmdb_live::{Board, Process};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{SIGUSR1, SigSet};
-
-use crate::capture::{Class, executable};
-use crate::image::Address;
-use crate::live::{Board, Process};
 
 /// The number of an instruction in [`CODE`].
 pub type Line = u8;

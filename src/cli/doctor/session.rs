@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use gdbstub_target::{Action, Architecture, Register, Signal, Stop, StopReason, ThreadId, aarch64, arm};
+use etmdb_capture::{Journal, Recording};
+use etmdb_core::{Action, Address, Architecture, Register, Signal, Stop, StopReason, ThreadId, aarch64, arm};
+use etmdb_history::{Attribution, Histories};
+use etmdb_live::{Process, TraceOptions, TraceSetup};
 
 use super::comparison::Traced;
-use super::program::{self, Line};
-use crate::capture::{Journal, Recording};
+use super::program::{
+    Line, {self},
+};
 use crate::debugger::{recording_of, take_entries};
-use crate::history::{Attribution, Histories};
-use crate::image::Address;
-use crate::live::{Process, TraceOptions, TraceSetup};
 
 /// How long a run may take. It serves only to turn a hang into a failure.
 const TIME_LIMIT: Duration = Duration::from_secs(30);

@@ -1,14 +1,14 @@
 //! The arguments that a function was called with, where they are known.
 
-use gdbstub_target::{Register, Registers, ThreadId, aarch64};
+use etmdb_core::{Address, Register, Registers, ThreadId, aarch64};
+use etmdb_frames::ARTIFICIAL_STACK;
+use etmdb_history::Position;
+use etmdb_image::AddressSpace;
+use etmdb_image::subprogram::{Machine, Parameter};
+use etmdb_values::Location;
 
 use super::Subject;
 use super::model::Argument;
-use crate::history::Position;
-use crate::image::subprogram::{Machine, Parameter};
-use crate::image::{Address, AddressSpace};
-use crate::recover::ARTIFICIAL_STACK;
-use crate::recover::values::Location;
 
 /// Stands for a stack pointer whose value is not known.
 const SOME_SP: Address = Address(ARTIFICIAL_STACK.start.0.midpoint(ARTIFICIAL_STACK.end.0));

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use gdbstub_target::{ThreadId, arm};
+use etmdb_core::{Address, ThreadId, arm};
+use etmdb_decode::Exit;
+use etmdb_decode::isa::Isa;
+use etmdb_frames::{Anchors, Frames, Layouts, Present};
+use etmdb_history::{Direction, FrameKind, History, Position, Stack};
+use etmdb_image::AddressSpace;
 
 use super::Subject;
 use super::model::{Evidence, Place};
-use crate::decode::isa::Isa;
-use crate::decode::{self, Exit};
-use crate::history::{Direction, FrameKind, History, Position, Stack};
-use crate::image::{Address, AddressSpace};
-use crate::recover::{Anchors, Frames, Layouts, Present};
 use crate::report::activations::HANDLER_FRAME;
 
 /// One activation on the stack.
@@ -160,7 +160,7 @@ impl Subject<'_> {
                 true if registers.get_u64(arm::CPSR)? & u64::from(arm::CPSR_THUMB) != 0 => Isa::T32,
                 true => Isa::A32,
             };
-            let callers = Frames::callers(decode::Place { address: pc, isa }, stack, &space, anchors, layouts);
+            let callers = Frames::callers(etmdb_decode::Place { address: pc, isa }, stack, &space, anchors, layouts);
             Some(callers.get(stack.frames.len()..)?.to_vec())
         });
         let mut was_interrupted = false;

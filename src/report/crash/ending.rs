@@ -1,15 +1,14 @@
 //! How the process ended, and what kind of mistake that shows.
 
 use bytes::Buf;
-use gdbstub_target::{Registers, Signal, StopReason, ThreadId};
+use etmdb_capture::Capture;
+use etmdb_core::{Address, Registers, Signal, StopReason, ThreadId};
+use etmdb_decode::Exit;
+use etmdb_decode::isa::{Isa, P0Options};
+use etmdb_values::origin::Probe;
 
 use super::Subject;
 use super::model::{FatalSignal, Fault};
-use crate::capture::Capture;
-use crate::decode::Exit;
-use crate::decode::isa::{Isa, P0Options};
-use crate::image::Address;
-use crate::recover::values::origin::Probe;
 use crate::report::SignalName;
 
 impl Fault {

@@ -13,16 +13,15 @@ mod text;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
-use gdbstub_target::ThreadId;
+use etmdb_capture::Capture;
+use etmdb_core::ThreadId;
+use etmdb_history::{Cursor, Histories, History};
+use etmdb_values::{Evidence, Values};
 
 use self::backtrace::Level;
 use self::model::{Fault, Frame, Gap, Place, Thread};
 pub use self::model::{Report, VERSION};
 use super::{Causes, Sources, Summary, doubts};
-use crate::capture::Capture;
-use crate::decode;
-use crate::history::{Cursor, Histories, History};
-use crate::recover::values::{Evidence, Values};
 
 const MOST_FRAMES: usize = 64;
 const MOST_GAPS: usize = 20;
@@ -189,7 +188,7 @@ fn gaps(histories: &Histories, first: ThreadId, threads: &[Thread]) -> Vec<Gap> 
             move |(instruction, causes)| Gap {
                 thread: id.0,
                 instruction,
-                causes: causes.iter().map(decode::Gap::kind).collect(),
+                causes: causes.iter().map(etmdb_decode::Gap::kind).collect(),
                 description: Causes(causes).to_string(),
             },
         )

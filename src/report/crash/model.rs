@@ -1,9 +1,9 @@
 //! What a crash report holds. These are the fields of its JSON, which docs/report.md describes: only add to them.
 
-use serde::{Serialize, Serializer};
-
-use crate::history::Position;
-use crate::image::{Address, AddressSpace, SourceLine};
+use etmdb_core::Address;
+use etmdb_history::Position;
+use etmdb_image::{AddressSpace, SourceLine};
+use serde::Serialize;
 
 pub const VERSION: u32 = 1;
 
@@ -173,17 +173,4 @@ pub struct Gap {
     pub instruction: Position,
     pub causes: Vec<&'static str>,
     pub description: String,
-}
-
-impl Serialize for Address {
-    /// A string, since JSON's readers round large numbers.
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
-impl Serialize for Position {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_u64(self.0)
-    }
 }

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use gdbstub_target::{Registers, ThreadId, Watch};
+use etmdb_core::{Registers, ThreadId, Watch};
+use etmdb_history::Position;
+use etmdb_values::{Location, Progress, Suspects, Watched};
 
 use super::Subject;
-use crate::history::Position;
-use crate::recover::values::{Location, Progress, Suspects, Watched};
 
 /// How many instructions back a search goes, so that a report does not take minutes.
 pub const REACH: u64 = 16_000_000;

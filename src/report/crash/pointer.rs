@@ -1,14 +1,13 @@
 //! Follows a wild pointer back: through registers to the load that read it, and from there to the last store.
 
-use gdbstub_target::{Registers, ThreadId};
+use etmdb_core::{Address, Registers, ThreadId};
+use etmdb_decode::isa::Isa;
+use etmdb_history::{FrameKind, History, Position};
+use etmdb_values::Location;
+use etmdb_values::origin::{Holder, Probe, Source, Transfer};
 
 use super::model::{Evidence, Fault, Place, Pointer, Step, Store};
 use super::{Subject, few_places};
-use crate::decode::isa::Isa;
-use crate::history::{FrameKind, History, Position};
-use crate::image::Address;
-use crate::recover::values::Location;
-use crate::recover::values::origin::{Holder, Probe, Source, Transfer};
 use crate::report::counted;
 
 const MOST_STORES: usize = 6;

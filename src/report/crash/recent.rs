@@ -1,8 +1,9 @@
 //! The last calls and source lines of a history.
 
+use etmdb_history::History;
+
 use super::Subject;
 use super::model::{Call, Place, Step};
-use crate::history::History;
 use crate::report::activations::activations;
 
 /// How many instructions back to look.

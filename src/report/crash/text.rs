@@ -1,7 +1,9 @@
 //! A crash report for a person.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 use std::path::Path;
 
 use anstyle::Style;

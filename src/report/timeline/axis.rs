@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use etmdb_decode::Gap;
+use etmdb_history::{History, Position};
+
 use super::Track;
-use crate::decode::Gap;
-use crate::history::{History, Position};
 
 /// A unit of the axis has this many steps, so that the calls within one tick keep their order.
 pub const STEPS: u64 = 1000;

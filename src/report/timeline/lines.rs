@@ -1,12 +1,14 @@
 //! A timeline as one JSON object to a line. docs/timelines.md has the fields.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 
+use etmdb_decode::Gap;
+use etmdb_history::Position;
 use serde_json::{Value, json};
 
 use super::{Timeline, Track};
-use crate::decode::Gap;
-use crate::history::Position;
 use crate::report::activations::Activation;
 use crate::report::{Causes, Json};
 

@@ -8,14 +8,14 @@ mod window;
 
 use std::ops::Range;
 
-use gdbstub_target::ThreadId;
+use etmdb_core::ThreadId;
+use etmdb_decode::Gap;
+use etmdb_history::{Cursor, History, Position};
 
 use self::axis::Stamps;
 pub use self::window::Window;
 use super::Summary;
 use super::activations::{Activation, activations};
-use crate::decode::Gap;
-use crate::history::{Cursor, History, Position};
 
 pub struct Timeline<'a> {
     summary: &'a Summary<'a>,

@@ -1,6 +1,8 @@
 //! A timeline in Chrome's trace event format, which Perfetto opens. A unit of the axis is written as a microsecond.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 
 use serde_json::{Value, json};
 

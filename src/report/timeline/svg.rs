@@ -1,7 +1,11 @@
 //! A timeline as a flame chart: one SVG file, with no script and no links.
 
-use std::fmt::{self, Display, Write as _};
-use std::io::{self, Write};
+use std::fmt::{
+    Display, Write as _, {self},
+};
+use std::io::{
+    Write, {self},
+};
 use std::ops::Range;
 
 use super::axis::STEPS;

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::str::FromStr;
 
-use crate::history::{History, Position};
-use crate::image::parse_number;
+use etmdb_core::parse_number;
+use etmdb_history::{History, Position};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Window {

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use super::Script;
-use super::qemu::{self, Live, hex};
+use super::qemu::{
+    Live, hex, {self},
+};
 use crate::cross::Program;
 use crate::support::gdb::Gdb;
 

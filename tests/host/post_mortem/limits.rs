@@ -1,6 +1,8 @@
 //! Inputs that are small, and ask for a great deal. Each is read in proportion to its size, or refused with the limit.
 
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -11,7 +13,9 @@ use tempfile::{NamedTempFile, TempDir};
 use super::formats::unpacked;
 use super::model::{AT, Board, CODE, CONTEXT_IDS, PerfData, Trace, with_library, words};
 use super::{info, isolated, refusal};
-use crate::support::{self, assert_in_order};
+use crate::support::{
+    assert_in_order, {self},
+};
 
 const THREADS: u32 = 1 << 18;
 

@@ -25,7 +25,9 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::harness::etmdb;
-use crate::support::{self, Output};
+use crate::support::{
+    Output, {self},
+};
 
 type Arguments<'a> = &'a [&'a dyn AsRef<OsStr>];
 

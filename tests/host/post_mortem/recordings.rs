@@ -13,7 +13,9 @@ use tempfile::TempDir;
 use super::{compile, info, isolated, perf};
 use crate::harness::{Server, Session};
 use crate::support::gdb::Gdb;
-use crate::support::{self, Output, quoted, succeed};
+use crate::support::{
+    Output, quoted, succeed, {self},
+};
 
 /// A directory with a program in it.
 pub struct Place(TempDir);

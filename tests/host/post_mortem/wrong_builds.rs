@@ -1,6 +1,8 @@
 //! Files that may not be the build that ran, where the trace has no build ID or the ID misleads.
 
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};

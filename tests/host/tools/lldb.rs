@@ -5,7 +5,9 @@ use std::process::Command;
 use super::{ledger, replay};
 use crate::cross::Program;
 use crate::harness::samples;
-use crate::support::{self, assert_in_order};
+use crate::support::{
+    assert_in_order, {self},
+};
 
 fn lldb() -> String {
     std::env::var("ETMDB_LLDB").unwrap_or("lldb-21".into())

@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 
 use super::manual::on_terminal;
 use super::{AWKWARD, assert_inert, awkward_crash, ledger, record, sample};
-use crate::cross::{self, Program};
+use crate::cross::{
+    Program, {self},
+};
 use crate::harness::{Server, etmdb, samples};
 use crate::support::{assert_in_order, run, succeed};
 

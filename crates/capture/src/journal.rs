@@ -1,0 +1,111 @@
+//! Everything that went into a live history, in order. Applying it again gives the same history.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use etmdb_core::{Address, ThreadId};
+use etmdb_decode::{Chunk, Context, Framing, Loss, TraceId};
+use etmdb_image::AddressSpace;
+
+use super::{ForeignThread, Period, ThreadCode};
+
+#[derive(Clone)]
+pub enum Entry {
+    /// Its code is one address space, whatever the context.
+    Trace(Chunk),
+    /// The trace of several threads in one run, with a period for each chunk. They all have the same code,
+    /// which differs by thread only if whole CPUs were traced.
+    Together(Vec<Chunk>, Vec<Period>),
+    /// The thread was seen at `pc`.
+    Stop { thread: ThreadId, pc: Address, code: Arc<AddressSpace> },
+    /// The debugger changed the thread's pc.
+    Moved(ThreadId),
+}
+
+impl Entry {
+    /// Where a buffer wrapped, history starts again. What is kept is then the unbroken run up to the stop, rather than
+    /// scraps from earlier stops as well.
+    pub fn restarts(&self) -> bool {
+        matches!(self, Self::Trace(Chunk { loss: Some(Loss::Wrapped), .. }))
+    }
+
+    pub fn code(&self) -> Option<Arc<AddressSpace>> {
+        match self {
+            Self::Stop { code, .. } => Some(code.clone()),
+            _ => self.chunks().first().map(|chunk| chunk.code.space(TraceId(0), &Context::default())),
+        }
+    }
+
+    /// The threads of other processes that ran in it.
+    pub fn foreign_threads(&self) -> impl Iterator<Item = (ThreadId, &ForeignThread)> {
+        let code = self.chunks().first().and_then(ThreadCode::of);
+        code.into_iter().flat_map(|code| &code.foreign_threads).map(|(&thread, foreign)| (thread, foreign))
+    }
+
+    /// About how much memory it takes, without its code.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.chunks().iter().map(|chunk| chunk.bytes.len() + 2 * size_of::<Chunk>()).sum::<usize>()
+    }
+
+    pub fn chunks(&self) -> &[Chunk] {
+        match self {
+            Self::Trace(chunk) => std::slice::from_ref(chunk),
+            Self::Together(chunks, _) => chunks,
+            Self::Stop { .. } | Self::Moved(_) => &[],
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Journal {
+    /// The number of each thread's first instruction, where earlier history has been dropped.
+    pub first_numbers: BTreeMap<ThreadId, u64>,
+    pub entries: Vec<Entry>,
+}
+
+impl Journal {
+    pub fn push(&mut self, entry: Entry) {
+        if entry.restarts() {
+            self.entries.clear();
+        }
+        self.entries.push(entry);
+    }
+
+    /// Drops the oldest trace until the rest takes `limit` bytes, but never an entry from `newest` on.
+    ///
+    /// This is for a journal that has no history: the numbers of its instructions do not stay the same.
+    pub fn trim(&mut self, limit: u64, newest: usize) {
+        let mut bytes = 0;
+        let is_beyond = |entry: &Entry| {
+            bytes += entry.bytes() as u64;
+            bytes > limit
+        };
+        let excess = self.entries.iter().rposition(is_beyond).map_or(0, |index| newest.min(index + 1));
+        if self.entries.drain(..excess).count() > 0 {
+            self.mark_start_as_lost();
+        }
+    }
+
+    /// Says that every thread has lost what came before the oldest trace.
+    fn mark_start_as_lost(&mut self) {
+        let Some(index) = self.entries.iter().position(|entry| !entry.chunks().is_empty()) else { return };
+        if let Entry::Trace(chunk) = &mut self.entries[index] {
+            chunk.loss = Some(Loss::Wrapped);
+        } else if let Some(code) = self.entries[index].code() {
+            // A loss in one of several chunks would be that of its own thread alone.
+            let loss = Chunk {
+                bytes: Default::default(),
+                framing: Framing::Frames,
+                tracers: Default::default(),
+                code: Arc::new(code),
+                thread: None,
+                loss: Some(Loss::Wrapped),
+            };
+            self.entries.insert(index, Entry::Trace(loss));
+        }
+    }
+
+    pub fn chunks(&self) -> impl Iterator<Item = &Chunk> {
+        self.entries.iter().flat_map(Entry::chunks)
+    }
+}

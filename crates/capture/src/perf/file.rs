@@ -1,0 +1,234 @@
+//! The perf.data container, as a file or as a pipe: attributes, records and build IDs.
+//!
+//! Every size is checked against the bytes that are there, and payloads are slices of the input.
+
+use std::collections::HashMap;
+use std::io::{
+    Write, {self},
+};
+
+use anyhow::{Context, bail};
+use bytes::{Buf, Bytes};
+
+use super::abi::{
+    feature, record, {self},
+};
+use crate::contents::unpack_zstd;
+use crate::fields::section;
+
+/// The fields of a `perf_event_attr` that matter here.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Attr {
+    pub pmu: u32,
+    pub sample_type: u64,
+    pub flags: u64,
+}
+
+impl Attr {
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let word = |at: usize| bytes.get(at..)?.try_get_u64_le().ok();
+        Some(Self { pmu: word(0)? as u32, sample_type: word(24)?, flags: word(40)? })
+    }
+
+    pub fn has(&self, flag: u64) -> bool {
+        self.flags & flag != 0
+    }
+}
+
+pub struct RawRecord {
+    pub kind: u32,
+    pub misc: u16,
+    pub body: Bytes,
+    /// The bytes that follow an AUXTRACE record. Fewer than it says, if the file is cut.
+    pub payload: Bytes,
+}
+
+#[derive(Default)]
+pub struct PerfFile {
+    pub attrs: Vec<Attr>,
+    /// The index of each event's attribute.
+    pub event_ids: HashMap<u64, usize>,
+    /// In file order, without samples.
+    pub records: Vec<RawRecord>,
+    pub is_simpleperf: bool,
+    /// Whether records may be missing from the end.
+    pub is_cut: bool,
+}
+
+impl PerfFile {
+    pub fn recognises(bytes: &[u8]) -> bool {
+        [&abi::MAGIC[..], b"2ELIFREP", b"PERFFILE"].iter().any(|magic| bytes.starts_with(magic))
+    }
+
+    pub fn parse(bytes: &Bytes, notes: &mut Vec<String>) -> anyhow::Result<Self> {
+        const PIPE_HEADER: u64 = 16;
+        const CUT: &str = "its header is cut short: copy the file again";
+        if !bytes.starts_with(abi::MAGIC) {
+            bail!("it is from a big-endian machine or a perf older than Linux 3.4, and neither can be read");
+        }
+        let word = |index: usize| bytes.get(8 * index..).and_then(|mut rest| rest.try_get_u64_le().ok()).context(CUT);
+        let mut file = Self::default();
+        if word(1)? == PIPE_HEADER {
+            file.read_data(section(bytes, PIPE_HEADER, u64::MAX), notes);
+            return Ok(file);
+        }
+        let (attr_size, attrs) = (word(2)?, section(bytes, word(3)?, word(4)?));
+        let (data_offset, data_size) = (word(5)?, word(6)?);
+        let features = [word(9)?, word(10)?, word(11)?, word(12)?];
+        if attr_size < 64 || attr_size > attrs.len() as u64 {
+            bail!("its list of events is missing or damaged: copy the file again");
+        }
+        // Each attribute is followed by the place of its event IDs. The lists cannot overlap.
+        let mut budget = bytes.len() as u64;
+        for entry in attrs.chunks_exact(attr_size as usize) {
+            let (attr, mut ids) = entry.split_at(entry.len() - 16);
+            let ids = section(bytes, ids.get_u64_le(), ids.get_u64_le().min(budget));
+            budget -= ids.len() as u64;
+            file.add_attr(attr, &ids);
+        }
+
+        // perf fills in the size last, so a recorder that was killed leaves zero.
+        if data_size == 0 {
+            notes.push("perf did not finish this file. Reading the records that it wrote.".into());
+            file.read_data(section(bytes, data_offset, u64::MAX), notes);
+            file.is_cut = true;
+            return Ok(file);
+        }
+        let data = section(bytes, data_offset, data_size);
+        file.read_data(data.clone(), notes);
+        let mut table = section(bytes, data_offset.saturating_add(data_size), u64::MAX);
+        let mut lacks_features = false;
+        for id in (0..256).filter(|id| features[id / 64] >> (id % 64) & 1 != 0) {
+            let (offset, size) = (table.try_get_u64_le().unwrap_or(0), table.try_get_u64_le().unwrap_or(u64::MAX));
+            let content = section(bytes, offset, size);
+            lacks_features |= (content.len() as u64) < size;
+            if size != u64::MAX {
+                file.add_feature(id as u64, content);
+            }
+        }
+        if (data.len() as u64) < data_size {
+            file.is_cut = true;
+            notes.push(format!("The file is cut short: it has {} of {data_size} bytes of records.", data.len()));
+        } else if lacks_features && !file.is_cut {
+            notes.push("The file is cut short after its records, so build IDs may be missing.".into());
+        }
+        Ok(file)
+    }
+
+    fn add_attr(&mut self, attr: &[u8], ids: &[u8]) {
+        let Some(attr) = Attr::parse(attr) else { return };
+        self.event_ids.extend(ids.as_chunks().0.iter().map(|&id| (u64::from_le_bytes(id), self.attrs.len())));
+        self.attrs.push(attr);
+    }
+
+    fn add_feature(&mut self, id: u64, mut content: Bytes) {
+        self.is_simpleperf |= id == feature::SIMPLEPERF_META_INFO;
+        while let Some(entry) = (id == feature::BUILD_ID).then(|| next_record(&mut content, false)).flatten() {
+            self.records.push(RawRecord { kind: record::BUILD_ID, ..entry });
+        }
+    }
+
+    fn read_data(&mut self, mut data: Bytes, notes: &mut Vec<String>) {
+        let (mut compressed, mut place, mut lacking) = (Vec::new(), None, 0);
+        while let Some(mut raw) = next_record(&mut data, true) {
+            lacking = payload_size(raw.kind, &raw.body) - raw.payload.len() as u64;
+            match raw.kind {
+                record::SAMPLE => {}
+                record::ATTR => {
+                    let size = raw.body.get(4..).and_then(|mut rest| rest.try_get_u32_le().ok()).unwrap_or(0);
+                    let (attr, ids) = raw.body.split_at(raw.body.len().min(size as usize));
+                    self.add_attr(attr, ids);
+                }
+                record::FEATURE => {
+                    let id = raw.body.try_get_u64_le().unwrap_or(0);
+                    self.add_feature(id, raw.body);
+                }
+                record::COMPRESSED | record::COMPRESSED2 => {
+                    let size = if raw.kind == record::COMPRESSED2 { raw.body.try_get_u64_le().ok() } else { None };
+                    compressed.extend_from_slice(&section(&raw.body, 0, size.unwrap_or(u64::MAX)));
+                    place.get_or_insert(self.records.len());
+                }
+                _ => self.records.push(raw),
+            }
+        }
+        let mut unread = data.len();
+        if let Some(place) = place {
+            let mut out = Unpacked::new(compressed.len());
+            let result = unpack_zstd(&compressed, &mut out);
+            self.records.splice(place..place, out.records);
+            unread += out.rest.len();
+            if let Some(error) = result.err().filter(|error| error.kind() != io::ErrorKind::UnexpectedEof) {
+                notes.push(format!("Some compressed records cannot be read: {error}."));
+                self.is_cut = true;
+            }
+        }
+        if unread > 0 {
+            notes.push(format!("The file is cut short or damaged: its last {unread} bytes of records cannot be read."));
+            self.is_cut = true;
+        } else if lacking > 0 {
+            notes.push(format!("The file is cut short: its last record lacks {lacking} bytes."));
+            self.is_cut = true;
+        }
+    }
+}
+
+/// Takes one record from `data`, or leaves it alone if no whole record is next.
+fn next_record(data: &mut Bytes, has_payloads: bool) -> Option<RawRecord> {
+    let mut header = data.get(..8)?;
+    let (kind, misc, size) = (header.get_u32_le(), header.get_u16_le(), usize::from(header.get_u16_le()));
+    let size = if kind >= record::SIMPLEPERF_FIRST { usize::from(misc) << 16 | size } else { size };
+    data.get(8..size)?;
+    let body = data.split_to(size).slice(8..);
+    let following = if has_payloads { payload_size(kind, &body) } else { 0 };
+    Some(RawRecord { kind, misc, body, payload: data.split_to(following.min(data.len() as u64) as usize) })
+}
+
+fn payload_size(kind: u32, mut body: &[u8]) -> u64 {
+    match kind {
+        record::AUXTRACE => body.try_get_u64_le().unwrap_or(0),
+        record::TRACING_DATA => body.try_get_u32_le().map_or(0, u64::from),
+        _ => 0,
+    }
+}
+
+/// Takes records as they are unpacked, and stops where they are out of all proportion to the file.
+struct Unpacked {
+    records: Vec<RawRecord>,
+    /// The start of the next.
+    rest: Vec<u8>,
+    /// How many more bytes may be unpacked, and kept. Samples, which are dropped, may be stacks that hardly change.
+    may_unpack: usize,
+    may_keep: usize,
+}
+
+impl Unpacked {
+    fn new(compressed: usize) -> Self {
+        let [may_unpack, may_keep] = [1024, 128].map(|ratio| compressed.saturating_mul(ratio).saturating_add(1 << 20));
+        Self { records: Vec::new(), rest: Vec::new(), may_unpack, may_keep }
+    }
+}
+
+impl Write for Unpacked {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let spend = |budget: &mut usize, size| {
+            *budget = budget.checked_sub(size).ok_or_else(|| io::Error::other("they unpack to an absurd size"))?;
+            io::Result::Ok(())
+        };
+        let bytes = &bytes[..bytes.len().min(64 << 10)];
+        spend(&mut self.may_unpack, bytes.len())?;
+        let mut data = Bytes::from([&std::mem::take(&mut self.rest), bytes].concat());
+        for raw in std::iter::from_fn(|| next_record(&mut data, false)).filter(|raw| raw.kind != record::SAMPLE) {
+            spend(&mut self.may_keep, size_of::<RawRecord>() + raw.body.len())?;
+            self.records.push(RawRecord { body: Bytes::copy_from_slice(&raw.body), payload: Bytes::new(), ..raw });
+        }
+        if data.len() > u16::MAX.into() {
+            return Err(io::Error::other("one of them is damaged"));
+        }
+        self.rest = data.into();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

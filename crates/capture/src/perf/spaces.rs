@@ -1,0 +1,139 @@
+//! The address space that a thread had while a chunk was being traced.
+//!
+//! Records say when code was mapped, but not where in a chunk that was. Code that was only added is known throughout.
+//! Code that took the place of other code is not.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use etmdb_core::{Address, ThreadId};
+use etmdb_decode::{CodeMap, Context, TraceId};
+use etmdb_image::{AddressSpace, Content, Layers, Mapping, Module};
+use rangemap::RangeSet;
+
+use super::guests::Guests;
+use super::kernel::Kernel;
+use super::records::{Mmap, Moment};
+use super::tasks::{Change, Tasks};
+use crate::images::{ANONYMOUS, Images};
+
+/// The changes that make up a space, by the first and the last. A child has the same ones as its parent.
+type Version = (Option<(Moment, Moment)>, Range<usize>);
+
+/// What has been writable of each module.
+type Written = HashMap<(usize, u64), RangeSet<Address>>;
+
+/// Spaces are built on demand, because a CPU-wide file describes every process and few of them run.
+pub struct Spaces {
+    pub tasks: Tasks,
+    pub kernel: Kernel,
+    pub guests: Option<Arc<Guests>>,
+    pub images: Arc<Images>,
+    /// What `--elf FILE@ADDRESS` puts in every space.
+    pub placed: Vec<Module>,
+    pub cache: Mutex<Cache>,
+}
+
+#[derive(Default)]
+pub struct Cache {
+    /// With the first change that falls within the chunk.
+    by_span: HashMap<(Version, Option<Moment>), Arc<AddressSpace>>,
+    by_code: HashMap<(Version, Vec<Range<Address>>), Arc<AddressSpace>>,
+}
+
+pub struct ChunkCode {
+    pub spaces: Arc<Spaces>,
+    pub span: Range<Moment>,
+    pub thread: Option<ThreadId>,
+}
+
+impl CodeMap for ChunkCode {
+    fn space(&self, _: TraceId, context: &Context) -> Arc<AddressSpace> {
+        let thread = context.thread.or(self.thread);
+        let guest = self.spaces.guests.as_ref().and_then(|guests| guests.space(thread, context.exception_level));
+        guest.unwrap_or_else(|| self.spaces.during(thread, self.span.clone()))
+    }
+}
+
+impl Spaces {
+    fn during(&self, thread: Option<ThreadId>, span: Range<Moment>) -> Arc<AddressSpace> {
+        let process = self.tasks.process(thread, span.end);
+        let (born, changes) = process.map_or((0, &[][..]), |process| (process.born, &process.changes));
+        let changes = &changes[..changes.partition_point(|(at, _)| *at <= span.end)];
+        let settled = changes.partition_point(|(at, _)| *at < span.start.max(born));
+        let exec = changes[..settled].iter().rposition(|(_, change)| matches!(change, Change::Exec));
+        let (before, within) = (&changes[exec.map_or(0, |exec| exec + 1)..settled], &changes[settled..]);
+
+        let mut moments = before.iter().chain(within).map(|(at, _)| *at);
+        let ends = moments.next().map(|first| (first, moments.next_back().unwrap_or(first)));
+        let pokes = self.kernel.pokes_within(&span);
+        let key = ((ends, pokes.clone()), within.first().map(|(at, _)| *at));
+        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(space) = cache.by_span.get(&key) {
+            return space.clone();
+        }
+
+        let (mut layers, mut written) = (Vec::new(), Written::new());
+        before.iter().for_each(|(_, change)| layers.extend(self.layer(change, &mut written)));
+        let (mut shown, mut replaced) = (Layers::default(), Vec::new());
+        layers.iter().filter(|_| !within.is_empty()).for_each(|layer| shown.lay(layer.clone()));
+        for (_, change) in within {
+            let new = self.layer(change, &mut written);
+            replaced.extend(new.iter().flat_map(|new| shown.within(&new.range).filter_map(|old| conflict(old, new))));
+            new.iter().for_each(|layer| shown.lay(layer.clone()));
+            layers.extend(new);
+        }
+        let space = cache.by_code.entry((key.0.clone(), replaced.clone())).or_insert_with(|| {
+            layers.extend(replaced.into_iter().map(|range| Mapping { range, content: Content::Changed, module: None }));
+            layers.extend(self.kernel.mappings(pokes));
+            AddressSpace::new(layers.into_iter().chain(self.placed.iter().flat_map(Module::mappings)))
+        });
+        let space = space.clone();
+        cache.by_span.insert(key, space.clone());
+        space
+    }
+
+    /// What one record lays over the earlier mappings.
+    fn layer(&self, change: &Change, written: &mut Written) -> Vec<Mapping> {
+        let Change::Map(mmap) = change else { return Vec::new() };
+        let image = self.images.find(&mmap.path, mmap.build_id.as_deref(), mmap.range.start);
+        let module =
+            image.and_then(|image| Some(Module { bias: image.bias_for(mmap.range.start, mmap.offset)?, image }));
+        let Some(module) = module else {
+            return vec![Mapping { range: mmap.range.clone(), content: Content::Missing(name(mmap)), module: None }];
+        };
+        let changed = |range: &Range<Address>| Mapping {
+            range: range.clone(),
+            content: Content::Changed,
+            module: Some(module.clone()),
+        };
+        let written = written.entry(module.key()).or_default();
+        if mmap.writable {
+            written.extend(Some(mmap.range.clone()).filter(|range| !range.is_empty()));
+            return vec![changed(&mmap.range)];
+        }
+        // Taking the right to write away again does not undo what was written.
+        module.mappings().chain(written.iter().map(changed)).collect()
+    }
+}
+
+fn name(mmap: &Mmap) -> Arc<str> {
+    match mmap.path.to_string_lossy().as_ref() {
+        "//anon" | "" | "[heap]" | "[stack]" => ANONYMOUS.into(),
+        path if path.starts_with("[anon:") => ANONYMOUS.into(),
+        path => path.into(),
+    }
+}
+
+/// Where two mappings put different code at the same address.
+fn conflict(old: &Mapping, new: &Mapping) -> Option<Range<Address>> {
+    let same = match (&old.content, &new.content) {
+        (Content::Bytes(_), Content::Bytes(_)) => old.module == new.module,
+        // Unknown either way, and the name of the file is the better reason.
+        (_, Content::Missing(_) | Content::Changed) => true,
+        _ => false,
+    };
+    Some(old.range.start.max(new.range.start)..old.range.end.min(new.range.end))
+        .filter(|both| !same && !both.is_empty())
+}

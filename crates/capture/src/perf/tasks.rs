@@ -1,0 +1,143 @@
+//! Threads and processes, and what each process mapped when.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use etmdb_core::ThreadId;
+
+use super::records::{Event, Mmap, Moment, Records, Task};
+use crate::limits::{INHERITED_MAPPINGS, THREADS};
+
+#[derive(Clone)]
+pub enum Change {
+    Map(Arc<Mmap>),
+    Exec,
+}
+
+#[derive(Default)]
+pub struct Process {
+    pub born: Moment,
+    /// Its parent's, up to the fork, and then its own.
+    pub changes: Vec<(Moment, Change)>,
+}
+
+impl Process {
+    /// The first file mapped since the last exec, as the kernel maps the program first.
+    fn program(&self) -> Option<PathBuf> {
+        let maps = self.changes.iter().rev().map_while(|(_, change)| match change {
+            Change::Map(mmap) => Some(mmap),
+            Change::Exec => None,
+        });
+        maps.filter(|mmap| mmap.path.is_absolute() && !mmap.path.starts_with("//anon")).last().map(|m| m.path.clone())
+    }
+}
+
+#[derive(Default)]
+pub struct Tasks {
+    /// Each process that has had the number, oldest first.
+    processes: BTreeMap<u32, Vec<Process>>,
+    /// The processes that each thread number has belonged to, and from when.
+    owners: HashMap<ThreadId, Vec<(Moment, u32)>>,
+    pub names: BTreeMap<ThreadId, String>,
+    pub exited: BTreeSet<ThreadId>,
+}
+
+impl Tasks {
+    /// If tracing `starts_at_exec`, what the first process had mapped before that never ran.
+    pub fn new(records: &Records, mut starts_at_exec: bool) -> anyhow::Result<Self> {
+        let (mut tasks, mut inherited) = (Self::default(), 0);
+        for (now, (origin, event)) in records.timeline.iter().enumerate() {
+            origin.task.into_iter().for_each(|task| tasks.see(task, now));
+            match event {
+                Event::Mmap(task, mmap) => {
+                    let build_id = mmap.build_id.clone().or_else(|| records.build_ids.get(&mmap.path).cloned());
+                    let change = Change::Map(Arc::new(Mmap { build_id, ..mmap.clone() }));
+                    tasks.current(*task, now).changes.push((now, change));
+                }
+                Event::Comm { task, name, is_exec } => {
+                    tasks.names.insert(task.tid, name.clone());
+                    let process = tasks.current(*task, now);
+                    if *is_exec && std::mem::take(&mut starts_at_exec) {
+                        process.changes.clear();
+                    } else if *is_exec {
+                        process.changes.push((now, Change::Exec));
+                    }
+                }
+                Event::Fork { task, parent, inherits } => {
+                    tasks.see(*task, now);
+                    tasks.exited.remove(&task.tid);
+                    if let Some(name) = tasks.names.get(&parent.tid).filter(|_| *inherits).cloned() {
+                        tasks.names.insert(task.tid, name);
+                    }
+                    if task.pid != parent.pid && *inherits {
+                        let changes = &tasks.current(*parent, now).changes;
+                        let start = changes.iter().rposition(|(_, change)| matches!(change, Change::Exec));
+                        let changes = changes[start.unwrap_or(0)..].to_vec();
+                        inherited += changes.len();
+                        INHERITED_MAPPINGS.check("it", inherited)?;
+                        tasks.processes.entry(task.pid).or_default().push(Process { born: now, changes });
+                    }
+                }
+                Event::Exit(task) => drop(tasks.exited.insert(task.tid)),
+                Event::TraceStart(task) => tasks.see(*task, now),
+                _ => {}
+            }
+            THREADS.check("it", tasks.owners.len())?;
+        }
+        Ok(tasks)
+    }
+
+    fn see(&mut self, task: Task, now: Moment) {
+        // Zero is the idle task or a record that perf made up, and -1 is a task that has gone.
+        if task.pid as i32 > 0 && task.tid.0 as i32 > 0 {
+            let owners = self.owners.entry(task.tid).or_default();
+            if owners.last().is_none_or(|&(_, pid)| pid != task.pid) {
+                owners.push((now, task.pid));
+            }
+        }
+    }
+
+    fn current(&mut self, task: Task, now: Moment) -> &mut Process {
+        self.see(task, now);
+        let lives = self.processes.entry(task.pid).or_default();
+        if lives.is_empty() {
+            lives.push(Process::default());
+        }
+        let last = lives.len() - 1;
+        &mut lives[last]
+    }
+
+    /// The process that a thread belonged to at a moment. With no thread named, there must be only one.
+    pub fn process(&self, thread: Option<ThreadId>, at: Moment) -> Option<&Process> {
+        let lives = match thread {
+            Some(thread) => {
+                let owners = self.owners.get(&thread)?;
+                self.processes.get(&owners.iter().rfind(|(since, _)| *since <= at).or(owners.first())?.1)?
+            }
+            None => {
+                let mut all = self.processes.values().filter(|lives| lives.iter().any(|p| !p.changes.is_empty()));
+                all.next().filter(|_| all.next().is_none())?
+            }
+        };
+        lives.iter().rfind(|process| process.born <= at).or(lives.first())
+    }
+
+    pub fn mmaps(&self) -> impl Iterator<Item = &Mmap> {
+        // What a child inherited is among its parent's.
+        let changes = self
+            .processes
+            .values()
+            .flatten()
+            .flat_map(|process| &process.changes[process.changes.partition_point(|(at, _)| *at < process.born)..]);
+        changes.filter_map(|(_, change)| if let Change::Map(mmap) = change { Some(&**mmap) } else { None })
+    }
+
+    pub fn owners(&self) -> BTreeMap<ThreadId, u32> {
+        self.owners.iter().filter_map(|(&thread, owners)| Some((thread, owners.last()?.1))).collect()
+    }
+
+    pub fn programs(&self) -> BTreeMap<u32, PathBuf> {
+        self.processes.iter().filter_map(|(&pid, lives)| Some((pid, lives.last()?.program()?))).collect()
+    }
+}

@@ -1,0 +1,266 @@
+//! Snapshot directories, as Arm's debuggers write them and OpenCSD reads them.
+//!
+//! `snapshot.ini` lists a file for each core and each trace source, and a `trace.ini` that says which source serves
+//! which core and writes to which buffer. A core's file lists dumps of its memory.
+
+mod dumps;
+mod ini;
+mod memory_spaces;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context as _, anyhow, bail};
+use bytes::Bytes;
+use etmdb_core::ThreadId;
+use etmdb_decode::{Chunk, CodeMap, Context, Framing, Protocol, TraceId, Tracer, etm3, etm4, port};
+use etmdb_image::{AddressSpace, Image, Module, map_file};
+
+use self::dumps::Dumps;
+use self::ini::{IniFile, Section};
+use self::memory_spaces::{CoreMemory, MemorySpaces};
+use super::limits::DEVICES;
+use super::{Capture, CodeFile, ElfOption, InputOptions};
+
+/// The `snapshot.ini` that `path` is or holds.
+pub fn find(path: &Path) -> Option<PathBuf> {
+    match path.file_name() {
+        Some(name) if name.eq_ignore_ascii_case("snapshot.ini") => Some(path.into()),
+        _ => ini::entry_ignoring_case(path, "snapshot.ini"),
+    }
+}
+
+struct Device {
+    name: String,
+    file: IniFile,
+}
+
+/// By name, in lower case.
+type Devices = HashMap<String, Device>;
+
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    device: &'a Device,
+    core: Option<&'a Device>,
+    tracer: Tracer,
+}
+
+/// A trace buffer, and the sources that write to it.
+struct Buffer<'a> {
+    name: &'a str,
+    section: Section<'a>,
+    sources: Vec<Source<'a>>,
+    /// Why each of its other sources cannot be decoded.
+    skipped: Vec<String>,
+}
+
+struct CodeBySource(BTreeMap<TraceId, CoreMemory>);
+
+impl CodeMap for CodeBySource {
+    fn space(&self, source: TraceId, context: &Context) -> Arc<AddressSpace> {
+        self.0.get(&source).map_or_else(|| AddressSpace::new([]), |memory| memory.seen_from(context))
+    }
+}
+
+pub fn open(index: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
+    // GDB asks for files by absolute names.
+    let index = IniFile::open(&index.canonicalize().with_context(|| format!("cannot read {}", index.display()))?)?;
+    let devices = devices(&index)?;
+    let metadata = IniFile::open(&index.neighbour(index.require("trace")?.require("metadata")?)?)?;
+
+    let mut notes = Vec::new();
+    let buffer = choose_buffer(buffers(&metadata, &devices, &mut notes)?, options.buffer.as_deref(), &mut notes)?;
+    notes.extend(buffer.skipped.iter().cloned());
+    let (bytes, framing) = read_buffer(&metadata, &buffer, &mut notes)?;
+
+    let mut dumps = Dumps::new(options.sysroot.as_deref(), &mut notes);
+    let elfs = options.elfs.iter().map(|elf| Ok((elf, elf.open()?))).collect::<anyhow::Result<Vec<_>>>()?;
+    let (mut spaces, mut source_threads, mut thread_names) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+    let (mut program, mut dumped_ids) = (None, BTreeSet::new());
+    for (&Source { device, core, tracer }, thread) in buffer.sources.iter().zip((1..).map(ThreadId)) {
+        let mut mappings = core.map(|core| dumps.mappings(&core.file)).transpose()?.unwrap_or_default();
+        let dumped: Vec<Module> = mappings.iter().filter_map(|(_, mapping)| mapping.module.clone()).collect();
+        dumped_ids.extend(dumped.iter().filter_map(|module| module.image.headers.build_id.clone()));
+        let given = elfs.iter().map(|(elf, image)| place(elf, image, &dumped)).collect::<anyhow::Result<Vec<_>>>()?;
+        mappings.extend(given.iter().flat_map(Module::mappings).map(|mapping| (MemorySpaces::ANY, mapping)));
+        let is_program =
+            |module: &&Module| !module.image.headers.relocatable || module.image.headers.interpreter.is_some();
+        program = program.or(given.first().or(dumped.iter().find(is_program)).cloned());
+
+        if spaces.insert(tracer.id, CoreMemory::new(&mappings)).is_some() {
+            bail!("two sources of buffer {} have the trace ID {}: correct it in one", buffer.name, tracer.id);
+        }
+        source_threads.insert(tracer.id, thread);
+        thread_names.insert(thread, format!("{}, trace ID {}", core.unwrap_or(device).name, tracer.id));
+    }
+
+    let tracers = buffer.sources.iter().map(|source| source.tracer).collect();
+    let is_dumped = |image: &Image| image.headers.build_id.as_ref().is_some_and(|id| dumped_ids.contains(id));
+    Ok(Capture {
+        unchecked: elfs.iter().filter(|(_, image)| !is_dumped(image)).map(|(_, image)| CodeFile::of(image)).collect(),
+        dumps: dumps.into_files(),
+        description: format!("snapshot, buffer {}", buffer.name),
+        chunks: vec![Chunk { bytes, framing, tracers, code: Arc::new(CodeBySource(spaces)), thread: None, loss: None }],
+        source_threads: Some(source_threads),
+        thread_names,
+        program,
+        notes,
+        ..Capture::default()
+    })
+}
+
+fn devices(index: &IniFile) -> anyhow::Result<Devices> {
+    let (list, mut paths, mut devices) = (index.require("device_list")?, BTreeSet::new(), Devices::new());
+    DEVICES.check(index.path.display(), list.entries().count())?;
+    for (_, name) in list.entries() {
+        let path = index.neighbour(name)?;
+        if paths.insert(path.canonicalize().with_context(|| format!("cannot read {}", path.display()))?) {
+            let file = IniFile::open(&path)?;
+            let name = file.require("device")?.require("name")?.to_owned();
+            if let Some(Device { name, file }) = devices.insert(name.to_lowercase(), Device { name, file }) {
+                bail!("{} and {} both have name={name}: correct it in one", file.path.display(), path.display());
+            }
+        }
+    }
+    Ok(devices)
+}
+
+fn read_buffer(metadata: &IniFile, buffer: &Buffer<'_>, notes: &mut Vec<String>) -> anyhow::Result<(Bytes, Framing)> {
+    let format = buffer.section.require("format")?.to_ascii_lowercase();
+    let path = metadata.neighbour(buffer.section.require("file")?)?;
+    let bytes = map_file(&path).with_context(|| format!("cannot read the trace buffer {}", path.display()))?;
+    Ok(match format.as_str() {
+        "coresight" if port::is_from_port(&bytes) => {
+            notes.push(format!("Buffer {} has synchronisation packets: it is read as a TPIU's output.", buffer.name));
+            (port::frames(&bytes).into(), Framing::Frames)
+        }
+        "coresight" => (bytes, Framing::Frames),
+        // Arm's DSTREAM probe ends each 512 bytes of a port's output with eight of its own.
+        "dstream_coresight" => {
+            let output: Vec<u8> = bytes.chunks(512).flat_map(|block| block.iter().take(504)).copied().collect();
+            (port::frames(&output).into(), Framing::Frames)
+        }
+        "source_data" => (bytes, Framing::Raw(buffer.sources.first().map_or(TraceId(0), |source| source.tracer.id))),
+        other => {
+            bail!(
+                "buffer {} has format={other}: only coresight, dstream_coresight and source_data can be read",
+                buffer.name
+            )
+        }
+    })
+}
+
+fn buffers<'a>(
+    metadata: &'a IniFile,
+    devices: &'a Devices,
+    notes: &mut Vec<String>,
+) -> anyhow::Result<Vec<Buffer<'a>>> {
+    let (mut buffers, mut listed, mut indices) = (Vec::new(), BTreeSet::new(), HashMap::new());
+    let sections = ini::list(metadata.require("trace_buffers")?.require("buffers")?);
+    for section in sections.filter(|section| listed.insert(section.to_lowercase())) {
+        let section = metadata.require(section)?;
+        let name = section.require("name")?;
+        if indices.insert(name.to_lowercase(), buffers.len()).is_some() {
+            bail!("{} has two buffers with name={name}: correct it in one", metadata.path.display());
+        }
+        buffers.push(Buffer { name, section, sources: Vec::new(), skipped: Vec::new() });
+    }
+    let mut cores = HashMap::new();
+    for (core, source) in metadata.section("core_trace_sources")?.iter().flat_map(Section::entries) {
+        cores.entry(source.to_lowercase()).or_insert(devices.get(&core.to_lowercase()).ok_or(core));
+    }
+    let source = |name: &str| {
+        let Some(device) = devices.get(&name.to_lowercase()) else {
+            return anyhow::Ok(Err("snapshot.ini lists no such device".into()));
+        };
+        let core = cores.get(&name.to_lowercase()).and_then(|core| core.ok());
+        let source = tracer(&device.file, core)?.map(|tracer| Source { device, core, tracer });
+        Ok(source.map_err(|what| format!("{what:.80} cannot be decoded")))
+    };
+    for (name, named) in metadata.require("source_buffers")?.entries() {
+        let targets: BTreeSet<_> = ini::list(named).filter_map(|target| indices.get(&target.to_lowercase())).collect();
+        if targets.is_empty() {
+            notes.push(format!("Source {name} is skipped: it writes to {named}, and no buffer has that name."));
+            continue;
+        }
+        let source = source(name)?;
+        if let (Ok(_), Some(Err(core))) = (&source, cores.get(&name.to_lowercase())) {
+            notes.push(format!("Source {name} has no dumps: it traces {core:.80}, and no device has that name."));
+        }
+        for &index in targets {
+            match &source {
+                Ok(source) => buffers[index].sources.push(*source),
+                Err(why) => buffers[index].skipped.push(format!("Source {name:.80} is skipped: {why}.")),
+            }
+        }
+    }
+    Ok(buffers)
+}
+
+fn choose_buffer<'a>(
+    mut all: Vec<Buffer<'a>>,
+    wanted: Option<&str>,
+    notes: &mut Vec<String>,
+) -> anyhow::Result<Buffer<'a>> {
+    let names = all.iter().map(|buffer| buffer.name).collect::<Vec<_>>().join(", ");
+    let index = match wanted {
+        Some(name) => all.iter().position(|buffer| buffer.name.eq_ignore_ascii_case(name)),
+        None => all.iter().position(|buffer| !buffer.sources.is_empty()).or((!all.is_empty()).then_some(0)),
+    };
+    let index =
+        index.ok_or_else(|| anyhow!("the snapshot has no buffer {}: it has {names}", wanted.unwrap_or("at all")))?;
+    if wanted.is_none() && all.len() > 1 {
+        notes.push(format!("Reading buffer {}. Choose another with --buffer: {names}.", all[index].name));
+    }
+    Ok(all.swap_remove(index))
+}
+
+/// A source's tracer, or else what it produces that we cannot decode.
+fn tracer(file: &IniFile, core: Option<&Device>) -> anyhow::Result<Result<Tracer, String>> {
+    const ETE_DEVARCH: u32 = 0x4770_5a13;
+    let kind = file.require("device")?.require("type")?.to_ascii_uppercase();
+    let is = |prefixes: &[&str]| prefixes.iter().any(|prefix| kind.starts_with(prefix));
+    let (protocol, id) = if is(&["ETM4", "ETE"]) {
+        let registers = file.require("regs")?;
+        let config = etm4::Config {
+            trcconfigr: registers.require_number("TRCCONFIGR")?,
+            trcidr0: registers.require_number("TRCIDR0")?,
+            trcidr1: registers.number("TRCIDR1")?.unwrap_or(0),
+            trcidr2: registers.require_number("TRCIDR2")?,
+            trcidr8: registers.number("TRCIDR8")?.unwrap_or(0),
+            trcdevarch: registers.number("TRCDEVARCH")?.unwrap_or(if is(&["ETE"]) { ETE_DEVARCH } else { 0 }),
+        };
+        (Protocol::Etm4(config), registers.require_number::<u32>("TRCTRACEIDR")?)
+    } else if is(&["ETM3", "PTM", "PFT"]) {
+        let registers = file.require("regs")?;
+        let core = core.map(|core| core.file.require("device")?.get("type")).transpose()?.flatten().unwrap_or_default();
+        let config = etm3::Config {
+            etmcr: registers.require_number("ETMCR")?,
+            etmidr: registers.require_number("ETMIDR")?,
+            etmccer: registers.require_number("ETMCCER")?,
+            // As in Cortex-M4 and ARMv7-M.
+            m_profile: core.to_ascii_uppercase().contains("-M"),
+        };
+        (Protocol::Etm3(config), registers.require_number("ETMTRACEIDR")?)
+    } else {
+        return Ok(Err(format!("{kind} trace")));
+    };
+    Ok(protocol.unsupported().map_or(Ok(Tracer { id: TraceId(id as u8 & 0x7f), protocol }), |what| Err(what.into())))
+}
+
+/// Where an `--elf` file goes: where the option says, or where a dump of the same file is, or where it was linked.
+fn place(option: &ElfOption, image: &Arc<Image>, dumped: &[Module]) -> anyhow::Result<Module> {
+    let same_build =
+        |module: &&Module| image.headers.build_id.is_some() && module.image.headers.build_id == image.headers.build_id;
+    let bias = match (option.load_address, dumped.iter().find(same_build)) {
+        (Some(address), _) => (address - image.base()).0,
+        (None, Some(module)) => module.bias,
+        // A relocatable kernel is linked at the address where it normally runs.
+        (None, None) if !image.headers.relocatable || image.base() != 0 => 0,
+        (None, None) => {
+            bail!("{0} can be loaded anywhere: say where it was, with --elf {0}@ADDRESS", option.path.display())
+        }
+    };
+    Ok(Module { image: image.clone(), bias })
+}

@@ -1,0 +1,17 @@
+//! The registers and memory of a whole process at one moment: from a core, or from a live stop.
+
+use std::collections::BTreeMap;
+
+use etmdb_core::{Address, Registers, ThreadId};
+use etmdb_image::Area;
+
+/// Fills the start of a buffer, and returns how many bytes were known.
+pub type StateReader = dyn Fn(Address, &mut [u8]) -> usize;
+
+pub struct ProcessState {
+    pub threads: BTreeMap<ThreadId, Registers>,
+    pub areas: Vec<Area>,
+    pub read: Box<StateReader>,
+    /// How many system calls each thread has made, if a [`SyscallLog`](super::SyscallLog) is counting.
+    pub calls: Option<BTreeMap<ThreadId, u64>>,
+}

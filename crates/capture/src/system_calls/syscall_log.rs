@@ -1,0 +1,98 @@
+//! What the system calls of a process really did.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bytes::Bytes;
+use etmdb_core::{Address, ThreadId};
+
+use super::flags::{CLONE_PARENT_SETTID, MADV_FREE};
+use super::{number, outputs, written_ranges};
+
+/// A call as it was seen to return.
+#[derive(Debug)]
+pub struct Return {
+    pub number: u64,
+    pub arguments: [u64; 6],
+    pub result: u64,
+    /// For `brk`.
+    pub previous_break: Option<u64>,
+    /// Memory at each of its [`SyscallLog::pointers`], and at the start of any pages that it has mapped.
+    pub copies: Vec<(Address, Vec<u8>)>,
+}
+
+/// What one call really did.
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub number: u64,
+    /// No state has this once the result has taken its place.
+    pub first_argument: u64,
+    pub result: u64,
+    /// Its outputs, as they were on return.
+    pub buffers: Vec<(Address, Bytes)>,
+    /// For `brk`.
+    pub previous_break: Option<u64>,
+}
+
+/// The newest calls of a process, by thread and by how many calls that thread has made.
+#[derive(Default)]
+pub struct SyscallLog {
+    pub counts: BTreeMap<ThreadId, u64>,
+    calls: BTreeMap<(ThreadId, u64), Call>,
+    /// Oldest first, each with its size.
+    order: VecDeque<((ThreadId, u64), usize)>,
+    size: usize,
+}
+
+impl SyscallLog {
+    const CAPACITY: usize = 32 << 20;
+
+    /// Returns a bit for each argument of a call that may point to an output, or to the name of a file that it opens.
+    pub fn pointers(number: u64) -> u32 {
+        if number == number::OPENAT {
+            return 1 << 1;
+        }
+        // These values reach every arm of the calls that look at an argument.
+        let all = [0, 5, 0x5401, CLONE_PARENT_SETTID].into_iter().filter_map(|value| outputs(number, |_| Some(value)));
+        all.flatten().fold(0, |mask, output| mask | 1 << output.pointer)
+    }
+
+    pub fn entered(&mut self, thread: ThreadId) {
+        *self.counts.entry(thread).or_default() += 1;
+    }
+
+    pub fn returned(&mut self, thread: ThreadId, Return { number, arguments, result, previous_break, copies }: Return) {
+        let ranges = written_ranges(number, arguments, Some(result)).unwrap_or_default();
+        let ranges = ranges.into_iter().map(|range| (range.start, range.end - range.start));
+        let pages = match number {
+            // A heap that grows keeps what was in the rest of its last page.
+            number::BRK => previous_break.map(|start| (start, result.saturating_sub(start))),
+            number::MMAP => Some((result, arguments[1])),
+            number::MADVISE if arguments[2] != MADV_FREE => Some((arguments[0], arguments[1])),
+            _ => None,
+        };
+        let copied = |(start, length): (u64, u64)| {
+            let (address, bytes) = copies.iter().find(|(address, _)| address.0 == start)?;
+            Some((*address, Bytes::copy_from_slice(&bytes[..length.min(bytes.len() as u64) as usize])))
+        };
+        let buffers: Vec<_> = ranges.chain(pages).filter_map(copied).collect();
+        let size = 256 + buffers.iter().map(|(_, bytes)| bytes.len()).sum::<usize>();
+        let key = (thread, self.counts.get(&thread).copied().unwrap_or(0));
+        self.calls.insert(key, Call { number, first_argument: arguments[0], result, buffers, previous_break });
+        self.order.push_back((key, size));
+        self.size += size;
+        while let Some((oldest, size)) = self.order.pop_front_if(|_| self.size > Self::CAPACITY) {
+            self.calls.remove(&oldest);
+            self.size -= size;
+        }
+    }
+
+    /// For when their history has been deleted. The numbers go on from where they were.
+    pub fn forget_calls(&mut self) {
+        (self.calls, self.order, self.size) = Default::default();
+    }
+
+    /// Calls are numbered from one.
+    pub fn call(&self, thread: ThreadId, ordinal: u64) -> Option<&Call> {
+        self.calls.get(&(thread, ordinal))
+    }
+}

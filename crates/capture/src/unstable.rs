@@ -1,0 +1,23 @@
+//! The memory of a process that is not as steady as it looks.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use etmdb_core::ThreadId;
+use rangemap::RangeSet;
+
+/// The whole address space, for a write whose place is not known.
+pub const EVERYWHERE: Range<u64> = 0..u64::MAX;
+
+/// All the memory that has been able to change unseen at any time in the life of a process.
+///
+/// Only a recorder that has followed every system call can make one. Without it, far more has to be doubted.
+#[derive(Clone, Debug, Default)]
+pub struct UnstableMemory {
+    /// The parts of ELF files that may have been written although they were loaded read-only.
+    pub unprotected: RangeSet<u64>,
+    /// What can change with no instruction of the process, such as shared memory or the mapping of a file that is written.
+    pub volatile: RangeSet<u64>,
+    /// What the system calls of each thread may have written while other threads ran.
+    pub call_outputs: BTreeMap<ThreadId, RangeSet<u64>>,
+}

@@ -1,0 +1,127 @@
+//! Register sets in which any register may be unavailable.
+
+use serde::{Deserialize, Serialize};
+
+/// Selects the register layout that GDB is told about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Architecture {
+    /// 64-bit Arm, with the registers of [`aarch64`].
+    AArch64 {
+        /// Whether to offer the masks with which GDB strips signed return addresses.
+        pointer_authentication: bool,
+    },
+    /// 32-bit Arm, with the registers of [`arm`].
+    Arm,
+}
+
+impl Architecture {
+    /// The program counter.
+    pub const fn pc(self) -> Register {
+        if let Self::Arm = self { arm::PC } else { aarch64::PC }
+    }
+
+    /// The register that leads to thread-local storage.
+    pub const fn thread_pointer(self) -> Register {
+        if let Self::Arm = self { arm::TPIDRURO } else { aarch64::TPIDR }
+    }
+}
+
+/// A register, by its number in the target description.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Register(pub u16);
+
+/// The registers of [`Architecture::AArch64`].
+pub mod aarch64 {
+    use super::Register;
+
+    /// General-purpose register `x0` to `x30`.
+    pub const fn x(n: u16) -> Register {
+        assert!(n <= 30);
+        Register(n)
+    }
+    /// SIMD and floating-point register `v0` to `v31`.
+    pub const fn v(n: u16) -> Register {
+        assert!(n <= 31);
+        Register(34 + n)
+    }
+    /// The frame pointer, `x29`.
+    pub const FP: Register = x(29);
+    /// The link register, `x30`.
+    pub const LR: Register = x(30);
+    /// The stack pointer.
+    pub const SP: Register = Register(31);
+    /// The program counter.
+    pub const PC: Register = Register(32);
+    /// PSTATE, under GDB's name for it.
+    pub const CPSR: Register = Register(33);
+    /// The floating-point status register.
+    pub const FPSR: Register = Register(66);
+    /// The floating-point control register.
+    pub const FPCR: Register = Register(67);
+    /// The thread pointer, TPIDR_EL0.
+    pub const TPIDR: Register = Register(68);
+    /// The bits of a data pointer that hold its authentication code.
+    pub const PAUTH_DMASK: Register = Register(69);
+    /// The bits of a code pointer that hold its authentication code.
+    pub const PAUTH_CMASK: Register = Register(70);
+}
+
+/// The registers of [`Architecture::Arm`].
+pub mod arm {
+    use super::Register;
+
+    /// General-purpose register `r0` to `r15`.
+    pub const fn r(n: u16) -> Register {
+        assert!(n <= 15);
+        Register(n)
+    }
+    /// Floating-point register `d0` to `d31`.
+    pub const fn d(n: u16) -> Register {
+        assert!(n <= 31);
+        Register(17 + n)
+    }
+    /// The stack pointer, `r13`.
+    pub const SP: Register = r(13);
+    /// The link register, `r14`.
+    pub const LR: Register = r(14);
+    /// The program counter, `r15`.
+    pub const PC: Register = r(15);
+    /// The program status register. GDB needs it to disassemble and to unwind.
+    pub const CPSR: Register = Register(16);
+    /// The bit of [`CPSR`] that is set in Thumb state.
+    pub const CPSR_THUMB: u32 = 1 << 5;
+    /// The floating-point status and control register.
+    pub const FPSCR: Register = Register(49);
+    /// The thread pointer.
+    pub const TPIDRURO: Register = Register(50);
+}
+
+/// The registers of one thread. Those never set are unavailable.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Registers(Vec<Option<u128>>);
+
+impl Registers {
+    /// The value of a register, if it is known.
+    pub fn get(&self, register: Register) -> Option<u128> {
+        self.0.get(usize::from(register.0)).copied().flatten()
+    }
+
+    /// The low 64 bits of a register, if it is known.
+    pub fn get_u64(&self, register: Register) -> Option<u64> {
+        self.get(register).map(|value| value as u64)
+    }
+
+    /// Makes a register unavailable.
+    pub fn forget(&mut self, register: Register) {
+        self.0.get_mut(usize::from(register.0)).and_then(Option::take);
+    }
+
+    /// Makes a register known.
+    pub fn set(&mut self, register: Register, value: impl Into<u128>) {
+        let index = usize::from(register.0);
+        if self.0.len() <= index {
+            self.0.resize(index + 1, None);
+        }
+        self.0[index] = Some(value.into());
+    }
+}

@@ -1,0 +1,262 @@
+//! Packets to the elements that the flow follows.
+
+use etmdb_core::{Address, ThreadId};
+
+use super::packet::{ExceptionInfo, Reason, State as IsaState, Target};
+use super::{Config, Packet, Parser};
+use crate::flow::{Atoms, Follower, Location};
+use crate::reader::{Alignment, PacketHandler, PacketReader};
+use crate::{Context, ExceptionKind, Gap, Observer};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct FrontEnd {
+    reader: PacketReader<Parser>,
+    state: State,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct State {
+    config: Config,
+    /// The thread that is known to have run. It outranks a context ID: Linux never asks these tracers for any, so they
+    /// are left over from another tool, and may hold anything.
+    thread: Option<ThreadId>,
+    /// Packets mean nothing until an I-sync gives a whole address.
+    synchronised: bool,
+    held: Option<Held>,
+    /// ETMv3: how many instructions of the present block have had their atoms, and how many it has.
+    progress: (u32, u32),
+}
+
+/// The newest instruction, which an exception may yet take back, and what has been said since of where it led.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Held {
+    instruction: Instruction,
+    context: Option<Context>,
+    target: Option<Target>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Instruction {
+    /// ETMv3: the next one, and whether it passed its condition.
+    Atom(bool),
+    /// PTM: the one at this address, which all before it lead to.
+    Waypoint(Address),
+}
+
+impl FrontEnd {
+    /// `thread` is the one that ran, if that is known without the trace.
+    pub fn new(config: Config, thread: Option<ThreadId>) -> Self {
+        let state = State { config, thread, synchronised: false, held: None, progress: (0, 0) };
+        Self { reader: PacketReader::new(Parser::new(config)), state }
+    }
+
+    pub(crate) fn feed<O: Observer>(&mut self, bytes: &[u8], follower: &mut Follower<'_, O>) {
+        self.reader.feed(bytes, &mut Handler { state: &mut self.state, follower });
+    }
+
+    /// No more packets will come, so what is held back stands.
+    pub(crate) fn flush<O: Observer>(&mut self, follower: &mut Follower<'_, O>) {
+        Handler { state: &mut self.state, follower }.catch_up();
+    }
+
+    pub(crate) fn finish<O: Observer>(&mut self, follower: &mut Follower<'_, O>) {
+        self.flush(follower);
+        if self.reader.is_cut_short() {
+            follower.gap(Gap::NotTraced);
+        }
+        follower.trace_off();
+    }
+}
+
+struct Handler<'a, 'b, O: Observer> {
+    state: &'a mut State,
+    follower: &'a mut Follower<'b, O>,
+}
+
+impl<O: Observer> PacketHandler<Parser> for Handler<'_, '_, O> {
+    #[inline]
+    fn packet(&mut self, _offset: u64, packet: Packet) {
+        let ptm = self.state.config.is_ptm();
+        match packet {
+            Packet::Alignment(Alignment::Bad { header }) => self.lose(Gap::BadPacket { header }),
+            Packet::Alignment(Alignment::Unsynchronised) => self.lose(Gap::Unsynchronised),
+            Packet::ISync { reason, target, context } => self.i_sync(reason, target, context),
+            Packet::Atoms(Atoms::NONE) => {}
+            Packet::Atoms(_) | Packet::Branch(..) if !self.state.synchronised => {
+                self.follower.lose_way();
+            }
+            _ if !self.state.synchronised => {}
+
+            Packet::Atoms(atoms) if ptm => {
+                self.release();
+                self.follower.atoms(atoms);
+            }
+            Packet::Atoms(atoms) => self.instructions(atoms),
+            Packet::WaypointUpdate(target) => self.hold(Instruction::Waypoint(target.address)),
+            Packet::Branch(vector, Some(exception @ ExceptionInfo { number: 1.., .. })) => {
+                self.exception(exception, vector);
+            }
+            Packet::Branch(target, change) => {
+                // PTM's packet also stands for the branch's atom.
+                if ptm {
+                    self.release();
+                    self.follower.atoms(Atoms::one(true));
+                }
+                self.go_on(change.map(|change| change.context), Some(target));
+            }
+            Packet::ContextId(_, context) => self.go_on(Some(context), None),
+            Packet::Timestamp(time) => self.follower.timestamp(time),
+            Packet::Alignment(Alignment::ASync)
+            | Packet::Vmid(_)
+            | Packet::CycleCount(_)
+            | Packet::ExceptionEntry
+            | Packet::ExceptionReturn
+            | Packet::Trigger
+            | Packet::Ignore => {}
+        }
+    }
+
+    #[inline]
+    fn burst<'a>(&mut self, parser: &mut Parser, mut bytes: &'a [u8]) -> &'a [u8] {
+        if self.state.synchronised && !self.state.config.is_ptm() {
+            while let atoms = parser.merged_atoms(&mut bytes)
+                && !atoms.is_empty()
+            {
+                self.instructions(atoms);
+            }
+        } else if self.state.synchronised && self.state.held.is_none() {
+            self.follower.batches(|hops| parser.hops(&mut bytes, hops));
+        }
+        bytes
+    }
+}
+
+impl<O: Observer> Handler<'_, '_, O> {
+    fn lose(&mut self, gap: Gap) {
+        self.catch_up();
+        self.state.synchronised = false;
+        self.follower.lose_trace(gap);
+    }
+
+    fn i_sync(&mut self, reason: Reason, target: Target, context: Context) {
+        match reason {
+            Reason::Periodic => self.follower.synchronise(),
+            Reason::Overflow => self.lose(Gap::Overflow),
+            Reason::TraceOn | Reason::DebugExit => {
+                self.catch_up();
+                self.follower.trace_on();
+            }
+        }
+        self.state.synchronised = true;
+        self.go_on(Some(context), Some(target));
+    }
+
+    fn exception(&mut self, exception: ExceptionInfo, vector: Target) {
+        let kind = exception_kind(exception.number, self.state.config.m_profile);
+        // An undefined instruction is traced as if it had run.
+        let undone = |held: &mut Held| exception.cancel || kind == ExceptionKind::Trap && held.target.is_none();
+        if let Some(Held { instruction: Instruction::Waypoint(address), .. }) = self.state.held.take_if(undone) {
+            self.follower.run_up_to(address);
+        }
+        self.catch_up();
+        if self.state.config.m_profile {
+            self.follower.m_profile_exception(kind);
+        } else {
+            self.follower.exception_here(kind);
+        }
+        self.go_on(Some(exception.context), Some(vector));
+    }
+
+    fn hold(&mut self, instruction: Instruction) {
+        self.release();
+        self.state.held = Some(Held { instruction, context: None, target: None });
+    }
+
+    /// The next instruction is in this context, or at this address.
+    fn go_on(&mut self, context: Option<Context>, target: Option<Target>) {
+        match &mut self.state.held {
+            Some(held) if held.target.is_none() || target.is_none() || held.target == target => {
+                (held.context, held.target) = (context.or(held.context), target.or(held.target));
+                return;
+            }
+            _ => self.catch_up(),
+        }
+        if let Some(context) = context {
+            let thread = context.thread.map(|traced| self.state.thread.unwrap_or(traced));
+            self.follower.context(Context { thread, ..context });
+        }
+        let Some(Target { address, state }) = target else { return };
+        match state {
+            IsaState::Arm | IsaState::Thumb => {
+                self.follower.address(Location { address, thumb: state == IsaState::Thumb });
+            }
+            IsaState::ThumbEE => self.follower.gap(Gap::UnsupportedIsa("ThumbEE")),
+            IsaState::Jazelle => self.follower.gap(Gap::UnsupportedIsa("Jazelle")),
+        }
+    }
+
+    #[inline]
+    fn release(&mut self) {
+        let Some(held) = self.state.held.take() else { return };
+        match held.instruction {
+            Instruction::Atom(executed) => self.count(executed),
+            Instruction::Waypoint(address) => self.follower.run_through(address),
+        }
+        if held.context.is_some() || held.target.is_some() {
+            self.go_on(held.context, held.target);
+        }
+    }
+
+    /// ETMv3: an atom for each instruction. The last is held back.
+    #[inline]
+    fn instructions(&mut self, mut atoms: Atoms) {
+        self.release();
+        while atoms.len() > 1 {
+            let (done, length) = &mut self.state.progress;
+            if *done > 0 {
+                let plain = (*length - *done - 1).min(atoms.len() - 1);
+                (*done, atoms) = (*done + plain, atoms.without(plain));
+            }
+            if atoms.len() > 1 {
+                self.count(atoms.next() == Some(true));
+            }
+        }
+        self.hold(Instruction::Atom(atoms.next() == Some(true)));
+    }
+
+    /// Of ETMv3's atoms, only that of a block's last instruction says anything about the path.
+    #[inline]
+    fn count(&mut self, executed: bool) {
+        let (done, length) = &mut self.state.progress;
+        if *done == 0 {
+            let Some(found) = self.follower.block_length() else { return };
+            *length = found;
+        }
+        *done += 1;
+        if done == length {
+            *done = 0;
+            self.follower.atoms(Atoms::one(executed));
+        }
+    }
+
+    /// Brings the flow up to the last instruction traced.
+    fn catch_up(&mut self) {
+        self.release();
+        if let done @ 1.. = std::mem::take(&mut self.state.progress.0) {
+            self.follower.run_into_block(done);
+        }
+    }
+}
+
+fn exception_kind(number: u16, m_profile: bool) -> ExceptionKind {
+    match number {
+        _ if m_profile => ExceptionKind::Other(number),
+        1 => ExceptionKind::Debug,
+        2 | 10 => ExceptionKind::Call,
+        9 => ExceptionKind::Trap,
+        11 => ExceptionKind::InstructionFault,
+        12 => ExceptionKind::DataFault,
+        14 | 15 => ExceptionKind::Interrupt,
+        other => ExceptionKind::Other(other),
+    }
+}

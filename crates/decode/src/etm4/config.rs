@@ -1,0 +1,98 @@
+//! The registers of an ETMv4 or ETE trace unit that decoding depends on.
+
+use crate::TraceId;
+use crate::flow::Flow;
+use crate::isa::P0Options;
+
+/// Register values, under the specification's names.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Config {
+    pub trcconfigr: u32,
+    pub trcidr0: u32,
+    pub trcidr1: u32,
+    pub trcidr2: u32,
+    pub trcidr8: u32,
+    /// Zero where it is not known.
+    pub trcdevarch: u32,
+}
+
+impl Config {
+    /// TRCCONFIGR.CID: trace CONTEXTIDR_EL1.
+    pub const CID: u32 = 1 << 6;
+    /// TRCCONFIGR.VMID: trace the virtual context identifier.
+    pub const VMID: u32 = 1 << 7;
+    /// TRCCONFIGR.RS: leave out return addresses that the return stack predicts.
+    pub const RS: u32 = 1 << 12;
+    /// TRCCONFIGR.VMIDOPT: the virtual context identifier is CONTEXTIDR_EL2.
+    pub const VMIDOPT: u32 = 1 << 15;
+
+    pub fn is_ete(&self) -> bool {
+        self.trcdevarch & 0xffff == 0x5a13
+    }
+
+    pub fn name(&self) -> &'static str {
+        if self.is_ete() { "ETE" } else { "ETMv4" }
+    }
+
+    /// Names a setting that changes the meaning of the instruction trace in a way that we do not follow.
+    pub fn unsupported(&self) -> Option<&'static str> {
+        // These fields are RES0 in ETE and in A-profile ETMv4.
+        [(0b11 << 16, "data trace"), (0b11 << 1, "loads and stores as P0 elements"), (0b111 << 8, "conditional trace")]
+            .into_iter()
+            .find_map(|(field, name)| (self.trcconfigr & field != 0).then_some(name))
+    }
+
+    pub(crate) fn flow(&self, source: TraceId) -> Flow {
+        let return_stack = self.trcconfigr & Self::RS != 0;
+        let wfxmode = self.trcidr2 >> 31 != 0;
+        let transaction_start = self.is_ete();
+        Flow::new(source, P0Options { return_stack, wait: wfxmode, transaction_start, data_barriers: false })
+    }
+
+    /// By TRCIDR2: only M-profile cores have both 32-bit addresses and no context ID.
+    pub(super) fn is_m_profile(&self) -> bool {
+        self.trcidr2 & 0x3ff == 4
+    }
+
+    /// TRCIDR0.COMMTRANS, inverted: whether Transaction Start is a P0 element.
+    pub(super) fn transaction_start_is_p0(&self) -> bool {
+        self.trcidr0 & 1 << 30 == 0
+    }
+
+    /// Whether Linux's thread ID arrives as the VMID, as it does when the kernel runs at EL2.
+    pub(super) fn thread_is_vmid(&self) -> bool {
+        self.trcconfigr & (Self::VMID | Self::VMIDOPT) == Self::VMID | Self::VMIDOPT
+    }
+
+    pub(super) fn thread_is_context_id(&self) -> bool {
+        self.trcconfigr & Self::CID != 0
+    }
+
+    /// Whether the trace itself says which thread runs.
+    pub fn names_threads(&self) -> bool {
+        self.thread_is_vmid() || self.thread_is_context_id()
+    }
+
+    /// TRCIDR0.COMMOPT, inverted: whether cycle count packets also commit.
+    pub(super) fn cycle_counts_commit(&self) -> bool {
+        self.trcidr0 & 1 << 29 == 0
+    }
+
+    /// TRCIDR2.CIDSIZE
+    pub(super) fn context_id_bytes(&self) -> usize {
+        if self.trcidr2 >> 5 & 0x1f == 4 { 4 } else { 0 }
+    }
+
+    /// TRCIDR2.VMIDSIZE
+    pub(super) fn vmid_bytes(&self) -> usize {
+        match self.trcidr2 >> 10 & 0x1f {
+            size @ (1 | 2 | 4) => size as usize,
+            _ => 0,
+        }
+    }
+
+    /// TRCIDR8.MAXSPEC: how many P0 elements can be uncommitted.
+    pub fn max_speculation(&self) -> u32 {
+        self.trcidr8
+    }
+}

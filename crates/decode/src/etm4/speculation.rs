@@ -1,0 +1,118 @@
+//! Holds back elements until the tracer commits them, since it may yet cancel or correct them.
+
+use std::collections::VecDeque;
+
+use crate::flow::Location;
+use crate::{Context, ExceptionKind};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Element {
+    Atom {
+        taken: bool,
+    },
+    Exception {
+        kind: ExceptionKind,
+        return_address: Location,
+        at_target: bool,
+    },
+    Q {
+        count: Option<u32>,
+        next: Location,
+    },
+    SourceAddress(Location),
+    TransactionStart {
+        is_p0: bool,
+    },
+    TransactionCommit,
+    TransactionFailure,
+    /// A P0 element that changes nothing for us.
+    Filler,
+    /// A P0 element from before the Trace Info at which we started.
+    Unseen,
+    Address(Location),
+    Context(Context),
+    TraceOn,
+    /// A Trace On with nothing executed since Trace Info.
+    TraceOnAtSync,
+    TraceInfo,
+    Timestamp(u64),
+}
+
+impl Element {
+    /// Commits and cancels count these alone.
+    fn is_p0(&self) -> bool {
+        match *self {
+            Self::TransactionStart { is_p0 } => is_p0,
+            Self::TransactionCommit | Self::TransactionFailure => false,
+            Self::Address(_) | Self::Context(_) | Self::TraceInfo | Self::Timestamp(_) => false,
+            Self::TraceOn | Self::TraceOnAtSync => false,
+            _ => true,
+        }
+    }
+}
+
+/// The packets cannot follow each other, as when the tracer resolves more than it has sent.
+pub(super) struct BadSequence;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Speculation {
+    /// Oldest first.
+    queue: VecDeque<Element>,
+    /// How many of them are P0 elements.
+    depth: u32,
+}
+
+impl Speculation {
+    /// Far beyond any core's depth. It bounds the size of a checkpoint, whatever the input.
+    pub const LIMIT: usize = 4096;
+
+    pub fn depth(&self) -> u32 {
+        self.depth
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.queue.len() > Self::LIMIT
+    }
+
+    pub fn push(&mut self, element: Element) {
+        self.depth += u32::from(element.is_p0());
+        self.queue.push_back(element);
+    }
+
+    /// Releases the oldest `count` P0 elements, and the others up to the next P0 element, which no cancel can reach.
+    pub fn commit(&mut self, count: u32, mut release: impl FnMut(Element)) -> Result<(), BadSequence> {
+        let keep = self.depth.saturating_sub(count);
+        let overrun = count > self.depth;
+        while let Some(element) = self.queue.pop_front_if(|element| !element.is_p0() || self.depth > keep) {
+            self.depth -= u32::from(element.is_p0());
+            release(element);
+        }
+        if overrun { Err(BadSequence) } else { Ok(()) }
+    }
+
+    /// Drops the newest `count` P0 elements and what followed them. Time passed all the same.
+    pub fn cancel(&mut self, count: u32) -> Result<(), BadSequence> {
+        let keep = self.depth.checked_sub(count).ok_or(BadSequence)?;
+        let mut time = None;
+        while self.depth > keep
+            && let Some(element) = self.queue.pop_back()
+        {
+            self.depth -= u32::from(element.is_p0());
+            time = time.or(matches!(element, Element::Timestamp(_)).then_some(element));
+        }
+        self.queue.extend(time);
+        Ok(())
+    }
+
+    /// Inverts the newest atom, and drops the addresses that its old outcome led to.
+    pub fn mispredict(&mut self) -> Result<(), BadSequence> {
+        let is_atom = |element: &Element| matches!(element, Element::Atom { .. } | Element::Unseen);
+        let index = self.queue.iter().rposition(is_atom).ok_or(BadSequence)?;
+        if let Element::Atom { taken } = &mut self.queue[index] {
+            *taken = !*taken;
+        }
+        let later = self.queue.split_off(index + 1);
+        self.queue.extend(later.into_iter().filter(|element| !matches!(element, Element::Address(_))));
+        Ok(())
+    }
+}

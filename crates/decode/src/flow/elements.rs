@@ -1,0 +1,196 @@
+//! Elements that say where and when the core ran: addresses, contexts, exceptions and breaks in the trace.
+
+use super::{Follower, Location, Pc, TAIL_CHAIN};
+use crate::blocks::Reading;
+use crate::return_stack::ReturnStack;
+use crate::{Context, Event, ExceptionKind, Exit, Gap, Observer};
+
+impl<O: Observer> Follower<'_, O> {
+    /// The target of a branch, or the place where tracing starts, or a repeat of where we are.
+    pub fn address(&mut self, location: Location) {
+        self.leave_table();
+        if std::mem::take(&mut self.flow.may_have_paused) && !self.leads_to(location) {
+            self.trace_on();
+        }
+        match self.flow.pc {
+            Pc::Target { exit, from } => self.arrive(exit, from, location),
+            Pc::At(address) if address == location.address => {
+                self.flow.offered = None;
+                self.confirm(location);
+            }
+            _ => self.flow.offered = Some(location),
+        }
+    }
+
+    /// Returns whether the next instruction is known to be at `location`, by the code or by the return stack.
+    fn leads_to(&mut self, location: Location) -> bool {
+        match (self.flow.pc, &mut self.flow.return_stack) {
+            (Pc::At(address), _) => address == location.address && self.flow.offered.is_none(),
+            (Pc::Target { exit, .. }, Some(stack)) => {
+                let is_there = |address, thumb| (Location { address, thumb } == location).then_some(());
+                stack.pop_target_if(exit == Exit::Call, is_there).is_some()
+            }
+            _ => false,
+        }
+    }
+
+    pub fn context(&mut self, context: Context) {
+        self.leave_table();
+        let old = self.flow.context.as_ref().map(|(old, _)| *old);
+        if self.flow.may_have_paused && old != Some(context) {
+            self.trace_on();
+        }
+        if let Pc::Target { .. } = self.flow.pc {
+            self.flow.next_context = Some(context);
+        } else if old != Some(context) {
+            if let (Pc::At(address), Some(old)) = (self.flow.pc, old)
+                && old.thread != context.thread
+            {
+                self.suspend(ExceptionKind::ContextSwitch, address);
+                self.flow.offered.get_or_insert(Location { address, thumb: self.flow.thumb });
+            }
+            let space = self.code.space(self.flow.source, &context);
+            self.reading = Reading::new(space.version(), self.flow.options);
+            self.flow.context = Some((context, space.clone()));
+            self.observer.event(Event::Context(context, space));
+        }
+    }
+
+    /// Everything up to the return address ran. If `at_target`, that address is also where the last branch went.
+    pub fn exception(&mut self, kind: ExceptionKind, return_address: Location, at_target: bool) {
+        if at_target {
+            self.address(return_address);
+        }
+        self.settle();
+        // The code need not have a branch where the image does.
+        if let Pc::Stranded(from) = self.flow.pc
+            && from < return_address.address
+        {
+            self.flow.pc = Pc::Astray(from);
+        }
+        self.run_until(return_address.address);
+        self.flow.thumb = return_address.thumb;
+        self.suspend(kind, return_address.address);
+        self.flow.in_exception = Some(return_address.address);
+        self.flow.exception_is_undated = true;
+        // The thread will go on outside the filter, and its next visit must not pass for a signal handler.
+        let filter = self.flow.context.as_ref().and_then(|(_, space)| space.filter());
+        if filter.is_some_and(|ranges| !ranges.iter().any(|range| range.contains(&return_address.address))) {
+            self.gap(Gap::NotTraced);
+        }
+    }
+
+    /// An exception that comes with no return address, just after the last instruction traced.
+    pub fn exception_here(&mut self, kind: ExceptionKind) {
+        self.settle();
+        match self.flow.pc {
+            Pc::At(address) => self.exception(kind, Location { address, thumb: self.flow.thumb }, false),
+            Pc::Astray(_) => self.flow.pc = Pc::Unknown,
+            Pc::Suspended | Pc::Target { .. } | Pc::Unknown | Pc::Stranded(_) => {}
+        }
+    }
+
+    /// The same, on a core that can go from the return of one handler straight into the next. That return has no target.
+    pub fn m_profile_exception(&mut self, kind: ExceptionKind) {
+        self.leave_table();
+        match self.flow.pc {
+            Pc::Target { .. } => self.exception(kind, Location { address: TAIL_CHAIN, thumb: true }, true),
+            _ => self.exception_here(kind),
+        }
+    }
+
+    pub fn start_transaction(&mut self) {
+        self.flow.transaction = Some(self.flow.executed);
+    }
+
+    pub fn commit_transaction(&mut self) {
+        self.flow.transaction = None;
+    }
+
+    /// The trace does not say how far the transaction got beyond its last atom.
+    pub fn fail_transaction(&mut self) {
+        let undone = self.flow.transaction.take().map_or(0, |start| self.flow.executed.saturating_sub(start));
+        self.gap(Gap::TransactionFailure { undone });
+    }
+
+    /// Tracing was off until now. That loses nothing if it stopped at an exception.
+    pub fn trace_on(&mut self) {
+        self.trace_off();
+        self.flow.in_exception = None;
+    }
+
+    /// Follows a Trace On that comes straight after Trace Info. Some tracers write one at every periodic point.
+    pub fn trace_on_at_sync(&mut self) {
+        self.leave_table();
+        if matches!(self.flow.pc, Pc::At(_) | Pc::Target { .. }) {
+            self.flow.may_have_paused = true;
+        } else {
+            self.trace_on();
+        }
+    }
+
+    /// Tracing stops here. What ran after the last atom is unknown, unless an exception has accounted for it.
+    pub fn trace_off(&mut self) {
+        self.leave_table();
+        self.flow.offered = None;
+        self.flow.return_stack.iter_mut().for_each(ReturnStack::clear);
+        match self.flow.pc {
+            Pc::At(_) | Pc::Target { .. } => self.gap(Gap::NotTraced),
+            Pc::Astray(_) | Pc::Stranded(_) => self.flow.pc = Pc::Unknown,
+            Pc::Suspended | Pc::Unknown => {}
+        }
+    }
+
+    /// A periodic synchronisation point.
+    pub fn synchronise(&mut self) {
+        self.leave_table();
+        self.flow.exception_is_undated = false;
+        // The branch under way may yet need the return stack.
+        if !matches!(self.flow.pc, Pc::Target { .. }) {
+            self.flow.return_stack.iter_mut().for_each(ReturnStack::synchronise);
+        }
+    }
+
+    pub fn timestamp(&mut self, time: u64) {
+        self.observer.event(Event::Timestamp(time));
+        if std::mem::take(&mut self.flow.exception_is_undated) && self.flow.in_exception.is_some() {
+            self.observer.exception_time(time);
+        }
+    }
+
+    pub fn gap(&mut self, gap: Gap) {
+        self.leave_table();
+        let next = if let Pc::At(address) = self.flow.pc { Some(self.place(address)) } else { None };
+        self.observer.event(Event::Gap { gap, next });
+        self.flow.pc = Pc::Unknown;
+        self.flow.offered = None;
+        self.flow.in_exception = None;
+        self.flow.may_have_paused = false;
+        self.flow.return_stack.iter_mut().for_each(ReturnStack::clear);
+        if let Some(context) = self.flow.next_context.take() {
+            self.context(context);
+        }
+    }
+
+    /// A gap in the trace itself, after which not even the context is known.
+    pub fn lose_trace(&mut self, gap: Gap) {
+        self.gap(gap);
+        self.flow.context = None;
+        self.flow.transaction = None;
+    }
+
+    /// Something ran, and we do not know where.
+    pub fn lose_way(&mut self) {
+        match self.flow.pc {
+            Pc::Unknown | Pc::Stranded(_) => {}
+            Pc::Astray(_) => self.flow.pc = Pc::Unknown,
+            _ => {
+                self.gap(Gap::Unsynchronised);
+                // Observers forget the context at such a gap, and the trace will not repeat it.
+                if let Some((context, space)) = self.flow.context.clone() {
+                    self.observer.event(Event::Context(context, space));
+                }
+            }
+        }
+    }
+}

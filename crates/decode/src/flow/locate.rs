@@ -1,0 +1,90 @@
+//! Finds the place in the code again after a break, and reports where trace and code do not fit.
+
+use etmdb_core::Address;
+use etmdb_image::Content;
+
+use super::{Follower, Location, Pc, isa_of};
+use crate::return_stack::ReturnStack;
+use crate::{BlockId, Event, Exit, Gap, Observer, Place};
+
+impl<O: Observer> Follower<'_, O> {
+    /// Works out where we are, now that something is known to have executed there.
+    pub(super) fn settle(&mut self) {
+        self.leave_table();
+        if self.flow.may_have_paused {
+            self.trace_on();
+        }
+        if let Pc::Target { exit, from } = self.flow.pc {
+            match self.flow.return_stack.as_mut().map(|stack| stack.pop_target(exit == Exit::Call)) {
+                Some(Some((address, thumb))) => self.arrive(exit, from, Location { address, thumb }),
+                Some(None) => self.gap(Gap::ReturnStackEmpty),
+                // The tracer saw no indirect branch here.
+                None => {
+                    self.contradict(from - self.isa().alignment());
+                    self.flow.pc = Pc::Stranded(from);
+                    self.flow.next_context.take().into_iter().for_each(|context| self.context(context));
+                }
+            }
+            self.leave_table();
+        }
+        let Some(location) = self.flow.offered.take() else { return };
+        if let Pc::At(address) = self.flow.pc {
+            self.contradict(address);
+        }
+        self.flow.thumb = location.thumb;
+        if self.flow.context.is_none() {
+            self.lose_way();
+        } else if self.find(location.address).is_none() {
+            self.unreadable(location.address);
+        } else {
+            let vector = self.flow.in_exception.take().is_some();
+            self.observer.event(Event::Resume { address: location.address, isa: self.isa(), vector });
+            self.confirm(location);
+        }
+    }
+
+    /// The block at the pc, now that something is known to have executed there. If there is none, that is a gap.
+    #[inline]
+    pub(super) fn locate(&mut self) -> Option<BlockId> {
+        self.settle();
+        let (Pc::At(address) | Pc::Astray(address)) = self.flow.pc else {
+            // The handler's address is missing. The return address is only a guess.
+            let guess = self.flow.in_exception.filter(|_| self.flow.pc == Pc::Suspended);
+            self.lose_way();
+            let id = self.find(guess?)?;
+            self.flow.pc = Pc::Astray(guess?);
+            return Some(id);
+        };
+        let found = self.find(address);
+        if found.is_none() {
+            self.unreadable(address);
+        }
+        found
+    }
+
+    pub(super) fn contradict(&mut self, address: Address) {
+        let (start, executed) = self.flow.confirmed;
+        let start = Place { address: start.address, isa: isa_of(self.is_aarch64(), start.thumb) };
+        let suspect = self.flow.executed - executed;
+        let (next, suspect) = if let Pc::Astray(_) = self.flow.pc { (None, 0) } else { (Some(start), suspect) };
+        self.flow.executed -= suspect;
+        self.flow.transaction = self.flow.transaction.map(|start| start.min(self.flow.executed));
+        self.observer.event(Event::Gap { gap: Gap::Contradiction { address, suspect }, next });
+        self.flow.return_stack.iter_mut().for_each(ReturnStack::clear);
+        self.flow.pc = match self.flow.pc {
+            Pc::At(pc) | Pc::Astray(pc) => Pc::Astray(pc),
+            _ => Pc::Unknown,
+        };
+    }
+
+    /// Reports why there is no block at `address`.
+    pub(super) fn unreadable(&mut self, address: Address) {
+        let mapping = self.flow.context.as_ref().and_then(|(_, space)| space.mapping(address));
+        let gap = match mapping.map(|mapping| &mapping.content) {
+            Some(Content::Changed) => Gap::ChangedCode(address),
+            Some(Content::Missing(file)) => Gap::MissingCode { address, file: Some(file.clone()) },
+            _ => Gap::MissingCode { address, file: None },
+        };
+        self.gap(gap);
+    }
+}

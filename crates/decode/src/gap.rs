@@ -1,0 +1,133 @@
+//! The causes of gaps, with their names for scripts and their words for people.
+
+use std::fmt;
+use std::sync::Arc;
+
+use etmdb_core::Address;
+
+use super::Loss;
+
+/// Why some of the past is unknown.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Gap {
+    Overflow,
+    Discard,
+    Lost(Loss),
+    BadPacket {
+        header: u8,
+    },
+    /// Packets that are well formed but cannot follow each other.
+    BadSequence,
+    /// Trace that could not be used, because no synchronisation point or address came before it.
+    Unsynchronised,
+    NotTraced,
+    MissingCode {
+        address: Address,
+        file: Option<Arc<str>>,
+    },
+    ChangedCode(Address),
+    UnsupportedIsa(&'static str),
+    /// The trace cannot be true of the code at `address`. That also puts in doubt the `suspect` instructions that were
+    /// decoded since the trace last gave an address.
+    Contradiction {
+        address: Address,
+        suspect: u64,
+    },
+    /// A Q element: the tracer counted instructions without recording their branches.
+    UnknownPath,
+    ReturnStackEmpty,
+    /// A transaction failed. The last `undone` instructions were rolled back, and so were any that ran after them.
+    TransactionFailure {
+        undone: u64,
+    },
+    /// The trace ends somewhere other than where the thread stopped.
+    StopMismatch,
+    /// The thread came back from the kernel at this address, and we cannot tell why there.
+    Discontinuity(Address),
+    MovedByDebugger,
+    /// The thread ran on several CPUs, and nothing says in which order.
+    Unordered,
+    /// Something ran, and nothing says in which thread.
+    UnknownThread,
+    /// The oldest part of a live history made way for the newest.
+    Dropped,
+}
+
+impl Gap {
+    /// A stable name, for scripts.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Overflow => "overflow",
+            Self::Discard => "discard",
+            Self::Lost(Loss::Wrapped) => "wrapped",
+            Self::Lost(Loss::Truncated) => "truncated",
+            Self::Lost(Loss::RecordsLost) => "records-lost",
+            Self::Lost(Loss::FileCut) => "file-cut",
+            Self::Lost(Loss::Paused) => "paused",
+            Self::BadPacket { .. } | Self::BadSequence => "bad-packet",
+            Self::Unsynchronised => "unsynchronised",
+            Self::NotTraced | Self::Lost(Loss::Untraced) => "not-traced",
+            Self::MissingCode { .. } => "missing-code",
+            Self::ChangedCode(_) => "changed-code",
+            Self::UnsupportedIsa(_) => "unsupported-isa",
+            Self::Contradiction { .. } => "contradiction",
+            Self::UnknownPath => "unknown-path",
+            Self::ReturnStackEmpty => "return-stack",
+            Self::TransactionFailure { .. } => "transaction-failure",
+            Self::StopMismatch => "stop-mismatch",
+            Self::Discontinuity(_) => "discontinuity",
+            Self::MovedByDebugger => "moved-by-debugger",
+            Self::Unordered => "unordered",
+            Self::UnknownThread => "unknown-thread",
+            Self::Dropped => "dropped",
+        }
+    }
+
+    /// Whether trace itself is missing, so that any thread may have run unseen.
+    pub fn loses_trace(&self) -> bool {
+        matches!(
+            self,
+            Self::Overflow
+                | Self::Discard
+                | Self::Lost(_)
+                | Self::BadPacket { .. }
+                | Self::BadSequence
+                | Self::Unsynchronised
+        )
+    }
+}
+
+impl fmt::Display for Gap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Overflow => write!(f, "the tracer overflowed"),
+            Self::Discard => write!(f, "the tracer discarded trace"),
+            Self::Lost(Loss::Wrapped) => write!(f, "the trace buffer wrapped and older trace was overwritten"),
+            Self::Lost(Loss::Truncated) => write!(f, "the kernel dropped trace"),
+            Self::Lost(Loss::RecordsLost) => write!(f, "the kernel dropped its records of the trace"),
+            Self::Lost(Loss::FileCut) => write!(f, "the file is cut short"),
+            Self::Lost(Loss::Paused) => write!(f, "recording was paused while no GDB was connected"),
+            Self::BadPacket { header } => write!(f, "a bad packet, with header {header:#04x}"),
+            Self::BadSequence => write!(f, "a bad sequence of packets"),
+            Self::Unsynchronised => write!(f, "trace before a synchronisation point cannot be read"),
+            Self::NotTraced | Self::Lost(Loss::Untraced) => write!(f, "tracing was off"),
+            Self::MissingCode { address, file: None } => write!(f, "no code is available at {address}"),
+            Self::MissingCode { address, file: Some(file) } => write!(f, "the code at {address} is missing: {file}"),
+            Self::ChangedCode(address) => write!(f, "the code at {address} may have changed while it was traced"),
+            Self::UnsupportedIsa(isa) => write!(f, "{isa} code cannot be decoded"),
+            Self::Contradiction { address, .. } => write!(f, "the trace contradicts the code at {address}"),
+            Self::UnknownPath => write!(f, "the tracer counted instructions without their path"),
+            Self::ReturnStackEmpty => write!(f, "the trace returns to a call that was not seen"),
+            Self::TransactionFailure { undone: 1 } => write!(f, "a transaction failed, rolling back 1 instruction"),
+            Self::TransactionFailure { undone } => {
+                write!(f, "a transaction failed, rolling back {undone} instructions")
+            }
+            Self::StopMismatch => write!(f, "the trace does not lead to where the thread stopped"),
+            Self::Discontinuity(address) => write!(f, "the thread went on at {address}, where the trace does not lead"),
+            Self::MovedByDebugger => write!(f, "the debugger moved the pc"),
+            Self::Unordered => write!(f, "the thread ran on several CPUs, and no timestamp says in which order"),
+            Self::UnknownThread => write!(f, "some trace that names no thread may belong here"),
+            Self::Dropped => write!(f, "history was dropped to stay within `set record btrace etm history-size`"),
+        }
+    }
+}

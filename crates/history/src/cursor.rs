@@ -1,0 +1,256 @@
+//! Reads any history at any position, and searches it in both directions.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use etmdb_core::Address;
+use etmdb_decode::isa::Isa;
+use etmdb_decode::{Blocks, Exit, Run, Segment};
+use etmdb_image::AddressSpace;
+
+use super::calls::{Frame, FrameId, FrameKind, Stack};
+use super::index::{Origin, Slice};
+use super::window::{Entry, Window};
+use super::{History, Position};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Forward,
+    Backward,
+}
+
+#[derive(Clone, Debug)]
+pub struct Instruction {
+    pub address: Address,
+    pub isa: Isa,
+    pub space: Arc<AddressSpace>,
+}
+
+pub struct Visit<'a> {
+    /// That of the run's first instruction.
+    pub position: Position,
+    /// A run whose last instruction was not taken has the exit [`Exit::Fall`].
+    pub run: Run,
+    pub space: &'a Arc<AddressSpace>,
+    /// How many frames are outside it, of those that the trace shows.
+    pub depth: u64,
+}
+
+/// Keeps the last few windows decoded, so that moving about costs little.
+#[derive(Default)]
+pub struct Cursor {
+    blocks: Blocks,
+    /// The most recently used last.
+    windows: Vec<(Option<Arc<Segment>>, Window)>,
+}
+
+impl Cursor {
+    const WINDOWS: usize = 4;
+
+    /// The slice's runs, and the offset in them of its first instruction.
+    fn runs(&mut self, slice: &Slice) -> (&[Entry], u64) {
+        let segment = if let Origin::Trace(segment, _) = &slice.origin { Some(segment) } else { None };
+        let cached =
+            self.windows.iter().position(|(key, _)| key.as_ref().zip(segment).is_some_and(|(a, b)| Arc::ptr_eq(a, b)));
+        let window = match cached {
+            Some(index) => self.windows.remove(index),
+            None => (segment.cloned(), Window::decode(&slice.origin, &mut self.blocks)),
+        };
+        if self.windows.len() == Self::WINDOWS {
+            self.windows.remove(0);
+        }
+        let index = self.windows.len();
+        self.windows.push(window);
+        self.windows[index].1.of(slice)
+    }
+
+    /// The instruction that ran at a position. The end has none.
+    pub fn instruction(&mut self, history: &History, position: Position) -> Option<Instruction> {
+        let slice =
+            history.slices.get(history.slice_index(position)).filter(|s| (s.first..s.end()).contains(&position))?;
+        let (runs, start) = self.runs(slice);
+        let offset = start + (position - slice.first);
+        let entry = runs.get(runs.partition_point(|entry| entry.end() <= offset))?;
+        Some(Instruction {
+            address: entry.run.address_at(&slice.space, offset - entry.offset),
+            isa: entry.run.isa,
+            space: slice.space.clone(),
+        })
+    }
+
+    pub fn pc(&mut self, history: &History, position: Position) -> Option<Address> {
+        if position == history.end() {
+            return history.end_pc();
+        }
+        self.instruction(history, position).map(|instruction| instruction.address)
+    }
+
+    pub fn isa(&mut self, history: &History, position: Position) -> Option<Isa> {
+        if position == history.end() {
+            return history.end_isa();
+        }
+        self.instruction(history, position).map(|instruction| instruction.isa)
+    }
+
+    /// Visits the runs of these positions in order. The first and the last are cut to fit.
+    pub fn runs_in<E>(
+        &mut self,
+        history: &History,
+        positions: Range<Position>,
+        mut each: impl FnMut(Visit<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let slices = history.slices.range(history.slice_index(positions.start)..);
+        for slice in slices.take_while(|slice| slice.first < positions.end) {
+            let (runs, start) = self.runs(slice);
+            let offset = |position: Position| start + (position.clamp(slice.first, slice.end()) - slice.first);
+            let (from, to) = (offset(positions.start), offset(positions.end));
+            let (inner, top) = open_calls(slice, runs, start, from - start);
+            let mut depth = history.calls.depth(top) + inner.len() as u64;
+            let mut marks = slice.marks.iter().skip_while(|(at, _)| start + at <= from).peekable();
+            let runs = &runs[runs.partition_point(|entry| entry.end() <= from)..];
+            for entry in runs.iter().take_while(|entry| entry.offset.max(from) < to) {
+                let (first, end) = (entry.offset.max(from), entry.end().min(to));
+                let address = |offset| entry.run.address_at(&slice.space, offset - entry.offset);
+                let exit = if entry.taken && end == entry.end() { entry.run.exit } else { Exit::Fall };
+                let run =
+                    Run { start: address(first), end: address(end), count: (end - first) as u32, exit, ..entry.run };
+                each(Visit { position: slice.first + (first - start), run, space: &slice.space, depth })?;
+
+                depth = (depth + u64::from(exit == Exit::Call)).saturating_sub(u64::from(exit == Exit::Return));
+                while let Some(&(_, top)) = marks.next_if(|(at, _)| start + at <= end) {
+                    depth = history.calls.depth(top);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The call stack at a position. At the end it may not be known.
+    pub fn stack(&mut self, history: &History, position: Position) -> Option<Stack> {
+        self.inner_stack(history, position, usize::MAX)
+    }
+
+    /// The same with no more than `limit` frames, for a cost that does not grow with its depth.
+    pub fn inner_stack(&mut self, history: &History, position: Position, limit: usize) -> Option<Stack> {
+        let (inner, top) = self.calls_at(history, position)?;
+        let frame =
+            |(_, run): (_, Run)| Frame { kind: FrameKind::Call(run.end), isa: run.isa, id: None, returns: true };
+        Some(history.calls.stack(inner.into_iter().map(frame).collect(), top, limit))
+    }
+
+    /// How the innermost frame was entered.
+    pub fn innermost(&mut self, history: &History, position: Position) -> Option<FrameKind> {
+        Some(self.inner_stack(history, position, 1)?.frames.first()?.kind)
+    }
+
+    /// How many frames the stack has.
+    pub fn depth(&mut self, history: &History, position: Position) -> Option<u64> {
+        self.calls_at(history, position).map(|(inner, top)| inner.len() as u64 + history.calls.depth(top))
+    }
+
+    /// The position of the call that made the innermost frame, if a call did and the history has it.
+    pub fn call_of(&mut self, history: &History, position: Position) -> Option<Position> {
+        let (inner, top) = self.calls_at(history, position)?;
+        if let Some(&(call, _)) = inner.first() {
+            return Some(call);
+        }
+        let slice = history.slices.get(history.slices.partition_point(|slice| slice.next_frame <= top))?;
+        let &(offset, _) = slice.marks.iter().find(|&&(at, id)| id == top && (1..=slice.count).contains(&at))?;
+        // A frame may also be met first by returning into it.
+        let (call, kind) = (slice.first + offset - 1, self.innermost(history, position)?);
+        let run = self.runs_in(history, call..call + 1, |visit| Err(visit.run)).err()?;
+        (run.exit == Exit::Call && kind == FrameKind::Call(run.end)).then_some(call)
+    }
+
+    fn calls_at(&mut self, history: &History, position: Position) -> Option<(Vec<(Position, Run)>, FrameId)> {
+        let Some(slice) = history.slices.get(history.slice_index(position)).filter(|_| position < history.end()) else {
+            return Some((Vec::new(), history.end_frame()?));
+        };
+        let (runs, start) = self.runs(slice);
+        Some(open_calls(slice, runs, start, position - slice.first))
+    }
+
+    /// Returns the first or the last of some positions whose pc is one of `addresses`, which are sorted.
+    pub fn find(
+        &mut self,
+        history: &History,
+        positions: Range<Position>,
+        direction: Direction,
+        addresses: &[Address],
+    ) -> Option<Position> {
+        if addresses.is_empty() || positions.is_empty() {
+            return None;
+        }
+        // A search does not look at the position that it starts from.
+        let (mut at, last) = match direction {
+            Direction::Forward => (positions.start - 1, positions.end - 1),
+            Direction::Backward => (positions.end, positions.start),
+        };
+        while if direction == Direction::Forward { at < last } else { at > last } {
+            match self.search(history, at, direction, addresses) {
+                Ok(hit) => return Some(hit).filter(|hit| positions.contains(hit)),
+                Err(searched) => at = searched,
+            }
+        }
+        None
+    }
+
+    /// Searches one slice for the nearest position beyond `from` whose pc is one of `addresses`, which are sorted.
+    ///
+    /// Returns the hit, or else the position up to which there is none. Call again from there until the history ends:
+    /// the caller can then be interrupted.
+    pub fn search(
+        &mut self,
+        history: &History,
+        from: Position,
+        direction: Direction,
+        addresses: &[Address],
+    ) -> Result<Position, Position> {
+        let next = if direction == Direction::Forward { from + 1 } else { from - 1 };
+        if next >= history.end() {
+            let hit = history.end_pc().is_some_and(|pc| addresses.contains(&pc));
+            return if hit { Ok(history.last()) } else { Err(history.last()) };
+        }
+        let slice = &history.slices[history.slice_index(next)];
+        let searched = if direction == Direction::Forward { slice.end() - 1 } else { slice.first };
+        if !slice.code.contains_any(addresses) {
+            return Err(searched);
+        }
+        let (runs, start) = self.runs(slice);
+        let offset = start + (next - slice.first);
+        let here = runs.partition_point(|entry| entry.end() <= offset);
+        let hits = |entry: &Entry| {
+            let inside = &addresses[addresses.partition_point(|&address| address < entry.run.start)..];
+            let inside = &inside[..inside.partition_point(|&address| address < entry.run.end)];
+            let Entry { offset, run, .. } = *entry;
+            inside.iter().filter_map(move |&address| Some(offset + u64::from(run.index_of(&slice.space, address)?)))
+        };
+        let hit = match direction {
+            Direction::Forward => runs[here..].iter().flat_map(hits).find(|&hit| hit >= offset),
+            Direction::Backward => runs[..=here].iter().flat_map(hits).rfind(|&hit| hit <= offset),
+        };
+        hit.map(|hit| slice.first + (hit - start)).filter(|&hit| hit < slice.end()).ok_or(searched)
+    }
+}
+
+/// The calls that are open after `offset` instructions of a slice and that return within it, innermost first and each
+/// with the run that it ends. Also the stack below them.
+fn open_calls(slice: &Slice, runs: &[Entry], start: u64, offset: u64) -> (Vec<(Position, Run)>, FrameId) {
+    let marks = &slice.marks[..slice.marks.partition_point(|&(at, _)| at <= offset)];
+    let (since, top) = marks.last().copied().unwrap_or((0, slice.entry));
+    // Since that mark every return has matched a call, so it is enough to count backwards.
+    let done = |offset| runs.partition_point(|entry| entry.end() <= start + offset);
+    let mut frames = Vec::new();
+    let mut returns = 0_usize;
+    for entry in runs[done(since)..done(offset)].iter().rev() {
+        if entry.exits_by(Exit::Return) {
+            returns += 1;
+        } else if entry.exits_by(Exit::Call) {
+            match returns.checked_sub(1) {
+                Some(fewer) => returns = fewer,
+                None => frames.push((slice.first + (entry.end() - start) - 1, entry.run)),
+            }
+        }
+    }
+    (frames, top)
+}

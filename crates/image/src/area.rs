@@ -1,0 +1,31 @@
+//! A process's memory, as a core file describes it.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use etmdb_core::Address;
+
+/// A mapping, or a part of one.
+#[derive(Clone, Debug)]
+pub struct Area {
+    pub range: Range<Address>,
+    pub writable: bool,
+    pub executable: bool,
+    /// Whether another process may write it.
+    pub shared: bool,
+    /// The file behind it, and the offset in that.
+    pub file: Option<(PathBuf, u64)>,
+    pub keep: Keep,
+}
+
+/// What a core needs of an area.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    All,
+    /// Its first page, by which its file can be identified.
+    Headers,
+    /// Nothing, because it has never been touched and so is zero.
+    Zero,
+    /// Nothing, because its file has it, or because it must not be read.
+    Nothing,
+}

@@ -1,0 +1,262 @@
+//! One ELF file: its segments, and its symbols and lines on demand.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::fmt;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use bytes::Bytes;
+use object::read::elf::{ElfFile, FileHeader, ProgramHeader};
+use object::{Endianness, FileKind, Object, ObjectSection, ObjectSymbol, SymbolKind, elf};
+
+use super::lines::Lines;
+use super::symbols::Symbols;
+use super::unwind::UnwindTables;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ImageError {
+    #[error("cannot read {}: {cause}", path.display())]
+    Unreadable { path: PathBuf, cause: std::io::Error },
+    #[error("{} is not a usable ELF file: {cause}", path.display())]
+    NotElf { path: PathBuf, cause: object::Error },
+}
+
+/// A PT_LOAD program header, at its link-time address.
+#[derive(Clone, Debug)]
+pub struct Segment {
+    pub address: u64,
+    pub memory_size: u64,
+    /// Where its bytes are in the file. Cut short if the file is.
+    pub file_range: Range<usize>,
+    pub executable: bool,
+    pub writable: bool,
+}
+
+/// What the ELF and program headers say. Addresses are link-time addresses.
+#[derive(Clone, Debug)]
+pub struct Headers {
+    pub architecture: object::Architecture,
+    /// Whether the file can be loaded anywhere: a shared library or a PIE.
+    pub relocatable: bool,
+    pub entry: u64,
+    pub segments: Vec<Segment>,
+    /// The address of the dynamic section.
+    pub dynamic: Option<u64>,
+    /// The dynamic linker that the program asks for.
+    pub interpreter: Option<PathBuf>,
+    pub build_id: Option<Vec<u8>>,
+}
+
+pub struct Image {
+    /// The file's name on the traced machine, which is also the name that GDB is given.
+    pub path: PathBuf,
+    pub bytes: Bytes,
+    pub headers: Headers,
+    /// A separate file with the symbols and lines that were stripped from this one.
+    pub debug_file: Option<Bytes>,
+    symbols: OnceLock<Symbols>,
+    lines: OnceLock<Option<Lines>>,
+    unwind: OnceLock<Option<UnwindTables>>,
+}
+
+impl Image {
+    pub fn open(path: &Path) -> Result<Self, ImageError> {
+        let bytes = super::map_file(path).map_err(|cause| ImageError::Unreadable { path: path.into(), cause })?;
+        Self::parse(path.into(), bytes)
+    }
+
+    pub fn parse(path: PathBuf, bytes: Bytes) -> Result<Self, ImageError> {
+        let headers = match FileKind::parse(&*bytes) {
+            Ok(FileKind::Elf32) => headers::<elf::FileHeader32<Endianness>>(&bytes),
+            _ => headers::<elf::FileHeader64<Endianness>>(&bytes),
+        };
+        match headers {
+            Ok(headers) => Ok(Self {
+                path,
+                bytes,
+                headers,
+                debug_file: None,
+                symbols: OnceLock::new(),
+                lines: OnceLock::new(),
+                unwind: OnceLock::new(),
+            }),
+            Err(cause) => Err(ImageError::NotElf { path, cause }),
+        }
+    }
+
+    pub fn renamed(self, path: PathBuf) -> Self {
+        Self { path, ..self }
+    }
+
+    pub fn with_debug_file(self, debug: Option<Image>) -> Self {
+        Self { debug_file: debug.map(|debug| debug.bytes), symbols: OnceLock::new(), lines: OnceLock::new(), ..self }
+    }
+
+    pub fn is_arm(&self) -> bool {
+        matches!(self.headers.architecture, object::Architecture::Aarch64 | object::Architecture::Arm)
+    }
+
+    /// perf keeps 20 bytes of a build ID, and may pad a shorter one with zeros.
+    pub fn has_build_id(&self, id: &[u8]) -> bool {
+        let padded = |id: &[u8]| std::array::from_fn::<u8, 20, _>(|index| id.get(index).copied().unwrap_or(0));
+        self.headers.build_id.as_ref().is_some_and(|own| padded(own) == padded(id))
+    }
+
+    /// False for a separate debug file, which has the build ID and the headers of its program but not the code.
+    pub fn has_code(&self) -> bool {
+        let is_hollow =
+            |file: object::File<'_>| file.section_by_name(".text").is_some_and(|s| s.file_range().is_none());
+        !self.object().is_some_and(is_hollow)
+    }
+
+    pub fn has_debug_info(&self) -> bool {
+        self.object().is_some_and(|file| file.section_by_name(".debug_line").is_some())
+    }
+
+    /// The name and the CRC-32 of its separate debug file.
+    pub fn debug_link(&self) -> Option<(OsString, u32)> {
+        let (name, checksum) = self.object()?.gnu_debuglink().ok()??;
+        Some((Path::new(OsStr::from_bytes(name)).file_name()?.into(), checksum))
+    }
+
+    /// The link-time address of the start of the file, which is where a loader's first mapping begins.
+    pub fn base(&self) -> u64 {
+        self.headers.segments.first().map_or(0, |first| first.address.wrapping_sub(first.file_range.start as u64))
+    }
+
+    /// The bias that puts the code at `file_offset` at `address`, as an executable mapping does.
+    pub fn bias_for(&self, address: etmdb_core::Address, file_offset: u64) -> Option<u64> {
+        // A mapping starts on a page boundary, so it may start before its segment does.
+        let segments = &self.headers.segments;
+        let segment = segments.iter().find(|s| s.executable && file_offset < s.file_range.end as u64)?;
+        let linked = segment.address.wrapping_sub(segment.file_range.start as u64).wrapping_add(file_offset);
+        Some(address.0.wrapping_sub(linked))
+    }
+
+    /// The link-time address of the symbol with this name.
+    pub fn symbol_address(&self, name: &str) -> Option<u64> {
+        let file = self.object()?;
+        let mut all = file.dynamic_symbols().chain(file.symbols());
+        all.find(|symbol| !symbol.is_undefined() && symbol.name() == Ok(name)).map(|symbol| symbol.address())
+    }
+
+    /// The link-time ranges of the functions with this name, and of the parts that a compiler has split from them.
+    pub fn functions_named(&self, name: &str) -> Vec<Range<u64>> {
+        let alias = self.symbol_address(name).and_then(|address| self.symbols().at(address));
+        let mut ranges: Vec<_> = self.symbols().named(name).chain(alias).map(|symbol| symbol.range.clone()).collect();
+        ranges.sort_by_key(|range| range.start);
+        ranges.dedup();
+        ranges
+    }
+
+    /// The values of its function symbols. In 32-bit Arm, bit 0 says that the code is T32.
+    pub fn function_addresses(&self) -> BTreeSet<u64> {
+        let Some(file) = self.object() else { return BTreeSet::new() };
+        let symbols = file.symbols().chain(file.dynamic_symbols());
+        let functions = symbols.filter(|symbol| symbol.kind() == SymbolKind::Text && !symbol.is_undefined());
+        functions.map(|symbol| symbol.address()).collect()
+    }
+
+    /// The link-time bounds of the functions that have an unwind table.
+    pub fn described_functions(&self) -> Vec<Range<u64>> {
+        self.unwind().into_iter().flat_map(|tables| tables.functions()).collect()
+    }
+
+    /// Whether its `.debug_frame` describes the function at a link-time address.
+    pub fn is_in_debug_frame(&self, address: u64) -> bool {
+        self.unwind().is_some_and(|tables| tables.is_in_debug_frame(address))
+    }
+
+    /// Returns where the unwind table puts the caller's values of some registers, given by their DWARF numbers.
+    pub fn saved_registers<const N: usize>(&self, address: u64, numbers: [u16; N]) -> Option<[super::Saved; N]> {
+        self.unwind()?.saved(address, numbers)
+    }
+
+    pub(super) fn object(&self) -> Option<object::File<'_>> {
+        object::File::parse(&*self.bytes).ok()
+    }
+
+    fn debug_object(&self) -> Option<object::File<'_>> {
+        object::File::parse(&**self.debug_file.as_ref()?).ok()
+    }
+
+    pub(super) fn symbols(&self) -> &Symbols {
+        let size = self.bytes.len() + self.debug_file.as_ref().map_or(0, Bytes::len);
+        let read = |file| Symbols::read(&file, self.debug_object().as_ref(), size);
+        self.symbols.get_or_init(|| self.object().map(read).unwrap_or_default())
+    }
+
+    pub(super) fn unwind(&self) -> Option<&UnwindTables> {
+        self.unwind.get_or_init(|| self.object().map(|file| UnwindTables::read(&file))).as_ref()
+    }
+
+    pub(super) fn lines(&self) -> Option<&Lines> {
+        self.lines.get_or_init(|| Lines::read(&self.debug_object().or_else(|| self.object())?)).as_ref()
+    }
+}
+
+impl fmt::Debug for Image {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.path.fmt(f)
+    }
+}
+
+/// A build ID as tools write it.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Needs only the program headers, so that a dump which stops before the section headers still loads.
+fn headers<Elf: FileHeader<Endian = Endianness>>(bytes: &[u8]) -> object::Result<Headers> {
+    let header = Elf::parse(bytes)?;
+    let endian = header.endian()?;
+    let mut headers = Headers {
+        architecture: ElfFile::<Elf>::parse(bytes).map_or(object::Architecture::Unknown, |file| file.architecture()),
+        relocatable: header.e_type(endian) == elf::ET_DYN,
+        entry: header.e_entry(endian).into(),
+        segments: Vec::new(),
+        dynamic: None,
+        interpreter: None,
+        build_id: None,
+    };
+    match header.e_machine(endian) {
+        elf::EM_AARCH64 => headers.architecture = object::Architecture::Aarch64,
+        elf::EM_ARM => headers.architecture = object::Architecture::Arm,
+        _ => {}
+    }
+    let mut unread = bytes.len() as u64;
+    for program in header.program_headers(endian, bytes)? {
+        let (offset, size) = program.file_range(endian);
+        // Damaged headers could each have the whole file read again.
+        if [elf::PT_NOTE, elf::PT_INTERP].contains(&program.p_type(endian)) {
+            let Some(rest) = unread.checked_sub(size) else { continue };
+            unread = rest;
+        }
+        let in_file = |offset: u64| offset.min(bytes.len() as u64) as usize;
+        match program.p_type(endian) {
+            elf::PT_LOAD => headers.segments.push(Segment {
+                address: program.p_vaddr(endian).into(),
+                memory_size: program.p_memsz(endian).into(),
+                file_range: in_file(offset)..in_file(offset.saturating_add(size)),
+                executable: program.p_flags(endian).contains(elf::PF_X),
+                writable: program.p_flags(endian).contains(elf::PF_W),
+            }),
+            elf::PT_DYNAMIC => headers.dynamic = Some(program.p_vaddr(endian).into()),
+            _ => {}
+        }
+        if let Ok(Some(name)) = program.interpreter(endian, bytes) {
+            headers.interpreter = Some(String::from_utf8_lossy(name).as_ref().into());
+        }
+        if let Ok(Some(mut notes)) = program.notes(endian, bytes) {
+            while let Ok(Some(note)) = notes.next() {
+                if note.name() == elf::ELF_NOTE_GNU && note.n_type(endian) == elf::NT_GNU_BUILD_ID {
+                    headers.build_id = Some(note.desc().to_vec());
+                }
+            }
+        }
+    }
+    Ok(headers)
+}

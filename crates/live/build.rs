@@ -1,0 +1,38 @@
+//! Compiles the QEMU plugin, which the etmdb binary carries as bytes.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
+const PLUGIN: &str = "src/emulator/plugin";
+const SOURCES: [&str; 6] = ["plugin.c", "aarch32.c", "link.c", "patch.c", "stop.c", "turns.c"];
+
+macro_rules! layout {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)*) => {
+        const LAYOUT: &[(&str, u64)] = &[$((stringify!($name), $value)),*];
+    };
+}
+include!("src/emulator/plugin/layout.rs");
+
+/// The versions of QEMU's plugin interface that there is a build for. qemu_version.rs picks one.
+const INTERFACES: [u32; 3] = [1, 2, 7];
+
+fn main() {
+    println!("cargo::rerun-if-changed={PLUGIN}");
+    let directory = PathBuf::from(env::var_os("OUT_DIR").expect("Cargo sets OUT_DIR"));
+    // Only the compiler's name: for a static etmdb its flags include -static, and the plugin is always shared.
+    let compiler = cc::Build::new().get_compiler();
+    for interface in INTERFACES {
+        let status = Command::new(compiler.path())
+            .args(["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-Wall", "-Wextra", "-Wno-unused-parameter"])
+            .args(["-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-s"])
+            .arg(format!("-DINTERFACE={interface}"))
+            .args(LAYOUT.iter().map(|(name, value)| format!("-D{name}={value}u")))
+            .args(SOURCES.map(|file| format!("{PLUGIN}/{file}")))
+            .arg("-o")
+            .arg(directory.join(format!("plugin-{interface}.so")))
+            .status()
+            .unwrap_or_else(|error| panic!("cannot run {}: {error}", compiler.path().display()));
+        assert!(status.success(), "cannot compile the QEMU plugin");
+    }
+}

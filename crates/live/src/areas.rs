@@ -1,0 +1,91 @@
+//! Which of a process's memory belongs in a core. The choice is the one that Linux makes by default.
+
+use std::fs;
+use std::ops::Range;
+
+use etmdb_core::Address;
+use etmdb_image::{Area, Keep};
+
+use super::maps::{Backing, Pagemap, Pages, Region};
+
+/// A shorter stretch of untouched memory is not worth a program header.
+const WORTH_SKIPPING: u64 = 64 << 10;
+/// How much of the page map is read at once.
+const WINDOW: u64 = 1 << 30;
+
+/// What `smaps` adds to a line of `maps`. A kernel may be built without it.
+#[derive(Default)]
+struct Usage {
+    /// Kilobytes that no file has.
+    private: Option<u64>,
+    /// Device memory, which even a read may disturb, or memory that the program has asked to keep out of cores.
+    excluded: bool,
+}
+
+/// In address order. Any live thread names the process.
+pub fn areas(pid: u32) -> Vec<Area> {
+    let text = fs::read(format!("/proc/{pid}/smaps")).or_else(|_| fs::read(format!("/proc/{pid}/maps")));
+    let mut regions: Vec<(Region, Usage)> = Vec::new();
+    for line in text.unwrap_or_default().split(|&byte| byte == b'\n') {
+        if let Some(region) = Region::parse(line) {
+            let is_readable = line.split(|&byte| byte == b' ').nth(1).is_some_and(|mode| mode.starts_with(b"r"));
+            regions.push((region, Usage { private: None, excluded: !is_readable }));
+        } else if let Some((_, usage)) = regions.last_mut() {
+            match String::from_utf8_lossy(line).split_whitespace().collect::<Vec<_>>()[..] {
+                ["Anonymous:" | "Swap:" | "Private_Hugetlb:", size, _] => {
+                    *usage.private.get_or_insert(0) += size.parse().unwrap_or(1);
+                }
+                ["VmFlags:", ref flags @ ..] => usage.excluded |= flags.iter().any(|f| ["dd", "io", "pf"].contains(f)),
+                _ => {}
+            }
+        }
+    }
+    let pagemap = Pagemap::open(pid);
+    regions.iter().flat_map(|(region, usage)| parts(region, usage, &pagemap)).collect()
+}
+
+fn parts(region: &Region, usage: &Usage, pagemap: &Pagemap) -> Vec<Area> {
+    let &Region { writable, executable, shared, .. } = region;
+    let area = |range, file, keep| Area { range, writable, executable, shared, file, keep };
+    let whole = |file, keep| vec![area(region.range.clone(), file, keep)];
+    match &region.backing {
+        Backing::Vdso => whole(None, Keep::All),
+        Backing::File { path, offset, .. } => {
+            let name = path.to_string_lossy();
+            let is_memory = ["/dev/zero", "/dev/shm/", "/memfd:", "/SYSV"].iter().any(|start| name.starts_with(start));
+            let keep = match () {
+                () if usage.excluded || path.starts_with("/dev") && !is_memory => Keep::Nothing,
+                () if is_memory || !shared && (writable || usage.private != Some(0)) => Keep::All,
+                () if *offset == 0 => Keep::Headers,
+                () => Keep::Nothing,
+            };
+            whole(Some((path.clone(), *offset)), keep)
+        }
+        Backing::Anonymous if usage.excluded => whole(None, Keep::Nothing),
+        Backing::Anonymous if usage.private == Some(0) => whole(None, Keep::Zero),
+        Backing::Anonymous => {
+            let mut parts = Vec::new();
+            let mut done = region.range.start;
+            for used in touched(region.range.clone(), pagemap) {
+                parts.extend([area(done..used.start, None, Keep::Zero), area(used.clone(), None, Keep::All)]);
+                done = used.end;
+            }
+            parts.push(area(done..region.range.end, None, Keep::Zero));
+            parts.retain(|part| !part.range.is_empty());
+            parts
+        }
+    }
+}
+
+fn touched(range: Range<Address>, pagemap: &Pagemap) -> Vec<Range<Address>> {
+    let mut runs: Vec<Range<Address>> = Vec::new();
+    for start in (range.start.0..range.end.0).step_by(WINDOW as usize).map(Address) {
+        for page in pagemap.select(start..range.end.min(start + WINDOW), Pages::Populated) {
+            match runs.last_mut() {
+                Some(run) if page.start - run.end < WORTH_SKIPPING => run.end = page.end,
+                _ => runs.push(page),
+            }
+        }
+    }
+    runs
+}

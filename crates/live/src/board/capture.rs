@@ -1,0 +1,249 @@
+//! Pairs the trace of each run with the code that it ran.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use etmdb_capture::Entry;
+use etmdb_core::{Thread, ThreadId};
+use etmdb_image::AddressSpace;
+
+use super::guardian::Channel;
+use super::memory::ReadMemory;
+use super::task::thread_name;
+use super::trace::{Pins, Pmu, Request, Subject, Trace, end_marker, let_buffers_go};
+use super::tracee::{Event, Observer};
+use crate::code::Code;
+use crate::maps::Region;
+use crate::process::Departed;
+use crate::{Error, Result, TraceOptions, TraceSetup};
+
+pub struct Capture {
+    process: ThreadId,
+    guardian: Option<Channel>,
+    code: Code,
+    /// Whether the process has run, or been written to, since `code` last looked.
+    code_is_stale: bool,
+    trace: Option<Trace>,
+    pub traced: Vec<Entry>,
+    pub departed: Departed,
+    warnings: Vec<String>,
+}
+
+impl Capture {
+    pub fn new(process: ThreadId, guardian: Option<Channel>) -> Self {
+        let code = Code::new(process.0);
+        Self {
+            process,
+            guardian,
+            code,
+            code_is_stale: true,
+            trace: None,
+            traced: Vec::new(),
+            departed: Departed::default(),
+            warnings: Vec::new(),
+        }
+    }
+
+    pub fn warn(&mut self, warning: String) {
+        self.warnings.push(warning);
+    }
+
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        self.warnings.extend(self.trace.iter_mut().flat_map(Trace::take_warnings));
+        std::mem::take(&mut self.warnings)
+    }
+
+    /// The code of the stopped process, of which `live_thread` is any thread.
+    pub fn code(&mut self, live_thread: ThreadId, memory: &dyn ReadMemory) -> Arc<AddressSpace> {
+        if std::mem::take(&mut self.code_is_stale) {
+            self.code.look_through(live_thread.0);
+            let regions = Region::all_executable(live_thread.0);
+            self.code.refresh(&regions, &mut |address, buffer| memory.read(address, buffer));
+        }
+        self.code.now()
+    }
+
+    pub fn memory_written(&mut self) {
+        self.code_is_stale = true;
+    }
+
+    pub fn start(&mut self, options: &TraceOptions, threads: &[ThreadId]) -> Result<TraceSetup> {
+        // A thread can have only one cs_etm event, so the old ones go first. Nothing runs in between.
+        let old = self.close();
+        let request = Pmu::discover().and_then(|pmu| Request::new(pmu, options, &Subject::of(self.process, threads)));
+        let notice = request.iter().flat_map(|request| &request.pinned).next().map(|cpus| {
+            format!("The process is pinned to {} until recording stops. That changes its timing.", cpus.named())
+        });
+        match request.and_then(|request| Trace::open(threads, request, self.new_pins()).map_err(|(error, _)| error)) {
+            Ok(trace) => {
+                self.warnings.extend(notice);
+                Ok(self.trace.insert(trace).setup())
+            }
+            Err(error) => {
+                old.into_iter().for_each(|request| self.reopen(threads, request));
+                Err(error)
+            }
+        }
+    }
+
+    pub fn stop(&mut self) {
+        self.trace = None;
+    }
+
+    pub fn setup(&self) -> Option<TraceSetup> {
+        self.trace.as_ref().map(Trace::setup)
+    }
+
+    /// Goes over to another way of tracing, if the last run showed the need. The threads must be stopped.
+    pub fn adapt(&mut self, threads: &[ThreadId]) {
+        if !threads.is_empty()
+            && self.trace.as_mut().is_some_and(Trace::must_change)
+            && let Some(request) = self.close()
+        {
+            self.reopen(threads, request);
+        }
+    }
+
+    pub fn begin_run(&mut self, live_thread: ThreadId, memory: &dyn ReadMemory) -> Result<()> {
+        if self.trace.is_some() {
+            self.code(live_thread, memory);
+        }
+        self.code_is_stale = true;
+        self.trace.as_mut().map_or(Ok(()), Trace::enable).map_err(Error::from)
+    }
+
+    /// What becomes readable when it is time to [`Self::drain`].
+    pub fn alarms(&self) -> Vec<BorrowedFd<'_>> {
+        self.trace.as_ref().map(Trace::alarms).unwrap_or_default()
+    }
+
+    pub fn drain(&mut self) {
+        if let Some(trace) = &mut self.trace {
+            trace.drain(&mut self.code);
+        }
+    }
+
+    pub fn end_run(&mut self, live_thread: ThreadId, memory: &dyn ReadMemory) {
+        if self.trace.is_some() {
+            self.code.look_through(live_thread.0);
+            self.collect(&Region::all_executable(live_thread.0), memory);
+        }
+    }
+
+    fn collect(&mut self, regions: &[Region], memory: &dyn ReadMemory) {
+        let Some(trace) = &mut self.trace else { return };
+        trace.disable(&mut self.code);
+        let code = self.code.end_run(regions, &mut |address, buffer| memory.read(address, buffer));
+        self.code_is_stale = false;
+        self.traced.extend(trace.take(code, &mut self.code));
+    }
+
+    fn new_pins(&self) -> Pins {
+        Pins::new(self.guardian.clone())
+    }
+
+    fn close(&mut self) -> Option<Request> {
+        self.warnings = self.take_warnings();
+        let request = self.trace.take()?.into_request();
+        let_buffers_go();
+        Some(request)
+    }
+
+    fn reopen(&mut self, threads: &[ThreadId], request: Request) {
+        match Trace::open(threads, request, self.new_pins()) {
+            Ok(trace) => self.trace = Some(trace),
+            Err((error, _)) => self.lose_trace(threads, &error),
+        }
+    }
+
+    /// Goes on with a run in which every thread is stopped for the moment.
+    fn carry_on(&mut self, threads: &[ThreadId], memory: &dyn ReadMemory) {
+        if let Err(error) = self.begin_run(threads[0], memory) {
+            self.lose_trace(threads, &error);
+        }
+    }
+
+    fn lose_trace(&mut self, threads: &[ThreadId], error: &Error) {
+        self.close();
+        self.traced.extend(threads.iter().map(|&thread| Entry::Trace(end_marker(thread))));
+        self.warnings.push(format!("Tracing has stopped: {error}."));
+    }
+
+    fn thread_born(&mut self, parent: ThreadId, thread: ThreadId, is_second: bool, memory: &dyn ReadMemory) {
+        if self.trace.as_ref().is_some_and(Trace::must_grow) {
+            self.end_run(parent, memory);
+            let Some(request) = self.close() else { return };
+            match Trace::open(&[parent, thread], request, self.new_pins()) {
+                Ok(trace) => self.trace = Some(trace),
+                Err((error, mut request)) => {
+                    self.warnings.push(format!("Only the first thread is recorded: {error}."));
+                    request.keep_to_one_thread();
+                    self.reopen(&[parent], *request);
+                    self.traced.push(Entry::Trace(end_marker(thread)));
+                }
+            }
+            self.carry_on(&[parent, thread], memory);
+        } else if self.trace.as_mut().is_some_and(|trace| !trace.add(parent, thread)) {
+            // The libraries loaded so far must be known before unseen mappings can put them in doubt.
+            if is_second {
+                self.end_run(parent, memory);
+                self.carry_on(&[parent], memory);
+            }
+            self.traced.push(Entry::Trace(end_marker(thread)));
+        }
+    }
+
+    /// An event reports the mappings of its own thread alone.
+    fn thread_runs(&mut self, thread: ThreadId) {
+        if self.trace.as_ref().is_some_and(|trace| !trace.covers(thread)) {
+            self.code.mappings_lost();
+        }
+    }
+
+    fn signal_arrives(&mut self, thread: ThreadId) {
+        self.trace.iter_mut().for_each(|trace| trace.signal_arrives(thread, &mut self.code));
+    }
+
+    fn thread_exiting(&mut self, thread: ThreadId, is_last: bool, memory: &dyn ReadMemory) {
+        // Only a thread that has a history is ever named again.
+        if let Some(name) = self.trace.as_ref().and_then(|_| thread_name(thread)) {
+            self.departed.push(Thread { id: thread, name });
+        }
+        if is_last {
+            self.end_run(thread, memory);
+            self.code_is_stale = true;
+        }
+        self.trace.iter_mut().for_each(|trace| trace.remove(thread));
+    }
+
+    fn child_born(&mut self, parent: ThreadId, child: ThreadId) {
+        if let Some(trace) = &mut self.trace {
+            trace.pins.inherit(parent, child);
+            trace.pins.release(child);
+        }
+    }
+
+    fn executed(&mut self, caller: ThreadId, memory: &dyn ReadMemory) {
+        self.trace.iter_mut().for_each(|trace| trace.pins.renumber(caller, self.process));
+        self.collect(&[], memory);
+        self.code_is_stale = true;
+        // An event does not survive an exec by another thread, nor one that gains privileges.
+        if let Some(request) = self.close() {
+            self.reopen(&[self.process], request);
+        }
+        self.carry_on(&[self.process], memory);
+    }
+}
+
+impl Observer for Capture {
+    fn notify(&mut self, event: Event, memory: &dyn ReadMemory) {
+        match event {
+            Event::ThreadBorn { parent, thread, is_second } => self.thread_born(parent, thread, is_second, memory),
+            Event::ThreadRuns(thread) => self.thread_runs(thread),
+            Event::SignalArrives(thread) => self.signal_arrives(thread),
+            Event::ThreadExiting { thread, is_last } => self.thread_exiting(thread, is_last, memory),
+            Event::ChildBorn { parent, child } => self.child_born(parent, child),
+            Event::Executed { caller, .. } => self.executed(caller, memory),
+        }
+    }
+}

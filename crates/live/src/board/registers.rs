@@ -1,0 +1,140 @@
+//! The registers of a stopped thread.
+
+use std::ops::Range;
+
+use etmdb_core::{Address, Architecture, Register, Registers, ThreadId, aarch64, arm};
+
+use super::successor::Cpsr;
+use super::sys::{ArmWord, Regset, read_regset, read_word, write_regset};
+use crate::{Error, Result};
+
+/// `struct user_pt_regs`: x0 to x30, sp, pc and pstate, in GDB's order.
+const GENERAL_SIZE: usize = 34 * 8;
+/// `struct user_fpsimd_state`: v0 to v31, fpsr, fpcr and padding.
+const FLOATING_POINT_SIZE: usize = 33 * 16;
+
+/// The 32-bit `struct pt_regs`: r0 to r15, cpsr and the first argument of a system call.
+const ARM_GENERAL_SIZE: usize = 18 * 4;
+/// `struct user_vfp`: d0 to d31 and fpscr.
+const VFP_SIZE: usize = 32 * 8 + 4;
+
+fn read_set(thread: ThreadId, set: Regset, is_32_bit: bool) -> nix::Result<Vec<u8>> {
+    match set {
+        Regset::General if is_32_bit => read_regset::<ARM_GENERAL_SIZE>(thread, set).map(Vec::from),
+        Regset::General => read_regset::<GENERAL_SIZE>(thread, set).map(Vec::from),
+        Regset::FloatingPoint => read_regset::<FLOATING_POINT_SIZE>(thread, set).map(Vec::from),
+        Regset::Vfp => read_regset::<VFP_SIZE>(thread, set).map(Vec::from),
+        Regset::PointerAuthenticationMasks => read_regset::<16>(thread, set).map(Vec::from),
+        _ if cfg!(target_arch = "arm") => {
+            read_word(thread, ArmWord::ThreadPointer).map(|word| word.to_le_bytes().into())
+        }
+        _ if is_32_bit => read_regset::<4>(thread, set).map(Vec::from),
+        _ => read_regset::<8>(thread, set).map(Vec::from),
+    }
+}
+
+type Places = Vec<(Register, Range<usize>)>;
+
+/// Each set, with its registers and the bytes that hold them.
+fn layout(is_32_bit: bool) -> Vec<(Regset, Places)> {
+    let slot = |register, index: u16, size: usize| (register, usize::from(index) * size..usize::from(index + 1) * size);
+    if is_32_bit {
+        return vec![
+            (Regset::General, (0..=arm::CPSR.0).map(|n| slot(Register(n), n, 4)).collect()),
+            (Regset::Vfp, (0..32).map(|n| slot(arm::d(n), n, 8)).chain([slot(arm::FPSCR, 64, 4)]).collect()),
+            (Regset::ThreadPointer, vec![slot(arm::TPIDRURO, 0, 4)]),
+        ];
+    }
+    let special = [slot(aarch64::SP, 31, 8), slot(aarch64::PC, 32, 8), slot(aarch64::CPSR, 66, 4)];
+    let status = [slot(aarch64::FPSR, 128, 4), slot(aarch64::FPCR, 129, 4)];
+    vec![
+        (Regset::General, (0..31).map(|n| slot(aarch64::x(n), n, 8)).chain(special).collect()),
+        (Regset::FloatingPoint, (0..32).map(|n| slot(aarch64::v(n), n, 16)).chain(status).collect()),
+        (Regset::ThreadPointer, vec![slot(aarch64::TPIDR, 0, 8)]),
+        (Regset::PointerAuthenticationMasks, vec![slot(aarch64::PAUTH_DMASK, 0, 8), slot(aarch64::PAUTH_CMASK, 1, 8)]),
+    ]
+}
+
+/// The sets that the core lacks are left unavailable.
+pub fn read(thread: ThreadId, is_32_bit: bool) -> Result<Registers> {
+    let mut registers = Registers::default();
+    for (set, places) in layout(is_32_bit) {
+        let bytes = match (read_set(thread, set, is_32_bit), set) {
+            (Ok(bytes), _) => bytes,
+            (Err(cause), Regset::General) => return Err(failure(thread, cause)),
+            (Err(_), _) => continue,
+        };
+        for (register, range) in places {
+            let mut value = [0; 16];
+            value[..range.len()].copy_from_slice(&bytes[range]);
+            registers.set(register, u128::from_le_bytes(value));
+        }
+    }
+    if is_32_bit {
+        registers.set(arm::PC, pc(thread, true).map_err(|cause| failure(thread, cause))?.0);
+    }
+    Ok(registers)
+}
+
+pub fn write(thread: ThreadId, is_32_bit: bool, register: Register, value: u128) -> Result<()> {
+    let find = |(set, places): (_, Places)| Some((set, places.into_iter().find(|(other, _)| *other == register)?.1));
+    let (set, range) = layout(is_32_bit).into_iter().find_map(find).ok_or(Error::Unsupported)?;
+    let mut bytes = read_set(thread, set, is_32_bit).map_err(|cause| failure(thread, cause))?;
+    let value = &value.to_le_bytes()[..range.len()];
+    // GDB writes back registers that it has not changed. The masks are read-only, and a write to a vector register
+    // clears the rest of the SVE state.
+    if bytes[range.clone()] == *value {
+        return Ok(());
+    }
+    bytes[range].copy_from_slice(value);
+    write_regset(thread, set, &bytes).map_err(|cause| failure(thread, cause))
+}
+
+fn failure(thread: ThreadId, cause: nix::Error) -> Error {
+    Error::Failed(format!("cannot access the registers of thread {thread}: {}", cause.desc()))
+}
+
+pub fn pc(thread: ThreadId, is_32_bit: bool) -> nix::Result<Address> {
+    if is_32_bit {
+        return Arm::read(thread).map(|registers| registers.pc());
+    }
+    let bytes = read_regset::<GENERAL_SIZE>(thread, Regset::General)?;
+    Ok(Address(u64::from_le_bytes(bytes.as_chunks().0[32])))
+}
+
+pub fn architecture(thread: ThreadId, is_32_bit: bool) -> Architecture {
+    let pointer_authentication = read_set(thread, Regset::PointerAuthenticationMasks, is_32_bit).is_ok();
+    if is_32_bit { Architecture::Arm } else { Architecture::AArch64 { pointer_authentication } }
+}
+
+/// Makes the next single step execute an instruction. A step over a system call leaves PSTATE.SS clear, so the next
+/// would trap at once; the kernel sets it again when the registers are written.
+pub fn arm_step(thread: ThreadId, is_32_bit: bool) -> nix::Result<()> {
+    write_regset(thread, Regset::General, &read_set(thread, Regset::General, is_32_bit)?)
+}
+
+/// The general registers of a 32-bit thread.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Arm {
+    pub r: [u32; 16],
+    pub cpsr: Cpsr,
+}
+
+impl Arm {
+    pub fn read(thread: ThreadId) -> nix::Result<Self> {
+        let bytes = read_regset::<ARM_GENERAL_SIZE>(thread, Regset::General)?;
+        let word = |index: usize| u32::from_le_bytes(bytes.as_chunks().0[index]);
+        // At the start of a T32 signal handler, the kernel leaves bit 0 of the pc set.
+        let r = std::array::from_fn(|number| word(number) & !u32::from(number == 15));
+        Ok(Self { r, cpsr: Cpsr(word(16)) })
+    }
+
+    pub fn write(&self, thread: ThreadId) -> nix::Result<()> {
+        let bytes: Vec<u8> = self.r.into_iter().chain([self.cpsr.0]).flat_map(u32::to_le_bytes).collect();
+        write_regset(thread, Regset::General, &bytes)
+    }
+
+    pub fn pc(&self) -> Address {
+        Address(self.r[15].into())
+    }
+}

@@ -1,0 +1,164 @@
+//! Steps a 32-bit thread where the hardware will not: always on Armv7, and through an exclusive sequence anywhere.
+
+use etmdb_core::{Address, ThreadId};
+use etmdb_decode::Place;
+use etmdb_decode::isa::Opcode;
+use etmdb_image::{AddressSpace, Mapping};
+use nix::sys::ptrace;
+
+use super::memory::{Memory, ReadMemory};
+use super::registers::Arm;
+use super::successor::{
+    Cpsr, Successor, Thread, interworking, {self},
+};
+use super::sys::{
+    Restart, {self},
+};
+
+/// Only an arm64 kernel has PTRACE_SINGLESTEP.
+const HAS_HARDWARE_STEP: bool = !cfg!(target_arch = "arm");
+/// The kernel's helper routines, in which no trap can be put. Each returns to lr.
+const HELPERS: Address = Address(0xffff_0000);
+
+pub enum SoftStep {
+    /// It runs into a trap.
+    Trap(Box<Traps>),
+    /// It stops as it enters the call that the instruction at `from` makes, and as it leaves.
+    SystemCall { from: Address, has_entered: bool },
+    /// It stops before its next instruction, which is a handler's first if the signal has moved sp.
+    Delivery { sp: u32 },
+    /// It is at a branch to itself, which would change nothing.
+    Idle,
+}
+
+pub struct Traps {
+    places: Vec<Place>,
+    /// The registers as they were, before the changes below.
+    before: Arm,
+    /// What was changed so that a trap in an IT block would pass its condition.
+    changed: Option<Change>,
+    /// A word through which the instruction would come back to itself, and what it held. Meanwhile it leads to the trap.
+    detour: Option<(Address, u32)>,
+}
+
+#[derive(Clone, Copy)]
+enum Change {
+    /// For the IT instruction.
+    Flags,
+    /// The block is made to end with this instruction. This is ITSTATE after it.
+    ItState(u32),
+}
+
+impl SoftStep {
+    /// Prepares a step, unless the hardware can take it.
+    pub fn begin(thread: ThreadId, memory: &mut Memory, with_signal: bool) -> nix::Result<Option<Self>> {
+        let before = Arm::read(thread)?;
+        if with_signal {
+            return if HAS_HARDWARE_STEP {
+                Ok(None)
+            } else {
+                Self::stop_at_once(thread, Self::Delivery { sp: before.r[13] })
+            };
+        }
+        let mut code = vec![0; successor::CODE_SIZE];
+        let length = memory.read(before.pc(), &mut code);
+        code.truncate(length);
+        let code = AddressSpace::new([Mapping::of_bytes(before.pc(), code.into())]);
+        let read = |address, size| memory.read_number(address, size);
+        let state = Thread { registers: before.r, cpsr: before.cpsr, code: &code, read: &read };
+        let mut traps = Traps { places: Vec::new(), before, changed: None, detour: None };
+
+        match (state.exits_of_exclusive(), state.opcode()) {
+            (Some(exits), _) => traps.places = exits,
+            _ if HAS_HARDWARE_STEP => return Ok(None),
+            _ if before.pc() >= HELPERS => traps.places.push(interworking(before.r[14])),
+            // The fetch will fault.
+            (None, None) => {}
+            (None, Some(opcode)) => {
+                let next = Place { address: before.pc() + opcode.size, ..state.pc() };
+                let target = match state.successor(opcode) {
+                    Successor::SystemCall => {
+                        return Ok(Some(Self::SystemCall { from: before.pc(), has_entered: false }));
+                    }
+                    Successor::At(place) if place == state.pc() => return Self::stop_at_once(thread, Self::Idle),
+                    Successor::At(place) => Some(place),
+                    Successor::Loaded(slot) => read(slot, 4).map(|word| {
+                        traps.detour = (interworking(word) == state.pc()).then_some((slot, word));
+                        if traps.detour.is_some() { next } else { interworking(word) }
+                    }),
+                };
+                match target {
+                    Some(place) if place.address >= HELPERS => traps.places.extend([next, interworking(before.r[14])]),
+                    _ => traps.places.extend(target),
+                }
+                traps.pass_condition(thread, opcode)?;
+            }
+        }
+        traps.places.retain(|place| place.address != before.pc());
+        if let Some((slot, word)) = traps.detour {
+            memory.write(slot, &(traps.places[0].address.0 as u32 | word & 1).to_le_bytes()).ok();
+        }
+        for &place in &traps.places {
+            memory.insert_step_trap(place);
+        }
+        Ok(Some(Self::Trap(Box::new(traps))))
+    }
+
+    fn stop_at_once(thread: ThreadId, step: Self) -> nix::Result<Option<Self>> {
+        ptrace::interrupt(sys::pid(thread)).map(|()| Some(step))
+    }
+
+    pub fn restart(&self) -> Restart {
+        if let Self::SystemCall { .. } = self { Restart::SystemCall } else { Restart::Continue }
+    }
+
+    /// Undoes the preparations at the thread's next stop outside a system call. Returns whether the step is complete.
+    pub fn end(self, thread: ThreadId, memory: &mut Memory) -> bool {
+        let now = Arm::read(thread).ok();
+        match self {
+            Self::Trap(traps) => traps.undo(thread, now, memory),
+            // A call that a signal has interrupted starts again.
+            Self::SystemCall { from, has_entered } => has_entered && now.is_none_or(|now| now.pc() != from),
+            Self::Delivery { sp } => now.is_some_and(|now| now.r[13] != sp),
+            Self::Idle => true,
+        }
+    }
+}
+
+impl Traps {
+    /// An undefined instruction in an IT block does nothing if its condition fails, and the step would run on.
+    fn pass_condition(&mut self, thread: ThreadId, opcode: Opcode) -> nix::Result<()> {
+        let cpsr = self.before.cpsr;
+        let after = successor::it_state_after(cpsr.it_state(), opcode);
+        let (change, cpsr) = match after {
+            0 => return Ok(()),
+            _ if successor::is_it(opcode) => {
+                let passing = (0..16).map(|flags| cpsr.with_flags(flags)).find(|cpsr| cpsr.passes(after >> 4));
+                (Change::Flags, passing.unwrap_or(cpsr))
+            }
+            _ => (Change::ItState(after), cpsr.with_it_state(cpsr.it_state() & 0xf0 | 8)),
+        };
+        self.changed = Some(change);
+        Arm { cpsr, ..self.before }.write(thread)
+    }
+
+    fn undo(self, thread: ThreadId, now: Option<Arm>, memory: &mut Memory) -> bool {
+        self.places.iter().for_each(|place| memory.remove_step_trap(place.address));
+        if let Some((slot, word)) = self.detour {
+            memory.write(slot, &word.to_le_bytes()).ok();
+        }
+        let Some(found) = now else { return false };
+        let (mut now, Cpsr(old)) = (found, self.before.cpsr);
+        let has_run = now.pc() != self.before.pc();
+        now.cpsr = match self.changed {
+            None => now.cpsr,
+            Some(Change::Flags) => now.cpsr.with_flags(old >> 28),
+            Some(Change::ItState(after)) => now.cpsr.with_it_state(if has_run { after } else { Cpsr(old).it_state() }),
+        };
+        if self.detour.is_some() {
+            now.r[15] = self.before.r[15];
+        }
+        // It fails only if the thread is dying.
+        (now == found || now.write(thread).is_ok()) && self.places.iter().any(|place| place.address == found.pc())
+    }
+}

@@ -1,0 +1,193 @@
+//! Getting hold of a process, by starting it or by attaching to it.
+
+use std::ffi::{CString, OsStr, OsString};
+use std::fs::{
+    File, {self},
+};
+use std::io::{
+    Read, Write, {self},
+};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+use etmdb_core::ThreadId;
+use nix::errno::Errno;
+use nix::sys::ptrace::{
+    Options, {self},
+};
+use nix::unistd::{AccessFlags, access, gettid};
+
+use super::guardian::GUARDIAN_NAME;
+use super::memory::Memory;
+use super::sys::{
+    Restart, Status, {self},
+};
+use super::tracee::Tracee;
+
+const OPTIONS: Options = Options::PTRACE_O_TRACECLONE
+    .union(Options::PTRACE_O_TRACEFORK)
+    .union(Options::PTRACE_O_TRACEVFORK)
+    .union(Options::PTRACE_O_TRACEVFORKDONE)
+    .union(Options::PTRACE_O_TRACEEXEC)
+    .union(Options::PTRACE_O_TRACESYSGOOD)
+    .union(Options::PTRACE_O_TRACEEXIT);
+
+/// Starts a program, which will stop before its first instruction.
+pub fn launch(program: &OsStr, args: &[OsString], stdio_is_protocol: bool) -> Result<Tracee> {
+    let cannot_run = || format!("cannot run {}", program.display());
+    let path = find_program(program).with_context(cannot_run)?;
+    check_architecture(&path).with_context(cannot_run)?;
+    let arguments = [program].into_iter().chain(args.iter().map(OsString::as_os_str));
+    let arguments: Vec<_> = arguments.map(|argument| CString::new(argument.as_bytes())).collect::<Result<_, _>>()?;
+    let stdin = stdio_is_protocol.then(|| File::open("/dev/null")).transpose()?;
+
+    // The child waits for us, since only a thread that was seized can be interrupted without a signal.
+    let (gate, mut opener) = io::pipe()?;
+    let child =
+        sys::fork_gated(&CString::new(path.as_os_str().as_bytes())?, &arguments, stdin.as_ref(), (&gate, &opener))?;
+    if let Err(cause) = ptrace::seize(sys::pid(child), OPTIONS | Options::PTRACE_O_EXITKILL) {
+        let refusal = explain_refusal(child, cause);
+        drop(opener);
+        sys::wait(Some(child), true)?;
+        return Err(refusal.context(cannot_run()));
+    }
+    opener.write_all(&[0])?;
+    loop {
+        match sys::wait(Some(child), true)?.map(|(_, status)| status) {
+            Some(Status::Event(libc::PTRACE_EVENT_EXEC)) => break,
+            Some(Status::Exited(errno)) => bail!("{}: {}", cannot_run(), explain_exec(Errno::from_raw(errno.into()))),
+            Some(Status::Killed(signal)) => bail!("{}: it was killed by signal {}", cannot_run(), signal.0),
+            Some(Status::Signal(signal)) => sys::restart(child, Restart::Continue, Some(signal))?,
+            _ => sys::restart(child, Restart::Continue, None)?,
+        }
+    }
+    let memory = Memory::open(child).with_context(cannot_run)?;
+    ptrace::interrupt(sys::pid(child))?;
+    sys::restart(child, Restart::Continue, None)?;
+    Ok(Tracee::new(child, &[child], memory))
+}
+
+/// Seizes every thread of a process. They are still running afterwards.
+pub fn attach(pid: u32) -> Result<Tracee> {
+    seize_all(ThreadId(pid)).with_context(|| format!("cannot attach to process {pid}"))
+}
+
+pub fn is_thread_of(thread: u32, process: u32) -> bool {
+    status_number(ThreadId(thread), "Tgid") == Some(process)
+}
+
+fn seize_all(thread: ThreadId) -> Result<Tracee> {
+    let process = ThreadId(status_number(thread, "Tgid").context("there is no such process")?);
+    ptrace::seize(sys::pid(process), OPTIONS).map_err(|cause| explain_refusal(process, cause))?;
+    check_architecture(Path::new(&format!("/proc/{process}/exe")))?;
+    let memory = Memory::open(process)?;
+
+    // A thread that is not yet seized can start another, so look until nothing is new.
+    let mut threads = vec![process];
+    loop {
+        let known = threads.len();
+        for entry in fs::read_dir(format!("/proc/{process}/task"))? {
+            let thread = ThreadId(entry?.file_name().to_string_lossy().parse()?);
+            if threads.contains(&thread) {
+                continue;
+            }
+            match ptrace::seize(sys::pid(thread), OPTIONS) {
+                Ok(()) => threads.push(thread),
+                // A thread that we hold has started it, and will report it.
+                Err(_) if status_number(thread, "TracerPid") == Some(gettid().as_raw() as u32) => {}
+                Err(_) if has_exited(thread) => {}
+                Err(cause) => return Err(explain_refusal(thread, cause)),
+            }
+        }
+        if threads.len() == known {
+            return Ok(Tracee::new(process, &threads, memory));
+        }
+    }
+}
+
+/// Looks along PATH as a shell does. `execvp` would hand a program for another machine to the shell as a script.
+fn find_program(program: &OsStr) -> Result<PathBuf> {
+    if program.as_bytes().contains(&b'/') {
+        fs::metadata(program).map_err(|cause| anyhow!(Errno::from_raw(cause.raw_os_error().unwrap_or(0)).desc()))?;
+        return Ok(program.into());
+    }
+    let directories = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+    let mut candidates = std::env::split_paths(&directories).map(|directory| directory.join(program));
+    candidates
+        .find(|path| path.is_file() && access(path, AccessFlags::X_OK).is_ok())
+        .with_context(|| format!("it is not in PATH. For a program in this directory, write ./{}", program.display()))
+}
+
+/// Refuses an ELF file that is not for little-endian Arm. The kernel is the judge of anything else, such as a script.
+fn check_architecture(path: &Path) -> Result<()> {
+    let mut header = [0; 20];
+    if !path.is_file() || File::open(path).and_then(|mut file| file.read_exact(&mut header)).is_err() {
+        return Ok(());
+    }
+    match header {
+        [0x7f, b'E', b'L', b'F', libc::ELFCLASS64, libc::ELFDATA2LSB, .., 183, 0] if cfg!(target_arch = "arm") => {
+            bail!("it is an AArch64 program, and this etmdb is built for 32-bit Arm. Use the AArch64 build")
+        }
+        [0x7f, b'E', b'L', b'F', libc::ELFCLASS64, libc::ELFDATA2LSB, .., 183, 0]
+        | [0x7f, b'E', b'L', b'F', libc::ELFCLASS32, libc::ELFDATA2LSB, .., 40, 0] => Ok(()),
+        [0x7f, b'E', b'L', b'F', ..] => bail!("it is not an AArch64 program, nor a 32-bit Arm one"),
+        _ => Ok(()),
+    }
+}
+
+fn explain_exec(errno: Errno) -> &'static str {
+    match errno {
+        Errno::ENOENT => "its dynamic linker or interpreter is missing",
+        Errno::ENOEXEC => "it is not a program that this machine can run",
+        other => other.desc(),
+    }
+}
+
+fn explain_refusal(thread: ThreadId, cause: Errno) -> anyhow::Error {
+    let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let us = ThreadId(std::process::id());
+    match (cause, status_number(thread, "TracerPid"), yama.trim()) {
+        (Errno::ESRCH, ..) => anyhow!("there is no such process"),
+        (_, Some(tracer @ 1..), _) => {
+            anyhow!("process {} is already tracing it. Detach that debugger first", debugger_behind(ThreadId(tracer)))
+        }
+        _ if has_exited(thread) => anyhow!("its main thread has exited"),
+        _ if thread == us || status_field(thread, "VmSize").is_none() => {
+            anyhow!("it is etmdb itself or a kernel thread")
+        }
+        (Errno::EPERM, _, "3") => anyhow!("Yama forbids ptrace until the next boot (kernel.yama.ptrace_scope is 3)"),
+        (Errno::EPERM, ..) if status_number(thread, "Uid") != status_number(us, "Uid") => {
+            anyhow!("it belongs to another user. Run etmdb as that user or as root")
+        }
+        (Errno::EPERM, _, scope @ ("1" | "2")) => anyhow!(
+            "Yama forbids it (kernel.yama.ptrace_scope is {scope}). Run etmdb as root, or allow it with \
+             `sysctl kernel.yama.ptrace_scope=0`"
+        ),
+        _ => anyhow!("ptrace was refused ({}). Run etmdb as root, or with CAP_SYS_PTRACE in a container", cause.desc()),
+    }
+}
+
+/// The process that a user would end to be rid of a tracer. For a guardian, that is its etmdb.
+fn debugger_behind(tracer: ThreadId) -> ThreadId {
+    match status_field(tracer, "Name").as_deref() {
+        Some(GUARDIAN_NAME) => status_number(tracer, "PPid").map_or(tracer, ThreadId),
+        _ => tracer,
+    }
+}
+
+fn has_exited(thread: ThreadId) -> bool {
+    status_field(thread, "State").is_none_or(|state| state == "Z" || state == "X")
+}
+
+fn status_number(thread: ThreadId, name: &str) -> Option<u32> {
+    status_field(thread, name)?.parse().ok()
+}
+
+/// The first word of a line of `/proc/TID/status`.
+fn status_field(thread: ThreadId, name: &str) -> Option<String> {
+    let status = fs::read(format!("/proc/{thread}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    value.split_whitespace().next().map(str::to_owned)
+}

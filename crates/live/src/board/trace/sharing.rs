@@ -1,0 +1,162 @@
+//! Chooses the CPUs on which a process's threads may run, and how their trace is told apart there.
+
+use std::fs;
+
+use etmdb_core::ThreadId;
+use etmdb_decode::Protocol;
+
+use super::event::Event;
+use super::pins::affinity;
+use super::pmu::{ConfigWords, Pmu};
+use super::routes::Routes;
+use super::sink_kind::SinkKind;
+use crate::{Cpus, Error, Mode, Result, Scope, TraceOptions};
+
+/// What `/proc/PID/ns/pid` leads to outside any container.
+const INITIAL_PID_NAMESPACE: &str = "pid:[4026531836]";
+
+/// How several threads are traced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// No two CPUs have the same sink.
+    Private,
+    /// The threads take turns on one CPU.
+    Exact,
+    /// They do so unasked, once there are several. For this reason they cannot run in parallel without loss.
+    ExactBecause(&'static str),
+    /// Context IDs tell the threads apart in a sink, and timestamps order a thread's moves between CPUs.
+    Parallel,
+    /// The same, but the tracers stay on whatever their CPUs run. Only the process's own trace is kept.
+    Continuous,
+    /// The same, and all the trace is kept.
+    Wide,
+    /// Only one thread is traced, because the kernel refused what more would take.
+    Lacking,
+}
+
+impl Sharing {
+    /// Whether it comes into force only with the second thread.
+    pub fn waits_for_threads(self) -> bool {
+        matches!(self, Self::ExactBecause(_) | Self::Continuous)
+    }
+}
+
+/// What matters of the process.
+pub struct Subject {
+    pub(super) process: ThreadId,
+    pub(super) threads: Vec<ThreadId>,
+    /// The CPUs that any of its threads may use.
+    pub(super) cpus: Cpus,
+    pub(super) in_container: bool,
+    /// Whether we have the right to trace all that runs beside it.
+    pub(super) may_trace_cpus: bool,
+}
+
+impl Subject {
+    pub fn of(process: ThreadId, threads: &[ThreadId]) -> Self {
+        let namespace = threads.iter().find_map(|thread| fs::read_link(format!("/proc/{thread}/ns/pid")).ok());
+        let cpus: Cpus = threads.iter().filter_map(|&thread| affinity(thread)).flat_map(|cpus| cpus.0).collect();
+        let may_trace_cpus = cpus.iter().next().is_some_and(|cpu| Event::watch(cpu).is_ok());
+        Self {
+            process,
+            threads: threads.to_vec(),
+            cpus,
+            may_trace_cpus,
+            in_container: namespace.is_some_and(|name| name.as_os_str() != INITIAL_PID_NAMESPACE),
+        }
+    }
+}
+
+fn needs_exact(reason: &str) -> String {
+    format!(
+        "threads that share a sink cannot be told apart, because {reason}. With mode=exact (--mode exact) they take \
+         turns on one CPU instead"
+    )
+}
+
+/// Also adds to `words` what several threads need.
+pub fn choose_sharing(
+    pmu: &Pmu,
+    words: &mut ConfigWords,
+    routes: &Routes,
+    options: &TraceOptions,
+    subject: &Subject,
+) -> Result<Sharing> {
+    let plain_words = *words;
+    let mut name_threads = || match subject.in_container {
+        true => Err("the kernel gives no context IDs inside a PID namespace"),
+        false => pmu.name_threads(words, &routes.cpus()),
+    };
+    if options.scope == Scope::Cpu {
+        let refusal = |reason| format!("scope=cpu cannot tell threads apart, because {reason}. Use scope=thread");
+        return name_threads().map(|()| Sharing::Wide).map_err(|reason| Error::Failed(refusal(reason)));
+    }
+    let mut tell_apart = || match options.timestamps {
+        Some(false) => Err("timestamps are off"),
+        _ if routes.shares_etb() => Err("an ETB's driver can misplace the trace of several CPUs"),
+        _ => name_threads(),
+    };
+    let sharing = match options.mode {
+        Some(Mode::Exact) => Sharing::Exact,
+        _ if routes.shared().is_empty() => Sharing::Private,
+        Some(Mode::Parallel) => {
+            tell_apart().map_err(|reason| Error::Failed(needs_exact(reason)))?;
+            Sharing::Parallel
+        }
+        None => match tell_apart().and_then(|()| allows_continuous(pmu, routes, options, subject)) {
+            Ok(()) => Sharing::Continuous,
+            Err(reason) => Sharing::ExactBecause(reason),
+        },
+    };
+    if matches!(sharing, Sharing::Exact | Sharing::ExactBecause(_) | Sharing::Private) {
+        // An attempt to name the threads may have got halfway.
+        *words = plain_words;
+        // Without timestamps, going back says that nothing orders the threads.
+        if options.timestamps.is_none() {
+            let _ = pmu.keep_time(words, &routes.cpus());
+        }
+    }
+    Ok(sharing)
+}
+
+/// Fails with the reason why tracing whole CPUs is not allowed, or would lose trace.
+fn allows_continuous(
+    pmu: &Pmu,
+    routes: &Routes,
+    options: &TraceOptions,
+    subject: &Subject,
+) -> std::result::Result<(), &'static str> {
+    let speculates = |tracer: &Protocol| matches!(tracer, Protocol::Etm4(config) if config.max_speculation() > 0);
+    if routes.sinks.values().any(|sink| SinkKind::of(sink) != SinkKind::Etr) {
+        Err("only an ETR has room for the trace of whole CPUs")
+    } else if !subject.may_trace_cpus {
+        Err("tracing whole CPUs takes root, or kernel.perf_event_paranoid=0")
+    } else if !options.filter.is_empty() {
+        Err("the kernel applies no filter to whole CPUs")
+    } else if options.kernel {
+        Err("with kernel=on, other processes' trace cannot be taken out")
+    } else if pmu.tracers.values().any(speculates) {
+        Err("other processes' trace cannot be taken out where a tracer speculates")
+    } else {
+        Ok(())
+    }
+}
+
+/// Returns the CPU on which threads are to take turns. The first tends to take the interrupts.
+pub fn one_of(cpus: &Cpus) -> Cpus {
+    cpus.iter().last().into_iter().collect()
+}
+
+/// The CPUs to keep the process to, or `None` if it can be traced wherever it may run.
+pub fn choose_cpus(pmu: &Pmu, routes: &Routes, options: &TraceOptions, subject: &Subject) -> Result<Option<Cpus>> {
+    let (wanted, reachable) = (options.cpus.as_ref().unwrap_or(&subject.cpus), routes.cpus());
+    let (usable, missed) = (wanted.and(&reachable), wanted.without(&reachable));
+    if options.mode == Some(Mode::Exact) && !usable.is_empty() && (missed.is_empty() || options.cpus.is_none()) {
+        return Ok(Some(one_of(&usable)));
+    } else if routes.traceable(wanted) != *wanted {
+        return Err(routes.refusal(pmu, wanted, options.sink.as_deref()));
+    }
+    // An event that follows a thread would spend the trace IDs on the first CPUs, wherever the thread may run.
+    let has_ids_for_all = routes.traceable(&reachable) == reachable;
+    Ok(if has_ids_for_all { options.cpus.clone() } else { Some(usable) })
+}

@@ -1,0 +1,228 @@
+//! The memory shared with the plugin: a ring of events from it, and a few words of requests to it.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use etmdb_capture::SyscallLog;
+use etmdb_capture::system_calls::Return;
+use etmdb_core::{Address, ThreadId};
+use etmdb_decode::isa::Isa;
+use memmap2::MmapRaw;
+use nix::sys::mman::ProtFlags;
+
+macro_rules! layout {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)*) => {
+        $($(#[$doc])* pub const $name: $type = $value;)*
+    };
+}
+include!("plugin/layout.rs");
+
+/// QEMU translates no more instructions than this at a time.
+const MAX_BLOCK: u32 = 512;
+
+/// See plugin/layout.rs.
+#[derive(Debug)]
+pub enum Event {
+    Enter(u32),
+    Last,
+    Thread(ThreadId),
+    Translate { number: u32, address: Address, isa: Option<Isa>, count: u32, code: Vec<u16> },
+    Helper,
+    Call { number: u64, arguments: [u64; 6] },
+    Return(Box<Return>),
+    Exiting { is_group: bool },
+    Unmap(Range<Address>),
+    Protect { range: Range<Address>, protection: ProtFlags },
+    Remap { from: Range<Address>, to: Range<Address> },
+    Break(Address),
+    Map { range: Range<Address>, offset: u64, descriptor: u32, executable: bool },
+}
+
+/// The ring held something that the plugin never writes.
+#[derive(Debug, thiserror::Error)]
+#[error("it has overwritten the emulator's own memory")]
+pub struct Corrupt;
+
+/// Which threads may run and which must stop. It may change only while a thread is in the stub.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Schedule {
+    pub only: Option<ThreadId>,
+    pub summoned: Option<ThreadId>,
+    pub stepping: Option<ThreadId>,
+}
+
+/// A handle on the memory that is shared with the plugin.
+#[derive(Clone)]
+pub struct SharedMemory(Rc<MmapRaw>);
+
+impl SharedMemory {
+    pub fn new(file: &File) -> io::Result<Self> {
+        file.set_len(((RING + RING_WORDS) * size_of::<u32>()) as u64)?;
+        Ok(Self(Rc::new(MmapRaw::map_raw(file)?)))
+    }
+
+    #[allow(unsafe_code)]
+    pub fn words(&self) -> &[AtomicU32; RING + RING_WORDS] {
+        // SAFETY: the mapping is page-aligned, has this size and lives as long as `self`. Every bit pattern is a valid
+        // atomic, and the other process may change atomics at any time.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+}
+
+pub struct Channel {
+    memory: SharedMemory,
+    /// Our own copy of TAIL, which the program could overwrite.
+    tail: u32,
+}
+
+impl Channel {
+    pub fn new(memory: SharedMemory) -> Self {
+        let channel = Self { memory, tail: 0 };
+        (0..CALL_NUMBERS).for_each(|number| channel.set(POINTERS + number, SyscallLog::pointers(number as u64)));
+        channel
+    }
+
+    fn words(&self) -> &[AtomicU32; RING + RING_WORDS] {
+        self.memory.words()
+    }
+
+    fn set(&self, index: usize, value: u32) {
+        self.words()[index].store(value, Ordering::SeqCst);
+    }
+
+    pub fn set_recording(&self, on: bool) {
+        self.set(RECORDING, on.into());
+    }
+
+    pub fn set_interrupt(&self, on: bool) {
+        self.set(INTERRUPT, on.into());
+    }
+
+    pub fn set_schedule(&self, schedule: Schedule) {
+        for (index, thread) in [(ONLY, schedule.only), (SUMMONED, schedule.summoned), (STEPPING, schedule.stepping)] {
+            self.set(index, thread.map_or(0, |thread| thread.0));
+        }
+    }
+
+    /// Makes the thread that is in the stub come back to it before its next instruction.
+    pub fn stop_again(&self) {
+        self.set(STOP_AGAIN, true.into());
+    }
+
+    /// Whether the thread that has the turn has had its share, and another is waiting.
+    pub fn is_turn_over(&self) -> bool {
+        self.words()[TURN_IS_OVER].load(Ordering::SeqCst) != 0
+    }
+
+    /// Whether another program has replaced QEMU.
+    pub fn has_executed(&self) -> bool {
+        self.words()[EXECUTED].load(Ordering::SeqCst) != 0
+    }
+
+    /// The first argument of the system call that this stop has made fail, if it has.
+    pub fn take_restart(&self) -> Option<u64> {
+        let [wanted, low, high] = [0, 1, 2].map(|word| self.words()[RESTART + word].swap(0, Ordering::SeqCst));
+        (wanted != 0).then_some(u64::from(high) << 32 | u64::from(low))
+    }
+
+    /// Passes on the events that are in the ring now. Returns how many words they took.
+    pub fn drain(&mut self, mut handle: impl FnMut(Event) -> Result<(), Corrupt>) -> Result<u32, Corrupt> {
+        let length = self.words()[HEAD].load(Ordering::Acquire).wrapping_sub(self.tail);
+        if length as usize > RING_WORDS {
+            return Err(Corrupt);
+        }
+        let mut reader = Reader { words: self.words(), position: self.tail };
+        while reader.position.wrapping_sub(self.tail) < length {
+            match reader.word() {
+                number @ ..LAST => handle(Event::Enter(number))?,
+                LAST => handle(Event::Last)?,
+                tag => handle(reader.rare_event(tag)?)?,
+            }
+        }
+        self.tail = reader.position;
+        self.set(TAIL, self.tail);
+        Ok(length)
+    }
+}
+
+struct Reader<'a> {
+    words: &'a [AtomicU32; RING + RING_WORDS],
+    position: u32,
+}
+
+impl Reader<'_> {
+    fn word(&mut self) -> u32 {
+        let word = self.words[RING + self.position as usize % RING_WORDS].load(Ordering::Relaxed);
+        self.position = self.position.wrapping_add(1);
+        word
+    }
+
+    fn long(&mut self) -> u64 {
+        u64::from(self.word()) | u64::from(self.word()) << 32
+    }
+
+    /// The kernel maps and unmaps whole pages.
+    fn pages(&mut self) -> Range<Address> {
+        let start = Address(self.long());
+        start..start + (self.long().wrapping_add(0xfff) & !0xfff)
+    }
+
+    fn call_return(&mut self) -> Return {
+        let (number, arguments, result) = (self.long(), [(); 6].map(|()| self.long()), self.long());
+        let previous_break = Some(self.long()).filter(|&address| address != 0);
+        let copy = || {
+            let address = Some(self.long()).filter(|&address| address != 0)?;
+            let length = LONGEST_COPY.min(self.word() as usize);
+            let words = (0..length.div_ceil(4)).map(|_| self.word());
+            Some((Address(address), words.flat_map(u32::to_le_bytes).take(length).collect()))
+        };
+        // There is at most one for each argument and one for the break.
+        Return { number, arguments, result, previous_break, copies: std::iter::from_fn(copy).take(8).collect() }
+    }
+
+    #[cold]
+    fn rare_event(&mut self, tag: u32) -> Result<Event, Corrupt> {
+        Ok(match tag {
+            THREAD => Event::Thread(ThreadId(self.word())),
+            TRANSLATE => {
+                let (number, address) = (self.word(), Address(self.long()));
+                let isa = match self.word() {
+                    ISA_A64 => Some(Isa::A64),
+                    ISA_A32 => Some(Isa::A32),
+                    ISA_T32 => Some(Isa::T32),
+                    ISA_UNSURE => None,
+                    _ => return Err(Corrupt),
+                };
+                let count @ 1..=MAX_BLOCK = self.word() else { return Err(Corrupt) };
+                let length = self.word().min(2 * count + 1);
+                Event::Translate {
+                    number,
+                    address,
+                    isa,
+                    count,
+                    code: (0..length).map(|_| self.word() as u16).collect(),
+                }
+            }
+            HELPER => Event::Helper,
+            CALL => Event::Call { number: self.long(), arguments: [(); 6].map(|()| self.long()) },
+            RETURN => Event::Return(Box::new(self.call_return())),
+            EXITING => Event::Exiting { is_group: self.word() != 0 },
+            UNMAP => Event::Unmap(self.pages()),
+            PROTECT => {
+                Event::Protect { range: self.pages(), protection: ProtFlags::from_bits_truncate(self.word() as i32) }
+            }
+            REMAP => Event::Remap { from: self.pages(), to: self.pages() },
+            BREAK => Event::Break(Address(self.long())),
+            MAP => Event::Map {
+                range: self.pages(),
+                offset: self.long(),
+                descriptor: self.word(),
+                executable: self.word() != 0,
+            },
+            _ => return Err(Corrupt),
+        })
+    }
+}

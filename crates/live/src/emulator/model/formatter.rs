@@ -1,0 +1,67 @@
+//! The CoreSight formatter: one source's bytes to 16-byte frames.
+
+use etmdb_decode::TraceId;
+
+pub const FRAME: usize = 16;
+/// The last byte of a frame holds the low bits of its even bytes.
+const SLOTS: usize = FRAME - 1;
+/// The ID is repeated, so that frames can still be read once the first have been overwritten.
+const FRAMES_PER_ID: usize = 8;
+const PADDING: TraceId = TraceId(0);
+
+pub struct Formatter {
+    id: TraceId,
+    frame: [u8; FRAME],
+    used: usize,
+    frames: usize,
+}
+
+impl Formatter {
+    pub fn new(id: TraceId) -> Self {
+        Self { id, frame: [0; FRAME], used: 0, frames: 0 }
+    }
+
+    pub fn write(&mut self, bytes: &[u8], output: &mut impl Extend<u8>) {
+        for &byte in bytes {
+            if self.used == 0 && self.frames.is_multiple_of(FRAMES_PER_ID) {
+                self.frame[0] = id_byte(self.id);
+                self.used = 1;
+            }
+            if self.used.is_multiple_of(2) {
+                self.frame[self.used] = byte & !1;
+                self.frame[SLOTS] |= (byte & 1) << (self.used / 2);
+            } else {
+                self.frame[self.used] = byte;
+            }
+            self.used += 1;
+            if self.used == SLOTS {
+                self.end_frame(output);
+            }
+        }
+    }
+
+    /// Pads the last frame. The next one starts with the ID.
+    pub fn flush(&mut self, output: &mut impl Extend<u8>) {
+        if self.used > 0 {
+            // An ID can only be in an even slot. Its low bit then says that the next byte is still the old source's.
+            let slot = self.used & !1;
+            if slot < self.used {
+                self.frame[slot + 1] = self.frame[slot] | self.frame[SLOTS] >> (slot / 2) & 1;
+                self.frame[SLOTS] |= 1 << (slot / 2);
+            }
+            self.frame[slot] = id_byte(PADDING);
+            self.end_frame(output);
+        }
+        self.frames = 0;
+    }
+
+    fn end_frame(&mut self, output: &mut impl Extend<u8>) {
+        output.extend(std::mem::take(&mut self.frame));
+        self.used = 0;
+        self.frames += 1;
+    }
+}
+
+fn id_byte(id: TraceId) -> u8 {
+    id.0 << 1 | 1
+}

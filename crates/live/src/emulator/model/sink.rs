@@ -1,0 +1,86 @@
+//! A circular trace buffer, which keeps the newest frames and remembers where its chunks end.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use etmdb_decode::{Chunk, Framing, Loss, Tracer};
+use etmdb_image::AddressSpace;
+
+use super::formatter::{FRAME, Formatter};
+
+/// Each chunk may pin its own version of the code, which weighs far more than its few bytes of trace.
+const MAX_CHUNKS: usize = 4096;
+/// What Linux writes over the first frame of a buffer that has wrapped.
+const BARRIER: [u8; FRAME] = *b"\xff\xff\xff\x7f\xff\xff\xff\x7f\xff\xff\xff\x7f\xff\xff\xff\x7f";
+
+pub struct Sink {
+    tracers: Arc<[Tracer]>,
+    formatter: Formatter,
+    capacity: usize,
+    frames: VecDeque<u8>,
+    /// How many bytes have left the front of `frames`.
+    removed: u64,
+    /// Where each finished chunk ends, counting the removed bytes too, and the code that it ran.
+    ends: VecDeque<(u64, Arc<AddressSpace>)>,
+    wrapped: bool,
+}
+
+impl Sink {
+    /// `capacity` is a whole number of frames.
+    pub fn new(tracer: Tracer, capacity: usize) -> Self {
+        Self {
+            tracers: [tracer].into(),
+            formatter: Formatter::new(tracer.id),
+            capacity,
+            frames: VecDeque::new(),
+            removed: 0,
+            ends: VecDeque::new(),
+            wrapped: false,
+        }
+    }
+
+    pub fn write(&mut self, packets: &[u8]) {
+        self.formatter.write(packets, &mut self.frames);
+        self.wrap();
+    }
+
+    /// Ends the chunk, unless it is empty.
+    pub fn cut(&mut self, code: impl FnOnce() -> Arc<AddressSpace>) {
+        self.formatter.flush(&mut self.frames);
+        let end = self.removed + self.frames.len() as u64;
+        if end > self.ends.back().map_or(self.removed, |(end, _)| *end) {
+            self.ends.push_back((end, code()));
+        }
+        self.wrap();
+    }
+
+    /// Takes the finished chunks.
+    pub fn take(&mut self) -> Vec<Chunk> {
+        let mut chunks = Vec::new();
+        for (end, code) in self.ends.drain(..) {
+            let loss = std::mem::take(&mut self.wrapped).then_some(Loss::Wrapped);
+            let mut bytes = loss.map_or(Vec::new(), |_| BARRIER.to_vec());
+            bytes.extend(self.frames.drain(..(end - self.removed) as usize));
+            self.removed = end;
+            let (framing, tracers) = (Framing::Frames, self.tracers.clone());
+            chunks.push(Chunk { bytes: bytes.into(), framing, tracers, code: Arc::new(code), thread: None, loss });
+        }
+        chunks
+    }
+
+    fn wrap(&mut self) {
+        if self.ends.len() > MAX_CHUNKS {
+            self.overwrite((self.ends[0].0 - self.removed) as usize);
+        }
+        if self.frames.len() + usize::from(self.wrapped) * BARRIER.len() > self.capacity {
+            self.overwrite(self.frames.len() + BARRIER.len() - self.capacity);
+        }
+    }
+
+    fn overwrite(&mut self, length: usize) {
+        self.frames.drain(..length);
+        self.removed += length as u64;
+        self.wrapped = true;
+        while self.ends.pop_front_if(|(end, _)| *end <= self.removed).is_some() {}
+    }
+}

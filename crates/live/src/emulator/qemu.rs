@@ -1,0 +1,142 @@
+//! The QEMU process: starting it with the plugin and the stub, and making sure that it ends.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{
+    Write, {self},
+};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{
+    Child, Command, Stdio, {self},
+};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use etmdb_core::{Signal, StopReason};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::personality::{
+    Persona, {self},
+};
+use nix::sys::prctl;
+use nix::sys::signal::{
+    SigHandler, {self},
+};
+use nix::unistd::{Pid, getppid};
+
+use super::channel::{Channel, SharedMemory};
+use super::link::Link;
+use super::program::Program;
+use super::qemu_version::{
+    Version, {self},
+};
+use super::stub::Stub;
+use super::target::Target;
+use crate::inherited::ignored_signals;
+
+const STARTUP_LIMIT: Duration = Duration::from_secs(60);
+/// The plugin sees to it that the stub binds no socket, but QEMU still removes the name. No file can have this one.
+const STUB_SOCKET: &str = "/proc/self/etmdb-stub";
+
+/// Kills QEMU when dropped.
+pub struct Qemu(Child);
+
+impl Qemu {
+    pub fn command(target: &Target) -> Command {
+        Command::new(qemu_version::choose(target))
+    }
+
+    /// Leaves `program` stopped before its first instruction. QEMU dies with the thread that calls this.
+    pub fn start(
+        mut command: Command,
+        program: &Program,
+        argv0: &OsStr,
+        args: &[OsString],
+        stdio_is_protocol: bool,
+    ) -> Result<(Self, Stub, Channel)> {
+        let executable = command.get_program().to_owned();
+        let version = Version::of(&executable, program.target)?;
+
+        // QEMU opens these through our /proc entry. They need no executable directory, and the program inherits none.
+        const NO_ROOM: &str = "cannot make the emulator's files in memory, which need `ulimit -f` to allow 5 MiB";
+        let mut plugin = File::from(memfd_create("etmdb-plugin", MFdFlags::MFD_CLOEXEC)?);
+        plugin.write_all(version.plugin()).context(NO_ROOM)?;
+        let memory = File::from(memfd_create("etmdb-channel", MFdFlags::MFD_CLOEXEC)?);
+        let shared = SharedMemory::new(&memory).context(NO_ROOM)?;
+        let [plugin_path, memory_path] =
+            [&plugin, &memory].map(|f| format!("/proc/{}/fd/{}", process::id(), f.as_raw_fd()));
+        let (channel, link) = (Channel::new(shared.clone()), Link::new(shared, memory));
+
+        if env::var_os("QEMU_CPU").is_none() {
+            command.args(["-cpu", program.target.default_cpu]);
+        }
+        command.arg("-plugin").arg(format!("{plugin_path},channel={memory_path}"));
+        command.arg("-g").arg(STUB_SOCKET).arg("-L").arg(&program.sysroot);
+        command.arg("-0").arg(argv0).arg(&program.image.path).args(args);
+        if stdio_is_protocol {
+            command.stdin(Stdio::null()).stdout(io::stderr());
+        }
+        prepare_child(&mut command);
+
+        let name = executable.display();
+        let mut qemu = Self(command.spawn().with_context(|| format!("cannot run {name}"))?);
+        let start = Instant::now();
+        while !link.is_connected() {
+            if qemu.0.try_wait()?.is_some() || start.elapsed() > STARTUP_LIMIT {
+                return Err(version.explain_failed_start(&executable, program.target));
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        Ok((qemu, Stub::new(link).with_context(|| format!("cannot control {name}"))?, channel))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.0.id()
+    }
+
+    /// How it ended, if it has.
+    pub fn status(&mut self) -> io::Result<Option<StopReason>> {
+        Ok(self.0.try_wait()?.map(|status| match status.signal() {
+            Some(signal) => StopReason::Killed(Signal(signal)),
+            None => StopReason::Exited(status.code().unwrap_or(0) as u8),
+        }))
+    }
+
+    pub fn interrupt(&mut self) -> io::Result<()> {
+        if self.0.try_wait()?.is_none() {
+            signal::kill(Pid::from_raw(self.id() as i32), signal::SIGINT)?;
+        }
+        Ok(())
+    }
+
+    pub fn kill(&mut self) -> io::Result<()> {
+        self.0.kill()?;
+        self.0.wait().map(drop)
+    }
+}
+
+impl Drop for Qemu {
+    fn drop(&mut self) {
+        self.kill().ok();
+    }
+}
+
+#[allow(unsafe_code)]
+fn prepare_child(command: &mut Command) {
+    let us = Pid::this();
+    let ignored_signals = ignored_signals();
+    let prepare = move || {
+        prctl::set_pdeathsig(signal::SIGKILL)?;
+        // The same addresses in every run, as under GDB. A container may forbid it.
+        personality::get().and_then(|old| personality::set(old | Persona::ADDR_NO_RANDOMIZE)).ok();
+        for &ignored in ignored_signals {
+            // SAFETY: no handler is installed.
+            unsafe { signal::signal(ignored, SigHandler::SigIgn) }?;
+        }
+        // We may have died before the request was made.
+        if getppid() == us { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+    };
+    // SAFETY: the closure makes only async-signal-safe system calls, and does not allocate.
+    unsafe { command.pre_exec(prepare) };
+}

@@ -1,0 +1,295 @@
+//! Follows the plugin's events: keeps the code up to date and, while recording, drives the model.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use etmdb_capture::system_calls::number;
+use etmdb_capture::{SyscallLog, UnstableMemory};
+use etmdb_core::{Address, ThreadId};
+use etmdb_decode::isa::Isa;
+use etmdb_decode::{Chunk, Place};
+use etmdb_image::AddressSpace;
+use nix::sys::mman::ProtFlags;
+
+use super::channel::{Corrupt, Event, HELPER_PAGE};
+use super::code::Code;
+use super::mappings::Mappings;
+use super::model::{Block, Exception, Flow, Model, Options};
+use super::names::Names;
+use super::unstable::MemoryWatch;
+
+struct Translation {
+    block: Block,
+    opcodes: Box<[u16]>,
+    /// The generation of the code in which these opcodes were last found.
+    checked: u64,
+}
+
+pub struct Recorder {
+    code: Code,
+    /// By the plugin's numbers.
+    translations: Vec<Translation>,
+    /// The instruction sets that only a stop could show, by a block's address and first word.
+    isas: HashMap<(Address, Vec<u16>), Isa>,
+    /// The block for which that stop is still to come: its number, address, count and code.
+    unsure: Option<(usize, Address, u32, Vec<u16>)>,
+    first_svc: Option<Place>,
+    model: Option<Model>,
+    /// The chunks of a model that has been switched off, and the time at which it was.
+    leftovers: Vec<Chunk>,
+    time: u64,
+    thread: ThreadId,
+    /// Threads that are running on our errand, which is no part of their past.
+    hidden: HashSet<ThreadId>,
+    thread_is_hidden: bool,
+    has_run: bool,
+    pub has_forked: bool,
+    pub calls: Rc<RefCell<SyscallLog>>,
+    pub names: Names,
+    pub mappings: Mappings,
+    memory: MemoryWatch,
+}
+
+impl Recorder {
+    pub fn new(pid: u32, program: String, code: Code) -> Self {
+        Self {
+            memory: MemoryWatch::new(code.files().modules()),
+            code,
+            translations: Vec::new(),
+            isas: HashMap::new(),
+            unsure: None,
+            first_svc: None,
+            model: None,
+            leftovers: Vec::new(),
+            time: 0,
+            thread: ThreadId(pid),
+            hidden: HashSet::new(),
+            thread_is_hidden: false,
+            has_run: false,
+            has_forked: false,
+            calls: Rc::default(),
+            names: Names::new(pid, program),
+            mappings: Mappings::default(),
+        }
+    }
+
+    pub fn code(&mut self) -> Arc<AddressSpace> {
+        self.code.space()
+    }
+
+    pub fn unstable_memory(&self) -> UnstableMemory {
+        self.memory.report()
+    }
+
+    /// Notes that some memory can be written, or has been by a debugger, even if it was loaded read-only.
+    pub fn note_writable(&mut self, range: Range<Address>) {
+        self.memory.note_writable(range.start.0..range.end.0, self.code.files());
+    }
+
+    /// The first SVC that the program came to. It is in the program or its loader, so it stays mapped.
+    pub fn first_svc(&self) -> Option<Place> {
+        self.first_svc
+    }
+
+    /// Whether any block has been entered since the last call.
+    pub fn take_has_run(&mut self) -> bool {
+        std::mem::take(&mut self.has_run)
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.model.is_some()
+    }
+
+    pub fn start(&mut self, options: Options, capacity: usize) {
+        self.stop();
+        self.model = Some(Model::new(options, capacity, self.time));
+    }
+
+    pub fn stop(&mut self) {
+        self.leftovers = self.take();
+        self.time = self.model.take().map_or(self.time, |model| model.time());
+    }
+
+    pub fn take(&mut self) -> Vec<Chunk> {
+        self.cut();
+        self.leftovers.drain(..).chain(self.model.iter_mut().flat_map(Model::take)).collect()
+    }
+
+    pub fn set_hidden(&mut self, thread: ThreadId, hidden: bool) {
+        if hidden {
+            self.hidden.insert(thread);
+        } else {
+            self.hidden.remove(&thread);
+        }
+        self.thread_is_hidden = self.hidden.contains(&self.thread);
+    }
+
+    pub fn exception(&mut self, thread: ThreadId, exception: Exception, pc: Place) {
+        if let Some(model) = &mut self.model {
+            model.exception(thread, exception, pc);
+        }
+    }
+
+    /// Whether the recorded thread is in the middle of a block that has an instruction at `pc`.
+    pub fn was_fetched(&self, pc: Address) -> bool {
+        self.model.as_ref().is_some_and(|model| model.is_running(pc))
+    }
+
+    pub fn flush(&mut self) {
+        if let Some(model) = &mut self.model {
+            model.flush();
+        }
+    }
+
+    #[inline(always)]
+    pub fn handle(&mut self, event: Event) -> Result<(), Corrupt> {
+        match event {
+            Event::Enter(_) | Event::Last if self.thread_is_hidden => {}
+            Event::Enter(number) => {
+                let translation = self.translations.get(number as usize).ok_or(Corrupt)?;
+                self.has_run = true;
+                if translation.checked != self.code.generation() {
+                    self.check(number as usize);
+                }
+                if let Some(model) = &mut self.model {
+                    model.enter(self.thread, self.translations[number as usize].block);
+                }
+            }
+            Event::Last => {
+                if let Some(model) = &mut self.model {
+                    model.reach_last();
+                }
+            }
+            Event::Thread(thread) => {
+                self.thread = thread;
+                self.thread_is_hidden = self.hidden.contains(&thread);
+                self.names.note_running(thread);
+                self.memory.note_running(thread);
+            }
+            Event::Translate { number, address, isa, count, code } => {
+                let isa = isa.or_else(|| self.isas.get(&(address, code.get(..2)?.to_vec())).copied());
+                if isa.is_none() {
+                    self.unsure = Some((number as usize, address, count, code.clone()));
+                }
+                // Only a block that repeats one instruction of the last is run before its stop.
+                let isa = isa.or(self.translations.last().map(|last| last.block.isa)).unwrap_or(Isa::A32);
+                let translation = self.translate(Place { address, isa }, count, code)?;
+                // The numbers start again from zero when QEMU empties its cache.
+                if number as usize > self.translations.len() {
+                    return Err(Corrupt);
+                }
+                self.translations.truncate(number as usize);
+                self.translations.push(translation);
+            }
+            Event::Helper => {
+                self.has_run = true;
+                self.exception(
+                    self.thread,
+                    Exception::InstructionFault,
+                    Place { address: Address(HELPER_PAGE), isa: Isa::A32 },
+                );
+            }
+            Event::Call { number, arguments } => {
+                self.memory.note_call(self.thread, number, arguments);
+                self.calls.borrow_mut().entered(self.thread);
+            }
+            Event::Return(call) => {
+                let is_thread = call.arguments[0] & libc::CLONE_THREAD as u64 != 0;
+                self.has_forked |= call.number == number::CLONE && !is_thread && call.result as i64 > 0;
+                self.memory.note_return(self.thread, &call, self.code.files());
+                if self.is_on() {
+                    self.calls.borrow_mut().returned(self.thread, *call);
+                }
+            }
+            Event::Exiting { is_group: false } => self.names.note_exit(self.thread, self.is_on()),
+            Event::Exiting { is_group: true } => self.names.note_exit_of_all(self.is_on()),
+            Event::Unmap(range) => {
+                self.unmap(&range);
+                self.mappings.unmap(range);
+            }
+            Event::Remap { from, to } => {
+                self.unmap(&from);
+                self.unmap(&to);
+                self.mappings.remap(from, to);
+            }
+            Event::Protect { range, protection } => {
+                if protection.contains(ProtFlags::PROT_WRITE) {
+                    self.note_writable(range.clone());
+                }
+                self.mappings.protect(range, protection);
+            }
+            Event::Break(address) => self.mappings.note_break(address),
+            Event::Map { range, offset, descriptor, executable } => self.map(range, offset, descriptor, executable),
+        }
+        Ok(())
+    }
+
+    /// Notes the instruction set at a stop, which may have been made to find that out.
+    pub fn learn_isa(&mut self, isa: Isa) {
+        let Some((number, address, count, code)) = self.unsure.take() else { return };
+        self.isas.insert((address, code.iter().take(2).copied().collect()), isa);
+        if let Ok(translation) = self.translate(Place { address, isa }, count, code)
+            && let Some(guess) = self.translations.get_mut(number).filter(|guess| guess.block.start == address)
+        {
+            *guess = translation;
+        }
+    }
+
+    fn translate(&mut self, start: Place, count: u32, mut code: Vec<u16>) -> Result<Translation, Corrupt> {
+        let block = Block::new(start, count, &code).ok_or(Corrupt)?;
+        code.truncate((block.end - block.start) as usize / 2);
+        // In A32, one that has no condition.
+        if block.flow == Flow::SupervisorCall
+            && (block.isa != Isa::A32 || code.last().is_some_and(|top| top >> 12 == 0xe))
+        {
+            self.first_svc.get_or_insert(block.at(block.last));
+        }
+        Ok(Translation { block, opcodes: code.into(), checked: 0 })
+    }
+
+    /// Makes the code agree with a block that is about to run.
+    #[cold]
+    fn check(&mut self, number: usize) {
+        let Translation { block, opcodes, checked } = &mut self.translations[number];
+        if let Some(model) = &mut self.model
+            && self.code.contradicts(block.start, opcodes)
+        {
+            model.exception(self.thread, Exception::Irq, block.at(block.start));
+            model.cut(|| self.code.space());
+        }
+        self.code.learn(block.start, opcodes);
+        block.find_condition(|address| self.code.halfword(address));
+        *checked = self.code.generation();
+    }
+
+    fn unmap(&mut self, range: &Range<Address>) {
+        if self.code.overlaps(range) {
+            self.cut();
+            self.code.unmap(range);
+        }
+    }
+
+    fn map(&mut self, range: Range<Address>, offset: u64, descriptor: u32, executable: bool) {
+        let file = PathBuf::from(format!("/proc/{}/fd/{descriptor}", self.thread));
+        let path = fs::read_link(&file).unwrap_or_default();
+        self.memory.note_file(range.start.0..range.end.0, &file, executable);
+        if executable || !self.code.is_part_of_module(range.start, &path) {
+            self.unmap(&range);
+        }
+        if executable && let Some(module) = self.code.module(range.start, offset, &file, &path) {
+            self.cut();
+            self.code.map(&module);
+        }
+    }
+
+    fn cut(&mut self) {
+        if let Some(model) = &mut self.model {
+            model.cut(|| self.code.space());
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! The recording options that only real hardware can meet.
+
+use crate::{Error, Mode, Result, Scope, TraceOptions};
+
+pub fn check(options: &TraceOptions) -> Result<()> {
+    let one_cpu = "has one CPU, on which threads take turns";
+    let refusals = [
+        (options.scope == Scope::Cpu, "scope=cpu", "runs one process and sees no other"),
+        (options.cpus.is_some(), "cpus=", one_cpu),
+        (options.mode == Some(Mode::Parallel), "mode=parallel", one_cpu),
+        (options.kernel, "kernel=on", "runs no Arm kernel"),
+        (options.cycles, "cycles=on", "does not model time"),
+        (!options.filter.is_empty(), "filter=", "has no address comparators"),
+    ];
+    match refusals.into_iter().find(|&(is_asked, ..)| is_asked) {
+        Some((_, option, reason)) => {
+            Err(Error::Failed(format!("{option} needs a board: the emulator {reason}. Record without it")))
+        }
+        None => Ok(()),
+    }
+}

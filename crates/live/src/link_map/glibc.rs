@@ -1,0 +1,97 @@
+//! Reads glibc's private structures through the descriptors that it publishes for libthread_db.
+
+use etmdb_core::{Address, ThreadId};
+use etmdb_image::AddressSpace;
+
+use super::{MAX_ENTRIES, Memory, failed};
+use crate::{Error, Result};
+
+pub(super) struct Glibc<'a> {
+    pub memory: Memory<'a>,
+    pub code: &'a AddressSpace,
+}
+
+impl Glibc<'_> {
+    /// Both `dtv_t` and `struct dtv_slotinfo` are two words.
+    fn entry_offset(&self, id: u64) -> u64 {
+        id.wrapping_mul(2 * self.memory.word_size)
+    }
+
+    /// A thread's `struct pthread` ends where its thread pointer points.
+    pub fn thread_pointer(&mut self, thread: ThreadId) -> Result<Address> {
+        let (list, tid) = (self.offset_of("pthread_list")?, self.offset_of("pthread_tid")?);
+        for name in ["_dl_stack_user", "_dl_stack_used"] {
+            let head = match self.symbol(name) {
+                Ok(head) => head,
+                Err(_) => self.symbol("_rtld_global")? + self.offset_of(&format!("rtld_global_{name}"))?,
+            };
+            let mut link = head;
+            for _ in 0..MAX_ENTRIES {
+                link = Address(self.memory.word(link)?);
+                if link == head {
+                    break;
+                } else if self.memory.int(link - list + tid)? == thread.0 {
+                    let size = self.symbol("_thread_db_sizeof_pthread")?;
+                    return Ok(link - list + u64::from(self.memory.int(size)?));
+                }
+            }
+        }
+        Err(failed("the thread is not in the C library's lists"))
+    }
+
+    pub fn block(&mut self, thread_pointer: Address, link_map: Address) -> Result<Address> {
+        let id = self.field(link_map, "link_map_l_tls_modid")?;
+        if id == 0 {
+            return Err(failed("the library has no thread-local storage"));
+        }
+        // Zero and small negative numbers mean that the block is allocated on first use.
+        let offset = self.field(link_map, "link_map_l_tls_offset")?;
+        let minus_one = u64::MAX >> (64 - 8 * self.memory.word_size);
+        if (1..=minus_one / 2).contains(&offset) {
+            return Ok(thread_pointer + offset);
+        }
+        // A vector older than the library may still hold the block of an unloaded one that had the same number.
+        let dtv = Address(self.memory.word(thread_pointer)?);
+        if self.memory.word(dtv)? >= self.generation(id)? {
+            let block = self.memory.word(dtv + self.entry_offset(id))?;
+            if block != 0 && block != minus_one {
+                return Ok(Address(block));
+            }
+        }
+        Err(failed("the thread has not yet used this library's thread-local storage"))
+    }
+
+    /// The generation in which the module with this number was loaded.
+    fn generation(&mut self, mut id: u64) -> Result<u64> {
+        let rtld_global = self.symbol("_rtld_global")?;
+        let mut list = Address(self.field(rtld_global, "rtld_global__dl_tls_dtv_slotinfo_list")?);
+        for _ in 0..MAX_ENTRIES {
+            let length = self.field(list, "dtv_slotinfo_list_len")?;
+            if id < length {
+                let slot = list + self.offset_of("dtv_slotinfo_list_slotinfo")? + self.entry_offset(id);
+                return self.field(slot, "dtv_slotinfo_gen");
+            }
+            id -= length;
+            list = Address(self.field(list, "dtv_slotinfo_list_next")?);
+        }
+        Err(failed("the dynamic linker's list of thread-local storage is damaged"))
+    }
+
+    fn field(&mut self, structure: Address, name: &str) -> Result<u64> {
+        let offset = self.offset_of(name)?;
+        self.memory.word(structure + offset)
+    }
+
+    /// A descriptor is three 32-bit words: size in bits, count and offset.
+    fn offset_of(&mut self, name: &str) -> Result<u64> {
+        let descriptor = self.symbol(&format!("_thread_db_{name}"))?;
+        self.memory.int(descriptor + 8).map(u64::from)
+    }
+
+    fn symbol(&self, name: &str) -> Result<Address> {
+        let mut modules = self.code.modules().iter();
+        let address = modules.find_map(|module| Some(Address(module.image.symbol_address(name)?) + module.bias));
+        address
+            .ok_or_else(|| Error::Failed(format!("this thread-local storage cannot be found without glibc's {name}")))
+    }
+}

@@ -1,0 +1,141 @@
+//! The kernel's account of a process's memory: `/proc/PID/maps` and `/proc/PID/pagemap`.
+
+use std::ffi::OsStr;
+use std::fs::{
+    File, {self},
+};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use etmdb_core::Address;
+use nix::unistd::{SysconfVar, sysconf};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Backing {
+    Anonymous,
+    Vdso,
+    File { path: PathBuf, inode: u64, offset: u64 },
+}
+
+impl Backing {
+    /// From the fields that a line of `maps` and a PERF_RECORD_MMAP2 have in common.
+    pub fn new(name: &[u8], inode: u64, offset: u64) -> Self {
+        match (name, inode) {
+            (b"[vdso]", _) => Self::Vdso,
+            (_, 0) => Self::Anonymous,
+            _ => {
+                let path = OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name)).into();
+                Self::File { path, inode, offset }
+            }
+        }
+    }
+}
+
+/// One mapping.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Region {
+    pub range: Range<Address>,
+    pub writable: bool,
+    pub executable: bool,
+    pub shared: bool,
+    pub backing: Backing,
+}
+
+impl Region {
+    /// The mappings of a process, in address order, or none once it has exited. Any live thread names it.
+    pub fn all(pid: u32) -> impl Iterator<Item = Self> {
+        let text = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+        Vec::from_iter(text.split(|&byte| byte == b'\n').filter_map(Self::parse)).into_iter()
+    }
+
+    pub fn all_executable(pid: u32) -> Vec<Self> {
+        Self::all(pid).filter(|region| region.executable).collect()
+    }
+
+    pub fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.splitn(6, |&byte| byte == b' ');
+        let mut text = || str::from_utf8(fields.next()?).ok();
+        let (range, permissions, offset, _device, inode) = (text()?, text()?, text()?, text()?, text()?);
+        let name = fields.next().unwrap_or_default().trim_ascii_start();
+        let hex = |digits| u64::from_str_radix(digits, 16).ok();
+        let (start, end) = range.split_once('-')?;
+        Some(Self {
+            range: Address(hex(start)?)..Address(hex(end)?),
+            writable: permissions.contains('w'),
+            executable: permissions.contains('x'),
+            shared: permissions.contains('s'),
+            backing: Backing::new(name, inode.parse().ok()?, hex(offset)?),
+        })
+    }
+}
+
+pub fn page_size() -> u64 {
+    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |size| size as u64)
+}
+
+/// The pieces of `range` that page boundaries cut it into.
+pub fn pages(range: Range<Address>) -> impl Iterator<Item = Range<Address>> {
+    let size = page_size();
+    (range.start.0 / size..range.end.0.div_ceil(size))
+        .map(move |page| Address(page * size).max(range.start)..(Address(page * size) + size).min(range.end))
+}
+
+/// Which pages to pick from a [`Pagemap`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pages {
+    /// Those that the process has touched.
+    Populated,
+    /// Those that a write has parted from their file.
+    Private,
+}
+
+pub struct Pagemap(Option<File>);
+
+impl Pagemap {
+    const PRESENT: u64 = 1 << 63;
+    const SWAPPED: u64 = 1 << 62;
+    const FILE_OR_SHARED: u64 = 1 << 61;
+
+    pub fn open(pid: u32) -> Self {
+        Self(File::open(format!("/proc/{pid}/pagemap")).ok())
+    }
+
+    /// Picks every page where the kernel does not say, which is slow but never misses one.
+    pub fn select(&self, range: Range<Address>, which: Pages) -> Vec<Range<Address>> {
+        let size = page_size();
+        let first = range.start.0 / size;
+        let mut entries = vec![0; (range.end.0.div_ceil(size) - first) as usize * 8];
+        if self.0.as_ref().is_none_or(|file| file.read_exact_at(&mut entries, first * 8).is_err()) {
+            return pages(range).collect();
+        }
+        let wanted = |entry: u64| {
+            entry & (Self::PRESENT | Self::SWAPPED) != 0
+                && (which == Pages::Populated || entry & Self::FILE_OR_SHARED == 0)
+        };
+        let entries = entries.as_chunks().0.iter().map(|&entry| u64::from_ne_bytes(entry));
+        pages(range).zip(entries).filter_map(|(page, entry)| wanted(entry).then_some(page)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_keeps_its_spaces_and_loses_the_deleted_mark() {
+        let region = Region::parse(b"1000-3000 r-xs 00002000 fe:01 77      /a b/c.so (deleted)").unwrap();
+        let backing = Backing::File { path: "/a b/c.so".into(), inode: 77, offset: 0x2000 };
+        let range = Address(0x1000)..Address(0x3000);
+        assert_eq!(region, Region { range, writable: false, executable: true, shared: true, backing });
+    }
+
+    #[test]
+    fn nameless_and_special_regions() {
+        let backing = |line: &[u8]| Region::parse(line).unwrap().backing;
+        assert_eq!(backing(b"1000-2000 rwxp 00000000 00:00 0 "), Backing::Anonymous);
+        assert_eq!(backing(b"1000-2000 rwxp 00000000 00:00 0     [stack]"), Backing::Anonymous);
+        assert_eq!(backing(b"1000-2000 r-xp 00000000 00:00 0     [vdso]"), Backing::Vdso);
+    }
+}

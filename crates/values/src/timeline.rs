@@ -1,0 +1,124 @@
+//! One order for all the instructions whose effects on memory we follow.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use etmdb_core::ThreadId;
+use etmdb_decode::{Gap, Loss};
+use etmdb_history::{Histories, History, Position};
+
+/// The point just before an instruction of a timeline. Later ones have greater numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment(pub u64);
+
+/// Where each thread is.
+pub type Positions = BTreeMap<ThreadId, Position>;
+
+/// Instructions of one thread, with none of any other between them.
+#[derive(Clone)]
+pub struct Turn {
+    pub thread: ThreadId,
+    pub positions: Range<Position>,
+    pub start: Moment,
+}
+
+impl Turn {
+    fn end(&self) -> Moment {
+        Moment(self.start.0 + (self.positions.end - self.positions.start))
+    }
+}
+
+/// Either every thread, if the trace shows that they took turns, or else one alone.
+pub struct Timeline {
+    turns: Vec<Turn>,
+    /// The indexes of each thread's turns.
+    threads: BTreeMap<ThreadId, Vec<usize>>,
+}
+
+impl Timeline {
+    /// `None` unless the order of all the instructions is certain.
+    pub fn of_all(histories: &Histories) -> Option<Self> {
+        // What a gap hides may have run between any two instructions of the other threads.
+        let is_whole = |history: &History| {
+            let is_common = |gap: &Gap| matches!(gap, Gap::Lost(Loss::Wrapped) | Gap::Unsynchronised | Gap::Dropped);
+            history.lost_before().iter().all(is_common)
+                && history.lost_after().is_empty()
+                && history.gaps().all(|(_, causes)| causes == [Gap::MovedByDebugger])
+        };
+        let turns = histories.turns().filter(|_| histories.iter().all(|(_, history)| is_whole(history)))?;
+        Some(Self::new(turns))
+    }
+
+    pub fn of_one(thread: ThreadId, history: &History) -> Self {
+        Self::new([(thread, history.first()..history.end())])
+    }
+
+    fn new(turns: impl IntoIterator<Item = (ThreadId, Range<Position>)>) -> Self {
+        let mut timeline = Self { turns: Vec::new(), threads: BTreeMap::new() };
+        for (thread, positions) in turns.into_iter().filter(|(_, positions)| !positions.is_empty()) {
+            timeline.threads.entry(thread).or_default().push(timeline.turns.len());
+            timeline.turns.push(Turn { thread, positions, start: timeline.end() });
+        }
+        timeline
+    }
+
+    pub fn end(&self) -> Moment {
+        self.turns.last().map_or(Moment(0), Turn::end)
+    }
+
+    pub fn has(&self, thread: ThreadId) -> bool {
+        self.threads.contains_key(&thread)
+    }
+
+    pub fn threads(&self) -> impl Iterator<Item = ThreadId> {
+        self.threads.keys().copied()
+    }
+
+    /// Returns the parts of a span before and after each of a thread's turns, which may be empty, and where it stands in them.
+    pub fn pauses(&self, thread: ThreadId, span: Range<Moment>) -> Vec<(Range<Moment>, Option<Position>)> {
+        let (mut pauses, mut start) = (Vec::new(), span.start);
+        for turn in self.turns(span.clone()).filter(|turn| turn.thread == thread) {
+            pauses.push((start..turn.start, Some(turn.positions.start)));
+            start = turn.end();
+        }
+        pauses.push((start..span.end, self.position(thread, start)));
+        pauses
+    }
+
+    /// When the instruction at a position ran.
+    pub fn moment(&self, thread: ThreadId, position: Position) -> Option<Moment> {
+        let indexes = self.threads.get(&thread)?;
+        let turn =
+            &self.turns[*indexes.get(indexes.partition_point(|&index| self.turns[index].positions.end <= position))?];
+        turn.positions.contains(&position).then(|| Moment(turn.start.0 + (position - turn.positions.start)))
+    }
+
+    /// When the threads stood at these positions, unless that was before the timeline began.
+    pub fn moment_of_all(&self, positions: &Positions) -> Option<Moment> {
+        let mut moment = 0;
+        for (thread, indexes) in &self.threads {
+            let first = self.turns[indexes[0]].positions.start;
+            let position = positions.get(thread).copied().unwrap_or(Position::FIRST);
+            moment += position.0.checked_sub(first.0)?;
+        }
+        Some(Moment(moment))
+    }
+
+    /// The thread's next instruction at a moment, or its end.
+    pub fn position(&self, thread: ThreadId, moment: Moment) -> Option<Position> {
+        let indexes = self.threads.get(&thread)?;
+        let later = indexes.partition_point(|&index| self.turns[index].end() <= moment);
+        let turn = &self.turns[indexes[later.min(indexes.len() - 1)]];
+        Some((turn.positions.start + moment.0.saturating_sub(turn.start.0)).min(turn.positions.end))
+    }
+
+    /// The first and the last are cut to fit.
+    pub fn turns(&self, span: Range<Moment>) -> impl Iterator<Item = Turn> {
+        let turns = &self.turns[self.turns.partition_point(|turn| turn.end() <= span.start)..];
+        turns.iter().take_while(move |turn| turn.start < span.end).map(move |turn| {
+            let (start, end) = (turn.start.max(span.start), turn.end().min(span.end));
+            let position = |moment: Moment| turn.positions.start + (moment.0 - turn.start.0);
+            Turn { thread: turn.thread, positions: position(start)..position(end), start }
+        })
+    }
+}
