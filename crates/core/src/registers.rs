@@ -15,14 +15,67 @@ pub enum Architecture {
 }
 
 impl Architecture {
+    /// Whether this is 32-bit Arm, which runs A32 and T32 code.
+    #[inline]
+    pub const fn is_aarch32(self) -> bool {
+        match self {
+            Self::AArch64 { .. } => false,
+            Self::Arm => true,
+        }
+    }
+
+    /// The size of a pointer, in bytes.
+    #[inline]
+    pub const fn pointer_size(self) -> usize {
+        match self {
+            Self::AArch64 { .. } => 8,
+            Self::Arm => 4,
+        }
+    }
+
     /// The program counter.
+    #[inline]
     pub const fn pc(self) -> Register {
-        if let Self::Arm = self { arm::PC } else { aarch64::PC }
+        match self {
+            Self::AArch64 { .. } => aarch64::PC,
+            Self::Arm => arm::PC,
+        }
+    }
+
+    /// The stack pointer.
+    #[inline]
+    pub const fn sp(self) -> Register {
+        match self {
+            Self::AArch64 { .. } => aarch64::SP,
+            Self::Arm => arm::SP,
+        }
+    }
+
+    /// The link register.
+    #[inline]
+    pub const fn lr(self) -> Register {
+        match self {
+            Self::AArch64 { .. } => aarch64::LR,
+            Self::Arm => arm::LR,
+        }
     }
 
     /// The register that leads to thread-local storage.
+    #[inline]
     pub const fn thread_pointer(self) -> Register {
-        if let Self::Arm = self { arm::TPIDRURO } else { aarch64::TPIDR }
+        match self {
+            Self::AArch64 { .. } => aarch64::TPIDR,
+            Self::Arm => arm::TPIDRURO,
+        }
+    }
+
+    /// The frame pointer. 32-bit Arm has no single one: A32 code uses `r11`, and T32 code `r7`.
+    #[inline]
+    pub const fn fp(self) -> Option<Register> {
+        match self {
+            Self::AArch64 { .. } => Some(aarch64::FP),
+            Self::Arm => None,
+        }
     }
 }
 
