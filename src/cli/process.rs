@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use anyhow::{Context, ensure};
-use etmdb_live::{Board, Emulator, Process};
+use etmdb_live::{Board, Control, Emulator, Process};
 
 use super::arguments::Machine;
 use super::tell;

@@ -13,100 +13,18 @@ use etmdb_core::{
 };
 use etmdb_image::{AddressSpace, Area};
 
-use super::Cpus;
+use crate::trace_options::{TraceOptions, TraceSetup};
 use crate::{Error, Result};
-
-/// What the user asks of a recording.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct TraceOptions {
-    /// `None` leaves the choice to the kernel.
-    pub sink: Option<String>,
-    /// In bytes. `None` is [`Self::DEFAULT_BUFFER_SIZE`], or less if that much memory cannot be locked.
-    pub buffer_size: Option<u64>,
-    /// `None` is parallel where that is sound, and otherwise allows only one thread.
-    pub mode: Option<Mode>,
-    /// The CPUs to keep the process to.
-    pub cpus: Option<Cpus>,
-    /// `None` has them once there are threads to order.
-    pub timestamps: Option<bool>,
-    pub scope: Scope,
-    /// Whether to trace the kernel as well as user code.
-    pub kernel: bool,
-    pub cycles: bool,
-    pub return_stack: bool,
-    /// The functions and libraries to trace, or none for all code.
-    pub filter: Vec<String>,
-}
-
-/// Whose execution is traced.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Scope {
-    /// The threads of the process, wherever they run.
-    #[default]
-    Thread,
-    /// Whatever the CPUs run.
-    Cpu,
-}
-
-/// How threads run while they are traced.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Parallel,
-    /// They take turns on one CPU.
-    Exact,
-}
-
-impl TraceOptions {
-    pub const DEFAULT_BUFFER_SIZE: u64 = 4 << 20;
-}
-
-/// What a recording was given.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TraceSetup {
-    /// What produces the trace, in words for `info record`.
-    pub source: String,
-    pub sink: String,
-    pub buffer_size: u64,
-    /// How to keep more history than a wrap has left, as a sentence.
-    pub wrap_advice: String,
-    /// How threads are traced and what that costs, in words for `info record`.
-    pub mode: Option<String>,
-    /// What the other options do to the trace, in lines for `info record`.
-    pub notes: Vec<String>,
-    /// The threads that are traced, or `None` for all of them.
-    pub threads: Option<Vec<ThreadId>>,
-}
-
-impl TraceSetup {
-    pub fn traces(&self, thread: ThreadId) -> bool {
-        self.threads.as_ref().is_none_or(|all| all.contains(&thread))
-    }
-}
-
-/// The latest threads to have exited, each with its last name.
-#[derive(Default)]
-pub struct Departed(Vec<Thread>);
-
-impl Departed {
-    /// A server may start and end threads for months.
-    const MOST: usize = 1 << 16;
-
-    pub fn push(&mut self, thread: Thread) {
-        if self.0.len() == Self::MOST {
-            self.0.drain(..Self::MOST / 2);
-        }
-        self.0.push(thread);
-    }
-
-    pub fn threads(&self) -> &[Thread] {
-        &self.0
-    }
-}
 
 /// A process under all-stop control. Except for `wait` and `interrupt`, methods are called while it is stopped.
 ///
 /// Dropping it lets an attached process go on unharmed, and kills one that we started.
-pub trait Process {
+pub trait Process: ProcessInfo + Control + Tracing {}
+
+impl<T: ProcessInfo + Control + Tracing> Process for T {}
+
+/// Reads the state of a stopped process, and the files that it sees.
+pub trait ProcessInfo {
     fn id(&self) -> u32;
 
     fn architecture(&self) -> Architecture;
@@ -117,18 +35,37 @@ pub trait Process {
     /// The main thread first.
     fn threads(&mut self) -> Vec<Thread>;
 
-    /// Threads that exited while they were traced, with the names that they had then.
-    fn departed_threads(&self) -> &[Thread];
-
     fn registers(&mut self, thread: ThreadId) -> Result<Registers>;
-
-    fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()>;
 
     /// Fills the start of `buffer`, with the program's own bytes where there are breakpoints. Returns how many.
     fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize;
 
     /// Its memory, in address order, with what a core needs of each part.
     fn areas(&mut self) -> Vec<Area>;
+
+    fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>>;
+
+    fn thread_local_address(&mut self, thread: ThreadId, link_map: Address, offset: u64) -> Result<Address>;
+
+    fn executable(&mut self) -> Option<PathBuf>;
+
+    fn auxv(&mut self) -> Result<Vec<u8>>;
+
+    /// The dynamic linker's own list.
+    fn libraries(&mut self) -> Result<LibraryList>;
+
+    /// Opens a file by the name that the process knows it by.
+    fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>>;
+
+    fn read_link(&mut self, path: &Path) -> Result<PathBuf>;
+
+    /// Its code as it is now. The same space is returned until the code changes.
+    fn code(&mut self) -> Arc<AddressSpace>;
+}
+
+/// Runs, stops and changes a process.
+pub trait Control {
+    fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()>;
 
     fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()>;
 
@@ -161,25 +98,17 @@ pub trait Process {
         Err(Error::Unsupported)
     }
 
-    fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>>;
+    /// Things that the user should be told, a sentence or two each.
+    fn take_warnings(&mut self) -> Vec<String>;
 
-    fn thread_local_address(&mut self, thread: ThreadId, link_map: Address, offset: u64) -> Result<Address>;
+    /// Lets it go on, without breakpoints or tracing.
+    fn detach(&mut self) -> Result<()>;
 
-    fn executable(&mut self) -> Option<PathBuf>;
+    fn kill(&mut self) -> Result<()>;
+}
 
-    fn auxv(&mut self) -> Result<Vec<u8>>;
-
-    /// The dynamic linker's own list.
-    fn libraries(&mut self) -> Result<LibraryList>;
-
-    /// Opens a file by the name that the process knows it by.
-    fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>>;
-
-    fn read_link(&mut self, path: &Path) -> Result<PathBuf>;
-
-    /// Its code as it is now. The same space is returned until the code changes.
-    fn code(&mut self) -> Arc<AddressSpace>;
-
+/// Records the trace of a process.
+pub trait Tracing {
     /// The names that [`TraceOptions::sink`] accepts.
     fn sinks(&self) -> Vec<String>;
 
@@ -196,6 +125,9 @@ pub trait Process {
     /// The trace since the last call, oldest first. To be called at each stop, before any write to memory.
     fn take_trace(&mut self) -> Vec<Entry>;
 
+    /// Threads that exited while they were traced, with the names that they had then.
+    fn departed_threads(&self) -> &[Thread];
+
     /// What its system calls did while it was traced, if that can be known without stopping it.
     fn syscall_log(&self) -> Option<Rc<RefCell<SyscallLog>>> {
         None
@@ -205,12 +137,4 @@ pub trait Process {
     fn unstable_memory(&self) -> Option<UnstableMemory> {
         None
     }
-
-    /// Things that the user should be told, a sentence or two each.
-    fn take_warnings(&mut self) -> Vec<String>;
-
-    /// Lets it go on, without breakpoints or tracing.
-    fn detach(&mut self) -> Result<()>;
-
-    fn kill(&mut self) -> Result<()>;
 }

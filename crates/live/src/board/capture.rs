@@ -13,8 +13,8 @@ use super::task::thread_name;
 use super::trace::{Pins, Pmu, Request, Subject, Trace, end_marker, let_buffers_go};
 use super::tracee::{Event, Observer};
 use crate::code::Code;
+use crate::exited_threads::ExitedThreads;
 use crate::maps::Region;
-use crate::process::Departed;
 use crate::{Error, Result, TraceOptions, TraceSetup};
 
 pub struct Capture {
@@ -25,7 +25,7 @@ pub struct Capture {
     code_is_stale: bool,
     trace: Option<Trace>,
     pub traced: Vec<Entry>,
-    pub departed: Departed,
+    pub departed: ExitedThreads,
     warnings: Vec<String>,
 }
 
@@ -39,7 +39,7 @@ impl Capture {
             code_is_stale: true,
             trace: None,
             traced: Vec::new(),
-            departed: Departed::default(),
+            departed: ExitedThreads::default(),
             warnings: Vec::new(),
         }
     }

@@ -43,8 +43,9 @@ use self::trace::Pmu;
 pub use self::trace::{Survey, affinity, paranoid_level, set_affinity};
 use self::tracer::{Progress, Reply, Request, Tracer, wrong_reply};
 use self::wakeup::Wakeup;
-use super::{Process, TraceOptions, TraceSetup, link_map};
-use crate::{Error, Result};
+use crate::process::{Control, ProcessInfo, Tracing};
+use crate::trace_options::{TraceOptions, TraceSetup};
+use crate::{Error, Result, link_map};
 
 pub struct Board {
     tracer: Tracer,
@@ -148,7 +149,7 @@ impl Board {
     }
 }
 
-impl Process for Board {
+impl ProcessInfo for Board {
     fn id(&self) -> u32 {
         self.tracer.process.id.0
     }
@@ -166,19 +167,10 @@ impl Process for Board {
         self.tracer.process.threads.iter().map(thread).collect()
     }
 
-    fn departed_threads(&self) -> &[Thread] {
-        self.capture.departed.threads()
-    }
-
     fn registers(&mut self, thread: ThreadId) -> Result<Registers> {
         self.check_word_size()?;
         let Reply::Registers(registers) = self.ask(Request::ReadRegisters(thread))? else { return Err(wrong_reply()) };
         Ok(registers)
-    }
-
-    fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
-        self.check_word_size()?;
-        self.order(Request::WriteRegister(thread, register, value))
     }
 
     fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize {
@@ -187,6 +179,61 @@ impl Process for Board {
 
     fn areas(&mut self) -> Vec<Area> {
         super::areas::areas(self.live_thread().0)
+    }
+
+    fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
+        let Reply::SignalInfo(info) = self.ask(Request::SignalInfo(thread))? else { return Err(wrong_reply()) };
+        Ok(info)
+    }
+
+    fn thread_local_address(&mut self, thread: ThreadId, link_map: Address, offset: u64) -> Result<Address> {
+        let thread_pointer = Address(self.registers(thread)?.get_u64(self.architecture.thread_pointer()).unwrap_or(0));
+        let (auxv, code) = (self.auxv()?, self.code());
+        let mut read = |address, buffer: &mut [u8]| self.tracer.read(address, buffer);
+        link_map::thread_local_address(&auxv, &code, thread_pointer, link_map, offset, &mut read)
+    }
+
+    fn executable(&mut self) -> Option<PathBuf> {
+        let link = self.proc_file("exe");
+        let path = fs::read_link(&link).ok()?;
+        // The link still leads to a program that has been deleted or rebuilt.
+        Some(if path.as_os_str().as_bytes().ends_with(b" (deleted)") { link } else { path })
+    }
+
+    fn auxv(&mut self) -> Result<Vec<u8>> {
+        Ok(fs::read(self.proc_file("auxv"))?)
+    }
+
+    fn libraries(&mut self) -> Result<LibraryList> {
+        let (auxv, code) = (self.auxv()?, self.code());
+        let mut list = link_map::libraries(&auxv, &mut |address, buffer| self.tracer.read(address, buffer))?;
+        // GDB would look for `./plugin.so` on its own machine.
+        for library in list.libraries.iter_mut().filter(|library| library.path.is_relative()) {
+            let is_its = |module: &&Module| module.range().contains(&Address(library.dynamic));
+            if let Some(module) = code.modules().iter().find(is_its).filter(|module| module.image.path.is_absolute()) {
+                library.path.clone_from(&module.image.path);
+            }
+        }
+        Ok(list)
+    }
+
+    fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
+        Ok(Box::new(files::open(self.live_thread(), path)?))
+    }
+
+    fn read_link(&mut self, path: &Path) -> Result<PathBuf> {
+        Ok(files::read_link(self.live_thread(), path)?)
+    }
+
+    fn code(&mut self) -> Arc<AddressSpace> {
+        self.capture.code(self.live_thread(), &self.tracer)
+    }
+}
+
+impl Control for Board {
+    fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
+        self.check_word_size()?;
+        self.order(Request::WriteRegister(thread, register, value))
     }
 
     fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
@@ -260,54 +307,25 @@ impl Process for Board {
         self.order(Request::ReleaseRelative { process: ThreadId(process), kills })
     }
 
-    fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
-        let Reply::SignalInfo(info) = self.ask(Request::SignalInfo(thread))? else { return Err(wrong_reply()) };
-        Ok(info)
+    fn take_warnings(&mut self) -> Vec<String> {
+        self.capture.take_warnings()
     }
 
-    fn thread_local_address(&mut self, thread: ThreadId, link_map: Address, offset: u64) -> Result<Address> {
-        let thread_pointer = Address(self.registers(thread)?.get_u64(self.architecture.thread_pointer()).unwrap_or(0));
-        let (auxv, code) = (self.auxv()?, self.code());
-        let mut read = |address, buffer: &mut [u8]| self.tracer.read(address, buffer);
-        link_map::thread_local_address(&auxv, &code, thread_pointer, link_map, offset, &mut read)
+    fn detach(&mut self) -> Result<()> {
+        // While it runs, a thread could be born with a pin that nobody would undo.
+        let stopped = self.order(Request::StopAll);
+        self.capture.stop();
+        self.detached = true;
+        self.order(Request::Detach).and(stopped)
     }
 
-    fn executable(&mut self) -> Option<PathBuf> {
-        let link = self.proc_file("exe");
-        let path = fs::read_link(&link).ok()?;
-        // The link still leads to a program that has been deleted or rebuilt.
-        Some(if path.as_os_str().as_bytes().ends_with(b" (deleted)") { link } else { path })
+    fn kill(&mut self) -> Result<()> {
+        self.capture.stop();
+        self.order(Request::Kill)
     }
+}
 
-    fn auxv(&mut self) -> Result<Vec<u8>> {
-        Ok(fs::read(self.proc_file("auxv"))?)
-    }
-
-    fn libraries(&mut self) -> Result<LibraryList> {
-        let (auxv, code) = (self.auxv()?, self.code());
-        let mut list = link_map::libraries(&auxv, &mut |address, buffer| self.tracer.read(address, buffer))?;
-        // GDB would look for `./plugin.so` on its own machine.
-        for library in list.libraries.iter_mut().filter(|library| library.path.is_relative()) {
-            let is_its = |module: &&Module| module.range().contains(&Address(library.dynamic));
-            if let Some(module) = code.modules().iter().find(is_its).filter(|module| module.image.path.is_absolute()) {
-                library.path.clone_from(&module.image.path);
-            }
-        }
-        Ok(list)
-    }
-
-    fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
-        Ok(Box::new(files::open(self.live_thread(), path)?))
-    }
-
-    fn read_link(&mut self, path: &Path) -> Result<PathBuf> {
-        Ok(files::read_link(self.live_thread(), path)?)
-    }
-
-    fn code(&mut self) -> Arc<AddressSpace> {
-        self.capture.code(self.live_thread(), &self.tracer)
-    }
-
+impl Tracing for Board {
     fn sinks(&self) -> Vec<String> {
         Pmu::discover().map(|pmu| pmu.sinks.into_keys().collect()).unwrap_or_default()
     }
@@ -328,21 +346,8 @@ impl Process for Board {
         std::mem::take(&mut self.capture.traced)
     }
 
-    fn take_warnings(&mut self) -> Vec<String> {
-        self.capture.take_warnings()
-    }
-
-    fn detach(&mut self) -> Result<()> {
-        // While it runs, a thread could be born with a pin that nobody would undo.
-        let stopped = self.order(Request::StopAll);
-        self.capture.stop();
-        self.detached = true;
-        self.order(Request::Detach).and(stopped)
-    }
-
-    fn kill(&mut self) -> Result<()> {
-        self.capture.stop();
-        self.order(Request::Kill)
+    fn departed_threads(&self) -> &[Thread] {
+        self.capture.departed.threads()
     }
 }
 

@@ -45,7 +45,7 @@ enum Progress {
     Delivery,
 }
 
-pub struct Control {
+pub struct Scheduler {
     pub stub: Stub,
     pub channel: Channel,
     pub recorder: Recorder,
@@ -70,7 +70,7 @@ pub struct Control {
     is_32_bit: bool,
 }
 
-impl Control {
+impl Scheduler {
     pub fn new(mut stub: Stub, channel: Channel, recorder: Recorder, main: ThreadId, is_32_bit: bool) -> Result<Self> {
         Ok(Self {
             core: Core::read(&mut stub, main, is_32_bit)?,

@@ -6,7 +6,8 @@ use std::time::Duration;
 use etmdb_core::{Action, Signal, Stop, StopReason, ThreadId};
 
 use super::{Emulator, State};
-use crate::{Process, Result};
+use crate::Result;
+use crate::process::{Control, ProcessInfo};
 
 const EXECUTED: &str = "The program has called exec. The new program runs outside the emulator, untraced.";
 

@@ -46,14 +46,15 @@ use etmdb_image::auxv::Auxv;
 use etmdb_image::{AddressSpace, Area};
 
 use self::code::Code;
-use self::control::{Control, Outcome};
+use self::control::{Outcome, Scheduler};
 use self::memory::GuestMemory;
 use self::program::Program;
 use self::qemu::Qemu;
 use self::recorder::Recorder;
 use self::registers::Layout;
-use super::{Process, TraceOptions, TraceSetup, link_map};
-use crate::{Error, Result};
+use crate::process::{Control, ProcessInfo, Tracing};
+use crate::trace_options::{TraceOptions, TraceSetup};
+use crate::{Error, Result, link_map};
 
 /// The default sink, whose buffer is in memory and can have any size.
 const ETR: &str = "tmc_etr0";
@@ -82,7 +83,7 @@ enum State {
 
 pub struct Emulator {
     qemu: Qemu,
-    control: Control,
+    control: Scheduler,
     state: State,
     program: Program,
     /// Its arguments, from the zeroth on.
@@ -137,7 +138,7 @@ impl Emulator {
         stub.host = modules.first().and_then(|program| host::Host::find(qemu.id(), program, is_32_bit, read));
         let short_name = program.image.path.file_name().unwrap_or_default().display().to_string();
         let recorder = Recorder::new(qemu.id(), short_name, Code::new(&modules));
-        let mut control = Control::new(stub, channel, recorder, ThreadId(qemu.id()), is_32_bit)?;
+        let mut control = Scheduler::new(stub, channel, recorder, ThreadId(qemu.id()), is_32_bit)?;
         let (_, first_sp) = control.core(control.holder())?.pc_and_sp();
         Ok(Self {
             control,
@@ -158,7 +159,7 @@ impl Emulator {
         })
     }
 
-    fn control(&mut self) -> Result<&mut Control> {
+    fn control(&mut self) -> Result<&mut Scheduler> {
         match self.state {
             State::Debugged => Ok(&mut self.control),
             _ => Err(Error::Failed("the program is no longer running".into())),
@@ -190,7 +191,7 @@ impl Emulator {
     }
 }
 
-impl Process for Emulator {
+impl ProcessInfo for Emulator {
     fn id(&self) -> u32 {
         self.qemu.id()
     }
@@ -211,10 +212,6 @@ impl Process for Emulator {
         ids.into_iter().map(|id| Thread { id, name: self.control.recorder.names.current(id) }).collect()
     }
 
-    fn departed_threads(&self) -> &[Thread] {
-        self.control.recorder.names.departed.threads()
-    }
-
     fn registers(&mut self, thread: ThreadId) -> Result<Registers> {
         if let Some(registers) = self.registers.get(&thread) {
             return Ok(registers.clone());
@@ -225,6 +222,73 @@ impl Process for Emulator {
         Ok(registers)
     }
 
+    fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize {
+        self.control().map_or(0, |control| control.stub.read_memory(address, buffer))
+    }
+
+    fn areas(&mut self) -> Vec<Area> {
+        self.guest_memory().map(|memory| memory.areas).unwrap_or_default()
+    }
+
+    fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
+        const SIZE: usize = 128;
+        match self.last_stop {
+            // An interrupt is reported as SIGINT, but no such signal was sent.
+            Some(Stop { thread: stopped, reason: StopReason::Signal(signal) }) if stopped == thread => {
+                let info = self.control()?.stub.read_object("siginfo", "", SIZE)?;
+                Some(info).filter(|info| info.starts_with(&signal.0.to_le_bytes())).ok_or(Error::Unsupported)
+            }
+            _ => Err(Error::Failed("the thread is not stopped at a signal".into())),
+        }
+    }
+
+    fn thread_local_address(&mut self, thread: ThreadId, link_map: Address, offset: u64) -> Result<Address> {
+        let pointer =
+            Address(self.registers(thread)?.get_u64(self.architecture().thread_pointer()).ok_or(Error::Unsupported)?);
+        let code = self.code();
+        let mut read = |address, buffer: &mut [u8]| self.control.stub.read_memory(address, buffer);
+        link_map::thread_local_address(&self.auxv, &code, pointer, link_map, offset, &mut read)
+    }
+
+    fn executable(&mut self) -> Option<PathBuf> {
+        Some(self.program.image.path.clone())
+    }
+
+    fn auxv(&mut self) -> Result<Vec<u8>> {
+        Ok(self.auxv.clone())
+    }
+
+    fn libraries(&mut self) -> Result<LibraryList> {
+        self.control()?;
+        link_map::libraries(&self.auxv, &mut |address, buffer| self.control.stub.read_memory(address, buffer))
+    }
+
+    fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
+        let path = match self.proc_file(path) {
+            Some(file) => match self.proc_contents(&file)? {
+                Some(contents) => return Ok(Box::new(Cursor::new(contents))),
+                None => self.host_path(&file),
+            },
+            None => self.program.resolve(&Path::new(&format!("/proc/{}/cwd", self.control.holder())).join(path)),
+        };
+        // Opening a pipe must not block the server.
+        Ok(Box::new(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?))
+    }
+
+    fn read_link(&mut self, path: &Path) -> Result<PathBuf> {
+        Ok(match self.proc_file(path) {
+            Some(file) if file.is_executable() => self.host_path(&file),
+            Some(file) => fs::read_link(self.host_path(&file))?,
+            None => fs::read_link(self.program.resolve(path))?,
+        })
+    }
+
+    fn code(&mut self) -> Arc<AddressSpace> {
+        self.control.recorder.code()
+    }
+}
+
+impl Control for Emulator {
     fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
         if self.registers(thread)?.get(register) == Some(value) {
             return Ok(());
@@ -235,14 +299,6 @@ impl Process for Emulator {
         } else {
             self.layout.write(&mut self.control.stub, thread, register, value)
         }
-    }
-
-    fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize {
-        self.control().map_or(0, |control| control.stub.read_memory(address, buffer))
-    }
-
-    fn areas(&mut self) -> Vec<Area> {
-        self.guest_memory().map(|memory| memory.areas).unwrap_or_default()
     }
 
     fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
@@ -323,63 +379,40 @@ impl Process for Emulator {
         self.control.passed_signals = signals.iter().copied().collect();
     }
 
-    fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
-        const SIZE: usize = 128;
-        match self.last_stop {
-            // An interrupt is reported as SIGINT, but no such signal was sent.
-            Some(Stop { thread: stopped, reason: StopReason::Signal(signal) }) if stopped == thread => {
-                let info = self.control()?.stub.read_object("siginfo", "", SIZE)?;
-                Some(info).filter(|info| info.starts_with(&signal.0.to_le_bytes())).ok_or(Error::Unsupported)
-            }
-            _ => Err(Error::Failed("the thread is not stopped at a signal".into())),
+    fn take_warnings(&mut self) -> Vec<String> {
+        if self.control.recorder.has_forked && !mem::replace(&mut self.has_told_of_fork, true) {
+            self.warnings.push(FORKED.into());
         }
+        mem::take(&mut self.warnings)
     }
 
-    fn thread_local_address(&mut self, thread: ThreadId, link_map: Address, offset: u64) -> Result<Address> {
-        let pointer =
-            Address(self.registers(thread)?.get_u64(self.architecture().thread_pointer()).ok_or(Error::Unsupported)?);
-        let code = self.code();
-        let mut read = |address, buffer: &mut [u8]| self.control.stub.read_memory(address, buffer);
-        link_map::thread_local_address(&self.auxv, &code, pointer, link_map, offset, &mut read)
+    fn detach(&mut self) -> Result<()> {
+        if self.state != State::Debugged {
+            return Ok(());
+        }
+        self.stop_trace();
+        for breakpoint in self.breakpoints.clone() {
+            self.remove_breakpoint(breakpoint)?;
+        }
+        // As gdbserver does, unless the signal was the debugger's own.
+        let action = self.last_stop.map(|stop| match stop.reason {
+            StopReason::Signal(signal) if signal != Signal::INT && signal != Signal::TRAP => {
+                (stop.thread, Action::Continue(Some(signal)))
+            }
+            _ => (stop.thread, Action::Continue(None)),
+        });
+        self.resume(action.as_slice(), true)?;
+        self.state = State::Detached;
+        Ok(())
     }
 
-    fn executable(&mut self) -> Option<PathBuf> {
-        Some(self.program.image.path.clone())
+    fn kill(&mut self) -> Result<()> {
+        self.state = State::Ended;
+        Ok(self.qemu.kill()?)
     }
+}
 
-    fn auxv(&mut self) -> Result<Vec<u8>> {
-        Ok(self.auxv.clone())
-    }
-
-    fn libraries(&mut self) -> Result<LibraryList> {
-        self.control()?;
-        link_map::libraries(&self.auxv, &mut |address, buffer| self.control.stub.read_memory(address, buffer))
-    }
-
-    fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
-        let path = match self.proc_file(path) {
-            Some(file) => match self.proc_contents(&file)? {
-                Some(contents) => return Ok(Box::new(Cursor::new(contents))),
-                None => self.host_path(&file),
-            },
-            None => self.program.resolve(&Path::new(&format!("/proc/{}/cwd", self.control.holder())).join(path)),
-        };
-        // Opening a pipe must not block the server.
-        Ok(Box::new(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?))
-    }
-
-    fn read_link(&mut self, path: &Path) -> Result<PathBuf> {
-        Ok(match self.proc_file(path) {
-            Some(file) if file.is_executable() => self.host_path(&file),
-            Some(file) => fs::read_link(self.host_path(&file))?,
-            None => fs::read_link(self.program.resolve(path))?,
-        })
-    }
-
-    fn code(&mut self) -> Arc<AddressSpace> {
-        self.control.recorder.code()
-    }
-
+impl Tracing for Emulator {
     fn sinks(&self) -> Vec<String> {
         vec![ETR.into(), ETF.into()]
     }
@@ -424,44 +457,16 @@ impl Process for Emulator {
         self.control.recorder.take().into_iter().map(Entry::Trace).collect()
     }
 
-    fn unstable_memory(&self) -> Option<UnstableMemory> {
-        Some(self.control.recorder.unstable_memory())
+    fn departed_threads(&self) -> &[Thread] {
+        self.control.recorder.names.departed.threads()
     }
 
     fn syscall_log(&self) -> Option<Rc<RefCell<SyscallLog>>> {
         Some(self.control.recorder.calls.clone())
     }
 
-    fn take_warnings(&mut self) -> Vec<String> {
-        if self.control.recorder.has_forked && !mem::replace(&mut self.has_told_of_fork, true) {
-            self.warnings.push(FORKED.into());
-        }
-        mem::take(&mut self.warnings)
-    }
-
-    fn detach(&mut self) -> Result<()> {
-        if self.state != State::Debugged {
-            return Ok(());
-        }
-        self.stop_trace();
-        for breakpoint in self.breakpoints.clone() {
-            self.remove_breakpoint(breakpoint)?;
-        }
-        // As gdbserver does, unless the signal was the debugger's own.
-        let action = self.last_stop.map(|stop| match stop.reason {
-            StopReason::Signal(signal) if signal != Signal::INT && signal != Signal::TRAP => {
-                (stop.thread, Action::Continue(Some(signal)))
-            }
-            _ => (stop.thread, Action::Continue(None)),
-        });
-        self.resume(action.as_slice(), true)?;
-        self.state = State::Detached;
-        Ok(())
-    }
-
-    fn kill(&mut self) -> Result<()> {
-        self.state = State::Ended;
-        Ok(self.qemu.kill()?)
+    fn unstable_memory(&self) -> Option<UnstableMemory> {
+        Some(self.control.recorder.unstable_memory())
     }
 }
 

@@ -5,19 +5,19 @@ use std::fs;
 
 use etmdb_core::{Thread, ThreadId};
 
-use crate::process::Departed;
+use crate::exited_threads::ExitedThreads;
 
 pub struct Names {
     pid: u32,
     program: String,
     /// As they were last seen.
     living: BTreeMap<ThreadId, String>,
-    pub departed: Departed,
+    pub departed: ExitedThreads,
 }
 
 impl Names {
     pub fn new(pid: u32, program: String) -> Self {
-        Self { pid, living: [(ThreadId(pid), program.clone())].into(), program, departed: Departed::default() }
+        Self { pid, living: [(ThreadId(pid), program.clone())].into(), program, departed: ExitedThreads::default() }
     }
 
     /// A thread that the program has not named has QEMU's name, where on a board it would have the program's.

@@ -11,8 +11,9 @@ use super::Emulator;
 use super::smaps::{
     AddressLayout, Mapping, {self},
 };
+use crate::Result;
 use crate::maps::page_size;
-use crate::{Process, Result};
+use crate::process::ProcessInfo;
 
 /// Linux cuts the name of a thread to this many bytes.
 const LONGEST_NAME: usize = 15;

@@ -14,7 +14,7 @@ use etmdb_core::{Action, Address, Breakpoint, StopReason, ThreadId};
 use etmdb_history::{Attribution, Cursor, Histories, Position};
 use etmdb_image::Image;
 use etmdb_image::auxv::{AT_ENTRY, Auxv};
-use etmdb_live::{Copier, Emulator, Process, TraceOptions};
+use etmdb_live::{Control, Copier, Emulator, ProcessInfo, TraceOptions, Tracing};
 
 use super::programs::source;
 use crate::{Evidence, Snapshot};

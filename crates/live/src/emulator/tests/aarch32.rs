@@ -5,7 +5,7 @@ use etmdb_core::{Action, Signal, StopReason};
 use super::oracles::{check, check_any_length};
 use super::past::{Past, assert_same};
 use super::{Session, build};
-use crate::Process;
+use crate::Control;
 
 #[test]
 fn histories_equal_qemus_log_and_opencsd() {

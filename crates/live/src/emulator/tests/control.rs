@@ -9,7 +9,7 @@ use etmdb_decode::{Exception, ExceptionKind, Loss};
 
 use super::past::{Past, assert_same};
 use super::{Session, build, repeatable, software};
-use crate::{Process, TraceOptions};
+use crate::{Control, ProcessInfo, TraceOptions, Tracing};
 
 fn tally(threads: impl IntoIterator<Item = ThreadId>) -> Vec<usize> {
     let mut counts = BTreeMap::new();

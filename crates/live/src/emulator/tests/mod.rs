@@ -20,7 +20,7 @@ use super::target::{
     Target, {self},
 };
 use super::{Emulator, Qemu};
-use crate::{Process, TraceOptions};
+use crate::{Control, ProcessInfo, TraceOptions, Tracing};
 
 const TIME_LIMIT: Duration = Duration::from_secs(120);
 
