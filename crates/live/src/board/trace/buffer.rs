@@ -6,14 +6,14 @@ use std::time::Duration;
 use etmdb_core::ThreadId;
 use nix::errno::Errno;
 
-use super::errors::LOCKED_MEMORY_ADVICE;
+use super::error::{LOCKED_MEMORY_ADVICE, TraceError};
 use super::event::{Event, Failure, Ring, smallest_buffer};
 use super::request::Request;
 use super::sharing::Sharing;
 use super::sink_kind::SinkKind;
 use super::sinks;
 use super::trial::on_cpu;
-use crate::{Result, TraceOptions};
+use crate::TraceOptions;
 
 const DEFAULT: u64 = TraceOptions::DEFAULT_BUFFER_SIZE;
 const CONTIGUOUS_MEMORY_ADVICE: &str = "give the kernel more contiguous memory, with the boot option cma=";
@@ -29,8 +29,8 @@ pub fn let_buffers_go() {
 pub fn fit<T>(
     request: &mut Request,
     warnings: &mut Vec<String>,
-    map: impl Fn(&Request) -> std::result::Result<T, Failure>,
-) -> Result<T> {
+    map: impl Fn(&Request) -> Result<T, Failure>,
+) -> Result<T, TraceError> {
     // The user hears only of getting less than they named, or than one thread would have had.
     let (asked, promised) = (request.size, request.options.buffer_size.map_or(DEFAULT, |_| request.size));
     fit_etr(request);

@@ -22,6 +22,7 @@ use etmdb_image::AddressSpace;
 use self::clock::Clock;
 use self::etr::{Etr, Run};
 use super::buffer;
+use super::error::Limitation;
 use super::event::{Failure, now};
 use super::pins::set_affinity;
 use super::pmu::Pmu;
@@ -36,8 +37,6 @@ use crate::code::Code;
 const LEAST_FILL_TIME: Duration = Duration::from_secs(10);
 /// How long the machine is listened to before a recording.
 const SAMPLE_TIME: Duration = Duration::from_millis(50);
-const REFUSED: &str = "the kernel refused to trace whole CPUs, as it does while another tool traces";
-const BUSY: &str = "other processes are busy, and tracing whole CPUs would fill the buffer with them";
 
 /// Nanoseconds of the records' clock.
 type Time = u64;
@@ -67,7 +66,7 @@ pub struct Continuous {
     pub strays: BTreeMap<ThreadId, u32>,
     pub start_failed: bool,
     /// Why the next run should be traced in another way.
-    pub obstacle: Option<&'static str>,
+    pub obstacle: Option<Limitation>,
 }
 
 /// The trace of our threads on one CPU.
@@ -80,19 +79,18 @@ struct Lane {
 
 impl Continuous {
     /// Fails with the reason why the threads cannot be traced in this way just now.
-    pub fn open(threads: &[ThreadId], request: &mut Request, warnings: &mut Vec<String>) -> Result<Self, &'static str> {
+    pub fn open(threads: &[ThreadId], request: &mut Request, warnings: &mut Vec<String>) -> Result<Self, Limitation> {
         let open = |request: &Request| -> Result<_, Failure> {
             let etrs = request.routes.by_sink().into_values().map(|cpus| Etr::open(&cpus, request));
             Ok((etrs.collect::<Result<Vec<_>, _>>()?, Watchers::open(&request.pmu.online)?))
         };
-        let (mut etrs, watchers) = buffer::fit(request, warnings, open).map_err(|_| REFUSED)?;
+        let (mut etrs, watchers) = buffer::fit(request, warnings, open).map_err(|_| Limitation::CpuEventsRefused)?;
         let (clock_source, first_reading) = etrs[0].read_clock()?;
         let traced = request.routes.cpus();
         // A second try excuses a brief burst.
         let mut try_once = || listen(&mut etrs, &traced, request.true_size());
         try_once().or_else(|_| try_once())?;
-        let clock =
-            Clock::between(&first_reading, &etrs[0].read_clock()?.1).ok_or("the tracers' clock stands still")?;
+        let clock = Clock::between(&first_reading, &etrs[0].read_clock()?.1).ok_or(Limitation::ClockStopped)?;
         Ok(Self {
             etrs,
             traced,
@@ -165,11 +163,11 @@ impl Continuous {
     pub fn disable(&mut self, code: &mut Code) {
         self.etrs.iter().for_each(Etr::stop);
         if std::mem::take(&mut self.enabled) && self.watchers.miss_a_cpu() {
-            self.obstacle = Some("a CPU has come online, which events for whole CPUs do not follow");
+            self.obstacle = Some(Limitation::CpuCameOnline);
             self.unsure.extend(self.threads.iter().map(|&thread| (thread, Loss::Untraced)));
             code.mappings_lost();
         } else if Pmu::online_now().is_some_and(|online| !self.traced.without(&online).is_empty()) {
-            self.obstacle = Some("a CPU has gone offline, and its events with it");
+            self.obstacle = Some(Limitation::CpuWentOffline);
         }
         self.watchers.disable();
         self.drain(code);
@@ -231,7 +229,7 @@ impl Continuous {
         });
         let lanes: BTreeMap<_, _> = lanes.filter(|(_, lane)| !lane.excerpt.lacks_context_ids).collect();
         if run.loss == Some(Loss::Wrapped) && self.was_crowded_out(run, &lanes) {
-            self.obstacle = Some(BUSY);
+            self.obstacle = Some(Limitation::OthersBusy);
         }
         lanes
     }
@@ -277,7 +275,7 @@ impl Continuous {
 
 /// Traces the CPUs for a moment while our process is stopped. Fails if they leave no room for it in a buffer of `size`
 /// bytes, or if a tracer does not outlast the sleep of its CPU.
-fn listen(etrs: &mut [Etr], cpus: &Cpus, size: u64) -> Result<(), &'static str> {
+fn listen(etrs: &mut [Etr], cpus: &Cpus, size: u64) -> Result<(), Limitation> {
     let start = now();
     let started = etrs.iter().try_for_each(Etr::start);
     thread::sleep(SAMPLE_TIME);
@@ -289,17 +287,17 @@ fn listen(etrs: &mut [Etr], cpus: &Cpus, size: u64) -> Result<(), &'static str> 
     let time = Duration::from_nanos(now().saturating_sub(start));
     let runs: Vec<_> = etrs.iter_mut().map(Etr::take).collect();
     if started.is_err() || runs.iter().any(|run| run.start_failed) {
-        return Err(REFUSED);
+        return Err(Limitation::CpuEventsRefused);
     }
     let ours = [visitor, own_thread()];
     for run in runs {
         let own = run.streams.iter().map(|stream| stream.excerpt(&|thread| ours.contains(&thread)).bytes.len() as u64);
         if run.loss.is_some() || is_too_fast(run.length().saturating_sub(own.sum()), time, size) {
-            return Err(BUSY);
+            return Err(Limitation::OthersBusy);
         }
         let mut streams = run.streams.iter().filter(|stream| visited.contains(stream.cpu));
         if !streams.all(|stream| stream.excerpt(&|thread| thread == visitor).has_thread) {
-            return Err("a tracer that is left on stops when its CPU sleeps");
+            return Err(Limitation::TracerSleeps);
         }
     }
     Ok(())

@@ -4,13 +4,9 @@ use std::fs;
 
 use nix::errno::Errno;
 
+use super::error::TraceError;
 use super::event::Failure;
-use crate::{Error, Scope, TraceOptions};
-
-pub const LOCKED_MEMORY_ADVICE: &str = "raise `ulimit -l` or kernel.perf_event_mlock_kb";
-pub const OLDEST_KERNEL: &str = "etmdb needs the CoreSight drivers of Linux 5.4 or later";
-pub const BUSY_ADVICE: &str = "Stop perf or an external debugger, or end a capture through sysfs by writing 0 to each \
-                               /sys/bus/coresight/devices/*/enable_source";
+use crate::{Scope, TraceOptions};
 
 pub fn paranoid_level() -> Option<i32> {
     fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").ok()?.trim().parse().ok()
@@ -32,56 +28,27 @@ impl Need {
     }
 }
 
-/// `size` is that of the trace buffer.
-pub fn explain(failure: Failure, size: u64, Need(what, allowed): Need) -> Error {
-    let kib = size >> 10;
-    Error::Failed(match failure {
+/// Returns the cause of a failure to open an event whose trace buffer has `size` bytes.
+pub fn explain(failure: Failure, size: u64, Need(what, allowed): Need) -> TraceError {
+    match failure {
         Failure::Open(Errno::EACCES) => match paranoid_level() {
-            Some(level) if level > allowed => format!(
-                "{what} is not permitted while kernel.perf_event_paranoid is {level}. Run etmdb as root, or allow it \
-                 with `sysctl kernel.perf_event_paranoid={allowed}`"
-            ),
-            _ => "a security module, or the process's privileges, forbid tracing it. Run etmdb as root or with \
-                  CAP_PERFMON"
-                .into(),
+            Some(level) if level > allowed => TraceError::Paranoid { what, level, allowed },
+            _ => TraceError::AccessDenied,
         },
-        Failure::Open(Errno::EPERM | Errno::ENOSYS) => {
-            "perf_event_open is blocked, probably by a container's seccomp profile. Give the container CAP_PERFMON"
-                .into()
-        }
-        Failure::Open(Errno::EBUSY) => {
-            "another tool is using CoreSight, and either it traces this process too, or one of the two traces whole \
-             CPUs. Stop it, and try again"
-                .into()
-        }
-        Failure::Open(Errno::ESRCH) => "the thread has exited".into(),
-        Failure::Open(Errno::ENOENT) => "the cs_etm PMU has gone. Load the coresight modules again".into(),
-        Failure::Open(Errno::ENODEV) => "a CPU has just gone offline. Try again".into(),
-        Failure::Open(Errno::EMFILE | Errno::ENFILE) => {
-            "there are too many open files: tracing takes one for each thread and CPU. Raise `ulimit -Hn`".into()
-        }
-        Failure::Open(Errno::ENOMEM) | Failure::MapRecords(Errno::ENOMEM) => {
-            "the kernel is out of memory. Free some, and try again".into()
-        }
-        Failure::MapRecords(Errno::EPERM) | Failure::MapAux(Errno::EPERM) => format!(
-            "a trace buffer of {kib} KiB does not fit the limit on locked memory. Ask for a smaller one, or \
-             {LOCKED_MEMORY_ADVICE}"
-        ),
+        Failure::Open(Errno::EPERM | Errno::ENOSYS) => TraceError::PerfBlocked,
+        Failure::Open(Errno::EBUSY) => TraceError::PmuBusy,
+        Failure::Open(Errno::ESRCH) => TraceError::ThreadExited,
+        Failure::Open(Errno::ENOENT) => TraceError::PmuGone,
+        Failure::Open(Errno::ENODEV) => TraceError::CpuOffline,
+        Failure::Open(Errno::EMFILE | Errno::ENFILE) => TraceError::TooManyFiles,
+        Failure::Open(Errno::ENOMEM) | Failure::MapRecords(Errno::ENOMEM) => TraceError::OutOfMemory,
+        Failure::MapRecords(Errno::EPERM) | Failure::MapAux(Errno::EPERM) => TraceError::LockedMemoryLimit(size),
         // The driver gives this errno for every refusal, but the paths to the sinks have been tried by now.
-        Failure::MapAux(Errno::ENOMEM) => {
-            format!(
-                "the kernel cannot set up a trace buffer of {kib} KiB. Memory is short, unless another tool has just \
-                 begun to trace: ask for a smaller one"
-            )
-        }
-        Failure::Filter(errno) => format!("the kernel refused the filter ({}). Record without filter=", errno.desc()),
-        Failure::Open(errno) => {
-            format!("the kernel refused the cs_etm event ({}). It may be too old: {OLDEST_KERNEL}", errno.desc())
-        }
-        Failure::MapRecords(errno) | Failure::MapAux(errno) => {
-            format!("cannot map a trace buffer of {kib} KiB ({}). Ask for another size", errno.desc())
-        }
-    })
+        Failure::MapAux(Errno::ENOMEM) => TraceError::BufferRefused(size),
+        Failure::Filter(errno) => TraceError::FilterRefused(errno),
+        Failure::Open(errno) => TraceError::EventRefused(errno),
+        Failure::MapRecords(errno) | Failure::MapAux(errno) => TraceError::CannotMap { size, errno },
+    }
 }
 
 #[cfg(test)]

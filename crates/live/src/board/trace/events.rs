@@ -15,14 +15,15 @@ use etmdb_image::AddressSpace;
 
 use super::buffer::let_buffers_go;
 use super::continuous::Continuous;
+use super::error::TraceError;
 use super::event::now;
 use super::lone::Lone;
 use super::request::Request;
 use super::sharing::Sharing;
 use super::team::Team;
 use super::wide::Wide;
+use crate::Result;
 use crate::code::Code;
-use crate::{Error, Result};
 
 pub enum Events {
     Lone(Lone),
@@ -77,7 +78,7 @@ impl Events {
     /// Takes on a thread that has yet to run.
     pub fn add(&mut self, thread: ThreadId, request: &Request) -> Result<()> {
         match self {
-            Self::Lone(_) => return Err(Error::Failed("only one thread is being traced".into())),
+            Self::Lone(_) => return Err(TraceError::OnlyOneThread.into()),
             Self::Team(team) => team.add(thread, request)?,
             Self::Wide(wide) => wide.add(thread),
             Self::Continuous(continuous) => continuous.add(thread),

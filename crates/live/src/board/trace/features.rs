@@ -2,46 +2,48 @@
 
 use etmdb_decode::Protocol;
 
+use super::error::TraceError;
 use super::filter::Filter;
 use super::pmu::{ConfigWords, Pmu};
-use crate::{Cpus, Error, Result, Scope, TraceOptions};
+use crate::{Cpus, Scope, TraceOptions};
 
 /// The most address ranges that the kernel takes.
 const MOST_RANGES: usize = 8;
 
 /// Refuses options that no machine can meet together.
-pub fn check_together(options: &TraceOptions) -> Result<()> {
+pub fn check_together(options: &TraceOptions) -> Result<(), TraceError> {
     let is_wide = options.scope == Scope::Cpu;
-    let conflict = match options {
-        TraceOptions { filter, .. } if is_wide && !filter.is_empty() => {
-            "the kernel applies filter= only to threads. Drop it, or use scope=thread"
-        }
-        TraceOptions { filter, kernel: true, .. } if !filter.is_empty() => {
-            "filter= would leave the kernel out. Drop either it or kernel=on"
-        }
-        TraceOptions { timestamps: Some(false), .. } if is_wide => {
-            "scope=cpu needs timestamps to follow a thread between CPUs. Drop timestamps=off"
-        }
-        _ => return Ok(()),
-    };
-    Err(Error::Failed(conflict.into()))
+    if is_wide && !options.filter.is_empty() {
+        Err(TraceError::FilterWithCpuScope)
+    } else if options.kernel && !options.filter.is_empty() {
+        Err(TraceError::FilterWithKernel)
+    } else if is_wide && options.timestamps == Some(false) {
+        Err(TraceError::CpuScopeWithoutTimestamps)
+    } else {
+        Ok(())
+    }
 }
 
 /// Adds to `words` what `options` asks for, if the tracers of all of `cpus` can do it.
-pub fn turn_on(pmu: &Pmu, words: &mut ConfigWords, cpus: &Cpus, options: &TraceOptions, filter: &Filter) -> Result<()> {
-    let require = |option: &str, feature: &str, has: &dyn Fn(u32, &Protocol) -> bool| {
+pub fn turn_on(
+    pmu: &Pmu,
+    words: &mut ConfigWords,
+    cpus: &Cpus,
+    options: &TraceOptions,
+    filter: &Filter,
+) -> Result<(), TraceError> {
+    let require = |option: &'static str, feature: &str, has: &dyn Fn(u32, &Protocol) -> bool| {
         let able: Cpus = cpus.iter().filter(|cpu| pmu.tracers.get(cpu).is_some_and(|t| has(*cpu, t))).collect();
         let unable = cpus.without(&able);
-        let elsewhere = if able.is_empty() { String::new() } else { format!(", or with cpus={able}") };
-        let refusal = format!("the tracer of {} lacks {feature}. Record without {option}{elsewhere}", unable.named());
-        if unable.is_empty() { Ok(()) } else { Err(Error::Failed(refusal)) }
+        if unable.is_empty() {
+            Ok(())
+        } else {
+            Err(TraceError::MissingFeature { option, feature: feature.into(), unable, able })
+        }
     };
     for (cpu, tracer) in pmu.tracers.iter().filter(|&(&cpu, _)| cpus.contains(cpu)) {
         if let Some(setting) = tracer.unsupported() {
-            return Err(Error::Failed(format!(
-                "the tracer of CPU {cpu} would write {setting}, which etmdb cannot read. If a debugger or a capture \
-                 through sysfs has left it set that way, power the board off and on"
-            )));
+            return Err(TraceError::UnreadableSetting { cpu: *cpu, setting });
         }
     }
     if options.cycles {

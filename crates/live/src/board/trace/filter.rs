@@ -10,9 +10,9 @@ use std::sync::Arc;
 use etmdb_core::{Address, ThreadId};
 use etmdb_image::{AddressSpace, Image, map_open_file};
 
+use super::error::{FilterProblem, TraceError};
 use crate::board::files;
 use crate::maps::{Backing, Region, page_size};
-use crate::{Error, Result};
 
 /// An ELF file, held open so that the kernel is told of this very one.
 struct Source {
@@ -34,14 +34,14 @@ pub struct Filter {
 
 impl Filter {
     /// Each name is `FUNCTION`, `FILE` or `FUNCTION@FILE`. A file that `thread` has yet to load needs its path.
-    pub fn resolve(names: &[String], thread: ThreadId) -> Result<Self> {
+    pub fn resolve(names: &[String], thread: ThreadId) -> Result<Self, TraceError> {
         let mut filter = Self::default();
         if names.is_empty() {
             return Ok(filter);
         }
         let loaded = loaded_files(thread);
         for name in names {
-            let refusal = |reason| Error::Failed(format!("cannot filter on '{}': {reason}", name.escape_debug()));
+            let refusal = |problem| TraceError::BadFilter { name: name.clone(), problem };
             filter.parts.extend(parts_named(name, &loaded, thread).map_err(refusal)?);
         }
         Ok(filter)
@@ -72,9 +72,7 @@ impl Filter {
     }
 }
 
-fn parts_named(name: &str, loaded: &[Arc<Source>], thread: ThreadId) -> std::result::Result<Vec<Part>, String> {
-    const NOT_LOADED: &str =
-        "For a library that is not loaded yet, give its path, as in ./libfoo.so or parse@./libfoo.so";
+fn parts_named(name: &str, loaded: &[Arc<Source>], thread: ThreadId) -> Result<Vec<Part>, FilterProblem> {
     let files = |name: &str| {
         if !name.contains('/') {
             return Ok(loaded.iter().filter(|source| is_called(&source.image.path, name)).cloned().collect());
@@ -92,12 +90,10 @@ fn parts_named(name: &str, loaded: &[Arc<Source>], thread: ThreadId) -> std::res
     for source in &sources {
         for addresses in source.image.functions_named(function) {
             let part = code_within(source, addresses.clone()).filter(|part| part.addresses == addresses);
-            parts.push(
-                part.ok_or("it shares a page with its file's headers, and the kernel would trace that page instead")?,
-            );
+            parts.push(part.ok_or(FilterProblem::SharesPageWithHeaders)?);
         }
     }
-    if parts.is_empty() { Err(format!("no such function or library is loaded. {NOT_LOADED}")) } else { Ok(parts) }
+    if parts.is_empty() { Err(FilterProblem::NotLoaded) } else { Ok(parts) }
 }
 
 /// `libc` and `libc.so` will do for `libc.so.6`.
@@ -140,15 +136,14 @@ fn loaded_files(thread: ThreadId) -> Vec<Arc<Source>> {
 }
 
 /// By the name that `thread` would use.
-fn open(path: &Path, thread: ThreadId) -> std::result::Result<Arc<Source>, String> {
-    let unreadable = |error| format!("cannot read the file: {error}");
-    let file = files::open(thread, path).map_err(unreadable)?;
-    if !file.metadata().map_err(unreadable)?.is_file() {
-        return Err("that is not a file".into());
+fn open(path: &Path, thread: ThreadId) -> Result<Arc<Source>, FilterProblem> {
+    let file = files::open(thread, path).map_err(FilterProblem::Unreadable)?;
+    if !file.metadata().map_err(FilterProblem::Unreadable)?.is_file() {
+        return Err(FilterProblem::NotAFile);
     }
-    let image = Image::parse(path.into(), map_open_file(&file).map_err(unreadable)?);
+    let image = Image::parse(path.into(), map_open_file(&file).map_err(FilterProblem::Unreadable)?);
     let image = image.ok().filter(|image| image.headers.segments.iter().any(|segment| segment.executable));
-    Ok(Arc::new(Source { file, image: image.ok_or("that is not a program or a library")? }))
+    Ok(Arc::new(Source { file, image: image.ok_or(FilterProblem::NotExecutable)? }))
 }
 
 #[cfg(test)]

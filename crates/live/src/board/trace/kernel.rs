@@ -16,8 +16,8 @@ use object::Endianness;
 use object::elf::{FileHeader64, PT_LOAD};
 use object::read::elf::{FileHeader, ProgramHeader};
 
+use super::error::TraceError;
 use super::trampoline::Trampoline;
-use crate::{Error, Result};
 
 /// How much is compared at a time.
 const STRIDE: usize = 4096;
@@ -82,25 +82,15 @@ struct Patch {
 }
 
 impl Kernel {
-    pub fn read() -> Result<Self> {
-        let refusal = |what: &str| Error::Failed(format!("kernel=on needs the kernel's code, {what}"));
-        let mut kcore = Kcore::open().ok_or_else(|| {
-            refusal(
-                "and /proc/kcore cannot be read. Run etmdb as root, on a kernel with CONFIG_PROC_KCORE and no lockdown",
-            )
-        })?;
+    pub fn read() -> Result<Self, TraceError> {
+        let mut kcore = Kcore::open().ok_or(TraceError::KcoreUnreadable)?;
         let modules = loaded_modules();
         let mut symbols = Kallsyms::parse(&fs::read("/proc/kallsyms").unwrap_or_default());
         if let Some(trampoline) = Trampoline::find(&symbols, &|range| kcore.read(range)) {
             kcore.add_alias(&trampoline.original, trampoline.alias);
             trampoline.functions().into_iter().for_each(|(name, address)| symbols.add(name, address));
         }
-        let image = kernel_image(&symbols, |range| kcore.read(range));
-        let image = image.ok_or_else(|| {
-            refusal(
-                "and /proc/kallsyms does not say where it is. Run etmdb as root, after `sysctl kernel.kptr_restrict=1`",
-            )
-        })?;
+        let image = kernel_image(&symbols, |range| kcore.read(range)).ok_or(TraceError::KernelAddressesHidden)?;
         let module = Module { image: Arc::new(image), bias: 0 };
         let mappings = module.mappings().collect();
         Ok(Self { kcore, module, modules, patches: Vec::new(), mappings, is_settled: true })

@@ -6,6 +6,7 @@
 mod buffer;
 mod continuous;
 mod coverage;
+mod error;
 mod errors;
 mod event;
 mod events;
@@ -46,7 +47,8 @@ use etmdb_image::AddressSpace;
 
 pub use self::buffer::let_buffers_go;
 use self::coverage::Coverage;
-use self::errors::BUSY_ADVICE;
+use self::error::BUSY_ADVICE;
+pub use self::error::TraceError;
 pub use self::errors::paranoid_level;
 use self::events::Events;
 use self::kernel::Kernel;
@@ -86,10 +88,10 @@ impl Trace {
         let mut warnings = Vec::new();
         let mut open = || -> Result<_> {
             let claims = request.shared_sinks.iter().filter_map(|sink| claim(sink).transpose());
-            let claims = claims.collect::<Result<_>>()?;
+            let claims = claims.collect::<std::result::Result<_, _>>()?;
             let events = Events::open(threads, &mut request, &mut warnings)?;
             if let Some(cpus) = &request.pinned {
-                let refusal = |errno| Error::Failed(format!("cannot keep the process to {}: {errno}", cpus.named()));
+                let refusal = |errno| TraceError::CannotPin { cpus: cpus.clone(), errno };
                 threads.iter().try_for_each(|&thread| pins.confine(thread, cpus)).map_err(refusal)?;
             }
             // Opening events patches the kernel, so its code is read afterwards.
@@ -261,11 +263,9 @@ impl Trace {
 
 /// The kernel lends a shared sink to whoever asks first in each time slice, so two recordings would both be full of
 /// gaps. The name of an abstract socket makes a lock that any user can take, and that goes with its holder.
-fn claim(sink: &str) -> Result<Option<UnixDatagram>> {
+fn claim(sink: &str) -> std::result::Result<Option<UnixDatagram>, TraceError> {
     match SocketAddr::from_abstract_name(format!("etmdb/{sink}")).and_then(|name| UnixDatagram::bind_addr(&name)) {
-        Err(error) if error.kind() == io::ErrorKind::AddrInUse => Err(Error::Failed(format!(
-            "another etmdb is recording into {sink}, which serves one at a time. Stop that recording first"
-        ))),
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => Err(TraceError::SinkLocked(sink.into())),
         // Without the lock, a clash still shows as gaps.
         result => Ok(result.ok()),
     }

@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 
 use etmdb_decode::{Protocol, etm3, etm4};
 
-use super::errors::OLDEST_KERNEL;
+use super::error::{Limitation, TraceError};
 use super::sink_kind::SinkKind;
-use crate::{Cpus, Error, Result};
+use crate::Cpus;
 
 const DIRECTORY: &str = "sys/bus/event_source/devices/cs_etm";
 
@@ -73,8 +73,8 @@ pub struct Pmu {
 }
 
 impl Pmu {
-    pub fn discover() -> Result<Self> {
-        Self::read(Path::new("/"))
+    pub fn discover() -> crate::Result<Self> {
+        Ok(Self::read(Path::new("/"))?)
     }
 
     pub fn online_now() -> Option<Cpus> {
@@ -82,12 +82,9 @@ impl Pmu {
     }
 
     /// Fails, saying why, unless there is something to trace with. `root` holds `sys`, `proc` and `dev`.
-    pub fn read(root: &Path) -> Result<Self> {
+    pub fn read(root: &Path) -> Result<Self, TraceError> {
         let directory = root.join(DIRECTORY);
-        let missing = |what: &str| Err(Error::Failed(format!("this machine cannot trace: {what}")));
-        let Some(type_number) = read_number(&directory.join("type")) else {
-            return missing("its kernel has no cs_etm PMU. Load the coresight modules, or enable CONFIG_CORESIGHT");
-        };
+        let type_number = read_number(&directory.join("type")).ok_or(TraceError::NoPmu)?;
         // An offline CPU keeps its directory, but its registers read as junk.
         let cpus = |list| read_text(&root.join("sys/devices/system/cpu").join(list))?.parse::<Cpus>().ok();
         let online = cpus("online").unwrap_or_default();
@@ -113,14 +110,14 @@ impl Pmu {
             online,
         };
         if !pmu.formats.contains_key("sinkid") {
-            return missing(&format!("its kernel is too old to be told which sink to use. {OLDEST_KERNEL}"));
+            return Err(TraceError::NoSinkSelection);
         }
         if pmu.tracers.is_empty() {
-            return missing(&format!("no CPU has a tracer. {}", absence::of_tracers(root)));
+            return Err(TraceError::NoTracers { advice: absence::of_tracers(root) });
         }
         if pmu.sinks.is_empty() {
-            let cause = pmu.why_no_trbe().unwrap_or_else(|| absence::of_sinks(root).into());
-            return missing(&format!("there is no CoreSight sink. {cause}"));
+            let advice = pmu.why_no_trbe().unwrap_or_else(|| absence::of_sinks(root).into());
+            return Err(TraceError::NoSinks { advice });
         }
         Ok(pmu)
     }
@@ -168,24 +165,18 @@ impl Pmu {
     }
 
     /// Sets an option by its name in `format/`.
-    pub fn set(&self, words: &mut ConfigWords, option: &str, value: u64) -> Result<()> {
-        let field = self.formats.get(option);
-        let field = field.ok_or_else(|| Error::Failed(format!("this kernel's cs_etm has no {option} option")))?;
+    pub fn set(&self, words: &mut ConfigWords, option: &'static str, value: u64) -> Result<(), TraceError> {
+        let field = self.formats.get(option).ok_or(TraceError::NoSuchOption(option))?;
         words[field.word] = words[field.word] & !field.mask() | value << field.bits.start() & field.mask();
         Ok(())
     }
 
     /// Given a sink that it does not know, the kernel would quietly use another.
-    pub fn select_sink(&self, words: &mut ConfigWords, name: &str) -> Result<()> {
-        let hash = self.sinks.get(name).ok_or_else(|| {
-            let names: Vec<_> = self.sinks.keys().map(String::as_str).collect();
-            let mut refusal = format!("there is no sink named {name}. The sinks are: {}", names.join(", "));
-            if SinkKind::of(name) == SinkKind::Trbe
-                && let Some(cause) = self.why_no_trbe()
-            {
-                refusal = format!("{refusal}. {cause}");
-            }
-            Error::Failed(refusal)
+    pub fn select_sink(&self, words: &mut ConfigWords, name: &str) -> Result<(), TraceError> {
+        let hash = self.sinks.get(name).ok_or_else(|| TraceError::NoSuchSink {
+            name: name.into(),
+            sinks: self.sinks.keys().cloned().collect(),
+            advice: if SinkKind::of(name) == SinkKind::Trbe { self.why_no_trbe() } else { None },
         })?;
         self.set(words, "sinkid", (*hash).into())
     }
@@ -200,44 +191,44 @@ impl Pmu {
     }
 
     /// Turns on context IDs and timestamps, or says why one of these CPUs cannot give them.
-    pub fn name_threads(&self, words: &mut ConfigWords, cpus: &Cpus) -> std::result::Result<(), &'static str> {
+    pub fn name_threads(&self, words: &mut ConfigWords, cpus: &Cpus) -> Result<(), Limitation> {
         // Their driver answers a request for them by turning every option off.
         if self.tracers.values().any(|tracer| matches!(tracer, Protocol::Etm3(_))) {
-            return Err("the kernel gives no context IDs with ETMv3 or PTM");
+            return Err(Limitation::Etm3ContextIds);
         }
         if self.has_false_context_ids {
-            return Err("this kernel's trace has no thread IDs, as where Linux 5.10 or older runs at EL2");
+            return Err(Limitation::FalseContextIds);
         }
         let all = |has: &dyn Fn(&etm4::Config) -> bool| {
             cpus.iter().all(|cpu| matches!(self.tracers.get(&cpu), Some(Protocol::Etm4(config)) if has(config)))
         };
-        self.set(words, "contextid", 1).map_err(|_| "this kernel offers no context IDs")?;
+        self.set(words, "contextid", 1).map_err(|_| Limitation::KernelLacksContextIds)?;
         let has_room = match self.trcconfigr(words) {
             // TRCIDR2.VMIDOPT and VMIDSIZE, or CIDSIZE.
             bits if bits & etm4::Config::VMID != 0 => all(&|c| c.trcidr2 >> 29 & 3 != 0 && c.trcidr2 >> 10 & 0x1f >= 4),
             bits => bits & etm4::Config::CID != 0 && all(&|config| config.trcidr2 >> 5 & 0x1f == 4),
         };
-        if has_room { self.keep_time(words, cpus) } else { Err("a tracer has no context IDs") }
+        if has_room { self.keep_time(words, cpus) } else { Err(Limitation::TracerLacksContextIds) }
     }
 
     /// Turns on timestamps, or says why one of these CPUs cannot give them.
-    pub fn keep_time(&self, words: &mut ConfigWords, cpus: &Cpus) -> std::result::Result<(), &'static str> {
+    pub fn keep_time(&self, words: &mut ConfigWords, cpus: &Cpus) -> Result<(), Limitation> {
         let has_clock = |tracer: &Protocol| match tracer {
             // TRCIDR0.TSSIZE
             Protocol::Etm4(config) => config.trcidr0 >> 24 & 0x1f != 0,
             Protocol::Etm3(config) => config.etmccer & 1 << 22 != 0,
         };
         if !cpus.iter().all(|cpu| self.tracers.get(&cpu).is_some_and(has_clock)) {
-            return Err("a tracer has no timestamps");
+            return Err(Limitation::TracerLacksTimestamps);
         }
-        let none_offered = "this kernel offers no timestamps";
+        let none_offered = Limitation::KernelLacksTimestamps;
         let largest = self.formats.get("timestamp").ok_or(none_offered)?.largest();
         let is_etm3 = self.tracers.values().any(|tracer| matches!(tracer, Protocol::Etm3(_)));
         let level = match (cpus.and(&self.without_counter).is_empty(), largest) {
             // Its driver takes no other level, and neither does any before Linux 7.0.
             _ if is_etm3 => 1,
             (true, _) => TIMESTAMP_LEVEL.min(largest),
-            (false, 1) => return Err("a tracer lacks the counter that this kernel needs for timestamps"),
+            (false, 1) => return Err(Limitation::TracerLacksCounter),
             // This level needs no counter, and leaves the timestamps that the tracer writes by itself.
             (false, _) => largest,
         };

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use etmdb_core::ThreadId;
 use etmdb_decode::Protocol;
 
-use super::errors::{BUSY_ADVICE, Need, explain};
+use super::error::TraceError;
+use super::errors::{Need, explain};
 use super::event::{Area, Config, Event, Failure, smallest_buffer};
 use super::filter::Filter;
 use super::pmu::{ConfigWords, Pmu};
@@ -13,7 +14,7 @@ use super::roster::Roster;
 use super::routes::Routes;
 use super::sharing::{Sharing, Subject, choose_cpus, choose_sharing, one_of};
 use super::{features, trial};
-use crate::{Cpus, Error, Result, TraceOptions};
+use crate::{Cpus, TraceOptions};
 
 /// Threads that share one buffer get the default size for each CPU, up to this much.
 const LARGEST_DEFAULT: u64 = 32 << 20;
@@ -53,19 +54,24 @@ struct Placement {
 }
 
 impl Request {
-    pub fn new(mut pmu: Pmu, options: &TraceOptions, subject: &Subject) -> Result<Self> {
+    pub fn new(mut pmu: Pmu, options: &TraceOptions, subject: &Subject) -> crate::Result<Self> {
         features::check_together(options)?;
         let sink = options.sink.as_deref();
         sink.map_or(Ok(()), |name| pmu.select_sink(&mut ConfigWords::default(), name))?;
         let routes = Routes::find(&pmu, sink, Need::of(options))?;
         pmu.has_false_context_ids = trial::finds_false_context_ids(&pmu, &routes);
-        Self::with_routes(pmu, routes, options, subject)
+        Ok(Self::with_routes(pmu, routes, options, subject)?)
     }
 
-    fn with_routes(pmu: Pmu, mut routes: Routes, options: &TraceOptions, subject: &Subject) -> Result<Self> {
+    fn with_routes(
+        pmu: Pmu,
+        mut routes: Routes,
+        options: &TraceOptions,
+        subject: &Subject,
+    ) -> Result<Self, TraceError> {
         let wanted = options.buffer_size.unwrap_or(TraceOptions::DEFAULT_BUFFER_SIZE);
         let size = wanted.max(smallest_buffer()).checked_next_power_of_two();
-        let size = size.ok_or_else(|| Error::Failed(format!("no machine has room for a buffer of {wanted} bytes")))?;
+        let size = size.ok_or(TraceError::BufferTooLarge(wanted))?;
         let mut words = ConfigWords::default();
         options.sink.iter().try_for_each(|name| pmu.select_sink(&mut words, name))?;
 
@@ -76,17 +82,13 @@ impl Request {
         routes.sink_to_name().map_or(Ok(()), |name| pmu.select_sink(&mut words, name))?;
         let busy = routes.busy.and(&routes.cpus());
         if !busy.is_empty() {
-            return Err(Error::Failed(format!(
-                "the tracer of {} will not start: it or its sink is in use. {BUSY_ADVICE}",
-                busy.named()
-            )));
+            return Err(TraceError::TracerBusy(busy));
         }
 
         let filter = Filter::resolve(&options.filter, subject.threads.first().copied().unwrap_or(subject.process))?;
         features::turn_on(&pmu, &mut words, &routes.cpus(), options, &filter)?;
         if options.timestamps == Some(true) {
-            let refusal = |reason| Error::Failed(format!("{reason}. Record without timestamps=on"));
-            pmu.keep_time(&mut words, &routes.cpus()).map_err(refusal)?;
+            pmu.keep_time(&mut words, &routes.cpus()).map_err(TraceError::NoTimestamps)?;
         }
         let mut team_words = words;
         let sharing = choose_sharing(&pmu, &mut team_words, &routes, options, subject)?;
@@ -167,7 +169,7 @@ impl Request {
     }
 
     /// An event for a thread, with the filter.
-    pub fn open(&self, config: Config, thread: ThreadId, cpu: Option<u32>) -> std::result::Result<Event, Failure> {
+    pub fn open(&self, config: Config, thread: ThreadId, cpu: Option<u32>) -> Result<Event, Failure> {
         let event = Event::open(config, thread, cpu)?;
         if self.filter.range_count() > 0 {
             event.set_filter(&self.filter.text())?;
@@ -180,7 +182,7 @@ impl Request {
         Roster::new(sinks, tracers, self.size, matches!(self.sharing, Sharing::Parallel | Sharing::Wide))
     }
 
-    pub fn explain(&self, failure: Failure) -> Error {
+    pub fn explain(&self, failure: Failure) -> TraceError {
         explain(failure, self.size, Need::of(&self.options))
     }
 
@@ -217,9 +219,10 @@ mod tests {
     use super::super::pmu::tests::sysfs;
     use super::*;
     use crate::Mode;
+    use crate::board::trace::error::Limitation;
 
     /// On a machine whose CPUs 0 and 2 share a sink, and have tracers without context IDs.
-    fn request(options: TraceOptions, threads: usize, cpus: &str) -> std::result::Result<Request, String> {
+    fn request(options: TraceOptions, threads: usize, cpus: &str) -> Result<Request, String> {
         let routes = Routes { sinks: [0, 2].map(|cpu| (cpu, "tmc_etr0".into())).into(), ..Routes::default() };
         let subject = Subject {
             process: ThreadId(1),
@@ -256,7 +259,7 @@ mod tests {
                 (request.sharing, request.routes.cpus().to_string())
             })
         };
-        let unasked = Sharing::ExactBecause("this kernel offers no context IDs");
+        let unasked = Sharing::ExactBecause(Limitation::KernelLacksContextIds);
         assert_eq!(plan(None, None, 1), Ok((unasked, "0,2".into())));
         assert_eq!(plan(None, None, 2).map(|(sharing, cpus)| (sharing, cpus.len())), Ok((unasked, 1)));
         assert!(plan(Some(Mode::Parallel), None, 1).unwrap_err().contains("mode=exact"));

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::errors::{Need, OLDEST_KERNEL, explain};
+use super::error::TraceError;
+use super::errors::{Need, explain};
 use super::event::smallest_buffer;
 use super::pmu::Pmu;
 use super::records::{Record, legacy_id};
 use super::sink_kind::SinkKind;
 use super::trial;
-use crate::{Cpus, Error, Result};
+use crate::Cpus;
 
 /// The number of trace IDs that CoreSight has.
 const TRACE_IDS: usize = 0x6f;
@@ -17,7 +18,7 @@ const TRACE_IDS: usize = 0x6f;
 const RELEASE_TIME: Duration = Duration::from_millis(3);
 
 /// A trial from a CPU to a sink, as [`trial::records`] makes.
-type Trial<'a> = &'a dyn Fn(Option<&str>, u32) -> Result<Option<Vec<Record>>>;
+type Trial<'a> = &'a dyn Fn(Option<&str>, u32) -> Result<Option<Vec<Record>>, TraceError>;
 
 /// How the kernel gives out trace IDs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,7 +49,7 @@ pub struct Routes {
 
 impl Routes {
     /// Finds the routes to the named sink, or to the best one of each CPU.
-    pub fn find(pmu: &Pmu, sink: Option<&str>, need: Need) -> Result<Self> {
+    pub fn find(pmu: &Pmu, sink: Option<&str>, need: Need) -> Result<Self, TraceError> {
         let try_path = |sink: Option<&str>, cpu| {
             let records =
                 trial::records(pmu, sink, cpu).map_err(|failure| explain(failure, smallest_buffer(), need))?;
@@ -60,7 +61,7 @@ impl Routes {
         trial::on_own_thread(|| Self::search(pmu, sink, &try_path))
     }
 
-    fn search(pmu: &Pmu, sink: Option<&str>, try_path: Trial<'_>) -> Result<Self> {
+    fn search(pmu: &Pmu, sink: Option<&str>, try_path: Trial<'_>) -> Result<Self, TraceError> {
         let mut routes = Self { is_own_choice: sink.is_none() && !pmu.chooses_sinks(), ..Self::default() };
         for &cpu in pmu.tracers.keys() {
             let found = match sink {
@@ -89,12 +90,10 @@ impl Routes {
     }
 
     /// Takes note of what a trial shows of the CPU and of the kernel.
-    fn learn(&mut self, pmu: &Pmu, cpu: u32, records: &[Record]) -> Result<()> {
+    fn learn(&mut self, pmu: &Pmu, cpu: u32, records: &[Record]) -> Result<(), TraceError> {
         // Linux 5.2 reports the whole AUX area at each stop, at an offset that cannot be its end.
         if records.contains(&Record::Lost) && !pmu.chooses_sinks() {
-            return Err(Error::Failed(format!(
-                "this machine cannot trace: its kernel is too old to say where the newest trace is. {OLDEST_KERNEL}"
-            )));
+            return Err(TraceError::NoAuxPositions);
         }
         let trace_ids = records.iter().find_map(|record| match record {
             Record::HardwareId { sink: Some(_), .. } => Some(TraceIds::PoolPerSink),
@@ -182,7 +181,7 @@ impl Routes {
     }
 
     /// Says why the `wanted` CPUs cannot all be traced, and what would do. `sink` is the one that the user named.
-    pub fn refusal(&self, pmu: &Pmu, wanted: &Cpus, sink: Option<&str>) -> Error {
+    pub fn refusal(&self, pmu: &Pmu, wanted: &Cpus, sink: Option<&str>) -> TraceError {
         let usable = self.traceable(wanted);
         let offer = if usable.is_empty() { self.traceable(&self.cpus()) } else { usable };
         let is_refused = !wanted.and(&self.refused).is_empty();
@@ -192,8 +191,10 @@ impl Routes {
             sink.map(|_| "use sink=default".to_owned()),
             (offer.is_empty() && !is_refused).then(|| "load the funnel and replicator modules".to_owned()),
         ];
-        let cures = Vec::from_iter(cures.into_iter().flatten()).join(", or ");
-        Error::Failed(format!("nothing can be traced on {}. You can {cures}", self.obstacles(pmu, wanted, sink)))
+        TraceError::UntraceableCpus {
+            obstacles: self.obstacles(pmu, wanted, sink),
+            cures: cures.into_iter().flatten().collect(),
+        }
     }
 
     pub fn describe(&self) -> String {
@@ -214,7 +215,7 @@ impl Routes {
 /// A sink that a CPU reaches, and the records of the trial.
 type Reached<'a> = Option<(&'a str, Vec<Record>)>;
 
-fn first_reached<'a>(sinks: &[&'a str], cpu: u32, try_path: Trial<'_>) -> Result<Reached<'a>> {
+fn first_reached<'a>(sinks: &[&'a str], cpu: u32, try_path: Trial<'_>) -> Result<Reached<'a>, TraceError> {
     let own_trbe = format!("trbe{cpu}");
     for &sink in sinks.iter().filter(|&&sink| SinkKind::of(sink) != SinkKind::Trbe || sink == own_trbe) {
         if let Some(records) = try_path(Some(sink), cpu)? {
@@ -225,7 +226,7 @@ fn first_reached<'a>(sinks: &[&'a str], cpu: u32, try_path: Trial<'_>) -> Result
 }
 
 /// Returns the sink that the kernel gives a CPU, or the likeliest one if the kernel does not report it.
-fn kernels_choice<'a>(pmu: &'a Pmu, cpu: u32, try_path: Trial<'_>) -> Result<Reached<'a>> {
+fn kernels_choice<'a>(pmu: &'a Pmu, cpu: u32, try_path: Trial<'_>) -> Result<Reached<'a>, TraceError> {
     let Some(records) = try_path(None, cpu)? else { return Ok(None) };
     let reported = records.iter().find_map(|record| match record {
         Record::HardwareId { sink: Some(hash), .. } => pmu.sink_named(*hash),

@@ -5,12 +5,13 @@ use std::fs;
 use etmdb_core::ThreadId;
 use etmdb_decode::Protocol;
 
+use super::error::{Limitation, TraceError};
 use super::event::Event;
 use super::pins::affinity;
 use super::pmu::{ConfigWords, Pmu};
 use super::routes::Routes;
 use super::sink_kind::SinkKind;
-use crate::{Cpus, Error, Mode, Result, Scope, TraceOptions};
+use crate::{Cpus, Mode, Scope, TraceOptions};
 
 /// What `/proc/PID/ns/pid` leads to outside any container.
 const INITIAL_PID_NAMESPACE: &str = "pid:[4026531836]";
@@ -23,7 +24,7 @@ pub enum Sharing {
     /// The threads take turns on one CPU.
     Exact,
     /// They do so unasked, once there are several. For this reason they cannot run in parallel without loss.
-    ExactBecause(&'static str),
+    ExactBecause(Limitation),
     /// Context IDs tell the threads apart in a sink, and timestamps order a thread's moves between CPUs.
     Parallel,
     /// The same, but the tracers stay on whatever their CPUs run. Only the process's own trace is kept.
@@ -67,13 +68,6 @@ impl Subject {
     }
 }
 
-fn needs_exact(reason: &str) -> String {
-    format!(
-        "threads that share a sink cannot be told apart, because {reason}. With mode=exact (--mode exact) they take \
-         turns on one CPU instead"
-    )
-}
-
 /// Also adds to `words` what several threads need.
 pub fn choose_sharing(
     pmu: &Pmu,
@@ -81,26 +75,25 @@ pub fn choose_sharing(
     routes: &Routes,
     options: &TraceOptions,
     subject: &Subject,
-) -> Result<Sharing> {
+) -> Result<Sharing, TraceError> {
     let plain_words = *words;
     let mut name_threads = || match subject.in_container {
-        true => Err("the kernel gives no context IDs inside a PID namespace"),
+        true => Err(Limitation::PidNamespace),
         false => pmu.name_threads(words, &routes.cpus()),
     };
     if options.scope == Scope::Cpu {
-        let refusal = |reason| format!("scope=cpu cannot tell threads apart, because {reason}. Use scope=thread");
-        return name_threads().map(|()| Sharing::Wide).map_err(|reason| Error::Failed(refusal(reason)));
+        return name_threads().map(|()| Sharing::Wide).map_err(TraceError::NoCpuScope);
     }
     let mut tell_apart = || match options.timestamps {
-        Some(false) => Err("timestamps are off"),
-        _ if routes.shares_etb() => Err("an ETB's driver can misplace the trace of several CPUs"),
+        Some(false) => Err(Limitation::TimestampsOff),
+        _ if routes.shares_etb() => Err(Limitation::SharedEtb),
         _ => name_threads(),
     };
     let sharing = match options.mode {
         Some(Mode::Exact) => Sharing::Exact,
         _ if routes.shared().is_empty() => Sharing::Private,
         Some(Mode::Parallel) => {
-            tell_apart().map_err(|reason| Error::Failed(needs_exact(reason)))?;
+            tell_apart().map_err(TraceError::NoParallelMode)?;
             Sharing::Parallel
         }
         None => match tell_apart().and_then(|()| allows_continuous(pmu, routes, options, subject)) {
@@ -120,23 +113,18 @@ pub fn choose_sharing(
 }
 
 /// Fails with the reason why tracing whole CPUs is not allowed, or would lose trace.
-fn allows_continuous(
-    pmu: &Pmu,
-    routes: &Routes,
-    options: &TraceOptions,
-    subject: &Subject,
-) -> std::result::Result<(), &'static str> {
+fn allows_continuous(pmu: &Pmu, routes: &Routes, options: &TraceOptions, subject: &Subject) -> Result<(), Limitation> {
     let speculates = |tracer: &Protocol| matches!(tracer, Protocol::Etm4(config) if config.max_speculation() > 0);
     if routes.sinks.values().any(|sink| SinkKind::of(sink) != SinkKind::Etr) {
-        Err("only an ETR has room for the trace of whole CPUs")
+        Err(Limitation::NotAnEtr)
     } else if !subject.may_trace_cpus {
-        Err("tracing whole CPUs takes root, or kernel.perf_event_paranoid=0")
+        Err(Limitation::Unprivileged)
     } else if !options.filter.is_empty() {
-        Err("the kernel applies no filter to whole CPUs")
+        Err(Limitation::Filtered)
     } else if options.kernel {
-        Err("with kernel=on, other processes' trace cannot be taken out")
+        Err(Limitation::KernelTraced)
     } else if pmu.tracers.values().any(speculates) {
-        Err("other processes' trace cannot be taken out where a tracer speculates")
+        Err(Limitation::Speculation)
     } else {
         Ok(())
     }
@@ -148,7 +136,12 @@ pub fn one_of(cpus: &Cpus) -> Cpus {
 }
 
 /// The CPUs to keep the process to, or `None` if it can be traced wherever it may run.
-pub fn choose_cpus(pmu: &Pmu, routes: &Routes, options: &TraceOptions, subject: &Subject) -> Result<Option<Cpus>> {
+pub fn choose_cpus(
+    pmu: &Pmu,
+    routes: &Routes,
+    options: &TraceOptions,
+    subject: &Subject,
+) -> Result<Option<Cpus>, TraceError> {
     let (wanted, reachable) = (options.cpus.as_ref().unwrap_or(&subject.cpus), routes.cpus());
     let (usable, missed) = (wanted.and(&reachable), wanted.without(&reachable));
     if options.mode == Some(Mode::Exact) && !usable.is_empty() && (missed.is_empty() || options.cpus.is_none()) {

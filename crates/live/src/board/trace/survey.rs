@@ -53,7 +53,7 @@ impl Survey {
         let allowed = affinity(ThreadId(0)).unwrap_or_default();
         self.traceable = chosen.traceable(&allowed);
         if self.traceable.is_empty() {
-            return Err(chosen.refusal(&pmu, &allowed, sink));
+            return Err(chosen.refusal(&pmu, &allowed, sink).into());
         }
         self.obstacles = (self.traceable != allowed).then(|| chosen.obstacles(&pmu, &allowed, sink));
         Ok(())

@@ -60,7 +60,7 @@ impl Team {
         let events: Vec<_> = match self.rings.iter().map(open).collect() {
             Ok(events) => events,
             Err(Failure::Open(Errno::ESRCH)) => return Ok(()),
-            Err(failure) => return Err(request.explain(failure)),
+            Err(failure) => return Err(request.explain(failure).into()),
         };
         if self.enabled {
             events.iter().try_for_each(Event::enable)?;

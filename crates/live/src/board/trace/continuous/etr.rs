@@ -16,6 +16,7 @@ use etmdb_image::AddressSpace;
 use super::clock::Reading;
 use crate::Cpus;
 use crate::board::perf;
+use crate::board::trace::error::Limitation;
 use crate::board::trace::event::{Area, Event, Failure, Ring, enable_on_cpus, now, smallest_buffer};
 use crate::board::trace::openings::opens_with_async;
 use crate::board::trace::records::{
@@ -122,7 +123,7 @@ impl Etr {
     }
 
     /// Traces a system call of our own for its timestamp. Fails if the trace lacks that, or does not name the caller.
-    pub fn read_clock(&mut self) -> Result<(Tracer, Reading), &'static str> {
+    pub fn read_clock(&mut self) -> Result<(Tracer, Reading), Limitation> {
         let call = |ring: &Ring| {
             let start = now();
             ring.event.enable().and_then(|()| ring.event.disable()).ok()?;
@@ -130,11 +131,11 @@ impl Etr {
         };
         let called = self.rings.iter().find_map(|(&cpu, ring)| on_cpu(cpu, || call(ring)));
         let run = self.take();
-        let (caller, during) = called.flatten().ok_or("etmdb may not run on the CPUs that are traced")?;
+        let (caller, during) = called.flatten().ok_or(Limitation::CpusOffLimits)?;
         let mut excerpts = run.streams.iter().map(|stream| (stream.tracer, stream.excerpt(&|thread| thread == caller)));
         let found = excerpts.find(|(_, excerpt)| excerpt.has_thread);
-        let (tracer, excerpt) = found.ok_or("the tracers' context IDs do not name the threads")?;
-        Ok((tracer, Reading { stamp: *excerpt.times.ok_or("the tracers give no timestamps")?.start(), during }))
+        let (tracer, excerpt) = found.ok_or(Limitation::ProbeLacksThread)?;
+        Ok((tracer, Reading { stamp: *excerpt.times.ok_or(Limitation::ProbeLacksTimestamp)?.start(), during }))
     }
 
     fn tracer(&self, cpu: u32) -> Option<Tracer> {

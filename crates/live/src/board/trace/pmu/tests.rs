@@ -121,7 +121,7 @@ fn armv7_tracers_have_timestamps_but_no_context_ids() {
         fs::write(directory.join("etmccer"), "0x344008f2").unwrap();
     }
     let (pmu, mut words) = (Pmu::read(sysfs.path()).unwrap(), ConfigWords::default());
-    assert!(pmu.name_threads(&mut words, &"0,2".parse().unwrap()).unwrap_err().contains("no context IDs"));
+    assert!(pmu.name_threads(&mut words, &"0,2".parse().unwrap()).unwrap_err().to_string().contains("no context IDs"));
     assert_eq!(words, [0; 3]);
     pmu.keep_time(&mut words, &"0,2".parse().unwrap()).unwrap();
     let tracers = pmu.tracers.values().map(|&tracer| (tracer.name(), pmu.configure(tracer, &words).registers()[0]));
@@ -191,7 +191,7 @@ fn a_tracer_with_no_counter_has_timestamps_only_where_the_kernel_can_do_without(
         machine.pmu().keep_time(&mut words, &first_cpu()).map(|()| words[0])
     };
     assert_eq!(config((7, 3)), Ok(15 << 4));
-    assert_eq!(config((6, 12)), Err("a tracer lacks the counter that this kernel needs for timestamps"));
+    assert_eq!(config((6, 12)), Err(Limitation::TracerLacksCounter));
 }
 
 #[test]

@@ -8,7 +8,12 @@ use super::*;
 type Kernel = (u32, u32);
 
 /// Searches on a kernel where `reaches` says which CPUs reach which sinks.
-fn search(pmu: &Pmu, kernel: Kernel, named: Option<&str>, reaches: fn(u32, &str) -> bool) -> Result<Routes> {
+fn search(
+    pmu: &Pmu,
+    kernel: Kernel,
+    named: Option<&str>,
+    reaches: fn(u32, &str) -> bool,
+) -> Result<Routes, TraceError> {
     let try_path = |sink: Option<&str>, cpu| {
         let default = by_preference(pmu).into_iter().find(|sink| kernel >= (5, 10) && reaches(cpu, sink));
         let Some(sink) = sink.or(default).filter(|sink| reaches(cpu, sink)) else { return Ok(None) };
