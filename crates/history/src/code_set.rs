@@ -10,7 +10,7 @@ use etmdb_core::Address;
 pub(super) struct CodeSet(Box<[u8]>);
 
 impl CodeSet {
-    /// Takes the ranges, and leaves the vector empty for reuse.
+    /// Makes a set of the ranges, and leaves the vector empty for reuse.
     pub fn new(ranges: &mut Vec<Range<Address>>) -> Self {
         // This sort is quick when most are in order already.
         ranges.sort_by_key(|range| range.start);
@@ -33,7 +33,7 @@ impl CodeSet {
         self.0.len()
     }
 
-    /// The start of each range, and then its end.
+    /// Returns the start of each range, and then its end.
     pub fn edges(&self) -> impl Iterator<Item = Address> {
         self.0.split_inclusive(|byte| byte & 0x80 == 0).scan(Address(0), |edge, bytes| {
             *edge = *edge + bytes.iter().rfold(0, |distance, byte| distance << 7 | u64::from(byte & 0x7f));

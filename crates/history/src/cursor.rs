@@ -8,48 +8,57 @@ use etmdb_decode::isa::Isa;
 use etmdb_decode::{Blocks, Exit, Run, Segment};
 use etmdb_image::AddressSpace;
 
-use super::calls::{Frame, FrameId, FrameKind, Stack};
-use super::index::{Origin, Slice};
-use super::window::{Entry, Window};
+use super::call_tree::{Frame, FrameId, FrameKind, Stack};
+use super::slice::Slice;
+use super::window::{Window, WindowRun};
 use super::{History, Position};
 
+/// Which way to move through a history.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
+    /// Towards the end.
     Forward,
+    /// Towards the start.
     Backward,
 }
 
+/// An instruction that ran.
 #[derive(Clone, Debug)]
 pub struct Instruction {
+    /// Its address.
     pub address: Address,
+    /// Its instruction set.
     pub isa: Isa,
+    /// The code as it was then.
     pub space: Arc<AddressSpace>,
 }
 
+/// A run of instructions, as [`Cursor::runs_in`] passes it on.
 pub struct Visit<'a> {
-    /// That of the run's first instruction.
+    /// The position of the run's first instruction.
     pub position: Position,
-    /// A run whose last instruction was not taken has the exit [`Exit::Fall`].
+    /// The run. If its last instruction was not taken, its exit is [`Exit::Fall`].
     pub run: Run,
+    /// The code as it was then.
     pub space: &'a Arc<AddressSpace>,
     /// How many frames are outside it, of those that the trace shows.
     pub depth: u64,
 }
 
-/// Keeps the last few windows decoded, so that moving about costs little.
+/// Reads instructions and call stacks from histories. It keeps the last few windows decoded, so moving costs little.
 #[derive(Default)]
 pub struct Cursor {
     blocks: Blocks,
-    /// The most recently used last.
+    /// The decoded segments, with the most recently used last.
     windows: Vec<(Option<Arc<Segment>>, Window)>,
 }
 
 impl Cursor {
     const WINDOWS: usize = 4;
 
-    /// The slice's runs, and the offset in them of its first instruction.
-    fn runs(&mut self, slice: &Slice) -> (&[Entry], u64) {
-        let segment = if let Origin::Trace(segment, _) = &slice.origin { Some(segment) } else { None };
+    /// Returns the slice's runs, and the offset in them of its first instruction.
+    fn runs(&mut self, slice: &Slice) -> (&[WindowRun], u64) {
+        let segment = slice.segment();
         let cached =
             self.windows.iter().position(|(key, _)| key.as_ref().zip(segment).is_some_and(|(a, b)| Arc::ptr_eq(a, b)));
         let window = match cached {
@@ -78,6 +87,7 @@ impl Cursor {
         })
     }
 
+    /// Returns the pc at a position, if that is known.
     pub fn pc(&mut self, history: &History, position: Position) -> Option<Address> {
         if position == history.end() {
             return history.end_pc();
@@ -85,6 +95,7 @@ impl Cursor {
         self.instruction(history, position).map(|instruction| instruction.address)
     }
 
+    /// Returns the instruction set at a position, if that is known.
     pub fn isa(&mut self, history: &History, position: Position) -> Option<Isa> {
         if position == history.end() {
             return history.end_isa();
@@ -106,7 +117,7 @@ impl Cursor {
             let (from, to) = (offset(positions.start), offset(positions.end));
             let (inner, top) = open_calls(slice, runs, start, from - start);
             let mut depth = history.calls.depth(top) + inner.len() as u64;
-            let mut marks = slice.marks.iter().skip_while(|(at, _)| start + at <= from).peekable();
+            let mut stack_changes = slice.stack_changes.iter().skip_while(|(at, _)| start + at <= from).peekable();
             let runs = &runs[runs.partition_point(|entry| entry.end() <= from)..];
             for entry in runs.iter().take_while(|entry| entry.offset.max(from) < to) {
                 let (first, end) = (entry.offset.max(from), entry.end().min(to));
@@ -117,7 +128,7 @@ impl Cursor {
                 each(Visit { position: slice.first + (first - start), run, space: &slice.space, depth })?;
 
                 depth = (depth + u64::from(exit == Exit::Call)).saturating_sub(u64::from(exit == Exit::Return));
-                while let Some(&(_, top)) = marks.next_if(|(at, _)| start + at <= end) {
+                while let Some(&(_, top)) = stack_changes.next_if(|(at, _)| start + at <= end) {
                     depth = history.calls.depth(top);
                 }
             }
@@ -130,7 +141,7 @@ impl Cursor {
         self.inner_stack(history, position, usize::MAX)
     }
 
-    /// The same with no more than `limit` frames, for a cost that does not grow with its depth.
+    /// Returns at most `limit` frames of the call stack, for a cost that does not grow with its depth.
     pub fn inner_stack(&mut self, history: &History, position: Position, limit: usize) -> Option<Stack> {
         let (inner, top) = self.calls_at(history, position)?;
         let frame =
@@ -155,17 +166,20 @@ impl Cursor {
             return Some(call);
         }
         let slice = history.slices.get(history.slices.partition_point(|slice| slice.next_frame <= top))?;
-        let &(offset, _) = slice.marks.iter().find(|&&(at, id)| id == top && (1..=slice.count).contains(&at))?;
+        let &(offset, _) =
+            slice.stack_changes.iter().find(|&&(at, id)| id == top && (1..=slice.count).contains(&at))?;
         // A frame may also be met first by returning into it.
         let (call, kind) = (slice.first + offset - 1, self.innermost(history, position)?);
         let run = self.runs_in(history, call..call + 1, |visit| Err(visit.run)).err()?;
         (run.exit == Exit::Call && kind == FrameKind::Call(run.end)).then_some(call)
     }
 
+    /// Returns [`open_calls`] at a position.
     fn calls_at(&mut self, history: &History, position: Position) -> Option<(Vec<(Position, Run)>, FrameId)> {
-        let Some(slice) = history.slices.get(history.slice_index(position)).filter(|_| position < history.end()) else {
+        if position >= history.end() || history.slices.is_empty() {
             return Some((Vec::new(), history.end_frame()?));
-        };
+        }
+        let slice = &history.slices[history.slice_index(position)];
         let (runs, start) = self.runs(slice);
         Some(open_calls(slice, runs, start, position - slice.first))
     }
@@ -219,10 +233,10 @@ impl Cursor {
         let (runs, start) = self.runs(slice);
         let offset = start + (next - slice.first);
         let here = runs.partition_point(|entry| entry.end() <= offset);
-        let hits = |entry: &Entry| {
+        let hits = |entry: &WindowRun| {
             let inside = &addresses[addresses.partition_point(|&address| address < entry.run.start)..];
             let inside = &inside[..inside.partition_point(|&address| address < entry.run.end)];
-            let Entry { offset, run, .. } = *entry;
+            let WindowRun { offset, run, .. } = *entry;
             inside.iter().filter_map(move |&address| Some(offset + u64::from(run.index_of(&slice.space, address)?)))
         };
         let hit = match direction {
@@ -233,11 +247,11 @@ impl Cursor {
     }
 }
 
-/// The calls that are open after `offset` instructions of a slice and that return within it, innermost first and each
-/// with the run that it ends. Also the stack below them.
-fn open_calls(slice: &Slice, runs: &[Entry], start: u64, offset: u64) -> (Vec<(Position, Run)>, FrameId) {
-    let marks = &slice.marks[..slice.marks.partition_point(|&(at, _)| at <= offset)];
-    let (since, top) = marks.last().copied().unwrap_or((0, slice.entry));
+/// Returns the calls that are open after `offset` instructions of a slice and that return within it, innermost first
+/// and each with the run that it ends. Also returns the stack below them.
+fn open_calls(slice: &Slice, runs: &[WindowRun], start: u64, offset: u64) -> (Vec<(Position, Run)>, FrameId) {
+    let stack_changes = &slice.stack_changes[..slice.stack_changes.partition_point(|&(at, _)| at <= offset)];
+    let (since, top) = stack_changes.last().copied().unwrap_or((0, slice.entry));
     // Since that mark every return has matched a call, so it is enough to count backwards.
     let done = |offset| runs.partition_point(|entry| entry.end() <= start + offset);
     let mut frames = Vec::new();

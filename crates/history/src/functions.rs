@@ -1,4 +1,4 @@
-//! History as a sequence of stays in one function, numbered as `record function-call-history` numbers them.
+//! History as a sequence of function segments: the rows of a history of function calls.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,21 +10,25 @@ use etmdb_image::AddressSpace;
 
 use super::{Cursor, History, Position};
 
-/// Consecutive instructions of one activation. A call ends a stay, and its return begins another.
+/// A function segment: consecutive instructions of one activation. A call ends a segment, and its return begins
+/// another.
 pub struct Stay {
+    /// Its number, from one.
     pub number: u64,
+    /// Its instructions.
     pub positions: Range<Position>,
     /// How many frames are outside it, counted from the outermost in which any instruction of the history ran.
     pub depth: u64,
-    /// Its first instruction.
+    /// The address of its first instruction.
     pub address: Address,
+    /// The code as it was then.
     pub space: Arc<AddressSpace>,
 }
 
-/// Numbers the stays of one history on demand, and remembers enough to find each again quickly.
+/// Numbers the segments of one history on demand, and remembers enough to find each again quickly.
 #[derive(Default)]
 pub struct Functions {
-    /// Where stay 1 starts, and every [`Self::STRIDE`]th after it.
+    /// Where segment 1 starts, and every [`Self::STRIDE`]th after it.
     starts: Vec<Position>,
     /// The extent of the history when it was last counted, and how far the count has got.
     counted: Option<(Range<Position>, Scan)>,
@@ -35,13 +39,21 @@ pub struct Functions {
 /// Where each call stack of a history begins, with the least depth at which an instruction ran on it.
 type LeastDepths = Vec<(Position, u64)>;
 
-/// A pass over the stays, which can be put down between any two runs.
+/// A pass over the segments, which can be put down between any two runs.
 struct Scan {
     position: Position,
-    /// How many stays have begun.
+    /// How many segments have begun.
     number: u64,
-    /// The stay under way, the bounds of its function, and whether its last run has ended it.
-    open: Option<(Stay, Option<Range<Address>>, bool)>,
+    open: Option<OpenSegment>,
+}
+
+/// The segment that a scan is in.
+struct OpenSegment {
+    segment: Stay,
+    /// The bounds of its function, if that has any.
+    bounds: Option<Range<Address>>,
+    /// Whether its last run was a call or a return.
+    has_ended: bool,
 }
 
 impl Functions {
@@ -49,7 +61,7 @@ impl Functions {
     /// How many instructions can be counted in about a tenth of a second.
     pub const MOMENT: u64 = 1 << 24;
 
-    /// This decodes all that has not been counted before.
+    /// Returns how many segments there are. This decodes all that has not been counted before.
     pub fn count(&mut self, cursor: &mut Cursor, history: &History) -> u64 {
         let (mut count, mut left) = self.count_some(cursor, history, 0);
         let mut progress = Progress::new("Counting functions", Some(left));
@@ -74,38 +86,45 @@ impl Functions {
         result
     }
 
-    /// The number of the stay that holds a position, or of the last.
+    /// The number of the segment that holds a position, or of the last.
     pub fn number_at(&mut self, cursor: &mut Cursor, history: &History, position: Position) -> u64 {
         self.revalidate(history);
         let mut number = 0;
-        self.scan(cursor, history, self.starts.partition_point(|&start| start <= position).saturating_sub(1), |stay| {
-            number = stay.number;
-            stay.positions.end <= position
-        });
+        self.scan(
+            cursor,
+            history,
+            self.starts.partition_point(|&start| start <= position).saturating_sub(1),
+            |segment| {
+                number = segment.number;
+                segment.positions.end <= position
+            },
+        );
         number
     }
 
-    /// Those of the stays that exist.
+    /// Returns those of the segments with these numbers that exist.
     pub fn get(&mut self, cursor: &mut Cursor, history: &History, numbers: Range<u64>) -> Vec<Stay> {
         self.revalidate(history);
-        let mut stays = Vec::new();
+        let mut segments = Vec::new();
         let stride = (numbers.start.saturating_sub(1) / Self::STRIDE).min(self.starts.len() as u64 - 1);
-        self.scan(cursor, history, stride as usize, |stay| {
-            let more = stay.number + 1 < numbers.end;
-            stays.extend(numbers.contains(&stay.number).then_some(stay));
+        self.scan(cursor, history, stride as usize, |segment| {
+            let more = segment.number + 1 < numbers.end;
+            if numbers.contains(&segment.number) {
+                segments.push(segment);
+            }
             more
         });
         let extent = history.first()..history.end();
         self.least_depths.take_if(|(known, _)| *known != extent);
         let (_, least) = self.least_depths.get_or_insert_with(|| (extent, least_depths(history)));
-        for stay in &mut stays {
-            let stacks = &least[..least.partition_point(|&(start, _)| start <= stay.positions.start)];
-            stay.depth = stay.depth.saturating_sub(stacks.last().map_or(0, |&(_, depth)| depth));
+        for segment in &mut segments {
+            let stacks = &least[..least.partition_point(|&(start, _)| start <= segment.positions.start)];
+            segment.depth = segment.depth.saturating_sub(stacks.last().map_or(0, |&(_, depth)| depth));
         }
-        stays
+        segments
     }
 
-    /// History may have lost instructions at either end since the last call.
+    /// Forgets the starts that the history has lost, at either end, since the last call.
     fn revalidate(&mut self, history: &History) {
         self.starts.retain(|&start| start < history.end());
         if self.starts.first() != Some(&history.first()) {
@@ -117,15 +136,17 @@ impl Functions {
         Scan { position: self.starts[stride], number: stride as u64 * Self::STRIDE, open: None }
     }
 
-    /// Passes on the stays from a remembered start, for as long as `each` returns true.
+    /// Passes on the segments from a remembered start, for as long as `each` returns true.
     fn scan(&mut self, cursor: &mut Cursor, history: &History, stride: usize, mut each: impl FnMut(Stay) -> bool) {
         let mut scan = self.scan_from(stride);
-        if self.advance(cursor, history, &mut scan, history.end(), &mut each) {
-            scan.open.map(|(stay, ..)| each(stay));
+        if self.advance(cursor, history, &mut scan, history.end(), &mut each)
+            && let Some(open) = scan.open
+        {
+            each(open.segment);
         }
     }
 
-    /// Passes on each stay that ends, up to the first run at or after `limit`. Returns whether it came to the end.
+    /// Passes on each segment that ends, up to the first run at or after `limit`. Returns whether it came to the end.
     fn advance(
         &mut self,
         cursor: &mut Cursor,
@@ -144,39 +165,43 @@ impl Functions {
             *position = end;
             let leaves = matches!(visit.run.exit, Exit::Call | Exit::Return | Exit::ExceptionReturn);
             let after_gap = gaps.next_if_eq(&visit.position).is_some();
-            if let Some((stay, bounds, ended @ false)) = open
+            if let Some(OpenSegment { segment, bounds, has_ended: has_ended @ false }) = open
                 && !after_gap
-                && stay.depth == visit.depth
+                && segment.depth == visit.depth
                 && bounds
                     .as_ref()
                     .map_or_else(|| visit.space.function_bounds(start).is_none(), |bounds| bounds.contains(&start))
             {
-                (stay.positions.end, *ended) = (end, leaves);
+                segment.positions.end = end;
+                *has_ended = leaves;
                 return Ok(());
             }
             if *number == self.starts.len() as u64 * Self::STRIDE {
                 self.starts.push(visit.position);
             }
             *number += 1;
-            let stay = Stay {
+            let segment = Stay {
                 number: *number,
                 positions: visit.position..end,
                 depth: visit.depth,
                 address: start,
                 space: visit.space.clone(),
             };
-            let previous = open.replace((stay, visit.space.function_bounds(start), leaves));
-            if previous.is_none_or(|(stay, ..)| each(stay)) { Ok(()) } else { Err(()) }
+            let previous =
+                open.replace(OpenSegment { segment, bounds: visit.space.function_bounds(start), has_ended: leaves });
+            if previous.is_none_or(|open| each(open.segment)) { Ok(()) } else { Err(()) }
         });
         finished.is_ok()
     }
 }
 
-/// A least depth is not always zero: a return shows a caller even if nothing more runs there, as at the end of history.
+/// Returns the least depth on each call stack of a history.
+///
+/// That is not always zero: a return shows a caller even if nothing more runs there, as at the end of history.
 fn least_depths(history: &History) -> LeastDepths {
     let (mut stacks, mut last_root) = (Vec::new(), None);
     for slice in &history.slices {
-        let mut tops = [(0, slice.entry)].into_iter().chain(slice.marks.iter().copied()).peekable();
+        let mut tops = [(0, slice.entry)].into_iter().chain(slice.stack_changes.iter().copied()).peekable();
         while let Some((offset, top)) = tops.next() {
             if offset >= tops.peek().map_or(slice.count, |&(next, _)| next) {
                 continue;

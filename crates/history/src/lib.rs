@@ -1,32 +1,41 @@
-//! One index per thread: instruction numbers, calls and gaps, with the trace itself as the store.
+//! One index for each traced thread: instruction numbers, calls and gaps, with the trace itself as the store.
 //!
-//! The `summariser` reduces each segment to a `summary` that depends on no other. `index` joins those in
-//! order, and `calls` keeps the call stack as it does. A [`Cursor`] decodes a `window` again when it needs instructions.
-//! Where several CPUs traced at once, their trace is first cut into `stints`, and each thread's are put in `order`.
+//! Make [`Histories`], and give it chunks of trace or the entries of a journal. Each thread then has a [`History`],
+//! which a [`Cursor`] reads and searches.
+//!
+//! - Nothing is kept for each instruction. The `summariser` reduces each segment of trace to a `summary` that depends
+//!   on no other, a `history` joins those as slices, and a cursor decodes a `window` again when it needs instructions.
+//! - A [`Position`] is never reused, even after older history has been dropped.
+//! - Where several CPUs traced at once, their trace is cut into `time_slices`, and each thread's are put in `order`. An
+//!   order that nothing proves is a gap.
+
+#![deny(missing_docs)]
 
 mod budget;
-mod calls;
+mod call_tree;
+mod code_collector;
 mod code_set;
 mod contradictions;
 mod cursor;
 mod functions;
-mod index;
+mod histories;
+mod history;
 mod order;
 mod position;
-mod stints;
+mod slice;
 mod summariser;
 mod summary;
 #[cfg(test)]
 mod tests;
-mod threads;
-mod touched;
+mod time_slices;
+mod timestamps;
 mod turns;
 mod window;
 
 pub use budget::limit;
-pub use calls::{Frame, FrameId, FrameKind, Stack};
+pub use call_tree::{Frame, FrameId, FrameKind, Stack};
 pub use cursor::{Cursor, Direction};
 pub use functions::{Functions, Stay};
-pub use index::History;
+pub use histories::{Attribution, Histories};
+pub use history::History;
 pub use position::Position;
-pub use threads::{Attribution, Histories};

@@ -1,48 +1,65 @@
-//! Puts one thread's stints in order across CPUs. Where nothing proves the order, there is a gap.
+//! Puts one thread's time slices in order across CPUs. Where nothing proves the order, there is a gap.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use etmdb_core::ThreadId;
 use etmdb_decode::Gap;
 
-use super::stints::{Blackout, LaneId, Stint, When};
 use super::summary::Piece;
+use super::time_slices::{LaneId, LossInterval, TimeSlice, Timing};
 
+/// The next part of a thread's history.
 pub(super) enum Item {
     Piece(Piece),
     Gap(Gap),
 }
 
-/// `stints` and each list of `blackouts` are in their true order within a lane.
-pub(super) fn merge(thread: ThreadId, stints: Vec<Stint>, blackouts: &[Vec<Blackout>], mut emit: impl FnMut(Item)) {
-    let mut queues: BTreeMap<LaneId, VecDeque<Stint>> = BTreeMap::new();
-    stints.into_iter().for_each(|stint| queues.entry(stint.when.lane).or_default().push_back(stint));
-    let mut blackouts: Vec<&[Blackout]> = blackouts.iter().map(Vec::as_slice).collect();
-    // The newest stint taken from each lane.
-    let mut taken: BTreeMap<LaneId, When> = BTreeMap::new();
-    let mut previous: Option<When> = None;
+/// Passes on a thread's pieces and gaps in order. Within a lane, `time_slices` and `losses` must be in their true
+/// order.
+pub(super) fn merge(
+    thread: ThreadId,
+    time_slices: Vec<TimeSlice>,
+    losses: &[Vec<LossInterval>],
+    mut emit: impl FnMut(Item),
+) {
+    let mut queues: BTreeMap<LaneId, VecDeque<TimeSlice>> = BTreeMap::new();
+    for time_slice in time_slices {
+        queues.entry(time_slice.timing.lane).or_default().push_back(time_slice);
+    }
+    let mut losses: Vec<&[LossInterval]> = losses.iter().map(Vec::as_slice).collect();
+    // The newest time slice taken from each lane.
+    let mut taken: BTreeMap<LaneId, Timing> = BTreeMap::new();
+    let mut previous: Option<Timing> = None;
     loop {
-        let heads = || queues.values().filter_map(VecDeque::front).map(|stint| &stint.when);
-        let is_held_back = |when: &When| heads().any(|other| other.precedes(when));
-        let lane = heads().min_by_key(|when| (is_held_back(when), when.likely_order())).map(|when| when.lane);
-        let stint = lane.and_then(|lane| queues.get_mut(&lane)?.pop_front());
-        let next = stint.as_ref().map(|stint| &stint.when);
+        let heads = || queues.values().filter_map(VecDeque::front).map(|time_slice| &time_slice.timing);
+        let is_held_back = |timing: &Timing| heads().any(|other| other.precedes(timing));
+        let lane = heads().min_by_key(|timing| (is_held_back(timing), timing.likely_order())).map(|timing| timing.lane);
+        let time_slice = lane.and_then(|lane| queues.get_mut(&lane)?.pop_front());
+        let next = time_slice.as_ref().map(|time_slice| &time_slice.timing);
 
-        for lane in &mut blackouts {
-            let is_past = |blackout: &Blackout| previous.as_ref().is_some_and(|last| blackout.when.precedes(last));
-            *lane = &lane[lane.iter().take_while(|blackout| is_past(blackout)).count()..];
-            let mut between = lane.iter().take_while(|blackout| next.is_none_or(|next| !next.precedes(&blackout.when)));
-            let found =
-                between.find(|blackout| blackout.thread.is_none_or(|only| only == thread) && !is_past(blackout));
-            found.into_iter().for_each(|blackout| emit(Item::Gap(blackout.gap.clone())));
+        for lane in &mut losses {
+            let is_past = |loss: &LossInterval| previous.as_ref().is_some_and(|last| loss.timing.precedes(last));
+            *lane = &lane[lane.iter().take_while(|loss| is_past(loss)).count()..];
+            let mut between = lane.iter().take_while(|loss| next.is_none_or(|next| !next.precedes(&loss.timing)));
+            let found = between.find(|loss| loss.thread.is_none_or(|only| only == thread) && !is_past(loss));
+            if let Some(loss) = found {
+                emit(Item::Gap(loss.gap.clone()));
+            }
         }
 
-        let Some(Stint { when, pieces, .. }) = stint else { return };
-        let is_placed = taken.values().all(|earlier| earlier.precedes(&when))
-            && queues.values().filter_map(VecDeque::front).all(|later| when.precedes(&later.when));
-        let doubt = || (!is_placed).then_some(Item::Gap(Gap::Unordered));
-        doubt().into_iter().chain(pieces.into_iter().map(Item::Piece)).chain(doubt()).for_each(&mut emit);
-        taken.insert(when.lane, when.clone());
-        previous = Some(when);
+        let Some(TimeSlice { timing, pieces, .. }) = time_slice else { return };
+        let is_placed = taken.values().all(|earlier| earlier.precedes(&timing))
+            && queues.values().filter_map(VecDeque::front).all(|later| timing.precedes(&later.timing));
+        if !is_placed {
+            emit(Item::Gap(Gap::Unordered));
+        }
+        for piece in pieces {
+            emit(Item::Piece(piece));
+        }
+        if !is_placed {
+            emit(Item::Gap(Gap::Unordered));
+        }
+        taken.insert(timing.lane, timing.clone());
+        previous = Some(timing);
     }
 }

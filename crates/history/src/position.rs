@@ -8,7 +8,7 @@ use std::ops::{Add, Sub};
 pub struct Position(pub u64);
 
 impl Position {
-    /// GDB numbers instructions from one.
+    /// The position of a thread's first instruction.
     pub const FIRST: Self = Self(1);
 }
 

@@ -1,4 +1,4 @@
-//! Reduces each segment to its digest, as it is decoded.
+//! Reduces each segment to its summary, as it is decoded.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -9,15 +9,16 @@ use etmdb_decode::{
 };
 use etmdb_image::AddressSpace;
 
-use super::summary::{Content, Digest, Note, Piece, Sign, Step, Summary};
-use super::touched::Touched;
+use super::code_collector::CodeCollector;
+use super::summary::{Content, Piece, SchedulingEvent, SchedulingNote, SegmentSummary, SliceSummary, StackEvent};
 
+/// Observes the decoding of one segment at a time, and cuts it into pieces.
 #[derive(Default)]
 pub(super) struct Summariser {
     /// Whether to take notes, and to end a slice wherever its thread may have gone to another CPU.
-    pub finds_stints: bool,
+    pub finds_time_slices: bool,
     pieces: Vec<Piece>,
-    notes: Vec<Note>,
+    notes: Vec<SchedulingNote>,
     /// How many of the segment's instructions come before the last note.
     noted: u64,
     /// Whether an exception is the last thing that happened.
@@ -26,11 +27,12 @@ pub(super) struct Summariser {
     context: Option<(Option<ThreadId>, Arc<AddressSpace>)>,
     in_gap: bool,
 
+    // The slice under way.
     skip: u64,
     count: u64,
-    steps: Vec<(u64, Step)>,
+    steps: Vec<(u64, StackEvent)>,
     calls: OpenCalls,
-    touched: Touched,
+    touched: CodeCollector,
     times: Vec<(u64, u64)>,
     /// Whether the thread may have waited since the last timestamp, so that the next one must be kept.
     has_waited: bool,
@@ -43,17 +45,19 @@ impl Summariser {
         self.pieces.push(Piece { source: segment.source, thread, content });
     }
 
-    fn note(&mut self, sign: Sign) {
-        if self.finds_stints {
-            let ran = std::mem::replace(&mut self.noted, self.skip + self.count) != self.noted;
-            self.notes.push(Note { pieces: self.pieces.len(), ran, sign });
+    fn note(&mut self, event: SchedulingEvent) {
+        if self.finds_time_slices {
+            let instructions = self.skip + self.count;
+            let ran = instructions != self.noted;
+            self.noted = instructions;
+            self.notes.push(SchedulingNote { pieces: self.pieces.len(), ran, event });
         }
     }
 
-    /// Tracers stamp as often as they can, so most timestamps are dropped.
+    /// Notes a timestamp. Tracers stamp as often as they can, so most are dropped.
     fn timestamp(&mut self, time: u64) {
         const INTERVAL: u64 = 4096;
-        self.note(Sign::Time(time));
+        self.note(SchedulingEvent::Time(time));
         match self.times.last_mut() {
             Some(last) if last.0 == self.count => last.1 = time,
             Some(last) if self.count - last.0 < INTERVAL && !self.has_waited => {}
@@ -67,7 +71,7 @@ impl Summariser {
         if let (Some(segment), Some((_, space))) = (&self.segment, &self.context)
             && (self.count > 0 || !self.steps.is_empty())
         {
-            let summary = Summary {
+            let summary = SliceSummary {
                 segment: segment.clone(),
                 skip: self.skip,
                 count: self.count,
@@ -86,7 +90,8 @@ impl Summariser {
     fn gap(&mut self, gap: Gap, next: Option<Place>) {
         self.end_slice();
         // Each address in missing code is a new attempt, and there can be millions.
-        let may_have_moved = std::mem::take(&mut self.is_suspended) && self.finds_stints;
+        let may_have_moved = self.is_suspended && self.finds_time_slices;
+        self.is_suspended = false;
         if self.in_gap
             && !may_have_moved
             && let Gap::MissingCode { file, .. } = &gap
@@ -100,7 +105,11 @@ impl Summariser {
         }
         let lost = gap.loses_trace().then(|| gap.clone());
         if lost.is_none() {
-            self.note(if gap == Gap::NotTraced { Sign::TraceOff } else { Sign::Entry { is_traced_handler: false } });
+            self.note(if gap == Gap::NotTraced {
+                SchedulingEvent::TraceOff
+            } else {
+                SchedulingEvent::Entry { is_traced_handler: false }
+            });
         }
         let contradicted = match (&gap, &self.context) {
             (Gap::Contradiction { .. }, Some((_, space))) => Some(space.clone()),
@@ -110,19 +119,19 @@ impl Summariser {
         self.in_gap = true;
         if let Some(gap) = lost {
             self.context = None;
-            self.note(Sign::Lost(gap));
+            self.note(SchedulingEvent::Lost(gap));
         }
     }
 }
 
 /// Adds a step for an indirect branch, unless it undoes the last one or changes nothing.
-fn arrive(steps: &mut Vec<(u64, Step)>, offset: u64, (exit, from, target): (Exit, Place, Place)) {
+fn arrive(steps: &mut Vec<(u64, StackEvent)>, offset: u64, (exit, from, target): (Exit, Place, Place)) {
     match (exit, steps.last()) {
-        (Exit::Return, Some(&(_, Step::Call { return_address, .. }))) if return_address == target.address => {
+        (Exit::Return, Some(&(_, StackEvent::Call { return_address, .. }))) if return_address == target.address => {
             steps.pop();
         }
         (Exit::Return | Exit::Unwind | Exit::ExceptionReturn, _) => {
-            steps.push((offset, Step::Leave { exit, from, target }))
+            steps.push((offset, StackEvent::Leave { exit, from, target }))
         }
         (Exit::Fall | Exit::Jump | Exit::Call, _) => {}
     }
@@ -149,7 +158,7 @@ impl OpenCalls {
         &mut self,
         walk: &mut Walk<'_, '_>,
         start: u64,
-        steps: &mut Vec<(u64, Step)>,
+        steps: &mut Vec<(u64, StackEvent)>,
         mut touch: impl FnMut(BlockId),
     ) -> u64 {
         let runs = walk.runs();
@@ -158,7 +167,8 @@ impl OpenCalls {
                 touch(stride.block);
                 // Every block is written down, and stays only if it is a call.
                 let depth = stride.tally.calls();
-                (self.tallies[depth], self.blocks[depth]) = (stride.tally, stride.block);
+                self.tallies[depth] = stride.tally;
+                self.blocks[depth] = stride.block;
             }
             let Some(arrival) = walk.hop() else { break };
             let mut leaving = None;
@@ -181,13 +191,13 @@ impl OpenCalls {
         self.keep(walk.tally, start, runs, steps).instructions()
     }
 
-    /// Makes steps of them. The tallies count from `start`.
+    /// Turns the open calls into stack events. The tallies count from `start`.
     #[inline]
-    fn keep(&self, tally: Tally, start: u64, runs: &[Run], steps: &mut Vec<(u64, Step)>) -> Tally {
+    fn keep(&self, tally: Tally, start: u64, runs: &[Run], steps: &mut Vec<(u64, StackEvent)>) -> Tally {
         for (tally, block) in self.tallies.iter().zip(&self.blocks).take(tally.calls()) {
             let run = &runs[block.0 as usize];
             let offset = start + tally.instructions() + u64::from(run.count);
-            steps.push((offset, Step::Call { return_address: run.end, isa: run.isa }));
+            steps.push((offset, StackEvent::Call { return_address: run.end, isa: run.isa }));
         }
         tally.without_calls()
     }
@@ -198,7 +208,7 @@ impl Observer for Summariser {
         self.touched.add_run(run);
         self.count += u64::from(run.count);
         if run.exit == Exit::Call && taken {
-            self.steps.push((self.count, Step::Call { return_address: run.end, isa: run.isa }));
+            self.steps.push((self.count, StackEvent::Call { return_address: run.end, isa: run.isa }));
         }
     }
 
@@ -218,13 +228,13 @@ impl Observer for Summariser {
     }
 
     fn exception_time(&mut self, time: u64) {
-        self.note(Sign::ExceptionTime(time));
+        self.note(SchedulingEvent::ExceptionTime(time));
     }
 
     fn event(&mut self, event: Event) {
         match event {
             Event::Context(context, space) => {
-                self.note(Sign::Thread(context.thread));
+                self.note(SchedulingEvent::Thread(context.thread));
                 let same = |(thread, old): &(_, Arc<_>)| *thread == context.thread && Arc::ptr_eq(old, &space);
                 if !self.context.as_ref().is_some_and(same) {
                     self.end_slice();
@@ -234,33 +244,34 @@ impl Observer for Summariser {
             }
             Event::Exception(exception) => {
                 self.is_suspended = true;
-                self.note(Sign::Exception);
+                self.note(SchedulingEvent::Exception);
                 if self.in_gap {
                     return;
                 }
                 self.has_waited = true;
-                self.steps.push((self.count, Step::Exception(exception)));
+                self.steps.push((self.count, StackEvent::Exception(exception)));
                 // The kernel may carry out the instruction itself, and the join then puts it between two slices.
                 if exception.kind == ExceptionKind::Trap {
                     self.end_slice();
                 }
             }
             Event::Resume { address, isa, vector } => {
-                if self.finds_stints && (!vector || self.count == 0) {
+                if self.finds_time_slices && (!vector || self.count == 0) {
                     self.end_slice();
                 }
-                self.note(Sign::Entry { is_traced_handler: vector });
-                (self.in_gap, self.is_suspended) = (false, false);
+                self.note(SchedulingEvent::Entry { is_traced_handler: vector });
+                self.in_gap = false;
+                self.is_suspended = false;
                 match self.steps.last() {
                     // Before the first instruction a gap may be open, and the join must see it close.
-                    Some((1.., Step::Exception(exception))) if exception.return_address == address => {
+                    Some((1.., StackEvent::Exception(exception))) if exception.return_address == address => {
                         self.steps.pop();
                     }
-                    _ if vector => self.steps.push((self.count, Step::Resume { address, isa, vector })),
+                    _ if vector => self.steps.push((self.count, StackEvent::Resume { address, isa, vector })),
                     // If the join cannot account for the new address, it will need a gap here.
                     _ => {
                         self.end_slice();
-                        self.steps.push((0, Step::Resume { address, isa, vector }));
+                        self.steps.push((0, StackEvent::Resume { address, isa, vector }));
                     }
                 }
             }
@@ -276,26 +287,29 @@ impl Visitor for Summariser {
     fn begin_segment(&mut self, segment: Segment) {
         self.context = segment.context().map(|(context, space)| (context.thread, space.clone()));
         self.segment = Some(Arc::new(segment));
-        (self.in_gap, self.is_suspended, self.has_waited) = (false, false, false);
-        (self.skip, self.noted) = (0, 0);
+        self.in_gap = false;
+        self.is_suspended = false;
+        self.has_waited = false;
+        self.skip = 0;
+        self.noted = 0;
     }
 
     fn end_segment(&mut self) -> ControlFlow<()> {
         self.end_slice();
-        self.note(Sign::End);
+        self.note(SchedulingEvent::End);
         ControlFlow::Continue(())
     }
 }
 
 impl Reducer for Summariser {
-    type Output = Digest;
+    type Output = SegmentSummary;
 
     fn fork(&self) -> Self {
-        Self { finds_stints: self.finds_stints, ..Self::default() }
+        Self { finds_time_slices: self.finds_time_slices, ..Self::default() }
     }
 
-    fn output(&mut self) -> Digest {
-        Digest {
+    fn output(&mut self) -> SegmentSummary {
+        SegmentSummary {
             source: self.segment.take().expect("a segment has been visited").source,
             pieces: std::mem::take(&mut self.pieces),
             notes: std::mem::take(&mut self.notes),

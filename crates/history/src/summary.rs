@@ -12,7 +12,7 @@ use super::code_set::CodeSet;
 
 /// A change to the call stack that the slice does not undo by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Step {
+pub(super) enum StackEvent {
     Call {
         return_address: Address,
         isa: Isa,
@@ -32,20 +32,20 @@ pub(super) enum Step {
 }
 
 /// Instructions of one thread, within one segment and one address space, with no gap between them.
-pub(super) struct Summary {
+pub(super) struct SliceSummary {
     pub segment: Arc<Segment>,
     /// How many of the segment's instructions come before these.
     pub skip: u64,
     pub count: u64,
     pub space: Arc<AddressSpace>,
-    /// Each with the number of these instructions that come before it.
-    pub steps: Vec<(u64, Step)>,
+    /// The changes to the call stack, each with the number of these instructions that come before it.
+    pub steps: Vec<(u64, StackEvent)>,
     pub code: CodeSet,
     /// Timestamps, each with the number of these instructions that come before it.
     pub times: Vec<(u64, u64)>,
 }
 
-impl Summary {
+impl SliceSummary {
     /// About how many bytes the index needs for it.
     pub fn weight(&self) -> usize {
         const PER_STEP: usize = 64;
@@ -54,9 +54,10 @@ impl Summary {
     }
 }
 
+/// What a piece is.
 pub(super) enum Content {
-    Instructions(Summary),
-    /// The same gap, `repeats` times running.
+    Instructions(SliceSummary),
+    /// A gap that came `repeats` times running.
     Gap {
         gap: Gap,
         next: Option<Place>,
@@ -66,9 +67,10 @@ pub(super) enum Content {
     },
 }
 
+/// A slice or a gap, before it is joined to a thread's history.
 pub(super) struct Piece {
     pub source: TraceId,
-    /// By the context ID, where there is one.
+    /// The thread that the context ID names, if there is one.
     pub thread: Option<ThreadId>,
     pub content: Content,
 }
@@ -79,8 +81,8 @@ impl Piece {
     }
 }
 
-/// What bears on when a thread was on its CPU.
-pub(super) enum Sign {
+/// An event that bears on when a thread was on its CPU.
+pub(super) enum SchedulingEvent {
     Time(u64),
     Exception,
     /// The last exception was taken at this time.
@@ -96,38 +98,41 @@ pub(super) enum Sign {
     End,
 }
 
-pub(super) struct Note {
+/// A scheduling event, with its place among a segment's pieces.
+pub(super) struct SchedulingNote {
     /// How many pieces come before it.
     pub pieces: usize,
-    /// Whether an instruction has run since the note before.
+    /// Whether an instruction has run since the previous note.
     pub ran: bool,
-    pub sign: Sign,
+    pub event: SchedulingEvent,
 }
 
 /// All that is kept of a segment.
-pub(super) struct Digest {
+pub(super) struct SegmentSummary {
     pub source: TraceId,
     pub pieces: Vec<Piece>,
-    pub notes: Vec<Note>,
+    pub notes: Vec<SchedulingNote>,
     /// The last timestamp, if no instruction follows it.
     pub time: Option<u64>,
 }
 
 /// Each source's last timestamp, if no instruction has followed it yet.
 #[derive(Default)]
-pub(super) struct Clocks(HashMap<TraceId, u64>);
+pub(super) struct PendingTimestamps(HashMap<TraceId, u64>);
 
-impl Clocks {
-    /// Gives a digest the time that those before it left over.
-    pub fn carry(&mut self, digest: &mut Digest) {
-        let mut carried = self.0.remove(&digest.source);
-        let first = digest.pieces.iter_mut().find(|piece| piece.instructions() > 0);
-        if let Some(Piece { content: Content::Instructions(Summary { times, .. }), .. }) = first
+impl PendingTimestamps {
+    /// Gives a summary the time that those before it left over.
+    pub fn carry(&mut self, summary: &mut SegmentSummary) {
+        let mut carried = self.0.remove(&summary.source);
+        let first = summary.pieces.iter_mut().find(|piece| piece.instructions() > 0);
+        if let Some(Piece { content: Content::Instructions(SliceSummary { times, .. }), .. }) = first
             && let Some(time) = carried.take()
             && times.first().is_none_or(|&(offset, _)| offset > 0)
         {
             times.insert(0, (0, time));
         }
-        self.0.extend(digest.time.or(carried).map(|time| (digest.source, time)));
+        if let Some(time) = summary.time.or(carried) {
+            self.0.insert(summary.source, time);
+        }
     }
 }

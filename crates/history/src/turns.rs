@@ -2,60 +2,46 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
 
-use etmdb_capture::Entry;
+use etmdb_capture::{Entry, Journal};
 use etmdb_core::ThreadId;
-use etmdb_decode::Segment;
 
-use super::index::{Origin, Slice};
-use super::{Histories, History, Position};
+use super::slice::Origin;
+use super::{History, Position};
 
-impl Histories {
-    /// Each thread's instructions in the order in which they ran. `None` unless they are in one stream of trace.
-    pub fn turns(&self) -> Option<Vec<(ThreadId, Range<Position>)>> {
-        let mut chunks = HashMap::new();
-        for entry in &self.journal().entries {
-            match entry {
-                Entry::Trace(chunk) if chunk.thread.is_none() && chunk.tracers.len() <= 1 => {
-                    chunks.insert(chunk.bytes.as_ptr(), chunks.len());
-                }
-                Entry::Trace(_) | Entry::Together(..) => return None,
-                _ => {}
+/// Returns the threads' instructions in the order in which they ran, or `None` unless they are in one stream of trace.
+pub(super) fn in_trace_order<'a>(
+    journal: &Journal,
+    histories: impl Iterator<Item = (ThreadId, &'a History)>,
+) -> Option<Vec<(ThreadId, Range<Position>)>> {
+    let mut chunks = HashMap::new();
+    for entry in &journal.entries {
+        match entry {
+            Entry::Trace(chunk) if chunk.thread.is_none() && chunk.tracers.len() <= 1 => {
+                chunks.insert(chunk.bytes.as_ptr(), chunks.len());
             }
+            Entry::Trace(_) | Entry::Together(..) => return None,
+            _ => {}
         }
-        let mut slices = Vec::new();
-        for (thread, history) in self.iter() {
-            let mut place = (0, 0, 0);
-            for slice in &history.slices {
-                // An instruction that the kernel carried out follows the one before it.
-                if let Origin::Trace(segment, skip) = &slice.origin {
-                    place = (*chunks.get(&segment.chunk.bytes.as_ptr())?, segment.offset(), *skip);
-                }
-                slices.push((place, thread, slice.first..slice.end()));
-            }
-        }
-        slices.sort_by_key(|(place, ..)| *place);
-        let mut turns: Vec<_> = slices.into_iter().map(|(_, thread, positions)| (thread, positions)).collect();
-        turns.dedup_by(|(thread, next), (last, turn)| {
-            if thread == last {
-                turn.end = next.end;
-            }
-            thread == last
-        });
-        Some(turns)
     }
-}
-
-impl History {
-    /// Whether the instruction at a position is the first that a chunk has of this thread, but not its very first.
-    pub fn starts_chunk(&self, position: Position) -> bool {
-        fn segment(slice: &Slice) -> Option<&Arc<Segment>> {
-            if let Origin::Trace(segment, _) = &slice.origin { Some(segment) } else { None }
+    let mut slices = Vec::new();
+    for (thread, history) in histories {
+        let mut place = (0, 0, 0);
+        for slice in &history.slices {
+            // An instruction that the kernel carried out follows the one before it.
+            if let Origin::Trace(segment, skip) = &slice.origin {
+                place = (*chunks.get(&segment.chunk.bytes.as_ptr())?, segment.offset(), *skip);
+            }
+            slices.push((place, thread, slice.first..slice.end()));
         }
-        let index = self.slice_index(position);
-        let own = self.slices.get(index).filter(|slice| slice.first == position).and_then(segment);
-        own.zip(self.slices.range(..index).rev().find_map(segment))
-            .is_some_and(|(own, last)| !Arc::ptr_eq(&own.chunk, &last.chunk))
     }
+    slices.sort_by_key(|(place, ..)| *place);
+    let mut turns: Vec<(ThreadId, Range<Position>)> = Vec::new();
+    for (_, thread, positions) in slices {
+        match turns.last_mut() {
+            Some((last, turn)) if *last == thread => turn.end = positions.end,
+            _ => turns.push((thread, positions)),
+        }
+    }
+    Some(turns)
 }

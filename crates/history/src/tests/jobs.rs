@@ -39,7 +39,7 @@ fn index(capture: &Capture, jobs: usize) -> String {
         writeln!(text, "{thread} {ends:?} {:?}", history.calls).unwrap();
         for slice in &history.slices {
             let when = (slice.first, slice.count, history.time_at(slice.first), history.time_at(slice.end() - 1));
-            let (code, stacks) = ((slice.space.version(), &slice.code), (slice.entry, &slice.marks));
+            let (code, stacks) = ((slice.space.version(), &slice.code), (slice.entry, &slice.stack_changes));
             writeln!(text, "{when:?} {code:?} {stacks:?} {:?}", slice.gap).unwrap();
         }
     }
@@ -92,7 +92,7 @@ fn any_number_of_jobs_builds_the_same_index_of_the_samples() {
 fn assert_jobs_agree_whole_and_damaged(mut capture: Capture, name: &str) {
     assert_jobs_agree(&capture, name);
 
-    // Damage makes wrong guesses likely, and the stints of a snapshot's cores take the other way to the index.
+    // Damage makes wrong guesses likely, and the time slices of a snapshot's cores take the other way to the index.
     for chunk in &mut capture.chunks {
         let mut bytes = chunk.bytes.to_vec();
         bytes.iter_mut().step_by(1013).for_each(|byte| *byte = byte.wrapping_mul(37));

@@ -1,7 +1,8 @@
 //! Collects the code that a slice runs.
 //!
-//! A short slice lists each block as it first meets it. A long one only marks them, which costs one store and no branch,
-//! and at its end goes through all the marks. It finds thousands, so the order of their addresses is kept, not sorted for.
+//! A short slice lists each block as it first meets it. A long one only marks them, which costs one store and no
+//! branch, and at its end goes through all the marks. It finds thousands, so the order of their addresses is kept, not
+//! sorted for.
 
 use std::ops::Range;
 
@@ -10,9 +11,10 @@ use etmdb_decode::{BlockId, Run};
 
 use super::code_set::CodeSet;
 
+/// The code that the slice under way has run.
 #[derive(Default)]
-pub(super) struct Touched {
-    /// Of each block of this generation of the cache.
+pub(super) struct CodeCollector {
+    /// The addresses of each block of this generation of the decoder's cache.
     extents: Vec<Range<Address>>,
     generation: u64,
     /// 1 for each block that has run. Its length is a multiple of 64.
@@ -20,21 +22,21 @@ pub(super) struct Touched {
     /// The blocks that are marked, unless `is_dense`.
     listed: Vec<BlockId>,
     is_dense: bool,
-    order: Order,
+    order: AddressOrder,
     ranges: Vec<Range<Address>>,
 }
 
-/// The first so many blocks, by address.
+/// The order by address of the cache's first blocks.
 #[derive(Default)]
-struct Order {
+struct AddressOrder {
     sorted: Vec<Range<Address>>,
-    /// Each block's place in that.
+    /// Each block's place in `sorted`.
     ranks: Vec<u32>,
-    /// Room for a bit for each place.
+    /// Scratch space, with a bit for each place.
     bits: Vec<u64>,
 }
 
-impl Touched {
+impl CodeCollector {
     pub fn add_run(&mut self, run: &Run) {
         self.ranges.push(run.start..run.end);
     }
@@ -56,7 +58,7 @@ impl Touched {
         instructions > 1024 + self.marks.len() as u64 / 2
     }
 
-    /// A function that adds one of the cache's `count` blocks to a short slice.
+    /// Returns a function that adds one of the cache's `count` blocks to a short slice.
     #[inline(always)]
     pub fn sparse_marker(&mut self, count: usize) -> impl FnMut(BlockId) {
         let (marks, listed) = (&mut self.marks[..count], &mut self.listed);
@@ -67,7 +69,7 @@ impl Touched {
         }
     }
 
-    /// The same, for a long one.
+    /// Returns a function that adds one of the cache's `count` blocks to a long slice.
     #[inline(always)]
     pub fn dense_marker(&mut self, count: usize) -> impl FnMut(BlockId) {
         self.is_dense = true;
@@ -75,9 +77,10 @@ impl Touched {
         move |id| marks[id.0 as usize] = 1
     }
 
-    /// Leaves this empty.
+    /// Returns the code that has been collected, and leaves this empty.
     pub fn take(&mut self) -> CodeSet {
-        if std::mem::take(&mut self.is_dense) {
+        if self.is_dense {
+            self.is_dense = false;
             self.listed.clear();
             self.take_marks();
         }
@@ -91,9 +94,9 @@ impl Touched {
     /// Adds the marked blocks to `ranges`, nearly all in order.
     fn take_marks(&mut self) {
         if self.extents.len() > self.order.ranks.len() + self.order.ranks.len() / 16 {
-            self.order = Order::of(&self.extents);
+            self.order = AddressOrder::of(&self.extents);
         }
-        let Order { sorted, ranks, bits } = &mut self.order;
+        let AddressOrder { sorted, ranks, bits } = &mut self.order;
         for (index, marks) in self.marks.as_chunks_mut::<64>().0.iter_mut().enumerate() {
             // The product has bit 0 of each byte in its top byte.
             let gather = |bytes: &[u8; 8]| u64::from_le_bytes(*bytes).wrapping_mul(0x0102_0408_1020_4080) >> 56;
@@ -107,19 +110,23 @@ impl Touched {
         }
         let unsorted = self.ranges.len();
         for (word, sorted) in bits.iter_mut().zip(sorted.chunks(64)) {
-            ones(std::mem::take(word)).for_each(|place| self.ranges.push(sorted[place].clone()));
+            for place in ones(std::mem::take(word)) {
+                self.ranges.push(sorted[place].clone());
+            }
         }
         // The sort looks for a run at the start.
         self.ranges.rotate_left(unsorted);
     }
 }
 
-impl Order {
+impl AddressOrder {
     fn of(extents: &[Range<Address>]) -> Self {
         let mut blocks: Vec<_> = (0..extents.len()).collect();
         blocks.sort_unstable_by_key(|&block| extents[block].start);
         let mut ranks = vec![0; extents.len()];
-        blocks.iter().zip(0..).for_each(|(&block, rank)| ranks[block] = rank);
+        for (&block, rank) in blocks.iter().zip(0..) {
+            ranks[block] = rank;
+        }
         let sorted = blocks.iter().map(|&block| extents[block].clone()).collect();
         Self { sorted, ranks, bits: vec![0; extents.len().div_ceil(64)] }
     }

@@ -1,62 +1,34 @@
 //! One thread's history: slices of trace in order, with their numbers, call stacks and gaps.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use etmdb_core::Address;
 use etmdb_decode::isa::Isa;
-use etmdb_decode::{Chunk, Exception, ExceptionKind, Exit, Gap, Place, Run, Segment, TraceId};
+use etmdb_decode::{Chunk, Exception, ExceptionKind, Exit, Gap, Place, Run, TraceId};
 use etmdb_image::AddressSpace;
 
 use super::Position;
-use super::calls::{
-    Calls, FrameId, {self},
-};
+use super::call_tree::{self, CallTree, FrameId};
 use super::code_set::CodeSet;
-use super::summary::{Step, Summary};
+use super::slice::{Origin, Slice};
+use super::summary::{SliceSummary, StackEvent};
+use super::timestamps;
 
-/// Where a slice's instructions can be had again.
-pub(super) enum Origin {
-    /// In this segment, after skipping so many.
-    Trace(Arc<Segment>, u64),
-    /// An instruction that trapped and that the kernel carried out, such as a read of an ID register.
-    Emulated(Run),
-}
-
-/// At least one instruction, with no gap inside.
-pub(super) struct Slice {
-    pub first: Position,
-    pub count: u64,
-    pub origin: Origin,
-    pub space: Arc<AddressSpace>,
-    pub code: CodeSet,
-    /// The causes of the gap just before it, if there is one.
-    pub gap: Vec<Gap>,
-    /// The stack at its start, and after each number of instructions at which the stack changes for good.
-    pub entry: FrameId,
-    pub marks: Box<[(u64, FrameId)]>,
-    /// The first frame to be made after it.
-    pub next_frame: FrameId,
-}
-
-impl Slice {
-    pub fn end(&self) -> Position {
-        self.first + self.count
-    }
-}
-
-/// The end of a history as it once was. All before it can be dropped.
+/// The end of a history as it once was, with what is needed to drop all before it.
 #[derive(Clone, Copy)]
-pub(super) struct Cut {
+pub(super) struct DropPoint {
     position: Position,
     /// The stack there, the stack where the last instruction led, and the first frame made afterwards.
     stacks: [FrameId; 2],
     next_frame: FrameId,
 }
 
+/// The instructions that one thread ran, with their call stacks, gaps and times.
 pub struct History {
     pub(super) slices: VecDeque<Slice>,
-    pub(super) calls: Calls,
+    pub(super) calls: CallTree,
     end: Position,
     /// The causes of a gap after the last instruction.
     open_gap: Vec<Gap>,
@@ -65,9 +37,9 @@ pub struct History {
     /// Where the thread is, if the process or a core has said.
     stop: Option<Address>,
     /// The instructions of transactions that failed, in order.
-    rolled_back: Vec<std::ops::Range<Position>>,
+    rolled_back: Vec<Range<Position>>,
     has_a64: bool,
-    /// The instructions from each position on ran at that time or later.
+    /// Timestamps: the instructions from each position on ran at that time or later.
     times: Vec<(Position, u64)>,
 }
 
@@ -75,7 +47,7 @@ impl History {
     pub(super) fn starting_at(first: Position) -> Self {
         Self {
             slices: VecDeque::new(),
-            calls: Calls::new(),
+            calls: CallTree::new(),
             end: first,
             open_gap: Vec::new(),
             next: None,
@@ -86,6 +58,7 @@ impl History {
         }
     }
 
+    /// Returns the position of the oldest instruction that is kept.
     pub fn first(&self) -> Position {
         self.slices.front().map_or(self.end, |slice| slice.first)
     }
@@ -95,6 +68,7 @@ impl History {
         self.end
     }
 
+    /// Returns how many instructions are kept.
     pub fn instructions(&self) -> u64 {
         self.end - self.first()
     }
@@ -107,7 +81,7 @@ impl History {
     /// The instruction set at [`Self::end`], if the trace leads there.
     pub(super) fn end_isa(&self) -> Option<Isa> {
         let (next, _) = self.next?;
-        self.stop.is_none_or(|pc| calls::stopped_before(next, pc)).then_some(next.isa)
+        self.stop.is_none_or(|pc| call_tree::stopped_before(next, pc)).then_some(next.isa)
     }
 
     /// Whether the thread ran in AArch32 alone.
@@ -120,35 +94,32 @@ impl History {
         if self.end_pc().is_some() { self.end } else { (self.end - 1).max(self.first()) }
     }
 
-    /// Whether the stack at [`Self::end`] is known. It is not if the thread got there unseen, as it does when the kernel
-    /// starts a handler.
+    /// Whether the stack at [`Self::end`] is known. It is not if the thread got there unseen, as it does when the
+    /// kernel starts a handler.
     pub fn has_end_stack(&self) -> bool {
         self.end_frame().is_some()
     }
 
     pub(super) fn end_frame(&self) -> Option<FrameId> {
         let (next, top) = self.next?;
-        let is_there = |pc: Address| self.open_gap.is_empty() && calls::stopped_before(next, pc);
+        let is_there = |pc: Address| self.open_gap.is_empty() && call_tree::stopped_before(next, pc);
         self.stop.is_none_or(is_there).then_some(top)
     }
 
     /// The chunks that its instructions came from, each with its source.
     pub fn chunks(&self) -> Vec<(&Chunk, TraceId)> {
-        let segments = self
-            .slices
-            .iter()
-            .filter_map(|slice| if let Origin::Trace(segment, _) = &slice.origin { Some(segment) } else { None });
+        let segments = self.slices.iter().filter_map(Slice::segment);
         let mut seen = std::collections::HashSet::new();
         let distinct = segments.filter(|segment| seen.insert((Arc::as_ptr(&segment.chunk), segment.source)));
         distinct.map(|segment| (&*segment.chunk, segment.source)).collect()
     }
 
-    /// What was lost before the first instruction. With no instructions, this is why there are none.
+    /// Returns what was lost before the first instruction. With no instructions, this is why there are none.
     pub fn lost_before(&self) -> &[Gap] {
         self.slices.front().map_or(&self.open_gap, |slice| &slice.gap)
     }
 
-    /// What was lost after the last position.
+    /// Returns what was lost after the last position.
     pub fn lost_after(&self) -> &[Gap] {
         if self.stop.is_none() && !self.slices.is_empty() { &self.open_gap } else { &[] }
     }
@@ -163,6 +134,7 @@ impl History {
         gaps.filter(|(_, causes)| !causes.is_empty())
     }
 
+    /// Returns every gap, each with the position just after it.
     pub fn gaps(&self) -> impl Iterator<Item = (Position, &[Gap])> {
         self.gaps_between(self.first(), self.end)
     }
@@ -173,6 +145,7 @@ impl History {
         self.rolled_back.get(index).is_some_and(|range| range.contains(&position))
     }
 
+    /// Returns whether the trace had timestamps.
     pub fn is_timed(&self) -> bool {
         !self.times.is_empty()
     }
@@ -188,7 +161,24 @@ impl History {
         later.map_or(self.last(), |&(position, _)| position.clamp(self.first(), self.last()))
     }
 
-    /// The code as it was at a position. There is none for an empty history.
+    /// Returns the timestamps of the slices that hold these positions, each with the position just after it.
+    pub fn timestamps(&self, positions: Range<Position>) -> Vec<(Position, u64)> {
+        if !self.is_timed() {
+            return Vec::new();
+        }
+        let slices = self.slices.range(self.slice_index(positions.start)..);
+        timestamps::list(slices.take_while(|slice| slice.first < positions.end))
+    }
+
+    /// Returns whether the instruction at a position is this thread's first in a chunk, and others came before it.
+    pub fn starts_chunk(&self, position: Position) -> bool {
+        let index = self.slice_index(position);
+        let own = self.slices.get(index).filter(|slice| slice.first == position).and_then(Slice::segment);
+        let previous = self.slices.range(..index).rev().find_map(Slice::segment);
+        own.zip(previous).is_some_and(|(own, previous)| !Arc::ptr_eq(&own.chunk, &previous.chunk))
+    }
+
+    /// Returns the code as it was at a position. There is none for an empty history.
     pub fn space_at(&self, position: Position) -> Option<&Arc<AddressSpace>> {
         self.slices.get(self.slice_index(position)).map(|slice| &slice.space)
     }
@@ -199,11 +189,11 @@ impl History {
     }
 
     /// Whether every instruction lies in `range`.
-    pub fn stays_within(&self, range: &std::ops::Range<Address>) -> bool {
+    pub fn stays_within(&self, range: &Range<Address>) -> bool {
         self.slices.iter().flat_map(|slice| slice.code.edges()).all(|edge| (range.start..=range.end).contains(&edge))
     }
 
-    /// Each version of the code that ran, oldest first.
+    /// Returns each version of the code that ran, oldest first.
     pub fn spaces(&self) -> impl Iterator<Item = &Arc<AddressSpace>> {
         let mut seen = std::collections::HashSet::new();
         self.slices.iter().map(|slice| &slice.space).filter(move |space| seen.insert(space.version()))
@@ -214,39 +204,41 @@ impl History {
         self.slices.partition_point(|slice| slice.first <= position).saturating_sub(1)
     }
 
-    pub(super) fn append(&mut self, summary: Summary) {
-        let Summary { segment, skip, count, space, steps, code, times } = summary;
+    /// Adds the next slice, and plays its events on the call stack.
+    pub(super) fn append(&mut self, summary: SliceSummary) {
+        let SliceSummary { segment, skip, count, space, steps, code, times } = summary;
         for (offset, time) in times {
             if self.times.last().is_none_or(|&(_, last)| last < time) {
                 self.times.push((self.end + offset, time));
             }
         }
         self.stop = None;
-        if let Some(&(0, Step::Resume { address, .. })) = steps.first() {
+        if let Some(&(0, StackEvent::Resume { address, .. })) = steps.first() {
             self.add_emulated(address, &space);
         }
         let entry = self.calls.top();
-        let mut marks = Vec::with_capacity(steps.len());
+        let mut stack_changes = Vec::with_capacity(steps.len());
         if count > 0 {
             self.next = None;
         }
         for (offset, step) in steps {
-            if let (false, Step::Resume { address, .. }) = (self.calls.step(step, &space), step) {
+            let is_explained = self.calls.step(step, &space);
+            if !is_explained && let StackEvent::Resume { address, .. } = step {
                 self.open_gap.push(Gap::Discontinuity(address));
             }
             // AArch64 is entered only by an exception.
-            self.has_a64 |= matches!(step, Step::Resume { isa: Isa::A64, .. });
-            marks.push((offset, self.calls.top()));
+            self.has_a64 |= matches!(step, StackEvent::Resume { isa: Isa::A64, .. });
+            stack_changes.push((offset, self.calls.top()));
             if offset == count && (count > 0 || self.open_gap.is_empty()) {
                 match step {
-                    Step::Exception(exception) => self.next = Some((exception.place(), self.calls.top())),
-                    Step::Leave { target, .. } => self.next = Some((target, self.calls.top())),
-                    Step::Call { .. } | Step::Resume { .. } => {}
+                    StackEvent::Exception(exception) => self.next = Some((exception.place(), self.calls.top())),
+                    StackEvent::Leave { target, .. } => self.next = Some((target, self.calls.top())),
+                    StackEvent::Call { .. } | StackEvent::Resume { .. } => {}
                 }
             }
         }
         if count > 0 {
-            self.push(count, Origin::Trace(segment, skip), space, code, entry, marks.into());
+            self.push(count, Origin::Trace(segment, skip), space, code, entry, stack_changes.into());
         }
     }
 
@@ -257,14 +249,25 @@ impl History {
         space: Arc<AddressSpace>,
         code: CodeSet,
         entry: FrameId,
-        marks: Box<[(u64, FrameId)]>,
+        stack_changes: Box<[(u64, FrameId)]>,
     ) {
-        let (gap, next_frame) = (std::mem::take(&mut self.open_gap), self.calls.next_id());
-        self.slices.push_back(Slice { first: self.end, count, origin, space, code, gap, entry, marks, next_frame });
+        let gap = std::mem::take(&mut self.open_gap);
+        let next_frame = self.calls.next_id();
+        self.slices.push_back(Slice {
+            first: self.end,
+            count,
+            origin,
+            space,
+            code,
+            gap,
+            entry,
+            stack_changes,
+            next_frame,
+        });
         self.end = self.end + count;
     }
 
-    /// If the thread goes on just after an instruction that trapped, then the kernel carried that instruction out.
+    /// Adds an instruction that trapped, if the thread goes on just after it. The kernel has then carried it out.
     fn add_emulated(&mut self, resume: Address, space: &Arc<AddressSpace>) {
         let Some(trap) = self.calls.suspended().filter(|exception| exception.kind == ExceptionKind::Trap) else {
             return;
@@ -274,7 +277,7 @@ impl History {
             let code = CodeSet::new(&mut vec![run.start..run.end]);
             self.push(1, Origin::Emulated(run), space.clone(), code, self.calls.top(), Box::default());
             let after = Exception { kind: ExceptionKind::Debug, return_address: resume, ..trap };
-            self.calls.step(Step::Exception(after), space);
+            self.calls.step(StackEvent::Exception(after), space);
             self.next = Some((after.place(), self.calls.top()));
         }
     }
@@ -286,8 +289,10 @@ impl History {
         } else if let Gap::TransactionFailure { undone: undone @ 1.. } = gap {
             self.rolled_back.push(self.end - undone..self.end);
         }
-        if self.open_gap.is_empty() {
-            self.next = next.map(|place| (place, self.calls.top())).or(self.next);
+        if self.open_gap.is_empty()
+            && let Some(place) = next
+        {
+            self.next = Some((place, self.calls.top()));
         }
         self.calls.gap(&gap);
         if !self.open_gap.iter().any(|known| known.kind() == gap.kind()) {
@@ -301,7 +306,7 @@ impl History {
         self.times.truncate(self.times.partition_point(|&(at, _)| at <= self.end));
         while let Some(slice) = self.slices.back_mut().filter(|slice| slice.end() > self.end) {
             slice.count = self.end.max(slice.first) - slice.first;
-            let mark = slice.marks.iter().rfind(|(offset, _)| *offset <= slice.count);
+            let mark = slice.stack_changes.iter().rfind(|(offset, _)| *offset <= slice.count);
             self.calls.rewind(mark.map_or(slice.entry, |(_, stack)| *stack));
             if let Some(slice) = self.slices.pop_back_if(|slice| slice.count == 0) {
                 self.open_gap.splice(..0, slice.gap);
@@ -319,14 +324,14 @@ impl History {
         self.stop = Some(pc);
     }
 
-    pub(super) fn cut(&self) -> Cut {
+    pub(super) fn cut(&self) -> DropPoint {
         let top = self.calls.top();
         let stacks = [top, self.next.map_or(top, |(_, stack)| stack)];
-        Cut { position: self.end, stacks, next_frame: self.calls.next_id() }
+        DropPoint { position: self.end, stacks, next_frame: self.calls.next_id() }
     }
 
-    /// Raises the first number. The calls that were open there stay on the stack.
-    pub(super) fn drop_before(&mut self, cut: Cut) {
+    /// Drops the instructions before a point. The calls that were open there stay on the stack.
+    pub(super) fn drop_before(&mut self, cut: DropPoint) {
         let dropped = self.slices.partition_point(|slice| slice.first < cut.position);
         self.slices.drain(..dropped);
         self.slices.shrink_to(2 * self.slices.len());
@@ -334,14 +339,18 @@ impl History {
         self.times.drain(..self.times.partition_point(|&(at, _)| at <= cut.position).saturating_sub(1));
         self.calls.forget_before(cut.next_frame, &cut.stacks);
         if dropped > 0 {
-            *self.slices.front_mut().map_or(&mut self.open_gap, |slice| &mut slice.gap) = vec![Gap::Dropped];
+            match self.slices.front_mut() {
+                Some(slice) => slice.gap = vec![Gap::Dropped],
+                None => self.open_gap = vec![Gap::Dropped],
+            }
         }
     }
 
-    /// Drops all up to the last instruction that ran in such code, and returns whether there was one.
+    /// Drops everything up to the last instruction that ran in unwanted code, and returns whether there was one.
     pub fn drop_through(&mut self, is_unwanted: impl Fn(&AddressSpace) -> bool) -> bool {
-        let last = self.slices.iter().rposition(|slice| is_unwanted(&slice.space));
-        last.map(|last| self.slices.drain(..=last)).is_some()
+        let Some(last) = self.slices.iter().rposition(|slice| is_unwanted(&slice.space)) else { return false };
+        self.slices.drain(..=last);
+        true
     }
 
     /// Whether a frame is still on the stack at any position.

@@ -2,22 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::sync::Arc;
 
-use etmdb_capture::{Entry, Journal, Period};
+use etmdb_capture::{Capture, Contradicted, Entry, Journal, Period};
 use etmdb_core::{Address, ThreadId};
 use etmdb_decode::{Chunk, Gap, Part, TraceId, Worker};
 use etmdb_image::AddressSpace;
 
 use super::budget::Budget;
 use super::contradictions::Contradictions;
-use super::order::{
-    Item, {self},
-};
-use super::stints::{Blackout, Splitter, Stint};
+use super::order::{self, Item};
 use super::summariser::Summariser;
-use super::summary::{Clocks, Content, Digest, Piece};
-use super::{History, Position};
+use super::summary::{Content, PendingTimestamps, Piece, SegmentSummary};
+use super::time_slices::{LossInterval, TimeSlice, TimeSlicer};
+use super::{History, Position, turns};
 
 /// Linux gives this ID to the idle task of every CPU, so it is no one thread.
 const IDLE: ThreadId = ThreadId(0);
@@ -34,17 +33,19 @@ pub enum Attribution {
 /// Code that the trace went through but that we do not have.
 #[derive(Clone, Copy, Debug)]
 pub struct MissingCode {
+    /// The first address in it that the trace gave.
     pub first_address: Address,
     /// How many times the trace gave an address in it.
     pub visits: u64,
 }
 
+/// The history of every thread in a trace.
 pub struct Histories {
     attribution: Attribution,
     threads: BTreeMap<ThreadId, History>,
-    /// By file, where one is known.
+    /// The code that we lack, by the name of its file where that is known.
     missing: BTreeMap<Option<Arc<str>>, MissingCode>,
-    pub(super) contradictions: Contradictions,
+    contradictions: Contradictions,
     /// What was lost while no thread was known, for the threads that are still to appear.
     lost: Vec<Gap>,
     /// How many instructions ran in no known thread.
@@ -54,12 +55,13 @@ pub struct Histories {
     /// The version of the code in the newest entry.
     version: u64,
     jobs: NonZeroUsize,
-    /// Kept from stop to stop, for its cache of blocks.
+    /// The decoder, which is kept from stop to stop for its cache of blocks.
     worker: Option<Box<Worker<Summariser>>>,
-    clocks: Clocks,
+    timestamps: PendingTimestamps,
 }
 
 impl Histories {
+    /// Makes histories with no threads yet.
     pub fn new(attribution: Attribution) -> Self {
         Self {
             attribution,
@@ -73,7 +75,7 @@ impl Histories {
             version: 0,
             jobs: NonZeroUsize::MIN,
             worker: None,
-            clocks: Clocks::default(),
+            timestamps: PendingTimestamps::default(),
         }
     }
 
@@ -82,28 +84,48 @@ impl Histories {
         Self { jobs, ..self }
     }
 
+    /// Returns a thread's history, if it has one.
     pub fn get(&self, thread: ThreadId) -> Option<&History> {
         self.threads.get(&thread)
     }
 
+    /// Returns each thread's history, in the order of their IDs.
     pub fn iter(&self) -> impl Iterator<Item = (ThreadId, &History)> {
         self.threads.iter().map(|(&thread, history)| (thread, history))
     }
 
-    /// The code at the end of a thread's history. One that has none takes that of the others.
+    /// Returns the code at the end of a thread's history. A thread with no history takes that of the others.
     pub fn latest_code(&self, thread: ThreadId) -> Arc<AddressSpace> {
         let mut all = self.get(thread).into_iter().chain(self.threads.values());
         all.find_map(|history| history.space_at(history.end())).cloned().unwrap_or_else(|| AddressSpace::new([]))
     }
 
+    /// Returns the code that the trace went through but that we lack, by the name of its file where that is known.
     pub fn missing_code(&self) -> impl Iterator<Item = (Option<&str>, MissingCode)> {
         self.missing.iter().map(|(file, &missing)| (file.as_deref(), missing))
     }
 
+    /// Returns how many instructions ran in no known thread.
     pub fn unattributed(&self) -> u64 {
         self.unattributed
     }
 
+    /// Returns whether the trace has contradicted the code anywhere.
+    pub fn has_contradictions(&self) -> bool {
+        !self.contradictions.is_empty()
+    }
+
+    /// Returns the files of `capture` that the trace contradicts, the worst first.
+    pub fn contradicted_files(&self, capture: &Capture) -> Vec<Contradicted> {
+        self.contradictions.files(capture, &Vec::from_iter(self.threads.values()))
+    }
+
+    /// Returns the threads' instructions in the order in which they ran, if they are all in one stream of trace.
+    pub fn turns(&self) -> Option<Vec<(ThreadId, Range<Position>)>> {
+        turns::in_trace_order(&self.journal, self.iter())
+    }
+
+    /// Drops the histories of the threads that are not to be kept. The journal keeps their trace.
     pub fn retain(&mut self, mut keep: impl FnMut(ThreadId) -> bool) {
         self.threads.retain(|&thread, _| keep(thread));
     }
@@ -113,14 +135,18 @@ impl Histories {
         self.budget.note_change(thread);
         self.threads.entry(thread).or_insert_with(|| {
             let mut history = History::starting_at(Position::FIRST);
-            self.lost.iter().for_each(|gap| history.add_gap(gap.clone(), None));
+            for gap in &self.lost {
+                history.add_gap(gap.clone(), None);
+            }
             history
         })
     }
 
     /// Forgets all history so far. Instruction numbers go on from where they were.
     pub fn restart(&mut self) {
-        self.threads.values_mut().for_each(History::restart);
+        for history in self.threads.values_mut() {
+            history.restart();
+        }
         self.lost.clear();
         self.contradictions = Contradictions::default();
         self.budget = Budget::default();
@@ -144,10 +170,18 @@ impl Histories {
                 before_each(this);
                 thread = chunks[index].thread;
                 if let Some(loss) = chunks[index].loss {
-                    this.lose(Gap::Lost(loss), thread.filter(|_| matches!(this.attribution, Attribution::ByContext)));
+                    let loser = match this.attribution {
+                        Attribution::ByContext => thread,
+                        Attribution::BySource(_) => None,
+                    };
+                    this.record_loss(Gap::Lost(loss), loser);
                 }
             }
-            Part::Segment(digest) => digest.pieces.into_iter().for_each(|piece| this.join(piece, thread)),
+            Part::Segment(summary) => {
+                for piece in summary.pieces {
+                    this.join(piece, thread);
+                }
+            }
         });
     }
 
@@ -155,19 +189,19 @@ impl Histories {
         &mut self,
         chunks: &[Chunk],
         only: Option<TraceId>,
-        finds_stints: bool,
-        mut each: impl FnMut(&mut Self, Part<Digest>),
+        finds_time_slices: bool,
+        mut each: impl FnMut(&mut Self, Part<SegmentSummary>),
     ) {
         let chunks: Vec<_> = chunks.iter().cloned().map(Arc::new).collect();
         let mut worker = self.worker.take().unwrap_or_default();
-        worker.reducer.finds_stints = finds_stints;
+        worker.reducer.finds_time_slices = finds_time_slices;
         let mut follows_loss = false;
         worker.decode(&chunks, only, self.jobs, |mut part| {
             match &mut part {
                 Part::Chunk(index) => follows_loss = chunks[*index].loss.is_some(),
                 // Such a timestamp dates the loss, and none of its source's instructions.
-                Part::Segment(digest) if follows_loss && digest.pieces.is_empty() => {}
-                Part::Segment(digest) => self.clocks.carry(digest),
+                Part::Segment(summary) if follows_loss && summary.pieces.is_empty() => {}
+                Part::Segment(summary) => self.timestamps.carry(summary),
             }
             each(self, part);
         });
@@ -184,21 +218,28 @@ impl Histories {
         let is_together = |entry: &Entry| matches!(entry, Entry::Together(..));
         for group in entries.chunk_by(|a, b| !is_together(a) && !is_together(b)) {
             let alone = group.iter().filter(|entry| !is_together(entry));
-            let (chunks, mut rest): (Vec<_>, _) = (alone.flat_map(Entry::chunks).cloned().collect(), group.iter());
-            self.append_with(&chunks, |this| this.apply_up_to_trace(&mut rest));
+            let chunks: Vec<_> = alone.flat_map(Entry::chunks).cloned().collect();
+            let mut rest = group.iter();
+            if !chunks.is_empty() {
+                self.append_with(&chunks, |this| this.apply_up_to_trace(&mut rest));
+            }
             self.apply_up_to_trace(&mut rest);
         }
     }
 
-    /// Stops after an [`Entry::Trace`], which is left to be decoded.
+    /// Applies entries up to and including the next [`Entry::Trace`], whose chunk the caller then decodes.
     fn apply_up_to_trace(&mut self, entries: &mut std::slice::Iter<'_, Entry>) {
         for entry in entries {
             if entry.restarts() {
                 self.restart();
             }
-            let code =
-                entry.code().filter(|code| std::mem::replace(&mut self.version, code.version()) != code.version());
-            self.budget.spend(entry.bytes() + code.map_or(0, |code| size_of_val(code.mappings())));
+            self.budget.spend(entry.bytes());
+            if let Some(code) = entry.code()
+                && code.version() != self.version
+            {
+                self.version = code.version();
+                self.budget.spend(size_of_val(code.mappings()));
+            }
             self.journal.push(entry.clone());
             match entry {
                 Entry::Trace(_) => return,
@@ -229,6 +270,7 @@ impl Histories {
         !runs.is_empty()
     }
 
+    /// Returns everything that a live history was made from.
     pub fn journal(&self) -> &Journal {
         &self.journal
     }
@@ -242,38 +284,41 @@ impl Histories {
 
     /// Decodes chunks that several CPUs may have traced at the same time, and joins the threads that are `wanted`.
     pub fn append_concurrent(&mut self, chunks: &[Chunk], periods: &[Period], wanted: impl Fn(ThreadId) -> bool) {
-        let mut threads: BTreeMap<ThreadId, Vec<Stint>> = BTreeMap::new();
-        let mut blackouts = Vec::new();
-        let mut splitter = Splitter::new(chunks, periods);
-        self.decode(chunks, None, true, |_, part| splitter.add(part));
-        for lane in splitter.finish().into_values() {
+        let mut threads: BTreeMap<ThreadId, Vec<TimeSlice>> = BTreeMap::new();
+        let mut losses = Vec::new();
+        let mut slicer = TimeSlicer::new(chunks, periods);
+        self.decode(chunks, None, true, |_, part| slicer.add(part));
+        for lane in slicer.finish().into_values() {
             let mut nameless = Vec::new();
-            for stint in lane.stints {
-                match stint.thread {
-                    Some(thread) if thread != IDLE => threads.entry(thread).or_default().push(stint),
+            for time_slice in lane.time_slices {
+                match time_slice.thread {
+                    Some(thread) if thread != IDLE => threads.entry(thread).or_default().push(time_slice),
                     thread => {
-                        self.unattributed += stint.pieces.iter().map(Piece::instructions).sum::<u64>();
+                        self.unattributed += time_slice.pieces.iter().map(Piece::instructions).sum::<u64>();
                         if thread.is_none() {
-                            stint.pieces.into_iter().for_each(|piece| self.add(piece, None));
-                            nameless.push(Blackout { when: stint.when, thread, gap: Gap::UnknownThread });
+                            for piece in time_slice.pieces {
+                                self.add(piece, None);
+                            }
+                            nameless.push(LossInterval { timing: time_slice.timing, thread, gap: Gap::UnknownThread });
                         }
                     }
                 }
             }
-            blackouts.extend([lane.blackouts, nameless].into_iter().filter(|list| !list.is_empty()));
+            losses.extend([lane.losses, nameless].into_iter().filter(|list| !list.is_empty()));
         }
         // A thread whose trace is all lost still has that to report.
-        for thread in blackouts.iter().flatten().filter_map(|blackout| blackout.thread) {
+        for thread in losses.iter().flatten().filter_map(|loss| loss.thread) {
             threads.entry(thread).or_default();
         }
-        for (thread, stints) in threads.into_iter().filter(|(thread, _)| wanted(*thread)) {
-            order::merge(thread, stints, &blackouts, |item| match item {
+        for (thread, time_slices) in threads.into_iter().filter(|(thread, _)| wanted(*thread)) {
+            order::merge(thread, time_slices, &losses, |item| match item {
                 Item::Piece(piece) => self.add(piece, Some(thread)),
                 Item::Gap(gap) => self.thread(thread).add_gap(gap, None),
             });
         }
     }
 
+    /// Adds a piece to the history of the thread that it belongs to.
     fn join(&mut self, piece: Piece, chunk_thread: Option<ThreadId>) {
         let thread = match &self.attribution {
             Attribution::ByContext => piece.thread.or(chunk_thread),
@@ -285,10 +330,12 @@ impl Histories {
             _ => None,
         };
         let thread = thread.filter(|&thread| thread != IDLE);
-        self.unattributed += if thread.is_none() { piece.instructions() } else { 0 };
+        if thread.is_none() {
+            self.unattributed += piece.instructions();
+        }
         self.add(piece, thread);
         if let Some(gap) = lost {
-            self.lose(gap, chunk_thread);
+            self.record_loss(gap, chunk_thread);
         }
     }
 
@@ -304,8 +351,11 @@ impl Histories {
                 if let (Gap::Contradiction { address, .. }, Some(space)) = (&gap, contradicted) {
                     // Where the code has led out of every file, the blame is with the file that it came from.
                     let is_in_file = !space.bytes_at(*address).is_empty();
-                    let origin = next.filter(|_| !is_in_file).map(|place| place.address);
-                    self.contradictions.add(&space, origin.unwrap_or(*address));
+                    let blamed = match next {
+                        Some(origin) if !is_in_file => origin.address,
+                        _ => *address,
+                    };
+                    self.contradictions.add(&space, blamed);
                 }
                 if let Gap::MissingCode { address, file } = &gap {
                     let new = MissingCode { first_address: *address, visits: 0 };
@@ -318,12 +368,14 @@ impl Histories {
         }
     }
 
-    /// Trace of this thread is missing, or of any thread if none is named.
-    fn lose(&mut self, gap: Gap, thread: Option<ThreadId>) {
+    /// Records that trace of this thread is missing, or of any thread if none is named.
+    fn record_loss(&mut self, gap: Gap, thread: Option<ThreadId>) {
         if let Some(thread) = thread {
             return self.thread(thread).add_gap(gap, None);
         }
-        self.threads.values_mut().for_each(|history| history.add_gap(gap.clone(), None));
+        for history in self.threads.values_mut() {
+            history.add_gap(gap.clone(), None);
+        }
         if !self.lost.iter().any(|known| known.kind() == gap.kind()) {
             self.lost.push(gap);
         }

@@ -9,7 +9,7 @@ use etmdb_decode::{Exception, ExceptionKind, Exit, Gap, Place};
 use etmdb_image::AddressSpace;
 use rustc_hash::FxHashMap;
 
-use super::summary::Step;
+use super::summary::StackEvent;
 
 /// How the code above a frame boundary was entered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,42 +25,46 @@ pub enum FrameKind {
 /// One boundary of the call stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frame {
+    /// How the code above it was entered.
     pub kind: FrameKind,
-    /// That of the address in `kind`.
+    /// The instruction set at the address in `kind`.
     pub isa: Isa,
-    /// The same wherever this activation is on the stack. `None` if it begins and ends within a slice.
+    /// Its name, which is the same at every position. `None` if it begins and ends within a slice.
     pub id: Option<FrameId>,
     /// Whether the history goes on to show it returning to its caller.
     pub returns: bool,
 }
 
+/// Names a frame within one thread's history.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FrameId(u32);
 
 /// The call stack at one position.
 #[derive(Clone, Debug)]
 pub struct Stack {
-    /// Innermost first, as far out as the trace shows them.
+    /// The frames, innermost first, as far out as the trace shows them.
     pub frames: Vec<Frame>,
     /// The boundary beyond those. It keeps this ID if later trace shows what it is.
     pub root: FrameId,
 }
 
-/// A trace with many exceptions makes millions, so the kind is taken apart to fit in 24 bytes.
+/// A frame in the tree. A trace with many exceptions makes millions, so the kind is taken apart to fit in 24 bytes.
 #[derive(Clone, Copy, Debug)]
 struct Node {
     tag: Tag,
     address: Address,
-    /// That of the address, once there is one.
+    /// The instruction set at the address, once there is one.
     isa: Isa,
     parent: FrameId,
-    /// Stacks that share no frame, such as those on either side of a gap, are in different trees.
+    /// The number of its tree. Stacks that share no frame, such as those on either side of a gap, are in different
+    /// trees.
     tree: u32,
-    /// One more than its parent's.
+    /// Its depth, which is one more than its parent's.
     level: i32,
     returns: bool,
 }
 
+/// The variant of a node's [`FrameKind`].
 #[derive(Clone, Copy, Debug)]
 enum Tag {
     /// A root, which has no kind and no parent yet.
@@ -88,7 +92,7 @@ impl Node {
         Self { tag, address: address.unwrap_or_default(), isa, parent, ..self }
     }
 
-    /// The kind and the parent, once they are known.
+    /// Returns the kind and the parent, once they are known.
     fn link(&self) -> Option<(FrameKind, FrameId)> {
         let kind = match self.tag {
             Tag::Unknown => return None,
@@ -100,12 +104,14 @@ impl Node {
     }
 }
 
+/// Every call stack that a thread has had.
 #[derive(Debug)]
-pub(super) struct Calls {
-    /// From the one with the ID `first` on. Of those before it, only the `elders` are left.
+pub(super) struct CallTree {
+    /// The nodes from the ID `first` on.
     nodes: Vec<Node>,
     first: u32,
-    elders: FxHashMap<FrameId, Node>,
+    /// The earlier nodes that were still on the stack when their history was dropped.
+    survivors: FxHashMap<FrameId, Node>,
     /// The root of each tree from `first_tree` on.
     roots: Vec<FrameId>,
     first_tree: u32,
@@ -114,16 +120,23 @@ pub(super) struct Calls {
     top: FrameId,
     /// The exception from which the thread has not come back yet.
     suspended: Option<Exception>,
-    /// Whether a gap is open, and if so whether it lost only code, so that the stack may have outlasted it.
-    gap: Option<bool>,
+    gap: Option<OpenGap>,
 }
 
-impl Calls {
+/// A gap from which the thread has not come back yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum OpenGap {
+    /// Only code was missing, so the stack may have outlasted it.
+    CodeMissing,
+    TraceLost,
+}
+
+impl CallTree {
     pub fn new() -> Self {
         let mut calls = Self {
             nodes: Vec::new(),
             first: 0,
-            elders: FxHashMap::default(),
+            survivors: FxHashMap::default(),
             roots: Vec::new(),
             first_tree: 0,
             whole_tree: None,
@@ -131,7 +144,7 @@ impl Calls {
             suspended: None,
             gap: None,
         };
-        calls.lose();
+        calls.start_new_tree();
         calls
     }
 
@@ -156,19 +169,19 @@ impl Calls {
         Stack { frames: inner, root: self.root(top) }
     }
 
-    /// How many frames the stack has.
+    /// Returns how many frames the stack has.
     pub fn depth(&self, top: FrameId) -> u64 {
         self.node(top).level.abs_diff(self.node(self.root(top)).level).into()
     }
 
     #[inline]
     fn node(&self, id: FrameId) -> &Node {
-        id.0.checked_sub(self.first).map_or_else(|| self.elder(id), |index| &self.nodes[index as usize])
+        id.0.checked_sub(self.first).map_or_else(|| self.survivor(id), |index| &self.nodes[index as usize])
     }
 
     #[cold]
-    fn elder(&self, id: FrameId) -> &Node {
-        &self.elders[&id]
+    fn survivor(&self, id: FrameId) -> &Node {
+        &self.survivors[&id]
     }
 
     /// The ID that the next frame will have.
@@ -177,24 +190,26 @@ impl Calls {
     }
 
     pub fn has(&self, id: FrameId) -> bool {
-        id.0 >= self.first || self.elders.contains_key(&id)
+        id.0 >= self.first || self.survivors.contains_key(&id)
     }
 
     /// Forgets the frames from before `first`, apart from those on the stacks that are `kept`.
     pub fn forget_before(&mut self, first: FrameId, kept: &[FrameId]) {
         let stacks = kept.iter().flat_map(|&top| self.walk(top).map(|(_, _, parent)| parent).chain([top]));
-        let elders = stacks.filter(|id| id.0 < first.0).map(|id| (id, *self.node(id))).collect();
+        let survivors = stacks.filter(|id| id.0 < first.0).map(|id| (id, *self.node(id))).collect();
         let first_tree = kept.iter().map(|&top| self.node(top).tree).min().unwrap_or(self.first_tree);
         self.nodes.drain(..(first.0 - self.first) as usize);
         self.roots.drain(..(first_tree - self.first_tree) as usize);
-        (self.first, self.elders, self.first_tree) = (first.0, elders, first_tree);
+        self.first = first.0;
+        self.survivors = survivors;
+        self.first_tree = first_tree;
     }
 
     fn root(&self, id: FrameId) -> FrameId {
         self.roots[(self.node(id).tree - self.first_tree) as usize]
     }
 
-    /// Each node, with its kind and its parent.
+    /// Returns each node from `top` outwards, with its kind and its parent.
     fn walk(&self, top: FrameId) -> impl Iterator<Item = (FrameId, FrameKind, FrameId)> {
         let known = |id: FrameId| self.node(id).link().map(|(kind, parent)| (id, kind, parent));
         std::iter::successors(known(top), move |&(_, _, parent)| known(parent))
@@ -218,19 +233,20 @@ impl Calls {
 
     pub fn gap(&mut self, gap: &Gap) {
         let only_code = matches!(gap, Gap::MissingCode { .. } | Gap::ChangedCode(_));
-        self.gap = Some(only_code && self.gap != Some(false));
+        let keeps_stack = only_code && self.gap != Some(OpenGap::TraceLost);
+        self.gap = Some(if keeps_stack { OpenGap::CodeMissing } else { OpenGap::TraceLost });
     }
 
-    /// Returns false if the thread turned up somewhere that nothing accounts for.
-    pub fn step(&mut self, step: Step, space: &AddressSpace) -> bool {
+    /// Applies an event to the stack. Returns false if the thread turned up somewhere that nothing accounts for.
+    pub fn step(&mut self, step: StackEvent, space: &AddressSpace) -> bool {
         match step {
-            Step::Call { return_address, isa } => self.push(FrameKind::Call(return_address), isa),
-            Step::Leave { exit: Exit::Return, from, target } => self.returned(from, target, space),
-            Step::Leave { exit: Exit::Unwind, from, target } => self.unwound(from, target, space),
-            Step::Leave { target, .. } => self.return_from_exception(target, space),
-            Step::Exception(_) if self.gap.is_some() => {}
-            Step::Exception(exception) => self.suspended = Some(exception),
-            Step::Resume { address, isa, vector } => return self.resumed(Place { address, isa }, vector, space),
+            StackEvent::Call { return_address, isa } => self.push(FrameKind::Call(return_address), isa),
+            StackEvent::Leave { exit: Exit::Return, from, target } => self.returned(from, target, space),
+            StackEvent::Leave { exit: Exit::Unwind, from, target } => self.unwound(from, target, space),
+            StackEvent::Leave { target, .. } => self.return_from_exception(target, space),
+            StackEvent::Exception(_) if self.gap.is_some() => {}
+            StackEvent::Exception(exception) => self.suspended = Some(exception),
+            StackEvent::Resume { address, isa, vector } => return self.resumed(Place { address, isa }, vector, space),
         }
         true
     }
@@ -247,29 +263,34 @@ impl Calls {
     }
 
     /// Starts a stack that has nothing to do with the one before.
-    fn lose(&mut self) {
+    fn start_new_tree(&mut self) {
         self.top = self.add(Node::root(self.first_tree + self.roots.len() as u32, 0));
         self.roots.push(self.top);
     }
 
     /// Records what has been learnt about the innermost frame, and returns its parent.
-    fn learn(&mut self, kind: FrameKind, isa: Isa, returns: bool) -> FrameId {
+    fn fill_in_top(&mut self, kind: FrameKind, isa: Isa, returns: bool) -> FrameId {
         let node = *self.node(self.top);
-        let parent = node.link().map(|(_, parent)| parent).unwrap_or_else(|| {
-            let root = self.add(Node::root(node.tree, node.level - 1));
-            self.roots[(node.tree - self.first_tree) as usize] = root;
-            root
-        });
+        let parent = match node.link() {
+            Some((_, parent)) => parent,
+            None => {
+                let root = self.add(Node::root(node.tree, node.level - 1));
+                self.roots[(node.tree - self.first_tree) as usize] = root;
+                root
+            }
+        };
         let learnt = Node { returns, ..node.linked(kind, isa, parent) };
         match self.top.0.checked_sub(self.first) {
             Some(index) => self.nodes[index as usize] = learnt,
-            None => drop(self.elders.insert(self.top, learnt)),
+            None => {
+                self.survivors.insert(self.top, learnt);
+            }
         }
         parent
     }
 
     fn pop_as(&mut self, kind: FrameKind, isa: Isa) {
-        self.top = self.learn(kind, isa, true);
+        self.top = self.fill_in_top(kind, isa, true);
     }
 
     /// Goes back to the stack that was interrupted most recently, if that was at `place`.
@@ -277,7 +298,7 @@ impl Calls {
         let interrupted = self.walk(self.top).find(|(_, kind, _)| matches!(kind, FrameKind::Interrupted(_)));
         match interrupted {
             Some((_, FrameKind::Interrupted(Some(pc)), parent)) if goes_on_from(pc, place, space) => self.top = parent,
-            _ => self.lose(),
+            _ => self.start_new_tree(),
         }
     }
 
@@ -285,6 +306,7 @@ impl Calls {
         self.node(self.top).link().map(|(kind, _)| kind)
     }
 
+    /// Follows a return instruction.
     fn returned(&mut self, from: Place, to: Place, space: &AddressSpace) {
         let target = to.address;
         match self.innermost() {
@@ -296,19 +318,19 @@ impl Calls {
             Some(FrameKind::Handler(_)) => self.pop_as(FrameKind::Handler(Some(target)), to.isa),
             None if to.isa.is_signal_trampoline(space, target) => {
                 self.pop_as(FrameKind::Handler(Some(target)), to.isa);
-                self.learn(FrameKind::Interrupted(None), to.isa, false);
+                self.fill_in_top(FrameKind::Interrupted(None), to.isa, false);
             }
             None if follows_call(space, to) => self.pop_as(FrameKind::Call(target), to.isa),
             None if space.is_program_start(target) => {
-                self.learn(FrameKind::Call(target), to.isa, true);
-                self.lose();
+                self.fill_in_top(FrameKind::Call(target), to.isa, true);
+                self.start_new_tree();
             }
             // A smashed return address, or a switch of stacks that we did not recognise.
-            _ => self.lose(),
+            _ => self.start_new_tree(),
         }
     }
 
-    /// A jump that may have left any number of frames, or this stack altogether.
+    /// Follows a jump that may have left any number of frames, or this stack altogether.
     fn unwound(&mut self, from: Place, to: Place, space: &AddressSpace) {
         let target = to.address;
         let keeps_stack = || from.isa.stack_switch_before(space, from.address) != Some(StackSwitch::Move);
@@ -323,7 +345,7 @@ impl Calls {
         }
 
         if function.is_none() {
-            return self.lose();
+            return self.start_new_tree();
         }
 
         // The frames that are running the target's function, each by where it is and by the stack below it.
@@ -340,15 +362,19 @@ impl Calls {
             let is_longjmp = from.isa.leaves_by_link_register(space, from.address)
                 && follows_call(space, to)
                 && self.whole_tree == Some(self.node(self.top).tree);
-            candidates.next().filter(|&(site, _)| is_longjmp && site + 1 != target && candidates.next().is_none())
+            match (candidates.next(), candidates.next()) {
+                (Some((site, stack)), None) if is_longjmp && site + 1 != target => Some((site, stack)),
+                _ => None,
+            }
         };
         drop(candidates);
         match found {
             Some((_, stack)) => self.top = stack,
-            None => self.lose(),
+            None => self.start_new_tree(),
         }
     }
 
+    /// Follows the thread back into traced code. Returns false if nothing accounts for the place.
     fn resumed(&mut self, place: Place, vector: bool, space: &AddressSpace) -> bool {
         let address = place.address;
         let suspended = self.suspended.take();
@@ -357,13 +383,13 @@ impl Calls {
             _ => exception.return_address == address,
         });
         match (self.gap.take(), suspended, self.innermost()) {
-            (None | Some(true), ..) if carries_on => {}
-            (Some(true), _, Some(FrameKind::Call(expected))) if expected == address => {
+            (None | Some(OpenGap::CodeMissing), ..) if carries_on => {}
+            (Some(OpenGap::CodeMissing), _, Some(FrameKind::Call(expected))) if expected == address => {
                 self.pop_as(FrameKind::Call(address), place.isa)
             }
-            (Some(true), ..) => self.return_from_exception(place, space),
-            (Some(false), ..) | (None, None, _) => {
-                self.lose();
+            (Some(OpenGap::CodeMissing), ..) => self.return_from_exception(place, space),
+            (Some(OpenGap::TraceLost), ..) | (None, None, _) => {
+                self.start_new_tree();
                 self.whole_tree = space.is_program_start(address).then_some(self.node(self.top).tree);
             }
             // The system call of a signal trampoline.
@@ -388,14 +414,15 @@ impl Calls {
         true
     }
 
-    /// The kernel sent the thread somewhere else. Only the start of a function can be a signal handler.
+    /// Follows a thread that the kernel sent somewhere else. Returns whether that is the start of a function, as a
+    /// signal handler must be.
     fn enter_handler(&mut self, pc: Option<Address>, isa: Isa, address: Address, space: &AddressSpace) -> bool {
         let is_handler = is_entry(space, address) && !space.is_program_start(address);
         if is_handler {
             self.push(FrameKind::Interrupted(pc), isa);
             self.push(FrameKind::Handler(None), isa);
         } else {
-            self.lose();
+            self.start_new_tree();
         }
         is_handler
     }
