@@ -9,26 +9,35 @@ use etmdb_image::AddressSpace;
 
 use super::{ForeignThread, Period, ThreadCode};
 
+/// One thing that was seen of a live process.
 #[derive(Clone)]
 pub enum Entry {
-    /// Its code is one address space, whatever the context.
+    /// A chunk of trace, whose code is one address space whatever the context.
     Trace(Chunk),
     /// The trace of several threads in one run, with a period for each chunk. They all have the same code,
     /// which differs by thread only if whole CPUs were traced.
     Together(Vec<Chunk>, Vec<Period>),
-    /// The thread was seen at `pc`.
-    Stop { thread: ThreadId, pc: Address, code: Arc<AddressSpace> },
+    /// A thread was seen at a stop.
+    Stop {
+        /// The thread.
+        thread: ThreadId,
+        /// Where it stood.
+        pc: Address,
+        /// The code as it was then.
+        code: Arc<AddressSpace>,
+    },
     /// The debugger changed the thread's pc.
     Moved(ThreadId),
 }
 
 impl Entry {
-    /// Where a buffer wrapped, history starts again. What is kept is then the unbroken run up to the stop, rather than
-    /// scraps from earlier stops as well.
+    /// Returns whether history starts again here, which it does where a buffer wrapped. What is kept is then the
+    /// unbroken run up to the stop, rather than scraps from earlier stops as well.
     pub fn restarts(&self) -> bool {
         matches!(self, Self::Trace(Chunk { loss: Some(Loss::Wrapped), .. }))
     }
 
+    /// Returns the code of the process at that time, if the entry has it.
     pub fn code(&self) -> Option<Arc<AddressSpace>> {
         match self {
             Self::Stop { code, .. } => Some(code.clone()),
@@ -36,17 +45,18 @@ impl Entry {
         }
     }
 
-    /// The threads of other processes that ran in it.
+    /// Returns the threads of other processes that ran in it.
     pub fn foreign_threads(&self) -> impl Iterator<Item = (ThreadId, &ForeignThread)> {
         let code = self.chunks().first().and_then(ThreadCode::of);
         code.into_iter().flat_map(|code| &code.foreign_threads).map(|(&thread, foreign)| (thread, foreign))
     }
 
-    /// About how much memory it takes, without its code.
+    /// Returns about how much memory it takes, without its code.
     pub fn bytes(&self) -> usize {
         size_of::<Self>() + self.chunks().iter().map(|chunk| chunk.bytes.len() + 2 * size_of::<Chunk>()).sum::<usize>()
     }
 
+    /// Returns its trace.
     pub fn chunks(&self) -> &[Chunk] {
         match self {
             Self::Trace(chunk) => std::slice::from_ref(chunk),
@@ -56,14 +66,17 @@ impl Entry {
     }
 }
 
+/// All that a live history was made from.
 #[derive(Clone, Default)]
 pub struct Journal {
     /// The number of each thread's first instruction, where earlier history has been dropped.
     pub first_numbers: BTreeMap<ThreadId, u64>,
+    /// The entries, oldest first.
     pub entries: Vec<Entry>,
 }
 
 impl Journal {
+    /// Adds an entry, after dropping all others if history starts again there.
     pub fn push(&mut self, entry: Entry) {
         if entry.restarts() {
             self.entries.clear();
@@ -105,6 +118,7 @@ impl Journal {
         }
     }
 
+    /// Returns all of its trace, oldest first.
     pub fn chunks(&self) -> impl Iterator<Item = &Chunk> {
         self.entries.iter().flat_map(Entry::chunks)
     }

@@ -11,31 +11,37 @@ use super::{number, outputs, written_ranges};
 /// A call as it was seen to return.
 #[derive(Debug)]
 pub struct Return {
+    /// The call's number.
     pub number: u64,
+    /// Its arguments, as they were on entry.
     pub arguments: [u64; 6],
+    /// What it returned.
     pub result: u64,
-    /// For `brk`.
+    /// The end of the heap before the call, for `brk`.
     pub previous_break: Option<u64>,
-    /// Memory at each of its [`SyscallLog::pointers`], and at the start of any pages that it has mapped.
+    /// The memory at each of its [`SyscallLog::pointers`], and at the start of any pages that it has mapped.
     pub copies: Vec<(Address, Vec<u8>)>,
 }
 
 /// What one call really did.
 #[derive(Clone, Debug)]
 pub struct Call {
+    /// The call's number.
     pub number: u64,
-    /// No state has this once the result has taken its place.
+    /// Its first argument, whose register the result has overwritten.
     pub first_argument: u64,
+    /// What it returned.
     pub result: u64,
     /// Its outputs, as they were on return.
     pub buffers: Vec<(Address, Bytes)>,
-    /// For `brk`.
+    /// The end of the heap before the call, for `brk`.
     pub previous_break: Option<u64>,
 }
 
 /// The newest calls of a process, by thread and by how many calls that thread has made.
 #[derive(Default)]
 pub struct SyscallLog {
+    /// How many calls each thread has entered.
     pub counts: BTreeMap<ThreadId, u64>,
     calls: BTreeMap<(ThreadId, u64), Call>,
     /// Oldest first, each with its size.
@@ -56,10 +62,12 @@ impl SyscallLog {
         all.flatten().fold(0, |mask, output| mask | 1 << output.pointer)
     }
 
+    /// Counts a call that a thread has entered.
     pub fn entered(&mut self, thread: ThreadId) {
         *self.counts.entry(thread).or_default() += 1;
     }
 
+    /// Logs the call that a thread entered last.
     pub fn returned(&mut self, thread: ThreadId, Return { number, arguments, result, previous_break, copies }: Return) {
         let ranges = written_ranges(number, arguments, Some(result)).unwrap_or_default();
         let ranges = ranges.into_iter().map(|range| (range.start, range.end - range.start));
@@ -86,12 +94,12 @@ impl SyscallLog {
         }
     }
 
-    /// For when their history has been deleted. The numbers go on from where they were.
+    /// Forgets the calls, whose history has been deleted. The numbers go on from where they were.
     pub fn forget_calls(&mut self) {
         (self.calls, self.order, self.size) = Default::default();
     }
 
-    /// Calls are numbered from one.
+    /// Returns a thread's call with this ordinal. They are numbered from one.
     pub fn call(&self, thread: ThreadId, ordinal: u64) -> Option<&Call> {
         self.calls.get(&(thread, ordinal))
     }
