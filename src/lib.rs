@@ -9,6 +9,7 @@ mod cli;
 mod debugger;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+mod progress;
 mod report;
 
 /// Runs the command with this process's arguments, and returns its exit code. A mistake in usage ends the process.

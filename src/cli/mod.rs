@@ -26,11 +26,11 @@ use std::sync::atomic::AtomicBool;
 pub use arguments::Input;
 use arguments::{Arguments, Command, Machine};
 use clap::FromArgMatches;
-use etmdb_core::progress;
 #[cfg(any(test, fuzzing))]
 pub use input::Opened;
 
 use crate::debugger::Start;
+use crate::progress;
 use crate::report::Plain;
 
 /// 0 for success and 1 for failure. clap exits with 2 for a mistake in usage, and `record` with its program's code.
@@ -40,6 +40,7 @@ pub fn main() -> ExitCode {
     }
     let arguments = Arguments::from_arg_matches(&manual::command().get_matches()).unwrap_or_else(|error| error.exit());
     logging::start(arguments.verbose);
+    progress::install();
     match run(arguments.command) {
         Ok(code) => code,
         // The reader, such as `head`, has all that it wants.

@@ -1,19 +1,30 @@
-//! Shows on a terminal how long work is getting on. It uses no other layer.
+//! Reports how far long work has got. Nothing is shown unless the program calls [`set_display`].
 
 use std::cell::OnceCell;
-use std::io::{
-    Write, {self},
-};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-
-/// Shorter work shows nothing.
+/// How long work must last before it is shown.
 pub const PATIENCE: Duration = Duration::from_secs(1);
 
-/// The progress of a thread in the background, for another to show.
+/// Shows the progress of one piece of work, for example as a bar. It is dropped when the work ends.
+pub trait Indicator: Send {
+    /// Shows that `done` units of the work are complete.
+    fn update(&mut self, done: u64);
+}
+
+/// Makes the indicator for work that has outlasted [`PATIENCE`], of which `done` units are complete.
+pub type NewIndicator = fn(label: &'static str, total: Option<u64>, done: u64) -> Box<dyn Indicator>;
+
+static DISPLAY: OnceLock<NewIndicator> = OnceLock::new();
+
+/// Chooses how the whole process shows progress. Only the first call has an effect.
+pub fn set_display(new_indicator: NewIndicator) {
+    DISPLAY.get_or_init(|| new_indicator);
+}
+
+/// Counts the progress of a background thread, so that another thread can show it.
 #[derive(Clone, Default)]
 pub struct Meter(Arc<AtomicU64>);
 
@@ -22,74 +33,57 @@ thread_local! {
 }
 
 impl Meter {
-    /// From now on, every [`Progress`] of this thread adds to the meter and draws nothing.
+    /// Makes every [`Progress`] of the calling thread add to this meter from now on, and show nothing.
     pub fn attach(self) {
-        METER.with(|meter| drop(meter.set(self)));
+        METER.with(|meter| {
+            meter.get_or_init(|| self);
+        });
     }
 
+    /// Returns the amount of work done so far.
     pub fn read(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
     }
+
+    /// Adds to the calling thread's meter. Returns whether the thread has one.
+    fn add_to_attached(amount: u64) -> bool {
+        METER.with(|meter| {
+            let Some(meter) = meter.get() else { return false };
+            meter.0.fetch_add(amount, Ordering::Relaxed);
+            true
+        })
+    }
 }
 
-/// A bar on standard error, if that is a terminal. It is wiped when dropped.
+/// One piece of work under way. Dropping it ends the work.
 pub struct Progress {
     label: &'static str,
     total: Option<u64>,
     done: u64,
     start: Instant,
-    bar: Option<ProgressBar>,
+    indicator: Option<Box<dyn Indicator>>,
 }
 
 impl Progress {
-    /// With no total, the work is counted in bytes.
+    /// Begins work of `total` units. Work with no total is counted in bytes.
     pub fn new(label: &'static str, total: Option<u64>) -> Self {
-        Self { label, total, done: 0, start: Instant::now(), bar: None }
+        Self { label, total, done: 0, start: Instant::now(), indicator: None }
     }
 
+    /// Reports that `amount` more units are complete.
     pub fn advance(&mut self, amount: u64) {
-        if METER.with(|meter| meter.get().map(|meter| meter.0.fetch_add(amount, Ordering::Relaxed))).is_some() {
+        if Meter::add_to_attached(amount) {
             return;
         }
         self.done += amount;
-        if self.bar.is_none() && self.start.elapsed() >= PATIENCE {
-            let style = ProgressStyle::with_template(match self.total {
-                Some(_) => "etmdb: {prefix} {bar:30} {percent}%, {eta} left",
-                None => "etmdb: {prefix} {binary_bytes}",
-            });
-            let bar = ProgressBar::with_draw_target(self.total, ProgressDrawTarget::stderr_with_hz(5));
-            let bar = bar.with_style(style.expect("the template is fixed")).with_prefix(self.label);
-            self.bar = Some(bar.with_position(self.done));
+        if self.indicator.is_none()
+            && let Some(new_indicator) = DISPLAY.get()
+            && self.start.elapsed() >= PATIENCE
+        {
+            self.indicator = Some(new_indicator(self.label, self.total, self.done));
         }
-        self.bar.iter().for_each(|bar| bar.set_position(self.done));
-    }
-}
-
-/// Standard output, with its progress if it goes to a file. Any other reader may be using the terminal itself.
-pub struct Output(Option<Progress>);
-
-impl Default for Output {
-    fn default() -> Self {
-        let is_file =
-            nix::sys::stat::fstat(io::stdout()).is_ok_and(|file| file.st_mode & libc::S_IFMT == libc::S_IFREG);
-        Self(is_file.then(|| Progress::new("Writing", None)))
-    }
-}
-
-impl Write for Output {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = io::stdout().write(bytes)?;
-        self.0.iter_mut().for_each(|progress| progress.advance(written as u64));
-        Ok(written)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        io::stdout().flush()
-    }
-}
-
-impl Drop for Progress {
-    fn drop(&mut self) {
-        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+        if let Some(indicator) = &mut self.indicator {
+            indicator.update(self.done);
+        }
     }
 }
