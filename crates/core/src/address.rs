@@ -10,6 +10,8 @@ use serde::{Serialize, Serializer};
 pub struct Address(pub u64);
 
 impl Address {
+    /// Returns the address that is `bytes` further on, or further back if `bytes` is negative.
+    #[inline]
     pub fn offset(self, bytes: i64) -> Self {
         Self(self.0.wrapping_add_signed(bytes))
     }
@@ -18,6 +20,7 @@ impl Address {
 impl Add<u64> for Address {
     type Output = Self;
 
+    #[inline]
     fn add(self, bytes: u64) -> Self {
         Self(self.0.wrapping_add(bytes))
     }
@@ -26,6 +29,7 @@ impl Add<u64> for Address {
 impl Sub<u64> for Address {
     type Output = Self;
 
+    #[inline]
     fn sub(self, bytes: u64) -> Self {
         Self(self.0.wrapping_sub(bytes))
     }
@@ -34,6 +38,7 @@ impl Sub<u64> for Address {
 impl Sub for Address {
     type Output = u64;
 
+    #[inline]
     fn sub(self, other: Self) -> u64 {
         self.0.wrapping_sub(other.0)
     }
@@ -58,9 +63,9 @@ impl Serialize for Address {
     }
 }
 
-/// A number as people write addresses: in hex after `0x`, and otherwise in decimal.
+/// Parses a number as people write addresses: in hex after `0x`, and otherwise in decimal.
 ///
-/// `00400000` is none of these: it is hex in a list of mappings, and octal to GDB and OpenCSD.
+/// `00400000` is refused: it is hex in a list of mappings, and octal to debuggers and OpenCSD.
 pub fn parse_number(text: &str) -> Option<u64> {
     match text.trim().split_at_checked(2) {
         Some(("0x" | "0X", digits)) => u64::from_str_radix(digits, 16).ok(),

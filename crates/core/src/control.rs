@@ -24,14 +24,14 @@ pub enum Breakpoint {
     Software {
         /// The instruction's address.
         address: u64,
-        /// GDB's "kind": the size of the trap instruction.
+        /// The size of the trap instruction.
         length: u8,
     },
     /// A debug register that matches the instruction at `address`.
     Hardware {
         /// The instruction's address.
         address: u64,
-        /// GDB's "kind": the size of the instruction.
+        /// The size of the instruction.
         length: u8,
     },
     /// A debug register that matches accesses to the `length` bytes at `address`.
@@ -69,11 +69,12 @@ pub enum StopReason {
     Watchpoint(Watch, u64),
     /// The thread is about to take a signal.
     Signal(Signal),
-    /// The library list has changed. GDB reads it again and resumes by itself.
+    /// The library list has changed. The debugger reads it again and resumes by itself.
     LibrariesChanged,
     /// The thread has forked this process, which is held until it is followed or let go.
     Forked(u32),
-    /// The same, but the child shares the memory. If it is let go, the next stop is [`Self::VforkDone`].
+    /// The thread has vforked this process, which shares its memory and is held until it is followed or let go. If it is
+    /// let go, the next stop is [`Self::VforkDone`].
     Vforked(u32),
     /// The child of the thread's vfork has left the memory.
     VforkDone,

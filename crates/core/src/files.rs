@@ -25,7 +25,7 @@ pub struct LibraryList {
     pub libraries: Vec<Library>,
 }
 
-/// A file that GDB reads through host I/O.
+/// A file of the traced machine that a debugger has opened for reading.
 pub trait OpenFile: Read + Seek {}
 
 impl<T: Read + Seek> OpenFile for T {}

@@ -1,4 +1,13 @@
-//! The vocabulary that every other crate of etmdb shares: addresses, threads, registers, signals and stops.
+//! The vocabulary that every other crate of etmdb shares.
+//!
+//! - [`Address`] is a virtual address in the traced program, and [`ThreadId`] names one of its threads.
+//! - [`Architecture`] says which [`Register`]s there are. In [`Registers`], any of them may be unknown.
+//! - [`Breakpoint`] and [`Action`] say where and how a process runs, and [`Stop`] says why it stopped.
+//! - [`progress`] lets a library report long work without drawing on the terminal.
+//!
+//! These are plain values. The crate does no input or output, and depends on no other crate of etmdb.
+
+#![deny(missing_docs)]
 
 mod address;
 mod control;

@@ -2,12 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Selects the register layout that GDB is told about.
+/// The architecture of a process, which decides its registers and the size of its pointers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Architecture {
     /// 64-bit Arm, with the registers of [`aarch64`].
     AArch64 {
-        /// Whether to offer the masks with which GDB strips signed return addresses.
+        /// Whether to offer the masks with which a debugger strips signed return addresses.
         pointer_authentication: bool,
     },
     /// 32-bit Arm, with the registers of [`arm`].
@@ -88,11 +88,13 @@ pub mod aarch64 {
     use super::Register;
 
     /// General-purpose register `x0` to `x30`.
+    #[inline]
     pub const fn x(n: u16) -> Register {
         assert!(n <= 30);
         Register(n)
     }
     /// SIMD and floating-point register `v0` to `v31`.
+    #[inline]
     pub const fn v(n: u16) -> Register {
         assert!(n <= 31);
         Register(34 + n)
@@ -105,7 +107,7 @@ pub mod aarch64 {
     pub const SP: Register = Register(31);
     /// The program counter.
     pub const PC: Register = Register(32);
-    /// PSTATE, under GDB's name for it.
+    /// PSTATE, under the name that target descriptions give it.
     pub const CPSR: Register = Register(33);
     /// The floating-point status register.
     pub const FPSR: Register = Register(66);
@@ -124,11 +126,13 @@ pub mod arm {
     use super::Register;
 
     /// General-purpose register `r0` to `r15`.
+    #[inline]
     pub const fn r(n: u16) -> Register {
         assert!(n <= 15);
         Register(n)
     }
     /// Floating-point register `d0` to `d31`.
+    #[inline]
     pub const fn d(n: u16) -> Register {
         assert!(n <= 31);
         Register(17 + n)
@@ -139,7 +143,7 @@ pub mod arm {
     pub const LR: Register = r(14);
     /// The program counter, `r15`.
     pub const PC: Register = r(15);
-    /// The program status register. GDB needs it to disassemble and to unwind.
+    /// The program status register. A debugger needs it to disassemble and to unwind.
     pub const CPSR: Register = Register(16);
     /// The bit of [`CPSR`] that is set in Thumb state.
     pub const CPSR_THUMB: u32 = 1 << 5;
@@ -155,18 +159,22 @@ pub struct Registers(Vec<Option<u128>>);
 
 impl Registers {
     /// The value of a register, if it is known.
+    #[inline]
     pub fn get(&self, register: Register) -> Option<u128> {
         self.0.get(usize::from(register.0)).copied().flatten()
     }
 
     /// The low 64 bits of a register, if it is known.
+    #[inline]
     pub fn get_u64(&self, register: Register) -> Option<u64> {
         self.get(register).map(|value| value as u64)
     }
 
     /// Makes a register unavailable.
     pub fn forget(&mut self, register: Register) {
-        self.0.get_mut(usize::from(register.0)).and_then(Option::take);
+        if let Some(value) = self.0.get_mut(usize::from(register.0)) {
+            *value = None;
+        }
     }
 
     /// Makes a register known.

@@ -2,7 +2,7 @@
 
 use crate::Signal;
 
-/// GDB's number for each of Linux's signals 0 to 31.
+/// The protocol's number for each of Linux's signals 0 to 31.
 const CLASSIC: [u8; 32] = [
     0, 1, 2, 3, 4, 5, 6, 10, 8, 9, 30, 11, 31, 13, 14, 15, UNKNOWN, 20, 19, 17, 18, 21, 22, 16, 24, 25, 26, 27, 28, 23,
     32, 12,
@@ -20,7 +20,7 @@ pub fn to_gdb(signal: Signal) -> u8 {
     }
 }
 
-/// `None` for no signal, and for one that Linux does not have.
+/// Returns the signal that a number of the protocol stands for. `None` is no signal, or one that Linux does not have.
 pub fn from_gdb(number: u8) -> Option<Signal> {
     (1..=64).map(Signal).find(|&signal| to_gdb(signal) == number)
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// A signal, by its Linux number. The server translates to and from GDB's numbering.
+/// A signal, by its Linux number. [`remote_signals`](crate::remote_signals) has the remote protocol's numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Signal(pub i32);
 

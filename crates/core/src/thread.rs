@@ -14,7 +14,7 @@ impl fmt::Display for ThreadId {
     }
 }
 
-/// One row of `info threads`.
+/// A thread as a debugger lists it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Thread {
     /// The thread's number.
