@@ -5,7 +5,22 @@ use std::sync::Arc;
 
 use etmdb_core::Address;
 
-use super::Loss;
+/// Trace that is known to be missing between chunks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// The buffer wrapped, and newer trace overwrote it.
+    Wrapped,
+    /// The kernel had no room for it, or could not start the tracer.
+    Truncated,
+    /// The kernel's records of where the chunks are were lost.
+    RecordsLost,
+    /// The file that holds the trace is cut short.
+    FileCut,
+    /// Recording was paused while no GDB was connected.
+    Paused,
+    /// The thread ran at a time or in a place that was not being traced.
+    Untraced,
+}
 
 /// Why some of the past is unknown.
 #[derive(Clone, Debug, PartialEq, Eq)]

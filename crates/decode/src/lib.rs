@@ -1,34 +1,86 @@
-//! Chunks of trace to executed ranges.
+//! Decodes Arm CoreSight instruction trace (ETMv4, ETE, ETMv3 and PTM) into the ranges of code that ran.
 //!
-//! A chunk is cut into segments. In each, `frames` separates the sources, a protocol's front end (`etm4`, `etm3`)
-//! turns one source's bytes into atoms and addresses, and `flow` follows those through the cached `blocks` of the code,
-//! telling an [`Observer`] what ran. `jobs` shares the segments among threads.
+//! A trace says only which way each branch went, so the decoder also needs the code. It reads no files and knows
+//! nothing of processes.
+//!
+//! # Decoding a buffer
+//!
+//! Put the trace, the trace unit's registers and the code in a [`Chunk`], and give that to [`decode_chunk`] with an
+//! [`Observer`]. The observer is told each [`Run`] of instructions, and each [`Event`] between them. This is
+//! `examples/decode_buffer.rs`:
+//!
+//! ```
+#![doc = include_str!("../examples/decode_buffer.rs")]
+//! ```
+//!
+//! # Going further
+//!
+//! | To | Use |
+//! |---|---|
+//! | Decode an ETB's or ETR's buffer, with several cores in it | [`Framing::Frames`], and a [`Tracer`] for each core |
+//! | Decode a capture from a TPIU | [`port::frames`] |
+//! | Take code from ELF files, or vary it by thread or exception level | [`AddressSpace::new`], [`CodeMap`] |
+//! | Decode a part again later, without what came before it | The [`Segment`]s that a [`Visitor`] is given |
+//! | Decode on several threads | [`Worker`] |
+//! | Count instructions without a call for each run | [`Observer::walk`] |
+//! | List packets | [`split_chunk`], [`PacketLister`] |
+//!
+//! # Invariants
+//!
+//! - Decoding cannot fail, so there is no error type. Trace that is damaged, lost or at odds with the code becomes an
+//!   [`Event::Gap`], whose [`Gap`] names the cause. Check [`Protocol::unsupported`] first: such trace is misread.
+//! - A gap can withdraw instructions that were already reported: see [`Gap::Contradiction`] and
+//!   [`Gap::TransactionFailure`].
+//! - Decoding a segment again gives the same runs and events, and any number of threads gives the result of one.
+//!
+//! # Inside
+//!
+//! `stretch` cuts a chunk at fixed places, and `frames` separates the sources of each stretch. For each source, a
+//! `decoder` has the protocol's front end ([`etm4`], [`etm3`]) turn bytes into atoms and addresses. `flow` follows
+//! those through the cached `blocks` of the code, whose ends [`isa`] finds. `parallel` shares the work among threads.
 
 mod blocks;
 mod chunk;
-mod contexts;
+mod code_map;
+mod context;
+mod decoder;
 pub mod etm3;
 pub mod etm4;
 mod event;
+mod first_contexts;
 mod flow;
 mod frames;
 mod gap;
 pub mod isa;
-mod jobs;
 mod listing;
+mod observer;
+mod parallel;
 pub mod port;
+mod protocol;
 mod reader;
-mod return_stack;
+mod run;
 mod segment;
+mod sources;
 mod stretch;
+mod trace_id;
 
 pub use blocks::{BlockId, Blocks, Tally};
-pub use chunk::{Chunk, CodeMap, Framing, Loss, Protocol, TraceId, Tracer};
-pub use contexts::first_contexts;
-pub use event::{Context, Event, Exception, ExceptionKind, Exit, Observer, Place, Run, Security};
-pub use flow::Walk;
+pub use chunk::{Chunk, Framing};
+pub use code_map::CodeMap;
+pub use context::{Context, Security};
+pub use etmdb_core::{Address, ThreadId};
+pub use etmdb_image::AddressSpace;
+pub use event::{Event, Exception, ExceptionKind};
+pub use first_contexts::first_contexts;
+pub use flow::{Arrival, Stride, Walk};
 pub use frames::{BARRIER, first_bytes};
-pub use gap::Gap;
-pub use jobs::{Part, Reducer, Worker, default_jobs};
+pub use gap::{Gap, Loss};
+pub use isa::Exit;
 pub use listing::PacketLister;
-pub use segment::{Segment, Visitor, decode_chunk, sources_in, split_chunk};
+pub use observer::Observer;
+pub use parallel::{Part, Reducer, Worker, default_jobs};
+pub use protocol::{Protocol, Tracer};
+pub use run::{Place, Run};
+pub use segment::{Segment, Visitor, decode_chunk};
+pub use sources::{sources_in, split_chunk};
+pub use trace_id::TraceId;

@@ -6,54 +6,10 @@ use std::sync::Arc;
 
 use etmdb_image::AddressSpace;
 
-use super::flow::{Flow, Follower};
+use super::decoder::Decoder;
 use super::frames::Streams;
 use super::stretch::{End, Span, Stretch};
-use super::{Blocks, Chunk, Context, Framing, Gap, Loss, Observer, Protocol, TraceId, Tracer, etm3, etm4};
-
-/// The protocol's own part of a decoder.
-#[derive(Clone, Debug, PartialEq)]
-enum FrontEnd {
-    Etm4(etm4::FrontEnd),
-    Etm3(etm3::FrontEnd),
-}
-
-/// All the state of one source's decoder. A copy of it is a checkpoint.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Decoder {
-    front: FrontEnd,
-    flow: Flow,
-}
-
-impl Decoder {
-    fn new(tracer: &Tracer, chunk: &Chunk) -> Self {
-        let (front, flow) = match tracer.protocol {
-            Protocol::Etm4(config) => (FrontEnd::Etm4(etm4::FrontEnd::new(config)), config.flow(tracer.id)),
-            Protocol::Etm3(config) => {
-                (FrontEnd::Etm3(etm3::FrontEnd::new(config, chunk.thread)), config.flow(tracer.id))
-            }
-        };
-        Self { front, flow }
-    }
-
-    fn decode(&mut self, chunk: &Chunk, bytes: &[u8], end: End, blocks: &mut Blocks, observer: &mut impl Observer) {
-        blocks.trim();
-        let mut follower = Follower::new(&mut self.flow, blocks, &*chunk.code, observer);
-        match &mut self.front {
-            FrontEnd::Etm4(front) => front.feed(bytes, &mut follower),
-            FrontEnd::Etm3(front) => front.feed(bytes, &mut follower),
-        }
-        match (end, &mut self.front) {
-            (End::More, _) | (End::Barrier, FrontEnd::Etm4(_)) => {}
-            (End::Barrier, FrontEnd::Etm3(front)) => front.flush(&mut follower),
-            (End::Chunk, FrontEnd::Etm4(front)) => front.finish(&mut follower),
-            (End::Chunk, FrontEnd::Etm3(front)) => front.finish(&mut follower),
-        }
-        if end == End::Barrier {
-            follower.lose_trace(Gap::Lost(Loss::Wrapped));
-        }
-    }
-}
+use super::{Blocks, Chunk, Context, Framing, Observer, TraceId};
 
 /// One source's share of a stretch of a chunk, with the checkpoint from which to decode it.
 #[derive(Clone)]
@@ -72,7 +28,7 @@ impl Segment {
 
     /// The context and code in force at its start.
     pub fn context(&self) -> Option<&(Context, Arc<AddressSpace>)> {
-        self.decoder.flow.context()
+        self.decoder.context()
     }
 
     /// Tells `observer` exactly what the first decoding told its visitor.
@@ -110,10 +66,12 @@ impl Segment {
 
 /// An observer of a whole chunk. The segments of its sources alternate.
 pub trait Visitor: Observer {
-    fn begin_segment(&mut self, segment: Segment);
+    fn begin_segment(&mut self, _segment: Segment) {}
 
     /// May stop the decoding.
-    fn end_segment(&mut self) -> ControlFlow<()>;
+    fn end_segment(&mut self) -> ControlFlow<()> {
+        ControlFlow::Continue(())
+    }
 }
 
 /// Decodes every source of the chunk that it has a tracer for, or only the one named.
@@ -165,25 +123,4 @@ impl Decoders {
         }
         ControlFlow::Continue(())
     }
-}
-
-/// Passes on one source's bytes, a stretch at a time, with whether a barrier follows them.
-pub fn split_chunk(
-    chunk: &Chunk,
-    source: TraceId,
-    mut each: impl FnMut(&[u8], bool) -> ControlFlow<()>,
-) -> ControlFlow<()> {
-    Span::whole(chunk).stretches(|stretch, bytes_of| each(bytes_of.source(source), stretch.end == End::Barrier))
-}
-
-/// How many bytes each source has in the chunk, whether or not there is a tracer for it.
-pub fn sources_in(chunk: &Chunk) -> BTreeMap<TraceId, u64> {
-    let mut sizes = BTreeMap::new();
-    let _ = Span::whole(chunk).stretches(|_, bytes_of| {
-        for id in (0..=u8::MAX).map(TraceId).filter(|&id| bytes_of.has(id)) {
-            *sizes.entry(id).or_default() += bytes_of.source(id).len() as u64;
-        }
-        ControlFlow::Continue(())
-    });
-    sizes
 }

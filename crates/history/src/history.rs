@@ -9,12 +9,11 @@ use etmdb_decode::isa::Isa;
 use etmdb_decode::{Chunk, Exception, ExceptionKind, Exit, Gap, Place, Run, TraceId};
 use etmdb_image::AddressSpace;
 
-use super::Position;
 use super::call_tree::{self, CallTree, FrameId};
 use super::code_set::CodeSet;
 use super::slice::{Origin, Slice};
 use super::summary::{SliceSummary, StackEvent};
-use super::timestamps;
+use super::{Position, timestamps};
 
 /// The end of a history as it once was, with what is needed to drop all before it.
 #[derive(Clone, Copy)]

@@ -5,8 +5,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use bytes::Bytes;
 use etmdb_core::Address;
 
+use super::subprogram::{ResultPlace, Scope, Subprogram};
 use super::{ArmRow, Content, Function, Layers, Mapping, Module, SourceLine, UnwindRow};
 
 /// Immutable: a change to the program's code makes a new space, and history keeps the old one alive.
@@ -23,6 +25,11 @@ impl AddressSpace {
     /// Where mappings overlap, the later one wins.
     pub fn new(layers: impl IntoIterator<Item = Mapping>) -> Arc<Self> {
         Self::filtered(layers, None)
+    }
+
+    /// Makes a space that holds nothing but `bytes`, at `start`.
+    pub fn of_bytes(start: Address, bytes: impl Into<Bytes>) -> Arc<Self> {
+        Self::new([Mapping::of_bytes(start, bytes.into())])
     }
 
     /// The same, for code that ran under a tracer which followed it only within these ranges.
@@ -172,12 +179,26 @@ impl AddressSpace {
         let module = self.module(address)?;
         module.image.lines()?.at(module.linked(address))
     }
+
+    /// Returns the functions that the instruction at `address` belongs to, innermost first. There is at least one.
+    pub fn scopes(&self, address: Address) -> Vec<Scope> {
+        let described = self.module(address).and_then(|module| Scope::all_at(module, address));
+        described.unwrap_or_else(|| vec![Scope { inlined: None, line: None }])
+    }
+
+    /// Returns what DWARF says of the function that is entered at `start`.
+    pub fn subprogram(&self, start: Address) -> Option<Subprogram> {
+        Subprogram::read(self.module(start)?, start)
+    }
+
+    /// Returns where the function that holds `address` leaves its result. `None` if DWARF is missing or not understood.
+    pub fn result_place(&self, address: Address) -> Option<ResultPlace> {
+        ResultPlace::read(self.module(address)?, address)
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use bytes::Bytes;
-
     use super::*;
 
     #[test]

@@ -1,7 +1,5 @@
 //! The registers of an ETMv3 or PTM trace unit that decoding depends on.
 
-use crate::TraceId;
-use crate::flow::Flow;
 use crate::isa::P0Options;
 
 /// Register values, under the specification's names.
@@ -35,10 +33,10 @@ impl Config {
         }
     }
 
-    pub(crate) fn flow(&self, source: TraceId) -> Flow {
+    pub(crate) fn p0_options(&self) -> P0Options {
         let return_stack = self.is_ptm() && self.etmcr & 1 << 29 != 0;
         let data_barriers = self.is_ptm() && self.etmccer & 1 << 24 != 0;
-        Flow::new(source, P0Options { return_stack, data_barriers, ..P0Options::default() })
+        P0Options { return_stack, data_barriers, ..P0Options::default() }
     }
 
     fn minor_version(&self) -> u32 {

@@ -2,8 +2,8 @@
 
 use etmdb_core::{Address, ThreadId};
 
-use super::packet::{ExceptionInfo, Reason, State as IsaState, Target};
-use super::{Config, Packet, Parser};
+use super::packet::{ExceptionInfo, Packet, Reason, State as IsaState, Target};
+use super::{Config, Parser};
 use crate::flow::{Atoms, Follower, Location};
 use crate::reader::{Alignment, PacketHandler, PacketReader};
 use crate::{Context, ExceptionKind, Gap, Observer};

@@ -9,5 +9,4 @@ mod parser;
 
 pub use config::Config;
 pub(super) use front_end::FrontEnd;
-use packet::Packet;
 pub(super) use parser::Parser;

@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 
 use etmdb_core::{Address, ThreadId};
 
-use super::packet::{ExceptionInfo, Reason, State, Target};
-use super::{Config, Packet};
+use super::Config;
+use super::packet::{ExceptionInfo, Packet, Reason, State, Target};
 use crate::flow::{Atoms, Hop, Location};
 use crate::reader::{Alignment, Failure, Input, Parse, Parsed};
 use crate::{Context, Security};

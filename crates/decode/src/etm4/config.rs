@@ -1,7 +1,5 @@
 //! The registers of an ETMv4 or ETE trace unit that decoding depends on.
 
-use crate::TraceId;
-use crate::flow::Flow;
 use crate::isa::P0Options;
 
 /// Register values, under the specification's names.
@@ -42,11 +40,11 @@ impl Config {
             .find_map(|(field, name)| (self.trcconfigr & field != 0).then_some(name))
     }
 
-    pub(crate) fn flow(&self, source: TraceId) -> Flow {
+    pub(crate) fn p0_options(&self) -> P0Options {
         let return_stack = self.trcconfigr & Self::RS != 0;
         let wfxmode = self.trcidr2 >> 31 != 0;
         let transaction_start = self.is_ete();
-        Flow::new(source, P0Options { return_stack, wait: wfxmode, transaction_start, data_barriers: false })
+        P0Options { return_stack, wait: wfxmode, transaction_start, data_barriers: false }
     }
 
     /// By TRCIDR2: only M-profile cores have both 32-bit addresses and no context ID.

@@ -10,7 +10,8 @@ use std::ops::RangeInclusive;
 
 use etmdb_core::ThreadId;
 
-use super::{ASYNC, Config, Packet, Parser};
+use super::packet::{ASYNC, Packet};
+use super::{Config, Parser};
 use crate::flow::{Atoms, Hop, Location};
 use crate::reader::{Alignment, PacketHandler, PacketReader};
 use crate::{Context, Security};

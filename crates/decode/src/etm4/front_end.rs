@@ -1,7 +1,8 @@
 //! Packets to the elements that the flow follows.
 
+use super::packet::Packet;
 use super::speculation::{BadSequence, Element, Speculation};
-use super::{Config, Packet, Parser};
+use super::{Config, Parser};
 use crate::flow::{Atoms, Follower, Location, TAIL_CHAIN};
 use crate::reader::{Alignment, PacketHandler, PacketReader};
 use crate::{ExceptionKind, Gap, Observer};

@@ -12,9 +12,6 @@ mod starts;
 pub use config::Config;
 pub use excerpt::{Excerpt, time_mark};
 pub(super) use front_end::FrontEnd;
-use packet::Packet;
+pub use packet::ASYNC;
 pub(super) use parser::Parser;
 pub use starts::count_starts;
-
-/// The Alignment Synchronisation packet.
-pub const ASYNC: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x80];

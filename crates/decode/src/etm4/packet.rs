@@ -6,6 +6,9 @@ use crate::Context;
 use crate::flow::{Atoms, Location};
 use crate::reader::Alignment;
 
+/// The Alignment Synchronisation packet.
+pub const ASYNC: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x80];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Packet {
     Alignment(Alignment),
@@ -64,12 +67,6 @@ pub enum Packet {
 impl From<Alignment> for Packet {
     fn from(alignment: Alignment) -> Self {
         Self::Alignment(alignment)
-    }
-}
-
-impl fmt::Display for Location {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.address, if self.thumb { " IS1" } else { "" })
     }
 }
 

@@ -2,10 +2,11 @@
 
 use etmdb_core::ThreadId;
 
+use super::Config;
 use super::address::{
     Extent, Form, History, {self},
 };
-use super::{Config, Packet};
+use super::packet::Packet;
 use crate::flow::{AtomTable, Atoms, Hop, Location};
 use crate::reader::{Alignment, Failure, Input, Parse, Parsed};
 use crate::{Context, Security};

@@ -3,7 +3,8 @@
 //! A start is a synchronisation point that leads to Trace On, or to nothing. A periodic point can look just the same,
 //! and so can the recovery from an overflow. Whatever may be one of those is not counted.
 
-use super::{Config, Packet, Parser};
+use super::packet::Packet;
+use super::{Config, Parser};
 use crate::reader::{Alignment, PacketHandler, PacketReader};
 
 /// Linux asks for a periodic point every 4,096 bytes. The tracer's own count may be ahead by a few packets.

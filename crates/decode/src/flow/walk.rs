@@ -4,10 +4,11 @@ use std::hint::select_unpredictable;
 
 use etmdb_core::Address;
 
-use super::{Atoms, Location, isa_of};
+use super::location::isa_of;
+use super::return_stack::ReturnStack;
+use super::{Atoms, Location};
 use crate::blocks::{Link, Reading};
 use crate::isa::Isa;
-use crate::return_stack::ReturnStack;
 use crate::{BlockId, Blocks, Exit, Place, Run, Tally};
 
 /// Atoms, and the address that follows them, if one does. Most trace is nothing but these.

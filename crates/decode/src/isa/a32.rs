@@ -3,8 +3,8 @@
 use etmdb_core::Address;
 
 use super::a64::{field, signed_field};
-use super::{P0, P0Options, aarch32_target, is_cp15_barrier};
-use crate::Exit;
+use super::aarch32::{aarch32_target, is_cp15_barrier};
+use super::{Exit, P0, P0Options};
 
 pub const BX_LR: u32 = 0xe12f_ff1e;
 

@@ -3,8 +3,7 @@
 use etmdb_core::Address;
 use etmdb_image::AddressSpace;
 
-use super::{P0, P0Options};
-use crate::Exit;
+use super::{Exit, P0, P0Options, StackSwitch};
 
 pub const INSTRUCTION_SIZE: u64 = 4;
 
@@ -56,17 +55,8 @@ pub fn classify(opcode: u32, address: Address, options: P0Options) -> Option<P0>
     }
 }
 
-/// How code takes the stack pointer from a register.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StackSwitch {
-    /// `mov sp, xN`, as in `longjmp` and `setcontext`: it may be another stack altogether.
-    Move,
-    /// `add sp, sp, xN`, as in GCC's unwinder and in the epilogue of a very large frame.
-    Add,
-}
-
 /// Looks for a switch of stack in the code that leads up to the indirect branch which ends at `end`.
-pub fn stack_switch_before(space: &AddressSpace, end: Address) -> Option<StackSwitch> {
+pub(super) fn stack_switch_before(space: &AddressSpace, end: Address) -> Option<StackSwitch> {
     // `setcontext` restores the other registers in between.
     const REACH: u64 = 64;
     for address in (2..REACH).map(|back| end - back * INSTRUCTION_SIZE) {
@@ -88,7 +78,7 @@ pub fn stack_switch_before(space: &AddressSpace, end: Address) -> Option<StackSw
 }
 
 /// Whether the branch that ends at `end` goes to the address in x30.
-pub fn leaves_by_link_register(space: &AddressSpace, end: Address) -> bool {
+pub(super) fn leaves_by_link_register(space: &AddressSpace, end: Address) -> bool {
     space.word(end - INSTRUCTION_SIZE).is_some_and(|opcode| field(opcode, 5, 5) == 30)
 }
 

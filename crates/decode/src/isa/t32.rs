@@ -4,8 +4,8 @@ use etmdb_core::Address;
 use etmdb_image::AddressSpace;
 
 use super::a64::{field, signed_field};
-use super::{Isa, Opcode, P0, P0Options, aarch32_target, is_cp15_barrier};
-use crate::Exit;
+use super::aarch32::{aarch32_target, is_cp15_barrier};
+use super::{Exit, Opcode, P0, P0Options};
 
 pub const BX_LR: u32 = 0x4770;
 
@@ -21,6 +21,13 @@ pub fn fetch(space: &AddressSpace, address: Address) -> Option<Opcode> {
     })
 }
 
+/// Returns the address of the instruction after the one at `address`.
+#[inline]
+pub fn next(space: &AddressSpace, address: Address) -> Address {
+    let wide = fetch(space, address).is_some_and(|opcode| opcode.size == 4);
+    address + if wide { 4 } else { 2 }
+}
+
 /// The IT instruction that covers `address`, if one does.
 ///
 /// Trace can start inside an IT block, so this looks back. Half of a wide instruction may then pass for an IT, which
@@ -28,7 +35,7 @@ pub fn fetch(space: &AddressSpace, address: Address) -> Option<Opcode> {
 pub fn it_before(space: &AddressSpace, address: Address) -> Option<Address> {
     (1..=7).map(|back| address - 2 * back).find(|&start| {
         let Some(it) = halfword(space, start).filter(|bits| bits >> 8 == 0xbf && bits & 0xf != 0) else { return false };
-        let covered = std::iter::successors(Some(start + 2), |&at| Some(Isa::T32.next(space, at)));
+        let covered = std::iter::successors(Some(start + 2), |&at| Some(next(space, at)));
         covered.take(4 - it.trailing_zeros() as usize).any(|at| at == address)
     })
 }

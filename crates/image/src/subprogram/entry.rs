@@ -4,7 +4,10 @@ use std::rc::Rc;
 
 use gimli::{AttributeValue, DebuggingInformationEntry, DwAt, DwTag, Dwarf, Reader as _, Unit, UnitOffset, UnitRef};
 
-use super::{Reader, Value};
+use crate::sections::Reader;
+
+/// The value of an attribute.
+pub type Value = AttributeValue<Reader>;
 
 /// A longer chain of references is damaged, and may loop.
 pub const LONGEST_CHAIN: usize = 32;

@@ -3,8 +3,8 @@
 use etmdb_core::Address;
 use gimli::{AttributeValue, Encoding, EvaluationResult, Expression, Piece, RawLocListEntry};
 
-use super::entry::Entry;
-use super::{Reader, Value};
+use super::entry::{Entry, Value};
+use crate::sections::Reader;
 
 /// A thread at one moment. Each answer is exact, or `None`.
 pub trait Machine {

@@ -4,7 +4,7 @@ use etmdb_core::Address;
 use gimli::AttributeValue;
 
 use super::entry::{Entry, LONGEST_CHAIN};
-use crate::AddressSpace;
+use crate::Module;
 
 /// The place of a function's result when it returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,10 +30,9 @@ struct Homogeneous {
     count: u64,
 }
 
-impl AddressSpace {
-    /// The place of the result of the function that holds `address`. `None` if DWARF is missing or not understood.
-    pub fn result_place(&self, address: Address) -> Option<ResultPlace> {
-        let module = self.module(address)?;
+impl ResultPlace {
+    /// Reads the place of the result of the function that holds `address`.
+    pub(crate) fn read(module: &Module, address: Address) -> Option<Self> {
         let (context, linked) = (module.image.lines()?.context()?, module.linked(address));
         let mut frames = context.find_frames(linked).skip_all_loads().ok()?;
         let outermost = std::iter::from_fn(|| frames.next().ok()?).last();

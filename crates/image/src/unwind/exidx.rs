@@ -2,20 +2,11 @@
 
 use object::{Object, ObjectSection};
 
-use super::Saved;
-
-/// The rules of an AArch32 frame. The CFA is the caller's stack pointer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ArmRow {
-    /// A register and an offset.
-    pub cfa: (u16, i64),
-    /// For r0 to r15.
-    pub saved: [Saved; 16],
-}
+use super::{ArmRow, Saved};
 
 /// Each entry's first address, in order, and its rules unless it has none that we follow. They hold only at calls.
 #[derive(Default)]
-pub(super) struct Exidx(Vec<(u64, Option<ArmRow>)>);
+pub struct Exidx(Vec<(u64, Option<ArmRow>)>);
 
 impl Exidx {
     pub fn read(file: &object::File<'_>) -> Self {

@@ -9,46 +9,13 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use bytes::Bytes;
-use object::read::elf::{ElfFile, FileHeader, ProgramHeader};
-use object::{Endianness, FileKind, Object, ObjectSection, ObjectSymbol, SymbolKind, elf};
+use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
 
 use super::lines::Lines;
+use super::sections::contents;
 use super::symbols::Symbols;
 use super::unwind::UnwindTables;
-
-#[derive(Debug, thiserror::Error)]
-pub enum ImageError {
-    #[error("cannot read {}: {cause}", path.display())]
-    Unreadable { path: PathBuf, cause: std::io::Error },
-    #[error("{} is not a usable ELF file: {cause}", path.display())]
-    NotElf { path: PathBuf, cause: object::Error },
-}
-
-/// A PT_LOAD program header, at its link-time address.
-#[derive(Clone, Debug)]
-pub struct Segment {
-    pub address: u64,
-    pub memory_size: u64,
-    /// Where its bytes are in the file. Cut short if the file is.
-    pub file_range: Range<usize>,
-    pub executable: bool,
-    pub writable: bool,
-}
-
-/// What the ELF and program headers say. Addresses are link-time addresses.
-#[derive(Clone, Debug)]
-pub struct Headers {
-    pub architecture: object::Architecture,
-    /// Whether the file can be loaded anywhere: a shared library or a PIE.
-    pub relocatable: bool,
-    pub entry: u64,
-    pub segments: Vec<Segment>,
-    /// The address of the dynamic section.
-    pub dynamic: Option<u64>,
-    /// The dynamic linker that the program asks for.
-    pub interpreter: Option<PathBuf>,
-    pub build_id: Option<Vec<u8>>,
-}
+use super::{Headers, ImageError, Saved, append32, append64, map_file};
 
 pub struct Image {
     /// The file's name on the traced machine, which is also the name that GDB is given.
@@ -64,16 +31,12 @@ pub struct Image {
 
 impl Image {
     pub fn open(path: &Path) -> Result<Self, ImageError> {
-        let bytes = super::map_file(path).map_err(|cause| ImageError::Unreadable { path: path.into(), cause })?;
+        let bytes = map_file(path).map_err(|cause| ImageError::Unreadable { path: path.into(), cause })?;
         Self::parse(path.into(), bytes)
     }
 
     pub fn parse(path: PathBuf, bytes: Bytes) -> Result<Self, ImageError> {
-        let headers = match FileKind::parse(&*bytes) {
-            Ok(FileKind::Elf32) => headers::<elf::FileHeader32<Endianness>>(&bytes),
-            _ => headers::<elf::FileHeader64<Endianness>>(&bytes),
-        };
-        match headers {
+        match Headers::parse(&bytes) {
             Ok(headers) => Ok(Self {
                 path,
                 bytes,
@@ -171,11 +134,71 @@ impl Image {
     }
 
     /// Returns where the unwind table puts the caller's values of some registers, given by their DWARF numbers.
-    pub fn saved_registers<const N: usize>(&self, address: u64, numbers: [u16; N]) -> Option<[super::Saved; N]> {
+    pub fn saved_registers<const N: usize>(&self, address: u64, numbers: [u16; N]) -> Option<[Saved; N]> {
         self.unwind()?.saved(address, numbers)
     }
 
-    pub(super) fn object(&self) -> Option<object::File<'_>> {
+    pub fn has_section(&self, name: &str) -> bool {
+        self.object().is_some_and(|file| file.section_by_name(name).is_some())
+    }
+
+    /// The link-time addresses of its sections of code, other than the PLT.
+    pub fn text(&self) -> Vec<Range<u64>> {
+        let Some(file) = self.object() else { return Vec::new() };
+        let text =
+            file.sections().filter(|section| section.kind() == SectionKind::Text && section.name() != Ok(".plt"));
+        let present = text.filter_map(|section| Some((section.address(), section.data().ok()?.len() as u64)));
+        present.map(|(start, size)| start..start.saturating_add(size)).collect()
+    }
+
+    /// Returns the link-time addresses of its sections of variables.
+    pub fn variables(&self) -> Vec<Range<u64>> {
+        let Some(file) = self.object() else { return Vec::new() };
+        let sections = file
+            .sections()
+            .filter(|section| matches!(section.kind(), SectionKind::Data | SectionKind::UninitializedData));
+        sections.map(|section| section.address()..section.address().saturating_add(section.size())).collect()
+    }
+
+    /// Returns the file offsets of its sections of read-only data.
+    pub fn constants(&self) -> Vec<Range<u64>> {
+        let Some(file) = self.object() else { return Vec::new() };
+        let sections = file
+            .sections()
+            .filter(|section| matches!(section.kind(), SectionKind::ReadOnlyData | SectionKind::ReadOnlyString));
+        sections
+            .filter_map(|section| section.file_range())
+            .map(|(start, size)| start..start.saturating_add(size))
+            .collect()
+    }
+
+    /// Returns the most room that its thread-local variables can take, with their alignment.
+    pub fn thread_local_size(&self) -> u64 {
+        let Some(file) = self.object() else { return 0 };
+        let sections = file
+            .sections()
+            .filter(|section| matches!(section.kind(), SectionKind::Tls | SectionKind::UninitializedTls));
+        sections.map(|section| section.size().saturating_add(section.align()).min(1 << 32)).sum()
+    }
+
+    pub fn debug_frame(&self) -> Vec<u8> {
+        self.object().map(|file| contents(&file, ".debug_frame").into()).unwrap_or_default()
+    }
+
+    /// Returns a copy of a 64-bit file with two sections added, for a debugger that needs them: a symbol table that calls
+    /// each range of `nameless` "??", and a `.debug_frame`. Either is left out if it would be empty.
+    ///
+    /// The file must not have a symbol table already, and loses any `.debug_frame` that it had.
+    pub fn appended(&self, nameless: &[Range<u64>], debug_frame: &[u8]) -> Option<Vec<u8>> {
+        append64::append_sections(&self.bytes, nameless, debug_frame)
+    }
+
+    /// Returns a copy of a 32-bit file with another `.debug_frame`. All that it had stays where it was.
+    pub fn with_debug_frame_32(&self, debug_frame: &[u8]) -> Option<Vec<u8>> {
+        append32::replace_debug_frame(&self.bytes, debug_frame)
+    }
+
+    fn object(&self) -> Option<object::File<'_>> {
         object::File::parse(&*self.bytes).ok()
     }
 
@@ -207,56 +230,4 @@ impl fmt::Debug for Image {
 /// A build ID as tools write it.
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-/// Needs only the program headers, so that a dump which stops before the section headers still loads.
-fn headers<Elf: FileHeader<Endian = Endianness>>(bytes: &[u8]) -> object::Result<Headers> {
-    let header = Elf::parse(bytes)?;
-    let endian = header.endian()?;
-    let mut headers = Headers {
-        architecture: ElfFile::<Elf>::parse(bytes).map_or(object::Architecture::Unknown, |file| file.architecture()),
-        relocatable: header.e_type(endian) == elf::ET_DYN,
-        entry: header.e_entry(endian).into(),
-        segments: Vec::new(),
-        dynamic: None,
-        interpreter: None,
-        build_id: None,
-    };
-    match header.e_machine(endian) {
-        elf::EM_AARCH64 => headers.architecture = object::Architecture::Aarch64,
-        elf::EM_ARM => headers.architecture = object::Architecture::Arm,
-        _ => {}
-    }
-    let mut unread = bytes.len() as u64;
-    for program in header.program_headers(endian, bytes)? {
-        let (offset, size) = program.file_range(endian);
-        // Damaged headers could each have the whole file read again.
-        if [elf::PT_NOTE, elf::PT_INTERP].contains(&program.p_type(endian)) {
-            let Some(rest) = unread.checked_sub(size) else { continue };
-            unread = rest;
-        }
-        let in_file = |offset: u64| offset.min(bytes.len() as u64) as usize;
-        match program.p_type(endian) {
-            elf::PT_LOAD => headers.segments.push(Segment {
-                address: program.p_vaddr(endian).into(),
-                memory_size: program.p_memsz(endian).into(),
-                file_range: in_file(offset)..in_file(offset.saturating_add(size)),
-                executable: program.p_flags(endian).contains(elf::PF_X),
-                writable: program.p_flags(endian).contains(elf::PF_W),
-            }),
-            elf::PT_DYNAMIC => headers.dynamic = Some(program.p_vaddr(endian).into()),
-            _ => {}
-        }
-        if let Ok(Some(name)) = program.interpreter(endian, bytes) {
-            headers.interpreter = Some(String::from_utf8_lossy(name).as_ref().into());
-        }
-        if let Ok(Some(mut notes)) = program.notes(endian, bytes) {
-            while let Ok(Some(note)) = notes.next() {
-                if note.name() == elf::ELF_NOTE_GNU && note.n_type(endian) == elf::NT_GNU_BUILD_ID {
-                    headers.build_id = Some(note.desc().to_vec());
-                }
-            }
-        }
-    }
-    Ok(headers)
 }

@@ -8,34 +8,9 @@ use gimli::{
 };
 use object::{Object, ObjectSection};
 
-use super::exidx::{ArmRow, Exidx};
-use super::sections::{Reader, section};
-
-/// Where a function keeps its caller's value of a register.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Saved {
-    /// Still in the register.
-    InPlace,
-    /// At this offset from the CFA.
-    At(i64),
-    /// In the register with this DWARF number.
-    InRegister(u16),
-    /// Nowhere. For the return address, this marks the outermost frame.
-    Lost,
-    /// Somewhere that we do not follow.
-    Elsewhere,
-}
-
-/// The rules in force at one instruction. The CFA is the caller's stack pointer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct UnwindRow {
-    /// A DWARF register number and an offset, or `None` for an expression.
-    pub cfa: Option<(u16, i64)>,
-    pub frame_pointer: Saved,
-    pub return_address: Saved,
-    /// Whether the return address has an authentication code.
-    pub is_signed: bool,
-}
+use super::exidx::Exidx;
+use super::{ArmRow, Saved, UnwindRow};
+use crate::sections::{Reader, section};
 
 struct Entry {
     range: Range<u64>,
@@ -46,7 +21,7 @@ struct Entry {
 }
 
 /// All addresses are link-time addresses.
-pub(super) struct UnwindTables {
+pub struct UnwindTables {
     eh_frame: EhFrame<Reader>,
     debug_frame: DebugFrame<Reader>,
     bases: BaseAddresses,

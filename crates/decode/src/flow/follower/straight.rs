@@ -2,7 +2,9 @@
 
 use etmdb_core::Address;
 
-use super::{Follower, Location, Pc};
+use super::Follower;
+use crate::flow::Location;
+use crate::flow::state::Pc;
 use crate::{BlockId, Event, Exit, Gap, Observer, Run};
 
 impl<O: Observer> Follower<'_, O> {

@@ -3,8 +3,10 @@
 use etmdb_core::Address;
 use etmdb_image::Content;
 
-use super::{Follower, Location, Pc, isa_of};
-use crate::return_stack::ReturnStack;
+use super::Follower;
+use crate::flow::Location;
+use crate::flow::location::isa_of;
+use crate::flow::state::Pc;
 use crate::{BlockId, Event, Exit, Gap, Observer, Place};
 
 impl<O: Observer> Follower<'_, O> {
@@ -70,7 +72,7 @@ impl<O: Observer> Follower<'_, O> {
         self.flow.executed -= suspect;
         self.flow.transaction = self.flow.transaction.map(|start| start.min(self.flow.executed));
         self.observer.event(Event::Gap { gap: Gap::Contradiction { address, suspect }, next });
-        self.flow.return_stack.iter_mut().for_each(ReturnStack::clear);
+        self.flow.clear_return_stack();
         self.flow.pc = match self.flow.pc {
             Pc::At(pc) | Pc::Astray(pc) => Pc::Astray(pc),
             _ => Pc::Unknown,

@@ -1,8 +1,9 @@
 //! Elements that say where and when the core ran: addresses, contexts, exceptions and breaks in the trace.
 
-use super::{Follower, Location, Pc, TAIL_CHAIN};
+use super::Follower;
 use crate::blocks::Reading;
-use crate::return_stack::ReturnStack;
+use crate::flow::state::Pc;
+use crate::flow::{Location, TAIL_CHAIN};
 use crate::{Context, Event, ExceptionKind, Exit, Gap, Observer};
 
 impl<O: Observer> Follower<'_, O> {
@@ -133,7 +134,7 @@ impl<O: Observer> Follower<'_, O> {
     pub fn trace_off(&mut self) {
         self.leave_table();
         self.flow.offered = None;
-        self.flow.return_stack.iter_mut().for_each(ReturnStack::clear);
+        self.flow.clear_return_stack();
         match self.flow.pc {
             Pc::At(_) | Pc::Target { .. } => self.gap(Gap::NotTraced),
             Pc::Astray(_) | Pc::Stranded(_) => self.flow.pc = Pc::Unknown,
@@ -146,8 +147,10 @@ impl<O: Observer> Follower<'_, O> {
         self.leave_table();
         self.flow.exception_is_undated = false;
         // The branch under way may yet need the return stack.
-        if !matches!(self.flow.pc, Pc::Target { .. }) {
-            self.flow.return_stack.iter_mut().for_each(ReturnStack::synchronise);
+        if !matches!(self.flow.pc, Pc::Target { .. })
+            && let Some(stack) = &mut self.flow.return_stack
+        {
+            stack.synchronise();
         }
     }
 
@@ -166,7 +169,7 @@ impl<O: Observer> Follower<'_, O> {
         self.flow.offered = None;
         self.flow.in_exception = None;
         self.flow.may_have_paused = false;
-        self.flow.return_stack.iter_mut().for_each(ReturnStack::clear);
+        self.flow.clear_return_stack();
         if let Some(context) = self.flow.next_context.take() {
             self.context(context);
         }

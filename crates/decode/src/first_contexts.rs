@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use super::{Blocks, Chunk, Context, Event, Observer, Run, Segment, Visitor, decode_chunk};
+use super::{Blocks, Chunk, Context, Event, Observer, Run, Visitor, decode_chunk};
 
 /// Returns the contexts in a chunk's first segment, in order.
 pub fn first_contexts(chunk: &Chunk) -> Vec<Context> {
@@ -25,8 +25,6 @@ impl Observer for Contexts {
 }
 
 impl Visitor for Contexts {
-    fn begin_segment(&mut self, _: Segment) {}
-
     fn end_segment(&mut self) -> ControlFlow<()> {
         ControlFlow::Break(())
     }

@@ -12,7 +12,8 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
 use etmdb_core::progress::Progress;
 
-use super::segment::{Decoder, Decoders};
+use super::decoder::Decoder;
+use super::segment::Decoders;
 use super::stretch::{SEGMENT_SIZE, Span, Stretch};
 use super::{Blocks, Chunk, Segment, TraceId, Visitor};
 

@@ -1,0 +1,228 @@
+//! The state machine that turns what a trace says into runs and events.
+//!
+//! This file takes atoms on a walk through the table of blocks, which is nearly all the work. The rarer things that a
+//! trace says are in `elements` and `straight`, and `locate` finds the place in the code again after them.
+
+mod elements;
+mod locate;
+mod straight;
+
+use etmdb_core::Address;
+
+use super::location::isa_of;
+use super::state::Pc;
+use super::walk::Returns;
+use super::{Atoms, Flow, Hop, Location, Walk};
+use crate::blocks::Reading;
+use crate::isa::Isa;
+use crate::{BlockId, Blocks, CodeMap, Event, Exception, ExceptionKind, Exit, Observer, Place, Run};
+
+/// A [`Flow`] at work.
+pub struct Follower<'a, O: Observer> {
+    flow: &'a mut Flow,
+    blocks: &'a mut Blocks,
+    code: &'a dyn CodeMap,
+    observer: &'a mut O,
+    /// The block about to run. While it is set it stands for `flow.pc`, which is stale.
+    block: BlockId,
+    /// That of the flow's context, ready for looking up blocks.
+    reading: Reading,
+    batch: Option<Box<[Hop; Hop::BATCH]>>,
+}
+
+impl<O: Observer> Drop for Follower<'_, O> {
+    /// Leaves the flow independent of this cache, and of where decoding began, and so fit to be a checkpoint.
+    fn drop(&mut self) {
+        self.leave_table();
+        let Flow { executed, confirmed: (_, confirmed), transaction, .. } = self.flow;
+        let origin = transaction.map_or(*confirmed, |start| start.min(*confirmed));
+        [executed, confirmed].into_iter().chain(transaction).for_each(|count| *count -= origin);
+    }
+}
+
+impl<'a, O: Observer> Follower<'a, O> {
+    pub fn new(flow: &'a mut Flow, blocks: &'a mut Blocks, code: &'a dyn CodeMap, observer: &'a mut O) -> Self {
+        let version = flow.context.as_ref().map_or(0, |(_, space)| space.version());
+        let reading = Reading::new(version, flow.options);
+        Self { flow, blocks, code, observer, block: BlockId::UNLINKED, reading, batch: None }
+    }
+
+    pub fn atoms(&mut self, atoms: Atoms) {
+        self.hops(&mut [Hop::new(atoms, None)]);
+    }
+
+    /// Follows the hops that `parse` puts at the start of a batch and counts, until it has no more.
+    #[inline]
+    pub fn batches(&mut self, mut parse: impl FnMut(&mut [Hop; Hop::BATCH]) -> usize) {
+        let mut batch = self.batch.take().unwrap_or_else(|| Box::new([Hop::new(Atoms::NONE, None); Hop::BATCH]));
+        loop {
+            let count = parse(&mut batch);
+            self.hops(&mut batch[..count]);
+            if count < Hop::BATCH {
+                break;
+            }
+        }
+        self.batch = Some(batch);
+    }
+
+    /// Walks the table, and does the long way whatever the table cannot.
+    #[inline(never)]
+    fn hops(&mut self, mut hops: &mut [Hop]) {
+        let Some(mut atoms) = hops.first().map(|hop| hop.atoms) else { return };
+        let mut aimed = None;
+        loop {
+            // No context is pending while a block is known, so the code cannot change during a walk.
+            let (reading, aarch64) = (self.reading, self.is_aarch64());
+            if hops.len() > 1 && aimed.replace((reading, aarch64)) != Some((reading, aarch64)) {
+                aim(hops, self.blocks, reading, aarch64);
+            }
+            let blocks = &*self.blocks;
+            let mut returns = self.flow.return_stack.as_mut().map(|stack| Returns { stack, blocks, reading });
+            let mut walk = Walk::new(blocks, returns.as_mut(), self.block, atoms, hops);
+            self.observer.walk(&mut walk);
+            let Walk { at, last, tally, confirmed, .. } = walk;
+            let done = hops.len() - walk.hops.len();
+            (atoms, hops) = (walk.atoms, &mut hops[done..]);
+            if let Some(run) = self.blocks.runs.get(confirmed.0.0 as usize) {
+                let location = Location { address: run.start, thumb: run.isa == Isa::T32 };
+                self.flow.confirmed = (location, self.flow.executed + confirmed.1.instructions());
+            }
+            (self.block, self.flow.executed) = (at, self.flow.executed + tally.instructions());
+            if at == BlockId::INDIRECT {
+                let run = self.blocks.runs[last.0 as usize];
+                (self.block, self.flow.thumb) = (BlockId::UNLINKED, run.isa == Isa::T32);
+                self.flow.pc = Pc::Target { exit: run.exit, from: run.end };
+            }
+
+            if let Some(taken) = atoms.next() {
+                self.unlinked_atom(taken);
+                continue;
+            }
+            hops[0].to().into_iter().for_each(|location| self.address(location));
+            let [_, next, ..] = hops else { return };
+            (atoms, hops) = (next.atoms, &mut hops[1..]);
+        }
+    }
+
+    #[inline]
+    fn leave_table(&mut self) {
+        if let Some(run) = self.blocks.runs.get(self.block.0 as usize) {
+            self.flow.pc = Pc::At(run.start);
+            self.flow.thumb = run.isa == Isa::T32;
+            self.block = BlockId::UNLINKED;
+        }
+    }
+
+    #[inline]
+    fn confirm(&mut self, location: Location) {
+        self.flow.pc = Pc::At(location.address);
+        self.flow.thumb = location.thumb;
+        self.flow.confirmed = (location, self.flow.executed);
+    }
+
+    #[inline(always)]
+    fn arrive(&mut self, exit: Exit, from: Address, target: Location) {
+        if self.flow.next_context.is_some() {
+            return self.arrive_in_new_context(exit, from, target);
+        }
+        let aarch64 = self.is_aarch64();
+        let to = Place { address: target.address, isa: isa_of(aarch64, target.thumb) };
+        self.observer.arrive(exit, Place { address: from, isa: isa_of(aarch64, self.flow.thumb) }, to);
+        self.confirm(target);
+        self.block = self.find(target.address).unwrap_or(BlockId::UNLINKED);
+    }
+
+    #[cold]
+    fn arrive_in_new_context(&mut self, exit: Exit, from: Address, target: Location) {
+        let Some(context) = self.flow.next_context.take() else { return };
+        let to = Place { address: target.address, isa: isa_of(context.aarch64, target.thumb) };
+        self.observer.arrive(exit, self.place(from), to);
+        self.confirm(target);
+        self.context(context);
+        if let Pc::At(address) = self.flow.pc {
+            self.block = self.find(address).unwrap_or(BlockId::UNLINKED);
+        }
+    }
+
+    fn suspend(&mut self, kind: ExceptionKind, return_address: Address) {
+        self.observer.event(Event::Exception(Exception { kind, return_address, isa: self.isa() }));
+        self.flow.pc = Pc::Suspended;
+    }
+
+    #[inline]
+    fn is_aarch64(&self) -> bool {
+        self.flow.context.as_ref().is_some_and(|(context, _)| context.aarch64)
+    }
+
+    #[inline]
+    fn isa(&self) -> Isa {
+        isa_of(self.is_aarch64(), self.flow.thumb)
+    }
+
+    #[inline]
+    fn place(&self, address: Address) -> Place {
+        Place { address, isa: self.isa() }
+    }
+
+    #[inline(always)]
+    fn find(&mut self, address: Address) -> Option<BlockId> {
+        let (_, space) = self.flow.context.as_ref()?;
+        self.blocks.find(space, self.reading, self.place(address))
+    }
+
+    /// Does what the table step does, for every other case, and links the blocks so that the table can do it next time.
+    #[inline(never)]
+    fn unlinked_atom(&mut self, taken: bool) {
+        let mut id = self.block;
+        if id == BlockId::UNLINKED {
+            let Some(found) = self.locate() else { return };
+            id = found;
+        }
+        self.leave_table();
+        let (run, p0) = self.blocks.get(id);
+        let Some(p0) = p0 else {
+            self.execute(&run);
+            return self.unreadable(run.end);
+        };
+        let target = if taken { p0.target } else { Some(run.end) };
+        // Some tracers report a branch to the next instruction as not taken.
+        if !taken && !p0.conditional && p0.target != Some(run.end) {
+            self.contradict(self.last_of(&run));
+        }
+        self.flow.thumb ^= taken && p0.exchanges;
+        if let Pc::Astray(_) = self.flow.pc {
+            self.observer.event(Event::Astray(run));
+            self.flow.pc = target.map_or(Pc::Unknown, Pc::Astray);
+            return;
+        }
+
+        self.observer.run(&run, taken);
+        self.flow.executed += u64::from(run.count);
+        let pushed = self.push_return(&run, taken);
+        let link = if let Some(target) = target {
+            self.flow.pc = Pc::At(target);
+            self.block = self.find(target).unwrap_or(BlockId::UNLINKED);
+            self.block
+        } else {
+            self.flow.pc = Pc::Target { exit: run.exit, from: run.end };
+            BlockId::INDIRECT
+        };
+        self.blocks.link(id, taken, pushed, link);
+    }
+
+    /// Returns whether the tracer pushes on to its return stack after this run.
+    #[inline]
+    fn push_return(&mut self, run: &Run, taken: bool) -> bool {
+        let stack = self.flow.return_stack.as_mut().filter(|_| taken && run.exit == Exit::Call);
+        stack.map(|stack| stack.push(run.end, run.isa == Isa::T32)).is_some()
+    }
+}
+
+/// Looks up all the targets together, so that the processor can wait for many of them at once.
+#[inline(never)]
+fn aim(hops: &mut [Hop], blocks: &mut Blocks, reading: Reading, aarch64: bool) {
+    for hop in hops {
+        let place = Place { address: hop.address, isa: isa_of(aarch64, hop.thumb) };
+        hop.target = blocks.known(reading, place).unwrap_or(BlockId::UNLINKED);
+    }
+}

@@ -1,0 +1,51 @@
+//! Places in code, and ranges of executed instructions.
+
+use etmdb_core::Address;
+use etmdb_image::AddressSpace;
+
+use super::isa::{Exit, Isa};
+
+/// Instructions that executed one after another in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Run {
+    pub start: Address,
+    /// Exclusive.
+    pub end: Address,
+    pub count: u32,
+    pub isa: Isa,
+    pub exit: Exit,
+}
+
+impl Run {
+    /// `space` is the code that it ran in: T32 instructions differ in size.
+    pub fn addresses<'a>(&self, space: &'a AddressSpace) -> impl Iterator<Item = Address> + use<'a> {
+        let isa = self.isa;
+        std::iter::successors(Some(self.start), move |&address| Some(isa.next(space, address)))
+            .take(self.count as usize)
+    }
+
+    /// The address of the instruction that has `index` others before it, or else the end.
+    pub fn address_at(&self, space: &AddressSpace, index: u64) -> Address {
+        match self.isa {
+            _ if index >= self.count.into() => self.end,
+            Isa::T32 => (0..index).fold(self.start, |address, _| self.isa.next(space, address)),
+            Isa::A64 | Isa::A32 => self.start + 4 * index,
+        }
+    }
+
+    /// How many instructions come before the one at `address`, if one starts there.
+    pub fn index_of(&self, space: &AddressSpace, address: Address) -> Option<u32> {
+        let bytes = Some(address - self.start).filter(|&bytes| bytes < self.end - self.start)?;
+        match self.isa {
+            Isa::T32 => self.addresses(space).position(|start| start == address).map(|index| index as u32),
+            Isa::A64 | Isa::A32 => bytes.is_multiple_of(4).then_some((bytes / 4) as u32),
+        }
+    }
+}
+
+/// An address in code, with the instruction set in which the core reads it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub address: Address,
+    pub isa: Isa,
+}

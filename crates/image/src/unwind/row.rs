@@ -1,0 +1,36 @@
+//! The rules of an unwind table at one instruction.
+
+/// Where a function keeps its caller's value of a register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Saved {
+    /// Still in the register.
+    InPlace,
+    /// At this offset from the CFA.
+    At(i64),
+    /// In the register with this DWARF number.
+    InRegister(u16),
+    /// Nowhere. For the return address, this marks the outermost frame.
+    Lost,
+    /// Somewhere that we do not follow.
+    Elsewhere,
+}
+
+/// The rules in force at one instruction. The CFA is the caller's stack pointer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct UnwindRow {
+    /// A DWARF register number and an offset, or `None` for an expression.
+    pub cfa: Option<(u16, i64)>,
+    pub frame_pointer: Saved,
+    pub return_address: Saved,
+    /// Whether the return address has an authentication code.
+    pub is_signed: bool,
+}
+
+/// The rules of an AArch32 frame. The CFA is the caller's stack pointer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ArmRow {
+    /// A register and an offset.
+    pub cfa: (u16, i64),
+    /// For r0 to r15.
+    pub saved: [Saved; 16],
+}
