@@ -11,9 +11,8 @@ use etmdb_image::AddressSpace;
 use etmdb_image::auxv::{AT_HWCAP, AT_PAGESZ, Auxv, HWCAP_PACA};
 use rangemap::RangeSet;
 
-use super::constants;
-use super::interpreter::Platform;
-use super::timeline::{Moment, Positions};
+use crate::path::{Moment, Positions};
+use crate::state::{Platform, segments};
 
 /// A stop of the whole process, or the end of its history.
 #[derive(Clone)]
@@ -92,7 +91,7 @@ impl Evidence {
             auxv: capture.core.as_ref().map(|core| core.auxv.clone()).unwrap_or_default(),
             is_process: !capture.processes.is_empty(),
             unstable: capture.unstable.clone(),
-            overwritten: state.as_ref().map(|core| constants::overwritten(core, code)).unwrap_or_default(),
+            overwritten: state.as_ref().map(|core| segments::overwritten(core, code)).unwrap_or_default(),
             snapshots: vec![Snapshot::now(histories, state)],
             log: None,
         }

@@ -1,322 +1,41 @@
 //! The values of registers and memory in the past of AArch64 code. docs/values.md has the promise and its assumptions.
 //!
-//! The threads' instructions are put on a `timeline`, which the `evidence` of stops and cores cuts into intervals. The
-//! `solver` takes one `window` of an interval at a time. The `interpreter` runs its `path` once, through the meanings in
-//! `a64` and `kernel`. That leaves a `transcript`: a graph of partly known numbers (`algebra`) and a list of each `effect`
-//! on memory. Sweeps in both directions then tie loads to stores (`view`), until nothing is learnt. No tie is made in
-//! memory that something unseen may write (`hazards`), and a file's bytes count only where they are `constants`.
+//! The entry point is [`Values`], which is made from the threads' histories and the [`Evidence`] that came with them.
+//! [`origin`] stands apart: it says where a single instruction takes its operands from.
+//!
+//! The threads' instructions are put on one timeline, which snapshots cut into intervals. An interval is solved one
+//! window of instructions at a time, when a question needs it. Each module imports only from those above it:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `algebra` | Partly known numbers, and inference through the operations on them |
+//! | `semantics` | What each instruction does to any `Machine`, symbolic or concrete |
+//! | `path` | The timeline, and the ranges of instructions that ran |
+//! | `state` | The registers and memory that are known at one moment |
+//! | `evidence` | What is known besides the trace: snapshots, system calls and volatile memory |
+//! | `interpreter` | Runs a window once, with the kernel's effects, and leaves a transcript |
+//! | `solver` | Carries states to a window, and sweeps over its transcript until nothing more is learnt |
+//! | `query` | Answers from solved windows |
+//!
+//! # Invariants
+//!
+//! - A value is exact or unknown. An instruction or system call that is not modelled forgets all that it may write.
+//! - No load is tied to another access in memory that something unseen may write, and a file's bytes count only where
+//!   they are constant.
+//! - A contradiction is never shown. The window is solved again with fewer assumptions, and at last left unknown.
 
-mod a64;
 mod algebra;
-mod call_sites;
-mod checkpoints;
-mod constants;
-mod edges;
-mod effect;
 mod evidence;
-mod hazards;
 mod interpreter;
-mod kernel;
-mod machine;
-mod memory;
-pub mod origin;
 mod path;
-mod protection;
-mod rseq;
+mod query;
+mod semantics;
 mod solver;
 mod state;
-mod timeline;
-mod transcript;
-mod view;
-mod watch;
-mod window;
 
-use std::ops::Range;
-use std::rc::Rc;
-
-use etmdb_core::{Address, Registers, ThreadId, Watch};
-use etmdb_frames::Link;
-use etmdb_history::{Direction, Histories, Position};
-
-use self::algebra::{Bits, Value};
-pub use self::call_sites::number_at;
-use self::constants::Constants;
-use self::edges::Reader;
-use self::effect::{Extent, Surroundings, Time};
 pub use self::evidence::{Evidence, Snapshot};
-use self::machine::{Reg, RegisterFile};
-use self::memory::Tally;
-use self::solver::{Context, Goal, Solver, WINDOW};
-use self::timeline::{Moment, Timeline};
-use self::watch::Finding;
-pub use self::watch::Suspects;
-use self::window::Window;
-
-/// How many instructions [`Values::prepare`] replays from an earlier state, at most.
-const REACH: u64 = 32_000_000;
-/// The same for a question that has not been prepared for, and that cannot be interrupted.
-const SHORT_REACH: u64 = 16 * WINDOW;
-
-/// Where some memory is.
-#[derive(Clone, Copy, Debug)]
-pub enum Location {
-    At(Address),
-    /// So far above the thread's stack pointer, whose own value need not be known.
-    AboveSp(u64),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Watched {
-    pub location: Location,
-    pub length: u64,
-    pub watch: Watch,
-}
-
-/// How far one call of [`Values::search`] has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Progress {
-    /// The instruction at this position touches the piece of memory with this index.
-    Hit(Position, usize),
-    /// None does up to here.
-    Reached(Position),
-}
-
-/// A window that has been solved.
-struct Solved {
-    thread: Option<ThreadId>,
-    core: Range<Moment>,
-    goal: Goal,
-    /// How far it was allowed to reach for an earlier state.
-    reach: u64,
-    window: Rc<Window>,
-}
-
-/// Make a new one whenever the histories change.
-pub struct Values {
-    evidence: Evidence,
-    surroundings: Surroundings,
-    reader: Reader,
-    tally: Tally,
-    /// Both with the most recently used last.
-    solvers: Vec<Solver>,
-    solved: Vec<Solved>,
-    is_serial: bool,
-}
-
-impl Values {
-    const SOLVERS: usize = 8;
-    const WINDOWS: usize = 4;
-
-    pub fn new(histories: &Histories, evidence: Evidence) -> Self {
-        let all = Timeline::of_all(histories).map(|timeline| Solver::new(timeline, None, &evidence));
-        let (reader, tally, solved) = Default::default();
-        let (constants, rseq) = (Rc::new(Constants::new(histories, &evidence)), rseq::offsets(histories, &evidence));
-        let surroundings = Surroundings { constants, rseq, ..Surroundings::default() };
-        let has_end_state = evidence.snapshots.last().is_some_and(|last| last.arrival.is_some());
-        let has_trace_alone = evidence.is_process && evidence.unstable.is_none() && !has_end_state;
-        let (is_serial, solvers) = (all.is_some(), Vec::from_iter(all));
-        let mut values = Self { is_serial, solvers, evidence, surroundings, reader, tally, solved };
-        if has_trace_alone {
-            let unprotected = protection::unprotected(&mut values, histories);
-            Rc::make_mut(&mut values.surroundings.constants).changed.extend(unprotected);
-        }
-        values
-    }
-
-    /// Returns what can be learnt of a thread's registers at a position with very little work.
-    fn glimpse(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Option<RegisterFile<Bits>> {
-        let (solver, mut cx) = self.solver(histories, thread)?;
-        Some(solver.glimpse(&mut cx, thread, solver.timeline.moment(thread, position)?))
-    }
-
-    pub fn snapshots(&self) -> &[Snapshot] {
-        &self.evidence.snapshots
-    }
-
-    /// Whether the processor may have signed return addresses.
-    pub fn may_sign(&self) -> bool {
-        self.evidence.platform().signature_bits != 0
-    }
-
-    /// Whether threads whose stores we cannot see may have run.
-    pub fn has_hidden_threads(&self) -> bool {
-        self.evidence.has_hidden_threads
-    }
-
-    fn solver<'a>(&'a mut self, histories: &'a Histories, thread: ThreadId) -> Option<(&'a mut Solver, Context<'a>)> {
-        let history = histories.get(thread).filter(|history| !history.is_aarch32())?;
-        if !self.is_serial {
-            let kept = self.solvers.iter().position(|solver| solver.thread == Some(thread));
-            let new = || Solver::new(Timeline::of_one(thread, history), Some(thread), &self.evidence);
-            let solver = kept.map_or_else(new, |index| self.solvers.remove(index));
-            self.solvers.drain(..self.solvers.len().saturating_sub(Self::SOLVERS - 1));
-            self.solvers.push(solver);
-        }
-        let Self { evidence, reader, tally, surroundings, .. } = self;
-        let context = Context { histories, evidence, reader, tally, surroundings };
-        Some((self.solvers.last_mut()?, context))
-    }
-
-    /// Does one window's work towards the one that has an instruction, and returns that once it is solved.
-    fn approach(
-        &mut self,
-        histories: &Histories,
-        thread: ThreadId,
-        moment: Moment,
-        goal: Goal,
-        reach: u64,
-    ) -> Option<&Solved> {
-        let key = Some(thread).filter(|_| !self.is_serial);
-        let kept = self.solved.iter().position(|solved| solved.thread == key && solved.core.contains(&moment));
-        let solved = match kept.map(|index| self.solved.remove(index)) {
-            Some(solved) if solved.goal >= goal && solved.reach >= reach => solved,
-            _ => {
-                let (solver, mut cx) = self.solver(histories, thread)?;
-                if solver.advance(&mut cx, moment, reach) {
-                    return None;
-                }
-                let (window, goal) = solver.window(&mut cx, moment, goal);
-                let reach = if window.has_entry() { u64::MAX } else { reach };
-                Solved { thread: key, core: solver.core(cx.evidence, moment), goal, reach, window }
-            }
-        };
-        self.solved.drain(..self.solved.len().saturating_sub(Self::WINDOWS - 1));
-        self.solved.push(solved);
-        self.solved.last()
-    }
-
-    /// The instruction whose window knows of a position, and whether the position is after it.
-    fn locate(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Option<(Moment, bool)> {
-        let history = histories.get(thread)?;
-        let is_after = position == history.end();
-        if is_after && !history.has_end_stack() {
-            return None;
-        }
-        Some((self.solver(histories, thread)?.0.timeline.moment(thread, position - u64::from(is_after))?, is_after))
-    }
-
-    /// Does a little of the work that questions about a position need. Returns true when there is no more.
-    pub fn prepare(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> bool {
-        let moment = self.locate(histories, thread, position);
-        moment.is_none_or(|(moment, _)| self.approach(histories, thread, moment, Goal::Values, REACH).is_some())
-    }
-
-    fn window_at(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Option<(Rc<Window>, Time)> {
-        let (moment, is_after) = self.locate(histories, thread, position)?;
-        loop {
-            if let Some(Solved { window, .. }) = self.approach(histories, thread, moment, Goal::Values, SHORT_REACH) {
-                let count = moment.0 - window.span.start.0;
-                return Some((window.clone(), if is_after { Time::after(count + 1) } else { Time::ready(count) }));
-            }
-        }
-    }
-
-    /// Those that are known, but for the pc.
-    pub fn registers(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Registers {
-        let known = self.window_at(histories, thread, position);
-        known.map(|(window, time)| state::to_registers(&window.registers(thread, time))).unwrap_or_default()
-    }
-
-    /// Returns what is known of x30 as a return address, which may be more than [`Self::registers`] gives.
-    pub fn link(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Link {
-        self.window_at(histories, thread, position).map_or(Link::Untouched, |(window, time)| window.link(thread, time))
-    }
-
-    /// Returns the memory that a thread saw at a position. In 32-bit code only constants are known.
-    pub fn read(
-        &mut self,
-        histories: &Histories,
-        thread: ThreadId,
-        position: Position,
-        location: Location,
-        length: usize,
-    ) -> Vec<Option<u8>> {
-        let mut bytes = vec![None; length];
-        let constant = match (location, histories.get(thread).and_then(|history| history.space_at(position))) {
-            (Location::At(address), Some(space)) => self.surroundings.constants.read(space, address, &mut bytes),
-            _ => 0,
-        };
-        if constant < length
-            && let Some((window, time)) = self.window_at(histories, thread, position)
-            && let Some(address) = address(&window, thread, time, location)
-        {
-            window.read(address.plus(constant as u64), time, &mut bytes[constant..]);
-        }
-        bytes
-    }
-
-    /// Does one window's work in searching a thread's instructions between `from` and `to`, nearest first.
-    ///
-    /// Call it again from where it has come to: the caller can then be interrupted. Locations are those at `from`.
-    pub fn search(
-        &mut self,
-        histories: &Histories,
-        thread: ThreadId,
-        (from, to): (Position, Position),
-        watched: &[Watched],
-        suspects: &mut Suspects,
-    ) -> Progress {
-        self.search_window(histories, thread, (from, to), watched, suspects).unwrap_or(Progress::Reached(to))
-    }
-
-    fn search_window(
-        &mut self,
-        histories: &Histories,
-        thread: ThreadId,
-        (from, to): (Position, Position),
-        watched: &[Watched],
-        suspects: &mut Suspects,
-    ) -> Option<Progress> {
-        let direction = if to < from { Direction::Backward } else { Direction::Forward };
-        let (moment, _) = self.locate(histories, thread, from.min(to.max(from - 1))).filter(|_| from != to)?;
-        let Some(solved) = self.approach(histories, thread, moment, Goal::Stores, u64::MAX) else {
-            return Some(Progress::Reached(from));
-        };
-        let (window, core) = (solved.window.clone(), solved.core.clone());
-        let (solver, cx) = self.solver(histories, thread)?;
-        let (timeline, start) = (&solver.timeline, window.span.start.0);
-        let position = |moment| timeline.position(thread, moment);
-        let (low, high) = (position(core.start)?.max(from.min(to)), position(core.end)?.min(from.max(to)));
-        let reached = Progress::Reached(if direction == Direction::Forward { high } else { low });
-        if window.is_blank() {
-            // Nothing is known of what these did, so any may be a hit.
-            for step in 0..high - low {
-                let position = if direction == Direction::Forward { low + step } else { high - (step + 1) };
-                suspects.add(thread, position, cx.reader.cursor.pc(histories.get(thread)?, position)?);
-            }
-            return Some(reached);
-        }
-        let instructions = timeline.moment(thread, low)?.0 - start..timeline.moment(thread, high - 1)?.0 + 1 - start;
-
-        let time = if direction == Direction::Forward {
-            Time::ready(instructions.start)
-        } else {
-            Time::after(instructions.end)
-        };
-        let extent = |piece: &Watched| {
-            let address = address(&window, thread, time, piece.location)?;
-            Some((Extent::new(&window.transcript.graph, address, piece.length), piece.watch))
-        };
-        let extents: Vec<_> = watched.iter().filter_map(extent).collect();
-        for finding in watch::findings(&window, thread, instructions, direction, &extents) {
-            match finding {
-                Finding::Hit(count, index) => return Some(Progress::Hit(position(Moment(start + count))?, index)),
-                Finding::Suspect(count) => {
-                    let position = position(Moment(start + count))?;
-                    suspects.add(thread, position, cx.reader.cursor.pc(histories.get(thread)?, position)?);
-                }
-            }
-        }
-        Some(reached)
-    }
-}
-
-fn address(window: &Window, thread: ThreadId, time: Time, location: Location) -> Option<Value> {
-    match location {
-        Location::At(address) => Some(Value::of(address.0)),
-        Location::AboveSp(offset) => Some(window.register(thread, Reg::SP, time)?.plus(offset)),
-    }
-}
+pub use self::path::number_at;
+pub use self::query::{Location, Progress, Suspect, Suspects, Values, Watched, origin};
 
 #[cfg(test)]
 mod tests;

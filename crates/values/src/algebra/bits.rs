@@ -6,13 +6,13 @@ pub const fn ones(count: u32) -> u64 {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Bits {
+pub struct KnownBits {
     /// Zero wherever it is not known.
     pub value: u64,
     pub known: u64,
 }
 
-impl Bits {
+impl KnownBits {
     pub const UNKNOWN: Self = Self { value: 0, known: 0 };
 
     pub const fn new(value: u64, known: u64) -> Self {
@@ -116,9 +116,9 @@ mod tests {
     use super::*;
 
     /// Mostly known, since a random mask would leave nothing of a sum to check.
-    fn partly_known() -> impl Strategy<Value = (u64, Bits)> {
+    fn partly_known() -> impl Strategy<Value = (u64, KnownBits)> {
         (any::<u64>(), 0..64_u32, any::<[u64; 3]>(), 0..64_u32).prop_map(|(value, small, [a, b, c], shift)| {
-            (value >> small, Bits::new(value >> small, !((a & b & c) >> shift)))
+            (value >> small, KnownBits::new(value >> small, !((a & b & c) >> shift)))
         })
     }
 
@@ -137,7 +137,7 @@ mod tests {
                 (x.either(y), a),
             ];
             for (index, (bits, value)) in results.into_iter().enumerate() {
-                prop_assert!(!bits.differs_from(Bits::exactly(value)), "operation {index}");
+                prop_assert!(!bits.differs_from(KnownBits::exactly(value)), "operation {index}");
             }
         }
     }

@@ -1,6 +1,6 @@
 //! NZCV as a number of four bits: how it is set, and the conditions that test it.
 
-use super::{Bits, ones};
+use super::bits::{KnownBits, ones};
 
 pub const N: u64 = 8;
 pub const Z: u64 = 4;
@@ -12,23 +12,23 @@ pub const V: u64 = 1;
 pub struct Condition(pub u8);
 
 impl Condition {
-    fn holds(self, nzcv: u64) -> bool {
+    pub fn holds(self, nzcv: u64) -> bool {
         let [n, z, c, v] = [N, Z, C, V].map(|flag| nzcv & flag != 0);
         let base = [z, c, n, v, c && !z, n == v, n == v && !z, true][usize::from(self.0 >> 1)];
         base != (self.0 & 1 == 1 && self.0 != 15)
     }
 
     /// What the flags and the outcome, 0 or 1, must be if they are to agree. `None` if they cannot.
-    pub(super) fn narrow(self, flags: Bits, outcome: Bits) -> Option<(Bits, Bits)> {
-        let all = (0..16).map(|nzcv| (Bits::exactly(nzcv), Bits::exactly(self.holds(nzcv).into())));
+    pub(super) fn narrow(self, flags: KnownBits, outcome: KnownBits) -> Option<(KnownBits, KnownBits)> {
+        let all = (0..16).map(|nzcv| (KnownBits::exactly(nzcv), KnownBits::exactly(self.holds(nzcv).into())));
         all.filter(|(nzcv, holds)| !nzcv.differs_from(flags) && !holds.differs_from(outcome))
             .reduce(|(a, b), (c, d)| (a.either(c), b.either(d)))
     }
 
-    pub(super) fn outcome(self, flags: Bits) -> Bits {
+    pub(super) fn outcome(self, flags: KnownBits) -> KnownBits {
         match flags.exact() {
-            Some(nzcv) => Bits::exactly(self.holds(nzcv).into()),
-            None => self.narrow(flags, Bits::UNKNOWN).map_or(Bits::at_most(1), |(_, outcome)| outcome),
+            Some(nzcv) => KnownBits::exactly(self.holds(nzcv).into()),
+            None => self.narrow(flags, KnownBits::UNKNOWN).map_or(KnownBits::at_most(1), |(_, outcome)| outcome),
         }
     }
 }
@@ -41,7 +41,7 @@ pub struct Comparison {
 }
 
 impl Comparison {
-    pub(super) fn result(self, a: Bits, b: Bits) -> Bits {
+    pub(super) fn result(self, a: KnownBits, b: KnownBits) -> KnownBits {
         if self.subtracts { a.minus(b) } else { a.plus(b) }
     }
 
@@ -50,10 +50,11 @@ impl Comparison {
     }
 
     /// `result` may say more than the operands do.
-    pub(super) fn flags(self, a: Bits, b: Bits, result: Bits) -> Bits {
+    pub(super) fn flags(self, a: KnownBits, b: KnownBits, result: KnownBits) -> KnownBits {
         let mask = self.mask();
-        let sign =
-            |bits: Bits| (bits.known >> (self.width - 1) & 1 == 1).then(|| bits.value >> (self.width - 1) & 1 == 1);
+        let sign = |bits: KnownBits| {
+            (bits.known >> (self.width - 1) & 1 == 1).then(|| bits.value >> (self.width - 1) & 1 == 1)
+        };
         let carries = |a: u64, b: u64| if self.subtracts { a >= b } else { a > mask - (b & mask) };
         let (low_b, high_b) = if self.subtracts { (b.max(), b.min()) } else { (b.min(), b.max()) };
         let (least, most) = (carries(a.min(), low_b), carries(a.max(), high_b));
@@ -65,7 +66,7 @@ impl Comparison {
             _ => None,
         };
         let flags = [(N, sign(result)), (Z, z), (C, (least == most).then_some(least)), (V, v)];
-        let known = |(flag, set): (u64, Option<bool>)| set.map(|set| Bits::new(u64::from(set) * flag, flag));
-        flags.into_iter().filter_map(known).fold(Bits::at_most(15), Bits::with)
+        let known = |(flag, set): (u64, Option<bool>)| set.map(|set| KnownBits::new(u64::from(set) * flag, flag));
+        flags.into_iter().filter_map(known).fold(KnownBits::at_most(15), KnownBits::with)
     }
 }

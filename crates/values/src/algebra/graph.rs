@@ -3,45 +3,15 @@
 //! Numbers that differ by a known amount form a class. So a pointer into a frame, or to a field, keeps its meaning
 //! though its base is not known. The constants are one such class.
 
-use super::Bits;
-use super::operation::{Op, Operation};
-
-/// An unknown number plus a constant.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Value {
-    pub class: Class,
-    pub offset: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Class(u32);
-
-impl Class {
-    pub const CONSTANTS: Self = Self(0);
-}
-
-impl Value {
-    pub const ZERO: Self = Self::of(0);
-
-    pub const fn of(constant: u64) -> Self {
-        Self { class: Class::CONSTANTS, offset: constant }
-    }
-
-    pub fn plus(self, constant: u64) -> Self {
-        Self { offset: self.offset.wrapping_add(constant), ..self }
-    }
-
-    /// To be sure of finding a constant, ask the graph.
-    pub fn constant(self) -> Option<u64> {
-        (self.class == Class::CONSTANTS).then_some(self.offset)
-    }
-}
+use super::bits::KnownBits;
+use super::op::{Op, Word};
+use super::value::{Class, Value};
 
 #[derive(Clone, Copy)]
 struct Node {
     /// What it equals. A class's own node equals itself.
     equals: Value,
-    bits: Bits,
+    bits: KnownBits,
     size: u32,
     is_stack: bool,
     is_thread_pointer: bool,
@@ -50,21 +20,28 @@ struct Node {
 }
 
 impl Node {
-    fn new(equals: Value, bits: Bits, size: u32) -> Self {
+    fn new(equals: Value, bits: KnownBits, size: u32) -> Self {
         Self { equals, bits, size, is_stack: false, is_thread_pointer: false, is_thread_local: false }
     }
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Operation {
+    pub op: Op,
+    pub operands: [Value; 3],
+    pub result: Value,
+}
+
 pub struct Graph {
     nodes: Vec<Node>,
-    operations: Vec<Operation>,
+    pub(super) operations: Vec<Operation>,
     has_learnt: bool,
     is_contradicted: bool,
 }
 
 impl Default for Graph {
     fn default() -> Self {
-        let zero = Node::new(Value::ZERO, Bits::exactly(0), u32::MAX);
+        let zero = Node::new(Value::ZERO, KnownBits::exactly(0), u32::MAX);
         Self { nodes: vec![zero], operations: Vec::new(), has_learnt: false, is_contradicted: false }
     }
 }
@@ -74,10 +51,10 @@ impl Graph {
     const CAPACITY: usize = 400_000;
 
     pub fn unknown(&mut self) -> Value {
-        self.partly(Bits::UNKNOWN)
+        self.new_value(KnownBits::UNKNOWN)
     }
 
-    pub fn partly(&mut self, bits: Bits) -> Value {
+    pub fn new_value(&mut self, bits: KnownBits) -> Value {
         if let Some(constant) = bits.exact() {
             return Value::of(constant);
         }
@@ -119,18 +96,18 @@ impl Graph {
     }
 
     #[inline]
-    pub fn bits(&self, value: Value) -> Bits {
+    pub fn bits(&self, value: Value) -> KnownBits {
         let Value { class, offset } = self.resolve(value);
         match class {
-            Class::CONSTANTS => Bits::exactly(offset),
-            _ => self.nodes[class.0 as usize].bits.plus(Bits::exactly(offset)),
+            Class::CONSTANTS => KnownBits::exactly(offset),
+            _ => self.nodes[class.0 as usize].bits.plus(KnownBits::exactly(offset)),
         }
     }
 
-    pub fn learn(&mut self, value: Value, bits: Bits) {
+    pub fn learn(&mut self, value: Value, bits: KnownBits) {
         let Value { class, offset } = self.resolve(value);
-        let (old, new) = (self.node(class).bits, bits.minus(Bits::exactly(offset)));
-        if old.differs_from(new) || class == Class::CONSTANTS && bits.differs_from(Bits::exactly(offset)) {
+        let (old, new) = (self.node(class).bits, bits.minus(KnownBits::exactly(offset)));
+        if old.differs_from(new) || class == Class::CONSTANTS && bits.differs_from(KnownBits::exactly(offset)) {
             self.is_contradicted = true;
         } else if new.known & !old.known != 0 {
             self.has_learnt = true;
@@ -179,32 +156,19 @@ impl Graph {
         class != Class::CONSTANTS && self.nodes[class.0 as usize].is_thread_local
     }
 
-    /// The result of an operation. Those that take fewer than three operands ignore the rest.
-    pub fn apply(&mut self, op: Op, operands: [Value; 3]) -> Value {
-        let operands = operands.map(|operand| self.resolve(operand));
-        if let Some(result) = op.simplified(self, operands) {
-            return result;
-        }
-        let result = self.partly(op.forward(self, operands));
+    /// Marks the result of an addition as thread-local, if either operand is a thread pointer that is not known.
+    #[inline]
+    pub(super) fn track_thread_local(&mut self, a: Value, b: Value, sum: Value) {
         let is_thread_pointer =
             |Value { class, .. }| class != Class::CONSTANTS && self.nodes[class.0 as usize].is_thread_pointer;
-        if matches!(op, Op::Add) && (is_thread_pointer(operands[0]) || is_thread_pointer(operands[1])) {
-            self.node(result.class).is_thread_local = true;
+        if is_thread_pointer(a) || is_thread_pointer(b) {
+            self.node(sum.class).is_thread_local = true;
         }
-        if result.class != Class::CONSTANTS && !self.is_full() {
-            self.operations.push(Operation { op, operands, result });
-        }
-        result
     }
 
     /// How many operations there have been, which is how a caller names a point among them.
-    pub fn operations(&self) -> usize {
+    pub fn operation_count(&self) -> usize {
         self.operations.len()
-    }
-
-    /// Learns what these operations now imply, of their results and of their operands.
-    pub fn revisit(&mut self, indexes: impl Iterator<Item = usize>) {
-        indexes.for_each(|index| self.operations[index].revisit(self));
     }
 
     /// Whether anything has been learnt since the last call.

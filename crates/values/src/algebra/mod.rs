@@ -1,11 +1,17 @@
 //! Numbers that are partly known, and the operations that tie them together. Nothing here knows of memory or traces.
+//!
+//! [`Op`], [`Word`] and [`KnownBits`] are the vocabulary of every machine. [`Value`] and [`Graph`] are for symbolic
+//! ones.
 
 mod bits;
 mod flags;
 mod graph;
-mod operation;
+mod inference;
+mod op;
+mod value;
 
-pub use bits::{Bits, ones};
-pub use flags::{Comparison, Condition};
-pub use graph::{Class, Graph, Value};
-pub use operation::{Function, Op};
+pub use self::bits::{KnownBits, ones};
+pub use self::flags::{Comparison, Condition};
+pub use self::graph::Graph;
+pub use self::op::{Function, Op, Word};
+pub use self::value::{Class, Value};

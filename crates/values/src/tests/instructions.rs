@@ -10,11 +10,9 @@ use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use super::programs::{compile, run};
-use crate::a64::{
-    Flow, Opcode, {self},
-};
-use crate::algebra::{Bits, Graph, Value};
-use crate::machine::{Access, Machine, Reg, RegisterFile};
+use crate::algebra::{Graph, KnownBits, Op, Value, Word, ones};
+use crate::semantics::a64::{self, Flow, Opcode};
+use crate::semantics::{Access, Machine, Reg, RegisterFile};
 
 /// As in one_instruction.c.
 const PC: u64 = 0x1000_2000;
@@ -111,8 +109,24 @@ struct Bench {
 }
 
 impl Machine for Bench {
-    fn graph(&mut self) -> &mut Graph {
-        &mut self.graph
+    type Value = Value;
+
+    #[inline]
+    fn apply(&mut self, op: Op, operands: [Value; 3]) -> Value {
+        self.graph.apply(op, operands)
+    }
+
+    fn unknown(&mut self, width: u32) -> Value {
+        self.graph.new_value(KnownBits::at_most(ones(width)))
+    }
+
+    #[inline]
+    fn known_bits(&self, value: Value) -> KnownBits {
+        self.graph.bits(value)
+    }
+
+    fn assume(&mut self, value: Value, bits: KnownBits) {
+        self.graph.learn(value, bits);
     }
 
     fn get(&mut self, register: Reg) -> Value {
@@ -123,7 +137,7 @@ impl Machine for Bench {
         self.registers[register.index()] = value;
     }
 
-    fn load(&mut self, access: Access) -> Value {
+    fn load(&mut self, access: Access<Value>) -> Value {
         let read = |address: u64, size, _| {
             let byte = |at: u64| match at & u64::MAX >> 8 {
                 at @ DATA..0x2000_1000 => Some(initial_word((at - DATA) / 8) >> (at % 8 * 8) & 0xff),
@@ -135,7 +149,7 @@ impl Machine for Bench {
         self.truncate(value, 8 * access.size)
     }
 
-    fn store_if(&mut self, condition: Value, access: Access, value: Value) {
+    fn store_if(&mut self, condition: Value, access: Access<Value>, value: Value) {
         self.stores.push((access.address, access.size.into(), Some(value), condition));
     }
 
@@ -143,7 +157,7 @@ impl Machine for Bench {
         self.stores.push((address, length, is_zeroed.then_some(Value::ZERO), Value::of(1)));
     }
 
-    fn scribble(&mut self) {
+    fn clobber_memory(&mut self) {
         self.strays = true;
     }
 
@@ -189,8 +203,11 @@ fn check(case: &Case, after: &[u64], is_late: bool) -> Result<(bool, bool), Stri
     });
     let mut bench = Bench { graph, registers: before, stores: Vec::new(), strays: false };
     let (flow, is_modelled) = a64::execute(&mut bench, Opcode(case.opcode), Address(PC));
-    before.into_iter().zip(case.registers).for_each(|(value, number)| bench.graph.learn(value, Bits::exactly(number)));
-    bench.graph.revisit(0..bench.graph.operations());
+    before
+        .into_iter()
+        .zip(case.registers)
+        .for_each(|(value, number)| bench.graph.learn(value, KnownBits::exactly(number)));
+    bench.graph.propagate(0..bench.graph.operation_count());
 
     let pc = match flow {
         Flow::Direct { taken, target } if bench.graph.constant(taken) == Some(1) => target.0,
@@ -200,12 +217,12 @@ fn check(case: &Case, after: &[u64], is_late: bool) -> Result<(bool, bool), Stri
         (format!("{register:?}"), bench.graph.bits(bench.registers[register.index()]), after[index])
     });
     let others = [
-        ("pc", Bits::exactly(pc), after[33]),
-        ("memory", bench.checksum().map_or(Bits::UNKNOWN, Bits::exactly), after[35]),
+        ("pc", KnownBits::exactly(pc), after[33]),
+        ("memory", bench.checksum().map_or(KnownBits::UNKNOWN, KnownBits::exactly), after[35]),
     ];
     let mut is_complete = true;
     for (name, ours, theirs) in results.chain(others.map(|(name, ours, theirs)| (name.into(), ours, theirs))) {
-        if ours.differs_from(Bits::exactly(theirs)) || bench.graph.is_contradicted() {
+        if ours.differs_from(KnownBits::exactly(theirs)) || bench.graph.is_contradicted() {
             return Err(format!("{name} is {theirs:#x}, not {:#x}", ours.value));
         }
         is_complete &= ours.exact().is_some();

@@ -1,6 +1,6 @@
 //! Value recovery against QEMU. `scripts/bench-values` makes a table of what these tests print.
 
-mod doubt;
+mod contradiction;
 mod instructions;
 mod programs;
 mod qemu_log;

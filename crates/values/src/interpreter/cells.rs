@@ -1,0 +1,71 @@
+//! For each byte of memory, the load or store whose value says what it holds.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::effect::{Effect, EffectKind};
+use crate::algebra::Value;
+
+pub const LINE: u64 = 64;
+
+/// One byte of the value of an effect.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Cell(pub u32);
+
+impl Cell {
+    /// Nothing in the sweep has touched the byte.
+    pub const UNTOUCHED: Self = Self(u32::MAX);
+    pub const UNKNOWN: Self = Self(u32::MAX - 1);
+
+    pub fn new(effect: usize, byte: usize) -> Self {
+        Self((effect << 3 | byte) as u32)
+    }
+
+    /// The value that it is part of, the size of that, and which byte it is.
+    pub fn source(self, effects: &[Effect]) -> Option<(Value, u32, u32)> {
+        match effects.get(self.0 as usize >> 3)?.kind {
+            EffectKind::Load { access, value, .. } | EffectKind::Store { access, value, .. } => {
+                Some((value, access.size, self.0 & 7))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The cells of one class, in lines.
+#[derive(Default)]
+pub struct Cells(pub BTreeMap<u64, Box<[Cell; LINE as usize]>>);
+
+impl Cells {
+    /// At most eight.
+    pub fn get(&self, range: &Range<u64>) -> [Cell; 8] {
+        let (mut cells, mut line) = ([Cell::UNTOUCHED; 8], None);
+        for (index, address) in range.clone().enumerate() {
+            if index == 0 || address % LINE == 0 {
+                line = self.0.get(&(address / LINE));
+            }
+            cells[index] = line.map_or(Cell::UNTOUCHED, |line| line[(address % LINE) as usize]);
+        }
+        cells
+    }
+
+    pub fn set(&mut self, range: &Range<u64>, cells: [Cell; 8]) {
+        let (mut address, mut cells) = (range.start, &cells[..(range.end - range.start) as usize]);
+        while !cells.is_empty() {
+            let offset = (address % LINE) as usize;
+            let (part, rest) = cells.split_at(cells.len().min(LINE as usize - offset));
+            let line = self.0.entry(address / LINE).or_insert_with(|| Box::new([Cell::UNTOUCHED; LINE as usize]));
+            line[offset..][..part.len()].copy_from_slice(part);
+            (address, cells) = (address + part.len() as u64, rest);
+        }
+    }
+
+    pub fn clear(&mut self, range: &Range<u64>) {
+        let whole = self.0.extract_if(range.start / LINE..range.end.div_ceil(LINE), |&number, line| {
+            let (from, to) = (range.start.saturating_sub(number * LINE), (range.end - number * LINE).min(LINE));
+            line[from as usize..to as usize].fill(Cell::UNTOUCHED);
+            to - from == LINE
+        });
+        whole.for_each(drop);
+    }
+}

@@ -1,0 +1,110 @@
+//! Decides which bytes of the code's files held for the whole of a history.
+//!
+//! An address space has the code and the read-only data of each file. A process can still change them: by `mprotect`, in
+//! a segment that is both code and data, or by writing to the file.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use etmdb_capture::ProcessState;
+use etmdb_core::Address;
+use etmdb_history::Histories;
+use etmdb_image::{AddressSpace, Area, Keep, Module};
+use rangemap::RangeSet;
+
+use crate::evidence::Evidence;
+use crate::state::{read_only_segments, segment_range};
+
+#[derive(Clone, Default)]
+pub struct Constants {
+    /// What may have differed from its file at some time. It is worked out as a variable is.
+    pub changed: RangeSet<u64>,
+    is_process: bool,
+}
+
+impl Constants {
+    pub fn new(histories: &Histories, evidence: &Evidence) -> Self {
+        let mut changed = evidence.overwritten.clone();
+        let mut seen = HashSet::new();
+        let spaces = histories.iter().flat_map(|(_, history)| history.spaces());
+        for module in spaces.flat_map(|space| space.modules()).filter(|module| seen.insert(module.key())) {
+            changed.extend(writable_code(module, evidence.is_process));
+            if evidence.unstable.is_none() {
+                let states = evidence.snapshots.iter().filter_map(|snapshot| snapshot.arrival.as_ref());
+                changed.extend(states.flat_map(|state| unprotected_areas(module, state)));
+            }
+        }
+        if let Some(unstable) = &evidence.unstable {
+            changed.extend(unstable.unprotected.iter().cloned());
+        }
+        Self { changed, is_process: evidence.is_process }
+    }
+
+    /// Returns the constant bytes of an ELF file from `address` on.
+    pub fn of_file<'a>(&self, space: &'a AddressSpace, address: Address) -> &'a [u8] {
+        if space.module(address).is_none() {
+            return &[];
+        }
+        let bytes = space.bytes_at(address);
+        let all = address.0..address.0.saturating_add(bytes.len() as u64);
+        match self.changed.overlapping(&all).next() {
+            Some(changed) => &bytes[..changed.start.saturating_sub(address.0) as usize],
+            None => bytes,
+        }
+    }
+
+    /// Fills the start of a buffer with constants, and returns how many bytes that was.
+    ///
+    /// A dump of the kernel or of a machine's memory is taken as it is, since nothing says which of its bytes are code.
+    /// Code that a process has generated is not constant.
+    pub fn read(&self, space: &AddressSpace, address: Address, buffer: &mut [Option<u8>]) -> usize {
+        let mut done = 0;
+        while done < buffer.len() {
+            let at = address + done as u64;
+            let is_dump = space.module(at).is_none() && (!self.is_process || at.0 >> 55 != 0);
+            let bytes = if is_dump { space.bytes_at(at) } else { self.of_file(space, at) };
+            if bytes.is_empty() {
+                break;
+            }
+            for (out, &byte) in buffer[done..].iter_mut().zip(bytes) {
+                *out = Some(byte);
+            }
+            done = buffer.len().min(done + bytes.len());
+        }
+        done
+    }
+}
+
+/// Returns what can be written of a module's segments that are both code and data.
+///
+/// Firmware and kernels are often linked so. Of those, only the sections of variables count.
+fn writable_code(module: &Module, is_process: bool) -> Vec<Range<u64>> {
+    let segments = module.image.headers.segments.iter().filter(|segment| segment.writable && segment.executable);
+    let mut ranges: Vec<_> = segments.map(|segment| segment_range(module, segment)).collect();
+    if ranges.iter().any(|range| !is_process || range.start >> 55 != 0) {
+        let variables = module.image.variables().into_iter();
+        ranges = variables.map(|range| module.loaded(range.start).0..module.loaded(range.end).0).collect();
+    }
+    ranges.retain(|range| !range.is_empty());
+    ranges
+}
+
+/// Returns the mappings of a module's read-only segments that show signs of having been writable.
+///
+/// Linux keeps a mapping apart from its neighbours once it has been, and gives it pages of its own once it is written.
+/// Breakpoints also give pages of its own to a whole segment of code, so that alone proves nothing.
+fn unprotected_areas(module: &Module, state: &ProcessState) -> Vec<Range<u64>> {
+    let is_own =
+        |area: &&Area| area.file.as_ref().is_some_and(|(path, _)| path.file_name() == module.image.path.file_name());
+    let mut ranges = Vec::new();
+    for area in state.areas.iter().filter(|area| area.writable || area.keep == Keep::All).filter(is_own) {
+        for segment in read_only_segments(module) {
+            let common = segment.start.max(area.range.start.0)..segment.end.min(area.range.end.0);
+            let is_whole_code = area.executable && !area.writable && common == segment;
+            if !common.is_empty() && !is_whole_code {
+                ranges.push(common);
+            }
+        }
+    }
+    ranges
+}

@@ -1,0 +1,271 @@
+//! What a system call does to its thread and to memory.
+
+use std::ops::Range;
+
+use etmdb_capture::system_calls::flags::{
+    CLONE_CHILD_SETTID, CLONE_SETTLS, CLONE_THREAD, CLONE_VFORK, CLONE_VM, MADV_FREE, MAP_ANONYMOUS, MAP_SHARED,
+};
+use etmdb_capture::system_calls::{Call, Count, is_error, number, outputs};
+use etmdb_capture::{EVERYWHERE, SyscallLog};
+
+use super::effect::{Content, EffectKind};
+use super::symbolic::SymbolicMachine;
+use crate::algebra::{Op, Value, Word};
+use crate::semantics::a64::clobber_everything;
+use crate::semantics::{Machine, Reg};
+use crate::state::Platform;
+
+const LARGEST_PAGE: u64 = 64 << 10;
+
+/// What is known of the kernel that a window's threads call.
+#[derive(Clone, Copy)]
+pub struct KernelFacts<'a> {
+    pub platform: Platform,
+    pub log: Option<&'a SyscallLog>,
+    /// Whether the timeline has every thread, so that a new one does not write unseen.
+    pub follows_new_threads: bool,
+}
+
+/// The system call that a machine's running thread is making.
+pub struct SystemCall<'m, 'a> {
+    machine: &'m mut SymbolicMachine<'a>,
+    kernel: KernelFacts<'a>,
+}
+
+impl<'m, 'a> SystemCall<'m, 'a> {
+    pub fn new(machine: &'m mut SymbolicMachine<'a>, kernel: KernelFacts<'a>) -> Self {
+        Self { machine, kernel }
+    }
+
+    /// Forgets the outputs of a call that was made before any was recorded, if the thread's history begins with its return.
+    pub fn finish_unrecorded(&mut self) {
+        let (thread, before) = (self.machine.thread_id(), self.machine.time.previous());
+        let calls = self.machine.environment().pending.iter().find(|calls| calls.thread == thread);
+        let Some(calls) = calls.filter(|calls| calls.is_waiting(before)) else { return };
+        for range in calls.outputs.clone() {
+            self.machine.fill(Value::of(range.start), range.end - range.start, false);
+        }
+    }
+
+    /// The call may write its buffers at any time from here until the thread goes on.
+    pub fn enter(&mut self) {
+        let (first, calls) = (self.machine.get(Reg::x(0)), self.machine.get(Reg::SYSCALL_COUNT));
+        self.machine.set(Reg::ORIG_X0, first);
+        self.machine.set(Reg::SYSCALL_COUNT, calls.plus(1));
+        self.machine.forget(Reg::x(0));
+        let logged = self.logged_call();
+        match self.constant(Reg::x(8)) {
+            Some(number::RT_SIGRETURN) => self.machine.forget_thread(),
+            Some(number::EXECVE | number::EXECVEAT) | None => {
+                clobber_everything(self.machine);
+                self.machine.add(EffectKind::Gap);
+            }
+            Some(number) => {
+                self.write_outputs(number, logged.as_ref(), false);
+                self.start_thread(number, logged.as_ref());
+            }
+        }
+    }
+
+    /// `is_restarted` says that the thread is at the same SVC again, and `has_waited` that other threads may have run.
+    pub fn leave(&mut self, is_restarted: bool, has_waited: bool) {
+        let logged = self.logged_call();
+        match self.constant(Reg::x(8)) {
+            Some(number::RT_SIGRETURN) => return,
+            Some(number) if has_waited || logged.is_some() => self.write_outputs(number, logged.as_ref(), true),
+            None if has_waited => self.machine.clobber_memory(),
+            _ => {}
+        }
+        if is_restarted {
+            // Linux may restart it as another call.
+            let next = self
+                .constant(Reg::SYSCALL_COUNT)
+                .and_then(|ordinal| self.kernel.log?.call(self.machine.thread_id(), ordinal + 1));
+            for (n, value) in [(0, next.map(|call| call.first_argument)), (8, next.map(|call| call.number))] {
+                let value = value.map_or_else(|| self.machine.unknown(64), Value::of);
+                self.machine.set(Reg::x(n), value);
+            }
+        } else if let Some(call) = logged {
+            self.machine.set(Reg::x(0), Value::of(call.result));
+        }
+    }
+
+    fn constant(&mut self, register: Reg) -> Option<u64> {
+        let value = self.machine.get(register);
+        self.machine.graph().constant(value)
+    }
+
+    fn logged_call(&mut self) -> Option<Call> {
+        let (ordinal, number) = (self.constant(Reg::SYSCALL_COUNT)?, self.constant(Reg::x(8))?);
+        let call =
+            self.kernel.log?.call(self.machine.thread_id(), ordinal).filter(|call| call.number == number)?.clone();
+        self.machine.set(Reg::ORIG_X0, Value::of(call.first_argument));
+        Some(call)
+    }
+
+    fn arguments(&mut self) -> [Value; 6] {
+        [0, 1, 2, 3, 4, 5].map(|n| self.machine.get(if n == 0 { Reg::ORIG_X0 } else { Reg::x(n) }))
+    }
+
+    /// What the call leaves in memory is filled in only once it `has_returned`.
+    fn write_outputs(&mut self, number: u64, logged: Option<&Call>, has_returned: bool) {
+        let arguments = self.arguments();
+        let known = arguments.map(|argument| self.machine.graph().constant(argument));
+        let result = logged.map_or(self.machine.get(Reg::x(0)), |call| Value::of(call.result));
+        let has_failed = logged.is_some_and(|call| is_error(call.result));
+        // Without a log there is no later visit, unless other threads have run.
+        let fresh = || if has_returned || logged.is_none() { Content::Zero } else { Content::Unknown };
+        match (number, logged) {
+            (number::MMAP | number::MUNMAP | number::MREMAP | number::RSEQ | number::CLONE3, _) if has_failed => {}
+            // A segment is volatile, and so is the word that the kernel clears.
+            (number::SHMAT | number::SHMDT | number::EXIT, _) if self.kernel.platform.knows_volatile_memory => {}
+            (number::SHMAT, _) if !has_failed => {
+                self.write_buffers(number, arguments, logged);
+                // Nothing says how long the segment is.
+                self.share(result, None);
+            }
+            (number::MMAP, _) => {
+                let is_anonymous = known[3].is_some_and(|flags| flags & MAP_ANONYMOUS != 0);
+                self.replace(result, arguments[1], if is_anonymous { fresh() } else { Content::Unknown });
+                if known[3].is_none_or(|flags| flags & MAP_SHARED != 0) {
+                    self.share(result, known[1]);
+                }
+            }
+            (number::MUNMAP, _) if has_returned => {}
+            (number::MUNMAP, _) => self.replace(arguments[0], arguments[1], Content::Unknown),
+            (number::MREMAP, _) => {
+                self.replace(arguments[0], arguments[1], Content::Unknown);
+                self.replace(result, arguments[2], Content::Unknown);
+                // A shared mapping stays so at its new place. Only of such a one does a length of zero make a copy.
+                if known[1] == Some(0) || known[0].is_some_and(|old| self.machine.environment().volatile.contains(&old))
+                {
+                    self.share(result, known[2]);
+                }
+            }
+            (number::MADVISE, _) if matches!(known[2], Some(0..=3 | 10..=17)) => {}
+            (number::MADVISE, _) => {
+                self.replace(arguments[0], arguments[1], Content::Unknown);
+                // The kernel may then discard a page at any later time.
+                if known[2].is_none_or(|advice| advice == MADV_FREE) {
+                    self.share(arguments[0], known[1]);
+                }
+            }
+            (number::IO_SUBMIT | number::IO_URING_ENTER | number::USERFAULTFD, _) if !has_failed => {
+                self.write_buffers(number, arguments, logged);
+                self.make_volatile(EVERYWHERE);
+            }
+            (number::MPROTECT, _) => self.remap(arguments[0], arguments[1]),
+            (number::BRK, _) if known[0] == Some(0) => {}
+            (number::BRK, Some(&Call { previous_break: Some(old), result: new, .. })) => {
+                let (address, length) = (Value::of(old.min(new)), Value::of(old.abs_diff(new)));
+                self.machine.add(EffectKind::Fill {
+                    address,
+                    length,
+                    content: if new > old { fresh() } else { Content::Unknown },
+                });
+            }
+            (number::BRK, _) => self.shrink_heap(arguments[0]),
+            // The interpreter knows where glibc's is, whose address is often not known.
+            (number::RSEQ, _) if known[0].is_none() => {}
+            (number::RSEQ, _) => self.share(arguments[0], known[1]),
+            _ => self.write_buffers(number, arguments, logged),
+        }
+        for (address, bytes) in logged.iter().filter(|_| has_returned).flat_map(|call| &call.buffers) {
+            let (address, length) = (Value::of(address.0), Value::of(bytes.len() as u64));
+            self.machine.add(EffectKind::Fill { address, length, content: Content::Bytes(bytes.clone()) });
+        }
+    }
+
+    fn write_buffers(&mut self, number: u64, arguments: [Value; 6], logged: Option<&Call>) {
+        let known = arguments.map(|argument| self.machine.graph().constant(argument));
+        let Some(outputs) = outputs(number, |index| known[index]) else {
+            self.remap(Value::ZERO, Value::of(u64::MAX));
+            return self.machine.clobber_memory();
+        };
+        for output in outputs.into_iter().filter(|output| known[output.pointer] != Some(0)) {
+            let count = match (output.count, logged) {
+                (Count::One, _) => Value::of(1),
+                (Count::Result(_), Some(call)) if is_error(call.result) => continue,
+                (Count::Result(limit), Some(call)) => Value::of(call.result.min(known[limit].unwrap_or(u64::MAX))),
+                (Count::Argument(index) | Count::Result(index), _) => arguments[index],
+            };
+            let length = self.machine.op_with(Op::Mul, count, output.unit);
+            self.machine.add(EffectKind::Fill {
+                address: arguments[output.pointer],
+                length,
+                content: Content::Unknown,
+            });
+        }
+    }
+
+    /// The kernel rounds a length up to whole pages.
+    fn pages(&mut self, length: Value, page: u64) -> Value {
+        self.machine.op_with(Op::And, length.plus(page - 1), !(page - 1))
+    }
+
+    fn remap(&mut self, address: Value, length: Value) {
+        let length = if length == Value::of(u64::MAX) {
+            length
+        } else {
+            self.pages(length, self.kernel.platform.page_size.unwrap_or(LARGEST_PAGE))
+        };
+        self.machine.add(EffectKind::Remap { address, length });
+    }
+
+    fn replace(&mut self, address: Value, length: Value, content: Content) {
+        let most = self.pages(length, self.kernel.platform.page_size.unwrap_or(LARGEST_PAGE));
+        let least = self.pages(length, self.kernel.platform.page_size.unwrap_or(4096));
+        // Once on each side, since a sweep may come from either.
+        self.remap(address, length);
+        self.machine.add(EffectKind::Fill { address, length: most, content: Content::Unknown });
+        self.machine.add(EffectKind::Fill { address, length: least, content });
+        self.remap(address, length);
+    }
+
+    /// Without the old break, all up to the next library may have been given back.
+    fn shrink_heap(&mut self, address: Value) {
+        let start = self.machine.graph().constant(address);
+        let next = start.and_then(|start| {
+            Some(self.machine.environment().globals.iter().find(|range| range.start > start)?.start - start)
+        });
+        self.machine.fill(address, next.unwrap_or(u64::MAX), false);
+    }
+
+    fn share(&mut self, address: Value, length: Option<u64>) {
+        let range = self
+            .machine
+            .graph()
+            .constant(address)
+            .zip(length)
+            .map(|(start, length)| start..start.saturating_add(length));
+        self.make_volatile(range.unwrap_or(EVERYWHERE));
+    }
+
+    fn make_volatile(&mut self, range: Range<u64>) {
+        if !range.is_empty() && !self.kernel.platform.knows_volatile_memory {
+            self.machine.environment().volatile.insert(range);
+        }
+    }
+
+    fn start_thread(&mut self, number: u64, logged: Option<&Call>) {
+        let [flags, stack, _, tls, child_word, _] = self.arguments();
+        let flags = self.machine.graph().constant(flags).filter(|_| number == number::CLONE);
+        match (flags, logged) {
+            _ if number != number::CLONE && number != number::CLONE3 => {}
+            (_, Some(call)) if is_error(call.result) => {}
+            (Some(flags), _) if flags & CLONE_VM == 0 => {}
+            (Some(flags), Some(call)) if flags & CLONE_THREAD != 0 && self.kernel.follows_new_threads => {
+                if flags & CLONE_CHILD_SETTID != 0 {
+                    self.share(child_word, Some(4));
+                }
+                let mut own = vec![(Reg::x(0), Value::ZERO), (Reg::SP, stack), (Reg::SYSCALL_COUNT, Value::ZERO)];
+                own.extend((flags & CLONE_SETTLS != 0).then_some((Reg::TPIDR, tls)));
+                self.machine.copy_thread(etmdb_core::ThreadId(call.result as u32), &own);
+            }
+            (Some(flags), _) if flags & CLONE_THREAD != 0 && self.kernel.follows_new_threads => {}
+            // The parent of a `vfork` sleeps until the child has done with its memory.
+            (Some(flags), _) if flags & CLONE_VFORK != 0 => self.machine.clobber_memory(),
+            _ => self.make_volatile(EVERYWHERE),
+        }
+    }
+}

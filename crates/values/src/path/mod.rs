@@ -1,0 +1,9 @@
+//! Which instructions ran, and in what order. This comes from the histories alone, with no values.
+
+mod ranges;
+mod syscall_sites;
+mod timeline;
+
+pub use self::ranges::{Entered, ExecutedRange, Successor, executed_ranges, leads_to};
+pub use self::syscall_sites::{SyscallSites, is_svc, number_at};
+pub use self::timeline::{Moment, Positions, Timeline};

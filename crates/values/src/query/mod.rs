@@ -1,0 +1,11 @@
+//! The questions that callers ask: registers and memory at a position, watchpoints, and where a value came from.
+
+mod location;
+pub mod origin;
+mod protection;
+mod values;
+mod watch;
+
+pub use self::location::Location;
+pub use self::values::Values;
+pub use self::watch::{Progress, Suspect, Suspects, Watched};

@@ -1,0 +1,184 @@
+//! Where one instruction takes its operands from, for following a value back through registers and memory.
+
+use etmdb_core::aarch64::x;
+use etmdb_core::{Address, Registers};
+
+use super::location::Location;
+use crate::algebra::{Graph, KnownBits, Op, Value, Word, ones};
+use crate::semantics::a64::{Flow, Opcode};
+use crate::semantics::{Access, Machine, Reg, a64};
+
+/// A register, or half of a vector register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Holder(Reg);
+
+impl Holder {
+    pub fn is_stack_pointer(self) -> bool {
+        self.0 == Reg::SP
+    }
+
+    pub fn value(self, registers: &Registers) -> Option<u64> {
+        (self.0.0 <= Reg::SP.0).then(|| registers.get_u64(etmdb_core::Register(self.0.0.into())))?
+    }
+}
+
+/// What an instruction leaves in a register.
+pub enum Source {
+    Unchanged,
+    /// What another held, perhaps plus a constant.
+    Register(Holder),
+    /// What the load with this index read.
+    Load(usize),
+    Computed,
+}
+
+/// One of an instruction's loads or stores.
+pub struct Transfer {
+    pub location: Option<Location>,
+    pub size: u64,
+    /// The register that it saves for a caller, or restores, if it may be doing that.
+    pub preserves: Option<Holder>,
+}
+
+/// An instruction, run on unknown operands unless it is given some.
+pub struct Probe {
+    graph: Graph,
+    opcode: u32,
+    flow: Flow<Value>,
+    inputs: Vec<(Reg, Value)>,
+    outputs: Vec<(Reg, Value)>,
+    loads: Vec<(Access<Value>, Value)>,
+    stores: Vec<(Access<Value>, Value)>,
+}
+
+impl Probe {
+    pub fn new(opcode: u32, pc: Address, known: &Registers) -> Self {
+        let general = (0..=30).map(|n| (Reg::x(n.into()), x(n))).chain([(Reg::SP, etmdb_core::aarch64::SP)]);
+        let inputs = general.filter_map(|(own, theirs)| Some((own, Value::of(known.get_u64(theirs)?)))).collect();
+        let (graph, outputs, loads, stores) = Default::default();
+        let mut probe = Self { graph, opcode, flow: Flow::Next, inputs, outputs, loads, stores };
+        (probe.flow, _) = a64::execute(&mut probe, Opcode(opcode), pc);
+        probe
+    }
+
+    /// Whether the instruction at `next` can follow it with no help from the kernel.
+    pub fn leads_to(&self, pc: Address, next: Address) -> bool {
+        match self.flow {
+            Flow::Direct { target, .. } if target == next => true,
+            Flow::Indirect(_) => true,
+            _ => next == pc + 4,
+        }
+    }
+
+    pub fn is_system_call(&self) -> bool {
+        matches!(self.flow, Flow::SystemCall)
+    }
+
+    fn holder(&self, value: Value) -> Option<Holder> {
+        let is_same_class = |(_, input): &&(Reg, Value)| self.graph.difference(value, *input).is_some();
+        self.inputs.iter().find(is_same_class).map(|&(register, _)| Holder(register))
+    }
+
+    /// The register that it jumps through.
+    pub fn target(&self) -> Option<Holder> {
+        if let Flow::Indirect(target) = self.flow { self.holder(target) } else { None }
+    }
+
+    /// The base register of the address that it accesses, and whether an index register is added to that.
+    pub fn base(&self) -> Option<(Holder, bool)> {
+        let (access, _) =
+            self.loads.iter().chain(&self.stores).find(|(access, _)| access.address.constant().is_none())?;
+        let rn = Holder(Reg::x(self.opcode >> 5 & 31));
+        Some(self.holder(access.address).map_or((rn, true), |base| (base, false)))
+    }
+
+    pub fn source_of(&self, Holder(register): Holder) -> Source {
+        let is_result = self.is_system_call() && register == Reg::x(0);
+        let Some(&(_, value)) = self.outputs.iter().rfind(|(written, _)| *written == register) else {
+            return if is_result { Source::Computed } else { Source::Unchanged };
+        };
+        let load = self.loads.iter().position(|&(_, loaded)| self.graph.difference(value, loaded) == Some(0));
+        load.map(Source::Load).or(self.holder(value).map(Source::Register)).unwrap_or(Source::Computed)
+    }
+
+    pub fn load(&self, index: usize) -> Option<Transfer> {
+        self.loads.get(index).map(|(access, _)| self.transfer(access))
+    }
+
+    pub fn stores(&self) -> impl Iterator<Item = Transfer> {
+        self.stores.iter().map(|(access, _)| self.transfer(access))
+    }
+
+    /// The register that the store with this index writes out whole.
+    pub fn stored(&self, index: usize) -> Option<Holder> {
+        self.holder(self.stores.get(index)?.1)
+    }
+
+    fn transfer(&self, access: &Access<Value>) -> Transfer {
+        let sp = self.inputs.iter().find(|(register, _)| *register == Reg::SP);
+        let above_sp = || self.graph.difference(access.address, sp?.1).map(Location::AboveSp);
+        Transfer {
+            location: self
+                .graph
+                .constant(access.address)
+                .map(|address| Location::At(Address(address)))
+                .or_else(above_sp),
+            size: access.size.into(),
+            preserves: access.spills.filter(|register| register.preserved().is_some()).map(Holder),
+        }
+    }
+}
+
+impl Machine for Probe {
+    type Value = Value;
+
+    #[inline]
+    fn apply(&mut self, op: Op, operands: [Value; 3]) -> Value {
+        self.graph.apply(op, operands)
+    }
+
+    fn unknown(&mut self, width: u32) -> Value {
+        self.graph.new_value(KnownBits::at_most(ones(width)))
+    }
+
+    #[inline]
+    fn known_bits(&self, value: Value) -> KnownBits {
+        self.graph.bits(value)
+    }
+
+    fn assume(&mut self, value: Value, bits: KnownBits) {
+        self.graph.learn(value, bits);
+    }
+
+    fn get(&mut self, register: Reg) -> Value {
+        let known = self.inputs.iter().chain(&self.outputs).rfind(|(read, _)| *read == register);
+        known.map(|&(_, value)| value).unwrap_or_else(|| {
+            let value = self.graph.unknown();
+            self.inputs.push((register, value));
+            value
+        })
+    }
+
+    fn set(&mut self, register: Reg, value: Value) {
+        self.outputs.push((register, value));
+    }
+
+    fn load(&mut self, access: Access<Value>) -> Value {
+        let value = self.unknown(8 * access.size);
+        self.loads.push((access, value));
+        value
+    }
+
+    fn store_if(&mut self, _: Value, access: Access<Value>, value: Value) {
+        self.stores.push((access, value));
+    }
+
+    fn fill(&mut self, _: Value, _: u64, _: bool) {}
+
+    fn clobber_memory(&mut self) {}
+
+    /// A signed pointer is still the same pointer.
+    fn signature_bits(&self) -> u64 {
+        0
+    }
+}

@@ -1,0 +1,268 @@
+//! The crate's entry point: answers questions about a position from the window that holds it.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use etmdb_core::{Registers, ThreadId};
+use etmdb_frames::Link;
+use etmdb_history::{Direction, Histories, Position};
+
+use super::location::Location;
+use super::watch::{Finding, Progress, Suspects, Watched};
+use super::{protection, watch};
+use crate::algebra::{KnownBits, Word};
+use crate::evidence::{Evidence, Snapshot};
+use crate::interpreter::{Constants, Environment, Extent, Time, rseq};
+use crate::path::{Moment, Timeline};
+use crate::semantics::RegisterFile;
+use crate::solver::{Goal, HistoryReader, Solver, SolverContext, WINDOW, Window};
+use crate::state::{PageCounter, to_registers};
+
+/// How many instructions [`Values::prepare`] replays from an earlier state, at most.
+const REACH: u64 = 32_000_000;
+/// The same for a question that has not been prepared for, and that cannot be interrupted.
+const SHORT_REACH: u64 = 16 * WINDOW;
+
+/// A window that has been solved.
+struct SolvedWindow {
+    thread: Option<ThreadId>,
+    core: Range<Moment>,
+    goal: Goal,
+    /// How far it was allowed to reach for an earlier state.
+    reach: u64,
+    window: Rc<Window>,
+}
+
+/// Make a new one whenever the histories change.
+pub struct Values {
+    evidence: Evidence,
+    environment: Environment,
+    reader: HistoryReader,
+    page_counter: PageCounter,
+    /// Both with the most recently used last.
+    solvers: Vec<Solver>,
+    solved: Vec<SolvedWindow>,
+    is_serial: bool,
+}
+
+impl Values {
+    const SOLVERS: usize = 8;
+    const WINDOWS: usize = 4;
+
+    pub fn new(histories: &Histories, evidence: Evidence) -> Self {
+        let all = Timeline::of_all(histories).map(|timeline| Solver::new(timeline, None, &evidence));
+        let (reader, page_counter, solved) = Default::default();
+        let (constants, rseq) = (Rc::new(Constants::new(histories, &evidence)), rseq::offsets(histories, &evidence));
+        let environment = Environment { constants, rseq, ..Environment::default() };
+        let has_end_state = evidence.snapshots.last().is_some_and(|last| last.arrival.is_some());
+        let has_trace_alone = evidence.is_process && evidence.unstable.is_none() && !has_end_state;
+        let (is_serial, solvers) = (all.is_some(), Vec::from_iter(all));
+        let mut values = Self { is_serial, solvers, evidence, environment, reader, page_counter, solved };
+        if has_trace_alone {
+            let sites = values.reader.syscall_sites(histories);
+            let unprotected = protection::unprotected(histories, &sites, |thread, call| {
+                values.registers_from_nearby_code(histories, thread, call)
+            });
+            Rc::make_mut(&mut values.environment.constants).changed.extend(unprotected);
+        }
+        values
+    }
+
+    /// Returns what can be learnt of a thread's registers at a position with very little work.
+    fn registers_from_nearby_code(
+        &mut self,
+        histories: &Histories,
+        thread: ThreadId,
+        position: Position,
+    ) -> Option<RegisterFile<KnownBits>> {
+        let (solver, mut cx) = self.solver(histories, thread)?;
+        Some(solver.registers_from_nearby_code(&mut cx, thread, solver.timeline.moment(thread, position)?))
+    }
+
+    pub fn snapshots(&self) -> &[Snapshot] {
+        &self.evidence.snapshots
+    }
+
+    /// Whether the processor may have signed return addresses.
+    pub fn may_sign(&self) -> bool {
+        self.evidence.platform().signature_bits != 0
+    }
+
+    /// Whether threads whose stores we cannot see may have run.
+    pub fn has_hidden_threads(&self) -> bool {
+        self.evidence.has_hidden_threads
+    }
+
+    fn solver<'a>(
+        &'a mut self,
+        histories: &'a Histories,
+        thread: ThreadId,
+    ) -> Option<(&'a mut Solver, SolverContext<'a>)> {
+        let history = histories.get(thread).filter(|history| !history.is_aarch32())?;
+        if !self.is_serial {
+            let kept = self.solvers.iter().position(|solver| solver.thread == Some(thread));
+            let new = || Solver::new(Timeline::of_one(thread, history), Some(thread), &self.evidence);
+            let solver = kept.map_or_else(new, |index| self.solvers.remove(index));
+            self.solvers.drain(..self.solvers.len().saturating_sub(Self::SOLVERS - 1));
+            self.solvers.push(solver);
+        }
+        let Self { evidence, reader, page_counter, environment, .. } = self;
+        let context = SolverContext { histories, evidence, reader, page_counter, environment };
+        Some((self.solvers.last_mut()?, context))
+    }
+
+    /// Does one window's work towards the one that has an instruction, and returns that once it is solved.
+    fn approach(
+        &mut self,
+        histories: &Histories,
+        thread: ThreadId,
+        moment: Moment,
+        goal: Goal,
+        reach: u64,
+    ) -> Option<&SolvedWindow> {
+        let key = Some(thread).filter(|_| !self.is_serial);
+        let kept = self.solved.iter().position(|solved| solved.thread == key && solved.core.contains(&moment));
+        let solved = match kept.map(|index| self.solved.remove(index)) {
+            Some(solved) if solved.goal >= goal && solved.reach >= reach => solved,
+            _ => {
+                let (solver, mut cx) = self.solver(histories, thread)?;
+                if solver.advance(&mut cx, moment, reach) {
+                    return None;
+                }
+                let (window, goal) = solver.window(&mut cx, moment, goal);
+                let reach = if window.has_entry() { u64::MAX } else { reach };
+                SolvedWindow { thread: key, core: solver.core(cx.evidence, moment), goal, reach, window }
+            }
+        };
+        self.solved.drain(..self.solved.len().saturating_sub(Self::WINDOWS - 1));
+        self.solved.push(solved);
+        self.solved.last()
+    }
+
+    /// The instruction whose window knows of a position, and whether the position is after it.
+    fn locate(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Option<(Moment, bool)> {
+        let history = histories.get(thread)?;
+        let is_after = position == history.end();
+        if is_after && !history.has_end_stack() {
+            return None;
+        }
+        Some((self.solver(histories, thread)?.0.timeline.moment(thread, position - u64::from(is_after))?, is_after))
+    }
+
+    /// Does a little of the work that questions about a position need. Returns true when there is no more.
+    pub fn prepare(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> bool {
+        let moment = self.locate(histories, thread, position);
+        moment.is_none_or(|(moment, _)| self.approach(histories, thread, moment, Goal::Values, REACH).is_some())
+    }
+
+    fn window_at(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Option<(Rc<Window>, Time)> {
+        let (moment, is_after) = self.locate(histories, thread, position)?;
+        loop {
+            if let Some(SolvedWindow { window, .. }) =
+                self.approach(histories, thread, moment, Goal::Values, SHORT_REACH)
+            {
+                let count = moment.0 - window.span.start.0;
+                return Some((window.clone(), if is_after { Time::after(count + 1) } else { Time::ready(count) }));
+            }
+        }
+    }
+
+    /// Those that are known, but for the pc.
+    pub fn registers(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Registers {
+        let known = self.window_at(histories, thread, position);
+        known.map(|(window, time)| to_registers(&window.registers(thread, time))).unwrap_or_default()
+    }
+
+    /// Returns what is known of x30 as a return address, which may be more than [`Self::registers`] gives.
+    pub fn link(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Link {
+        self.window_at(histories, thread, position).map_or(Link::Untouched, |(window, time)| window.link(thread, time))
+    }
+
+    /// Returns the memory that a thread saw at a position. In 32-bit code only constants are known.
+    pub fn read(
+        &mut self,
+        histories: &Histories,
+        thread: ThreadId,
+        position: Position,
+        location: Location,
+        length: usize,
+    ) -> Vec<Option<u8>> {
+        let mut bytes = vec![None; length];
+        let constant = match (location, histories.get(thread).and_then(|history| history.space_at(position))) {
+            (Location::At(address), Some(space)) => self.environment.constants.read(space, address, &mut bytes),
+            _ => 0,
+        };
+        if constant < length
+            && let Some((window, time)) = self.window_at(histories, thread, position)
+            && let Some(address) = location.address(&window, thread, time)
+        {
+            window.read(address.plus(constant as u64), time, &mut bytes[constant..]);
+        }
+        bytes
+    }
+
+    /// Does one window's work in searching a thread's instructions between `from` and `to`, nearest first.
+    ///
+    /// Call it again from where it has come to: the caller can then be interrupted. Locations are those at `from`.
+    pub fn search(
+        &mut self,
+        histories: &Histories,
+        thread: ThreadId,
+        (from, to): (Position, Position),
+        watched: &[Watched],
+        suspects: &mut Suspects,
+    ) -> Progress {
+        self.search_window(histories, thread, (from, to), watched, suspects).unwrap_or(Progress::Reached(to))
+    }
+
+    fn search_window(
+        &mut self,
+        histories: &Histories,
+        thread: ThreadId,
+        (from, to): (Position, Position),
+        watched: &[Watched],
+        suspects: &mut Suspects,
+    ) -> Option<Progress> {
+        let direction = if to < from { Direction::Backward } else { Direction::Forward };
+        let (moment, _) = self.locate(histories, thread, from.min(to.max(from - 1))).filter(|_| from != to)?;
+        let Some(solved) = self.approach(histories, thread, moment, Goal::Stores, u64::MAX) else {
+            return Some(Progress::Reached(from));
+        };
+        let (window, core) = (solved.window.clone(), solved.core.clone());
+        let (solver, cx) = self.solver(histories, thread)?;
+        let (timeline, start) = (&solver.timeline, window.span.start.0);
+        let position = |moment| timeline.position(thread, moment);
+        let (low, high) = (position(core.start)?.max(from.min(to)), position(core.end)?.min(from.max(to)));
+        let reached = Progress::Reached(if direction == Direction::Forward { high } else { low });
+        if window.is_unknown() {
+            // Nothing is known of what these did, so any may be a hit.
+            for step in 0..high - low {
+                let position = if direction == Direction::Forward { low + step } else { high - (step + 1) };
+                suspects.add(thread, position, cx.reader.cursor.pc(histories.get(thread)?, position)?);
+            }
+            return Some(reached);
+        }
+        let instructions = timeline.moment(thread, low)?.0 - start..timeline.moment(thread, high - 1)?.0 + 1 - start;
+
+        let time = if direction == Direction::Forward {
+            Time::ready(instructions.start)
+        } else {
+            Time::after(instructions.end)
+        };
+        let extent = |piece: &Watched| {
+            let address = piece.location.address(&window, thread, time)?;
+            Some((Extent::new(&window.transcript.graph, address, piece.length), piece.watch))
+        };
+        let extents: Vec<_> = watched.iter().filter_map(extent).collect();
+        for finding in watch::findings(&window, thread, instructions, direction, &extents) {
+            match finding {
+                Finding::Hit(count, index) => return Some(Progress::Hit(position(Moment(start + count))?, index)),
+                Finding::Suspect(count) => {
+                    let position = position(Moment(start + count))?;
+                    suspects.add(thread, position, cx.reader.cursor.pc(histories.get(thread)?, position)?);
+                }
+            }
+        }
+        Some(reached)
+    }
+}

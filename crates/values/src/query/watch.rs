@@ -1,0 +1,110 @@
+//! Finds the accesses to a piece of memory in a window.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use etmdb_core::{Address, ThreadId, Watch};
+use etmdb_history::{Direction, Position};
+
+use super::location::Location;
+use crate::interpreter::{Effect, EffectKind, Extent, Time};
+use crate::solver::{Overlap, Window};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Watched {
+    pub location: Location,
+    pub length: u64,
+    pub watch: Watch,
+}
+
+/// How far one call of [`Values::search`](crate::Values::search) has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// The instruction at this position touches the piece of memory with this index.
+    Hit(Position, usize),
+    /// None does up to here.
+    Reached(Position),
+}
+
+/// An instruction that may have touched what is watched, each time that it ran with an address that is not known.
+#[derive(Clone, Copy, Debug)]
+pub struct Suspect {
+    pub thread: ThreadId,
+    pub pc: Address,
+    /// The first that a search passed.
+    pub position: Position,
+    pub count: u64,
+}
+
+/// In the order in which a search passed them.
+#[derive(Clone, Debug, Default)]
+pub struct Suspects {
+    list: Vec<Suspect>,
+    indexes: BTreeMap<Address, usize>,
+}
+
+impl Suspects {
+    pub fn list(&self) -> &[Suspect] {
+        &self.list
+    }
+
+    pub fn total(&self) -> u64 {
+        self.list.iter().map(|suspect| suspect.count).sum()
+    }
+
+    pub(super) fn add(&mut self, thread: ThreadId, position: Position, pc: Address) {
+        let index = *self.indexes.entry(pc).or_insert(self.list.len());
+        match self.list.get_mut(index) {
+            Some(suspect) => suspect.count += 1,
+            None => self.list.push(Suspect { thread, pc, position, count: 1 }),
+        }
+    }
+}
+
+/// One instruction of a window, by how many came before it.
+pub(super) enum Finding {
+    /// With the index of what it touched.
+    Hit(u64, usize),
+    Suspect(u64),
+}
+
+/// What one thread's instructions did to `watched`, in the order of `direction`.
+pub(super) fn findings<'a>(
+    window: &'a Window,
+    thread: ThreadId,
+    instructions: Range<u64>,
+    direction: Direction,
+    watched: &'a [(Extent, Watch)],
+) -> impl Iterator<Item = Finding> {
+    let effects = &window.transcript.effects;
+    let index = |count| effects.partition_point(|effect| effect.time <= Time::after(count));
+    let mut effects = effects[index(instructions.start)..index(instructions.end)].iter();
+    let in_order =
+        std::iter::from_fn(move || if direction == Direction::Forward { effects.next() } else { effects.next_back() });
+    let own = in_order.filter(move |effect| window.transcript.threads[effect.thread].id == thread);
+    let mut last_suspect = None;
+    own.filter_map(move |effect| {
+        let touches = || watched.iter().map(|(extent, watch)| touch(window, effect, extent, *watch));
+        let (instruction, is_kernel) = effect.time.instruction();
+        // What the kernel leaves on return has been found already, at the call. A signal's frame has not.
+        if is_kernel && !matches!(effect.kind, EffectKind::ClobberMemory) {
+            return None;
+        }
+        match touches().position(|touch| matches!(touch, Overlap::Exactly(_))) {
+            Some(index) => Some(Finding::Hit(instruction, index)),
+            None if touches().all(|touch| matches!(touch, Overlap::None)) => None,
+            None => (last_suspect.replace(instruction) != Some(instruction)).then_some(Finding::Suspect(instruction)),
+        }
+    })
+}
+
+fn touch(window: &Window, effect: &Effect, watched: &Extent, watch: Watch) -> Overlap {
+    match (&effect.kind, watch) {
+        (EffectKind::Load { .. }, Watch::Write) | (EffectKind::Gap, _) => Overlap::None,
+        (EffectKind::Load { access, .. }, _) => {
+            window.compare(Extent::new(&window.transcript.graph, access.address, access.size.into()), true, watched)
+        }
+        (_, Watch::Read) => Overlap::None,
+        _ => window.touch(effect, watched),
+    }
+}

@@ -1,0 +1,81 @@
+//! The elements of SIMD registers. Sizes are in bits.
+
+use super::opcode::Opcode;
+use super::operands::Operands;
+use crate::algebra::{Comparison, Condition, Op, Word, ones};
+use crate::semantics::{Machine, Reg};
+
+/// Zero-extended.
+pub fn lane<M: Machine>(m: &mut M, register: u32, size: u32, index: u32) -> M::Value {
+    let half = m.get(Reg::v(register, index * size / 64));
+    m.field(half, index * size % 64, size)
+}
+
+pub fn set_lane<M: Machine>(m: &mut M, register: u32, size: u32, index: u32, value: M::Value) {
+    let half = Reg::v(register, index * size / 64);
+    let old = m.get(half);
+    let new = m.insert(old, value, index * size % 64, size);
+    m.set(half, new);
+}
+
+/// An arrangement, such as 8H.
+#[derive(Clone, Copy)]
+pub struct Lanes {
+    pub size: u32,
+    pub count: u32,
+}
+
+impl Lanes {
+    /// As many as the `Q` field says, or one in a scalar instruction.
+    pub fn new(i: Opcode, size: u32) -> Self {
+        Self { size, count: if i.bits(28, 25) == 0b1111 { 1 } else { (64 << i.bits(30, 30)) / size } }
+    }
+
+    /// Both halves of a register whose elements are given by their index. What they do not fill is zero.
+    pub fn join<M: Machine>(self, m: &mut M, mut element: impl FnMut(&mut M, u32) -> M::Value) -> [M::Value; 2] {
+        let mut halves = [M::Value::ZERO; 2];
+        for index in 0..self.count {
+            let (value, half) = (element(m, index), &mut halves[(index * self.size / 64) as usize]);
+            let value = m.truncate(value, self.size);
+            let value = m.op_with(Op::Lsl, value, index * self.size % 64);
+            *half = m.op(Op::Or, *half, value);
+        }
+        halves
+    }
+
+    pub fn write<M: Machine>(self, m: &mut M, register: u32, element: impl FnMut(&mut M, u32) -> M::Value) {
+        let halves = self.join(m, element);
+        m.set_v(register, halves);
+    }
+}
+
+pub const EQ: Condition = Condition(0);
+pub const HS: Condition = Condition(2);
+pub const HI: Condition = Condition(8);
+pub const GE: Condition = Condition(10);
+pub const LT: Condition = Condition(11);
+pub const GT: Condition = Condition(12);
+pub const LE: Condition = Condition(13);
+
+fn compare<M: Machine>(m: &mut M, condition: Condition, a: M::Value, b: M::Value, size: u32) -> M::Value {
+    let flags = m.op(Op::Flags(Comparison { subtracts: true, width: size as u8 }), a, b);
+    m.op(Op::Holds(condition), flags, M::Value::ZERO)
+}
+
+/// All ones if the condition holds of `a - b`, and otherwise zero.
+pub fn mask_if<M: Machine>(m: &mut M, condition: Condition, a: M::Value, b: M::Value, size: u32) -> M::Value {
+    let holds = compare(m, condition, a, b, size);
+    m.select(holds, M::Value::of(ones(size)), M::Value::ZERO)
+}
+
+#[derive(Clone, Copy)]
+pub struct Pick {
+    pub is_signed: bool,
+    pub is_least: bool,
+}
+
+/// The greater or the lesser of two elements.
+pub fn pick<M: Machine>(m: &mut M, which: Pick, a: M::Value, b: M::Value, size: u32) -> M::Value {
+    let is_greater = compare(m, if which.is_signed { GT } else { HI }, a, b, size);
+    if which.is_least { m.select(is_greater, b, a) } else { m.select(is_greater, a, b) }
+}

@@ -1,0 +1,49 @@
+//! The fields of an A64 instruction, by the Arm manual's names.
+
+use crate::algebra::ones;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Opcode(pub u32);
+
+impl Opcode {
+    /// Bits `high` to `low`, inclusive.
+    pub(super) fn bits(self, high: u32, low: u32) -> u32 {
+        self.0 >> low & ones(high - low + 1) as u32
+    }
+
+    pub(super) fn bit(self, index: u32) -> bool {
+        self.0 >> index & 1 == 1
+    }
+
+    pub(super) fn signed(self, high: u32, low: u32) -> u64 {
+        i64::from((self.0 << (31 - high)) as i32 >> (31 - high + low)) as u64
+    }
+
+    pub(super) fn is(self, mask: u32, pattern: u32) -> bool {
+        self.0 & mask == pattern
+    }
+
+    /// Also Rt.
+    pub(super) fn rd(self) -> u32 {
+        self.bits(4, 0)
+    }
+
+    pub(super) fn rn(self) -> u32 {
+        self.bits(9, 5)
+    }
+
+    /// Also Rt2.
+    pub(super) fn ra(self) -> u32 {
+        self.bits(14, 10)
+    }
+
+    /// Also Rs.
+    pub(super) fn rm(self) -> u32 {
+        self.bits(20, 16)
+    }
+
+    /// The width that `sf` selects.
+    pub(super) fn width(self) -> u32 {
+        if self.bit(31) { 64 } else { 32 }
+    }
+}

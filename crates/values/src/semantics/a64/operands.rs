@@ -1,0 +1,76 @@
+//! The registers as instructions name them.
+
+use crate::algebra::{Condition, KnownBits, Op, Word};
+use crate::semantics::{Machine, Reg};
+
+/// For an instruction of which we know nothing.
+pub fn clobber_everything<M: Machine>(m: &mut M) {
+    Reg::all().for_each(|register| m.forget(register));
+    m.clobber_memory();
+}
+
+/// The registers as instructions name them.
+pub trait Operands: Machine {
+    /// Number 31 is the zero register.
+    fn x(&mut self, n: u32, width: u32) -> Self::Value {
+        if n == 31 { Self::Value::ZERO } else { self.x_or_sp(n, width) }
+    }
+
+    fn x_or_sp(&mut self, n: u32, width: u32) -> Self::Value {
+        let value = self.get(Reg::x(n));
+        self.truncate(value, width)
+    }
+
+    fn set_x(&mut self, n: u32, value: Self::Value, width: u32) {
+        if n != 31 {
+            self.set_x_or_sp(n, value, width);
+        }
+    }
+
+    fn set_x_or_sp(&mut self, n: u32, value: Self::Value, width: u32) {
+        let value = self.truncate(value, width);
+        self.set(Reg::x(n), value);
+    }
+
+    fn forget_x(&mut self, n: u32) {
+        if n != 31 {
+            self.forget(Reg::x(n));
+        }
+    }
+
+    fn v(&mut self, n: u32) -> [Self::Value; 2] {
+        [0, 1].map(|half| self.get(Reg::v(n, half)))
+    }
+
+    fn set_v(&mut self, n: u32, halves: [Self::Value; 2]) {
+        (0..).zip(halves).for_each(|(half, value)| self.set(Reg::v(n, half), value));
+    }
+
+    fn forget_v(&mut self, n: u32) {
+        (0..2).for_each(|half| self.forget(Reg::v(n, half)));
+    }
+
+    /// Writing a scalar clears the rest of its register.
+    fn set_scalar(&mut self, n: u32, value: Self::Value, width: u32) {
+        let value = self.truncate(value, width);
+        self.set_v(n, [value, Self::Value::ZERO]);
+    }
+
+    fn holds(&mut self, condition: u32) -> Self::Value {
+        let flags = self.get(Reg::NZCV);
+        self.op(Op::Holds(Condition(condition as u8)), flags, Self::Value::ZERO)
+    }
+
+    fn set_flags(&mut self, flags: Self::Value) {
+        self.assume(flags, KnownBits::at_most(15));
+        self.set(Reg::NZCV, flags);
+    }
+
+    /// A pointer after it has been signed, authenticated or stripped.
+    fn with_unknown_signature(&mut self, pointer: Self::Value) -> Self::Value {
+        let (mask, signature) = (self.signature_bits(), self.unknown(64));
+        if mask == 0 { pointer } else { self.merge(pointer, signature, Self::Value::of(mask)) }
+    }
+}
+
+impl<M: Machine> Operands for M {}

@@ -1,0 +1,125 @@
+//! What an instruction acts on: registers and memory whose values may not be known.
+
+use super::registers::Reg;
+use crate::algebra::{Function, KnownBits, Op, Word, ones};
+
+/// An access to at most eight bytes, at an address of type `V`.
+#[derive(Clone, Copy)]
+pub struct Access<V> {
+    pub address: V,
+    pub size: u32,
+    /// The register that is moved whole, if the address is relative to sp. That may be a save or a restore.
+    pub spills: Option<Reg>,
+}
+
+impl<V> Access<V> {
+    pub fn new(address: V, size: u32) -> Self {
+        Self { address, size, spills: None }
+    }
+}
+
+pub trait Machine {
+    type Value: Word;
+
+    /// Returns the result of an operation. Those that take fewer than three operands ignore the rest.
+    fn apply(&mut self, op: Op, operands: [Self::Value; 3]) -> Self::Value;
+
+    /// Returns a new value whose low `width` bits are not known. The others are zero.
+    fn unknown(&mut self, width: u32) -> Self::Value;
+
+    /// Returns what is known of a value so far.
+    fn known_bits(&self, value: Self::Value) -> KnownBits;
+
+    /// Takes note of bits that the architecture guarantees a value to have.
+    fn assume(&mut self, value: Self::Value, bits: KnownBits);
+
+    fn get(&mut self, register: Reg) -> Self::Value;
+
+    fn set(&mut self, register: Reg, value: Self::Value);
+
+    /// Zero-extended.
+    fn load(&mut self, access: Access<Self::Value>) -> Self::Value;
+
+    /// Happens if `condition` is 1. `value` has no bits beyond the size.
+    fn store_if(&mut self, condition: Self::Value, access: Access<Self::Value>, value: Self::Value);
+
+    /// Zeroes a range or, if `is_zeroed` is false, may write anything in it.
+    fn fill(&mut self, address: Self::Value, length: u64, is_zeroed: bool);
+
+    /// The instruction may have written anywhere.
+    fn clobber_memory(&mut self);
+
+    /// The bits of a pointer that authentication may change.
+    fn signature_bits(&self) -> u64;
+
+    /// Whether the machine holds so many values that SIMD instructions should be treated as unmodelled.
+    fn is_over_budget(&self) -> bool {
+        false
+    }
+
+    fn store(&mut self, access: Access<Self::Value>, value: Self::Value) {
+        let value = self.truncate(value, 8 * access.size);
+        self.store_if(Self::Value::of(1), access, value);
+    }
+
+    fn forget(&mut self, register: Reg) {
+        let value = self.unknown(64);
+        self.set(register, value);
+    }
+
+    #[inline]
+    fn op(&mut self, op: Op, a: Self::Value, b: Self::Value) -> Self::Value {
+        self.apply(op, [a, b, Self::Value::ZERO])
+    }
+
+    #[inline]
+    fn op_with(&mut self, op: Op, a: Self::Value, constant: impl Into<u64>) -> Self::Value {
+        self.op(op, a, Self::Value::of(constant.into()))
+    }
+
+    fn call(&mut self, function: Function, operands: [Self::Value; 3]) -> Self::Value {
+        self.apply(Op::Function(function), operands)
+    }
+
+    fn select(&mut self, condition: Self::Value, then: Self::Value, otherwise: Self::Value) -> Self::Value {
+        self.apply(Op::Select, [condition, then, otherwise])
+    }
+
+    #[inline]
+    fn truncate(&mut self, value: Self::Value, width: u32) -> Self::Value {
+        match value.constant() {
+            Some(constant) => Self::Value::of(constant & ones(width)),
+            None => self.op_with(Op::And, value, ones(width)),
+        }
+    }
+
+    fn sign_extend(&mut self, value: Self::Value, width: u32) -> Self::Value {
+        if width == 64 || self.known_bits(value).max() >> (width - 1) == 0 {
+            return value;
+        }
+        let raised = self.op_with(Op::Lsl, value, 64 - width);
+        self.op_with(Op::Asr, raised, 64 - width)
+    }
+
+    /// Extends the low `width` bits to 64.
+    fn extend(&mut self, value: Self::Value, width: u32, is_signed: bool) -> Self::Value {
+        if is_signed { self.sign_extend(value, width) } else { self.truncate(value, width) }
+    }
+
+    fn field(&mut self, value: Self::Value, low: u32, width: u32) -> Self::Value {
+        let lowered = self.op_with(Op::Lsr, value, low);
+        self.truncate(lowered, width)
+    }
+
+    /// The bits of `new` where `mask` is set, and those of `old` elsewhere.
+    fn merge(&mut self, old: Self::Value, new: Self::Value, mask: Self::Value) -> Self::Value {
+        let inverse = self.op_with(Op::Xor, mask, u64::MAX);
+        let (old, new) = (self.op(Op::And, old, inverse), self.op(Op::And, new, mask));
+        self.op(Op::Or, old, new)
+    }
+
+    fn insert(&mut self, old: Self::Value, new: Self::Value, low: u32, width: u32) -> Self::Value {
+        let raised = self.op_with(Op::Lsl, new, low);
+        self.merge(old, raised, Self::Value::of(ones(width) << low))
+    }
+}

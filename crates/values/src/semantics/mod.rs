@@ -1,0 +1,8 @@
+//! What instructions do, written once for any [`Machine`]. Nothing here knows how a machine represents its values.
+
+pub mod a64;
+mod machine;
+mod registers;
+
+pub use self::machine::{Access, Machine};
+pub use self::registers::{Reg, RegisterFile};

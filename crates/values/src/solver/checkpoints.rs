@@ -1,0 +1,33 @@
+//! States at the edges of windows, kept so that the next window need not start from a snapshot again.
+
+use std::collections::BTreeMap;
+use std::ops::RangeBounds;
+
+use crate::path::Moment;
+use crate::state::{PageCounter, State};
+
+#[derive(Default)]
+pub struct Checkpoints(BTreeMap<Moment, State>);
+
+impl Checkpoints {
+    const COUNT: usize = 64;
+    /// For the memory of all checkpoints together.
+    const BYTES: usize = 128 << 20;
+
+    pub fn within(&self, moments: impl RangeBounds<Moment>) -> impl DoubleEndedIterator<Item = (Moment, &State)> {
+        self.0.range(moments).map(|(&moment, state)| (moment, state))
+    }
+
+    /// Makes room by thinning out those far from `focus`. A walk back through any history then repeats little work.
+    pub fn insert(&mut self, moment: Moment, state: State, focus: Moment, page_counter: &PageCounter) {
+        self.0.insert(moment, state);
+        while self.0.len() > Self::COUNT || self.0.len() > 2 && page_counter.bytes() > Self::BYTES {
+            let moments: Vec<Moment> = self.0.keys().copied().collect();
+            // The hole that each would leave, for its distance.
+            let cost = |three: &[Moment]| (three[2].0 - three[0].0) as f64 / (three[1].0.abs_diff(focus.0) + 1) as f64;
+            let spare =
+                moments.windows(3).filter(|three| three[1] != moment).min_by(|a, b| cost(a).total_cmp(&cost(b)));
+            self.0.remove(&spare.map_or(moments[0], |three| three[1]));
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! What the real stacks and registers at snapshots say of the edges of windows.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use etmdb_capture::ProcessState;
+use etmdb_core::aarch64::{PC, SP};
+use etmdb_core::{Address, Registers, ThreadId};
+use etmdb_frames::{Anchors, Frames, Layouts, Present, Request, Unwinder};
+use etmdb_history::{Cursor, Histories, History, Position};
+
+use super::window::StackPointer;
+use crate::algebra::KnownBits;
+use crate::evidence::Snapshot;
+use crate::interpreter::Time;
+use crate::path::{Entered, ExecutedRange, Moment, SyscallSites, Timeline, is_svc, leads_to};
+use crate::semantics::{Reg, RegisterFile};
+use crate::state::{PageCounter, State, to_register_file};
+
+/// The means of reading a history and its frames.
+#[derive(Default)]
+pub struct HistoryReader {
+    pub cursor: Cursor,
+    layouts: Layouts,
+    syscall_sites: Option<Rc<SyscallSites>>,
+    anchors: BTreeMap<ThreadId, Anchors>,
+}
+
+impl HistoryReader {
+    pub fn syscall_sites(&mut self, histories: &Histories) -> Rc<SyscallSites> {
+        self.syscall_sites.get_or_insert_with(|| Rc::new(SyscallSites::new(histories))).clone()
+    }
+
+    /// The state of a process that went on from a moment.
+    pub fn departure(
+        &mut self,
+        histories: &Histories,
+        timeline: &Timeline,
+        moment: Moment,
+        snapshot: &Snapshot,
+        page_counter: &PageCounter,
+    ) -> Option<State> {
+        let process = snapshot.departure.as_ref()?;
+        let is_edited = snapshot.arrival.as_ref().is_none_or(|arrival| !Rc::ptr_eq(arrival, process));
+        let first = timeline.turns(moment..Moment(moment.0 + 1)).next()?;
+        let history = histories.get(first.thread)?;
+        let mut state = State::of(process, history.space_at(first.positions.start)?, page_counter);
+        for (&thread, registers) in &process.threads {
+            let Some((history, position)) = histories.get(thread).zip(timeline.position(thread, moment)) else {
+                continue;
+            };
+            // A thread that the kernel then sends elsewhere is seen to be diverted, unless this is its first instruction.
+            if position == history.first() && !self.is_at_pc(history, position, registers) {
+                return None;
+            }
+            self.anchor(process, thread, history, position);
+            let mut own = self.thread(process, thread, history, position);
+            // The log has what the call returned, and not what GDB may have put in its place.
+            if is_edited && self.follows_system_call(history, position) {
+                own[Reg::SYSCALL_COUNT.index()] = KnownBits::UNKNOWN;
+            }
+            state.threads.insert(thread, Rc::new(own));
+        }
+        Some(state)
+    }
+
+    /// The state of a process that stopped at a moment, unless the trace does not lead there.
+    pub fn arrival(
+        &mut self,
+        histories: &Histories,
+        timeline: &Timeline,
+        moment: Moment,
+        process: &Rc<ProcessState>,
+        page_counter: &PageCounter,
+    ) -> Option<State> {
+        let last = timeline.turns(Moment(moment.0.checked_sub(1)?)..moment).next()?;
+        let mut state = State::of(process, histories.get(last.thread)?.space_at(last.positions.start)?, page_counter);
+        for (thread, history) in histories.iter().filter(|&(thread, _)| timeline.has(thread)) {
+            let position = timeline.position(thread, moment)?;
+            let Some(pc) = process.threads.get(&thread).and_then(|registers| registers.get_u64(PC)) else {
+                // A thread that is gone may have run on after its trace ends.
+                if position == history.end() && !history.lost_after().is_empty() {
+                    return None;
+                }
+                continue;
+            };
+            if !leads_to(&mut self.cursor, history, thread, position, Address(pc)) {
+                return None;
+            }
+            self.anchor(process, thread, history, position);
+            state.threads.insert(thread, Rc::new(self.thread(process, thread, history, position)));
+        }
+        Some(state)
+    }
+
+    fn thread(
+        &mut self,
+        process: &ProcessState,
+        thread: ThreadId,
+        history: &History,
+        position: Position,
+    ) -> RegisterFile<KnownBits> {
+        let mut registers = to_register_file(&process.threads[&thread]);
+        let calls = process.calls.as_ref().map(|calls| calls.get(&thread).copied().unwrap_or(0));
+        registers[Reg::SYSCALL_COUNT.index()] = calls.map_or(KnownBits::UNKNOWN, KnownBits::exactly);
+        // A thread that is still in a system call does not have its result.
+        if self.follows_system_call(history, position)
+            && (process.threads.len() > 1 || !self.is_at_pc(history, position, &process.threads[&thread]))
+        {
+            registers[0] = KnownBits::UNKNOWN;
+        }
+        registers
+    }
+
+    /// Whether the history and the registers agree on the pc.
+    fn is_at_pc(&mut self, history: &History, position: Position, registers: &Registers) -> bool {
+        self.cursor.pc(history, position) == registers.get_u64(PC).map(Address)
+    }
+
+    fn follows_system_call(&mut self, history: &History, position: Position) -> bool {
+        let previous = self.cursor.instruction(history, position - 1);
+        previous.is_some_and(|previous| is_svc(&previous.space, previous.address))
+    }
+
+    fn anchor(
+        &mut self,
+        process: &ProcessState,
+        thread: ThreadId,
+        history: &History,
+        position: Position,
+    ) -> Option<()> {
+        let (registers, space) = (&process.threads[&thread], history.space_at(position)?);
+        let stack = self.cursor.stack(history, position).filter(|_| self.is_at_pc(history, position, registers))?;
+        let read = &mut |address, buffer: &mut [u8]| (process.read)(address, buffer);
+        let present = Present { registers, read, space, is_32_bit: false };
+        self.anchors.entry(thread).or_default().learn(&stack, present, &mut self.layouts);
+        Some(())
+    }
+
+    /// Returns the stack pointer that the frames give, unless it is not really known.
+    fn stack_pointer(&mut self, thread: ThreadId, history: &History, position: Position) -> Option<u64> {
+        let anchors = self.anchors.get_mut(&thread)?;
+        let request = Request::new(false, Unwinder::Gdb, 1);
+        let frames = Frames::at(&mut self.cursor, (history, position), anchors, &mut self.layouts, request)?;
+        frames.registers.get_u64(SP).filter(|_| !frames.is_artificial && !frames.lags)
+    }
+
+    /// Where frames put the stack pointer: at the window's ends, and on either side of each break in it.
+    pub fn stack_pointers(&mut self, histories: &Histories, ranges: &[ExecutedRange]) -> Vec<StackPointer> {
+        const LIMIT: usize = 256;
+        let is_break = |range: &ExecutedRange| {
+            matches!(range.entered, Entered::BySignal | Entered::AfterGap | Entered::ByUnwinding)
+        };
+        let mut count = 0;
+        let mut wanted = Vec::new();
+        for (index, range) in ranges.iter().enumerate() {
+            if index == 0
+                || is_break(range)
+                || ranges.get(index + 1).is_none_or(|next| is_break(next) || next.starts_turn)
+            {
+                wanted.push((range, Time::ready(count)));
+            }
+            count += u64::from(range.run.count);
+        }
+        let sp = |&(range, time): &(&ExecutedRange, Time)| {
+            Some((range.thread, time, self.stack_pointer(range.thread, histories.get(range.thread)?, range.position)?))
+        };
+        wanted.iter().rev().take(LIMIT).filter_map(sp).collect()
+    }
+}

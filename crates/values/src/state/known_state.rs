@@ -1,0 +1,69 @@
+//! All that is known at the edge of a window.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use etmdb_capture::ProcessState;
+use etmdb_core::aarch64::{CPSR, FPCR, TPIDR};
+use etmdb_core::{Register, Registers, ThreadId, aarch64};
+use etmdb_image::AddressSpace;
+use rangemap::RangeSet;
+
+use super::memory::{Memory, PageCounter};
+use super::segments::loaded_ranges;
+use crate::algebra::KnownBits;
+use crate::semantics::{Reg, RegisterFile};
+
+#[derive(Clone)]
+pub struct State {
+    pub threads: BTreeMap<ThreadId, Rc<RegisterFile<KnownBits>>>,
+    pub memory: Memory,
+    /// What something outside the timeline may write at any time.
+    pub volatile: RangeSet<u64>,
+}
+
+impl State {
+    pub fn unknown(page_counter: &PageCounter) -> Self {
+        Self { threads: BTreeMap::new(), memory: Memory::unknown(page_counter), volatile: RangeSet::new() }
+    }
+
+    /// The memory of a process whose code is `space`. The caller adds the threads.
+    pub fn of(process: &Rc<ProcessState>, space: &AddressSpace, page_counter: &PageCounter) -> Self {
+        let areas = || process.areas.iter().filter(|area| !area.range.is_empty());
+        let range = |area: &etmdb_image::Area| area.range.start.0..area.range.end.0;
+        // Only the loader's read-only data is trusted to stay so. A JIT changes its mind all the time.
+        let read_only: RangeSet<u64> = areas().filter(|area| !area.writable && !area.shared).map(range).collect();
+        let read_only = read_only.intersection(&loaded_ranges(space)).collect();
+        Self { memory: Memory::of(process.clone(), read_only, page_counter), ..Self::unknown(page_counter) }
+    }
+}
+
+/// GDB's registers that are one of ours. Of `cpsr` we follow only the flags, so it is not among them.
+fn whole_registers() -> impl Iterator<Item = (Register, Reg)> {
+    (0..32).map(|n| (Register(n as u16), Reg::x(n))).chain([(FPCR, Reg::FPCR), (TPIDR, Reg::TPIDR)])
+}
+
+pub fn to_register_file(registers: &Registers) -> RegisterFile<KnownBits> {
+    let mut file = [KnownBits::UNKNOWN; Reg::COUNT];
+    let mut set = |own: Reg, value: Option<u128>| {
+        file[own.index()] = value.map_or(KnownBits::UNKNOWN, |value| KnownBits::exactly(value as u64))
+    };
+    whole_registers().for_each(|(register, own)| set(own, registers.get(register)));
+    set(Reg::NZCV, registers.get(CPSR).map(|cpsr| cpsr >> 28 & 15));
+    for (n, half) in (0..32).flat_map(|n| [(n, 0), (n, 1)]) {
+        set(Reg::v(n, half), registers.get(aarch64::v(n as u16)).map(|value| value >> (64 * half)));
+    }
+    file
+}
+
+/// A register is available only if all of it is known.
+pub fn to_registers(file: &RegisterFile<KnownBits>) -> Registers {
+    let mut registers = Registers::default();
+    let get = |own: Reg| file[own.index()].exact().map(u128::from);
+    let whole = whole_registers().map(|(register, own)| (register, get(own)));
+    let halves = |n| Some(get(Reg::v(n, 1))? << 64 | get(Reg::v(n, 0))?);
+    for (register, value) in whole.chain((0..32).map(|n| (aarch64::v(n as u16), halves(n)))) {
+        value.inspect(|&value| registers.set(register, value));
+    }
+    registers
+}

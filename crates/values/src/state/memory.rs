@@ -1,0 +1,182 @@
+//! The bytes that are known at one moment. A copy shares its pages with the original.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use etmdb_capture::{EVERYWHERE, ProcessState};
+use etmdb_core::Address;
+use immutable_chunkmap::map::Map;
+use rangemap::{RangeMap, RangeSet};
+
+const PAGE: usize = 512;
+
+/// Counts the pages that all the copies of some memories hold.
+#[derive(Clone, Default)]
+pub struct PageCounter(Rc<()>);
+
+impl PageCounter {
+    pub fn bytes(&self) -> usize {
+        Rc::strong_count(&self.0) * size_of::<Page>()
+    }
+}
+
+#[derive(Clone)]
+struct Page {
+    bytes: [Option<u8>; PAGE],
+    _counter: PageCounter,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Backing {
+    State,
+    Zero,
+}
+
+#[derive(Clone, Default)]
+pub struct Memory {
+    /// By their first addresses. They hide what `backing` says. Each window makes copies, so those share the map too.
+    pages: Map<u64, Rc<Page>, 32>,
+    backing: RangeMap<u64, Backing>,
+    state: Option<Rc<ProcessState>>,
+    /// No store can change these, until they are mapped or protected anew.
+    read_only: RangeSet<u64>,
+    page_counter: PageCounter,
+}
+
+impl Memory {
+    /// More than this is forgotten, to bound the memory of one state.
+    const PAGES: usize = 1 << 16;
+
+    pub fn unknown(page_counter: &PageCounter) -> Self {
+        Self { page_counter: page_counter.clone(), ..Self::default() }
+    }
+
+    pub fn of(state: Rc<ProcessState>, read_only: RangeSet<u64>, page_counter: &PageCounter) -> Self {
+        let backing = [(EVERYWHERE, Backing::State)].into();
+        Self { pages: Map::new(), backing, state: Some(state), read_only, page_counter: page_counter.clone() }
+    }
+
+    pub fn is_read_only(&self, range: &Range<u64>) -> bool {
+        self.read_only.get(&range.start).is_some_and(|fixed| range.end <= fixed.end)
+    }
+
+    /// Sets the bytes that are known, and leaves the others.
+    pub fn read(&self, mut address: u64, mut buffer: &mut [Option<u8>]) {
+        while !buffer.is_empty() {
+            let offset = address as usize % PAGE;
+            let (part, rest) = buffer.split_at_mut(buffer.len().min(PAGE - offset));
+            match self.pages.get(&(address - offset as u64)) {
+                Some(page) => part.iter_mut().zip(&page.bytes[offset..]).for_each(|(out, byte)| *out = byte.or(*out)),
+                None => self.read_backing(address, part),
+            }
+            (address, buffer) = (address.wrapping_add(part.len() as u64), rest);
+        }
+    }
+
+    /// At most a page.
+    fn read_backing(&self, address: u64, buffer: &mut [Option<u8>]) {
+        let wanted = address..address.saturating_add(buffer.len() as u64);
+        for (range, source) in self.backing.overlapping(&wanted) {
+            let (start, end) = (range.start.max(wanted.start), range.end.min(wanted.end));
+            let bytes = &mut [0; PAGE][..(end - start) as usize];
+            let length = match (source, &self.state) {
+                (Backing::State, Some(state)) => (state.read)(Address(start), bytes),
+                _ => bytes.len(),
+            };
+            let out = &mut buffer[(start - address) as usize..];
+            out.iter_mut().zip(&bytes[..length]).for_each(|(out, &byte)| *out = Some(byte));
+        }
+    }
+
+    pub fn write(&mut self, mut address: u64, mut bytes: &[Option<u8>]) {
+        if self.pages.len() > Self::PAGES {
+            self.forget(EVERYWHERE);
+        }
+        while !bytes.is_empty() {
+            let offset = address as usize % PAGE;
+            let (start, (part, rest)) = (address - offset as u64, bytes.split_at(bytes.len().min(PAGE - offset)));
+            if let Some(page) = self.pages.get_mut_cow(&start) {
+                Rc::make_mut(page).bytes[offset..][..part.len()].copy_from_slice(part);
+            } else {
+                let mut page = Page { bytes: [None; PAGE], _counter: self.page_counter.clone() };
+                self.read_backing(start, &mut page.bytes);
+                page.bytes[offset..][..part.len()].copy_from_slice(part);
+                self.pages.insert_cow(start, Rc::new(page));
+            }
+            (address, bytes) = (address.wrapping_add(part.len() as u64), rest);
+        }
+    }
+
+    pub fn zero(&mut self, range: Range<u64>) {
+        if !range.is_empty() {
+            self.overwrite_pages(&range, Some(0));
+            self.backing.insert(range, Backing::Zero);
+        }
+    }
+
+    /// Anything that can be written in the range may have been.
+    pub fn forget(&mut self, range: Range<u64>) {
+        for writable in self.read_only.gaps(&range).collect::<Vec<_>>() {
+            self.overwrite_pages(&writable, None);
+            self.backing.remove(writable);
+        }
+    }
+
+    /// The range may have become writable.
+    pub fn unprotect(&mut self, range: Range<u64>) {
+        if !range.is_empty() {
+            self.read_only.remove(range);
+        }
+    }
+
+    fn overwrite_pages(&mut self, range: &Range<u64>, byte: Option<u8>) {
+        let touched = self.pages.range(range.start.saturating_sub(PAGE as u64 - 1)..range.end);
+        for start in touched.map(|(&start, _)| start).collect::<Vec<_>>() {
+            let part = range.start.saturating_sub(start) as usize..(range.end - start).min(PAGE as u64) as usize;
+            if part.len() == PAGE {
+                self.pages.remove_cow(&start);
+            } else if let Some(page) = self.pages.get_mut_cow(&start) {
+                Rc::make_mut(page).bytes[part].fill(byte);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const SIZE: usize = 200 * PAGE;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn every_copy_keeps_its_own_bytes(changes in prop::collection::vec((0..8_u8, 0..SIZE, 1..4 * PAGE), 0..400)) {
+            let page_counter = PageCounter::default();
+            let (mut memory, mut plain, mut copies) = (Memory::unknown(&page_counter), vec![None; SIZE], Vec::new());
+            for (number, (kind, start, length)) in changes.into_iter().enumerate() {
+                let part = &mut plain[start..SIZE.min(start + length)];
+                let range = start as u64..(start + part.len()) as u64;
+                part.fill([None, Some(0)].get(usize::from(kind)).copied().unwrap_or(Some(number as u8)));
+                match kind {
+                    0 => memory.forget(range),
+                    1 => memory.zero(range),
+                    _ => memory.write(range.start, part),
+                }
+                if number % 50 == 0 {
+                    copies.push((memory.clone(), plain.clone()));
+                }
+            }
+            for (memory, plain) in copies.into_iter().chain([(memory, plain)]) {
+                let mut read = vec![None; SIZE];
+                memory.read(0, &mut read);
+                prop_assert!(read == plain);
+            }
+            prop_assert_eq!(page_counter.bytes(), PageCounter::default().bytes());
+        }
+    }
+}
