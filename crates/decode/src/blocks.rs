@@ -67,13 +67,13 @@ impl AddAssign<Weight> for Tally {
 
 /// Which code blocks belong to, and how a tracer divides it. The address space's version stands for the space as well.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Reading {
+pub(super) struct CodeView {
     options: P0Options,
     /// Both in one word, with room for the instruction set.
     packed: u64,
 }
 
-impl Reading {
+impl CodeView {
     pub fn new(version: u64, options: P0Options) -> Self {
         let P0Options { return_stack, wait, transaction_start, data_barriers } = options;
         let flags = [return_stack, wait, transaction_start, data_barriers];
@@ -131,14 +131,14 @@ impl Blocks {
 
     /// The block that starts at `address`, or `None` if there is no code there that we can read.
     #[inline(always)]
-    pub(super) fn find(&mut self, space: &AddressSpace, reading: Reading, place: Place) -> Option<BlockId> {
-        self.known(reading, place).or_else(|| self.add(space, reading, place))
+    pub(super) fn find(&mut self, space: &AddressSpace, view: CodeView, place: Place) -> Option<BlockId> {
+        self.known(view, place).or_else(|| self.add(space, view, place))
     }
 
     /// The same, if it is in the cache already.
     #[inline(always)]
-    pub(super) fn known(&mut self, reading: Reading, place: Place) -> Option<BlockId> {
-        let key = reading.key(place);
+    pub(super) fn known(&mut self, view: CodeView, place: Place) -> Option<BlockId> {
+        let key = view.key(place);
         let recent = &mut self.recent[(place.address.0 >> 2) as usize % Self::RECENT];
         if recent.0 != key {
             *recent = (key, *self.index.get(&key)?);
@@ -148,29 +148,32 @@ impl Blocks {
 
     /// The same, without noting it as recent.
     #[inline]
-    pub(super) fn peek(&self, reading: Reading, place: Place) -> Option<BlockId> {
-        self.index.get(&reading.key(place)).copied()
+    pub(super) fn peek(&self, view: CodeView, place: Place) -> Option<BlockId> {
+        self.index.get(&view.key(place)).copied()
     }
 
     #[cold]
-    fn add(&mut self, space: &AddressSpace, reading: Reading, place: Place) -> Option<BlockId> {
-        let (run, end) = scan(space, place, reading.options);
+    fn add(&mut self, space: &AddressSpace, view: CodeView, place: Place) -> Option<BlockId> {
+        let (run, end) = scan(space, place, view.options);
         if run.count == 0 {
             return None;
         }
         let id = BlockId(self.runs.len() as u32);
         self.runs.push(run);
-        self.links.iter_mut().for_each(|links| links.push(Link { next: BlockId::UNLINKED, weight: Weight(0) }));
+        for links in &mut self.links {
+            links.push(Link { next: BlockId::UNLINKED, weight: Weight(0) });
+        }
         self.callees.push(BlockId::UNLINKED);
         self.ends.push(end);
-        self.index.insert(reading.key(place), id);
+        self.index.insert(view.key(place), id);
         Some(id)
     }
 
     /// Lets the table take this atom from now on, unless the block is too long to be weighed.
     pub(super) fn link(&mut self, id: BlockId, taken: bool, pushes: bool, mut next: BlockId) {
         if pushes && next != BlockId::UNLINKED {
-            self.callees[id.0 as usize] = std::mem::replace(&mut next, BlockId::PUSH);
+            self.callees[id.0 as usize] = next;
+            next = BlockId::PUSH;
         }
         let run = &self.runs[id.0 as usize];
         if let Some(instructions) = run.count.checked_mul(Tally::CALLS as u32) {
@@ -189,7 +192,9 @@ impl Blocks {
 
 fn scan(space: &AddressSpace, Place { address: start, isa }: Place, options: P0Options) -> (Run, Option<P0>) {
     let mut run = Run { start, end: start, count: 0, isa, exit: Exit::Fall };
-    while let Some(opcode) = isa.fetch(space, run.end).filter(|_| run.count < u32::MAX) {
+    while let Some(opcode) = isa.fetch(space, run.end)
+        && run.count < u32::MAX
+    {
         let p0 = isa.classify(space, opcode, run.end, options);
         run.end = run.end + opcode.size;
         run.count += 1;

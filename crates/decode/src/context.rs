@@ -27,13 +27,18 @@ pub struct Context {
 impl fmt::Display for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if self.aarch64 { "AArch64" } else { "AArch32" })?;
-        self.exception_level.map_or(Ok(()), |level| write!(f, " EL{level}"))?;
+        if let Some(level) = self.exception_level {
+            write!(f, " EL{level}")?;
+        }
         f.write_str(match self.security {
             Security::Secure => " secure",
             Security::NonSecure => " non-secure",
             Security::Root => " root",
             Security::Realm => " realm",
         })?;
-        self.thread.map_or(Ok(()), |thread| write!(f, " thread {thread}"))
+        if let Some(thread) = self.thread {
+            write!(f, " thread {thread}")?;
+        }
+        Ok(())
     }
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use etmdb_image::AddressSpace;
 
 use super::flow::{Flow, Follower};
-use super::stretch::End;
+use super::stretch::StretchEnd;
 use super::{Blocks, Chunk, Context, Gap, Loss, Observer, Protocol, Tracer, etm3, etm4};
 
 /// The protocol's own part of a decoder.
 #[derive(Clone, Debug, PartialEq)]
-enum FrontEnd {
+enum AnyFrontEnd {
     Etm4(etm4::FrontEnd),
     Etm3(etm3::FrontEnd),
 }
@@ -18,15 +18,17 @@ enum FrontEnd {
 /// All the state of one source's decoder. A copy of it is a checkpoint.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Decoder {
-    front: FrontEnd,
+    front: AnyFrontEnd,
     flow: Flow,
 }
 
 impl Decoder {
     pub fn new(tracer: &Tracer, chunk: &Chunk) -> Self {
         let (front, options) = match tracer.protocol {
-            Protocol::Etm4(config) => (FrontEnd::Etm4(etm4::FrontEnd::new(config)), config.p0_options()),
-            Protocol::Etm3(config) => (FrontEnd::Etm3(etm3::FrontEnd::new(config, chunk.thread)), config.p0_options()),
+            Protocol::Etm4(config) => (AnyFrontEnd::Etm4(etm4::FrontEnd::new(config)), config.p0_options()),
+            Protocol::Etm3(config) => {
+                (AnyFrontEnd::Etm3(etm3::FrontEnd::new(config, chunk.thread)), config.p0_options())
+            }
         };
         Self { front, flow: Flow::new(tracer.id, options) }
     }
@@ -37,20 +39,27 @@ impl Decoder {
     }
 
     /// Decodes the source's bytes of one stretch. `end` says what follows them.
-    pub fn decode(&mut self, chunk: &Chunk, bytes: &[u8], end: End, blocks: &mut Blocks, observer: &mut impl Observer) {
+    pub fn decode(
+        &mut self,
+        chunk: &Chunk,
+        bytes: &[u8],
+        end: StretchEnd,
+        blocks: &mut Blocks,
+        observer: &mut impl Observer,
+    ) {
         blocks.trim();
         let mut follower = Follower::new(&mut self.flow, blocks, &*chunk.code, observer);
         match &mut self.front {
-            FrontEnd::Etm4(front) => front.feed(bytes, &mut follower),
-            FrontEnd::Etm3(front) => front.feed(bytes, &mut follower),
+            AnyFrontEnd::Etm4(front) => front.feed(bytes, &mut follower),
+            AnyFrontEnd::Etm3(front) => front.feed(bytes, &mut follower),
         }
         match (end, &mut self.front) {
-            (End::More, _) | (End::Barrier, FrontEnd::Etm4(_)) => {}
-            (End::Barrier, FrontEnd::Etm3(front)) => front.flush(&mut follower),
-            (End::Chunk, FrontEnd::Etm4(front)) => front.finish(&mut follower),
-            (End::Chunk, FrontEnd::Etm3(front)) => front.finish(&mut follower),
+            (StretchEnd::More, _) | (StretchEnd::Barrier, AnyFrontEnd::Etm4(_)) => {}
+            (StretchEnd::Barrier, AnyFrontEnd::Etm3(front)) => front.flush(&mut follower),
+            (StretchEnd::Chunk, AnyFrontEnd::Etm4(front)) => front.finish(&mut follower),
+            (StretchEnd::Chunk, AnyFrontEnd::Etm3(front)) => front.finish(&mut follower),
         }
-        if end == End::Barrier {
+        if end == StretchEnd::Barrier {
             follower.lose_trace(Gap::Lost(Loss::Wrapped));
         }
     }

@@ -7,14 +7,14 @@ use super::{Blocks, Chunk, Context, Event, Observer, Run, Visitor, decode_chunk}
 
 /// Returns the contexts in a chunk's first segment, in order.
 pub fn first_contexts(chunk: &Chunk) -> Vec<Context> {
-    let mut contexts = Contexts(Vec::new());
+    let mut contexts = ContextCollector(Vec::new());
     let _ = decode_chunk(&Arc::new(chunk.clone()), None, &mut Blocks::default(), &mut contexts);
     contexts.0
 }
 
-struct Contexts(Vec<Context>);
+struct ContextCollector(Vec<Context>);
 
-impl Observer for Contexts {
+impl Observer for ContextCollector {
     fn run(&mut self, _: &Run, _: bool) {}
 
     fn event(&mut self, event: Event) {
@@ -24,7 +24,7 @@ impl Observer for Contexts {
     }
 }
 
-impl Visitor for Contexts {
+impl Visitor for ContextCollector {
     fn end_segment(&mut self) -> ControlFlow<()> {
         ControlFlow::Break(())
     }

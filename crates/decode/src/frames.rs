@@ -34,7 +34,9 @@ impl Streams {
     }
 
     pub fn clear(&mut self) {
-        self.0.iter_mut().for_each(Vec::clear);
+        for stream in &mut self.0 {
+            stream.clear();
+        }
     }
 
     /// Adds the first `count` bytes of a word. Storing all of it is quicker than a copy of varying length.
@@ -95,7 +97,9 @@ impl Deformatter {
             let is_late = usize::from(frame[15] >> (at / 2) & 1 != 0 && at < 14);
             streams.append(self.0, word >> (8 * start), at - start);
             streams.append(self.0, frame[at + 1].into(), is_late);
-            (self.0, ids, start) = (frame[at] >> 1, ids & (ids - 1), at + 1 + is_late);
+            self.0 = frame[at] >> 1;
+            ids &= ids - 1;
+            start = at + 1 + is_late;
         }
         streams.append(self.0, word >> (8 * start), 15 - start);
     }

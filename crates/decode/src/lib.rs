@@ -72,7 +72,7 @@ pub use etmdb_core::{Address, ThreadId};
 pub use etmdb_image::AddressSpace;
 pub use event::{Event, Exception, ExceptionKind};
 pub use first_contexts::first_contexts;
-pub use flow::{Arrival, Stride, Walk};
+pub use flow::{Arrival, BlockStep, Walk};
 pub use frames::{BARRIER, first_bytes};
 pub use gap::{Gap, Loss};
 pub use isa::Exit;

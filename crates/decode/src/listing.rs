@@ -5,9 +5,9 @@ use std::fmt::Display;
 use super::reader::{PacketHandler, PacketReader, Parse};
 use super::{Protocol, etm3, etm4};
 
-pub struct PacketLister(Reader);
+pub struct PacketLister(AnyReader);
 
-enum Reader {
+enum AnyReader {
     Etm4(PacketReader<etm4::Parser>),
     Etm3(PacketReader<etm3::Parser>),
 }
@@ -15,23 +15,23 @@ enum Reader {
 impl PacketLister {
     pub fn new(protocol: Protocol) -> Self {
         Self(match protocol {
-            Protocol::Etm4(config) => Reader::Etm4(PacketReader::new(etm4::Parser::new(config))),
-            Protocol::Etm3(config) => Reader::Etm3(PacketReader::new(etm3::Parser::new(config))),
+            Protocol::Etm4(config) => AnyReader::Etm4(PacketReader::new(etm4::Parser::new(config))),
+            Protocol::Etm3(config) => AnyReader::Etm3(PacketReader::new(etm3::Parser::new(config))),
         })
     }
 
     /// Gives `each` the offset and the text of every packet that these bytes complete.
     pub fn feed(&mut self, bytes: &[u8], each: &mut dyn FnMut(u64, &dyn Display)) {
         match &mut self.0 {
-            Reader::Etm4(reader) => reader.feed(bytes, &mut Text(each)),
-            Reader::Etm3(reader) => reader.feed(bytes, &mut Text(each)),
+            AnyReader::Etm4(reader) => reader.feed(bytes, &mut PacketPrinter(each)),
+            AnyReader::Etm3(reader) => reader.feed(bytes, &mut PacketPrinter(each)),
         }
     }
 }
 
-struct Text<'a>(&'a mut dyn FnMut(u64, &dyn Display));
+struct PacketPrinter<'a>(&'a mut dyn FnMut(u64, &dyn Display));
 
-impl<P: Parse<Packet: Display>> PacketHandler<P> for Text<'_> {
+impl<P: Parse<Packet: Display>> PacketHandler<P> for PacketPrinter<'_> {
     fn packet(&mut self, offset: u64, packet: P::Packet) {
         self.0(offset, &packet);
     }

@@ -11,7 +11,7 @@ pub trait Observer {
     fn walk(&mut self, walk: &mut Walk<'_, '_>) {
         let runs = walk.runs();
         loop {
-            walk.for_each(|stride| self.run(&runs[stride.block.0 as usize], stride.taken));
+            walk.for_each(|step| self.run(&runs[step.block.0 as usize], step.taken));
             walk.tally = walk.tally.without_calls();
             let Some(arrival) = walk.hop() else { return };
             if let Some((exit, from, target)) = arrival.map(|arrival| arrival.parts()) {

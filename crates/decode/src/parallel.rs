@@ -75,7 +75,9 @@ impl<R: Reducer> Worker<R> {
         let pool = (threads > 1).then(|| rayon::ThreadPoolBuilder::new().num_threads(threads).build().ok());
         let Some(pool) = pool.flatten() else {
             for (index, span) in tasks.iter().flatten() {
-                span.is_first().then(|| each(Part::Chunk(*index)));
+                if span.is_first() {
+                    each(Part::Chunk(*index));
+                }
                 let _ = span.stretches(|stretch, bytes| {
                     decoders.segments(&chunks[*index], stretch, &|source| bytes.has(source), |segment, decoder| {
                         let bytes = bytes.source(segment.source);
@@ -95,18 +97,22 @@ impl<R: Reducer> Worker<R> {
             loop {
                 // Enough to keep every job busy, and few enough that their results take little room.
                 for task in waiting.by_ref().take(3 * threads - started.len()) {
-                    let ((sender, receiver), workers) = (mpsc::channel(), &workers);
+                    let (sender, receiver) = mpsc::channel();
+                    let workers = &workers;
                     scope.spawn_fifo(move |_| {
                         let worker = &workers[rayon::current_thread_index().unwrap_or(0)];
                         let mut worker = worker.lock().unwrap_or_else(PoisonError::into_inner);
-                        task.iter()
-                            .for_each(|(index, span)| drop(sender.send(worker.guess(&chunks[*index], span, only))));
+                        for (index, span) in task {
+                            let _ = sender.send(worker.guess(&chunks[*index], span, only));
+                        }
                     });
                     started.push_back((task, receiver));
                 }
                 let Some((task, receiver)) = started.pop_front() else { break };
                 for ((index, span), guesses) in task.iter().zip(receiver.iter().collect::<Vec<_>>()) {
-                    span.is_first().then(|| each(Part::Chunk(*index)));
+                    if span.is_first() {
+                        each(Part::Chunk(*index));
+                    }
                     self.check(&chunks[*index], guesses, &mut decoders, &mut |output| each(Part::Segment(output)));
                     progress.advance(span.len() as u64);
                 }

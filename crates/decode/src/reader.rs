@@ -39,13 +39,13 @@ impl fmt::Display for Alignment {
     }
 }
 
-pub enum Failure {
+pub enum ParseError {
     /// The packet goes on past the bytes given. The parser is unchanged.
     Incomplete,
     Malformed,
 }
 
-pub type Parsed<T> = Result<T, Failure>;
+pub type Parsed<T> = Result<T, ParseError>;
 
 /// The unread bytes.
 pub struct Input<'a>(pub &'a [u8]);
@@ -53,7 +53,7 @@ pub struct Input<'a>(pub &'a [u8]);
 impl Input<'_> {
     #[inline]
     pub fn bytes<const N: usize>(&mut self) -> Parsed<[u8; N]> {
-        let (bytes, rest) = self.0.split_first_chunk().ok_or(Failure::Incomplete)?;
+        let (bytes, rest) = self.0.split_first_chunk().ok_or(ParseError::Incomplete)?;
         self.0 = rest;
         Ok(*bytes)
     }
@@ -77,7 +77,7 @@ impl Input<'_> {
                 return Ok(value);
             }
         }
-        Err(Failure::Malformed)
+        Err(ParseError::Malformed)
     }
 
     /// A timestamp of `bits` bits. Only the low ones that differ from `time` are sent.
@@ -108,7 +108,7 @@ pub trait PacketHandler<P: Parse> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum State {
+enum SyncState {
     InStep,
     /// Looking for the end of an A-sync.
     Seeking {
@@ -128,7 +128,7 @@ enum Skipped {
 #[derive(Clone, Debug)]
 pub struct PacketReader<P> {
     parser: P,
-    state: State,
+    state: SyncState,
     /// The start of a packet that the last piece cut short.
     partial: Vec<u8>,
     /// How many bytes have been given.
@@ -145,7 +145,7 @@ impl<P: PartialEq> PartialEq for PacketReader<P> {
 
 impl<P: Parse> PacketReader<P> {
     pub fn new(parser: P) -> Self {
-        let state = State::Seeking { zeros: 0, skipped: Skipped::Padding };
+        let state = SyncState::Seeking { zeros: 0, skipped: Skipped::Padding };
         Self { parser, state, partial: Vec::new(), length: 0 }
     }
 
@@ -173,7 +173,7 @@ impl<P: Parse> PacketReader<P> {
 
     /// Reads bytes that end at `self.length`.
     fn read(&mut self, mut bytes: &[u8], handler: &mut impl PacketHandler<P>) {
-        if self.state != State::InStep {
+        if self.state != SyncState::InStep {
             bytes = self.seek(bytes, handler);
         }
         loop {
@@ -188,19 +188,22 @@ impl<P: Parse> PacketReader<P> {
             let mut input = Input(rest);
             bytes = match self.parser.parse(header, &mut input) {
                 Ok(packet) if header == 0 && packet == Alignment::ASync.into() => {
-                    self.state = State::Seeking { zeros: 2, skipped: Skipped::InStep };
+                    self.state = SyncState::Seeking { zeros: 2, skipped: Skipped::InStep };
                     self.seek(input.0, handler)
                 }
                 Ok(packet) => {
                     handler.packet(offset, packet);
                     input.0
                 }
-                Err(Failure::Malformed) => {
+                Err(ParseError::Malformed) => {
                     handler.packet(offset, Alignment::Bad { header }.into());
-                    self.state = State::Seeking { zeros: 0, skipped: Skipped::Reported };
+                    self.state = SyncState::Seeking { zeros: 0, skipped: Skipped::Reported };
                     self.seek(input.0, handler)
                 }
-                Err(Failure::Incomplete) => return self.partial = bytes.to_vec(),
+                Err(ParseError::Incomplete) => {
+                    self.partial = bytes.to_vec();
+                    return;
+                }
             };
         }
     }
@@ -208,19 +211,19 @@ impl<P: Parse> PacketReader<P> {
     /// Returns what follows the next A-sync.
     #[cold]
     fn seek<'a>(&mut self, mut bytes: &'a [u8], handler: &mut impl PacketHandler<P>) -> &'a [u8] {
-        while let State::Seeking { zeros, skipped } = self.state
+        while let SyncState::Seeking { zeros, skipped } = self.state
             && let Some((&byte, rest)) = bytes.split_first()
         {
             let offset = self.length - bytes.len() as u64;
             bytes = rest;
             self.state = match (byte, skipped) {
-                (0, _) => State::Seeking { zeros: zeros.saturating_add(1), skipped },
+                (0, _) => SyncState::Seeking { zeros: zeros.saturating_add(1), skipped },
                 (0x80, _) if zeros >= P::ASYNC_ZEROS => {
                     handler.packet(offset - u64::from(P::ASYNC_ZEROS), Alignment::ASync.into());
-                    State::InStep
+                    SyncState::InStep
                 }
-                (_, Skipped::Padding) if byte == P::IGNORE => State::Seeking { zeros: 0, skipped },
-                (_, Skipped::Reported) => State::Seeking { zeros: 0, skipped },
+                (_, Skipped::Padding) if byte == P::IGNORE => SyncState::Seeking { zeros: 0, skipped },
+                (_, Skipped::Reported) => SyncState::Seeking { zeros: 0, skipped },
                 (_, Skipped::InStep | Skipped::Padding) => {
                     let packet = if skipped == Skipped::InStep {
                         Alignment::Bad { header: 0 }
@@ -228,7 +231,7 @@ impl<P: Parse> PacketReader<P> {
                         Alignment::Unsynchronised
                     };
                     handler.packet(offset - u64::from(zeros), packet.into());
-                    State::Seeking { zeros: 0, skipped: Skipped::Reported }
+                    SyncState::Seeking { zeros: 0, skipped: Skipped::Reported }
                 }
             };
         }

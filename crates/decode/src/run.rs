@@ -35,7 +35,10 @@ impl Run {
 
     /// How many instructions come before the one at `address`, if one starts there.
     pub fn index_of(&self, space: &AddressSpace, address: Address) -> Option<u32> {
-        let bytes = Some(address - self.start).filter(|&bytes| bytes < self.end - self.start)?;
+        let bytes = address - self.start;
+        if bytes >= self.end - self.start {
+            return None;
+        }
         match self.isa {
             Isa::T32 => self.addresses(space).position(|start| start == address).map(|index| index as u32),
             Isa::A64 | Isa::A32 => bytes.is_multiple_of(4).then_some((bytes / 4) as u32),

@@ -8,7 +8,7 @@ use etmdb_image::AddressSpace;
 
 use super::decoder::Decoder;
 use super::frames::Streams;
-use super::stretch::{End, Span, Stretch};
+use super::stretch::{Span, Stretch, StretchEnd};
 use super::{Blocks, Chunk, Context, Framing, Observer, TraceId};
 
 /// One source's share of a stretch of a chunk, with the checkpoint from which to decode it.
@@ -41,7 +41,8 @@ impl Segment {
         let mut streams = Streams::new();
         let mut bytes = &self.chunk.bytes[self.stretch.bytes.clone()];
         if self.chunk.framing == Framing::Frames {
-            { self.stretch.deformatter }.separate(bytes, &mut streams);
+            let mut deformatter = self.stretch.deformatter;
+            deformatter.separate(bytes, &mut streams);
             bytes = streams.of(self.source);
         }
         decoder.decode(&self.chunk, bytes, self.stretch.end, blocks, observer);
@@ -112,13 +113,13 @@ impl Decoders {
         for tracer in chunk.tracers.iter().filter(|tracer| self.only.is_none_or(|id| id == tracer.id)) {
             let source = tracer.id;
             // A source that has begun must hear of the end. One that has not begun has lost nothing that it knows of.
-            if has_bytes(source) || stretch.end != End::More && self.begun.contains_key(&source) {
+            if has_bytes(source) || stretch.end != StretchEnd::More && self.begun.contains_key(&source) {
                 let decoder = self.begun.entry(source).or_insert_with(|| Decoder::new(tracer, chunk));
                 let checkpoint = decoder.clone();
                 each(Segment { chunk: chunk.clone(), source, stretch: stretch.clone(), decoder: checkpoint }, decoder)?;
             }
         }
-        if stretch.end != End::More {
+        if stretch.end != StretchEnd::More {
             self.begun.clear();
         }
         ControlFlow::Continue(())

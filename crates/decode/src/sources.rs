@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
-use super::stretch::{End, Span};
+use super::stretch::{Span, StretchEnd};
 use super::{Chunk, TraceId};
 
 /// Passes on one source's bytes, a stretch at a time, with whether a barrier follows them.
@@ -12,7 +12,7 @@ pub fn split_chunk(
     source: TraceId,
     mut each: impl FnMut(&[u8], bool) -> ControlFlow<()>,
 ) -> ControlFlow<()> {
-    Span::whole(chunk).stretches(|stretch, bytes_of| each(bytes_of.source(source), stretch.end == End::Barrier))
+    Span::whole(chunk).stretches(|stretch, bytes_of| each(bytes_of.source(source), stretch.end == StretchEnd::Barrier))
 }
 
 /// How many bytes each source has in the chunk, whether or not there is a tracer for it.

@@ -10,7 +10,7 @@ pub(super) const SEGMENT_SIZE: usize = if cfg!(any(test, fuzzing)) { 64 } else {
 
 /// What follows a stretch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum End {
+pub(super) enum StretchEnd {
     More,
     Barrier,
     Chunk,
@@ -20,7 +20,7 @@ pub(super) enum End {
 pub(super) struct Stretch {
     pub bytes: Range<usize>,
     pub deformatter: Deformatter,
-    pub end: End,
+    pub end: StretchEnd,
 }
 
 pub(super) enum StretchBytes<'a> {
@@ -80,7 +80,7 @@ impl<'a> Span<'a> {
         let (mut start, mut deformatter) = (self.bytes.start, self.deformatter);
         loop {
             let limit = self.bytes.end.min((start + 1).next_multiple_of(SEGMENT_SIZE));
-            let end = if limit == chunk.bytes.len() { End::Chunk } else { End::More };
+            let end = if limit == chunk.bytes.len() { StretchEnd::Chunk } else { StretchEnd::More };
             let mut stretch = Stretch { bytes: start..limit, deformatter, end };
             let bytes = &chunk.bytes[start..limit];
             start = limit;
@@ -90,7 +90,7 @@ impl<'a> Span<'a> {
                 streams.clear();
                 if let Some(offset) = deformatter.separate(bytes, &mut streams) {
                     stretch.bytes.end = stretch.bytes.start + offset;
-                    stretch.end = End::Barrier;
+                    stretch.end = StretchEnd::Barrier;
                     start = stretch.bytes.end + FRAME;
                     deformatter = Deformatter::START;
                 }

@@ -31,7 +31,7 @@ pub(super) fn append_sections(original: &[u8], nameless: &[Range<u64>], debug_fr
         let [offset, size] = append(data);
         let name_and_kind = u64::from(kind.0) << 32 | section_names.len() as u64;
         let header = [name_and_kind, 0, 0, offset, size, link_and_info, 1, entry_size];
-        let old = file.section_by_name(name).filter(|_| kind == elf::SHT_PROGBITS);
+        let old = if kind == elf::SHT_PROGBITS { file.section_by_name(name) } else { None };
         let start = old.map_or(sections.len(), |old| old.index().0 * SECTION_SIZE);
         sections.splice(start..sections.len().min(start + SECTION_SIZE), header.map(u64::to_le_bytes).concat());
         section_names.extend(name.bytes().chain([0]));

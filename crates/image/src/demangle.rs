@@ -8,9 +8,9 @@ use std::fmt::{
 /// A mangled name can refer back to its own parts, and so double in length every few bytes.
 const LONGEST: usize = 64 << 10;
 
-struct Bounded(String);
+struct BoundedString(String);
 
-impl Write for Bounded {
+impl Write for BoundedString {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         if self.0.len() + text.len() > LONGEST { Err(fmt::Error) } else { self.0.write_str(text) }
     }
@@ -19,7 +19,7 @@ impl Write for Bounded {
 /// Any other name, and one that would be too long, stays as it is.
 pub(super) fn demangle(name: &str) -> Cow<'_, str> {
     let cpp = || {
-        let mut out = Bounded(String::new());
+        let mut out = BoundedString(String::new());
         cpp_demangle::Symbol::new(name).ok()?.structured_demangle(&mut out, &Default::default()).ok()?;
         Some(out.0)
     };

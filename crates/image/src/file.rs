@@ -47,7 +47,7 @@ pub fn map_open_file(mut file: &File) -> io::Result<Bytes> {
         format!("etmdb: {path:?} was cut short or became unreadable while in use. Start again with a whole copy.\n");
     let start = map.as_ptr().addr();
     mapped().push((start..start + map.len(), message));
-    Ok(Bytes::from_owner(Listed(map)))
+    Ok(Bytes::from_owner(RegisteredMap(map)))
 }
 
 fn mapped() -> MutexGuard<'static, Vec<(Range<usize>, String)>> {
@@ -55,15 +55,15 @@ fn mapped() -> MutexGuard<'static, Vec<(Range<usize>, String)>> {
 }
 
 /// A mapping that is in [`MAPPED`] until it is dropped.
-struct Listed(Mmap);
+struct RegisteredMap(Mmap);
 
-impl AsRef<[u8]> for Listed {
+impl AsRef<[u8]> for RegisteredMap {
     fn as_ref(&self) -> &[u8] {
         &self.0
     }
 }
 
-impl Drop for Listed {
+impl Drop for RegisteredMap {
     fn drop(&mut self) {
         mapped().retain(|(range, _)| range.start != self.0.as_ptr().addr());
     }

@@ -108,7 +108,10 @@ impl Symbols {
 fn plt_entries(file: &object::File<'_>, mut room_for_names: usize) -> Option<Vec<Symbol>> {
     type Rela = elf::Rela64<LittleEndian>;
     const HEADER: u64 = 32;
-    let plt = file.section_by_name(".plt").filter(|_| file.architecture() == object::Architecture::Aarch64)?;
+    if file.architecture() != object::Architecture::Aarch64 {
+        return None;
+    }
+    let plt = file.section_by_name(".plt")?;
     let table = file.dynamic_symbol_table()?;
     let relocations = file.section_by_name(".rela.plt")?.data().ok()?;
     let count = relocations.len() / size_of::<Rela>();

@@ -2,7 +2,7 @@
 
 use etmdb_core::{Address, ThreadId};
 
-use super::packet::{ExceptionInfo, Packet, Reason, State as IsaState, Target};
+use super::packet::{ExceptionInfo, IsaState, Packet, SyncReason, Target};
 use super::{Config, Parser};
 use crate::flow::{Atoms, Follower, Location};
 use crate::reader::{Alignment, PacketHandler, PacketReader};
@@ -11,25 +11,25 @@ use crate::{Context, ExceptionKind, Gap, Observer};
 #[derive(Clone, Debug, PartialEq)]
 pub struct FrontEnd {
     reader: PacketReader<Parser>,
-    state: State,
+    state: Etm3State,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-struct State {
+struct Etm3State {
     config: Config,
     /// The thread that is known to have run. It outranks a context ID: Linux never asks these tracers for any, so they
     /// are left over from another tool, and may hold anything.
     thread: Option<ThreadId>,
     /// Packets mean nothing until an I-sync gives a whole address.
     synchronised: bool,
-    held: Option<Held>,
+    held: Option<HeldInstruction>,
     /// ETMv3: how many instructions of the present block have had their atoms, and how many it has.
     progress: (u32, u32),
 }
 
 /// The newest instruction, which an exception may yet take back, and what has been said since of where it led.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Held {
+struct HeldInstruction {
     instruction: Instruction,
     context: Option<Context>,
     target: Option<Target>,
@@ -46,17 +46,17 @@ enum Instruction {
 impl FrontEnd {
     /// `thread` is the one that ran, if that is known without the trace.
     pub fn new(config: Config, thread: Option<ThreadId>) -> Self {
-        let state = State { config, thread, synchronised: false, held: None, progress: (0, 0) };
+        let state = Etm3State { config, thread, synchronised: false, held: None, progress: (0, 0) };
         Self { reader: PacketReader::new(Parser::new(config)), state }
     }
 
     pub(crate) fn feed<O: Observer>(&mut self, bytes: &[u8], follower: &mut Follower<'_, O>) {
-        self.reader.feed(bytes, &mut Handler { state: &mut self.state, follower });
+        self.reader.feed(bytes, &mut Etm3Handler { state: &mut self.state, follower });
     }
 
     /// No more packets will come, so what is held back stands.
     pub(crate) fn flush<O: Observer>(&mut self, follower: &mut Follower<'_, O>) {
-        Handler { state: &mut self.state, follower }.catch_up();
+        Etm3Handler { state: &mut self.state, follower }.catch_up();
     }
 
     pub(crate) fn finish<O: Observer>(&mut self, follower: &mut Follower<'_, O>) {
@@ -68,12 +68,12 @@ impl FrontEnd {
     }
 }
 
-struct Handler<'a, 'b, O: Observer> {
-    state: &'a mut State,
+struct Etm3Handler<'a, 'b, O: Observer> {
+    state: &'a mut Etm3State,
     follower: &'a mut Follower<'b, O>,
 }
 
-impl<O: Observer> PacketHandler<Parser> for Handler<'_, '_, O> {
+impl<O: Observer> PacketHandler<Parser> for Etm3Handler<'_, '_, O> {
     #[inline]
     fn packet(&mut self, _offset: u64, packet: Packet) {
         let ptm = self.state.config.is_ptm();
@@ -83,7 +83,7 @@ impl<O: Observer> PacketHandler<Parser> for Handler<'_, '_, O> {
             Packet::ISync { reason, target, context } => self.i_sync(reason, target, context),
             Packet::Atoms(Atoms::NONE) => {}
             Packet::Atoms(_) | Packet::Branch(..) if !self.state.synchronised => {
-                self.follower.lose_way();
+                self.follower.lose_position();
             }
             _ if !self.state.synchronised => {}
 
@@ -102,9 +102,9 @@ impl<O: Observer> PacketHandler<Parser> for Handler<'_, '_, O> {
                     self.release();
                     self.follower.atoms(Atoms::one(true));
                 }
-                self.go_on(change.map(|change| change.context), Some(target));
+                self.continue_at(change.map(|change| change.context), Some(target));
             }
-            Packet::ContextId(_, context) => self.go_on(Some(context), None),
+            Packet::ContextId(_, context) => self.continue_at(Some(context), None),
             Packet::Timestamp(time) => self.follower.timestamp(time),
             Packet::Alignment(Alignment::ASync)
             | Packet::Vmid(_)
@@ -131,31 +131,34 @@ impl<O: Observer> PacketHandler<Parser> for Handler<'_, '_, O> {
     }
 }
 
-impl<O: Observer> Handler<'_, '_, O> {
+impl<O: Observer> Etm3Handler<'_, '_, O> {
     fn lose(&mut self, gap: Gap) {
         self.catch_up();
         self.state.synchronised = false;
         self.follower.lose_trace(gap);
     }
 
-    fn i_sync(&mut self, reason: Reason, target: Target, context: Context) {
+    fn i_sync(&mut self, reason: SyncReason, target: Target, context: Context) {
         match reason {
-            Reason::Periodic => self.follower.synchronise(),
-            Reason::Overflow => self.lose(Gap::Overflow),
-            Reason::TraceOn | Reason::DebugExit => {
+            SyncReason::Periodic => self.follower.synchronise(),
+            SyncReason::Overflow => self.lose(Gap::Overflow),
+            SyncReason::TraceOn | SyncReason::DebugExit => {
                 self.catch_up();
                 self.follower.trace_on();
             }
         }
         self.state.synchronised = true;
-        self.go_on(Some(context), Some(target));
+        self.continue_at(Some(context), Some(target));
     }
 
     fn exception(&mut self, exception: ExceptionInfo, vector: Target) {
         let kind = exception_kind(exception.number, self.state.config.m_profile);
         // An undefined instruction is traced as if it had run.
-        let undone = |held: &mut Held| exception.cancel || kind == ExceptionKind::Trap && held.target.is_none();
-        if let Some(Held { instruction: Instruction::Waypoint(address), .. }) = self.state.held.take_if(undone) {
+        let undone =
+            |held: &mut HeldInstruction| exception.cancel || kind == ExceptionKind::Trap && held.target.is_none();
+        if let Some(HeldInstruction { instruction: Instruction::Waypoint(address), .. }) =
+            self.state.held.take_if(undone)
+        {
             self.follower.run_up_to(address);
         }
         self.catch_up();
@@ -164,19 +167,20 @@ impl<O: Observer> Handler<'_, '_, O> {
         } else {
             self.follower.exception_here(kind);
         }
-        self.go_on(Some(exception.context), Some(vector));
+        self.continue_at(Some(exception.context), Some(vector));
     }
 
     fn hold(&mut self, instruction: Instruction) {
         self.release();
-        self.state.held = Some(Held { instruction, context: None, target: None });
+        self.state.held = Some(HeldInstruction { instruction, context: None, target: None });
     }
 
     /// The next instruction is in this context, or at this address.
-    fn go_on(&mut self, context: Option<Context>, target: Option<Target>) {
+    fn continue_at(&mut self, context: Option<Context>, target: Option<Target>) {
         match &mut self.state.held {
             Some(held) if held.target.is_none() || target.is_none() || held.target == target => {
-                (held.context, held.target) = (context.or(held.context), target.or(held.target));
+                held.context = context.or(held.context);
+                held.target = target.or(held.target);
                 return;
             }
             _ => self.catch_up(),
@@ -203,7 +207,7 @@ impl<O: Observer> Handler<'_, '_, O> {
             Instruction::Waypoint(address) => self.follower.run_through(address),
         }
         if held.context.is_some() || held.target.is_some() {
-            self.go_on(held.context, held.target);
+            self.continue_at(held.context, held.target);
         }
     }
 
@@ -215,7 +219,8 @@ impl<O: Observer> Handler<'_, '_, O> {
             let (done, length) = &mut self.state.progress;
             if *done > 0 {
                 let plain = (*length - *done - 1).min(atoms.len() - 1);
-                (*done, atoms) = (*done + plain, atoms.without(plain));
+                *done += plain;
+                atoms = atoms.without(plain);
             }
             if atoms.len() > 1 {
                 self.count(atoms.next() == Some(true));
@@ -242,7 +247,8 @@ impl<O: Observer> Handler<'_, '_, O> {
     /// Brings the flow up to the last instruction traced.
     fn catch_up(&mut self) {
         self.release();
-        if let done @ 1.. = std::mem::take(&mut self.state.progress.0) {
+        let done = std::mem::take(&mut self.state.progress.0);
+        if done > 0 {
             self.follower.run_into_block(done);
         }
     }

@@ -10,7 +10,7 @@ use crate::reader::Alignment;
 
 /// The instruction set state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum State {
+pub enum IsaState {
     #[default]
     Arm,
     Thumb,
@@ -21,12 +21,12 @@ pub enum State {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Target {
     pub address: Address,
-    pub state: State,
+    pub state: IsaState,
 }
 
 /// Why an I-sync was sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
+pub enum SyncReason {
     Periodic,
     TraceOn,
     Overflow,
@@ -46,7 +46,7 @@ pub struct ExceptionInfo {
 pub enum Packet {
     Alignment(Alignment),
     ISync {
-        reason: Reason,
+        reason: SyncReason,
         target: Target,
         context: Context,
     },
@@ -83,10 +83,10 @@ impl fmt::Display for Packet {
             Self::Alignment(alignment) => alignment.fmt(f),
             Self::ISync { reason, target, context } => {
                 let reason = match reason {
-                    Reason::Periodic => "periodic",
-                    Reason::TraceOn => "trace-on",
-                    Reason::Overflow => "overflow",
-                    Reason::DebugExit => "debug-exit",
+                    SyncReason::Periodic => "periodic",
+                    SyncReason::TraceOn => "trace-on",
+                    SyncReason::Overflow => "overflow",
+                    SyncReason::DebugExit => "debug-exit",
                 };
                 write!(f, "i-sync {target} {reason} context {context}")
             }

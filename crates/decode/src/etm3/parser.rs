@@ -5,9 +5,9 @@ use std::sync::LazyLock;
 use etmdb_core::{Address, ThreadId};
 
 use super::Config;
-use super::packet::{ExceptionInfo, Packet, Reason, State, Target};
+use super::packet::{ExceptionInfo, IsaState, Packet, SyncReason, Target};
 use crate::flow::{Atoms, Hop, Location};
-use crate::reader::{Alignment, Failure, Input, Parse, Parsed};
+use crate::reader::{Alignment, Input, Parse, ParseError, Parsed};
 use crate::{Context, Security};
 
 /// The state that packets are compressed against.
@@ -40,10 +40,10 @@ impl Parse for Parser {
 }
 
 /// The atoms of each header that is a whole packet of them.
-type AtomTable = [Option<Atoms>; 256];
+type HeaderAtoms = [Option<Atoms>; 256];
 
 /// For ETMv3 and then PTM, each without and then with cycle counts.
-static ATOM_TABLES: LazyLock<[[AtomTable; 2]; 2]> = LazyLock::new(|| {
+static ATOM_TABLES: LazyLock<[[HeaderAtoms; 2]; 2]> = LazyLock::new(|| {
     let table = |ptm: bool, cycle_accurate: bool| {
         std::array::from_fn(|header| match (header & 0x81, ptm, cycle_accurate) {
             (0x80, true, false) => Some(waypoint_atoms(header as u8)),
@@ -89,7 +89,7 @@ impl Parser {
     }
 
     #[inline]
-    fn atom_table(&self) -> &'static AtomTable {
+    fn atom_table(&self) -> &'static HeaderAtoms {
         &ATOM_TABLES[usize::from(self.config.is_ptm())][usize::from(self.config.is_cycle_accurate())]
     }
 
@@ -103,7 +103,8 @@ impl Parser {
             && let Some((&header, rest)) = bytes.split_first()
             && let Some(atoms) = table[usize::from(header)]
         {
-            (merged, *bytes) = (merged.then(atoms), rest);
+            merged = merged.then(atoms);
+            *bytes = rest;
         }
         merged
     }
@@ -128,14 +129,14 @@ impl Parser {
         let (last, mut input) = (self.last, Input(bytes));
         let header = input.byte().ok().filter(|header| header & 1 != 0)?;
         let is_plain = matches!(self.address(header, &mut input), Ok(Trailer::None))
-            && matches!(self.last.state, State::Arm | State::Thumb)
+            && matches!(self.last.state, IsaState::Arm | IsaState::Thumb)
             && self.ptm_cycle_count(&mut input).is_ok();
         if !is_plain {
             self.last = last;
             return None;
         }
         *bytes = input.0;
-        Some(Location { address: self.last.address, thumb: self.last.state == State::Thumb })
+        Some(Location { address: self.last.address, thumb: self.last.state == IsaState::Thumb })
     }
 
     fn packet(&mut self, header: u8, input: &mut Input<'_>) -> Parsed<Packet> {
@@ -164,7 +165,7 @@ impl Parser {
             }
             0x76 => Packet::ExceptionReturn,
             0x7e if !ptm => Packet::ExceptionEntry,
-            _ => return Err(Failure::Malformed),
+            _ => return Err(ParseError::Malformed),
         })
     }
 
@@ -185,24 +186,25 @@ impl Parser {
         if byte & 0x80 != 0 {
             byte = input.byte()?;
             (self.last.state, trailer) = match (byte & 0xb8, byte & 0x40 != 0) {
-                (0x80.., _) if !self.config.is_ptm() => (State::Arm, Trailer::Exception(byte)),
-                (0x80.. | 0, _) => return Err(Failure::Malformed),
+                (0x80.., _) if !self.config.is_ptm() => (IsaState::Arm, Trailer::Exception(byte)),
+                (0x80.. | 0, _) => return Err(ParseError::Malformed),
                 (marker, follows) => {
                     let state = match marker {
-                        0x20.. => State::Jazelle,
-                        0x10.. if self.last.state == State::ThumbEE => State::ThumbEE,
-                        0x10.. => State::Thumb,
-                        _ => State::Arm,
+                        0x20.. => IsaState::Jazelle,
+                        0x10.. if self.last.state == IsaState::ThumbEE => IsaState::ThumbEE,
+                        0x10.. => IsaState::Thumb,
+                        _ => IsaState::Arm,
                     };
                     (state, if follows { Trailer::ExceptionBytes } else { Trailer::None })
                 }
             };
-            (value, bits) = (value | u64::from(byte) << bits, 32);
+            value |= u64::from(byte) << bits;
+            bits = 32;
         }
         let shift = match self.last.state {
-            State::Arm => 2,
-            State::Thumb | State::ThumbEE => 1,
-            State::Jazelle => 0,
+            IsaState::Arm => 2,
+            IsaState::Thumb | IsaState::ThumbEE => 1,
+            IsaState::Jazelle => 0,
         };
         let address = self.last.address.0 & u64::MAX << (bits + shift) | value << shift;
         self.last.address = Address(address & u64::from(u32::MAX));
@@ -249,7 +251,7 @@ impl Parser {
         let address = input.little_endian(4)?;
         let reason = self.synchronise(address, info);
         if info & 0x10 != 0 {
-            self.last = Target { address: Address(address.into()), state: State::Jazelle };
+            self.last = Target { address: Address(address.into()), state: IsaState::Jazelle };
         }
         // That was a load or store in progress. The current instruction follows.
         if info & 0x80 != 0 {
@@ -260,24 +262,25 @@ impl Parser {
 
     fn ptm_i_sync(&mut self, input: &mut Input<'_>) -> Parsed<Packet> {
         let reason = self.synchronise(input.little_endian(4)?, input.byte()?);
-        if reason != Reason::Periodic {
+        if reason != SyncReason::Periodic {
             self.ptm_cycle_count(input)?;
         }
         self.context_id(input)?;
         Ok(Packet::ISync { reason, target: self.last, context: self.context })
     }
 
-    fn synchronise(&mut self, address: u32, info: u8) -> Reason {
-        let state = if address & 1 != 0 { State::Thumb } else { State::Arm };
+    fn synchronise(&mut self, address: u32, info: u8) -> SyncReason {
+        let state = if address & 1 != 0 { IsaState::Thumb } else { IsaState::Arm };
         self.last = Target { address: Address((address & !1).into()), state };
         self.set_alt_isa(self.config.has_alt_isa() && info & 4 != 0);
         self.set_mode(info & 8 != 0, info & 2 != 0);
-        [Reason::Periodic, Reason::TraceOn, Reason::Overflow, Reason::DebugExit][usize::from(info >> 5 & 3)]
+        [SyncReason::Periodic, SyncReason::TraceOn, SyncReason::Overflow, SyncReason::DebugExit]
+            [usize::from(info >> 5 & 3)]
     }
 
     fn set_alt_isa(&mut self, alt_isa: bool) {
-        if let State::Thumb | State::ThumbEE = self.last.state {
-            self.last.state = if alt_isa { State::ThumbEE } else { State::Thumb };
+        if let IsaState::Thumb | IsaState::ThumbEE = self.last.state {
+            self.last.state = if alt_isa { IsaState::ThumbEE } else { IsaState::Thumb };
         }
     }
 

@@ -41,7 +41,7 @@ pub struct Excerpt {
 impl Excerpt {
     /// Reads `stream` from its first synchronisation point, and keeps the threads that `is_kept` accepts.
     pub fn of(stream: &[u8], config: Config, is_kept: &dyn Fn(ThreadId) -> bool) -> Self {
-        let mut editor = Editor {
+        let mut writer = ExcerptWriter {
             stream,
             config,
             is_kept,
@@ -59,8 +59,8 @@ impl Excerpt {
             owes_time: false,
             batch: Box::new([Hop::new(Atoms::NONE, None); Hop::BATCH]),
         };
-        PacketReader::new(Parser::new(config)).feed(stream, &mut editor);
-        editor.finish()
+        PacketReader::new(Parser::new(config)).feed(stream, &mut writer);
+        writer.finish()
     }
 }
 
@@ -78,7 +78,7 @@ enum Copying {
     FromNextPacket,
 }
 
-struct Editor<'a> {
+struct ExcerptWriter<'a> {
     stream: &'a [u8],
     config: Config,
     is_kept: &'a dyn Fn(ThreadId) -> bool,
@@ -104,7 +104,7 @@ struct Editor<'a> {
     batch: Box<[Hop; Hop::BATCH]>,
 }
 
-impl PacketHandler<Parser> for Editor<'_> {
+impl PacketHandler<Parser> for ExcerptWriter<'_> {
     fn packet(&mut self, offset: u64, packet: Packet) {
         let offset = offset as usize;
         let previous = self.previous.replace((offset, packet));
@@ -124,8 +124,10 @@ impl PacketHandler<Parser> for Editor<'_> {
                 self.copy_up_to(offset);
                 self.opening.get_or_insert(self.excerpt.bytes.len());
             }
-            Packet::Atoms(_) => (self.opening, self.is_in_kernel) = (None, false),
-            Packet::Exception { .. } => (self.opening, self.is_in_kernel) = (None, true),
+            Packet::Atoms(_) | Packet::Exception { .. } => {
+                self.opening = None;
+                self.is_in_kernel = matches!(packet, Packet::Exception { .. });
+            }
             Packet::Context(context) => {
                 let Some(context) = context.or(self.context) else { return };
                 let address = previous.and_then(|(_, packet)| match packet {
@@ -161,7 +163,7 @@ impl PacketHandler<Parser> for Editor<'_> {
     }
 }
 
-impl Editor<'_> {
+impl ExcerptWriter<'_> {
     fn finish(mut self) -> Excerpt {
         self.copy_up_to(self.stream.len());
         self.excerpt
@@ -187,9 +189,10 @@ impl Editor<'_> {
 
     /// Follows a packet that gives the context, and perhaps the address too.
     fn enter(&mut self, offset: usize, context: Context, location: Option<Location>) {
-        if std::mem::take(&mut self.awaits_id) && !self.has_id(offset) {
+        if self.awaits_id && !self.has_id(offset) {
             self.excerpt.lacks_context_ids = true;
         }
+        self.awaits_id = false;
         let is_kept = !self.excerpt.lacks_context_ids && context.thread.is_some_and(self.is_kept);
         self.excerpt.has_thread |= is_kept;
         self.context = Some(context);
@@ -199,10 +202,12 @@ impl Editor<'_> {
         }
         if is_kept && self.copy == Copying::Off {
             self.synchronise();
-            (self.opening, self.is_in_kernel) = (Some(self.excerpt.bytes.len()), false);
+            self.opening = Some(self.excerpt.bytes.len());
+            self.is_in_kernel = false;
             let location = location.map(|location| address(ADDRESS, location)).unwrap_or_default();
             self.replace(offset, &[vec![TRACE_ON], self.context_packet(context), location].concat());
-            (self.addresses_to_expand, self.time_to_expand) = (ADDRESS_HISTORY, true);
+            self.addresses_to_expand = ADDRESS_HISTORY;
+            self.time_to_expand = true;
         }
     }
 
@@ -228,7 +233,8 @@ impl Editor<'_> {
         if let Some(length) = self.opening.take() {
             self.excerpt.bytes.truncate(length);
         }
-        (self.copy, self.owes_time) = (Copying::Off, true);
+        self.copy = Copying::Off;
+        self.owes_time = true;
     }
 
     /// Keeps a loss whoever was running, since any thread may have run unseen.
@@ -238,7 +244,8 @@ impl Editor<'_> {
         }
         self.stop_copying(offset);
         self.write(packet);
-        (self.trace_info, self.context) = (None, None);
+        self.trace_info = None;
+        self.context = None;
     }
 
     fn synchronise(&mut self) {
@@ -265,7 +272,8 @@ impl Editor<'_> {
             if is_owed {
                 self.synchronise();
             }
-        } else if std::mem::take(&mut self.time_to_expand) {
+        } else if self.time_to_expand {
+            self.time_to_expand = false;
             self.replace(offset, &timestamp(time, cycles));
         }
     }

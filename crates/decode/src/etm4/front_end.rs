@@ -10,11 +10,11 @@ use crate::{ExceptionKind, Gap, Observer};
 #[derive(Clone, Debug, PartialEq)]
 pub struct FrontEnd {
     reader: PacketReader<Parser>,
-    state: State,
+    state: Etm4State,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-struct State {
+struct Etm4State {
     config: Config,
     phase: Phase,
     speculation: Speculation,
@@ -43,12 +43,12 @@ enum Phase {
 impl FrontEnd {
     pub fn new(config: Config) -> Self {
         let state =
-            State { config, phase: Phase::AwaitingInfo, speculation: Speculation::default(), is_at_sync: false };
+            Etm4State { config, phase: Phase::AwaitingInfo, speculation: Speculation::default(), is_at_sync: false };
         Self { reader: PacketReader::new(Parser::new(config)), state }
     }
 
     pub(crate) fn feed<O: Observer>(&mut self, bytes: &[u8], follower: &mut Follower<'_, O>) {
-        self.reader.feed(bytes, &mut Handler { state: &mut self.state, follower });
+        self.reader.feed(bytes, &mut Etm4Handler { state: &mut self.state, follower });
     }
 
     /// The stream has ended. What is still uncommitted may never have run.
@@ -61,20 +61,24 @@ impl FrontEnd {
     }
 }
 
-struct Handler<'a, 'b, O: Observer> {
-    state: &'a mut State,
+struct Etm4Handler<'a, 'b, O: Observer> {
+    state: &'a mut Etm4State,
     follower: &'a mut Follower<'b, O>,
 }
 
-impl<O: Observer> PacketHandler<Parser> for Handler<'_, '_, O> {
+impl<O: Observer> PacketHandler<Parser> for Etm4Handler<'_, '_, O> {
     #[inline(always)]
     fn packet(&mut self, _offset: u64, packet: Packet) {
         match packet {
             Packet::Atoms(atoms) if self.state.phase == Phase::Direct && !self.state.is_at_sync => {
                 self.follower.atoms(atoms)
             }
-            _ if self.resolve(packet).is_err() || self.state.speculation.is_full() => self.lose(Gap::BadSequence),
-            _ => {}
+            _ => {
+                let resolved = self.resolve(packet);
+                if resolved.is_err() || self.state.speculation.is_full() {
+                    self.lose(Gap::BadSequence);
+                }
+            }
         }
     }
 
@@ -87,7 +91,7 @@ impl<O: Observer> PacketHandler<Parser> for Handler<'_, '_, O> {
     }
 }
 
-impl<O: Observer> Handler<'_, '_, O> {
+impl<O: Observer> Etm4Handler<'_, '_, O> {
     #[inline(never)]
     fn resolve(&mut self, packet: Packet) -> Result<(), BadSequence> {
         let phase = self.state.phase;
@@ -115,9 +119,13 @@ impl<O: Observer> Handler<'_, '_, O> {
                 if in_transaction {
                     self.follower.start_transaction();
                 }
-                (0..speculation).for_each(|_| self.push(Element::Unseen));
+                for _ in 0..speculation {
+                    self.push(Element::Unseen);
+                }
             }
-            Packet::Atoms(_) | Packet::Exception { .. } if phase == Phase::AwaitingInfo => self.follower.lose_way(),
+            Packet::Atoms(_) | Packet::Exception { .. } if phase == Phase::AwaitingInfo => {
+                self.follower.lose_position()
+            }
             _ if phase == Phase::AwaitingInfo => {}
 
             Packet::Atoms(_) | Packet::Exception { .. } | Packet::Q { .. } | Packet::SourceAddress(_)
@@ -185,7 +193,9 @@ impl<O: Observer> Handler<'_, '_, O> {
     }
 
     fn push_atoms(&mut self, atoms: Atoms) {
-        atoms.for_each(|taken| self.push(Element::Atom { taken }));
+        for taken in atoms {
+            self.push(Element::Atom { taken });
+        }
     }
 
     fn address(&mut self, location: Location) {
@@ -214,8 +224,8 @@ impl<O: Observer> Handler<'_, '_, O> {
             Element::Exception { kind, return_address, at_target } => {
                 follower.exception(kind, return_address, at_target)
             }
-            Element::Q { count, next } => follower.uncharted(count, next),
-            Element::SourceAddress(location) => follower.taken_at(location),
+            Element::Q { count, next } => follower.q_element(count, next),
+            Element::SourceAddress(location) => follower.source_address(location),
             Element::Address(location) => follower.address(location),
             Element::Context(context) => follower.context(context),
             Element::TraceOn => follower.trace_on(),

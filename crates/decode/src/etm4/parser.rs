@@ -4,11 +4,11 @@ use etmdb_core::ThreadId;
 
 use super::Config;
 use super::address::{
-    Extent, Form, History, {self},
+    AddressForm, AddressHistory, AddressSize, {self},
 };
 use super::packet::Packet;
 use crate::flow::{AtomTable, Atoms, Hop, Location};
-use crate::reader::{Alignment, Failure, Input, Parse, Parsed};
+use crate::reader::{Alignment, Input, Parse, ParseError, Parsed};
 use crate::{Context, Security};
 
 /// Headers from here up are atom packets, which are one byte long.
@@ -53,7 +53,7 @@ fn merged_atoms(bytes: &[u8; 8]) -> (Atoms, usize) {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parser {
     config: Config,
-    history: History,
+    history: AddressHistory,
     context: Context,
     time: u64,
     cycle_threshold: u32,
@@ -72,7 +72,7 @@ impl Parse for Parser {
     #[inline]
     fn parse(&mut self, header: u8, input: &mut Input<'_>) -> Parsed<Packet> {
         match address::packet(header) {
-            Some((extent, thumb)) => Ok(Packet::Address(self.remember(address::read(extent, thumb, input)?))),
+            Some((size, thumb)) => Ok(Packet::Address(self.remember(address::read(size, thumb, input)?))),
             None => self.parse_rare(header, input),
         }
     }
@@ -89,20 +89,24 @@ impl Parser {
         // A word of atoms, and the longest address. With that much in hand, nothing can be cut short.
         const REACH: usize = 8 + 9;
         let (mut history, mut rest, mut count) = (self.history, *bytes, 0);
-        while let Some(ahead) = rest.first_chunk::<REACH>().filter(|_| count < Hop::BATCH) {
+        while let Some(ahead) = rest.first_chunk::<REACH>()
+            && count < Hop::BATCH
+        {
             let word = |at: usize| ahead[at..].first_chunk().unwrap_or(&[0; 8]);
             let (atoms, length) = merged_atoms(word(0));
             let payload = u64::from_le_bytes(*word(length + 1));
-            let (form, address_length) = Form::of_packet(ahead[length], payload as u8);
+            let (form, address_length) = AddressForm::of_packet(ahead[length], payload as u8);
             let (length, is_address) = (length + address_length, address_length > 0);
             if length == 0 {
                 break;
             }
             let location = history.expand(form, payload, self.context.aarch64, is_address);
             hops[count] = Hop::leading_to(atoms, location, is_address);
-            (rest, count) = (&rest[length..], count + 1);
+            rest = &rest[length..];
+            count += 1;
         }
-        (self.history, *bytes) = (history, rest);
+        self.history = history;
+        *bytes = rest;
         count
     }
 
@@ -117,7 +121,7 @@ impl Parser {
                 0x00 => Alignment::ASync.into(),
                 0x03 => Packet::Discard,
                 0x05 => Packet::Overflow,
-                _ => return Err(Failure::Malformed),
+                _ => return Err(ParseError::Malformed),
             },
             0x01 => self.trace_info(input)?,
             0x02 | 0x03 => self.timestamp(header & 1 != 0, input)?,
@@ -144,8 +148,8 @@ impl Parser {
             0x80 => Packet::Context(None),
             0x81 => Packet::Context(Some(self.context(input)?)),
             0x82 | 0x83 | 0x85 | 0x86 => {
-                let extent = if header < 0x85 { Extent::Long32 } else { Extent::Long64 };
-                let address = address::read(extent, matches!(header, 0x83 | 0x86), input)?;
+                let size = if header < 0x85 { AddressSize::Long32 } else { AddressSize::Long64 };
+                let address = address::read(size, matches!(header, 0x83 | 0x86), input)?;
                 // The new context decides what becomes of the top half.
                 let context = self.context(input)?;
                 Packet::AddressWithContext(self.remember(address), context)
@@ -153,19 +157,19 @@ impl Parser {
             0x88 => Packet::TimestampMarker,
             0xa0..=0xaf => self.q(header & 0xf, input)?,
             0xb0..=0xb2 | 0xb4..=0xb9 if ete => {
-                let extent = match header {
-                    0xb0..=0xb2 => Extent::Exact(header & 3),
-                    0xb4 | 0xb5 => Extent::Short,
-                    0xb6 | 0xb7 => Extent::Long32,
-                    _ => Extent::Long64,
+                let size = match header {
+                    0xb0..=0xb2 => AddressSize::Exact(header & 3),
+                    0xb4 | 0xb5 => AddressSize::Short,
+                    0xb6 | 0xb7 => AddressSize::Long32,
+                    _ => AddressSize::Long64,
                 };
-                Packet::SourceAddress(self.remember(address::read(extent, header & 1 != 0, input)?))
+                Packet::SourceAddress(self.remember(address::read(size, header & 1 != 0, input)?))
             }
-            _ => return Err(Failure::Malformed),
+            _ => return Err(ParseError::Malformed),
         })
     }
 
-    fn remember(&mut self, (form, payload): (Form, u64)) -> Location {
+    fn remember(&mut self, (form, payload): (AddressForm, u64)) -> Location {
         self.history.expand(&form, payload, self.context.aarch64, true)
     }
 
@@ -206,7 +210,7 @@ impl Parser {
         match (info >> 6 & 1, info & 1) {
             (0, 1) => Ok(Packet::Exception { number, at_target: false }),
             (1, 0) => Ok(Packet::Exception { number, at_target: true }),
-            _ => Err(Failure::Malformed),
+            _ => Err(ParseError::Malformed),
         }
     }
 
@@ -237,7 +241,7 @@ impl Parser {
         let info = input.byte()?;
         let mut id = |bit: u8, length| (info & bit != 0).then(|| input.little_endian(length)).transpose();
         let (vmid, context_id) = (id(0x40, self.config.vmid_bytes())?, id(0x80, self.config.context_id_bytes())?);
-        let context_id = context_id.filter(|_| self.config.thread_is_context_id());
+        let context_id = if self.config.thread_is_context_id() { context_id } else { None };
         let thread = if self.config.thread_is_vmid() { vmid } else { context_id };
         self.context = Context {
             exception_level: Some(info & 3),
@@ -255,11 +259,11 @@ impl Parser {
 
     fn q(&mut self, kind: u8, input: &mut Input<'_>) -> Parsed<Packet> {
         let next = match kind {
-            0x0..=0x2 => Some(address::read(Extent::Exact(kind), false, input)?),
-            0x5 | 0x6 => Some(address::read(Extent::Short, kind == 0x6, input)?),
-            0xa | 0xb => Some(address::read(Extent::Long32, kind == 0xb, input)?),
+            0x0..=0x2 => Some(address::read(AddressSize::Exact(kind), false, input)?),
+            0x5 | 0x6 => Some(address::read(AddressSize::Short, kind == 0x6, input)?),
+            0xa | 0xb => Some(address::read(AddressSize::Long32, kind == 0xb, input)?),
             0xc | 0xf => None,
-            _ => return Err(Failure::Malformed),
+            _ => return Err(ParseError::Malformed),
         };
         let count = (kind != 0xf).then(|| input.continued()).transpose()?;
         Ok(Packet::Q { count, next: next.map(|next| self.remember(next)) })

@@ -98,7 +98,9 @@ impl Speculation {
             && let Some(element) = self.queue.pop_back()
         {
             self.depth -= u32::from(element.is_p0());
-            time = time.or(matches!(element, Element::Timestamp(_)).then_some(element));
+            if time.is_none() && matches!(element, Element::Timestamp(_)) {
+                time = Some(element);
+            }
         }
         self.queue.extend(time);
         Ok(())

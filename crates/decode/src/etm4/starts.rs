@@ -12,13 +12,13 @@ const SHORTEST_PERIOD: u64 = 4096 - 256;
 
 /// Returns how many starts the stream of one source is sure to hold.
 pub fn count_starts(stream: &[u8], config: Config) -> usize {
-    let mut counter = Counter::default();
+    let mut counter = StartCounter::default();
     PacketReader::new(Parser::new(config)).feed(stream, &mut counter);
     counter.starts
 }
 
 #[derive(Default)]
-struct Counter {
+struct StartCounter {
     starts: usize,
     /// The offset of the last A-sync.
     last_sync: Option<u64>,
@@ -26,7 +26,7 @@ struct Counter {
     may_be_running: bool,
 }
 
-impl PacketHandler<Parser> for Counter {
+impl PacketHandler<Parser> for StartCounter {
     fn packet(&mut self, offset: u64, packet: Packet) {
         match packet {
             Packet::Alignment(Alignment::ASync) => {

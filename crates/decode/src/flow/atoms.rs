@@ -88,6 +88,9 @@ impl Iterator for Atoms {
 
 impl fmt::Display for Atoms {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        { *self }.try_for_each(|taken| f.write_str(if taken { "E" } else { "N" }))
+        for taken in *self {
+            f.write_str(if taken { "E" } else { "N" })?;
+        }
+        Ok(())
     }
 }

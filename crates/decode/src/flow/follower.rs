@@ -13,7 +13,7 @@ use super::location::isa_of;
 use super::state::Pc;
 use super::walk::Returns;
 use super::{Atoms, Flow, Hop, Location, Walk};
-use crate::blocks::Reading;
+use crate::blocks::CodeView;
 use crate::isa::Isa;
 use crate::{BlockId, Blocks, CodeMap, Event, Exception, ExceptionKind, Exit, Observer, Place, Run};
 
@@ -26,7 +26,7 @@ pub struct Follower<'a, O: Observer> {
     /// The block about to run. While it is set it stands for `flow.pc`, which is stale.
     block: BlockId,
     /// That of the flow's context, ready for looking up blocks.
-    reading: Reading,
+    view: CodeView,
     batch: Option<Box<[Hop; Hop::BATCH]>>,
 }
 
@@ -36,15 +36,19 @@ impl<O: Observer> Drop for Follower<'_, O> {
         self.leave_table();
         let Flow { executed, confirmed: (_, confirmed), transaction, .. } = self.flow;
         let origin = transaction.map_or(*confirmed, |start| start.min(*confirmed));
-        [executed, confirmed].into_iter().chain(transaction).for_each(|count| *count -= origin);
+        *executed -= origin;
+        *confirmed -= origin;
+        if let Some(start) = transaction {
+            *start -= origin;
+        }
     }
 }
 
 impl<'a, O: Observer> Follower<'a, O> {
     pub fn new(flow: &'a mut Flow, blocks: &'a mut Blocks, code: &'a dyn CodeMap, observer: &'a mut O) -> Self {
         let version = flow.context.as_ref().map_or(0, |(_, space)| space.version());
-        let reading = Reading::new(version, flow.options);
-        Self { flow, blocks, code, observer, block: BlockId::UNLINKED, reading, batch: None }
+        let view = CodeView::new(version, flow.options);
+        Self { flow, blocks, code, observer, block: BlockId::UNLINKED, view, batch: None }
     }
 
     pub fn atoms(&mut self, atoms: Atoms) {
@@ -69,28 +73,33 @@ impl<'a, O: Observer> Follower<'a, O> {
     #[inline(never)]
     fn hops(&mut self, mut hops: &mut [Hop]) {
         let Some(mut atoms) = hops.first().map(|hop| hop.atoms) else { return };
-        let mut aimed = None;
+        // The code in which the targets of the hops were last looked up.
+        let mut looked_up_in = None;
         loop {
             // No context is pending while a block is known, so the code cannot change during a walk.
-            let (reading, aarch64) = (self.reading, self.is_aarch64());
-            if hops.len() > 1 && aimed.replace((reading, aarch64)) != Some((reading, aarch64)) {
-                aim(hops, self.blocks, reading, aarch64);
+            let (view, aarch64) = (self.view, self.is_aarch64());
+            if hops.len() > 1 && looked_up_in != Some((view, aarch64)) {
+                looked_up_in = Some((view, aarch64));
+                look_up_targets(hops, self.blocks, view, aarch64);
             }
             let blocks = &*self.blocks;
-            let mut returns = self.flow.return_stack.as_mut().map(|stack| Returns { stack, blocks, reading });
+            let mut returns = self.flow.return_stack.as_mut().map(|stack| Returns { stack, blocks, view });
             let mut walk = Walk::new(blocks, returns.as_mut(), self.block, atoms, hops);
             self.observer.walk(&mut walk);
             let Walk { at, last, tally, confirmed, .. } = walk;
             let done = hops.len() - walk.hops.len();
-            (atoms, hops) = (walk.atoms, &mut hops[done..]);
+            atoms = walk.atoms;
+            hops = &mut hops[done..];
             if let Some(run) = self.blocks.runs.get(confirmed.0.0 as usize) {
                 let location = Location { address: run.start, thumb: run.isa == Isa::T32 };
                 self.flow.confirmed = (location, self.flow.executed + confirmed.1.instructions());
             }
-            (self.block, self.flow.executed) = (at, self.flow.executed + tally.instructions());
+            self.block = at;
+            self.flow.executed += tally.instructions();
             if at == BlockId::INDIRECT {
                 let run = self.blocks.runs[last.0 as usize];
-                (self.block, self.flow.thumb) = (BlockId::UNLINKED, run.isa == Isa::T32);
+                self.block = BlockId::UNLINKED;
+                self.flow.thumb = run.isa == Isa::T32;
                 self.flow.pc = Pc::Target { exit: run.exit, from: run.end };
             }
 
@@ -98,9 +107,12 @@ impl<'a, O: Observer> Follower<'a, O> {
                 self.unlinked_atom(taken);
                 continue;
             }
-            hops[0].to().into_iter().for_each(|location| self.address(location));
+            if let Some(location) = hops[0].to() {
+                self.address(location);
+            }
             let [_, next, ..] = hops else { return };
-            (atoms, hops) = (next.atoms, &mut hops[1..]);
+            atoms = next.atoms;
+            hops = &mut hops[1..];
         }
     }
 
@@ -167,7 +179,7 @@ impl<'a, O: Observer> Follower<'a, O> {
     #[inline(always)]
     fn find(&mut self, address: Address) -> Option<BlockId> {
         let (_, space) = self.flow.context.as_ref()?;
-        self.blocks.find(space, self.reading, self.place(address))
+        self.blocks.find(space, self.view, self.place(address))
     }
 
     /// Does what the table step does, for every other case, and links the blocks so that the table can do it next time.
@@ -182,12 +194,12 @@ impl<'a, O: Observer> Follower<'a, O> {
         let (run, p0) = self.blocks.get(id);
         let Some(p0) = p0 else {
             self.execute(&run);
-            return self.unreadable(run.end);
+            return self.report_missing_code(run.end);
         };
         let target = if taken { p0.target } else { Some(run.end) };
         // Some tracers report a branch to the next instruction as not taken.
         if !taken && !p0.conditional && p0.target != Some(run.end) {
-            self.contradict(self.last_of(&run));
+            self.report_contradiction(self.last_address_of(&run));
         }
         self.flow.thumb ^= taken && p0.exchanges;
         if let Pc::Astray(_) = self.flow.pc {
@@ -213,16 +225,22 @@ impl<'a, O: Observer> Follower<'a, O> {
     /// Returns whether the tracer pushes on to its return stack after this run.
     #[inline]
     fn push_return(&mut self, run: &Run, taken: bool) -> bool {
-        let stack = self.flow.return_stack.as_mut().filter(|_| taken && run.exit == Exit::Call);
-        stack.map(|stack| stack.push(run.end, run.isa == Isa::T32)).is_some()
+        if let Some(stack) = &mut self.flow.return_stack
+            && taken
+            && run.exit == Exit::Call
+        {
+            stack.push(run.end, run.isa == Isa::T32);
+            return true;
+        }
+        false
     }
 }
 
 /// Looks up all the targets together, so that the processor can wait for many of them at once.
 #[inline(never)]
-fn aim(hops: &mut [Hop], blocks: &mut Blocks, reading: Reading, aarch64: bool) {
+fn look_up_targets(hops: &mut [Hop], blocks: &mut Blocks, view: CodeView, aarch64: bool) {
     for hop in hops {
         let place = Place { address: hop.address, isa: isa_of(aarch64, hop.thumb) };
-        hop.target = blocks.known(reading, place).unwrap_or(BlockId::UNLINKED);
+        hop.target = blocks.known(view, place).unwrap_or(BlockId::UNLINKED);
     }
 }

@@ -14,4 +14,4 @@ pub use atoms::{AtomTable, Atoms};
 pub use follower::Follower;
 pub use location::{Location, TAIL_CHAIN};
 pub use state::Flow;
-pub use walk::{Arrival, Hop, Stride, Walk};
+pub use walk::{Arrival, BlockStep, Hop, Walk};

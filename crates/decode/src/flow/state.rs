@@ -25,7 +25,7 @@ pub(super) enum Pc {
     /// Inside a gap that has been reported.
     Unknown,
     /// The same, just after the indirect branch that ends here, for which the trace gave no target.
-    Stranded(Address),
+    MissingTarget(Address),
 }
 
 /// The part of a checkpoint that all protocols share.
@@ -38,7 +38,7 @@ pub struct Flow {
     pub(super) thumb: bool,
     /// An address that does not follow from what came before. It counts only once something executes there: tracers
     /// also report addresses in code that they are not tracing.
-    pub(super) offered: Option<Location>,
+    pub(super) pending_address: Option<Location>,
     /// The return address of an exception since which tracing has stayed on.
     pub(super) in_exception: Option<Address>,
     /// Whether no timestamp and no synchronisation point has followed that exception.
@@ -64,7 +64,7 @@ impl Flow {
             return_stack: options.return_stack.then(ReturnStack::default),
             pc: Pc::Suspended,
             thumb: false,
-            offered: None,
+            pending_address: None,
             in_exception: None,
             exception_is_undated: false,
             may_have_paused: false,
@@ -94,11 +94,11 @@ impl PartialEq for Flow {
         let state = |flow: &Self| {
             #[rustfmt::skip]
             let Self {
-                source, options, return_stack: _, pc, thumb, offered, in_exception, ref context, next_context, executed,
+                source, options, return_stack: _, pc, thumb, pending_address, in_exception, ref context, next_context, executed,
                 confirmed, transaction, exception_is_undated, may_have_paused,
             } = *flow;
             let context = context.as_ref().map(|(context, space)| (*context, space.version()));
-            let pending = (offered, in_exception, exception_is_undated, may_have_paused, next_context);
+            let pending = (pending_address, in_exception, exception_is_undated, may_have_paused, next_context);
             (source, options, pc, thumb, pending, context, executed, confirmed, transaction)
         };
         state(self) == state(other) && self.return_stack == other.return_stack

@@ -7,7 +7,7 @@ use etmdb_core::Address;
 use super::location::isa_of;
 use super::return_stack::ReturnStack;
 use super::{Atoms, Location};
-use crate::blocks::{Link, Reading};
+use crate::blocks::{CodeView, Link};
 use crate::isa::Isa;
 use crate::{BlockId, Blocks, Exit, Place, Run, Tally};
 
@@ -48,7 +48,7 @@ impl Hop {
 pub(super) struct Returns<'a> {
     pub stack: &'a mut ReturnStack,
     pub blocks: &'a Blocks,
-    pub reading: Reading,
+    pub view: CodeView,
 }
 
 impl Returns<'_> {
@@ -64,9 +64,8 @@ impl Returns<'_> {
     #[inline(never)]
     fn pop(&mut self, from: &Run) -> Option<BlockId> {
         let place = |address, thumb| Place { address, isa: isa_of(from.isa == Isa::A64, thumb) };
-        self.stack.pop_target_if(from.exit == Exit::Call, |address, thumb| {
-            self.blocks.peek(self.reading, place(address, thumb))
-        })
+        self.stack
+            .pop_target_if(from.exit == Exit::Call, |address, thumb| self.blocks.peek(self.view, place(address, thumb)))
     }
 }
 
@@ -90,7 +89,7 @@ pub struct Walk<'a, 'b> {
     pub(super) confirmed: (BlockId, Tally),
 }
 
-pub struct Stride {
+pub struct BlockStep {
     pub block: BlockId,
     pub taken: bool,
     /// As it was before the block.
@@ -149,7 +148,10 @@ impl<'a, 'b> Walk<'a, 'b> {
             self.at = self.returns.as_mut()?.push(self.last);
             return Some(None);
         } else if !self.atoms.is_empty() {
-            let from = self.runs.get(self.last.0 as usize).filter(|_| self.at == BlockId::INDIRECT)?;
+            let from = self.runs.get(self.last.0 as usize)?;
+            if self.at != BlockId::INDIRECT {
+                return None;
+            }
             self.at = self.returns.as_mut()?.pop(from)?;
             self.confirmed = (self.at, self.tally);
             let to = &self.runs[self.at.0 as usize];
@@ -159,23 +161,25 @@ impl<'a, 'b> Walk<'a, 'b> {
         let arrival = match (hop.to(), self.at) {
             (Some(Location { address, .. }), BlockId::INDIRECT) => {
                 let (from, to) = (self.runs.get(self.last.0 as usize)?, self.runs.get(hop.target.0 as usize)?);
-                (self.at, self.confirmed) = (hop.target, (hop.target, self.tally));
+                self.at = hop.target;
+                self.confirmed = (hop.target, self.tally);
                 Some(Arrival { from, target: address, to })
             }
             (None, _) => None,
             (Some(_), _) => return None,
         };
-        (self.hops, self.atoms) = (&self.hops[1..], next.atoms);
+        self.hops = &self.hops[1..];
+        self.atoms = next.atoms;
         Some(arrival)
     }
 }
 
 impl Iterator for Walk<'_, '_> {
-    type Item = Stride;
+    type Item = BlockStep;
 
     /// Nothing here branches on an atom: the traced program's branches are as hard to predict now as they were then.
     #[inline(always)]
-    fn next(&mut self) -> Option<Stride> {
+    fn next(&mut self) -> Option<BlockStep> {
         let mut rest = self.atoms;
         let taken = rest.next()?;
         // The table is chosen first, so that each step waits for one load and nothing else.
@@ -184,9 +188,11 @@ impl Iterator for Walk<'_, '_> {
         if next == BlockId::UNLINKED {
             return None;
         }
-        (self.last, self.at, self.atoms) = (self.at, next, rest);
+        self.last = self.at;
+        self.at = next;
+        self.atoms = rest;
         let tally = self.tally;
         self.tally += weight;
-        Some(Stride { block: self.last, taken, tally })
+        Some(BlockStep { block: self.last, taken, tally })
     }
 }

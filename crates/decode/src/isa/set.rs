@@ -94,9 +94,10 @@ impl Isa {
         let by_link_register = self.leaves_by_link_register(space, end);
         for address in (2..REACH).map(|back| end - back * self.alignment()) {
             // A wide branch starts two halfwords back.
-            let Some(opcode) = Some(self.fetch(space, address)?).filter(|opcode| address + opcode.size < end) else {
+            let opcode = self.fetch(space, address)?;
+            if address + opcode.size >= end {
                 continue;
-            };
+            }
             let p0 = self.classify(space, opcode, address, P0Options::default());
             if loads_sp(opcode.bits) || by_link_register && moves_to_sp(opcode.bits) {
                 return Some(StackSwitch::Move);

@@ -7,10 +7,10 @@ use super::entry::Entry;
 pub struct Scalar {
     /// In bytes, from 1 to 8.
     pub(super) size: usize,
-    kind: Kind,
+    kind: ScalarKind,
 }
 
-enum Kind {
+enum ScalarKind {
     Signed,
     Unsigned,
     Boolean,
@@ -38,19 +38,19 @@ impl Scalar {
             (gimli::DW_TAG_pointer_type | gimli::DW_TAG_reference_type | gimli::DW_TAG_rvalue_reference_type, _) => {
                 size = size.or(Some(entry.unit().encoding().address_size.into()));
                 let to_char = inner.and_then(|inner| inner.name()).is_some_and(|name| name == "char");
-                Kind::Pointer { to_text: to_char && entry.die.tag() == gimli::DW_TAG_pointer_type }
+                ScalarKind::Pointer { to_text: to_char && entry.die.tag() == gimli::DW_TAG_pointer_type }
             }
             (gimli::DW_TAG_enumeration_type, own) => {
                 let members = entry.children(gimli::DW_TAG_enumerator).into_iter();
                 let names = members.filter_map(|member| member.number(gimli::DW_AT_const_value).zip(member.name()));
                 let is_signed =
                     matches!(own.or(inner_encoding), Some(gimli::DW_ATE_signed | gimli::DW_ATE_signed_char));
-                Kind::Enumeration { names: names.collect(), is_signed }
+                ScalarKind::Enumeration { names: names.collect(), is_signed }
             }
-            (_, Some(gimli::DW_ATE_signed | gimli::DW_ATE_signed_char)) => Kind::Signed,
-            (_, Some(gimli::DW_ATE_unsigned | gimli::DW_ATE_unsigned_char | gimli::DW_ATE_UTF)) => Kind::Unsigned,
-            (_, Some(gimli::DW_ATE_boolean)) => Kind::Boolean,
-            (_, Some(gimli::DW_ATE_float)) if matches!(size, Some(4 | 8)) => Kind::Float,
+            (_, Some(gimli::DW_ATE_signed | gimli::DW_ATE_signed_char)) => ScalarKind::Signed,
+            (_, Some(gimli::DW_ATE_unsigned | gimli::DW_ATE_unsigned_char | gimli::DW_ATE_UTF)) => ScalarKind::Unsigned,
+            (_, Some(gimli::DW_ATE_boolean)) => ScalarKind::Boolean,
+            (_, Some(gimli::DW_ATE_float)) if matches!(size, Some(4 | 8)) => ScalarKind::Float,
             _ => return None,
         };
         Some(Self { size: size.filter(|size| (1..=8).contains(size))? as usize, kind })
@@ -58,20 +58,20 @@ impl Scalar {
 
     /// Whether it is C's `char *`.
     pub fn points_to_text(&self) -> bool {
-        matches!(self.kind, Kind::Pointer { to_text: true })
+        matches!(self.kind, ScalarKind::Pointer { to_text: true })
     }
 
     pub fn text(&self, bits: u64) -> String {
         let unused = 64 - 8 * self.size;
         let (bits, signed) = (bits << unused >> unused, ((bits << unused) as i64) >> unused);
         match &self.kind {
-            Kind::Signed => signed.to_string(),
-            Kind::Boolean if bits < 2 => (bits == 1).to_string(),
-            Kind::Unsigned | Kind::Boolean => bits.to_string(),
-            Kind::Float if self.size == 4 => format!("{:?}", f32::from_bits(bits as u32)),
-            Kind::Float => format!("{:?}", f64::from_bits(bits)),
-            Kind::Pointer { .. } => format!("{bits:#x}"),
-            Kind::Enumeration { names, is_signed } => {
+            ScalarKind::Signed => signed.to_string(),
+            ScalarKind::Boolean if bits < 2 => (bits == 1).to_string(),
+            ScalarKind::Unsigned | ScalarKind::Boolean => bits.to_string(),
+            ScalarKind::Float if self.size == 4 => format!("{:?}", f32::from_bits(bits as u32)),
+            ScalarKind::Float => format!("{:?}", f64::from_bits(bits)),
+            ScalarKind::Pointer { .. } => format!("{bits:#x}"),
+            ScalarKind::Enumeration { names, is_signed } => {
                 match names.iter().find(|(value, _)| value << unused == bits << unused) {
                     Some((_, name)) => name.clone(),
                     None if *is_signed => signed.to_string(),

@@ -63,7 +63,8 @@ fn interpret(instructions: &[u8]) -> Option<ArmRow> {
             0x40..=0x7f => (-4 * (byte & 0x3f) - 4, 0),
             0x80..=0x8f => (0, Some((byte & 0xf) << 12 | bytes.next()? << 4).filter(|&mask| mask != 0)?),
             0x90..=0x9c | 0x9e if slots == [None; 16] => {
-                (base, vsp) = (byte as u16 & 0xf, 0);
+                base = byte as u16 & 0xf;
+                vsp = 0;
                 continue;
             }
             0xa0..=0xaf => (0, ((2 << (byte & 7)) - 1) << 4 | (byte & 8) << 11),

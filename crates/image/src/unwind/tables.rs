@@ -12,7 +12,7 @@ use super::exidx::Exidx;
 use super::{ArmRow, Saved, UnwindRow};
 use crate::sections::{Reader, section};
 
-struct Entry {
+struct FunctionEntry {
     range: Range<u64>,
     fde: FrameDescriptionEntry<Reader>,
     in_eh_frame: bool,
@@ -30,7 +30,7 @@ pub struct UnwindTables {
     pub plt: Range<u64>,
     pub exidx: Exidx,
     /// Sorted by address.
-    entries: Vec<Entry>,
+    entries: Vec<FunctionEntry>,
 }
 
 impl UnwindTables {
@@ -59,7 +59,7 @@ impl UnwindTables {
         Self { eh_frame, debug_frame, bases, call_sites, plt, exidx: Exidx::read(file), entries }
     }
 
-    fn entry(&self, address: u64) -> Option<&Entry> {
+    fn entry(&self, address: u64) -> Option<&FunctionEntry> {
         let after = self.entries.partition_point(|entry| entry.range.start <= address);
         self.entries[..after].last().filter(|entry| entry.range.contains(&address))
     }
@@ -103,7 +103,7 @@ impl UnwindTables {
         address: u64,
         make: impl FnOnce(Option<(u16, i64)>, &dyn Fn(gimli::Register) -> Saved, gimli::Register) -> Option<T>,
     ) -> Option<T> {
-        let Entry { fde, in_eh_frame, .. } = self.entry(address)?;
+        let FunctionEntry { fde, in_eh_frame, .. } = self.entry(address)?;
         let mut context = UnwindContext::new();
         let row = match in_eh_frame {
             true => fde.unwind_info_for_address(&self.eh_frame, &self.bases, &mut context, address),
@@ -134,7 +134,7 @@ impl UnwindTables {
     }
 }
 
-fn entries<S: UnwindSection<Reader>>(section: &S, bases: &BaseAddresses, in_eh_frame: bool) -> Vec<Entry> {
+fn entries<S: UnwindSection<Reader>>(section: &S, bases: &BaseAddresses, in_eh_frame: bool) -> Vec<FunctionEntry> {
     let mut found = Vec::new();
     let mut all = section.entries(bases);
     while let Ok(Some(entry)) = all.next() {
@@ -143,7 +143,7 @@ fn entries<S: UnwindSection<Reader>>(section: &S, bases: &BaseAddresses, in_eh_f
             && let Ok(fde) = partial.parse(S::cie_from_offset)
             && fde.initial_address() != 0
         {
-            found.push(Entry {
+            found.push(FunctionEntry {
                 range: fde.initial_address()..fde.end_address(),
                 fde,
                 in_eh_frame,

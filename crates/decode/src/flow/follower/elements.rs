@@ -1,7 +1,7 @@
 //! Elements that say where and when the core ran: addresses, contexts, exceptions and breaks in the trace.
 
 use super::Follower;
-use crate::blocks::Reading;
+use crate::blocks::CodeView;
 use crate::flow::state::Pc;
 use crate::flow::{Location, TAIL_CHAIN};
 use crate::{Context, Event, ExceptionKind, Exit, Gap, Observer};
@@ -10,23 +10,24 @@ impl<O: Observer> Follower<'_, O> {
     /// The target of a branch, or the place where tracing starts, or a repeat of where we are.
     pub fn address(&mut self, location: Location) {
         self.leave_table();
-        if std::mem::take(&mut self.flow.may_have_paused) && !self.leads_to(location) {
+        let may_have_paused = std::mem::take(&mut self.flow.may_have_paused);
+        if may_have_paused && !self.leads_to(location) {
             self.trace_on();
         }
         match self.flow.pc {
             Pc::Target { exit, from } => self.arrive(exit, from, location),
             Pc::At(address) if address == location.address => {
-                self.flow.offered = None;
+                self.flow.pending_address = None;
                 self.confirm(location);
             }
-            _ => self.flow.offered = Some(location),
+            _ => self.flow.pending_address = Some(location),
         }
     }
 
     /// Returns whether the next instruction is known to be at `location`, by the code or by the return stack.
     fn leads_to(&mut self, location: Location) -> bool {
         match (self.flow.pc, &mut self.flow.return_stack) {
-            (Pc::At(address), _) => address == location.address && self.flow.offered.is_none(),
+            (Pc::At(address), _) => address == location.address && self.flow.pending_address.is_none(),
             (Pc::Target { exit, .. }, Some(stack)) => {
                 let is_there = |address, thumb| (Location { address, thumb } == location).then_some(());
                 stack.pop_target_if(exit == Exit::Call, is_there).is_some()
@@ -48,10 +49,10 @@ impl<O: Observer> Follower<'_, O> {
                 && old.thread != context.thread
             {
                 self.suspend(ExceptionKind::ContextSwitch, address);
-                self.flow.offered.get_or_insert(Location { address, thumb: self.flow.thumb });
+                self.flow.pending_address.get_or_insert(Location { address, thumb: self.flow.thumb });
             }
             let space = self.code.space(self.flow.source, &context);
-            self.reading = Reading::new(space.version(), self.flow.options);
+            self.view = CodeView::new(space.version(), self.flow.options);
             self.flow.context = Some((context, space.clone()));
             self.observer.event(Event::Context(context, space));
         }
@@ -62,9 +63,9 @@ impl<O: Observer> Follower<'_, O> {
         if at_target {
             self.address(return_address);
         }
-        self.settle();
+        self.resolve_pc();
         // The code need not have a branch where the image does.
-        if let Pc::Stranded(from) = self.flow.pc
+        if let Pc::MissingTarget(from) = self.flow.pc
             && from < return_address.address
         {
             self.flow.pc = Pc::Astray(from);
@@ -83,11 +84,11 @@ impl<O: Observer> Follower<'_, O> {
 
     /// An exception that comes with no return address, just after the last instruction traced.
     pub fn exception_here(&mut self, kind: ExceptionKind) {
-        self.settle();
+        self.resolve_pc();
         match self.flow.pc {
             Pc::At(address) => self.exception(kind, Location { address, thumb: self.flow.thumb }, false),
             Pc::Astray(_) => self.flow.pc = Pc::Unknown,
-            Pc::Suspended | Pc::Target { .. } | Pc::Unknown | Pc::Stranded(_) => {}
+            Pc::Suspended | Pc::Target { .. } | Pc::Unknown | Pc::MissingTarget(_) => {}
         }
     }
 
@@ -133,11 +134,11 @@ impl<O: Observer> Follower<'_, O> {
     /// Tracing stops here. What ran after the last atom is unknown, unless an exception has accounted for it.
     pub fn trace_off(&mut self) {
         self.leave_table();
-        self.flow.offered = None;
+        self.flow.pending_address = None;
         self.flow.clear_return_stack();
         match self.flow.pc {
             Pc::At(_) | Pc::Target { .. } => self.gap(Gap::NotTraced),
-            Pc::Astray(_) | Pc::Stranded(_) => self.flow.pc = Pc::Unknown,
+            Pc::Astray(_) | Pc::MissingTarget(_) => self.flow.pc = Pc::Unknown,
             Pc::Suspended | Pc::Unknown => {}
         }
     }
@@ -156,7 +157,8 @@ impl<O: Observer> Follower<'_, O> {
 
     pub fn timestamp(&mut self, time: u64) {
         self.observer.event(Event::Timestamp(time));
-        if std::mem::take(&mut self.flow.exception_is_undated) && self.flow.in_exception.is_some() {
+        let is_undated = std::mem::take(&mut self.flow.exception_is_undated);
+        if is_undated && self.flow.in_exception.is_some() {
             self.observer.exception_time(time);
         }
     }
@@ -166,7 +168,7 @@ impl<O: Observer> Follower<'_, O> {
         let next = if let Pc::At(address) = self.flow.pc { Some(self.place(address)) } else { None };
         self.observer.event(Event::Gap { gap, next });
         self.flow.pc = Pc::Unknown;
-        self.flow.offered = None;
+        self.flow.pending_address = None;
         self.flow.in_exception = None;
         self.flow.may_have_paused = false;
         self.flow.clear_return_stack();
@@ -183,9 +185,9 @@ impl<O: Observer> Follower<'_, O> {
     }
 
     /// Something ran, and we do not know where.
-    pub fn lose_way(&mut self) {
+    pub fn lose_position(&mut self) {
         match self.flow.pc {
-            Pc::Unknown | Pc::Stranded(_) => {}
+            Pc::Unknown | Pc::MissingTarget(_) => {}
             Pc::Astray(_) => self.flow.pc = Pc::Unknown,
             _ => {
                 self.gap(Gap::Unsynchronised);

@@ -11,7 +11,7 @@ use crate::{BlockId, Event, Exit, Gap, Observer, Place};
 
 impl<O: Observer> Follower<'_, O> {
     /// Works out where we are, now that something is known to have executed there.
-    pub(super) fn settle(&mut self) {
+    pub(super) fn resolve_pc(&mut self) {
         self.leave_table();
         if self.flow.may_have_paused {
             self.trace_on();
@@ -22,22 +22,24 @@ impl<O: Observer> Follower<'_, O> {
                 Some(None) => self.gap(Gap::ReturnStackEmpty),
                 // The tracer saw no indirect branch here.
                 None => {
-                    self.contradict(from - self.isa().alignment());
-                    self.flow.pc = Pc::Stranded(from);
-                    self.flow.next_context.take().into_iter().for_each(|context| self.context(context));
+                    self.report_contradiction(from - self.isa().alignment());
+                    self.flow.pc = Pc::MissingTarget(from);
+                    if let Some(context) = self.flow.next_context.take() {
+                        self.context(context);
+                    }
                 }
             }
             self.leave_table();
         }
-        let Some(location) = self.flow.offered.take() else { return };
+        let Some(location) = self.flow.pending_address.take() else { return };
         if let Pc::At(address) = self.flow.pc {
-            self.contradict(address);
+            self.report_contradiction(address);
         }
         self.flow.thumb = location.thumb;
         if self.flow.context.is_none() {
-            self.lose_way();
+            self.lose_position();
         } else if self.find(location.address).is_none() {
-            self.unreadable(location.address);
+            self.report_missing_code(location.address);
         } else {
             let vector = self.flow.in_exception.take().is_some();
             self.observer.event(Event::Resume { address: location.address, isa: self.isa(), vector });
@@ -48,23 +50,23 @@ impl<O: Observer> Follower<'_, O> {
     /// The block at the pc, now that something is known to have executed there. If there is none, that is a gap.
     #[inline]
     pub(super) fn locate(&mut self) -> Option<BlockId> {
-        self.settle();
+        self.resolve_pc();
         let (Pc::At(address) | Pc::Astray(address)) = self.flow.pc else {
             // The handler's address is missing. The return address is only a guess.
-            let guess = self.flow.in_exception.filter(|_| self.flow.pc == Pc::Suspended);
-            self.lose_way();
+            let guess = if self.flow.pc == Pc::Suspended { self.flow.in_exception } else { None };
+            self.lose_position();
             let id = self.find(guess?)?;
             self.flow.pc = Pc::Astray(guess?);
             return Some(id);
         };
         let found = self.find(address);
         if found.is_none() {
-            self.unreadable(address);
+            self.report_missing_code(address);
         }
         found
     }
 
-    pub(super) fn contradict(&mut self, address: Address) {
+    pub(super) fn report_contradiction(&mut self, address: Address) {
         let (start, executed) = self.flow.confirmed;
         let start = Place { address: start.address, isa: isa_of(self.is_aarch64(), start.thumb) };
         let suspect = self.flow.executed - executed;
@@ -80,7 +82,7 @@ impl<O: Observer> Follower<'_, O> {
     }
 
     /// Reports why there is no block at `address`.
-    pub(super) fn unreadable(&mut self, address: Address) {
+    pub(super) fn report_missing_code(&mut self, address: Address) {
         let mapping = self.flow.context.as_ref().and_then(|(_, space)| space.mapping(address));
         let gap = match mapping.map(|mapping| &mapping.content) {
             Some(Content::Changed) => Gap::ChangedCode(address),

@@ -9,13 +9,13 @@ use crate::{BlockId, Event, Exit, Gap, Observer, Run};
 
 impl<O: Observer> Follower<'_, O> {
     /// The branch at `source` was taken, and none on the way to it was.
-    pub fn taken_at(&mut self, source: Location) {
-        self.settle();
+    pub fn source_address(&mut self, source: Location) {
+        self.resolve_pc();
         while let Pc::At(address) | Pc::Astray(address) = self.flow.pc {
             let Some(id) = self.find(address) else { break };
             let run = self.blocks.get(id).0;
             if address > source.address {
-                self.contradict(address);
+                self.report_contradiction(address);
                 break;
             }
             let is_last = source.address < run.end;
@@ -26,14 +26,14 @@ impl<O: Observer> Follower<'_, O> {
             }
         }
         // We do not know how the core got there, but we do know that one instruction.
-        self.lose_way();
-        self.flow.offered = Some(source);
+        self.lose_position();
+        self.flow.pending_address = Some(source);
         self.unlinked_atom(true);
     }
 
     /// A Q element: `count` instructions ran, by a path that is not given, and the next is at `next`.
-    pub fn uncharted(&mut self, count: Option<u32>, next: Location) {
-        self.settle();
+    pub fn q_element(&mut self, count: Option<u32>, next: Location) {
+        self.resolve_pc();
         let block = match self.flow.pc {
             Pc::At(address) => self.find(address).map(|id| self.blocks.get(id).0),
             _ => None,
@@ -47,13 +47,13 @@ impl<O: Observer> Follower<'_, O> {
                 self.push_return(&run, taken);
                 self.arrive(if taken { run.exit } else { Exit::Fall }, run.end, next);
             }
-            (Some(run), Some(count)) if count < run.count && next.address == self.start_of(&run, count).end => {
+            (Some(run), Some(count)) if count < run.count && next.address == self.prefix_of(&run, count).end => {
                 self.run_until(next.address);
                 self.confirm(next);
             }
             _ => {
                 self.gap(Gap::UnknownPath);
-                self.flow.offered = Some(next);
+                self.flow.pending_address = Some(next);
             }
         }
     }
@@ -68,13 +68,13 @@ impl<O: Observer> Follower<'_, O> {
     pub fn run_into_block(&mut self, count: u32) {
         self.leave_table();
         if let Some(id) = self.locate() {
-            self.execute(&self.start_of(&self.blocks.get(id).0, count));
+            self.execute(&self.prefix_of(&self.blocks.get(id).0, count));
         }
     }
 
     /// Everything before the instruction at `address` ran.
     pub fn run_up_to(&mut self, address: Address) {
-        self.settle();
+        self.resolve_pc();
         self.run_until(address);
     }
 
@@ -92,21 +92,21 @@ impl<O: Observer> Follower<'_, O> {
             if address == end {
                 return;
             }
-            let Some(id) = self.find(address) else { return self.unreadable(address) };
+            let Some(id) = self.find(address) else { return self.report_missing_code(address) };
             let (run, p0) = self.blocks.get(id);
             if end < address {
-                return self.contradict(address);
+                return self.report_contradiction(address);
             }
             if end < run.end {
                 return match self.flow.context.as_ref().and_then(|(_, space)| run.index_of(space, end)) {
                     Some(count) => self.execute(&Run { end, count, exit: Exit::Fall, ..run }),
                     // It is inside an instruction.
-                    None => self.contradict(end),
+                    None => self.report_contradiction(end),
                 };
             }
             if p0.is_some() && self.flow.pc == Pc::At(address) {
                 // It would have had an atom.
-                self.contradict(self.last_of(&run));
+                self.report_contradiction(self.last_address_of(&run));
             }
             self.execute(&run);
         }
@@ -125,12 +125,12 @@ impl<O: Observer> Follower<'_, O> {
     }
 
     /// The first `count` instructions of a run in the present context.
-    fn start_of(&self, run: &Run, count: u32) -> Run {
+    fn prefix_of(&self, run: &Run, count: u32) -> Run {
         let end = self.flow.context.as_ref().map_or(run.start, |(_, space)| run.address_at(space, count.into()));
         Run { end, count, exit: Exit::Fall, ..*run }
     }
 
-    pub(super) fn last_of(&self, run: &Run) -> Address {
-        self.start_of(run, run.count - 1).end
+    pub(super) fn last_address_of(&self, run: &Run) -> Address {
+        self.prefix_of(run, run.count - 1).end
     }
 }
