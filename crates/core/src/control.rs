@@ -73,8 +73,8 @@ pub enum StopReason {
     LibrariesChanged,
     /// The thread has forked this process, which is held until it is followed or let go.
     Forked(u32),
-    /// The thread has vforked this process, which shares its memory and is held until it is followed or let go. If it is
-    /// let go, the next stop is [`Self::VforkDone`].
+    /// The thread has vforked this process, which shares its memory and is held until it is followed or let go.
+    /// If it is let go, the next stop is [`Self::VforkDone`].
     Vforked(u32),
     /// The child of the thread's vfork has left the memory.
     VforkDone,

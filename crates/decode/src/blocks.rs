@@ -38,22 +38,29 @@ pub(super) struct Weight(u32);
 pub struct Tally(u64);
 
 impl Tally {
-    /// It counts fewer calls than this.
+    /// The count of calls must stay below this.
     pub const CALLS: usize = 256;
 
+    /// Returns the tally with its count of calls set to zero.
+    #[inline]
     pub fn without_calls(self) -> Self {
         Self(self.0 - self.calls() as u64)
     }
 
-    /// There must be one to take away, if `returns`.
+    /// Returns the tally with one call fewer if `returns`, in which case it must have one.
+    #[inline]
     pub fn after_return(self, returns: bool) -> Self {
         Self(self.0 - u64::from(returns))
     }
 
+    /// Returns the count of instructions.
+    #[inline]
     pub fn instructions(self) -> u64 {
         self.0 / Self::CALLS as u64
     }
 
+    /// Returns the count of calls.
+    #[inline]
     pub fn calls(self) -> usize {
         self.0 as usize % Self::CALLS
     }
@@ -65,15 +72,17 @@ impl AddAssign<Weight> for Tally {
     }
 }
 
-/// Which code blocks belong to, and how a tracer divides it. The address space's version stands for the space as well.
+/// The code that blocks belong to, and how a tracer divides it. An address space's version stands for the space as
+/// well.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct CodeView {
     options: P0Options,
-    /// Both in one word, with room for the instruction set.
+    /// The version and the options in one word, with room for the instruction set.
     packed: u64,
 }
 
 impl CodeView {
+    #[inline]
     pub fn new(version: u64, options: P0Options) -> Self {
         let P0Options { return_stack, wait, transaction_start, data_barriers } = options;
         let flags = [return_stack, wait, transaction_start, data_barriers];
@@ -88,18 +97,21 @@ impl CodeView {
 
 type Key = (u64, Address);
 
-/// The cache. It may serve any number of decoders, sources and address spaces.
+/// A cache of basic blocks. One cache may serve any number of decoders, sources and address spaces.
 pub struct Blocks {
     /// Each block's successor when not taken, and when taken. An atom waits for nothing else, so these lie apart.
     pub(super) links: [Vec<Link>; 2],
+    /// The instructions of each block.
     pub(super) runs: Vec<Run>,
+    /// The block that each block calls, where its link is [`BlockId::PUSH`].
     pub(super) callees: Vec<BlockId>,
     /// The instruction that ends each block, or `None` where the known code ends first.
     ends: Vec<Option<P0>>,
     index: FxHashMap<Key, BlockId>,
     /// How many times it has been emptied.
     pub(super) generation: u64,
-    /// Some of the index, by the low bits of the address. The whole is too large for the processor's nearer caches.
+    /// The recently used part of the index, by the low bits of the address. The whole is too large for the processor's
+    /// nearer caches.
     recent: Box<[(Key, BlockId); Self::RECENT]>,
 }
 
@@ -120,7 +132,7 @@ impl Default for Blocks {
 }
 
 impl Blocks {
-    /// About 400 MB, which only a trace through many versions of large programs reaches.
+    /// The most blocks to keep: about 400 MB, which only a trace through many versions of large programs reaches.
     const LIMIT: usize = 1 << 22;
     const RECENT: usize = if cfg!(fuzzing) { 1 << 6 } else { 1 << 14 };
 
@@ -129,13 +141,13 @@ impl Blocks {
         (self.runs[id.0 as usize], self.ends[id.0 as usize])
     }
 
-    /// The block that starts at `address`, or `None` if there is no code there that we can read.
+    /// Returns the block that starts at `place`, or `None` if there is no code there that we can read.
     #[inline(always)]
     pub(super) fn find(&mut self, space: &AddressSpace, view: CodeView, place: Place) -> Option<BlockId> {
         self.known(view, place).or_else(|| self.add(space, view, place))
     }
 
-    /// The same, if it is in the cache already.
+    /// Returns the block that starts at `place`, if it is in the cache already.
     #[inline(always)]
     pub(super) fn known(&mut self, view: CodeView, place: Place) -> Option<BlockId> {
         let key = view.key(place);
@@ -146,7 +158,7 @@ impl Blocks {
         Some(recent.1)
     }
 
-    /// The same, without noting it as recent.
+    /// Does as [`Self::known`], without noting the block as recent.
     #[inline]
     pub(super) fn peek(&self, view: CodeView, place: Place) -> Option<BlockId> {
         self.index.get(&view.key(place)).copied()
@@ -190,6 +202,7 @@ impl Blocks {
     }
 }
 
+/// Reads one block: the instructions up to the first that has an atom, which is returned too.
 fn scan(space: &AddressSpace, Place { address: start, isa }: Place, options: P0Options) -> (Run, Option<P0>) {
     let mut run = Run { start, end: start, count: 0, isa, exit: Exit::Fall };
     while let Some(opcode) = isa.fetch(space, run.end)

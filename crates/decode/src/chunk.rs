@@ -8,6 +8,7 @@ use etmdb_image::AddressSpace;
 
 use super::{CodeMap, Loss, Protocol, TraceId, Tracer};
 
+/// How the bytes of a chunk are laid out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Framing {
     /// 16-byte formatter frames, in which several sources may be interleaved.
@@ -19,14 +20,17 @@ pub enum Framing {
 /// What a sink delivered at one time. Decoding starts afresh at each chunk.
 #[derive(Clone)]
 pub struct Chunk {
+    /// The trace.
     pub bytes: Bytes,
+    /// Whether the trace is in formatter frames.
     pub framing: Framing,
-    /// The sources that may be in it. The bytes of any other are skipped.
+    /// The sources that may be in the chunk. The bytes of any other are skipped.
     pub tracers: Arc<[Tracer]>,
+    /// The code that the sources ran.
     pub code: Arc<dyn CodeMap>,
     /// The thread that ran, where the trace has no context IDs to say so.
     pub thread: Option<ThreadId>,
-    /// What was lost just before it. A chunk with no bytes may carry a loss alone.
+    /// What was lost just before the chunk. A chunk with no bytes may carry a loss alone.
     pub loss: Option<Loss>,
 }
 

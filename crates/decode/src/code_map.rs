@@ -9,6 +9,7 @@ use super::{Context, TraceId};
 
 /// Says which code a source was running.
 pub trait CodeMap: Any + Send + Sync {
+    /// Returns the code that `source` runs in `context`. The decoder asks at each change of context.
     fn space(&self, source: TraceId, context: &Context) -> Arc<AddressSpace>;
 }
 

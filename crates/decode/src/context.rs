@@ -4,21 +4,28 @@ use std::fmt;
 
 use etmdb_core::ThreadId;
 
+/// The security state of a core.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Security {
+    /// Secure state.
     #[default]
     Secure,
+    /// Non-secure state, in which Linux usually runs.
     NonSecure,
+    /// Root state, of the Realm Management Extension.
     Root,
+    /// Realm state, of the Realm Management Extension.
     Realm,
 }
 
 /// The state of the core, as the trace reports it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Context {
-    /// ETMv3 and PTM report only EL2.
+    /// The exception level, if it is known. ETMv3 and PTM report only EL2.
     pub exception_level: Option<u8>,
+    /// The security state.
     pub security: Security,
+    /// Whether the core is in AArch64, rather than AArch32.
     pub aarch64: bool,
     /// Linux's thread ID, where the tracer was set to report it.
     pub thread: Option<ThreadId>,

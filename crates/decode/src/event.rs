@@ -9,32 +9,41 @@ use etmdb_image::AddressSpace;
 use super::isa::Isa;
 use super::{Context, Gap, Place, Run};
 
+/// The cause of an exception.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ExceptionKind {
     /// SVC, HVC or SMC. The instruction ran, and may be run again to restart the call.
     Call,
     /// An undefined or trapped instruction, which the kernel may carry out itself.
     Trap,
+    /// A breakpoint, a watchpoint, a step or a halt.
     Debug,
+    /// A fault on fetching an instruction.
     InstructionFault,
+    /// A fault on a load or a store.
     DataFault,
+    /// An IRQ or an FIQ.
     Interrupt,
     /// Not an exception: the core went on in another thread.
     ContextSwitch,
-    /// By its number in the protocol.
+    /// Any other exception, by its number in the protocol.
     Other(u16),
 }
 
-/// Execution stopped just before the preferred return address.
+/// An exception that the core took. Execution stopped just before the preferred return address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exception {
+    /// The cause.
     pub kind: ExceptionKind,
+    /// The preferred return address.
     pub return_address: Address,
-    /// That of the code at the return address.
+    /// The instruction set of the code at the return address.
     pub isa: Isa,
 }
 
 impl Exception {
+    /// Returns the preferred return address, with its instruction set.
+    #[inline]
     pub fn place(&self) -> Place {
         Place { address: self.return_address, isa: self.isa }
     }
@@ -55,24 +64,31 @@ impl fmt::Display for ExceptionKind {
     }
 }
 
+/// Something that happened between two runs.
 #[derive(Clone, Debug)]
 pub enum Event {
     /// What follows ran in this context, with this code.
     Context(Context, Arc<AddressSpace>),
+    /// The core took an exception.
     Exception(Exception),
-    /// Execution is at this address, for the first time or after an exception or a gap. `vector` says that tracing
-    /// stayed on through the exception, so this is its handler.
+    /// Execution is at an address, for the first time or after an exception or a gap.
     Resume {
+        /// The address of the next instruction.
         address: Address,
+        /// The instruction set there.
         isa: Isa,
+        /// Whether tracing stayed on through an exception, so that this is its handler.
         vector: bool,
     },
-    /// `next` is the instruction that would have come next, if it is known.
+    /// Some of what ran is unknown.
     Gap {
+        /// The cause.
         gap: Gap,
+        /// The instruction that would have come next, if it is known.
         next: Option<Place>,
     },
     /// A run between a gap and the next address. It follows the code, but the core may well not have.
     Astray(Run),
+    /// The trace unit's clock had this value.
     Timestamp(u64),
 }

@@ -89,7 +89,7 @@ impl Deformatter {
         }
     }
 
-    /// `word` is a frame that changes the ID, with its low bits in place.
+    /// Separates a frame that changes the ID. `word` is the frame with its low bits in place.
     fn mixed_frame(&mut self, word: u128, frame: &[u8; FRAME], streams: &mut Streams) {
         let (mut ids, mut start) = (u128::from_le_bytes(*frame) & ID_FLAGS, 0);
         while ids != 0 {
@@ -105,8 +105,8 @@ impl Deformatter {
     }
 }
 
-/// At least the first `count` bytes of one source, if it has as many. `None` if a barrier comes first, or data whose
-/// source was named in a frame that is gone.
+/// Returns at least the first `count` bytes of one source, if it has as many. Returns `None` if a barrier comes first,
+/// or data whose source was named in a frame that is gone.
 pub fn first_bytes(frames: &[u8], source: TraceId, count: usize) -> Option<Vec<u8>> {
     let (mut deformatter, mut streams) = (Deformatter::START, Streams::new());
     for frame in frames.chunks(FRAME) {

@@ -16,49 +16,64 @@ pub enum Loss {
     RecordsLost,
     /// The file that holds the trace is cut short.
     FileCut,
-    /// Recording was paused while no GDB was connected.
+    /// Recording was paused while no debugger was connected.
     Paused,
     /// The thread ran at a time or in a place that was not being traced.
     Untraced,
 }
 
-/// Why some of the past is unknown.
+/// Why some of the past is unknown. The decoder finds most of these causes, and the layers above it find the rest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Gap {
+    /// The tracer's FIFO overflowed.
     Overflow,
+    /// The tracer discarded elements that it had not committed.
     Discard,
+    /// Trace was lost after it left the tracer.
     Lost(Loss),
+    /// A packet has a reserved header or a malformed payload.
     BadPacket {
+        /// The packet's first byte.
         header: u8,
     },
     /// Packets that are well formed but cannot follow each other.
     BadSequence,
     /// Trace that could not be used, because no synchronisation point or address came before it.
     Unsynchronised,
+    /// Tracing was off, or the code was outside the tracer's address filter.
     NotTraced,
+    /// Execution reached code that the address space does not have.
     MissingCode {
+        /// The first address with no code.
         address: Address,
+        /// The file that was mapped there, if that is known.
         file: Option<Arc<str>>,
     },
+    /// The code at this address may have changed while it was traced.
     ChangedCode(Address),
+    /// The core ran code in the named instruction set, which is not decoded.
     UnsupportedIsa(&'static str),
-    /// The trace cannot be true of the code at `address`. That also puts in doubt the `suspect` instructions that were
-    /// decoded since the trace last gave an address.
+    /// The trace cannot be true of the code.
     Contradiction {
+        /// Where the two disagree.
         address: Address,
+        /// How many instructions this puts in doubt: those decoded since the trace last gave an address.
         suspect: u64,
     },
     /// A Q element: the tracer counted instructions without recording their branches.
     UnknownPath,
+    /// The trace left out the target of a return whose call was not seen.
     ReturnStackEmpty,
-    /// A transaction failed. The last `undone` instructions were rolled back, and so were any that ran after them.
+    /// A transaction failed.
     TransactionFailure {
+        /// How many of the last instructions decoded were rolled back. So were any that ran after them.
         undone: u64,
     },
     /// The trace ends somewhere other than where the thread stopped.
     StopMismatch,
     /// The thread came back from the kernel at this address, and we cannot tell why there.
     Discontinuity(Address),
+    /// A debugger wrote the pc.
     MovedByDebugger,
     /// The thread ran on several CPUs, and nothing says in which order.
     Unordered,
@@ -69,7 +84,7 @@ pub enum Gap {
 }
 
 impl Gap {
-    /// A stable name, for scripts.
+    /// Returns a stable name for the cause, for scripts.
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Overflow => "overflow",

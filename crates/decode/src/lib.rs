@@ -39,6 +39,8 @@
 //! `decoder` has the protocol's front end ([`etm4`], [`etm3`]) turn bytes into atoms and addresses. `flow` follows
 //! those through the cached `blocks` of the code, whose ends [`isa`] finds. `parallel` shares the work among threads.
 
+#![deny(missing_docs)]
+
 mod blocks;
 mod chunk;
 mod code_map;

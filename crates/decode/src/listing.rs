@@ -5,6 +5,7 @@ use std::fmt::Display;
 use super::reader::{PacketHandler, PacketReader, Parse};
 use super::{Protocol, etm3, etm4};
 
+/// Turns the bytes of one source into a description of each packet.
 pub struct PacketLister(AnyReader);
 
 enum AnyReader {
@@ -13,6 +14,7 @@ enum AnyReader {
 }
 
 impl PacketLister {
+    /// Makes a lister that starts at the first synchronisation point that it is fed.
     pub fn new(protocol: Protocol) -> Self {
         Self(match protocol {
             Protocol::Etm4(config) => AnyReader::Etm4(PacketReader::new(etm4::Parser::new(config))),

@@ -4,9 +4,11 @@ use super::{Event, Exit, Place, Run, Walk};
 
 /// Receives what one source executed, in order.
 pub trait Observer {
+    /// Receives instructions that ran. `taken` says whether the last one branched.
     fn run(&mut self, run: &Run, taken: bool);
 
-    /// Runs that are whole cached blocks, as nearly all are, and the arrivals between them. It must go to its end.
+    /// Receives runs that are whole cached blocks, as nearly all are, and the arrivals between them. The default passes
+    /// them to [`Self::run`] and [`Self::arrive`]. An override can be faster, and must take the walk to its end.
     #[inline(always)]
     fn walk(&mut self, walk: &mut Walk<'_, '_>) {
         let runs = walk.runs();
@@ -20,12 +22,14 @@ pub trait Observer {
         }
     }
 
-    /// The indirect branch that ends at `from` went to `target`.
+    /// Receives the target of the indirect branch that ends at `from`.
     #[inline]
     fn arrive(&mut self, _exit: Exit, _from: Place, _target: Place) {}
 
-    /// The timestamp just reported is the first after an exception, so it says when that was taken.
+    /// Receives the timestamp just reported again, if it is the first after an exception and so says when that was
+    /// taken.
     fn exception_time(&mut self, _time: u64) {}
 
+    /// Receives anything else that the trace reports.
     fn event(&mut self, event: Event);
 }

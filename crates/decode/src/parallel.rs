@@ -17,7 +17,8 @@ use super::segment::Decoders;
 use super::stretch::{SEGMENT_SIZE, Span, Stretch};
 use super::{Blocks, Chunk, Segment, TraceId, Visitor};
 
-/// One for each core, up to a point: each job has its own cache of blocks, and one thread must join the work of all.
+/// Returns the usual number of jobs: one for each core, up to eight. Each job has its own cache of blocks, and one
+/// thread must join the work of all.
 pub fn default_jobs() -> NonZeroUsize {
     const MOST: NonZeroUsize = NonZeroUsize::new(8).unwrap();
     std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN).min(MOST)
@@ -25,12 +26,13 @@ pub fn default_jobs() -> NonZeroUsize {
 
 /// A visitor that reduces each segment to something that depends on that segment alone.
 pub trait Reducer: Visitor + Send {
+    /// What a segment is reduced to.
     type Output: Send;
 
-    /// Another like it, for another thread.
+    /// Makes another reducer like this one, for another thread.
     fn fork(&self) -> Self;
 
-    /// That of the segment just visited.
+    /// Takes the result of the segment just visited.
     fn output(&mut self) -> Self::Output;
 }
 
@@ -38,12 +40,15 @@ pub trait Reducer: Visitor + Send {
 pub enum Part<T> {
     /// The chunk with this index begins.
     Chunk(usize),
+    /// The reducer's output for the next segment.
     Segment(T),
 }
 
+/// Decodes chunks on several threads. It keeps its cache of blocks from one call to the next.
 #[derive(Default)]
 pub struct Worker<R> {
     blocks: Blocks,
+    /// The reducer of the calling thread. Those of the other threads are forked from it.
     pub reducer: R,
 }
 
@@ -58,7 +63,8 @@ struct Guess<T> {
 type Guesses<T> = Vec<(Stretch, Vec<Guess<T>>)>;
 
 impl<R: Reducer> Worker<R> {
-    /// Decodes every source that the chunks have a tracer for, or only the one named.
+    /// Decodes every source that the chunks have a tracer for, or only the one named, on up to `jobs` threads. `each`
+    /// receives the results on the calling thread.
     pub fn decode(
         &mut self,
         chunks: &[Arc<Chunk>],
@@ -125,6 +131,7 @@ impl<R: Reducer> Worker<R> {
         self.reducer.output()
     }
 
+    /// Decodes a span with no checkpoint to start from.
     fn guess(&mut self, chunk: &Arc<Chunk>, span: &Span, only: Option<TraceId>) -> Guesses<R::Output> {
         let (mut decoders, mut stretches) = (Decoders::new(only), Vec::new());
         let _ = span.stretches(|stretch, bytes| {
@@ -141,7 +148,8 @@ impl<R: Reducer> Worker<R> {
         stretches
     }
 
-    /// Takes the true decoders through a span.
+    /// Takes the true decoders through a span. It keeps each guess that began in the true state, and decodes the other
+    /// segments again.
     fn check(
         &mut self,
         chunk: &Arc<Chunk>,

@@ -17,7 +17,7 @@ pub fn is_from_port(bytes: &[u8]) -> bool {
     between_barriers.into_iter().any(|frames| find_sync(frames.as_flattened()).is_some())
 }
 
-/// The frames as a sink would have stored them, with a barrier where the port lost bytes.
+/// Returns the frames as a sink would have stored them, with a barrier where the port lost bytes.
 pub fn frames(bytes: &[u8]) -> Vec<u8> {
     let mut frames = Vec::with_capacity(bytes.len());
     // Before the first packet, there is no telling where frames start.

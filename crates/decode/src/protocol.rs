@@ -12,6 +12,7 @@ pub enum Protocol {
 }
 
 impl Protocol {
+    /// Returns "ETMv4", "ETE", "ETMv3" or "PTM".
     pub fn name(&self) -> &'static str {
         match self {
             Self::Etm4(config) => config.name(),
@@ -19,7 +20,7 @@ impl Protocol {
         }
     }
 
-    /// By name: the one that holds the options, and then the ID registers.
+    /// Returns the registers by name: the one that holds the options, and then the ID registers.
     pub fn registers(&self) -> Vec<(&'static str, u32)> {
         match self {
             Self::Etm4(config) => vec![
@@ -46,6 +47,8 @@ impl Protocol {
 /// One core's trace unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tracer {
+    /// The ID that tags its bytes in frames.
     pub id: TraceId,
+    /// Its protocol and configuration.
     pub protocol: Protocol,
 }

@@ -10,7 +10,7 @@ pub trait Parse {
     /// The Ignore packet, which a sink may pad with.
     const IGNORE: u8;
 
-    /// The packet, if this header is a whole packet of atoms, as most are.
+    /// Returns the packet, if this header is a whole packet of atoms, as most are.
     fn atoms(&self, header: u8) -> Option<Self::Packet>;
 
     /// Parses what follows any other header. A-sync is reported after its first two bytes.
@@ -39,6 +39,7 @@ impl fmt::Display for Alignment {
     }
 }
 
+/// Why bytes do not make a packet.
 pub enum ParseError {
     /// The packet goes on past the bytes given. The parser is unchanged.
     Incomplete,
@@ -67,7 +68,7 @@ impl Input<'_> {
         (0..length).try_fold(0, |value, index| Ok(value | u32::from(self.byte()?) << (8 * index)))
     }
 
-    /// Seven bits to a byte, lowest first, while bit 7 is set.
+    /// Reads a number that has seven bits to a byte, lowest first, for as long as bit 7 is set.
     pub fn continued(&mut self) -> Parsed<u32> {
         let mut value = 0;
         for shift in (0..32).step_by(7) {
@@ -80,7 +81,7 @@ impl Input<'_> {
         Err(ParseError::Malformed)
     }
 
-    /// A timestamp of `bits` bits. Only the low ones that differ from `time` are sent.
+    /// Reads a timestamp of `bits` bits. Only the low ones that differ from `time` are sent.
     pub fn timestamp(&mut self, mut time: u64, bits: u32) -> Parsed<u64> {
         for shift in (0..bits).step_by(7) {
             let byte = self.byte()?;
@@ -95,8 +96,9 @@ impl Input<'_> {
     }
 }
 
+/// Receives the packets of one source.
 pub trait PacketHandler<P: Parse> {
-    /// `offset` is where the packet starts in its source's stream.
+    /// Receives a packet that starts at `offset` in its source's stream.
     fn packet(&mut self, offset: u64, packet: P::Packet);
 
     /// May take any number of whole packets itself, to spare the commonest a trip through [`Self::packet`]. Returns the
@@ -117,14 +119,18 @@ enum SyncState {
     },
 }
 
+/// What has been passed over in the search for an A-sync.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Skipped {
     /// Nothing: we were in step when the zeros began.
     InStep,
+    /// Only bytes that a sink may pad with.
     Padding,
+    /// Other bytes, of which the handler has been told.
     Reported,
 }
 
+/// Splits a stream into packets, and finds the next A-sync whenever it is out of step.
 #[derive(Clone, Debug)]
 pub struct PacketReader<P> {
     parser: P,
@@ -135,7 +141,7 @@ pub struct PacketReader<P> {
     length: u64,
 }
 
-/// Whether they will find the same packets from here on.
+/// Two readers are equal if they will find the same packets from here on.
 impl<P: PartialEq> PartialEq for PacketReader<P> {
     fn eq(&self, other: &Self) -> bool {
         let Self { parser, state, partial, length: _ } = self;

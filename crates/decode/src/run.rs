@@ -8,23 +8,29 @@ use super::isa::{Exit, Isa};
 /// Instructions that executed one after another in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Run {
+    /// The address of the first instruction.
     pub start: Address,
-    /// Exclusive.
+    /// The address just after the last instruction.
     pub end: Address,
+    /// The number of instructions.
     pub count: u32,
+    /// Their instruction set.
     pub isa: Isa,
+    /// What the last instruction does if it is taken.
     pub exit: Exit,
 }
 
 impl Run {
-    /// `space` is the code that it ran in: T32 instructions differ in size.
+    /// Returns the address of each instruction. `space` is the code that ran, since T32 instructions differ in size.
+    #[inline]
     pub fn addresses<'a>(&self, space: &'a AddressSpace) -> impl Iterator<Item = Address> + use<'a> {
         let isa = self.isa;
         std::iter::successors(Some(self.start), move |&address| Some(isa.next(space, address)))
             .take(self.count as usize)
     }
 
-    /// The address of the instruction that has `index` others before it, or else the end.
+    /// Returns the address of the instruction that has `index` others before it, or else the end.
+    #[inline]
     pub fn address_at(&self, space: &AddressSpace, index: u64) -> Address {
         match self.isa {
             _ if index >= self.count.into() => self.end,
@@ -33,7 +39,8 @@ impl Run {
         }
     }
 
-    /// How many instructions come before the one at `address`, if one starts there.
+    /// Returns how many instructions come before the one at `address`, if one starts there.
+    #[inline]
     pub fn index_of(&self, space: &AddressSpace, address: Address) -> Option<u32> {
         let bytes = address - self.start;
         if bytes >= self.end - self.start {
@@ -49,6 +56,8 @@ impl Run {
 /// An address in code, with the instruction set in which the core reads it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Place {
+    /// The address.
     pub address: Address,
+    /// The instruction set.
     pub isa: Isa,
 }

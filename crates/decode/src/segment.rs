@@ -14,19 +14,22 @@ use super::{Blocks, Chunk, Context, Framing, Observer, TraceId};
 /// One source's share of a stretch of a chunk, with the checkpoint from which to decode it.
 #[derive(Clone)]
 pub struct Segment {
+    /// The chunk that the segment is part of.
     pub chunk: Arc<Chunk>,
+    /// The source whose bytes it holds.
     pub source: TraceId,
     stretch: Stretch,
     decoder: Decoder,
 }
 
 impl Segment {
-    /// Where it starts in its chunk.
+    /// Returns where the segment starts in its chunk, in bytes.
+    #[inline]
     pub fn offset(&self) -> usize {
         self.stretch.bytes.start
     }
 
-    /// The context and code in force at its start.
+    /// Returns the context and the code that are in force at the segment's start.
     pub fn context(&self) -> Option<&(Context, Arc<AddressSpace>)> {
         self.decoder.context()
     }
@@ -36,7 +39,7 @@ impl Segment {
         self.advance(&mut self.decoder.clone(), blocks, observer);
     }
 
-    /// Takes a decoder from its checkpoint to its end.
+    /// Takes a decoder from the segment's checkpoint to its end.
     fn advance(&self, decoder: &mut Decoder, blocks: &mut Blocks, observer: &mut impl Observer) {
         let mut streams = Streams::new();
         let mut bytes = &self.chunk.bytes[self.stretch.bytes.clone()];
@@ -48,7 +51,8 @@ impl Segment {
         decoder.decode(&self.chunk, bytes, self.stretch.end, blocks, observer);
     }
 
-    /// The same, for a visitor. `bytes` are those of the source, if they have been separated already.
+    /// Does as [`Self::advance`], and tells a visitor where the segment begins and ends. `bytes` are those of the
+    /// source, if they have been separated already.
     pub(super) fn visit(
         self,
         bytes: Option<&[u8]>,
@@ -65,17 +69,19 @@ impl Segment {
     }
 }
 
-/// An observer of a whole chunk. The segments of its sources alternate.
+/// An observer of a whole chunk, which is also told of its segments. The segments of different sources alternate.
 pub trait Visitor: Observer {
+    /// Receives the segment that the next runs and events belong to. It may be kept, to decode again later.
     fn begin_segment(&mut self, _segment: Segment) {}
 
-    /// May stop the decoding.
+    /// Marks the end of the segment. Returning `Break` stops the decoding.
     fn end_segment(&mut self) -> ControlFlow<()> {
         ControlFlow::Continue(())
     }
 }
 
-/// Decodes every source of the chunk that it has a tracer for, or only the one named.
+/// Decodes every source of the chunk that it has a tracer for, or only the one named. Returns `Break` if the visitor
+/// stopped it.
 pub fn decode_chunk(
     chunk: &Arc<Chunk>,
     only: Option<TraceId>,
@@ -91,7 +97,7 @@ pub fn decode_chunk(
     })
 }
 
-/// Those of the sources that have begun since the start of the chunk or the last barrier.
+/// The decoders of the sources that have begun since the start of the chunk or the last barrier.
 pub(super) struct Decoders {
     only: Option<TraceId>,
     begun: BTreeMap<TraceId, Decoder>,

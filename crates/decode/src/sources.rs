@@ -15,7 +15,7 @@ pub fn split_chunk(
     Span::whole(chunk).stretches(|stretch, bytes_of| each(bytes_of.source(source), stretch.end == StretchEnd::Barrier))
 }
 
-/// How many bytes each source has in the chunk, whether or not there is a tracer for it.
+/// Returns how many bytes each source has in the chunk, whether or not there is a tracer for it.
 pub fn sources_in(chunk: &Chunk) -> BTreeMap<TraceId, u64> {
     let mut sizes = BTreeMap::new();
     let _ = Span::whole(chunk).stretches(|_, bytes_of| {

@@ -16,13 +16,16 @@ pub(super) enum StretchEnd {
     Chunk,
 }
 
+/// The bytes of a chunk between two checkpoints, of all its sources.
 #[derive(Clone)]
 pub(super) struct Stretch {
     pub bytes: Range<usize>,
+    /// The deformatter's state at the first byte.
     pub deformatter: Deformatter,
     pub end: StretchEnd,
 }
 
+/// The bytes of a stretch, by source.
 pub(super) enum StretchBytes<'a> {
     Separated(&'a Streams),
     Raw(TraceId, &'a [u8]),
@@ -42,7 +45,7 @@ impl StretchBytes<'_> {
     }
 }
 
-/// Whole stretches of a chunk. They are the same ones however the chunk is cut into spans.
+/// Consecutive whole stretches of a chunk. The stretches are the same however the chunk is cut into spans.
 pub(super) struct Span<'a> {
     chunk: &'a Chunk,
     bytes: Range<usize>,
@@ -54,7 +57,7 @@ impl<'a> Span<'a> {
         Self { chunk, bytes: 0..chunk.bytes.len(), deformatter: Deformatter::START }
     }
 
-    /// At least one span. `size` is a multiple of [`SEGMENT_SIZE`].
+    /// Cuts a chunk into at least one span. `size` is a multiple of [`SEGMENT_SIZE`].
     pub fn cut(chunk: &'a Chunk, size: usize) -> impl Iterator<Item = Self> {
         let from = move |start: usize, deformatter| Self {
             chunk,

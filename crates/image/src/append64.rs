@@ -1,4 +1,4 @@
-//! A copy of an ELF file with symbols and unwind tables added, for a GDB that needs them.
+//! A copy of a 64-bit ELF file with symbols and unwind tables added, for a debugger that needs them.
 
 use std::ops::Range;
 
@@ -55,7 +55,7 @@ pub(super) fn append_sections(original: &[u8], nameless: &[Range<u64>], debug_fr
 /// The symbols, how many of them are local, and their names.
 fn symbol_table(file: &object::File<'_>, nameless: &[Range<u64>]) -> (Vec<u8>, u64, Vec<u8>) {
     const LOCAL_FUNCTION: [u8; 2] = [2, 0];
-    // GDB reads the dynamic symbols only if there are no others, so they must be repeated.
+    // Debuggers read the dynamic symbols only if there are no others, so they must be repeated.
     let data = |name| file.section_by_name(name).and_then(|section| section.data().ok());
     let (exported, names) = data(".dynsym").zip(data(".dynstr")).unwrap_or((&[], b"\0"));
     let text: Vec<_> = file.sections().filter(|section| section.kind() == SectionKind::Text).collect();

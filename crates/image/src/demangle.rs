@@ -5,7 +5,8 @@ use std::fmt::{
     Write, {self},
 };
 
-/// A mangled name can refer back to its own parts, and so double in length every few bytes.
+/// The longest name to write out. A mangled name can refer back to its own parts, and so double in length every few
+/// bytes.
 const LONGEST: usize = 64 << 10;
 
 struct BoundedString(String);
@@ -16,7 +17,7 @@ impl Write for BoundedString {
     }
 }
 
-/// Any other name, and one that would be too long, stays as it is.
+/// Demangles a C++ or Rust name. Any other name, and one that would be too long, stays as it is.
 pub(super) fn demangle(name: &str) -> Cow<'_, str> {
     let cpp = || {
         let mut out = BoundedString(String::new());

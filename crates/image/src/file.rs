@@ -14,13 +14,14 @@ use bytes::Bytes;
 use memmap2::Mmap;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
-/// Smaller files are copied. A program that is rebuilt in place then cannot change the past.
+/// The size from which files are mapped. Smaller ones are copied, so a program that is rebuilt in place cannot change
+/// the past.
 const MAP_FROM: u64 = 16 << 20;
 
 /// The addresses of each mapped file, and what to say if a part of it has gone.
 static MAPPED: Mutex<Vec<(Range<usize>, String)>> = Mutex::new(Vec::new());
 
-/// The contents of a regular file, mapped if it is large.
+/// Returns the contents of a regular file, mapped if it is large.
 pub fn map_file(path: &Path) -> io::Result<Bytes> {
     // Checked before opening, because opening a pipe blocks and a device has no end.
     if !path.metadata()?.is_file() {
@@ -29,6 +30,7 @@ pub fn map_file(path: &Path) -> io::Result<Bytes> {
     map_open_file(&File::open(path)?)
 }
 
+/// Does as [`map_file`], for a file that is open already.
 #[allow(unsafe_code)]
 pub fn map_open_file(mut file: &File) -> io::Result<Bytes> {
     let length = file.metadata()?.len();

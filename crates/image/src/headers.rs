@@ -9,26 +9,34 @@ use object::{Endianness, FileKind, Object, elf};
 /// A PT_LOAD program header, at its link-time address.
 #[derive(Clone, Debug)]
 pub struct Segment {
+    /// The address of its first byte.
     pub address: u64,
+    /// Its size in memory, which may be more than in the file.
     pub memory_size: u64,
     /// Where its bytes are in the file. Cut short if the file is.
     pub file_range: Range<usize>,
+    /// Whether it has PF_X.
     pub executable: bool,
+    /// Whether it has PF_W.
     pub writable: bool,
 }
 
 /// What the ELF and program headers say. Addresses are link-time addresses.
 #[derive(Clone, Debug)]
 pub struct Headers {
+    /// The machine that the file is for.
     pub architecture: object::Architecture,
     /// Whether the file can be loaded anywhere: a shared library or a PIE.
     pub relocatable: bool,
+    /// The entry point.
     pub entry: u64,
+    /// The loadable segments, in the file's order.
     pub segments: Vec<Segment>,
     /// The address of the dynamic section.
     pub dynamic: Option<u64>,
     /// The dynamic linker that the program asks for.
     pub interpreter: Option<PathBuf>,
+    /// The GNU build ID.
     pub build_id: Option<Vec<u8>>,
 }
 
@@ -41,7 +49,7 @@ impl Headers {
     }
 }
 
-/// Needs only the program headers, so that a dump which stops before the section headers still loads.
+/// Parses the headers. It needs no section headers, so a dump which stops before those still loads.
 fn headers<Elf: FileHeader<Endian = Endianness>>(bytes: &[u8]) -> object::Result<Headers> {
     let header = Elf::parse(bytes)?;
     let endian = header.endian()?;

@@ -17,10 +17,13 @@ use super::symbols::Symbols;
 use super::unwind::UnwindTables;
 use super::{Headers, ImageError, Saved, append32, append64, map_file};
 
+/// One ELF file. Its symbols, lines and unwind tables are read on first use.
 pub struct Image {
-    /// The file's name on the traced machine, which is also the name that GDB is given.
+    /// The file's name on the traced machine, which is also the name that a debugger is given.
     pub path: PathBuf,
+    /// The whole file.
     pub bytes: Bytes,
+    /// What its ELF and program headers say.
     pub headers: Headers,
     /// A separate file with the symbols and lines that were stripped from this one.
     pub debug_file: Option<Bytes>,
@@ -30,11 +33,13 @@ pub struct Image {
 }
 
 impl Image {
+    /// Reads the file at `path`.
     pub fn open(path: &Path) -> Result<Self, ImageError> {
         let bytes = map_file(path).map_err(|cause| ImageError::Unreadable { path: path.into(), cause })?;
         Self::parse(path.into(), bytes)
     }
 
+    /// Makes an image of a file's bytes. `path` only names it.
     pub fn parse(path: PathBuf, bytes: Bytes) -> Result<Self, ImageError> {
         match Headers::parse(&bytes) {
             Ok(headers) => Ok(Self {
@@ -50,31 +55,37 @@ impl Image {
         }
     }
 
+    /// Returns the image under another path.
     pub fn renamed(self, path: PathBuf) -> Self {
         Self { path, ..self }
     }
 
+    /// Returns the image with `debug` as its separate debug file.
     pub fn with_debug_file(self, debug: Option<Image>) -> Self {
         Self { debug_file: debug.map(|debug| debug.bytes), symbols: OnceLock::new(), lines: OnceLock::new(), ..self }
     }
 
+    /// Whether the file is for AArch64 or 32-bit Arm.
     pub fn is_arm(&self) -> bool {
         matches!(self.headers.architecture, object::Architecture::Aarch64 | object::Architecture::Arm)
     }
 
-    /// perf keeps 20 bytes of a build ID, and may pad a shorter one with zeros.
+    /// Whether the file has this build ID. Only 20 bytes count: perf keeps that many, and may pad a shorter ID with
+    /// zeros.
     pub fn has_build_id(&self, id: &[u8]) -> bool {
         let padded = |id: &[u8]| std::array::from_fn::<u8, 20, _>(|index| id.get(index).copied().unwrap_or(0));
         self.headers.build_id.as_ref().is_some_and(|own| padded(own) == padded(id))
     }
 
-    /// False for a separate debug file, which has the build ID and the headers of its program but not the code.
+    /// Whether the file holds its code. A separate debug file has the build ID and the headers of its program, but not
+    /// the code.
     pub fn has_code(&self) -> bool {
         let is_hollow =
             |file: object::File<'_>| file.section_by_name(".text").is_some_and(|s| s.file_range().is_none());
         !self.object().is_some_and(is_hollow)
     }
 
+    /// Whether the file itself has DWARF line tables.
     pub fn has_debug_info(&self) -> bool {
         self.object().is_some_and(|file| file.section_by_name(".debug_line").is_some())
     }
@@ -138,6 +149,7 @@ impl Image {
         self.unwind()?.saved(address, numbers)
     }
 
+    /// Whether the file has a section with this name.
     pub fn has_section(&self, name: &str) -> bool {
         self.object().is_some_and(|file| file.section_by_name(name).is_some())
     }
@@ -181,12 +193,13 @@ impl Image {
         sections.map(|section| section.size().saturating_add(section.align()).min(1 << 32)).sum()
     }
 
+    /// Returns the uncompressed `.debug_frame`, which is empty if the file has none.
     pub fn debug_frame(&self) -> Vec<u8> {
         self.object().map(|file| contents(&file, ".debug_frame").into()).unwrap_or_default()
     }
 
-    /// Returns a copy of a 64-bit file with two sections added, for a debugger that needs them: a symbol table that calls
-    /// each range of `nameless` "??", and a `.debug_frame`. Either is left out if it would be empty.
+    /// Returns a copy of a 64-bit file with two sections added, for a debugger that needs them: a symbol table that
+    /// calls each range of `nameless` "??", and a `.debug_frame`. Either is left out if it would be empty.
     ///
     /// The file must not have a symbol table already, and loses any `.debug_frame` that it had.
     pub fn appended(&self, nameless: &[Range<u64>], debug_frame: &[u8]) -> Option<Vec<u8>> {
@@ -227,7 +240,7 @@ impl fmt::Debug for Image {
     }
 }
 
-/// A build ID as tools write it.
+/// Returns bytes in hex, as tools write a build ID.
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

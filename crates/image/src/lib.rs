@@ -1,7 +1,7 @@
 //! Code, symbols, lines and unwind tables of ELF files, and the address spaces that they are mapped into.
 //!
-//! [`Image::open`] reads one ELF file. A [`Module`] is an image at its load address, and gives the [`Mapping`]s from which
-//! [`AddressSpace::new`] makes an address space. That answers every question about an address: its bytes, its
+//! [`Image::open`] reads one ELF file. A [`Module`] is an image at its load address, and gives the [`Mapping`]s from
+//! which [`AddressSpace::new`] makes an address space. That answers every question about an address: its bytes, its
 //! function, its source line and its unwind rules.
 //!
 //! - An address space never changes. When a program's code does, the caller makes a new space, with a new version.
@@ -9,6 +9,8 @@
 //! - An [`Address`](etmdb_core::Address) is where something is loaded. A bare `u64` address is a link-time address.
 //! - Symbols, lines and unwind tables are read on first use. Where they are absent or damaged, a look-up finds nothing.
 //!   Only opening a file fails, with an [`ImageError`].
+
+#![deny(missing_docs)]
 
 mod append32;
 mod append64;

@@ -6,13 +6,16 @@ use object::Object;
 
 use super::sections::{Reader, section};
 
+/// A line of source code.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SourceLine {
+    /// The path of the source file, as DWARF gives it.
     pub file: String,
+    /// The line's number, counting from 1.
     pub line: u32,
 }
 
-/// The context parses each unit on first use, so it needs a lock to be shared.
+/// The DWARF of one file. The context parses each unit on first use, so it needs a lock to be shared.
 pub(super) struct Lines(Mutex<addr2line::Context<Reader>>);
 
 impl Lines {

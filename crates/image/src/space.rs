@@ -11,7 +11,8 @@ use etmdb_core::Address;
 use super::subprogram::{ResultPlace, Scope, Subprogram};
 use super::{ArmRow, Content, Function, Layers, Mapping, Module, SourceLine, UnwindRow};
 
-/// Immutable: a change to the program's code makes a new space, and history keeps the old one alive.
+/// One version of a program's code and constants. It is immutable: a change to the code makes a new space, and history
+/// keeps the old one alive.
 #[derive(Debug)]
 pub struct AddressSpace {
     version: u64,
@@ -22,7 +23,7 @@ pub struct AddressSpace {
 }
 
 impl AddressSpace {
-    /// Where mappings overlap, the later one wins.
+    /// Makes a space of mappings. Where they overlap, the later one wins.
     pub fn new(layers: impl IntoIterator<Item = Mapping>) -> Arc<Self> {
         Self::filtered(layers, None)
     }
@@ -32,7 +33,7 @@ impl AddressSpace {
         Self::new([Mapping::of_bytes(start, bytes.into())])
     }
 
-    /// The same, for code that ran under a tracer which followed it only within these ranges.
+    /// Does as [`Self::new`], for code that ran under a tracer which followed it only within the ranges of `filter`.
     pub fn filtered(layers: impl IntoIterator<Item = Mapping>, filter: Option<Vec<Range<Address>>>) -> Arc<Self> {
         static NEXT_VERSION: AtomicU64 = AtomicU64::new(1);
         let (mut laid, mut modules) = (Layers::default(), Vec::new());
@@ -48,30 +49,39 @@ impl AddressSpace {
         Arc::new(Self { version: NEXT_VERSION.fetch_add(1, Ordering::Relaxed), mappings, modules, filter })
     }
 
+    /// Returns the ranges to which tracing was limited, if it was.
+    #[inline]
     pub fn filter(&self) -> Option<&[Range<Address>]> {
         self.filter.as_deref()
     }
 
-    /// Differs between any two spaces, so it can key a cache.
+    /// Returns a number that differs between any two spaces, and so can key a cache.
+    #[inline]
     pub fn version(&self) -> u64 {
         self.version
     }
 
+    /// Returns the mappings, which are sorted and do not overlap.
+    #[inline]
     pub fn mappings(&self) -> &[Mapping] {
         &self.mappings
     }
 
-    /// In the order in which they were first mapped.
+    /// Returns the modules, in the order in which they were first mapped.
+    #[inline]
     pub fn modules(&self) -> &[Module] {
         &self.modules
     }
 
+    /// Returns the mapping that holds `address`.
+    #[inline]
     pub fn mapping(&self, address: Address) -> Option<&Mapping> {
         let index = self.mappings.partition_point(|mapping| mapping.range.end <= address);
         self.mappings.get(index).filter(|mapping| mapping.range.start <= address)
     }
 
-    /// The bytes from `address` to the end of its mapping. Empty where they are not known.
+    /// Returns the bytes from `address` to the end of its mapping, or none where they are not known.
+    #[inline]
     pub fn bytes_at(&self, address: Address) -> &[u8] {
         match self.mapping(address) {
             Some(Mapping { range, content: Content::Bytes(bytes), .. }) => &bytes[(address - range.start) as usize..],
@@ -93,6 +103,8 @@ impl AddressSpace {
         }
     }
 
+    /// Returns the little-endian 32-bit word at `address`, if its bytes are known.
+    #[inline]
     pub fn word(&self, address: Address) -> Option<u32> {
         if let Some(bytes) = self.bytes_at(address).first_chunk() {
             return Some(u32::from_le_bytes(*bytes));
@@ -102,15 +114,18 @@ impl AddressSpace {
         (self.read(address, &mut bytes) == 4).then(|| u32::from_le_bytes(bytes))
     }
 
+    /// Returns the module that is mapped at `address`.
+    #[inline]
     pub fn module(&self, address: Address) -> Option<&Module> {
         self.mapping(address)?.module.as_ref()
     }
 
-    /// Whether a program starts here. GDB also makes this the return address of the functions that it calls.
+    /// Whether a program starts here. A debugger also makes this the return address of the functions that it calls.
     pub fn is_program_start(&self, address: Address) -> bool {
         self.module(address).is_some_and(|module| module.entry().0 & !1 == address.0)
     }
 
+    /// Returns the function whose symbol covers `address`.
     pub fn function(&self, address: Address) -> Option<Function<'_>> {
         let module = self.module(address)?;
         let symbol = module.image.symbols().at(module.linked(address))?;
@@ -137,22 +152,26 @@ impl AddressSpace {
         self.offset_in_plt(address).is_some()
     }
 
+    /// Returns how far `address` is into the procedure linkage table, if it is in one.
     pub fn offset_in_plt(&self, address: Address) -> Option<u64> {
         let module = self.module(address)?;
         let (plt, linked) = (&module.image.unwind()?.plt, module.linked(address));
         plt.contains(&linked).then(|| linked - plt.start)
     }
 
+    /// Returns the rules that DWARF call frame information gives for the AArch32 instruction at `address`.
     pub fn arm_debug_frame_row(&self, address: Address) -> Option<ArmRow> {
         let module = self.module(address)?;
         module.image.unwind()?.arm_row(module.linked(address))
     }
 
+    /// Returns the rules that `.ARM.exidx` gives for the function at `address`. They hold only at calls.
     pub fn exidx_row(&self, address: Address) -> Option<ArmRow> {
         let module = self.module(address)?;
         module.image.unwind()?.exidx.row(module.linked(address))
     }
 
+    /// Returns the rules that DWARF call frame information gives for the A64 instruction at `address`.
     pub fn unwind_row(&self, address: Address) -> Option<UnwindRow> {
         let module = self.module(address)?;
         module.image.unwind()?.row(module.linked(address))
@@ -163,6 +182,7 @@ impl AddressSpace {
         self.landing_pads(site).find(|(sites, _)| sites.contains(&site)).map(|(_, pad)| pad)
     }
 
+    /// Whether the unwinder may enter a function at `address`, to handle an exception or to clean up.
     pub fn is_landing_pad(&self, address: Address) -> bool {
         self.landing_pads(address).any(|(_, pad)| pad == address)
     }
@@ -175,6 +195,7 @@ impl AddressSpace {
         })
     }
 
+    /// Returns the source line of the instruction at `address`.
     pub fn line(&self, address: Address) -> Option<SourceLine> {
         let module = self.module(address)?;
         module.image.lines()?.at(module.linked(address))

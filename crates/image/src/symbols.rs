@@ -11,6 +11,7 @@ use super::demangle::demangle;
 /// A function in an address space.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Function<'a> {
+    /// The addresses of its code.
     pub range: Range<Address>,
     pub(super) symbol: &'a str,
 }
@@ -31,12 +32,13 @@ pub(super) struct Symbol {
     pub name: Box<str>,
 }
 
-/// Sorted by address, one name to an address.
+/// The function symbols of a file, sorted by address, with one name to an address.
 #[derive(Debug, Default)]
 pub(super) struct Symbols(Vec<Symbol>);
 
 impl Symbols {
-    /// `size` is that of both files. Damaged symbols could each have a name as long as that, and then there are none.
+    /// Reads the symbols of a file and of its debug file, whose sizes add up to `size`. Damaged symbols could each have
+    /// a name as long as that, and then none is kept.
     pub fn read<'a>(file: &object::File<'a>, debug_file: Option<&object::File<'a>>, size: usize) -> Self {
         let (mut found, mut room) = (Vec::new(), size.saturating_mul(16));
         let separate = debug_file.into_iter().flat_map(|debug| debug.symbols().map(move |symbol| (debug, symbol)));
@@ -91,7 +93,8 @@ impl Symbols {
         Self(symbols)
     }
 
-    /// `name` may leave out a C++ function's parameters, and a suffix such as `.cold`.
+    /// Returns the symbols with this name, which may leave out a C++ function's parameters, and a suffix such as
+    /// `.cold`.
     pub fn named(&self, name: &str) -> impl Iterator<Item = &Symbol> {
         let is_it =
             move |own: &str| own.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with(['(', '.']));
@@ -104,7 +107,8 @@ impl Symbols {
     }
 }
 
-/// Names the A64 PLT entries as GDB does. They follow a 32-byte header, in the order of their relocations.
+/// Names the A64 PLT entries `target@plt`, as debuggers do.
+/// They follow a 32-byte header, in the order of their relocations.
 fn plt_entries(file: &object::File<'_>, mut room_for_names: usize) -> Option<Vec<Symbol>> {
     type Rela = elf::Rela64<LittleEndian>;
     const HEADER: u64 = 32;

@@ -2,22 +2,27 @@
 
 use crate::isa::P0Options;
 
-/// Register values, under the specification's names.
+/// The register values of an ETMv3 or PTM trace unit, under the specification's names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Config {
+    /// The Main Control Register, which holds the options.
     pub etmcr: u32,
+    /// The ID Register, which holds the architecture version.
     pub etmidr: u32,
+    /// The Configuration Code Extension Register, which describes timestamps, barriers and virtualization.
     pub etmccer: u32,
-    /// No register says so, but M-profile cores number their exceptions differently.
+    /// Whether the core is M-profile. No register says so, but such cores number their exceptions differently.
     pub m_profile: bool,
 }
 
 impl Config {
-    /// By the major architecture version in ETMIDR.
+    /// Whether the trace unit is a PTM, by the major architecture version in ETMIDR.
+    #[inline]
     pub fn is_ptm(&self) -> bool {
         self.etmidr >> 8 & 0xf == 3
     }
 
+    /// Returns "PTM" or "ETMv3".
     pub fn name(&self) -> &'static str {
         if self.is_ptm() { "PTM" } else { "ETMv3" }
     }
@@ -43,6 +48,7 @@ impl Config {
         self.etmidr >> 4 & 0xf
     }
 
+    #[inline]
     pub(super) fn is_cycle_accurate(&self) -> bool {
         self.etmcr & 1 << 12 != 0
     }

@@ -8,6 +8,7 @@ use crate::flow::{Atoms, Follower, Location};
 use crate::reader::{Alignment, PacketHandler, PacketReader};
 use crate::{Context, ExceptionKind, Gap, Observer};
 
+/// The part of a decoder that is particular to ETMv3 and PTM.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FrontEnd {
     reader: PacketReader<Parser>,
@@ -44,7 +45,7 @@ enum Instruction {
 }
 
 impl FrontEnd {
-    /// `thread` is the one that ran, if that is known without the trace.
+    /// Makes a front end. `thread` is the one that ran, if that is known without the trace.
     pub fn new(config: Config, thread: Option<ThreadId>) -> Self {
         let state = Etm3State { config, thread, synchronised: false, held: None, progress: (0, 0) };
         Self { reader: PacketReader::new(Parser::new(config)), state }
@@ -54,7 +55,7 @@ impl FrontEnd {
         self.reader.feed(bytes, &mut Etm3Handler { state: &mut self.state, follower });
     }
 
-    /// No more packets will come, so what is held back stands.
+    /// Passes on what is held back, since no more packets will come to cancel it.
     pub(crate) fn flush<O: Observer>(&mut self, follower: &mut Follower<'_, O>) {
         Etm3Handler { state: &mut self.state, follower }.catch_up();
     }
@@ -175,7 +176,7 @@ impl<O: Observer> Etm3Handler<'_, '_, O> {
         self.state.held = Some(HeldInstruction { instruction, context: None, target: None });
     }
 
-    /// The next instruction is in this context, or at this address.
+    /// Notes that the next instruction is in this context, or at this address.
     fn continue_at(&mut self, context: Option<Context>, target: Option<Target>) {
         match &mut self.state.held {
             Some(held) if held.target.is_none() || target.is_none() || held.target == target => {
@@ -199,6 +200,7 @@ impl<O: Observer> Etm3Handler<'_, '_, O> {
         }
     }
 
+    /// Passes on the instruction that is held back.
     #[inline]
     fn release(&mut self) {
         let Some(held) = self.state.held.take() else { return };
@@ -211,7 +213,7 @@ impl<O: Observer> Etm3Handler<'_, '_, O> {
         }
     }
 
-    /// ETMv3: an atom for each instruction. The last is held back.
+    /// Follows ETMv3's atoms, of which each instruction has one. The last is held back.
     #[inline]
     fn instructions(&mut self, mut atoms: Atoms) {
         self.release();
@@ -229,7 +231,7 @@ impl<O: Observer> Etm3Handler<'_, '_, O> {
         self.hold(Instruction::Atom(atoms.next() == Some(true)));
     }
 
-    /// Of ETMv3's atoms, only that of a block's last instruction says anything about the path.
+    /// Counts one of ETMv3's atoms. Only that of a block's last instruction says anything about the path.
     #[inline]
     fn count(&mut self, executed: bool) {
         let (done, length) = &mut self.state.progress;

@@ -42,7 +42,7 @@ impl Parse for Parser {
 /// The atoms of each header that is a whole packet of them.
 type HeaderAtoms = [Option<Atoms>; 256];
 
-/// For ETMv3 and then PTM, each without and then with cycle counts.
+/// The tables for ETMv3 and then PTM, each without and then with cycle counts.
 static ATOM_TABLES: LazyLock<[[HeaderAtoms; 2]; 2]> = LazyLock::new(|| {
     let table = |ptm: bool, cycle_accurate: bool| {
         std::array::from_fn(|header| match (header & 0x81, ptm, cycle_accurate) {
@@ -284,7 +284,7 @@ impl Parser {
         }
     }
 
-    /// These protocols tell Hyp mode from the rest, and no more.
+    /// Sets the security state and the exception level. These protocols tell Hyp mode from the rest, and no more.
     fn set_mode(&mut self, non_secure: bool, hyp: bool) {
         self.context.security = if non_secure { Security::NonSecure } else { Security::Secure };
         self.context.exception_level = (hyp && self.config.has_virtualization()).then_some(2);

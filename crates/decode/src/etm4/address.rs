@@ -12,7 +12,7 @@ use crate::reader::{Input, ParseError, Parsed};
 /// How much of an address a packet holds.
 #[derive(Clone, Copy)]
 pub(super) enum AddressSize {
-    /// None: it is the same as this entry of the history.
+    /// None of it: the address is the same as this entry of the history.
     Exact(u8),
     Short,
     Long32,
@@ -25,13 +25,14 @@ pub(super) struct AddressForm {
     /// The bits that stay as they are in `entry` of the history, in AArch32 and in AArch64.
     kept: [u64; 2],
     entry: u8,
-    /// Of the 15 bits that the first two bytes can hold, and how far up those belong.
+    /// Which of the 15 bits that the first two bytes can hold are in use.
     low: u16,
+    /// How far up those bits belong.
     shift: u8,
     /// The bits that the later bytes hold in place.
     high: u64,
     thumb: bool,
-    /// In bytes.
+    /// The length of the payload, in bytes.
     length: u8,
 }
 
@@ -52,8 +53,8 @@ impl AddressForm {
         }
     }
 
-    /// That of an Address packet whose next byte is `first`, and the length of the whole packet. Any other header
-    /// has the length 0.
+    /// Returns the form of an Address packet whose next byte is `first`, and the length of the whole packet. Any other
+    /// header has the length 0.
     #[inline(always)]
     pub fn of_packet(header: u8, first: u8) -> (&'static Self, usize) {
         // The next packet waits for the length, so that is looked up directly.
@@ -120,12 +121,12 @@ impl AddressHistory {
         self.newest = self.newest.wrapping_sub(counts.into()) % 4;
     }
 
-    /// As the tracer does where it has no address to give.
+    /// Adds the address 0, as the tracer does where it has no address to give.
     pub fn add_zero(&mut self) {
         self.add(0, true);
     }
 
-    /// The address in `payload`, which may go on past it. It becomes the newest, if it `counts`.
+    /// Returns the address in `payload`, which may go on past it. The address becomes the newest, if it `counts`.
     #[inline(always)]
     pub fn expand(&mut self, form: &AddressForm, payload: u64, aarch64: bool, counts: bool) -> Location {
         let kept = self.get(form.entry) & form.kept[usize::from(aarch64)];

@@ -2,15 +2,20 @@
 
 use crate::isa::P0Options;
 
-/// Register values, under the specification's names.
+/// The register values of an ETMv4 or ETE trace unit, under the specification's names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Config {
+    /// The Trace Configuration Register, which holds the options.
     pub trcconfigr: u32,
+    /// ID Register 0, which says how commits and transactions are traced.
     pub trcidr0: u32,
+    /// ID Register 1, which holds the architecture version.
     pub trcidr1: u32,
+    /// ID Register 2, which holds the sizes of addresses, context IDs and VMIDs.
     pub trcidr2: u32,
+    /// ID Register 8, which holds the greatest depth of speculation.
     pub trcidr8: u32,
-    /// Zero where it is not known.
+    /// The Device Architecture Register, which tells ETE from ETMv4. It is zero where it is not known.
     pub trcdevarch: u32,
 }
 
@@ -24,10 +29,13 @@ impl Config {
     /// TRCCONFIGR.VMIDOPT: the virtual context identifier is CONTEXTIDR_EL2.
     pub const VMIDOPT: u32 = 1 << 15;
 
+    /// Whether the trace unit is ETE.
+    #[inline]
     pub fn is_ete(&self) -> bool {
         self.trcdevarch & 0xffff == 0x5a13
     }
 
+    /// Returns "ETE" or "ETMv4".
     pub fn name(&self) -> &'static str {
         if self.is_ete() { "ETE" } else { "ETMv4" }
     }
@@ -47,7 +55,8 @@ impl Config {
         P0Options { return_stack, wait: wfxmode, transaction_start, data_barriers: false }
     }
 
-    /// By TRCIDR2: only M-profile cores have both 32-bit addresses and no context ID.
+    /// Whether the core is M-profile. By TRCIDR2, only those have both 32-bit addresses and no context ID.
+    #[inline]
     pub(super) fn is_m_profile(&self) -> bool {
         self.trcidr2 & 0x3ff == 4
     }
@@ -90,6 +99,7 @@ impl Config {
     }
 
     /// TRCIDR8.MAXSPEC: how many P0 elements can be uncommitted.
+    #[inline]
     pub fn max_speculation(&self) -> u32 {
         self.trcidr8
     }

@@ -29,6 +29,7 @@ const ADDRESS_HISTORY: u8 = 3;
 /// The trace of some threads on one CPU.
 #[derive(Debug, Default)]
 pub struct Excerpt {
+    /// Their trace, as a stream of its own.
     pub bytes: Vec<u8>,
     /// The first and the last timestamp that can be read in the whole stream.
     pub times: Option<RangeInclusive<u64>>,
@@ -78,6 +79,7 @@ enum Copying {
     FromNextPacket,
 }
 
+/// Copies packets from a stream into an excerpt.
 struct ExcerptWriter<'a> {
     stream: &'a [u8],
     config: Config,
@@ -227,7 +229,7 @@ impl ExcerptWriter<'_> {
         if self.config.thread_is_vmid() { 0x40 } else { 0x80 }
     }
 
-    /// Also takes back the packets that opened a stay in which nothing has run.
+    /// Ends the copy at `offset`, and takes back the packets that opened a stay in which nothing has run.
     fn stop_copying(&mut self, offset: usize) {
         self.copy_up_to(offset);
         if let Some(length) = self.opening.take() {

@@ -7,6 +7,7 @@ use crate::flow::{Atoms, Follower, Location, TAIL_CHAIN};
 use crate::reader::{Alignment, PacketHandler, PacketReader};
 use crate::{ExceptionKind, Gap, Observer};
 
+/// The part of a decoder that is particular to ETMv4 and ETE.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FrontEnd {
     reader: PacketReader<Parser>,
@@ -51,7 +52,7 @@ impl FrontEnd {
         self.reader.feed(bytes, &mut Etm4Handler { state: &mut self.state, follower });
     }
 
-    /// The stream has ended. What is still uncommitted may never have run.
+    /// Ends the stream. What is still uncommitted may never have run.
     pub(crate) fn finish<O: Observer>(&mut self, follower: &mut Follower<'_, O>) {
         let unfinished = matches!(self.state.phase, Phase::Exception { .. } | Phase::Q { .. });
         if unfinished || self.reader.is_cut_short() || self.state.speculation.depth() > 0 {
@@ -207,7 +208,7 @@ impl<O: Observer> Etm4Handler<'_, '_, O> {
         self.state.phase = self.running();
     }
 
-    /// Elements beyond the tracer's maximum depth are committed without a packet.
+    /// Commits the elements beyond the tracer's maximum depth, for which no packet is sent.
     fn commit_excess(&mut self) -> Result<(), BadSequence> {
         self.commit(self.state.speculation.depth().saturating_sub(self.state.config.max_speculation()))
     }

@@ -39,7 +39,7 @@ static ATOMS: AtomTable = {
     table
 };
 
-/// The atoms of some of the Atom packets that `bytes` starts with, and how many packets that is.
+/// Returns the atoms of some of the Atom packets that `bytes` starts with, and how many packets that is.
 #[inline(always)]
 fn merged_atoms(bytes: &[u8; 8]) -> (Atoms, usize) {
     let word = u64::from_le_bytes(*bytes);
@@ -236,7 +236,7 @@ impl Parser {
         Ok(Packet::CycleCount { cycles, commit: if commits { commit } else { 0 } })
     }
 
-    /// The IDs are sent only when they change.
+    /// Parses a context. Its IDs are sent only when they change.
     fn context(&mut self, input: &mut Input<'_>) -> Parsed<Context> {
         let info = input.byte()?;
         let mut id = |bit: u8, length| (info & bit != 0).then(|| input.little_endian(length)).transpose();

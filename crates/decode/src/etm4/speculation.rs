@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use crate::flow::Location;
 use crate::{Context, ExceptionKind};
 
+/// One thing that the trace says, in the specification's sense of the word.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Element {
     Atom {
@@ -39,7 +40,8 @@ pub(super) enum Element {
 }
 
 impl Element {
-    /// Commits and cancels count these alone.
+    /// Whether this is a P0 element. Commits and cancels count those alone.
+    #[inline]
     fn is_p0(&self) -> bool {
         match *self {
             Self::TransactionStart { is_p0 } => is_p0,
@@ -54,6 +56,7 @@ impl Element {
 /// The packets cannot follow each other, as when the tracer resolves more than it has sent.
 pub(super) struct BadSequence;
 
+/// The elements that are not committed yet.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Speculation {
     /// Oldest first.
@@ -63,17 +66,21 @@ pub(super) struct Speculation {
 }
 
 impl Speculation {
-    /// Far beyond any core's depth. It bounds the size of a checkpoint, whatever the input.
+    /// The most elements to hold, which is far beyond any core's depth. It bounds the size of a checkpoint, whatever
+    /// the input.
     pub const LIMIT: usize = 4096;
 
+    #[inline]
     pub fn depth(&self) -> u32 {
         self.depth
     }
 
+    #[inline]
     pub fn is_full(&self) -> bool {
         self.queue.len() > Self::LIMIT
     }
 
+    #[inline]
     pub fn push(&mut self, element: Element) {
         self.depth += u32::from(element.is_p0());
         self.queue.push_back(element);

@@ -9,11 +9,13 @@ pub struct Atoms(u64);
 impl Atoms {
     pub const NONE: Self = Self(1);
 
-    /// `bits` has none set beyond the first `count`.
+    /// Makes `count` atoms of `bits`, which has none set beyond those.
+    #[inline]
     pub const fn new(bits: u32, count: u32) -> Self {
         Self(1 << count | bits as u64)
     }
 
+    #[inline]
     pub const fn one(taken: bool) -> Self {
         Self::new(taken as u32, 1)
     }
@@ -23,11 +25,12 @@ impl Atoms {
         self == Self::NONE
     }
 
+    #[inline]
     pub const fn len(self) -> u32 {
         self.0.ilog2()
     }
 
-    /// These and then those, which must fit in a word together.
+    /// Returns these atoms followed by `newer`. They must fit in a word together.
     #[inline]
     pub fn then(self, newer: Self) -> Self {
         Self(self.0 ^ 1 << self.len() | newer.0 << self.len())
@@ -42,7 +45,8 @@ impl Atoms {
 
 /// The atoms of each of a protocol's one-byte packets, in a form that is quick to join.
 pub struct AtomTable {
-    /// Two to the power of how many there are, and their bits. Any other header has 0 and 1, and so wipes what follows it.
+    /// For each header, `scales` has two to the power of its number of atoms, and `bits` the atoms.
+    /// Any other header has 0 and 1, and so wipes what follows it.
     scales: [i64; 256],
     bits: [i64; 256],
 }

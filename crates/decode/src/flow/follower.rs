@@ -17,7 +17,7 @@ use crate::blocks::CodeView;
 use crate::isa::Isa;
 use crate::{BlockId, Blocks, CodeMap, Event, Exception, ExceptionKind, Exit, Observer, Place, Run};
 
-/// A [`Flow`] at work.
+/// Applies the elements of a trace to a [`Flow`], and tells an observer what ran.
 pub struct Follower<'a, O: Observer> {
     flow: &'a mut Flow,
     blocks: &'a mut Blocks,
@@ -25,7 +25,7 @@ pub struct Follower<'a, O: Observer> {
     observer: &'a mut O,
     /// The block about to run. While it is set it stands for `flow.pc`, which is stale.
     block: BlockId,
-    /// That of the flow's context, ready for looking up blocks.
+    /// The code of the flow's context, ready for looking up blocks.
     view: CodeView,
     batch: Option<Box<[Hop; Hop::BATCH]>>,
 }
@@ -69,7 +69,7 @@ impl<'a, O: Observer> Follower<'a, O> {
         self.batch = Some(batch);
     }
 
-    /// Walks the table, and does the long way whatever the table cannot.
+    /// Follows hops through the table, and takes the slow path for whatever the table cannot do.
     #[inline(never)]
     fn hops(&mut self, mut hops: &mut [Hop]) {
         let Some(mut atoms) = hops.first().map(|hop| hop.atoms) else { return };
@@ -116,6 +116,7 @@ impl<'a, O: Observer> Follower<'a, O> {
         }
     }
 
+    /// Makes `flow.pc` current again, in place of `block`.
     #[inline]
     fn leave_table(&mut self) {
         if let Some(run) = self.blocks.runs.get(self.block.0 as usize) {
@@ -125,6 +126,7 @@ impl<'a, O: Observer> Follower<'a, O> {
         }
     }
 
+    /// Moves to an address that the trace itself has given.
     #[inline]
     fn confirm(&mut self, location: Location) {
         self.flow.pc = Pc::At(location.address);
@@ -132,6 +134,7 @@ impl<'a, O: Observer> Follower<'a, O> {
         self.flow.confirmed = (location, self.flow.executed);
     }
 
+    /// Completes the indirect branch that ends at `from`.
     #[inline(always)]
     fn arrive(&mut self, exit: Exit, from: Address, target: Location) {
         if self.flow.next_context.is_some() {
@@ -156,6 +159,7 @@ impl<'a, O: Observer> Follower<'a, O> {
         }
     }
 
+    /// Reports an exception, after which nothing is executing.
     fn suspend(&mut self, kind: ExceptionKind, return_address: Address) {
         self.observer.event(Event::Exception(Exception { kind, return_address, isa: self.isa() }));
         self.flow.pc = Pc::Suspended;
@@ -222,7 +226,7 @@ impl<'a, O: Observer> Follower<'a, O> {
         self.blocks.link(id, taken, pushed, link);
     }
 
-    /// Returns whether the tracer pushes on to its return stack after this run.
+    /// Pushes on to the return stack if the tracer does so after this run. Returns whether it does.
     #[inline]
     fn push_return(&mut self, run: &Run, taken: bool) -> bool {
         if let Some(stack) = &mut self.flow.return_stack

@@ -17,6 +17,7 @@ pub(super) struct ReturnStack {
 }
 
 impl ReturnStack {
+    #[inline]
     pub fn push(&mut self, address: Address, thumb: bool) {
         if self.entries.len() == 2 * DEPTH {
             self.entries.drain(..DEPTH);
@@ -25,13 +26,14 @@ impl ReturnStack {
         self.entries.push((address, thumb));
     }
 
-    /// Where a branch went whose address was left out. The tracer pops that before it pushes for a call, but a call
-    /// that is `pushed` is already on our copy.
+    /// Pops the target of a branch whose address was left out. The tracer pops that before it pushes for a call, but a
+    /// call that is `pushed` is already on our copy.
+    #[inline]
     pub fn pop_target(&mut self, pushed: bool) -> Option<(Address, bool)> {
         self.pop_target_if(pushed, |address, thumb| Some((address, thumb)))
     }
 
-    /// The same, if `accept` makes something of it.
+    /// Does as [`Self::pop_target`], but only if `accept` makes something of the target.
     #[inline]
     pub fn pop_target_if<T>(&mut self, pushed: bool, accept: impl Fn(Address, bool) -> Option<T>) -> Option<T> {
         let index = self.entries.len().checked_sub(1 + usize::from(pushed))?;
@@ -42,13 +44,14 @@ impl ReturnStack {
         Some(accepted)
     }
 
-    /// The tracer empties its stack at about this place, so what is left from before the last such place is dead.
-    /// Without that, a decoder which started there comes to have the same state as this one.
+    /// Notes a synchronisation point. The tracer empties its stack at about this place, so what is left from before the
+    /// last such place is dead. Dropping that lets a decoder which started there reach the same state as this one.
     pub fn synchronise(&mut self) {
         self.entries.drain(..self.old);
         self.old = self.entries.len();
     }
 
+    #[inline]
     pub fn clear(&mut self) {
         self.entries.clear();
         self.old = 0;

@@ -10,21 +10,21 @@ use super::return_stack::ReturnStack;
 use crate::isa::P0Options;
 use crate::{Context, Exit, TraceId};
 
+/// What is known of the program counter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Pc {
     /// Nothing is executing: the trace has just begun, or an exception was taken.
     Suspended,
+    /// The next instruction is at this address.
     At(Address),
     /// An indirect branch was taken, and its target is still to come.
-    Target {
-        exit: Exit,
-        from: Address,
-    },
-    /// Where the code leads, though the trace does not bear it out.
+    Target { exit: Exit, from: Address },
+    /// The code leads to this address, though the trace does not bear it out.
     Astray(Address),
-    /// Inside a gap that has been reported.
+    /// Execution is inside a gap that has been reported.
     Unknown,
-    /// The same, just after the indirect branch that ends here, for which the trace gave no target.
+    /// Execution is inside such a gap, just after the indirect branch that ends here, for which the trace gave no
+    /// target.
     MissingTarget(Address),
 }
 
@@ -94,8 +94,8 @@ impl PartialEq for Flow {
         let state = |flow: &Self| {
             #[rustfmt::skip]
             let Self {
-                source, options, return_stack: _, pc, thumb, pending_address, in_exception, ref context, next_context, executed,
-                confirmed, transaction, exception_is_undated, may_have_paused,
+                source, options, return_stack: _, pc, thumb, pending_address, in_exception, ref context,
+                next_context, executed, confirmed, transaction, exception_is_undated, may_have_paused,
             } = *flow;
             let context = context.as_ref().map(|(context, space)| (*context, space.version()));
             let pending = (pending_address, in_exception, exception_is_undated, may_have_paused, next_context);

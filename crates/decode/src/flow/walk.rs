@@ -15,7 +15,7 @@ use crate::{BlockId, Blocks, Exit, Place, Run, Tally};
 #[derive(Clone, Copy)]
 pub struct Hop {
     pub(super) atoms: Atoms,
-    /// Anything, if there is none.
+    /// The address. It may be anything if `has_address` is false.
     pub(super) address: Address,
     pub(super) thumb: bool,
     has_address: bool,
@@ -32,7 +32,7 @@ impl Hop {
         Self::leading_to(atoms, to.unwrap_or_default(), to.is_some())
     }
 
-    /// The same, for a caller that must not branch on whether there is an address.
+    /// Does as [`Self::new`], for a caller that must not branch on whether there is an address.
     #[inline(always)]
     pub fn leading_to(atoms: Atoms, Location { address, thumb }: Location, has_address: bool) -> Self {
         Self { atoms, address, thumb, has_address, target: BlockId::UNLINKED }
@@ -52,7 +52,7 @@ pub(super) struct Returns<'a> {
 }
 
 impl Returns<'_> {
-    /// Returns where the call leads.
+    /// Pushes the return address of a call, and returns the block that the call leads to.
     #[inline(never)]
     fn push(&mut self, call: BlockId) -> BlockId {
         let run = &self.blocks.runs[call.0 as usize];
@@ -60,7 +60,7 @@ impl Returns<'_> {
         self.blocks.callees[call.0 as usize]
     }
 
-    /// Where a branch went whose address was left out, if that is a known block.
+    /// Pops the target of a branch whose address was left out, if that is a known block.
     #[inline(never)]
     fn pop(&mut self, from: &Run) -> Option<BlockId> {
         let place = |address, thumb| Place { address, isa: isa_of(from.isa == Isa::A64, thumb) };
@@ -77,8 +77,9 @@ pub struct Walk<'a, 'b> {
     runs: &'a [Run],
     links: [&'a [Link]; 2],
     generation: u64,
-    /// The first is under way, and has these atoms left.
+    /// The hops that remain. The first is under way.
     pub(super) hops: &'a [Hop],
+    /// The atoms that the first hop has left.
     pub(super) atoms: Atoms,
     /// The block about to run, and the one before it.
     pub(super) at: BlockId,
@@ -89,24 +90,30 @@ pub struct Walk<'a, 'b> {
     pub(super) confirmed: (BlockId, Tally),
 }
 
+/// One block that a [`Walk`] passed through.
 pub struct BlockStep {
+    /// The block, which is an index into [`Walk::runs`].
     pub block: BlockId,
+    /// Whether its last instruction branched.
     pub taken: bool,
-    /// As it was before the block.
+    /// The walk's tally as it was before the block.
     pub tally: Tally,
 }
 
-/// The indirect branch that ends `from` went to `target`.
+/// An indirect branch that a [`Walk`] followed.
 #[derive(Clone, Copy)]
 pub struct Arrival<'a> {
+    /// The run that ends with the branch.
     pub from: &'a Run,
+    /// Where the branch went.
     pub target: Address,
     /// The block there.
     to: &'a Run,
 }
 
 impl Arrival<'_> {
-    /// As [`Observer::arrive`](crate::Observer::arrive) has it.
+    /// Returns the arguments for [`Observer::arrive`](crate::Observer::arrive).
+    #[inline]
     pub fn parts(self) -> (Exit, Place, Place) {
         let Self { from, target, to } = self;
         (from.exit, Place { address: from.end, isa: from.isa }, Place { address: target, isa: to.isa })
@@ -114,7 +121,7 @@ impl Arrival<'_> {
 }
 
 impl<'a, 'b> Walk<'a, 'b> {
-    /// `atoms` stand for those of the first hop.
+    /// Starts a walk at the block `at`. `atoms` stand for those of the first hop.
     #[inline(always)]
     pub(super) fn new(
         blocks: &'a Blocks,
@@ -130,18 +137,20 @@ impl<'a, 'b> Walk<'a, 'b> {
         Self { returns, runs, links, generation: blocks.generation, hops, atoms, at, last: at, tally, confirmed }
     }
 
-    /// What each block holds, by its ID.
+    /// Returns the instructions of each block, by its ID.
     #[inline(always)]
     pub fn runs(&self) -> &'a [Run] {
         self.runs
     }
 
-    /// Changes when the IDs come to mean other blocks.
+    /// Returns a number that changes when the IDs come to mean other blocks.
+    #[inline]
     pub fn generation(&self) -> u64 {
         self.generation
     }
 
-    /// Goes on from where the iterator stopped, which is usually the end of a hop. `None` is the end of the walk.
+    /// Goes on from where the iterator stopped, which is usually the end of a hop. Returns `None` at the end of the
+    /// walk, and otherwise the indirect branch that was followed, if there was one.
     #[inline(always)]
     pub fn hop(&mut self) -> Option<Option<Arrival<'a>>> {
         if self.at == BlockId::PUSH {

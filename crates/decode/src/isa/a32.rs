@@ -48,7 +48,8 @@ pub fn classify(opcode: u32, address: Address, options: P0Options) -> Option<P0>
     }
 }
 
-/// Tells those that write a register from the tests, multiplies, extra loads and others that share their space.
+/// Whether the instruction writes a register, unlike the tests, multiplies, extra loads and others that share its
+/// space.
 fn is_data_processing(opcode: u32) -> bool {
     field(opcode, 23, 2) != 0b10 && opcode & 0x0200_0090 != 0x0000_0090
 }

@@ -5,18 +5,23 @@ use etmdb_image::AddressSpace;
 
 use super::{Exit, P0, P0Options, StackSwitch};
 
+/// The size of every A64 instruction, in bytes.
 pub const INSTRUCTION_SIZE: u64 = 4;
 
-/// The `width` bits of `opcode` from bit `low` up.
+/// Returns the `width` bits of `opcode` from bit `low` up.
+#[inline]
 pub fn field(opcode: u32, low: u32, width: u32) -> u32 {
     opcode >> low & ((1 << width) - 1)
 }
 
-/// [`field`], sign-extended.
+/// Returns the same bits as [`field`], sign-extended.
+#[inline]
 pub fn signed_field(opcode: u32, low: u32, width: u32) -> i64 {
     i64::from((opcode << (32 - low - width)) as i32 >> (32 - width))
 }
 
+/// Describes the instruction `opcode` at `address`, if it is one that has an atom.
+#[inline]
 pub fn classify(opcode: u32, address: Address, options: P0Options) -> Option<P0> {
     // Every P0 instruction is in the group "branches, exception generating and system instructions".
     if field(opcode, 26, 3) != 0b101 {
@@ -82,6 +87,7 @@ pub(super) fn leaves_by_link_register(space: &AddressSpace, end: Address) -> boo
     space.word(end - INSTRUCTION_SIZE).is_some_and(|opcode| field(opcode, 5, 5) == 30)
 }
 
+/// Whether the instruction before `address` is a call.
 pub fn follows_call(space: &AddressSpace, address: Address) -> bool {
     let call = address - INSTRUCTION_SIZE;
     space
@@ -93,6 +99,7 @@ pub fn follows_call(space: &AddressSpace, address: Address) -> bool {
 /// `mov x8, #__NR_rt_sigreturn; svc #0`: where Linux has a signal handler return to.
 pub const SIGNAL_TRAMPOLINE: [u32; 2] = [0xd280_1168, 0xd400_0001];
 
+/// Whether the code at `address` is [`SIGNAL_TRAMPOLINE`].
 pub fn is_signal_trampoline(space: &AddressSpace, address: Address) -> bool {
     [space.word(address), space.word(address + INSTRUCTION_SIZE)] == SIGNAL_TRAMPOLINE.map(Some)
 }

@@ -7,11 +7,15 @@ use etmdb_core::Address;
 pub enum Exit {
     /// Nothing: the run ends at an exception, at the end of the known code, or at a barrier such as ISB.
     Fall,
+    /// It branches, and is none of the kinds below.
     Jump,
+    /// It calls a function, leaving the return address in the link register.
     Call,
+    /// It returns from a function.
     Return,
-    /// A jump that may leave frames, as `longjmp` does: it goes through the link register, or follows a change of stack.
+    /// A jump that may leave frames, as `longjmp` does: it goes through the link register, or follows a stack switch.
     Unwind,
+    /// It returns from an exception.
     ExceptionReturn,
 }
 
@@ -31,8 +35,9 @@ pub struct P0Options {
 /// A P0 instruction, which PTM calls a waypoint: one that has an atom.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct P0 {
+    /// What the instruction does if it is taken.
     pub exit: Exit,
-    /// `None` if the trace must supply it.
+    /// Where it goes if it is taken, or `None` if the trace must supply that.
     pub target: Option<Address>,
     /// Whether a not-taken atom makes sense.
     pub conditional: bool,
@@ -53,7 +58,9 @@ impl P0 {
 /// One instruction. A 32-bit T32 instruction has its first halfword at the top, as the Arm ARM writes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Opcode {
+    /// The encoding.
     pub bits: u32,
+    /// The size in bytes: 2 or 4.
     pub size: u64,
 }
 

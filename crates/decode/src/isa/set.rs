@@ -5,19 +5,25 @@ use etmdb_image::AddressSpace;
 
 use super::{Exit, Opcode, P0, P0Options, StackSwitch, a32, a64, t32};
 
+/// An instruction set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Isa {
+    /// The instruction set of AArch64.
     A64,
+    /// The fixed-width instruction set of AArch32, once called Arm.
     A32,
+    /// The variable-width instruction set of AArch32, once called Thumb.
     T32,
 }
 
 impl Isa {
-    /// The size of its smallest instruction, which is also that of its SVC.
+    /// Returns the size of the smallest instruction, which is also that of SVC.
+    #[inline]
     pub fn alignment(self) -> u64 {
         if self == Self::T32 { 2 } else { 4 }
     }
 
+    /// Returns the instruction at `address`, if the space has its bytes.
     #[inline]
     pub fn fetch(self, space: &AddressSpace, address: Address) -> Option<Opcode> {
         match self {
@@ -26,7 +32,8 @@ impl Isa {
         }
     }
 
-    /// Where the instruction after the one at `address` is.
+    /// Returns the address of the instruction after the one at `address`.
+    #[inline]
     pub fn next(self, space: &AddressSpace, address: Address) -> Address {
         match self {
             Self::A64 | Self::A32 => address + 4,
@@ -34,6 +41,7 @@ impl Isa {
         }
     }
 
+    /// Describes the instruction `opcode` at `address`, if it is one that has an atom.
     #[inline]
     pub fn classify(self, space: &AddressSpace, opcode: Opcode, address: Address, options: P0Options) -> Option<P0> {
         match self {
@@ -44,14 +52,14 @@ impl Isa {
         }
     }
 
-    /// Each reading of the bytes before `end` as one instruction. T32 can have two.
+    /// Returns each reading of the bytes before `end` as one instruction. T32 can have two.
     fn ending_at(self, space: &AddressSpace, end: Address) -> impl Iterator<Item = (Address, Opcode)> {
         [4, 2].into_iter().filter_map(move |size| {
             Some((end - size, self.fetch(space, end - size).filter(|opcode| opcode.size == size)?))
         })
     }
 
-    /// The call that returns to `address`, and where it is.
+    /// Returns the call that returns to `address`, and where it is.
     pub fn call_before(self, space: &AddressSpace, address: Address) -> Option<(Address, P0)> {
         self.ending_at(space, address).find_map(|(call, opcode)| {
             let p0 = self.classify(space, opcode, call, P0Options::default())?;

@@ -28,10 +28,9 @@ pub fn next(space: &AddressSpace, address: Address) -> Address {
     address + if wide { 4 } else { 2 }
 }
 
-/// The IT instruction that covers `address`, if one does.
-///
-/// Trace can start inside an IT block, so this looks back. Half of a wide instruction may then pass for an IT, which
-/// only makes us accept a not-taken atom that we could have refused.
+/// Returns the address of the IT instruction that covers `address`, if one does. Trace can start inside an IT block, so
+/// this looks back. Half of a wide instruction may then pass for an IT, which only makes us accept a not-taken atom
+/// that we could have refused.
 pub fn it_before(space: &AddressSpace, address: Address) -> Option<Address> {
     (1..=7).map(|back| address - 2 * back).find(|&start| {
         let Some(it) = halfword(space, start).filter(|bits| bits >> 8 == 0xbf && bits & 0xf != 0) else { return false };
@@ -40,7 +39,7 @@ pub fn it_before(space: &AddressSpace, address: Address) -> Option<Address> {
     })
 }
 
-/// Takes no account of IT blocks.
+/// Describes an instruction that has an atom. It takes no account of IT blocks.
 pub fn classify(opcode: Opcode, address: Address, options: P0Options) -> Option<P0> {
     if opcode.size == 2 { narrow(opcode.bits, address, options) } else { wide(opcode.bits, address, options) }
 }

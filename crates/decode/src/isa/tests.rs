@@ -59,7 +59,8 @@ fn by_capstone(capstone: &Capstone, isa: Isa, bytes: &[u8], address: Address) ->
             }
         }
         "mcr" if operands.starts_with("p15, #0,") => {
-            falls.filter(|_| ["c7, c5, #4", "c7, c10, #4", "c7, c10, #5"].iter().any(|end| operands.ends_with(end)))
+            let is_barrier = ["c7, c5, #4", "c7, c10, #4", "c7, c10, #5"].iter().any(|end| operands.ends_with(end));
+            if is_barrier { falls } else { None }
         }
         // Any other write to the pc is UNPREDICTABLE.
         "ldrt" if writes_pc => return None,

@@ -9,7 +9,7 @@ use crate::sections::Reader;
 /// The value of an attribute.
 pub type Value = AttributeValue<Reader>;
 
-/// A longer chain of references is damaged, and may loop.
+/// The most references to follow. A longer chain is damaged, and may loop.
 pub const LONGEST_CHAIN: usize = 32;
 
 #[derive(Clone)]

@@ -8,12 +8,13 @@ use crate::sections::Reader;
 
 /// A thread at one moment. Each answer is exact, or `None`.
 pub trait Machine {
-    /// The low `size` bytes of the register with this DWARF number.
+    /// Returns the low `size` bytes of the register with this DWARF number.
     fn register(&mut self, number: u16, size: usize) -> Option<u64>;
-    /// The register as the base of an address, which need mean something only to [`Self::memory`].
+    /// Returns a register as the base of an address, which need mean something only to [`Self::memory`].
     fn base(&mut self, number: u16) -> Option<u64>;
-    /// The frame's CFA, in the same way.
+    /// Returns the frame's CFA, which also need mean something only to [`Self::memory`].
     fn cfa(&mut self) -> Option<u64>;
+    /// Returns the `size` bytes at `address`, as a little-endian number.
     fn memory(&mut self, address: Address, size: usize) -> Option<u64>;
 }
 
@@ -23,7 +24,7 @@ pub enum Location {
 }
 
 impl Location {
-    /// `pc` is a link-time address.
+    /// Finds where a parameter is at the link-time address `pc`.
     pub fn new(parameter: &Entry<'_>, function: &Entry<'_>, pc: u64, bias: u64) -> Option<Self> {
         let Some(location) = parameter.die.attr_value(gimli::DW_AT_location) else {
             return parameter.number(gimli::DW_AT_const_value).map(Self::Constant);
@@ -113,8 +114,8 @@ fn choose(entry: &Entry<'_>, location: Value, pc: u64) -> Option<Expression<Read
     entries.find(|entry| (entry.range.begin..entry.range.end).contains(&pc)).map(|entry| entry.data)
 }
 
-/// A list that starts with an empty range is of a parameter that the source assigns to before any instruction runs. What
-/// holds at the entry is then no longer the argument.
+/// Whether the source assigns to a parameter before any instruction runs, so that what holds at the entry is no longer
+/// the argument. Its location list then starts with an empty range.
 fn is_changed_at_once(entry: &Entry<'_>, location: &Value) -> bool {
     let unit = entry.unit();
     let offset = unit.attr_locations_offset(location.clone()).ok().flatten();

@@ -8,15 +8,19 @@ use super::location::Location;
 use super::{Machine, Scalar};
 use crate::Module;
 
+/// A function, as DWARF describes it.
 pub struct Subprogram {
     /// The first instruction after the prologue.
     pub body: Address,
+    /// The formal parameters, in order.
     pub parameters: Vec<Parameter>,
 }
 
+/// A formal parameter of a function.
 pub struct Parameter {
+    /// Its name, or "?" if it has none.
     pub name: String,
-    /// `None` for a structure, or anything else that is not one number.
+    /// Its type, or `None` for a structure or anything else that is not one number.
     pub scalar: Option<Scalar>,
     /// Whether its location holds from the function's entry, rather than from its body.
     pub is_set_at_entry: bool,
@@ -24,7 +28,8 @@ pub struct Parameter {
 }
 
 impl Parameter {
-    /// Its bits, if the machine knows them. That must stand at the entry or at the body, as the parameter says.
+    /// Returns the parameter's bits, if the machine knows them. The machine must stand at the function's entry or at
+    /// its body, as [`Self::is_set_at_entry`] says.
     pub fn value(&self, machine: &mut dyn Machine) -> Option<u64> {
         self.location.as_ref()?.read(self.scalar.as_ref()?.size, machine)
     }

@@ -4,8 +4,9 @@ use gimli::AttributeValue;
 
 use super::entry::Entry;
 
+/// A type whose values are one number: an integer, a float, a pointer or an enumeration.
 pub struct Scalar {
-    /// In bytes, from 1 to 8.
+    /// The size in bytes, from 1 to 8.
     pub(super) size: usize,
     kind: ScalarKind,
 }
@@ -61,6 +62,7 @@ impl Scalar {
         matches!(self.kind, ScalarKind::Pointer { to_text: true })
     }
 
+    /// Returns a value of this type as text.
     pub fn text(&self, bits: u64) -> String {
         let unused = 64 - 8 * self.size;
         let (bits, signed) = (bits << unused >> unused, ((bits << unused) as i64) >> unused);

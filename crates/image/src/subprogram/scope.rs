@@ -7,8 +7,9 @@ use crate::{Module, SourceLine};
 
 /// One of the functions that an instruction belongs to.
 pub struct Scope {
-    /// `None` for the outermost, which is the real function.
+    /// The name of the inlined function, or `None` for the outermost scope, which is the real function.
     pub inlined: Option<String>,
+    /// The line that this function is at.
     pub line: Option<SourceLine>,
 }
 

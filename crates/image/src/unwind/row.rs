@@ -20,7 +20,9 @@ pub enum Saved {
 pub struct UnwindRow {
     /// A DWARF register number and an offset, or `None` for an expression.
     pub cfa: Option<(u16, i64)>,
+    /// Where the caller's `x29` is.
     pub frame_pointer: Saved,
+    /// Where the return address is.
     pub return_address: Saved,
     /// Whether the return address has an authentication code.
     pub is_signed: bool,
@@ -29,8 +31,8 @@ pub struct UnwindRow {
 /// The rules of an AArch32 frame. The CFA is the caller's stack pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ArmRow {
-    /// A register and an offset.
+    /// The CFA, as a register and an offset from it.
     pub cfa: (u16, i64),
-    /// For r0 to r15.
+    /// Where the caller's `r0` to `r15` are.
     pub saved: [Saved; 16],
 }

@@ -12,6 +12,7 @@ use super::exidx::Exidx;
 use super::{ArmRow, Saved, UnwindRow};
 use crate::sections::{Reader, section};
 
+/// The frame description entry of one function.
 struct FunctionEntry {
     range: Range<u64>,
     fde: FrameDescriptionEntry<Reader>,
@@ -20,7 +21,7 @@ struct FunctionEntry {
     in_debug_frame: bool,
 }
 
-/// All addresses are link-time addresses.
+/// The unwind tables of one file. All addresses are link-time addresses.
 pub struct UnwindTables {
     eh_frame: EhFrame<Reader>,
     debug_frame: DebugFrame<Reader>,

@@ -7,7 +7,7 @@ use crate::flow::{Location, TAIL_CHAIN};
 use crate::{Context, Event, ExceptionKind, Exit, Gap, Observer};
 
 impl<O: Observer> Follower<'_, O> {
-    /// The target of a branch, or the place where tracing starts, or a repeat of where we are.
+    /// Follows an address: the target of a branch, the place where tracing starts, or a repeat of where we are.
     pub fn address(&mut self, location: Location) {
         self.leave_table();
         let may_have_paused = std::mem::take(&mut self.flow.may_have_paused);
@@ -36,6 +36,7 @@ impl<O: Observer> Follower<'_, O> {
         }
     }
 
+    /// Follows a context, which takes effect now or at the target of the branch under way.
     pub fn context(&mut self, context: Context) {
         self.leave_table();
         let old = self.flow.context.as_ref().map(|(old, _)| *old);
@@ -58,7 +59,8 @@ impl<O: Observer> Follower<'_, O> {
         }
     }
 
-    /// Everything up to the return address ran. If `at_target`, that address is also where the last branch went.
+    /// Follows an exception. Everything up to the return address ran. If `at_target`, that address is also where the
+    /// last branch went.
     pub fn exception(&mut self, kind: ExceptionKind, return_address: Location, at_target: bool) {
         if at_target {
             self.address(return_address);
@@ -82,7 +84,7 @@ impl<O: Observer> Follower<'_, O> {
         }
     }
 
-    /// An exception that comes with no return address, just after the last instruction traced.
+    /// Follows an exception that comes with no return address, just after the last instruction traced.
     pub fn exception_here(&mut self, kind: ExceptionKind) {
         self.resolve_pc();
         match self.flow.pc {
@@ -92,7 +94,8 @@ impl<O: Observer> Follower<'_, O> {
         }
     }
 
-    /// The same, on a core that can go from the return of one handler straight into the next. That return has no target.
+    /// Does as [`Self::exception_here`], on a core that can go from the return of one handler straight into the next.
+    /// That return has no target.
     pub fn m_profile_exception(&mut self, kind: ExceptionKind) {
         self.leave_table();
         match self.flow.pc {
@@ -109,13 +112,13 @@ impl<O: Observer> Follower<'_, O> {
         self.flow.transaction = None;
     }
 
-    /// The trace does not say how far the transaction got beyond its last atom.
+    /// Reports a failed transaction as a gap, since the trace does not say how far it got beyond its last atom.
     pub fn fail_transaction(&mut self) {
         let undone = self.flow.transaction.take().map_or(0, |start| self.flow.executed.saturating_sub(start));
         self.gap(Gap::TransactionFailure { undone });
     }
 
-    /// Tracing was off until now. That loses nothing if it stopped at an exception.
+    /// Follows a Trace On: tracing was off until now. That loses nothing if it stopped at an exception.
     pub fn trace_on(&mut self) {
         self.trace_off();
         self.flow.in_exception = None;
@@ -131,7 +134,8 @@ impl<O: Observer> Follower<'_, O> {
         }
     }
 
-    /// Tracing stops here. What ran after the last atom is unknown, unless an exception has accounted for it.
+    /// Notes that tracing stops here. What ran after the last atom is unknown, unless an exception has accounted for
+    /// it.
     pub fn trace_off(&mut self) {
         self.leave_table();
         self.flow.pending_address = None;
@@ -143,7 +147,7 @@ impl<O: Observer> Follower<'_, O> {
         }
     }
 
-    /// A periodic synchronisation point.
+    /// Follows a periodic synchronisation point.
     pub fn synchronise(&mut self) {
         self.leave_table();
         self.flow.exception_is_undated = false;
@@ -163,6 +167,7 @@ impl<O: Observer> Follower<'_, O> {
         }
     }
 
+    /// Reports a gap, and forgets the pc.
     pub fn gap(&mut self, gap: Gap) {
         self.leave_table();
         let next = if let Pc::At(address) = self.flow.pc { Some(self.place(address)) } else { None };
@@ -177,14 +182,14 @@ impl<O: Observer> Follower<'_, O> {
         }
     }
 
-    /// A gap in the trace itself, after which not even the context is known.
+    /// Reports a gap in the trace itself, after which not even the context is known.
     pub fn lose_trace(&mut self, gap: Gap) {
         self.gap(gap);
         self.flow.context = None;
         self.flow.transaction = None;
     }
 
-    /// Something ran, and we do not know where.
+    /// Notes that something ran at an unknown place. It reports a gap, unless one is open already.
     pub fn lose_position(&mut self) {
         match self.flow.pc {
             Pc::Unknown | Pc::MissingTarget(_) => {}

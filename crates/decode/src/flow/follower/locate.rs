@@ -47,7 +47,8 @@ impl<O: Observer> Follower<'_, O> {
         }
     }
 
-    /// The block at the pc, now that something is known to have executed there. If there is none, that is a gap.
+    /// Returns the block at the pc, now that something is known to have executed there. If there is none, it reports a
+    /// gap.
     #[inline]
     pub(super) fn locate(&mut self) -> Option<BlockId> {
         self.resolve_pc();
@@ -66,6 +67,8 @@ impl<O: Observer> Follower<'_, O> {
         found
     }
 
+    /// Reports that the trace cannot be true of the code at `address`, and withdraws what ran since the trace last gave
+    /// an address.
     pub(super) fn report_contradiction(&mut self, address: Address) {
         let (start, executed) = self.flow.confirmed;
         let start = Place { address: start.address, isa: isa_of(self.is_aarch64(), start.thumb) };

@@ -8,7 +8,7 @@ use crate::flow::state::Pc;
 use crate::{BlockId, Event, Exit, Gap, Observer, Run};
 
 impl<O: Observer> Follower<'_, O> {
-    /// The branch at `source` was taken, and none on the way to it was.
+    /// Follows a Source Address: the branch at `source` was taken, and none on the way to it was.
     pub fn source_address(&mut self, source: Location) {
         self.resolve_pc();
         while let Pc::At(address) | Pc::Astray(address) = self.flow.pc {
@@ -31,7 +31,7 @@ impl<O: Observer> Follower<'_, O> {
         self.unlinked_atom(true);
     }
 
-    /// A Q element: `count` instructions ran, by a path that is not given, and the next is at `next`.
+    /// Follows a Q element: `count` instructions ran, by a path that is not given, and the next is at `next`.
     pub fn q_element(&mut self, count: Option<u32>, next: Location) {
         self.resolve_pc();
         let block = match self.flow.pc {
@@ -58,13 +58,14 @@ impl<O: Observer> Follower<'_, O> {
         }
     }
 
-    /// An instruction ran. Returns how many there are from it to the end of its block, if we know where it is.
+    /// Returns how many instructions there are from one that has just run to the end of its block, if we know where it
+    /// is.
     pub fn block_length(&mut self) -> Option<u32> {
         let id = if self.block == BlockId::UNLINKED { self.locate()? } else { self.block };
         Some(self.blocks.get(id).0.count)
     }
 
-    /// The first `count` instructions of that block ran.
+    /// Executes the first `count` instructions of the block at the pc.
     pub fn run_into_block(&mut self, count: u32) {
         self.leave_table();
         if let Some(id) = self.locate() {
@@ -72,13 +73,13 @@ impl<O: Observer> Follower<'_, O> {
         }
     }
 
-    /// Everything before the instruction at `address` ran.
+    /// Executes everything before the instruction at `address`.
     pub fn run_up_to(&mut self, address: Address) {
         self.resolve_pc();
         self.run_until(address);
     }
 
-    /// Everything up to and including the instruction at `address` ran.
+    /// Executes everything up to and including the instruction at `address`.
     pub fn run_through(&mut self, address: Address) {
         self.leave_table();
         if let (Some(_), Some((_, space))) = (self.locate(), &self.flow.context) {
@@ -124,7 +125,7 @@ impl<O: Observer> Follower<'_, O> {
         }
     }
 
-    /// The first `count` instructions of a run in the present context.
+    /// Returns the first `count` instructions of a run in the present context.
     fn prefix_of(&self, run: &Run, count: u32) -> Run {
         let end = self.flow.context.as_ref().map_or(run.start, |(_, space)| run.address_at(space, count.into()));
         Run { end, count, exit: Exit::Fall, ..*run }
