@@ -31,7 +31,7 @@ impl Observer for Ranges {
 
 impl Visitor for Ranges {}
 
-fn main() {
+pub fn main() {
     let code = AddressSpace::of_bytes(Address(0x1000), CODE.map(u32::to_le_bytes).concat());
     // For real trace, fill in the configuration from the trace unit's registers.
     let chunk = Chunk::raw(PACKETS.concat(), Protocol::Etm4(etm4::Config::default()), code);
