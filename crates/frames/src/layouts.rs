@@ -1,60 +1,57 @@
-//! The shapes of frames in both architectures, which depend on the files that GDB has been given.
+//! The true layouts of frames, in every architecture.
 
-use std::sync::Arc;
+use etmdb_core::Address;
+use etmdb_decode::Place;
+use etmdb_decode::isa::Isa;
+use etmdb_image::AddressSpace;
+use rustc_hash::FxHashMap;
 
-use etmdb_image::Image;
-use object::Architecture;
+use crate::aarch32::{self, AArch32};
+use crate::aarch64::{self, AArch64};
+use crate::arch::{LayoutSource, Site};
 
-use super::{aarch64, arm};
-
+/// The layouts that functions really give their frames, cached by version of the code.
 #[derive(Default)]
-pub struct Layouts {
-    pub(super) aarch64: aarch64::Layouts,
-    pub(super) arm: arm::Layouts,
-    /// Changes when GDB is given a file with tables of our making, and the layouts with it.
-    pub(super) generation: u64,
-    /// The files whose supplements GDB is known to use.
-    kept: Vec<Arc<Image>>,
+pub struct TrueLayouts {
+    aarch64: aarch64::Analyser,
+    aarch64_sites: FxHashMap<(u64, Site), aarch64::Derivation>,
+    aarch32: aarch32::Analyser,
+    aarch32_sites: FxHashMap<(u64, Site), aarch32::State>,
 }
 
-impl Layouts {
-    /// The file with what it lacks, or `None` if it lacks nothing. From now on, frames suit a GDB that has read that.
-    ///
-    /// `with_bounds` adds symbols, which would hide the real ones in a separate file from GDB's disassembly.
-    pub fn supplement(&mut self, image: &Arc<Image>, with_bounds: bool) -> Option<Vec<u8>> {
-        let bytes = match image.headers.architecture {
-            Architecture::Aarch64 => self.aarch64.supplement(image, with_bounds)?,
-            Architecture::Arm => self.arm.supplement(image)?,
-            _ => return None,
-        };
-        self.generation += 1;
-        Some(bytes)
+impl TrueLayouts {
+    fn derive_aarch64(&mut self, space: &AddressSpace, site: Site) -> &aarch64::Derivation {
+        self.aarch64_sites.entry((space.version(), site)).or_insert_with(|| {
+            self.aarch64.derive(space, aarch64::instruction_of(site), site.caller.map(|caller| caller.address))
+        })
+    }
+}
+
+impl LayoutSource<AArch64> for TrueLayouts {
+    type Layout = aarch64::State;
+    const UNKNOWN_TRAMPOLINE: Place = Place { address: Address(0), isa: Isa::A64 };
+
+    fn layout(&mut self, space: &AddressSpace, site: Site) -> aarch64::State {
+        self.derive_aarch64(space, site).state()
     }
 
-    pub fn keep_supplements(&mut self, images: Vec<Arc<Image>>) {
-        self.kept.extend(images);
-    }
-
-    /// Makes frames suit a GDB that has not read the supplements of these files, unless it has kept them before.
-    pub fn withdraw_supplements(&mut self, images: &[Arc<Image>]) {
-        for image in images.iter().filter(|image| !self.kept.iter().any(|kept| Arc::ptr_eq(kept, image))) {
-            self.aarch64.withdraw(image);
-            self.arm.withdraw(image);
-            self.generation += 1;
+    fn exact_state(&mut self, space: &AddressSpace, site: Site) -> Option<aarch64::State> {
+        match self.derive_aarch64(space, site) {
+            aarch64::Derivation::Table { by_instructions: Some(_), .. } => None,
+            derivation => Some(derivation.state()),
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+impl LayoutSource<AArch32> for TrueLayouts {
+    type Layout = aarch32::State;
+    const UNKNOWN_TRAMPOLINE: Place = Place { address: Address(0), isa: Isa::A32 };
 
-    #[test]
-    fn a_supplement_makes_the_known_frames_stale_in_both_architectures() {
-        for triple in ["aarch64-linux-gnu", "arm-linux-gnueabihf"] {
-            let image = Arc::new(Image::open(format!("/usr/{triple}/lib/libc.so.6").as_ref()).unwrap());
-            let mut layouts = Layouts::default();
-            assert!(layouts.supplement(&image, true).is_some() && layouts.generation == 1, "{triple}");
-        }
+    fn layout(&mut self, space: &AddressSpace, site: Site) -> aarch32::State {
+        *self.aarch32_sites.entry((space.version(), site)).or_insert_with(|| self.aarch32.derive(space, site).real)
+    }
+
+    fn exact_state(&mut self, space: &AddressSpace, site: Site) -> Option<aarch32::State> {
+        Some(LayoutSource::<AArch32>::layout(self, space, site))
     }
 }

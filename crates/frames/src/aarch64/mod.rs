@@ -1,14 +1,14 @@
-//! Frames in AArch64, where GDB unwinds from sp, x29, x30 and the slots in which functions save the last two.
+//! True frames in AArch64, which hang from sp, x29, x30 and the slots in which functions save the last two.
 //!
-//! `prologue` follows a function's instructions, and `layout` compares the result with the view that GDB will take.
-//! `frames` rebuilds the registers and slots from those, and `anchor` unwinds a real stack. `supplement` gives GDB the
-//! tables that a file lacks.
+//! `state` says what one instruction does to a frame, and `analysis` follows that through a function. `layout` combines
+//! the result with the unwind tables. `unwind` implements the architecture's trait.
 
-mod anchor;
-mod frames;
-mod layout;
-mod prologue;
-mod supplement;
+pub mod analysis;
+pub mod layout;
+pub mod sigframe;
+pub mod state;
+mod unwind;
 
-pub use frames::{ARTIFICIAL_JUMP_BUFFER, ARTIFICIAL_STACK};
-pub(super) use layout::Layouts;
+pub use layout::{Analyser, Derivation, instruction_of};
+pub use state::State;
+pub use unwind::AArch64;

@@ -1,37 +1,35 @@
-//! What a function's own instructions do to sp, x29 and x30, along every path through it.
+//! What an A64 instruction does to sp, x29 and x30, and to the slots in which the last two are saved.
 
-use std::collections::VecDeque;
-use std::ops::Range;
+use etmdb_decode::isa::a64::{field, signed_field};
+use etmdb_image::Saved;
 
-use etmdb_core::Address;
-use etmdb_decode::Exit;
-use etmdb_decode::isa::P0Options;
-use etmdb_decode::isa::a64::{
-    INSTRUCTION_SIZE, field, signed_field, {self},
-};
-use etmdb_image::{AddressSpace, Saved};
-use rustc_hash::FxHashMap;
+use crate::shape::{Layout, Shape, Tracked};
 
 const FP: u32 = 29;
-const LR: u32 = 30;
-const SP: u32 = 31;
+pub const LR: u32 = 30;
+pub const SP: u32 = 31;
 
 /// What x29 holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum FramePointer {
+pub enum FramePointer {
     /// The caller's value.
     Inherited,
     /// The CFA plus this.
     At(i64),
+    /// Anything else.
     Unknown,
 }
 
 /// The frame just before one instruction. Offsets are from the CFA, which is sp at the function's entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct State {
+pub struct State {
+    /// The offset of the stack pointer.
     pub sp: Option<i64>,
+    /// What x29 holds.
     pub fp: FramePointer,
+    /// Where the caller's x29 is.
     pub saved_fp: Saved,
+    /// Where the return address is.
     pub saved_lr: Saved,
     /// Whether x30 still holds the return address, which it may do after that has been saved.
     pub lr_is_intact: bool,
@@ -39,7 +37,17 @@ pub(crate) struct State {
     pub lr_is_signed: bool,
 }
 
+impl Layout for State {
+    fn shape(&self) -> Shape {
+        let points = if let FramePointer::At(offset) = self.fp { Some(offset) } else { None };
+        let fp = Tracked { saved: self.saved_fp, is_intact: self.fp == FramePointer::Inherited, points };
+        let lr = Tracked { saved: self.saved_lr, is_intact: self.lr_is_intact, points: None };
+        Shape { sp: self.sp, inside: 0, registers: [fp, Tracked::UNKNOWN, lr] }
+    }
+}
+
 impl State {
+    /// The state at a function's first instruction.
     pub const ENTRY: Self = Self {
         sp: Some(0),
         fp: FramePointer::Inherited,
@@ -48,12 +56,21 @@ impl State {
         lr_is_intact: true,
         lr_is_signed: false,
     };
+    /// The state of a frame of which nothing is known.
+    pub const UNKNOWN: Self = Self {
+        sp: None,
+        fp: FramePointer::Unknown,
+        saved_fp: Saved::Elsewhere,
+        saved_lr: Saved::Elsewhere,
+        lr_is_intact: false,
+        lr_is_signed: false,
+    };
 
-    /// What is true on both paths.
-    fn meet(self, other: Self) -> Self {
+    /// Returns what is true on both of two paths.
+    pub fn meet(self, other: Self) -> Self {
         let saved = |a, b| if a == b { a } else { Saved::Elsewhere };
         Self {
-            sp: self.sp.filter(|_| self.sp == other.sp),
+            sp: if self.sp == other.sp { self.sp } else { None },
             fp: if self.fp == other.fp { self.fp } else { FramePointer::Unknown },
             saved_fp: saved(self.saved_fp, other.saved_fp),
             saved_lr: saved(self.saved_lr, other.saved_lr),
@@ -62,6 +79,7 @@ impl State {
         }
     }
 
+    /// Returns the offset that a register holds, if that is known.
     fn value(&self, register: u32) -> Option<i64> {
         match (register, self.fp) {
             (SP, _) => self.sp,
@@ -70,7 +88,7 @@ impl State {
         }
     }
 
-    /// Here register 31 is sp.
+    /// Gives a register an offset, or an unknown value. Here register 31 is sp.
     fn write(&mut self, register: u32, value: Option<i64>) {
         let overwrite = |saved: &mut Saved| *saved = if *saved == Saved::InPlace { Saved::Elsewhere } else { *saved };
         match register {
@@ -87,14 +105,14 @@ impl State {
         }
     }
 
-    /// Here register 31 is the zero register.
-    fn clobber(&mut self, register: u32) {
+    /// Gives a register an unknown value. Here register 31 is the zero register.
+    pub fn clobber(&mut self, register: u32) {
         if register != SP {
             self.write(register, None);
         }
     }
 
-    /// A load or store of a whole X register.
+    /// Applies a load or store of a whole X register.
     fn transfer(&mut self, load: bool, register: u32, address: Option<i64>) {
         let saved = match register {
             FP => &mut self.saved_fp,
@@ -116,8 +134,8 @@ impl State {
         }
     }
 
-    /// Any instruction but a branch.
-    fn execute(&mut self, opcode: u32) {
+    /// Applies any instruction but a branch.
+    pub fn execute(&mut self, opcode: u32) {
         let is = |mask: u32, value: u32| opcode & mask == value;
         let (rd, rn) = (field(opcode, 0, 5), field(opcode, 5, 5));
         if is(0xbf80_0000, 0x9100_0000) {
@@ -153,6 +171,7 @@ impl State {
         }
     }
 
+    /// Applies any load or store.
     fn access(&mut self, opcode: u32) {
         let is = |mask: u32, value: u32| opcode & mask == value;
         let (rt, rn, rt2) = (field(opcode, 0, 5), field(opcode, 5, 5), field(opcode, 10, 5));
@@ -182,109 +201,23 @@ impl State {
                 self.clobber(rt);
             }
             if is(0x3f00_0000, 0x0800_0000) {
-                [rt2, field(opcode, 16, 5)].into_iter().for_each(|register| self.clobber(register));
+                self.clobber(rt2);
+                self.clobber(field(opcode, 16, 5));
             }
             return;
         };
         let base = self.value(rn);
-        let address = base.map(|base| if indexing == 1 { base } else { base + offset }).filter(|_| is_x);
-        for (register, step) in registers.into_iter().flatten().zip([0, 8]).filter(|_| !vector) {
-            self.transfer(load, register, address.map(|address| address + step));
+        let address = match base {
+            Some(base) if is_x => Some(if indexing == 1 { base } else { base + offset }),
+            _ => None,
+        };
+        if !vector {
+            for (register, step) in registers.into_iter().flatten().zip([0, 8]) {
+                self.transfer(load, register, address.map(|address| address + step));
+            }
         }
         if indexing & 1 == 1 {
             self.write(rn, base.map(|base| base + offset));
         }
     }
-}
-
-/// The state at each instruction that can be reached.
-pub(super) struct Analysis {
-    states: FxHashMap<Address, State>,
-}
-
-impl Analysis {
-    /// Stops the analysis of code that has no known bounds.
-    const LIMIT: usize = 1 << 18;
-
-    /// Follows branches from `entry`, within `bounds` if the function has any.
-    pub fn new(space: &AddressSpace, entry: Address, state: State, bounds: Option<Range<Address>>) -> Self {
-        let mut states: FxHashMap<Address, State> = FxHashMap::default();
-        let mut work = vec![(entry, state)];
-        // These are followed only where nothing else leads. A call may never return, and the trace alone knows the
-        // targets of a jump table.
-        let mut after_calls = VecDeque::new();
-        let mut at_tables: Option<State> = None;
-        let mut unreached = bounds.iter().flat_map(|bounds| (bounds.start.0..bounds.end.0).step_by(4).map(Address));
-        while states.len() < Self::LIMIT {
-            let is_new = |address: &Address| !states.contains_key(address);
-            let next = work
-                .pop()
-                .or_else(|| std::iter::from_fn(|| after_calls.pop_front()).find(|(address, _)| is_new(address)));
-            let is_case = |address: &Address| is_new(address) && !space.word(*address).is_some_and(is_padding);
-            let Some((address, state)) = next.or_else(|| {
-                at_tables.and_then(|state| {
-                    Some((unreached.find(is_case).filter(|&case| !starts_frame(space, case))?, state))
-                })
-            }) else {
-                break;
-            };
-            let inside = bounds.as_ref().is_none_or(|bounds| bounds.contains(&address));
-            let Some(opcode) = space.word(address).filter(|_| inside) else { continue };
-            let mut state = states.get(&address).map_or(state, |old| old.meet(state));
-            if states.insert(address, state) == Some(state) {
-                continue;
-            }
-            let following = address + INSTRUCTION_SIZE;
-            match a64::classify(opcode, address, P0Options::default()) {
-                None => {
-                    state.execute(opcode);
-                    work.push((following, state));
-                }
-                Some(p0) if p0.exit == Exit::Call => {
-                    state.clobber(LR);
-                    after_calls.extend((!starts_frame(space, following)).then_some((following, state)));
-                }
-                // With no frame left, it is a tail call.
-                Some(p0) if p0.exit == Exit::Jump && p0.target.is_none() && state.sp != Some(0) => {
-                    at_tables = Some(at_tables.map_or(state, |other| other.meet(state)));
-                }
-                Some(p0) => {
-                    work.extend(p0.target.into_iter().chain(p0.conditional.then_some(following)).map(|to| (to, state)))
-                }
-            }
-        }
-        Self { states }
-    }
-
-    pub fn into_states(self) -> impl Iterator<Item = (u64, State)> {
-        self.states.into_iter().map(|(address, state)| (address.0, state))
-    }
-
-    pub fn at(&self, address: Address) -> Option<State> {
-        self.states.get(&address).copied()
-    }
-}
-
-const NOP: u32 = 0xd503_201f;
-
-pub(super) fn is_padding(opcode: u32) -> bool {
-    opcode == NOP || opcode == 0
-}
-
-/// PACIASP, PACIBSP or a push of x29 and x30. A function that has made its frame does none of these again.
-fn starts_frame(space: &AddressSpace, address: Address) -> bool {
-    space.word(address).is_some_and(|opcode| opcode & 0xffff_ffbf == 0xd503_233f || opcode & 0xffe0_7fff == 0xa9a0_7bfd)
-}
-
-/// Where GDB's own scan of a prologue stops: at the first instruction that a prologue would not have, or at `pc`.
-pub(super) fn end_of_gdb_scan(space: &AddressSpace, start: Address, pc: Address) -> Address {
-    let understood = |opcode: u32| {
-        let is = |mask: u32, value: u32| opcode & mask == value;
-        let arithmetic = is(0x1f80_0000, 0x1100_0000) || is(0x1fe0_0000, 0x0b20_0000) && field(opcode, 0, 5) == SP;
-        let constant = is(0x9f00_0000, 0x9000_0000) || is(0x7f80_0000, 0x5280_0000);
-        let store = is(0x3a40_0000, 0x2800_0000) || is(0x3a40_0000, 0x3800_0000);
-        arithmetic || constant || store || is(0x7fe0_ffe0, 0x2a00_03e0) || is(0xffff_f01f, NOP)
-    };
-    let mut addresses = (start.0..pc.0).step_by(4).map(Address);
-    addresses.find(|&address| !space.word(address).is_some_and(understood)).unwrap_or(pc)
 }

@@ -6,7 +6,7 @@
 //! differently, so that no registers suit them all. With a table that leaves out the epilogues, it misplaces the frame
 //! in those.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -20,81 +20,82 @@ use gimli::write::{
     Writer,
 };
 
-use super::Layouts;
-use super::layout::pushed_by_plt;
-use super::prologue::{Analysis, FramePointer, State, is_padding};
-
-/// The frame at each instruction that we have described to GDB, by link-time address.
-pub(super) type States = BTreeMap<u64, State>;
+use super::view::{States, Views};
+use crate::aarch64::analysis::{Analysis, is_padding};
+use crate::aarch64::layout::pushed_by_plt;
+use crate::aarch64::state::{FramePointer, State};
 
 /// What a table of ours says of the callee-saved registers that we do not follow.
 #[derive(Clone, Copy)]
-enum Others {
+enum OtherRegisters {
+    /// Their callers' values cannot be found.
     Lost,
+    /// The function does not change them.
     Untouched,
     /// The file's own table has them, wherever it is right.
     AsDescribed,
 }
 
-impl Layouts {
-    /// As [`crate::Layouts::supplement`].
-    pub fn supplement(&mut self, image: &Arc<Image>, with_bounds: bool) -> Option<Vec<u8>> {
-        let space = AddressSpace::new(Module { image: image.clone(), bias: 0 }.mappings());
-        let described = image.described_functions();
-        let is_stripped = !image.has_section(".symtab");
-        let (mut found, mut states) = if is_stripped { discover(image, &space) } else { Default::default() };
-        let mut functions: Vec<_> = found.iter().map(|function| (function.clone(), Others::Lost)).collect();
-        for (function, reached) in guessed_at(image, &space) {
-            functions.push((function, Others::Lost));
-            states.extend(reached);
-        }
-        for resolver in described.iter().filter(|function| pushed_by_plt(&space, Address(function.start)).is_some()) {
-            states.extend(
-                resolver.clone().step_by(4).map(|address| (address, self.at(&space, Address(address), None).state)),
-            );
-            functions.push((resolver.clone(), Others::Untouched));
-        }
-        for function in &described {
-            if let Some(completed) = self.complete_table(image, &space, function) {
-                functions.push((function.clone(), Others::AsDescribed));
-                states.extend(completed);
-            }
-        }
-        found.extend(described.into_iter().filter(|function| space.function(Address(function.start)).is_none()));
-        if !(with_bounds && is_stripped) || image.has_section(".gnu_debugdata") {
-            found.clear();
-        }
-        if found.is_empty() && functions.is_empty() {
-            return None;
-        }
-        let bytes = image.appended(&found, &debug_frame(image, &space, &functions, &states)?)?;
-        self.describe(image, states);
-        Some(bytes)
+/// Returns a copy of a file with the tables that it lacks, and tells `views` of them. `with_bounds` adds symbols too.
+pub fn supplement(views: &mut Views, image: &Arc<Image>, with_bounds: bool) -> Option<Vec<u8>> {
+    let space = AddressSpace::new(Module { image: image.clone(), bias: 0 }.mappings());
+    let described = image.described_functions();
+    let is_stripped = !image.has_section(".symtab");
+    let (mut found, mut states) = if is_stripped { find_unknown_functions(image, &space) } else { Default::default() };
+    let mut functions: Vec<_> = found.iter().map(|function| (function.clone(), OtherRegisters::Lost)).collect();
+    for (function, reached) in functions_without_tables(image, &space) {
+        functions.push((function, OtherRegisters::Lost));
+        states.extend(reached);
     }
+    for resolver in described.iter().filter(|function| pushed_by_plt(&space, Address(function.start)).is_some()) {
+        states.extend(
+            resolver.clone().step_by(4).map(|address| (address, views.at(&space, Address(address), None).state)),
+        );
+        functions.push((resolver.clone(), OtherRegisters::Untouched));
+    }
+    for function in &described {
+        if let Some(completed) = complete_table(views, image, &space, function) {
+            functions.push((function.clone(), OtherRegisters::AsDescribed));
+            states.extend(completed);
+        }
+    }
+    found.extend(described.into_iter().filter(|function| space.function(Address(function.start)).is_none()));
+    if !(with_bounds && is_stripped) || image.has_section(".gnu_debugdata") {
+        found.clear();
+    }
+    if found.is_empty() && functions.is_empty() {
+        return None;
+    }
+    let bytes = image.appended(&found, &debug_frame(image, &space, &functions, &states)?)?;
+    views.describe(image, states);
+    Some(bytes)
+}
 
-    /// Returns the true frame at each instruction of a function whose table still has a frame at its last return.
-    fn complete_table(&mut self, image: &Image, space: &AddressSpace, function: &Range<u64>) -> Option<States> {
-        const RET: u32 = 0xd65f_03c0;
-        let instructions =
-            || (0..function.end.saturating_sub(function.start) / 4).map(|index| Address(function.start + 4 * index));
-        // A damaged table may claim any size, so the search ends with the code.
-        let last =
-            instructions().rev().take_while(|&at| space.word(at).is_some()).find(|&at| space.word(at) == Some(RET))?;
-        let row = space.unwind_row(last).filter(|row| row.cfa != Some((AArch64::SP.0, 0)))?;
-        // GDB prefers a `.debug_frame` to an `.eh_frame`, but not one entry of it to another.
-        if self.by_table(space, last, row).real?.sp != Some(0) || image.is_in_debug_frame(function.start) {
-            return None;
-        }
-        let true_state = |address: Address| {
-            let layout = self.by_table(space, address, space.unwind_row(address)?);
-            layout.gdb_follows.then(|| (address.0, layout.real.unwrap_or(layout.state)))
-        };
-        instructions().map(true_state).collect()
+/// Returns the true frame at each instruction of a function whose table still has a frame at its last return.
+fn complete_table(views: &mut Views, image: &Image, space: &AddressSpace, function: &Range<u64>) -> Option<States> {
+    const RET: u32 = 0xd65f_03c0;
+    let instructions =
+        || (0..function.end.saturating_sub(function.start) / 4).map(|index| Address(function.start + 4 * index));
+    // A damaged table may claim any size, so the search ends with the code.
+    let last =
+        instructions().rev().take_while(|&at| space.word(at).is_some()).find(|&at| space.word(at) == Some(RET))?;
+    if space.unwind_row(last)?.cfa == Some((AArch64::SP.0, 0)) {
+        return None;
     }
+    // GDB prefers a `.debug_frame` to an `.eh_frame`, but not one entry of it to another.
+    if views.without_supplement(space, last, None).real?.sp != Some(0) || image.is_in_debug_frame(function.start) {
+        return None;
+    }
+    let true_state = |address: Address| {
+        space.unwind_row(address)?;
+        let view = views.without_supplement(space, address, None);
+        view.gdb_follows.then(|| (address.0, view.real.unwrap_or(view.state)))
+    };
+    instructions().map(true_state).collect()
 }
 
 /// Finds the functions that have neither a table nor a symbol: those that are called, and what is left between them.
-fn discover(image: &Image, space: &AddressSpace) -> (Vec<Range<u64>>, States) {
+fn find_unknown_functions(image: &Image, space: &AddressSpace) -> (Vec<Range<u64>>, States) {
     let is_unknown = |address: Address| space.function_extent(address).is_none();
     let instructions = || image.text().into_iter().flat_map(|range| range.step_by(4)).map(Address);
     let calls = instructions().filter_map(|address| a64::classify(space.word(address)?, address, P0Options::default()));
@@ -125,8 +126,8 @@ fn discover(image: &Image, space: &AddressSpace) -> (Vec<Range<u64>>, States) {
     (functions, states)
 }
 
-/// The functions that have a symbol and a frame but no table, if all of their instructions can be followed.
-fn guessed_at(image: &Image, space: &AddressSpace) -> Vec<(Range<u64>, States)> {
+/// Returns the functions that have a symbol and a frame but no table, if all of their instructions can be followed.
+fn functions_without_tables(image: &Image, space: &AddressSpace) -> Vec<(Range<u64>, States)> {
     let mut found = Vec::new();
     for text in image.text() {
         let mut address = Address(text.start);
@@ -151,7 +152,7 @@ fn guessed_at(image: &Image, space: &AddressSpace) -> Vec<(Range<u64>, States)> 
 fn debug_frame(
     image: &Image,
     space: &AddressSpace,
-    functions: &[(Range<u64>, Others)],
+    functions: &[(Range<u64>, OtherRegisters)],
     states: &States,
 ) -> Option<Vec<u8>> {
     let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 1 };
@@ -163,9 +164,10 @@ fn debug_frame(
         let (mut last, mut last_state, mut was_signed) = (Vec::new(), None, false);
         for address in function.clone().step_by(4) {
             let (state, offset) = (states.get(&address), (address - function.start) as u32);
-            if last_state.replace(state) == Some(state) && !matches!(others, Others::AsDescribed) {
+            if last_state == Some(state) && !matches!(others, OtherRegisters::AsDescribed) {
                 continue;
             }
+            last_state = Some(state);
             let rules = [&rules(state)[..], &rules_of_others(image, space, address, state, *others)].concat();
             for rule in rules.iter().filter(|rule| !last.contains(*rule)) {
                 entry.add_instruction(offset, rule.clone());
@@ -174,7 +176,8 @@ fn debug_frame(
             if is_signed != was_signed {
                 entry.add_instruction(offset, Rule::NegateRaState);
             }
-            (last, was_signed) = (rules, is_signed);
+            last = rules;
+            was_signed = is_signed;
         }
         table.add_fde(common, entry);
     }
@@ -184,24 +187,26 @@ fn debug_frame(
     Some(section.0.into_vec())
 }
 
+/// Returns the rules for the CFA, x29 and x30.
 fn rules(state: Option<&State>) -> [Rule; 3] {
     let cfa = state.and_then(|state| match (state.sp, state.fp) {
         (Some(offset), _) => Some(Rule::Cfa(AArch64::SP, -offset as i32)),
         (None, FramePointer::At(offset)) => Some(Rule::Cfa(AArch64::X29, -offset as i32)),
         (None, _) => None,
     });
-    let state = state.filter(|_| cfa.is_some());
+    let state = if cfa.is_some() { state } else { None };
     let (fp, lr) = state.map_or((Saved::Lost, Saved::Lost), |state| (state.saved_fp, state.saved_lr));
     [cfa.unwrap_or(Rule::Cfa(AArch64::SP, 0)), rule(AArch64::X29, fp), rule(AArch64::X30, lr)]
 }
 
-/// With no rule, GDB would take a callee-saved register to be unchanged, and show wrong variables in outer frames.
+/// Returns the rules for the other callee-saved registers. With no rule, GDB would take one to be unchanged, and show wrong
+/// variables in outer frames.
 fn rules_of_others(
     image: &Image,
     space: &AddressSpace,
     address: u64,
     state: Option<&State>,
-    others: Others,
+    others: OtherRegisters,
 ) -> Vec<Rule> {
     const CALLEE_SAVED: [u16; 18] = [19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 72, 73, 74, 75, 76, 77, 78, 79];
     let is_described = |row: UnwindRow| match (row.cfa, state) {
@@ -210,11 +215,11 @@ fn rules_of_others(
         _ => false,
     };
     let saved = match others {
-        Others::Untouched => return Vec::new(),
-        Others::AsDescribed if space.unwind_row(Address(address)).is_some_and(is_described) => {
+        OtherRegisters::Untouched => return Vec::new(),
+        OtherRegisters::AsDescribed if space.unwind_row(Address(address)).is_some_and(is_described) => {
             image.saved_registers(address, CALLEE_SAVED)
         }
-        Others::AsDescribed | Others::Lost => None,
+        OtherRegisters::AsDescribed | OtherRegisters::Lost => None,
     };
     let saved = saved.unwrap_or([Saved::Lost; CALLEE_SAVED.len()]);
     CALLEE_SAVED.into_iter().zip(saved).map(|(number, saved)| rule(gimli::Register(number), saved)).collect()

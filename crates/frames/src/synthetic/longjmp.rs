@@ -8,29 +8,35 @@ use etmdb_decode::isa::Isa;
 use etmdb_history::{Cursor, History, Position};
 use etmdb_image::AddressSpace;
 
-use super::{Frames, SlotKind, StandIn, aarch64, arm};
+use super::stack::{SlotKind, StandIn, SyntheticStack};
+use super::{aarch64, arm};
 
 const FIRST_ARGUMENT: Register = Register(0);
 
-impl Frames {
+impl SyntheticStack {
+    /// Gives `longjmp` an artificial jump buffer, if the thread is at its entry.
+    ///
     /// Going backwards GDB must not learn the landing place: it would wait for an earlier visit to that address.
     pub fn add_jump_buffer(&mut self, cursor: &mut Cursor, history: &History, position: Position, is_forward: bool) {
         if cursor.instruction(history, position).is_some_and(|here| is_longjmp(&here.space, here.address)) {
-            // The second is where GDB looks for the pc in a `jmp_buf`. On Arm, GDB 13 and 16 differ.
+            // The offsets are where GDB looks for the pc in a `jmp_buf`. On Arm, GDB 13 and 16 differ.
             let (buffer, pc_offsets): (_, &[u64]) = match cursor.isa(history, position) {
-                Some(Isa::A32 | Isa::T32) => (arm::ARTIFICIAL_JUMP_BUFFER, &[9 * 4, 4]),
-                _ => (aarch64::ARTIFICIAL_JUMP_BUFFER, &[11 * 8]),
+                Some(Isa::A32 | Isa::T32) => (arm::addresses::ARTIFICIAL_JUMP_BUFFER, &[9 * 4, 4]),
+                _ => (aarch64::addresses::ARTIFICIAL_JUMP_BUFFER, &[11 * 8]),
             };
             // GDB gives up the whole step if the argument is unavailable, but not if the buffer is unreadable.
             self.registers.set(FIRST_ARGUMENT, buffer.0);
             self.stand_ins.insert(FIRST_ARGUMENT, StandIn::JumpBuffer);
-            if let Some(landing) = landing(cursor, history, position).filter(|_| is_forward) {
-                pc_offsets.iter().for_each(|&offset| self.add_slot(buffer + offset, SlotKind::Fixed, landing.0));
+            if is_forward && let Some(landing) = landing(cursor, history, position) {
+                for &offset in pc_offsets {
+                    self.add_slot(buffer + offset, SlotKind::Fixed, landing.0);
+                }
             }
         }
     }
 }
 
+/// Returns whether `pc` is the entry of `longjmp` or one of its variants.
 fn is_longjmp(space: &AddressSpace, pc: Address) -> bool {
     space.function(pc).is_some_and(|function| {
         function.range.start == pc
@@ -38,14 +44,17 @@ fn is_longjmp(space: &AddressSpace, pc: Address) -> bool {
     })
 }
 
-/// The target of the next jump that leaves frames, unless a gap comes first.
+/// Returns the target of the next jump that leaves frames, unless a gap comes first.
 fn landing(cursor: &mut Cursor, history: &History, from: Position) -> Option<Address> {
     const REACH: u64 = 10_000;
     let end = history.gaps_between(from, from + REACH).next().map_or(from + REACH, |(after, _)| after);
     let mut last_exit = Exit::Fall;
-    let search = cursor.runs_in(history, from..end, |visit| match std::mem::replace(&mut last_exit, visit.run.exit) {
-        Exit::Unwind => Err(visit.run.start),
-        _ => Ok(()),
+    let search = cursor.runs_in(history, from..end, |visit| {
+        if last_exit == Exit::Unwind {
+            return Err(visit.run.start);
+        }
+        last_exit = visit.run.exit;
+        Ok(())
     });
     search.err()
 }

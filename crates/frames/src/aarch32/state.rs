@@ -2,39 +2,39 @@
 
 use etmdb_image::{ArmRow, Saved};
 
-const SP: u16 = 13;
-pub(super) const LR: u16 = 14;
-/// The registers that GDB needs in order to unwind: the frame pointers of T32 and of A32, and the link register.
-pub(super) const FOLLOWED: [u16; 3] = [7, 11, LR];
+use crate::shape::{LINK, Layout, Shape, Tracked};
 
-/// One of [`FOLLOWED`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Followed {
-    /// Where the caller's value is.
-    pub saved: Saved,
-    /// Whether the register still holds that value, which it may do after it has been saved.
-    pub is_intact: bool,
-    /// What it holds, if that is the CFA plus a known offset.
-    pub points: Option<i64>,
-}
+const SP: u16 = 13;
+pub const LR: u16 = 14;
+/// The registers that unwinding depends on: the frame pointers of T32 and of A32, and the link register.
+pub const TRACKED: [u16; 3] = [7, 11, LR];
 
 /// The frame just before one instruction. Offsets are from the CFA, which is sp at the function's entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct State {
+pub struct State {
+    /// The offset of the stack pointer.
     pub sp: Option<i64>,
-    pub registers: [Followed; 3],
+    /// What has become of each of the [`TRACKED`] registers.
+    pub registers: [Tracked; 3],
+}
+
+impl Layout for State {
+    fn shape(&self) -> Shape {
+        // A frame pointer lies inside its frame, however large that is.
+        Shape { sp: self.sp, inside: self.base().map_or(0, |(_, offset)| offset), registers: self.registers }
+    }
 }
 
 impl State {
-    pub const ENTRY: Self =
-        Self { sp: Some(0), registers: [Followed { saved: Saved::InPlace, is_intact: true, points: None }; 3] };
-    pub const UNKNOWN: Self =
-        Self { sp: None, registers: [Followed { saved: Saved::Elsewhere, is_intact: false, points: None }; 3] };
+    /// The state at a function's first instruction.
+    pub const ENTRY: Self = Self { sp: Some(0), registers: [Tracked::UNTOUCHED; 3] };
+    /// The state of a frame of which nothing is known.
+    pub const UNKNOWN: Self = Self { sp: None, registers: [Tracked::UNKNOWN; 3] };
 
-    /// A table's rules, with what the instructions add to them.
+    /// Returns the state that a table's rules describe, with what the instructions add to them.
     pub fn of_row(row: &ArmRow, analysed: Option<Self>) -> Self {
         let mut state = analysed.unwrap_or(Self::UNKNOWN);
-        for (register, number) in state.registers.iter_mut().zip(FOLLOWED) {
+        for (register, number) in state.registers.iter_mut().zip(TRACKED) {
             register.saved = row.saved[usize::from(number)];
             register.is_intact |= register.saved == Saved::InPlace && analysed.is_none();
             if row.cfa.0 == number {
@@ -47,21 +47,26 @@ impl State {
         state
     }
 
-    pub fn lr(&self) -> Followed {
-        self.registers[2]
+    /// Returns what has become of the link register.
+    pub fn lr(&self) -> Tracked {
+        self.registers[LINK]
     }
 
-    /// The register from which GDB's scan of a prologue takes the CFA, and its offset.
+    /// Returns the register that the frame hangs from, and its offset: the first of r11, r7 and sp that has a known one.
     pub fn base(&self) -> Option<(u16, i64)> {
         [11, 7, SP].into_iter().find_map(|number| Some((number, self.value(number)?)))
     }
 
-    /// What is true on both paths.
+    /// Returns what is true on both of two paths.
     pub fn meet(mut self, other: Self) -> Self {
-        self.sp = self.sp.filter(|_| self.sp == other.sp);
+        if self.sp != other.sp {
+            self.sp = None;
+        }
         for (ours, theirs) in self.registers.iter_mut().zip(other.registers) {
             ours.is_intact &= theirs.is_intact;
-            ours.points = ours.points.filter(|_| ours.points == theirs.points);
+            if ours.points != theirs.points {
+                ours.points = None;
+            }
             if ours.saved != theirs.saved {
                 ours.saved = if ours.is_intact { Saved::InPlace } else { Saved::Elsewhere };
             }
@@ -69,16 +74,18 @@ impl State {
         self
     }
 
+    /// Returns the offset that a register holds, if that is known.
     pub fn value(&self, number: u16) -> Option<i64> {
         if number == SP { self.sp } else { self.registers[index(number)?].points }
     }
 
+    /// Gives a register an offset, or an unknown value.
     pub fn write(&mut self, number: u16, value: Option<i64>) {
         if number == SP {
             self.sp = value;
         } else if let Some(register) = index(number).map(|index| &mut self.registers[index]) {
             let saved = if register.saved == Saved::InPlace { Saved::Elsewhere } else { register.saved };
-            *register = Followed { saved, is_intact: false, points: value.filter(|_| number != LR) };
+            *register = Tracked { saved, is_intact: false, points: if number == LR { None } else { value } };
         }
     }
 
@@ -87,12 +94,12 @@ impl State {
         for (name, step) in names.iter().zip((0..).step_by(4)) {
             let (Some(number), address) = (number(name), start.map(|start| start + step)) else { continue };
             match (load, index(number).map(|index| &mut self.registers[index]), address) {
-                (false, Some(register @ Followed { saved: Saved::InPlace, .. }), Some(address)) => {
+                (false, Some(register @ Tracked { saved: Saved::InPlace, .. }), Some(address)) => {
                     register.saved = Saved::At(address);
                 }
                 (false, ..) => {}
                 (true, Some(register), Some(address)) if register.saved == Saved::At(address) => {
-                    *register = Self::ENTRY.lr();
+                    *register = Tracked::UNTOUCHED;
                 }
                 (true, ..) => self.write(number, None),
             }
@@ -111,9 +118,9 @@ impl State {
 
         if is(&["push", "vpush"]) || on_stack && matches!(name, "stmdb" | "vstmdb") {
             self.sp = self.sp.map(|sp| sp - size(list));
-            // The entry points of GCC's unwinder push lr twice. They and GDB use the second copy.
+            // The entry points of GCC's unwinder push lr twice. They and debuggers use the second copy.
             if self.lr().is_intact && list.contains(&"lr") {
-                self.registers[2].saved = Saved::InPlace;
+                self.registers[LINK].saved = Saved::InPlace;
             }
             self.transfer(false, list, self.sp);
         } else if is(&["pop", "vpop"]) || on_stack && matches!(name, "ldm" | "vldmia") {
@@ -168,7 +175,7 @@ impl State {
 }
 
 fn index(number: u16) -> Option<usize> {
-    FOLLOWED.iter().position(|&followed| followed == number)
+    TRACKED.iter().position(|&followed| followed == number)
 }
 
 fn split(operands: &str) -> Vec<&str> {
