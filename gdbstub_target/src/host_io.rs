@@ -8,7 +8,8 @@ use std::path::Path;
 use gdbstub::target::ext::host_io::*;
 
 use crate::Error;
-use crate::adapter::{Adapter, supports};
+use crate::extensions::supports;
+use crate::session::Session;
 
 impl<E> From<Error> for HostIoError<E> {
     fn from(error: Error) -> Self {
@@ -19,12 +20,12 @@ impl<E> From<Error> for HostIoError<E> {
     }
 }
 
-/// GDB keeps one for each library.
-const MOST_FILES: usize = 4096;
+/// How many files GDB may have open. It keeps one for each library.
+const MAX_FILES: usize = 4096;
 
 const BAD_FILE: HostIoError<std::convert::Infallible> = HostIoError::Errno(HostIoErrno::EBADF);
 
-impl HostIo for Adapter<'_> {
+impl HostIo for Session<'_> {
     supports! {
         support_close: HostIoCloseOps<'_, Self>,
         support_fstat: HostIoFstatOps<'_, Self>,
@@ -35,13 +36,13 @@ impl HostIo for Adapter<'_> {
     }
 }
 
-impl HostIoOpen for Adapter<'_> {
+impl HostIoOpen for Session<'_> {
     fn open(&mut self, name: &[u8], flags: HostIoOpenFlags, _: HostIoOpenMode) -> HostIoResult<u32, Self> {
         use HostIoOpenFlags as Flags;
         if flags.intersects(Flags::O_WRONLY | Flags::O_RDWR | Flags::O_CREAT | Flags::O_TRUNC) {
             return Err(HostIoError::Errno(HostIoErrno::EROFS));
         }
-        if self.files.len() >= MOST_FILES {
+        if self.files.len() >= MAX_FILES {
             return Err(HostIoError::Errno(HostIoErrno::EMFILE));
         }
         let path = Path::new(OsStr::from_bytes(name));
@@ -53,13 +54,13 @@ impl HostIoOpen for Adapter<'_> {
     }
 }
 
-impl HostIoClose for Adapter<'_> {
+impl HostIoClose for Session<'_> {
     fn close(&mut self, descriptor: u32) -> HostIoResult<(), Self> {
         self.files.remove(&descriptor).map(drop).ok_or(BAD_FILE)
     }
 }
 
-impl HostIoPread for Adapter<'_> {
+impl HostIoPread for Session<'_> {
     fn pread(&mut self, descriptor: u32, count: usize, offset: u64, buffer: &mut [u8]) -> HostIoResult<usize, Self> {
         let file = self.files.get_mut(&descriptor).ok_or(BAD_FILE)?;
         file.seek(SeekFrom::Start(offset))?;
@@ -68,7 +69,7 @@ impl HostIoPread for Adapter<'_> {
     }
 }
 
-impl HostIoFstat for Adapter<'_> {
+impl HostIoFstat for Session<'_> {
     fn fstat(&mut self, descriptor: u32) -> HostIoResult<HostIoStat, Self> {
         // The files of /proc have no end to seek to.
         let size = self.files.get_mut(&descriptor).ok_or(BAD_FILE)?.seek(SeekFrom::End(0)).unwrap_or(0);
@@ -90,7 +91,7 @@ impl HostIoFstat for Adapter<'_> {
     }
 }
 
-impl HostIoReadlink for Adapter<'_> {
+impl HostIoReadlink for Session<'_> {
     fn readlink(&mut self, name: &[u8], buffer: &mut [u8]) -> HostIoResult<usize, Self> {
         let link = self.target().read_link(Path::new(OsStr::from_bytes(name)))?;
         let link = link.as_os_str().as_bytes();
@@ -100,7 +101,7 @@ impl HostIoReadlink for Adapter<'_> {
 }
 
 /// The target always opens files as its process sees them. GDB names the process for symbols, and not for `remote get`.
-impl HostIoSetfs for Adapter<'_> {
+impl HostIoSetfs for Session<'_> {
     fn setfs(&mut self, kind: FsKind) -> HostIoResult<(), Self> {
         self.reads_for_process = matches!(kind, FsKind::Pid(_));
         Ok(())

@@ -12,60 +12,67 @@ const AT_PROMPT: Duration = Duration::from_millis(500);
 
 /// What GDB does after a stop.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Sequel {
+enum AfterStop {
+    /// It goes back to its prompt.
     #[default]
     Prompt,
     /// It may run on.
-    Either,
+    MayRunOn,
     /// It usually runs on, and may read symbols for long before that.
-    Passing,
+    RunsOn,
 }
 
+/// Whether the user is still owed a stop for a Ctrl-C.
 #[derive(Default)]
-pub struct Interrupt {
+pub struct PendingInterrupt {
     is_owed: bool,
-    sequel: Sequel,
+    after_stop: AfterStop,
+    /// How long GDB has sent nothing.
     silence: Duration,
 }
 
-impl Interrupt {
+impl PendingInterrupt {
+    /// Notes a Ctrl-C. One that comes while GDB is at its prompt is dropped.
     pub fn request(&mut self) {
-        self.is_owed |= self.sequel != Sequel::Prompt;
+        self.is_owed |= self.after_stop != AfterStop::Prompt;
     }
 
-    /// Returns whether the target must be interrupted at once.
-    pub fn resume(&mut self) -> bool {
-        self.sequel = Sequel::Either;
+    /// Notes that the target has started to move, and returns whether it must be interrupted at once.
+    pub fn note_resume(&mut self) -> bool {
+        self.after_stop = AfterStop::MayRunOn;
         self.is_owed
     }
 
-    /// Returns the reason to report. A step may always end before an interrupt can cut it short, so it stands for one.
-    pub fn stop(&mut self, reason: StopReason) -> StopReason {
+    /// Notes a stop, and returns the reason to report.
+    ///
+    /// A step may always end before an interrupt can cut it short, so its end is reported as the interrupt.
+    pub fn note_stop(&mut self, reason: StopReason) -> StopReason {
         use StopReason::*;
         const INTERRUPTED: StopReason = Signal(etmdb_core::Signal::INT);
         let reason = if self.is_owed && reason == Stepped { INTERRUPTED } else { reason };
-        self.sequel = match reason {
+        self.after_stop = match reason {
             INTERRUPTED
             | Signal(etmdb_core::Signal(0))
             | HistoryBegin
             | HistoryEnd
             | NoneResumed
             | Exited(_)
-            | Killed(_) => Sequel::Prompt,
-            Stepped | SoftwareBreakpoint | HardwareBreakpoint | Watchpoint(..) | Signal(_) => Sequel::Either,
-            LibrariesChanged | Forked(_) | Vforked(_) | VforkDone | Executed => Sequel::Passing,
+            | Killed(_) => AfterStop::Prompt,
+            Stepped | SoftwareBreakpoint | HardwareBreakpoint | Watchpoint(..) | Signal(_) => AfterStop::MayRunOn,
+            LibrariesChanged | Forked(_) | Vforked(_) | VforkDone | Executed => AfterStop::RunsOn,
         };
-        self.is_owed &= self.sequel != Sequel::Prompt;
+        self.is_owed &= self.after_stop != AfterStop::Prompt;
         reason
     }
 
-    /// GDB has sent nothing for this much longer, with the target stopped.
-    pub fn hear_nothing(&mut self, time: Duration) {
+    /// Notes that GDB has sent nothing for this much longer, with the target stopped.
+    pub fn note_silence(&mut self, time: Duration) {
         self.silence += time;
-        self.is_owed &= self.silence < AT_PROMPT || self.sequel == Sequel::Passing;
+        self.is_owed &= self.silence < AT_PROMPT || self.after_stop == AfterStop::RunsOn;
     }
 
-    pub fn hear_something(&mut self) {
+    /// Notes that GDB has sent something.
+    pub fn note_input(&mut self) {
         self.silence = Duration::ZERO;
     }
 }
@@ -78,16 +85,20 @@ mod tests {
 
     const INT: StopReason = StopReason::Signal(Signal::INT);
 
-    /// With an interrupt just before the stop, and with one that crosses it on the wire.
+    /// Returns the answers for an interrupt just before the stop, and for one that crosses it on the wire.
     fn is_owed_after(reason: StopReason, silence: Duration) -> [bool; 2] {
         [false, true].map(|crosses| {
-            let mut interrupt = Interrupt::default();
-            interrupt.resume();
-            (!crosses).then(|| interrupt.request());
-            interrupt.stop(reason);
-            crosses.then(|| interrupt.request());
-            interrupt.hear_nothing(silence);
-            interrupt.resume()
+            let mut interrupt = PendingInterrupt::default();
+            interrupt.note_resume();
+            if !crosses {
+                interrupt.request();
+            }
+            interrupt.note_stop(reason);
+            if crosses {
+                interrupt.request();
+            }
+            interrupt.note_silence(silence);
+            interrupt.note_resume()
         })
     }
 
@@ -110,9 +121,9 @@ mod tests {
 
     #[test]
     fn one_step_stands_for_it() {
-        let mut interrupt = Interrupt::default();
-        interrupt.resume();
+        let mut interrupt = PendingInterrupt::default();
+        interrupt.note_resume();
         interrupt.request();
-        assert_eq!([(); 2].map(|()| interrupt.stop(StopReason::Stepped)), [INT, StopReason::Stepped]);
+        assert_eq!([(); 2].map(|()| interrupt.note_stop(StopReason::Stepped)), [INT, StopReason::Stepped]);
     }
 }

@@ -1,21 +1,24 @@
 //! Each architecture's registers, as GDB is told of them.
 
 use std::fmt::Write;
+use std::num::NonZeroUsize;
 
 use etmdb_core::{Architecture, Register, Registers};
-
-use crate::wire::hex;
 
 /// Registers that GDB knows by a feature's name. Numbers run on from one feature to the next.
 struct Feature {
     name: &'static str,
+    /// The XML that defines the types of its registers.
     types: String,
-    /// Name, size in bytes and type.
+    /// Each register's name, size in bytes and type.
     registers: Vec<(String, usize, &'static str)>,
 }
 
+/// The registers of one architecture.
 pub struct Layout {
+    /// The target description.
     pub xml: String,
+    /// The size of each register in bytes, by its number.
     sizes: Vec<usize>,
 }
 
@@ -40,36 +43,43 @@ impl Layout {
         Self { xml, sizes: features.iter().flat_map(|feature| &feature.registers).map(|(_, size, _)| *size).collect() }
     }
 
+    /// Returns the size of a register in bytes, or `None` if there is no such register.
     pub fn size(&self, register: Register) -> Option<usize> {
         self.sizes.get(usize::from(register.0)).copied()
     }
 
-    pub fn serialize(&self, registers: &Registers) -> Bytes {
+    /// Returns the reply to a `g` packet.
+    pub fn serialize(&self, registers: &Registers) -> RegisterBytes {
         let bytes = self.sizes.iter().zip(0..).flat_map(|(&size, number)| {
             let value = registers.get(Register(number)).map(u128::to_le_bytes);
             (0..size).map(move |index| value.map(|bytes| bytes[index]))
         });
-        Bytes(bytes.collect())
+        RegisterBytes(bytes.collect())
     }
 
-    /// Returns the fields of a stop reply that give GDB the registers that are known.
-    pub fn stop_fields(&self, registers: &Registers) -> String {
-        let field = |(&size, number): (&usize, u16)| {
-            Some(format!("{number:02x}:{};", hex(&registers.get(Register(number))?.to_le_bytes()[..size])))
-        };
-        self.sizes.iter().zip(0..).filter_map(field).collect()
+    /// Returns the bytes of each register that is known, to send with a stop.
+    pub fn known_values(&self, registers: &Registers) -> Vec<(RegisterNumber, Vec<u8>)> {
+        let mut values = Vec::new();
+        for (&size, number) in self.sizes.iter().zip(0..) {
+            if let Some(value) = registers.get(Register(number)) {
+                values.push((RegisterNumber(number), value.to_le_bytes()[..size].to_vec()));
+            }
+        }
+        values
     }
 
-    /// The registers of a `G` packet.
-    pub fn deserialize(&self, bytes: &Bytes) -> impl Iterator<Item = (Register, u128)> {
+    /// Returns the registers of a `G` packet, as far as it has them whole.
+    pub fn deserialize(&self, bytes: &RegisterBytes) -> Vec<(Register, u128)> {
         let mut bytes = bytes.0.iter().flatten().copied();
-        self.sizes.iter().zip(0..).map_while(move |(&size, number)| {
+        let registers = self.sizes.iter().zip(0..).map_while(|(&size, number)| {
             let value: Vec<u8> = bytes.by_ref().take(size).collect();
             (value.len() == size).then(|| (Register(number), little_endian(&value)))
-        })
+        });
+        registers.collect()
     }
 }
 
+/// Returns the number that these bytes make, the least significant first.
 pub fn little_endian(bytes: &[u8]) -> u128 {
     bytes.iter().rfold(0, |value, &byte| value << 8 | u128::from(byte))
 }
@@ -116,11 +126,12 @@ fn aarch64_features(pointer_authentication: bool) -> Vec<Feature> {
     features
 }
 
-/// The views of a SIMD register, so that `$v0.d.f[1]` means what it does in a native GDB.
+/// Returns the views of a SIMD register, so that `$v0.d.f[1]` means what it does in a native GDB.
 fn vector_types() -> String {
     let lanes =
         [('d', 64, "ieee_double"), ('s', 32, "ieee_single"), ('h', 16, "ieee_half"), ('b', 8, ""), ('q', 128, "")];
-    let (mut xml, mut views) = (String::new(), String::new());
+    let mut xml = String::new();
+    let mut views = String::new();
     for (lane, bits, float) in lanes {
         let mut fields = String::new();
         for (name, kind) in [('f', float.to_owned()), ('u', format!("uint{bits}")), ('s', format!("int{bits}"))] {
@@ -140,19 +151,33 @@ pub enum AnyArchitecture {}
 
 impl gdbstub::arch::Arch for AnyArchitecture {
     type Usize = u64;
-    type Registers = Bytes;
+    type Registers = RegisterBytes;
     type BreakpointKind = usize;
-    type RegId = ();
+    type RegId = RegisterNumber;
+}
+
+/// A register's number in the target description.
+#[derive(Clone, Copy, Debug)]
+pub struct RegisterNumber(u16);
+
+impl gdbstub::arch::RegId for RegisterNumber {
+    fn from_raw_id(id: usize) -> Option<(Self, Option<NonZeroUsize>)> {
+        Some((Self(id.try_into().ok()?), None))
+    }
+
+    fn to_raw_id(&self) -> Option<usize> {
+        Some(self.0.into())
+    }
 }
 
 /// The body of a `g` packet. `None` is a byte that is unavailable.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Bytes(Vec<Option<u8>>);
+pub struct RegisterBytes(Vec<Option<u8>>);
 
-impl gdbstub::arch::Registers for Bytes {
+impl gdbstub::arch::Registers for RegisterBytes {
     type ProgramCounter = u64;
 
-    /// `gdbstub` does not use it.
+    /// Returns zero, since `gdbstub` never asks for this.
     fn pc(&self) -> u64 {
         0
     }

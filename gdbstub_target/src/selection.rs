@@ -30,6 +30,7 @@ impl From<ThreadId> for Selection {
 /// What a read of all of a thread's registers shows.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum RegisterRead {
+    /// GDB has not had them since the stop, or since it last flushed its cache.
     First,
     /// GDB has had them before, so it has flushed its cache.
     Repeated,
@@ -40,14 +41,14 @@ pub enum RegisterRead {
 /// The last thing that GDB has done.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Event {
+    /// It has listed the threads.
     Listing,
     /// It has asked whether a thread is alive. `is_sure` says that a command which comes next is for that thread.
     /// Otherwise a `thread apply` may have come and gone with no other packet.
-    Switch {
-        thread: ThreadId,
-        is_sure: bool,
-    },
+    Switch { thread: ThreadId, is_sure: bool },
+    /// It has sent a `monitor` command.
     Command,
+    /// It has read registers or memory.
     Read,
 }
 
@@ -59,7 +60,7 @@ enum Tour {
         list: Vec<ThreadId>,
         reached: usize,
     },
-    /// `thread apply all monitor` has come to these.
+    /// `thread apply all monitor` has come to these threads.
     Commands(BTreeSet<ThreadId>),
 }
 
@@ -67,8 +68,9 @@ enum Tour {
 pub struct SelectionTracker {
     /// The threads whose registers GDB has cached.
     cached: BTreeSet<ThreadId>,
+    /// The threads that GDB has turned to for more than a listing of all threads.
     visited: BTreeSet<ThreadId>,
-    /// This is `None` until GDB has listed the threads for the stop itself.
+    /// The tour under way. This is `None` until GDB has listed the threads for the stop itself.
     tour: Option<Tour>,
     last: Event,
 }
@@ -119,7 +121,8 @@ impl SelectionTracker {
         if self.cached.insert(thread) {
             return if last == Event::Command { RegisterRead::AfterCommand } else { RegisterRead::First };
         }
-        (self.cached, self.visited) = ([thread].into(), [thread].into());
+        self.cached = [thread].into();
+        self.visited = [thread].into();
         RegisterRead::Repeated
     }
 
@@ -130,7 +133,9 @@ impl SelectionTracker {
 
     /// Notes that a command has arrived, and returns the threads that it may be meant for.
     pub fn note_command(&mut self, last_read: ThreadId) -> Selection {
-        if let Event::Switch { thread, is_sure: true } = std::mem::replace(&mut self.last, Event::Command) {
+        let previous = self.last;
+        self.last = Event::Command;
+        if let Event::Switch { thread, is_sure: true } = previous {
             if let Some(Tour::Commands(done)) = &mut self.tour {
                 done.insert(thread);
             }
@@ -140,13 +145,14 @@ impl SelectionTracker {
         Selection { candidates: &self.cached | &self.visited, visited: self.visited.clone(), last_read }
     }
 
-    /// Reads that have not gone through the whole list were not those of `info threads`.
+    /// Ends the tour. Reads that have not gone through the whole list were not those of `info threads`.
     fn end_tour(&mut self) {
-        if let Some(tour) = &mut self.tour
-            && let Tour::Frames { list, reached } = std::mem::replace(tour, Tour::None)
-            && reached < list.len()
+        let Some(tour) = &mut self.tour else { return };
+        if let Tour::Frames { list, reached } = tour
+            && *reached < list.len()
         {
-            self.visited.extend(&list[..reached]);
+            self.visited.extend(&list[..*reached]);
         }
+        *tour = Tour::None;
     }
 }

@@ -59,16 +59,16 @@ pub enum Resume {
 
 /// A process or a recording, in all-stop mode.
 pub trait Target {
-    /// The register layout. It may change only with the process, or at a [`StopReason::Executed`].
+    /// Returns the register layout. It may change only with the process, or at a stop for an exec.
     fn architecture(&self) -> Architecture;
 
-    /// The process number that GDB shows. Never zero.
+    /// Returns the process number that GDB shows, which is never zero.
     fn process_id(&self) -> u32;
 
-    /// Whether GDB should detach, rather than kill, when it quits.
+    /// Returns whether GDB should detach, rather than kill, when it quits.
     fn is_attached(&self) -> bool;
 
-    /// The threads, in the order in which GDB is to number them.
+    /// Returns the threads, in the order in which GDB is to number them.
     fn threads(&mut self) -> Vec<Thread>;
 
     /// Returns what `info threads` is to say of a thread after its name, if anything.
@@ -82,7 +82,7 @@ pub trait Target {
     /// Tells the target that the client has dropped the registers that it had cached, and is reading them again.
     fn note_flush(&mut self) {}
 
-    /// The thread that a client finds selected when it connects.
+    /// Returns the thread that a client finds selected when it connects.
     fn current_thread(&self) -> ThreadId;
 
     /// Hands a client that has just connected the signal that this thread is about to take, if there is one.
@@ -96,7 +96,7 @@ pub trait Target {
     /// Tells the target that the client is GDB 15 or later, whose unwinders differ from those of earlier versions.
     fn meet_recent_gdb(&mut self) {}
 
-    /// The registers that are known.
+    /// Returns the registers that are known.
     fn read_registers(&mut self, thread: ThreadId) -> Result<Registers>;
 
     /// Returns the registers to send with a stop, if GDB must get an error for any other until it has decided whether
@@ -135,7 +135,7 @@ pub trait Target {
         Err(Error::Unsupported)
     }
 
-    /// The same, for `attach`.
+    /// Attaches to a process in place of one that is gone, for `attach` under `target extended-remote`.
     fn attach(&mut self, _process: u32) -> Result<()> {
         Err(Error::Unsupported)
     }
@@ -162,7 +162,7 @@ pub trait Target {
         Err(Error::Unsupported)
     }
 
-    /// Kills such a process.
+    /// Kills a process that [`Target::detach_relative`] could let go.
     fn kill_relative(&mut self, _process: u32) -> Result<()> {
         Err(Error::Unsupported)
     }
@@ -170,7 +170,7 @@ pub trait Target {
     /// Names the signals to deliver without a stop. A target may still report them.
     fn pass_signals(&mut self, _signals: &[Signal]) {}
 
-    /// Text for GDB's console. The server asks while the target moves and just before it reports a stop.
+    /// Returns text for GDB's console. The server asks while the target moves and just before it reports a stop.
     fn take_console_output(&mut self) -> String {
         String::new()
     }
@@ -189,13 +189,13 @@ pub trait Target {
         Err(Error::Unsupported)
     }
 
-    /// The name of the program, to give [`Target::open_file`].
+    /// Returns the name of the program, to give [`Target::open_file`].
     fn executable(&mut self) -> Option<PathBuf>;
 
-    /// The auxiliary vector, as the kernel lays it out.
+    /// Returns the auxiliary vector, as the kernel lays it out.
     fn auxv(&mut self) -> Result<Vec<u8>>;
 
-    /// The loaded shared libraries.
+    /// Returns the loaded shared libraries.
     fn libraries(&mut self) -> Result<LibraryList>;
 
     /// Opens a file for GDB to read.
@@ -206,17 +206,17 @@ pub trait Target {
         self.open_file(path)
     }
 
-    /// The target of a symbolic link, for `info proc`.
+    /// Returns the target of a symbolic link, for `info proc`.
     fn read_link(&mut self, _path: &Path) -> Result<PathBuf> {
         Err(Error::Unsupported)
     }
 
-    /// The `siginfo_t` of the signal at which the thread is stopped.
+    /// Returns the `siginfo_t` of the signal at which the thread is stopped.
     fn signal_info(&mut self, _thread: ThreadId) -> Result<Vec<u8>> {
         Err(Error::Unsupported)
     }
 
-    /// The address of a thread-local variable, given its offset in the module with this `link_map`.
+    /// Returns the address of a thread-local variable, given its offset in the module with this `link_map`.
     fn thread_local_address(&mut self, _thread: ThreadId, _link_map: u64, _offset: u64) -> Result<u64> {
         Err(Error::Unsupported)
     }

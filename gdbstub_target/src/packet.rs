@@ -1,32 +1,38 @@
 //! Packets on the wire: `$BODY#CHECKSUM`, with acknowledgements and interrupts between them.
 
-use std::convert::Infallible;
 use std::fmt::Write;
 
 /// The largest packet that we tell GDB to send. Host I/O is slow with less.
 pub const PACKET_SIZE: usize = 64 << 10;
 
+/// One unit of what a client sends.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Input {
+    /// The body of a packet whose checksum is right.
     Packet(Vec<u8>),
     /// A packet with a wrong checksum, or one that is too long.
     Damaged,
     /// GDB did not get our last packet whole.
     Resend,
+    /// The user has pressed Ctrl-C.
     Interrupt,
 }
 
 /// Finds the input in a stream of bytes. Anything else is ignored.
 #[derive(Default)]
 pub struct Splitter {
-    /// What has come since `$`.
+    /// The bytes since `$`, or `None` between packets.
     packet: Option<Vec<u8>>,
 }
 
 impl Splitter {
+    /// Takes the next byte, and returns the input that it completes, if any.
     pub fn push(&mut self, byte: u8) -> Option<Input> {
-        let Some(packet) = self.packet.as_mut().filter(|_| byte != b'$') else {
-            self.packet = (byte == b'$').then(Vec::new);
+        if byte == b'$' {
+            self.packet = Some(Vec::new());
+            return None;
+        }
+        let Some(packet) = &mut self.packet else {
             return match byte {
                 0x03 => Some(Input::Interrupt),
                 b'-' => Some(Input::Resend),
@@ -51,47 +57,34 @@ fn checksum(body: &[u8]) -> u8 {
     body.iter().fold(0, |sum, &byte| sum.wrapping_add(byte))
 }
 
+/// Returns the packet with this body, as it is sent.
 pub fn frame(body: &[u8]) -> Vec<u8> {
     [b"$", body, format!("#{:02x}", checksum(body)).as_bytes()].concat()
 }
 
+/// Returns two hexadecimal digits for each byte.
 pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().fold(String::new(), |mut text, byte| {
+    let mut text = String::new();
+    for byte in bytes {
         let _ = write!(text, "{byte:02x}");
-        text
-    })
+    }
+    text
 }
 
+/// Returns the bytes that pairs of hexadecimal digits stand for.
 pub fn unhex(text: &[u8]) -> Option<Vec<u8>> {
     text.chunks(2).map(|pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok()).collect()
 }
 
-/// The packets that print `text` on GDB's console.
+/// Returns the packets that print `text` on GDB's console.
 pub fn console_packets(text: &str) -> impl Iterator<Item = Vec<u8>> {
     text.as_bytes().chunks(4096).map(|piece| format!("O{}", hex(piece)).into_bytes())
 }
 
-/// An error that GDB quotes to the user.
-pub fn refusal(reason: &impl ToString) -> Vec<u8> {
+/// Returns the reply `E.REASON`, which GDB quotes to the user.
+pub fn error_with_text(reason: &impl ToString) -> Vec<u8> {
     let plain = |byte| if matches!(byte, b' '..=b'~') && !b"$#}*".contains(&byte) { byte } else { b'?' };
     b"E.".iter().copied().chain(reason.to_string().bytes().map(plain)).collect()
-}
-
-/// Collects what `gdbstub` writes, so that it can be amended and sent in one piece.
-#[derive(Default)]
-pub struct Outbox(pub Vec<u8>);
-
-impl gdbstub::conn::Connection for Outbox {
-    type Error = Infallible;
-
-    fn write(&mut self, byte: u8) -> Result<(), Infallible> {
-        self.0.push(byte);
-        Ok(())
-    }
-
-    fn flush(&mut self) -> Result<(), Infallible> {
-        Ok(())
-    }
 }
 
 #[cfg(test)]
