@@ -13,12 +13,12 @@ pub struct Activation {
     pub positions: Range<Position>,
     /// How many frames are outside it, of those that the trace shows.
     pub depth: usize,
-    /// Where it was at its first position. `None` for the frame that the kernel makes for a handler.
+    /// The address at its first position. `None` for the frame that the kernel makes for a handler.
     pub address: Option<Address>,
     pub space: Arc<AddressSpace>,
     /// Whether it began at its first position, rather than before the stretch or in a gap.
     pub has_start: bool,
-    /// Whether it ended at its last.
+    /// Whether it ended at its last position, rather than after the stretch or in a gap.
     pub has_end: bool,
 }
 
@@ -32,7 +32,7 @@ impl Activation {
     }
 }
 
-/// The instruction at which each caller stands, innermost first.
+/// Returns the instruction at which each caller stands, innermost first.
 pub fn call_sites<'a>(stack: &'a Stack, space: &'a AddressSpace) -> impl Iterator<Item = Option<Address>> + 'a {
     stack.frames.iter().map(|frame| match frame.kind {
         FrameKind::Call(next) => Some(frame.isa.call_before(space, next).map_or(next - 1, |(call, _)| call)),
@@ -41,15 +41,15 @@ pub fn call_sites<'a>(stack: &'a Stack, space: &'a AddressSpace) -> impl Iterato
     })
 }
 
-/// In the order in which they began, so that each comes before those that it calls.
+/// Returns the activations of these positions in the order in which they began, so each comes before its callees.
 pub fn activations(cursor: &mut Cursor, history: &History, positions: Range<Position>) -> Vec<Activation> {
-    let mut nest = Nest::default();
+    let mut builder = ActivationBuilder::default();
     let mut from = positions.start;
     while from < positions.end {
         let Some((stack, here)) = cursor.stack(history, from).zip(cursor.instruction(history, from)) else { break };
         let is_seamless = from > positions.start && history.gaps_between(from - 1, from).next().is_none();
         let sites: Vec<_> = [Some(here.address)].into_iter().chain(call_sites(&stack, &here.space)).collect();
-        nest.restack(from, stack.root, &sites, &here.space, is_seamless);
+        builder.match_stack(from, stack.root, &sites, &here.space, is_seamless);
 
         // Calls and returns are followed here. Anything else that changes the stack goes round again.
         let end = history.gaps_between(from, positions.end).next().map_or(positions.end, |(after, _)| after);
@@ -58,7 +58,7 @@ pub fn activations(cursor: &mut Cursor, history: &History, positions: Range<Posi
             if visit.depth != expected as u64 && visit.position > from {
                 return Err(visit.position);
             }
-            nest.arrive(visit.position, expected, visit.run.start, visit.space);
+            builder.arrive(visit.position, expected, visit.run.start, visit.space);
             match visit.run.exit {
                 Exit::Call => expected += 1,
                 Exit::Return => expected = expected.wrapping_sub(1),
@@ -68,22 +68,26 @@ pub fn activations(cursor: &mut Cursor, history: &History, positions: Range<Posi
         });
         from = stopped.err().unwrap_or(end);
     }
-    nest.close(0, positions.end, false);
-    nest.all
+    builder.close(0, positions.end, false);
+    builder.all
 }
 
+/// Collects activations while a history is walked forward.
 #[derive(Default)]
-struct Nest {
+struct ActivationBuilder {
     all: Vec<Activation>,
-    /// Those under way, outermost first, each with the bounds of its function.
+    /// The activations under way, outermost first, as indexes into `all` with the bounds of their functions.
     open: Vec<(usize, Option<Range<Address>>)>,
+    /// The root of the call stack that `open` belongs to.
     root: Option<FrameId>,
 }
 
-impl Nest {
+impl ActivationBuilder {
+    /// Ends the activations at this depth and deeper.
     fn close(&mut self, depth: usize, at: Position, has_end: bool) {
         for (index, _) in self.open.drain(depth.min(self.open.len())..) {
-            (self.all[index].positions.end, self.all[index].has_end) = (at, has_end);
+            self.all[index].positions.end = at;
+            self.all[index].has_end = has_end;
         }
     }
 
@@ -100,6 +104,7 @@ impl Nest {
         });
     }
 
+    /// Returns whether the activation under way at this depth is of the function at `address`.
     fn is_open(&self, depth: usize, address: Option<Address>, space: &AddressSpace) -> bool {
         self.open.get(depth).is_some_and(|(index, function)| match (function, address) {
             (Some(function), Some(address)) => function.contains(&address),
@@ -108,6 +113,7 @@ impl Nest {
         })
     }
 
+    /// Notes that execution has reached an address at this depth.
     fn arrive(&mut self, at: Position, depth: usize, address: Address, space: &Arc<AddressSpace>) {
         // A handler returns into the kernel's frame, whose address is known only then.
         let is_trampoline = self.is_open(depth, None, space);
@@ -119,8 +125,8 @@ impl Nest {
         self.begin(at, Some(address), space, !is_return);
     }
 
-    /// Keeps the activations that are still on the stack. `sites` has the innermost first.
-    fn restack(
+    /// Keeps the activations that are still on the stack, and begins the others. `sites` has the innermost first.
+    fn match_stack(
         &mut self,
         at: Position,
         root: FrameId,
@@ -128,12 +134,15 @@ impl Nest {
         space: &Arc<AddressSpace>,
         is_seamless: bool,
     ) {
-        let is_same_stack = self.root.replace(root) == Some(root);
+        let is_same_stack = self.root == Some(root);
+        self.root = Some(root);
         let outermost_first = sites.iter().rev().copied();
         let goes_on = |&(depth, site): &(usize, _)| is_same_stack && self.is_open(depth, site, space);
         let kept = outermost_first.clone().enumerate().take_while(goes_on).count();
         let is_seen = is_seamless && is_same_stack;
         self.close(kept, at, is_seen);
-        outermost_first.skip(kept).for_each(|site| self.begin(at, site, space, is_seen));
+        for site in outermost_first.skip(kept) {
+            self.begin(at, site, space, is_seen);
+        }
     }
 }

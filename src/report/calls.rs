@@ -2,15 +2,14 @@
 
 use std::collections::HashSet;
 use std::convert::Infallible;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::ops::Range;
 
 use etmdb_history::{Cursor, Functions, History, Stay};
 
 use super::{Causes, Plain};
 
+/// What a listing of calls shows besides the names.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CallStyle {
     pub lines: bool,
@@ -18,9 +17,10 @@ pub struct CallStyle {
     pub indent: bool,
 }
 
-/// Deeper frames are numbered instead, or runaway recursion would print a great deal of nothing.
-const DEEPEST_INDENT: u64 = 100;
+/// The deepest indentation. Deeper frames are numbered instead, or runaway recursion would print mostly spaces.
+const MAX_INDENT: u64 = 100;
 
+/// Lists the stays in functions that have these numbers.
 pub fn list_calls(
     out: &mut dyn Write,
     cursor: &mut Cursor,
@@ -41,8 +41,8 @@ pub fn list_calls(
                 writeln!(out, "[gap: {}]", Causes(causes))?;
             }
             let depth = if style.indent { stay.depth } else { 0 };
-            write!(out, "{}\t{:2$}", stay.number, "", 2 * depth.min(DEEPEST_INDENT) as usize)?;
-            if depth > DEEPEST_INDENT {
+            write!(out, "{}\t{:2$}", stay.number, "", 2 * depth.min(MAX_INDENT) as usize)?;
+            if depth > MAX_INDENT {
                 write!(out, "[{depth}] ")?;
             }
             write!(
@@ -53,7 +53,8 @@ pub fn list_calls(
             if style.instructions {
                 write!(out, "\tinst {start},{}", end - 1)?;
             }
-            match style.lines.then(|| line_span(cursor, history, &stay)).flatten() {
+            let span = if style.lines { line_span(cursor, history, &stay) } else { None };
+            match span {
                 Some((file, low, high)) if low == high => writeln!(out, "\tat {}:{low}", Plain(file))?,
                 Some((file, low, high)) => writeln!(out, "\tat {}:{low},{high}", Plain(file))?,
                 None => writeln!(out)?,
@@ -63,7 +64,7 @@ pub fn list_calls(
     Ok(())
 }
 
-/// The function's file, and the lowest and highest line of it that ran.
+/// Returns the function's file, and the lowest and highest line of it that ran.
 fn line_span(cursor: &mut Cursor, history: &History, stay: &Stay) -> Option<(String, u32, u32)> {
     let entry = stay.space.function(stay.address).map_or(stay.address, |function| function.range.start);
     let file = stay.space.line(entry)?.file;

@@ -3,12 +3,12 @@
 use capstone::arch::arm::{ArchExtraMode, ArchMode};
 use capstone::prelude::*;
 use etmdb_core::Address;
-use etmdb_decode::isa::{
-    Isa, {self},
-};
+use etmdb_decode::isa::{self, Isa};
 use etmdb_image::AddressSpace;
 
-/// For each instruction set, the dialects to try in order: Armv8 dropped instructions, and M-profile has its own.
+/// Turns instructions into text.
+///
+/// Each instruction set has dialects to try in order, since Armv8 dropped instructions and M-profile has its own.
 pub struct Disassembler(Vec<(Isa, Capstone)>);
 
 impl Disassembler {
@@ -27,10 +27,11 @@ impl Disassembler {
         dialects.map(Self).map_err(|error| std::io::Error::other(format!("cannot start the disassembler: {error}")))
     }
 
+    /// Returns the mnemonic and operands of the instruction at an address, or its bits if no dialect knows it.
     pub fn text(&self, space: &AddressSpace, address: Address, isa: Isa) -> String {
         let Some(opcode) = isa.fetch(space, address) else { return "(no code)".into() };
         // An instruction in an IT block takes its condition from the IT.
-        let start = (isa == Isa::T32).then(|| isa::it_before(space, address)).flatten().unwrap_or(address);
+        let start = if isa == Isa::T32 { isa::it_before(space, address).unwrap_or(address) } else { address };
         let mut bytes = vec![0; (address + opcode.size - start) as usize];
         space.read(start, &mut bytes);
         let text = self.0.iter().filter(|(dialect, _)| *dialect == isa).find_map(|(_, capstone)| {

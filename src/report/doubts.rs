@@ -7,9 +7,9 @@ use etmdb_capture::{Capture, Contradicted};
 use super::{Plain, counted};
 
 /// How many unchecked files are named.
-const MOST_NAMES: usize = 3;
+const MAX_NAMES: usize = 3;
 
-/// A sentence for each file that the trace has shown to be wrong.
+/// Returns a sentence for each file that the trace has shown to be wrong.
 pub fn wrong_builds(capture: &Capture) -> impl Iterator<Item = String> {
     capture.contradicted.iter().filter(|entry| entry.is_wrong_build).map(|entry| {
         format!(
@@ -20,7 +20,7 @@ pub fn wrong_builds(capture: &Capture) -> impl Iterator<Item = String> {
     })
 }
 
-/// Those sentences, and then one for each lesser doubt.
+/// Returns the sentences of [`wrong_builds`], and then one for each lesser doubt.
 pub fn doubts(capture: &Capture) -> Vec<String> {
     let contradicted = capture.contradicted.iter().filter(|entry| !entry.is_wrong_build).map(|entry| {
         format!(
@@ -37,11 +37,12 @@ fn tally(entry: &Contradicted) -> String {
     format!("{} at {}", counted(entry.count, "contradiction"), counted(entry.places, "place"))
 }
 
+/// Returns a sentence that names the files in use that have no build ID to check, if there are any.
 fn unchecked(capture: &Capture) -> Option<String> {
     let wrong = capture.wrong_builds();
     let in_use = capture.unchecked_files().into_iter().filter(|file| !wrong.contains(file));
     let names: BTreeSet<_> = in_use.map(|file| file.name).collect();
-    let listed: Vec<_> = names.iter().take(MOST_NAMES).map(|name| Plain(name).to_string()).collect();
+    let listed: Vec<_> = names.iter().take(MAX_NAMES).map(|name| Plain(name).to_string()).collect();
     let others = match names.len() - listed.len() {
         0 => String::new(),
         count => format!(" and {}", counted(count as u64, "other file")),

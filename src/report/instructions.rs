@@ -1,8 +1,6 @@
 //! Numbered instructions, in the layout of GDB's `record instruction-history`.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::ops::Range;
 
 use etmdb_history::{Cursor, History, Position};
@@ -10,6 +8,7 @@ use etmdb_history::{Cursor, History, Position};
 use super::disassembly::Disassembler;
 use super::{Causes, Plain, Sources};
 
+/// What a listing of instructions shows.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct InstructionStyle {
     /// Name the source line whenever it changes.
@@ -23,6 +22,7 @@ pub struct InstructionStyle {
     pub current: Option<Position>,
 }
 
+/// Lists the instructions at these positions, and the gaps between them.
 pub fn list_instructions(
     out: &mut dyn Write,
     cursor: &mut Cursor,
@@ -63,7 +63,9 @@ pub fn list_instructions(
             write!(out, " <{}+{}>", Plain(name), address - function.range.start)?;
         }
         write!(out, ":\t")?;
-        if let Some(opcode) = instruction.isa.fetch(space, address).filter(|_| style.raw_opcodes) {
+        if style.raw_opcodes
+            && let Some(opcode) = instruction.isa.fetch(space, address)
+        {
             write!(out, "{:01$x}\t", opcode.bits, 2 * opcode.size as usize)?;
         }
         let mark = if history.is_rolled_back(position) { "\t[rolled back]" } else { "" };

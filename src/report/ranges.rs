@@ -1,8 +1,6 @@
 //! One line for each executed range: `0xSTART 0xEND COUNT`. No other line starts with `0x`.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
@@ -13,27 +11,30 @@ use etmdb_image::AddressSpace;
 
 use super::{Causes, Plain};
 
-/// All that one source executed, in trace order. Unlike a history, this carries on where the trace contradicts the
-/// code. What it finds there, and all that it finds in `wrong_builds`, is marked as doubtful.
+/// Lists all that one source executed, in trace order.
+///
+/// Unlike a history, this carries on where the trace contradicts the code.
+/// What it finds there, and all that it finds in `wrong_builds`, is marked as doubtful.
 pub fn list_source_ranges(
     out: &mut dyn Write,
     chunks: &[Chunk],
     source: TraceId,
     wrong_builds: &[CodeFile],
 ) -> io::Result<()> {
-    let mut lister = Lister { out, wrong_builds, result: Ok(()), last_gap: None, context: None, space: None };
+    let mut writer = RangeWriter { out, wrong_builds, result: Ok(()), last_gap: None, context: None, space: None };
     let mut blocks = Blocks::default();
     for chunk in chunks {
         if let Some(loss) = chunk.loss {
-            lister.event(Event::Gap { gap: Gap::Lost(loss), next: None });
+            writer.event(Event::Gap { gap: Gap::Lost(loss), next: None });
         }
-        if etmdb_decode::decode_chunk(&Arc::new(chunk.clone()), Some(source), &mut blocks, &mut lister).is_break() {
+        if etmdb_decode::decode_chunk(&Arc::new(chunk.clone()), Some(source), &mut blocks, &mut writer).is_break() {
             break;
         }
     }
-    lister.result
+    writer.result
 }
 
+/// Lists the ranges and gaps of a thread's history.
 pub fn list_thread_ranges(out: &mut dyn Write, cursor: &mut Cursor, history: &History) -> io::Result<()> {
     let mut gaps = history.gaps().peekable();
     cursor.runs_in(history, history.first()..history.end(), |visit| {
@@ -48,7 +49,8 @@ fn write_run(out: &mut dyn Write, run: &Run) -> io::Result<()> {
     writeln!(out, "{} {} {}", run.start, run.end, run.count)
 }
 
-struct Lister<'a> {
+/// Writes a line for each range and event that the decoder reports.
+struct RangeWriter<'a> {
     out: &'a mut dyn Write,
     wrong_builds: &'a [CodeFile],
     /// The first failure to write.
@@ -59,7 +61,7 @@ struct Lister<'a> {
     space: Option<Arc<AddressSpace>>,
 }
 
-impl Lister<'_> {
+impl RangeWriter<'_> {
     fn is_in_wrong_build(&self, run: &Run) -> bool {
         let mapping = || self.space.as_ref()?.mapping(run.start);
         self.wrong_builds.iter().any(|file| mapping().is_some_and(|mapping| file.supplies(mapping)))
@@ -72,7 +74,7 @@ impl Lister<'_> {
     }
 }
 
-impl Observer for Lister<'_> {
+impl Observer for RangeWriter<'_> {
     fn run(&mut self, run: &Run, _taken: bool) {
         if self.is_in_wrong_build(run) {
             return self.event(Event::Astray(*run));
@@ -87,7 +89,8 @@ impl Observer for Lister<'_> {
                 self.last_gap = None;
                 self.write(|out| writeln!(out, "{} {} {} doubtful", run.start, run.end, run.count));
             }
-            Event::Gap { gap, .. } if self.last_gap.replace(gap.kind()) != Some(gap.kind()) => {
+            Event::Gap { gap, .. } if self.last_gap != Some(gap.kind()) => {
+                self.last_gap = Some(gap.kind());
                 let label = if let Gap::Contradiction { .. } = gap { "note" } else { "gap" };
                 self.write(|out| writeln!(out, "{label}: {}", Plain(gap)));
             }
@@ -96,7 +99,8 @@ impl Observer for Lister<'_> {
             }
             Event::Context(context, space) => {
                 self.space = Some(space);
-                if self.context.replace(context) != Some(context) {
+                if self.context != Some(context) {
+                    self.context = Some(context);
                     self.write(|out| writeln!(out, "context: {context}"));
                 }
             }
@@ -105,7 +109,7 @@ impl Observer for Lister<'_> {
     }
 }
 
-impl Visitor for Lister<'_> {
+impl Visitor for RangeWriter<'_> {
     fn begin_segment(&mut self, _: Segment) {}
 
     fn end_segment(&mut self) -> ControlFlow<()> {

@@ -5,6 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use etmdb_image::{SourceLine, map_file};
 
+/// The lines of source files. Each file is read once, and one that cannot be found has no lines.
 #[derive(Default)]
 pub struct Sources {
     directories: Vec<PathBuf>,
@@ -12,28 +13,33 @@ pub struct Sources {
 }
 
 impl Sources {
+    /// Looks under `directories` for files that have moved.
     pub fn new(directories: Vec<PathBuf>) -> Self {
         Self { directories, files: HashMap::new() }
     }
 
-    /// With spaces for tabs, and otherwise as the file has it.
+    /// Returns the text of a line, with spaces for its tabs.
     pub fn text(&mut self, line: &SourceLine) -> Option<&str> {
         let lines = self.files.entry(line.file.clone()).or_insert_with(|| {
-            let bytes = candidates(&self.directories, line.file.as_ref()).find_map(|path| map_file(&path).ok());
-            let bytes = bytes.unwrap_or_default();
+            let Some(bytes) = candidates(&self.directories, line.file.as_ref()).find_map(|path| map_file(&path).ok())
+            else {
+                return Vec::new();
+            };
             String::from_utf8_lossy(&bytes).lines().map(|line| line.replace('\t', "        ")).collect()
         });
         lines.get((line.line as usize).checked_sub(1)?).map(String::as_str)
     }
 }
 
-/// Each ending of the path under each directory, the longest first, and then the path itself.
+/// Returns the paths to try: each ending of `path` under each directory, the longest first, and then `path` itself.
 fn candidates<'a>(directories: &'a [PathBuf], path: &Path) -> impl Iterator<Item = PathBuf> + use<'a> {
     let mut parts = Vec::new();
     for component in path.components() {
         match component {
             Component::Normal(part) => parts.push(part),
-            Component::ParentDir => drop(parts.pop()),
+            Component::ParentDir => {
+                parts.pop();
+            }
             _ => {}
         }
     }

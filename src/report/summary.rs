@@ -12,20 +12,22 @@ use serde_json::{Value, json};
 
 use super::{Causes, Plain, counted, doubts, wrong_builds};
 
+/// A decoded input, as `etmdb info` describes it.
 pub struct Summary<'a> {
     pub capture: &'a Capture,
     pub histories: &'a Histories,
-    /// Only this thread, if one is chosen.
+    /// The only thread to describe, if one is chosen.
     pub thread: Option<ThreadId>,
 }
 
 impl Summary<'_> {
-    /// Those that executed something.
+    /// Returns the chosen threads that executed something.
     pub fn threads(&self) -> impl Iterator<Item = (ThreadId, &History)> {
         let chosen = |thread| self.thread.is_none_or(|only| only == thread);
         self.histories.iter().filter(move |(thread, history)| history.instructions() > 0 && chosen(*thread))
     }
 
+    /// Returns a thread's number, with its name if it has one.
     pub fn thread_label(&self, thread: ThreadId) -> String {
         match self.capture.thread_names.get(&thread) {
             Some(name) => format!("{thread} ({})", Plain(name)),
@@ -63,7 +65,7 @@ impl Summary<'_> {
         modules
     }
 
-    /// A sentence for each image that the trace needs and that we lack, and for an input with no instructions.
+    /// Returns a sentence for each image that the trace needs and that we lack, and for an input with no instructions.
     pub fn problems(&self) -> Vec<String> {
         let missing = self.histories.missing_code().map(|(file, missing)| {
             let cost =
@@ -81,17 +83,19 @@ impl Summary<'_> {
                 None => format!("Some code is in no image: {cost}. Give it with --elf FILE@ADDRESS."),
             }
         });
-        let nameless = Some(self.histories.unattributed()).filter(|&count| count > 0).map(|count| {
-            let count = counted(count, "instruction");
-            format!("{count} ran in the idle task or in no known thread. See them with --trace-id.")
-        });
-        missing
-            .chain(nameless)
-            .chain((self.instructions() == 0).then(|| format!("No instructions: {}.", self.why_empty())))
-            .collect()
+        let mut problems: Vec<_> = missing.collect();
+        let unattributed = self.histories.unattributed();
+        if unattributed > 0 {
+            let count = counted(unattributed, "instruction");
+            problems.push(format!("{count} ran in the idle task or in no known thread. See them with --trace-id."));
+        }
+        if self.instructions() == 0 {
+            problems.push(format!("No instructions: {}.", self.why_empty()));
+        }
+        problems
     }
 
-    /// The doubts about the build, and then the problems.
+    /// Returns the doubts about the build, and then the problems.
     pub fn warnings(&self) -> Vec<String> {
         [doubts(self.capture), self.problems()].concat()
     }
@@ -109,15 +113,15 @@ impl Summary<'_> {
         } else if self.histories.missing_code().next().is_some() {
             return "the code that ran is missing".into();
         }
-        let mut strangers = BTreeMap::new();
+        let mut undescribed = BTreeMap::new();
         for chunk in chunks {
             let sources = etmdb_decode::sources_in(chunk);
             if chunk.tracers.iter().any(|tracer| sources.contains_key(&tracer.id)) {
                 return "the trace has packets, but none says that an instruction ran".into();
             }
-            strangers.extend(sources);
+            undescribed.extend(sources);
         }
-        match strangers.keys().map(ToString::to_string).collect::<Vec<_>>().join(", ").as_str() {
+        match undescribed.keys().map(ToString::to_string).collect::<Vec<_>>().join(", ").as_str() {
             "" => "the trace holds only padding".into(),
             ids => format!("the trace is from the trace IDs {ids}, and no tracer is described with those"),
         }
@@ -170,7 +174,7 @@ impl Summary<'_> {
     }
 }
 
-/// For each kind of gap: how many gaps have it as a cause, and the first such cause.
+/// Returns for each kind of gap how many gaps have it as a cause, and the first such cause.
 fn gap_causes(history: &History) -> BTreeMap<&'static str, (u64, &Gap)> {
     let mut causes = BTreeMap::new();
     for gap in history.gaps().flat_map(|(_, causes)| causes) {
@@ -185,7 +189,9 @@ fn build_id(module: &Module) -> Option<String> {
 
 impl fmt::Display for Summary<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        wrong_builds(self.capture).try_for_each(|sentence| writeln!(f, "{sentence}"))?;
+        for sentence in wrong_builds(self.capture) {
+            writeln!(f, "{sentence}")?;
+        }
         writeln!(f, "Input:        {}", Plain(&self.capture.description))?;
         writeln!(f, "Trace:        {} {}", counted(self.trace_bytes(), "byte"), self.protocols().join(", "))?;
         writeln!(f, "Instructions: {}", self.instructions())?;

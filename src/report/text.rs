@@ -1,8 +1,6 @@
 //! Small pieces of text that every listing uses.
 
-use std::fmt::{
-    Write, {self},
-};
+use std::fmt::{self, Write};
 
 use etmdb_decode::Gap;
 
@@ -11,15 +9,19 @@ pub struct Plain<T>(pub T);
 
 impl<T: fmt::Display> fmt::Display for Plain<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.to_string().chars().try_for_each(|character| match is_obeyed(character) {
-            true => write!(f, "{}", character.escape_default()),
-            false => f.write_char(character),
-        })
+        for character in self.0.to_string().chars() {
+            if is_terminal_control(character) {
+                write!(f, "{}", character.escape_default())?;
+            } else {
+                f.write_char(character)?;
+            }
+        }
+        Ok(())
     }
 }
 
-/// Control characters, and those that reorder the text after them.
-fn is_obeyed(character: char) -> bool {
+/// Returns whether this is a control character, or one that reorders the text after it.
+fn is_terminal_control(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
@@ -30,10 +32,16 @@ impl fmt::Display for Json {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = if f.alternate() { format!("{:#}", self.0) } else { self.0.to_string() };
         // Within strings, JSON itself escapes only what is below a space.
-        text.chars().try_for_each(|character| match character > '~' {
-            true => character.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(f, "\\u{unit:04x}")),
-            false => f.write_char(character),
-        })
+        for character in text.chars() {
+            if character > '~' {
+                for unit in character.encode_utf16(&mut [0; 2]) {
+                    write!(f, "\\u{unit:04x}")?;
+                }
+            } else {
+                f.write_char(character)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -42,17 +50,20 @@ pub struct Causes<'a>(pub &'a [Gap]);
 
 impl fmt::Display for Causes<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let separators = std::iter::once("").chain(std::iter::repeat("; "));
-        self.0.iter().zip(separators).try_for_each(|(gap, separator)| write!(f, "{separator}{}", Plain(gap)))
+        for (index, gap) in self.0.iter().enumerate() {
+            let separator = if index == 0 { "" } else { "; " };
+            write!(f, "{separator}{}", Plain(gap))?;
+        }
+        Ok(())
     }
 }
 
-/// "1 gap", "2 gaps".
+/// Returns a count with its noun, as in "1 gap" and "2 gaps".
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// "SIGSEGV", or "signal 40".
+/// The name of a signal, as in "SIGSEGV" or "signal 40".
 pub struct SignalName(pub etmdb_core::Signal);
 
 impl fmt::Display for SignalName {

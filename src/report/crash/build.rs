@@ -1,49 +1,35 @@
-//! What led to a crash, from the trace and the core, with no debugger.
-
-mod arguments;
-mod backtrace;
-mod ending;
-mod model;
-mod past;
-mod pointer;
-mod recent;
-mod signature;
-mod text;
+//! Puts the sections of a crash report together.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
-use etmdb_capture::Capture;
 use etmdb_core::ThreadId;
-use etmdb_history::{Cursor, Histories, History};
-use etmdb_values::{Evidence, Values};
+use etmdb_history::{Histories, History};
+use etmdb_values::Evidence;
 
-use self::backtrace::Level;
-use self::model::{Fault, Frame, Gap, Place, Thread};
-pub use self::model::{Report, VERSION};
-use super::{Causes, Sources, Summary, doubts};
+use super::arguments::arguments;
+use super::backtrace::{Level, backtrace, entries, few_places};
+use super::ending::{self, fault};
+use super::model::{Fault, Frame, Gap, Report, Thread, VERSION};
+use super::past::Past;
+use super::pointer::trace_pointer;
+use super::recent::{last_calls, last_lines};
+use super::signature::signature;
+use crate::report::{Causes, Sources, Summary, doubts};
 
-const MOST_FRAMES: usize = 64;
-const MOST_GAPS: usize = 20;
-/// How many frames to name for each thread, and for each store.
-const FEW_FRAMES: usize = 8;
-
-/// An input, while it is being looked into.
-struct Subject<'a> {
-    capture: &'a Capture,
-    histories: &'a Histories,
-    cursor: Cursor,
-    values: Values,
-}
+/// How many stack levels a report lists from the inner end, and at most from the outer end.
+const MAX_LEVELS: usize = 64;
+const MAX_GAPS: usize = 20;
 
 impl Report {
-    /// The report is on `thread`, and has its last `count` calls and source lines.
+    /// Examines `thread`. The report has its last `count` calls and source lines.
     pub fn new(input: &Path, summary: &Summary<'_>, thread: ThreadId, count: usize, sources: &mut Sources) -> Self {
         let Summary { capture, histories, .. } = *summary;
-        let mut subject = Subject::new(summary, Evidence::of_file(capture, histories, thread));
-        let history = subject.history(thread);
-        let (signal, fault) = (ending::signal(capture, thread), subject.fault(thread));
-        let levels = subject.backtrace(thread, fault.is_some_and(Fault::is_jump));
+        let mut past = Past::new(summary, Evidence::of_file(capture, histories, thread));
+        let history = past.history(thread);
+        let signal = ending::signal(capture, thread);
+        let fault = fault(&mut past, thread);
+        let levels = backtrace(&mut past, thread, fault.is_some_and(Fault::is_jump));
         // A wild pc gives SIGBUS or SIGSEGV, by its low bits.
         let kind = match fault {
             Some(Fault::WildJump) => Some("wild-jump"),
@@ -53,10 +39,12 @@ impl Report {
         let pid = capture.core.as_ref().map(|core| core.pid).or(capture.processes.get(&thread).copied());
         let program = pid.and_then(|pid| capture.programs.get(&pid));
         let program = program.or(capture.program.as_ref().map(|module| &module.image.path));
-        let (inner, omitted) = levels.split_at(levels.len().min(MOST_FRAMES));
+        let (inner, omitted) = levels.split_at(levels.len().min(MAX_LEVELS));
         let outer = outermost(omitted);
-        let threads = subject.threads(thread);
+        let threads = threads(&mut past, thread);
         let mut gaps = gaps(histories, thread, &threads);
+        let omitted_gaps = gaps.len().saturating_sub(MAX_GAPS);
+        gaps.truncate(MAX_GAPS);
         let mut report = Self {
             version: VERSION,
             input: input.to_string_lossy().into_owned(),
@@ -64,18 +52,18 @@ impl Report {
             program: program.map(|path| path.to_string_lossy().into_owned()),
             pid,
             thread: thread.0,
-            signature: kind.map(|kind| signature::signature(kind, &levels)),
+            signature: kind.map(|kind| signature(kind, &levels)),
             signal,
             exit_status: ending::exit_status(capture),
             fault,
-            backtrace: subject.frames(history, inner),
+            backtrace: frames(&mut past, history, inner),
             omitted_frames: count_frames(omitted),
-            outer_frames: subject.frames(history, outer),
-            pointer: fault.and_then(|fault| subject.pointer(thread, fault)),
-            calls: history.map(|history| subject.last_calls(history, count)).unwrap_or_default(),
-            lines: history.map(|history| subject.last_lines(history, count)).unwrap_or_default(),
+            outer_frames: frames(&mut past, history, outer),
+            pointer: fault.and_then(|fault| trace_pointer(&mut past, thread, fault)),
+            calls: history.map(|history| last_calls(&mut past, history, count)).unwrap_or_default(),
+            lines: history.map(|history| last_lines(&mut past, history, count)).unwrap_or_default(),
             threads,
-            omitted_gaps: gaps.drain(MOST_GAPS.min(gaps.len())..).count(),
+            omitted_gaps,
             gaps,
             warnings: summary.warnings(),
             doubts: doubts(capture),
@@ -83,22 +71,23 @@ impl Report {
         // Oldest first, because values are found by going forward from a known state.
         let frames = report.backtrace.iter_mut().chain(&mut report.outer_frames).rev();
         let frames = frames.filter_map(|frame| Some((frame.entered_at?, &mut frame.arguments)));
-        for (entry, arguments) in
-            frames.chain(report.calls.iter_mut().map(|call| (call.instruction, &mut call.arguments)))
-        {
-            *arguments = subject.arguments(thread, entry);
+        let calls = report.calls.iter_mut().map(|call| (call.instruction, &mut call.arguments));
+        for (entry, slot) in frames.chain(calls) {
+            *slot = arguments(&mut past, thread, entry);
         }
-        report.quote(sources);
+        report.quote_sources(sources);
         report
     }
 
-    /// The thread whose trace ends in a fault. If the input records no signal, only a wild jump or return shows one.
+    /// Returns the thread whose trace ends in a fault. If the input records no signal, only a wild jump or return
+    /// shows one.
     pub fn crashed_thread(summary: &Summary<'_>) -> Option<ThreadId> {
-        let mut subject = Subject::new(summary, Evidence::default());
-        summary.threads().map(|(thread, _)| thread).find(|&thread| subject.fault(thread).is_some())
+        let mut past = Past::new(summary, Evidence::default());
+        summary.threads().map(|(thread, _)| thread).find(|&thread| fault(&mut past, thread).is_some())
     }
 
-    fn quote(&mut self, sources: &mut Sources) {
+    /// Fills in the text of the source line of every place.
+    fn quote_sources(&mut self, sources: &mut Sources) {
         let trail = self.pointer.iter_mut().flat_map(|pointer| {
             let stores = pointer.stores.iter_mut().chain(&mut pointer.other_threads);
             stores.map(|store| &mut store.step).chain(&mut pointer.origin)
@@ -111,54 +100,43 @@ impl Report {
     }
 }
 
-impl<'a> Subject<'a> {
-    fn new(summary: &Summary<'a>, evidence: Evidence) -> Self {
-        let Summary { capture, histories, .. } = *summary;
-        Self { capture, histories, cursor: Cursor::default(), values: Values::new(histories, evidence) }
-    }
+/// Returns a frame for each of these levels, and for each function that is inlined there.
+fn frames(past: &mut Past<'_>, history: Option<&History>, levels: &[Level]) -> Vec<Frame> {
+    let entries = history.map_or(vec![None; levels.len()], |history| entries(past, history, levels));
+    let frames = levels.iter().zip(entries).flat_map(|(level, entry)| {
+        let places = level.places();
+        (0..places.len()).rev().zip(places).map(move |(outer, place)| {
+            let inlined = outer > 0;
+            let entered_at = if inlined { None } else { entry };
+            Frame { place, inlined, from: level.source, entered_at, arguments: None }
+        })
+    });
+    frames.collect()
+}
 
-    /// Unless it is empty.
-    fn history(&self, thread: ThreadId) -> Option<&'a History> {
-        self.histories.get(thread).filter(|history| history.instructions() > 0)
-    }
-
-    fn frames(&mut self, history: Option<&History>, levels: &[Level]) -> Vec<Frame> {
-        let entries = history.map_or(vec![None; levels.len()], |history| self.entries(history, levels));
-        let frames = levels.iter().zip(entries).flat_map(|(level, entry)| {
-            let places = level.places();
-            (0..places.len()).rev().zip(places).map(move |(outer, place)| {
-                let (inlined, from) = (outer > 0, level.evidence);
-                Frame { place, inlined, from, entered_at: entry.filter(|_| !inlined), arguments: None }
-            })
-        });
-        frames.collect()
-    }
-
-    /// Those of the same process as `own`.
-    fn threads(&mut self, own: ThreadId) -> Vec<Thread> {
-        let process = |thread| self.capture.processes.get(&thread);
-        let ran =
-            self.histories.iter().filter(|(id, history)| history.instructions() > 0 && process(*id) == process(own));
-        let ran = ran.map(|(id, _)| id);
-        let in_core = self.capture.core.iter().flat_map(|core| &core.threads).map(|(id, _)| *id);
-        let describe = |id| {
-            let jumped = self.fault(id).is_some_and(Fault::is_jump);
-            Thread {
-                id: id.0,
-                name: self.capture.thread_names.get(&id).cloned(),
-                instructions: self.history(id).map_or(0, History::instructions),
-                instruction: self.history(id).map(History::last),
-                frames: few_places(&self.backtrace(id, jumped)),
-            }
-        };
-        ran.chain(in_core).collect::<BTreeSet<_>>().into_iter().map(describe).collect()
-    }
+/// Describes the threads of the same process as `own`.
+fn threads(past: &mut Past<'_>, own: ThreadId) -> Vec<Thread> {
+    let process = |thread| past.capture.processes.get(&thread);
+    let ran = past.histories.iter().filter(|(id, history)| history.instructions() > 0 && process(*id) == process(own));
+    let ran = ran.map(|(id, _)| id);
+    let in_core = past.capture.core.iter().flat_map(|core| &core.threads).map(|(id, _)| *id);
+    let describe = |id| {
+        let jumped = fault(past, id).is_some_and(Fault::is_jump);
+        Thread {
+            id: id.0,
+            name: past.capture.thread_names.get(&id).cloned(),
+            instructions: past.history(id).map_or(0, History::instructions),
+            instruction: past.history(id).map(History::last),
+            frames: few_places(&backtrace(past, id, jumped)),
+        }
+    };
+    ran.chain(in_core).collect::<BTreeSet<_>>().into_iter().map(describe).collect()
 }
 
 /// Returns the outermost levels, as far in as the first round of any recursion.
 fn outermost(levels: &[Level]) -> &[Level] {
     let mut sites = HashSet::new();
-    let count = levels.iter().rev().take(MOST_FRAMES).take_while(|level| sites.insert(level.site())).count();
+    let count = levels.iter().rev().take(MAX_LEVELS).take_while(|level| sites.insert(level.site())).count();
     &levels[levels.len() - count..]
 }
 
@@ -168,15 +146,7 @@ fn count_frames(levels: &[Level]) -> usize {
     levels.iter().map(|level| *by_site.entry(level.site()).or_insert_with(|| level.places().len())).sum()
 }
 
-/// The innermost, and none outside `main`.
-fn few_places(levels: &[Level]) -> Vec<Place> {
-    let mut places: Vec<_> = levels.iter().flat_map(Level::places).take(FEW_FRAMES).collect();
-    let main = places.iter().position(|place| place.function.as_deref() == Some("main"));
-    places.truncate(main.map_or(FEW_FRAMES, |index| index + 1));
-    places
-}
-
-/// Those of `first`, and then of the other threads, newest first. What was lost at either end counts too.
+/// Returns the gaps of `first`, and then of the other threads, newest first. What was lost at either end counts too.
 fn gaps(histories: &Histories, first: ThreadId, threads: &[Thread]) -> Vec<Gap> {
     let mut threads: Vec<_> =
         histories.iter().filter(|(id, _)| threads.iter().any(|thread| thread.id == id.0)).collect();

@@ -5,8 +5,10 @@ use etmdb_history::Position;
 use etmdb_image::{AddressSpace, SourceLine};
 use serde::Serialize;
 
+/// The version of the JSON.
 pub const VERSION: u32 = 1;
 
+/// The crash report on one thread of an input.
 #[derive(Serialize)]
 pub struct Report {
     pub version: u32,
@@ -31,7 +33,7 @@ pub struct Report {
     pub gaps: Vec<Gap>,
     pub omitted_gaps: usize,
     pub warnings: Vec<String>,
-    /// Those of the warnings that are about the build, which the text starts with.
+    /// The warnings that are about the build, which the text starts with.
     #[serde(skip)]
     pub doubts: Vec<String>,
 }
@@ -44,6 +46,7 @@ pub struct FatalSignal {
     pub address: Option<Address>,
 }
 
+/// The kind of mistake that the end of a thread's trace shows.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Fault {
@@ -52,6 +55,7 @@ pub enum Fault {
     BadAccess,
 }
 
+/// A place in the code, with what is known of its source.
 #[derive(Clone, Default, Serialize)]
 pub struct Place {
     pub address: Option<Address>,
@@ -63,7 +67,7 @@ pub struct Place {
 }
 
 impl Place {
-    /// The instruction at `site`, innermost function first where some are inlined.
+    /// Returns the places of the instruction at `site`, innermost function first where some are inlined.
     pub fn all(space: &AddressSpace, site: Address) -> impl Iterator<Item = Self> {
         space.scopes(site).into_iter().map(move |scope| Self {
             address: Some(site),
@@ -75,6 +79,7 @@ impl Place {
         })
     }
 
+    /// Returns the innermost place of the instruction at `site`.
     pub fn new(space: &AddressSpace, site: Address) -> Self {
         Self::all(space, site).next().unwrap_or_default()
     }
@@ -89,7 +94,7 @@ pub struct Frame {
     #[serde(flatten)]
     pub place: Place,
     pub inlined: bool,
-    pub from: Evidence,
+    pub from: FrameSource,
     pub entered_at: Option<Position>,
     pub arguments: Option<Vec<Argument>>,
 }
@@ -97,12 +102,14 @@ pub struct Frame {
 /// What shows that a frame is on the stack.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Evidence {
+pub enum FrameSource {
     /// The thread stopped in it.
     Stop,
+    /// The trace has the call that made it.
     Trace,
     /// It left by a return that did not go to its caller, and led to the frames inside it.
     StrayReturn,
+    /// The core's stack has it, beyond the frames that the trace shows.
     Core,
 }
 
@@ -131,19 +138,21 @@ pub struct Step {
     pub place: Place,
 }
 
+/// Where a bad pointer came from.
 #[derive(Default, Serialize)]
 pub struct Pointer {
     pub value: Option<Address>,
-    /// Newest first: the last store to the pointer, then the last store to what that copied, and so on.
+    /// The last store to the pointer, then the last store to what that copied, and so on.
     pub stores: Vec<Store>,
     /// The instruction that made the value, if the trail leads to one.
     pub origin: Option<Step>,
-    /// Their last stores to those places, which may have come earlier or later.
+    /// The other threads' last stores to those places, which may have come earlier or later.
     pub other_threads: Vec<Store>,
     /// What is in doubt, and why the trail ends.
     pub notes: Vec<String>,
 }
 
+/// An instruction that stored the pointer.
 #[derive(Serialize)]
 pub struct Store {
     pub thread: u32,
@@ -169,7 +178,7 @@ pub struct Thread {
 #[derive(Serialize)]
 pub struct Gap {
     pub thread: u32,
-    /// That just after it.
+    /// The instruction just after the gap.
     pub instruction: Position,
     pub causes: Vec<&'static str>,
     pub description: String,

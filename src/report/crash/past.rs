@@ -1,18 +1,21 @@
-//! The recovered values of one process, asked for without a debugger.
+//! The instructions and recovered values of an input, asked for without a debugger.
 
 use std::ops::Range;
 
+use etmdb_capture::Capture;
 use etmdb_core::{Registers, ThreadId, Watch};
-use etmdb_history::Position;
-use etmdb_values::{Location, Progress, Suspects, Watched};
+use etmdb_decode::Exit;
+use etmdb_history::{Cursor, Histories, History, Position};
+use etmdb_values::{Evidence, Location, Progress, Suspects, Values, Watched};
 
-use super::Subject;
+use crate::report::Summary;
 
 /// How many instructions back a search goes, so that a report does not take minutes.
-pub const REACH: u64 = 16_000_000;
+const SEARCH_LIMIT: u64 = 16_000_000;
 
 /// What a search for the last store to some memory has found.
-pub struct Search {
+pub struct StoreSearch {
+    /// The position of the store, if one was found.
     pub hit: Option<Position>,
     /// How many stores it passed whose addresses are not known.
     pub suspects: u64,
@@ -20,40 +23,67 @@ pub struct Search {
     pub reached: Position,
 }
 
-impl Subject<'_> {
-    pub(super) fn registers(&mut self, thread: ThreadId, position: Position) -> Registers {
+/// An input, with the caches that answer questions about its past.
+pub struct Past<'a> {
+    pub capture: &'a Capture,
+    pub histories: &'a Histories,
+    pub cursor: Cursor,
+    values: Values,
+}
+
+impl<'a> Past<'a> {
+    pub fn new(summary: &Summary<'a>, evidence: Evidence) -> Self {
+        let Summary { capture, histories, .. } = *summary;
+        Self { capture, histories, cursor: Cursor::default(), values: Values::new(histories, evidence) }
+    }
+
+    /// Returns a thread's history, unless it is empty.
+    pub fn history(&self, thread: ThreadId) -> Option<&'a History> {
+        self.histories.get(thread).filter(|history| history.instructions() > 0)
+    }
+
+    /// Returns what the instruction at a position did to the flow of control.
+    pub fn exit_at(&mut self, history: &History, position: Position) -> Option<Exit> {
+        self.cursor.runs_in(history, position..position + 1, |visit| Err(visit.run.exit)).err()
+    }
+
+    /// Returns whether a thread that was not traced may have written to memory.
+    pub fn has_hidden_threads(&self) -> bool {
+        self.values.has_hidden_threads()
+    }
+
+    /// Returns the registers that are known at a position.
+    pub fn registers(&mut self, thread: ThreadId, position: Position) -> Registers {
         while !self.values.prepare(self.histories, thread, position) {}
         self.values.registers(self.histories, thread, position)
     }
 
-    /// Constants too.
-    pub(super) fn read(
-        &mut self,
-        thread: ThreadId,
-        position: Position,
-        location: Location,
-        length: usize,
-    ) -> Vec<Option<u8>> {
+    /// Returns the bytes of memory at a position, constants included. `None` is a byte that is not known.
+    pub fn read(&mut self, thread: ThreadId, position: Position, location: Location, length: usize) -> Vec<Option<u8>> {
         self.values.read(self.histories, thread, position, location, length)
     }
 
-    /// Among these instructions of the thread. `location` is as at their end.
-    pub(super) fn last_store(
+    /// Finds the last store to some memory among these instructions of the thread. `location` is as at their end.
+    pub fn last_store(
         &mut self,
         thread: ThreadId,
         positions: Range<Position>,
         location: Location,
         length: u64,
-    ) -> Search {
-        let (watched, mut suspects) = ([Watched { location, length, watch: Watch::Write }], Suspects::default());
-        let (mut from, to) = (positions.end, positions.start.max(positions.end - REACH));
+    ) -> StoreSearch {
+        let watched = [Watched { location, length, watch: Watch::Write }];
+        let mut suspects = Suspects::default();
+        let mut from = positions.end;
+        let to = positions.start.max(positions.end - SEARCH_LIMIT);
         // An offset from sp means something else at any other position.
         while from > to && (from == positions.end || matches!(location, Location::At(_))) {
             match self.values.search(self.histories, thread, (from, to), &watched, &mut suspects) {
-                Progress::Hit(hit, _) => return Search { hit: Some(hit), suspects: suspects.total(), reached: hit },
+                Progress::Hit(hit, _) => {
+                    return StoreSearch { hit: Some(hit), suspects: suspects.total(), reached: hit };
+                }
                 Progress::Reached(position) => from = position,
             }
         }
-        Search { hit: None, suspects: suspects.total(), reached: from }
+        StoreSearch { hit: None, suspects: suspects.total(), reached: from }
     }
 }

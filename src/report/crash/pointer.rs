@@ -6,118 +6,134 @@ use etmdb_history::{FrameKind, History, Position};
 use etmdb_values::Location;
 use etmdb_values::origin::{Holder, Probe, Source, Transfer};
 
-use super::model::{Evidence, Fault, Place, Pointer, Step, Store};
-use super::{Subject, few_places};
+use super::backtrace::{few_places, levels_at};
+use super::model::{Fault, FrameSource, Place, Pointer, Step, Store};
+use super::past::Past;
 use crate::report::counted;
 
-const MOST_STORES: usize = 6;
-/// Saves and restores are passed through, and count towards this.
-const MOST_HOPS: usize = 200;
+const MAX_STORES: usize = 6;
+/// How many loads and stores are followed. Saves and restores are not reported, but count towards this.
+const MAX_HOPS: usize = 200;
 /// How many instructions a value is followed through registers.
-const REACH: u64 = 200_000;
+const REGISTER_SEARCH_LIMIT: u64 = 200_000;
 
 /// Why a trail goes no further.
-enum End {
+enum TrailEnd {
     /// This instruction made the value, rather than copying it.
     Made(Position),
     /// The last store on the trail is as far as it goes.
     Stored,
+    /// The trail cannot be followed, for the reason in this sentence.
     Lost(String),
 }
 
-fn lost<T>(why: impl Into<String>) -> Result<T, End> {
-    Err(End::Lost(why.into()))
+fn lost<T>(why: impl Into<String>) -> Result<T, TrailEnd> {
+    Err(TrailEnd::Lost(why.into()))
 }
 
+/// The search for where one pointer came from.
 struct Trail<'a, 'b> {
-    subject: &'a mut Subject<'b>,
+    past: &'a mut Past<'b>,
     thread: ThreadId,
     history: &'b History,
     pointer: Pointer,
 }
 
-impl Subject<'_> {
-    pub(super) fn pointer(&mut self, thread: ThreadId, fault: Fault) -> Option<Pointer> {
-        let history = self.history(thread)?;
-        let position = history.end() - u64::from(fault.is_jump());
-        let mut trail = Trail { subject: self, thread, history, pointer: Pointer::default() };
-        let Err(end) = trail.follow(position, fault);
-        let Trail { subject, mut pointer, .. } = trail;
-        match end {
-            End::Made(position) => pointer.origin = subject.step(history, position),
-            End::Stored => {}
-            End::Lost(why) => pointer.notes.push(why),
-        }
-        Some(pointer)
+/// Follows the pointer that caused a fault back from the end of a thread's history.
+pub fn trace_pointer(past: &mut Past<'_>, thread: ThreadId, fault: Fault) -> Option<Pointer> {
+    let history = past.history(thread)?;
+    let position = history.end() - u64::from(fault.is_jump());
+    let mut trail = Trail { past, thread, history, pointer: Pointer::default() };
+    let Err(end) = trail.follow(position, fault);
+    let Trail { past, mut pointer, .. } = trail;
+    match end {
+        TrailEnd::Made(position) => pointer.origin = step(past, history, position),
+        TrailEnd::Stored => {}
+        TrailEnd::Lost(why) => pointer.notes.push(why),
     }
+    Some(pointer)
+}
 
-    fn step(&mut self, history: &History, position: Position) -> Option<Step> {
-        let place = Place::new(history.space_at(position)?, self.cursor.pc(history, position)?);
-        Some(Step { instruction: position, place })
-    }
+fn step(past: &mut Past<'_>, history: &History, position: Position) -> Option<Step> {
+    let place = Place::new(history.space_at(position)?, past.cursor.pc(history, position)?);
+    Some(Step { instruction: position, place })
+}
 
-    fn store(&mut self, thread: ThreadId, position: Position, location: Location, certain: bool) -> Option<Store> {
-        let history = self.history(thread)?;
-        let callers = few_places(&self.levels_at(history, position, Evidence::Trace)).into_iter().skip(1).collect();
-        let target = if let Location::At(address) = location { Some(address) } else { None };
-        Some(Store { thread: thread.0, step: self.step(history, position)?, target, certain, callers })
-    }
+fn store(
+    past: &mut Past<'_>,
+    thread: ThreadId,
+    position: Position,
+    location: Location,
+    certain: bool,
+) -> Option<Store> {
+    let history = past.history(thread)?;
+    let callers = few_places(&levels_at(past, history, position, FrameSource::Trace)).into_iter().skip(1).collect();
+    let target = if let Location::At(address) = location { Some(address) } else { None };
+    Some(Store { thread: thread.0, step: step(past, history, position)?, target, certain, callers })
 }
 
 impl Trail<'_, '_> {
-    fn follow(&mut self, mut position: Position, fault: Fault) -> Result<std::convert::Infallible, End> {
+    /// Adds stores to the trail until it ends, and returns why it did.
+    fn follow(&mut self, mut position: Position, fault: Fault) -> Result<std::convert::Infallible, TrailEnd> {
         let (probe, _) = self.probe(position, &Registers::default())?;
         let found = if fault.is_jump() { probe.target().map(|target| (target, false)) } else { probe.base() };
         let Some((mut holder, is_indexed)) = found else {
             return lost("The instruction takes no pointer from a register.");
         };
-        self.pointer.value = holder.value(&self.subject.registers(self.thread, position)).map(Address);
+        self.pointer.value = holder.value(&self.past.registers(self.thread, position)).map(Address);
         if holder.is_stack_pointer() {
             return lost("It is the stack pointer, so the stack may have overflowed.");
         } else if is_indexed {
             self.pointer.notes.push("An index was added to it, and that may be what is wrong.".into());
         }
-        for _ in 0..MOST_HOPS {
+        for _ in 0..MAX_HOPS {
             let (load, read) = self.find_load(position, holder)?;
             (position, holder) = self.find_store(load, &read)?;
-            if self.pointer.stores.len() == MOST_STORES {
+            if self.pointer.stores.len() == MAX_STORES {
                 break;
             }
         }
         lost("The trail goes on, and is not followed further.")
     }
 
-    fn probe(&mut self, position: Position, known: &Registers) -> Result<(Probe, Address), End> {
-        let cursor = &mut self.subject.cursor;
-        let pc = cursor.pc(self.history, position).filter(|_| cursor.isa(self.history, position) == Some(Isa::A64));
-        match pc.and_then(|pc| Some((self.history.space_at(position)?.word(pc)?, pc))) {
-            Some((opcode, pc)) => Ok((Probe::new(opcode, pc, known), pc)),
-            None => lost("Values are followed only through AArch64 code."),
+    /// Returns the instruction at a position, and its address.
+    fn probe(&mut self, position: Position, known: &Registers) -> Result<(Probe, Address), TrailEnd> {
+        let cursor = &mut self.past.cursor;
+        if let Some(pc) = cursor.pc(self.history, position)
+            && cursor.isa(self.history, position) == Some(Isa::A64)
+            && let Some(opcode) = self.history.space_at(position).and_then(|space| space.word(pc))
+        {
+            return Ok((Probe::new(opcode, pc, known), pc));
         }
+        lost("Values are followed only through AArch64 code.")
     }
 
-    /// The instruction with the registers that it had.
-    fn probe_with_values(&mut self, position: Position) -> Result<Probe, End> {
-        let registers = self.subject.registers(self.thread, position);
+    /// Returns the instruction at a position, with the registers that it had.
+    fn probe_with_values(&mut self, position: Position) -> Result<Probe, TrailEnd> {
+        let registers = self.past.registers(self.thread, position);
         Ok(self.probe(position, &registers)?.0)
     }
 
-    /// The load from which the register got the value that it has at a position.
-    fn find_load(&mut self, mut position: Position, mut holder: Holder) -> Result<(Position, Transfer), End> {
-        let (limit, mut next) =
-            ((position - REACH).max(self.history.first()), self.probe(position, &Registers::default())?.1);
+    /// Returns the load from which the register got the value that it has at a position.
+    fn find_load(&mut self, mut position: Position, mut holder: Holder) -> Result<(Position, Transfer), TrailEnd> {
+        let limit = (position - REGISTER_SEARCH_LIMIT).max(self.history.first());
+        let (_, mut next) = self.probe(position, &Registers::default())?;
         while position > limit && self.history.gaps_between(position - 1, position).next().is_none() {
             let (probe, pc) = self.probe(position - 1, &Registers::default())?;
             if !probe.leads_to(pc, next) || probe.target().is_some() && self.starts_handler(position, next) {
                 return lost(format!("Before instruction {position}, the kernel set the register that held it."));
             }
-            (position, next) = (position - 1, pc);
+            position = position - 1;
+            next = pc;
             match probe.source_of(holder) {
                 Source::Unchanged => {}
                 Source::Register(other) if !other.is_stack_pointer() => holder = other,
-                Source::Register(_) | Source::Computed => return Err(End::Made(position)),
+                Source::Register(_) | Source::Computed => return Err(TrailEnd::Made(position)),
                 Source::Load(index) => {
-                    return Ok((position, self.probe_with_values(position)?.load(index).ok_or(End::Made(position))?));
+                    return Ok((
+                        position,
+                        self.probe_with_values(position)?.load(index).ok_or(TrailEnd::Made(position))?,
+                    ));
                 }
             }
         }
@@ -127,20 +143,20 @@ impl Trail<'_, '_> {
     fn starts_handler(&mut self, position: Position, pc: Address) -> bool {
         let function = self.history.space_at(position).and_then(|space| space.function_extent(pc));
         function.is_some_and(|function| function.start == pc)
-            && matches!(self.subject.cursor.innermost(self.history, position), Some(FrameKind::Handler(_)))
+            && matches!(self.past.cursor.innermost(self.history, position), Some(FrameKind::Handler(_)))
     }
 
     /// Notes the last store to what the instruction at `load` read. Returns it, with the register that it copied.
-    fn find_store(&mut self, load: Position, read: &Transfer) -> Result<(Position, Holder), End> {
+    fn find_store(&mut self, load: Position, read: &Transfer) -> Result<(Position, Holder), TrailEnd> {
         let Some(location) = read.location else {
             return lost(format!("Instruction {load} loaded it from an address that is not known."));
         };
         let place = if let Location::At(address) = location { address.to_string() } else { "the stack".into() };
         let space = self.history.space_at(load);
         if matches!(location, Location::At(address) if space.is_some_and(|space| !space.bytes_at(address).is_empty())) {
-            return Err(End::Made(load));
+            return Err(TrailEnd::Made(load));
         }
-        let search = self.subject.last_store(self.thread, self.history.first()..load, location, read.size);
+        let search = self.past.last_store(self.thread, self.history.first()..load, location, read.size);
         let mut doubts = Vec::new();
         if search.suspects > 0 {
             doubts.push(format!("{} with an unknown address", counted(search.suspects, "instruction")));
@@ -148,36 +164,42 @@ impl Trail<'_, '_> {
         if self.history.gaps_between(search.reached, load).next().is_some() {
             doubts.push("code that ran in a gap".into());
         }
-        if self.subject.values.has_hidden_threads() {
+        if self.past.has_hidden_threads() {
             doubts.push("a thread that was not traced".into());
         }
-        let rivals = self.rivals(location, read.size);
-        let is_certain = doubts.is_empty() && rivals.is_empty();
+        let other_stores = self.stores_by_other_threads(location, read.size);
+        let is_certain = doubts.is_empty() && other_stores.is_empty();
         let write = search.hit.map(|hit| self.copied(hit, location, read)).transpose()?.flatten();
         // A function that saves and restores its caller's register has no part in the story.
         if let (Some(hit), Some((holder, true))) = (search.hit, write) {
-            let mut value = |position| holder.value(&self.subject.registers(self.thread, position));
+            let mut value = |position| holder.value(&self.past.registers(self.thread, position));
             if is_certain || value(hit).is_some_and(|saved| value(load + 1) == Some(saved)) {
                 return Ok((hit, holder));
             }
         }
 
-        self.pointer.other_threads.extend(rivals);
-        self.pointer.notes.extend(
-            (!doubts.is_empty()).then(|| format!("{place} may also have been written by {}.", doubts.join(", or by "))),
-        );
+        self.pointer.other_threads.extend(other_stores);
+        if !doubts.is_empty() {
+            self.pointer.notes.push(format!("{place} may also have been written by {}.", doubts.join(", or by ")));
+        }
         let Some(hit) = search.hit else {
             return lost(format!(
                 "Instruction {load} loaded it from {place}. No store there is known in this thread since instruction {}.",
                 search.reached
             ));
         };
-        self.pointer.stores.extend(self.subject.store(self.thread, hit, location, is_certain));
-        Ok((hit, write.ok_or(End::Stored)?.0))
+        self.pointer.stores.extend(store(self.past, self.thread, hit, location, is_certain));
+        Ok((hit, write.ok_or(TrailEnd::Stored)?.0))
     }
 
-    /// The register that the store at `hit` copied whole to where `read` is, and whether it only saved it for a caller.
-    fn copied(&mut self, hit: Position, location: Location, read: &Transfer) -> Result<Option<(Holder, bool)>, End> {
+    /// Returns the register that the store at `hit` copied whole to where `read` is, and whether it only saved it for
+    /// a caller.
+    fn copied(
+        &mut self,
+        hit: Position,
+        location: Location,
+        read: &Transfer,
+    ) -> Result<Option<(Holder, bool)>, TrailEnd> {
         let stores: Vec<_> = self.probe_with_values(hit)?.stores().collect();
         let is_whole = |store: &Transfer| {
             store.size == read.size
@@ -192,17 +214,19 @@ impl Trail<'_, '_> {
         Ok(self.probe(hit, &Registers::default())?.0.stored(index).map(|holder| (holder, is_save)))
     }
 
-    /// The last store to the same place by each other thread.
-    fn rivals(&mut self, location: Location, size: u64) -> Vec<Store> {
-        let others = self
-            .subject
-            .histories
-            .iter()
-            .filter(|(other, _)| *other != self.thread && matches!(location, Location::At(_)));
-        let stores = others.filter_map(|(other, history)| {
-            let hit = self.subject.last_store(other, history.first()..history.end(), location, size).hit?;
-            self.subject.store(other, hit, location, false)
-        });
-        stores.collect()
+    /// Returns the last store to the same place by each other thread.
+    fn stores_by_other_threads(&mut self, location: Location, size: u64) -> Vec<Store> {
+        let mut stores = Vec::new();
+        if !matches!(location, Location::At(_)) {
+            return stores;
+        }
+        for (other, history) in self.past.histories.iter() {
+            if other != self.thread
+                && let Some(hit) = self.past.last_store(other, history.first()..history.end(), location, size).hit
+            {
+                stores.extend(store(self.past, other, hit, location, false));
+            }
+        }
+        stores
     }
 }

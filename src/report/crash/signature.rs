@@ -5,17 +5,21 @@ use std::collections::BTreeMap;
 use super::backtrace::Level;
 use crate::report::activations::HANDLER_FRAME;
 
-const MOST_FRAMES: usize = 8;
+const MAX_NAMES: usize = 8;
 /// A function that is on the stack this often has run away.
-const RUNAWAY: usize = 200;
+const RUNAWAY_DEPTH: usize = 200;
 
+/// Returns the signature of a crash with this stack.
+///
 /// `kind` is the signal's name, or what went wrong if that could raise one of several.
 pub fn signature(kind: &str, levels: &[Level]) -> String {
     // A stack overflows wherever it happens to, so only the cycle tells one overflow from another.
     let mut counts = BTreeMap::new();
-    levels.iter().for_each(|level| counts.entry(level.pc).or_insert((0, level)).0 += 1);
+    for level in levels {
+        counts.entry(level.pc).or_insert((0, level)).0 += 1;
+    }
     let mut cycle: Vec<_> =
-        counts.values().filter(|(count, _)| *count >= RUNAWAY).flat_map(|(_, level)| names(level)).collect();
+        counts.values().filter(|(count, _)| *count >= RUNAWAY_DEPTH).flat_map(|(_, level)| names(level)).collect();
     cycle.sort();
     cycle.dedup();
     if !cycle.is_empty() {
@@ -27,19 +31,27 @@ pub fn signature(kind: &str, levels: &[Level]) -> String {
     for name in levels.iter().flat_map(names) {
         match name.as_str() {
             // What lies inside these differs between C libraries, and says nothing.
-            "abort" | "raise" => (all, was_raised) = (Vec::new(), true),
+            "abort" | "raise" => {
+                all.clear();
+                was_raised = true;
+            }
             // What a signal interrupted is a matter of chance, unless its handler only gave up.
-            HANDLER_FRAME if was_raised => (all, was_raised) = (Vec::new(), false),
+            HANDLER_FRAME if was_raised => {
+                all.clear();
+                was_raised = false;
+            }
             HANDLER_FRAME => break,
             _ if all.last().is_some_and(|last| last == "main") => break,
             _ if all.last() != Some(&name) => all.push(name),
             _ => {}
         }
     }
-    all.truncate(MOST_FRAMES);
+    all.truncate(MAX_NAMES);
     format!("{kind}: {}", all.join(" < "))
 }
 
+/// Returns the names of a level's functions, innermost first.
+///
 /// A function with no name is known by its place in its file. One of the C library's is left out, because that place
 /// changes with every update of the system.
 fn names(level: &Level) -> Vec<String> {
@@ -55,6 +67,8 @@ fn names(level: &Level) -> Vec<String> {
     names.map(|name| without_clone_suffix(&name).to_owned()).collect()
 }
 
+/// Returns the name of the function that this one was made from.
+///
 /// The compiler's copies and parts of `f` are named `f.constprop.0`, or in C++ `f() [clone .cold]`.
 fn without_clone_suffix(name: &str) -> &str {
     let suffixes = [" [clone .", ".constprop", ".isra", ".part.", ".cold", ".lto_priv", ".llvm."];

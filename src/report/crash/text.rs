@@ -1,17 +1,15 @@
 //! A crash report for a person.
 
 use std::fmt::Display;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::path::Path;
 
 use anstyle::Style;
 
-use super::model::{Argument, Evidence, Fault, Place, Pointer, Report, Step, Store};
+use super::model::{Argument, Fault, FrameSource, Place, Pointer, Report, Step, Store};
 use crate::report::{Plain, counted};
 
-/// Every line goes through [`Plain`] here, so no name or source line can drive the terminal.
+/// The output of a report. Every line goes through [`Plain`], so no name or source line can drive the terminal.
 struct Page<'a> {
     out: &'a mut dyn Write,
     emphasis: Style,
@@ -26,7 +24,7 @@ impl Page<'_> {
         writeln!(self.out, "{0}{1}{0:#}", self.emphasis, Plain(text))
     }
 
-    /// Nothing, if there are no lines.
+    /// Writes a heading and its lines, or nothing if there are no lines.
     fn section(&mut self, heading: &str, lines: impl IntoIterator<Item = String>) -> io::Result<()> {
         for (index, line) in lines.into_iter().enumerate() {
             if index == 0 {
@@ -42,18 +40,23 @@ impl Page<'_> {
 impl Report {
     pub fn write_text(&self, out: &mut dyn Write, colour: bool) -> io::Result<()> {
         let mut page = Page { out, emphasis: if colour { Style::new().bold() } else { Style::new() } };
-        self.doubts.iter().try_for_each(|doubt| page.strong(format_args!("Warning: {doubt}")))?;
+        for doubt in &self.doubts {
+            page.strong(format_args!("Warning: {doubt}"))?;
+        }
         page.strong(format_args!("{}: {}", self.input, self.headline()))?;
         let process = self.pid.map(|pid| format!(" of process {pid}")).unwrap_or_default();
         let program = self.program.as_ref().map(|program| format!(", {program}")).unwrap_or_default();
         page.line(format_args!("Thread {}{process}{program}", self.thread))?;
-        self.signature.iter().try_for_each(|signature| page.line(format_args!("Signature: {signature}")))?;
+        if let Some(signature) = &self.signature {
+            page.line(format_args!("Signature: {signature}"))?;
+        }
         page.section("Backtrace, with the arguments that each function was called with", self.backtrace_lines())?;
         page.section("Where the pointer came from", self.pointer.iter().flat_map(pointer_lines))?;
 
         let outermost = self.calls.iter().map(|call| call.depth).min().unwrap_or(0);
         let calls = self.calls.iter().map(|call| {
-            let (indent, open) = (2 * (call.depth - outermost), if call.returned { "" } else { "  [did not return]" });
+            let indent = 2 * (call.depth - outermost);
+            let open = if call.returned { "" } else { "  [did not return]" };
             format!("{:>9}  {:indent$}{}{open}", call.instruction.0, "", with_arguments(&call.place, &call.arguments))
         });
         page.section("Last calls, each by its number for `record goto`", calls)?;
@@ -103,19 +106,20 @@ impl Report {
 
     fn backtrace_lines(&self) -> Vec<String> {
         let mut lines = Vec::new();
-        let mut previous = Evidence::Stop;
+        let mut previous = FrameSource::Stop;
         let hidden = self.omitted_frames - self.outer_frames.len();
         let first_outer = self.backtrace.len() + hidden;
         for (number, frame) in (0..).zip(&self.backtrace).chain((first_outer..).zip(&self.outer_frames)) {
             if number == first_outer && hidden > 0 {
                 lines.push(format!("[{} not shown]", counted(hidden as u64, "frame")));
             }
-            match (std::mem::replace(&mut previous, frame.from), frame.from) {
-                (inner, outer) if inner == outer => {}
-                (_, Evidence::StrayReturn) => lines.push("[reached by a return that did not go to its caller:]".into()),
-                (_, Evidence::Core) => lines.push("[the trace shows no more; these are from the core's stack:]".into()),
+            match frame.from {
+                source if source == previous => {}
+                FrameSource::StrayReturn => lines.push("[reached by a return that did not go to its caller:]".into()),
+                FrameSource::Core => lines.push("[the trace shows no more; these are from the core's stack:]".into()),
                 _ => {}
             }
+            previous = frame.from;
             let place = &frame.place;
             let address = place.address.map(|address| format!("{address} in ")).unwrap_or_default();
             let origin = match (&place.file, place.line, &place.image) {
@@ -125,7 +129,9 @@ impl Report {
             };
             let inlined = if frame.inlined { " [inlined]" } else { "" };
             lines.push(format!("#{number:<2} {address}{}{origin}{inlined}", with_arguments(place, &frame.arguments)));
-            lines.extend(place.source.iter().map(|source| format!("        {source}")));
+            if let Some(source) = &place.source {
+                lines.push(format!("        {source}"));
+            }
         }
         lines
     }
@@ -135,16 +141,22 @@ fn pointer_lines(pointer: &Pointer) -> Vec<String> {
     let mut lines = Vec::from_iter(pointer.value.map(|value| format!("Its value is {value}.")));
     let mut add = |what: String, step: &Step, callers: &[Place]| {
         lines.push(format!("{what} instruction {}, in {}", step.instruction, short_place(&step.place)));
-        lines.extend(step.place.source.iter().map(|source| format!("        {source}")));
-        lines.extend((!callers.is_empty()).then(|| format!("    called from {}", chain(callers))));
+        if let Some(source) = &step.place.source {
+            lines.push(format!("        {source}"));
+        }
+        if !callers.is_empty() {
+            lines.push(format!("    called from {}", chain(callers)));
+        }
     };
     let at = |store: &Store| store.target.map(|target| format!(" at {target}")).unwrap_or_default();
     for (index, store) in pointer.stores.iter().enumerate() {
-        let (subject, last) =
-            (if index == 0 { "It" } else { "What that copied" }, if store.certain { "last " } else { "" });
+        let subject = if index == 0 { "It" } else { "What that copied" };
+        let last = if store.certain { "last " } else { "" };
         add(format!("{subject} was {last}stored{} by", at(store)), &store.step, &store.callers);
     }
-    pointer.origin.iter().for_each(|origin| add("The value was made by".into(), origin, &[]));
+    if let Some(origin) = &pointer.origin {
+        add("The value was made by".into(), origin, &[]);
+    }
     for store in &pointer.other_threads {
         add(format!("Earlier or later, thread {} stored{} by", store.thread, at(store)), &store.step, &store.callers);
     }
@@ -156,7 +168,7 @@ fn name(place: &Place) -> &str {
     place.function.as_deref().unwrap_or("??")
 }
 
-/// `main (ledger.c:46)`
+/// Returns a place as `main (ledger.c:46)`.
 fn short_place(place: &Place) -> String {
     match place.file.as_ref().and_then(|file| Path::new(file).file_name()).zip(place.line) {
         Some((file, line)) => format!("{} ({}:{line})", name(place), file.display()),
@@ -164,6 +176,7 @@ fn short_place(place: &Place) -> String {
     }
 }
 
+/// Returns places as `inner < outer`.
 fn chain(places: &[Place]) -> String {
     places.iter().map(short_place).collect::<Vec<_>>().join(" < ")
 }

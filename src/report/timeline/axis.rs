@@ -2,46 +2,23 @@
 
 use std::ops::Range;
 
-use etmdb_decode::Gap;
-use etmdb_history::{History, Position};
+use etmdb_history::Position;
 
-use super::Track;
+use super::track::{Timestamps, Track};
 
 /// A unit of the axis has this many steps, so that the calls within one tick keep their order.
 pub const STEPS: u64 = 1000;
 
-/// One thread's timestamps, each by the position just after it. Neither ever decreases.
-pub struct Stamps(Vec<(Position, u64)>);
-
-impl Stamps {
-    /// There are none if the order of the history is not that of time.
-    pub fn new(history: &History, positions: Range<Position>) -> Self {
-        let stamps = history.timestamps(positions);
-        let is_ordered = stamps.is_sorted_by_key(|&(_, time)| time)
-            && !history.gaps().any(|(_, causes)| causes.contains(&Gap::Unordered));
-        Self(if is_ordered { stamps } else { Vec::new() })
-    }
-
-    /// The last one before the instruction at `position`.
-    pub fn before(&self, position: Position) -> Option<(Position, u64)> {
-        self.0[..self.0.partition_point(|&(at, _)| at <= position)].last().copied()
-    }
-
-    /// The first one after the instruction at `position`.
-    pub fn after(&self, position: Position) -> Option<(Position, u64)> {
-        self.0.get(self.0.partition_point(|&(at, _)| at <= position)).copied()
-    }
-}
-
+/// Estimates the time of any instruction from the timestamps around it.
 pub struct Clock {
     /// The timestamp at which the axis starts.
     pub origin: u64,
-    /// Ticks to an instruction, for those before a thread's first timestamp and after its last.
+    /// The ticks that an instruction takes, for those before a thread's first timestamp and after its last.
     pace: f64,
 }
 
 impl Clock {
-    /// `None` unless every thread has a timestamp, and time is seen to pass.
+    /// Returns `None` unless every thread has a timestamp, and time is seen to pass.
     pub fn new(tracks: &[Track<'_>]) -> Option<Self> {
         let intervals = tracks.iter().flat_map(|track| track.stamps.0.windows(2));
         let intervals = intervals.filter(|pair| pair[0].0 < pair[1].0 && pair[0].1 < pair[1].1);
@@ -58,15 +35,15 @@ impl Clock {
         Some(Self { origin: starts.collect::<Option<Vec<_>>>()?.into_iter().min()?, pace })
     }
 
-    /// From the start of the first instruction to the end of the last, in [`STEPS`] since the origin.
-    pub fn span(&self, stamps: &Stamps, positions: &Range<Position>) -> Range<u64> {
+    /// Returns the time from the start of the first instruction to the end of the last, in [`STEPS`] since the origin.
+    pub fn span(&self, stamps: &Timestamps, positions: &Range<Position>) -> Range<u64> {
         let start = self.estimate(stamps, positions.start, positions.start);
         start..self.estimate(stamps, positions.end - 1, positions.end).max(start)
     }
 
-    /// The time at `edge`, by the timestamps on either side of `instruction`. A wait between two instructions so belongs
-    /// to neither.
-    fn estimate(&self, stamps: &Stamps, instruction: Position, edge: Position) -> u64 {
+    /// Returns the time at `edge`, by the timestamps on either side of `instruction`. A wait between two instructions
+    /// so belongs to neither.
+    fn estimate(&self, stamps: &Timestamps, instruction: Position, edge: Position) -> u64 {
         let since_origin = |time: u64| (i128::from(time) - i128::from(self.origin)) as f64;
         let ticks = match (stamps.before(instruction), stamps.after(instruction)) {
             (Some((from, early)), Some((to, late))) => {
@@ -86,7 +63,8 @@ mod tests {
 
     #[test]
     fn a_wait_belongs_to_the_call_that_holds_both_its_sides() {
-        let stamps = Stamps([(11, 110), (21, 130), (21, 900), (31, 910)].map(|(at, time)| (Position(at), time)).into());
+        let stamps =
+            Timestamps([(11, 110), (21, 130), (21, 900), (31, 910)].map(|(at, time)| (Position(at), time)).into());
         let clock = Clock { origin: 100, pace: 1.0 };
         let ticks = |start, end| {
             let span = clock.span(&stamps, &(Position(start)..Position(end)));

@@ -1,14 +1,13 @@
 //! A timeline as one JSON object to a line. docs/timelines.md has the fields.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
 use etmdb_decode::Gap;
 use etmdb_history::Position;
 use serde_json::{Value, json};
 
-use super::{Timeline, Track};
+use super::Timeline;
+use super::track::Track;
 use crate::report::activations::Activation;
 use crate::report::{Causes, Json};
 
@@ -33,7 +32,9 @@ impl Timeline<'_> {
                 }
                 write(call_record(track, call))?;
             }
-            gaps.try_for_each(|gap| write(gap_record(track, gap)))?;
+            for gap in gaps {
+                write(gap_record(track, gap))?;
+            }
         }
         Ok(())
     }

@@ -1,22 +1,22 @@
 //! The calls of each thread along an axis of time or of instructions, as JSON lines, for Perfetto, or as a chart.
 
 mod axis;
-mod lines;
+mod json;
 mod perfetto;
 mod svg;
+mod track;
 mod window;
 
 use std::ops::Range;
 
-use etmdb_core::ThreadId;
-use etmdb_decode::Gap;
-use etmdb_history::{Cursor, History, Position};
+use etmdb_history::{Cursor, Position};
 
-use self::axis::Stamps;
+use self::track::{Timestamps, Track};
 pub use self::window::Window;
 use super::Summary;
-use super::activations::{Activation, activations};
+use super::activations::activations;
 
+/// The calls and gaps of each thread within a window, placed on one axis.
 pub struct Timeline<'a> {
     summary: &'a Summary<'a>,
     tracks: Vec<Track<'a>>,
@@ -24,42 +24,20 @@ pub struct Timeline<'a> {
     clock: Option<axis::Clock>,
 }
 
-/// One thread's part.
-struct Track<'a> {
-    thread: ThreadId,
-    history: &'a History,
-    positions: Range<Position>,
-    calls: Vec<Activation>,
-    stamps: Stamps,
-}
-
-impl Track<'_> {
-    /// Each by the position just after it.
-    fn gaps(&self) -> impl Iterator<Item = (Position, &[Gap])> {
-        self.history.gaps_between(self.positions.start - 1, self.positions.end)
-    }
-
-    fn is_cut(&self) -> bool {
-        self.positions != (self.history.first()..self.history.end())
-    }
-
-    fn extent(&self) -> String {
-        let shown = format!("instructions {} to {}", self.positions.start, self.positions.end - 1);
-        if self.is_cut() { format!("{shown} of {} to {}", self.history.first(), self.history.end() - 1) } else { shown }
-    }
-}
-
 impl<'a> Timeline<'a> {
-    /// Threads that have nothing in the window are left out.
+    /// Makes the timeline of a window. Threads that have nothing in it are left out.
     pub fn new(summary: &'a Summary<'a>, window: Window, use_timestamps: bool) -> Self {
         let mut cursor = Cursor::default();
         let tracks = summary.threads().filter_map(|(thread, history)| {
-            let positions = Some(window.of(history)).filter(|positions| !positions.is_empty())?;
+            let positions = window.of(history);
+            if positions.is_empty() {
+                return None;
+            }
             let calls = activations(&mut cursor, history, positions.clone());
-            Some(Track { thread, history, calls, stamps: Stamps::new(history, positions.clone()), positions })
+            Some(Track { thread, history, calls, stamps: Timestamps::new(history, positions.clone()), positions })
         });
         let tracks: Vec<_> = tracks.collect();
-        let clock = use_timestamps.then(|| axis::Clock::new(&tracks)).flatten();
+        let clock = if use_timestamps { axis::Clock::new(&tracks) } else { None };
         Self { summary, tracks, clock }
     }
 
@@ -67,11 +45,12 @@ impl<'a> Timeline<'a> {
         self.tracks.is_empty()
     }
 
+    /// Returns whether the axis shows time, rather than instruction numbers.
     pub fn is_timed(&self) -> bool {
         self.clock.is_some()
     }
 
-    /// A sentence for each thread that is not shown whole.
+    /// Returns a sentence for each thread that is not shown whole.
     pub fn cuts(&self) -> impl Iterator<Item = String> {
         self.summary.threads().filter_map(|(thread, _)| {
             let shown = match self.tracks.iter().find(|track| track.thread == thread) {
@@ -85,7 +64,7 @@ impl<'a> Timeline<'a> {
         })
     }
 
-    /// Where these instructions lie on the axis, in thousandths of its unit.
+    /// Returns where these instructions lie on the axis, in thousandths of its unit.
     fn span(&self, track: &Track<'_>, positions: &Range<Position>) -> Range<u64> {
         match &self.clock {
             Some(clock) => clock.span(&track.stamps, positions),

@@ -1,8 +1,6 @@
 //! A timeline in Chrome's trace event format, which Perfetto opens. A unit of the axis is written as a microsecond.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
 use serde_json::{Value, json};
 
@@ -21,7 +19,9 @@ impl Timeline<'_> {
             let mut write = |mut event: Value| {
                 event["pid"] = capture.processes.get(&track.thread).copied().unwrap_or(1).into();
                 event["tid"] = track.thread.0.into();
-                write!(out, "{}\n{}", std::mem::replace(&mut separator, ","), Json(event))
+                write!(out, "{separator}\n{}", Json(event))?;
+                separator = ",";
+                io::Result::Ok(())
             };
             // Perfetto shows these two names, and hides `otherData`.
             let thread = format!("{}: {}", self.summary.thread_label(track.thread), track.extent());

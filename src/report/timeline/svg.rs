@@ -1,15 +1,12 @@
 //! A timeline as a flame chart: one SVG file, with no script and no links.
 
-use std::fmt::{
-    Display, Write as _, {self},
-};
-use std::io::{
-    Write, {self},
-};
+use std::fmt::{self, Display, Write as _};
+use std::io::{self, Write};
 use std::ops::Range;
 
+use super::Timeline;
 use super::axis::STEPS;
-use super::{Timeline, Track};
+use super::track::Track;
 use crate::report::activations::Activation;
 use crate::report::{Causes, Plain, counted};
 
@@ -18,14 +15,14 @@ const MARGIN: f64 = 12.0;
 const ROW: usize = 18;
 /// The rows above the first thread: the title, the axis's label and its numbers.
 const HEADER_ROWS: usize = 4;
-/// Runaway recursion would make a chart that no viewer opens.
-const MOST_LEVELS: usize = 200;
-/// In pixels. Neighbouring calls that are narrower are drawn as one grey bar.
-const NARROWEST: f64 = 1.0;
-/// Of a 12-pixel monospaced font.
+/// How many levels of calls are drawn. Runaway recursion would make a chart that no viewer opens.
+const MAX_LEVELS: usize = 200;
+/// The width in pixels below which neighbouring calls are drawn as one grey bar.
+const MIN_BAR_WIDTH: f64 = 1.0;
+/// The width in pixels of a character of a 12-pixel monospaced font.
 const CHARACTER_WIDTH: f64 = 7.3;
 
-/// Text that XML takes as text.
+/// Text with the characters escaped that XML would take for markup.
 struct Xml<T>(T);
 
 impl<T: Display> Display for Xml<T> {
@@ -45,7 +42,7 @@ struct Chart<'a> {
 }
 
 /// Neighbouring calls at one depth, each too narrow to draw.
-struct Crowd {
+struct NarrowCalls {
     pixels: Range<f64>,
     count: u64,
     first_instruction: u64,
@@ -55,7 +52,7 @@ impl Timeline<'_> {
     pub fn write_svg(&self, out: &mut dyn Write) -> io::Result<()> {
         let spans = || self.tracks.iter().map(|track| self.span(track, &track.positions));
         let axis = spans().map(|span| span.start).min().unwrap_or(0)..spans().map(|span| span.end).max().unwrap_or(0);
-        let rows = |track: &Track<'_>| levels(track).min(MOST_LEVELS) + 2;
+        let rows = |track: &Track<'_>| levels(track).min(MAX_LEVELS) + 2;
         let height = ROW * (HEADER_ROWS + self.tracks.iter().map(rows).sum::<usize>());
         writeln!(
             out,
@@ -91,9 +88,10 @@ impl Chart<'_> {
         writeln!(self.out, r#"<text x="{MARGIN}" y="{}" font-weight="bold">{}</text>"#, row * ROW + 13, Xml(text))
     }
 
-    /// Shortened to fit, or left out.
+    /// Draws text, shortened to fit. It is left out if there is next to no room.
     fn text(&mut self, pixels: Range<f64>, row: usize, text: &str) -> io::Result<()> {
-        let (room, mut text) = (((pixels.end - pixels.start) / CHARACTER_WIDTH) as usize, Plain(text).to_string());
+        let room = ((pixels.end - pixels.start) / CHARACTER_WIDTH) as usize;
+        let mut text = Plain(text).to_string();
         if text.chars().count() > room {
             if room < 4 {
                 return Ok(());
@@ -103,7 +101,7 @@ impl Chart<'_> {
         writeln!(self.out, r#"<text x="{:.1}" y="{}">{}</text>"#, pixels.start, row * ROW + 13, Xml(text))
     }
 
-    /// A line at each round number.
+    /// Draws a line at each round number.
     fn grid(&mut self, height: usize) -> io::Result<()> {
         let (start, end) = (self.axis.start.div_ceil(STEPS), self.axis.end / STEPS);
         let round = (0..17).flat_map(|power| [1, 2, 5].map(|digit| digit * 10_u64.pow(power)));
@@ -120,26 +118,29 @@ impl Chart<'_> {
     }
 
     fn track(&mut self, track: &Track<'_>, row: usize) -> io::Result<()> {
-        let (all, shown) = (levels(track), levels(track).min(MOST_LEVELS));
+        let (all, shown) = (levels(track), levels(track).min(MAX_LEVELS));
         let hidden = if shown < all { format!(", the outermost {shown} of {all} levels") } else { String::new() };
         let label = self.timeline.summary.thread_label(track.thread);
         self.heading(row, format_args!("Thread {label}: {}{hidden}", track.extent()))?;
 
-        let mut crowds: Vec<Vec<Crowd>> = (0..shown).map(|_| Vec::new()).collect();
+        let mut groups: Vec<Vec<NarrowCalls>> = (0..shown).map(|_| Vec::new()).collect();
         for call in track.calls.iter().filter(|call| call.depth < shown) {
             let span = self.timeline.span(track, &call.positions);
             let pixels = self.x(span.start)..self.x(span.end);
-            let crowds = &mut crowds[call.depth];
-            if pixels.end - pixels.start >= NARROWEST {
+            let groups = &mut groups[call.depth];
+            if pixels.end - pixels.start >= MIN_BAR_WIDTH {
                 self.call(call, pixels, row + 1 + call.depth)?;
-            } else if let Some(crowd) = crowds.last_mut().filter(|crowd| pixels.start - crowd.pixels.end < NARROWEST) {
-                (crowd.pixels.end, crowd.count) = (pixels.end, crowd.count + 1);
+            } else if let Some(group) =
+                groups.last_mut().filter(|group| pixels.start - group.pixels.end < MIN_BAR_WIDTH)
+            {
+                group.pixels.end = pixels.end;
+                group.count += 1;
             } else {
-                crowds.push(Crowd { pixels, count: 1, first_instruction: call.positions.start.0 });
+                groups.push(NarrowCalls { pixels, count: 1, first_instruction: call.positions.start.0 });
             }
         }
-        for (crowds, row) in crowds.into_iter().zip(row + 1..) {
-            for Crowd { pixels, count, first_instruction } in crowds {
+        for (groups, row) in groups.into_iter().zip(row + 1..) {
+            for NarrowCalls { pixels, count, first_instruction } in groups {
                 let title = format!("{}: record goto {first_instruction}", counted(count, "short call"));
                 self.bar(pixels, row, "#b8b8b8", &title)?;
             }
@@ -148,7 +149,7 @@ impl Chart<'_> {
         let mut last = f64::MIN;
         for (after, causes) in track.gaps() {
             let x = self.x(self.timeline.span(track, &(after..after + 1)).start);
-            if x - last >= NARROWEST {
+            if x - last >= MIN_BAR_WIDTH {
                 let title = Xml(format!("Gap before instruction {after}: {}", Causes(causes)));
                 let line = format!("M{x:.1} {}v{}", (row + 1) * ROW, shown * ROW);
                 writeln!(

@@ -6,16 +6,19 @@ use std::str::FromStr;
 use etmdb_core::parse_number;
 use etmdb_history::{History, Position};
 
+/// The instructions of each thread that a timeline shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Window {
+    /// The newest instructions, by their count.
     Last(u64),
-    /// The first and the last.
+    /// The instructions from the first of these to the second, both included.
     Between(Position, Position),
 }
 
 impl Window {
     pub const DEFAULT: Self = Self::Last(1_000_000);
 
+    /// Returns the positions of a history that lie in the window.
     pub(super) fn of(self, history: &History) -> Range<Position> {
         let (start, end) = match self {
             Self::Last(count) => (history.end() - count, history.end()),
