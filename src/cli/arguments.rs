@@ -12,9 +12,8 @@ use etmdb_decode::TraceId;
 use etmdb_live::{Cpus, Mode, Scope, TraceOptions};
 
 use super::local_users::parse_user;
-use super::report::ReportOptions;
-use super::timeline::TimelineOptions;
 use crate::debugger::{parse_filter, parse_mode, parse_scope, parse_sink, parse_size, parse_switch};
+use crate::report::Window;
 
 /// Reverse execution for GDB from Arm CoreSight ETM trace.
 #[derive(Parser)]
@@ -111,6 +110,41 @@ pub enum Format {
     Svg,
 }
 
+#[derive(Args)]
+#[command(next_help_heading = "Options for json, perfetto and svg")]
+pub struct TimelineOptions {
+    /// Each thread's instructions to show: the last COUNT, FIRST,LAST, FIRST,+COUNT, or all [default: 1000000]
+    #[arg(long)]
+    pub window: Option<Window>,
+    /// What runs across the timeline [default: time if there are timestamps, and otherwise instructions]
+    #[arg(long, value_enum)]
+    pub axis: Option<Axis>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Axis {
+    Time,
+    Instructions,
+}
+
+#[derive(Args)]
+pub struct ReportOptions {
+    #[command(flatten)]
+    pub input: Input,
+    /// More inputs, each of which gets a report of its own
+    #[arg(value_name = "MORE", conflicts_with = "core")]
+    pub more: Vec<PathBuf>,
+    /// Print a line of JSON for each input
+    #[arg(long)]
+    pub json: bool,
+    /// Look here for source files that have moved. May be repeated
+    #[arg(long, value_name = "DIR")]
+    pub source_dir: Vec<PathBuf>,
+    /// How many of the last calls, and of the last source lines, to show
+    #[arg(long, value_name = "N", default_value_t = 12)]
+    pub last: usize,
+}
+
 #[derive(Args, Default)]
 pub struct Machine {
     /// Run under QEMU with a model of ETM, even on an Arm machine
@@ -191,7 +225,7 @@ pub struct Recording {
     pub tracing: Tracing,
 }
 
-/// `None` is the default sink.
+/// A sink's name. `None` is the default sink.
 type Sink = Option<String>;
 
 #[derive(Args)]
@@ -314,7 +348,8 @@ fn parse_listen(text: &str) -> Result<(String, u16), String> {
 }
 
 fn parse_elf(text: &str) -> Result<ElfOption, String> {
-    match text.rsplit_once('@').filter(|_| !std::path::Path::new(text).exists()) {
+    let parts = if std::path::Path::new(text).exists() { None } else { text.rsplit_once('@') };
+    match parts {
         Some(("", _)) => Err("the file's path must come before the @".into()),
         Some((path, address)) => {
             let address = parse_number(address).ok_or("the load address after @ must be a number, such as 0x400000")?;
@@ -347,7 +382,7 @@ fn parse_pid(text: &str) -> Result<u32, String> {
 }
 
 fn parse_jobs(text: &str) -> Result<NonZeroUsize, String> {
-    // Each is a thread with a cache of its own.
+    // Each job is a thread with a cache of its own.
     number_in(text, 1..=1024).map(|jobs| NonZeroUsize::MIN.saturating_add(jobs as usize - 1))
 }
 

@@ -9,9 +9,7 @@ use etmdb_history::{Cursor, Functions};
 
 use super::arguments::{Format, Input};
 use super::input::{Opened, STANDARD_ERROR, present_sources};
-use crate::report::{
-    CallStyle, InstructionStyle, {self},
-};
+use crate::report::{self, CallStyle, InstructionStyle};
 
 pub fn info(out: &mut dyn Write, input: &Input, json: bool) -> anyhow::Result<()> {
     // The process is about to end, and freeing a large index takes a while.
@@ -23,7 +21,7 @@ pub fn info(out: &mut dyn Write, input: &Input, json: bool) -> anyhow::Result<()
     }?)
 }
 
-/// The sources that have trace, or the one that stands for a thread.
+/// Returns the sources that have trace, or the one that stands for a thread.
 fn chosen_sources(capture: &Capture, only: Option<ThreadId>) -> impl Iterator<Item = TraceId> {
     present_sources(capture).into_iter().filter(move |id| match &capture.source_threads {
         Some(threads) => threads.get(id).is_some_and(|&thread| only.is_none_or(|only| only == thread)),
@@ -39,7 +37,8 @@ fn list_packets(out: &mut dyn Write, capture: &Capture, only: Option<ThreadId>) 
     Ok(out.flush()?)
 }
 
-/// This listing is for comparison with other decoders, so it goes through a wrong build too, and marks it.
+/// Lists each source's ranges. This is for comparison with other decoders, so it goes through a wrong build too, and
+/// marks it.
 fn list_source_ranges(out: &mut dyn Write, opened: &Opened) -> anyhow::Result<()> {
     let wrong_builds = opened.capture.wrong_builds();
     for sentence in report::wrong_builds(&opened.capture) {
@@ -65,7 +64,8 @@ pub fn decode(out: &mut dyn Write, input: &Input, format: Format) -> anyhow::Res
     } else if format == Format::Ranges && opened.capture.source_threads.is_some() {
         return list_source_ranges(out, &opened);
     }
-    let (summary, mut cursor) = (opened.summary(), Cursor::default());
+    let summary = opened.summary();
+    let mut cursor = Cursor::default();
     for (thread, history) in summary.threads() {
         writeln!(out, "thread: {}", summary.thread_label(thread))?;
         if format == Format::Ranges {

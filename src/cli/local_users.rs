@@ -6,11 +6,12 @@ use std::{env, fs};
 
 use nix::unistd::{Uid, User};
 
-use super::tell;
+use super::messages::tell;
 
-/// The kernel lists its sockets a page at a time, and may skip one while others close.
-const LOOKS: usize = 3;
+/// How often the tables are read. The kernel lists its sockets a page at a time, and may skip one while others close.
+const ATTEMPTS: usize = 3;
 
+/// The users who may connect.
 pub struct LocalUsers {
     admitted: BTreeSet<u32>,
     /// The refusals that the server has printed. It prints each once, so that nobody can flood its terminal.
@@ -53,7 +54,7 @@ pub fn parse_user(text: &str) -> Result<u32, String> {
 fn owner_of_peer(client: &TcpStream) -> Option<u32> {
     let (theirs, ours) = (client.peer_addr().ok()?, client.local_addr().ok()?);
     // An IPv6 socket can connect to an IPv4 address, so both tables count for either kind.
-    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].repeat(LOOKS);
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].repeat(ATTEMPTS);
     tables.into_iter().find_map(|table| owner(&fs::read_to_string(table).ok()?, theirs, ours))
 }
 

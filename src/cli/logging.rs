@@ -7,7 +7,7 @@ use log::LevelFilter;
 
 use crate::report::Plain;
 
-/// Once logs each stage, and twice each packet to and from GDB as well.
+/// Starts to log. A verbosity of 1 logs each stage, and 2 each packet to and from GDB as well.
 pub fn start(verbosity: u8) {
     let level = match verbosity {
         0 => return,

@@ -9,15 +9,15 @@ mod listings;
 mod local_users;
 mod logging;
 mod manual;
+mod messages;
 mod process;
 mod record;
 mod report;
 mod server;
 mod timeline;
+mod usage;
 
-use std::io::{
-    BufWriter, Write, {self},
-};
+use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -28,12 +28,15 @@ use arguments::{Arguments, Command, Machine};
 use clap::FromArgMatches;
 #[cfg(any(test, fuzzing))]
 pub use input::Opened;
+use messages::tell;
 
 use crate::debugger::Start;
 use crate::progress;
 use crate::report::Plain;
 
-/// 0 for success and 1 for failure. clap exits with 2 for a mistake in usage, and `record` with its program's code.
+/// Runs the command line, and returns 0 for success and 1 for failure.
+///
+/// clap exits with 2 for a mistake in usage, and `record` with its program's code.
 pub fn main() -> ExitCode {
     if std::env::args_os().eq([etmdb_live::GUARDIAN_NAME]) {
         return if etmdb_live::guard().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
@@ -97,18 +100,4 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     }
     out.flush()?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// Exits as clap does, for a mistake in usage that it cannot see.
-fn misuse(subcommand: &str, message: &str) -> ! {
-    let mut command = manual::command();
-    command.build();
-    let mut command = command.find_subcommand(subcommand).unwrap_or(&command).clone();
-    command.error(clap::error::ErrorKind::InvalidValue, message).exit()
-}
-
-/// A line for the user that is not part of the output.
-fn tell(message: impl std::fmt::Display) {
-    // A closed standard error is no reason to stop, least of all with a process attached.
-    let _ = writeln!(io::stderr(), "etmdb: {message}");
 }

@@ -6,8 +6,9 @@ use anyhow::{Context, ensure};
 use etmdb_live::{Board, Control, Emulator, Process};
 
 use super::arguments::Machine;
-use super::tell;
+use super::messages::tell;
 
+/// Starts a program on this machine if it can be traced here, and otherwise in the emulator.
 pub fn launch(command: &[OsString], machine: &Machine, stdio_is_protocol: bool) -> anyhow::Result<Box<dyn Process>> {
     let (program, args) = command.split_first().context("no program to run")?;
     if Board::IS_POSSIBLE && !machine.emulate {
@@ -19,6 +20,7 @@ pub fn launch(command: &[OsString], machine: &Machine, stdio_is_protocol: bool) 
     Ok(Box::new(emulator))
 }
 
+/// Attaches to a process of this machine.
 pub fn attach(pid: u32) -> anyhow::Result<Box<dyn Process>> {
     ensure!(Board::IS_POSSIBLE, "cannot attach to process {pid}: attaching needs an Arm Linux machine");
     let mut board = Board::attach(pid)?;

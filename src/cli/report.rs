@@ -1,44 +1,25 @@
 //! `etmdb report`: each input in turn, whatever becomes of the others.
 
-use std::io::{
-    Write, {self},
-};
-use std::path::PathBuf;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Args;
 use serde_json::json;
 
-use super::arguments::Input;
+use super::arguments::{Input, ReportOptions};
 use super::input::Opened;
-use super::{misuse, tell};
+use super::messages::tell;
+use super::usage::misuse;
 use crate::report::{Json, Plain, REPORT_VERSION, Report, Sources};
 
-#[derive(Args)]
-pub struct ReportOptions {
-    #[command(flatten)]
-    input: Input,
-    /// More inputs, each of which gets a report of its own
-    #[arg(value_name = "MORE", conflicts_with = "core")]
-    more: Vec<PathBuf>,
-    /// Print a line of JSON for each input
-    #[arg(long)]
-    json: bool,
-    /// Look here for source files that have moved. May be repeated
-    #[arg(long, value_name = "DIR")]
-    source_dir: Vec<PathBuf>,
-    /// How many of the last calls, and of the last source lines, to show
-    #[arg(long, value_name = "N", default_value_t = 12)]
-    last: usize,
-}
-
+/// Writes a report on each input, and returns failure if any input could not be examined.
 pub fn report(out: &mut dyn Write, options: &ReportOptions) -> anyhow::Result<ExitCode> {
     if let Some(directory) = options.source_dir.iter().find(|directory| !directory.is_dir()) {
         misuse("report", &format!("--source-dir {} is not a directory", Plain(directory.display())));
     }
     let colour = anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
     let mut sources = Sources::new(options.source_dir.clone());
-    let (mut input, mut code) = (options.input.clone(), ExitCode::SUCCESS);
+    let mut input = options.input.clone();
+    let mut code = ExitCode::SUCCESS;
     for path in [&options.input.path].into_iter().chain(&options.more) {
         if !options.more.is_empty() {
             // What follows on standard error is then plainly about this input.
@@ -54,11 +35,15 @@ pub fn report(out: &mut dyn Write, options: &ReportOptions) -> anyhow::Result<Ex
             Ok(report) if options.json => writeln!(out, "{}", Json(serde_json::to_value(report)?))?,
             Ok(report) => {
                 report.write_text(out, colour)?;
-                write!(out, "{}", if options.more.is_empty() { "" } else { "\n" })?;
+                if !options.more.is_empty() {
+                    writeln!(out)?;
+                }
             }
             Err(error) => {
                 let error = format!("{error:#}");
-                error.lines().map(Plain).for_each(tell);
+                for line in error.lines() {
+                    tell(Plain(line));
+                }
                 if options.json {
                     let input = path.to_string_lossy();
                     let record =

@@ -3,31 +3,14 @@
 use std::io::Write;
 
 use anyhow::bail;
-use clap::{Args, ValueEnum};
 
-use super::arguments::{Format, Input};
+use super::arguments::{Axis, Format, Input, TimelineOptions};
 use super::input::Opened;
-use super::{misuse, tell};
+use super::messages::tell;
+use super::usage::misuse;
 use crate::report::{Timeline, Window};
 
-#[derive(Args)]
-#[command(next_help_heading = "Options for json, perfetto and svg")]
-pub struct TimelineOptions {
-    /// Each thread's instructions to show: the last COUNT, FIRST,LAST, FIRST,+COUNT, or all [default: 1000000]
-    #[arg(long)]
-    window: Option<Window>,
-    /// What runs across the timeline [default: time if there are timestamps, and otherwise instructions]
-    #[arg(long, value_enum)]
-    axis: Option<Axis>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Axis {
-    Time,
-    Instructions,
-}
-
-/// Returns false, having done nothing, for a format that is not a timeline.
+/// Writes a timeline. Returns false, having done nothing, for a format that is not a timeline.
 pub fn write(out: &mut dyn Write, input: &Input, format: Format, options: &TimelineOptions) -> anyhow::Result<bool> {
     let write: fn(&Timeline<'_>, &mut dyn Write) -> _ = match format {
         Format::Json => |timeline, out| timeline.write_json(out),
@@ -47,7 +30,9 @@ pub fn write(out: &mut dyn Write, input: &Input, format: Format, options: &Timel
     } else if options.axis == Some(Axis::Time) && !timeline.is_timed() {
         bail!("a thread here has too few timestamps for --axis time. Record with --timestamps on, or leave --axis out");
     }
-    timeline.cuts().for_each(tell);
+    for cut in timeline.cuts() {
+        tell(cut);
+    }
     write(&timeline, out)?;
     Ok(true)
 }

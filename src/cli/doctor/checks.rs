@@ -6,9 +6,7 @@ use etmdb_core::{Action, Breakpoint, Signal, StopReason, ThreadId};
 use etmdb_live::{Cpus, Process, TraceOptions, TraceSetup, affinity, set_affinity};
 
 use super::comparison::Match;
-use super::program::{
-    Line, MULTIPLIER, NAPS, SEED, {self},
-};
+use super::program::{self, Line, MULTIPLIER, NAPS, SEED};
 use super::session::Session;
 
 /// The buffer of the wrap check. It is small, so that the tail is soon compared.
@@ -77,8 +75,8 @@ impl Finding {
     }
 }
 
-/// What the checks run on.
-pub struct Subject<'a> {
+/// Runs the checks on one machine.
+pub struct Checker<'a> {
     /// Starts the test program, and stops it at this line.
     pub launch: &'a dyn Fn(Line) -> anyhow::Result<Box<dyn Process>>,
     pub options: TraceOptions,
@@ -86,13 +84,14 @@ pub struct Subject<'a> {
     pub cpus: Cpus,
 }
 
-impl Subject<'_> {
+impl Checker<'_> {
     /// Runs the short path on each CPU. Fails if tracing cannot start at all.
     pub fn check_paths(&self) -> anyhow::Result<Vec<Finding>> {
         let mut session = Session::start((self.launch)(program::SHORT_PATH)?, &self.options)?;
         Ok(self.cpus.iter().map(|cpu| self.examine(Check::Path(cpu), &mut session)).collect())
     }
 
+    /// Runs one check in a process of its own.
     pub fn check(&self, check: Check) -> Finding {
         if check == Check::Threads && self.cpus.0.len() < 2 {
             let reason = format!("it takes two CPUs, and only {} can be traced", self.cpus.named());
@@ -211,9 +210,7 @@ fn finish_short_path(session: &mut Session) -> anyhow::Result<Match> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs::{
-        Permissions, {self},
-    };
+    use std::fs::{self, Permissions};
     use std::os::unix::fs::PermissionsExt;
 
     use etmdb_capture::Class;
@@ -234,10 +231,10 @@ mod tests {
                 Ok(Box::new(Emulator::launch(path.as_os_str(), &[], None, false)?))
             };
             // No machine has these CPUs, so the threads' affinity is left alone.
-            let subject =
-                Subject { launch: &launch, options: TraceOptions::default(), cpus: Cpus([9000, 9001].into()) };
+            let checker =
+                Checker { launch: &launch, options: TraceOptions::default(), cpus: Cpus([9000, 9001].into()) };
             for check in Check::ON_ANY_CPU {
-                let outcome = subject.check(check).outcome;
+                let outcome = checker.check(check).outcome;
                 assert!(matches!(outcome, Outcome::Passed(_)), "{class:?}, {check:?}: {outcome:?}");
             }
         }

@@ -5,9 +5,7 @@ use etmdb_decode::{Gap, Loss};
 use etmdb_history::{Cursor, History};
 use memchr::memmem;
 
-use super::program::{
-    Line, {self},
-};
+use super::program::{self, Line};
 use crate::report::{Causes, counted};
 
 /// A history, as lines of the test program.
@@ -17,7 +15,7 @@ pub struct Traced {
     gaps: Vec<(usize, Vec<Gap>)>,
 }
 
-/// What is true of a history that shows nothing false, and lacks nothing but what a sound tracer may lose.
+/// The counts of a history that shows nothing false, and lacks nothing but what a sound tracer may lose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Match {
     pub instructions: usize,
@@ -27,7 +25,9 @@ pub struct Match {
 
 impl Traced {
     pub fn of(history: &History) -> Self {
-        let (first, count, mut cursor) = (history.first(), history.instructions(), Cursor::default());
+        let first = history.first();
+        let count = history.instructions();
+        let mut cursor = Cursor::default();
         let line = |number| cursor.pc(history, first + number).map_or(Line::MAX, program::line_at);
         let inner = history.gaps().map(|(position, causes)| (position.0 - first.0, causes));
         let gaps = [(0, history.lost_before())].into_iter().chain(inner).chain([(count, history.lost_after())]);

@@ -1,22 +1,21 @@
-//! A report as text and as JSON.
+//! A diagnosis as text, as JSON, and as an archive.
 
 use std::collections::BTreeMap;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 
+use etmdb_capture::{Destination, save_bundle};
 use etmdb_live::{Cpus, Survey, paranoid_level};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::sys::utsname::uname;
 use serde_json::{Value, json};
 
-use super::Report;
 use super::checks::{Check, Finding, Outcome};
 use super::comparison::Match;
+use super::diagnosis::Diagnosis;
 use crate::report::{Plain, counted};
 
-impl Report {
+impl Diagnosis {
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         self.write_machine(out)?;
         if let Some(setup) = self.findings.first().and_then(|finding| finding.setup.as_ref()) {
@@ -33,7 +32,9 @@ impl Report {
                 writeln!(out, "  Mode: {mode}")?;
             }
             if let Outcome::Failed(_) = finding.outcome {
-                finding.warnings.iter().try_for_each(|warning| writeln!(out, "  Warning: {}", Plain(warning)))?;
+                for warning in &finding.warnings {
+                    writeln!(out, "  Warning: {}", Plain(warning))?;
+                }
             }
         }
         self.write_verdict(out)
@@ -117,13 +118,20 @@ impl Report {
         })
     }
 
+    /// Saves the JSON and each check's recording as a tar archive.
+    pub fn save(&self, destination: &Destination) -> anyhow::Result<()> {
+        let recordings =
+            self.findings.iter().filter_map(|finding| Some((member_name(finding.check), finding.recording.as_ref()?)));
+        save_bundle(destination, self.json(), &Vec::from_iter(recordings))
+    }
+
     fn path_on(&self, cpu: u32) -> Option<&Finding> {
         self.findings.iter().find(|finding| finding.check == Check::Path(cpu))
     }
 }
 
 /// Returns the name of a check's recording in a saved file.
-pub fn member_name(check: Check) -> String {
+fn member_name(check: Check) -> String {
     match check {
         Check::Path(cpu) => format!("path-cpu{cpu}.etmdb"),
         _ => format!("{}.etmdb", check.name()),

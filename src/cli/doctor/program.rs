@@ -82,17 +82,19 @@ pub const SHORT_PATH: Line = 1;
 pub const SHORT_CALL: Line = 2;
 pub const SHORT_BRANCH: Line = 4;
 pub const SHORT_END: Line = 5;
-/// It takes the arguments of `rt_sigaction`, and its process ID in x5.
+/// The entry that signals itself. It takes the arguments of `rt_sigaction`, and its process ID in x5.
 pub const SIGNALLED: Line = 6;
 pub const AFTER_KILL: Line = 12;
 pub const HANDLER: Line = 13;
 pub const RESTORER: Line = 15;
-/// It takes a number of rounds in x5, a seed in x6 and [`MULTIPLIER`] in x9, and branches at random in each round. The
+/// A loop that branches at random. It takes a number of rounds in x5, a seed in x6 and [`MULTIPLIER`] in x9. The
 /// multiplications also slow it down, so that its trace is no denser than that of ordinary code.
 const WANDER: Line = 17;
-/// It takes what [`WANDER`] does.
+/// The entry that calls [`WANDER`] once, and takes the same arguments.
 pub const LONG_PATH: Line = 30;
 pub const LONG_END: Line = 31;
+/// The entry that starts a second thread.
+///
 /// It takes the arguments of `clone`, a seed and the multiplier, a number of naps in x10 and their length at x11. The
 /// parent waits at the end for the word at x4 to differ from x2.
 pub const THREADS: Line = 32;
