@@ -14,9 +14,12 @@ mod process;
 mod states;
 mod trace_options;
 
-pub use board::{Board, GUARDIAN_NAME, Survey, affinity, guard, paranoid_level, set_affinity};
+pub use board::{
+    Board, BoardError, BoardStartError, GUARDIAN_NAME, Obstacle, Survey, TraceError, affinity, guard, paranoid_level,
+    set_affinity,
+};
 pub use cpus::Cpus;
-pub use emulator::Emulator;
+pub use emulator::{Emulator, EmulatorError, EmulatorStartError, QemuProblem, QemuVersion};
 pub use error::{Error, Result};
 pub use inherited::note_ignored_signals;
 pub use process::{Control, Process, ProcessInfo, Tracing};

@@ -2,23 +2,18 @@
 //!
 //! The process may have scribbled on any of it, so every walk is bounded.
 
+mod error;
 mod glibc;
-
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+mod reader;
 
 use etmdb_core::{Address, Library, LibraryList, ThreadId};
 use etmdb_image::AddressSpace;
-use etmdb_image::auxv::{AT_PHDR, AT_PHNUM, Auxv};
 
+pub use self::error::LinkMapError;
 use self::glibc::Glibc;
+use self::reader::{MAX_ENTRIES, Memory};
 use super::code::ReadMemory;
-use crate::{Error, Result};
-
-const MAX_ENTRIES: u64 = 1 << 14;
-const DT_NULL: u64 = 0;
-const DT_DEBUG: u64 = 21;
+use crate::Result;
 
 /// The libraries of the process with this auxiliary vector. Empty until the dynamic linker has run.
 pub fn libraries(auxv: &[u8], read: ReadMemory<'_>) -> Result<LibraryList> {
@@ -54,7 +49,7 @@ pub fn thread_local_address(
     read: ReadMemory<'_>,
 ) -> Result<Address> {
     if thread_pointer.0 == 0 {
-        return Err(failed("the thread has no thread-local storage yet"));
+        return Err(LinkMapError::NoThreadPointer.into());
     }
     let is_program = link_map.0 == 0 || libraries(auxv, read)?.main_link_map == Some(link_map.0);
     let mut memory = Memory::new(auxv, read);
@@ -63,7 +58,7 @@ pub fn thread_local_address(
     }
     // The ABI puts the program's block after a thread control block of two words, aligned as it is in the file.
     let tls = memory.program_headers(auxv)?.into_iter().find(|header| header.p_type == libc::PT_TLS);
-    let tls = tls.ok_or_else(|| failed("the program has no thread-local storage"))?;
+    let tls = tls.ok_or(LinkMapError::NoProgramTls)?;
     let control = 2 * memory.word_size;
     Ok(thread_pointer + control + (tls.p_vaddr.wrapping_sub(control) & tls.p_align.saturating_sub(1)) + offset)
 }
@@ -73,98 +68,6 @@ pub fn thread_pointer(auxv: &[u8], code: &AddressSpace, thread: ThreadId, read: 
     Glibc { memory: Memory::new(auxv, read), code }.thread_pointer(thread)
 }
 
-fn failed(reason: &str) -> Error {
-    Error::Failed(reason.into())
-}
-
-struct ProgramHeader {
-    p_type: u32,
-    p_offset: u64,
-    p_vaddr: u64,
-    p_align: u64,
-}
-
-struct Memory<'a> {
-    read: ReadMemory<'a>,
-    word_size: u64,
-}
-
-impl<'a> Memory<'a> {
-    fn new(auxv: &[u8], read: ReadMemory<'a>) -> Self {
-        Self { read, word_size: Auxv(auxv).word_size() as u64 }
-    }
-
-    fn fill(&mut self, address: Address, buffer: &mut [u8]) -> Result<()> {
-        if (self.read)(address, buffer) < buffer.len() {
-            return Err(Error::Failed(format!("cannot read the dynamic linker's data at {address}")));
-        }
-        Ok(())
-    }
-
-    fn int(&mut self, address: Address) -> Result<u32> {
-        let mut bytes = [0; 4];
-        self.fill(address, &mut bytes).map(|()| u32::from_le_bytes(bytes))
-    }
-
-    fn words<const N: usize>(&mut self, address: Address) -> Result<[u64; N]> {
-        let mut words = [[0; 8]; N];
-        for (word, index) in words.iter_mut().zip(0..) {
-            self.fill(address + index * self.word_size, &mut word[..self.word_size as usize])?;
-        }
-        Ok(words.map(u64::from_le_bytes))
-    }
-
-    fn word(&mut self, address: Address) -> Result<u64> {
-        self.words(address).map(|[word]| word)
-    }
-
-    fn path(&mut self, address: Address) -> Option<PathBuf> {
-        let mut bytes = vec![0; libc::PATH_MAX as usize];
-        let length = (self.read)(address, &mut bytes);
-        bytes.truncate(bytes[..length].iter().position(|&byte| byte == 0)?);
-        (!bytes.is_empty()).then(|| OsString::from_vec(bytes).into())
-    }
-
-    fn program_headers(&mut self, auxv: &[u8]) -> Result<Vec<ProgramHeader>> {
-        let table = Address(Auxv(auxv).get(AT_PHDR).unwrap_or(0));
-        let header = |index| {
-            let [p_type, p_offset, p_vaddr, p_align] = match self.word_size {
-                4 => self
-                    .words(table + index * 32)
-                    .map(|[kind, offset, address, _, _, _, _, align]| [kind, offset, address, align])?,
-                _ => self
-                    .words(table + index * 56)
-                    .map(|[kind, offset, address, _, _, _, align]| [kind, offset, address, align])?,
-            };
-            Ok(ProgramHeader { p_type: p_type as u32, p_offset, p_vaddr, p_align })
-        };
-        (0..Auxv(auxv).get(AT_PHNUM).unwrap_or(0).min(MAX_ENTRIES)).map(header).collect()
-    }
-
-    fn r_debug(&mut self, auxv: &[u8]) -> Result<Option<Address>> {
-        let headers = self.program_headers(auxv)?;
-        let find = |p_type| headers.iter().find(|header| header.p_type == p_type);
-        // A static PIE has no PT_PHDR. Its table follows the ELF header.
-        let header_size = 40 + 3 * self.word_size;
-        let linked = find(libc::PT_PHDR).map(|phdr| Address(phdr.p_vaddr));
-        let linked =
-            linked.or_else(|| find(libc::PT_LOAD).map(|load| Address(load.p_vaddr) - load.p_offset + header_size));
-        let (Some(table), Some(linked), Some(dynamic)) = (Auxv(auxv).get(AT_PHDR), linked, find(libc::PT_DYNAMIC))
-        else {
-            return Ok(None);
-        };
-        let dynamic = Address(dynamic.p_vaddr) + (Address(table) - linked);
-        for index in 0..MAX_ENTRIES {
-            match self.words(dynamic + index * 2 * self.word_size)? {
-                [DT_NULL, _] | [DT_DEBUG, 0] => break,
-                [DT_DEBUG, r_debug] => return Ok(Some(Address(r_debug))),
-                _ => {}
-            }
-        }
-        Ok(None)
-    }
-}
-
 #[cfg(all(test, target_env = "gnu", not(target_feature = "crt-static")))]
 mod tests {
     use std::fs::{
@@ -172,6 +75,9 @@ mod tests {
     };
     use std::os::unix::fs::FileExt;
 
+    use etmdb_image::auxv::{AT_PHDR, AT_PHNUM};
+
+    use super::reader::DT_DEBUG;
     use super::*;
 
     #[test]

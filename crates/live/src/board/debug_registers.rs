@@ -2,8 +2,9 @@
 
 use etmdb_core::{Address, Breakpoint, StopReason, ThreadId, Watch};
 
+use super::error::BoardError;
 use super::sys::{ArmWord, Regset, read_regset, read_word, write_debug_word, write_regset};
-use crate::{Error, Result};
+use crate::Result;
 
 /// The architecture's limit on each kind of register.
 const MAX_SLOTS: usize = 16;
@@ -34,10 +35,10 @@ impl DebugRegisters {
     pub fn with(&self, breakpoint: Breakpoint, thread: ThreadId, is_32_bit: bool) -> Result<Self> {
         let mut new = Self { is_32_bit, ..self.without(breakpoint) };
         new.set.push(breakpoint);
-        for (set, name) in [(Regset::Breakpoints, "breakpoint"), (Regset::Watchpoints, "watchpoint")] {
+        for (set, kind) in [(Regset::Breakpoints, "breakpoint"), (Regset::Watchpoints, "watchpoint")] {
             let capacity = capacity(thread, set).map_or(0, usize::from).min(MAX_SLOTS);
             if new.slots(set).len() > capacity {
-                return Err(Error::Failed(format!("this core has only {capacity} {name} registers")));
+                return Err(BoardError::TooFewDebugRegisters { capacity, kind }.into());
             }
         }
         Ok(new)

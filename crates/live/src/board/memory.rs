@@ -10,6 +10,7 @@ use etmdb_decode::Place;
 use etmdb_decode::isa::Isa;
 use etmdb_image::auxv::Auxv;
 
+use super::error::BoardError;
 use crate::{Error, Result};
 
 type Trap = &'static [u8];
@@ -73,7 +74,7 @@ impl Memory {
             self.planted.insert(at, planted);
         }
         if length < bytes.len() {
-            return Err(Error::Failed(format!("cannot write to memory at {}", address + length as u64)));
+            return Err(Error::UnwritableMemory(address + length as u64));
         }
         Ok(())
     }
@@ -93,8 +94,8 @@ impl Memory {
             2 | 3 => Isa::T32,
             _ => Isa::A32,
         };
-        let planted = self.plant(Place { address, isa });
-        planted.ok_or_else(|| Error::Failed(format!("cannot put a breakpoint at {address}")))?.is_for_gdb = true;
+        let planted = self.plant(Place { address, isa }).ok_or(BoardError::BadBreakpointAddress(address))?;
+        planted.is_for_gdb = true;
         Ok(())
     }
 

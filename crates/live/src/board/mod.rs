@@ -4,6 +4,7 @@
 
 mod capture;
 mod debug_registers;
+mod error;
 mod files;
 mod guardian;
 mod memory;
@@ -11,6 +12,7 @@ mod perf;
 mod registers;
 mod soft_step;
 mod start;
+mod start_error;
 mod successor;
 mod sys;
 mod task;
@@ -26,7 +28,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::ensure;
 use etmdb_capture::Entry;
 use etmdb_core::{
     Action, Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, StopReason,
@@ -36,16 +37,18 @@ use etmdb_decode::isa::{Isa, P0Options, it_before};
 use etmdb_image::{AddressSpace, Area, Module};
 
 use self::capture::Capture;
+pub use self::error::BoardError;
 use self::guardian::Guardian;
 pub use self::guardian::{GUARDIAN_NAME, guard};
 use self::memory::ReadMemory;
+pub use self::start_error::{BoardStartError, Obstacle};
 use self::trace::Pmu;
-pub use self::trace::{Survey, affinity, paranoid_level, set_affinity};
+pub use self::trace::{Survey, TraceError, affinity, paranoid_level, set_affinity};
 use self::tracer::{Progress, Reply, Request, Tracer, wrong_reply};
 use self::wakeup::Wakeup;
 use crate::process::{Control, ProcessInfo, Tracing};
 use crate::trace_options::{TraceOptions, TraceSetup};
-use crate::{Error, Result, link_map};
+use crate::{Result, link_map};
 
 pub struct Board {
     tracer: Tracer,
@@ -64,12 +67,12 @@ impl Board {
 
     /// Starts a program without address-space randomisation, and stops it at its first instruction. If our standard
     /// input and output carry the remote protocol, it gets `/dev/null` and our standard error instead.
-    pub fn launch(program: &OsStr, args: &[OsString], stdio_is_protocol: bool) -> anyhow::Result<Self> {
+    pub fn launch(program: &OsStr, args: &[OsString], stdio_is_protocol: bool) -> Result<Self, BoardStartError> {
         let (wakeup, _) = Wakeup::new()?;
         Self::new(wakeup, Tracer::own(start::launch(program, args, stdio_is_protocol)?), false)
     }
 
-    pub fn attach(pid: u32) -> anyhow::Result<Self> {
+    pub fn attach(pid: u32) -> Result<Self, BoardStartError> {
         let (wakeup, alarm) = Wakeup::new()?;
         let cause = match Guardian::attach(pid, &alarm) {
             Ok((guardian, process)) => return Self::new(wakeup, Tracer::guarded(guardian, process), true),
@@ -83,7 +86,7 @@ impl Board {
         Ok(board)
     }
 
-    fn new(wakeup: Wakeup, tracer: Tracer, attached: bool) -> anyhow::Result<Self> {
+    fn new(wakeup: Wakeup, tracer: Tracer, attached: bool) -> Result<Self, BoardStartError> {
         let capture = Capture::new(tracer.process.id, tracer.channel());
         let mut board = Self {
             tracer,
@@ -95,7 +98,9 @@ impl Board {
             reports_events: false,
         };
         board.order(Request::StopAll)?;
-        ensure!(!board.tracer.process.threads.is_empty(), "process {} has exited", board.tracer.process.id);
+        if board.tracer.process.threads.is_empty() {
+            return Err(BoardStartError::Exited(board.tracer.process.id));
+        }
         board.note_architecture()?;
         Ok(board)
     }
@@ -122,8 +127,7 @@ impl Board {
     /// A client that does not hear of an exec cannot be told of other registers than those that it connected to.
     fn check_word_size(&self) -> Result<()> {
         if self.tracer.process.is_32_bit != (self.architecture == Architecture::Arm) {
-            let cause = "the process has executed a program of another word size. Detach, and attach to it again";
-            return Err(Error::Failed(cause.into()));
+            return Err(BoardError::WordSizeChanged.into());
         }
         Ok(())
     }
@@ -136,10 +140,7 @@ impl Board {
             Isa::T32.fetch(&code, address).and_then(|op| Isa::T32.classify(&code, op, address, P0Options::default()));
         let Some(it) = branch.and_then(|_| it_before(&code, address)) else { return Ok(()) };
         if Pmu::discover().is_ok_and(|pmu| pmu.tracers.values().any(|tracer| tracer.name() != "ETMv3")) {
-            return Err(Error::Failed(format!(
-                "a breakpoint on the conditional branch at {address} would spoil this machine's trace. Put it at *{it}, \
-                 or use hbreak"
-            )));
+            return Err(BoardError::BreakpointInItBlock { branch: address, it }.into());
         }
         Ok(())
     }

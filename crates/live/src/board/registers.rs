@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use etmdb_core::{Address, Architecture, Register, Registers, ThreadId, aarch64, arm};
 
+use super::error::BoardError;
 use super::successor::Cpsr;
 use super::sys::{ArmWord, Regset, read_regset, read_word, write_regset};
 use crate::{Error, Result};
@@ -91,7 +92,7 @@ pub fn write(thread: ThreadId, is_32_bit: bool, register: Register, value: u128)
 }
 
 fn failure(thread: ThreadId, cause: nix::Error) -> Error {
-    Error::Failed(format!("cannot access the registers of thread {thread}: {}", cause.desc()))
+    BoardError::Registers(thread, cause).into()
 }
 
 pub fn pc(thread: ThreadId, is_32_bit: bool) -> nix::Result<Address> {

@@ -10,7 +10,6 @@ use std::io::{
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
 use etmdb_core::ThreadId;
 use nix::errno::Errno;
 use nix::sys::ptrace::{
@@ -20,6 +19,7 @@ use nix::unistd::{AccessFlags, access, gettid};
 
 use super::guardian::GUARDIAN_NAME;
 use super::memory::Memory;
+use super::start_error::{BoardStartError, Obstacle};
 use super::sys::{
     Restart, Status, {self},
 };
@@ -34,10 +34,10 @@ const OPTIONS: Options = Options::PTRACE_O_TRACECLONE
     .union(Options::PTRACE_O_TRACEEXIT);
 
 /// Starts a program, which will stop before its first instruction.
-pub fn launch(program: &OsStr, args: &[OsString], stdio_is_protocol: bool) -> Result<Tracee> {
-    let cannot_run = || format!("cannot run {}", program.display());
-    let path = find_program(program).with_context(cannot_run)?;
-    check_architecture(&path).with_context(cannot_run)?;
+pub fn launch(program: &OsStr, args: &[OsString], stdio_is_protocol: bool) -> Result<Tracee, BoardStartError> {
+    let cannot_run = |obstacle| BoardStartError::CannotRun(program.into(), obstacle);
+    let path = find_program(program).map_err(cannot_run)?;
+    check_architecture(&path).map_err(cannot_run)?;
     let arguments = [program].into_iter().chain(args.iter().map(OsString::as_os_str));
     let arguments: Vec<_> = arguments.map(|argument| CString::new(argument.as_bytes())).collect::<Result<_, _>>()?;
     let stdin = stdio_is_protocol.then(|| File::open("/dev/null")).transpose()?;
@@ -50,35 +50,35 @@ pub fn launch(program: &OsStr, args: &[OsString], stdio_is_protocol: bool) -> Re
         let refusal = explain_refusal(child, cause);
         drop(opener);
         sys::wait(Some(child), true)?;
-        return Err(refusal.context(cannot_run()));
+        return Err(cannot_run(refusal));
     }
     opener.write_all(&[0])?;
     loop {
         match sys::wait(Some(child), true)?.map(|(_, status)| status) {
             Some(Status::Event(libc::PTRACE_EVENT_EXEC)) => break,
-            Some(Status::Exited(errno)) => bail!("{}: {}", cannot_run(), explain_exec(Errno::from_raw(errno.into()))),
-            Some(Status::Killed(signal)) => bail!("{}: it was killed by signal {}", cannot_run(), signal.0),
+            Some(Status::Exited(errno)) => return Err(cannot_run(explain_exec(Errno::from_raw(errno.into())))),
+            Some(Status::Killed(signal)) => return Err(cannot_run(Obstacle::Killed(signal))),
             Some(Status::Signal(signal)) => sys::restart(child, Restart::Continue, Some(signal))?,
             _ => sys::restart(child, Restart::Continue, None)?,
         }
     }
-    let memory = Memory::open(child).with_context(cannot_run)?;
+    let memory = Memory::open(child).map_err(|cause| cannot_run(cause.into()))?;
     ptrace::interrupt(sys::pid(child))?;
     sys::restart(child, Restart::Continue, None)?;
     Ok(Tracee::new(child, &[child], memory))
 }
 
 /// Seizes every thread of a process. They are still running afterwards.
-pub fn attach(pid: u32) -> Result<Tracee> {
-    seize_all(ThreadId(pid)).with_context(|| format!("cannot attach to process {pid}"))
+pub fn attach(pid: u32) -> Result<Tracee, BoardStartError> {
+    seize_all(ThreadId(pid)).map_err(|obstacle| BoardStartError::CannotAttach(pid, obstacle))
 }
 
 pub fn is_thread_of(thread: u32, process: u32) -> bool {
     status_number(ThreadId(thread), "Tgid") == Some(process)
 }
 
-fn seize_all(thread: ThreadId) -> Result<Tracee> {
-    let process = ThreadId(status_number(thread, "Tgid").context("there is no such process")?);
+fn seize_all(thread: ThreadId) -> Result<Tracee, Obstacle> {
+    let process = ThreadId(status_number(thread, "Tgid").ok_or(Obstacle::NoSuchProcess)?);
     ptrace::seize(sys::pid(process), OPTIONS).map_err(|cause| explain_refusal(process, cause))?;
     check_architecture(Path::new(&format!("/proc/{process}/exe")))?;
     let memory = Memory::open(process)?;
@@ -107,64 +107,56 @@ fn seize_all(thread: ThreadId) -> Result<Tracee> {
 }
 
 /// Looks along PATH as a shell does. `execvp` would hand a program for another machine to the shell as a script.
-fn find_program(program: &OsStr) -> Result<PathBuf> {
+fn find_program(program: &OsStr) -> Result<PathBuf, Obstacle> {
     if program.as_bytes().contains(&b'/') {
-        fs::metadata(program).map_err(|cause| anyhow!(Errno::from_raw(cause.raw_os_error().unwrap_or(0)).desc()))?;
+        fs::metadata(program).map_err(|cause| Obstacle::BadFile(Errno::from_raw(cause.raw_os_error().unwrap_or(0))))?;
         return Ok(program.into());
     }
     let directories = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
     let mut candidates = std::env::split_paths(&directories).map(|directory| directory.join(program));
     candidates
         .find(|path| path.is_file() && access(path, AccessFlags::X_OK).is_ok())
-        .with_context(|| format!("it is not in PATH. For a program in this directory, write ./{}", program.display()))
+        .ok_or_else(|| Obstacle::NotInPath(program.into()))
 }
 
 /// Refuses an ELF file that is not for little-endian Arm. The kernel is the judge of anything else, such as a script.
-fn check_architecture(path: &Path) -> Result<()> {
+fn check_architecture(path: &Path) -> Result<(), Obstacle> {
     let mut header = [0; 20];
     if !path.is_file() || File::open(path).and_then(|mut file| file.read_exact(&mut header)).is_err() {
         return Ok(());
     }
-    match header {
-        [0x7f, b'E', b'L', b'F', libc::ELFCLASS64, libc::ELFDATA2LSB, .., 183, 0] if cfg!(target_arch = "arm") => {
-            bail!("it is an AArch64 program, and this etmdb is built for 32-bit Arm. Use the AArch64 build")
+    let [0x7f, b'E', b'L', b'F', class, byte_order, .., low, high] = header else { return Ok(()) };
+    match (class, byte_order, u16::from_le_bytes([low, high])) {
+        (libc::ELFCLASS64, libc::ELFDATA2LSB, libc::EM_AARCH64) if cfg!(target_arch = "arm") => {
+            Err(Obstacle::NeedsAArch64Build)
         }
-        [0x7f, b'E', b'L', b'F', libc::ELFCLASS64, libc::ELFDATA2LSB, .., 183, 0]
-        | [0x7f, b'E', b'L', b'F', libc::ELFCLASS32, libc::ELFDATA2LSB, .., 40, 0] => Ok(()),
-        [0x7f, b'E', b'L', b'F', ..] => bail!("it is not an AArch64 program, nor a 32-bit Arm one"),
-        _ => Ok(()),
+        (libc::ELFCLASS64, libc::ELFDATA2LSB, libc::EM_AARCH64)
+        | (libc::ELFCLASS32, libc::ELFDATA2LSB, libc::EM_ARM) => Ok(()),
+        _ => Err(Obstacle::NotArm),
     }
 }
 
-fn explain_exec(errno: Errno) -> &'static str {
+fn explain_exec(errno: Errno) -> Obstacle {
     match errno {
-        Errno::ENOENT => "its dynamic linker or interpreter is missing",
-        Errno::ENOEXEC => "it is not a program that this machine can run",
-        other => other.desc(),
+        Errno::ENOENT => Obstacle::NoInterpreter,
+        Errno::ENOEXEC => Obstacle::UnknownFormat,
+        other => Obstacle::BadFile(other),
     }
 }
 
-fn explain_refusal(thread: ThreadId, cause: Errno) -> anyhow::Error {
+/// Works out why the kernel would not let `thread` be seized. It gives `EPERM` for most causes.
+fn explain_refusal(thread: ThreadId, cause: Errno) -> Obstacle {
     let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     let us = ThreadId(std::process::id());
-    match (cause, status_number(thread, "TracerPid"), yama.trim()) {
-        (Errno::ESRCH, ..) => anyhow!("there is no such process"),
-        (_, Some(tracer @ 1..), _) => {
-            anyhow!("process {} is already tracing it. Detach that debugger first", debugger_behind(ThreadId(tracer)))
-        }
-        _ if has_exited(thread) => anyhow!("its main thread has exited"),
-        _ if thread == us || status_field(thread, "VmSize").is_none() => {
-            anyhow!("it is etmdb itself or a kernel thread")
-        }
-        (Errno::EPERM, _, "3") => anyhow!("Yama forbids ptrace until the next boot (kernel.yama.ptrace_scope is 3)"),
-        (Errno::EPERM, ..) if status_number(thread, "Uid") != status_number(us, "Uid") => {
-            anyhow!("it belongs to another user. Run etmdb as that user or as root")
-        }
-        (Errno::EPERM, _, scope @ ("1" | "2")) => anyhow!(
-            "Yama forbids it (kernel.yama.ptrace_scope is {scope}). Run etmdb as root, or allow it with \
-             `sysctl kernel.yama.ptrace_scope=0`"
-        ),
-        _ => anyhow!("ptrace was refused ({}). Run etmdb as root, or with CAP_SYS_PTRACE in a container", cause.desc()),
+    match (cause, status_number(thread, "TracerPid"), yama.trim().parse()) {
+        (Errno::ESRCH, ..) => Obstacle::NoSuchProcess,
+        (_, Some(tracer @ 1..), _) => Obstacle::AlreadyTraced(debugger_behind(ThreadId(tracer))),
+        _ if has_exited(thread) => Obstacle::MainThreadExited,
+        _ if thread == us || status_field(thread, "VmSize").is_none() => Obstacle::SelfOrKernelThread,
+        (Errno::EPERM, _, Ok(3)) => Obstacle::YamaForbidsAll,
+        (Errno::EPERM, ..) if status_number(thread, "Uid") != status_number(us, "Uid") => Obstacle::OtherUser,
+        (Errno::EPERM, _, Ok(scope @ (1 | 2))) => Obstacle::YamaRestricts(scope),
+        _ => Obstacle::PtraceRefused(cause),
     }
 }
 

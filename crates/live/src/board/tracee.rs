@@ -16,13 +16,14 @@ use serde::{Deserialize, Serialize};
 
 use self::family::Child;
 use super::debug_registers::DebugRegisters;
+use super::error::BoardError;
 use super::memory::{Memory, ReadMemory};
 use super::soft_step::SoftStep;
 use super::sys::{
     Restart, SignalInfo, Status, {self},
 };
 use super::task::{Motion, Task, unless_dying};
-use crate::{Error, Result};
+use crate::Result;
 
 /// What happens to a running process without a stop for GDB. The thread concerned is stopped meanwhile.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -116,7 +117,7 @@ impl Tracee {
 
     pub fn signal_info(&self, thread: ThreadId) -> Result<SignalInfo> {
         if !self.tasks.iter().any(|task| task.id == thread && task.at_signal) {
-            return Err(Error::Failed(format!("thread {thread} was not stopped by a signal")));
+            return Err(BoardError::NotAtSignal(thread).into());
         }
         let info = SignalInfo::of(thread).map_err(io::Error::from)?;
         Ok(if self.memory.is_32_bit { info.narrowed() } else { info })
@@ -126,7 +127,7 @@ impl Tracee {
         if let Breakpoint::Software { address, length } = breakpoint {
             return self.memory.insert_breakpoint(Address(address), length);
         }
-        let task = self.tasks.first_mut().ok_or_else(|| Error::Failed("the process has ended".into()))?;
+        let task = self.tasks.first_mut().ok_or(BoardError::Ended)?;
         let wanted = self.debug_registers.with(breakpoint, task.id, self.memory.is_32_bit)?;
         // One thread shows whether the kernel accepts it. The others get it when they run.
         task.debug_registers.update(task.id, &wanted).map_err(io::Error::from)?;

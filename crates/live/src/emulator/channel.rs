@@ -41,9 +41,8 @@ pub enum Event {
     Map { range: Range<Address>, offset: u64, descriptor: u32, executable: bool },
 }
 
-/// The ring held something that the plugin never writes.
-#[derive(Debug, thiserror::Error)]
-#[error("it has overwritten the emulator's own memory")]
+/// The error for a ring that held something that the plugin never writes. It has no size, for the hot loop's sake.
+#[derive(Debug)]
 pub struct Corrupt;
 
 /// Which threads may run and which must stop. It may change only while a thread is in the stub.

@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 
 use etmdb_core::{Action, Address, Register, Signal, Stop, StopReason, ThreadId};
 
-use super::channel::{Channel, PARK, Schedule};
+use super::channel::{Channel, Corrupt, PARK, Schedule};
+use super::error::EmulatorError;
 use super::model::{Exception, Flow, flow};
 use super::recorder::Recorder;
 use super::registers::Core;
 use super::stub::{Report, Stub};
-use crate::{Error, Result};
+use crate::Result;
 
 /// How the stub reports a stop that the plugin made. A real SIGSTOP never reaches QEMU.
 const PLUGIN_STOP: Signal = Signal(libc::SIGSTOP);
@@ -107,10 +108,7 @@ impl Scheduler {
             self.core.write(&mut self.stub, thread)?;
             self.core = Core::read(&mut self.stub, thread, self.is_32_bit)?;
         } else {
-            return Err(Error::Failed(format!(
-                "thread {thread} is in a system call, where the emulator cannot change its registers; \
-                 use \"stepi\" to bring it out"
-            )));
+            return Err(EmulatorError::InSystemCall(thread).into());
         }
         Ok(())
     }
@@ -184,7 +182,7 @@ impl Scheduler {
     fn drain(&mut self) -> Result<u32> {
         let words = self.channel.drain(|event| self.recorder.handle(event));
         self.recorder.flush();
-        words.map_err(|corrupt| Error::Failed(corrupt.to_string()))
+        words.map_err(|Corrupt| EmulatorError::CorruptRing.into())
     }
 
     /// Either says what to tell GDB, or sets the process running again.

@@ -4,6 +4,7 @@ mod channel;
 mod code;
 mod control;
 mod ending;
+mod error;
 mod host;
 mod link;
 mod mappings;
@@ -13,11 +14,13 @@ mod names;
 mod procfs;
 mod program;
 mod qemu;
+mod qemu_choice;
 mod qemu_version;
 mod recorder;
 mod refusals;
 mod registers;
 mod smaps;
+mod start_error;
 mod stub;
 mod target;
 mod unstable;
@@ -47,11 +50,14 @@ use etmdb_image::{AddressSpace, Area};
 
 use self::code::Code;
 use self::control::{Outcome, Scheduler};
+pub use self::error::EmulatorError;
 use self::memory::GuestMemory;
 use self::program::Program;
 use self::qemu::Qemu;
+pub use self::qemu_version::QemuVersion;
 use self::recorder::Recorder;
 use self::registers::Layout;
+pub use self::start_error::{EmulatorStartError, QemuProblem};
 use crate::process::{Control, ProcessInfo, Tracing};
 use crate::trace_options::{TraceOptions, TraceSetup};
 use crate::{Error, Result, link_map};
@@ -112,7 +118,7 @@ impl Emulator {
         args: &[OsString],
         sysroot: Option<&Path>,
         stdio_is_protocol: bool,
-    ) -> anyhow::Result<Self> {
+    ) -> Result<Self, EmulatorStartError> {
         let mut emulator = Self::launch_under(|_| {}, program, args, sysroot, stdio_is_protocol)?;
         emulator.return_stack =
             env::var_os("ETMDB_RETURN_STACK").is_some_and(|value| !value.is_empty() && value != "0");
@@ -126,7 +132,7 @@ impl Emulator {
         args: &[OsString],
         sysroot: Option<&Path>,
         stdio_is_protocol: bool,
-    ) -> anyhow::Result<Self> {
+    ) -> Result<Self, EmulatorStartError> {
         let program = Program::find(name, sysroot)?;
         let (mut qemu, is_32_bit) = (Qemu::command(program.target), program.target.is_32_bit);
         add_options(&mut qemu);
@@ -162,7 +168,7 @@ impl Emulator {
     fn control(&mut self) -> Result<&mut Scheduler> {
         match self.state {
             State::Debugged => Ok(&mut self.control),
-            _ => Err(Error::Failed("the program is no longer running".into())),
+            _ => Err(EmulatorError::NotRunning.into()),
         }
     }
 
@@ -238,7 +244,7 @@ impl ProcessInfo for Emulator {
                 let info = self.control()?.stub.read_object("siginfo", "", SIZE)?;
                 Some(info).filter(|info| info.starts_with(&signal.0.to_le_bytes())).ok_or(Error::Unsupported)
             }
-            _ => Err(Error::Failed("the thread is not stopped at a signal".into())),
+            _ => Err(EmulatorError::NotAtSignal.into()),
         }
     }
 
@@ -425,7 +431,7 @@ impl Tracing for Emulator {
         let buffer_size = match sink {
             ETR => wanted,
             ETF => wanted.min(ETF_SIZE),
-            _ => return Err(Error::Failed(format!("there is no sink \"{sink}\"; the sinks are {ETR} and {ETF}"))),
+            _ => return Err(EmulatorError::NoSuchSink { name: sink.into(), sinks: [ETR, ETF] }.into()),
         };
         // Linux's period, unless that would leave a small buffer with little to decode.
         let sync_period = (buffer_size / 8).min(4096) as usize;

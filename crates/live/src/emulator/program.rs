@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
 use etmdb_core::Address;
 use etmdb_image::auxv::{AT_BASE, AT_ENTRY, AT_SYSINFO_EHDR, Auxv};
 use etmdb_image::{Image, Module};
 use nix::unistd::{AccessFlags, access};
 use object::Architecture;
 
+use super::start_error::EmulatorStartError;
 use super::target::{
     Target, {self},
 };
@@ -25,19 +25,20 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn find(name: &OsStr, sysroot: Option<&Path>) -> Result<Self> {
+    pub fn find(name: &OsStr, sysroot: Option<&Path>) -> Result<Self, EmulatorStartError> {
         let path = locate(name)?;
         let image = Image::open(&path)?;
-        let name = name.display();
         let target = match image.headers.architecture {
             Architecture::Aarch64 => &target::AARCH64,
             Architecture::Arm => &target::ARM,
-            other => bail!("{name} is a program for {other:?}, not for Arm. {REBUILD}"),
+            other => return Err(EmulatorStartError::NotArm(name.into(), other)),
         };
-        ensure!(access(&path, AccessFlags::X_OK).is_ok(), "{name} is not executable. Run: chmod +x {name}");
+        if access(&path, AccessFlags::X_OK).is_err() {
+            return Err(EmulatorStartError::NotExecutable(name.into()));
+        }
 
         let chosen = sysroot.map(PathBuf::from).or_else(|| env::var_os("QEMU_LD_PREFIX").map(PathBuf::from));
-        let chosen = chosen.map(|dir| dir.canonicalize().with_context(|| format!("no sysroot at {}", dir.display())));
+        let chosen = chosen.map(|dir| dir.canonicalize().map_err(|cause| EmulatorStartError::NoSysroot(dir, cause)));
         let chosen = chosen.transpose()?;
         let Some(interpreter) = &image.headers.interpreter else {
             return Ok(Self { image: Arc::new(image), target, sysroot: chosen.unwrap_or("/".into()), loader: None });
@@ -45,20 +46,20 @@ impl Program {
         let has_loader = |sysroot: &PathBuf| under(sysroot, interpreter).is_some();
         let sysroot = match chosen {
             Some(sysroot) if has_loader(&sysroot) || interpreter.exists() => sysroot,
-            Some(sysroot) => bail!(
-                "{name} needs the loader {}, which is not in the sysroot {}. \
-                 Give --sysroot the directory that stands for the target's \"/\".",
-                interpreter.display(),
-                sysroot.display()
-            ),
-            None => default_sysroots(target).find(has_loader).with_context(|| {
-                format!(
-                    "{name} needs the loader {}, which is not installed. Install its C library (apt install {}), \
-                     give --sysroot a copy of the target's files, or link with -static.",
-                    interpreter.display(),
-                    target.libc_package
-                )
-            })?,
+            Some(sysroot) => {
+                return Err(EmulatorStartError::LoaderNotInSysroot {
+                    program: name.into(),
+                    loader: interpreter.clone(),
+                    sysroot,
+                });
+            }
+            None => {
+                default_sysroots(target).find(has_loader).ok_or_else(|| EmulatorStartError::LoaderNotInstalled {
+                    program: name.into(),
+                    loader: interpreter.clone(),
+                    package: target.libc_package,
+                })?
+            }
         };
         let loader = Image::open(&under(&sysroot, interpreter).unwrap_or(interpreter.clone()).canonicalize()?)?;
         Ok(Self { image: Arc::new(image), target, sysroot, loader: Some(Arc::new(loader)) })
@@ -87,13 +88,11 @@ impl Program {
     }
 }
 
-const REBUILD: &str = "Build it with aarch64-linux-gnu-gcc (apt install gcc-aarch64-linux-gnu).";
-
 /// A bare name is looked for in the current directory and then on PATH, as GDB does.
-fn locate(name: &OsStr) -> Result<PathBuf> {
+fn locate(name: &OsStr) -> Result<PathBuf, EmulatorStartError> {
     let path = Path::new(name);
     let found = if path.parent() == Some(Path::new("")) && !path.exists() { on_path(name) } else { None };
-    found.as_deref().unwrap_or(path).canonicalize().with_context(|| format!("cannot run {}", name.display()))
+    found.as_deref().unwrap_or(path).canonicalize().map_err(|cause| EmulatorStartError::CannotRun(name.into(), cause))
 }
 
 /// The first file of this name on PATH.

@@ -13,7 +13,6 @@ use std::process::{
 };
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
 use etmdb_core::{Signal, StopReason};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::personality::{
@@ -28,9 +27,8 @@ use nix::unistd::{Pid, getppid};
 use super::channel::{Channel, SharedMemory};
 use super::link::Link;
 use super::program::Program;
-use super::qemu_version::{
-    Version, {self},
-};
+use super::qemu_choice;
+use super::start_error::EmulatorStartError;
 use super::stub::Stub;
 use super::target::Target;
 use crate::inherited::ignored_signals;
@@ -44,7 +42,7 @@ pub struct Qemu(Child);
 
 impl Qemu {
     pub fn command(target: &Target) -> Command {
-        Command::new(qemu_version::choose(target))
+        Command::new(qemu_choice::choose(target))
     }
 
     /// Leaves `program` stopped before its first instruction. QEMU dies with the thread that calls this.
@@ -54,16 +52,15 @@ impl Qemu {
         argv0: &OsStr,
         args: &[OsString],
         stdio_is_protocol: bool,
-    ) -> Result<(Self, Stub, Channel)> {
+    ) -> Result<(Self, Stub, Channel), EmulatorStartError> {
         let executable = command.get_program().to_owned();
-        let version = Version::of(&executable, program.target)?;
+        let version = qemu_choice::check_version(&executable, program.target)?;
 
         // QEMU opens these through our /proc entry. They need no executable directory, and the program inherits none.
-        const NO_ROOM: &str = "cannot make the emulator's files in memory, which need `ulimit -f` to allow 5 MiB";
         let mut plugin = File::from(memfd_create("etmdb-plugin", MFdFlags::MFD_CLOEXEC)?);
-        plugin.write_all(version.plugin()).context(NO_ROOM)?;
+        plugin.write_all(version.plugin()).map_err(EmulatorStartError::NoRoomForFiles)?;
         let memory = File::from(memfd_create("etmdb-channel", MFdFlags::MFD_CLOEXEC)?);
-        let shared = SharedMemory::new(&memory).context(NO_ROOM)?;
+        let shared = SharedMemory::new(&memory).map_err(EmulatorStartError::NoRoomForFiles)?;
         let [plugin_path, memory_path] =
             [&plugin, &memory].map(|f| format!("/proc/{}/fd/{}", process::id(), f.as_raw_fd()));
         let (channel, link) = (Channel::new(shared.clone()), Link::new(shared, memory));
@@ -79,16 +76,16 @@ impl Qemu {
         }
         prepare_child(&mut command);
 
-        let name = executable.display();
-        let mut qemu = Self(command.spawn().with_context(|| format!("cannot run {name}"))?);
+        let mut qemu = Self(command.spawn().map_err(|cause| EmulatorStartError::CannotRun(executable.clone(), cause))?);
         let start = Instant::now();
         while !link.is_connected() {
             if qemu.0.try_wait()?.is_some() || start.elapsed() > STARTUP_LIMIT {
-                return Err(version.explain_failed_start(&executable, program.target));
+                return Err(qemu_choice::explain_failed_start(&executable, version, program.target));
             }
             std::thread::sleep(Duration::from_millis(2));
         }
-        Ok((qemu, Stub::new(link).with_context(|| format!("cannot control {name}"))?, channel))
+        let stub = Stub::new(link).map_err(|cause| EmulatorStartError::CannotControl(executable, cause))?;
+        Ok((qemu, stub, channel))
     }
 
     pub fn id(&self) -> u32 {

@@ -1,6 +1,7 @@
 //! The recording options that only real hardware can meet.
 
-use crate::{Error, Mode, Result, Scope, TraceOptions};
+use super::error::EmulatorError;
+use crate::{Mode, Result, Scope, TraceOptions};
 
 pub fn check(options: &TraceOptions) -> Result<()> {
     let one_cpu = "has one CPU, on which threads take turns";
@@ -13,9 +14,7 @@ pub fn check(options: &TraceOptions) -> Result<()> {
         (!options.filter.is_empty(), "filter=", "has no address comparators"),
     ];
     match refusals.into_iter().find(|&(is_asked, ..)| is_asked) {
-        Some((_, option, reason)) => {
-            Err(Error::Failed(format!("{option} needs a board: the emulator {reason}. Record without it")))
-        }
+        Some((_, option, reason)) => Err(EmulatorError::NeedsBoard { option, reason }.into()),
         None => Ok(()),
     }
 }

@@ -5,8 +5,9 @@ use etmdb_decode::Place;
 use etmdb_decode::isa::Isa;
 use etmdb_image::auxv::{AT_HWCAP, Auxv, HWCAP_PACA};
 
+use super::error::EmulatorError;
 use super::stub::Stub;
-use crate::{Error, Result};
+use crate::Result;
 
 /// The bytes of the stub's `g` packet: the general registers and the pc, then 32 bits of status.
 #[derive(Clone)]
@@ -24,7 +25,7 @@ impl Core {
         let mut core = Self { bytes: stub.read_core(thread)?, is_32_bit };
         let size = core.bytes_of(core.status()).end;
         if core.bytes.len() < size {
-            return Err(Error::Failed("this QEMU does not emulate the program's architecture".into()));
+            return Err(EmulatorError::WrongArchitecture.into());
         }
         core.bytes.truncate(size);
         Ok(core)
@@ -160,14 +161,14 @@ impl Layout {
         stub.write_register(thread, number, &bytes)?;
         // The stub accepts writes to system registers, and ignores them.
         if is_system && stub.read_register(thread, number)? != bytes {
-            return Err(Error::Failed("QEMU cannot change this register".into()));
+            return Err(EmulatorError::ReadOnlyRegister.into());
         }
         Ok(())
     }
 
     fn number(&self, register: Register) -> Result<u32> {
         let found = self.numbers.iter().find(|(candidate, _)| *candidate == register);
-        found.map(|(_, number)| *number).ok_or_else(|| Error::Failed("QEMU has no such register".into()))
+        found.map(|(_, number)| *number).ok_or_else(|| EmulatorError::NoSuchRegister.into())
     }
 }
 

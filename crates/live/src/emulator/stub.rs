@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use etmdb_core::{Address, Signal, ThreadId, remote_signals};
 
+use super::error::EmulatorError;
 use super::host::Host;
 use super::link::Link;
 use crate::{Error, Result};
@@ -122,13 +123,14 @@ impl Stub {
     }
 
     pub fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
-        bytes.chunks(TRANSFER).enumerate().try_for_each(|(index, part)| {
+        for (index, part) in bytes.chunks(TRANSFER).enumerate() {
             let at = address + (index * TRANSFER) as u64;
-            let is_written = self.is_safe(at)
-                && self.is_safe(at + (part.len() as u64 - 1))
-                && self.command(&format!("M{:x},{:x}:{}", at.0, part.len(), hex(part))).is_ok();
-            is_written.then_some(()).ok_or_else(|| Error::Failed(format!("cannot write to memory at {at}")))
-        })
+            let is_safe = self.is_safe(at) && self.is_safe(at + (part.len() as u64 - 1));
+            if !is_safe || self.command(&format!("M{:x},{:x}:{}", at.0, part.len(), hex(part))).is_err() {
+                return Err(Error::UnwritableMemory(at));
+            }
+        }
+        Ok(())
     }
 
     fn is_safe(&self, address: Address) -> bool {
@@ -190,7 +192,7 @@ impl Stub {
     fn select(&mut self, thread: ThreadId) -> Result<()> {
         if self.selected != Some(thread) {
             let selected = self.command(&format!("Hgp{:x}.{:x}", self.process, thread.0));
-            selected.map_err(|_| Error::Failed(format!("there is no thread {thread}")))?;
+            selected.map_err(|_| EmulatorError::NoSuchThread(thread))?;
             self.selected = Some(thread);
         }
         Ok(())
@@ -234,7 +236,7 @@ impl Stub {
 }
 
 fn unexpected(reply: &str) -> Error {
-    Error::Failed(format!("QEMU's GDB stub answered {reply:?}"))
+    EmulatorError::UnexpectedReply(reply.into()).into()
 }
 
 fn hex(bytes: &[u8]) -> String {

@@ -3,8 +3,9 @@
 use etmdb_core::{Address, ThreadId};
 use etmdb_image::AddressSpace;
 
-use super::{MAX_ENTRIES, Memory, failed};
-use crate::{Error, Result};
+use super::error::LinkMapError;
+use super::reader::{MAX_ENTRIES, Memory};
+use crate::Result;
 
 pub(super) struct Glibc<'a> {
     pub memory: Memory<'a>,
@@ -36,13 +37,13 @@ impl Glibc<'_> {
                 }
             }
         }
-        Err(failed("the thread is not in the C library's lists"))
+        Err(LinkMapError::UnlistedThread.into())
     }
 
     pub fn block(&mut self, thread_pointer: Address, link_map: Address) -> Result<Address> {
         let id = self.field(link_map, "link_map_l_tls_modid")?;
         if id == 0 {
-            return Err(failed("the library has no thread-local storage"));
+            return Err(LinkMapError::NoLibraryTls.into());
         }
         // Zero and small negative numbers mean that the block is allocated on first use.
         let offset = self.field(link_map, "link_map_l_tls_offset")?;
@@ -58,7 +59,7 @@ impl Glibc<'_> {
                 return Ok(Address(block));
             }
         }
-        Err(failed("the thread has not yet used this library's thread-local storage"))
+        Err(LinkMapError::BlockNotAllocated.into())
     }
 
     /// The generation in which the module with this number was loaded.
@@ -74,7 +75,7 @@ impl Glibc<'_> {
             id -= length;
             list = Address(self.field(list, "dtv_slotinfo_list_next")?);
         }
-        Err(failed("the dynamic linker's list of thread-local storage is damaged"))
+        Err(LinkMapError::DamagedSlotList.into())
     }
 
     fn field(&mut self, structure: Address, name: &str) -> Result<u64> {
@@ -91,7 +92,6 @@ impl Glibc<'_> {
     fn symbol(&self, name: &str) -> Result<Address> {
         let mut modules = self.code.modules().iter();
         let address = modules.find_map(|module| Some(Address(module.image.symbol_address(name)?) + module.bias));
-        address
-            .ok_or_else(|| Error::Failed(format!("this thread-local storage cannot be found without glibc's {name}")))
+        address.ok_or_else(|| LinkMapError::MissingSymbol(name.into()).into())
     }
 }

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::board::error::BoardError;
 use crate::board::memory::ReadMemory;
 use crate::board::trace::Pin;
 use crate::board::tracee::Event;
@@ -43,14 +44,15 @@ pub enum FromGuardian {
 #[derive(Serialize, Deserialize)]
 pub enum Failure {
     Unsupported,
-    Failed(String),
+    /// Any other error, as its message.
+    Other(String),
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match error {
             Error::Unsupported => Self::Unsupported,
-            other => Self::Failed(other.to_string()),
+            other => Self::Other(other.to_string()),
         }
     }
 }
@@ -59,7 +61,7 @@ impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Unsupported => Self::Unsupported,
-            Failure::Failed(cause) => Self::Failed(cause),
+            Failure::Other(message) => BoardError::InGuardian(message).into(),
         }
     }
 }

@@ -5,6 +5,7 @@
 //! place. If etmdb goes, a thread that traps just waits, and the guardian detaches in the ordinary way.
 
 mod channel;
+mod name;
 mod service;
 
 use std::fs::File;
@@ -20,13 +21,13 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use self::channel::FromGuardian;
 pub use self::channel::{Channel, ToGuardian};
+pub use self::name::GUARDIAN_NAME;
 pub use self::service::guard;
+use super::error::BoardError;
 use super::tracee::Observer;
 use super::tracer::{Outline, Reply, Request};
 use crate::{Error, Result};
 
-/// The guardian's name and whole command line. `pkill etmdb` and its like must not match it.
-pub const GUARDIAN_NAME: &str = "ptrace-guardian";
 const OWN_PROGRAM: &str = "/proc/self/exe";
 
 pub struct Guardian {
@@ -56,7 +57,7 @@ impl Guardian {
 
     /// Returns the request's own result, and what the process is like afterwards.
     pub fn ask(&self, request: Request, observer: &mut dyn Observer) -> Result<(Result<Reply>, Outline)> {
-        let gone = |_| Error::Failed(format!("etmdb has lost the process, because its {GUARDIAN_NAME} has ended"));
+        let gone = |_| BoardError::GuardianEnded;
         self.channel.send(&ToGuardian::Request(request)).map_err(gone)?;
         loop {
             match self.channel.receive().map_err(gone)? {

@@ -221,12 +221,6 @@ pub enum TraceError {
     },
 }
 
-impl From<TraceError> for crate::Error {
-    fn from(error: TraceError) -> Self {
-        Self::Failed(error.to_string())
-    }
-}
-
 /// Why a name in `filter=` leads to no code that can be traced.
 #[derive(Debug, thiserror::Error)]
 pub enum FilterProblem {
