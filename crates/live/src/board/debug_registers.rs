@@ -3,6 +3,7 @@
 use etmdb_core::{Address, Breakpoint, StopReason, ThreadId, Watch};
 
 use super::error::BoardError;
+use super::execution_state::ExecutionState;
 use super::sys::{ArmWord, Regset, read_regset, read_word, write_debug_word, write_regset};
 use crate::Result;
 
@@ -17,7 +18,7 @@ struct Slot {
 }
 
 impl Slot {
-    /// Enabled, for EL0.
+    /// Returns a slot that is enabled for EL0.
     fn new(address: u64, byte_select: u32, load_store: u32) -> Self {
         Self { address, control: byte_select << 5 | load_store << 3 | 0b10 << 1 | 1 }
     }
@@ -27,13 +28,13 @@ impl Slot {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct DebugRegisters {
     set: Vec<Breakpoint>,
-    is_32_bit: bool,
+    state: ExecutionState,
 }
 
 impl DebugRegisters {
-    /// These and one more, if `thread`'s core has the registers for it.
-    pub fn with(&self, breakpoint: Breakpoint, thread: ThreadId, is_32_bit: bool) -> Result<Self> {
-        let mut new = Self { is_32_bit, ..self.without(breakpoint) };
+    /// Returns these and one more, if `thread`'s core has the registers for it.
+    pub fn with(&self, breakpoint: Breakpoint, thread: ThreadId, state: ExecutionState) -> Result<Self> {
+        let mut new = Self { state, ..self.without(breakpoint) };
         new.set.push(breakpoint);
         for (set, kind) in [(Regset::Breakpoints, "breakpoint"), (Regset::Watchpoints, "watchpoint")] {
             let capacity = capacity(thread, set).map_or(0, usize::from).min(MAX_SLOTS);
@@ -55,13 +56,13 @@ impl DebugRegisters {
             let (old, mut new) = (self.slots(set), wanted.slots(set));
             if old != new {
                 // The kernel reserves each register that is written, so those never used are left out.
-                let is_32_bit = self.is_32_bit || wanted.is_32_bit;
+                let is_aarch32 = [self.state, wanted.state].contains(&ExecutionState::AArch32);
                 let disabled =
-                    |slot: &Slot| Slot { address: 0, control: if is_32_bit { slot.control & !1 } else { 0 } };
+                    |slot: &Slot| Slot { address: 0, control: if is_aarch32 { slot.control & !1 } else { 0 } };
                 new.extend(old.iter().skip(new.len()).map(disabled));
                 // For a 32-bit thread, the kernel checks each new address against the length that is already there.
                 // arm64 takes a length only from a slot that is enabled.
-                if is_32_bit {
+                if is_aarch32 {
                     let lengths = new.iter().map(|slot| {
                         if cfg!(target_arch = "arm") { disabled(slot) } else { Slot { address: 0, ..*slot } }
                     });
@@ -82,7 +83,7 @@ impl DebugRegisters {
         {
             return Some(StopReason::HardwareBreakpoint);
         }
-        // The core may report any address that the instruction accesses, and GDB needs one that it is watching.
+        // The core may report any address that the instruction accesses, and the debugger needs one that it is watching.
         let untagged = address & u64::MAX >> 8;
         let watched = self.set.iter().filter_map(|breakpoint| match *breakpoint {
             Breakpoint::Watchpoint { address, length, watch } => {
@@ -94,18 +95,22 @@ impl DebugRegisters {
         Some(StopReason::Watchpoint(watch, nearest))
     }
 
+    /// Returns the values for one kind of register. There may be more than the core has.
     fn slots(&self, set: Regset) -> Vec<Slot> {
         let mut slots = Vec::new();
         for breakpoint in &self.set {
-            match (*breakpoint, set) {
-                (Breakpoint::Hardware { address, length }, Regset::Breakpoints) => {
-                    slots.push(Slot::new(address, if self.is_32_bit && length < 4 { 0x3 } else { 0xf }, 0));
+            match (*breakpoint, set, self.state) {
+                (Breakpoint::Hardware { address, length: ..4 }, Regset::Breakpoints, ExecutionState::AArch32) => {
+                    slots.push(Slot::new(address, 0x3, 0));
                 }
-                (Breakpoint::Watchpoint { address, length, watch }, Regset::Watchpoints) if self.is_32_bit => {
-                    slots.extend(narrow_watch_slots(address, length, watch).take(MAX_SLOTS + 1));
+                (Breakpoint::Hardware { address, .. }, Regset::Breakpoints, _) => {
+                    slots.push(Slot::new(address, 0xf, 0))
                 }
-                (Breakpoint::Watchpoint { address, length, watch }, Regset::Watchpoints) => {
-                    slots.extend(watch_slots(address, length, watch).take(MAX_SLOTS + 1));
+                (Breakpoint::Watchpoint { address, length, watch }, Regset::Watchpoints, ExecutionState::AArch32) => {
+                    slots.extend(aarch32_watch_slots(address, length, watch).take(MAX_SLOTS + 1));
+                }
+                (Breakpoint::Watchpoint { address, length, watch }, Regset::Watchpoints, ExecutionState::AArch64) => {
+                    slots.extend(aarch64_watch_slots(address, length, watch).take(MAX_SLOTS + 1));
                 }
                 _ => {}
             }
@@ -114,6 +119,7 @@ impl DebugRegisters {
     }
 }
 
+/// Returns how many registers of one kind `thread`'s core has.
 fn capacity(thread: ThreadId, set: Regset) -> nix::Result<u8> {
     if cfg!(target_arch = "arm") {
         let byte = usize::from(matches!(set, Regset::Watchpoints));
@@ -126,11 +132,15 @@ fn write(thread: ThreadId, set: Regset, slots: &[Slot]) -> nix::Result<()> {
     let words = slots.iter().flat_map(|slot| [slot.address, slot.control.into()]);
     if cfg!(target_arch = "arm") {
         let sign = if let Regset::Watchpoints = set { -1 } else { 1 };
-        return words.zip(1..).try_for_each(|(word, number)| write_debug_word(thread, sign * number, word as u32));
+        for (word, number) in words.zip(1..) {
+            write_debug_word(thread, sign * number, word as u32)?;
+        }
+        return Ok(());
     }
     write_regset(thread, set, &Vec::from_iter([0].into_iter().chain(words).flat_map(u64::to_le_bytes)))
 }
 
+/// Returns the LSC field of a watchpoint's control register.
 fn load_store(watch: Watch) -> u32 {
     match watch {
         Watch::Read => 0b01,
@@ -139,8 +149,9 @@ fn load_store(watch: Watch) -> u32 {
     }
 }
 
-/// For a 32-bit thread, the kernel takes an aligned byte, halfword or word, and selects the bytes itself.
-fn narrow_watch_slots(mut address: u64, length: u64, watch: Watch) -> impl Iterator<Item = Slot> {
+/// Covers a range for a 32-bit thread. The kernel takes an aligned byte, halfword or word, and selects the bytes
+/// itself.
+fn aarch32_watch_slots(mut address: u64, length: u64, watch: Watch) -> impl Iterator<Item = Slot> {
     let end = address.saturating_add(length);
     std::iter::from_fn(move || {
         let size = [4, 2, 1].into_iter().find(|&size| address.is_multiple_of(size) && size <= end - address)?;
@@ -149,8 +160,8 @@ fn narrow_watch_slots(mut address: u64, length: u64, watch: Watch) -> impl Itera
     })
 }
 
-/// A register watches any run of bytes within one aligned doubleword.
-fn watch_slots(start: u64, length: u64, watch: Watch) -> impl Iterator<Item = Slot> {
+/// Covers a range for a 64-bit thread. A register watches any run of bytes within one aligned doubleword.
+fn aarch64_watch_slots(start: u64, length: u64, watch: Watch) -> impl Iterator<Item = Slot> {
     let end = start.saturating_add(length);
     (start & !7..end).step_by(8).map(move |doubleword| {
         let bytes = (0..8).filter(|byte| (start..end).contains(&(doubleword + byte)));
@@ -164,7 +175,7 @@ mod tests {
 
     fn watching(ranges: &[(u64, u64)]) -> DebugRegisters {
         let watchpoint = |&(address, length)| Breakpoint::Watchpoint { address, length, watch: Watch::Write };
-        DebugRegisters { set: ranges.iter().map(watchpoint).collect(), is_32_bit: false }
+        DebugRegisters { set: ranges.iter().map(watchpoint).collect(), state: ExecutionState::AArch64 }
     }
 
     #[test]

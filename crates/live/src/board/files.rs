@@ -12,18 +12,20 @@ use nix::fcntl::{
 };
 use nix::sys::stat::Mode;
 
+/// Opens a file for reading, by the name that `thread` knows it by.
 pub fn open(thread: ThreadId, path: &Path) -> io::Result<File> {
     // Opening a pipe must not block the server.
     Ok(resolve(thread, path, OFlag::O_RDONLY | OFlag::O_NONBLOCK)?.into())
 }
 
+/// Reads a symbolic link, by the name that `thread` knows it by.
 pub fn read_link(thread: ThreadId, path: &Path) -> io::Result<PathBuf> {
     Ok(fcntl::readlinkat(resolve(thread, path, OFlag::O_PATH | OFlag::O_NOFOLLOW)?, "")?.into())
 }
 
 fn resolve(thread: ThreadId, path: &Path, flags: OFlag) -> nix::Result<OwnedFd> {
     let flags = flags | OFlag::O_CLOEXEC;
-    // GDB knows the process by its number in our PID namespace, which only our /proc has.
+    // The debugger knows the process by its number in our PID namespace, which only our /proc has.
     if path.starts_with("/proc") {
         return fcntl::open(path, flags, Mode::empty());
     }

@@ -11,66 +11,98 @@ use etmdb_decode::isa::Isa;
 use etmdb_image::auxv::Auxv;
 
 use super::error::BoardError;
+use super::execution_state::ExecutionState;
 use crate::{Error, Result};
 
+/// The bytes of an instruction that traps.
 type Trap = &'static [u8];
 
-/// `brk #0`
+/// `brk #0`, the trap for A64.
 const BRK: Trap = &0xd420_0000u32.to_le_bytes();
-/// For an A32, a narrow T32 and a wide T32 instruction. Armv7 kernels know only these undefined instructions, which an IT
-/// block can skip. An arm64 kernel takes BKPT, which it cannot.
-const AARCH32_TRAPS: [Trap; 3] = match cfg!(target_arch = "arm") {
-    true => [&0xe7f0_01f0u32.to_le_bytes(), &0xde01u16.to_le_bytes(), &0xa000_f7f0u32.to_le_bytes()],
-    false => [&0xe120_0070u32.to_le_bytes(), &0xbe00u16.to_le_bytes(), &0xbe00u16.to_le_bytes()],
-};
 
+/// The traps that stand in for each kind of 32-bit Arm instruction.
+struct AArch32Traps {
+    a32: Trap,
+    narrow_t32: Trap,
+    wide_t32: Trap,
+}
+
+/// Armv7 kernels know only these undefined instructions, which an IT block can skip.
+const UNDEFINED: AArch32Traps = AArch32Traps {
+    a32: &0xe7f0_01f0u32.to_le_bytes(),
+    narrow_t32: &0xde01u16.to_le_bytes(),
+    wide_t32: &0xa000_f7f0u32.to_le_bytes(),
+};
+/// An arm64 kernel takes BKPT, which an IT block cannot skip.
+const BKPT: AArch32Traps = AArch32Traps {
+    a32: &0xe120_0070u32.to_le_bytes(),
+    narrow_t32: &0xbe00u16.to_le_bytes(),
+    wide_t32: &0xbe00u16.to_le_bytes(),
+};
+const AARCH32_TRAPS: AArch32Traps = if cfg!(target_arch = "arm") { UNDEFINED } else { BKPT };
+/// The lowest halfword that starts a wide T32 instruction.
+const FIRST_WIDE_T32: u32 = 0xe800;
+
+/// A trap in the process's memory.
 #[derive(Clone)]
-struct Planted {
+struct PlantedTrap {
     trap: Trap,
     /// The program's own bytes.
     original: Vec<u8>,
-    is_for_gdb: bool,
+    /// Whether the debugger has a breakpoint here.
+    is_breakpoint: bool,
     /// How many steps end here.
     steps: u32,
 }
 
+/// A way to read the memory of a traced process, directly or through the guardian.
 pub trait ReadMemory {
     /// Reads the program's own bytes, and returns how many there were.
     fn read(&self, address: Address, buffer: &mut [u8]) -> usize;
 }
 
+/// The memory of a traced process, and the traps that we have put in it.
 pub struct Memory {
-    /// Unlike `process_vm_writev`, this writes to read-only code, and keeps the instruction cache coherent.
+    /// `/proc/TID/mem`. Unlike `process_vm_writev`, this writes to read-only code, and keeps the instruction cache
+    /// coherent.
     file: File,
-    pub is_32_bit: bool,
-    planted: BTreeMap<Address, Planted>,
+    pub state: ExecutionState,
+    planted: BTreeMap<Address, PlantedTrap>,
     /// The traps of this run's finished steps. Another thread may have hit one, or copied it to a child.
-    retired: BTreeMap<Address, Planted>,
+    retired: BTreeMap<Address, PlantedTrap>,
 }
 
 impl Memory {
-    /// Good until the process calls exec.
+    /// Opens the memory of a thread's process. The result is good until the process calls exec.
     pub fn open(thread: ThreadId) -> io::Result<Self> {
         let file = File::options().read(true).write(true).open(format!("/proc/{thread}/mem"))?;
-        let is_32_bit = Auxv(&std::fs::read(format!("/proc/{thread}/auxv"))?).word_size() == 4;
-        Ok(Self { file, is_32_bit, planted: BTreeMap::new(), retired: BTreeMap::new() })
+        let state = match Auxv(&std::fs::read(format!("/proc/{thread}/auxv"))?).word_size() {
+            4 => ExecutionState::AArch32,
+            _ => ExecutionState::AArch64,
+        };
+        Ok(Self { file, state, planted: BTreeMap::new(), retired: BTreeMap::new() })
     }
 
-    /// One of up to four bytes.
+    /// Reads a little-endian number of up to four bytes.
     pub fn read_number(&self, address: Address, size: usize) -> Option<u32> {
         let mut bytes = [0; 4];
         (self.read(address, &mut bytes[..size]) == size).then(|| u32::from_le_bytes(bytes))
     }
 
+    /// Writes the program's own bytes. A trap among them stays, with the new bytes under it.
     pub fn write(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
         let touched = self.planted_in(address, bytes.len());
         let mut with_traps = bytes.to_vec();
-        for (at, Planted { trap, .. }) in &touched {
-            common_bytes(address, bytes.len(), *at, trap).for_each(|(to, from)| with_traps[to] = trap[from]);
+        for (at, PlantedTrap { trap, .. }) in &touched {
+            for (to, from) in common_bytes(address, bytes.len(), *at, trap) {
+                with_traps[to] = trap[from];
+            }
         }
         let length = self.file.write_at(&with_traps, address.0).unwrap_or(0);
         for (at, mut planted) in touched {
-            common_bytes(address, length, at, planted.trap).for_each(|(from, to)| planted.original[to] = bytes[from]);
+            for (from, to) in common_bytes(address, length, at, planted.trap) {
+                planted.original[to] = bytes[from];
+            }
             self.planted.insert(at, planted);
         }
         if length < bytes.len() {
@@ -80,37 +112,41 @@ impl Memory {
     }
 
     pub fn has_breakpoint(&self, address: Address) -> bool {
-        self.planted.get(&address).is_some_and(|planted| planted.is_for_gdb)
+        self.planted.get(&address).is_some_and(|planted| planted.is_breakpoint)
     }
 
     pub fn has_breakpoints(&self) -> bool {
         !self.planted.is_empty()
     }
 
-    /// `kind` is GDB's: for 32-bit Arm, 2 and 3 stand for T32.
+    /// Inserts a software breakpoint. `kind` is the remote protocol's: for 32-bit Arm, 2 and 3 stand for T32.
     pub fn insert_breakpoint(&mut self, address: Address, kind: u8) -> Result<()> {
-        let isa = match kind {
-            _ if !self.is_32_bit => Isa::A64,
-            2 | 3 => Isa::T32,
-            _ => Isa::A32,
+        let isa = match (self.state, kind) {
+            (ExecutionState::AArch64, _) => Isa::A64,
+            (ExecutionState::AArch32, 2 | 3) => Isa::T32,
+            (ExecutionState::AArch32, _) => Isa::A32,
         };
         let planted = self.plant(Place { address, isa }).ok_or(BoardError::BadBreakpointAddress(address))?;
-        planted.is_for_gdb = true;
+        planted.is_breakpoint = true;
         Ok(())
     }
 
     pub fn remove_breakpoint(&mut self, address: Address) {
-        self.release(address, |planted| planted.is_for_gdb = false);
+        self.release(address, |planted| planted.is_breakpoint = false);
     }
 
-    /// Where there can be no trap, the fetch will fault, and that ends the step.
+    /// Inserts a trap that ends a soft step. Where there can be no trap, the fetch will fault, and that ends the step.
     pub fn insert_step_trap(&mut self, place: Place) {
-        self.plant(place).into_iter().for_each(|planted| planted.steps += 1);
+        if let Some(planted) = self.plant(place) {
+            planted.steps += 1;
+        }
     }
 
     pub fn remove_step_trap(&mut self, address: Address) {
         let removed = self.release(address, |planted| planted.steps = planted.steps.saturating_sub(1));
-        self.retired.extend(removed.map(|planted| (address, planted)));
+        if let Some(planted) = removed {
+            self.retired.insert(address, planted);
+        }
     }
 
     /// Whether a step has had a trap here since [`Self::forget_step_traps`].
@@ -122,29 +158,33 @@ impl Memory {
         self.retired.clear();
     }
 
-    fn plant(&mut self, Place { address, isa }: Place) -> Option<&mut Planted> {
+    /// Puts a trap at a place, unless one is there already. Returns `None` if there can be none.
+    fn plant(&mut self, Place { address, isa }: Place) -> Option<&mut PlantedTrap> {
         let trap = match isa {
             _ if !address.0.is_multiple_of(isa.alignment()) => return None,
             Isa::A64 => BRK,
-            Isa::A32 => AARCH32_TRAPS[0],
-            Isa::T32 => AARCH32_TRAPS[if self.read_number(address, 2)? < 0xe800 { 1 } else { 2 }],
+            Isa::A32 => AARCH32_TRAPS.a32,
+            Isa::T32 if self.read_number(address, 2)? < FIRST_WIDE_T32 => AARCH32_TRAPS.narrow_t32,
+            Isa::T32 => AARCH32_TRAPS.wide_t32,
         };
         if !self.planted.get(&address).is_some_and(|old| self.holds(address, old.trap)) {
             let original = self.read_number(address, trap.len())?.to_le_bytes()[..trap.len()].to_vec();
             self.file.write_all_at(trap, address.0).ok()?;
-            self.planted.insert(address, Planted { trap, original, is_for_gdb: false, steps: 0 });
+            self.planted.insert(address, PlantedTrap { trap, original, is_breakpoint: false, steps: 0 });
         }
         self.planted.get_mut(&address)
     }
 
     /// Takes the trap out, and returns it, if nobody needs it after `give_up`.
-    fn release(&mut self, address: Address, give_up: impl FnOnce(&mut Planted)) -> Option<Planted> {
+    fn release(&mut self, address: Address, give_up: impl FnOnce(&mut PlantedTrap)) -> Option<PlantedTrap> {
         let planted = self.planted.get_mut(&address)?;
         give_up(planted);
-        if planted.is_for_gdb || planted.steps > 0 {
+        if planted.is_breakpoint || planted.steps > 0 {
             return None;
         }
-        self.planted.remove(&address).inspect(|planted| self.replace(address, planted.trap, &planted.original))
+        let planted = self.planted.remove(&address)?;
+        self.replace(address, planted.trap, &planted.original);
+        Some(planted)
     }
 
     /// Takes the traps out of `memory`, which is this one or a forked copy, but does not forget them.
@@ -156,10 +196,12 @@ impl Memory {
 
     /// Undoes [`Self::lift_breakpoints`].
     pub fn plant_breakpoints(&self) {
-        self.planted.iter().for_each(|(&address, planted)| self.replace(address, &planted.original, planted.trap));
+        for (&address, planted) in &self.planted {
+            self.replace(address, &planted.original, planted.trap);
+        }
     }
 
-    /// Leaves alone an instruction that the program has unmapped or overwritten since.
+    /// Replaces the instruction `old` with `new`. One that the program has unmapped or overwritten since is left alone.
     fn replace(&self, address: Address, old: &[u8], new: &[u8]) {
         if self.holds(address, old) {
             // What can be read and was written before fails only if the process is dying.
@@ -172,8 +214,8 @@ impl Memory {
         self.file.read_exact_at(found, address.0).is_ok() && found == instruction
     }
 
-    /// The traps that may touch `length` bytes at `address` and are still in place.
-    fn planted_in(&self, address: Address, length: usize) -> Vec<(Address, Planted)> {
+    /// Returns the traps that may touch `length` bytes at `address` and are still in place.
+    fn planted_in(&self, address: Address, length: usize) -> Vec<(Address, PlantedTrap)> {
         let range = Address(address.0.saturating_sub(3))..Address(address.0.saturating_add(length as u64));
         let in_place = self.planted.range(range).filter(|(at, planted)| self.holds(**at, planted.trap));
         in_place.map(|(&at, planted)| (at, planted.clone())).collect()
@@ -192,7 +234,7 @@ impl ReadMemory for Memory {
     }
 }
 
-/// For each byte that a buffer at `address` shares with the trap `at`: its index in each.
+/// Returns, for each byte that a buffer at `address` shares with the trap `at`, its index in each.
 fn common_bytes(address: Address, length: usize, at: Address, trap: Trap) -> impl Iterator<Item = (usize, usize)> {
     let indices = (0..trap.len()).map(move |index| ((at + index as u64 - address) as usize, index));
     indices.filter(move |&(index, _)| index < length)

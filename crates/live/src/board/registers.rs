@@ -5,11 +5,12 @@ use std::ops::Range;
 use etmdb_core::{Address, Architecture, Register, Registers, ThreadId, aarch64, arm};
 
 use super::error::BoardError;
-use super::successor::Cpsr;
+use super::execution_state::ExecutionState;
+use super::next_pc::Cpsr;
 use super::sys::{ArmWord, Regset, read_regset, read_word, write_regset};
 use crate::{Error, Result};
 
-/// `struct user_pt_regs`: x0 to x30, sp, pc and pstate, in GDB's order.
+/// `struct user_pt_regs`: x0 to x30, sp, pc and pstate, in the order of our register numbers.
 const GENERAL_SIZE: usize = 34 * 8;
 /// `struct user_fpsimd_state`: v0 to v31, fpsr, fpcr and padding.
 const FLOATING_POINT_SIZE: usize = 33 * 16;
@@ -19,27 +20,29 @@ const ARM_GENERAL_SIZE: usize = 18 * 4;
 /// `struct user_vfp`: d0 to d31 and fpscr.
 const VFP_SIZE: usize = 32 * 8 + 4;
 
-fn read_set(thread: ThreadId, set: Regset, is_32_bit: bool) -> nix::Result<Vec<u8>> {
-    match set {
-        Regset::General if is_32_bit => read_regset::<ARM_GENERAL_SIZE>(thread, set).map(Vec::from),
-        Regset::General => read_regset::<GENERAL_SIZE>(thread, set).map(Vec::from),
-        Regset::FloatingPoint => read_regset::<FLOATING_POINT_SIZE>(thread, set).map(Vec::from),
-        Regset::Vfp => read_regset::<VFP_SIZE>(thread, set).map(Vec::from),
-        Regset::PointerAuthenticationMasks => read_regset::<16>(thread, set).map(Vec::from),
+fn read_set(thread: ThreadId, set: Regset, state: ExecutionState) -> nix::Result<Vec<u8>> {
+    match (set, state) {
+        (Regset::General, ExecutionState::AArch32) => read_regset::<ARM_GENERAL_SIZE>(thread, set).map(Vec::from),
+        (Regset::General, ExecutionState::AArch64) => read_regset::<GENERAL_SIZE>(thread, set).map(Vec::from),
+        (Regset::FloatingPoint, _) => read_regset::<FLOATING_POINT_SIZE>(thread, set).map(Vec::from),
+        (Regset::Vfp, _) => read_regset::<VFP_SIZE>(thread, set).map(Vec::from),
+        (Regset::PointerAuthenticationMasks, _) => read_regset::<16>(thread, set).map(Vec::from),
+        // The one set left is the thread pointer.
         _ if cfg!(target_arch = "arm") => {
             read_word(thread, ArmWord::ThreadPointer).map(|word| word.to_le_bytes().into())
         }
-        _ if is_32_bit => read_regset::<4>(thread, set).map(Vec::from),
-        _ => read_regset::<8>(thread, set).map(Vec::from),
+        (_, ExecutionState::AArch32) => read_regset::<4>(thread, set).map(Vec::from),
+        (_, ExecutionState::AArch64) => read_regset::<8>(thread, set).map(Vec::from),
     }
 }
 
+/// The registers of a set, each with the bytes that hold it.
 type Places = Vec<(Register, Range<usize>)>;
 
-/// Each set, with its registers and the bytes that hold them.
-fn layout(is_32_bit: bool) -> Vec<(Regset, Places)> {
+/// Returns each register set of an execution state, with its registers.
+fn layout(state: ExecutionState) -> Vec<(Regset, Places)> {
     let slot = |register, index: u16, size: usize| (register, usize::from(index) * size..usize::from(index + 1) * size);
-    if is_32_bit {
+    if state == ExecutionState::AArch32 {
         return vec![
             (Regset::General, (0..=arm::CPSR.0).map(|n| slot(Register(n), n, 4)).collect()),
             (Regset::Vfp, (0..32).map(|n| slot(arm::d(n), n, 8)).chain([slot(arm::FPSCR, 64, 4)]).collect()),
@@ -56,13 +59,13 @@ fn layout(is_32_bit: bool) -> Vec<(Regset, Places)> {
     ]
 }
 
-/// The sets that the core lacks are left unavailable.
-pub fn read(thread: ThreadId, is_32_bit: bool) -> Result<Registers> {
+/// Reads every register. The sets that the core lacks are left unavailable.
+pub fn read(thread: ThreadId, state: ExecutionState) -> Result<Registers> {
     let mut registers = Registers::default();
-    for (set, places) in layout(is_32_bit) {
-        let bytes = match (read_set(thread, set, is_32_bit), set) {
+    for (set, places) in layout(state) {
+        let bytes = match (read_set(thread, set, state), set) {
             (Ok(bytes), _) => bytes,
-            (Err(cause), Regset::General) => return Err(failure(thread, cause)),
+            (Err(cause), Regset::General) => return Err(access_error(thread, cause)),
             (Err(_), _) => continue,
         };
         for (register, range) in places {
@@ -71,57 +74,62 @@ pub fn read(thread: ThreadId, is_32_bit: bool) -> Result<Registers> {
             registers.set(register, u128::from_le_bytes(value));
         }
     }
-    if is_32_bit {
-        registers.set(arm::PC, pc(thread, true).map_err(|cause| failure(thread, cause))?.0);
+    if state == ExecutionState::AArch32 {
+        registers.set(arm::PC, pc(thread, state).map_err(|cause| access_error(thread, cause))?.0);
     }
     Ok(registers)
 }
 
-pub fn write(thread: ThreadId, is_32_bit: bool, register: Register, value: u128) -> Result<()> {
+pub fn write(thread: ThreadId, state: ExecutionState, register: Register, value: u128) -> Result<()> {
     let find = |(set, places): (_, Places)| Some((set, places.into_iter().find(|(other, _)| *other == register)?.1));
-    let (set, range) = layout(is_32_bit).into_iter().find_map(find).ok_or(Error::Unsupported)?;
-    let mut bytes = read_set(thread, set, is_32_bit).map_err(|cause| failure(thread, cause))?;
+    let (set, range) = layout(state).into_iter().find_map(find).ok_or(Error::Unsupported)?;
+    let mut bytes = read_set(thread, set, state).map_err(|cause| access_error(thread, cause))?;
     let value = &value.to_le_bytes()[..range.len()];
-    // GDB writes back registers that it has not changed. The masks are read-only, and a write to a vector register
+    // The debugger writes back registers that it has not changed. The masks are read-only, and a write to a vector register
     // clears the rest of the SVE state.
     if bytes[range.clone()] == *value {
         return Ok(());
     }
     bytes[range].copy_from_slice(value);
-    write_regset(thread, set, &bytes).map_err(|cause| failure(thread, cause))
+    write_regset(thread, set, &bytes).map_err(|cause| access_error(thread, cause))
 }
 
-fn failure(thread: ThreadId, cause: nix::Error) -> Error {
+fn access_error(thread: ThreadId, cause: nix::Error) -> Error {
     BoardError::Registers(thread, cause).into()
 }
 
-pub fn pc(thread: ThreadId, is_32_bit: bool) -> nix::Result<Address> {
-    if is_32_bit {
-        return Arm::read(thread).map(|registers| registers.pc());
+pub fn pc(thread: ThreadId, state: ExecutionState) -> nix::Result<Address> {
+    if state == ExecutionState::AArch32 {
+        return AArch32Registers::read(thread).map(|registers| registers.pc());
     }
     let bytes = read_regset::<GENERAL_SIZE>(thread, Regset::General)?;
     Ok(Address(u64::from_le_bytes(bytes.as_chunks().0[32])))
 }
 
-pub fn architecture(thread: ThreadId, is_32_bit: bool) -> Architecture {
-    let pointer_authentication = read_set(thread, Regset::PointerAuthenticationMasks, is_32_bit).is_ok();
-    if is_32_bit { Architecture::Arm } else { Architecture::AArch64 { pointer_authentication } }
+/// Returns the architecture of a thread. Only the kernel knows whether it has pointer authentication.
+pub fn architecture(thread: ThreadId, state: ExecutionState) -> Architecture {
+    match state {
+        ExecutionState::AArch32 => Architecture::Arm,
+        ExecutionState::AArch64 => Architecture::AArch64 {
+            pointer_authentication: read_set(thread, Regset::PointerAuthenticationMasks, state).is_ok(),
+        },
+    }
 }
 
 /// Makes the next single step execute an instruction. A step over a system call leaves PSTATE.SS clear, so the next
 /// would trap at once; the kernel sets it again when the registers are written.
-pub fn arm_step(thread: ThreadId, is_32_bit: bool) -> nix::Result<()> {
-    write_regset(thread, Regset::General, &read_set(thread, Regset::General, is_32_bit)?)
+pub fn prepare_step(thread: ThreadId, state: ExecutionState) -> nix::Result<()> {
+    write_regset(thread, Regset::General, &read_set(thread, Regset::General, state)?)
 }
 
 /// The general registers of a 32-bit thread.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Arm {
+pub struct AArch32Registers {
     pub r: [u32; 16],
     pub cpsr: Cpsr,
 }
 
-impl Arm {
+impl AArch32Registers {
     pub fn read(thread: ThreadId) -> nix::Result<Self> {
         let bytes = read_regset::<ARM_GENERAL_SIZE>(thread, Regset::General)?;
         let word = |index: usize| u32::from_le_bytes(bytes.as_chunks().0[index]);

@@ -7,22 +7,23 @@ use etmdb_image::{AddressSpace, Mapping};
 use nix::sys::ptrace;
 
 use super::memory::{Memory, ReadMemory};
-use super::registers::Arm;
-use super::successor::{
-    Cpsr, Successor, Thread, interworking, {self},
+use super::next_pc::{
+    Cpsr, NextPc, ThreadState, interworking, {self},
 };
+use super::registers::AArch32Registers;
 use super::sys::{
     Restart, {self},
 };
 
-/// Only an arm64 kernel has PTRACE_SINGLESTEP.
+/// Whether the kernel has PTRACE_SINGLESTEP. Only an arm64 kernel does.
 const HAS_HARDWARE_STEP: bool = !cfg!(target_arch = "arm");
 /// The kernel's helper routines, in which no trap can be put. Each returns to lr.
 const HELPERS: Address = Address(0xffff_0000);
 
+/// A step that is under way, by the way in which the thread will come to a stop.
 pub enum SoftStep {
     /// It runs into a trap.
-    Trap(Box<Traps>),
+    Trap(Box<StepTraps>),
     /// It stops as it enters the call that the instruction at `from` makes, and as it leaves.
     SystemCall { from: Address, has_entered: bool },
     /// It stops before its next instruction, which is a handler's first if the signal has moved sp.
@@ -31,19 +32,21 @@ pub enum SoftStep {
     Idle,
 }
 
-pub struct Traps {
+/// The traps that end a step, and whatever else was changed so that the thread would reach one.
+pub struct StepTraps {
     places: Vec<Place>,
     /// The registers as they were, before the changes below.
-    before: Arm,
+    before: AArch32Registers,
     /// What was changed so that a trap in an IT block would pass its condition.
-    changed: Option<Change>,
+    changed: Option<CpsrChange>,
     /// A word through which the instruction would come back to itself, and what it held. Meanwhile it leads to the trap.
     detour: Option<(Address, u32)>,
 }
 
+/// A change to CPSR that makes a trap in an IT block pass its condition.
 #[derive(Clone, Copy)]
-enum Change {
-    /// For the IT instruction.
+enum CpsrChange {
+    /// The instruction is the IT itself, and the flags are set so that the block's first condition passes.
     Flags,
     /// The block is made to end with this instruction. This is ITSTATE after it.
     ItState(u32),
@@ -52,7 +55,7 @@ enum Change {
 impl SoftStep {
     /// Prepares a step, unless the hardware can take it.
     pub fn begin(thread: ThreadId, memory: &mut Memory, with_signal: bool) -> nix::Result<Option<Self>> {
-        let before = Arm::read(thread)?;
+        let before = AArch32Registers::read(thread)?;
         if with_signal {
             return if HAS_HARDWARE_STEP {
                 Ok(None)
@@ -60,13 +63,13 @@ impl SoftStep {
                 Self::stop_at_once(thread, Self::Delivery { sp: before.r[13] })
             };
         }
-        let mut code = vec![0; successor::CODE_SIZE];
+        let mut code = vec![0; next_pc::CODE_SIZE];
         let length = memory.read(before.pc(), &mut code);
         code.truncate(length);
         let code = AddressSpace::new([Mapping::of_bytes(before.pc(), code.into())]);
         let read = |address, size| memory.read_number(address, size);
-        let state = Thread { registers: before.r, cpsr: before.cpsr, code: &code, read: &read };
-        let mut traps = Traps { places: Vec::new(), before, changed: None, detour: None };
+        let state = ThreadState { registers: before.r, cpsr: before.cpsr, code: &code, read: &read };
+        let mut traps = StepTraps { places: Vec::new(), before, changed: None, detour: None };
 
         match (state.exits_of_exclusive(), state.opcode()) {
             (Some(exits), _) => traps.places = exits,
@@ -76,16 +79,19 @@ impl SoftStep {
             (None, None) => {}
             (None, Some(opcode)) => {
                 let next = Place { address: before.pc() + opcode.size, ..state.pc() };
-                let target = match state.successor(opcode) {
-                    Successor::SystemCall => {
+                let target = match state.next_pc(opcode) {
+                    NextPc::SystemCall => {
                         return Ok(Some(Self::SystemCall { from: before.pc(), has_entered: false }));
                     }
-                    Successor::At(place) if place == state.pc() => return Self::stop_at_once(thread, Self::Idle),
-                    Successor::At(place) => Some(place),
-                    Successor::Loaded(slot) => read(slot, 4).map(|word| {
-                        traps.detour = (interworking(word) == state.pc()).then_some((slot, word));
-                        if traps.detour.is_some() { next } else { interworking(word) }
-                    }),
+                    NextPc::At(place) if place == state.pc() => return Self::stop_at_once(thread, Self::Idle),
+                    NextPc::At(place) => Some(place),
+                    NextPc::Loaded(slot) => match read(slot, 4) {
+                        Some(word) if interworking(word) == state.pc() => {
+                            traps.detour = Some((slot, word));
+                            Some(next)
+                        }
+                        word => word.map(interworking),
+                    },
                 };
                 match target {
                     Some(place) if place.address >= HELPERS => traps.places.extend([next, interworking(before.r[14])]),
@@ -105,16 +111,18 @@ impl SoftStep {
     }
 
     fn stop_at_once(thread: ThreadId, step: Self) -> nix::Result<Option<Self>> {
-        ptrace::interrupt(sys::pid(thread)).map(|()| Some(step))
+        ptrace::interrupt(sys::pid(thread))?;
+        Ok(Some(step))
     }
 
+    /// Returns the ptrace request that sets the thread off on this step.
     pub fn restart(&self) -> Restart {
         if let Self::SystemCall { .. } = self { Restart::SystemCall } else { Restart::Continue }
     }
 
     /// Undoes the preparations at the thread's next stop outside a system call. Returns whether the step is complete.
     pub fn end(self, thread: ThreadId, memory: &mut Memory) -> bool {
-        let now = Arm::read(thread).ok();
+        let now = AArch32Registers::read(thread).ok();
         match self {
             Self::Trap(traps) => traps.undo(thread, now, memory),
             // A call that a signal has interrupted starts again.
@@ -125,40 +133,50 @@ impl SoftStep {
     }
 }
 
-impl Traps {
-    /// An undefined instruction in an IT block does nothing if its condition fails, and the step would run on.
+impl StepTraps {
+    /// Makes sure that a trap after `opcode` is executed. An undefined instruction in an IT block does nothing if its
+    /// condition fails, and the step would run on.
     fn pass_condition(&mut self, thread: ThreadId, opcode: Opcode) -> nix::Result<()> {
         let cpsr = self.before.cpsr;
-        let after = successor::it_state_after(cpsr.it_state(), opcode);
+        let after = next_pc::it_state_after(cpsr.it_state(), opcode);
         let (change, cpsr) = match after {
             0 => return Ok(()),
-            _ if successor::is_it(opcode) => {
+            _ if next_pc::is_it(opcode) => {
                 let passing = (0..16).map(|flags| cpsr.with_flags(flags)).find(|cpsr| cpsr.passes(after >> 4));
-                (Change::Flags, passing.unwrap_or(cpsr))
+                (CpsrChange::Flags, passing.unwrap_or(cpsr))
             }
-            _ => (Change::ItState(after), cpsr.with_it_state(cpsr.it_state() & 0xf0 | 8)),
+            _ => (CpsrChange::ItState(after), cpsr.with_it_state(cpsr.it_state() & 0xf0 | 8)),
         };
         self.changed = Some(change);
-        Arm { cpsr, ..self.before }.write(thread)
+        AArch32Registers { cpsr, ..self.before }.write(thread)
     }
 
-    fn undo(self, thread: ThreadId, now: Option<Arm>, memory: &mut Memory) -> bool {
-        self.places.iter().for_each(|place| memory.remove_step_trap(place.address));
+    /// Takes the traps out and restores what was changed. Returns whether the thread is at one of them.
+    fn undo(self, thread: ThreadId, now: Option<AArch32Registers>, memory: &mut Memory) -> bool {
+        for place in &self.places {
+            memory.remove_step_trap(place.address);
+        }
         if let Some((slot, word)) = self.detour {
             memory.write(slot, &word.to_le_bytes()).ok();
         }
         let Some(found) = now else { return false };
-        let (mut now, Cpsr(old)) = (found, self.before.cpsr);
+        let mut now = found;
+        let Cpsr(old) = self.before.cpsr;
         let has_run = now.pc() != self.before.pc();
         now.cpsr = match self.changed {
             None => now.cpsr,
-            Some(Change::Flags) => now.cpsr.with_flags(old >> 28),
-            Some(Change::ItState(after)) => now.cpsr.with_it_state(if has_run { after } else { Cpsr(old).it_state() }),
+            Some(CpsrChange::Flags) => now.cpsr.with_flags(old >> 28),
+            Some(CpsrChange::ItState(after)) => {
+                now.cpsr.with_it_state(if has_run { after } else { Cpsr(old).it_state() })
+            }
         };
         if self.detour.is_some() {
             now.r[15] = self.before.r[15];
         }
-        // It fails only if the thread is dying.
-        (now == found || now.write(thread).is_ok()) && self.places.iter().any(|place| place.address == found.pc())
+        // The write fails only if the thread is dying.
+        if now != found && now.write(thread).is_err() {
+            return false;
+        }
+        self.places.iter().any(|place| place.address == found.pc())
     }
 }

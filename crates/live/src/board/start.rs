@@ -21,7 +21,7 @@ use super::guardian::GUARDIAN_NAME;
 use super::memory::Memory;
 use super::start_error::{BoardStartError, Obstacle};
 use super::sys::{
-    Restart, Status, {self},
+    Restart, WaitStatus, {self},
 };
 use super::tracee::Tracee;
 
@@ -55,10 +55,10 @@ pub fn launch(program: &OsStr, args: &[OsString], stdio_is_protocol: bool) -> Re
     opener.write_all(&[0])?;
     loop {
         match sys::wait(Some(child), true)?.map(|(_, status)| status) {
-            Some(Status::Event(libc::PTRACE_EVENT_EXEC)) => break,
-            Some(Status::Exited(errno)) => return Err(cannot_run(explain_exec(Errno::from_raw(errno.into())))),
-            Some(Status::Killed(signal)) => return Err(cannot_run(Obstacle::Killed(signal))),
-            Some(Status::Signal(signal)) => sys::restart(child, Restart::Continue, Some(signal))?,
+            Some(WaitStatus::Event(libc::PTRACE_EVENT_EXEC)) => break,
+            Some(WaitStatus::Exited(errno)) => return Err(cannot_run(explain_exec(Errno::from_raw(errno.into())))),
+            Some(WaitStatus::Killed(signal)) => return Err(cannot_run(Obstacle::Killed(signal))),
+            Some(WaitStatus::Signal(signal)) => sys::restart(child, Restart::Continue, Some(signal))?,
             _ => sys::restart(child, Restart::Continue, None)?,
         }
     }
@@ -160,7 +160,7 @@ fn explain_refusal(thread: ThreadId, cause: Errno) -> Obstacle {
     }
 }
 
-/// The process that a user would end to be rid of a tracer. For a guardian, that is its etmdb.
+/// Returns the process that a user would end to be rid of a tracer. For a guardian, that is its etmdb.
 fn debugger_behind(tracer: ThreadId) -> ThreadId {
     match status_field(tracer, "Name").as_deref() {
         Some(GUARDIAN_NAME) => status_number(tracer, "PPid").map_or(tracer, ThreadId),
@@ -176,7 +176,7 @@ fn status_number(thread: ThreadId, name: &str) -> Option<u32> {
     status_field(thread, name)?.parse().ok()
 }
 
-/// The first word of a line of `/proc/TID/status`.
+/// Returns the first word of a line of `/proc/TID/status`.
 fn status_field(thread: ThreadId, name: &str) -> Option<String> {
     let status = fs::read(format!("/proc/{thread}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);

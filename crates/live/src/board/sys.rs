@@ -20,7 +20,7 @@ pub fn pid(thread: ThreadId) -> Pid {
 
 /// What `waitpid` says of a thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
+pub enum WaitStatus {
     Exited(u8),
     Killed(Signal),
     /// It is about to take this signal.
@@ -31,8 +31,8 @@ pub enum Status {
     SystemCall,
 }
 
-/// The next change in `thread`, or in any thread that the caller traces. Without `block` there may be none.
-pub fn wait(thread: Option<ThreadId>, block: bool) -> io::Result<Option<(ThreadId, Status)>> {
+/// Returns the next change in `thread`, or in any thread that the caller traces. Without `block` there may be none.
+pub fn wait(thread: Option<ThreadId>, block: bool) -> io::Result<Option<(ThreadId, WaitStatus)>> {
     let flags = libc::__WALL | libc::__WNOTHREAD | if block { 0 } else { libc::WNOHANG };
     let mut status = 0;
     let changed = loop {
@@ -44,11 +44,11 @@ pub fn wait(thread: Option<ThreadId>, block: bool) -> io::Result<Option<(ThreadI
         }
     };
     let status = match status >> 16 {
-        _ if libc::WIFEXITED(status) => Status::Exited(libc::WEXITSTATUS(status) as u8),
-        _ if libc::WIFSIGNALED(status) => Status::Killed(Signal(libc::WTERMSIG(status))),
-        0 if libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80 => Status::SystemCall,
-        0 => Status::Signal(Signal(libc::WSTOPSIG(status))),
-        event => Status::Event(event),
+        _ if libc::WIFEXITED(status) => WaitStatus::Exited(libc::WEXITSTATUS(status) as u8),
+        _ if libc::WIFSIGNALED(status) => WaitStatus::Killed(Signal(libc::WTERMSIG(status))),
+        0 if libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80 => WaitStatus::SystemCall,
+        0 => WaitStatus::Signal(Signal(libc::WSTOPSIG(status))),
+        event => WaitStatus::Event(event),
     };
     Ok(Some((changed, status)))
 }
@@ -61,11 +61,12 @@ unsafe fn ptrace(request: c_uint, thread: ThreadId, address: usize, data: usize)
         .map(|result| result as usize)
 }
 
+/// A ptrace request that takes a thread out of its stop.
 #[derive(Clone, Copy)]
 pub enum Restart {
     Continue = libc::PTRACE_CONT as isize,
     Step = libc::PTRACE_SINGLESTEP as isize,
-    /// To the next entry to a system call, or exit from one.
+    /// Runs to the next entry to a system call, or exit from one.
     SystemCall = libc::PTRACE_SYSCALL as isize,
     Detach = libc::PTRACE_DETACH as isize,
 }
@@ -75,6 +76,7 @@ pub fn restart(thread: ThreadId, how: Restart, signal: Option<Signal>) -> nix::R
     unsafe { ptrace(how as c_uint, thread, 0, signal.map_or(0, |signal| signal.0 as usize)) }.map(drop)
 }
 
+/// Sends a signal to one thread.
 pub fn raise(process: ThreadId, thread: ThreadId, signal: Signal) -> nix::Result<()> {
     // SAFETY: the call takes no pointers.
     Errno::result(unsafe { libc::syscall(libc::SYS_tgkill, process.0 as usize, thread.0 as usize, signal.0 as usize) })
@@ -93,7 +95,7 @@ pub enum Regset {
     PointerAuthenticationMasks = 0x406,
 }
 
-/// The first `N` bytes of a register set. One that is shorter, as a 32-bit thread's is, is an error.
+/// Reads the first `N` bytes of a register set. One that is shorter, as a 32-bit thread's is, is an error.
 pub fn read_regset<const N: usize>(thread: ThreadId, set: Regset) -> nix::Result<[u8; N]> {
     let mut bytes = [0; N];
     let mut vector = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: N };
@@ -108,11 +110,12 @@ pub fn write_regset(thread: ThreadId, set: Regset, bytes: &[u8]) -> nix::Result<
     unsafe { ptrace(libc::PTRACE_SETREGSET, thread, set as usize, &raw mut vector as usize) }.map(drop)
 }
 
-/// Requests that only a 32-bit kernel has, in place of register sets.
+/// A word that a 32-bit kernel gives through a request of its own, in place of a register set.
 #[derive(Clone, Copy)]
 pub enum ArmWord {
     ThreadPointer,
-    /// Zero says what there is. Breakpoints count up from 1 and watchpoints down from -1, an address and then a control.
+    /// A debug register. Number zero says what there is. Breakpoints count up from 1 and watchpoints down from -1, an
+    /// address and then a control.
     Debug(isize),
 }
 
@@ -128,7 +131,7 @@ pub fn read_word(thread: ThreadId, which: ArmWord) -> nix::Result<u32> {
     unsafe { ptrace(request, thread, address, &raw mut word as usize) }.map(|_| word as u32)
 }
 
-/// See [`ArmWord::Debug`].
+/// Writes the debug register that [`ArmWord::Debug`] gives this number.
 pub fn write_debug_word(thread: ThreadId, number: isize, word: u32) -> nix::Result<()> {
     const PTRACE_SETHBPREGS: c_uint = 30;
     // SAFETY: the request reads one word.
@@ -141,10 +144,10 @@ pub fn write_debug_word(thread: ThreadId, number: isize, word: u32) -> nix::Resu
 pub struct SignalInfo(pub [u8; 128]);
 
 impl SignalInfo {
-    /// Where the part that depends on the signal is.
+    /// The offset of the part that depends on the signal.
     const FIELDS: usize = 12_usize.next_multiple_of(size_of::<usize>());
 
-    /// That of the thread's present stop.
+    /// Reads the `siginfo_t` of the thread's present stop.
     pub fn of(thread: ThreadId) -> nix::Result<Self> {
         let mut info = Self([0; 128]);
         // SAFETY: `info` has the size of a `siginfo_t`.
@@ -152,7 +155,7 @@ impl SignalInfo {
         Ok(info)
     }
 
-    /// Those of the signals that wait for this thread in particular, oldest first.
+    /// Reads the `siginfo_t` of each signal that waits for this thread in particular, oldest first.
     pub fn queued(thread: ThreadId) -> impl Iterator<Item = Self> {
         (0..).map_while(move |off| {
             let arguments = libc::ptrace_peeksiginfo_args { off, flags: 0, nr: 1 };
@@ -171,17 +174,17 @@ impl SignalInfo {
         i32::from_ne_bytes(self.0.as_chunks().0[2])
     }
 
-    /// `si_pid`, for a signal that was sent.
+    /// Returns `si_pid`, for a signal that was sent.
     pub fn sender(&self) -> u32 {
         self.address() as u32
     }
 
-    /// `si_addr`, for a fault.
+    /// Returns `si_addr`, for a fault.
     pub fn address(&self) -> u64 {
         usize::from_ne_bytes(self.0[Self::FIELDS..].as_chunks().0[0]) as u64
     }
 
-    /// As a 32-bit thread would see it.
+    /// Returns it as a 32-bit thread would see it.
     pub fn narrowed(mut self) -> Self {
         // An address keeps its low half. Otherwise there are two IDs, and then a status or a value.
         self.0.copy_within(Self::FIELDS..Self::FIELDS + 12, 12);

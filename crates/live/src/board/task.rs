@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use nix::sys::ptrace;
 
 use super::debug_registers::DebugRegisters;
+use super::execution_state::ExecutionState;
 use super::memory::Memory;
 use super::registers;
 use super::soft_step::SoftStep;
@@ -16,6 +17,7 @@ use super::sys::{
     Restart, {self},
 };
 
+/// How the debugger has told a thread to move.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Motion {
     /// It stays where it is while others run.
@@ -25,50 +27,71 @@ pub enum Motion {
     Step(Range<u64>),
 }
 
+/// Where a thread is, as far as ptrace goes.
+#[derive(Clone, Copy)]
+enum PtraceState {
+    /// `waitpid` has yet to report it.
+    Running,
+    /// It is in an event stop or a system-call stop, or in one that has not been looked at yet.
+    Stopped,
+    /// It is in a signal-delivery stop, the only kind from which ptrace can inject a signal.
+    SignalDelivery(StopSignal),
+    /// A step has brought it to a handler. That looks like a SIGTRAP, but no signal can be injected.
+    HandlerEntry(StopSignal),
+}
+
+/// The program's own signal, if that is what has stopped a thread.
+#[derive(Clone, Copy)]
+enum StopSignal {
+    /// The stop is a trap of ours, or what becomes of the signal has been settled.
+    None,
+    /// The debugger has still to hear of the signal. The thread does not move until it has.
+    Unreported(Signal),
+    /// The debugger has heard of the signal, and has yet to say whether the program gets it.
+    Reported(Signal),
+}
+
+/// How far a step is that the hardware cannot take.
+enum SoftStepState {
+    None,
+    UnderWay(SoftStep),
+    /// The step is over, and the thread has not moved since.
+    Complete,
+}
+
+/// One thread under ptrace.
 pub struct Task {
     pub id: ThreadId,
+    state: PtraceState,
     pub motion: Motion,
-    /// Whether GDB lets it move in this run.
+    /// Whether the debugger lets it move in this run. Inside a vfork, `motion` is still that of an earlier run.
     pub is_resumed: bool,
-    /// Whether `waitpid` has yet to report it.
-    pub running: bool,
-    /// Whether it is in a signal-delivery stop, the only kind from which ptrace can inject a signal.
-    pub at_signal: bool,
-    /// The signal that stopped it, where that is the program's and not a trap of ours.
-    pub signal: Option<Signal>,
-    /// Whether GDB has still to hear of `signal`.
-    pub unreported: bool,
     /// Signals to deliver when it next runs.
     pub owed: VecDeque<Signal>,
     /// Owed signals that we had to send, and that must not be reported a second time when they arrive.
-    pub raised: Vec<Signal>,
+    raised: Vec<Signal>,
     /// A child that shares its memory, and that is stopped until it can safely be let go.
     pub vfork_child: Option<ThreadId>,
-    /// A fork, an exec or the end of a vfork, of which GDB has still to hear.
+    /// A fork, an exec or the end of a vfork, of which the debugger has still to hear.
     pub event: Option<StopReason>,
-    /// Whether it is inside a vfork whose child was held for GDB.
+    /// Whether it is inside a vfork whose child was held for the debugger.
     pub in_vfork: bool,
-    /// Whether a step has ended in a fork. GDB takes it to be unfinished, and asks for it again.
+    /// Whether a step has ended in a fork. The debugger takes it to be unfinished, and asks for it again.
     pub owes_step: bool,
     pub debug_registers: DebugRegisters,
-    /// The step under way, unless it is the hardware's.
-    pub soft_step: Option<SoftStep>,
-    /// Whether such a step is complete, and the thread has not moved since.
-    pub has_stepped: bool,
-    /// How it was last set moving.
-    pub how: Restart,
+    soft_step: SoftStepState,
+    /// The ptrace request by which it was last set moving.
+    last_restart: Restart,
 }
 
 impl Task {
+    /// Describes a thread that has been seized, and whose first stop is still to come.
     pub fn new(id: ThreadId, motion: Motion) -> Self {
         Self {
             id,
+            state: PtraceState::Running,
             is_resumed: motion != Motion::Held,
             motion,
-            running: true,
-            at_signal: false,
-            signal: None,
-            unreported: false,
             owed: VecDeque::new(),
             raised: Vec::new(),
             vfork_child: None,
@@ -76,44 +99,165 @@ impl Task {
             in_vfork: false,
             owes_step: false,
             debug_registers: DebugRegisters::default(),
-            soft_step: None,
-            has_stepped: false,
-            how: Restart::Continue,
+            soft_step: SoftStepState::None,
+            last_restart: Restart::Continue,
         }
     }
 
-    /// GDB expects no event from a thread that it has not resumed.
-    pub fn has_news(&self) -> bool {
+    /// Describes the one thread that an exec leaves. It goes on with the motion of `caller`, if that is known.
+    pub fn after_exec(id: ThreadId, caller: Option<Self>) -> Self {
+        let mut task = Self::new(id, Motion::Continue);
+        if let Some(caller) = caller {
+            task.motion = caller.motion;
+            task.last_restart = caller.last_restart;
+            if let SoftStepState::UnderWay(_) = caller.soft_step {
+                task.soft_step = caller.soft_step;
+            }
+        }
+        task
+    }
+
+    pub fn is_running(&self) -> bool {
+        matches!(self.state, PtraceState::Running)
+    }
+
+    pub fn is_at_signal_delivery(&self) -> bool {
+        matches!(self.state, PtraceState::SignalDelivery(_))
+    }
+
+    /// Whether a soft step is over, and the thread has not moved since.
+    pub fn has_soft_stepped(&self) -> bool {
+        matches!(self.soft_step, SoftStepState::Complete)
+    }
+
+    /// Whether it has an event to report now. The debugger expects none from a thread that it has not resumed.
+    pub fn has_event_due(&self) -> bool {
         self.is_resumed && self.event.is_some()
+    }
+
+    /// Notes that `waitpid` has reported it.
+    pub fn note_stopped(&mut self) {
+        if self.is_running() {
+            self.state = PtraceState::Stopped;
+        }
+    }
+
+    /// Notes that the stop is for a signal, or for the notice of a handler's entry that looks like one.
+    pub fn note_signal_stop(&mut self, is_handler_entry: bool) {
+        self.state = if is_handler_entry {
+            PtraceState::HandlerEntry(StopSignal::None)
+        } else {
+            PtraceState::SignalDelivery(StopSignal::None)
+        };
+    }
+
+    /// Notes that the signal of this stop is the program's own, and is to be reported.
+    pub fn note_program_signal(&mut self, signal: Signal) {
+        self.set_stop_signal(StopSignal::Unreported(signal));
+    }
+
+    /// Notes that the debugger has been told of a stop of this thread.
+    pub fn note_reported(&mut self, reason: StopReason) {
+        if let Some(signal) = self.unreported_signal()
+            && reason == StopReason::Signal(signal)
+        {
+            self.set_stop_signal(StopSignal::Reported(signal));
+        }
+    }
+
+    /// Forgets the signal of this stop, once the debugger has said what becomes of it.
+    pub fn settle_signal(&mut self) {
+        self.set_stop_signal(StopSignal::None);
+    }
+
+    /// Returns the program's own signal that has stopped it, whether reported or not.
+    pub fn program_signal(&self) -> Option<Signal> {
+        match self.stop_signal() {
+            StopSignal::Unreported(signal) | StopSignal::Reported(signal) => Some(signal),
+            StopSignal::None => None,
+        }
+    }
+
+    pub fn unreported_signal(&self) -> Option<Signal> {
+        match self.stop_signal() {
+            StopSignal::Unreported(signal) => Some(signal),
+            StopSignal::None | StopSignal::Reported(_) => None,
+        }
+    }
+
+    fn stop_signal(&self) -> StopSignal {
+        match self.state {
+            PtraceState::SignalDelivery(signal) | PtraceState::HandlerEntry(signal) => signal,
+            PtraceState::Running | PtraceState::Stopped => StopSignal::None,
+        }
+    }
+
+    fn set_stop_signal(&mut self, new: StopSignal) {
+        if let PtraceState::SignalDelivery(signal) | PtraceState::HandlerEntry(signal) = &mut self.state {
+            *signal = new;
+        }
+    }
+
+    /// Returns whether `signal` is an owed one that we sent. Each is recognised once.
+    pub fn take_raised(&mut self, signal: Signal) -> bool {
+        let Some(index) = self.raised.iter().position(|&other| other == signal) else { return false };
+        self.raised.remove(index);
+        true
     }
 
     /// Prepares a step that starts afresh, as opposed to one that an event has interrupted.
     pub fn begin_step(&self, memory: &Memory) -> io::Result<()> {
-        unless_dying(registers::arm_step(self.id, memory.is_32_bit))
+        unless_dying(registers::prepare_step(self.id, memory.state))
     }
 
     /// Lets it move, with its signals and with these debug registers.
     pub fn run(&mut self, process: ThreadId, debug_registers: &DebugRegisters, memory: &mut Memory) -> io::Result<()> {
         unless_dying(self.debug_registers.update(self.id, debug_registers))?;
-        let signal = self.pay_signals(process)?;
+        let signal = self.deliver_owed_signals(process)?;
         let is_step = matches!(self.motion, Motion::Step(_));
-        if is_step && memory.is_32_bit {
-            unless_dying(SoftStep::begin(self.id, memory, signal.is_some()).map(|step| self.soft_step = step))?;
+        if is_step && memory.state == ExecutionState::AArch32 {
+            match SoftStep::begin(self.id, memory, signal.is_some()) {
+                Ok(step) => self.soft_step = step.map_or(SoftStepState::None, SoftStepState::UnderWay),
+                Err(errno) => unless_dying(Err(errno))?,
+            }
         }
-        let by_hardware = if is_step { Restart::Step } else { Restart::Continue };
-        (self.how, self.has_stepped) = (self.soft_step.as_ref().map_or(by_hardware, SoftStep::restart), false);
+        if self.has_soft_stepped() {
+            self.soft_step = SoftStepState::None;
+        }
+        self.last_restart = match &self.soft_step {
+            SoftStepState::UnderWay(step) => step.restart(),
+            _ if is_step => Restart::Step,
+            _ => Restart::Continue,
+        };
         self.restart(signal)
     }
 
-    /// To be called at each stop outside a system call.
+    /// Takes a soft step past a system-call stop. It goes through the call, and is interrupted as it leaves.
+    pub fn note_system_call_stop(&mut self) -> io::Result<()> {
+        if let SoftStepState::UnderWay(SoftStep::SystemCall { has_entered, .. }) = &mut self.soft_step {
+            if *has_entered {
+                return self.interrupt();
+            }
+            *has_entered = true;
+        }
+        Ok(())
+    }
+
+    /// Ends any soft step that is under way. It must be called at each stop outside a system call.
     pub fn end_soft_step(&mut self, memory: &mut Memory) {
-        self.has_stepped |= self.soft_step.take().is_some_and(|step| step.end(self.id, memory));
+        self.soft_step = match std::mem::replace(&mut self.soft_step, SoftStepState::None) {
+            SoftStepState::UnderWay(step) => {
+                let is_complete = step.end(self.id, memory);
+                if is_complete { SoftStepState::Complete } else { SoftStepState::None }
+            }
+            unchanged => unchanged,
+        };
     }
 
     /// Lets it go on with what it was doing.
     pub fn restart(&mut self, signal: Option<Signal>) -> io::Result<()> {
-        unless_dying(sys::restart(self.id, self.how, signal))?;
-        (self.running, self.at_signal, self.signal) = (true, false, None);
+        unless_dying(sys::restart(self.id, self.last_restart, signal))?;
+        self.state = PtraceState::Running;
         Ok(())
     }
 
@@ -122,13 +266,15 @@ impl Task {
         unless_dying(ptrace::interrupt(sys::pid(self.id)))
     }
 
+    /// Lets it run free, with the signals that it is owed and with clear debug registers.
     pub fn detach(mut self, process: ThreadId) -> io::Result<()> {
-        // GDB keeps these two from the program unless it is told otherwise.
-        if let Some(signal) = self.signal.filter(|&s| self.unreported || (s != Signal::TRAP && s != Signal::INT)) {
-            self.owed.push_front(signal);
+        match self.stop_signal() {
+            // A debugger keeps these two from the program unless it is told otherwise.
+            StopSignal::None | StopSignal::Reported(Signal::TRAP | Signal::INT) => {}
+            StopSignal::Unreported(signal) | StopSignal::Reported(signal) => self.owed.push_front(signal),
         }
         let cleared = unless_dying(self.debug_registers.update(self.id, &DebugRegisters::default()));
-        let signal = self.pay_signals(process)?;
+        let signal = self.deliver_owed_signals(process)?;
         unless_dying(sys::restart(self.id, Restart::Detach, signal)).and(cleared)
     }
 
@@ -138,8 +284,8 @@ impl Task {
     }
 
     /// Returns the signal to inject, which keeps its `siginfo_t`, and sends any others.
-    fn pay_signals(&mut self, process: ThreadId) -> io::Result<Option<Signal>> {
-        let injected = if self.at_signal { self.owed.pop_front() } else { None };
+    fn deliver_owed_signals(&mut self, process: ThreadId) -> io::Result<Option<Signal>> {
+        let injected = if self.is_at_signal_delivery() { self.owed.pop_front() } else { None };
         for signal in self.owed.drain(..) {
             unless_dying(sys::raise(process, self.id, signal))?;
             self.raised.push(signal);
@@ -148,7 +294,8 @@ impl Task {
     }
 }
 
-/// SIGKILL takes a thread out of its stop at any time. That is no error here: `waitpid` will report its end.
+/// Ignores `ESRCH`. SIGKILL takes a thread out of its stop at any time. That is no error here: `waitpid` will report
+/// its end.
 pub fn unless_dying(result: nix::Result<()>) -> io::Result<()> {
     match result {
         Err(Errno::ESRCH) => Ok(()),
@@ -156,7 +303,7 @@ pub fn unless_dying(result: nix::Result<()>) -> io::Result<()> {
     }
 }
 
-/// That of any thread on the machine, while it lasts.
+/// Returns the name of any thread on the machine, while that thread lasts.
 pub fn thread_name(thread: ThreadId) -> Option<String> {
     let name = std::fs::read(format!("/proc/{thread}/comm")).ok()?;
     Some(String::from_utf8_lossy(name.trim_ascii_end()).into_owned())

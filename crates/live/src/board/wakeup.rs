@@ -12,13 +12,14 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SIGCHLD, SigSet};
 use signal_hook::SigId;
 
+/// A socket that becomes readable at each SIGCHLD.
 pub struct Wakeup {
     signals: UnixStream,
     handler: SigId,
 }
 
 impl Wakeup {
-    /// Also returns a socket through which another process can end a sleep.
+    /// Starts to listen for SIGCHLD. Also returns a socket through which another process can end a sleep.
     pub fn new() -> io::Result<(Self, UnixStream)> {
         let (signals, sender) = UnixStream::pair()?;
         signals.set_nonblocking(true)?;

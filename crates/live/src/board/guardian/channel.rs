@@ -13,20 +13,22 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::board::error::BoardError;
 use crate::board::memory::ReadMemory;
+use crate::board::observer::TraceeEvent;
+use crate::board::request::{Reply, TraceeRequest, TraceeSummary};
 use crate::board::trace::Pin;
-use crate::board::tracee::Event;
-use crate::board::tracer::{Outline, Reply, Request};
 
 /// The most that one message reads of memory, which bounds the size of the guardian.
 const READ_LIMIT: usize = 256 << 10;
 
+/// A message from etmdb to its guardian.
 #[derive(Serialize, Deserialize)]
 pub enum ToGuardian {
-    /// The guardian sends any events, and then its answer.
-    Request(Request),
+    /// Asks for an operation. The guardian sends any events, and then its answer.
+    Request(TraceeRequest),
     /// etmdb has dealt with the event, so its thread may go on.
     EventHandled,
-    /// The guardian sends the bytes. This and the rest may also come while it waits for `EventHandled`.
+    /// Asks for memory, and the guardian sends the bytes. This message and those below may also come while it waits for
+    /// `EventHandled`.
     Read { address: u64, length: usize },
     /// A thread is about to be pinned.
     Pinning(ThreadId, Pin),
@@ -34,10 +36,11 @@ pub enum ToGuardian {
     Unpinned,
 }
 
+/// A message from the guardian, while it carries out a request.
 #[derive(Serialize, Deserialize)]
 pub enum FromGuardian {
-    Event(Event),
-    Answer(Result<Reply, Failure>, Outline),
+    Event(TraceeEvent),
+    Answer(Result<Reply, Failure>, TraceeSummary),
 }
 
 /// An [`Error`] in a form that can be sent.

@@ -10,13 +10,14 @@ use nix::sys::prctl;
 use nix::sys::signal::{SIGCHLD, SigSet};
 use nix::unistd::setsid;
 
-use super::GUARDIAN_NAME;
 use super::channel::{Channel, Failure, FromGuardian, ToGuardian};
+use super::name::GUARDIAN_NAME;
 use crate::board::memory::ReadMemory;
+use crate::board::observer::{Observer, TraceeEvent};
+use crate::board::request::{TraceeRequest, TraceeSummary};
 use crate::board::start;
 use crate::board::trace::Pins;
-use crate::board::tracee::{Event, Observer, Tracee};
-use crate::board::tracer::{Outline, Request};
+use crate::board::tracee::Tracee;
 
 /// Seizes the process that etmdb names on standard input, and does as etmdb asks until that input ends.
 pub fn guard() -> io::Result<()> {
@@ -33,25 +34,25 @@ pub fn guard() -> io::Result<()> {
     // After a refusal etmdb tries by itself, and so finds the reason.
     let tracee =
         if start::is_thread_of(pid, std::os::unix::process::parent_id()) { None } else { start::attach(pid).ok() };
-    let Some(tracee) = tracee else { return channel.send(&None::<Outline>) };
-    let mut service = Service { tracee, server: Server { channel, pins: Pins::default() } };
+    let Some(tracee) = tracee else { return channel.send(&None::<TraceeSummary>) };
+    let mut service = Service { tracee, etmdb: EtmdbLink { channel, pins: Pins::default() } };
     // The only failure is that etmdb has gone.
     let _ = service.run();
     Ok(())
 }
 
-/// Dropping it lets the process go.
+/// The guardian's state. Dropping it lets the process go.
 struct Service {
     tracee: Tracee,
-    server: Server,
+    etmdb: EtmdbLink,
 }
 
 impl Service {
     fn run(&mut self) -> io::Result<()> {
-        self.server.channel.send(&Some(Outline::of(&self.tracee)))?;
-        while let Some(request) = self.server.next_request(&self.tracee.memory)? {
-            let reply = request.execute(&mut self.tracee, &mut self.server).map_err(Failure::from);
-            self.server.channel.send(&FromGuardian::Answer(reply, Outline::of(&self.tracee)))?;
+        self.etmdb.channel.send(&Some(TraceeSummary::of(&self.tracee)))?;
+        while let Some(request) = self.etmdb.next_request(&self.tracee.memory)? {
+            let reply = request.execute(&mut self.tracee, &mut self.etmdb).map_err(Failure::from);
+            self.etmdb.channel.send(&FromGuardian::Answer(reply, TraceeSummary::of(&self.tracee)))?;
         }
         Ok(())
     }
@@ -63,22 +64,22 @@ impl Drop for Service {
             return;
         }
         // There is nobody left to tell of a failure. The pins go while no thread can pass one on.
-        let _ = self.tracee.stop_all(&mut self.server);
-        self.server.pins = Pins::default();
-        let _ = self.tracee.detach(&mut self.server);
+        let _ = self.tracee.stop_all(&mut self.etmdb);
+        self.etmdb.pins = Pins::default();
+        let _ = self.tracee.detach(&mut self.etmdb);
     }
 }
 
-/// The guardian's view of etmdb.
-struct Server {
+/// The guardian's link to etmdb.
+struct EtmdbLink {
     channel: Channel,
-    /// A copy of etmdb's, which is kept up as threads come and go.
+    /// A copy of etmdb's pins, which is kept up as threads come and go.
     pins: Pins,
 }
 
-impl Server {
+impl EtmdbLink {
     /// Deals with messages up to the next request, or else up to the end of an event.
-    fn next_request(&mut self, memory: &dyn ReadMemory) -> io::Result<Option<Request>> {
+    fn next_request(&mut self, memory: &dyn ReadMemory) -> io::Result<Option<TraceeRequest>> {
         loop {
             match self.channel.receive()? {
                 ToGuardian::Request(request) => return Ok(Some(request)),
@@ -95,17 +96,17 @@ impl Server {
     }
 }
 
-impl Observer for Server {
-    fn notify(&mut self, event: Event, memory: &dyn ReadMemory) {
+impl Observer for EtmdbLink {
+    fn notify(&mut self, event: TraceeEvent, memory: &dyn ReadMemory) {
         match event {
-            Event::ThreadBorn { parent, thread, .. } => self.pins.inherit(parent, thread),
-            Event::ThreadExiting { thread, .. } => self.pins.release(thread),
-            Event::ChildBorn { parent, child } => {
+            TraceeEvent::ThreadBorn { parent, thread, .. } => self.pins.inherit(parent, thread),
+            TraceeEvent::ThreadExiting { thread, .. } => self.pins.release(thread),
+            TraceeEvent::ChildBorn { parent, child } => {
                 self.pins.inherit(parent, child);
                 self.pins.release(child);
             }
-            Event::Executed { caller, main } => self.pins.renumber(caller, main),
-            Event::ThreadRuns(_) | Event::SignalArrives(_) => {}
+            TraceeEvent::Executed { caller, main } => self.pins.renumber(caller, main),
+            TraceeEvent::ThreadRuns(_) | TraceeEvent::SignalArrives(_) => {}
         }
         // If etmdb has gone, the request is finished without it.
         if self.channel.send(&FromGuardian::Event(event)).is_ok() {

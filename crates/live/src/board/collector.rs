@@ -9,27 +9,29 @@ use etmdb_image::AddressSpace;
 
 use super::guardian::Channel;
 use super::memory::ReadMemory;
+use super::observer::{Observer, TraceeEvent};
 use super::task::thread_name;
 use super::trace::{Pins, Pmu, Request, Subject, Trace, end_marker, let_buffers_go};
-use super::tracee::{Event, Observer};
 use crate::code::Code;
 use crate::exited_threads::ExitedThreads;
 use crate::maps::Region;
 use crate::{Error, Result, TraceOptions, TraceSetup};
 
-pub struct Capture {
+/// Collects the trace of a process as journal entries, and follows its threads and its code meanwhile.
+pub struct TraceCollector {
     process: ThreadId,
     guardian: Option<Channel>,
     code: Code,
     /// Whether the process has run, or been written to, since `code` last looked.
     code_is_stale: bool,
     trace: Option<Trace>,
-    pub traced: Vec<Entry>,
-    pub departed: ExitedThreads,
+    /// The entries that the debugger has yet to take.
+    pub entries: Vec<Entry>,
+    pub exited_threads: ExitedThreads,
     warnings: Vec<String>,
 }
 
-impl Capture {
+impl TraceCollector {
     pub fn new(process: ThreadId, guardian: Option<Channel>) -> Self {
         let code = Code::new(process.0);
         Self {
@@ -38,8 +40,8 @@ impl Capture {
             code,
             code_is_stale: true,
             trace: None,
-            traced: Vec::new(),
-            departed: ExitedThreads::default(),
+            entries: Vec::new(),
+            exited_threads: ExitedThreads::default(),
             warnings: Vec::new(),
         }
     }
@@ -49,13 +51,16 @@ impl Capture {
     }
 
     pub fn take_warnings(&mut self) -> Vec<String> {
-        self.warnings.extend(self.trace.iter_mut().flat_map(Trace::take_warnings));
+        if let Some(trace) = &mut self.trace {
+            self.warnings.extend(trace.take_warnings());
+        }
         std::mem::take(&mut self.warnings)
     }
 
-    /// The code of the stopped process, of which `live_thread` is any thread.
+    /// Returns the code of the stopped process, of which `live_thread` is any thread.
     pub fn code(&mut self, live_thread: ThreadId, memory: &dyn ReadMemory) -> Arc<AddressSpace> {
-        if std::mem::take(&mut self.code_is_stale) {
+        if self.code_is_stale {
+            self.code_is_stale = false;
             self.code.look_through(live_thread.0);
             let regions = Region::all_executable(live_thread.0);
             self.code.refresh(&regions, &mut |address, buffer| memory.read(address, buffer));
@@ -67,11 +72,12 @@ impl Capture {
         self.code_is_stale = true;
     }
 
+    /// Starts tracing, or moves it to other options. After a failure, a trace under way goes on.
     pub fn start(&mut self, options: &TraceOptions, threads: &[ThreadId]) -> Result<TraceSetup> {
         // A thread can have only one cs_etm event, so the old ones go first. Nothing runs in between.
         let old = self.close();
         let request = Pmu::discover().and_then(|pmu| Request::new(pmu, options, &Subject::of(self.process, threads)));
-        let notice = request.iter().flat_map(|request| &request.pinned).next().map(|cpus| {
+        let notice = request.as_ref().ok().and_then(|request| request.pinned.as_ref()).map(|cpus| {
             format!("The process is pinned to {} until recording stops. That changes its timing.", cpus.named())
         });
         match request.and_then(|request| Trace::open(threads, request, self.new_pins()).map_err(|(error, _)| error)) {
@@ -80,7 +86,9 @@ impl Capture {
                 Ok(self.trace.insert(trace).setup())
             }
             Err(error) => {
-                old.into_iter().for_each(|request| self.reopen(threads, request));
+                if let Some(request) = old {
+                    self.reopen(threads, request);
+                }
                 Err(error)
             }
         }
@@ -104,15 +112,19 @@ impl Capture {
         }
     }
 
+    /// Notes the code as it is, and enables the trace. It is called before any thread moves.
     pub fn begin_run(&mut self, live_thread: ThreadId, memory: &dyn ReadMemory) -> Result<()> {
         if self.trace.is_some() {
             self.code(live_thread, memory);
         }
         self.code_is_stale = true;
-        self.trace.as_mut().map_or(Ok(()), Trace::enable).map_err(Error::from)
+        if let Some(trace) = &mut self.trace {
+            trace.enable()?;
+        }
+        Ok(())
     }
 
-    /// What becomes readable when it is time to [`Self::drain`].
+    /// Returns the descriptors that become readable when it is time to [`Self::drain`].
     pub fn alarms(&self) -> Vec<BorrowedFd<'_>> {
         self.trace.as_ref().map(Trace::alarms).unwrap_or_default()
     }
@@ -123,6 +135,7 @@ impl Capture {
         }
     }
 
+    /// Collects the trace of the run that has just stopped.
     pub fn end_run(&mut self, live_thread: ThreadId, memory: &dyn ReadMemory) {
         if self.trace.is_some() {
             self.code.look_through(live_thread.0);
@@ -135,13 +148,14 @@ impl Capture {
         trace.disable(&mut self.code);
         let code = self.code.end_run(regions, &mut |address, buffer| memory.read(address, buffer));
         self.code_is_stale = false;
-        self.traced.extend(trace.take(code, &mut self.code));
+        self.entries.extend(trace.take(code, &mut self.code));
     }
 
     fn new_pins(&self) -> Pins {
         Pins::new(self.guardian.clone())
     }
 
+    /// Ends the trace, and returns the request with which it can be opened again.
     fn close(&mut self) -> Option<Request> {
         self.warnings = self.take_warnings();
         let request = self.trace.take()?.into_request();
@@ -163,9 +177,10 @@ impl Capture {
         }
     }
 
+    /// Gives up tracing, ends each thread's history, and tells the user why.
     fn lose_trace(&mut self, threads: &[ThreadId], error: &Error) {
         self.close();
-        self.traced.extend(threads.iter().map(|&thread| Entry::Trace(end_marker(thread))));
+        self.entries.extend(threads.iter().map(|&thread| Entry::Trace(end_marker(thread))));
         self.warnings.push(format!("Tracing has stopped: {error}."));
     }
 
@@ -179,21 +194,26 @@ impl Capture {
                     self.warnings.push(format!("Only the first thread is recorded: {error}."));
                     request.keep_to_one_thread();
                     self.reopen(&[parent], *request);
-                    self.traced.push(Entry::Trace(end_marker(thread)));
+                    self.entries.push(Entry::Trace(end_marker(thread)));
                 }
             }
             self.carry_on(&[parent, thread], memory);
-        } else if self.trace.as_mut().is_some_and(|trace| !trace.add(parent, thread)) {
+            return;
+        }
+        let Some(trace) = &mut self.trace else { return };
+        let is_traced = trace.add(parent, thread);
+        if !is_traced {
             // The libraries loaded so far must be known before unseen mappings can put them in doubt.
             if is_second {
                 self.end_run(parent, memory);
                 self.carry_on(&[parent], memory);
             }
-            self.traced.push(Entry::Trace(end_marker(thread)));
+            self.entries.push(Entry::Trace(end_marker(thread)));
         }
     }
 
-    /// An event reports the mappings of its own thread alone.
+    /// Notes that mappings may be missed if `thread` is not traced. A perf event reports the mappings of its own thread
+    /// alone.
     fn thread_runs(&mut self, thread: ThreadId) {
         if self.trace.as_ref().is_some_and(|trace| !trace.covers(thread)) {
             self.code.mappings_lost();
@@ -201,19 +221,25 @@ impl Capture {
     }
 
     fn signal_arrives(&mut self, thread: ThreadId) {
-        self.trace.iter_mut().for_each(|trace| trace.signal_arrives(thread, &mut self.code));
+        if let Some(trace) = &mut self.trace {
+            trace.signal_arrives(thread, &mut self.code);
+        }
     }
 
     fn thread_exiting(&mut self, thread: ThreadId, is_last: bool, memory: &dyn ReadMemory) {
         // Only a thread that has a history is ever named again.
-        if let Some(name) = self.trace.as_ref().and_then(|_| thread_name(thread)) {
-            self.departed.push(Thread { id: thread, name });
+        if self.trace.is_some()
+            && let Some(name) = thread_name(thread)
+        {
+            self.exited_threads.push(Thread { id: thread, name });
         }
         if is_last {
             self.end_run(thread, memory);
             self.code_is_stale = true;
         }
-        self.trace.iter_mut().for_each(|trace| trace.remove(thread));
+        if let Some(trace) = &mut self.trace {
+            trace.remove(thread);
+        }
     }
 
     fn child_born(&mut self, parent: ThreadId, child: ThreadId) {
@@ -224,7 +250,9 @@ impl Capture {
     }
 
     fn executed(&mut self, caller: ThreadId, memory: &dyn ReadMemory) {
-        self.trace.iter_mut().for_each(|trace| trace.pins.renumber(caller, self.process));
+        if let Some(trace) = &mut self.trace {
+            trace.pins.renumber(caller, self.process);
+        }
         self.collect(&[], memory);
         self.code_is_stale = true;
         // An event does not survive an exec by another thread, nor one that gains privileges.
@@ -235,15 +263,17 @@ impl Capture {
     }
 }
 
-impl Observer for Capture {
-    fn notify(&mut self, event: Event, memory: &dyn ReadMemory) {
+impl Observer for TraceCollector {
+    fn notify(&mut self, event: TraceeEvent, memory: &dyn ReadMemory) {
         match event {
-            Event::ThreadBorn { parent, thread, is_second } => self.thread_born(parent, thread, is_second, memory),
-            Event::ThreadRuns(thread) => self.thread_runs(thread),
-            Event::SignalArrives(thread) => self.signal_arrives(thread),
-            Event::ThreadExiting { thread, is_last } => self.thread_exiting(thread, is_last, memory),
-            Event::ChildBorn { parent, child } => self.child_born(parent, child),
-            Event::Executed { caller, .. } => self.executed(caller, memory),
+            TraceeEvent::ThreadBorn { parent, thread, is_second } => {
+                self.thread_born(parent, thread, is_second, memory)
+            }
+            TraceeEvent::ThreadRuns(thread) => self.thread_runs(thread),
+            TraceeEvent::SignalArrives(thread) => self.signal_arrives(thread),
+            TraceeEvent::ThreadExiting { thread, is_last } => self.thread_exiting(thread, is_last, memory),
+            TraceeEvent::ChildBorn { parent, child } => self.child_born(parent, child),
+            TraceeEvent::Executed { caller, .. } => self.executed(caller, memory),
         }
     }
 }

@@ -1,19 +1,17 @@
-//! The process that makes the ptrace calls, and what it can be asked to do.
-
-use std::io;
+//! What can be asked of the process that makes the ptrace calls. It all can cross the guardian's channel.
 
 use etmdb_core::{Action, Address, Architecture, Breakpoint, Register, Registers, Signal, Stop, ThreadId};
 use serde::{Deserialize, Serialize};
 
-use super::guardian::{Channel, Guardian};
-use super::memory::ReadMemory;
+use super::execution_state::ExecutionState;
+use super::observer::Observer;
 use super::registers;
-use super::tracee::{Observer, Tracee};
-use crate::{Error, Result};
+use super::tracee::Tracee;
+use crate::Result;
 
 /// An operation on the tracee. Its reply is [`Reply::Done`] unless it says otherwise.
 #[derive(Serialize, Deserialize)]
-pub enum Request {
+pub enum TraceeRequest {
     /// The reply is [`Reply::Architecture`].
     Architecture,
     /// The reply is [`Reply::Registers`].
@@ -34,6 +32,7 @@ pub enum Request {
     Interrupt,
     StopAll,
     ReportChildren(bool),
+    /// Turns to this child, which is held.
     Follow(ThreadId),
     ReleaseRelative {
         process: ThreadId,
@@ -43,6 +42,7 @@ pub enum Request {
     Kill,
 }
 
+/// The result of a [`TraceeRequest`].
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
     Done,
@@ -52,24 +52,25 @@ pub enum Reply {
     Progress(Progress),
 }
 
-/// What a look at the running process found.
+/// What a poll of the running process found.
 #[derive(Serialize, Deserialize)]
 pub enum Progress {
     Stopped(Stop),
     /// There was an event, and so there may be more.
     Busy,
+    /// Nothing has happened.
     Idle,
 }
 
-impl Request {
+impl TraceeRequest {
     pub fn execute(self, tracee: &mut Tracee, observer: &mut dyn Observer) -> Result<Reply> {
-        let is_32_bit = tracee.memory.is_32_bit;
+        let state = tracee.memory.state;
         match self {
             Self::Architecture => {
-                return Ok(Reply::Architecture(registers::architecture(tracee.live_thread(), is_32_bit)));
+                return Ok(Reply::Architecture(registers::architecture(tracee.live_thread(), state)));
             }
             Self::ReadRegisters(thread) => {
-                let mut registers = registers::read(thread, is_32_bit)?;
+                let mut registers = registers::read(thread, state)?;
                 // The pc is past the call, but the first register still holds its argument.
                 if tracee.is_in_vfork(thread) {
                     registers.forget(Register(0));
@@ -81,7 +82,7 @@ impl Request {
                 let running = if tracee.poll(observer)? { Progress::Busy } else { Progress::Idle };
                 return Ok(Reply::Progress(tracee.conclude(observer)?.map_or(running, Progress::Stopped)));
             }
-            Self::WriteRegister(thread, register, value) => registers::write(thread, is_32_bit, register, value)?,
+            Self::WriteRegister(thread, register, value) => registers::write(thread, state, register, value)?,
             Self::WriteMemory(address, bytes) => tracee.memory.write(Address(address), &bytes)?,
             Self::InsertBreakpoint(breakpoint) => tracee.insert_breakpoint(breakpoint)?,
             Self::RemoveBreakpoint(breakpoint) => tracee.remove_breakpoint(breakpoint),
@@ -101,74 +102,22 @@ impl Request {
 
 /// Which process and threads are traced. Only a request changes that.
 #[derive(Serialize, Deserialize)]
-pub struct Outline {
+pub struct TraceeSummary {
     pub id: ThreadId,
     /// The main thread comes first, until it exits.
     pub threads: Vec<ThreadId>,
     /// A thread through which `/proc` shows the process.
     pub live_thread: ThreadId,
-    pub is_32_bit: bool,
+    pub state: ExecutionState,
 }
 
-impl Outline {
+impl TraceeSummary {
     pub fn of(tracee: &Tracee) -> Self {
         Self {
             id: tracee.id,
             threads: tracee.threads().collect(),
             live_thread: tracee.live_thread(),
-            is_32_bit: tracee.memory.is_32_bit,
+            state: tracee.memory.state,
         }
     }
-}
-
-enum Holder {
-    ThisThread(Box<Tracee>),
-    Guardian(Guardian),
-}
-
-pub struct Tracer {
-    holder: Holder,
-    pub process: Outline,
-}
-
-impl Tracer {
-    /// Makes the calls on this thread, which has seized the process.
-    pub fn own(tracee: Tracee) -> Self {
-        Self { process: Outline::of(&tracee), holder: Holder::ThisThread(Box::new(tracee)) }
-    }
-
-    pub fn guarded(guardian: Guardian, process: Outline) -> Self {
-        Self { holder: Holder::Guardian(guardian), process }
-    }
-
-    /// The way to the guardian, if there is one.
-    pub fn channel(&self) -> Option<Channel> {
-        match &self.holder {
-            Holder::ThisThread(_) => None,
-            Holder::Guardian(guardian) => Some(guardian.channel.clone()),
-        }
-    }
-
-    pub fn ask(&mut self, request: Request, observer: &mut dyn Observer) -> Result<Reply> {
-        let (reply, process) = match &mut self.holder {
-            Holder::ThisThread(tracee) => (request.execute(tracee, observer), Outline::of(tracee)),
-            Holder::Guardian(guardian) => guardian.ask(request, observer)?,
-        };
-        self.process = process;
-        reply
-    }
-}
-
-impl ReadMemory for Tracer {
-    fn read(&self, address: Address, buffer: &mut [u8]) -> usize {
-        match &self.holder {
-            Holder::ThisThread(tracee) => tracee.memory.read(address, buffer),
-            Holder::Guardian(guardian) => guardian.channel.read(address, buffer),
-        }
-    }
-}
-
-/// The error for a reply that does not belong to its request.
-pub fn wrong_reply() -> Error {
-    io::Error::other("the guardian process gave an answer to another question").into()
 }

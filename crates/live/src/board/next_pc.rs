@@ -7,14 +7,16 @@ use etmdb_image::AddressSpace;
 
 /// The longest run from a load-exclusive to its store that is looked for.
 const EXCLUSIVE_REACH: usize = 16;
-/// How much code from the pc on a [`Thread`] needs.
+/// How much code from the pc on a [`ThreadState`] needs.
 pub const CODE_SIZE: usize = 4 * (EXCLUSIVE_REACH + 4);
+/// The condition AL.
 const ALWAYS: u32 = 0xe;
 
 fn field(bits: u32, low: u32, width: u32) -> u32 {
     bits >> low & ((1 << width) - 1)
 }
 
+/// The value of the AArch32 status register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cpsr(pub u32);
 
@@ -23,7 +25,7 @@ impl Cpsr {
         if self.0 & etmdb_core::arm::CPSR_THUMB != 0 { Isa::T32 } else { Isa::A32 }
     }
 
-    /// ITSTATE: a condition, and then a mask that is zero outside an IT block.
+    /// Returns ITSTATE: a condition, and then a mask that is zero outside an IT block.
     pub fn it_state(self) -> u32 {
         field(self.0, 10, 6) << 2 | field(self.0, 25, 2)
     }
@@ -32,11 +34,12 @@ impl Cpsr {
         Self(self.0 & !(0x3f << 10 | 3 << 25) | state >> 2 << 10 | (state & 3) << 25)
     }
 
-    /// NZCV.
+    /// Returns the same status with other NZCV flags.
     pub fn with_flags(self, flags: u32) -> Self {
         Self(self.0 & !(0xf << 28) | flags << 28)
     }
 
+    /// Whether the flags meet a condition code.
     pub fn passes(self, condition: u32) -> bool {
         let [n, z, c, v] = [31, 30, 29, 28].map(|bit| self.0 >> bit & 1 != 0);
         let holds = [z, c, n, v, c && !z, n == v, n == v && !z];
@@ -44,7 +47,7 @@ impl Cpsr {
     }
 }
 
-/// ITSTATE after an instruction.
+/// Returns ITSTATE after an instruction.
 pub fn it_state_after(state: u32, opcode: Opcode) -> u32 {
     match state & 7 {
         _ if is_it(opcode) => opcode.bits & 0xff,
@@ -57,20 +60,22 @@ pub fn is_it(opcode: Opcode) -> bool {
     opcode.size == 2 && opcode.bits >> 8 == 0xbf && opcode.bits & 0xf != 0
 }
 
+/// Where a thread goes after one instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Successor {
+pub enum NextPc {
     At(Place),
     /// The instruction loads the pc from this word.
     Loaded(Address),
     SystemCall,
 }
 
-/// An address as BX takes it.
+/// Returns the place that BX would branch to. Bit 0 of the address chooses T32.
 pub fn interworking(address: u32) -> Place {
     Place { address: Address((address & !1).into()), isa: if address & 1 != 0 { Isa::T32 } else { Isa::A32 } }
 }
 
-pub struct Thread<'a> {
+/// The registers, code and memory of a stopped 32-bit thread.
+pub struct ThreadState<'a> {
     pub registers: [u32; 16],
     pub cpsr: Cpsr,
     pub code: &'a AddressSpace,
@@ -78,7 +83,7 @@ pub struct Thread<'a> {
     pub read: &'a dyn Fn(Address, usize) -> Option<u32>,
 }
 
-impl Thread<'_> {
+impl ThreadState<'_> {
     pub fn pc(&self) -> Place {
         Place { address: Address(self.registers[15].into()), isa: self.cpsr.isa() }
     }
@@ -87,18 +92,19 @@ impl Thread<'_> {
         self.cpsr.isa().fetch(self.code, self.pc().address)
     }
 
-    /// If the instruction is going to fault, the answer does not matter.
-    pub fn successor(&self, opcode: Opcode) -> Successor {
+    /// Returns where `opcode`, the instruction at the pc, will send the thread. If the instruction is going to fault,
+    /// the answer does not matter.
+    pub fn next_pc(&self, opcode: Opcode) -> NextPc {
         let Place { address, isa } = self.pc();
-        let next = Successor::At(Place { address: address + opcode.size, isa });
+        let next = NextPc::At(Place { address: address + opcode.size, isa });
         if !self.passes(opcode) {
             return next;
         }
         let is_svc = if isa == Isa::A32 { opcode.bits >> 24 & 0xf == 0xf } else { opcode.bits >> 8 == 0xdf };
         match isa.classify(self.code, opcode, address, P0Options::default()) {
-            None if is_svc => Successor::SystemCall,
+            None if is_svc => NextPc::SystemCall,
             Some(p0) if p0.exit != Exit::ExceptionReturn => match (p0.target, isa, opcode.size) {
-                (Some(target), ..) => Successor::At(Place { address: target, isa: exchanged(isa, p0.exchanges) }),
+                (Some(target), ..) => NextPc::At(Place { address: target, isa: exchanged(isa, p0.exchanges) }),
                 (None, Isa::T32, 2) => self.narrow_target(opcode.bits),
                 (None, Isa::T32, _) => self.wide_target(opcode.bits).unwrap_or(next),
                 (None, ..) => self.a32_target(opcode.bits),
@@ -107,18 +113,28 @@ impl Thread<'_> {
         }
     }
 
-    /// If this is a load-exclusive, the places at which the thread can leave the code from here to its store.
+    /// Returns the places at which the thread can leave the code from here to a store-exclusive, if it is at a
+    /// load-exclusive.
     pub fn exits_of_exclusive(&self) -> Option<Vec<Place>> {
         let Place { address: start, isa } = self.pc();
-        self.opcode().filter(|&opcode| exclusive(isa, opcode) == Some(Access::Load))?;
-        let (mut address, mut it_state, mut has_stored, mut exits) = (start, self.cpsr.it_state(), false, Vec::new());
+        if exclusive(isa, self.opcode()?) != Some(Access::Load) {
+            return None;
+        }
+        let mut address = start;
+        let mut it_state = self.cpsr.it_state();
+        let mut has_stored = false;
+        let mut exits = Vec::new();
         for _ in 0..EXCLUSIVE_REACH {
             let opcode = isa.fetch(self.code, address)?;
             if let Some(p0) = isa.classify(self.code, opcode, address, P0Options::default()) {
-                exits.push(p0.target.filter(|_| p0.exit != Exit::Call)?);
+                if p0.exit == Exit::Call {
+                    return None;
+                }
+                exits.push(p0.target?);
             }
             has_stored |= exclusive(isa, opcode) == Some(Access::Store);
-            (address, it_state) = (address + opcode.size, it_state_after(it_state, opcode));
+            address = address + opcode.size;
+            it_state = it_state_after(it_state, opcode);
             // A trap inside an IT block might be skipped.
             if has_stored && it_state == 0 {
                 exits.retain(|exit| !(start..=address).contains(exit));
@@ -128,6 +144,7 @@ impl Thread<'_> {
         None
     }
 
+    /// Whether the instruction at the pc will meet its condition.
     fn passes(&self, Opcode { bits, size }: Opcode) -> bool {
         let it_state = self.cpsr.it_state();
         self.cpsr.passes(match (self.cpsr.isa(), size) {
@@ -141,13 +158,13 @@ impl Thread<'_> {
         })
     }
 
-    /// As an operand, in which the pc is ahead.
+    /// Returns a register as an operand, in which the pc is two instructions ahead.
     fn register(&self, number: u32) -> u32 {
         let ahead = if number == 15 { 2 * self.cpsr.isa().alignment() as u32 } else { 0 };
         self.registers[number as usize].wrapping_add(ahead)
     }
 
-    fn a32_target(&self, bits: u32) -> Successor {
+    fn a32_target(&self, bits: u32) -> NextPc {
         let is_set = |bit: u32| bits >> bit & 1 != 0;
         let base = self.register(field(bits, 16, 4));
         match field(bits, 25, 3) {
@@ -159,13 +176,14 @@ impl Thread<'_> {
             0b010 => loaded(base, bits & 0xfff, is_set(23)),
             0b011 => loaded(base, self.shifted(bits), is_set(23)),
             // BX, BXJ and BLX
-            _ if field(bits, 20, 8) == 0x12 => Successor::At(interworking(self.register(bits & 0xf))),
+            _ if field(bits, 20, 8) == 0x12 => NextPc::At(interworking(self.register(bits & 0xf))),
             0b001 => self.computed(bits, base, (bits & 0xff).rotate_right(2 * field(bits, 8, 4))),
             _ => self.computed(bits, base, self.shifted(bits)),
         }
     }
 
-    /// A register, shifted by a constant. No instruction that writes the pc can shift by a register.
+    /// Returns an operand that is a register shifted by a constant. No instruction that writes the pc can shift by a
+    /// register.
     fn shifted(&self, bits: u32) -> u32 {
         let value = self.register(bits & 0xf);
         match (field(bits, 5, 2), field(bits, 7, 5)) {
@@ -182,9 +200,10 @@ impl Thread<'_> {
         field(self.cpsr.0, 29, 1)
     }
 
-    fn computed(&self, bits: u32, first: u32, second: u32) -> Successor {
+    /// Returns the target of an A32 data-processing instruction with these operands.
+    fn computed(&self, bits: u32, first: u32, second: u32) -> NextPc {
         let add = |a: u32, b: u32, carry: u32| a.wrapping_add(b).wrapping_add(carry);
-        Successor::At(interworking(match field(bits, 21, 4) {
+        NextPc::At(interworking(match field(bits, 21, 4) {
             0x0 => first & second,
             0x1 => first ^ second,
             0x2 => add(first, !second, 1),
@@ -200,17 +219,17 @@ impl Thread<'_> {
         }))
     }
 
-    fn narrow_target(&self, bits: u32) -> Successor {
+    fn narrow_target(&self, bits: u32) -> NextPc {
         let operand = self.register(field(bits, 3, 4));
         match bits >> 8 {
             0xbd => loaded(self.register(13), 4 * (bits & 0xff).count_ones(), true), // POP
-            0x44 => Successor::At(interworking(self.register(15).wrapping_add(operand) | 1)), // ADD
-            0x46 => Successor::At(interworking(operand | 1)),                        // MOV
-            _ => Successor::At(interworking(operand)),                               // BX, BLX
+            0x44 => NextPc::At(interworking(self.register(15).wrapping_add(operand) | 1)), // ADD
+            0x46 => NextPc::At(interworking(operand | 1)),                           // MOV
+            _ => NextPc::At(interworking(operand)),                                  // BX, BLX
         }
     }
 
-    fn wide_target(&self, bits: u32) -> Option<Successor> {
+    fn wide_target(&self, bits: u32) -> Option<NextPc> {
         let is_set = |bit: u32| bits >> bit & 1 != 0;
         let (base, index) = (self.register(field(bits, 16, 4)), self.register(bits & 0xf));
         Some(match bits >> 20 {
@@ -218,7 +237,7 @@ impl Thread<'_> {
             0xe8d => {
                 let size = 1 + field(bits, 4, 1);
                 let entry = (self.read)(Address(base.wrapping_add(index.wrapping_mul(size)).into()), size as usize)?;
-                Successor::At(interworking(self.register(15).wrapping_add(2 * entry) | 1))
+                NextPc::At(interworking(self.register(15).wrapping_add(2 * entry) | 1))
             }
             // LDM and LDMDB
             0xe89 | 0xe8b => loaded(base, 4 * (bits & 0x7fff).count_ones(), true),
@@ -229,13 +248,13 @@ impl Thread<'_> {
             0xf85 if !is_set(11) => loaded(base, index << field(bits, 4, 2), true),
             0xf85 => loaded(base, if is_set(10) { bits & 0xff } else { 0 }, is_set(9)),
             // BXJ
-            _ => Successor::At(interworking(base)),
+            _ => NextPc::At(interworking(base)),
         })
     }
 }
 
-fn loaded(base: u32, offset: u32, is_added: bool) -> Successor {
-    Successor::Loaded(Address(if is_added { base.wrapping_add(offset) } else { base.wrapping_sub(offset) }.into()))
+fn loaded(base: u32, offset: u32, is_added: bool) -> NextPc {
+    NextPc::Loaded(Address(if is_added { base.wrapping_add(offset) } else { base.wrapping_sub(offset) }.into()))
 }
 
 fn exchanged(isa: Isa, exchanges: bool) -> Isa {
@@ -248,7 +267,7 @@ enum Access {
     Store,
 }
 
-/// LDREX, LDAEX, STREX and STLEX, of any size.
+/// Recognises LDREX, LDAEX, STREX and STLEX, of any size.
 fn exclusive(isa: Isa, Opcode { bits, .. }: Opcode) -> Option<Access> {
     let is_exclusive = match isa {
         Isa::T32 => bits >> 21 == 0xe84 >> 1 || bits >> 21 == 0xe8c >> 1 && bits & 0x40 != 0,
