@@ -10,11 +10,14 @@ use etmdb_image::{AddressSpace, Content, Image, Mapping};
 /// An ELF file, or a snapshot's dump of memory.
 #[derive(Clone)]
 pub struct CodeFile {
+    /// The name by which the user knows the file.
     pub name: Arc<str>,
+    /// All of the file. Two files are equal only if these are the same memory.
     pub bytes: Bytes,
 }
 
 impl CodeFile {
+    /// Returns the file that an image was read from.
     pub fn of(image: &Image) -> Self {
         Self { name: image.path.to_string_lossy().into(), bytes: image.bytes.clone() }
     }
@@ -38,7 +41,9 @@ impl PartialEq for CodeFile {
 
 /// A file whose code the trace contradicts.
 pub struct Contradicted {
+    /// The file.
     pub file: CodeFile,
+    /// The number of times that the trace contradicts it.
     pub count: u64,
     /// The number of different instructions that are contradicted.
     pub places: u64,
@@ -61,7 +66,7 @@ impl Withheld {
 
     /// Returns `code` without these files.
     pub fn remove_from(self: &Arc<Self>, code: Arc<dyn CodeMap>) -> Arc<dyn CodeMap> {
-        Arc::new(Remainder { code, withheld: self.clone() })
+        Arc::new(CodeWithout { code, withheld: self.clone() })
     }
 
     fn mapping(&self, mapping: &Mapping) -> Mapping {
@@ -74,12 +79,13 @@ impl Withheld {
     }
 }
 
-struct Remainder {
+/// A code map from which some files are withheld.
+struct CodeWithout {
     code: Arc<dyn CodeMap>,
     withheld: Arc<Withheld>,
 }
 
-impl CodeMap for Remainder {
+impl CodeMap for CodeWithout {
     fn space(&self, source: TraceId, context: &Context) -> Arc<AddressSpace> {
         let whole = self.code.space(source, context);
         let mut spaces = self.withheld.spaces.lock().unwrap_or_else(PoisonError::into_inner);

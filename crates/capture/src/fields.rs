@@ -6,18 +6,18 @@ use std::path::PathBuf;
 
 use bytes::Bytes;
 
-/// As much of the section as there is.
+/// Returns as much of `size` bytes at `offset` as there is.
 pub fn section(bytes: &Bytes, offset: u64, size: u64) -> Bytes {
     let clamp = |offset: u64| offset.min(bytes.len() as u64) as usize;
     bytes.slice(clamp(offset)..clamp(offset.saturating_add(size)))
 }
 
-/// Up to the first NUL, if there is one.
-pub fn text(bytes: &[u8]) -> &[u8] {
+/// Returns the bytes before the first NUL, or all of them if there is none.
+pub fn until_nul(bytes: &[u8]) -> &[u8] {
     bytes.split(|&byte| byte == 0).next().unwrap_or_default()
 }
 
-/// The path of a mapped file, without the kernel's mark on one that has been deleted.
+/// Returns the path of a mapped file, without the kernel's mark on one that has been deleted.
 pub fn mapped_path(name: &[u8]) -> PathBuf {
     OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name)).into()
 }

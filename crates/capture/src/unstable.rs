@@ -1,4 +1,4 @@
-//! The memory of a process that is not as steady as it looks.
+//! The memory of a process that can change with no store in its trace.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,7 +16,7 @@ pub const EVERYWHERE: Range<u64> = 0..u64::MAX;
 pub struct UnstableMemory {
     /// The parts of ELF files that may have been written although they were loaded read-only.
     pub unprotected: RangeSet<u64>,
-    /// What can change with no instruction of the process, such as shared memory or the mapping of a file that is written.
+    /// What can change with no instruction of the process, such as shared memory or a mapped file that is written.
     pub volatile: RangeSet<u64>,
     /// What the system calls of each thread may have written while other threads ran.
     pub call_outputs: BTreeMap<ThreadId, RangeSet<u64>>,

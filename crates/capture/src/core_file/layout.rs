@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use etmdb_core::{Register, aarch64, arm};
 
-use crate::elf_writer::Class;
+use crate::elf_class::Class;
 
-/// `NT_*`
+/// The kinds of note, `NT_*`.
 pub mod note {
     pub const PRSTATUS: u32 = 1;
     pub const FPREGSET: u32 = 2;
@@ -19,18 +19,20 @@ pub mod note {
     pub const FILE: u32 = 0x4649_4c45;
 }
 
-/// Ours, among the flags that ELF leaves to the system: what the file lacks of this segment is zero.
+/// Our segment flag, among those that ELF leaves to the system: what the file lacks of this segment is zero.
 pub const PF_ZERO_FILLED: u32 = 0x0010_0000;
 
-/// In `elf_prstatus`.
+/// The offset of the signal in `elf_prstatus`.
 pub const PR_CURSIG: usize = 12;
 
+/// The sizes and offsets in the notes of one architecture's cores.
 pub struct Layout {
     pub class: Class,
-    /// In `elf_prstatus`.
+    pub pc: Register,
+    /// The size of `elf_prstatus`, and the offset of the thread ID in it.
     pub prstatus_size: usize,
     pub pr_pid: usize,
-    /// In `elf_prpsinfo`, which ends with the arguments.
+    /// The places of the fields of `elf_prpsinfo`, which ends with the arguments.
     pub ps_pid: usize,
     pub ps_name: Range<usize>,
     pub ps_arguments: Range<usize>,
@@ -41,13 +43,17 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn of(is_32_bit: bool) -> &'static Self {
-        if is_32_bit { &ARM } else { &AARCH64 }
+    pub fn of(class: Class) -> &'static Self {
+        match class {
+            Class::Arm => &ARM,
+            Class::AArch64 => &AARCH64,
+        }
     }
 }
 
 const AARCH64: Layout = Layout {
     class: Class::AArch64,
+    pc: aarch64::PC,
     prstatus_size: 392,
     pr_pid: 32,
     ps_pid: 24,
@@ -59,6 +65,7 @@ const AARCH64: Layout = Layout {
 
 const ARM: Layout = Layout {
     class: Class::Arm,
+    pc: arm::PC,
     prstatus_size: 148,
     pr_pid: 24,
     ps_pid: 12,
@@ -68,6 +75,7 @@ const ARM: Layout = Layout {
     registers: arm_registers,
 };
 
+/// Returns the places of registers of `size` bytes that follow one another from `start`.
 fn row(registers: Vec<Register>, start: usize, size: usize) -> impl Iterator<Item = (Register, Range<usize>)> {
     registers.into_iter().zip(0..).map(move |(register, n)| (register, start + n * size..start + (n + 1) * size))
 }

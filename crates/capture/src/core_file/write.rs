@@ -1,41 +1,47 @@
 //! Writes the core of a stopped process.
 
-use std::io::{
-    Seek, SeekFrom, Write, {self},
-};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
 
 use bytes::BufMut;
 use etmdb_core::{Address, Registers, Signal, ThreadId};
 use etmdb_image::{Area, Keep};
 use object::elf;
+use object::write::elf::{FileHeaderLayout, ProgramHeader};
 
-use super::layout::{
-    Layout, note, {self},
-};
-use crate::elf_writer::{FileHeader, ProgramHeader};
+use super::layout::{self, Layout, note};
+use crate::elf_class::Class;
+use crate::executable::FileRange;
 
 const PAGE: u64 = 4096;
 
 /// Fills the start of a buffer, and returns how many bytes it could read.
 pub type ReadMemory<'a> = &'a mut dyn FnMut(Address, &mut [u8]) -> usize;
 
+/// All that goes into a core, except the contents of memory.
 pub struct CoreSource {
+    /// Whether the process is 32-bit Arm rather than AArch64.
     pub is_32_bit: bool,
+    /// The process ID.
     pub pid: u32,
+    /// The name of the process.
     pub name: String,
-    /// The one that took the signal is first.
+    /// The threads and their registers. The one that took the signal is first.
     pub threads: Vec<(ThreadId, Registers)>,
+    /// The signal that stopped the process.
     pub signal: Option<Signal>,
+    /// The bytes of that signal's `siginfo_t`.
     pub signal_info: Option<Vec<u8>>,
+    /// The bytes of the auxiliary vector.
     pub auxv: Vec<u8>,
+    /// The mappings, and how much to keep of each.
     pub areas: Vec<Area>,
 }
 
 impl CoreSource {
-    /// A core has no way to say that one of a thread's general registers is not known.
+    /// Whether a core can hold a thread. It has no way to say that one of the general registers is not known.
     pub fn can_hold(is_32_bit: bool, registers: &Registers) -> bool {
-        (Layout::of(is_32_bit).registers)(note::PRSTATUS)
+        (Layout::of(Class::of(is_32_bit)).registers)(note::PRSTATUS)
             .into_iter()
             .all(|(register, _)| registers.get(register).is_some())
     }
@@ -43,13 +49,15 @@ impl CoreSource {
     /// Writes at the current position, a piece of memory at a time, and leaves `out` at the end.
     pub fn write(&self, out: &mut (impl Write + Seek), read: ReadMemory<'_>) -> io::Result<()> {
         let (base, notes, count) = (out.stream_position()?, self.notes(), self.listed_areas().len() + 1);
-        let (mut head, class) = (Vec::new(), self.layout().class);
-        let program_headers = (class.file_header_size() as u64, count as u16);
-        FileHeader { kind: elf::ET_CORE.0, entry: 0, program_headers, sections: (0, 0) }.put(class, &mut head);
-        let offset = (class.file_header_size() + count * class.program_header_size()) as u64;
-        let file_size = notes.len() as u64;
-        ProgramHeader { kind: elf::PT_NOTE.0, flags: 0, offset, address: 0, file_size, memory_size: 0 }
-            .put(class, &mut head);
+        let class = self.layout().class;
+        let encoder = class.encoder();
+        let places =
+            FileHeaderLayout { e_phoff: encoder.file_header_size(), segment_num: count as u32, ..Default::default() };
+        let mut head = class.file_header(elf::ET_CORE, 0, &places);
+        let (offset, file_size) = (class.headers_size(count), notes.len() as u64);
+        let note_segment =
+            FileRange { address: 0, offset, size: file_size }.segment(elf::PT_NOTE, elf::ProgramFlags(0));
+        encoder.program_header(&mut head, &ProgramHeader { p_memsz: 0, ..note_segment });
         out.seek(SeekFrom::Start(base + offset))?;
         out.write_all(&notes)?;
 
@@ -75,9 +83,9 @@ impl CoreSource {
                 | if area.writable { elf::PF_W.0 } else { 0 }
                 | if area.executable { elf::PF_X.0 } else { 0 }
                 | if area.keep == Keep::Zero { layout::PF_ZERO_FILLED } else { 0 };
-            let address = area.range.start.0;
-            ProgramHeader { kind: elf::PT_LOAD.0, flags, offset, address, file_size, memory_size }
-                .put(class, &mut head);
+            let stored = FileRange { address: area.range.start.0, offset, size: file_size };
+            let segment = stored.segment(elf::PT_LOAD, elf::ProgramFlags(flags));
+            encoder.program_header(&mut head, &ProgramHeader { p_memsz: memory_size, ..segment });
             offset += file_size;
         }
         out.seek(SeekFrom::Start(base))?;
@@ -85,13 +93,13 @@ impl CoreSource {
         out.seek(SeekFrom::Start(base + offset)).map(drop)
     }
 
-    /// The count of program headers has 16 bits, and its last value is reserved.
+    /// Returns the areas that fit in a core. The count of program headers has 16 bits, and its last value is reserved.
     fn listed_areas(&self) -> &[Area] {
         &self.areas[..self.areas.len().min(0xfffd)]
     }
 
     fn layout(&self) -> &'static Layout {
-        Layout::of(self.is_32_bit)
+        Layout::of(Class::of(self.is_32_bit))
     }
 
     fn notes(&self) -> Vec<u8> {
@@ -125,19 +133,23 @@ impl CoreSource {
             (&mut info[field.clone()]).put_slice(&self.name.as_bytes()[..self.name.len().min(field.len() - 1)]);
         }
         put_note(notes, "CORE", note::PRPSINFO, &info);
-        self.signal_info.iter().for_each(|info| put_note(notes, "CORE", note::SIGINFO, info));
+        if let Some(info) = &self.signal_info {
+            put_note(notes, "CORE", note::SIGINFO, info);
+        }
         put_note(notes, "CORE", note::AUXV, &self.auxv);
 
         let files = || self.listed_areas().iter().filter_map(|area| Some((&area.range, area.file.as_ref()?)));
         let places = files().flat_map(|(range, (_, offset))| [range.start.0, range.end.0, offset / PAGE]);
         let mut list = Vec::new();
-        layout.class.put_words(&mut list, [files().count() as u64, PAGE].into_iter().chain(places));
+        for word in [files().count() as u64, PAGE].into_iter().chain(places) {
+            list.put_uint_le(word, layout.class.word_size());
+        }
         list.extend(files().flat_map(|(_, (path, _))| path.as_os_str().as_bytes().iter().chain(&[0])));
         put_note(notes, "CORE", note::FILE, &list);
     }
 }
 
-/// `None` unless every register of the note is known: a zero would pass for a value.
+/// Returns a note's content, or `None` unless all of its registers are known: a zero would pass for a value.
 fn with_registers(layout: &Layout, kind: u32, size: usize, registers: &Registers) -> Option<Vec<u8>> {
     let mut content = vec![0; size];
     for (register, place) in (layout.registers)(kind) {
@@ -147,7 +159,9 @@ fn with_registers(layout: &Layout, kind: u32, size: usize, registers: &Registers
 }
 
 fn put_note(notes: &mut Vec<u8>, owner: &str, kind: u32, content: &[u8]) {
-    [owner.len() as u32 + 1, content.len() as u32, kind].iter().for_each(|&field| notes.put_u32_le(field));
+    for field in [owner.len() as u32 + 1, content.len() as u32, kind] {
+        notes.put_u32_le(field);
+    }
     for part in [&[owner.as_bytes(), &[0]].concat(), content] {
         notes.put_slice(part);
         notes.resize(notes.len().next_multiple_of(4), 0);
@@ -163,7 +177,9 @@ mod tests {
 
     fn all_of(value: u32) -> Registers {
         let mut registers = Registers::default();
-        (0..=FPCR.0).for_each(|number| registers.set(etmdb_core::Register(number), value));
+        for number in 0..=FPCR.0 {
+            registers.set(etmdb_core::Register(number), value);
+        }
         registers
     }
 

@@ -3,18 +3,15 @@
 //! Every size is checked against the bytes that are there, and payloads are slices of the input.
 
 use std::collections::HashMap;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
-use anyhow::{Context, bail};
 use bytes::{Buf, Bytes};
 
-use super::abi::{
-    feature, record, {self},
-};
-use crate::contents::unpack_zstd;
+use super::error::PerfError;
 use crate::fields::section;
+use crate::perf_event::RecordHeader;
+use crate::perf_event::abi::{self, Flag};
+use crate::unpack::unpack_zstd;
 
 /// The fields of a `perf_event_attr` that matter here.
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,11 +27,12 @@ impl Attr {
         Some(Self { pmu: word(0)? as u32, sample_type: word(24)?, flags: word(40)? })
     }
 
-    pub fn has(&self, flag: u64) -> bool {
-        self.flags & flag != 0
+    pub fn has(&self, flag: Flag) -> bool {
+        self.flags & flag.bit() != 0
     }
 }
 
+/// A record whose body has not been parsed.
 pub struct RawRecord {
     pub kind: u32,
     pub misc: u16,
@@ -43,12 +41,13 @@ pub struct RawRecord {
     pub payload: Bytes,
 }
 
+/// The parts of a perf.data.
 #[derive(Default)]
 pub struct PerfFile {
     pub attrs: Vec<Attr>,
     /// The index of each event's attribute.
     pub event_ids: HashMap<u64, usize>,
-    /// In file order, without samples.
+    /// The records in file order, without samples.
     pub records: Vec<RawRecord>,
     pub is_simpleperf: bool,
     /// Whether records may be missing from the end.
@@ -57,16 +56,17 @@ pub struct PerfFile {
 
 impl PerfFile {
     pub fn recognises(bytes: &[u8]) -> bool {
-        [&abi::MAGIC[..], b"2ELIFREP", b"PERFFILE"].iter().any(|magic| bytes.starts_with(magic))
+        [&abi::PERF_MAGIC[..], b"2ELIFREP", b"PERFFILE"].iter().any(|magic| bytes.starts_with(magic))
     }
 
-    pub fn parse(bytes: &Bytes, notes: &mut Vec<String>) -> anyhow::Result<Self> {
+    pub fn parse(bytes: &Bytes, notes: &mut Vec<String>) -> Result<Self, PerfError> {
         const PIPE_HEADER: u64 = 16;
-        const CUT: &str = "its header is cut short: copy the file again";
-        if !bytes.starts_with(abi::MAGIC) {
-            bail!("it is from a big-endian machine or a perf older than Linux 3.4, and neither can be read");
+        if !bytes.starts_with(abi::PERF_MAGIC) {
+            return Err(PerfError::UnsupportedMagic);
         }
-        let word = |index: usize| bytes.get(8 * index..).and_then(|mut rest| rest.try_get_u64_le().ok()).context(CUT);
+        let word = |index: usize| {
+            bytes.get(8 * index..).and_then(|mut rest| rest.try_get_u64_le().ok()).ok_or(PerfError::CutHeader)
+        };
         let mut file = Self::default();
         if word(1)? == PIPE_HEADER {
             file.read_data(section(bytes, PIPE_HEADER, u64::MAX), notes);
@@ -76,7 +76,7 @@ impl PerfFile {
         let (data_offset, data_size) = (word(5)?, word(6)?);
         let features = [word(9)?, word(10)?, word(11)?, word(12)?];
         if attr_size < 64 || attr_size > attrs.len() as u64 {
-            bail!("its list of events is missing or damaged: copy the file again");
+            return Err(PerfError::DamagedEvents);
         }
         // Each attribute is followed by the place of its event IDs. The lists cannot overlap.
         let mut budget = bytes.len() as u64;
@@ -122,9 +122,11 @@ impl PerfFile {
     }
 
     fn add_feature(&mut self, id: u64, mut content: Bytes) {
-        self.is_simpleperf |= id == feature::SIMPLEPERF_META_INFO;
-        while let Some(entry) = (id == feature::BUILD_ID).then(|| next_record(&mut content, false)).flatten() {
-            self.records.push(RawRecord { kind: record::BUILD_ID, ..entry });
+        self.is_simpleperf |= id == abi::SIMPLEPERF_FEAT_META_INFO;
+        if id == abi::HEADER_BUILD_ID {
+            while let Some(entry) = next_record(&mut content, false) {
+                self.records.push(RawRecord { kind: abi::PERF_RECORD_HEADER_BUILD_ID, ..entry });
+            }
         }
     }
 
@@ -133,18 +135,19 @@ impl PerfFile {
         while let Some(mut raw) = next_record(&mut data, true) {
             lacking = payload_size(raw.kind, &raw.body) - raw.payload.len() as u64;
             match raw.kind {
-                record::SAMPLE => {}
-                record::ATTR => {
+                abi::PERF_RECORD_SAMPLE => {}
+                abi::PERF_RECORD_HEADER_ATTR => {
                     let size = raw.body.get(4..).and_then(|mut rest| rest.try_get_u32_le().ok()).unwrap_or(0);
                     let (attr, ids) = raw.body.split_at(raw.body.len().min(size as usize));
                     self.add_attr(attr, ids);
                 }
-                record::FEATURE => {
+                abi::PERF_RECORD_HEADER_FEATURE => {
                     let id = raw.body.try_get_u64_le().unwrap_or(0);
                     self.add_feature(id, raw.body);
                 }
-                record::COMPRESSED | record::COMPRESSED2 => {
-                    let size = if raw.kind == record::COMPRESSED2 { raw.body.try_get_u64_le().ok() } else { None };
+                abi::PERF_RECORD_COMPRESSED | abi::PERF_RECORD_COMPRESSED2 => {
+                    let size =
+                        if raw.kind == abi::PERF_RECORD_COMPRESSED2 { raw.body.try_get_u64_le().ok() } else { None };
                     compressed.extend_from_slice(&section(&raw.body, 0, size.unwrap_or(u64::MAX)));
                     place.get_or_insert(self.records.len());
                 }
@@ -153,7 +156,7 @@ impl PerfFile {
         }
         let mut unread = data.len();
         if let Some(place) = place {
-            let mut out = Unpacked::new(compressed.len());
+            let mut out = UnpackedRecords::new(compressed.len());
             let result = unpack_zstd(&compressed, &mut out);
             self.records.splice(place..place, out.records);
             unread += out.rest.len();
@@ -174,41 +177,41 @@ impl PerfFile {
 
 /// Takes one record from `data`, or leaves it alone if no whole record is next.
 fn next_record(data: &mut Bytes, has_payloads: bool) -> Option<RawRecord> {
-    let mut header = data.get(..8)?;
-    let (kind, misc, size) = (header.get_u32_le(), header.get_u16_le(), usize::from(header.get_u16_le()));
-    let size = if kind >= record::SIMPLEPERF_FIRST { usize::from(misc) << 16 | size } else { size };
-    data.get(8..size)?;
-    let body = data.split_to(size).slice(8..);
+    let RecordHeader { kind, misc, size } = RecordHeader::parse(data)?;
+    let size = usize::from(size);
+    let size = if kind >= abi::SIMPLE_PERF_RECORD_TYPE_START { usize::from(misc) << 16 | size } else { size };
+    data.get(RecordHeader::SIZE..size)?;
+    let body = data.split_to(size).slice(RecordHeader::SIZE..);
     let following = if has_payloads { payload_size(kind, &body) } else { 0 };
     Some(RawRecord { kind, misc, body, payload: data.split_to(following.min(data.len() as u64) as usize) })
 }
 
 fn payload_size(kind: u32, mut body: &[u8]) -> u64 {
     match kind {
-        record::AUXTRACE => body.try_get_u64_le().unwrap_or(0),
-        record::TRACING_DATA => body.try_get_u32_le().map_or(0, u64::from),
+        abi::PERF_RECORD_AUXTRACE => body.try_get_u64_le().unwrap_or(0),
+        abi::PERF_RECORD_HEADER_TRACING_DATA => body.try_get_u32_le().map_or(0, u64::from),
         _ => 0,
     }
 }
 
 /// Takes records as they are unpacked, and stops where they are out of all proportion to the file.
-struct Unpacked {
+struct UnpackedRecords {
     records: Vec<RawRecord>,
-    /// The start of the next.
+    /// The start of the next record.
     rest: Vec<u8>,
     /// How many more bytes may be unpacked, and kept. Samples, which are dropped, may be stacks that hardly change.
     may_unpack: usize,
     may_keep: usize,
 }
 
-impl Unpacked {
+impl UnpackedRecords {
     fn new(compressed: usize) -> Self {
         let [may_unpack, may_keep] = [1024, 128].map(|ratio| compressed.saturating_mul(ratio).saturating_add(1 << 20));
         Self { records: Vec::new(), rest: Vec::new(), may_unpack, may_keep }
     }
 }
 
-impl Write for Unpacked {
+impl Write for UnpackedRecords {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let spend = |budget: &mut usize, size| {
             *budget = budget.checked_sub(size).ok_or_else(|| io::Error::other("they unpack to an absurd size"))?;
@@ -217,7 +220,9 @@ impl Write for Unpacked {
         let bytes = &bytes[..bytes.len().min(64 << 10)];
         spend(&mut self.may_unpack, bytes.len())?;
         let mut data = Bytes::from([&std::mem::take(&mut self.rest), bytes].concat());
-        for raw in std::iter::from_fn(|| next_record(&mut data, false)).filter(|raw| raw.kind != record::SAMPLE) {
+        for raw in
+            std::iter::from_fn(|| next_record(&mut data, false)).filter(|raw| raw.kind != abi::PERF_RECORD_SAMPLE)
+        {
             spend(&mut self.may_keep, size_of::<RawRecord>() + raw.body.len())?;
             self.records.push(RawRecord { body: Bytes::copy_from_slice(&raw.body), payload: Bytes::new(), ..raw });
         }

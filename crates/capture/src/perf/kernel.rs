@@ -4,28 +4,31 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Context;
 use bytes::Bytes;
 use etmdb_core::Address;
 use etmdb_image::{AddressSpace, Content, Image, Mapping, Module, map_file};
 
-use super::records::{Event, Mmap, Moment, Records};
-use crate::images::{Images, KERNEL};
+use super::error::PerfError;
+use super::records::{Event, Mmap, RecordIndex, Records};
+use crate::images::ImageFinder;
 use crate::kallsyms::Kallsyms;
+use crate::names::KERNEL;
 
+/// A patch that the kernel made to its own code.
 struct Poke {
-    at: Moment,
+    at: RecordIndex,
     old: Mapping,
     new: Mapping,
 }
 
+/// The kernel's code, and its changes over time.
 #[derive(Default)]
 pub struct Kernel {
     base: Vec<Mapping>,
     pokes: Vec<Poke>,
     /// Whether pokes can be placed among the chunks.
     is_timed: bool,
-    /// Where its symbols come from.
+    /// The module that its symbols come from.
     pub module: Option<Module>,
 }
 
@@ -33,9 +36,9 @@ impl Kernel {
     pub fn new(
         records: &Records,
         kcore_dir: Option<&Path>,
-        images: &Images,
+        images: &ImageFinder,
         notes: &mut Vec<String>,
-    ) -> anyhow::Result<Self> {
+    ) -> Result<Self, PerfError> {
         let mut kernel = Self { is_timed: records.is_timed, ..Self::default() };
         let (mut text, mut whole) = (None, Vec::new());
         for (at, (_, event)) in records.timeline.iter().enumerate() {
@@ -77,7 +80,7 @@ impl Kernel {
             None
         }) {
             Some(kcore) => {
-                let image = Image::parse(KERNEL.into(), symbols.with_code(&kcore)).context("kcore is damaged")?;
+                let image = Image::parse(KERNEL.into(), symbols.with_code(&kcore)).map_err(PerfError::DamagedKcore)?;
                 let copy = Module { image: Arc::new(image), bias: 0 };
                 kernel.base.extend(copy.mappings());
                 // The copy has the code as it ran, and vmlinux has the source lines.
@@ -103,13 +106,13 @@ impl Kernel {
         Ok(kernel)
     }
 
-    /// Which of the pokes may have happened during a span.
-    pub fn pokes_within(&self, span: &Range<Moment>) -> Range<usize> {
+    /// Returns which of the pokes may have happened during a span.
+    pub fn pokes_within(&self, span: &Range<RecordIndex>) -> Range<usize> {
         let count = |moment| self.pokes.partition_point(|poke| poke.at < moment);
         if self.is_timed { count(span.start)..count(span.end.max(span.start)) } else { 0..self.pokes.len() }
     }
 
-    /// The layers of its code, after the pokes before `within` and before those after it.
+    /// Returns the layers of its code, after the pokes before `within` and before those after it.
     pub fn mappings(&self, within: Range<usize>) -> impl Iterator<Item = Mapping> {
         let undone = self.pokes[within.end..].iter().rev().map(|poke| &poke.old);
         let done = self.pokes[..within.start].iter().map(|poke| &poke.new);
@@ -119,7 +122,9 @@ impl Kernel {
     }
 }
 
-/// perf names the kernel's mapping after a symbol whose address it gives, as in `[kernel.kallsyms]_text`.
+/// Returns the symbol whose address the kernel's mapping gives.
+///
+/// perf puts it in the name: `[kernel.kallsyms]_text`.
 fn reference_symbol(mmap: &Mmap) -> Option<&str> {
     mmap.path.to_str()?.strip_prefix(KERNEL)
 }
@@ -128,7 +133,7 @@ fn missing(range: Range<Address>, name: &str) -> Mapping {
     Mapping { range, content: Content::Missing(name.into()), module: None }
 }
 
-/// A line of `/proc/modules`: name, size, users, dependants, state and address.
+/// Parses a line of `/proc/modules`: name, size, users, dependants, state and address.
 fn module_line(line: &str) -> Option<Mapping> {
     let [name, size, _, _, _, address, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
     let start = etmdb_core::parse_number(address).filter(|&start| start != 0)?;

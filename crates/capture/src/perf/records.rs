@@ -9,19 +9,14 @@ use std::path::PathBuf;
 use bytes::{Buf, Bytes, TryGetError};
 use etmdb_core::{Address, ThreadId};
 
-use super::abi::{attr, aux, misc, record, sample};
 use super::file::{PerfFile, RawRecord};
-use crate::clues::Inode;
-use crate::fields::{mapped_path, text};
+use crate::fields::{mapped_path, until_nul};
+use crate::file_checks::Inode;
+use crate::perf_event::abi::{self, Flag};
+use crate::perf_event::{FileId, HardwareId, KernelRecord, MmapRecord, SampleId, Task, halves, take, words};
 
 /// A record's place in [`Records::timeline`].
-pub type Moment = usize;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Task {
-    pub pid: u32,
-    pub tid: ThreadId,
-}
+pub type RecordIndex = usize;
 
 /// Code that was mapped. No record says when it goes away.
 #[derive(Clone, Debug)]
@@ -31,10 +26,11 @@ pub struct Mmap {
     pub path: PathBuf,
     pub writable: bool,
     pub build_id: Option<Vec<u8>>,
-    /// A record has this or a build ID, or else neither.
+    /// The file's inode. A record has this or a build ID, or else neither.
     pub inode: Option<Inode>,
 }
 
+/// One step of the timeline: a [`KernelRecord`] that owns its data.
 #[derive(Debug)]
 pub enum Event {
     Mmap(Task, Mmap),
@@ -56,23 +52,15 @@ pub enum Event {
     /// A chunk, by its place in the running count of its ring.
     Aux {
         range: Range<u64>,
-        flags: u64,
+        flags: u32,
     },
-    HardwareId(u64),
+    HardwareId(HardwareId),
     Lost,
     TextPoke {
         address: Address,
         old: Bytes,
         new: Bytes,
     },
-}
-
-/// What a record's `sample_id` says.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Origin {
-    pub task: Option<Task>,
-    pub cpu: Option<u32>,
-    time: Option<u64>,
 }
 
 /// An AUXTRACE record: bytes copied from a ring.
@@ -83,9 +71,10 @@ pub struct Payload {
     pub cpu: Option<u32>,
 }
 
+/// What the records of a perf.data say.
 #[derive(Default)]
 pub struct Records {
-    pub timeline: Vec<(Origin, Event)>,
+    pub timeline: Vec<(SampleId, Event)>,
     /// Whether the timeline is by time. Otherwise it is in file order, which holds only within one ring.
     pub is_timed: bool,
     pub payloads: Vec<Payload>,
@@ -100,7 +89,9 @@ impl Records {
     pub fn parse(file: &PerfFile) -> Self {
         let mut records = Self::default();
         for raw in &file.records {
-            records.malformed += usize::from(records.add(file, raw).is_err());
+            if records.add(file, raw).is_err() {
+                records.malformed += 1;
+            }
         }
         // With `--kcore --per-thread`, text pokes alone have times.
         let mut needed = records.timeline.iter().filter(|(_, event)| !matches!(event, Event::TextPoke { .. }));
@@ -112,30 +103,30 @@ impl Records {
     }
 
     fn add(&mut self, file: &PerfFile, raw: &RawRecord) -> Result<(), TryGetError> {
-        let mut body = raw.body.clone();
+        let mut body = &raw.body[..];
         match raw.kind {
-            record::AUXTRACE_INFO => self.auxtrace_info = Some(body),
-            record::AUXTRACE => {
+            abi::PERF_RECORD_AUXTRACE_INFO => self.auxtrace_info = Some(raw.body.clone()),
+            abi::PERF_RECORD_AUXTRACE => {
                 let [_size, offset, _reference] = words(&mut body)?;
                 let [_index, tid, cpu] = halves(&mut body)?;
                 let thread = (tid as i32 > 0).then_some(ThreadId(tid));
                 self.payloads.push(Payload { offset, bytes: raw.payload.clone(), thread, cpu: known(cpu) });
             }
-            record::ID_INDEX => {
+            abi::PERF_RECORD_ID_INDEX => {
                 for _ in 0..body.try_get_u64_le()? {
                     let [id, _index, cpu, _tid] = words(&mut body)?;
                     self.event_cpus.extend(known(cpu as u32).map(|cpu| (id, cpu)));
                 }
             }
-            record::BUILD_ID => {
-                let id = take(&mut body, 28)?.slice(4..);
-                let size = if raw.misc & misc::BUILD_ID_SIZE != 0 { id[20].min(20) } else { 20 };
+            abi::PERF_RECORD_HEADER_BUILD_ID => {
+                let id = &take(&mut body, 28)?[4..];
+                let size = if raw.misc & abi::PERF_RECORD_MISC_BUILD_ID_SIZE != 0 { id[20].min(20) } else { 20 };
                 if id[..size.into()].iter().any(|&byte| byte != 0) {
-                    self.build_ids.insert(OsStr::from_bytes(text(&body)).into(), id[..size.into()].to_vec());
+                    self.build_ids.insert(OsStr::from_bytes(until_nul(body)).into(), id[..size.into()].to_vec());
                 }
             }
-            ..record::ATTR => {
-                if let Some(event) = event(raw, body)? {
+            ..abi::PERF_RECORD_HEADER_ATTR => {
+                if let Some(event) = event(raw)? {
                     self.timeline.push((self.origin(file, &raw.body)?, event));
                 }
             }
@@ -144,111 +135,65 @@ impl Records {
         Ok(())
     }
 
-    fn origin(&self, file: &PerfFile, body: &[u8]) -> Result<Origin, TryGetError> {
-        let mut words = body.as_rchunks().1.iter().rev().map(|&word| u64::from_le_bytes(word));
-        let Some(first) = file.attrs.first() else { return Ok(Origin::default()) };
+    fn origin(&self, file: &PerfFile, mut body: &[u8]) -> Result<SampleId, TryGetError> {
+        let Some(mut attr) = file.attrs.first() else { return Ok(SampleId::default()) };
         // Where events differ in layout, the last word names the event. Records that perf made up name none.
-        let named = words.clone().next().filter(|_| first.sample_type & sample::IDENTIFIER != 0);
-        let attr = named.and_then(|id| file.event_ids.get(&id)).map_or(first, |&index| &file.attrs[index]);
-        let mut field = |bit: u64| {
-            let present = attr.has(attr::SAMPLE_ID_ALL) && attr.sample_type & bit != 0;
-            present.then(|| words.next().ok_or(TryGetError { requested: 8, available: 0 })).transpose()
-        };
-        let (identifier, cpu, _) = (field(sample::IDENTIFIER)?, field(sample::CPU)?, field(sample::STREAM_ID)?);
-        let (id, time, task) = (field(sample::ID)?, field(sample::TIME)?, field(sample::TID)?);
-        let by_event = || self.event_cpus.get(&identifier.or(id)?).copied();
-        Ok(Origin {
-            task: task.map(|word| Task { pid: word as u32, tid: ThreadId((word >> 32) as u32) }),
-            cpu: cpu.and_then(|cpu| known(cpu as u32)).or_else(by_event),
-            time,
-        })
+        if attr.sample_type & abi::PERF_SAMPLE_IDENTIFIER != 0
+            && let Some(&id) = body.last_chunk()
+            && let Some(&index) = file.event_ids.get(&u64::from_le_bytes(id))
+        {
+            attr = &file.attrs[index];
+        }
+        let sample_type = if attr.has(Flag::SampleIdAll) { attr.sample_type } else { 0 };
+        let origin = SampleId::split_off(&mut body, sample_type)?;
+        let cpu = origin.cpu.and_then(known).or_else(|| self.event_cpus.get(&origin.event?).copied());
+        Ok(SampleId { cpu, ..origin })
     }
 }
 
-fn event(raw: &RawRecord, mut body: Bytes) -> Result<Option<Event>, TryGetError> {
-    const PROT_WRITE: u32 = 2;
-    let body = &mut body;
-    let task = |body: &mut Bytes| halves(body).map(|[pid, tid]| Task { pid, tid: ThreadId(tid) });
-    Ok(Some(match raw.kind {
-        record::MMAP | record::MMAP2 => {
-            let task = task(body)?;
-            let [start, length, offset] = words(body)?;
-            let (mut build_id, mut inode, mut writable) = (None, None, false);
-            let mut executable = raw.misc & misc::MMAP_DATA == 0;
-            if raw.kind == record::MMAP2 {
-                const PROT_EXEC: u32 = 4;
-                let id = take(body, 24)?;
-                let [protection, _flags] = halves(body)?;
-                let has_id = raw.misc & misc::MMAP_BUILD_ID != 0 && id[0] > 0;
-                build_id = has_id.then(|| id[4..][..id[0].min(20).into()].to_vec());
-                if raw.misc & misc::MMAP_BUILD_ID == 0 {
-                    let mut fields = id.clone();
-                    let ([major, minor], [number]) = (halves(&mut fields)?, words(&mut fields)?);
-                    inode = (number != 0).then(|| Inode { device: libc::makedev(major, minor), number });
-                }
-                writable = protection & PROT_WRITE != 0;
-                // simpleperf lists a process's data without marking it as such.
-                executable &= protection & PROT_EXEC != 0 || raw.misc & misc::CPUMODE == misc::KERNEL;
-            }
-            let path = mapped_path(text(body));
-            let range = Address(start)..Address(start.saturating_add(length));
-            let mmap = Mmap { range, offset, path, writable, build_id, inode };
-            match raw.misc & misc::CPUMODE {
-                misc::KERNEL if executable => Event::KernelMmap(mmap),
-                misc::USER if executable => Event::Mmap(task, mmap),
-                _ => return Ok(None),
-            }
+/// Returns what one of the kernel's records adds to the timeline, if anything.
+fn event(raw: &RawRecord) -> Result<Option<Event>, TryGetError> {
+    let Some(record) = KernelRecord::parse(raw.kind, raw.misc, &raw.body)? else { return Ok(None) };
+    Ok(Some(match record {
+        KernelRecord::Mmap(mmap) => return Ok(code_mapping(mmap, raw.misc)),
+        KernelRecord::Comm { task, name, is_exec } => {
+            Event::Comm { task, name: String::from_utf8_lossy(name).into_owned(), is_exec }
         }
-        record::COMM => Event::Comm {
-            task: task(body)?,
-            name: String::from_utf8_lossy(text(body)).into_owned(),
-            is_exec: raw.misc & misc::COMM_EXEC != 0,
-        },
-        record::FORK | record::EXIT => {
-            let [pid, ppid, tid, ptid] = halves(body)?;
-            let (task, parent) = (Task { pid, tid: ThreadId(tid) }, Task { pid: ppid, tid: ThreadId(ptid) });
-            match raw.kind {
-                record::FORK => Event::Fork { task, parent, inherits: raw.misc & misc::FORK_EXEC == 0 },
-                _ => Event::Exit(task),
-            }
+        KernelRecord::Fork { task, parent, inherits } => Event::Fork { task, parent, inherits },
+        KernelRecord::Exit(task) => Event::Exit(task),
+        KernelRecord::ItraceStart(task) => Event::TraceStart(task),
+        KernelRecord::Switch { is_out: false, .. } => Event::SwitchIn,
+        KernelRecord::Switch { is_out: true, .. } => return Ok(None),
+        KernelRecord::Aux { range, flags, .. } => Event::Aux { range, flags },
+        KernelRecord::HardwareId(id) => Event::HardwareId(id),
+        KernelRecord::Lost => Event::Lost,
+        KernelRecord::TextPoke { address, old, new } => {
+            Event::TextPoke { address, old: raw.body.slice_ref(old), new: raw.body.slice_ref(new) }
         }
-        record::ITRACE_START => Event::TraceStart(task(body)?),
-        record::SWITCH | record::SWITCH_CPU_WIDE if raw.misc & misc::SWITCH_OUT == 0 => Event::SwitchIn,
-        record::AUX => {
-            let [offset, size, flags] = words(body)?;
-            // In snapshot mode the offset is that of the end.
-            let range = match flags & aux::OVERWRITE {
-                0 => offset..offset.saturating_add(size),
-                _ => offset.saturating_sub(size)..offset,
-            };
-            Event::Aux { range, flags }
-        }
-        record::AUX_OUTPUT_HW_ID => Event::HardwareId(body.try_get_u64_le()?),
-        record::LOST => Event::Lost,
-        record::TEXT_POKE => {
-            let (address, old, new) = (body.try_get_u64_le()?, body.try_get_u16_le()?, body.try_get_u16_le()?);
-            Event::TextPoke { address: Address(address), old: take(body, old.into())?, new: take(body, new.into())? }
-        }
-        _ => return Ok(None),
     }))
 }
 
-/// perf writes -1 for "any".
+/// Returns the event for a mapping, if it is of the host's code.
+fn code_mapping(record: MmapRecord<'_>, misc: u16) -> Option<Event> {
+    let (build_id, inode) = match record.file {
+        Some(FileId::BuildId(id)) if !id.is_empty() => (Some(id.to_vec()), None),
+        Some(FileId::Inode { device, number }) if number != 0 => (None, Some(Inode { device, number })),
+        _ => (None, None),
+    };
+    let writable = record.protection.is_some_and(|bits| bits & libc::PROT_WRITE != 0);
+    // simpleperf lists a process's data without marking it as such.
+    let executable = record.protection.is_none_or(|bits| bits & libc::PROT_EXEC != 0);
+    let mmap =
+        Mmap { range: record.range, offset: record.offset, path: mapped_path(record.name), writable, build_id, inode };
+    match misc & abi::PERF_RECORD_MISC_CPUMODE_MASK {
+        _ if misc & abi::PERF_RECORD_MISC_MMAP_DATA != 0 => None,
+        abi::PERF_RECORD_MISC_KERNEL => Some(Event::KernelMmap(mmap)),
+        abi::PERF_RECORD_MISC_USER if executable => Some(Event::Mmap(record.task, mmap)),
+        _ => None,
+    }
+}
+
+/// Returns a CPU's number, unless it is the -1 that perf writes for "any".
 fn known(number: u32) -> Option<u32> {
     (number != u32::MAX).then_some(number)
-}
-
-pub fn words<const N: usize>(bytes: &mut Bytes) -> Result<[u64; N], TryGetError> {
-    let mut bytes = take(bytes, 8 * N)?;
-    Ok(std::array::from_fn(|_| bytes.get_u64_le()))
-}
-
-fn halves<const N: usize>(bytes: &mut Bytes) -> Result<[u32; N], TryGetError> {
-    let mut bytes = take(bytes, 4 * N)?;
-    Ok(std::array::from_fn(|_| bytes.get_u32_le()))
-}
-
-fn take(bytes: &mut Bytes, requested: usize) -> Result<Bytes, TryGetError> {
-    let available = bytes.len();
-    (requested <= available).then(|| bytes.split_to(requested)).ok_or(TryGetError { requested, available })
 }

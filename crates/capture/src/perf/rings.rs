@@ -9,15 +9,18 @@ use etmdb_core::ThreadId;
 use etmdb_decode::{BARRIER, Chunk, CodeMap, Framing, Loss, Tracer};
 use etmdb_image::AddressSpace;
 
-use super::abi::{attr, aux};
+use super::error::PerfError;
 use super::file::PerfFile;
-use super::records::{Event, Moment, Origin, Payload, Records};
+use super::records::{Event, Payload, RecordIndex, Records};
 use super::tracers::Tracers;
-use crate::{Period, limits};
+use crate::limits;
+use crate::perf_event::SampleId;
+use crate::perf_event::abi::{self, Flag};
+use crate::period::Period;
 
 const FRAME: u64 = BARRIER.len() as u64;
 
-/// perf has a ring for each CPU, or with `--per-thread` for each thread.
+/// One of perf's AUX buffers. It has a ring for each CPU, or with `--per-thread` for each thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Ring {
     Cpu(u32),
@@ -26,26 +29,27 @@ enum Ring {
 
 /// What a CPU or a thread has traced that no chunk has delivered yet.
 #[derive(Default)]
-struct Pending {
-    since: Moment,
+struct PendingTrace {
+    since: RecordIndex,
     threads: BTreeSet<ThreadId>,
     /// Whether a record said that tracing began then. Otherwise it may just have gone on after the last chunk.
     announced: bool,
 }
 
-pub struct Rings<'a> {
+/// Follows the timeline, and makes a chunk of each delivery of trace.
+pub struct ChunkBuilder<'a> {
     tracers: &'a Tracers,
     is_timed: bool,
     is_cut: bool,
     per_cpu: bool,
     /// Whether every thread that runs on a CPU shows in the records.
     sees_switches: bool,
-    /// Sorted by offset, each with whether an AUX record has claimed a part of it.
+    /// Each ring's payloads, sorted by offset, each with whether an AUX record has claimed a part of it.
     payloads: BTreeMap<Ring, Vec<(&'a Payload, bool)>>,
-    pending: HashMap<Ring, Pending>,
+    pending: HashMap<Ring, PendingTrace>,
     /// For a ring that has stopped delivering, the chunk that stands for the loss.
     stalled: HashMap<Ring, usize>,
-    /// Their code is still to be filled in.
+    /// The chunks so far. Their code is still to be filled in.
     chunks: Vec<(Chunk, Period)>,
     no_code: Arc<dyn CodeMap>,
     claimed_bytes: u64,
@@ -53,13 +57,13 @@ pub struct Rings<'a> {
     unknown_cpus: bool,
 }
 
-impl<'a> Rings<'a> {
+impl<'a> ChunkBuilder<'a> {
     pub fn chunks(
         file: &PerfFile,
         records: &'a Records,
         tracers: &'a Tracers,
         notes: &mut Vec<String>,
-    ) -> anyhow::Result<Vec<(Chunk, Period)>> {
+    ) -> Result<Vec<(Chunk, Period)>, PerfError> {
         let cpus = records.timeline.iter().map(|(origin, _)| origin.cpu).chain(records.payloads.iter().map(|p| p.cpu));
         limits::CPUS.check("it", cpus.flatten().collect::<HashSet<_>>().len())?;
         let held = records.payloads.iter().map(|payload| payload.bytes.len() as u64).sum();
@@ -68,8 +72,10 @@ impl<'a> Rings<'a> {
             let ring = payload.cpu.map_or(Ring::Thread(payload.thread.unwrap_or(ThreadId(0))), Ring::Cpu);
             payloads.entry(ring).or_default().push((payload, false));
         }
-        payloads.values_mut().for_each(|list| list.sort_by_key(|(payload, _)| payload.offset));
-        let has_switch_records = file.attrs.iter().any(|event| event.has(attr::CONTEXT_SWITCH));
+        for list in payloads.values_mut() {
+            list.sort_by_key(|(payload, _)| payload.offset);
+        }
+        let has_switch_records = file.attrs.iter().any(|event| event.has(Flag::ContextSwitch));
         let mut rings = Self {
             tracers,
             is_timed: records.is_timed,
@@ -92,7 +98,8 @@ impl<'a> Rings<'a> {
         }
         rings.add_unclaimed();
 
-        let is_snapshot = |event: &Event| matches!(event, Event::Aux { flags, .. } if flags & aux::OVERWRITE != 0);
+        let is_snapshot =
+            |event: &Event| matches!(event, Event::Aux { flags, .. } if flags & abi::PERF_AUX_FLAG_OVERWRITE != 0);
         match (rings.absent_bytes, records.timeline.iter().any(|(_, event)| is_snapshot(event))) {
             (0, _) => {}
             (_, true) if !records.payloads.is_empty() => {}
@@ -103,23 +110,25 @@ impl<'a> Rings<'a> {
             notes.push("Some trace is from a CPU whose tracer is not known. Record with --sample-cpu.".into());
         }
         if rings.chunks.is_empty() {
-            rings.push(rings.blank(Ring::Cpu(0), None), Ring::Cpu(0), None, 0..0);
+            rings.push(rings.empty_chunk(Ring::Cpu(0), None), Ring::Cpu(0), None, 0..0);
         }
-        if let Some((last, period)) = rings.chunks.last().filter(|_| file.is_cut) {
+        if file.is_cut
+            && let Some((last, period)) = rings.chunks.last()
+        {
             let rest = Chunk { bytes: Bytes::new(), loss: Some(Loss::FileCut), thread: None, ..last.clone() };
-            rings.chunks.push((rest, Period { span: records.timeline.len()..Moment::MAX, ..period.clone() }));
+            rings.chunks.push((rest, Period { span: records.timeline.len()..RecordIndex::MAX, ..period.clone() }));
         }
         Ok(rings.chunks)
     }
 
-    fn follow(&mut self, now: Moment, origin: &Origin, event: &Event) {
+    fn follow(&mut self, now: RecordIndex, origin: &SampleId, event: &Event) {
         let thread = origin.task.map(|task| task.tid);
         let ring = if self.per_cpu { origin.cpu.map(Ring::Cpu) } else { thread.map(Ring::Thread) };
         match (event, ring) {
             (Event::TraceStart(task), Some(ring)) => {
                 let pending = self.pending.entry(ring).or_default();
                 if !pending.announced {
-                    *pending = Pending { since: now, threads: BTreeSet::new(), announced: true };
+                    *pending = PendingTrace { since: now, threads: BTreeSet::new(), announced: true };
                 }
                 pending.threads.insert(task.tid);
             }
@@ -128,15 +137,15 @@ impl<'a> Rings<'a> {
             (Event::Lost, ring) => {
                 let ring = ring.unwrap_or(Ring::Cpu(u32::MAX));
                 let since = self.pending.get(&ring).map_or(0, |pending| pending.since);
-                let lost = Chunk { loss: Some(Loss::RecordsLost), ..self.blank(ring, origin.cpu) };
+                let lost = Chunk { loss: Some(Loss::RecordsLost), ..self.empty_chunk(ring, origin.cpu) };
                 self.push(lost, ring, origin.cpu, since..now);
             }
             _ => {}
         }
     }
 
-    /// A chunk with no bytes.
-    fn blank(&self, ring: Ring, cpu: Option<u32>) -> Chunk {
+    /// Returns a chunk with no bytes.
+    fn empty_chunk(&self, ring: Ring, cpu: Option<u32>) -> Chunk {
         Chunk {
             bytes: Bytes::new(),
             framing: Framing::Frames,
@@ -147,7 +156,7 @@ impl<'a> Rings<'a> {
         }
     }
 
-    fn push(&mut self, chunk: Chunk, ring: Ring, cpu: Option<u32>, span: Range<Moment>) {
+    fn push(&mut self, chunk: Chunk, ring: Ring, cpu: Option<u32>, span: Range<RecordIndex>) {
         let stream = match ring {
             Ring::Thread(thread) => thread.0,
             Ring::Cpu(_) if self.is_timed && chunk.framing == Framing::Frames => self.tracers.sink(cpu),
@@ -156,29 +165,34 @@ impl<'a> Rings<'a> {
         self.chunks.push((chunk, Period { stream, span, shared_clock: self.is_timed }));
     }
 
-    fn deliver(&mut self, now: Moment, ring: Ring, origin: &Origin, range: Range<u64>, flags: u64) {
-        let (cpu, is_raw) = (origin.cpu, flags & aux::RAW != 0);
-        let stops_short = flags & (aux::TRUNCATED | aux::PARTIAL | aux::COLLISION) != 0;
+    /// Adds the chunks for one AUX record, and one for any loss after them.
+    fn deliver(&mut self, now: RecordIndex, ring: Ring, origin: &SampleId, range: Range<u64>, flags: u32) {
+        let (cpu, is_raw) = (origin.cpu, flags & abi::PERF_AUX_FLAG_CORESIGHT_FORMAT_RAW != 0);
+        let stops_short =
+            flags & (abi::PERF_AUX_FLAG_TRUNCATED | abi::PERF_AUX_FLAG_PARTIAL | abi::PERF_AUX_FLAG_COLLISION) != 0;
         // On a shared sink, the trace waits for the last CPU to leave.
         if range.is_empty() && !stops_short && !is_raw {
             return;
         }
-        let mut chunk = self.blank(ring, cpu);
+        let mut chunk = self.empty_chunk(ring, cpu);
         let (bytes, lacks_head, mut lacks_tail) = self.claim(ring, range.clone(), if is_raw { 1 } else { FRAME });
         if !is_raw {
             chunk.bytes = bytes;
         } else if let Some(tracer) = self.tracers.unframed(cpu) {
-            (chunk.bytes, chunk.framing, chunk.tracers) = (bytes, Framing::Raw(tracer.id), [tracer].into());
+            chunk.bytes = bytes;
+            chunk.framing = Framing::Raw(tracer.id);
+            chunk.tracers = [tracer].into();
         } else if !bytes.is_empty() {
-            (self.unknown_cpus, lacks_tail) = (true, true);
+            self.unknown_cpus = true;
+            lacks_tail = true;
         }
         // A framed sink that overflows keeps its newest trace, and old kernels do not mark the place.
-        let overflowed = !is_raw && flags & aux::TRUNCATED != 0 && !range.is_empty();
+        let overflowed = !is_raw && flags & abi::PERF_AUX_FLAG_TRUNCATED != 0 && !range.is_empty();
         if lacks_head || overflowed || !is_raw && chunk.bytes.starts_with(&BARRIER) {
             chunk.loss = Some(Loss::Wrapped);
         }
 
-        let shares = self.take_shares(now, ring, origin, &chunk);
+        let shares = self.take_pending(now, ring, origin, &chunk);
         let since = shares.iter().map(|(_, pending)| pending.since).min().unwrap_or(0);
         if let Some(index) = self.stalled.remove(&ring) {
             let span = &mut self.chunks[index].1.span;
@@ -194,11 +208,11 @@ impl<'a> Rings<'a> {
         }
         if stops_short || lacks_tail {
             self.stalled.insert(ring, self.chunks.len());
-            self.push(after, ring, cpu, after_start..Moment::MAX);
+            self.push(after, ring, cpu, after_start..RecordIndex::MAX);
         }
     }
 
-    /// The bytes of a range that the file has, and whether any are missing before them and after them.
+    /// Returns the bytes of a range that the file has, and whether any are missing before them and after them.
     fn claim(&mut self, ring: Ring, range: Range<u64>, unit: u64) -> (Bytes, bool, bool) {
         if range.is_empty() {
             return (Bytes::new(), false, false);
@@ -223,14 +237,14 @@ impl<'a> Rings<'a> {
         (bytes, start > range.start, end < range.end)
     }
 
-    /// What the chunk delivers for each of its sources. It has at least one.
-    fn take_shares(
+    /// Takes what was pending for each of the chunk's sources. The result has at least one item.
+    fn take_pending(
         &mut self,
-        now: Moment,
+        now: RecordIndex,
         ring: Ring,
-        origin: &Origin,
+        origin: &SampleId,
         chunk: &Chunk,
-    ) -> Vec<(Option<Tracer>, Pending)> {
+    ) -> Vec<(Option<Tracer>, PendingTrace)> {
         let present = etmdb_decode::sources_in(chunk);
         let sink = self.tracers.sink(origin.cpu);
         let ring_of = |tracer: &Tracer| match self.per_cpu && chunk.framing == Framing::Frames {
@@ -245,19 +259,22 @@ impl<'a> Rings<'a> {
         let shares = sources.iter().map(|(tracer, ring)| (*tracer, self.pending.remove(ring).unwrap_or_default()));
         let mut shares: Vec<_> = shares.collect();
         for ((_, source_ring), (_, pending)) in sources.iter().zip(&mut shares) {
-            let leaver = origin.task.map(|task| task.tid).filter(|_| *source_ring == ring);
+            let leaver = if *source_ring == ring { origin.task.map(|task| task.tid) } else { None };
             pending.threads.extend(leaver);
-            let next = Pending { since: now, threads: leaver.into_iter().collect(), announced: false };
+            let next = PendingTrace { since: now, threads: leaver.into_iter().collect(), announced: false };
             self.pending.insert(*source_ring, next);
         }
         shares
     }
 
     /// Names the thread where the records show that only one can have run. Context IDs still come first.
-    fn attribute(&self, chunk: Chunk, ring: Ring, shares: &[(Option<Tracer>, Pending)]) -> Vec<Chunk> {
-        let sole = |pending: &Pending| {
+    fn attribute(&self, chunk: Chunk, ring: Ring, shares: &[(Option<Tracer>, PendingTrace)]) -> Vec<Chunk> {
+        let sole = |pending: &PendingTrace| {
             let mut threads = pending.threads.iter().copied().filter(|thread| thread.0 != 0);
-            threads.next().filter(|_| self.sees_switches && threads.next().is_none())
+            match (threads.next(), threads.next()) {
+                (Some(thread), None) if self.sees_switches => Some(thread),
+                _ => None,
+            }
         };
         match (ring, shares) {
             (Ring::Thread(_), [_]) => vec![chunk],
@@ -280,7 +297,9 @@ impl<'a> Rings<'a> {
         }
     }
 
-    /// Payloads that no AUX record describes, as in files from old kernels. They are framed, and their time is unknown.
+    /// Adds the payloads that no AUX record describes, as in files from old kernels.
+    ///
+    /// They are framed, and their time is unknown.
     fn add_unclaimed(&mut self) {
         for (ring, payloads) in std::mem::take(&mut self.payloads) {
             // Beside chunks whose place is known, these have been counted as lost.
@@ -292,7 +311,12 @@ impl<'a> Rings<'a> {
                 let wrapped = payload.offset > expected || payload.bytes.starts_with(&BARRIER);
                 expected = payload.offset.saturating_add(payload.bytes.len() as u64);
                 let (bytes, loss) = (payload.bytes.clone(), wrapped.then_some(Loss::Wrapped));
-                self.push(Chunk { bytes, loss, ..self.blank(ring, payload.cpu) }, ring, payload.cpu, 0..Moment::MAX);
+                self.push(
+                    Chunk { bytes, loss, ..self.empty_chunk(ring, payload.cpu) },
+                    ring,
+                    payload.cpu,
+                    0..RecordIndex::MAX,
+                );
             }
         }
     }

@@ -29,15 +29,18 @@ pub fn slices(chunk: &Chunk, blocks: &mut Blocks) -> Vec<(Option<u64>, Chunk)> {
         };
         let mut syncs: Vec<_> = (0..stream.len()).filter(|&at| stream[at..].starts_with(&ASYNC)).collect();
         syncs.push(stream.len());
-        let (mut start, mut seen) = (syncs[0], Seen::default());
+        let (mut start, mut summary) = (syncs[0], SliceSummary::default());
         for (&from, &to) in syncs.iter().zip(&syncs[1..]) {
             let stretch = part(stream[from..to].to_vec(), Framing::Raw(tracer.id), None);
-            let _ = etmdb_decode::decode_chunk(&Arc::new(stretch), None, blocks, &mut seen);
+            let _ = etmdb_decode::decode_chunk(&Arc::new(stretch), None, blocks, &mut summary);
             // A thread can leave its CPU only from the kernel.
-            if seen.in_kernel || to == stream.len() {
-                let Seen { thread, time, .. } = std::mem::take(&mut seen);
-                let bytes = frames(tracer.id, &stream[std::mem::replace(&mut start, to)..to]);
-                dated.extend(thread.map(|_| (time, part(bytes, Framing::Frames, thread))));
+            if summary.in_kernel || to == stream.len() {
+                let SliceSummary { thread, time, .. } = std::mem::take(&mut summary);
+                let bytes = frames(tracer.id, &stream[start..to]);
+                start = to;
+                if thread.is_some() {
+                    dated.push((time, part(bytes, Framing::Frames, thread)));
+                }
             }
         }
     }
@@ -46,21 +49,22 @@ pub fn slices(chunk: &Chunk, blocks: &mut Blocks) -> Vec<(Option<u64>, Chunk)> {
 
 /// The first thread in some trace, the first time after it was named or else the last before, and how the trace ends.
 #[derive(Default)]
-struct Seen {
+struct SliceSummary {
     thread: Option<ThreadId>,
     time: Option<u64>,
     is_dated: bool,
     in_kernel: bool,
 }
 
-impl Observer for Seen {
+impl Observer for SliceSummary {
     fn run(&mut self, _: &Run, _: bool) {}
 
     fn event(&mut self, event: Event) {
         match event {
             Event::Context(context, _) => self.thread = self.thread.or(context.thread),
             Event::Timestamp(time) if !self.is_dated => {
-                (self.time, self.is_dated) = (Some(time), self.thread.is_some())
+                self.time = Some(time);
+                self.is_dated = self.thread.is_some();
             }
             Event::Exception(_) => self.in_kernel = true,
             Event::Resume { .. } => self.in_kernel = false,
@@ -69,7 +73,7 @@ impl Observer for Seen {
     }
 }
 
-impl Visitor for Seen {
+impl Visitor for SliceSummary {
     fn begin_segment(&mut self, _: Segment) {}
 
     fn end_segment(&mut self) -> ControlFlow<()> {
@@ -77,6 +81,7 @@ impl Visitor for Seen {
     }
 }
 
+/// Returns one source's bytes in formatter frames.
 fn frames(source: TraceId, bytes: &[u8]) -> Vec<u8> {
     let frame = |data: &[u8]| {
         let mut frame = [FILLER; 16];

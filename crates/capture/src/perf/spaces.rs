@@ -12,39 +12,43 @@ use etmdb_decode::{CodeMap, Context, TraceId};
 use etmdb_image::{AddressSpace, Content, Layers, Mapping, Module};
 use rangemap::RangeSet;
 
-use super::guests::Guests;
 use super::kernel::Kernel;
-use super::records::{Mmap, Moment};
+use super::records::{Mmap, RecordIndex};
 use super::tasks::{Change, Tasks};
-use crate::images::{ANONYMOUS, Images};
+use crate::guests::Guests;
+use crate::images::ImageFinder;
+use crate::names::ANONYMOUS;
 
 /// The changes that make up a space, by the first and the last. A child has the same ones as its parent.
-type Version = (Option<(Moment, Moment)>, Range<usize>);
+type Version = (Option<(RecordIndex, RecordIndex)>, Range<usize>);
 
 /// What has been writable of each module.
 type Written = HashMap<(usize, u64), RangeSet<Address>>;
 
-/// Spaces are built on demand, because a CPU-wide file describes every process and few of them run.
-pub struct Spaces {
+/// Builds address spaces on demand, because a CPU-wide file describes every process and few of them run.
+pub struct SpaceBuilder {
     pub tasks: Tasks,
     pub kernel: Kernel,
     pub guests: Option<Arc<Guests>>,
-    pub images: Arc<Images>,
+    pub images: Arc<ImageFinder>,
     /// What `--elf FILE@ADDRESS` puts in every space.
     pub placed: Vec<Module>,
-    pub cache: Mutex<Cache>,
+    pub cache: Mutex<SpaceCache>,
 }
 
+/// The spaces that have been built.
 #[derive(Default)]
-pub struct Cache {
-    /// With the first change that falls within the chunk.
-    by_span: HashMap<(Version, Option<Moment>), Arc<AddressSpace>>,
+pub struct SpaceCache {
+    /// The key is the version, with the first change that falls within the chunk.
+    by_span: HashMap<(Version, Option<RecordIndex>), Arc<AddressSpace>>,
+    /// The key is the version, with the ranges whose code was replaced within the chunk.
     by_code: HashMap<(Version, Vec<Range<Address>>), Arc<AddressSpace>>,
 }
 
+/// The code map of one chunk.
 pub struct ChunkCode {
-    pub spaces: Arc<Spaces>,
-    pub span: Range<Moment>,
+    pub spaces: Arc<SpaceBuilder>,
+    pub span: Range<RecordIndex>,
     pub thread: Option<ThreadId>,
 }
 
@@ -56,8 +60,8 @@ impl CodeMap for ChunkCode {
     }
 }
 
-impl Spaces {
-    fn during(&self, thread: Option<ThreadId>, span: Range<Moment>) -> Arc<AddressSpace> {
+impl SpaceBuilder {
+    fn during(&self, thread: Option<ThreadId>, span: Range<RecordIndex>) -> Arc<AddressSpace> {
         let process = self.tasks.process(thread, span.end);
         let (born, changes) = process.map_or((0, &[][..]), |process| (process.born, &process.changes));
         let changes = &changes[..changes.partition_point(|(at, _)| *at <= span.end)];
@@ -75,13 +79,21 @@ impl Spaces {
         }
 
         let (mut layers, mut written) = (Vec::new(), Written::new());
-        before.iter().for_each(|(_, change)| layers.extend(self.layer(change, &mut written)));
+        for (_, change) in before {
+            layers.extend(self.layer(change, &mut written));
+        }
         let (mut shown, mut replaced) = (Layers::default(), Vec::new());
-        layers.iter().filter(|_| !within.is_empty()).for_each(|layer| shown.lay(layer.clone()));
+        if !within.is_empty() {
+            for layer in &layers {
+                shown.lay(layer.clone());
+            }
+        }
         for (_, change) in within {
             let new = self.layer(change, &mut written);
             replaced.extend(new.iter().flat_map(|new| shown.within(&new.range).filter_map(|old| conflict(old, new))));
-            new.iter().for_each(|layer| shown.lay(layer.clone()));
+            for layer in &new {
+                shown.lay(layer.clone());
+            }
             layers.extend(new);
         }
         let space = cache.by_code.entry((key.0.clone(), replaced.clone())).or_insert_with(|| {
@@ -94,7 +106,7 @@ impl Spaces {
         space
     }
 
-    /// What one record lays over the earlier mappings.
+    /// Returns what one record lays over the earlier mappings.
     fn layer(&self, change: &Change, written: &mut Written) -> Vec<Mapping> {
         let Change::Map(mmap) = change else { return Vec::new() };
         let image = self.images.find(&mmap.path, mmap.build_id.as_deref(), mmap.range.start);
@@ -110,7 +122,9 @@ impl Spaces {
         };
         let written = written.entry(module.key()).or_default();
         if mmap.writable {
-            written.extend(Some(mmap.range.clone()).filter(|range| !range.is_empty()));
+            if !mmap.range.is_empty() {
+                written.insert(mmap.range.clone());
+            }
             return vec![changed(&mmap.range)];
         }
         // Taking the right to write away again does not undo what was written.
@@ -126,7 +140,7 @@ fn name(mmap: &Mmap) -> Arc<str> {
     }
 }
 
-/// Where two mappings put different code at the same address.
+/// Returns where two mappings put different code at the same address.
 fn conflict(old: &Mapping, new: &Mapping) -> Option<Range<Address>> {
     let same = match (&old.content, &new.content) {
         (Content::Bytes(_), Content::Bytes(_)) => old.module == new.module,

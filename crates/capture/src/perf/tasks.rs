@@ -6,24 +6,27 @@ use std::sync::Arc;
 
 use etmdb_core::ThreadId;
 
-use super::records::{Event, Mmap, Moment, Records, Task};
-use crate::limits::{INHERITED_MAPPINGS, THREADS};
+use super::records::{Event, Mmap, RecordIndex, Records};
+use crate::limits::{INHERITED_MAPPINGS, LimitError, THREADS};
+use crate::perf_event::Task;
 
+/// A change to the code of a process.
 #[derive(Clone)]
 pub enum Change {
     Map(Arc<Mmap>),
     Exec,
 }
 
+/// One process, from its fork on.
 #[derive(Default)]
 pub struct Process {
-    pub born: Moment,
-    /// Its parent's, up to the fork, and then its own.
-    pub changes: Vec<(Moment, Change)>,
+    pub born: RecordIndex,
+    /// The changes to its code: its parent's, up to the fork, and then its own.
+    pub changes: Vec<(RecordIndex, Change)>,
 }
 
 impl Process {
-    /// The first file mapped since the last exec, as the kernel maps the program first.
+    /// Returns the first file mapped since the last exec, as the kernel maps the program first.
     fn program(&self) -> Option<PathBuf> {
         let maps = self.changes.iter().rev().map_while(|(_, change)| match change {
             Change::Map(mmap) => Some(mmap),
@@ -33,22 +36,25 @@ impl Process {
     }
 }
 
+/// Every thread and process that the records mention.
 #[derive(Default)]
 pub struct Tasks {
     /// Each process that has had the number, oldest first.
     processes: BTreeMap<u32, Vec<Process>>,
     /// The processes that each thread number has belonged to, and from when.
-    owners: HashMap<ThreadId, Vec<(Moment, u32)>>,
+    owners: HashMap<ThreadId, Vec<(RecordIndex, u32)>>,
     pub names: BTreeMap<ThreadId, String>,
     pub exited: BTreeSet<ThreadId>,
 }
 
 impl Tasks {
-    /// If tracing `starts_at_exec`, what the first process had mapped before that never ran.
-    pub fn new(records: &Records, mut starts_at_exec: bool) -> anyhow::Result<Self> {
+    /// Follows the timeline. If tracing `starts_at_exec`, what the first process had mapped before that never ran.
+    pub fn new(records: &Records, mut starts_at_exec: bool) -> Result<Self, LimitError> {
         let (mut tasks, mut inherited) = (Self::default(), 0);
         for (now, (origin, event)) in records.timeline.iter().enumerate() {
-            origin.task.into_iter().for_each(|task| tasks.see(task, now));
+            if let Some(task) = origin.task {
+                tasks.note_owner(task, now);
+            }
             match event {
                 Event::Mmap(task, mmap) => {
                     let build_id = mmap.build_id.clone().or_else(|| records.build_ids.get(&mmap.path).cloned());
@@ -58,16 +64,17 @@ impl Tasks {
                 Event::Comm { task, name, is_exec } => {
                     tasks.names.insert(task.tid, name.clone());
                     let process = tasks.current(*task, now);
-                    if *is_exec && std::mem::take(&mut starts_at_exec) {
+                    if *is_exec && starts_at_exec {
+                        starts_at_exec = false;
                         process.changes.clear();
                     } else if *is_exec {
                         process.changes.push((now, Change::Exec));
                     }
                 }
                 Event::Fork { task, parent, inherits } => {
-                    tasks.see(*task, now);
+                    tasks.note_owner(*task, now);
                     tasks.exited.remove(&task.tid);
-                    if let Some(name) = tasks.names.get(&parent.tid).filter(|_| *inherits).cloned() {
+                    if *inherits && let Some(name) = tasks.names.get(&parent.tid).cloned() {
                         tasks.names.insert(task.tid, name);
                     }
                     if task.pid != parent.pid && *inherits {
@@ -79,8 +86,10 @@ impl Tasks {
                         tasks.processes.entry(task.pid).or_default().push(Process { born: now, changes });
                     }
                 }
-                Event::Exit(task) => drop(tasks.exited.insert(task.tid)),
-                Event::TraceStart(task) => tasks.see(*task, now),
+                Event::Exit(task) => {
+                    tasks.exited.insert(task.tid);
+                }
+                Event::TraceStart(task) => tasks.note_owner(*task, now),
                 _ => {}
             }
             THREADS.check("it", tasks.owners.len())?;
@@ -88,7 +97,7 @@ impl Tasks {
         Ok(tasks)
     }
 
-    fn see(&mut self, task: Task, now: Moment) {
+    fn note_owner(&mut self, task: Task, now: RecordIndex) {
         // Zero is the idle task or a record that perf made up, and -1 is a task that has gone.
         if task.pid as i32 > 0 && task.tid.0 as i32 > 0 {
             let owners = self.owners.entry(task.tid).or_default();
@@ -98,8 +107,8 @@ impl Tasks {
         }
     }
 
-    fn current(&mut self, task: Task, now: Moment) -> &mut Process {
-        self.see(task, now);
+    fn current(&mut self, task: Task, now: RecordIndex) -> &mut Process {
+        self.note_owner(task, now);
         let lives = self.processes.entry(task.pid).or_default();
         if lives.is_empty() {
             lives.push(Process::default());
@@ -108,8 +117,8 @@ impl Tasks {
         &mut lives[last]
     }
 
-    /// The process that a thread belonged to at a moment. With no thread named, there must be only one.
-    pub fn process(&self, thread: Option<ThreadId>, at: Moment) -> Option<&Process> {
+    /// Returns the process that a thread belonged to at a moment. With no thread named, there must be only one.
+    pub fn process(&self, thread: Option<ThreadId>, at: RecordIndex) -> Option<&Process> {
         let lives = match thread {
             Some(thread) => {
                 let owners = self.owners.get(&thread)?;
@@ -117,12 +126,14 @@ impl Tasks {
             }
             None => {
                 let mut all = self.processes.values().filter(|lives| lives.iter().any(|p| !p.changes.is_empty()));
-                all.next().filter(|_| all.next().is_none())?
+                let (Some(only), None) = (all.next(), all.next()) else { return None };
+                only
             }
         };
         lives.iter().rfind(|process| process.born <= at).or(lives.first())
     }
 
+    /// Returns every mapping, once.
     pub fn mmaps(&self) -> impl Iterator<Item = &Mmap> {
         // What a child inherited is among its parent's.
         let changes = self
@@ -133,6 +144,7 @@ impl Tasks {
         changes.filter_map(|(_, change)| if let Change::Map(mmap) = change { Some(&**mmap) } else { None })
     }
 
+    /// Returns the last process of each thread.
     pub fn owners(&self) -> BTreeMap<ThreadId, u32> {
         self.owners.iter().filter_map(|(&thread, owners)| Some((thread, owners.last()?.1))).collect()
     }

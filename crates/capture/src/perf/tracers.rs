@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
-use bytes::Bytes;
 use etmdb_decode::{Protocol, TraceId, Tracer, etm3, etm4};
 
-use super::abi::cs_etm;
-use super::records::{Event, Records, words};
+use super::error::PerfError;
+use super::records::{Event, Records};
+use crate::perf_event::{HardwareId, abi, words};
 
-struct Cpu {
+/// The settings and trace IDs of one CPU's tracer.
+struct CpuTracer {
     protocol: Protocol,
     /// The ID that perf expected, which depends on the CPU alone.
     legacy_id: TraceId,
@@ -19,40 +19,37 @@ struct Cpu {
 }
 
 /// The tracers that write to a sink, with their CPUs where those are known.
-type Sources = (Arc<[Tracer]>, BTreeMap<TraceId, u32>);
+type SinkSources = (Arc<[Tracer]>, BTreeMap<TraceId, u32>);
 
+/// The tracers of a perf.data, by CPU and by sink.
 pub struct Tracers {
     pub pmu: u32,
-    cpus: BTreeMap<u32, Cpu>,
-    /// Sink 0 is any that was not named.
-    sinks: BTreeMap<u32, Sources>,
+    cpus: BTreeMap<u32, CpuTracer>,
+    /// The sources of each sink. Sink 0 is any that was not named.
+    sinks: BTreeMap<u32, SinkSources>,
 }
 
 impl Tracers {
-    pub fn parse(records: &Records, notes: &mut Vec<String>) -> anyhow::Result<Self> {
-        const RECORD: &str = "Record it with `perf record -e cs_etm//u`";
-        let mut info = records.auxtrace_info.clone().with_context(|| format!("it holds no ETM trace. {RECORD}."))?;
-        let damaged = "its description of the tracers is damaged: copy the file again";
-        let [kind] = words(&mut info).context(damaged)?;
-        if kind as u32 != cs_etm::TYPE {
-            let name = match kind as u32 {
-                1 => "Intel PT",
-                2 => "Intel BTS",
-                4 => "Arm SPE",
-                _ => "another kind of",
-            };
-            bail!("it holds {name} data, not ETM trace. {RECORD}.");
+    pub fn parse(records: &Records, notes: &mut Vec<String>) -> Result<Self, PerfError> {
+        let mut info = records.auxtrace_info.as_deref().ok_or(PerfError::NoTrace)?;
+        let [kind] = words(&mut info).map_err(|cause| PerfError::DamagedTracers(Some(cause)))?;
+        if kind as u32 != abi::PERF_AUXTRACE_CS_ETM {
+            return Err(PerfError::OtherTrace { kind: kind as u32 });
         }
-        let [version, pmu_and_count, _snapshot] = words(&mut info).ok().context(damaged)?;
+        let [version, pmu_and_count, _snapshot] = words(&mut info).map_err(|_| PerfError::DamagedTracers(None))?;
         if version > 2 {
-            bail!("its cs_etm header has version {version}, and this etmdb reads up to 2: use a newer etmdb");
+            return Err(PerfError::NewerHeader(version));
         }
         let mut tracers = Self { pmu: (pmu_and_count >> 32) as u32, cpus: BTreeMap::new(), sinks: BTreeMap::new() };
         let mut skipped = BTreeSet::new();
         for _ in 0..pmu_and_count as u32 {
-            match read_cpu(&mut info, version).context(damaged)? {
-                (number, Ok(cpu)) => drop(tracers.cpus.insert(number, cpu)),
-                (_, Err(what)) => drop(skipped.insert(what)),
+            match read_cpu(&mut info, version).ok_or(PerfError::DamagedTracers(None))? {
+                (number, Ok(cpu)) => {
+                    tracers.cpus.insert(number, cpu);
+                }
+                (_, Err(what)) => {
+                    skipped.insert(what);
+                }
             }
         }
         notes.extend(skipped.iter().map(|what| format!("Some CPUs are skipped: {what} cannot be decoded.")));
@@ -60,19 +57,20 @@ impl Tracers {
         Ok(tracers)
     }
 
-    fn assign_ids(&mut self, records: &Records) -> anyhow::Result<()> {
+    fn assign_ids(&mut self, records: &Records) -> Result<(), PerfError> {
         let mut unplaced = BTreeSet::new();
         for (origin, event) in &records.timeline {
-            let &Event::HardwareId(value) = event else { continue };
-            let (major, minor, id) = (value >> 60, value >> 56 & 0xf, TraceId(value as u8 & 0x7f));
-            if major != 0 {
-                bail!("its trace IDs are in format {major}, which this etmdb cannot read: use a newer etmdb");
+            let &Event::HardwareId(HardwareId { major_version, id, sink }) = event else { continue };
+            if major_version != 0 {
+                return Err(PerfError::NewerTraceIds(major_version));
             }
-            let sink = if minor >= 1 { (value >> 8) as u32 } else { 0 };
+            let (sink, id) = (sink.unwrap_or(0), TraceId(id & 0x7f));
             match origin.cpu.map(|cpu| self.cpus.get_mut(&cpu)) {
                 Some(Some(cpu)) => cpu.reported = Some((sink, id)),
                 Some(None) => {}
-                None => drop(unplaced.insert(id)),
+                None => {
+                    unplaced.insert(id);
+                }
             }
         }
         let any_reported = self.cpus.values().any(|cpu| cpu.reported.is_some());
@@ -93,17 +91,17 @@ impl Tracers {
         Ok(())
     }
 
-    /// Settings that decode any CPU's trace, if the CPUs are alike.
+    /// Returns settings that decode any CPU's trace, if the CPUs are alike.
     fn common(&self) -> Option<Protocol> {
         let first = self.cpus.values().next()?.protocol;
-        let alike = |cpu: &Cpu| match (first, cpu.protocol) {
+        let alike = |cpu: &CpuTracer| match (first, cpu.protocol) {
             (Protocol::Etm4(first), Protocol::Etm4(other)) => first == etm4::Config { trcidr1: first.trcidr1, ..other },
             (first, other) => first == other,
         };
         self.cpus.values().all(alike).then_some(first)
     }
 
-    /// The sink that a CPU writes to.
+    /// Returns the sink that a CPU writes to.
     pub fn sink(&self, cpu: Option<u32>) -> u32 {
         let reported = cpu.and_then(|cpu| self.cpus.get(&cpu)?.reported);
         reported.map(|(sink, _)| sink).or(self.sinks.keys().next().copied()).unwrap_or(0)
@@ -117,7 +115,7 @@ impl Tracers {
         self.sinks.get(&sink)?.1.get(&id).copied()
     }
 
-    /// The source of an unframed chunk. It goes by its legacy ID, since every TRBE may report the same one.
+    /// Returns the source of an unframed chunk. It goes by its legacy ID, since every TRBE may report the same one.
     pub fn unframed(&self, cpu: Option<u32>) -> Option<Tracer> {
         let cpu = match cpu {
             Some(cpu) => self.cpus.get(&cpu)?,
@@ -126,31 +124,35 @@ impl Tracers {
         Some(Tracer { id: cpu.legacy_id, protocol: cpu.protocol })
     }
 
+    /// Whether every tracer puts thread IDs in its trace.
     pub fn name_threads(&self) -> bool {
         self.cpus.values().all(|cpu| matches!(cpu.protocol, Protocol::Etm4(config) if config.names_threads()))
     }
 }
 
-/// A CPU's number, with its tracer or else what it produces that we cannot decode.
-fn read_cpu(info: &mut Bytes, version: u64) -> Option<(u32, Result<Cpu, &'static str>)> {
+/// Reads a CPU's number, with its tracer or else what it produces that we cannot decode.
+fn read_cpu(info: &mut &[u8], version: u64) -> Option<(u32, Result<CpuTracer, &'static str>)> {
     let [magic, number] = words(info).ok()?;
     let count = match (version, magic) {
-        (0, cs_etm::ETM3) => 4,
+        (0, abi::CS_ETMV3_MAGIC) => 4,
         (0, _) => 7,
         _ => words::<1>(info).ok()?[0],
     };
     let parameters = (0..count).map(|_| words(info).ok().map(|[word]| word as u32)).collect::<Option<Vec<_>>>()?;
     let (config, id) = match (magic, &parameters[..]) {
-        (cs_etm::ETM3, &[etmcr, id, etmccer, etmidr, ..]) => {
+        (abi::CS_ETMV3_MAGIC, &[etmcr, id, etmccer, etmidr, ..]) => {
             (Protocol::Etm3(etm3::Config { etmcr, etmidr, etmccer, m_profile: false }), id)
         }
-        (cs_etm::ETM4 | cs_etm::ETE, &[trcconfigr, id, trcidr0, trcidr1, trcidr2, trcidr8, _, ref rest @ ..]) => {
+        (
+            abi::CS_ETMV4_MAGIC | abi::CS_ETE_MAGIC,
+            &[trcconfigr, id, trcidr0, trcidr1, trcidr2, trcidr8, _, ref rest @ ..],
+        ) => {
             // simpleperf uses the ETE block for ETMv4 too, so the register decides.
-            let trcdevarch = if magic == cs_etm::ETE { *rest.first()? } else { 0 };
+            let trcdevarch = if magic == abi::CS_ETE_MAGIC { *rest.first()? } else { 0 };
             (Protocol::Etm4(etm4::Config { trcconfigr, trcidr0, trcidr1, trcidr2, trcidr8, trcdevarch }), id)
         }
         _ => return None,
     };
-    let cpu = Cpu { protocol: config, legacy_id: TraceId(id as u8 & 0x7f), reported: None };
+    let cpu = CpuTracer { protocol: config, legacy_id: TraceId(id as u8 & 0x7f), reported: None };
     Some((number as u32, config.unsupported().map_or(Ok(cpu), Err)))
 }

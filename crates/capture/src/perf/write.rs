@@ -8,16 +8,15 @@ use etmdb_core::ThreadId;
 use etmdb_decode::{Chunk, Framing, Loss, Protocol};
 use etmdb_image::Module;
 
-use super::abi::{
-    attr, aux, cs_etm, feature, misc, record, sample, {self},
-};
+use crate::perf_event::abi::{self, Flag};
 
 const PMU: u32 = 8;
 const EVENT_ID: u64 = 1;
 const ATTR_SIZE: u32 = 128;
-/// After the header, one event ID, and one attribute with the place of its IDs.
+/// The offset of the records: after the header, one event ID, and one attribute with the place of its IDs.
 const DATA: usize = 104 + 8 + ATTR_SIZE as usize + 16;
 
+/// A perf.data that is being built in memory.
 pub struct PerfWriter {
     bytes: Vec<u8>,
     pid: u32,
@@ -29,38 +28,41 @@ pub struct PerfWriter {
 }
 
 impl PerfWriter {
+    /// Starts a file with the tracers of `chunks`.
+    ///
     /// perf has room for one setting of each tracer, so that is the one in the last of `chunks` to use it.
     pub fn new<'a>(pid: u32, chunks: impl Iterator<Item = &'a Chunk>) -> Self {
         let mut writer =
             Self { bytes: vec![0; DATA], pid, rings: BTreeMap::new(), named: BTreeSet::new(), index: Vec::new() };
         let tracers: BTreeMap<_, _> =
             chunks.flat_map(|chunk| chunk.tracers.iter().map(|t| (t.id, t.protocol))).collect();
-        let mut info = vec![cs_etm::TYPE.into(), 1, u64::from(PMU) << 32 | tracers.len() as u64, 0];
+        let mut info = vec![abi::PERF_AUXTRACE_CS_ETM.into(), 1, u64::from(PMU) << 32 | tracers.len() as u64, 0];
         for (cpu, (id, protocol)) in (0..).zip(tracers) {
             let config = match protocol {
                 Protocol::Etm4(config) => config,
                 Protocol::Etm3(config) => {
-                    info.extend([cs_etm::ETM3, cpu, 4]);
+                    info.extend([abi::CS_ETMV3_MAGIC, cpu, 4]);
                     info.extend([config.etmcr, id.0.into(), config.etmccer, config.etmidr].map(u64::from));
                     continue;
                 }
             };
             let registers =
                 [config.trcconfigr, id.0.into(), config.trcidr0, config.trcidr1, config.trcidr2, config.trcidr8, 0];
-            info.extend(if config.is_ete() { [cs_etm::ETE, cpu, 8] } else { [cs_etm::ETM4, cpu, 7] });
+            info.extend(if config.is_ete() { [abi::CS_ETE_MAGIC, cpu, 8] } else { [abi::CS_ETMV4_MAGIC, cpu, 7] });
             info.extend(registers.into_iter().chain(config.is_ete().then_some(config.trcdevarch)).map(u64::from));
         }
-        writer.record(record::AUXTRACE_INFO, 0, &words(&info));
+        writer.record(abi::PERF_RECORD_AUXTRACE_INFO, 0, &encode_words(&info));
         writer
     }
 
+    /// Names a thread.
     pub fn thread(&mut self, thread: ThreadId, name: &str) {
         self.named.insert(thread);
         let name = &name[..name.floor_char_boundary(15)];
-        self.event(record::COMM, 0, thread, [words(&[self.task(thread)]), text(name)].concat());
+        self.event(abi::PERF_RECORD_COMM, 0, thread, [encode_words(&[self.task(thread)]), encode_text(name)].concat());
     }
 
-    /// `name` is where perf will find the file under its `--symfs`.
+    /// Maps a module's code. `name` is where perf will find the file under its `--symfs`.
     pub fn module(&mut self, module: &Module, name: &str) {
         const PAGE: u64 = 4096;
         const READ_EXECUTE_PRIVATE: u64 = 2 << 32 | 5;
@@ -69,11 +71,16 @@ impl PerfWriter {
             let start = segment.address.wrapping_add(module.bias).wrapping_sub(offset % PAGE);
             let length = (segment.file_range.len() as u64 + offset % PAGE).next_multiple_of(PAGE);
             let fields = [self.task(thread), start, length, offset - offset % PAGE, 0, 0, 0, READ_EXECUTE_PRIVATE];
-            self.event(record::MMAP2, misc::USER, thread, [words(&fields), text(name)].concat());
+            self.event(
+                abi::PERF_RECORD_MMAP2,
+                abi::PERF_RECORD_MISC_USER,
+                thread,
+                [encode_words(&fields), encode_text(name)].concat(),
+            );
         }
     }
 
-    /// Returns the place of the chunk's bytes in the file.
+    /// Adds a chunk, and returns the place of its bytes in the file.
     pub fn chunk(&mut self, chunk: &Chunk) -> Range<usize> {
         let thread = chunk.thread.unwrap_or(ThreadId(self.pid));
         // perf drops what is left of a chunk's last frame if its decoder pauses there, so that frame is an empty one.
@@ -88,15 +95,20 @@ impl PerfWriter {
         let (ring, offset, size) = (*ring, *head, (chunk.bytes.len() + filler.len()) as u64);
         let padded = size.next_multiple_of(8);
         *head += padded;
-        let format = if chunk.framing == Framing::Frames { 0 } else { aux::RAW };
+        let format = if chunk.framing == Framing::Frames { 0 } else { abi::PERF_AUX_FLAG_CORESIGHT_FORMAT_RAW };
         if chunk.loss.is_some_and(|loss| loss != Loss::Wrapped) {
-            self.event(record::AUX, 0, thread, words(&[offset, 0, format | aux::TRUNCATED]));
+            self.event(
+                abi::PERF_RECORD_AUX,
+                0,
+                thread,
+                encode_words(&[offset, 0, (format | abi::PERF_AUX_FLAG_TRUNCATED).into()]),
+            );
         }
         if size > 0 {
-            self.event(record::AUX, 0, thread, words(&[offset, size, format]));
+            self.event(abi::PERF_RECORD_AUX, 0, thread, encode_words(&[offset, size, format.into()]));
             self.index.push(self.bytes.len() as u64);
             let place = [padded, offset, 0, u64::from(thread.0) << 32 | u64::from(ring), u32::MAX.into()];
-            self.record(record::AUXTRACE, 0, &words(&place));
+            self.record(abi::PERF_RECORD_AUXTRACE, 0, &encode_words(&place));
         }
         let start = self.bytes.len();
         self.bytes.put_slice(&chunk.bytes);
@@ -109,18 +121,20 @@ impl PerfWriter {
         let end = self.bytes.len() as u64;
         // Without this index, perf ignores the AUX records.
         let index: Vec<u64> = self.index.iter().flat_map(|&place| [place, 48]).collect();
-        self.bytes.extend(words(&[end + 16, 8 + 8 * index.len() as u64, self.index.len() as u64]));
-        self.bytes.extend(words(&index));
+        self.bytes.extend(encode_words(&[end + 16, 8 + 8 * index.len() as u64, self.index.len() as u64]));
+        self.bytes.extend(encode_words(&index));
 
         let attr_entry = u64::from(ATTR_SIZE) + 16;
         let sections = [104, attr_entry, 112, attr_entry, DATA as u64, end - DATA as u64, 0, 0];
-        let sample_type = sample::IP | sample::TID | sample::IDENTIFIER;
+        let sample_type = abi::PERF_SAMPLE_IP | abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_IDENTIFIER;
         let event = [u64::from(ATTR_SIZE) << 32 | u64::from(PMU), 0, 1, sample_type, 0];
         let mut head = &mut self.bytes[..DATA];
-        head.put_slice(abi::MAGIC);
-        head.put_slice(&words(&[&sections[..], &[1 << feature::AUXTRACE, 0, 0, 0, EVENT_ID], &event].concat()));
-        head.put_u64_le(attr::SAMPLE_ID_ALL | attr::EXCLUDE_KERNEL);
-        self.bytes[DATA - 16..DATA].copy_from_slice(&words(&[104, 8]));
+        head.put_slice(abi::PERF_MAGIC);
+        head.put_slice(&encode_words(
+            &[&sections[..], &[1 << abi::HEADER_AUXTRACE, 0, 0, 0, EVENT_ID], &event].concat(),
+        ));
+        head.put_u64_le(Flag::SampleIdAll.bit() | Flag::ExcludeKernel.bit());
+        self.bytes[DATA - 16..DATA].copy_from_slice(&encode_words(&[104, 8]));
         self.bytes
     }
 
@@ -129,7 +143,7 @@ impl PerfWriter {
     }
 
     fn event(&mut self, kind: u32, misc: u16, thread: ThreadId, body: Vec<u8>) {
-        self.record(kind, misc, &[body, words(&[self.task(thread), EVENT_ID])].concat());
+        self.record(kind, misc, &[body, encode_words(&[self.task(thread), EVENT_ID])].concat());
     }
 
     fn record(&mut self, kind: u32, misc: u16, body: &[u8]) {
@@ -140,10 +154,10 @@ impl PerfWriter {
     }
 }
 
-fn words(words: &[u64]) -> Vec<u8> {
+fn encode_words(words: &[u64]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_le_bytes()).collect()
 }
 
-fn text(text: &str) -> Vec<u8> {
+fn encode_text(text: &str) -> Vec<u8> {
     text.bytes().chain(std::iter::repeat(0)).take((text.len() + 1).next_multiple_of(8)).collect()
 }

@@ -4,10 +4,9 @@ use std::io::Cursor;
 
 use serde_json::json;
 
-use super::write::header;
-use super::{Destination, MANIFEST, Recording};
-
-pub(super) const FORMAT: &str = "etmdb-doctor";
+use super::archive::{BUNDLE_FORMAT, MANIFEST, header};
+use super::destination::Destination;
+use super::write::Recording;
 
 /// Saves `findings`, and each recording under its name. The recordings must have no core.
 pub fn save_bundle(
@@ -15,7 +14,7 @@ pub fn save_bundle(
     findings: serde_json::Value,
     recordings: &[(String, &Recording)],
 ) -> anyhow::Result<()> {
-    let manifest = serde_json::to_vec_pretty(&json!({ "format": FORMAT, "version": 1, "findings": findings }))?;
+    let manifest = serde_json::to_vec_pretty(&json!({ "format": BUNDLE_FORMAT, "version": 1, "findings": findings }))?;
     destination.write(&mut |_| Ok(()), |out| {
         let mut archive = tar::Builder::new(out);
         archive.append_data(&mut header(manifest.len() as u64), MANIFEST, &manifest[..])?;
@@ -25,5 +24,6 @@ pub fn save_bundle(
             archive.append_data(&mut header(bytes.len() as u64), name, &bytes[..])?;
         }
         archive.finish()
-    })
+    })?;
+    Ok(())
 }

@@ -1,48 +1,71 @@
 //! The place of a recording or a bundle. Only an earlier file of the same kind is replaced there, whole or not at all.
 
 use std::fs::File;
-use std::io::{
-    BufReader, BufWriter, Seek, SeekFrom, Write, {self},
-};
+use std::io::{self, BufReader, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, bail};
 use tempfile::TempPath;
 
+use super::archive::{BUNDLE_FORMAT, MANIFEST, RECORDING_FORMAT};
 use super::draft::Draft;
-use super::manifest::{FORMAT, Label};
-use super::{MANIFEST, bundle};
+use super::manifest::Label;
 
-/// The most that is written between two calls of a [`Watcher`].
+/// The most that is written between two calls of [`OnProgress`].
 const PIECE: usize = 1 << 20;
 
-/// Hears how many more bytes have been written. An error from it abandons the file.
-pub type Watcher<'a> = &'a mut dyn FnMut(usize) -> io::Result<()>;
+/// A callback that hears how many more bytes have been written. An error from it abandons the file.
+pub type OnProgress<'a> = &'a mut dyn FnMut(usize) -> io::Result<()>;
 
+/// Why a recording or a bundle cannot be saved.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each variant's message describes it")]
+pub enum SaveError {
+    #[error("no file name was given")]
+    NoName(#[source] io::Error),
+    #[error("cannot save to {0}: it is not a regular file. Choose another name.")]
+    NotRegularFile(PathBuf),
+    #[error("cannot save to {path}: the file that is there cannot be read: {cause}. Choose another name.")]
+    OldFileUnreadable { path: PathBuf, cause: io::Error },
+    #[error("cannot save to {path}: that would replace a file that is not a {noun}. Choose another name.")]
+    WouldReplace { path: PathBuf, noun: &'static str },
+    #[error("cannot save to {path}: {kind}. Make room, or choose another place.")]
+    NoRoom { path: PathBuf, kind: io::ErrorKind },
+    #[error(
+        "cannot save to {path}: {kind}. Check that its directory exists and can be written, or choose another place."
+    )]
+    Unwritable { path: PathBuf, kind: io::ErrorKind },
+    #[error("{refusal} The {noun} is kept as {draft}")]
+    KeptAsDraft { refusal: Box<SaveError>, noun: &'static str, draft: PathBuf },
+    #[error(transparent)]
+    DraftNotKept(#[from] tempfile::PathPersistError),
+}
+
+/// A place at which a file can be saved, as far as can be told beforehand.
 pub struct Destination {
+    /// The absolute path of the file.
     pub path: PathBuf,
     /// The format of what is saved there, as its manifest names it.
     format: &'static str,
-    /// The same in words.
+    /// That format in words.
     noun: &'static str,
 }
 
 impl Destination {
     /// Returns the place of a recording.
     pub fn new(path: &Path) -> anyhow::Result<Self> {
-        Self::checked(path, FORMAT, "recording")
+        Ok(Self::checked(path, RECORDING_FORMAT, "recording")?)
     }
 
     /// Returns the place of what `etmdb doctor` saves.
-    pub fn for_bundle(path: &Path) -> anyhow::Result<Self> {
-        Self::checked(path, bundle::FORMAT, "report of etmdb doctor")
+    pub fn for_bundle(path: &Path) -> Result<Self, SaveError> {
+        Self::checked(path, BUNDLE_FORMAT, "report of etmdb doctor")
     }
 
     /// Fails now if saving is sure to fail, so that a long run is not wasted.
-    fn checked(path: &Path, format: &'static str, noun: &'static str) -> anyhow::Result<Self> {
-        let destination = Self { path: std::path::absolute(path).context("no file name was given")?, format, noun };
+    fn checked(path: &Path, format: &'static str, noun: &'static str) -> Result<Self, SaveError> {
+        let destination = Self { path: std::path::absolute(path).map_err(SaveError::NoName)?, format, noun };
         if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
-            bail!("cannot save to {}: it is not a regular file. Choose another name.", path.display());
+            return Err(SaveError::NotRegularFile(path.into()));
         }
         destination.check_replaceable()?;
         Draft::new(destination.directory()).map_err(|error| destination.failure(&error))?;
@@ -50,19 +73,17 @@ impl Destination {
     }
 
     /// Fails if saving would destroy anything but an earlier file of its kind, or an empty file such as `mktemp` makes.
-    fn check_replaceable(&self) -> anyhow::Result<()> {
-        let (path, Ok(old)) = (self.path.display(), self.path.symlink_metadata()) else { return Ok(()) };
+    fn check_replaceable(&self) -> Result<(), SaveError> {
+        let Ok(old) = self.path.symlink_metadata() else { return Ok(()) };
         // A rename would replace a device or a link rather than write through it.
         if !old.is_file() {
-            bail!("cannot save to {path}: it is not a regular file. Choose another name.");
+            return Err(SaveError::NotRegularFile(self.path.clone()));
         }
         if old.len() > 0 {
-            let file = File::open(&self.path).map_err(|error| {
-                anyhow!("cannot save to {path}: the file that is there cannot be read: {error}. Choose another name.")
-            })?;
+            let file = File::open(&self.path)
+                .map_err(|cause| SaveError::OldFileUnreadable { path: self.path.clone(), cause })?;
             if format_of(file).as_deref() != Some(self.format) {
-                let noun = self.noun;
-                bail!("cannot save to {path}: that would replace a file that is not a {noun}. Choose another name.");
+                return Err(SaveError::WouldReplace { path: self.path.clone(), noun: self.noun });
             }
         }
         Ok(())
@@ -72,24 +93,25 @@ impl Destination {
         self.path.parent().unwrap_or(Path::new("/"))
     }
 
+    /// Has `fill` write a draft, and puts that in place once it is whole.
     pub(super) fn write(
         &self,
-        watcher: Watcher<'_>,
-        fill: impl FnOnce(&mut BufWriter<Watched<'_>>) -> io::Result<()>,
-    ) -> anyhow::Result<()> {
+        on_progress: OnProgress<'_>,
+        fill: impl FnOnce(&mut BufWriter<ProgressFile<'_>>) -> io::Result<()>,
+    ) -> Result<(), SaveError> {
         let write_draft = || -> io::Result<TempPath> {
             let draft = Draft::new(self.directory())?;
-            let mut out = BufWriter::with_capacity(PIECE, Watched { file: draft.file(), watcher });
+            let mut out = BufWriter::with_capacity(PIECE, ProgressFile { file: draft.file(), on_progress });
             fill(&mut out)?;
             out.into_inner()?.file.sync_all()?;
             // That may have taken long, and this is the last chance to keep the old file.
-            watcher(0)?;
+            on_progress(0)?;
             draft.name(self.directory())
         };
         let draft = write_draft().map_err(|error| self.failure(&error))?;
         // The program may have made a file of this name since the first check.
         if let Err(refusal) = self.check_replaceable() {
-            bail!("{refusal} The {} is kept as {}", self.noun, draft.keep()?.display());
+            return Err(SaveError::KeptAsDraft { refusal: refusal.into(), noun: self.noun, draft: draft.keep()? });
         }
         draft.persist(&self.path).map_err(|failed| self.failure(&failed.error))?;
         // Some file systems cannot sync a directory, and the file is in place either way.
@@ -97,12 +119,14 @@ impl Destination {
         Ok(())
     }
 
-    fn failure(&self, error: &io::Error) -> anyhow::Error {
-        let advice = match error.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge => "Make room, or",
-            _ => "Check that its directory exists and can be written, or",
-        };
-        anyhow!("cannot save to {}: {}. {advice} choose another place.", self.path.display(), error.kind())
+    fn failure(&self, error: &io::Error) -> SaveError {
+        let (path, kind) = (self.path.clone(), error.kind());
+        match kind {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge => {
+                SaveError::NoRoom { path, kind }
+            }
+            _ => SaveError::Unwritable { path, kind },
+        }
     }
 }
 
@@ -116,15 +140,16 @@ fn format_of(file: File) -> Option<String> {
     serde_json::from_reader(first).ok().map(|label: Label| label.format)
 }
 
-pub(super) struct Watched<'a> {
+/// A file that tells [`OnProgress`] of each write.
+pub(super) struct ProgressFile<'a> {
     file: &'a File,
-    watcher: Watcher<'a>,
+    on_progress: OnProgress<'a>,
 }
 
-impl Write for Watched<'_> {
+impl Write for ProgressFile<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let written = self.file.write(&bytes[..bytes.len().min(PIECE)])?;
-        (self.watcher)(written).map(|()| written)
+        (self.on_progress)(written).map(|()| written)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -132,7 +157,7 @@ impl Write for Watched<'_> {
     }
 }
 
-impl Seek for Watched<'_> {
+impl Seek for ProgressFile<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         self.file.seek(to)
     }

@@ -6,17 +6,17 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-pub const FORMAT: &str = "etmdb-recording";
+/// The version that is written. Version 2 added what a filter and whole CPUs need.
 pub const NEWEST_VERSION: u32 = 2;
 
-/// What every version has.
+/// The fields that every version has.
 #[derive(Deserialize)]
 pub struct Label {
     pub format: String,
     pub version: u32,
 }
 
-/// Items refer to each other by their indices in these lists.
+/// The whole manifest. Items refer to each other by their indices in these lists.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Manifest {
     pub format: String,
@@ -35,8 +35,8 @@ pub struct Manifest {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub filters: Vec<Filter>,
     pub tracers: Vec<Vec<Tracer>>,
-    pub journal: Vec<Entry>,
-    /// Absent unless the recorder followed every system call.
+    pub journal: Vec<SavedEntry>,
+    /// This is absent unless the recorder followed every system call.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unstable: Option<Unstable>,
 }
@@ -50,30 +50,18 @@ pub struct Unstable {
     pub call_outputs: BTreeMap<u32, Vec<[Hex; 2]>>,
 }
 
-impl Manifest {
-    /// Version 2 adds what a filter and whole CPUs need. A recording without them stays readable by older releases.
-    pub fn oldest_version(&self) -> u32 {
-        let is_new = |entry: &Entry| matches!(entry, Entry::Trace { loss: Some(Loss::Untraced), .. });
-        let has_new = |entry: &Entry| match entry {
-            Entry::Together(parts) => parts.iter().any(|part| !part.spaces.is_empty() || is_new(&part.entry)),
-            _ => is_new(entry),
-        };
-        if !self.filters.is_empty() || self.journal.iter().any(has_new) { 2 } else { 1 }
-    }
-}
-
 #[derive(Serialize, Deserialize)]
 pub struct Thread {
     pub id: u32,
     pub name: Option<String>,
     pub first_instruction: Option<u64>,
-    /// Only for a thread of another process.
+    /// The process of a thread that does not belong to the recorded one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub process: Option<Process>,
+    pub process: Option<ForeignProcess>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Process {
+pub struct ForeignProcess {
     pub pid: u32,
     pub program: Option<String>,
 }
@@ -132,7 +120,7 @@ pub struct Tracer {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Entry {
+pub enum SavedEntry {
     Trace {
         file: usize,
         offset: usize,
@@ -143,7 +131,7 @@ pub enum Entry {
         thread: Option<u32>,
         loss: Option<Loss>,
     },
-    Together(Vec<Dated>),
+    Together(Vec<ConcurrentTrace>),
     Stop {
         thread: u32,
         pc: Hex,
@@ -156,11 +144,11 @@ pub enum Entry {
 
 /// A `trace` entry that may overlap others. It came before another if its `end` is no later than that one's `start`.
 #[derive(Serialize, Deserialize)]
-pub struct Dated {
+pub struct ConcurrentTrace {
     pub stream: u32,
     pub start: usize,
     pub end: usize,
-    pub entry: Entry,
+    pub entry: SavedEntry,
     /// Where whole CPUs were traced, the space of each thread. That of thread 0 serves any other.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub spaces: BTreeMap<u32, usize>,

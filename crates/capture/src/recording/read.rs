@@ -5,62 +5,98 @@ use std::io::Cursor;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
 use bytes::Bytes;
 use etmdb_core::{Address, Signal, Stop, StopReason, ThreadId};
 use etmdb_decode::{Chunk, Framing, Loss, Protocol, TraceId, Tracer, etm3, etm4};
 use etmdb_image::{AddressSpace, Content, Image, Mapping, Module};
 use rangemap::RangeSet;
 
-use super::manifest::{
-    Label, Manifest, NEWEST_VERSION, {self},
-};
-use super::{CORE, MANIFEST};
+use super::archive::{BUNDLE_FORMAT, CORE, MANIFEST, RECORDING_FORMAT};
+use super::manifest::{self, Label, Manifest, NEWEST_VERSION};
+use crate::capture::{Capture, Order};
+use crate::core_file::Core;
 use crate::fields::section;
-use crate::images::Images;
-use crate::{Capture, Core, Entry, InputOptions, Journal, Order, Period, ThreadCode, UnstableMemory, limits};
+use crate::images::ImageFinder;
+use crate::journal::{Entry, Journal};
+use crate::limits::{self, LimitError};
+use crate::options::{ElfOptionError, InputOptions};
+use crate::period::Period;
+use crate::thread_code::ThreadCode;
+use crate::unstable::UnstableMemory;
 
 const COPY_AGAIN: &str = "Copy it again from where it was made.";
 
+/// Why an archive cannot be read as a recording.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each variant's message describes it")]
+pub enum RecordingError {
+    #[error("it is an archive with no manifest.json, so it is not a recording")]
+    NoManifest,
+    #[error("its manifest is cut short or damaged: {0}. {COPY_AGAIN}")]
+    DamagedManifest(serde_json::Error),
+    #[error("it is from `etmdb doctor --save`, and holds a recording of each check. Unpack it with `tar -xf`")]
+    DoctorBundle,
+    #[error("it is an archive, but not a recording")]
+    OtherFormat(String),
+    #[error("it is a recording of version {0}, and this etmdb reads up to {NEWEST_VERSION}: use a newer etmdb")]
+    UnknownVersion(u32),
+    #[error("a recording says where its code was: give --elf no address")]
+    ElfWithAddress,
+    #[error("its manifest {0}, so it is damaged. {COPY_AGAIN}")]
+    Inconsistent(ManifestMistake),
+    #[error("its manifest refers to things that it does not hold. {COPY_AGAIN}")]
+    DanglingIndex,
+    #[error(transparent)]
+    ElfOption(#[from] ElfOptionError),
+    #[error(transparent)]
+    Limit(#[from] LimitError),
+}
+
+/// Something that no writer puts in a manifest, and that the layers above rely on never meeting.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each variant's message describes it")]
+pub enum ManifestMistake {
+    #[error("lists a member twice")]
+    RepeatedMember,
+    #[error("gives two sources one trace ID")]
+    RepeatedTraceId,
+    #[error("ends in a signal to thread 0")]
+    SignalToThreadZero,
+}
+
+/// Whether the start of a file is that of a tar archive.
 pub fn recognises(bytes: &[u8]) -> bool {
     bytes.get(257..262) == Some(b"ustar")
 }
 
-pub fn open(bytes: &Bytes, options: &InputOptions) -> anyhow::Result<Capture> {
+pub fn open(bytes: &Bytes, options: &InputOptions) -> Result<Capture, RecordingError> {
     let members = members(bytes);
-    let text = members.get(MANIFEST).context("it is an archive with no manifest.json, so it is not a recording")?;
+    let text = members.get(MANIFEST).ok_or(RecordingError::NoManifest)?;
     limits::MANIFEST_BYTES.check("it", text.len())?;
-    let damaged = |error| anyhow::anyhow!("its manifest is cut short or damaged: {error}. {COPY_AGAIN}");
-    let Label { format, version } = serde_json::from_slice(text).map_err(damaged)?;
-    if format == super::bundle::FORMAT {
-        bail!("it is from `etmdb doctor --save`, and holds a recording of each check. Unpack it with `tar -xf`");
-    } else if format != manifest::FORMAT {
-        bail!("it is an archive, but not a recording");
+    let Label { format, version } = serde_json::from_slice(text).map_err(RecordingError::DamagedManifest)?;
+    if format == BUNDLE_FORMAT {
+        return Err(RecordingError::DoctorBundle);
+    } else if format != RECORDING_FORMAT {
+        return Err(RecordingError::OtherFormat(format));
     } else if !(1..=NEWEST_VERSION).contains(&version) {
-        bail!("it is a recording of version {version}, and this etmdb reads up to {NEWEST_VERSION}: use a newer etmdb");
+        return Err(RecordingError::UnknownVersion(version));
     } else if options.elfs.iter().any(|elf| elf.load_address.is_some()) {
-        bail!("a recording says where its code was: give --elf no address");
+        return Err(RecordingError::ElfWithAddress);
     }
-    let manifest: Manifest = serde_json::from_slice(text).map_err(damaged)?;
+    let manifest: Manifest = serde_json::from_slice(text).map_err(RecordingError::DamagedManifest)?;
     limits::THREADS.check("it", manifest.threads.len())?;
     if let Some(mistake) = mistake(&manifest) {
-        bail!("its manifest {mistake}, so it is damaged. {COPY_AGAIN}");
+        return Err(RecordingError::Inconsistent(mistake));
     }
 
     let mut notes = Vec::new();
     let files = files(&manifest, &members, options, &mut notes)?;
-    let entries = entries(&manifest, &files, &mut notes);
-    let entries =
-        entries.with_context(|| format!("its manifest refers to things that it does not hold. {COPY_AGAIN}"))?;
+    let entries = entries(&manifest, &files, &mut notes).ok_or(RecordingError::DanglingIndex)?;
     let first = |thread: &manifest::Thread| Some((ThreadId(thread.id), thread.first_instruction?.clamp(1, 1 << 62)));
     let journal = Journal { first_numbers: manifest.threads.iter().filter_map(first).collect(), entries };
     limits::check_repeats(journal.chunks().map(|chunk| chunk.bytes.len() as u64).sum(), bytes.len() as u64)?;
 
-    let core = manifest.has_core.then(|| Core::parse(members.get(CORE).context("it is missing")?, &mut notes));
-    let core = core.transpose().unwrap_or_else(|error| {
-        notes.push(format!("The recording's core cannot be used: {error}."));
-        None
-    });
+    let core = if manifest.has_core { core(&members, &mut notes) } else { None };
     let main = ThreadId(manifest.pid.max(1));
     let process = |thread: &manifest::Thread| thread.process.as_ref().map_or(main.0, |process| process.pid);
     let others = manifest.threads.iter().filter_map(|thread| thread.process.as_ref());
@@ -87,22 +123,33 @@ pub fn open(bytes: &Bytes, options: &InputOptions) -> anyhow::Result<Capture> {
     })
 }
 
-/// What no writer puts in a manifest, and the layers above rely on never meeting.
-fn mistake(manifest: &Manifest) -> Option<&'static str> {
+/// Returns the recording's core, or else notes why it cannot be used.
+fn core(members: &HashMap<String, Bytes>, notes: &mut Vec<String>) -> Option<Core> {
+    let reason = match members.get(CORE).map(|bytes| Core::parse(bytes, notes)) {
+        Some(Ok(core)) => return Some(core),
+        Some(Err(error)) => error.to_string(),
+        None => "it is missing".into(),
+    };
+    notes.push(format!("The recording's core cannot be used: {reason}."));
+    None
+}
+
+fn mistake(manifest: &Manifest) -> Option<ManifestMistake> {
     fn has_repeats<T: Ord>(mut items: impl Iterator<Item = T>) -> bool {
         let mut seen = BTreeSet::new();
         items.any(|item| !seen.insert(item))
     }
     if has_repeats(manifest.files.iter().map(|file| &file.member)) {
-        Some("lists a member twice")
+        Some(ManifestMistake::RepeatedMember)
     } else if manifest.tracers.iter().any(|set| has_repeats(set.iter().map(|tracer| tracer.id))) {
-        Some("gives two sources one trace ID")
+        Some(ManifestMistake::RepeatedTraceId)
     } else {
-        matches!(manifest.end, Some(manifest::End::Signal { thread: 0, .. })).then_some("ends in a signal to thread 0")
+        matches!(manifest.end, Some(manifest::End::Signal { thread: 0, .. }))
+            .then_some(ManifestMistake::SignalToThreadZero)
     }
 }
 
-/// As much of each regular file as there is, up to the first damaged header.
+/// Returns as much of each regular file as there is, up to the first damaged header.
 fn members(bytes: &Bytes) -> HashMap<String, Bytes> {
     let mut archive = tar::Archive::new(Cursor::new(&bytes[..]));
     let entries = archive.entries_with_seek().into_iter().flatten().map_while(Result::ok);
@@ -113,9 +160,10 @@ fn members(bytes: &Bytes) -> HashMap<String, Bytes> {
     entries.filter(|entry| entry.header().entry_type().is_file()).map(member).collect()
 }
 
-struct File {
+/// One of the manifest's files, as the archive holds it.
+struct ArchivedFile {
     name: Arc<str>,
-    /// `None` if it is missing or damaged.
+    /// The bytes, or `None` if the file is missing or damaged.
     bytes: Option<Bytes>,
     image: Option<Arc<Image>>,
 }
@@ -125,8 +173,8 @@ fn files(
     members: &HashMap<String, Bytes>,
     options: &InputOptions,
     notes: &mut Vec<String>,
-) -> anyhow::Result<Vec<File>> {
-    let images = Images::new(options, None, Default::default())?;
+) -> Result<Vec<ArchivedFile>, RecordingError> {
+    let images = ImageFinder::new(options, None, Default::default())?;
     let file = |file: &manifest::File| {
         let bytes = members.get(&file.member).filter(|bytes| crc32fast::hash(bytes) == file.crc32).cloned();
         if bytes.is_none() {
@@ -139,25 +187,25 @@ fn files(
             let debug = images.debug_file(&image, &image.path);
             Arc::new(image.with_debug_file(debug))
         });
-        File { name: file.path.as_deref().unwrap_or(&file.member).into(), bytes, image }
+        ArchivedFile { name: file.path.as_deref().unwrap_or(&file.member).into(), bytes, image }
     };
-    let files: Vec<File> = manifest.files.iter().map(file).collect();
+    let files: Vec<ArchivedFile> = manifest.files.iter().map(file).collect();
     let held = files.iter().filter_map(|file| file.image.as_deref());
     let held: BTreeSet<(&Path, _)> = held.map(|image| (&*image.path, image.headers.build_id.as_deref())).collect();
     images.check_given(&held)?;
     Ok(files)
 }
 
-/// `None` if an index or an offset is out of range.
-fn entries(manifest: &Manifest, files: &[File], notes: &mut Vec<String>) -> Option<Vec<Entry>> {
+/// Returns the journal's entries, or `None` if an index or an offset is out of range.
+fn entries(manifest: &Manifest, files: &[ArchivedFile], notes: &mut Vec<String>) -> Option<Vec<Entry>> {
     let part = |bytes: &Bytes, offset: usize, size: usize| Some(bytes.slice_ref(bytes.get(offset..)?.get(..size)?));
     let mapping = |saved: &manifest::Mapping| {
         let range = Address(saved.start.0)..Address(saved.end.0);
         let size = usize::try_from(saved.end.0.checked_sub(saved.start.0)?).ok()?;
         let content = match &saved.content {
             manifest::Content::Bytes { file, offset } => match files.get(*file)? {
-                File { bytes: Some(bytes), .. } => Content::Bytes(part(bytes, *offset, size)?),
-                File { name, .. } => Content::Missing(name.clone()),
+                ArchivedFile { bytes: Some(bytes), .. } => Content::Bytes(part(bytes, *offset, size)?),
+                ArchivedFile { name, .. } => Content::Missing(name.clone()),
             },
             manifest::Content::Missing { name } => Content::Missing(name.as_str().into()),
             manifest::Content::Changed => Content::Changed,
@@ -189,9 +237,9 @@ fn entries(manifest: &Manifest, files: &[File], notes: &mut Vec<String>) -> Opti
         manifest.tracers.iter().map(|set| set.iter().filter_map(&mut known).collect()).collect();
 
     let id = |thread: u32| (thread != 0).then_some(ThreadId(thread));
-    let entry = |saved: &manifest::Entry| {
+    let entry = |saved: &manifest::SavedEntry| {
         Some(match *saved {
-            manifest::Entry::Trace { file, offset, size, raw_source, tracers, space, thread, loss } => {
+            manifest::SavedEntry::Trace { file, offset, size, raw_source, tracers, space, thread, loss } => {
                 let loss = loss.map(|loss| match loss {
                     manifest::Loss::Wrapped => Loss::Wrapped,
                     manifest::Loss::Truncated => Loss::Truncated,
@@ -212,14 +260,14 @@ fn entries(manifest: &Manifest, files: &[File], notes: &mut Vec<String>) -> Opti
                     loss,
                 })
             }
-            manifest::Entry::Stop { thread, pc, space } => {
+            manifest::SavedEntry::Stop { thread, pc, space } => {
                 Entry::Stop { thread: id(thread)?, pc: Address(pc.0), code: spaces.get(space)?.clone() }
             }
-            manifest::Entry::Moved { thread } => Entry::Moved(id(thread)?),
-            manifest::Entry::Together(_) => return None,
+            manifest::SavedEntry::Moved { thread } => Entry::Moved(id(thread)?),
+            manifest::SavedEntry::Together(_) => return None,
         })
     };
-    let dated = |saved: &manifest::Dated| {
+    let dated = |saved: &manifest::ConcurrentTrace| {
         let Entry::Trace(mut chunk) = entry(&saved.entry)? else { return None };
         if !saved.spaces.is_empty() {
             let each =
@@ -230,8 +278,8 @@ fn entries(manifest: &Manifest, files: &[File], notes: &mut Vec<String>) -> Opti
         }
         Some((chunk, Period { stream: saved.stream, span: saved.start..saved.end, shared_clock: true }))
     };
-    let any_entry = |saved: &manifest::Entry| match saved {
-        manifest::Entry::Together(parts) => {
+    let any_entry = |saved: &manifest::SavedEntry| match saved {
+        manifest::SavedEntry::Together(parts) => {
             parts.iter().map(dated).collect::<Option<_>>().map(|(chunks, periods)| Entry::Together(chunks, periods))
         }
         _ => entry(saved),

@@ -1,62 +1,67 @@
 //! Turns a journal into a manifest and the files that it refers to, and archives them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::io::{
-    Seek, SeekFrom, Write, {self},
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::ops::Range;
-use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use etmdb_core::{Library, Stop, StopReason, ThreadId};
 use etmdb_decode::{Blocks, Chunk, Framing, Loss, Protocol, Tracer};
-use etmdb_image::{AddressSpace, Content, Image, Mapping, Module};
+use etmdb_image::Module;
 use rangemap::RangeSet;
 
-use super::destination::Watcher;
-use super::manifest::{
-    Hex, Manifest, {self},
-};
-use super::{CORE, Destination, MANIFEST};
-use crate::core_file::ReadMemory;
+use super::archive::{CORE, MANIFEST, RECORDING_FORMAT, header};
+use super::code_table::{CodeTable, FIRST_IMAGE, LOOSE_CODE, PERF_DATA, SYSROOT, push, under};
+use super::destination::{Destination, OnProgress};
+use super::manifest::{self, Hex, Manifest};
+use crate::core_file::{CoreSource, ReadMemory};
+use crate::journal::{Entry, Journal};
 use crate::perf::{PerfWriter, slices};
-use crate::{CoreSource, Entry, Journal, ThreadCode, UnstableMemory};
+use crate::thread_code::ThreadCode;
+use crate::unstable::UnstableMemory;
 
-/// The first files of the manifest. The images follow.
-const PERF_DATA: usize = 0;
-const LOOSE_CODE: usize = 1;
-const FIRST_IMAGE: usize = 2;
-const SYSROOT: &str = "sysroot";
-
+/// All that is saved of a run.
 pub struct Recording {
+    /// The trace and the stops.
     pub journal: Journal,
     /// What produced the trace, in words.
     pub source: String,
+    /// The recorded process.
     pub pid: u32,
+    /// The program that it ran, if that is known.
     pub program: Option<PathBuf>,
+    /// The name of each thread that has one.
     pub thread_names: BTreeMap<ThreadId, String>,
-    /// By the dynamic linker's names for them, which are the ones that GDB looks for when it opens the core.
+    /// The libraries under the dynamic linker's names, which a debugger looks for when it opens the core.
     pub libraries: Vec<Library>,
+    /// The last stop.
     pub end: Option<Stop>,
+    /// The state at that stop, if a core is to be saved.
     pub core: Option<CoreSource>,
+    /// The memory that could change with no store in the trace, if the recorder kept track of that.
     pub unstable: Option<UnstableMemory>,
 }
 
 impl Recording {
-    /// `read` gives the memory for the core.
-    pub fn save(&self, destination: &Destination, read: ReadMemory<'_>, watcher: Watcher<'_>) -> anyhow::Result<()> {
-        destination.write(watcher, |out| self.write(out, read))
+    /// Saves the recording. `read` gives the memory for the core, and `on_progress` hears of the progress.
+    pub fn save(
+        &self,
+        destination: &Destination,
+        read: ReadMemory<'_>,
+        on_progress: OnProgress<'_>,
+    ) -> anyhow::Result<()> {
+        Ok(destination.write(on_progress, |out| self.write(out, read))?)
     }
 
     pub(super) fn write(&self, out: &mut (impl Write + Seek), read: ReadMemory<'_>) -> io::Result<()> {
-        let mut code = Code::default();
+        let mut code = CodeTable::default();
         let spaces: Vec<_> = self.journal.entries.iter().map(|entry| entry.code().map(|s| code.space(&s))).collect();
-        let mut thread_spaces = |chunk: &Chunk| -> BTreeMap<_, _> {
-            let all =
-                ThreadCode::of(chunk).filter(|_| !chunk.bytes.is_empty()).into_iter().flat_map(|code| &code.spaces);
-            all.map(|(thread, space)| (thread.0, code.space(space))).collect()
+        let mut thread_spaces = |chunk: &Chunk| match ThreadCode::of(chunk) {
+            Some(threads) if !chunk.bytes.is_empty() => {
+                threads.spaces.iter().map(|(thread, space)| (thread.0, code.space(space))).collect()
+            }
+            _ => BTreeMap::new(),
         };
         let is_together = |entry: &&Entry| matches!(entry, Entry::Together(..));
         let shared = self.journal.entries.iter().filter(is_together).flat_map(Entry::chunks);
@@ -69,7 +74,9 @@ impl Recording {
             perf.thread(ThreadId(thread.id), thread.name.as_deref().unwrap_or("?"));
         }
         for (module, &file) in code.modules.iter().zip(&code.module_files) {
-            members[file].strip_prefix(SYSROOT).into_iter().for_each(|name| perf.module(module, name));
+            if let Some(name) = members[file].strip_prefix(SYSROOT) {
+                perf.module(module, name);
+            }
         }
         let is_shared = |chunk: &Chunk| chunk.thread.is_none() || ThreadCode::of(chunk).is_some();
         let mut blocks = Blocks::default();
@@ -92,7 +99,7 @@ impl Recording {
                     for (_, piece) in &pieces {
                         perf.chunk(piece);
                     }
-                    let dated = chunks.iter().zip(periods).map(|(chunk, period)| manifest::Dated {
+                    let dated = chunks.iter().zip(periods).map(|(chunk, period)| manifest::ConcurrentTrace {
                         stream: period.stream,
                         start: period.span.start,
                         end: period.span.end,
@@ -104,10 +111,12 @@ impl Recording {
                         ),
                         spaces: thread_spaces.next().unwrap_or_default(),
                     });
-                    manifest::Entry::Together(dated.collect())
+                    manifest::SavedEntry::Together(dated.collect())
                 }
-                Entry::Stop { thread, pc, .. } => manifest::Entry::Stop { thread: thread.0, pc: Hex(pc.0), space },
-                Entry::Moved(thread) => manifest::Entry::Moved { thread: thread.0 },
+                Entry::Stop { thread, pc, .. } => manifest::SavedEntry::Stop { thread: thread.0, pc: Hex(pc.0), space },
+                Entry::Moved(thread) => manifest::SavedEntry::Moved { thread: thread.0 },
+                #[allow(unreachable_patterns, reason = "for entries that the format has no place for")]
+                _ => continue,
             };
             manifest.journal.push(entry);
         }
@@ -128,8 +137,9 @@ impl Recording {
         let module =
             |(module, file): (&Module, &usize)| manifest::Module { file: FIRST_IMAGE + file, bias: Hex(module.bias) };
         manifest.modules = code.modules.iter().zip(&code.module_files).map(module).collect();
-        (manifest.mappings, manifest.spaces, manifest.filters) = (code.mappings, code.spaces, code.filters);
-        manifest.version = manifest.oldest_version();
+        manifest.mappings = code.mappings;
+        manifest.spaces = code.spaces;
+        manifest.filters = code.filters;
         let manifest = serde_json::to_vec(&manifest)?;
 
         // What matters most comes first, in case a copy is cut short.
@@ -143,11 +153,14 @@ impl Recording {
             header.set_entry_type(tar::EntryType::Link);
             archive.append_link(&mut header, name, target)?;
         }
-        self.core.as_ref().map_or(Ok(()), |core| append_core(archive.get_mut(), core, read))?;
+        if let Some(core) = &self.core {
+            append_core(archive.get_mut(), core, read)?;
+        }
         archive.finish()
     }
 
-    fn describe(&self, code: &Code) -> Manifest {
+    /// Returns a manifest that describes the process, and has no trace or code yet.
+    fn describe(&self, code: &CodeTable) -> Manifest {
         let mut threads: BTreeSet<ThreadId> = self.thread_names.keys().copied().collect();
         threads.extend(self.journal.first_numbers.keys().copied().chain([ThreadId(self.pid)]));
         // After an exit the process cannot say, but a space lists its program first.
@@ -158,18 +171,19 @@ impl Recording {
         let short_name = program.as_deref().and_then(Path::file_name).map(|name| name.to_string_lossy().into_owned());
         let thread = |id: ThreadId| manifest::Thread {
             id: id.0,
-            name: self.thread_names.get(&id).or(short_name.as_ref().filter(|_| id.0 == self.pid)).cloned(),
+            name: self.thread_names.get(&id).or(if id.0 == self.pid { short_name.as_ref() } else { None }).cloned(),
             first_instruction: self.journal.first_numbers.get(&id).copied(),
             process: None,
         };
         let foreign_threads: BTreeMap<_, _> = self.journal.entries.iter().flat_map(Entry::foreign_threads).collect();
         let foreign_threads = foreign_threads.into_iter().map(|(id, foreign)| {
             let program = foreign.program.as_ref().map(|path| path.to_string_lossy().into());
-            let process = Some(manifest::Process { pid: foreign.pid, program });
+            let process = Some(manifest::ForeignProcess { pid: foreign.pid, program });
             manifest::Thread { name: foreign.name.clone(), process, ..thread(id) }
         });
         Manifest {
-            format: manifest::FORMAT.into(),
+            format: RECORDING_FORMAT.into(),
+            version: manifest::NEWEST_VERSION,
             writer: concat!("etmdb ", env!("CARGO_PKG_VERSION")).into(),
             source: self.source.clone(),
             pid: self.pid,
@@ -187,8 +201,8 @@ impl Recording {
         }
     }
 
-    /// Other names for members, each with the member that it stands for.
-    fn links(&self, code: &Code, members: &[String]) -> BTreeMap<String, String> {
+    /// Returns other names for members, each with the member that it stands for.
+    fn links(&self, code: &CodeTable, members: &[String]) -> BTreeMap<String, String> {
         let link = |library: &Library| {
             let dynamic = |module: &Module| module.image.headers.dynamic.map(|at| at.wrapping_add(module.bias));
             let index = code.modules.iter().rposition(|module| dynamic(module) == Some(library.dynamic))?;
@@ -204,9 +218,9 @@ fn trace_entry(
     space: usize,
     (file, place): (usize, Range<usize>),
     sets: &mut Vec<Vec<manifest::Tracer>>,
-) -> manifest::Entry {
+) -> manifest::SavedEntry {
     let set: Vec<_> = chunk.tracers.iter().map(tracer).collect();
-    manifest::Entry::Trace {
+    manifest::SavedEntry::Trace {
         file,
         offset: place.start,
         size: place.len(),
@@ -234,109 +248,8 @@ fn tracer(tracer: &Tracer) -> manifest::Tracer {
     manifest::Tracer { id: tracer.id.0, protocol: protocol.into(), registers }
 }
 
-/// Every version of the code, with all that they share stored once.
-#[derive(Default)]
-struct Code {
-    images: Vec<Arc<Image>>,
-    modules: Vec<Module>,
-    /// The index of each module's image.
-    module_files: Vec<usize>,
-    /// Code that is in no image: generated, or patched.
-    loose: Vec<u8>,
-    loose_offsets: HashMap<Bytes, usize>,
-    mappings: Vec<manifest::Mapping>,
-    mapping_indices: HashMap<manifest::Mapping, usize>,
-    spaces: Vec<Vec<usize>>,
-    space_indices: HashMap<u64, usize>,
-    filters: Vec<manifest::Filter>,
-}
-
-impl Code {
-    fn space(&mut self, space: &AddressSpace) -> usize {
-        if let Some(&index) = self.space_indices.get(&space.version()) {
-            return index;
-        }
-        // A space takes the order of its modules from that of its mappings.
-        let mut mappings: Vec<&Mapping> = space.mappings().iter().collect();
-        mappings.sort_by_cached_key(|m| space.modules().iter().position(|module| m.module.as_ref() == Some(module)));
-        let indices = mappings.into_iter().map(|mapping| self.mapping(mapping)).collect();
-        self.space_indices.insert(space.version(), self.spaces.len());
-        let ranges = space.filter().map(|ranges| ranges.iter().map(|r| [Hex(r.start.0), Hex(r.end.0)]).collect());
-        self.filters.extend(ranges.map(|ranges| manifest::Filter { space: self.spaces.len(), ranges }));
-        push(&mut self.spaces, indices)
-    }
-
-    fn mapping(&mut self, mapping: &Mapping) -> usize {
-        let module = mapping.module.as_ref().map(|module| self.module(module));
-        let content = match &mapping.content {
-            Content::Bytes(bytes) => self.bytes(bytes, module),
-            Content::Missing(name) => manifest::Content::Missing { name: name.to_string() },
-            Content::Changed => manifest::Content::Changed,
-        };
-        let saved =
-            manifest::Mapping { start: Hex(mapping.range.start.0), end: Hex(mapping.range.end.0), module, content };
-        *self.mapping_indices.entry(saved.clone()).or_insert_with(|| push(&mut self.mappings, saved))
-    }
-
-    fn bytes(&mut self, bytes: &Bytes, module: Option<usize>) -> manifest::Content {
-        let within = |module: usize| {
-            let (whole, index) = (&self.modules[module].image.bytes, self.module_files[module]);
-            let offset = bytes.as_ptr().addr().checked_sub(whole.as_ptr().addr())?;
-            (offset + bytes.len() <= whole.len())
-                .then_some(manifest::Content::Bytes { file: FIRST_IMAGE + index, offset })
-        };
-        module.and_then(within).unwrap_or_else(|| {
-            let offset = *self.loose_offsets.entry(bytes.clone()).or_insert_with(|| {
-                self.loose.extend_from_slice(bytes);
-                self.loose.len() - bytes.len()
-            });
-            manifest::Content::Bytes { file: LOOSE_CODE, offset }
-        })
-    }
-
-    fn module(&mut self, module: &Module) -> usize {
-        self.modules.iter().position(|known| known == module).unwrap_or_else(|| {
-            let (image, images) = (&module.image, &mut self.images);
-            // A library that is loaded again and again is read again each time.
-            let known = images.iter().position(|known| known.path == image.path && known.bytes == image.bytes);
-            self.module_files.push(known.unwrap_or_else(|| push(images, image.clone())));
-            push(&mut self.modules, module.clone())
-        })
-    }
-
-    /// The newest file of each name is in the sysroot.
-    fn member_names(&self) -> Vec<String> {
-        let names: Vec<_> = self.images.iter().map(|image| under(SYSROOT, &image.path)).collect();
-        let name = |(index, image): (usize, &Arc<Image>)| match names[index + 1..].contains(&names[index]) {
-            true => under(&format!("older/{index}"), &image.path),
-            false => names[index].clone(),
-        };
-        self.images.iter().enumerate().map(name).collect()
-    }
-}
-
-/// Returns the new item's index.
-fn push<T>(list: &mut Vec<T>, item: T) -> usize {
-    list.push(item);
-    list.len() - 1
-}
-
-/// `path` below `directory`, with nothing in it that could lead back out.
-fn under(directory: &str, path: &Path) -> String {
-    let parts = path.components().filter(|part| matches!(part, Component::Normal(_)));
-    parts.fold(directory.into(), |name, part| format!("{name}/{}", part.as_os_str().to_string_lossy()))
-}
-
-pub(super) fn header(size: u64) -> tar::Header {
-    let mut header = tar::Header::new_gnu();
-    header.set_size(size);
-    header.set_mode(0o600);
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_mtime(SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs()));
-    header
-}
-
+/// Appends the core, and then fills in its header.
+///
 /// A core may be larger than memory, and its size is known only once it is written.
 fn append_core(out: &mut (impl Write + Seek), core: &CoreSource, read: ReadMemory<'_>) -> io::Result<()> {
     const BLOCK: u64 = 512;

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::anyhow;
 use bytes::Bytes;
 use etmdb_core::Address;
 use etmdb_image::{Content, Image, Mapping, Module, map_file};
 
+use super::error::SnapshotError;
 use super::ini::IniFile;
 use super::memory_spaces::MemorySpaces;
-use crate::CodeFile;
+use crate::code_file::CodeFile;
 use crate::limits::DUMPED_PIECES;
 
 #[derive(Clone)]
@@ -25,7 +25,7 @@ enum DumpFile {
 pub struct Dumps<'a> {
     sysroot: Option<&'a Path>,
     files: BTreeMap<PathBuf, DumpFile>,
-    /// Of the cores so far.
+    /// The number of mappings that the cores so far have had.
     pieces: usize,
     notes: &'a mut Vec<String>,
 }
@@ -35,14 +35,14 @@ impl<'a> Dumps<'a> {
         Self { sysroot, files: BTreeMap::new(), pieces: 0, notes }
     }
 
-    pub fn mappings(&mut self, core: &IniFile) -> anyhow::Result<Vec<(MemorySpaces, Mapping)>> {
+    /// Returns the mappings of a core's dumps, each with the spaces in which it is seen.
+    pub fn mappings(&mut self, core: &IniFile) -> Result<Vec<(MemorySpaces, Mapping)>, SnapshotError> {
         let mut mappings = Vec::new();
         for dump in core.sections().filter(|section| section.name.to_ascii_lowercase().starts_with("dump")) {
             let name = dump.require("file")?;
             let space = dump.get("space")?.unwrap_or("ANY");
-            let spaces = MemorySpaces::named(space).ok_or_else(|| {
-                anyhow!("the dump {name} has space={space}, which is not one of {}", MemorySpaces::names())
-            })?;
+            let spaces = MemorySpaces::named(space)
+                .ok_or_else(|| SnapshotError::UnknownSpace { dump: name.into(), space: space.into() })?;
             let tagged = |mapping| (spaces, mapping);
             let start = Address(dump.require_number("address")?);
             let offset: usize = dump.number("offset")?.unwrap_or(0);
@@ -70,7 +70,7 @@ impl<'a> Dumps<'a> {
         Ok(mappings)
     }
 
-    /// The files that have been read.
+    /// Returns the files that have been read.
     pub fn into_files(self) -> Vec<CodeFile> {
         let file = |(path, file): (PathBuf, DumpFile)| match file {
             DumpFile::Elf(image) => Some(CodeFile::of(&image)),
@@ -80,7 +80,7 @@ impl<'a> Dumps<'a> {
         self.files.into_iter().filter_map(file).collect()
     }
 
-    fn file(&mut self, core: &IniFile, name: &str) -> anyhow::Result<DumpFile> {
+    fn file(&mut self, core: &IniFile, name: &str) -> Result<DumpFile, SnapshotError> {
         let in_sysroot = self.sysroot.map(|root| root.join(name.trim_start_matches('/'))).filter(|path| path.exists());
         let path =
             in_sysroot.and_then(|path| std::path::absolute(path).ok()).map_or_else(|| core.neighbour(name), Ok)?;

@@ -4,6 +4,7 @@
 //! which core and writes to which buffer. A core's file lists dumps of its memory.
 
 mod dumps;
+mod error;
 mod ini;
 mod memory_spaces;
 
@@ -11,19 +12,21 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context as _, anyhow, bail};
 use bytes::Bytes;
 use etmdb_core::ThreadId;
 use etmdb_decode::{Chunk, CodeMap, Context, Framing, Protocol, TraceId, Tracer, etm3, etm4, port};
 use etmdb_image::{AddressSpace, Image, Module, map_file};
 
 use self::dumps::Dumps;
+pub use self::error::SnapshotError;
 use self::ini::{IniFile, Section};
 use self::memory_spaces::{CoreMemory, MemorySpaces};
-use super::limits::DEVICES;
-use super::{Capture, CodeFile, ElfOption, InputOptions};
+use crate::capture::Capture;
+use crate::code_file::CodeFile;
+use crate::limits::DEVICES;
+use crate::options::{ElfOption, InputOptions};
 
-/// The `snapshot.ini` that `path` is or holds.
+/// Returns the `snapshot.ini` that `path` is or holds.
 pub fn find(path: &Path) -> Option<PathBuf> {
     match path.file_name() {
         Some(name) if name.eq_ignore_ascii_case("snapshot.ini") => Some(path.into()),
@@ -31,14 +34,27 @@ pub fn find(path: &Path) -> Option<PathBuf> {
     }
 }
 
+/// A core or a trace source, with the file that describes it.
 struct Device {
     name: String,
     file: IniFile,
 }
 
-/// By name, in lower case.
+/// The devices by their names in lower case.
 type Devices = HashMap<String, Device>;
 
+/// Why a source's trace is not decoded.
+#[derive(Debug, thiserror::Error)]
+enum SkipReason {
+    #[error("snapshot.ini lists no such device")]
+    NoDevice,
+    #[error("{:.80} cannot be decoded", format!("{} trace", .0))]
+    UnknownType(String),
+    #[error("{0:.80} cannot be decoded")]
+    UnsupportedSetting(&'static str),
+}
+
+/// A trace source that can be decoded, and the core that it traces.
 #[derive(Clone, Copy)]
 struct Source<'a> {
     device: &'a Device,
@@ -63,9 +79,9 @@ impl CodeMap for CodeBySource {
     }
 }
 
-pub fn open(index: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
-    // GDB asks for files by absolute names.
-    let index = IniFile::open(&index.canonicalize().with_context(|| format!("cannot read {}", index.display()))?)?;
+pub fn open(index: &Path, options: &InputOptions) -> Result<Capture, SnapshotError> {
+    // A debugger asks for files by absolute names.
+    let index = IniFile::open(&canonical(index)?)?;
     let devices = devices(&index)?;
     let metadata = IniFile::open(&index.neighbour(index.require("trace")?.require("metadata")?)?)?;
 
@@ -75,21 +91,22 @@ pub fn open(index: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
     let (bytes, framing) = read_buffer(&metadata, &buffer, &mut notes)?;
 
     let mut dumps = Dumps::new(options.sysroot.as_deref(), &mut notes);
-    let elfs = options.elfs.iter().map(|elf| Ok((elf, elf.open()?))).collect::<anyhow::Result<Vec<_>>>()?;
+    let elfs = options.elfs.iter().map(|elf| Ok((elf, elf.open()?))).collect::<Result<Vec<_>, SnapshotError>>()?;
     let (mut spaces, mut source_threads, mut thread_names) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
     let (mut program, mut dumped_ids) = (None, BTreeSet::new());
     for (&Source { device, core, tracer }, thread) in buffer.sources.iter().zip((1..).map(ThreadId)) {
         let mut mappings = core.map(|core| dumps.mappings(&core.file)).transpose()?.unwrap_or_default();
         let dumped: Vec<Module> = mappings.iter().filter_map(|(_, mapping)| mapping.module.clone()).collect();
         dumped_ids.extend(dumped.iter().filter_map(|module| module.image.headers.build_id.clone()));
-        let given = elfs.iter().map(|(elf, image)| place(elf, image, &dumped)).collect::<anyhow::Result<Vec<_>>>()?;
+        let given =
+            elfs.iter().map(|(elf, image)| place(elf, image, &dumped)).collect::<Result<Vec<_>, SnapshotError>>()?;
         mappings.extend(given.iter().flat_map(Module::mappings).map(|mapping| (MemorySpaces::ANY, mapping)));
         let is_program =
             |module: &&Module| !module.image.headers.relocatable || module.image.headers.interpreter.is_some();
         program = program.or(given.first().or(dumped.iter().find(is_program)).cloned());
 
         if spaces.insert(tracer.id, CoreMemory::new(&mappings)).is_some() {
-            bail!("two sources of buffer {} have the trace ID {}: correct it in one", buffer.name, tracer.id);
+            return Err(SnapshotError::RepeatedTraceId { buffer: buffer.name.into(), id: tracer.id });
         }
         source_threads.insert(tracer.id, thread);
         thread_names.insert(thread, format!("{}, trace ID {}", core.unwrap_or(device).name, tracer.id));
@@ -110,26 +127,34 @@ pub fn open(index: &Path, options: &InputOptions) -> anyhow::Result<Capture> {
     })
 }
 
-fn devices(index: &IniFile) -> anyhow::Result<Devices> {
+fn canonical(path: &Path) -> Result<PathBuf, SnapshotError> {
+    path.canonicalize().map_err(|source| SnapshotError::Unreadable { path: path.into(), source })
+}
+
+fn devices(index: &IniFile) -> Result<Devices, SnapshotError> {
     let (list, mut paths, mut devices) = (index.require("device_list")?, BTreeSet::new(), Devices::new());
     DEVICES.check(index.path.display(), list.entries().count())?;
     for (_, name) in list.entries() {
         let path = index.neighbour(name)?;
-        if paths.insert(path.canonicalize().with_context(|| format!("cannot read {}", path.display()))?) {
+        if paths.insert(canonical(&path)?) {
             let file = IniFile::open(&path)?;
             let name = file.require("device")?.require("name")?.to_owned();
             if let Some(Device { name, file }) = devices.insert(name.to_lowercase(), Device { name, file }) {
-                bail!("{} and {} both have name={name}: correct it in one", file.path.display(), path.display());
+                return Err(SnapshotError::RepeatedDevice { first: file.path, second: path, name });
             }
         }
     }
     Ok(devices)
 }
 
-fn read_buffer(metadata: &IniFile, buffer: &Buffer<'_>, notes: &mut Vec<String>) -> anyhow::Result<(Bytes, Framing)> {
+fn read_buffer(
+    metadata: &IniFile,
+    buffer: &Buffer<'_>,
+    notes: &mut Vec<String>,
+) -> Result<(Bytes, Framing), SnapshotError> {
     let format = buffer.section.require("format")?.to_ascii_lowercase();
     let path = metadata.neighbour(buffer.section.require("file")?)?;
-    let bytes = map_file(&path).with_context(|| format!("cannot read the trace buffer {}", path.display()))?;
+    let bytes = map_file(&path).map_err(|source| SnapshotError::UnreadableBuffer { path, source })?;
     Ok(match format.as_str() {
         "coresight" if port::is_from_port(&bytes) => {
             notes.push(format!("Buffer {} has synchronisation packets: it is read as a TPIU's output.", buffer.name));
@@ -142,12 +167,7 @@ fn read_buffer(metadata: &IniFile, buffer: &Buffer<'_>, notes: &mut Vec<String>)
             (port::frames(&output).into(), Framing::Frames)
         }
         "source_data" => (bytes, Framing::Raw(buffer.sources.first().map_or(TraceId(0), |source| source.tracer.id))),
-        other => {
-            bail!(
-                "buffer {} has format={other}: only coresight, dstream_coresight and source_data can be read",
-                buffer.name
-            )
-        }
+        _ => return Err(SnapshotError::UnknownBufferFormat { buffer: buffer.name.into(), format }),
     })
 }
 
@@ -155,14 +175,17 @@ fn buffers<'a>(
     metadata: &'a IniFile,
     devices: &'a Devices,
     notes: &mut Vec<String>,
-) -> anyhow::Result<Vec<Buffer<'a>>> {
+) -> Result<Vec<Buffer<'a>>, SnapshotError> {
     let (mut buffers, mut listed, mut indices) = (Vec::new(), BTreeSet::new(), HashMap::new());
     let sections = ini::list(metadata.require("trace_buffers")?.require("buffers")?);
-    for section in sections.filter(|section| listed.insert(section.to_lowercase())) {
+    for section in sections {
+        if !listed.insert(section.to_lowercase()) {
+            continue;
+        }
         let section = metadata.require(section)?;
         let name = section.require("name")?;
         if indices.insert(name.to_lowercase(), buffers.len()).is_some() {
-            bail!("{} has two buffers with name={name}: correct it in one", metadata.path.display());
+            return Err(SnapshotError::RepeatedBuffer { path: metadata.path.clone(), name: name.into() });
         }
         buffers.push(Buffer { name, section, sources: Vec::new(), skipped: Vec::new() });
     }
@@ -170,13 +193,10 @@ fn buffers<'a>(
     for (core, source) in metadata.section("core_trace_sources")?.iter().flat_map(Section::entries) {
         cores.entry(source.to_lowercase()).or_insert(devices.get(&core.to_lowercase()).ok_or(core));
     }
-    let source = |name: &str| {
-        let Some(device) = devices.get(&name.to_lowercase()) else {
-            return anyhow::Ok(Err("snapshot.ini lists no such device".into()));
-        };
+    let source = |name: &str| -> Result<Result<Source<'a>, SkipReason>, SnapshotError> {
+        let Some(device) = devices.get(&name.to_lowercase()) else { return Ok(Err(SkipReason::NoDevice)) };
         let core = cores.get(&name.to_lowercase()).and_then(|core| core.ok());
-        let source = tracer(&device.file, core)?.map(|tracer| Source { device, core, tracer });
-        Ok(source.map_err(|what| format!("{what:.80} cannot be decoded")))
+        Ok(tracer(&device.file, core)?.map(|tracer| Source { device, core, tracer }))
     };
     for (name, named) in metadata.require("source_buffers")?.entries() {
         let targets: BTreeSet<_> = ini::list(named).filter_map(|target| indices.get(&target.to_lowercase())).collect();
@@ -202,22 +222,21 @@ fn choose_buffer<'a>(
     mut all: Vec<Buffer<'a>>,
     wanted: Option<&str>,
     notes: &mut Vec<String>,
-) -> anyhow::Result<Buffer<'a>> {
-    let names = all.iter().map(|buffer| buffer.name).collect::<Vec<_>>().join(", ");
+) -> Result<Buffer<'a>, SnapshotError> {
+    let names: Vec<String> = all.iter().map(|buffer| buffer.name.into()).collect();
     let index = match wanted {
         Some(name) => all.iter().position(|buffer| buffer.name.eq_ignore_ascii_case(name)),
         None => all.iter().position(|buffer| !buffer.sources.is_empty()).or((!all.is_empty()).then_some(0)),
     };
-    let index =
-        index.ok_or_else(|| anyhow!("the snapshot has no buffer {}: it has {names}", wanted.unwrap_or("at all")))?;
+    let Some(index) = index else { return Err(SnapshotError::NoSuchBuffer { wanted: wanted.map(Into::into), names }) };
     if wanted.is_none() && all.len() > 1 {
-        notes.push(format!("Reading buffer {}. Choose another with --buffer: {names}.", all[index].name));
+        notes.push(format!("Reading buffer {}. Choose another with --buffer: {}.", all[index].name, names.join(", ")));
     }
     Ok(all.swap_remove(index))
 }
 
-/// A source's tracer, or else what it produces that we cannot decode.
-fn tracer(file: &IniFile, core: Option<&Device>) -> anyhow::Result<Result<Tracer, String>> {
+/// Returns a source's tracer, or else why its trace cannot be decoded.
+fn tracer(file: &IniFile, core: Option<&Device>) -> Result<Result<Tracer, SkipReason>, SnapshotError> {
     const ETE_DEVARCH: u32 = 0x4770_5a13;
     let kind = file.require("device")?.require("type")?.to_ascii_uppercase();
     let is = |prefixes: &[&str]| prefixes.iter().any(|prefix| kind.starts_with(prefix));
@@ -244,13 +263,16 @@ fn tracer(file: &IniFile, core: Option<&Device>) -> anyhow::Result<Result<Tracer
         };
         (Protocol::Etm3(config), registers.require_number("ETMTRACEIDR")?)
     } else {
-        return Ok(Err(format!("{kind} trace")));
+        return Ok(Err(SkipReason::UnknownType(kind)));
     };
-    Ok(protocol.unsupported().map_or(Ok(Tracer { id: TraceId(id as u8 & 0x7f), protocol }), |what| Err(what.into())))
+    Ok(match protocol.unsupported() {
+        Some(what) => Err(SkipReason::UnsupportedSetting(what)),
+        None => Ok(Tracer { id: TraceId(id as u8 & 0x7f), protocol }),
+    })
 }
 
-/// Where an `--elf` file goes: where the option says, or where a dump of the same file is, or where it was linked.
-fn place(option: &ElfOption, image: &Arc<Image>, dumped: &[Module]) -> anyhow::Result<Module> {
+/// Places an `--elf` file where the option says, or where a dump of the same file is, or where it was linked.
+fn place(option: &ElfOption, image: &Arc<Image>, dumped: &[Module]) -> Result<Module, SnapshotError> {
     let same_build =
         |module: &&Module| image.headers.build_id.is_some() && module.image.headers.build_id == image.headers.build_id;
     let bias = match (option.load_address, dumped.iter().find(same_build)) {
@@ -258,9 +280,7 @@ fn place(option: &ElfOption, image: &Arc<Image>, dumped: &[Module]) -> anyhow::R
         (None, Some(module)) => module.bias,
         // A relocatable kernel is linked at the address where it normally runs.
         (None, None) if !image.headers.relocatable || image.base() != 0 => 0,
-        (None, None) => {
-            bail!("{0} can be loaded anywhere: say where it was, with --elf {0}@ADDRESS", option.path.display())
-        }
+        (None, None) => return Err(SnapshotError::NoLoadAddress(option.path.clone())),
     };
     Ok(Module { image: image.clone(), bias })
 }

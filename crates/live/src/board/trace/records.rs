@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use etmdb_core::{Address, ThreadId};
+use etmdb_capture::perf_event::{FileId, HardwareId, KernelRecord, RecordHeader, SampleId};
+use etmdb_core::ThreadId;
 use etmdb_decode::TraceId;
 
 use super::event::{Ring, now};
 use crate::board::perf;
 use crate::maps::{Backing, Region};
 
+/// What one of the kernel's records means to the recorder. "The thread" is the one in its [`Stamp`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record {
     /// The thread was scheduled in, and the kernel tried to start the tracer.
@@ -49,7 +51,7 @@ pub fn is_raw(flags: u32) -> bool {
     flags & perf::PERF_AUX_FLAG_PMU_FORMAT_TYPE_MASK == perf::PERF_AUX_FLAG_CORESIGHT_FORMAT_RAW
 }
 
-/// A CPU's trace ID on kernels that send no [`Record::HardwareId`].
+/// Returns a CPU's trace ID on kernels that send no [`Record::HardwareId`].
 pub fn legacy_id(cpu: u32) -> Option<TraceId> {
     (cpu < 48).then(|| TraceId(0x10 + 2 * cpu as u8))
 }
@@ -73,18 +75,20 @@ impl Default for Stamp {
     }
 }
 
-/// The `sample_id` that ends each record: the process and thread, the time and the CPU.
-const TRAILER: usize = 24;
+/// The fields of the `sample_id` that ends each record, as our events ask for them.
+const SAMPLE_TYPE: u64 = perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_TIME | perf::PERF_SAMPLE_CPU;
 
-/// The records so far of one ring.
+/// Takes the records so far of one ring.
 pub fn take(ring: &mut Ring) -> Vec<(Stamp, Record)> {
     let (bytes, was_full) = ring.take_records();
     let mut records = parse(&bytes);
-    records.extend(was_full.then(lost));
+    if was_full {
+        records.push(lost());
+    }
     records
 }
 
-/// The records so far of each CPU's ring, with that CPU.
+/// Takes the records so far of each CPU's ring, with that CPU.
 pub fn take_all(rings: &mut BTreeMap<u32, Ring>) -> Vec<(u32, Stamp, Record)> {
     let mut batch = Vec::new();
     for (&cpu, ring) in rings {
@@ -106,76 +110,70 @@ fn lost() -> (Stamp, Record) {
 fn parse(mut bytes: &[u8]) -> Vec<(Stamp, Record)> {
     let mut records = Vec::new();
     while !bytes.is_empty() {
-        let size = field(bytes, 6).map(u16::from_ne_bytes).map(usize::from).filter(|&size| size >= 8 + TRAILER);
-        let Some((record, rest)) = size.and_then(|size| bytes.split_at_checked(size)) else {
+        let Some((header, stamp, cpu, body)) = split_record(&mut bytes) else {
             records.push(lost());
             break;
         };
-        records.extend(parse_one(record).unwrap_or(Some(lost())));
-        bytes = rest;
+        match KernelRecord::parse(header.kind, header.misc, body) {
+            Ok(Some(record)) if is_understood(&record) => {
+                records.extend(convert(record, cpu).map(|record| (stamp, record)))
+            }
+            Ok(None) => {}
+            Ok(Some(_)) | Err(_) => records.push(lost()),
+        }
     }
     records
 }
 
-/// `None` if it is malformed, and `Some(None)` if it is of no interest.
-fn parse_one(record: &[u8]) -> Option<Option<(Stamp, Record)>> {
-    let (record, trailer) = record.split_at(record.len() - TRAILER);
-    let id = |offset| field(trailer, offset).map(u32::from_ne_bytes).map(ThreadId);
-    let stamp = Stamp { process: id(0)?, thread: id(4)?, time: u64::from_ne_bytes(field(trailer, 8)?) };
-    let cpu = u32::from_ne_bytes(field(trailer, 16)?);
-    let word = |offset| field(record, offset).map(u32::from_ne_bytes);
-    let doubleword = |offset| field(record, offset).map(u64::from_ne_bytes);
-    let misc = u32::from(u16::from_ne_bytes(field(record, 4)?));
-    let parsed = match word(0)? {
-        perf::PERF_RECORD_ITRACE_START => Record::ItraceStart { cpu },
-        perf::PERF_RECORD_AUX_OUTPUT_HW_ID => {
-            let value = doubleword(8).filter(|value| value >> 60 == 0)?;
-            let minor_version = value >> 56;
-            Record::HardwareId {
-                cpu,
-                id: TraceId(value as u8),
-                sink: (minor_version > 0).then_some((value >> 8) as u32),
-            }
-        }
-        perf::PERF_RECORD_AUX => {
-            let (offset, size, flags) = (doubleword(8)?, doubleword(16)?, doubleword(24)? as u32);
-            // In overwrite mode, the sinks have moved the offset past their data before perf reports it.
-            let start = if flags & perf::PERF_AUX_FLAG_OVERWRITE != 0 { offset.checked_sub(size)? } else { offset };
-            Record::Aux { cpu, positions: start..start.checked_add(size)?, flags }
-        }
-        perf::PERF_RECORD_MMAP2 => {
-            let start = Address(doubleword(16)?);
-            let (protection, flags) = (word(64)? as i32, word(68)? as i32);
-            let name = record.get(72..)?.split(|&byte| byte == 0).next()?;
-            Record::Mmap(Region {
-                range: start..start + doubleword(24)?,
-                writable: protection & libc::PROT_WRITE != 0,
-                executable: protection & libc::PROT_EXEC != 0,
-                shared: flags & libc::MAP_SHARED != 0,
-                backing: Backing::new(name, doubleword(48)?, doubleword(32)?),
-            })
-        }
-        perf::PERF_RECORD_COMM if misc & perf::PERF_RECORD_MISC_COMM_EXEC != 0 => Record::Exec,
-        perf::PERF_RECORD_LOST => Record::Lost,
-        perf::PERF_RECORD_SWITCH if misc & perf::PERF_RECORD_MISC_SWITCH_OUT != 0 => Record::Left,
-        perf::PERF_RECORD_SWITCH => Record::Arrived,
-        perf::PERF_RECORD_SWITCH_CPU_WIDE => Record::Switch,
-        perf::PERF_RECORD_EXIT => Record::Exit,
-        perf::PERF_RECORD_FORK => Record::Fork { child: ThreadId(word(8)?), thread: ThreadId(word(16)?) },
-        _ => return Some(None),
-    };
-    Some(Some((stamp, parsed)))
+/// Takes one record off the start of `bytes`. Returns its header, its stamp, its CPU and the rest of its body.
+fn split_record<'a>(bytes: &mut &'a [u8]) -> Option<(RecordHeader, Stamp, u32, &'a [u8])> {
+    let header = RecordHeader::parse(bytes)?;
+    let mut body = bytes.split_off(..header.size.into())?.get(RecordHeader::SIZE..)?;
+    let SampleId { task, time, cpu, .. } = SampleId::split_off(&mut body, SAMPLE_TYPE).ok()?;
+    Some((header, Stamp { process: ThreadId(task?.pid), thread: task?.tid, time: time? }, cpu?, body))
 }
 
-fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
-    bytes.get(offset..)?.first_chunk().copied()
+fn is_understood(record: &KernelRecord<'_>) -> bool {
+    match record {
+        KernelRecord::HardwareId(id) => id.major_version == 0,
+        KernelRecord::Aux { range, size, .. } => range.end - range.start == *size,
+        _ => true,
+    }
+}
+
+/// Returns what a record that was written on `cpu` means to the recorder, if anything.
+fn convert(record: KernelRecord<'_>, cpu: u32) -> Option<Record> {
+    Some(match record {
+        KernelRecord::ItraceStart(_) => Record::ItraceStart { cpu },
+        KernelRecord::HardwareId(HardwareId { id, sink, .. }) => Record::HardwareId { cpu, id: TraceId(id), sink },
+        KernelRecord::Aux { range, flags, .. } => Record::Aux { cpu, positions: range, flags },
+        KernelRecord::Mmap(mmap) => {
+            // Our events ask for MMAP2 records without build IDs.
+            let FileId::Inode { number, .. } = mmap.file? else { return None };
+            Record::Mmap(Region {
+                range: mmap.range,
+                writable: mmap.protection? & libc::PROT_WRITE != 0,
+                executable: mmap.protection? & libc::PROT_EXEC != 0,
+                shared: mmap.flags? & libc::MAP_SHARED != 0,
+                backing: Backing::new(mmap.name, number, mmap.offset),
+            })
+        }
+        KernelRecord::Comm { is_exec: true, .. } => Record::Exec,
+        KernelRecord::Lost => Record::Lost,
+        KernelRecord::Switch { is_cpu_wide: true, .. } => Record::Switch,
+        KernelRecord::Switch { is_out: true, .. } => Record::Left,
+        KernelRecord::Switch { is_out: false, .. } => Record::Arrived,
+        KernelRecord::Exit(_) => Record::Exit,
+        KernelRecord::Fork { task, .. } => Record::Fork { child: ThreadId(task.pid), thread: task.tid },
+        KernelRecord::Comm { is_exec: false, .. } | KernelRecord::TextPoke { .. } => return None,
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// As written on CPU 3.
+    /// Returns a record that was written on CPU 3.
     fn record(kind: u32, body: &[u64]) -> Vec<u8> {
         let header = u64::from(kind) | (body.len() as u64 * 8 + 32) << 48;
         [&[header], body, &[7 << 32, 1000, 3]].concat().into_iter().flat_map(u64::to_ne_bytes).collect()
@@ -198,6 +196,16 @@ mod tests {
         let bytes = [record(11, &[0x130, 0x30, 2]), record(99, &[]), record(11, &[0x130, 0x30, 0])].concat();
         let aux = |positions, flags| Record::Aux { cpu: 3, positions, flags };
         assert_eq!(parse(&bytes), [aux(0x100..0x130, 2), aux(0x130..0x160, 0)]);
+    }
+
+    #[test]
+    fn a_mapping_has_its_file_and_its_rights() {
+        let rights = (libc::MAP_SHARED as u64) << 32 | libc::PROT_EXEC as u64;
+        let body = [7 << 32, 0x1000, 0x2000, 0x3000, 8, 42, 0, rights, u64::from_le_bytes(*b"/bin/a\0\0")];
+        let range = etmdb_core::Address(0x1000)..etmdb_core::Address(0x3000);
+        let backing = Backing::new(b"/bin/a", 42, 0x3000);
+        let region = Region { range, writable: false, executable: true, shared: true, backing };
+        assert_eq!(parse(&record(10, &body)), [Record::Mmap(region)]);
     }
 
     #[test]

@@ -3,33 +3,47 @@
 //! Such an input is unpacked into a temporary file that has no name, so nothing is left behind.
 
 use std::fs::File;
-use std::io::{
-    BufRead, Read, Write, {self},
-};
+use std::io::{self, BufRead, Read, Write};
 use std::os::unix::fs::{FileExt, FileTypeExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
 use bytes::Bytes;
 use etmdb_image::{map_file, map_open_file};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
-use super::limits::UNPACKED_BYTES;
+use crate::limits::{LimitError, UNPACKED_BYTES};
 
-/// Enough to tell what an input is.
+/// Why the bytes of an input cannot be had.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each variant's message describes it")]
+pub enum UnpackError {
+    #[error("cannot open {path}")]
+    Open { path: PathBuf, source: io::Error },
+    #[error("cannot unpack {path}: set TMPDIR to a directory with room for it")]
+    NoRoom { path: PathBuf, source: io::Error },
+    #[error("{path} is damaged: {cause}. Copy it again from where it was made.")]
+    Damaged { path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    Map(io::Error),
+    #[error(transparent)]
+    Limit(#[from] LimitError),
+}
+
+/// The number of bytes that is enough to tell what an input is.
 const START: usize = 512;
 
-/// `-` is standard input. Damage that leaves a readable beginning is only noted.
+/// Returns the unpacked bytes of an input. `-` is standard input.
 ///
+/// Damage that leaves a readable beginning is only noted.
 /// A stream may have no end, so only the start is returned of one that `is_wanted` does not recognise by it.
-pub fn read(path: &Path, is_wanted: fn(&[u8]) -> bool, notes: &mut Vec<String>) -> anyhow::Result<Bytes> {
+pub fn read(path: &Path, is_wanted: fn(&[u8]) -> bool, notes: &mut Vec<String>) -> Result<Bytes, UnpackError> {
     let may_be_wanted = |start: &[u8]| is_wanted(start) || unpacker(start).is_some();
     let bytes = if path == Path::new("-") {
         spool(path, &may_be_wanted, notes, |out| copy(io::stdin().lock(), out))?
     } else if path.metadata().is_ok_and(|file| file.file_type().is_fifo()) {
         spool(path, &may_be_wanted, notes, |out| copy(File::open(path)?, out))?
     } else {
-        map_file(path).with_context(|| format!("cannot open {}", path.display()))?
+        map_file(path).map_err(|source| UnpackError::Open { path: path.into(), source })?
     };
     let Some(unpack) = unpacker(&bytes) else { return Ok(bytes) };
     let mut frame = FrameDecoder::new();
@@ -58,7 +72,8 @@ fn copy(mut input: impl Read, out: &mut dyn Write) -> io::Result<()> {
     io::copy(&mut input, out).map(drop)
 }
 
-/// Unlike a plain reader, this gives up every whole block of a frame that has no end. perf never ends its frame.
+/// Unpacks zstd. Unlike a plain reader, it writes out every whole block of a frame that has no end, as perf
+/// leaves its frame.
 pub fn unpack_zstd(mut input: &[u8], out: &mut dyn Write) -> io::Result<()> {
     const EMPTY_LAST_BLOCK: [u8; 7] = [1, 0, 0, 0, 0, 0, 0];
     while !input.fill_buf()?.is_empty() {
@@ -85,34 +100,35 @@ pub fn unpack_zstd(mut input: &[u8], out: &mut dyn Write) -> io::Result<()> {
     Ok(())
 }
 
+/// Returns what `fill` writes, by way of a temporary file.
 fn spool(
     path: &Path,
     is_wanted: &dyn Fn(&[u8]) -> bool,
     notes: &mut Vec<String>,
-    fill: impl FnOnce(&mut Sparse<'_>) -> io::Result<()>,
-) -> anyhow::Result<Bytes> {
-    let no_room = || format!("cannot unpack {}: set TMPDIR to a directory with room for it", path.display());
-    let file = tempfile::tempfile().with_context(no_room)?;
-    let mut out = Sparse { file, length: 0, start: Vec::new(), is_wanted, failed: false };
+    fill: impl FnOnce(&mut SparseFile<'_>) -> io::Result<()>,
+) -> Result<Bytes, UnpackError> {
+    let no_room = |source| UnpackError::NoRoom { path: path.into(), source };
+    let file = tempfile::tempfile().map_err(no_room)?;
+    let mut out = SparseFile { file, length: 0, start: Vec::new(), is_wanted, failed: false };
     let result = fill(&mut out);
     let length = out.length;
     UNPACKED_BYTES.check(path.display(), length)?;
     match result {
         Err(_) if out.is_unwanted() => return Ok(out.start.into()),
-        Err(error) if out.failed => return Err(error).with_context(no_room),
+        Err(error) if out.failed => return Err(no_room(error)),
         // Any part of what came out may be wrong.
         Err(error) if length == 0 || error.kind() == io::ErrorKind::InvalidData => {
-            bail!("{} is damaged: {error}. Copy it again from where it was made.", path.display())
+            return Err(UnpackError::Damaged { path: path.into(), cause: error });
         }
         Err(error) => notes.push(format!("Only the first {length} bytes of {} unpack: {error}.", path.display())),
         Ok(()) => {}
     }
-    out.file.set_len(length).with_context(no_room)?;
-    Ok(map_open_file(&out.file)?)
+    out.file.set_len(length).map_err(no_room)?;
+    map_open_file(&out.file).map_err(UnpackError::Map)
 }
 
-/// Leaves holes for zeros, of which cores are mostly made.
-struct Sparse<'a> {
+/// A temporary file that leaves holes for zeros, of which cores are mostly made.
+struct SparseFile<'a> {
     file: File,
     length: u64,
     start: Vec<u8>,
@@ -120,20 +136,23 @@ struct Sparse<'a> {
     failed: bool,
 }
 
-impl Sparse<'_> {
+impl SparseFile<'_> {
     fn is_unwanted(&self) -> bool {
         self.start.len() == START && !(self.is_wanted)(&self.start)
     }
 }
 
-impl Write for Sparse<'_> {
+impl Write for SparseFile<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.start.extend(bytes.iter().take(START - self.start.len()));
         if self.is_unwanted() || self.length > UNPACKED_BYTES.most {
             return Err(io::ErrorKind::Other.into());
         }
-        if bytes.iter().any(|&byte| byte != 0) {
-            self.file.write_all_at(bytes, self.length).inspect_err(|_| self.failed = true)?;
+        if bytes.iter().any(|&byte| byte != 0)
+            && let Err(error) = self.file.write_all_at(bytes, self.length)
+        {
+            self.failed = true;
+            return Err(error);
         }
         self.length += bytes.len() as u64;
         Ok(bytes.len())

@@ -10,8 +10,7 @@ use etmdb_core::{Address, ThreadId};
 use etmdb_decode::{Chunk, Protocol, etm4, first_contexts};
 use etmdb_image::{AddressSpace, Content, Mapping};
 
-/// The name of the code that a guest ran, or may have.
-pub const GUEST: &str = "[KVM guest]";
+use crate::names::GUEST;
 
 /// The number of chunks in which the host's kernel is looked for.
 const SAMPLED_CHUNKS: usize = 8;
@@ -27,7 +26,7 @@ pub struct Guests {
 impl Guests {
     /// Returns `None` unless the host's kernel is known to have run at EL2. Only then does it put thread IDs in the
     /// VMID, or start a tracer from there.
-    pub(super) fn of<'a>(chunks: impl Iterator<Item = &'a Chunk>) -> Option<Self> {
+    pub(crate) fn of<'a>(chunks: impl Iterator<Item = &'a Chunk>) -> Option<Self> {
         let has_vmids = |protocol| matches!(protocol, Protocol::Etm4(c) if c.trcconfigr & etm4::Config::VMIDOPT != 0);
         let is_at_el2 = chunks.filter(|chunk| !chunk.bytes.is_empty()).take(SAMPLED_CHUNKS).any(|chunk| {
             chunk.tracers.iter().any(|tracer| has_vmids(tracer.protocol))
@@ -44,7 +43,7 @@ impl Guests {
     }
 
     /// Returns the address space of a thread at an exception level, if a guest may be running there.
-    pub(super) fn space(&self, thread: Option<ThreadId>, exception_level: Option<u8>) -> Option<Arc<AddressSpace>> {
+    pub(crate) fn space(&self, thread: Option<ThreadId>, exception_level: Option<u8>) -> Option<Arc<AddressSpace>> {
         if exception_level == Some(1) {
             self.virtual_cpus().insert(thread);
         }

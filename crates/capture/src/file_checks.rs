@@ -9,8 +9,7 @@ use std::time::SystemTime;
 
 use etmdb_image::{Image, Segment};
 
-use super::Core;
-use super::core_file::{FilePart, differences};
+use crate::core_file::{Core, FilePart, differences};
 
 const PAGE_SIZES: [u64; 3] = [4 << 10, 16 << 10, 64 << 10];
 
@@ -21,13 +20,13 @@ pub struct Inode {
     pub number: u64,
 }
 
-/// How a candidate was found.
+/// Who chose a candidate file.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Found {
+pub enum ChosenBy {
     /// The user pointed to it, with `--elf` or `--sysroot`.
-    ByUser,
+    User,
     /// It was at the path that the trace names, or in a cache.
-    ByDefault,
+    Default,
 }
 
 /// Why a file is not the one that was traced.
@@ -50,31 +49,34 @@ pub enum Mismatch {
 pub enum Agreement {
     /// The core has all of its code and constants.
     Proven,
+    /// Nothing speaks against it.
     Plausible,
 }
 
+/// What the trace and the core show of one file.
 #[derive(Default)]
-struct FileClues {
+struct TracedFile {
     /// The file offsets of its executable mappings, as starts and ends.
     mapped: BTreeSet<(u64, u64)>,
     inodes: BTreeSet<Inode>,
     in_core: Vec<FilePart>,
 }
 
+/// Checks files that have no build ID against what else is known of the traced ones.
 #[derive(Default)]
-pub struct Clues {
-    files: HashMap<PathBuf, FileClues>,
+pub struct FileChecker {
+    files: HashMap<PathBuf, TracedFile>,
     /// When the trace's file was last written. A pipe has no such time.
     written: Option<SystemTime>,
 }
 
-impl Clues {
+impl FileChecker {
     pub fn new(written: Option<SystemTime>, core: Option<&Core>) -> Self {
-        let mut clues = Self { written, ..Self::default() };
+        let mut checker = Self { written, ..Self::default() };
         for (path, part) in core.into_iter().flat_map(Core::file_parts) {
-            clues.files.entry(path.into()).or_default().in_core.push(part);
+            checker.files.entry(path.into()).or_default().in_core.push(part);
         }
-        clues
+        checker
     }
 
     pub fn add_mapping(&mut self, path: &Path, offsets: Range<u64>, inode: Option<Inode>) {
@@ -84,7 +86,7 @@ impl Clues {
     }
 
     /// Checks `image`, which is still under its name on this machine, against what is known of `traced`.
-    pub fn check(&self, image: &Image, traced: &Path, found: Found) -> Result<Agreement, Mismatch> {
+    pub fn check(&self, image: &Image, traced: &Path, found: ChosenBy) -> Result<Agreement, Mismatch> {
         let Some(file) = self.files.get(traced) else { return Ok(Agreement::Plausible) };
         if file.compare_with_core(image)? == Agreement::Proven {
             return Ok(Agreement::Proven);
@@ -96,16 +98,16 @@ impl Clues {
         // A copy has an inode of its own. Only the file at the traced path, on the traced device, must be the same.
         let is_in_place = image.path.canonicalize().is_ok_and(|path| path == traced)
             && file.inodes.iter().any(|inode| inode.device == metadata.dev());
-        if found == Found::ByDefault {
+        if found == ChosenBy::Default {
             self.check_age(file, &metadata)?;
         }
-        if found == Found::ByDefault || is_in_place {
+        if found == ChosenBy::Default || is_in_place {
             file.check_inode(&metadata)?;
         }
         Ok(Agreement::Plausible)
     }
 
-    fn check_age(&self, file: &FileClues, metadata: &Metadata) -> Result<(), Mismatch> {
+    fn check_age(&self, file: &TracedFile, metadata: &Metadata) -> Result<(), Mismatch> {
         match self.written.zip(metadata.modified().ok()) {
             Some((written, modified)) if modified > written => Err(Mismatch::Newer),
             None if file.inodes.is_empty() => Err(Mismatch::UnknownAge),
@@ -114,7 +116,7 @@ impl Clues {
     }
 }
 
-impl FileClues {
+impl TracedFile {
     /// Compares an image with the parts of its file that the core holds.
     ///
     /// Only segments that are never writable count, because the loader relocates the others. The program may still have
@@ -124,8 +126,11 @@ impl FileClues {
         let mut agreement = Agreement::Proven;
         for segment in image.headers.segments.iter().filter(|segment| segment.executable || !segment.writable) {
             let mut unseen = rangemap::RangeSet::new();
-            unseen.extend(Some(segment.file_range.clone()).filter(|range| !range.is_empty()));
-            for FilePart { offset, bytes, is_whole } in self.in_core.iter().filter(|_| !segment.writable) {
+            if !segment.file_range.is_empty() {
+                unseen.insert(segment.file_range.clone());
+            }
+            let comparable = if segment.writable { &[] } else { &self.in_core[..] };
+            for FilePart { offset, bytes, is_whole } in comparable {
                 let start = usize::try_from(*offset).unwrap_or(usize::MAX);
                 let common =
                     start.max(segment.file_range.start)..start.saturating_add(bytes.len()).min(segment.file_range.end);
@@ -149,6 +154,8 @@ impl FileClues {
         Ok(agreement)
     }
 
+    /// Whether the traced mappings have sizes that loading `image` could give.
+    ///
     /// `mprotect` cuts a mapping into pieces, so it is enough that one of them ends where a loader would end it.
     fn could_be_mappings_of(&self, image: &Image) -> bool {
         let is_paged = |&&(start, end): &&(u64, u64), page| start.is_multiple_of(page) && end.is_multiple_of(page);
@@ -160,6 +167,8 @@ impl FileClues {
         by_loader.peek().is_none() || by_loader.any(fits)
     }
 
+    /// Fails if the trace gives the file another inode.
+    ///
     /// Devices are not compared, because on btrfs and overlayfs `stat` gives another number than perf does.
     fn check_inode(&self, metadata: &Metadata) -> Result<(), Mismatch> {
         match self.inodes.iter().find(|inode| inode.number != metadata.ino()) {
@@ -169,7 +178,7 @@ impl FileClues {
     }
 }
 
-/// The file offsets at which an executable mapping of these segments can end.
+/// Returns the file offsets at which an executable mapping of these segments can end.
 ///
 /// That is the end of the code; or of the whole image, which loaders map first and then cover with the other segments;
 /// or the start of the next segment, where that covering leaves it.
@@ -183,7 +192,7 @@ fn mapping_ends(segments: &[Segment], page: u64) -> impl Iterator<Item = u64> {
     })
 }
 
-/// Where the ELF header describes the section table, which `strip` changes and no program uses.
+/// Returns where the ELF header describes the section table, which `strip` changes and no program uses.
 fn section_table_fields(image: &Image) -> [Range<usize>; 2] {
     match image.headers.architecture {
         object::Architecture::Arm => [0x20..0x24, 0x2e..0x34],

@@ -1,0 +1,80 @@
+//! Tells the format of an input, and hands it to that format's reader.
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use etmdb_core::{Stop, StopReason};
+use object::elf::ELFMAG;
+
+use crate::capture::Capture;
+use crate::core_file::Core;
+use crate::error::Error;
+use crate::options::InputOptions;
+use crate::{perf, recording, snapshot, unpack};
+
+/// Opens a perf.data, a snapshot directory or a recording, which it recognises by its content. `-` is standard input.
+pub fn open(path: &Path, options: &InputOptions) -> Result<Capture, Error> {
+    if let Some(root) = &options.sysroot
+        && !root.is_dir()
+    {
+        return Err(Error::SysrootNotDirectory(root.clone()));
+    }
+    let mut notes = Vec::new();
+    let core = options.core.as_deref().map(|path| open_core(path, &mut notes)).transpose()?;
+    let mut capture = match snapshot::find(path) {
+        Some(_) if core.is_some() => return Err(Error::CoreWithSnapshot),
+        Some(index) => snapshot::open(&index, options)?,
+        None if options.buffer.is_some() => return Err(Error::BufferWithoutSnapshot),
+        None => open_file(path, options, core.as_ref(), &mut notes)?,
+    };
+    capture.notes.splice(..0, notes);
+    if let Some(core) = core {
+        if capture.core.is_some() {
+            return Err(Error::SecondCore(path.into()));
+        }
+        let thread = core.threads[0].0;
+        capture.end = core.signal.map(|signal| Stop { thread, reason: StopReason::Signal(signal) });
+        capture.core = Some(core);
+    }
+    Ok(capture)
+}
+
+fn open_core(path: &Path, notes: &mut Vec<String>) -> Result<Core, Error> {
+    let bytes = unpack::read(path, |start| start.starts_with(&ELFMAG), notes)?;
+    Core::parse(&bytes, notes).map_err(|source| Error::Core { path: path.into(), source })
+}
+
+fn open_file(
+    path: &Path,
+    options: &InputOptions,
+    core: Option<&Core>,
+    notes: &mut Vec<String>,
+) -> Result<Capture, Error> {
+    // `perf record --kcore` makes a directory.
+    let file = if path.is_dir() { path.join("data") } else { path.into() };
+    if path.is_dir() && !file.exists() {
+        return Err(Error::UnknownDirectory(path.into()));
+    }
+    let bytes = unpack::read(&file, |start| perf::recognises(start) || recording::recognises(start), notes)?;
+    let path = path.to_owned();
+    if perf::recognises(&bytes) {
+        let kcore_dir = file.with_file_name("kcore_dir");
+        let kcore_dir = (file.ends_with("data") && kcore_dir.is_dir()).then_some(kcore_dir.as_path());
+        perf::open(&bytes, time_written(&file), kcore_dir, options, core)
+            .map_err(|error| Error::Perf { path, source: error.into() })
+    } else if recording::recognises(&bytes) {
+        recording::open(&bytes, options).map_err(|error| Error::Recording { path, source: error.into() })
+    } else if bytes.is_empty() {
+        Err(Error::Empty(path))
+    } else if bytes.starts_with(&ELFMAG) {
+        Err(Error::ElfAsTrace(path))
+    } else {
+        Err(Error::UnknownFormat(path))
+    }
+}
+
+/// Returns when an input was last written, if it is a file.
+fn time_written(path: &Path) -> Option<SystemTime> {
+    let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
+    path.metadata().ok().filter(|metadata| metadata.is_file())?.modified().ok()
+}

@@ -1,0 +1,80 @@
+//! What the user says about an input.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use etmdb_core::Address;
+use etmdb_image::{Image, ImageError, hex};
+
+/// An ELF file that the user gave, as `--elf PATH[@LOAD_ADDRESS]`.
+#[derive(Clone, Debug)]
+pub struct ElfOption {
+    /// The file on this machine.
+    pub path: PathBuf,
+    /// Where the start of the file was mapped.
+    pub load_address: Option<Address>,
+}
+
+impl ElfOption {
+    pub(crate) fn open(&self) -> Result<Arc<Image>, ElfOptionError> {
+        // A debugger asks for files by absolute names.
+        let image = Image::open(&std::path::absolute(&self.path).map_err(ElfOptionError::NoAbsolutePath)?)?;
+        if !image.is_arm() {
+            return Err(ElfOptionError::NotArm(self.path.clone()));
+        }
+        Ok(Arc::new(image))
+    }
+}
+
+/// The options with which an input is opened.
+#[derive(Clone, Debug, Default)]
+pub struct InputOptions {
+    /// The traced machine's files, under the names that they had there.
+    pub sysroot: Option<PathBuf>,
+    /// The ELF files to use before any that are found by searching.
+    pub elfs: Vec<ElfOption>,
+    /// Which of a snapshot's trace buffers to read.
+    pub buffer: Option<String>,
+    /// A core of the traced process, to go with an input that has none.
+    pub core: Option<PathBuf>,
+}
+
+/// Why a file that was given with `--elf` or `--vmlinux` cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each variant's message describes it")]
+pub enum ElfOptionError {
+    #[error(transparent)]
+    NoAbsolutePath(io::Error),
+    #[error(transparent)]
+    Unusable(#[from] ImageError),
+    #[error("{0} is not an Arm program: give --elf the file that ran on the traced machine")]
+    NotArm(PathBuf),
+    #[error("{0}. Give --elf the build that ran.")]
+    WrongBuild(BuildIdMismatch),
+    #[error("{0}. Give --vmlinux the build that ran.")]
+    WrongKernel(BuildIdMismatch),
+    #[error("no file in the trace has the name or the build ID of {0}. To place it, use --elf {0}@ADDRESS.")]
+    NotInTrace(PathBuf),
+}
+
+/// A file on this machine whose build ID is not that of the traced file.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{path} has {}, but {traced_path} had {} when it was traced",
+    .id.as_deref().map_or("no build ID".into(), |id| format!("build ID {}", hex(id))),
+    hex(.traced_id)
+)]
+pub struct BuildIdMismatch {
+    path: PathBuf,
+    id: Option<Box<[u8]>>,
+    traced_path: PathBuf,
+    traced_id: Box<[u8]>,
+}
+
+impl BuildIdMismatch {
+    pub(crate) fn new(image: &Image, traced_path: &Path, traced_id: &[u8]) -> Self {
+        let id = image.headers.build_id.as_deref().map(Box::from);
+        Self { path: image.path.clone(), id, traced_path: traced_path.into(), traced_id: traced_id.into() }
+    }
+}
