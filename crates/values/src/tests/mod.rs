@@ -1,5 +1,6 @@
 //! Value recovery against QEMU. `scripts/bench-values` makes a table of what these tests print.
 
+mod concrete;
 mod contradiction;
 mod instructions;
 mod programs;
