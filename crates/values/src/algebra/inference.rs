@@ -64,7 +64,7 @@ impl Op {
     fn forward(self, graph: &Graph, [first, second, third]: [Value; 3]) -> KnownBits {
         let (a, b) = (graph.bits(first), graph.bits(second));
         let shift = |shifted: fn(KnownBits, u32) -> KnownBits| {
-            amount(b).map_or(KnownBits::UNKNOWN, |amount| shifted(a, amount))
+            shift_amount(b).map_or(KnownBits::UNKNOWN, |amount| shifted(a, amount))
         };
         match self {
             Self::Add => a.plus(b),
@@ -81,7 +81,7 @@ impl Op {
             Self::Equal => KnownBits::at_most(1),
             Self::Select => b.either(graph.bits(third)),
             Self::Flags(comparison) => {
-                let difference = graph.difference(first, second).filter(|_| comparison.subtracts);
+                let difference = if comparison.subtracts { graph.difference(first, second) } else { None };
                 comparison.flags(a, b, difference.map_or_else(|| comparison.result(a, b), KnownBits::exactly))
             }
             Self::Holds(condition) => condition.outcome(a),
@@ -93,7 +93,7 @@ impl Op {
     }
 }
 
-fn amount(bits: KnownBits) -> Option<u32> {
+fn shift_amount(bits: KnownBits) -> Option<u32> {
     (bits.known & 63 == 63).then_some(bits.value as u32 & 63)
 }
 
@@ -115,33 +115,59 @@ impl Operation {
         let (a, b, out) = (graph.bits(first), graph.bits(second), graph.bits(result));
         let both_ways = [(first, second, b), (second, first, a)];
         match op {
-            Op::Add => both_ways.into_iter().for_each(|(own, other, bits)| match graph.difference(result, other) {
-                Some(difference) => graph.equate(own, Value::of(difference)),
-                None => graph.learn(own, out.minus(bits)),
-            }),
+            Op::Add => {
+                for (own, other, bits) in both_ways {
+                    match graph.difference(result, other) {
+                        Some(difference) => graph.equate(own, Value::of(difference)),
+                        None => graph.learn(own, out.minus(bits)),
+                    }
+                }
+            }
             Op::Sub => {
-                out.exact().inspect(|&difference| graph.equate(first, second.plus(difference)));
-                graph.difference(first, result).inspect(|&difference| graph.equate(second, Value::of(difference)));
+                if let Some(difference) = out.exact() {
+                    graph.equate(first, second.plus(difference));
+                }
+                if let Some(difference) = graph.difference(first, result) {
+                    graph.equate(second, Value::of(difference));
+                }
                 graph.learn(first, out.plus(b));
                 graph.learn(second, a.minus(out));
             }
-            Op::Mul => both_ways.into_iter().for_each(|(own, _, factor)| {
-                factor.exact().filter(|&factor| factor != 0).inspect(|&factor| graph.learn(own, quotient(out, factor)));
-            }),
-            Op::And => both_ways.into_iter().for_each(|(own, _, b)| graph.learn(own, out.within(b.value | out.value))),
+            Op::Mul => {
+                for (own, _, factor) in both_ways {
+                    if let Some(factor @ 1..) = factor.exact() {
+                        graph.learn(own, quotient(out, factor));
+                    }
+                }
+            }
+            Op::And => {
+                for (own, _, other) in both_ways {
+                    graph.learn(own, out.within(other.value | out.value));
+                }
+            }
             Op::Or => {
-                both_ways.into_iter().for_each(|(own, _, b)| graph.learn(own, out.within(b.zeros() | out.zeros())))
+                for (own, _, other) in both_ways {
+                    graph.learn(own, out.within(other.zeros() | out.zeros()));
+                }
             }
             Op::Xor if out.exact() == Some(0) => graph.equate(first, second),
-            Op::Xor => both_ways.into_iter().for_each(|(own, _, other)| graph.learn(own, out.xor(other))),
-            Op::Lsl => graph.learn(first, amount(b).map_or(KnownBits::UNKNOWN, |amount| out.moved_right(amount))),
-            Op::Lsr | Op::Asr => {
-                graph.learn(first, amount(b).map_or(KnownBits::UNKNOWN, |amount| out.moved_left(amount)))
+            Op::Xor => {
+                for (own, _, other) in both_ways {
+                    graph.learn(own, out.xor(other));
+                }
             }
-            Op::Equal => out.exact().into_iter().for_each(|equal| relate(graph, first, second, equal == 1)),
+            Op::Lsl => graph.learn(first, shift_amount(b).map_or(KnownBits::UNKNOWN, |amount| out.moved_right(amount))),
+            Op::Lsr | Op::Asr => {
+                graph.learn(first, shift_amount(b).map_or(KnownBits::UNKNOWN, |amount| out.moved_left(amount)))
+            }
+            Op::Equal => {
+                if let Some(equal) = out.exact() {
+                    learn_equality(graph, first, second, equal == 1);
+                }
+            }
             Op::Select if out.differs_from(b) => graph.equate(first, Value::ZERO),
             Op::Select if out.differs_from(graph.bits(third)) => graph.equate(first, Value::of(1)),
-            Op::Flags(comparison) => compared(graph, comparison, first, second, out),
+            Op::Flags(comparison) => learn_from_flags(graph, comparison, first, second, out),
             Op::Holds(condition) if out.exact().is_some() => match condition.narrow(a, out) {
                 Some((flags, _)) => graph.learn(first, flags),
                 None => graph.contradict(),
@@ -160,7 +186,7 @@ fn quotient(product: KnownBits, factor: u64) -> KnownBits {
     KnownBits::new(product.value.wrapping_mul(inverse), ones(product.known.trailing_ones()))
 }
 
-fn relate(graph: &mut Graph, a: Value, b: Value, are_equal: bool) {
+fn learn_equality(graph: &mut Graph, a: Value, b: Value, are_equal: bool) {
     if are_equal {
         return graph.equate(a, b);
     }
@@ -173,13 +199,15 @@ fn relate(graph: &mut Graph, a: Value, b: Value, are_equal: bool) {
     }
 }
 
-fn compared(graph: &mut Graph, comparison: Comparison, a: Value, b: Value, flags: KnownBits) {
+fn learn_from_flags(graph: &mut Graph, comparison: Comparison, a: Value, b: Value, flags: KnownBits) {
     let flag = |flag: u64| (flags.known & flag != 0).then_some(flags.value & flag != 0);
     if !comparison.subtracts {
         let negated = KnownBits::exactly(0).minus(graph.bits(b)).within(comparison.mask());
         return graph.learn(a, if flag(Z) == Some(true) { negated } else { KnownBits::UNKNOWN });
     }
-    flag(Z).inspect(|&are_equal| relate(graph, a, b, are_equal));
+    if let Some(are_equal) = flag(Z) {
+        learn_equality(graph, a, b, are_equal);
+    }
     if let Some((lesser, greater)) = flag(C).map(|is_higher_or_same| if is_higher_or_same { (b, a) } else { (a, b) }) {
         graph.learn(lesser, KnownBits::at_most(graph.bits(greater).max()));
     }

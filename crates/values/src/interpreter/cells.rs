@@ -10,7 +10,16 @@ pub const LINE: u64 = 64;
 
 /// One byte of the value of an effect.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Cell(pub u32);
+pub struct Cell(u32);
+
+/// Where a byte lies in the value of a load or a store.
+pub struct ByteSource {
+    pub value: Value,
+    /// The size of the value, in bytes.
+    pub size: u32,
+    /// The index of the byte within it.
+    pub byte: u32,
+}
 
 impl Cell {
     /// Nothing in the sweep has touched the byte.
@@ -22,21 +31,36 @@ impl Cell {
     }
 
     /// The value that it is part of, the size of that, and which byte it is.
-    pub fn source(self, effects: &[Effect]) -> Option<(Value, u32, u32)> {
+    pub fn source(self, effects: &[Effect]) -> Option<ByteSource> {
         match effects.get(self.0 as usize >> 3)?.kind {
             EffectKind::Load { access, value, .. } | EffectKind::Store { access, value, .. } => {
-                Some((value, access.size, self.0 & 7))
+                Some(ByteSource { value, size: access.size, byte: self.0 & 7 })
             }
             _ => None,
         }
+    }
+
+    /// Returns the value of an access, if the cells are exactly its bytes in order.
+    #[inline]
+    pub fn whole_value(cells: &[Self], effects: &[Effect]) -> Option<Value> {
+        let source = cells.first()?.source(effects)?;
+        let is_whole = source.byte == 0
+            && source.size as usize == cells.len()
+            && cells.iter().zip(cells[0].0..).all(|(cell, expected)| cell.0 == expected);
+        is_whole.then_some(source.value)
     }
 }
 
 /// The cells of one class, in lines.
 #[derive(Default)]
-pub struct Cells(pub BTreeMap<u64, Box<[Cell; LINE as usize]>>);
+pub struct Cells(BTreeMap<u64, Box<[Cell; LINE as usize]>>);
 
 impl Cells {
+    /// Returns each line that has been touched, with its first address.
+    pub fn lines(&self) -> impl Iterator<Item = (u64, &[Cell; LINE as usize])> {
+        self.0.iter().map(|(&number, line)| (number * LINE, &**line))
+    }
+
     /// At most eight.
     pub fn get(&self, range: &Range<u64>) -> [Cell; 8] {
         let (mut cells, mut line) = ([Cell::UNTOUCHED; 8], None);
@@ -56,11 +80,13 @@ impl Cells {
             let (part, rest) = cells.split_at(cells.len().min(LINE as usize - offset));
             let line = self.0.entry(address / LINE).or_insert_with(|| Box::new([Cell::UNTOUCHED; LINE as usize]));
             line[offset..][..part.len()].copy_from_slice(part);
-            (address, cells) = (address + part.len() as u64, rest);
+            address += part.len() as u64;
+            cells = rest;
         }
     }
 
     pub fn clear(&mut self, range: &Range<u64>) {
+        // Lines that are cleared whole are removed.
         let whole = self.0.extract_if(range.start / LINE..range.end.div_ceil(LINE), |&number, line| {
             let (from, to) = (range.start.saturating_sub(number * LINE), (range.end - number * LINE).min(LINE));
             line[from as usize..to as usize].fill(Cell::UNTOUCHED);

@@ -27,7 +27,10 @@ impl Constants {
         let mut changed = evidence.overwritten.clone();
         let mut seen = HashSet::new();
         let spaces = histories.iter().flat_map(|(_, history)| history.spaces());
-        for module in spaces.flat_map(|space| space.modules()).filter(|module| seen.insert(module.key())) {
+        for module in spaces.flat_map(|space| space.modules()) {
+            if !seen.insert(module.key()) {
+                continue;
+            }
             changed.extend(writable_code(module, evidence.is_process));
             if evidence.unstable.is_none() {
                 let states = evidence.snapshots.iter().filter_map(|snapshot| snapshot.arrival.as_ref());

@@ -15,7 +15,18 @@ use crate::semantics::a64::clobber_everything;
 use crate::semantics::{Machine, Reg};
 use crate::state::Platform;
 
+/// The page sizes that are allowed for when the platform's is not known.
+const SMALLEST_PAGE: u64 = 4 << 10;
 const LARGEST_PAGE: u64 = 64 << 10;
+
+/// Whether `madvise` with this advice leaves memory as it is.
+fn keeps_contents(advice: u64) -> bool {
+    const MADV_NORMAL: u64 = 0;
+    const MADV_WILLNEED: u64 = 3;
+    const MADV_DONTFORK: u64 = 10;
+    const MADV_DODUMP: u64 = 17;
+    matches!(advice, MADV_NORMAL..=MADV_WILLNEED | MADV_DONTFORK..=MADV_DODUMP)
+}
 
 /// What is known of the kernel that a window's threads call.
 #[derive(Clone, Copy)]
@@ -122,32 +133,32 @@ impl<'m, 'a> SystemCall<'m, 'a> {
             (number::SHMAT, _) if !has_failed => {
                 self.write_buffers(number, arguments, logged);
                 // Nothing says how long the segment is.
-                self.share(result, None);
+                self.mark_shared(result, None);
             }
             (number::MMAP, _) => {
                 let is_anonymous = known[3].is_some_and(|flags| flags & MAP_ANONYMOUS != 0);
-                self.replace(result, arguments[1], if is_anonymous { fresh() } else { Content::Unknown });
+                self.replace_mapping(result, arguments[1], if is_anonymous { fresh() } else { Content::Unknown });
                 if known[3].is_none_or(|flags| flags & MAP_SHARED != 0) {
-                    self.share(result, known[1]);
+                    self.mark_shared(result, known[1]);
                 }
             }
             (number::MUNMAP, _) if has_returned => {}
-            (number::MUNMAP, _) => self.replace(arguments[0], arguments[1], Content::Unknown),
+            (number::MUNMAP, _) => self.replace_mapping(arguments[0], arguments[1], Content::Unknown),
             (number::MREMAP, _) => {
-                self.replace(arguments[0], arguments[1], Content::Unknown);
-                self.replace(result, arguments[2], Content::Unknown);
+                self.replace_mapping(arguments[0], arguments[1], Content::Unknown);
+                self.replace_mapping(result, arguments[2], Content::Unknown);
                 // A shared mapping stays so at its new place. Only of such a one does a length of zero make a copy.
                 if known[1] == Some(0) || known[0].is_some_and(|old| self.machine.environment().volatile.contains(&old))
                 {
-                    self.share(result, known[2]);
+                    self.mark_shared(result, known[2]);
                 }
             }
-            (number::MADVISE, _) if matches!(known[2], Some(0..=3 | 10..=17)) => {}
+            (number::MADVISE, _) if known[2].is_some_and(keeps_contents) => {}
             (number::MADVISE, _) => {
-                self.replace(arguments[0], arguments[1], Content::Unknown);
+                self.replace_mapping(arguments[0], arguments[1], Content::Unknown);
                 // The kernel may then discard a page at any later time.
                 if known[2].is_none_or(|advice| advice == MADV_FREE) {
-                    self.share(arguments[0], known[1]);
+                    self.mark_shared(arguments[0], known[1]);
                 }
             }
             (number::IO_SUBMIT | number::IO_URING_ENTER | number::USERFAULTFD, _) if !has_failed => {
@@ -167,12 +178,14 @@ impl<'m, 'a> SystemCall<'m, 'a> {
             (number::BRK, _) => self.shrink_heap(arguments[0]),
             // The interpreter knows where glibc's is, whose address is often not known.
             (number::RSEQ, _) if known[0].is_none() => {}
-            (number::RSEQ, _) => self.share(arguments[0], known[1]),
+            (number::RSEQ, _) => self.mark_shared(arguments[0], known[1]),
             _ => self.write_buffers(number, arguments, logged),
         }
-        for (address, bytes) in logged.iter().filter(|_| has_returned).flat_map(|call| &call.buffers) {
-            let (address, length) = (Value::of(address.0), Value::of(bytes.len() as u64));
-            self.machine.add(EffectKind::Fill { address, length, content: Content::Bytes(bytes.clone()) });
+        if has_returned && let Some(call) = logged {
+            for (address, bytes) in &call.buffers {
+                let (address, length) = (Value::of(address.0), Value::of(bytes.len() as u64));
+                self.machine.add(EffectKind::Fill { address, length, content: Content::Bytes(bytes.clone()) });
+            }
         }
     }
 
@@ -199,7 +212,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
     }
 
     /// The kernel rounds a length up to whole pages.
-    fn pages(&mut self, length: Value, page: u64) -> Value {
+    fn round_to_pages(&mut self, length: Value, page: u64) -> Value {
         self.machine.op_with(Op::And, length.plus(page - 1), !(page - 1))
     }
 
@@ -207,14 +220,14 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         let length = if length == Value::of(u64::MAX) {
             length
         } else {
-            self.pages(length, self.kernel.platform.page_size.unwrap_or(LARGEST_PAGE))
+            self.round_to_pages(length, self.kernel.platform.page_size.unwrap_or(LARGEST_PAGE))
         };
         self.machine.add(EffectKind::Remap { address, length });
     }
 
-    fn replace(&mut self, address: Value, length: Value, content: Content) {
-        let most = self.pages(length, self.kernel.platform.page_size.unwrap_or(LARGEST_PAGE));
-        let least = self.pages(length, self.kernel.platform.page_size.unwrap_or(4096));
+    fn replace_mapping(&mut self, address: Value, length: Value, content: Content) {
+        let most = self.round_to_pages(length, self.kernel.platform.page_size.unwrap_or(LARGEST_PAGE));
+        let least = self.round_to_pages(length, self.kernel.platform.page_size.unwrap_or(SMALLEST_PAGE));
         // Once on each side, since a sweep may come from either.
         self.remap(address, length);
         self.machine.add(EffectKind::Fill { address, length: most, content: Content::Unknown });
@@ -231,7 +244,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         self.machine.fill(address, next.unwrap_or(u64::MAX), false);
     }
 
-    fn share(&mut self, address: Value, length: Option<u64>) {
+    fn mark_shared(&mut self, address: Value, length: Option<u64>) {
         let range = self
             .machine
             .graph()
@@ -248,18 +261,23 @@ impl<'m, 'a> SystemCall<'m, 'a> {
     }
 
     fn start_thread(&mut self, number: u64, logged: Option<&Call>) {
+        if number != number::CLONE && number != number::CLONE3 {
+            return;
+        }
         let [flags, stack, _, tls, child_word, _] = self.arguments();
-        let flags = self.machine.graph().constant(flags).filter(|_| number == number::CLONE);
+        // Those of `clone3` are in memory.
+        let flags = if number == number::CLONE { self.machine.graph().constant(flags) } else { None };
         match (flags, logged) {
-            _ if number != number::CLONE && number != number::CLONE3 => {}
             (_, Some(call)) if is_error(call.result) => {}
             (Some(flags), _) if flags & CLONE_VM == 0 => {}
             (Some(flags), Some(call)) if flags & CLONE_THREAD != 0 && self.kernel.follows_new_threads => {
                 if flags & CLONE_CHILD_SETTID != 0 {
-                    self.share(child_word, Some(4));
+                    self.mark_shared(child_word, Some(4));
                 }
                 let mut own = vec![(Reg::x(0), Value::ZERO), (Reg::SP, stack), (Reg::SYSCALL_COUNT, Value::ZERO)];
-                own.extend((flags & CLONE_SETTLS != 0).then_some((Reg::TPIDR, tls)));
+                if flags & CLONE_SETTLS != 0 {
+                    own.push((Reg::TPIDR, tls));
+                }
                 self.machine.copy_thread(etmdb_core::ThreadId(call.result as u32), &own);
             }
             (Some(flags), _) if flags & CLONE_THREAD != 0 && self.kernel.follows_new_threads => {}

@@ -25,4 +25,4 @@ pub use self::kernel::KernelFacts;
 pub use self::memory_view::MemoryView;
 pub use self::run::Interpreter;
 pub use self::time::Time;
-pub use self::transcript::Transcript;
+pub use self::transcript::{RegisterLog, Transcript};

@@ -14,8 +14,10 @@ const SIZE: i64 = 32;
 /// Before glibc 2.41 the area ends at the thread pointer. Since then it follows the thread-local variables.
 pub fn offsets(histories: &Histories, evidence: &Evidence) -> Range<i64> {
     // A recorder that sees the call lists the area among the rest.
-    let thread = histories.iter().next().filter(|_| evidence.unstable.is_none());
-    let Some((thread, _)) = thread else { return 0..0 };
+    if evidence.unstable.is_some() {
+        return 0..0;
+    }
+    let Some((thread, _)) = histories.iter().next() else { return 0..0 };
     let code = histories.latest_code(thread);
     let variable = |module: &Module| module.image.symbol_address("__rseq_offset").map(|address| module.loaded(address));
     let address = code.modules().iter().find_map(variable);

@@ -94,7 +94,9 @@ impl<'a> SymbolicMachine<'a> {
     }
 
     pub fn forget_thread(&mut self) {
-        Reg::all().filter(|&register| register != Reg::DCZID).for_each(|register| self.forget(register));
+        for register in Reg::all().filter(|&register| register != Reg::DCZID) {
+            self.forget(register);
+        }
     }
 
     /// Starts a thread with this one's registers, but for its `own`.
@@ -102,7 +104,9 @@ impl<'a> SymbolicMachine<'a> {
         let inherited: Vec<_> = Reg::all().map(|register| (register, self.get(register))).collect();
         let (parent, child) = (self.thread, self.thread_index(id));
         self.thread = child;
-        inherited.iter().chain(own).for_each(|&(register, value)| self.set(register, value));
+        for &(register, value) in inherited.iter().chain(own) {
+            self.set(register, value);
+        }
         self.thread = parent;
     }
 

@@ -120,7 +120,10 @@ fn read_turn(
             before.successor = Some(Successor { to: range.run.start, was_fetched: true });
         }
     }
-    if let Some(last) = ranges.last_mut().filter(|_| positions.end == history.end() && history.has_end_stack()) {
+    if positions.end == history.end()
+        && history.has_end_stack()
+        && let Some(last) = ranges.last_mut()
+    {
         last.successor = history.end_pc().map(|to| Successor { to, was_fetched: false });
     }
     ranges.retain(|range| positions.contains(&range.position));

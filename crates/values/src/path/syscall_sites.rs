@@ -39,7 +39,10 @@ impl SyscallSites {
     pub fn new(histories: &Histories) -> Self {
         let (mut sites, mut seen) = (Vec::new(), HashSet::new());
         for space in histories.iter().flat_map(|(_, history)| history.spaces()) {
-            for module in space.modules().iter().filter(|module| seen.insert(module.key())) {
+            for module in space.modules().iter() {
+                if !seen.insert(module.key()) {
+                    continue;
+                }
                 for segment in module.image.headers.segments.iter().filter(|segment| segment.executable) {
                     let words = module.image.bytes[segment.file_range.clone()].as_chunks().0.iter().zip(0..);
                     for (_, index) in words.filter(|&(&word, _)| u32::from_le_bytes(word) == SVC_0) {

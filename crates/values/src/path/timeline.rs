@@ -45,8 +45,8 @@ impl Timeline {
                 && history.lost_after().is_empty()
                 && history.gaps().all(|(_, causes)| causes == [Gap::MovedByDebugger])
         };
-        let turns = histories.turns().filter(|_| histories.iter().all(|(_, history)| is_whole(history)))?;
-        Some(Self::new(turns))
+        let turns = histories.turns()?;
+        if histories.iter().all(|(_, history)| is_whole(history)) { Some(Self::new(turns)) } else { None }
     }
 
     pub fn of_one(thread: ThreadId, history: &History) -> Self {

@@ -2,7 +2,9 @@
 
 mod location;
 pub mod origin;
+mod overlap;
 mod protection;
+mod read;
 mod values;
 mod watch;
 

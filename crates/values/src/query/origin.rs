@@ -18,7 +18,8 @@ impl Holder {
     }
 
     pub fn value(self, registers: &Registers) -> Option<u64> {
-        (self.0.0 <= Reg::SP.0).then(|| registers.get_u64(etmdb_core::Register(self.0.0.into())))?
+        let Reg(number) = self.0;
+        if number <= Reg::SP.0 { registers.get_u64(etmdb_core::Register(number.into())) } else { None }
     }
 }
 
@@ -55,9 +56,16 @@ impl Probe {
     pub fn new(opcode: u32, pc: Address, known: &Registers) -> Self {
         let general = (0..=30).map(|n| (Reg::x(n.into()), x(n))).chain([(Reg::SP, etmdb_core::aarch64::SP)]);
         let inputs = general.filter_map(|(own, theirs)| Some((own, Value::of(known.get_u64(theirs)?)))).collect();
-        let (graph, outputs, loads, stores) = Default::default();
-        let mut probe = Self { graph, opcode, flow: Flow::Next, inputs, outputs, loads, stores };
-        (probe.flow, _) = a64::execute(&mut probe, Opcode(opcode), pc);
+        let mut probe = Self {
+            graph: Graph::default(),
+            opcode,
+            flow: Flow::Next,
+            inputs,
+            outputs: Vec::new(),
+            loads: Vec::new(),
+            stores: Vec::new(),
+        };
+        probe.flow = a64::execute(&mut probe, Opcode(opcode), pc).0;
         probe
     }
 
@@ -152,11 +160,12 @@ impl Machine for Probe {
 
     fn get(&mut self, register: Reg) -> Value {
         let known = self.inputs.iter().chain(&self.outputs).rfind(|(read, _)| *read == register);
-        known.map(|&(_, value)| value).unwrap_or_else(|| {
-            let value = self.graph.unknown();
-            self.inputs.push((register, value));
-            value
-        })
+        if let Some(&(_, value)) = known {
+            return value;
+        }
+        let value = self.graph.unknown();
+        self.inputs.push((register, value));
+        value
     }
 
     fn set(&mut self, register: Reg, value: Value) {

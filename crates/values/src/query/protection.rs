@@ -27,7 +27,8 @@ pub fn unprotected(
     for (thread, history) in histories.iter().filter(|(_, history)| !history.is_aarch32()) {
         let mut at = history.first();
         while let Some(call) = cursor.find(history, at..history.end(), Direction::Forward, &sites) {
-            (at, count) = (call + 1, count + 1);
+            at = call + 1;
+            count += 1;
             let Some(space) = history.space_at(call) else { continue };
             let registers = if count <= MOST_CALLS { registers_at(thread, call) } else { None };
             let [start, length, protection] =

@@ -8,6 +8,7 @@ use etmdb_frames::Link;
 use etmdb_history::{Direction, Histories, Position};
 
 use super::location::Location;
+use super::read::read_memory;
 use super::watch::{Finding, Progress, Suspects, Watched};
 use super::{protection, watch};
 use crate::algebra::{KnownBits, Word};
@@ -26,7 +27,7 @@ const SHORT_REACH: u64 = 16 * WINDOW;
 /// A window that has been solved.
 struct SolvedWindow {
     thread: Option<ThreadId>,
-    core: Range<Moment>,
+    answered: Range<Moment>,
     goal: Goal,
     /// How far it was allowed to reach for an earlier state.
     reach: u64,
@@ -51,13 +52,20 @@ impl Values {
 
     pub fn new(histories: &Histories, evidence: Evidence) -> Self {
         let all = Timeline::of_all(histories).map(|timeline| Solver::new(timeline, None, &evidence));
-        let (reader, page_counter, solved) = Default::default();
-        let (constants, rseq) = (Rc::new(Constants::new(histories, &evidence)), rseq::offsets(histories, &evidence));
-        let environment = Environment { constants, rseq, ..Environment::default() };
+        let constants = Rc::new(Constants::new(histories, &evidence));
+        let environment =
+            Environment { constants, rseq: rseq::offsets(histories, &evidence), ..Environment::default() };
         let has_end_state = evidence.snapshots.last().is_some_and(|last| last.arrival.is_some());
         let has_trace_alone = evidence.is_process && evidence.unstable.is_none() && !has_end_state;
-        let (is_serial, solvers) = (all.is_some(), Vec::from_iter(all));
-        let mut values = Self { is_serial, solvers, evidence, environment, reader, page_counter, solved };
+        let mut values = Self {
+            is_serial: all.is_some(),
+            solvers: Vec::from_iter(all),
+            evidence,
+            environment,
+            reader: HistoryReader::default(),
+            page_counter: PageCounter::default(),
+            solved: Vec::new(),
+        };
         if has_trace_alone {
             let sites = values.reader.syscall_sites(histories);
             let unprotected = protection::unprotected(histories, &sites, |thread, call| {
@@ -101,8 +109,10 @@ impl Values {
         let history = histories.get(thread).filter(|history| !history.is_aarch32())?;
         if !self.is_serial {
             let kept = self.solvers.iter().position(|solver| solver.thread == Some(thread));
-            let new = || Solver::new(Timeline::of_one(thread, history), Some(thread), &self.evidence);
-            let solver = kept.map_or_else(new, |index| self.solvers.remove(index));
+            let solver = match kept {
+                Some(index) => self.solvers.remove(index),
+                None => Solver::new(Timeline::of_one(thread, history), Some(thread), &self.evidence),
+            };
             self.solvers.drain(..self.solvers.len().saturating_sub(Self::SOLVERS - 1));
             self.solvers.push(solver);
         }
@@ -112,7 +122,7 @@ impl Values {
     }
 
     /// Does one window's work towards the one that has an instruction, and returns that once it is solved.
-    fn approach(
+    fn step_towards(
         &mut self,
         histories: &Histories,
         thread: ThreadId,
@@ -120,8 +130,8 @@ impl Values {
         goal: Goal,
         reach: u64,
     ) -> Option<&SolvedWindow> {
-        let key = Some(thread).filter(|_| !self.is_serial);
-        let kept = self.solved.iter().position(|solved| solved.thread == key && solved.core.contains(&moment));
+        let key = if self.is_serial { None } else { Some(thread) };
+        let kept = self.solved.iter().position(|solved| solved.thread == key && solved.answered.contains(&moment));
         let solved = match kept.map(|index| self.solved.remove(index)) {
             Some(solved) if solved.goal >= goal && solved.reach >= reach => solved,
             _ => {
@@ -131,7 +141,7 @@ impl Values {
                 }
                 let (window, goal) = solver.window(&mut cx, moment, goal);
                 let reach = if window.has_entry() { u64::MAX } else { reach };
-                SolvedWindow { thread: key, core: solver.core(cx.evidence, moment), goal, reach, window }
+                SolvedWindow { thread: key, answered: solver.answered_span(cx.evidence, moment), goal, reach, window }
             }
         };
         self.solved.drain(..self.solved.len().saturating_sub(Self::WINDOWS - 1));
@@ -146,20 +156,22 @@ impl Values {
         if is_after && !history.has_end_stack() {
             return None;
         }
-        Some((self.solver(histories, thread)?.0.timeline.moment(thread, position - u64::from(is_after))?, is_after))
+        let (solver, _) = self.solver(histories, thread)?;
+        let moment = solver.timeline.moment(thread, position - u64::from(is_after))?;
+        Some((moment, is_after))
     }
 
     /// Does a little of the work that questions about a position need. Returns true when there is no more.
     pub fn prepare(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> bool {
-        let moment = self.locate(histories, thread, position);
-        moment.is_none_or(|(moment, _)| self.approach(histories, thread, moment, Goal::Values, REACH).is_some())
+        let Some((moment, _)) = self.locate(histories, thread, position) else { return true };
+        self.step_towards(histories, thread, moment, Goal::Values, REACH).is_some()
     }
 
     fn window_at(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Option<(Rc<Window>, Time)> {
         let (moment, is_after) = self.locate(histories, thread, position)?;
         loop {
             if let Some(SolvedWindow { window, .. }) =
-                self.approach(histories, thread, moment, Goal::Values, SHORT_REACH)
+                self.step_towards(histories, thread, moment, Goal::Values, SHORT_REACH)
             {
                 let count = moment.0 - window.span.start.0;
                 return Some((window.clone(), if is_after { Time::after(count + 1) } else { Time::ready(count) }));
@@ -196,7 +208,7 @@ impl Values {
             && let Some((window, time)) = self.window_at(histories, thread, position)
             && let Some(address) = location.address(&window, thread, time)
         {
-            window.read(address.plus(constant as u64), time, &mut bytes[constant..]);
+            read_memory(&window, address.plus(constant as u64), time, &mut bytes[constant..]);
         }
         bytes
     }
@@ -224,15 +236,19 @@ impl Values {
         suspects: &mut Suspects,
     ) -> Option<Progress> {
         let direction = if to < from { Direction::Backward } else { Direction::Forward };
-        let (moment, _) = self.locate(histories, thread, from.min(to.max(from - 1))).filter(|_| from != to)?;
-        let Some(solved) = self.approach(histories, thread, moment, Goal::Stores, u64::MAX) else {
+        if from == to {
+            return None;
+        }
+        let nearest = if direction == Direction::Forward { from } else { from - 1 };
+        let (moment, _) = self.locate(histories, thread, nearest)?;
+        let Some(solved) = self.step_towards(histories, thread, moment, Goal::Stores, u64::MAX) else {
             return Some(Progress::Reached(from));
         };
-        let (window, core) = (solved.window.clone(), solved.core.clone());
+        let (window, answered) = (solved.window.clone(), solved.answered.clone());
         let (solver, cx) = self.solver(histories, thread)?;
         let (timeline, start) = (&solver.timeline, window.span.start.0);
         let position = |moment| timeline.position(thread, moment);
-        let (low, high) = (position(core.start)?.max(from.min(to)), position(core.end)?.min(from.max(to)));
+        let (low, high) = (position(answered.start)?.max(from.min(to)), position(answered.end)?.min(from.max(to)));
         let reached = Progress::Reached(if direction == Direction::Forward { high } else { low });
         if window.is_unknown() {
             // Nothing is known of what these did, so any may be a hit.

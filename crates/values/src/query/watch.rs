@@ -7,8 +7,10 @@ use etmdb_core::{Address, ThreadId, Watch};
 use etmdb_history::{Direction, Position};
 
 use super::location::Location;
+use super::overlap::Overlap;
+use crate::algebra::Graph;
 use crate::interpreter::{Effect, EffectKind, Extent, Time};
-use crate::solver::{Overlap, Window};
+use crate::solver::Window;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Watched {
@@ -84,27 +86,33 @@ pub(super) fn findings<'a>(
     let own = in_order.filter(move |effect| window.transcript.threads[effect.thread].id == thread);
     let mut last_suspect = None;
     own.filter_map(move |effect| {
-        let touches = || watched.iter().map(|(extent, watch)| touch(window, effect, extent, *watch));
+        let overlaps =
+            || watched.iter().map(|(extent, watch)| overlap(&window.transcript.graph, effect, extent, *watch));
         let (instruction, is_kernel) = effect.time.instruction();
         // What the kernel leaves on return has been found already, at the call. A signal's frame has not.
         if is_kernel && !matches!(effect.kind, EffectKind::ClobberMemory) {
             return None;
         }
-        match touches().position(|touch| matches!(touch, Overlap::Exactly(_))) {
+        match overlaps().position(|overlap| matches!(overlap, Overlap::Exactly(_))) {
             Some(index) => Some(Finding::Hit(instruction, index)),
-            None if touches().all(|touch| matches!(touch, Overlap::None)) => None,
-            None => (last_suspect.replace(instruction) != Some(instruction)).then_some(Finding::Suspect(instruction)),
+            None if overlaps().all(|overlap| matches!(overlap, Overlap::None)) => None,
+            None if last_suspect == Some(instruction) => None,
+            None => {
+                last_suspect = Some(instruction);
+                Some(Finding::Suspect(instruction))
+            }
         }
     })
 }
 
-fn touch(window: &Window, effect: &Effect, watched: &Extent, watch: Watch) -> Overlap {
+/// Returns how an effect relates to a watched extent, counting only the accesses that `watch` asks for.
+fn overlap(graph: &Graph, effect: &Effect, watched: &Extent, watch: Watch) -> Overlap {
     match (&effect.kind, watch) {
         (EffectKind::Load { .. }, Watch::Write) | (EffectKind::Gap, _) => Overlap::None,
         (EffectKind::Load { access, .. }, _) => {
-            window.compare(Extent::new(&window.transcript.graph, access.address, access.size.into()), true, watched)
+            Overlap::of_extent(Extent::new(graph, access.address, access.size.into()), true, watched)
         }
         (_, Watch::Read) => Overlap::None,
-        _ => window.touch(effect, watched),
+        _ => Overlap::of_write(graph, effect, watched),
     }
 }

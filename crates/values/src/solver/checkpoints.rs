@@ -21,9 +21,9 @@ impl Checkpoints {
     /// Makes room by thinning out those far from `focus`. A walk back through any history then repeats little work.
     pub fn insert(&mut self, moment: Moment, state: State, focus: Moment, page_counter: &PageCounter) {
         self.0.insert(moment, state);
-        while self.0.len() > Self::COUNT || self.0.len() > 2 && page_counter.bytes() > Self::BYTES {
+        while self.0.len() > Self::COUNT || (self.0.len() > 2 && page_counter.bytes() > Self::BYTES) {
             let moments: Vec<Moment> = self.0.keys().copied().collect();
-            // The hole that each would leave, for its distance.
+            // The cost of dropping the middle one is the hole that it leaves, divided by its distance from the focus.
             let cost = |three: &[Moment]| (three[2].0 - three[0].0) as f64 / (three[1].0.abs_diff(focus.0) + 1) as f64;
             let spare =
                 moments.windows(3).filter(|three| three[1] != moment).min_by(|a, b| cost(a).total_cmp(&cost(b)));

@@ -58,7 +58,8 @@ impl Hazards {
         let mut images = RangeSet::new();
         let mut version = None;
         for range in scope.executed {
-            if version.replace(range.space.version()) != Some(range.space.version()) {
+            if version != Some(range.space.version()) {
+                version = Some(range.space.version());
                 images.extend(loaded_ranges(&range.space));
             }
         }

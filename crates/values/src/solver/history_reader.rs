@@ -32,7 +32,7 @@ impl HistoryReader {
     }
 
     /// The state of a process that went on from a moment.
-    pub fn departure(
+    pub fn departure_state(
         &mut self,
         histories: &Histories,
         timeline: &Timeline,
@@ -53,9 +53,9 @@ impl HistoryReader {
             if position == history.first() && !self.is_at_pc(history, position, registers) {
                 return None;
             }
-            self.anchor(process, thread, history, position);
-            let mut own = self.thread(process, thread, history, position);
-            // The log has what the call returned, and not what GDB may have put in its place.
+            self.anchor_frames(process, thread, history, position);
+            let mut own = self.thread_registers(process, thread, history, position);
+            // The log has what the call returned, and not what a debugger may have put in its place.
             if is_edited && self.follows_system_call(history, position) {
                 own[Reg::SYSCALL_COUNT.index()] = KnownBits::UNKNOWN;
             }
@@ -65,7 +65,7 @@ impl HistoryReader {
     }
 
     /// The state of a process that stopped at a moment, unless the trace does not lead there.
-    pub fn arrival(
+    pub fn arrival_state(
         &mut self,
         histories: &Histories,
         timeline: &Timeline,
@@ -87,13 +87,13 @@ impl HistoryReader {
             if !leads_to(&mut self.cursor, history, thread, position, Address(pc)) {
                 return None;
             }
-            self.anchor(process, thread, history, position);
-            state.threads.insert(thread, Rc::new(self.thread(process, thread, history, position)));
+            self.anchor_frames(process, thread, history, position);
+            state.threads.insert(thread, Rc::new(self.thread_registers(process, thread, history, position)));
         }
         Some(state)
     }
 
-    fn thread(
+    fn thread_registers(
         &mut self,
         process: &ProcessState,
         thread: ThreadId,
@@ -122,19 +122,16 @@ impl HistoryReader {
         previous.is_some_and(|previous| is_svc(&previous.space, previous.address))
     }
 
-    fn anchor(
-        &mut self,
-        process: &ProcessState,
-        thread: ThreadId,
-        history: &History,
-        position: Position,
-    ) -> Option<()> {
-        let (registers, space) = (&process.threads[&thread], history.space_at(position)?);
-        let stack = self.cursor.stack(history, position).filter(|_| self.is_at_pc(history, position, registers))?;
+    fn anchor_frames(&mut self, process: &ProcessState, thread: ThreadId, history: &History, position: Position) {
+        let registers = &process.threads[&thread];
+        let Some(space) = history.space_at(position) else { return };
+        let Some(stack) = self.cursor.stack(history, position) else { return };
+        if !self.is_at_pc(history, position, registers) {
+            return;
+        }
         let read = &mut |address, buffer: &mut [u8]| (process.read)(address, buffer);
         let present = Present { registers, read, space, is_32_bit: false };
         self.anchors.entry(thread).or_default().learn(&stack, present, &mut self.layouts);
-        Some(())
     }
 
     /// Returns the stack pointer that the frames give, unless it is not really known.
@@ -142,7 +139,10 @@ impl HistoryReader {
         let anchors = self.anchors.get_mut(&thread)?;
         let request = Request::new(false, Unwinder::Gdb, 1);
         let frames = Frames::at(&mut self.cursor, (history, position), anchors, &mut self.layouts, request)?;
-        frames.registers.get_u64(SP).filter(|_| !frames.is_artificial && !frames.lags)
+        if frames.is_artificial || frames.lags {
+            return None;
+        }
+        frames.registers.get_u64(SP)
     }
 
     /// Where frames put the stack pointer: at the window's ends, and on either side of each break in it.
@@ -154,17 +154,20 @@ impl HistoryReader {
         let mut count = 0;
         let mut wanted = Vec::new();
         for (index, range) in ranges.iter().enumerate() {
-            if index == 0
-                || is_break(range)
-                || ranges.get(index + 1).is_none_or(|next| is_break(next) || next.starts_turn)
-            {
+            let is_before_break = ranges.get(index + 1).is_none_or(|next| is_break(next) || next.starts_turn);
+            if index == 0 || is_break(range) || is_before_break {
                 wanted.push((range, Time::ready(count)));
             }
             count += u64::from(range.run.count);
         }
-        let sp = |&(range, time): &(&ExecutedRange, Time)| {
-            Some((range.thread, time, self.stack_pointer(range.thread, histories.get(range.thread)?, range.position)?))
-        };
-        wanted.iter().rev().take(LIMIT).filter_map(sp).collect()
+        let mut found = Vec::new();
+        for &(range, time) in wanted.iter().rev().take(LIMIT) {
+            if let Some(history) = histories.get(range.thread)
+                && let Some(value) = self.stack_pointer(range.thread, history, range.position)
+            {
+                found.push(StackPointer { thread: range.thread, time, value });
+            }
+        }
+        found
     }
 }

@@ -4,11 +4,14 @@
 //! way. It interprets the window, and sweeps over the transcript in both directions until nothing more is learnt.
 
 mod checkpoints;
+mod context;
 mod hazards;
 mod history_reader;
+mod problem;
 mod timeline_solver;
 mod window;
 
+pub use self::context::{Goal, SolverContext};
 pub use self::history_reader::HistoryReader;
-pub use self::timeline_solver::{Goal, Solver, SolverContext, WINDOW};
-pub use self::window::{Overlap, Window};
+pub use self::timeline_solver::{Solver, WINDOW};
+pub use self::window::Window;

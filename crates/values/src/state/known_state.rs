@@ -48,7 +48,9 @@ pub fn to_register_file(registers: &Registers) -> RegisterFile<KnownBits> {
     let mut set = |own: Reg, value: Option<u128>| {
         file[own.index()] = value.map_or(KnownBits::UNKNOWN, |value| KnownBits::exactly(value as u64))
     };
-    whole_registers().for_each(|(register, own)| set(own, registers.get(register)));
+    for (register, own) in whole_registers() {
+        set(own, registers.get(register));
+    }
     set(Reg::NZCV, registers.get(CPSR).map(|cpsr| cpsr >> 28 & 15));
     for (n, half) in (0..32).flat_map(|n| [(n, 0), (n, 1)]) {
         set(Reg::v(n, half), registers.get(aarch64::v(n as u16)).map(|value| value >> (64 * half)));
@@ -63,7 +65,9 @@ pub fn to_registers(file: &RegisterFile<KnownBits>) -> Registers {
     let whole = whole_registers().map(|(register, own)| (register, get(own)));
     let halves = |n| Some(get(Reg::v(n, 1))? << 64 | get(Reg::v(n, 0))?);
     for (register, value) in whole.chain((0..32).map(|n| (aarch64::v(n as u16), halves(n)))) {
-        value.inspect(|&value| registers.set(register, value));
+        if let Some(value) = value {
+            registers.set(register, value);
+        }
     }
     registers
 }

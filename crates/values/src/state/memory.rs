@@ -66,10 +66,15 @@ impl Memory {
             let offset = address as usize % PAGE;
             let (part, rest) = buffer.split_at_mut(buffer.len().min(PAGE - offset));
             match self.pages.get(&(address - offset as u64)) {
-                Some(page) => part.iter_mut().zip(&page.bytes[offset..]).for_each(|(out, byte)| *out = byte.or(*out)),
+                Some(page) => {
+                    for (out, byte) in part.iter_mut().zip(&page.bytes[offset..]) {
+                        *out = byte.or(*out);
+                    }
+                }
                 None => self.read_backing(address, part),
             }
-            (address, buffer) = (address.wrapping_add(part.len() as u64), rest);
+            address = address.wrapping_add(part.len() as u64);
+            buffer = rest;
         }
     }
 
@@ -84,7 +89,9 @@ impl Memory {
                 _ => bytes.len(),
             };
             let out = &mut buffer[(start - address) as usize..];
-            out.iter_mut().zip(&bytes[..length]).for_each(|(out, &byte)| *out = Some(byte));
+            for (out, &byte) in out.iter_mut().zip(&bytes[..length]) {
+                *out = Some(byte);
+            }
         }
     }
 
@@ -94,7 +101,8 @@ impl Memory {
         }
         while !bytes.is_empty() {
             let offset = address as usize % PAGE;
-            let (start, (part, rest)) = (address - offset as u64, bytes.split_at(bytes.len().min(PAGE - offset)));
+            let start = address - offset as u64;
+            let (part, rest) = bytes.split_at(bytes.len().min(PAGE - offset));
             if let Some(page) = self.pages.get_mut_cow(&start) {
                 Rc::make_mut(page).bytes[offset..][..part.len()].copy_from_slice(part);
             } else {
@@ -103,7 +111,8 @@ impl Memory {
                 page.bytes[offset..][..part.len()].copy_from_slice(part);
                 self.pages.insert_cow(start, Rc::new(page));
             }
-            (address, bytes) = (address.wrapping_add(part.len() as u64), rest);
+            address = address.wrapping_add(part.len() as u64);
+            bytes = rest;
         }
     }
 

@@ -92,7 +92,8 @@ fn case(rng: &mut TestRng, &(mask, pattern, is_access, _): &(u32, u32, bool, usi
             DATA + 2048 + [0, 0, 16, 3][rng.next_u32() as usize % 4];
     }
     registers[Reg::NZCV.index()] = (rng.next_u32() % 16).into();
-    (registers[Reg::FPCR.index()], registers[Reg::DCZID.index()]) = (0, 7);
+    registers[Reg::FPCR.index()] = 0;
+    registers[Reg::DCZID.index()] = 7;
     Case { opcode, registers }
 }
 
@@ -101,14 +102,14 @@ fn initial_word(index: u64) -> u64 {
 }
 
 /// Memory is concrete, and what is stored in it is looked at only in the end.
-struct Bench {
+struct TestMachine {
     graph: Graph,
     registers: RegisterFile<Value>,
     stores: Vec<(Value, u64, Option<Value>, Value)>,
-    strays: bool,
+    is_clobbered: bool,
 }
 
-impl Machine for Bench {
+impl Machine for TestMachine {
     type Value = Value;
 
     #[inline]
@@ -158,7 +159,7 @@ impl Machine for Bench {
     }
 
     fn clobber_memory(&mut self) {
-        self.strays = true;
+        self.is_clobbered = true;
     }
 
     fn signature_bits(&self) -> u64 {
@@ -166,7 +167,7 @@ impl Machine for Bench {
     }
 }
 
-impl Bench {
+impl TestMachine {
     /// `None` if the contents of memory are not known.
     fn checksum(&self) -> Option<u64> {
         let mut bytes: Vec<u8> = (0..512).flat_map(|index| initial_word(index).to_le_bytes()).collect();
@@ -180,8 +181,10 @@ impl Bench {
             }
         }
         let words = bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
+        if self.is_clobbered {
+            return None;
+        }
         Some(words.fold(0, |sum: u64, word| sum.wrapping_add(word).wrapping_mul(0x100_0000_01b3)))
-            .filter(|_| !self.strays)
     }
 }
 
@@ -201,28 +204,27 @@ fn check(case: &Case, after: &[u64], is_late: bool) -> Result<(bool, bool), Stri
         true => graph.unknown(),
         false => Value::of(case.registers[index]),
     });
-    let mut bench = Bench { graph, registers: before, stores: Vec::new(), strays: false };
-    let (flow, is_modelled) = a64::execute(&mut bench, Opcode(case.opcode), Address(PC));
-    before
-        .into_iter()
-        .zip(case.registers)
-        .for_each(|(value, number)| bench.graph.learn(value, KnownBits::exactly(number)));
-    bench.graph.propagate(0..bench.graph.operation_count());
+    let mut machine = TestMachine { graph, registers: before, stores: Vec::new(), is_clobbered: false };
+    let (flow, is_modelled) = a64::execute(&mut machine, Opcode(case.opcode), Address(PC));
+    for (value, number) in before.into_iter().zip(case.registers) {
+        machine.graph.learn(value, KnownBits::exactly(number));
+    }
+    machine.graph.propagate(0..machine.graph.operation_count());
 
     let pc = match flow {
-        Flow::Direct { taken, target } if bench.graph.constant(taken) == Some(1) => target.0,
+        Flow::Direct { taken, target } if machine.graph.constant(taken) == Some(1) => target.0,
         _ => PC + 4,
     };
     let results = exchanged().map(|(index, register)| {
-        (format!("{register:?}"), bench.graph.bits(bench.registers[register.index()]), after[index])
+        (format!("{register:?}"), machine.graph.bits(machine.registers[register.index()]), after[index])
     });
     let others = [
         ("pc", KnownBits::exactly(pc), after[33]),
-        ("memory", bench.checksum().map_or(KnownBits::UNKNOWN, KnownBits::exactly), after[35]),
+        ("memory", machine.checksum().map_or(KnownBits::UNKNOWN, KnownBits::exactly), after[35]),
     ];
     let mut is_complete = true;
     for (name, ours, theirs) in results.chain(others.map(|(name, ours, theirs)| (name.into(), ours, theirs))) {
-        if ours.differs_from(KnownBits::exactly(theirs)) || bench.graph.is_contradicted() {
+        if ours.differs_from(KnownBits::exactly(theirs)) || machine.graph.is_contradicted() {
             return Err(format!("{name} is {theirs:#x}, not {:#x}", ours.value));
         }
         is_complete &= ours.exact().is_some();
@@ -246,7 +248,9 @@ fn each_instruction_agrees_with_qemu() {
     compile("one_instruction.c", &["-O2", "-static"], &program);
     let encoded = cases.iter().flat_map(|(_, case)| {
         let mut words = [u64::from(case.opcode); WORDS];
-        exchanged().for_each(|(index, register)| words[index] = case.registers[register.index()]);
+        for (index, register) in exchanged() {
+            words[index] = case.registers[register.index()];
+        }
         words.into_iter().flat_map(u64::to_le_bytes)
     });
     fs::write(&input, encoded.collect::<Vec<_>>()).unwrap();
@@ -268,7 +272,9 @@ fn each_instruction_agrees_with_qemu() {
                 let count = counts.entry(mnemonic).or_default();
                 *count = (count.0 + 1, count.1 + usize::from(is_complete));
             }
-            Err(fault) => drop(faults.insert(mnemonic, format!("{:08x} {operands}: {fault}", case.opcode))),
+            Err(fault) => {
+                faults.insert(mnemonic, format!("{:08x} {operands}: {fault}", case.opcode));
+            }
         }
     }
     assert!(faults.is_empty(), "{faults:#?}");

@@ -25,9 +25,9 @@ const SAMPLES: usize = 6;
 const LEAST_BYTES: usize = 16 << 10;
 
 /// Finds the registers that an instruction reads, by Capstone.
-struct Operands(Capstone, HashMap<u32, Vec<Register>>);
+struct OperandFinder(Capstone, HashMap<u32, Vec<Register>>);
 
-impl Operands {
+impl OperandFinder {
     fn of(&mut self, opcode: u32) -> &[Register] {
         let disassembler = &self.0;
         self.1.entry(opcode).or_insert_with(|| {
@@ -144,7 +144,7 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
     });
 
     let disassembler = Capstone::new().arm64().mode(arch::arm64::ArchMode::Arm).detail(true).build().unwrap();
-    let (mut operands, mut cursor) = (Operands(disassembler, HashMap::new()), Cursor::default());
+    let (mut operands, mut cursor) = (OperandFinder(disassembler, HashMap::new()), Cursor::default());
     for (thread, history) in histories.iter() {
         let mut log = Log::open(&directory.path().join(thread.to_string()));
         for position in (history.first().0..history.end().0).map(Position) {

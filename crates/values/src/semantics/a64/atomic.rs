@@ -31,7 +31,9 @@ pub fn exclusive_or_ordered<M: Machine>(m: &mut M, i: Opcode) {
             kind: if i.bit(22) { TransferKind::Load } else { TransferKind::Store },
             is_vector: false,
         };
-        registers.for_each(|(access, register)| transfer.run(m, register, access.address, false));
+        for (access, register) in registers {
+            transfer.run(m, register, access.address, false);
+        }
     }
 }
 
@@ -53,7 +55,7 @@ fn compare_and_swap<M: Machine>(m: &mut M, i: Opcode, accesses: &[Access<M::Valu
 
 /// LDADD to LDUMIN, SWP and LDAPR.
 pub fn operation<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
-    let kind = Some(i.bits(15, 12)).filter(|kind| matches!(kind, 0..=8 | 12))?;
+    let kind @ (0..=8 | 12) = i.bits(15, 12) else { return None };
     let access = Access::new(m.x_or_sp(i.rn(), 64), 1 << i.bits(31, 30));
     let width = 8 * access.size;
     let (old, operand) = (m.load(access), m.x(i.rm(), width));
@@ -66,7 +68,9 @@ pub fn operation<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
         8 => Some(operand),
         _ => None,
     };
-    new.inspect(|&new| m.store(access, new));
+    if let Some(new) = new {
+        m.store(access, new);
+    }
     m.set_x(i.rd(), old, 64);
     Some(())
 }

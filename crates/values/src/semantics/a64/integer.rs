@@ -9,9 +9,13 @@ use crate::semantics::{Machine, Reg};
 
 pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
     // Number 31 is sp in the instructions that tag pointers. Some that authenticate imply x17 or x30.
-    [Reg::x(i.rd()), Reg::NZCV].into_iter().for_each(|register| m.forget(register));
+    for register in [Reg::x(i.rd()), Reg::NZCV] {
+        m.forget(register);
+    }
     if i.is(0x7f80_0000, 0x7380_0000) || i.is(0x7fff_0000, 0x5ac1_0000) {
-        [Reg::x(17), Reg::LR].into_iter().for_each(|register| m.forget(register));
+        for register in [Reg::x(17), Reg::LR] {
+            m.forget(register);
+        }
     }
 }
 

@@ -13,10 +13,18 @@ use crate::semantics::{Access, Machine, Reg};
 
 /// Such as those that copy memory, tag it, or move 64 bytes.
 pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
-    (0..8).for_each(|n| m.forget_x((i.rd() + n) % 32));
-    [i.ra(), i.rm()].into_iter().for_each(|n| m.forget_x(n));
-    [i.rd(), i.ra()].into_iter().for_each(|n| m.forget_v(n));
-    [Reg::x(i.rn()), Reg::NZCV].into_iter().for_each(|register| m.forget(register));
+    for n in 0..8 {
+        m.forget_x((i.rd() + n) % 32);
+    }
+    for n in [i.ra(), i.rm()] {
+        m.forget_x(n);
+    }
+    for n in [i.rd(), i.ra()] {
+        m.forget_v(n);
+    }
+    for register in [Reg::x(i.rn()), Reg::NZCV] {
+        m.forget(register);
+    }
     m.clobber_memory();
 }
 
@@ -118,7 +126,9 @@ fn structures<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
         };
         let lanes = Lanes::new(i, size.unwrap_or(64));
         if i.bit(22) {
-            (0..registers).for_each(|n| m.set_v(register(n), [M::Value::ZERO; 2]));
+            for n in 0..registers {
+                m.set_v(register(n), [M::Value::ZERO; 2]);
+            }
         }
         for element in 0..registers * lanes.count {
             // Only structures of several elements are interleaved.

@@ -5,7 +5,9 @@ use crate::semantics::{Machine, Reg};
 
 /// For an instruction of which we know nothing.
 pub fn clobber_everything<M: Machine>(m: &mut M) {
-    Reg::all().for_each(|register| m.forget(register));
+    for register in Reg::all() {
+        m.forget(register);
+    }
     m.clobber_memory();
 }
 
@@ -43,11 +45,15 @@ pub trait Operands: Machine {
     }
 
     fn set_v(&mut self, n: u32, halves: [Self::Value; 2]) {
-        (0..).zip(halves).for_each(|(half, value)| self.set(Reg::v(n, half), value));
+        for (half, value) in (0..).zip(halves) {
+            self.set(Reg::v(n, half), value);
+        }
     }
 
     fn forget_v(&mut self, n: u32) {
-        (0..2).for_each(|half| self.forget(Reg::v(n, half)));
+        for half in 0..2 {
+            self.forget(Reg::v(n, half));
+        }
     }
 
     /// Writing a scalar clears the rest of its register.

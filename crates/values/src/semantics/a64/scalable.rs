@@ -13,7 +13,10 @@ pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
         return store(m, i);
     }
     // A load fills up to four registers, whose low bits are the SIMD registers.
-    (0..if i.bit(31) { 4 } else { 1 }).for_each(|n| m.forget_v((i.rd() + n) % 32));
+    let registers = if i.bit(31) { 4 } else { 1 };
+    for n in 0..registers {
+        m.forget_v((i.rd() + n) % 32);
+    }
     if !i.bit(31) {
         // ADDVL and ADDPL take number 31 for sp.
         if i.is(0xff20_f000, 0x0420_5000) {

@@ -64,7 +64,9 @@ impl RegisterTransfer {
             }
             (TransferKind::Store, true) => {
                 let halves = m.v(register);
-                [low].into_iter().chain(high).zip(halves).for_each(|(access, value)| m.store(access, value));
+                for (access, value) in [low].into_iter().chain(high).zip(halves) {
+                    m.store(access, value);
+                }
             }
             (_, true) => {
                 let halves = [m.load(low), high.map_or(M::Value::ZERO, |high| m.load(high))];

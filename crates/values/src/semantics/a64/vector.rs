@@ -48,7 +48,7 @@ fn concatenated<M: Machine>(m: &mut M, i: Opcode, lanes: Lanes, index: u32) -> M
 }
 
 fn copy<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
-    let scale = Some(i.rm().trailing_zeros()).filter(|&scale| scale < 4)?;
+    let scale @ 0..4 = i.rm().trailing_zeros() else { return None };
     let (size, index) = (8 << scale, i.rm() >> (scale + 1));
     let (is_element, kind) = (i.bit(29), i.bits(14, 11));
     let value = match (is_element, kind) {
@@ -236,7 +236,9 @@ fn two_registers<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
 
 fn across_lanes<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     let (size, kind, is_signed) = (size(i), i.bits(16, 12), !i.bit(29));
-    let kind = Some(kind).filter(|kind| matches!(kind, 3 | 10 | 26 | 27))?;
+    if !matches!(kind, 3 | 10 | 26 | 27) {
+        return None;
+    }
     let mut total = None;
     for index in 0..(64 << i.bits(30, 30)) / size {
         let value = lane(m, i.rn(), size, index);
