@@ -17,9 +17,11 @@ use crate::state::{Platform, segments};
 /// A stop of the whole process, or the end of its history.
 #[derive(Clone)]
 pub struct Snapshot {
+    /// Where each thread stood.
     pub positions: Positions,
-    /// The state in which it stopped, and that in which it went on. A debugger may have changed it in between.
+    /// The state in which the process stopped.
     pub arrival: Option<Rc<ProcessState>>,
+    /// The state in which it went on. A debugger may have changed it since the arrival.
     pub departure: Option<Rc<ProcessState>>,
 }
 
@@ -55,14 +57,18 @@ impl<'a> Interval<'a> {
     }
 }
 
+/// All that is known of a process besides its trace.
 #[derive(Clone, Default)]
 pub struct Evidence {
     /// Oldest first.
     pub snapshots: Vec<Snapshot>,
+    /// The system calls that were recorded, with their results and outputs.
     pub log: Option<Rc<RefCell<SyscallLog>>>,
+    /// The memory that may change unseen, if a recorder followed every system call.
     pub unstable: Option<UnstableMemory>,
     /// The constants that a core shows to have been changed.
     pub overwritten: RangeSet<u64>,
+    /// The process's auxiliary vector, or nothing if it is not known.
     pub auxv: Vec<u8>,
     /// Whether the trace is of a Linux process, and not of a whole machine.
     pub is_process: bool,

@@ -24,6 +24,8 @@
 //!   they are constant.
 //! - A contradiction is never shown. The window is solved again with fewer assumptions, and at last left unknown.
 
+#![deny(missing_docs)]
+
 mod algebra;
 mod evidence;
 mod interpreter;

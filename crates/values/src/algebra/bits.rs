@@ -1,14 +1,16 @@
 //! A 64-bit number of which only some bits are known.
 
-/// The low `count` bits.
+/// Returns a mask of the low `count` bits.
 pub const fn ones(count: u32) -> u64 {
     if count >= 64 { u64::MAX } else { (1 << count) - 1 }
 }
 
+/// The bits of a number that are known, and their values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct KnownBits {
-    /// Zero wherever it is not known.
+    /// The known bits. It is zero wherever the number is not known.
     pub value: u64,
+    /// A mask of the bits that are known.
     pub known: u64,
 }
 
@@ -23,15 +25,17 @@ impl KnownBits {
         Self { value, known: u64::MAX }
     }
 
-    /// Any number up to `limit`, as far as leading zeros can say so.
+    /// Returns what is known of any number up to `limit`, which is its leading zeros.
     pub fn at_most(limit: u64) -> Self {
         Self::new(0, !ones(64 - limit.leading_zeros()))
     }
 
+    /// Returns the number, if all of it is known.
     pub fn exact(self) -> Option<u64> {
         (self.known == u64::MAX).then_some(self.value)
     }
 
+    /// Returns a mask of the bits that are known to be zero.
     pub fn zeros(self) -> u64 {
         self.known & !self.value
     }
@@ -49,20 +53,23 @@ impl KnownBits {
         Self::new(self.value, self.known & mask)
     }
 
+    /// Whether the two disagree on a bit that both know.
     pub fn differs_from(self, other: Self) -> bool {
         (self.value ^ other.value) & self.known & other.known != 0
     }
 
-    /// What both say of one number. They must not differ.
+    /// Returns what both say of one number. They must not differ.
     pub fn with(self, other: Self) -> Self {
         Self { value: self.value | other.value, known: self.known | other.known }
     }
 
-    /// What holds whichever of the two it is.
+    /// Returns what holds of a number that is one of the two.
     pub fn either(self, other: Self) -> Self {
         Self::new(self.value, self.known & other.known & !(self.value ^ other.value))
     }
 
+    /// Returns what is known of a sum.
+    ///
     /// A bit is known if its operands are, and its carry is the same for the least sum as for the greatest.
     pub fn plus(self, other: Self) -> Self {
         let (least, greatest) = (self.min().wrapping_add(other.min()), self.max().wrapping_add(other.max()));
@@ -95,15 +102,17 @@ impl KnownBits {
         Self::new(self.value ^ other.value, self.known & other.known)
     }
 
-    /// The bits that a shift brings in are not known.
+    /// Shifts left. The bits that come in are not known.
     pub fn moved_left(self, amount: u32) -> Self {
         Self { value: self.value << amount, known: self.known << amount }
     }
 
+    /// Shifts right. The bits that come in are not known.
     pub fn moved_right(self, amount: u32) -> Self {
         Self { value: self.value >> amount, known: self.known >> amount }
     }
 
+    /// Returns the byte with this index, if all of it is known.
     pub fn byte(self, index: u32) -> Option<u8> {
         ((self.known >> (8 * index)) as u8 == 0xff).then_some((self.value >> (8 * index)) as u8)
     }
@@ -115,7 +124,7 @@ mod tests {
 
     use super::*;
 
-    /// Mostly known, since a random mask would leave nothing of a sum to check.
+    /// Generates a number with most of its bits known, since a random mask would leave nothing of a sum to check.
     fn partly_known() -> impl Strategy<Value = (u64, KnownBits)> {
         (any::<u64>(), 0..64_u32, any::<[u64; 3]>(), 0..64_u32).prop_map(|(value, small, [a, b, c], shift)| {
             (value >> small, KnownBits::new(value >> small, !((a & b & c) >> shift)))

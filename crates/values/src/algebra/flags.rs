@@ -12,19 +12,21 @@ pub const V: u64 = 1;
 pub struct Condition(pub u8);
 
 impl Condition {
+    /// Whether the condition holds of these flags.
     pub fn holds(self, nzcv: u64) -> bool {
         let [n, z, c, v] = [N, Z, C, V].map(|flag| nzcv & flag != 0);
         let base = [z, c, n, v, c && !z, n == v, n == v && !z, true][usize::from(self.0 >> 1)];
         base != (self.0 & 1 == 1 && self.0 != 15)
     }
 
-    /// What the flags and the outcome, 0 or 1, must be if they are to agree. `None` if they cannot.
+    /// Returns what the flags and the outcome, 0 or 1, must be if they are to agree, or `None` if they cannot.
     pub(super) fn narrow(self, flags: KnownBits, outcome: KnownBits) -> Option<(KnownBits, KnownBits)> {
         let all = (0..16).map(|nzcv| (KnownBits::exactly(nzcv), KnownBits::exactly(self.holds(nzcv).into())));
         all.filter(|(nzcv, holds)| !nzcv.differs_from(flags) && !holds.differs_from(outcome))
             .reduce(|(a, b), (c, d)| (a.either(c), b.either(d)))
     }
 
+    /// Returns what is known of the outcome, which is 1 if the condition holds and otherwise 0.
     pub(super) fn outcome(self, flags: KnownBits) -> KnownBits {
         match flags.exact() {
             Some(nzcv) => KnownBits::exactly(self.holds(nzcv).into()),
@@ -33,7 +35,7 @@ impl Condition {
     }
 }
 
-/// The flags of a sum or a difference. The operands have no bits beyond `width`.
+/// An addition or a subtraction that sets the flags. Its operands have no bits beyond `width`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Comparison {
     pub subtracts: bool,
@@ -49,7 +51,7 @@ impl Comparison {
         ones(self.width.into())
     }
 
-    /// `result` may say more than the operands do.
+    /// Returns what is known of NZCV. `result` may say more than the operands do.
     pub(super) fn flags(self, a: KnownBits, b: KnownBits, result: KnownBits) -> KnownBits {
         let mask = self.mask();
         let sign = |bits: KnownBits| {

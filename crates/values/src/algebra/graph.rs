@@ -7,11 +7,13 @@ use super::bits::KnownBits;
 use super::op::{Op, Word};
 use super::value::{Class, Value};
 
+/// One unknown number, in a union-find forest whose edges carry offsets.
 #[derive(Clone, Copy)]
 struct Node {
-    /// What it equals. A class's own node equals itself.
+    /// The value that it equals. A class's own node equals itself.
     equals: Value,
     bits: KnownBits,
+    /// How many nodes the class has.
     size: u32,
     is_stack: bool,
     is_thread_pointer: bool,
@@ -25,6 +27,7 @@ impl Node {
     }
 }
 
+/// An operation that has been applied, kept so that facts can flow through it later.
 #[derive(Clone, Copy)]
 pub(super) struct Operation {
     pub op: Op,
@@ -32,6 +35,7 @@ pub(super) struct Operation {
     pub result: Value,
 }
 
+/// All the unknown numbers of a window. The methods that apply operations to them are in `inference`.
 pub struct Graph {
     nodes: Vec<Node>,
     pub(super) operations: Vec<Operation>,
@@ -47,13 +51,16 @@ impl Default for Graph {
 }
 
 impl Graph {
-    /// Past this many unknowns, results are no longer tied to their operands. Only vector code gets near it.
+    /// How many unknowns there may be before results are no longer tied to their operands. Only vector code gets near
+    /// it.
     const CAPACITY: usize = 400_000;
 
+    /// Returns a new value of which nothing is known.
     pub fn unknown(&mut self) -> Value {
         self.new_value(KnownBits::UNKNOWN)
     }
 
+    /// Returns a new value with these bits, which is a constant if they are all known.
     pub fn new_value(&mut self, bits: KnownBits) -> Value {
         if let Some(constant) = bits.exact() {
             return Value::of(constant);
@@ -63,6 +70,7 @@ impl Graph {
         value
     }
 
+    /// Whether operations are no longer recorded.
     pub fn is_full(&self) -> bool {
         self.nodes.len() >= Self::CAPACITY
     }
@@ -71,7 +79,7 @@ impl Graph {
         &mut self.nodes[class.0 as usize]
     }
 
-    /// The same number, in terms of the class that it now belongs to.
+    /// Returns the same number, in terms of the class that it now belongs to.
     #[inline]
     pub fn resolve(&self, mut value: Value) -> Value {
         while value.class != Class::CONSTANTS {
@@ -84,17 +92,19 @@ impl Graph {
         value
     }
 
+    /// Returns the number, if all of it is known.
     #[inline]
     pub fn constant(&self, value: Value) -> Option<u64> {
         self.resolve(value).constant()
     }
 
-    /// `a - b`, if they are of one class.
+    /// Returns `a - b`, if they are of one class.
     pub fn difference(&self, a: Value, b: Value) -> Option<u64> {
         let (a, b) = (self.resolve(a), self.resolve(b));
         (a.class == b.class).then(|| a.offset.wrapping_sub(b.offset))
     }
 
+    /// Returns what is known of a value.
     #[inline]
     pub fn bits(&self, value: Value) -> KnownBits {
         let Value { class, offset } = self.resolve(value);
@@ -104,6 +114,7 @@ impl Graph {
         }
     }
 
+    /// Adds to what is known of a value. Bits that disagree with those known are a contradiction.
     pub fn learn(&mut self, value: Value, bits: KnownBits) {
         let Value { class, offset } = self.resolve(value);
         let (old, new) = (self.node(class).bits, bits.minus(KnownBits::exactly(offset)));
@@ -117,6 +128,7 @@ impl Graph {
         }
     }
 
+    /// Learns that two values are equal, which joins their classes.
     pub fn equate(&mut self, a: Value, b: Value) {
         let (mut a, mut b) = (self.resolve(a), self.resolve(b));
         if a.class == b.class {
@@ -143,10 +155,12 @@ impl Graph {
         self.node(self.resolve(value).class).is_stack = true;
     }
 
+    /// Whether a value of the class has been a stack pointer.
     pub fn is_stack(&self, class: Class) -> bool {
         self.nodes[class.0 as usize].is_stack
     }
 
+    /// Notes that the value has been a thread pointer.
     pub fn mark_as_thread_pointer(&mut self, value: Value) {
         self.node(self.resolve(value).class).is_thread_pointer = true;
     }
@@ -166,16 +180,17 @@ impl Graph {
         }
     }
 
-    /// How many operations there have been, which is how a caller names a point among them.
+    /// Returns how many operations have been recorded, which is how a caller names a point among them.
     pub fn operation_count(&self) -> usize {
         self.operations.len()
     }
 
-    /// Whether anything has been learnt since the last call.
+    /// Returns whether anything has been learnt since the last call.
     pub fn take_progress(&mut self) -> bool {
         std::mem::take(&mut self.has_learnt)
     }
 
+    /// Notes that the facts cannot all be true.
     pub fn contradict(&mut self) {
         self.is_contradicted = true;
     }

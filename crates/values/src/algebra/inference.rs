@@ -1,4 +1,4 @@
-//! The operations that instructions are made of, and what each implies in both directions.
+//! What each operation implies: of its result from its operands, and of its operands from its result.
 
 use super::bits::{KnownBits, ones};
 use super::flags::{C, Comparison, Z};
@@ -32,7 +32,7 @@ impl Graph {
 }
 
 impl Op {
-    /// The result, where that needs no new unknown. The operands are resolved.
+    /// Returns the result, if that needs no new unknown. The operands must be resolved.
     #[inline]
     fn simplified(self, graph: &Graph, [a, b, c]: [Value; 3]) -> Option<Value> {
         match (self, a.constant(), b.constant()) {
@@ -59,7 +59,7 @@ impl Op {
         }
     }
 
-    /// What the operands say of the result.
+    /// Returns what the operands say of the result.
     #[inline]
     fn forward(self, graph: &Graph, [first, second, third]: [Value; 3]) -> KnownBits {
         let (a, b) = (graph.bits(first), graph.bits(second));
@@ -93,11 +93,13 @@ impl Op {
     }
 }
 
+/// Returns the amount of a shift, if its low six bits are known.
 fn shift_amount(bits: KnownBits) -> Option<u32> {
     (bits.known & 63 == 63).then_some(bits.value as u32 & 63)
 }
 
 impl Operation {
+    /// Learns all that the operation now implies, in both directions.
     fn propagate(self, graph: &mut Graph) {
         let operands = self.operands.map(|operand| graph.resolve(operand));
         match self.op.simplified(graph, operands) {
@@ -109,7 +111,7 @@ impl Operation {
         }
     }
 
-    /// What the result says of the operands.
+    /// Learns what the result says of the operands.
     fn backward(self, graph: &mut Graph) {
         let Self { op, operands: [first, second, third], result } = self;
         let (a, b, out) = (graph.bits(first), graph.bits(second), graph.bits(result));
@@ -177,7 +179,7 @@ impl Operation {
     }
 }
 
-/// The low bits of the number that gives `product` when multiplied by `factor`.
+/// Returns the low bits of the number that gives `product` when multiplied by `factor`.
 fn quotient(product: KnownBits, factor: u64) -> KnownBits {
     let twos = factor.trailing_zeros();
     let (product, odd) = (product.moved_right(twos), factor >> twos);
@@ -186,6 +188,7 @@ fn quotient(product: KnownBits, factor: u64) -> KnownBits {
     KnownBits::new(product.value.wrapping_mul(inverse), ones(product.known.trailing_ones()))
 }
 
+/// Learns that two values are equal, or that they are not.
 fn learn_equality(graph: &mut Graph, a: Value, b: Value, are_equal: bool) {
     if are_equal {
         return graph.equate(a, b);
@@ -199,6 +202,7 @@ fn learn_equality(graph: &mut Graph, a: Value, b: Value, are_equal: bool) {
     }
 }
 
+/// Learns what the flags of a comparison say of its operands.
 fn learn_from_flags(graph: &mut Graph, comparison: Comparison, a: Value, b: Value, flags: KnownBits) {
     let flag = |flag: u64| (flags.known & flag != 0).then_some(flags.value & flag != 0);
     if !comparison.subtracts {

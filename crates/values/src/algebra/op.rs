@@ -17,10 +17,11 @@ pub trait Word: Copy + PartialEq {
     fn constant(self) -> Option<u64>;
 }
 
-/// Gives a result only when all its operands are known, and not always then.
+/// An operation that has no rules of inference. It gives a result only when all its operands are known, and not always
+/// then.
 pub type Function = fn(u64, u64, u64) -> Option<u64>;
 
-/// On 64 bits. A shift uses the low six bits of its amount.
+/// An operation on 64-bit numbers. A shift uses the low six bits of its amount.
 #[derive(Clone, Copy, Debug)]
 pub enum Op {
     Add,
@@ -36,6 +37,7 @@ pub enum Op {
     Equal,
     /// The second operand if the first is 1, and the third if it is 0.
     Select,
+    /// NZCV after comparing the first two operands.
     Flags(Comparison),
     /// 1 if the condition holds of the flags, and otherwise 0.
     Holds(Condition),

@@ -9,10 +9,12 @@ pub struct Value {
     pub offset: u64,
 }
 
+/// A set of values that differ from each other by known amounts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Class(pub(super) u32);
 
 impl Class {
+    /// The class whose unknown is zero, so that an offset in it is the number itself.
     pub const CONSTANTS: Self = Self(0);
 }
 

@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::effect::{Effect, EffectKind};
 use crate::algebra::Value;
 
+/// How many cells are stored together.
 pub const LINE: u64 = 64;
 
 /// One byte of the value of an effect.
@@ -24,13 +25,14 @@ pub struct ByteSource {
 impl Cell {
     /// Nothing in the sweep has touched the byte.
     pub const UNTOUCHED: Self = Self(u32::MAX);
+    /// The byte has been overwritten with something that is not known.
     pub const UNKNOWN: Self = Self(u32::MAX - 1);
 
     pub fn new(effect: usize, byte: usize) -> Self {
         Self((effect << 3 | byte) as u32)
     }
 
-    /// The value that it is part of, the size of that, and which byte it is.
+    /// Returns the value that the byte is part of, if it has one.
     pub fn source(self, effects: &[Effect]) -> Option<ByteSource> {
         match effects.get(self.0 as usize >> 3)?.kind {
             EffectKind::Load { access, value, .. } | EffectKind::Store { access, value, .. } => {
@@ -51,7 +53,7 @@ impl Cell {
     }
 }
 
-/// The cells of one class, in lines.
+/// The cells of one class of addresses, in lines.
 #[derive(Default)]
 pub struct Cells(BTreeMap<u64, Box<[Cell; LINE as usize]>>);
 
@@ -61,7 +63,7 @@ impl Cells {
         self.0.iter().map(|(&number, line)| (number * LINE, &**line))
     }
 
-    /// At most eight.
+    /// Returns the cells of a range of at most eight bytes.
     pub fn get(&self, range: &Range<u64>) -> [Cell; 8] {
         let (mut cells, mut line) = ([Cell::UNTOUCHED; 8], None);
         for (index, address) in range.clone().enumerate() {
@@ -85,6 +87,7 @@ impl Cells {
         }
     }
 
+    /// Makes a range untouched again.
     pub fn clear(&mut self, range: &Range<u64>) {
         // Lines that are cleared whole are removed.
         let whole = self.0.extract_if(range.start / LINE..range.end.div_ceil(LINE), |&number, line| {

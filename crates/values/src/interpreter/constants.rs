@@ -15,9 +15,11 @@ use rangemap::RangeSet;
 use crate::evidence::Evidence;
 use crate::state::{read_only_segments, segment_range};
 
+/// Which bytes of the files can be read as constants.
 #[derive(Clone, Default)]
 pub struct Constants {
-    /// What may have differed from its file at some time. It is worked out as a variable is.
+    /// The addresses that may have differed from their file at some time. Their contents are worked out as a variable's
+    /// are.
     pub changed: RangeSet<u64>,
     is_process: bool,
 }

@@ -1,4 +1,4 @@
-//! What a window's instructions did to memory, and the rules for when two addresses may be the same.
+//! What a window's instructions did to memory.
 
 use bytes::Bytes;
 
@@ -6,9 +6,10 @@ use super::time::Time;
 use crate::algebra::Value;
 use crate::semantics::Access;
 
-/// Among a window's threads.
+/// An index among a window's threads.
 pub type ThreadIndex = usize;
 
+/// One thing that an instruction or the kernel did to memory.
 pub struct Effect {
     pub time: Time,
     pub thread: ThreadIndex,
@@ -26,27 +27,19 @@ pub enum EffectKind {
         /// Whether something that we do not see may write there.
         is_volatile: bool,
     },
-    Store {
-        access: Access<Value>,
-        value: Value,
-        condition: Value,
-    },
-    Fill {
-        address: Value,
-        length: Value,
-        content: Content,
-    },
+    /// A store, which happened if `condition` is 1.
+    Store { access: Access<Value>, value: Value, condition: Value },
+    /// A write of a whole range.
+    Fill { address: Value, length: Value, content: Content },
     /// A change of mapping or protection.
-    Remap {
-        address: Value,
-        length: Value,
-    },
+    Remap { address: Value, length: Value },
     /// Anything writable may have been written.
     ClobberMemory,
     /// Anything at all may have happened.
     Gap,
 }
 
+/// What a fill leaves in memory.
 pub enum Content {
     Unknown,
     Zero,

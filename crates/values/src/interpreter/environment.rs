@@ -18,12 +18,14 @@ use crate::algebra::{Graph, Value, Word};
 #[derive(Clone)]
 pub struct PendingSyscalls {
     pub thread: ThreadId,
+    /// The addresses that the calls may write.
     pub outputs: RangeSet<u64>,
-    /// When it is in one of them, in order.
+    /// The times at which the thread is in one of the calls, in order.
     pub waits: Vec<Range<Time>>,
 }
 
 impl PendingSyscalls {
+    /// Whether the thread is in one of the calls at a time.
     pub fn is_waiting(&self, time: Time) -> bool {
         self.waits.get(self.waits.partition_point(|wait| wait.end <= time)).is_some_and(|wait| wait.contains(&time))
     }
@@ -32,6 +34,7 @@ impl PendingSyscalls {
 /// What holds of memory throughout a window.
 #[derive(Clone, Default)]
 pub struct Environment {
+    /// The versions of the code that the window ran, in order.
     pub spaces: Vec<Arc<AddressSpace>>,
     pub constants: Rc<Constants>,
     /// Where the ELF files are loaded.
@@ -41,6 +44,7 @@ pub struct Environment {
     pub pending: Vec<PendingSyscalls>,
     /// Where each thread's rseq area may be, from its thread pointer.
     pub rseq: Range<i64>,
+    /// The values that the threads' thread pointers have had.
     pub thread_pointers: Vec<Value>,
 }
 
@@ -59,6 +63,7 @@ impl Environment {
         is_always || self.pending.iter().any(is_pending) || self.may_be_rseq(graph, extent)
     }
 
+    /// Whether an extent may be in some thread's rseq area.
     fn may_be_rseq(&self, graph: &Graph, extent: &Extent) -> bool {
         let Range { start, end } = self.rseq;
         let area = |pointer: &Value| Extent::new(graph, pointer.plus(start as u64), start.abs_diff(end));

@@ -8,13 +8,14 @@ use crate::algebra::{Class, Graph, Value, ones};
 #[derive(Clone, Debug)]
 pub struct Extent {
     pub class: Class,
-    /// Addresses, for the constants.
+    /// The offsets within the class. For the class of constants, these are addresses.
     pub range: Range<u64>,
-    /// Between which addresses it lies.
+    /// The addresses between which it lies.
     pub bounds: Range<u64>,
 }
 
 impl Extent {
+    /// Returns the extent of `length` bytes at an address.
     #[inline]
     pub fn new(graph: &Graph, address: Value, length: u64) -> Self {
         // The core ignores the top byte of an address.
@@ -31,11 +32,12 @@ impl Extent {
         Self { class, range: start..start.saturating_add(length), bounds }
     }
 
-    /// As far as a length that is not known may reach.
+    /// Returns the longest extent that a partly known length allows.
     pub fn up_to(graph: &Graph, address: Value, length: Value) -> Self {
         Self::new(graph, address, graph.bits(length).max())
     }
 
+    /// Whether its address is known.
     pub fn is_concrete(&self) -> bool {
         self.class == Class::CONSTANTS
     }
@@ -55,6 +57,7 @@ impl Extent {
     }
 }
 
+/// Whether two ranges share a number.
 pub fn intersect(a: &Range<u64>, b: &Range<u64>) -> bool {
     a.start.max(b.start) < a.end.min(b.end)
 }

@@ -58,7 +58,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         }
     }
 
-    /// The call may write its buffers at any time from here until the thread goes on.
+    /// Applies the entry to the call, which may write its buffers at any time from here until the thread goes on.
     pub fn enter(&mut self) {
         let (first, calls) = (self.machine.get(Reg::x(0)), self.machine.get(Reg::SYSCALL_COUNT));
         self.machine.set(Reg::ORIG_X0, first);
@@ -78,6 +78,8 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         }
     }
 
+    /// Applies the return from the call.
+    ///
     /// `is_restarted` says that the thread is at the same SVC again, and `has_waited` that other threads may have run.
     pub fn leave(&mut self, is_restarted: bool, has_waited: bool) {
         let logged = self.logged_call();
@@ -106,6 +108,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         self.machine.graph().constant(value)
     }
 
+    /// Returns the log's entry for this call, and takes the first argument from it.
     fn logged_call(&mut self) -> Option<Call> {
         let (ordinal, number) = (self.constant(Reg::SYSCALL_COUNT)?, self.constant(Reg::x(8))?);
         let call =
@@ -118,7 +121,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         [0, 1, 2, 3, 4, 5].map(|n| self.machine.get(if n == 0 { Reg::ORIG_X0 } else { Reg::x(n) }))
     }
 
-    /// What the call leaves in memory is filled in only once it `has_returned`.
+    /// Records what the call does to memory. What it leaves there is filled in only once it `has_returned`.
     fn write_outputs(&mut self, number: u64, logged: Option<&Call>, has_returned: bool) {
         let arguments = self.arguments();
         let known = arguments.map(|argument| self.machine.graph().constant(argument));
@@ -189,6 +192,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         }
     }
 
+    /// Forgets the buffers that the table of calls lists, or all memory for a call that the table lacks.
     fn write_buffers(&mut self, number: u64, arguments: [Value; 6], logged: Option<&Call>) {
         let known = arguments.map(|argument| self.machine.graph().constant(argument));
         let Some(outputs) = outputs(number, |index| known[index]) else {
@@ -211,11 +215,12 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         }
     }
 
-    /// The kernel rounds a length up to whole pages.
+    /// Rounds a length up to whole pages, as the kernel does.
     fn round_to_pages(&mut self, length: Value, page: u64) -> Value {
         self.machine.op_with(Op::And, length.plus(page - 1), !(page - 1))
     }
 
+    /// Records a change of mapping or protection.
     fn remap(&mut self, address: Value, length: Value) {
         let length = if length == Value::of(u64::MAX) {
             length
@@ -225,6 +230,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         self.machine.add(EffectKind::Remap { address, length });
     }
 
+    /// Records that a range has been mapped anew or unmapped.
     fn replace_mapping(&mut self, address: Value, length: Value, content: Content) {
         let most = self.round_to_pages(length, self.kernel.platform.page_size.unwrap_or(LARGEST_PAGE));
         let least = self.round_to_pages(length, self.kernel.platform.page_size.unwrap_or(SMALLEST_PAGE));
@@ -235,7 +241,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         self.remap(address, length);
     }
 
-    /// Without the old break, all up to the next library may have been given back.
+    /// Forgets what a `brk` may have given back. Without the old break, that is all up to the next library.
     fn shrink_heap(&mut self, address: Value) {
         let start = self.machine.graph().constant(address);
         let next = start.and_then(|start| {
@@ -244,6 +250,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         self.machine.fill(address, next.unwrap_or(u64::MAX), false);
     }
 
+    /// Makes a range volatile, or all memory if the range is not known.
     fn mark_shared(&mut self, address: Value, length: Option<u64>) {
         let range = self
             .machine
@@ -260,12 +267,13 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         }
     }
 
+    /// Applies a `clone` or a `clone3`, and does nothing for any other call.
     fn start_thread(&mut self, number: u64, logged: Option<&Call>) {
         if number != number::CLONE && number != number::CLONE3 {
             return;
         }
         let [flags, stack, _, tls, child_word, _] = self.arguments();
-        // Those of `clone3` are in memory.
+        // The flags of `clone3` are in memory.
         let flags = if number == number::CLONE { self.machine.graph().constant(flags) } else { None };
         match (flags, logged) {
             (_, Some(call)) if is_error(call.result) => {}

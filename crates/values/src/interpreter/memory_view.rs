@@ -1,6 +1,10 @@
-//! Memory as seen from one point of a sweep: for each byte, the nearest access that nothing can have come after.
+//! Memory as seen from one point of a sweep: for each byte, the nearest access with no possible write in between.
 //!
 //! A sweep may go either way. Forward, a load sees earlier accesses. Backward, a load or a store sees later loads.
+//! Accesses that see each other have the same bytes, which is how values travel through memory.
+//!
+//! Addresses that are not known are followed too, each class apart. A write in one class forgets the other symbolic
+//! classes, since any of them may be the same memory.
 
 use std::ops::Range;
 
@@ -26,11 +30,14 @@ pub struct Load {
     pub is_volatile: bool,
 }
 
+/// What each byte of memory holds at the point that a sweep has come to.
 pub struct MemoryView {
     direction: Direction,
     /// What was known where the sweep began, less what may have been overwritten.
     memory: Memory,
+    /// The accesses at known addresses.
     concrete: Cells,
+    /// The accesses at addresses that are not known, by their class.
     symbolic: FxHashMap<Class, Cells>,
     /// The last range of addresses to be forgotten, if nothing has been added since.
     last_forgotten: Option<Range<u64>>,
@@ -122,6 +129,7 @@ impl MemoryView {
         self.last_forgotten = None;
     }
 
+    /// Passes a store. Going backward, it is tied to the later loads that are in view.
     fn store(&mut self, data: &mut SweepData<'_>, index: usize, access: Access<Value>, value: Value, condition: Value) {
         let extent = Extent::new(data.graph, access.address, access.size.into());
         let condition = data.graph.constant(condition);
@@ -210,6 +218,7 @@ impl MemoryView {
         if class == Class::CONSTANTS { &mut self.concrete } else { self.symbolic.entry(class).or_default() }
     }
 
+    /// Brings an access into view.
     fn record(&mut self, extent: &Extent, cells: [Cell; 8]) {
         self.cells(extent.class).set(&extent.range, cells);
         if extent.is_concrete() {
@@ -246,7 +255,7 @@ impl MemoryView {
         self.last_forgotten = Some(range);
     }
 
-    /// All that is known where the sweep has come to.
+    /// Returns all that is known of memory where the sweep has come to.
     pub fn into_memory(mut self, graph: &Graph, effects: &[Effect]) -> Memory {
         for (address, line) in self.concrete.lines() {
             let mut bytes = [None; LINE as usize];

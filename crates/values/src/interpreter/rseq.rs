@@ -7,6 +7,7 @@ use etmdb_image::{Image, Module};
 
 use crate::evidence::Evidence;
 
+/// The size of an rseq area.
 const SIZE: i64 = 32;
 
 /// Returns where the rseq area may be, as offsets from the thread pointer. It is empty if there is none.

@@ -1,4 +1,4 @@
-//! The first pass over a window: runs its instructions forward on what is known, and notes all that is not.
+//! The machine that the interpreter runs instructions on.
 
 use std::sync::Arc;
 
@@ -70,6 +70,7 @@ impl<'a> SymbolicMachine<'a> {
         }
     }
 
+    /// Returns a thread's index, first giving it its registers from the entry state if it is new to the window.
     fn thread_index(&mut self, id: ThreadId) -> ThreadIndex {
         let Transcript { graph, threads, environment, .. } = &mut self.transcript;
         threads.iter().position(|thread| thread.id == id).unwrap_or_else(|| {
@@ -93,6 +94,7 @@ impl<'a> SymbolicMachine<'a> {
         &mut self.transcript.environment
     }
 
+    /// Forgets the running thread's registers, except for DCZID, which never changes.
     pub fn forget_thread(&mut self) {
         for register in Reg::all().filter(|&register| register != Reg::DCZID) {
             self.forget(register);
@@ -110,6 +112,7 @@ impl<'a> SymbolicMachine<'a> {
         self.thread = parent;
     }
 
+    /// Records an effect, and moves the view of memory past it.
     pub fn add(&mut self, kind: EffectKind) {
         self.push(kind);
         let index = self.transcript.effects.len() - 1;

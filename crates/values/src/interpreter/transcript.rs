@@ -16,6 +16,7 @@ pub struct RegisterLog {
 }
 
 impl RegisterLog {
+    /// Returns a register's value at a time.
     pub fn at(&self, register: Reg, time: Time) -> Value {
         match &self.values[register.index()][..] {
             [.., (since, last)] if *since <= time => *last,
@@ -24,6 +25,7 @@ impl RegisterLog {
     }
 }
 
+/// All that a window's instructions did, in terms of symbolic values.
 #[derive(Default)]
 pub struct Transcript {
     pub graph: Graph,
@@ -32,7 +34,7 @@ pub struct Transcript {
     pub environment: Environment,
 }
 
-/// What a sweep works on.
+/// The parts of a transcript that a sweep works on. Only the graph changes.
 pub struct SweepData<'a> {
     pub graph: &'a mut Graph,
     pub effects: &'a [Effect],

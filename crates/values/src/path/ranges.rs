@@ -16,19 +16,19 @@ use super::timeline::{Moment, Timeline, Turn};
 /// How a thread came to the start of a run.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Entered {
-    /// By the start of its history.
+    /// Its history starts here.
     HistoryStart,
-    /// By its own previous instruction.
+    /// Its own previous instruction led here.
     Normally,
-    /// The same, but leaving frames other than by a return.
+    /// Its own previous instruction led here, but left frames other than by a return.
     ByUnwinding,
-    /// From the SVC at this address.
+    /// It came back from the SVC at this address.
     FromSystemCall(Address),
-    /// GDB set its pc.
+    /// A debugger set its pc.
     ByDebugger,
-    /// The kernel started a handler.
+    /// The kernel started a signal handler.
     BySignal,
-    /// After a gap.
+    /// A gap in the trace hides how.
     AfterGap,
 }
 
@@ -36,22 +36,28 @@ pub enum Entered {
 #[derive(Clone, Copy)]
 pub struct Successor {
     pub to: Address,
-    /// If not, the trace lacks the tag and the low bits of the address.
+    /// Whether the instruction there was fetched. If not, the trace lacks the tag and the low bits of the address.
     pub was_fetched: bool,
 }
 
+/// Consecutive instructions that one thread ran, with how it came to them and where it went next.
 pub struct ExecutedRange {
     pub thread: ThreadId,
+    /// The position of the first instruction.
     pub position: Position,
     pub run: Run,
     pub space: Arc<AddressSpace>,
     pub entered: Entered,
     /// Whether other threads have run since this one did, or a state was taken.
     pub starts_turn: bool,
+    /// Where the last instruction itself sent the thread, if that is known.
     pub successor: Option<Successor>,
+    /// How many frames deep the thread was.
     depth: u64,
 }
 
+/// Returns the ranges that ran in a span of a timeline, in order.
+///
 /// `distrusts_stops` makes a gap of each place at which a debugger may have had the process stopped.
 pub fn executed_ranges(
     cursor: &mut Cursor,
@@ -82,6 +88,7 @@ pub fn leads_to(cursor: &mut Cursor, history: &History, thread: ThreadId, positi
     }
 }
 
+/// Returns the ranges that one thread ran at some positions.
 fn read_turn(
     cursor: &mut Cursor,
     history: &History,

@@ -10,6 +10,7 @@ use etmdb_image::AddressSpace;
 
 const SVC_0: u32 = 0xd400_0001;
 
+/// Whether the instruction at an address is an SVC.
 pub fn is_svc(space: &AddressSpace, address: Address) -> bool {
     space.word(address).is_some_and(|opcode| opcode & 0xffe0_001f == SVC_0)
 }

@@ -11,7 +11,7 @@ use etmdb_history::{Histories, History, Position};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Moment(pub u64);
 
-/// Where each thread is.
+/// The position of each thread.
 pub type Positions = BTreeMap<ThreadId, Position>;
 
 /// Instructions of one thread, with none of any other between them.
@@ -28,7 +28,7 @@ impl Turn {
     }
 }
 
-/// Either every thread, if the trace shows that they took turns, or else one alone.
+/// An order for the instructions of every thread, if the trace shows that they took turns, or else of one thread alone.
 pub struct Timeline {
     turns: Vec<Turn>,
     /// The indexes of each thread's turns.
@@ -36,7 +36,7 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    /// `None` unless the order of all the instructions is certain.
+    /// Returns the timeline of all the threads, if the order of all their instructions is certain.
     pub fn of_all(histories: &Histories) -> Option<Self> {
         // What a gap hides may have run between any two instructions of the other threads.
         let is_whole = |history: &History| {
@@ -49,6 +49,7 @@ impl Timeline {
         if histories.iter().all(|(_, history)| is_whole(history)) { Some(Self::new(turns)) } else { None }
     }
 
+    /// Returns the timeline of one thread alone.
     pub fn of_one(thread: ThreadId, history: &History) -> Self {
         Self::new([(thread, history.first()..history.end())])
     }
@@ -74,7 +75,8 @@ impl Timeline {
         self.threads.keys().copied()
     }
 
-    /// Returns the parts of a span before and after each of a thread's turns, which may be empty, and where it stands in them.
+    /// Returns the parts of a span before and after each of a thread's turns, which may be empty, and where the thread
+    /// stands in them.
     pub fn pauses(&self, thread: ThreadId, span: Range<Moment>) -> Vec<(Range<Moment>, Option<Position>)> {
         let (mut pauses, mut start) = (Vec::new(), span.start);
         for turn in self.turns(span.clone()).filter(|turn| turn.thread == thread) {
@@ -85,7 +87,7 @@ impl Timeline {
         pauses
     }
 
-    /// When the instruction at a position ran.
+    /// Returns when the instruction at a position ran.
     pub fn moment(&self, thread: ThreadId, position: Position) -> Option<Moment> {
         let indexes = self.threads.get(&thread)?;
         let turn =
@@ -93,7 +95,7 @@ impl Timeline {
         turn.positions.contains(&position).then(|| Moment(turn.start.0 + (position - turn.positions.start)))
     }
 
-    /// When the threads stood at these positions, unless that was before the timeline began.
+    /// Returns when the threads stood at these positions, unless that was before the timeline began.
     pub fn moment_of_all(&self, positions: &Positions) -> Option<Moment> {
         let mut moment = 0;
         for (thread, indexes) in &self.threads {
@@ -104,7 +106,7 @@ impl Timeline {
         Some(Moment(moment))
     }
 
-    /// The thread's next instruction at a moment, or its end.
+    /// Returns the position of a thread's next instruction at a moment, or its end.
     pub fn position(&self, thread: ThreadId, moment: Moment) -> Option<Position> {
         let indexes = self.threads.get(&thread)?;
         let later = indexes.partition_point(|&index| self.turns[index].end() <= moment);
@@ -112,7 +114,7 @@ impl Timeline {
         Some((turn.positions.start + moment.0.saturating_sub(turn.start.0)).min(turn.positions.end))
     }
 
-    /// The first and the last are cut to fit.
+    /// Returns the turns in a span. The first and the last are cut to fit.
     pub fn turns(&self, span: Range<Moment>) -> impl Iterator<Item = Turn> {
         let turns = &self.turns[self.turns.partition_point(|turn| turn.end() <= span.start)..];
         turns.iter().take_while(move |turn| turn.start < span.end).map(move |turn| {

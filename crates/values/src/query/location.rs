@@ -7,11 +7,12 @@ use crate::interpreter::Time;
 use crate::semantics::Reg;
 use crate::solver::Window;
 
-/// Where some memory is.
+/// The place of some memory.
 #[derive(Clone, Copy, Debug)]
 pub enum Location {
+    /// An address.
     At(Address),
-    /// So far above the thread's stack pointer, whose own value need not be known.
+    /// An offset above the thread's stack pointer, whose own value need not be known.
     AboveSp(u64),
 }
 

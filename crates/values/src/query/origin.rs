@@ -13,10 +13,12 @@ use crate::semantics::{Access, Machine, Reg, a64};
 pub struct Holder(Reg);
 
 impl Holder {
+    /// Whether it is sp.
     pub fn is_stack_pointer(self) -> bool {
         self.0 == Reg::SP
     }
 
+    /// Returns its value among some registers, if it is a general register or sp, and is known.
     pub fn value(self, registers: &Registers) -> Option<u64> {
         let Reg(number) = self.0;
         if number <= Reg::SP.0 { registers.get_u64(etmdb_core::Register(number.into())) } else { None }
@@ -25,17 +27,21 @@ impl Holder {
 
 /// What an instruction leaves in a register.
 pub enum Source {
+    /// The register is not written.
     Unchanged,
-    /// What another held, perhaps plus a constant.
+    /// The register gets what another held, perhaps plus a constant.
     Register(Holder),
-    /// What the load with this index read.
+    /// The register gets what the load with this index read.
     Load(usize),
+    /// The register gets anything else.
     Computed,
 }
 
 /// One of an instruction's loads or stores.
 pub struct Transfer {
+    /// Where it accesses, if that is known.
     pub location: Option<Location>,
+    /// Its size, in bytes.
     pub size: u64,
     /// The register that it saves for a caller, or restores, if it may be doing that.
     pub preserves: Option<Holder>,
@@ -53,6 +59,7 @@ pub struct Probe {
 }
 
 impl Probe {
+    /// Runs the instruction `opcode` at `pc`, on those general registers that are `known`.
     pub fn new(opcode: u32, pc: Address, known: &Registers) -> Self {
         let general = (0..=30).map(|n| (Reg::x(n.into()), x(n))).chain([(Reg::SP, etmdb_core::aarch64::SP)]);
         let inputs = general.filter_map(|(own, theirs)| Some((own, Value::of(known.get_u64(theirs)?)))).collect();
@@ -69,7 +76,7 @@ impl Probe {
         probe
     }
 
-    /// Whether the instruction at `next` can follow it with no help from the kernel.
+    /// Whether the instruction at `next` can follow this one, which is at `pc`, with no help from the kernel.
     pub fn leads_to(&self, pc: Address, next: Address) -> bool {
         match self.flow {
             Flow::Direct { target, .. } if target == next => true,
@@ -78,21 +85,23 @@ impl Probe {
         }
     }
 
+    /// Whether it is an SVC.
     pub fn is_system_call(&self) -> bool {
         matches!(self.flow, Flow::SystemCall)
     }
 
+    /// Returns the input register that a value equals, give or take a constant.
     fn holder(&self, value: Value) -> Option<Holder> {
         let is_same_class = |(_, input): &&(Reg, Value)| self.graph.difference(value, *input).is_some();
         self.inputs.iter().find(is_same_class).map(|&(register, _)| Holder(register))
     }
 
-    /// The register that it jumps through.
+    /// Returns the register that it jumps through.
     pub fn target(&self) -> Option<Holder> {
         if let Flow::Indirect(target) = self.flow { self.holder(target) } else { None }
     }
 
-    /// The base register of the address that it accesses, and whether an index register is added to that.
+    /// Returns the base register of the address that it accesses, and whether an index register is added to that.
     pub fn base(&self) -> Option<(Holder, bool)> {
         let (access, _) =
             self.loads.iter().chain(&self.stores).find(|(access, _)| access.address.constant().is_none())?;
@@ -100,6 +109,7 @@ impl Probe {
         Some(self.holder(access.address).map_or((rn, true), |base| (base, false)))
     }
 
+    /// Returns what it leaves in a register.
     pub fn source_of(&self, Holder(register): Holder) -> Source {
         let is_result = self.is_system_call() && register == Reg::x(0);
         let Some(&(_, value)) = self.outputs.iter().rfind(|(written, _)| *written == register) else {
@@ -109,15 +119,17 @@ impl Probe {
         load.map(Source::Load).or(self.holder(value).map(Source::Register)).unwrap_or(Source::Computed)
     }
 
+    /// Returns the load with this index.
     pub fn load(&self, index: usize) -> Option<Transfer> {
         self.loads.get(index).map(|(access, _)| self.transfer(access))
     }
 
+    /// Returns its stores, in order.
     pub fn stores(&self) -> impl Iterator<Item = Transfer> {
         self.stores.iter().map(|(access, _)| self.transfer(access))
     }
 
-    /// The register that the store with this index writes out whole.
+    /// Returns the register that the store with this index writes out whole.
     pub fn stored(&self, index: usize) -> Option<Holder> {
         self.holder(self.stores.get(index)?.1)
     }
@@ -186,7 +198,7 @@ impl Machine for Probe {
 
     fn clobber_memory(&mut self) {}
 
-    /// A signed pointer is still the same pointer.
+    /// Returns no bits, since a signed pointer is still the same pointer.
     fn signature_bits(&self) -> u64 {
         0
     }

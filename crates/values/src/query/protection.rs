@@ -13,10 +13,12 @@ use crate::path::SyscallSites;
 use crate::semantics::{Reg, RegisterFile};
 use crate::state::read_only_data;
 
-/// After so many calls of `mprotect`, the rest are taken to have unknown arguments.
+/// How many calls of `mprotect` are examined. The rest are taken to have unknown arguments.
 const MOST_CALLS: usize = 2000;
 
 /// Returns what the calls of `mprotect` in the histories may have made writable of the files that were loaded then.
+///
+/// `registers_at` gives what is known of a thread's registers at a call.
 pub fn unprotected(
     histories: &Histories,
     sites: &SyscallSites,

@@ -21,12 +21,14 @@ use crate::state::{PageCounter, to_registers};
 
 /// How many instructions [`Values::prepare`] replays from an earlier state, at most.
 const REACH: u64 = 32_000_000;
-/// The same for a question that has not been prepared for, and that cannot be interrupted.
+/// How many it replays for a question that has not been prepared for, and that cannot be interrupted.
 const SHORT_REACH: u64 = 16 * WINDOW;
 
 /// A window that has been solved.
 struct SolvedWindow {
+    /// The thread of its timeline, unless that has them all.
     thread: Option<ThreadId>,
+    /// The moments that it answers for.
     answered: Range<Moment>,
     goal: Goal,
     /// How far it was allowed to reach for an earlier state.
@@ -34,15 +36,19 @@ struct SolvedWindow {
     window: Rc<Window>,
 }
 
-/// Make a new one whenever the histories change.
+/// The registers and memory at any position of some histories, as far as they can be known.
+///
+/// It caches what it has worked out, so make a new one whenever the histories change.
 pub struct Values {
     evidence: Evidence,
     environment: Environment,
     reader: HistoryReader,
     page_counter: PageCounter,
-    /// Both with the most recently used last.
+    /// The solvers of the timelines in use, with the most recently used last.
     solvers: Vec<Solver>,
+    /// The windows that are kept, with the most recently used last.
     solved: Vec<SolvedWindow>,
+    /// Whether one timeline has all the threads. Otherwise each has its own.
     is_serial: bool,
 }
 
@@ -50,6 +56,7 @@ impl Values {
     const SOLVERS: usize = 8;
     const WINDOWS: usize = 4;
 
+    /// Makes ready to answer questions about `histories`. Every later call must pass the same histories.
     pub fn new(histories: &Histories, evidence: Evidence) -> Self {
         let all = Timeline::of_all(histories).map(|timeline| Solver::new(timeline, None, &evidence));
         let constants = Rc::new(Constants::new(histories, &evidence));
@@ -87,6 +94,7 @@ impl Values {
         Some(solver.registers_from_nearby_code(&mut cx, thread, solver.timeline.moment(thread, position)?))
     }
 
+    /// Returns the snapshots of the evidence, oldest first.
     pub fn snapshots(&self) -> &[Snapshot] {
         &self.evidence.snapshots
     }
@@ -101,6 +109,7 @@ impl Values {
         self.evidence.has_hidden_threads
     }
 
+    /// Returns the solver of a thread's timeline, and its context. A 32-bit thread has none.
     fn solver<'a>(
         &'a mut self,
         histories: &'a Histories,
@@ -149,7 +158,7 @@ impl Values {
         self.solved.last()
     }
 
-    /// The instruction whose window knows of a position, and whether the position is after it.
+    /// Returns the instruction whose window knows of a position, and whether the position is after that instruction.
     fn locate(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Option<(Moment, bool)> {
         let history = histories.get(thread)?;
         let is_after = position == history.end();
@@ -167,6 +176,7 @@ impl Values {
         self.step_towards(histories, thread, moment, Goal::Values, REACH).is_some()
     }
 
+    /// Returns the solved window that knows of a position, and the position's time within it.
     fn window_at(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Option<(Rc<Window>, Time)> {
         let (moment, is_after) = self.locate(histories, thread, position)?;
         loop {
@@ -179,7 +189,7 @@ impl Values {
         }
     }
 
-    /// Those that are known, but for the pc.
+    /// Returns a thread's registers that are known at a position, except for the pc.
     pub fn registers(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Registers {
         let known = self.window_at(histories, thread, position);
         known.map(|(window, time)| to_registers(&window.registers(thread, time))).unwrap_or_default()
@@ -227,6 +237,7 @@ impl Values {
         self.search_window(histories, thread, (from, to), watched, suspects).unwrap_or(Progress::Reached(to))
     }
 
+    /// Searches the window next to `from`. Returns `None` if no more can be searched.
     fn search_window(
         &mut self,
         histories: &Histories,

@@ -12,10 +12,14 @@ use crate::algebra::Graph;
 use crate::interpreter::{Effect, EffectKind, Extent, Time};
 use crate::solver::Window;
 
+/// A piece of memory to search for accesses to.
 #[derive(Clone, Copy, Debug)]
 pub struct Watched {
+    /// Where it starts.
     pub location: Location,
+    /// Its length, in bytes.
     pub length: u64,
+    /// Which kinds of access count.
     pub watch: Watch,
 }
 
@@ -24,21 +28,24 @@ pub struct Watched {
 pub enum Progress {
     /// The instruction at this position touches the piece of memory with this index.
     Hit(Position, usize),
-    /// None does up to here.
+    /// No instruction up to this position is known to touch any.
     Reached(Position),
 }
 
 /// An instruction that may have touched what is watched, each time that it ran with an address that is not known.
 #[derive(Clone, Copy, Debug)]
 pub struct Suspect {
+    /// The thread in which a search first passed it.
     pub thread: ThreadId,
+    /// Its address.
     pub pc: Address,
-    /// The first that a search passed.
+    /// The position at which a search first passed it.
     pub position: Position,
+    /// How many times a search passed it.
     pub count: u64,
 }
 
-/// In the order in which a search passed them.
+/// The suspect instructions that searches have passed.
 #[derive(Clone, Debug, Default)]
 pub struct Suspects {
     list: Vec<Suspect>,
@@ -46,10 +53,12 @@ pub struct Suspects {
 }
 
 impl Suspects {
+    /// Returns them in the order in which a search first passed them.
     pub fn list(&self) -> &[Suspect] {
         &self.list
     }
 
+    /// Returns how many times they were passed in all.
     pub fn total(&self) -> u64 {
         self.list.iter().map(|suspect| suspect.count).sum()
     }
@@ -63,14 +72,15 @@ impl Suspects {
     }
 }
 
-/// One instruction of a window, by how many came before it.
+/// An instruction that a search has found, named by how many came before it in the window.
 pub(super) enum Finding {
-    /// With the index of what it touched.
+    /// The instruction touched the piece of memory with this index.
     Hit(u64, usize),
+    /// The instruction may have touched one.
     Suspect(u64),
 }
 
-/// What one thread's instructions did to `watched`, in the order of `direction`.
+/// Returns what one thread's instructions did to `watched`, in the order of `direction`.
 pub(super) fn findings<'a>(
     window: &'a Window,
     thread: ThreadId,

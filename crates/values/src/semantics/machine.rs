@@ -1,4 +1,4 @@
-//! What an instruction acts on: registers and memory whose values may not be known.
+//! What an instruction acts on: registers and memory, holding values of the machine's own type.
 
 use super::registers::Reg;
 use crate::algebra::{Function, KnownBits, Op, Word, ones};
@@ -18,7 +18,11 @@ impl<V> Access<V> {
     }
 }
 
+/// The registers, memory and arithmetic that the instructions are written in terms of.
+///
+/// An implementation supplies the primitives. The provided methods are built from those, and need no overriding.
 pub trait Machine {
+    /// A 64-bit number as this machine holds it.
     type Value: Word;
 
     /// Returns the result of an operation. Those that take fewer than three operands ignore the rest.
@@ -33,23 +37,25 @@ pub trait Machine {
     /// Takes note of bits that the architecture guarantees a value to have.
     fn assume(&mut self, value: Self::Value, bits: KnownBits);
 
+    /// Returns a register's value.
     fn get(&mut self, register: Reg) -> Self::Value;
 
+    /// Writes a register.
     fn set(&mut self, register: Reg, value: Self::Value);
 
-    /// Zero-extended.
+    /// Returns the value in memory, zero-extended.
     fn load(&mut self, access: Access<Self::Value>) -> Self::Value;
 
-    /// Happens if `condition` is 1. `value` has no bits beyond the size.
+    /// Stores a value if `condition` is 1. The value has no bits beyond the size.
     fn store_if(&mut self, condition: Self::Value, access: Access<Self::Value>, value: Self::Value);
 
     /// Zeroes a range or, if `is_zeroed` is false, may write anything in it.
     fn fill(&mut self, address: Self::Value, length: u64, is_zeroed: bool);
 
-    /// The instruction may have written anywhere.
+    /// Notes that the instruction may have written anywhere.
     fn clobber_memory(&mut self);
 
-    /// The bits of a pointer that authentication may change.
+    /// Returns the bits of a pointer that authentication may change.
     fn signature_bits(&self) -> u64;
 
     /// Whether the machine holds so many values that SIMD instructions should be treated as unmodelled.
@@ -57,21 +63,25 @@ pub trait Machine {
         false
     }
 
+    /// Stores the low bytes of a value.
     fn store(&mut self, access: Access<Self::Value>, value: Self::Value) {
         let value = self.truncate(value, 8 * access.size);
         self.store_if(Self::Value::of(1), access, value);
     }
 
+    /// Makes a register unknown.
     fn forget(&mut self, register: Reg) {
         let value = self.unknown(64);
         self.set(register, value);
     }
 
+    /// Applies an operation to two values.
     #[inline]
     fn op(&mut self, op: Op, a: Self::Value, b: Self::Value) -> Self::Value {
         self.apply(op, [a, b, Self::Value::ZERO])
     }
 
+    /// Applies an operation to a value and a constant.
     #[inline]
     fn op_with(&mut self, op: Op, a: Self::Value, constant: impl Into<u64>) -> Self::Value {
         self.op(op, a, Self::Value::of(constant.into()))
@@ -81,10 +91,12 @@ pub trait Machine {
         self.apply(Op::Function(function), operands)
     }
 
+    /// Returns `then` if `condition` is 1, and `otherwise` if it is 0.
     fn select(&mut self, condition: Self::Value, then: Self::Value, otherwise: Self::Value) -> Self::Value {
         self.apply(Op::Select, [condition, then, otherwise])
     }
 
+    /// Returns the low `width` bits.
     #[inline]
     fn truncate(&mut self, value: Self::Value, width: u32) -> Self::Value {
         match value.constant() {
@@ -106,18 +118,20 @@ pub trait Machine {
         if is_signed { self.sign_extend(value, width) } else { self.truncate(value, width) }
     }
 
+    /// Returns `width` bits, from bit `low` up.
     fn field(&mut self, value: Self::Value, low: u32, width: u32) -> Self::Value {
         let lowered = self.op_with(Op::Lsr, value, low);
         self.truncate(lowered, width)
     }
 
-    /// The bits of `new` where `mask` is set, and those of `old` elsewhere.
+    /// Returns the bits of `new` where `mask` is set, and those of `old` elsewhere.
     fn merge(&mut self, old: Self::Value, new: Self::Value, mask: Self::Value) -> Self::Value {
         let inverse = self.op_with(Op::Xor, mask, u64::MAX);
         let (old, new) = (self.op(Op::And, old, inverse), self.op(Op::And, new, mask));
         self.op(Op::Or, old, new)
     }
 
+    /// Returns `old` with `width` bits, from bit `low` up, replaced by the low bits of `new`.
     fn insert(&mut self, old: Self::Value, new: Self::Value, low: u32, width: u32) -> Self::Value {
         let raised = self.op_with(Op::Lsl, new, low);
         self.merge(old, raised, Self::Value::of(ones(width) << low))

@@ -6,19 +6,21 @@ use std::ops::RangeBounds;
 use crate::path::Moment;
 use crate::state::{PageCounter, State};
 
+/// A bounded set of states, by their moments.
 #[derive(Default)]
 pub struct Checkpoints(BTreeMap<Moment, State>);
 
 impl Checkpoints {
     const COUNT: usize = 64;
-    /// For the memory of all checkpoints together.
+    /// The limit on the memory of all checkpoints together.
     const BYTES: usize = 128 << 20;
 
     pub fn within(&self, moments: impl RangeBounds<Moment>) -> impl DoubleEndedIterator<Item = (Moment, &State)> {
         self.0.range(moments).map(|(&moment, state)| (moment, state))
     }
 
-    /// Makes room by thinning out those far from `focus`. A walk back through any history then repeats little work.
+    /// Keeps a state, and makes room by thinning out those far from `focus`. A walk back through any history then
+    /// repeats little work.
     pub fn insert(&mut self, moment: Moment, state: State, focus: Moment, page_counter: &PageCounter) {
         self.0.insert(moment, state);
         while self.0.len() > Self::COUNT || (self.0.len() > 2 && page_counter.bytes() > Self::BYTES) {

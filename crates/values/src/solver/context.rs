@@ -20,7 +20,8 @@ pub struct SolverContext<'a> {
 /// What a window is wanted for.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Goal {
-    /// The addresses of its stores.
+    /// Only the addresses of its stores are wanted, so it needs no sweeps if the first pass finds them all.
     Stores,
+    /// All that can be known is wanted.
     Values,
 }

@@ -36,14 +36,14 @@ pub struct WindowScope<'a> {
 struct MappingCalls {
     first_map: Option<Moment>,
     last_unmap: Option<Moment>,
-    /// The kernel clears a word in the stack's mapping some time after a thread has exited.
+    /// The first `exit` of a thread. The kernel clears a word in the stack's mapping some time after that.
     first_exit: Option<Moment>,
 }
 
 /// Finds the hazards of one timeline's windows.
 #[derive(Default)]
 pub struct Hazards {
-    /// By the start of the interval.
+    /// The mapping calls of each interval, by its start.
     calls: BTreeMap<Moment, MappingCalls>,
     /// What [`is_writing`] has said. An idle thread stands at one place for many windows, far from their trace.
     is_writing: BTreeMap<(ThreadId, Position), bool>,
@@ -115,6 +115,7 @@ impl Hazards {
         all
     }
 
+    /// Whether a mapping may exist during the window that neither snapshot shows.
     fn may_have_unseen_mappings(&mut self, reader: &mut HistoryReader, scope: WindowScope<'_>) -> bool {
         let WindowScope { histories, timeline, interval, span, .. } = scope;
         let (sites, cursor) = (reader.syscall_sites(histories), &mut reader.cursor);
@@ -138,12 +139,13 @@ impl Hazards {
     }
 }
 
-/// With one of these, the kernel may be filling any buffer.
+/// Whether an area is a ring of io_uring or AIO. With one of these, the kernel may be filling any buffer.
 fn is_ring_of_asynchronous_io(area: &Area) -> bool {
     let name = area.file.as_ref().map(|(path, _)| path.to_string_lossy());
     name.is_some_and(|name| name.contains("[io_uring]") || name.contains("[aio]"))
 }
 
+/// Whether the interval begins at the entry point of a program that has loaded nothing else.
 fn starts_program(cursor: &mut Cursor, WindowScope { histories, timeline, interval, .. }: WindowScope<'_>) -> bool {
     let first = timeline.turns(interval.span.clone()).next();
     let instruction = first.and_then(|turn| cursor.instruction(histories.get(turn.thread)?, turn.positions.start));

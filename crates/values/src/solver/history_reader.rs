@@ -1,4 +1,4 @@
-//! What the real stacks and registers at snapshots say of the edges of windows.
+//! Reads the states at snapshots, and the stack pointers that call frames give, for the edges of windows.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -17,21 +17,23 @@ use crate::path::{Entered, ExecutedRange, Moment, SyscallSites, Timeline, is_svc
 use crate::semantics::{Reg, RegisterFile};
 use crate::state::{PageCounter, State, to_register_file};
 
-/// The means of reading a history and its frames.
+/// A cursor over the histories, with the caches that reading their frames needs.
 #[derive(Default)]
 pub struct HistoryReader {
     pub cursor: Cursor,
     layouts: Layouts,
     syscall_sites: Option<Rc<SyscallSites>>,
+    /// Where each thread's frames really lie, as learnt from the snapshots that have been read.
     anchors: BTreeMap<ThreadId, Anchors>,
 }
 
 impl HistoryReader {
+    /// Returns the SVC instructions of all the code, which are found on first use.
     pub fn syscall_sites(&mut self, histories: &Histories) -> Rc<SyscallSites> {
         self.syscall_sites.get_or_insert_with(|| Rc::new(SyscallSites::new(histories))).clone()
     }
 
-    /// The state of a process that went on from a moment.
+    /// Returns the state in which the process went on from a snapshot, unless the trace does not start there.
     pub fn departure_state(
         &mut self,
         histories: &Histories,
@@ -64,7 +66,7 @@ impl HistoryReader {
         Some(state)
     }
 
-    /// The state of a process that stopped at a moment, unless the trace does not lead there.
+    /// Returns the state in which the process stopped at a moment, unless the trace does not lead there.
     pub fn arrival_state(
         &mut self,
         histories: &Histories,
@@ -93,6 +95,7 @@ impl HistoryReader {
         Some(state)
     }
 
+    /// Returns a thread's registers at a snapshot.
     fn thread_registers(
         &mut self,
         process: &ProcessState,
@@ -117,11 +120,13 @@ impl HistoryReader {
         self.cursor.pc(history, position) == registers.get_u64(PC).map(Address)
     }
 
+    /// Whether the instruction before a position is an SVC.
     fn follows_system_call(&mut self, history: &History, position: Position) -> bool {
         let previous = self.cursor.instruction(history, position - 1);
         previous.is_some_and(|previous| is_svc(&previous.space, previous.address))
     }
 
+    /// Learns where a thread's frames really lie, from its registers and stack at a snapshot.
     fn anchor_frames(&mut self, process: &ProcessState, thread: ThreadId, history: &History, position: Position) {
         let registers = &process.threads[&thread];
         let Some(space) = history.space_at(position) else { return };
@@ -145,7 +150,7 @@ impl HistoryReader {
         frames.registers.get_u64(SP)
     }
 
-    /// Where frames put the stack pointer: at the window's ends, and on either side of each break in it.
+    /// Returns the stack pointers that frames give: at the window's ends, and on either side of each break in it.
     pub fn stack_pointers(&mut self, histories: &Histories, ranges: &[ExecutedRange]) -> Vec<StackPointer> {
         const LIMIT: usize = 256;
         let is_break = |range: &ExecutedRange| {

@@ -1,4 +1,11 @@
 //! Solves the windows of one timeline, carrying states to each from the snapshots on either side.
+//!
+//! Windows lie on a grid that is counted back from the snapshot that ends their interval. Each also runs a lead of
+//! earlier instructions:
+//!
+//! ```text
+//! snapshot ... forward checkpoint | lead | answered span | backward checkpoint ... snapshot
+//! ```
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -26,13 +33,16 @@ const LEAD: u64 = 16_384;
 /// How far a state is carried backward for one window. Little is left of it by then.
 const BACKWARD_REACH: u64 = 4 * WINDOW;
 
+/// The solver of one timeline, with the states that it has reached between snapshots.
 pub struct Solver {
     pub timeline: Timeline,
     /// The only thread, unless the timeline has them all.
     pub thread: Option<ThreadId>,
     /// The moment of each snapshot that has one, and its index.
     snapshots: Vec<(Moment, usize)>,
+    /// The states that have been carried forward from a snapshot.
     forward: Checkpoints,
+    /// The states that have been carried backward from a snapshot.
     backward: Checkpoints,
     hazards: Hazards,
 }
@@ -51,6 +61,7 @@ impl Solver {
         }
     }
 
+    /// Returns the interval between snapshots that holds a moment.
     fn interval<'a>(&self, evidence: &'a Evidence, moment: Moment) -> Interval<'a> {
         let (before, after) = self.snapshots.split_at(self.snapshots.partition_point(|&(at, _)| at <= moment));
         let (first, last) = (before.last(), after.first());
@@ -61,18 +72,23 @@ impl Solver {
         }
     }
 
-    /// The moments that the window with this one answers for. They are counted back from the next snapshot.
+    /// Returns the moments that the window which holds `moment` answers for. Windows are counted back from the next
+    /// snapshot.
     pub fn answered_span(&self, evidence: &Evidence, moment: Moment) -> Range<Moment> {
         let span = self.interval(evidence, moment).span;
         let end = span.end.0 - (span.end.0 - moment.0 - 1) / WINDOW * WINDOW;
         Moment(end.saturating_sub(WINDOW)).max(span.start)..Moment(end)
     }
 
+    /// Returns all the moments that a window runs: its lead, and those that it answers for.
     fn with_lead(interval: &Interval<'_>, answered: &Range<Moment>) -> Range<Moment> {
         Moment(answered.start.0.saturating_sub(LEAD)).max(interval.span.start)..answered.end
     }
 
-    /// The latest moment up to `target` with a state to go forward from, if it is within reach.
+    /// Returns the latest state up to `target` to go forward from, with its moment, if it is within `reach`
+    /// instructions.
+    ///
+    /// The snapshot at the start of the interval serves where no checkpoint does.
     fn nearest_checkpoint(
         &mut self,
         cx: &mut SolverContext<'_>,
@@ -110,7 +126,7 @@ impl Solver {
         true
     }
 
-    /// Also says what goal the window meets. Call [`Self::advance`] first.
+    /// Solves the window that holds a moment, and returns it with the goal that it meets. Call [`Self::advance`] first.
     pub fn window(&mut self, cx: &mut SolverContext<'_>, moment: Moment, goal: Goal) -> (Rc<Window>, Goal) {
         let (interval, answered) = (self.interval(cx.evidence, moment), self.answered_span(cx.evidence, moment));
         let span = Self::with_lead(&interval, &answered);

@@ -13,16 +13,17 @@ use crate::path::Moment;
 use crate::semantics::{Reg, RegisterFile};
 use crate::state::State;
 
-/// Each round is a sweep in each direction. Nearly every window has stopped learning by then.
+/// The most rounds of sweeps, each of one in each direction. Nearly every window has stopped learning by then.
 const ROUNDS: usize = 12;
 
-/// That a thread's stack pointer had a value at a time.
+/// The value that a thread's stack pointer had at a time.
 pub struct StackPointer {
     pub thread: ThreadId,
     pub time: Time,
     pub value: u64,
 }
 
+/// The transcript of some instructions, between what is known at their start and at their end.
 pub struct Window {
     pub span: Range<Moment>,
     pub transcript: Transcript,
@@ -33,17 +34,19 @@ pub struct Window {
 }
 
 impl Window {
+    /// Returns a window that has had its first forward pass, which ended in `view`.
     pub fn new(span: Range<Moment>, transcript: Transcript, view: MemoryView, entry: State, exit: State) -> Self {
         Self { span, transcript, entry, exit, view: Some(view) }
     }
 
-    /// One of which nothing is known.
+    /// Returns a window of which nothing is known.
     pub fn unknown(span: Range<Moment>, nothing: State) -> Self {
         let environment = Environment { volatile: nothing.volatile.clone(), ..Environment::default() };
         let transcript = Transcript { environment, ..Transcript::default() };
         Self { span, transcript, entry: nothing.clone(), exit: nothing, view: None }
     }
 
+    /// Whether nothing is known of it, not even its instructions.
     pub fn is_unknown(&self) -> bool {
         self.transcript.threads.is_empty()
     }
@@ -53,6 +56,7 @@ impl Window {
         !self.entry.threads.is_empty()
     }
 
+    /// Whether its facts agree. If not, nothing of it may be used.
     pub fn is_consistent(&self) -> bool {
         !self.transcript.graph.is_contradicted()
     }
@@ -66,7 +70,8 @@ impl Window {
         Time::after(self.span.end.0 - self.span.start.0)
     }
 
-    /// Sweeps both ways until nothing new is learnt.
+    /// Learns the registers at the exit and the given stack pointers, and then sweeps both ways until nothing new is
+    /// learnt.
     pub fn solve(&mut self, stack_pointers: &[StackPointer]) {
         let end = self.end();
         let Transcript { graph, threads, .. } = &mut self.transcript;
@@ -90,6 +95,7 @@ impl Window {
         }
     }
 
+    /// Passes every operation and effect in order, from the entry state.
     fn sweep_forward(&mut self) {
         let mut view = MemoryView::new(Direction::Forward, self.entry.memory.clone());
         let mut data = self.transcript.sweep_data();
@@ -103,6 +109,7 @@ impl Window {
         self.view = Some(view);
     }
 
+    /// Passes the effects in reverse, from the exit state back to a time, and returns memory as it is then.
     fn sweep_backward(&mut self, until: Time) -> MemoryView {
         let mut view = MemoryView::new(Direction::Backward, self.exit.memory.clone());
         let mut data = self.transcript.sweep_data();
@@ -116,19 +123,20 @@ impl Window {
         view
     }
 
-    /// The state at the end, for the next window to go forward from.
+    /// Returns the state at the end, for the next window to go forward from.
     pub fn into_last_state(mut self) -> State {
         let view = self.view.take().unwrap_or_else(|| MemoryView::new(Direction::Forward, self.exit.memory.clone()));
         self.state(self.entry.clone(), view, self.end())
     }
 
-    /// The state at a time, for an earlier window to go backward from.
+    /// Returns the state at a time, for an earlier window to go backward from.
     pub fn state_at(&mut self, time: Time) -> State {
         let view = self.sweep_backward(time);
         self.state(self.exit.clone(), view, time)
     }
 
-    /// The threads that do not run in the window stay as they are in `edge`.
+    /// Returns the state at the time that `view` has come to. The threads that do not run in the window stay as they
+    /// are in `edge`.
     fn state(&self, mut edge: State, view: MemoryView, time: Time) -> State {
         let Transcript { graph, effects, threads, environment } = &self.transcript;
         for thread in threads {
@@ -141,10 +149,12 @@ impl Window {
         self.transcript.threads.iter().find(|own| own.id == thread)
     }
 
+    /// Returns a register's value at a time, if the thread runs in the window.
     pub fn register(&self, thread: ThreadId, register: Reg, time: Time) -> Option<Value> {
         Some(self.register_log(thread)?.at(register, time))
     }
 
+    /// Returns what is known of all a thread's registers at a time.
     pub fn registers(&self, thread: ThreadId, time: Time) -> RegisterFile<KnownBits> {
         let mut file = [KnownBits::UNKNOWN; Reg::COUNT];
         if let Some(thread) = self.register_log(thread) {
@@ -155,6 +165,7 @@ impl Window {
         file
     }
 
+    /// Returns what is known of x30 as a return address.
     pub fn link(&self, thread: ThreadId, time: Time) -> Link {
         let Some(log) = self.register_log(thread) else { return Link::Untouched };
         let (first, now) = (log.at(Reg::LR, Time::default()), log.at(Reg::LR, time));

@@ -14,11 +14,12 @@ use super::segments::loaded_ranges;
 use crate::algebra::KnownBits;
 use crate::semantics::{Reg, RegisterFile};
 
+/// The registers and memory that are known at one moment. It is cheap to clone.
 #[derive(Clone)]
 pub struct State {
     pub threads: BTreeMap<ThreadId, Rc<RegisterFile<KnownBits>>>,
     pub memory: Memory,
-    /// What something outside the timeline may write at any time.
+    /// The addresses that something outside the timeline may write at any time.
     pub volatile: RangeSet<u64>,
 }
 
@@ -27,22 +28,24 @@ impl State {
         Self { threads: BTreeMap::new(), memory: Memory::unknown(page_counter), volatile: RangeSet::new() }
     }
 
-    /// The memory of a process whose code is `space`. The caller adds the threads.
+    /// Returns a state with the memory of a process whose code is `space`. The caller adds the threads.
     pub fn of(process: &Rc<ProcessState>, space: &AddressSpace, page_counter: &PageCounter) -> Self {
         let areas = || process.areas.iter().filter(|area| !area.range.is_empty());
         let range = |area: &etmdb_image::Area| area.range.start.0..area.range.end.0;
-        // Only the loader's read-only data is trusted to stay so. A JIT changes its mind all the time.
+        // Only the loader's read-only data is trusted to stay so. A JIT changes protections all the time.
         let read_only: RangeSet<u64> = areas().filter(|area| !area.writable && !area.shared).map(range).collect();
         let read_only = read_only.intersection(&loaded_ranges(space)).collect();
         Self { memory: Memory::of(process.clone(), read_only, page_counter), ..Self::unknown(page_counter) }
     }
 }
 
-/// GDB's registers that are one of ours. Of `cpsr` we follow only the flags, so it is not among them.
+/// Pairs each of the debugger's registers with the [`Reg`] that holds all of it. Only the flags of `cpsr` are followed,
+/// so it is not among them.
 fn whole_registers() -> impl Iterator<Item = (Register, Reg)> {
     (0..32).map(|n| (Register(n as u16), Reg::x(n))).chain([(FPCR, Reg::FPCR), (TPIDR, Reg::TPIDR)])
 }
 
+/// Converts a debugger's registers. Those that it lacks are unknown.
 pub fn to_register_file(registers: &Registers) -> RegisterFile<KnownBits> {
     let mut file = [KnownBits::UNKNOWN; Reg::COUNT];
     let mut set = |own: Reg, value: Option<u128>| {
@@ -58,7 +61,7 @@ pub fn to_register_file(registers: &Registers) -> RegisterFile<KnownBits> {
     file
 }
 
-/// A register is available only if all of it is known.
+/// Converts to a debugger's registers. A register is available only if all of it is known.
 pub fn to_registers(file: &RegisterFile<KnownBits>) -> Registers {
     let mut registers = Registers::default();
     let get = |own: Reg| file[own.index()].exact().map(u128::from);

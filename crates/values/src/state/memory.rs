@@ -15,6 +15,7 @@ const PAGE: usize = 512;
 pub struct PageCounter(Rc<()>);
 
 impl PageCounter {
+    /// Returns how much room those pages take.
     pub fn bytes(&self) -> usize {
         Rc::strong_count(&self.0) * size_of::<Page>()
     }
@@ -26,25 +27,28 @@ struct Page {
     _counter: PageCounter,
 }
 
+/// Where the bytes come from that no page holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Backing {
     State,
     Zero,
 }
 
+/// Partly known memory: the pages that have been written, over a snapshot of the process and ranges of zeros.
 #[derive(Clone, Default)]
 pub struct Memory {
-    /// By their first addresses. They hide what `backing` says. Each window makes copies, so those share the map too.
+    /// The written pages, by their first addresses. They hide what `backing` says. Each window makes copies, so those
+    /// share the map too.
     pages: Map<u64, Rc<Page>, 32>,
     backing: RangeMap<u64, Backing>,
     state: Option<Rc<ProcessState>>,
-    /// No store can change these, until they are mapped or protected anew.
+    /// The addresses that no store can change, until they are mapped or protected anew.
     read_only: RangeSet<u64>,
     page_counter: PageCounter,
 }
 
 impl Memory {
-    /// More than this is forgotten, to bound the memory of one state.
+    /// How many pages one state may hold. Past that, all that is writable is forgotten.
     const PAGES: usize = 1 << 16;
 
     pub fn unknown(page_counter: &PageCounter) -> Self {
@@ -78,7 +82,7 @@ impl Memory {
         }
     }
 
-    /// At most a page.
+    /// Reads at most a page from the backing.
     fn read_backing(&self, address: u64, buffer: &mut [Option<u8>]) {
         let wanted = address..address.saturating_add(buffer.len() as u64);
         for (range, source) in self.backing.overlapping(&wanted) {
@@ -123,7 +127,7 @@ impl Memory {
         }
     }
 
-    /// Anything that can be written in the range may have been.
+    /// Makes a range unknown, except where it is read-only.
     pub fn forget(&mut self, range: Range<u64>) {
         for writable in self.read_only.gaps(&range).collect::<Vec<_>>() {
             self.overwrite_pages(&writable, None);
@@ -131,7 +135,7 @@ impl Memory {
         }
     }
 
-    /// The range may have become writable.
+    /// Notes that a range may have become writable.
     pub fn unprotect(&mut self, range: Range<u64>) {
         if !range.is_empty() {
             self.read_only.remove(range);

@@ -7,7 +7,7 @@ use etmdb_core::Address;
 use etmdb_image::{AddressSpace, Keep, Module, Segment};
 use rangemap::RangeSet;
 
-/// Where the ELF files are loaded.
+/// Returns the addresses at which the ELF files are loaded.
 pub fn loaded_ranges(space: &AddressSpace) -> RangeSet<u64> {
     let ranges = space.modules().iter().flat_map(|module| {
         let loaded = |address: u64| address.wrapping_add(module.bias);
@@ -18,11 +18,13 @@ pub fn loaded_ranges(space: &AddressSpace) -> RangeSet<u64> {
     ranges.filter(|range| !range.is_empty()).collect()
 }
 
+/// Returns the addresses at which a segment's bytes from the file are loaded.
 pub fn segment_range(module: &Module, segment: &Segment) -> Range<u64> {
     let start = module.loaded(segment.address).0;
     start..start.saturating_add(segment.file_range.len() as u64)
 }
 
+/// Returns the addresses of each of a module's segments that is not writable.
 pub fn read_only_segments(module: &Module) -> impl Iterator<Item = Range<u64>> {
     let segments = module.image.headers.segments.iter().filter(|segment| !segment.writable);
     segments.map(|segment| segment_range(module, segment))

@@ -14,13 +14,13 @@ use crate::algebra::{Graph, KnownBits, Op, Value, Word, ones};
 use crate::semantics::a64::{self, Flow, Opcode};
 use crate::semantics::{Access, Machine, Reg, RegisterFile};
 
-/// As in one_instruction.c.
+/// The layout of one_instruction.c: where the instruction and its data lie, and the size of its state.
 const PC: u64 = 0x1000_2000;
 const DATA: u64 = 0x2000_0000;
 const WORDS: usize = 1 + 35 + 64;
 const SIGILL: u64 = 4;
 
-/// Fixed bits, their values, whether Rn is an address, and how many to try.
+/// The classes of opcodes: fixed bits, their values, whether Rn is an address, and how many to try.
 const CLASSES: &[(u32, u32, bool, usize)] = &[
     (0x1c00_0000, 0x1000_0000, false, 4000), // with an immediate
     (0x1e00_0000, 0x0a00_0000, false, 3000), // with a shifted or extended register
@@ -66,7 +66,7 @@ struct Case {
     registers: RegisterFile<u64>,
 }
 
-/// Mostly the numbers at which instructions change their minds.
+/// Returns a random operand, mostly one of the edge cases of instructions.
 fn number(rng: &mut TestRng) -> u64 {
     let (any, small) = (rng.next_u64(), f64::from(rng.next_u32() as i16) / 4.0);
     match rng.next_u32() % 10 {
@@ -101,7 +101,7 @@ fn initial_word(index: u64) -> u64 {
     (index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
-/// Memory is concrete, and what is stored in it is looked at only in the end.
+/// A symbolic machine for one instruction. Memory is concrete, and what is stored in it is looked at only in the end.
 struct TestMachine {
     graph: Graph,
     registers: RegisterFile<Value>,
@@ -168,7 +168,7 @@ impl Machine for TestMachine {
 }
 
 impl TestMachine {
-    /// `None` if the contents of memory are not known.
+    /// Returns the checksum of memory after the stores, or `None` if its contents are not known.
     fn checksum(&self) -> Option<u64> {
         let mut bytes: Vec<u8> = (0..512).flat_map(|index| initial_word(index).to_le_bytes()).collect();
         for &(address, size, value, condition) in &self.stores {
@@ -194,7 +194,7 @@ fn exchanged() -> impl Iterator<Item = (usize, Reg)> {
     (0..32).map(|n| (1 + n as usize, Reg::x(n))).chain([(34, Reg::NZCV)]).chain(vectors)
 }
 
-/// Whether the instruction is modelled and whether all its results are known, or else what is wrong.
+/// Returns whether the instruction is modelled and whether all its results are known, or else what is wrong.
 ///
 /// If `is_late`, its operands are learnt only after it has run, as they are when a later sweep finds them.
 fn check(case: &Case, after: &[u64], is_late: bool) -> Result<(bool, bool), String> {

@@ -29,7 +29,7 @@ fn entries(directory: &Path, wanted: impl Fn(&str) -> bool) -> Vec<PathBuf> {
 }
 
 impl Library {
-    /// The arguments that link a program with it. The object is kept, since SQLite takes a minute.
+    /// Returns the arguments that link a program with the library. The object is kept, since SQLite takes a minute.
     pub fn arguments(self, optimisation: &str) -> Vec<String> {
         let metadata =
             run(Command::new(env!("CARGO")).args(["metadata", "--locked", "--format-version=1"]).current_dir(ROOT));
@@ -68,7 +68,7 @@ pub fn compile(name: &str, flags: &[&str], output: &Path) {
     run(Command::new(compiler).arg(source(name)).args(flags).args(["-w", "-lm", "-o"]).arg(output));
 }
 
-/// Returns its standard output. `timeout` turns a hang into a failure.
+/// Runs a command and returns its standard output. `timeout` turns a hang into a failure.
 pub fn run(command: &mut Command) -> Vec<u8> {
     let mut limited = Command::new("timeout");
     limited.arg("900").arg(command.get_program()).args(command.get_args());

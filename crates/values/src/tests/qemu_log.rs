@@ -26,7 +26,8 @@ impl Log {
         log
     }
 
-    /// The registers when the instruction at `pc` next ran. The log also has those that were only about to.
+    /// Returns the registers when the instruction at `pc` next ran. The log also has instructions that were only about
+    /// to.
     pub fn next_at(&mut self, pc: Address) -> Registers {
         let entries = iter::repeat_with(|| self.advance().unwrap_or_else(|| panic!("the log ends before {pc}")));
         // A thread waits for its turn in a call of the emulator's own, the more often the busier the machine is.
@@ -35,7 +36,7 @@ impl Log {
         found.unwrap_or_else(|| panic!("the log does not go on at {pc}"))
     }
 
-    /// Returns the entry that the one now begun completes.
+    /// Reads up to the start of the next entry, and returns the entry that this completes.
     fn advance(&mut self) -> Option<Registers> {
         let mut done = None;
         while done.is_none() {

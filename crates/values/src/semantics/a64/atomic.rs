@@ -7,6 +7,7 @@ use super::transfer::{RegisterTransfer, TransferKind};
 use crate::algebra::{Op, Word};
 use crate::semantics::{Access, Machine};
 
+/// Runs an exclusive access, a load-acquire, a store-release, or a compare and swap.
 pub fn exclusive_or_ordered<M: Machine>(m: &mut M, i: Opcode) {
     let address = m.x_or_sp(i.rn(), 64);
     let (is_exclusive, is_pair) = (!i.bit(23), !i.bit(23) && i.bit(21));
@@ -53,7 +54,7 @@ fn compare_and_swap<M: Machine>(m: &mut M, i: Opcode, accesses: &[Access<M::Valu
     }
 }
 
-/// LDADD to LDUMIN, SWP and LDAPR.
+/// Runs LDADD to LDUMIN, SWP and LDAPR.
 pub fn operation<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     let kind @ (0..=8 | 12) = i.bits(15, 12) else { return None };
     let access = Access::new(m.x_or_sp(i.rn(), 64), 1 << i.bits(31, 30));

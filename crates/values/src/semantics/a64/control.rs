@@ -11,7 +11,7 @@ use crate::semantics::{Machine, Reg};
 #[derive(Clone, Copy)]
 pub enum Flow<V> {
     Next,
-    /// To `target` if `taken` is 1.
+    /// Control goes to `target` if `taken` is 1.
     Direct {
         taken: V,
         target: Address,
@@ -23,11 +23,13 @@ pub enum Flow<V> {
 /// The largest block that DC ZVA can zero.
 const LARGEST_BLOCK: u64 = 2048;
 
+/// Forgets what a system instruction that is not modelled may write.
 pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
     // MRS.
     if i.is(0xfff0_0000, 0xd530_0000) { m.forget_x(i.rd()) } else { clobber_everything(m) }
 }
 
+/// Runs a branch, a hint or a system instruction, and returns where control goes.
 pub fn execute<M: Machine>(m: &mut M, i: Opcode, pc: Address) -> Option<Flow<M::Value>> {
     let link = |m: &mut M| m.set(Reg::LR, M::Value::of((pc + 4).0));
     let direct = |taken, high, low| Some(Flow::Direct { taken, target: pc + (i.signed(high, low) << 2) });
@@ -127,6 +129,7 @@ fn move_system_register<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     Some(())
 }
 
+/// Runs DC ZVA. If the size of a block is not known, the largest is forgotten instead.
 fn zero_block<M: Machine>(m: &mut M, i: Opcode) {
     let (address, id) = (m.x(i.rd(), 64), m.get(Reg::DCZID));
     let id = m.known_bits(id);

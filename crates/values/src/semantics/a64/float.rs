@@ -9,6 +9,7 @@ use super::operands::Operands;
 use crate::algebra::{Function, Op, Word, ones};
 use crate::semantics::{Machine, Reg};
 
+/// Forgets what a floating-point instruction that is not modelled may write.
 pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
     m.forget_v(i.rd());
     m.forget_x(i.rd());
@@ -32,24 +33,26 @@ macro_rules! arithmetic {
     };
 }
 
-/// A single is exact as a double.
+/// Returns a float of either width as a double, which is exact.
 fn number(bits: u64, width: u64) -> f64 {
     if width == 64 { f64::from_bits(bits) } else { f32::from_bits(bits as u32).into() }
 }
 
+/// Returns the host's result if FPCR is zero, and otherwise an unknown.
 fn compute<M: Machine>(m: &mut M, function: Function, operands: [M::Value; 3]) -> M::Value {
     let (control, result, other) = (m.get(Reg::FPCR), m.call(function, operands), m.unknown(64));
     let is_default = m.op(Op::Equal, control, M::Value::ZERO);
     m.select(is_default, result, other)
 }
 
-/// The value of an 8-bit floating-point immediate.
+/// Returns the bits of the float that an 8-bit immediate stands for.
 pub fn immediate(byte: u64, is_double: bool) -> u64 {
     let exponent = ((byte >> 4 & 7) ^ 4) as i32 - 3;
     let value = (16 + (byte & 15)) as f64 / 16.0 * 2_f64.powi(exponent) * if byte & 0x80 == 0 { 1.0 } else { -1.0 };
     if is_double { value.to_bits() } else { (value as f32).to_bits().into() }
 }
 
+/// Runs a scalar floating-point instruction.
 pub fn execute<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     // FMOV to and from the top half of a register.
     if i.is(0xfffe_fc00, 0x9eae_0000) {
@@ -158,7 +161,7 @@ fn move_bits<M: Machine>(m: &mut M, i: Opcode, width: u32, index: u32) -> Option
     Some(())
 }
 
-/// Between a float and an integer or a fixed-point number.
+/// A conversion between a float and an integer or a fixed-point number.
 #[derive(Clone, Copy)]
 struct Conversion {
     float_width: u32,
@@ -179,7 +182,7 @@ impl Conversion {
         self.scaled(m, whole, -1)
     }
 
-    /// `rounding` is that of FRINT, as [`one_source`] numbers them.
+    /// Converts with saturation. `rounding` is that of FRINT, as [`one_source`] numbers them.
     fn to_integer<M: Machine>(self, m: &mut M, float: M::Value, rounding: u32) -> Option<M::Value> {
         let float = self.scaled(m, float, 1);
         let whole = compute(m, one_source(rounding, self.float_width == 64)?, [float; 3]);
@@ -225,7 +228,7 @@ fn convert<M: Machine>(m: &mut M, i: Opcode, float_width: u32) -> Option<()> {
     Some(())
 }
 
-/// To floats, or to integers by rounding towards zero.
+/// Converts each element to a float, or to an integer by rounding towards zero.
 pub fn convert_lanes<M: Machine>(m: &mut M, i: Opcode, is_to_float: bool) {
     let width = 32 << i.bits(22, 22);
     let conversion = Conversion { float_width: width, integer_width: width, is_signed: !i.bit(29), fraction_bits: 0 };

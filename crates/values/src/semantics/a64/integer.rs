@@ -7,6 +7,7 @@ use super::operands::Operands;
 use crate::algebra::{Comparison, Function, Op, Word, ones};
 use crate::semantics::{Machine, Reg};
 
+/// Forgets what a data-processing instruction that is not modelled may write.
 pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
     // Number 31 is sp in the instructions that tag pointers. Some that authenticate imply x17 or x30.
     for register in [Reg::x(i.rd()), Reg::NZCV] {
@@ -19,6 +20,7 @@ pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
     }
 }
 
+/// Runs an instruction of the class "Data Processing -- Immediate".
 pub fn with_immediate<M: Machine>(m: &mut M, i: Opcode, pc: Address) -> Option<()> {
     let width = i.width();
     match i.bits(25, 23) {
@@ -60,6 +62,7 @@ pub fn with_immediate<M: Machine>(m: &mut M, i: Opcode, pc: Address) -> Option<(
     Some(())
 }
 
+/// Runs an instruction of the class "Data Processing -- Register".
 pub fn with_registers<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     let width = i.width();
     let result = match (i.bit(28), i.bits(24, 21)) {
@@ -104,7 +107,7 @@ pub fn with_registers<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     Some(())
 }
 
-/// An instruction that sets the flags cannot write sp.
+/// Writes Rd. Number 31 is sp, unless the instruction sets the flags.
 fn set_unless_flags<M: Machine>(m: &mut M, i: Opcode, result: M::Value, sets_flags: bool) {
     if sets_flags { m.set_x(i.rd(), result, i.width()) } else { m.set_x_or_sp(i.rd(), result, i.width()) }
 }
@@ -148,7 +151,7 @@ fn logical<M: Machine>(m: &mut M, i: Opcode, b: M::Value) -> M::Value {
     result
 }
 
-/// The immediate of a logical instruction: a run of ones, rotated within an element that repeats.
+/// Returns the immediate of a logical instruction: a run of ones, rotated within an element that repeats.
 fn bit_mask(i: Opcode) -> Option<u64> {
     let size = 1 << (i.bits(22, 22) << 6 | !i.bits(15, 10) & 0x3f).checked_ilog2()?;
     let (run, rotation) = (ones(i.bits(15, 10) % size + 1), i.bits(21, 16) % size);
@@ -171,7 +174,7 @@ fn bitfield<M: Machine>(m: &mut M, i: Opcode) {
     m.set_x(i.rd(), result, width);
 }
 
-/// `width` bits of `high:low`, from bit `amount` up.
+/// Returns `width` bits of `high:low`, from bit `amount` up.
 fn extract<M: Machine>(m: &mut M, high: M::Value, low: M::Value, amount: M::Value, width: u32) -> M::Value {
     // In two steps, since one shift cannot be by the whole width.
     let (rest, high) = (m.op_with(Op::Xor, amount, width - 1), m.op_with(Op::Lsl, high, 1_u32));
@@ -198,7 +201,7 @@ fn shifted_register<M: Machine>(m: &mut M, i: Opcode) -> M::Value {
     shift(m, i.bits(23, 22), value, M::Value::of(i.bits(15, 10).into()), i.width())
 }
 
-/// Rm, extended as the `option` field says.
+/// Returns Rm, extended as the `option` field says, and shifted left.
 pub fn extended_register<M: Machine>(m: &mut M, i: Opcode, shift: u32) -> M::Value {
     let value = m.x(i.rm(), 64);
     let value = m.extend(value, 8 << i.bits(14, 13), i.bit(15));

@@ -5,7 +5,7 @@ use super::operands::Operands;
 use crate::algebra::{Comparison, Condition, Op, Word, ones};
 use crate::semantics::{Machine, Reg};
 
-/// Zero-extended.
+/// Returns one element of a register, zero-extended.
 pub fn lane<M: Machine>(m: &mut M, register: u32, size: u32, index: u32) -> M::Value {
     let half = m.get(Reg::v(register, index * size / 64));
     m.field(half, index * size % 64, size)
@@ -26,12 +26,12 @@ pub struct Lanes {
 }
 
 impl Lanes {
-    /// As many as the `Q` field says, or one in a scalar instruction.
+    /// Returns as many lanes as the `Q` field says, or one for a scalar instruction.
     pub fn new(i: Opcode, size: u32) -> Self {
         Self { size, count: if i.bits(28, 25) == 0b1111 { 1 } else { (64 << i.bits(30, 30)) / size } }
     }
 
-    /// Both halves of a register whose elements are given by their index. What they do not fill is zero.
+    /// Returns both halves of a register whose elements are given by their index. What they do not fill is zero.
     pub fn join<M: Machine>(self, m: &mut M, mut element: impl FnMut(&mut M, u32) -> M::Value) -> [M::Value; 2] {
         let mut halves = [M::Value::ZERO; 2];
         for index in 0..self.count {
@@ -43,6 +43,7 @@ impl Lanes {
         halves
     }
 
+    /// Writes a register whose elements are given by their index.
     pub fn write<M: Machine>(self, m: &mut M, register: u32, element: impl FnMut(&mut M, u32) -> M::Value) {
         let halves = self.join(m, element);
         m.set_v(register, halves);
@@ -62,19 +63,20 @@ fn compare<M: Machine>(m: &mut M, condition: Condition, a: M::Value, b: M::Value
     m.op(Op::Holds(condition), flags, M::Value::ZERO)
 }
 
-/// All ones if the condition holds of `a - b`, and otherwise zero.
+/// Returns all ones if the condition holds of `a - b`, and otherwise zero.
 pub fn mask_if<M: Machine>(m: &mut M, condition: Condition, a: M::Value, b: M::Value, size: u32) -> M::Value {
     let holds = compare(m, condition, a, b, size);
     m.select(holds, M::Value::of(ones(size)), M::Value::ZERO)
 }
 
+/// Which of two elements [`pick`] chooses.
 #[derive(Clone, Copy)]
 pub struct Pick {
     pub is_signed: bool,
     pub is_least: bool,
 }
 
-/// The greater or the lesser of two elements.
+/// Returns the greater or the lesser of two elements.
 pub fn pick<M: Machine>(m: &mut M, which: Pick, a: M::Value, b: M::Value, size: u32) -> M::Value {
     let is_greater = compare(m, if which.is_signed { GT } else { HI }, a, b, size);
     if which.is_least { m.select(is_greater, b, a) } else { m.select(is_greater, a, b) }

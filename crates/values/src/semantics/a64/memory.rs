@@ -11,7 +11,8 @@ use super::transfer::RegisterTransfer;
 use crate::algebra::{Op, Word};
 use crate::semantics::{Access, Machine, Reg};
 
-/// Such as those that copy memory, tag it, or move 64 bytes.
+/// Forgets what a load or store that is not modelled may write, such as one that copies memory, tags it, or moves 64
+/// bytes.
 pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
     for n in 0..8 {
         m.forget_x((i.rd() + n) % 32);
@@ -28,6 +29,7 @@ pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
     m.clobber_memory();
 }
 
+/// Runs an instruction of the class "Loads and Stores".
 pub fn execute<M: Machine>(m: &mut M, i: Opcode, pc: Address) -> Option<()> {
     match (i.bits(29, 28), i.bit(24)) {
         (0b00, _) if i.bit(26) => structures(m, i)?,
@@ -67,6 +69,8 @@ fn single<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     Some(())
 }
 
+/// Transfers registers at a base plus a constant offset.
+///
 /// A `mode` of 0b01 adds the offset to the base afterwards, and 0b11 beforehand. The others leave the base alone.
 fn indexed<M: Machine>(m: &mut M, i: Opcode, transfer: RegisterTransfer, registers: &[u32], offset: u64, mode: u32) {
     let base = m.x_or_sp(i.rn(), 64);
@@ -79,7 +83,7 @@ fn indexed<M: Machine>(m: &mut M, i: Opcode, transfer: RegisterTransfer, registe
     }
 }
 
-/// LD1 to LD4 and ST1 to ST4.
+/// Runs LD1 to LD4 and ST1 to ST4.
 fn structures<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     let base = m.x_or_sp(i.rn(), 64);
     let mut moved = 0;

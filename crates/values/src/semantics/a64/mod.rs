@@ -21,7 +21,9 @@ pub use self::opcode::Opcode;
 pub use self::operands::clobber_everything;
 use crate::semantics::Machine;
 
-/// Returns where control goes, and whether the instruction is modelled. If not, all that it may write is now unknown.
+/// Runs one instruction. Returns where control goes, and whether the instruction is modelled.
+///
+/// If it is not, all that it may write is now unknown.
 pub fn execute<M: Machine>(m: &mut M, opcode: Opcode, pc: Address) -> (Flow<M::Value>, bool) {
     let (modelled, unmodelled): (_, fn(&mut _, _)) = match opcode.bits(28, 25) {
         0b1010 | 0b1011 => match control::execute(m, opcode, pc) {

@@ -2,11 +2,12 @@
 
 use crate::algebra::ones;
 
+/// The 32 bits of an instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Opcode(pub u32);
 
 impl Opcode {
-    /// Bits `high` to `low`, inclusive.
+    /// Returns bits `high` to `low`, inclusive.
     pub(super) fn bits(self, high: u32, low: u32) -> u32 {
         self.0 >> low & ones(high - low + 1) as u32
     }
@@ -15,15 +16,17 @@ impl Opcode {
         self.0 >> index & 1 == 1
     }
 
+    /// Returns bits `high` to `low`, sign-extended.
     pub(super) fn signed(self, high: u32, low: u32) -> u64 {
         i64::from((self.0 << (31 - high)) as i32 >> (31 - high + low)) as u64
     }
 
+    /// Whether the bits under `mask` are those of `pattern`.
     pub(super) fn is(self, mask: u32, pattern: u32) -> bool {
         self.0 & mask == pattern
     }
 
-    /// Also Rt.
+    /// Returns Rd, which is also Rt.
     pub(super) fn rd(self) -> u32 {
         self.bits(4, 0)
     }
@@ -32,17 +35,17 @@ impl Opcode {
         self.bits(9, 5)
     }
 
-    /// Also Rt2.
+    /// Returns Ra, which is also Rt2.
     pub(super) fn ra(self) -> u32 {
         self.bits(14, 10)
     }
 
-    /// Also Rs.
+    /// Returns Rm, which is also Rs.
     pub(super) fn rm(self) -> u32 {
         self.bits(20, 16)
     }
 
-    /// The width that `sf` selects.
+    /// Returns the width that `sf` selects.
     pub(super) fn width(self) -> u32 {
         if self.bit(31) { 64 } else { 32 }
     }

@@ -3,7 +3,7 @@
 use crate::algebra::{Condition, KnownBits, Op, Word};
 use crate::semantics::{Machine, Reg};
 
-/// For an instruction of which we know nothing.
+/// Forgets all registers and memory, for an instruction of which nothing is known.
 pub fn clobber_everything<M: Machine>(m: &mut M) {
     for register in Reg::all() {
         m.forget(register);
@@ -11,9 +11,9 @@ pub fn clobber_everything<M: Machine>(m: &mut M) {
     m.clobber_memory();
 }
 
-/// The registers as instructions name them.
+/// Access to any machine's registers by the numbers in an instruction.
 pub trait Operands: Machine {
-    /// Number 31 is the zero register.
+    /// Returns the low `width` bits of a general register. Number 31 is the zero register.
     fn x(&mut self, n: u32, width: u32) -> Self::Value {
         if n == 31 { Self::Value::ZERO } else { self.x_or_sp(n, width) }
     }
@@ -56,12 +56,13 @@ pub trait Operands: Machine {
         }
     }
 
-    /// Writing a scalar clears the rest of its register.
+    /// Writes a scalar to a SIMD register, which clears the rest of it.
     fn set_scalar(&mut self, n: u32, value: Self::Value, width: u32) {
         let value = self.truncate(value, width);
         self.set_v(n, [value, Self::Value::ZERO]);
     }
 
+    /// Returns 1 if a condition holds of the flags, and otherwise 0.
     fn holds(&mut self, condition: u32) -> Self::Value {
         let flags = self.get(Reg::NZCV);
         self.op(Op::Holds(Condition(condition as u8)), flags, Self::Value::ZERO)
@@ -72,7 +73,7 @@ pub trait Operands: Machine {
         self.set(Reg::NZCV, flags);
     }
 
-    /// A pointer after it has been signed, authenticated or stripped.
+    /// Returns a pointer after it has been signed, authenticated or stripped.
     fn with_unknown_signature(&mut self, pointer: Self::Value) -> Self::Value {
         let (mask, signature) = (self.signature_bits(), self.unknown(64));
         if mask == 0 { pointer } else { self.merge(pointer, signature, Self::Value::of(mask)) }

@@ -5,9 +5,10 @@ use super::operands::Operands;
 use crate::algebra::Word;
 use crate::semantics::{Machine, Reg};
 
-/// Four registers of the greatest length that the architecture allows.
+/// The bytes in four registers of the greatest length that the architecture allows.
 const LONGEST_STORE: u64 = 4 * 256;
 
+/// Forgets what an SVE instruction may write.
 pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
     if i.bits(31, 29) == 0b111 {
         return store(m, i);

@@ -8,7 +8,7 @@ use crate::semantics::{Access, Machine, Reg};
 /// What moves between one register and memory.
 #[derive(Clone, Copy)]
 pub struct RegisterTransfer {
-    /// In bytes.
+    /// The size, in bytes.
     pub size: u32,
     pub kind: TransferKind,
     pub is_vector: bool,
@@ -18,13 +18,13 @@ pub struct RegisterTransfer {
 pub enum TransferKind {
     Store,
     Load,
-    /// Sign-extends to this many bits.
+    /// A load that sign-extends to this many bits.
     LoadSigned(u32),
     Prefetch,
 }
 
 impl RegisterTransfer {
-    /// By the `size`, `V` and `opc` fields.
+    /// Decodes the transfer of a single register, from the `size`, `V` and `opc` fields.
     pub fn single(i: Opcode) -> Self {
         let (is_vector, size) = (i.bit(26), 1 << i.bits(31, 30));
         let (size, kind) = match (i.bits(23, 22), is_vector) {
@@ -37,7 +37,7 @@ impl RegisterTransfer {
         Self { size, kind, is_vector }
     }
 
-    /// By the `opc` field of a pair or a literal.
+    /// Decodes the transfer of a pair or a literal, from the `opc` field.
     pub fn by_opc(i: Opcode, is_load: bool) -> Option<Self> {
         let (is_vector, plain) = (i.bit(26), if is_load { TransferKind::Load } else { TransferKind::Store });
         let (size, kind) = match (i.bits(31, 30), is_vector, i.bit(29)) {
@@ -51,6 +51,7 @@ impl RegisterTransfer {
         Some(Self { size, kind, is_vector })
     }
 
+    /// Moves a register to or from an address. `is_from_sp` says that the address is sp plus a constant.
     pub fn run<M: Machine>(self, m: &mut M, register: u32, address: M::Value, is_from_sp: bool) {
         let whole = if self.is_vector { Reg::v(register, 0) } else { Reg::x(register) };
         let spills = (is_from_sp && self.size >= 8 && whole != Reg::SP).then_some(whole);

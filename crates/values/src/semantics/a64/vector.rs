@@ -8,11 +8,13 @@ use super::operands::Operands;
 use crate::algebra::{Op, Word, ones};
 use crate::semantics::Machine;
 
+/// Forgets what a SIMD instruction that is not modelled may write.
 pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
     // UMOV and SMOV are the only ones that write a general register.
     if i.is(0xbfe0_ec00, 0x0e00_2c00) { m.forget_x(i.rd()) } else { m.forget_v(i.rd()) }
 }
 
+/// Runs an Advanced SIMD instruction.
 pub fn execute<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     // Each element that is not known costs several unknowns.
     if i.bit(31) || m.is_over_budget() {
@@ -42,7 +44,7 @@ fn size(i: Opcode) -> u32 {
     8 << i.bits(23, 22)
 }
 
-/// An element of Vm:Vn.
+/// Returns an element of Vm:Vn.
 fn concatenated<M: Machine>(m: &mut M, i: Opcode, lanes: Lanes, index: u32) -> M::Value {
     lane(m, if index < lanes.count { i.rn() } else { i.rm() }, lanes.size, index % lanes.count)
 }
@@ -94,7 +96,7 @@ fn narrow<M: Machine>(m: &mut M, i: Opcode, size: u32, element: impl FnMut(&mut 
     m.set_v(i.rd(), if i.bit(30) { [old, new] } else { [new, M::Value::ZERO] });
 }
 
-/// An element of the half that `Q` selects, extended as `U` says.
+/// Returns an element of the half that `Q` selects, extended as `U` says.
 fn widened<M: Machine>(m: &mut M, i: Opcode, register: u32, size: u32, index: u32) -> M::Value {
     let value = lane(m, register, size, index + i.bits(30, 30) * 64 / size);
     m.extend(value, size, !i.bit(29))
@@ -266,7 +268,7 @@ fn permute<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     Some(())
 }
 
-/// TBL and TBX. A byte whose index is not known by now stays unknown.
+/// Runs TBL and TBX. A byte whose index is not known by now stays unknown.
 fn table<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     Lanes::new(i, 8).write(m, i.rd(), |m, index| {
         let chosen = lane(m, i.rm(), 8, index);
