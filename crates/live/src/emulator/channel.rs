@@ -23,9 +23,9 @@ include!("plugin/layout.rs");
 /// QEMU translates no more instructions than this at a time.
 const MAX_BLOCK: u32 = 512;
 
-/// See plugin/layout.rs.
+/// An event from the plugin. `plugin/layout.rs` says what each one means.
 #[derive(Debug)]
-pub enum Event {
+pub enum PluginEvent {
     Enter(u32),
     Last,
     Thread(ThreadId),
@@ -43,7 +43,7 @@ pub enum Event {
 
 /// The error for a ring that held something that the plugin never writes. It has no size, for the hot loop's sake.
 #[derive(Debug)]
-pub struct Corrupt;
+pub struct CorruptRing;
 
 /// Which threads may run and which must stop. It may change only while a thread is in the stub.
 #[derive(Clone, Copy, Debug, Default)]
@@ -71,16 +71,19 @@ impl SharedMemory {
     }
 }
 
-pub struct Channel {
+/// Our end of the ring, and of the requests to the plugin.
+pub struct PluginChannel {
     memory: SharedMemory,
     /// Our own copy of TAIL, which the program could overwrite.
     tail: u32,
 }
 
-impl Channel {
+impl PluginChannel {
     pub fn new(memory: SharedMemory) -> Self {
         let channel = Self { memory, tail: 0 };
-        (0..CALL_NUMBERS).for_each(|number| channel.set(POINTERS + number, SyscallLog::pointers(number as u64)));
+        for number in 0..CALL_NUMBERS {
+            channel.set(POINTERS + number, SyscallLog::pointers(number as u64));
+        }
         channel
     }
 
@@ -121,23 +124,26 @@ impl Channel {
         self.words()[EXECUTED].load(Ordering::SeqCst) != 0
     }
 
-    /// The first argument of the system call that this stop has made fail, if it has.
+    /// Returns the first argument of the system call that this stop has made fail, if it has.
     pub fn take_restart(&self) -> Option<u64> {
         let [wanted, low, high] = [0, 1, 2].map(|word| self.words()[RESTART + word].swap(0, Ordering::SeqCst));
         (wanted != 0).then_some(u64::from(high) << 32 | u64::from(low))
     }
 
     /// Passes on the events that are in the ring now. Returns how many words they took.
-    pub fn drain(&mut self, mut handle: impl FnMut(Event) -> Result<(), Corrupt>) -> Result<u32, Corrupt> {
+    pub fn drain(
+        &mut self,
+        mut handle: impl FnMut(PluginEvent) -> Result<(), CorruptRing>,
+    ) -> Result<u32, CorruptRing> {
         let length = self.words()[HEAD].load(Ordering::Acquire).wrapping_sub(self.tail);
         if length as usize > RING_WORDS {
-            return Err(Corrupt);
+            return Err(CorruptRing);
         }
-        let mut reader = Reader { words: self.words(), position: self.tail };
+        let mut reader = RingReader { words: self.words(), position: self.tail };
         while reader.position.wrapping_sub(self.tail) < length {
             match reader.word() {
-                number @ ..LAST => handle(Event::Enter(number))?,
-                LAST => handle(Event::Last)?,
+                number @ ..LAST => handle(PluginEvent::Enter(number))?,
+                LAST => handle(PluginEvent::Last)?,
                 tag => handle(reader.rare_event(tag)?)?,
             }
         }
@@ -147,12 +153,13 @@ impl Channel {
     }
 }
 
-struct Reader<'a> {
+/// A cursor in the ring.
+struct RingReader<'a> {
     words: &'a [AtomicU32; RING + RING_WORDS],
     position: u32,
 }
 
-impl Reader<'_> {
+impl RingReader<'_> {
     fn word(&mut self) -> u32 {
         let word = self.words[RING + self.position as usize % RING_WORDS].load(Ordering::Relaxed);
         self.position = self.position.wrapping_add(1);
@@ -163,14 +170,16 @@ impl Reader<'_> {
         u64::from(self.word()) | u64::from(self.word()) << 32
     }
 
-    /// The kernel maps and unmaps whole pages.
+    /// Reads an address and a length, and rounds the length up, since the kernel maps and unmaps whole pages.
     fn pages(&mut self) -> Range<Address> {
         let start = Address(self.long());
         start..start + (self.long().wrapping_add(0xfff) & !0xfff)
     }
 
     fn call_return(&mut self) -> Return {
-        let (number, arguments, result) = (self.long(), [(); 6].map(|()| self.long()), self.long());
+        let number = self.long();
+        let arguments = [(); 6].map(|()| self.long());
+        let result = self.long();
         let previous_break = Some(self.long()).filter(|&address| address != 0);
         let copy = || {
             let address = Some(self.long()).filter(|&address| address != 0)?;
@@ -178,26 +187,27 @@ impl Reader<'_> {
             let words = (0..length.div_ceil(4)).map(|_| self.word());
             Some((Address(address), words.flat_map(u32::to_le_bytes).take(length).collect()))
         };
-        // There is at most one for each argument and one for the break.
+        // There is at most one copy for each argument and one for the break.
         Return { number, arguments, result, previous_break, copies: std::iter::from_fn(copy).take(8).collect() }
     }
 
     #[cold]
-    fn rare_event(&mut self, tag: u32) -> Result<Event, Corrupt> {
+    fn rare_event(&mut self, tag: u32) -> Result<PluginEvent, CorruptRing> {
         Ok(match tag {
-            THREAD => Event::Thread(ThreadId(self.word())),
+            THREAD => PluginEvent::Thread(ThreadId(self.word())),
             TRANSLATE => {
-                let (number, address) = (self.word(), Address(self.long()));
+                let number = self.word();
+                let address = Address(self.long());
                 let isa = match self.word() {
                     ISA_A64 => Some(Isa::A64),
                     ISA_A32 => Some(Isa::A32),
                     ISA_T32 => Some(Isa::T32),
                     ISA_UNSURE => None,
-                    _ => return Err(Corrupt),
+                    _ => return Err(CorruptRing),
                 };
-                let count @ 1..=MAX_BLOCK = self.word() else { return Err(Corrupt) };
+                let count @ 1..=MAX_BLOCK = self.word() else { return Err(CorruptRing) };
                 let length = self.word().min(2 * count + 1);
-                Event::Translate {
+                PluginEvent::Translate {
                     number,
                     address,
                     isa,
@@ -205,23 +215,24 @@ impl Reader<'_> {
                     code: (0..length).map(|_| self.word() as u16).collect(),
                 }
             }
-            HELPER => Event::Helper,
-            CALL => Event::Call { number: self.long(), arguments: [(); 6].map(|()| self.long()) },
-            RETURN => Event::Return(Box::new(self.call_return())),
-            EXITING => Event::Exiting { is_group: self.word() != 0 },
-            UNMAP => Event::Unmap(self.pages()),
-            PROTECT => {
-                Event::Protect { range: self.pages(), protection: ProtFlags::from_bits_truncate(self.word() as i32) }
-            }
-            REMAP => Event::Remap { from: self.pages(), to: self.pages() },
-            BREAK => Event::Break(Address(self.long())),
-            MAP => Event::Map {
+            HELPER => PluginEvent::Helper,
+            CALL => PluginEvent::Call { number: self.long(), arguments: [(); 6].map(|()| self.long()) },
+            RETURN => PluginEvent::Return(Box::new(self.call_return())),
+            EXITING => PluginEvent::Exiting { is_group: self.word() != 0 },
+            UNMAP => PluginEvent::Unmap(self.pages()),
+            PROTECT => PluginEvent::Protect {
+                range: self.pages(),
+                protection: ProtFlags::from_bits_truncate(self.word() as i32),
+            },
+            REMAP => PluginEvent::Remap { from: self.pages(), to: self.pages() },
+            BREAK => PluginEvent::Break(Address(self.long())),
+            MAP => PluginEvent::Map {
                 range: self.pages(),
                 offset: self.long(),
                 descriptor: self.word(),
                 executable: self.word() != 0,
             },
-            _ => return Err(Corrupt),
+            _ => return Err(CorruptRing),
         })
     }
 }

@@ -10,22 +10,23 @@ use std::sync::Arc;
 use etmdb_core::Address;
 use etmdb_image::{AddressSpace, Image, Mapping, Module, map_file};
 
-pub struct Code {
+/// The program's code as it is now.
+pub struct GuestCode {
     files: Arc<AddressSpace>,
     /// The halfwords of code that have run and are not what a file says.
     patches: BTreeMap<Address, u16>,
-    /// The two together, until either changes.
+    /// The files with the patches over them. It is cached until either changes.
     space: Option<Arc<AddressSpace>>,
     generation: u64,
 }
 
-impl Code {
+impl GuestCode {
     pub fn new(modules: &[Module]) -> Self {
         let files = AddressSpace::new(modules.iter().flat_map(Module::mappings));
         Self { files, patches: BTreeMap::new(), space: None, generation: 1 }
     }
 
-    /// Changes whenever something that was known is forgotten. Never zero.
+    /// Returns a number that changes whenever something that was known is forgotten. It is never zero.
     pub fn generation(&self) -> u64 {
         self.generation
     }
@@ -91,7 +92,7 @@ impl Code {
         self.files.modules().iter().any(|module| module.image.path == path && module.range().contains(&address))
     }
 
-    /// The module that an executable mapping of `file` belongs to, if it is an ELF file. `path` is its name.
+    /// Returns the module that an executable mapping of `file` belongs to, if it is an ELF file. `path` is its name.
     pub fn module(&self, address: Address, offset: u64, file: &Path, path: &Path) -> Option<Module> {
         let bytes = map_file(file).ok()?;
         let mut images = self.files.modules().iter().map(|module| &module.image);
@@ -102,7 +103,8 @@ impl Code {
         Some(Module { bias: image.bias_for(address, offset)?, image })
     }
 
-    /// A space lists its modules in the order of its layers, and the program must stay first.
+    /// Builds a space whose modules keep their present order. A space lists its modules in the order of its layers, and
+    /// the program must stay first.
     fn in_load_order(&self, mut layers: Vec<Mapping>) -> Arc<AddressSpace> {
         let position = |mapping: &Mapping| self.files.modules().iter().position(|m| mapping.module.as_ref() == Some(m));
         layers.sort_by_cached_key(|mapping| position(mapping).unwrap_or(usize::MAX));
@@ -116,7 +118,8 @@ impl Code {
             .or_else(|| self.files.bytes_at(address).first_chunk().copied().map(u16::from_le_bytes))
     }
 
-    /// Generated code is learnt again as it runs, so that each version holds little more than its own trace needs.
+    /// Starts a new generation. Generated code is learnt again as it runs, so that each version holds little more than
+    /// its own trace needs.
     fn forget(&mut self) {
         self.patches.retain(|address, _| self.files.mapping(*address).is_some());
         self.space = None;

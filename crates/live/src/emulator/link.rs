@@ -13,7 +13,7 @@ use rustix::thread::futex::{
 
 use super::channel::{CONNECTED, FROM_STUB, FROM_STUB_COUNT, LINK_BYTES, SharedMemory, TO_STUB, TO_STUB_COUNT};
 
-/// A stub that owes an answer and is silent for this long has failed.
+/// How long a stub that owes an answer may be silent before it has failed.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// How long the end of QEMU can go unnoticed.
 const LONGEST_SLEEP: Duration = Duration::from_millis(5);

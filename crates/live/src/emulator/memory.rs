@@ -1,6 +1,6 @@
 //! The program's memory, picked out from QEMU's own. The two share a process.
 
-use etmdb_core::Address;
+use etmdb_core::{Address, Architecture};
 use etmdb_image::{AddressSpace, Area, Keep, Module};
 use nix::sys::mman::ProtFlags;
 use rangemap::RangeMap;
@@ -20,8 +20,14 @@ pub struct GuestMemory {
 
 impl GuestMemory {
     /// Looks at the process through `thread`, which must be alive.
-    pub fn read(thread: u32, stub: &mut Stub, code: &AddressSpace, mappings: &Mappings, is_32_bit: bool) -> Self {
-        let mut areas = readable_areas(thread, stub, is_32_bit);
+    pub fn read(
+        thread: u32,
+        stub: &mut Stub,
+        code: &AddressSpace,
+        mappings: &Mappings,
+        architecture: Architecture,
+    ) -> Self {
+        let mut areas = readable_areas(thread, stub, architecture);
         let mut protections: RangeMap<_, _> =
             areas.iter().map(|area| (area.range.clone(), host_protection(area))).collect();
         for module in code.modules() {
@@ -70,42 +76,50 @@ fn host_protection(area: &Area) -> ProtFlags {
 }
 
 /// Returns the host's areas, as far as the stub will read them.
-fn readable_areas(pid: u32, stub: &mut Stub, is_32_bit: bool) -> Vec<Area> {
+fn readable_areas(pid: u32, stub: &mut Stub, architecture: Architecture) -> Vec<Area> {
     let page = page_size();
-    let all = match (is_32_bit, &stub.host) {
-        (false, _) => areas(pid),
-        (true, Some(host)) => in_window(areas(pid), host.base),
-        (true, None) => Vec::new(),
+    let all = match (architecture, &stub.host) {
+        (Architecture::AArch64 { .. }, _) => areas(pid),
+        (Architecture::Arm, Some(host)) => in_window(areas(pid), host.base),
+        (Architecture::Arm, None) => Vec::new(),
     };
     let mut is_guest = |address: Address| stub.read_memory(address, &mut [0]) == 1;
     let own_part = |(index, area): (usize, &Area)| {
         let mut area = area.clone();
         // To read an untouched page is to touch it, and the next look would read the one after. So the touched pages
         // beside it in the same mapping speak for it.
-        let borrows = |other: &&Area| {
+        let speaks_for_it = |other: &&Area| {
             (area.keep, other.keep) == (Keep::Zero, Keep::All)
                 && other.file.is_none()
                 && other.writable == area.writable
         };
-        let before = all[..index].last().filter(borrows).filter(|other| other.range.end == area.range.start);
-        let after = all.get(index + 1).filter(borrows).filter(|other| other.range.start == area.range.end);
-        let mut low = area.range.start - before.map_or(0, |_| page);
-        let mut high = area.range.end - after.map_or(page, |_| 0);
+        let before = all[..index].last().filter(speaks_for_it).filter(|other| other.range.end == area.range.start);
+        let after = all.get(index + 1).filter(speaks_for_it).filter(|other| other.range.start == area.range.end);
+        let mut low = area.range.start - if before.is_some() { page } else { 0 };
+        let mut high = area.range.end - if after.is_some() { 0 } else { page };
         let (starts_in_guest, ends_in_guest) = (is_guest(low), is_guest(high));
         if starts_in_guest != ends_in_guest {
             // The kernel has merged a mapping of the program's with a neighbour of QEMU's.
             while high - low > page {
                 let middle = low + (high - low) / page / 2 * page;
-                *(if is_guest(middle) == starts_in_guest { &mut low } else { &mut high }) = middle;
+                if is_guest(middle) == starts_in_guest {
+                    low = middle;
+                } else {
+                    high = middle;
+                }
             }
-            *(if starts_in_guest { &mut area.range.end } else { &mut area.range.start }) = high;
+            if starts_in_guest {
+                area.range.end = high;
+            } else {
+                area.range.start = high;
+            }
         }
         ((starts_in_guest || ends_in_guest) && !area.range.is_empty()).then_some(area)
     };
     all.iter().enumerate().filter_map(own_part).collect()
 }
 
-/// The 4 GiB from `base` on, by the program's addresses.
+/// Returns the host's areas in the 4 GiB from `base` on, by the program's addresses.
 fn in_window(host: Vec<Area>, base: u64) -> Vec<Area> {
     let guest = |address: Address| Address(address.0.saturating_sub(base).min(1 << 32));
     let moved = host.into_iter().map(|area| Area { range: guest(area.range.start)..guest(area.range.end), ..area });

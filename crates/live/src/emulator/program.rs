@@ -17,6 +17,7 @@ use super::target::{
     Target, {self},
 };
 
+/// A program that can be emulated, with the sysroot and the loader that it will get.
 pub struct Program {
     pub image: Arc<Image>,
     pub target: &'static Target,
@@ -25,6 +26,7 @@ pub struct Program {
 }
 
 impl Program {
+    /// Finds the program, and a sysroot that has its loader. `sysroot` is the user's choice, if any.
     pub fn find(name: &OsStr, sysroot: Option<&Path>) -> Result<Self, EmulatorStartError> {
         let path = locate(name)?;
         let image = Image::open(&path)?;
@@ -65,12 +67,12 @@ impl Program {
         Ok(Self { image: Arc::new(image), target, sysroot, loader: Some(Arc::new(loader)) })
     }
 
-    /// The file that the program gets when it opens `path`: QEMU looks in the sysroot first.
+    /// Returns the file that the program gets when it opens `path`: QEMU looks in the sysroot first.
     pub fn resolve(&self, path: &Path) -> PathBuf {
         under(&self.sysroot, path).unwrap_or(path.into())
     }
 
-    /// What QEMU has loaded before the first instruction, the program first.
+    /// Returns what QEMU has loaded before the first instruction, the program first.
     pub fn modules(&self, auxv: &[u8], read: impl FnOnce(Address, &mut [u8]) -> usize) -> Vec<Module> {
         let entry = |key| Auxv(auxv).get(key);
         let at_base = |image: Arc<Image>, base: u64| Module { bias: base.wrapping_sub(image.base()), image };
@@ -88,19 +90,21 @@ impl Program {
     }
 }
 
-/// A bare name is looked for in the current directory and then on PATH, as GDB does.
+/// Returns the program's full path. A bare name is looked for in the current directory and then on PATH, as debuggers
+/// do.
 fn locate(name: &OsStr) -> Result<PathBuf, EmulatorStartError> {
     let path = Path::new(name);
     let found = if path.parent() == Some(Path::new("")) && !path.exists() { on_path(name) } else { None };
     found.as_deref().unwrap_or(path).canonicalize().map_err(|cause| EmulatorStartError::CannotRun(name.into(), cause))
 }
 
-/// The first file of this name on PATH.
+/// Returns the first file of this name on PATH.
 pub fn on_path(name: impl AsRef<Path>) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(&name)).find(|file| file.is_file())
 }
 
-/// The host's own root comes first: an Arm host has the loader there, and so has one with multiarch packages.
+/// Returns the usual sysroots. The host's own root comes first: an Arm host has the loader there, and so has one with
+/// multiarch packages.
 fn default_sysroots(target: &'static Target) -> impl Iterator<Item = PathBuf> {
     let compilers = std::iter::once_with(|| {
         let output = Command::new(format!("{}-gcc", target.triple)).arg("-print-sysroot").output().ok()?;
@@ -109,6 +113,7 @@ fn default_sysroots(target: &'static Target) -> impl Iterator<Item = PathBuf> {
     ["/".into(), Path::new("/usr").join(target.triple)].into_iter().chain(compilers.flatten())
 }
 
+/// Returns the place of an absolute `path` in `sysroot`, if there is a file there.
 fn under(sysroot: &Path, path: &Path) -> Option<PathBuf> {
     Some(sysroot.join(path.strip_prefix("/").ok()?)).filter(|path| path.exists())
 }

@@ -24,7 +24,7 @@ use nix::sys::signal::{
 };
 use nix::unistd::{Pid, getppid};
 
-use super::channel::{Channel, SharedMemory};
+use super::channel::{PluginChannel, SharedMemory};
 use super::link::Link;
 use super::program::Program;
 use super::qemu_choice;
@@ -34,10 +34,11 @@ use super::target::Target;
 use crate::inherited::ignored_signals;
 
 const STARTUP_LIMIT: Duration = Duration::from_secs(60);
-/// The plugin sees to it that the stub binds no socket, but QEMU still removes the name. No file can have this one.
+/// The name given for the stub's socket. The plugin sees to it that the stub binds no socket, but QEMU still removes
+/// the name. No file can have this one.
 const STUB_SOCKET: &str = "/proc/self/etmdb-stub";
 
-/// Kills QEMU when dropped.
+/// A running QEMU, which is killed when this is dropped.
 pub struct Qemu(Child);
 
 impl Qemu {
@@ -45,14 +46,15 @@ impl Qemu {
         Command::new(qemu_choice::choose(target))
     }
 
-    /// Leaves `program` stopped before its first instruction. QEMU dies with the thread that calls this.
+    /// Starts QEMU, and leaves `program` stopped before its first instruction. QEMU dies with the thread that calls
+    /// this.
     pub fn start(
         mut command: Command,
         program: &Program,
         argv0: &OsStr,
         args: &[OsString],
         stdio_is_protocol: bool,
-    ) -> Result<(Self, Stub, Channel), EmulatorStartError> {
+    ) -> Result<(Self, Stub, PluginChannel), EmulatorStartError> {
         let executable = command.get_program().to_owned();
         let version = qemu_choice::check_version(&executable, program.target)?;
 
@@ -63,7 +65,8 @@ impl Qemu {
         let shared = SharedMemory::new(&memory).map_err(EmulatorStartError::NoRoomForFiles)?;
         let [plugin_path, memory_path] =
             [&plugin, &memory].map(|f| format!("/proc/{}/fd/{}", process::id(), f.as_raw_fd()));
-        let (channel, link) = (Channel::new(shared.clone()), Link::new(shared, memory));
+        let channel = PluginChannel::new(shared.clone());
+        let link = Link::new(shared, memory);
 
         if env::var_os("QEMU_CPU").is_none() {
             command.args(["-cpu", program.target.default_cpu]);
@@ -92,7 +95,7 @@ impl Qemu {
         self.0.id()
     }
 
-    /// How it ended, if it has.
+    /// Returns how it ended, if it has.
     pub fn status(&mut self) -> io::Result<Option<StopReason>> {
         Ok(self.0.try_wait()?.map(|status| match status.signal() {
             Some(signal) => StopReason::Killed(Signal(signal)),
@@ -109,7 +112,8 @@ impl Qemu {
 
     pub fn kill(&mut self) -> io::Result<()> {
         self.0.kill()?;
-        self.0.wait().map(drop)
+        self.0.wait()?;
+        Ok(())
     }
 }
 
@@ -125,7 +129,7 @@ fn prepare_child(command: &mut Command) {
     let ignored_signals = ignored_signals();
     let prepare = move || {
         prctl::set_pdeathsig(signal::SIGKILL)?;
-        // The same addresses in every run, as under GDB. A container may forbid it.
+        // This gives the same addresses in every run, as debuggers do. A container may forbid it.
         personality::get().and_then(|old| personality::set(old | Persona::ADDR_NO_RANDOMIZE)).ok();
         for &ignored in ignored_signals {
             // SAFETY: no handler is installed.

@@ -16,13 +16,14 @@ use etmdb_decode::{Chunk, Place};
 use etmdb_image::AddressSpace;
 use nix::sys::mman::ProtFlags;
 
-use super::channel::{Corrupt, Event, HELPER_PAGE};
-use super::code::Code;
+use super::channel::{CorruptRing, HELPER_PAGE, PluginEvent};
+use super::code::GuestCode;
 use super::mappings::Mappings;
-use super::model::{Block, Exception, Flow, Model, Options};
-use super::names::Names;
+use super::model::{Block, Exception, Flow, Model, ModelOptions};
+use super::thread_names::ThreadNames;
 use super::unstable::MemoryWatch;
 
+/// A block that QEMU has translated.
 struct Translation {
     block: Block,
     opcodes: Box<[u16]>,
@@ -30,33 +31,46 @@ struct Translation {
     checked: u64,
 }
 
+/// A block that could be A32 or T32, as the plugin reported it.
+struct UnsureBlock {
+    number: usize,
+    address: Address,
+    count: u32,
+    code: Vec<u16>,
+}
+
+/// Turns the plugin's events into trace, and into what else is known of the program.
 pub struct Recorder {
-    code: Code,
-    /// By the plugin's numbers.
+    code: GuestCode,
+    /// The translated blocks, indexed by the plugin's numbers.
     translations: Vec<Translation>,
     /// The instruction sets that only a stop could show, by a block's address and first word.
     isas: HashMap<(Address, Vec<u16>), Isa>,
-    /// The block for which that stop is still to come: its number, address, count and code.
-    unsure: Option<(usize, Address, u32, Vec<u16>)>,
+    /// The block for which such a stop is still to come.
+    unsure: Option<UnsureBlock>,
     first_svc: Option<Place>,
+    /// The model of the trace hardware, while a recording is on.
     model: Option<Model>,
-    /// The chunks of a model that has been switched off, and the time at which it was.
+    /// The chunks of a model that has been switched off.
     leftovers: Vec<Chunk>,
+    /// The time at which the last model was switched off.
     time: u64,
+    /// The thread that has the turn.
     thread: ThreadId,
-    /// Threads that are running on our errand, which is no part of their past.
+    /// The threads that we have sent to PARK. What they run meanwhile is no part of their past.
     hidden: HashSet<ThreadId>,
     thread_is_hidden: bool,
     has_run: bool,
     pub has_forked: bool,
+    /// The system calls made while recording.
     pub calls: Rc<RefCell<SyscallLog>>,
-    pub names: Names,
+    pub names: ThreadNames,
     pub mappings: Mappings,
     memory: MemoryWatch,
 }
 
 impl Recorder {
-    pub fn new(pid: u32, program: String, code: Code) -> Self {
+    pub fn new(pid: u32, program: String, code: GuestCode) -> Self {
         Self {
             memory: MemoryWatch::new(code.files().modules()),
             code,
@@ -73,7 +87,7 @@ impl Recorder {
             has_run: false,
             has_forked: false,
             calls: Rc::default(),
-            names: Names::new(pid, program),
+            names: ThreadNames::new(pid, program),
             mappings: Mappings::default(),
         }
     }
@@ -91,7 +105,7 @@ impl Recorder {
         self.memory.note_writable(range.start.0..range.end.0, self.code.files());
     }
 
-    /// The first SVC that the program came to. It is in the program or its loader, so it stays mapped.
+    /// Returns the first SVC that the program came to. It is in the program or its loader, so it stays mapped.
     pub fn first_svc(&self) -> Option<Place> {
         self.first_svc
     }
@@ -101,25 +115,29 @@ impl Recorder {
         std::mem::take(&mut self.has_run)
     }
 
-    pub fn is_on(&self) -> bool {
+    pub fn is_recording(&self) -> bool {
         self.model.is_some()
     }
 
-    pub fn start(&mut self, options: Options, capacity: usize) {
+    pub fn start(&mut self, options: ModelOptions, capacity: usize) {
         self.stop();
         self.model = Some(Model::new(options, capacity, self.time));
     }
 
     pub fn stop(&mut self) {
         self.leftovers = self.take();
-        self.time = self.model.take().map_or(self.time, |model| model.time());
+        if let Some(model) = self.model.take() {
+            self.time = model.time();
+        }
     }
 
+    /// Ends the present chunk, and takes every chunk that has not been overwritten.
     pub fn take(&mut self) -> Vec<Chunk> {
         self.cut();
         self.leftovers.drain(..).chain(self.model.iter_mut().flat_map(Model::take)).collect()
     }
 
+    /// Leaves what a thread runs out of the trace, or stops doing so.
     pub fn set_hidden(&mut self, thread: ThreadId, hidden: bool) {
         if hidden {
             self.hidden.insert(thread);
@@ -147,11 +165,11 @@ impl Recorder {
     }
 
     #[inline(always)]
-    pub fn handle(&mut self, event: Event) -> Result<(), Corrupt> {
+    pub fn handle(&mut self, event: PluginEvent) -> Result<(), CorruptRing> {
         match event {
-            Event::Enter(_) | Event::Last if self.thread_is_hidden => {}
-            Event::Enter(number) => {
-                let translation = self.translations.get(number as usize).ok_or(Corrupt)?;
+            PluginEvent::Enter(_) | PluginEvent::Last if self.thread_is_hidden => {}
+            PluginEvent::Enter(number) => {
+                let translation = self.translations.get(number as usize).ok_or(CorruptRing)?;
                 self.has_run = true;
                 if translation.checked != self.code.generation() {
                     self.check(number as usize);
@@ -160,33 +178,33 @@ impl Recorder {
                     model.enter(self.thread, self.translations[number as usize].block);
                 }
             }
-            Event::Last => {
+            PluginEvent::Last => {
                 if let Some(model) = &mut self.model {
                     model.reach_last();
                 }
             }
-            Event::Thread(thread) => {
+            PluginEvent::Thread(thread) => {
                 self.thread = thread;
                 self.thread_is_hidden = self.hidden.contains(&thread);
                 self.names.note_running(thread);
                 self.memory.note_running(thread);
             }
-            Event::Translate { number, address, isa, count, code } => {
+            PluginEvent::Translate { number, address, isa, count, code } => {
                 let isa = isa.or_else(|| self.isas.get(&(address, code.get(..2)?.to_vec())).copied());
                 if isa.is_none() {
-                    self.unsure = Some((number as usize, address, count, code.clone()));
+                    self.unsure = Some(UnsureBlock { number: number as usize, address, count, code: code.clone() });
                 }
                 // Only a block that repeats one instruction of the last is run before its stop.
                 let isa = isa.or(self.translations.last().map(|last| last.block.isa)).unwrap_or(Isa::A32);
                 let translation = self.translate(Place { address, isa }, count, code)?;
                 // The numbers start again from zero when QEMU empties its cache.
                 if number as usize > self.translations.len() {
-                    return Err(Corrupt);
+                    return Err(CorruptRing);
                 }
                 self.translations.truncate(number as usize);
                 self.translations.push(translation);
             }
-            Event::Helper => {
+            PluginEvent::Helper => {
                 self.has_run = true;
                 self.exception(
                     self.thread,
@@ -194,44 +212,46 @@ impl Recorder {
                     Place { address: Address(HELPER_PAGE), isa: Isa::A32 },
                 );
             }
-            Event::Call { number, arguments } => {
+            PluginEvent::Call { number, arguments } => {
                 self.memory.note_call(self.thread, number, arguments);
                 self.calls.borrow_mut().entered(self.thread);
             }
-            Event::Return(call) => {
+            PluginEvent::Return(call) => {
                 let is_thread = call.arguments[0] & libc::CLONE_THREAD as u64 != 0;
                 self.has_forked |= call.number == number::CLONE && !is_thread && call.result as i64 > 0;
                 self.memory.note_return(self.thread, &call, self.code.files());
-                if self.is_on() {
+                if self.is_recording() {
                     self.calls.borrow_mut().returned(self.thread, *call);
                 }
             }
-            Event::Exiting { is_group: false } => self.names.note_exit(self.thread, self.is_on()),
-            Event::Exiting { is_group: true } => self.names.note_exit_of_all(self.is_on()),
-            Event::Unmap(range) => {
+            PluginEvent::Exiting { is_group: false } => self.names.note_exit(self.thread, self.is_recording()),
+            PluginEvent::Exiting { is_group: true } => self.names.note_exit_of_all(self.is_recording()),
+            PluginEvent::Unmap(range) => {
                 self.unmap(&range);
                 self.mappings.unmap(range);
             }
-            Event::Remap { from, to } => {
+            PluginEvent::Remap { from, to } => {
                 self.unmap(&from);
                 self.unmap(&to);
                 self.mappings.remap(from, to);
             }
-            Event::Protect { range, protection } => {
+            PluginEvent::Protect { range, protection } => {
                 if protection.contains(ProtFlags::PROT_WRITE) {
                     self.note_writable(range.clone());
                 }
                 self.mappings.protect(range, protection);
             }
-            Event::Break(address) => self.mappings.note_break(address),
-            Event::Map { range, offset, descriptor, executable } => self.map(range, offset, descriptor, executable),
+            PluginEvent::Break(address) => self.mappings.note_break(address),
+            PluginEvent::Map { range, offset, descriptor, executable } => {
+                self.map(range, offset, descriptor, executable)
+            }
         }
         Ok(())
     }
 
     /// Notes the instruction set at a stop, which may have been made to find that out.
     pub fn learn_isa(&mut self, isa: Isa) {
-        let Some((number, address, count, code)) = self.unsure.take() else { return };
+        let Some(UnsureBlock { number, address, count, code }) = self.unsure.take() else { return };
         self.isas.insert((address, code.iter().take(2).copied().collect()), isa);
         if let Ok(translation) = self.translate(Place { address, isa }, count, code)
             && let Some(guess) = self.translations.get_mut(number).filter(|guess| guess.block.start == address)
@@ -240,10 +260,10 @@ impl Recorder {
         }
     }
 
-    fn translate(&mut self, start: Place, count: u32, mut code: Vec<u16>) -> Result<Translation, Corrupt> {
-        let block = Block::new(start, count, &code).ok_or(Corrupt)?;
+    fn translate(&mut self, start: Place, count: u32, mut code: Vec<u16>) -> Result<Translation, CorruptRing> {
+        let block = Block::new(start, count, &code).ok_or(CorruptRing)?;
         code.truncate((block.end - block.start) as usize / 2);
-        // In A32, one that has no condition.
+        // In A32, only an SVC with no condition is sure to make a call.
         if block.flow == Flow::SupervisorCall
             && (block.isa != Isa::A32 || code.last().is_some_and(|top| top >> 12 == 0xe))
         {
@@ -287,6 +307,7 @@ impl Recorder {
         }
     }
 
+    /// Ends the present chunk. It must be called before the code changes.
     fn cut(&mut self) {
         if let Some(model) = &mut self.model {
             model.cut(|| self.code.space());

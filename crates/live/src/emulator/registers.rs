@@ -1,6 +1,6 @@
 //! Where the stub keeps each of our registers.
 
-use etmdb_core::{Address, Register, Registers, ThreadId, aarch64, arm};
+use etmdb_core::{Address, Architecture, Register, Registers, ThreadId, aarch64, arm};
 use etmdb_decode::Place;
 use etmdb_decode::isa::Isa;
 use etmdb_image::auxv::{AT_HWCAP, Auxv, HWCAP_PACA};
@@ -11,18 +11,18 @@ use crate::Result;
 
 /// The bytes of the stub's `g` packet: the general registers and the pc, then 32 bits of status.
 #[derive(Clone)]
-pub struct Core {
+pub struct CoreRegisters {
     bytes: Vec<u8>,
-    is_32_bit: bool,
+    architecture: Architecture,
 }
 
-impl Core {
+impl CoreRegisters {
     /// PSTATE.BTYPE, which would make an SVC in a guarded page trap.
     const BTYPE: u64 = 0b11 << 10;
     const IT_STATE: u64 = 0x0600_fc00;
 
-    pub fn read(stub: &mut Stub, thread: ThreadId, is_32_bit: bool) -> Result<Self> {
-        let mut core = Self { bytes: stub.read_core(thread)?, is_32_bit };
+    pub fn read(stub: &mut Stub, thread: ThreadId, architecture: Architecture) -> Result<Self> {
+        let mut core = Self { bytes: stub.read_core(thread)?, architecture };
         let size = core.bytes_of(core.status()).end;
         if core.bytes.len() < size {
             return Err(EmulatorError::WrongArchitecture.into());
@@ -35,6 +35,7 @@ impl Core {
         stub.write_core(thread, &self.bytes)
     }
 
+    /// Whether `register` is one of these.
     pub fn holds(&self, register: Register) -> bool {
         register <= self.status()
     }
@@ -49,27 +50,27 @@ impl Core {
     }
 
     pub fn pc(&self) -> Place {
-        let isa = match self.is_32_bit {
-            false => Isa::A64,
-            true if self.get(arm::CPSR) & u64::from(arm::CPSR_THUMB) != 0 => Isa::T32,
-            true => Isa::A32,
+        let isa = match self.architecture {
+            Architecture::AArch64 { .. } => Isa::A64,
+            Architecture::Arm if self.get(arm::CPSR) & u64::from(arm::CPSR_THUMB) != 0 => Isa::T32,
+            Architecture::Arm => Isa::A32,
         };
-        Place { address: Address(self.get(if self.is_32_bit { arm::PC } else { aarch64::PC })), isa }
+        Place { address: Address(self.get(self.architecture.pc())), isa }
     }
 
     /// Returns the two registers that are sure to change when a handler is entered.
     pub fn pc_and_sp(&self) -> (Address, Address) {
-        (self.pc().address, Address(self.get(if self.is_32_bit { arm::SP } else { aarch64::SP })))
+        (self.pc().address, Address(self.get(self.architecture.sp())))
     }
 
     /// Goes back to the SVC that has just returned.
     pub fn restart_call(&mut self, first_argument: u64) {
         let Place { address, isa } = self.pc();
         self.set(Register(0), first_argument);
-        self.set(if self.is_32_bit { arm::PC } else { aarch64::PC }, (address - isa.alignment()).0);
+        self.set(self.architecture.pc(), (address - isa.alignment()).0);
     }
 
-    /// Makes ready to run the SVC at `svc`.
+    /// Sets the registers so that the thread makes system call `number`, through the SVC at `svc`.
     pub fn prepare_call(&mut self, svc: Place, number: u64) {
         let status = self.get(self.status());
         let thumb = u64::from(arm::CPSR_THUMB);
@@ -80,7 +81,9 @@ impl Core {
                 [(arm::PC, svc.address.0), (arm::r(7), number), (arm::CPSR, status)]
             }
         };
-        changes.into_iter().for_each(|(register, value)| self.set(register, value));
+        for (register, value) in changes {
+            self.set(register, value);
+        }
     }
 
     /// Whether the plugin is sure to hear of the SVC at the pc, whose last halfword is `top`. It does not if the
@@ -96,25 +99,32 @@ impl Core {
     }
 
     fn status(&self) -> Register {
-        if self.is_32_bit { arm::CPSR } else { aarch64::CPSR }
+        match self.architecture {
+            Architecture::AArch64 { .. } => aarch64::CPSR,
+            Architecture::Arm => arm::CPSR,
+        }
     }
 
     fn bytes_of(&self, register: Register) -> std::ops::Range<usize> {
-        let size = if self.is_32_bit { 4 } else { 8 };
+        let size = self.architecture.pointer_size();
         let start = usize::from(register.0) * size;
         start..start + if register == self.status() { 4 } else { size }
     }
 }
 
-/// The stub's numbers for the registers outside [`Core`]. They vary with QEMU's version and the CPU model.
-pub struct Layout {
+/// The stub's numbers for the registers outside [`CoreRegisters`]. They vary with QEMU's version and the CPU model.
+pub struct RegisterLayout {
     numbers: Vec<(Register, u32)>,
-    pub has_pointer_authentication: bool,
+    /// The architecture, with the optional features that this QEMU gives the program.
+    pub architecture: Architecture,
 }
 
-impl Layout {
-    pub fn read(stub: &mut Stub, is_32_bit: bool, auxv: Auxv<'_>) -> Result<Self> {
-        let by_name = if is_32_bit { arm_register } else { aarch64_register };
+impl RegisterLayout {
+    pub fn read(stub: &mut Stub, architecture: Architecture, auxv: Auxv<'_>) -> Result<Self> {
+        let by_name = match architecture {
+            Architecture::AArch64 { .. } => aarch64_register,
+            Architecture::Arm => arm_register,
+        };
         let mut document = |name: &str| -> Result<String> {
             Ok(String::from_utf8_lossy(&stub.read_object("features", name, 2000)?).into())
         };
@@ -128,20 +138,25 @@ impl Layout {
                 number += 1;
             }
         }
-        let has_pointer_authentication = !is_32_bit && auxv.get(AT_HWCAP).is_some_and(|bits| bits & HWCAP_PACA != 0);
-        Ok(Self { numbers: layout, has_pointer_authentication })
+        let architecture = match architecture {
+            Architecture::AArch64 { .. } => Architecture::AArch64 {
+                pointer_authentication: auxv.get(AT_HWCAP).is_some_and(|bits| bits & HWCAP_PACA != 0),
+            },
+            Architecture::Arm => Architecture::Arm,
+        };
+        Ok(Self { numbers: layout, architecture })
     }
 
     fn has(&self, register: Register) -> bool {
         self.number(register).is_ok()
     }
 
-    pub fn read_all(&self, stub: &mut Stub, thread: ThreadId, core: &Core) -> Result<Registers> {
+    pub fn read_all(&self, stub: &mut Stub, thread: ThreadId, core: &CoreRegisters) -> Result<Registers> {
         let mut registers = Registers::default();
         for register in (0..=core.status().0).map(Register) {
             registers.set(register, core.get(register));
         }
-        if self.has_pointer_authentication {
+        if let Architecture::AArch64 { pointer_authentication: true } = self.architecture {
             // QEMU 7.2 lacks these. Its addresses have 48 bits.
             for mask in [aarch64::PAUTH_DMASK, aarch64::PAUTH_CMASK] {
                 registers.set(mask, 0x007f_0000_0000_0000_u64);
@@ -157,7 +172,9 @@ impl Layout {
         let is_system = register >= if self.has(aarch64::FPSR) { aarch64::TPIDR } else { arm::TPIDRURO };
         let number = self.number(register)?;
         let mut bytes = stub.read_register(thread, number)?;
-        bytes.iter_mut().zip(value.to_le_bytes()).for_each(|(old, new)| *old = new);
+        for (old, new) in bytes.iter_mut().zip(value.to_le_bytes()) {
+            *old = new;
+        }
         stub.write_register(thread, number, &bytes)?;
         // The stub accepts writes to system registers, and ignores them.
         if is_system && stub.read_register(thread, number)? != bytes {
@@ -192,12 +209,12 @@ fn aarch64_register(name: &str) -> Option<Register> {
     }
 }
 
-/// The low 128 bits.
+/// Returns the low 128 bits of a little-endian number.
 fn little_endian(bytes: &[u8]) -> u128 {
     bytes.iter().take(16).rev().fold(0, |value, &byte| value << 8 | u128::from(byte))
 }
 
-/// The tags that begin with `opening`. QEMU writes its descriptions plainly enough to need no XML parser.
+/// Returns the tags that begin with `opening`. QEMU writes its descriptions plainly enough to need no XML parser.
 fn elements<'a>(document: &'a str, opening: &'a str) -> impl Iterator<Item = &'a str> {
     document.match_indices(opening).filter_map(|(start, _)| document[start..].split('>').next())
 }

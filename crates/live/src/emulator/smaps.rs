@@ -13,7 +13,7 @@ use rangemap::RangeMap;
 use crate::maps::{Backing, Region};
 
 /// One mapping of the program's.
-pub struct Mapping {
+pub struct GuestMapping {
     range: Range<Address>,
     protection: ProtFlags,
     host: HostMapping,
@@ -42,8 +42,8 @@ pub struct AddressLayout {
 
 impl AddressLayout {
     /// Returns the program's mappings, in address order. `thread` must be alive.
-    pub fn mappings(&self, thread: ThreadId) -> io::Result<Vec<Mapping>> {
-        let mut mappings: Vec<Mapping> = Vec::new();
+    pub fn mappings(&self, thread: ThreadId) -> io::Result<Vec<GuestMapping>> {
+        let mut mappings: Vec<GuestMapping> = Vec::new();
         for host in host_mappings(thread)? {
             let guest = |address: Address| Address(address.0.saturating_sub(self.base));
             let whole = guest(host.region.range.start)..guest(host.region.range.end);
@@ -53,7 +53,7 @@ impl AddressLayout {
             for (part, &protection) in self.protections.overlapping(&whole) {
                 let range = part.start.max(whole.start)..part.end.min(whole.end);
                 let mapping =
-                    Mapping { host: host.part(range.start + self.base..range.end + self.base), range, protection };
+                    GuestMapping { host: host.part(range.start + self.base..range.end + self.base), range, protection };
                 match mappings.last_mut() {
                     Some(last) if last.continues_in(&mapping) => last.extend(&mapping),
                     _ => mappings.push(mapping),
@@ -120,7 +120,7 @@ impl HostMapping {
     }
 }
 
-impl Mapping {
+impl GuestMapping {
     fn size(&self) -> u64 {
         self.range.end - self.range.start
     }
@@ -180,7 +180,7 @@ impl Mapping {
     }
 }
 
-pub fn maps(mappings: &[Mapping]) -> io::Result<Vec<u8>> {
+pub fn maps(mappings: &[GuestMapping]) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
     for mapping in mappings {
         mapping.write_line(&mut text)?;
@@ -188,7 +188,7 @@ pub fn maps(mappings: &[Mapping]) -> io::Result<Vec<u8>> {
     Ok(text)
 }
 
-pub fn smaps(mappings: &[Mapping]) -> io::Result<Vec<u8>> {
+pub fn smaps(mappings: &[GuestMapping]) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
     for mapping in mappings {
         mapping.write_line(&mut text)?;
@@ -198,6 +198,9 @@ pub fn smaps(mappings: &[Mapping]) -> io::Result<Vec<u8>> {
 }
 
 /// Returns the bytes that the mappings span, and those of them that are resident.
-pub fn sizes(mappings: &[Mapping]) -> (u64, u64) {
-    (mappings.iter().map(Mapping::size).sum(), mappings.iter().map(|mapping| mapping.host.resident_kb * 1024).sum())
+pub fn sizes(mappings: &[GuestMapping]) -> (u64, u64) {
+    (
+        mappings.iter().map(GuestMapping::size).sum(),
+        mappings.iter().map(|mapping| mapping.host.resident_kb * 1024).sum(),
+    )
 }

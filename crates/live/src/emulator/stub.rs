@@ -9,7 +9,7 @@ use std::time::Duration;
 use etmdb_core::{Address, Signal, ThreadId, remote_signals};
 
 use super::error::EmulatorError;
-use super::host::Host;
+use super::host::HostMemory;
 use super::link::Link;
 use crate::{Error, Result};
 
@@ -18,7 +18,7 @@ const TRANSFER: usize = 1024;
 /// The smallest page.
 const PAGE: usize = 4096;
 
-/// Why the stub has spoken up.
+/// A stop reply: why the stub has spoken after a resume.
 #[derive(Clone, Copy, Debug)]
 pub enum Report {
     Stopped(ThreadId, Signal),
@@ -26,13 +26,14 @@ pub enum Report {
     Killed(Signal),
 }
 
+/// The connection to QEMU's stub.
 pub struct Stub {
     link: BufReader<Link>,
     /// The stub's number for the process. Before QEMU 8.1 it is not the kernel's.
     process: u32,
     /// The thread whose registers and memory the stub is using.
     selected: Option<ThreadId>,
-    pub host: Option<Host>,
+    pub host: Option<HostMemory>,
 }
 
 impl Stub {
@@ -59,7 +60,7 @@ impl Stub {
         Ok(threads)
     }
 
-    /// The general registers, as one block.
+    /// Reads the general registers, as one block.
     pub fn read_core(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
         self.select(thread)?;
         self.request_hex("g")
@@ -115,7 +116,7 @@ impl Stub {
         true
     }
 
-    /// As many as can be read of the two halfwords at `address`.
+    /// Reads as many as it can of the two halfwords at `address`.
     pub fn read_code(&mut self, address: Address) -> Vec<u16> {
         let mut bytes = [0; 4];
         let length = self.read_memory(address, &mut bytes);
@@ -137,7 +138,7 @@ impl Stub {
         self.host.as_ref().is_none_or(|host| host.may_read(address))
     }
 
-    /// QEMU's breakpoints leave the code as it is.
+    /// Inserts or removes a breakpoint. QEMU's breakpoints leave the code as it is.
     pub fn set_breakpoint(&mut self, address: Address, present: bool) -> Result<()> {
         self.command(&format!("{}0,{:x},4", if present { 'Z' } else { 'z' }, address.0))
     }
@@ -224,7 +225,7 @@ impl Stub {
         self.link.get_mut().send(format!("${packet}#{checksum:02x}").as_bytes())
     }
 
-    /// The link does not damage data, so the checksum is ignored and nothing is acknowledged.
+    /// Reads one packet. The link does not damage data, so the checksum is ignored and nothing is acknowledged.
     fn receive(&mut self) -> io::Result<Vec<u8>> {
         let mut packet = Vec::new();
         self.link.skip_until(b'$')?;

@@ -1,10 +1,14 @@
 //! What it takes to emulate a program of each architecture.
 
+use etmdb_core::Architecture;
+
+/// What it takes to emulate a program of one architecture.
 pub struct Target {
-    pub is_32_bit: bool,
+    /// The architecture without its optional features, which only the running QEMU can tell.
+    pub architecture: Architecture,
     /// The names of QEMU's executable. The second is conda-forge's.
     pub qemu: [&'static str; 2],
-    /// The variable that names another.
+    /// The environment variable that names another executable.
     pub qemu_variable: &'static str,
     pub default_cpu: &'static str,
     /// Debian, Ubuntu and Arch name the cross compiler after this, and put its C library in `/usr` under it.
@@ -13,7 +17,7 @@ pub struct Target {
 }
 
 pub const AARCH64: Target = Target {
-    is_32_bit: false,
+    architecture: Architecture::AArch64 { pointer_authentication: false },
     qemu: ["qemu-aarch64", "qemu-execve-aarch64"],
     qemu_variable: "ETMDB_QEMU",
     // Armv8.2 with LSE atomics. It has no SVE, which our register layout lacks.
@@ -23,7 +27,7 @@ pub const AARCH64: Target = Target {
 };
 
 pub const ARM: Target = Target {
-    is_32_bit: true,
+    architecture: Architecture::Arm,
     qemu: ["qemu-arm", "qemu-execve-arm"],
     qemu_variable: "ETMDB_QEMU_ARM",
     // Armv8, which is what has an ETMv4.

@@ -18,7 +18,7 @@ const PAGE: u64 = 4096;
 const FILE_TIME_TICK: Duration = Duration::from_millis(20);
 
 /// A system call that has not returned.
-struct Pending {
+struct PendingCall {
     number: u64,
     arguments: [u64; 6],
     /// Whether another thread has run since it began.
@@ -50,12 +50,13 @@ fn stamp(file: &Metadata) -> (u64, i64, i64) {
     (file.len(), file.mtime(), file.mtime_nsec())
 }
 
+/// Collects the memory that can change with no store in the trace.
 pub struct MemoryWatch {
-    /// All but what is in `files` and `pending`.
+    /// The unstable memory found so far, apart from what `files` and `pending` imply.
     found: UnstableMemory,
     /// The files that the program has mapped, keyed by device and inode.
     files: HashMap<(u64, u64), MappedFile>,
-    pending: BTreeMap<ThreadId, Pending>,
+    pending: BTreeMap<ThreadId, PendingCall>,
     /// The word that the kernel clears after each thread has exited.
     exit_words: BTreeMap<ThreadId, u64>,
     /// The offset of the last seek, once the program has opened its own memory as a file.
@@ -66,17 +67,16 @@ pub struct MemoryWatch {
 }
 
 impl MemoryWatch {
-    /// More files than this are not kept open, and count as changed.
+    /// The most files that are kept open. Any more count as changed.
     const FILES: usize = 512;
 
-    /// `modules` are those that were loaded before the program's first instruction.
+    /// Starts to watch a program. `modules` are those that were loaded before the program's first instruction.
     pub fn new(modules: &[Module]) -> Self {
-        let (found, files, pending, exit_words) = Default::default();
         let mut watch = Self {
-            found,
-            files,
-            pending,
-            exit_words,
+            found: UnstableMemory::default(),
+            files: HashMap::new(),
+            pending: BTreeMap::new(),
+            exit_words: BTreeMap::new(),
             memory_offset: None,
             is_mapping_alias: false,
             start: SystemTime::now(),
@@ -140,13 +140,13 @@ impl MemoryWatch {
 
     pub fn note_call(&mut self, thread: ThreadId, number: u64, arguments: [u64; 6]) {
         if number != number::EXIT {
-            self.pending.insert(thread, Pending { number, arguments, is_overlapped: false });
+            self.pending.insert(thread, PendingCall { number, arguments, is_overlapped: false });
         } else if let Some(word) = self.exit_words.remove(&thread).filter(|&word| word != 0) {
             insert(&mut self.found.volatile, word..word.saturating_add(4));
         }
     }
 
-    /// `code` has the files that are loaded.
+    /// Notes the return of a system call. `code` has the files that are loaded.
     pub fn note_return(&mut self, thread: ThreadId, call: &Return, code: &AddressSpace) {
         let &Return { number, arguments, result, .. } = call;
         if let Some(pending) = self.pending.remove(&thread).filter(|pending| pending.is_overlapped) {
@@ -177,7 +177,9 @@ impl MemoryWatch {
             number::IO_SETUP | number::IO_URING_SETUP | number::USERFAULTFD | number::CLONE3 => {
                 volatile.insert(EVERYWHERE)
             }
-            number::SET_TID_ADDRESS => _ = self.exit_words.insert(thread, arguments[0]),
+            number::SET_TID_ADDRESS => {
+                self.exit_words.insert(thread, arguments[0]);
+            }
             number::CLONE => self.note_clone(ThreadId(result as u32), arguments),
             _ => self.note_memory_file(call, code),
         }
@@ -196,7 +198,8 @@ impl MemoryWatch {
         }
     }
 
-    /// Through `/proc/self/mem`, a call that only writes to a file changes memory, whatever its protection.
+    /// Follows the use of `/proc/self/mem`, through which a call that only writes to a file changes memory, whatever
+    /// its protection.
     fn note_memory_file(&mut self, call: &Return, code: &AddressSpace) {
         let &Return { number, arguments, result, .. } = call;
         match (number, self.memory_offset) {
@@ -222,10 +225,10 @@ impl MemoryWatch {
 }
 
 /// Adds what a call has written, or may yet write if it has no result.
-fn add_outputs(found: &mut UnstableMemory, thread: ThreadId, call: &Pending, result: Option<u64>) {
+fn add_outputs(found: &mut UnstableMemory, thread: ThreadId, call: &PendingCall, result: Option<u64>) {
     let ranges = match call.number {
         // A wait only reads its word, and what the others write is not done while they block.
-        number::FUTEX if matches!(call.arguments[1] & 0x7f, 0 | 9) => return,
+        number::FUTEX if is_futex_wait(call.arguments[1]) => return,
         number::CLONE | number::CLONE3 | number::EXIT_GROUP => return,
         number::MMAP | number::MUNMAP | number::MREMAP | number::MPROTECT | number::BRK | number::RT_SIGRETURN => {
             return;
@@ -238,6 +241,12 @@ fn add_outputs(found: &mut UnstableMemory, thread: ThreadId, call: &Pending, res
     for range in ranges.into_iter().filter(|range| !range.is_empty()) {
         found.call_outputs.entry(thread).or_default().insert(range);
     }
+}
+
+/// Whether a futex operation only waits. These constants are the same on every architecture.
+fn is_futex_wait(operation: u64) -> bool {
+    const COMMAND: u64 = 0x7f;
+    matches!((operation & COMMAND) as i32, libc::FUTEX_WAIT | libc::FUTEX_WAIT_BITSET)
 }
 
 fn pages(start: u64, length: u64) -> Range<u64> {

@@ -2,7 +2,7 @@
 
 use etmdb_core::Address;
 
-use super::opcode::{Flow, bits, signed_bits};
+use super::flow::{Flow, bits, signed_bits};
 
 pub fn flow(address: Address, opcode: u32) -> Flow {
     let field = |high, low| bits(opcode, high, low);

@@ -2,7 +2,7 @@
 
 use etmdb_core::Address;
 
-use super::opcode::{Flow, bits, signed_bits};
+use super::flow::{Flow, bits, signed_bits};
 
 /// The lowest halfword that starts a 32-bit T32 instruction.
 pub const FIRST_WIDE: u16 = 0xe800;
@@ -13,7 +13,7 @@ fn direct(base: Address, offset: i64, conditional: bool, link: bool) -> Flow {
     Flow::Direct { target: Address(base.offset(offset).0 & 0xffff_ffff), conditional, link }
 }
 
-/// CP15ISB, in the fields that A32 and T32 have in common.
+/// Whether this is CP15ISB, going by the fields that A32 and T32 have in common.
 fn is_cp15_isb(opcode: u32) -> bool {
     (bits(opcode, 27, 16), bits(opcode, 11, 0)) == (0xe07, 0xf95)
 }
@@ -55,7 +55,8 @@ pub fn a32(address: Address, opcode: u32) -> Flow {
     }
 }
 
-/// An IT block can make any T32 branch conditional. That needs telling only for an indirect one: see [`is_in_it_block`].
+/// Returns the flow of a 16-bit T32 instruction. An IT block can make any T32 branch conditional. That needs telling
+/// only for an indirect one: see [`is_in_it_block`].
 pub fn narrow(address: Address, opcode: u32) -> Flow {
     let field = |high, low| bits(opcode, high, low);
     let branch = |halfwords: i64| direct(address, 4 + 2 * halfwords, true, false);
@@ -77,6 +78,7 @@ pub fn narrow(address: Address, opcode: u32) -> Flow {
     }
 }
 
+/// Returns the flow of a 32-bit T32 instruction, whose first halfword is the high one.
 pub fn wide(address: Address, opcode: u32) -> Flow {
     let field = |high, low| bits(opcode, high, low);
     let jump = Flow::Indirect { conditional: false, link: false };

@@ -3,9 +3,9 @@
 use etmdb_decode::TraceId;
 
 pub const FRAME: usize = 16;
-/// The last byte of a frame holds the low bits of its even bytes.
+/// How many bytes of a frame hold data or IDs. The last holds the low bits of the even ones.
 const SLOTS: usize = FRAME - 1;
-/// The ID is repeated, so that frames can still be read once the first have been overwritten.
+/// How often the ID is repeated, so that frames can still be read once the first have been overwritten.
 const FRAMES_PER_ID: usize = 8;
 const PADDING: TraceId = TraceId(0);
 

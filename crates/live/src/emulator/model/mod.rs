@@ -2,6 +2,7 @@
 
 mod a64;
 mod aarch32;
+mod flow;
 mod formatter;
 mod opcode;
 mod sink;
@@ -14,10 +15,11 @@ use etmdb_decode::isa::Isa;
 use etmdb_decode::{Chunk, Place, Protocol, TraceId, Tracer};
 use etmdb_image::AddressSpace;
 
-pub use self::opcode::{Flow, flow};
-use self::sink::Sink;
+pub use self::flow::Flow;
+pub use self::opcode::classify;
+use self::sink::CircularBuffer;
 use self::unit::TraceUnit;
-pub use self::unit::{Exception, Options};
+pub use self::unit::{Exception, ModelOptions};
 
 /// The ID that Linux gives to the first core's tracer.
 const TRACE_ID: TraceId = TraceId(0x10);
@@ -35,14 +37,16 @@ pub struct Block {
 }
 
 impl Block {
-    /// The first `count` instructions of `code`, if it has that many.
+    /// Describes the first `count` instructions of `code`, if it has that many.
     pub fn new(Place { address: start, isa }: Place, count: u32, mut code: &[u16]) -> Option<Self> {
         let mut block = Self { start, last: start, end: start, count, isa, flow: Flow::Sequential };
         for _ in 0..count {
-            let (flow, length) = flow(block.at(block.end), code)?;
+            let (flow, length) = classify(block.at(block.end), code)?;
             let flow = if let Flow::Direct { .. } | Flow::Unseen = block.flow { Flow::Unseen } else { flow };
-            (block.last, block.end, block.flow, code) =
-                (block.end, block.end + 2 * length as u64, flow, &code[length..]);
+            block.last = block.end;
+            block.end = block.end + 2 * length as u64;
+            block.flow = flow;
+            code = &code[length..];
         }
         Some(block)
     }
@@ -59,22 +63,23 @@ impl Block {
     }
 }
 
-/// What a block did is known only from where the thread is seen next, so the model is always one block behind.
+/// One core's trace unit and sink. What a block did is known only from where the thread is seen next, so the model is
+/// always one block behind.
 pub struct Model {
     unit: TraceUnit,
-    sink: Sink,
-    /// `None` while the core is in the kernel.
+    sink: CircularBuffer,
+    /// The block that was last entered, or `None` while the core is in the kernel.
     block: Option<Block>,
     reached_last: bool,
 }
 
 impl Model {
-    /// `capacity` is the sink's, in bytes, and timestamps go on from `time`.
-    pub fn new(options: Options, capacity: usize, time: u64) -> Self {
+    /// Makes a model with an empty sink. `capacity` is the sink's, in bytes, and timestamps go on from `time`.
+    pub fn new(options: ModelOptions, capacity: usize, time: u64) -> Self {
         let tracer = Tracer { id: TRACE_ID, protocol: Protocol::Etm4(options.config()) };
         Self {
             unit: TraceUnit::new(options, time),
-            sink: Sink::new(tracer, capacity),
+            sink: CircularBuffer::new(tracer, capacity),
             block: None,
             reached_last: false,
         }
@@ -90,7 +95,7 @@ impl Model {
             .is_some_and(|block| pc.0.is_multiple_of(block.isa.alignment()) && (block.start..block.end).contains(&pc))
     }
 
-    /// Threads change only in the kernel.
+    /// Notes that `thread` has begun a block. Threads change only in the kernel.
     #[inline]
     pub fn enter(&mut self, thread: ThreadId, block: Block) {
         self.arrive(thread, block.at(block.start));
@@ -99,7 +104,7 @@ impl Model {
         self.reached_last = false;
     }
 
-    /// The block's last instruction is about to run.
+    /// Notes that the block's last instruction is about to run.
     #[inline]
     pub fn reach_last(&mut self) {
         self.reached_last = true;
@@ -108,7 +113,7 @@ impl Model {
         }
     }
 
-    /// `thread` has entered the kernel, and the instruction at `pc` has not run.
+    /// Notes that `thread` has entered the kernel, and that the instruction at `pc` has not run.
     pub fn exception(&mut self, thread: ThreadId, exception: Exception, pc: Place) {
         // A branch that faults looks like one that has branched to itself.
         if matches!(exception, Exception::Trap | Exception::DataFault)
@@ -136,7 +141,7 @@ impl Model {
         self.unit.restart();
     }
 
-    /// The chunks that have been cut and not overwritten.
+    /// Takes the chunks that have been cut and not overwritten.
     pub fn take(&mut self) -> Vec<Chunk> {
         self.sink.take()
     }

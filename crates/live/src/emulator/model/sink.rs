@@ -8,12 +8,14 @@ use etmdb_image::AddressSpace;
 
 use super::formatter::{FRAME, Formatter};
 
-/// Each chunk may pin its own version of the code, which weighs far more than its few bytes of trace.
+/// The most chunks that are kept. Each chunk may pin its own version of the code, which weighs far more than its few
+/// bytes of trace.
 const MAX_CHUNKS: usize = 4096;
 /// What Linux writes over the first frame of a buffer that has wrapped.
 const BARRIER: [u8; FRAME] = *b"\xff\xff\xff\x7f\xff\xff\xff\x7f\xff\xff\xff\x7f\xff\xff\xff\x7f";
 
-pub struct Sink {
+/// The buffer, with the formatter that feeds it.
+pub struct CircularBuffer {
     tracers: Arc<[Tracer]>,
     formatter: Formatter,
     capacity: usize,
@@ -25,8 +27,8 @@ pub struct Sink {
     wrapped: bool,
 }
 
-impl Sink {
-    /// `capacity` is a whole number of frames.
+impl CircularBuffer {
+    /// Makes an empty buffer. `capacity` is a whole number of frames.
     pub fn new(tracer: Tracer, capacity: usize) -> Self {
         Self {
             tracers: [tracer].into(),
@@ -59,7 +61,7 @@ impl Sink {
         let mut chunks = Vec::new();
         for (end, code) in self.ends.drain(..) {
             let loss = std::mem::take(&mut self.wrapped).then_some(Loss::Wrapped);
-            let mut bytes = loss.map_or(Vec::new(), |_| BARRIER.to_vec());
+            let mut bytes = if loss.is_some() { BARRIER.to_vec() } else { Vec::new() };
             bytes.extend(self.frames.drain(..(end - self.removed) as usize));
             self.removed = end;
             let (framing, tracers) = (Framing::Frames, self.tracers.clone());
@@ -68,6 +70,7 @@ impl Sink {
         chunks
     }
 
+    /// Overwrites the oldest frames, as far as the limits require.
     fn wrap(&mut self) {
         if self.ends.len() > MAX_CHUNKS {
             self.overwrite((self.ends[0].0 - self.removed) as usize);

@@ -10,7 +10,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{Block, Exception, Model, Options};
+use super::{Block, Exception, Model, ModelOptions};
 use crate::emulator::tests::past::{Past, assert_same};
 
 /// Far enough apart to need every form of address packet.
@@ -166,8 +166,8 @@ fn programs() -> impl Strategy<Value = Vec<Instruction>> {
         .prop_map(|body| [body, vec![Instruction::Indirect { form: 0, link: false }]].concat())
 }
 
-fn options() -> impl Strategy<Value = Options> {
-    (any::<bool>(), 40..1000usize).prop_map(|(return_stack, sync_period)| Options { return_stack, sync_period })
+fn options() -> impl Strategy<Value = ModelOptions> {
+    (any::<bool>(), 40..1000usize).prop_map(|(return_stack, sync_period)| ModelOptions { return_stack, sync_period })
 }
 
 proptest! {
@@ -197,7 +197,7 @@ proptest! {
 #[test]
 fn a_move_that_the_opcodes_cannot_explain_is_a_gap() {
     let code = AddressSpace::new([Mapping::of_bytes(Address(0), NOP.to_le_bytes().repeat(8).into())]);
-    let mut model = Model::new(Options { return_stack: false, sync_period: 4096 }, 4096, 0);
+    let mut model = Model::new(ModelOptions { return_stack: false, sync_period: 4096 }, 4096, 0);
     for start in [0, 16] {
         model.enter(ThreadId(1), block(Address(start), &[NOP]));
         model.reach_last();
@@ -210,7 +210,7 @@ fn a_move_that_the_opcodes_cannot_explain_is_a_gap() {
 
 #[test]
 fn endless_small_chunks_do_not_pin_endless_versions_of_the_code() {
-    let mut model = Model::new(Options { return_stack: false, sync_period: 4096 }, 1 << 30, 0);
+    let mut model = Model::new(ModelOptions { return_stack: false, sync_period: 4096 }, 1 << 30, 0);
     for _ in 0..5000 {
         model.exception(ThreadId(1), Exception::Irq, a64(Address(0)));
         model.cut(|| AddressSpace::new([]));

@@ -16,15 +16,17 @@ pub enum Exception {
     Irq = 14,
 }
 
+/// How the trace unit is set up.
 #[derive(Clone, Copy, Debug)]
-pub struct Options {
+pub struct ModelOptions {
     pub return_stack: bool,
     /// How many bytes there are between synchronization points.
     pub sync_period: usize,
 }
 
-impl Options {
-    /// The ID registers are those of an ETMv4.0 unit with 64-bit timestamps and 32-bit context IDs.
+impl ModelOptions {
+    /// Returns the registers that a decoder needs. The ID registers are those of an ETMv4.0 unit with 64-bit timestamps
+    /// and 32-bit context IDs.
     pub fn config(self) -> Config {
         const RES1: u32 = 1;
         const TS: u32 = 1 << 11;
@@ -43,8 +45,9 @@ const RETURN_STACK_DEPTH: usize = 15;
 /// The most that a format 6 Atom packet holds.
 const MAX_ATOMS: u32 = 24;
 
+/// Encodes elements as ETMv4 packets.
 pub struct TraceUnit {
-    options: Options,
+    options: ModelOptions,
     /// Packets that have not yet gone to the formatter.
     bytes: Vec<u8>,
     /// The length of `bytes` at which a synchronization point is due.
@@ -63,7 +66,7 @@ pub struct TraceUnit {
 }
 
 impl TraceUnit {
-    pub fn new(options: Options, time: u64) -> Self {
+    pub fn new(options: ModelOptions, time: u64) -> Self {
         Self {
             options,
             bytes: Vec::new(),
@@ -90,7 +93,7 @@ impl TraceUnit {
         self.sync_at = 0;
     }
 
-    /// `thread` has entered user mode at `address`.
+    /// Traces that `thread` has entered user mode at `address`.
     pub fn trace_on(&mut self, thread: ThreadId, address: Place) {
         let sync = self.sync_is_due();
         if sync {
@@ -98,12 +101,13 @@ impl TraceUnit {
         }
         self.bytes.push(0x04);
         self.return_stack.clear();
-        let changed = std::mem::replace(&mut self.thread, thread) != thread;
+        let changed = self.thread != thread;
+        self.thread = thread;
         self.address_with_context(address, sync || changed);
         self.timestamp();
     }
 
-    /// A direct branch has gone to `next`. `link` is the return address that it wrote, if any.
+    /// Traces a direct branch that has gone to `next`. `link` is the return address that it wrote, if any.
     #[inline]
     pub fn direct_branch(&mut self, taken: bool, next: Place, link: Option<Place>) {
         self.atom(taken);
@@ -128,7 +132,8 @@ impl TraceUnit {
         }
     }
 
-    /// The instructions before `preferred_return` have run. Nothing more is traced until [`Self::trace_on`].
+    /// Traces an exception. The instructions before `preferred_return` have run. Nothing more is traced until
+    /// [`Self::trace_on`].
     pub fn exception(&mut self, exception: Exception, preferred_return: Place) {
         self.flush_atoms();
         self.bytes.extend([0x06, (exception as u8) << 1 | 1]);
@@ -136,7 +141,7 @@ impl TraceUnit {
         self.timestamp();
     }
 
-    /// Trace has been lost. Nothing more is traced until [`Self::trace_on`].
+    /// Traces a loss. Nothing more is traced until [`Self::trace_on`].
     pub fn overflow(&mut self) {
         self.flush_atoms();
         self.bytes.extend([0x00, 0x05]);
@@ -147,7 +152,7 @@ impl TraceUnit {
         self.bytes.len() >= self.sync_at
     }
 
-    /// A-sync and Trace Info, after which the decoder knows nothing of what came before.
+    /// Emits A-sync and Trace Info, after which the decoder knows nothing of what came before.
     fn sync(&mut self) {
         self.sync_at = self.bytes.len() + self.options.sync_period;
         self.bytes.extend([0; 11]);
@@ -166,7 +171,9 @@ impl TraceUnit {
     }
 
     fn push_return(&mut self, link: Option<Place>) {
-        if let Some(address) = link.filter(|_| self.options.return_stack) {
+        if let Some(address) = link
+            && self.options.return_stack
+        {
             if self.return_stack.len() == RETURN_STACK_DEPTH {
                 self.return_stack.remove(0);
             }
@@ -223,7 +230,8 @@ impl TraceUnit {
         (address, address ^ self.history[1])
     }
 
-    /// The header of each packet for T32 is one more than that for the other instruction sets.
+    /// Emits the shortest Address packet for `place`. The header of each packet for T32 is one more than that for the
+    /// other instruction sets.
     fn address(&mut self, place: Place) {
         let history = self.history;
         let (address, changed) = self.remember(place);
@@ -260,10 +268,11 @@ impl TraceUnit {
         }
     }
 
-    /// Only the low bits that have changed are sent, seven to a byte and eight in the ninth.
+    /// Emits a Timestamp packet. Only the low bits that have changed are sent, seven to a byte and eight in the ninth.
     fn timestamp(&mut self) {
         self.time += 1;
-        let changed = self.timestamp.replace(self.time).map_or(u64::MAX, |old| old ^ self.time);
+        let changed = self.timestamp.map_or(u64::MAX, |old| old ^ self.time);
+        self.timestamp = Some(self.time);
         self.bytes.push(0x02);
         for shift in (0..56).step_by(7) {
             let more = changed >> (shift + 7) != 0;

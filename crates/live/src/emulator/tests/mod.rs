@@ -16,10 +16,11 @@ use etmdb_core::{Action, Address, Breakpoint, Stop, StopReason, ThreadId};
 use etmdb_decode::Chunk;
 use tempfile::TempDir;
 
+use super::Emulator;
+use super::qemu::Qemu;
 use super::target::{
     Target, {self},
 };
-use super::{Emulator, Qemu};
 use crate::{Control, ProcessInfo, TraceOptions, Tracing};
 
 const TIME_LIMIT: Duration = Duration::from_secs(120);
@@ -90,7 +91,7 @@ impl Session {
         let start = Instant::now();
         loop {
             if let Some(stop) = self.process.wait(Duration::from_millis(50)).unwrap() {
-                self.chunks.extend(self.process.control.recorder.take());
+                self.chunks.extend(self.process.guest.scheduler.recorder.take());
                 for warning in self.process.take_warnings() {
                     assert!(self.warning.take().is_some_and(|start| warning.starts_with(start)), "{warning}");
                 }
@@ -111,7 +112,9 @@ impl Session {
         let mut stops = Vec::new();
         let mut action = None;
         loop {
-            breakpoint.inspect(|&breakpoint| self.process.insert_breakpoint(breakpoint).unwrap());
+            if let Some(breakpoint) = breakpoint {
+                self.process.insert_breakpoint(breakpoint).unwrap();
+            }
             let stop = self.resume(action.take().as_slice(), true);
             if stop.reason == StopReason::Exited(0) {
                 return stops;

@@ -7,33 +7,36 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use etmdb_core::{Action, Address, Register, Signal, Stop, StopReason, ThreadId};
+use etmdb_core::{Action, Address, Architecture, Register, Signal, Stop, StopReason, ThreadId};
 
-use super::channel::{Channel, Corrupt, PARK, Schedule};
+use super::channel::{CorruptRing, PARK, PluginChannel, Schedule};
 use super::error::EmulatorError;
-use super::model::{Exception, Flow, flow};
+use super::model::{Exception, Flow, classify};
 use super::recorder::Recorder;
-use super::registers::Core;
+use super::registers::CoreRegisters;
 use super::stub::{Report, Stub};
 use crate::Result;
 
 /// How the stub reports a stop that the plugin made. A real SIGSTOP never reaches QEMU.
 const PLUGIN_STOP: Signal = Signal(libc::SIGSTOP);
 
+/// How a run has ended.
 pub enum Outcome {
     Stopped(Stop),
     Ended(StopReason),
 }
 
+/// A step that the debugger has asked for.
 struct Step {
     thread: ThreadId,
     /// Stepping goes on while the pc is in here.
     range: Range<u64>,
-    progress: Progress,
+    progress: StepProgress,
 }
 
+/// How far a [`Step`] has got.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Progress {
+enum StepProgress {
     /// The thread has not been in the stub since the step was asked for.
     Wanted,
     /// It will come back to the stub by itself.
@@ -46,35 +49,43 @@ enum Progress {
     Delivery,
 }
 
+/// Decides which thread runs, and which of the stub's stops the debugger hears of.
 pub struct Scheduler {
     pub stub: Stub,
-    pub channel: Channel,
+    pub channel: PluginChannel,
     pub recorder: Recorder,
     /// How to report a stop at each breakpoint in the stub.
     pub breakpoints: HashMap<Address, StopReason>,
     pub passed_signals: HashSet<Signal>,
+    /// The thread that is in the stub, or was last.
     holder: ThreadId,
     /// The holder's registers.
-    core: Core,
+    core: CoreRegisters,
     /// The true registers of the threads that are in PARK.
-    parked: HashMap<ThreadId, Core>,
+    parked: HashMap<ThreadId, CoreRegisters>,
     /// The one thread that may run, unless all may.
     only: Option<ThreadId>,
     step: Option<Step>,
     /// The signal that each thread is to take when it next leaves the stub.
-    owed: HashMap<ThreadId, Signal>,
-    /// The stop of a thread that GDB had not resumed. It is reported when GDB does.
-    deferred: HashMap<ThreadId, Signal>,
+    owed_signals: HashMap<ThreadId, Signal>,
+    /// The stop of a thread that the debugger had not resumed. It is reported when the debugger does.
+    deferred_stops: HashMap<ThreadId, Signal>,
     interrupting: bool,
     /// A breakpoint of our own, which ends the step of an SVC that the plugin may not hear of.
     after_call: Option<Address>,
-    is_32_bit: bool,
+    architecture: Architecture,
 }
 
 impl Scheduler {
-    pub fn new(mut stub: Stub, channel: Channel, recorder: Recorder, main: ThreadId, is_32_bit: bool) -> Result<Self> {
+    pub fn new(
+        mut stub: Stub,
+        channel: PluginChannel,
+        recorder: Recorder,
+        main: ThreadId,
+        architecture: Architecture,
+    ) -> Result<Self> {
         Ok(Self {
-            core: Core::read(&mut stub, main, is_32_bit)?,
+            core: CoreRegisters::read(&mut stub, main, architecture)?,
             stub,
             channel,
             recorder,
@@ -84,19 +95,20 @@ impl Scheduler {
             parked: HashMap::new(),
             only: None,
             step: None,
-            owed: HashMap::new(),
-            deferred: HashMap::new(),
+            owed_signals: HashMap::new(),
+            deferred_stops: HashMap::new(),
             interrupting: false,
             after_call: None,
-            is_32_bit,
+            architecture,
         })
     }
 
-    pub fn core(&mut self, thread: ThreadId) -> Result<Core> {
+    /// Returns a thread's true general registers, even while it is parked.
+    pub fn core(&mut self, thread: ThreadId) -> Result<CoreRegisters> {
         match self.parked.get(&thread) {
             Some(core) => Ok(core.clone()),
             None if thread == self.holder => Ok(self.core.clone()),
-            None => Core::read(&mut self.stub, thread, self.is_32_bit),
+            None => CoreRegisters::read(&mut self.stub, thread, self.architecture),
         }
     }
 
@@ -106,7 +118,7 @@ impl Scheduler {
         } else if thread == self.holder {
             self.core.set(register, value);
             self.core.write(&mut self.stub, thread)?;
-            self.core = Core::read(&mut self.stub, thread, self.is_32_bit)?;
+            self.core = CoreRegisters::read(&mut self.stub, thread, self.architecture)?;
         } else {
             return Err(EmulatorError::InSystemCall(thread).into());
         }
@@ -126,12 +138,16 @@ impl Scheduler {
                 Action::Step(signal) => (*signal, Some(0..0)),
                 Action::RangeStep(range) => (None, Some(range.clone())),
             };
-            self.owed.extend(signal.map(|signal| (thread, signal)));
-            if let Some(range) = range {
-                self.step.get_or_insert(Step { thread, range, progress: Progress::Wanted });
+            if let Some(signal) = signal {
+                self.owed_signals.insert(thread, signal);
+            }
+            if let Some(range) = range
+                && self.step.is_none()
+            {
+                self.step = Some(Step { thread, range, progress: StepProgress::Wanted });
             }
         }
-        // The plugin knows "one" and "all", and GDB asks for nothing in between.
+        // The plugin knows "one" and "all", and the debugger asks for nothing in between.
         self.only = match actions {
             [(thread, _)] if !others_continue => Some(*thread),
             _ => None,
@@ -140,10 +156,14 @@ impl Scheduler {
 
     /// Sets the process running, unless there is a stop to report first.
     pub fn go(&mut self) -> Result<Option<Stop>> {
-        if let Some(thread) = self.deferred.keys().copied().find(|&thread| self.may_run(thread)) {
-            return Ok(self.deferred.remove(&thread).map(|signal| Stop { thread, reason: StopReason::Signal(signal) }));
+        if let Some(thread) = self.deferred_stops.keys().copied().find(|&thread| self.may_run(thread)) {
+            return Ok(self
+                .deferred_stops
+                .remove(&thread)
+                .map(|signal| Stop { thread, reason: StopReason::Signal(signal) }));
         }
-        self.release().map(|()| None)
+        self.release()?;
+        Ok(None)
     }
 
     fn may_run(&self, thread: ThreadId) -> bool {
@@ -155,6 +175,7 @@ impl Scheduler {
         self.channel.set_interrupt(true);
     }
 
+    /// Passes the plugin's events to the recorder until the run ends. Returns `None` after `timeout`.
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Outcome>> {
         let start = Instant::now();
         loop {
@@ -179,31 +200,39 @@ impl Scheduler {
         }
     }
 
+    /// Empties the ring into the recorder. Returns how many words it held.
     fn drain(&mut self) -> Result<u32> {
         let words = self.channel.drain(|event| self.recorder.handle(event));
         self.recorder.flush();
-        words.map_err(|Corrupt| EmulatorError::CorruptRing.into())
+        words.map_err(|CorruptRing| EmulatorError::CorruptRing.into())
     }
 
-    /// Either says what to tell GDB, or sets the process running again.
+    /// Handles a stop in the stub. Returns what to tell the debugger, or else sets the process running again.
     fn on_stop(&mut self, thread: ThreadId, signal: Signal) -> Result<Option<StopReason>> {
-        let step = self.step.as_mut().filter(|step| step.thread == thread);
-        let progress = step.map(|step| std::mem::replace(&mut step.progress, Progress::Queued));
+        let mut progress = None;
+        if let Some(step) = &mut self.step
+            && step.thread == thread
+        {
+            progress = Some(step.progress);
+            step.progress = StepProgress::Queued;
+        }
+        let has_run = self.recorder.take_has_run();
         // QEMU 7.2 ends a step without running the instruction if a signal arrives just before it.
-        let empty_step = !self.recorder.take_has_run() && matches!(progress, Some(Progress::Instruction(_)));
+        let empty_step = !has_run && matches!(progress, Some(StepProgress::Instruction(_)));
         let signal = if signal == Signal::TRAP && empty_step { PLUGIN_STOP } else { signal };
         let before = self.core.pc_and_sp();
         self.take_hold(thread, signal)?;
         let pc = self.core.pc().address;
         self.recorder.learn_isa(self.core.pc().isa);
-        let after_call = self.after_call.take();
-        after_call.iter().try_for_each(|&address| self.stub.set_breakpoint(address, false))?;
+        if let Some(address) = self.after_call.take() {
+            self.stub.set_breakpoint(address, false)?;
+        }
 
         let stepped = match progress {
-            Some(Progress::Instruction(flow)) => signal == Signal::TRAP && flow != Flow::Breakpoint,
-            Some(Progress::SystemCall(svc)) => (signal == PLUGIN_STOP || signal == Signal::TRAP) && pc != svc,
+            Some(StepProgress::Instruction(flow)) => signal == Signal::TRAP && flow != Flow::Breakpoint,
+            Some(StepProgress::SystemCall(svc)) => (signal == PLUGIN_STOP || signal == Signal::TRAP) && pc != svc,
             // As under Linux, a step ends at the first instruction of a handler. Without one, it has yet to begin.
-            Some(Progress::Delivery) => signal == PLUGIN_STOP && self.core.pc_and_sp() != before,
+            Some(StepProgress::Delivery) => signal == PLUGIN_STOP && self.core.pc_and_sp() != before,
             _ => false,
         };
         let exception = if stepped { Exception::InstructionDebug } else { self.exception_for(signal) };
@@ -211,9 +240,9 @@ impl Scheduler {
 
         if !self.may_run(thread) && !self.stub.threads()?.iter().any(|&other| self.may_run(other)) {
             if self.passed_signals.contains(&signal) && signal != PLUGIN_STOP {
-                self.owed.insert(thread, signal);
+                self.owed_signals.insert(thread, signal);
             } else if signal != PLUGIN_STOP {
-                self.deferred.insert(thread, signal);
+                self.deferred_stops.insert(thread, signal);
             }
             return Ok(Some(StopReason::NoneResumed));
         }
@@ -223,9 +252,9 @@ impl Scheduler {
             _ if stepped && !in_range => Some(StopReason::Stepped),
             _ if (stepped || signal == Signal::TRAP) && breakpoint.is_some() => breakpoint,
             _ if stepped || signal == PLUGIN_STOP => self.interrupting.then_some(StopReason::Signal(Signal::INT)),
-            // GDB must see a signal that arrives during a step, or the step would end in the handler.
+            // The debugger must see a signal that arrives during a step, or the step would end in the handler.
             _ if self.passed_signals.contains(&signal) && signal != Signal::TRAP && progress.is_none() => {
-                self.owed.insert(thread, signal);
+                self.owed_signals.insert(thread, signal);
                 None
             }
             _ => Some(StopReason::Signal(signal)),
@@ -239,22 +268,24 @@ impl Scheduler {
     /// Makes `thread` the holder, and undoes whatever was done to bring it to the stub.
     fn take_hold(&mut self, thread: ThreadId, signal: Signal) -> Result<()> {
         self.holder = thread;
-        let restart = self.channel.take_restart().filter(|_| signal == PLUGIN_STOP);
+        let restart = self.channel.take_restart();
         if let Some(core) = self.parked.remove(&thread) {
             self.recorder.set_hidden(thread, false);
             self.core = core;
             return self.core.write(&mut self.stub, thread);
         }
-        self.core = Core::read(&mut self.stub, thread, self.is_32_bit)?;
-        // As Linux does for a debugger's stop, so that the program sees no EINTR.
-        if let Some(first_argument) = restart {
+        self.core = CoreRegisters::read(&mut self.stub, thread, self.architecture)?;
+        // The call is restarted, as Linux does for a debugger's stop, so that the program sees no EINTR.
+        if let Some(first_argument) = restart
+            && signal == PLUGIN_STOP
+        {
             self.core.restart_call(first_argument);
             self.core.write(&mut self.stub, thread)?;
         }
         Ok(())
     }
 
-    /// The exception by which a core would have entered the kernel to get this signal.
+    /// Returns the exception by which a core would have entered the kernel to get this signal.
     fn exception_for(&self, signal: Signal) -> Exception {
         let pc = self.core.pc().address;
         match signal.0 {
@@ -270,24 +301,25 @@ impl Scheduler {
     fn release(&mut self) -> Result<()> {
         self.forget_dead_threads()?;
         let holder = self.holder;
-        let stepper = self.step.as_ref().filter(|step| step.progress == Progress::Wanted).map(|step| step.thread);
-        let summoned = self.owed.keys().copied().chain(stepper).find(|&other| other != holder && self.may_run(other));
+        let stepper = self.step.as_ref().filter(|step| step.progress == StepProgress::Wanted).map(|step| step.thread);
+        let summoned =
+            self.owed_signals.keys().copied().chain(stepper).find(|&other| other != holder && self.may_run(other));
         let mut schedule = Schedule { only: summoned.or(self.only), summoned, stepping: None };
 
         // A turn goes on through stops, or a thread that keeps hitting a breakpoint would keep it for ever.
         let gives_way = summoned.is_some() || self.only.is_none() && self.channel.is_turn_over();
-        let parks = !self.may_run(holder) || gives_way && !self.owed.contains_key(&holder);
-        let svc = self.recorder.first_svc().filter(|_| parks);
+        let parks = !self.may_run(holder) || gives_way && !self.owed_signals.contains_key(&holder);
+        let svc = if parks { self.recorder.first_svc() } else { None };
         let mut single_step = false;
         if let Some(step) = &mut self.step {
             if step.thread == holder && svc.is_none() {
                 let pc = self.core.pc();
                 let code = self.stub.read_code(pc.address);
-                let (flow, length) = flow(pc, &code).unwrap_or((Flow::Sequential, 0));
+                let (flow, length) = classify(pc, &code).unwrap_or((Flow::Sequential, 0));
                 step.progress = match flow {
-                    _ if self.owed.contains_key(&holder) => {
+                    _ if self.owed_signals.contains_key(&holder) => {
                         self.channel.stop_again();
-                        Progress::Delivery
+                        StepProgress::Delivery
                     }
                     Flow::SupervisorCall => {
                         let next = pc.address + 2 * length as u64;
@@ -295,32 +327,32 @@ impl Scheduler {
                             self.stub.set_breakpoint(next, true)?;
                             self.after_call = Some(next);
                         }
-                        Progress::SystemCall(pc.address)
+                        StepProgress::SystemCall(pc.address)
                     }
-                    flow => Progress::Instruction(flow),
+                    flow => StepProgress::Instruction(flow),
                 };
-                single_step = matches!(step.progress, Progress::Instruction(_));
+                single_step = matches!(step.progress, StepProgress::Instruction(_));
             }
-            schedule.stepping = matches!(step.progress, Progress::SystemCall(_)).then_some(step.thread);
+            schedule.stepping = matches!(step.progress, StepProgress::SystemCall(_)).then_some(step.thread);
         }
         self.channel.set_schedule(schedule);
-        self.channel.set_recording(self.recorder.is_on() || single_step);
+        self.channel.set_recording(self.recorder.is_recording() || single_step);
 
-        let Some(svc) = svc else { return self.stub.resume(holder, single_step, self.owed.remove(&holder)) };
-        let mut errand = self.core.clone();
-        errand.prepare_call(svc, PARK);
-        errand.write(&mut self.stub, holder)?;
+        let Some(svc) = svc else { return self.stub.resume(holder, single_step, self.owed_signals.remove(&holder)) };
+        let mut parking = self.core.clone();
+        parking.prepare_call(svc, PARK);
+        parking.write(&mut self.stub, holder)?;
         self.parked.insert(holder, self.core.clone());
         self.recorder.set_hidden(holder, true);
         self.stub.resume(holder, false, None)
     }
 
-    /// Waiting for a thread that has exited would never end.
+    /// Drops any plan for a thread that has exited, since waiting for it would never end.
     fn forget_dead_threads(&mut self) -> Result<()> {
         let stepper = self.step.as_ref().map(|step| step.thread);
-        if self.owed.keys().chain(&self.only).chain(&stepper).any(|&thread| thread != self.holder) {
+        if self.owed_signals.keys().chain(&self.only).chain(&stepper).any(|&thread| thread != self.holder) {
             let alive = self.stub.threads()?;
-            self.owed.retain(|thread, _| alive.contains(thread));
+            self.owed_signals.retain(|thread, _| alive.contains(thread));
             self.only.take_if(|thread| !alive.contains(thread));
             self.step.take_if(|step| !alive.contains(&step.thread));
         }

@@ -7,20 +7,23 @@ use etmdb_core::{Thread, ThreadId};
 
 use crate::exited_threads::ExitedThreads;
 
-pub struct Names {
+/// The names of the living threads, and of those that exited while they were traced.
+pub struct ThreadNames {
     pid: u32,
+    /// The program's name, which a thread has until it is given another.
     program: String,
-    /// As they were last seen.
+    /// The names of the living threads, as they were last seen.
     living: BTreeMap<ThreadId, String>,
-    pub departed: ExitedThreads,
+    pub exited: ExitedThreads,
 }
 
-impl Names {
+impl ThreadNames {
     pub fn new(pid: u32, program: String) -> Self {
-        Self { pid, living: [(ThreadId(pid), program.clone())].into(), program, departed: ExitedThreads::default() }
+        Self { pid, living: [(ThreadId(pid), program.clone())].into(), program, exited: ExitedThreads::default() }
     }
 
-    /// A thread that the program has not named has QEMU's name, where on a board it would have the program's.
+    /// Returns the name of a thread, and does not remember it. A thread that the program has not named has QEMU's name,
+    /// so it is given the program's, as on a board.
     pub fn peek(&self, thread: ThreadId) -> String {
         let name = fs::read_to_string(format!("/proc/{}/task/{thread}/comm", self.pid)).unwrap_or_default();
         if name.is_empty() || name.starts_with("qemu") {
@@ -42,11 +45,12 @@ impl Names {
         }
     }
 
-    /// Only a thread that has a history is ever named again.
+    /// Notes the exit of a thread. Its name is kept if it is traced, since only a thread that has a history is ever
+    /// named again.
     pub fn note_exit(&mut self, thread: ThreadId, is_traced: bool) {
         if is_traced {
             let name = self.current(thread);
-            self.departed.push(Thread { id: thread, name });
+            self.exited.push(Thread { id: thread, name });
         }
         self.living.remove(&thread);
     }
