@@ -182,7 +182,7 @@ fn unsafe_code_is_allowed_only_where_the_system_is_called_or_memory_mapped() {
         "crates/image/src/file.rs",
         "crates/live/src/board/perf.rs",
         "crates/live/src/board/sys.rs",
-        "crates/live/src/board/trace/event.rs",
+        "crates/live/src/board/trace/event/ring.rs",
         "crates/live/src/emulator/channel.rs",
         "crates/live/src/emulator/qemu.rs",
     ];

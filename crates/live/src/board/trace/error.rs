@@ -7,8 +7,8 @@ use nix::errno::Errno;
 use crate::Cpus;
 
 pub(super) const LOCKED_MEMORY_ADVICE: &str = "raise `ulimit -l` or kernel.perf_event_mlock_kb";
-pub(super) const BUSY_ADVICE: &str = "Stop perf or an external debugger, or end a capture through sysfs by writing 0 to \
-                                      each /sys/bus/coresight/devices/*/enable_source";
+pub(super) const BUSY_ADVICE: &str = "Stop perf or an external debugger, or end a capture through sysfs by writing 0 \
+                                      to each /sys/bus/coresight/devices/*/enable_source";
 const CANNOT_TRACE: &str = "this machine cannot trace";
 const OLDEST_KERNEL: &str = "etmdb needs the CoreSight drivers of Linux 5.4 or later";
 
