@@ -12,7 +12,7 @@ use nix::unistd::gettid;
 use super::pmu::Pmu;
 use crate::Cpus;
 use crate::board::trace::affinity::set_affinity;
-use crate::board::trace::event::{AuxConfig, ConfigWords, Event, EventConfig, OpenFailure, Ring, smallest_buffer};
+use crate::board::trace::event::{AuxConfig, ConfigWords, EventConfig, OpenFailure, PerfEvent, Ring, smallest_buffer};
 use crate::board::trace::records;
 use crate::board::trace::records::{Record, legacy_id};
 
@@ -87,7 +87,7 @@ fn run(pmu: &Pmu, mut words: ConfigWords, sink: Option<&str>, cpu: u32) -> Resul
     let may_be_used = |name: &&String| sink.is_none_or(|sink| sink == *name);
     let is_drained = pmu.sinks.keys().filter(may_be_used).any(|name| pmu.needs_draining(name));
     let area = AuxConfig { size: smallest_buffer(), is_drained };
-    let ring = match Ring::map(Event::open(config, ThreadId(0), Some(cpu))?, Some(area)) {
+    let ring = match Ring::map(PerfEvent::open(config, ThreadId(0), Some(cpu))?, Some(area)) {
         Err(OpenFailure::MapAux(Errno::ENOMEM)) => return Ok(None),
         result => result?,
     };

@@ -18,7 +18,7 @@ pub const RECORDS_SIZE: u64 = 128 << 10;
 pub type ConfigWords = [u64; 3];
 
 /// A perf event. Each is opened disabled.
-pub struct Event {
+pub struct PerfEvent {
     pub(super) file: File,
 }
 
@@ -56,7 +56,7 @@ impl EventConfig {
     }
 }
 
-impl Event {
+impl PerfEvent {
     /// Opens an event that traces a thread, on one CPU or on any. Thread 0 is the caller.
     pub fn open(config: EventConfig, thread: ThreadId, cpu: Option<u32>) -> Result<Self, OpenFailure> {
         let mut attr = config.attr(true);
@@ -103,7 +103,7 @@ impl Event {
     }
 
     /// Makes the event write to the ring of another event on the same CPU.
-    pub fn write_to(&self, owner: &Event) -> Result<(), OpenFailure> {
+    pub fn write_to(&self, owner: &PerfEvent) -> Result<(), OpenFailure> {
         perf::ioctl(&self.file, Request::SetOutput(&owner.file)).map_err(OpenFailure::Open)
     }
 
@@ -117,7 +117,7 @@ impl Event {
     }
 }
 
-impl AsFd for Event {
+impl AsFd for PerfEvent {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }

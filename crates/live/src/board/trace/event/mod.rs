@@ -8,5 +8,5 @@ mod tail_buffer;
 
 pub use self::clock::{Time, now};
 pub use self::failure::{OpenFailure, Privilege, explain, paranoid_level};
-pub use self::handle::{ConfigWords, Event, EventConfig};
+pub use self::handle::{ConfigWords, EventConfig, PerfEvent};
 pub use self::ring::{AuxConfig, Ring, enable_on_cpus, smallest_buffer};

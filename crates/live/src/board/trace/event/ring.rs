@@ -12,7 +12,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
 
 use super::failure::OpenFailure;
-use super::handle::{Event, RECORDS_SIZE};
+use super::handle::{PerfEvent, RECORDS_SIZE};
 use super::tail_buffer::TailBuffer;
 use crate::Cpus;
 use crate::board::perf::{self, MmapPage, widen};
@@ -44,7 +44,7 @@ pub struct Ring {
     aux: Option<MmapRaw>,
     /// A page of control fields, and then the ring of records.
     records: MmapRaw,
-    pub event: Event,
+    pub event: PerfEvent,
     /// The position in the last AUX record, or up to which the area has been drained.
     aux_position: u64,
     /// What has been moved out of an AUX area that is drained. The records then give positions in this.
@@ -63,7 +63,7 @@ macro_rules! control {
 
 impl Ring {
     /// Maps an event's rings. With no AUX area, the tracer never starts, but the records still come.
-    pub fn map(event: Event, area: Option<AuxConfig>) -> Result<Self, OpenFailure> {
+    pub fn map(event: PerfEvent, area: Option<AuxConfig>) -> Result<Self, OpenFailure> {
         let errno = |error: io::Error| error.raw_os_error().map_or(Errno::ENOMEM, Errno::from_raw);
         let aux_offset = page_size() + RECORDS_SIZE;
         let records = MmapOptions::new().len(aux_offset as usize).map_raw(&event.file);

@@ -15,7 +15,7 @@ use super::foreign_processes::ForeignProcesses;
 use super::mode::{CompleteCode, TraceMode};
 use super::sideband::Sideband;
 use crate::Result;
-use crate::board::trace::event::{Event, Ring, enable_on_cpus, now};
+use crate::board::trace::event::{PerfEvent, Ring, enable_on_cpus, now};
 use crate::board::trace::plan::{Request, buffer};
 use crate::board::trace::records;
 use crate::board::trace::records::{Record, Stamp};
@@ -46,7 +46,8 @@ pub struct PerCpu {
 impl PerCpu {
     pub fn open(threads: &[ThreadId], request: &mut Request, warnings: &mut Vec<String>) -> Result<Self> {
         let (sideband, tracers) = buffer::fit(request, warnings, |request| {
-            let tracer = |cpu| Ok((cpu, Ring::map(Event::on_cpu(request.ring_config(cpu), cpu)?, request.area(cpu))?));
+            let tracer =
+                |cpu| Ok((cpu, Ring::map(PerfEvent::on_cpu(request.ring_config(cpu), cpu)?, request.area(cpu))?));
             let sideband = Sideband::open(&request.pmu.online)?;
             Ok((sideband, request.routes.cpus().iter().map(tracer).collect::<std::result::Result<_, _>>()?))
         })?;

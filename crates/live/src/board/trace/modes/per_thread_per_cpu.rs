@@ -16,7 +16,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::mode::{CompleteCode, TraceMode};
 use crate::Result;
-use crate::board::trace::event::{Event, OpenFailure, Ring, now};
+use crate::board::trace::event::{OpenFailure, PerfEvent, Ring, now};
 use crate::board::trace::plan::{Request, buffer};
 use crate::board::trace::records;
 use crate::board::trace::records::Record;
@@ -25,7 +25,7 @@ use crate::code::Code;
 
 /// Each thread's events, and each CPU's ring.
 pub struct PerThreadPerCpu {
-    events: BTreeMap<ThreadId, Vec<Event>>,
+    events: BTreeMap<ThreadId, Vec<PerfEvent>>,
     /// A CPU that is not traced has a ring too, with no AUX area, to show when a thread strays there.
     rings: BTreeMap<u32, Ring>,
     tracker: AuxTracker<ByTime>,
@@ -41,7 +41,7 @@ impl PerThreadPerCpu {
         let rings = buffer::fit(request, warnings, |request| {
             let ring = |cpu| {
                 // The event is our own and is never enabled, so that the ring outlasts any thread.
-                let event = Event::open(request.ring_config(cpu), ThreadId(0), Some(cpu))?;
+                let event = PerfEvent::open(request.ring_config(cpu), ThreadId(0), Some(cpu))?;
                 Ok((cpu, Ring::map(event, request.area(cpu))?))
             };
             request.pmu.present.iter().map(ring).collect()
@@ -98,7 +98,7 @@ impl TraceMode for PerThreadPerCpu {
     fn enable(&mut self) -> io::Result<()> {
         self.enabled = true;
         self.tracker.policy.threads = self.events.keys().copied().collect();
-        self.events.values().flatten().try_for_each(Event::enable)
+        self.events.values().flatten().try_for_each(PerfEvent::enable)
     }
 
     fn alarms(&self) -> Vec<BorrowedFd<'_>> {
@@ -135,7 +135,7 @@ impl TraceMode for PerThreadPerCpu {
     fn disable(&mut self, code: &mut Code) {
         self.enabled = false;
         for (&thread, events) in &self.events {
-            if events.iter().try_for_each(Event::disable).is_err() {
+            if events.iter().try_for_each(PerfEvent::disable).is_err() {
                 self.tracker.policy.lose_rest(thread);
             }
         }

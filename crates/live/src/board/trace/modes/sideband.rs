@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use crate::Cpus;
 use crate::board::trace::discovery::Pmu;
-use crate::board::trace::event::{Event, OpenFailure, Ring};
+use crate::board::trace::event::{OpenFailure, PerfEvent, Ring};
 use crate::board::trace::records;
 use crate::board::trace::records::{Record, Stamp};
 
@@ -15,7 +15,7 @@ pub struct Sideband(BTreeMap<u32, Ring>);
 
 impl Sideband {
     pub fn open(cpus: &Cpus) -> Result<Self, OpenFailure> {
-        let watch = |cpu| Ok((cpu, Ring::map(Event::sideband(cpu)?, None)?));
+        let watch = |cpu| Ok((cpu, Ring::map(PerfEvent::sideband(cpu)?, None)?));
         cpus.iter().map(watch).collect::<Result<_, _>>().map(Self)
     }
 

@@ -12,7 +12,7 @@ use crate::TraceOptions;
 use crate::board::trace::discovery::probe::on_cpu;
 use crate::board::trace::discovery::{SinkKind, sinks};
 use crate::board::trace::error::{LOCKED_MEMORY_ADVICE, TraceError};
-use crate::board::trace::event::{Event, OpenFailure, Ring, smallest_buffer};
+use crate::board::trace::event::{OpenFailure, PerfEvent, Ring, smallest_buffer};
 
 const DEFAULT: u64 = TraceOptions::DEFAULT_BUFFER_SIZE;
 const CONTIGUOUS_MEMORY_ADVICE: &str = "give the kernel more contiguous memory, with the boot option cma=";
@@ -101,7 +101,7 @@ fn try_etrs(request: &Request) -> Option<u64> {
     let mut rings = Vec::new();
     for (sink, cpus) in etrs {
         let start = |cpu| {
-            let event = Event::open(request.ring_config(cpu), ThreadId(0), Some(cpu)).ok()?;
+            let event = PerfEvent::open(request.ring_config(cpu), ThreadId(0), Some(cpu)).ok()?;
             let ring = Ring::map(event, request.area(cpu)).ok()?;
             ring.event.enable().and_then(|()| ring.event.disable()).ok()?;
             Some((ring, sinks::capacity(sink)?))

@@ -11,7 +11,7 @@ use super::sharing::{Sharing, Subject, choose_cpus, choose_sharing, one_of};
 use crate::board::trace::discovery::{Pmu, Routes, probe};
 use crate::board::trace::error::TraceError;
 use crate::board::trace::event::{
-    AuxConfig, ConfigWords, Event, EventConfig, OpenFailure, Privilege, explain, smallest_buffer,
+    AuxConfig, ConfigWords, EventConfig, OpenFailure, PerfEvent, Privilege, explain, smallest_buffer,
 };
 use crate::board::trace::tracker::{AuxTracker, ByTime};
 use crate::{Cpus, TraceOptions};
@@ -182,8 +182,8 @@ impl Request {
     }
 
     /// Opens an event for a thread, with the filter.
-    pub fn open(&self, config: EventConfig, thread: ThreadId, cpu: Option<u32>) -> Result<Event, OpenFailure> {
-        let event = Event::open(config, thread, cpu)?;
+    pub fn open(&self, config: EventConfig, thread: ThreadId, cpu: Option<u32>) -> Result<PerfEvent, OpenFailure> {
+        let event = PerfEvent::open(config, thread, cpu)?;
         if self.filter.range_count() > 0 {
             event.set_filter(&self.filter.text())?;
         }

@@ -8,7 +8,7 @@ use etmdb_decode::Protocol;
 use crate::board::trace::affinity::affinity;
 use crate::board::trace::discovery::{Pmu, Routes, SinkKind};
 use crate::board::trace::error::{Limitation, TraceError};
-use crate::board::trace::event::{ConfigWords, Event};
+use crate::board::trace::event::{ConfigWords, PerfEvent};
 use crate::{Cpus, Mode, Scope, TraceOptions};
 
 /// What `/proc/PID/ns/pid` leads to outside any container.
@@ -56,7 +56,7 @@ impl Subject {
     pub fn of(process: ThreadId, threads: &[ThreadId]) -> Self {
         let namespace = threads.iter().find_map(|thread| fs::read_link(format!("/proc/{thread}/ns/pid")).ok());
         let cpus: Cpus = threads.iter().filter_map(|&thread| affinity(thread)).flat_map(|cpus| cpus.0).collect();
-        let may_trace_cpus = cpus.iter().next().is_some_and(|cpu| Event::sideband(cpu).is_ok());
+        let may_trace_cpus = cpus.iter().next().is_some_and(|cpu| PerfEvent::sideband(cpu).is_ok());
         Self {
             process,
             threads: threads.to_vec(),

@@ -40,8 +40,8 @@ impl Kernel {
     fn new(driver: Driver, is_drained: bool) -> Self {
         let file = tempfile::tempfile().unwrap();
         file.set_len(page_size() + RECORDS_SIZE + SIZE).unwrap();
-        let ring =
-            Ring::map(Event { file: file.try_clone().unwrap() }, Some(AuxConfig { size: SIZE, is_drained })).unwrap();
+        let ring = Ring::map(PerfEvent { file: file.try_clone().unwrap() }, Some(AuxConfig { size: SIZE, is_drained }))
+            .unwrap();
         Self {
             driver,
             file,

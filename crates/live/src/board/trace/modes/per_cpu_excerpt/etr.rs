@@ -18,7 +18,7 @@ use crate::Cpus;
 use crate::board::perf;
 use crate::board::trace::discovery::probe::{on_cpu, own_thread};
 use crate::board::trace::error::Limitation;
-use crate::board::trace::event::{AuxConfig, Event, OpenFailure, Ring, enable_on_cpus, now, smallest_buffer};
+use crate::board::trace::event::{AuxConfig, OpenFailure, PerfEvent, Ring, enable_on_cpus, now, smallest_buffer};
 use crate::board::trace::plan::Request;
 use crate::board::trace::records;
 use crate::board::trace::records::Record;
@@ -73,7 +73,7 @@ impl Etr {
         let mut rings = BTreeMap::new();
         for cpu in cpus.iter() {
             let size = if rings.is_empty() { request.size } else { smallest_buffer() };
-            let event = Event::on_cpu(request.ring_config(cpu), cpu)?;
+            let event = PerfEvent::on_cpu(request.ring_config(cpu), cpu)?;
             rings.insert(cpu, Ring::map(event, Some(AuxConfig { size, is_drained: false }))?);
         }
         Ok(Self { rings, tracers: Tracers::new(request.tracers(&request.threads_config().words)) })
