@@ -12,7 +12,7 @@ use etmdb_decode::TraceId;
 use etmdb_live::{Cpus, Mode, Scope, TraceOptions};
 
 use super::local_users::parse_user;
-use crate::debugger::{parse_filter, parse_mode, parse_scope, parse_sink, parse_size, parse_switch};
+use crate::gdb::{parse_filter, parse_mode, parse_scope, parse_sink, parse_size, parse_switch};
 use crate::report::Window;
 
 /// Reverse execution for GDB from Arm CoreSight ETM trace.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-use crate::debugger::{COMMANDS, SETTINGS, describe};
+use crate::gdb::{COMMANDS, SETTINGS, describe};
 
 pub const SCRIPT: &str = include_str!("../../gdb/etmdb.py");
 

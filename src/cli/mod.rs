@@ -30,7 +30,7 @@ use clap::FromArgMatches;
 pub use input::Opened;
 use messages::tell;
 
-use crate::debugger::Start;
+use crate::inferior::Start;
 use crate::progress;
 use crate::report::Plain;
 

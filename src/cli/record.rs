@@ -16,7 +16,7 @@ use signal_hook::consts::SIGUSR2;
 
 use super::arguments::Record;
 use super::{process, server, tell};
-use crate::debugger::{recording_of, take_entries};
+use crate::inferior::{recording_of, take_entries};
 use crate::report::{Plain, SignalName};
 
 /// How soon a signal to us is noticed.

@@ -10,7 +10,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
-use etmdb_live::TraceOptions;
 use gdbstub_target::{Connection, Disconnect, Listener};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
@@ -18,7 +17,8 @@ use super::arguments::{Input, Machine, Recording, Server};
 use super::input::Opened;
 use super::local_users::LocalUsers;
 use super::{process, tell};
-use crate::debugger::{Debugger, Launcher, Recorded, Start, Subject};
+use crate::gdb::Frontend;
+use crate::inferior::{Launcher, Start};
 use crate::report::Plain;
 
 /// `machine` says where to run any program, now or when GDB asks for another.
@@ -35,10 +35,10 @@ pub fn serve_process(server: &Server, recording: &Recording, machine: Machine, s
     let command = if let Start::Run(command) = start { command.to_vec() } else { Vec::new() };
     log::info!("taking hold of the process");
     let launcher = Launcher { start: Box::new(start_process), report, records: !recording.no_record, command };
-    let (mut debugger, text) = Debugger::launch(launcher, start, recording.tracing.options())?;
-    debugger.set_history_size(recording.tracing.history_size);
+    let tracing = &recording.tracing;
+    let (frontend, text) = Frontend::launch(launcher, start, tracing.options(), tracing.history_size)?;
     text.lines().for_each(tell);
-    serve(debugger, listener, &server.allow_user, &quit)
+    serve(frontend, listener, &server.allow_user, &quit)
 }
 
 pub fn serve_file(server: &Server, input: &Input) -> anyhow::Result<()> {
@@ -48,11 +48,11 @@ pub fn serve_file(server: &Server, input: &Input) -> anyhow::Result<()> {
     let listener = bind(server)?;
     let mut opened = Opened::new(input)?;
     let thread = opened.choose_for_replay()?;
-    let recorded = Recorded::new(opened.capture, &opened.histories, thread);
-    recorded.ending().into_iter().for_each(tell);
-    let subject = Subject::File(Box::new(recorded));
-    let debugger = Debugger::new(subject, opened.histories, thread, TraceOptions::default());
-    serve(debugger, listener, &server.allow_user, &*quit_flag()?)
+    let frontend = Frontend::replay(opened.capture, opened.histories, thread);
+    if let Some(ending) = frontend.ending() {
+        tell(ending);
+    }
+    serve(frontend, listener, &server.allow_user, &*quit_flag()?)
 }
 
 /// `None` for `--stdio`.
@@ -77,15 +77,15 @@ pub fn quit_flag() -> io::Result<Arc<AtomicBool>> {
     Ok(quit)
 }
 
-/// Dropping the debugger, on any way out, lets an attached process go and kills one that we started.
+/// Dropping the front end, on any way out, lets an attached process go and kills one that we started.
 fn serve(
-    mut debugger: Debugger,
+    mut frontend: Frontend,
     listener: Option<TcpListener>,
     allowed_users: &[u32],
     quit: &AtomicBool,
 ) -> anyhow::Result<()> {
     let Some(listener) = listener else {
-        return gdbstub_target::serve(&mut debugger, io::stdin().as_fd(), &mut io::stdout(), quit)
+        return gdbstub_target::serve(&mut frontend, io::stdin().as_fd(), &mut io::stdout(), quit)
             .map(drop)
             .context("lost GDB");
     };
@@ -96,24 +96,24 @@ fn serve(
     } else {
         Listener::new(listener, |_| Ok(()))?
     };
-    while let Some(connection) = accept(&mut debugger, &listener, quit)? {
+    while let Some(connection) = accept(&mut frontend, &listener, quit)? {
         log::info!("GDB has connected");
-        debugger.connected().unwrap_or_else(|error| format!("cannot record again: {error}")).lines().for_each(tell);
-        match connection.serve(&mut debugger, quit) {
+        frontend.connected().unwrap_or_else(|error| format!("cannot record again: {error}")).lines().for_each(tell);
+        match connection.serve(&mut frontend, quit) {
             Ok(Disconnect::Closed) => {}
             Err(error) => tell(format_args!("The connection failed: {error}.")),
             Ok(_) => break,
         }
-        debugger.disconnected()?;
-        if debugger.attend()? {
+        frontend.disconnected()?;
+        if frontend.attend()? {
             tell("GDB has gone. The history is kept until it connects again.");
         }
     }
     Ok(())
 }
 
-fn accept(debugger: &mut Debugger, listener: &Listener, quit: &AtomicBool) -> anyhow::Result<Option<Connection>> {
-    while !quit.load(Ordering::Relaxed) && debugger.attend()? {
+fn accept(frontend: &mut Frontend, listener: &Listener, quit: &AtomicBool) -> anyhow::Result<Option<Connection>> {
+    while !quit.load(Ordering::Relaxed) && frontend.attend()? {
         // A process that runs by itself waits this long for each of its signals.
         if let Some(connection) = listener.accept(Duration::from_millis(5)) {
             return Ok(Some(connection));

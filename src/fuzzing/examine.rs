@@ -9,11 +9,10 @@ use std::time::Duration;
 
 use etmdb_core::ThreadId;
 use etmdb_history::{Cursor, Direction, Functions, History};
-use etmdb_live::TraceOptions;
 use gdbstub_target::{Resume, Target};
 
 use crate::cli::{Input, Opened};
-use crate::debugger::{Debugger, Recorded, Subject};
+use crate::gdb::Frontend;
 use crate::report::{
     CallStyle, InstructionStyle, Json, Report, Sources, Summary, Timeline, Window, {self},
 };
@@ -70,7 +69,7 @@ pub fn file(input: &Input, depth: Depth) -> bool {
         let thread_to_report = crashed.filter(|&id| opened.histories.get(id).is_some()).unwrap_or(thread);
         let report = Report::new(Path::new("input"), &opened.summary(), thread_to_report, 4, &mut Sources::default());
         plain_listing(|out| report.write_text(out, false));
-        replay(&mut debugger(opened, thread), thread);
+        replay(&mut frontend(opened, thread), thread);
     }
     instructions > 0
 }
@@ -110,31 +109,30 @@ fn history(history: &History, depth: Depth) {
     plain_listing(|out| report::list_calls(out, cursor, &mut Functions::default(), history, 1..LISTED, style));
 }
 
-pub fn debugger(opened: Opened, thread: ThreadId) -> Debugger {
-    let recorded = Recorded::new(opened.capture, &opened.histories, thread);
-    Debugger::new(Subject::File(Box::new(recorded)), opened.histories, thread, TraceOptions::default())
+pub fn frontend(opened: Opened, thread: ThreadId) -> Frontend {
+    Frontend::replay(opened.capture, opened.histories, thread)
 }
 
 /// What GDB asks when it connects, and then as it steps back.
-fn replay(debugger: &mut Debugger, thread: ThreadId) {
-    assert!(debugger.process_id() != 0 && debugger.threads().iter().all(|thread| thread.id.0 != 0));
-    let _ = (debugger.auxv(), debugger.libraries(), debugger.signal_info(thread));
-    let _ = debugger.executable().map(|path| debugger.open_symbol_file(&path));
-    let _ = debugger.open_file(Path::new(&format!("/proc/{}/maps", debugger.process_id())));
+fn replay(frontend: &mut Frontend, thread: ThreadId) {
+    assert!(frontend.process_id() != 0 && frontend.threads().iter().all(|thread| thread.id.0 != 0));
+    let _ = (frontend.auxv(), frontend.libraries(), frontend.signal_info(thread));
+    let _ = frontend.executable().map(|path| frontend.open_symbol_file(&path));
+    let _ = frontend.open_file(Path::new(&format!("/proc/{}/maps", frontend.process_id())));
     for _ in 0..2 {
-        stop(debugger, thread);
-        if debugger.resume(Resume::ReverseStep(thread)).is_ok() {
-            while let Ok(None) = debugger.wait(Duration::from_secs(1)) {}
+        stop(frontend, thread);
+        if frontend.resume(Resume::ReverseStep(thread)).is_ok() {
+            while let Ok(None) = frontend.wait(Duration::from_secs(1)) {}
         }
     }
-    assert_plain(&debugger.monitor(&thread.into(), "info record").unwrap());
+    assert_plain(&frontend.monitor(&thread.into(), "info record").unwrap());
 }
 
 /// What GDB reads at a stop.
-pub fn stop(debugger: &mut Debugger, thread: ThreadId) {
-    let pc = debugger.architecture().pc();
-    if let Some(pc) = debugger.read_registers(thread).ok().and_then(|registers| registers.get_u64(pc)) {
-        debugger.read_memory(thread, pc, &mut [0; 16]);
+pub fn stop(frontend: &mut Frontend, thread: ThreadId) {
+    let pc = frontend.architecture().pc();
+    if let Some(pc) = frontend.read_registers(thread).ok().and_then(|registers| registers.get_u64(pc)) {
+        frontend.read_memory(thread, pc, &mut [0; 16]);
     }
-    assert_plain(&debugger.take_console_output());
+    assert_plain(&frontend.take_console_output());
 }

@@ -6,7 +6,7 @@ use gdbstub_target::Target as _;
 
 use super::material::Scratch;
 use super::{Target, examine, files};
-use crate::debugger::{COMMANDS, SETTINGS};
+use crate::gdb::{COMMANDS, SETTINGS};
 
 pub const MONITOR: Target = Target {
     run,
@@ -27,14 +27,14 @@ fn run(input: &[u8]) -> bool {
     static RECORDING: LazyLock<Vec<u8>> = LazyLock::new(|| files::archive(Vec::new()));
     let mut opened = examine::open(&examine::input(Scratch::new().file("recording", &RECORDING)));
     let thread = opened.as_mut().unwrap().choose_for_replay().unwrap();
-    let (mut debugger, mut is_answered) = (examine::debugger(opened.unwrap(), thread), false);
+    let (mut frontend, mut is_answered) = (examine::frontend(opened.unwrap(), thread), false);
     // That one is there to panic.
     for line in String::from_utf8_lossy(input).lines().take(16).filter(|line| !line.contains("internal-error")) {
-        let answer = debugger.monitor(&thread.into(), line);
+        let answer = frontend.monitor(&thread.into(), line);
         is_answered |= answer.is_ok();
         examine::assert_plain(&answer.unwrap_or_else(|error| error.to_string()));
     }
-    examine::stop(&mut debugger, thread);
+    examine::stop(&mut frontend, thread);
     is_answered
 }
 

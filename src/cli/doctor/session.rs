@@ -12,7 +12,7 @@ use super::comparison::Traced;
 use super::program::{
     Line, {self},
 };
-use crate::debugger::{recording_of, take_entries};
+use crate::inferior::{recording_of, take_entries};
 
 /// How long a run may take. It serves only to turn a hang into a failure.
 const TIME_LIMIT: Duration = Duration::from_secs(30);

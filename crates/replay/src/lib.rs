@@ -1,0 +1,53 @@
+//! Moves the threads of one process through their traced history, and says what they see there.
+//!
+//! The entry point is [`Replayer`], which owns the histories and the place of each thread. It knows the process only
+//! through [`EndState`], which a live process or a core implements.
+//!
+//! - [`Replayer::view`] returns a [`View`], which answers for frames, registers and memory in the past.
+//! - A [`Move`] steps or runs to a breakpoint or a watchpoint, a little at a time. It reports [`MoveEvent`]s, and
+//!   [`Notice`]s for the front end to put into words.
+//! - A [`Jump`] goes straight to an instruction or a [`Bookmark`].
+//!
+//! These always hold:
+//!
+//! - A thread is in the past exactly when [`Places`] has a position for it.
+//! - A long run is decoded on another thread. A `View` exists only once that is done, so nothing sees part of a run.
+//!   The methods of `Replayer` that wait for it say so.
+//! - Each cache has a key that names all that it depends on, so nothing clears one by hand.
+
+#![deny(missing_docs)]
+
+mod anchoring;
+mod births;
+mod bookmarks;
+mod breakpoints;
+mod cache;
+mod context;
+mod decoder;
+mod end_state;
+mod error;
+mod frames;
+mod jump;
+mod movement;
+mod notice;
+mod places;
+mod replayer;
+mod search;
+mod symbol_files;
+mod times;
+mod view;
+mod watch;
+
+pub use bookmarks::{Bookmark, Bookmarks};
+pub use breakpoints::{Breakpoints, site};
+pub use end_state::EndState;
+pub use error::{Error, Result};
+pub use frames::UnwinderStyle;
+pub use jump::{Destination, Jump};
+pub use movement::{Extent, Move, MoveEvent};
+pub use notice::Notice;
+pub use places::Places;
+pub use replayer::{Origin, Replayer};
+pub use symbol_files::SymbolFiles;
+pub use view::View;
+pub use watch::{Access, Watchpoint};

@@ -1,0 +1,367 @@
+//! Answers each of GDB's requests, from the live process or from the past.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use etmdb_capture::Capture;
+use etmdb_core::{
+    Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, Thread, ThreadId,
+};
+use etmdb_history::Histories;
+use etmdb_live::TraceOptions;
+use etmdb_replay::EndState;
+use gdbstub_target::{ClientKind, Error, Result, Resume, Selection, Target};
+
+use super::client::Client;
+use super::error::{failure, refused};
+use super::modules::gdb_name;
+use super::motion::Motion;
+use super::quirks::finish::registers_short_of_result;
+use super::session::Session;
+use super::settings::Settings;
+use super::{explain, files, lifetime, monitor};
+use crate::inferior::{Launcher, RecordedProcess, Start};
+
+/// What GDB talks to: a live process or a file, with a past that it can move through.
+pub struct Frontend {
+    session: Session,
+    client: Client,
+    motion: Motion,
+    /// How to get another process. A replay of a file cannot.
+    launcher: Option<Launcher>,
+}
+
+impl Frontend {
+    /// Starts a process or attaches to one. Also returns what to tell the user.
+    pub fn launch(
+        launcher: Launcher,
+        start: Start<'_>,
+        options: TraceOptions,
+        history_size: Option<u64>,
+    ) -> anyhow::Result<(Self, String)> {
+        let (session, text) = start_session(&launcher, start, Settings { history_size, ..Settings::new(options) })?;
+        Ok((Self::new(session, Some(launcher)), text))
+    }
+
+    /// Replays one process of an input. `histories` holds its threads, and GDB finds `current` selected.
+    pub fn replay(capture: Capture, histories: Histories, current: ThreadId) -> Self {
+        let recorded = RecordedProcess::new(capture, &histories, current);
+        Self::new(Session::of_file(recorded, histories, current), None)
+    }
+
+    fn new(session: Session, launcher: Option<Launcher>) -> Self {
+        Self { session, client: Client::default(), motion: Motion::Idle, launcher }
+    }
+
+    /// Returns how the process of a file ended, in a sentence.
+    pub fn ending(&self) -> Option<String> {
+        explain::ending(&self.session.inferior)
+    }
+
+    /// Stops a process that ran on by itself, and records it again. Returns what to tell the user.
+    pub fn connected(&mut self) -> Result<String> {
+        lifetime::connected(&mut self.session, &mut self.client)
+    }
+
+    /// Drops what belonged to a GDB that has gone. The history stays, and a process that we attached to runs on.
+    pub fn disconnected(&mut self) -> Result<()> {
+        lifetime::disconnected(&mut self.session, &mut self.client)
+    }
+
+    /// Keeps a process going while no GDB is connected. Returns false once there is nothing left to serve.
+    pub fn attend(&mut self) -> Result<bool> {
+        lifetime::attend(&mut self.session, &mut self.client)
+    }
+
+    /// Replaces a process that is gone, for `run` and `attach` under `target extended-remote`.
+    fn relaunch(&mut self, start: Start<'_>) -> Result<()> {
+        let launcher = self.launcher.as_ref().ok_or(Error::Unsupported)?;
+        if !self.session.inferior.is_gone() {
+            return Err(failure("Kill or detach from the present process first."));
+        }
+        let (mut session, text) = start_session(launcher, start, self.session.settings.clone()).map_err(|error| {
+            // GDB 13 does not show the reason.
+            let reason = format!("{error:#}");
+            (launcher.report)(&reason);
+            failure(reason.lines().next().unwrap_or_default())
+        })?;
+        session.console.say_all(text.split_terminator('\n'));
+
+        let profile = self.client.profile.for_next_process();
+        session.replayer.set_unwinder(profile.unwinder());
+        *session.replayer.symbol_files() = self.session.replayer.symbol_files().for_next_process();
+        self.client = Client { profile, finish: std::mem::take(&mut self.client.finish), ..Client::default() };
+        self.session = session;
+        self.motion = Motion::Idle;
+        Ok(())
+    }
+}
+
+/// Gets a process, and starts recording it unless the launcher says not to. Also returns what to tell the user.
+fn start_session(launcher: &Launcher, start: Start<'_>, settings: Settings) -> anyhow::Result<(Session, String)> {
+    let mut session = Session::of_process((launcher.start)(start)?, settings);
+    if !launcher.records {
+        return Ok((session, String::new()));
+    }
+    match session.start_recording(session.settings.trace.clone()) {
+        Ok(text) => Ok((session, text)),
+        Err(error) => anyhow::bail!("cannot record: {error}\nTo debug without history, add --no-record."),
+    }
+}
+
+/// Returns the registers that are known where a thread stands.
+fn registers(session: &mut Session, thread: ThreadId) -> Result<Registers> {
+    if let Some(mut view) = session.view_for(thread) {
+        if let Some(registers) = view.registers(thread) {
+            return Ok(registers);
+        } else if view.may_have_run_unseen(thread) {
+            return Ok(Registers::default());
+        }
+    }
+    session.inferior.read_registers(thread).map_err(refused)
+}
+
+impl Target for Frontend {
+    fn architecture(&self) -> Architecture {
+        self.session.inferior.architecture()
+    }
+
+    fn process_id(&self) -> u32 {
+        self.session.inferior.process_id()
+    }
+
+    fn is_attached(&self) -> bool {
+        self.session.inferior.live().is_none_or(|live| live.process().is_attached())
+    }
+
+    fn threads(&mut self) -> Vec<Thread> {
+        self.session.threads()
+    }
+
+    fn thread_state(&mut self, thread: ThreadId) -> Option<String> {
+        let is_unborn = !self.session.is_at_end() && self.session.view().is_unborn(thread);
+        is_unborn.then(|| "not yet started".into())
+    }
+
+    fn note_prompt(&mut self) {
+        self.client.exchange.note_prompt();
+        self.client.drift.note_prompt();
+        self.client.told.note_prompt(&mut self.session);
+        self.session.replayer.symbol_files().settle();
+        self.client.watchpoints.note_prompt();
+        self.client.finish.note_intent(None);
+    }
+
+    fn note_flush(&mut self) {
+        self.client.shown.catch_up();
+    }
+
+    fn current_thread(&self) -> ThreadId {
+        self.session.current()
+    }
+
+    fn announce_signal(&mut self) -> Option<Signal> {
+        let thread = self.session.current();
+        self.session.inferior.live_mut()?.signal().announce(thread)
+    }
+
+    fn meet_client(&mut self, kind: ClientKind) {
+        self.client.profile.kind = kind;
+        self.session.replayer.set_unwinder(self.client.profile.unwinder());
+    }
+
+    fn meet_recent_gdb(&mut self) {
+        self.client.profile.is_recent_gdb = true;
+        self.session.replayer.set_unwinder(self.client.profile.unwinder());
+    }
+
+    fn read_registers(&mut self, thread: ThreadId) -> Result<Registers> {
+        let registers = self.client.shown.read(&mut self.session, |session| registers(session, thread));
+        registers.unwrap_or(Ok(Registers::default()))
+    }
+
+    fn guard_registers(&mut self, stop: Stop) -> Option<Registers> {
+        if !self.client.profile.is_gdb() {
+            return None;
+        }
+        registers_short_of_result(&mut self.session.view_for(stop.thread)?, stop)
+    }
+
+    fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
+        self.client.shown.refuse_if_stale(&self.session)?;
+        self.session.write_register(thread, register, value)
+    }
+
+    fn read_memory(&mut self, thread: ThreadId, address: u64, buffer: &mut [u8]) -> usize {
+        let address = Address(address);
+        let Client { shown, stack_cache, watchpoints, finish, .. } = &mut self.client;
+        let read = |session: &mut Session| {
+            // GDB stays with a thread that has exited under scheduler locking, but means the process as it is.
+            let has_exited = session.inferior.live().is_some_and(|live| !live.is_alive(thread));
+            let thread = if has_exited && session.is_at_end() { session.current() } else { thread };
+            if let Some(mut view) = session.view_for(thread)
+                && let Some(place) = view.place_of_memory(thread)
+            {
+                return stack_cache.read_past(&mut view, place, address, buffer);
+            }
+            session.inferior.read_memory(address, buffer)
+        };
+        let length = shown.read(&mut self.session, read).unwrap_or(0);
+        watchpoints.note_read(address, &buffer[..length]);
+        finish.note_read(thread, address, buffer.len());
+        length
+    }
+
+    fn write_memory(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
+        let session = &mut self.session;
+        self.client.shown.refuse_if_stale(session)?;
+        if !session.settings.present_memory || session.inferior.live().is_none() {
+            session.writable()?;
+        }
+        session.before_edit()?;
+        self.client.watchpoints.note_write(Address(address), bytes.len() as u64);
+        session.process()?.write_memory(Address(address), bytes).map_err(refused)
+    }
+
+    fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
+        self.client.finish.note_insertion(breakpoint);
+        if let Ok(live) = self.session.writable() {
+            match (live.insert_breakpoint(breakpoint).map_err(refused), breakpoint) {
+                (Ok(()), _) => {}
+                // GDB's only words for a refusal are that it cannot access the memory. Where that is untrue, the
+                // breakpoint is refused when the process is to run, which is a time when we can print the reason.
+                (Err(Error::Failed(_)), Breakpoint::Software { address, .. })
+                    if live.process_mut().read_memory(Address(address), &mut [0]) == 1 => {}
+                (Err(error), _) => return Err(error),
+            }
+        }
+        self.session.replayer.breakpoints_mut().insert(breakpoint);
+        Ok(())
+    }
+
+    fn remove_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
+        self.session.replayer.breakpoints_mut().remove(breakpoint);
+        self.session.inferior.live_mut().map_or(Ok(()), |live| live.remove_breakpoint(breakpoint).map_err(refused))
+    }
+
+    fn resume(&mut self, resume: Resume) -> Result<()> {
+        self.client.shown.catch_up();
+        self.motion = Motion::start(&mut self.session, &mut self.client, resume)?;
+        Ok(())
+    }
+
+    fn wait(&mut self, timeout: Duration) -> Result<Option<Stop>> {
+        self.motion.advance(&mut self.session, &mut self.client, timeout)
+    }
+
+    fn interrupt(&mut self) -> Result<()> {
+        self.motion.interrupt(&mut self.session, &mut self.client)
+    }
+
+    fn run(&mut self, program: Option<&Path>, args: &[OsString]) -> Result<()> {
+        let command = self.launcher.as_ref().ok_or(Error::Unsupported)?.next_command(program, args);
+        self.relaunch(Start::Run(&command))?;
+        if let Some(launcher) = &mut self.launcher {
+            launcher.command = command;
+        }
+        Ok(())
+    }
+
+    fn attach(&mut self, process: u32) -> Result<()> {
+        self.relaunch(Start::Attach(process))
+    }
+
+    fn detach(&mut self) -> Result<()> {
+        self.session.inferior.let_go(false).map_err(refused)
+    }
+
+    fn kill(&mut self) -> Result<()> {
+        self.session.inferior.let_go(true).map_err(refused)
+    }
+
+    fn report_events(&mut self) -> Result<()> {
+        self.session.process()?.report_events(true).map_err(refused)?;
+        self.client.profile.hears_of_events = true;
+        Ok(())
+    }
+
+    fn follow_child(&mut self, child: u32) -> Result<()> {
+        lifetime::follow_child(&mut self.session, &mut self.client, child)
+    }
+
+    fn detach_relative(&mut self, process: u32) -> Result<()> {
+        // The end of a vfork's child has already let its parent go.
+        self.session.process().map_or(Ok(()), |own| own.release_relative(process, false).map_err(refused))
+    }
+
+    fn kill_relative(&mut self, process: u32) -> Result<()> {
+        self.session.process()?.release_relative(process, true).map_err(refused)
+    }
+
+    fn pass_signals(&mut self, signals: &[Signal]) {
+        if let Ok(process) = self.session.process() {
+            process.pass_signals(signals);
+        }
+    }
+
+    fn take_console_output(&mut self) -> String {
+        let Self { session, client, motion, .. } = self;
+        session.relay_warnings();
+        let doubts = client.told.new_doubts(&session.inferior);
+        let work = motion.work_under_way(session);
+        let progress = client.ticker.tick(work, session.console.is_empty(), client.profile.has_terminal);
+        doubts + &progress + &session.console.take()
+    }
+
+    fn monitor(&mut self, selection: &Selection, command: &str) -> Result<String> {
+        monitor::run_line(&mut self.session, &mut self.client, selection, command)
+    }
+
+    fn retract_monitor(&mut self, selected: ThreadId) -> Result<()> {
+        self.client.shown.retract_command(&mut self.session, selected)
+    }
+
+    fn query(&mut self, request: &str) -> Result<String> {
+        monitor::script::query(&mut self.client, request)
+    }
+
+    fn executable(&mut self) -> Option<PathBuf> {
+        match self.session.inferior.recorded() {
+            Some(recorded) => recorded.program().map(gdb_name),
+            None => self.session.process().ok()?.executable(),
+        }
+    }
+
+    fn auxv(&mut self) -> Result<Vec<u8>> {
+        let latest = self.session.latest_code(self.session.current());
+        self.session.inferior.auxv(&latest).map_err(refused)
+    }
+
+    fn libraries(&mut self) -> Result<LibraryList> {
+        self.client.libraries.list(&mut self.session)
+    }
+
+    fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
+        files::open(&mut self.session, &self.client.libraries, path)
+    }
+
+    fn open_symbol_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
+        files::open_symbol_file(&mut self.session, &self.client.libraries, path)
+    }
+
+    fn read_link(&mut self, path: &Path) -> Result<PathBuf> {
+        files::read_link(&mut self.session, &self.client.libraries, path)
+    }
+
+    fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
+        if self.session.past(thread).is_some() {
+            return Err(Error::Unsupported);
+        }
+        self.session.inferior.signal_info(thread).map_err(refused)
+    }
+
+    fn thread_local_address(&mut self, thread: ThreadId, link_map: u64, offset: u64) -> Result<u64> {
+        Ok(self.session.inferior.thread_local_address(thread, Address(link_map), offset).map_err(refused)?.0)
+    }
+}

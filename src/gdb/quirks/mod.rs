@@ -1,0 +1,10 @@
+//! GDB's habits, and what the server does so that they show nothing false. Each file opens with the habit.
+
+pub mod finish;
+pub mod hold;
+pub mod nameless;
+mod old_values;
+pub mod shown_place;
+pub mod stack_cache;
+pub mod stand_ins;
+pub mod watchpoints;

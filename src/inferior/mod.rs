@@ -1,0 +1,29 @@
+//! The process that is being debugged: a live one, or one that is known only from files.
+//!
+//! [`Inferior`] is the entry point, and holds the state that the process is in. It is the replayer's
+//! [`etmdb_replay::EndState`]. Nothing here knows a debugger's protocol or wording.
+
+#[cfg(test)]
+pub mod fake;
+mod last_stop;
+mod launcher;
+mod live;
+mod pending_signal;
+mod planted;
+mod recorded;
+mod recording;
+mod saving;
+mod snapshots;
+mod state;
+#[cfg(test)]
+mod tests;
+
+pub use last_stop::is_breakpoint;
+pub use launcher::{Launcher, Start};
+pub use live::LiveProcess;
+pub use pending_signal::signal_of;
+pub use planted::PlantError;
+pub use recorded::RecordedProcess;
+pub use recording::{recording_of, take_entries};
+pub use saving::Saving;
+pub use state::Inferior;
