@@ -10,26 +10,26 @@
 int64_t aarch32_system_call(int64_t number) {
     switch (number) {
     case PARK: return PARK;
-    case 1: return NR_EXIT;
+    case ARM_NR_EXIT: return NR_EXIT;
     /* fork and vfork have no flags, so they must not be mistaken for a clone that has. */
-    case 2: case 190: return NR_FORK;
-    case 11: return NR_EXECVE;
-    case 45: return NR_BRK;
-    case 91: return NR_MUNMAP;
-    case 119: case 173: return NR_RT_SIGRETURN;
-    case 120: return NR_CLONE;
-    case 125: return NR_MPROTECT;
-    case 142: case 335: case 413: return NR_PSELECT6;
-    case 158: return NR_SCHED_YIELD;
-    case 162: return NR_NANOSLEEP;
-    case 163: return NR_MREMAP;
-    case 168: case 336: case 414: return NR_PPOLL;
-    case 192: return NR_MMAP;
-    case 240: case 422: return NR_FUTEX;
-    case 248: return NR_EXIT_GROUP;
-    case 252: case 346: return NR_EPOLL_PWAIT;
-    case 265: case 407: return NR_CLOCK_NANOSLEEP;
-    case 387: return NR_EXECVEAT;
+    case ARM_NR_FORK: case ARM_NR_VFORK: return NR_FORK;
+    case ARM_NR_EXECVE: return NR_EXECVE;
+    case ARM_NR_BRK: return NR_BRK;
+    case ARM_NR_MUNMAP: return NR_MUNMAP;
+    case ARM_NR_SIGRETURN: case ARM_NR_RT_SIGRETURN: return NR_RT_SIGRETURN;
+    case ARM_NR_CLONE: return NR_CLONE;
+    case ARM_NR_MPROTECT: return NR_MPROTECT;
+    case ARM_NR__NEWSELECT: case ARM_NR_PSELECT6: case ARM_NR_PSELECT6_TIME64: return NR_PSELECT6;
+    case ARM_NR_SCHED_YIELD: return NR_SCHED_YIELD;
+    case ARM_NR_NANOSLEEP: return NR_NANOSLEEP;
+    case ARM_NR_MREMAP: return NR_MREMAP;
+    case ARM_NR_POLL: case ARM_NR_PPOLL: case ARM_NR_PPOLL_TIME64: return NR_PPOLL;
+    case ARM_NR_MMAP2: return NR_MMAP;
+    case ARM_NR_FUTEX: case ARM_NR_FUTEX_TIME64: return NR_FUTEX;
+    case ARM_NR_EXIT_GROUP: return NR_EXIT_GROUP;
+    case ARM_NR_EPOLL_WAIT: case ARM_NR_EPOLL_PWAIT: return NR_EPOLL_PWAIT;
+    case ARM_NR_CLOCK_NANOSLEEP: case ARM_NR_CLOCK_NANOSLEEP_TIME64: return NR_CLOCK_NANOSLEEP;
+    case ARM_NR_EXECVEAT: return NR_EXECVEAT;
     default: return NR_OTHER;
     }
 }
@@ -38,6 +38,7 @@ static int compare(const void *a, const void *b) {
     return memcmp(a, b, sizeof(uint64_t));
 }
 
+/* Returns whether this is the first time that `address` has held this first word. */
 static bool is_new(uint64_t address, const uint16_t *code) {
     static void *asked;
     uint64_t *key = malloc(sizeof *key);

@@ -67,15 +67,15 @@ layout! {
     REMAP: u32 = 0x8000_000a;
     /// The program has asked for its break or moved it. Operand: the 64-bit break.
     BREAK: u32 = 0x8000_000b;
-    /// A copy has no more bytes than this.
+    /// The most bytes that a copy has.
     LONGEST_COPY: usize = 1 << 18;
-    /// Where the helpers are.
+    /// The address of the kernel's helpers for 32-bit programs.
     HELPER_PAGE: u64 = 0xffff_0000;
 
     ISA_A64: u32 = 0;
     ISA_A32: u32 = 1;
     ISA_T32: u32 = 2;
-    /// A32 or T32. The first time that an address has this first word, the thread stops there.
+    /// The block is A32 or T32. The first time that an address has this first word, the thread stops there.
     ISA_UNSURE: u32 = 3;
 
     /// The number of a system call that no kernel has. It gives up the turn, and the thread stops on getting it back.

@@ -94,7 +94,7 @@ static void on_translate(CALLBACK_PARAMETERS(struct block *block)) {
         return;
     }
 
-    /* qemu_plugin_insn_data would do, but its signature has changed. */
+    /* qemu_plugin_insn_data would give the code too, but its signature differs between versions. */
     const uint16_t *code = qemu_plugin_insn_haddr(qemu_plugin_tb_get_insn(block, 0));
     guest_base = (uintptr_t)code - address;
     struct instruction *last = qemu_plugin_tb_get_insn(block, count - 1);
@@ -254,7 +254,7 @@ static void report_mmap(uint64_t address) {
     wait_for_room(RING_WORDS);
 }
 
-/* It goes through the kernel, because the guest's pointer may be bad. */
+/* Puts a copy of guest memory in the ring. It reads through the kernel, because the guest's pointer may be bad. */
 static void put_copy(uint64_t address, uint64_t length) {
     static uint32_t words[LONGEST_COPY / 4];
     struct iovec ours = {words, sizeof words}, theirs = {(void *)(guest_base + address), length};
@@ -268,7 +268,7 @@ static void put_copy(uint64_t address, uint64_t length) {
         put(words[i]);
 }
 
-/* The trace cannot show what a call has left in registers and memory. etmdb picks its outputs from the copies. */
+/* Reports what a call has left in registers and memory, which the trace cannot show. etmdb picks from the copies. */
 static void report_return(int64_t number, int64_t result) {
     enum { LARGEST_STRUCTURE = 512, LARGEST_PAGE = 1 << 16 };
     static uint64_t program_break;

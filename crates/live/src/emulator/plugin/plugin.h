@@ -1,4 +1,4 @@
-/* What the plugin's files share. The names in capitals come from layout.rs. */
+/* What the plugin's files share. build.rs makes system_calls.h, and the other names in capitals from layout.rs. */
 #pragma once
 
 #include <stdatomic.h>
@@ -7,33 +7,12 @@
 #include <stdint.h>
 #include <sys/types.h>
 
+#include "system_calls.h"
+
 #pragma GCC visibility push(hidden)
 
-/* AArch64's system calls. */
-enum {
-    /* These two stand for calls that only a 32-bit program has. */
-    NR_OTHER = -1,
-    NR_FORK = -2,
-    NR_EPOLL_PWAIT = 22,
-    NR_PSELECT6 = 72,
-    NR_PPOLL = 73,
-    NR_EXIT = 93,
-    NR_EXIT_GROUP = 94,
-    NR_FUTEX = 98,
-    NR_NANOSLEEP = 101,
-    NR_CLOCK_NANOSLEEP = 115,
-    NR_SCHED_YIELD = 124,
-    NR_RT_SIGRETURN = 139,
-    NR_BRK = 214,
-    NR_MUNMAP = 215,
-    NR_MREMAP = 216,
-    NR_CLONE = 220,
-    NR_EXECVE = 221,
-    NR_MMAP = 222,
-    NR_MPROTECT = 226,
-    NR_MADVISE = 233,
-    NR_EXECVEAT = 281,
-};
+/* System calls go by AArch64's numbers. These two stand for calls that only a 32-bit program has. */
+enum { NR_OTHER = -1, NR_FORK = -2 };
 
 /* plugin.c */
 
@@ -43,13 +22,15 @@ extern _Atomic uint32_t *shared;
 extern bool forked;
 /* The process ID of etmdb. */
 extern pid_t etmdb;
+/* Tells etmdb that the following events are this thread's. */
 void announce_thread(pid_t id);
 
 /* aarch32.c */
 
-/* The AArch64 call that is of the same kind. */
+/* Returns the AArch64 call that is of the same kind as this 32-bit one. */
 int64_t aarch32_system_call(int64_t number);
 struct block;
+/* Returns ISA_A32, ISA_T32 or ISA_UNSURE for a block. */
 uint32_t aarch32_isa(const struct block *, const uint16_t *code);
 
 /* turns.c */
@@ -68,6 +49,7 @@ enum call_kind {
     /* The thread that it makes runs first. */
     CALL_SPAWNS,
 };
+/* Notes that this thread is entering a system call, and passes the turn on if that kind of call should. */
 void turn_call(enum call_kind kind);
 /* Waits for the turn. Returns whether the call was interrupted so that the thread would stop. */
 bool turn_return(bool failed);
@@ -94,11 +76,11 @@ bool patch_word(const void *word, const void *value, size_t size);
 
 /* stop.c */
 
-/* Must come after QEMU has installed its signal handlers. */
+/* Sets up stop_self and stop_other. It must come after QEMU has installed its signal handlers. */
 void stop_prepare(void);
 /* Makes this thread enter QEMU's stub, with SIGSTOP, after the block or system call that it is in. */
 void stop_self(void);
-/* The same for a thread that is in a system call. */
+/* Does the same for another thread that is in a system call. */
 void stop_other(pid_t id);
 
 #pragma GCC visibility pop

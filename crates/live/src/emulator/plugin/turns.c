@@ -17,7 +17,7 @@ enum { TICK_MICROSECONDS = 1000, TICKS_PER_TURN = 10 };
 
 struct thread {
     pid_t id;
-    /* In a system call during which the turn may be taken from it. */
+    /* Whether it is in a system call during which the turn may be taken from it. */
     bool in_call;
     bool interrupted;
     /* Its place in the queue, or zero if it is not waiting. */
@@ -31,8 +31,9 @@ static __thread struct thread self;
 static struct thread newborn;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-/* Newest first. */
+/* The threads that have called the plugin, newest first. */
 static struct thread *threads;
+/* The thread that has the turn, or NULL. */
 static struct thread *owner = &newborn;
 static uint64_t last_ticket;
 /* For how long another thread has been waiting for this turn to end, even one that may not run just now. */
@@ -43,6 +44,7 @@ static pthread_key_t exit_key;
 
 atomic_bool attention = true;
 
+/* Returns whether a word of the shared memory, such as ONLY, holds this thread's ID. */
 static bool is_named(const struct thread *thread, unsigned word) {
     return shared[word] == (uint32_t)thread->id;
 }
@@ -85,7 +87,7 @@ static void pass_turn(void) {
     }
 }
 
-/* Only a thread in a call, and under the lock: any other stops by itself. */
+/* Stops a thread if it is in a system call. Any other stops by itself. The caller holds the lock. */
 static void interrupt_call(struct thread *thread) {
     if (thread->in_call && !thread->interrupted) {
         thread->interrupted = true;
