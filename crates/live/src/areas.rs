@@ -8,7 +8,7 @@ use etmdb_image::{Area, Keep};
 
 use super::maps::{Backing, Pagemap, Pages, Region};
 
-/// A shorter stretch of untouched memory is not worth a program header.
+/// The shortest stretch of untouched memory that is worth a program header of its own.
 const WORTH_SKIPPING: u64 = 64 << 10;
 /// How much of the page map is read at once.
 const WINDOW: u64 = 1 << 30;
@@ -22,7 +22,7 @@ struct Usage {
     excluded: bool,
 }
 
-/// In address order. Any live thread names the process.
+/// Returns the memory of a process, in address order. Any live thread names the process.
 pub fn areas(pid: u32) -> Vec<Area> {
     let text = fs::read(format!("/proc/{pid}/smaps")).or_else(|_| fs::read(format!("/proc/{pid}/maps")));
     let mut regions: Vec<(Region, Usage)> = Vec::new();
@@ -44,6 +44,7 @@ pub fn areas(pid: u32) -> Vec<Area> {
     regions.iter().flat_map(|(region, usage)| parts(region, usage, &pagemap)).collect()
 }
 
+/// Divides a region by what a core must keep of it.
 fn parts(region: &Region, usage: &Usage, pagemap: &Pagemap) -> Vec<Area> {
     let &Region { writable, executable, shared, .. } = region;
     let area = |range, file, keep| Area { range, writable, executable, shared, file, keep };
@@ -77,6 +78,7 @@ fn parts(region: &Region, usage: &Usage, pagemap: &Pagemap) -> Vec<Area> {
     }
 }
 
+/// Returns the runs of pages that the process has touched. Short gaps between them are included.
 fn touched(range: Range<Address>, pagemap: &Pagemap) -> Vec<Range<Address>> {
     let mut runs: Vec<Range<Address>> = Vec::new();
     for start in (range.start.0..range.end.0).step_by(WINDOW as usize).map(Address) {

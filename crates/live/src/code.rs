@@ -3,8 +3,6 @@
 //! Code can only be read while the process is stopped. What ran in between is known where every witness agrees: the
 //! stop before, the mappings made on the way, and the stop after.
 
-mod others;
-
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
@@ -18,10 +16,10 @@ use etmdb_image::{AddressSpace, Content, Image, Mapping, Module, map_file};
 use super::maps::{Backing, Pagemap, Pages, Region, page_size, pages};
 
 /// Fills the start of a buffer from the process, with its own bytes under breakpoints, and returns how many it read.
-pub type ReadMemory<'a> = &'a mut dyn FnMut(Address, &mut [u8]) -> usize;
+pub type MemoryReader<'a> = &'a mut dyn FnMut(Address, &mut [u8]) -> usize;
 
 /// The code at one stop.
-struct Snapshot {
+struct CodeAtStop {
     regions: Vec<Region>,
     /// What the regions hold if nothing has written to them.
     pristine: Arc<AddressSpace>,
@@ -31,23 +29,26 @@ struct Snapshot {
 }
 
 /// Tells a file from another that has taken over its inode: the inode, the size and the time of change.
-type Stamp = (u64, u64, i64, i64);
+type FileStamp = (u64, u64, i64, i64);
 
+/// Follows the code of a process on a board from stop to stop.
 pub struct Code {
+    /// The thread through which `/proc` is read.
     pid: u32,
-    images: HashMap<Stamp, Option<Arc<Image>>>,
+    /// The files that have been opened. One that is not a usable ELF file has `None`.
+    images: HashMap<FileStamp, Option<Arc<Image>>>,
     vdso: Option<Arc<Image>>,
-    last: Snapshot,
+    last: CodeAtStop,
     /// What has been mapped since the last stop, each with its ELF file if it has one.
     events: Vec<(Region, Option<Module>)>,
     events_lost: bool,
 }
 
 impl Code {
-    /// Knows no code until the first [`Self::refresh`].
+    /// Starts to follow a process. No code is known until the first [`Self::refresh`].
     pub fn new(pid: u32) -> Self {
         let empty = AddressSpace::new([]);
-        let last = Snapshot { regions: Vec::new(), pristine: empty.clone(), copies: BTreeMap::new(), space: empty };
+        let last = CodeAtStop { regions: Vec::new(), pristine: empty.clone(), copies: BTreeMap::new(), space: empty };
         Self { pid, images: HashMap::new(), vdso: None, last, events: Vec::new(), events_lost: false }
     }
 
@@ -56,14 +57,14 @@ impl Code {
         self.pid = thread;
     }
 
-    /// The code at the last look. The same space is returned until the code changes.
+    /// Returns the code at the last look. The same space is returned until the code changes.
     pub fn now(&self) -> Arc<AddressSpace> {
         self.last.space.clone()
     }
 
     /// Looks again when nothing traced has run since the last look: at the start, or after a write by the debugger.
     /// `regions` are the executable ones, in address order.
-    pub fn refresh(&mut self, regions: &[Region], read: ReadMemory<'_>) {
+    pub fn refresh(&mut self, regions: &[Region], read: MemoryReader<'_>) {
         self.last = self.snapshot(regions, read);
         self.events.clear();
         self.events_lost = false;
@@ -72,7 +73,8 @@ impl Code {
     /// Notes that the running process has mapped `region`, or made it executable. The sooner the better, since its
     /// file may not last.
     pub fn mapped(&mut self, region: Region) {
-        let module = self.module(&region, &[]).filter(|_| !is_volatile(&region));
+        let module = self.module(&region, &[]);
+        let module = if is_volatile(&region) { None } else { module };
         // A loop may map the same thing without end, and a third time says nothing that the second did not.
         let same = |(old, old_module): &&(Region, Option<Module>)| *old == region && *old_module == module;
         if self.events.iter().filter(same).count() < 2 {
@@ -86,10 +88,11 @@ impl Code {
     }
 
     /// Looks again after a run, and returns the code to decode that run with. After an exit there are no `regions`.
-    pub fn end_run(&mut self, regions: &[Region], read: ReadMemory<'_>) -> Arc<AddressSpace> {
+    pub fn end_run(&mut self, regions: &[Region], read: MemoryReader<'_>) -> Arc<AddressSpace> {
         let stop = self.snapshot(regions, read);
         let start = std::mem::replace(&mut self.last, stop);
-        let (events, lost) = (std::mem::take(&mut self.events), std::mem::take(&mut self.events_lost));
+        let events = std::mem::take(&mut self.events);
+        let lost = std::mem::take(&mut self.events_lost);
         let stop = &self.last;
         if events.is_empty() && Arc::ptr_eq(&start.space, &stop.space) {
             return start.space;
@@ -125,7 +128,36 @@ impl Code {
         AddressSpace::new(witnesses.into_iter().chain(changed))
     }
 
-    fn snapshot(&mut self, regions: &[Region], read: ReadMemory<'_>) -> Snapshot {
+    /// Returns the code of another process, which is known only by its files. `regions` are all that process `pid` had
+    /// executable at any time in a run.
+    pub fn of_another(&mut self, pid: u32, regions: &[Region]) -> Arc<AddressSpace> {
+        let own = std::mem::replace(&mut self.pid, pid);
+        let mut modules = Vec::new();
+        let mut unknown = Vec::new();
+        for region in regions {
+            // The kernel has one vDSO for 32-bit programs, and another for the rest.
+            let is_below_4_gib = region.range.start.0 >> 32 == 0;
+            let fits = |module: &Module| {
+                region.backing != Backing::Vdso
+                    || is_below_4_gib == (module.image.headers.architecture == object::Architecture::Arm)
+            };
+            match self.module(region, &modules).filter(fits) {
+                _ if is_copied(region) => unknown.push((region.range.clone(), Content::Changed)),
+                Some(module) if modules.contains(&module) => {}
+                Some(module) => modules.push(module),
+                None => unknown.push((region.range.clone(), unreadable(region))),
+            }
+        }
+        self.pid = own;
+        let mapping = |(range, content)| Mapping { range, content, module: None };
+        let layers: Vec<_> =
+            modules.iter().flat_map(Module::mappings).chain(unknown.into_iter().map(mapping)).collect();
+        let changed = disagreements(&layers).into_iter().map(|range| mapping((range, Content::Changed)));
+        AddressSpace::new(layers.iter().cloned().chain(changed))
+    }
+
+    /// Reads the code as it is now.
+    fn snapshot(&mut self, regions: &[Region], read: MemoryReader<'_>) -> CodeAtStop {
         let same_regions = regions == self.last.regions && self.events.is_empty();
         let pristine = if same_regions { self.last.pristine.clone() } else { self.pristine(regions, read) };
 
@@ -157,10 +189,11 @@ impl Code {
             });
             AddressSpace::new(pristine.mappings().iter().cloned().chain(overlay))
         };
-        Snapshot { regions: regions.to_vec(), pristine, copies, space }
+        CodeAtStop { regions: regions.to_vec(), pristine, copies, space }
     }
 
-    fn pristine(&mut self, regions: &[Region], read: ReadMemory<'_>) -> Arc<AddressSpace> {
+    /// Returns what `regions` hold if nothing has written to them.
+    fn pristine(&mut self, regions: &[Region], read: MemoryReader<'_>) -> Arc<AddressSpace> {
         let mut modules: Vec<Module> = Vec::new();
         let mut others = Vec::new();
         for region in regions {
@@ -172,10 +205,14 @@ impl Code {
             // A mapping that has stayed keeps its file, even if the name has since gone to another.
             let stayed = self.last.regions.contains(region)
                 && !self.events.iter().any(|(event, _)| overlap(&event.range, &region.range).is_some());
-            let kept = self.last.pristine.mappings().iter().filter(|m| overlap(&m.range, &region.range).is_some());
-            let kept = kept.filter(|_| stayed).find_map(|mapping| mapping.module.clone());
+            let mut old = self.last.pristine.mappings().iter().filter(|m| overlap(&m.range, &region.range).is_some());
+            let kept = if stayed { old.find_map(|mapping| mapping.module.clone()) } else { None };
             let module = kept.or_else(|| self.module(region, &modules));
-            modules.extend(module.clone().filter(|module| !modules.contains(module)));
+            if let Some(module) = &module
+                && !modules.contains(module)
+            {
+                modules.push(module.clone());
+            }
 
             let content = match &module {
                 _ if is_copied(region) => Content::Changed,
@@ -187,7 +224,7 @@ impl Code {
         AddressSpace::new(modules.iter().flat_map(Module::mappings).chain(others))
     }
 
-    /// The ELF file that `region` is a part of. `known` holds those at lower addresses.
+    /// Returns the ELF file that `region` is a part of. `known` holds those at lower addresses.
     fn module(&mut self, region: &Region, known: &[Module]) -> Option<Module> {
         let (image, offset) = match &region.backing {
             Backing::File { path, inode, offset } if !region.shared => (self.open(region, path, *inode)?, *offset),
@@ -213,7 +250,7 @@ impl Code {
             // These two reach a deleted file, the first only for a privileged user.
             process.join(format!("map_files/{:x}-{:x}", region.range.start.0, region.range.end.0)),
             process.join("exe"),
-            // All that is left after an exit.
+            // This is all that is left after an exit.
             path.to_owned(),
         ];
         // Devices are not compared, because on overlayfs and btrfs `stat` and `maps` disagree about them.
@@ -224,11 +261,12 @@ impl Code {
     }
 }
 
-/// Whether its bytes can change with no system call.
+/// Whether a region's bytes can change with no system call.
 fn is_volatile(region: &Region) -> bool {
     region.writable || region.shared
 }
 
+/// Whether a region's bytes must be copied from the process at each stop, because no file can be trusted for them.
 fn is_copied(region: &Region) -> bool {
     is_volatile(region) || region.backing == Backing::Anonymous
 }
@@ -241,7 +279,7 @@ fn unreadable(region: &Region) -> Content {
     }
 }
 
-fn copy(range: Range<Address>, read: ReadMemory<'_>) -> Option<Bytes> {
+fn copy(range: Range<Address>, read: MemoryReader<'_>) -> Option<Bytes> {
     let mut bytes = vec![0; (range.end - range.start) as usize];
     (read(range.start, &mut bytes) == bytes.len()).then(|| bytes.into())
 }
@@ -250,7 +288,7 @@ fn overlap(a: &Range<Address>, b: &Range<Address>) -> Option<Range<Address>> {
     Some(a.start.max(b.start)..a.end.min(b.end)).filter(|range| !range.is_empty())
 }
 
-/// The parts of `range` that lie in none of `regions`, which are in address order.
+/// Returns the parts of `range` that lie in none of `regions`, which are in address order.
 fn uncovered(mut range: Range<Address>, regions: &[Region]) -> Vec<Range<Address>> {
     let mut parts = Vec::new();
     for region in regions {
@@ -262,7 +300,7 @@ fn uncovered(mut range: Range<Address>, regions: &[Region]) -> Vec<Range<Address
     parts.into_iter().chain([range]).filter(|part| !part.is_empty()).collect()
 }
 
-/// Where two of the mappings give different code for the same address.
+/// Returns the ranges for which two of the mappings give different code.
 fn disagreements(witnesses: &[Mapping]) -> Vec<Range<Address>> {
     let mut sorted: Vec<_> = witnesses.iter().collect();
     sorted.sort_by_key(|mapping| mapping.range.start);

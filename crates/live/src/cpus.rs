@@ -6,34 +6,40 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// As many as `sched_setaffinity` is told of.
+/// How many CPUs `sched_setaffinity` is told of.
 const LIMIT: u32 = libc::CPU_SETSIZE as u32;
 
+/// A set of CPUs, by their numbers.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cpus(pub BTreeSet<u32>);
 
 impl Cpus {
+    /// Returns the CPUs in ascending order.
     pub fn iter(&self) -> impl Iterator<Item = u32> {
         self.0.iter().copied()
     }
 
+    /// Whether `cpu` is in the set.
     pub fn contains(&self, cpu: u32) -> bool {
         self.0.contains(&cpu)
     }
 
+    /// Whether the set has no CPU.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
+    /// Returns the CPUs that are in both sets.
     pub fn and(&self, other: &Self) -> Self {
         Self(&self.0 & &other.0)
     }
 
+    /// Returns the CPUs that are not also in `other`.
     pub fn without(&self, other: &Self) -> Self {
         Self(&self.0 - &other.0)
     }
 
-    /// `CPU 2` or `CPUs 2-3`.
+    /// Returns the set as words for a message: `CPU 2` or `CPUs 2-3`.
     pub fn named(&self) -> String {
         format!("CPU{} {self}", if self.0.len() == 1 { "" } else { "s" })
     }
@@ -45,17 +51,29 @@ impl FromIterator<u32> for Cpus {
     }
 }
 
-impl FromStr for Cpus {
-    type Err = String;
+/// The error for a text that is not a list of CPUs.
+#[derive(Debug, thiserror::Error)]
+#[error("'{}' is not a list of CPUs: write it as 2 or 0,2-3", .0.escape_debug())]
+pub struct ParseCpusError(String);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+/// The parser of recording options reports its errors as text.
+impl From<ParseCpusError> for String {
+    fn from(error: ParseCpusError) -> Self {
+        error.to_string()
+    }
+}
+
+impl FromStr for Cpus {
+    type Err = ParseCpusError;
+
+    fn from_str(text: &str) -> Result<Self, ParseCpusError> {
         let range = |text: &str| {
             let (first, last) = text.split_once('-').unwrap_or((text, text));
             Some(first.parse().ok()?..=last.parse().ok()?).filter(|range| !range.is_empty() && *range.end() < LIMIT)
         };
         let ranges: Option<Vec<_>> = text.split(',').map(range).collect();
-        let mistake = || format!("'{}' is not a list of CPUs: write it as 2 or 0,2-3", text.escape_debug());
-        Ok(ranges.ok_or_else(mistake)?.into_iter().flatten().collect())
+
+        Ok(ranges.ok_or_else(|| ParseCpusError(text.into()))?.into_iter().flatten().collect())
     }
 }
 
@@ -79,7 +97,7 @@ mod tests {
         assert_eq!("7,2,3,4,0".parse::<Cpus>().unwrap().named(), "CPUs 0,2-4,7");
         assert_eq!("1-1".parse::<Cpus>().unwrap().named(), "CPU 1");
         for text in ["", "1,", "3-2", "-1", "one", "0-4000000000"] {
-            assert!(text.parse::<Cpus>().unwrap_err().contains("0,2-3"), "{text}");
+            assert!(text.parse::<Cpus>().unwrap_err().to_string().contains("0,2-3"), "{text}");
         }
     }
 }

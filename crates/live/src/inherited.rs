@@ -13,11 +13,13 @@ static IGNORED: LazyLock<Vec<Signal>> = LazyLock::new(|| {
     Signal::iterator().filter(|&signal| signal != Signal::SIGPIPE && mask >> (signal as u32 - 1) & 1 != 0).collect()
 });
 
-/// Must come before etmdb installs a handler, which an exec would turn into the default action.
+/// Notes which signals are ignored now. It must be called before etmdb installs a handler, which an exec would turn
+/// into the default action.
 pub fn note_ignored_signals() {
     LazyLock::force(&IGNORED);
 }
 
+/// Returns the signals that were ignored when etmdb started.
 pub fn ignored_signals() -> &'static [Signal] {
     &IGNORED
 }

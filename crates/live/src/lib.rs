@@ -1,4 +1,16 @@
 //! A process as it runs, and the chunks of trace that it leaves.
+//!
+//! Start with [`Board::launch`] or [`Board::attach`] on an Arm machine with CoreSight, or with [`Emulator::launch`]
+//! anywhere. Each gives a [`Process`], which has three roles: [`ProcessInfo`] reads it, [`Control`] runs and changes
+//! it, and [`Tracing`] records it as journal entries.
+//!
+//! # Invariants
+//!
+//! - Control is all-stop. When [`Control::wait`] returns a stop, no thread runs until the next resume.
+//! - Reads of memory and code show the program's own bytes, never a breakpoint's trap.
+//! - Each chunk carries the code that it ran. Code that may have changed meanwhile is marked as unknown.
+//! - A process belongs to the thread that started it. Dropping it kills one that was started, and lets one that was
+//!   attached to go on unharmed.
 
 mod areas;
 mod board;
@@ -18,7 +30,7 @@ pub use board::{
     Board, BoardError, BoardStartError, GUARDIAN_NAME, Obstacle, Survey, TraceError, affinity, guard, paranoid_level,
     set_affinity,
 };
-pub use cpus::Cpus;
+pub use cpus::{Cpus, ParseCpusError};
 pub use emulator::{Emulator, EmulatorError, EmulatorStartError, QemuProblem, QemuVersion};
 pub use error::{Error, Result};
 pub use inherited::note_ignored_signals;

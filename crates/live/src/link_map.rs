@@ -11,13 +11,13 @@ use etmdb_image::AddressSpace;
 
 pub use self::error::LinkMapError;
 use self::glibc::Glibc;
-use self::reader::{MAX_ENTRIES, Memory};
-use super::code::ReadMemory;
+use self::reader::{MAX_ENTRIES, WordReader};
+use super::code::MemoryReader;
 use crate::Result;
 
-/// The libraries of the process with this auxiliary vector. Empty until the dynamic linker has run.
-pub fn libraries(auxv: &[u8], read: ReadMemory<'_>) -> Result<LibraryList> {
-    let mut memory = Memory::new(auxv, read);
+/// Returns the libraries of the process with this auxiliary vector. There are none until the dynamic linker has run.
+pub fn libraries(auxv: &[u8], read: MemoryReader<'_>) -> Result<LibraryList> {
+    let mut memory = WordReader::new(auxv, read);
     let mut list = LibraryList::default();
     let Some(r_debug) = memory.r_debug(auxv)? else { return Ok(list) };
     let [_r_version, mut link_map] = memory.words(r_debug)?;
@@ -33,12 +33,13 @@ pub fn libraries(auxv: &[u8], read: ReadMemory<'_>) -> Result<LibraryList> {
         } else if let Some(path) = memory.path(Address(l_name)) {
             list.libraries.push(Library { path, link_map, bias: l_addr, dynamic: l_ld });
         }
-        (previous, link_map) = (link_map, l_next);
+        previous = link_map;
+        link_map = l_next;
     }
     Ok(list)
 }
 
-/// The address of the variable at `offset` in a module's thread-local storage, for the thread that has this
+/// Returns the address of the variable at `offset` in a module's thread-local storage, for the thread that has this
 /// `thread_pointer`. A static program has no `link_map`, and is named by zero.
 pub fn thread_local_address(
     auxv: &[u8],
@@ -46,13 +47,13 @@ pub fn thread_local_address(
     thread_pointer: Address,
     link_map: Address,
     offset: u64,
-    read: ReadMemory<'_>,
+    read: MemoryReader<'_>,
 ) -> Result<Address> {
     if thread_pointer.0 == 0 {
         return Err(LinkMapError::NoThreadPointer.into());
     }
     let is_program = link_map.0 == 0 || libraries(auxv, read)?.main_link_map == Some(link_map.0);
-    let mut memory = Memory::new(auxv, read);
+    let mut memory = WordReader::new(auxv, read);
     if !is_program {
         return Ok(Glibc { memory, code }.block(thread_pointer, link_map)? + offset);
     }
@@ -64,8 +65,8 @@ pub fn thread_local_address(
 }
 
 /// Finds a thread's pointer in glibc's lists of threads. Linux leaves the register out of a 32-bit core.
-pub fn thread_pointer(auxv: &[u8], code: &AddressSpace, thread: ThreadId, read: ReadMemory<'_>) -> Result<Address> {
-    Glibc { memory: Memory::new(auxv, read), code }.thread_pointer(thread)
+pub fn thread_pointer(auxv: &[u8], code: &AddressSpace, thread: ThreadId, read: MemoryReader<'_>) -> Result<Address> {
+    Glibc { memory: WordReader::new(auxv, read), code }.thread_pointer(thread)
 }
 
 #[cfg(all(test, target_env = "gnu", not(target_feature = "crt-static")))]

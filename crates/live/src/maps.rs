@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use etmdb_core::Address;
 use nix::unistd::{SysconfVar, sysconf};
 
+/// What a mapping shows.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Backing {
     Anonymous,
@@ -20,7 +21,7 @@ pub enum Backing {
 }
 
 impl Backing {
-    /// From the fields that a line of `maps` and a PERF_RECORD_MMAP2 have in common.
+    /// Works it out from the fields that a line of `maps` and a PERF_RECORD_MMAP2 have in common.
     pub fn new(name: &[u8], inode: u64, offset: u64) -> Self {
         match (name, inode) {
             (b"[vdso]", _) => Self::Vdso,
@@ -44,7 +45,7 @@ pub struct Region {
 }
 
 impl Region {
-    /// The mappings of a process, in address order, or none once it has exited. Any live thread names it.
+    /// Returns the mappings of a process, in address order, or none once it has exited. Any live thread names it.
     pub fn all(pid: u32) -> impl Iterator<Item = Self> {
         let text = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
         Vec::from_iter(text.split(|&byte| byte == b'\n').filter_map(Self::parse)).into_iter()
@@ -54,6 +55,7 @@ impl Region {
         Self::all(pid).filter(|region| region.executable).collect()
     }
 
+    /// Parses a line of `maps`.
     pub fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.splitn(6, |&byte| byte == b' ');
         let mut text = || str::from_utf8(fields.next()?).ok();
@@ -75,7 +77,7 @@ pub fn page_size() -> u64 {
     sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |size| size as u64)
 }
 
-/// The pieces of `range` that page boundaries cut it into.
+/// Returns the pieces that page boundaries cut `range` into.
 pub fn pages(range: Range<Address>) -> impl Iterator<Item = Range<Address>> {
     let size = page_size();
     (range.start.0 / size..range.end.0.div_ceil(size))
@@ -91,6 +93,7 @@ pub enum Pages {
     Private,
 }
 
+/// A process's `pagemap` file, if it can be opened.
 pub struct Pagemap(Option<File>);
 
 impl Pagemap {
@@ -102,7 +105,8 @@ impl Pagemap {
         Self(File::open(format!("/proc/{pid}/pagemap")).ok())
     }
 
-    /// Picks every page where the kernel does not say, which is slow but never misses one.
+    /// Returns the pages of `range` that are of one kind. Where the kernel does not say, it returns every page, which
+    /// is slow but never misses one.
     pub fn select(&self, range: Range<Address>, which: Pages) -> Vec<Range<Address>> {
         let size = page_size();
         let first = range.start.0 / size;

@@ -25,65 +25,80 @@ impl<T: ProcessInfo + Control + Tracing> Process for T {}
 
 /// Reads the state of a stopped process, and the files that it sees.
 pub trait ProcessInfo {
+    /// Returns the process ID.
     fn id(&self) -> u32;
 
+    /// Returns the architecture, which gives the layout of the registers.
     fn architecture(&self) -> Architecture;
 
-    /// Whether it was running before we came.
+    /// Whether the process was attached to, and not started by us.
     fn is_attached(&self) -> bool;
 
-    /// The main thread first.
+    /// Returns the living threads, the main one first.
     fn threads(&mut self) -> Vec<Thread>;
 
+    /// Reads a thread's registers.
     fn registers(&mut self, thread: ThreadId) -> Result<Registers>;
 
     /// Fills the start of `buffer`, with the program's own bytes where there are breakpoints. Returns how many.
     fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize;
 
-    /// Its memory, in address order, with what a core needs of each part.
+    /// Returns its memory, in address order, with what a core needs of each part.
     fn areas(&mut self) -> Vec<Area>;
 
+    /// Returns the `siginfo_t` of the signal that has stopped `thread`, as the process would see it.
     fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>>;
 
+    /// Returns the address of the variable at `offset` in the thread-local storage of the module with this `link_map`.
     fn thread_local_address(&mut self, thread: ThreadId, link_map: Address, offset: u64) -> Result<Address>;
 
+    /// Returns a path that leads to the program's file.
     fn executable(&mut self) -> Option<PathBuf>;
 
+    /// Returns the bytes of the auxiliary vector.
     fn auxv(&mut self) -> Result<Vec<u8>>;
 
-    /// The dynamic linker's own list.
+    /// Returns the dynamic linker's own list of libraries.
     fn libraries(&mut self) -> Result<LibraryList>;
 
     /// Opens a file by the name that the process knows it by.
     fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>>;
 
+    /// Reads a symbolic link, by the name that the process knows it by.
     fn read_link(&mut self, path: &Path) -> Result<PathBuf>;
 
-    /// Its code as it is now. The same space is returned until the code changes.
+    /// Returns its code as it is now. The same space is returned until the code changes.
     fn code(&mut self) -> Arc<AddressSpace>;
 }
 
 /// Runs, stops and changes a process.
 pub trait Control {
+    /// Changes one register of a thread.
     fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()>;
 
+    /// Changes memory, even if it is read-only. Breakpoints there stay.
     fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()>;
 
+    /// Inserts a breakpoint or a watchpoint, for every thread.
     fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()>;
 
+    /// Removes a breakpoint or a watchpoint.
     fn remove_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()>;
 
+    /// Sets the threads in `actions` moving. The rest continue if `others_continue`, and otherwise stay stopped.
     fn resume(&mut self, actions: &[(ThreadId, Action)], others_continue: bool) -> Result<()>;
 
-    /// Returns `None` if it is still running after `timeout`.
+    /// Waits for the next stop. Returns `None` if it is still running after `timeout`.
     fn wait(&mut self, timeout: Duration) -> Result<Option<Stop>>;
 
+    /// Asks the running process to stop. [`Self::wait`] reports that as a SIGINT.
     fn interrupt(&mut self) -> Result<()>;
 
     /// Names the signals to deliver without a stop.
     fn pass_signals(&mut self, signals: &[Signal]);
 
-    /// Whether to stop at a fork or a vfork, and hold the child. An exec is a stop in any case, where it can be seen.
+    /// Sets whether to stop at a fork or a vfork, and hold the child. An exec is a stop in any case, where it can be
+    /// seen.
     fn report_events(&mut self, _wanted: bool) -> Result<()> {
         Err(Error::Unsupported)
     }
@@ -98,18 +113,19 @@ pub trait Control {
         Err(Error::Unsupported)
     }
 
-    /// Things that the user should be told, a sentence or two each.
+    /// Takes the things that the user should be told, a sentence or two each.
     fn take_warnings(&mut self) -> Vec<String>;
 
     /// Lets it go on, without breakpoints or tracing.
     fn detach(&mut self) -> Result<()>;
 
+    /// Kills the process, and waits for its end.
     fn kill(&mut self) -> Result<()>;
 }
 
 /// Records the trace of a process.
 pub trait Tracing {
-    /// The names that [`TraceOptions::sink`] accepts.
+    /// Returns the names that [`TraceOptions::sink`] accepts.
     fn sinks(&self) -> Vec<String>;
 
     /// Starts tracing, or moves it to other options. After a failure, a trace under way goes on.
@@ -120,15 +136,16 @@ pub trait Tracing {
         None
     }
 
+    /// Stops tracing.
     fn stop_trace(&mut self);
 
-    /// The trace since the last call, oldest first. To be called at each stop, before any write to memory.
+    /// Takes the trace since the last call, oldest first. It must be called at each stop, before any write to memory.
     fn take_trace(&mut self) -> Vec<Entry>;
 
-    /// Threads that exited while they were traced, with the names that they had then.
+    /// Returns the threads that exited while they were traced, with the names that they had then.
     fn departed_threads(&self) -> &[Thread];
 
-    /// What its system calls did while it was traced, if that can be known without stopping it.
+    /// Returns what its system calls did while it was traced, if that can be known without stopping it.
     fn syscall_log(&self) -> Option<Rc<RefCell<SyscallLog>>> {
         None
     }

@@ -7,20 +7,24 @@ use crate::cpus::Cpus;
 /// What the user asks of a recording.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TraceOptions {
-    /// `None` leaves the choice to the kernel.
+    /// The name of the sink. `None` leaves the choice to the kernel.
     pub sink: Option<String>,
-    /// In bytes. `None` is [`Self::DEFAULT_BUFFER_SIZE`], or less if that much memory cannot be locked.
+    /// The size of the buffer, in bytes. `None` is [`Self::DEFAULT_BUFFER_SIZE`], or less if that much memory cannot be
+    /// locked.
     pub buffer_size: Option<u64>,
-    /// `None` is parallel where that is sound, and otherwise allows only one thread.
+    /// How threads run. `None` is parallel where that is sound, and otherwise allows only one thread.
     pub mode: Option<Mode>,
     /// The CPUs to keep the process to.
     pub cpus: Option<Cpus>,
-    /// `None` has them once there are threads to order.
+    /// Whether the trace has timestamps. `None` has them once there are threads to order.
     pub timestamps: Option<bool>,
+    /// Whose execution is traced.
     pub scope: Scope,
     /// Whether to trace the kernel as well as user code.
     pub kernel: bool,
+    /// Whether the trace has cycle counts.
     pub cycles: bool,
+    /// Whether the tracer leaves out the return addresses that its return stack predicts.
     pub return_stack: bool,
     /// The functions and libraries to trace, or none for all code.
     pub filter: Vec<String>,
@@ -39,12 +43,14 @@ pub enum Scope {
 /// How threads run while they are traced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
+    /// They run on any of the CPUs that are traced, at the same time.
     Parallel,
     /// They take turns on one CPU.
     Exact,
 }
 
 impl TraceOptions {
+    /// The size of the buffer, in bytes, if the user names none.
     pub const DEFAULT_BUFFER_SIZE: u64 = 4 << 20;
 }
 
@@ -53,7 +59,9 @@ impl TraceOptions {
 pub struct TraceSetup {
     /// What produces the trace, in words for `info record`.
     pub source: String,
+    /// The name of the sink.
     pub sink: String,
+    /// The size of the buffer, in bytes.
     pub buffer_size: u64,
     /// How to keep more history than a wrap has left, as a sentence.
     pub wrap_advice: String,
@@ -66,6 +74,7 @@ pub struct TraceSetup {
 }
 
 impl TraceSetup {
+    /// Whether the recording covers `thread`.
     pub fn traces(&self, thread: ThreadId) -> bool {
         self.threads.as_ref().is_none_or(|all| all.contains(&thread))
     }

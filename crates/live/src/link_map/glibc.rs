@@ -4,21 +4,21 @@ use etmdb_core::{Address, ThreadId};
 use etmdb_image::AddressSpace;
 
 use super::error::LinkMapError;
-use super::reader::{MAX_ENTRIES, Memory};
+use super::reader::{MAX_ENTRIES, WordReader};
 use crate::Result;
 
 pub(super) struct Glibc<'a> {
-    pub memory: Memory<'a>,
+    pub memory: WordReader<'a>,
     pub code: &'a AddressSpace,
 }
 
 impl Glibc<'_> {
-    /// Both `dtv_t` and `struct dtv_slotinfo` are two words.
+    /// Returns the offset of a module's entry in an array of `dtv_t` or of `struct dtv_slotinfo`. Both are two words.
     fn entry_offset(&self, id: u64) -> u64 {
         id.wrapping_mul(2 * self.memory.word_size)
     }
 
-    /// A thread's `struct pthread` ends where its thread pointer points.
+    /// Finds a thread's pointer from its `struct pthread`, which ends where that points.
     pub fn thread_pointer(&mut self, thread: ThreadId) -> Result<Address> {
         let (list, tid) = (self.offset_of("pthread_list")?, self.offset_of("pthread_tid")?);
         for name in ["_dl_stack_user", "_dl_stack_used"] {
@@ -40,6 +40,7 @@ impl Glibc<'_> {
         Err(LinkMapError::UnlistedThread.into())
     }
 
+    /// Returns the address of a library's block of thread-local storage, for the thread with this pointer.
     pub fn block(&mut self, thread_pointer: Address, link_map: Address) -> Result<Address> {
         let id = self.field(link_map, "link_map_l_tls_modid")?;
         if id == 0 {
@@ -62,7 +63,7 @@ impl Glibc<'_> {
         Err(LinkMapError::BlockNotAllocated.into())
     }
 
-    /// The generation in which the module with this number was loaded.
+    /// Returns the generation in which the module with this number was loaded.
     fn generation(&mut self, mut id: u64) -> Result<u64> {
         let rtld_global = self.symbol("_rtld_global")?;
         let mut list = Address(self.field(rtld_global, "rtld_global__dl_tls_dtv_slotinfo_list")?);
@@ -83,7 +84,7 @@ impl Glibc<'_> {
         self.memory.word(structure + offset)
     }
 
-    /// A descriptor is three 32-bit words: size in bits, count and offset.
+    /// Returns the offset of a field from its descriptor, which is three 32-bit words: size in bits, count and offset.
     fn offset_of(&mut self, name: &str) -> Result<u64> {
         let descriptor = self.symbol(&format!("_thread_db_{name}"))?;
         self.memory.int(descriptor + 8).map(u64::from)

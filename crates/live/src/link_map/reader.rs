@@ -9,7 +9,7 @@ use etmdb_image::auxv::{AT_PHDR, AT_PHNUM, Auxv};
 
 use super::error::LinkMapError;
 use crate::Result;
-use crate::code::ReadMemory;
+use crate::code::MemoryReader;
 
 /// The most steps of any walk through a list or table.
 pub const MAX_ENTRIES: u64 = 1 << 14;
@@ -25,13 +25,13 @@ pub struct ProgramHeader {
 }
 
 /// Reads a process's memory in words of the process's own size.
-pub struct Memory<'a> {
-    read: ReadMemory<'a>,
+pub struct WordReader<'a> {
+    read: MemoryReader<'a>,
     pub word_size: u64,
 }
 
-impl<'a> Memory<'a> {
-    pub fn new(auxv: &[u8], read: ReadMemory<'a>) -> Self {
+impl<'a> WordReader<'a> {
+    pub fn new(auxv: &[u8], read: MemoryReader<'a>) -> Self {
         Self { read, word_size: Auxv(auxv).word_size() as u64 }
     }
 
@@ -82,6 +82,7 @@ impl<'a> Memory<'a> {
         (0..Auxv(auxv).get(AT_PHNUM).unwrap_or(0).min(MAX_ENTRIES)).map(header).collect()
     }
 
+    /// Returns the address of the dynamic linker's `struct r_debug`, once it has put that in the program's `DT_DEBUG`.
     pub fn r_debug(&mut self, auxv: &[u8]) -> Result<Option<Address>> {
         let headers = self.program_headers(auxv)?;
         let find = |p_type| headers.iter().find(|header| header.p_type == p_type);
