@@ -49,11 +49,12 @@ fn assert_refused(output: &Output, message: &[&str]) {
 
 #[test]
 fn harmless_edits_change_nothing() {
-    let edits: [(&str, &str, &[u8]); 11] = [
-        ("cpu.ini", "[dump]\n", b"; CRLF\r\n  [dump] \r\nfolder=C:\\traces\\\r\nempty=\r\n"),
+    let edits: [(&str, &str, &[u8]); 12] = [
+        ("cpu.ini", "[dump]\n", b"; CR\r  ; indented\r\n  [dump] \rempty=\r\n"),
+        ("cpu.ini", "[dump]\n", b"[dump]\nnote=a=b ; in C:\\traces\\\n"),
         ("etm.ini", "TRCIDR0=", b"TRCIDR0(id:0x78,size:32) = "),
         ("etm.ini", "TRCIDR2=", b"TRCIDR2(0x7a)="),
-        ("snapshot.ini", "[", b"\xef\xbb\xbf[note]\ndescription=a=b\n["),
+        ("snapshot.ini", "[", b"\xef\xbb\xbf[note]\ndescription=it's \"so\"\n["),
         ("cpu.ini", "code.bin", b"\".\\CODE.BIN\" ; quoted"),
         ("cpu.ini", "[dump]", b"; caf\xe9, in Latin-1\n[ Dump ] # first\nnote=caf\xe9"),
         ("cpu.ini", "0x1000", b"0X00001000\naddress=0X00001000"),
@@ -78,25 +79,9 @@ fn harmless_edits_change_nothing() {
 
 #[test]
 fn a_line_that_would_swallow_the_next_is_refused() {
-    let bad_value = "has an open quote, a final backslash or a second =";
-    for (line, cause) in [
-        ("from the manual", "`from the manual` is neither [SECTION] nor KEY=VALUE"),
-        ("[regs", "a line that is neither [SECTION] nor KEY=VALUE"),
-        ("[regs\n[more]", "`[regs` is neither [SECTION] nor KEY=VALUE"),
-        ("note=\"open", "has an open quote"),
-        ("note=\"open\nother=\"", bad_value),
-        ("folder=C:\\traces\\", bad_value),
-    ] {
+    for line in ["from the manual", "[regs", "note=\"open", "folder=C:\\traces\\"] {
         let output = edited("etm.ini", "TRCIDR8", format!("{line}\nTRCIDR8"));
-        assert_refused(&output, &["etm.ini", cause, "put ; before it"]);
-    }
-}
-
-#[test]
-fn an_indented_comment_is_refused() {
-    for comment in ["; the cores", "#device9"] {
-        let output = edited("snapshot.ini", "device1", format!("  {comment}\ndevice1"));
-        assert_refused(&output, &["snapshot.ini: the comment", comment, "is indented. Remove the space before it"]);
+        assert_refused(&output, &["etm.ini, line 10: ", line, "put ; before it"]);
     }
 }
 

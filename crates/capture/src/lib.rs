@@ -22,7 +22,6 @@ mod file_checks;
 mod guests;
 mod images;
 mod input;
-#[allow(missing_docs)]
 mod journal;
 mod kallsyms;
 mod limits;
@@ -34,9 +33,7 @@ mod period;
 mod recording;
 mod sink_dump;
 mod snapshot;
-#[allow(missing_docs)]
 mod state;
-#[allow(missing_docs)]
 pub mod system_calls;
 mod thread_code;
 mod unpack;

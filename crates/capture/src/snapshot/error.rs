@@ -9,8 +9,6 @@ use super::memory_spaces::MemorySpaces;
 use crate::limits::LimitError;
 use crate::options::ElfOptionError;
 
-const CORRECT_LINE: &str = "Correct it, or put ; before it.";
-
 /// Why a snapshot cannot be read. `path` is the file at fault.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each variant's message describes it")]
@@ -19,14 +17,10 @@ pub enum SnapshotError {
     Unreadable { path: PathBuf, source: io::Error },
     #[error("cannot read the trace buffer {path}")]
     UnreadableBuffer { path: PathBuf, source: io::Error },
-    #[error("{path} has an open quote, or a line that is neither [SECTION] nor KEY=VALUE ({cause}). {CORRECT_LINE}")]
-    Syntax { path: PathBuf, cause: ini::ParseError },
-    #[error("{path}: `{line:.60}` is neither [SECTION] nor KEY=VALUE. {CORRECT_LINE}")]
-    BadLine { path: PathBuf, line: String },
-    #[error("{path}: the comment `{comment:.60}` is indented. Remove the space before it.")]
-    IndentedComment { path: PathBuf, comment: String },
-    #[error("{path}: the value of {key:.60} has an open quote, a final backslash or a second =. {CORRECT_LINE}")]
-    BadValue { path: PathBuf, key: String },
+    #[error("cannot read {path}")]
+    Syntax { path: PathBuf, source: ini::ParseError },
+    #[error("{path}, line {number}: `{line:.60}` is neither [SECTION] nor KEY=VALUE. Correct it, or put ; before it.")]
+    BadLine { path: PathBuf, number: usize, line: String },
     #[error("{path} has no [{section}] section")]
     MissingSection { path: PathBuf, section: String },
     #[error("{path} has two [{section}] sections: make them one")]

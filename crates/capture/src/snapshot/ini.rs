@@ -27,41 +27,19 @@ impl IniFile {
         let bytes = map_file(path).map_err(|source| SnapshotError::Unreadable { path: path.into(), source })?;
         INI_BYTES.check(path.display(), bytes.len())?;
         let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
-        // A backslash is a Windows path separator, not an escape.
-        let ini = Ini::load_from_str_opt(&text, ParseOption { enabled_escape: false, ..ParseOption::default() });
-        let file =
-            Self { path: path.into(), ini: ini.map_err(|cause| SnapshotError::Syntax { path: path.into(), cause })? };
-        INI_SECTIONS.check(path.display(), file.sections().count())?;
-        file.check_names_and_values()?;
-        Ok(file)
-    }
-
-    /// Refuses a name or a value that holds more than one line's worth.
-    ///
-    /// The `.ini` syntax lets them run on, but no snapshot has a use for that, and a setting would be lost in silence.
-    fn check_names_and_values(&self) -> Result<(), SnapshotError> {
-        const LINE_ENDS: [char; 2] = ['\r', '\n'];
-        let path = || self.path.clone();
-        for (name, properties) in &self.ini {
-            if let Some((line, _)) = name.and_then(|name| name.split_once(LINE_ENDS)) {
-                return Err(SnapshotError::BadLine { path: path(), line: format!("[{line}") });
-            }
-            for (key, value) in properties {
-                // The parser takes an indented comment for the start of a key.
-                if key.starts_with([';', '#']) {
-                    let comment = key.lines().next().unwrap_or(key).into();
-                    return Err(SnapshotError::IndentedComment { path: path(), comment });
-                }
-                if let Some((line, _)) = key.split_once(LINE_ENDS) {
-                    return Err(SnapshotError::BadLine { path: path(), line: line.into() });
-                }
-                let (key, value) = without_register_note(key, value);
-                if value.contains(LINE_ENDS) || value.contains('=') && !key.eq_ignore_ascii_case("description") {
-                    return Err(SnapshotError::BadValue { path: path(), key: key.into() });
-                }
-            }
+        // The parser knows neither a lone CR nor an indented comment.
+        let lines: Vec<_> =
+            text.replace("\r\n", "\n").split(['\r', '\n']).map(|line| without_register_note(line.trim())).collect();
+        if let Some((number, line)) = (1..).zip(&lines).find(|(_, line)| !is_complete(line)) {
+            return Err(SnapshotError::BadLine { path: path.into(), number, line: line.clone() });
         }
-        Ok(())
+        // A backslash is a Windows path separator, not an escape.
+        let options = ParseOption { enabled_escape: false, ..ParseOption::default() };
+        let ini = Ini::load_from_str_opt(&lines.join("\n"), options)
+            .map_err(|source| SnapshotError::Syntax { path: path.into(), source })?;
+        let file = Self { path: path.into(), ini };
+        INI_SECTIONS.check(path.display(), file.sections().count())?;
+        Ok(file)
     }
 
     pub fn sections(&self) -> impl Iterator<Item = Section<'_>> {
@@ -103,22 +81,43 @@ pub fn entry_ignoring_case(directory: &Path, name: &str) -> Option<PathBuf> {
     entries.filter(|entry| entry.file_name().to_string_lossy().to_lowercase() == name).map(|entry| entry.path()).min()
 }
 
-/// Returns a key and its value, trimmed, and without the note that a register's name may have: `TRCIDR0(id:0x78)=`.
-///
-/// A colon ends a key just as `=` does, so the rest of a note that has one is at the start of the value.
-fn without_register_note<'a>(key: &'a str, value: &'a str) -> (&'a str, &'a str) {
-    let (key, value) = match (key.split_once('('), value.split_once('=')) {
-        (Some((name, _)), _) if key.ends_with(')') => (name, value),
-        (Some((name, _)), Some((note, value))) if note.trim_end().ends_with(')') => (name, value),
-        _ => (key, value),
-    };
-    (key.trim(), value.trim())
+/// Returns whether a line says all that it has to. The parser would silently join to the next line one that has no `=`,
+/// an open bracket or quote, or a final backslash, and a setting would be lost.
+fn is_complete(line: &str) -> bool {
+    // The parser copies a section's name for each key.
+    const LONGEST_NAME: usize = 256;
+    if line.is_empty() || line.starts_with([';', '#']) {
+        return true;
+    }
+    if let Some(section) = line.strip_prefix('[') {
+        return section
+            .split_once(']')
+            .is_some_and(|(name, rest)| name.len() <= LONGEST_NAME && is_complete(rest.trim()));
+    }
+    let Some((_, value)) = line.split_once(['=', ':']) else { return false };
+    let mut value = value.trim();
+    while let Some(quote @ ('"' | '\'')) = value.chars().next() {
+        let Some((_, rest)) = value[1..].split_once(quote) else { return false };
+        value = rest.trim();
+    }
+    let has_comment = [" ;", " #", "\t;", "\t#"].iter().any(|start| value.contains(start));
+    has_comment || !value.ends_with('\\')
+}
+
+/// Turns `TRCIDR0(id:0x78)=` into `TRCIDR0=`. The colon would be read as the end of the key.
+fn without_register_note(line: &str) -> String {
+    match line.split_once('=') {
+        Some((key, value)) if key.trim_end().ends_with(')') && !key.starts_with([';', '#', '[']) => {
+            format!("{}={value}", key.split('(').next().unwrap_or(key))
+        }
+        _ => line.into(),
+    }
 }
 
 impl<'a> Section<'a> {
     /// Returns every key and value, repeats included.
     pub fn entries(&self) -> impl Iterator<Item = (&'a str, &'a str)> + use<'a> {
-        self.properties.iter().map(|(key, value)| without_register_note(key, value))
+        self.properties.iter().map(|(key, value)| (key.trim(), value.trim()))
     }
 
     /// Returns the value of a key, unless it is absent or empty. Fails if it has two different values.
