@@ -164,3 +164,63 @@ fn extend_anchors_outwards<L: Layout>(frames: &mut [Activation<L>]) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use etmdb_decode::isa::Isa;
+
+    use super::*;
+    use crate::aarch64::{AArch64, State};
+    use crate::outline::BaseCache;
+
+    const FALLBACK: Fallback = Fallback {
+        range: Address(0x1000)..Address(0x2000),
+        room: Address(0x1800)..Address(0x2000),
+        top: Address(0x1f00),
+        unknown_size: 0x100,
+        must_fit: false,
+    };
+
+    /// Places frames of these sizes and real CFAs, innermost first, and returns the outcome and their stack pointers.
+    fn stack_pointers(
+        stack: &[(Option<i64>, Option<u64>)],
+        fallback: Option<&Fallback>,
+    ) -> (Placement, Vec<Option<u64>>) {
+        let mut frames = Vec::new();
+        let mut boundaries = Vec::new();
+        for &(size, cfa) in stack {
+            let cfa = cfa.map(Address);
+            let pc = Place { address: Address(4), isa: Isa::A64 };
+            let layout = Some(State { sp: size.map(|size| -size), ..State::ENTRY });
+            frames.push(Activation {
+                pc,
+                is_pc_known: true,
+                layout,
+                cfa,
+                sp: None,
+                values: [None; 3],
+                is_checked: false,
+            });
+            boundaries.push(Boundary { kind: None, isa: Isa::A64, cfa, is_checked: false, key: None });
+        }
+        let bases = &mut BaseCache::default();
+        let placement = place::<AArch64, _>(&mut frames, &mut Outline::new(boundaries, None, bases), fallback);
+        (placement, frames.iter().map(|frame| frame.sp.map(|sp| sp.0)).collect())
+    }
+
+    #[test]
+    fn an_anchor_places_its_neighbours_as_far_as_their_sizes_are_known() {
+        let stack =
+            [(Some(0x10), None), (None, None), (Some(0x20), None), (Some(0x30), Some(0x9000)), (Some(0x40), None)];
+        assert_eq!(stack_pointers(&stack, None).1, [None, None, Some(0x8fb0), Some(0x8fd0), Some(0x9000)]);
+        let with_fallback = [0x1d60, 0x1d70, 0x8fb0, 0x8fd0, 0x9000].map(Some);
+        assert_eq!(stack_pointers(&stack, Some(&FALLBACK)).1, with_fallback);
+    }
+
+    #[test]
+    fn no_frame_is_put_beyond_the_room_of_the_fallback() {
+        let stack = [(Some(0x800), None), (Some(0x10), None)];
+        assert_eq!(stack_pointers(&stack, Some(&FALLBACK)), (Placement::Done, vec![None, Some(0x1ef0)]));
+        assert_eq!(stack_pointers(&stack, Some(&Fallback { must_fit: true, ..FALLBACK })).0, Placement::NoRoom);
+    }
+}

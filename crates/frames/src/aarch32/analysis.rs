@@ -8,8 +8,8 @@ use etmdb_decode::{Exit, Place};
 use etmdb_image::AddressSpace;
 use rustc_hash::FxHashMap;
 
-use super::instruction::Reader;
-use super::state::{LR, State};
+use super::instruction::{LR, Reader};
+use super::state::State;
 
 /// The state just before each instruction that can be reached.
 pub type States = FxHashMap<Address, State>;
@@ -48,7 +48,7 @@ pub fn analyse(space: &AddressSpace, entry: Place, bounds: Option<Range<Address>
                 work.extend(targets.chain(reader.cases(&instruction, following)).map(|target| (target, before)));
             }
             None => {
-                after.execute(&instruction.name, &instruction.operands);
+                after.execute(&instruction.operation);
                 let exit = if instruction.conditional && after.sp != before.sp { reader.at(following) } else { None };
                 match exit.filter(|exit| exit.conditional && exit.p0.is_some_and(|p0| p0.exit != Exit::Call)) {
                     // A conditional epilogue: what comes after it has seen neither instruction.

@@ -8,7 +8,8 @@ use etmdb_image::AddressSpace;
 use rustc_hash::FxHashMap;
 
 use super::analysis::{self, States};
-use super::state::{LR, State};
+use super::instruction::LR;
+use super::state::State;
 use crate::arch::Site;
 
 /// The state of a frame, with what it was made from.

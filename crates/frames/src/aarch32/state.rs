@@ -1,11 +1,10 @@
-//! What an A32 or T32 instruction does to a frame, from Capstone's text, which is the same for both.
+//! What an A32 or T32 instruction does to a frame.
 
 use etmdb_image::{ArmRow, Saved};
 
+use super::instruction::{LR, Operand, Operation, SP};
 use crate::shape::{LINK, Layout, Shape, Tracked};
 
-const SP: u16 = 13;
-pub const LR: u16 = 14;
 /// The registers that unwinding depends on: the frame pointers of T32 and of A32, and the link register.
 pub const TRACKED: [u16; 3] = [7, 11, LR];
 
@@ -89,10 +88,11 @@ impl State {
         }
     }
 
-    /// A load or store of whole registers at ascending addresses. Returns how many bytes they take.
-    fn transfer(&mut self, load: bool, names: &[&str], start: Option<i64>) -> i64 {
-        for (name, step) in names.iter().zip((0..).step_by(4)) {
-            let (Some(number), address) = (number(name), start.map(|start| start + step)) else { continue };
+    /// Applies a load or store of whole registers at ascending addresses.
+    fn transfer(&mut self, load: bool, operands: &[Operand], start: Option<i64>) {
+        for (operand, step) in operands.iter().zip((0..).step_by(4)) {
+            let &Operand::Core(number) = operand else { continue };
+            let address = start.map(|start| start + step);
             match (load, index(number).map(|index| &mut self.registers[index]), address) {
                 (false, Some(register @ Tracked { saved: Saved::InPlace, .. }), Some(address)) => {
                     register.saved = Saved::At(address);
@@ -104,95 +104,102 @@ impl State {
                 (true, ..) => self.write(number, None),
             }
         }
-        size(names)
     }
 
-    /// `name` has no condition, and no suffix for the width. Only the pc is left as it was.
-    pub fn execute(&mut self, name: &str, operands: &str) {
-        let words = split(operands);
-        let first = words.first().and_then(|word| number(word));
-        let is = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
-        let is_multiple = is(&["ldm", "stm", "vldm", "vstm", "fldm", "fstm"]);
-        let on_stack = is_multiple && operands.starts_with("sp!");
-        let list = words.get(usize::from(is_multiple)..).unwrap_or_default();
+    /// Gives unknown values to those of the operands that are core registers.
+    fn clobber(&mut self, operands: &[Operand]) {
+        self.transfer(true, operands, None);
+    }
 
-        if is(&["push", "vpush"]) || on_stack && matches!(name, "stmdb" | "vstmdb") {
+    /// Applies an instruction. What it does to the pc is ignored.
+    pub fn execute(&mut self, operation: &Operation) {
+        let Operation { name, operands, writes_back } = operation;
+        let first = if let [Operand::Core(first), ..] = operands[..] { Some(first) } else { None };
+        let is_multiple = operation.is_any(&["ldm", "stm", "vldm", "vstm", "fldm", "fstm"]);
+        let on_stack = is_multiple && *writes_back && first == Some(SP);
+        let list = operands.get(usize::from(is_multiple)..).unwrap_or_default();
+
+        if operation.is_any(&["push", "vpush"]) || on_stack && matches!(name.as_str(), "stmdb" | "vstmdb") {
             self.sp = self.sp.map(|sp| sp - size(list));
             // The entry points of GCC's unwinder push lr twice. They and debuggers use the second copy.
-            if self.lr().is_intact && list.contains(&"lr") {
+            if self.lr().is_intact && list.contains(&Operand::Core(LR)) {
                 self.registers[LINK].saved = Saved::InPlace;
             }
             self.transfer(false, list, self.sp);
-        } else if is(&["pop", "vpop"]) || on_stack && matches!(name, "ldm" | "vldmia") {
-            let size = self.transfer(true, list, self.sp);
-            self.sp = self.sp.map(|sp| sp + size);
+        } else if operation.is_any(&["pop", "vpop"]) || on_stack && matches!(name.as_str(), "ldm" | "vldmia") {
+            self.transfer(true, list, self.sp);
+            self.sp = self.sp.map(|sp| sp + size(list));
         } else if is_multiple {
-            self.transfer(is(&["ldm"]), list, None);
-            self.transfer(operands.contains('!'), &words[..words.len().min(1)], None);
-        } else if let Some((data, address)) =
-            operands.split_once('[').filter(|_| is(&["ld", "st", "vld", "vst", "swp"]))
+            if operation.is_any(&["ldm"]) {
+                self.clobber(list);
+            }
+            if *writes_back && let Some(base) = first {
+                self.write(base, None);
+            }
+        } else if operation.is_any(&["ld", "st", "vld", "vst", "swp"]) {
+            self.access(operation);
+        } else if operation.is_any(&["mrc", "mrrc"]) {
+            self.clobber(operands);
+        } else if operation.is_any(&["um", "smull", "smlal", "smlsl", "vmov"]) && first.is_some() {
+            self.clobber(&operands[..operands.len().min(2)]);
+        } else if let Some(target) = first
+            && !operation.is_any(&["cm", "tst", "teq", "pl", "cb", "bx", "blx", "tb", "msr"])
         {
-            // A lane of a vector is in brackets too.
-            self.access(name, &split(data), address.rsplit('[').next().unwrap_or(address));
-        } else if is(&["mrc", "mrrc"]) {
-            self.transfer(true, &words, None);
-        } else if is(&["um", "smull", "smlal", "smlsl", "vmov"]) && first.is_some() {
-            self.transfer(true, &words[..words.len().min(2)], None);
-        } else if let Some(target) = first.filter(|_| !is(&["cm", "tst", "teq", "pl", "cb", "bx", "blx", "tb"])) {
-            let from = |word: &str| self.value(number(word)?);
-            let sum = |source, amount| from(source).zip(immediate(amount));
-            let value = match (name.trim_end_matches(['s', 'w']), &words[1..]) {
-                ("mov", &[source]) => from(source),
-                ("add", &[amount]) => sum(words[0], amount).map(|(a, b)| a + b),
-                ("sub", &[amount]) => sum(words[0], amount).map(|(a, b)| a - b),
-                ("add", &[source, amount]) => sum(source, amount).map(|(a, b)| a + b),
-                ("sub", &[source, amount]) => sum(source, amount).map(|(a, b)| a - b),
-                _ => None,
-            };
-            self.write(target, value);
+            self.write(target, self.result(operation));
         }
     }
 
-    /// `address` is what follows the bracket.
-    fn access(&mut self, name: &str, data: &[&str], address: &str) {
-        let parts = split(address);
-        let Some(base) = parts.first().and_then(|word| number(word.split(':').next()?)) else { return };
-        let offset = match parts[1..] {
-            [] if !address.ends_with('!') => Some(0),
-            [amount] => immediate(amount),
+    /// Returns the offset that a move, an addition or a subtraction computes.
+    fn result(&self, operation: &Operation) -> Option<i64> {
+        use Operand::{Core, Immediate};
+        match (operation.name.trim_end_matches(['s', 'w']), &operation.operands[..]) {
+            ("mov", &[_, Core(source)]) => self.value(source),
+            ("add", &[Core(source), Immediate(amount)] | &[_, Core(source), Immediate(amount)]) => {
+                Some(self.value(source)? + amount)
+            }
+            ("sub", &[Core(source), Immediate(amount)] | &[_, Core(source), Immediate(amount)]) => {
+                Some(self.value(source)? - amount)
+            }
             _ => None,
+        }
+    }
+
+    /// Applies a load or store that has an address operand.
+    fn access(&mut self, operation: &Operation) {
+        let mut parts = operation.operands.iter().enumerate();
+        let Some((at, &Operand::Memory { base, offset })) =
+            parts.find(|(_, part)| matches!(part, Operand::Memory { .. }))
+        else {
+            return;
         };
-        let (is_post_indexed, before) = (address.contains("],"), self.value(base));
-        let after = before.zip(offset).map(|(base, offset)| base + offset);
-        let slot = if is_post_indexed { before } else { after };
-        let slot = slot.filter(|_| matches!(name, "ldr" | "str" | "ldrd" | "strd"));
+        let before = self.value(base);
+        let plus = |offset: Option<i64>| Some(before? + offset?);
+        // After the address of a coprocessor's transfer there may be an option, which is no offset.
+        let has_option = operation.is_any(&["ldc", "stc"]) && !operation.writes_back;
+        let post_index = operation.operands.get(at + 1);
+        let (slot, after) = match post_index {
+            Some(&Operand::Immediate(amount)) if !has_option => (before, plus(Some(amount))),
+            Some(_) => (before, None),
+            // The base moves on by the size of the vectors.
+            None if operation.writes_back && operation.is_any(&["v"]) => (None, None),
+            None => (plus(offset), plus(offset)),
+        };
+        let is_whole = matches!(operation.name.as_str(), "ldr" | "str" | "ldrd" | "strd");
         // An exclusive store writes its status.
-        self.transfer(name.starts_with("ld") || name.contains("ex") || name.starts_with("swp"), data, slot);
-        if is_post_indexed || address.ends_with('!') {
+        let is_load = operation.is_any(&["ld", "swp"]) || operation.name.contains("ex");
+        self.transfer(is_load, &operation.operands[..at], if is_whole { slot } else { None });
+        if post_index.is_some() || operation.writes_back {
             self.write(base, after);
         }
     }
 }
 
+/// Returns the index of a register in [`TRACKED`].
 fn index(number: u16) -> Option<usize> {
-    TRACKED.iter().position(|&followed| followed == number)
+    TRACKED.iter().position(|&tracked| tracked == number)
 }
 
-fn split(operands: &str) -> Vec<&str> {
-    operands.split([',', ' ', '{', '}', '[', ']', '!', '^']).filter(|word| !word.is_empty()).collect()
-}
-
-fn size(names: &[&str]) -> i64 {
-    names.iter().map(|name| if name.starts_with('d') { 8 } else { 4 }).sum()
-}
-
-fn number(name: &str) -> Option<u16> {
-    let special = ["sb", "sl", "fp", "ip", "sp", "lr", "pc"].into_iter().zip(9..).find(|(known, _)| *known == name);
-    special.map(|(_, number)| number).or_else(|| name.strip_prefix('r')?.parse().ok())
-}
-
-fn immediate(word: &str) -> Option<i64> {
-    let digits = word.strip_prefix('#')?;
-    let magnitude = etmdb_core::parse_number(digits.trim_start_matches('-'))? as i32;
-    Some(if digits.starts_with('-') { -i64::from(magnitude) } else { magnitude.into() })
+/// Returns how many bytes some registers take up.
+fn size(registers: &[Operand]) -> i64 {
+    registers.iter().map(|&register| if register == Operand::Double { 8 } else { 4 }).sum()
 }

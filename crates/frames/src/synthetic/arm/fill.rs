@@ -8,7 +8,8 @@ use etmdb_image::{AddressSpace, Saved};
 
 use super::addresses::{ARTIFICIAL_STACK, HINTS, OUTERMOST_CFA, PLACEHOLDER, ROOM, UNKNOWN_SIZE};
 use super::view::View;
-use crate::aarch32::state::{LR, TRACKED};
+use crate::aarch32::instruction::LR;
+use crate::aarch32::state::TRACKED;
 use crate::aarch32::{AArch32, sigframe};
 use crate::arch::Arch;
 use crate::outline::Outline;

@@ -18,8 +18,8 @@ pub fn scan_prologue(space: &AddressSpace, entry: Place, pc: Address) -> Option<
         let instruction = reader.at(address)?;
         let mut after = state;
         // GDB does not know the floating-point instructions.
-        if !instruction.name.starts_with('v') {
-            after.execute(&instruction.name, &instruction.operands);
+        if !instruction.operation.is_any(&["v"]) {
+            after.execute(&instruction.operation);
         }
         if instruction.p0.is_some_and(|p0| p0.exit != Exit::Fall) || after.sp > state.sp {
             break;
