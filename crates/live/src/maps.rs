@@ -1,9 +1,7 @@
 //! The kernel's account of a process's memory: `/proc/PID/maps` and `/proc/PID/pagemap`.
 
 use std::ffi::OsStr;
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;

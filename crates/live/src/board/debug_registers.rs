@@ -83,7 +83,8 @@ impl DebugRegisters {
         {
             return Some(StopReason::HardwareBreakpoint);
         }
-        // The core may report any address that the instruction accesses, and the debugger needs one that it is watching.
+        // The core may report any address that the instruction accesses, and the debugger needs one that it is
+        // watching.
         let untagged = address & u64::MAX >> 8;
         let watched = self.set.iter().filter_map(|breakpoint| match *breakpoint {
             Breakpoint::Watchpoint { address, length, watch } => {

@@ -7,9 +7,7 @@ use std::path::{Path, PathBuf};
 
 use etmdb_core::ThreadId;
 use nix::errno::Errno;
-use nix::fcntl::{
-    OFlag, OpenHow, ResolveFlag, {self},
-};
+use nix::fcntl::{self, OFlag, OpenHow, ResolveFlag};
 use nix::sys::stat::Mode;
 
 /// Opens a file for reading, by the name that `thread` knows it by.

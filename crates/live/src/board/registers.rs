@@ -85,8 +85,8 @@ pub fn write(thread: ThreadId, state: ExecutionState, register: Register, value:
     let (set, range) = layout(state).into_iter().find_map(find).ok_or(Error::Unsupported)?;
     let mut bytes = read_set(thread, set, state).map_err(|cause| access_error(thread, cause))?;
     let value = &value.to_le_bytes()[..range.len()];
-    // The debugger writes back registers that it has not changed. The masks are read-only, and a write to a vector register
-    // clears the rest of the SVE state.
+    // The debugger writes back registers that it has not changed. The masks are read-only, and a write to a vector
+    // register clears the rest of the SVE state.
     if bytes[range.clone()] == *value {
         return Ok(());
     }

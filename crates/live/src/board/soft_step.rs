@@ -7,13 +7,9 @@ use etmdb_image::{AddressSpace, Mapping};
 use nix::sys::ptrace;
 
 use super::memory::{Memory, ReadMemory};
-use super::next_pc::{
-    Cpsr, NextPc, ThreadState, interworking, {self},
-};
+use super::next_pc::{self, Cpsr, NextPc, ThreadState, interworking};
 use super::registers::AArch32Registers;
-use super::sys::{
-    Restart, {self},
-};
+use super::sys::{self, Restart};
 
 /// Whether the kernel has PTRACE_SINGLESTEP. Only an arm64 kernel does.
 const HAS_HARDWARE_STEP: bool = !cfg!(target_arch = "arm");
@@ -39,7 +35,8 @@ pub struct StepTraps {
     before: AArch32Registers,
     /// What was changed so that a trap in an IT block would pass its condition.
     changed: Option<CpsrChange>,
-    /// A word through which the instruction would come back to itself, and what it held. Meanwhile it leads to the trap.
+    /// A word through which the instruction would come back to itself, and what it held. Meanwhile it leads to the
+    /// trap.
     detour: Option<(Address, u32)>,
 }
 

@@ -1,28 +1,20 @@
 //! Getting hold of a process, by starting it or by attaching to it.
 
 use std::ffi::{CString, OsStr, OsString};
-use std::fs::{
-    File, {self},
-};
-use std::io::{
-    Read, Write, {self},
-};
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use etmdb_core::ThreadId;
 use nix::errno::Errno;
-use nix::sys::ptrace::{
-    Options, {self},
-};
+use nix::sys::ptrace::{self, Options};
 use nix::unistd::{AccessFlags, access, gettid};
 
 use super::guardian::GUARDIAN_NAME;
 use super::memory::Memory;
 use super::start_error::{BoardStartError, Obstacle};
-use super::sys::{
-    Restart, WaitStatus, {self},
-};
+use super::sys::{self, Restart, WaitStatus};
 use super::tracee::Tracee;
 
 const OPTIONS: Options = Options::PTRACE_O_TRACECLONE

@@ -4,9 +4,7 @@
 
 use std::ffi::{CString, c_uint};
 use std::fs::File;
-use std::io::{
-    PipeReader, PipeWriter, {self},
-};
+use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::AsRawFd;
 use std::ptr;
 

@@ -13,9 +13,7 @@ use super::execution_state::ExecutionState;
 use super::memory::Memory;
 use super::registers;
 use super::soft_step::SoftStep;
-use super::sys::{
-    Restart, {self},
-};
+use super::sys::{self, Restart};
 
 /// How the debugger has told a thread to move.
 #[derive(Clone, Debug, PartialEq, Eq)]

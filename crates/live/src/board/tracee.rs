@@ -2,8 +2,8 @@
 //!
 //! The first thread with something to report stops the rest, which may have events of their own by then. A signal
 //! among those waits for the next resume. A trap of ours is dropped: on Arm, breakpoints and watchpoints trap
-//! before the instruction, so the thread traps again if the debugger still wants it to, and the debugger sees a step from the new pc.
-//! A fork or an exec cannot happen again, so it is reported before anything else.
+//! before the instruction, so the thread traps again if the debugger still wants it to, and the debugger sees a step
+//! from the new pc. A fork or an exec cannot happen again, so it is reported before anything else.
 
 use std::io;
 
@@ -129,8 +129,8 @@ impl Tracee {
                 Some(Action::RangeStep(range)) => (Motion::Step(range.clone()), None),
                 None => (self.newborn_motion.clone(), None),
             };
-            task.owed.extend(signal);
-            if signal.is_some() {
+            if let Some(signal) = signal {
+                task.owed.push_back(signal);
                 observer.notify(TraceeEvent::SignalArrives(task.id), &self.memory);
             }
             task.is_resumed = motion != Motion::Held;

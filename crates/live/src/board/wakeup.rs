@@ -1,8 +1,6 @@
 //! Sleeping until a traced thread has news. `waitpid` has no time-out, so SIGCHLD is turned into something to poll.
 
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;

@@ -58,7 +58,9 @@ fn files_and_the_vdso_are_modules_and_an_idle_run_keeps_the_version() {
 #[test]
 fn a_file_mapped_and_unmapped_within_a_run_is_known() {
     let mut code = watching(&[]);
-    own_code().into_iter().for_each(|region| code.mapped(region));
+    for region in own_code() {
+        code.mapped(region);
+    }
     let mut bytes = [0; 4];
     read(here(), &mut bytes);
     assert_eq!(code.end_run(&[], &mut read).word(here()), Some(u32::from_le_bytes(bytes)));
@@ -122,7 +124,9 @@ fn generated_code_is_known_if_it_was_sealed_once() {
     let (_memory, regions, start) = anonymous(false);
     for (seals, lost, expected) in [(1, false, Some(0x0101_0101)), (2, false, None), (1, true, None)] {
         let mut code = watching(&[]);
-        (0..seals).for_each(|_| code.mapped(regions[0].clone()));
+        for _ in 0..seals {
+            code.mapped(regions[0].clone());
+        }
         if lost {
             code.mappings_lost();
         }

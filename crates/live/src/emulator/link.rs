@@ -1,15 +1,11 @@
 //! The connection to QEMU's stub. It goes through the shared memory, so that the program has no descriptor for it.
 
 use std::fs::File;
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use rustix::thread::futex::{
-    Flags, Timespec, {self},
-};
+use rustix::thread::futex::{self, Flags, Timespec};
 
 use super::channel::{CONNECTED, FROM_STUB, FROM_STUB_COUNT, LINK_BYTES, SharedMemory, TO_STUB, TO_STUB_COUNT};
 

@@ -3,9 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io::Cursor;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -67,7 +65,8 @@ pub struct Emulator {
 impl Emulator {
     /// Starts `program` and stops it before its first instruction. It dies with the thread that calls this.
     ///
-    /// If our standard input and output carry the remote protocol, the program reads nothing and writes to standard error.
+    /// If our standard input and output carry the remote protocol, the program reads nothing and writes to standard
+    /// error.
     pub fn launch(
         program: &OsStr,
         args: &[OsString],
@@ -127,11 +126,11 @@ impl Emulator {
 
     /// Waits for the end of a process that no longer has a stub.
     fn wait_for_death(&mut self, timeout: Duration) -> Result<Option<Stop>> {
-        let status = self.qemu.status()?;
-        if status.is_none() {
+        let Some(reason) = self.qemu.status()? else {
             std::thread::sleep(timeout.min(Duration::from_millis(5)));
-        }
-        Ok(status.map(|reason| self.note_end(reason)))
+            return Ok(None);
+        };
+        Ok(Some(self.note_end(reason)))
     }
 
     fn note_stub_gone(&mut self) {
@@ -253,10 +252,10 @@ impl ProcessInfo for Emulator {
                 Some(contents) => return Ok(Box::new(Cursor::new(contents))),
                 None => procfs.host_path(&file),
             },
-            None => self
-                .guest
-                .program
-                .resolve(&Path::new(&format!("/proc/{}/cwd", self.guest.scheduler.holder())).join(path)),
+            None => {
+                let directory = PathBuf::from(format!("/proc/{}/cwd", self.guest.scheduler.holder()));
+                self.guest.program.resolve(&directory.join(path))
+            }
         };
         // Opening a pipe must not block the server.
         Ok(Box::new(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?))
@@ -298,7 +297,7 @@ impl Control for Emulator {
 
     fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
         let (Breakpoint::Software { address, .. } | Breakpoint::Hardware { address, .. }) = breakpoint else {
-            // It may be for the past. If not, the resume stops at once and says why.
+            // A watchpoint may be for the past. If not, the resume stops at once and says why.
             self.breakpoints.insert(breakpoint);
             return Ok(());
         };
@@ -383,7 +382,7 @@ impl Control for Emulator {
         for breakpoint in self.breakpoints.clone() {
             self.remove_breakpoint(breakpoint)?;
         }
-        // As gdbserver does, unless the signal was the debugger's own.
+        // The signal of the last stop is delivered, as on a board, unless it was the debugger's own.
         let action = self.last_stop.map(|stop| match stop.reason {
             StopReason::Signal(signal) if signal != Signal::INT && signal != Signal::TRAP => {
                 (stop.thread, Action::Continue(Some(signal)))

@@ -8,9 +8,7 @@ use etmdb_core::{Address, ThreadId};
 use etmdb_image::auxv::{AT_SYSINFO_EHDR, Auxv};
 
 use super::guest::Guest;
-use super::smaps::{
-    AddressLayout, GuestMapping, {self},
-};
+use super::smaps::{self, AddressLayout, GuestMapping};
 use crate::Result;
 use crate::maps::page_size;
 

@@ -13,9 +13,7 @@ use nix::unistd::{AccessFlags, access};
 use object::Architecture;
 
 use super::start_error::EmulatorStartError;
-use super::target::{
-    Target, {self},
-};
+use super::target::{self, Target};
 
 /// A program that can be emulated, with the sysroot and the loader that it will get.
 pub struct Program {

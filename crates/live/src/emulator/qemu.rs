@@ -3,25 +3,17 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{
-    Child, Command, Stdio, {self},
-};
+use std::process::{self, Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use etmdb_core::{Signal, StopReason};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::personality::{
-    Persona, {self},
-};
+use nix::sys::personality::{self, Persona};
 use nix::sys::prctl;
-use nix::sys::signal::{
-    SigHandler, {self},
-};
+use nix::sys::signal::{self, SigHandler};
 use nix::unistd::{Pid, getppid};
 
 use super::channel::{PluginChannel, SharedMemory};

@@ -1,9 +1,7 @@
 //! The program's `maps` and `smaps`, made from QEMU's.
 
 use std::fs;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::ops::Range;
 
 use etmdb_core::{Address, ThreadId};
@@ -75,7 +73,7 @@ fn host_mappings(thread: ThreadId) -> io::Result<Vec<HostMapping>> {
     for line in text.split(|&byte| byte == b'\n') {
         if let Some(region) = Region::parse(line) {
             let fields: Vec<_> = line.splitn(6, |&byte| byte == b' ').collect();
-            let name = fields.get(5).filter(|_| region.backing != Backing::Anonymous);
+            let name = if region.backing == Backing::Anonymous { None } else { fields.get(5) };
             mappings.push(HostMapping {
                 device: String::from_utf8_lossy(fields[3]).into(),
                 name: name.map(|name| name.trim_ascii_start().into()).unwrap_or_default(),

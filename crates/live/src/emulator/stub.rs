@@ -1,9 +1,7 @@
 //! A client for QEMU's GDB stub. The stub answers only while a thread is stopped in it.
 
 use std::fmt::Write as _;
-use std::io::{
-    BufRead, BufReader, Read, {self},
-};
+use std::io::{self, BufRead, BufReader, Read};
 use std::time::Duration;
 
 use etmdb_core::{Address, Signal, ThreadId, remote_signals};

@@ -1,8 +1,6 @@
 //! The messages between etmdb and its guardian.
 
-use std::io::{
-    Read, Write, {self},
-};
+use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 

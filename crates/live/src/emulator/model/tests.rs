@@ -135,7 +135,10 @@ fn run(program: &[Instruction], moves: &[Move], mut model: Model) -> (Vec<Chunk>
             (Some(fault), _) => (region, fault),
             (_, Instruction::Jump { target, .. }) => (region, target),
             (_, Instruction::Conditional { target, .. }) if step.taken => (region, target),
-            (_, Instruction::Return { .. }) => calls.pop().filter(|_| step.longest > 1).unwrap_or(step.anywhere),
+            (_, Instruction::Return { .. }) => match calls.pop() {
+                Some(caller) if step.longest > 1 => caller,
+                _ => step.anywhere,
+            },
             (_, Instruction::Indirect { .. }) => step.anywhere,
             _ => next,
         };

@@ -13,7 +13,9 @@ use crate::{Control, ProcessInfo, TraceOptions, Tracing};
 
 fn tally(threads: impl IntoIterator<Item = ThreadId>) -> Vec<usize> {
     let mut counts = BTreeMap::new();
-    threads.into_iter().for_each(|thread| *counts.entry(thread).or_default() += 1);
+    for thread in threads {
+        *counts.entry(thread).or_default() += 1;
+    }
     counts.into_values().collect()
 }
 

@@ -18,9 +18,7 @@ use tempfile::TempDir;
 
 use super::Emulator;
 use super::qemu::Qemu;
-use super::target::{
-    Target, {self},
-};
+use super::target::{self, Target};
 use crate::{Control, ProcessInfo, TraceOptions, Tracing};
 
 const TIME_LIMIT: Duration = Duration::from_secs(120);
@@ -106,7 +104,8 @@ impl Session {
         self.wait()
     }
 
-    /// Runs to a successful exit as GDB would, passing on signals and stepping over `breakpoint`. Returns the stops.
+    /// Runs to a successful exit as a debugger would, passing on signals and stepping over `breakpoint`. Returns the
+    /// stops.
     fn finish(&mut self, breakpoint: Option<Address>, mut at_stop: impl FnMut(&mut Self, Stop)) -> Vec<Stop> {
         let breakpoint = breakpoint.map(software);
         let mut stops = Vec::new();
