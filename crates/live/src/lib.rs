@@ -12,6 +12,8 @@
 //! - A process belongs to the thread that started it. Dropping it kills one that was started, and lets one that was
 //!   attached to go on unharmed.
 
+#![deny(missing_docs)]
+
 mod areas;
 mod board;
 mod code;
