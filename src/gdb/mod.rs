@@ -28,6 +28,8 @@ mod profile;
 mod quirks;
 mod session;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod ticker;
 
 pub use frontend::Frontend;

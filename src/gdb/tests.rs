@@ -1,0 +1,131 @@
+//! What takes a board to see for real, with a fake process: forks, execs, and GDB's coming and going.
+
+use std::time::Duration;
+
+use etmdb_core::{Breakpoint, Signal, Stop, StopReason};
+use etmdb_live::TraceOptions;
+use gdbstub_target::{Resume, Target};
+
+use super::Frontend;
+use crate::inferior::fake::{LOOP, MAIN, OTHER, Script};
+use crate::inferior::{Launcher, Start};
+
+const BREAKPOINT: Breakpoint = Breakpoint::Software { address: LOOP.0, length: 4 };
+const CONTINUE: Resume = Resume::Forward { actions: Vec::new(), others_continue: true };
+
+/// Returns a front end whose process is being recorded.
+fn launch(is_attached: bool) -> (Frontend, Script) {
+    let script = Script::default();
+    let own = script.clone();
+    let start = Box::new(move |_: Start<'_>| Ok(own.process(is_attached)));
+    let launcher = Launcher { start, report: |_| {}, records: true, command: Vec::new() };
+    let (frontend, _) = Frontend::launch(launcher, Start::Run(&[]), TraceOptions::default(), None).unwrap();
+    script.take_log();
+    (frontend, script)
+}
+
+fn go(frontend: &mut Frontend, resume: Resume) -> Stop {
+    frontend.resume(resume).unwrap();
+    (0..100).find_map(|_| frontend.wait(Duration::from_millis(100)).unwrap()).expect("no stop")
+}
+
+/// Continues to a stop of the current thread, and returns the reason that GDB is given.
+fn run_to(frontend: &mut Frontend, script: &Script, reason: StopReason) -> StopReason {
+    script.will_stop(frontend.current_thread(), reason);
+    go(frontend, CONTINUE).reason
+}
+
+fn monitor(frontend: &mut Frontend, line: &str) -> String {
+    let thread = frontend.current_thread();
+    frontend.monitor(&thread.into(), line).unwrap_or_else(|error| error.to_string())
+}
+
+#[test]
+fn an_exit_is_the_end_of_history_until_gdb_goes_on_from_there() {
+    let (mut frontend, script) = launch(false);
+    assert_eq!(run_to(&mut frontend, &script, StopReason::Exited(9)), StopReason::HistoryEnd);
+    assert!(frontend.take_console_output().starts_with("The process exited with code 011."));
+    assert_eq!(go(&mut frontend, Resume::ReverseContinue(MAIN)).reason, StopReason::HistoryBegin);
+    assert_eq!(go(&mut frontend, CONTINUE).reason, StopReason::HistoryEnd);
+    assert_eq!(go(&mut frontend, CONTINUE).reason, StopReason::Exited(9));
+    assert!(!frontend.attend().unwrap());
+}
+
+#[test]
+fn a_child_that_is_followed_gets_a_history_of_its_own_and_the_breakpoints() {
+    let (mut frontend, script) = launch(false);
+    frontend.insert_breakpoint(BREAKPOINT).unwrap();
+    assert_eq!(run_to(&mut frontend, &script, StopReason::Forked(OTHER.0)), StopReason::Forked(OTHER.0));
+    assert!(monitor(&mut frontend, "bookmark").starts_with("Saved bookmark 1"));
+    script.take_log();
+
+    frontend.follow_child(OTHER.0).unwrap();
+    assert_eq!((frontend.process_id(), frontend.current_thread()), (OTHER.0, OTHER));
+    assert_eq!(monitor(&mut frontend, "info bookmarks"), "No bookmarks.\n");
+    run_to(&mut frontend, &script, StopReason::Stepped);
+    assert_eq!(script.take_log(), ["follow", "start trace", "insert", "resume all"]);
+    let info = monitor(&mut frontend, "info record");
+    assert!(
+        info.contains("Recorded 4 instructions") && info.contains("where process 5000000 forked this one"),
+        "{info}"
+    );
+}
+
+#[test]
+fn an_exec_takes_the_breakpoints_and_the_old_programs_history() {
+    let (mut frontend, script) = launch(false);
+    frontend.insert_breakpoint(BREAKPOINT).unwrap();
+    assert_eq!(run_to(&mut frontend, &script, StopReason::Executed), StopReason::Signal(Signal(0)));
+    assert!(frontend.take_console_output().starts_with("The process is now running /program"));
+    let info = monitor(&mut frontend, "info record");
+    assert!(info.contains("Recorded 0 instructions") && info.contains("after an exec"), "{info}");
+
+    script.take_log();
+    frontend.report_events().unwrap();
+    assert_eq!(run_to(&mut frontend, &script, StopReason::Executed), StopReason::Executed);
+    assert_eq!(script.take_log(), ["report forks", "resume all"]);
+}
+
+#[test]
+fn a_hit_is_stepped_off_after_a_visit_to_the_past() {
+    let (mut frontend, script) = launch(false);
+    frontend.insert_breakpoint(BREAKPOINT).unwrap();
+    run_to(&mut frontend, &script, StopReason::SoftwareBreakpoint);
+    assert_eq!(go(&mut frontend, Resume::ReverseStep(MAIN)).reason, StopReason::Stepped);
+    assert_eq!(go(&mut frontend, CONTINUE).reason, StopReason::HistoryEnd);
+
+    script.take_log();
+    script.will_stop(MAIN, StopReason::Stepped);
+    assert_eq!(run_to(&mut frontend, &script, StopReason::SoftwareBreakpoint), StopReason::SoftwareBreakpoint);
+    assert_eq!(script.take_log(), ["remove", "resume, main steps", "insert", "resume all"]);
+}
+
+#[test]
+fn the_next_gdb_finds_an_attached_process_recorded_again_with_its_history() {
+    let (mut frontend, script) = launch(true);
+    frontend.insert_breakpoint(BREAKPOINT).unwrap();
+    run_to(&mut frontend, &script, StopReason::SoftwareBreakpoint);
+    go(&mut frontend, Resume::ReverseStep(MAIN));
+    script.take_log();
+
+    frontend.disconnected().unwrap();
+    assert!(frontend.attend().unwrap());
+    assert_eq!(script.take_log(), ["remove", "ignore forks", "stop trace", "pass 64 signals", "resume all"]);
+    assert!(frontend.connected().unwrap().starts_with("Recording ETM trace"));
+    assert_eq!(script.take_log(), ["pass 0 signals", "interrupt", "start trace"]);
+    let info = monitor(&mut frontend, "info record");
+    assert!(info.contains("Recorded 4 instructions") && info.contains("At the end of history"), "{info}");
+}
+
+#[test]
+fn a_new_process_needs_the_old_to_be_gone_and_keeps_the_settings() {
+    let (mut frontend, script) = launch(false);
+    run_to(&mut frontend, &script, StopReason::Stepped);
+    monitor(&mut frontend, "set record instruction-history-size 3");
+    assert!(frontend.run(None, &[]).is_err());
+    frontend.kill().unwrap();
+    frontend.run(None, &[]).unwrap();
+    assert!(frontend.take_console_output().starts_with("Recording ETM trace"));
+    assert!(monitor(&mut frontend, "show record instruction-history-size").ends_with(" is 3.\n"));
+    assert!(monitor(&mut frontend, "info record").contains("Recorded 0 instructions"));
+}
