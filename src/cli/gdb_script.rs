@@ -1,18 +1,17 @@
 //! The script that adds the record commands to GDB, and its installation.
 
 use std::fs;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
 use crate::gdb::{COMMANDS, SETTINGS, describe};
 
+/// The Python script.
 pub const SCRIPT: &str = include_str!("../../gdb/etmdb.py");
 
-/// The commands in GDB's own language, which cannot wait for a connection, complete names, or unwind.
+/// Writes the commands in GDB's own language, which cannot wait for a connection, complete names, or unwind.
 pub fn write_plain(out: &mut dyn Write) -> io::Result<()> {
     const MOST_ARGUMENTS: usize = 12;
     writeln!(out, "# The record commands of etmdb, for a GDB without Python. Load this after connecting to etmdb.")?;
@@ -73,7 +72,8 @@ pub fn install(out: &mut dyn Write) -> anyhow::Result<()> {
     Ok(writeln!(out, "{} {verb} {}", init.display(), script.display())?)
 }
 
-/// Appends, so that the file's content, mode and links stay as they are.
+/// Adds a line unless the file has it, and returns whether it did. It appends, so that the file's content, mode and
+/// links stay as they are.
 fn add_line(path: &Path, line: &str) -> io::Result<bool> {
     let old = match fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),

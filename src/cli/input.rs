@@ -29,21 +29,24 @@ pub struct Opened {
 }
 
 impl Opened {
-    /// Also tells the user of the choices made and of anything missing.
+    /// Opens an input, and tells the user of the choices made and of anything missing.
     pub fn new(input: &Input) -> anyhow::Result<Self> {
         Self::telling(input, STANDARD_ERROR)
     }
 
+    /// Does the same, with the lines for the user going to `tell`.
     pub fn telling(input: &Input, tell: Tell) -> anyhow::Result<Self> {
         Self::index(input, Self::read(input, tell)?, tell)
     }
 
-    /// The first half of opening, which decodes nothing.
+    /// Reads the files. This is the first half of opening, and decodes nothing.
     pub(super) fn read(input: &Input, tell: Tell) -> anyhow::Result<Capture> {
         log::info!("reading {}", input.path.display());
         let mut capture = etmdb_capture::open(&input.path, &input.options())?;
         log::info!("decoding {} chunks of {}", capture.chunks.len(), capture.description);
-        capture.notes.iter().for_each(|note| tell(&Plain(note)));
+        for note in &capture.notes {
+            tell(&Plain(note));
+        }
         if let Some(id) = input.trace_id {
             let known: BTreeSet<_> =
                 capture.chunks.iter().flat_map(|chunk| chunk.tracers.iter().map(|tracer| tracer.id)).collect();
@@ -58,7 +61,7 @@ impl Opened {
         Ok(capture)
     }
 
-    /// The second half.
+    /// Decodes a capture into histories, which is the second half of opening.
     pub(super) fn index(input: &Input, mut capture: Capture, tell: Tell) -> anyhow::Result<Self> {
         let pid = choose_process(input, &capture)?;
         let mut histories = decode_all(&capture, pid, input.jobs());
@@ -81,26 +84,40 @@ impl Opened {
             capture.withhold_wrong_builds();
             histories = decode_all(&capture, pid, input.jobs());
         }
-        if let Some(recorded) = capture.recorded_process.filter(|_| capture.source_threads.is_none()) {
+        if let Some(recorded) = capture.recorded_process
+            && capture.source_threads.is_none()
+        {
             // A recording need not list the threads of its own process that have exited.
-            histories.iter().for_each(|(thread, _)| _ = capture.processes.entry(thread).or_insert(recorded));
+            for (thread, _) in histories.iter() {
+                capture.processes.entry(thread).or_insert(recorded);
+            }
             let process = |thread| capture.processes.get(&thread).copied();
             histories.retain(|thread| pid.is_none() || process(thread) == pid);
             if pid.or(input.thread.map(ThreadId).and_then(process)).is_some_and(|chosen| chosen != recorded) {
-                (capture.core, capture.end, capture.recorded_process) = (None, None, None);
+                capture.core = None;
+                capture.end = None;
+                capture.recorded_process = None;
             }
         }
-        doubts(&capture).iter().for_each(|doubt| tell(doubt));
+        for doubt in doubts(&capture) {
+            tell(&doubt);
+        }
 
         let mut opened = Self { capture, histories, chunks_as_given, thread: input.thread.map(ThreadId), tell };
         if let Some(core) = &input.core {
             opened.end_at_core().with_context(|| format!("{} does not belong to this trace", core.display()))?;
         }
         if log::log_enabled!(log::Level::Info) {
-            opened.summary().to_string().lines().for_each(|line| log::info!("{line}"));
+            for line in opened.summary().to_string().lines() {
+                log::info!("{line}");
+            }
         }
-        opened.summary().problems().iter().for_each(|problem| tell(problem));
-        if let Some(thread) = opened.thread.filter(|_| opened.summary().threads().next().is_none()) {
+        for problem in opened.summary().problems() {
+            tell(&problem);
+        }
+        if let Some(thread) = opened.thread
+            && opened.summary().threads().next().is_none()
+        {
             let all = Summary { thread: None, ..opened.summary() };
             bail!(
                 "thread {thread} executed nothing in this trace: there are {}",
@@ -145,9 +162,9 @@ impl Opened {
         let Some((busiest, _)) = summary.threads().max_by_key(|(_, history)| history.instructions()) else {
             bail!("there is nothing to replay");
         };
-        let signalled = self.capture.end.map(|stop| stop.thread).filter(|_| self.thread.is_none());
+        let can_show = |&id: &ThreadId| self.capture.core.is_some() || summary.threads().any(|(ran, _)| ran == id);
         let signalled =
-            signalled.filter(|&id| self.capture.core.is_some() || summary.threads().any(|(ran, _)| ran == id));
+            if self.thread.is_none() { self.capture.end.map(|stop| stop.thread).filter(can_show) } else { None };
         let thread = signalled.unwrap_or(busiest);
         let process = |thread| self.capture.processes.get(&thread);
         if signalled.is_none() && summary.threads().count() > 1 {
@@ -168,6 +185,7 @@ impl Opened {
     }
 }
 
+/// Decodes every chunk. For concurrent trace, only the threads of `pid` are kept, if it is given.
 fn decode_all(capture: &Capture, pid: Option<u32>, jobs: NonZeroUsize) -> Histories {
     let mut histories =
         Histories::new(capture.source_threads.clone().map_or(Attribution::ByContext, Attribution::BySource))
@@ -199,14 +217,16 @@ fn contradicted_files(
     whole.contradicted_files(capture)
 }
 
+/// Shows each of these trace sources as one thread, whatever ran on it.
 fn count_sources_as_threads(capture: &mut Capture, sources: BTreeMap<TraceId, ThreadId>) {
     capture.thread_names = sources.iter().map(|(id, &thread)| (thread, format!("trace ID {id}"))).collect();
     capture.processes.clear();
-    (capture.core, capture.end) = (None, None);
+    capture.core = None;
+    capture.end = None;
     capture.source_threads = Some(sources);
 }
 
-/// The sources that have any trace.
+/// Returns the sources that have any trace.
 pub fn present_sources(capture: &Capture) -> BTreeSet<TraceId> {
     let present = capture.chunks.iter().flat_map(|chunk| {
         etmdb_decode::sources_in(chunk).into_keys().filter(|&id| chunk.tracers.iter().any(|tracer| tracer.id == id))
@@ -216,7 +236,7 @@ pub fn present_sources(capture: &Capture) -> BTreeSet<TraceId> {
 
 const SAME_RUN: &str = "Give --core the core of the run that was traced.";
 
-/// The one process to decode, if the options name one.
+/// Returns the one process to decode, if the options name one.
 fn choose_process(input: &Input, capture: &Capture) -> anyhow::Result<Option<u32>> {
     let known: BTreeSet<u32> = capture.processes.values().copied().collect();
     let listed = || joined(known.iter().take(20)) + if known.len() > 20 { " and more" } else { "" };

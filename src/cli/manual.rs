@@ -9,7 +9,7 @@ use clap_complete::Shell;
 
 use super::arguments::Arguments;
 
-/// What each does, and its command line. A subcommand shows those that use it.
+/// The examples: what each does, and its command line. A subcommand shows those that use it.
 const EXAMPLES: &[(&str, &str)] = &[
     ("Debug a program; then in GDB, `target remote :1234`", "etmdb run -- ./server --port 80"),
     ("The same on any machine, under QEMU", "etmdb run --emulate -- ./server"),
@@ -56,7 +56,7 @@ fn examples_of(name: &str) -> impl Iterator<Item = String> {
     own.map(|(purpose, line)| format!("  # {purpose}\n  {line}\n"))
 }
 
-/// The command line, with all of its help.
+/// Returns the command line, with all of its help.
 pub fn command() -> Command {
     let main: String = MAIN_COMMANDS.iter().filter_map(|name| examples_of(name).next()).collect();
     Arguments::command().after_help(format!("Examples:\n{main}{EXIT_CODES_AND_ENVIRONMENT}")).mut_subcommands(|sub| {
@@ -72,7 +72,7 @@ pub fn write_completions(out: &mut dyn Write, shell: Shell) -> std::io::Result<(
     out.write_all(&script)
 }
 
-/// Every page into `directory`, or else the main one to `out`.
+/// Writes every page into `directory`, or else the main one to `out`.
 pub fn write_man(out: &mut dyn Write, directory: Option<&Path>) -> anyhow::Result<()> {
     let Some(directory) = directory else {
         return Ok(clap_mangen::Man::new(command().disable_help_subcommand(true)).render(out)?);

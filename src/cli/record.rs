@@ -22,20 +22,21 @@ use crate::report::{Plain, SignalName};
 /// How soon a signal to us is noticed.
 const POLL: Duration = Duration::from_millis(50);
 
+/// A process that is being recorded, and its newest history.
 struct Recorder<'a> {
     options: &'a Record,
     process: Box<dyn Process>,
     destination: Destination,
-    /// `None` once a crash is saved: what its handlers do next must not replace it.
+    /// The recording under way, until a crash is saved: what its handlers do next must not replace it.
     setup: Option<TraceSetup>,
     journal: Journal,
     /// Whether the last attempt to save failed.
     failed: bool,
 }
 
-/// Returns the program's exit code, unless its recording could not be saved.
+/// Runs `etmdb record`. Returns the program's exit code, unless its recording could not be saved.
 pub fn record(options: &Record) -> anyhow::Result<ExitCode> {
-    // All before the process is touched, so that nothing can leave it stopped.
+    // All this comes before the process is touched, so that nothing can leave it stopped.
     let destination = Destination::new(&options.output)?;
     let (quit, snapshot) = (server::quit_flag()?, Arc::new(AtomicBool::new(false)));
     signal_hook::flag::register(SIGUSR2, snapshot.clone())?;
@@ -61,6 +62,7 @@ pub fn record(options: &Record) -> anyhow::Result<ExitCode> {
 }
 
 impl Recorder<'_> {
+    /// Keeps the process going until it ends or we are to quit. Returns the exit code.
     fn run(&mut self, quit: &AtomicBool, snapshot: &AtomicBool) -> anyhow::Result<u8> {
         let is_asked = || quit.load(Ordering::Relaxed) || snapshot.load(Ordering::Relaxed);
         let mut delivery = None;
@@ -68,8 +70,9 @@ impl Recorder<'_> {
             self.process.resume(delivery.take().as_slice(), true)?;
             let mut interrupted = false;
             let stop = loop {
-                self.process.take_warnings().iter().for_each(|warning| tell(Plain(warning)));
-                if is_asked() && !std::mem::replace(&mut interrupted, true) {
+                self.relay_warnings();
+                if is_asked() && !interrupted {
+                    interrupted = true;
                     self.process.interrupt()?;
                 }
                 if let Some(stop) = self.process.wait(POLL)? {
@@ -77,7 +80,7 @@ impl Recorder<'_> {
                 }
             };
             self.collect_trace();
-            self.process.take_warnings().iter().for_each(|warning| tell(Plain(warning)));
+            self.relay_warnings();
 
             match stop.reason {
                 StopReason::Exited(status) => {
@@ -92,7 +95,8 @@ impl Recorder<'_> {
                     if self.options.on_signal.contains(&signal) {
                         self.save(stop, &format!("Thread {} received {}", stop.thread, SignalName(signal)));
                         self.process.stop_trace();
-                        (self.setup, self.journal) = (None, Journal::default());
+                        self.setup = None;
+                        self.journal = Journal::default();
                     }
                     delivery = Some((stop.thread, Action::Continue(Some(signal))));
                     // A fatal signal must not be lost with the detach. Any other request can be met now, before the
@@ -118,10 +122,19 @@ impl Recorder<'_> {
         }
     }
 
+    fn relay_warnings(&mut self) {
+        for warning in self.process.take_warnings() {
+            tell(Plain(warning));
+        }
+    }
+
+    /// Adds the last run to the journal, and drops the oldest runs if it has grown too large.
     fn collect_trace(&mut self) {
         let entries = take_entries(&mut *self.process, self.setup.as_mut());
         let (count, buffer_size) = (entries.len(), self.setup.as_ref().map_or(0, |setup| setup.buffer_size));
-        entries.into_iter().for_each(|entry| self.journal.push(entry));
+        for entry in entries {
+            self.journal.push(entry);
+        }
         let limit = etmdb_history::limit(self.options.tracing.history_size, buffer_size);
         self.journal.trim(limit, self.journal.entries.len().saturating_sub(count));
     }
@@ -133,6 +146,7 @@ impl Recorder<'_> {
         signal.0 != 0 && (signal != Signal::INT || !interrupted || was_sent())
     }
 
+    /// Saves the recording, and tells the user on what `occasion`.
     fn save(&mut self, stop: Stop, occasion: &str) {
         let path = Plain(self.destination.path.display());
         let Some(setup) = &self.setup else {
@@ -150,7 +164,9 @@ impl Recorder<'_> {
         };
         let mut result = attempt(!self.options.no_core);
         // The history alone is better than nothing, but not than an earlier file.
-        if let Some(error) = result.as_ref().err().filter(|_| !self.options.no_core && !self.destination.path.exists())
+        if let Err(error) = &result
+            && !self.options.no_core
+            && !self.destination.path.exists()
         {
             tell(format_args!("{} Trying without the core.", Plain(error)));
             result = attempt(false);

@@ -1,8 +1,6 @@
 //! Waits for GDB, and serves it.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -21,9 +19,9 @@ use crate::gdb::Frontend;
 use crate::inferior::{Launcher, Start};
 use crate::report::Plain;
 
-/// `machine` says where to run any program, now or when GDB asks for another.
+/// Serves a live process. `machine` says where to run any program, now or when GDB asks for another.
 pub fn serve_process(server: &Server, recording: &Recording, machine: Machine, start: Start<'_>) -> anyhow::Result<()> {
-    // Both before the process is touched, so that neither a busy port nor a signal can leave it stopped.
+    // Both come before the process is touched, so that neither a busy port nor a signal can leave it stopped.
     let listener = bind(server)?;
     let quit = quit_flag()?;
     let stdio = server.stdio;
@@ -31,16 +29,21 @@ pub fn serve_process(server: &Server, recording: &Recording, machine: Machine, s
         Start::Run(command) => process::launch(command, &machine, stdio),
         Start::Attach(pid) => process::attach(pid),
     };
-    let report = |reason: &str| reason.lines().map(Plain).for_each(tell);
+    let report = |reason: &str| {
+        for line in reason.lines() {
+            tell(Plain(line));
+        }
+    };
     let command = if let Start::Run(command) = start { command.to_vec() } else { Vec::new() };
     log::info!("taking hold of the process");
     let launcher = Launcher { start: Box::new(start_process), report, records: !recording.no_record, command };
     let tracing = &recording.tracing;
     let (frontend, text) = Frontend::launch(launcher, start, tracing.options(), tracing.history_size)?;
-    text.lines().for_each(tell);
+    tell_lines(&text);
     serve(frontend, listener, &server.allow_user, &quit)
 }
 
+/// Serves one process of a file.
 pub fn serve_file(server: &Server, input: &Input) -> anyhow::Result<()> {
     if server.stdio && [Some(&input.path), input.core.as_ref()].contains(&Some(&"-".into())) {
         bail!("standard input cannot carry both a file and GDB: drop --stdio, or save the file first");
@@ -55,7 +58,13 @@ pub fn serve_file(server: &Server, input: &Input) -> anyhow::Result<()> {
     serve(frontend, listener, &server.allow_user, &*quit_flag()?)
 }
 
-/// `None` for `--stdio`.
+fn tell_lines(text: &str) {
+    for line in text.lines() {
+        tell(line);
+    }
+}
+
+/// Returns the socket to listen on, or `None` for `--stdio`.
 fn bind(server: &Server) -> anyhow::Result<Option<TcpListener>> {
     let (host, port) = &server.listen;
     if server.stdio {
@@ -69,6 +78,7 @@ fn bind(server: &Server) -> anyhow::Result<Option<TcpListener>> {
     Ok(Some(listener))
 }
 
+/// Returns a flag that a signal to end the server sets.
 pub fn quit_flag() -> io::Result<Arc<AtomicBool>> {
     let quit = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM, SIGHUP] {
@@ -77,7 +87,8 @@ pub fn quit_flag() -> io::Result<Arc<AtomicBool>> {
     Ok(quit)
 }
 
-/// Dropping the front end, on any way out, lets an attached process go and kills one that we started.
+/// Serves one GDB after another. Dropping the front end, on any way out, lets an attached process go and kills one that
+/// we started.
 fn serve(
     mut frontend: Frontend,
     listener: Option<TcpListener>,
@@ -98,7 +109,7 @@ fn serve(
     };
     while let Some(connection) = accept(&mut frontend, &listener, quit)? {
         log::info!("GDB has connected");
-        frontend.connected().unwrap_or_else(|error| format!("cannot record again: {error}")).lines().for_each(tell);
+        tell_lines(&frontend.connected().unwrap_or_else(|error| format!("cannot record again: {error}")));
         match connection.serve(&mut frontend, quit) {
             Ok(Disconnect::Closed) => {}
             Err(error) => tell(format_args!("The connection failed: {error}.")),
@@ -112,6 +123,7 @@ fn serve(
     Ok(())
 }
 
+/// Waits for the next GDB. Returns `None` if there is nothing left to serve, or the server is to quit.
 fn accept(frontend: &mut Frontend, listener: &Listener, quit: &AtomicBool) -> anyhow::Result<Option<Connection>> {
     while !quit.load(Ordering::Relaxed) && frontend.attend()? {
         // A process that runs by itself waits this long for each of its signals.
@@ -142,7 +154,7 @@ fn greet(listener: &TcpListener) -> io::Result<()> {
          \x20 From another machine:  ssh -L {port}:localhost:{port} {host}, then the same\n\
          \x20 For record commands:   etmdb gdb-script > etmdb.py, and add -x etmdb.py (or put `monitor` before them)\n"
     );
-    // One write, so that whoever waits for the first line never sees half of it.
+    // It is one write, so that whoever waits for the first line never sees half of it.
     let _ = io::stderr().write_all(text.as_bytes());
     Ok(())
 }

@@ -6,10 +6,11 @@ use bytes::Bytes;
 use etmdb_core::Address;
 use etmdb_image::{AddressSpace, Image, Module};
 
+use super::examine;
 use super::examine::Depth;
 use super::files::{EXTREMES, perf_input};
 use super::material::{MEMBERS, PROGRAM, Scratch};
-use super::{Target, examine};
+use super::target::Target;
 use crate::cli::Input;
 
 pub const ELF: Target = Target { run, seeds: || vec![MEMBERS[PROGRAM].clone()], words: EXTREMES };
@@ -29,7 +30,7 @@ fn run(input: &[u8]) -> bool {
         let _ = (space.scopes(address), space.subprogram(address));
     }
 
-    // As the program of a crash, whose frames and variables are then worked out from it.
+    // Use it as the program of a crash, whose frames and variables are then worked out from it.
     if Depth::of(input) == Depth::Everything {
         let scratch = Scratch::new();
         let trace = perf_input(&scratch, &MEMBERS["perf.data"], input);

@@ -13,16 +13,15 @@ use gdbstub_target::{Resume, Target};
 
 use crate::cli::{Input, Opened};
 use crate::gdb::Frontend;
-use crate::report::{
-    CallStyle, InstructionStyle, Json, Report, Sources, Summary, Timeline, Window, {self},
-};
+use crate::report::{self, CallStyle, InstructionStyle, Json, Report, Sources, Summary, Timeline, Window};
 
 /// Listings are as long as the history, so only this many instructions of each are made.
 const LISTED: u64 = 24;
 /// Recovering values is too slow to do for every input that has more instructions than this.
 const MOST_TO_REPLAY: u64 = 2000;
 
-/// Listings and replay take many times as long as parsing, so they are for one input in a few.
+/// How far an input is taken. Listings and replay take many times as long as parsing, so they are for one
+/// input in a few.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Depth {
     Index,
@@ -58,7 +57,7 @@ pub fn open(input: &Input) -> Option<Opened> {
     Opened::telling(input, |line: &dyn Display| assert_plain(&line.to_string())).ok()
 }
 
-/// `info`, `decode`, `report` and `replay`. Returns whether there were any instructions.
+/// Does what `info`, `decode`, `report` and `replay` do. Returns whether there were any instructions.
 pub fn file(input: &Input, depth: Depth) -> bool {
     let Some(mut opened) = open(input) else { return false };
     let instructions = opened.summary().instructions();
@@ -77,14 +76,16 @@ pub fn file(input: &Input, depth: Depth) -> bool {
 pub fn summary(summary: &Summary<'_>, depth: Depth) {
     assert_plain(&format!("{summary}{}", Json(summary.json())));
     assert!(summary.instructions() > 0 || !summary.problems().is_empty(), "nothing says why it is empty");
-    summary.threads().take(4).for_each(|(_, thread)| history(thread, depth));
+    for (_, thread) in summary.threads().take(4) {
+        history(thread, depth);
+    }
     if depth == Depth::Everything {
         let timeline = Timeline::new(summary, Window::Last(LISTED), true);
         plain_listing(|out| timeline.write_perfetto(out).and(timeline.write_svg(out)));
     }
 }
 
-/// The index, and the windows that are decoded again from its checkpoints, must tell the same story.
+/// Checks that the index, and the windows that are decoded again from its checkpoints, tell the same story.
 fn history(history: &History, depth: Depth) {
     let (cursor, first, end) = (&mut Cursor::default(), history.first(), history.end());
     let mut next = first;
@@ -113,7 +114,7 @@ pub fn frontend(opened: Opened, thread: ThreadId) -> Frontend {
     Frontend::replay(opened.capture, opened.histories, thread)
 }
 
-/// What GDB asks when it connects, and then as it steps back.
+/// Asks what GDB does when it connects, and then as it steps back.
 fn replay(frontend: &mut Frontend, thread: ThreadId) {
     assert!(frontend.process_id() != 0 && frontend.threads().iter().all(|thread| thread.id.0 != 0));
     let _ = (frontend.auxv(), frontend.libraries(), frontend.signal_info(thread));
@@ -128,7 +129,7 @@ fn replay(frontend: &mut Frontend, thread: ThreadId) {
     assert_plain(&frontend.monitor(&thread.into(), "info record").unwrap());
 }
 
-/// What GDB reads at a stop.
+/// Reads what GDB does at a stop.
 pub fn stop(frontend: &mut Frontend, thread: ThreadId) {
     let pc = frontend.architecture().pc();
     if let Some(pc) = frontend.read_registers(thread).ok().and_then(|registers| registers.get_u64(pc)) {

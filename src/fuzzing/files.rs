@@ -11,10 +11,9 @@ use etmdb_image::{AddressSpace, Area, Keep};
 use serde_json::{Value, json};
 
 use super::examine::Depth;
-use super::material::{
-    MEMBERS, PROGRAM, Scratch, {self},
-};
-use super::{Target, examine, parts, trace};
+use super::material::{self, MEMBERS, PROGRAM, Scratch};
+use super::target::Target;
+use super::{examine, parts, trace};
 use crate::cli::Input;
 
 pub(super) const EXTREMES: &[&[u8]] =
@@ -63,7 +62,7 @@ pub const RECORDING: Target = Target {
     ],
 };
 
-/// With the programs that the seeds ran.
+/// Returns an input of this perf.data, with the programs that the seeds ran.
 pub(super) fn perf_input(scratch: &Scratch, perf_data: &[u8], program: &[u8]) -> Input {
     scratch.file(PROGRAM, program);
     let sysroot = scratch.path().join("sysroot");
@@ -75,7 +74,7 @@ fn perf_data(input: &[u8]) -> bool {
     examine::file(&perf_input(&Scratch::new(), input, &MEMBERS[PROGRAM]), Depth::of(input))
 }
 
-/// As a file, as a pipe, and as a pipe with compressed records.
+/// Returns perf.data as a file, as a pipe, and as a pipe with compressed records.
 fn perf_data_seeds() -> Vec<Vec<u8>> {
     let file = &MEMBERS["perf.data"];
     let word = |index: usize| (&file[8 * index..]).get_u64_le() as usize;
@@ -97,7 +96,9 @@ fn perf_data_seeds() -> Vec<Vec<u8>> {
 
 fn snapshot(input: &[u8]) -> bool {
     let scratch = Scratch::new();
-    parts::split(input).iter().take(32).for_each(|(name, bytes)| _ = scratch.file(name, bytes));
+    for (name, bytes) in parts::split(input).iter().take(32) {
+        scratch.file(name, bytes);
+    }
     examine::file(&examine::input(scratch.path().into()), Depth::of(input))
 }
 
@@ -144,7 +145,9 @@ fn core(input: &[u8]) -> bool {
     examine::assert_plain(&core.maps());
     let state = core.state(AddressSpace::new([]));
     for area in state.areas.iter().take(64) {
-        [area.range.start, area.range.end - 8].into_iter().for_each(|address| _ = (state.read)(address, &mut [0; 64]));
+        for address in [area.range.start, area.range.end - 8] {
+            (state.read)(address, &mut [0; 64]);
+        }
     }
     let scratch = Scratch::new();
     let trace = perf_input(&scratch, &MEMBERS["perf.data"], &MEMBERS[PROGRAM]);
@@ -152,11 +155,13 @@ fn core(input: &[u8]) -> bool {
     true
 }
 
-/// That of the recording, and one of a 32-bit process with the same number.
+/// Returns the core of the recording, and one of a 32-bit process with the same number.
 fn core_seeds() -> Vec<Vec<u8>> {
     let own = Core::parse(&MEMBERS["core"].clone().into(), &mut Vec::new()).unwrap();
     let mut registers = Registers::default();
-    (0..16).map(arm::r).chain([arm::CPSR]).for_each(|register| registers.set(register, 0x1010_u32));
+    for register in (0..16).map(arm::r).chain([arm::CPSR]) {
+        registers.set(register, 0x1010_u32);
+    }
     let (range, file) = (Address(0x1000)..Address(0x1100), Some(("/program".into(), 0)));
     let mut small = Cursor::new(Vec::new());
     let source = CoreSource {
@@ -173,14 +178,14 @@ fn core_seeds() -> Vec<Vec<u8>> {
     vec![MEMBERS["core"].clone(), small.into_inner()]
 }
 
-/// The input's parts take the place of members. With no parts, it is the file itself.
+/// Opens a recording in which the input's parts take the place of members. With no parts, it is the file itself.
 fn recording(input: &[u8]) -> bool {
     let (scratch, parts) = (Scratch::new(), parts::split(input));
     let file = scratch.file("recording", &if parts.is_empty() { input.into() } else { archive(parts) });
     examine::file(&examine::input(file), Depth::of(input))
 }
 
-/// With all its checksums right, so that the parsers behind them are reached.
+/// Returns a recording with these members, and all its checksums right, so that the parsers behind them are reached.
 pub(super) fn archive(parts: Vec<(&str, &[u8])>) -> Vec<u8> {
     let mut members: BTreeMap<_, _> = MEMBERS.iter().map(|(name, bytes)| (&**name, &**bytes)).chain(parts).collect();
     let manifest = serde_json::from_slice::<Value>(members["manifest.json"]).ok().map(|mut manifest| {

@@ -17,7 +17,7 @@ pub fn packed_recording() -> Vec<u8> {
     fs::read(Path::new(PROJECT).join("tests/fixtures/settings-v1.etmdb.xz")).unwrap()
 }
 
-/// Those of a small recording of a crash.
+/// The members of a small recording of a crash.
 pub static MEMBERS: LazyLock<BTreeMap<String, Vec<u8>>> = LazyLock::new(|| {
     let packed = packed_recording();
     let mut archive = tar::Archive::new(lzma_rust2::XzReader::new(&packed[..], false));
@@ -29,28 +29,29 @@ pub static MEMBERS: LazyLock<BTreeMap<String, Vec<u8>>> = LazyLock::new(|| {
     members.collect()
 });
 
-/// The texts in tests/cases.
+/// Returns the texts in tests/cases.
 pub fn cases() -> Vec<String> {
     entries(&Path::new(PROJECT).join("tests/cases")).iter().map(|path| fs::read_to_string(path).unwrap()).collect()
 }
 
-/// The folder of the files that Linux perf wrote on the test rig.
+/// Returns the folder of the files that Linux perf wrote on the test rig.
 pub fn samples() -> PathBuf {
     Path::new(PROJECT).join("examples/samples")
 }
 
-/// A path in the public test data, which may not be there.
+/// Returns a path in the public test data, which may not be there.
 pub fn public(name: &str) -> PathBuf {
     std::env::var_os("ETMDB_TEST_DATA").map_or(Path::new(PROJECT).join("../shared"), PathBuf::from).join(name)
 }
 
-/// In order, and none if the directory is missing.
+/// Returns the entries of a directory in order, or none if it is missing.
 pub fn entries(directory: &Path) -> Vec<PathBuf> {
     let mut paths: Vec<_> = directory.read_dir().into_iter().flatten().map(|entry| entry.unwrap().path()).collect();
     paths.sort();
     paths
 }
 
+/// A temporary directory for the files of one run.
 pub struct Scratch(TempDir);
 
 impl Scratch {

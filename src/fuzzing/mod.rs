@@ -8,37 +8,13 @@ mod files;
 mod material;
 mod monitor;
 mod parts;
+mod target;
 #[cfg(test)]
 mod tests;
 mod trace;
 
-use std::fs;
-use std::path::PathBuf;
-
 pub use elf::ELF;
 pub use files::{CORE, PERF_DATA, RECORDING, SNAPSHOT};
 pub use monitor::MONITOR;
+pub use target::Target;
 pub use trace::{ETE, ETM3, ETM4, FRAMES, PTM};
-
-pub struct Target {
-    /// Returns whether the input got past the parser, to instructions or to an answer.
-    pub run: fn(&[u8]) -> bool,
-    /// Sound inputs: the project's own, and some from the public test data if that is there.
-    seeds: fn() -> Vec<Vec<u8>>,
-    /// What a mutation is unlikely to spell.
-    words: &'static [&'static [u8]],
-}
-
-impl Target {
-    /// Writes `seeds/` and `dictionary` into the directory that `ETMDB_FUZZ_SEEDS` names, if it is set.
-    pub fn write_seeds(&self) {
-        let Some(directory) = std::env::var_os("ETMDB_FUZZ_SEEDS").map(PathBuf::from) else { return };
-        fs::create_dir_all(directory.join("seeds")).unwrap();
-        for (index, seed) in (self.seeds)().iter().enumerate() {
-            fs::write(directory.join(format!("seeds/{index}")), seed).unwrap();
-        }
-        let quoted = |word: &[u8]| word.iter().map(|byte| format!("\\x{byte:02x}")).collect::<String>();
-        let lines: String = self.words.iter().map(|word| format!("\"{}\"\n", quoted(word))).collect();
-        fs::write(directory.join("dictionary"), lines).unwrap();
-    }
-}

@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 use gdbstub_target::Target as _;
 
 use super::material::Scratch;
-use super::{Target, examine, files};
+use super::target::Target;
+use super::{examine, files};
 use crate::gdb::{COMMANDS, SETTINGS};
 
 pub const MONITOR: Target = Target {
@@ -27,8 +28,9 @@ fn run(input: &[u8]) -> bool {
     static RECORDING: LazyLock<Vec<u8>> = LazyLock::new(|| files::archive(Vec::new()));
     let mut opened = examine::open(&examine::input(Scratch::new().file("recording", &RECORDING)));
     let thread = opened.as_mut().unwrap().choose_for_replay().unwrap();
-    let (mut frontend, mut is_answered) = (examine::frontend(opened.unwrap(), thread), false);
-    // That one is there to panic.
+    let mut frontend = examine::frontend(opened.unwrap(), thread);
+    let mut is_answered = false;
+    // `maintenance internal-error` is meant to panic.
     for line in String::from_utf8_lossy(input).lines().take(16).filter(|line| !line.contains("internal-error")) {
         let answer = frontend.monitor(&thread.into(), line);
         is_answered |= answer.is_ok();

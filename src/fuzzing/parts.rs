@@ -2,11 +2,12 @@
 
 const MARK: &[u8] = b"\n==> ";
 
+/// Returns one input that holds these files.
 pub fn join<'a>(parts: impl IntoIterator<Item = (&'a str, &'a [u8])>) -> Vec<u8> {
     parts.into_iter().flat_map(|(name, bytes)| [MARK, name.as_bytes(), b"\n", bytes].concat()).collect()
 }
 
-/// Every name is safe to create in a directory.
+/// Returns the files of an input. Every name is safe to create in a directory.
 pub fn split(input: &[u8]) -> Vec<(&str, &[u8])> {
     let starts: Vec<_> = (0..input.len()).filter(|&at| input[at] == b'\n' && input[at..].starts_with(MARK)).collect();
     let ends = starts.iter().copied().skip(1).chain([input.len()]);

@@ -1,6 +1,6 @@
 //! Each target on mutations of its seeds. They are the same ones on every run.
 
-use std::panic;
+use std::{fs, panic};
 
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
@@ -34,7 +34,9 @@ fn survives(target: &Target, rounds: usize) {
     let mut accepted = 0;
     for (round, seed) in turns.take(rounds).enumerate() {
         let mut input = seed.clone();
-        (0..1 + round % 3).for_each(|_| mutate(&mut input, target.words, &mut random));
+        for _ in 0..1 + round % 3 {
+            mutate(&mut input, target.words, &mut random);
+        }
         let Ok(is_accepted) = panic::catch_unwind(|| (target.run)(&input)) else {
             let (_, path) = tempfile::NamedTempFile::new().unwrap().keep().unwrap();
             fs::write(&path, input).unwrap();

@@ -14,18 +14,19 @@ use etmdb_history::{Attribution, Histories};
 use etmdb_image::{AddressSpace, Mapping};
 
 use super::examine::Depth;
-use super::{Target, examine, material};
-use crate::report::{
-    Summary, {self},
-};
+use super::target::Target;
+use super::{examine, material};
+use crate::report::{self, Summary};
 
 const ASYNC: &[u8] = b"\0\0\0\0\0\0\0\0\0\0\0\x80";
 const WORDS: &[&[u8]] = &[ASYNC, b"\0\0\0\0\0\x80", b"\x01\x01\0\x04", &[0xff; 9], &BARRIER, b"\xff\xff\xff\x7f"];
 
-pub const ETM4: Target = Target { run: |input| one(Kind::Etm4, input), seeds: || seeds(Kind::Etm4), words: WORDS };
-pub const ETE: Target = Target { run: |input| one(Kind::Ete, input), seeds: || seeds(Kind::Ete), words: WORDS };
-pub const ETM3: Target = Target { run: |input| one(Kind::Etm3, input), seeds: || seeds(Kind::Etm3), words: WORDS };
-pub const PTM: Target = Target { run: |input| one(Kind::Ptm, input), seeds: || seeds(Kind::Ptm), words: WORDS };
+pub const ETM4: Target =
+    Target { run: |input| raw_source(Kind::Etm4, input), seeds: || seeds(Kind::Etm4), words: WORDS };
+pub const ETE: Target = Target { run: |input| raw_source(Kind::Ete, input), seeds: || seeds(Kind::Ete), words: WORDS };
+pub const ETM3: Target =
+    Target { run: |input| raw_source(Kind::Etm3, input), seeds: || seeds(Kind::Etm3), words: WORDS };
+pub const PTM: Target = Target { run: |input| raw_source(Kind::Ptm, input), seeds: || seeds(Kind::Ptm), words: WORDS };
 pub const FRAMES: Target = Target { run: frames, seeds: framed_seeds, words: WORDS };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -39,7 +40,7 @@ enum Kind {
 impl Kind {
     const ALL: [Self; 4] = [Self::Etm4, Self::Ete, Self::Etm3, Self::Ptm];
 
-    /// Any registers make a tracer of this kind, with the settings that we refuse turned off.
+    /// Returns a tracer of this kind from any registers, with the settings that we refuse turned off.
     fn tracer(self, [options, a, b, c, d]: [u32; 5]) -> Tracer {
         let etm4 = |trcdevarch| {
             let trcconfigr = options & !0x3_0706;
@@ -87,7 +88,7 @@ impl Case {
         [&bytes[..], &self.code, &self.trace].concat()
     }
 
-    /// The code is also at each place where an address wraps.
+    /// Returns the trace with its code, which is also at each place where an address wraps.
     fn chunk(self, framing: Framing, tracers: &[Tracer]) -> Chunk {
         let size = self.code.len() as u64;
         let (starts, code) = ([0, (1 << 32) - size / 2, size.wrapping_neg(), self.address], Bytes::from(self.code));
@@ -97,14 +98,14 @@ impl Case {
     }
 }
 
-fn one(kind: Kind, input: &[u8]) -> bool {
+fn raw_source(kind: Kind, input: &[u8]) -> bool {
     Case::parse(input).is_some_and(|case| {
         let tracer = kind.tracer(case.registers);
         decode(case.chunk(Framing::Raw(tracer.id), &[tracer]), Depth::of(input))
     })
 }
 
-/// A source of each protocol, from a buffer or from a port.
+/// Decodes a source of each protocol, from a buffer or from a port.
 fn frames(input: &[u8]) -> bool {
     let Some(mut case) = Case::parse(input) else { return false };
     if port::is_from_port(&case.trace) {
@@ -120,18 +121,22 @@ fn frames(input: &[u8]) -> bool {
 fn decode(chunk: Chunk, depth: Depth) -> bool {
     let capture = Capture { chunks: vec![chunk], ..Capture::default() };
     let (chunks, tracers) = (&capture.chunks, &capture.chunks[0].tracers);
-    for tracer in tracers.iter().filter(|_| depth == Depth::Everything) {
-        examine::plain_listing(|out| report::list_packets(out, chunks, tracer.id));
-        examine::plain_listing(|out| report::list_source_ranges(out, chunks, tracer.id, &[]));
+    if depth == Depth::Everything {
+        for tracer in tracers.iter() {
+            examine::plain_listing(|out| report::list_packets(out, chunks, tracer.id));
+            examine::plain_listing(|out| report::list_source_ranges(out, chunks, tracer.id, &[]));
+        }
     }
-    // As a snapshot is indexed, and as perf.data is.
+    // Index it both as a snapshot and as perf.data.
     let threads = tracers.iter().map(|tracer| (tracer.id, ThreadId(tracer.id.0.into())));
     let mut by_source = Histories::new(Attribution::BySource(threads.collect()));
     by_source.append(chunks);
     let mut by_context = Histories::new(Attribution::ByContext);
     by_context.append_concurrent(chunks, &[Period { stream: 0, span: 0..1, shared_clock: true }], |_| true);
     let summaries = [&by_source, &by_context].map(|histories| Summary { capture: &capture, histories, thread: None });
-    summaries.iter().for_each(|summary| examine::summary(summary, depth));
+    for summary in &summaries {
+        examine::summary(summary, depth);
+    }
     summaries[0].instructions() > 0
 }
 
@@ -171,7 +176,7 @@ fn cases(kind: Kind) -> Vec<Case> {
     own.filter(|(of, _)| suits(*of)).map(|(_, case)| case).chain(public).collect()
 }
 
-/// That of a text in tests/cases.
+/// Returns the trace of a text in tests/cases.
 pub(super) fn own_trace(text: &str) -> Vec<u8> {
     let long = |header: u8, address: &str| {
         let address = parse_number(address).unwrap();
@@ -189,7 +194,7 @@ pub(super) fn own_trace(text: &str) -> Vec<u8> {
     text.lines().skip_while(|&line| line != "[trace]").take_while(|&line| line != "[ranges]").flat_map(encode).collect()
 }
 
-/// A conditional branch, a call, a plain instruction, a system call, an indirect call and a return.
+/// Returns repeats of a conditional branch, a call, a plain instruction, a system call, an indirect call and a return.
 pub(super) fn own_code(text: &str) -> Vec<u8> {
     const A64: [u32; 6] = [0x5400_0040, 0x9400_0002, 0xd503_201f, 0xd400_0001, 0xd63f_0020, 0xd65f_03c0];
     const A32: [u32; 6] = [0x0a00_0000, 0xeb00_0000, 0xe320_f000, 0xef00_0000, 0xe12f_ff31, 0xe12f_ff1e];
@@ -216,11 +221,13 @@ fn own_case(text: &str) -> (Kind, Case) {
     (kind, Case { registers, address: 0x1000, code: own_code(text), trace: own_trace(text) })
 }
 
-/// The start of a source's trace, with the code around the first instruction that it ran.
+/// Returns the start of a source's trace, with the code around the first instruction that it ran.
 fn public_case(chunk: &Chunk, tracer: &Tracer) -> Option<Case> {
     const SIZE: usize = 512;
     let mut case = Case::default();
-    case.registers.iter_mut().zip(tracer.protocol.registers()).for_each(|(register, (_, value))| *register = value);
+    for (register, (_, value)) in case.registers.iter_mut().zip(tracer.protocol.registers()) {
+        *register = value;
+    }
     let _ = etmdb_decode::split_chunk(chunk, tracer.id, |bytes, _| {
         case.trace.extend(bytes);
         if case.trace.len() < 32 * SIZE { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }

@@ -4,19 +4,18 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use etmdb_capture::{Journal, Recording};
-use etmdb_core::{Action, Address, Architecture, Register, Signal, Stop, StopReason, ThreadId, aarch64, arm};
+use etmdb_core::{Action, Address, Register, Signal, Stop, StopReason, ThreadId};
 use etmdb_history::{Attribution, Histories};
 use etmdb_live::{Process, TraceOptions, TraceSetup};
 
 use super::comparison::Traced;
-use super::program::{
-    Line, {self},
-};
+use super::program::{self, Line};
 use crate::inferior::{recording_of, take_entries};
 
 /// How long a run may take. It serves only to turn a hang into a failure.
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 
+/// The test program while it is traced, with the history of its runs.
 pub struct Session {
     pub process: Box<dyn Process>,
     pub setup: TraceSetup,
@@ -53,8 +52,9 @@ impl Session {
     /// Writes words of the program's size just above its stack pointer, and returns their address. The program has
     /// no use for its arguments, which are there.
     pub fn store(&mut self, words: &[u64]) -> anyhow::Result<u64> {
-        let (sp, size) = if self.process.architecture() == Architecture::Arm { (arm::SP, 4) } else { (aarch64::SP, 8) };
-        let address = self.register(self.main_thread(), sp)?;
+        let architecture = self.process.architecture();
+        let size = architecture.pointer_size();
+        let address = self.register(self.main_thread(), architecture.sp())?;
         let bytes: Vec<_> = words.iter().flat_map(|word| word.to_le_bytes().into_iter().take(size)).collect();
         self.process.write_memory(address, &bytes)?;
         Ok(address.0)
