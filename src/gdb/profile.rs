@@ -35,6 +35,17 @@ impl Profile {
 
     /// Returns what is kept when the client runs or attaches to another process.
     pub fn for_next_process(self) -> Self {
-        Self { is_recent_gdb: false, hears_of_events: false, ..self }
+        Self { hears_of_events: false, ..self }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_recent_gdb_unwinds_its_next_process_in_the_same_way() {
+        let profile = Profile { kind: ClientKind::Gdb, is_recent_gdb: true, ..Profile::default() };
+        assert!(profile.for_next_process().unwinder() == profile.unwinder());
     }
 }
