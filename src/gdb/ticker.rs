@@ -25,7 +25,8 @@ impl Ticker {
     }
 
     /// Returns what must go before the rest of the console's output. `work` is what the move is busy with, and the line
-    /// is shown only while the console `is_quiet`. It is on GDB's terminal if it has one, and otherwise on the server's.
+    /// is shown only while the console `is_quiet`. It is on GDB's terminal if it has one, and otherwise on the
+    /// server's.
     pub fn tick(&mut self, work: Option<String>, is_quiet: bool, gdb_has_terminal: bool) -> String {
         let mut text = String::new();
         if let Some(work) = work {

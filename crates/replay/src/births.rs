@@ -31,7 +31,10 @@ pub(crate) fn births(cursor: &mut Cursor, histories: &Histories) -> Births {
 
 /// Returns the address of the system call of `clone`, if a history starts just after that.
 fn clone_before_start(cursor: &mut Cursor, history: &History) -> Option<Address> {
-    let first = cursor.instruction(history, history.first()).filter(|_| history.lost_before().is_empty())?;
+    if !history.lost_before().is_empty() {
+        return None;
+    }
+    let first = cursor.instruction(history, history.first())?;
     let svc = first.address - first.isa.alignment();
     let is_clone = match first.isa {
         Isa::A64 => matches!(number_at(&first.space, svc), Some(number::CLONE | number::CLONE3)),

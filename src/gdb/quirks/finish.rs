@@ -3,11 +3,11 @@
 //! When the breakpoint of a `finish` is hit, GDB reads the result, and takes an unavailable register for zero. So where
 //! the result is not known, the server reports a plain stop in that place instead of the hit.
 //!
-//! The protocol does not say which breakpoint is that of a `finish`. The Python script does. Without it, the server goes
-//! by GDB's habits, and counts a breakpoint as that of a `finish` unless they rule it out.
+//! The protocol does not say which breakpoint is that of a `finish`. The Python script does. Without it, the server
+//! goes by GDB's habits, and counts a breakpoint as that of a `finish` unless they rule it out.
 //!
-//! A `gdb.FinishBreakpoint` reads a result too, and its packets are those of any other breakpoint. So that hit is reported,
-//! but GDB gets an error for an unknown register, and then leaves `return_value` at `None`.
+//! A `gdb.FinishBreakpoint` reads a result too, and its packets are those of any other breakpoint. So that hit is
+//! reported, but GDB gets an error for an unknown register, and then leaves `return_value` at `None`.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;

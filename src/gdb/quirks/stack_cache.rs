@@ -1,9 +1,9 @@
 //! Tells the reads of GDB's unwinder from reads of data.
 //!
-//! The unwinder needs the slots as each function saved them, and the user needs what was really there. GDB reads a saved
-//! register through its stack cache: it asks for a whole line, and if that fails, for the slot alone. So a line is refused
-//! unless its true bytes suit the unwinder too, and only the read that follows a refusal gets a slot as it was saved.
-//! `x`, pointers, watchpoints and Python do not use that cache.
+//! The unwinder needs the slots as each function saved them, and the user needs what was really there. GDB reads a
+//! saved register through its stack cache: it asks for a whole line, and if that fails, for the slot alone. So a line
+//! is refused unless its true bytes suit the unwinder too, and only the read that follows a refusal gets a slot as it
+//! was saved. `x`, pointers, watchpoints and Python do not use that cache.
 
 use std::ops::Range;
 
@@ -76,7 +76,8 @@ impl StackCache {
     }
 }
 
-/// Puts in the slots that an unwinder needs, where that cannot pass them off as data, and takes out what would mislead it.
+/// Puts in the slots that an unwinder needs, where that cannot pass them off as data, and takes out what would mislead
+/// it.
 fn suit_unwinder(bytes: &mut [Option<u8>], address: Address, reader: Reader, frames: &Frames) {
     let is_one_slot = frames.is_slot(address..address + bytes.len() as u64);
     for (offset, byte) in (0..).zip(bytes) {
