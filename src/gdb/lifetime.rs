@@ -52,7 +52,7 @@ fn executed(session: &mut Session, client: &mut Client, stop: Stop) -> Stop {
     // A program that executes itself again keeps its symbols, and so its past.
     let cut = session.replayer.drop_other_programs(|space| !program.is_some_and(|own| space.modules().contains(own)));
     if !cut.is_empty() {
-        live.forget_snapshots();
+        live.restart_snapshots();
         client.watchpoints.note_jump();
     }
     if client.profile.hears_of_events {

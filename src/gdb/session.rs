@@ -173,7 +173,8 @@ impl Session {
     pub fn before_run(&mut self) {
         let limit = self.history_limit();
         if let Some(live) = self.inferior.live_mut() {
-            live.before_run(self.replayer.wait(), limit);
+            let entries = live.before_run(self.replayer.wait(), limit);
+            self.replayer.add_evidence(entries, limit);
         }
         self.replayer.free_stale_values(&self.inferior);
     }
@@ -186,7 +187,8 @@ impl Session {
         }
         let limit = self.history_limit();
         if let Some(live) = self.inferior.live_mut() {
-            live.before_edit(self.replayer.wait(), limit);
+            let entries = live.before_edit(self.replayer.wait(), limit);
+            self.replayer.add_evidence(entries, limit);
         }
         self.replayer.free_stale_values(&self.inferior);
         Ok(())

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,13 +10,13 @@ use etmdb_core::{Action, Address, Breakpoint, Register, Signal, Stop, StopReason
 use etmdb_decode::{Chunk, Framing, Loss};
 use etmdb_history::Histories;
 use etmdb_live::{Error, Process, Result, TraceOptions, TraceSetup, present};
-use etmdb_values::{Evidence, Snapshot};
+use etmdb_values::Evidence;
 
 use super::last_stop::LastStop;
 use super::pending_signal::PendingSignal;
 use super::planted::{PlantError, Planted};
 use super::recording::take_entries;
-use super::snapshots::Snapshots;
+use super::snapshotter::Snapshotter;
 
 /// A process on a board or in the emulator.
 pub struct LiveProcess {
@@ -35,7 +34,7 @@ pub struct LiveProcess {
     /// The names of all the threads that have been seen at a stop.
     names: BTreeMap<ThreadId, String>,
     program: Option<PathBuf>,
-    snapshots: Snapshots,
+    snapshotter: Snapshotter,
     /// How often it has been about to run or to be changed.
     revision: u64,
 }
@@ -53,7 +52,7 @@ impl LiveProcess {
             alive: BTreeSet::new(),
             names: BTreeMap::new(),
             program: None,
-            snapshots: Snapshots::default(),
+            snapshotter: Snapshotter::default(),
             revision: 0,
         };
         live.note_threads();
@@ -136,12 +135,12 @@ impl LiveProcess {
         Ok(setup)
     }
 
-    /// Stops recording, and drops the snapshots. Returns false if there was no recording.
+    /// Stops recording. Returns false if there was no recording.
     pub fn stop_recording(&mut self) -> bool {
         let was_recording = self.forget_recording();
         if was_recording {
             self.process.stop_trace();
-            self.forget_snapshots();
+            self.restart_snapshots();
         }
         was_recording
     }
@@ -218,7 +217,8 @@ impl LiveProcess {
         self.signal.note(stop);
         self.last_stop.note_stop(stop);
         self.is_in_vfork = matches!(stop.reason, StopReason::Vforked(_));
-        let entries = take_entries(&mut *self.process, self.recording.as_mut());
+        let mut entries = take_entries(&mut *self.process, self.recording.as_mut());
+        entries.extend(self.process.take_syscalls());
         self.names.extend(self.process.departed_threads().iter().map(|thread| (thread.id, thread.name.clone())));
         Ok(Some((stop, entries)))
     }
@@ -262,7 +262,7 @@ impl LiveProcess {
             self.is_in_vfork = false;
             self.planted = Planted::default();
             self.names.clear();
-            self.forget_snapshots();
+            self.restart_snapshots();
             self.note_threads();
         }
         result
@@ -298,36 +298,37 @@ impl LiveProcess {
 
     // The evidence for past values.
 
-    /// Takes a snapshot if one is due. Call it before the client changes a register or memory.
-    pub fn before_edit(&mut self, histories: &Histories, history_limit: u64) {
+    /// Returns the entries for the journal that are due before the client changes a register or memory.
+    pub fn before_edit(&mut self, histories: &Histories, history_limit: u64) -> Vec<Entry> {
         self.revision += 1;
-        if self.has_values() {
-            self.snapshots.before_edit(&mut *self.process, histories, history_limit);
+        if !self.has_values() {
+            return Vec::new();
         }
+        self.snapshotter.before_edit(&mut *self.process, histories, history_limit)
     }
 
-    /// Takes a snapshot if one is due. Call it before the process runs.
-    pub fn before_run(&mut self, histories: &Histories, history_limit: u64) {
+    /// Returns the entries for the journal that are due before the process runs.
+    pub fn before_run(&mut self, histories: &Histories, history_limit: u64) -> Vec<Entry> {
         // The state from which the next instruction runs is the one at the end of the vfork.
         if self.is_in_vfork {
-            return;
+            return Vec::new();
         }
         self.revision += 1;
-        if self.has_values() {
-            self.snapshots.before_run(&mut *self.process, histories, history_limit);
-        } else {
-            self.forget_snapshots();
+        if !self.has_values() {
+            self.restart_snapshots();
+            return Vec::new();
         }
+        self.snapshotter.before_run(&mut *self.process, histories, history_limit)
     }
 
-    /// Drops the snapshots, since the history that they belong to is gone.
-    pub fn forget_snapshots(&mut self) {
-        self.snapshots = Snapshots::default();
+    /// Makes the next snapshot a first one, since the history that the others belonged to is gone.
+    pub fn restart_snapshots(&mut self) {
+        self.snapshotter = Snapshotter::default();
     }
 
-    /// Returns how much memory the snapshots take.
+    /// Returns the memory of the snapshots that the journal does not count.
     pub fn snapshot_bytes(&self) -> u64 {
-        self.snapshots.bytes()
+        self.snapshotter.bytes()
     }
 
     pub(super) fn revision(&self) -> u64 {
@@ -336,17 +337,14 @@ impl LiveProcess {
 
     /// Returns all that is known besides the trace. A process that `has_exited` has no state at the end.
     pub(super) fn evidence(&mut self, histories: &Histories, has_exited: bool) -> Evidence {
-        let now = if has_exited { None } else { Some(Rc::new(present(&mut *self.process))) };
+        let now = if has_exited { None } else { Some(Arc::new(present(&mut *self.process))) };
         let is_hidden = |&thread: &_| !self.traces(thread) || self.is_filtered;
         Evidence {
-            snapshots: self.snapshots.iter().cloned().chain([Snapshot::now(histories, now)]).collect(),
             has_hidden_threads: self.names.len() > 1 && self.names.keys().any(is_hidden),
-            has_hidden_edits: false,
-            log: self.process.syscall_log(),
             unstable: self.process.unstable_memory(),
-            overwritten: Default::default(),
             is_process: true,
-            auxv: self.snapshots.auxv().to_vec(),
+            auxv: self.snapshotter.auxv().to_vec(),
+            ..Evidence::of_journal(histories, now)
         }
     }
 

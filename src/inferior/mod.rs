@@ -13,7 +13,7 @@ mod planted;
 mod recorded;
 mod recording;
 mod saving;
-mod snapshots;
+mod snapshotter;
 mod state;
 #[cfg(test)]
 mod tests;

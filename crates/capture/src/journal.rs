@@ -8,6 +8,8 @@ use etmdb_decode::{Chunk, Context, Framing, Loss, TraceId};
 use etmdb_image::AddressSpace;
 
 use super::{ForeignThread, Period, ThreadCode};
+use crate::state::ProcessState;
+use crate::system_calls::Call;
 
 /// One thing that was seen of a live process.
 #[derive(Clone)]
@@ -28,7 +30,27 @@ pub enum Entry {
     },
     /// The debugger changed the thread's pc.
     Moved(ThreadId),
+    /// A system call returned.
+    Syscall(Arc<Call>),
+    /// The registers and memory of the process were copied at a stop.
+    Snapshot {
+        /// Where the threads stood.
+        at: InstructionNumbers,
+        /// The copy.
+        state: Arc<ProcessState>,
+        /// The memory that it does not share with the snapshot before it.
+        new_bytes: u64,
+    },
+    /// The debugger changed registers or memory. A snapshot at the same place has the state before or after that,
+    /// according to its side of this entry.
+    Edit {
+        /// Where the threads stood.
+        at: InstructionNumbers,
+    },
 }
+
+/// The number of each thread's next instruction.
+pub type InstructionNumbers = BTreeMap<ThreadId, u64>;
 
 impl Entry {
     /// Returns whether history starts again here, which it does where a buffer wrapped. What is kept is then the
@@ -51,7 +73,7 @@ impl Entry {
         code.into_iter().flat_map(|code| &code.foreign_threads).map(|(&thread, foreign)| (thread, foreign))
     }
 
-    /// Returns about how much memory it takes, without its code.
+    /// Returns about how much memory it takes, without its code, a snapshot's pages or a system call's outputs.
     pub fn bytes(&self) -> usize {
         size_of::<Self>() + self.chunks().iter().map(|chunk| chunk.bytes.len() + 2 * size_of::<Chunk>()).sum::<usize>()
     }
@@ -61,7 +83,7 @@ impl Entry {
         match self {
             Self::Trace(chunk) => std::slice::from_ref(chunk),
             Self::Together(chunks, _) => chunks,
-            Self::Stop { .. } | Self::Moved(_) => &[],
+            Self::Stop { .. } | Self::Moved(_) | Self::Syscall(_) | Self::Snapshot { .. } | Self::Edit { .. } => &[],
         }
     }
 }
@@ -70,7 +92,7 @@ impl Entry {
 #[derive(Clone, Default)]
 pub struct Journal {
     /// The number of each thread's first instruction, where earlier history has been dropped.
-    pub first_numbers: BTreeMap<ThreadId, u64>,
+    pub first_numbers: InstructionNumbers,
     /// The entries, oldest first.
     pub entries: Vec<Entry>,
 }

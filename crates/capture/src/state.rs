@@ -6,7 +6,7 @@ use etmdb_core::{Address, Registers, ThreadId};
 use etmdb_image::Area;
 
 /// Fills the start of a buffer, and returns how many bytes were known.
-pub type StateReader = dyn Fn(Address, &mut [u8]) -> usize;
+pub type StateReader = dyn Fn(Address, &mut [u8]) -> usize + Send + Sync;
 
 /// The registers and memory of a whole process at one moment.
 pub struct ProcessState {
@@ -16,6 +16,6 @@ pub struct ProcessState {
     pub areas: Vec<Area>,
     /// Reads its memory.
     pub read: Box<StateReader>,
-    /// How many system calls each thread has made, if a [`SyscallLog`](super::SyscallLog) is counting.
-    pub calls: Option<BTreeMap<ThreadId, u64>>,
+    /// How many system calls each thread has made, if they are being logged.
+    pub syscall_counts: Option<BTreeMap<ThreadId, u64>>,
 }

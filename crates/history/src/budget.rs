@@ -11,6 +11,12 @@ pub fn limit(chosen: Option<u64>, buffer_size: u64) -> u64 {
     chosen.unwrap_or(buffer_size.saturating_mul(4).max(256 << 20))
 }
 
+/// Returns the limit on one snapshot, and on what the snapshots do not share, given the limit on the whole history.
+/// Together they thus take half of that at most.
+pub fn snapshot_limit(history_limit: u64) -> u64 {
+    history_limit / 4
+}
+
 /// What the process did from one stop to the next.
 pub(super) struct ProcessRun {
     /// How many entries of the journal it is.
@@ -54,6 +60,26 @@ impl Budget {
         self.runs.push_back(ProcessRun { entries: entries - self.entries, bytes, cuts });
         self.entries = entries;
         self.bytes += bytes;
+    }
+
+    /// Returns the index of the first entry of the newest run that has ended.
+    pub fn newest_run_start(&self) -> usize {
+        self.entries - self.runs.back().map_or(0, |run| run.entries)
+    }
+
+    /// Notes that entries of `bytes_each` have left the journal from these indexes, which are in order.
+    pub fn remove_entries(&mut self, mut indexes: &[usize], bytes_each: u64) {
+        let mut end = 0;
+        for run in &mut self.runs {
+            end += run.entries;
+            let count = indexes.partition_point(|&index| index < end);
+            indexes = &indexes[count..];
+            run.entries -= count;
+            run.bytes -= count as u64 * bytes_each;
+            self.entries -= count;
+            self.bytes -= count as u64 * bytes_each;
+        }
+        self.spent -= indexes.len() as u64 * bytes_each;
     }
 
     /// Takes out the runs that must go, which never include the newest.

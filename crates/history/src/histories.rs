@@ -5,13 +5,14 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 
-use etmdb_capture::{Capture, Contradicted, Entry, Journal, Period};
+use etmdb_capture::{Capture, Contradicted, Entry, InstructionNumbers, Journal, Period};
 use etmdb_core::{Address, ThreadId};
 use etmdb_decode::{Chunk, Gap, Part, TraceId, Worker};
 use etmdb_image::AddressSpace;
 
 use super::budget::Budget;
 use super::contradictions::Contradictions;
+use super::evidence_budget::EvidenceBudget;
 use super::order::{self, Item};
 use super::summariser::Summariser;
 use super::summary::{Content, PendingTimestamps, Piece, SegmentSummary};
@@ -52,6 +53,7 @@ pub struct Histories {
     unattributed: u64,
     journal: Journal,
     budget: Budget,
+    evidence: EvidenceBudget,
     /// The version of the code in the newest entry.
     version: u64,
     jobs: NonZeroUsize,
@@ -72,6 +74,7 @@ impl Histories {
             unattributed: 0,
             journal: Journal::default(),
             budget: Budget::default(),
+            evidence: EvidenceBudget::default(),
             version: 0,
             jobs: NonZeroUsize::MIN,
             worker: None,
@@ -150,8 +153,13 @@ impl Histories {
         self.lost.clear();
         self.contradictions = Contradictions::default();
         self.budget = Budget::default();
-        let first_numbers = self.iter().map(|(thread, history)| (thread, history.end().0)).collect();
-        self.journal = Journal { first_numbers, entries: Vec::new() };
+        self.evidence = EvidenceBudget::default();
+        self.journal = Journal { first_numbers: self.ends(), entries: Vec::new() };
+    }
+
+    /// Returns where each thread's history ends.
+    pub fn ends(&self) -> InstructionNumbers {
+        self.iter().map(|(thread, history)| (thread, history.end().0)).collect()
     }
 
     /// Decodes chunks, each of which must be newer than those before it.
@@ -240,12 +248,14 @@ impl Histories {
                 self.version = code.version();
                 self.budget.spend(size_of_val(code.mappings()));
             }
+            self.evidence.add(entry);
             self.journal.push(entry.clone());
             match entry {
                 Entry::Trace(_) => return,
                 Entry::Together(chunks, periods) => self.append_concurrent(chunks, periods, |_| true),
                 Entry::Stop { thread, pc, code } => self.thread(*thread).stop_at(*pc, code),
                 Entry::Moved(thread) => self.thread(*thread).add_gap(Gap::MovedByDebugger, None),
+                Entry::Syscall(_) | Entry::Snapshot { .. } | Entry::Edit { .. } => {}
             }
         }
     }
@@ -255,12 +265,14 @@ impl Histories {
         self.budget.bytes()
     }
 
-    /// Ends a run of a live process, and drops the oldest runs if the history takes more than `limit` bytes. The
-    /// newest always stays. Returns whether any went.
+    /// Ends a run of a live process, and drops the oldest runs if the history and its snapshots take more than `limit`
+    /// bytes. The newest always stays. Returns whether any went.
     pub fn end_run(&mut self, limit: u64) -> bool {
         self.budget.end_run(self.journal.entries.len(), |thread| self.threads.get(&thread).map(History::cut));
-        let runs = self.budget.excess(limit);
-        self.journal.entries.drain(..runs.iter().map(|run| run.entries).sum::<usize>());
+        let runs = self.budget.excess(limit.saturating_sub(self.evidence.snapshot_bytes()));
+        for entry in self.journal.entries.drain(..runs.iter().map(|run| run.entries).sum::<usize>()) {
+            self.evidence.remove(&entry);
+        }
         let cuts: BTreeMap<_, _> = runs.iter().flat_map(|run| run.cuts.iter().copied()).collect();
         for (thread, cut) in cuts {
             let Some(history) = self.threads.get_mut(&thread) else { continue };
@@ -268,6 +280,36 @@ impl Histories {
             self.journal.first_numbers.insert(thread, history.first().0);
         }
         !runs.is_empty()
+    }
+
+    /// Drops the oldest snapshots while they take more than `snapshot_limit`, and system calls beyond their own limit.
+    /// An edit stays, so that no value is carried across it.
+    pub fn limit_evidence(&mut self, snapshot_limit: u64) {
+        let excess = self.evidence.excess(&self.journal.entries, snapshot_limit, self.budget.newest_run_start());
+        self.remove_evidence(&excess);
+    }
+
+    /// Drops every snapshot, as when they are of a program that an exec has replaced.
+    pub fn drop_snapshots(&mut self) {
+        let snapshots =
+            self.journal.entries.iter().enumerate().filter(|(_, entry)| matches!(entry, Entry::Snapshot { .. }));
+        self.remove_evidence(&Vec::from_iter(snapshots.map(|(index, _)| index)));
+    }
+
+    /// Takes the snapshots or system calls at these indexes, which are in order, out of the journal.
+    fn remove_evidence(&mut self, indexes: &[usize]) {
+        if indexes.is_empty() {
+            return;
+        }
+        self.budget.remove_entries(indexes, size_of::<Entry>() as u64);
+        let mut indexes = indexes.iter().copied().peekable();
+        for (index, entry) in std::mem::take(&mut self.journal.entries).into_iter().enumerate() {
+            if indexes.next_if_eq(&index).is_some() {
+                self.evidence.remove(&entry);
+            } else {
+                self.journal.entries.push(entry);
+            }
+        }
     }
 
     /// Returns everything that a live history was made from.

@@ -17,6 +17,7 @@ mod code_collector;
 mod code_set;
 mod contradictions;
 mod cursor;
+mod evidence_budget;
 mod functions;
 mod histories;
 mod history;
@@ -32,7 +33,7 @@ mod timestamps;
 mod turns;
 mod window;
 
-pub use budget::limit;
+pub use budget::{limit, snapshot_limit};
 pub use call_tree::{Frame, FrameId, FrameKind, Stack};
 pub use cursor::{Cursor, Direction};
 pub use functions::{Functions, Stay};

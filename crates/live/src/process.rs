@@ -1,12 +1,11 @@
 //! What the debugger needs from a live process, wherever it runs.
 
-use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use etmdb_capture::{Entry, SyscallLog, UnstableMemory};
+use etmdb_capture::{Entry, UnstableMemory};
 use etmdb_core::{
     Action, Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, Thread,
     ThreadId,
@@ -145,8 +144,13 @@ pub trait Tracing {
     /// Returns the threads that exited while they were traced, with the names that they had then.
     fn departed_threads(&self) -> &[Thread];
 
-    /// Returns what its system calls did while it was traced, if that can be known without stopping it.
-    fn syscall_log(&self) -> Option<Rc<RefCell<SyscallLog>>> {
+    /// Returns an entry for each system call that has returned since the last call, if those are being logged.
+    fn take_syscalls(&mut self) -> Vec<Entry> {
+        Vec::new()
+    }
+
+    /// Returns how many system calls each thread has entered, if those are being logged.
+    fn syscall_counts(&self) -> Option<BTreeMap<ThreadId, u64>> {
         None
     }
 

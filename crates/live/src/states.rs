@@ -1,11 +1,9 @@
 //! The registers and memory of a stopped process: as they are, and as copies that outlast the stop.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use etmdb_capture::{ProcessState, StateReader};
 use etmdb_core::Address;
@@ -16,24 +14,23 @@ use rustc_hash::FxHashMap;
 use super::Process;
 
 const PAGE: usize = 4096;
-type Page = Rc<[u8; PAGE]>;
+type Page = Arc<[u8; PAGE]>;
 
-/// Valid until the process runs or is changed.
+/// Returns the state of a stopped process, which reads its memory on demand. It is valid until the process runs or is
+/// changed.
 pub fn present(process: &mut dyn Process) -> ProcessState {
     const CACHED_PAGES: usize = 4096;
     let mut state = outline(process);
     let (file, areas) = (memory_file(process, &state), state.areas.clone());
-    let cache = RefCell::new(FxHashMap::default());
+    let cache = Mutex::new(FxHashMap::default());
     let page = move |start: Address| {
-        let mut cache = cache.borrow_mut();
+        let mut cache = cache.lock().unwrap_or_else(PoisonError::into_inner);
         if cache.len() >= CACHED_PAGES {
             cache.clear();
         }
         let is_safe = || area_at(&areas, start).is_some_and(|area| has_own_bytes(area) || area.keep == Keep::Zero);
-        cache
-            .entry(start)
-            .or_insert_with(|| read_page(file.as_ref().filter(|_| is_safe())?, start).map(Rc::new))
-            .clone()
+        let read = || if is_safe() { read_page(file.as_ref()?, start).map(Arc::new) } else { None };
+        cache.entry(start).or_insert_with(read).clone()
     };
     state.read = reader(page, &state, process.code());
     state
@@ -42,7 +39,7 @@ pub fn present(process: &mut dyn Process) -> ProcessState {
 /// Takes copies that share their unchanged pages.
 #[derive(Default)]
 pub struct Copier {
-    last: Rc<FxHashMap<Address, Page>>,
+    last: Arc<FxHashMap<Address, Page>>,
     /// How many bytes the last copy had to read.
     pub cost: usize,
 }
@@ -66,12 +63,13 @@ impl Copier {
             let (bytes, old) = (read_page(file.as_ref()?, start)?, self.last.get(&start));
             let same = old.filter(|old| ***old == bytes).cloned();
             size += if same.is_some() { size_of::<(Address, Page)>() } else { PAGE };
-            Some((start, same.unwrap_or_else(|| Rc::new(bytes))))
+            Some((start, same.unwrap_or_else(|| Arc::new(bytes))))
         };
-        let pages: Rc<FxHashMap<_, _>> = Rc::new(starts.take(limit / PAGE).filter_map(copy).collect());
-        (self.last, self.cost) = (pages.clone(), pages.len() * PAGE);
+        let pages: Arc<FxHashMap<_, _>> = Arc::new(starts.take(limit / PAGE).filter_map(copy).collect());
+        self.last = pages.clone();
+        self.cost = pages.len() * PAGE;
 
-        let (areas, zero) = (state.areas.clone(), Rc::new([0; PAGE]));
+        let (areas, zero) = (state.areas.clone(), Arc::new([0; PAGE]));
         let untouched =
             move |start| area_at(&areas, start).filter(|area| area.keep == Keep::Zero).map(|_| zero.clone());
         let page = move |start: Address| pages.get(&start).cloned().or_else(|| untouched(start));
@@ -80,16 +78,16 @@ impl Copier {
     }
 }
 
-/// All but the contents of memory.
+/// Returns all of the process's state but the contents of its memory.
 fn outline(process: &mut dyn Process) -> ProcessState {
     let threads =
         process.threads().into_iter().filter_map(|thread| Some((thread.id, process.registers(thread.id).ok()?)));
     let threads: BTreeMap<_, _> = threads.collect();
-    let calls = process.syscall_log().map(|log| log.borrow().counts.clone());
-    ProcessState { threads, areas: process.areas(), read: Box::new(|_, _| 0), calls }
+    ProcessState { threads, areas: process.areas(), read: Box::new(|_, _| 0), syscall_counts: process.syscall_counts() }
 }
 
-/// Much faster than an emulator's stub, but only right if the emulator has left the program's addresses alone.
+/// Opens the process's memory in `/proc`, which is much faster than an emulator's stub. Returns `None` unless the
+/// emulator has left the program's addresses alone.
 fn memory_file(process: &mut dyn Process, state: &ProcessState) -> Option<File> {
     let (thread, registers) = state.threads.first_key_value()?;
     let (file, sp) = (File::open(format!("/proc/{thread}/mem")).ok()?, Address(registers.get_u64(SP)?));
@@ -111,9 +109,9 @@ fn read_page(file: &File, start: Address) -> Option<[u8; PAGE]> {
     file.read_exact_at(&mut bytes, start.0).ok().map(|()| bytes)
 }
 
-/// Reads from the pages that the process has of its own, and from `code` where it has not written to a file's.
+/// Returns a reader of the pages that the process has of its own, and of `code` where it has not written to a file's.
 fn reader(
-    page: impl Fn(Address) -> Option<Page> + 'static,
+    page: impl Fn(Address) -> Option<Page> + Send + Sync + 'static,
     state: &ProcessState,
     code: Arc<AddressSpace>,
 ) -> Box<StateReader> {

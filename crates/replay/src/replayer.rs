@@ -132,6 +132,16 @@ impl Replayer {
         self.histories_to_change().apply(entry);
     }
 
+    /// Waits for the last run, and adds snapshots and edits. The oldest snapshots make room, within `history_limit`.
+    pub fn add_evidence(&mut self, entries: Vec<Entry>, history_limit: u64) {
+        let histories = self.decoder.wait();
+        for entry in entries {
+            histories.apply(entry);
+        }
+        // This needs no new generation: the end state's revision has changed, and only values read these entries.
+        histories.limit_evidence(etmdb_history::snapshot_limit(history_limit));
+    }
+
     /// Frees the recovered values if they are stale. They would otherwise take memory while the process runs.
     pub fn free_stale_values(&mut self, end: &dyn EndState) {
         self.client.values.free_unless(&(self.generation, end.revision()));
@@ -183,6 +193,7 @@ impl Replayer {
             }
         }
         if !cut.is_empty() {
+            histories.drop_snapshots();
             self.generation += 1;
             self.forget_analysis();
         }

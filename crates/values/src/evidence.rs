@@ -1,12 +1,13 @@
-//! What is known of a process besides its trace.
+//! What is known of a process besides its trace, as it is read from the journal.
 
-use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
-use etmdb_capture::{Capture, Entry, ProcessState, SyscallLog, UnstableMemory};
+use etmdb_capture::system_calls::Call;
+use etmdb_capture::{Capture, Entry, InstructionNumbers, Journal, ProcessState, UnstableMemory};
 use etmdb_core::ThreadId;
-use etmdb_history::Histories;
+use etmdb_history::{Histories, Position};
 use etmdb_image::AddressSpace;
 use etmdb_image::auxv::{AT_HWCAP, AT_PAGESZ, Auxv, HWCAP_PACA};
 use rangemap::RangeSet;
@@ -20,16 +21,60 @@ pub struct Snapshot {
     /// Where each thread stood.
     pub positions: Positions,
     /// The state in which the process stopped.
-    pub arrival: Option<Rc<ProcessState>>,
+    pub arrival: Option<Arc<ProcessState>>,
     /// The state in which it went on. A debugger may have changed it since the arrival.
-    pub departure: Option<Rc<ProcessState>>,
+    pub departure: Option<Arc<ProcessState>>,
 }
 
 impl Snapshot {
-    /// At the end of each history.
-    pub fn now(histories: &Histories, state: Option<Rc<ProcessState>>) -> Self {
-        let positions = histories.iter().map(|(thread, history)| (thread, history.end())).collect();
+    fn at(numbers: &InstructionNumbers, state: Option<Arc<ProcessState>>) -> Self {
+        let positions = numbers.iter().map(|(&thread, &number)| (thread, Position(number))).collect();
         Self { positions, arrival: state.clone(), departure: state }
+    }
+
+    /// Returns a snapshot at the end of each history.
+    pub fn now(histories: &Histories, state: Option<Arc<ProcessState>>) -> Self {
+        Self::at(&histories.ends(), state)
+    }
+}
+
+/// Returns a snapshot for each stop that a journal has copied or that the debugger has changed.
+fn snapshots_in(journal: &Journal) -> Vec<Snapshot> {
+    let mut snapshots: Vec<Snapshot> = Vec::new();
+    for entry in &journal.entries {
+        let next = match entry {
+            Entry::Snapshot { at, state, .. } => Snapshot::at(at, Some(state.clone())),
+            Entry::Edit { at } => Snapshot::at(at, None),
+            _ => continue,
+        };
+        match snapshots.last_mut() {
+            // An edit makes the departure unknown, and the copy after it makes that known again.
+            Some(last)
+                if last.positions == next.positions && (next.departure.is_none() || last.departure.is_none()) =>
+            {
+                last.departure = next.departure;
+            }
+            _ => snapshots.push(next),
+        }
+    }
+    snapshots
+}
+
+/// The system calls of a journal, by thread and ordinal.
+#[derive(Clone, Default)]
+pub struct Syscalls(Arc<BTreeMap<(ThreadId, u64), Arc<Call>>>);
+
+impl Syscalls {
+    fn of(journal: &Journal) -> Self {
+        let calls = journal.entries.iter().filter_map(|entry| match entry {
+            Entry::Syscall(call) => Some(((call.thread, call.ordinal), call.clone())),
+            _ => None,
+        });
+        Self(Arc::new(calls.collect()))
+    }
+
+    pub(crate) fn get(&self, thread: ThreadId, ordinal: u64) -> Option<&Call> {
+        self.0.get(&(thread, ordinal)).map(Arc::as_ref)
     }
 }
 
@@ -43,16 +88,16 @@ pub(super) struct Interval<'a> {
 
 impl<'a> Interval<'a> {
     /// Returns the state at its start.
-    pub fn departure(&self) -> Option<&'a Rc<ProcessState>> {
+    pub fn departure(&self) -> Option<&'a Arc<ProcessState>> {
         self.first?.departure.as_ref()
     }
 
     /// Returns the state at its end.
-    pub fn arrival(&self) -> Option<&'a Rc<ProcessState>> {
+    pub fn arrival(&self) -> Option<&'a Arc<ProcessState>> {
         self.last?.arrival.as_ref()
     }
 
-    pub fn states(&self) -> impl Iterator<Item = &'a Rc<ProcessState>> + use<'a> {
+    pub fn states(&self) -> impl Iterator<Item = &'a Arc<ProcessState>> + use<'a> {
         self.departure().into_iter().chain(self.arrival())
     }
 }
@@ -60,10 +105,10 @@ impl<'a> Interval<'a> {
 /// All that is known of a process besides its trace.
 #[derive(Clone, Default)]
 pub struct Evidence {
-    /// Oldest first.
+    /// The snapshots, oldest first. The last is at the end of history.
     pub snapshots: Vec<Snapshot>,
     /// The system calls that were recorded, with their results and outputs.
-    pub log: Option<Rc<RefCell<SyscallLog>>>,
+    pub syscalls: Syscalls,
     /// The memory that may change unseen, if a recorder followed every system call.
     pub unstable: Option<UnstableMemory>,
     /// The constants that a core shows to have been changed.
@@ -79,10 +124,17 @@ pub struct Evidence {
 }
 
 impl Evidence {
-    /// For the process that a thread of a file belongs to. `histories` must have all that it has of that process.
+    /// Returns the evidence in the journal of `histories`, given the state at their end if that is known.
+    pub fn of_journal(histories: &Histories, end: Option<Arc<ProcessState>>) -> Self {
+        let mut snapshots = snapshots_in(histories.journal());
+        snapshots.push(Snapshot::now(histories, end));
+        Self { snapshots, syscalls: Syscalls::of(histories.journal()), ..Self::default() }
+    }
+
+    /// Returns the evidence for the process that a thread of a file belongs to. `histories` must have all that it has of that process.
     pub fn of_file(capture: &Capture, histories: &Histories, thread: ThreadId) -> Self {
         let code = &histories.latest_code(thread);
-        let state = capture.core.as_ref().map(|core| Rc::new(core.state(code.clone())));
+        let state = capture.core.as_ref().map(|core| Arc::new(core.state(code.clone())));
         let pid = capture.processes.get(&thread);
         let named = capture.processes.iter().filter(|&(_, process)| Some(process) == pid).map(|(thread, _)| thread);
         let mut threads = named.chain(state.iter().flat_map(|state| state.threads.keys()));
@@ -98,8 +150,7 @@ impl Evidence {
             is_process: !capture.processes.is_empty(),
             unstable: capture.unstable.clone(),
             overwritten: state.as_ref().map(|core| segments::overwritten(core, code)).unwrap_or_default(),
-            snapshots: vec![Snapshot::now(histories, state)],
-            log: None,
+            ..Self::of_journal(histories, state)
         }
     }
 
@@ -124,4 +175,37 @@ fn has_had_threads(state: &ProcessState, code: &AddressSpace) -> bool {
         let address = module.image.symbol_address("__libc_single_threaded");
         address.is_some_and(|address| (state.read)(module.loaded(address), &mut flag) == 1 && flag == [0])
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns the number, arrival and departure of each snapshot. A copy is named by its index in `entries`.
+    fn read(entries: &[(u64, &str)]) -> Vec<(u64, Option<u64>, Option<u64>)> {
+        let thread = ThreadId(1);
+        let entry = |(&(number, kind), index): (&(u64, &str), u64)| {
+            let (at, syscall_counts) = ([(thread, number)].into(), Some([(thread, index)].into()));
+            let state =
+                ProcessState { threads: [].into(), areas: Vec::new(), read: Box::new(|_, _| 0), syscall_counts };
+            if kind == "edit" { Entry::Edit { at } } else { Entry::Snapshot { at, state: state.into(), new_bytes: 0 } }
+        };
+        let journal = Journal { entries: entries.iter().zip(0..).map(entry).collect(), ..Journal::default() };
+        let index = |state: Option<Arc<ProcessState>>| Some(state?.syscall_counts.as_ref()?[&thread]);
+        let describe = |stop: Snapshot| (stop.positions[&thread].0, index(stop.arrival), index(stop.departure));
+        snapshots_in(&journal).into_iter().map(describe).collect()
+    }
+
+    #[test]
+    fn the_copies_around_an_edit_are_its_arrival_and_departure() {
+        let entries = [(1, "copy"), (5, "copy"), (5, "edit"), (5, "copy"), (9, "copy")];
+        assert_eq!(read(&entries), [(1, Some(0), Some(0)), (5, Some(1), Some(3)), (9, Some(4), Some(4))]);
+    }
+
+    #[test]
+    fn no_state_is_carried_across_an_edit_that_lacks_a_copy() {
+        assert_eq!(read(&[(5, "edit"), (5, "copy")]), [(5, None, Some(1))]);
+        assert_eq!(read(&[(5, "copy"), (5, "edit")]), [(5, Some(0), None)]);
+        assert_eq!(read(&[(5, "edit"), (9, "copy")]), [(5, None, None), (9, Some(1), Some(1))]);
+    }
 }

@@ -35,7 +35,7 @@ mod semantics;
 mod solver;
 mod state;
 
-pub use self::evidence::{Evidence, Snapshot};
+pub use self::evidence::{Evidence, Snapshot, Syscalls};
 pub use self::path::number_at;
 pub use self::query::{Location, Progress, Suspect, Suspects, Values, Watched, origin};
 

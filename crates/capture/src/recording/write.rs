@@ -115,8 +115,8 @@ impl Recording {
                 }
                 Entry::Stop { thread, pc, .. } => manifest::SavedEntry::Stop { thread: thread.0, pc: Hex(pc.0), space },
                 Entry::Moved(thread) => manifest::SavedEntry::Moved { thread: thread.0 },
-                #[allow(unreachable_patterns, reason = "for entries that the format has no place for")]
-                _ => continue,
+                // The format has no place for these.
+                Entry::Syscall(_) | Entry::Snapshot { .. } | Entry::Edit { .. } => continue,
             };
             manifest.journal.push(entry);
         }

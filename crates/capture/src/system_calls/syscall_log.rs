@@ -1,6 +1,7 @@
 //! What the system calls of a process really did.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use etmdb_core::{Address, ThreadId};
@@ -26,6 +27,10 @@ pub struct Return {
 /// What one call really did.
 #[derive(Clone, Debug)]
 pub struct Call {
+    /// The thread that made it.
+    pub thread: ThreadId,
+    /// Its place among that thread's calls, from one.
+    pub ordinal: u64,
     /// The call's number.
     pub number: u64,
     /// Its first argument, whose register the result has overwritten.
@@ -38,20 +43,27 @@ pub struct Call {
     pub previous_break: Option<u64>,
 }
 
-/// The newest calls of a process, by thread and by how many calls that thread has made.
+impl Call {
+    /// The most memory that the calls of one process are given. Older ones are dropped.
+    pub const MEMORY_LIMIT: u64 = 32 << 20;
+
+    /// Returns about how much memory it takes.
+    pub fn bytes(&self) -> u64 {
+        256 + self.buffers.iter().map(|(_, bytes)| bytes.len() as u64).sum::<u64>()
+    }
+}
+
+/// Counts each thread's system calls, and holds what the newest did until they are taken for the journal.
 #[derive(Default)]
 pub struct SyscallLog {
-    /// How many calls each thread has entered.
-    pub counts: BTreeMap<ThreadId, u64>,
-    calls: BTreeMap<(ThreadId, u64), Call>,
-    /// Oldest first, each with its size.
-    order: VecDeque<((ThreadId, u64), usize)>,
-    size: usize,
+    counts: BTreeMap<ThreadId, u64>,
+    /// The calls that have returned, oldest first.
+    calls: VecDeque<Arc<Call>>,
+    /// The memory that those take.
+    bytes: u64,
 }
 
 impl SyscallLog {
-    const CAPACITY: usize = 32 << 20;
-
     /// Returns a bit for each argument of a call that may point to an output, or to the name of a file that it opens.
     pub fn pointers(number: u64) -> u32 {
         if number == number::OPENAT {
@@ -83,24 +95,25 @@ impl SyscallLog {
             Some((*address, Bytes::copy_from_slice(&bytes[..length.min(bytes.len() as u64) as usize])))
         };
         let buffers: Vec<_> = ranges.chain(pages).filter_map(copied).collect();
-        let size = 256 + buffers.iter().map(|(_, bytes)| bytes.len()).sum::<usize>();
-        let key = (thread, self.counts.get(&thread).copied().unwrap_or(0));
-        self.calls.insert(key, Call { number, first_argument: arguments[0], result, buffers, previous_break });
-        self.order.push_back((key, size));
-        self.size += size;
-        while let Some((oldest, size)) = self.order.pop_front_if(|_| self.size > Self::CAPACITY) {
-            self.calls.remove(&oldest);
-            self.size -= size;
+        let ordinal = self.counts.get(&thread).copied().unwrap_or(0);
+        let call = Call { thread, ordinal, number, first_argument: arguments[0], result, buffers, previous_break };
+        self.bytes += call.bytes();
+        self.calls.push_back(Arc::new(call));
+        while self.bytes > Call::MEMORY_LIMIT
+            && let Some(oldest) = self.calls.pop_front()
+        {
+            self.bytes -= oldest.bytes();
         }
     }
 
-    /// Forgets the calls, whose history has been deleted. The numbers go on from where they were.
-    pub fn forget_calls(&mut self) {
-        (self.calls, self.order, self.size) = Default::default();
+    /// Returns how many calls each thread has entered.
+    pub fn counts(&self) -> &BTreeMap<ThreadId, u64> {
+        &self.counts
     }
 
-    /// Returns a thread's call with this ordinal. They are numbered from one.
-    pub fn call(&self, thread: ThreadId, ordinal: u64) -> Option<&Call> {
-        self.calls.get(&(thread, ordinal))
+    /// Returns the calls that have returned since this was last called. The counts go on from where they were.
+    pub fn take(&mut self) -> Vec<Arc<Call>> {
+        self.bytes = 0;
+        std::mem::take(&mut self.calls).into()
     }
 }

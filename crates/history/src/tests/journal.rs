@@ -1,8 +1,9 @@
-//! What a history makes of a journal that has been trimmed.
+//! What is dropped from a journal, and what a history makes of the rest.
 
 use std::sync::Arc;
 
-use etmdb_capture::{Entry, Journal, Period};
+use etmdb_capture::system_calls::Call;
+use etmdb_capture::{Entry, Journal, Period, ProcessState};
 use etmdb_core::ThreadId;
 use etmdb_decode::{Chunk, Framing, Gap, Loss};
 use etmdb_image::AddressSpace;
@@ -35,4 +36,67 @@ fn trimming_the_runs_of_several_threads_is_a_loss_for_each() {
     for thread in [1, 2, 3] {
         assert_eq!(histories.thread(ThreadId(thread)).lost_before(), [Gap::Lost(Loss::Wrapped)]);
     }
+}
+
+fn snapshot(number: u64, new_bytes: u64) -> Entry {
+    let state = ProcessState { threads: [].into(), areas: Vec::new(), read: Box::new(|_, _| 0), syscall_counts: None };
+    Entry::Snapshot { at: [(ThreadId(1), number)].into(), state: Arc::new(state), new_bytes }
+}
+
+fn syscall(ordinal: u64, bytes: u64) -> Entry {
+    let buffers = vec![(Default::default(), vec![0; bytes as usize].into())];
+    let call =
+        Call { thread: ThreadId(1), ordinal, number: 0, first_argument: 0, result: 0, buffers, previous_break: None };
+    Entry::Syscall(Arc::new(call))
+}
+
+/// Returns a history that has had these runs, with no limit.
+fn histories_of(runs: Vec<Vec<Entry>>) -> Histories {
+    let mut histories = Histories::new(Attribution::ByContext);
+    for run in runs {
+        for entry in run {
+            histories.apply(entry);
+        }
+        histories.end_run(u64::MAX);
+    }
+    histories
+}
+
+fn kept(histories: &Histories) -> Vec<String> {
+    let name = |entry: &Entry| match entry {
+        Entry::Snapshot { at, .. } => format!("snapshot {}", at[&ThreadId(1)]),
+        Entry::Syscall(call) => format!("syscall {}", call.ordinal),
+        Entry::Edit { .. } => "edit".into(),
+        _ => "trace".into(),
+    };
+    histories.journal().entries.iter().map(name).collect()
+}
+
+#[test]
+fn snapshots_and_system_calls_go_with_their_run_and_no_sooner() {
+    let run = |number| vec![snapshot(number, 1 << 20), run_of(&[1]), syscall(number, 0)];
+    let mut histories = histories_of(vec![run(1), run(2)]);
+    assert!(!histories.end_run(3 << 20));
+    assert_eq!(kept(&histories).len(), 6);
+
+    for entry in run(3) {
+        histories.apply(entry);
+    }
+    assert!(histories.end_run(3 << 20));
+    assert_eq!(kept(&histories), ["snapshot 3", "trace", "syscall 3"]);
+}
+
+#[test]
+fn the_oldest_evidence_makes_room_but_edits_and_trace_stay() {
+    let edit = Entry::Edit { at: [(ThreadId(1), 1)].into() };
+    let large = Call::MEMORY_LIMIT * 2 / 3;
+    let first = vec![snapshot(1, 100), edit, snapshot(1, 100), run_of(&[1]), syscall(1, large)];
+    let mut histories = histories_of(vec![first, vec![snapshot(2, 100), run_of(&[1]), syscall(2, large)]]);
+    histories.limit_evidence(100);
+    assert_eq!(kept(&histories), ["edit", "trace", "snapshot 2", "trace", "syscall 2"]);
+
+    // The runs still begin at the right entries.
+    histories.apply(snapshot(3, 0));
+    assert!(histories.end_run(0));
+    assert_eq!(kept(&histories), ["snapshot 3"]);
 }

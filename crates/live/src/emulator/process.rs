@@ -1,19 +1,17 @@
 //! [`Emulator`], which answers a debugger's requests about a program under QEMU.
 
-use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::Cursor;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{env, iter, mem};
 
-use etmdb_capture::{Entry, SyscallLog, UnstableMemory};
+use etmdb_capture::{Entry, UnstableMemory};
 use etmdb_core::{
     Action, Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, StopReason,
     Thread, ThreadId,
@@ -413,7 +411,7 @@ impl Tracing for Emulator {
 
     fn stop_trace(&mut self) {
         self.guest.scheduler.recorder.stop();
-        self.guest.scheduler.recorder.calls.borrow_mut().forget_calls();
+        self.guest.scheduler.recorder.syscalls.take();
     }
 
     fn take_trace(&mut self) -> Vec<Entry> {
@@ -424,8 +422,12 @@ impl Tracing for Emulator {
         self.guest.scheduler.recorder.names.exited.threads()
     }
 
-    fn syscall_log(&self) -> Option<Rc<RefCell<SyscallLog>>> {
-        Some(self.guest.scheduler.recorder.calls.clone())
+    fn take_syscalls(&mut self) -> Vec<Entry> {
+        self.guest.scheduler.recorder.syscalls.take().into_iter().map(Entry::Syscall).collect()
+    }
+
+    fn syscall_counts(&self) -> Option<BTreeMap<ThreadId, u64>> {
+        Some(self.guest.scheduler.recorder.syscalls.counts().clone())
     }
 
     fn unstable_memory(&self) -> Option<UnstableMemory> {

@@ -1,11 +1,9 @@
 //! Follows the plugin's events: keeps the code up to date and, while recording, drives the model.
 
-use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::ops::Range;
 use std::path::PathBuf;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use etmdb_capture::system_calls::number;
@@ -63,7 +61,7 @@ pub struct Recorder {
     has_run: bool,
     pub has_forked: bool,
     /// The system calls made while recording.
-    pub calls: Rc<RefCell<SyscallLog>>,
+    pub syscalls: SyscallLog,
     pub names: ThreadNames,
     pub mappings: Mappings,
     memory: MemoryWatch,
@@ -86,7 +84,7 @@ impl Recorder {
             thread_is_hidden: false,
             has_run: false,
             has_forked: false,
-            calls: Rc::default(),
+            syscalls: SyscallLog::default(),
             names: ThreadNames::new(pid, program),
             mappings: Mappings::default(),
         }
@@ -214,14 +212,14 @@ impl Recorder {
             }
             PluginEvent::Call { number, arguments } => {
                 self.memory.note_call(self.thread, number, arguments);
-                self.calls.borrow_mut().entered(self.thread);
+                self.syscalls.entered(self.thread);
             }
             PluginEvent::Return(call) => {
                 let is_thread = call.arguments[0] & libc::CLONE_THREAD as u64 != 0;
                 self.has_forked |= call.number == number::CLONE && !is_thread && call.result as i64 > 0;
                 self.memory.note_return(self.thread, &call, self.code.files());
                 if self.is_recording() {
-                    self.calls.borrow_mut().returned(self.thread, *call);
+                    self.syscalls.returned(self.thread, *call);
                 }
             }
             PluginEvent::Exiting { is_group: false } => self.names.note_exit(self.thread, self.is_recording()),

@@ -2,15 +2,16 @@
 
 use std::ops::Range;
 
+use etmdb_capture::EVERYWHERE;
 use etmdb_capture::system_calls::flags::{
     CLONE_CHILD_SETTID, CLONE_SETTLS, CLONE_THREAD, CLONE_VFORK, CLONE_VM, MADV_FREE, MAP_ANONYMOUS, MAP_SHARED,
 };
 use etmdb_capture::system_calls::{Call, Count, is_error, number, outputs};
-use etmdb_capture::{EVERYWHERE, SyscallLog};
 
 use super::effect::{Content, EffectKind};
 use super::symbolic::SymbolicMachine;
 use crate::algebra::{Op, Value, Word};
+use crate::evidence::Syscalls;
 use crate::semantics::a64::clobber_everything;
 use crate::semantics::{Machine, Reg};
 use crate::state::Platform;
@@ -32,7 +33,7 @@ fn keeps_contents(advice: u64) -> bool {
 #[derive(Clone, Copy)]
 pub struct KernelFacts<'a> {
     pub platform: Platform,
-    pub log: Option<&'a SyscallLog>,
+    pub syscalls: &'a Syscalls,
     /// Whether the timeline has every thread, so that a new one does not write unseen.
     pub follows_new_threads: bool,
 }
@@ -93,7 +94,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
             // Linux may restart it as another call.
             let next = self
                 .constant(Reg::SYSCALL_COUNT)
-                .and_then(|ordinal| self.kernel.log?.call(self.machine.thread_id(), ordinal + 1));
+                .and_then(|ordinal| self.kernel.syscalls.get(self.machine.thread_id(), ordinal + 1));
             for (n, value) in [(0, next.map(|call| call.first_argument)), (8, next.map(|call| call.number))] {
                 let value = value.map_or_else(|| self.machine.unknown(64), Value::of);
                 self.machine.set(Reg::x(n), value);
@@ -112,7 +113,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
     fn logged_call(&mut self) -> Option<Call> {
         let (ordinal, number) = (self.constant(Reg::SYSCALL_COUNT)?, self.constant(Reg::x(8))?);
         let call =
-            self.kernel.log?.call(self.machine.thread_id(), ordinal).filter(|call| call.number == number)?.clone();
+            self.kernel.syscalls.get(self.machine.thread_id(), ordinal).filter(|call| call.number == number)?.clone();
         self.machine.set(Reg::ORIG_X0, Value::of(call.first_argument));
         Some(call)
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use etmdb_capture::ProcessState;
 use etmdb_core::aarch64::{PC, SP};
@@ -43,7 +44,7 @@ impl HistoryReader {
         page_counter: &PageCounter,
     ) -> Option<State> {
         let process = snapshot.departure.as_ref()?;
-        let is_edited = snapshot.arrival.as_ref().is_none_or(|arrival| !Rc::ptr_eq(arrival, process));
+        let is_edited = snapshot.arrival.as_ref().is_none_or(|arrival| !Arc::ptr_eq(arrival, process));
         let first = timeline.turns(moment..Moment(moment.0 + 1)).next()?;
         let history = histories.get(first.thread)?;
         let mut state = State::of(process, history.space_at(first.positions.start)?, page_counter);
@@ -72,7 +73,7 @@ impl HistoryReader {
         histories: &Histories,
         timeline: &Timeline,
         moment: Moment,
-        process: &Rc<ProcessState>,
+        process: &Arc<ProcessState>,
         page_counter: &PageCounter,
     ) -> Option<State> {
         let last = timeline.turns(Moment(moment.0.checked_sub(1)?)..moment).next()?;
@@ -104,7 +105,7 @@ impl HistoryReader {
         position: Position,
     ) -> RegisterFile<KnownBits> {
         let mut registers = to_register_file(&process.threads[&thread]);
-        let calls = process.calls.as_ref().map(|calls| calls.get(&thread).copied().unwrap_or(0));
+        let calls = process.syscall_counts.as_ref().map(|calls| calls.get(&thread).copied().unwrap_or(0));
         registers[Reg::SYSCALL_COUNT.index()] = calls.map_or(KnownBits::UNKNOWN, KnownBits::exactly);
         // A thread that is still in a system call does not have its result.
         if self.follows_system_call(history, position)

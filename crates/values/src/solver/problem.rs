@@ -46,10 +46,9 @@ impl WindowProblem {
 
     /// Returns the window after the first forward pass.
     fn interpret(&self, evidence: &Evidence, entry: &State, exit: &State) -> Window {
-        let log = evidence.log.as_ref().map(|log| log.borrow());
         let kernel = KernelFacts {
             platform: evidence.platform(),
-            log: log.as_deref(),
+            syscalls: &evidence.syscalls,
             follows_new_threads: self.follows_new_threads,
         };
         let (transcript, view) = Interpreter::new(entry, self.environment.clone(), kernel).run(&self.executed);

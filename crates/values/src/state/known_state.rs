@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use etmdb_capture::ProcessState;
 use etmdb_core::aarch64::{CPSR, FPCR, TPIDR};
@@ -29,7 +30,7 @@ impl State {
     }
 
     /// Returns a state with the memory of a process whose code is `space`. The caller adds the threads.
-    pub fn of(process: &Rc<ProcessState>, space: &AddressSpace, page_counter: &PageCounter) -> Self {
+    pub fn of(process: &Arc<ProcessState>, space: &AddressSpace, page_counter: &PageCounter) -> Self {
         let areas = || process.areas.iter().filter(|area| !area.range.is_empty());
         let range = |area: &etmdb_image::Area| area.range.start.0..area.range.end.0;
         // Only the loader's read-only data is trusted to stay so. A JIT changes protections all the time.

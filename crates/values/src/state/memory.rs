@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use etmdb_capture::{EVERYWHERE, ProcessState};
 use etmdb_core::Address;
@@ -41,7 +42,7 @@ pub struct Memory {
     /// share the map too.
     pages: Map<u64, Rc<Page>, 32>,
     backing: RangeMap<u64, Backing>,
-    state: Option<Rc<ProcessState>>,
+    state: Option<Arc<ProcessState>>,
     /// The addresses that no store can change, until they are mapped or protected anew.
     read_only: RangeSet<u64>,
     page_counter: PageCounter,
@@ -55,7 +56,7 @@ impl Memory {
         Self { page_counter: page_counter.clone(), ..Self::default() }
     }
 
-    pub fn of(state: Rc<ProcessState>, read_only: RangeSet<u64>, page_counter: &PageCounter) -> Self {
+    pub fn of(state: Arc<ProcessState>, read_only: RangeSet<u64>, page_counter: &PageCounter) -> Self {
         let backing = [(EVERYWHERE, Backing::State)].into();
         Self { pages: Map::new(), backing, state: Some(state), read_only, page_counter: page_counter.clone() }
     }

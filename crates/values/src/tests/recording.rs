@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 use std::process::Command;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use etmdb_capture::Entry;
@@ -47,29 +47,29 @@ pub fn record(program: &Path, add_options: impl FnOnce(&mut Command), places: &[
         stops.push((Auxv(&auxv).get(AT_ENTRY).unwrap(), Purpose::Snapshot));
     }
     stops.extend(places.iter().map(|place| (place + bias, Purpose::Sample)));
-    stops.push((finish, Purpose::Snapshot));
 
     let (mut histories, mut copier) = (Histories::new(Attribution::ByContext), Copier::default());
-    let mut snapshot = |process: &mut Emulator, histories: &Histories| {
-        Snapshot::now(histories, Some(Rc::new(copier.copy(process, usize::MAX).0)))
-    };
-    let (mut snapshots, mut samples) = (vec![snapshot(&mut process, &histories)], Vec::new());
+    let mut copy = |process: &mut Emulator| Arc::new(copier.copy(process, usize::MAX).0);
+    let mut samples = Vec::new();
+    histories.apply(Entry::Snapshot { at: histories.ends(), state: copy(&mut process), new_bytes: 0 });
     for (address, purpose) in stops {
         process.insert_breakpoint(breakpoint(address)).unwrap();
         let thread = run_to_breakpoint(&mut process, &mut histories);
         match purpose {
-            Purpose::Snapshot => snapshots.push(snapshot(&mut process, &histories)),
-            Purpose::Sample => samples.push((thread, snapshot(&mut process, &histories))),
+            Purpose::Snapshot => {
+                histories.apply(Entry::Snapshot { at: histories.ends(), state: copy(&mut process), new_bytes: 0 })
+            }
+            Purpose::Sample => samples.push((thread, Snapshot::now(&histories, Some(copy(&mut process))))),
         }
         process.remove_breakpoint(breakpoint(address)).unwrap();
-        if address == finish {
-            let result = process.registers(thread).unwrap().get_u64(aarch64::x(0));
-            assert_eq!(result, Some(1), "the program's own check");
-        }
     }
+    process.insert_breakpoint(breakpoint(finish)).unwrap();
+    let thread = run_to_breakpoint(&mut process, &mut histories);
+    let result = process.registers(thread).unwrap().get_u64(aarch64::x(0));
+    assert_eq!(result, Some(1), "the program's own check");
+    let journal = Evidence::of_journal(&histories, Some(copy(&mut process)));
     let unstable = process.unstable_memory();
-    let evidence =
-        Evidence { snapshots, log: process.syscall_log(), unstable, auxv, is_process: true, ..Evidence::default() };
+    let evidence = Evidence { unstable, auxv, is_process: true, ..journal };
     Recording { histories, evidence, samples, bias }
 }
 
@@ -85,7 +85,7 @@ fn run_to_breakpoint(process: &mut Emulator, histories: &mut Histories) -> Threa
         process.resume(action.take().as_slice(), true).unwrap();
         let stop = process.wait(Duration::from_secs(600)).unwrap().expect("the program did not stop");
         assert!(matches!(stop.reason, StopReason::SoftwareBreakpoint | StopReason::Signal(_)), "{stop:?}");
-        for entry in process.take_trace() {
+        for entry in process.take_trace().into_iter().chain(process.take_syscalls()) {
             histories.apply(entry);
         }
         for thread in process.threads().into_iter().map(|thread| thread.id) {

@@ -130,8 +130,12 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
     let last = &evidence.snapshots[evidence.snapshots.len() - 1..];
     let mut trials = [
         ("emulator", evidence.clone(), u64::MAX),
-        ("stops alone", Evidence { log: None, unstable: None, ..evidence.clone() }, u64::MAX),
-        ("core alone", Evidence { log: None, unstable: None, snapshots: last.to_vec(), ..evidence.clone() }, TAIL),
+        ("stops alone", Evidence { syscalls: Default::default(), unstable: None, ..evidence.clone() }, u64::MAX),
+        (
+            "core alone",
+            Evidence { syscalls: Default::default(), unstable: None, snapshots: last.to_vec(), ..evidence.clone() },
+            TAIL,
+        ),
         ("trace alone", Evidence { is_process: true, ..Evidence::default() }, TAIL),
     ]
     .map(|(name, evidence, reach)| Trial {
