@@ -4,8 +4,7 @@ use std::ops::{Deref, DerefMut, Range};
 
 use etmdb_core::Address;
 use etmdb_decode::Place;
-use etmdb_decode::isa::Isa;
-use etmdb_history::{Cursor, History, Position, Stack};
+use etmdb_history::{Cursor, History, Position};
 use etmdb_image::AddressSpace;
 
 use crate::anchors::Anchors;
@@ -13,7 +12,7 @@ use crate::call_frames::locate;
 use crate::dispatch::{architecture, with_arch};
 use crate::outline::{CodeVersion, Outline};
 use crate::placer::{Placement, activations};
-use crate::synthetic::{Layouts, Request, SyntheticStack, Unwinder};
+use crate::synthetic::{Layouts, Request, SyntheticStack};
 
 /// The frames at one position, as a debugger is shown them. It dereferences to their [`SyntheticStack`].
 pub struct Frames {
@@ -38,19 +37,6 @@ impl Frames {
         anchors.build_outlined(cursor, (history, position), code, request.reach, |outline| {
             Self::build(pc, outline, space, layouts, request)
         })
-    }
-
-    /// Returns the return addresses of all the frames of a thread that is at `pc`, with the anchors that it gave.
-    pub fn callers(
-        pc: Place,
-        stack: &Stack,
-        space: &AddressSpace,
-        anchors: &mut Anchors,
-        layouts: &mut Layouts,
-    ) -> Vec<Address> {
-        let request = Request::new(pc.isa != Isa::A64, Unwinder::Script, usize::MAX);
-        let frames = Self::build(pc, anchors.whole_outline(stack), space, layouts, request);
-        frames.map(|frames| frames.return_addresses).unwrap_or_default()
     }
 
     /// Returns the frames of an outline, or `None` if that is cut where it cannot be.

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use etmdb_core::{Address, ThreadId, arm};
+use etmdb_core::{Address, Architecture, ThreadId, arm};
 use etmdb_decode::Exit;
 use etmdb_decode::isa::Isa;
-use etmdb_frames::{Anchors, Frames, Layouts, Present};
+use etmdb_frames::{Anchors, CallFrames, Present, TrueLayouts};
 use etmdb_history::{Direction, FrameKind, History, Position, Stack};
 use etmdb_image::AddressSpace;
 
@@ -158,15 +158,19 @@ fn core_callers(past: &mut Past<'_>, thread: ThreadId, traced: Option<&Stack>) -
         let empty = past.cursor.inner_stack(any, any.first(), 0)?;
         let stack = traced.unwrap_or(&empty);
         let read = &mut |address, buffer: &mut [u8]| core.read(address, buffer, &space);
-        let (anchors, layouts) = (&mut Anchors::default(), &mut Layouts::default());
+        let (anchors, layouts) = (&mut Anchors::default(), &mut TrueLayouts::default());
         anchors.learn(stack, Present { registers, read, space: &space, is_32_bit: core.is_32_bit }, layouts);
         let isa = match core.is_32_bit {
             false => Isa::A64,
             true if registers.get_u64(arm::CPSR)? & u64::from(arm::CPSR_THUMB) != 0 => Isa::T32,
             true => Isa::A32,
         };
-        let callers = Frames::callers(etmdb_decode::Place { address: pc, isa }, stack, &space, anchors, layouts);
-        Some(callers.get(stack.frames.len()..)?.to_vec())
+        let architecture =
+            if core.is_32_bit { Architecture::Arm } else { Architecture::AArch64 { pointer_authentication: false } };
+        let pc = etmdb_decode::Place { address: pc, isa };
+        let calls = CallFrames::of_stack(pc, stack, &space, anchors, layouts, architecture);
+        let beyond = calls.frames.get(stack.frames.len() + 1..)?;
+        Some(beyond.iter().map_while(|frame| Some(frame.pc?.address)).collect::<Vec<_>>())
     });
     let mut was_interrupted = false;
     let mut levels = Vec::new();

@@ -5,9 +5,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use etmdb_capture::ProcessState;
-use etmdb_core::aarch64::{PC, SP};
-use etmdb_core::{Address, Registers, ThreadId};
-use etmdb_frames::{Anchors, Frames, Layouts, Present, Request, Unwinder};
+use etmdb_core::aarch64::PC;
+use etmdb_core::{Address, Architecture, Registers, ThreadId};
+use etmdb_frames::{Anchors, CallFrames, Present, TrueLayouts};
 use etmdb_history::{Cursor, Histories, History, Position};
 
 use super::window::StackPointer;
@@ -22,7 +22,7 @@ use crate::state::{PageCounter, State, to_register_file};
 #[derive(Default)]
 pub struct HistoryReader {
     pub cursor: Cursor,
-    layouts: Layouts,
+    layouts: TrueLayouts,
     syscall_sites: Option<Rc<SyscallSites>>,
     /// Where each thread's frames really lie, as learnt from the snapshots that have been read.
     anchors: BTreeMap<ThreadId, Anchors>,
@@ -143,12 +143,10 @@ impl HistoryReader {
     /// Returns the stack pointer that the frames give, unless it is not really known.
     fn stack_pointer(&mut self, thread: ThreadId, history: &History, position: Position) -> Option<u64> {
         let anchors = self.anchors.get_mut(&thread)?;
-        let request = Request::new(false, Unwinder::Gdb, 1);
-        let frames = Frames::at(&mut self.cursor, (history, position), anchors, &mut self.layouts, request)?;
-        if frames.is_artificial || frames.lags {
-            return None;
-        }
-        frames.registers.get_u64(SP)
+        let architecture = Architecture::AArch64 { pointer_authentication: false };
+        let frames =
+            CallFrames::at(&mut self.cursor, (history, position), anchors, &mut self.layouts, architecture, 1)?;
+        Some(frames.stack_pointer()?.0)
     }
 
     /// Returns the stack pointers that frames give: at the window's ends, and on either side of each break in it.
