@@ -3,20 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::num::NonZeroUsize;
+use std::path::Path;
 
 use anyhow::{Context, bail};
 use etmdb_capture::{Capture, Contradicted, Order};
 use etmdb_core::ThreadId;
 use etmdb_decode::{Chunk, Gap, TraceId};
 use etmdb_history::{Attribution, Histories};
+use etmdb_replay::Replayer;
 
 use super::arguments::Input;
-use crate::report::{Plain, Summary, doubts};
+use crate::inferior::{Inferior, RecordedProcess};
+use crate::report::{Plain, Report, Sources, Summary, doubts};
 
 /// Where the lines go that are for the user, and not part of the output.
 type Tell = fn(&dyn Display);
 
-pub const STANDARD_ERROR: Tell = |line| super::tell(line);
+pub const STANDARD_ERROR: Tell = |line| super::messages::tell(line);
 
 /// An input, decoded.
 pub struct Opened {
@@ -37,6 +40,15 @@ impl Opened {
     /// Does the same, with the lines for the user going to `tell`.
     pub fn telling(input: &Input, tell: Tell) -> anyhow::Result<Self> {
         Self::index(input, Self::read(input, tell)?, tell)
+    }
+
+    /// Replays the input as a debugger would, and makes a crash report on a thread with its last `count` calls.
+    pub fn report(self, path: &Path, thread: ThreadId, count: usize, sources: &mut Sources) -> Report {
+        let mut inferior = Inferior::of_file(RecordedProcess::new(&self.capture, &self.histories, thread));
+        let mut replayer = Replayer::new(self.histories, thread);
+        let view = replayer.view(&mut inferior);
+        let summary = Summary { capture: &self.capture, histories: view.histories(), thread: self.thread };
+        Report::new(path, &summary, view, thread, count, sources)
     }
 
     /// Reads the files. This is the first half of opening, and decodes nothing.

@@ -2,15 +2,19 @@
 
 use std::ffi::OsString;
 
-use anyhow::{Context, ensure};
 use etmdb_live::{Board, Control, Emulator, Process};
 
 use super::arguments::Machine;
 use super::messages::tell;
+use crate::inferior::LaunchError;
 
 /// Starts a program on this machine if it can be traced here, and otherwise in the emulator.
-pub fn launch(command: &[OsString], machine: &Machine, stdio_is_protocol: bool) -> anyhow::Result<Box<dyn Process>> {
-    let (program, args) = command.split_first().context("no program to run")?;
+pub fn launch(
+    command: &[OsString],
+    machine: &Machine,
+    stdio_is_protocol: bool,
+) -> Result<Box<dyn Process>, LaunchError> {
+    let (program, args) = command.split_first().ok_or(LaunchError::NoProgram)?;
     if Board::IS_POSSIBLE && !machine.emulate {
         return Ok(Box::new(Board::launch(program, args, stdio_is_protocol)?));
     }
@@ -21,8 +25,10 @@ pub fn launch(command: &[OsString], machine: &Machine, stdio_is_protocol: bool) 
 }
 
 /// Attaches to a process of this machine.
-pub fn attach(pid: u32) -> anyhow::Result<Box<dyn Process>> {
-    ensure!(Board::IS_POSSIBLE, "cannot attach to process {pid}: attaching needs an Arm Linux machine");
+pub fn attach(pid: u32) -> Result<Box<dyn Process>, LaunchError> {
+    if !Board::IS_POSSIBLE {
+        return Err(LaunchError::CannotAttachHere(pid));
+    }
     let mut board = Board::attach(pid)?;
     for warning in board.take_warnings() {
         tell(format_args!("Warning: {warning}"));

@@ -15,7 +15,8 @@ use nix::unistd::Pid;
 use signal_hook::consts::SIGUSR2;
 
 use super::arguments::Record;
-use super::{process, server, tell};
+use super::messages::tell;
+use super::{process, server};
 use crate::inferior::{recording_of, take_entries};
 use crate::report::{Plain, SignalName};
 

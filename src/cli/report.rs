@@ -64,5 +64,5 @@ fn examine(input: &Input, mut opened: Opened, last: usize, sources: &mut Sources
         anyhow::bail!("{} has nothing to report on. {}", input.path.display(), summary.problems().join(" "));
     }
     let thread = Report::crashed_thread(&summary).map_or_else(|| opened.choose_for_replay(), Ok)?;
-    Ok(Report::new(&input.path, &opened.summary(), thread, last, sources))
+    Ok(opened.report(&input.path, thread, last, sources))
 }

@@ -14,7 +14,8 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use super::arguments::{Input, Machine, Recording, Server};
 use super::input::Opened;
 use super::local_users::LocalUsers;
-use super::{process, tell};
+use super::messages::tell;
+use super::process;
 use crate::gdb::Frontend;
 use crate::inferior::{Launcher, Start};
 use crate::report::Plain;
@@ -51,7 +52,7 @@ pub fn serve_file(server: &Server, input: &Input) -> anyhow::Result<()> {
     let listener = bind(server)?;
     let mut opened = Opened::new(input)?;
     let thread = opened.choose_for_replay()?;
-    let frontend = Frontend::replay(opened.capture, opened.histories, thread);
+    let frontend = Frontend::replay(&opened.capture, opened.histories, thread);
     if let Some(ending) = frontend.ending() {
         tell(ending);
     }

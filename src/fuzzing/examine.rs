@@ -66,8 +66,10 @@ pub fn file(input: &Input, depth: Depth) -> bool {
         let crashed = Report::crashed_thread(&opened.summary());
         let Ok(thread) = opened.choose_for_replay() else { return true };
         let thread_to_report = crashed.filter(|&id| opened.histories.get(id).is_some()).unwrap_or(thread);
-        let report = Report::new(Path::new("input"), &opened.summary(), thread_to_report, 4, &mut Sources::default());
+        let report = opened.report(Path::new("input"), thread_to_report, 4, &mut Sources::default());
         plain_listing(|out| report.write_text(out, false));
+        let mut opened = open(input).expect("it has been opened once");
+        let thread = opened.choose_for_replay().expect("a thread has been chosen once");
         replay(&mut frontend(opened, thread), thread);
     }
     instructions > 0
@@ -111,7 +113,7 @@ fn history(history: &History, depth: Depth) {
 }
 
 pub fn frontend(opened: Opened, thread: ThreadId) -> Frontend {
-    Frontend::replay(opened.capture, opened.histories, thread)
+    Frontend::replay(&opened.capture, opened.histories, thread)
 }
 
 /// Asks what GDB does when it connects, and then as it steps back.

@@ -165,7 +165,7 @@ fn core_seeds() -> Vec<Vec<u8>> {
     let (range, file) = (Address(0x1000)..Address(0x1100), Some(("/program".into(), 0)));
     let mut small = Cursor::new(Vec::new());
     let source = CoreSource {
-        is_32_bit: true,
+        class: etmdb_capture::Class::Arm,
         pid: own.pid,
         name: own.name,
         threads: vec![(ThreadId(own.pid), registers.clone()), (ThreadId(2), registers)],

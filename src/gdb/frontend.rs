@@ -21,7 +21,7 @@ use super::quirks::finish::registers_short_of_result;
 use super::session::Session;
 use super::settings::Settings;
 use super::{explain, files, lifetime, monitor};
-use crate::inferior::{Launcher, RecordedProcess, Start};
+use crate::inferior::{LaunchError, Launcher, RecordedProcess, Start};
 
 /// What GDB talks to: a live process or a file, with a past that it can move through.
 pub struct Frontend {
@@ -39,13 +39,13 @@ impl Frontend {
         start: Start<'_>,
         options: TraceOptions,
         history_size: Option<u64>,
-    ) -> anyhow::Result<(Self, String)> {
+    ) -> std::result::Result<(Self, String), LaunchError> {
         let (session, text) = start_session(&launcher, start, Settings { history_size, ..Settings::new(options) })?;
         Ok((Self::new(session, Some(launcher)), text))
     }
 
     /// Replays one process of an input. `histories` holds its threads, and GDB finds `current` selected.
-    pub fn replay(capture: Capture, histories: Histories, current: ThreadId) -> Self {
+    pub fn replay(capture: &Capture, histories: Histories, current: ThreadId) -> Self {
         let recorded = RecordedProcess::new(capture, &histories, current);
         Self::new(Session::of_file(recorded, histories, current), None)
     }
@@ -82,7 +82,7 @@ impl Frontend {
         }
         let (mut session, text) = start_session(launcher, start, self.session.settings.clone()).map_err(|error| {
             // GDB 13 does not show the reason.
-            let reason = format!("{error:#}");
+            let reason = error.to_string();
             (launcher.report)(&reason);
             failure(reason.lines().next().unwrap_or_default())
         })?;
@@ -99,14 +99,18 @@ impl Frontend {
 }
 
 /// Gets a process, and starts recording it unless the launcher says not to. Also returns what to tell the user.
-fn start_session(launcher: &Launcher, start: Start<'_>, settings: Settings) -> anyhow::Result<(Session, String)> {
+fn start_session(
+    launcher: &Launcher,
+    start: Start<'_>,
+    settings: Settings,
+) -> std::result::Result<(Session, String), LaunchError> {
     let mut session = Session::of_process((launcher.start)(start)?, settings);
     if !launcher.records {
         return Ok((session, String::new()));
     }
     match session.start_recording(session.settings.trace.clone()) {
         Ok(text) => Ok((session, text)),
-        Err(error) => anyhow::bail!("cannot record: {error}\nTo debug without history, add --no-record."),
+        Err(error) => Err(LaunchError::CannotRecord(error.into())),
     }
 }
 

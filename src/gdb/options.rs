@@ -20,7 +20,10 @@ pub fn apply_option(options: &mut TraceOptions, argument: &str) -> Result<(), St
         "buffer-size" => options.buffer_size = value.map(parse_size).transpose()?,
         "mode" => options.mode = value.map(parse_mode).transpose()?,
         "scope" => options.scope = value.map(parse_scope).transpose()?.unwrap_or_default(),
-        "cpus" => options.cpus = value.map(str::parse).transpose()?,
+        "cpus" => {
+            options.cpus =
+                value.map(str::parse).transpose().map_err(|error: etmdb_live::ParseCpusError| error.to_string())?
+        }
         "kernel" => options.kernel = switch()? == Some(true),
         "timestamps" => options.timestamps = switch()?,
         "cycles" => options.cycles = switch()? == Some(true),

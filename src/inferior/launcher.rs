@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use etmdb_live::Process;
+use etmdb_live::{BoardStartError, EmulatorStartError, Process};
 
 /// Which process to debug.
 pub enum Start<'a> {
@@ -13,7 +13,22 @@ pub enum Start<'a> {
     Attach(u32),
 }
 
-type StartProcess = dyn Fn(Start<'_>) -> anyhow::Result<Box<dyn Process>>;
+/// Why there is no process to debug.
+#[derive(Debug, thiserror::Error)]
+pub enum LaunchError {
+    #[error("no program to run")]
+    NoProgram,
+    #[error("cannot attach to process {0}: attaching needs an Arm Linux machine")]
+    CannotAttachHere(u32),
+    #[error(transparent)]
+    Board(#[from] BoardStartError),
+    #[error(transparent)]
+    Emulator(#[from] EmulatorStartError),
+    #[error("cannot record: {0}\nTo debug without history, add --no-record.")]
+    CannotRecord(Box<dyn std::error::Error + Send + Sync>),
+}
+
+type StartProcess = dyn Fn(Start<'_>) -> Result<Box<dyn Process>, LaunchError>;
 
 /// How to get a process, at first and whenever the client asks for another.
 pub struct Launcher {

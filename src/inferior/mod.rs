@@ -19,7 +19,7 @@ mod state;
 mod tests;
 
 pub use last_stop::is_breakpoint;
-pub use launcher::{Launcher, Start};
+pub use launcher::{LaunchError, Launcher, Start};
 pub use live::LiveProcess;
 pub use pending_signal::signal_of;
 pub use planted::PlantError;

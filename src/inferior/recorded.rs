@@ -36,9 +36,9 @@ impl RecordedProcess {
     /// Takes one process of an input.
     ///
     /// `histories` holds the threads of one process, of which `current` is the one to start in.
-    pub fn new(capture: Capture, histories: &Histories, current: ThreadId) -> Self {
-        let evidence = Evidence::of_file(&capture, histories, current);
-        let doubts = doubts(&capture);
+    pub fn new(capture: &Capture, histories: &Histories, current: ThreadId) -> Self {
+        let evidence = Evidence::of_file(capture, histories, current);
+        let doubts = doubts(capture);
         let Capture { description, thread_names, processes, programs, program, core, end, .. } = capture;
         let pid = core.as_ref().map(|core| core.pid).or(processes.get(&current).copied()).unwrap_or(1);
         let ran = histories.iter().filter(|(_, history)| history.instructions() > 0).map(|(id, _)| id);
@@ -57,16 +57,28 @@ impl RecordedProcess {
         let own = code.modules().iter().find(is_own);
         let ran_as_32_bit = || histories.get(current).is_some_and(|history| history.is_aarch32());
         let is_aarch32 = match (&core, own) {
-            (Some(core), _) => core.is_32_bit,
+            (Some(core), _) => core.class.architecture().is_aarch32(),
             // The trace of a 32-bit process may include a 64-bit kernel.
             (None, Some(program)) => program.image.headers.architecture == object::Architecture::Arm,
             (None, None) => ran_as_32_bit(),
         };
         let masks = core.as_ref().and_then(|core| core.threads[0].1.get(aarch64::PAUTH_CMASK));
         let architecture = architecture(is_aarch32, masks.is_some());
-        let program = own.cloned().or(program);
+        let program = own.or(program.as_ref()).cloned();
         let has_real_threads = !processes.is_empty();
-        Self { description, doubts, pid, threads, program, end, evidence, has_real_threads, core, architecture, code }
+        Self {
+            description: description.clone(),
+            doubts,
+            pid,
+            threads,
+            program,
+            end: *end,
+            evidence,
+            has_real_threads,
+            core: core.clone(),
+            architecture,
+            code,
+        }
     }
 
     /// Returns what is left of a live process that has ended. `history` is that of its last thread.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use etmdb_capture::{CoreSource, Entry, Journal, Recording};
+use etmdb_capture::{Class, CoreSource, Entry, Journal, Recording};
 use etmdb_core::{Address, Stop, StopReason, ThreadId};
 use etmdb_live::{Process, TraceSetup};
 
@@ -38,15 +38,15 @@ pub fn recording_of(
     if !with_core {
         threads.clear();
     }
-    let is_32_bit = process.architecture().is_aarch32();
+    let class = Class::of(process.architecture());
     let threads = threads.iter().filter_map(|thread| Some((thread.id, process.registers(thread.id).ok()?)));
-    let threads: Vec<_> = threads.filter(|(_, registers)| CoreSource::can_hold(is_32_bit, registers)).collect();
+    let threads: Vec<_> = threads.filter(|(_, registers)| CoreSource::can_hold(class, registers)).collect();
     let signal = match (stop.reason, threads.first()) {
         (StopReason::Signal(signal), Some((first, _))) if *first == stop.thread => Some(signal),
         _ => None,
     };
     let core = (!threads.is_empty()).then(|| CoreSource {
-        is_32_bit,
+        class,
         pid,
         name: thread_names.get(&ThreadId(pid)).cloned().unwrap_or_default(),
         threads,

@@ -8,11 +8,21 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use etmdb_capture::{Destination, ReadMemory, Recording};
+use etmdb_capture::{Destination, ReadMemory, Recording, SaveError};
 use etmdb_core::Address;
 
 const MOMENT: Duration = Duration::from_millis(100);
 
+/// Why a recording was not saved.
+#[derive(Debug, thiserror::Error)]
+pub enum SavingError {
+    #[error(transparent)]
+    Save(#[from] SaveError),
+    #[error("the recording could not be written")]
+    WriterPanicked,
+}
+
+/// What the writer asks of the server's thread.
 enum Request {
     Read { address: Address, length: usize, answer: Sender<Vec<u8>> },
     Wrote(usize),
@@ -21,7 +31,7 @@ enum Request {
 /// A recording that is being written. Dropping it abandons the file.
 pub struct Saving {
     /// The writer, until it has ended. It waits for each request to be taken, and fails if none can be.
-    writer: Option<(Receiver<Request>, JoinHandle<anyhow::Result<()>>)>,
+    writer: Option<(Receiver<Request>, JoinHandle<Result<(), SaveError>>)>,
 }
 
 impl Saving {
@@ -38,13 +48,13 @@ impl Saving {
                 bytes.len()
             };
             let mut watcher = |bytes| sender.send(Request::Wrote(bytes)).map_err(|_| io::ErrorKind::BrokenPipe.into());
-            anyhow::Ok(recording.save(&destination, &mut read, &mut watcher)?)
+            recording.save(&destination, &mut read, &mut watcher)
         })?;
         Ok(Self { writer: Some((requests, writer)) })
     }
 
     /// Serves the writer for a moment. Continues with how many bytes it wrote in that time.
-    pub fn go_on(mut self, read: ReadMemory<'_>) -> ControlFlow<anyhow::Result<()>, (Self, u64)> {
+    pub fn go_on(mut self, read: ReadMemory<'_>) -> ControlFlow<Result<(), SavingError>, (Self, u64)> {
         let deadline = Instant::now() + MOMENT;
         let mut written = 0;
         while let Some((requests, _)) = &self.writer {
@@ -67,10 +77,10 @@ impl Saving {
     }
 
     /// Stops the writer, unless it has finished, and waits until it has tidied up.
-    pub fn end(&mut self) -> anyhow::Result<()> {
+    pub fn end(&mut self) -> Result<(), SavingError> {
         let Some((requests, writer)) = self.writer.take() else { return Ok(()) };
         drop(requests);
-        writer.join().unwrap_or_else(|_| Err(anyhow::anyhow!("the recording could not be written")))
+        Ok(writer.join().map_err(|_| SavingError::WriterPanicked)??)
     }
 }
 

@@ -1,20 +1,34 @@
 //! The two kinds of Arm ELF file, and their settings for `object`'s encoder.
 
+use etmdb_core::Architecture;
 use object::write::elf::{Encoder, FileHeader, FileHeaderLayout};
 use object::{LittleEndian, elf};
 
 /// The class and machine of a little-endian ELF file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Class {
     /// 32-bit Arm.
     Arm,
     /// 64-bit Arm.
+    #[default]
     AArch64,
 }
 
 impl Class {
-    pub(crate) fn of(is_32_bit: bool) -> Self {
-        if is_32_bit { Self::Arm } else { Self::AArch64 }
+    /// Returns the class of an architecture's files.
+    pub fn of(architecture: Architecture) -> Self {
+        match architecture {
+            Architecture::Arm => Self::Arm,
+            Architecture::AArch64 { .. } => Self::AArch64,
+        }
+    }
+
+    /// Returns its architecture, with no optional feature.
+    pub fn architecture(self) -> Architecture {
+        match self {
+            Self::Arm => Architecture::Arm,
+            Self::AArch64 => Architecture::BASE_AARCH64,
+        }
     }
 
     pub(crate) fn machine(self) -> elf::Machine {

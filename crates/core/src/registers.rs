@@ -15,6 +15,9 @@ pub enum Architecture {
 }
 
 impl Architecture {
+    /// AArch64 with no optional feature.
+    pub const BASE_AARCH64: Self = Self::AArch64 { pointer_authentication: false };
+
     /// Whether this is 32-bit Arm, which runs A32 and T32 code.
     #[inline]
     pub const fn is_aarch32(self) -> bool {

@@ -1,12 +1,10 @@
-//! The one place that chooses an [`Arch`](crate::arch::Arch) for an [`Architecture`].
-
-use etmdb_core::Architecture;
+//! The one place that chooses an [`Arch`](crate::arch::Arch) for an [`Architecture`](etmdb_core::Architecture).
 
 use crate::aarch32::AArch32;
 use crate::aarch64::AArch64;
 use crate::arch::LayoutSource;
 
-/// Evaluates an expression in which a name stands for the `Arch` of an [`Architecture`].
+/// Evaluates an expression in which a name stands for the `Arch` of an `Architecture`.
 macro_rules! with_arch {
     ($architecture:expr, $arch:ident => $body:expr) => {
         match $architecture {
@@ -27,8 +25,3 @@ pub(crate) use with_arch;
 pub trait AnyLayouts: LayoutSource<AArch64> + LayoutSource<AArch32> {}
 
 impl<T: LayoutSource<AArch64> + LayoutSource<AArch32>> AnyLayouts for T {}
-
-/// Returns the architecture of a word size. Frames do not depend on its options.
-pub(crate) fn architecture(is_32_bit: bool) -> Architecture {
-    if is_32_bit { Architecture::Arm } else { Architecture::AArch64 { pointer_authentication: false } }
-}

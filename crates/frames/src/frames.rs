@@ -9,7 +9,7 @@ use etmdb_image::AddressSpace;
 
 use crate::anchors::Anchors;
 use crate::call_frames::locate;
-use crate::dispatch::{architecture, with_arch};
+use crate::dispatch::with_arch;
 use crate::outline::{CodeVersion, Outline};
 use crate::placer::{Placement, activations};
 use crate::synthetic::{Layouts, Request, SyntheticStack};
@@ -32,7 +32,7 @@ impl Frames {
         layouts: &mut Layouts,
         request: Request,
     ) -> Option<Self> {
-        let (pc, space) = locate(cursor, (history, position), architecture(request.is_32_bit))?;
+        let (pc, space) = locate(cursor, (history, position), request.architecture)?;
         let code = CodeVersion { space: space.version(), layouts: Some(layouts.generation()) };
         anchors.build_outlined(cursor, (history, position), code, request.reach, |outline| {
             Self::build(pc, outline, space, layouts, request)
@@ -48,7 +48,7 @@ impl Frames {
         request: Request,
     ) -> Option<Self> {
         outline.end_at_debugger(space);
-        with_arch!(architecture(request.is_32_bit), A => {
+        with_arch!(request.architecture, A => {
             let mut calls = activations::<A, _>(pc, &outline, space, layouts);
             let (synthetic, placement) = SyntheticStack::build::<A>(pc, &mut calls, &mut outline, space, request);
             match placement {

@@ -1,12 +1,12 @@
 //! Unwinds a real stack along the call stack that the trace shows, to find where its frames are.
 
-use etmdb_core::{Address, Registers};
+use etmdb_core::{Address, Architecture, Registers};
 use etmdb_decode::isa::Isa;
 use etmdb_history::{FrameKind, Stack};
 use etmdb_image::AddressSpace;
 
 use crate::arch::{Arch, LayoutSource, Thread, Unwound};
-use crate::dispatch::{AnyLayouts, architecture, with_arch};
+use crate::dispatch::{AnyLayouts, with_arch};
 
 /// A thread as it really is at one position.
 pub struct Present<'a> {
@@ -16,8 +16,8 @@ pub struct Present<'a> {
     pub read: &'a mut dyn FnMut(Address, &mut [u8]) -> usize,
     /// The code of its process.
     pub space: &'a AddressSpace,
-    /// Whether its process is of 32-bit Arm.
-    pub is_32_bit: bool,
+    /// The architecture of the process.
+    pub architecture: Architecture,
 }
 
 /// Where an activation really is, and how it was entered.
@@ -45,7 +45,7 @@ impl Walk {
 
     /// Unwinds a thread whose call stack, by the trace, is `stack`. If the two disagree, nothing is found.
     pub fn new(stack: &Stack, present: Present<'_>, layouts: &mut impl AnyLayouts) -> Self {
-        with_arch!(architecture(present.is_32_bit), A => Self::unwind::<A>(stack, present, layouts))
+        with_arch!(present.architecture, A => Self::unwind::<A>(stack, present, layouts))
     }
 
     fn unwind<A: Arch>(stack: &Stack, present: Present<'_>, layouts: &mut impl LayoutSource<A>) -> Self {

@@ -56,13 +56,6 @@ impl FromIterator<u32> for Cpus {
 #[error("'{}' is not a list of CPUs: write it as 2 or 0,2-3", .0.escape_debug())]
 pub struct ParseCpusError(String);
 
-/// The parser of recording options reports its errors as text.
-impl From<ParseCpusError> for String {
-    fn from(error: ParseCpusError) -> Self {
-        error.to_string()
-    }
-}
-
 impl FromStr for Cpus {
     type Err = ParseCpusError;
 

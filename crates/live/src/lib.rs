@@ -29,8 +29,8 @@ mod states;
 mod trace_options;
 
 pub use board::{
-    Board, BoardError, BoardStartError, GUARDIAN_NAME, Obstacle, Survey, TraceError, affinity, guard, paranoid_level,
-    set_affinity,
+    Board, BoardError, BoardStartError, FilterProblem, GUARDIAN_NAME, Limitation, Obstacle, Survey, TraceError,
+    affinity, guard, paranoid_level, set_affinity,
 };
 pub use cpus::{Cpus, ParseCpusError};
 pub use emulator::{Emulator, EmulatorError, EmulatorStartError, QemuProblem, QemuVersion};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use etmdb_core::aarch64::{PC, SP};
-use etmdb_core::{Address, Registers, ThreadId};
+use etmdb_core::{Address, Architecture, Registers, ThreadId};
 use etmdb_decode::Exit;
 use etmdb_frames::{Anchors, Layouts, Present};
 use etmdb_history::{Histories, Position};
@@ -46,21 +46,21 @@ impl Anchoring {
         *anchored_at = Some(end);
         let Some(mut registers) = cx.end.registers(thread) else { return };
         let space = cx.end.code(thread, Some(history));
-        let is_32_bit = cx.is_aarch32();
+        let architecture = cx.end.architecture();
         let Some(stack) = cx.cursor.stack(history, end) else { return };
         let read = &mut |address, buffer: &mut [u8]| cx.end.read_memory(address, buffer);
-        anchors.learn(&stack, Present { registers: &registers, read, space: &space, is_32_bit }, layouts);
+        anchors.learn(&stack, Present { registers: &registers, read, space: &space, architecture }, layouts);
 
         // A return to the wrong place has lost the call stack, but it has changed nothing except the pc.
         let last = cx.cursor.runs_in(history, end - 1..end, |visit| Err(visit.run)).err();
         if let Some(last) = last
             && last.exit == Exit::Return
             && stack.frames.is_empty()
-            && !is_32_bit
+            && !architecture.is_aarch32()
             && let Some(stack) = cx.cursor.stack(history, end - 1)
         {
             registers.set(PC, last.start.0);
-            let present = Present { registers: &registers, read, space: &space, is_32_bit };
+            let present = Present { registers: &registers, read, space: &space, architecture };
             anchors.learn_at(end - 1, &stack, present, layouts);
         }
     }
@@ -125,7 +125,7 @@ impl Anchoring {
             }
             known
         };
-        let present = Present { registers: &registers, read, space, is_32_bit: false };
+        let present = Present { registers: &registers, read, space, architecture: Architecture::BASE_AARCH64 };
         self.of(thread).learn_at(position, &stack, present, layouts);
         Some(())
     }

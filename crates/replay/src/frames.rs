@@ -100,7 +100,7 @@ impl FrameBuilder {
         let layouts = self.symbol_files.layouts();
         anchoring.anchor_end(cx, layouts, thread);
 
-        let (histories, is_aarch32) = (cx.histories, cx.is_aarch32());
+        let (histories, architecture) = (cx.histories, cx.end.architecture());
         let values = cx.values();
         let known = &values.registers(histories, thread, position);
         let request = Request {
@@ -108,12 +108,12 @@ impl FrameBuilder {
             link: values.link(histories, thread, position),
             may_sign: values.may_sign(),
             sees_returns: self.style.sees_returns,
-            ..Request::new(is_aarch32, self.style.unwinder, reach)
+            ..Request::new(architecture, self.style.unwinder, reach)
         };
         let history = histories.get(thread)?;
         let mut frames = Frames::at(cx.cursor, (history, position), anchoring.of(thread), layouts, request)?;
         if frames.is_artificial
-            && !is_aarch32
+            && !architecture.is_aarch32()
             && anchoring.anchor_in_past(cx, layouts, (thread, position), known).is_some()
         {
             frames = Frames::at(cx.cursor, (history, position), anchoring.of(thread), layouts, request)?;
@@ -126,7 +126,7 @@ impl FrameBuilder {
             frames.add_jump_buffer(cx.cursor, history, position, went_forward);
         }
         frames.correct_stand_ins(known);
-        if !is_aarch32 {
+        if !architecture.is_aarch32() {
             for (mask, value) in [PAUTH_DMASK, PAUTH_CMASK].into_iter().zip(cx.end.signature_masks(thread)) {
                 if let Some(value) = value {
                     frames.registers.set(mask, value);

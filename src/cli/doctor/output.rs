@@ -122,7 +122,7 @@ impl Diagnosis {
     pub fn save(&self, destination: &Destination) -> anyhow::Result<()> {
         let recordings =
             self.findings.iter().filter_map(|finding| Some((member_name(finding.check), finding.recording.as_ref()?)));
-        save_bundle(destination, self.json(), &Vec::from_iter(recordings))
+        Ok(save_bundle(destination, self.json(), &Vec::from_iter(recordings))?)
     }
 
     fn path_on(&self, cpu: u32) -> Option<&Finding> {

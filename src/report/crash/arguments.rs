@@ -29,11 +29,11 @@ struct CalleeState<'a, 'b> {
 /// Returns the arguments of the function whose first instruction is at `entry`, or `None` without debug information.
 pub fn arguments(past: &mut Past<'_>, thread: ThreadId, entry: Position) -> Option<Vec<Argument>> {
     let history = past.history(thread)?;
-    let (start, space) = (past.cursor.pc(history, entry)?, history.space_at(entry)?);
+    let (start, space) = (past.cursor().pc(history, entry)?, history.space_at(entry)?);
     let function = space.subprogram(start)?;
     let prologue = (0..MAX_PROLOGUE).map(|count| entry + count);
     let mut prologue = prologue.take_while(|&at| history.gaps_between(entry, at).next().is_none());
-    let body = prologue.find(|&at| past.cursor.pc(history, at) == Some(function.body));
+    let body = prologue.find(|&at| past.cursor().pc(history, at) == Some(function.body));
     let argument = |parameter: &Parameter| {
         let place = if parameter.is_set_at_entry { Some((entry, start)) } else { body.zip(Some(function.body)) };
         let bits = place

@@ -46,7 +46,7 @@ impl Level {
 /// Returns a thread's stack, innermost first. `jumped` says that the last instruction went where there is no code.
 pub fn backtrace(past: &mut Past<'_>, thread: ThreadId, jumped: bool) -> Vec<Level> {
     let history = past.history(thread);
-    let stack = history.and_then(|history| past.cursor.stack(history, history.last()));
+    let stack = history.and_then(|history| past.cursor().stack(history, history.last()));
     let (Some(history), Some(stack)) = (history, stack) else {
         let pc = past.capture.core.as_ref().and_then(|core| core.pc(thread));
         let stop = pc.map(|pc| level(Some(pc), false, &past.histories.latest_code(thread), FrameSource::Stop));
@@ -80,18 +80,18 @@ fn follows_stray_return(past: &mut Past<'_>, history: &History, start: Position)
     if !is_seamless {
         return false;
     }
-    let previous = past.cursor.instruction(history, start - 1);
+    let previous = past.cursor().instruction(history, start - 1);
     let keeps_stack = previous.is_some_and(|last| {
         last.isa.stack_switch_before(&last.space, last.isa.next(&last.space, last.address)).is_none()
     });
     keeps_stack
         && past.exit_at(history, start - 1) == Some(Exit::Return)
-        && past.cursor.depth(history, start) == Some(0)
+        && past.cursor().depth(history, start) == Some(0)
 }
 
 /// Returns the stack that the trace shows at a position. `source` is that of its innermost frame.
 pub fn levels_at(past: &mut Past<'_>, history: &History, position: Position, source: FrameSource) -> Vec<Level> {
-    let (pc, stack) = (past.cursor.pc(history, position), past.cursor.stack(history, position));
+    let (pc, stack) = (past.cursor().pc(history, position), past.cursor().stack(history, position));
     let (Some(pc), Some(stack), Some(space)) = (pc, stack, history.space_at(position)) else { return Vec::new() };
     let callers = stack.frames.iter().map_while(|frame| match frame.kind {
         FrameKind::Call(next) => Some(level(Some(next), true, space, FrameSource::Trace)),
@@ -106,7 +106,7 @@ pub fn levels_at(past: &mut Past<'_>, history: &History, position: Position, sou
 
 /// Returns the first position on the same stack as this one. A gap starts a new stack, and so does a stray return.
 fn start_of_stack(past: &mut Past<'_>, history: &History, position: Position) -> Position {
-    let mut root = |position| past.cursor.inner_stack(history, position, 0).map(|stack| stack.root);
+    let mut root = |position| past.cursor().inner_stack(history, position, 0).map(|stack| stack.root);
     let own = root(position);
     let mut low = history.first();
     let mut high = position;
@@ -134,11 +134,11 @@ pub fn entries(past: &mut Past<'_>, history: &History, levels: &[Level]) -> Vec<
         let mut at = *ceiling;
         let mut looks = 0;
         while at > *floor && looks < MAX_LOOKS {
-            let found = past.cursor.search(history, at, Direction::Backward, &[start]);
+            let found = past.cursor().search(history, at, Direction::Backward, &[start]);
             at = found.unwrap_or_else(|searched| searched);
             looks += usize::from(found.is_ok());
             let hit = found.ok().filter(|hit| hit >= floor);
-            if hit.is_some_and(|hit| past.cursor.depth(history, hit) == Some(depth as u64)) {
+            if hit.is_some_and(|hit| past.cursor().depth(history, hit) == Some(depth as u64)) {
                 *ceiling = at;
                 return Some(at);
             }
@@ -155,18 +155,17 @@ fn core_callers(past: &mut Past<'_>, thread: ThreadId, traced: Option<&Stack>) -
         let (registers, pc) = (core.registers(thread)?, core.pc(thread)?);
         // With no anchors yet, any root will do.
         let (_, any) = past.histories.iter().find(|(_, history)| history.instructions() > 0)?;
-        let empty = past.cursor.inner_stack(any, any.first(), 0)?;
+        let empty = past.cursor().inner_stack(any, any.first(), 0)?;
         let stack = traced.unwrap_or(&empty);
         let read = &mut |address, buffer: &mut [u8]| core.read(address, buffer, &space);
         let (anchors, layouts) = (&mut Anchors::default(), &mut TrueLayouts::default());
-        anchors.learn(stack, Present { registers, read, space: &space, is_32_bit: core.is_32_bit }, layouts);
-        let isa = match core.is_32_bit {
-            false => Isa::A64,
-            true if registers.get_u64(arm::CPSR)? & u64::from(arm::CPSR_THUMB) != 0 => Isa::T32,
-            true => Isa::A32,
+        let architecture = core.class.architecture();
+        anchors.learn(stack, Present { registers, read, space: &space, architecture }, layouts);
+        let isa = match architecture {
+            Architecture::AArch64 { .. } => Isa::A64,
+            Architecture::Arm if registers.get_u64(arm::CPSR)? & u64::from(arm::CPSR_THUMB) != 0 => Isa::T32,
+            Architecture::Arm => Isa::A32,
         };
-        let architecture =
-            if core.is_32_bit { Architecture::Arm } else { Architecture::AArch64 { pointer_authentication: false } };
         let pc = etmdb_decode::Place { address: pc, isa };
         let calls = CallFrames::of_stack(pc, stack, &space, anchors, layouts, architecture);
         let beyond = calls.frames.get(stack.frames.len() + 1..)?;

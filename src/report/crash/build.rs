@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
 use etmdb_core::ThreadId;
-use etmdb_history::{Histories, History};
-use etmdb_values::Evidence;
+use etmdb_history::{Cursor, Histories, History};
+use etmdb_replay::View;
 
 use super::arguments::arguments;
 use super::backtrace::{Level, backtrace, entries, few_places};
@@ -22,13 +22,20 @@ const MAX_LEVELS: usize = 64;
 const MAX_GAPS: usize = 20;
 
 impl Report {
-    /// Examines `thread`. The report has its last `count` calls and source lines.
-    pub fn new(input: &Path, summary: &Summary<'_>, thread: ThreadId, count: usize, sources: &mut Sources) -> Self {
+    /// Examines `thread` through a view of the summary's histories. The report has its last `count` calls and source lines.
+    pub fn new<'a>(
+        input: &Path,
+        summary: &Summary<'a>,
+        view: View<'a>,
+        thread: ThreadId,
+        count: usize,
+        sources: &mut Sources,
+    ) -> Self {
         let Summary { capture, histories, .. } = *summary;
-        let mut past = Past::new(summary, Evidence::of_file(capture, histories, thread));
+        let mut past = Past::new(capture, view);
         let history = past.history(thread);
         let signal = ending::signal(capture, thread);
-        let fault = fault(&mut past, thread);
+        let fault = fault(summary, past.cursor(), thread);
         let levels = backtrace(&mut past, thread, fault.is_some_and(Fault::is_jump));
         // A wild pc gives SIGBUS or SIGSEGV, by its low bits.
         let kind = match fault {
@@ -41,7 +48,7 @@ impl Report {
         let program = program.or(capture.program.as_ref().map(|module| &module.image.path));
         let (inner, omitted) = levels.split_at(levels.len().min(MAX_LEVELS));
         let outer = outermost(omitted);
-        let threads = threads(&mut past, thread);
+        let threads = threads(summary, &mut past, thread);
         let mut gaps = gaps(histories, thread, &threads);
         let omitted_gaps = gaps.len().saturating_sub(MAX_GAPS);
         gaps.truncate(MAX_GAPS);
@@ -82,8 +89,8 @@ impl Report {
     /// Returns the thread whose trace ends in a fault. If the input records no signal, only a wild jump or return
     /// shows one.
     pub fn crashed_thread(summary: &Summary<'_>) -> Option<ThreadId> {
-        let mut past = Past::new(summary, Evidence::default());
-        summary.threads().map(|(thread, _)| thread).find(|&thread| fault(&mut past, thread).is_some())
+        let mut cursor = Cursor::default();
+        summary.threads().map(|(thread, _)| thread).find(|&thread| fault(summary, &mut cursor, thread).is_some())
     }
 
     /// Fills in the text of the source line of every place.
@@ -115,13 +122,13 @@ fn frames(past: &mut Past<'_>, history: Option<&History>, levels: &[Level]) -> V
 }
 
 /// Describes the threads of the same process as `own`.
-fn threads(past: &mut Past<'_>, own: ThreadId) -> Vec<Thread> {
+fn threads(summary: &Summary<'_>, past: &mut Past<'_>, own: ThreadId) -> Vec<Thread> {
     let process = |thread| past.capture.processes.get(&thread);
     let ran = past.histories.iter().filter(|(id, history)| history.instructions() > 0 && process(*id) == process(own));
     let ran = ran.map(|(id, _)| id);
     let in_core = past.capture.core.iter().flat_map(|core| &core.threads).map(|(id, _)| *id);
     let describe = |id| {
-        let jumped = fault(past, id).is_some_and(Fault::is_jump);
+        let jumped = fault(summary, past.cursor(), id).is_some_and(Fault::is_jump);
         Thread {
             id: id.0,
             name: past.capture.thread_names.get(&id).cloned(),

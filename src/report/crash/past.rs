@@ -1,4 +1,4 @@
-//! The instructions and recovered values of an input, asked for without a debugger.
+//! The instructions and recovered values of an input, as the replayer gives them.
 
 use std::ops::Range;
 
@@ -6,9 +6,8 @@ use etmdb_capture::Capture;
 use etmdb_core::{Registers, ThreadId, Watch};
 use etmdb_decode::Exit;
 use etmdb_history::{Cursor, Histories, History, Position};
-use etmdb_values::{Evidence, Location, Progress, Suspects, Values, Watched};
-
-use crate::report::Summary;
+use etmdb_replay::View;
+use etmdb_values::{Location, Progress, Suspects, Watched};
 
 /// How many instructions back a search goes, so that a report does not take minutes.
 const SEARCH_LIMIT: u64 = 16_000_000;
@@ -23,18 +22,20 @@ pub struct StoreSearch {
     pub reached: Position,
 }
 
-/// An input, with the caches that answer questions about its past.
+/// An input, with the view that answers questions about its past.
 pub struct Past<'a> {
     pub capture: &'a Capture,
     pub histories: &'a Histories,
-    pub cursor: Cursor,
-    values: Values,
+    view: View<'a>,
 }
 
 impl<'a> Past<'a> {
-    pub fn new(summary: &Summary<'a>, evidence: Evidence) -> Self {
-        let Summary { capture, histories, .. } = *summary;
-        Self { capture, histories, cursor: Cursor::default(), values: Values::new(histories, evidence) }
+    pub fn new(capture: &'a Capture, view: View<'a>) -> Self {
+        Self { capture, histories: view.histories(), view }
+    }
+
+    pub fn cursor(&mut self) -> &mut Cursor {
+        self.view.cursor()
     }
 
     /// Returns a thread's history, unless it is empty.
@@ -44,23 +45,23 @@ impl<'a> Past<'a> {
 
     /// Returns what the instruction at a position did to the flow of control.
     pub fn exit_at(&mut self, history: &History, position: Position) -> Option<Exit> {
-        self.cursor.runs_in(history, position..position + 1, |visit| Err(visit.run.exit)).err()
+        self.cursor().runs_in(history, position..position + 1, |visit| Err(visit.run.exit)).err()
     }
 
     /// Returns whether a thread that was not traced may have written to memory.
-    pub fn has_hidden_threads(&self) -> bool {
-        self.values.has_hidden_threads()
+    pub fn has_hidden_threads(&mut self) -> bool {
+        self.view.values().has_hidden_threads()
     }
 
     /// Returns the registers that are known at a position.
     pub fn registers(&mut self, thread: ThreadId, position: Position) -> Registers {
-        while !self.values.prepare(self.histories, thread, position) {}
-        self.values.registers(self.histories, thread, position)
+        while !self.view.values().prepare(self.histories, thread, position) {}
+        self.view.values().registers(self.histories, thread, position)
     }
 
     /// Returns the bytes of memory at a position, constants included. `None` is a byte that is not known.
     pub fn read(&mut self, thread: ThreadId, position: Position, location: Location, length: usize) -> Vec<Option<u8>> {
-        self.values.read(self.histories, thread, position, location, length)
+        self.view.values().read(self.histories, thread, position, location, length)
     }
 
     /// Finds the last store to some memory among these instructions of the thread. `location` is as at their end.
@@ -77,7 +78,7 @@ impl<'a> Past<'a> {
         let to = positions.start.max(positions.end - SEARCH_LIMIT);
         // An offset from sp means something else at any other position.
         while from > to && (from == positions.end || matches!(location, Location::At(_))) {
-            match self.values.search(self.histories, thread, (from, to), &watched, &mut suspects) {
+            match self.view.values().search(self.histories, thread, (from, to), &watched, &mut suspects) {
                 Progress::Hit(hit, _) => {
                     return StoreSearch { hit: Some(hit), suspects: suspects.total(), reached: hit };
                 }

@@ -55,7 +55,7 @@ pub fn trace_pointer(past: &mut Past<'_>, thread: ThreadId, fault: Fault) -> Opt
 }
 
 fn step(past: &mut Past<'_>, history: &History, position: Position) -> Option<Step> {
-    let place = Place::new(history.space_at(position)?, past.cursor.pc(history, position)?);
+    let place = Place::new(history.space_at(position)?, past.cursor().pc(history, position)?);
     Some(Step { instruction: position, place })
 }
 
@@ -98,7 +98,7 @@ impl Trail<'_, '_> {
 
     /// Returns the instruction at a position, and its address.
     fn probe(&mut self, position: Position, known: &Registers) -> Result<(Probe, Address), TrailEnd> {
-        let cursor = &mut self.past.cursor;
+        let cursor = self.past.cursor();
         if let Some(pc) = cursor.pc(self.history, position)
             && cursor.isa(self.history, position) == Some(Isa::A64)
             && let Some(opcode) = self.history.space_at(position).and_then(|space| space.word(pc))
@@ -143,7 +143,7 @@ impl Trail<'_, '_> {
     fn starts_handler(&mut self, position: Position, pc: Address) -> bool {
         let function = self.history.space_at(position).and_then(|space| space.function_extent(pc));
         function.is_some_and(|function| function.start == pc)
-            && matches!(self.past.cursor.innermost(self.history, position), Some(FrameKind::Handler(_)))
+            && matches!(self.past.cursor().innermost(self.history, position), Some(FrameKind::Handler(_)))
     }
 
     /// Notes the last store to what the instruction at `load` read. Returns it, with the register that it copied.

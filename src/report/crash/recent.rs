@@ -15,7 +15,7 @@ pub fn last_calls(past: &mut Past<'_>, history: &History, count: usize) -> Vec<C
     // For each depth, whether the call under way there has source lines.
     let mut has_lines = Vec::new();
     let mut calls = Vec::new();
-    for call in activations(&mut past.cursor, history, positions) {
+    for call in activations(past.cursor(), history, positions) {
         has_lines.truncate(call.depth);
         has_lines.push(call.address.and_then(|address| call.space.line(address)).is_some());
         if let Some(address) = call.address.filter(|&address| call.has_start && !call.space.is_in_plt(address)) {
@@ -42,7 +42,7 @@ pub fn last_lines(past: &mut Past<'_>, history: &History, count: usize) -> Vec<S
     let mut position = history.last() + 1;
     while position > (history.end() - LOOK_BACK).max(history.first()) {
         position = position - 1;
-        let Some((pc, space)) = past.cursor.pc(history, position).zip(history.space_at(position)) else { continue };
+        let Some((pc, space)) = past.cursor().pc(history, position).zip(history.space_at(position)) else { continue };
         let Some(line) = space.line(pc) else { continue };
         if later.as_ref() == Some(&line) {
             steps.pop();

@@ -53,8 +53,8 @@ struct Segment {
 /// The registers and memory of a process, as a core file holds them.
 #[derive(Clone, Default)]
 pub struct Core {
-    /// Whether the process is 32-bit Arm rather than AArch64.
-    pub is_32_bit: bool,
+    /// Whether the process is 32-bit Arm or AArch64.
+    pub class: Class,
     /// The process ID.
     pub pid: u32,
     /// The name of the process.
@@ -91,13 +91,13 @@ impl Core {
         let header = Elf::parse(&**bytes).ok();
         let header = header.filter(|header| header.endian().is_ok() && header.e_type(LittleEndian) == elf::ET_CORE);
         let header = header.ok_or(CoreError::NotCore)?;
-        let is_32_bit = !header.is_class_64();
+        let class = if header.is_class_64() { Class::AArch64 } else { Class::Arm };
         let machine = header.e_machine(LittleEndian);
-        if machine != Class::of(is_32_bit).machine() {
+        if machine != class.machine() {
             return Err(CoreError::NotArm { machine: machine.0 });
         }
         let programs = header.program_headers(LittleEndian, &**bytes).map_err(|_| CoreError::DamagedHeaders)?;
-        let mut core = Self { is_32_bit, ..Self::default() };
+        let mut core = Self { class, ..Self::default() };
         let mut lacking = 0_u64;
         let (mut unread, mut has_thread) = (bytes.len(), false);
         for program in programs {
@@ -185,7 +185,7 @@ impl Core {
     }
 
     fn layout(&self) -> &'static Layout {
-        Layout::of(Class::of(self.is_32_bit))
+        Layout::of(self.class)
     }
 
     fn word_size(&self) -> usize {

@@ -20,8 +20,8 @@ pub type ReadMemory<'a> = &'a mut dyn FnMut(Address, &mut [u8]) -> usize;
 
 /// All that goes into a core, except the contents of memory.
 pub struct CoreSource {
-    /// Whether the process is 32-bit Arm rather than AArch64.
-    pub is_32_bit: bool,
+    /// Whether the process is 32-bit Arm or AArch64.
+    pub class: Class,
     /// The process ID.
     pub pid: u32,
     /// The name of the process.
@@ -40,10 +40,8 @@ pub struct CoreSource {
 
 impl CoreSource {
     /// Whether a core can hold a thread. It has no way to say that one of the general registers is not known.
-    pub fn can_hold(is_32_bit: bool, registers: &Registers) -> bool {
-        (Layout::of(Class::of(is_32_bit)).registers)(note::PRSTATUS)
-            .into_iter()
-            .all(|(register, _)| registers.get(register).is_some())
+    pub fn can_hold(class: Class, registers: &Registers) -> bool {
+        (Layout::of(class).registers)(note::PRSTATUS).into_iter().all(|(register, _)| registers.get(register).is_some())
     }
 
     /// Writes at the current position, a piece of memory at a time, and leaves `out` at the end.
@@ -99,7 +97,7 @@ impl CoreSource {
     }
 
     fn layout(&self) -> &'static Layout {
-        Layout::of(Class::of(self.is_32_bit))
+        Layout::of(self.class)
     }
 
     fn notes(&self) -> Vec<u8> {
@@ -186,9 +184,9 @@ mod tests {
     #[test]
     fn a_thread_with_an_unknown_register_has_no_place_in_a_core() {
         let mut registers = all_of(1);
-        assert!(CoreSource::can_hold(false, &registers));
+        assert!(CoreSource::can_hold(Class::AArch64, &registers));
         registers.forget(x(0));
-        assert!(!CoreSource::can_hold(false, &registers));
+        assert!(!CoreSource::can_hold(Class::AArch64, &registers));
     }
 
     #[test]
@@ -196,7 +194,7 @@ mod tests {
         let threads = vec![(ThreadId(1), all_of(1)), (ThreadId(0), all_of(2))];
         let (name, auxv, areas) = Default::default();
         let source =
-            CoreSource { is_32_bit: false, pid: 1, name, threads, signal: None, signal_info: None, auxv, areas };
+            CoreSource { class: Class::AArch64, pid: 1, name, threads, signal: None, signal_info: None, auxv, areas };
         let mut out = io::Cursor::new(Vec::new());
         source.write(&mut out, &mut |_, _| 0).unwrap();
         let core = Core::parse(&out.into_inner().into(), &mut Vec::new()).unwrap();

@@ -5,7 +5,7 @@ use std::io::Cursor;
 use serde_json::json;
 
 use super::archive::{BUNDLE_FORMAT, MANIFEST, header};
-use super::destination::Destination;
+use super::destination::{Destination, SaveError};
 use super::write::Recording;
 
 /// Saves `findings`, and each recording under its name. The recordings must have no core.
@@ -13,9 +13,10 @@ pub fn save_bundle(
     destination: &Destination,
     findings: serde_json::Value,
     recordings: &[(String, &Recording)],
-) -> anyhow::Result<()> {
-    let manifest = serde_json::to_vec_pretty(&json!({ "format": BUNDLE_FORMAT, "version": 1, "findings": findings }))?;
+) -> Result<(), SaveError> {
+    let manifest = serde_json::to_vec_pretty(&json!({ "format": BUNDLE_FORMAT, "version": 1, "findings": findings }));
     destination.write(&mut |_| Ok(()), |out| {
+        let manifest = manifest?;
         let mut archive = tar::Builder::new(out);
         archive.append_data(&mut header(manifest.len() as u64), MANIFEST, &manifest[..])?;
         for (name, recording) in recordings {
@@ -24,6 +25,5 @@ pub fn save_bundle(
             archive.append_data(&mut header(bytes.len() as u64), name, &bytes[..])?;
         }
         archive.finish()
-    })?;
-    Ok(())
+    })
 }

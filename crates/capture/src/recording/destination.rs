@@ -52,8 +52,8 @@ pub struct Destination {
 
 impl Destination {
     /// Returns the place of a recording.
-    pub fn new(path: &Path) -> anyhow::Result<Self> {
-        Ok(Self::checked(path, RECORDING_FORMAT, "recording")?)
+    pub fn new(path: &Path) -> Result<Self, SaveError> {
+        Self::checked(path, RECORDING_FORMAT, "recording")
     }
 
     /// Returns the place of what `etmdb doctor` saves.

@@ -13,7 +13,7 @@ use rangemap::RangeSet;
 
 use super::archive::{CORE, MANIFEST, RECORDING_FORMAT, header};
 use super::code_table::{CodeTable, FIRST_IMAGE, LOOSE_CODE, PERF_DATA, SYSROOT, push, under};
-use super::destination::{Destination, OnProgress};
+use super::destination::{Destination, OnProgress, SaveError};
 use super::manifest::{self, Hex, Manifest};
 use crate::core_file::{CoreSource, ReadMemory};
 use crate::journal::{Entry, Journal};
@@ -50,8 +50,8 @@ impl Recording {
         destination: &Destination,
         read: ReadMemory<'_>,
         on_progress: OnProgress<'_>,
-    ) -> anyhow::Result<()> {
-        Ok(destination.write(on_progress, |out| self.write(out, read))?)
+    ) -> Result<(), SaveError> {
+        destination.write(on_progress, |out| self.write(out, read))
     }
 
     pub(super) fn write(&self, out: &mut (impl Write + Seek), read: ReadMemory<'_>) -> io::Result<()> {

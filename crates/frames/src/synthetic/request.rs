@@ -1,12 +1,14 @@
 //! Who a synthetic stack is for.
 
+use etmdb_core::Architecture;
+
 use crate::link::Link;
 
 /// The client that frames are built for, and what recovered values add to them.
 #[derive(Clone, Copy)]
 pub struct Request {
-    /// Whether the client is debugging 32-bit Arm.
-    pub is_32_bit: bool,
+    /// The architecture of the process.
+    pub architecture: Architecture,
     /// What will unwind the frames.
     pub unwinder: Unwinder,
     /// Whether GDB takes a frame with no unwind table to be gone at a `ret`, as versions after 13 do.
@@ -23,8 +25,8 @@ pub struct Request {
 
 impl Request {
     /// Returns a request for frames that are to be worked out from the trace and the anchors alone.
-    pub fn new(is_32_bit: bool, unwinder: Unwinder, reach: usize) -> Self {
-        Self { is_32_bit, unwinder, reach, fp: None, link: Link::Untouched, may_sign: false, sees_returns: false }
+    pub fn new(architecture: Architecture, unwinder: Unwinder, reach: usize) -> Self {
+        Self { architecture, unwinder, reach, fp: None, link: Link::Untouched, may_sign: false, sees_returns: false }
     }
 }
 

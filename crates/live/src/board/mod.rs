@@ -35,4 +35,4 @@ pub use self::error::BoardError;
 pub use self::guardian::{GUARDIAN_NAME, guard};
 pub use self::process::Board;
 pub use self::start_error::{BoardStartError, Obstacle};
-pub use self::trace::{Survey, TraceError, affinity, paranoid_level, set_affinity};
+pub use self::trace::{FilterProblem, Limitation, Survey, TraceError, affinity, paranoid_level, set_affinity};

@@ -136,14 +136,14 @@ impl HistoryReader {
             return;
         }
         let read = &mut |address, buffer: &mut [u8]| (process.read)(address, buffer);
-        let present = Present { registers, read, space, is_32_bit: false };
+        let present = Present { registers, read, space, architecture: Architecture::BASE_AARCH64 };
         self.anchors.entry(thread).or_default().learn(&stack, present, &mut self.layouts);
     }
 
     /// Returns the stack pointer that the frames give, unless it is not really known.
     fn stack_pointer(&mut self, thread: ThreadId, history: &History, position: Position) -> Option<u64> {
         let anchors = self.anchors.get_mut(&thread)?;
-        let architecture = Architecture::AArch64 { pointer_authentication: false };
+        let architecture = Architecture::BASE_AARCH64;
         let frames =
             CallFrames::at(&mut self.cursor, (history, position), anchors, &mut self.layouts, architecture, 1)?;
         Some(frames.stack_pointer()?.0)

@@ -27,7 +27,7 @@ mod tracker;
 pub use self::affinity::{Pin, affinity, set_affinity};
 pub use self::affinity_guard::Pins;
 pub use self::discovery::{Pmu, Survey};
-pub use self::error::TraceError;
+pub use self::error::{FilterProblem, Limitation, TraceError};
 pub use self::event::paranoid_level;
 pub use self::plan::{Request, Subject, let_buffers_go};
 pub use self::recording::Trace;
