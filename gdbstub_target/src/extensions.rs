@@ -34,14 +34,14 @@ fn nonzero(id: u32) -> NonZeroUsize {
 }
 
 fn signal(signal: Option<Signal>) -> Option<etmdb_core::Signal> {
-    remote_signals::from_gdb(signal?.0)
+    remote_signals::from_remote(signal?.0)
 }
 
 /// Returns a stop as `gdbstub` reports it.
 pub fn stop_reason(stop: Stop) -> MultiThreadStopReason<u64> {
     use MultiThreadStopReason as Gdb;
     let tid = nonzero(stop.thread.0);
-    let signal = |signal| Signal(remote_signals::to_gdb(signal));
+    let signal = |signal| Signal(remote_signals::to_remote(signal));
     match stop.reason {
         // `DoneStep` would not name the thread.
         StopReason::Stepped => Gdb::SignalWithThread { tid, signal: Signal::SIGTRAP },
@@ -79,8 +79,8 @@ impl From<Error> for TargetError<Infallible> {
     }
 }
 
-/// Returns whether this is GDB's read of the tag on the SVE record of a signal frame. Given no SVE registers, GDB 13 would read
-/// it for ever. If it cannot, it stops there, having already seen the record that holds the V registers.
+/// Returns whether this is GDB's read of the tag on the SVE record of a signal frame. Given no SVE registers, GDB 13
+/// would read it for ever. If it cannot, it stops there, having already seen the record that holds the V registers.
 fn is_sve_context(address: u64, bytes: &[u8]) -> bool {
     const SVE_MAGIC: u32 = 0x5356_4501;
     address.is_multiple_of(16) && bytes == SVE_MAGIC.to_le_bytes()

@@ -80,7 +80,7 @@ impl<'a> Session<'a> {
 
     pub fn identify_client(&mut self, kind: ClientKind) {
         self.client.kind = kind;
-        self.target().meet_client(kind);
+        self.target().note_client_kind(kind);
     }
 
     /// Starts afresh with a target that has become another process or another program.

@@ -86,15 +86,15 @@ pub trait Target {
     fn current_thread(&self) -> ThreadId;
 
     /// Hands a client that has just connected the signal that this thread is about to take, if there is one.
-    fn announce_signal(&mut self) -> Option<Signal> {
+    fn take_pending_signal(&mut self) -> Option<Signal> {
         None
     }
 
     /// Tells the target what the client has turned out to be.
-    fn meet_client(&mut self, _kind: ClientKind) {}
+    fn note_client_kind(&mut self, _kind: ClientKind) {}
 
     /// Tells the target that the client is GDB 15 or later, whose unwinders differ from those of earlier versions.
-    fn meet_recent_gdb(&mut self) {}
+    fn note_gdb_15(&mut self) {}
 
     /// Returns the registers that are known.
     fn read_registers(&mut self, thread: ThreadId) -> Result<Registers>;

@@ -1,7 +1,8 @@
 //! Everything that `gdbstub` 0.7.10 cannot do. No other file parses a packet or changes what `gdbstub` has written.
 //!
 //! [`handle_packet`] and [`report_stop`] wrap the two transitions of its state machine. A packet is first offered to
-//! [`intercept`], and `gdbstub`'s reply goes through [`amend`]. When a release closes a gap, delete its row and its code.
+//! [`intercept`], and `gdbstub`'s reply goes through [`amend`]. When a release closes a gap, delete its row and its
+//! code.
 //!
 //! | Packet | What `gdbstub` does | Why that will not do | Here |
 //! |---|---|---|---|
@@ -168,7 +169,7 @@ fn intercept(session: &mut Session<'_>, packet: &str) -> Option<Interception> {
         session.target().query(request).map(|text| format!("l{}", hex(text.as_bytes())).into())
     } else if let Some(list) = packet.strip_prefix("QPassSignals:") {
         let numbers = list.split(';').filter_map(|number| u8::from_str_radix(number, 16).ok());
-        session.target().pass_signals(&numbers.filter_map(remote_signals::from_gdb).collect::<Vec<_>>());
+        session.target().pass_signals(&numbers.filter_map(remote_signals::from_remote).collect::<Vec<_>>());
         Ok("OK".into())
     } else if let Some(window) = packet.strip_prefix("qXfer:siginfo:read::") {
         session.target().signal_info(selected).and_then(|info| transfer(&info, window))
@@ -274,9 +275,9 @@ fn amend(session: &mut Session<'_>, packet: &[u8], reply: Vec<u8>) -> Vec<u8> {
     }
     if packet == b"?"
         && let Some(thread) = reply.strip_prefix(b"T05")
-        && let Some(signal) = session.target().announce_signal()
+        && let Some(signal) = session.target().take_pending_signal()
     {
-        let start = format!("T{:02x}", remote_signals::to_gdb(signal));
+        let start = format!("T{:02x}", remote_signals::to_remote(signal));
         return [start.as_bytes(), thread, lldb_crash_fields(session, signal).as_bytes()].concat();
     }
     reply
@@ -289,7 +290,7 @@ fn negotiate_features(session: &mut Session<'_>, offer: &[u8]) -> String {
         session.identify_client(ClientKind::Gdb);
     }
     if is_offered("QThreadOptions+") {
-        session.target().meet_recent_gdb();
+        session.target().note_gdb_15();
     }
     session.client.takes_no_resumed = is_offered("no-resumed+");
     session.client.takes_fork_events =

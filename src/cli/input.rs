@@ -6,7 +6,7 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 
 use anyhow::{Context, bail};
-use etmdb_capture::{Capture, Contradicted, Order};
+use etmdb_capture::{Capture, ContradictedFile, Order};
 use etmdb_core::ThreadId;
 use etmdb_decode::{Chunk, Gap, TraceId};
 use etmdb_history::{Attribution, Histories};
@@ -219,7 +219,7 @@ fn contradicted_files(
     histories: &Histories,
     is_partial: bool,
     jobs: NonZeroUsize,
-) -> Vec<Contradicted> {
+) -> Vec<ContradictedFile> {
     if !is_partial || !histories.has_contradictions() {
         return histories.contradicted_files(capture);
     }

@@ -5,7 +5,7 @@ use std::io::Write;
 use etmdb_capture::Capture;
 use etmdb_core::ThreadId;
 use etmdb_decode::TraceId;
-use etmdb_history::{Cursor, Functions};
+use etmdb_history::{Cursor, FunctionIndex};
 
 use super::arguments::{Format, Input};
 use super::input::{Opened, STANDARD_ERROR, present_sources};
@@ -72,7 +72,7 @@ pub fn decode(out: &mut dyn Write, input: &Input, format: Format) -> anyhow::Res
             report::list_thread_ranges(out, &mut cursor, history)?;
         } else if format == Format::Calls {
             let style = CallStyle { indent: true, instructions: true, lines: false };
-            report::list_calls(out, &mut cursor, &mut Functions::default(), history, 1..u64::MAX, style)?;
+            report::list_calls(out, &mut cursor, &mut FunctionIndex::default(), history, 1..u64::MAX, style)?;
         } else {
             let style = InstructionStyle { source: true, omit_marker: true, ..InstructionStyle::default() };
             report::list_instructions(out, &mut cursor, history, history.first()..history.end(), style)?;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use etmdb_core::ThreadId;
-use etmdb_history::{Cursor, Direction, Functions, History};
+use etmdb_history::{Cursor, Direction, FunctionIndex, History};
 use gdbstub_target::{Resume, Target};
 
 use crate::cli::{Input, Opened};
@@ -109,7 +109,7 @@ fn history(history: &History, depth: Depth) {
     let style = InstructionStyle { source: true, raw_opcodes: true, ..InstructionStyle::default() };
     plain_listing(|out| report::list_instructions(out, cursor, history, first.max(end - LISTED)..end, style));
     let style = CallStyle { lines: true, instructions: true, indent: true };
-    plain_listing(|out| report::list_calls(out, cursor, &mut Functions::default(), history, 1..LISTED, style));
+    plain_listing(|out| report::list_calls(out, cursor, &mut FunctionIndex::default(), history, 1..LISTED, style));
 }
 
 pub fn frontend(opened: Opened, thread: ThreadId) -> Frontend {

@@ -7,7 +7,7 @@ use std::io::Cursor;
 use bytes::{Buf, Bytes};
 use etmdb_capture::{Core, CoreSource};
 use etmdb_core::{Address, Registers, Signal, ThreadId, arm};
-use etmdb_image::{AddressSpace, Area, Keep};
+use etmdb_image::{AddressSpace, Area, CoreContents};
 use serde_json::{Value, json};
 
 use super::examine::Depth;
@@ -172,7 +172,7 @@ fn core_seeds() -> Vec<Vec<u8>> {
         signal: Some(Signal(11)),
         signal_info: own.signal_info,
         auxv: Vec::new(),
-        areas: vec![Area { range, writable: true, executable: true, shared: false, file, keep: Keep::All }],
+        areas: vec![Area { range, writable: true, executable: true, shared: false, file, keep: CoreContents::All }],
     };
     source.write(&mut small, &mut |_, buffer| buffer.len()).unwrap();
     vec![MEMBERS["core"].clone(), small.into_inner()]

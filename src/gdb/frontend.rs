@@ -165,17 +165,17 @@ impl Target for Frontend {
         self.session.current()
     }
 
-    fn announce_signal(&mut self) -> Option<Signal> {
+    fn take_pending_signal(&mut self) -> Option<Signal> {
         let thread = self.session.current();
         self.session.inferior.live_mut()?.signal().announce(thread)
     }
 
-    fn meet_client(&mut self, kind: ClientKind) {
+    fn note_client_kind(&mut self, kind: ClientKind) {
         self.client.profile.kind = kind;
         self.session.replayer.set_unwinder(self.client.profile.unwinder());
     }
 
-    fn meet_recent_gdb(&mut self) {
+    fn note_gdb_15(&mut self) {
         self.client.profile.is_recent_gdb = true;
         self.session.replayer.set_unwinder(self.client.profile.unwinder());
     }

@@ -249,7 +249,7 @@ impl Tracing for FakeProcess {
         })]
     }
 
-    fn departed_threads(&self) -> &[Thread] {
+    fn exited_threads(&self) -> &[Thread] {
         &[]
     }
 }

@@ -9,7 +9,7 @@ use etmdb_capture::Entry;
 use etmdb_core::{Action, Address, Breakpoint, Register, Signal, Stop, StopReason, Thread, ThreadId};
 use etmdb_decode::{Chunk, Framing, Loss};
 use etmdb_history::Histories;
-use etmdb_live::{Error, Process, Result, TraceOptions, TraceSetup, present};
+use etmdb_live::{Error, Process, Result, TraceOptions, TraceSetup, current_state};
 use etmdb_values::Evidence;
 
 use super::last_stop::LastStop;
@@ -219,7 +219,7 @@ impl LiveProcess {
         self.is_in_vfork = matches!(stop.reason, StopReason::Vforked(_));
         let mut entries = take_entries(&mut *self.process, self.recording.as_mut());
         entries.extend(self.process.take_syscalls());
-        self.names.extend(self.process.departed_threads().iter().map(|thread| (thread.id, thread.name.clone())));
+        self.names.extend(self.process.exited_threads().iter().map(|thread| (thread.id, thread.name.clone())));
         Ok(Some((stop, entries)))
     }
 
@@ -337,7 +337,7 @@ impl LiveProcess {
 
     /// Returns all that is known besides the trace. A process that `has_exited` has no state at the end.
     pub(super) fn evidence(&mut self, histories: &Histories, has_exited: bool) -> Evidence {
-        let now = if has_exited { None } else { Some(Arc::new(present(&mut *self.process))) };
+        let now = if has_exited { None } else { Some(Arc::new(current_state(&mut *self.process))) };
         let is_hidden = |&thread: &_| !self.traces(thread) || self.is_filtered;
         Evidence {
             has_hidden_threads: self.names.len() > 1 && self.names.keys().any(is_hidden),

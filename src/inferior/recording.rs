@@ -31,7 +31,7 @@ pub fn recording_of(
 ) -> Recording {
     let mut threads = process.threads();
     threads.sort_by_key(|thread| thread.id != stop.thread);
-    let named = process.departed_threads().iter().chain(&threads);
+    let named = process.exited_threads().iter().chain(&threads);
     let thread_names: BTreeMap<_, _> = named.map(|thread| (thread.id, thread.name.clone())).collect();
     let pid = process.id();
 

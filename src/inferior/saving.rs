@@ -28,10 +28,12 @@ enum Request {
     Wrote(usize),
 }
 
+type Writer = JoinHandle<Result<(), SaveError>>;
+
 /// A recording that is being written. Dropping it abandons the file.
 pub struct Saving {
     /// The writer, until it has ended. It waits for each request to be taken, and fails if none can be.
-    writer: Option<(Receiver<Request>, JoinHandle<Result<(), SaveError>>)>,
+    writer: Option<(Receiver<Request>, Writer)>,
 }
 
 impl Saving {

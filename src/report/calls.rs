@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::io::{self, Write};
 use std::ops::Range;
 
-use etmdb_history::{Cursor, Functions, History, Stay};
+use etmdb_history::{Cursor, FunctionIndex, FunctionSegment, History};
 
 use super::{Causes, Plain};
 
@@ -24,7 +24,7 @@ const MAX_INDENT: u64 = 100;
 pub fn list_calls(
     out: &mut dyn Write,
     cursor: &mut Cursor,
-    functions: &mut Functions,
+    functions: &mut FunctionIndex,
     history: &History,
     numbers: Range<u64>,
     style: CallStyle,
@@ -65,7 +65,7 @@ pub fn list_calls(
 }
 
 /// Returns the function's file, and the lowest and highest line of it that ran.
-fn line_span(cursor: &mut Cursor, history: &History, stay: &Stay) -> Option<(String, u32, u32)> {
+fn line_span(cursor: &mut Cursor, history: &History, stay: &FunctionSegment) -> Option<(String, u32, u32)> {
     let entry = stay.space.function(stay.address).map_or(stay.address, |function| function.range.start);
     let file = stay.space.line(entry)?.file;
     let mut runs = HashSet::new();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use etmdb_capture::{Capture, Contradicted};
+use etmdb_capture::{Capture, ContradictedFile};
 
 use super::{Plain, counted};
 
@@ -33,7 +33,7 @@ pub fn doubts(capture: &Capture) -> Vec<String> {
     wrong_builds(capture).chain(contradicted).chain(refusals).chain(unchecked(capture)).collect()
 }
 
-fn tally(entry: &Contradicted) -> String {
+fn tally(entry: &ContradictedFile) -> String {
     format!("{} at {}", counted(entry.count, "contradiction"), counted(entry.places, "place"))
 }
 

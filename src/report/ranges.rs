@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use etmdb_capture::CodeFile;
-use etmdb_decode::{Blocks, Chunk, Context, Event, Gap, Observer, Run, Segment, TraceId, Visitor};
+use etmdb_decode::{BlockCache, Chunk, Context, Event, Gap, Observer, Run, Segment, SegmentObserver, TraceId};
 use etmdb_history::{Cursor, History};
 use etmdb_image::AddressSpace;
 
@@ -22,7 +22,7 @@ pub fn list_source_ranges(
     wrong_builds: &[CodeFile],
 ) -> io::Result<()> {
     let mut writer = RangeWriter { out, wrong_builds, result: Ok(()), last_gap: None, context: None, space: None };
-    let mut blocks = Blocks::default();
+    let mut blocks = BlockCache::default();
     for chunk in chunks {
         if let Some(loss) = chunk.loss {
             writer.event(Event::Gap { gap: Gap::Lost(loss), next: None });
@@ -77,7 +77,7 @@ impl RangeWriter<'_> {
 impl Observer for RangeWriter<'_> {
     fn run(&mut self, run: &Run, _taken: bool) {
         if self.is_in_wrong_build(run) {
-            return self.event(Event::Astray(*run));
+            return self.event(Event::Doubtful(*run));
         }
         self.last_gap = None;
         self.write(|out| write_run(out, run));
@@ -85,7 +85,7 @@ impl Observer for RangeWriter<'_> {
 
     fn event(&mut self, event: Event) {
         match event {
-            Event::Astray(run) => {
+            Event::Doubtful(run) => {
                 self.last_gap = None;
                 self.write(|out| writeln!(out, "{} {} {} doubtful", run.start, run.end, run.count));
             }
@@ -109,7 +109,7 @@ impl Observer for RangeWriter<'_> {
     }
 }
 
-impl Visitor for RangeWriter<'_> {
+impl SegmentObserver for RangeWriter<'_> {
     fn begin_segment(&mut self, _: Segment) {}
 
     fn end_segment(&mut self) -> ControlFlow<()> {

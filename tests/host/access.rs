@@ -9,9 +9,7 @@ use crate::cross::Program;
 use crate::harness::{Server, etmdb, samples};
 use crate::support::gdb::{Gdb, target_remote};
 use crate::support::remote::{Remote, frame, hex};
-use crate::support::{
-    assert_in_order, {self},
-};
+use crate::support::{self, assert_in_order};
 
 /// Serves the ledger sample, without its core.
 pub fn replay() -> Server {

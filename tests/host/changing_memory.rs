@@ -2,9 +2,7 @@
 //!
 //! tests/programs/values/changes.c has the ways, and writes down the true value at each place that is checked.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
@@ -13,8 +11,8 @@ use object::{Object, ObjectSymbol};
 use tempfile::TempDir;
 
 use crate::harness::{Server, etmdb};
+use crate::support;
 use crate::support::remote::Remote;
-use crate::support::{self};
 
 /// What must be known of the changed word, beyond its not being wrong.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -207,7 +205,8 @@ impl Bench {
         recording
     }
 
-    /// Runs to the crash at the end, and goes back through each look. Returns whether the word was known at all of them.
+    /// Runs to the crash at the end, and goes back through each look. Returns whether the word was known at all of
+    /// them.
     fn check(&mut self, server: &Server, way: &str, how: &str) -> bool {
         let mut remote = Remote::connect(server.port);
         let mut stop = remote.ask("?");

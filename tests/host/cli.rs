@@ -11,9 +11,7 @@ use tempfile::TempDir;
 use crate::access::{assert_gdb_steps_back, replay};
 use crate::cases::{snapshot_of, write_snapshot};
 use crate::harness::{Server, etmdb, public_data, samples};
-use crate::support::{
-    assert_in_order, run, succeed, {self},
-};
+use crate::support::{self, assert_in_order, run, succeed};
 
 fn ranges(snapshot: &Path) -> String {
     succeed(etmdb().arg("decode").arg(snapshot).args(["--format", "ranges"]))

@@ -7,12 +7,8 @@ use tempfile::TempDir;
 
 use crate::cross::Program;
 use crate::harness::{Session, etmdb, samples};
-use crate::support::gdb::{
-    Gdb, {self},
-};
-use crate::support::{
-    assert_in_order, quoted, succeed, {self},
-};
+use crate::support::gdb::{self, Gdb};
+use crate::support::{self, assert_in_order, quoted, succeed};
 
 fn calls() -> Program {
     Program::build("calls.c", &["-O0", "-static"])

@@ -15,9 +15,7 @@ use tempfile::TempDir;
 
 use crate::harness::{Server, etmdb, samples, wait_until};
 use crate::support::gdb::Gdb;
-use crate::support::{
-    assert_in_order, leaks, quoted, {self},
-};
+use crate::support::{self, assert_in_order, leaks, quoted};
 
 /// A file built from tests/programs/emulator.
 struct Program {

@@ -5,12 +5,8 @@ use std::process::Command;
 use crate::commands::load_script_without_python;
 use crate::cross::{Program, source};
 use crate::harness::Session;
-use crate::support::gdb::{
-    Gdb, {self},
-};
-use crate::support::{
-    assert_in_order, quoted, succeed, {self},
-};
+use crate::support::gdb::{self, Gdb};
+use crate::support::{self, assert_in_order, quoted, succeed};
 
 const UNKNOWN: &str = "has returned. Its result is not known here.";
 

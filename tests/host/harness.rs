@@ -21,7 +21,8 @@ pub fn samples() -> PathBuf {
 
 /// A file of the public traces, which are kept beside the project or where `ETMDB_TEST_DATA` says.
 ///
-/// A test that calls this is marked `#[ignore = "needs the public traces"]`, and `scripts/test` runs it if they are there.
+/// A test that calls this is marked `#[ignore = "needs the public traces"]`, and `scripts/test` runs it if they are
+/// there.
 pub fn public_data(name: &str) -> PathBuf {
     let root = std::env::var_os("ETMDB_TEST_DATA")
         .map_or(Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared"), PathBuf::from);

@@ -4,9 +4,7 @@ use crate::commands::load_script_without_python;
 use crate::cross::Program;
 use crate::harness::{Server, samples};
 use crate::support::gdb::Gdb;
-use crate::support::{
-    assert_in_order, {self},
-};
+use crate::support::{self, assert_in_order};
 
 fn relay() -> Program {
     Program::build("relay.c", &["-O0", "-static", "-pthread"])

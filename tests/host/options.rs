@@ -3,9 +3,7 @@
 use crate::commands::load_script_without_python;
 use crate::cross::Program;
 use crate::harness::etmdb;
-use crate::support::{
-    assert_in_order, succeed, {self},
-};
+use crate::support::{self, assert_in_order, succeed};
 
 fn build(source: &str) -> Program {
     Program::build(source, &["-O0", "-static"])

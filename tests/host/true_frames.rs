@@ -7,9 +7,7 @@ use serde_json::Value;
 use crate::cross::Program;
 use crate::harness::{Server, etmdb, samples};
 use crate::support::gdb::{Gdb, target_remote};
-use crate::support::{
-    quoted, {self},
-};
+use crate::support::{self, quoted};
 
 const SMASHED: &str = "0x4141414141414141";
 const ARTIFICIAL: &str = "The real stack pointer is not known here.";

@@ -6,9 +6,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{
-    Receiver, RecvTimeoutError, {self},
-};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Instant;
 
 use tempfile::NamedTempFile;

@@ -2,9 +2,7 @@
 
 use std::cell::RefCell;
 use std::fmt::Display;
-use std::fs::{
-    Permissions, {self},
-};
+use std::fs::{self, Permissions};
 use std::ops::{Deref, DerefMut};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;

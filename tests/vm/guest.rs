@@ -3,9 +3,7 @@
 //! A command is a directory that both sides see. The host writes `command` there and names the directory on the
 //! console; `run-job` answers with `pid`, `output` and `status`.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};

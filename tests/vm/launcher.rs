@@ -13,9 +13,7 @@ use tempfile::TempDir;
 use crate::bench::compiler;
 use crate::guest::free_port;
 use crate::support::gdb::Gdb;
-use crate::support::{
-    TIME_LIMIT, assert_in_order, quoted, {self},
-};
+use crate::support::{self, TIME_LIMIT, assert_in_order, quoted};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/board");
 /// The tests name the binary, so that the script does not start cargo.

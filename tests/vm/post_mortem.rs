@@ -8,13 +8,9 @@ use serde_json::Value;
 use crate::bench::{Bench, debug_on_host};
 use crate::guest::Job;
 use crate::options::symbol;
-use crate::perf::{
-    Instructions, {self},
-};
+use crate::perf::{self, Instructions};
 use crate::stretches::assert_same_instructions;
-use crate::support::{
-    assert_in_order, {self},
-};
+use crate::support::{self, assert_in_order};
 
 const PERF_RECORD: &str = "perf record -q -N -B --no-bpf-event";
 /// Linux carries these out itself. The history has them, and perf leaves them out.

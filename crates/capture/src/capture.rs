@@ -8,7 +8,7 @@ use etmdb_core::{Stop, ThreadId};
 use etmdb_decode::{Chunk, TraceId};
 use etmdb_image::{Mapping, Module};
 
-use crate::code_file::{CodeFile, Contradicted, Withheld};
+use crate::code_file::{CodeFile, ContradictedFile, Withheld};
 use crate::core_file::Core;
 use crate::guests::Guests;
 use crate::images::ImageFinder;
@@ -68,7 +68,7 @@ pub struct Capture {
     /// The files in use, besides those of `images`, that nothing proves to be the build that ran.
     pub unchecked: Vec<CodeFile>,
     /// The files that decoding has contradicted, the worst first.
-    pub contradicted: Vec<Contradicted>,
+    pub contradicted: Vec<ContradictedFile>,
 }
 
 impl Capture {

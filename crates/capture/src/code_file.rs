@@ -40,7 +40,7 @@ impl PartialEq for CodeFile {
 }
 
 /// A file whose code the trace contradicts.
-pub struct Contradicted {
+pub struct ContradictedFile {
     /// The file.
     pub file: CodeFile,
     /// The number of times that the trace contradicts it.

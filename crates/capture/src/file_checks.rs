@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use etmdb_image::{Image, Segment};
+use etmdb_image::{Image, LoadSegment};
 
 use crate::core_file::{Core, FilePart, differences};
 
@@ -182,8 +182,8 @@ impl TracedFile {
 ///
 /// That is the end of the code; or of the whole image, which loaders map first and then cover with the other segments;
 /// or the start of the next segment, where that covering leaves it.
-fn mapping_ends(segments: &[Segment], page: u64) -> impl Iterator<Item = u64> {
-    let end_of = move |segment: &Segment| segment.address.wrapping_add(segment.memory_size).wrapping_add(page - 1);
+fn mapping_ends(segments: &[LoadSegment], page: u64) -> impl Iterator<Item = u64> {
+    let end_of = move |segment: &LoadSegment| segment.address.wrapping_add(segment.memory_size).wrapping_add(page - 1);
     let code = segments.iter().enumerate().filter(|(_, segment)| segment.executable);
     code.flat_map(move |(index, segment)| {
         let ends = [Some(end_of(segment)), segments.last().map(end_of), segments.get(index + 1).map(|s| s.address)];

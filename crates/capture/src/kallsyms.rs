@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use etmdb_image::{Image, Segment};
+use etmdb_image::{Image, LoadSegment};
 use object::elf;
 
 use crate::elf_class::Class;
@@ -66,7 +66,7 @@ impl Kallsyms {
         ranges
     }
 
-    fn executable(&self, code: &[u8], segments: &[Segment]) -> Bytes {
+    fn executable(&self, code: &[u8], segments: &[LoadSegment]) -> Bytes {
         // Leaves room for our own sections below the reserved indices.
         let segments = segments.iter().filter(|segment| !segment.file_range.is_empty()).take(0xf000);
         let mut segments: Vec<_> = segments.collect();
@@ -74,7 +74,7 @@ impl Kallsyms {
 
         // The copy of the code keeps its offsets, after our headers.
         let code_offset = Class::AArch64.headers_size(segments.len());
-        let range = |segment: &Segment| FileRange {
+        let range = |segment: &LoadSegment| FileRange {
             address: segment.address,
             offset: code_offset + segment.file_range.start as u64,
             size: segment.file_range.len() as u64,
@@ -108,7 +108,7 @@ pub fn kernel_image(symbols: &Kallsyms, read: impl Fn(Range<u64>) -> Option<Vec<
     let (mut code, mut segments) = (Vec::new(), Vec::new());
     for (address, bytes) in symbols.code_ranges().into_iter().filter_map(|range| Some((range.start, read(range)?))) {
         let (memory_size, file_range) = (bytes.len() as u64, code.len()..code.len() + bytes.len());
-        segments.push(Segment { address, memory_size, file_range, executable: true, writable: false });
+        segments.push(LoadSegment { address, memory_size, file_range, executable: true, writable: false });
         code.extend(bytes);
     }
     if segments.is_empty() {

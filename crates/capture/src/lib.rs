@@ -40,7 +40,7 @@ mod unpack;
 mod unstable;
 
 pub use self::capture::{Capture, Order};
-pub use self::code_file::{CodeFile, Contradicted};
+pub use self::code_file::{CodeFile, ContradictedFile};
 pub use self::core_file::{Core, CoreError, CoreSource, ReadMemory, differences};
 pub use self::elf_class::Class;
 pub use self::error::Error;

@@ -10,7 +10,7 @@ const CLASSIC: [u8; 32] = [
 const UNKNOWN: u8 = 143;
 
 /// The number that stands for a signal in the protocol.
-pub fn to_gdb(signal: Signal) -> u8 {
+pub fn to_remote(signal: Signal) -> u8 {
     match signal.0 {
         number @ 0..=31 => CLASSIC[number as usize],
         32 => 77,
@@ -21,8 +21,8 @@ pub fn to_gdb(signal: Signal) -> u8 {
 }
 
 /// Returns the signal that a number of the protocol stands for. `None` is no signal, or one that Linux does not have.
-pub fn from_gdb(number: u8) -> Option<Signal> {
-    (1..=64).map(Signal).find(|&signal| to_gdb(signal) == number)
+pub fn from_remote(number: u8) -> Option<Signal> {
+    (1..=64).map(Signal).find(|&signal| to_remote(signal) == number)
 }
 
 #[cfg(test)]
@@ -35,11 +35,11 @@ mod tests {
     #[test]
     fn names_agree_between_the_two_numberings() {
         for linux in Linux::iterator().filter(|&signal| signal != Linux::SIGSTKFLT) {
-            let text = Gdb(to_gdb(Signal(linux as i32))).to_string();
+            let text = Gdb(to_remote(Signal(linux as i32))).to_string();
             assert!(text.starts_with(&format!("{linux} ")), "{linux} became {text}");
-            assert_eq!(from_gdb(to_gdb(Signal(linux as i32))), Some(Signal(linux as i32)));
+            assert_eq!(from_remote(to_remote(Signal(linux as i32))), Some(Signal(linux as i32)));
         }
-        let real_time = [32, 33, 34, 63, 64].map(|number| Gdb(to_gdb(Signal(number))));
+        let real_time = [32, 33, 34, 63, 64].map(|number| Gdb(to_remote(Signal(number))));
         assert_eq!(real_time, [Gdb::SIG32, Gdb::SIG33, Gdb::SIG34, Gdb::SIG63, Gdb::SIG64]);
     }
 }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use etmdb_decode::{Address, AddressSpace, Blocks, Chunk, Event, Observer, Protocol, Run, Visitor, decode_chunk, etm4};
+use etmdb_decode::{
+    Address, AddressSpace, BlockCache, Chunk, Event, Observer, Protocol, Run, SegmentObserver, decode_chunk, etm4,
+};
 
 /// `mov x0, #3; 1: subs x0, x0, #1; b.ne 1b; svc #0`
 const CODE: [u32; 4] = [0xd280_0060, 0xf100_0400, 0x54ff_ffe1, 0xd400_0001];
@@ -29,7 +31,7 @@ impl Observer for Ranges {
     }
 }
 
-impl Visitor for Ranges {}
+impl SegmentObserver for Ranges {}
 
 pub fn main() {
     let code = AddressSpace::of_bytes(Address(0x1000), CODE.map(u32::to_le_bytes).concat());
@@ -37,7 +39,7 @@ pub fn main() {
     let chunk = Chunk::raw(PACKETS.concat(), Protocol::Etm4(etm4::Config::default()), code);
 
     let mut ranges = Ranges(Vec::new());
-    let _ = decode_chunk(&Arc::new(chunk), None, &mut Blocks::default(), &mut ranges);
+    let _ = decode_chunk(&Arc::new(chunk), None, &mut BlockCache::default(), &mut ranges);
 
     println!("{}", ranges.0.join("\n"));
     assert_eq!(ranges.0, ["0x1000..0x100c", "0x1004..0x100c", "0x1004..0x100c", "0x100c..0x1010"]);

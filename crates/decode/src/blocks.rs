@@ -98,7 +98,7 @@ impl CodeView {
 type Key = (u64, Address);
 
 /// A cache of basic blocks. One cache may serve any number of decoders, sources and address spaces.
-pub struct Blocks {
+pub struct BlockCache {
     /// Each block's successor when not taken, and when taken. An atom waits for nothing else, so these lie apart.
     pub(super) links: [Vec<Link>; 2],
     /// The instructions of each block.
@@ -115,7 +115,7 @@ pub struct Blocks {
     recent: Box<[(Key, BlockId); Self::RECENT]>,
 }
 
-impl Default for Blocks {
+impl Default for BlockCache {
     fn default() -> Self {
         let recent = vec![((u64::MAX, Address(0)), BlockId::UNLINKED); Self::RECENT];
         let recent = recent.try_into().expect("the lengths are the same");
@@ -131,7 +131,7 @@ impl Default for Blocks {
     }
 }
 
-impl Blocks {
+impl BlockCache {
     /// The most blocks to keep: about 400 MB, which only a trace through many versions of large programs reaches.
     const LIMIT: usize = 1 << 22;
     const RECENT: usize = if cfg!(fuzzing) { 1 << 6 } else { 1 << 14 };

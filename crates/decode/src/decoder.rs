@@ -6,7 +6,7 @@ use etmdb_image::AddressSpace;
 
 use super::flow::{Flow, Follower};
 use super::stretch::StretchEnd;
-use super::{Blocks, Chunk, Context, Gap, Loss, Observer, Protocol, Tracer, etm3, etm4};
+use super::{BlockCache, Chunk, Context, Gap, Loss, Observer, Protocol, Tracer, etm3, etm4};
 
 /// The protocol's own part of a decoder.
 #[derive(Clone, Debug, PartialEq)]
@@ -44,7 +44,7 @@ impl Decoder {
         chunk: &Chunk,
         bytes: &[u8],
         end: StretchEnd,
-        blocks: &mut Blocks,
+        blocks: &mut BlockCache,
         observer: &mut impl Observer,
     ) {
         blocks.trim();

@@ -88,7 +88,7 @@ pub enum Event {
         next: Option<Place>,
     },
     /// A run between a gap and the next address. It follows the code, but the core may well not have.
-    Astray(Run),
+    Doubtful(Run),
     /// The trace unit's clock had this value.
     Timestamp(u64),
 }

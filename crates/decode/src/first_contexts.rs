@@ -3,12 +3,12 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use super::{Blocks, Chunk, Context, Event, Observer, Run, Visitor, decode_chunk};
+use super::{BlockCache, Chunk, Context, Event, Observer, Run, SegmentObserver, decode_chunk};
 
 /// Returns the contexts in a chunk's first segment, in order.
 pub fn first_contexts(chunk: &Chunk) -> Vec<Context> {
     let mut contexts = ContextCollector(Vec::new());
-    let _ = decode_chunk(&Arc::new(chunk.clone()), None, &mut Blocks::default(), &mut contexts);
+    let _ = decode_chunk(&Arc::new(chunk.clone()), None, &mut BlockCache::default(), &mut contexts);
     contexts.0
 }
 
@@ -24,7 +24,7 @@ impl Observer for ContextCollector {
     }
 }
 
-impl Visitor for ContextCollector {
+impl SegmentObserver for ContextCollector {
     fn end_segment(&mut self) -> ControlFlow<()> {
         ControlFlow::Break(())
     }

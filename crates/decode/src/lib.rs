@@ -20,8 +20,8 @@
 //! | Decode an ETB's or ETR's buffer, with several cores in it | [`Framing::Frames`], and a [`Tracer`] for each core |
 //! | Decode a capture from a TPIU | [`port::frames`] |
 //! | Take code from ELF files, or vary it by thread or exception level | [`AddressSpace::new`], [`CodeMap`] |
-//! | Decode a part again later, without what came before it | The [`Segment`]s that a [`Visitor`] is given |
-//! | Decode on several threads | [`Worker`] |
+//! | Decode a part again later, without what came before it | The [`Segment`]s that a [`SegmentObserver`] is given |
+//! | Decode on several threads | [`ParallelDecoder`] |
 //! | Count instructions without a call for each run | [`Observer::walk`] |
 //! | List packets | [`split_chunk`], [`PacketLister`] |
 //!
@@ -66,7 +66,7 @@ mod sources;
 mod stretch;
 mod trace_id;
 
-pub use blocks::{BlockId, Blocks, Tally};
+pub use blocks::{BlockCache, BlockId, Tally};
 pub use chunk::{Chunk, Framing};
 pub use code_map::CodeMap;
 pub use context::{Context, Security};
@@ -80,9 +80,9 @@ pub use gap::{Gap, Loss};
 pub use isa::Exit;
 pub use listing::PacketLister;
 pub use observer::Observer;
-pub use parallel::{Part, Reducer, Worker, default_jobs};
+pub use parallel::{Decoded, ParallelDecoder, Reducer, default_jobs};
 pub use protocol::{Protocol, Tracer};
 pub use run::{Place, Run};
-pub use segment::{Segment, Visitor, decode_chunk};
+pub use segment::{Segment, SegmentObserver, decode_chunk};
 pub use sources::{sources_in, split_chunk};
 pub use trace_id::TraceId;

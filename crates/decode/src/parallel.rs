@@ -15,7 +15,7 @@ use etmdb_core::progress::Progress;
 use super::decoder::Decoder;
 use super::segment::Decoders;
 use super::stretch::{SEGMENT_SIZE, Span, Stretch};
-use super::{Blocks, Chunk, Segment, TraceId, Visitor};
+use super::{BlockCache, Chunk, Segment, SegmentObserver, TraceId};
 
 /// Returns the usual number of jobs: one for each core, up to eight. Each job has its own cache of blocks, and one
 /// thread must join the work of all.
@@ -25,7 +25,7 @@ pub fn default_jobs() -> NonZeroUsize {
 }
 
 /// A visitor that reduces each segment to something that depends on that segment alone.
-pub trait Reducer: Visitor + Send {
+pub trait Reducer: SegmentObserver + Send {
     /// What a segment is reduced to.
     type Output: Send;
 
@@ -37,7 +37,7 @@ pub trait Reducer: Visitor + Send {
 }
 
 /// What decoding gives, in the order of the trace.
-pub enum Part<T> {
+pub enum Decoded<T> {
     /// The chunk with this index begins.
     Chunk(usize),
     /// The reducer's output for the next segment.
@@ -46,8 +46,8 @@ pub enum Part<T> {
 
 /// Decodes chunks on several threads. It keeps its cache of blocks from one call to the next.
 #[derive(Default)]
-pub struct Worker<R> {
-    blocks: Blocks,
+pub struct ParallelDecoder<R> {
+    blocks: BlockCache,
     /// The reducer of the calling thread. Those of the other threads are forked from it.
     pub reducer: R,
 }
@@ -62,7 +62,7 @@ struct Guess<T> {
 
 type Guesses<T> = Vec<(Stretch, Vec<Guess<T>>)>;
 
-impl<R: Reducer> Worker<R> {
+impl<R: Reducer> ParallelDecoder<R> {
     /// Decodes every source that the chunks have a tracer for, or only the one named, on up to `jobs` threads. `each`
     /// receives the results on the calling thread.
     pub fn decode(
@@ -70,7 +70,7 @@ impl<R: Reducer> Worker<R> {
         chunks: &[Arc<Chunk>],
         only: Option<TraceId>,
         jobs: NonZeroUsize,
-        mut each: impl FnMut(Part<R::Output>),
+        mut each: impl FnMut(Decoded<R::Output>),
     ) {
         let total = chunks.iter().map(|chunk| chunk.bytes.len() as u64).sum();
         let mut progress = Progress::new("Decoding", Some(total));
@@ -82,12 +82,12 @@ impl<R: Reducer> Worker<R> {
         let Some(pool) = pool.flatten() else {
             for (index, span) in tasks.iter().flatten() {
                 if span.is_first() {
-                    each(Part::Chunk(*index));
+                    each(Decoded::Chunk(*index));
                 }
                 let _ = span.stretches(|stretch, bytes| {
                     decoders.segments(&chunks[*index], stretch, &|source| bytes.has(source), |segment, decoder| {
                         let bytes = bytes.source(segment.source);
-                        each(Part::Segment(self.reduce(segment, Some(bytes), decoder)));
+                        each(Decoded::Segment(self.reduce(segment, Some(bytes), decoder)));
                         ControlFlow::Continue(())
                     })
                 });
@@ -96,7 +96,7 @@ impl<R: Reducer> Worker<R> {
             return;
         };
 
-        let fork = |_| Self { blocks: Blocks::default(), reducer: self.reducer.fork() };
+        let fork = |_| Self { blocks: BlockCache::default(), reducer: self.reducer.fork() };
         let workers: Vec<_> = (0..threads).map(fork).map(Mutex::new).collect();
         pool.in_place_scope_fifo(|scope| {
             let (mut waiting, mut started) = (tasks.iter(), VecDeque::new());
@@ -117,9 +117,9 @@ impl<R: Reducer> Worker<R> {
                 let Some((task, receiver)) = started.pop_front() else { break };
                 for ((index, span), guesses) in task.iter().zip(receiver.iter().collect::<Vec<_>>()) {
                     if span.is_first() {
-                        each(Part::Chunk(*index));
+                        each(Decoded::Chunk(*index));
                     }
-                    self.check(&chunks[*index], guesses, &mut decoders, &mut |output| each(Part::Segment(output)));
+                    self.check(&chunks[*index], guesses, &mut decoders, &mut |output| each(Decoded::Segment(output)));
                     progress.advance(span.len() as u64);
                 }
             }

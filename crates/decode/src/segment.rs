@@ -9,7 +9,7 @@ use etmdb_image::AddressSpace;
 use super::decoder::Decoder;
 use super::frames::Streams;
 use super::stretch::{Span, Stretch, StretchEnd};
-use super::{Blocks, Chunk, Context, Framing, Observer, TraceId};
+use super::{BlockCache, Chunk, Context, Framing, Observer, TraceId};
 
 /// One source's share of a stretch of a chunk, with the checkpoint from which to decode it.
 #[derive(Clone)]
@@ -35,12 +35,12 @@ impl Segment {
     }
 
     /// Tells `observer` exactly what the first decoding told its visitor.
-    pub fn decode(&self, blocks: &mut Blocks, observer: &mut impl Observer) {
+    pub fn decode(&self, blocks: &mut BlockCache, observer: &mut impl Observer) {
         self.advance(&mut self.decoder.clone(), blocks, observer);
     }
 
     /// Takes a decoder from the segment's checkpoint to its end.
-    fn advance(&self, decoder: &mut Decoder, blocks: &mut Blocks, observer: &mut impl Observer) {
+    fn advance(&self, decoder: &mut Decoder, blocks: &mut BlockCache, observer: &mut impl Observer) {
         let mut streams = Streams::new();
         let mut bytes = &self.chunk.bytes[self.stretch.bytes.clone()];
         if self.chunk.framing == Framing::Frames {
@@ -57,8 +57,8 @@ impl Segment {
         self,
         bytes: Option<&[u8]>,
         decoder: &mut Decoder,
-        blocks: &mut Blocks,
-        visitor: &mut impl Visitor,
+        blocks: &mut BlockCache,
+        visitor: &mut impl SegmentObserver,
     ) -> ControlFlow<()> {
         visitor.begin_segment(self.clone());
         match bytes {
@@ -70,7 +70,7 @@ impl Segment {
 }
 
 /// An observer of a whole chunk, which is also told of its segments. The segments of different sources alternate.
-pub trait Visitor: Observer {
+pub trait SegmentObserver: Observer {
     /// Receives the segment that the next runs and events belong to. It may be kept, to decode again later.
     fn begin_segment(&mut self, _segment: Segment) {}
 
@@ -85,8 +85,8 @@ pub trait Visitor: Observer {
 pub fn decode_chunk(
     chunk: &Arc<Chunk>,
     only: Option<TraceId>,
-    blocks: &mut Blocks,
-    visitor: &mut impl Visitor,
+    blocks: &mut BlockCache,
+    visitor: &mut impl SegmentObserver,
 ) -> ControlFlow<()> {
     let mut decoders = Decoders::new(only);
     Span::whole(chunk).stretches(|stretch, bytes| {

@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::dispatch::AnyLayouts;
 use crate::outline::{BaseCache, Boundary, CodeVersion, Outline, STRIDE};
-use crate::walk::{Anchor, Present, Walk};
+use crate::walk::{Anchor, ThreadState, Walk};
 
 /// The real places of one thread's frames, as far as they have been found.
 #[derive(Default)]
@@ -31,7 +31,7 @@ pub struct Anchors {
 
 impl Anchors {
     /// Learns from the real stack at the end of history, where the call stack is `stack`.
-    pub fn learn(&mut self, stack: &Stack, present: Present<'_>, layouts: &mut impl AnyLayouts) {
+    pub fn learn(&mut self, stack: &Stack, present: ThreadState<'_>, layouts: &mut impl AnyLayouts) {
         let walk = Walk::new(stack, present, layouts);
         self.intact = stack.frames.iter().take(walk.intact).filter_map(|frame| frame.id).collect();
         self.shown_unanchored.clear();
@@ -41,7 +41,13 @@ impl Anchors {
     }
 
     /// Learns from what is known of a thread at an earlier position.
-    pub fn learn_at(&mut self, position: Position, stack: &Stack, present: Present<'_>, layouts: &mut impl AnyLayouts) {
+    pub fn learn_at(
+        &mut self,
+        position: Position,
+        stack: &Stack,
+        present: ThreadState<'_>,
+        layouts: &mut impl AnyLayouts,
+    ) {
         let mut found = Walk::new(stack, present, layouts).found;
         // Only at the end of history is the stack beyond the trace known to be as its calls left it.
         found.truncate(stack.frames.len() + 1);
@@ -55,20 +61,21 @@ impl Anchors {
         }
     }
 
-    /// Returns whether the frames from `index` outwards have real places. A debugger that is shown a real address inside
-    /// an artificial one takes the stack for corrupt.
+    /// Returns whether the frames from `index` outwards have real places. A debugger that is shown a real address
+    /// inside an artificial one takes the stack for corrupt.
     fn is_placed(&self, stack: &Stack, index: usize) -> bool {
         let mut outer = stack.frames.iter().skip(index).filter_map(|frame| frame.id);
         index >= stack.frames.len() || outer.any(|id| self.frames.contains_key(&id))
     }
 
-    /// Returns whether the frames of a stack may yet be moved to their real places. Its innermost ones are enough to tell.
+    /// Returns whether the frames of a stack may yet be moved to their real places. Its innermost ones are enough to
+    /// tell.
     pub fn may_move(&self, stack: &Stack) -> bool {
         !ids(stack).any(|id| self.shown_unanchored.contains(&id))
     }
 
     /// Notes that a debugger is being shown the innermost frames of a stack at artificial addresses.
-    pub fn note_artificial(&mut self, stack: &Stack) {
+    pub fn note_shown_unanchored(&mut self, stack: &Stack) {
         self.shown_unanchored.extend(ids(stack).take_while(|id| !self.frames.contains_key(id)));
     }
 

@@ -12,7 +12,7 @@ use crate::call_frames::locate;
 use crate::dispatch::with_arch;
 use crate::outline::{CodeVersion, Outline};
 use crate::placer::{Placement, activations};
-use crate::synthetic::{Layouts, Request, SyntheticStack};
+use crate::synthetic::{SyntheticStack, UnwindRequest, UnwinderLayouts};
 
 /// The frames at one position, as a debugger is shown them. It dereferences to their [`SyntheticStack`].
 pub struct Frames {
@@ -29,8 +29,8 @@ impl Frames {
         cursor: &mut Cursor,
         (history, position): (&History, Position),
         anchors: &mut Anchors,
-        layouts: &mut Layouts,
-        request: Request,
+        layouts: &mut UnwinderLayouts,
+        request: UnwindRequest,
     ) -> Option<Self> {
         let (pc, space) = locate(cursor, (history, position), request.architecture)?;
         let code = CodeVersion { space: space.version(), layouts: Some(layouts.generation()) };
@@ -44,8 +44,8 @@ impl Frames {
         pc: Place,
         mut outline: Outline<'_>,
         space: &AddressSpace,
-        layouts: &mut Layouts,
-        request: Request,
+        layouts: &mut UnwinderLayouts,
+        request: UnwindRequest,
     ) -> Option<Self> {
         outline.end_at_debugger(space);
         with_arch!(request.architecture, A => {

@@ -4,14 +4,14 @@
 //!
 //! **True frames.** [`CallFrames`] is the entry point, and holds only what is really known. An `outline` lists the
 //! active calls. [`TrueLayouts`] gives the shape of each one's frame, from unwind tables and from the function's
-//! instructions. [`Anchors`] are the real addresses of frames, found by a `walk` of a real stack. The `placer` works out
-//! every address that follows from those. All that differs between architectures is behind the trait in `arch`, which
-//! `aarch64` and `aarch32` implement and `dispatch` chooses between.
+//! instructions. [`Anchors`] are the real addresses of frames, found by a `walk` of a real stack. The `placer` works
+//! out every address that follows from those. All that differs between architectures is behind the trait in `arch`,
+//! which `aarch64` and `aarch32` implement and `dispatch` chooses between.
 //!
 //! **What is made up for an unwinder.** A debugger finds frames by itself, from a few registers and the slots in which
 //! functions save them. [`SyntheticStack`] has registers and slots that lead it along the call stack, at plainly
-//! artificial addresses where the real ones are not known. It lives in `synthetic`, with the unwinder's view of each frame
-//! ([`Layouts`]). [`Frames`] joins the two halves.
+//! artificial addresses where the real ones are not known. It lives in `synthetic`, with the unwinder's view of each
+//! frame ([`UnwinderLayouts`]). [`Frames`] joins the two halves.
 //!
 //! Invariants:
 //!
@@ -44,5 +44,5 @@ pub use frames::Frames;
 pub use layouts::TrueLayouts;
 pub use link::Link;
 pub use synthetic::aarch64::ARTIFICIAL_STACK;
-pub use synthetic::{Layouts, Request, SlotKind, StandIn, SyntheticStack, Unwinder, arm};
-pub use walk::Present;
+pub use synthetic::{SlotKind, StandIn, SyntheticStack, UnwindRequest, Unwinder, UnwinderLayouts, arm};
+pub use walk::ThreadState;

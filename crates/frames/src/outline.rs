@@ -1,7 +1,7 @@
 //! Which frames to rebuild. A step in a recursion a million calls deep must not cost a million frames.
 //!
-//! A frame's place depends only on those outside it. So what they hand down to it is remembered, and a deep stack is cut
-//! at such a frame, until a debugger reads memory that the rest may own.
+//! A frame's place depends only on those outside it. So what they hand down to it is remembered, and a deep stack is
+//! cut at such a frame, until a debugger reads memory that the rest may own.
 
 use std::ops::Range;
 
@@ -133,7 +133,8 @@ impl<'a> Outline<'a> {
         }
     }
 
-    /// Notes the base of a frame whose real place is `cfa`. It is not cached if it has that place from a frame inside it.
+    /// Notes the base of a frame whose real place is `cfa`. It is not cached if it has that place from a frame inside
+    /// it.
     pub fn note_base(&mut self, index: usize, cfa: Option<Address>, base: &Base) {
         let boundary = &self.boundaries[index];
         if index % STRIDE == STRIDE - 1
@@ -147,8 +148,8 @@ impl<'a> Outline<'a> {
         }
     }
 
-    /// Returns whether a cut can stand: the last frame has no place from those inside it, and no frame in the outer half
-    /// must be built.
+    /// Returns whether a cut can stand: the last frame has no place from those inside it, and no frame in the outer
+    /// half must be built.
     pub fn cut_holds(&self, count: usize, last_cfa: Option<Address>, must_be_built: impl Fn(usize) -> bool) -> bool {
         !self.is_cut(count) || last_cfa == self.boundaries[count - 1].cfa && !(count / 2..count).any(must_be_built)
     }

@@ -9,7 +9,7 @@ use crate::arch::{Arch, LayoutSource, Thread, Unwound};
 use crate::dispatch::{AnyLayouts, with_arch};
 
 /// A thread as it really is at one position.
-pub struct Present<'a> {
+pub struct ThreadState<'a> {
     /// The registers that are known.
     pub registers: &'a Registers,
     /// Reads memory into the start of a buffer, and returns how many bytes it read.
@@ -44,12 +44,12 @@ impl Walk {
     const LIMIT: usize = 1 << 24;
 
     /// Unwinds a thread whose call stack, by the trace, is `stack`. If the two disagree, nothing is found.
-    pub fn new(stack: &Stack, present: Present<'_>, layouts: &mut impl AnyLayouts) -> Self {
+    pub fn new(stack: &Stack, present: ThreadState<'_>, layouts: &mut impl AnyLayouts) -> Self {
         with_arch!(present.architecture, A => Self::unwind::<A>(stack, present, layouts))
     }
 
-    fn unwind<A: Arch>(stack: &Stack, present: Present<'_>, layouts: &mut impl LayoutSource<A>) -> Self {
-        let Present { registers, read, space, .. } = present;
+    fn unwind<A: Arch>(stack: &Stack, present: ThreadState<'_>, layouts: &mut impl LayoutSource<A>) -> Self {
+        let ThreadState { registers, read, space, .. } = present;
         let thread = &mut Thread { registers, read_word: &mut word_reader(read, A::WORD_SIZE), space };
         let mut walk = Self::default();
         let mut is_smashed = false;
@@ -81,8 +81,8 @@ impl Walk {
     }
 }
 
-/// Returns a reader of words of `size` bytes. It reads ahead, since a stack that has overflowed has a quarter of a million
-/// frames.
+/// Returns a reader of words of `size` bytes. It reads ahead, since a stack that has overflowed has a quarter of a
+/// million frames.
 fn word_reader(read: &mut dyn FnMut(Address, &mut [u8]) -> usize, size: usize) -> impl FnMut(Address) -> Option<u64> {
     let mut ahead = [0; 4096];
     let mut start = Address(0);

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use etmdb_capture::{Capture, CodeFile, Contradicted, Order};
+use etmdb_capture::{Capture, CodeFile, ContradictedFile, Order};
 use etmdb_core::Address;
 use etmdb_image::{AddressSpace, Mapping};
 use rangemap::RangeSet;
@@ -45,14 +45,14 @@ impl Contradictions {
     }
 
     /// Returns the files of `capture` that the trace of `histories` contradicts, the worst first.
-    pub fn files(&self, capture: &Capture, histories: &[&History]) -> Vec<Contradicted> {
-        let mut files: Vec<Contradicted> = Vec::new();
+    pub fn files(&self, capture: &Capture, histories: &[&History]) -> Vec<ContradictedFile> {
+        let mut files: Vec<ContradictedFile> = Vec::new();
         for (mapping, count) in self.0.values() {
             if let Some(known) = files.iter_mut().find(|known| known.file.supplies(mapping)) {
                 known.count += count;
                 known.places += 1;
             } else if let Some(file) = capture.file_of(mapping) {
-                files.push(Contradicted { file, count: *count, places: 1, is_wrong_build: false });
+                files.push(ContradictedFile { file, count: *count, places: 1, is_wrong_build: false });
             }
         }
         // A recording holds the code that the process itself had.
@@ -69,8 +69,8 @@ impl Contradictions {
 }
 
 /// Returns whether a file is contradicted too often to be the code that ran.
-fn shows_wrong_build(histories: &[&History], contradicted: &Contradicted, is_unchecked: bool) -> bool {
-    let Contradicted { file, count, places, .. } = contradicted;
+fn shows_wrong_build(histories: &[&History], contradicted: &ContradictedFile, is_unchecked: bool) -> bool {
+    let ContradictedFile { file, count, places, .. } = contradicted;
     if is_unchecked {
         *count >= RECURRENCES * places || !ran_more_of(histories, file, places * UNCHECKED_BYTES)
     } else {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use etmdb_core::Address;
 use etmdb_decode::isa::Isa;
-use etmdb_decode::{Blocks, Exit, Run, Segment};
+use etmdb_decode::{BlockCache, Exit, Run, Segment};
 use etmdb_image::AddressSpace;
 
 use super::call_tree::{Frame, FrameId, FrameKind, Stack};
@@ -48,7 +48,7 @@ pub struct Visit<'a> {
 /// Reads instructions and call stacks from histories. It keeps the last few windows decoded, so moving costs little.
 #[derive(Default)]
 pub struct Cursor {
-    blocks: Blocks,
+    blocks: BlockCache,
     /// The decoded segments, with the most recently used last.
     windows: Vec<(Option<Arc<Segment>>, Window)>,
 }

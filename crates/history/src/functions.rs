@@ -12,7 +12,7 @@ use super::{Cursor, History, Position};
 
 /// A function segment: consecutive instructions of one activation. A call ends a segment, and its return begins
 /// another.
-pub struct Stay {
+pub struct FunctionSegment {
     /// Its number, from one.
     pub number: u64,
     /// Its instructions.
@@ -27,7 +27,7 @@ pub struct Stay {
 
 /// Numbers the segments of one history on demand, and remembers enough to find each again quickly.
 #[derive(Default)]
-pub struct Functions {
+pub struct FunctionIndex {
     /// Where segment 1 starts, and every [`Self::STRIDE`]th after it.
     starts: Vec<Position>,
     /// The extent of the history when it was last counted, and how far the count has got.
@@ -49,14 +49,14 @@ struct Scan {
 
 /// The segment that a scan is in.
 struct OpenSegment {
-    segment: Stay,
+    segment: FunctionSegment,
     /// The bounds of its function, if that has any.
     bounds: Option<Range<Address>>,
     /// Whether its last run was a call or a return.
     has_ended: bool,
 }
 
-impl Functions {
+impl FunctionIndex {
     const STRIDE: u64 = 1024;
     /// How many instructions can be counted in about a tenth of a second.
     pub const MOMENT: u64 = 1 << 24;
@@ -103,7 +103,7 @@ impl Functions {
     }
 
     /// Returns those of the segments with these numbers that exist.
-    pub fn get(&mut self, cursor: &mut Cursor, history: &History, numbers: Range<u64>) -> Vec<Stay> {
+    pub fn get(&mut self, cursor: &mut Cursor, history: &History, numbers: Range<u64>) -> Vec<FunctionSegment> {
         self.revalidate(history);
         let mut segments = Vec::new();
         let stride = (numbers.start.saturating_sub(1) / Self::STRIDE).min(self.starts.len() as u64 - 1);
@@ -137,7 +137,13 @@ impl Functions {
     }
 
     /// Passes on the segments from a remembered start, for as long as `each` returns true.
-    fn scan(&mut self, cursor: &mut Cursor, history: &History, stride: usize, mut each: impl FnMut(Stay) -> bool) {
+    fn scan(
+        &mut self,
+        cursor: &mut Cursor,
+        history: &History,
+        stride: usize,
+        mut each: impl FnMut(FunctionSegment) -> bool,
+    ) {
         let mut scan = self.scan_from(stride);
         if self.advance(cursor, history, &mut scan, history.end(), &mut each)
             && let Some(open) = scan.open
@@ -153,7 +159,7 @@ impl Functions {
         history: &History,
         Scan { position, number, open }: &mut Scan,
         limit: Position,
-        mut each: impl FnMut(Stay) -> bool,
+        mut each: impl FnMut(FunctionSegment) -> bool,
     ) -> bool {
         let from = *position;
         let mut gaps = history.gaps_between(from - 1, history.end()).map(|(after, _)| after).peekable();
@@ -180,7 +186,7 @@ impl Functions {
                 self.starts.push(visit.position);
             }
             *number += 1;
-            let segment = Stay {
+            let segment = FunctionSegment {
                 number: *number,
                 positions: visit.position..end,
                 depth: visit.depth,

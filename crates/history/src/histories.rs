@@ -5,9 +5,9 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 
-use etmdb_capture::{Capture, Contradicted, Entry, InstructionNumbers, Journal, Period};
+use etmdb_capture::{Capture, ContradictedFile, Entry, InstructionNumbers, Journal, Period};
 use etmdb_core::{Address, ThreadId};
-use etmdb_decode::{Chunk, Gap, Part, TraceId, Worker};
+use etmdb_decode::{Chunk, Decoded, Gap, ParallelDecoder, TraceId};
 use etmdb_image::AddressSpace;
 
 use super::budget::Budget;
@@ -58,7 +58,7 @@ pub struct Histories {
     version: u64,
     jobs: NonZeroUsize,
     /// The decoder, which is kept from stop to stop for its cache of blocks.
-    worker: Option<Box<Worker<Summariser>>>,
+    worker: Option<Box<ParallelDecoder<Summariser>>>,
     timestamps: PendingTimestamps,
 }
 
@@ -119,7 +119,7 @@ impl Histories {
     }
 
     /// Returns the files of `capture` that the trace contradicts, the worst first.
-    pub fn contradicted_files(&self, capture: &Capture) -> Vec<Contradicted> {
+    pub fn contradicted_files(&self, capture: &Capture) -> Vec<ContradictedFile> {
         self.contradictions.files(capture, &Vec::from_iter(self.threads.values()))
     }
 
@@ -174,7 +174,7 @@ impl Histories {
         };
         let mut thread = None;
         self.decode(chunks, only, false, |this, part| match part {
-            Part::Chunk(index) => {
+            Decoded::Chunk(index) => {
                 before_each(this);
                 thread = chunks[index].thread;
                 if let Some(loss) = chunks[index].loss {
@@ -185,7 +185,7 @@ impl Histories {
                     this.record_loss(Gap::Lost(loss), loser);
                 }
             }
-            Part::Segment(summary) => {
+            Decoded::Segment(summary) => {
                 for piece in summary.pieces {
                     this.join(piece, thread);
                 }
@@ -198,7 +198,7 @@ impl Histories {
         chunks: &[Chunk],
         only: Option<TraceId>,
         finds_time_slices: bool,
-        mut each: impl FnMut(&mut Self, Part<SegmentSummary>),
+        mut each: impl FnMut(&mut Self, Decoded<SegmentSummary>),
     ) {
         let chunks: Vec<_> = chunks.iter().cloned().map(Arc::new).collect();
         let mut worker = self.worker.take().unwrap_or_default();
@@ -206,10 +206,10 @@ impl Histories {
         let mut follows_loss = false;
         worker.decode(&chunks, only, self.jobs, |mut part| {
             match &mut part {
-                Part::Chunk(index) => follows_loss = chunks[*index].loss.is_some(),
+                Decoded::Chunk(index) => follows_loss = chunks[*index].loss.is_some(),
                 // Such a timestamp dates the loss, and none of its source's instructions.
-                Part::Segment(summary) if follows_loss && summary.pieces.is_empty() => {}
-                Part::Segment(summary) => self.timestamps.carry(summary),
+                Decoded::Segment(summary) if follows_loss && summary.pieces.is_empty() => {}
+                Decoded::Segment(summary) => self.timestamps.carry(summary),
             }
             each(self, part);
         });

@@ -36,7 +36,7 @@ mod window;
 pub use budget::{limit, snapshot_limit};
 pub use call_tree::{Frame, FrameId, FrameKind, Stack};
 pub use cursor::{Cursor, Direction};
-pub use functions::{Functions, Stay};
+pub use functions::{FunctionIndex, FunctionSegment};
 pub use histories::{Attribution, Histories};
 pub use history::History;
 pub use position::Position;

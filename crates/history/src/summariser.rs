@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use etmdb_core::ThreadId;
 use etmdb_decode::{
-    BlockId, Event, ExceptionKind, Exit, Gap, Observer, Place, Reducer, Run, Segment, Tally, Visitor, Walk,
+    BlockId, Event, ExceptionKind, Exit, Gap, Observer, Place, Reducer, Run, Segment, SegmentObserver, Tally, Walk,
 };
 use etmdb_image::AddressSpace;
 
@@ -278,12 +278,12 @@ impl Observer for Summariser {
             Event::Gap { gap, next } => self.gap(gap, next),
             // Zero is what a tracer reports while the counter is off.
             Event::Timestamp(time @ 1..) => self.timestamp(time),
-            Event::Astray(_) | Event::Timestamp(_) => {}
+            Event::Doubtful(_) | Event::Timestamp(_) => {}
         }
     }
 }
 
-impl Visitor for Summariser {
+impl SegmentObserver for Summariser {
     fn begin_segment(&mut self, segment: Segment) {
         self.context = segment.context().map(|(context, space)| (context.thread, space.clone()));
         self.segment = Some(Arc::new(segment));

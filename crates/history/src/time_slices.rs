@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use etmdb_capture::Period;
 use etmdb_core::ThreadId;
-use etmdb_decode::{Chunk, Gap, Part, TraceId};
+use etmdb_decode::{Chunk, Decoded, Gap, TraceId};
 
 use super::summary::{Content, Piece, SchedulingEvent, SchedulingNote, SegmentSummary};
 
@@ -116,10 +116,10 @@ impl<'a> TimeSlicer<'a> {
         }
     }
 
-    pub fn add(&mut self, part: Part<SegmentSummary>) {
+    pub fn add(&mut self, part: Decoded<SegmentSummary>) {
         match part {
-            Part::Chunk(index) => self.begin_chunk(index),
-            Part::Segment(SegmentSummary { source, pieces, notes, .. }) => {
+            Decoded::Chunk(index) => self.begin_chunk(index),
+            Decoded::Segment(SegmentSummary { source, pieces, notes, .. }) => {
                 self.source = Some(source);
                 let mut pieces = pieces.into_iter();
                 let mut taken = 0;

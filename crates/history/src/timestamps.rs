@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use etmdb_decode::{Blocks, Event, Observer, Run, Segment};
+use etmdb_decode::{BlockCache, Event, Observer, Run, Segment};
 
 use super::Position;
 use super::slice::{Origin, Slice};
@@ -29,7 +29,7 @@ impl Observer for SegmentTimestamps {
 
 /// Returns the timestamps of these slices in trace order, each with the position just after it.
 pub(super) fn list<'a>(slices: impl Iterator<Item = &'a Slice>) -> Vec<(Position, u64)> {
-    let mut blocks = Blocks::default();
+    let mut blocks = BlockCache::default();
     let mut all = Vec::new();
     let mut decoded: Option<&Arc<Segment>> = None;
     let mut stamps = SegmentTimestamps::default();

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use etmdb_decode::{Blocks, Event, Exit, Observer, Run};
+use etmdb_decode::{BlockCache, Event, Exit, Observer, Run};
 
 use super::slice::{Origin, Slice};
 
@@ -30,7 +30,7 @@ impl WindowRun {
 pub(super) struct Window(Vec<WindowRun>);
 
 impl Window {
-    pub fn decode(origin: &Origin, blocks: &mut Blocks) -> Self {
+    pub fn decode(origin: &Origin, blocks: &mut BlockCache) -> Self {
         let mut window = Self::default();
         match origin {
             Origin::Trace(segment, _) => segment.decode(blocks, &mut window),

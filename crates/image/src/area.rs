@@ -19,12 +19,12 @@ pub struct Area {
     /// The file behind it, and the offset in that.
     pub file: Option<(PathBuf, u64)>,
     /// How much of it a core file must hold.
-    pub keep: Keep,
+    pub keep: CoreContents,
 }
 
 /// What a core needs of an area.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Keep {
+pub enum CoreContents {
     /// Every byte.
     All,
     /// Its first page, by which its file can be identified.

@@ -1,9 +1,7 @@
 //! The names of C++ and Rust functions as their languages write them.
 
 use std::borrow::Cow;
-use std::fmt::{
-    Write, {self},
-};
+use std::fmt::{self, Write};
 
 /// The longest name to write out. A mangled name can refer back to its own parts, and so double in length every few
 /// bytes.

@@ -2,9 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::fs::File;
-use std::io::{
-    Read, Seek, {self},
-};
+use std::io::{self, Read, Seek};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::Path;

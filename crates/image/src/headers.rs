@@ -8,7 +8,7 @@ use object::{Endianness, FileKind, Object, elf};
 
 /// A PT_LOAD program header, at its link-time address.
 #[derive(Clone, Debug)]
-pub struct Segment {
+pub struct LoadSegment {
     /// The address of its first byte.
     pub address: u64,
     /// Its size in memory, which may be more than in the file.
@@ -31,7 +31,7 @@ pub struct Headers {
     /// The entry point.
     pub entry: u64,
     /// The loadable segments, in the file's order.
-    pub segments: Vec<Segment>,
+    pub segments: Vec<LoadSegment>,
     /// The address of the dynamic section.
     pub dynamic: Option<u64>,
     /// The dynamic linker that the program asks for.
@@ -77,7 +77,7 @@ fn headers<Elf: FileHeader<Endian = Endianness>>(bytes: &[u8]) -> object::Result
         }
         let in_file = |offset: u64| offset.min(bytes.len() as u64) as usize;
         match program.p_type(endian) {
-            elf::PT_LOAD => headers.segments.push(Segment {
+            elf::PT_LOAD => headers.segments.push(LoadSegment {
                 address: program.p_vaddr(endian).into(),
                 memory_size: program.p_memsz(endian).into(),
                 file_range: in_file(offset)..in_file(offset.saturating_add(size)),

@@ -29,10 +29,10 @@ pub mod subprogram;
 mod symbols;
 mod unwind;
 
-pub use area::{Area, Keep};
+pub use area::{Area, CoreContents};
 pub use error::ImageError;
 pub use file::{map_file, map_open_file, report_shrunken_files};
-pub use headers::{Headers, Segment};
+pub use headers::{Headers, LoadSegment};
 pub use image::{Image, hex};
 pub use lines::SourceLine;
 pub use mapping::{Content, Layers, Mapping, Module};

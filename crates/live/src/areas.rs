@@ -4,7 +4,7 @@ use std::fs;
 use std::ops::Range;
 
 use etmdb_core::Address;
-use etmdb_image::{Area, Keep};
+use etmdb_image::{Area, CoreContents};
 
 use super::maps::{Backing, Pagemap, Pages, Region};
 
@@ -50,28 +50,31 @@ fn parts(region: &Region, usage: &Usage, pagemap: &Pagemap) -> Vec<Area> {
     let area = |range, file, keep| Area { range, writable, executable, shared, file, keep };
     let whole = |file, keep| vec![area(region.range.clone(), file, keep)];
     match &region.backing {
-        Backing::Vdso => whole(None, Keep::All),
+        Backing::Vdso => whole(None, CoreContents::All),
         Backing::File { path, offset, .. } => {
             let name = path.to_string_lossy();
             let is_memory = ["/dev/zero", "/dev/shm/", "/memfd:", "/SYSV"].iter().any(|start| name.starts_with(start));
             let keep = match () {
-                () if usage.excluded || path.starts_with("/dev") && !is_memory => Keep::Nothing,
-                () if is_memory || !shared && (writable || usage.private != Some(0)) => Keep::All,
-                () if *offset == 0 => Keep::Headers,
-                () => Keep::Nothing,
+                () if usage.excluded || path.starts_with("/dev") && !is_memory => CoreContents::Nothing,
+                () if is_memory || !shared && (writable || usage.private != Some(0)) => CoreContents::All,
+                () if *offset == 0 => CoreContents::Headers,
+                () => CoreContents::Nothing,
             };
             whole(Some((path.clone(), *offset)), keep)
         }
-        Backing::Anonymous if usage.excluded => whole(None, Keep::Nothing),
-        Backing::Anonymous if usage.private == Some(0) => whole(None, Keep::Zero),
+        Backing::Anonymous if usage.excluded => whole(None, CoreContents::Nothing),
+        Backing::Anonymous if usage.private == Some(0) => whole(None, CoreContents::Zero),
         Backing::Anonymous => {
             let mut parts = Vec::new();
             let mut done = region.range.start;
             for used in touched(region.range.clone(), pagemap) {
-                parts.extend([area(done..used.start, None, Keep::Zero), area(used.clone(), None, Keep::All)]);
+                parts.extend([
+                    area(done..used.start, None, CoreContents::Zero),
+                    area(used.clone(), None, CoreContents::All),
+                ]);
                 done = used.end;
             }
-            parts.push(area(done..region.range.end, None, Keep::Zero));
+            parts.push(area(done..region.range.end, None, CoreContents::Zero));
             parts.retain(|part| !part.range.is_empty());
             parts
         }

@@ -53,7 +53,7 @@ impl Code {
     }
 
     /// Names a thread through which `/proc` shows the process. The main one will not do once it has exited.
-    pub fn look_through(&mut self, thread: u32) {
+    pub fn read_proc_through(&mut self, thread: u32) {
         self.pid = thread;
     }
 

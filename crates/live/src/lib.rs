@@ -37,5 +37,5 @@ pub use emulator::{Emulator, EmulatorError, EmulatorStartError, QemuProblem, Qem
 pub use error::{Error, Result};
 pub use inherited::note_ignored_signals;
 pub use process::{Control, Process, ProcessInfo, Tracing};
-pub use states::{Copier, present};
+pub use states::{Copier, current_state};
 pub use trace_options::{Mode, Scope, TraceOptions, TraceSetup};

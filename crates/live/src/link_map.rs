@@ -71,9 +71,7 @@ pub fn thread_pointer(auxv: &[u8], code: &AddressSpace, thread: ThreadId, read: 
 
 #[cfg(all(test, target_env = "gnu", not(target_feature = "crt-static")))]
 mod tests {
-    use std::fs::{
-        File, {self},
-    };
+    use std::fs::{self, File};
     use std::os::unix::fs::FileExt;
 
     use etmdb_image::auxv::{AT_PHDR, AT_PHNUM};

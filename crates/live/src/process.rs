@@ -142,7 +142,7 @@ pub trait Tracing {
     fn take_trace(&mut self) -> Vec<Entry>;
 
     /// Returns the threads that exited while they were traced, with the names that they had then.
-    fn departed_threads(&self) -> &[Thread];
+    fn exited_threads(&self) -> &[Thread];
 
     /// Returns an entry for each system call that has returned since the last call, if those are being logged.
     fn take_syscalls(&mut self) -> Vec<Entry> {

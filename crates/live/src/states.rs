@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use etmdb_capture::{ProcessState, StateReader};
 use etmdb_core::Address;
 use etmdb_core::aarch64::SP;
-use etmdb_image::{AddressSpace, Area, Keep};
+use etmdb_image::{AddressSpace, Area, CoreContents};
 use rustc_hash::FxHashMap;
 
 use super::Process;
@@ -18,7 +18,7 @@ type Page = Arc<[u8; PAGE]>;
 
 /// Returns the state of a stopped process, which reads its memory on demand. It is valid until the process runs or is
 /// changed.
-pub fn present(process: &mut dyn Process) -> ProcessState {
+pub fn current_state(process: &mut dyn Process) -> ProcessState {
     const CACHED_PAGES: usize = 4096;
     let mut state = outline(process);
     let (file, areas) = (memory_file(process, &state), state.areas.clone());
@@ -28,7 +28,8 @@ pub fn present(process: &mut dyn Process) -> ProcessState {
         if cache.len() >= CACHED_PAGES {
             cache.clear();
         }
-        let is_safe = || area_at(&areas, start).is_some_and(|area| has_own_bytes(area) || area.keep == Keep::Zero);
+        let is_safe =
+            || area_at(&areas, start).is_some_and(|area| has_own_bytes(area) || area.keep == CoreContents::Zero);
         let read = || if is_safe() { read_page(file.as_ref()?, start).map(Arc::new) } else { None };
         cache.entry(start).or_insert_with(read).clone()
     };
@@ -71,7 +72,7 @@ impl Copier {
 
         let (areas, zero) = (state.areas.clone(), Arc::new([0; PAGE]));
         let untouched =
-            move |start| area_at(&areas, start).filter(|area| area.keep == Keep::Zero).map(|_| zero.clone());
+            move |start| area_at(&areas, start).filter(|area| area.keep == CoreContents::Zero).map(|_| zero.clone());
         let page = move |start: Address| pages.get(&start).cloned().or_else(|| untouched(start));
         state.read = reader(page, &state, process.code());
         (state, size)
@@ -97,7 +98,7 @@ fn memory_file(process: &mut dyn Process, state: &ProcessState) -> Option<File> 
 }
 
 fn has_own_bytes(area: &Area) -> bool {
-    area.keep == Keep::All && !area.shared
+    area.keep == CoreContents::All && !area.shared
 }
 
 fn area_at(areas: &[Area], address: Address) -> Option<&Area> {
@@ -117,7 +118,7 @@ fn reader(
 ) -> Box<StateReader> {
     let areas = state.areas.clone();
     Box::new(move |address, buffer| match area_at(&areas, address) {
-        Some(area) if area.file.is_some() && !area.writable && !area.shared && area.keep != Keep::All => {
+        Some(area) if area.file.is_some() && !area.writable && !area.shared && area.keep != CoreContents::All => {
             let length = (area.range.end - address).min(buffer.len() as u64);
             code.read(address, &mut buffer[..length as usize])
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use etmdb_core::aarch64::{PC, SP};
 use etmdb_core::{Address, Architecture, Registers, ThreadId};
 use etmdb_decode::Exit;
-use etmdb_frames::{Anchors, Layouts, Present};
+use etmdb_frames::{Anchors, ThreadState, UnwinderLayouts};
 use etmdb_history::{Histories, Position};
 use etmdb_values::Location;
 
@@ -36,7 +36,7 @@ impl Anchoring {
     }
 
     /// Learns where the frames at the end of the thread's history really are, unless that is done for this stop.
-    pub fn anchor_end(&mut self, cx: &mut Context<'_>, layouts: &mut Layouts, thread: ThreadId) {
+    pub fn anchor_end(&mut self, cx: &mut Context<'_>, layouts: &mut UnwinderLayouts, thread: ThreadId) {
         let Some(history) = recorded(cx.histories, thread).filter(|history| history.has_end_stack()) else { return };
         let end = history.end();
         let ThreadAnchors { anchors, anchored_at } = self.0.entry(thread).or_default();
@@ -49,7 +49,7 @@ impl Anchoring {
         let architecture = cx.end.architecture();
         let Some(stack) = cx.cursor.stack(history, end) else { return };
         let read = &mut |address, buffer: &mut [u8]| cx.end.read_memory(address, buffer);
-        anchors.learn(&stack, Present { registers: &registers, read, space: &space, architecture }, layouts);
+        anchors.learn(&stack, ThreadState { registers: &registers, read, space: &space, architecture }, layouts);
 
         // A return to the wrong place has lost the call stack, but it has changed nothing except the pc.
         let last = cx.cursor.runs_in(history, end - 1..end, |visit| Err(visit.run)).err();
@@ -60,7 +60,7 @@ impl Anchoring {
             && let Some(stack) = cx.cursor.stack(history, end - 1)
         {
             registers.set(PC, last.start.0);
-            let present = Present { registers: &registers, read, space: &space, architecture };
+            let present = ThreadState { registers: &registers, read, space: &space, architecture };
             anchors.learn_at(end - 1, &stack, present, layouts);
         }
     }
@@ -70,7 +70,7 @@ impl Anchoring {
     pub fn anchor_in_past(
         &mut self,
         cx: &mut Context<'_>,
-        layouts: &mut Layouts,
+        layouts: &mut UnwinderLayouts,
         (thread, position): (ThreadId, Position),
         known: &Registers,
     ) -> Option<()> {
@@ -102,7 +102,7 @@ impl Anchoring {
     fn anchor_at(
         &mut self,
         cx: &mut Context<'_>,
-        layouts: &mut Layouts,
+        layouts: &mut UnwinderLayouts,
         (thread, position): (ThreadId, Position),
         mut registers: Registers,
     ) -> Option<()> {
@@ -125,7 +125,7 @@ impl Anchoring {
             }
             known
         };
-        let present = Present { registers: &registers, read, space, architecture: Architecture::BASE_AARCH64 };
+        let present = ThreadState { registers: &registers, read, space, architecture: Architecture::BASE_AARCH64 };
         self.of(thread).learn_at(position, &stack, present, layouts);
         Some(())
     }

@@ -8,7 +8,7 @@ use etmdb_capture::system_calls::number;
 use etmdb_core::{Address, ThreadId};
 use etmdb_decode::isa::Isa;
 use etmdb_history::{Cursor, Direction, Histories, History, Position};
-use etmdb_values::number_at;
+use etmdb_values::syscall_number_at;
 
 /// For each thread that was made in the history, its parent and the position of the parent's `clone`.
 pub(crate) type Births = BTreeMap<ThreadId, (ThreadId, Position)>;
@@ -37,7 +37,7 @@ fn clone_before_start(cursor: &mut Cursor, history: &History) -> Option<Address>
     let first = cursor.instruction(history, history.first())?;
     let svc = first.address - first.isa.alignment();
     let is_clone = match first.isa {
-        Isa::A64 => matches!(number_at(&first.space, svc), Some(number::CLONE | number::CLONE3)),
+        Isa::A64 => matches!(syscall_number_at(&first.space, svc), Some(number::CLONE | number::CLONE3)),
         _ => first.space.function(svc).is_some_and(|function| function.name().contains("clone")),
     };
     is_clone.then_some(svc)

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use etmdb_core::aarch64::{FP, PAUTH_CMASK, PAUTH_DMASK};
 use etmdb_core::{Address, ThreadId};
-use etmdb_frames::{Frames, Request, Unwinder};
+use etmdb_frames::{Frames, UnwindRequest, Unwinder};
 use etmdb_history::{Direction, Position};
 
 use crate::anchoring::Anchoring;
@@ -103,12 +103,12 @@ impl FrameBuilder {
         let (histories, architecture) = (cx.histories, cx.end.architecture());
         let values = cx.values();
         let known = &values.registers(histories, thread, position);
-        let request = Request {
+        let request = UnwindRequest {
             fp: known.get_u64(FP),
             link: values.link(histories, thread, position),
-            may_sign: values.may_sign(),
+            may_sign: values.may_sign_return_addresses(),
             sees_returns: self.style.sees_returns,
-            ..Request::new(architecture, self.style.unwinder, reach)
+            ..UnwindRequest::new(architecture, self.style.unwinder, reach)
         };
         let history = histories.get(thread)?;
         let mut frames = Frames::at(cx.cursor, (history, position), anchoring.of(thread), layouts, request)?;
@@ -118,7 +118,7 @@ impl FrameBuilder {
         {
             frames = Frames::at(cx.cursor, (history, position), anchoring.of(thread), layouts, request)?;
             if frames.is_artificial && !frames.lags {
-                anchoring.of(thread).note_artificial(&cx.cursor.stack(history, position)?);
+                anchoring.of(thread).note_shown_unanchored(&cx.cursor.stack(history, position)?);
             }
         }
         // A client looks at the argument of `longjmp` only when it has stopped there by a breakpoint of its own.

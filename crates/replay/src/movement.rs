@@ -6,7 +6,7 @@ use std::sync::Arc;
 use etmdb_core::{Address, StopReason, ThreadId};
 use etmdb_history::{Direction, History, Position};
 use etmdb_image::AddressSpace;
-use etmdb_values::Progress;
+use etmdb_values::SearchProgress;
 
 use crate::notice::Notice;
 use crate::search::{Outcome, Search};
@@ -178,14 +178,14 @@ impl Move {
             None => view.cursor().search(history, from, direction, &self.sites).unwrap_or_else(|searched| searched),
         };
         match self.watches.search(view, thread, from, to) {
-            Progress::Hit(instruction, index) => {
+            SearchProgress::Hit(instruction, index) => {
                 return MoveEvent::Accessed(self.watches.stop_at_access(view, thread, (instruction, index), direction));
             }
-            Progress::Reached(position) if position != to => {
+            SearchProgress::Reached(position) if position != to => {
                 view.move_to(thread, position);
                 return MoveEvent::Moving;
             }
-            Progress::Reached(_) => view.move_to(thread, to),
+            SearchProgress::Reached(_) => view.move_to(thread, to),
         }
         if direction == Direction::Forward && to == history.last() {
             // Even after a step: otherwise a client would carry a `next` on into the live process without a stop.

@@ -2,7 +2,7 @@
 
 use etmdb_core::{Address, ThreadId};
 use etmdb_history::{Direction, Position};
-use etmdb_values::Progress;
+use etmdb_values::SearchProgress;
 
 use crate::view::View;
 use crate::watch::WatchSearch;
@@ -113,11 +113,11 @@ impl Search {
         }
         let found = view.cursor().search(history, from, self.direction, sites);
         let (at, outcome) = match watches.search(view, thread, from, found.unwrap_or_else(|searched| searched)) {
-            Progress::Hit(instruction, index) => {
+            SearchProgress::Hit(instruction, index) => {
                 (instruction + u64::from(!is_forward), Some(Outcome::Access(instruction, index)))
             }
             // A breakpoint at the end belongs to the present.
-            Progress::Reached(at) => (at, (found == Ok(at) && at < last).then_some(Outcome::Breakpoint)),
+            SearchProgress::Reached(at) => (at, (found == Ok(at) && at < last).then_some(Outcome::Breakpoint)),
         };
         ThreadSearch { thread, at, outcome }
     }

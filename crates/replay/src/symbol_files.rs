@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
-use etmdb_frames::Layouts;
+use etmdb_frames::UnwinderLayouts;
 use etmdb_image::Image;
 
 /// The files that a client has opened for their symbols, and the frame layouts that follow from them.
@@ -13,7 +13,7 @@ use etmdb_image::Image;
 /// A client keeps open the files whose symbols it uses. One that it has a copy of, it opens only to compare build IDs.
 #[derive(Default)]
 pub struct SymbolFiles {
-    layouts: Layouts,
+    layouts: UnwinderLayouts,
     offers: Vec<Offer>,
     kept: HashSet<PathBuf>,
     /// How many files have been offered. Frames that were built before the last are stale.
@@ -67,7 +67,7 @@ impl SymbolFiles {
         Self { kept: self.kept.clone(), ..Self::default() }
     }
 
-    pub(crate) fn layouts(&mut self) -> &mut Layouts {
+    pub(crate) fn layouts(&mut self) -> &mut UnwinderLayouts {
         &mut self.layouts
     }
 

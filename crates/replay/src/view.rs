@@ -6,7 +6,7 @@ use std::ops::Range;
 use etmdb_core::aarch64::{FP, PAUTH_CMASK, SP};
 use etmdb_core::{Address, Architecture, Register, Registers, StopReason, ThreadId};
 use etmdb_frames::{ARTIFICIAL_STACK, Frames};
-use etmdb_history::{Cursor, Functions, Histories, History, Position};
+use etmdb_history::{Cursor, FunctionIndex, Histories, History, Position};
 use etmdb_values::{Location, Values};
 
 use crate::anchoring::Anchoring;
@@ -24,7 +24,7 @@ use crate::times::recorded;
 #[derive(Default)]
 pub(crate) struct Analysis {
     pub anchoring: Anchoring,
-    functions: BTreeMap<ThreadId, Functions>,
+    functions: BTreeMap<ThreadId, FunctionIndex>,
     /// By the generation of the histories.
     births: Cached<u64, Births>,
 }
@@ -71,7 +71,7 @@ impl<'a> View<'a> {
     }
 
     /// Returns the numbering of the thread's stays in functions, with the cursor that it needs.
-    pub fn functions(&mut self, thread: ThreadId) -> (&mut Functions, &mut Cursor) {
+    pub fn functions(&mut self, thread: ThreadId) -> (&mut FunctionIndex, &mut Cursor) {
         (self.analysis.functions.entry(thread).or_default(), self.cx.cursor)
     }
 

@@ -2,7 +2,7 @@
 
 use etmdb_core::{Address, Breakpoint, ThreadId, Watch};
 use etmdb_history::{Direction, Position};
-use etmdb_values::{Location, Progress, Suspects, Watched};
+use etmdb_values::{Location, SearchProgress, Suspects, Watched};
 
 use crate::notice::Notice;
 use crate::view::View;
@@ -61,9 +61,9 @@ impl WatchSearch {
     }
 
     /// Searches part of the way from one position to another.
-    pub fn search(&mut self, view: &mut View<'_>, thread: ThreadId, from: Position, to: Position) -> Progress {
+    pub fn search(&mut self, view: &mut View<'_>, thread: ThreadId, from: Position, to: Position) -> SearchProgress {
         if self.is_empty() || !view.has_values() {
-            return Progress::Reached(to);
+            return SearchProgress::Reached(to);
         }
         let watched = |point: &Watchpoint| match view.location((thread, from), point.address) {
             Some((location, _)) => Watched { location, length: point.length, watch: point.watch },

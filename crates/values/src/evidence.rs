@@ -131,7 +131,8 @@ impl Evidence {
         Self { snapshots, syscalls: Syscalls::of(histories.journal()), ..Self::default() }
     }
 
-    /// Returns the evidence for the process that a thread of a file belongs to. `histories` must have all that it has of that process.
+    /// Returns the evidence for the process that a thread of a file belongs to. `histories` must have all that it has
+    /// of that process.
     pub fn of_file(capture: &Capture, histories: &Histories, thread: ThreadId) -> Self {
         let code = &histories.latest_code(thread);
         let state = capture.core.as_ref().map(|core| Arc::new(core.state(code.clone())));

@@ -36,8 +36,8 @@ mod solver;
 mod state;
 
 pub use self::evidence::{Evidence, Snapshot, Syscalls};
-pub use self::path::number_at;
-pub use self::query::{Location, Progress, Suspect, Suspects, Values, Watched, origin};
+pub use self::path::syscall_number_at;
+pub use self::query::{Location, SearchProgress, Suspect, Suspects, Values, Watched, origin};
 
 #[cfg(test)]
 mod tests;

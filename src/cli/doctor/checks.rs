@@ -6,7 +6,7 @@ use etmdb_core::{Action, Breakpoint, Signal, StopReason, ThreadId};
 use etmdb_live::{Cpus, Process, TraceOptions, TraceSetup, affinity, set_affinity};
 
 use super::comparison::Match;
-use super::program::{self, Line, MULTIPLIER, NAPS, SEED};
+use super::program::{self, InstructionIndex, MULTIPLIER, NAPS, SEED};
 use super::session::Session;
 
 /// The buffer of the wrap check. It is small, so that the tail is soon compared.
@@ -40,7 +40,7 @@ impl Check {
         }
     }
 
-    fn entry(self) -> Line {
+    fn entry(self) -> InstructionIndex {
         match self {
             Self::Path(_) | Self::Breakpoint | Self::Step => program::SHORT_PATH,
             Self::Threads => program::THREADS,
@@ -78,7 +78,7 @@ impl Finding {
 /// Runs the checks on one machine.
 pub struct Checker<'a> {
     /// Starts the test program, and stops it at this line.
-    pub launch: &'a dyn Fn(Line) -> anyhow::Result<Box<dyn Process>>,
+    pub launch: &'a dyn Fn(InstructionIndex) -> anyhow::Result<Box<dyn Process>>,
     pub options: TraceOptions,
     /// The CPUs that can be traced.
     pub cpus: Cpus,
@@ -196,7 +196,7 @@ fn threads(session: &mut Session, cpus: &Cpus) -> anyhow::Result<Match> {
     Ok(Match { instructions: first.instructions + second.instructions, overflows: first.overflows + second.overflows })
 }
 
-fn run_to(session: &mut Session, line: Line) -> anyhow::Result<()> {
+fn run_to(session: &mut Session, line: InstructionIndex) -> anyhow::Result<()> {
     let breakpoint = Breakpoint::Software { address: program::address(line).0, length: 4 };
     session.process.insert_breakpoint(breakpoint)?;
     session.run(Action::Continue(None), StopReason::SoftwareBreakpoint, line)?;

@@ -5,12 +5,12 @@ use etmdb_decode::{Gap, Loss};
 use etmdb_history::{Cursor, History};
 use memchr::memmem;
 
-use super::program::{self, Line};
+use super::program::{self, InstructionIndex};
 use crate::report::{Causes, counted};
 
 /// A history, as lines of the test program.
 pub struct Traced {
-    lines: Vec<Line>,
+    lines: Vec<InstructionIndex>,
     /// The causes of each gap, with the number of instructions before it.
     gaps: Vec<(usize, Vec<Gap>)>,
 }
@@ -28,7 +28,7 @@ impl Traced {
         let first = history.first();
         let count = history.instructions();
         let mut cursor = Cursor::default();
-        let line = |number| cursor.pc(history, first + number).map_or(Line::MAX, program::line_at);
+        let line = |number| cursor.pc(history, first + number).map_or(InstructionIndex::MAX, program::line_at);
         let inner = history.gaps().map(|(position, causes)| (position.0 - first.0, causes));
         let gaps = [(0, history.lost_before())].into_iter().chain(inner).chain([(count, history.lost_after())]);
         let gaps = gaps.filter(|(_, causes)| !causes.is_empty()).map(|(at, causes)| (at as usize, causes.to_vec()));
@@ -36,7 +36,7 @@ impl Traced {
     }
 
     /// Fails unless this is the whole of `path`, but for overflows.
-    pub fn match_whole(&self, path: &[Line]) -> anyhow::Result<Match> {
+    pub fn match_whole(&self, path: &[InstructionIndex]) -> anyhow::Result<Match> {
         self.match_with_gaps(path, &[])
     }
 
@@ -44,7 +44,7 @@ impl Traced {
     ///
     /// A TRBE pauses when it is full, and some stay paused until etmdb has emptied them. Returns `None` if all is true,
     /// but the path ended in such a pause.
-    pub fn match_tail(&self, path: &[Line]) -> anyhow::Result<Option<Match>> {
+    pub fn match_tail(&self, path: &[InstructionIndex]) -> anyhow::Result<Option<Match>> {
         let paused = Gap::Lost(Loss::Truncated);
         let found = self.match_with_gaps(path, &[Gap::Lost(Loss::Wrapped), paused.clone()])?;
         match self.gaps.last() {
@@ -56,7 +56,7 @@ impl Traced {
     }
 
     /// Fails unless this is `path`, but for overflows and these `losses`.
-    fn match_with_gaps(&self, path: &[Line], losses: &[Gap]) -> anyhow::Result<Match> {
+    fn match_with_gaps(&self, path: &[InstructionIndex], losses: &[Gap]) -> anyhow::Result<Match> {
         ensure!(!self.lines.is_empty() || !self.gaps.is_empty(), "the sink delivered no instructions");
         self.check_stretches(path)?;
         // These say only how the trace starts again after a loss.
@@ -74,7 +74,7 @@ impl Traced {
     }
 
     /// Fails unless the stretches between the gaps are parts of `path`, in order. An end with no gap must be its end.
-    fn check_stretches(&self, path: &[Line]) -> anyhow::Result<()> {
+    fn check_stretches(&self, path: &[InstructionIndex]) -> anyhow::Result<()> {
         const FALSE: &str = "the trace is not the path that ran";
         let Some((&(first_gap, _), &(last_gap, _))) = self.gaps.first().zip(self.gaps.last()) else {
             ensure!(self.lines == path, "{FALSE}: {}", difference(&self.lines, path));
@@ -95,7 +95,7 @@ impl Traced {
 }
 
 /// Says where `lines` first departs from `path`.
-fn difference(lines: &[Line], path: &[Line]) -> String {
+fn difference(lines: &[InstructionIndex], path: &[InstructionIndex]) -> String {
     match lines.iter().zip(path).position(|(traced, ran)| traced != ran) {
         Some(index) => format!("instruction {} should be at {}", index + 1, program::address(path[index])),
         None => format!("it has {} of {}", counted(lines.len() as u64, "instruction"), path.len()),
@@ -106,10 +106,10 @@ fn difference(lines: &[Line], path: &[Line]) -> String {
 mod tests {
     use super::*;
 
-    const PATH: &[Line] = &[1, 2, 3, 4, 5, 6];
+    const PATH: &[InstructionIndex] = &[1, 2, 3, 4, 5, 6];
     const WRAPPED: Gap = Gap::Lost(Loss::Wrapped);
 
-    fn traced(lines: &[Line], gaps: &[(usize, Gap)]) -> Traced {
+    fn traced(lines: &[InstructionIndex], gaps: &[(usize, Gap)]) -> Traced {
         Traced { lines: lines.into(), gaps: gaps.iter().map(|(at, gap)| (*at, vec![gap.clone()])).collect() }
     }
 

@@ -16,7 +16,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{SIGUSR1, SigSet};
 
 /// The number of an instruction in [`CODE`].
-pub type Line = u8;
+pub type InstructionIndex = u8;
 
 const NAME: &str = "etmdb-doctor";
 /// The address of the first instruction.
@@ -77,46 +77,50 @@ const CODE: [(u32, u32); 51] = [
     (0xd420_0000, 0xe7f0_01f0), // 50             brk #0
 ];
 
-pub const LEAF: Line = 0;
-pub const SHORT_PATH: Line = 1;
-pub const SHORT_CALL: Line = 2;
-pub const SHORT_BRANCH: Line = 4;
-pub const SHORT_END: Line = 5;
+pub const LEAF: InstructionIndex = 0;
+pub const SHORT_PATH: InstructionIndex = 1;
+pub const SHORT_CALL: InstructionIndex = 2;
+pub const SHORT_BRANCH: InstructionIndex = 4;
+pub const SHORT_END: InstructionIndex = 5;
 /// The entry that signals itself. It takes the arguments of `rt_sigaction`, and its process ID in x5.
-pub const SIGNALLED: Line = 6;
-pub const AFTER_KILL: Line = 12;
-pub const HANDLER: Line = 13;
-pub const RESTORER: Line = 15;
+pub const SIGNALLED: InstructionIndex = 6;
+pub const AFTER_KILL: InstructionIndex = 12;
+pub const HANDLER: InstructionIndex = 13;
+pub const RESTORER: InstructionIndex = 15;
 /// A loop that branches at random. It takes a number of rounds in x5, a seed in x6 and [`MULTIPLIER`] in x9. The
 /// multiplications also slow it down, so that its trace is no denser than that of ordinary code.
-const WANDER: Line = 17;
+const WANDER: InstructionIndex = 17;
 /// The entry that calls [`WANDER`] once, and takes the same arguments.
-pub const LONG_PATH: Line = 30;
-pub const LONG_END: Line = 31;
+pub const LONG_PATH: InstructionIndex = 30;
+pub const LONG_END: InstructionIndex = 31;
 /// The entry that starts a second thread.
 ///
 /// It takes the arguments of `clone`, a seed and the multiplier, a number of naps in x10 and their length at x11. The
 /// parent waits at the end for the word at x4 to differ from x2.
-pub const THREADS: Line = 32;
-pub const AFTER_CLONE: Line = 34;
-pub const THREADS_END: Line = 50;
+pub const THREADS: InstructionIndex = 32;
+pub const AFTER_CLONE: InstructionIndex = 34;
+pub const THREADS_END: InstructionIndex = 50;
 
 pub const SEED: u32 = 1;
 pub const MULTIPLIER: u32 = 69069;
 pub const NAPS: u32 = 20;
 
-pub fn address(line: Line) -> Address {
+pub fn address(line: InstructionIndex) -> Address {
     Address(START + 4 * u64::from(line))
 }
 
 /// Returns the line at an address, or one that is in no path if there is none.
-pub fn line_at(address: Address) -> Line {
+pub fn line_at(address: Address) -> InstructionIndex {
     let offset = address.0.wrapping_sub(START);
-    if offset.is_multiple_of(4) { Line::try_from(offset / 4).unwrap_or(Line::MAX) } else { Line::MAX }
+    if offset.is_multiple_of(4) {
+        InstructionIndex::try_from(offset / 4).unwrap_or(InstructionIndex::MAX)
+    } else {
+        InstructionIndex::MAX
+    }
 }
 
 /// Returns the program as an ELF file that starts at `entry`.
-pub fn file(class: Class, entry: Line) -> Vec<u8> {
+pub fn file(class: Class, entry: InstructionIndex) -> Vec<u8> {
     let code = CODE.map(|(a64, a32)| if class == Class::Arm { a32 } else { a64 }.to_le_bytes());
     let functions = [
         ("leaf", LEAF),
@@ -133,7 +137,7 @@ pub fn file(class: Class, entry: Line) -> Vec<u8> {
 }
 
 /// Starts the program on this machine, and stops it at `entry`.
-pub fn launch(entry: Line) -> anyhow::Result<Box<dyn Process>> {
+pub fn launch(entry: InstructionIndex) -> anyhow::Result<Box<dyn Process>> {
     let bytes = file(if cfg!(target_arch = "arm") { Class::Arm } else { Class::AArch64 }, entry);
     // The program inherits our mask, and could not otherwise take its signal.
     SigSet::from(SIGUSR1).thread_unblock()?;
@@ -153,22 +157,22 @@ pub fn launch(entry: Line) -> anyhow::Result<Box<dyn Process>> {
     Ok(Box::new(board.context("the test program will not start, from memory or from $TMPDIR")?))
 }
 
-pub fn short_path() -> Vec<Line> {
+pub fn short_path() -> Vec<InstructionIndex> {
     [&[SHORT_PATH][..], &[2, LEAF, 3, 4].repeat(100)].concat()
 }
 
-pub fn signalled_path() -> Vec<Line> {
+pub fn signalled_path() -> Vec<InstructionIndex> {
     (SIGNALLED..AFTER_KILL).chain(HANDLER..WANDER).chain([AFTER_KILL]).chain(short_path()).collect()
 }
 
-pub fn long_path(rounds: u32) -> Vec<Line> {
+pub fn long_path(rounds: u32) -> Vec<InstructionIndex> {
     let mut path = vec![LONG_PATH];
     wander(&mut path, rounds, SEED);
     path
 }
 
 /// Returns the path of the thread to which `clone` returns `result`.
-pub fn thread_path(result: u32) -> Vec<Line> {
+pub fn thread_path(result: u32) -> Vec<InstructionIndex> {
     let is_child = result == 0;
     let mut path = Vec::from_iter(if is_child { AFTER_CLONE } else { THREADS }..36);
     let mut state = SEED + 2 * result;
@@ -183,7 +187,7 @@ pub fn thread_path(result: u32) -> Vec<Line> {
 }
 
 /// Adds a call of [`WANDER`] to a path, and returns the next seed.
-fn wander(path: &mut Vec<Line>, rounds: u32, mut state: u32) -> u32 {
+fn wander(path: &mut Vec<InstructionIndex>, rounds: u32, mut state: u32) -> u32 {
     let multiplier = MULTIPLIER.wrapping_pow(4);
     path.push(WANDER);
     for _ in 0..rounds {

@@ -9,7 +9,7 @@ use etmdb_history::{Attribution, Histories};
 use etmdb_live::{Process, TraceOptions, TraceSetup};
 
 use super::comparison::Traced;
-use super::program::{self, Line};
+use super::program::{self, InstructionIndex};
 use crate::inferior::{recording_of, take_entries};
 
 /// How long a run may take. It serves only to turn a hang into a failure.
@@ -45,7 +45,7 @@ impl Session {
         Ok(())
     }
 
-    pub fn jump_to(&mut self, line: Line) -> anyhow::Result<()> {
+    pub fn jump_to(&mut self, line: InstructionIndex) -> anyhow::Result<()> {
         self.set_registers(&[(self.process.architecture().pc().0, program::address(line).0)])
     }
 
@@ -61,7 +61,7 @@ impl Session {
     }
 
     /// Resumes the process, with an action for the main thread, and fails unless it stops at `line` for `reason`.
-    pub fn run(&mut self, action: Action, reason: StopReason, line: Line) -> anyhow::Result<()> {
+    pub fn run(&mut self, action: Action, reason: StopReason, line: InstructionIndex) -> anyhow::Result<()> {
         self.process.resume(&[(self.main_thread(), action)], true)?;
         let stop = self.process.wait(TIME_LIMIT)?;
         if stop.is_none() {
@@ -86,7 +86,7 @@ impl Session {
     }
 
     /// Runs to the trap at the end of a path.
-    pub fn finish(&mut self, end: Line) -> anyhow::Result<()> {
+    pub fn finish(&mut self, end: InstructionIndex) -> anyhow::Result<()> {
         self.run(Action::Continue(None), StopReason::Signal(Signal::TRAP), end)
     }
 

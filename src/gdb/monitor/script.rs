@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use etmdb_core::ThreadId;
-use etmdb_history::Functions;
+use etmdb_history::FunctionIndex;
 use gdbstub_target::{Error, Result};
 use serde_json::json;
 
@@ -69,7 +69,7 @@ pub fn request(session: &mut Session, client: &mut Client, thread: ThreadId, lin
             let mut view = session.view();
             let history = view.history(thread).map_err(failure)?;
             let (functions, cursor) = view.functions(thread);
-            let (_, left) = functions.count_some(cursor, history, Functions::MOMENT);
+            let (_, left) = functions.count_some(cursor, history, FunctionIndex::MOMENT);
             Ok((100 - (100 * left).div_ceil(history.instructions())).to_string())
         }
         "hold" => {

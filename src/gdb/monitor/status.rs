@@ -1,7 +1,7 @@
 //! The commands that say where a thread is: `info record` and `record backtrace`.
 
 use etmdb_core::ThreadId;
-use etmdb_history::Functions;
+use etmdb_history::FunctionIndex;
 use etmdb_live::TraceSetup;
 use gdbstub_target::Result;
 
@@ -57,7 +57,11 @@ fn totals(session: &mut Session, thread: ThreadId) -> Vec<String> {
     let (instructions, (functions, uncounted), gaps) = view.histories().get(thread).map_or((0, (0, 0), 0), |history| {
         // Counting means decoding again, and this command should answer at once.
         let (functions, cursor) = view.functions(thread);
-        (history.instructions(), functions.count_some(cursor, history, 8 * Functions::MOMENT), history.gaps().count())
+        (
+            history.instructions(),
+            functions.count_some(cursor, history, 8 * FunctionIndex::MOMENT),
+            history.gaps().count(),
+        )
     });
     let bound = if uncounted > 0 { "at least " } else { "" };
     let mut lines = vec![format!(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use etmdb_core::{Address, Architecture, ThreadId, arm};
 use etmdb_decode::Exit;
 use etmdb_decode::isa::Isa;
-use etmdb_frames::{Anchors, CallFrames, Present, TrueLayouts};
+use etmdb_frames::{Anchors, CallFrames, ThreadState, TrueLayouts};
 use etmdb_history::{Direction, FrameKind, History, Position, Stack};
 use etmdb_image::AddressSpace;
 
@@ -160,7 +160,7 @@ fn core_callers(past: &mut Past<'_>, thread: ThreadId, traced: Option<&Stack>) -
         let read = &mut |address, buffer: &mut [u8]| core.read(address, buffer, &space);
         let (anchors, layouts) = (&mut Anchors::default(), &mut TrueLayouts::default());
         let architecture = core.class.architecture();
-        anchors.learn(stack, Present { registers, read, space: &space, architecture }, layouts);
+        anchors.learn(stack, ThreadState { registers, read, space: &space, architecture }, layouts);
         let isa = match architecture {
             Architecture::AArch64 { .. } => Isa::A64,
             Architecture::Arm if registers.get_u64(arm::CPSR)? & u64::from(arm::CPSR_THUMB) != 0 => Isa::T32,

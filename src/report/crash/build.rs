@@ -22,7 +22,8 @@ const MAX_LEVELS: usize = 64;
 const MAX_GAPS: usize = 20;
 
 impl Report {
-    /// Examines `thread` through a view of the summary's histories. The report has its last `count` calls and source lines.
+    /// Examines `thread` through a view of the summary's histories. The report has its last `count` calls and source
+    /// lines.
     pub fn new<'a>(
         input: &Path,
         summary: &Summary<'a>,

@@ -6,7 +6,7 @@ use etmdb_core::{Address, Registers, Signal, StopReason, ThreadId};
 use etmdb_decode::Exit;
 use etmdb_decode::isa::{Isa, P0Options};
 use etmdb_history::Cursor;
-use etmdb_values::origin::Probe;
+use etmdb_values::origin::InstructionProbe;
 
 use super::model::{FatalSignal, Fault};
 use crate::report::{SignalName, Summary};
@@ -92,7 +92,7 @@ fn apparent_fault(summary: &Summary<'_>, cursor: &mut Cursor, thread: ThreadId) 
                 if last.isa != Isa::A64 {
                     return None;
                 }
-                Some(Probe::new(last.space.word(address)?, address, &Registers::default()))
+                Some(InstructionProbe::new(last.space.word(address)?, address, &Registers::default()))
             };
             let is_access = || {
                 probe(pc).is_some_and(|probe| probe.base().is_some())

@@ -7,7 +7,7 @@ use etmdb_core::{Registers, ThreadId, Watch};
 use etmdb_decode::Exit;
 use etmdb_history::{Cursor, Histories, History, Position};
 use etmdb_replay::View;
-use etmdb_values::{Location, Progress, Suspects, Watched};
+use etmdb_values::{Location, SearchProgress, Suspects, Watched};
 
 /// How many instructions back a search goes, so that a report does not take minutes.
 const SEARCH_LIMIT: u64 = 16_000_000;
@@ -79,10 +79,10 @@ impl<'a> Past<'a> {
         // An offset from sp means something else at any other position.
         while from > to && (from == positions.end || matches!(location, Location::At(_))) {
             match self.view.values().search(self.histories, thread, (from, to), &watched, &mut suspects) {
-                Progress::Hit(hit, _) => {
+                SearchProgress::Hit(hit, _) => {
                     return StoreSearch { hit: Some(hit), suspects: suspects.total(), reached: hit };
                 }
-                Progress::Reached(position) => from = position,
+                SearchProgress::Reached(position) => from = position,
             }
         }
         StoreSearch { hit: None, suspects: suspects.total(), reached: from }

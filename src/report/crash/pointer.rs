@@ -4,7 +4,7 @@ use etmdb_core::{Address, Registers, ThreadId};
 use etmdb_decode::isa::Isa;
 use etmdb_history::{FrameKind, History, Position};
 use etmdb_values::Location;
-use etmdb_values::origin::{Holder, Probe, Source, Transfer};
+use etmdb_values::origin::{InstructionProbe, Operand, Source, Transfer};
 
 use super::backtrace::{few_places, levels_at};
 use super::model::{Fault, FrameSource, Place, Pointer, Step, Store};
@@ -97,25 +97,25 @@ impl Trail<'_, '_> {
     }
 
     /// Returns the instruction at a position, and its address.
-    fn probe(&mut self, position: Position, known: &Registers) -> Result<(Probe, Address), TrailEnd> {
+    fn probe(&mut self, position: Position, known: &Registers) -> Result<(InstructionProbe, Address), TrailEnd> {
         let cursor = self.past.cursor();
         if let Some(pc) = cursor.pc(self.history, position)
             && cursor.isa(self.history, position) == Some(Isa::A64)
             && let Some(opcode) = self.history.space_at(position).and_then(|space| space.word(pc))
         {
-            return Ok((Probe::new(opcode, pc, known), pc));
+            return Ok((InstructionProbe::new(opcode, pc, known), pc));
         }
         lost("Values are followed only through AArch64 code.")
     }
 
     /// Returns the instruction at a position, with the registers that it had.
-    fn probe_with_values(&mut self, position: Position) -> Result<Probe, TrailEnd> {
+    fn probe_with_values(&mut self, position: Position) -> Result<InstructionProbe, TrailEnd> {
         let registers = self.past.registers(self.thread, position);
         Ok(self.probe(position, &registers)?.0)
     }
 
     /// Returns the load from which the register got the value that it has at a position.
-    fn find_load(&mut self, mut position: Position, mut holder: Holder) -> Result<(Position, Transfer), TrailEnd> {
+    fn find_load(&mut self, mut position: Position, mut holder: Operand) -> Result<(Position, Transfer), TrailEnd> {
         let limit = (position - REGISTER_SEARCH_LIMIT).max(self.history.first());
         let (_, mut next) = self.probe(position, &Registers::default())?;
         while position > limit && self.history.gaps_between(position - 1, position).next().is_none() {
@@ -147,7 +147,7 @@ impl Trail<'_, '_> {
     }
 
     /// Notes the last store to what the instruction at `load` read. Returns it, with the register that it copied.
-    fn find_store(&mut self, load: Position, read: &Transfer) -> Result<(Position, Holder), TrailEnd> {
+    fn find_store(&mut self, load: Position, read: &Transfer) -> Result<(Position, Operand), TrailEnd> {
         let Some(location) = read.location else {
             return lost(format!("Instruction {load} loaded it from an address that is not known."));
         };
@@ -199,7 +199,7 @@ impl Trail<'_, '_> {
         hit: Position,
         location: Location,
         read: &Transfer,
-    ) -> Result<Option<(Holder, bool)>, TrailEnd> {
+    ) -> Result<Option<(Operand, bool)>, TrailEnd> {
         let stores: Vec<_> = self.probe_with_values(hit)?.stores().collect();
         let is_whole = |store: &Transfer| {
             store.size == read.size

@@ -15,7 +15,8 @@ const UNKNOWN_TRAMPOLINES: [u64; 2] = [0xa_ffff_fff0, 0xaff_fff0];
 enum Shortfall {
     /// Between switches of coroutines, the trace shows only the frames that later return. The outermost one is lost.
     Coroutine,
-    /// The unwind table of longjmp describes the jump buffer, and in 32-bit code there is none. The backtrace ends there.
+    /// The unwind table of longjmp describes the jump buffer, and in 32-bit code there is none. The backtrace ends
+    /// there.
     Longjmp,
     /// No table describes the header of the PLT. The backtrace ends at the caller.
     PltHeader,

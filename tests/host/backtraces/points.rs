@@ -4,9 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use super::Script;
-use super::qemu::{
-    Live, hex, {self},
-};
+use super::qemu::{self, Live, hex};
 use crate::cross::Program;
 use crate::support::gdb::Gdb;
 

@@ -6,9 +6,7 @@ use std::process::Command;
 
 use super::Program;
 use crate::harness::{Server, etmdb, wait_until};
-use crate::support::{
-    Output, {self},
-};
+use crate::support::{self, Output};
 
 /// Runs the program under plain QEMU and under `etmdb record`, each through the shell command `launcher`, and checks
 /// that the output and the status are the same. Returns the output.

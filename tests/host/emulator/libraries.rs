@@ -23,7 +23,8 @@ fn an_exit_leaves_the_libraries_as_they_were() {
     }
 }
 
-/// Returns a server for a program that loads and unloads `/lib/libplugin.so`, a link to a stripped library in a sysroot.
+/// Returns a server for a program that loads and unloads `/lib/libplugin.so`, a link to a stripped library in a
+/// sysroot.
 fn serve_with_debug_file(program: &Program) -> Server {
     let build_id = "-Wl,--build-id=0x0123456789abcdef";
     let library = Program::build("library.c", &["-shared", "-fPIC", "-DFIRST", build_id]);

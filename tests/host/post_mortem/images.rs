@@ -7,9 +7,7 @@ use std::process::Command;
 use super::model::{AT, Board, CONTEXT_IDS, PerfData, with_library};
 use super::{info, isolated, refusal};
 use crate::harness::Server;
-use crate::support::{
-    succeed, {self},
-};
+use crate::support::{self, succeed};
 
 /// A board whose `perf.data` runs two instructions of `/a.so`, twice.
 fn traced() -> Board {

@@ -1,8 +1,6 @@
 //! Inputs that are small, and ask for a great deal. Each is read in proportion to its size, or refused with the limit.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -13,9 +11,7 @@ use tempfile::{NamedTempFile, TempDir};
 use super::formats::unpacked;
 use super::model::{AT, Board, CODE, CONTEXT_IDS, PerfData, Trace, with_library, words};
 use super::{info, isolated, refusal};
-use crate::support::{
-    assert_in_order, {self},
-};
+use crate::support::{self, assert_in_order};
 
 const THREADS: u32 = 1 << 18;
 

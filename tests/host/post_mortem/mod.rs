@@ -25,9 +25,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::harness::etmdb;
-use crate::support::{
-    Output, {self},
-};
+use crate::support::{self, Output};
 
 type Arguments<'a> = &'a [&'a dyn AsRef<OsStr>];
 

@@ -1,4 +1,5 @@
-//! perf.data files built by hand, for what the virtual board cannot record. Their programs are NOPs, so any range is a valid run.
+//! perf.data files built by hand, for what the virtual board cannot record. Their programs are NOPs, so any range is a
+//! valid run.
 
 use std::fs;
 use std::ops::Range;

@@ -13,9 +13,7 @@ use tempfile::TempDir;
 use super::{compile, info, isolated, perf};
 use crate::harness::{Server, Session};
 use crate::support::gdb::Gdb;
-use crate::support::{
-    Output, quoted, succeed, {self},
-};
+use crate::support::{self, Output, quoted, succeed};
 
 /// A directory with a program in it.
 pub struct Place(TempDir);

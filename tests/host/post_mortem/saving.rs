@@ -9,9 +9,7 @@ use super::recordings::Place;
 use super::{info, run};
 use crate::harness::{Server, wait_until};
 use crate::support::remote::Remote;
-use crate::support::{
-    assert_in_order, succeed, {self},
-};
+use crate::support::{self, assert_in_order, succeed};
 
 const NOT_A_RECORDING: &str = "would replace a file that is not a recording";
 

@@ -1,8 +1,6 @@
 //! Files that may not be the build that ran, where the trace has no build ID or the ID misleads.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -157,7 +155,8 @@ fn ledger_without_build_ids(board: &Board) -> (PathBuf, PathBuf, PathBuf) {
     (data, core, program)
 }
 
-/// Returns a core in which the mapping at `address` is dumped whole, from these bytes, as it is once it has been written.
+/// Returns a core in which the mapping at `address` is dumped whole, from these bytes, as it is once it has been
+/// written.
 fn with_whole_mapping(mut core: Vec<u8>, address: u64, bytes: &[u8]) -> Vec<u8> {
     const HEADER_SIZE: usize = 56;
     let [offset, start, file_size, memory_size] = [8, 16, 32, 40];

@@ -5,9 +5,7 @@ use std::process::Command;
 use super::{ledger, replay};
 use crate::cross::Program;
 use crate::harness::samples;
-use crate::support::{
-    assert_in_order, {self},
-};
+use crate::support::{self, assert_in_order};
 
 fn lldb() -> String {
     std::env::var("ETMDB_LLDB").unwrap_or("lldb-21".into())

@@ -4,13 +4,9 @@ use std::process::Command;
 
 use super::{in_project, ledger, replay, sample};
 use crate::harness::{Server, public_data};
-use crate::support::gdb::{
-    Gdb, {self},
-};
+use crate::support::gdb::{self, Gdb};
 use crate::support::remote::hex;
-use crate::support::{
-    assert_in_order, quoted, {self},
-};
+use crate::support::{self, assert_in_order, quoted};
 
 const IMPORT: &str = "python import etmdb; history = etmdb.history()";
 

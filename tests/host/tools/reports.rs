@@ -7,9 +7,7 @@ use serde_json::{Value, json};
 
 use super::manual::on_terminal;
 use super::{AWKWARD, assert_inert, awkward_crash, ledger, record, sample};
-use crate::cross::{
-    Program, {self},
-};
+use crate::cross::{self, Program};
 use crate::harness::{Server, etmdb, samples};
 use crate::support::{assert_in_order, run, succeed};
 
@@ -151,7 +149,8 @@ fn a_bad_pointer_is_followed_to_the_store_that_broke_it() {
         let program = Program::build("crashes.c", flags);
         let recording = record(&program, &[], &["list", "24"]);
         let report = report(&[recording.clone().into()]);
-        // Unoptimised code copies the pointer to a variable of the inlined function, and adds the field's offset itself.
+        // Unoptimised code copies the pointer to a variable of the inlined function, and adds the field's offset
+        // itself.
         let (copies, value) = if flags[0] == "-O0" { (1, "0x20") } else { (0, "0x18") };
         assert_eq!((&report["fault"], &report["pointer"]["value"]), (&json!("bad-access"), &json!(value)));
         let store = &report["pointer"]["stores"][copies];

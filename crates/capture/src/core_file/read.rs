@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use etmdb_core::{Address, Registers, Signal, ThreadId};
 use etmdb_image::auxv::{AT_ENTRY, AT_SYSINFO_EHDR, Auxv};
-use etmdb_image::{AddressSpace, Area, Content, Image, Keep, Module, hex};
+use etmdb_image::{AddressSpace, Area, Content, CoreContents, Image, Module, hex};
 use object::read::elf::{FileHeader, NoteIterator, ProgramHeader};
 use object::{LittleEndian, elf};
 use rangemap::RangeSet;
@@ -245,9 +245,9 @@ impl Core {
                 executable: segment.flags & elf::PF_X.0 != 0,
                 shared: file.is_some() && !is_loaded,
                 keep: match (segment.bytes.len(), &file) {
-                    (0, _) => Keep::Nothing,
-                    (..=4096, Some((_, 0))) => Keep::Headers,
-                    _ => Keep::All,
+                    (0, _) => CoreContents::Nothing,
+                    (..=4096, Some((_, 0))) => CoreContents::Headers,
+                    _ => CoreContents::All,
                 },
                 file,
             }

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use bytes::BufMut;
 use etmdb_core::{Address, Registers, Signal, ThreadId};
-use etmdb_image::{Area, Keep};
+use etmdb_image::{Area, CoreContents};
 use object::elf;
 use object::write::elf::{FileHeaderLayout, ProgramHeader};
 
@@ -63,9 +63,9 @@ impl CoreSource {
         for area in self.listed_areas() {
             let memory_size = area.range.end - area.range.start;
             let wanted = match area.keep {
-                Keep::All => memory_size,
-                Keep::Headers => PAGE.min(memory_size),
-                Keep::Zero | Keep::Nothing => 0,
+                CoreContents::All => memory_size,
+                CoreContents::Headers => PAGE.min(memory_size),
+                CoreContents::Zero | CoreContents::Nothing => 0,
             };
             let mut file_size = 0;
             loop {
@@ -80,7 +80,7 @@ impl CoreSource {
             let flags = elf::PF_R.0
                 | if area.writable { elf::PF_W.0 } else { 0 }
                 | if area.executable { elf::PF_X.0 } else { 0 }
-                | if area.keep == Keep::Zero { layout::PF_ZERO_FILLED } else { 0 };
+                | if area.keep == CoreContents::Zero { layout::PF_ZERO_FILLED } else { 0 };
             let stored = FileRange { address: area.range.start.0, offset, size: file_size };
             let segment = stored.segment(elf::PT_LOAD, elf::ProgramFlags(flags));
             encoder.program_header(&mut head, &ProgramHeader { p_memsz: memory_size, ..segment });

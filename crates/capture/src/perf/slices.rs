@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use etmdb_core::ThreadId;
 use etmdb_decode::etm4::ASYNC;
-use etmdb_decode::{Blocks, Chunk, Event, Framing, Observer, Run, Segment, TraceId, Visitor};
+use etmdb_decode::{BlockCache, Chunk, Event, Framing, Observer, Run, Segment, SegmentObserver, TraceId};
 
 /// A Context packet that changes nothing.
 const FILLER: u8 = 0x80;
 
 /// Returns each slice with its thread, and with a timestamp from within it. Those that name no thread are left out.
-pub fn slices(chunk: &Chunk, blocks: &mut Blocks) -> Vec<(Option<u64>, Chunk)> {
+pub fn slices(chunk: &Chunk, blocks: &mut BlockCache) -> Vec<(Option<u64>, Chunk)> {
     let mut dated = Vec::new();
     for &tracer in chunk.tracers.iter() {
         let mut stream = Vec::new();
@@ -73,7 +73,7 @@ impl Observer for SliceSummary {
     }
 }
 
-impl Visitor for SliceSummary {
+impl SegmentObserver for SliceSummary {
     fn begin_segment(&mut self, _: Segment) {}
 
     fn end_segment(&mut self) -> ControlFlow<()> {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use etmdb_core::{Library, Stop, StopReason, ThreadId};
-use etmdb_decode::{Blocks, Chunk, Framing, Loss, Protocol, Tracer};
+use etmdb_decode::{BlockCache, Chunk, Framing, Loss, Protocol, Tracer};
 use etmdb_image::Module;
 use rangemap::RangeSet;
 
@@ -79,7 +79,7 @@ impl Recording {
             }
         }
         let is_shared = |chunk: &Chunk| chunk.thread.is_none() || ThreadCode::of(chunk).is_some();
-        let mut blocks = Blocks::default();
+        let mut blocks = BlockCache::default();
         let mut store = |chunk: &Chunk, is_shared: bool, perf: &mut PerfWriter| {
             if !is_shared {
                 return (PERF_DATA, perf.chunk(chunk));

@@ -3,9 +3,7 @@
 use etmdb_core::ThreadId;
 
 use super::Config;
-use super::address::{
-    AddressForm, AddressHistory, AddressSize, {self},
-};
+use super::address::{self, AddressForm, AddressHistory, AddressSize};
 use super::packet::Packet;
 use crate::flow::{AtomTable, Atoms, Hop, Location};
 use crate::reader::{Alignment, Input, Parse, ParseError, Parsed};

@@ -15,12 +15,12 @@ use super::walk::Returns;
 use super::{Atoms, Flow, Hop, Location, Walk};
 use crate::blocks::CodeView;
 use crate::isa::Isa;
-use crate::{BlockId, Blocks, CodeMap, Event, Exception, ExceptionKind, Exit, Observer, Place, Run};
+use crate::{BlockCache, BlockId, CodeMap, Event, Exception, ExceptionKind, Exit, Observer, Place, Run};
 
 /// Applies the elements of a trace to a [`Flow`], and tells an observer what ran.
 pub struct Follower<'a, O: Observer> {
     flow: &'a mut Flow,
-    blocks: &'a mut Blocks,
+    blocks: &'a mut BlockCache,
     code: &'a dyn CodeMap,
     observer: &'a mut O,
     /// The block about to run. While it is set it stands for `flow.pc`, which is stale.
@@ -45,7 +45,7 @@ impl<O: Observer> Drop for Follower<'_, O> {
 }
 
 impl<'a, O: Observer> Follower<'a, O> {
-    pub fn new(flow: &'a mut Flow, blocks: &'a mut Blocks, code: &'a dyn CodeMap, observer: &'a mut O) -> Self {
+    pub fn new(flow: &'a mut Flow, blocks: &'a mut BlockCache, code: &'a dyn CodeMap, observer: &'a mut O) -> Self {
         let version = flow.context.as_ref().map_or(0, |(_, space)| space.version());
         let view = CodeView::new(version, flow.options);
         Self { flow, blocks, code, observer, block: BlockId::UNLINKED, view, batch: None }
@@ -206,9 +206,9 @@ impl<'a, O: Observer> Follower<'a, O> {
             self.report_contradiction(self.last_address_of(&run));
         }
         self.flow.thumb ^= taken && p0.exchanges;
-        if let Pc::Astray(_) = self.flow.pc {
-            self.observer.event(Event::Astray(run));
-            self.flow.pc = target.map_or(Pc::Unknown, Pc::Astray);
+        if let Pc::Doubtful(_) = self.flow.pc {
+            self.observer.event(Event::Doubtful(run));
+            self.flow.pc = target.map_or(Pc::Unknown, Pc::Doubtful);
             return;
         }
 
@@ -242,7 +242,7 @@ impl<'a, O: Observer> Follower<'a, O> {
 
 /// Looks up all the targets together, so that the processor can wait for many of them at once.
 #[inline(never)]
-fn look_up_targets(hops: &mut [Hop], blocks: &mut Blocks, view: CodeView, aarch64: bool) {
+fn look_up_targets(hops: &mut [Hop], blocks: &mut BlockCache, view: CodeView, aarch64: bool) {
     for hop in hops {
         let place = Place { address: hop.address, isa: isa_of(aarch64, hop.thumb) };
         hop.target = blocks.known(view, place).unwrap_or(BlockId::UNLINKED);

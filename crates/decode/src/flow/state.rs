@@ -20,7 +20,7 @@ pub(super) enum Pc {
     /// An indirect branch was taken, and its target is still to come.
     Target { exit: Exit, from: Address },
     /// The code leads to this address, though the trace does not bear it out.
-    Astray(Address),
+    Doubtful(Address),
     /// Execution is inside a gap that has been reported.
     Unknown,
     /// Execution is inside such a gap, just after the indirect branch that ends here, for which the trace gave no

@@ -9,7 +9,7 @@ use super::return_stack::ReturnStack;
 use super::{Atoms, Location};
 use crate::blocks::{CodeView, Link};
 use crate::isa::Isa;
-use crate::{BlockId, Blocks, Exit, Place, Run, Tally};
+use crate::{BlockCache, BlockId, Exit, Place, Run, Tally};
 
 /// Atoms, and the address that follows them, if one does. Most trace is nothing but these.
 #[derive(Clone, Copy)]
@@ -47,7 +47,7 @@ impl Hop {
 /// What a walk needs where the tracer has a return stack.
 pub(super) struct Returns<'a> {
     pub stack: &'a mut ReturnStack,
-    pub blocks: &'a Blocks,
+    pub blocks: &'a BlockCache,
     pub view: CodeView,
 }
 
@@ -124,7 +124,7 @@ impl<'a, 'b> Walk<'a, 'b> {
     /// Starts a walk at the block `at`. `atoms` stand for those of the first hop.
     #[inline(always)]
     pub(super) fn new(
-        blocks: &'a Blocks,
+        blocks: &'a BlockCache,
         returns: Option<&'b mut Returns<'a>>,
         at: BlockId,
         atoms: Atoms,

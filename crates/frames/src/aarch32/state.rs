@@ -51,7 +51,8 @@ impl State {
         self.registers[LINK]
     }
 
-    /// Returns the register that the frame hangs from, and its offset: the first of r11, r7 and sp that has a known one.
+    /// Returns the register that the frame hangs from, and its offset: the first of r11, r7 and sp that has a known
+    /// one.
     pub fn base(&self) -> Option<(u16, i64)> {
         [11, 7, SP].into_iter().find_map(|number| Some((number, self.value(number)?)))
     }

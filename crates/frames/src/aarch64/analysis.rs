@@ -6,9 +6,7 @@ use std::ops::Range;
 use etmdb_core::Address;
 use etmdb_decode::Exit;
 use etmdb_decode::isa::P0Options;
-use etmdb_decode::isa::a64::{
-    INSTRUCTION_SIZE, {self},
-};
+use etmdb_decode::isa::a64::{self, INSTRUCTION_SIZE};
 use etmdb_image::AddressSpace;
 use rustc_hash::FxHashMap;
 

@@ -71,8 +71,8 @@ pub struct Analyser {
 }
 
 impl Analyser {
-    /// Returns the state just before the instruction at `pc`. `return_address` helps to find the start of a function that
-    /// has no symbol.
+    /// Returns the state just before the instruction at `pc`. `return_address` helps to find the start of a function
+    /// that has no symbol.
     pub fn derive(&mut self, space: &AddressSpace, pc: Address, return_address: Option<Address>) -> Derivation {
         match space.unwind_row(pc) {
             Some(row) => self.by_table(space, pc, row),
@@ -146,7 +146,8 @@ pub fn pushed_by_plt(space: &AddressSpace, entry: Address) -> Option<i64> {
     }
 }
 
-/// Returns the state that a row of a table describes. A table gives one of sp and x29. The instructions may give the other.
+/// Returns the state that a row of a table describes. A table gives one of sp and x29. The instructions may give the
+/// other.
 fn state_of(row: UnwindRow, analysed: Option<State>) -> State {
     let sp = match row.cfa {
         Some((DWARF_SP, offset)) => Some(-offset),

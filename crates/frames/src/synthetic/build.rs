@@ -3,7 +3,7 @@
 use etmdb_decode::Place;
 use etmdb_image::AddressSpace;
 
-use super::request::Request;
+use super::request::UnwindRequest;
 use super::stack::SyntheticStack;
 use crate::arch::Arch;
 use crate::outline::Outline;
@@ -24,7 +24,7 @@ pub(crate) trait SyntheticArch: Arch {
     fn lags(view: &Self::View) -> bool;
 
     /// Adapts the view of the innermost frame, which is at `pc`, to the client.
-    fn suit_client(view: &mut Self::View, pc: Place, space: &AddressSpace, request: Request);
+    fn suit_client(view: &mut Self::View, pc: Place, space: &AddressSpace, request: UnwindRequest);
 
     /// Sets the registers and slots that lead the unwinder through frames that have been placed. There is at least one.
     fn fill(
@@ -32,7 +32,7 @@ pub(crate) trait SyntheticArch: Arch {
         frames: &mut [Activation<Self::View>],
         outline: &Outline<'_>,
         space: &AddressSpace,
-        request: Request,
+        request: UnwindRequest,
     );
 
     /// Sets the pc, and whatever else the client needs even if no frame could be placed.
@@ -46,7 +46,7 @@ impl SyntheticStack {
         frames: &mut [Activation<A::View>],
         outline: &mut Outline<'_>,
         space: &AddressSpace,
-        request: Request,
+        request: UnwindRequest,
     ) -> (Self, Placement) {
         let mut stack = Self::new(A::WORD_SIZE);
         let mut placement = Placement::Done;

@@ -14,7 +14,7 @@ use crate::arch::{Arch, LayoutSource, Pause, Site};
 
 /// The layouts of frames as an unwinder will take them to be, cached by version of the code.
 #[derive(Default)]
-pub struct Layouts {
+pub struct UnwinderLayouts {
     aarch64: aarch64::view::Views,
     arm: arm::view::Views,
     /// A number that changes when GDB is given a file with tables of our making, and the layouts with it.
@@ -23,9 +23,9 @@ pub struct Layouts {
     kept: Vec<Arc<Image>>,
 }
 
-impl Layouts {
-    /// Returns a copy of a file with the tables that it lacks, or `None` if it lacks nothing. From now on, frames suit a
-    /// GDB that has read that copy.
+impl UnwinderLayouts {
+    /// Returns a copy of a file with the tables that it lacks, or `None` if it lacks nothing. From now on, frames suit
+    /// a GDB that has read that copy.
     ///
     /// `with_bounds` adds symbols, which would hide the real ones in a separate file from GDB's disassembly.
     pub fn supplement(&mut self, image: &Arc<Image>, with_bounds: bool) -> Option<Vec<u8>> {
@@ -58,7 +58,7 @@ impl Layouts {
     }
 }
 
-impl LayoutSource<AArch64> for Layouts {
+impl LayoutSource<AArch64> for UnwinderLayouts {
     type Layout = aarch64::view::View;
     const UNKNOWN_TRAMPOLINE: Place = Place { address: aarch64::addresses::ARTIFICIAL_TRAMPOLINE, isa: Isa::A64 };
 
@@ -76,7 +76,7 @@ impl LayoutSource<AArch64> for Layouts {
     }
 }
 
-impl LayoutSource<AArch32> for Layouts {
+impl LayoutSource<AArch32> for UnwinderLayouts {
     type Layout = arm::view::View;
     const UNKNOWN_TRAMPOLINE: Place = arm::addresses::ARTIFICIAL_TRAMPOLINE;
 
@@ -97,7 +97,7 @@ mod tests {
     fn a_supplement_makes_the_known_frames_stale_in_both_architectures() {
         for triple in ["aarch64-linux-gnu", "arm-linux-gnueabihf"] {
             let image = Arc::new(Image::open(format!("/usr/{triple}/lib/libc.so.6").as_ref()).unwrap());
-            let mut layouts = Layouts::default();
+            let mut layouts = UnwinderLayouts::default();
             assert!(layouts.supplement(&image, true).is_some() && layouts.generation == 1, "{triple}");
         }
     }

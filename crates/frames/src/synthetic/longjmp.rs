@@ -1,6 +1,7 @@
 //! The argument by which GDB follows a `next` through `longjmp`.
 //!
-//! GDB stops at the entry of `longjmp` and reads from the jump buffer where control will land. The history shows that too.
+//! GDB stops at the entry of `longjmp` and reads from the jump buffer where control will land. The history shows that
+//! too.
 
 use etmdb_core::{Address, Register};
 use etmdb_decode::Exit;

@@ -1,8 +1,8 @@
 //! What is made up so that a debugger's own unwinder finds the call stack that the trace shows.
 //!
-//! [`SyntheticStack`] is the entry point: registers and stack slots, at artificial addresses where the real ones are not
-//! known. `build` makes one in any architecture, for a [`Request`]. [`Layouts`] has the view that GDB will take of each
-//! frame, which may differ from the truth, and the unwind tables that supplement a file's own.
+//! [`SyntheticStack`] is the entry point: registers and stack slots, at artificial addresses where the real ones are
+//! not known. `build` makes one in any architecture, for a [`UnwindRequest`]. [`UnwinderLayouts`] has the view that GDB
+//! will take of each frame, which may differ from the truth, and the unwind tables that supplement a file's own.
 //!
 //! This is the only part of the crate that models GDB. The true frames never import it.
 
@@ -14,6 +14,6 @@ mod longjmp;
 mod request;
 mod stack;
 
-pub use layouts::Layouts;
-pub use request::{Request, Unwinder};
+pub use layouts::UnwinderLayouts;
+pub use request::{UnwindRequest, Unwinder};
 pub use stack::{SlotKind, StandIn, SyntheticStack};

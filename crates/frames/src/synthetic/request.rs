@@ -6,7 +6,7 @@ use crate::link::Link;
 
 /// The client that frames are built for, and what recovered values add to them.
 #[derive(Clone, Copy)]
-pub struct Request {
+pub struct UnwindRequest {
     /// The architecture of the process.
     pub architecture: Architecture,
     /// What will unwind the frames.
@@ -23,7 +23,7 @@ pub struct Request {
     pub may_sign: bool,
 }
 
-impl Request {
+impl UnwindRequest {
     /// Returns a request for frames that are to be worked out from the trace and the anchors alone.
     pub fn new(architecture: Architecture, unwinder: Unwinder, reach: usize) -> Self {
         Self { architecture, unwinder, reach, fp: None, link: Link::Untouched, may_sign: false, sees_returns: false }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use etmdb_capture::{Capture, InputOptions, Order, Period};
-use etmdb_decode::{Chunk, Event, Observer, Part, Reducer, Run, Segment, Visitor, Worker};
+use etmdb_decode::{Chunk, Decoded, Event, Observer, ParallelDecoder, Reducer, Run, Segment, SegmentObserver};
 
 use crate::{Attribution, Histories};
 
@@ -115,7 +115,7 @@ impl Observer for Signature {
     fn event(&mut self, _: Event) {}
 }
 
-impl Visitor for Signature {
+impl SegmentObserver for Signature {
     fn begin_segment(&mut self, _: Segment) {}
 
     fn end_segment(&mut self) -> ControlFlow<()> {
@@ -142,8 +142,8 @@ fn most_of_the_work_of_the_jobs_stands() {
         let chunk = public_trace(name).chunks.remove(0);
         let chunks = [Arc::new(Chunk { bytes: chunk.bytes.repeat(copies).into(), ..chunk })];
         let mut counts = [0, 0];
-        Worker::<Signature>::default().decode(&chunks, None, NonZeroUsize::new(2).unwrap(), |part| {
-            if let Part::Segment(by_job) = part {
+        ParallelDecoder::<Signature>::default().decode(&chunks, None, NonZeroUsize::new(2).unwrap(), |part| {
+            if let Decoded::Segment(by_job) = part {
                 counts[usize::from(by_job)] += 1;
             }
         });

@@ -11,7 +11,7 @@ use super::guardian::Channel;
 use super::memory::ReadMemory;
 use super::observer::{Observer, TraceeEvent};
 use super::task::thread_name;
-use super::trace::{Pins, Pmu, Request, Subject, Trace, end_marker, let_buffers_go};
+use super::trace::{AffinityGuard, CoreSightTrace, Pmu, ProcessFacts, TracePlan, end_marker, wait_for_buffer_release};
 use crate::code::Code;
 use crate::exited_threads::ExitedThreads;
 use crate::maps::Region;
@@ -24,7 +24,7 @@ pub struct TraceCollector {
     code: Code,
     /// Whether the process has run, or been written to, since `code` last looked.
     code_is_stale: bool,
-    trace: Option<Trace>,
+    trace: Option<CoreSightTrace>,
     /// The entries that the debugger has yet to take.
     pub entries: Vec<Entry>,
     pub exited_threads: ExitedThreads,
@@ -61,7 +61,7 @@ impl TraceCollector {
     pub fn code(&mut self, live_thread: ThreadId, memory: &dyn ReadMemory) -> Arc<AddressSpace> {
         if self.code_is_stale {
             self.code_is_stale = false;
-            self.code.look_through(live_thread.0);
+            self.code.read_proc_through(live_thread.0);
             let regions = Region::all_executable(live_thread.0);
             self.code.refresh(&regions, &mut |address, buffer| memory.read(address, buffer));
         }
@@ -76,11 +76,14 @@ impl TraceCollector {
     pub fn start(&mut self, options: &TraceOptions, threads: &[ThreadId]) -> Result<TraceSetup> {
         // A thread can have only one cs_etm event, so the old ones go first. Nothing runs in between.
         let old = self.close();
-        let request = Pmu::discover().and_then(|pmu| Request::new(pmu, options, &Subject::of(self.process, threads)));
+        let request =
+            Pmu::discover().and_then(|pmu| TracePlan::new(pmu, options, &ProcessFacts::of(self.process, threads)));
         let notice = request.as_ref().ok().and_then(|request| request.pinned.as_ref()).map(|cpus| {
             format!("The process is pinned to {} until recording stops. That changes its timing.", cpus.named())
         });
-        match request.and_then(|request| Trace::open(threads, request, self.new_pins()).map_err(|(error, _)| error)) {
+        match request.and_then(|request| {
+            CoreSightTrace::open(threads, request, self.new_affinity_guard()).map_err(|(error, _)| error)
+        }) {
             Ok(trace) => {
                 self.warnings.extend(notice);
                 Ok(self.trace.insert(trace).setup())
@@ -99,13 +102,13 @@ impl TraceCollector {
     }
 
     pub fn setup(&self) -> Option<TraceSetup> {
-        self.trace.as_ref().map(Trace::setup)
+        self.trace.as_ref().map(CoreSightTrace::setup)
     }
 
     /// Goes over to another way of tracing, if the last run showed the need. The threads must be stopped.
     pub fn adapt(&mut self, threads: &[ThreadId]) {
         if !threads.is_empty()
-            && self.trace.as_mut().is_some_and(Trace::must_change)
+            && self.trace.as_mut().is_some_and(CoreSightTrace::fall_back_if_needed)
             && let Some(request) = self.close()
         {
             self.reopen(threads, request);
@@ -126,7 +129,7 @@ impl TraceCollector {
 
     /// Returns the descriptors that become readable when it is time to [`Self::drain`].
     pub fn alarms(&self) -> Vec<BorrowedFd<'_>> {
-        self.trace.as_ref().map(Trace::alarms).unwrap_or_default()
+        self.trace.as_ref().map(CoreSightTrace::alarms).unwrap_or_default()
     }
 
     pub fn drain(&mut self) {
@@ -138,7 +141,7 @@ impl TraceCollector {
     /// Collects the trace of the run that has just stopped.
     pub fn end_run(&mut self, live_thread: ThreadId, memory: &dyn ReadMemory) {
         if self.trace.is_some() {
-            self.code.look_through(live_thread.0);
+            self.code.read_proc_through(live_thread.0);
             self.collect(&Region::all_executable(live_thread.0), memory);
         }
     }
@@ -151,20 +154,20 @@ impl TraceCollector {
         self.entries.extend(trace.take(code, &mut self.code));
     }
 
-    fn new_pins(&self) -> Pins {
-        Pins::new(self.guardian.clone())
+    fn new_affinity_guard(&self) -> AffinityGuard {
+        AffinityGuard::new(self.guardian.clone())
     }
 
     /// Ends the trace, and returns the request with which it can be opened again.
-    fn close(&mut self) -> Option<Request> {
+    fn close(&mut self) -> Option<TracePlan> {
         self.warnings = self.take_warnings();
         let request = self.trace.take()?.into_request();
-        let_buffers_go();
+        wait_for_buffer_release();
         Some(request)
     }
 
-    fn reopen(&mut self, threads: &[ThreadId], request: Request) {
-        match Trace::open(threads, request, self.new_pins()) {
+    fn reopen(&mut self, threads: &[ThreadId], request: TracePlan) {
+        match CoreSightTrace::open(threads, request, self.new_affinity_guard()) {
             Ok(trace) => self.trace = Some(trace),
             Err((error, _)) => self.lose_trace(threads, &error),
         }
@@ -185,10 +188,10 @@ impl TraceCollector {
     }
 
     fn thread_born(&mut self, parent: ThreadId, thread: ThreadId, is_second: bool, memory: &dyn ReadMemory) {
-        if self.trace.as_ref().is_some_and(Trace::must_grow) {
+        if self.trace.as_ref().is_some_and(CoreSightTrace::must_reopen_for_threads) {
             self.end_run(parent, memory);
             let Some(request) = self.close() else { return };
-            match Trace::open(&[parent, thread], request, self.new_pins()) {
+            match CoreSightTrace::open(&[parent, thread], request, self.new_affinity_guard()) {
                 Ok(trace) => self.trace = Some(trace),
                 Err((error, mut request)) => {
                     self.warnings.push(format!("Only the first thread is recorded: {error}."));

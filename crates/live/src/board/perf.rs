@@ -68,19 +68,19 @@ pub struct MmapPage {
 }
 
 /// The `PERF_EVENT_IOC_*` requests, with their arguments.
-pub enum Request<'a> {
+pub enum IoctlRequest<'a> {
     Enable,
     Disable,
     SetOutput(&'a File),
     SetFilter(&'a CStr),
 }
 
-pub fn ioctl(event: &File, request: Request<'_>) -> nix::Result<()> {
+pub fn ioctl(event: &File, request: IoctlRequest<'_>) -> nix::Result<()> {
     let (number, argument) = match request {
-        Request::Enable => (libc::_IO(b'$'.into(), 0), 0),
-        Request::Disable => (libc::_IO(b'$'.into(), 1), 0),
-        Request::SetOutput(other) => (libc::_IO(b'$'.into(), 5), other.as_raw_fd() as usize),
-        Request::SetFilter(text) => (libc::_IOW::<*const libc::c_char>(b'$'.into(), 6), text.as_ptr() as usize),
+        IoctlRequest::Enable => (libc::_IO(b'$'.into(), 0), 0),
+        IoctlRequest::Disable => (libc::_IO(b'$'.into(), 1), 0),
+        IoctlRequest::SetOutput(other) => (libc::_IO(b'$'.into(), 5), other.as_raw_fd() as usize),
+        IoctlRequest::SetFilter(text) => (libc::_IOW::<*const libc::c_char>(b'$'.into(), 6), text.as_ptr() as usize),
     };
     // SAFETY: each request has the argument that it takes, and writes to no memory.
     Errno::result(unsafe { libc::ioctl(event.as_raw_fd(), number, argument) }).map(drop)

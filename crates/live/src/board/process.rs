@@ -341,7 +341,7 @@ impl Tracing for Board {
         std::mem::take(&mut self.collector.entries)
     }
 
-    fn departed_threads(&self) -> &[Thread] {
+    fn exited_threads(&self) -> &[Thread] {
         self.collector.exited_threads.threads()
     }
 }

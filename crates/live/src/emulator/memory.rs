@@ -1,7 +1,7 @@
 //! The program's memory, picked out from QEMU's own. The two share a process.
 
 use etmdb_core::{Address, Architecture};
-use etmdb_image::{AddressSpace, Area, Keep, Module};
+use etmdb_image::{AddressSpace, Area, CoreContents, Module};
 use nix::sys::mman::ProtFlags;
 use rangemap::RangeMap;
 
@@ -89,7 +89,7 @@ fn readable_areas(pid: u32, stub: &mut Stub, architecture: Architecture) -> Vec<
         // To read an untouched page is to touch it, and the next look would read the one after. So the touched pages
         // beside it in the same mapping speak for it.
         let speaks_for_it = |other: &&Area| {
-            (area.keep, other.keep) == (Keep::Zero, Keep::All)
+            (area.keep, other.keep) == (CoreContents::Zero, CoreContents::All)
                 && other.file.is_none()
                 && other.writable == area.writable
         };

@@ -418,7 +418,7 @@ impl Tracing for Emulator {
         self.guest.scheduler.recorder.take().into_iter().map(Entry::Trace).collect()
     }
 
-    fn departed_threads(&self) -> &[Thread] {
+    fn exited_threads(&self) -> &[Thread] {
         self.guest.scheduler.recorder.names.exited.threads()
     }
 

@@ -162,8 +162,8 @@ impl Stub {
         let action = match (step, signal) {
             (false, None) => "c".into(),
             (true, None) => "s".into(),
-            (false, Some(signal)) => format!("C{:02x}", remote_signals::to_gdb(signal)),
-            (true, Some(signal)) => format!("S{:02x}", remote_signals::to_gdb(signal)),
+            (false, Some(signal)) => format!("C{:02x}", remote_signals::to_remote(signal)),
+            (true, Some(signal)) => format!("S{:02x}", remote_signals::to_remote(signal)),
         };
         Ok(self.send(&format!("vCont;{action}:p{:x}.{:x}", self.process, thread.0))?)
     }
@@ -176,7 +176,7 @@ impl Stub {
         let reply = self.receive()?;
         let reply = String::from_utf8_lossy(&reply);
         let code = reply.get(1..3).and_then(|code| u8::from_str_radix(code, 16).ok());
-        let signal = code.and_then(remote_signals::from_gdb);
+        let signal = code.and_then(remote_signals::from_remote);
         Ok(Some(match (reply.chars().next(), code, signal, stopped_thread(&reply)) {
             (Some('T'), _, Some(signal), Some((_, thread))) => {
                 self.selected = Some(thread);

@@ -1,7 +1,7 @@
 //! Decides which bytes of the code's files held for the whole of a history.
 //!
-//! An address space has the code and the read-only data of each file. A process can still change them: by `mprotect`, in
-//! a segment that is both code and data, or by writing to the file.
+//! An address space has the code and the read-only data of each file. A process can still change them: by `mprotect`,
+//! in a segment that is both code and data, or by writing to the file.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -9,7 +9,7 @@ use std::ops::Range;
 use etmdb_capture::ProcessState;
 use etmdb_core::Address;
 use etmdb_history::Histories;
-use etmdb_image::{AddressSpace, Area, Keep, Module};
+use etmdb_image::{AddressSpace, Area, CoreContents, Module};
 use rangemap::RangeSet;
 
 use crate::evidence::Evidence;
@@ -102,7 +102,7 @@ fn unprotected_areas(module: &Module, state: &ProcessState) -> Vec<Range<u64>> {
     let is_own =
         |area: &&Area| area.file.as_ref().is_some_and(|(path, _)| path.file_name() == module.image.path.file_name());
     let mut ranges = Vec::new();
-    for area in state.areas.iter().filter(|area| area.writable || area.keep == Keep::All).filter(is_own) {
+    for area in state.areas.iter().filter(|area| area.writable || area.keep == CoreContents::All).filter(is_own) {
         for segment in read_only_segments(module) {
             let common = segment.start.max(area.range.start.0)..segment.end.min(area.range.end.0);
             let is_whole_code = area.executable && !area.writable && common == segment;

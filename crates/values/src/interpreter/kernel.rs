@@ -49,7 +49,8 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         Self { machine, kernel }
     }
 
-    /// Forgets the outputs of a call that was made before any was recorded, if the thread's history begins with its return.
+    /// Forgets the outputs of a call that was made before any was recorded, if the thread's history begins with its
+    /// return.
     pub fn finish_unrecorded(&mut self) {
         let (thread, before) = (self.machine.thread_id(), self.machine.time.previous());
         let calls = self.machine.environment().pending.iter().find(|calls| calls.thread == thread);

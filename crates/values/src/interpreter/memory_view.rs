@@ -149,7 +149,8 @@ impl MemoryView {
         self.record(&extent, std::array::from_fn(|byte| if is_seen { Cell::new(index, byte) } else { Cell::UNKNOWN }));
     }
 
-    /// Ties a value, or a new one, to what is in view at an extent. `space` is the version of the code whose constants count.
+    /// Ties a value, or a new one, to what is in view at an extent. `space` is the version of the code whose constants
+    /// count.
     ///
     /// Also returns whether the view had the whole value already, so that the access adds nothing to it.
     fn link(

@@ -5,5 +5,5 @@ mod syscall_sites;
 mod timeline;
 
 pub use self::ranges::{Entered, ExecutedRange, Successor, executed_ranges, leads_to};
-pub use self::syscall_sites::{SyscallSites, is_svc, number_at};
+pub use self::syscall_sites::{SyscallSites, is_svc, syscall_number_at};
 pub use self::timeline::{Moment, Positions, Timeline};

@@ -16,7 +16,7 @@ pub fn is_svc(space: &AddressSpace, address: Address) -> bool {
 }
 
 /// Returns the number of the system call at `svc`, if the instructions before it put a constant in x8.
-pub fn number_at(space: &AddressSpace, svc: Address) -> Option<u64> {
+pub fn syscall_number_at(space: &AddressSpace, svc: Address) -> Option<u64> {
     const REACH: u64 = 16;
     for address in (1..=REACH).map(|back| svc - back * a64::INSTRUCTION_SIZE) {
         let opcode = space.word(address)?;
@@ -48,7 +48,7 @@ impl SyscallSites {
                     let words = module.image.bytes[segment.file_range.clone()].as_chunks().0.iter().zip(0..);
                     for (_, index) in words.filter(|&(&word, _)| u32::from_le_bytes(word) == SVC_0) {
                         let address = module.loaded(segment.address) + index * a64::INSTRUCTION_SIZE;
-                        let number = number_at(space, address);
+                        let number = syscall_number_at(space, address);
                         if number.is_some() || space.function(address).is_some_and(|own| own.name() == "syscall") {
                             sites.push((address, number));
                         }

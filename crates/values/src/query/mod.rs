@@ -10,4 +10,4 @@ mod watch;
 
 pub use self::location::Location;
 pub use self::values::Values;
-pub use self::watch::{Progress, Suspect, Suspects, Watched};
+pub use self::watch::{SearchProgress, Suspect, Suspects, Watched};

@@ -10,9 +10,9 @@ use crate::semantics::{Access, Machine, Reg, a64};
 
 /// A register, or half of a vector register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Holder(Reg);
+pub struct Operand(Reg);
 
-impl Holder {
+impl Operand {
     /// Whether it is sp.
     pub fn is_stack_pointer(self) -> bool {
         self.0 == Reg::SP
@@ -30,7 +30,7 @@ pub enum Source {
     /// The register is not written.
     Unchanged,
     /// The register gets what another held, perhaps plus a constant.
-    Register(Holder),
+    Register(Operand),
     /// The register gets what the load with this index read.
     Load(usize),
     /// The register gets anything else.
@@ -44,11 +44,11 @@ pub struct Transfer {
     /// Its size, in bytes.
     pub size: u64,
     /// The register that it saves for a caller, or restores, if it may be doing that.
-    pub preserves: Option<Holder>,
+    pub preserves: Option<Operand>,
 }
 
 /// An instruction, run on unknown operands unless it is given some.
-pub struct Probe {
+pub struct InstructionProbe {
     graph: Graph,
     opcode: u32,
     flow: Flow<Value>,
@@ -58,7 +58,7 @@ pub struct Probe {
     stores: Vec<(Access<Value>, Value)>,
 }
 
-impl Probe {
+impl InstructionProbe {
     /// Runs the instruction `opcode` at `pc`, on those general registers that are `known`.
     pub fn new(opcode: u32, pc: Address, known: &Registers) -> Self {
         let general = (0..=30).map(|n| (Reg::x(n.into()), x(n))).chain([(Reg::SP, etmdb_core::aarch64::SP)]);
@@ -91,26 +91,26 @@ impl Probe {
     }
 
     /// Returns the input register that a value equals, give or take a constant.
-    fn holder(&self, value: Value) -> Option<Holder> {
+    fn holder(&self, value: Value) -> Option<Operand> {
         let is_same_class = |(_, input): &&(Reg, Value)| self.graph.difference(value, *input).is_some();
-        self.inputs.iter().find(is_same_class).map(|&(register, _)| Holder(register))
+        self.inputs.iter().find(is_same_class).map(|&(register, _)| Operand(register))
     }
 
     /// Returns the register that it jumps through.
-    pub fn target(&self) -> Option<Holder> {
+    pub fn target(&self) -> Option<Operand> {
         if let Flow::Indirect(target) = self.flow { self.holder(target) } else { None }
     }
 
     /// Returns the base register of the address that it accesses, and whether an index register is added to that.
-    pub fn base(&self) -> Option<(Holder, bool)> {
+    pub fn base(&self) -> Option<(Operand, bool)> {
         let (access, _) =
             self.loads.iter().chain(&self.stores).find(|(access, _)| access.address.constant().is_none())?;
-        let rn = Holder(Reg::x(self.opcode >> 5 & 31));
+        let rn = Operand(Reg::x(self.opcode >> 5 & 31));
         Some(self.holder(access.address).map_or((rn, true), |base| (base, false)))
     }
 
     /// Returns what it leaves in a register.
-    pub fn source_of(&self, Holder(register): Holder) -> Source {
+    pub fn source_of(&self, Operand(register): Operand) -> Source {
         let is_result = self.is_system_call() && register == Reg::x(0);
         let Some(&(_, value)) = self.outputs.iter().rfind(|(written, _)| *written == register) else {
             return if is_result { Source::Computed } else { Source::Unchanged };
@@ -130,7 +130,7 @@ impl Probe {
     }
 
     /// Returns the register that the store with this index writes out whole.
-    pub fn stored(&self, index: usize) -> Option<Holder> {
+    pub fn stored(&self, index: usize) -> Option<Operand> {
         self.holder(self.stores.get(index)?.1)
     }
 
@@ -144,12 +144,12 @@ impl Probe {
                 .map(|address| Location::At(Address(address)))
                 .or_else(above_sp),
             size: access.size.into(),
-            preserves: access.spills.filter(|register| register.preserved().is_some()).map(Holder),
+            preserves: access.spills.filter(|register| register.preserved().is_some()).map(Operand),
         }
     }
 }
 
-impl Machine for Probe {
+impl Machine for InstructionProbe {
     type Value = Value;
 
     #[inline]

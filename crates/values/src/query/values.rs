@@ -9,7 +9,7 @@ use etmdb_history::{Direction, Histories, Position};
 
 use super::location::Location;
 use super::read::read_memory;
-use super::watch::{Finding, Progress, Suspects, Watched};
+use super::watch::{Finding, SearchProgress, Suspects, Watched};
 use super::{protection, watch};
 use crate::algebra::{KnownBits, Word};
 use crate::evidence::{Evidence, Snapshot};
@@ -100,7 +100,7 @@ impl Values {
     }
 
     /// Whether the processor may have signed return addresses.
-    pub fn may_sign(&self) -> bool {
+    pub fn may_sign_return_addresses(&self) -> bool {
         self.evidence.platform().signature_bits != 0
     }
 
@@ -233,8 +233,8 @@ impl Values {
         (from, to): (Position, Position),
         watched: &[Watched],
         suspects: &mut Suspects,
-    ) -> Progress {
-        self.search_window(histories, thread, (from, to), watched, suspects).unwrap_or(Progress::Reached(to))
+    ) -> SearchProgress {
+        self.search_window(histories, thread, (from, to), watched, suspects).unwrap_or(SearchProgress::Reached(to))
     }
 
     /// Searches the window next to `from`. Returns `None` if no more can be searched.
@@ -245,7 +245,7 @@ impl Values {
         (from, to): (Position, Position),
         watched: &[Watched],
         suspects: &mut Suspects,
-    ) -> Option<Progress> {
+    ) -> Option<SearchProgress> {
         let direction = if to < from { Direction::Backward } else { Direction::Forward };
         if from == to {
             return None;
@@ -253,14 +253,14 @@ impl Values {
         let nearest = if direction == Direction::Forward { from } else { from - 1 };
         let (moment, _) = self.locate(histories, thread, nearest)?;
         let Some(solved) = self.step_towards(histories, thread, moment, Goal::Stores, u64::MAX) else {
-            return Some(Progress::Reached(from));
+            return Some(SearchProgress::Reached(from));
         };
         let (window, answered) = (solved.window.clone(), solved.answered.clone());
         let (solver, cx) = self.solver(histories, thread)?;
         let (timeline, start) = (&solver.timeline, window.span.start.0);
         let position = |moment| timeline.position(thread, moment);
         let (low, high) = (position(answered.start)?.max(from.min(to)), position(answered.end)?.min(from.max(to)));
-        let reached = Progress::Reached(if direction == Direction::Forward { high } else { low });
+        let reached = SearchProgress::Reached(if direction == Direction::Forward { high } else { low });
         if window.is_unknown() {
             // Nothing is known of what these did, so any may be a hit.
             for step in 0..high - low {
@@ -283,7 +283,9 @@ impl Values {
         let extents: Vec<_> = watched.iter().filter_map(extent).collect();
         for finding in watch::findings(&window, thread, instructions, direction, &extents) {
             match finding {
-                Finding::Hit(count, index) => return Some(Progress::Hit(position(Moment(start + count))?, index)),
+                Finding::Hit(count, index) => {
+                    return Some(SearchProgress::Hit(position(Moment(start + count))?, index));
+                }
                 Finding::Suspect(count) => {
                     let position = position(Moment(start + count))?;
                     suspects.add(thread, position, cx.reader.cursor.pc(histories.get(thread)?, position)?);

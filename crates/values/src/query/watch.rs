@@ -25,7 +25,7 @@ pub struct Watched {
 
 /// How far one call of [`Values::search`](crate::Values::search) has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Progress {
+pub enum SearchProgress {
     /// The instruction at this position touches the piece of memory with this index.
     Hit(Position, usize),
     /// No instruction up to this position is known to touch any.

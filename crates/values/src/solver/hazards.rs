@@ -1,7 +1,8 @@
 //! What may write to memory during a window, besides the window's own instructions.
 //!
-//! A recorder that has followed every system call says exactly, in an [`UnstableMemory`](etmdb_capture::UnstableMemory).
-//! Otherwise there are the mappings at the snapshots, and those say enough only if nothing was mapped and unmapped between.
+//! A recorder that has followed every system call says exactly, in an
+//! [`UnstableMemory`](etmdb_capture::UnstableMemory). Otherwise there are the mappings at the snapshots, and those say
+//! enough only if nothing was mapped and unmapped between.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -17,7 +18,7 @@ use rangemap::RangeSet;
 use super::history_reader::HistoryReader;
 use crate::evidence::{Evidence, Interval};
 use crate::interpreter::{PendingSyscalls, Time};
-use crate::path::{ExecutedRange, Moment, Timeline, is_svc, number_at};
+use crate::path::{ExecutedRange, Moment, Timeline, is_svc, syscall_number_at};
 use crate::state::loaded_ranges;
 
 /// A window, and all that is known around it.
@@ -76,7 +77,8 @@ impl Hazards {
         if self.may_have_unseen_mappings(reader, scope) {
             let mut private = images;
             private.extend(scope.interval.states().flat_map(|state| stacks(state, scope.executed)));
-            // Leaving out address zero keeps this apart from `EVERYWHERE`, which takes in stacks at unknown addresses too.
+            // Leaving out address zero keeps this apart from `EVERYWHERE`, which takes in stacks at unknown addresses
+            // too.
             volatile.extend(private.gaps(&(1..u64::MAX)));
         }
         volatile
@@ -173,7 +175,7 @@ fn is_writing(cursor: &mut Cursor, history: &History, position: Position, eviden
     } else {
         cursor.instruction(history, position).map(|first| (first.space, first.address - 4))
     };
-    let is_silent = |space: &_, svc: Address| match number_at(space, svc) {
+    let is_silent = |space: &_, svc: Address| match syscall_number_at(space, svc) {
         Some(number::CLONE | number::CLONE3 | number::EXIT) => true,
         // The recorder has left these out already, but for the few operations that do write.
         Some(number) => SILENT.contains(&number) && evidence.unstable.is_none(),

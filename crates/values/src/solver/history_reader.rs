@@ -7,7 +7,7 @@ use std::sync::Arc;
 use etmdb_capture::ProcessState;
 use etmdb_core::aarch64::PC;
 use etmdb_core::{Address, Architecture, Registers, ThreadId};
-use etmdb_frames::{Anchors, CallFrames, Present, TrueLayouts};
+use etmdb_frames::{Anchors, CallFrames, ThreadState, TrueLayouts};
 use etmdb_history::{Cursor, Histories, History, Position};
 
 use super::window::StackPointer;
@@ -52,7 +52,8 @@ impl HistoryReader {
             let Some((history, position)) = histories.get(thread).zip(timeline.position(thread, moment)) else {
                 continue;
             };
-            // A thread that the kernel then sends elsewhere is seen to be diverted, unless this is its first instruction.
+            // A thread that the kernel then sends elsewhere is seen to be diverted, unless this is its first
+            // instruction.
             if position == history.first() && !self.is_at_pc(history, position, registers) {
                 return None;
             }
@@ -136,7 +137,7 @@ impl HistoryReader {
             return;
         }
         let read = &mut |address, buffer: &mut [u8]| (process.read)(address, buffer);
-        let present = Present { registers, read, space, architecture: Architecture::BASE_AARCH64 };
+        let present = ThreadState { registers, read, space, architecture: Architecture::BASE_AARCH64 };
         self.anchors.entry(thread).or_default().learn(&stack, present, &mut self.layouts);
     }
 

@@ -24,8 +24,8 @@ pub struct WindowProblem {
 impl WindowProblem {
     /// Solves the window between two states.
     ///
-    /// A contradiction means that an assumption has failed. So it tries again without the stack pointers that the frames
-    /// give, and then without the states or any trust in memory.
+    /// A contradiction means that an assumption has failed. So it tries again without the stack pointers that the
+    /// frames give, and then without the states or any trust in memory.
     pub fn solve(self, cx: &mut SolverContext<'_>, entry: &State, exit: &State) -> Window {
         let mut nothing = State::unknown(cx.page_counter);
         nothing.volatile.insert(EVERYWHERE);

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use etmdb_capture::{ProcessState, differences};
 use etmdb_core::Address;
-use etmdb_image::{AddressSpace, Keep, Module, Segment};
+use etmdb_image::{AddressSpace, CoreContents, LoadSegment, Module};
 use rangemap::RangeSet;
 
 /// Returns the addresses at which the ELF files are loaded.
@@ -19,7 +19,7 @@ pub fn loaded_ranges(space: &AddressSpace) -> RangeSet<u64> {
 }
 
 /// Returns the addresses at which a segment's bytes from the file are loaded.
-pub fn segment_range(module: &Module, segment: &Segment) -> Range<u64> {
+pub fn segment_range(module: &Module, segment: &LoadSegment) -> Range<u64> {
     let start = module.loaded(segment.address).0;
     start..start.saturating_add(segment.file_range.len() as u64)
 }
@@ -43,7 +43,7 @@ pub fn read_only_data(module: &Module) -> RangeSet<u64> {
 /// Returns the words of read-only segments that are not in a core as they are in `code`.
 pub fn overwritten(core: &ProcessState, code: &AddressSpace) -> RangeSet<u64> {
     const BLOCK: usize = 4096;
-    let dumped = core.areas.iter().filter(|area| matches!(area.keep, Keep::All | Keep::Headers));
+    let dumped = core.areas.iter().filter(|area| matches!(area.keep, CoreContents::All | CoreContents::Headers));
     let dumped: RangeSet<u64> =
         dumped.map(|area| area.range.start.0..area.range.end.0).filter(|range| !range.is_empty()).collect();
     let segments = code.modules().iter().flat_map(read_only_segments).filter(|range| !range.is_empty()).collect();

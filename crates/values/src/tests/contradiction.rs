@@ -7,7 +7,7 @@ use etmdb_decode::{Chunk, Framing, Protocol, TraceId, Tracer, etm4};
 use etmdb_history::{Attribution, Histories};
 use etmdb_image::{AddressSpace, Mapping};
 
-use crate::{Evidence, Location, Progress, Suspects, Values, Watched};
+use crate::{Evidence, Location, SearchProgress, Suspects, Values, Watched};
 
 #[test]
 fn a_watchpoint_suspects_every_instruction_of_a_path_that_cannot_have_run() {
@@ -34,7 +34,7 @@ fn a_watchpoint_suspects_every_instruction_of_a_path_that_cannot_have_run() {
     let mut at = history.last();
     while at != history.first() {
         let progress = values.search(&histories, thread, (at, history.first()), &watched, &mut suspects);
-        let Progress::Reached(reached) = progress else { panic!("{progress:?}") };
+        let SearchProgress::Reached(reached) = progress else { panic!("{progress:?}") };
         at = reached;
     }
     let suspected: Vec<_> = suspects.list().iter().map(|suspect| suspect.pc.0).collect();

@@ -5,9 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::iter;
 use std::path::Path;
 
-use etmdb_core::aarch64::{
-    PC, SP, x, {self},
-};
+use etmdb_core::aarch64::{self, PC, SP, x};
 use etmdb_core::{Address, Registers};
 
 /// The number of the system call in which the emulator holds a thread.

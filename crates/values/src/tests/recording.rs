@@ -7,9 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use etmdb_capture::Entry;
-use etmdb_core::aarch64::{
-    PC, {self},
-};
+use etmdb_core::aarch64::{self, PC};
 use etmdb_core::{Action, Address, Breakpoint, StopReason, ThreadId};
 use etmdb_history::{Attribution, Cursor, Histories, Position};
 use etmdb_image::Image;
@@ -97,7 +95,8 @@ fn run_to_breakpoint(process: &mut Emulator, histories: &mut Histories) -> Threa
     }
 }
 
-/// Chooses `count` places for [`record`] in a program with one thread: `main`, and others spread over the rest of a run.
+/// Chooses `count` places for [`record`] in a program with one thread: `main`, and others spread over the rest of a
+/// run.
 ///
 /// Each is in the program's own file, and does not run between the place before it and the moment that it stands for.
 pub fn choose_places(program: &Path, count: usize) -> Vec<u64> {

@@ -5,12 +5,10 @@ use std::process::Command;
 
 use capstone::prelude::*;
 use etmdb_capture::ProcessState;
-use etmdb_core::aarch64::{
-    PC, SP, {self},
-};
+use etmdb_core::aarch64::{self, PC, SP};
 use etmdb_core::{Address, Register, Registers, ThreadId};
 use etmdb_history::{Cursor, Histories, Position};
-use etmdb_image::Keep;
+use etmdb_image::CoreContents;
 
 use super::programs::{LUA, Library, SQLITE, ZLIB, compile, compiler_version};
 use super::qemu_log::Log;
@@ -89,7 +87,7 @@ impl Trial {
     fn memory(&mut self, histories: &Histories, thread: ThreadId, position: Position, truth: &ProcessState) {
         while !self.values.prepare(histories, thread, position) {}
         let mut known = 0;
-        let areas = truth.areas.iter().filter(|area| area.keep == Keep::All && area.writable);
+        let areas = truth.areas.iter().filter(|area| area.keep == CoreContents::All && area.writable);
         for start in areas.flat_map(|area| (area.range.start.0..area.range.end.0).step_by(4096)).map(Address) {
             let mut theirs = [0; 4096];
             let length = (truth.read)(start, &mut theirs);
@@ -110,7 +108,8 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
     let directory = tempfile::tempdir().unwrap();
     let program = directory.path().join("program");
     let mut flags = library.map(|library| library.arguments(optimisation)).unwrap_or_default();
-    // One of each. But loading libstdc++, or sorting a plain static program's unwind tables, takes millions of instructions.
+    // One of each. But loading libstdc++, or sorting a plain static program's unwind tables, takes millions of
+    // instructions.
     flags.extend(
         if name.ends_with(".cpp") { Some("-static-pie") } else { (optimisation == "-O0").then_some("-static") }
             .map(Into::into),

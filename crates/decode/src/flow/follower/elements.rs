@@ -70,7 +70,7 @@ impl<O: Observer> Follower<'_, O> {
         if let Pc::MissingTarget(from) = self.flow.pc
             && from < return_address.address
         {
-            self.flow.pc = Pc::Astray(from);
+            self.flow.pc = Pc::Doubtful(from);
         }
         self.run_until(return_address.address);
         self.flow.thumb = return_address.thumb;
@@ -89,7 +89,7 @@ impl<O: Observer> Follower<'_, O> {
         self.resolve_pc();
         match self.flow.pc {
             Pc::At(address) => self.exception(kind, Location { address, thumb: self.flow.thumb }, false),
-            Pc::Astray(_) => self.flow.pc = Pc::Unknown,
+            Pc::Doubtful(_) => self.flow.pc = Pc::Unknown,
             Pc::Suspended | Pc::Target { .. } | Pc::Unknown | Pc::MissingTarget(_) => {}
         }
     }
@@ -142,7 +142,7 @@ impl<O: Observer> Follower<'_, O> {
         self.flow.clear_return_stack();
         match self.flow.pc {
             Pc::At(_) | Pc::Target { .. } => self.gap(Gap::NotTraced),
-            Pc::Astray(_) | Pc::MissingTarget(_) => self.flow.pc = Pc::Unknown,
+            Pc::Doubtful(_) | Pc::MissingTarget(_) => self.flow.pc = Pc::Unknown,
             Pc::Suspended | Pc::Unknown => {}
         }
     }
@@ -193,7 +193,7 @@ impl<O: Observer> Follower<'_, O> {
     pub fn lose_position(&mut self) {
         match self.flow.pc {
             Pc::Unknown | Pc::MissingTarget(_) => {}
-            Pc::Astray(_) => self.flow.pc = Pc::Unknown,
+            Pc::Doubtful(_) => self.flow.pc = Pc::Unknown,
             _ => {
                 self.gap(Gap::Unsynchronised);
                 // Observers forget the context at such a gap, and the trace will not repeat it.

@@ -52,12 +52,12 @@ impl<O: Observer> Follower<'_, O> {
     #[inline]
     pub(super) fn locate(&mut self) -> Option<BlockId> {
         self.resolve_pc();
-        let (Pc::At(address) | Pc::Astray(address)) = self.flow.pc else {
+        let (Pc::At(address) | Pc::Doubtful(address)) = self.flow.pc else {
             // The handler's address is missing. The return address is only a guess.
             let guess = if self.flow.pc == Pc::Suspended { self.flow.in_exception } else { None };
             self.lose_position();
             let id = self.find(guess?)?;
-            self.flow.pc = Pc::Astray(guess?);
+            self.flow.pc = Pc::Doubtful(guess?);
             return Some(id);
         };
         let found = self.find(address);
@@ -73,13 +73,13 @@ impl<O: Observer> Follower<'_, O> {
         let (start, executed) = self.flow.confirmed;
         let start = Place { address: start.address, isa: isa_of(self.is_aarch64(), start.thumb) };
         let suspect = self.flow.executed - executed;
-        let (next, suspect) = if let Pc::Astray(_) = self.flow.pc { (None, 0) } else { (Some(start), suspect) };
+        let (next, suspect) = if let Pc::Doubtful(_) = self.flow.pc { (None, 0) } else { (Some(start), suspect) };
         self.flow.executed -= suspect;
         self.flow.transaction = self.flow.transaction.map(|start| start.min(self.flow.executed));
         self.observer.event(Event::Gap { gap: Gap::Contradiction { address, suspect }, next });
         self.flow.clear_return_stack();
         self.flow.pc = match self.flow.pc {
-            Pc::At(pc) | Pc::Astray(pc) => Pc::Astray(pc),
+            Pc::At(pc) | Pc::Doubtful(pc) => Pc::Doubtful(pc),
             _ => Pc::Unknown,
         };
     }

@@ -11,7 +11,7 @@ impl<O: Observer> Follower<'_, O> {
     /// Follows a Source Address: the branch at `source` was taken, and none on the way to it was.
     pub fn source_address(&mut self, source: Location) {
         self.resolve_pc();
-        while let Pc::At(address) | Pc::Astray(address) = self.flow.pc {
+        while let Pc::At(address) | Pc::Doubtful(address) = self.flow.pc {
             let Some(id) = self.find(address) else { break };
             let run = self.blocks.get(id).0;
             if address > source.address {
@@ -89,7 +89,7 @@ impl<O: Observer> Follower<'_, O> {
 
     /// Executes straight-line code up to `end`.
     pub(super) fn run_until(&mut self, end: Address) {
-        while let Pc::At(address) | Pc::Astray(address) = self.flow.pc {
+        while let Pc::At(address) | Pc::Doubtful(address) = self.flow.pc {
             if address == end {
                 return;
             }
@@ -115,9 +115,9 @@ impl<O: Observer> Follower<'_, O> {
 
     /// Executes a run that does not branch.
     pub(super) fn execute(&mut self, run: &Run) {
-        if let Pc::Astray(_) = self.flow.pc {
-            self.observer.event(Event::Astray(*run));
-            self.flow.pc = Pc::Astray(run.end);
+        if let Pc::Doubtful(_) = self.flow.pc {
+            self.observer.event(Event::Doubtful(*run));
+            self.flow.pc = Pc::Doubtful(run.end);
         } else {
             self.observer.run(run, false);
             self.flow.executed += u64::from(run.count);

@@ -15,7 +15,7 @@ use crate::link::Link;
 use crate::outline::Outline;
 use crate::placer::{Activation, Fallback};
 use crate::synthetic::build::SyntheticArch;
-use crate::synthetic::request::{Request, Unwinder};
+use crate::synthetic::request::{UnwindRequest, Unwinder};
 use crate::synthetic::stack::{SlotKind, StandIn, SyntheticStack};
 
 type Frame = Activation<View>;
@@ -42,8 +42,8 @@ impl SyntheticArch for AArch64 {
     }
 
     /// Gives the innermost frame its true shape for any client that can do without GDB's view of it.
-    fn suit_client(view: &mut View, pc: Place, space: &AddressSpace, request: Request) {
-        let Request { unwinder, may_sign, sees_returns, .. } = request;
+    fn suit_client(view: &mut View, pc: Place, space: &AddressSpace, request: UnwindRequest) {
+        let UnwindRequest { unwinder, may_sign, sees_returns, .. } = request;
         let is_ret = || space.word(pc.address).is_some_and(|opcode| opcode & 0xffff_fc1f == 0xd65f_0000);
         if let Some(real) = view.real
             && unwinder != Unwinder::Gdb
@@ -68,7 +68,7 @@ impl SyntheticArch for AArch64 {
         frames: &mut [Frame],
         outline: &Outline<'_>,
         space: &AddressSpace,
-        request: Request,
+        request: UnwindRequest,
     ) {
         let has_unwinder = request.unwinder == Unwinder::Script;
         // `longjmp` loads both registers on purpose, and GDB could not have unwound it anyway.
@@ -100,7 +100,7 @@ impl SyntheticArch for AArch64 {
 }
 
 /// Notes the registers that are not known to hold what they have been given, and corrects one that GDB does not use.
-fn note_stand_ins(stack: &mut SyntheticStack, frames: &[Frame], request: Request) {
+fn note_stand_ins(stack: &mut SyntheticStack, frames: &[Frame], request: UnwindRequest) {
     let Frame { layout: Some(layout), cfa, .. } = frames[0] else { return };
     if request.may_sign && layout.state.lr_is_signed && stack.registers.get(LR).is_some() {
         if request.unwinder == Unwinder::Gdb && layout.state.saved_lr == Saved::InPlace {
@@ -187,7 +187,7 @@ fn set_registers(stack: &mut SyntheticStack, frames: &[Frame]) {
 }
 
 /// Puts each caller's pc and x29 where GDB will look for them, and writes the [`HINTS`] for the script's unwinder.
-fn add_slots(stack: &mut SyntheticStack, frames: &[Frame], space: &AddressSpace, request: Request) {
+fn add_slots(stack: &mut SyntheticStack, frames: &[Frame], space: &AddressSpace, request: UnwindRequest) {
     // The signal frame that holds the registers of the frame under way, unless they are the thread's own.
     let mut context: Option<Address> = None;
     let mut holds_registers = true;
@@ -282,7 +282,7 @@ fn user_of_fp(frames: &[Frame]) -> Option<usize> {
 }
 
 /// Returns those of x29 and x30 that may differ from what GDB needs, and marks the frames that it then cannot unwind.
-fn smashed_registers(frames: &mut [Frame], request: Request) -> Vec<Register> {
+fn smashed_registers(frames: &mut [Frame], request: UnwindRequest) -> Vec<Register> {
     let mut smashed = Vec::new();
     if let [Frame { layout: Some(layout), is_checked, .. }, caller, ..] = frames
         && layout.state.saved_lr == Saved::InPlace
@@ -310,7 +310,8 @@ fn smashed_registers(frames: &mut [Frame], request: Request) -> Vec<Register> {
 /// Returns whether a return address in `slot` would make GDB show the caller twice.
 ///
 /// After the lazy resolver, GDB's sp is 16 bytes too low. It then finds the resolver's `slot` where it looks for the
-/// caller's own, if that is at the bottom of the caller's frame, and shows the caller twice. It does not look past `main`.
+/// caller's own, if that is at the bottom of the caller's frame, and shows the caller twice. It does not look past
+/// `main`.
 fn would_repeat(slot: Address, caller: &Frame, space: &AddressSpace) -> bool {
     let Some((Saved::At(offset), cfa)) = caller.layout.map(|layout| layout.state.saved_lr).zip(caller.cfa) else {
         return false;

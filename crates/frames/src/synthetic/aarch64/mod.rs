@@ -1,7 +1,8 @@
-//! The synthetic stack in AArch64, where GDB unwinds from sp, x29, x30 and the slots in which functions save the last two.
+//! The synthetic stack in AArch64, where GDB unwinds from sp, x29, x30 and the slots in which functions save the last
+//! two.
 //!
-//! `view` compares a true frame with what GDB will take it to be. `fill` makes the registers and slots from those views, at
-//! the `addresses` of the artificial stack if need be. `supplement` gives GDB the tables that a file lacks.
+//! `view` compares a true frame with what GDB will take it to be. `fill` makes the registers and slots from those
+//! views, at the `addresses` of the artificial stack if need be. `supplement` gives GDB the tables that a file lacks.
 
 pub(super) mod addresses;
 mod fill;

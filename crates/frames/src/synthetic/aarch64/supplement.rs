@@ -199,8 +199,8 @@ fn rules(state: Option<&State>) -> [Rule; 3] {
     [cfa.unwrap_or(Rule::Cfa(AArch64::SP, 0)), rule(AArch64::X29, fp), rule(AArch64::X30, lr)]
 }
 
-/// Returns the rules for the other callee-saved registers. With no rule, GDB would take one to be unchanged, and show wrong
-/// variables in outer frames.
+/// Returns the rules for the other callee-saved registers. With no rule, GDB would take one to be unchanged, and show
+/// wrong variables in outer frames.
 fn rules_of_others(
     image: &Image,
     space: &AddressSpace,

@@ -66,8 +66,8 @@ pub struct Views {
 }
 
 impl Views {
-    /// Returns the view at `pc`, which is the next instruction of the innermost frame or the call instruction of any other.
-    /// `return_address` helps to find the start of a function that has no symbol.
+    /// Returns the view at `pc`, which is the next instruction of the innermost frame or the call instruction of any
+    /// other. `return_address` helps to find the start of a function that has no symbol.
     pub fn at(&mut self, space: &AddressSpace, pc: Address, return_address: Option<Address>) -> View {
         let key = (space.version(), pc, return_address);
         if let Some(&view) = self.cache.get(&key) {
@@ -132,7 +132,8 @@ fn reconcile(real: State, seen: State) -> View {
     }
 }
 
-/// Returns where GDB's own scan of a prologue stops: at the first instruction that a prologue would not have, or at `pc`.
+/// Returns where GDB's own scan of a prologue stops: at the first instruction that a prologue would not have, or at
+/// `pc`.
 fn end_of_scan(space: &AddressSpace, start: Address, pc: Address) -> Address {
     let understood = |opcode: u32| {
         let is = |mask: u32, value: u32| opcode & mask == value;

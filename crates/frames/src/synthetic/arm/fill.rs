@@ -15,7 +15,7 @@ use crate::arch::Arch;
 use crate::outline::Outline;
 use crate::placer::{Activation, Fallback};
 use crate::synthetic::build::SyntheticArch;
-use crate::synthetic::request::{Request, Unwinder};
+use crate::synthetic::request::{UnwindRequest, Unwinder};
 use crate::synthetic::stack::{SlotKind, StandIn, SyntheticStack};
 
 type Frame = Activation<View>;
@@ -44,13 +44,19 @@ impl SyntheticArch for AArch32 {
     }
 
     /// Gives the innermost frame its true shape for any client that can do without GDB's view of it.
-    fn suit_client(view: &mut View, _: Place, _: &AddressSpace, request: Request) {
+    fn suit_client(view: &mut View, _: Place, _: &AddressSpace, request: UnwindRequest) {
         if Self::lags(view) && view.real.sp.is_some() && request.unwinder != Unwinder::Gdb {
             view.seen = (request.unwinder == Unwinder::Other).then_some(view.real);
         }
     }
 
-    fn fill(stack: &mut SyntheticStack, frames: &mut [Frame], _: &Outline<'_>, space: &AddressSpace, request: Request) {
+    fn fill(
+        stack: &mut SyntheticStack,
+        frames: &mut [Frame],
+        _: &Outline<'_>,
+        space: &AddressSpace,
+        request: UnwindRequest,
+    ) {
         if let Some(sp) = frames[0].sp {
             stack.registers.set(SP, sp.0);
         }

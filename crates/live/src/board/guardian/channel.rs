@@ -13,7 +13,7 @@ use crate::board::error::BoardError;
 use crate::board::memory::ReadMemory;
 use crate::board::observer::TraceeEvent;
 use crate::board::request::{Reply, TraceeRequest, TraceeSummary};
-use crate::board::trace::Pin;
+use crate::board::trace::SavedAffinity;
 
 /// The most that one message reads of memory, which bounds the size of the guardian.
 const READ_LIMIT: usize = 256 << 10;
@@ -29,7 +29,7 @@ pub enum ToGuardian {
     /// `EventHandled`.
     Read { address: u64, length: usize },
     /// A thread is about to be pinned.
-    Pinning(ThreadId, Pin),
+    Pinning(ThreadId, SavedAffinity),
     /// Every pin has been undone.
     Unpinned,
 }

@@ -16,7 +16,7 @@ use crate::board::memory::ReadMemory;
 use crate::board::observer::{Observer, TraceeEvent};
 use crate::board::request::{TraceeRequest, TraceeSummary};
 use crate::board::start;
-use crate::board::trace::Pins;
+use crate::board::trace::AffinityGuard;
 use crate::board::tracee::Tracee;
 
 /// Seizes the process that etmdb names on standard input, and does as etmdb asks until that input ends.
@@ -35,7 +35,7 @@ pub fn guard() -> io::Result<()> {
     let tracee =
         if start::is_thread_of(pid, std::os::unix::process::parent_id()) { None } else { start::attach(pid).ok() };
     let Some(tracee) = tracee else { return channel.send(&None::<TraceeSummary>) };
-    let mut service = Service { tracee, etmdb: EtmdbLink { channel, pins: Pins::default() } };
+    let mut service = Service { tracee, etmdb: EtmdbLink { channel, pins: AffinityGuard::default() } };
     // The only failure is that etmdb has gone.
     let _ = service.run();
     Ok(())
@@ -65,7 +65,7 @@ impl Drop for Service {
         }
         // There is nobody left to tell of a failure. The pins go while no thread can pass one on.
         let _ = self.tracee.stop_all(&mut self.etmdb);
-        self.etmdb.pins = Pins::default();
+        self.etmdb.pins = AffinityGuard::default();
         let _ = self.tracee.detach(&mut self.etmdb);
     }
 }
@@ -74,7 +74,7 @@ impl Drop for Service {
 struct EtmdbLink {
     channel: Channel,
     /// A copy of etmdb's pins, which is kept up as threads come and go.
-    pins: Pins,
+    pins: AffinityGuard,
 }
 
 impl EtmdbLink {

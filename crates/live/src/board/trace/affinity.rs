@@ -27,12 +27,12 @@ fn members(set: &CpuSet) -> Cpus {
 
 /// The affinity that a thread had, and the one that it was given.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Pin {
+pub struct SavedAffinity {
     pub(super) own: Cpus,
     pub(super) given: Cpus,
 }
 
-impl Pin {
+impl SavedAffinity {
     /// Gives the thread its own affinity back, unless the program has chosen another since.
     pub(super) fn undo(&self, thread: ThreadId) {
         if affinity(thread).as_ref() == Some(&self.given) {

@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 
 use etmdb_core::ThreadId;
 
-use super::affinity::{Pin, affinity, set_affinity};
+use super::affinity::{SavedAffinity, affinity, set_affinity};
 use crate::Cpus;
 use crate::board::guardian::{Channel, ToGuardian};
 
 /// The threads whose affinity we have narrowed. Dropping it gives each its own affinity back.
 #[derive(Default)]
-pub struct Pins {
-    pins: BTreeMap<ThreadId, Pin>,
+pub struct AffinityGuard {
+    pins: BTreeMap<ThreadId, SavedAffinity>,
     /// The channel to the guardian, which undoes the pins if etmdb is killed.
     guardian: Option<Channel>,
 }
 
-impl Pins {
+impl AffinityGuard {
     pub fn new(guardian: Option<Channel>) -> Self {
         Self { pins: BTreeMap::new(), guardian }
     }
@@ -26,11 +26,11 @@ impl Pins {
         let Some(own) = affinity(thread).filter(|own| !own.without(cpus).is_empty()) else { return Ok(()) };
         let common = own.and(cpus);
         let wanted = if common.is_empty() { cpus } else { &common };
-        self.tell_guardian(&ToGuardian::Pinning(thread, Pin { own: own.clone(), given: wanted.clone() }));
+        self.tell_guardian(&ToGuardian::Pinning(thread, SavedAffinity { own: own.clone(), given: wanted.clone() }));
         set_affinity(thread, wanted)?;
         // A cpuset may have narrowed it further.
         if let Some(given) = affinity(thread) {
-            let pin = Pin { own, given };
+            let pin = SavedAffinity { own, given };
             self.tell_guardian(&ToGuardian::Pinning(thread, pin.clone()));
             self.insert(thread, pin);
         }
@@ -38,7 +38,7 @@ impl Pins {
     }
 
     /// Takes on the duty to undo a pin.
-    pub fn insert(&mut self, thread: ThreadId, pin: Pin) {
+    pub fn insert(&mut self, thread: ThreadId, pin: SavedAffinity) {
         self.pins.insert(thread, pin);
     }
 
@@ -78,7 +78,7 @@ impl Pins {
     }
 }
 
-impl Drop for Pins {
+impl Drop for AffinityGuard {
     fn drop(&mut self) {
         for (&thread, pin) in &self.pins {
             pin.undo(thread);
@@ -98,7 +98,7 @@ mod tests {
         let own = affinity(THIS).unwrap();
         let first: Cpus = own.iter().take(1).collect();
         let panic = std::panic::catch_unwind(|| {
-            let mut pins = Pins::default();
+            let mut pins = AffinityGuard::default();
             pins.confine(THIS, &first).unwrap();
             std::panic::panic_any(affinity(THIS).unwrap());
         });
@@ -110,7 +110,7 @@ mod tests {
     fn the_programs_own_choice_outlasts_a_pin() {
         let own = affinity(THIS).unwrap();
         let last: Cpus = own.iter().last().into_iter().collect();
-        let mut pins = Pins::default();
+        let mut pins = AffinityGuard::default();
         pins.confine(THIS, &own.iter().take(1).collect()).unwrap();
         set_affinity(THIS, &last).unwrap();
         drop(pins);

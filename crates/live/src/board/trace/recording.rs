@@ -12,22 +12,22 @@ use etmdb_core::ThreadId;
 use etmdb_decode::Loss;
 use etmdb_image::AddressSpace;
 
-use super::affinity_guard::Pins;
+use super::affinity_guard::AffinityGuard;
 use super::discovery::{SinkKind, sinks};
 use super::error::{BUSY_ADVICE, TraceError};
 use super::modes;
 use super::modes::TraceMode;
-use super::plan::{Request, Sharing, buffer, features};
+use super::plan::{Sharing, TracePlan, buffer, features};
 use super::traced_code::{KernelCode, TracedCode};
 use crate::code::Code;
 use crate::{Error, Result, TraceSetup};
 
 /// The open events of a process. Dropping it closes them, and gives the threads their own affinity back.
-pub struct Trace {
-    request: Request,
+pub struct CoreSightTrace {
+    request: TracePlan,
     mode: Box<dyn TraceMode>,
     traced_code: TracedCode,
-    pub pins: Pins,
+    pub pins: AffinityGuard,
     _sink_locks: Vec<UnixDatagram>,
     /// The most bytes that a sink delivered at once, in the last run that wrapped.
     longest_chunk: u64,
@@ -38,13 +38,13 @@ pub struct Trace {
     warnings: Vec<String>,
 }
 
-impl Trace {
+impl CoreSightTrace {
     /// Opens the events of these threads, which must be stopped. After a failure, the request is handed back.
     pub fn open(
         threads: &[ThreadId],
-        mut request: Request,
-        mut pins: Pins,
-    ) -> std::result::Result<Self, (Error, Box<Request>)> {
+        mut request: TracePlan,
+        mut pins: AffinityGuard,
+    ) -> std::result::Result<Self, (Error, Box<TracePlan>)> {
         let mut warnings = Vec::new();
         let mut open = || -> Result<_> {
             let locks = request.shared_sinks.iter().filter_map(|sink| lock_sink(sink).transpose());
@@ -77,7 +77,7 @@ impl Trace {
     }
 
     /// Closes the events and undoes the pins, and returns what it takes to open their like.
-    pub fn into_request(self) -> Request {
+    pub fn into_request(self) -> TracePlan {
         self.request
     }
 
@@ -106,7 +106,7 @@ impl Trace {
     }
 
     /// Returns whether the events must be opened afresh in order to take a second thread.
-    pub fn must_grow(&self) -> bool {
+    pub fn must_reopen_for_threads(&self) -> bool {
         if self.mode.only_thread().is_some() {
             self.request.sharing != Sharing::OneThread
         } else {
@@ -116,7 +116,7 @@ impl Trace {
 
     /// Returns whether the events must be opened afresh before the next run, because their mode no longer does. If so,
     /// the request now says that the threads take turns.
-    pub fn must_change(&mut self) -> bool {
+    pub fn fall_back_if_needed(&mut self) -> bool {
         let Some(reason) = self.mode.obstacle() else { return false };
         self.request.sharing = Sharing::ExactBecause(reason);
         true

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use etmdb_core::{Address, ThreadId};
-use etmdb_decode::{Blocks, Chunk, Event, Exception, Gap, Observer, Run, Segment, Visitor, decode_chunk};
+use etmdb_decode::{BlockCache, Chunk, Event, Exception, Gap, Observer, Run, Segment, SegmentObserver, decode_chunk};
 use etmdb_image::AddressSpace;
 
 #[derive(Default)]
@@ -22,7 +22,7 @@ pub struct Past {
 impl Past {
     pub fn with_gaps(chunks: &[Chunk]) -> Self {
         let mut past = Self::default();
-        let mut blocks = Blocks::default();
+        let mut blocks = BlockCache::default();
         for chunk in chunks {
             assert!(decode_chunk(&Arc::new(chunk.clone()), None, &mut blocks, &mut past).is_continue());
         }
@@ -72,7 +72,7 @@ impl Observer for Past {
     }
 }
 
-impl Visitor for Past {
+impl SegmentObserver for Past {
     fn begin_segment(&mut self, _: Segment) {}
 
     fn end_segment(&mut self) -> ControlFlow<()> {

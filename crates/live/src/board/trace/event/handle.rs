@@ -9,7 +9,7 @@ use etmdb_core::ThreadId;
 use nix::errno::Errno;
 
 use super::failure::OpenFailure;
-use crate::board::perf::{self, Attr, Flag, Request};
+use crate::board::perf::{self, Attr, Flag, IoctlRequest};
 
 /// The size of a ring of records. It holds those of about 800 time slices.
 pub const RECORDS_SIZE: u64 = 128 << 10;
@@ -99,21 +99,21 @@ impl PerfEvent {
     /// Sets an address filter, in perf's syntax.
     pub fn set_filter(&self, text: &str) -> Result<(), OpenFailure> {
         let text = CString::new(text).map_err(|_| OpenFailure::Filter(Errno::EINVAL))?;
-        perf::ioctl(&self.file, Request::SetFilter(&text)).map_err(OpenFailure::Filter)
+        perf::ioctl(&self.file, IoctlRequest::SetFilter(&text)).map_err(OpenFailure::Filter)
     }
 
     /// Makes the event write to the ring of another event on the same CPU.
     pub fn write_to(&self, owner: &PerfEvent) -> Result<(), OpenFailure> {
-        perf::ioctl(&self.file, Request::SetOutput(&owner.file)).map_err(OpenFailure::Open)
+        perf::ioctl(&self.file, IoctlRequest::SetOutput(&owner.file)).map_err(OpenFailure::Open)
     }
 
     pub fn enable(&self) -> io::Result<()> {
-        Ok(perf::ioctl(&self.file, Request::Enable)?)
+        Ok(perf::ioctl(&self.file, IoctlRequest::Enable)?)
     }
 
     /// Turns the event off. When this returns, the sink has delivered all that it held.
     pub fn disable(&self) -> io::Result<()> {
-        Ok(perf::ioctl(&self.file, Request::Disable)?)
+        Ok(perf::ioctl(&self.file, IoctlRequest::Disable)?)
     }
 }
 

@@ -8,10 +8,10 @@ use super::per_cpu_excerpt::PerCpuExcerpt;
 use super::per_thread::PerThread;
 use super::per_thread_per_cpu::PerThreadPerCpu;
 use crate::Result;
-use crate::board::trace::plan::{Request, Sharing, let_buffers_go};
+use crate::board::trace::plan::{Sharing, TracePlan, wait_for_buffer_release};
 
 /// Opens the events of the mode that suits the request and the threads. Warns of a mode that the user did not ask for.
-pub fn open(threads: &[ThreadId], request: &mut Request, warnings: &mut Vec<String>) -> Result<Box<dyn TraceMode>> {
+pub fn open(threads: &[ThreadId], request: &mut TracePlan, warnings: &mut Vec<String>) -> Result<Box<dyn TraceMode>> {
     request.prepare(threads.len());
     if request.has_threads && request.sharing == Sharing::PerCpuExcerpt {
         let mut own_warnings = Vec::new();
@@ -22,7 +22,7 @@ pub fn open(threads: &[ThreadId], request: &mut Request, warnings: &mut Vec<Stri
             }
             Err(reason) => request.sharing = Sharing::ExactBecause(reason),
         }
-        let_buffers_go();
+        wait_for_buffer_release();
         request.prepare(threads.len());
     }
     if request.has_threads

@@ -10,7 +10,7 @@ use etmdb_image::AddressSpace;
 
 use crate::Result;
 use crate::board::trace::error::Limitation;
-use crate::board::trace::plan::Request;
+use crate::board::trace::plan::TracePlan;
 use crate::code::Code;
 
 /// Turns a process's own code into all the code that was traced.
@@ -30,7 +30,7 @@ pub trait TraceMode {
     }
 
     /// Takes on a thread that has yet to run.
-    fn add(&mut self, thread: ThreadId, request: &Request) -> Result<()>;
+    fn add(&mut self, thread: ThreadId, request: &TracePlan) -> Result<()>;
 
     /// Lets go of a thread that has run its last instruction.
     fn remove(&mut self, _: ThreadId) {}

@@ -16,7 +16,7 @@ use super::mode::{CompleteCode, TraceMode};
 use super::sideband::Sideband;
 use crate::Result;
 use crate::board::trace::event::{PerfEvent, Ring, enable_on_cpus, now};
-use crate::board::trace::plan::{Request, buffer};
+use crate::board::trace::plan::{TracePlan, buffer};
 use crate::board::trace::records;
 use crate::board::trace::records::{Record, Stamp};
 use crate::board::trace::tracker::{AuxTracker, ByTime, LossPolicy};
@@ -44,7 +44,7 @@ pub struct PerCpu {
 }
 
 impl PerCpu {
-    pub fn open(threads: &[ThreadId], request: &mut Request, warnings: &mut Vec<String>) -> Result<Self> {
+    pub fn open(threads: &[ThreadId], request: &mut TracePlan, warnings: &mut Vec<String>) -> Result<Self> {
         let (sideband, tracers) = buffer::fit(request, warnings, |request| {
             let tracer =
                 |cpu| Ok((cpu, Ring::map(PerfEvent::on_cpu(request.ring_config(cpu), cpu)?, request.area(cpu))?));
@@ -98,7 +98,7 @@ impl TraceMode for PerCpu {
         true
     }
 
-    fn add(&mut self, thread: ThreadId, _: &Request) -> Result<()> {
+    fn add(&mut self, thread: ThreadId, _: &TracePlan) -> Result<()> {
         self.threads.insert(thread);
         Ok(())
     }

@@ -29,7 +29,7 @@ use crate::board::trace::discovery::Pmu;
 use crate::board::trace::discovery::probe::{on_own_thread, own_thread};
 use crate::board::trace::error::Limitation;
 use crate::board::trace::event::{OpenFailure, Time, now};
-use crate::board::trace::plan::{Request, buffer};
+use crate::board::trace::plan::{TracePlan, buffer};
 use crate::board::trace::records::Record;
 use crate::code::Code;
 
@@ -78,8 +78,8 @@ struct CpuExcerpt {
 
 impl PerCpuExcerpt {
     /// Opens the events, or fails with the reason why the threads cannot be traced in this way just now.
-    pub fn open(threads: &[ThreadId], request: &mut Request, warnings: &mut Vec<String>) -> Result<Self, Limitation> {
-        let open = |request: &Request| -> Result<_, OpenFailure> {
+    pub fn open(threads: &[ThreadId], request: &mut TracePlan, warnings: &mut Vec<String>) -> Result<Self, Limitation> {
+        let open = |request: &TracePlan| -> Result<_, OpenFailure> {
             let etrs = request.routes.by_sink().into_values().map(|cpus| Etr::open(&cpus, request));
             Ok((etrs.collect::<Result<Vec<_>, _>>()?, Sideband::open(&request.pmu.online)?))
         };
@@ -185,7 +185,7 @@ impl TraceMode for PerCpuExcerpt {
         true
     }
 
-    fn add(&mut self, thread: ThreadId, _: &Request) -> crate::Result<()> {
+    fn add(&mut self, thread: ThreadId, _: &TracePlan) -> crate::Result<()> {
         self.threads.insert(thread);
         self.exited.remove(&thread);
         Ok(())

@@ -13,7 +13,7 @@ use super::mode::{CompleteCode, TraceMode};
 use crate::Result;
 use crate::board::trace::error::TraceError;
 use crate::board::trace::event::{AuxConfig, Ring};
-use crate::board::trace::plan::{Request, buffer};
+use crate::board::trace::plan::{TracePlan, buffer};
 use crate::board::trace::records;
 use crate::board::trace::records::{Record, Stamp};
 use crate::board::trace::tracker::{AuxTracker, InOrder, LossPolicy, ONLY_RING};
@@ -30,7 +30,7 @@ pub struct PerThread {
 }
 
 impl PerThread {
-    pub fn open(thread: ThreadId, request: &mut Request, warnings: &mut Vec<String>) -> Result<Self> {
+    pub fn open(thread: ThreadId, request: &mut TracePlan, warnings: &mut Vec<String>) -> Result<Self> {
         let ring = buffer::fit(request, warnings, |request| {
             let area = AuxConfig { size: request.size, is_drained: request.is_drained() };
             Ring::map(request.open(request.one_thread_config(), thread, None)?, Some(area))
@@ -49,7 +49,7 @@ impl TraceMode for PerThread {
         Some(self.thread)
     }
 
-    fn add(&mut self, _: ThreadId, _: &Request) -> Result<()> {
+    fn add(&mut self, _: ThreadId, _: &TracePlan) -> Result<()> {
         Err(TraceError::OnlyOneThread.into())
     }
 

@@ -17,7 +17,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use super::mode::{CompleteCode, TraceMode};
 use crate::Result;
 use crate::board::trace::event::{OpenFailure, PerfEvent, Ring, now};
-use crate::board::trace::plan::{Request, buffer};
+use crate::board::trace::plan::{TracePlan, buffer};
 use crate::board::trace::records;
 use crate::board::trace::records::Record;
 use crate::board::trace::tracker::{AuxTracker, ByTime, LossPolicy};
@@ -35,7 +35,7 @@ pub struct PerThreadPerCpu {
 }
 
 impl PerThreadPerCpu {
-    pub fn open(threads: &[ThreadId], request: &mut Request, warnings: &mut Vec<String>) -> Result<Self> {
+    pub fn open(threads: &[ThreadId], request: &mut TracePlan, warnings: &mut Vec<String>) -> Result<Self> {
         // If the limit stays too low, opening the events says so.
         let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
         let rings = buffer::fit(request, warnings, |request| {
@@ -66,7 +66,7 @@ impl PerThreadPerCpu {
 }
 
 impl TraceMode for PerThreadPerCpu {
-    fn add(&mut self, thread: ThreadId, request: &Request) -> Result<()> {
+    fn add(&mut self, thread: ThreadId, request: &TracePlan) -> Result<()> {
         let open = |(&cpu, ring): (&u32, &Ring)| {
             let event = request.open(request.threads_config(), thread, Some(cpu))?;
             event.write_to(&ring.event)?;

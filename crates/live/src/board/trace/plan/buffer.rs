@@ -6,7 +6,7 @@ use std::time::Duration;
 use etmdb_core::ThreadId;
 use nix::errno::Errno;
 
-use super::request::Request;
+use super::request::TracePlan;
 use super::sharing::Sharing;
 use crate::TraceOptions;
 use crate::board::trace::discovery::probe::on_cpu;
@@ -19,16 +19,16 @@ const CONTIGUOUS_MEMORY_ADVICE: &str = "give the kernel more contiguous memory, 
 
 /// Gives the kernel time to free the buffers of closed events. Until then an ETR's buffer takes up contiguous memory,
 /// and the next events of the same thread would get it in place of their own.
-pub fn let_buffers_go() {
+pub fn wait_for_buffer_release() {
     thread::sleep(Duration::from_millis(20));
 }
 
 /// Calls `map` with smaller and smaller buffers until one fits. The allowance of locked memory is shared with the
 /// user's other processes, so only trying shows what does.
 pub fn fit<T>(
-    request: &mut Request,
+    request: &mut TracePlan,
     warnings: &mut Vec<String>,
-    map: impl Fn(&Request) -> Result<T, OpenFailure>,
+    map: impl Fn(&TracePlan) -> Result<T, OpenFailure>,
 ) -> Result<T, TraceError> {
     // The user hears only of getting less than they named, or than one thread would have had.
     let asked = request.size;
@@ -75,12 +75,12 @@ pub fn shortfall(given: u64, wanted: u64) -> String {
 
 /// Halves the request's size until the ETRs get all of it, or it is down to the default. A driver that cannot allocate
 /// the size asked for takes 1 MiB without a word, so half may well get more.
-fn fit_etr(request: &mut Request) {
+fn fit_etr(request: &mut TracePlan) {
     request.etr_limit = None;
     while let Some(given) = try_etrs(request) {
         let is_large = request.size > DEFAULT;
         if is_large {
-            let_buffers_go();
+            wait_for_buffer_release();
         }
         if given >= request.size {
             return;
@@ -94,7 +94,7 @@ fn fit_etr(request: &mut Request) {
 }
 
 /// Starts each ETR with a buffer of the request's size. Returns the least that one got, if there is any to ask.
-fn try_etrs(request: &Request) -> Option<u64> {
+fn try_etrs(request: &TracePlan) -> Option<u64> {
     let mut etrs = request.routes.by_sink();
     etrs.retain(|sink, _| SinkKind::of(sink) == SinkKind::Etr);
     // They are all held at once, as the real events will hold them.
@@ -113,20 +113,20 @@ fn try_etrs(request: &Request) -> Option<u64> {
 }
 
 /// Says what a sink with a memory of its own holds, where that is less than the buffer.
-pub fn describe_sink(request: &Request) -> Option<String> {
+pub fn describe_sink(request: &TracePlan) -> Option<String> {
     let (sink, size) = smallest_own_memory(request).filter(|&(_, size)| size < request.size)?;
     Some(format!("{sink} itself holds {}kB, which is all that is kept of one time slice.", size >> 10))
 }
 
 /// Returns the sink that has the smallest memory of its own, and its size. An ETR and a TRBE have none.
-fn smallest_own_memory(request: &Request) -> Option<(&str, u64)> {
+fn smallest_own_memory(request: &TracePlan) -> Option<(&str, u64)> {
     let has_memory = |sink: &&str| !matches!(SinkKind::of(sink), SinkKind::Etr | SinkKind::Trbe);
     let sinks = request.routes.by_sink().into_keys().filter(has_memory);
     sinks.filter_map(|sink| Some((sink, sinks::capacity(sink)?))).min_by_key(|&(_, size)| size)
 }
 
 /// Says how to keep more history. `longest_chunk` is the most bytes that a sink has delivered at once.
-pub fn wrap_advice(request: &Request, longest_chunk: u64) -> String {
+pub fn wrap_advice(request: &TracePlan, longest_chunk: u64) -> String {
     let kib = request.effective_size() >> 10;
     let filled = smallest_own_memory(request).filter(|&(_, size)| size <= longest_chunk);
     let advice = if let Some((sink, size)) = filled {

@@ -7,7 +7,7 @@ mod filter;
 mod request;
 mod sharing;
 
-pub use self::buffer::let_buffers_go;
+pub use self::buffer::wait_for_buffer_release;
 pub use self::filter::Filter;
-pub use self::request::Request;
-pub use self::sharing::{Sharing, Subject};
+pub use self::request::TracePlan;
+pub use self::sharing::{ProcessFacts, Sharing};

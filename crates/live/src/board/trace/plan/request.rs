@@ -7,7 +7,7 @@ use etmdb_decode::Protocol;
 
 use super::features;
 use super::filter::Filter;
-use super::sharing::{Sharing, Subject, choose_cpus, choose_sharing, one_of};
+use super::sharing::{ProcessFacts, Sharing, choose_cpus, choose_sharing, one_of};
 use crate::board::trace::discovery::{Pmu, Routes, probe};
 use crate::board::trace::error::TraceError;
 use crate::board::trace::event::{
@@ -20,7 +20,7 @@ use crate::{Cpus, TraceOptions};
 const LARGEST_DEFAULT: u64 = 32 << 20;
 
 /// Options that have been checked against what the machine has.
-pub struct Request {
+pub struct TracePlan {
     pub pmu: Pmu,
     pub process: ThreadId,
     pub options: TraceOptions,
@@ -55,9 +55,9 @@ struct Placement {
     size: u64,
 }
 
-impl Request {
+impl TracePlan {
     /// Checks the options against the machine and the process, with probes that take a moment.
-    pub fn new(mut pmu: Pmu, options: &TraceOptions, subject: &Subject) -> crate::Result<Self> {
+    pub fn new(mut pmu: Pmu, options: &TraceOptions, subject: &ProcessFacts) -> crate::Result<Self> {
         features::check_together(options)?;
         let sink = options.sink.as_deref();
         if let Some(name) = sink {
@@ -72,7 +72,7 @@ impl Request {
         pmu: Pmu,
         mut routes: Routes,
         options: &TraceOptions,
-        subject: &Subject,
+        subject: &ProcessFacts,
     ) -> Result<Self, TraceError> {
         let wanted = options.buffer_size.unwrap_or(TraceOptions::DEFAULT_BUFFER_SIZE);
         let size = wanted.max(smallest_buffer()).checked_next_power_of_two();
@@ -239,16 +239,17 @@ mod tests {
     use crate::board::trace::error::Limitation;
 
     /// On a machine whose CPUs 0 and 2 share a sink, and have tracers without context IDs.
-    fn request(options: TraceOptions, threads: usize, cpus: &str) -> Result<Request, String> {
+    fn request(options: TraceOptions, threads: usize, cpus: &str) -> Result<TracePlan, String> {
         let routes = Routes { sinks: [0, 2].map(|cpu| (cpu, "tmc_etr0".into())).into(), ..Routes::default() };
-        let subject = Subject {
+        let subject = ProcessFacts {
             process: ThreadId(1),
             threads: vec![ThreadId(1); threads],
             cpus: cpus.parse().unwrap(),
             in_container: false,
             may_trace_cpus: true,
         };
-        Request::with_routes(Pmu::read(sysfs().path()).unwrap(), routes, &options, &subject).map_err(|e| e.to_string())
+        TracePlan::with_routes(Pmu::read(sysfs().path()).unwrap(), routes, &options, &subject)
+            .map_err(|e| e.to_string())
     }
 
     #[test]

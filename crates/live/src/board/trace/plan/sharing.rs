@@ -41,7 +41,7 @@ impl Sharing {
 }
 
 /// The facts about a process that decide how it can be traced.
-pub struct Subject {
+pub struct ProcessFacts {
     pub(super) process: ThreadId,
     pub(super) threads: Vec<ThreadId>,
     /// The CPUs that any of its threads may use.
@@ -51,7 +51,7 @@ pub struct Subject {
     pub(super) may_trace_cpus: bool,
 }
 
-impl Subject {
+impl ProcessFacts {
     /// Looks at a process that has these threads.
     pub fn of(process: ThreadId, threads: &[ThreadId]) -> Self {
         let namespace = threads.iter().find_map(|thread| fs::read_link(format!("/proc/{thread}/ns/pid")).ok());
@@ -73,7 +73,7 @@ pub fn choose_sharing(
     words: &mut ConfigWords,
     routes: &Routes,
     options: &TraceOptions,
-    subject: &Subject,
+    subject: &ProcessFacts,
 ) -> Result<Sharing, TraceError> {
     let plain_words = *words;
     let mut enable_thread_ids = || {
@@ -111,7 +111,12 @@ pub fn choose_sharing(
 }
 
 /// Fails with the reason why tracing whole CPUs is not allowed, or would lose trace.
-fn allows_excerpt(pmu: &Pmu, routes: &Routes, options: &TraceOptions, subject: &Subject) -> Result<(), Limitation> {
+fn allows_excerpt(
+    pmu: &Pmu,
+    routes: &Routes,
+    options: &TraceOptions,
+    subject: &ProcessFacts,
+) -> Result<(), Limitation> {
     let speculates = |tracer: &Protocol| matches!(tracer, Protocol::Etm4(config) if config.max_speculation() > 0);
     if routes.sinks.values().any(|sink| SinkKind::of(sink) != SinkKind::Etr) {
         Err(Limitation::NotAnEtr)
@@ -138,7 +143,7 @@ pub fn choose_cpus(
     pmu: &Pmu,
     routes: &Routes,
     options: &TraceOptions,
-    subject: &Subject,
+    subject: &ProcessFacts,
 ) -> Result<Option<Cpus>, TraceError> {
     let (wanted, reachable) = (options.cpus.as_ref().unwrap_or(&subject.cpus), routes.cpus());
     let (usable, missed) = (wanted.and(&reachable), wanted.without(&reachable));

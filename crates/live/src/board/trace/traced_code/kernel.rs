@@ -1,8 +1,6 @@
 //! The running kernel's code, from `/proc/kcore`. It patches itself, so it is read again after each run.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io::Read;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;

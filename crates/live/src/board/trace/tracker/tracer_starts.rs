@@ -2,9 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use etmdb_decode::etm4::{
-    ASYNC, {self},
-};
+use etmdb_decode::etm4::{self, ASYNC};
 use etmdb_decode::{Chunk, Framing, Protocol, Tracer, first_bytes};
 
 /// The packets that may come before a tracer's first A-sync: Ignore, with which a TRBE pads, Overflow and Discard.

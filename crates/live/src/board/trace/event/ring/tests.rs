@@ -4,9 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 
-use etmdb_decode::etm4::{
-    ASYNC, {self},
-};
+use etmdb_decode::etm4::{self, ASYNC};
 use etmdb_decode::{Loss, Protocol};
 use etmdb_image::AddressSpace;
 

@@ -19,7 +19,7 @@ use crate::board::perf;
 use crate::board::trace::discovery::probe::{on_cpu, own_thread};
 use crate::board::trace::error::Limitation;
 use crate::board::trace::event::{AuxConfig, OpenFailure, PerfEvent, Ring, enable_on_cpus, now, smallest_buffer};
-use crate::board::trace::plan::Request;
+use crate::board::trace::plan::TracePlan;
 use crate::board::trace::records;
 use crate::board::trace::records::Record;
 use crate::board::trace::tracker::{Tracers, opens_with_async};
@@ -69,7 +69,7 @@ impl CpuStream {
 }
 
 impl Etr {
-    pub fn open(cpus: &Cpus, request: &Request) -> Result<Self, OpenFailure> {
+    pub fn open(cpus: &Cpus, request: &TracePlan) -> Result<Self, OpenFailure> {
         let mut rings = BTreeMap::new();
         for cpu in cpus.iter() {
             let size = if rings.is_empty() { request.size } else { smallest_buffer() };

@@ -1,7 +1,5 @@
 use etmdb_decode::Protocol;
-use etmdb_decode::etm4::{
-    ASYNC, {self},
-};
+use etmdb_decode::etm4::{self, ASYNC};
 use etmdb_image::AddressSpace;
 
 use super::*;
