@@ -40,12 +40,12 @@ static int compare(const void *a, const void *b) {
 
 /* Returns whether this is the first time that `address` has held this first word. */
 static bool is_new(uint64_t address, const uint16_t *code) {
-    static void *asked;
+    static void *seen;
     uint64_t *key = malloc(sizeof *key);
     if (!key)
         abort();
     *key = address << 32 | (uint32_t)code[1] << 16 | code[0];
-    uint64_t **found = tsearch(key, &asked, compare);
+    uint64_t **found = tsearch(key, &seen, compare);
     if (!found || *found == key)
         return true;
     free(key);
@@ -63,8 +63,8 @@ uint32_t aarch32_isa(const struct block *block, const uint16_t *code) {
         return ISA_T32;
 
     /* At the end of a page, QEMU peeks at the next T32 instruction and counts it as part of this one. */
-    size_t sure = count - ((last_address + 4) % PAGE == 0);
-    for (size_t i = 0; i < sure; i++)
+    size_t certain_count = count - ((last_address + 4) % PAGE == 0);
+    for (size_t i = 0; i < certain_count; i++)
         if (code[2 * i] < FIRST_WIDE)
             return ISA_A32;
 

@@ -15,7 +15,7 @@
 
 enum { STUB_DESCRIPTOR = INT_MAX };
 
-/* QEMU marks the connection close-on-exec, by whichever of these names its build has. */
+/* The names of fcntl. QEMU marks the connection close-on-exec by whichever of them its build has. */
 static const char *const FCNTL_NAMES[] = {"fcntl", "fcntl64", "__fcntl_time64", NULL};
 
 static int succeed(void) {
@@ -32,7 +32,7 @@ static int on_accept(int listener, struct sockaddr *address, socklen_t *size) {
     return STUB_DESCRIPTOR;
 }
 
-/* Runs when the stub first waits for a packet. By then QEMU has its signal handlers. */
+/* Completes the set-up when the stub first waits for a packet. By then QEMU has its signal handlers. */
 static void finish_connecting(void) {
     for (const char *const *name = FCNTL_NAMES; *name; name++)
         unbind(*name);
@@ -57,7 +57,7 @@ static ssize_t on_read(int descriptor, char *buffer, size_t size) {
     return length;
 }
 
-/* The stub uses recv only to wait for an acknowledgement. Nothing is lost here, so none travels either way. */
+/* The stub uses recv only to wait for an acknowledgement. Nothing is lost here, so none is sent either way. */
 static ssize_t on_recv(int descriptor, char *buffer, size_t size, int flags) {
     if (descriptor != STUB_DESCRIPTOR)
         return recv(descriptor, buffer, size, flags);

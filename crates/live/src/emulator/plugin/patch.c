@@ -35,7 +35,7 @@ static uintptr_t dynamic_value(long tag) {
     return 0;
 }
 
-/* Returns what such an entry points to. Only some loaders relocate the entries. */
+/* Returns what an entry in the dynamic section points to. Only some loaders relocate the entries. */
 static const void *dynamic_pointer(long tag) {
     uintptr_t base = executable().dlpi_addr, address = dynamic_value(tag);
     return (void *)(address < base ? base + address : address);
@@ -60,7 +60,7 @@ bool patch_word(const void *word, const void *value, size_t size) {
 const void *find_constant(const void *bytes, size_t size) {
     struct dl_phdr_info qemu = executable();
     const void *found = NULL;
-    /* The data comes after the code, which there is then no need to read. */
+    /* The search goes backward: the data comes after the code, so the code need not be read. */
     for (const ElfW(Phdr) *header = qemu.dlpi_phdr + qemu.dlpi_phnum; !found && header-- > qemu.dlpi_phdr;)
         if (header->p_type == PT_LOAD && header->p_flags & PF_R)
             found = memmem((void *)(qemu.dlpi_addr + header->p_vaddr), header->p_filesz, bytes, size);

@@ -67,6 +67,7 @@ void announce_thread(pid_t id) {
 
 /* Blocks. */
 
+/* Puts one word in the ring, if etmdb is recording. */
 static void record(unsigned cpu, void *word) {
     if (atomic_load_explicit(&shared[RECORDING], memory_order_relaxed)) {
         reserve(1);
@@ -81,6 +82,7 @@ static void on_enter(unsigned cpu, void *number) {
     record(cpu, number);
 }
 
+/* Sends etmdb the code of a new block, and asks QEMU for a callback at its start and at its last instruction. */
 static void on_translate(CALLBACK_PARAMETERS(struct block *block)) {
     if (forked)
         return;
@@ -121,6 +123,7 @@ static void on_flush(CALLBACK_PARAMETERS()) {
 
 /* System calls. */
 
+/* The arguments of this thread's current system call. */
 static __thread uint64_t arguments[6];
 
 static bool is_exec(int64_t number) {
@@ -140,7 +143,7 @@ static enum call_kind kind_of_call(int64_t number, uint64_t first_argument) {
         return CALL_WAITS;
     case NR_CLONE:
         return (first_argument & (CLONE_VM | CLONE_VFORK)) == CLONE_VM ? CALL_SPAWNS : CALL_ALONE;
-    /* These change the code, the pc or the list of threads, which must not happen during a stop. */
+    /* These calls change the code, the pc or the list of threads, which must not happen during a stop. */
     case NR_FORK:
     case NR_MMAP:
     case NR_MUNMAP:
@@ -257,8 +260,8 @@ static void report_mmap(uint64_t address) {
 /* Puts a copy of guest memory in the ring. It reads through the kernel, because the guest's pointer may be bad. */
 static void put_copy(uint64_t address, uint64_t length) {
     static uint32_t words[LONGEST_COPY / 4];
-    struct iovec ours = {words, sizeof words}, theirs = {(void *)(guest_base + address), length};
-    ssize_t copied = address ? process_vm_readv(getpid(), &ours, 1, &theirs, 1, 0) : 0;
+    struct iovec local = {words, sizeof words}, guest = {(void *)(guest_base + address), length};
+    ssize_t copied = address ? process_vm_readv(getpid(), &local, 1, &guest, 1, 0) : 0;
     if (copied <= 0)
         return;
     reserve(3 + (copied + 3) / 4);

@@ -35,39 +35,41 @@ uint32_t aarch32_isa(const struct block *, const uint16_t *code);
 
 /* turns.c */
 
-/* Set when the running thread must call turn_attend before its next block. */
+/* True when the running thread must call turn_attend before its next block. */
 extern atomic_bool attention;
+/* Registers a new thread, announces the running one to etmdb, and stops it if it must not go on. */
 void turn_attend(void);
 
+/* When other threads may run during a system call. */
 enum call_kind {
-    /* Other threads run only if it turns out to take a while. */
+    /* Other threads run only if the call turns out to take a while. */
     CALL_BRIEF,
     /* Other threads run at once. */
     CALL_WAITS,
-    /* No other thread runs until it is over. */
+    /* No other thread runs until the call is over. */
     CALL_ALONE,
-    /* The thread that it makes runs first. */
+    /* The thread that the call makes runs first. */
     CALL_SPAWNS,
 };
 /* Notes that this thread is entering a system call, and passes the turn on if that kind of call should. */
 void turn_call(enum call_kind kind);
 /* Waits for the turn. Returns whether the call was interrupted so that the thread would stop. */
 bool turn_return(bool failed);
-/* Whether etmdb wants this thread to stop now that its call has returned. */
+/* Returns whether etmdb wants this thread to stop now that its call has returned. */
 bool turn_should_stop(void);
 /* Starts the thread that ends turns and carries out etmdb's requests. */
 void start_keeping_time(void);
 
 /* link.c */
 
-/* Takes the stub's connection over, before QEMU opens it. Returns whether it could. */
+/* Takes the stub's connection over, before QEMU opens it. Returns whether that succeeded. */
 bool link_install(void);
 
 /* patch.c */
 
 /* Makes QEMU's executable call `function` in place of the C library's `name`. Returns whether it uses that name. */
 bool rebind(const char *name, void *function);
-/* Undoes that. */
+/* Undoes `rebind`, so that QEMU calls the C library's `name` again. */
 void unbind(const char *name);
 /* Returns where the executable has these bytes, or NULL. */
 const void *find_constant(const void *bytes, size_t size);
@@ -80,7 +82,7 @@ bool patch_word(const void *word, const void *value, size_t size);
 void stop_prepare(void);
 /* Makes this thread enter QEMU's stub, with SIGSTOP, after the block or system call that it is in. */
 void stop_self(void);
-/* Does the same for another thread that is in a system call. */
+/* Makes another thread, which is in a system call, enter QEMU's stub with SIGSTOP. */
 void stop_other(pid_t id);
 
 #pragma GCC visibility pop

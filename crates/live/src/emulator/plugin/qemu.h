@@ -9,7 +9,7 @@
 typedef uint64_t plugin_id;
 struct block;
 struct instruction;
-/* Only its start. */
+/* The start of QEMU's qemu_info_t. The later fields are not needed. */
 struct info {
     const char *target_name;
 };

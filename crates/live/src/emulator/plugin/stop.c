@@ -28,8 +28,8 @@ static int add_unless_sigstop(sigset_t *set, int signal) {
 }
 
 /*
- * GDB has no number for SIGSTKFLT. The stub reports it as the unknown signal, and crashes when it is told to deliver
- * that. So its table, from GDB's numbers to Linux's, is made to lead back.
+ * The remote protocol has no number for SIGSTKFLT. QEMU's stub reports it as the unknown signal, and crashes when it is
+ * told to deliver that. So this patches the stub's table of signals to map the unknown signal back to SIGSTKFLT.
  */
 static void let_stub_deliver_sigstkflt(void) {
     enum { GDB_SIGNAL_UNKNOWN = 143, ARM_SIGSTKFLT = 16 };

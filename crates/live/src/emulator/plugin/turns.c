@@ -17,17 +17,17 @@ enum { TICK_MICROSECONDS = 1000, TICKS_PER_TURN = 10 };
 
 struct thread {
     pid_t id;
-    /* Whether it is in a system call during which the turn may be taken from it. */
+    /* Whether the thread is in a system call during which the turn may be taken from it. */
     bool in_call;
     bool interrupted;
-    /* Its place in the queue, or zero if it is not waiting. */
+    /* The thread's place in the queue, or zero if it is not waiting. */
     uint64_t ticket;
     pthread_cond_t wake;
     struct thread *next;
 };
 
 static __thread struct thread self;
-/* Stands for a thread that has not yet called the plugin. It has the turn, since it has nowhere to wait for one. */
+/* A stand-in for a thread that has not yet called the plugin. It has the turn, since it has nowhere to wait for one. */
 static struct thread newborn;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -36,7 +36,7 @@ static struct thread *threads;
 /* The thread that has the turn, or NULL. */
 static struct thread *owner = &newborn;
 static uint64_t last_ticket;
-/* For how long another thread has been waiting for this turn to end, even one that may not run just now. */
+/* How many ticks another thread has waited for this turn to end. A thread that may not run just now counts too. */
 static unsigned ticks;
 /* Whether the owner has begun a block in this turn. Time counts only from then, so that every turn makes progress. */
 static bool owner_has_run;
@@ -87,7 +87,7 @@ static void pass_turn(void) {
     }
 }
 
-/* Stops a thread if it is in a system call. Any other stops by itself. The caller holds the lock. */
+/* Stops a thread if it is in a system call. Any other thread stops by itself. The caller holds the lock. */
 static void interrupt_call(struct thread *thread) {
     if (thread->in_call && !thread->interrupted) {
         thread->interrupted = true;
@@ -95,6 +95,7 @@ static void interrupt_call(struct thread *thread) {
     }
 }
 
+/* Ends a turn that has lasted long enough, and stops the threads that etmdb asks for. The caller holds the lock. */
 static void tick(void) {
     ticks = owner_has_run && is_anyone_waiting() ? ticks + 1 : 0;
     shared[TURN_IS_OVER] = ticks >= TICKS_PER_TURN;
@@ -138,7 +139,7 @@ static struct thread *easiest_to_stop(void) {
     return easiest;
 }
 
-/* Runs after QEMU has taken the thread off the list that the stub walks. */
+/* Forgets an exiting thread, and passes its turn on. QEMU has by now taken it off the list that the stub walks. */
 static void on_thread_exit(void *unused) {
     if (forked)
         return;
@@ -165,6 +166,7 @@ void start_keeping_time(void) {
     pthread_sigmask(SIG_SETMASK, &old, NULL);
 }
 
+/* Adds the calling thread to `threads`, and gives it the turn that `newborn` held for it. */
 static void adopt_self(void) {
     self = (struct thread){.id = syscall(SYS_gettid), .wake = PTHREAD_COND_INITIALIZER, .next = threads};
     pthread_setspecific(exit_key, &self);
