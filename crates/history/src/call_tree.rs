@@ -153,7 +153,7 @@ impl CallTree {
     }
 
     pub fn suspended(&self) -> Option<Exception> {
-        self.suspended.filter(|_| self.gap.is_none())
+        if self.gap.is_none() { self.suspended } else { None }
     }
 
     /// The stack with `inner` on top of `top`, with no more than `limit` frames.

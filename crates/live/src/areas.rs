@@ -54,11 +54,14 @@ fn parts(region: &Region, usage: &Usage, pagemap: &Pagemap) -> Vec<Area> {
         Backing::File { path, offset, .. } => {
             let name = path.to_string_lossy();
             let is_memory = ["/dev/zero", "/dev/shm/", "/memfd:", "/SYSV"].iter().any(|start| name.starts_with(start));
-            let keep = match () {
-                () if usage.excluded || path.starts_with("/dev") && !is_memory => CoreContents::Nothing,
-                () if is_memory || !shared && (writable || usage.private != Some(0)) => CoreContents::All,
-                () if *offset == 0 => CoreContents::Headers,
-                () => CoreContents::Nothing,
+            let keep = if usage.excluded || path.starts_with("/dev") && !is_memory {
+                CoreContents::Nothing
+            } else if is_memory || !shared && (writable || usage.private != Some(0)) {
+                CoreContents::All
+            } else if *offset == 0 {
+                CoreContents::Headers
+            } else {
+                CoreContents::Nothing
             };
             whole(Some((path.clone(), *offset)), keep)
         }

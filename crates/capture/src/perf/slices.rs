@@ -85,7 +85,8 @@ impl SegmentObserver for SliceSummary {
 fn frames(source: TraceId, bytes: &[u8]) -> Vec<u8> {
     let frame = |data: &[u8]| {
         let mut frame = [FILLER; 16];
-        (frame[0], frame[15]) = (source.0 << 1 | 1, 0);
+        frame[0] = source.0 << 1 | 1;
+        frame[15] = 0;
         frame[1..][..data.len()].copy_from_slice(data);
         for even in (2..15).step_by(2) {
             frame[15] |= (frame[even] & 1) << (even / 2);

@@ -95,7 +95,9 @@ fn assert_jobs_agree_whole_and_damaged(mut capture: Capture, name: &str) {
     // Damage makes wrong guesses likely, and the time slices of a snapshot's cores take the other way to the index.
     for chunk in &mut capture.chunks {
         let mut bytes = chunk.bytes.to_vec();
-        bytes.iter_mut().step_by(1013).for_each(|byte| *byte = byte.wrapping_mul(37));
+        for byte in bytes.iter_mut().step_by(1013) {
+            *byte = byte.wrapping_mul(37);
+        }
         chunk.bytes = bytes.into();
     }
     assert_jobs_agree(&capture, &format!("damaged {name}"));

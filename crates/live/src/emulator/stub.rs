@@ -39,7 +39,8 @@ impl Stub {
         let mut stub = Self { link: BufReader::new(link), process: 0, selected: None, host: None };
         stub.request("qSupported:multiprocess+")?;
         let stop = stub.request_text("?")?;
-        (stub.process, _) = stopped_thread(&stop).ok_or_else(|| unexpected(&stop))?;
+        let (process, _) = stopped_thread(&stop).ok_or_else(|| unexpected(&stop))?;
+        stub.process = process;
         Ok(stub)
     }
 

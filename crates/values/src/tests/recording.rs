@@ -28,7 +28,7 @@ pub struct Recording {
 
 /// Runs a program to `finish`, and takes a sample at each of the link-time addresses in `places` in turn.
 ///
-/// The snapshots are those of a plain `continue` in GDB, which stops once libraries load.
+/// The snapshots are those of a plain `continue` in a debugger, which stops once libraries load.
 pub fn record(program: &Path, add_options: impl FnOnce(&mut Command), places: &[u64]) -> Recording {
     // Start-up code walks the environment, so the shares would vary with it.
     let configure = |qemu: &mut Command| add_options(qemu.env_clear().env("PATH", std::env::var_os("PATH").unwrap()));

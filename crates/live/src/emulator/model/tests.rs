@@ -153,7 +153,8 @@ fn run(program: &[Instruction], moves: &[Move], mut model: Model) -> (Vec<Chunk>
                 model.cut(|| code.clone());
             }
             if let Some(next) = interruption.switch {
-                (thread, pc) = (ThreadId(next), step.anywhere);
+                thread = ThreadId(next);
+                pc = step.anywhere;
             }
         }
         model.flush();

@@ -20,23 +20,33 @@ pub fn execute<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     if i.bit(31) || m.is_over_budget() {
         return None;
     }
-    match () {
-        () if i.is(0x0fe0_8400, 0x0e00_0400) => copy(m, i),
-        () if i.is(0x1ff8_0400, 0x0f00_0400) => modified_immediate(m, i),
-        () if i.is(0x0f80_0400, 0x0f00_0400) => shift_by_immediate(m, i),
-        () if i.is(0x1f20_fc00, 0x0e20_1c00) => logical(m, i),
-        () if i.is(0x0f20_0400, 0x0e20_0400) => three_same(m, i),
-        () if i.is(0x1f20_0c00, 0x0e20_0000) => three_different(m, i),
-        () if i.is(0x0f3e_0c00, 0x0e20_0800) => two_registers(m, i),
-        () if i.is(0x0f3e_0c00, 0x0e30_0800) => across_lanes(m, i),
-        () if i.is(0x3f20_8c00, 0x0e00_0800) => permute(m, i),
-        () if i.is(0x3fe0_8400, 0x2e00_0000) => {
-            let lanes = Lanes::new(i, 8);
-            lanes.write(m, i.rd(), |m, index| concatenated(m, i, lanes, index + i.bits(14, 11)));
-            Some(())
-        }
-        () if i.is(0x3fe0_8c00, 0x0e00_0000) => table(m, i),
-        () => None,
+
+    if i.is(0x0fe0_8400, 0x0e00_0400) {
+        copy(m, i)
+    } else if i.is(0x1ff8_0400, 0x0f00_0400) {
+        modified_immediate(m, i)
+    } else if i.is(0x0f80_0400, 0x0f00_0400) {
+        shift_by_immediate(m, i)
+    } else if i.is(0x1f20_fc00, 0x0e20_1c00) {
+        logical(m, i)
+    } else if i.is(0x0f20_0400, 0x0e20_0400) {
+        three_same(m, i)
+    } else if i.is(0x1f20_0c00, 0x0e20_0000) {
+        three_different(m, i)
+    } else if i.is(0x0f3e_0c00, 0x0e20_0800) {
+        two_registers(m, i)
+    } else if i.is(0x0f3e_0c00, 0x0e30_0800) {
+        across_lanes(m, i)
+    } else if i.is(0x3f20_8c00, 0x0e00_0800) {
+        permute(m, i)
+    } else if i.is(0x3fe0_8400, 0x2e00_0000) {
+        let lanes = Lanes::new(i, 8);
+        lanes.write(m, i.rd(), |m, index| concatenated(m, i, lanes, index + i.bits(14, 11)));
+        Some(())
+    } else if i.is(0x3fe0_8c00, 0x0e00_0000) {
+        table(m, i)
+    } else {
+        None
     }
 }
 

@@ -32,8 +32,10 @@ impl Machine {
         for (_, name, bits) in FORMATS.iter().filter(|(since, ..)| *since <= kernel) {
             machine.set(&format!("format/{name}"), bits);
         }
-        for (hash, sink) in (1..).zip(sinks).filter(|_| kernel >= (5, 2)) {
-            machine.set(&format!("sinks/{sink}"), &format!("{hash:#x}"));
+        if kernel >= (5, 2) {
+            for (hash, sink) in (1..).zip(sinks) {
+                machine.set(&format!("sinks/{sink}"), &format!("{hash:#x}"));
+            }
         }
         let registers = [(0, 0x2800_0ea1), (1, 0x4100_f403), (2, 0x488), (4, 0x1117_0004), (5, 0x28c7_081e), (8, 0)];
         for cpu in 0..cpus {
@@ -148,7 +150,9 @@ fn a_machine_that_cannot_trace_says_what_it_lacks() {
     for (removed, advice) in
         [(&["sinks"][..], "coresight-trbe"), (&["cpu0", "cpu2"], "coresight-etm4x"), (&[""], "no cs_etm")]
     {
-        removed.iter().for_each(|name| fs::remove_dir_all(sysfs.path().join(DIRECTORY).join(name)).unwrap());
+        for name in removed {
+            fs::remove_dir_all(sysfs.path().join(DIRECTORY).join(name)).unwrap();
+        }
         let message = Pmu::read(sysfs.path()).unwrap_err().to_string();
         assert!(message.contains(advice), "{message}");
     }

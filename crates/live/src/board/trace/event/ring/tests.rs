@@ -86,11 +86,12 @@ impl Kernel {
         if let Driver::TrbeWithErrata = self.driver {
             flags = perf::PERF_AUX_FLAG_CORESIGHT_FORMAT_RAW;
             let padding = head.next_multiple_of(page_size()) - head;
-            (head, room) = match (overwrites, padding) {
-                (false, _) => (head + padding, room.saturating_sub(padding)),
-                (true, 0) => (head, SIZE),
-                (true, _) => (head, 0),
-            };
+            if overwrites {
+                room = if padding == 0 { SIZE } else { 0 };
+            } else {
+                head += padding;
+                room = room.saturating_sub(padding);
+            }
         }
         let size = if trace.len() as u64 <= room { trace.len() as u64 } else { 0 };
         for (position, byte) in (head..head + size).zip(trace) {
