@@ -38,7 +38,7 @@ SCALAR_REGISTERS = {
     gdb.TYPE_CODE_REF: "x0",
 }
 
-# For when GDB has gone on to another target: its own commands cannot be put back, but these do the same.
+# These replace GDB's own commands once it has gone on to another target, because the originals cannot be put back.
 FALLBACKS = {"record": "target record-full", "record btrace": "target record-btrace"}
 
 
@@ -65,7 +65,8 @@ def ask(request: str, thread: gdb.InferiorThread | None = None) -> str:
     # GDB tells the server which thread is selected only when it needs registers that it has not cached.
     if thread := thread or gdb.selected_thread():
         request = f"@{thread.ptid[1]} {request}"
-    # GDB waits for `monitor` however long it takes, but mixes its own warnings into the output. A packet has none.
+    # GDB waits for `monitor` however long it takes, but mixes its own warnings into the output. So the answer is
+    # fetched by a packet, which has none.
     with interrupts_held():
         gdb.execute(f"monitor silently {request}")
         status, _, text = (query("answer") or "").partition("\n")
@@ -76,7 +77,7 @@ def ask(request: str, thread: gdb.InferiorThread | None = None) -> str:
 
 @contextlib.contextmanager
 def interrupts_held() -> Iterator[None]:
-    """Ctrl-C in the middle of a `monitor` command would leave GDB to take the rest of the answer for the next one."""
+    """Defers Ctrl-C, which during a `monitor` command would make GDB take the rest of the answer for the next one."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
@@ -89,8 +90,9 @@ def interrupts_held() -> Iterator[None]:
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """Gives a way to show how work is getting on: on a terminal, after a second, and wiped at the end."""
-    start, width = time.monotonic(), 0
+    """Yields a function that shows progress. The text appears on a terminal after a second, and is wiped at the end."""
+    start = time.monotonic()
+    width = 0
 
     def show(text: str) -> None:
         nonlocal width
@@ -105,7 +107,7 @@ def progress() -> Iterator[Callable[[str], None]]:
             os.write(2, f"\r{'':{width}}\r".encode())
 
 
-def see_through(request: str, label: str, thread: gdb.InferiorThread | None = None) -> None:
+def repeat_until_done(request: str, label: str, thread: gdb.InferiorThread | None = None) -> None:
     """Repeats a request until the server has done all of the work. What Ctrl-C cuts short is not lost."""
     percent = 0
     with progress() as show:
@@ -115,18 +117,19 @@ def see_through(request: str, label: str, thread: gdb.InferiorThread | None = No
 
 
 def finish_decoding() -> None:
-    """After a Ctrl-C, GDB can be at its prompt before the history has reached the stop."""
-    see_through("decode", "Decoding")
+    """Waits until the history reaches the stop. After a Ctrl-C, GDB can be at its prompt before that."""
+    repeat_until_done("decode", "Decoding")
 
 
 def count_functions(thread: gdb.InferiorThread | None = None) -> None:
     """Has the server number the functions, which takes a pass over the history."""
-    see_through("count", "Counting functions", thread)
+    repeat_until_done("count", "Counting functions", thread)
 
 
 def save(file: str) -> None:
-    """Ctrl-C abandons the new file, and leaves any old one as it was."""
-    written, answer = 0, {}
+    """Saves the recording. Ctrl-C abandons the new file, and leaves any old one as it was."""
+    written = 0
+    answer = {}
     try:
         with interrupts_held():
             ask(f"save-begin {file}")
@@ -142,7 +145,7 @@ def save(file: str) -> None:
 
 
 def pieces(request: str) -> Iterator[str]:
-    """A listing, with room for Ctrl-C between its pieces."""
+    """Yields a listing in pieces, so that Ctrl-C can come between them."""
     piece = ask(f"begin {request}")
     while piece:
         yield piece
@@ -178,7 +181,7 @@ def evaluate(argument: str) -> str:
 
 
 def find_source(file: str, line: str) -> gdb.Symtab | None:
-    """GDB's symbol table for a place that the server has named."""
+    """Returns GDB's symbol table for a place that the server has named."""
     try:
         found = gdb.decode_line(f"'{file}':{line}")[1] or ()
     except gdb.error:
@@ -187,7 +190,7 @@ def find_source(file: str, line: str) -> gdb.Symtab | None:
 
 
 def displayed_name(file: str, symtab: gdb.Symtab | None) -> str:
-    """A source file's name, as `set filename-display` has it."""
+    """Returns a source file's name, as `set filename-display` has it."""
     if symtab:
         return printable(symtab.filename)
     return os.path.basename(file) if gdb.parameter("filename-display") == "basename" else file
@@ -213,7 +216,8 @@ def localise_instructions(listing: str) -> str:
     """Names the files in a listing of instructions as GDB does, and adds each line that the server could not quote."""
 
     def quote(place: re.Match[str]) -> str:
-        symtab, text = find_source(place["file"], place["line"]), place["text"] or ""
+        symtab = find_source(place["file"], place["line"])
+        text = place["text"] or ""
         if symtab and not text:
             text = printable(linecache.getline(symtab.fullname(), int(place["line"])).rstrip().expandtabs())
         return f"{displayed_name(place['file'], symtab)}:{place['line']}" + (text and f"\t{text}")
@@ -222,7 +226,7 @@ def localise_instructions(listing: str) -> str:
 
 
 def notice_jump(*, shows_place: bool) -> None:
-    """Makes GDB drop all that it knew of the place before."""
+    """Makes GDB drop all that it cached at the previous position."""
     has_others = len(gdb.selected_inferior().threads()) > 1
     if shows_place:
         # A step that the server answers without moving is a real stop, so front ends show the new place too. With other
@@ -242,6 +246,7 @@ def complete_word(words: list[str], word: str | None) -> list[str]:
     return [candidate for candidate in words if candidate.startswith(word or "")]
 
 
+# A command that is forwarded to the server. GDB takes `__doc__` as the help, so each instance sets its own.
 class Forward(gdb.Command):
     def __init__(self, name: str, doc: str, *, moves: bool = False, prefix: bool = False) -> None:
         self.__doc__ = doc
@@ -258,8 +263,8 @@ class Forward(gdb.Command):
         require_server(f"Restart GDB to get its own `{self.name}` back.")
         if not self.name.startswith(("set ", "show ")):
             finish_decoding()
-        if self.name == "record goto" and not argument.strip().isalpha():
-            argument = argument and str(int(gdb.parse_and_eval(argument)))
+        if self.name == "record goto" and argument and not argument.strip().isalpha():
+            argument = str(int(gdb.parse_and_eval(argument)))
         if self.name == "record function-call-history":
             count_functions()
         if self.name.endswith("history"):
@@ -310,9 +315,9 @@ class Hints(NamedTuple):
     address: int
     word: str
     columns: int
-    # A real process may have anything at that address, but it has these registers.
+    # The registers that are unavailable only in the past. A live process may have anything at `address`.
     unknown_in_past: tuple[str, ...]
-    # From the columns to the caller's registers.
+    # The function that turns a row's columns into the caller's registers.
     caller: Callable[..., dict[str, int]]
 
 
@@ -364,7 +369,10 @@ class HintUnwinder(gdb.unwinder.Unwinder):
 
 
 def function_start(pc: gdb.Value) -> int | None:
-    """Python has no way to look up a symbol that lacks DWARF, but GDB prints a pc with its offset from one."""
+    """Returns the start of the symbol that holds `pc`.
+
+    Python has no way to look up a symbol that lacks DWARF, but GDB prints a pc with its offset from one.
+    """
     place = re.search(r"<.+?([+-]\d+)?( at [^<>]+)?>$", str(pc))
     return int(pc) - int(place[1] or 0) if place else None
 
@@ -375,10 +383,14 @@ def count_hints(hints: Hints) -> int:
 
 
 def find_caller(hints: Hints, pc: int, sp: int) -> dict[str, int] | None:
-    count, row = count_hints(hints), struct.Struct(f"<{2 + hints.columns}{hints.word}")
+    count = count_hints(hints)
+    row = struct.Struct(f"<{2 + hints.columns}{hints.word}")
     start = hints.address + struct.calcsize(hints.word)
     table = bytes(gdb.selected_inferior().read_memory(start, row.size * count)) if count else b""
-    return next((hints.caller(*found[2:]) for found in row.iter_unpack(table) if found[:2] == (pc, sp)), None)
+    for found in row.iter_unpack(table):
+        if found[:2] == (pc, sp):
+            return hints.caller(*found[2:])
+    return None
 
 
 def is_arm(frame: Any) -> bool:
@@ -406,7 +418,7 @@ def define_commands(catalogue: dict[str, Any]) -> None:
 
 
 def greet(connection: gdb.TargetConnection | None) -> bool:
-    """Whether the connection is to etmdb. The first that is gets the commands defined."""
+    """Returns whether the connection is to etmdb, and defines the commands at the first such connection."""
     # etmdb signs its target description. Unlike a `monitor` command, reading that is safe with any server.
     if not isinstance(connection, gdb.RemoteTargetConnection) or not connection.is_valid():
         return False
@@ -451,18 +463,23 @@ def on_resume(_event: object) -> None:
 
 
 def describe_finish() -> str:
-    """For a `finish` with a result: its thread, its end, how many inner frames return there, and a scalar's register."""
+    """Describes the `finish` in progress, or returns "none" if there is none or its function has no result.
+
+    The fields are the thread, the return address, how many inner frames return there, and a scalar result's register.
+    """
     breakpoints = gdb.execute("maintenance info breakpoints", to_string=True) or ""
     found = re.search(r"^-?\d+ +finish +\w+ +y +(0x[0-9a-f]+)", breakpoints, flags=re.MULTILINE)
     if not found:
         return "none"
-    selected, site = gdb.selected_frame(), int(found[1], 16)
+    selected = gdb.selected_frame()
+    site = int(found[1], 16)
     function = selected.function()
     result = function.type.target().strip_typedefs() if function and function.type else None
     if result is None or result.code == gdb.TYPE_CODE_VOID:
         return "none"
     register = SCALAR_REGISTERS.get(result.code, "") if result.sizeof <= 8 else ""
-    frame, passes = gdb.newest_frame(), 0
+    frame = gdb.newest_frame()
+    passes = 0
     while frame != selected and (caller := frame.older()):
         if frame.type() == gdb.NORMAL_FRAME and caller.pc() == site:
             passes += 1
@@ -485,7 +502,7 @@ class Instruction(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A stay in one function, as `record function-call-history` lists them. A call from it ends the stay."""
+    """A segment of execution in one function, as `record function-call-history` lists them. A call from it ends it."""
 
     number: int
     depth: int
@@ -533,7 +550,8 @@ class Pages(Sequence[Item]):
         index = range(self.length)[index]
         start = index - index % self.SIZE
         if start != self.start:
-            self.page, self.start = self.fetch(start, self.SIZE), start
+            self.page = self.fetch(start, self.SIZE)
+            self.start = start
         return self.page[index - start]
 
 
@@ -580,12 +598,12 @@ def fetch(request: str, thread: gdb.InferiorThread | None) -> Any:
 
 
 def history(thread: gdb.InferiorThread | None = None) -> History:
-    """That of a thread, by default the selected one."""
+    """Returns the history of a thread, by default the selected one."""
     return History(thread)
 
 
 def position(thread: gdb.InferiorThread | None = None) -> int:
-    """The number of the instruction that the thread is about to execute."""
+    """Returns the number of the instruction that the thread is about to execute."""
     return int(fetch("extent", thread)["position"])
 
 
@@ -597,7 +615,7 @@ def goto(place: int | Instruction | Call | Gap) -> None:
 
 
 def load_as_module() -> None:
-    """GDB runs every script in one namespace, where another could replace any name here."""
+    """Runs this file again as a module. GDB runs all scripts in one namespace, where another could replace a name."""
     module = sys.modules["etmdb"] = types.ModuleType("etmdb")
     with open(__file__, encoding="utf-8") as source:
         exec(compile(source.read(), __file__, "exec"), module.__dict__)  # noqa: S102

@@ -51,7 +51,7 @@ def compared(measure: str, limit: float, ours: float, other: float) -> Row:
 
 
 def replay_moves(trace: Path, instructions: int) -> Session:
-    # Places spread over the whole history, each far from the one before.
+    # The places are spread over the whole history, each far from the one before.
     goto = f"record goto 1 + ($place = ($place + {int(instructions * 0.618)}) % {instructions})"
     commands = [
         "set $place = (long) 0",
@@ -59,7 +59,7 @@ def replay_moves(trace: Path, instructions: int) -> Session:
         f"time goto 100 {goto}",
         f"time bt 100 {goto};bt",
         "record goto end",
-        # This is in the middle of the code that runs, and never runs itself.
+        # This address is in the middle of the code that runs, and never runs itself.
         "break *0x4c0000",
         "time search 5 record goto end;reverse-continue",
         "info record",
@@ -115,14 +115,16 @@ def live_stops(bench: Bench) -> Iterator[Row]:
         find(f"already hit {500 * thousands + 1} times", session.text)
         return [seconds / 100 for seconds in session.times("stops")]
 
-    small, large = seconds_per_stop(0, 10), seconds_per_stop(256, 1)
+    small = seconds_per_stop(0, 10)
+    large = seconds_per_stop(256, 1)
     first = median(small[:10])
     yield compared("A live stop, in the last thousand of 10,000 against the first", 1.25, median(small[-10:]), first)
     yield compared("A live stop with a heap of 256 MiB, against none", 1.25, median(large), first)
 
 
 def source_step(bench: Bench) -> Iterator[Row]:
-    program, socket = bench.subject(), bench.scratch / "qemu"
+    program = bench.subject()
+    socket = bench.scratch / "qemu"
 
     def mean_step(target: str, command: str, *, script: bool) -> float:
         # Lines differ in length, and each direction passes the same ones.

@@ -26,11 +26,13 @@ def speed(run: Timed) -> str:
 
 
 def beside_opencsd(bench: Bench, snapshot: Snapshot, mib: int, jobs: int, measure: str, target: int) -> Row:
-    trace, copies = snapshot.repeated(bench, mib), snapshot.copies(mib)
+    trace = snapshot.repeated(bench, mib)
+    copies = snapshot.copies(mib)
     source = ("--trace-id", str(snapshot.trace_id()))
-    # The two take turns, so that a change in the machine's load falls on both.
+    # OpenCSD and etmdb take turns, so that a change in the machine's load falls on both.
     runs = [(snapshot.opencsd(bench, snapshot.copies(1)), info(trace, *source, jobs=jobs)) for _ in range(RUNS)]
-    (seconds, instructions), ours = min(theirs for theirs, _ in runs), min(ours for _, ours in runs)
+    seconds, instructions = min(theirs for theirs, _ in runs)
+    ours = min(ours for _, ours in runs)
     # etmdb withdraws what the trace goes on to contradict, as it does at the seams of unframed copies.
     if abs(ours.info["instructions"] / (instructions * copies) - 1) > 0.001:
         sys.exit(f"{snapshot.name}: etmdb counts {ours.info['instructions']}, and OpenCSD {instructions * copies}")
@@ -55,15 +57,17 @@ def protocols(bench: Bench) -> Iterator[Row]:
 
 def scaling(bench: Bench) -> Iterator[Row]:
     traces = [CC1.repeated(bench, mib) for mib in (102, 1024)]
-    # The short one is run before and after, and its mean taken: a long run cannot pick its moment either.
-    before, long, after = ([info(trace) for _ in range(runs)] for trace, runs in zip(traces + traces, (2, 1, 2)))
+    # The short trace is run before and after, and its mean taken: a long run cannot pick its moment either.
+    before = [info(traces[0]) for _ in range(2)]
+    long = info(traces[1])
+    after = [info(traces[0]) for _ in range(2)]
     short_seconds = sum(run.seconds for run in before + after) / 4
-    ratio = long[0].seconds / short_seconds
-    result = f"{ratio:.1f}x, {duration(long[0].seconds)} against {duration(short_seconds)}"
+    ratio = long.seconds / short_seconds
+    result = f"{ratio:.1f}x, {duration(long.seconds)} against {duration(short_seconds)}"
     yield Row("Open 1 GiB, against a tenth of it", "at most 11x", result, ratio <= 11)
-    runs = [long[0], info(traces[1], jobs=2)]
+    runs = [long, info(traces[1], jobs=2)]
     one, two = (run.peak_bytes / MIB for run in runs)
-    measure = f"Peak memory beyond the mapped 1 GiB, {long[0].info['instructions'] / 1e9:.1f} billion instructions"
+    measure = f"Peak memory beyond the mapped 1 GiB, {long.info['instructions'] / 1e9:.1f} billion instructions"
     yield Row(measure, "under 200 MiB", f"{one:.0f} MiB, or {two:.0f} MiB with two jobs", max(one, two) < 200)
 
 
@@ -74,14 +78,15 @@ def record(bench: Bench, name: str, arguments: Command) -> Path:
 
 
 def perf_script_rate(recording: Path) -> float:
-    """Instructions a second, with a sample too seldom for printing to matter."""
+    """Returns the instructions that `perf script` decodes a second. It samples too seldom for printing to matter."""
     directory = recording.with_suffix("")
     with tarfile.open(recording) as archive:
         archive.extractall(directory)
     period = 1000
     command: Command = ["perf", "script", "--force", "-i", directory / "perf.data", "--symfs", directory / "sysroot"]
     run = timed(["env", f"HOME={directory}", *command, f"--itrace=i{period}i", "-F", "tid"])
-    instructions, samples = info(recording).info["instructions"], len(run.output.splitlines())
+    instructions = info(recording).info["instructions"]
+    samples = len(run.output.splitlines())
     if not 0.5 < samples * period / instructions < 1.1:
         sys.exit(f"perf script took {samples} samples of the {instructions} instructions in {recording}")
     return float(instructions / run.seconds)

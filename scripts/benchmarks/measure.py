@@ -58,7 +58,8 @@ def timed(command: Command, *, check: bool = True, errors: bool = False) -> Time
         child = subprocess.Popen(
             [str(word) for word in command], stdin=subprocess.DEVNULL, stdout=out, stderr=out if errors else err
         )
-        ended, sizes = threading.Event(), [0]
+        ended = threading.Event()
+        sizes = [0]
         threading.Thread(target=watch, args=(child, ended, sizes), daemon=True).start()
         child.wait()
         seconds = time.perf_counter() - start
@@ -79,9 +80,11 @@ def info(trace: Path, *options: str, jobs: int = 1) -> Timed:
 
 
 def find(pattern: str, text: str) -> str:
-    """The last match. A run that did not do what was to be timed gives no figure."""
+    """Returns the last match, or exits: a run that did not do what was to be timed must give no figure."""
     found = re.findall(pattern, text, re.MULTILINE)
-    return str(found[-1]) if found else sys.exit(f"{pattern!r} is missing from:\n{text[-3000:]}")
+    if not found:
+        sys.exit(f"{pattern!r} is missing from:\n{text[-3000:]}")
+    return str(found[-1])
 
 
 def duration(seconds: float) -> str:

@@ -29,7 +29,9 @@ class Snapshot(NamedTuple):
     @property
     def directory(self) -> Path:
         path = Path(os.environ["ETMDB_TEST_DATA"], "traces", self.name).resolve()
-        return path if path.is_dir() else sys.exit(f"{path} is missing. Set ETMDB_TEST_DATA: see docs/testing.md.")
+        if not path.is_dir():
+            sys.exit(f"{path} is missing. Set ETMDB_TEST_DATA: see docs/testing.md.")
+        return path
 
     def ini(self, name: str) -> configparser.ConfigParser:
         parser = configparser.ConfigParser(strict=False, delimiters="=")
@@ -55,12 +57,12 @@ class Snapshot(NamedTuple):
             copy = BARRIER * self.is_framed + (self.directory / self.trace).read_bytes()
             with (directory / self.trace).open("wb") as out:
                 out.writelines([copy] * self.copies(mib))
-                # Or the kernel would be writing it during the measurement.
+                # Without this, the kernel would be writing the file during the measurement.
                 os.fsync(out.fileno())
         return directory
 
     def opencsd(self, bench: Bench, copies: int) -> tuple[float, int]:
-        """The seconds that OpenCSD takes for one copy, and the instructions in it."""
+        """Returns the seconds that OpenCSD takes for one copy, and the instructions in it."""
         counter = bench.build("cc", HERE / "opencsd.c", "-O2", "-lopencsd_c_api", "-lopencsd")
         dumps = [section for name, section in self.ini(self.core).items() if name.startswith("dump")]
         images = [f"{dump['address']}:{self.directory / dump['file']}" for dump in dumps]

@@ -46,8 +46,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description="Measures etmdb's speed and memory.")
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; by default, all")
     names = parser.parse_args().rows
-    for name in set(names) - set(ROWS):
-        parser.error(f"there is no row {name!r}: choose from {', '.join(ROWS)}")
+    for name in names:
+        if name not in ROWS:
+            parser.error(f"there is no row {name!r}: choose from {', '.join(ROWS)}")
     with tempfile.TemporaryDirectory() as scratch:
         print(f"{machine(scratch)}\n\n| Row | Measure | Target | Result |\n|---|---|---|---|", flush=True)
         bench = Bench(Path(scratch))
