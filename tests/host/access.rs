@@ -146,7 +146,7 @@ fn a_replay_serves_its_images_read_only_and_no_other_file() {
     for path in [&secret, &recording, &by_way_of_image, Path::new("/proc/self/environ"), Path::new("/proc/self/exe")] {
         assert_in_order(&open(path, 0), &["F-1,"]);
     }
-    // GDB's O_WRONLY, O_RDWR, O_CREAT and O_TRUNC.
+    // These are GDB's O_WRONLY, O_RDWR, O_CREAT and O_TRUNC.
     for flags in [1, 2, 0x200, 0x400] {
         assert_in_order(&open(&program.path, flags), &["F-1,"]);
     }

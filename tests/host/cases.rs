@@ -22,7 +22,7 @@ fn number(text: &str) -> u64 {
     u64::from_str_radix(text.trim().trim_start_matches("0x"), 16).unwrap()
 }
 
-/// The bytes of one line, and how they are listed.
+/// Returns the bytes of one line, and how they are listed.
 fn encode(line: &str) -> (Vec<u8>, Vec<String>) {
     let long = |header: u8, address: u64| {
         [&[header, (address >> 2) as u8 & 0x7f, (address >> 9) as u8 & 0x7f], &address.to_le_bytes()[2..]].concat()
@@ -72,7 +72,7 @@ fn assemble(lines: &[&str], directory: &Path) {
     run("objcopy", &["-O", "binary", "code.o", "code.bin"]);
 }
 
-/// An unframed snapshot of one core, whose code is `code.bin`.
+/// Writes an unframed snapshot of one core, whose code is `code.bin`.
 pub fn write_snapshot(directory: &Path, trace: &[u8], overrides: &[&str]) {
     let etm4 =
         ["TRCCONFIGR=1", "TRCTRACEIDR=0x10", "TRCIDR0=0x28000ea1", "TRCIDR1=0x4100f403", "TRCIDR2=0x488", "TRCIDR8=0"];
@@ -113,9 +113,9 @@ pub fn write_snapshot(directory: &Path, trace: &[u8], overrides: &[&str]) {
     fs::write(directory.join("trace.bin"), trace).unwrap();
 }
 
-/// All that `trc_pkt_lister` prints of a snapshot.
+/// Returns all that `trc_pkt_lister` prints of a snapshot.
 pub fn opencsd_listing(snapshot: &Path, options: &[&str]) -> String {
-    // It writes a log in the current directory whatever it is told.
+    // The lister writes a log in the current directory whatever it is told.
     let scratch = TempDir::new().unwrap();
     succeed(
         Command::new("trc_pkt_lister")

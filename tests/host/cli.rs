@@ -77,7 +77,7 @@ fn a_snapshot_saved_on_windows_reads_the_same() {
 #[test]
 fn elf_gives_code_symbols_and_lines_and_is_the_program() {
     let ledger = samples().join("opt/ledger");
-    // Start at settle, 0x400848, and take its first call.
+    // The trace starts at settle, 0x400848, and takes its first call.
     let start = [[0; 11].as_slice(), &[0x80, 1, 0, 4, 0x85, 0x12, 0x04, 0x40, 0, 0, 0, 0, 0, 0x30, 0xf7]].concat();
     let snapshot = TempDir::new().unwrap();
     write_snapshot(snapshot.path(), &start, &[]);

@@ -27,8 +27,8 @@ pub fn source(name: &str) -> PathBuf {
 }
 
 impl Program {
-    /// `ETMDB_CROSS_RUSTC` names a rustc that has the AArch64 standard library.
-    /// The program is 32-bit if the flags name one of those instruction sets.
+    /// Builds a program. `ETMDB_CROSS_RUSTC` names a rustc that has the AArch64 standard library. The program is 32-bit
+    /// if the flags name one of those instruction sets.
     pub fn build(name: &str, flags: &[&str]) -> Self {
         let is_32_bit = flags.iter().any(|flag| ["-marm", "-mthumb"].contains(flag));
         let (triple, cpu) =
@@ -65,7 +65,8 @@ impl Program {
         Self { args: args.iter().map(ToString::to_string).collect(), ..self }
     }
 
-    /// Start-up code walks the environment, so runs that are to be compared need the same one.
+    /// Gives a command a fixed environment. Start-up code walks the environment, so runs that are to be compared need
+    /// the same one.
     pub fn environment<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         command
             .env_clear()

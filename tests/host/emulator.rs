@@ -26,7 +26,7 @@ struct Program {
 }
 
 impl Program {
-    /// The program is 32-bit if the flags name one of those instruction sets.
+    /// Builds a program, which is 32-bit if the flags name one of those instruction sets.
     fn build(source: &str, flags: &[&str]) -> Self {
         let is_32_bit = flags.iter().any(|flag| ["-marm", "-mthumb"].contains(flag));
         let triple = if is_32_bit { "arm-linux-gnueabihf" } else { "aarch64-linux-gnu" };
@@ -37,7 +37,7 @@ impl Program {
         Self { path, directory, triple }
     }
 
-    /// Returns the QEMU that runs it without etmdb.
+    /// Returns the QEMU that runs the program without etmdb.
     fn qemu(&self) -> String {
         let (variable, usual) = if self.triple.starts_with("arm") {
             ("ETMDB_QEMU_ARM", "qemu-arm")
@@ -52,7 +52,7 @@ impl Program {
     }
 }
 
-/// The message with which `etmdb run` refuses to start.
+/// Returns the message with which `etmdb run` refuses to start.
 fn refusal(configure: impl FnOnce(&mut Command) -> &mut Command) -> String {
     let output = support::run(configure(etmdb().args(["run", "--emulate", "--listen", ":0"])));
     assert_eq!(output.status.code(), Some(1), "{}", output.stderr);

@@ -33,7 +33,7 @@ fn results(flags: &[&str]) -> Program {
     Program::build("results.c", &[&["-O0"], flags].concat())
 }
 
-/// The line of results.c that has this comment.
+/// Returns the line of results.c that has this comment.
 fn line(comment: &str) -> usize {
     std::fs::read_to_string(source("results.c")).unwrap().lines().position(|line| line.contains(comment)).unwrap() + 1
 }
@@ -44,7 +44,9 @@ fn first_round(program: &Program, script: Script) -> Session {
     match script {
         Script::None => {}
         Script::Plain => load_script_without_python(&mut gdb, program),
-        Script::Python => drop(gdb.load_script()),
+        Script::Python => {
+            gdb.load_script();
+        }
     }
     rewind(&mut gdb);
     gdb
@@ -88,7 +90,7 @@ fn a_result_of_any_kind_is_shown_and_stored_only_if_it_is_known() {
     }
 }
 
-/// Prints the result of each call of a function, as a tracing script does.
+/// A script that prints the result of each call of a function, as a user's tracing script does.
 const TRACER: &str = "python
 class Return(gdb.FinishBreakpoint):
     def stop(self):
@@ -192,7 +194,7 @@ fn finish_in_a_recursion_ends_in_the_right_frame() {
         gdb.expect("finish", &[UNKNOWN]);
         assert_eq!(depth(&mut gdb), 1);
 
-        // Each of these starts on its own breakpoint.
+        // Each `finish` below starts on its own breakpoint.
         gdb.run_all(&["tbreak recurse", "reverse-continue"]);
         for left in [3, 2, 1] {
             gdb.expect("finish", &[UNKNOWN]);

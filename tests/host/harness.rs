@@ -14,12 +14,12 @@ pub fn etmdb() -> Command {
     Command::new(env!("CARGO_BIN_EXE_etmdb"))
 }
 
-/// The folder of the perf.data files and the core that were made on the test rig.
+/// Returns the folder of the perf.data files and the core that were made on the test rig.
 pub fn samples() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/samples")
 }
 
-/// A file of the public traces, which are kept beside the project or where `ETMDB_TEST_DATA` says.
+/// Returns the path of a file of the public traces, which are kept beside the project or where `ETMDB_TEST_DATA` says.
 ///
 /// A test that calls this is marked `#[ignore = "needs the public traces"]`, and `scripts/test` runs it if they are
 /// there.
@@ -47,7 +47,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// `subcommand` is `replay`, `run` or `attach`. `configure` adds the other arguments.
+    /// Starts a server. `subcommand` is `replay`, `run` or `attach`. `configure` adds the other arguments.
     pub fn start(subcommand: &str, configure: impl FnOnce(&mut Command) -> &mut Command) -> Self {
         let log = NamedTempFile::new().unwrap();
         let output = || std::fs::OpenOptions::new().append(true).open(log.path()).unwrap();
@@ -73,7 +73,7 @@ impl Server {
         Self::start("replay", |command| command.arg(input))
     }
 
-    /// All that it and its program have printed.
+    /// Returns all that the server and its program have printed.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&std::fs::read(self.log.path()).unwrap()).into_owned()
     }
@@ -98,7 +98,7 @@ impl Drop for Server {
 
 /// A GDB, and the server that only it uses.
 pub struct Session {
-    // Declared first, so that GDB quits while the server is still there.
+    // This field is first, so that GDB quits while the server is still there.
     gdb: Gdb,
     pub server: Server,
 }

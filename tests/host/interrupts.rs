@@ -4,7 +4,7 @@ use crate::cross::Program;
 use crate::harness::Session;
 use crate::support::gdb::Gdb;
 
-/// Soon after the next resume, sends the byte that GDB sends for a Ctrl-C. A real one may find GDB between two stops,
+/// A script that sends GDB's interrupt byte soon after the next resume. A real Ctrl-C may find GDB between two stops,
 /// and never reach the server.
 const SEND_INTERRUPT: &str = r"python
 import os, threading

@@ -163,7 +163,7 @@ fn a_thread_that_waits_sees_memory_and_code_as_they_were_at_the_stop() {
         gdb.expect("print/x *(int *) code", &[" = 0x52800020\n"]);
     };
     let program = waiting();
-    // It has run since in the one case, and not in the other.
+    // The waiting thread has run since the stop in one case, and not in the other.
     for later in ["tbreak hit if round == 4", "tbreak done"] {
         let mut gdb = program.serve().debug();
         gdb.run("break hit if round == 1");

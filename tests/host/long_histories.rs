@@ -130,7 +130,7 @@ fn a_long_listing_comes_in_pieces_and_ctrl_c_comes_between_them() {
 #[test]
 #[ignore = "needs the public traces"]
 fn functions_are_counted_in_pieces_and_ctrl_c_comes_between_them() {
-    // Enough for more instructions than `info record` counts at a time.
+    // This many copies have more instructions than `info record` counts at a time.
     const COPIES: usize = 19;
     let (one, many) = (public_data("traces/bugfix-exact-match"), tempfile::tempdir().unwrap());
     for file in one.read_dir().unwrap().map(Result::unwrap).filter(|file| file.path().is_file()) {
@@ -140,7 +140,7 @@ fn functions_are_counted_in_pieces_and_ctrl_c_comes_between_them() {
         }
         fs::write(many.path().join(file.file_name()), bytes).unwrap();
     }
-    // The listing numbers them in one pass.
+    // The listing numbers the functions in one pass.
     let calls = succeed(etmdb().arg("decode").arg(&one));
     let total = COPIES as u64 * number_after(calls.lines().last().unwrap(), "");
 

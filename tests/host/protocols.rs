@@ -30,7 +30,7 @@ fn edit(file: &Path, change: impl FnOnce(String) -> String) {
     fs::write(file, change(fs::read_to_string(file).unwrap())).unwrap();
 }
 
-/// The address of each instruction in a thread's history.
+/// Returns the address of each instruction in a thread's history.
 pub fn history_pcs(snapshot: &Path, id: &str) -> Vec<u64> {
     let listing = decode(snapshot, "instructions", &["--trace-id", id]);
     let addresses = listing.lines().filter_map(|line| line.split_once("\t0x")).map(|(_, rest)| &rest[..16]);

@@ -13,13 +13,13 @@ use crate::traces::expected_ranges;
 
 const END_OF_HISTORY: &str = "No more reverse-execution history";
 
-/// Every instruction of juno-uname-002, as OpenCSD has them.
+/// Returns the pc of every instruction of juno-uname-002, as OpenCSD has them.
 fn expected_pcs(trace: &Path) -> Vec<u64> {
     let ranges = expected_ranges(&trace.join("expected/ETB_0.0x16.gz"));
     ranges.iter().flat_map(|&(start, end, _)| (start..end).step_by(4)).collect()
 }
 
-/// The number of the current instruction, or `None` at the end of history.
+/// Returns the number of the current instruction, or `None` at the end of history.
 fn position(gdb: &mut Gdb) -> Option<usize> {
     let status = gdb.run("monitor info record");
     let (_, rest) = status.split_once("At instruction ")?;
@@ -104,7 +104,8 @@ fn breakpoints_are_found_both_ways_and_both_ends_stop() {
     go("continue", END_OF_HISTORY, None);
 }
 
-/// The pc of each frame in `bt`, checked against `pcs`: each frame's call ran before this point, the innermost last.
+/// Returns the pc of each frame in `bt`, checked against `pcs`: each frame's call ran before this point, the innermost
+/// last.
 fn checked_frames(gdb: &mut Gdb, pcs: &[u64]) -> Vec<u64> {
     let backtrace = gdb.run("bt");
     let lines = backtrace.lines().filter(|line| line.starts_with('#'));
@@ -137,14 +138,14 @@ fn bt_and_reverse_finish_work_on_the_real_trace() {
     }
 }
 
-/// The pc of each instruction by OpenCSD, with the Thumb bit in bit 0, as a link register would have it.
+/// Returns the pc of each instruction by OpenCSD, with the Thumb bit in bit 0, as a link register would have it.
 fn opencsd_places(trace: &Path, id: &str) -> Vec<u64> {
     let listing = opencsd_listing(trace, &["-decode", "-id", id]);
     let ranges = listing.lines().filter_map(|line| line.split_once("exec range=0x")).map(|(_, rest)| {
         let fields: Vec<&str> = rest.split([':', '(', ')']).collect();
         (u64::from_str_radix(fields[0], 16).unwrap(), fields[2].parse().unwrap(), rest.contains("ISA=T32"))
     });
-    // It gives only the start of each range. The listing of the history, which other tests check, has the rest.
+    // OpenCSD gives only the start of each range. The listing of the history, which other tests check, has the rest.
     let mut pcs = history_pcs(trace, id).into_iter();
     let places = ranges.flat_map(|(start, count, thumb): (u64, usize, bool)| {
         let run: Vec<u64> = pcs.by_ref().take(count).collect();

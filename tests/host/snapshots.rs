@@ -11,7 +11,7 @@ use crate::support::{Output, assert_in_order, run};
 
 const RANGE: &str = "0x1000 0x1008 2\n";
 
-/// A NOP and a return at 0x1000.
+/// Returns a snapshot whose code is a NOP and a return at 0x1000.
 fn snapshot() -> TempDir {
     let directory = TempDir::new().unwrap();
     let trace = [[0; 11].as_slice(), &[0x80, 1, 0, 4, 0x85, 0, 8, 0, 0, 0, 0, 0, 0, 0x30, 0xf7]].concat();
@@ -130,7 +130,7 @@ fn a_snapshot_past_a_limit_is_refused() {
     let devices = "device=cpu.ini\n".repeat(4096);
     assert_refused(&edited("snapshot.ini", "device0=cpu.ini\n", devices), &["more than 4096 devices"]);
 
-    // An ELF file of 1000 segments, dumped 263 times.
+    // The snapshot has an ELF file of 1000 segments, dumped 263 times.
     let snapshot = snapshot();
     let header = [0x0001_0102_464c_457f_u64, 0, 1 << 32 | 183 << 16 | 2, 0, 64, 0, 56 << 48 | 64 << 32, 1000];
     let words = header.into_iter().chain([5 << 32 | 1, 0, 0, 0, 4, 4, 4].repeat(1000));

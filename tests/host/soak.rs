@@ -27,14 +27,14 @@ impl Walk {
         self.random.next_u64() as usize % limit
     }
 
-    /// Mostly close by, as people move.
+    /// Returns a random index in the history. Most are close by, as people's moves are.
     fn somewhere(&mut self) -> usize {
         let reach = [30, 30, 30, 3000, 3000, 3000, 100_000, self.last][self.below(8)];
         let (low, high) = (self.at.saturating_sub(reach), self.last.min(self.at + reach));
         low + self.below(high - low + 1)
     }
 
-    /// Where the server is: the index, and the pc.
+    /// Returns the server's position: the index, and the pc.
     fn place(&mut self) -> (usize, u64) {
         let extent = self.remote.monitor("quietly data extent");
         let extent: serde_json::Value = serde_json::from_str(extent.trim_end_matches("OK")).unwrap();
@@ -86,7 +86,7 @@ impl Walk {
                 assert_eq!(self.remote.ask(&format!("z0,{address:x},4")), "OK");
             }
             _ => {
-                // Some are on instructions that never run.
+                // Some breakpoints are on instructions that never run.
                 let near = self.somewhere();
                 let address = self.pcs[near] + [0, 0, 0, 4][self.below(4)];
                 if self.breakpoints.insert(address) {

@@ -7,7 +7,7 @@ use crate::cases::{opencsd_listing, snapshot_of};
 use crate::harness::{etmdb, public_data};
 use crate::support::{assert_in_order, run, succeed};
 
-/// Start, end and instruction count, with ranges that touch joined.
+/// Returns the start, end and instruction count of each range, with ranges that touch joined.
 pub fn merged_ranges(text: &str) -> Vec<(u64, u64, u64)> {
     let mut runs: Vec<(u64, u64, u64)> = Vec::new();
     for line in text.lines().filter(|line| line.starts_with("0x")) {

@@ -175,7 +175,7 @@ fn arriving_at_artificial_addresses_is_said_once() {
 
 #[test]
 fn a_function_that_gdb_cannot_scan_is_never_its_own_caller() {
-    // The file then has a `.debug_frame` of its own, which says nothing of that function.
+    // With these flags, the file has a `.debug_frame` of its own, which says nothing of the function.
     let program =
         Program::build("unscannable.c", &["-O0", "-static", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables"]);
     let into_the_past = ["tbreak done", "continue", "reverse-stepi", "reverse-stepi"];

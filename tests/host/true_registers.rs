@@ -135,7 +135,7 @@ fn a_signed_x30_is_never_passed_off_without_its_code() {
     for setup in [Setup::Default, Setup::OwnFileAndScript] {
         let server = record(&program, &["--no-core"]);
         let mut gdb = connect(&program, &server, setup);
-        // There x30 has been saved, so GDB has no need of it.
+        // At this instruction x30 has been saved, so GDB has no need of it.
         gdb.run_all(&["tbreak *spoil + 8", "reverse-continue"]);
         assert_eq!(value(&mut gdb, "x30"), "<unavailable>");
 

@@ -30,7 +30,7 @@ impl Corruption {
         Server::start("run", |command| command.args(["--emulate", "--"]).arg(self.file("program")).args([how, rounds]))
     }
 
-    /// With only the trace and a core.
+    /// Serves a run from only its trace and a core.
     fn replay(&self, how: &str, rounds: &str) -> Server {
         let mut record = etmdb();
         record.args(["record", "--emulate", "-o"]).arg(self.file("saved")).arg(self.file("program"));

@@ -53,22 +53,24 @@ impl Module {
     }
 }
 
-/// Makes qemu-arm write what [`Step::all`] reads. QEMU 8.1 renamed the variable that makes each instruction a block.
+/// The variables that make qemu-arm write what [`Step::all`] reads. QEMU 8.1 renamed the variable that makes each
+/// instruction a block.
 pub const LOG_STEPS: &str = "QEMU_SINGLESTEP=1 QEMU_ONE_INSN_PER_TB=1 QEMU_LOG=cpu,nochain,strace";
 
-/// A full branch address packet.
+/// Returns a full branch address packet.
 fn branch(address: u32, thumb: bool) -> [u8; 5] {
     let bits = if thumb { address >> 1 | 1 << 31 } else { address >> 2 | 1 << 30 };
     [bits << 1 | 0x81, bits >> 6 | 0x80, bits >> 13 | 0x80, bits >> 20 | 0x80, bits >> 27].map(|byte| byte as u8)
 }
 
-/// User-only trace from a tracer that broadcasts every branch. It needs to know nothing of branch instructions.
+/// Returns user-only trace from a tracer that broadcasts every branch. It needs to know nothing of branch instructions.
 pub fn encode(steps: &[Step], modules: &[Module]) -> Vec<u8> {
     const EXECUTED: u8 = 0x84;
     const FAILED_CONDITION: u8 = 0xc0;
     let (mut trace, mut is_on) = (vec![0, 0, 0, 0, 0, 0x80], false);
     for (index, step) in steps.iter().enumerate() {
-        if !std::mem::replace(&mut is_on, true) {
+        if !is_on {
+            is_on = true;
             trace.extend([0x08, 0x29].into_iter().chain((step.pc() | u32::from(step.thumb)).to_le_bytes()));
         }
         let code = modules.iter().find_map(|module| module.code.get(step.pc().checked_sub(module.start)? as usize..));

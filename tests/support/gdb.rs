@@ -13,9 +13,9 @@ use tempfile::NamedTempFile;
 
 use super::{TIME_LIMIT, assert_in_order};
 
-/// Printed after a command that has succeeded.
+/// The marker that GDB prints after a command that has succeeded.
 const SUCCEEDED: &str = "<<succeeded>>";
-/// Printed after every command.
+/// The marker that GDB prints after every command.
 const ANSWERED: &str = "<<answered>>";
 /// What GDB prints when it or a script has gone wrong, even if the command goes on to succeed.
 const FAULTS: [&str; 3] = ["internal-error:", "internal-warning:", "Python Exception"];
@@ -34,7 +34,8 @@ pub struct Answer {
 pub struct Gdb {
     child: Child,
     lines: Receiver<String>,
-    /// Holds the current command. GDB abandons a sourced file at an error, which is how one is seen.
+    /// The file that holds the current command. GDB abandons a sourced file at an error, which is how an error is
+    /// detected.
     command_file: NamedTempFile,
 }
 
@@ -188,7 +189,7 @@ impl Drop for Gdb {
     }
 }
 
-/// The command that connects to a server on loopback.
+/// Returns the command that connects to a server on loopback.
 pub fn target_remote(port: u16) -> String {
     format!("target remote 127.0.0.1:{port}")
 }

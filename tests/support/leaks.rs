@@ -6,15 +6,15 @@ use std::process::Command;
 use super::remote::{Remote, hex};
 use super::{assert_in_order, succeed};
 
-/// For the server's environment. The holes in a heap come and go by more than a slow leak, so glibc is told to keep
-/// one heap, and to fill what is free there with `Z`.
+/// A variable for the server's environment. The holes in a heap come and go by more than a slow leak, so glibc is told
+/// to keep one heap, and to fill what is free there with `Z`.
 pub const MARK_HOLES: (&str, &str) = (
     "GLIBC_TUNABLES",
     "glibc.malloc.perturb=90:glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1:glibc.malloc.mmap_threshold=65536",
 );
 
-/// Prints the descriptors, mapped files, threads and anonymous kilobytes of the process `$1`, less the holes in its
-/// heap. Its input is that process's `mem`, which Yama lets only an ancestor open.
+/// A shell script that prints the descriptors, mapped files, threads and anonymous kilobytes of the process `$1`, less
+/// the holes in its heap. Its input is that process's `mem`, which Yama lets only an ancestor open.
 pub const MEASURE: &str = r#"cd /proc/$1; ls fd | wc -l; grep -c / maps; ls task | wc -l
     resident=$(sed -n 's/^RssAnon:\(.*\)kB/\1/p' status)
     set -- $(sed -n 's/^\([0-9a-f]*\)-\([0-9a-f]*\).*\[heap\]/0x\1 0x\2/p' maps); start=$1; shift $(($# - 1))
@@ -22,15 +22,18 @@ pub const MEASURE: &str = r#"cd /proc/$1; ls fd | wc -l; grep -c / maps; ls task
     echo $((resident - holes / 1024))"#;
 
 const WARM_UP: usize = 20;
-/// For the deepest stack so far, and pages that are partly used. Over a thousand rounds, it is 8 bytes in each.
+/// The growth that is allowed, for the deepest stack so far and for pages that are partly used. Over a thousand rounds,
+/// it is 8 bytes in each.
 const SLACK_KB: u64 = 8;
 
-/// `ETMDB_LEAK_ROUNDS` overrides `rounds`. The program must call the function at `address` for ever. `measure` runs
-/// [`MEASURE`] on the server.
+/// Asserts that the server holds no more after many rounds than after a few. `ETMDB_LEAK_ROUNDS` overrides `rounds`.
+/// The program must call the function at `address` for ever. `measure` runs [`MEASURE`] on the server.
 pub fn assert_none(port: u16, address: u64, rounds: usize, measure: impl Fn() -> String) {
     let rounds = std::env::var("ETMDB_LEAK_ROUNDS").map_or(rounds, |text| text.parse().unwrap());
     let usage_after = |rounds| -> [u64; 4] {
-        (0..rounds).for_each(|number| round(port, address, number));
+        for number in 0..rounds {
+            round(port, address, number);
+        }
         // With a client being served, the server is done with the one before.
         let _client = Remote::connect(port);
         let text = measure();
@@ -42,7 +45,8 @@ pub fn assert_none(port: u16, address: u64, rounds: usize, measure: impl Fn() ->
     assert!(after[..3] == before[..3] && after[3] <= before[3] + SLACK_KB, "{figures}");
 }
 
-/// Every other round drops the connection in the past, with a breakpoint in and the recording on.
+/// Connects, records and stops once. Every other round drops the connection in the past, with a breakpoint in and the
+/// recording on.
 fn round(port: u16, address: u64, number: usize) {
     let mut remote = Remote::connect(port);
     let thread = remote.ask("?").split_once("thread:").unwrap().1.trim_end_matches(';').to_owned();
@@ -63,7 +67,7 @@ fn round(port: u16, address: u64, number: usize) {
     }
 }
 
-/// That of `tick` in a static build of `ticks.c`.
+/// Returns the address of `tick` in a static build of `ticks.c`.
 pub fn tick_address(program: &Path) -> u64 {
     let symbols = succeed(Command::new("aarch64-linux-gnu-nm").arg(program));
     u64::from_str_radix(symbols.lines().find_map(|line| line.strip_suffix(" T tick")).unwrap(), 16).unwrap()

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-/// Generous, because it only has to turn a hang into a failure.
+/// The limit on a command's time. It is generous, because it only has to turn a hang into a failure.
 pub const TIME_LIMIT: Duration = Duration::from_secs(300);
 
 pub struct Output {
@@ -56,7 +56,7 @@ fn contents(file: &mut std::fs::File) -> String {
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
-/// A path as one word for a shell, or for a GDB command that splits its arguments.
+/// Returns a path as one word for a shell, or for a GDB command that splits its arguments.
 pub fn quoted(path: impl AsRef<Path>) -> String {
     format!("'{}'", path.as_ref().display().to_string().replace('\'', r"'\''"))
 }

@@ -10,7 +10,7 @@ use crate::support::succeed;
 /// The address of each instruction, by thread.
 pub type Instructions = BTreeMap<u32, Vec<u64>>;
 
-/// What perf and OpenCSD decode, with code from `sysroot` alone.
+/// Returns what perf and OpenCSD decode, with code from `sysroot` alone.
 pub fn script(data: &Path, sysroot: &Path) -> Instructions {
     // Given pipe-mode data as a file, perf misplaces the payloads by the size of the header and loses the last frame.
     let is_pipe_mode = std::fs::read(data).is_ok_and(|bytes| bytes[8] == 16);
@@ -25,7 +25,7 @@ pub fn script(data: &Path, sysroot: &Path) -> Instructions {
     threads
 }
 
-/// What etmdb decodes, less the instructions whose text holds one of `omitted`.
+/// Returns what etmdb decodes, less the instructions whose text holds one of `omitted`.
 pub fn decoded(arguments: &[&dyn AsRef<OsStr>], omitted: &[&str]) -> Instructions {
     let mut etmdb = Command::new(env!("CARGO_BIN_EXE_etmdb"));
     let listing = succeed(etmdb.args(["decode", "--format", "instructions"]).args(arguments));
@@ -64,7 +64,7 @@ pub fn assert_same(actual: &Instructions, expected: &Instructions) {
     }
 }
 
-/// One source's ETMv4 packets in formatter frames.
+/// Returns one source's ETMv4 packets in formatter frames.
 pub fn frames(id: u8, packets: &[u8]) -> Vec<u8> {
     let frame = |data: &[u8]| {
         // The filler is a Context packet that changes nothing.

@@ -36,7 +36,7 @@ impl Remote {
         self.0.get_mut().write_all(bytes).unwrap();
     }
 
-    /// The next packet, or `None` once the server has closed the connection.
+    /// Returns the next packet, or `None` once the server has closed the connection.
     pub fn receive(&mut self) -> Option<String> {
         let mut packet = Vec::new();
         let read = self.0.skip_until(b'$').and_then(|_| self.0.read_until(b'#', &mut packet));
@@ -52,13 +52,16 @@ impl Remote {
         Some(String::from_utf8_lossy(&body).into_owned())
     }
 
-    /// The reply, after the text of any console output.
+    /// Sends a request, and returns the reply, after the text of any console output.
     pub fn ask(&mut self, request: &str) -> String {
         self.send(frame(request).as_bytes());
         let mut text = String::new();
         loop {
             let reply = self.receive().unwrap_or_else(|| panic!("the server hung up at {request}"));
-            let Some(digits) = reply.strip_prefix('O').filter(|_| reply != "OK") else { return text + &reply };
+            if reply == "OK" || !reply.starts_with('O') {
+                return text + &reply;
+            }
+            let digits = &reply[1..];
             let byte = |at| char::from(u8::from_str_radix(&digits[at..at + 2], 16).unwrap());
             text.extend((0..digits.len()).step_by(2).map(byte));
         }

@@ -51,7 +51,7 @@ impl Rig {
         u32::from_str_radix(&line[..8], 16).unwrap()
     }
 
-    /// How many instructions run before the first at this address.
+    /// Returns how many instructions run before the first at this address.
     fn steps_to(&self, address: u32) -> usize {
         self.steps.iter().position(|step| step.pc() == address).unwrap()
     }
@@ -149,7 +149,7 @@ impl Rig {
         assert_eq!(process.wait(), 0);
     }
 
-    /// Each leg ends at an undefined instruction of etmdb's: on an A32, a wide T32 and a narrow T32 instruction.
+    /// Each run ends at an undefined instruction of etmdb's: on an A32, a wide T32 and a narrow T32 instruction.
     fn etmv3_is_replayed_across_breakpoints_and_a_step(&self) {
         let [arm, wide, narrow] = [self.symbol("arm_branches"), self.symbol("page_end") + 2, self.symbol("finish")];
         let mut gdb = self.debug("--cpus 0");
@@ -157,9 +157,9 @@ impl Rig {
         let mut start = 0;
         for breakpoint in [Some(arm), None, Some(wide), Some(narrow)] {
             let end = breakpoint.map_or(start + 1, |address| self.steps_to(address));
-            let mut leg = self.steps[start..=end].to_vec();
-            leg[end - start].exception = Some(UNDEFINED);
-            self.feed(&frames(0x10, &encode(&leg, &[Module::new(&self.program(), 0)])));
+            let mut run = self.steps[start..=end].to_vec();
+            run[end - start].exception = Some(UNDEFINED);
+            self.feed(&frames(0x10, &encode(&run, &[Module::new(&self.program(), 0)])));
             if let Some(address) = breakpoint {
                 gdb.run(&format!("tbreak *{address}"));
                 gdb.expect("continue", &["Temporary breakpoint "]);

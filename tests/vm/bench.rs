@@ -43,7 +43,7 @@ const PROGRAMS: &[(&str, &str, &str)] = &[
 
 /// The guests that no test is using, each with its options. The last was used most recently.
 static IDLE: Mutex<Vec<(String, Guest)>> = Mutex::new(Vec::new());
-/// Each idle guest holds a few hundred megabytes.
+/// The limit on idle guests, each of which holds a few hundred megabytes.
 const MOST_IDLE: usize = 6;
 
 /// A guest for one test at a time. Dropping it undoes the test's settings, and leaves the guest for another test.
@@ -164,14 +164,14 @@ impl Bench {
         Session { gdb: self.connect(), server }
     }
 
-    /// The address of each instruction that a command executes, by single-stepping.
+    /// Returns the address of each instruction that a command executes, by single-stepping.
     pub fn step_log(&self, command: &str) -> Vec<u64> {
         let (_, output) = self.shell(&format!("steplog --skip-emulated steps {command}; mv steps /share"));
         let log = fs::read_to_string(self.share().join("steps")).expect(&output);
         log.lines().map(|line| u64::from_str_radix(line, 16).unwrap()).collect()
     }
 
-    /// The CPUs on which each thread of a process may run, a line to a thread.
+    /// Returns the CPUs on which each thread of a process may run, a line to a thread.
     pub fn affinities(&self, pid: impl Display) -> String {
         self.succeed(&format!("cat /proc/{pid}/task/*/status | sed -n 's/^Cpus_allowed_list:.//p'"))
     }
@@ -186,7 +186,7 @@ impl Deref for Bench {
 }
 
 impl Drop for Bench {
-    /// A test that failed may have left a server on the port, so its guest is not used again.
+    /// Gives the guest back. A test that failed may have left a server on the port, so its guest is not used again.
     fn drop(&mut self) {
         if thread::panicking() {
             return;
@@ -248,12 +248,13 @@ pub fn debug_on_host(arguments: &str, file: &Path) -> Gdb {
     gdb
 }
 
-/// A command that runs `command` as a user with no privileges, who may lock only what perf itself allows.
+/// Returns a command that runs `command` as a user with no privileges, who may lock only what perf itself allows.
 pub fn unprivileged(command: &str) -> String {
     format!("echo user:x:1000:1000::/tmp:/bin/sh >/etc/passwd && ulimit -l 0 && exec su user -c '{command}'")
 }
 
-/// A compiler that runs in `tests/vm/programs`, so that GDB names the sources without the path of the checkout.
+/// Returns a command for a compiler that runs in `tests/vm/programs`, so that GDB names the sources without the path of
+/// the checkout.
 pub fn compiler(name: &str) -> Command {
     let mut compiler = Command::new(name);
     compiler.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/vm/programs"));

@@ -11,7 +11,7 @@ pub fn run_to_done(gdb: &mut Gdb) -> String {
     gdb.expect("continue", &["Breakpoint 1, done ("])
 }
 
-/// The initials of the functions that each thread calls.
+/// Returns the initials of the functions that each thread calls.
 pub fn expected_calls() -> [String; 4] {
     [0, 1, 2, 3].map(|seed: u32| {
         let next = |state: &u32| Some(state.wrapping_mul(1103515245).wrapping_add(12345));
@@ -20,7 +20,7 @@ pub fn expected_calls() -> [String; 4] {
     })
 }
 
-/// Each thread's answer to a command.
+/// Returns each thread's answer to a command.
 pub fn ask_each(gdb: &mut Gdb, command: &str) -> [String; 4] {
     // GDB numbers the threads in the order in which it hears of them.
     let threads = gdb.run("info threads");
@@ -32,13 +32,13 @@ pub fn ask_each(gdb: &mut Gdb, command: &str) -> [String; 4] {
     })
 }
 
-/// Each thread's whole `record function-call-history`.
+/// Returns each thread's whole `record function-call-history`.
 pub fn listings(gdb: &mut Gdb) -> [String; 4] {
     gdb.run("set record function-call-history-size unlimited");
     ask_each(gdb, "record function-call-history 1")
 }
 
-/// The initials of the calls in each listing, with `|` for a gap.
+/// Returns the initials of the calls in each listing, with `|` for a gap.
 pub fn calls_in(listings: &[String; 4]) -> [String; 4] {
     let initial = |line: &str| match line.split_whitespace().nth(1) {
         _ if line.starts_with("[gap") => Some('|'),

@@ -169,7 +169,7 @@ fn after_an_exec_gdb_has_the_new_program_and_history_starts_there() {
         gdb.expect_error("record goto 1", &["No such instruction"]);
     };
     let mut entry = String::new();
-    // One has libraries to load, and the other lies where the old program did.
+    // One program has libraries to load, and the other lies where the old program did.
     for program in ["successor-pie", "successor"] {
         let mut gdb = bench.debug(&format!("./family exec ./{program}"));
         gdb.run_all(&[PENDING, "break second", "catch exec"]);

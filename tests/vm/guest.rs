@@ -76,12 +76,13 @@ impl Guest {
         Guest { qemu: Mutex::new(qemu), _keep_parent_thread, port, next_job: AtomicU32::new(0), share, control }
     }
 
-    /// A host directory that the guest sees as `/share`. Commands start there.
+    /// Returns a host directory that the guest sees as `/share`. Commands start there.
     pub fn share(&self) -> &Path {
         self.share.path()
     }
 
-    /// The host's loopback port that leads to [`GUEST_PORT`]. It accepts connections even when nothing listens there.
+    /// Returns the host's loopback port that leads to [`GUEST_PORT`]. It accepts connections even when nothing listens
+    /// there.
     pub fn port(&self) -> u16 {
         self.port
     }
@@ -111,7 +112,7 @@ impl Guest {
         Job { guest: self, command: command.to_owned(), directory }
     }
 
-    /// What the kernel and QEMU have printed.
+    /// Returns what the kernel and QEMU have printed.
     pub fn console(&self) -> String {
         read_text(&self.control.path().join("console"))
     }
@@ -159,12 +160,12 @@ pub struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// The shell's process ID in the guest. A single command, or one after `exec`, takes that process over.
+    /// Returns the shell's process ID in the guest. A single command, or one after `exec`, takes that process over.
     pub fn pid(&self) -> i32 {
         self.wait_until("to start", || self.number("pid"))
     }
 
-    /// Standard output and standard error so far.
+    /// Returns standard output and standard error so far.
     pub fn output(&self) -> String {
         read_text(&self.directory.join("output"))
     }
@@ -195,13 +196,14 @@ impl Job<'_> {
         format!("--- output ---\n{}", self.output())
     }
 
-    /// The number in one of the job's files, once its line is complete.
+    /// Returns the number in one of the job's files, once its line is complete.
     fn number(&self, file: &str) -> Option<i32> {
         read_text(&self.directory.join(file)).strip_suffix('\n')?.parse().ok()
     }
 }
 
-/// The parent-death signal comes when the spawning *thread* ends, so QEMU gets one that lasts as long as the sender.
+/// Spawns QEMU from a thread of its own. The parent-death signal comes when the spawning *thread* ends, so that thread
+/// lasts as long as the sender.
 fn spawn_from_own_thread(mut command: Command) -> (Child, mpsc::Sender<()>) {
     let (send_child, child) = mpsc::channel();
     let (keep_thread, released) = mpsc::channel();
@@ -217,7 +219,7 @@ pub fn free_port() -> u16 {
     TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port()
 }
 
-/// A file that the guest has not yet created reads as empty.
+/// Returns a file's text. A file that the guest has not yet created reads as empty.
 fn read_text(path: &Path) -> String {
     String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }

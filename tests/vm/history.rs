@@ -22,7 +22,7 @@ pub fn disturb_until_finish(gdb: &mut Gdb) {
     gdb.run("watch watched");
     gdb.expect("continue", &["New value = 10\n"]);
     gdb.run("delete");
-    // These go through the vDSO and `sigreturn`.
+    // These steps go through the vDSO and `sigreturn`.
     gdb.run("stepi 6");
     gdb.run("tbreak repeat");
     gdb.expect("continue", &["Temporary breakpoint 4, repeat ("]);
@@ -33,7 +33,7 @@ pub fn disturb_until_finish(gdb: &mut Gdb) {
     gdb.run("set trust-readonly-sections on");
 }
 
-/// Where the log first has the current pc.
+/// Returns where the log first has the current pc.
 #[track_caller]
 pub fn place_in(log: &[u64], gdb: &mut Gdb) -> usize {
     let pc: u64 = gdb.run("printf \"%lu\\n\", $pc").trim().parse().unwrap();

@@ -16,7 +16,7 @@ use crate::support::gdb::Gdb;
 use crate::support::{self, TIME_LIMIT, assert_in_order, quoted};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/board");
-/// The tests name the binary, so that the script does not start cargo.
+/// The binary for the guest. The tests name it, so that the script does not start cargo.
 const ETMDB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/aarch64-unknown-linux-gnu/release/etmdb");
 
 /// A process that is killed if a test fails while it runs.
@@ -24,7 +24,7 @@ struct Running(Child);
 
 impl Drop for Running {
     fn drop(&mut self) {
-        // These fail only if it is already gone.
+        // These calls fail only if the process is already gone.
         let _ = self.0.kill();
         let _ = self.0.wait();
     }

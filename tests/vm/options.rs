@@ -167,21 +167,21 @@ fn whole_cpus_stop_listing_a_thread_once_it_has_gone() {
 fn another_process_on_a_traced_cpu_is_in_the_recording_with_its_own_code() {
     let bench = Bench::take();
     let log = bench.step_log("./journey");
-    // The test's own commands keep off that CPU, where they would fill the buffer.
+    // The test's own commands keep off the traced CPU, where they would fill the buffer.
     bench.succeed("taskset -p 1 1");
     let (idle, other) = (bench.start("exec ./crew wait"), bench.start_at_gate("taskset 2 ./journey"));
     idle.wait_for_output("child ");
     let (pid, other_pid) = (idle.pid(), other.pid().to_string());
     let recorder = bench.start(&format!("exec etmdb record -o /share/wide --scope cpu --cpus 1 --pid {pid}"));
     recorder.wait_for_output("Recording process");
-    // It lets the process go on only once the tracers are running.
+    // The recorder lets the process go on only once the tracers are running.
     bench.succeed(&format!("while grep -q 'tracing stop' /proc/{pid}/status; do :; done; echo >gate"));
     assert_eq!(other.wait(), 0);
     bench.succeed(&format!("kill {}", recorder.pid()));
     assert_eq!(recorder.wait(), 0, "{}", recorder.output());
     bench.succeed(&format!("kill -- -{pid}; taskset -p 3 1"));
 
-    // It is traced from its `read` until it first moves to CPU 0, and again once it is back.
+    // `journey` is traced from its `read` until it first moves to CPU 0, and again once it is back.
     let recording = bench.share().join("wide");
     let [migrate, start] = ["migrate", "_start"].map(|name| symbol(&bench, "journey", name));
     let seen = stretches(&recording, &["--pid", &other_pid]);

@@ -13,7 +13,7 @@ use crate::stretches::assert_same_instructions;
 use crate::support::{self, assert_in_order};
 
 const PERF_RECORD: &str = "perf record -q -N -B --no-bpf-event";
-/// Linux carries these out itself. The history has them, and perf leaves them out.
+/// The instructions that Linux carries out itself. The history has them, and perf leaves them out.
 const EMULATED: &[&str] = &["midr_el1"];
 
 /// A guest, and a sysroot on the host that holds what the tests run.
@@ -73,7 +73,7 @@ impl Board {
         (run, steps.split_off(steps.iter().position(|&step| step == pc).unwrap()))
     }
 
-    /// `journey`'s steps, less the two that are in the vDSO. Neither perf nor etmdb is given that here.
+    /// Returns `journey`'s steps, less the two that are in the vDSO. Neither perf nor etmdb is given that here.
     fn steps(&self, program: &str) -> Vec<u64> {
         self.bench.step_log(program).into_iter().filter(|&pc| pc < 1 << 32).collect()
     }
@@ -144,7 +144,8 @@ fn a_pie_that_forks_execs_and_calls_dlopen() {
 
     let (mut ours, mut perfs) = (board.decoded(&data), perf::script(&data, &board.root));
     // perf decodes the child with its final mappings alone, so the reference for it is the program's own steps.
-    let (child, _) = (ours.pop_last().unwrap().1, perfs.pop_last());
+    let child = ours.pop_last().unwrap().1;
+    perfs.pop_last();
     perf::assert_same(&ours, &perfs);
     let steps = board.steps("./journey");
     assert!(child.ends_with(&steps) && child.len() > steps.len() + 50);

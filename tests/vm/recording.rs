@@ -16,7 +16,7 @@ fn an_unknown_sink_is_refused_and_a_known_one_takes_over_the_recording() {
     gdb.run("stepi 3");
     gdb.expect_error("record btrace etm sink=etr", &[unknown]);
     gdb.run("stepi 2");
-    // This one fails only after the old event has been closed.
+    // This request fails only after the old event has been closed.
     gdb.expect_error("record btrace etm buffer-size=4096M", &["cannot set up a trace buffer of 4194304 KiB"]);
     gdb.run("stepi 2");
     let status = "Source: CoreSight ETMv4.\nSink: tmc_etr0.\nBuffer size: 4096kB.\nRecorded 7 instructions";
@@ -47,7 +47,7 @@ fn an_unprivileged_user_is_told_each_limit_and_gets_the_buffer_that_fits() {
 #[test]
 fn what_cannot_be_debugged_is_refused_with_the_reason() {
     let bench = Bench::take();
-    // The second is journey with x86-64's e_machine.
+    // `foreign` is journey with x86-64's e_machine.
     bench.succeed(
         "cp journey foreign && printf '\\76' | dd of=foreign bs=1 seek=18 conv=notrunc; cp journey data; chmod -x data",
     );

@@ -111,7 +111,7 @@ fn every_way_out_leaves_an_attached_process_as_it_was() {
     bench.succeed(&format!("kill -INT {}", server.pid()));
     assert_eq!((server.wait(), masks()), (0, "0-1\n0-1\n".into()));
 
-    // It would die of any breakpoint that was left.
+    // The process would die of any breakpoint that was left.
     let mut gdb = bench.session(bench.serve("attach", &format!("--no-record {pid}")));
     gdb.run("set var released = 1");
     gdb.expect("detach", &["detached]"]);

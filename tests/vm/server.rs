@@ -254,7 +254,7 @@ fn gdb_attaches_through_ssh_with_no_port_of_its_own() {
     let bench = Bench::take();
     let program = bench.start("exec ./features-static idle");
     program.wait_for_output("idle");
-    // Debian's Dropbear, for one connection. It lets in the guest's root, who has no password.
+    // This runs Debian's Dropbear, for one connection. It lets in the guest's root, who has no password.
     let ssh_server = bench.start(&format!(
         "echo root::0:0::/tmp:/bin/sh >/etc/passwd; mkdir -p /etc/dropbear; libraries=lib/aarch64-linux-gnu; \
          exec nc -l -p {GUEST_PORT} -e /debian/$libraries/ld-linux-aarch64.so.1 \

@@ -218,7 +218,7 @@ fn a_container_on_a_traced_cpu_costs_no_trace() {
     let mut gdb = bench.debug("./crew move");
     gdb.run_all(&["tbreak red", "continue"]);
     gdb.expect("info record", &[WHOLE_CPUS]);
-    // These spend nearly all their time in the kernel, so they leave little trace.
+    // These processes spend nearly all their time in the kernel, so they leave little trace.
     let spin = |mask| format!("exec taskset {mask} unshare -p -f dd if=/dev/zero of=/dev/null bs=32M");
     let containers = [1, 2].map(|mask| bench.start(&spin(mask)));
     bench.succeed("until [ $(pidof dd | wc -w) = 2 ]; do sleep 0.1; done");
@@ -242,7 +242,7 @@ fn beside_a_busy_neighbour_threads_take_turns_and_lose_nothing() {
     assert_in_order(&said, &[TURNS, "other processes are busy", "mode=parallel"]);
     assert_whole(&workers, path);
 
-    // One that starts later costs the run in which it fills the buffer, but not the next.
+    // A container that starts later costs the run in which it fills the buffer, but not the next.
     let mut gdb = bench.debug("--buffer-size 1M ./crew wait");
     run_to_done(&mut gdb);
     gdb.expect("info record", &[WHOLE_CPUS]);

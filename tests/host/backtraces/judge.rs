@@ -30,7 +30,8 @@ enum Shortfall {
 }
 
 impl Shortfall {
-    /// The most points that one build may have in this place. The number varies with the compiler and the C library.
+    /// Returns the most points that one build may have in this place. The number varies with the compiler and the C
+    /// library.
     fn limit(self) -> usize {
         match self {
             Self::Coroutine => 100,
@@ -120,7 +121,7 @@ fn assert_same_points(who: &str, backtraces: &[Backtrace], truth: &[Vec<u64>]) {
     assert_eq!(backtraces.len(), truth.len(), "{who} stopped at another number of points than the log has");
 }
 
-/// The addresses of etmdb's frames, with the true one for the trampoline of on_fault().
+/// Returns the addresses of etmdb's frames, with the true one for the trampoline of on_fault().
 ///
 /// That handler leaves by longjmp, so the trace never shows where it would have returned to.
 fn addresses_with_trampoline(past: &Backtrace, truth: &[u64]) -> Vec<u64> {
@@ -139,7 +140,7 @@ fn common_length(left: &[u64], right: &[u64]) -> usize {
     left.iter().zip(right).take_while(|(left, right)| left == right).count()
 }
 
-/// The innermost `count` frames that have addresses, with the inlined calls and tail calls among them.
+/// Returns the innermost `count` frames that have addresses, with the inlined calls and tail calls among them.
 fn frames_of_calls(backtrace: &Backtrace, count: usize) -> &[Frame] {
     let calls = backtrace.frames.iter().enumerate().filter(|(_, frame)| frame.address.is_some());
     let end = calls.take(count).last().map_or(0, |(index, _)| index + 1);

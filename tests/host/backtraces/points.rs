@@ -31,7 +31,7 @@ pub struct Backtrace {
 }
 
 impl Backtrace {
-    /// Reads those in the answer to a command that ran through points.
+    /// Parses the backtraces in the answer to a command that ran through points.
     fn all_in(answer: &str) -> Vec<Self> {
         let mut backtraces = Vec::new();
         for line in answer.lines().filter_map(|line| line.strip_prefix("point\t")) {
@@ -44,7 +44,7 @@ impl Backtrace {
         backtraces
     }
 
-    /// The pc, and then the return addresses.
+    /// Returns the pc, and then the return addresses.
     pub fn addresses(&self) -> Vec<u64> {
         self.frames.iter().filter_map(|frame| frame.address).collect()
     }

@@ -12,7 +12,7 @@ use crate::cross::Program;
 use crate::support::gdb::Gdb;
 use crate::support::{TIME_LIMIT, quoted, succeed};
 
-/// The CPU that plain QEMU runs a program on. It signs no addresses, because a live GDB could not strip them.
+/// Returns the CPU that plain QEMU runs a program on. It signs no addresses, because a live GDB could not strip them.
 pub fn cpu(program: &Program) -> &'static str {
     if is_32_bit(program) { program.cpu } else { "cortex-a57" }
 }
@@ -25,7 +25,7 @@ fn sysroot(program: &Program) -> String {
     format!("/usr/{}", program.triple)
 }
 
-/// QEMU with the environment that the program has under etmdb, and as yet no program.
+/// Returns a command for QEMU, with the environment that the program has under etmdb. The caller adds the program.
 fn command(program: &Program) -> Command {
     let (variable, default) =
         if is_32_bit(program) { ("ETMDB_QEMU_ARM", "qemu-arm") } else { ("ETMDB_QEMU", "qemu-aarch64") };
@@ -36,7 +36,7 @@ fn command(program: &Program) -> Command {
 
 /// A GDB on a program that is stopped before its first instruction.
 pub struct Live {
-    // Declared first, so that GDB quits while QEMU is still there.
+    // This field is first, so that GDB quits while QEMU is still there.
     pub gdb: Gdb,
     _qemu: KilledOnDrop,
 }

@@ -81,7 +81,7 @@ impl Shadow {
             self.running.calls.push(Call { return_address: interrupted, sp: from.sp });
             self.running.calls.push(Call { return_address: to.lr, sp: to.sp });
         } else if self.running.return_to(to) {
-            // That was a return from a function or from a signal.
+            // The jump was a return from a function or from a signal.
         } else if to.lr == end && (to.addresses.start != end || from.lr != end) {
             // Only a call leaves its own end in lr. One whose condition fails goes straight on, with lr as it was.
             self.running.calls.push(Call { return_address: end, sp: to.sp });
@@ -117,13 +117,13 @@ fn ends_in_indirect_jump(block: &Block) -> bool {
     let opcode = last_opcode(block);
     let is = |mask: u32, value: u32| opcode & mask == value;
     match block.set {
-        // BR, RET and their kin.
+        // These are BR, RET and their kin.
         InstructionSet::A64 => is(0xfe00_0000, 0xd600_0000),
-        // BX, LDM and LDR.
+        // These are BX, LDM and LDR.
         InstructionSet::A32 => {
             is(0x0fff_fff0, 0x012f_ff10) || is(0x0e10_8000, 0x0810_8000) || is(0x0c10_f000, 0x0410_f000)
         }
-        // BX, POP, LDM and LDR.
+        // These are BX, POP, LDM and LDR.
         InstructionSet::T32 => {
             is(0xffff_ff80, 0x4700)
                 || is(0xffff_ff00, 0xbd00)

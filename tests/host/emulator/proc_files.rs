@@ -57,7 +57,7 @@ fn gcore_writes_a_core_of_the_program() {
         let answer = gdb.expect(&format!("gcore {}", core.display()), &["Saved corefile"]);
         assert!(!answer.contains("warning"));
         gdb.expect("continue", &["exited normally"]);
-        // That is the main thread's stack of 8 MiB, and little else.
+        // The core holds the main thread's stack of 8 MiB, and little else.
         assert!(core.metadata().unwrap().len() < 16 << 20);
 
         let mut reader = Gdb::start();

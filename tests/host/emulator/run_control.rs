@@ -11,7 +11,7 @@ fn a_thread_that_keeps_hitting_a_breakpoint_does_not_starve_another() {
         for _ in 0..3 {
             gdb.expect("continue", &["Thread 2", "count (who=1)"]);
         }
-        // The other way round, the rival would hit it for ever.
+        // With the roles reversed, the other thread would hit the old breakpoint for ever.
         gdb.run_all(&["delete", "break count if who == 0"]);
         gdb.expect("continue", &["Thread 1", "count (who=0)"]);
         gdb.expect("monitor info record", &["(0 gaps)"]);

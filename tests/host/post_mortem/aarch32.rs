@@ -24,7 +24,7 @@ struct Run {
 }
 
 impl Run {
-    /// Keeps the trace from instruction `skip` after the call of `begin`.
+    /// Runs a program under QEMU, and keeps the trace from instruction `skip` after the call of `begin`.
     fn new(name: &str, flags: &[&str], skip: usize) -> Self {
         let directory = TempDir::new().unwrap();
         let program = directory.path().join("program");
@@ -81,7 +81,7 @@ fn write_perf_data(path: &Path, pid: u32, steps: &[Step], modules: &[Module], fi
     data.write(path);
 }
 
-/// The value of each of these registers, or `None` where it is unavailable.
+/// Returns the value of each of these registers, or `None` where it is unavailable.
 fn registers<const N: usize>(gdb: &mut Gdb, names: [&str; N]) -> [Option<u32>; N] {
     let answer = gdb.run(&format!("info registers {}", names.join(" ")));
     let value = |line: &str| match line.split_whitespace().nth(1).unwrap() {

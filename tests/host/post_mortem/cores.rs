@@ -9,7 +9,7 @@ use crate::harness::{Server, samples};
 use crate::support::gdb::Gdb;
 use crate::support::{assert_in_order, succeed};
 
-/// In ledger.core.
+/// The offsets in ledger.core of the contents of its NT_PRSTATUS and NT_PRPSINFO notes.
 const PRSTATUS: usize = 0x238 + 20;
 const PRPSINFO: usize = PRSTATUS + 0x188 + 20;
 
@@ -107,7 +107,7 @@ fn a_core_of_another_run_is_refused() {
         message
     };
     assert!(refusal_of("workers.perf.data", &[]).contains("it is of process 156 (ledger), and the trace is of 161"));
-    // The same program and the same crash, with the process number used again.
+    // This trace is of the same program and the same crash, with the process number used again.
     assert!(
         refusal_of("ledger-zstd.perf.data", &[(PRSTATUS + 32, 164), (PRPSINFO + 24, 164)]).contains("its vDSO is at")
     );

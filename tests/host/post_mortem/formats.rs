@@ -9,15 +9,17 @@ use super::{info, isolated, refusal, run, survives_damage};
 use crate::harness::Server;
 use crate::support::succeed;
 
-/// The instructions that `perf script` counts in [`version_1`].
+/// The number of instructions that `perf script` counts in [`version_1`].
 const FIXTURE_COUNT: u64 = 851;
 
-/// examples/settings.c with no C library, recorded by etmdb 0.1.0. Never make it again: every release must open it.
+/// Returns the recording of examples/settings.c with no C library, made by etmdb 0.1.0. Never make it again: every
+/// release must open it.
 fn version_1() -> PathBuf {
     fixture("settings-v1.etmdb.xz")
 }
 
-/// tests/vm/programs/journey.c, recorded on the test rig by etmdb 0.1.0. Never make them again either.
+/// Returns a recording of tests/vm/programs/journey.c, made on the test rig by etmdb 0.1.0. Never make these files
+/// again either.
 ///
 /// `filter` has `--filter fibonacci,system_calls`. `cpu` has `--scope cpu --cpus 1`, and a second copy of the program
 /// as process 187. Beside each is what that release decoded from it, in which every stretch between gaps was checked
@@ -31,7 +33,7 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
 
-/// The bytes of [`version_1`], without its compression.
+/// Returns the bytes of [`version_1`], without its compression.
 pub fn unpacked() -> Vec<u8> {
     let mut bytes = Vec::new();
     std::io::copy(&mut lzma_rust2::XzReader::new(fs::File::open(version_1()).unwrap(), false), &mut bytes).unwrap();

@@ -9,7 +9,7 @@ use super::{info, isolated, refusal};
 use crate::harness::Server;
 use crate::support::{self, succeed};
 
-/// A board whose `perf.data` runs two instructions of `/a.so`, twice.
+/// Returns a board whose `perf.data` runs two instructions of `/a.so`, twice.
 fn traced() -> Board {
     let board = Board::new();
     let mut data = with_library(PerfData::new(CONTEXT_IDS));
@@ -97,7 +97,7 @@ fn symbols_and_lines_come_from_a_separate_debug_file() {
         Server::start("replay", |etmdb| etmdb.arg(board.path("perf.data")).arg("--sysroot").arg(board.0.path()));
     server.debug().expect("info symbol $pc", &["a + 16 in section .text"]);
 
-    // It has the right build ID, and no code.
+    // The debug file has the right build ID, and no code.
     fs::rename(&file, board.path("a.so")).unwrap();
     assert!(info(&[&board.path("perf.data"), &"--sysroot", &board.0.path()]).1.contains("/a.so is missing"));
 }

@@ -15,7 +15,7 @@ const LOADED: u64 = 0xffff_a123_4561_0000;
 const MODULE: u64 = 0xffff_a123_0000_0000;
 const NOP: [u8; 4] = 0xd503_201f_u32.to_le_bytes();
 
-/// An ELF core with one segment.
+/// Returns an ELF core with one segment.
 fn kcore(address: u64, code: &[u8]) -> Vec<u8> {
     let header = words(&[0x0001_0102_464c_457f, 0, 0x1_00b7_0004, 0, 64, 0, 0x0038_0040_0000_0000, 1]);
     let size = code.len() as u64;

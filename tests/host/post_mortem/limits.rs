@@ -27,7 +27,7 @@ fn perf_file(data: &PerfData) -> NamedTempFile {
     file
 }
 
-/// A zstd frame with no end: `start`, and then so many blocks of 128 KiB of one byte.
+/// Returns a zstd frame with no end: `start`, and then so many blocks of 128 KiB of one byte.
 fn zstd_bomb(start: &[u8], byte: u8, blocks: usize) -> Vec<u8> {
     let header = |size: usize, kind: usize| (size << 3 | kind << 1).to_le_bytes()[..3].to_vec();
     let block = [header(128 << 10, 1), vec![byte]].concat();
@@ -48,7 +48,7 @@ fn what_has_no_end_is_refused_by_its_start() {
     assert_in_order(&refusal(&[&trace.path(), &"--core", &terabyte.path()]), &["not a little-endian ELF core"]);
 
     assert_in_order(&refusal(&[&"/dev/zero"]), &["/dev/zero: not a regular file"]);
-    // It claims to be empty, and has eight bytes for each page of the address space.
+    // This file claims to be empty, and has eight bytes for each page of the address space.
     assert_in_order(&refusal(&[&"/proc/self/pagemap"]), &["is empty"]);
 }
 
@@ -154,7 +154,7 @@ fn a_pipe_that_ends_within_its_trace_says_so() {
     assert!(json["threads"][0]["lost_after"].as_array().unwrap().contains(&"file-cut".into()), "{json}");
 }
 
-/// Of process 100. Its program headers all stand for the same notes, which have so many threads.
+/// Returns a core of process 100. Its program headers all point to the same notes, which describe `threads` threads.
 fn core(headers: u64, threads: u32) -> Vec<u8> {
     let status = |thread| words(&[40 << 32 | 5, 0x4552_4f43 << 32 | 1, 0, 0, 0, 0, u64::from(thread) << 32, 0]);
     let notes: Vec<u8> = (100..100 + threads).flat_map(|thread| status(thread)[..60].to_vec()).collect();
@@ -173,7 +173,7 @@ fn a_core_is_read_as_far_as_it_goes_and_up_to_the_limit() {
     }
 }
 
-/// The recording of version 1, with another manifest.
+/// Returns the recording of version 1, with another manifest.
 pub fn recording_with(change: impl FnOnce(&mut Value)) -> NamedTempFile {
     let bytes = unpacked();
     let size = tar::Header::from_byte_slice(&bytes[..512]).size().unwrap() as usize;

@@ -29,7 +29,7 @@ use crate::support::{self, Output};
 
 type Arguments<'a> = &'a [&'a dyn AsRef<OsStr>];
 
-/// etmdb, with no cache of the user's to find files in.
+/// Returns a command for etmdb, with no cache of the user's to find files in.
 fn isolated() -> Command {
     let mut command = etmdb();
     command.env("HOME", env!("CARGO_TARGET_TMPDIR"));
@@ -41,7 +41,7 @@ fn run(arguments: Arguments<'_>) -> Output {
     support::run(isolated().args(arguments))
 }
 
-/// `info --json`, and what was said on the way.
+/// Runs `info --json`, and returns its result and what it printed on standard error.
 #[track_caller]
 fn info(arguments: Arguments<'_>) -> (Value, String) {
     let output = support::run(isolated().args(["info", "--json"]).args(arguments));
@@ -49,7 +49,7 @@ fn info(arguments: Arguments<'_>) -> (Value, String) {
     (serde_json::from_str(&output.stdout).unwrap(), output.stderr)
 }
 
-/// The message with which `info` fails.
+/// Returns the message with which `info` fails.
 #[track_caller]
 fn refusal(arguments: Arguments<'_>) -> String {
     let output = support::run(isolated().arg("info").args(arguments));
@@ -61,7 +61,7 @@ fn compile(source: &Path, output: &Path, flags: &[&str]) {
     support::succeed(Command::new("aarch64-linux-gnu-gcc").arg("-g").arg(source).args(flags).arg("-o").arg(output));
 }
 
-/// Each shortening of `bytes` and each damaged copy must end in a result or a message, and never in a panic.
+/// Checks that each shortening of `bytes` and each damaged copy ends in a result or a message, and never in a panic.
 fn survives_damage(bytes: &[u8], places: impl Iterator<Item = usize>, mut attempt: impl FnMut(&Path) -> Output) {
     let file = tempfile::NamedTempFile::new().unwrap();
     for place in places {

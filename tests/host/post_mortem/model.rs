@@ -35,7 +35,7 @@ fn padded(text: &str) -> Vec<u8> {
 pub struct Trace(pub Vec<u8>);
 
 impl Trace {
-    /// A-sync and Trace Info.
+    /// Starts a trace with A-sync and Trace Info.
     pub fn new() -> Self {
         Self([&[0; 11][..], &[0x80, 0x01, 0x01, 0x00]].concat())
     }
@@ -51,7 +51,7 @@ impl Trace {
         self
     }
 
-    /// An address with its context.
+    /// Adds an address with its context.
     pub fn at(self, thread: Option<u32>, address: u64) -> Self {
         let context = thread.map_or(vec![0x30], |thread| [&[0xb0][..], &thread.to_le_bytes()].concat());
         self.address(0x85, address).bytes(&context)
@@ -65,12 +65,12 @@ impl Trace {
         self.bytes(&[0x02, 0x80 | time, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 0])
     }
 
-    /// The thread comes out of the kernel, runs, and is interrupted.
+    /// Adds a run in which the thread comes out of the kernel, executes `range`, and is interrupted.
     pub fn runs(self, thread: Option<u32>, range: Range<u64>) -> Self {
         self.bytes(&[0x04]).at(thread, range.start).interrupt(range.end)
     }
 
-    /// In formatter frames, under the trace ID that perf expects of the CPU.
+    /// Returns the packets in formatter frames, under the trace ID that perf expects of the CPU.
     pub fn framed(&self, cpu: u8) -> Vec<u8> {
         self.framed_as(0x10 + 2 * cpu)
     }
@@ -85,7 +85,7 @@ pub struct PerfData {
     pub records: Vec<u8>,
     /// The bit fields of the event's attribute.
     pub flags: u64,
-    /// The ring is the thread's, rather than the CPU's.
+    /// Whether the ring is the thread's, rather than the CPU's.
     pub per_thread: bool,
     time: u64,
     heads: [u64; 8],
@@ -95,7 +95,7 @@ impl PerfData {
     pub const EXCLUDE_KERNEL: u64 = 1 << 5;
     pub const CONTEXT_SWITCH: u64 = 1 << 26;
 
-    /// Six ETMv4 tracers like Juno's.
+    /// Starts a file with six ETMv4 tracers like Juno's.
     pub fn new(trcconfigr: u64) -> Self {
         let block = |cpu: u64| {
             [0x4040_4040_4040_4040, cpu, 7, trcconfigr, 0x10 + 2 * cpu, 0x2800_0ea1, 0x4100_f403, 0x488, 0, 0xcc]
@@ -115,7 +115,7 @@ impl PerfData {
         self.records.extend(body);
     }
 
-    /// A record from the kernel. A thread's process is its number rounded down to a hundred.
+    /// Adds a record from the kernel. A thread's process is its number rounded down to a hundred.
     pub fn event(&mut self, kind: u32, misc: u16, (thread, cpu): (u32, u8), body: &[u8]) {
         self.time += 1000;
         let trailer = words(&[pair(thread / 100 * 100, thread), self.time, cpu.into(), 1]);
@@ -129,7 +129,7 @@ impl PerfData {
         self.event(10, if build_id.is_empty() { 2 } else { 0x4002 }, (pid, 0), &body.concat());
     }
 
-    /// A mapping of code from the start of a file, which is known by its device and inode and not by a build ID.
+    /// Adds a mapping of code from the start of a file, which is known by its device and inode and not by a build ID.
     pub fn mmap_inode(&mut self, pid: u32, range: Range<u64>, path: &str, device: u64, inode: u64) {
         let device = pair(libc::major(device), libc::minor(device));
         let fields = [pair(pid, pid), range.start, range.end - range.start, 0, device, inode, 0, pair(5, 2)];
@@ -153,10 +153,11 @@ impl PerfData {
         self.event(12, 0, (thread, cpu), &words(&[pair(thread / 100 * 100, thread)]));
     }
 
-    /// An AUX record alone. Returns the offset of the chunk in its ring.
+    /// Adds an AUX record alone. Returns the offset of the chunk in its ring.
     pub fn aux(&mut self, thread: u32, cpu: u8, size: usize, flags: u64) -> u64 {
         let head = &mut self.heads[if self.per_thread { 0 } else { usize::from(cpu) }];
-        let start = std::mem::replace(head, *head + size as u64);
+        let start = *head;
+        *head += size as u64;
         let offset = if flags & OVERWRITE != 0 { *head } else { start };
         self.event(11, 0, (thread, cpu), &words(&[offset, size as u64, flags]));
         start
@@ -174,7 +175,7 @@ impl PerfData {
         self.payload(thread, cpu, offset, bytes);
     }
 
-    /// A whole stay on a CPU.
+    /// Adds a whole time slice of a thread on a CPU.
     pub fn slice(&mut self, thread: u32, cpu: u8, range: Range<u64>) {
         self.start(thread, cpu);
         self.chunk(thread, cpu, &Trace::new().runs(Some(thread), range).framed(cpu), 0);
@@ -214,7 +215,8 @@ impl Board {
         self.0.path().join(name)
     }
 
-    /// The history, with a word for each thread, range and gap: `100: 0-8 gap 20-28`. Ranges are in hex from `origin`.
+    /// Returns the history, with a word for each thread, range and gap: `100: 0-8 gap 20-28`. Ranges are in hex from
+    /// `origin`.
     pub fn history(&self, data: &PerfData, origin: u64, options: Arguments<'_>) -> (String, String) {
         let (file, root) = (self.path("perf.data"), self.0.path());
         data.write(&file);

@@ -3,7 +3,8 @@
 use super::model::{AT, Board, CONTEXT_IDS, PerfData, RAW, TRUNCATED, Trace, with_library};
 use crate::harness::Server;
 
-/// Thread 100 runs on CPU 0, on CPU 1 and on CPU 0 again, and comes back to CPU 0 with no change of context.
+/// Returns the trace of two CPUs. Thread 100 runs on CPU 0, on CPU 1 and on CPU 0 again, and comes back to CPU 0 with
+/// no change of context.
 fn migration(timestamps: bool) -> [Trace; 2] {
     let time = |trace: Trace, time| if timestamps { trace.time(time) } else { trace };
     let stay = |trace, start: u64, at: u8| time(time(trace, at).runs(Some(100), AT + start..AT + start + 8), at + 1);

@@ -62,7 +62,7 @@ fn trace_ids_come_from_the_kernel_and_may_repeat_across_sinks() {
 #[test]
 fn decoding_starts_afresh_at_each_aux_record_of_a_payload() {
     let board = Board::new();
-    // The first ends in the middle of an address, which must not swallow the start of the second.
+    // The first chunk ends in the middle of an address, which must not swallow the start of the second.
     let (first, second) = (stay(0).bytes(&[0x04, 0x85, 0x01]).0, stay(32).0);
     let mut data = per_thread();
     data.aux(100, 0, first.len(), RAW);
@@ -157,7 +157,7 @@ fn code_with_no_file_is_a_gap_that_is_reported() {
     );
 }
 
-/// The functions that each thread was in, with the gaps between them.
+/// Returns the functions that each thread was in, with the gaps between them.
 fn functions(board: &Board, data: &PerfData, options: &[&str]) -> String {
     let file = board.path("perf.data");
     data.write(&file);

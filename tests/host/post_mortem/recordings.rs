@@ -119,7 +119,8 @@ fn a_crash_is_saved_before_its_handler_and_replays_with_no_options() {
     gdb.expect("bt", &["#0 ", "crash (", "#1 ", " in main ("]);
 }
 
-/// At a context change, perf gives the ranges that it has queued to the next thread. So threads are compared as one.
+/// Joins the instructions of all threads. At a context change, perf gives the ranges that it has queued to the next
+/// thread. So threads are compared as one.
 fn together(threads: perf::Instructions) -> perf::Instructions {
     let mut all: Vec<u64> = threads.into_values().flatten().collect();
     all.sort_unstable();

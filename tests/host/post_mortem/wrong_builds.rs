@@ -87,7 +87,7 @@ fn the_right_build_id_excuses_a_few_contradictions_but_not_many() {
     assert_eq!(many["instructions"], 4);
 }
 
-/// A sysroot whose `/opt/ledger` is the sample's, with these bytes changed.
+/// Returns a sysroot whose `/opt/ledger` is the sample's, with these bytes changed.
 fn altered_ledger(board: &Board, old: &[u8], new: &[u8]) -> PathBuf {
     let mut program = fs::read(samples().join("opt/ledger")).unwrap();
     let at = program.windows(old.len()).position(|bytes| bytes == old).unwrap();
@@ -140,7 +140,7 @@ fn without_build_id(file: &Path) -> Vec<u8> {
 /// Writes the sample's trace and core with no build IDs. Returns their paths, and one for the program.
 fn ledger_without_build_ids(board: &Board) -> (PathBuf, PathBuf, PathBuf) {
     let (data, core, program) = (board.path("perf.data"), board.path("core"), board.path("ledger"));
-    // An ID of no length is none.
+    // An ID whose length is zero counts as no ID.
     let mut records = fs::read(samples().join("ledger.perf.data")).unwrap();
     while let Some(name) = records.windows(12).position(|bytes| bytes == b"/opt/ledger\0") {
         records[name - 32] = 0;
@@ -261,7 +261,7 @@ fn a_file_must_have_the_size_of_a_mapping_that_a_loader_makes() {
         let data = trace_in_place(&board, LIBRARY.start..LIBRARY.start + size, 0);
         info(&[&data, &"--elf", &board.path("a.so")]).0
     };
-    // The code with pages of 4, 16 and 64 KiB, and the whole image.
+    // These are the sizes of the code with pages of 4, 16 and 64 KiB, and the whole image.
     for size in [0x2000, 0x4000, 0x1_0000, 0x2_0000] {
         assert_eq!(open(size)["instructions"], 2, "{size:#x}");
     }

@@ -8,7 +8,7 @@ use super::ledger;
 use crate::harness::etmdb;
 use crate::support::{assert_in_order, quoted, run, succeed};
 
-/// What a command line shows on a terminal that has colours.
+/// Returns what a command line shows on a terminal that has colours.
 pub fn on_terminal(arguments: &[&str], no_color: &str) -> String {
     let words: Vec<String> = [env!("CARGO_BIN_EXE_etmdb")].iter().chain(arguments).map(quoted).collect();
     let mut script = Command::new("script");

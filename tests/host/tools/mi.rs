@@ -27,8 +27,15 @@ impl Editor {
         let mut command = Command::new(gdb::program());
         command.args(["-nx", "-q", "--interpreter=mi2"]).env("DEBUGINFOD_URLS", "");
         let mut gdb = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-        let (output, (sender, lines)) = (BufReader::new(gdb.stdout.take().unwrap()), mpsc::channel());
-        std::thread::spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
+        let output = BufReader::new(gdb.stdout.take().unwrap());
+        let (sender, lines) = mpsc::channel();
+        std::thread::spawn(move || {
+            for line in output.lines().map_while(Result::ok) {
+                if sender.send(line).is_err() {
+                    break;
+                }
+            }
+        });
         let mut editor = Self { gdb, lines, transcript: String::new(), place: String::new() };
         for command in ["-gdb-set target-async on", "-gdb-set remotetimeout 60", "-list-features"] {
             editor.ask(command);
@@ -48,7 +55,7 @@ impl Editor {
         }
     }
 
-    /// Returns the result record.
+    /// Sends a command, and returns its result record.
     fn send(&mut self, command: &str) -> String {
         self.transcript += &format!("{command}\n");
         writeln!(self.gdb.stdin.as_ref().unwrap(), "{command}").unwrap();
@@ -88,7 +95,8 @@ impl Editor {
         assert_eq!(self.resume(command), expected, "{}", self.transcript);
     }
 
-    /// Going backwards, GDB stops at the start of the present line first, and GDB 13 at each of its statements.
+    /// Repeats a command until GDB leaves the present line. Going backwards, GDB stops at the start of the present line
+    /// first, and GDB 13 at each of its statements.
     #[track_caller]
     fn leave_line(&mut self, command: &str, expected: &str) {
         let here = self.place.clone();
@@ -108,14 +116,14 @@ impl Drop for Editor {
     }
 }
 
-/// The value of each `name="..."`.
+/// Returns the value of each `name="..."`.
 fn fields<'a>(record: &'a str, name: &str) -> Vec<&'a str> {
     let parts: Vec<_> = record.split('"').collect();
     let is_name = |before: &str| before.rsplit([',', '{']).next() == Some(&format!("{name}="));
     parts.windows(2).filter(|pair| is_name(pair[0])).map(|pair| pair[1]).collect()
 }
 
-/// The Debug Console.
+/// Returns the MI command that the editor sends for a line typed in its Debug Console.
 fn typed(command: &str) -> String {
     format!("-interpreter-exec --thread 1 --frame 0 console \"{}\"", command.replace('\\', r"\\").replace('"', "\\\""))
 }

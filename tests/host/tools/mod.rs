@@ -17,7 +17,7 @@ use crate::cross::Program;
 use crate::harness::{Server, etmdb, samples};
 use crate::support;
 
-/// The input options for a file of the samples, with its core if that is named too.
+/// Returns the input options for a file of the samples, with its core if that is named too.
 fn sample(name: &str, core: Option<&str>) -> Vec<OsString> {
     let samples = samples();
     let mut arguments = vec![samples.join(name).into(), "--sysroot".into(), samples.clone().into()];
@@ -25,7 +25,8 @@ fn sample(name: &str, core: Option<&str>) -> Vec<OsString> {
     arguments
 }
 
-/// `ledger` dies calling a pointer that `rename_account` overwrote long before.
+/// Returns the input options for the `ledger` sample, which dies calling a pointer that `rename_account` overwrote long
+/// before.
 fn ledger() -> Vec<OsString> {
     sample("ledger.perf.data", Some("ledger.core"))
 }
@@ -51,13 +52,13 @@ fn record(program: &Program, options: &[&str], arguments: &[&str]) -> PathBuf {
 /// A name that would break out of any format that did not escape it.
 const AWKWARD: &str = "</title><script>&\"\x1b[2J\u{9b}\u{202e}";
 
-/// Fails if a terminal would obey any of it.
+/// Fails if a terminal would obey any of the text.
 #[track_caller]
 fn assert_inert(text: &str) {
     assert!(!text.contains(['\x1b', '\u{9b}', '\u{202e}']), "{text:?}");
 }
 
-/// A crash in a function that is named [`AWKWARD`], as is its directory and a comment on its line.
+/// Records a crash in a function that is named [`AWKWARD`], as is its directory and a comment on its line.
 fn awkward_crash() -> (Program, PathBuf) {
     let sources = TempDir::new().unwrap();
     let source = sources.path().join(AWKWARD).join("awkward.c");

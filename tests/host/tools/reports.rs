@@ -25,13 +25,13 @@ fn list(array: &Value) -> &[Value] {
     array.as_array().unwrap()
 }
 
-/// `FUNCTION:LINE` for each that has a line.
+/// Returns `FUNCTION:LINE` for each element of the array that has a line.
 fn places(array: &Value) -> Vec<String> {
     let own = list(array).iter().filter(|place| place["line"].is_number());
     own.map(|place| format!("{}:{}", place["function"].as_str().unwrap(), place["line"])).collect()
 }
 
-/// `FUNCTION:LINE` for the line of crashes.c that holds `text`.
+/// Returns `FUNCTION:LINE` for the line of crashes.c that holds `text`.
 fn at(function: &str, text: &str) -> String {
     let source = std::fs::read_to_string(cross::source("crashes.c")).unwrap();
     format!("{function}:{}", source.lines().position(|line| line.contains(text)).unwrap() + 1)
@@ -70,7 +70,8 @@ fn the_ledger_crash_is_told_in_text_with_sources_that_have_moved() {
     assert_eq!((&without["signal"], &without["signature"]), (&Value::Null, &with_core["signature"]));
 }
 
-/// Prints `FUNCTION:LINE` for each frame that has a line. `bt` does not show which frames GDB infers for tail calls.
+/// A script that prints `FUNCTION:LINE` for each frame that has a line. `bt` does not show which frames GDB infers for
+/// tail calls.
 const PRINT_PLACES: &str = "python
 frame = gdb.newest_frame()
 while frame:
@@ -113,7 +114,7 @@ fn a_smashed_stack_still_has_its_callers() {
         assert_eq!(places(&wild["backtrace"])[1], at("main", "smashed(number)"));
         assert_eq!(places(&wild["pointer"]["stores"])[0], at("fill", "/* overruns */"), "{wild:#}");
 
-        // This one returns into real code, which then faults.
+        // This run returns into real code, which then faults.
         let stray = crash(&program, &["stray"]);
         let frames = list(&stray["backtrace"]).iter().map(|frame| format!("{} {}", frame["function"], frame["from"]));
         let expected = [r#""landing" "stop""#, r#""smashed" "stray-return""#, r#""main" "trace""#];

@@ -29,7 +29,7 @@ fn number(value: &Value) -> u64 {
     value.as_u64().unwrap()
 }
 
-/// Prints the pc, and the name of each frame that has a line or is a signal's.
+/// A script that prints the pc, and the name of each frame that has a line or is a signal's.
 const PRINT_STACK: &str = "python
 frame = gdb.newest_frame()
 words = [hex(frame.pc())]
