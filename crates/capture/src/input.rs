@@ -12,6 +12,25 @@ use crate::error::Error;
 use crate::options::InputOptions;
 use crate::{perf, recording, snapshot, unpack};
 
+/// A format of input that is one file.
+enum FileFormat {
+    Perf,
+    Recording,
+}
+
+impl FileFormat {
+    /// Returns the format of the file that starts with these bytes.
+    fn of(start: &[u8]) -> Option<Self> {
+        if perf::recognises(start) {
+            Some(Self::Perf)
+        } else if recording::recognises(start) {
+            Some(Self::Recording)
+        } else {
+            None
+        }
+    }
+}
+
 /// Opens a perf.data, a snapshot directory or a recording, which it recognises by its content. `-` is standard input.
 pub fn open(path: &Path, options: &InputOptions) -> Result<Capture, Error> {
     if let Some(root) = &options.sysroot
@@ -55,21 +74,21 @@ fn open_file(
     if path.is_dir() && !file.exists() {
         return Err(Error::UnknownDirectory(path.into()));
     }
-    let bytes = unpack::read(&file, |start| perf::recognises(start) || recording::recognises(start), notes)?;
+    let bytes = unpack::read(&file, |start| FileFormat::of(start).is_some(), notes)?;
     let path = path.to_owned();
-    if perf::recognises(&bytes) {
-        let kcore_dir = file.with_file_name("kcore_dir");
-        let kcore_dir = (file.ends_with("data") && kcore_dir.is_dir()).then_some(kcore_dir.as_path());
-        perf::open(&bytes, time_written(&file), kcore_dir, options, core)
-            .map_err(|error| Error::Perf { path, source: error.into() })
-    } else if recording::recognises(&bytes) {
-        recording::open(&bytes, options).map_err(|error| Error::Recording { path, source: error.into() })
-    } else if bytes.is_empty() {
-        Err(Error::Empty(path))
-    } else if bytes.starts_with(&ELFMAG) {
-        Err(Error::ElfAsTrace(path))
-    } else {
-        Err(Error::UnknownFormat(path))
+    match FileFormat::of(&bytes) {
+        Some(FileFormat::Perf) => {
+            let kcore_dir = file.with_file_name("kcore_dir");
+            let kcore_dir = (file.ends_with("data") && kcore_dir.is_dir()).then_some(kcore_dir.as_path());
+            perf::open(&bytes, time_written(&file), kcore_dir, options, core)
+                .map_err(|error| Error::Perf { path, source: error.into() })
+        }
+        Some(FileFormat::Recording) => {
+            recording::open(&bytes, options).map_err(|error| Error::Recording { path, source: error.into() })
+        }
+        None if bytes.is_empty() => Err(Error::Empty(path)),
+        None if bytes.starts_with(&ELFMAG) => Err(Error::ElfAsTrace(path)),
+        None => Err(Error::UnknownFormat(path)),
     }
 }
 

@@ -31,7 +31,7 @@ mod perf;
 pub mod perf_event;
 mod period;
 mod recording;
-mod sink_dump;
+mod save_sink;
 mod snapshot;
 mod state;
 pub mod system_calls;
@@ -56,7 +56,7 @@ pub use self::options::{BuildIdMismatch, ElfOption, ElfOptionError, InputOptions
 pub use self::perf::PerfError;
 pub use self::period::Period;
 pub use self::recording::{Destination, ManifestMistake, Recording, RecordingError, SaveError, save_bundle};
-pub use self::sink_dump::{SinkError, save_sink};
+pub use self::save_sink::{SinkError, save_sink};
 pub use self::snapshot::SnapshotError;
 pub use self::state::{ProcessState, StateReader};
 pub use self::system_calls::SyscallLog;

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use etmdb_core::{Address, ThreadId};
 
-use super::flags::{CLONE_PARENT_SETTID, MADV_FREE};
-use super::{number, outputs, written_ranges};
+use super::flags::MADV_FREE;
+use super::number;
+use super::outputs::{output_pointers, written_ranges};
 
 /// A call as it was seen to return.
 #[derive(Debug)]
@@ -69,9 +70,7 @@ impl SyscallLog {
         if number == number::OPENAT {
             return 1 << 1;
         }
-        // These values reach every arm of the calls that look at an argument.
-        let all = [0, 5, 0x5401, CLONE_PARENT_SETTID].into_iter().filter_map(|value| outputs(number, |_| Some(value)));
-        all.flatten().fold(0, |mask, output| mask | 1 << output.pointer)
+        output_pointers(number)
     }
 
     /// Counts a call that a thread has entered.

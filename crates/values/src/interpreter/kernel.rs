@@ -129,7 +129,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         let known = arguments.map(|argument| self.machine.graph().constant(argument));
         let result = logged.map_or(self.machine.get(Reg::x(0)), |call| Value::of(call.result));
         let has_failed = logged.is_some_and(|call| is_error(call.result));
-        // Without a log there is no later visit, unless other threads have run.
+        // Without a log, `leave` does not come here again at the return, unless other threads have run.
         let fresh = || if has_returned || logged.is_none() { Content::Zero } else { Content::Unknown };
         match (number, logged) {
             (number::MMAP | number::MUNMAP | number::MREMAP | number::RSEQ | number::CLONE3, _) if has_failed => {}
@@ -138,13 +138,13 @@ impl<'m, 'a> SystemCall<'m, 'a> {
             (number::SHMAT, _) if !has_failed => {
                 self.write_buffers(number, arguments, logged);
                 // Nothing says how long the segment is.
-                self.mark_shared(result, None);
+                self.mark_volatile(result, None);
             }
             (number::MMAP, _) => {
                 let is_anonymous = known[3].is_some_and(|flags| flags & MAP_ANONYMOUS != 0);
                 self.replace_mapping(result, arguments[1], if is_anonymous { fresh() } else { Content::Unknown });
                 if known[3].is_none_or(|flags| flags & MAP_SHARED != 0) {
-                    self.mark_shared(result, known[1]);
+                    self.mark_volatile(result, known[1]);
                 }
             }
             (number::MUNMAP, _) if has_returned => {}
@@ -155,7 +155,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
                 // A shared mapping stays so at its new place. Only of such a one does a length of zero make a copy.
                 if known[1] == Some(0) || known[0].is_some_and(|old| self.machine.environment().volatile.contains(&old))
                 {
-                    self.mark_shared(result, known[2]);
+                    self.mark_volatile(result, known[2]);
                 }
             }
             (number::MADVISE, _) if known[2].is_some_and(keeps_contents) => {}
@@ -163,7 +163,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
                 self.replace_mapping(arguments[0], arguments[1], Content::Unknown);
                 // The kernel may then discard a page at any later time.
                 if known[2].is_none_or(|advice| advice == MADV_FREE) {
-                    self.mark_shared(arguments[0], known[1]);
+                    self.mark_volatile(arguments[0], known[1]);
                 }
             }
             (number::IO_SUBMIT | number::IO_URING_ENTER | number::USERFAULTFD, _) if !has_failed => {
@@ -183,7 +183,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
             (number::BRK, _) => self.shrink_heap(arguments[0]),
             // The interpreter knows where glibc's is, whose address is often not known.
             (number::RSEQ, _) if known[0].is_none() => {}
-            (number::RSEQ, _) => self.mark_shared(arguments[0], known[1]),
+            (number::RSEQ, _) => self.mark_volatile(arguments[0], known[1]),
             _ => self.write_buffers(number, arguments, logged),
         }
         if has_returned && let Some(call) = logged {
@@ -253,7 +253,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
     }
 
     /// Makes a range volatile, or all memory if the range is not known.
-    fn mark_shared(&mut self, address: Value, length: Option<u64>) {
+    fn mark_volatile(&mut self, address: Value, length: Option<u64>) {
         let range = self
             .machine
             .graph()
@@ -282,7 +282,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
             (Some(flags), _) if flags & CLONE_VM == 0 => {}
             (Some(flags), Some(call)) if flags & CLONE_THREAD != 0 && self.kernel.follows_new_threads => {
                 if flags & CLONE_CHILD_SETTID != 0 {
-                    self.mark_shared(child_word, Some(4));
+                    self.mark_volatile(child_word, Some(4));
                 }
                 let mut own = vec![(Reg::x(0), Value::ZERO), (Reg::SP, stack), (Reg::SYSCALL_COUNT, Value::ZERO)];
                 if flags & CLONE_SETTLS != 0 {
