@@ -12,6 +12,8 @@ const BYTES_PER_INSTRUCTION: usize = 8;
 const ADVANCE: usize = 64 << 20;
 /// The cost of listing the process's memory, in bytes that could be copied in that time.
 const OVERHEAD: usize = 4 << 20;
+/// About what a snapshot takes without its pages.
+const SNAPSHOT_SIZE: u64 = 256;
 
 /// Takes the snapshots of one process.
 #[derive(Default)]
@@ -63,7 +65,7 @@ impl Snapshotter {
         let limit = usize::try_from(snapshot_limit(history_limit)).unwrap_or(usize::MAX);
         let (state, size) = self.copier.copy(process, limit);
         // The first is counted apart, since its pages live on in the later ones.
-        let new_bytes = if self.has_taken_one { size as u64 } else { 0 };
+        let new_bytes = if self.has_taken_one { size as u64 } else { 0 } + SNAPSHOT_SIZE;
         self.has_taken_one = true;
         self.debt += self.copier.cost + OVERHEAD;
         self.auxv = process.auxv().unwrap_or_default();

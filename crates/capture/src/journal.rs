@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use etmdb_core::{Address, ThreadId};
 use etmdb_decode::{Chunk, Context, Framing, Loss, TraceId};
-use etmdb_image::AddressSpace;
+use etmdb_image::{AddressSpace, Area};
 
 use super::{ForeignThread, Period, ThreadCode};
 use crate::state::ProcessState;
@@ -93,6 +93,8 @@ impl Entry {
 pub struct Journal {
     /// The number of each thread's first instruction, where earlier history has been dropped.
     pub first_numbers: InstructionNumbers,
+    /// The mappings at the newest snapshot that has been dropped. They still show which memory cannot be trusted.
+    pub earlier_areas: Vec<Area>,
     /// The entries, oldest first.
     pub entries: Vec<Entry>,
 }
@@ -104,6 +106,13 @@ impl Journal {
             self.entries.clear();
         }
         self.entries.push(entry);
+    }
+
+    /// Keeps what is still needed of an entry that is being dropped. Call it for the oldest first.
+    pub fn note_dropped(&mut self, entry: &Entry) {
+        if let Entry::Snapshot { state, .. } = entry {
+            self.earlier_areas.clone_from(&state.areas);
+        }
     }
 
     /// Drops the oldest trace until the rest takes `limit` bytes, but never an entry from `newest` on.

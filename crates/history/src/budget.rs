@@ -67,19 +67,16 @@ impl Budget {
         self.entries - self.runs.back().map_or(0, |run| run.entries)
     }
 
-    /// Notes that entries of `bytes_each` have left the journal from these indexes, which are in order.
-    pub fn remove_entries(&mut self, mut indexes: &[usize], bytes_each: u64) {
+    /// Notes that entries which cost it nothing have left the journal from these indexes, which are in order.
+    pub fn remove_entries(&mut self, mut indexes: &[usize]) {
         let mut end = 0;
         for run in &mut self.runs {
             end += run.entries;
             let count = indexes.partition_point(|&index| index < end);
             indexes = &indexes[count..];
             run.entries -= count;
-            run.bytes -= count as u64 * bytes_each;
             self.entries -= count;
-            self.bytes -= count as u64 * bytes_each;
         }
-        self.spent -= indexes.len() as u64 * bytes_each;
     }
 
     /// Takes out the runs that must go, which never include the newest.

@@ -154,7 +154,17 @@ impl Histories {
         self.contradictions = Contradictions::default();
         self.budget = Budget::default();
         self.evidence = EvidenceBudget::default();
-        self.journal = Journal { first_numbers: self.ends(), entries: Vec::new() };
+        self.journal = Journal { first_numbers: self.ends(), ..Journal::default() };
+    }
+
+    /// Forgets all history where a buffer has wrapped, but not how the process's memory was mapped.
+    fn restart_after_wrap(&mut self) {
+        let mut journal = std::mem::take(&mut self.journal);
+        for entry in std::mem::take(&mut journal.entries) {
+            journal.note_dropped(&entry);
+        }
+        self.restart();
+        self.journal.earlier_areas = journal.earlier_areas;
     }
 
     /// Returns where each thread's history ends.
@@ -239,9 +249,11 @@ impl Histories {
     fn apply_up_to_trace(&mut self, entries: &mut std::slice::Iter<'_, Entry>) {
         for entry in entries {
             if entry.restarts() {
-                self.restart();
+                self.restart_after_wrap();
             }
-            self.budget.spend(entry.bytes());
+            if !matches!(entry, Entry::Snapshot { .. } | Entry::Syscall(_)) {
+                self.budget.spend(entry.bytes());
+            }
             if let Some(code) = entry.code()
                 && code.version() != self.version
             {
@@ -270,8 +282,10 @@ impl Histories {
     pub fn end_run(&mut self, limit: u64) -> bool {
         self.budget.end_run(self.journal.entries.len(), |thread| self.threads.get(&thread).map(History::cut));
         let runs = self.budget.excess(limit.saturating_sub(self.evidence.snapshot_bytes()));
-        for entry in self.journal.entries.drain(..runs.iter().map(|run| run.entries).sum::<usize>()) {
+        let count = runs.iter().map(|run| run.entries).sum::<usize>();
+        for entry in Vec::from_iter(self.journal.entries.drain(..count)) {
             self.evidence.remove(&entry);
+            self.journal.note_dropped(&entry);
         }
         let cuts: BTreeMap<_, _> = runs.iter().flat_map(|run| run.cuts.iter().copied()).collect();
         for (thread, cut) in cuts {
@@ -294,6 +308,7 @@ impl Histories {
         let snapshots =
             self.journal.entries.iter().enumerate().filter(|(_, entry)| matches!(entry, Entry::Snapshot { .. }));
         self.remove_evidence(&Vec::from_iter(snapshots.map(|(index, _)| index)));
+        self.journal.earlier_areas.clear();
     }
 
     /// Takes the snapshots or system calls at these indexes, which are in order, out of the journal.
@@ -301,11 +316,12 @@ impl Histories {
         if indexes.is_empty() {
             return;
         }
-        self.budget.remove_entries(indexes, size_of::<Entry>() as u64);
+        self.budget.remove_entries(indexes);
         let mut indexes = indexes.iter().copied().peekable();
         for (index, entry) in std::mem::take(&mut self.journal.entries).into_iter().enumerate() {
             if indexes.next_if_eq(&index).is_some() {
                 self.evidence.remove(&entry);
+                self.journal.note_dropped(&entry);
             } else {
                 self.journal.entries.push(entry);
             }

@@ -8,8 +8,8 @@ use etmdb_capture::system_calls::Call;
 use etmdb_capture::{Capture, Entry, InstructionNumbers, Journal, ProcessState, UnstableMemory};
 use etmdb_core::ThreadId;
 use etmdb_history::{Histories, Position};
-use etmdb_image::AddressSpace;
 use etmdb_image::auxv::{AT_HWCAP, AT_PAGESZ, Auxv, HWCAP_PACA};
+use etmdb_image::{AddressSpace, Area};
 use rangemap::RangeSet;
 
 use crate::path::{Moment, Positions};
@@ -107,6 +107,8 @@ impl<'a> Interval<'a> {
 pub struct Evidence {
     /// The snapshots, oldest first. The last is at the end of history.
     pub snapshots: Vec<Snapshot>,
+    /// The mappings at the last snapshot before these, which has been dropped.
+    pub earlier_areas: Vec<Area>,
     /// The system calls that were recorded, with their results and outputs.
     pub syscalls: Syscalls,
     /// The memory that may change unseen, if a recorder followed every system call.
@@ -128,7 +130,8 @@ impl Evidence {
     pub fn of_journal(histories: &Histories, end: Option<Arc<ProcessState>>) -> Self {
         let mut snapshots = snapshots_in(histories.journal());
         snapshots.push(Snapshot::now(histories, end));
-        Self { snapshots, syscalls: Syscalls::of(histories.journal()), ..Self::default() }
+        let earlier_areas = histories.journal().earlier_areas.clone();
+        Self { snapshots, earlier_areas, syscalls: Syscalls::of(histories.journal()), ..Self::default() }
     }
 
     /// Returns the evidence for the process that a thread of a file belongs to. `histories` must have all that it has

@@ -93,7 +93,8 @@ pub fn open(bytes: &Bytes, options: &InputOptions) -> Result<Capture, RecordingE
     let files = files(&manifest, &members, options, &mut notes)?;
     let entries = entries(&manifest, &files, &mut notes).ok_or(RecordingError::DanglingIndex)?;
     let first = |thread: &manifest::Thread| Some((ThreadId(thread.id), thread.first_instruction?.clamp(1, 1 << 62)));
-    let journal = Journal { first_numbers: manifest.threads.iter().filter_map(first).collect(), entries };
+    let journal =
+        Journal { first_numbers: manifest.threads.iter().filter_map(first).collect(), entries, ..Journal::default() };
     limits::check_repeats(journal.chunks().map(|chunk| chunk.bytes.len() as u64).sum(), bytes.len() as u64)?;
 
     let core = if manifest.has_core { core(&members, &mut notes) } else { None };

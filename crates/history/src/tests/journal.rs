@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use etmdb_capture::system_calls::Call;
 use etmdb_capture::{Entry, Journal, Period, ProcessState};
-use etmdb_core::ThreadId;
+use etmdb_core::{Address, ThreadId};
 use etmdb_decode::{Chunk, Framing, Gap, Loss};
-use etmdb_image::AddressSpace;
+use etmdb_image::{AddressSpace, Area, CoreContents};
 
 use crate::{Attribution, Histories};
 
@@ -39,7 +39,9 @@ fn trimming_the_runs_of_several_threads_is_a_loss_for_each() {
 }
 
 fn snapshot(number: u64, new_bytes: u64) -> Entry {
-    let state = ProcessState { threads: [].into(), areas: Vec::new(), read: Box::new(|_, _| 0), syscall_counts: None };
+    let range = Address(number)..Address(number + 1);
+    let area = Area { range, writable: true, executable: false, shared: false, file: None, keep: CoreContents::All };
+    let state = ProcessState { threads: [].into(), areas: vec![area], read: Box::new(|_, _| 0), syscall_counts: None };
     Entry::Snapshot { at: [(ThreadId(1), number)].into(), state: Arc::new(state), new_bytes }
 }
 
@@ -99,4 +101,26 @@ fn the_oldest_evidence_makes_room_but_edits_and_trace_stay() {
     histories.apply(snapshot(3, 0));
     assert!(histories.end_run(0));
     assert_eq!(kept(&histories), ["snapshot 3"]);
+}
+
+#[test]
+fn the_mappings_of_a_dropped_snapshot_stay_until_the_recording_or_the_program_ends() {
+    let earlier = |histories: &Histories| histories.journal().earlier_areas.first().map(|area| area.range.start.0);
+    let mut histories = histories_of(vec![vec![snapshot(1, 0), run_of(&[1])]]);
+    histories.apply(run_of(&[1]));
+    histories.end_run(0);
+    assert_eq!(earlier(&histories), Some(1));
+
+    let wrapped = Entry::Trace(Chunk { loss: Some(Loss::Wrapped), ..run_of(&[1]).chunks()[0].clone() });
+    histories.apply(snapshot(2, 0));
+    histories.apply(wrapped.clone());
+    assert_eq!((kept(&histories), earlier(&histories)), (vec!["trace".into()], Some(2)));
+    histories.apply(wrapped);
+    assert_eq!(earlier(&histories), Some(2));
+
+    histories.apply(snapshot(3, 10));
+    histories.limit_evidence(0);
+    assert_eq!(earlier(&histories), Some(3));
+    histories.drop_snapshots();
+    assert_eq!(earlier(&histories), None);
 }

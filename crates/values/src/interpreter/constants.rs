@@ -6,7 +6,6 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use etmdb_capture::ProcessState;
 use etmdb_core::Address;
 use etmdb_history::Histories;
 use etmdb_image::{AddressSpace, Area, CoreContents, Module};
@@ -36,7 +35,9 @@ impl Constants {
             changed.extend(writable_code(module, evidence.is_process));
             if evidence.unstable.is_none() {
                 let states = evidence.snapshots.iter().filter_map(|snapshot| snapshot.arrival.as_ref());
-                changed.extend(states.flat_map(|state| unprotected_areas(module, state)));
+                for areas in states.map(|state| &state.areas).chain([&evidence.earlier_areas]) {
+                    changed.extend(unprotected_areas(module, areas));
+                }
             }
         }
         if let Some(unstable) = &evidence.unstable {
@@ -98,11 +99,11 @@ fn writable_code(module: &Module, is_process: bool) -> Vec<Range<u64>> {
 ///
 /// Linux keeps a mapping apart from its neighbours once it has been, and gives it pages of its own once it is written.
 /// Breakpoints also give pages of its own to a whole segment of code, so that alone proves nothing.
-fn unprotected_areas(module: &Module, state: &ProcessState) -> Vec<Range<u64>> {
+fn unprotected_areas(module: &Module, areas: &[Area]) -> Vec<Range<u64>> {
     let is_own =
         |area: &&Area| area.file.as_ref().is_some_and(|(path, _)| path.file_name() == module.image.path.file_name());
     let mut ranges = Vec::new();
-    for area in state.areas.iter().filter(|area| area.writable || area.keep == CoreContents::All).filter(is_own) {
+    for area in areas.iter().filter(|area| area.writable || area.keep == CoreContents::All).filter(is_own) {
         for segment in read_only_segments(module) {
             let common = segment.start.max(area.range.start.0)..segment.end.min(area.range.end.0);
             let is_whole_code = area.executable && !area.writable && common == segment;
@@ -112,4 +113,33 @@ fn unprotected_areas(module: &Module, state: &ProcessState) -> Vec<Range<u64>> {
         }
     }
     ranges
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use etmdb_capture::InputOptions;
+    use etmdb_history::Attribution;
+
+    use super::*;
+
+    #[test]
+    fn a_constant_that_a_dropped_snapshot_showed_as_writable_is_not_read_from_its_file() {
+        let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/samples");
+        let options = InputOptions { sysroot: Some(samples.clone()), ..InputOptions::default() };
+        let capture = etmdb_capture::open(&samples.join("ledger.perf.data"), &options).unwrap();
+        let mut histories = Histories::new(Attribution::ByContext);
+        histories.append(&capture.chunks);
+        let code = histories.latest_code(histories.iter().next().unwrap().0);
+        let module = &code.modules()[0];
+        let address = Address(read_only_segments(module).next().unwrap().start);
+
+        let mut evidence = Evidence { is_process: true, ..Evidence::default() };
+        assert!(!Constants::new(&histories, &evidence).of_file(&code, address).is_empty());
+        let (range, file) = (address..address + 4096, Some((module.image.path.clone(), 0)));
+        let page = Area { range, writable: true, executable: false, shared: false, file, keep: CoreContents::All };
+        evidence.earlier_areas.push(page);
+        assert!(Constants::new(&histories, &evidence).of_file(&code, address).is_empty());
+    }
 }

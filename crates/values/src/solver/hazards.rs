@@ -66,7 +66,10 @@ impl Hazards {
         }
         // Nothing says how these were changed.
         let mut volatile = scope.evidence.overwritten.clone();
-        for area in scope.interval.states().flat_map(|state| &state.areas).filter(|area| !area.range.is_empty()) {
+        let earlier = if scope.interval.departure().is_none() { &scope.evidence.earlier_areas[..] } else { &[] };
+        for area in
+            scope.interval.states().flat_map(|state| &state.areas).chain(earlier).filter(|area| !area.range.is_empty())
+        {
             let range = area.range.start.0..area.range.end.0;
             if is_ring_of_asynchronous_io(area) {
                 volatile.insert(EVERYWHERE);
