@@ -85,4 +85,5 @@ pub use protocol::{Protocol, Tracer};
 pub use run::{Place, Run};
 pub use segment::{Segment, SegmentObserver, decode_chunk};
 pub use sources::{sources_in, split_chunk};
+pub use stretch::use_tiny_segments;
 pub use trace_id::TraceId;

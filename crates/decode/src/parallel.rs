@@ -14,7 +14,7 @@ use etmdb_core::progress::Progress;
 
 use super::decoder::Decoder;
 use super::segment::Decoders;
-use super::stretch::{SEGMENT_SIZE, Span, Stretch};
+use super::stretch::{Span, Stretch, stretch_size};
 use super::{BlockCache, Chunk, Segment, SegmentObserver, TraceId};
 
 /// Returns the usual number of jobs: one for each core, up to eight. Each job has its own cache of blocks, and one
@@ -178,7 +178,7 @@ impl<R: Reducer> ParallelDecoder<R> {
 /// Cuts up large chunks and gathers small ones, to about the size wanted. Each span comes with the index of its chunk.
 fn tasks(chunks: &[Arc<Chunk>], wanted: u64) -> Vec<Vec<(usize, Span<'_>)>> {
     // Each start wastes a segment, and each task holds its results in memory.
-    let size = (wanted.min(2 << 20) as usize / SEGMENT_SIZE).max(8) * SEGMENT_SIZE;
+    let size = (wanted.min(2 << 20) as usize / stretch_size()).max(8) * stretch_size();
     let (mut tasks, mut room) = (Vec::<Vec<_>>::new(), 0);
     for (index, chunk) in chunks.iter().enumerate() {
         for span in Span::cut(chunk, size) {

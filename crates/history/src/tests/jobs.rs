@@ -15,11 +15,13 @@ const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
 /// Opens one of the public traces, which are kept beside the project or where `ETMDB_TEST_DATA` says.
 fn public_trace(name: &str) -> Capture {
+    etmdb_decode::use_tiny_segments();
     let root = std::env::var_os("ETMDB_TEST_DATA").map_or(Path::new(PROJECT).join("../shared"), PathBuf::from);
     etmdb_capture::open(&root.join("traces").join(name), &InputOptions::default()).unwrap()
 }
 
 fn sample(name: &str) -> Capture {
+    etmdb_decode::use_tiny_segments();
     let samples = Path::new(PROJECT).join("examples/samples");
     let options = InputOptions { sysroot: Some(samples.clone()), ..InputOptions::default() };
     etmdb_capture::open(&samples.join(name), &options).unwrap()

@@ -30,6 +30,7 @@ pub struct Recording {
 ///
 /// The snapshots are those of a plain `continue` in a debugger, which stops once libraries load.
 pub fn record(program: &Path, add_options: impl FnOnce(&mut Command), places: &[u64]) -> Recording {
+    etmdb_decode::use_tiny_segments();
     // Start-up code walks the environment, so the shares would vary with it.
     let configure = |qemu: &mut Command| add_options(qemu.env_clear().env("PATH", std::env::var_os("PATH").unwrap()));
     let mut process =

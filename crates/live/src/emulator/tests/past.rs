@@ -21,6 +21,7 @@ pub struct Past {
 
 impl Past {
     pub fn with_gaps(chunks: &[Chunk]) -> Self {
+        etmdb_decode::use_tiny_segments();
         let mut past = Self::default();
         let mut blocks = BlockCache::default();
         for chunk in chunks {
