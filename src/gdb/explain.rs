@@ -2,15 +2,15 @@
 
 use etmdb_core::{Address, Signal, Stop, StopReason, ThreadId};
 use etmdb_decode::{Gap, Loss};
-use etmdb_frames::{ARTIFICIAL_STACK, arm};
 use etmdb_history::{Histories, Position};
-use etmdb_replay::{Notice, Origin, View};
+use etmdb_replay::{Notice, Origin};
 use etmdb_values::Suspects;
 use gdbstub_target::Result;
 
 use super::console::Console;
 use super::error::failure;
 use super::session::Session;
+use super::unwinder::{GdbView, aarch64, arm};
 use crate::inferior::Inferior;
 use crate::report::{Causes, Plain, SignalName, counted};
 
@@ -89,7 +89,7 @@ impl Told {
     }
 
     /// Returns what the user must know of the frames at a place that a move or a jump has come to.
-    pub fn frames(&mut self, view: &mut View<'_>, thread: ThreadId, has_script: bool) -> Vec<String> {
+    pub fn frames(&mut self, view: &mut GdbView<'_>, thread: ThreadId, has_script: bool) -> Vec<String> {
         let mut lines = Vec::new();
         if let Some(warning) = artificial_stack(view, thread)
             && !self.stack_is_artificial
@@ -224,8 +224,8 @@ pub fn exited_thread(inferior: &Inferior, thread: ThreadId) -> Option<String> {
 }
 
 /// Returns a warning if a thread's frames are at made-up addresses.
-pub fn artificial_stack(view: &mut View<'_>, thread: ThreadId) -> Option<String> {
-    let range = if view.architecture().is_aarch32() { arm::ARTIFICIAL_STACK } else { ARTIFICIAL_STACK };
+pub fn artificial_stack(view: &mut GdbView<'_>, thread: ThreadId) -> Option<String> {
+    let range = if view.architecture().is_aarch32() { arm::ARTIFICIAL_STACK } else { aarch64::ARTIFICIAL_STACK };
     let (Address(start), Address(end)) = (range.start, range.end);
     view.frames(thread)?.is_artificial.then(|| {
         format!("The real stack pointer is not known here. Addresses from {start:#x} to {end:#x} are artificial.")
@@ -233,7 +233,7 @@ pub fn artificial_stack(view: &mut View<'_>, thread: ThreadId) -> Option<String>
 }
 
 /// Lists up to `limit` frames by the calls that the trace shows, whatever has become of the stack.
-pub fn backtrace(view: &mut View<'_>, thread: ThreadId, limit: usize) -> Result<String> {
+pub fn backtrace(view: &mut GdbView<'_>, thread: ThreadId, limit: usize) -> Result<String> {
     let history = view.history(thread).map_err(failure)?;
     let position = view.position(thread);
     let callers = view.return_addresses((thread, position), limit);

@@ -78,7 +78,7 @@ pub fn open_symbol_file(session: &mut Session, libraries: &Libraries, path: &Pat
     file.by_ref().take(4096).read_to_end(&mut start)?;
     let latest = session.latest_code(session.current());
     let loaded = libraries.past().iter().chain(latest.modules()).map(|module| &module.image);
-    let symbol_files = session.replayer.symbol_files();
+    let symbol_files = &mut session.frame_builder.symbol_files;
     let mut images = Vec::new();
     for image in loaded.filter(|image| image.bytes.len() as u64 == size && image.bytes.starts_with(&start)) {
         // On a live machine, a debug link usually leads somewhere.
@@ -91,7 +91,7 @@ pub fn open_symbol_file(session: &mut Session, libraries: &Libraries, path: &Pat
     Ok(Box::new(SymbolFile { file, _is_open: symbol_files.offer(path, images) }))
 }
 
-/// An open file whose closing the replayer can see.
+/// An open file whose closing the frame builder can see.
 struct SymbolFile {
     file: Box<dyn OpenFile>,
     _is_open: Rc<()>,

@@ -89,8 +89,8 @@ impl Frontend {
         session.console.say_all(text.split_terminator('\n'));
 
         let profile = self.client.profile.for_next_process();
-        session.replayer.set_unwinder(profile.unwinder());
-        *session.replayer.symbol_files() = self.session.replayer.symbol_files().for_next_process();
+        session.frame_builder.style = profile.unwinder();
+        session.frame_builder.symbol_files = self.session.frame_builder.symbol_files.for_next_process();
         self.client = Client { profile, finish: std::mem::take(&mut self.client.finish), ..Client::default() };
         self.session = session;
         self.motion = Motion::Idle;
@@ -152,7 +152,7 @@ impl Target for Frontend {
         self.client.exchange.note_prompt();
         self.client.drift.note_prompt();
         self.client.told.note_prompt(&mut self.session);
-        self.session.replayer.symbol_files().settle();
+        self.session.frame_builder.symbol_files.settle();
         self.client.watchpoints.note_prompt();
         self.client.finish.note_intent(None);
     }
@@ -172,12 +172,12 @@ impl Target for Frontend {
 
     fn note_client_kind(&mut self, kind: ClientKind) {
         self.client.profile.kind = kind;
-        self.session.replayer.set_unwinder(self.client.profile.unwinder());
+        self.session.frame_builder.style = self.client.profile.unwinder();
     }
 
     fn note_gdb_15(&mut self) {
         self.client.profile.is_recent_gdb = true;
-        self.session.replayer.set_unwinder(self.client.profile.unwinder());
+        self.session.frame_builder.style = self.client.profile.unwinder();
     }
 
     fn read_registers(&mut self, thread: ThreadId) -> Result<Registers> {

@@ -86,7 +86,7 @@ pub fn follow_child(session: &mut Session, client: &mut Client, child: u32) -> R
 /// Drops what belonged to a GDB that has gone. The history stays, and a process that we attached to runs on.
 pub fn disconnected(session: &mut Session, client: &mut Client) -> Result<()> {
     *client = Client::default();
-    session.replayer.forget_client();
+    session.forget_client();
     session.plant_breakpoints();
     let Some(live) = session.inferior.live_mut() else { return Ok(()) };
     // The next connection finds the process as it stopped, wherever in the past this one has been.

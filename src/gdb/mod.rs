@@ -11,6 +11,7 @@
 //! | `explain` | The wording of what a user is told at a stop |
 //! | `monitor/` | The record commands, and the requests of gdb/etmdb.py |
 //! | `quirks/` | One file for each habit of GDB's that would otherwise show something false |
+//! | `unwinder/` | The registers, slots and unwind tables that are made up for GDB's unwinder |
 
 mod client;
 mod console;
@@ -31,6 +32,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 mod ticker;
+mod unwinder;
 
 pub use frontend::Frontend;
 pub use monitor::{COMMANDS, describe};

@@ -328,7 +328,7 @@ impl Replay {
         if matches!(&extent, Extent::Step(range) if !range.is_empty()) {
             client.finish.note_range_step();
         }
-        let (movement, notice) = Move::begin(view, thread, direction, extent);
+        let (movement, notice) = view.begin_move(thread, direction, extent);
         let mut lines = client.told.notices(view.histories(), notice.as_slice(), movement.is_step());
         if movement.is_ordered_search() {
             let had_drifted = client.drift.take();
@@ -346,7 +346,7 @@ impl Replay {
     /// Moves until the deadline. Returns a reason if the thread is to stop.
     fn advance(&mut self, session: &mut Session, client: &mut Client, deadline: Instant) -> Option<StopReason> {
         loop {
-            let event = self.movement.advance(&mut session.view());
+            let event = session.view().advance(&mut self.movement);
             let thread = self.movement.thread();
             match event {
                 MoveEvent::Stopped(reason) => return Some(reason),

@@ -1,8 +1,8 @@
 //! What is known of the program at the other end of the connection.
 
-use etmdb_frames::Unwinder;
-use etmdb_replay::UnwinderStyle;
 use gdbstub_target::ClientKind;
+
+use super::unwinder::{Unwinder, UnwinderStyle};
 
 /// What a client has shown that it is and can do. Each fact is independent, and holds once it has been learnt.
 #[derive(Clone, Copy, Default)]
@@ -23,7 +23,7 @@ impl Profile {
         self.kind == ClientKind::Gdb
     }
 
-    /// Returns how the client unwinds. The replayer must be told whenever this may have changed.
+    /// Returns how the client unwinds. The frame builder must be told whenever this may have changed.
     pub fn unwinder(self) -> UnwinderStyle {
         let unwinder = match self.kind {
             _ if self.has_script => Unwinder::Script,

@@ -9,19 +9,22 @@ use etmdb_decode::default_jobs;
 use etmdb_history::{Attribution, Histories, Position};
 use etmdb_image::AddressSpace;
 use etmdb_live::{Process, TraceOptions};
-use etmdb_replay::{Replayer, View};
+use etmdb_replay::Replayer;
 use gdbstub_target::{Error, Result};
 
 use super::console::Console;
 use super::error::{failure, refused};
 use super::modules::{LinkMapEntries, is_same, overlaps};
 use super::settings::Settings;
+use super::unwinder::{FrameBuilder, GdbView};
 use crate::inferior::{Inferior, LiveProcess, PlantError, RecordedProcess};
 
 /// What outlasts a connection of GDB.
 pub struct Session {
     pub inferior: Inferior,
     pub replayer: Replayer,
+    /// What is made up for the unwinder of the GDB that is connected. It is part of every view.
+    pub frame_builder: FrameBuilder,
     pub settings: Settings,
     pub link_map_entries: LinkMapEntries,
     pub console: Console,
@@ -47,16 +50,24 @@ impl Session {
     }
 
     fn new(inferior: Inferior, replayer: Replayer, settings: Settings) -> Self {
-        Self { inferior, replayer, settings, link_map_entries: LinkMapEntries::default(), console: Console::default() }
+        Self {
+            inferior,
+            replayer,
+            frame_builder: FrameBuilder::default(),
+            settings,
+            link_map_entries: LinkMapEntries::default(),
+            console: Console::default(),
+        }
     }
 
     /// Waits for the last run to be decoded, and returns what can be asked about the past.
-    pub fn view(&mut self) -> View<'_> {
-        self.replayer.view(&mut self.inferior).with_present_memory(self.settings.present_memory)
+    pub fn view(&mut self) -> GdbView<'_> {
+        let view = self.replayer.view(&mut self.inferior).with_present_memory(self.settings.present_memory);
+        GdbView::new(view, &mut self.frame_builder)
     }
 
     /// Returns that view, unless the present answers for this thread. GDB can then be answered during decoding.
-    pub fn view_for(&mut self, thread: ThreadId) -> Option<View<'_>> {
+    pub fn view_for(&mut self, thread: ThreadId) -> Option<GdbView<'_>> {
         if self.replayer.is_present(&self.inferior, thread) { None } else { Some(self.view()) }
     }
 
@@ -97,6 +108,12 @@ impl Session {
             Some(live) if self.replayer.places().is_at_end() => Ok(live),
             _ => Err(failure("The past cannot be changed.")),
         }
+    }
+
+    /// Drops the breakpoints and the frames of a GDB that has gone, and puts every thread at its end.
+    pub fn forget_client(&mut self) {
+        self.replayer.forget_client();
+        self.frame_builder = FrameBuilder::default();
     }
 
     /// Notes that GDB has moved or jumped in the past.
@@ -198,7 +215,7 @@ impl Session {
     pub fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
         self.writable()?;
         self.before_edit()?;
-        self.view().anchor_end(thread);
+        self.view().anchor_before_edit(thread);
         for entry in self.writable()?.write_register(thread, register, value).map_err(refused)? {
             self.replayer.add_entry(entry);
         }

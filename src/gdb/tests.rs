@@ -2,11 +2,16 @@
 
 use std::time::Duration;
 
-use etmdb_core::{Breakpoint, Signal, Stop, StopReason};
+use etmdb_core::aarch64::SP;
+use etmdb_core::{Address, Breakpoint, Signal, Stop, StopReason};
+use etmdb_frames::TrueLayouts;
 use etmdb_live::TraceOptions;
 use gdbstub_target::{Resume, Target};
 
 use super::Frontend;
+use super::session::Session;
+use super::settings::Settings;
+use super::unwinder::aarch64::ARTIFICIAL_STACK;
 use crate::inferior::fake::{LOOP, MAIN, OTHER, Script};
 use crate::inferior::{Launcher, Start};
 
@@ -128,4 +133,24 @@ fn a_new_process_needs_the_old_to_be_gone_and_keeps_the_settings() {
     assert!(frontend.take_console_output().starts_with("Recording ETM trace"));
     assert!(monitor(&mut frontend, "show record instruction-history-size").ends_with(" is 3.\n"));
     assert!(monitor(&mut frontend, "info record").contains("Recorded 0 instructions"));
+}
+
+#[test]
+fn the_replayer_has_no_stack_pointer_where_gdb_is_shown_an_artificial_one() {
+    let script = Script::default();
+    let mut session = Session::of_process(script.process(false), Settings::new(TraceOptions::default()));
+    session.start_recording(TraceOptions::default()).unwrap();
+    script.will_stop(MAIN, StopReason::Stepped);
+    session.writable().unwrap().resume(&[], true).unwrap();
+    session.take_stop(Duration::from_secs(1)).unwrap().expect("no stop");
+
+    let view = &mut session.view();
+    let place = (MAIN, view.position(MAIN) - 1);
+    view.move_to(MAIN, place.1);
+    let shown = view.registers(MAIN).unwrap().get_u64(SP).unwrap();
+    assert!(ARTIFICIAL_STACK.contains(&Address(shown)));
+
+    let frames = view.call_frames(&mut TrueLayouts::default(), place, 1).unwrap();
+    assert_eq!(frames.frames[0].pc.map(|pc| pc.address), view.pc(MAIN));
+    assert_eq!((frames.stack_pointer(), view.recovered_registers(place).get_u64(SP)), (None, None));
 }

@@ -62,7 +62,7 @@ impl Anchors {
     }
 
     /// Returns whether the frames from `index` outwards have real places. A debugger that is shown a real address
-    /// inside an artificial one takes the stack for corrupt.
+    /// inside a frame that has none takes the stack for corrupt.
     fn is_placed(&self, stack: &Stack, index: usize) -> bool {
         let mut outer = stack.frames.iter().skip(index).filter_map(|frame| frame.id);
         index >= stack.frames.len() || outer.any(|id| self.frames.contains_key(&id))
@@ -74,7 +74,7 @@ impl Anchors {
         !ids(stack).any(|id| self.shown_unanchored.contains(&id))
     }
 
-    /// Notes that a debugger is being shown the innermost frames of a stack at artificial addresses.
+    /// Notes that a debugger is being shown the innermost frames of a stack without their real addresses.
     pub fn note_shown_unanchored(&mut self, stack: &Stack) {
         self.shown_unanchored.extend(ids(stack).take_while(|id| !self.frames.contains_key(id)));
     }
@@ -136,21 +136,8 @@ impl Anchors {
         Outline::new(boundaries, None, &mut self.bases)
     }
 
-    /// Returns what `build` makes of an outline with more than `reach` activations, if there are so many. If `build`
-    /// returns `None`, because the outline is cut where it cannot be, it is given a whole one.
-    pub(crate) fn build_outlined<T>(
-        &mut self,
-        cursor: &mut Cursor,
-        at: (&History, Position),
-        code: CodeVersion,
-        reach: usize,
-        mut build: impl FnMut(Outline<'_>) -> Option<T>,
-    ) -> Option<T> {
-        build(self.outline(cursor, at, code, reach)).or_else(|| build(self.outline(cursor, at, code, usize::MAX)))
-    }
-
     /// Returns an outline that is cut at the first frame beyond `reach` whose base is known.
-    fn outline(
+    pub(crate) fn outline(
         &mut self,
         cursor: &mut Cursor,
         (history, position): (&History, Position),

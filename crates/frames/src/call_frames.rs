@@ -6,10 +6,10 @@ use etmdb_history::{Cursor, History, Position, Stack};
 use etmdb_image::{AddressSpace, Saved};
 
 use crate::anchors::Anchors;
-use crate::arch::Arch;
 use crate::dispatch::with_arch;
 use crate::layouts::TrueLayouts;
-use crate::outline::{CodeVersion, Outline};
+use crate::outline::Outline;
+use crate::outliner::build_at;
 use crate::placer::{Activation, Placement, activations, place};
 use crate::shape::{LINK, Layout};
 
@@ -54,15 +54,13 @@ impl CallFrames {
     /// Returns at least the `reach` innermost frames at a position, or `None` if the pc there is not known.
     pub fn at(
         cursor: &mut Cursor,
-        (history, position): (&History, Position),
+        at: (&History, Position),
         anchors: &mut Anchors,
         layouts: &mut TrueLayouts,
         architecture: Architecture,
         reach: usize,
     ) -> Option<Self> {
-        let (pc, space) = locate(cursor, (history, position), architecture)?;
-        let code = CodeVersion { space: space.version(), layouts: None };
-        anchors.build_outlined(cursor, (history, position), code, reach, |outline| {
+        build_at(cursor, at, anchors, architecture, None, reach, |pc, space, outline| {
             Self::build(pc, outline, space, layouts, architecture)
         })
     }
@@ -76,8 +74,9 @@ impl CallFrames {
         layouts: &mut TrueLayouts,
         architecture: Architecture,
     ) -> Self {
-        Self::build(pc, anchors.whole_outline(stack), space, layouts, architecture)
-            .unwrap_or(Self { frames: Vec::new() })
+        let mut outline = anchors.whole_outline(stack);
+        outline.end_at_debugger(space);
+        Self::build(pc, outline, space, layouts, architecture).unwrap_or(Self { frames: Vec::new() })
     }
 
     /// Returns the frames of an outline, or `None` if that is cut where it cannot be.
@@ -88,7 +87,6 @@ impl CallFrames {
         layouts: &mut TrueLayouts,
         architecture: Architecture,
     ) -> Option<Self> {
-        outline.end_at_debugger(space);
         with_arch!(architecture, A => {
             let mut frames = activations::<A, _>(pc, &outline, space, layouts);
             if place::<A, _>(&mut frames, &mut outline, None) == Placement::BadCut {
@@ -102,16 +100,4 @@ impl CallFrames {
     pub fn stack_pointer(&self) -> Option<Address> {
         self.frames.first()?.sp
     }
-}
-
-/// Returns the pc at a position and the code that is mapped there, if they are known.
-pub(crate) fn locate<'a>(
-    cursor: &mut Cursor,
-    (history, position): (&'a History, Position),
-    architecture: Architecture,
-) -> Option<(Place, &'a AddressSpace)> {
-    let address = cursor.pc(history, position)?;
-    let space = history.space_at(position)?;
-    let isa = cursor.isa(history, position).or(with_arch!(architecture, A => A::ONLY_ISA))?;
-    Some((Place { address, isa }, space))
 }

@@ -48,6 +48,7 @@ pub(crate) struct Base {
 
 impl Base {
     /// Notes that a frame takes up these addresses.
+    #[inline]
     pub fn cover(&mut self, frame: Range<Address>, is_fallback: bool) {
         let span = &mut self.spans[usize::from(is_fallback)];
         *span = if span.is_empty() { frame } else { span.start.min(frame.start)..span.end.max(frame.end) };
@@ -87,8 +88,8 @@ impl BaseCache {
 }
 
 /// The activations of a stack, innermost first, out to the last or to one whose base is known.
-pub(crate) struct Outline<'a> {
-    pub boundaries: Vec<Boundary>,
+pub struct Outline<'a> {
+    pub(crate) boundaries: Vec<Boundary>,
     /// The base of the last activation, if the outline is cut there.
     base: Option<Base>,
     bases: &'a mut BaseCache,
@@ -99,12 +100,12 @@ pub(crate) struct Outline<'a> {
 }
 
 impl<'a> Outline<'a> {
-    pub fn new(boundaries: Vec<Boundary>, base: Option<Base>, bases: &'a mut BaseCache) -> Self {
+    pub(crate) fn new(boundaries: Vec<Boundary>, base: Option<Base>, bases: &'a mut BaseCache) -> Self {
         Self { boundaries, base, bases, unbuilt: Default::default(), is_called_by_debugger: false }
     }
 
     /// Ends the outline at a call that a debugger made. Whatever an unwinder finds beyond such a call is false.
-    pub fn end_at_debugger(&mut self, space: &AddressSpace) {
+    pub(crate) fn end_at_debugger(&mut self, space: &AddressSpace) {
         let is_dummy =
             |boundary: &Boundary| matches!(boundary.kind, Some(FrameKind::Call(to)) if space.is_program_start(to));
         if let Some(index) = self.boundaries.iter().position(is_dummy) {
@@ -126,7 +127,7 @@ impl<'a> Outline<'a> {
     }
 
     /// Returns the base of the outermost of `count` frames. `top` is where the fallback begins.
-    pub fn base(&self, count: usize, top: Option<Address>) -> Base {
+    pub(crate) fn base(&self, count: usize, top: Option<Address>) -> Base {
         match &self.base {
             Some(base) if self.is_cut(count) => base.clone(),
             _ => Base { fallback: top, sp: None, inherited: [None; 3], spans: Default::default() },
@@ -135,7 +136,8 @@ impl<'a> Outline<'a> {
 
     /// Notes the base of a frame whose real place is `cfa`. It is not cached if it has that place from a frame inside
     /// it.
-    pub fn note_base(&mut self, index: usize, cfa: Option<Address>, base: &Base) {
+    #[inline]
+    pub(crate) fn note_base(&mut self, index: usize, cfa: Option<Address>, base: &Base) {
         let boundary = &self.boundaries[index];
         if index % STRIDE == STRIDE - 1
             && cfa == boundary.cfa
@@ -150,7 +152,12 @@ impl<'a> Outline<'a> {
 
     /// Returns whether a cut can stand: the last frame has no place from those inside it, and no frame in the outer
     /// half must be built.
-    pub fn cut_holds(&self, count: usize, last_cfa: Option<Address>, must_be_built: impl Fn(usize) -> bool) -> bool {
+    pub(crate) fn cut_holds(
+        &self,
+        count: usize,
+        last_cfa: Option<Address>,
+        must_be_built: impl Fn(usize) -> bool,
+    ) -> bool {
         !self.is_cut(count) || last_cfa == self.boundaries[count - 1].cfa && !(count / 2..count).any(must_be_built)
     }
 }

@@ -12,7 +12,8 @@ use crate::outline::{Boundary, Outline};
 use crate::shape::{LINK, Layout, Shape, TrackedValues};
 
 /// One activation on the stack, with a layout of type `L`.
-pub(crate) struct Activation<L> {
+pub struct Activation<L> {
+    /// The next instruction that the frame will execute.
     pub pc: Place,
     /// Whether `pc` is real, rather than [`LayoutSource::UNKNOWN_TRAMPOLINE`].
     pub is_pc_known: bool,
@@ -20,20 +21,22 @@ pub(crate) struct Activation<L> {
     pub layout: Option<L>,
     /// The frame's CFA. Until [`place`] has run, only an anchored frame has one.
     pub cfa: Option<Address>,
+    /// Its stack pointer, once it has been placed.
     pub sp: Option<Address>,
+    /// Its frame pointers and its link register, in the order of [`Shape::registers`], once it has been placed.
     pub values: TrackedValues,
     /// Whether its return address is known to have lasted until it was used, or to the end of history.
     pub is_checked: bool,
 }
 
 impl<L: Layout> Activation<L> {
-    pub fn shape(&self) -> Shape {
+    pub(crate) fn shape(&self) -> Shape {
         self.layout.as_ref().map_or(Shape::UNKNOWN, L::shape)
     }
 }
 
 /// Addresses that a caller offers for the frames whose real places are not known.
-pub(crate) struct Fallback {
+pub struct Fallback {
     /// All the addresses that are not real.
     pub range: Range<Address>,
     /// The part of `range` that frames may take up.
@@ -48,6 +51,7 @@ pub(crate) struct Fallback {
 
 impl Fallback {
     /// Returns the stack pointer of a frame that is put at `cfa`, or `None` if there is no room for the frame.
+    #[inline]
     fn below(&self, cfa: Address, shape: &Shape) -> Option<Address> {
         let sp = shape.sp.map_or(cfa.offset(shape.inside) - self.unknown_size, |offset| cfa.offset(offset));
         self.room.contains(&sp).then_some(sp)
@@ -56,7 +60,7 @@ impl Fallback {
 
 /// The outcome of [`place`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Placement {
+pub enum Placement {
     /// Every frame has the addresses that it can be given.
     Done,
     /// A fallback that must hold all the frames is too small.
@@ -66,7 +70,7 @@ pub(crate) enum Placement {
 }
 
 /// Returns the activations of a thread that is at `pc`, innermost first. There are none if `A` does not run that code.
-pub(crate) fn activations<A: Arch, S: LayoutSource<A>>(
+pub fn activations<A: Arch, S: LayoutSource<A>>(
     mut pc: Place,
     outline: &Outline<'_>,
     space: &AddressSpace,
@@ -103,7 +107,7 @@ pub(crate) fn activations<A: Arch, S: LayoutSource<A>>(
 ///
 /// A frame's place depends only on the frames outside it and on the anchors, so it is the same at every position. That
 /// matters because debuggers know a frame by its CFA. Without a fallback, all the addresses are real.
-pub(crate) fn place<A: Arch, L: Layout>(
+pub fn place<A: Arch, L: Layout>(
     frames: &mut [Activation<L>],
     outline: &mut Outline<'_>,
     fallback: Option<&Fallback>,

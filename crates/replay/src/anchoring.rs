@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use etmdb_core::aarch64::{PC, SP};
 use etmdb_core::{Address, Architecture, Registers, ThreadId};
 use etmdb_decode::Exit;
-use etmdb_frames::{Anchors, ThreadState, UnwinderLayouts};
+use etmdb_frames::placing::AnyLayouts;
+use etmdb_frames::{Anchors, ThreadState};
 use etmdb_history::{Histories, Position};
 use etmdb_values::Location;
 
@@ -36,7 +37,7 @@ impl Anchoring {
     }
 
     /// Learns where the frames at the end of the thread's history really are, unless that is done for this stop.
-    pub fn anchor_end(&mut self, cx: &mut Context<'_>, layouts: &mut UnwinderLayouts, thread: ThreadId) {
+    pub fn anchor_end(&mut self, cx: &mut Context<'_>, layouts: &mut impl AnyLayouts, thread: ThreadId) {
         let Some(history) = recorded(cx.histories, thread).filter(|history| history.has_end_stack()) else { return };
         let end = history.end();
         let ThreadAnchors { anchors, anchored_at } = self.0.entry(thread).or_default();
@@ -70,7 +71,7 @@ impl Anchoring {
     pub fn anchor_in_past(
         &mut self,
         cx: &mut Context<'_>,
-        layouts: &mut UnwinderLayouts,
+        layouts: &mut impl AnyLayouts,
         (thread, position): (ThreadId, Position),
         known: &Registers,
     ) -> Option<()> {
@@ -102,7 +103,7 @@ impl Anchoring {
     fn anchor_at(
         &mut self,
         cx: &mut Context<'_>,
-        layouts: &mut UnwinderLayouts,
+        layouts: &mut impl AnyLayouts,
         (thread, position): (ThreadId, Position),
         mut registers: Registers,
     ) -> Option<()> {

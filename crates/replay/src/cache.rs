@@ -15,10 +15,6 @@ impl<K: PartialEq, V> Cached<K, V> {
         (stored == key).then_some(value)
     }
 
-    pub fn set(&mut self, key: K, value: V) {
-        self.0 = Some((key, value));
-    }
-
     /// Frees the value if it is for another key.
     pub fn free_unless(&mut self, key: &K) {
         if self.get(key).is_none() {

@@ -7,9 +7,11 @@
 //! - A [`Move`] steps or runs to a breakpoint or a watchpoint, a little at a time. It reports [`MoveEvent`]s, and
 //!   [`Notice`]s for the front end to put into words.
 //! - A [`Jump`] goes straight to an instruction or a [`Bookmark`].
+//! - A front end that shows addresses of its own making says what they stand for with an [`AddressMap`].
 //!
 //! These always hold:
 //!
+//! - Every frame, register and byte is true, or plainly unknown. Nothing is made up to suit a client.
 //! - A thread is in the past exactly when [`Places`] has a position for it.
 //! - A long run is decoded on another thread. A `View` exists only once that is done, so nothing sees part of a run.
 //!   The methods of `Replayer` that wait for it say so.
@@ -17,6 +19,7 @@
 
 #![deny(missing_docs)]
 
+mod address_map;
 mod anchoring;
 mod births;
 mod bookmarks;
@@ -26,28 +29,25 @@ mod context;
 mod decoder;
 mod end_state;
 mod error;
-mod frames;
 mod jump;
 mod movement;
 mod notice;
 mod places;
 mod replayer;
 mod search;
-mod symbol_files;
 mod times;
 mod view;
 mod watch;
 
+pub use address_map::AddressMap;
 pub use bookmarks::{Bookmark, Bookmarks};
 pub use breakpoints::{Breakpoints, site};
 pub use end_state::EndState;
 pub use error::{Error, Result};
-pub use frames::UnwinderStyle;
 pub use jump::{Destination, Jump};
 pub use movement::{Extent, Move, MoveEvent};
 pub use notice::Notice;
 pub use places::Places;
 pub use replayer::{Origin, Replayer};
-pub use symbol_files::SymbolFiles;
 pub use view::View;
 pub use watch::{Access, Watchpoint};

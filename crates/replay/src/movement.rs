@@ -8,6 +8,7 @@ use etmdb_history::{Direction, History, Position};
 use etmdb_image::AddressSpace;
 use etmdb_values::SearchProgress;
 
+use crate::address_map::AddressMap;
 use crate::notice::Notice;
 use crate::search::{Outcome, Search};
 use crate::times::passes_others;
@@ -56,15 +57,17 @@ pub struct Move {
 
 impl Move {
     /// Begins a move with the client's present breakpoints. Also returns what limits it, if anything does.
+    ///
+    /// `addresses` says what the addresses of its watchpoints stand for, here and in [`Self::advance`].
     pub fn begin(
         view: &mut View<'_>,
+        addresses: &mut dyn AddressMap,
         thread: ThreadId,
         direction: Direction,
         extent: Extent,
     ) -> (Self, Option<Notice>) {
         view.places.forget_lead();
-        let watches = WatchSearch::new(view, thread);
-        view.frames.note_move(direction);
+        let watches = WatchSearch::new(view, addresses, thread);
         let search = if extent == Extent::ContinueAll { Search::new(view, thread, direction) } else { None };
         let (together, notice) = match search {
             Some(search) if search.is_ordered() => (Some(search), None),
@@ -132,15 +135,16 @@ impl Move {
     }
 
     /// Moves by one instruction, or by one slice of history when searching.
-    pub fn advance(&mut self, view: &mut View<'_>) -> MoveEvent {
-        let Some(search) = &mut self.together else { return self.advance_alone(view) };
+    pub fn advance(&mut self, view: &mut View<'_>, addresses: &mut dyn AddressMap) -> MoveEvent {
+        let Some(search) = &mut self.together else { return self.advance_alone(view, addresses) };
         let before = view.places().in_past().clone();
-        let Some((mut stopped, outcome)) = search.advance(view, &self.sites, &mut self.watches) else {
+        let Some((mut stopped, outcome)) = search.advance(view, addresses, &self.sites, &mut self.watches) else {
             return MoveEvent::Moving;
         };
         let event = match outcome {
             Outcome::Access(instruction, index) => {
-                MoveEvent::Accessed(self.watches.stop_at_access(view, stopped, (instruction, index), self.direction))
+                let hit = (instruction, index);
+                MoveEvent::Accessed(self.watches.stop_at_access(view, addresses, stopped, hit, self.direction))
             }
             Outcome::Breakpoint => MoveEvent::Stopped(view.breakpoint_hit(stopped).unwrap_or(StopReason::Stepped)),
             Outcome::Miss if self.direction == Direction::Forward => {
@@ -157,7 +161,7 @@ impl Move {
         event
     }
 
-    fn advance_alone(&mut self, view: &mut View<'_>) -> MoveEvent {
+    fn advance_alone(&mut self, view: &mut View<'_>, addresses: &mut dyn AddressMap) -> MoveEvent {
         let (thread, direction) = (self.thread, self.direction);
         let from = view.position(thread);
         let (history, next) = match (direction, view.history(thread)) {
@@ -177,9 +181,10 @@ impl Move {
             Some(_) => next,
             None => view.cursor().search(history, from, direction, &self.sites).unwrap_or_else(|searched| searched),
         };
-        match self.watches.search(view, thread, from, to) {
+        match self.watches.search(view, addresses, thread, from, to) {
             SearchProgress::Hit(instruction, index) => {
-                return MoveEvent::Accessed(self.watches.stop_at_access(view, thread, (instruction, index), direction));
+                let access = self.watches.stop_at_access(view, addresses, thread, (instruction, index), direction);
+                return MoveEvent::Accessed(access);
             }
             SearchProgress::Reached(position) if position != to => {
                 view.move_to(thread, position);

@@ -15,10 +15,8 @@ use crate::context::{Context, ValueCache};
 use crate::decoder::BackgroundDecoder;
 use crate::end_state::EndState;
 use crate::error::Result;
-use crate::frames::{FrameBuilder, UnwinderStyle};
 use crate::jump::Jump;
 use crate::places::Places;
-use crate::symbol_files::SymbolFiles;
 use crate::view::{Analysis, View};
 
 /// Why a history starts where it does, when that is no loss of trace.
@@ -37,7 +35,6 @@ pub enum Origin {
 #[derive(Default)]
 struct ClientState {
     breakpoints: Breakpoints,
-    frames: FrameBuilder,
     values: ValueCache,
 }
 
@@ -75,11 +72,11 @@ impl Replayer {
 
     /// Waits for the last run to be decoded, and returns what can be asked about the past.
     pub fn view<'a>(&'a mut self, end: &'a mut dyn EndState) -> View<'a> {
-        let ClientState { breakpoints, frames, values } = &mut self.client;
+        let ClientState { breakpoints, values } = &mut self.client;
         let histories = self.decoder.wait();
         let cx = Context { histories, generation: self.generation, end, cursor: &mut self.cursor, values };
         let (places, analysis) = (&mut self.places, &mut self.analysis);
-        View { cx, places, breakpoints, analysis, frames, shows_present_memory: false }
+        View { cx, places, breakpoints, analysis, shows_present_memory: false }
     }
 
     /// Whether the end state alone answers for a thread, so that there is no need to wait for a [`View`].
@@ -230,16 +227,6 @@ impl Replayer {
     /// Returns the client's breakpoints, to change them.
     pub fn breakpoints_mut(&mut self) -> &mut Breakpoints {
         &mut self.client.breakpoints
-    }
-
-    /// Returns the client's symbol files.
-    pub fn symbol_files(&mut self) -> &mut SymbolFiles {
-        &mut self.client.frames.symbol_files
-    }
-
-    /// Says how the client unwinds.
-    pub fn set_unwinder(&mut self, style: UnwinderStyle) {
-        self.client.frames.style = style;
     }
 
     /// Returns the bookmarks.

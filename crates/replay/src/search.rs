@@ -4,6 +4,7 @@ use etmdb_core::{Address, ThreadId};
 use etmdb_history::{Direction, Position};
 use etmdb_values::SearchProgress;
 
+use crate::address_map::AddressMap;
 use crate::view::View;
 use crate::watch::WatchSearch;
 
@@ -61,6 +62,7 @@ impl Search {
     pub fn advance(
         &mut self,
         view: &mut View<'_>,
+        addresses: &mut dyn AddressMap,
         sites: &[Address],
         watches: &mut WatchSearch,
     ) -> Option<(ThreadId, Outcome)> {
@@ -75,7 +77,7 @@ impl Search {
             return Some((nearest.thread, outcome));
         }
         let sites = if self.is_ordered || nearest.thread == self.selected { sites } else { &[] };
-        self.threads[index] = self.seek(view, nearest, sites, watches);
+        self.threads[index] = self.seek(view, addresses, nearest, sites, watches);
         None
     }
 
@@ -92,6 +94,7 @@ impl Search {
     fn seek(
         &self,
         view: &mut View<'_>,
+        addresses: &mut dyn AddressMap,
         search: ThreadSearch,
         sites: &[Address],
         watches: &mut WatchSearch,
@@ -112,7 +115,8 @@ impl Search {
             return miss;
         }
         let found = view.cursor().search(history, from, self.direction, sites);
-        let (at, outcome) = match watches.search(view, thread, from, found.unwrap_or_else(|searched| searched)) {
+        let to = found.unwrap_or_else(|searched| searched);
+        let (at, outcome) = match watches.search(view, addresses, thread, from, to) {
             SearchProgress::Hit(instruction, index) => {
                 (instruction + u64::from(!is_forward), Some(Outcome::Access(instruction, index)))
             }

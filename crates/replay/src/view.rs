@@ -1,11 +1,10 @@
 //! Frames, registers and memory, as each thread sees them at its place in the history.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
-use etmdb_core::aarch64::{FP, PAUTH_CMASK, SP};
-use etmdb_core::{Address, Architecture, Register, Registers, StopReason, ThreadId};
-use etmdb_frames::{ARTIFICIAL_STACK, Frames};
+use etmdb_core::{Address, Architecture, Registers, StopReason, ThreadId};
+use etmdb_frames::placing::AnyLayouts;
+use etmdb_frames::{Anchors, CallFrames, TrueLayouts};
 use etmdb_history::{Cursor, FunctionIndex, Histories, History, Position};
 use etmdb_values::{Location, Values};
 
@@ -15,9 +14,7 @@ use crate::breakpoints::Breakpoints;
 use crate::cache::Cached;
 use crate::context::Context;
 use crate::error::{Error, Result};
-use crate::frames::FrameBuilder;
 use crate::places::Places;
-use crate::symbol_files::SymbolFiles;
 use crate::times::recorded;
 
 /// What has been worked out about the frames and calls of the histories. It lasts until they start again.
@@ -35,7 +32,6 @@ pub struct View<'a> {
     pub(crate) places: &'a mut Places,
     pub(crate) breakpoints: &'a Breakpoints,
     pub(crate) analysis: &'a mut Analysis,
-    pub(crate) frames: &'a mut FrameBuilder,
     pub(crate) shows_present_memory: bool,
 }
 
@@ -58,6 +54,11 @@ impl<'a> View<'a> {
     /// Returns the histories of all the threads.
     pub fn histories(&self) -> &'a Histories {
         self.cx.histories
+    }
+
+    /// Returns a number that changes whenever the histories do, for the keys of caches.
+    pub fn generation(&self) -> u64 {
+        self.cx.generation
     }
 
     /// Returns the thread's history, and fails if that is empty.
@@ -83,16 +84,6 @@ impl<'a> View<'a> {
     /// Returns the client's breakpoints.
     pub fn breakpoints(&self) -> &'a Breakpoints {
         self.breakpoints
-    }
-
-    /// Returns the client's symbol files.
-    pub fn symbol_files(&self) -> &SymbolFiles {
-        &self.frames.symbol_files
-    }
-
-    /// Whether the client's last move was forward.
-    pub fn went_forward(&self) -> bool {
-        self.frames.went_forward()
     }
 
     /// Returns where all the threads stand.
@@ -142,8 +133,24 @@ impl<'a> View<'a> {
 
     /// Looks at the thread's real stack now. Call it before a register is changed, which is the last chance to see the
     /// stack as the program left it.
-    pub fn anchor_end(&mut self, thread: ThreadId) {
-        self.analysis.anchoring.anchor_end(&mut self.cx, self.frames.symbol_files.layouts(), thread);
+    pub fn anchor_end(&mut self, layouts: &mut impl AnyLayouts, thread: ThreadId) {
+        self.analysis.anchoring.anchor_end(&mut self.cx, layouts, thread);
+    }
+
+    /// Tries to find real addresses for the frames at a place in AArch64 code, where the `known` registers have been
+    /// recovered. Returns false if no frame can have moved.
+    pub fn anchor_in_past(
+        &mut self,
+        layouts: &mut impl AnyLayouts,
+        place: (ThreadId, Position),
+        known: &Registers,
+    ) -> bool {
+        self.analysis.anchoring.anchor_in_past(&mut self.cx, layouts, place, known).is_some()
+    }
+
+    /// Returns what is known of where the thread's frames are, with the cursor that it takes to build them.
+    pub fn anchors(&mut self, thread: ThreadId) -> (&mut Anchors, &mut Cursor) {
+        (self.analysis.anchoring.of(thread), self.cx.cursor)
     }
 
     /// Works for a moment towards the values at the thread's place. Returns true when they are ready.
@@ -155,47 +162,36 @@ impl<'a> View<'a> {
         }
     }
 
-    /// Returns the innermost frames of a thread, unless it is in the present.
-    pub fn frames(&mut self, thread: ThreadId) -> Option<&Frames> {
-        self.frames_at((thread, self.past(thread)?), Address(0)..Address(0))
-    }
-
-    /// Returns the innermost frames at a place: as many as it takes to have those that are at `addresses`.
-    pub fn frames_at(&mut self, place: (ThreadId, Position), addresses: Range<Address>) -> Option<&Frames> {
-        self.frames.frames(&mut self.cx, &mut self.analysis.anchoring, self.breakpoints, place, addresses)
-    }
-
-    /// Returns the return addresses at a place, innermost first: at least `count`, if there are so many.
-    pub fn return_addresses(&mut self, place: (ThreadId, Position), count: usize) -> Option<Vec<Address>> {
-        let frames = self.frames.build(&mut self.cx, &mut self.analysis.anchoring, self.breakpoints, place, count)?;
-        Some(frames.return_addresses)
-    }
-
-    /// Returns the thread's registers, unless it is in the present.
-    ///
-    /// The recovered values come first. The frames give the rest, and those that have to be artificial.
-    pub fn registers(&mut self, thread: ThreadId) -> Option<Registers> {
-        let position = self.past(thread)?;
-        let (histories, has_values) = (self.cx.histories, self.has_values());
-        let recovered = self.values().registers(histories, thread, position);
-        let frames = self.frames(thread)?;
-        if !has_values {
-            return Some(frames.registers.clone());
+    /// Returns at least the `reach` innermost frames at a place, or `None` if the pc there is not known.
+    pub fn call_frames(
+        &mut self,
+        layouts: &mut TrueLayouts,
+        place: (ThreadId, Position),
+        reach: usize,
+    ) -> Option<CallFrames> {
+        let (thread, position) = place;
+        let (history, architecture) = (self.cx.histories.get(thread)?, self.architecture());
+        self.anchor_end(layouts, thread);
+        let (anchors, cursor) = self.anchors(thread);
+        let frames = CallFrames::at(cursor, (history, position), anchors, layouts, architecture, reach)?;
+        if frames.stack_pointer().is_some() || !self.has_values() {
+            return Some(frames);
         }
-        let mut registers = Registers::default();
-        for register in (0..=PAUTH_CMASK.0).map(Register) {
-            let real = if frames.misleading.contains(&register) { None } else { recovered.get(register) };
-            let built = frames.registers.get(register);
-            let value = match register {
-                SP | FP if frames.is_artificial => built.or(real),
-                _ if frames.stand_ins.contains_key(&register) => built,
-                _ => real.or(built),
-            };
-            if let Some(value) = value {
-                registers.set(register, value);
-            }
-        }
-        Some(registers)
+        let known = self.recovered_registers(place);
+        self.anchor_in_past(layouts, place, &known);
+        let (anchors, cursor) = self.anchors(thread);
+        CallFrames::at(cursor, (history, position), anchors, layouts, architecture, reach)
+    }
+
+    /// Returns the registers whose values at a place have been recovered.
+    pub fn recovered_registers(&mut self, (thread, position): (ThreadId, Position)) -> Registers {
+        let histories = self.cx.histories;
+        self.values().registers(histories, thread, position)
+    }
+
+    /// Returns the thread's pointer authentication masks for data and for code.
+    pub fn signature_masks(&mut self, thread: ThreadId) -> [Option<u128>; 2] {
+        self.cx.end.signature_masks(thread)
     }
 
     /// Whether a thread with no history may have had other registers, at the time of the others, than it has now.
@@ -215,21 +211,20 @@ impl<'a> View<'a> {
         }
     }
 
-    /// Returns some memory as a thread sees it, if all of it is known. No more than 64 KiB are read.
-    pub fn known_bytes(&mut self, thread: ThreadId, address: Address, length: u64) -> Option<Vec<u8>> {
-        let mut buffer = vec![0; length.min(1 << 16) as usize];
-        match self.place_of_memory(thread) {
-            Some(place) => self.memory(place, address, buffer.len()).into_iter().collect(),
-            None => (self.cx.end.read_memory(address, &mut buffer) == buffer.len()).then_some(buffer),
-        }
-    }
-
     /// Returns memory at a place: the constants and the recovered values, or today's if this view shows that.
-    pub fn memory(&mut self, place: (ThreadId, Position), address: Address, length: usize) -> Vec<Option<u8>> {
+    ///
+    /// `location` is what `address` stands for, and for how many bytes. Without one, no values are recovered.
+    pub fn read(
+        &mut self,
+        place: (ThreadId, Position),
+        address: Address,
+        location: Option<(Location, u64)>,
+        length: usize,
+    ) -> Vec<Option<u8>> {
         let (thread, position) = place;
         let histories = self.cx.histories;
         let (seer, when) = self.places.vantage(histories, self.cx.end, place);
-        let mut bytes = match self.location(place, address) {
+        let mut bytes = match location {
             // The other thread's values have no place for this one's stack pointer.
             Some((location, room)) if seer == thread || matches!(location, Location::At(_)) => {
                 self.values().read(histories, seer, when, location, room.min(length as u64) as usize)
@@ -259,17 +254,5 @@ impl<'a> View<'a> {
             }
         }
         bytes
-    }
-
-    /// Returns what an address stands for at a place, and for how many bytes that holds. It may be an artificial one.
-    pub(crate) fn location(&mut self, place: (ThreadId, Position), address: Address) -> Option<(Location, u64)> {
-        if !ARTIFICIAL_STACK.contains(&address) {
-            return Some((Location::At(address), u64::MAX));
-        }
-        let frames = self.frames_at(place, address..address + 1).filter(|frames| frames.is_artificial)?;
-        let Range { start: sp, end } = frames.true_to_scale;
-        // A client reads whole cache lines, which may start below sp. Further down are the tables for the script.
-        (sp < end && sp - (1 << 20) < address && address < end)
-            .then(|| (Location::AboveSp(address - sp), end - address))
     }
 }

@@ -4,6 +4,7 @@ use etmdb_core::{Address, Breakpoint, ThreadId, Watch};
 use etmdb_history::{Direction, Position};
 use etmdb_values::{Location, SearchProgress, Suspects, Watched};
 
+use crate::address_map::AddressMap;
 use crate::notice::Notice;
 use crate::view::View;
 
@@ -44,12 +45,12 @@ pub(crate) struct WatchSearch {
 
 impl WatchSearch {
     /// Takes the client's watchpoints, for a move of this thread.
-    pub fn new(view: &mut View<'_>, thread: ThreadId) -> Self {
+    pub fn new(view: &mut View<'_>, addresses: &mut dyn AddressMap, thread: ThreadId) -> Self {
         let mut points = Vec::new();
         for &breakpoint in view.breakpoints().all() {
             if let Breakpoint::Watchpoint { address, length, watch } = breakpoint {
                 let address = Address(address);
-                let was_readable = view.known_bytes(thread, address, length).is_some();
+                let was_readable = addresses.known_bytes(view, thread, address, length).is_some();
                 points.push(Watchpoint { address, length, watch, was_readable });
             }
         }
@@ -61,11 +62,18 @@ impl WatchSearch {
     }
 
     /// Searches part of the way from one position to another.
-    pub fn search(&mut self, view: &mut View<'_>, thread: ThreadId, from: Position, to: Position) -> SearchProgress {
+    pub fn search(
+        &mut self,
+        view: &mut View<'_>,
+        addresses: &mut dyn AddressMap,
+        thread: ThreadId,
+        from: Position,
+        to: Position,
+    ) -> SearchProgress {
         if self.is_empty() || !view.has_values() {
             return SearchProgress::Reached(to);
         }
-        let watched = |point: &Watchpoint| match view.location((thread, from), point.address) {
+        let watched = |point: &Watchpoint| match addresses.location(view, (thread, from), point.address) {
             Some((location, _)) => Watched { location, length: point.length, watch: point.watch },
             // A frame that is not there has nothing to write to.
             None => Watched { location: Location::At(point.address), length: 0, watch: point.watch },
@@ -79,6 +87,7 @@ impl WatchSearch {
     pub fn stop_at_access(
         &mut self,
         view: &mut View<'_>,
+        addresses: &mut dyn AddressMap,
         thread: ThreadId,
         (instruction, mut index): (Position, usize),
         direction: Direction,
@@ -91,7 +100,8 @@ impl WatchSearch {
         view.places.select(thread);
         let [mut befores, mut afters] = [short, beyond].map(|position| {
             view.move_to(thread, position);
-            Vec::from_iter(self.points.iter().map(|point| view.known_bytes(thread, point.address, point.length)))
+            let value = |point: &Watchpoint| addresses.known_bytes(view, thread, point.address, point.length);
+            Vec::from_iter(self.points.iter().map(value))
         });
         view.move_to(thread, short);
 

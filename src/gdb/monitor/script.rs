@@ -47,7 +47,7 @@ pub fn request(session: &mut Session, client: &mut Client, thread: ThreadId, lin
     match line {
         "hello" => {
             client.profile.has_script = true;
-            session.replayer.set_unwinder(client.profile.unwinder());
+            session.frame_builder.style = client.profile.unwinder();
             let commands = COMMANDS
                 .iter()
                 .map(|command| json!({ "name": command.name, "help": describe(command), "moves": command.moves }));

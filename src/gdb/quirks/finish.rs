@@ -18,9 +18,9 @@ use etmdb_core::{Address, Breakpoint, Register, Registers, Stop, StopReason, Thr
 use etmdb_history::{FrameKind, Position};
 use etmdb_image::subprogram::ResultPlace;
 use etmdb_image::{AddressSpace, Module};
-use etmdb_replay::{SymbolFiles, View};
 
 use crate::gdb::modules::gdb_name;
+use crate::gdb::unwinder::{GdbView, SymbolFiles};
 use crate::inferior::is_breakpoint;
 use crate::report::Plain;
 
@@ -149,7 +149,7 @@ impl FinishDetector {
     }
 
     /// Looks at the first move of a command.
-    pub fn begin_command(&mut self, view: &mut View<'_>, thread: ThreadId) {
+    pub fn begin_command(&mut self, view: &mut GdbView<'_>, thread: ThreadId) {
         let sites = view.breakpoints().sites();
         let pc = view.pc(thread);
         // `finish` makes its breakpoint last. `until` and `advance` make the one for their location after that.
@@ -170,7 +170,7 @@ impl FinishDetector {
     }
 
     /// Returns what to tell the user, if a thread's hit of a breakpoint may end a `finish` whose result is not known.
-    pub fn unknown_result(&mut self, view: &mut View<'_>, thread: ThreadId) -> Option<String> {
+    pub fn unknown_result(&mut self, view: &mut GdbView<'_>, thread: ThreadId) -> Option<String> {
         let here = view.past(thread)?;
         let site = view.pc(thread)?;
         let Command { intent, suspects, starts, .. } = &self.command;
@@ -201,7 +201,7 @@ impl FinishDetector {
 }
 
 /// Returns the registers that GDB may have, if a stop is at a breakpoint just after a call whose result is not known.
-pub fn registers_short_of_result(view: &mut View<'_>, Stop { thread, reason }: Stop) -> Option<Registers> {
+pub fn registers_short_of_result(view: &mut GdbView<'_>, Stop { thread, reason }: Stop) -> Option<Registers> {
     if !is_breakpoint(reason) && !matches!(reason, StopReason::Watchpoint(..)) {
         return None;
     }
@@ -226,7 +226,7 @@ pub fn registers_short_of_result(view: &mut View<'_>, Stop { thread, reason }: S
 /// Returns an address in the function whose return has brought a thread to `site`, with the code that holds it.
 /// That is `None` for a call made since `start`, and for the `passes` innermost frames that were to return there.
 fn returned_function(
-    view: &mut View<'_>,
+    view: &mut GdbView<'_>,
     thread: ThreadId,
     start: Position,
     site: Address,
@@ -258,7 +258,7 @@ fn returned_function(
 }
 
 /// Whether all that GDB would read of a result is known. With no `place`, the result may be of any type.
-fn is_result_known(view: &mut View<'_>, thread: ThreadId, here: Position, place: Option<ResultPlace>) -> bool {
+fn is_result_known(view: &mut GdbView<'_>, thread: ThreadId, here: Position, place: Option<ResultPlace>) -> bool {
     let Some(registers) = view.registers(thread) else { return false };
     if !view.has_values() {
         return false;
@@ -276,7 +276,7 @@ fn is_result_known(view: &mut View<'_>, thread: ThreadId, here: Position, place:
 }
 
 /// Whether a result in memory is known. GDB takes its address from x8, though the function was free to change that.
-fn is_indirect_result_known(view: &mut View<'_>, thread: ThreadId, here: Position, size: u64) -> bool {
+fn is_indirect_result_known(view: &mut GdbView<'_>, thread: ThreadId, here: Position, size: u64) -> bool {
     let address = view.registers(thread).and_then(|registers| registers.get_u64(x(8)));
     let call = view.histories().get(thread).and_then(|history| view.cursor().call_of(history, here - 1));
     let (Some(address), Some(call)) = (address, call) else { return false };

@@ -5,18 +5,17 @@
 
 use etmdb_core::ThreadId;
 use etmdb_decode::Exit;
-use etmdb_frames::arm;
 use etmdb_history::Position;
-use etmdb_replay::View;
 
 use super::finish::FinishDetector;
+use crate::gdb::unwinder::{GdbView, arm};
 
 /// The most instructions that a linker's stub has.
 const STUB_LENGTH: u64 = 8;
 
 /// Looks at a reverse continue in the middle of a command. If it is such a run, puts the thread at the call, and
 /// returns that position. The thread is then to stop.
-pub fn stop_in_nameless_caller(view: &mut View<'_>, finish: &FinishDetector, thread: ThreadId) -> Option<Position> {
+pub fn stop_in_nameless_caller(view: &mut GdbView<'_>, finish: &FinishDetector, thread: ThreadId) -> Option<Position> {
     if view.went_forward() {
         return None;
     }

@@ -8,9 +8,9 @@
 use std::ops::Range;
 
 use etmdb_core::{Address, ThreadId};
-use etmdb_frames::{Frames, SlotKind};
 use etmdb_history::Position;
-use etmdb_replay::View;
+
+use crate::gdb::unwinder::{Frames, GdbView, SlotKind};
 
 const LINE: u64 = 64;
 
@@ -39,7 +39,7 @@ impl StackCache {
     /// Fills the start of a buffer with what the client may be given at a place, and returns how many bytes that was.
     pub fn read_past(
         &mut self,
-        view: &mut View<'_>,
+        view: &mut GdbView<'_>,
         place: (ThreadId, Position),
         address: Address,
         buffer: &mut [u8],

@@ -2,10 +2,9 @@
 //! where they do.
 
 use etmdb_core::{Architecture, Register, Stop, StopReason, ThreadId};
-use etmdb_frames::{StandIn, arm};
-use etmdb_replay::View;
 
 use super::finish::FinishDetector;
+use crate::gdb::unwinder::{GdbView, StandIn, arm};
 
 /// What GDB has been told of artificial registers, and that still held at the last place that it may have shown.
 #[derive(Default)]
@@ -13,7 +12,7 @@ pub struct StandIns(Vec<String>);
 
 impl StandIns {
     /// Returns those of the lines that did not hold at the last place that the user may have seen.
-    pub fn announce(&mut self, view: &mut View<'_>, thread: ThreadId) -> Vec<String> {
+    pub fn announce(&mut self, view: &mut GdbView<'_>, thread: ThreadId) -> Vec<String> {
         let lines = explain_stand_ins(view, thread);
         let new = lines.iter().filter(|line| !self.0.contains(line)).cloned().collect();
         self.0 = lines;
@@ -22,7 +21,7 @@ impl StandIns {
 }
 
 /// Returns a line for each register of a thread that is neither true nor unavailable.
-pub fn explain_stand_ins(view: &mut View<'_>, thread: ThreadId) -> Vec<String> {
+pub fn explain_stand_ins(view: &mut GdbView<'_>, thread: ThreadId) -> Vec<String> {
     let architecture = view.architecture();
     let mut lines = Vec::new();
     if architecture.is_aarch32() && view.past(thread).is_some() {
@@ -48,7 +47,7 @@ pub fn explain_stand_ins(view: &mut View<'_>, thread: ThreadId) -> Vec<String> {
 }
 
 /// Whether a stop has artificial registers, but lies in a call that GDB is stepping through, and so will not be shown.
-pub fn is_passing(view: &mut View<'_>, finish: &mut FinishDetector, Stop { thread, reason }: Stop) -> bool {
+pub fn is_passing(view: &mut GdbView<'_>, finish: &mut FinishDetector, Stop { thread, reason }: Stop) -> bool {
     // A GDB that cannot unwind does not know that it is in a call.
     if view.frames(thread).is_none_or(|frames| frames.stand_ins.is_empty() || !frames.misread.is_empty()) {
         return false;

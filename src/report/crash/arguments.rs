@@ -1,7 +1,8 @@
 //! The arguments that a function was called with, where they are known.
 
+use std::ops::Range;
+
 use etmdb_core::{Address, Register, Registers, ThreadId, aarch64};
-use etmdb_frames::ARTIFICIAL_STACK;
 use etmdb_history::Position;
 use etmdb_image::AddressSpace;
 use etmdb_image::subprogram::{Machine, Parameter};
@@ -10,8 +11,11 @@ use etmdb_values::Location;
 use super::model::Argument;
 use super::past::Past;
 
-/// The address that stands for a stack pointer whose value is not known.
-const PLACEHOLDER_SP: Address = Address(ARTIFICIAL_STACK.start.0.midpoint(ARTIFICIAL_STACK.end.0));
+/// The addresses that stand for offsets from a stack pointer whose value is not known, while a parameter's location is
+/// worked out. Linux puts nothing here unasked.
+const PLACEHOLDER_STACK: Range<Address> = Address(0xa_0000_0000)..Address(0xb_0000_0000);
+/// The address that stands for that stack pointer itself.
+const PLACEHOLDER_SP: Address = Address(PLACEHOLDER_STACK.start.0.midpoint(PLACEHOLDER_STACK.end.0));
 const MAX_PROLOGUE: u64 = 256;
 const MAX_STRING: usize = 64;
 const DWARF_SP: u16 = 31;
@@ -87,7 +91,7 @@ impl Machine for CalleeState<'_, '_> {
     }
 
     fn memory(&mut self, address: Address, size: usize) -> Option<u64> {
-        let is_relative = ARTIFICIAL_STACK.contains(&address) && self.base(DWARF_SP) == Some(PLACEHOLDER_SP.0);
+        let is_relative = PLACEHOLDER_STACK.contains(&address) && self.base(DWARF_SP) == Some(PLACEHOLDER_SP.0);
         let location = if is_relative { Location::AboveSp(address - PLACEHOLDER_SP) } else { Location::At(address) };
         if address.0 < self.cfa()? {
             self.past.last_store(self.thread, self.entry..self.position, location, size as u64).hit?;

@@ -60,11 +60,11 @@ fn core_register(id: RegId) -> Option<u16> {
 /// What an instruction does, in a form that is the same for A32 and T32.
 pub struct Operation {
     /// Capstone's name for the kind of instruction, which has no condition and no suffix for the width.
-    pub name: String,
+    pub(crate) name: String,
     /// The operands, in the order of the assembly language.
-    pub operands: Vec<Operand>,
+    pub(crate) operands: Vec<Operand>,
     /// Whether the base register is updated. Capstone may leave this unset where a post-index shows it.
-    pub writes_back: bool,
+    pub(crate) writes_back: bool,
 }
 
 impl Operation {
@@ -94,11 +94,13 @@ impl Operation {
 
 /// An instruction at its place in the code.
 pub struct Instruction {
+    /// Its bits and its size.
     pub opcode: Opcode,
     /// How the trace shows it, if it is a branch or the like.
     pub p0: Option<P0>,
     /// Whether it has a condition, of its own or from an IT block.
-    pub conditional: bool,
+    pub(crate) conditional: bool,
+    /// What it does.
     pub operation: Operation,
 }
 
@@ -110,6 +112,7 @@ pub struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
+    /// Returns a reader, or `None` if the instruction set cannot be disassembled.
     pub fn new(space: &'a AddressSpace, isa: Isa) -> Option<Self> {
         let mode = if isa == Isa::T32 { ArchMode::Thumb } else { ArchMode::Arm };
         Some(Self { space, isa, capstone: Capstone::new().arm().mode(mode).detail(true).build().ok()? })
@@ -133,7 +136,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Returns the targets of a switch whose table follows its `branch`, which ends at `end`.
-    pub fn cases(&self, branch: &Instruction, end: Address) -> Vec<Address> {
+    pub(crate) fn cases(&self, branch: &Instruction, end: Address) -> Vec<Address> {
         let operation = &branch.operation;
         let mut cases = Vec::new();
         if operation.is_any(&["tb"]) && matches!(operation.operands[..], [Operand::Memory { base: PC, .. }]) {

@@ -18,6 +18,7 @@ pub struct State {
 }
 
 impl Layout for State {
+    #[inline]
     fn shape(&self) -> Shape {
         // A frame pointer lies inside its frame, however large that is.
         Shape { sp: self.sp, inside: self.base().map_or(0, |(_, offset)| offset), registers: self.registers }
@@ -58,7 +59,7 @@ impl State {
     }
 
     /// Returns what is true on both of two paths.
-    pub fn meet(mut self, other: Self) -> Self {
+    pub(crate) fn meet(mut self, other: Self) -> Self {
         if self.sp != other.sp {
             self.sp = None;
         }
@@ -80,7 +81,7 @@ impl State {
     }
 
     /// Gives a register an offset, or an unknown value.
-    pub fn write(&mut self, number: u16, value: Option<i64>) {
+    pub(crate) fn write(&mut self, number: u16, value: Option<i64>) {
         if number == SP {
             self.sp = value;
         } else if let Some(register) = index(number).map(|index| &mut self.registers[index]) {

@@ -87,6 +87,7 @@ impl Analysis {
     }
 }
 
+/// The opcode of `nop`.
 pub const NOP: u32 = 0xd503_201f;
 
 /// Returns whether an opcode is one that fills the room between functions.

@@ -7,6 +7,7 @@ use crate::shape::{Layout, Shape, Tracked};
 
 const FP: u32 = 29;
 pub const LR: u32 = 30;
+/// The number of the stack pointer in an opcode.
 pub const SP: u32 = 31;
 
 /// What x29 holds.
@@ -38,6 +39,7 @@ pub struct State {
 }
 
 impl Layout for State {
+    #[inline]
     fn shape(&self) -> Shape {
         let points = if let FramePointer::At(offset) = self.fp { Some(offset) } else { None };
         let fp = Tracked { saved: self.saved_fp, is_intact: self.fp == FramePointer::Inherited, points };
@@ -67,7 +69,7 @@ impl State {
     };
 
     /// Returns what is true on both of two paths.
-    pub fn meet(self, other: Self) -> Self {
+    pub(crate) fn meet(self, other: Self) -> Self {
         let saved = |a, b| if a == b { a } else { Saved::Elsewhere };
         Self {
             sp: if self.sp == other.sp { self.sp } else { None },
@@ -106,7 +108,7 @@ impl State {
     }
 
     /// Gives a register an unknown value. Here register 31 is the zero register.
-    pub fn clobber(&mut self, register: u32) {
+    pub(crate) fn clobber(&mut self, register: u32) {
         if register != SP {
             self.write(register, None);
         }
@@ -135,7 +137,7 @@ impl State {
     }
 
     /// Applies any instruction but a branch.
-    pub fn execute(&mut self, opcode: u32) {
+    pub(crate) fn execute(&mut self, opcode: u32) {
         let is = |mask: u32, value: u32| opcode & mask == value;
         let (rd, rn) = (field(opcode, 0, 5), field(opcode, 5, 5));
         if is(0xbf80_0000, 0x9100_0000) {

@@ -3,33 +3,30 @@
 use std::sync::Arc;
 
 use etmdb_decode::Place;
+use etmdb_frames::placing::aarch32::{Analyser, Derivation, State, TRACKED, address_in_function, state_in_plt};
+use etmdb_frames::placing::{Layout, Pause, Shape, Site};
 use etmdb_image::{AddressSpace, ArmRow, Image, Module, Saved};
 use rustc_hash::FxHashMap;
 
 use super::scan;
-use crate::aarch32::layout::{Derivation, address_in_function, state_in_plt};
-use crate::aarch32::state::TRACKED;
-use crate::aarch32::{Analyser, State};
-use crate::arch::{Pause, Site};
-use crate::shape::{Layout, Shape};
 
 /// A frame as it really is, and as GDB will take it to be.
 #[derive(Clone, Copy, Debug)]
-pub struct View {
+pub struct FrameView {
     /// The true state.
     pub real: State,
     /// The state to give GDB so that it finds the caller, or `None` if none would do.
     pub seen: Option<State>,
 }
 
-impl View {
+impl FrameView {
     /// Returns the state by which the frame is placed.
     pub fn shown(&self) -> State {
         self.seen.unwrap_or(self.real)
     }
 }
 
-impl Layout for View {
+impl Layout for FrameView {
     fn shape(&self) -> Shape {
         self.shown().shape()
     }
@@ -42,22 +39,22 @@ impl Layout for View {
 
 /// Works out GDB's views, and caches them by version of the code.
 #[derive(Default)]
-pub struct Views {
+pub struct FrameViews {
     analyser: Analyser,
-    cache: FxHashMap<(u64, Site), View>,
+    cache: FxHashMap<(u64, Site), FrameView>,
     /// The files that GDB has been given with rows for their epilogues.
     described: Vec<Arc<Image>>,
 }
 
-impl Views {
+impl FrameViews {
     /// Returns the view of a frame.
-    pub fn at(&mut self, space: &AddressSpace, site: Site) -> View {
+    pub fn at(&mut self, space: &AddressSpace, site: Site) -> FrameView {
         let key = (space.version(), site);
         if let Some(&view) = self.cache.get(&key) {
             return view;
         }
         let derivation = self.analyser.derive(space, site);
-        let view = View { real: derivation.real, seen: self.seen(space, site, derivation) };
+        let view = FrameView { real: derivation.real, seen: self.seen(space, site, derivation) };
         self.cache.insert(key, view);
         view
     }
@@ -74,7 +71,7 @@ impl Views {
         self.cache.clear();
     }
 
-    /// Returns [`View::seen`]. The cases are in the order in which GDB tries its unwinders.
+    /// Returns [`FrameView::seen`]. The cases are in the order in which GDB tries its unwinders.
     fn seen(&self, space: &AddressSpace, site: Site, Derivation { real, analysed }: Derivation) -> Option<State> {
         let Site { pc, pause, .. } = site;
         let inside = address_in_function(site);

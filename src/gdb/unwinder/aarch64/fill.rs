@@ -5,26 +5,24 @@ use etmdb_core::{Address, Register};
 use etmdb_decode::isa::P0Options;
 use etmdb_decode::isa::a64::{self, INSTRUCTION_SIZE, SIGNAL_TRAMPOLINE};
 use etmdb_decode::{Exit, Place};
+use etmdb_frames::Link;
+use etmdb_frames::placing::aarch64::{AArch64, FramePointer, sigframe};
+use etmdb_frames::placing::{Activation, Fallback, Outline};
 use etmdb_image::{AddressSpace, Saved};
 
 use super::addresses::{ARTIFICIAL_STACK, HINTS, OUTERMOST_CFA, ROOM, UNKNOWN_FRAME_POINTER, UNKNOWN_SIZE};
-use super::view::View;
-use crate::aarch64::state::FramePointer;
-use crate::aarch64::{AArch64, sigframe};
-use crate::link::Link;
-use crate::outline::Outline;
-use crate::placer::{Activation, Fallback};
-use crate::synthetic::build::SyntheticArch;
-use crate::synthetic::request::{UnwindRequest, Unwinder};
-use crate::synthetic::stack::{SlotKind, StandIn, SyntheticStack};
+use super::view::FrameView;
+use crate::gdb::unwinder::build::SyntheticArch;
+use crate::gdb::unwinder::request::{UnwindRequest, Unwinder};
+use crate::gdb::unwinder::stack::{SlotKind, StandIn, SyntheticStack};
 
-type Frame = Activation<View>;
+type Frame = Activation<FrameView>;
 
 /// The index of x29 among the tracked registers.
 const X29: usize = 0;
 
 impl SyntheticArch for AArch64 {
-    type View = View;
+    type FrameView = FrameView;
     const ARTIFICIAL: Fallback = Fallback {
         range: ARTIFICIAL_STACK,
         room: ROOM,
@@ -37,18 +35,18 @@ impl SyntheticArch for AArch64 {
         true
     }
 
-    fn lags(view: &View) -> bool {
+    fn lags(view: &FrameView) -> bool {
         view.real.is_some()
     }
 
     /// Gives the innermost frame its true shape for any client that can do without GDB's view of it.
-    fn suit_client(view: &mut View, pc: Place, space: &AddressSpace, request: UnwindRequest) {
+    fn suit_client(view: &mut FrameView, pc: Place, space: &AddressSpace, request: UnwindRequest) {
         let UnwindRequest { unwinder, may_sign, sees_returns, .. } = request;
         let is_ret = || space.word(pc.address).is_some_and(|opcode| opcode & 0xffff_fc1f == 0xd65f_0000);
         if let Some(real) = view.real
             && unwinder != Unwinder::Gdb
         {
-            *view = View::exact(real, unwinder == Unwinder::Other);
+            *view = FrameView::exact(real, unwinder == Unwinder::Other);
         } else if view.real.is_some() && sees_returns && is_ret() && space.unwind_row(pc.address).is_none() {
             // GDB then takes the register that the frame hung from for the CFA itself.
             view.state.sp = Some(0);
@@ -297,7 +295,8 @@ fn smashed_registers(frames: &mut [Frame], request: UnwindRequest) -> Vec<Regist
         smashed.push(LR);
     }
     if let Some(index) = user_of_fp(frames)
-        && let Frame { layout: Some(layout @ View { real: None, .. }), values: [Some(fp), ..], .. } = &mut frames[index]
+        && let Frame { layout: Some(layout @ FrameView { real: None, .. }), values: [Some(fp), ..], .. } =
+            &mut frames[index]
         && !ARTIFICIAL_STACK.contains(&Address(*fp))
         && request.fp.is_some_and(|real| real != *fp)
     {

@@ -1,8 +1,7 @@
 //! Who a synthetic stack is for.
 
 use etmdb_core::Architecture;
-
-use crate::link::Link;
+use etmdb_frames::Link;
 
 /// The client that frames are built for, and what recovered values add to them.
 #[derive(Clone, Copy)]
@@ -23,10 +22,18 @@ pub struct UnwindRequest {
     pub may_sign: bool,
 }
 
-impl UnwindRequest {
-    /// Returns a request for frames that are to be worked out from the trace and the anchors alone.
-    pub fn new(architecture: Architecture, unwinder: Unwinder, reach: usize) -> Self {
-        Self { architecture, unwinder, reach, fp: None, link: Link::Untouched, may_sign: false, sees_returns: false }
+/// How a client unwinds, which decides what it must be given where a register or a slot is not known.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct UnwinderStyle {
+    /// What will unwind the frames.
+    pub unwinder: Unwinder,
+    /// Whether it takes a frame with no unwind table to be gone at a `ret`.
+    pub sees_returns: bool,
+}
+
+impl Default for UnwinderStyle {
+    fn default() -> Self {
+        Self { unwinder: Unwinder::Other, sees_returns: false }
     }
 }
 

@@ -4,21 +4,17 @@ use etmdb_core::Address;
 use etmdb_core::arm::{CPSR, CPSR_THUMB, PC, SP, r};
 use etmdb_decode::Place;
 use etmdb_decode::isa::Isa;
+use etmdb_frames::placing::aarch32::{AArch32, LR, TRACKED, sigframe};
+use etmdb_frames::placing::{Activation, Arch, Fallback, Outline};
 use etmdb_image::{AddressSpace, Saved};
 
 use super::addresses::{ARTIFICIAL_STACK, HINTS, OUTERMOST_CFA, PLACEHOLDER, ROOM, UNKNOWN_SIZE};
-use super::view::View;
-use crate::aarch32::instruction::LR;
-use crate::aarch32::state::TRACKED;
-use crate::aarch32::{AArch32, sigframe};
-use crate::arch::Arch;
-use crate::outline::Outline;
-use crate::placer::{Activation, Fallback};
-use crate::synthetic::build::SyntheticArch;
-use crate::synthetic::request::{UnwindRequest, Unwinder};
-use crate::synthetic::stack::{SlotKind, StandIn, SyntheticStack};
+use super::view::FrameView;
+use crate::gdb::unwinder::build::SyntheticArch;
+use crate::gdb::unwinder::request::{UnwindRequest, Unwinder};
+use crate::gdb::unwinder::stack::{SlotKind, StandIn, SyntheticStack};
 
-type Frame = Activation<View>;
+type Frame = Activation<FrameView>;
 
 /// The code of the artificial trampoline: `mov r7, #__NR_sigreturn; svc #0`.
 const TRAMPOLINE_CODE: [u64; 2] = [0xe3a0_7077, 0xef00_0000];
@@ -26,7 +22,7 @@ const TRAMPOLINE_CODE: [u64; 2] = [0xe3a0_7077, 0xef00_0000];
 const SIGFRAME_MAGIC: u64 = 0x5ac3_c35a;
 
 impl SyntheticArch for AArch32 {
-    type View = View;
+    type FrameView = FrameView;
     const ARTIFICIAL: Fallback = Fallback {
         range: ARTIFICIAL_STACK,
         room: ROOM,
@@ -39,12 +35,12 @@ impl SyntheticArch for AArch32 {
         space.mappings().iter().all(|mapping| mapping.clipped(ARTIFICIAL_STACK).is_none())
     }
 
-    fn lags(view: &View) -> bool {
+    fn lags(view: &FrameView) -> bool {
         view.seen.is_some_and(|seen| seen.sp != view.real.sp || seen.base() != view.real.base())
     }
 
     /// Gives the innermost frame its true shape for any client that can do without GDB's view of it.
-    fn suit_client(view: &mut View, _: Place, _: &AddressSpace, request: UnwindRequest) {
+    fn suit_client(view: &mut FrameView, _: Place, _: &AddressSpace, request: UnwindRequest) {
         if Self::lags(view) && view.real.sp.is_some() && request.unwinder != Unwinder::Gdb {
             view.seen = (request.unwinder == Unwinder::Other).then_some(view.real);
         }

@@ -3,10 +3,8 @@
 use etmdb_core::Address;
 use etmdb_decode::isa::{Isa, Opcode, P0Options};
 use etmdb_decode::{Exit, Place};
+use etmdb_frames::placing::aarch32::{Reader, State};
 use etmdb_image::AddressSpace;
-
-use crate::aarch32::State;
-use crate::aarch32::instruction::Reader;
 
 /// Returns the state that GDB's scan of a prologue arrives at.
 ///

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use etmdb_core::Address;
 use etmdb_decode::Place;
 use etmdb_decode::isa::Isa;
+use etmdb_frames::placing::aarch32::{State, TRACKED, analyse};
 use etmdb_image::{AddressSpace, Image, Module, Saved};
 use gimli::write::{
     CallFrameInstruction as Rule, CommonInformationEntry, DebugFrame, EndianVec, FrameDescriptionEntry, FrameTable,
@@ -16,12 +17,10 @@ use gimli::write::{
 use gimli::{Arm, Register};
 
 use super::scan::sees_epilogue;
-use super::view::{Views, is_describable};
-use crate::aarch32::analysis::analyse;
-use crate::aarch32::state::{State, TRACKED};
+use super::view::{FrameViews, is_describable};
 
 /// Returns a copy of a file with those rows, and tells `views` of them.
-pub fn supplement(views: &mut Views, image: &Arc<Image>) -> Option<Vec<u8>> {
+pub fn supplement(views: &mut FrameViews, image: &Arc<Image>) -> Option<Vec<u8>> {
     let space = AddressSpace::new(Module { image: image.clone(), bias: 0 }.mappings());
     let encoding = gimli::Encoding { address_size: 4, format: gimli::Format::Dwarf32, version: 1 };
     let mut table = FrameTable::default();

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use etmdb_core::Address;
 use etmdb_decode::Exit;
 use etmdb_decode::isa::{P0Options, a64};
+use etmdb_frames::placing::aarch64::{Analysis, FramePointer, State, is_padding, pushed_by_plt};
 use etmdb_image::{AddressSpace, Image, Module, Saved, UnwindRow};
 use gimli::AArch64;
 use gimli::write::{
@@ -20,10 +21,7 @@ use gimli::write::{
     Writer,
 };
 
-use super::view::{States, Views};
-use crate::aarch64::analysis::{Analysis, is_padding};
-use crate::aarch64::layout::pushed_by_plt;
-use crate::aarch64::state::{FramePointer, State};
+use super::view::{FrameViews, States};
 
 /// What a table of ours says of the callee-saved registers that we do not follow.
 #[derive(Clone, Copy)]
@@ -37,7 +35,7 @@ enum OtherRegisters {
 }
 
 /// Returns a copy of a file with the tables that it lacks, and tells `views` of them. `with_bounds` adds symbols too.
-pub fn supplement(views: &mut Views, image: &Arc<Image>, with_bounds: bool) -> Option<Vec<u8>> {
+pub fn supplement(views: &mut FrameViews, image: &Arc<Image>, with_bounds: bool) -> Option<Vec<u8>> {
     let space = AddressSpace::new(Module { image: image.clone(), bias: 0 }.mappings());
     let described = image.described_functions();
     let is_stripped = !image.has_section(".symtab");
@@ -72,7 +70,12 @@ pub fn supplement(views: &mut Views, image: &Arc<Image>, with_bounds: bool) -> O
 }
 
 /// Returns the true frame at each instruction of a function whose table still has a frame at its last return.
-fn complete_table(views: &mut Views, image: &Image, space: &AddressSpace, function: &Range<u64>) -> Option<States> {
+fn complete_table(
+    views: &mut FrameViews,
+    image: &Image,
+    space: &AddressSpace,
+    function: &Range<u64>,
+) -> Option<States> {
     const RET: u32 = 0xd65f_03c0;
     let instructions =
         || (0..function.end.saturating_sub(function.start) / 4).map(|index| Address(function.start + 4 * index));

@@ -5,21 +5,17 @@ use std::sync::Arc;
 
 use etmdb_core::Address;
 use etmdb_decode::isa::a64::field;
+use etmdb_frames::placing::aarch64::{Analyser, DWARF_FP, DWARF_SP, Derivation, FramePointer, NOP, SP, State};
+use etmdb_frames::placing::{Layout, Shape};
 use etmdb_image::{AddressSpace, Image, Saved};
 use rustc_hash::FxHashMap;
-
-use crate::aarch64::analysis::NOP;
-use crate::aarch64::layout::{DWARF_FP, DWARF_SP};
-use crate::aarch64::state::{FramePointer, SP};
-use crate::aarch64::{Analyser, Derivation, State};
-use crate::shape::{Layout, Shape};
 
 /// The frame at each instruction that a supplement describes, by link-time address.
 pub type States = BTreeMap<u64, State>;
 
 /// A frame as GDB will take it to be.
 #[derive(Clone, Copy, Debug)]
-pub struct View {
+pub struct FrameView {
     /// The state by which the frame is placed and its slots are filled.
     pub state: State,
     /// Whether GDB's unwinder finds the right CFA. If not, it must be given nothing that would lead it further.
@@ -32,7 +28,7 @@ pub struct View {
     pub repeats: bool,
 }
 
-impl View {
+impl FrameView {
     /// Returns a view that is the true frame.
     pub fn exact(state: State, gdb_follows: bool) -> Self {
         Self { state, gdb_follows, real: None, hangs_from_fp: matches!(state.fp, FramePointer::At(_)), repeats: false }
@@ -45,7 +41,7 @@ impl View {
     }
 }
 
-impl Layout for View {
+impl Layout for FrameView {
     fn shape(&self) -> Shape {
         self.state.shape()
     }
@@ -58,17 +54,17 @@ impl Layout for View {
 
 /// Works out GDB's views, and caches them by version of the code.
 #[derive(Default)]
-pub struct Views {
+pub struct FrameViews {
     analyser: Analyser,
-    cache: FxHashMap<(u64, Address, Option<Address>), View>,
+    cache: FxHashMap<(u64, Address, Option<Address>), FrameView>,
     /// The files that GDB has been given with tables of our making.
     described: Vec<(Arc<Image>, States)>,
 }
 
-impl Views {
+impl FrameViews {
     /// Returns the view at `pc`, which is the next instruction of the innermost frame or the call instruction of any
     /// other. `return_address` helps to find the start of a function that has no symbol.
-    pub fn at(&mut self, space: &AddressSpace, pc: Address, return_address: Option<Address>) -> View {
+    pub fn at(&mut self, space: &AddressSpace, pc: Address, return_address: Option<Address>) -> FrameView {
         let key = (space.version(), pc, return_address);
         if let Some(&view) = self.cache.get(&key) {
             return view;
@@ -78,7 +74,7 @@ impl Views {
             states.get(&module.linked(pc)).copied()
         });
         let view = match described {
-            Some(state) => View::exact(state, state.sp.is_some() || matches!(state.fp, FramePointer::At(_))),
+            Some(state) => FrameView::exact(state, state.sp.is_some() || matches!(state.fp, FramePointer::At(_))),
             None => self.without_supplement(space, pc, return_address),
         };
         self.cache.insert(key, view);
@@ -98,37 +94,42 @@ impl Views {
     }
 
     /// Returns the view that GDB takes of a file that has no supplement.
-    pub fn without_supplement(&mut self, space: &AddressSpace, pc: Address, return_address: Option<Address>) -> View {
+    pub fn without_supplement(
+        &mut self,
+        space: &AddressSpace,
+        pc: Address,
+        return_address: Option<Address>,
+    ) -> FrameView {
         match self.analyser.derive(space, pc, return_address) {
             Derivation::Table { state, base, by_instructions } => {
                 let gdb_follows = matches!(base, Some(DWARF_SP | DWARF_FP));
-                let view = View { hangs_from_fp: base == Some(DWARF_FP), ..View::exact(state, gdb_follows) };
+                let view = FrameView { hangs_from_fp: base == Some(DWARF_FP), ..FrameView::exact(state, gdb_follows) };
                 by_instructions.map_or(view, |real| view.lagging_behind(real))
             }
-            Derivation::Resolver(state) => View::exact(state, false),
-            Derivation::Unmapped => View::exact(State::ENTRY, true),
-            Derivation::Plt(state) => View::exact(state, state.sp == Some(0)),
+            Derivation::Resolver(state) => FrameView::exact(state, false),
+            Derivation::Unmapped => FrameView::exact(State::ENTRY, true),
+            Derivation::Plt(state) => FrameView::exact(state, state.sp == Some(0)),
             Derivation::Instructions { state, analysis, symbol } => {
                 // Without a symbol GDB does not scan, and looks for the return address in the caller's frame.
                 match symbol.and_then(|start| analysis.at(end_of_scan(space, start, pc))) {
                     Some(seen) => reconcile(state, seen),
-                    None => View::exact(state, false),
+                    None => FrameView::exact(state, false),
                 }
             }
-            Derivation::Unknown => View::exact(State::UNKNOWN, false),
+            Derivation::Unknown => FrameView::exact(State::UNKNOWN, false),
         }
     }
 }
 
 /// Returns the view of a GDB whose scan of the prologue gives `seen`.
-fn reconcile(real: State, seen: State) -> View {
+fn reconcile(real: State, seen: State) -> FrameView {
     let same_base = if let FramePointer::At(_) = seen.fp { seen.fp == real.fp } else { seen.sp == real.sp };
     if same_base && seen.saved_lr == real.saved_lr {
-        View::exact(real, true)
+        FrameView::exact(real, true)
     } else if real.sp > seen.sp || real.saved_lr == Saved::InPlace && seen.saved_lr != Saved::InPlace {
-        View::exact(seen, true).lagging_behind(real)
+        FrameView::exact(seen, true).lagging_behind(real)
     } else {
-        View { repeats: seen.saved_lr == Saved::InPlace && seen.sp != Some(0), ..View::exact(real, false) }
+        FrameView { repeats: seen.saved_lr == Saved::InPlace && seen.sp != Some(0), ..FrameView::exact(real, false) }
     }
 }
 

@@ -4,19 +4,19 @@ use std::sync::Arc;
 
 use etmdb_decode::Place;
 use etmdb_decode::isa::Isa;
+use etmdb_frames::placing::aarch32::AArch32;
+use etmdb_frames::placing::aarch64::{AArch64, instruction_of};
+use etmdb_frames::placing::{Arch, LayoutSource, Pause, Site};
 use etmdb_image::{AddressSpace, Image};
 use object::Architecture;
 
 use super::{aarch64, arm};
-use crate::aarch32::AArch32;
-use crate::aarch64::{AArch64, instruction_of};
-use crate::arch::{Arch, LayoutSource, Pause, Site};
 
 /// The layouts of frames as an unwinder will take them to be, cached by version of the code.
 #[derive(Default)]
 pub struct UnwinderLayouts {
-    aarch64: aarch64::view::Views,
-    arm: arm::view::Views,
+    aarch64: aarch64::view::FrameViews,
+    arm: arm::view::FrameViews,
     /// A number that changes when GDB is given a file with tables of our making, and the layouts with it.
     generation: u64,
     /// The files whose supplements GDB is known to use.
@@ -53,13 +53,13 @@ impl UnwinderLayouts {
     }
 
     /// Returns a number that changes whenever the layouts do.
-    pub(crate) fn generation(&self) -> u64 {
+    pub(super) fn generation(&self) -> u64 {
         self.generation
     }
 }
 
 impl LayoutSource<AArch64> for UnwinderLayouts {
-    type Layout = aarch64::view::View;
+    type Layout = aarch64::view::FrameView;
     const UNKNOWN_TRAMPOLINE: Place = Place { address: aarch64::addresses::ARTIFICIAL_TRAMPOLINE, isa: Isa::A64 };
 
     fn layout(&mut self, space: &AddressSpace, site: Site) -> Self::Layout {
@@ -77,7 +77,7 @@ impl LayoutSource<AArch64> for UnwinderLayouts {
 }
 
 impl LayoutSource<AArch32> for UnwinderLayouts {
-    type Layout = arm::view::View;
+    type Layout = arm::view::FrameView;
     const UNKNOWN_TRAMPOLINE: Place = arm::addresses::ARTIFICIAL_TRAMPOLINE;
 
     fn layout(&mut self, space: &AddressSpace, site: Site) -> Self::Layout {

@@ -14,24 +14,28 @@ use super::{aarch64, arm};
 
 const FIRST_ARGUMENT: Register = Register(0);
 
-impl SyntheticStack {
-    /// Gives `longjmp` an artificial jump buffer, if the thread is at its entry.
-    ///
-    /// Going backwards GDB must not learn the landing place: it would wait for an earlier visit to that address.
-    pub fn add_jump_buffer(&mut self, cursor: &mut Cursor, history: &History, position: Position, is_forward: bool) {
-        if cursor.instruction(history, position).is_some_and(|here| is_longjmp(&here.space, here.address)) {
-            // The offsets are where GDB looks for the pc in a `jmp_buf`. On Arm, GDB 13 and 16 differ.
-            let (buffer, pc_offsets): (_, &[u64]) = match cursor.isa(history, position) {
-                Some(Isa::A32 | Isa::T32) => (arm::addresses::ARTIFICIAL_JUMP_BUFFER, &[9 * 4, 4]),
-                _ => (aarch64::addresses::ARTIFICIAL_JUMP_BUFFER, &[11 * 8]),
-            };
-            // GDB gives up the whole step if the argument is unavailable, but not if the buffer is unreadable.
-            self.registers.set(FIRST_ARGUMENT, buffer.0);
-            self.stand_ins.insert(FIRST_ARGUMENT, StandIn::JumpBuffer);
-            if is_forward && let Some(landing) = landing(cursor, history, position) {
-                for &offset in pc_offsets {
-                    self.add_slot(buffer + offset, SlotKind::Fixed, landing.0);
-                }
+/// Gives `longjmp` an artificial jump buffer, if the thread is at its entry.
+///
+/// Going backwards GDB must not learn the landing place: it would wait for an earlier visit to that address.
+pub fn add_jump_buffer(
+    stack: &mut SyntheticStack,
+    cursor: &mut Cursor,
+    history: &History,
+    position: Position,
+    is_forward: bool,
+) {
+    if cursor.instruction(history, position).is_some_and(|here| is_longjmp(&here.space, here.address)) {
+        // The offsets are where GDB looks for the pc in a `jmp_buf`. On Arm, GDB 13 and 16 differ.
+        let (buffer, pc_offsets): (_, &[u64]) = match cursor.isa(history, position) {
+            Some(Isa::A32 | Isa::T32) => (arm::addresses::ARTIFICIAL_JUMP_BUFFER, &[9 * 4, 4]),
+            _ => (aarch64::addresses::ARTIFICIAL_JUMP_BUFFER, &[11 * 8]),
+        };
+        // GDB gives up the whole step if the argument is unavailable, but not if the buffer is unreadable.
+        stack.registers.set(FIRST_ARGUMENT, buffer.0);
+        stack.stand_ins.insert(FIRST_ARGUMENT, StandIn::JumpBuffer);
+        if is_forward && let Some(landing) = landing(cursor, history, position) {
+            for &offset in pc_offsets {
+                stack.add_slot(buffer + offset, SlotKind::Fixed, landing.0);
             }
         }
     }

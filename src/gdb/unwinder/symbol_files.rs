@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
-use etmdb_frames::UnwinderLayouts;
 use etmdb_image::Image;
+
+use super::layouts::UnwinderLayouts;
 
 /// The files that a client has opened for their symbols, and the frame layouts that follow from them.
 ///
@@ -67,11 +68,11 @@ impl SymbolFiles {
         Self { kept: self.kept.clone(), ..Self::default() }
     }
 
-    pub(crate) fn layouts(&mut self) -> &mut UnwinderLayouts {
+    pub(super) fn layouts(&mut self) -> &mut UnwinderLayouts {
         &mut self.layouts
     }
 
-    pub(crate) fn generation(&self) -> u64 {
+    pub(super) fn generation(&self) -> u64 {
         self.generation
     }
 }
