@@ -26,9 +26,9 @@ fn mutate(input: &mut Vec<u8>, words: &[&[u8]], random: &mut TestRng) {
 }
 
 fn survives(target: &Target, rounds: usize) {
+    etmdb_decode::use_tiny_segments();
     let (seeds, mut random) = ((target.seeds)(), TestRng::deterministic_rng(RngAlgorithm::ChaCha));
     // Some seeds are of damaged input. Every other round starts from one of the rest.
-    etmdb_decode::use_tiny_segments();
     let sound: Vec<_> = seeds.iter().filter(|seed| (target.run)(seed)).collect();
     assert!(!sound.is_empty(), "every seed is refused");
     let turns = seeds.iter().cycle().zip(sound.into_iter().cycle()).flat_map(<[_; 2]>::from);
