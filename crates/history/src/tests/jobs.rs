@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use etmdb_capture::{Capture, InputOptions, Order, Period};
@@ -16,7 +16,7 @@ const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 /// Opens one of the public traces, which are kept beside the project or where `ETMDB_TEST_DATA` says.
 fn public_trace(name: &str) -> Capture {
     etmdb_decode::use_tiny_segments();
-    let root = std::env::var_os("ETMDB_TEST_DATA").map_or(Path::new(PROJECT).join("../shared"), PathBuf::from);
+    let root = Path::new(PROJECT).join(std::env::var_os("ETMDB_TEST_DATA").unwrap_or("../shared".into()));
     etmdb_capture::open(&root.join("traces").join(name), &InputOptions::default()).unwrap()
 }
 
