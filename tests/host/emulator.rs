@@ -157,6 +157,17 @@ fn signals_reach_their_handler_and_history_leads_back_out_of_it() {
 }
 
 #[test]
+fn history_that_starts_in_a_signal_trampoline_has_no_gap() {
+    let program = Program::build("signals.c", &["-O0"]);
+    let mut gdb = program.serve(&["--no-record"]).debug();
+    gdb.run_all(&["handle SIGUSR1 SIGSEGV SIGILL nostop noprint", "tbreak *on_signal", "continue"]);
+    gdb.run_all(&["tbreak *$lr", "continue"]);
+    gdb.expect("x/2i $pc", &["#0x8b", "svc"]);
+    gdb.run_all(&["monitor record", "tbreak *on_signal", "continue"]);
+    gdb.expect("monitor info record", &["(0 gaps)"]);
+}
+
+#[test]
 fn an_unloaded_library_can_be_walked_back_into() {
     let program = Program::build("loader.c", &[]);
     let libraries = ["-DFIRST", "-DSECOND"]

@@ -382,6 +382,16 @@ impl CallTree {
             ExceptionKind::Call | ExceptionKind::Trap => goes_on_from(exception.return_address, place, space),
             _ => exception.return_address == address,
         });
+        // Where history starts inside a signal trampoline, its system call is the first sign of the signal.
+        if self.gap.is_none()
+            && !vector
+            && self.innermost().is_none()
+            && let Some(Exception { kind: ExceptionKind::Call, isa, return_address, .. }) = suspended
+            && !carries_on
+            && isa.ends_signal_trampoline(space, return_address)
+        {
+            self.fill_in_top(FrameKind::Interrupted(None), isa, false);
+        }
         match (self.gap.take(), suspended, self.innermost()) {
             (None | Some(OpenGap::CodeMissing), ..) if carries_on => {}
             (Some(OpenGap::CodeMissing), _, Some(FrameKind::Call(expected))) if expected == address => {
