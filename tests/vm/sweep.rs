@@ -96,10 +96,8 @@ fn check(kernel: &str, topology: &str, habit_sets: &[&str]) {
     }
 }
 
-fn check_everything(kernel: &str) {
-    for (topology, _) in TOPOLOGIES {
-        check(kernel, topology, &[&HABITS[..], &[LOSSLESS_HABITS]].concat());
-    }
+fn check_every_habit(kernel: &str, topology: &str) {
+    check(kernel, topology, &[&HABITS[..], &[LOSSLESS_HABITS]].concat());
 }
 
 #[test]
@@ -137,21 +135,22 @@ fn the_newest_linux() {
     check("newest", "joined-clusters", &[""]);
 }
 
-#[test]
-#[ignore = "takes long: run scripts/test-sweep"]
-fn everything_on_linux_6_12() {
-    check_everything("6.12");
+/// Makes a module with a test for each topology, which has every habit in turn.
+macro_rules! sweep {
+    ($module:ident, $kernel:literal: $($topology:ident),*) => {
+        mod $module {
+            $(
+                #[test]
+                #[ignore = "takes long: run scripts/test-sweep"]
+                fn $topology() {
+                    super::check_every_habit($kernel, &stringify!($topology).replace('_', "-"));
+                }
+            )*
+        }
+    };
 }
 
-#[test]
-#[ignore = "takes long: run scripts/test-sweep"]
-fn everything_on_linux_newest() {
-    check_everything("newest");
-}
-
-/// Debian's 6.1 has a driver for no other sink.
-#[test]
-#[ignore = "takes long: run scripts/test-sweep"]
-fn everything_on_linux_6_1() {
-    check("6.1", "trbe", &[&HABITS[..], &[LOSSLESS_HABITS]].concat());
-}
+sweep!(all_on_6_12, "6.12": shared, etf, etb, clusters, joined_clusters, per_core, per_core_etf, trbe, mixed);
+sweep!(all_on_newest, "newest": shared, etf, etb, clusters, joined_clusters, per_core, per_core_etf, trbe, mixed);
+// Debian's 6.1 has a driver for no other sink.
+sweep!(all_on_6_1, "6.1": trbe);
