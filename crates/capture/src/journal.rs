@@ -8,8 +8,10 @@ use etmdb_decode::{Chunk, Context, Framing, Loss, TraceId};
 use etmdb_image::{AddressSpace, Area};
 
 use super::{ForeignThread, Period, ThreadCode};
+use crate::delivery::Delivery;
 use crate::state::ProcessState;
 use crate::system_calls::Call;
+use crate::unstable::UnstableMemory;
 
 /// One thing that was seen of a live process.
 #[derive(Clone)]
@@ -32,6 +34,8 @@ pub enum Entry {
     Moved(ThreadId),
     /// A system call returned.
     Syscall(Arc<Call>),
+    /// A signal handler was started.
+    Signal(Arc<Delivery>),
     /// The registers and memory of the process were copied at a stop.
     Snapshot {
         /// Where the threads stood.
@@ -83,9 +87,25 @@ impl Entry {
         match self {
             Self::Trace(chunk) => std::slice::from_ref(chunk),
             Self::Together(chunks, _) => chunks,
-            Self::Stop { .. } | Self::Moved(_) | Self::Syscall(_) | Self::Snapshot { .. } | Self::Edit { .. } => &[],
+            Self::Stop { .. }
+            | Self::Moved(_)
+            | Self::Syscall(_)
+            | Self::Signal(_)
+            | Self::Snapshot { .. }
+            | Self::Edit { .. } => &[],
         }
     }
+}
+
+/// What is known of a process that belongs to no one moment.
+#[derive(Clone, Debug, Default)]
+pub struct ProcessFacts {
+    /// Its auxiliary vector, or nothing if that is not known.
+    pub auxv: Vec<u8>,
+    /// The memory that may change unseen, if a recorder followed every system call.
+    pub unstable: Option<UnstableMemory>,
+    /// What MRS reads from the system registers that never change, by bits 19 to 5 of that instruction.
+    pub system_registers: BTreeMap<u32, u64>,
 }
 
 /// All that a live history was made from.
@@ -95,6 +115,8 @@ pub struct Journal {
     pub first_numbers: InstructionNumbers,
     /// The mappings at the newest snapshot that has been dropped. They still show which memory cannot be trusted.
     pub earlier_areas: Vec<Area>,
+    /// What holds of the process throughout.
+    pub facts: ProcessFacts,
     /// The entries, oldest first.
     pub entries: Vec<Entry>,
 }

@@ -18,6 +18,9 @@ pub struct UnstableMemory {
     pub unprotected: RangeSet<u64>,
     /// What can change with no instruction of the process, such as shared memory or a mapped file that is written.
     pub volatile: RangeSet<u64>,
+    /// The private mappings of files that were written while they were mapped. That is found out only afterwards, so no
+    /// [`Change`](crate::system_calls::Change) says it.
+    pub changed_files: RangeSet<u64>,
     /// What the system calls of each thread may have written while other threads ran.
     pub call_outputs: BTreeMap<ThreadId, RangeSet<u64>>,
 }

@@ -251,7 +251,7 @@ impl Histories {
             if entry.restarts() {
                 self.restart_after_wrap();
             }
-            if !matches!(entry, Entry::Snapshot { .. } | Entry::Syscall(_)) {
+            if !matches!(entry, Entry::Snapshot { .. } | Entry::Syscall(_) | Entry::Signal(_)) {
                 self.budget.spend(entry.bytes());
             }
             if let Some(code) = entry.code()
@@ -267,7 +267,7 @@ impl Histories {
                 Entry::Together(chunks, periods) => self.append_concurrent(chunks, periods, |_| true),
                 Entry::Stop { thread, pc, code } => self.thread(*thread).stop_at(*pc, code),
                 Entry::Moved(thread) => self.thread(*thread).add_gap(Gap::MovedByDebugger, None),
-                Entry::Syscall(_) | Entry::Snapshot { .. } | Entry::Edit { .. } => {}
+                Entry::Syscall(_) | Entry::Signal(_) | Entry::Snapshot { .. } | Entry::Edit { .. } => {}
             }
         }
     }

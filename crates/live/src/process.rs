@@ -1,11 +1,10 @@
 //! What the debugger needs from a live process, wherever it runs.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use etmdb_capture::{Entry, UnstableMemory};
+use etmdb_capture::{Entry, LogState, UnstableMemory};
 use etmdb_core::{
     Action, Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, Thread,
     ThreadId,
@@ -149,9 +148,14 @@ pub trait Tracing {
         Vec::new()
     }
 
-    /// Returns how many system calls each thread has entered, if those are being logged.
-    fn syscall_counts(&self) -> Option<BTreeMap<ThreadId, u64>> {
+    /// Returns where the log of system calls and signals stands, if there is one.
+    fn log_state(&self) -> Option<LogState> {
         None
+    }
+
+    /// Returns what MRS reads from the system registers that never change, as far as that is known.
+    fn system_registers(&mut self) -> std::collections::BTreeMap<u32, u64> {
+        Default::default()
     }
 
     /// Returns the memory that can change unseen, if every system call has been followed.

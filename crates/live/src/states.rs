@@ -84,7 +84,7 @@ fn outline(process: &mut dyn Process) -> ProcessState {
     let threads =
         process.threads().into_iter().filter_map(|thread| Some((thread.id, process.registers(thread.id).ok()?)));
     let threads: BTreeMap<_, _> = threads.collect();
-    ProcessState { threads, areas: process.areas(), read: Box::new(|_, _| 0), syscall_counts: process.syscall_counts() }
+    ProcessState { threads, areas: process.areas(), read: Box::new(|_, _| 0), log: process.log_state(), changed: None }
 }
 
 /// Opens the process's memory in `/proc`, which is much faster than an emulator's stub. Returns `None` unless the

@@ -189,13 +189,16 @@ mod tests {
     fn read(entries: &[(u64, &str)]) -> Vec<(u64, Option<u64>, Option<u64>)> {
         let thread = ThreadId(1);
         let entry = |(&(number, kind), index): (&(u64, &str), u64)| {
-            let (at, syscall_counts) = ([(thread, number)].into(), Some([(thread, index)].into()));
+            let (at, log) = (
+                [(thread, number)].into(),
+                Some(etmdb_capture::LogState { counts: [(thread, index)].into(), ..Default::default() }),
+            );
             let state =
-                ProcessState { threads: [].into(), areas: Vec::new(), read: Box::new(|_, _| 0), syscall_counts };
+                ProcessState { threads: [].into(), areas: Vec::new(), read: Box::new(|_, _| 0), log, changed: None };
             if kind == "edit" { Entry::Edit { at } } else { Entry::Snapshot { at, state: state.into(), new_bytes: 0 } }
         };
         let journal = Journal { entries: entries.iter().zip(0..).map(entry).collect(), ..Journal::default() };
-        let index = |state: Option<Arc<ProcessState>>| Some(state?.syscall_counts.as_ref()?[&thread]);
+        let index = |state: Option<Arc<ProcessState>>| Some(state?.log.as_ref()?.counts[&thread]);
         let describe = |stop: Snapshot| (stop.positions[&thread].0, index(stop.arrival), index(stop.departure));
         snapshots_in(&journal).into_iter().map(describe).collect()
     }

@@ -315,6 +315,7 @@ fn unstable_memory(unstable: &manifest::Unstable) -> UnstableMemory {
         ranges.iter().map(|[start, end]| start.0..end.0).filter(|range| !range.is_empty()).collect()
     };
     UnstableMemory {
+        changed_files: Default::default(),
         unprotected: set(&unstable.unprotected),
         volatile: set(&unstable.volatile),
         call_outputs: unstable.call_outputs.iter().map(|(&thread, outputs)| (ThreadId(thread), set(outputs))).collect(),

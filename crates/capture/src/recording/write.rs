@@ -116,7 +116,7 @@ impl Recording {
                 Entry::Stop { thread, pc, .. } => manifest::SavedEntry::Stop { thread: thread.0, pc: Hex(pc.0), space },
                 Entry::Moved(thread) => manifest::SavedEntry::Moved { thread: thread.0 },
                 // The format has no place for these.
-                Entry::Syscall(_) | Entry::Snapshot { .. } | Entry::Edit { .. } => continue,
+                Entry::Syscall(_) | Entry::Signal(_) | Entry::Snapshot { .. } | Entry::Edit { .. } => continue,
             };
             manifest.journal.push(entry);
         }

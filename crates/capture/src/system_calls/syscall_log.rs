@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use etmdb_core::{Address, ThreadId};
 
+use super::change::Change;
 use super::flags::MADV_FREE;
 use super::number;
 use super::outputs::{output_pointers, written_ranges};
@@ -30,12 +31,18 @@ pub struct Return {
 pub struct Call {
     /// The thread that made it.
     pub thread: ThreadId,
-    /// Its place among that thread's calls, from one.
+    /// Its place among that thread's calls and signal deliveries, from one.
     pub ordinal: u64,
     /// The call's number.
     pub number: u64,
     /// Its first argument, whose register the result has overwritten.
     pub first_argument: u64,
+    /// Its arguments, as they were on entry.
+    pub arguments: [u64; 6],
+    /// Whether its changes may have come after instructions of other threads. If not, they came with its SVC.
+    pub is_overlapped: bool,
+    /// All that it did to memory, in order.
+    pub changes: Vec<Change>,
     /// What it returned.
     pub result: u64,
     /// Its outputs, as they were on return.
@@ -95,7 +102,18 @@ impl SyscallLog {
         };
         let buffers: Vec<_> = ranges.chain(pages).filter_map(copied).collect();
         let ordinal = self.counts.get(&thread).copied().unwrap_or(0);
-        let call = Call { thread, ordinal, number, first_argument: arguments[0], result, buffers, previous_break };
+        let call = Call {
+            thread,
+            ordinal,
+            number,
+            first_argument: arguments[0],
+            arguments,
+            is_overlapped: true,
+            changes: Vec::new(),
+            result,
+            buffers,
+            previous_break,
+        };
         self.bytes += call.bytes();
         self.calls.push_back(Arc::new(call));
         while self.bytes > Call::MEMORY_LIMIT

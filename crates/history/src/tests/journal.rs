@@ -41,14 +41,25 @@ fn trimming_the_runs_of_several_threads_is_a_loss_for_each() {
 fn snapshot(number: u64, new_bytes: u64) -> Entry {
     let range = Address(number)..Address(number + 1);
     let area = Area { range, writable: true, executable: false, shared: false, file: None, keep: CoreContents::All };
-    let state = ProcessState { threads: [].into(), areas: vec![area], read: Box::new(|_, _| 0), syscall_counts: None };
+    let state =
+        ProcessState { threads: [].into(), areas: vec![area], read: Box::new(|_, _| 0), log: None, changed: None };
     Entry::Snapshot { at: [(ThreadId(1), number)].into(), state: Arc::new(state), new_bytes }
 }
 
 fn syscall(ordinal: u64, bytes: u64) -> Entry {
     let buffers = vec![(Default::default(), vec![0; bytes as usize].into())];
-    let call =
-        Call { thread: ThreadId(1), ordinal, number: 0, first_argument: 0, result: 0, buffers, previous_break: None };
+    let call = Call {
+        thread: ThreadId(1),
+        ordinal,
+        number: 0,
+        first_argument: 0,
+        arguments: [0; 6],
+        is_overlapped: false,
+        changes: Vec::new(),
+        result: 0,
+        buffers,
+        previous_break: None,
+    };
     Entry::Syscall(Arc::new(call))
 }
 

@@ -1,6 +1,6 @@
 //! [`Emulator`], which answers a debugger's requests about a program under QEMU.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::Cursor;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, iter, mem};
 
-use etmdb_capture::{Entry, UnstableMemory};
+use etmdb_capture::{Entry, LogState, UnstableMemory};
 use etmdb_core::{
     Action, Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, StopReason,
     Thread, ThreadId,
@@ -426,8 +426,8 @@ impl Tracing for Emulator {
         self.guest.scheduler.recorder.syscalls.take().into_iter().map(Entry::Syscall).collect()
     }
 
-    fn syscall_counts(&self) -> Option<BTreeMap<ThreadId, u64>> {
-        Some(self.guest.scheduler.recorder.syscalls.counts().clone())
+    fn log_state(&self) -> Option<LogState> {
+        Some(LogState { counts: self.guest.scheduler.recorder.syscalls.counts().clone(), ..LogState::default() })
     }
 
     fn unstable_memory(&self) -> Option<UnstableMemory> {

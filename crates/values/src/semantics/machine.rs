@@ -58,6 +58,16 @@ pub trait Machine {
     /// Returns the bits of a pointer that authentication may change.
     fn signature_bits(&self) -> u64;
 
+    /// Returns what MRS reads from a system register that no [`Reg`] holds. `name` is bits 19 to 5 of the instruction.
+    fn system_register(&mut self, _name: u32) -> Self::Value {
+        self.unknown(64)
+    }
+
+    /// Returns 0 if the store-exclusive that is running succeeds, and 1 if it fails.
+    fn exclusive_status(&mut self) -> Self::Value {
+        self.unknown(1)
+    }
+
     /// Whether the machine holds so many values that SIMD instructions should be treated as unmodelled.
     fn is_over_budget(&self) -> bool {
         false

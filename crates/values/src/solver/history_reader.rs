@@ -106,7 +106,7 @@ impl HistoryReader {
         position: Position,
     ) -> RegisterFile<KnownBits> {
         let mut registers = to_register_file(&process.threads[&thread]);
-        let calls = process.syscall_counts.as_ref().map(|calls| calls.get(&thread).copied().unwrap_or(0));
+        let calls = process.log.as_ref().map(|log| log.counts.get(&thread).copied().unwrap_or(0));
         registers[Reg::SYSCALL_COUNT.index()] = calls.map_or(KnownBits::UNKNOWN, KnownBits::exactly);
         // A thread that is still in a system call does not have its result.
         if self.follows_system_call(history, position)

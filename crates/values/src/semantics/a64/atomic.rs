@@ -19,7 +19,7 @@ pub fn exclusive_or_ordered<M: Machine>(m: &mut M, i: Opcode) {
         compare_and_swap(m, i, accesses);
     } else if is_exclusive && !i.bit(22) {
         // The branch that follows usually shows whether it succeeded.
-        let status = m.unknown(1);
+        let status = m.exclusive_status();
         let succeeds = m.op_with(Op::Xor, status, 1_u64);
         for (&access, register) in registers {
             let value = m.x(register, 8 * size);

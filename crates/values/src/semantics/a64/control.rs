@@ -26,7 +26,12 @@ const LARGEST_BLOCK: u64 = 2048;
 /// Forgets what a system instruction that is not modelled may write.
 pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
     // MRS.
-    if i.is(0xfff0_0000, 0xd530_0000) { m.forget_x(i.rd()) } else { clobber_everything(m) }
+    if i.is(0xfff0_0000, 0xd530_0000) {
+        let value = m.system_register(i.bits(19, 5));
+        m.set_x(i.rd(), value, 64);
+    } else {
+        clobber_everything(m);
+    }
 }
 
 /// Runs a branch, a hint or a system instruction, and returns where control goes.
