@@ -43,3 +43,11 @@ pub enum Change {
     /// The range is no longer volatile. What it holds is unknown, unless a later change says.
     Stable(Range<u64>),
 }
+
+impl Change {
+    /// Returns about how much memory it takes.
+    pub fn bytes(&self) -> u64 {
+        let contents = if let Self::Write(_, bytes) = self { bytes.len() } else { 0 };
+        (size_of::<Self>() + contents) as u64
+    }
+}

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use etmdb_core::{Address, ThreadId};
 
-use super::change::Change;
-use super::flags::MADV_FREE;
+use super::change::{Change, Doubt};
+use super::flags::{MADV_FREE, MAP_ANONYMOUS, MAP_SHARED};
 use super::number;
-use super::outputs::{output_pointers, written_ranges};
+use super::outputs::{is_error, output_pointers, written_ranges};
+use crate::unstable::EVERYWHERE;
 
 /// A call as it was seen to return.
 #[derive(Debug)]
@@ -35,8 +36,6 @@ pub struct Call {
     pub ordinal: u64,
     /// The call's number.
     pub number: u64,
-    /// Its first argument, whose register the result has overwritten.
-    pub first_argument: u64,
     /// Its arguments, as they were on entry.
     pub arguments: [u64; 6],
     /// Whether its changes may have come after instructions of other threads. If not, they came with its SVC.
@@ -45,10 +44,6 @@ pub struct Call {
     pub changes: Vec<Change>,
     /// What it returned.
     pub result: u64,
-    /// Its outputs, as they were on return.
-    pub buffers: Vec<(Address, Bytes)>,
-    /// The end of the heap before the call, for `brk`.
-    pub previous_break: Option<u64>,
 }
 
 impl Call {
@@ -57,7 +52,7 @@ impl Call {
 
     /// Returns about how much memory it takes.
     pub fn bytes(&self) -> u64 {
-        256 + self.buffers.iter().map(|(_, bytes)| bytes.len() as u64).sum::<u64>()
+        256 + self.changes.iter().map(Change::bytes).sum::<u64>()
     }
 }
 
@@ -87,33 +82,54 @@ impl SyscallLog {
 
     /// Logs the call that a thread entered last.
     pub fn returned(&mut self, thread: ThreadId, Return { number, arguments, result, previous_break, copies }: Return) {
-        let ranges = written_ranges(number, arguments, Some(result)).unwrap_or_default();
-        let ranges = ranges.into_iter().map(|range| (range.start, range.end - range.start));
-        let pages = match number {
-            // A heap that grows keeps what was in the rest of its last page.
-            number::BRK => previous_break.map(|start| (start, result.saturating_sub(start))),
-            number::MMAP => Some((result, arguments[1])),
-            number::MADVISE if arguments[2] != MADV_FREE => Some((arguments[0], arguments[1])),
-            _ => None,
-        };
-        let copied = |(start, length): (u64, u64)| {
-            let (address, bytes) = copies.iter().find(|(address, _)| address.0 == start)?;
-            Some((*address, Bytes::copy_from_slice(&bytes[..length.min(bytes.len() as u64) as usize])))
-        };
-        let buffers: Vec<_> = ranges.chain(pages).filter_map(copied).collect();
+        let pages = |start: u64, length: u64| start..start.saturating_add(length).saturating_add(0xfff) & !0xfff;
+        let mut changes = Vec::new();
+        let mut written = Vec::new();
+        match number {
+            number::MMAP | number::MUNMAP | number::MREMAP | number::CLONE3 | number::RSEQ if is_error(result) => {}
+            number::MPROTECT | number::RT_SIGRETURN => {}
+            number::MMAP if arguments[3] & MAP_SHARED != 0 => {
+                changes.push(Change::Volatile(pages(result, arguments[1]), Doubt::Shared));
+            }
+            number::MMAP if arguments[3] & MAP_ANONYMOUS != 0 => {
+                changes.push(Change::Zero(pages(result, arguments[1])))
+            }
+            number::MMAP => written.push(pages(result, arguments[1])),
+            number::MUNMAP => changes.push(Change::Forget(pages(arguments[0], arguments[1]), Doubt::Unmapped)),
+            number::MREMAP => {
+                changes.push(Change::Forget(pages(arguments[0], arguments[1]), Doubt::Unmapped));
+                changes.push(Change::Forget(pages(result, arguments[2]), Doubt::NotLogged));
+            }
+            number::MADVISE if arguments[2] == MADV_FREE => {
+                changes.push(Change::Volatile(pages(arguments[0], arguments[1]), Doubt::Discarded));
+            }
+            number::MADVISE if matches!(arguments[2], 0..=3 | 10..=17) => {}
+            number::MADVISE => written.push(pages(arguments[0], arguments[1])),
+            number::BRK => match previous_break {
+                Some(old) if old < result => {
+                    changes.push(Change::Zero(old..result));
+                    written.push(old..pages(old, 0).end.min(result));
+                }
+                Some(old) if old > result => changes.push(Change::Forget(result..old, Doubt::Unmapped)),
+                _ => {}
+            },
+            _ => match written_ranges(number, arguments, Some(result)) {
+                Some(ranges) => written = ranges,
+                None => changes.push(Change::Forget(EVERYWHERE, Doubt::UndescribedCall)),
+            },
+        }
+        for range in written {
+            let copy = copies.iter().find(|(address, _)| address.0 == range.start).map_or(&[][..], |(_, bytes)| bytes);
+            let end = range.end.min(range.start + copy.len() as u64);
+            if end > range.start {
+                changes.push(Change::Write(range.start, Bytes::copy_from_slice(&copy[..(end - range.start) as usize])));
+            }
+            if end < range.end {
+                changes.push(Change::Forget(end..range.end, Doubt::NotLogged));
+            }
+        }
         let ordinal = self.counts.get(&thread).copied().unwrap_or(0);
-        let call = Call {
-            thread,
-            ordinal,
-            number,
-            first_argument: arguments[0],
-            arguments,
-            is_overlapped: true,
-            changes: Vec::new(),
-            result,
-            buffers,
-            previous_break,
-        };
+        let call = Call { thread, ordinal, number, arguments, is_overlapped: true, changes, result };
         self.bytes += call.bytes();
         self.calls.push_back(Arc::new(call));
         while self.bytes > Call::MEMORY_LIMIT

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use etmdb_capture::system_calls::Call;
+use etmdb_capture::system_calls::{Call, Change};
 use etmdb_capture::{Entry, Journal, Period, ProcessState};
 use etmdb_core::{Address, ThreadId};
 use etmdb_decode::{Chunk, Framing, Gap, Loss};
@@ -47,18 +47,14 @@ fn snapshot(number: u64, new_bytes: u64) -> Entry {
 }
 
 fn syscall(ordinal: u64, bytes: u64) -> Entry {
-    let buffers = vec![(Default::default(), vec![0; bytes as usize].into())];
     let call = Call {
         thread: ThreadId(1),
         ordinal,
         number: 0,
-        first_argument: 0,
         arguments: [0; 6],
         is_overlapped: false,
-        changes: Vec::new(),
+        changes: vec![Change::Write(0, vec![0; bytes as usize].into())],
         result: 0,
-        buffers,
-        previous_break: None,
     };
     Entry::Syscall(Arc::new(call))
 }

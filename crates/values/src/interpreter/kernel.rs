@@ -6,7 +6,7 @@ use etmdb_capture::EVERYWHERE;
 use etmdb_capture::system_calls::flags::{
     CLONE_CHILD_SETTID, CLONE_SETTLS, CLONE_THREAD, CLONE_VFORK, CLONE_VM, MADV_FREE, MAP_ANONYMOUS, MAP_SHARED,
 };
-use etmdb_capture::system_calls::{Call, Count, is_error, number, outputs};
+use etmdb_capture::system_calls::{Call, Change, Count, is_error, number, outputs};
 
 use super::effect::{Content, EffectKind};
 use super::symbolic::SymbolicMachine;
@@ -74,7 +74,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
                 self.machine.add(EffectKind::Gap);
             }
             Some(number) => {
-                self.write_outputs(number, logged.as_ref(), false);
+                self.write_memory(number, logged.as_ref(), false);
                 self.start_thread(number, logged.as_ref());
             }
         }
@@ -87,7 +87,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         let logged = self.logged_call();
         match self.constant(Reg::x(8)) {
             Some(number::RT_SIGRETURN) => return,
-            Some(number) if has_waited || logged.is_some() => self.write_outputs(number, logged.as_ref(), true),
+            Some(number) if has_waited || logged.is_some() => self.write_memory(number, logged.as_ref(), true),
             None if has_waited => self.machine.clobber_memory(),
             _ => {}
         }
@@ -96,7 +96,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
             let next = self
                 .constant(Reg::SYSCALL_COUNT)
                 .and_then(|ordinal| self.kernel.syscalls.get(self.machine.thread_id(), ordinal + 1));
-            for (n, value) in [(0, next.map(|call| call.first_argument)), (8, next.map(|call| call.number))] {
+            for (n, value) in [(0, next.map(|call| call.arguments[0])), (8, next.map(|call| call.number))] {
                 let value = value.map_or_else(|| self.machine.unknown(64), Value::of);
                 self.machine.set(Reg::x(n), value);
             }
@@ -115,7 +115,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         let (ordinal, number) = (self.constant(Reg::SYSCALL_COUNT)?, self.constant(Reg::x(8))?);
         let call =
             self.kernel.syscalls.get(self.machine.thread_id(), ordinal).filter(|call| call.number == number)?.clone();
-        self.machine.set(Reg::ORIG_X0, Value::of(call.first_argument));
+        self.machine.set(Reg::ORIG_X0, Value::of(call.arguments[0]));
         Some(call)
     }
 
@@ -124,32 +124,89 @@ impl<'m, 'a> SystemCall<'m, 'a> {
     }
 
     /// Records what the call does to memory. What it leaves there is filled in only once it `has_returned`.
-    fn write_outputs(&mut self, number: u64, logged: Option<&Call>, has_returned: bool) {
+    fn write_memory(&mut self, number: u64, logged: Option<&Call>, has_returned: bool) {
+        match logged {
+            Some(call) => self.apply_changes(call, has_returned),
+            None => self.write_by_table(number, has_returned),
+        }
+    }
+
+    /// Records the changes of a logged call.
+    fn apply_changes(&mut self, call: &Call, has_returned: bool) {
+        const MAPPING_CALLS: [u64; 6] =
+            [number::MMAP, number::MUNMAP, number::MREMAP, number::MADVISE, number::SHMAT, number::SHMDT];
+        if call.number == number::MPROTECT {
+            self.remap(Value::of(call.arguments[0]), Value::of(call.arguments[1]));
+        }
+        let is_mapping = MAPPING_CALLS.contains(&call.number);
+        let returned = |content| if has_returned { content } else { Content::Unknown };
+        for change in &call.changes {
+            match change {
+                Change::Write(address, bytes) => {
+                    let range = *address..address.saturating_add(bytes.len() as u64);
+                    self.replace(range, returned(Content::Bytes(bytes.clone())), is_mapping);
+                }
+                Change::Zero(range) => self.replace(range.clone(), returned(Content::Zero), is_mapping),
+                Change::Forget(range, _) if *range == EVERYWHERE => self.forget_memory(),
+                Change::Forget(..) if has_returned && call.number == number::MUNMAP => {}
+                Change::Forget(range, _) => self.replace(range.clone(), Content::Unknown, is_mapping),
+                Change::Move(from, to) => {
+                    self.replace(from.clone(), Content::Unknown, true);
+                    self.replace(*to..to.saturating_add(from.end - from.start), Content::Unknown, true);
+                }
+                Change::Volatile(range, _) => {
+                    if is_mapping {
+                        self.replace(range.clone(), Content::Unknown, true);
+                    }
+                    self.make_volatile(range.clone());
+                }
+                // The solver doubts such memory throughout.
+                Change::Stable(_) => {}
+            }
+        }
+    }
+
+    /// Records what a range now holds. `is_mapping` says that it may have held constants.
+    fn replace(&mut self, range: Range<u64>, content: Content, is_mapping: bool) {
+        let (address, length) = (Value::of(range.start), Value::of(range.end - range.start));
+        // Once on each side, since a sweep may come from either.
+        if is_mapping {
+            self.machine.add(EffectKind::Remap { address, length });
+        }
+        self.machine.add(EffectKind::Fill { address, length, content });
+        if is_mapping {
+            self.machine.add(EffectKind::Remap { address, length });
+        }
+    }
+
+    fn forget_memory(&mut self) {
+        self.remap(Value::ZERO, Value::of(u64::MAX));
+        self.machine.clobber_memory();
+    }
+
+    /// Records all that a call which is not in the log may do to memory.
+    fn write_by_table(&mut self, number: u64, has_returned: bool) {
         let arguments = self.arguments();
         let known = arguments.map(|argument| self.machine.graph().constant(argument));
-        let result = logged.map_or(self.machine.get(Reg::x(0)), |call| Value::of(call.result));
-        let has_failed = logged.is_some_and(|call| is_error(call.result));
-        // Without a log, `leave` does not come here again at the return, unless other threads have run.
-        let fresh = || if has_returned || logged.is_none() { Content::Zero } else { Content::Unknown };
-        match (number, logged) {
-            (number::MMAP | number::MUNMAP | number::MREMAP | number::RSEQ | number::CLONE3, _) if has_failed => {}
+        let result = self.machine.get(Reg::x(0));
+        match number {
             // A segment is volatile, and so is the word that the kernel clears.
-            (number::SHMAT | number::SHMDT | number::EXIT, _) if self.kernel.platform.knows_volatile_memory => {}
-            (number::SHMAT, _) if !has_failed => {
-                self.write_buffers(number, arguments, logged);
+            number::SHMAT | number::SHMDT | number::EXIT if self.kernel.platform.knows_volatile_memory => {}
+            number::SHMAT => {
+                self.write_buffers(number, arguments);
                 // Nothing says how long the segment is.
                 self.mark_volatile(result, None);
             }
-            (number::MMAP, _) => {
+            number::MMAP => {
                 let is_anonymous = known[3].is_some_and(|flags| flags & MAP_ANONYMOUS != 0);
-                self.replace_mapping(result, arguments[1], if is_anonymous { fresh() } else { Content::Unknown });
+                self.replace_mapping(result, arguments[1], if is_anonymous { Content::Zero } else { Content::Unknown });
                 if known[3].is_none_or(|flags| flags & MAP_SHARED != 0) {
                     self.mark_volatile(result, known[1]);
                 }
             }
-            (number::MUNMAP, _) if has_returned => {}
-            (number::MUNMAP, _) => self.replace_mapping(arguments[0], arguments[1], Content::Unknown),
-            (number::MREMAP, _) => {
+            number::MUNMAP if has_returned => {}
+            number::MUNMAP => self.replace_mapping(arguments[0], arguments[1], Content::Unknown),
+            number::MREMAP => {
                 self.replace_mapping(arguments[0], arguments[1], Content::Unknown);
                 self.replace_mapping(result, arguments[2], Content::Unknown);
                 // A shared mapping stays so at its new place. Only of such a one does a length of zero make a copy.
@@ -158,55 +215,38 @@ impl<'m, 'a> SystemCall<'m, 'a> {
                     self.mark_volatile(result, known[2]);
                 }
             }
-            (number::MADVISE, _) if known[2].is_some_and(keeps_contents) => {}
-            (number::MADVISE, _) => {
+            number::MADVISE if known[2].is_some_and(keeps_contents) => {}
+            number::MADVISE => {
                 self.replace_mapping(arguments[0], arguments[1], Content::Unknown);
                 // The kernel may then discard a page at any later time.
                 if known[2].is_none_or(|advice| advice == MADV_FREE) {
                     self.mark_volatile(arguments[0], known[1]);
                 }
             }
-            (number::IO_SUBMIT | number::IO_URING_ENTER | number::USERFAULTFD, _) if !has_failed => {
-                self.write_buffers(number, arguments, logged);
+            number::IO_SUBMIT | number::IO_URING_ENTER | number::USERFAULTFD => {
+                self.write_buffers(number, arguments);
                 self.make_volatile(EVERYWHERE);
             }
-            (number::MPROTECT, _) => self.remap(arguments[0], arguments[1]),
-            (number::BRK, _) if known[0] == Some(0) => {}
-            (number::BRK, Some(&Call { previous_break: Some(old), result: new, .. })) => {
-                let (address, length) = (Value::of(old.min(new)), Value::of(old.abs_diff(new)));
-                self.machine.add(EffectKind::Fill {
-                    address,
-                    length,
-                    content: if new > old { fresh() } else { Content::Unknown },
-                });
-            }
-            (number::BRK, _) => self.shrink_heap(arguments[0]),
+            number::MPROTECT => self.remap(arguments[0], arguments[1]),
+            number::BRK if known[0] == Some(0) => {}
+            number::BRK => self.shrink_heap(arguments[0]),
             // The interpreter knows where glibc's is, whose address is often not known.
-            (number::RSEQ, _) if known[0].is_none() => {}
-            (number::RSEQ, _) => self.mark_volatile(arguments[0], known[1]),
-            _ => self.write_buffers(number, arguments, logged),
-        }
-        if has_returned && let Some(call) = logged {
-            for (address, bytes) in &call.buffers {
-                let (address, length) = (Value::of(address.0), Value::of(bytes.len() as u64));
-                self.machine.add(EffectKind::Fill { address, length, content: Content::Bytes(bytes.clone()) });
-            }
+            number::RSEQ if known[0].is_none() => {}
+            number::RSEQ => self.mark_volatile(arguments[0], known[1]),
+            _ => self.write_buffers(number, arguments),
         }
     }
 
     /// Forgets the buffers that the table of calls lists, or all memory for a call that the table lacks.
-    fn write_buffers(&mut self, number: u64, arguments: [Value; 6], logged: Option<&Call>) {
+    fn write_buffers(&mut self, number: u64, arguments: [Value; 6]) {
         let known = arguments.map(|argument| self.machine.graph().constant(argument));
         let Some(outputs) = outputs(number, |index| known[index]) else {
-            self.remap(Value::ZERO, Value::of(u64::MAX));
-            return self.machine.clobber_memory();
+            return self.forget_memory();
         };
         for output in outputs.into_iter().filter(|output| known[output.pointer] != Some(0)) {
-            let count = match (output.count, logged) {
-                (Count::One, _) => Value::of(1),
-                (Count::Result(_), Some(call)) if is_error(call.result) => continue,
-                (Count::Result(limit), Some(call)) => Value::of(call.result.min(known[limit].unwrap_or(u64::MAX))),
-                (Count::Argument(index) | Count::Result(index), _) => arguments[index],
+            let count = match output.count {
+                Count::One => Value::of(1),
+                Count::Argument(index) | Count::Result(index) => arguments[index],
             };
             let length = self.machine.op_with(Op::Mul, count, output.unit);
             self.machine.add(EffectKind::Fill {
