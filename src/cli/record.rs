@@ -17,7 +17,7 @@ use signal_hook::consts::SIGUSR2;
 use super::arguments::Record;
 use super::messages::tell;
 use super::{process, server};
-use crate::inferior::{recording_of, take_entries};
+use crate::inferior::{recording_of, take_entries, update_facts};
 use crate::report::{Plain, SignalName};
 
 /// How soon a signal to us is noticed.
@@ -56,8 +56,9 @@ pub fn record(options: &Record) -> anyhow::Result<ExitCode> {
         setup.buffer_size / 1024,
         std::process::id()
     ));
-    let mut recorder =
-        Recorder { options, process, destination, setup: Some(setup), journal: Journal::default(), failed: false };
+    let mut journal = Journal::default();
+    update_facts(&mut *process, &mut journal.facts);
+    let mut recorder = Recorder { options, process, destination, setup: Some(setup), journal, failed: false };
     let code = recorder.run(&quit, &snapshot).context("lost control of the process")?;
     Ok(if recorder.failed { ExitCode::FAILURE } else { code.into() })
 }

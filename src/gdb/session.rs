@@ -62,6 +62,9 @@ impl Session {
 
     /// Waits for the last run to be decoded, and returns what can be asked about the past.
     pub fn view(&mut self) -> GdbView<'_> {
+        if let Some(facts) = self.inferior.take_facts() {
+            self.replayer.set_facts(facts);
+        }
         let view = self.replayer.view(&mut self.inferior).with_present_memory(self.settings.present_memory);
         GdbView::new(view, &mut self.frame_builder)
     }
@@ -204,7 +207,7 @@ impl Session {
         }
         let limit = self.history_limit();
         if let Some(live) = self.inferior.live_mut() {
-            let entries = live.before_edit(self.replayer.wait(), limit);
+            let entries = live.before_edit(limit);
             self.replayer.add_evidence(entries, limit);
         }
         self.replayer.free_stale_values(&self.inferior);

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use etmdb_capture::Entry;
+use etmdb_capture::{Entry, ProcessFacts};
 use etmdb_core::{Action, Address, Breakpoint, Register, Signal, Stop, StopReason, Thread, ThreadId};
 use etmdb_decode::{Chunk, Framing, Loss};
 use etmdb_history::Histories;
@@ -15,7 +15,7 @@ use etmdb_values::Evidence;
 use super::last_stop::LastStop;
 use super::pending_signal::PendingSignal;
 use super::planted::{PlantError, Planted};
-use super::recording::take_entries;
+use super::recording::{take_entries, update_facts};
 use super::snapshotter::Snapshotter;
 
 /// A process on a board or in the emulator.
@@ -35,6 +35,9 @@ pub struct LiveProcess {
     names: BTreeMap<ThreadId, String>,
     program: Option<PathBuf>,
     snapshotter: Snapshotter,
+    facts: ProcessFacts,
+    /// Whether the process has run or been changed since the journal was given the facts.
+    are_facts_stale: bool,
     /// How often it has been about to run or to be changed.
     revision: u64,
 }
@@ -53,8 +56,11 @@ impl LiveProcess {
             names: BTreeMap::new(),
             program: None,
             snapshotter: Snapshotter::default(),
+            facts: ProcessFacts::default(),
+            are_facts_stale: true,
             revision: 0,
         };
+        update_facts(&mut *live.process, &mut live.facts);
         live.note_threads();
         live
     }
@@ -214,6 +220,7 @@ impl LiveProcess {
     /// Waits for the process to stop. Returns the stop, and the journal's entries up to it.
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<(Stop, Vec<Entry>)>> {
         let Some(stop) = self.process.wait(timeout)? else { return Ok(None) };
+        self.are_facts_stale = true;
         self.signal.note(stop);
         self.last_stop.note_stop(stop);
         self.is_in_vfork = matches!(stop.reason, StopReason::Vforked(_));
@@ -262,6 +269,7 @@ impl LiveProcess {
             self.is_in_vfork = false;
             self.planted = Planted::default();
             self.names.clear();
+            self.are_facts_stale = true;
             self.restart_snapshots();
             self.note_threads();
         }
@@ -270,6 +278,7 @@ impl LiveProcess {
 
     /// Notes that an exec has taken the breakpoints with it.
     pub(super) fn note_exec(&mut self) {
+        update_facts(&mut *self.process, &mut self.facts);
         self.planted = Planted::default();
     }
 
@@ -298,13 +307,23 @@ impl LiveProcess {
 
     // The evidence for past values.
 
+    /// Returns the facts for the journal, if they may have changed since the last call.
+    pub fn take_facts(&mut self) -> Option<ProcessFacts> {
+        if !std::mem::take(&mut self.are_facts_stale) {
+            return None;
+        }
+        update_facts(&mut *self.process, &mut self.facts);
+        Some(self.facts.clone())
+    }
+
     /// Returns the entries for the journal that are due before the client changes a register or memory.
-    pub fn before_edit(&mut self, histories: &Histories, history_limit: u64) -> Vec<Entry> {
+    pub fn before_edit(&mut self, history_limit: u64) -> Vec<Entry> {
+        self.are_facts_stale = true;
         self.revision += 1;
         if !self.has_values() {
             return Vec::new();
         }
-        self.snapshotter.before_edit(&mut *self.process, histories, history_limit)
+        self.snapshotter.before_edit(&mut *self.process, history_limit)
     }
 
     /// Returns the entries for the journal that are due before the process runs.
@@ -341,9 +360,7 @@ impl LiveProcess {
         let is_hidden = |&thread: &_| !self.traces(thread) || self.is_filtered;
         Evidence {
             has_hidden_threads: self.names.len() > 1 && self.names.keys().any(is_hidden),
-            unstable: self.process.unstable_memory(),
             is_process: true,
-            auxv: self.snapshotter.auxv().to_vec(),
             ..Evidence::of_journal(histories, now)
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use etmdb_capture::{Class, CoreSource, Entry, Journal, Recording};
+use etmdb_capture::{Class, CoreSource, Entry, Journal, ProcessFacts, Recording};
 use etmdb_core::{Address, Stop, StopReason, ThreadId};
 use etmdb_live::{Process, TraceSetup};
 
@@ -19,6 +19,17 @@ pub fn take_entries(process: &mut dyn Process, setup: Option<&mut TraceSetup>) -
         entries.extend(pc.map(|pc| Entry::Stop { thread, pc: Address(pc), code: code.clone() }));
     }
     entries
+}
+
+/// Brings `facts` up to date. What a process that has ended can no longer say stays as it was.
+pub fn update_facts(process: &mut dyn Process, facts: &mut ProcessFacts) {
+    if let Ok(auxv) = process.auxv()
+        && !auxv.is_empty()
+    {
+        facts.auxv = auxv;
+    }
+    facts.system_registers.extend(process.system_registers());
+    facts.unstable = process.unstable_memory();
 }
 
 /// Returns all of a recording but the memory. `stop` is why the process is stopped, or how it ended.
@@ -55,8 +66,10 @@ pub fn recording_of(
         auxv: process.auxv().unwrap_or_default(),
         areas: process.areas(),
     });
+    let mut journal = journal.clone();
+    update_facts(process, &mut journal.facts);
     Recording {
-        journal: journal.clone(),
+        journal,
         source: setup.source.clone(),
         pid,
         program: process.executable(),

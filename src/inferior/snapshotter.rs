@@ -1,7 +1,5 @@
 //! Decides when to copy a live process at its stops, and makes the journal's entries for that.
 
-use std::sync::Arc;
-
 use etmdb_capture::Entry;
 use etmdb_history::{Histories, snapshot_limit};
 use etmdb_live::{Copier, Process};
@@ -26,28 +24,21 @@ pub(super) struct Snapshotter {
     instructions: u64,
     /// Whether the client has changed the process since it stopped.
     is_edited: bool,
-    /// The auxiliary vector, kept for when the process has ended.
-    auxv: Vec<u8>,
 }
 
 impl Snapshotter {
-    /// Returns the auxiliary vector as it was at the last snapshot.
-    pub fn auxv(&self) -> &[u8] {
-        &self.auxv
-    }
-
     /// Returns the size of the last copy. The journal counts only what each snapshot adds to the one before.
     pub fn bytes(&self) -> u64 {
         self.copier.cost as u64
     }
 
     /// Returns a snapshot and an edit, if the client is about to make its first change to the process at this stop.
-    pub fn before_edit(&mut self, process: &mut dyn Process, histories: &Histories, history_limit: u64) -> Vec<Entry> {
+    pub fn before_edit(&mut self, process: &mut dyn Process, history_limit: u64) -> Vec<Entry> {
         if self.is_edited {
             return Vec::new();
         }
         self.is_edited = true;
-        vec![self.take(process, histories, history_limit), Entry::Edit { at: histories.ends() }]
+        vec![self.take(process, history_limit), Entry::edit()]
     }
 
     /// Returns a snapshot if the process has been changed at this stop, or if the trace has paid for one.
@@ -58,17 +49,16 @@ impl Snapshotter {
         self.debt = self.debt.saturating_sub((new as usize).saturating_mul(BYTES_PER_INSTRUCTION));
         let is_due = self.is_edited || !self.has_taken_one || new > 0 && self.debt <= ADVANCE;
         self.is_edited = false;
-        if is_due { vec![self.take(process, histories, history_limit)] } else { Vec::new() }
+        if is_due { vec![self.take(process, history_limit)] } else { Vec::new() }
     }
 
-    fn take(&mut self, process: &mut dyn Process, histories: &Histories, history_limit: u64) -> Entry {
+    fn take(&mut self, process: &mut dyn Process, history_limit: u64) -> Entry {
         let limit = usize::try_from(snapshot_limit(history_limit)).unwrap_or(usize::MAX);
         let (state, size) = self.copier.copy(process, limit);
         // The first is counted apart, since its pages live on in the later ones.
         let new_bytes = if self.has_taken_one { size as u64 } else { 0 } + SNAPSHOT_SIZE;
         self.has_taken_one = true;
         self.debt += self.copier.cost + OVERHEAD;
-        self.auxv = process.auxv().unwrap_or_default();
-        Entry::Snapshot { at: histories.ends(), state: Arc::new(state), new_bytes }
+        Entry::snapshot(state, new_bytes)
     }
 }

@@ -9,7 +9,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use etmdb_capture::Entry;
+use etmdb_capture::{Entry, ProcessFacts};
 use etmdb_core::aarch64::{PAUTH_CMASK, PAUTH_DMASK};
 use etmdb_core::{Action, Address, Architecture, Registers, Signal, Stop, StopReason, Thread, ThreadId};
 use etmdb_history::{Histories, History};
@@ -116,6 +116,14 @@ impl Inferior {
     /// Returns a process that has exited with a history, and how it ended.
     pub fn exited(&mut self) -> Option<(&mut LiveProcess, Stop)> {
         self.state.exited()
+    }
+
+    /// Returns the facts for the journal of a process that is or was live, if they may have changed.
+    pub fn take_facts(&mut self) -> Option<ProcessFacts> {
+        match self.state.exited() {
+            Some((process, _)) => process.take_facts(),
+            None => self.live_mut()?.take_facts(),
+        }
     }
 
     /// Whether the process runs on while no client is connected.

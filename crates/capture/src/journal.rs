@@ -38,7 +38,7 @@ pub enum Entry {
     Signal(Arc<Delivery>),
     /// The registers and memory of the process were copied at a stop.
     Snapshot {
-        /// Where the threads stood.
+        /// Where the threads stood. A history fills this in as it applies the entry.
         at: InstructionNumbers,
         /// The copy.
         state: Arc<ProcessState>,
@@ -48,7 +48,7 @@ pub enum Entry {
     /// The debugger changed registers or memory. A snapshot at the same place has the state before or after that,
     /// according to its side of this entry.
     Edit {
-        /// Where the threads stood.
+        /// Where the threads stood. A history fills this in as it applies the entry.
         at: InstructionNumbers,
     },
 }
@@ -57,6 +57,16 @@ pub enum Entry {
 pub type InstructionNumbers = BTreeMap<ThreadId, u64>;
 
 impl Entry {
+    /// Returns a snapshot that no history has placed yet.
+    pub fn snapshot(state: ProcessState, new_bytes: u64) -> Self {
+        Self::Snapshot { at: InstructionNumbers::new(), state: Arc::new(state), new_bytes }
+    }
+
+    /// Returns an edit that no history has placed yet.
+    pub fn edit() -> Self {
+        Self::Edit { at: InstructionNumbers::new() }
+    }
+
     /// Returns whether history starts again here, which it does where a buffer wrapped. What is kept is then the
     /// unbroken run up to the stop, rather than scraps from earlier stops as well.
     pub fn restarts(&self) -> bool {

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 
-use etmdb_capture::{Capture, ContradictedFile, Entry, InstructionNumbers, Journal, Period};
+use etmdb_capture::{Capture, ContradictedFile, Entry, InstructionNumbers, Journal, Period, ProcessFacts};
 use etmdb_core::{Address, ThreadId};
 use etmdb_decode::{Chunk, Decoded, Gap, ParallelDecoder, TraceId};
 use etmdb_image::AddressSpace;
@@ -154,17 +154,18 @@ impl Histories {
         self.contradictions = Contradictions::default();
         self.budget = Budget::default();
         self.evidence = EvidenceBudget::default();
-        self.journal = Journal { first_numbers: self.ends(), ..Journal::default() };
+        let facts = std::mem::take(&mut self.journal.facts);
+        self.journal = Journal { first_numbers: self.ends(), facts, ..Journal::default() };
     }
 
     /// Forgets all history where a buffer has wrapped, but not how the process's memory was mapped.
     fn restart_after_wrap(&mut self) {
-        let mut journal = std::mem::take(&mut self.journal);
-        for entry in std::mem::take(&mut journal.entries) {
-            journal.note_dropped(&entry);
+        for entry in std::mem::take(&mut self.journal.entries) {
+            self.journal.note_dropped(&entry);
         }
+        let earlier_areas = std::mem::take(&mut self.journal.earlier_areas);
         self.restart();
-        self.journal.earlier_areas = journal.earlier_areas;
+        self.journal.earlier_areas = earlier_areas;
     }
 
     /// Returns where each thread's history ends.
@@ -261,7 +262,11 @@ impl Histories {
                 self.budget.spend(size_of_val(code.mappings()));
             }
             self.evidence.add(entry);
-            self.journal.push(entry.clone());
+            let mut placed = entry.clone();
+            if let Entry::Snapshot { at, .. } | Entry::Edit { at } = &mut placed {
+                *at = self.ends();
+            }
+            self.journal.push(placed);
             match entry {
                 Entry::Trace(_) => return,
                 Entry::Together(chunks, periods) => self.append_concurrent(chunks, periods, |_| true),
@@ -333,10 +338,17 @@ impl Histories {
         &self.journal
     }
 
+    /// Replaces what the journal says of the process as a whole.
+    pub fn set_facts(&mut self, facts: ProcessFacts) {
+        self.journal.facts = facts;
+    }
+
     /// Builds the histories that wrote this journal, with the same instruction numbers.
     pub fn replay(&mut self, journal: &Journal) {
         let start = |(&thread, &number)| (thread, History::starting_at(Position(number)));
         self.threads = journal.first_numbers.iter().map(start).collect();
+        self.journal.facts.clone_from(&journal.facts);
+        self.journal.earlier_areas.clone_from(&journal.earlier_areas);
         self.apply_all(&journal.entries);
     }
 

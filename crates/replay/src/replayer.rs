@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use etmdb_capture::Entry;
+use etmdb_capture::{Entry, ProcessFacts};
 use etmdb_core::ThreadId;
 use etmdb_history::{Cursor, Histories, Position};
 use etmdb_image::AddressSpace;
@@ -137,6 +137,11 @@ impl Replayer {
         }
         // This needs no new generation: the end state's revision has changed, and only values read these entries.
         histories.limit_evidence(etmdb_history::snapshot_limit(history_limit));
+    }
+
+    /// Waits for the last run, and replaces what the journal says of the process as a whole.
+    pub fn set_facts(&mut self, facts: ProcessFacts) {
+        self.decoder.wait().set_facts(facts);
     }
 
     /// Frees the recovered values if they are stale. They would otherwise take memory while the process runs.

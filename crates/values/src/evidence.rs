@@ -130,8 +130,15 @@ impl Evidence {
     pub fn of_journal(histories: &Histories, end: Option<Arc<ProcessState>>) -> Self {
         let mut snapshots = snapshots_in(histories.journal());
         snapshots.push(Snapshot::now(histories, end));
-        let earlier_areas = histories.journal().earlier_areas.clone();
-        Self { snapshots, earlier_areas, syscalls: Syscalls::of(histories.journal()), ..Self::default() }
+        let journal = histories.journal();
+        Self {
+            snapshots,
+            earlier_areas: journal.earlier_areas.clone(),
+            syscalls: Syscalls::of(journal),
+            unstable: journal.facts.unstable.clone(),
+            auxv: journal.facts.auxv.clone(),
+            ..Self::default()
+        }
     }
 
     /// Returns the evidence for the process that a thread of a file belongs to. `histories` must have all that it has

@@ -43,7 +43,7 @@ fn snapshot(number: u64, new_bytes: u64) -> Entry {
     let area = Area { range, writable: true, executable: false, shared: false, file: None, keep: CoreContents::All };
     let state =
         ProcessState { threads: [].into(), areas: vec![area], read: Box::new(|_, _| 0), log: None, changed: None };
-    Entry::Snapshot { at: [(ThreadId(1), number)].into(), state: Arc::new(state), new_bytes }
+    Entry::snapshot(state, new_bytes)
 }
 
 fn syscall(ordinal: u64, bytes: u64) -> Entry {
@@ -73,7 +73,7 @@ fn histories_of(runs: Vec<Vec<Entry>>) -> Histories {
 
 fn kept(histories: &Histories) -> Vec<String> {
     let name = |entry: &Entry| match entry {
-        Entry::Snapshot { at, .. } => format!("snapshot {}", at[&ThreadId(1)]),
+        Entry::Snapshot { state, .. } => format!("snapshot {}", state.areas[0].range.start.0),
         Entry::Syscall(call) => format!("syscall {}", call.ordinal),
         Entry::Edit { .. } => "edit".into(),
         _ => "trace".into(),
@@ -97,7 +97,7 @@ fn snapshots_and_system_calls_go_with_their_run_and_no_sooner() {
 
 #[test]
 fn the_oldest_evidence_makes_room_but_edits_and_trace_stay() {
-    let edit = Entry::Edit { at: [(ThreadId(1), 1)].into() };
+    let edit = Entry::edit();
     let large = Call::MEMORY_LIMIT * 2 / 3;
     let first = vec![snapshot(1, 100), edit, snapshot(1, 100), run_of(&[1]), syscall(1, large)];
     let mut histories = histories_of(vec![first, vec![snapshot(2, 100), run_of(&[1]), syscall(2, large)]]);

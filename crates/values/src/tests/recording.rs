@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use etmdb_capture::Entry;
+use etmdb_capture::{Entry, ProcessFacts};
 use etmdb_core::aarch64::{self, PC};
 use etmdb_core::{Action, Address, Breakpoint, StopReason, ThreadId};
 use etmdb_history::{Attribution, Cursor, Histories, Position};
@@ -48,17 +48,15 @@ pub fn record(program: &Path, add_options: impl FnOnce(&mut Command), places: &[
     stops.extend(places.iter().map(|place| (place + bias, Purpose::Sample)));
 
     let (mut histories, mut copier) = (Histories::new(Attribution::ByContext), Copier::default());
-    let mut copy = |process: &mut Emulator| Arc::new(copier.copy(process, usize::MAX).0);
+    let mut copy = |process: &mut Emulator| copier.copy(process, usize::MAX).0;
     let mut samples = Vec::new();
-    histories.apply(Entry::Snapshot { at: histories.ends(), state: copy(&mut process), new_bytes: 0 });
+    histories.apply(Entry::snapshot(copy(&mut process), 0));
     for (address, purpose) in stops {
         process.insert_breakpoint(breakpoint(address)).unwrap();
         let thread = run_to_breakpoint(&mut process, &mut histories);
         match purpose {
-            Purpose::Snapshot => {
-                histories.apply(Entry::Snapshot { at: histories.ends(), state: copy(&mut process), new_bytes: 0 })
-            }
-            Purpose::Sample => samples.push((thread, Snapshot::now(&histories, Some(copy(&mut process))))),
+            Purpose::Snapshot => histories.apply(Entry::snapshot(copy(&mut process), 0)),
+            Purpose::Sample => samples.push((thread, Snapshot::now(&histories, Some(Arc::new(copy(&mut process)))))),
         }
         process.remove_breakpoint(breakpoint(address)).unwrap();
     }
@@ -66,9 +64,10 @@ pub fn record(program: &Path, add_options: impl FnOnce(&mut Command), places: &[
     let thread = run_to_breakpoint(&mut process, &mut histories);
     let result = process.registers(thread).unwrap().get_u64(aarch64::x(0));
     assert_eq!(result, Some(1), "the program's own check");
-    let journal = Evidence::of_journal(&histories, Some(copy(&mut process)));
-    let unstable = process.unstable_memory();
-    let evidence = Evidence { unstable, auxv, is_process: true, ..journal };
+    let (unstable, system_registers) = (process.unstable_memory(), process.system_registers());
+    histories.set_facts(ProcessFacts { auxv, unstable, system_registers });
+    let end = Arc::new(copy(&mut process));
+    let evidence = Evidence { is_process: true, ..Evidence::of_journal(&histories, Some(end)) };
     Recording { histories, evidence, samples, bias }
 }
 
