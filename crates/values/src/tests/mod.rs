@@ -3,7 +3,9 @@
 mod concrete;
 mod contradiction;
 mod instructions;
+mod oracles;
 mod programs;
 mod qemu_log;
+mod real_programs;
 mod recording;
 mod truth;

@@ -1,15 +1,12 @@
 //! Every recovered value of whole programs, against QEMU's registers at each instruction and its memory at stops.
 
-use std::collections::HashMap;
 use std::process::Command;
 
-use capstone::prelude::*;
 use etmdb_capture::ProcessState;
-use etmdb_core::aarch64::{self, PC, SP};
-use etmdb_core::{Address, Register, Registers, ThreadId};
+use etmdb_core::{Register, Registers, ThreadId};
 use etmdb_history::{Cursor, Histories, Position};
-use etmdb_image::CoreContents;
 
+use super::oracles::{OperandFinder, compare_memory, compare_registers};
 use super::programs::{LUA, Library, SQLITE, ZLIB, compile, compiler_version};
 use super::qemu_log::Log;
 use super::recording::{Recording, choose_places, record};
@@ -21,27 +18,6 @@ const TAIL: u64 = 10_000;
 const SAMPLES: usize = 6;
 /// The fewest bytes that must be known at each sample, when the system calls are logged.
 const LEAST_BYTES: usize = 16 << 10;
-
-/// Finds the registers that an instruction reads, by Capstone.
-struct OperandFinder(Capstone, HashMap<u32, Vec<Register>>);
-
-impl OperandFinder {
-    fn of(&mut self, opcode: u32) -> &[Register] {
-        let disassembler = &self.0;
-        self.1.entry(opcode).or_insert_with(|| {
-            let all = disassembler.disasm_count(&opcode.to_le_bytes(), 0, 1).unwrap();
-            let read = all.first().map(|one| disassembler.insn_detail(one).unwrap().regs_read().to_vec());
-            let register = |name: String| match (&*name, name.split_at(1)) {
-                ("sp" | "wsp", _) => Some(SP),
-                ("fp", _) => Some(aarch64::FP),
-                ("lr", _) => Some(aarch64::LR),
-                (_, ("x" | "w", n)) => n.parse().ok().map(aarch64::x),
-                (_, (_, n)) => n.parse().ok().map(aarch64::v),
-            };
-            read.into_iter().flatten().filter_map(|id| register(disassembler.reg_name(id)?)).collect()
-        })
-    }
-}
 
 /// One way of knowing the past, and how it has fared.
 struct Trial {
@@ -70,37 +46,15 @@ impl Trial {
     ) {
         while !self.values.prepare(histories, thread, position) {}
         let ours = self.values.registers(histories, thread, position);
-        for register in (0..66).map(Register) {
-            if let (Some(ours), Some(theirs)) = (ours.get(register), truth.get(register)) {
-                let pc = truth.get(PC).unwrap();
-                assert!(
-                    ours == theirs,
-                    "{}: {register:?} is {theirs:#x}, not {ours:#x}, at {position}, pc {pc:#x}",
-                    self.name
-                );
-            }
-        }
+        compare_registers(&ours, truth, format_args!("{} at {position}", self.name));
         self.operands += operands.len() as u64;
         self.recovered += operands.iter().filter(|&&register| ours.get(register).is_some()).count() as u64;
     }
 
     fn memory(&mut self, histories: &Histories, thread: ThreadId, position: Position, truth: &ProcessState) {
         while !self.values.prepare(histories, thread, position) {}
-        let mut known = 0;
-        let areas = truth.areas.iter().filter(|area| area.keep == CoreContents::All && area.writable);
-        for start in areas.flat_map(|area| (area.range.start.0..area.range.end.0).step_by(4096)).map(Address) {
-            let mut theirs = [0; 4096];
-            let length = (truth.read)(start, &mut theirs);
-            // Most of a stack has never been used.
-            if theirs == [0; 4096] && start.0 % (16 << 12) != 0 {
-                continue;
-            }
-            let ours = self.values.read(histories, thread, position, Location::At(start), length);
-            let wrong = ours.iter().zip(theirs).position(|(ours, theirs)| ours.is_some_and(|ours| ours != theirs));
-            assert_eq!(wrong.map(|offset| start + offset as u64), None, "{}: a wrong byte at {position}", self.name);
-            known += ours.iter().flatten().count();
-        }
-        self.bytes.push(known);
+        let read = |location, length| self.values.read(histories, thread, position, location, length);
+        self.bytes.push(compare_memory(read, truth, format_args!("{} at {position}", self.name)).known as usize);
     }
 }
 
@@ -146,8 +100,7 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
         bytes: Vec::new(),
     });
 
-    let disassembler = Capstone::new().arm64().mode(arch::arm64::ArchMode::Arm).detail(true).build().unwrap();
-    let (mut operands, mut cursor) = (OperandFinder(disassembler, HashMap::new()), Cursor::default());
+    let (mut operands, mut cursor) = (OperandFinder::new(), Cursor::default());
     for (thread, history) in histories.iter() {
         let mut log = Log::open(&directory.path().join(thread.to_string()));
         for position in (history.first().0..history.end().0).map(Position) {

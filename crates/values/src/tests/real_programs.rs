@@ -1,0 +1,88 @@
+//! Past values in Debian's own programs and in a Go, a Rust and a musl one, live and from a recording.
+//!
+//! `scripts/test-real-programs` fetches the programs, runs these tests, and makes a table of what they print.
+
+mod checks;
+mod clients;
+mod run;
+mod workloads;
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use etmdb_capture::{InputOptions, Order};
+use etmdb_history::{Attribution, Histories};
+
+use self::checks::{Findings, Past};
+use self::run::{Dump, Run, instructions};
+use self::workloads::Workload;
+use crate::Evidence;
+
+/// The least percentage of register operands that must be known.
+const LEAST_SHARE: f64 = 99.5;
+/// About how many instructions a workload takes at its full size.
+const FULL_SIZE: u64 = 200_000_000;
+/// About how many dumps are taken of a run.
+const DUMPS: u64 = 20;
+
+fn examine(name: &str) {
+    let sysroot = PathBuf::from(env::var_os("ETMDB_REAL_SYSROOT").expect("use scripts/test-real-programs"));
+    let percent = env::var("ETMDB_REAL_PERCENT").map_or(100, |percent| percent.parse().unwrap());
+    let directory = tempfile::tempdir().unwrap();
+    let workload = Workload::new(name, percent, directory.path());
+    let mut run = Run::new(workload, &sysroot, directory.path(), FULL_SIZE / 100 * percent as u64 / DUMPS);
+    let path = directory.path().join("run.etmdb");
+    run.save(&path);
+
+    let evidence = run.evidence();
+    let epochs = evidence.snapshots.len() - 1;
+    // A dump proves nothing where an epoch happens to start.
+    run.dumps.retain(|dump| !has_snapshot_at(&evidence, dump));
+    let live = Past::new("live", &run.histories, evidence).examine(&run.dumps);
+    let saved = examine_recording(&path, &run);
+
+    println!(
+        "| {name} | {:.0} M | {epochs} | {} | {:.2} | {:.2} | {:.2} | {:.2} | {:.1} MiB |",
+        instructions(&run.histories) as f64 / 1e6,
+        live.dumps,
+        live.operands.percent(),
+        saved.operands.percent(),
+        live.bytes.percent(),
+        saved.bytes.percent(),
+        path.metadata().unwrap().len() as f64 / f64::from(1 << 20),
+    );
+    for Findings { operands, unknown, bytes, .. } in [live, saved] {
+        let (share, unknown) = (operands.percent(), unknown.join("\n"));
+        assert!(share >= LEAST_SHARE, "{share:.2}% of operands are known. Among the others are:\n{unknown}");
+        // To know nothing would never be wrong.
+        assert!(bytes.known > 0, "no byte was compared with a dump");
+    }
+}
+
+fn has_snapshot_at(evidence: &Evidence, dump: &Dump) -> bool {
+    evidence.snapshots.iter().any(|snapshot| {
+        dump.state.threads.keys().all(|thread| snapshot.positions.get(thread).map(|at| &at.0) == dump.at.get(thread))
+    })
+}
+
+fn examine_recording(path: &Path, run: &Run) -> Findings {
+    let capture = etmdb_capture::open(path, &InputOptions::default()).unwrap();
+    let Order::Journal(journal) = &capture.order else { panic!("the recording has no journal") };
+    let mut histories = Histories::new(Attribution::ByContext);
+    histories.replay(journal);
+    assert_eq!(histories.ends(), run.histories.ends());
+    let (thread, _) = histories.iter().next().unwrap();
+    Past::new("recording", &histories, Evidence::of_file(&capture, &histories, thread)).examine(&run.dumps)
+}
+
+macro_rules! programs {
+    ($($name:ident)*) => {$(
+        #[test]
+        #[ignore = "needs the programs that scripts/test-real-programs fetches"]
+        fn $name() {
+            examine(stringify!($name));
+        }
+    )*};
+}
+
+programs!(jq python3 bash perl gawk sqlite3 git xz redis lighttpd go rust musl);

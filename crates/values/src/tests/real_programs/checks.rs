@@ -1,0 +1,142 @@
+//! Compares past values with dumps, and measures how many of them are known.
+
+use std::ops::Range;
+
+use etmdb_core::aarch64::{self, PC};
+use etmdb_core::{Address, Register, Registers, ThreadId};
+use etmdb_history::{Cursor, Histories, Position};
+
+use super::run::{Dump, follows_system_call};
+use crate::tests::oracles::{OperandFinder, Share, compare_memory, compare_registers};
+use crate::{Evidence, Values};
+
+/// The number of windows in which operands are counted.
+const WINDOWS: u64 = 200;
+/// The number of consecutive instructions in each.
+const WINDOW: u64 = 2000;
+/// How many unknown operands are described, at most one from each window.
+const EXAMPLES: usize = 8;
+
+/// What was known of a run.
+#[derive(Default)]
+pub struct Findings {
+    pub operands: Share,
+    /// The first few operands that were unknown.
+    pub unknown: Vec<String>,
+    pub bytes: Share,
+    /// The number of dumps whose memory was compared.
+    pub dumps: usize,
+}
+
+/// The past of a run, live or from a recording.
+pub struct Past<'a> {
+    name: &'static str,
+    histories: &'a Histories,
+    turns: Vec<(ThreadId, Range<Position>)>,
+    values: Values,
+    cursor: Cursor,
+}
+
+impl<'a> Past<'a> {
+    pub fn new(name: &'static str, histories: &'a Histories, evidence: Evidence) -> Self {
+        for (thread, history) in histories.iter() {
+            assert_eq!(history.lost_before(), [], "{name}: thread {thread} has lost its start");
+        }
+        let turns = histories.turns().expect("the order of the threads is not known");
+        Self { name, histories, turns, values: Values::new(histories, evidence), cursor: Cursor::default() }
+    }
+
+    /// Returns how much is known. Panics at a value that differs from a dump's.
+    pub fn examine(mut self, dumps: &[Dump]) -> Findings {
+        let mut findings = Findings::default();
+        for dump in dumps {
+            self.compare(dump, &mut findings);
+        }
+        self.count_operands(&mut findings);
+        findings
+    }
+
+    fn registers(&mut self, thread: ThreadId, position: Position) -> Registers {
+        while !self.values.prepare(self.histories, thread, position) {}
+        self.values.registers(self.histories, thread, position)
+    }
+
+    fn compare(&mut self, dump: &Dump, findings: &mut Findings) {
+        // Only the thread that ran next is sure to have seen the dump's memory.
+        let is_later = |(thread, turn): &&(_, Range<Position>)| dump.at.get(thread).is_none_or(|&at| turn.end.0 > at);
+        let next = self.turns.iter().find(is_later).map(|&(thread, _)| thread);
+        for (&thread, truth) in &dump.state.threads {
+            let (history, position) = (self.histories.get(thread).unwrap(), Position(dump.at[&thread]));
+            // The thread may have gone on in a signal handler, or not at all.
+            if position == history.end() || self.cursor.pc(history, position) != truth.get_u64(PC).map(Address) {
+                continue;
+            }
+            let is_in_call = follows_system_call(history, position);
+            let mut ours = self.registers(thread, position);
+            if is_in_call {
+                ours.set(aarch64::x(0), truth.get(aarch64::x(0)).unwrap());
+            }
+            let place = format!("{}, thread {thread} at {position}", self.name);
+            compare_registers(&ours, truth, &place);
+            if next == Some(thread) && !is_in_call {
+                let read = |location, length| self.values.read(self.histories, thread, position, location, length);
+                findings.bytes += compare_memory(read, &dump.state, &place);
+                findings.dumps += 1;
+            }
+        }
+    }
+
+    fn count_operands(&mut self, findings: &mut Findings) {
+        let mut finder = OperandFinder::new();
+        for window in self.windows() {
+            let mut example = None;
+            for (thread, position) in window {
+                let instruction = self.cursor.instruction(self.histories.get(thread).unwrap(), position).unwrap();
+                let operands = finder.of(instruction.space.word(instruction.address).unwrap());
+                let ours = self.registers(thread, position);
+                for &register in operands {
+                    findings.operands.total += 1;
+                    if ours.get(register).is_some() {
+                        findings.operands.known += 1;
+                    } else {
+                        example.get_or_insert((thread, position, register));
+                    }
+                }
+            }
+            if let Some((thread, position, register)) = example
+                && findings.unknown.len() < EXAMPLES
+            {
+                findings.unknown.push(self.describe(thread, position, register));
+            }
+        }
+    }
+
+    /// Returns the instructions of windows that are spread evenly over the timeline, in order.
+    fn windows(&self) -> Vec<Vec<(ThreadId, Position)>> {
+        let total: u64 = self.turns.iter().map(|(_, turn)| turn.end - turn.start).sum();
+        let stride = (total / WINDOWS).max(WINDOW);
+        let mut windows = vec![Vec::new(); total.div_ceil(stride) as usize];
+        let mut start = 0;
+        for (thread, turn) in &self.turns {
+            let end = start + (turn.end - turn.start);
+            for number in start / stride..end.div_ceil(stride) {
+                let moments = (number * stride).max(start)..(number * stride + WINDOW).min(end);
+                windows[number as usize].extend(moments.map(|moment| (*thread, turn.start + (moment - start))));
+            }
+            start = end;
+        }
+        windows
+    }
+
+    fn describe(&mut self, thread: ThreadId, position: Position, register: Register) -> String {
+        let instruction = self.cursor.instruction(self.histories.get(thread).unwrap(), position).unwrap();
+        let (space, pc) = (&instruction.space, instruction.address);
+        let symbol = space.function(pc).map_or("??".into(), |function| function.name());
+        let file = space.module(pc).map(|module| format!("{}+{:#x}", module.image.path.display(), pc.0 - module.bias));
+        let (opcode, file) = (space.word(pc).unwrap(), file.unwrap_or_default());
+        format!(
+            "{}: {register:?} of thread {thread} at {position}, pc {pc} ({opcode:08x}) in {symbol} {file}",
+            self.name
+        )
+    }
+}

@@ -1,0 +1,154 @@
+//! Runs a workload in the emulator, and dumps the process at moments of which the journal has no copy.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use etmdb_capture::{Destination, Entry, InstructionNumbers, ProcessFacts, ProcessState, Recording};
+use etmdb_core::aarch64::PC;
+use etmdb_core::{Action, Address, Signal, Stop, StopReason, ThreadId};
+use etmdb_history::{Attribution, Cursor, Histories, History, Position};
+use etmdb_live::{Control, Copier, Emulator, ProcessInfo, TraceOptions, Tracing};
+
+use super::workloads::Workload;
+use crate::Evidence;
+
+const TIME_LIMIT: Duration = Duration::from_secs(600);
+const SIGTERM: Signal = Signal(15);
+const SVC: u32 = 0xd400_0001;
+
+/// All the registers and memory of the process at one moment.
+pub struct Dump {
+    pub at: InstructionNumbers,
+    pub state: ProcessState,
+}
+
+/// A process that has run to its end.
+pub struct Run {
+    process: Emulator,
+    end: Stop,
+    pub histories: Histories,
+    pub dumps: Vec<Dump>,
+}
+
+impl Run {
+    /// Runs a workload in `directory`, and takes a dump about every `spacing` instructions.
+    pub fn new(mut workload: Workload, sysroot: &Path, directory: &Path, spacing: u64) -> Self {
+        let mut process = launch(&workload, sysroot, directory);
+        let (auxv, system_registers) = (process.auxv().unwrap(), process.system_registers());
+        let mut histories = Histories::new(Attribution::ByContext);
+        histories.apply(Entry::snapshot(Copier::default().copy(&mut process, usize::MAX).0, 0));
+
+        let mut client = workload.client.take().map(thread::spawn);
+        let (mut copier, mut dumps, mut action) = (Copier::default(), Vec::new(), None);
+        let (start, mut pause, mut last_dump) = (Instant::now(), Duration::from_millis(1), 0);
+        let end = loop {
+            assert!(start.elapsed() < TIME_LIMIT, "the program did not end");
+            let before = instructions(&histories);
+            process.resume(action.take().as_slice(), true).unwrap();
+            let stop = stop_after(&mut process, pause);
+            add_run(&mut process, &mut histories);
+            if stop.reason != StopReason::Signal(Signal::INT) {
+                break stop;
+            }
+
+            // Stops come more often than dumps, since some are in system calls.
+            let now = instructions(&histories);
+            pause = if now - before < spacing / 3 { pause * 5 / 4 } else { pause / 2 };
+            pause = pause.clamp(Duration::from_micros(200), Duration::from_millis(200));
+            let history = histories.get(stop.thread).unwrap();
+            if now - last_dump >= spacing * 3 / 4 && !follows_system_call(history, history.end()) {
+                dumps.push(Dump { at: histories.ends(), state: copier.copy(&mut process, usize::MAX).0 });
+                last_dump = now;
+            }
+            if let Some(finished) = client.take_if(|client| client.is_finished()) {
+                finished.join().expect("the client failed");
+                action = Some((ThreadId(process.id()), Action::Continue(Some(SIGTERM))));
+            }
+        };
+        let errors = fs::read_to_string(directory.join("stderr")).unwrap();
+        assert_eq!(end.reason, StopReason::Exited(workload.status), "{errors}{:?}", process.take_warnings());
+        assert!(client.is_none(), "the server ended before its client: {errors}");
+        histories.set_facts(ProcessFacts { auxv, system_registers, unstable: process.unstable_memory() });
+        Self { process, end, histories, dumps }
+    }
+
+    /// Returns the evidence that a live session has.
+    pub fn evidence(&self) -> Evidence {
+        Evidence { is_process: true, ..Evidence::of_journal(&self.histories, None) }
+    }
+
+    /// Saves the journal as a recording.
+    pub fn save(&mut self, path: &Path) {
+        let threads = self.process.exited_threads().iter();
+        let recording = Recording {
+            thread_names: threads.map(|thread| (thread.id, thread.name.clone())).collect(),
+            journal: self.histories.journal().clone(),
+            source: "the emulator".into(),
+            pid: self.process.id(),
+            program: self.process.executable(),
+            libraries: Vec::new(),
+            end: Some(self.end),
+            core: None,
+            unstable: self.process.unstable_memory(),
+        };
+        recording.save(&Destination::new(path).unwrap(), &mut |_, _| 0, &mut |_| Ok(())).unwrap();
+    }
+}
+
+/// Returns the number of instructions in all the histories.
+pub fn instructions(histories: &Histories) -> u64 {
+    histories.ends().values().sum()
+}
+
+/// Whether a position is straight after a system call. A thread that stops there may still be waiting for the result.
+pub fn follows_system_call(history: &History, position: Position) -> bool {
+    if position <= history.first() {
+        return false;
+    }
+    let last = Cursor::default().instruction(history, position - 1).unwrap();
+    last.space.word(last.address) == Some(SVC)
+}
+
+fn launch(workload: &Workload, sysroot: &Path, directory: &Path) -> Emulator {
+    let configure = |qemu: &mut Command| {
+        qemu.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", directory).current_dir(directory);
+        qemu.envs([
+            ("PYTHONHASHSEED", "0"),
+            ("PERL_HASH_SEED", "0"),
+            ("GIT_CONFIG_NOSYSTEM", "1"),
+            ("GOMAXPROCS", "2"),
+        ]);
+        let [output, errors] = ["stdout", "stderr"].map(|name| File::create(directory.join(name)).unwrap());
+        qemu.stdin(Stdio::null()).stdout(output).stderr(errors);
+    };
+    let arguments: Vec<_> = workload.arguments.iter().map(OsString::from).collect();
+    let program = workload.program(sysroot);
+    let mut process = Emulator::launch_under(configure, program.as_os_str(), &arguments, Some(sysroot), false).unwrap();
+    process.start_trace(&TraceOptions::default()).unwrap();
+    process.pass_signals(&(1..=64).map(Signal).filter(|&signal| signal != Signal::INT).collect::<Vec<_>>());
+    process
+}
+
+/// Interrupts the process after `pause`, unless it ends first.
+fn stop_after(process: &mut Emulator, pause: Duration) -> Stop {
+    if let Some(stop) = process.wait(pause).unwrap() {
+        return stop;
+    }
+    process.interrupt().unwrap();
+    process.wait(TIME_LIMIT).unwrap().expect("the program did not stop")
+}
+
+/// Adds what the process has done since its last stop.
+fn add_run(process: &mut Emulator, histories: &mut Histories) {
+    for entry in process.take_trace().into_iter().chain(process.take_syscalls()) {
+        histories.apply(entry);
+    }
+    for thread in process.threads().into_iter().map(|thread| thread.id) {
+        let pc = Address(process.registers(thread).unwrap().get_u64(PC).unwrap());
+        histories.apply(Entry::Stop { thread, pc, code: process.code() });
+    }
+}
