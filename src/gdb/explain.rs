@@ -176,11 +176,11 @@ pub fn ending(inferior: &Inferior) -> Option<String> {
 
 /// Returns why there is no earlier history, unless it is simply that recording began there.
 pub fn history_start(session: &mut Session, thread: ThreadId) -> Option<String> {
-    let (first, causes) = match session.replayer.wait().get(thread) {
+    let (first, causes) = match session.histories().get(thread) {
         Some(history) => (history.first(), history.lost_before().to_vec()),
         None => (Position::FIRST, Vec::new()),
     };
-    if let Some(live) = session.inferior.live() {
+    if let Some(live) = session.inferior().live() {
         let Some(setup) = live.recording() else {
             return Some("Nothing is being recorded. Start with `monitor record btrace etm`.".into());
         };
@@ -191,7 +191,7 @@ pub fn history_start(session: &mut Session, thread: ThreadId) -> Option<String> 
             return Some(format!("History starts at instruction {first} because the trace buffer wrapped. {advice}"));
         }
     }
-    match session.replayer.origin(thread, first) {
+    match session.replayer().origin(thread, first) {
         Some(Origin::Fork { parent }) => Some(format!("History starts where process {parent} forked this one.")),
         Some(Origin::Exec) => Some(format!(
             "History starts at instruction {first}, after an exec: GDB has no symbols for the program before it. \
@@ -212,7 +212,7 @@ pub fn history_start(session: &mut Session, thread: ThreadId) -> Option<String> 
 pub fn history_end(session: &mut Session, thread: ThreadId) -> Option<String> {
     let causes = session.view().history(thread).ok()?.lost_after();
     if causes.is_empty() {
-        return exited_thread(&session.inferior, thread);
+        return exited_thread(session.inferior(), thread);
     }
     Some(format!("History ends early: after it, {}.", Causes(causes)))
 }

@@ -16,37 +16,34 @@ use super::session::Session;
 pub fn open(session: &mut Session, libraries: &Libraries, path: &Path) -> Result<Box<dyn OpenFile>> {
     let current = session.current();
     let latest = session.latest_code(current);
-    if let Some(recorded) = session.inferior.recorded()
+    if let Some(recorded) = session.inferior().recorded()
         && let Some(bytes) = recorded.auxiliary_file(path, latest.modules().iter().chain(libraries.past()))
     {
         return Ok(Box::new(Cursor::new(bytes)));
     }
-    let is_named = |module: &&Module| session.link_map_entries.is_named(module, path);
+    let is_named = |module: &&Module| session.link_map_entries().is_named(module, path);
     if let Some(past) = libraries.past().iter().find(is_named) {
         return Ok(image_file(past));
     }
-    let Some(recorded) = session.inferior.recorded() else {
+    let Some(recorded) = session.inferior().recorded() else {
         return session.process()?.open_file(path).map_err(refused);
     };
     let module = match recorded.program() {
         // GDB opens the dynamic linker by the name that the program has for it.
         Some(program) if program.image.headers.interpreter.as_deref() == Some(path) => {
+            let linker = recorded.interpreter(&latest).cloned();
             // Going backwards, GDB never stops inside the file that it knows as the linker. A history with nothing
             // else in it could not be stepped.
-            let history = session.replayer.wait().get(current);
+            let history = session.histories().get(current);
             let is_all_there_is =
                 |linker: &Module| history.is_some_and(|history| history.stays_within(&linker.range()));
-            recorded.interpreter(&latest).filter(|linker| !is_all_there_is(linker))
+            linker.filter(|linker| !is_all_there_is(linker))
         }
-        program => program.into_iter().chain(latest.modules()).find(is_named),
+        program => program.into_iter().chain(latest.modules()).find(is_named).cloned(),
     };
-    if let Some(module) = module {
-        return Ok(image_file(module));
-    }
-    match session.inferior.exited() {
-        // A process that has ended leaves its debug files where they were, but not its number.
-        Some((live, _)) if !path.starts_with("/proc") => live.process_mut().open_file(path).map_err(refused),
-        _ => Err(io::Error::from(io::ErrorKind::NotFound).into()),
+    match module {
+        Some(module) => Ok(image_file(&module)),
+        None => session.present().open_file_after_exit(path),
     }
 }
 
@@ -78,11 +75,12 @@ pub fn open_symbol_file(session: &mut Session, libraries: &Libraries, path: &Pat
     file.by_ref().take(4096).read_to_end(&mut start)?;
     let latest = session.latest_code(session.current());
     let loaded = libraries.past().iter().chain(latest.modules()).map(|module| &module.image);
-    let symbol_files = &mut session.frame_builder.symbol_files;
+    let is_live = session.inferior().live().is_some();
+    let symbol_files = session.symbol_files();
     let mut images = Vec::new();
     for image in loaded.filter(|image| image.bytes.len() as u64 == size && image.bytes.starts_with(&start)) {
         // On a live machine, a debug link usually leads somewhere.
-        let with_bounds = session.inferior.live().is_none() || !image.has_section(".gnu_debuglink");
+        let with_bounds = !is_live || !image.has_section(".gnu_debuglink");
         if let Some(bytes) = symbol_files.supplement(image, with_bounds) {
             file = Box::new(Cursor::new(bytes));
             images.push(image.clone());

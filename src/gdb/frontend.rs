@@ -56,7 +56,7 @@ impl Frontend {
 
     /// Returns how the process of a file ended, in a sentence.
     pub fn ending(&self) -> Option<String> {
-        explain::ending(&self.session.inferior)
+        explain::ending(self.session.inferior())
     }
 
     /// Stops a process that ran on by itself, and records it again. Returns what to tell the user.
@@ -66,7 +66,8 @@ impl Frontend {
 
     /// Drops what belonged to a GDB that has gone. The history stays, and a process that we attached to runs on.
     pub fn disconnected(&mut self) -> Result<()> {
-        lifetime::disconnected(&mut self.session, &mut self.client)
+        self.client = Client::default();
+        self.session.forget_client()
     }
 
     /// Keeps a process going while no GDB is connected. Returns false once there is nothing left to serve.
@@ -77,21 +78,17 @@ impl Frontend {
     /// Replaces a process that is gone, for `run` and `attach` under `target extended-remote`.
     fn relaunch(&mut self, start: Start<'_>) -> Result<()> {
         let launcher = self.launcher.as_ref().ok_or(Error::Unsupported)?;
-        if !self.session.inferior.is_gone() {
+        if !self.session.inferior().is_gone() {
             return Err(failure("Kill or detach from the present process first."));
         }
-        let (mut session, text) = start_session(launcher, start, self.session.settings.clone()).map_err(|error| {
+        let (mut session, text) = start_session(launcher, start, self.session.settings().clone()).map_err(|error| {
             // GDB 13 does not show the reason.
             let reason = error.to_string();
             (launcher.report)(&reason);
             failure(reason.lines().next().unwrap_or_default())
         })?;
-        session.console.say_all(text.split_terminator('\n'));
-
-        let profile = self.client.profile.for_next_process();
-        session.frame_builder.style = profile.unwinder();
-        session.frame_builder.symbol_files = self.session.frame_builder.symbol_files.for_next_process();
-        self.client = Client { profile, finish: std::mem::take(&mut self.client.finish), ..Client::default() };
+        session.console().say_all(text.split_terminator('\n'));
+        self.client.change_process(&mut self.session, &mut session);
         self.session = session;
         self.motion = Motion::Idle;
         Ok(())
@@ -108,35 +105,24 @@ fn start_session(
     if !launcher.records {
         return Ok((session, String::new()));
     }
-    match session.start_recording(session.settings.trace.clone()) {
+    let options = session.settings().trace.clone();
+    match session.recorder().start(options) {
         Ok(text) => Ok((session, text)),
         Err(error) => Err(LaunchError::CannotRecord(error.into())),
     }
 }
 
-/// Returns the registers that are known where a thread stands.
-fn registers(session: &mut Session, thread: ThreadId) -> Result<Registers> {
-    if let Some(mut view) = session.view_for(thread) {
-        if let Some(registers) = view.registers(thread) {
-            return Ok(registers);
-        } else if view.may_have_run_unseen(thread) {
-            return Ok(Registers::default());
-        }
-    }
-    session.inferior.read_registers(thread).map_err(refused)
-}
-
 impl Target for Frontend {
     fn architecture(&self) -> Architecture {
-        self.session.inferior.architecture()
+        self.session.inferior().architecture()
     }
 
     fn process_id(&self) -> u32 {
-        self.session.inferior.process_id()
+        self.session.inferior().process_id()
     }
 
     fn is_attached(&self) -> bool {
-        self.session.inferior.live().is_none_or(|live| live.process().is_attached())
+        self.session.inferior().live().is_none_or(|live| live.process().is_attached())
     }
 
     fn threads(&mut self) -> Vec<Thread> {
@@ -149,16 +135,11 @@ impl Target for Frontend {
     }
 
     fn note_prompt(&mut self) {
-        self.client.exchange.note_prompt();
-        self.client.drift.note_prompt();
-        self.client.told.note_prompt(&mut self.session);
-        self.session.frame_builder.symbol_files.settle();
-        self.client.watchpoints.note_prompt();
-        self.client.finish.note_intent(None);
+        self.client.note_prompt(&mut self.session);
     }
 
     fn note_flush(&mut self) {
-        self.client.shown.catch_up();
+        self.client.note_flush();
     }
 
     fn current_thread(&self) -> ThreadId {
@@ -166,91 +147,50 @@ impl Target for Frontend {
     }
 
     fn take_pending_signal(&mut self) -> Option<Signal> {
-        let thread = self.session.current();
-        self.session.inferior.live_mut()?.signal().announce(thread)
+        self.session.announce_signal()
     }
 
     fn note_client_kind(&mut self, kind: ClientKind) {
-        self.client.profile.kind = kind;
-        self.session.frame_builder.style = self.client.profile.unwinder();
+        self.client.note_kind(&mut self.session, kind);
     }
 
     fn note_gdb_15(&mut self) {
-        self.client.profile.is_recent_gdb = true;
-        self.session.frame_builder.style = self.client.profile.unwinder();
+        self.client.note_recent_gdb(&mut self.session);
     }
 
     fn read_registers(&mut self, thread: ThreadId) -> Result<Registers> {
-        let registers = self.client.shown.read(&mut self.session, |session| registers(session, thread));
-        registers.unwrap_or(Ok(Registers::default()))
+        self.client.read_registers(&mut self.session, thread)
     }
 
     fn guard_registers(&mut self, stop: Stop) -> Option<Registers> {
-        if !self.client.profile.is_gdb() {
+        if !self.client.profile().is_gdb() {
             return None;
         }
         registers_short_of_result(&mut self.session.view_for(stop.thread)?, stop)
     }
 
     fn write_register(&mut self, thread: ThreadId, register: Register, value: u128) -> Result<()> {
-        self.client.shown.refuse_if_stale(&self.session)?;
-        self.session.write_register(thread, register, value)
+        self.client.write_register(&mut self.session, thread, register, value)
     }
 
     fn read_memory(&mut self, thread: ThreadId, address: u64, buffer: &mut [u8]) -> usize {
-        let address = Address(address);
-        let Client { shown, stack_cache, watchpoints, finish, .. } = &mut self.client;
-        let read = |session: &mut Session| {
-            // GDB stays with a thread that has exited under scheduler locking, but means the process as it is.
-            let has_exited = session.inferior.live().is_some_and(|live| !live.is_alive(thread));
-            let thread = if has_exited && session.is_at_end() { session.current() } else { thread };
-            if let Some(mut view) = session.view_for(thread)
-                && let Some(place) = view.place_of_memory(thread)
-            {
-                return stack_cache.read_past(&mut view, place, address, buffer);
-            }
-            session.inferior.read_memory(address, buffer)
-        };
-        let length = shown.read(&mut self.session, read).unwrap_or(0);
-        watchpoints.note_read(address, &buffer[..length]);
-        finish.note_read(thread, address, buffer.len());
-        length
+        self.client.read_memory(&mut self.session, thread, Address(address), buffer)
     }
 
     fn write_memory(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
-        let session = &mut self.session;
-        self.client.shown.refuse_if_stale(session)?;
-        if !session.settings.present_memory || session.inferior.live().is_none() {
-            session.writable()?;
-        }
-        session.before_edit()?;
-        self.client.watchpoints.note_write(Address(address), bytes.len() as u64);
-        session.process()?.write_memory(Address(address), bytes).map_err(refused)
+        self.client.write_memory(&mut self.session, Address(address), bytes)
     }
 
     fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
-        self.client.finish.note_insertion(breakpoint);
-        if let Ok(live) = self.session.writable() {
-            match (live.insert_breakpoint(breakpoint).map_err(refused), breakpoint) {
-                (Ok(()), _) => {}
-                // GDB's only words for a refusal are that it cannot access the memory. Where that is untrue, the
-                // breakpoint is refused when the process is to run, which is a time when we can print the reason.
-                (Err(Error::Failed(_)), Breakpoint::Software { address, .. })
-                    if live.process_mut().read_memory(Address(address), &mut [0]) == 1 => {}
-                (Err(error), _) => return Err(error),
-            }
-        }
-        self.session.replayer.breakpoints_mut().insert(breakpoint);
-        Ok(())
+        self.client.insert_breakpoint(&mut self.session, breakpoint)
     }
 
     fn remove_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
-        self.session.replayer.breakpoints_mut().remove(breakpoint);
-        self.session.inferior.live_mut().map_or(Ok(()), |live| live.remove_breakpoint(breakpoint).map_err(refused))
+        self.session.edit_breakpoints().remove(breakpoint)
     }
 
     fn resume(&mut self, resume: Resume) -> Result<()> {
-        self.client.shown.catch_up();
+        self.client.note_flush();
         self.motion = Motion::start(&mut self.session, &mut self.client, resume)?;
         Ok(())
     }
@@ -277,16 +217,16 @@ impl Target for Frontend {
     }
 
     fn detach(&mut self) -> Result<()> {
-        self.session.inferior.let_go(false).map_err(refused)
+        self.session.let_go(false)
     }
 
     fn kill(&mut self) -> Result<()> {
-        self.session.inferior.let_go(true).map_err(refused)
+        self.session.let_go(true)
     }
 
     fn report_events(&mut self) -> Result<()> {
         self.session.process()?.report_events(true).map_err(refused)?;
-        self.client.profile.hears_of_events = true;
+        self.client.note_hears_of_events();
         Ok(())
     }
 
@@ -310,12 +250,8 @@ impl Target for Frontend {
     }
 
     fn take_console_output(&mut self) -> String {
-        let Self { session, client, motion, .. } = self;
-        session.relay_warnings();
-        let doubts = client.told.new_doubts(&session.inferior);
-        let work = motion.work_under_way(session);
-        let progress = client.ticker.tick(work, session.console.is_empty(), client.profile.has_terminal);
-        doubts + &progress + &session.console.take()
+        let work = self.motion.work_under_way(&mut self.session);
+        self.client.take_console_output(&mut self.session, work)
     }
 
     fn monitor(&mut self, selection: &Selection, command: &str) -> Result<String> {
@@ -323,7 +259,7 @@ impl Target for Frontend {
     }
 
     fn retract_monitor(&mut self, selected: ThreadId) -> Result<()> {
-        self.client.shown.retract_command(&mut self.session, selected)
+        self.client.retract_line(&mut self.session, selected)
     }
 
     fn query(&mut self, request: &str) -> Result<String> {
@@ -331,7 +267,7 @@ impl Target for Frontend {
     }
 
     fn executable(&mut self) -> Option<PathBuf> {
-        match self.session.inferior.recorded() {
+        match self.session.inferior().recorded() {
             Some(recorded) => recorded.program().map(gdb_name),
             None => self.session.process().ok()?.executable(),
         }
@@ -339,33 +275,33 @@ impl Target for Frontend {
 
     fn auxv(&mut self) -> Result<Vec<u8>> {
         let latest = self.session.latest_code(self.session.current());
-        self.session.inferior.auxv(&latest).map_err(refused)
+        self.session.present().auxv(&latest)
     }
 
     fn libraries(&mut self) -> Result<LibraryList> {
-        self.client.libraries.list(&mut self.session)
+        self.client.libraries().list(&mut self.session)
     }
 
     fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
-        files::open(&mut self.session, &self.client.libraries, path)
+        files::open(&mut self.session, self.client.libraries(), path)
     }
 
     fn open_symbol_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {
-        files::open_symbol_file(&mut self.session, &self.client.libraries, path)
+        files::open_symbol_file(&mut self.session, self.client.libraries(), path)
     }
 
     fn read_link(&mut self, path: &Path) -> Result<PathBuf> {
-        files::read_link(&mut self.session, &self.client.libraries, path)
+        files::read_link(&mut self.session, self.client.libraries(), path)
     }
 
     fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
         if self.session.past(thread).is_some() {
             return Err(Error::Unsupported);
         }
-        self.session.inferior.signal_info(thread).map_err(refused)
+        self.session.present().signal_info(thread)
     }
 
     fn thread_local_address(&mut self, thread: ThreadId, link_map: u64, offset: u64) -> Result<u64> {
-        Ok(self.session.inferior.thread_local_address(thread, Address(link_map), offset).map_err(refused)?.0)
+        Ok(self.session.present().thread_local_address(thread, Address(link_map), offset)?.0)
     }
 }

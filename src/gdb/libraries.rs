@@ -4,7 +4,6 @@ use etmdb_core::{Address, LibraryList, ThreadId};
 use etmdb_image::{AddressSpace, Module};
 use gdbstub_target::Result;
 
-use super::error::refused;
 use super::modules::{is_same, module_of, overlaps};
 use super::session::Session;
 
@@ -42,7 +41,7 @@ impl Libraries {
     /// Does the same for every library that any thread ran with. Of two in one place, the later is kept.
     pub fn suit_all_history(&mut self, session: &mut Session, thread: ThreadId) -> bool {
         let mut modules: Vec<Module> = Vec::new();
-        let spaces = session.replayer.wait().iter().flat_map(|(_, history)| history.spaces());
+        let spaces = session.histories().iter().flat_map(|(_, history)| history.spaces());
         for module in spaces.flat_map(|space| space.modules()) {
             if !modules.contains(module) {
                 modules.retain(|earlier| !overlaps(earlier, module));
@@ -63,18 +62,11 @@ impl Libraries {
     /// Returns the list, for GDB to read.
     pub fn list(&mut self, session: &mut Session) -> Result<LibraryList> {
         let latest = session.latest_code(session.current());
-        let mut list = if let Some(recorded) = session.inferior.recorded() {
-            let libraries = latest.modules().iter().filter(|&module| Some(module) != recorded.program());
-            recorded.with_link_maps(libraries.map(|module| session.link_map_entries.loaded(module)).collect())
-        } else {
-            let list = session.process()?.libraries().map_err(refused)?;
-            session.link_map_entries.note(&list, &latest);
-            list
-        };
+        let mut list = session.libraries(&latest)?;
         // What was loaded later in the same place gives way.
         let is_hidden = |module: &Module| self.past.iter().any(|past| overlaps(module, past));
         list.libraries.retain(|library| !module_of(library, &latest).is_some_and(is_hidden));
-        list.libraries.extend(self.past.iter().map(|module| session.link_map_entries.unloaded(module)));
+        list.libraries.extend(self.past.iter().map(|module| session.link_map_entries().unloaded(module)));
         let is_listed =
             |module: &Module| list.libraries.iter().any(|library| module.range().contains(&Address(library.dynamic)));
         let listed = latest.modules().iter().filter(|module| is_listed(module) && !is_hidden(module));
@@ -87,10 +79,8 @@ impl Libraries {
     fn note_listed(&mut self, session: &mut Session, listed: Vec<Module>) {
         let mut gone = std::mem::replace(&mut self.listed, listed);
         gone.retain(|old| !self.listed.iter().any(|module| is_same(old, module)));
-        let is_gone = |site| gone.iter().any(|module| module.range().contains(&site));
-        session.replayer.breakpoints_mut().remove_sites(is_gone);
-        if session.is_at_end() && !gone.is_empty() {
-            session.plant_breakpoints();
+        if !gone.is_empty() {
+            session.edit_breakpoints().remove_sites(|site| gone.iter().any(|module| module.range().contains(&site)));
         }
     }
 }

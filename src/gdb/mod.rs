@@ -5,6 +5,8 @@
 //!
 //! | Where | What |
 //! |---|---|
+//! | `session/` | Every change to the process and its history |
+//! | `client`, `exchange`, `profile` | What one GDB is and believes, and which of those beliefs each event touches |
 //! | `motion` | A resume, from GDB's request to its stop |
 //! | `lifetime` | Forks, execs, exits, and GDB's coming and going |
 //! | `libraries`, `files` | The library list, and the files that GDB reads |
@@ -16,6 +18,7 @@
 mod client;
 mod console;
 mod error;
+mod exchange;
 mod explain;
 mod files;
 mod frontend;

@@ -11,8 +11,6 @@ use super::client::Client;
 use super::error::refused;
 use super::explain::{self, end_of_history, plain_stop};
 use super::lifetime;
-use super::quirks::nameless::stop_in_nameless_caller;
-use super::quirks::stand_ins::is_passing;
 use super::session::Session;
 use crate::inferior::{is_breakpoint, signal_of};
 
@@ -41,21 +39,18 @@ impl Motion {
         if !session.is_decoded_within(Duration::ZERO) {
             return Ok(Self::Queued(resume));
         }
-        client.listings.forget_pages();
-        client.save = Default::default();
-        client.exchange.after_step = None;
-        if let Some(stop) = stop_before_moving(session, client, &resume) {
+        if let Some(stop) = client.begin_resume(session).or_else(|| end_of_process(session, client, &resume)) {
             return Ok(Self::Done(stop));
         }
         let passes_breakpoint = match &resume {
             Resume::Forward { others_continue, .. } => !others_continue,
-            _ => client.exchange.goes_on_from_breakpoint(),
+            _ => client.exchange().goes_on_from_breakpoint(),
         };
         refuse_signals(session, &resume);
         let (thread, direction, extent) = match resume {
             Resume::ReverseStep(thread) => (thread, Direction::Backward, ONE_STEP),
             Resume::ReverseContinue(thread) => (thread, Direction::Backward, Extent::ContinueAll),
-            Resume::Forward { actions, others_continue } if session.writable().is_ok() && !client.hold.is_on() => {
+            Resume::Forward { actions, others_continue } if session.writable().is_ok() && !client.is_held() => {
                 let early = run_live(session, client, actions, others_continue)?;
                 return Ok(early.map_or(Self::Live { is_interrupted: false }, Self::Done));
             }
@@ -64,21 +59,18 @@ impl Motion {
                 (thread, Direction::Forward, extent)
             }
         };
-        if let Some(live) = session.inferior.live_mut() {
-            live.signal().note_forgotten();
-        }
-        if client.hold.is_on() {
-            return Ok(Self::Recovering(client.hold.stop(session, &mut client.libraries, thread, passes_breakpoint)));
+        session.note_signal_forgotten();
+        if client.is_held() {
+            return Ok(Self::Recovering(client.held_stop(session, thread, passes_breakpoint)));
         }
         if (direction, &extent) == (Direction::Backward, &Extent::ContinueAll)
-            && client.exchange.goes_on_from_other_stop()
-            && stop_in_nameless_caller(&mut session.view(), &client.finish, thread).is_some()
+            && client.stop_in_nameless_caller(session, thread)
         {
             return Ok(Self::Recovering(plain_stop(thread)));
         }
-        let replay = Replay::begin(session, client, (thread, direction, extent), passes_breakpoint);
+        let replay = Replay { movement: client.begin_move(session, thread, direction, extent), passes_breakpoint };
         // GDB must know a library before it meets it, to put its pending breakpoints there.
-        if replay.movement.searches_all_threads() && client.libraries.suit_all_history(session, thread) {
+        if replay.movement.searches_all_threads() && client.libraries().suit_all_history(session, thread) {
             return Ok(Self::Done(Stop { thread, reason: StopReason::LibrariesChanged }));
         }
         Ok(Self::Replay(replay))
@@ -101,7 +93,7 @@ impl Motion {
                 };
                 // A step of our own may be the thread's last.
                 let has_stepped = matches!(stop.reason, StopReason::Stepped | StopReason::NoneResumed);
-                if let Some(resume) = client.exchange.after_step.take()
+                if let Some(resume) = client.take_deferred()
                     && has_stepped
                     && !is_interrupted
                 {
@@ -121,7 +113,7 @@ impl Motion {
                         *self = Self::Decoding { stop, is_interrupted };
                         return Ok(None);
                     }
-                    session.console.say(
+                    session.console().say(
                         "The trace is still being decoded. Until it is done, moves and record commands wait, \
                          and the process cannot be changed.",
                     );
@@ -144,9 +136,8 @@ impl Motion {
                 stop
             }
         };
-        session.replayer.places_mut().select(stop.thread);
-        client.exchange.note_stop(stop.reason);
-        client.watchpoints.note_stop(session, stop);
+        session.select(stop.thread);
+        client.note_stop(session, stop);
         Ok(Some(stop))
     }
 
@@ -180,7 +171,7 @@ impl Motion {
             Self::Replay(replay) => Some(format!("Searching: {}%", replay.movement.percent_searched(&session.view())?)),
             Self::Recovering(_) => Some("Working out values".into()),
             Self::Queued(_) | Self::Decoding { .. } => {
-                Some(format!("Decoding: {}%", session.replayer.percent_decoded()))
+                Some(format!("Decoding: {}%", session.replayer().percent_decoded()))
             }
             Self::Idle | Self::Live { .. } | Self::Done(_) => None,
         }
@@ -189,34 +180,30 @@ impl Motion {
 
 const ONE_STEP: Extent = Extent::Step(Address(0)..Address(0));
 
-/// Returns a stop that GDB is owed in place of this resume: a store that it has missed, or the end of the process.
-fn stop_before_moving(session: &mut Session, client: &mut Client, resume: &Resume) -> Option<Stop> {
-    if !client.exchange.is_at_watchpoint()
-        && let Some(stop) = client.watchpoints.missed_store(session)
-    {
-        return Some(stop);
-    }
-    if !matches!(resume, Resume::Forward { .. }) || !session.is_at_end() || client.hold.is_on() {
+/// Returns the end of the process, if GDB is owed that in place of this resume.
+fn end_of_process(session: &mut Session, client: &Client, resume: &Resume) -> Option<Stop> {
+    if !matches!(resume, Resume::Forward { .. }) || !session.is_at_end() || client.is_held() {
         return None;
     }
     // Going forward can only meet again the signal that ended a recorded process.
-    if let Some(recorded) = session.inferior.recorded()
+    if let Some(recorded) = session.inferior().recorded()
         && let Some(end @ Stop { thread, reason: StopReason::Signal(_) }) = recorded.end()
         && recorded.threads().iter().any(|listed| listed.id == thread)
     {
         return Some(end);
     }
-    session.inferior.take_exit()
+    session.take_exit()
 }
 
 /// Warns of a signal that is sent in the past. The one at which the process stopped is kept for when it runs.
 fn refuse_signals(session: &mut Session, resume: &Resume) {
     if !session.is_at_end()
-        && let (Some(live), Resume::Forward { actions, .. }) = (session.inferior.live_mut(), resume)
+        && session.inferior().live().is_some()
+        && let Resume::Forward { actions, .. } = resume
     {
-        let pending = live.signal().get();
+        let pending = session.pending_signal();
         if actions.iter().any(|(id, action)| signal_of(action).is_some_and(|signal| pending != Some((*id, signal)))) {
-            session.console.say("Warning: the signal was not sent, because the past cannot be changed.");
+            session.console().say("Warning: the signal was not sent, because the past cannot be changed.");
         }
     }
 }
@@ -224,7 +211,7 @@ fn refuse_signals(session: &mut Session, resume: &Resume) {
 /// Returns which thread a forward resume in the past moves, and how far.
 fn forward_move(session: &Session, actions: Vec<(ThreadId, Action)>, others_continue: bool) -> (ThreadId, Extent) {
     let continues = if others_continue { Extent::ContinueAll } else { Extent::ContinueAlone };
-    let (in_past, current) = (session.replayer.places().in_past(), session.current());
+    let (in_past, current) = (session.replayer().places().in_past(), session.current());
     match actions.into_iter().next() {
         Some((thread, Action::Step(_))) => (thread, ONE_STEP),
         Some((thread, Action::RangeStep(range))) => (thread, Extent::Step(Address(range.start)..Address(range.end))),
@@ -243,29 +230,27 @@ fn run_live(
 ) -> Result<Option<Stop>> {
     // GDB may still name a thread that it met in the past and that has exited since.
     let (mut actions, dead): (Vec<_>, Vec<_>) = actions.into_iter().partition(|(id, _)| session.past(*id).is_none());
-    session.replayer.places_mut().forget_moves();
-    client.watchpoints.note_resume(session.replayer.breakpoints(), client.exchange.is_at_watchpoint());
-    client.drift.note_joint_move();
-    client.exchange.holds_other_threads = !others_continue;
+    session.forget_moves();
+    client.note_live_resume(session, others_continue);
     if dead.iter().any(|(_, action)| !others_continue || !matches!(action, Action::Continue(_))) {
-        session.console.say("This thread has exited. Select another to step.");
+        session.console().say("This thread has exited. Select another to step.");
         return Ok(Some(plain_stop(session.current())));
     }
-    if client.libraries.return_to_present() {
+    if client.libraries().return_to_present() {
         return Ok(Some(Stop { thread: session.current(), reason: StopReason::LibrariesChanged }));
     }
     session.before_run();
     if step_off_last_hit(session, &actions, others_continue)? {
-        client.exchange.after_step = Some(Resume::Forward { actions, others_continue });
+        client.defer(Resume::Forward { actions, others_continue });
         return Ok(None);
     }
     session.writable()?.last_stop().take_visit_to_past();
-    if !session.plant_breakpoints() {
+    if !session.edit_breakpoints().plant() {
         session.writable()?.signal().note_forgotten();
         return Ok(Some(plain_stop(session.current())));
     }
     let live = session.writable()?;
-    if client.profile.kind == ClientKind::Lldb {
+    if client.profile().kind == ClientKind::Lldb {
         live.signal().deliver_crash(&mut actions, others_continue);
     }
     live.resume(&actions, others_continue).map_err(refused)
@@ -276,10 +261,10 @@ fn run_live(
 fn step_off_last_hit(session: &mut Session, actions: &[(ThreadId, Action)], others_continue: bool) -> Result<bool> {
     let hit = session.writable()?.hit_to_step_off(actions, others_continue).map_err(refused)?;
     let Some((thread, pc)) = hit else { return Ok(false) };
-    if session.replayer.breakpoints().hit_at(pc).is_none() {
+    if session.replayer().breakpoints().hit_at(pc).is_none() {
         return Ok(false);
     }
-    session.plant_breakpoints_if(|breakpoint| site(breakpoint) != Some(pc));
+    session.edit_breakpoints().plant_if(|breakpoint| site(breakpoint) != Some(pc));
     session.writable()?.process_mut().resume(&[(thread, Action::Step(None))], false).map_err(refused)?;
     Ok(true)
 }
@@ -296,11 +281,8 @@ fn recover(session: &mut Session, client: &mut Client, stop: Stop, deadline: Ins
             return false;
         }
     }
-    let mut lines = client.told.frames(view, stop.thread, client.profile.has_script);
-    if !is_passing(view, &mut client.finish, stop) {
-        lines.extend(client.stand_ins.announce(view, stop.thread));
-    }
-    session.console.say_all(lines);
+    let lines = client.explain_stop(view, stop);
+    session.console().say_all(lines);
     true
 }
 
@@ -312,37 +294,6 @@ pub struct Replay {
 }
 
 impl Replay {
-    fn begin(
-        session: &mut Session,
-        client: &mut Client,
-        (thread, direction, extent): (ThreadId, Direction, Extent),
-        passes_breakpoint: bool,
-    ) -> Self {
-        session.note_visit_to_past();
-        let view = &mut session.view();
-        client.watchpoints.note_resume(view.breakpoints(), client.exchange.is_at_watchpoint());
-        let begins_command = client.exchange.note_move();
-        if begins_command {
-            client.finish.begin_command(view, thread);
-        }
-        if matches!(&extent, Extent::Step(range) if !range.is_empty()) {
-            client.finish.note_range_step();
-        }
-        let (movement, notice) = view.begin_move(thread, direction, extent);
-        let mut lines = client.told.notices(view.histories(), notice.as_slice(), movement.is_step());
-        if movement.is_ordered_search() {
-            let had_drifted = client.drift.take();
-            if had_drifted && movement.has_watchpoints() {
-                lines.push(
-                    "Warning: steps have left the threads at different times, so a hit may not be the nearest of all."
-                        .into(),
-                );
-            }
-        }
-        session.console.say_all(lines);
-        Self { movement, passes_breakpoint }
-    }
-
     /// Moves until the deadline. Returns a reason if the thread is to stop.
     fn advance(&mut self, session: &mut Session, client: &mut Client, deadline: Instant) -> Option<StopReason> {
         loop {
@@ -350,10 +301,10 @@ impl Replay {
             let thread = self.movement.thread();
             match event {
                 MoveEvent::Stopped(reason) => return Some(reason),
-                MoveEvent::Accessed(access) => return Some(client.watchpoints.stop_at(session, thread, access)),
+                MoveEvent::Accessed(access) => return Some(client.stop_at_access(session, thread, access)),
                 MoveEvent::EntersCode(space) => {
                     // GDB must know a library before it meets it, to put its pending breakpoints there.
-                    if client.libraries.suit(session, thread, &space) {
+                    if client.libraries().suit(session, thread, &space) {
                         return Some(StopReason::LibrariesChanged);
                     }
                 }
@@ -368,25 +319,18 @@ impl Replay {
         let Self { movement, passes_breakpoint } = self;
         let thread = movement.thread();
         let stop = Stop { thread, reason };
-        let view = &mut session.view();
-        if movement.searches_all_threads() {
-            client.drift.note_joint_move();
-        } else {
-            client.drift.note_lone_move(|| movement.has_passed_others(view));
-        }
-        let lines = client.told.notices(view.histories(), &movement.notices(view), movement.is_step());
-        session.console.say_all(lines);
+        client.end_move(session, movement);
         let lines = match reason {
             StopReason::HistoryBegin => [explain::history_start(session, thread), None],
-            StopReason::HistoryEnd => [explain::history_end(session, thread), explain::ending(&session.inferior)],
-            _ if is_breakpoint(reason) && movement.direction() == Direction::Forward && client.profile.is_gdb() => {
-                let Some(line) = client.finish.unknown_result(&mut session.view(), thread) else { return stop };
-                session.console.say(line);
+            StopReason::HistoryEnd => [explain::history_end(session, thread), explain::ending(session.inferior())],
+            _ if is_breakpoint(reason) && movement.direction() == Direction::Forward && client.profile().is_gdb() => {
+                let Some(line) = client.unknown_result(session, thread) else { return stop };
+                session.console().say(line);
                 return plain_stop(thread);
             }
             _ => return stop,
         };
-        session.console.say_all(lines.into_iter().flatten());
-        end_of_history(&mut session.console, stop, movement.is_step() && *passes_breakpoint)
+        session.console().say_all(lines.into_iter().flatten());
+        end_of_history(session.console(), stop, movement.is_step() && *passes_breakpoint)
     }
 }

@@ -139,7 +139,7 @@ fn a_new_process_needs_the_old_to_be_gone_and_keeps_the_settings() {
 fn the_replayer_has_no_stack_pointer_where_gdb_is_shown_an_artificial_one() {
     let script = Script::default();
     let mut session = Session::of_process(script.process(false), Settings::new(TraceOptions::default()));
-    session.start_recording(TraceOptions::default()).unwrap();
+    session.recorder().start(TraceOptions::default()).unwrap();
     script.will_stop(MAIN, StopReason::Stepped);
     session.writable().unwrap().resume(&[], true).unwrap();
     session.take_stop(Duration::from_secs(1)).unwrap().expect("no stop");

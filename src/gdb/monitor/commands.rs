@@ -104,7 +104,7 @@ pub const COMMANDS: &[Command] = &[
         "FILE",
         "Save the history, its code and a core as a recording, for `etmdb replay`.\n\
          FILE is written on the machine where the server runs.",
-        |session, client, thread, file| client.save.run(session, thread, file),
+        |session, client, thread, file| client.save().run(session, thread, file),
     )),
     moving(of_thread(command(
         "record goto",
@@ -124,14 +124,14 @@ pub const COMMANDS: &[Command] = &[
         "[/MODIFIERS] [+ | - | N | N,M | N,+COUNT | N,-COUNT]",
         "List executed instructions.\nWith no range, goes on from the last listing; with -, goes back from it.\n\
          /m and /s add source lines, /r raw opcodes; /f omits function names, /p the marker of the current instruction.",
-        |session, client, thread, arguments| client.listings.instruction_history(session, thread, arguments),
+        |session, client, thread, arguments| client.listings().instruction_history(session, thread, arguments),
     )),
     of_thread(command(
         "record function-call-history",
         "[/MODIFIERS] [+ | - | N | N,M | N,+COUNT | N,-COUNT]",
         "List executed functions, a line for each stay in one.\nWith no range, goes on from the last listing; with -, \
          goes back from it.\n/l adds source lines, /i instruction numbers; /c indents by call depth.",
-        |session, client, thread, arguments| client.listings.function_call_history(session, thread, arguments),
+        |session, client, thread, arguments| client.listings().function_call_history(session, thread, arguments),
     )),
     summary(command("info record", "", "Show what is recorded, and where in it the thread is.", status::info_record)),
     of_thread(command("bookmark", "", "Remember this place in the history.", jumps::bookmark)),
@@ -147,7 +147,7 @@ pub const COMMANDS: &[Command] = &[
         "maintenance btrace packet-history",
         "[+ | - | N | N,M | N,+COUNT | N,-COUNT]",
         "List the raw packets of the thread's trace.",
-        |session, client, thread, arguments| client.listings.packet_history(session, thread, arguments),
+        |session, client, thread, arguments| client.listings().packet_history(session, thread, arguments),
     )),
 ];
 
@@ -204,17 +204,16 @@ fn selected_thread(session: &mut Session, selection: &Selection, scope: Scope, l
 
 /// Runs one of the user's commands: `help`, `set`, `show`, or a row of [`COMMANDS`].
 pub fn run_command(session: &mut Session, client: &mut Client, selection: &Selection, line: &str) -> Result<Outcome> {
-    client.listings.abandon();
-    client.save = Default::default();
+    client.abandon_unfinished();
     let words = in_words(line);
     let setting =
         |verb| SETTINGS.iter().find_map(|setting| Some((setting, after(after(&words, verb, 3)?, setting.name, 3)?)));
     if let Some(topic) = after(&words, "help", 1).or(words.is_empty().then_some("")) {
         return help(topic).map(Outcome::from);
     } else if let Some((setting, value)) = setting("set") {
-        return session.settings.set(setting, value).map(Outcome::from);
+        return session.set(setting, value).map(Outcome::from);
     } else if let Some((setting, "")) = setting("show") {
-        return Ok(session.settings.show(setting).into());
+        return Ok(session.settings().show(setting).into());
     }
     let matches = COMMANDS.iter().filter_map(|command| Some((command, after(line.trim(), command.name, 3)?)));
     let found = matches.min_by_key(|(_, arguments)| arguments.len());
@@ -240,20 +239,20 @@ pub fn run_command(session: &mut Session, client: &mut Client, selection: &Selec
 
 /// Runs `record btrace etm`.
 fn record(session: &mut Session, _: &mut Client, _: ThreadId, arguments: &str) -> Result<String> {
-    let mut options = session.settings.trace.clone();
+    let mut options = session.settings().trace.clone();
     for argument in arguments.split_whitespace() {
         if let Some((_, advice)) = GDB_ONLY.iter().find(|(name, _)| *name == argument) {
             return Err(failure(*advice));
         }
         apply_option(&mut options, argument).map_err(failure)?;
     }
-    session.start_recording(options)
+    session.recorder().start(options)
 }
 
 /// Runs `record stop`.
 fn record_stop(session: &mut Session, client: &mut Client, _: ThreadId, _: &str) -> Result<String> {
-    session.stop_recording()?;
-    client.watchpoints.note_jump();
+    session.recorder().stop()?;
+    client.note_new_history();
     Ok("Process record is stopped and all execution logs are deleted.\n".into())
 }
 

@@ -31,25 +31,17 @@ pub fn goto(session: &mut Session, client: &mut Client, thread: ThreadId, place:
 
 /// Makes a jump, and returns what the user must know of the new place.
 fn make_jump(session: &mut Session, client: &mut Client, selected: ThreadId, jump: Jump) -> String {
-    session.note_visit_to_past();
-    let view = &mut session.view();
-    client.hold.note_jump(view.pc(selected));
-    jump.make(view, selected);
-    client.listings.forget_pages();
-    client.drift = Default::default();
-    client.watchpoints.note_jump();
-    let mut lines = client.told.frames(view, selected, client.profile.has_script);
-    lines.extend(client.stand_ins.announce(view, selected));
-    if !view.places().in_past().contains_key(&selected) {
-        lines.extend(explain::exited_thread(&session.inferior, selected));
+    let mut lines = client.jump(session, selected, jump);
+    if !session.replayer().places().in_past().contains_key(&selected) {
+        lines.extend(explain::exited_thread(session.inferior(), selected));
     }
     lines.into_iter().map(|line| line + "\n").collect()
 }
 
 /// Runs `bookmark`.
 pub fn bookmark(session: &mut Session, _: &mut Client, thread: ThreadId, _: &str) -> Result<String> {
-    let Bookmark { number, position, pc, .. } = session.replayer.add_bookmark(thread).map_err(failure)?;
-    let space = session.replayer.wait().get(thread).and_then(|history| history.space_at(position));
+    let Bookmark { number, position, pc, .. } = session.add_bookmark(thread)?;
+    let space = session.histories().get(thread).and_then(|history| history.space_at(position));
     let line = space.and_then(|space| space.line(pc)).map_or(0, |line| line.line);
     Ok(format!("Saved bookmark {number} at {pc} (line {line})\n"))
 }
@@ -60,15 +52,15 @@ pub fn goto_bookmark(session: &mut Session, client: &mut Client, thread: ThreadI
         return goto(session, client, thread, which);
     }
     let number = number(which)?;
-    let owner = session.replayer.bookmarks().get(number).map_err(failure)?.thread;
-    let jump = session.replayer.jump_to_bookmark(number).map_err(failure)?;
+    let owner = session.bookmarks().get(number).map_err(failure)?.thread;
+    let jump = session.jump_to_bookmark(number)?;
     let text = make_jump(session, client, thread, jump);
     Ok(if owner == thread { text } else { format!("That bookmark is in another thread: see `thread find {owner}`.\n") })
 }
 
 /// Runs `info bookmarks`.
 pub fn list_bookmarks(session: &mut Session, _: &mut Client, _: ThreadId, _: &str) -> Result<String> {
-    let bookmarks = session.replayer.bookmarks().all();
+    let bookmarks = session.bookmarks().all();
     let rows = bookmarks.iter().map(|Bookmark { number, thread, position, pc, .. }| {
         format!("   {number}       {pc}    instruction {position} of thread {thread}\n")
     });
@@ -77,7 +69,7 @@ pub fn list_bookmarks(session: &mut Session, _: &mut Client, _: ThreadId, _: &st
 
 /// Runs `delete bookmark`.
 pub fn delete_bookmarks(session: &mut Session, _: &mut Client, _: ThreadId, numbers: &str) -> Result<String> {
-    let bookmarks = session.replayer.bookmarks();
+    let bookmarks = session.bookmarks();
     if numbers.is_empty() {
         bookmarks.delete_all();
     }

@@ -7,20 +7,20 @@ use super::commands::{Outcome, THREAD_USAGE, after, alternatives, run_command};
 use super::script;
 use crate::gdb::client::Client;
 use crate::gdb::error::failure;
-use crate::gdb::quirks::shown_place::HOW_TO_SEE;
 use crate::gdb::session::Session;
 use crate::report::Plain;
 
 /// Runs a line that came after `monitor`, and returns its output.
 pub fn run_line(session: &mut Session, client: &mut Client, selection: &Selection, line: &str) -> Result<String> {
     let line = line.trim();
-    client.shown.begin_command();
+    client.begin_line();
     // The scripts see to it that the thread is the right one.
     match line.split_once(' ') {
         Some(("script", line)) => Ok(script::answer(session, client, selection.last_read, line)),
         Some(("quietly", line)) => script::request(session, client, selection.last_read, line),
         Some(("silently", line)) => {
-            client.script_answer = Some(script::answer(session, client, selection.last_read, line));
+            let answer = script::answer(session, client, selection.last_read, line);
+            client.keep_answer(answer);
             Ok(String::new())
         }
         _ => run_typed_line(session, client, selection, line),
@@ -29,7 +29,7 @@ pub fn run_line(session: &mut Session, client: &mut Client, selection: &Selectio
 
 /// Runs a line that a user has typed, with no script to tell GDB of a jump.
 fn run_typed_line(session: &mut Session, client: &mut Client, selection: &Selection, line: &str) -> Result<String> {
-    let before = session.replayer.places().clone();
+    let before = session.replayer().places().clone();
     let named = after(line, "thread", 1);
     let Outcome { mut text, thread } = match named {
         Some(rest) => {
@@ -41,23 +41,18 @@ fn run_typed_line(session: &mut Session, client: &mut Client, selection: &Select
     if let Some(thread) = thread
         && session.threads().len() > 1
     {
-        text.insert_str(0, &format!("[Thread {}.{thread}]\n", session.inferior.process_id()));
+        text.insert_str(0, &format!("[Thread {}.{thread}]\n", session.inferior().process_id()));
     }
-    text += &client.listings.whole(session)?;
-    if session.replayer.places().in_past() != before.in_past() && client.profile.is_gdb() {
-        text += &format!("GDB shows the old place until it resumes.\n{HOW_TO_SEE}\n");
-        client.shown.note_jump(&before);
-    }
-    if let (Some(thread), None) = (thread, named) {
-        client.shown.note_inferred_thread(thread, before);
-    }
+    text += &client.listings().whole(session)?;
+    let inferred = if named.is_none() { thread } else { None };
+    text += &client.end_typed_line(session, before, inferred);
     Ok(text)
 }
 
 /// Splits `ID COMMAND`. The ID is a thread's in `info threads`, with or without the number of its process.
 fn named_thread<'a>(session: &mut Session, text: &'a str) -> Result<(ThreadId, &'a str)> {
     let (id, line) = text.split_once([' ', '\t']).ok_or_else(|| failure(format!("Usage: monitor {THREAD_USAGE}")))?;
-    let number = id.strip_prefix(&format!("{}.", session.inferior.process_id())).unwrap_or(id);
+    let number = id.strip_prefix(&format!("{}.", session.inferior().process_id())).unwrap_or(id);
     let threads: Vec<_> = session.threads().iter().map(|thread| thread.id).collect();
     match threads.iter().find(|thread| thread.to_string() == number) {
         Some(&thread) => Ok((thread, line.trim_start())),

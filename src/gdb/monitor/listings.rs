@@ -70,7 +70,7 @@ impl Listings {
     /// Begins `record instruction-history`.
     pub fn instruction_history(&mut self, session: &mut Session, thread: ThreadId, arguments: &str) -> Result<String> {
         let (flags, argument) = modifiers(arguments, "msrbfp")?;
-        let size = session.settings.instruction_history_size;
+        let size = session.settings().instruction_history_size;
         let view = session.view();
         let here = view.position(thread);
         let history = view.history(thread).map_err(failure)?;
@@ -98,7 +98,7 @@ impl Listings {
         let (flags, argument) = modifiers(arguments, "lic")?;
         let style =
             CallStyle { lines: flags.contains('l'), instructions: flags.contains('i'), indent: flags.contains('c') };
-        let size = session.settings.function_call_history_size;
+        let size = session.settings().function_call_history_size;
         let mut view = session.view();
         let position = view.position(thread);
         let history = view.history(thread).map_err(failure)?;

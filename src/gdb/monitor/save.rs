@@ -5,14 +5,13 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use etmdb_capture::Destination;
+use etmdb_core::ThreadId;
 use etmdb_core::progress::Progress;
-use etmdb_core::{Stop, StopReason, ThreadId};
-use etmdb_replay::EndState;
 use gdbstub_target::{Error, Result};
 
 use crate::gdb::error::failure;
 use crate::gdb::session::Session;
-use crate::inferior::{Saving, recording_of};
+use crate::inferior::Saving;
 use crate::report::Plain;
 
 /// The save under way, if there is one, and what to say when it is done. Dropping it abandons the file.
@@ -42,26 +41,14 @@ impl Save {
 
     /// Begins to save a recording in which `thread` is the one that stopped, unless another has a signal.
     pub fn begin(&mut self, session: &mut Session, thread: ThreadId, file: &str) -> Result<()> {
-        let (live, end) = if let Some((live, end)) = session.inferior.exited() {
-            (live, Some(end))
-        } else if let Some(live) = session.inferior.live_mut() {
-            (live, None)
-        } else {
-            return Err(failure("This is a replay of a file: there is no live recording to save."));
-        };
-        let setup = live.recording().cloned().ok_or_else(|| failure("No recording is currently active."))?;
+        let (setup, stop) = session.recorder().state_to_save(thread)?;
         let file = file.strip_prefix('"').and_then(|file| file.strip_suffix('"')).unwrap_or(file);
         if file.is_empty() {
             return Err(failure("Name the file: record save FILE. It is written where the server runs."));
         }
         let in_home = file.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-        let stop = end.unwrap_or(match live.signal().get() {
-            Some((thread, signal)) => Stop { thread, reason: StopReason::Signal(signal) },
-            None => Stop { thread, reason: StopReason::Stepped },
-        });
         let destination = Destination::new(in_home.as_deref().unwrap_or(Path::new(file))).map_err(on_this_host)?;
-        let journal = session.replayer.wait().journal();
-        let recording = recording_of(live.process_mut(), &setup, journal, stop, end.is_none());
+        let recording = session.recorder().recording(&setup, stop)?;
         let message = format!(
             "Saved the history{} to {} on {}, where the server runs. Open it with `etmdb replay`.\n",
             if recording.core.is_some() { " and a core" } else { "" },
@@ -75,7 +62,7 @@ impl Save {
     /// Goes on for a moment with the save that was begun.
     pub fn go_on(&mut self, session: &mut Session) -> Result<Saved> {
         let (saving, message) = self.0.take().ok_or_else(|| failure("Nothing is being saved."))?;
-        match saving.go_on(&mut |address, buffer| session.inferior.read_memory(address, buffer)) {
+        match saving.go_on(&mut |address, buffer| session.present().read_memory(address, buffer)) {
             ControlFlow::Continue((saving, bytes)) => {
                 self.0 = Some((saving, message));
                 Ok(Saved::Part(bytes))

@@ -33,9 +33,9 @@ pub fn answer(session: &mut Session, client: &mut Client, thread: ThreadId, line
 /// Answers a packet from gdb/etmdb.py. Unlike the output of `monitor`, the reply cannot be mixed with GDB's own.
 pub fn query(client: &mut Client, request: &str) -> Result<String> {
     match request.split_once(':') {
-        None if request == "answer" => Ok(client.script_answer.take().unwrap_or_default()),
+        None if request == "answer" => Ok(client.take_answer().unwrap_or_default()),
         Some(("finish", intent)) => {
-            client.finish.note_intent(Intent::parse(intent));
+            client.note_intent(Intent::parse(intent));
             Ok(String::new())
         }
         _ => Err(Error::Unsupported),
@@ -46,14 +46,13 @@ pub fn query(client: &mut Client, request: &str) -> Result<String> {
 pub fn request(session: &mut Session, client: &mut Client, thread: ThreadId, line: &str) -> Result<String> {
     match line {
         "hello" => {
-            client.profile.has_script = true;
-            session.frame_builder.style = client.profile.unwinder();
+            client.note_script(session);
             let commands = COMMANDS
                 .iter()
                 .map(|command| json!({ "name": command.name, "help": describe(command), "moves": command.moves }));
             let settings = SETTINGS.iter().map(|setting| json!({ "name": setting.name, "help": setting.help }));
             let (commands, settings): (Vec<_>, Vec<_>) = (commands.collect(), settings.collect());
-            let ending = explain::ending(&session.inferior);
+            let ending = explain::ending(session.inferior());
             Ok(json!({ "commands": commands, "settings": settings, "ending": ending }).to_string())
         }
         "sinks" => Ok(sinks(session).join(" ")),
@@ -63,7 +62,7 @@ pub fn request(session: &mut Session, client: &mut Client, thread: ThreadId, lin
         // A moment's work at a time, so that Ctrl-C can come in between. The answer is the percentage done.
         "decode" => {
             session.is_decoded_within(Duration::from_millis(100));
-            Ok(session.replayer.percent_decoded().to_string())
+            Ok(session.replayer().percent_decoded().to_string())
         }
         "count" => {
             let mut view = session.view();
@@ -73,35 +72,31 @@ pub fn request(session: &mut Session, client: &mut Client, thread: ThreadId, lin
             Ok((100 - (100 * left).div_ceil(history.instructions())).to_string())
         }
         "hold" => {
-            client.hold.turn_on();
-            // The Python script goes on to give its watchpoints their new values.
-            if client.profile.has_script {
-                client.watchpoints.note_refresh();
-            }
+            client.hold();
             Ok(String::new())
         }
         "terminal" => {
-            client.profile.has_terminal = true;
+            client.note_terminal();
             Ok(String::new())
         }
-        "more" => client.listings.next_piece(session),
-        "save-more" => Ok(match client.save.go_on(session)? {
+        "more" => client.listings().next_piece(session),
+        "save-more" => Ok(match client.save().go_on(session)? {
             Saved::Part(bytes) => json!({ "written": bytes }).to_string(),
             Saved::All(message) => json!({ "message": message }).to_string(),
         }),
-        "save-abandon" => Ok(client.save.abandon()),
+        "save-abandon" => Ok(client.save().abandon()),
         _ => match line.split_once(' ') {
             Some(("data", request)) => data(&mut session.view(), thread, request),
-            Some(("save-begin", file)) => client.save.begin(session, thread, file).map(|()| String::new()),
+            Some(("save-begin", file)) => client.save().begin(session, thread, file).map(|()| String::new()),
             Some(("begin", line)) => {
-                Ok(run_command(session, client, &thread.into(), line)?.text + &client.listings.next_piece(session)?)
+                Ok(run_command(session, client, &thread.into(), line)?.text + &client.listings().next_piece(session)?)
             }
-            _ => Ok(run_command(session, client, &thread.into(), line)?.text + &client.listings.whole(session)?),
+            _ => Ok(run_command(session, client, &thread.into(), line)?.text + &client.listings().whole(session)?),
         },
     }
 }
 
 /// Returns the names of the sinks that the process can be recorded into.
 fn sinks(session: &Session) -> Vec<String> {
-    session.inferior.live().map_or(Vec::new(), |live| live.process().sinks())
+    session.inferior().live().map_or(Vec::new(), |live| live.process().sinks())
 }

@@ -15,12 +15,12 @@ use crate::report::Plain;
 
 /// Runs `info record`.
 pub fn info_record(session: &mut Session, _: &mut Client, thread: ThreadId, _: &str) -> Result<String> {
-    let mut lines = explain::doubts(&session.inferior);
+    let mut lines = explain::doubts(session.inferior());
     lines.extend(["Active record target: record-btrace".into(), "Recording format: Arm CoreSight ETM.".into()]);
-    let setup = session.inferior.live().and_then(LiveProcess::recording).cloned();
-    if let Some(recorded) = session.inferior.recorded() {
+    let setup = session.inferior().live().and_then(LiveProcess::recording).cloned();
+    if let Some(recorded) = session.inferior().recorded() {
         lines.push(format!("Source: {}.", Plain(recorded.description())));
-        lines.extend(explain::ending(&session.inferior));
+        lines.extend(explain::ending(session.inferior()));
     } else {
         let Some(setup) = &setup else { return Ok("No recording is currently active.\n".into()) };
         lines.push(format!("Source: {}.\nSink: {}.", setup.source, setup.sink));
@@ -34,7 +34,7 @@ pub fn info_record(session: &mut Session, _: &mut Client, thread: ThreadId, _: &
     lines.extend(explain::history_start(session, thread));
     lines.extend(explain::history_end(session, thread));
 
-    let present_memory = session.settings.present_memory;
+    let present_memory = session.settings().present_memory;
     let view = &mut session.view();
     lines.push(match view.places().in_past().get(&thread) {
         Some(position) => format!("Replay in progress.  At instruction {position}."),

@@ -46,7 +46,7 @@ impl Hold {
         // A jump is not a hit, but GDB would take a step that ends on a breakpoint for one, and run its commands. The
         // breakpoint that GDB is stepping over, where the jump began, is not among those that we know.
         let pc = session.view().pc(thread);
-        let is_at_breakpoint = pc.is_some_and(|pc| session.replayer.breakpoints().hit_at(pc).is_some());
+        let is_at_breakpoint = pc.is_some_and(|pc| session.replayer().breakpoints().hit_at(pc).is_some());
         if is_at_breakpoint || passes_breakpoint && pc == self.jumped_from {
             return plain_stop(thread);
         }

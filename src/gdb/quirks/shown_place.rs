@@ -53,16 +53,13 @@ impl ShownPlace {
         if !shown.in_past().iter().all(is_kept) {
             return None;
         }
-        std::mem::swap(session.replayer.places_mut(), shown);
-        let answer = read(session);
-        std::mem::swap(session.replayer.places_mut(), shown);
-        Some(answer)
+        Some(session.read_at(shown, read))
     }
 
     /// Fails if GDB shows an old place. It would work out what to write, and where, from the registers there.
     pub fn refuse_if_stale(&self, session: &Session) -> Result<()> {
         match &self.stale {
-            Some(shown) if shown.in_past() != session.replayer.places().in_past() => {
+            Some(shown) if shown.in_past() != session.replayer().places().in_past() => {
                 Err(failure(format!("GDB has not noticed the jump. {HOW_TO_SEE}")))
             }
             _ => Ok(()),
@@ -73,7 +70,7 @@ impl ShownPlace {
     pub fn retract_command(&mut self, session: &mut Session, selected: ThreadId) -> Result<()> {
         match self.inferred.take() {
             Some((thread, before)) if thread != selected => {
-                *session.replayer.places_mut() = before;
+                session.restore_places(before);
                 Err(failure(format!(
                     "The last monitor command was taken to be for thread {thread}, but GDB is now in {selected}. \
                      Nothing has moved. Name the thread, as in `monitor thread {selected} COMMAND`"

@@ -67,7 +67,7 @@ impl Watchpoints {
     pub fn note_stop(&mut self, session: &mut Session, Stop { thread, reason }: Stop) {
         let StopReason::Watchpoint(watch, hit) = reason else { return };
         let is_hit = |&(address, length): &Span| (address.0..address.0 + length).contains(&hit);
-        let Some(span) = spans(session.replayer.breakpoints()).find(is_hit) else { return };
+        let Some(span) = spans(session.replayer().breakpoints()).find(is_hit) else { return };
         let readings = self.old_values.take(span);
         if watch == Watch::Write {
             let before = session.view().known_bytes(thread, span.0, span.1);
@@ -84,7 +84,7 @@ impl Watchpoints {
         if !readings.iter().any(hides_change) {
             return None;
         }
-        session.console.say(format_args!(
+        session.console().say(format_args!(
             "\nThe memory that is watched at {} has changed. GDB has not said so, since its old value may be stale.\n\
              Without their type, the values are:\nOld value = {}\nNew value = {}",
             span.0,
@@ -104,7 +104,7 @@ impl Watchpoints {
         let Watchpoint { address, length, watch, was_readable } = watchpoint;
         if watch == Watch::Write && after.is_none() && !was_readable {
             session.view().move_to(thread, beyond);
-            session.console.say(format_args!(
+            session.console().say(format_args!(
                 "\nInstruction {instruction} writes the memory that is watched at {address}. \
                  Its value is not known here."
             ));
@@ -113,7 +113,7 @@ impl Watchpoints {
         let span = (address, length);
         let is_stale = |old: &Reading| !old.fits(span, before.as_deref()) && !old.fits(span, after.as_deref());
         if watch != Watch::Read && before.is_some() && self.old_values.of(span).iter().any(is_stale) {
-            session.console.say(format_args!(
+            session.console().say(format_args!(
                 "Warning: the \"Old value\" may be from beyond a jump, a change made in GDB, or a write that \
                  the trace does not show. Without its type, the true one is {}.",
                 untyped(before.as_deref())

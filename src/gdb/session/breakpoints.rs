@@ -1,0 +1,80 @@
+//! Keeps the breakpoints that are planted in the process in step with those that GDB wants.
+
+use std::collections::HashSet;
+
+use etmdb_core::{Address, Breakpoint};
+use etmdb_replay::Replayer;
+use gdbstub_target::{Error, Result};
+
+use crate::gdb::console::Console;
+use crate::gdb::error::refused;
+use crate::inferior::{Inferior, PlantError};
+
+/// Changes GDB's breakpoints. The replayer has them all. One that is set in the past is planted before the next run.
+pub struct BreakpointEditor<'a> {
+    inferior: &'a mut Inferior,
+    replayer: &'a mut Replayer,
+    console: &'a mut Console,
+}
+
+impl<'a> BreakpointEditor<'a> {
+    pub(super) fn new(inferior: &'a mut Inferior, replayer: &'a mut Replayer, console: &'a mut Console) -> Self {
+        Self { inferior, replayer, console }
+    }
+
+    /// Adds a breakpoint, and plants it if every thread is at the end of its history.
+    pub fn insert(&mut self, breakpoint: Breakpoint) -> Result<()> {
+        if let Some(live) = self.inferior.live_mut()
+            && self.replayer.places().is_at_end()
+        {
+            match (live.insert_breakpoint(breakpoint).map_err(refused), breakpoint) {
+                (Ok(()), _) => {}
+                // GDB's only words for a refusal are that it cannot access the memory. Where that is untrue, the
+                // breakpoint is refused when the process is to run, which is a time when we can print the reason.
+                (Err(Error::Failed(_)), Breakpoint::Software { address, .. })
+                    if live.process_mut().read_memory(Address(address), &mut [0]) == 1 => {}
+                (Err(error), _) => return Err(error),
+            }
+        }
+        self.replayer.breakpoints_mut().insert(breakpoint);
+        Ok(())
+    }
+
+    /// Removes a breakpoint, from the process too.
+    pub fn remove(&mut self, breakpoint: Breakpoint) -> Result<()> {
+        self.replayer.breakpoints_mut().remove(breakpoint);
+        self.inferior.live_mut().map_or(Ok(()), |live| live.remove_breakpoint(breakpoint).map_err(refused))
+    }
+
+    /// Removes the breakpoints at the addresses that `is_gone` accepts.
+    pub fn remove_sites(&mut self, is_gone: impl Fn(Address) -> bool) {
+        self.replayer.breakpoints_mut().remove_sites(is_gone);
+        if self.replayer.places().is_at_end() {
+            self.plant();
+        }
+    }
+
+    /// Makes the process's breakpoints those that GDB wants now. Returns false if one is refused, and says why.
+    pub fn plant(&mut self) -> bool {
+        self.plant_if(|_| true)
+    }
+
+    /// Does the same with only those of them that `is_wanted` accepts.
+    pub fn plant_if(&mut self, is_wanted: impl Fn(&Breakpoint) -> bool) -> bool {
+        let Some(live) = self.inferior.live_mut() else { return true };
+        let wanted: HashSet<_> = self.replayer.breakpoints().all().iter().copied().filter(is_wanted).collect();
+        let mut is_complete = true;
+        for error in live.plant(&wanted) {
+            match error {
+                PlantError::Remove(error) => {
+                    self.console.say(format_args!("Warning: cannot remove a breakpoint: {error}."));
+                }
+                PlantError::Insert(error) => {
+                    self.console.say(format_args!("Cannot insert a breakpoint: {error}."));
+                    is_complete = false;
+                }
+            }
+        }
+        is_complete
+    }
+}

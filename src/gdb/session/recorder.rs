@@ -1,0 +1,82 @@
+//! Starts, stops and saves the recording of a live process.
+
+use etmdb_capture::Recording;
+use etmdb_core::{Stop, StopReason, ThreadId};
+use etmdb_live::{TraceOptions, TraceSetup};
+use etmdb_replay::Replayer;
+use gdbstub_target::Result;
+
+use crate::gdb::error::{failure, refused};
+use crate::inferior::{Inferior, LiveProcess, recording_of};
+
+/// Controls recording. The options that are remembered are the last that worked, and history ends with its recording.
+pub struct Recorder<'a> {
+    inferior: &'a mut Inferior,
+    replayer: &'a mut Replayer,
+    options: &'a mut TraceOptions,
+}
+
+impl<'a> Recorder<'a> {
+    pub(super) fn new(inferior: &'a mut Inferior, replayer: &'a mut Replayer, options: &'a mut TraceOptions) -> Self {
+        Self { inferior, replayer, options }
+    }
+
+    /// Starts recording, or moves it to other options. Returns what to tell the user.
+    pub fn start(&mut self, options: TraceOptions) -> Result<String> {
+        let Some(live) = self.inferior.live_mut() else {
+            return Err(failure("This is a replay of a file: there is no process to record."));
+        };
+        let setup = live.start_recording(&options).map_err(refused)?;
+        let warnings = live.process_mut().take_warnings();
+        let mut text: String = warnings.iter().map(|warning| format!("Warning: {warning}\n")).collect();
+        text += &format!("Recording ETM trace into {}, with a buffer of {}kB.\n", setup.sink, setup.buffer_size / 1024);
+        *self.options = options;
+        Ok(text)
+    }
+
+    /// Starts again a recording that a fork or a pause has ended, if there was one. Returns what to tell the user.
+    pub fn restart(&mut self) -> Result<String> {
+        let was_recording = self.inferior.live_mut().is_some_and(LiveProcess::forget_recording);
+        if was_recording { self.start(self.options.clone()) } else { Ok(String::new()) }
+    }
+
+    /// Stops recording, and deletes the history.
+    pub fn stop(&mut self) -> Result<()> {
+        let Some(live) = self.inferior.live_mut() else {
+            return Err(failure("This is a replay of a file: there is no recording to stop."));
+        };
+        if !live.stop_recording() {
+            return Err(failure("No recording is currently active."));
+        }
+        self.replayer.delete_history();
+        Ok(())
+    }
+
+    /// Returns the setup and the last stop of a recording that is saved now, or why none can be. The stop is in
+    /// `thread`, unless the process has ended or another thread has a signal.
+    pub fn state_to_save(&mut self, thread: ThreadId) -> Result<(TraceSetup, Stop)> {
+        let (live, end) = live_or_exited(self.inferior)?;
+        let setup = live.recording().cloned().ok_or_else(|| failure("No recording is currently active."))?;
+        let stop = end.unwrap_or(match live.signal().get() {
+            Some((thread, signal)) => Stop { thread, reason: StopReason::Signal(signal) },
+            None => Stop { thread, reason: StopReason::Stepped },
+        });
+        Ok((setup, stop))
+    }
+
+    /// Waits for the last run to be decoded, and returns the recording. It has a core unless the process has ended.
+    pub fn recording(&mut self, setup: &TraceSetup, stop: Stop) -> Result<Recording> {
+        let (live, end) = live_or_exited(self.inferior)?;
+        Ok(recording_of(live.process_mut(), setup, self.replayer.wait().journal(), stop, end.is_none()))
+    }
+}
+
+/// Returns a process that is or was live, with its end if it has exited.
+fn live_or_exited(inferior: &mut Inferior) -> Result<(&mut LiveProcess, Option<Stop>)> {
+    let found = if inferior.exited().is_some() {
+        inferior.exited().map(|(live, end)| (live, Some(end)))
+    } else {
+        inferior.live_mut().map(|live| (live, None))
+    };
+    found.ok_or_else(|| failure("This is a replay of a file: there is no live recording to save."))
+}
