@@ -1,13 +1,15 @@
 //! The state machine that turns what a trace says into runs and events.
 //!
-//! This file takes atoms on a walk through the table of blocks, which is nearly all the work. The rarer things that a
-//! trace says are in `elements` and `straight`, and `locate` finds the place in the code again after them.
+//! This file takes atoms on a walk through the table of blocks, which is nearly all the work, and finds the place in
+//! the code again when the table cannot. `elements` has a method for each of the rarer things that a trace says.
+//!
+//! They are one type because they call each other in a circle: a walk ends at an address, which may change the context
+//! or report a gap, and each of those first leaves the walk.
 
 mod elements;
-mod locate;
-mod straight;
 
 use etmdb_core::Address;
+use etmdb_image::Content;
 
 use super::location::isa_of;
 use super::state::Pc;
@@ -15,7 +17,7 @@ use super::walk::Returns;
 use super::{Atoms, Flow, Hop, Location, Walk};
 use crate::blocks::CodeView;
 use crate::isa::Isa;
-use crate::{BlockCache, BlockId, CodeMap, Event, Exception, ExceptionKind, Exit, Observer, Place, Run};
+use crate::{BlockCache, BlockId, CodeMap, Event, Exception, ExceptionKind, Exit, Gap, Observer, Place, Run};
 
 /// Applies the elements of a trace to a [`Flow`], and tells an observer what ran.
 pub struct Follower<'a, O: Observer> {
@@ -237,6 +239,142 @@ impl<'a, O: Observer> Follower<'a, O> {
             return true;
         }
         false
+    }
+}
+
+/// The slow paths, which find the place in the code again and report where trace and code do not fit.
+impl<O: Observer> Follower<'_, O> {
+    /// Works out where we are, now that something is known to have executed there.
+    fn resolve_pc(&mut self) {
+        self.leave_table();
+        if self.flow.may_have_paused {
+            self.trace_on();
+        }
+        if let Pc::Target { exit, from } = self.flow.pc {
+            match self.flow.return_stack.as_mut().map(|stack| stack.pop_target(exit == Exit::Call)) {
+                Some(Some((address, thumb))) => self.arrive(exit, from, Location { address, thumb }),
+                Some(None) => self.gap(Gap::ReturnStackEmpty),
+                // The tracer saw no indirect branch here.
+                None => {
+                    self.report_contradiction(from - self.isa().alignment());
+                    self.flow.pc = Pc::MissingTarget(from);
+                    if let Some(context) = self.flow.next_context.take() {
+                        self.context(context);
+                    }
+                }
+            }
+            self.leave_table();
+        }
+        let Some(location) = self.flow.pending_address.take() else { return };
+        if let Pc::At(address) = self.flow.pc {
+            self.report_contradiction(address);
+        }
+        self.flow.thumb = location.thumb;
+        if self.flow.context.is_none() {
+            self.lose_position();
+        } else if self.find(location.address).is_none() {
+            self.report_missing_code(location.address);
+        } else {
+            let vector = self.flow.in_exception.take().is_some();
+            self.observer.event(Event::Resume { address: location.address, isa: self.isa(), vector });
+            self.confirm(location);
+        }
+    }
+
+    /// Returns the block at the pc, now that something is known to have executed there. If there is none, it reports a
+    /// gap.
+    #[inline]
+    fn locate(&mut self) -> Option<BlockId> {
+        self.resolve_pc();
+        let (Pc::At(address) | Pc::Doubtful(address)) = self.flow.pc else {
+            // The handler's address is missing. The return address is only a guess.
+            let guess = if self.flow.pc == Pc::Suspended { self.flow.in_exception } else { None };
+            self.lose_position();
+            let id = self.find(guess?)?;
+            self.flow.pc = Pc::Doubtful(guess?);
+            return Some(id);
+        };
+        let found = self.find(address);
+        if found.is_none() {
+            self.report_missing_code(address);
+        }
+        found
+    }
+
+    /// Reports that the trace cannot be true of the code at `address`, and withdraws what ran since the trace last gave
+    /// an address.
+    fn report_contradiction(&mut self, address: Address) {
+        let (start, executed) = self.flow.confirmed;
+        let start = Place { address: start.address, isa: isa_of(self.is_aarch64(), start.thumb) };
+        let suspect = self.flow.executed - executed;
+        let (next, suspect) = if let Pc::Doubtful(_) = self.flow.pc { (None, 0) } else { (Some(start), suspect) };
+        self.flow.executed -= suspect;
+        self.flow.transaction = self.flow.transaction.map(|start| start.min(self.flow.executed));
+        self.observer.event(Event::Gap { gap: Gap::Contradiction { address, suspect }, next });
+        self.flow.clear_return_stack();
+        self.flow.pc = match self.flow.pc {
+            Pc::At(pc) | Pc::Doubtful(pc) => Pc::Doubtful(pc),
+            _ => Pc::Unknown,
+        };
+    }
+
+    /// Reports why there is no block at `address`.
+    fn report_missing_code(&mut self, address: Address) {
+        let mapping = self.flow.context.as_ref().and_then(|(_, space)| space.mapping(address));
+        let gap = match mapping.map(|mapping| &mapping.content) {
+            Some(Content::Changed) => Gap::ChangedCode(address),
+            Some(Content::Missing(file)) => Gap::MissingCode { address, file: Some(file.clone()) },
+            _ => Gap::MissingCode { address, file: None },
+        };
+        self.gap(gap);
+    }
+
+    /// Executes straight-line code up to `end`.
+    fn run_until(&mut self, end: Address) {
+        while let Pc::At(address) | Pc::Doubtful(address) = self.flow.pc {
+            if address == end {
+                return;
+            }
+            let Some(id) = self.find(address) else { return self.report_missing_code(address) };
+            let (run, p0) = self.blocks.get(id);
+            if end < address {
+                return self.report_contradiction(address);
+            }
+            if end < run.end {
+                return match self.flow.context.as_ref().and_then(|(_, space)| run.index_of(space, end)) {
+                    Some(count) => self.execute(&Run { end, count, exit: Exit::Fall, ..run }),
+                    // It is inside an instruction.
+                    None => self.report_contradiction(end),
+                };
+            }
+            if p0.is_some() && self.flow.pc == Pc::At(address) {
+                // It would have had an atom.
+                self.report_contradiction(self.last_address_of(&run));
+            }
+            self.execute(&run);
+        }
+    }
+
+    /// Executes a run that does not branch.
+    fn execute(&mut self, run: &Run) {
+        if let Pc::Doubtful(_) = self.flow.pc {
+            self.observer.event(Event::Doubtful(*run));
+            self.flow.pc = Pc::Doubtful(run.end);
+        } else {
+            self.observer.run(run, false);
+            self.flow.executed += u64::from(run.count);
+            self.flow.pc = Pc::At(run.end);
+        }
+    }
+
+    /// Returns the first `count` instructions of a run in the present context.
+    fn prefix_of(&self, run: &Run, count: u32) -> Run {
+        let end = self.flow.context.as_ref().map_or(run.start, |(_, space)| run.address_at(space, count.into()));
+        Run { end, count, exit: Exit::Fall, ..*run }
+    }
+
+    fn last_address_of(&self, run: &Run) -> Address {
+        self.prefix_of(run, run.count - 1).end
     }
 }
 

@@ -1,11 +1,14 @@
-//! Elements that say where and when the core ran: addresses, contexts, exceptions and breaks in the trace.
+//! The elements of a trace other than atoms, as the front ends pass them on.
+
+use etmdb_core::Address;
 
 use super::Follower;
 use crate::blocks::CodeView;
 use crate::flow::state::Pc;
 use crate::flow::{Location, TAIL_CHAIN};
-use crate::{Context, Event, ExceptionKind, Exit, Gap, Observer};
+use crate::{BlockId, Context, Event, ExceptionKind, Exit, Gap, Observer};
 
+/// Elements that say where and when the core ran: addresses, contexts, exceptions and breaks in the trace.
 impl<O: Observer> Follower<'_, O> {
     /// Follows an address: the target of a branch, the place where tracing starts, or a repeat of where we are.
     pub fn address(&mut self, location: Location) {
@@ -201,6 +204,88 @@ impl<O: Observer> Follower<'_, O> {
                     self.observer.event(Event::Context(context, space));
                 }
             }
+        }
+    }
+}
+
+/// Elements that say how far straight-line code ran, rather than which way a branch went.
+impl<O: Observer> Follower<'_, O> {
+    /// Follows a Source Address: the branch at `source` was taken, and none on the way to it was.
+    pub fn source_address(&mut self, source: Location) {
+        self.resolve_pc();
+        while let Pc::At(address) | Pc::Doubtful(address) = self.flow.pc {
+            let Some(id) = self.find(address) else { break };
+            let run = self.blocks.get(id).0;
+            if address > source.address {
+                self.report_contradiction(address);
+                break;
+            }
+            let is_last = source.address < run.end;
+            self.unlinked_atom(is_last);
+            self.leave_table();
+            if is_last {
+                return;
+            }
+        }
+        // We do not know how the core got there, but we do know that one instruction.
+        self.lose_position();
+        self.flow.pending_address = Some(source);
+        self.unlinked_atom(true);
+    }
+
+    /// Follows a Q element: `count` instructions ran, by a path that is not given, and the next is at `next`.
+    pub fn q_element(&mut self, count: Option<u32>, next: Location) {
+        self.resolve_pc();
+        let block = match self.flow.pc {
+            Pc::At(address) => self.find(address).map(|id| self.blocks.get(id).0),
+            _ => None,
+        };
+        // The path is plain only if no branch comes before the last instruction.
+        match (block, count) {
+            (Some(run), Some(count)) if count == run.count => {
+                let taken = next.address != run.end;
+                self.observer.run(&run, taken);
+                self.flow.executed += u64::from(count);
+                self.push_return(&run, taken);
+                self.arrive(if taken { run.exit } else { Exit::Fall }, run.end, next);
+            }
+            (Some(run), Some(count)) if count < run.count && next.address == self.prefix_of(&run, count).end => {
+                self.run_until(next.address);
+                self.confirm(next);
+            }
+            _ => {
+                self.gap(Gap::UnknownPath);
+                self.flow.pending_address = Some(next);
+            }
+        }
+    }
+
+    /// Returns how many instructions there are from one that has just run to the end of its block, if we know where it
+    /// is.
+    pub fn block_length(&mut self) -> Option<u32> {
+        let id = if self.block == BlockId::UNLINKED { self.locate()? } else { self.block };
+        Some(self.blocks.get(id).0.count)
+    }
+
+    /// Executes the first `count` instructions of the block at the pc.
+    pub fn run_into_block(&mut self, count: u32) {
+        self.leave_table();
+        if let Some(id) = self.locate() {
+            self.execute(&self.prefix_of(&self.blocks.get(id).0, count));
+        }
+    }
+
+    /// Executes everything before the instruction at `address`.
+    pub fn run_up_to(&mut self, address: Address) {
+        self.resolve_pc();
+        self.run_until(address);
+    }
+
+    /// Executes everything up to and including the instruction at `address`.
+    pub fn run_through(&mut self, address: Address) {
+        self.leave_table();
+        if let (Some(_), Some((_, space))) = (self.locate(), &self.flow.context) {
+            self.run_until(self.isa().next(space, address));
         }
     }
 }
