@@ -5,9 +5,8 @@
 //!
 //! # Decoding a buffer
 //!
-//! Put the trace, the trace unit's registers and the code in a [`Chunk`], and give that to [`decode_chunk`] with an
-//! [`Observer`]. The observer is told each [`Run`] of instructions, and each [`Event`] between them. This is
-//! `examples/decode_buffer.rs`:
+//! Put the trace, the trace unit's registers and the code in a [`Chunk`], and give that to [`decode_runs`]. It returns
+//! each [`Run`] of instructions, and each [`Gap`] between them. This is `examples/decode_buffer.rs`:
 //!
 //! ```
 #![doc = include_str!("../examples/decode_buffer.rs")]
@@ -17,6 +16,7 @@
 //!
 //! | To | Use |
 //! |---|---|
+//! | Take runs as they come, with each [`Event`] between them | [`decode_chunk`], with an [`Observer`] |
 //! | Decode an ETB's or ETR's buffer, with several cores in it | [`Framing::Frames`], and a [`Tracer`] for each core |
 //! | Decode a capture from a TPIU | [`port::frames`] |
 //! | Take code from ELF files, or vary it by thread or exception level | [`AddressSpace::new`], [`CodeMap`] |
@@ -61,6 +61,7 @@ pub mod port;
 mod protocol;
 mod reader;
 mod run;
+mod run_list;
 mod segment;
 mod sources;
 mod stretch;
@@ -83,6 +84,7 @@ pub use observer::Observer;
 pub use parallel::{Decoded, ParallelDecoder, Reducer, default_jobs};
 pub use protocol::{Protocol, Tracer};
 pub use run::{Place, Run};
+pub use run_list::decode_runs;
 pub use segment::{Segment, SegmentObserver, decode_chunk};
 pub use sources::{sources_in, split_chunk};
 pub use stretch::use_tiny_segments;
