@@ -9,10 +9,11 @@ use etmdb_core::Address;
 use etmdb_image::{AddressSpace, Content, Image, Mapping, Module, map_file};
 
 use super::error::PerfError;
-use super::records::{Event, Mmap, RecordIndex, Records};
+use super::records::{Mmap, RecordIndex, Records, is_kernel_code};
 use crate::images::ImageFinder;
 use crate::kallsyms::Kallsyms;
 use crate::names::KERNEL;
+use crate::perf_event::KernelRecord;
 
 /// A patch that the kernel made to its own code.
 struct Poke {
@@ -34,27 +35,32 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn new(
-        records: &Records,
+        records: &Records<'_>,
         kcore_dir: Option<&Path>,
         images: &ImageFinder,
         notes: &mut Vec<String>,
     ) -> Result<Self, PerfError> {
         let mut kernel = Self { is_timed: records.is_timed, ..Self::default() };
         let (mut text, mut whole) = (None, Vec::new());
-        for (at, (_, event)) in records.timeline.iter().enumerate() {
-            match event {
-                Event::KernelMmap(mmap) if reference_symbol(mmap).is_some() => {
-                    whole.push(missing(mmap.range.clone(), KERNEL));
-                    text = Some(mmap);
+        for (at, (_, record)) in records.timeline.iter().enumerate() {
+            match record {
+                KernelRecord::Mmap(record) if is_kernel_code(record) => {
+                    let mmap = Mmap::of(record);
+                    if reference_symbol(&mmap).is_some() {
+                        whole.push(missing(mmap.range.clone(), KERNEL));
+                        text = Some(mmap);
+                    } else {
+                        kernel.base.push(missing(mmap.range, &mmap.path.to_string_lossy()));
+                    }
                 }
-                Event::KernelMmap(mmap) => kernel.base.push(missing(mmap.range.clone(), &mmap.path.to_string_lossy())),
-                Event::TextPoke { address, old, new } => {
-                    let mapping = |bytes: &Bytes| Mapping::of_bytes(*address, bytes.clone());
+                KernelRecord::TextPoke { address, old, new } => {
+                    let mapping = |bytes: &[u8]| Mapping::of_bytes(*address, Bytes::copy_from_slice(bytes));
                     kernel.pokes.push(Poke { at, old: mapping(old), new: mapping(new) });
                 }
                 _ => {}
             }
         }
+        let text = text.as_ref();
         // The kernel's own mapping may run over the modules.
         kernel.base.splice(..0, whole);
         let read = |name| kcore_dir.and_then(|directory| map_file(&directory.join(name)).ok()).unwrap_or_default();

@@ -26,7 +26,7 @@ use etmdb_decode::Chunk;
 pub use self::error::PerfError;
 use self::file::PerfFile;
 use self::kernel::Kernel;
-use self::records::{Event, RecordIndex, Records};
+use self::records::{RecordIndex, Records};
 use self::rings::ChunkBuilder;
 pub use self::slices::slices;
 use self::spaces::{ChunkCode, SpaceBuilder};
@@ -39,6 +39,7 @@ use crate::file_checks::FileChecker;
 use crate::guests::Guests;
 use crate::images::ImageFinder;
 use crate::options::InputOptions;
+use crate::perf_event::KernelRecord;
 use crate::perf_event::abi::Flag;
 
 pub fn recognises(bytes: &[u8]) -> bool {
@@ -63,7 +64,7 @@ pub fn open(
     if records.malformed > 0 {
         notes.push(format!("Some records are damaged, and are skipped: {}.", records.malformed));
     }
-    if records.timeline.iter().any(|(_, event)| matches!(event, Event::Lost)) {
+    if records.timeline.iter().any(|(_, record)| matches!(record, KernelRecord::Lost)) {
         notes.push("The kernel dropped records, so trace and mappings may be missing. Give perf a larger -m.".into());
     }
     let event = file.attrs.iter().find(|attr| attr.pmu == tracers.pmu).copied().unwrap_or_default();

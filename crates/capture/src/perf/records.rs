@@ -13,7 +13,7 @@ use super::file::{PerfFile, RawRecord};
 use crate::fields::{mapped_path, until_nul};
 use crate::file_checks::Inode;
 use crate::perf_event::abi::{self, Flag};
-use crate::perf_event::{FileId, HardwareId, KernelRecord, MmapRecord, SampleId, Task, halves, take, words};
+use crate::perf_event::{FileId, KernelRecord, MmapRecord, SampleId, halves, take, words};
 
 /// A record's place in [`Records::timeline`].
 pub type RecordIndex = usize;
@@ -30,37 +30,18 @@ pub struct Mmap {
     pub inode: Option<Inode>,
 }
 
-/// One step of the timeline: a [`KernelRecord`] that owns its data.
-#[derive(Debug)]
-pub enum Event {
-    Mmap(Task, Mmap),
-    KernelMmap(Mmap),
-    Comm {
-        task: Task,
-        name: String,
-        is_exec: bool,
-    },
-    /// `inherits` is false where perf describes a process that was already there.
-    Fork {
-        task: Task,
-        parent: Task,
-        inherits: bool,
-    },
-    Exit(Task),
-    TraceStart(Task),
-    SwitchIn,
-    /// A chunk, by its place in the running count of its ring.
-    Aux {
-        range: Range<u64>,
-        flags: u32,
-    },
-    HardwareId(HardwareId),
-    Lost,
-    TextPoke {
-        address: Address,
-        old: Bytes,
-        new: Bytes,
-    },
+impl Mmap {
+    /// Copies what is needed of a record, for after the file has been read.
+    pub fn of(record: &MmapRecord<'_>) -> Self {
+        let (build_id, inode) = match record.file {
+            Some(FileId::BuildId(id)) if !id.is_empty() => (Some(id.to_vec()), None),
+            Some(FileId::Inode { device, number }) if number != 0 => (None, Some(Inode { device, number })),
+            _ => (None, None),
+        };
+        let writable = record.protection.is_some_and(|bits| bits & libc::PROT_WRITE != 0);
+        let path = mapped_path(record.name);
+        Self { range: record.range.clone(), offset: record.offset, path, writable, build_id, inode }
+    }
 }
 
 /// An AUXTRACE record: bytes copied from a ring.
@@ -73,8 +54,8 @@ pub struct Payload {
 
 /// What the records of a perf.data say.
 #[derive(Default)]
-pub struct Records {
-    pub timeline: Vec<(SampleId, Event)>,
+pub struct Records<'a> {
+    pub timeline: Vec<(SampleId, KernelRecord<'a>)>,
     /// Whether the timeline is by time. Otherwise it is in file order, which holds only within one ring.
     pub is_timed: bool,
     pub payloads: Vec<Payload>,
@@ -85,8 +66,8 @@ pub struct Records {
     event_cpus: HashMap<u64, u32>,
 }
 
-impl Records {
-    pub fn parse(file: &PerfFile) -> Self {
+impl<'a> Records<'a> {
+    pub fn parse(file: &'a PerfFile) -> Self {
         let mut records = Self::default();
         for raw in &file.records {
             if records.add(file, raw).is_err() {
@@ -94,7 +75,7 @@ impl Records {
             }
         }
         // With `--kcore --per-thread`, text pokes alone have times.
-        let mut needed = records.timeline.iter().filter(|(_, event)| !matches!(event, Event::TextPoke { .. }));
+        let mut needed = records.timeline.iter().filter(|(_, record)| !matches!(record, KernelRecord::TextPoke { .. }));
         records.is_timed = needed.all(|(origin, _)| origin.time.is_some());
         if records.is_timed {
             records.timeline.sort_by_key(|(origin, _)| origin.time);
@@ -102,7 +83,7 @@ impl Records {
         records
     }
 
-    fn add(&mut self, file: &PerfFile, raw: &RawRecord) -> Result<(), TryGetError> {
+    fn add(&mut self, file: &PerfFile, raw: &'a RawRecord) -> Result<(), TryGetError> {
         let mut body = &raw.body[..];
         match raw.kind {
             abi::PERF_RECORD_AUXTRACE_INFO => self.auxtrace_info = Some(raw.body.clone()),
@@ -126,8 +107,10 @@ impl Records {
                 }
             }
             ..abi::PERF_RECORD_HEADER_ATTR => {
-                if let Some(event) = event(raw)? {
-                    self.timeline.push((self.origin(file, &raw.body)?, event));
+                if let Some(record) = KernelRecord::parse(raw.kind, raw.misc, &raw.body)?
+                    && is_wanted(&record)
+                {
+                    self.timeline.push((self.origin(file, &raw.body)?, record));
                 }
             }
             _ => {}
@@ -151,46 +134,25 @@ impl Records {
     }
 }
 
-/// Returns what one of the kernel's records adds to the timeline, if anything.
-fn event(raw: &RawRecord) -> Result<Option<Event>, TryGetError> {
-    let Some(record) = KernelRecord::parse(raw.kind, raw.misc, &raw.body)? else { return Ok(None) };
-    Ok(Some(match record {
-        KernelRecord::Mmap(mmap) => return Ok(code_mapping(mmap, raw.misc)),
-        KernelRecord::Comm { task, name, is_exec } => {
-            Event::Comm { task, name: String::from_utf8_lossy(name).into_owned(), is_exec }
-        }
-        KernelRecord::Fork { task, parent, inherits } => Event::Fork { task, parent, inherits },
-        KernelRecord::Exit(task) => Event::Exit(task),
-        KernelRecord::ItraceStart(task) => Event::TraceStart(task),
-        KernelRecord::Switch { is_out: false, .. } => Event::SwitchIn,
-        KernelRecord::Switch { is_out: true, .. } => return Ok(None),
-        KernelRecord::Aux { range, flags, .. } => Event::Aux { range, flags },
-        KernelRecord::HardwareId(id) => Event::HardwareId(id),
-        KernelRecord::Lost => Event::Lost,
-        KernelRecord::TextPoke { address, old, new } => {
-            Event::TextPoke { address, old: raw.body.slice_ref(old), new: raw.body.slice_ref(new) }
-        }
-    }))
+/// Whether a record belongs in the timeline. Only departures from a CPU, and mappings of other things, do not.
+fn is_wanted(record: &KernelRecord<'_>) -> bool {
+    match record {
+        KernelRecord::Mmap(mmap) => is_user_code(mmap) || is_kernel_code(mmap),
+        KernelRecord::Switch { is_out, .. } => !is_out,
+        _ => true,
+    }
 }
 
-/// Returns the event for a mapping, if it is of the host's code.
-fn code_mapping(record: MmapRecord<'_>, misc: u16) -> Option<Event> {
-    let (build_id, inode) = match record.file {
-        Some(FileId::BuildId(id)) if !id.is_empty() => (Some(id.to_vec()), None),
-        Some(FileId::Inode { device, number }) if number != 0 => (None, Some(Inode { device, number })),
-        _ => (None, None),
-    };
-    let writable = record.protection.is_some_and(|bits| bits & libc::PROT_WRITE != 0);
+/// Whether a mapping is of code in one of the host's processes.
+pub fn is_user_code(record: &MmapRecord<'_>) -> bool {
     // simpleperf lists a process's data without marking it as such.
-    let executable = record.protection.is_none_or(|bits| bits & libc::PROT_EXEC != 0);
-    let mmap =
-        Mmap { range: record.range, offset: record.offset, path: mapped_path(record.name), writable, build_id, inode };
-    match misc & abi::PERF_RECORD_MISC_CPUMODE_MASK {
-        _ if misc & abi::PERF_RECORD_MISC_MMAP_DATA != 0 => None,
-        abi::PERF_RECORD_MISC_KERNEL => Some(Event::KernelMmap(mmap)),
-        abi::PERF_RECORD_MISC_USER if executable => Some(Event::Mmap(record.task, mmap)),
-        _ => None,
-    }
+    let is_executable = record.protection.is_none_or(|bits| bits & libc::PROT_EXEC != 0);
+    record.cpu_mode == abi::PERF_RECORD_MISC_USER && is_executable && !record.is_data
+}
+
+/// Whether a mapping is of the code of the host's kernel.
+pub fn is_kernel_code(record: &MmapRecord<'_>) -> bool {
+    record.cpu_mode == abi::PERF_RECORD_MISC_KERNEL && !record.is_data
 }
 
 /// Returns a CPU's number, unless it is the -1 that perf writes for "any".

@@ -11,11 +11,11 @@ use etmdb_image::AddressSpace;
 
 use super::error::PerfError;
 use super::file::PerfFile;
-use super::records::{Event, Payload, RecordIndex, Records};
+use super::records::{Payload, RecordIndex, Records};
 use super::tracers::Tracers;
 use crate::limits;
-use crate::perf_event::SampleId;
 use crate::perf_event::abi::{self, Flag};
+use crate::perf_event::{KernelRecord, SampleId};
 use crate::period::Period;
 
 const FRAME: u64 = BARRIER.len() as u64;
@@ -60,7 +60,7 @@ pub struct ChunkBuilder<'a> {
 impl<'a> ChunkBuilder<'a> {
     pub fn chunks(
         file: &PerfFile,
-        records: &'a Records,
+        records: &'a Records<'_>,
         tracers: &'a Tracers,
         notes: &mut Vec<String>,
     ) -> Result<Vec<(Chunk, Period)>, PerfError> {
@@ -92,15 +92,17 @@ impl<'a> ChunkBuilder<'a> {
             absent_bytes: 0,
             unknown_cpus: false,
         };
-        for (now, (origin, event)) in records.timeline.iter().enumerate() {
-            rings.follow(now, origin, event);
+        for (now, (origin, record)) in records.timeline.iter().enumerate() {
+            rings.follow(now, origin, record);
             limits::check_repeats(rings.claimed_bytes, held)?;
         }
         rings.add_unclaimed();
 
-        let is_snapshot =
-            |event: &Event| matches!(event, Event::Aux { flags, .. } if flags & abi::PERF_AUX_FLAG_OVERWRITE != 0);
-        match (rings.absent_bytes, records.timeline.iter().any(|(_, event)| is_snapshot(event))) {
+        let is_snapshot = |record: &KernelRecord<'_>| match record {
+            KernelRecord::Aux { flags, .. } => flags & abi::PERF_AUX_FLAG_OVERWRITE != 0,
+            _ => false,
+        };
+        match (rings.absent_bytes, records.timeline.iter().any(|(_, record)| is_snapshot(record))) {
             (0, _) => {}
             (_, true) if !records.payloads.is_empty() => {}
             (_, true) => notes.push("No snapshot was taken. Send perf SIGUSR2, or record with --snapshot=e.".into()),
@@ -121,20 +123,24 @@ impl<'a> ChunkBuilder<'a> {
         Ok(rings.chunks)
     }
 
-    fn follow(&mut self, now: RecordIndex, origin: &SampleId, event: &Event) {
+    fn follow(&mut self, now: RecordIndex, origin: &SampleId, record: &KernelRecord<'_>) {
         let thread = origin.task.map(|task| task.tid);
         let ring = if self.per_cpu { origin.cpu.map(Ring::Cpu) } else { thread.map(Ring::Thread) };
-        match (event, ring) {
-            (Event::TraceStart(task), Some(ring)) => {
+        match (record, ring) {
+            (KernelRecord::ItraceStart(task), Some(ring)) => {
                 let pending = self.pending.entry(ring).or_default();
                 if !pending.announced {
                     *pending = PendingTrace { since: now, threads: BTreeSet::new(), announced: true };
                 }
                 pending.threads.insert(task.tid);
             }
-            (Event::SwitchIn, Some(ring)) => self.pending.entry(ring).or_default().threads.extend(thread),
-            (Event::Aux { range, flags }, Some(ring)) => self.deliver(now, ring, origin, range.clone(), *flags),
-            (Event::Lost, ring) => {
+            (KernelRecord::Switch { is_out: false, .. }, Some(ring)) => {
+                self.pending.entry(ring).or_default().threads.extend(thread)
+            }
+            (KernelRecord::Aux { range, flags, .. }, Some(ring)) => {
+                self.deliver(now, ring, origin, range.clone(), *flags)
+            }
+            (KernelRecord::Lost, ring) => {
                 let ring = ring.unwrap_or(Ring::Cpu(u32::MAX));
                 let since = self.pending.get(&ring).map_or(0, |pending| pending.since);
                 let lost = Chunk { loss: Some(Loss::RecordsLost), ..self.empty_chunk(ring, origin.cpu) };

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use etmdb_core::ThreadId;
 
-use super::records::{Event, Mmap, RecordIndex, Records};
+use super::records::{Mmap, RecordIndex, Records, is_user_code};
 use crate::limits::{INHERITED_MAPPINGS, LimitError, THREADS};
-use crate::perf_event::Task;
+use crate::perf_event::{KernelRecord, Task};
 
 /// A change to the code of a process.
 #[derive(Clone)]
@@ -49,20 +49,20 @@ pub struct Tasks {
 
 impl Tasks {
     /// Follows the timeline. If tracing `starts_at_exec`, what the first process had mapped before that never ran.
-    pub fn new(records: &Records, mut starts_at_exec: bool) -> Result<Self, LimitError> {
+    pub fn new(records: &Records<'_>, mut starts_at_exec: bool) -> Result<Self, LimitError> {
         let (mut tasks, mut inherited) = (Self::default(), 0);
-        for (now, (origin, event)) in records.timeline.iter().enumerate() {
+        for (now, (origin, record)) in records.timeline.iter().enumerate() {
             if let Some(task) = origin.task {
                 tasks.note_owner(task, now);
             }
-            match event {
-                Event::Mmap(task, mmap) => {
-                    let build_id = mmap.build_id.clone().or_else(|| records.build_ids.get(&mmap.path).cloned());
-                    let change = Change::Map(Arc::new(Mmap { build_id, ..mmap.clone() }));
-                    tasks.current(*task, now).changes.push((now, change));
+            match record {
+                KernelRecord::Mmap(record) if is_user_code(record) => {
+                    let mut mmap = Mmap::of(record);
+                    mmap.build_id = mmap.build_id.or_else(|| records.build_ids.get(&mmap.path).cloned());
+                    tasks.current(record.task, now).changes.push((now, Change::Map(Arc::new(mmap))));
                 }
-                Event::Comm { task, name, is_exec } => {
-                    tasks.names.insert(task.tid, name.clone());
+                KernelRecord::Comm { task, name, is_exec } => {
+                    tasks.names.insert(task.tid, String::from_utf8_lossy(name).into_owned());
                     let process = tasks.current(*task, now);
                     if *is_exec && starts_at_exec {
                         starts_at_exec = false;
@@ -71,7 +71,7 @@ impl Tasks {
                         process.changes.push((now, Change::Exec));
                     }
                 }
-                Event::Fork { task, parent, inherits } => {
+                KernelRecord::Fork { task, parent, inherits } => {
                     tasks.note_owner(*task, now);
                     tasks.exited.remove(&task.tid);
                     if *inherits && let Some(name) = tasks.names.get(&parent.tid).cloned() {
@@ -86,10 +86,10 @@ impl Tasks {
                         tasks.processes.entry(task.pid).or_default().push(Process { born: now, changes });
                     }
                 }
-                Event::Exit(task) => {
+                KernelRecord::Exit(task) => {
                     tasks.exited.insert(task.tid);
                 }
-                Event::TraceStart(task) => tasks.note_owner(*task, now),
+                KernelRecord::ItraceStart(task) => tasks.note_owner(*task, now),
                 _ => {}
             }
             THREADS.check("it", tasks.owners.len())?;

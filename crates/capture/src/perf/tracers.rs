@@ -6,8 +6,8 @@ use std::sync::Arc;
 use etmdb_decode::{Protocol, TraceId, Tracer, etm3, etm4};
 
 use super::error::PerfError;
-use super::records::{Event, Records};
-use crate::perf_event::{HardwareId, abi, words};
+use super::records::Records;
+use crate::perf_event::{HardwareId, KernelRecord, abi, words};
 
 /// The settings and trace IDs of one CPU's tracer.
 struct CpuTracer {
@@ -30,7 +30,7 @@ pub struct Tracers {
 }
 
 impl Tracers {
-    pub fn parse(records: &Records, notes: &mut Vec<String>) -> Result<Self, PerfError> {
+    pub fn parse(records: &Records<'_>, notes: &mut Vec<String>) -> Result<Self, PerfError> {
         let mut info = records.auxtrace_info.as_deref().ok_or(PerfError::NoTrace)?;
         let [kind] = words(&mut info).map_err(|cause| PerfError::DamagedTracers(Some(cause)))?;
         if kind as u32 != abi::PERF_AUXTRACE_CS_ETM {
@@ -57,10 +57,10 @@ impl Tracers {
         Ok(tracers)
     }
 
-    fn assign_ids(&mut self, records: &Records) -> Result<(), PerfError> {
+    fn assign_ids(&mut self, records: &Records<'_>) -> Result<(), PerfError> {
         let mut unplaced = BTreeSet::new();
-        for (origin, event) in &records.timeline {
-            let &Event::HardwareId(HardwareId { major_version, id, sink }) = event else { continue };
+        for (origin, record) in &records.timeline {
+            let &KernelRecord::HardwareId(HardwareId { major_version, id, sink }) = record else { continue };
             if major_version != 0 {
                 return Err(PerfError::NewerTraceIds(major_version));
             }

@@ -149,6 +149,10 @@ pub struct MmapRecord<'a> {
     pub protection: Option<i32>,
     /// Bits of `MAP_*`. Only MMAP2 has these.
     pub flags: Option<i32>,
+    /// Whose memory it is: the `PERF_RECORD_MISC_CPUMODE_MASK` bits of the header.
+    pub cpu_mode: u16,
+    /// Whether the header marks it as data.
+    pub is_data: bool,
 }
 
 /// How an MMAP2 record identifies a file.
@@ -240,7 +244,9 @@ fn mmap<'a>(kind: u32, misc: u16, body: &mut &'a [u8]) -> Result<MmapRecord<'a>,
         flags = Some(body.try_get_i32_le()?);
     }
     let range = Address(start)..Address(start.saturating_add(length));
-    Ok(MmapRecord { task, range, offset, name: until_nul(body), file, protection, flags })
+    let cpu_mode = misc & abi::PERF_RECORD_MISC_CPUMODE_MASK;
+    let is_data = misc & abi::PERF_RECORD_MISC_MMAP_DATA != 0;
+    Ok(MmapRecord { task, range, offset, name: until_nul(body), file, protection, flags, cpu_mode, is_data })
 }
 
 fn task(bytes: &mut &[u8]) -> Result<Task, TryGetError> {
