@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use etmdb_core::Address;
-use etmdb_image::{Image, ImageError, hex};
+use etmdb_image::{Image, ImageError, Module, hex};
 
 /// An ELF file that the user gave, as `--elf PATH[@LOAD_ADDRESS]`.
 #[derive(Clone, Debug)]
@@ -24,6 +24,22 @@ impl ElfOption {
             return Err(ElfOptionError::NotArm(self.path.clone()));
         }
         Ok(Arc::new(image))
+    }
+
+    /// Places the file's `image` where the option says, or where the same build is among the `known` modules, or where
+    /// it was linked.
+    pub(crate) fn place(&self, image: &Arc<Image>, known: &[Module]) -> Result<Module, ElfOptionError> {
+        let same_build = |module: &&Module| {
+            image.headers.build_id.is_some() && module.image.headers.build_id == image.headers.build_id
+        };
+        let bias = match (self.load_address, known.iter().find(same_build)) {
+            (Some(address), _) => (address - image.base()).0,
+            (None, Some(module)) => module.bias,
+            // A relocatable kernel is linked at the address where it normally runs.
+            (None, None) if !image.headers.relocatable || image.base() != 0 => 0,
+            (None, None) => return Err(ElfOptionError::NoLoadAddress(self.path.clone())),
+        };
+        Ok(Module { image: image.clone(), bias })
     }
 }
 
@@ -56,6 +72,8 @@ pub enum ElfOptionError {
     WrongKernel(BuildIdMismatch),
     #[error("no file in the trace has the name or the build ID of {0}. To place it, use --elf {0}@ADDRESS.")]
     NotInTrace(PathBuf),
+    #[error("{0} can be loaded anywhere: say where it was, with --elf {0}@ADDRESS")]
+    NoLoadAddress(PathBuf),
 }
 
 /// A file on this machine whose build ID is not that of the traced file.

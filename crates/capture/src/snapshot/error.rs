@@ -48,8 +48,6 @@ pub enum SnapshotError {
     UnknownBufferFormat { buffer: String, format: String },
     #[error("the dump {dump} has space={space}, which is not one of {}", MemorySpaces::names())]
     UnknownSpace { dump: String, space: String },
-    #[error("{0} can be loaded anywhere: say where it was, with --elf {0}@ADDRESS")]
-    NoLoadAddress(PathBuf),
     #[error(transparent)]
     ElfOption(#[from] ElfOptionError),
     #[error(transparent)]

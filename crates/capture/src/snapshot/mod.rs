@@ -24,7 +24,7 @@ use self::memory_spaces::{CoreMemory, MemorySpaces};
 use crate::capture::Capture;
 use crate::code_file::CodeFile;
 use crate::limits::DEVICES;
-use crate::options::{ElfOption, InputOptions};
+use crate::options::InputOptions;
 
 /// Returns the `snapshot.ini` that `path` is or holds.
 pub fn find(path: &Path) -> Option<PathBuf> {
@@ -98,8 +98,7 @@ pub fn open(index: &Path, options: &InputOptions) -> Result<Capture, SnapshotErr
         let mut mappings = core.map(|core| dumps.mappings(&core.file)).transpose()?.unwrap_or_default();
         let dumped: Vec<Module> = mappings.iter().filter_map(|(_, mapping)| mapping.module.clone()).collect();
         dumped_ids.extend(dumped.iter().filter_map(|module| module.image.headers.build_id.clone()));
-        let given =
-            elfs.iter().map(|(elf, image)| place(elf, image, &dumped)).collect::<Result<Vec<_>, SnapshotError>>()?;
+        let given = elfs.iter().map(|(elf, image)| elf.place(image, &dumped)).collect::<Result<Vec<_>, _>>()?;
         mappings.extend(given.iter().flat_map(Module::mappings).map(|mapping| (MemorySpaces::ANY, mapping)));
         let is_program =
             |module: &&Module| !module.image.headers.relocatable || module.image.headers.interpreter.is_some();
@@ -269,18 +268,4 @@ fn tracer(file: &IniFile, core: Option<&Device>) -> Result<Result<Tracer, SkipRe
         Some(what) => Err(SkipReason::UnsupportedSetting(what)),
         None => Ok(Tracer { id: TraceId(id as u8 & 0x7f), protocol }),
     })
-}
-
-/// Places an `--elf` file where the option says, or where a dump of the same file is, or where it was linked.
-fn place(option: &ElfOption, image: &Arc<Image>, dumped: &[Module]) -> Result<Module, SnapshotError> {
-    let same_build =
-        |module: &&Module| image.headers.build_id.is_some() && module.image.headers.build_id == image.headers.build_id;
-    let bias = match (option.load_address, dumped.iter().find(same_build)) {
-        (Some(address), _) => (address - image.base()).0,
-        (None, Some(module)) => module.bias,
-        // A relocatable kernel is linked at the address where it normally runs.
-        (None, None) if !image.headers.relocatable || image.base() != 0 => 0,
-        (None, None) => return Err(SnapshotError::NoLoadAddress(option.path.clone())),
-    };
-    Ok(Module { image: image.clone(), bias })
 }
