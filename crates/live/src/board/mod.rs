@@ -1,7 +1,8 @@
 //! A process on this machine, controlled by ptrace and traced by CoreSight.
 //!
 //! [`Board`] sends each `request` to the `ptracer`, which is this thread or a `guardian` process. There a `tracee`
-//! carries it out on its `task`s and `memory`. The `collector` observes the run, and gathers what `trace` yields.
+//! carries it out on its `task`s and `memory`, with a `waiter` for what the kernel reports of them and `relatives` for
+//! the processes that forks leave stopped. The `collector` observes the run, and gathers what `trace` yields.
 //!
 //! ptrace and a sink both belong to the thread that first asked for them, so a [`Board`] must stay on one thread.
 
@@ -19,6 +20,7 @@ mod perf;
 mod process;
 mod ptracer;
 mod registers;
+mod relatives;
 mod request;
 mod soft_step;
 mod start;
@@ -29,6 +31,7 @@ mod task;
 mod trace;
 mod tracee;
 mod traps;
+mod waiter;
 mod wakeup;
 
 pub use self::error::BoardError;
