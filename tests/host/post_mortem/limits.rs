@@ -8,8 +8,8 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
-use super::formats::unpacked;
 use super::model::{AT, Board, CODE, CONTEXT_IDS, PerfData, Trace, with_library, words};
+use super::old_recordings::unpacked;
 use super::{info, isolated, refusal};
 use crate::support::{self, assert_in_order};
 

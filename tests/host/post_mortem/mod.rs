@@ -3,11 +3,11 @@
 mod aarch32;
 mod cores;
 mod foreign;
-mod formats;
 mod images;
 mod kernel;
 mod limits;
 mod model;
+mod old_recordings;
 mod order;
 #[path = "../../support/perf.rs"]
 mod perf;

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use super::formats::unpacked;
+use super::old_recordings::unpacked;
 use super::recordings::Place;
 use super::{info, run};
 use crate::harness::{Server, wait_until};
