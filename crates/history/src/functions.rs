@@ -59,7 +59,7 @@ struct OpenSegment {
 impl FunctionIndex {
     const STRIDE: u64 = 1024;
     /// How many instructions can be counted in about a tenth of a second.
-    pub const MOMENT: u64 = 1 << 24;
+    pub const BATCH_INSTRUCTIONS: u64 = 1 << 24;
 
     /// Returns how many segments there are. This decodes all that has not been counted before.
     pub fn count(&mut self, cursor: &mut Cursor, history: &History) -> u64 {
@@ -67,7 +67,7 @@ impl FunctionIndex {
         let mut progress = Progress::new("Counting functions", Some(left));
         while left > 0 {
             let before = left;
-            (count, left) = self.count_some(cursor, history, Self::MOMENT);
+            (count, left) = self.count_some(cursor, history, Self::BATCH_INSTRUCTIONS);
             progress.advance(before - left);
         }
         count

@@ -15,7 +15,9 @@
 //! - A thread is in the past exactly when [`Places`] has a position for it.
 //! - A long run is decoded on another thread. A `View` exists only once that is done, so nothing sees part of a run.
 //!   The methods of `Replayer` that wait for it say so.
-//! - Each cache has a key that names all that it depends on, so nothing clears one by hand.
+//! - No caller has to clear a cache. Recovered values and the births of threads are keyed by all that they depend on.
+//!   Anchors and function indexes stay true as a history grows, so they have no key: the `Replayer` drops them when
+//!   it deletes or replaces that history.
 
 #![deny(missing_docs)]
 

@@ -41,7 +41,7 @@ struct ClientState {
 /// The histories of one process's threads, and a client's place in them.
 pub struct Replayer {
     decoder: BackgroundDecoder,
-    /// Counts the changes to the histories. Every cache has it in its key.
+    /// Counts the changes to the histories. Every cache that a longer history would outdate has it in its key.
     generation: u64,
     /// Whether the last run has yet to be counted against the bound on history.
     is_untrimmed: bool,

@@ -223,11 +223,12 @@ impl<'a> View<'a> {
     ) -> Vec<Option<u8>> {
         let (thread, position) = place;
         let histories = self.cx.histories;
-        let (seer, when) = self.places.vantage(histories, self.cx.end, place);
+        let (vantage_thread, vantage_position) = self.places.vantage(histories, self.cx.end, place);
         let mut bytes = match location {
             // The other thread's values have no place for this one's stack pointer.
-            Some((location, room)) if seer == thread || matches!(location, Location::At(_)) => {
-                self.values().read(histories, seer, when, location, room.min(length as u64) as usize)
+            Some((location, room)) if vantage_thread == thread || matches!(location, Location::At(_)) => {
+                let length = room.min(length as u64) as usize;
+                self.values().read(histories, vantage_thread, vantage_position, location, length)
             }
             _ => Vec::new(),
         };

@@ -30,16 +30,18 @@ pub struct Command {
 /// What white space means in a command's arguments.
 enum Spacing {
     SeparatesWords,
-    /// It is part of a file's name.
+    /// White space is part of a file's name.
     Literal,
 }
 
 /// How much it matters to a command which thread is selected.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Scope {
+    /// The command is about the whole process, so any thread will do.
     Process,
-    /// It only sums up a thread's state, so `info threads` is not taken for a doubt.
+    /// The command only reports on a thread. Threads that GDB has read merely to list them cast no doubt on which.
     Summary,
+    /// The command acts on a thread, and fails if there is any doubt about which is selected.
     Thread,
 }
 
@@ -68,8 +70,12 @@ const fn moving(command: Command) -> Command {
 
 /// Marks a command that is about the selected thread.
 const fn of_thread(command: Command) -> Command {
-    // Every thread goes to its own end.
-    Command { scope: |arguments| if arguments == "end" { Scope::Process } else { Scope::Thread }, ..command }
+    Command { scope: |_| Scope::Thread, ..command }
+}
+
+/// Marks a command that moves the selected thread to a place. With `end`, it takes every thread to its own end.
+const fn jump(command: Command) -> Command {
+    Command { scope: |place| if place == "end" { Scope::Process } else { Scope::Thread }, ..moving(command) }
 }
 
 /// Marks a command that only sums up the selected thread.
@@ -106,13 +112,13 @@ pub const COMMANDS: &[Command] = &[
          FILE is written on the machine where the server runs.",
         |session, client, thread, file| client.save().run(session, thread, file),
     )),
-    moving(of_thread(command(
+    jump(command(
         "record goto",
         "begin|start|end|call|N",
         "Go to an end of the history, or to instruction N.\n\
          `call` goes to the call of the innermost function, as reverse-finish does, even if it has no symbol.",
         jumps::goto,
-    ))),
+    )),
     of_thread(command(
         "record backtrace",
         "[COUNT]",
@@ -135,12 +141,12 @@ pub const COMMANDS: &[Command] = &[
     )),
     summary(command("info record", "", "Show what is recorded, and where in it the thread is.", status::info_record)),
     of_thread(command("bookmark", "", "Remember this place in the history.", jumps::bookmark)),
-    moving(of_thread(command(
+    jump(command(
         "goto-bookmark",
         "begin|start|end|N",
         "Go to an end of the history, or to bookmark N.",
         jumps::goto_bookmark,
-    ))),
+    )),
     command("info bookmarks", "", "List the bookmarks.", jumps::list_bookmarks),
     command("delete bookmark", "[N...]", "Delete these bookmarks, or all of them.", jumps::delete_bookmarks),
     of_thread(command(
@@ -174,7 +180,7 @@ pub fn alternatives(threads: &[ThreadId]) -> String {
 }
 
 /// Returns what follows `name` in `line`. Each word may be cut short, as in GDB, to `shortest` letters.
-pub fn after<'a>(line: &'a str, name: &str, shortest: usize) -> Option<&'a str> {
+pub fn strip_words<'a>(line: &'a str, name: &str, shortest: usize) -> Option<&'a str> {
     name.split(' ').try_fold(line, |rest, word| {
         let (typed, rest) = rest.split_at(rest.find([' ', '\t', '/']).unwrap_or(rest.len()));
         (typed == word || typed.len() >= shortest && word.starts_with(typed)).then_some(rest.trim_start())
@@ -206,16 +212,19 @@ fn selected_thread(session: &mut Session, selection: &Selection, scope: Scope, l
 pub fn run_command(session: &mut Session, client: &mut Client, selection: &Selection, line: &str) -> Result<Outcome> {
     client.abandon_unfinished();
     let words = in_words(line);
-    let setting =
-        |verb| SETTINGS.iter().find_map(|setting| Some((setting, after(after(&words, verb, 3)?, setting.name, 3)?)));
-    if let Some(topic) = after(&words, "help", 1).or(words.is_empty().then_some("")) {
+    let setting = |verb| {
+        SETTINGS
+            .iter()
+            .find_map(|setting| Some((setting, strip_words(strip_words(&words, verb, 3)?, setting.name, 3)?)))
+    };
+    if let Some(topic) = strip_words(&words, "help", 1).or(words.is_empty().then_some("")) {
         return help(topic).map(Outcome::from);
     } else if let Some((setting, value)) = setting("set") {
         return session.set(setting, value).map(Outcome::from);
     } else if let Some((setting, "")) = setting("show") {
         return Ok(session.settings().show(setting).into());
     }
-    let matches = COMMANDS.iter().filter_map(|command| Some((command, after(line.trim(), command.name, 3)?)));
+    let matches = COMMANDS.iter().filter_map(|command| Some((command, strip_words(line.trim(), command.name, 3)?)));
     let found = matches.min_by_key(|(_, arguments)| arguments.len());
     let (command, arguments) =
         found.ok_or_else(|| failure(format!("Unknown command '{}'. Try `monitor help`.", Plain(&words))))?;
@@ -265,7 +274,7 @@ pub fn describe(command: &Command) -> String {
 fn help(topic: &str) -> Result<String> {
     let commands = COMMANDS.iter().map(|command| (format!("{} {}", command.name, command.arguments), command.help));
     let settings = SETTINGS.iter().map(|setting| (format!("set|show {}", setting.name), setting.help));
-    let topic = after(topic, "set", 3).or(after(topic, "show", 3)).unwrap_or(topic);
+    let topic = strip_words(topic, "set", 3).or(strip_words(topic, "show", 3)).unwrap_or(topic);
     let entries =
         commands.chain([(THREAD_USAGE.into(), THREAD_HELP)]).chain(settings).filter(|(usage, _)| usage.contains(topic));
     let text: String =

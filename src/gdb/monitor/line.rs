@@ -3,7 +3,7 @@
 use etmdb_core::ThreadId;
 use gdbstub_target::{Result, Selection};
 
-use super::commands::{Outcome, THREAD_USAGE, after, alternatives, run_command};
+use super::commands::{Outcome, THREAD_USAGE, alternatives, run_command, strip_words};
 use super::script;
 use crate::gdb::client::Client;
 use crate::gdb::error::failure;
@@ -30,7 +30,7 @@ pub fn run_line(session: &mut Session, client: &mut Client, selection: &Selectio
 /// Runs a line that a user has typed, with no script to tell GDB of a jump.
 fn run_typed_line(session: &mut Session, client: &mut Client, selection: &Selection, line: &str) -> Result<String> {
     let before = session.replayer().places().clone();
-    let named = after(line, "thread", 1);
+    let named = strip_words(line, "thread", 1);
     let Outcome { mut text, thread } = match named {
         Some(rest) => {
             let (thread, line) = named_thread(session, rest)?;

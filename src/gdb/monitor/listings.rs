@@ -15,8 +15,8 @@ use crate::report::{self, CallStyle, InstructionStyle};
 /// Splits `/MODIFIERS ARGUMENT`, and checks that each modifier is one of `known`.
 fn modifiers<'a>(text: &'a str, known: &str) -> Result<(String, &'a str)> {
     let (mut found, mut rest) = (String::new(), text);
-    while let Some(after) = rest.strip_prefix('/') {
-        let (letters, tail) = after.split_once(' ').unwrap_or((after, ""));
+    while let Some(unslashed) = rest.strip_prefix('/') {
+        let (letters, tail) = unslashed.split_once(' ').unwrap_or((unslashed, ""));
         found.extend(letters.chars().filter(|&letter| letter != '/'));
         rest = tail.trim_start();
     }
@@ -27,9 +27,9 @@ fn modifiers<'a>(text: &'a str, known: &str) -> Result<(String, &'a str)> {
     }
 }
 
-/// How many lines are made in a moment.
+/// How many lines the script fetches at a time: few enough that Ctrl-C takes effect soon.
 const PIECE: u64 = 2048;
-/// The most that one answer holds. The script takes a listing in pieces, and so has no limit.
+/// The most lines that one answer holds. The script takes a listing in pieces, and so has no limit.
 const MOST: u64 = 1 << 20;
 
 /// What is still to be listed.

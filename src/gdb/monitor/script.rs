@@ -68,7 +68,7 @@ pub fn request(session: &mut Session, client: &mut Client, thread: ThreadId, lin
             let mut view = session.view();
             let history = view.history(thread).map_err(failure)?;
             let (functions, cursor) = view.functions(thread);
-            let (_, left) = functions.count_some(cursor, history, FunctionIndex::MOMENT);
+            let (_, left) = functions.count_some(cursor, history, FunctionIndex::BATCH_INSTRUCTIONS);
             Ok((100 - (100 * left).div_ceil(history.instructions())).to_string())
         }
         "hold" => {

@@ -59,7 +59,7 @@ fn totals(session: &mut Session, thread: ThreadId) -> Vec<String> {
         let (functions, cursor) = view.functions(thread);
         (
             history.instructions(),
-            functions.count_some(cursor, history, 8 * FunctionIndex::MOMENT),
+            functions.count_some(cursor, history, 8 * FunctionIndex::BATCH_INSTRUCTIONS),
             history.gaps().count(),
         )
     });
