@@ -146,7 +146,7 @@ fn vector_types() -> String {
     format!(r#"{xml}<union id="aarch64v">{views}</union>"#)
 }
 
-/// To `gdbstub`, every architecture is this one: the layout is chosen at run time.
+/// The one architecture that `gdbstub` is told of, since the layout is chosen at run time.
 pub enum AnyArchitecture {}
 
 impl gdbstub::arch::Arch for AnyArchitecture {

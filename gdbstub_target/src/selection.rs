@@ -15,7 +15,7 @@ use etmdb_core::ThreadId;
 pub struct Selection {
     /// The threads that may be selected, unless [`Target::retract_monitor`](crate::Target::retract_monitor) follows.
     pub candidates: BTreeSet<ThreadId>,
-    /// Those of them that the client has turned to for more than a listing of all threads.
+    /// The candidates that the client has turned to for more than a listing of all threads.
     pub visited: BTreeSet<ThreadId>,
     /// The thread that the client last read from, or that last stopped. A script can make that the selected one.
     pub last_read: ThreadId,

@@ -17,12 +17,12 @@ use crate::report::{Causes, Plain, SignalName, counted};
 /// The warnings that one GDB has had, and is not to get again yet.
 #[derive(Default)]
 pub struct Told {
-    /// These two are given once in a connection.
+    /// Whether it has had the doubts about the build. It has those, and the next warning, once in a connection.
     doubts: bool,
     threads_are_unordered: bool,
-    /// That the frames are at artificial addresses, since it was last at its prompt with real ones.
+    /// Whether it has heard that frames are at artificial addresses, since it was last at its prompt with real ones.
     stack_is_artificial: bool,
-    /// That a watchpoint may have been missed, since it was last at its prompt.
+    /// Whether it has heard that a watchpoint may have been missed, since it was last at its prompt.
     of_suspects: bool,
 }
 

@@ -10,9 +10,9 @@ use super::session::Session;
 /// The libraries that one GDB knows of.
 #[derive(Default)]
 pub struct Libraries {
-    /// Those that it was last told of.
+    /// The libraries that it was last told of.
     listed: Vec<Module>,
-    /// Those that are loaded only in the past, and that it is told of for that reason.
+    /// The libraries that are loaded only in the past, and that it is told of for that reason.
     past: Vec<Module>,
 }
 

@@ -256,8 +256,8 @@ fn run_live(
     live.resume(&actions, others_continue).map_err(refused)
 }
 
-/// After a visit to the past, GDB steps only the selected thread off a breakpoint. If another would report its hit
-/// again, this starts the step, and returns true. The resume must then follow.
+/// Starts to step a thread off a breakpoint whose hit it would report again, and returns whether there is one. The
+/// resume must then follow. After a visit to the past, GDB does this only for the selected thread.
 fn step_off_last_hit(session: &mut Session, actions: &[(ThreadId, Action)], others_continue: bool) -> Result<bool> {
     let hit = session.writable()?.hit_to_step_off(actions, others_continue).map_err(refused)?;
     let Some((thread, pc)) = hit else { return Ok(false) };

@@ -8,7 +8,7 @@ use etmdb_core::progress::PATIENCE;
 /// The progress line of one connection.
 #[derive(Default)]
 pub struct Ticker {
-    /// When the move under way was first found to be unfinished.
+    /// The time when the move under way was first found to be unfinished.
     since: Option<Instant>,
     shown: String,
 }

@@ -66,7 +66,7 @@ struct TracedFile {
 #[derive(Default)]
 pub struct FileChecker {
     files: HashMap<PathBuf, TracedFile>,
-    /// When the trace's file was last written. A pipe has no such time.
+    /// The time when the trace's file was last written. A pipe has no such time.
     written: Option<SystemTime>,
 }
 

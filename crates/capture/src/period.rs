@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-/// When a chunk was traced, as far as the records around it say.
+/// The time when a chunk was traced, as far as the records around it say.
 #[derive(Clone, Debug)]
 pub struct Period {
     /// The sink or ring that it came from. A source's chunks in one stream are in their true order.
     pub stream: u32,
-    /// Of two chunks, one came first if its span ends by the start of the other's.
+    /// Its place in the order of events. A chunk came before another if its span ends by the start of the other's.
     pub span: Range<usize>,
-    /// Whether that holds between streams too.
+    /// Whether spans can be compared between streams too.
     pub shared_clock: bool,
 }

@@ -27,7 +27,7 @@ impl Architecture {
         }
     }
 
-    /// The size of a pointer, in bytes.
+    /// Returns the size of a pointer, in bytes.
     #[inline]
     pub const fn pointer_size(self) -> usize {
         match self {
@@ -36,7 +36,7 @@ impl Architecture {
         }
     }
 
-    /// The program counter.
+    /// Returns the program counter.
     #[inline]
     pub const fn pc(self) -> Register {
         match self {
@@ -45,7 +45,7 @@ impl Architecture {
         }
     }
 
-    /// The stack pointer.
+    /// Returns the stack pointer.
     #[inline]
     pub const fn sp(self) -> Register {
         match self {
@@ -54,7 +54,7 @@ impl Architecture {
         }
     }
 
-    /// The link register.
+    /// Returns the link register.
     #[inline]
     pub const fn lr(self) -> Register {
         match self {
@@ -63,7 +63,7 @@ impl Architecture {
         }
     }
 
-    /// The register that leads to thread-local storage.
+    /// Returns the register that leads to thread-local storage.
     #[inline]
     pub const fn thread_pointer(self) -> Register {
         match self {
@@ -72,7 +72,7 @@ impl Architecture {
         }
     }
 
-    /// The frame pointer. 32-bit Arm has no single one: A32 code uses `r11`, and T32 code `r7`.
+    /// Returns the frame pointer. 32-bit Arm has no single one: A32 code uses `r11`, and T32 code `r7`.
     #[inline]
     pub const fn fp(self) -> Option<Register> {
         match self {
@@ -90,13 +90,13 @@ pub struct Register(pub u16);
 pub mod aarch64 {
     use super::Register;
 
-    /// General-purpose register `x0` to `x30`.
+    /// Returns general-purpose register `x0` to `x30`.
     #[inline]
     pub const fn x(n: u16) -> Register {
         assert!(n <= 30);
         Register(n)
     }
-    /// SIMD and floating-point register `v0` to `v31`.
+    /// Returns SIMD and floating-point register `v0` to `v31`.
     #[inline]
     pub const fn v(n: u16) -> Register {
         assert!(n <= 31);
@@ -128,13 +128,13 @@ pub mod aarch64 {
 pub mod arm {
     use super::Register;
 
-    /// General-purpose register `r0` to `r15`.
+    /// Returns general-purpose register `r0` to `r15`.
     #[inline]
     pub const fn r(n: u16) -> Register {
         assert!(n <= 15);
         Register(n)
     }
-    /// Floating-point register `d0` to `d31`.
+    /// Returns floating-point register `d0` to `d31`.
     #[inline]
     pub const fn d(n: u16) -> Register {
         assert!(n <= 31);
@@ -161,13 +161,13 @@ pub mod arm {
 pub struct Registers(Vec<Option<u128>>);
 
 impl Registers {
-    /// The value of a register, if it is known.
+    /// Returns the value of a register, if it is known.
     #[inline]
     pub fn get(&self, register: Register) -> Option<u128> {
         self.0.get(usize::from(register.0)).copied().flatten()
     }
 
-    /// The low 64 bits of a register, if it is known.
+    /// Returns the low 64 bits of a register, if it is known.
     #[inline]
     pub fn get_u64(&self, register: Register) -> Option<u64> {
         self.get(register).map(|value| value as u64)

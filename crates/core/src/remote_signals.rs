@@ -9,7 +9,7 @@ const CLASSIC: [u8; 32] = [
 ];
 const UNKNOWN: u8 = 143;
 
-/// The number that stands for a signal in the protocol.
+/// Returns the number that stands for a signal in the protocol.
 pub fn to_remote(signal: Signal) -> u8 {
     match signal.0 {
         number @ 0..=31 => CLASSIC[number as usize],

@@ -14,11 +14,11 @@ use super::{Exit, Place, Run};
 pub struct BlockId(pub u32);
 
 impl BlockId {
-    /// In a [`Link`]: this atom needs more than a table step, or has not been seen yet.
+    /// The mark in a [`Link`] whose atom needs more than a table step, or has not been seen yet.
     pub(super) const UNLINKED: Self = Self(u32::MAX);
-    /// In a [`Link`]: the trace will say where this atom leads.
+    /// The mark in a [`Link`] whose atom leads where the trace will say.
     pub(super) const INDIRECT: Self = Self(u32::MAX - 1);
-    /// In a [`Link`]: this atom pushes on to the tracer's return stack, and then leads to the block's callee.
+    /// The mark in a [`Link`] whose atom pushes on to the tracer's return stack, and then leads to the block's callee.
     pub(super) const PUSH: Self = Self(u32::MAX - 2);
 }
 

@@ -24,7 +24,7 @@ pub enum ExceptionKind {
     DataFault,
     /// An IRQ or an FIQ.
     Interrupt,
-    /// Not an exception: the core went on in another thread.
+    /// The core went on in another thread, with no real exception.
     ContextSwitch,
     /// Any other exception, by its number in the protocol.
     Other(u16),

@@ -59,7 +59,7 @@ impl Streams {
 pub(super) struct Deformatter(u8);
 
 impl Deformatter {
-    /// At the start of a buffer and after a barrier, the source is not known.
+    /// The state at the start of a buffer and after a barrier, where the source is not known.
     pub const START: Self = Self(128);
 
     /// Separates whole frames up to the first barrier. Returns the offset of the barrier, if there is one.
@@ -78,7 +78,7 @@ impl Deformatter {
         None
     }
 
-    /// The state after these frames, barriers and all. It looks no further back than the last ID.
+    /// Returns the state after these frames, barriers and all. It looks no further back than the last ID.
     pub fn after(self, bytes: &[u8]) -> Self {
         let last = bytes.as_chunks::<FRAME>().0.iter().rfind(|&&frame| u128::from_le_bytes(frame) & ID_FLAGS != 0);
         match last {

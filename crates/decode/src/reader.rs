@@ -101,7 +101,7 @@ pub trait PacketHandler<P: Parse> {
     /// Receives a packet that starts at `offset` in its source's stream.
     fn packet(&mut self, offset: u64, packet: P::Packet);
 
-    /// May take any number of whole packets itself, to spare the commonest a trip through [`Self::packet`]. Returns the
+    /// Takes as many whole packets as it likes, to spare the commonest a trip through [`Self::packet`]. Returns the
     /// bytes that are left.
     #[inline(always)]
     fn burst<'a>(&mut self, _parser: &mut P, bytes: &'a [u8]) -> &'a [u8] {
@@ -122,11 +122,11 @@ enum SyncState {
 /// What has been passed over in the search for an A-sync.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Skipped {
-    /// Nothing: we were in step when the zeros began.
+    /// No bytes were passed over: we were in step when the zeros began.
     InStep,
-    /// Only bytes that a sink may pad with.
+    /// The only bytes passed over are those that a sink may pad with.
     Padding,
-    /// Other bytes, of which the handler has been told.
+    /// Other bytes were passed over, and the handler has been told of them.
     Reported,
 }
 

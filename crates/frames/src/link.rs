@@ -7,7 +7,7 @@ pub enum Link {
     Untouched,
     /// It has been given a value that is not known, as from a slot that may have been overwritten.
     Lost,
-    /// These are its [`Self::COMPARED`] bits.
+    /// It is known, and these are its [`Self::COMPARED`] bits.
     Holds(u64),
 }
 

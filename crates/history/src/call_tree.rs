@@ -14,11 +14,11 @@ use super::summary::StackEvent;
 /// How the code above a frame boundary was entered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FrameKind {
-    /// By a call that returns to this address.
+    /// It was entered by a call that returns to this address.
     Call(Address),
-    /// As a signal or exception handler, which returns to this trampoline if that is known.
+    /// It was entered as a signal or exception handler, which returns to this trampoline if that is known.
     Handler(Option<Address>),
-    /// By an exception at this pc, if that is known. The handler, or else its trampoline, runs above it.
+    /// It was entered by an exception at this pc, if that is known. The handler, or else its trampoline, runs above it.
     Interrupted(Option<Address>),
 }
 
@@ -126,7 +126,7 @@ pub(super) struct CallTree {
 /// A gap from which the thread has not come back yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum OpenGap {
-    /// Only code was missing, so the stack may have outlasted it.
+    /// The gap is only for missing code, so the call stack may be the same after it.
     CodeMissing,
     TraceLost,
 }
@@ -156,7 +156,7 @@ impl CallTree {
         if self.gap.is_none() { self.suspended } else { None }
     }
 
-    /// The stack with `inner` on top of `top`, with no more than `limit` frames.
+    /// Returns the stack with `inner` on top of `top`, with no more than `limit` frames.
     pub fn stack(&self, mut inner: Vec<Frame>, top: FrameId, limit: usize) -> Stack {
         inner.truncate(limit);
         let outer = self.walk(top).take(limit - inner.len());
@@ -184,7 +184,7 @@ impl CallTree {
         &self.survivors[&id]
     }
 
-    /// The ID that the next frame will have.
+    /// Returns the ID that the next frame will have.
     pub fn next_id(&self) -> FrameId {
         FrameId(self.first + self.nodes.len() as u32)
     }

@@ -132,7 +132,7 @@ impl AddressOrder {
     }
 }
 
-/// The index of each bit that is set.
+/// Returns the index of each bit that is set.
 #[inline(always)]
 fn ones(mut word: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {

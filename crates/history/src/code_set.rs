@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use etmdb_core::Address;
 
-/// Sorted, disjoint ranges, stored as the LEB128 distances between their edges: two or three bytes to a range.
+/// A set of sorted, disjoint ranges, stored as the LEB128 distances between their edges: two or three bytes to a range.
 #[derive(Debug, Default)]
 pub(super) struct CodeSet(Box<[u8]>);
 

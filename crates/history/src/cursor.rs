@@ -73,7 +73,7 @@ impl Cursor {
         self.windows[index].1.of(slice)
     }
 
-    /// The instruction that ran at a position. The end has none.
+    /// Returns the instruction that ran at a position. The end has none.
     pub fn instruction(&mut self, history: &History, position: Position) -> Option<Instruction> {
         let slice =
             history.slices.get(history.slice_index(position)).filter(|s| (s.first..s.end()).contains(&position))?;
@@ -136,7 +136,7 @@ impl Cursor {
         Ok(())
     }
 
-    /// The call stack at a position. At the end it may not be known.
+    /// Returns the call stack at a position. At the end it may not be known.
     pub fn stack(&mut self, history: &History, position: Position) -> Option<Stack> {
         self.inner_stack(history, position, usize::MAX)
     }
@@ -149,17 +149,17 @@ impl Cursor {
         Some(history.calls.stack(inner.into_iter().map(frame).collect(), top, limit))
     }
 
-    /// How the innermost frame was entered.
+    /// Returns how the innermost frame was entered.
     pub fn innermost(&mut self, history: &History, position: Position) -> Option<FrameKind> {
         Some(self.inner_stack(history, position, 1)?.frames.first()?.kind)
     }
 
-    /// How many frames the stack has.
+    /// Returns how many frames the stack has.
     pub fn depth(&mut self, history: &History, position: Position) -> Option<u64> {
         self.calls_at(history, position).map(|(inner, top)| inner.len() as u64 + history.calls.depth(top))
     }
 
-    /// The position of the call that made the innermost frame, if a call did and the history has it.
+    /// Returns the position of the call that made the innermost frame, if a call did and the history has it.
     pub fn call_of(&mut self, history: &History, position: Position) -> Option<Position> {
         let (inner, top) = self.calls_at(history, position)?;
         if let Some(&(call, _)) = inner.first() {

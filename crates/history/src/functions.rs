@@ -86,7 +86,7 @@ impl FunctionIndex {
         result
     }
 
-    /// The number of the segment that holds a position, or of the last.
+    /// Returns the number of the segment that holds a position, or of the last.
     pub fn number_at(&mut self, cursor: &mut Cursor, history: &History, position: Position) -> u64 {
         self.revalidate(history);
         let mut number = 0;

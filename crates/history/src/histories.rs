@@ -133,7 +133,7 @@ impl Histories {
         self.threads.retain(|&thread, _| keep(thread));
     }
 
-    /// The thread's history, which is empty if it is new.
+    /// Returns the thread's history, which is empty if it is new.
     pub fn thread(&mut self, thread: ThreadId) -> &mut History {
         self.budget.note_change(thread);
         self.threads.entry(thread).or_insert_with(|| {
@@ -272,7 +272,7 @@ impl Histories {
         }
     }
 
-    /// About how many bytes a live history takes: its trace, and the index of that.
+    /// Returns about how many bytes a live history takes: its trace, and the index of that.
     pub fn bytes(&self) -> u64 {
         self.budget.bytes()
     }

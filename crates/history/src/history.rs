@@ -62,7 +62,7 @@ impl History {
         self.slices.front().map_or(self.end, |slice| slice.first)
     }
 
-    /// The position after the last instruction.
+    /// Returns the position after the last instruction.
     pub fn end(&self) -> Position {
         self.end
     }
@@ -72,12 +72,12 @@ impl History {
         self.end - self.first()
     }
 
-    /// The pc at [`Self::end`].
+    /// Returns the pc at [`Self::end`].
     pub fn end_pc(&self) -> Option<Address> {
         self.stop.or(self.next.map(|(place, _)| place.address))
     }
 
-    /// The instruction set at [`Self::end`], if the trace leads there.
+    /// Returns the instruction set at [`Self::end`], if the trace leads there.
     pub(super) fn end_isa(&self) -> Option<Isa> {
         let (next, _) = self.next?;
         self.stop.is_none_or(|pc| call_tree::stopped_before(next, pc)).then_some(next.isa)
@@ -88,7 +88,7 @@ impl History {
         !self.has_a64 && !self.slices.is_empty()
     }
 
-    /// The last position at which the pc is known.
+    /// Returns the last position at which the pc is known.
     pub fn last(&self) -> Position {
         if self.end_pc().is_some() { self.end } else { (self.end - 1).max(self.first()) }
     }
@@ -105,7 +105,7 @@ impl History {
         self.stop.is_none_or(is_there).then_some(top)
     }
 
-    /// The chunks that its instructions came from, each with its source.
+    /// Returns the chunks that its instructions came from, each with its source.
     pub fn chunks(&self) -> Vec<(&Chunk, TraceId)> {
         let segments = self.slices.iter().filter_map(Slice::segment);
         let mut seen = std::collections::HashSet::new();
@@ -123,7 +123,7 @@ impl History {
         if self.stop.is_none() && !self.slices.is_empty() { &self.open_gap } else { &[] }
     }
 
-    /// The gaps between two positions, each by the position just after it.
+    /// Returns the gaps between two positions, each by the position just after it.
     pub fn gaps_between(&self, from: Position, to: Position) -> impl DoubleEndedIterator<Item = (Position, &[Gap])> {
         let index = |position| self.slices.partition_point(|slice| slice.first <= position);
         let inner = self.slices.range(index(from.max(self.first()))..index(to.max(from).max(self.first())));
@@ -149,12 +149,12 @@ impl History {
         !self.times.is_empty()
     }
 
-    /// The last timestamp before a position.
+    /// Returns the last timestamp before a position.
     pub fn time_at(&self, position: Position) -> u64 {
         self.times[..self.times.partition_point(|&(at, _)| at <= position)].last().map_or(0, |&(_, time)| time)
     }
 
-    /// The first position that is known to be later than `time`, or else the last.
+    /// Returns the first position that is known to be later than `time`, or else the last.
     pub fn position_at(&self, time: u64) -> Position {
         let later = self.times.get(self.times.partition_point(|&(_, at)| at <= time));
         later.map_or(self.last(), |&(position, _)| position.clamp(self.first(), self.last()))
@@ -198,7 +198,7 @@ impl History {
         self.slices.iter().map(|slice| &slice.space).filter(move |space| seen.insert(space.version()))
     }
 
-    /// The slice that holds a position, or the nearest.
+    /// Returns the slice that holds a position, or the nearest.
     pub(super) fn slice_index(&self, position: Position) -> usize {
         self.slices.partition_point(|slice| slice.first <= position).saturating_sub(1)
     }

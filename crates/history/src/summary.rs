@@ -46,7 +46,7 @@ pub(super) struct SliceSummary {
 }
 
 impl SliceSummary {
-    /// About how many bytes the index needs for it.
+    /// Returns about how many bytes the index needs for it.
     pub fn weight(&self) -> usize {
         const PER_STEP: usize = 64;
         let segment = if self.skip == 0 { size_of::<Segment>() } else { 0 };

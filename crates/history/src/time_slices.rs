@@ -188,7 +188,7 @@ impl<'a> TimeSlicer<'a> {
         }
     }
 
-    /// The thread that the chunk names.
+    /// Returns the thread that the chunk names.
     fn owner(&self) -> Option<ThreadId> {
         self.chunks[self.chunk].thread
     }

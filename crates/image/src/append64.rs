@@ -52,7 +52,7 @@ pub(super) fn append_sections(original: &[u8], nameless: &[Range<u64>], debug_fr
     Some(bytes)
 }
 
-/// The symbols, how many of them are local, and their names.
+/// Returns the symbols, how many of them are local, and their names.
 fn symbol_table(file: &object::File<'_>, nameless: &[Range<u64>]) -> (Vec<u8>, u64, Vec<u8>) {
     const LOCAL_FUNCTION: [u8; 2] = [2, 0];
     // Debuggers read the dynamic symbols only if there are no others, so they must be repeated.

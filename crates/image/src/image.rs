@@ -90,18 +90,18 @@ impl Image {
         self.object().is_some_and(|file| file.section_by_name(".debug_line").is_some())
     }
 
-    /// The name and the CRC-32 of its separate debug file.
+    /// Returns the name and the CRC-32 of its separate debug file.
     pub fn debug_link(&self) -> Option<(OsString, u32)> {
         let (name, checksum) = self.object()?.gnu_debuglink().ok()??;
         Some((Path::new(OsStr::from_bytes(name)).file_name()?.into(), checksum))
     }
 
-    /// The link-time address of the start of the file, which is where a loader's first mapping begins.
+    /// Returns the link-time address of the start of the file, which is where a loader's first mapping begins.
     pub fn base(&self) -> u64 {
         self.headers.segments.first().map_or(0, |first| first.address.wrapping_sub(first.file_range.start as u64))
     }
 
-    /// The bias that puts the code at `file_offset` at `address`, as an executable mapping does.
+    /// Returns the bias that puts the code at `file_offset` at `address`, as an executable mapping does.
     pub fn bias_for(&self, address: etmdb_core::Address, file_offset: u64) -> Option<u64> {
         // A mapping starts on a page boundary, so it may start before its segment does.
         let segments = &self.headers.segments;
@@ -110,14 +110,15 @@ impl Image {
         Some(address.0.wrapping_sub(linked))
     }
 
-    /// The link-time address of the symbol with this name.
+    /// Returns the link-time address of the symbol with this name.
     pub fn symbol_address(&self, name: &str) -> Option<u64> {
         let file = self.object()?;
         let mut all = file.dynamic_symbols().chain(file.symbols());
         all.find(|symbol| !symbol.is_undefined() && symbol.name() == Ok(name)).map(|symbol| symbol.address())
     }
 
-    /// The link-time ranges of the functions with this name, and of the parts that a compiler has split from them.
+    /// Returns the link-time ranges of the functions with this name, and of the parts that a compiler has split from
+    /// them.
     pub fn functions_named(&self, name: &str) -> Vec<Range<u64>> {
         let alias = self.symbol_address(name).and_then(|address| self.symbols().at(address));
         let mut ranges: Vec<_> = self.symbols().named(name).chain(alias).map(|symbol| symbol.range.clone()).collect();
@@ -126,7 +127,7 @@ impl Image {
         ranges
     }
 
-    /// The values of its function symbols. In 32-bit Arm, bit 0 says that the code is T32.
+    /// Returns the values of its function symbols. In 32-bit Arm, bit 0 says that the code is T32.
     pub fn function_addresses(&self) -> BTreeSet<u64> {
         let Some(file) = self.object() else { return BTreeSet::new() };
         let symbols = file.symbols().chain(file.dynamic_symbols());
@@ -134,7 +135,7 @@ impl Image {
         functions.map(|symbol| symbol.address()).collect()
     }
 
-    /// The link-time bounds of the functions that have an unwind table.
+    /// Returns the link-time bounds of the functions that have an unwind table.
     pub fn described_functions(&self) -> Vec<Range<u64>> {
         self.unwind().into_iter().flat_map(|tables| tables.functions()).collect()
     }
@@ -154,7 +155,7 @@ impl Image {
         self.object().is_some_and(|file| file.section_by_name(name).is_some())
     }
 
-    /// The link-time addresses of its sections of code, other than the PLT.
+    /// Returns the link-time addresses of its sections of code, other than the PLT.
     pub fn text(&self) -> Vec<Range<u64>> {
         let Some(file) = self.object() else { return Vec::new() };
         let text =

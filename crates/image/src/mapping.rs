@@ -95,7 +95,7 @@ impl Mapping {
         Self { range: start..end, content: Content::Bytes(bytes.slice(..(end - start) as usize)), module: None }
     }
 
-    /// The part that lies within `range`, if any.
+    /// Returns the part that lies within `range`, if any.
     pub fn clipped(&self, range: Range<Address>) -> Option<Self> {
         let range = range.start.max(self.range.start)..range.end.min(self.range.end);
         if range.is_empty() {

@@ -8,7 +8,7 @@ use object::{Object, ObjectSection};
 
 pub(super) type Reader = EndianArcSlice<LittleEndian>;
 
-/// A section's bytes, uncompressed. A section that is absent or damaged is empty.
+/// Returns a section's bytes, uncompressed. A section that is absent or damaged is empty.
 pub(super) fn contents<'a>(file: &object::File<'a>, name: &str) -> Cow<'a, [u8]> {
     // The size that it claims is allocated at once. This is about the most that zlib can do.
     const BEST_RATIO: u64 = 1024;

@@ -16,7 +16,7 @@ use super::{ArmRow, Content, Function, Layers, Mapping, Module, SourceLine, Unwi
 #[derive(Debug)]
 pub struct AddressSpace {
     version: u64,
-    /// Sorted, and free of overlaps.
+    /// The mappings, sorted and free of overlaps.
     mappings: Vec<Mapping>,
     modules: Vec<Module>,
     filter: Option<Vec<Range<Address>>>,
@@ -133,12 +133,12 @@ impl AddressSpace {
         Some(Function { range, symbol: &symbol.name })
     }
 
-    /// The bounds of the function at `address`, by its symbol or else by its unwind table.
+    /// Returns the bounds of the function at `address`, by its symbol or else by its unwind table.
     pub fn function_bounds(&self, address: Address) -> Option<Range<Address>> {
         self.function(address).map(|function| function.range).or_else(|| self.function_extent(address))
     }
 
-    /// The bounds of the function at `address`, by its unwind table or else by its symbol.
+    /// Returns the bounds of the function at `address`, by its unwind table or else by its symbol.
     pub fn function_extent(&self, address: Address) -> Option<Range<Address>> {
         let module = self.module(address)?;
         match module.image.unwind().and_then(|tables| tables.function(module.linked(address))) {
@@ -177,7 +177,7 @@ impl AddressSpace {
         module.image.unwind()?.row(module.linked(address))
     }
 
-    /// Where an exception that is thrown through the instruction at `site` is first handled in its function.
+    /// Returns where an exception that is thrown through the instruction at `site` is first handled in its function.
     pub fn landing_pad(&self, site: Address) -> Option<Address> {
         self.landing_pads(site).find(|(sites, _)| sites.contains(&site)).map(|(_, pad)| pad)
     }

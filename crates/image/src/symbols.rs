@@ -17,7 +17,7 @@ pub struct Function<'a> {
 }
 
 impl<'a> Function<'a> {
-    /// The name as its language writes it.
+    /// Returns the name as its language writes it.
     pub fn name(&self) -> Cow<'a, str> {
         match self.symbol.strip_suffix("@plt") {
             Some(target) => format!("{}@plt", demangle(target)).into(),

@@ -85,9 +85,9 @@ pub fn pages(range: Range<Address>) -> impl Iterator<Item = Range<Address>> {
 /// Which pages to pick from a [`Pagemap`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pages {
-    /// Those that the process has touched.
+    /// The pages that the process has touched.
     Populated,
-    /// Those that a write has parted from their file.
+    /// The pages that a write has parted from their file.
     Private,
 }
 

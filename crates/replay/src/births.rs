@@ -10,7 +10,7 @@ use etmdb_decode::isa::Isa;
 use etmdb_history::{Cursor, Direction, Histories, History, Position};
 use etmdb_values::syscall_number_at;
 
-/// For each thread that was made in the history, its parent and the position of the parent's `clone`.
+/// The parent of each thread that was made in the history, and the position of the parent's `clone`.
 pub(crate) type Births = BTreeMap<ThreadId, (ThreadId, Position)>;
 
 /// Returns which thread made each of the others, and where.

@@ -17,9 +17,9 @@ pub struct Bookmark {
     pub number: u64,
     /// The thread that it was made in.
     pub thread: ThreadId,
-    /// That thread's position.
+    /// The position in that thread's history.
     pub position: Position,
-    /// That thread's pc.
+    /// The pc at that position.
     pub pc: Address,
     positions: BTreeMap<ThreadId, Position>,
     /// The thread whose place gave the time.

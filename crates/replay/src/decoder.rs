@@ -7,7 +7,7 @@ use std::time::Duration;
 use etmdb_core::progress::{Meter, Progress};
 use etmdb_history::Histories;
 
-/// Less trace than this is decoded at once. It is not worth interrupting.
+/// The bytes of trace from which a run is decoded in the background. A shorter one is not worth interrupting.
 const LONG_RUN: u64 = 8 << 20;
 
 /// The histories, which may be away on another thread to have a run added.

@@ -18,11 +18,11 @@ use crate::watch::{Access, WatchSearch};
 /// How far a move goes, if no breakpoint or watchpoint stops it first.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Extent {
-    /// One instruction, and then on for as long as the pc is in this range, which may be empty.
+    /// The move goes one instruction, and then on for as long as the pc is in this range, which may be empty.
     Step(Range<Address>),
-    /// To the end of the thread's history, while the others stay.
+    /// The move goes to the end of the thread's history, while the others stay.
     ContinueAlone,
-    /// To the end of history, with the other threads keeping up.
+    /// The move goes to the end of history, with the other threads keeping up.
     ContinueAll,
 }
 

@@ -26,7 +26,7 @@ pub enum Notice {
     UntracedThreads,
     /// The move has passed accesses whose addresses are not known, and which may have hit a watchpoint.
     PassedSuspects {
-        /// Those accesses, nearest to the start first.
+        /// The accesses, nearest to the start first.
         suspects: Suspects,
         /// Whether only stores were watched for.
         only_stores: bool,

@@ -22,7 +22,7 @@ use crate::times::recorded;
 pub(crate) struct Analysis {
     pub anchoring: Anchoring,
     functions: BTreeMap<ThreadId, FunctionIndex>,
-    /// By the generation of the histories.
+    /// Where each thread was made, keyed by the generation of the histories.
     births: Cached<u64, Births>,
 }
 

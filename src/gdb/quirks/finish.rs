@@ -75,7 +75,7 @@ pub struct FinishDetector {
     /// The addresses from which GDB has read one instruction, as it does when it makes a breakpoint, in order.
     /// Each has the thread that was selected.
     probes: Vec<(Address, ThreadId)>,
-    /// Those addresses, from before the last move too.
+    /// The same addresses, with those from before the last move too.
     all_probes: HashSet<Address>,
     /// The addresses of a file's [`UNWINDERS`], by the file's name and its bias.
     unwinders: HashMap<(PathBuf, u64), Vec<Address>>,

@@ -47,7 +47,7 @@ pub struct ChunkBuilder<'a> {
     /// Each ring's payloads, sorted by offset, each with whether an AUX record has claimed a part of it.
     payloads: BTreeMap<Ring, Vec<(&'a Payload, bool)>>,
     pending: HashMap<Ring, PendingTrace>,
-    /// For a ring that has stopped delivering, the chunk that stands for the loss.
+    /// The chunk that stands for the loss, for each ring that has stopped delivering.
     stalled: HashMap<Ring, usize>,
     /// The chunks so far. Their code is still to be filled in.
     chunks: Vec<(Chunk, Period)>,

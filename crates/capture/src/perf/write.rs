@@ -20,7 +20,7 @@ const DATA: usize = 104 + 8 + ATTR_SIZE as usize + 16;
 pub struct PerfWriter {
     bytes: Vec<u8>,
     pid: u32,
-    /// For each thread's ring, its number and how much it has delivered.
+    /// The number of each thread's ring, and how much it has delivered.
     rings: BTreeMap<ThreadId, (u32, u64)>,
     named: BTreeSet<ThreadId>,
     /// The places of the AUXTRACE records.

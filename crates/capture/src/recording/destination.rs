@@ -46,7 +46,7 @@ pub struct Destination {
     pub path: PathBuf,
     /// The format of what is saved there, as its manifest names it.
     format: &'static str,
-    /// That format in words.
+    /// The name of that format in messages.
     noun: &'static str,
 }
 

@@ -16,7 +16,7 @@ pub struct Parser {
     config: Config,
     last: Target,
     context: Context,
-    /// As it was sent, which may be in Gray code.
+    /// The last timestamp as it was sent, which may be in Gray code.
     time: u64,
 }
 
@@ -54,13 +54,13 @@ static ATOM_TABLES: LazyLock<[[HeaderAtoms; 2]; 2]> = LazyLock::new(|| {
     [false, true].map(|ptm| [table(ptm, false), table(ptm, true)])
 });
 
-/// PTM: a marker bit, and below it one to five atoms, oldest first and set for N.
+/// Returns the atoms of a PTM header: below a marker bit are one to five atoms, oldest first and set for N.
 fn waypoint_atoms(header: u8) -> Atoms {
     let count = (header >> 1 & 0x3f | 2).ilog2();
     Atoms::new(u32::from(!header >> 1).reverse_bits() >> (32 - count), count)
 }
 
-/// ETMv3: the atoms of a P-header, without the W atoms that count cycles.
+/// Returns the atoms of an ETMv3 P-header, without the W atoms that count cycles.
 fn p_header(header: u8, cycle_accurate: bool) -> Option<Atoms> {
     let header = u32::from(header);
     let run = |executed: u32| Atoms::new((1 << executed) - 1, executed + (header >> 6 & 1));
@@ -109,7 +109,7 @@ impl Parser {
         merged
     }
 
-    /// PTM: takes some of the atoms and plain branches that `bytes` starts with. Returns how many hops they make.
+    /// Takes some of the PTM atoms and plain branches that `bytes` starts with. Returns how many hops they make.
     pub(super) fn hops(&mut self, bytes: &mut &[u8], hops: &mut [Hop; Hop::BATCH]) -> usize {
         for (count, hop) in hops.iter_mut().enumerate() {
             let atoms = self.merged_atoms(bytes);
@@ -312,7 +312,7 @@ impl Parser {
     }
 }
 
-/// PTM: bit 6 of the first byte says that more follow, up to four.
+/// Skips a PTM cycle count. Bit 6 of the first byte says that more follow, up to four.
 fn skip_cycle_count(first: u8, input: &mut Input<'_>) -> Parsed<()> {
     let mut more = first & 0x40 != 0;
     for _ in 0..4 {

@@ -12,7 +12,7 @@ use crate::reader::{Input, ParseError, Parsed};
 /// How much of an address a packet holds.
 #[derive(Clone, Copy)]
 pub(super) enum AddressSize {
-    /// None of it: the address is the same as this entry of the history.
+    /// It holds none: the address is the same as this entry of the history.
     Exact(u8),
     Short,
     Long32,
@@ -37,7 +37,7 @@ pub(super) struct AddressForm {
 }
 
 impl AddressForm {
-    /// `continues` is bit 7 of the first byte, which says whether a short address has a second.
+    /// Makes a form. `continues` is bit 7 of the first byte, which says whether a short address has a second.
     const fn new(size: AddressSize, thumb: bool, continues: bool) -> Self {
         let shift = 2 - thumb as u8;
         let long = Self { kept: [0; 2], entry: 0, low: u16::MAX >> shift, shift, high: !0xffff, thumb, length: 8 };
@@ -78,7 +78,7 @@ impl AddressForm {
     }
 }
 
-/// What an Address packet with this header holds, and whether that is of T32 code.
+/// Returns what an Address packet with this header holds, and whether that is of T32 code.
 pub(super) const fn packet(header: u8) -> Option<(AddressSize, bool)> {
     Some(match header {
         0x90..=0x92 => (AddressSize::Exact(header & 3), false),

@@ -61,7 +61,7 @@ impl Config {
         self.trcidr2 & 0x3ff == 4
     }
 
-    /// TRCIDR0.COMMTRANS, inverted: whether Transaction Start is a P0 element.
+    /// Whether Transaction Start is a P0 element, which is the inverse of TRCIDR0.COMMTRANS.
     pub(super) fn transaction_start_is_p0(&self) -> bool {
         self.trcidr0 & 1 << 30 == 0
     }
@@ -80,17 +80,17 @@ impl Config {
         self.thread_is_vmid() || self.thread_is_context_id()
     }
 
-    /// TRCIDR0.COMMOPT, inverted: whether cycle count packets also commit.
+    /// Whether cycle count packets also commit, which is the inverse of TRCIDR0.COMMOPT.
     pub(super) fn cycle_counts_commit(&self) -> bool {
         self.trcidr0 & 1 << 29 == 0
     }
 
-    /// TRCIDR2.CIDSIZE
+    /// Returns the size of a context ID, from TRCIDR2.CIDSIZE.
     pub(super) fn context_id_bytes(&self) -> usize {
         if self.trcidr2 >> 5 & 0x1f == 4 { 4 } else { 0 }
     }
 
-    /// TRCIDR2.VMIDSIZE
+    /// Returns the size of a VMID, from TRCIDR2.VMIDSIZE.
     pub(super) fn vmid_bytes(&self) -> usize {
         match self.trcidr2 >> 10 & 0x1f {
             size @ (1 | 2 | 4) => size as usize,
@@ -98,7 +98,7 @@ impl Config {
         }
     }
 
-    /// TRCIDR8.MAXSPEC: how many P0 elements can be uncommitted.
+    /// Returns how many P0 elements can be uncommitted, from TRCIDR8.MAXSPEC.
     #[inline]
     pub fn max_speculation(&self) -> u32 {
         self.trcidr8

@@ -51,7 +51,7 @@ pub enum Packet {
         mispredict: bool,
     },
     Event(u8),
-    /// Without an address, an address packet follows.
+    /// A Q element. If it has no address, an address packet follows.
     Q {
         count: Option<u32>,
         next: Option<Location>,

@@ -59,7 +59,7 @@ pub(super) struct BadSequence;
 /// The elements that are not committed yet.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Speculation {
-    /// Oldest first.
+    /// The elements, oldest first.
     queue: VecDeque<Element>,
     /// How many of them are P0 elements.
     depth: u32,

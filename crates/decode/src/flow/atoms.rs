@@ -64,7 +64,7 @@ impl AtomTable {
         Atoms((self.bits[usize::from(header)] | self.scales[usize::from(header)]) as u64)
     }
 
-    /// The atoms of the packets that `bytes` starts with. `None` if the bytes may hold more than fit in a word.
+    /// Returns the atoms of the packets that `bytes` starts with. `None` if the bytes may hold more than fit in a word.
     ///
     /// It reads them all, because a loop that ended with the atoms would be mispredicted.
     #[inline(always)]

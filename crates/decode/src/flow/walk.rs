@@ -186,7 +186,8 @@ impl<'a, 'b> Walk<'a, 'b> {
 impl Iterator for Walk<'_, '_> {
     type Item = BlockStep;
 
-    /// Nothing here branches on an atom: the traced program's branches are as hard to predict now as they were then.
+    /// Takes one step. Nothing here branches on an atom: the traced program's branches are as hard to predict now as
+    /// they were then.
     #[inline(always)]
     fn next(&mut self) -> Option<BlockStep> {
         let mut rest = self.atoms;

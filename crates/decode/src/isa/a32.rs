@@ -54,12 +54,12 @@ fn is_data_processing(opcode: u32) -> bool {
     field(opcode, 23, 2) != 0b10 && opcode & 0x0200_0090 != 0x0000_0090
 }
 
-/// `mov sp, rN`, other than from the frame pointer.
+/// Whether an instruction is `mov sp, rN`, other than from the frame pointer.
 pub fn moves_to_sp(opcode: u32) -> bool {
     opcode & !0xf == 0xe1a0_d000 && opcode & 0xf != 11
 }
 
-/// `ldr sp, [...]`, or an LDM that loads sp, as in `setcontext`.
+/// Whether an instruction is `ldr sp, [...]`, or an LDM that loads sp, as in `setcontext`.
 pub fn loads_sp(opcode: u32) -> bool {
     let is_apcs_epilogue = matches!(field(opcode, 16, 4), 11 | 13);
     opcode & 0xfc50_f000 == 0xe410_d000 || opcode & 0xfe50_2000 == 0xe810_2000 && !is_apcs_epilogue

@@ -112,7 +112,7 @@ mod tests {
 
     use super::*;
 
-    /// What Capstone's text says that an instruction is, or `None` where Capstone does not know it.
+    /// Returns what Capstone's text says that an instruction is, or `None` where Capstone does not know it.
     fn by_capstone(capstone: &Capstone, opcode: u32, address: Address) -> Option<Option<P0>> {
         let decoded = capstone.disasm_count(&opcode.to_le_bytes(), address.0, 1).ok()?;
         let instruction = decoded.first()?;

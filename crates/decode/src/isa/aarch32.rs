@@ -4,7 +4,7 @@ use etmdb_core::Address;
 
 use super::P0Options;
 
-/// `offset` bytes from `base`, in the 32 bits of AArch32.
+/// Returns the address `offset` bytes from `base`, in the 32 bits of AArch32.
 pub fn aarch32_target(base: Address, offset: i64) -> Address {
     Address(base.offset(offset).0 & u64::from(u32::MAX))
 }

@@ -107,12 +107,13 @@ fn wide(opcode: u32, address: Address, options: P0Options) -> Option<P0> {
     }
 }
 
-/// `mov sp, rN`, other than from a frame pointer.
+/// Whether an instruction is `mov sp, rN`, other than from a frame pointer.
 pub fn moves_to_sp(opcode: u32) -> bool {
     opcode & !0x78 == 0x4685 && !matches!(field(opcode, 3, 4), 7 | 11)
 }
 
-/// `ldr sp, [...]`, as in `setcontext`, or the `mov sp, ip` after which GCC's unwinder pops a landing pad's address.
+/// Whether an instruction is `ldr sp, [...]`, as in `setcontext`, or the `mov sp, ip` after which GCC's unwinder pops a
+/// landing pad's address.
 pub fn loads_sp(opcode: u32) -> bool {
     opcode & 0xff70_f000 == 0xf850_d000 || opcode == 0x46e5
 }

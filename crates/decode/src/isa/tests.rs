@@ -10,7 +10,8 @@ use super::*;
 
 const OPTIONS: P0Options = P0Options { return_stack: false, wait: true, transaction_start: false, data_barriers: true };
 
-/// What Capstone says that an instruction is, or `None` where it does not know it or the architecture does not say.
+/// Returns what Capstone says that an instruction is, or `None` where it does not know it or the architecture does not
+/// say.
 fn by_capstone(capstone: &Capstone, isa: Isa, bytes: &[u8], address: Address) -> Option<Option<P0>> {
     let decoded = capstone.disasm_count(bytes, address.0, 1).ok()?;
     let instruction = decoded.first().filter(|instruction| instruction.len() == bytes.len())?;
@@ -95,7 +96,7 @@ fn compare(isa: Isa, opcodes: impl Iterator<Item = Opcode>) {
     assert!(branches > 20_000, "only {branches} branches were compared");
 }
 
-/// Random words, and then every value of the low 12 bits under each of `rare`, which chance would not reach.
+/// Returns random words, and then every value of the low 12 bits under each of `rare`, which chance would not reach.
 fn words(rare: &[u32]) -> impl Iterator<Item = u32> {
     let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
     let rare = rare.iter().flat_map(|high| (0..1 << 12).map(move |low| high << 12 | low));

@@ -37,7 +37,7 @@ impl Arch for AArch64 {
         isa == Isa::A64
     }
 
-    /// An exception handler may have interrupted code of either architecture.
+    /// Returns true, since an exception handler may have interrupted code of either architecture.
     fn returns_to(_: Isa) -> bool {
         true
     }

@@ -27,7 +27,7 @@ fn sample(name: &str) -> Capture {
     etmdb_capture::open(&samples.join(name), &options).unwrap()
 }
 
-/// Everything that the index holds.
+/// Returns everything that the index holds.
 fn index(capture: &Capture, jobs: usize) -> String {
     let attribution = capture.source_threads.clone().map_or(Attribution::ByContext, Attribution::BySource);
     let mut histories = Histories::new(attribution).with_jobs(NonZeroUsize::new(jobs).unwrap());

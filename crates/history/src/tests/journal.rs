@@ -10,7 +10,7 @@ use etmdb_image::{AddressSpace, Area, CoreContents};
 
 use crate::{Attribution, Histories};
 
-/// A run of these threads, in which the trace of each is empty.
+/// Returns a run of these threads, in which the trace of each is empty.
 fn run_of(threads: &[u32]) -> Entry {
     let chunk = |&thread| Chunk {
         bytes: Default::default(),

@@ -55,17 +55,17 @@ impl<'a> Entry<'a> {
         Some(Self { dwarf: self.dwarf, die: unit.entry(offset).ok()?, unit })
     }
 
-    /// The reference to the entry of which this one is an instance or the definition.
+    /// Returns the reference to the entry of which this one is an instance or the definition.
     fn origin(&self) -> Option<Value> {
         self.die.attr_value(gimli::DW_AT_abstract_origin).or_else(|| self.die.attr_value(gimli::DW_AT_specification))
     }
 
-    /// This entry, and then each origin in turn.
+    /// Returns this entry, and then each origin in turn.
     fn lineage(&self) -> impl Iterator<Item = Self> {
         std::iter::successors(Some(self.clone()), |entry| entry.follow(entry.origin()?)).take(LONGEST_CHAIN)
     }
 
-    /// The attribute and the entry that has it: this one, or an origin.
+    /// Returns the attribute and the entry that has it: this one, or an origin.
     fn inherited(&self, name: DwAt) -> Option<(Value, Self)> {
         self.lineage().find_map(|entry| Some((entry.die.attr_value(name)?, entry)))
     }
@@ -90,7 +90,7 @@ impl<'a> Entry<'a> {
         Some(owner.unit().attr_string(name).ok()?.to_string_lossy().ok()?.into_owned())
     }
 
-    /// Its type, without typedefs and qualifiers.
+    /// Returns its type, without typedefs and qualifiers.
     pub fn plain_type(&self) -> Option<Self> {
         use gimli::{
             DW_TAG_atomic_type, DW_TAG_const_type, DW_TAG_restrict_type, DW_TAG_typedef, DW_TAG_volatile_type,
@@ -102,7 +102,7 @@ impl<'a> Entry<'a> {
         chain.find(|entry| !aliases.contains(&entry.die.tag()))
     }
 
-    /// A constant's bits.
+    /// Returns a constant's bits.
     pub fn number(&self, name: DwAt) -> Option<u64> {
         match self.die.attr_value(name)? {
             AttributeValue::Sdata(number) => Some(number as u64),

@@ -63,7 +63,7 @@ impl Location {
         (done == size).then_some(bits)
     }
 
-    /// The pieces, and whether any register went into them.
+    /// Returns the pieces, and whether any register went into them.
     fn evaluate(
         &self,
         expression: &Expression<Reader>,
@@ -104,7 +104,7 @@ impl Location {
     }
 }
 
-/// The expression itself, or that of a list which holds at `pc`.
+/// Returns the expression itself, or that of a list which holds at `pc`.
 fn choose(entry: &Entry<'_>, location: Value, pc: u64) -> Option<Expression<Reader>> {
     if let AttributeValue::Exprloc(expression) = location {
         return Some(expression);

@@ -74,7 +74,7 @@ fn size_of(kind: &Entry<'_>, depth: usize) -> Option<u64> {
     }
 }
 
-/// The number of elements of an array, in all its dimensions.
+/// Returns the number of elements of an array, in all its dimensions.
 fn length_of(array: &Entry<'_>) -> Option<u64> {
     array.children(gimli::DW_TAG_subrange_type).iter().try_fold(1, |length: u64, range| {
         let from_bound = || range.number(gimli::DW_AT_upper_bound)?.checked_add(1);
@@ -82,7 +82,7 @@ fn length_of(array: &Entry<'_>) -> Option<u64> {
     })
 }
 
-/// The types of a structure's bases and of its members, other than static ones.
+/// Returns the types of a structure's bases and of its members, other than static ones.
 fn parts<'a>(kind: &Entry<'a>, budget: &mut usize) -> Vec<Entry<'a>> {
     let members = kind.children(gimli::DW_TAG_inheritance).into_iter().chain(kind.children(gimli::DW_TAG_member));
     let members = members.filter(|member| member.die.attr_value(gimli::DW_AT_declaration).is_none());

@@ -29,7 +29,7 @@ fn encoding(entry: &Entry<'_>) -> Option<gimli::DwAte> {
 }
 
 impl Scalar {
-    /// The type of a variable.
+    /// Returns the type of a variable.
     pub(super) fn of(variable: &Entry<'_>) -> Option<Self> {
         let entry = variable.plain_type()?;
         let mut size = entry.number(gimli::DW_AT_byte_size);

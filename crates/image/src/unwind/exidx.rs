@@ -40,7 +40,8 @@ fn prel31(place: u64, word: [u8; 4]) -> u64 {
     (place as u32).wrapping_add_signed(i32::from_le_bytes(word) << 1 >> 1).into()
 }
 
-/// The unwinding instructions of a table entry. GCC and LLVM give their own personality routines the compact model's.
+/// Returns the unwinding instructions of a table entry. GCC and LLVM give their own personality routines the compact
+/// model's.
 fn instructions(entry: &[u8]) -> Option<Vec<u8>> {
     let mut bytes = entry.as_chunks::<4>().0.iter().flat_map(|word| word.iter().rev().copied());
     let length = match bytes.next()? {

@@ -3,15 +3,15 @@
 /// Where a function keeps its caller's value of a register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Saved {
-    /// Still in the register.
+    /// The value is still in the register.
     InPlace,
-    /// At this offset from the CFA.
+    /// The value is in memory, at this offset from the CFA.
     At(i64),
-    /// In the register with this DWARF number.
+    /// The value is in the register with this DWARF number.
     InRegister(u16),
-    /// Nowhere. For the return address, this marks the outermost frame.
+    /// The value is kept nowhere. For the return address, this marks the outermost frame.
     Lost,
-    /// Somewhere that we do not follow.
+    /// The value is somewhere that we do not follow.
     Elsewhere,
 }
 

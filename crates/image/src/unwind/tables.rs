@@ -30,7 +30,7 @@ pub struct UnwindTables {
     call_sites: (Reader, u64),
     pub plt: Range<u64>,
     pub exidx: Exidx,
-    /// Sorted by address.
+    /// The functions, sorted by address.
     entries: Vec<FunctionEntry>,
 }
 
@@ -125,7 +125,7 @@ impl UnwindTables {
         make(cfa, &saved, fde.cie().return_address_register())
     }
 
-    /// The function's call sites that have a landing pad, each with its pad.
+    /// Returns the function's call sites that have a landing pad, each with its pad.
     pub fn landing_pads(&self, address: u64) -> Vec<(Range<u64>, u64)> {
         let Some(entry) = self.entry(address) else { return Vec::new() };
         let Some(Pointer::Direct(table)) = entry.fde.lsda() else { return Vec::new() };

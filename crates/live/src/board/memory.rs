@@ -244,7 +244,7 @@ fn common_bytes(address: Address, length: usize, at: Address, trap: Trap) -> imp
 mod tests {
     use super::*;
 
-    /// Three instructions of this process, with a breakpoint on the second.
+    /// Returns three instructions of this process, with a breakpoint on the second.
     fn with_breakpoint() -> (Vec<u32>, Memory, Address) {
         let code = vec![0x0403_0201u32, 0x0807_0605, 0x0c0b_0a09];
         let start = Address(code.as_ptr() as u64);

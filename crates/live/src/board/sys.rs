@@ -51,6 +51,8 @@ pub fn wait(thread: Option<ThreadId>, block: bool) -> io::Result<Option<(ThreadI
     Ok(Some((changed, status)))
 }
 
+/// Makes a ptrace request.
+///
 /// # Safety
 /// `address` and `data` must be what `request` expects.
 unsafe fn ptrace(request: c_uint, thread: ThreadId, address: usize, data: usize) -> nix::Result<usize> {

@@ -66,7 +66,7 @@ pub struct Task {
     pub is_resumed: bool,
     /// Signals to deliver when it next runs.
     pub owed: VecDeque<Signal>,
-    /// Owed signals that we had to send, and that must not be reported a second time when they arrive.
+    /// The owed signals that we had to send, and that must not be reported a second time when they arrive.
     raised: Vec<Signal>,
     /// A child that shares its memory, and that is stopped until it can safely be let go.
     pub vfork_child: Option<ThreadId>,

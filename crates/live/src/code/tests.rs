@@ -26,7 +26,7 @@ fn watching(regions: &[Region]) -> Code {
     code
 }
 
-/// Two pages of ones.
+/// Returns two pages of ones.
 fn anonymous(writable: bool) -> (MmapMut, [Region; 1], Address) {
     let mut memory = MmapMut::map_anon(2 * page_size() as usize).unwrap();
     memory.fill(1);

@@ -91,7 +91,8 @@ impl SyntheticArch for AArch64 {
         }
     }
 
-    /// The pc is all that a GDB which is debugging AArch64 is given in AArch32 code, since it cannot unwind that.
+    /// Sets the pc. That is all that a GDB which is debugging AArch64 is given in AArch32 code, since it
+    /// cannot unwind that.
     fn finish(stack: &mut SyntheticStack, pc: Place, _: &AddressSpace) {
         stack.registers.set(PC, pc.address.0);
     }

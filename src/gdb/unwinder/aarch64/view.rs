@@ -46,7 +46,7 @@ impl Layout for FrameView {
         self.state.shape()
     }
 
-    /// The script's unwinder needs a hint for such a frame.
+    /// Whether the script's unwinder needs a hint for this frame.
     fn must_be_built(&self) -> bool {
         !self.gdb_follows
     }

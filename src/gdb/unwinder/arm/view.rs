@@ -31,7 +31,7 @@ impl Layout for FrameView {
         self.shown().shape()
     }
 
-    /// The script's unwinder needs a hint for such a frame.
+    /// Whether the script's unwinder needs a hint for this frame.
     fn must_be_built(&self) -> bool {
         self.seen.is_none()
     }

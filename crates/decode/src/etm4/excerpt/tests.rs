@@ -24,12 +24,12 @@ fn context(thread: u32) -> Vec<u8> {
     [&[0x81, 0xb0][..], &thread.to_le_bytes()].concat()
 }
 
-/// A stay that runs one branch at `at`, and makes a system call at the time `time`, which is below 128.
+/// Returns a stay that runs one branch at `at`, and makes a system call at the time `time`, which is below 128.
 fn stay(thread: u32, at: u64, time: u8) -> Vec<u8> {
     [ON, &context(thread), &long(at), ATOM, CALL, &long(at + 8), &[0x02, time]].concat()
 }
 
-/// The packets of the excerpt, but for the A-sync and Trace Info that say nothing.
+/// Returns the packets of the excerpt, but for the A-sync and Trace Info that say nothing.
 fn kept(parts: &[&[u8]]) -> Vec<String> {
     let excerpt = Excerpt::of(&parts.concat(), CONFIG, &|thread| thread.0 == OURS);
     let mut packets = Vec::new();
