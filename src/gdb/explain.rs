@@ -17,12 +17,12 @@ use crate::report::{Causes, Plain, SignalName, counted};
 /// The warnings that one GDB has had, and is not to get again yet.
 #[derive(Default)]
 pub struct Told {
-    /// These two are given once in a connection.
+    /// Whether it has had the doubts about the build. It has those, and the next warning, once in a connection.
     doubts: bool,
     threads_are_unordered: bool,
-    /// That the frames are at artificial addresses, since it was last at its prompt with real ones.
+    /// Whether it has heard that frames are at artificial addresses, since it was last at its prompt with real ones.
     stack_is_artificial: bool,
-    /// That a watchpoint may have been missed, since it was last at its prompt.
+    /// Whether it has heard that a watchpoint may have been missed, since it was last at its prompt.
     of_suspects: bool,
 }
 
@@ -176,11 +176,11 @@ pub fn ending(inferior: &Inferior) -> Option<String> {
 
 /// Returns why there is no earlier history, unless it is simply that recording began there.
 pub fn history_start(session: &mut Session, thread: ThreadId) -> Option<String> {
-    let (first, causes) = match session.replayer.wait().get(thread) {
+    let (first, causes) = match session.histories().get(thread) {
         Some(history) => (history.first(), history.lost_before().to_vec()),
         None => (Position::FIRST, Vec::new()),
     };
-    if let Some(live) = session.inferior.live() {
+    if let Some(live) = session.inferior().live() {
         let Some(setup) = live.recording() else {
             return Some("Nothing is being recorded. Start with `monitor record btrace etm`.".into());
         };
@@ -191,7 +191,7 @@ pub fn history_start(session: &mut Session, thread: ThreadId) -> Option<String> 
             return Some(format!("History starts at instruction {first} because the trace buffer wrapped. {advice}"));
         }
     }
-    match session.replayer.origin(thread, first) {
+    match session.replayer().origin(thread, first) {
         Some(Origin::Fork { parent }) => Some(format!("History starts where process {parent} forked this one.")),
         Some(Origin::Exec) => Some(format!(
             "History starts at instruction {first}, after an exec: GDB has no symbols for the program before it. \
@@ -212,7 +212,7 @@ pub fn history_start(session: &mut Session, thread: ThreadId) -> Option<String> 
 pub fn history_end(session: &mut Session, thread: ThreadId) -> Option<String> {
     let causes = session.view().history(thread).ok()?.lost_after();
     if causes.is_empty() {
-        return exited_thread(&session.inferior, thread);
+        return exited_thread(session.inferior(), thread);
     }
     Some(format!("History ends early: after it, {}.", Causes(causes)))
 }

@@ -15,8 +15,8 @@ use crate::report::{self, CallStyle, InstructionStyle};
 /// Splits `/MODIFIERS ARGUMENT`, and checks that each modifier is one of `known`.
 fn modifiers<'a>(text: &'a str, known: &str) -> Result<(String, &'a str)> {
     let (mut found, mut rest) = (String::new(), text);
-    while let Some(after) = rest.strip_prefix('/') {
-        let (letters, tail) = after.split_once(' ').unwrap_or((after, ""));
+    while let Some(unslashed) = rest.strip_prefix('/') {
+        let (letters, tail) = unslashed.split_once(' ').unwrap_or((unslashed, ""));
         found.extend(letters.chars().filter(|&letter| letter != '/'));
         rest = tail.trim_start();
     }
@@ -27,9 +27,9 @@ fn modifiers<'a>(text: &'a str, known: &str) -> Result<(String, &'a str)> {
     }
 }
 
-/// How many lines are made in a moment.
+/// How many lines the script fetches at a time: few enough that Ctrl-C takes effect soon.
 const PIECE: u64 = 2048;
-/// The most that one answer holds. The script takes a listing in pieces, and so has no limit.
+/// The most lines that one answer holds. The script takes a listing in pieces, and so has no limit.
 const MOST: u64 = 1 << 20;
 
 /// What is still to be listed.
@@ -70,7 +70,7 @@ impl Listings {
     /// Begins `record instruction-history`.
     pub fn instruction_history(&mut self, session: &mut Session, thread: ThreadId, arguments: &str) -> Result<String> {
         let (flags, argument) = modifiers(arguments, "msrbfp")?;
-        let size = session.settings.instruction_history_size;
+        let size = session.settings().instruction_history_size;
         let view = session.view();
         let here = view.position(thread);
         let history = view.history(thread).map_err(failure)?;
@@ -98,7 +98,7 @@ impl Listings {
         let (flags, argument) = modifiers(arguments, "lic")?;
         let style =
             CallStyle { lines: flags.contains('l'), instructions: flags.contains('i'), indent: flags.contains('c') };
-        let size = session.settings.function_call_history_size;
+        let size = session.settings().function_call_history_size;
         let mut view = session.view();
         let position = view.position(thread);
         let history = view.history(thread).map_err(failure)?;
