@@ -181,7 +181,7 @@ pub struct Record {
     #[arg(long, value_name = "SIGNAL,...", value_delimiter = ',', value_parser = parse_signal)]
     #[arg(default_value = "SEGV,BUS,ILL,FPE,ABRT")]
     pub on_signal: Vec<Signal>,
-    /// Save no core: the file is smaller, and has no registers or variables
+    /// Save no registers or memory, past or present: the file is smaller, and has only the path
     #[arg(long)]
     pub no_core: bool,
     #[command(flatten)]

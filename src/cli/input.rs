@@ -76,6 +76,13 @@ impl Opened {
     /// Decodes a capture into histories, which is the second half of opening.
     pub(super) fn index(input: &Input, mut capture: Capture, tell: Tell) -> anyhow::Result<Self> {
         let pid = choose_process(input, &capture)?;
+        let chosen = pid.or(input.thread.and_then(|thread| capture.processes.get(&ThreadId(thread)).copied()));
+        if let Order::Journal(journal) = &mut capture.order
+            && chosen.is_some_and(|chosen| Some(chosen) != capture.recorded_process)
+        {
+            // They are the values of the recorded process alone.
+            journal.drop_values();
+        }
         let mut histories = decode_all(&capture, pid, input.jobs());
         if capture.guests.as_ref().is_some_and(|guests| guests.were_met()) {
             histories = decode_all(&capture, pid, input.jobs());
@@ -105,7 +112,7 @@ impl Opened {
             }
             let process = |thread| capture.processes.get(&thread).copied();
             histories.retain(|thread| pid.is_none() || process(thread) == pid);
-            if pid.or(input.thread.map(ThreadId).and_then(process)).is_some_and(|chosen| chosen != recorded) {
+            if chosen.is_some_and(|chosen| chosen != recorded) {
                 capture.core = None;
                 capture.end = None;
                 capture.recorded_process = None;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use etmdb_capture::{Destination, Journal};
+use etmdb_capture::{Destination, Journal, SaveError};
 use etmdb_core::progress::Progress;
 use etmdb_core::{Action, Signal, Stop, StopReason};
 use etmdb_live::{Process, TraceSetup};
@@ -162,7 +162,8 @@ impl Recorder<'_> {
                 progress.advance(bytes as u64);
                 Ok(())
             };
-            recording.save(&self.destination, &mut read, &mut watcher).map(|()| recording.core.is_some())
+            let shortfall = recording.save(&self.destination, &mut read, &mut watcher)?;
+            Ok::<_, SaveError>((recording.core.is_some(), shortfall))
         };
         let mut result = attempt(!self.options.no_core);
         // The history alone is better than nothing, but not than an earlier file.
@@ -175,8 +176,13 @@ impl Recorder<'_> {
         }
         self.failed = result.is_err();
         match result {
-            Ok(true) => tell(format_args!("{occasion}. Saved the history and a core to {path}")),
-            Ok(false) => tell(format_args!("{occasion}. Saved the history to {path}")),
+            Ok((has_core, shortfall)) => {
+                let core = if has_core { " and a core" } else { "" };
+                tell(format_args!("{occasion}. Saved the history{core} to {path}"));
+                if let Some(shortfall) = shortfall {
+                    tell(shortfall);
+                }
+            }
             Err(error) => tell(format_args!("{occasion}, but {}", Plain(error))),
         }
     }

@@ -18,16 +18,19 @@ pub fn packed_recording() -> Vec<u8> {
 }
 
 /// The members of a small recording of a crash.
-pub static MEMBERS: LazyLock<BTreeMap<String, Vec<u8>>> = LazyLock::new(|| {
-    let packed = packed_recording();
-    let mut archive = tar::Archive::new(lzma_rust2::XzReader::new(&packed[..], false));
+pub static MEMBERS: LazyLock<BTreeMap<String, Vec<u8>>> =
+    LazyLock::new(|| members(lzma_rust2::XzReader::new(&packed_recording()[..], false)));
+
+/// Returns the members of an archive.
+pub fn members(archive: impl Read) -> BTreeMap<String, Vec<u8>> {
+    let mut archive = tar::Archive::new(archive);
     let members = archive.entries().unwrap().map(Result::unwrap).map(|mut entry| {
         let mut bytes = Vec::new();
         entry.read_to_end(&mut bytes).unwrap();
         (entry.path().unwrap().display().to_string(), bytes)
     });
     members.collect()
-});
+}
 
 /// Returns the texts in tests/cases.
 pub fn cases() -> Vec<String> {

@@ -3,6 +3,7 @@
 //! The targets in `fuzz/` run these under libFuzzer, and `tests` runs them on seeded mutations. A panic is a finding.
 
 mod elf;
+mod epochs;
 mod examine;
 mod files;
 mod material;
@@ -14,6 +15,7 @@ mod tests;
 mod trace;
 
 pub use elf::ELF;
+pub use epochs::EPOCHS;
 pub use files::{CORE, PERF_DATA, RECORDING, SNAPSHOT};
 pub use monitor::MONITOR;
 pub use target::Target;

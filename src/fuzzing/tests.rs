@@ -68,6 +68,7 @@ survive! {
     snapshot: SNAPSHOT, 400;
     core: CORE, 100;
     recording: RECORDING, 300;
+    epochs: EPOCHS, 300;
     elf: ELF, 100;
     monitor: MONITOR, 300;
 }

@@ -5,6 +5,7 @@
 
 #[cfg(test)]
 pub mod fake;
+mod final_core;
 mod last_stop;
 mod launcher;
 mod live;

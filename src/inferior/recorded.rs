@@ -227,11 +227,13 @@ impl RecordedProcess {
         space.modules().iter().filter(|&module| module != program).find(is_linker)
     }
 
-    /// Returns the auxiliary vector of the core, or else the least that a client needs: AT_ENTRY to place a
+    /// Returns the auxiliary vector that the input has, or else the least that a client needs: AT_ENTRY to place a
     /// position-independent program, and AT_BASE to find the dynamic linker.
     pub(super) fn auxv(&self, space: &AddressSpace) -> Vec<u8> {
         if let Some(core) = self.core.as_ref().filter(|core| !core.auxv.is_empty()) {
             return core.auxv.clone();
+        } else if !self.evidence.auxv.is_empty() {
+            return self.evidence.auxv.clone();
         }
         let entry = self.program.as_ref().map(|program| [AT_ENTRY, program.entry().0]);
         let base = self.interpreter(space).map(|linker| [AT_BASE, linker.bias]);

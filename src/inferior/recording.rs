@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use etmdb_capture::{Class, CoreSource, Entry, Journal, ProcessFacts, Recording};
+use etmdb_capture::{Entry, Journal, ProcessFacts, Recording};
 use etmdb_core::{Address, Stop, StopReason, ThreadId};
 use etmdb_live::{Process, TraceSetup};
+
+use super::final_core;
 
 /// Returns the trace since the last stop, and where each traced thread is now. It also brings `setup` up to date.
 pub fn take_entries(process: &mut dyn Process, setup: Option<&mut TraceSetup>) -> Vec<Entry> {
@@ -32,42 +34,33 @@ pub fn update_facts(process: &mut dyn Process, facts: &mut ProcessFacts) {
     facts.unstable = process.unstable_memory();
 }
 
-/// Returns all of a recording but the memory. `stop` is why the process is stopped, or how it ended.
+/// Returns all of a recording but the core's memory. `stop` is why the process is stopped, or how it ended.
+///
+/// Unless it is to be `with_values`, it has none of the process's registers and memory, past or present.
 pub fn recording_of(
     process: &mut dyn Process,
     setup: &TraceSetup,
     journal: &Journal,
     stop: Stop,
-    with_core: bool,
+    with_values: bool,
 ) -> Recording {
-    let mut threads = process.threads();
-    threads.sort_by_key(|thread| thread.id != stop.thread);
+    let threads = process.threads();
     let named = process.exited_threads().iter().chain(&threads);
     let thread_names: BTreeMap<_, _> = named.map(|thread| (thread.id, thread.name.clone())).collect();
     let pid = process.id();
-
-    if !with_core {
-        threads.clear();
-    }
-    let class = Class::of(process.architecture());
-    let threads = threads.iter().filter_map(|thread| Some((thread.id, process.registers(thread.id).ok()?)));
-    let threads: Vec<_> = threads.filter(|(_, registers)| CoreSource::can_hold(class, registers)).collect();
-    let signal = match (stop.reason, threads.first()) {
-        (StopReason::Signal(signal), Some((first, _))) if *first == stop.thread => Some(signal),
-        _ => None,
-    };
-    let core = (!threads.is_empty()).then(|| CoreSource {
-        class,
-        pid,
-        name: thread_names.get(&ThreadId(pid)).cloned().unwrap_or_default(),
-        threads,
-        signal,
-        signal_info: signal.and_then(|_| process.signal_info(stop.thread).ok()),
-        auxv: process.auxv().unwrap_or_default(),
-        areas: process.areas(),
-    });
     let mut journal = journal.clone();
     update_facts(process, &mut journal.facts);
+
+    let name = thread_names.get(&ThreadId(pid)).cloned().unwrap_or_default();
+    let core = if !with_values {
+        journal.drop_values();
+        None
+    } else if matches!(stop.reason, StopReason::Exited(_) | StopReason::Killed(_)) {
+        final_core::before_exit(process, &journal, name)
+    } else {
+        final_core::at_stop(process, stop, name)
+    };
+    let (core, core_memory) = core.unzip();
     Recording {
         journal,
         source: setup.source.clone(),
@@ -77,6 +70,6 @@ pub fn recording_of(
         libraries: process.libraries().unwrap_or_default().libraries,
         end: Some(stop),
         core,
-        unstable: process.unstable_memory(),
+        core_memory,
     }
 }

@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use etmdb_capture::{Destination, ReadMemory, Recording, SaveError};
+use etmdb_capture::{Destination, ReadMemory, Recording, SaveError, Shortfall};
 use etmdb_core::Address;
 
 const MOMENT: Duration = Duration::from_millis(100);
@@ -28,7 +28,10 @@ enum Request {
     Wrote(usize),
 }
 
-type Writer = JoinHandle<Result<(), SaveError>>;
+/// How a save ended. One that succeeded may have had no room for the oldest epochs.
+type Outcome = Result<Option<Shortfall>, SavingError>;
+
+type Writer = JoinHandle<Result<Option<Shortfall>, SaveError>>;
 
 /// A recording that is being written. Dropping it abandons the file.
 pub struct Saving {
@@ -56,7 +59,7 @@ impl Saving {
     }
 
     /// Serves the writer for a moment. Continues with how many bytes it wrote in that time.
-    pub fn go_on(mut self, read: ReadMemory<'_>) -> ControlFlow<Result<(), SavingError>, (Self, u64)> {
+    pub fn go_on(mut self, read: ReadMemory<'_>) -> ControlFlow<Outcome, (Self, u64)> {
         let deadline = Instant::now() + MOMENT;
         let mut written = 0;
         while let Some((requests, _)) = &self.writer {
@@ -79,8 +82,8 @@ impl Saving {
     }
 
     /// Stops the writer, unless it has finished, and waits until it has tidied up.
-    pub fn end(&mut self) -> Result<(), SavingError> {
-        let Some((requests, writer)) = self.writer.take() else { return Ok(()) };
+    pub fn end(&mut self) -> Outcome {
+        let Some((requests, writer)) = self.writer.take() else { return Ok(None) };
         drop(requests);
         Ok(writer.join().map_err(|_| SavingError::WriterPanicked)??)
     }

@@ -185,11 +185,9 @@ fn a_change_made_by_gdb_is_no_part_of_the_past_before_it() {
     gdb.expect("print rate", &["$2 = 3\n"]);
 }
 
-/// A recording does not say what GDB changed.
 #[test]
-fn a_recording_carries_no_value_across_a_stop_of_gdb() {
+fn a_recording_has_the_values_on_both_sides_of_an_edit() {
     let program = Corruption::build("-O0");
-    // The recording ends in `work`, because a value from a later core is lost on the way back through the C library.
     let replay_after = |commands: &[&str]| {
         let mut gdb = program.serve("overflow", "5").debug();
         gdb.run_all(commands);
@@ -206,8 +204,8 @@ fn a_recording_carries_no_value_across_a_stop_of_gdb() {
     edited.run_all(&["tbreak 34", "reverse-continue"]);
     edited.expect("print rate", &[" = 9\n"]);
     edited.run_all(&["tbreak *work", "reverse-continue"]);
-    edited.expect_error("print rate", &["Cannot access memory"]);
+    edited.expect("print rate", &[" = 3\n"]);
     edited.run("tbreak price");
     edited.expect("reverse-continue", &[", price ("]);
-    edited.expect_error("print rate", &["Cannot access memory"]);
+    edited.expect("print rate", &[" = 3\n"]);
 }

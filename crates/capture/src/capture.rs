@@ -14,7 +14,6 @@ use crate::guests::Guests;
 use crate::images::ImageFinder;
 use crate::journal::Journal;
 use crate::period::Period;
-use crate::unstable::UnstableMemory;
 
 /// How an input's chunks make up its history.
 #[derive(Default)]
@@ -53,8 +52,9 @@ pub struct Capture {
     pub program: Option<Module>,
     /// The registers and memory at the end of the trace.
     pub core: Option<Core>,
-    /// The memory that could change with no store in the trace, if the recorder kept track of that.
-    pub unstable: Option<UnstableMemory>,
+    /// Whether the journal has an entry wherever a debugger changed the process. Before version 3, a recording has
+    /// none.
+    pub lists_edits: bool,
     /// How the process stopped in the end, where that is known.
     pub end: Option<Stop>,
     /// The search for the traced files. They are looked for as the trace reaches them, so it knows more after decoding.

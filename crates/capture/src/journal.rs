@@ -140,6 +140,13 @@ impl Journal {
         self.entries.push(entry);
     }
 
+    /// Drops all that it has of the process's registers and memory. The path stays, and so do the places of edits.
+    pub fn drop_values(&mut self) {
+        self.entries.retain(|entry| !matches!(entry, Entry::Snapshot { .. } | Entry::Syscall(_) | Entry::Signal(_)));
+        self.earlier_areas.clear();
+        self.facts = ProcessFacts { unstable: self.facts.unstable.take(), ..ProcessFacts::default() };
+    }
+
     /// Keeps what is still needed of an entry that is being dropped. Call it for the oldest first.
     pub fn note_dropped(&mut self, entry: &Entry) {
         if let Entry::Snapshot { state, .. } = entry {

@@ -21,6 +21,9 @@ pub const CPUS: Limit = Limit { most: 4096, what: "CPUs", advice: DAMAGED };
 pub const INHERITED_MAPPINGS: Limit =
     Limit { most: 1 << 24, what: "mappings that children inherit", advice: THREADS.advice };
 pub const MANIFEST_BYTES: Limit = Limit { most: 1 << 30, what: "bytes of manifest", advice: DAMAGED };
+pub const EPOCHS: Limit = Limit { most: 1 << 20, what: "epochs", advice: DAMAGED };
+/// The most that is unpacked of what a recording's system calls and signals wrote. The rest counts as not logged.
+pub const KERNEL_BYTES: u64 = if usize::BITS < 64 { 1 << 30 } else { 16 << 30 };
 pub const INI_BYTES: Limit = Limit { most: 1 << 20, what: "bytes", advice: "Check that it is the .ini file meant." };
 pub const INI_SECTIONS: Limit =
     Limit { most: 4096, what: "sections", advice: "Join dumps that are next to each other." };

@@ -154,12 +154,14 @@ impl Evidence {
         // Only etmdb's own recordings are sure to have traced every thread.
         let may_lack_threads = entries.is_empty()
             && (capture.processes.is_empty() || state.as_ref().is_some_and(|state| has_had_threads(state, code)));
+        // A thread may have run for any time outside a filter.
+        let may_hide_others = code.filter().is_some() && histories.iter().count() > 1;
+        let facts = &histories.journal().facts;
         Self {
-            has_hidden_threads: may_lack_threads || threads.any(|&id| histories.get(id).is_none()),
-            has_hidden_edits: after_a_stop.any(|entry| !matches!(entry, Entry::Stop { .. })),
-            auxv: capture.core.as_ref().map(|core| core.auxv.clone()).unwrap_or_default(),
+            has_hidden_threads: may_lack_threads || may_hide_others || threads.any(|&id| histories.get(id).is_none()),
+            has_hidden_edits: !capture.lists_edits && after_a_stop.any(|entry| !matches!(entry, Entry::Stop { .. })),
+            auxv: capture.core.as_ref().map_or(&facts.auxv, |core| &core.auxv).clone(),
             is_process: !capture.processes.is_empty(),
-            unstable: capture.unstable.clone(),
             overwritten: state.as_ref().map(|core| segments::overwritten(core, code)).unwrap_or_default(),
             ..Self::of_journal(histories, state)
         }

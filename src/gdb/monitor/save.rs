@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use etmdb_capture::Destination;
+use etmdb_capture::{Destination, Shortfall};
 use etmdb_core::ThreadId;
 use etmdb_core::progress::Progress;
 use gdbstub_target::{Error, Result};
@@ -67,7 +67,9 @@ impl Save {
                 self.0 = Some((saving, message));
                 Ok(Saved::Part(bytes))
             }
-            ControlFlow::Break(result) => result.map(|()| Saved::All(message)).map_err(on_this_host),
+            ControlFlow::Break(result) => {
+                result.map(|short| Saved::All(with_shortfall(message, short))).map_err(on_this_host)
+            }
         }
     }
 
@@ -75,9 +77,16 @@ impl Save {
     pub fn abandon(&mut self) -> String {
         let Some((mut saving, message)) = self.0.take() else { return String::new() };
         match saving.end() {
-            Ok(()) => message,
+            Ok(shortfall) => with_shortfall(message, shortfall),
             Err(_) => "Nothing was saved, and no file was changed.\n".into(),
         }
+    }
+}
+
+fn with_shortfall(message: String, shortfall: Option<Shortfall>) -> String {
+    match shortfall {
+        Some(shortfall) => format!("{message}{shortfall}\n"),
+        None => message,
     }
 }
 

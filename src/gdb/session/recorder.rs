@@ -64,10 +64,10 @@ impl<'a> Recorder<'a> {
         Ok((setup, stop))
     }
 
-    /// Waits for the last run to be decoded, and returns the recording. It has a core unless the process has ended.
+    /// Waits for the last run to be decoded, and returns the recording.
     pub fn recording(&mut self, setup: &TraceSetup, stop: Stop) -> Result<Recording> {
-        let (live, end) = live_or_exited(self.inferior)?;
-        Ok(recording_of(live.process_mut(), setup, self.replayer.wait().journal(), stop, end.is_none()))
+        let (live, _) = live_or_exited(self.inferior)?;
+        Ok(recording_of(live.process_mut(), setup, self.replayer.wait().journal(), stop, true))
     }
 }
 

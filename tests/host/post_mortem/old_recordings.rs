@@ -94,8 +94,8 @@ fn a_damaged_recording_gives_what_is_sound() {
     let (json, said) = info(&[&file.path()]);
     assert!(json["instructions"] == FIXTURE_COUNT && said.contains("The core is cut short"), "{said}");
 
-    with(find(b"\"version\":1"), b"\"version\":3").unwrap();
-    assert!(refusal(&[&file.path()]).contains("version 3, and this etmdb reads up to 2: use a newer etmdb"));
+    with(find(b"\"version\":1"), b"\"version\":4").unwrap();
+    assert!(refusal(&[&file.path()]).contains("version 4, and this etmdb reads up to 3: use a newer etmdb"));
 
     let places = (0..2500).step_by(41).chain((2500..bytes.len()).step_by(bytes.len() / 30));
     survives_damage(&bytes, places, |file| run(&[&"info", &file]));

@@ -1,5 +1,6 @@
 //! Core files of AArch64 and 32-bit Arm Linux processes: the state at the end of a history.
 
+mod checksums;
 mod file_part;
 mod layout;
 mod read;

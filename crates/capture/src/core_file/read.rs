@@ -13,6 +13,7 @@ use object::read::elf::{FileHeader, NoteIterator, ProgramHeader};
 use object::{LittleEndian, elf};
 use rangemap::RangeSet;
 
+use super::checksums::{Checksums, PIECE};
 use super::file_part::FilePart;
 use super::layout::{self, Layout, note};
 use crate::elf_class::Class;
@@ -48,6 +49,18 @@ struct Segment {
     /// Whether the rest is known to be zero, rather than left out.
     rest_is_zero: bool,
     flags: u32,
+    /// The checksums of `bytes`, if a recording has them.
+    checksums: Option<Arc<Checksums>>,
+}
+
+impl Segment {
+    /// Returns bytes from `offset` on: all that there are, or as many as one checksum vouches for.
+    fn bytes_from(&self, offset: usize) -> &[u8] {
+        match &self.checksums {
+            Some(checksums) => checksums.sound_part(self.range.start, &self.bytes, offset),
+            None => self.bytes.get(offset..).unwrap_or_default(),
+        }
+    }
 }
 
 /// The registers and memory of a process, as a core file holds them.
@@ -111,6 +124,7 @@ impl Core {
                     rest_is_zero: flags.0 & layout::PF_ZERO_FILLED != 0 && content.len() as u64 == size,
                     flags: flags.0,
                     bytes: content,
+                    checksums: None,
                 });
             } else if program.p_type(LittleEndian) == elf::PT_NOTE {
                 unread = unread.checked_sub(content.len()).ok_or(CoreError::OverlappingNotes)?;
@@ -140,6 +154,28 @@ impl Core {
         }
         core.segments.sort_by_key(|segment| segment.range.start);
         Ok(core)
+    }
+
+    /// Makes memory unreadable where it fails these checksums. A small core is checked at once, and any damage is
+    /// noted.
+    pub(crate) fn check_against(&mut self, mut list: Bytes, notes: &mut Vec<String>) {
+        const CHECKED_AT_ONCE: usize = 64 << 20;
+        let mut size = 0_usize;
+        for segment in &mut self.segments {
+            // A list that is too short vouches for nothing more.
+            let vouched = list.len().div_ceil(4).saturating_mul(PIECE);
+            if vouched < segment.bytes.len() {
+                segment.bytes.truncate(vouched);
+                segment.rest_is_zero = false;
+            }
+            segment.checksums = Some(Arc::new(Checksums::take(&mut list, segment.bytes.len())));
+            size = size.saturating_add(segment.bytes.len());
+        }
+        let is_damaged =
+            |segment: &Segment| (0..segment.bytes.len()).step_by(PIECE).any(|at| segment.bytes_from(at).is_empty());
+        if size <= CHECKED_AT_ONCE && self.segments.iter().any(is_damaged) {
+            notes.push("Some of the core's memory is damaged, and cannot be read.".into());
+        }
     }
 
     /// Takes what a note says of the process, or starts a thread. A note that is too short is skipped.
@@ -212,6 +248,8 @@ impl Core {
             let room = segment.map_or(u64::MAX, |segment| segment.range.end - at).min((buffer.len() - done) as u64);
             let out = &mut buffer[done..][..room as usize];
             let length = match (self.bytes_at(at), segment) {
+                // The core has these bytes, but they are damaged.
+                ([], Some(segment)) if at - segment.range.start < segment.bytes.len() as u64 => 0,
                 ([], Some(Segment { rest_is_zero: true, .. })) => {
                     out.fill(0);
                     out.len()
@@ -262,8 +300,10 @@ impl Core {
         self.segments[..after].last().filter(|segment| segment.range.contains(&address))
     }
 
-    fn bytes_at(&self, address: Address) -> &[u8] {
-        let bytes = self.segment(address).and_then(|s| s.bytes.get(usize::try_from(address - s.range.start).ok()?..));
+    /// Returns bytes that the core itself holds from `address` on. More may follow them.
+    pub(crate) fn bytes_at(&self, address: Address) -> &[u8] {
+        let bytes =
+            self.segment(address).and_then(|s| Some(s.bytes_from(usize::try_from(address - s.range.start).ok()?)));
         bytes.unwrap_or_default()
     }
 

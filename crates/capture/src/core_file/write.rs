@@ -9,6 +9,7 @@ use etmdb_image::{Area, CoreContents};
 use object::elf;
 use object::write::elf::{FileHeaderLayout, ProgramHeader};
 
+use super::checksums::{PIECE, checksum};
 use super::layout::{self, Layout, note};
 use crate::elf_class::Class;
 use crate::executable::FileRange;
@@ -44,8 +45,9 @@ impl CoreSource {
         (Layout::of(class).registers)(note::PRSTATUS).into_iter().all(|(register, _)| registers.get(register).is_some())
     }
 
-    /// Writes at the current position, a piece of memory at a time, and leaves `out` at the end.
-    pub fn write(&self, out: &mut (impl Write + Seek), read: ReadMemory<'_>) -> io::Result<()> {
+    /// Writes at the current position, a piece of memory at a time, and leaves `out` at the end. Returns the
+    /// checksums of the memory.
+    pub fn write(&self, out: &mut (impl Write + Seek), read: ReadMemory<'_>) -> io::Result<Vec<u8>> {
         let (base, notes, count) = (out.stream_position()?, self.notes(), self.listed_areas().len() + 1);
         let class = self.layout().class;
         let encoder = class.encoder();
@@ -59,7 +61,8 @@ impl CoreSource {
         out.seek(SeekFrom::Start(base + offset))?;
         out.write_all(&notes)?;
 
-        let (mut offset, mut buffer) = (offset + file_size, vec![0; 1 << 20]);
+        let (mut offset, mut buffer) = (offset + file_size, vec![0; 16 * PIECE]);
+        let mut checksums = Vec::new();
         for area in self.listed_areas() {
             let memory_size = area.range.end - area.range.start;
             let wanted = match area.keep {
@@ -71,8 +74,11 @@ impl CoreSource {
             loop {
                 let room = (wanted - file_size).min(buffer.len() as u64) as usize;
                 let length = read(area.range.start + file_size, &mut buffer[..room]);
-                out.write_all(&buffer[..length])?;
-                file_size += length as u64;
+                write_sparsely(out, &buffer[..length])?;
+                for piece in buffer[..length].chunks(PIECE) {
+                    checksums.extend(checksum(area.range.start + file_size, piece));
+                    file_size += piece.len() as u64;
+                }
                 if length < room || file_size == wanted {
                     break;
                 }
@@ -88,7 +94,8 @@ impl CoreSource {
         }
         out.seek(SeekFrom::Start(base))?;
         out.write_all(&head)?;
-        out.seek(SeekFrom::Start(base + offset)).map(drop)
+        out.seek(SeekFrom::Start(base + offset))?;
+        Ok(checksums)
     }
 
     /// Returns the areas that fit in a core. The count of program headers has 16 bits, and its last value is reserved.
@@ -145,6 +152,17 @@ impl CoreSource {
         list.extend(files().flat_map(|(_, (path, _))| path.as_os_str().as_bytes().iter().chain(&[0])));
         put_note(notes, "CORE", note::FILE, &list);
     }
+}
+
+/// Writes bytes at the end of a file, and leaves a hole if they are many and all zero.
+fn write_sparsely(out: &mut (impl Write + Seek), bytes: &[u8]) -> io::Result<()> {
+    let is_zero = |page: &[u8]| *page == [0; PAGE as usize][..page.len()];
+    if bytes.len() < PIECE || !bytes.chunks(PAGE as usize).all(is_zero) {
+        return out.write_all(bytes);
+    }
+    // A seek alone would not make the file longer.
+    out.seek(SeekFrom::Current(bytes.len() as i64 - 1))?;
+    out.write_all(&[0])
 }
 
 /// Returns a note's content, or `None` unless all of its registers are known: a zero would pass for a value.

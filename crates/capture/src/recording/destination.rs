@@ -1,17 +1,14 @@
 //! The place of a recording or a bundle. Only an earlier file of the same kind is replaced there, whole or not at all.
 
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Seek, SeekFrom, Write};
+use std::io::{self, BufReader, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use tempfile::TempPath;
 
-use super::archive::{BUNDLE_FORMAT, MANIFEST, RECORDING_FORMAT};
+use super::archive::{BUFFER, BUNDLE_FORMAT, MANIFEST, RECORDING_FORMAT};
 use super::draft::Draft;
 use super::manifest::Label;
-
-/// The most that is written between two calls of [`OnProgress`].
-const PIECE: usize = 1 << 20;
 
 /// A callback that hears how many more bytes have been written. An error from it abandons the file.
 pub type OnProgress<'a> = &'a mut dyn FnMut(usize) -> io::Result<()>;
@@ -93,22 +90,23 @@ impl Destination {
         self.path.parent().unwrap_or(Path::new("/"))
     }
 
-    /// Has `fill` write a draft, and puts that in place once it is whole.
-    pub(super) fn write(
+    /// Has `fill` write a draft, and puts that in place once it is whole. The draft ends where `fill` leaves off.
+    pub(super) fn write<T>(
         &self,
         on_progress: OnProgress<'_>,
-        fill: impl FnOnce(&mut BufWriter<ProgressFile<'_>>) -> io::Result<()>,
-    ) -> Result<(), SaveError> {
-        let write_draft = || -> io::Result<TempPath> {
+        fill: impl FnOnce(&mut ProgressFile<'_>) -> io::Result<T>,
+    ) -> Result<T, SaveError> {
+        let write_draft = || -> io::Result<(TempPath, T)> {
             let draft = Draft::new(self.directory())?;
-            let mut out = BufWriter::with_capacity(PIECE, ProgressFile { file: draft.file(), on_progress });
-            fill(&mut out)?;
-            out.into_inner()?.file.sync_all()?;
+            let mut out = ProgressFile { file: draft.file(), on_progress };
+            let outcome = fill(&mut out)?;
+            draft.file().set_len(out.stream_position()?)?;
+            draft.file().sync_all()?;
             // That may have taken long, and this is the last chance to keep the old file.
             on_progress(0)?;
-            draft.name(self.directory())
+            Ok((draft.name(self.directory())?, outcome))
         };
-        let draft = write_draft().map_err(|error| self.failure(&error))?;
+        let (draft, outcome) = write_draft().map_err(|error| self.failure(&error))?;
         // The program may have made a file of this name since the first check.
         if let Err(refusal) = self.check_replaceable() {
             return Err(SaveError::KeptAsDraft { refusal: refusal.into(), noun: self.noun, draft: draft.keep()? });
@@ -116,18 +114,18 @@ impl Destination {
         draft.persist(&self.path).map_err(|failed| self.failure(&failed.error))?;
         // Some file systems cannot sync a directory, and the file is in place either way.
         let _ = File::open(self.directory()).and_then(|directory| directory.sync_all());
-        Ok(())
+        Ok(outcome)
     }
 
     fn failure(&self, error: &io::Error) -> SaveError {
         let (path, kind) = (self.path.clone(), error.kind());
-        match kind {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge => {
-                SaveError::NoRoom { path, kind }
-            }
-            _ => SaveError::Unwritable { path, kind },
-        }
+        if is_lack_of_room(kind) { SaveError::NoRoom { path, kind } } else { SaveError::Unwritable { path, kind } }
     }
+}
+
+/// Whether a write failed because the disk, a quota or the limit on file sizes was reached.
+pub(super) fn is_lack_of_room(kind: io::ErrorKind) -> bool {
+    matches!(kind, io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded | io::ErrorKind::FileTooLarge)
 }
 
 /// Returns the format that a file's manifest names, if the file is an archive that starts with one.
@@ -148,7 +146,7 @@ pub(super) struct ProgressFile<'a> {
 
 impl Write for ProgressFile<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = self.file.write(&bytes[..bytes.len().min(PIECE)])?;
+        let written = self.file.write(&bytes[..bytes.len().min(BUFFER)])?;
         (self.on_progress)(written).map(|()| written)
     }
 

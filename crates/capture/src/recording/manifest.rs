@@ -1,4 +1,4 @@
-//! `manifest.json`, versions 1 and 2. Every later release must read these types as they stand.
+//! `manifest.json`, versions 1 to 3. Every later release must read these types as they stand.
 //!
 //! They repeat some of the decoder's on purpose, so that no change there can change the format.
 
@@ -6,8 +6,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// The version that is written. Version 2 added what a filter and whole CPUs need.
-pub const NEWEST_VERSION: u32 = 2;
+use super::epoch::SavedArea;
+
+/// The version that is written. Version 2 added what a filter and whole CPUs need, and version 3 the epochs.
+pub const NEWEST_VERSION: u32 = 3;
 
 /// The fields that every version has.
 #[derive(Deserialize)]
@@ -39,6 +41,15 @@ pub struct Manifest {
     /// This is absent unless the recorder followed every system call.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unstable: Option<Unstable>,
+    /// How many epochs the journal has. The oldest may have been left out for lack of room.
+    #[serde(default)]
+    pub epochs: usize,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub auxv: Vec<u8>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub system_registers: BTreeMap<u32, Hex>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_areas: Vec<SavedArea>,
 }
 
 /// The memory that could change with no store in the trace, as ranges of addresses.
@@ -46,6 +57,8 @@ pub struct Manifest {
 pub struct Unstable {
     pub unprotected: Vec<[Hex; 2]>,
     pub volatile: Vec<[Hex; 2]>,
+    #[serde(default)]
+    pub changed_files: Vec<[Hex; 2]>,
     /// What each thread's system calls may have written while other threads ran, keyed by thread ID.
     pub call_outputs: BTreeMap<u32, Vec<[Hex; 2]>>,
 }
@@ -140,6 +153,12 @@ pub enum SavedEntry {
     Moved {
         thread: u32,
     },
+    /// The next `count` entries of an epoch's member.
+    Epoch {
+        number: usize,
+        count: usize,
+    },
+    Edit,
 }
 
 /// A `trace` entry that may overlap others. It came before another if its `end` is no later than that one's `start`.

@@ -1,7 +1,6 @@
 //! Opens a recording in place. Nothing is extracted, so the names in it are only ever keys.
 
 use std::collections::{BTreeSet, HashMap};
-use std::io::Cursor;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,13 +10,13 @@ use etmdb_decode::{Chunk, Framing, Loss, Protocol, TraceId, Tracer, etm3, etm4};
 use etmdb_image::{AddressSpace, Content, Image, Mapping, Module};
 use rangemap::RangeSet;
 
-use super::archive::{BUNDLE_FORMAT, CORE, MANIFEST, RECORDING_FORMAT};
+use super::archive::{BUNDLE_FORMAT, CORE, CORE_CHECKSUMS, MANIFEST, RECORDING_FORMAT, members};
+use super::epoch::{Epochs, SavedArea};
 use super::manifest::{self, Label, Manifest, NEWEST_VERSION};
 use crate::capture::{Capture, Order};
 use crate::core_file::Core;
-use crate::fields::section;
 use crate::images::ImageFinder;
-use crate::journal::{Entry, Journal};
+use crate::journal::{Entry, Journal, ProcessFacts};
 use crate::limits::{self, LimitError};
 use crate::options::{ElfOptionError, InputOptions};
 use crate::period::Period;
@@ -62,6 +61,8 @@ pub enum ManifestMistake {
     RepeatedTraceId,
     #[error("ends in a signal to thread 0")]
     SignalToThreadZero,
+    #[error("lists mappings that overlap or are out of order")]
+    DisorderedAreas,
 }
 
 /// Whether the start of a file is that of a tar archive.
@@ -85,19 +86,37 @@ pub fn open(bytes: &Bytes, options: &InputOptions) -> Result<Capture, RecordingE
     }
     let manifest: Manifest = serde_json::from_slice(text).map_err(RecordingError::DamagedManifest)?;
     limits::THREADS.check("it", manifest.threads.len())?;
+    limits::EPOCHS.check("it", manifest.epochs)?;
     if let Some(mistake) = mistake(&manifest) {
         return Err(RecordingError::Inconsistent(mistake));
     }
 
     let mut notes = Vec::new();
     let files = files(&manifest, &members, options, &mut notes)?;
-    let entries = entries(&manifest, &files, &mut notes).ok_or(RecordingError::DanglingIndex)?;
+    let core = if manifest.has_core { core(&members, &mut notes) } else { None };
+    let sound_files: Vec<_> = files.iter().map(|file| file.bytes.clone()).collect();
+    // Snapshots take from a core only what its checksums vouch for.
+    let checked_core = core.clone().filter(|_| members.contains_key(CORE_CHECKSUMS));
+    let epochs = Epochs::read(manifest.epochs, &members, &sound_files, checked_core, &mut notes);
+    let entries = entries(&manifest, &files, epochs, &mut notes).ok_or(RecordingError::DanglingIndex)?;
     let first = |thread: &manifest::Thread| Some((ThreadId(thread.id), thread.first_instruction?.clamp(1, 1 << 62)));
-    let journal =
-        Journal { first_numbers: manifest.threads.iter().filter_map(first).collect(), entries, ..Journal::default() };
+    let journal = Journal {
+        first_numbers: manifest.threads.iter().filter_map(first).collect(),
+        earlier_areas: SavedArea::list(&manifest.earlier_areas)
+            .ok_or(RecordingError::Inconsistent(ManifestMistake::DisorderedAreas))?,
+        facts: ProcessFacts {
+            auxv: manifest.auxv.clone(),
+            unstable: manifest.unstable.as_ref().map(unstable_memory),
+            system_registers: manifest.system_registers.iter().map(|(&name, value)| (name, value.0)).collect(),
+        },
+        entries,
+    };
     limits::check_repeats(journal.chunks().map(|chunk| chunk.bytes.len() as u64).sum(), bytes.len() as u64)?;
 
-    let core = if manifest.has_core { core(&members, &mut notes) } else { None };
+    // After an exit, the core is of the last snapshot. The journal has that in its place, and nothing is left at the
+    // end.
+    let has_ended = matches!(manifest.end, Some(manifest::End::Exited { .. } | manifest::End::Killed { .. }));
+    let core = core.filter(|_| version < 3 || !has_ended);
     let main = ThreadId(manifest.pid.max(1));
     let process = |thread: &manifest::Thread| thread.process.as_ref().map_or(main.0, |process| process.pid);
     let others = manifest.threads.iter().filter_map(|thread| thread.process.as_ref());
@@ -111,7 +130,7 @@ pub fn open(bytes: &Bytes, options: &InputOptions) -> Result<Capture, RecordingE
         recorded_process: Some(main.0),
         programs: programs.filter_map(|(pid, path)| Some((pid, path.as_ref()?.into()))).collect(),
         core,
-        unstable: manifest.unstable.as_ref().map(unstable_memory),
+        lists_edits: version >= 3,
         end: manifest.end.map(|end| match end {
             manifest::End::Signal { thread, signal } => {
                 Stop { thread: ThreadId(thread), reason: StopReason::Signal(Signal(signal)) }
@@ -127,7 +146,12 @@ pub fn open(bytes: &Bytes, options: &InputOptions) -> Result<Capture, RecordingE
 /// Returns the recording's core, or else notes why it cannot be used.
 fn core(members: &HashMap<String, Bytes>, notes: &mut Vec<String>) -> Option<Core> {
     let reason = match members.get(CORE).map(|bytes| Core::parse(bytes, notes)) {
-        Some(Ok(core)) => return Some(core),
+        Some(Ok(mut core)) => {
+            if let Some(checksums) = members.get(CORE_CHECKSUMS) {
+                core.check_against(checksums.clone(), notes);
+            }
+            return Some(core);
+        }
         Some(Err(error)) => error.to_string(),
         None => "it is missing".into(),
     };
@@ -148,17 +172,6 @@ fn mistake(manifest: &Manifest) -> Option<ManifestMistake> {
         matches!(manifest.end, Some(manifest::End::Signal { thread: 0, .. }))
             .then_some(ManifestMistake::SignalToThreadZero)
     }
-}
-
-/// Returns as much of each regular file as there is, up to the first damaged header.
-fn members(bytes: &Bytes) -> HashMap<String, Bytes> {
-    let mut archive = tar::Archive::new(Cursor::new(&bytes[..]));
-    let entries = archive.entries_with_seek().into_iter().flatten().map_while(Result::ok);
-    let member = |entry: tar::Entry<'_, _>| {
-        let name = String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").to_owned();
-        (name, section(bytes, entry.raw_file_position(), entry.size()))
-    };
-    entries.filter(|entry| entry.header().entry_type().is_file()).map(member).collect()
 }
 
 /// One of the manifest's files, as the archive holds it.
@@ -198,7 +211,12 @@ fn files(
 }
 
 /// Returns the journal's entries, or `None` if an index or an offset is out of range.
-fn entries(manifest: &Manifest, files: &[ArchivedFile], notes: &mut Vec<String>) -> Option<Vec<Entry>> {
+fn entries(
+    manifest: &Manifest,
+    files: &[ArchivedFile],
+    mut epochs: Epochs,
+    notes: &mut Vec<String>,
+) -> Option<Vec<Entry>> {
     let part = |bytes: &Bytes, offset: usize, size: usize| Some(bytes.slice_ref(bytes.get(offset..)?.get(..size)?));
     let mapping = |saved: &manifest::Mapping| {
         let range = Address(saved.start.0)..Address(saved.end.0);
@@ -265,7 +283,8 @@ fn entries(manifest: &Manifest, files: &[ArchivedFile], notes: &mut Vec<String>)
                 Entry::Stop { thread: id(thread)?, pc: Address(pc.0), code: spaces.get(space)?.clone() }
             }
             manifest::SavedEntry::Moved { thread } => Entry::Moved(id(thread)?),
-            manifest::SavedEntry::Together(_) => return None,
+            manifest::SavedEntry::Edit => Entry::edit(),
+            manifest::SavedEntry::Together(_) | manifest::SavedEntry::Epoch { .. } => return None,
         })
     };
     let dated = |saved: &manifest::ConcurrentTrace| {
@@ -279,13 +298,18 @@ fn entries(manifest: &Manifest, files: &[ArchivedFile], notes: &mut Vec<String>)
         }
         Some((chunk, Period { stream: saved.stream, span: saved.start..saved.end, shared_clock: true }))
     };
-    let any_entry = |saved: &manifest::SavedEntry| match saved {
-        manifest::SavedEntry::Together(parts) => {
-            parts.iter().map(dated).collect::<Option<_>>().map(|(chunks, periods)| Entry::Together(chunks, periods))
+    let mut entries = Vec::new();
+    for saved in &manifest.journal {
+        match saved {
+            manifest::SavedEntry::Together(parts) => {
+                let (chunks, periods) = parts.iter().map(dated).collect::<Option<_>>()?;
+                entries.push(Entry::Together(chunks, periods));
+            }
+            manifest::SavedEntry::Epoch { number, count } => entries.extend(epochs.take(*number, *count)?),
+            _ => entries.push(entry(saved)?),
         }
-        _ => entry(saved),
-    };
-    manifest.journal.iter().map(any_entry).collect()
+    }
+    Some(entries)
 }
 
 fn tracer(saved: &manifest::Tracer) -> Option<Tracer> {
@@ -315,7 +339,7 @@ fn unstable_memory(unstable: &manifest::Unstable) -> UnstableMemory {
         ranges.iter().map(|[start, end]| start.0..end.0).filter(|range| !range.is_empty()).collect()
     };
     UnstableMemory {
-        changed_files: Default::default(),
+        changed_files: set(&unstable.changed_files),
         unprotected: set(&unstable.unprotected),
         volatile: set(&unstable.volatile),
         call_outputs: unstable.call_outputs.iter().map(|(&thread, outputs)| (ThreadId(thread), set(outputs))).collect(),

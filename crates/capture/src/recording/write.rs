@@ -1,29 +1,33 @@
 //! Turns a journal into a manifest and the files that it refers to, and archives them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, Seek, SeekFrom, Write};
+use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use etmdb_core::{Library, Stop, StopReason, ThreadId};
+use etmdb_core::{Address, Library, Stop, StopReason, ThreadId};
 use etmdb_decode::{BlockCache, Chunk, Framing, Loss, Protocol, Tracer};
-use etmdb_image::Module;
+use etmdb_image::{Image, Module};
 use rangemap::RangeSet;
 
-use super::archive::{CORE, MANIFEST, RECORDING_FORMAT, header};
+use super::archive::{BUFFER, END, MANIFEST, RECORDING_FORMAT, header};
 use super::code_table::{CodeTable, FIRST_IMAGE, LOOSE_CODE, PERF_DATA, SYSROOT, push, under};
 use super::destination::{Destination, OnProgress, SaveError};
+use super::epoch::{Epoch, SavedArea};
 use super::manifest::{self, Hex, Manifest};
+use super::values::{Shortfall, append_core, append_epochs};
 use crate::core_file::{CoreSource, ReadMemory};
 use crate::journal::{Entry, Journal};
 use crate::perf::{PerfWriter, slices};
+use crate::state::StateReader;
 use crate::thread_code::ThreadCode;
 use crate::unstable::UnstableMemory;
 
 /// All that is saved of a run.
 pub struct Recording {
-    /// The trace and the stops.
+    /// All that was seen of the process.
     pub journal: Journal,
     /// What produced the trace, in words.
     pub source: String,
@@ -37,24 +41,45 @@ pub struct Recording {
     pub libraries: Vec<Library>,
     /// The last stop.
     pub end: Option<Stop>,
-    /// The state at that stop, if a core is to be saved.
+    /// The state at that stop, or just before the exit, if a core is to be saved.
     pub core: Option<CoreSource>,
-    /// The memory that could change with no store in the trace, if the recorder kept track of that.
-    pub unstable: Option<UnstableMemory>,
+    /// Reads the core's memory as far as it can. That needs no turn of the process's own thread, and is far quicker.
+    pub core_memory: Option<Box<StateReader>>,
 }
 
 impl Recording {
-    /// Saves the recording. `read` gives the memory for the core, and `on_progress` hears of the progress.
+    /// Saves the recording. `read` gives the rest of the core's memory, and `on_progress` hears of the progress.
+    ///
+    /// The oldest epochs are left out if there is no room for them, and the result then says so.
     pub fn save(
         &self,
         destination: &Destination,
         read: ReadMemory<'_>,
         on_progress: OnProgress<'_>,
-    ) -> Result<(), SaveError> {
+    ) -> Result<Option<Shortfall>, SaveError> {
         destination.write(on_progress, |out| self.write(out, read))
     }
 
-    pub(super) fn write(&self, out: &mut (impl Write + Seek), read: ReadMemory<'_>) -> io::Result<()> {
+    pub(super) fn write(&self, out: &mut (impl Write + Seek), read: ReadMemory<'_>) -> io::Result<Option<Shortfall>> {
+        // What matters most comes first, in case the disk is short or a copy is cut.
+        let epochs = Epoch::all_in(&self.journal);
+        let mut buffered = BufWriter::with_capacity(BUFFER, &mut *out);
+        let images = self.write_path(&mut buffered, epochs.len())?;
+        buffered.seek(SeekFrom::Current(-(END.len() as i64)))?;
+        let mut read = |address: Address, buffer: &mut [u8]| {
+            let done = self.core_memory.as_ref().map_or(0, |quick| quick(address, buffer));
+            if done < buffer.len() { done + read(address + done as u64, &mut buffer[done..]) } else { done }
+        };
+        let in_core = match &self.core {
+            Some(core) => append_core(&mut buffered, core, &mut read, epochs.last())?,
+            None => RangeSet::new(),
+        };
+        buffered.into_inner().map_err(io::IntoInnerError::into_error)?;
+        append_epochs(out, &epochs, &in_core, &images)
+    }
+
+    /// Writes an archive of the manifest, the trace and the code. Returns the images among the manifest's files.
+    fn write_path(&self, out: &mut impl Write, epochs: usize) -> io::Result<Vec<Arc<Image>>> {
         let mut code = CodeTable::default();
         let spaces: Vec<_> = self.journal.entries.iter().map(|entry| entry.code().map(|s| code.space(&s))).collect();
         let mut thread_spaces = |chunk: &Chunk| match ThreadCode::of(chunk) {
@@ -67,7 +92,7 @@ impl Recording {
         let shared = self.journal.entries.iter().filter(is_together).flat_map(Entry::chunks);
         let mut thread_spaces = Vec::from_iter(shared.map(&mut thread_spaces)).into_iter();
         let members = code.member_names();
-        let mut manifest = self.describe(&code);
+        let mut manifest = Manifest { epochs, ..self.describe(&code) };
 
         let mut perf = PerfWriter::new(self.pid, self.journal.chunks());
         for thread in manifest.threads.iter().filter(|thread| thread.process.is_none()) {
@@ -88,6 +113,7 @@ impl Recording {
             code.loose.extend_from_slice(&chunk.bytes);
             (LOOSE_CODE, code.loose.len() - chunk.bytes.len()..code.loose.len())
         };
+        let mut epoch = None;
         for (entry, space) in self.journal.entries.iter().zip(spaces.into_iter().map(Option::unwrap_or_default)) {
             let entry = match entry {
                 Entry::Trace(chunk) => trace_entry(chunk, space, store(chunk, false, &mut perf), &mut manifest.tracers),
@@ -115,8 +141,18 @@ impl Recording {
                 }
                 Entry::Stop { thread, pc, .. } => manifest::SavedEntry::Stop { thread: thread.0, pc: Hex(pc.0), space },
                 Entry::Moved(thread) => manifest::SavedEntry::Moved { thread: thread.0 },
-                // The format has no place for these.
-                Entry::Syscall(_) | Entry::Signal(_) | Entry::Snapshot { .. } | Entry::Edit { .. } => continue,
+                Entry::Edit { .. } => manifest::SavedEntry::Edit,
+                Entry::Snapshot { .. } => {
+                    let number = epoch.map_or(0, |before| before + 1);
+                    manifest::SavedEntry::Epoch { number: *epoch.insert(number), count: 1 }
+                }
+                Entry::Syscall(_) | Entry::Signal(_) => {
+                    if let Some(manifest::SavedEntry::Epoch { count, .. }) = manifest.journal.last_mut() {
+                        *count += 1;
+                        continue;
+                    }
+                    manifest::SavedEntry::Epoch { number: *epoch.get_or_insert(0), count: 1 }
+                }
             };
             manifest.journal.push(entry);
         }
@@ -142,7 +178,6 @@ impl Recording {
         manifest.filters = code.filters;
         let manifest = serde_json::to_vec(&manifest)?;
 
-        // What matters most comes first, in case a copy is cut short.
         let mut archive = tar::Builder::new(out);
         archive.append_data(&mut header(manifest.len() as u64), MANIFEST, &manifest[..])?;
         for (member, _, bytes) in &files {
@@ -153,10 +188,8 @@ impl Recording {
             header.set_entry_type(tar::EntryType::Link);
             archive.append_link(&mut header, name, target)?;
         }
-        if let Some(core) = &self.core {
-            append_core(archive.get_mut(), core, read)?;
-        }
-        archive.finish()
+        archive.finish()?;
+        Ok(code.images)
     }
 
     /// Returns a manifest that describes the process, and has no trace or code yet.
@@ -181,6 +214,7 @@ impl Recording {
             let process = Some(manifest::ForeignProcess { pid: foreign.pid, program });
             manifest::Thread { name: foreign.name.clone(), process, ..thread(id) }
         });
+        let facts = &self.journal.facts;
         Manifest {
             format: RECORDING_FORMAT.into(),
             version: manifest::NEWEST_VERSION,
@@ -196,7 +230,10 @@ impl Recording {
                 _ => None,
             }),
             has_core: self.core.is_some(),
-            unstable: self.unstable.as_ref().map(describe_unstable),
+            unstable: facts.unstable.as_ref().map(describe_unstable),
+            auxv: facts.auxv.clone(),
+            system_registers: facts.system_registers.iter().map(|(&name, &value)| (name, Hex(value))).collect(),
+            earlier_areas: self.journal.earlier_areas.iter().map(SavedArea::of).collect(),
             ..Manifest::default()
         }
     }
@@ -248,27 +285,12 @@ fn tracer(tracer: &Tracer) -> manifest::Tracer {
     manifest::Tracer { id: tracer.id.0, protocol: protocol.into(), registers }
 }
 
-/// Appends the core, and then fills in its header.
-///
-/// A core may be larger than memory, and its size is known only once it is written.
-fn append_core(out: &mut (impl Write + Seek), core: &CoreSource, read: ReadMemory<'_>) -> io::Result<()> {
-    const BLOCK: u64 = 512;
-    let start = out.seek(SeekFrom::Current(BLOCK as i64))?;
-    core.write(out, read)?;
-    let size = out.stream_position()? - start;
-    let mut header = header(size);
-    header.set_path(CORE)?;
-    header.set_cksum();
-    out.seek(SeekFrom::Start(start - BLOCK))?;
-    out.write_all(header.as_bytes())?;
-    out.seek(SeekFrom::Start(start + size.next_multiple_of(BLOCK))).map(drop)
-}
-
 fn describe_unstable(unstable: &UnstableMemory) -> manifest::Unstable {
     let list = |ranges: &RangeSet<u64>| ranges.iter().map(|range| [Hex(range.start), Hex(range.end)]).collect();
     manifest::Unstable {
         unprotected: list(&unstable.unprotected),
         volatile: list(&unstable.volatile),
+        changed_files: list(&unstable.changed_files),
         call_outputs: unstable.call_outputs.iter().map(|(thread, outputs)| (thread.0, list(outputs))).collect(),
     }
 }
