@@ -46,7 +46,8 @@ def emulated(program: Path, arguments: Command, commands: list[str], *options: s
 
 
 def compared(measure: str, limit: float, ours: float, other: float) -> Row:
-    result = f"{ours / other:.2g}x, {duration(ours)} against {duration(other)}"
+    ratio = float(f"{ours / other:.2g}")
+    result = f"{ratio:g}x, {duration(ours)} against {duration(other)}"
     return Row(measure, f"at most {limit:g}x", result, ours / other <= limit)
 
 

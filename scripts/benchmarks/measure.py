@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import platform
 import re
 import signal
 import subprocess
@@ -19,6 +20,7 @@ HERE = Path(__file__).resolve().parent
 ETMDB = Path(os.environ["ETMDB"]).resolve()
 MIB = 1 << 20
 TIME_LIMIT = 600
+HEADING = "| Row | Measure | Target | Result |\n|---|---|---|---|"
 
 Command = Sequence[Union[str, int, Path]]
 
@@ -28,6 +30,10 @@ class Row(NamedTuple):
     target: str
     result: str
     is_met: bool = True
+
+    def markdown(self, name: str) -> str:
+        result = self.result if self.is_met else f"**Missed:** {self.result}"
+        return f"| `{name}` | {self.measure} | {self.target} | {result} |"
 
 
 class Timed(NamedTuple):
@@ -85,6 +91,13 @@ def find(pattern: str, text: str) -> str:
     if not found:
         sys.exit(f"{pattern!r} is missing from:\n{text[-3000:]}")
     return str(found[-1])
+
+
+def processor() -> str:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return (
+        f"{os.cpu_count()} cores, {model[1] if model else platform.machine()}, load average {os.getloadavg()[0]:.1f}."
+    )
 
 
 def duration(seconds: float) -> str:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
-import platform
 import re
 import tempfile
 from pathlib import Path
 
 import debugging
 import decoding
-from measure import Bench, output
+from measure import HEADING, Bench, output, processor
 
 ROWS = {
     "one-job": decoding.one_job,
@@ -30,16 +29,12 @@ ROWS = {
 
 
 def machine(scratch: str) -> str:
-    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     tools = (["gdb-multiarch"], [os.environ["ETMDB_QEMU"]], ["perf"])
     versions = [re.findall(r"\d+\.\d+", output([*tool, "--version"]))[0] for tool in tools]
     opencsd = re.findall(
         r"Library Version : (\S+)", output(["env", "-C", scratch, "trc_pkt_lister", "-help"], check=False)
     )[0]
-    return (
-        f"{os.cpu_count()} cores, {model[1] if model else platform.machine()}, load average {os.getloadavg()[0]:.1f}. "
-        "GDB {}, QEMU {}, perf {}, OpenCSD {}.".format(*versions, opencsd)
-    )
+    return "{} GDB {}, QEMU {}, perf {}, OpenCSD {}.".format(processor(), *versions, opencsd)
 
 
 def main() -> None:
@@ -50,12 +45,11 @@ def main() -> None:
         if name not in ROWS:
             parser.error(f"there is no row {name!r}: choose from {', '.join(ROWS)}")
     with tempfile.TemporaryDirectory() as scratch:
-        print(f"{machine(scratch)}\n\n| Row | Measure | Target | Result |\n|---|---|---|---|", flush=True)
+        print(f"{machine(scratch)}\n\n{HEADING}", flush=True)
         bench = Bench(Path(scratch))
         for name in names or ROWS:
             for row in ROWS[name](bench):
-                result = row.result if row.is_met else f"**Missed:** {row.result}"
-                print(f"| `{name}` | {row.measure} | {row.target} | {result} |", flush=True)
+                print(row.markdown(name), flush=True)
 
 
 if __name__ == "__main__":

@@ -34,3 +34,4 @@ mod true_frames;
 mod true_registers;
 mod values;
 mod watchpoints;
+mod whole_history;

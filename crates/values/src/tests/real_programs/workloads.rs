@@ -32,11 +32,11 @@ impl Workload {
         };
         let text = |lines| file("text", prose(scaled(lines)));
         match name {
-            "jq" => Self::of("jq", &["-n", "--argjson", "size", &size(2500), "-f", &script("orders.jq")]),
-            "python3" => Self::of("python3", &["-B", "-S", &script("orbits.py"), &size(16_000)]),
+            "jq" => Self::of("jq", &["-n", "--argjson", "size", &size(1100), "-f", &script("orders.jq")]),
+            "python3" => Self::of("python3", &["-B", "-S", &script("orbits.py"), &size(6000)]),
             "bash" => Self::of("bash", &[&script("primes.bash"), &size(400)]),
-            "perl" => Self::of("perl", &[&script("words.pl"), text(5000)]),
-            "gawk" => Self::of("gawk", &["-f", &script("columns.awk"), text(5000)]),
+            "perl" => Self::of("perl", &[&script("words.pl"), text(1300)]),
+            "gawk" => Self::of("gawk", &["-f", &script("columns.awk"), text(6500)]),
             "sqlite3" => {
                 let set_size = format!(".parameter set @size {}", size(9000));
                 Self::of("sqlite3", &["-bail", "ledger.db", &set_size, &format!(".read '{}'", script("ledger.sql"))])
@@ -65,8 +65,8 @@ impl Workload {
                 Self { client: Some(client), ..Self::of("lighttpd", &["-D", "-f", file("lighttpd.conf", settings)]) }
             }
             "go" => Self::of("go-program", &[text(20_000)]),
-            "rust" => Self::of("rust-program", &[text(20_000)]),
-            "musl" => Self::of("musl-program", &[text(10_000)]),
+            "rust" => Self::of("rust-program", &[text(16_000)]),
+            "musl" => Self::of("musl-program", &[text(20_000)]),
             _ => panic!("there is no workload for {name}"),
         }
     }

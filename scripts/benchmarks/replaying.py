@@ -1,0 +1,194 @@
+"""What past values cost: to record, to replay, to search and to keep."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from pathlib import Path
+from statistics import median
+from typing import Iterator
+
+from debugging import QEMU, ROOT, Session, compared
+from measure import ETMDB, MIB, Bench, Command, Row, duration, find, info, timed
+
+SYSROOT = Path(os.environ["ETMDB_REAL_SYSROOT"])
+SERVICE = ROOT / "tests/programs/values/long_service.c"
+# The instructions in a round of the service's loop.
+ROUND = 20
+# The instructions between the places that `forward` visits. An epoch must be no shorter, or some would be skipped.
+STRIDE = 4_000_000
+HISTORY_SIZE = 256 * MIB
+# The memory that etmdb may take besides its history.
+ALLOWANCE = 256 * MIB
+
+
+class ReplayBench(Bench):
+    """The programs at some percentage of their sizes, and perhaps an older etmdb to compare with."""
+
+    def __init__(self, scratch: Path, percent: int, older: Path | None) -> None:
+        super().__init__(scratch)
+        self.percent = percent
+        self.older = older
+
+    def scaled(self, size: float) -> int:
+        return int(size * self.percent / 100)
+
+    def service(self, instructions: float, heap_mib: int = 0) -> Command:
+        program = self.build("aarch64-linux-gnu-gcc", SERVICE, "-g", "-O0", "-static")
+        return [program, self.scaled(instructions / ROUND), self.scaled(heap_mib)]
+
+    def programs(self) -> dict[str, Command]:
+        script = ROOT / "tests/programs/real/orders.jq"
+        jq: Command = [SYSROOT / "usr/bin/jq", "-n", "--argjson", "size", self.scaled(5500), "-f", script]
+        return {"jq": jq, "a loop": self.service(1e9)}
+
+    def record(self, command: Command, *options: str, etmdb: Path = ETMDB) -> tuple[Path, float]:
+        """Returns the recording of a command, and the seconds that it took to make."""
+        path = self.scratch / "run.etmdb"
+        path.unlink(missing_ok=True)
+        recorder: Command = [etmdb, "record", "--emulate", "--sysroot", SYSROOT, "-o", path, *options, "--", *command]
+        run = timed(recorder, check=False, errors=True)
+        if not path.exists():
+            raise SystemExit(f"{recorder} saved nothing:\n{run.output[-2000:]}")
+        return path, run.seconds
+
+
+def qemu_seconds(command: Command) -> float:
+    # The service aborts, and a core of that would take time.
+    plain: Command = ["prlimit", "--core=0", QEMU, "-L", SYSROOT, *command]
+    return median(timed(plain, check=False).seconds for _ in range(3))
+
+
+def pipe(*words: str | int | Path) -> str:
+    return shlex.join(map(str, words))
+
+
+def live(command: Command, commands: list[str], etmdb: Path = ETMDB, *, script: bool = True) -> Session:
+    """Returns a session with the service. An older etmdb may not suit the Python script."""
+    target = "| exec " + pipe(etmdb, "run", "--stdio", "--emulate", "--", *command)
+    return Session(target, commands, Path(str(command[0])), script=script)
+
+
+def visit(place: int | str, expression: str) -> list[str]:
+    return [f"time visit 1 record goto {place}", f"time visit 1 print {expression}"]
+
+
+def visit_times(session: Session, count: int) -> list[float]:
+    """Returns the seconds of each visit, or exits unless there were `count` that all gave a number."""
+    values = re.findall(r"^\$\d+ = -?\d+$", session.text, re.MULTILINE)
+    if len(values) != count:
+        raise SystemExit(f"{len(values)} of {count} values were known:\n{session.text[-3000:]}")
+    seconds = [float(text) for text in re.findall(r"^timed visit (.*)", session.text, re.MULTILINE)]
+    return [goto + value for goto, value in zip(seconds[::2], seconds[1::2])]
+
+
+def forward(bench: ReplayBench) -> Iterator[Row]:
+    core = min(os.sched_getaffinity(0))
+    for name, command in bench.programs().items():
+        recording, _ = bench.record(command)
+        instructions = info(recording).info["instructions"]
+        # A value in each epoch has all of them replayed. GDB's own time counts against etmdb.
+        places = range(instructions % STRIDE or STRIDE, instructions + 1, STRIDE)
+        target = "| " + pipe("taskset", "-c", core, ETMDB, "replay", "--stdio", recording)
+        session = Session(target, [line for place in places for line in visit(place - 1000, "$x19")])
+        measure = f"Replay of {instructions / 1e6:.0f} M instructions of {name} on one core, against plain QEMU"
+        yield compared(measure, 6, sum(visit_times(session, len(places))), qemu_seconds(command))
+
+
+def watchpoint(bench: ReplayBench) -> Iterator[Row]:
+    command = bench.service(7e8)
+    theirs = qemu_seconds(command)
+    for page, expression in [("that is always written", "service->limit"), ("that is left alone", "service->name[0]")]:
+        commands = ["tbreak reload", "continue", f"watch -l {expression}", "time search 1 reverse-continue"]
+        session = live(command, [*commands, "frame", "info record"])
+        find(r"^#0 .*configure \(", session.text)
+        measure = f"A watchpoint across {session.instructions() / 1e6:.0f} M instructions, in a page {page}"
+        yield compared(f"{measure}, against plain QEMU", 6, session.seconds("search"), theirs)
+
+
+def first_value(bench: ReplayBench) -> Iterator[Row]:
+    def slowest(instructions: float) -> float:
+        places = [bench.scaled(instructions * share) for share in (0.53, 0.11, 0.97, 0.29, 0.71)]
+        visits = [line for place in places for line in visit(place, "service->digest")]
+        return max(visit_times(live(bench.service(instructions), ["continue", *visits]), len(places)))
+
+    def step(etmdb: Path) -> float:
+        commands = ["tbreak reload", "continue", "reverse-stepi", "time step 300 reverse-stepi", "frame"]
+        session = live(bench.service(1e7), commands, etmdb, script=False)
+        find(r"^#0 .*work \(", session.text)
+        return session.seconds("step")
+
+    short, long = slowest(1e8), slowest(1e9)
+    measure = f"The first value at the slowest of five places in {bench.scaled(1000)} M instructions"
+    yield compared(f"{measure}, against a tenth as many", 1.25, long, short)
+    yield compared("The same, against plain QEMU's run", 1, long, qemu_seconds(bench.service(1e9)))
+    if bench.older:
+        yield compared("A later `reverse-stepi`, against the older etmdb", 1.25, step(ETMDB), step(bench.older))
+
+
+def condition(bench: ReplayBench) -> Iterator[Row]:
+    command = bench.service(1e8)
+    line = next(number for number, text in enumerate(SERVICE.read_text().splitlines(), 1) if "* 33" in text)
+
+    def false_hit(hits: int, evaluator: str, etmdb: Path) -> float:
+        wanted = int(str(command[1])) - 1 - hits
+        commands = ["tbreak reload", "continue", "reverse-stepi", f"set breakpoint condition-evaluation {evaluator}"]
+        commands += [f"break {SERVICE.name}:{line} if round == {wanted}", "time search 1 reverse-continue"]
+        session = live(command, [*commands, "print round"], etmdb, script=False)
+        find(rf"^\$1 = {wanted}$", session.text)
+        return session.seconds("search") / hits
+
+    ours, theirs = false_hit(bench.scaled(200_000), "auto", ETMDB), false_hit(1000, "host", bench.older or ETMDB)
+    other = "the older etmdb" if bench.older else "GDB's evaluating it"
+    yield compared(f"A false hit of a conditional breakpoint, against {other}", 0.01, ours, theirs)
+
+
+def recording(bench: ReplayBench) -> Iterator[Row]:
+    def seconds(command: Command, *options: str, etmdb: Path = ETMDB) -> float:
+        return median(bench.record(command, *options, etmdb=etmdb)[1] for _ in range(3))
+
+    for name, command in bench.programs().items():
+        ours = seconds(command, "--values", "on")
+        yield compared(
+            f"`etmdb record` of {name}, against `--values off`", 1.3, ours, seconds(command, "--values", "off")
+        )
+        if bench.older:
+            yield compared("The same, against the older etmdb", 1.3, ours, seconds(command, etmdb=bench.older))
+
+
+def heap(bench: ReplayBench) -> Iterator[Row]:
+    saved = bench.scratch / "heap.etmdb"
+    mib = bench.scaled(1024)
+
+    def session(heap_mib: int, etmdb: Path) -> Session:
+        commands = ["tbreak work", "continue", "time run 1 continue", f"time save 1 monitor record save {saved}"]
+        # The program has since cleared both of these bytes.
+        commands += ["tbreak reload", "reverse-continue", "print/d heap[0]", f"print/d heap[{mib * MIB}]"]
+        result = live(bench.service(5e8, heap_mib), commands, etmdb, script=False)
+        saved.unlink()
+        return result
+
+    large = session(1024, ETMDB)
+    is_known = f"$1 = 1\n$2 = {mib * MIB // 512 % 100 + 1}\n" in large.text
+    yield Row(f"Past values at both ends of a heap of {mib} MiB", "known", "known" if is_known else "unknown", is_known)
+    measure = "A run that changes little of it, against the same with no heap"
+    yield compared(measure, 1.25, large.seconds("run"), session(0, ETMDB).seconds("run"))
+    if bench.older:
+        older = session(1024, bench.older).seconds("save")
+        yield compared("Saving it, against the older etmdb", 0.2, large.seconds("save"), older)
+    else:
+        yield Row("Saving it", "", duration(large.seconds("save")))
+
+
+def memory(bench: ReplayBench) -> Iterator[Row]:
+    # GDB's only child is the server.
+    status = "shell grep VmHWM /proc/$(tr ' ' '\\n' </proc/$PPID/task/$PPID/children | head -n 1)/status"
+    commands = ["continue", "tbreak reload", "reverse-continue", "print service->limit", "record goto begin"]
+    session = live(bench.service(1e10), [*commands, "print service->digest", "info record", status])
+    find(r"^\$1 = 10$", session.text)
+    peak, first = int(find(r"VmHWM:\s*(\d+)", session.text)) << 10, int(find(r"At instruction (\d+)", session.text))
+    result = f"{peak / MIB:.0f} MiB, with the newest {session.instructions() / 1e6:.0f} M kept"
+    measure = f"Peak memory after {(first + session.instructions()) / 1e6:.0f} M instructions"
+    target = f"`history-size` ({HISTORY_SIZE // MIB} MiB) and {ALLOWANCE // MIB} MiB"
+    yield Row(measure, target, result, peak <= HISTORY_SIZE + ALLOWANCE)
