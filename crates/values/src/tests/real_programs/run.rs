@@ -58,7 +58,7 @@ impl Run {
             // Stops come more often than dumps, since some are in system calls.
             let now = instructions(&histories);
             pause = if now - before < spacing / 3 { pause * 5 / 4 } else { pause / 2 };
-            pause = pause.clamp(Duration::from_micros(200), Duration::from_millis(200));
+            pause = pause.max(Duration::from_micros(200));
             let history = histories.get(stop.thread).unwrap();
             if now - last_dump >= spacing * 3 / 4 && !follows_system_call(history, history.end()) {
                 dumps.push(Dump { at: histories.ends(), state: copier.copy(&mut process, usize::MAX).0 });
@@ -67,6 +67,8 @@ impl Run {
             if let Some(finished) = client.take_if(|client| client.is_finished()) {
                 finished.join().expect("the client failed");
                 action = Some((ThreadId(process.id()), Action::Continue(Some(SIGTERM))));
+                // The server may act on it only when a wait times out, and each stop starts that wait again.
+                pause = TIME_LIMIT;
             }
         };
         let errors = fs::read_to_string(directory.join("stderr")).unwrap();
