@@ -50,9 +50,9 @@ fn a_report_names_the_free() {
     let program = build("use_after_free.c", &[]);
     let report = support::run(etmdb().arg("report").arg(record(&program)));
     let report = String::from_utf8(report.stdout).unwrap();
-    let (_, origin) = report.split_once("Where the pointer came from").expect(&report);
-    let origin = origin.split("\n\n").next().unwrap();
-    assert!(origin.contains("stored") && !origin.contains("No store") && !origin.contains("unknown"), "{report}");
+    let (_, store) = report.split_once("It was last stored at ").expect(&report);
+    let callers = store.lines().find(|line| line.contains("called from")).expect(&report);
+    assert!(callers.contains("cancel"), "{report}");
 }
 
 const ROUNDS: u32 = 5_000_000;

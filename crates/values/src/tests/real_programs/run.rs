@@ -95,9 +95,10 @@ impl Run {
             libraries: Vec::new(),
             end: Some(self.end),
             core: None,
-            unstable: self.process.unstable_memory(),
+            core_memory: None,
         };
-        recording.save(&Destination::new(path).unwrap(), &mut |_, _| 0, &mut |_| Ok(())).unwrap();
+        let shortfall = recording.save(&Destination::new(path).unwrap(), &mut |_, _| 0, &mut |_| Ok(())).unwrap();
+        assert!(shortfall.is_none(), "there is no room for the whole recording");
     }
 }
 
