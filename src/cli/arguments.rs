@@ -233,12 +233,16 @@ pub struct Tracing {
     /// The CoreSight sink, such as tmc_etr0 [default: the kernel's choice]
     #[arg(long, value_name = "NAME", value_parser = parse_sink)]
     sink: Option<Sink>,
-    /// How much trace to keep from one stop to the next [default: 4M]
+    /// How much trace to keep from one stop to the next, where the sink wraps [default: 4M]
     #[arg(long, value_name = "N", value_parser = parse_size)]
     buffer_size: Option<u64>,
-    /// How much memory the history of all stops may take [default: 256M, or four buffers if that is more]
+    /// How much memory the history of all stops may take [default: 256M, or 1G with values in the emulator, or four
+    /// buffers if that is more]
     #[arg(long, value_name = "N", value_parser = parse_size)]
     pub history_size: Option<u64>,
+    /// Take snapshots and log system calls, for the values of the past. With off, the process is never stopped for that
+    #[arg(long, value_name = "on|off", default_value = "on", value_parser = parse_switch, action = ArgAction::Set)]
+    values: bool,
     /// parallel, or exact to have threads take turns on one CPU [default: the one that loses no trace]
     #[arg(long, value_parser = parse_mode)]
     mode: Option<Mode>,
@@ -278,6 +282,7 @@ impl Tracing {
             cycles: self.cycles,
             return_stack: self.retstack,
             filter: self.filter.clone(),
+            values_off: !self.values,
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use etmdb_capture::{Destination, Journal, SaveError};
+use etmdb_capture::{Destination, Entry, Journal, SaveError};
 use etmdb_core::progress::Progress;
 use etmdb_core::{Action, Signal, Stop, StopReason};
 use etmdb_live::{Process, TraceSetup};
@@ -17,7 +17,7 @@ use signal_hook::consts::SIGUSR2;
 use super::arguments::Record;
 use super::messages::tell;
 use super::{process, server};
-use crate::inferior::{recording_of, take_entries, update_facts};
+use crate::inferior::{Snapshotter, history_limit, recording_of, take_entries, update_facts};
 use crate::report::{Plain, SignalName};
 
 /// How soon a signal to us is noticed.
@@ -31,6 +31,7 @@ struct Recorder<'a> {
     /// The recording under way, until a crash is saved: what its handlers do next must not replace it.
     setup: Option<TraceSetup>,
     journal: Journal,
+    snapshotter: Snapshotter,
     /// Whether the last attempt to save failed.
     failed: bool,
 }
@@ -58,9 +59,22 @@ pub fn record(options: &Record) -> anyhow::Result<ExitCode> {
     ));
     let mut journal = Journal::default();
     update_facts(&mut *process, &mut journal.facts);
-    let mut recorder = Recorder { options, process, destination, setup: Some(setup), journal, failed: false };
+    let mut recorder = Recorder {
+        options,
+        process,
+        destination,
+        setup: Some(setup),
+        journal,
+        snapshotter: Snapshotter::default(),
+        failed: false,
+    };
     let code = recorder.run(&quit, &snapshot).context("lost control of the process")?;
     Ok(if recorder.failed { ExitCode::FAILURE } else { code.into() })
+}
+
+/// Whether the process is gone.
+fn is_end(stop: Stop) -> bool {
+    matches!(stop.reason, StopReason::Exited(_) | StopReason::Killed(_))
 }
 
 impl Recorder<'_> {
@@ -68,6 +82,7 @@ impl Recorder<'_> {
     fn run(&mut self, quit: &AtomicBool, snapshot: &AtomicBool) -> anyhow::Result<u8> {
         let is_asked = || quit.load(Ordering::Relaxed) || snapshot.load(Ordering::Relaxed);
         let mut delivery = None;
+        self.take_snapshot();
         loop {
             self.process.resume(delivery.take().as_slice(), true)?;
             let mut interrupted = false;
@@ -80,8 +95,17 @@ impl Recorder<'_> {
                 if let Some(stop) = self.process.wait(POLL)? {
                     break stop;
                 }
+                let limit = self.history_limit();
+                if let Some(entries) = self.snapshotter.end_epoch(&mut *self.process, limit) {
+                    self.add(entries);
+                }
             };
-            self.collect_trace();
+            let entries = take_entries(&mut *self.process, self.setup.as_mut());
+            self.snapshotter.note_entries(&entries);
+            self.add(entries);
+            if self.snapshotter.is_epoch_full(self.history_limit()) && !is_end(stop) {
+                self.take_snapshot();
+            }
             self.relay_warnings();
 
             match stop.reason {
@@ -99,6 +123,7 @@ impl Recorder<'_> {
                         self.process.stop_trace();
                         self.setup = None;
                         self.journal = Journal::default();
+                        self.snapshotter = Snapshotter::default();
                     }
                     delivery = Some((stop.thread, Action::Continue(Some(signal))));
                     // A fatal signal must not be lost with the detach. Any other request can be met now, before the
@@ -130,15 +155,26 @@ impl Recorder<'_> {
         }
     }
 
-    /// Adds the last run to the journal, and drops the oldest runs if it has grown too large.
-    fn collect_trace(&mut self) {
-        let entries = take_entries(&mut *self.process, self.setup.as_mut());
-        let (count, buffer_size) = (entries.len(), self.setup.as_ref().map_or(0, |setup| setup.buffer_size));
+    /// Adds the last run to the journal, and drops the oldest runs or epochs if it has grown too large.
+    fn add(&mut self, entries: Vec<Entry>) {
+        let count = entries.len();
         for entry in entries {
             self.journal.push(entry);
         }
-        let limit = etmdb_history::limit(self.options.tracing.history_size, buffer_size);
-        self.journal.trim(limit, self.journal.entries.len().saturating_sub(count));
+        self.journal.trim(self.history_limit(), self.journal.entries.len().saturating_sub(count));
+    }
+
+    /// Begins an epoch at this stop, if there are epochs.
+    fn take_snapshot(&mut self) {
+        if self.setup.as_ref().is_some_and(|setup| setup.has_epochs) {
+            let limit = self.history_limit();
+            let snapshot = self.snapshotter.take_at_stop(&mut *self.process, limit);
+            self.add(vec![snapshot]);
+        }
+    }
+
+    fn history_limit(&self) -> u64 {
+        history_limit(self.options.tracing.history_size, self.setup.as_ref())
     }
 
     /// Whether the process was sent the signal, rather than stopped by us.
@@ -150,6 +186,12 @@ impl Recorder<'_> {
 
     /// Saves the recording, and tells the user on what `occasion`.
     fn save(&mut self, stop: Stop, occasion: &str) {
+        let limit = self.history_limit();
+        if !is_end(stop)
+            && let Some(snapshot) = self.snapshotter.before_save(&mut *self.process, limit)
+        {
+            self.add(vec![snapshot]);
+        }
         let path = Plain(self.destination.path.display());
         let Some(setup) = &self.setup else {
             return tell(format_args!("{occasion}. Recording stopped at the earlier signal."));

@@ -5,7 +5,7 @@ use etmdb_live::{Mode, Scope, TraceOptions};
 
 /// What `record btrace etm` takes. Completion is read from it: a value in capitals is for the user to fill in.
 pub const RECORD_ARGUMENTS: &str = "[sink=NAME] [buffer-size=N] [mode=parallel|exact] [scope=thread|cpu] [cpus=LIST] \
-    [kernel=on|off] [timestamps=on|off] [cycles=on|off] [retstack=on|off] [filter=NAME,...]";
+    [kernel=on|off] [timestamps=on|off] [cycles=on|off] [retstack=on|off] [filter=NAME,...] [values=on|off]";
 
 /// Applies one `name=value` of [`RECORD_ARGUMENTS`].
 pub fn apply_option(options: &mut TraceOptions, argument: &str) -> Result<(), String> {
@@ -28,6 +28,7 @@ pub fn apply_option(options: &mut TraceOptions, argument: &str) -> Result<(), St
         "timestamps" => options.timestamps = switch()?,
         "cycles" => options.cycles = switch()? == Some(true),
         "retstack" => options.return_stack = switch()? == Some(true),
+        "values" => options.values_off = switch()? == Some(false),
         "filter" => {
             let names = value.into_iter().flat_map(|names| names.split(','));
             options.filter = names.map(parse_filter).collect::<Result<_, _>>()?;
@@ -114,7 +115,7 @@ mod tests {
     #[test]
     fn each_option_is_set_and_goes_back_to_its_default() {
         let line = "sink=@etr buffer-size=1K mode=exact scope=cpu cpus=2,3 kernel=on timestamps=off cycles=on \
-                    retstack=on filter=f,g@libc.so.6";
+                    retstack=on filter=f,g@libc.so.6 values=off";
         let mut options = TraceOptions::default();
         for argument in line.split(' ') {
             apply_option(&mut options, argument).unwrap();
@@ -130,6 +131,7 @@ mod tests {
             cycles: true,
             return_stack: true,
             filter: vec!["f".into(), "g@libc.so.6".into()],
+            values_off: true,
         };
         assert_eq!(options, expected);
         for name in completions(&[]).iter().filter(|word| word.ends_with('=')) {

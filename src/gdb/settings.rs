@@ -47,7 +47,7 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "record btrace etm history-size",
         help: "How much memory a live history may take before its oldest part is dropped, in bytes or with K, M or G. \
-               default is 256M, or four buffers if that is more.",
+               default is 256M, or 1G with values in the emulator, or four buffers if that is more.",
         get: |settings| settings.history_size.map_or("default".into(), |size| size.to_string()),
         set: |settings, value| size_or_default(value).map(|size| settings.history_size = size),
     },

@@ -220,6 +220,7 @@ impl Tracing for FakeProcess {
             wrap_advice: String::new(),
             mode: None,
             notes: Vec::new(),
+            has_epochs: false,
             threads: Some(vec![ThreadId(self.id)]),
         })
     }

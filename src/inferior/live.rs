@@ -24,6 +24,8 @@ pub struct LiveProcess {
     recording: Option<TraceSetup>,
     /// Whether that recording has only some of the code.
     is_filtered: bool,
+    /// Whether it has the path alone.
+    values_off: bool,
     planted: Planted,
     signal: PendingSignal,
     last_stop: LastStop,
@@ -48,6 +50,7 @@ impl LiveProcess {
             process,
             recording: None,
             is_filtered: false,
+            values_off: false,
             planted: Planted::default(),
             signal: PendingSignal::default(),
             last_stop: LastStop::default(),
@@ -138,6 +141,8 @@ impl LiveProcess {
         let setup = self.process.start_trace(options)?;
         self.recording = Some(setup.clone());
         self.is_filtered = !options.filter.is_empty();
+        self.values_off = options.values_off;
+        self.are_facts_stale = true;
         Ok(setup)
     }
 
@@ -224,10 +229,15 @@ impl LiveProcess {
         self.signal.note(stop);
         self.last_stop.note_stop(stop);
         self.is_in_vfork = matches!(stop.reason, StopReason::Vforked(_));
-        let mut entries = take_entries(&mut *self.process, self.recording.as_mut());
-        entries.extend(self.process.take_syscalls());
+        let entries = take_entries(&mut *self.process, self.recording.as_mut());
+        self.snapshotter.note_entries(&entries);
         self.names.extend(self.process.exited_threads().iter().map(|thread| (thread.id, thread.name.clone())));
         Ok(Some((stop, entries)))
+    }
+
+    /// Returns the rest of an epoch and the snapshot that ends it, if the last wait returned for that.
+    pub fn end_epoch(&mut self, history_limit: u64) -> Option<Vec<Entry>> {
+        self.snapshotter.end_epoch(&mut *self.process, history_limit)
     }
 
     /// Changes a register. Returns the entries that tell the history, if that has put a traced thread elsewhere.
@@ -320,10 +330,11 @@ impl LiveProcess {
     pub fn before_edit(&mut self, history_limit: u64) -> Vec<Entry> {
         self.are_facts_stale = true;
         self.revision += 1;
-        if !self.has_values() {
+        if !self.can_have_values() || !self.snapshotter.note_edit() {
             return Vec::new();
         }
-        self.snapshotter.before_edit(&mut *self.process, history_limit)
+        let snapshot = self.has_values().then(|| self.snapshotter.take_at_stop(&mut *self.process, history_limit));
+        snapshot.into_iter().chain([Entry::edit()]).collect()
     }
 
     /// Returns the entries for the journal that are due before the process runs.
@@ -338,6 +349,11 @@ impl LiveProcess {
             return Vec::new();
         }
         self.snapshotter.before_run(&mut *self.process, histories, history_limit)
+    }
+
+    /// Returns the snapshot that is due before a recording is saved.
+    pub fn before_save(&mut self, history_limit: u64) -> Option<Entry> {
+        if self.has_values() { self.snapshotter.before_save(&mut *self.process, history_limit) } else { None }
     }
 
     /// Makes the next snapshot a first one, since the history that the others belonged to is gone.
@@ -365,7 +381,13 @@ impl LiveProcess {
         }
     }
 
-    fn has_values(&self) -> bool {
+    /// Whether snapshots are being taken.
+    pub fn has_values(&self) -> bool {
+        self.can_have_values() && !self.values_off
+    }
+
+    /// Whether any values are worked out, if only from the state at the end.
+    fn can_have_values(&self) -> bool {
         self.recording.is_some() && !self.process.architecture().is_aarch32()
     }
 }

@@ -25,6 +25,7 @@ pub use live::LiveProcess;
 pub use pending_signal::signal_of;
 pub use planted::PlantError;
 pub use recorded::RecordedProcess;
-pub use recording::{recording_of, take_entries, update_facts};
+pub use recording::{history_limit, recording_of, take_entries, update_facts};
 pub use saving::Saving;
+pub use snapshotter::Snapshotter;
 pub use state::Inferior;

@@ -8,9 +8,11 @@ use etmdb_live::{Process, TraceSetup};
 
 use super::final_core;
 
-/// Returns the trace since the last stop, and where each traced thread is now. It also brings `setup` up to date.
+/// Returns the trace and the system calls that have not been taken, and where each traced thread is now. It also brings
+/// `setup` up to date.
 pub fn take_entries(process: &mut dyn Process, setup: Option<&mut TraceSetup>) -> Vec<Entry> {
     let mut entries = process.take_trace();
+    entries.extend(process.take_syscalls());
     let Some(setup) = setup else { return entries };
     if let Some(current) = process.trace_setup() {
         *setup = current;
@@ -21,6 +23,12 @@ pub fn take_entries(process: &mut dyn Process, setup: Option<&mut TraceSetup>) -
         entries.extend(pc.map(|pc| Entry::Stop { thread, pc: Address(pc), code: code.clone() }));
     }
     entries
+}
+
+/// Returns how many bytes the history of a recording may take, given the size that the user has `chosen`.
+pub fn history_limit(chosen: Option<u64>, setup: Option<&TraceSetup>) -> u64 {
+    let (buffer_size, has_epochs) = setup.map_or((0, false), |setup| (setup.buffer_size, setup.has_epochs));
+    etmdb_history::limit(chosen, buffer_size, has_epochs)
 }
 
 /// Brings `facts` up to date. What a process that has ended can no longer say stays as it was.

@@ -18,7 +18,10 @@ fn gdb_completes_every_option_and_its_values() {
         let answer = gdb.run(&format!("complete record btrace etm {typed}"));
         Vec::from_iter(answer.lines().map(|line| line.strip_prefix("record btrace etm ").unwrap())).join(";")
     };
-    assert_eq!(complete(""), "buffer-size=;cpus=;cycles=;filter=;kernel=;mode=;retstack=;scope=;sink=;timestamps=");
+    assert_eq!(
+        complete(""),
+        "buffer-size=;cpus=;cycles=;filter=;kernel=;mode=;retstack=;scope=;sink=;timestamps=;values="
+    );
     assert_eq!(complete("mode="), "mode=exact;mode=parallel");
     assert_eq!(complete("cpus=1 scope=c"), "cpus=1 scope=cpu");
     assert_eq!(complete("ret"), "retstack=");

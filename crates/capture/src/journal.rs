@@ -10,7 +10,7 @@ use etmdb_image::{AddressSpace, Area};
 use super::{ForeignThread, Period, ThreadCode};
 use crate::delivery::Delivery;
 use crate::state::ProcessState;
-use crate::system_calls::Call;
+use crate::system_calls::{Call, Change};
 use crate::unstable::UnstableMemory;
 
 /// One thing that was seen of a live process.
@@ -36,14 +36,14 @@ pub enum Entry {
     Syscall(Arc<Call>),
     /// A signal handler was started.
     Signal(Arc<Delivery>),
-    /// The registers and memory of the process were copied at a stop.
+    /// The registers and memory of the process were copied, at a stop or between epochs.
     Snapshot {
         /// Where the threads stood. A history fills this in as it applies the entry.
         at: InstructionNumbers,
         /// The copy.
         state: Arc<ProcessState>,
-        /// The memory that it does not share with the snapshot before it.
-        new_bytes: u64,
+        /// The memory that only the snapshot before it needs, now that there is this one.
+        replaced_bytes: u64,
     },
     /// The debugger changed registers or memory. A snapshot at the same place has the state before or after that,
     /// according to its side of this entry.
@@ -58,8 +58,8 @@ pub type InstructionNumbers = BTreeMap<ThreadId, u64>;
 
 impl Entry {
     /// Returns a snapshot that no history has placed yet.
-    pub fn snapshot(state: ProcessState, new_bytes: u64) -> Self {
-        Self::Snapshot { at: InstructionNumbers::new(), state: Arc::new(state), new_bytes }
+    pub fn snapshot(state: ProcessState, replaced_bytes: u64) -> Self {
+        Self::Snapshot { at: InstructionNumbers::new(), state: Arc::new(state), replaced_bytes }
     }
 
     /// Returns an edit that no history has placed yet.
@@ -71,6 +71,11 @@ impl Entry {
     /// unbroken run up to the stop, rather than scraps from earlier stops as well.
     pub fn restarts(&self) -> bool {
         matches!(self, Self::Trace(Chunk { loss: Some(Loss::Wrapped), .. }))
+    }
+
+    /// Returns whether an epoch starts here: a stretch that can be replayed from this snapshot and the log.
+    pub fn starts_epoch(&self) -> bool {
+        matches!(self, Self::Snapshot { state, .. } if state.log.is_some())
     }
 
     /// Returns the code of the process at that time, if the entry has it.
@@ -87,9 +92,16 @@ impl Entry {
         code.into_iter().flat_map(|code| &code.foreign_threads).map(|(&thread, foreign)| (thread, foreign))
     }
 
-    /// Returns about how much memory it takes, without its code, a snapshot's pages or a system call's outputs.
-    pub fn bytes(&self) -> usize {
-        size_of::<Self>() + self.chunks().iter().map(|chunk| chunk.bytes.len() + 2 * size_of::<Chunk>()).sum::<usize>()
+    /// Returns about how much memory it adds to a journal, without its code.
+    pub fn bytes(&self) -> u64 {
+        const REGISTERS: u64 = 1024;
+        let contents = match self {
+            Self::Syscall(call) => call.bytes(),
+            Self::Signal(delivery) => REGISTERS + delivery.changes.iter().map(Change::bytes).sum::<u64>(),
+            Self::Snapshot { replaced_bytes, .. } => *replaced_bytes,
+            _ => self.chunks().iter().map(|chunk| (chunk.bytes.len() + 2 * size_of::<Chunk>()) as u64).sum(),
+        };
+        size_of::<Self>() as u64 + contents
     }
 
     /// Returns its trace.
@@ -154,17 +166,29 @@ impl Journal {
         }
     }
 
-    /// Drops the oldest trace until the rest takes `limit` bytes, but never an entry from `newest` on.
+    /// Drops the oldest entries until the rest take `limit` bytes, but never an entry from `newest` on. Epochs go
+    /// whole, and the last whole one stays.
     ///
     /// This is for a journal that has no history: the numbers of its instructions do not stay the same.
     pub fn trim(&mut self, limit: u64, newest: usize) {
         let mut bytes = 0;
         let is_beyond = |entry: &Entry| {
-            bytes += entry.bytes() as u64;
+            bytes += entry.bytes();
             bytes > limit
         };
-        let excess = self.entries.iter().rposition(is_beyond).map_or(0, |index| newest.min(index + 1));
-        if self.entries.drain(..excess).count() > 0 {
+        let Some(beyond) = self.entries.iter().rposition(is_beyond) else { return };
+        let starts = Vec::from_iter((0..self.entries.len()).filter(|&index| self.entries[index].starts_epoch()));
+        let excess = match &starts[..] {
+            [] => newest.min(beyond + 1),
+            [_] => 0,
+            // The bytes of a snapshot are freed with the epoch before it.
+            [earlier @ .., last_whole, _] => *earlier.iter().find(|&&start| start >= beyond).unwrap_or(last_whole),
+        };
+        let dropped = Vec::from_iter(self.entries.drain(..excess));
+        for entry in &dropped {
+            self.note_dropped(entry);
+        }
+        if !dropped.is_empty() {
             self.mark_start_as_lost();
         }
     }
@@ -172,7 +196,9 @@ impl Journal {
     /// Says that every thread has lost what came before the oldest trace.
     fn mark_start_as_lost(&mut self) {
         let Some(index) = self.entries.iter().position(|entry| !entry.chunks().is_empty()) else { return };
-        if let Entry::Trace(chunk) = &mut self.entries[index] {
+        // History starts again at a loss, so that must come before a snapshot.
+        let start = self.entries[..index].iter().position(Entry::starts_epoch).unwrap_or(index);
+        if let Entry::Trace(chunk) = &mut self.entries[start] {
             chunk.loss = Some(Loss::Wrapped);
         } else if let Some(code) = self.entries[index].code() {
             // A loss in one of several chunks would be that of its own thread alone.
@@ -184,7 +210,7 @@ impl Journal {
                 thread: None,
                 loss: Some(Loss::Wrapped),
             };
-            self.entries.insert(index, Entry::Trace(loss));
+            self.entries.insert(start, Entry::Trace(loss));
         }
     }
 

@@ -12,8 +12,8 @@ use etmdb_image::AddressSpace;
 
 use super::budget::Budget;
 use super::contradictions::Contradictions;
-use super::evidence_budget::EvidenceBudget;
 use super::order::{self, Item};
+use super::snapshot_budget::SnapshotBudget;
 use super::summariser::Summariser;
 use super::summary::{Content, PendingTimestamps, Piece, SegmentSummary};
 use super::time_slices::{LossInterval, TimeSlice, TimeSlicer};
@@ -53,7 +53,7 @@ pub struct Histories {
     unattributed: u64,
     journal: Journal,
     budget: Budget,
-    evidence: EvidenceBudget,
+    snapshots: SnapshotBudget,
     /// The version of the code in the newest entry.
     version: u64,
     jobs: NonZeroUsize,
@@ -74,7 +74,7 @@ impl Histories {
             unattributed: 0,
             journal: Journal::default(),
             budget: Budget::default(),
-            evidence: EvidenceBudget::default(),
+            snapshots: SnapshotBudget::default(),
             version: 0,
             jobs: NonZeroUsize::MIN,
             worker: None,
@@ -153,7 +153,7 @@ impl Histories {
         self.lost.clear();
         self.contradictions = Contradictions::default();
         self.budget = Budget::default();
-        self.evidence = EvidenceBudget::default();
+        self.snapshots = SnapshotBudget::default();
         let facts = std::mem::take(&mut self.journal.facts);
         self.journal = Journal { first_numbers: self.ends(), facts, ..Journal::default() };
     }
@@ -252,16 +252,7 @@ impl Histories {
             if entry.restarts() {
                 self.restart_after_wrap();
             }
-            if !matches!(entry, Entry::Snapshot { .. } | Entry::Syscall(_) | Entry::Signal(_)) {
-                self.budget.spend(entry.bytes());
-            }
-            if let Some(code) = entry.code()
-                && code.version() != self.version
-            {
-                self.version = code.version();
-                self.budget.spend(size_of_val(code.mappings()));
-            }
-            self.evidence.add(entry);
+            self.count(entry);
             let mut placed = entry.clone();
             if let Entry::Snapshot { at, .. } | Entry::Edit { at } = &mut placed {
                 *at = self.ends();
@@ -277,22 +268,48 @@ impl Histories {
         }
     }
 
-    /// Returns about how many bytes a live history takes: its trace, and the index of that.
+    /// Counts an entry that is about to join the journal against the bound on history.
+    fn count(&mut self, entry: &Entry) {
+        match SnapshotBudget::cost(entry) {
+            Some(bytes) => self.snapshots.bytes += bytes,
+            None => self.budget.spend(entry.bytes()),
+        }
+        if let Some(code) = entry.code()
+            && code.version() != self.version
+        {
+            self.version = code.version();
+            self.budget.spend(size_of_val(code.mappings()) as u64);
+        }
+        // What a snapshot replaces is freed with the epoch before it, which has thus been charged for that.
+        if entry.starts_epoch() {
+            self.note_stop();
+            self.budget.begin_epoch();
+        } else if matches!(entry, Entry::Edit { .. }) && self.budget.is_in_epoch() {
+            self.note_stop();
+            self.budget.end_epoch();
+        }
+    }
+
+    fn note_stop(&mut self) {
+        self.budget.note_stop(self.journal.entries.len(), |thread| self.threads.get(&thread).map(History::cut));
+    }
+
+    /// Returns about how many bytes a live history takes: its trace, the index of that, and the evidence in its epochs.
     pub fn bytes(&self) -> u64 {
         self.budget.bytes()
     }
 
-    /// Ends a run of a live process, and drops the oldest runs if the history and its snapshots take more than `limit`
-    /// bytes. The newest always stays. Returns whether any went.
+    /// Ends a run of a live process, and drops the oldest runs or epochs if the history and its snapshots take more
+    /// than `limit` bytes. The newest always stays. Returns whether any went.
     pub fn end_run(&mut self, limit: u64) -> bool {
-        self.budget.end_run(self.journal.entries.len(), |thread| self.threads.get(&thread).map(History::cut));
-        let runs = self.budget.excess(limit.saturating_sub(self.evidence.snapshot_bytes()));
+        self.note_stop();
+        let runs = self.budget.excess(limit.saturating_sub(self.snapshots.bytes));
         let count = runs.iter().map(|run| run.entries).sum::<usize>();
         for entry in Vec::from_iter(self.journal.entries.drain(..count)) {
-            self.evidence.remove(&entry);
+            self.snapshots.remove(&entry);
             self.journal.note_dropped(&entry);
         }
-        let cuts: BTreeMap<_, _> = runs.iter().flat_map(|run| run.cuts.iter().copied()).collect();
+        let cuts: BTreeMap<_, _> = runs.iter().flat_map(|run| run.cuts.clone()).collect();
         for (thread, cut) in cuts {
             let Some(history) = self.threads.get_mut(&thread) else { continue };
             history.drop_before(cut);
@@ -301,23 +318,23 @@ impl Histories {
         !runs.is_empty()
     }
 
-    /// Drops the oldest snapshots while they take more than `snapshot_limit`, and system calls beyond their own limit.
+    /// Drops the oldest snapshots that start no epoch while they take more than `snapshot_limit`.
     /// An edit stays, so that no value is carried across it.
-    pub fn limit_evidence(&mut self, snapshot_limit: u64) {
-        let excess = self.evidence.excess(&self.journal.entries, snapshot_limit, self.budget.newest_run_start());
-        self.remove_evidence(&excess);
+    pub fn limit_snapshots(&mut self, snapshot_limit: u64) {
+        let excess = self.snapshots.excess(&self.journal.entries, snapshot_limit, self.budget.newest_run_start());
+        self.remove_snapshots(&excess);
     }
 
     /// Drops every snapshot, as when they are of a program that an exec has replaced.
     pub fn drop_snapshots(&mut self) {
         let snapshots =
             self.journal.entries.iter().enumerate().filter(|(_, entry)| matches!(entry, Entry::Snapshot { .. }));
-        self.remove_evidence(&Vec::from_iter(snapshots.map(|(index, _)| index)));
+        self.remove_snapshots(&Vec::from_iter(snapshots.map(|(index, _)| index)));
         self.journal.earlier_areas.clear();
     }
 
-    /// Takes the snapshots or system calls at these indexes, which are in order, out of the journal.
-    fn remove_evidence(&mut self, indexes: &[usize]) {
+    /// Takes the snapshots at these indexes, which are in order, out of the journal.
+    fn remove_snapshots(&mut self, indexes: &[usize]) {
         if indexes.is_empty() {
             return;
         }
@@ -325,7 +342,7 @@ impl Histories {
         let mut indexes = indexes.iter().copied().peekable();
         for (index, entry) in std::mem::take(&mut self.journal.entries).into_iter().enumerate() {
             if indexes.next_if_eq(&index).is_some() {
-                self.evidence.remove(&entry);
+                self.snapshots.remove(&entry);
                 self.journal.note_dropped(&entry);
             } else {
                 self.journal.entries.push(entry);
@@ -413,7 +430,7 @@ impl Histories {
         match piece.content {
             Content::Instructions(summary) => {
                 if let Some(thread) = thread {
-                    self.budget.spend(summary.weight());
+                    self.budget.spend(summary.weight() as u64);
                     self.thread(thread).append(summary);
                 }
             }

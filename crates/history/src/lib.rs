@@ -17,13 +17,13 @@ mod code_collector;
 mod code_set;
 mod contradictions;
 mod cursor;
-mod evidence_budget;
 mod functions;
 mod histories;
 mod history;
 mod order;
 mod position;
 mod slice;
+mod snapshot_budget;
 mod summariser;
 mod summary;
 #[cfg(test)]

@@ -1,17 +1,13 @@
 //! Which of a process's memory belongs in a core. The choice is the one that Linux makes by default.
 
 use std::fs;
-use std::ops::Range;
 
-use etmdb_core::Address;
 use etmdb_image::{Area, CoreContents};
 
 use super::maps::{Backing, Pagemap, Pages, Region};
 
 /// The shortest stretch of untouched memory that is worth a program header of its own.
 const WORTH_SKIPPING: u64 = 64 << 10;
-/// How much of the page map is read at once.
-const WINDOW: u64 = 1 << 30;
 
 /// What `smaps` adds to a line of `maps`. A kernel may be built without it.
 #[derive(Default)]
@@ -22,20 +18,35 @@ struct Usage {
     excluded: bool,
 }
 
+/// Which areas are to have their contents.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Selection {
+    /// Those that the process can read, and has not asked to keep out of cores.
+    Readable,
+    /// All but devices.
+    Mapped,
+}
+
 /// Returns the memory of a process, in address order. Any live thread names the process.
 pub fn areas(pid: u32) -> Vec<Area> {
+    selected_areas(pid, Selection::Readable)
+}
+
+/// Does the same, with the contents of the areas that are selected.
+pub fn selected_areas(pid: u32, selection: Selection) -> Vec<Area> {
+    let excluded: &[&str] = if selection == Selection::Mapped { &["io", "pf"] } else { &["dd", "io", "pf"] };
     let text = fs::read(format!("/proc/{pid}/smaps")).or_else(|_| fs::read(format!("/proc/{pid}/maps")));
     let mut regions: Vec<(Region, Usage)> = Vec::new();
     for line in text.unwrap_or_default().split(|&byte| byte == b'\n') {
         if let Some(region) = Region::parse(line) {
             let is_readable = line.split(|&byte| byte == b' ').nth(1).is_some_and(|mode| mode.starts_with(b"r"));
-            regions.push((region, Usage { private: None, excluded: !is_readable }));
+            regions.push((region, Usage { private: None, excluded: !is_readable && selection == Selection::Readable }));
         } else if let Some((_, usage)) = regions.last_mut() {
             match String::from_utf8_lossy(line).split_whitespace().collect::<Vec<_>>()[..] {
                 ["Anonymous:" | "Swap:" | "Private_Hugetlb:", size, _] => {
                     *usage.private.get_or_insert(0) += size.parse().unwrap_or(1);
                 }
-                ["VmFlags:", ref flags @ ..] => usage.excluded |= flags.iter().any(|f| ["dd", "io", "pf"].contains(f)),
+                ["VmFlags:", ref flags @ ..] => usage.excluded |= flags.iter().any(|f| excluded.contains(f)),
                 _ => {}
             }
         }
@@ -70,7 +81,7 @@ fn parts(region: &Region, usage: &Usage, pagemap: &Pagemap) -> Vec<Area> {
         Backing::Anonymous => {
             let mut parts = Vec::new();
             let mut done = region.range.start;
-            for used in touched(region.range.clone(), pagemap) {
+            for used in pagemap.runs(region.range.clone(), Pages::Populated, WORTH_SKIPPING) {
                 parts.extend([
                     area(done..used.start, None, CoreContents::Zero),
                     area(used.clone(), None, CoreContents::All),
@@ -82,18 +93,4 @@ fn parts(region: &Region, usage: &Usage, pagemap: &Pagemap) -> Vec<Area> {
             parts
         }
     }
-}
-
-/// Returns the runs of pages that the process has touched. Short gaps between them are included.
-fn touched(range: Range<Address>, pagemap: &Pagemap) -> Vec<Range<Address>> {
-    let mut runs: Vec<Range<Address>> = Vec::new();
-    for start in (range.start.0..range.end.0).step_by(WINDOW as usize).map(Address) {
-        for page in pagemap.select(start..range.end.min(start + WINDOW), Pages::Populated) {
-            match runs.last_mut() {
-                Some(run) if page.start - run.end < WORTH_SKIPPING => run.end = page.end,
-                _ => runs.push(page),
-            }
-        }
-    }
-    runs
 }

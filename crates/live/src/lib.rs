@@ -36,6 +36,6 @@ pub use cpus::{Cpus, ParseCpusError};
 pub use emulator::{Emulator, EmulatorError, EmulatorStartError, QemuProblem, QemuVersion};
 pub use error::{Error, Result};
 pub use inherited::note_ignored_signals;
-pub use process::{Control, Process, ProcessInfo, Tracing};
+pub use process::{Control, EpochLength, Process, ProcessInfo, Tracing};
 pub use states::{Copier, current_state};
 pub use trace_options::{Mode, Scope, TraceOptions, TraceSetup};

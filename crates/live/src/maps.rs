@@ -103,6 +103,22 @@ impl Pagemap {
         Self(File::open(format!("/proc/{pid}/pagemap")).ok())
     }
 
+    /// Returns the runs of pages that are of one kind. The gaps between them that are shorter than `gap` are included.
+    pub fn runs(&self, range: Range<Address>, which: Pages, gap: u64) -> Vec<Range<Address>> {
+        /// How much memory the page map is read for at once.
+        const WINDOW: u64 = 1 << 30;
+        let mut runs: Vec<Range<Address>> = Vec::new();
+        for start in (range.start.0..range.end.0).step_by(WINDOW as usize).map(Address) {
+            for page in self.select(start..range.end.min(start + WINDOW), which) {
+                match runs.last_mut() {
+                    Some(run) if page.start - run.end < gap => run.end = page.end,
+                    _ => runs.push(page),
+                }
+            }
+        }
+        runs
+    }
+
     /// Returns the pages of `range` that are of one kind. Where the kernel does not say, it returns every page, which
     /// is slow but never misses one.
     pub fn select(&self, range: Range<Address>, which: Pages) -> Vec<Range<Address>> {

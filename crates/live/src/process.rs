@@ -44,6 +44,11 @@ pub trait ProcessInfo {
     /// Returns its memory, in address order, with what a core needs of each part.
     fn areas(&mut self) -> Vec<Area>;
 
+    /// Does the same, but also with the contents of the parts that it cannot read just now.
+    fn areas_of_any_protection(&mut self) -> Vec<Area> {
+        self.areas()
+    }
+
     /// Returns the `siginfo_t` of the signal that has stopped `thread`, as the process would see it.
     fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>>;
 
@@ -86,7 +91,8 @@ pub trait Control {
     /// Sets the threads in `actions` moving. The rest continue if `others_continue`, and otherwise stay stopped.
     fn resume(&mut self, actions: &[(ThreadId, Action)], others_continue: bool) -> Result<()>;
 
-    /// Waits for the next stop. Returns `None` if it is still running after `timeout`.
+    /// Waits for the next stop. Returns `None` if it is still running after `timeout`, or sooner if it
+    /// [is between epochs](Tracing::is_between_epochs).
     fn wait(&mut self, timeout: Duration) -> Result<Option<Stop>>;
 
     /// Asks the running process to stop. [`Self::wait`] reports that as a SIGINT.
@@ -121,6 +127,17 @@ pub trait Control {
     fn kill(&mut self) -> Result<()>;
 }
 
+/// When an epoch ends: once it has both the instructions and the duration, or else the bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EpochLength {
+    /// The instructions of all threads together.
+    pub instructions: u64,
+    /// The time since it began.
+    pub duration: Duration,
+    /// The size of the trace and the system calls that wait to be taken.
+    pub bytes: u64,
+}
+
 /// Records the trace of a process.
 pub trait Tracing {
     /// Returns the names that [`TraceOptions::sink`] accepts.
@@ -142,6 +159,16 @@ pub trait Tracing {
 
     /// Returns the threads that exited while they were traced, with the names that they had then.
     fn exited_threads(&self) -> &[Thread];
+
+    /// Notes that a snapshot has been taken. If the recording [has epochs](TraceSetup::has_epochs), the process will
+    /// pause for the next after about `length`, and just before it ends.
+    fn begin_epoch(&mut self, _length: EpochLength) {}
+
+    /// Whether the last wait returned for such a pause. The process can then be read as at a stop, and its trace taken.
+    /// It goes on at the next wait, and neither it nor the debugger sees anything of this.
+    fn is_between_epochs(&self) -> bool {
+        false
+    }
 
     /// Returns an entry for each system call that has returned since the last call, if those are being logged.
     fn take_syscalls(&mut self) -> Vec<Entry> {

@@ -28,6 +28,8 @@ pub struct TraceOptions {
     pub return_stack: bool,
     /// The functions and libraries to trace, or none for all code.
     pub filter: Vec<String>,
+    /// Whether to record the path alone, with no snapshots and no log of system calls.
+    pub values_off: bool,
 }
 
 /// Whose execution is traced.
@@ -71,6 +73,8 @@ pub struct TraceSetup {
     pub notes: Vec<String>,
     /// The threads that are traced, or `None` for all of them.
     pub threads: Option<Vec<ThreadId>>,
+    /// Whether the kernel's work is logged, and the process pauses by itself for snapshots.
+    pub has_epochs: bool,
 }
 
 impl TraceSetup {

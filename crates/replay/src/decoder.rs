@@ -8,7 +8,7 @@ use etmdb_core::progress::{Meter, Progress};
 use etmdb_history::Histories;
 
 /// The bytes of trace from which a run is decoded in the background. A shorter one is not worth interrupting.
-const LONG_RUN: u64 = 8 << 20;
+pub(crate) const LONG_RUN: u64 = 8 << 20;
 
 /// The histories, which may be away on another thread to have a run added.
 pub(crate) struct BackgroundDecoder(State);
@@ -24,10 +24,11 @@ impl BackgroundDecoder {
         Self(State::Ready(histories))
     }
 
-    /// Starts `work`, which decodes so many bytes of trace. It first waits for any earlier work.
-    pub fn start<W: FnOnce(&mut Histories) + Send + 'static>(&mut self, bytes: u64, work: W) {
+    /// Starts `work`, which decodes so many bytes of trace: at once if that is less than `long`. It first waits for any
+    /// earlier work.
+    pub fn start<W: FnOnce(&mut Histories) + Send + 'static>(&mut self, bytes: u64, long: u64, work: W) {
         let histories = self.wait();
-        if bytes < LONG_RUN {
+        if bytes < long {
             return work(histories);
         }
         let (give, take) = mpsc::channel::<(Histories, W)>();
@@ -107,7 +108,7 @@ mod tests {
     fn a_long_run_reports_its_progress_and_is_whole_when_it_is_first_used() {
         let mut decoder = BackgroundDecoder::new(Histories::new(Attribution::ByContext));
         let ((reach, reached), (open, gate)) = (mpsc::channel(), mpsc::channel());
-        decoder.start(LONG_RUN, move |histories| {
+        decoder.start(LONG_RUN, LONG_RUN, move |histories| {
             Progress::new("Decoding", None).advance(LONG_RUN / 4);
             reach.send(()).unwrap();
             gate.recv().unwrap();

@@ -12,7 +12,7 @@ use etmdb_image::AddressSpace;
 use crate::bookmarks::{Bookmark, Bookmarks};
 use crate::breakpoints::Breakpoints;
 use crate::context::{Context, ValueCache};
-use crate::decoder::BackgroundDecoder;
+use crate::decoder::{BackgroundDecoder, LONG_RUN};
 use crate::end_state::EndState;
 use crate::error::Result;
 use crate::jump::Jump;
@@ -106,6 +106,16 @@ impl Replayer {
 
     /// Starts to decode what a live process has done up to a stop. It first waits for the run before.
     pub fn add_run(&mut self, entries: Vec<Entry>) {
+        self.add(entries, LONG_RUN);
+    }
+
+    /// Does the same with an epoch of a process that is about to go on, and so must not wait for that.
+    pub fn add_epoch(&mut self, entries: Vec<Entry>) {
+        self.add(entries, LONG_RUN / 64);
+    }
+
+    /// Decodes entries, on another thread if they have `long` bytes of trace.
+    fn add(&mut self, entries: Vec<Entry>, long: u64) {
         self.generation += 1;
         self.is_untrimmed = true;
         // A history that starts again numbers its frames afresh.
@@ -114,7 +124,7 @@ impl Replayer {
             self.bookmarks.note_restart();
         }
         let bytes = entries.iter().flat_map(Entry::chunks).map(|chunk| chunk.bytes.len() as u64).sum();
-        self.decoder.start(bytes, |histories| {
+        self.decoder.start(bytes, long, |histories| {
             for entry in entries {
                 let foreign_threads: BTreeSet<_> = entry.foreign_threads().map(|(thread, _)| thread).collect();
                 histories.apply(entry);
@@ -136,7 +146,7 @@ impl Replayer {
             histories.apply(entry);
         }
         // This needs no new generation: the end state's revision has changed, and only values read these entries.
-        histories.limit_evidence(etmdb_history::snapshot_limit(history_limit));
+        histories.limit_snapshots(etmdb_history::snapshot_limit(history_limit));
     }
 
     /// Waits for the last run, and replaces what the journal says of the process as a whole.

@@ -204,7 +204,11 @@ mod tests {
             );
             let state =
                 ProcessState { threads: [].into(), areas: Vec::new(), read: Box::new(|_, _| 0), log, changed: None };
-            if kind == "edit" { Entry::Edit { at } } else { Entry::Snapshot { at, state: state.into(), new_bytes: 0 } }
+            if kind == "edit" {
+                Entry::Edit { at }
+            } else {
+                Entry::Snapshot { at, state: state.into(), replaced_bytes: 0 }
+            }
         };
         let journal = Journal { entries: entries.iter().zip(0..).map(entry).collect(), ..Journal::default() };
         let index = |state: Option<Arc<ProcessState>>| Some(state?.log.as_ref()?.counts[&thread]);

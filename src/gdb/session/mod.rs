@@ -27,7 +27,7 @@ use super::error::{failure, refused};
 use super::modules::{LinkMapEntries, is_same, overlaps};
 use super::settings::{Setting, Settings};
 use super::unwinder::{FrameBuilder, GdbView, SymbolFiles, UnwinderStyle};
-use crate::inferior::{Inferior, LiveProcess, RecordedProcess};
+use crate::inferior::{Inferior, LiveProcess, RecordedProcess, history_limit};
 
 /// What outlasts a connection of GDB.
 pub struct Session {
@@ -107,7 +107,7 @@ impl Session {
     }
 
     pub fn recorder(&mut self) -> Recorder<'_> {
-        Recorder::new(&mut self.inferior, &mut self.replayer, &mut self.settings.trace)
+        Recorder::new(&mut self.inferior, &mut self.replayer, &mut self.settings)
     }
 
     pub fn edit_breakpoints(&mut self) -> BreakpointEditor<'_> {
@@ -309,10 +309,20 @@ impl Session {
     }
 
     /// Waits for the process to stop, and starts to decode the trace up to there. `lifetime::arrive` must follow.
+    ///
+    /// It returns nothing at the end of an epoch too, once that is on its way into the history.
     pub fn take_stop(&mut self, timeout: Duration) -> Result<Option<Stop>> {
-        let Some((stop, entries)) = self.writable()?.wait(timeout).map_err(refused)? else { return Ok(None) };
-        self.replayer.add_run(entries);
-        Ok(Some(stop))
+        let limit = self.history_limit();
+        let live = self.writable()?;
+        if let Some((stop, entries)) = live.wait(timeout).map_err(refused)? {
+            self.replayer.add_run(entries);
+            return Ok(Some(stop));
+        }
+        if let Some(entries) = live.end_epoch(limit) {
+            self.finish_decoding();
+            self.replayer.add_epoch(entries);
+        }
+        Ok(None)
     }
 
     /// Waits no longer than `patience`, and returns whether the history has reached the last stop.
@@ -419,8 +429,7 @@ impl Session {
 
     /// Returns how many bytes the live history may take.
     fn history_limit(&self) -> u64 {
-        let setup = self.inferior.live().and_then(LiveProcess::recording);
-        etmdb_history::limit(self.settings.history_size, setup.map_or(0, |setup| setup.buffer_size))
+        history_limit(self.settings.history_size, self.inferior.live().and_then(LiveProcess::recording))
     }
 }
 

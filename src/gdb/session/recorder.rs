@@ -7,18 +7,19 @@ use etmdb_replay::Replayer;
 use gdbstub_target::Result;
 
 use crate::gdb::error::{failure, refused};
-use crate::inferior::{Inferior, LiveProcess, recording_of};
+use crate::gdb::settings::Settings;
+use crate::inferior::{Inferior, LiveProcess, history_limit, recording_of};
 
 /// Controls recording. The options that are remembered are the last that worked, and history ends with its recording.
 pub struct Recorder<'a> {
     inferior: &'a mut Inferior,
     replayer: &'a mut Replayer,
-    options: &'a mut TraceOptions,
+    settings: &'a mut Settings,
 }
 
 impl<'a> Recorder<'a> {
-    pub(super) fn new(inferior: &'a mut Inferior, replayer: &'a mut Replayer, options: &'a mut TraceOptions) -> Self {
-        Self { inferior, replayer, options }
+    pub(super) fn new(inferior: &'a mut Inferior, replayer: &'a mut Replayer, settings: &'a mut Settings) -> Self {
+        Self { inferior, replayer, settings }
     }
 
     /// Starts recording, or moves it to other options. Returns what to tell the user.
@@ -26,18 +27,23 @@ impl<'a> Recorder<'a> {
         let Some(live) = self.inferior.live_mut() else {
             return Err(failure("This is a replay of a file: there is no process to record."));
         };
+        // As at an edit, the epoch must end here, since nothing can be replayed beyond the end of the log.
+        if options.values_off && live.has_values() {
+            let limit = history_limit(self.settings.history_size, live.recording());
+            self.replayer.add_evidence(live.before_edit(limit), limit);
+        }
         let setup = live.start_recording(&options).map_err(refused)?;
         let warnings = live.process_mut().take_warnings();
         let mut text: String = warnings.iter().map(|warning| format!("Warning: {warning}\n")).collect();
         text += &format!("Recording ETM trace into {}, with a buffer of {}kB.\n", setup.sink, setup.buffer_size / 1024);
-        *self.options = options;
+        self.settings.trace = options;
         Ok(text)
     }
 
     /// Starts again a recording that a fork or a pause has ended, if there was one. Returns what to tell the user.
     pub fn restart(&mut self) -> Result<String> {
         let was_recording = self.inferior.live_mut().is_some_and(LiveProcess::forget_recording);
-        if was_recording { self.start(self.options.clone()) } else { Ok(String::new()) }
+        if was_recording { self.start(self.settings.trace.clone()) } else { Ok(String::new()) }
     }
 
     /// Stops recording, and deletes the history.
@@ -66,7 +72,11 @@ impl<'a> Recorder<'a> {
 
     /// Waits for the last run to be decoded, and returns the recording.
     pub fn recording(&mut self, setup: &TraceSetup, stop: Stop) -> Result<Recording> {
-        let (live, _) = live_or_exited(self.inferior)?;
+        let (live, end) = live_or_exited(self.inferior)?;
+        if end.is_none() {
+            let limit = history_limit(self.settings.history_size, Some(setup));
+            self.replayer.add_evidence(Vec::from_iter(live.before_save(limit)), limit);
+        }
         Ok(recording_of(live.process_mut(), setup, self.replayer.wait().journal(), stop, true))
     }
 }

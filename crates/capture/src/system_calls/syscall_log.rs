@@ -139,6 +139,11 @@ impl SyscallLog {
         }
     }
 
+    /// Returns about how much memory the calls take that have not been taken.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     /// Returns how many calls each thread has entered.
     pub fn counts(&self) -> &BTreeMap<ThreadId, u64> {
         &self.counts

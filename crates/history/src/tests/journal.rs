@@ -38,12 +38,12 @@ fn trimming_the_runs_of_several_threads_is_a_loss_for_each() {
     }
 }
 
-fn snapshot(number: u64, new_bytes: u64) -> Entry {
+fn snapshot(number: u64, replaced_bytes: u64) -> Entry {
     let range = Address(number)..Address(number + 1);
     let area = Area { range, writable: true, executable: false, shared: false, file: None, keep: CoreContents::All };
     let state =
         ProcessState { threads: [].into(), areas: vec![area], read: Box::new(|_, _| 0), log: None, changed: None };
-    Entry::snapshot(state, new_bytes)
+    Entry::snapshot(state, replaced_bytes)
 }
 
 fn syscall(ordinal: u64, bytes: u64) -> Entry {
@@ -96,13 +96,11 @@ fn snapshots_and_system_calls_go_with_their_run_and_no_sooner() {
 }
 
 #[test]
-fn the_oldest_evidence_makes_room_but_edits_and_trace_stay() {
-    let edit = Entry::edit();
-    let large = Call::MEMORY_LIMIT * 2 / 3;
-    let first = vec![snapshot(1, 100), edit, snapshot(1, 100), run_of(&[1]), syscall(1, large)];
-    let mut histories = histories_of(vec![first, vec![snapshot(2, 100), run_of(&[1]), syscall(2, large)]]);
-    histories.limit_evidence(100);
-    assert_eq!(kept(&histories), ["edit", "trace", "snapshot 2", "trace", "syscall 2"]);
+fn the_oldest_snapshots_of_a_board_make_room_but_edits_and_trace_stay() {
+    let first = vec![snapshot(1, 100), Entry::edit(), snapshot(1, 100), run_of(&[1])];
+    let mut histories = histories_of(vec![first, vec![snapshot(2, 100), run_of(&[1])]]);
+    histories.limit_snapshots(100);
+    assert_eq!(kept(&histories), ["edit", "trace", "snapshot 2", "trace"]);
 
     // The runs still begin at the right entries.
     histories.apply(snapshot(3, 0));
@@ -126,7 +124,7 @@ fn the_mappings_of_a_dropped_snapshot_stay_until_the_recording_or_the_program_en
     assert_eq!(earlier(&histories), Some(2));
 
     histories.apply(snapshot(3, 10));
-    histories.limit_evidence(0);
+    histories.limit_snapshots(0);
     assert_eq!(earlier(&histories), Some(3));
     histories.drop_snapshots();
     assert_eq!(earlier(&histories), None);

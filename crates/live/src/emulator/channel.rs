@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use etmdb_capture::SyscallLog;
 use etmdb_capture::system_calls::Return;
-use etmdb_core::{Address, ThreadId};
+use etmdb_core::{Address, Signal, ThreadId};
 use etmdb_decode::isa::Isa;
 use memmap2::MmapRaw;
 use nix::sys::mman::ProtFlags;
@@ -101,6 +101,26 @@ impl PluginChannel {
 
     pub fn set_interrupt(&self, on: bool) {
         self.set(INTERRUPT, on.into());
+    }
+
+    pub fn set_pause(&self, on: bool) {
+        self.set(PAUSE, on.into());
+    }
+
+    pub fn set_stops_before_exit(&self, on: bool) {
+        self.set(STOPS_BEFORE_EXIT, on.into());
+    }
+
+    /// Returns the address of an SVC that may end the process, if this stop was made for that.
+    pub fn take_exit_site(&self) -> Option<Address> {
+        let [low, high] = [0, 1].map(|word| self.words()[EXIT_SITE + word].swap(0, Ordering::SeqCst));
+        Some(Address(u64::from(high) << 32 | u64::from(low))).filter(|address| address.0 != 0)
+    }
+
+    /// Whether the program ignores a signal, or has a handler for it that stays.
+    pub fn is_handled(&self, Signal(number): Signal) -> bool {
+        let bit = (number - 1) as usize % 64;
+        self.words()[HANDLED + bit / 32].load(Ordering::SeqCst) >> (bit % 32) & 1 != 0
     }
 
     pub fn set_schedule(&self, schedule: Schedule) {

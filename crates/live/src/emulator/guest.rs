@@ -9,6 +9,7 @@ use super::memory::GuestMemory;
 use super::program::Program;
 use super::scheduler::Scheduler;
 use crate::Result;
+use crate::areas::{Selection, selected_areas};
 
 /// How far the program is through its life.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,12 +53,19 @@ impl Guest {
         ids.into_iter().map(|id| Thread { id, name: self.scheduler.recorder.names.current(id) }).collect()
     }
 
+    /// Returns its memory, with the areas that it can read.
     pub fn memory(&mut self) -> Result<GuestMemory> {
+        self.memory_of(Selection::Readable)
+    }
+
+    /// Returns its memory, with the areas that are selected.
+    pub fn memory_of(&mut self, selection: Selection) -> Result<GuestMemory> {
         let code = self.scheduler.recorder.code();
         let architecture = self.program.target.architecture;
         let scheduler = self.debugged()?;
         Ok(GuestMemory::read(
-            scheduler.holder().0,
+            selected_areas(scheduler.holder().0, selection),
+            selection,
             &mut scheduler.stub,
             &code,
             &scheduler.recorder.mappings,

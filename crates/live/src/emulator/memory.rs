@@ -7,27 +7,36 @@ use rangemap::RangeMap;
 
 use super::mappings::Mappings;
 use super::stub::Stub;
-use crate::areas::areas;
+use crate::areas::Selection;
 use crate::maps::page_size;
 
 /// The program's share of the memory.
 pub struct GuestMemory {
-    /// The parts that can be read, in address order.
+    /// The parts that were selected, in address order.
     pub areas: Vec<Area>,
     /// Every part, with the protection that the program sees.
     pub protections: RangeMap<Address, ProtFlags>,
 }
 
 impl GuestMemory {
-    /// Looks at the process through `thread`, which must be alive.
+    /// Picks the program's share of `host`, which is that selection of QEMU's areas.
     pub fn read(
-        thread: u32,
+        host: Vec<Area>,
+        selection: Selection,
         stub: &mut Stub,
         code: &AddressSpace,
         mappings: &Mappings,
         architecture: Architecture,
     ) -> Self {
-        let mut areas = readable_areas(thread, stub, architecture);
+        let all = match (architecture, &stub.host) {
+            (Architecture::AArch64 { .. }, _) => host,
+            (Architecture::Arm, Some(memory)) => in_window(host, memory.base),
+            (Architecture::Arm, None) => Vec::new(),
+        };
+        let mut areas = guest_areas(&all, |address| {
+            selection == Selection::Mapped && mappings.protections.contains_key(&address)
+                || stub.read_memory(address, &mut [0]) == 1
+        });
         let mut protections: RangeMap<_, _> =
             areas.iter().map(|area| (area.range.clone(), host_protection(area))).collect();
         for module in code.modules() {
@@ -75,15 +84,9 @@ fn host_protection(area: &Area) -> ProtFlags {
     }
 }
 
-/// Returns the host's areas, as far as the stub will read them.
-fn readable_areas(pid: u32, stub: &mut Stub, architecture: Architecture) -> Vec<Area> {
+/// Returns the host's areas, as far as they are the program's.
+fn guest_areas(all: &[Area], mut is_guest: impl FnMut(Address) -> bool) -> Vec<Area> {
     let page = page_size();
-    let all = match (architecture, &stub.host) {
-        (Architecture::AArch64 { .. }, _) => areas(pid),
-        (Architecture::Arm, Some(host)) => in_window(areas(pid), host.base),
-        (Architecture::Arm, None) => Vec::new(),
-    };
-    let mut is_guest = |address: Address| stub.read_memory(address, &mut [0]) == 1;
     let own_part = |(index, area): (usize, &Area)| {
         let mut area = area.clone();
         // To read an untouched page is to touch it, and the next look would read the one after. So the touched pages

@@ -5,6 +5,7 @@
 
 mod channel;
 mod code;
+mod epochs;
 mod error;
 mod guest;
 mod host;

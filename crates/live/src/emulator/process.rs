@@ -20,6 +20,7 @@ use etmdb_image::auxv::Auxv;
 use etmdb_image::{AddressSpace, Area};
 
 use super::code::GuestCode;
+use super::epochs::Pause;
 use super::error::EmulatorError;
 use super::guest::{Guest, Lifecycle};
 use super::host::HostMemory;
@@ -31,7 +32,8 @@ use super::registers::RegisterLayout;
 use super::scheduler::{Outcome, Scheduler};
 use super::setup;
 use super::start_error::EmulatorStartError;
-use crate::process::{Control, ProcessInfo, Tracing};
+use crate::areas::Selection;
+use crate::process::{Control, EpochLength, ProcessInfo, Tracing};
 use crate::trace_options::{TraceOptions, TraceSetup};
 use crate::{Error, Result, link_map};
 
@@ -50,6 +52,8 @@ pub struct Emulator {
     layout: RegisterLayout,
     /// Whether every recording uses the return stack, whatever its options say.
     pub(super) return_stack: bool,
+    /// Whether the recording has epochs, and so a log of the kernel's work.
+    has_epochs: bool,
     breakpoints: HashSet<Breakpoint>,
     /// The registers that have been read at this stop. Reading them takes a packet each.
     registers: HashMap<ThreadId, Registers>,
@@ -113,6 +117,7 @@ impl Emulator {
             qemu,
             layout,
             return_stack: false,
+            has_epochs: false,
             breakpoints: HashSet::new(),
             registers: HashMap::new(),
             last_stop: None,
@@ -151,6 +156,12 @@ impl Emulator {
         let is_traced = self.guest.scheduler.recorder.is_recording();
         self.guest.scheduler.recorder.names.note_exit_of_all(is_traced);
         Stop { thread: ThreadId(self.id()), reason }
+    }
+
+    /// Begins an epoch of this length. With none, the process is no longer paused.
+    fn set_epoch(&mut self, length: Option<EpochLength>) {
+        let Scheduler { epochs, recorder, channel, .. } = &mut self.guest.scheduler;
+        epochs.begin(length, recorder, channel);
     }
 
     /// Brings the stub into line with our breakpoints at `address`, where it can hold one.
@@ -206,6 +217,10 @@ impl ProcessInfo for Emulator {
 
     fn areas(&mut self) -> Vec<Area> {
         self.guest.memory().map(|memory| memory.areas).unwrap_or_default()
+    }
+
+    fn areas_of_any_protection(&mut self) -> Vec<Area> {
+        self.guest.memory_of(Selection::Mapped).map(|memory| memory.areas).unwrap_or_default()
     }
 
     fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
@@ -339,6 +354,7 @@ impl Control for Emulator {
         if let Lifecycle::Dying | Lifecycle::Executed = self.guest.lifecycle {
             return self.wait_for_death(timeout);
         }
+        self.registers.clear();
         self.last_stop = match self.guest.scheduler.wait(timeout) {
             Ok(None) => None,
             Ok(Some(Outcome::Stopped(stop))) => Some(stop),
@@ -404,12 +420,17 @@ impl Tracing for Emulator {
     }
 
     fn start_trace(&mut self, options: &TraceOptions) -> Result<TraceSetup> {
-        let (options, setup) = setup::plan(options, self.return_stack)?;
-        self.guest.debugged()?.recorder.start(options, setup.buffer_size as usize);
+        let (options, setup) = setup::plan(options, self.return_stack, self.architecture())?;
+        self.guest.debugged()?.recorder.start(options, setup::capacity(&setup));
+        self.has_epochs = setup.has_epochs;
+        if !self.has_epochs {
+            self.set_epoch(None);
+        }
         Ok(setup)
     }
 
     fn stop_trace(&mut self) {
+        self.set_epoch(None);
         self.guest.scheduler.recorder.stop();
         self.guest.scheduler.recorder.syscalls.take();
     }
@@ -422,16 +443,28 @@ impl Tracing for Emulator {
         self.guest.scheduler.recorder.names.exited.threads()
     }
 
+    fn begin_epoch(&mut self, length: EpochLength) {
+        self.set_epoch(self.has_epochs.then_some(length));
+    }
+
+    fn is_between_epochs(&self) -> bool {
+        self.guest.scheduler.epochs.pause == Pause::Reported
+    }
+
     fn take_syscalls(&mut self) -> Vec<Entry> {
-        self.guest.scheduler.recorder.syscalls.take().into_iter().map(Entry::Syscall).collect()
+        let calls = self.guest.scheduler.recorder.syscalls.take();
+        if self.has_epochs { calls.into_iter().map(Entry::Syscall).collect() } else { Vec::new() }
     }
 
     fn log_state(&self) -> Option<LogState> {
-        Some(LogState { counts: self.guest.scheduler.recorder.syscalls.counts().clone(), ..LogState::default() })
+        self.has_epochs.then(|| LogState {
+            counts: self.guest.scheduler.recorder.syscalls.counts().clone(),
+            ..LogState::default()
+        })
     }
 
     fn unstable_memory(&self) -> Option<UnstableMemory> {
-        Some(self.guest.scheduler.recorder.unstable_memory())
+        self.has_epochs.then(|| self.guest.scheduler.recorder.unstable_memory())
     }
 }
 

@@ -113,6 +113,11 @@ impl Recorder {
         std::mem::take(&mut self.has_run)
     }
 
+    /// Returns the model of the trace hardware, while a recording is on.
+    pub fn model(&self) -> Option<&Model> {
+        self.model.as_ref()
+    }
+
     pub fn is_recording(&self) -> bool {
         self.model.is_some()
     }

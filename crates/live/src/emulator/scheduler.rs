@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use etmdb_core::{Action, Address, Architecture, Register, Signal, Stop, StopReason, ThreadId};
 
 use super::channel::{CorruptRing, PARK, PluginChannel, Schedule};
+use super::epochs::{Epochs, Pause};
 use super::error::EmulatorError;
 use super::model::{Exception, Flow, classify};
 use super::recorder::Recorder;
@@ -54,6 +55,7 @@ pub struct Scheduler {
     pub stub: Stub,
     pub channel: PluginChannel,
     pub recorder: Recorder,
+    pub epochs: Epochs,
     /// How to report a stop at each breakpoint in the stub.
     pub breakpoints: HashMap<Address, StopReason>,
     pub passed_signals: HashSet<Signal>,
@@ -89,6 +91,7 @@ impl Scheduler {
             stub,
             channel,
             recorder,
+            epochs: Epochs::default(),
             breakpoints: HashMap::new(),
             passed_signals: HashSet::new(),
             holder: main,
@@ -162,7 +165,7 @@ impl Scheduler {
                 .remove(&thread)
                 .map(|signal| Stop { thread, reason: StopReason::Signal(signal) }));
         }
-        self.release()?;
+        self.pause_or_release()?;
         Ok(None)
     }
 
@@ -175,12 +178,18 @@ impl Scheduler {
         self.channel.set_interrupt(true);
     }
 
-    /// Passes the plugin's events to the recorder until the run ends. Returns `None` after `timeout`.
+    /// Passes the plugin's events to the recorder until the run ends. Returns `None` after `timeout`, and at a pause
+    /// between epochs, which lasts until the next call.
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Outcome>> {
         let start = Instant::now();
-        loop {
+        if self.epochs.pause == Pause::Reported {
+            self.epochs.pause = Pause::None;
+            self.release()?;
+        }
+        while self.epochs.pause == Pause::None {
             // The plugin does not wake us for its events, which would cost it a system call.
             let busy = self.drain()? > 1 << 16;
+            self.epochs.check_length(&mut self.recorder, &self.channel);
             if let Some(report) = self.stub.report(Duration::from_millis((!busy).into())).transpose() {
                 self.drain()?;
                 let reason = match report? {
@@ -194,10 +203,12 @@ impl Scheduler {
                     return Ok(Some(Outcome::Stopped(Stop { thread: self.holder, reason })));
                 }
             }
-            if start.elapsed() >= timeout {
+            if self.epochs.pause == Pause::None && start.elapsed() >= timeout {
                 return Ok(None);
             }
         }
+        self.epochs.pause = Pause::Reported;
+        Ok(None)
     }
 
     /// Empties the ring into the recorder. Returns how many words it held.
@@ -235,6 +246,11 @@ impl Scheduler {
             Some(StepProgress::Delivery) => signal == PLUGIN_STOP && self.core.pc_and_sp() != before,
             _ => false,
         };
+        let is_own_trap = self.epochs.note_stop(pc, &mut self.stub, &self.channel)?
+            && signal == Signal::TRAP
+            && !stepped
+            && !self.breakpoints.contains_key(&pc);
+        let signal = if is_own_trap { PLUGIN_STOP } else { signal };
         let exception = if stepped { Exception::InstructionDebug } else { self.exception_for(signal) };
         self.recorder.exception(thread, exception, self.core.pc());
 
@@ -260,9 +276,25 @@ impl Scheduler {
             _ => Some(StopReason::Signal(signal)),
         };
         if reason.is_none() {
-            self.release()?;
+            self.pause_or_release()?;
         }
         Ok(reason)
+    }
+
+    /// Holds the process if an epoch ends here, and otherwise sets it running.
+    fn pause_or_release(&mut self) -> Result<()> {
+        let is_ending = self.is_ending()?;
+        if self.epochs.ends_here(is_ending, &self.recorder) {
+            self.epochs.pause = Pause::Reached;
+            return Ok(());
+        }
+        self.release()
+    }
+
+    /// Whether there are epochs, and the holder is about to end the process.
+    fn is_ending(&mut self) -> Result<bool> {
+        let signal = self.owed_signals.get(&self.holder).copied();
+        self.epochs.is_ending(&self.core, signal, &mut self.stub, &self.channel)
     }
 
     /// Makes `thread` the holder, and undoes whatever was done to bring it to the stub.
@@ -307,7 +339,8 @@ impl Scheduler {
         let mut schedule = Schedule { only: summoned.or(self.only), summoned, stepping: None };
 
         // A turn goes on through stops, or a thread that keeps hitting a breakpoint would keep it for ever.
-        let gives_way = summoned.is_some() || self.only.is_none() && self.channel.is_turn_over();
+        let gives_way =
+            summoned.is_some() || self.only.is_none() && self.channel.is_turn_over() && !self.is_ending()?;
         let parks = !self.may_run(holder) || gives_way && !self.owed_signals.contains_key(&holder);
         let svc = if parks { self.recorder.first_svc() } else { None };
         let mut single_step = false;

@@ -1,7 +1,9 @@
 //! What the model makes of the user's recording options.
 
+use etmdb_core::Architecture;
+
 use super::error::EmulatorError;
-use super::model::ModelOptions;
+use super::model::{DRAINED, ModelOptions};
 use crate::Result;
 use crate::trace_options::{Mode, Scope, TraceOptions, TraceSetup};
 
@@ -15,7 +17,11 @@ pub const SINKS: [&str; 2] = [ETR, ETF];
 
 /// Returns the options for the model, and the setup to tell the user of. `return_stack` turns that feature on, whatever
 /// the options say.
-pub fn plan(options: &TraceOptions, return_stack: bool) -> Result<(ModelOptions, TraceSetup)> {
+pub fn plan(
+    options: &TraceOptions,
+    return_stack: bool,
+    architecture: Architecture,
+) -> Result<(ModelOptions, TraceSetup)> {
     refuse_hardware_options(options)?;
     let sink = options.sink.as_deref().unwrap_or(ETR);
     let wanted = options.buffer_size.unwrap_or(TraceOptions::DEFAULT_BUFFER_SIZE);
@@ -25,6 +31,7 @@ pub fn plan(options: &TraceOptions, return_stack: bool) -> Result<(ModelOptions,
         ETF => wanted.min(ETF_SIZE),
         _ => return Err(EmulatorError::NoSuchSink { name: sink.into(), sinks: SINKS }.into()),
     };
+    let has_epochs = !options.values_off && !architecture.is_aarch32();
     // Linux's period, unless that would leave a small buffer with little to decode.
     let sync_period = (buffer_size / 8).min(4096) as usize;
     let options = ModelOptions { return_stack: return_stack || options.return_stack, sync_period };
@@ -42,8 +49,14 @@ pub fn plan(options: &TraceOptions, return_stack: bool) -> Result<(ModelOptions,
         mode: None,
         notes: Vec::new(),
         threads: None,
+        has_epochs,
     };
     Ok((options, setup))
+}
+
+/// Returns how many bytes the model's sink holds before it wraps.
+pub fn capacity(setup: &TraceSetup) -> usize {
+    if setup.has_epochs && setup.sink == ETR { DRAINED } else { setup.buffer_size as usize }
 }
 
 /// Refuses the options that only real hardware can meet.

@@ -93,6 +93,7 @@ impl CoreSightTrace {
             wrap_advice: buffer::wrap_advice(&self.request, self.longest_chunk),
             mode: Some(self.request.describe_mode()),
             notes,
+            has_epochs: false,
             threads: match self.request.sharing {
                 Sharing::OneThread => self.mode.only_thread().map(|thread| vec![thread]),
                 _ => None,

@@ -18,6 +18,7 @@ use etmdb_image::AddressSpace;
 pub use self::flow::Flow;
 pub use self::opcode::classify;
 use self::sink::CircularBuffer;
+pub use self::sink::DRAINED;
 use self::unit::TraceUnit;
 pub use self::unit::{Exception, ModelOptions};
 
@@ -87,6 +88,11 @@ impl Model {
 
     pub fn time(&self) -> u64 {
         self.unit.time
+    }
+
+    /// Whether the sink never wraps, and holds `bytes` or as many chunks as it should.
+    pub fn needs_draining(&self, bytes: u64) -> bool {
+        self.sink.needs_draining(bytes)
     }
 
     /// Whether the block that was last entered has an instruction at `pc`.

@@ -11,6 +11,8 @@ use super::formatter::{FRAME, Formatter};
 /// The most chunks that are kept. Each chunk may pin its own version of the code, which weighs far more than its few
 /// bytes of trace.
 const MAX_CHUNKS: usize = 4096;
+/// The capacity of a buffer that is drained as it fills, and so never wraps.
+pub const DRAINED: usize = usize::MAX;
 /// What Linux writes over the first frame of a buffer that has wrapped.
 const BARRIER: [u8; FRAME] = *b"\xff\xff\xff\x7f\xff\xff\xff\x7f\xff\xff\xff\x7f\xff\xff\xff\x7f";
 
@@ -70,8 +72,16 @@ impl CircularBuffer {
         chunks
     }
 
+    /// Whether it never wraps, and holds `bytes` or as many chunks as it should.
+    pub fn needs_draining(&self, bytes: u64) -> bool {
+        self.capacity == DRAINED && (self.frames.len() as u64 >= bytes || self.ends.len() >= MAX_CHUNKS)
+    }
+
     /// Overwrites the oldest frames, as far as the limits require.
     fn wrap(&mut self) {
+        if self.capacity == DRAINED {
+            return;
+        }
         if self.ends.len() > MAX_CHUNKS {
             self.overwrite((self.ends[0].0 - self.removed) as usize);
         }

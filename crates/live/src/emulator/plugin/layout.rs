@@ -26,6 +26,14 @@ layout! {
     TURN_IS_OVER: usize = 74;
     /// Nonzero to have the thread in the stub come back to it before its next instruction, having taken its signal.
     STOP_AGAIN: usize = 75;
+    /// Nonzero to have a thread stop once it runs. Unlike INTERRUPT, this never cuts a system call short.
+    PAUSE: usize = 88;
+    /// Nonzero to have a thread stop the first time that it comes near an SVC that may end the process.
+    STOPS_BEFORE_EXIT: usize = 89;
+    /// Two words: the address of that SVC.
+    EXIT_SITE: usize = 90;
+    /// Two words: a bit for each signal that the program ignores or has a lasting handler for, from signal 1 on.
+    HANDLED: usize = 92;
     /// How many bytes have been sent to the stub, and how many it has sent. Each is a futex.
     TO_STUB_COUNT: usize = 96;
     FROM_STUB_COUNT: usize = 112;

@@ -112,6 +112,9 @@ static void on_translate(CALLBACK_PARAMETERS(struct block *block)) {
         put(code[i]);
     publish();
 
+    if (!is_32_bit)
+        ending_note_block(address + 4 * (count - 1), (const uint32_t *)code + count - 1);
+
     /* LAST tells a fault inside a block from a branch back into it. */
     qemu_plugin_register_vcpu_tb_exec_cb(block, on_enter, READS_NO_REGISTERS, (void *)(uintptr_t)next_block++);
     qemu_plugin_register_vcpu_insn_exec_cb(last, record, READS_NO_REGISTERS, (void *)(uintptr_t)LAST);
@@ -199,6 +202,8 @@ static void on_system_call(CALLBACK_PARAMETERS(unsigned cpu, int64_t number, uin
         shared[EXECUTED] = true;
     if (!is_32_bit && number != PARK)
         report_call(number);
+    if (number == NR_RT_SIGACTION && x1)
+        ending_note_action(x0, (void *)(uintptr_t)(guest_base + x1));
     if (number == NR_EXIT || number == NR_EXIT_GROUP)
         report_exit(number == NR_EXIT_GROUP);
     turn_call(kind_of_call(number, x0));

@@ -33,6 +33,13 @@ struct block;
 /* Returns ISA_A32, ISA_T32 or ISA_UNSURE for a block. */
 uint32_t aarch32_isa(const struct block *, const uint16_t *code);
 
+/* ending.c */
+
+/* Stops the thread before a new A64 block that may end the process. `last` is its last instruction, at `address`. */
+void ending_note_block(uint64_t address, const uint32_t *last);
+/* Notes whether the program survives a signal from now on. `action` is the host's address of its new sigaction. */
+void ending_note_action(uint64_t signal, void *action);
+
 /* turns.c */
 
 /* True when the running thread must call turn_attend before its next block. */

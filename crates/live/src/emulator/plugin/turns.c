@@ -76,7 +76,7 @@ static void give_turn(struct thread *thread) {
 }
 
 static bool owner_must_stop(void) {
-    return shared[INTERRUPT] || !may_run(owner) || (shared[TURN_IS_OVER] && first_in_queue());
+    return shared[INTERRUPT] || shared[PAUSE] || !may_run(owner) || (shared[TURN_IS_OVER] && first_in_queue());
 }
 
 static void pass_turn(void) {
@@ -221,5 +221,5 @@ bool turn_return(bool failed) {
 }
 
 bool turn_should_stop(void) {
-    return shared[INTERRUPT] || is_named(&self, SUMMONED) || is_named(&self, STEPPING);
+    return shared[INTERRUPT] || shared[PAUSE] || is_named(&self, SUMMONED) || is_named(&self, STEPPING);
 }
