@@ -18,3 +18,11 @@ pub struct Delivery {
     /// The signal frame, which starts at the handler's stack pointer.
     pub changes: Vec<Change>,
 }
+
+impl Delivery {
+    /// Returns about how much memory it takes.
+    pub fn bytes(&self) -> u64 {
+        const REGISTERS: u64 = 2048;
+        REGISTERS + self.changes.iter().map(Change::bytes).sum::<u64>()
+    }
+}

@@ -63,7 +63,6 @@ pub use self::recording::{
 pub use self::save_sink::{SinkError, save_sink};
 pub use self::snapshot::SnapshotError;
 pub use self::state::{LogState, ProcessState, StateReader};
-pub use self::system_calls::SyscallLog;
 pub use self::thread_code::{ForeignThread, ThreadCode};
 pub use self::unpack::UnpackError;
 pub use self::unstable::{EVERYWHERE, UnstableMemory};

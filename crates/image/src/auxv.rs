@@ -16,6 +16,8 @@ pub const AT_BASE: u64 = 7;
 pub const AT_ENTRY: u64 = 9;
 /// The key of the bits that say which features the processor has.
 pub const AT_HWCAP: u64 = 16;
+/// The key of the address of the program's name, which is at the top of the stack.
+pub const AT_EXECFN: u64 = 31;
 /// The key of the vDSO's address.
 pub const AT_SYSINFO_EHDR: u64 = 33;
 /// The bit of `AT_HWCAP` for pointer authentication, in AArch64.

@@ -36,3 +36,7 @@ pub const RSEQ: u64 = Sysno::rseq as u64;
 pub const IO_URING_SETUP: u64 = Sysno::io_uring_setup as u64;
 pub const IO_URING_ENTER: u64 = Sysno::io_uring_enter as u64;
 pub const CLONE3: u64 = Sysno::clone3 as u64;
+pub const IOCTL: u64 = Sysno::ioctl as u64;
+pub const SET_ROBUST_LIST: u64 = Sysno::set_robust_list as u64;
+pub const PKEY_MPROTECT: u64 = Sysno::pkey_mprotect as u64;
+pub const OPENAT2: u64 = Sysno::openat2 as u64;

@@ -6,12 +6,12 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use etmdb_capture::SyscallLog;
-use etmdb_capture::system_calls::Return;
+use etmdb_capture::system_calls::{Count, Needs, Output};
 use etmdb_core::{Address, Signal, ThreadId};
 use etmdb_decode::isa::Isa;
 use memmap2::MmapRaw;
 use nix::sys::mman::ProtFlags;
+use rustix::thread::futex::{self, Flags};
 
 macro_rules! layout {
     ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)*) => {
@@ -31,14 +31,37 @@ pub enum PluginEvent {
     Thread(ThreadId),
     Translate { number: u32, address: Address, isa: Option<Isa>, count: u32, code: Vec<u16> },
     Helper,
-    Call { number: u64, arguments: [u64; 6] },
-    Return(Box<Return>),
+    Call(Box<CallEntry>),
+    Return(Box<CallReturn>),
     Exiting { is_group: bool },
     Unmap(Range<Address>),
     Protect { range: Range<Address>, protection: ProtFlags },
     Remap { from: Range<Address>, to: Range<Address> },
     Break(Address),
     Map { range: Range<Address>, offset: u64, descriptor: u32, executable: bool },
+}
+
+/// The entry to a system call.
+#[derive(Debug)]
+pub struct CallEntry {
+    /// Whether the program stays there until this event has been dealt with.
+    pub is_waiting: bool,
+    /// The address in QEMU of the program's address zero.
+    pub guest_base: u64,
+    pub number: u64,
+    pub arguments: [u64; 6],
+}
+
+/// The return from a system call.
+#[derive(Debug)]
+pub struct CallReturn {
+    pub number: u64,
+    pub arguments: [u64; 6],
+    pub result: u64,
+    /// The call's buffers, by their addresses.
+    pub copies: Vec<(u64, Vec<u8>)>,
+    /// Whether the program stays there until this event has been dealt with.
+    pub is_waiting: bool,
 }
 
 /// The error for a ring that held something that the plugin never writes. It has no size, for the hot loop's sake.
@@ -80,11 +103,7 @@ pub struct PluginChannel {
 
 impl PluginChannel {
     pub fn new(memory: SharedMemory) -> Self {
-        let channel = Self { memory, tail: 0 };
-        for number in 0..CALL_NUMBERS {
-            channel.set(POINTERS + number, SyscallLog::pointers(number as u64));
-        }
-        channel
+        Self { memory, tail: 0 }
     }
 
     fn words(&self) -> &[AtomicU32; RING + RING_WORDS] {
@@ -169,6 +188,9 @@ impl PluginChannel {
         }
         self.tail = reader.position;
         self.set(TAIL, self.tail);
+        if length != 0 && self.words()[WAITING].load(Ordering::SeqCst) != 0 {
+            futex::wake(&self.words()[TAIL], Flags::empty(), 1).ok();
+        }
         Ok(length)
     }
 }
@@ -196,19 +218,34 @@ impl RingReader<'_> {
         start..start + (self.long().wrapping_add(0xfff) & !0xfff)
     }
 
-    fn call_return(&mut self) -> Return {
+    /// Reads a CALL. If the plugin is waiting, also tells it what to do at such calls.
+    fn call_entry(&mut self) -> CallEntry {
+        let (is_waiting, guest_base, number) = (self.word() != 0, self.long(), self.long());
+        let arguments = [(); 6].map(|()| self.long());
+        if is_waiting {
+            for (place, word) in self.words[PLAN..].iter().zip(plan(&Needs::of(number, arguments))) {
+                place.store(word, Ordering::Relaxed);
+            }
+        }
+        CallEntry { is_waiting, guest_base, number, arguments }
+    }
+
+    fn call_return(&mut self) -> CallReturn {
         let number = self.long();
         let arguments = [(); 6].map(|()| self.long());
         let result = self.long();
-        let previous_break = Some(self.long()).filter(|&address| address != 0);
         let copy = || {
             let address = Some(self.long()).filter(|&address| address != 0)?;
             let length = LONGEST_COPY.min(self.word() as usize);
-            let words = (0..length.div_ceil(4)).map(|_| self.word());
-            Some((Address(address), words.flat_map(u32::to_le_bytes).take(length).collect()))
+            let mut bytes = vec![0; length.next_multiple_of(4)];
+            for word in bytes.as_chunks_mut().0 {
+                *word = self.word().to_le_bytes();
+            }
+            bytes.truncate(length);
+            Some((address, bytes))
         };
-        // There is at most one copy for each argument and one for the break.
-        Return { number, arguments, result, previous_break, copies: std::iter::from_fn(copy).take(8).collect() }
+        let copies = std::iter::from_fn(copy).take(MOST_COPIES + 1).collect();
+        CallReturn { number, arguments, result, copies, is_waiting: self.word() != 0 }
     }
 
     #[cold]
@@ -236,7 +273,7 @@ impl RingReader<'_> {
                 }
             }
             HELPER => PluginEvent::Helper,
-            CALL => PluginEvent::Call { number: self.long(), arguments: [(); 6].map(|()| self.long()) },
+            CALL => PluginEvent::Call(Box::new(self.call_entry())),
             RETURN => PluginEvent::Return(Box::new(self.call_return())),
             EXITING => PluginEvent::Exiting { is_group: self.word() != 0 },
             UNMAP => PluginEvent::Unmap(self.pages()),
@@ -255,4 +292,23 @@ impl RingReader<'_> {
             _ => return Err(CorruptRing),
         })
     }
+}
+
+/// Returns the words of a PLAN.
+fn plan(needs: &Needs) -> Vec<u32> {
+    let describe = |&Output { pointer, header, unit, count }: &Output| {
+        let (least_size, counted, argument, bits) = match count {
+            Count::Zero => (header, COUNT_ARGUMENT, 0, 0),
+            Count::Argument(index) => (header, COUNT_ARGUMENT, index, 8 * unit),
+            Count::Bits(index) => (header + unit, COUNT_ARGUMENT, index, unit.div_ceil(8)),
+            Count::Result(_) => (header, COUNT_RESULT, 0, 8 * unit),
+            Count::Behind { length, .. } => (header, COUNT_BEHIND, length, 8 * unit),
+            Count::Pages(_) | Count::Vector(_) | Count::Message | Count::Messages(_) => return None,
+        };
+        Some([pointer as u32, least_size as u32, counted, argument as u32, bits as u32])
+    };
+    let copies: Vec<_> = needs.buffers.iter().filter_map(describe).take(MOST_COPIES).collect();
+    let stops_at_return = needs.stops_at_return || copies.len() < needs.buffers.len();
+    let stops = u32::from(needs.stops_at_entry) * STOPS_AT_ENTRY + u32::from(stops_at_return) * STOPS_AT_RETURN;
+    [needs.deciding_arguments, stops, copies.len() as u32].into_iter().chain(copies.into_iter().flatten()).collect()
 }

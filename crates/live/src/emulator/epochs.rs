@@ -66,14 +66,15 @@ impl Epochs {
         channel.set_stops_before_exit(length.is_some());
     }
 
-    /// Asks the plugin for a stop if the epoch is long enough.
+    /// Asks the plugin for a stop if the epoch is long enough, or a system call has made memory unknown.
     pub fn check_length(&mut self, recorder: &mut Recorder, channel: &PluginChannel) {
+        let is_wanted = recorder.take_wants_snapshot();
         let (Some(epoch), Some(model)) = (&mut self.current, recorder.model()) else { return };
         let EpochLength { instructions, duration, bytes } = epoch.length;
         let is_long = model.time() - epoch.first_instruction >= instructions && epoch.start.elapsed() >= duration;
-        let calls = recorder.syscalls.bytes();
+        let calls = recorder.kernel.bytes();
         let is_large = calls >= CALL_BYTES.min(bytes) || model.needs_draining(bytes.saturating_sub(calls));
-        if !epoch.is_over && (is_long || is_large) {
+        if !epoch.is_over && (is_long || is_large || is_wanted) {
             epoch.is_over = true;
             channel.set_pause(true);
         }

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::futex::{self, Flags, Timespec};
 
-use super::channel::{CONNECTED, FROM_STUB, FROM_STUB_COUNT, LINK_BYTES, SharedMemory, TO_STUB, TO_STUB_COUNT};
+use super::channel::{
+    CONNECTED, FROM_STUB, FROM_STUB_COUNT, HEAD, LINK_BYTES, SharedMemory, TAIL, TO_STUB, TO_STUB_COUNT, WAITING,
+};
 
 /// How long a stub that owes an answer may be silent before it has failed.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -49,10 +51,14 @@ impl Link {
         Ok(())
     }
 
-    /// Waits until a read would not block. Returns false if that takes longer than `timeout`.
+    /// Waits until a read would not block. Returns false if that takes longer than `timeout`, or if the plugin is
+    /// waiting for us to empty its ring.
     pub fn wait(&self, timeout: Duration) -> bool {
         let start = Instant::now();
         while self.unread() == 0 {
+            if self.is_plugin_waiting() {
+                return false;
+            }
             let sleep = timeout.saturating_sub(start.elapsed()).min(LONGEST_SLEEP);
             if sleep.is_zero() {
                 return self.is_closed();
@@ -64,6 +70,11 @@ impl Link {
             }
         }
         true
+    }
+
+    fn is_plugin_waiting(&self) -> bool {
+        let word = |index: usize| self.memory.words()[index].load(Ordering::SeqCst);
+        word(WAITING) != 0 && word(HEAD) != word(TAIL)
     }
 
     fn unread(&self) -> usize {

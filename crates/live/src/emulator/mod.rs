@@ -3,13 +3,17 @@
 //! [`Emulator`] starts `qemu` with our plugin. The `scheduler` controls the threads through QEMU's `stub`, and passes
 //! the plugin's events from the `channel` to the `recorder`, which drives the `model`.
 
+mod call_memory;
 mod channel;
 mod code;
 mod epochs;
 mod error;
+mod file_copies;
 mod guest;
 mod host;
+mod kernel_log;
 mod link;
+mod mapped_files;
 mod mappings;
 mod memory;
 mod model;
@@ -26,6 +30,7 @@ mod setup;
 mod smaps;
 mod start_error;
 mod stub;
+mod system_registers;
 mod target;
 mod thread_names;
 mod unstable;

@@ -1,6 +1,6 @@
 //! [`Emulator`], which answers a debugger's requests about a program under QEMU.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::Cursor;
@@ -100,8 +100,8 @@ impl Emulator {
         let modules = program.modules(&auxv, &mut read);
         stub.host = modules.first().and_then(|program| HostMemory::find(qemu.id(), program, architecture, read));
         let short_name = program.image.path.file_name().unwrap_or_default().display().to_string();
-        let recorder = Recorder::new(qemu.id(), short_name, GuestCode::new(&modules));
-        let mut scheduler = Scheduler::new(stub, channel, recorder, ThreadId(qemu.id()), architecture)?;
+        let recorder = Recorder::new(qemu.id(), short_name, GuestCode::new(&modules), Auxv(&auxv));
+        let mut scheduler = Scheduler::new(stub, channel, recorder, ThreadId(qemu.id()), layout.clone())?;
         let (_, first_sp) = scheduler.core(scheduler.holder())?.pc_and_sp();
         let command = iter::once(name.into()).chain(args.iter().cloned()).collect();
         Ok(Self {
@@ -381,7 +381,7 @@ impl Control for Emulator {
     }
 
     fn take_warnings(&mut self) -> Vec<String> {
-        if self.guest.scheduler.recorder.has_forked && !self.has_told_of_fork {
+        if self.guest.scheduler.recorder.kernel.has_forked && !self.has_told_of_fork {
             self.has_told_of_fork = true;
             self.warnings.push(FORKED.into());
         }
@@ -423,6 +423,7 @@ impl Tracing for Emulator {
         let (options, setup) = setup::plan(options, self.return_stack, self.architecture())?;
         self.guest.debugged()?.recorder.start(options, setup::capacity(&setup));
         self.has_epochs = setup.has_epochs;
+        self.guest.scheduler.recorder.kernel.set_logging(self.has_epochs);
         if !self.has_epochs {
             self.set_epoch(None);
         }
@@ -432,7 +433,6 @@ impl Tracing for Emulator {
     fn stop_trace(&mut self) {
         self.set_epoch(None);
         self.guest.scheduler.recorder.stop();
-        self.guest.scheduler.recorder.syscalls.take();
     }
 
     fn take_trace(&mut self) -> Vec<Entry> {
@@ -452,19 +452,19 @@ impl Tracing for Emulator {
     }
 
     fn take_syscalls(&mut self) -> Vec<Entry> {
-        let calls = self.guest.scheduler.recorder.syscalls.take();
-        if self.has_epochs { calls.into_iter().map(Entry::Syscall).collect() } else { Vec::new() }
+        self.guest.scheduler.recorder.kernel.take()
     }
 
     fn log_state(&self) -> Option<LogState> {
-        self.has_epochs.then(|| LogState {
-            counts: self.guest.scheduler.recorder.syscalls.counts().clone(),
-            ..LogState::default()
-        })
+        self.has_epochs.then(|| self.guest.scheduler.recorder.kernel.state())
+    }
+
+    fn system_registers(&mut self) -> BTreeMap<u32, u64> {
+        self.qemu.system_registers.get().clone()
     }
 
     fn unstable_memory(&self) -> Option<UnstableMemory> {
-        self.has_epochs.then(|| self.guest.scheduler.recorder.unstable_memory())
+        self.has_epochs.then(|| self.guest.scheduler.recorder.kernel.unstable_memory())
     }
 }
 

@@ -22,6 +22,7 @@ use super::program::Program;
 use super::qemu_choice;
 use super::start_error::EmulatorStartError;
 use super::stub::Stub;
+use super::system_registers::SystemRegisters;
 use super::target::Target;
 use crate::inherited::ignored_signals;
 
@@ -31,7 +32,10 @@ const STARTUP_LIMIT: Duration = Duration::from_secs(60);
 const STUB_SOCKET: &str = "/proc/self/etmdb-stub";
 
 /// A running QEMU, which is killed when this is dropped.
-pub struct Qemu(Child);
+pub struct Qemu {
+    child: Child,
+    pub system_registers: SystemRegisters,
+}
 
 impl Qemu {
     pub fn command(target: &Target) -> Command {
@@ -63,6 +67,8 @@ impl Qemu {
         if env::var_os("QEMU_CPU").is_none() {
             command.args(["-cpu", program.target.default_cpu]);
         }
+        let is_32_bit = program.target.architecture.is_aarch32();
+        let system_registers = if is_32_bit { SystemRegisters::default() } else { SystemRegisters::probe(&command) };
         command.arg("-plugin").arg(format!("{plugin_path},channel={memory_path}"));
         command.arg("-g").arg(STUB_SOCKET).arg("-L").arg(&program.sysroot);
         command.arg("-0").arg(argv0).arg(&program.image.path).args(args);
@@ -71,10 +77,11 @@ impl Qemu {
         }
         prepare_child(&mut command);
 
-        let mut qemu = Self(command.spawn().map_err(|cause| EmulatorStartError::CannotRun(executable.clone(), cause))?);
+        let child = command.spawn().map_err(|cause| EmulatorStartError::CannotRun(executable.clone(), cause))?;
+        let mut qemu = Self { child, system_registers };
         let start = Instant::now();
         while !link.is_connected() {
-            if qemu.0.try_wait()?.is_some() || start.elapsed() > STARTUP_LIMIT {
+            if qemu.child.try_wait()?.is_some() || start.elapsed() > STARTUP_LIMIT {
                 return Err(qemu_choice::explain_failed_start(&executable, version, program.target));
             }
             std::thread::sleep(Duration::from_millis(2));
@@ -84,27 +91,27 @@ impl Qemu {
     }
 
     pub fn id(&self) -> u32 {
-        self.0.id()
+        self.child.id()
     }
 
     /// Returns how it ended, if it has.
     pub fn status(&mut self) -> io::Result<Option<StopReason>> {
-        Ok(self.0.try_wait()?.map(|status| match status.signal() {
+        Ok(self.child.try_wait()?.map(|status| match status.signal() {
             Some(signal) => StopReason::Killed(Signal(signal)),
             None => StopReason::Exited(status.code().unwrap_or(0) as u8),
         }))
     }
 
     pub fn interrupt(&mut self) -> io::Result<()> {
-        if self.0.try_wait()?.is_none() {
+        if self.child.try_wait()?.is_none() {
             signal::kill(Pid::from_raw(self.id() as i32), signal::SIGINT)?;
         }
         Ok(())
     }
 
     pub fn kill(&mut self) -> io::Result<()> {
-        self.0.kill()?;
-        self.0.wait()?;
+        self.child.kill()?;
+        self.child.wait()?;
         Ok(())
     }
 }

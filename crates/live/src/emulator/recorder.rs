@@ -6,20 +6,19 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use etmdb_capture::system_calls::number;
-use etmdb_capture::{SyscallLog, UnstableMemory};
 use etmdb_core::{Address, ThreadId};
 use etmdb_decode::isa::Isa;
 use etmdb_decode::{Chunk, Place};
 use etmdb_image::AddressSpace;
+use etmdb_image::auxv::Auxv;
 use nix::sys::mman::ProtFlags;
 
 use super::channel::{CorruptRing, HELPER_PAGE, PluginEvent};
 use super::code::GuestCode;
+use super::kernel_log::KernelLog;
 use super::mappings::Mappings;
 use super::model::{Block, Exception, Flow, Model, ModelOptions};
 use super::thread_names::ThreadNames;
-use super::unstable::MemoryWatch;
 
 /// A block that QEMU has translated.
 struct Translation {
@@ -59,18 +58,15 @@ pub struct Recorder {
     hidden: HashSet<ThreadId>,
     thread_is_hidden: bool,
     has_run: bool,
-    pub has_forked: bool,
-    /// The system calls made while recording.
-    pub syscalls: SyscallLog,
+    pub kernel: KernelLog,
     pub names: ThreadNames,
     pub mappings: Mappings,
-    memory: MemoryWatch,
 }
 
 impl Recorder {
-    pub fn new(pid: u32, program: String, code: GuestCode) -> Self {
+    pub fn new(pid: u32, program: String, code: GuestCode, auxv: Auxv<'_>) -> Self {
         Self {
-            memory: MemoryWatch::new(code.files().modules()),
+            kernel: KernelLog::new(pid, code.files().modules(), auxv),
             code,
             translations: Vec::new(),
             isas: HashMap::new(),
@@ -83,8 +79,6 @@ impl Recorder {
             hidden: HashSet::new(),
             thread_is_hidden: false,
             has_run: false,
-            has_forked: false,
-            syscalls: SyscallLog::default(),
             names: ThreadNames::new(pid, program),
             mappings: Mappings::default(),
         }
@@ -94,13 +88,14 @@ impl Recorder {
         self.code.space()
     }
 
-    pub fn unstable_memory(&self) -> UnstableMemory {
-        self.memory.report()
+    /// Whether a system call has made all memory unknown since this was last called.
+    pub fn take_wants_snapshot(&mut self) -> bool {
+        self.kernel.take_wants_snapshot()
     }
 
     /// Notes that some memory can be written, or has been by a debugger, even if it was loaded read-only.
     pub fn note_writable(&mut self, range: Range<Address>) {
-        self.memory.note_writable(range.start.0..range.end.0, self.code.files());
+        self.kernel.note_writable(range.start.0..range.end.0, self.code.files());
     }
 
     /// Returns the first SVC that the program came to. It is in the program or its loader, so it stays mapped.
@@ -129,6 +124,7 @@ impl Recorder {
 
     pub fn stop(&mut self) {
         self.leftovers = self.take();
+        self.kernel.set_logging(false);
         if let Some(model) = self.model.take() {
             self.time = model.time();
         }
@@ -190,7 +186,7 @@ impl Recorder {
                 self.thread = thread;
                 self.thread_is_hidden = self.hidden.contains(&thread);
                 self.names.note_running(thread);
-                self.memory.note_running(thread);
+                self.kernel.note_turn(thread, self.code.files());
             }
             PluginEvent::Translate { number, address, isa, count, code } => {
                 let isa = isa.or_else(|| self.isas.get(&(address, code.get(..2)?.to_vec())).copied());
@@ -215,18 +211,8 @@ impl Recorder {
                     Place { address: Address(HELPER_PAGE), isa: Isa::A32 },
                 );
             }
-            PluginEvent::Call { number, arguments } => {
-                self.memory.note_call(self.thread, number, arguments);
-                self.syscalls.entered(self.thread);
-            }
-            PluginEvent::Return(call) => {
-                let is_thread = call.arguments[0] & libc::CLONE_THREAD as u64 != 0;
-                self.has_forked |= call.number == number::CLONE && !is_thread && call.result as i64 > 0;
-                self.memory.note_return(self.thread, &call, self.code.files());
-                if self.is_recording() {
-                    self.syscalls.returned(self.thread, *call);
-                }
-            }
+            PluginEvent::Call(entry) => self.kernel.enter(self.thread, &entry, self.code.files()),
+            PluginEvent::Return(call) => self.kernel.leave(self.thread, &call, self.code.files()),
             PluginEvent::Exiting { is_group: false } => self.names.note_exit(self.thread, self.is_recording()),
             PluginEvent::Exiting { is_group: true } => self.names.note_exit_of_all(self.is_recording()),
             PluginEvent::Unmap(range) => {
@@ -300,13 +286,13 @@ impl Recorder {
     fn map(&mut self, range: Range<Address>, offset: u64, descriptor: u32, executable: bool) {
         let file = PathBuf::from(format!("/proc/{}/fd/{descriptor}", self.thread));
         let path = fs::read_link(&file).unwrap_or_default();
-        self.memory.note_file(range.start.0..range.end.0, &file, executable);
         if executable || !self.code.is_part_of_module(range.start, &path) {
             self.unmap(&range);
         }
         if executable && let Some(module) = self.code.module(range.start, offset, &file, &path) {
             self.cut();
             self.code.map(&module);
+            self.kernel.note_image(module.image.bytes.clone());
         }
     }
 

@@ -113,6 +113,7 @@ impl CoreRegisters {
 }
 
 /// The stub's numbers for the registers outside [`CoreRegisters`]. They vary with QEMU's version and the CPU model.
+#[derive(Clone)]
 pub struct RegisterLayout {
     numbers: Vec<(Register, u32)>,
     /// The architecture, with the optional features that this QEMU gives the program.

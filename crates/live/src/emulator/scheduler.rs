@@ -14,7 +14,7 @@ use super::epochs::{Epochs, Pause};
 use super::error::EmulatorError;
 use super::model::{Exception, Flow, classify};
 use super::recorder::Recorder;
-use super::registers::CoreRegisters;
+use super::registers::{CoreRegisters, RegisterLayout};
 use super::stub::{Report, Stub};
 use crate::Result;
 
@@ -75,6 +75,9 @@ pub struct Scheduler {
     interrupting: bool,
     /// A breakpoint of our own, which ends the step of an SVC that the plugin may not hear of.
     after_call: Option<Address>,
+    /// The signal with which the holder has left the stub, if it is to come back at once so that we can log that.
+    delivering: Option<Signal>,
+    layout: RegisterLayout,
     architecture: Architecture,
 }
 
@@ -84,8 +87,9 @@ impl Scheduler {
         channel: PluginChannel,
         recorder: Recorder,
         main: ThreadId,
-        architecture: Architecture,
+        layout: RegisterLayout,
     ) -> Result<Self> {
+        let architecture = layout.architecture;
         Ok(Self {
             core: CoreRegisters::read(&mut stub, main, architecture)?,
             stub,
@@ -102,6 +106,8 @@ impl Scheduler {
             deferred_stops: HashMap::new(),
             interrupting: false,
             after_call: None,
+            delivering: None,
+            layout,
             architecture,
         })
     }
@@ -233,6 +239,19 @@ impl Scheduler {
         let signal = if signal == Signal::TRAP && empty_step { PLUGIN_STOP } else { signal };
         let before = self.core.pc_and_sp();
         self.take_hold(thread, signal)?;
+        self.recorder.kernel.note_stop(thread);
+        if let Some(delivered) = self.delivering.take() {
+            // A signal that is ignored leaves the thread where it was.
+            if self.core.pc_and_sp() != before {
+                let registers = self.layout.read_all(&mut self.stub, thread, &self.core)?;
+                self.recorder.kernel.deliver(thread, delivered, registers);
+            }
+            // A stop that only the log wanted leaves no mark in the trace.
+            if signal == PLUGIN_STOP && progress.is_none() && !self.interrupting {
+                self.stub.resume(thread, false, None)?;
+                return Ok(None);
+            }
+        }
         let pc = self.core.pc().address;
         self.recorder.learn_isa(self.core.pc().isa);
         if let Some(address) = self.after_call.take() {
@@ -312,6 +331,7 @@ impl Scheduler {
             && signal == PLUGIN_STOP
         {
             self.core.restart_call(first_argument);
+            self.recorder.kernel.note_restart(thread);
             self.core.write(&mut self.stub, thread)?;
         }
         Ok(())
@@ -371,7 +391,14 @@ impl Scheduler {
         self.channel.set_schedule(schedule);
         self.channel.set_recording(self.recorder.is_recording() || single_step);
 
-        let Some(svc) = svc else { return self.stub.resume(holder, single_step, self.owed_signals.remove(&holder)) };
+        let Some(svc) = svc else {
+            let signal = self.owed_signals.remove(&holder);
+            if signal.is_some() && self.recorder.kernel.is_logging() && !self.architecture.is_aarch32() {
+                self.channel.stop_again();
+                self.delivering = signal;
+            }
+            return self.stub.resume(holder, single_step, signal);
+        };
         let mut parking = self.core.clone();
         parking.prepare_call(svc, PARK);
         parking.write(&mut self.stub, holder)?;

@@ -5,8 +5,9 @@ use std::ops::Range;
 use etmdb_capture::EVERYWHERE;
 use etmdb_capture::system_calls::flags::{
     CLONE_CHILD_SETTID, CLONE_SETTLS, CLONE_THREAD, CLONE_VFORK, CLONE_VM, MADV_FREE, MAP_ANONYMOUS, MAP_SHARED,
+    keeps_contents,
 };
-use etmdb_capture::system_calls::{Call, Change, Count, is_error, number, outputs};
+use etmdb_capture::system_calls::{Call, Change, Count, is_error, is_futex_wait, number, outputs};
 
 use super::effect::{Content, EffectKind};
 use super::symbolic::SymbolicMachine;
@@ -20,14 +21,9 @@ use crate::state::Platform;
 const SMALLEST_PAGE: u64 = 4 << 10;
 const LARGEST_PAGE: u64 = 64 << 10;
 
-/// Whether `madvise` with this advice leaves memory as it is.
-fn keeps_contents(advice: u64) -> bool {
-    const MADV_NORMAL: u64 = 0;
-    const MADV_WILLNEED: u64 = 3;
-    const MADV_DONTFORK: u64 = 10;
-    const MADV_DODUMP: u64 = 17;
-    matches!(advice, MADV_NORMAL..=MADV_WILLNEED | MADV_DONTFORK..=MADV_DODUMP)
-}
+/// How much of one logged write is kept: of a mapped file, most of which is never read, and of any other.
+const LONGEST_MAPPING: usize = 256 << 10;
+const LONGEST_WRITE: usize = 4 << 20;
 
 /// What is known of the kernel that a window's threads call.
 #[derive(Clone, Copy)]
@@ -135,7 +131,7 @@ impl<'m, 'a> SystemCall<'m, 'a> {
     fn apply_changes(&mut self, call: &Call, has_returned: bool) {
         const MAPPING_CALLS: [u64; 6] =
             [number::MMAP, number::MUNMAP, number::MREMAP, number::MADVISE, number::SHMAT, number::SHMDT];
-        if call.number == number::MPROTECT {
+        if matches!(call.number, number::MPROTECT | number::PKEY_MPROTECT) {
             self.remap(Value::of(call.arguments[0]), Value::of(call.arguments[1]));
         }
         let is_mapping = MAPPING_CALLS.contains(&call.number);
@@ -143,8 +139,12 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         for change in &call.changes {
             match change {
                 Change::Write(address, bytes) => {
-                    let range = *address..address.saturating_add(bytes.len() as u64);
-                    self.replace(range, returned(Content::Bytes(bytes.clone())), is_mapping);
+                    let kept = bytes.slice(..bytes.len().min(if is_mapping { LONGEST_MAPPING } else { LONGEST_WRITE }));
+                    let [middle, end] = [&kept, bytes].map(|bytes| address.saturating_add(bytes.len() as u64));
+                    self.replace(*address..middle, returned(Content::Bytes(kept)), is_mapping);
+                    if middle < end {
+                        self.replace(middle..end, Content::Unknown, is_mapping);
+                    }
                 }
                 Change::Zero(range) => self.replace(range.clone(), returned(Content::Zero), is_mapping),
                 Change::Forget(range, _) if *range == EVERYWHERE => self.forget_memory(),
@@ -233,6 +233,8 @@ impl<'m, 'a> SystemCall<'m, 'a> {
             // The interpreter knows where glibc's is, whose address is often not known.
             number::RSEQ if known[0].is_none() => {}
             number::RSEQ => self.mark_volatile(arguments[0], known[1]),
+            // The kernel may clear a word that is waited on, as a thread exits.
+            number::FUTEX if known[1].is_some_and(is_futex_wait) => self.machine.fill(arguments[0], 4, false),
             _ => self.write_buffers(number, arguments),
         }
     }
@@ -245,10 +247,15 @@ impl<'m, 'a> SystemCall<'m, 'a> {
         };
         for output in outputs.into_iter().filter(|output| known[output.pointer] != Some(0)) {
             let count = match output.count {
-                Count::One => Value::of(1),
+                Count::Zero => Value::ZERO,
                 Count::Argument(index) | Count::Result(index) => arguments[index],
+                Count::Bits(index) => Value::of(known[index].map_or(u32::MAX, |bits| bits as u32).div_ceil(64).into()),
+                Count::Behind { limit, .. } => Value::of(limit),
+                Count::Pages(_) | Count::Vector(_) | Count::Message | Count::Messages(_) => {
+                    return self.forget_memory();
+                }
             };
-            let length = self.machine.op_with(Op::Mul, count, output.unit);
+            let length = self.machine.op_with(Op::Mul, count, output.unit).plus(output.header);
             self.machine.add(EffectKind::Fill {
                 address: arguments[output.pointer],
                 length,

@@ -37,9 +37,21 @@ layout! {
     /// How many bytes have been sent to the stub, and how many it has sent. Each is a futex.
     TO_STUB_COUNT: usize = 96;
     FROM_STUB_COUNT: usize = 112;
-    /// For each system call, a bit for each argument that may point to an output.
-    POINTERS: usize = 128;
-    CALL_NUMBERS: usize = 512;
+    /// Nonzero while the plugin sleeps until the ring is empty. It wakes etmdb through FROM_STUB_COUNT, and is woken
+    /// through TAIL.
+    WAITING: usize = 76;
+    /// The answer to a CALL that waits, which says what to do at such calls: a bit for each argument that makes a call
+    /// one of those, the STOPS bits, a count, and that many descriptions of buffers to copy at the return. Each of
+    /// those has the index of the argument that points to it, its least size, one of the COUNT values, the index of an
+    /// argument, and how many bits to add for each that is counted.
+    PLAN: usize = 128;
+    MOST_COPIES: usize = 4;
+    STOPS_AT_ENTRY: u32 = 1;
+    STOPS_AT_RETURN: u32 = 2;
+    /// What to count: the 32-bit argument, the call's result, or the 32-bit word that the argument points to.
+    COUNT_ARGUMENT: u32 = 0;
+    COUNT_RESULT: u32 = 1;
+    COUNT_BEHIND: u32 = 2;
     /// Two rings with a byte in each word. Each packet waits for an answer, so they never fill.
     TO_STUB: usize = 1 << 13;
     FROM_STUB: usize = 2 << 13;
@@ -62,10 +74,11 @@ layout! {
     MAP: u32 = 0x8000_0004;
     /// A 32-bit program has called one of the kernel's helpers, which QEMU carries out with no code.
     HELPER: u32 = 0x8000_0005;
-    /// A 64-bit program has made a system call. Operands, all 64-bit: its number and six arguments.
+    /// A 64-bit program has made a system call. Operands: whether it waits, and then, all 64-bit, the host's address of
+    /// the program's address zero, the call's number and six arguments.
     CALL: u32 = 0x8000_0006;
-    /// It has returned. Operands, all 64-bit: its number, six arguments, its result and the break before it or zero.
-    /// Then, until an address of zero, copies of memory: a 64-bit address, a length, and that many bytes in words.
+    /// It has returned. Operands, all 64-bit: its number, six arguments and its result. Then, until an address of zero,
+    /// copies of memory: a 64-bit address, a length, and that many bytes in words. Last, whether it waits.
     RETURN: u32 = 0x8000_0007;
     /// The thread is about to exit. Operand: whether all the others go with it.
     EXITING: u32 = 0x8000_0008;
@@ -75,7 +88,7 @@ layout! {
     REMAP: u32 = 0x8000_000a;
     /// The program has asked for its break or moved it. Operand: the 64-bit break.
     BREAK: u32 = 0x8000_000b;
-    /// The most bytes that a copy has.
+    /// The most bytes that a copy has. For more, the plugin waits while etmdb reads them.
     LONGEST_COPY: usize = 1 << 18;
     /// The address of the kernel's helpers for 32-bit programs.
     HELPER_PAGE: u64 = 0xffff_0000;

@@ -1,13 +1,14 @@
 /* The QEMU plugin: tells etmdb, through a ring in shared memory, which code the program runs. */
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
-#include <sys/uio.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "qemu.h"
@@ -18,11 +19,10 @@ EXPORTED int qemu_plugin_version = INTERFACE;
 
 _Atomic uint32_t *shared;
 bool forked;
+uintptr_t guest_base;
 pid_t etmdb;
 
 static bool is_32_bit;
-/* The host address of the guest's address zero. */
-static uintptr_t guest_base;
 static uint32_t next_block;
 
 /* The ring. Only the thread that has the turn writes to it. */
@@ -52,6 +52,15 @@ static void put64(uint64_t value) {
 
 static inline void publish(void) {
     atomic_store_explicit(&shared[HEAD], head, memory_order_release);
+}
+
+/* Sleeps until etmdb has dealt with every event. */
+static void wait_for_etmdb(void) {
+    shared[WAITING] = true;
+    syscall(SYS_futex, &shared[FROM_STUB_COUNT], FUTEX_WAKE, 1);
+    for (uint32_t tail; (tail = shared[TAIL]) != head;)
+        syscall(SYS_futex, &shared[TAIL], FUTEX_WAIT, tail, NULL);
+    shared[WAITING] = false;
 }
 
 void announce_thread(pid_t id) {
@@ -128,6 +137,8 @@ static void on_flush(CALLBACK_PARAMETERS()) {
 
 /* The arguments of this thread's current system call. */
 static __thread uint64_t arguments[6];
+/* What etmdb needs of that call. */
+static __thread struct plan plan;
 
 static bool is_exec(int64_t number) {
     return number == NR_EXECVE || number == NR_EXECVEAT;
@@ -146,12 +157,16 @@ static enum call_kind kind_of_call(int64_t number, uint64_t first_argument) {
         return CALL_WAITS;
     case NR_CLONE:
         return (first_argument & (CLONE_VM | CLONE_VFORK)) == CLONE_VM ? CALL_SPAWNS : CALL_ALONE;
-    /* These calls change the code, the pc or the list of threads, which must not happen during a stop. */
+    /* These calls change the mappings, the pc or the list of threads, which must not happen during a stop. */
     case NR_FORK:
     case NR_MMAP:
     case NR_MUNMAP:
     case NR_MREMAP:
     case NR_MPROTECT:
+    case NR_MADVISE:
+    case NR_BRK:
+    case NR_SHMAT:
+    case NR_SHMDT:
     case NR_RT_SIGRETURN:
     case NR_EXIT:
     case NR_EXIT_GROUP:
@@ -163,17 +178,25 @@ static enum call_kind kind_of_call(int64_t number, uint64_t first_argument) {
     }
 }
 
-static void put_call(uint32_t event, int64_t number) {
-    put(event);
+static void put_call(int64_t number) {
     put64(number);
     for (size_t i = 0; i < 6; i++)
         put64(arguments[i]);
 }
 
 static void report_call(int64_t number) {
-    reserve(15);
-    put_call(CALL, number);
+    bool is_known = plan_find(number, arguments, &plan);
+    bool waits = !is_known || plan.stops & STOPS_AT_ENTRY;
+    reserve(18);
+    put(CALL);
+    put(waits);
+    put64(guest_base);
+    put_call(number);
     publish();
+    if (waits)
+        wait_for_etmdb();
+    if (!is_known)
+        plan_learn(number, arguments, &plan);
 }
 
 static void report_exit(bool is_group) {
@@ -183,7 +206,7 @@ static void report_exit(bool is_group) {
     publish();
     /* etmdb reads the names of the threads, which are about to be gone. */
     if (shared[RECORDING])
-        wait_for_room(RING_WORDS);
+        wait_for_etmdb();
 }
 
 static void on_system_call(CALLBACK_PARAMETERS(unsigned cpu, int64_t number, uint64_t x0, uint64_t x1, uint64_t x2,
@@ -259,46 +282,42 @@ static void report_mmap(uint64_t address) {
     put(executable);
     publish();
     /* etmdb reads the file through the descriptor, which the program is about to close. */
-    wait_for_room(RING_WORDS);
+    if (is_32_bit)
+        wait_for_etmdb();
 }
 
-/* Puts a copy of guest memory in the ring. It reads through the kernel, because the guest's pointer may be bad. */
 static void put_copy(uint64_t address, uint64_t length) {
     static uint32_t words[LONGEST_COPY / 4];
-    struct iovec local = {words, sizeof words}, guest = {(void *)(guest_base + address), length};
-    ssize_t copied = address ? process_vm_readv(getpid(), &local, 1, &guest, 1, 0) : 0;
-    if (copied <= 0)
+    size_t copied = read_guest(address, words, length);
+    if (copied == 0)
         return;
     reserve(3 + (copied + 3) / 4);
     put64(address);
     put(copied);
-    for (ssize_t i = 0; i < (copied + 3) / 4; i++)
+    for (size_t i = 0; i < (copied + 3) / 4; i++)
         put(words[i]);
 }
 
-/* Reports what a call has left in registers and memory, which the trace cannot show. etmdb picks from the copies. */
-static void report_return(int64_t number, int64_t result) {
-    enum { LARGEST_STRUCTURE = 512, LARGEST_PAGE = 1 << 16 };
-    static uint64_t program_break;
-    uint64_t old_break = number == NR_BRK ? program_break : 0;
-    program_break = number == NR_BRK ? (uint64_t)result : program_break;
-    if (is_32_bit || (uint64_t)number >= CALL_NUMBERS)
-        return;
-    reserve(19);
-    put_call(RETURN, number);
+/* Reports what a call has left in registers and memory, which the trace cannot show. */
+static void report_return(int64_t number, int64_t result, bool failed) {
+    bool waits = plan.stops & STOPS_AT_RETURN || result == -EFAULT;
+    reserve(17);
+    put(RETURN);
+    put_call(number);
     put64(result);
-    put64(old_break);
-    for (size_t i = 0; i < 6; i++)
-        if (shared[POINTERS + number] >> i & 1)
-            put_copy(arguments[i], result > LARGEST_STRUCTURE ? result : LARGEST_STRUCTURE);
-    if (number == NR_MMAP && !(arguments[3] & MAP_ANONYMOUS))
-        put_copy(result, arguments[1]);
-    if (number == NR_MADVISE)
-        put_copy(arguments[0], arguments[1]);
-    put_copy(old_break, -old_break % LARGEST_PAGE);
-    reserve(2);
+    for (const struct buffer *buffer = plan.buffers; buffer < plan.buffers + plan.count; buffer++) {
+        uint64_t length = buffer_length(buffer, arguments, failed ? 0 : result);
+        if (length > LONGEST_COPY)
+            waits = true;
+        else
+            put_copy(untagged(arguments[buffer->pointer]), length);
+    }
+    reserve(3);
     put64(0);
+    put(waits);
     publish();
+    if (waits)
+        wait_for_etmdb();
 }
 
 /* Tells etmdb what a call that has succeeded has done to the address space. */
@@ -332,9 +351,10 @@ static void on_system_return(CALLBACK_PARAMETERS(unsigned cpu, int64_t number, i
     if (is_exec(number))
         shared[EXECUTED] = false;
 
-    report_return(number, result);
     if (!failed)
         report_mappings(number, is_32_bit ? (uint32_t)result : (uint64_t)result);
+    if (!is_32_bit && number != PARK)
+        report_return(number, result, failed);
 
     if (interrupted && result == -EINTR) {
         shared[RESTART + 1] = arguments[0];
@@ -348,7 +368,7 @@ static void on_system_return(CALLBACK_PARAMETERS(unsigned cpu, int64_t number, i
 /* Installation. */
 
 static void on_fork_child(void) {
-    static _Atomic uint32_t nothing_asked[POINTERS];
+    static _Atomic uint32_t nothing_asked[PLAN];
     munmap((void *)shared, (RING + RING_WORDS) * sizeof *shared);
     shared = nothing_asked;
     forked = true;

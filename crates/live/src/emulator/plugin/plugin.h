@@ -20,6 +20,8 @@ enum { NR_OTHER = -1, NR_FORK = -2 };
 extern _Atomic uint32_t *shared;
 /* True in a child process, which is neither traced nor debugged. */
 extern bool forked;
+/* The host address of the guest's address zero. */
+extern uintptr_t guest_base;
 /* The process ID of etmdb. */
 extern pid_t etmdb;
 /* Tells etmdb that the following events are this thread's. */
@@ -39,6 +41,26 @@ uint32_t aarch32_isa(const struct block *, const uint16_t *code);
 void ending_note_block(uint64_t address, const uint32_t *last);
 /* Notes whether the program survives a signal from now on. `action` is the host's address of its new sigaction. */
 void ending_note_action(uint64_t signal, void *action);
+
+/* plans.c */
+
+/* What etmdb needs of a system call. layout.rs describes the fields, at PLAN. */
+struct plan {
+    uint32_t deciding_arguments, stops, count;
+    struct buffer {
+        uint32_t pointer, least_size, counted, argument, bits;
+    } buffers[MOST_COPIES];
+};
+/* Looks for the plan of an earlier call like this one. Returns whether there is one. */
+bool plan_find(uint64_t number, const uint64_t arguments[6], struct plan *plan);
+/* Takes the plan with which etmdb has just answered, and keeps it for later calls. */
+void plan_learn(uint64_t number, const uint64_t arguments[6], struct plan *plan);
+/* Returns how much of a buffer to copy, after a call that has returned `result`. */
+uint64_t buffer_length(const struct buffer *, const uint64_t arguments[6], uint64_t result);
+/* Returns the address in a pointer, whose top byte may be a tag. */
+uint64_t untagged(uint64_t pointer);
+/* Copies guest memory, and returns how many bytes could be read. */
+size_t read_guest(uint64_t address, void *bytes, size_t length);
 
 /* turns.c */
 

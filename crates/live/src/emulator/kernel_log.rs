@@ -1,0 +1,249 @@
+//! Logs what the kernel does for an AArch64 program: its system calls, and the start of its signal handlers.
+
+use std::collections::HashSet;
+use std::mem;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use etmdb_capture::system_calls::flags::{
+    CLONE_THREAD, MAP_ANONYMOUS, MAP_SHARED, MREMAP_DONTUNMAP, PROT_EXEC, PROT_WRITE,
+};
+use etmdb_capture::system_calls::{Backing, Call, CallTracker, Change, Doubt, FileContents, Kernel, is_error, number};
+use etmdb_capture::{EVERYWHERE, Entry, LogState, UnstableMemory};
+use etmdb_core::{Registers, Signal, ThreadId};
+use etmdb_image::auxv::{AT_EXECFN, Auxv};
+use etmdb_image::{AddressSpace, Module};
+
+use super::call_memory::{CallMemory, StillMemory};
+use super::channel::{CallEntry, CallReturn};
+use super::mapped_files::{FileMapping, MappedFiles, Sharing};
+use super::unstable::MemoryWatch;
+
+const PAGE: u64 = 4096;
+
+/// Follows every system call of a program, and logs them while it is recorded.
+pub struct KernelLog {
+    tracker: CallTracker,
+    memory: StillMemory,
+    files: MappedFiles,
+    watch: MemoryWatch,
+    /// What has been logged and not yet taken, oldest first.
+    entries: Vec<Entry>,
+    /// The memory that those take.
+    bytes: u64,
+    /// The threads that have had a turn.
+    threads: HashSet<ThreadId>,
+    /// An address in the top page of the first stack, until the tracker has been told of that.
+    stack_top: Option<u64>,
+    /// The ELF file that the returning call has mapped as code.
+    image: Option<Bytes>,
+    wants_snapshot: bool,
+    pub has_forked: bool,
+}
+
+impl KernelLog {
+    /// Starts to follow a program. `modules` are those that were loaded before its first instruction.
+    pub fn new(pid: u32, modules: &[Module], auxv: Auxv<'_>) -> Self {
+        let mut log = Self {
+            tracker: CallTracker::new(Kernel { page_size: PAGE, vfork_shares_memory: false }),
+            memory: StillMemory::open(pid),
+            files: MappedFiles::new(),
+            watch: MemoryWatch::default(),
+            entries: Vec::new(),
+            bytes: 0,
+            threads: [ThreadId(pid)].into(),
+            stack_top: auxv.get(AT_EXECFN),
+            image: None,
+            wants_snapshot: false,
+            has_forked: false,
+        };
+        for module in modules {
+            log.note_module(module);
+        }
+        log
+    }
+
+    fn note_module(&mut self, module: &Module) {
+        for segment in &module.image.headers.segments {
+            let start = segment.address.wrapping_add(module.bias);
+            let from_file = pages(start / PAGE * PAGE, start % PAGE + segment.file_range.len() as u64);
+            let zeros = from_file.end..pages(start, segment.memory_size).end;
+            self.tracker.note_mapping(from_file.clone(), Backing::File, segment.writable);
+            self.tracker.note_mapping(zeros, Backing::Anonymous, segment.writable);
+            if !from_file.is_empty() {
+                let path = &module.image.path;
+                self.files.map(&FileMapping {
+                    range: from_file,
+                    path,
+                    offset: 0,
+                    sharing: Sharing::Private,
+                    is_code: true,
+                });
+            }
+        }
+    }
+
+    /// Starts or stops logging. Stopping drops what has not been taken.
+    pub fn set_logging(&mut self, is_logging: bool) {
+        self.tracker.is_logging = is_logging;
+        if !is_logging {
+            self.take();
+        }
+    }
+
+    pub fn is_logging(&self) -> bool {
+        self.tracker.is_logging
+    }
+
+    /// Returns the calls and deliveries that have been logged since this was last called.
+    pub fn take(&mut self) -> Vec<Entry> {
+        self.bytes = 0;
+        mem::take(&mut self.entries)
+    }
+
+    /// Returns about how much memory those take.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Whether a call has made all memory unknown since this was last called.
+    pub fn take_wants_snapshot(&mut self) -> bool {
+        mem::take(&mut self.wants_snapshot)
+    }
+
+    pub fn state(&self) -> LogState {
+        self.tracker.state()
+    }
+
+    pub fn unstable_memory(&self) -> UnstableMemory {
+        self.watch.report(self.files.changed(), self.tracker.calls_in_progress())
+    }
+
+    /// Notes that any constants of `code` in a range may be written.
+    pub fn note_writable(&mut self, range: Range<u64>, code: &AddressSpace) {
+        self.watch.note_writable(range, code);
+    }
+
+    /// Notes the bytes of the ELF file that the returning call has mapped as code, so that they are not copied again.
+    pub fn note_image(&mut self, image: Bytes) {
+        self.image = Some(image);
+    }
+
+    /// Notes that `thread` has the turn. A new thread gets it before the `clone` that made it returns.
+    pub fn note_turn(&mut self, thread: ThreadId, code: &AddressSpace) {
+        self.memory.thread = thread;
+        if self.threads.insert(thread)
+            && let Some(call) = self.tracker.spawn(thread, &CallMemory::default())
+        {
+            self.add(call, code);
+        }
+    }
+
+    /// Notes that `thread` has stopped in the stub.
+    pub fn note_stop(&mut self, thread: ThreadId) {
+        self.tracker.note_activity(thread);
+    }
+
+    pub fn enter(&mut self, thread: ThreadId, entry: &CallEntry, code: &AddressSpace) {
+        self.memory.base = entry.guest_base;
+        // Only now is it known where in QEMU's memory to look.
+        if let Some(top) = self.stack_top.take()
+            && let Some(stack) = self.memory.mapping(top)
+        {
+            self.tracker.note_mapping(stack.start..pages(top, 0).end, Backing::Anonymous, true);
+        }
+        let memory = CallMemory { still: entry.is_waiting.then_some(&self.memory), copies: &[] };
+        if let Some(exit) = self.tracker.enter(thread, entry.number, entry.arguments, &memory) {
+            self.threads.remove(&thread);
+            self.add(exit, code);
+        }
+    }
+
+    pub fn leave(&mut self, thread: ThreadId, call: &CallReturn, code: &AddressSpace) {
+        let file = if is_error(call.result) { None } else { self.follow_files(thread, call) };
+        let memory = CallMemory { still: call.is_waiting.then_some(&self.memory), copies: &call.copies };
+        match self.tracker.leave(thread, call.result, &memory, file) {
+            Some(call) => self.add(call, code),
+            // QEMU puts off even an exit if a signal is pending.
+            None if call.result == Call::RESTARTED => {
+                self.threads.insert(thread);
+                self.note_restart(thread);
+            }
+            None => {}
+        }
+    }
+
+    /// Notes that the call which was logged last is to be made again, if it is this thread's.
+    pub fn note_restart(&mut self, thread: ThreadId) {
+        if let Some(Entry::Syscall(call)) = self.entries.last_mut()
+            && call.thread == thread
+        {
+            Arc::make_mut(call).result = Call::RESTARTED;
+        }
+    }
+
+    /// Notes what a call that has succeeded has done to mapped files. Returns what a new mapping shows.
+    fn follow_files(&mut self, thread: ThreadId, call: &CallReturn) -> Option<FileContents> {
+        let [address, length, third, flags, ..] = call.arguments;
+        match call.number {
+            number::MMAP => {
+                self.files.unmap(pages(call.result, length));
+                return (flags & MAP_ANONYMOUS == 0).then(|| self.map_file(thread, call));
+            }
+            number::MUNMAP => self.files.unmap(pages(address, length)),
+            number::MREMAP => {
+                self.files.remap(pages(address, length), pages(call.result, third), flags & MREMAP_DONTUNMAP != 0);
+            }
+            number::MPROTECT if third & PROT_WRITE != 0 => self.files.unprotect(&pages(address, length)),
+            number::CLONE if address & CLONE_THREAD == 0 => {
+                self.has_forked = true;
+                self.files.note_fork();
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn map_file(&mut self, thread: ThreadId, call: &CallReturn) -> FileContents {
+        let [_, length, protection, flags, descriptor, offset] = call.arguments;
+        let sharing = match (flags & MAP_SHARED != 0, protection & PROT_WRITE != 0) {
+            (false, _) => Sharing::Private,
+            (true, false) => Sharing::ReadOnly,
+            (true, true) => Sharing::Writable,
+        };
+        let path = &PathBuf::from(format!("/proc/{thread}/fd/{}", descriptor as u32));
+        let is_code = protection & PROT_EXEC != 0;
+        let mapping = FileMapping { range: pages(call.result, length), path, offset, sharing, is_code };
+        let image = self.image.take();
+        match self.files.map(&mapping) {
+            FileContents::NotLogged if self.is_logging() => {
+                self.files.contents(&mapping, image).map_or(FileContents::NotLogged, FileContents::Bytes)
+            }
+            contents => contents,
+        }
+    }
+
+    /// Logs that a thread is at the first instruction of a handler. It must be stopped there.
+    pub fn deliver(&mut self, thread: ThreadId, signal: Signal, registers: Registers) {
+        let memory = CallMemory { still: Some(&self.memory), copies: &[] };
+        let delivery = self.tracker.deliver(thread, signal.0, registers, &memory);
+        self.bytes += delivery.bytes();
+        self.entries.push(Entry::Signal(Arc::new(delivery)));
+    }
+
+    fn add(&mut self, call: Call, code: &AddressSpace) {
+        self.watch.note_call(&call, code);
+        if self.is_logging() {
+            self.wants_snapshot |= call.changes.contains(&Change::Forget(EVERYWHERE, Doubt::UndescribedCall));
+            self.bytes += call.bytes();
+            self.entries.push(Entry::Syscall(Arc::new(call)));
+        }
+    }
+}
+
+/// Returns the range from `start` to the end of the last page that has any of `length` bytes.
+fn pages(start: u64, length: u64) -> Range<u64> {
+    start..start.saturating_add(length).saturating_add(PAGE - 1) / PAGE * PAGE
+}
