@@ -48,8 +48,7 @@ fn a_saved_session_finds_the_free_that_the_live_one_does() {
 #[test]
 fn a_report_names_the_free() {
     let program = build("use_after_free.c", &[]);
-    let report = support::run(etmdb().arg("report").arg(record(&program)));
-    let report = String::from_utf8(report.stdout).unwrap();
+    let report = support::succeed(etmdb().arg("report").arg(record(&program)));
     let (_, store) = report.split_once("It was last stored at ").expect(&report);
     let callers = store.lines().find(|line| line.contains("called from")).expect(&report);
     assert!(callers.contains("cancel"), "{report}");
