@@ -17,8 +17,8 @@ SERVICE = ROOT / "tests/programs/values/long_service.c"
 # The instructions in a round of the service's loop.
 ROUND = 20
 # The instructions between the places that `forward` visits. An epoch must be no shorter, or some would be skipped.
-STRIDE = 4_000_000
-HISTORY_SIZE = 256 * MIB
+STRIDE = 10_000_000
+HISTORY_SIZE = 1024 * MIB
 # The memory that etmdb may take besides its history.
 ALLOWANCE = 256 * MIB
 
@@ -89,9 +89,9 @@ def forward(bench: ReplayBench) -> Iterator[Row]:
         recording, _ = bench.record(command)
         instructions = info(recording).info["instructions"]
         # A value in each epoch has all of them replayed. GDB's own time counts against etmdb.
-        places = range(instructions % STRIDE or STRIDE, instructions + 1, STRIDE)
+        places = range(min(STRIDE, instructions) // 2, instructions, STRIDE)
         target = "| " + pipe("taskset", "-c", core, ETMDB, "replay", "--stdio", recording)
-        session = Session(target, [line for place in places for line in visit(place - 1000, "$x19")])
+        session = Session(target, [line for place in places for line in visit(place, "$x19")])
         measure = f"Replay of {instructions / 1e6:.0f} M instructions of {name} on one core, against plain QEMU"
         yield compared(measure, 6, sum(visit_times(session, len(places))), qemu_seconds(command))
 

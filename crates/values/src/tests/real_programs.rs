@@ -35,7 +35,8 @@ fn examine(name: &str) {
     run.save(&path);
 
     let evidence = run.evidence();
-    let epochs = evidence.snapshots.len() - 1;
+    // The last snapshot is taken as the process exits.
+    let epochs = run.histories.journal().entries.iter().filter(|entry| entry.starts_epoch()).count() - 1;
     // A dump proves nothing where an epoch happens to start.
     run.dumps.retain(|dump| !has_snapshot_at(&evidence, dump));
     let live = Past::new("live", &run.histories, evidence).examine(&run.dumps);

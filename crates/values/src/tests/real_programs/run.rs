@@ -11,12 +11,14 @@ use etmdb_capture::{Destination, Entry, InstructionNumbers, ProcessFacts, Proces
 use etmdb_core::aarch64::PC;
 use etmdb_core::{Action, Address, Signal, Stop, StopReason, ThreadId};
 use etmdb_history::{Attribution, Cursor, Histories, History, Position};
-use etmdb_live::{Control, Copier, Emulator, ProcessInfo, TraceOptions, Tracing};
+use etmdb_live::{Control, Copier, Emulator, EpochLength, ProcessInfo, TraceOptions, Tracing};
 
 use super::workloads::Workload;
 use crate::Evidence;
 
 const TIME_LIMIT: Duration = Duration::from_secs(600);
+/// The length that the `etmdb` program gives an epoch by default.
+const EPOCH: EpochLength = EpochLength { instructions: 50_000_000, duration: Duration::ZERO, bytes: 128 << 20 };
 const SIGTERM: Signal = Signal(15);
 const SVC: u32 = 0xd400_0001;
 
@@ -39,29 +41,27 @@ impl Run {
     pub fn new(mut workload: Workload, sysroot: &Path, directory: &Path, spacing: u64) -> Self {
         let mut process = launch(&workload, sysroot, directory);
         let (auxv, system_registers) = (process.auxv().unwrap(), process.system_registers());
-        let mut histories = Histories::new(Attribution::ByContext);
-        histories.apply(Entry::snapshot(Copier::default().copy(&mut process, usize::MAX).0, 0));
+        let mut recorder = Recorder::new(process);
 
         let mut client = workload.client.take().map(thread::spawn);
         let (mut copier, mut dumps, mut action) = (Copier::default(), Vec::new(), None);
         let (start, mut pause, mut last_dump) = (Instant::now(), Duration::from_millis(1), 0);
         let end = loop {
             assert!(start.elapsed() < TIME_LIMIT, "the program did not end");
-            let before = instructions(&histories);
-            process.resume(action.take().as_slice(), true).unwrap();
-            let stop = stop_after(&mut process, pause);
-            add_run(&mut process, &mut histories);
+            let before = instructions(&recorder.histories);
+            let stop = recorder.run_for(pause, action.take().as_slice());
+            let Recorder { process, histories, .. } = &mut recorder;
             if stop.reason != StopReason::Signal(Signal::INT) {
                 break stop;
             }
 
             // Stops come more often than dumps, since some are in system calls.
-            let now = instructions(&histories);
+            let now = instructions(histories);
             pause = if now - before < spacing / 3 { pause * 5 / 4 } else { pause / 2 };
             pause = pause.max(Duration::from_micros(200));
             let history = histories.get(stop.thread).unwrap();
             if now - last_dump >= spacing * 3 / 4 && !follows_system_call(history, history.end()) {
-                dumps.push(Dump { at: histories.ends(), state: copier.copy(&mut process, usize::MAX).0 });
+                dumps.push(Dump { at: histories.ends(), state: copier.copy(process, usize::MAX).0 });
                 last_dump = now;
             }
             if let Some(finished) = client.take_if(|client| client.is_finished()) {
@@ -71,6 +71,7 @@ impl Run {
                 pause = TIME_LIMIT;
             }
         };
+        let Recorder { mut process, mut histories, .. } = recorder;
         let errors = fs::read_to_string(directory.join("stderr")).unwrap();
         assert_eq!(end.reason, StopReason::Exited(workload.status), "{errors}{:?}", process.take_warnings());
         assert!(client.is_none(), "the server ended before its client: {errors}");
@@ -136,22 +137,57 @@ fn launch(workload: &Workload, sysroot: &Path, directory: &Path) -> Emulator {
     process
 }
 
-/// Interrupts the process after `pause`, unless it ends first.
-fn stop_after(process: &mut Emulator, pause: Duration) -> Stop {
-    if let Some(stop) = process.wait(pause).unwrap() {
-        return stop;
-    }
-    process.interrupt().unwrap();
-    process.wait(TIME_LIMIT).unwrap().expect("the program did not stop")
+/// Fills the journal of a process, as `etmdb record` does. It takes snapshots between epochs, and none at stops.
+struct Recorder {
+    process: Emulator,
+    histories: Histories,
+    copier: Copier,
 }
 
-/// Adds what the process has done since its last stop.
-fn add_run(process: &mut Emulator, histories: &mut Histories) {
-    for entry in process.take_trace().into_iter().chain(process.take_syscalls()) {
-        histories.apply(entry);
+impl Recorder {
+    fn new(process: Emulator) -> Self {
+        let mut recorder =
+            Self { process, histories: Histories::new(Attribution::ByContext), copier: Copier::default() };
+        recorder.begin_epoch();
+        recorder
     }
-    for thread in process.threads().into_iter().map(|thread| thread.id) {
-        let pc = Address(process.registers(thread).unwrap().get_u64(PC).unwrap());
-        histories.apply(Entry::Stop { thread, pc, code: process.code() });
+
+    /// Runs the process, and interrupts it after `pause` unless it ends first.
+    fn run_for(&mut self, pause: Duration, actions: &[(ThreadId, Action)]) -> Stop {
+        self.process.resume(actions, true).unwrap();
+        let stop = self.wait(pause).unwrap_or_else(|| {
+            self.process.interrupt().unwrap();
+            self.wait(TIME_LIMIT).expect("the program did not stop")
+        });
+        self.take_entries();
+        for thread in self.process.threads().into_iter().map(|thread| thread.id) {
+            let pc = Address(self.process.registers(thread).unwrap().get_u64(PC).unwrap());
+            self.histories.apply(Entry::Stop { thread, pc, code: self.process.code() });
+        }
+        stop
+    }
+
+    fn wait(&mut self, timeout: Duration) -> Option<Stop> {
+        let start = Instant::now();
+        loop {
+            let stop = self.process.wait(timeout.saturating_sub(start.elapsed())).unwrap();
+            if stop.is_some() || !self.process.is_between_epochs() {
+                return stop;
+            }
+            self.take_entries();
+            self.begin_epoch();
+        }
+    }
+
+    fn take_entries(&mut self) {
+        for entry in self.process.take_trace().into_iter().chain(self.process.take_syscalls()) {
+            self.histories.apply(entry);
+        }
+    }
+
+    fn begin_epoch(&mut self) {
+        let (state, bytes) = self.copier.copy(&mut self.process, usize::MAX);
+        self.histories.apply(Entry::snapshot(state, bytes));
+        self.process.begin_epoch(EPOCH);
     }
 }
