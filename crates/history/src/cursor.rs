@@ -45,6 +45,18 @@ pub struct Visit<'a> {
     pub depth: u64,
 }
 
+/// Some of a history's runs, with no gap between them and one version of the code.
+pub struct Path<'a> {
+    /// The runs, of which there is at least one.
+    pub runs: &'a [WindowRun],
+    /// How many instructions of the first run come before the path.
+    pub skip: u32,
+    /// The position at which the path ends, which may be inside the last run.
+    pub end: Position,
+    /// The code as it was then.
+    pub space: &'a Arc<AddressSpace>,
+}
+
 /// Reads instructions and call stacks from histories. It keeps the last few windows decoded, so moving costs little.
 #[derive(Default)]
 pub struct Cursor {
@@ -101,6 +113,16 @@ impl Cursor {
             return history.end_isa();
         }
         self.instruction(history, position).map(|instruction| instruction.isa)
+    }
+
+    /// Returns the path from a position on, as far as is decoded with it. This is the cheapest way to read a history.
+    pub fn path_from<'a>(&'a mut self, history: &'a History, position: Position) -> Option<Path<'a>> {
+        let slice =
+            history.slices.get(history.slice_index(position)).filter(|s| (s.first..s.end()).contains(&position))?;
+        let (runs, start) = self.runs(slice);
+        let offset = start + (position - slice.first);
+        let runs = &runs[runs.partition_point(|entry| entry.end() <= offset)..];
+        Some(Path { runs, skip: (offset - runs.first()?.offset) as u32, end: slice.end(), space: &slice.space })
     }
 
     /// Visits the runs of these positions in order. The first and the last are cut to fit.

@@ -35,8 +35,9 @@ mod window;
 
 pub use budget::{limit, snapshot_limit};
 pub use call_tree::{Frame, FrameId, FrameKind, Stack};
-pub use cursor::{Cursor, Direction};
+pub use cursor::{Cursor, Direction, Path};
 pub use functions::{FunctionIndex, FunctionSegment};
 pub use histories::{Attribution, Histories};
 pub use history::History;
 pub use position::Position;
+pub use window::WindowRun;

@@ -8,19 +8,21 @@ use super::slice::{Origin, Slice};
 
 /// A run of instructions, with its place in a window.
 #[derive(Clone, Copy)]
-pub(super) struct WindowRun {
+pub struct WindowRun {
     /// How many of the window's instructions come before it.
-    pub offset: u64,
+    pub(super) offset: u64,
+    /// The instructions.
     pub run: Run,
+    /// Whether the last of them, if it is a branch, was taken.
     pub taken: bool,
 }
 
 impl WindowRun {
-    pub fn end(&self) -> u64 {
+    pub(super) fn end(&self) -> u64 {
         self.offset + u64::from(self.run.count)
     }
 
-    pub fn exits_by(&self, exit: Exit) -> bool {
+    pub(super) fn exits_by(&self, exit: Exit) -> bool {
         self.taken && self.run.exit == exit
     }
 }

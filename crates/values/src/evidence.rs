@@ -5,14 +5,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use etmdb_capture::system_calls::Call;
-use etmdb_capture::{Capture, Entry, InstructionNumbers, Journal, ProcessState, UnstableMemory};
+use etmdb_capture::{Capture, Delivery, Entry, InstructionNumbers, Journal, ProcessState, UnstableMemory};
 use etmdb_core::ThreadId;
 use etmdb_history::{Histories, Position};
 use etmdb_image::auxv::{AT_HWCAP, AT_PAGESZ, Auxv, HWCAP_PACA};
 use etmdb_image::{AddressSpace, Area};
 use rangemap::RangeSet;
 
-use crate::path::{Moment, Positions};
+use crate::path::{Moment, Positions, Timeline};
 use crate::state::{Platform, segments};
 
 /// A stop of the whole process, or the end of its history.
@@ -60,9 +60,12 @@ fn snapshots_in(journal: &Journal) -> Vec<Snapshot> {
     snapshots
 }
 
-/// The system calls of a journal, by thread and ordinal.
+/// The system calls and signal deliveries of a journal, by thread and ordinal.
 #[derive(Clone, Default)]
-pub struct Syscalls(Arc<BTreeMap<(ThreadId, u64), Arc<Call>>>);
+pub struct Syscalls {
+    calls: Arc<BTreeMap<(ThreadId, u64), Arc<Call>>>,
+    deliveries: Arc<BTreeMap<(ThreadId, u64), Arc<Delivery>>>,
+}
 
 impl Syscalls {
     fn of(journal: &Journal) -> Self {
@@ -70,11 +73,19 @@ impl Syscalls {
             Entry::Syscall(call) => Some(((call.thread, call.ordinal), call.clone())),
             _ => None,
         });
-        Self(Arc::new(calls.collect()))
+        let deliveries = journal.entries.iter().filter_map(|entry| match entry {
+            Entry::Signal(delivery) => Some(((delivery.thread, delivery.ordinal), delivery.clone())),
+            _ => None,
+        });
+        Self { calls: Arc::new(calls.collect()), deliveries: Arc::new(deliveries.collect()) }
     }
 
     pub(crate) fn get(&self, thread: ThreadId, ordinal: u64) -> Option<&Call> {
-        self.0.get(&(thread, ordinal)).map(Arc::as_ref)
+        self.calls.get(&(thread, ordinal)).map(Arc::as_ref)
+    }
+
+    pub(crate) fn delivery(&self, thread: ThreadId, ordinal: u64) -> Option<&Delivery> {
+        self.deliveries.get(&(thread, ordinal)).map(Arc::as_ref)
     }
 }
 
@@ -102,6 +113,38 @@ impl<'a> Interval<'a> {
     }
 }
 
+/// How snapshots cut a timeline into intervals.
+pub(super) struct Intervals {
+    /// The moment of each snapshot that has one, and its index.
+    snapshots: Vec<(Moment, usize)>,
+    end: Moment,
+}
+
+impl Intervals {
+    pub fn new(timeline: &Timeline, evidence: &Evidence) -> Self {
+        let moments = evidence.snapshots.iter().map(|snapshot| timeline.moment_of_all(&snapshot.positions));
+        let snapshots = moments.zip(0..).filter_map(|(moment, index)| Some((moment?, index))).collect();
+        Self { snapshots, end: timeline.end() }
+    }
+
+    /// Returns the interval that holds a moment.
+    pub fn at<'a>(&self, evidence: &'a Evidence, moment: Moment) -> Interval<'a> {
+        let (before, after) = self.snapshots.split_at(self.snapshots.partition_point(|&(at, _)| at <= moment));
+        let (first, last) = (before.last(), after.first());
+        Interval {
+            span: first.map_or(Moment(0), |&(at, _)| at)..last.map_or(self.end, |&(at, _)| at),
+            first: first.map(|&(_, index)| &evidence.snapshots[index]),
+            last: last.map(|&(_, index)| &evidence.snapshots[index]),
+        }
+    }
+
+    /// Returns the intervals that have instructions, in order.
+    pub fn all<'a>(&self, evidence: &'a Evidence) -> impl Iterator<Item = Interval<'a>> {
+        let from = |moment: Moment| (moment < self.end).then(|| self.at(evidence, moment));
+        std::iter::successors(from(Moment(0)), move |interval| from(interval.span.end))
+    }
+}
+
 /// All that is known of a process besides its trace.
 #[derive(Clone, Default)]
 pub struct Evidence {
@@ -117,6 +160,8 @@ pub struct Evidence {
     pub overwritten: RangeSet<u64>,
     /// The process's auxiliary vector, or nothing if it is not known.
     pub auxv: Vec<u8>,
+    /// What MRS reads from the system registers that never change, by bits 19 to 5 of that instruction.
+    pub system_registers: BTreeMap<u32, u64>,
     /// Whether the trace is of a Linux process, and not of a whole machine.
     pub is_process: bool,
     /// Whether threads that have no history may have been running.
@@ -137,6 +182,7 @@ impl Evidence {
             syscalls: Syscalls::of(journal),
             unstable: journal.facts.unstable.clone(),
             auxv: journal.facts.auxv.clone(),
+            system_registers: journal.facts.system_registers.clone(),
             ..Self::default()
         }
     }

@@ -28,6 +28,7 @@
 
 mod algebra;
 mod evidence;
+mod forward;
 mod interpreter;
 mod path;
 mod query;
@@ -36,8 +37,9 @@ mod solver;
 mod state;
 
 pub use self::evidence::{Evidence, Snapshot, Syscalls};
+pub use self::forward::Cause;
 pub use self::path::syscall_number_at;
-pub use self::query::{Location, SearchProgress, Suspect, Suspects, Values, Watched, origin};
+pub use self::query::{Explanation, Location, Obstacle, SearchProgress, Suspect, Suspects, Values, Watched, origin};
 
 #[cfg(test)]
 mod tests;

@@ -51,3 +51,18 @@ impl Change {
         (size_of::<Self>() + contents) as u64
     }
 }
+
+impl Change {
+    /// Returns the memory that it reaches.
+    pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> + use<> {
+        let from = |start: u64, length| start..start.saturating_add(length);
+        let (first, second) = match self {
+            Self::Write(start, bytes) => (from(*start, bytes.len() as u64), None),
+            Self::Move(range, to) => (range.clone(), Some(from(*to, range.end.saturating_sub(range.start)))),
+            Self::Zero(range) | Self::Forget(range, _) | Self::Volatile(range, _) | Self::Stable(range) => {
+                (range.clone(), None)
+            }
+        };
+        [first].into_iter().chain(second)
+    }
+}

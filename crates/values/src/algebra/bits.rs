@@ -35,6 +35,11 @@ impl KnownBits {
         (self.known == u64::MAX).then_some(self.value)
     }
 
+    /// Returns the bits under a mask, if all of those are known.
+    pub fn exact_within(self, mask: u64) -> Option<u64> {
+        (self.known & mask == mask).then_some(self.value & mask)
+    }
+
     /// Returns a mask of the bits that are known to be zero.
     pub fn zeros(self) -> u64 {
         self.known & !self.value

@@ -43,6 +43,19 @@ pub struct Comparison {
 }
 
 impl Comparison {
+    /// Returns NZCV. It ignores any bits of the operands beyond the width.
+    #[inline(always)]
+    pub fn evaluate(self, a: u64, b: u64) -> u64 {
+        // At the top of a word, narrower operands carry and overflow as 64-bit ones do.
+        let (a, b) = (a.wrapping_shl(64 - u32::from(self.width)), b.wrapping_shl(64 - u32::from(self.width)));
+        let (result, carry, overflow) = if self.subtracts {
+            (a.wrapping_sub(b), a >= b, (a as i64).overflowing_sub(b as i64).1)
+        } else {
+            (a.wrapping_add(b), a.overflowing_add(b).1, (a as i64).overflowing_add(b as i64).1)
+        };
+        (result >> 63) * N + u64::from(result == 0) * Z + u64::from(carry) * C + u64::from(overflow) * V
+    }
+
     pub(super) fn result(self, a: KnownBits, b: KnownBits) -> KnownBits {
         if self.subtracts { a.minus(b) } else { a.plus(b) }
     }

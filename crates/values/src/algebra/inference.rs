@@ -3,7 +3,7 @@
 use super::bits::{KnownBits, ones};
 use super::flags::{C, Comparison, Z};
 use super::graph::{Graph, Operation};
-use super::op::{Op, Word};
+use super::op::{Op, Word, shift_amount};
 use super::value::{Class, Value};
 
 impl Graph {
@@ -63,39 +63,14 @@ impl Op {
     #[inline]
     fn forward(self, graph: &Graph, [first, second, third]: [Value; 3]) -> KnownBits {
         let (a, b) = (graph.bits(first), graph.bits(second));
-        let shift = |shifted: fn(KnownBits, u32) -> KnownBits| {
-            shift_amount(b).map_or(KnownBits::UNKNOWN, |amount| shifted(a, amount))
-        };
-        match self {
-            Self::Add => a.plus(b),
-            Self::Sub => a.minus(b),
-            Self::Mul => a.times(b),
-            Self::And => a.and(b),
-            Self::Or => a.or(b),
-            Self::Xor => a.xor(b),
-            Self::Lsl => shift(|a, amount| a.moved_left(amount).with(KnownBits::new(0, ones(amount)))),
-            Self::Lsr => shift(|a, amount| a.moved_right(amount).with(KnownBits::at_most(u64::MAX >> amount)))
-                .with(KnownBits::at_most(a.max())),
-            Self::Asr => shift(|a, n| KnownBits::new((a.value as i64 >> n) as u64, (a.known as i64 >> n) as u64)),
-            Self::Equal if a.differs_from(b) => KnownBits::exactly(0),
-            Self::Equal => KnownBits::at_most(1),
-            Self::Select => b.either(graph.bits(third)),
-            Self::Flags(comparison) => {
-                let difference = if comparison.subtracts { graph.difference(first, second) } else { None };
-                comparison.flags(a, b, difference.map_or_else(|| comparison.result(a, b), KnownBits::exactly))
-            }
-            Self::Holds(condition) => condition.outcome(a),
-            Self::Function(function) => {
-                let result = || function(a.exact()?, b.exact()?, graph.constant(third)?);
-                result().map_or(KnownBits::UNKNOWN, KnownBits::exactly)
-            }
+        if let Self::Flags(comparison) = self
+            && comparison.subtracts
+            && let Some(difference) = graph.difference(first, second)
+        {
+            return comparison.flags(a, b, KnownBits::exactly(difference));
         }
+        self.known_result([a, b, graph.bits(third)])
     }
-}
-
-/// Returns the amount of a shift, if its low six bits are known.
-fn shift_amount(bits: KnownBits) -> Option<u32> {
-    (bits.known & 63 == 63).then_some(bits.value as u32 & 63)
 }
 
 impl Operation {

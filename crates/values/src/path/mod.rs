@@ -6,4 +6,4 @@ mod timeline;
 
 pub use self::ranges::{Entered, ExecutedRange, Successor, executed_ranges, leads_to};
 pub use self::syscall_sites::{SyscallSites, is_svc, syscall_number_at};
-pub use self::timeline::{Moment, Positions, Timeline};
+pub use self::timeline::{Moment, Positions, Timeline, Turn};

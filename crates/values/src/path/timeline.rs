@@ -95,6 +95,21 @@ impl Timeline {
         turn.positions.contains(&position).then(|| Moment(turn.start.0 + (position - turn.positions.start)))
     }
 
+    /// Returns the instruction that a position is next to, and whether the position is after it, as only the end is.
+    pub fn locate(&self, histories: &Histories, thread: ThreadId, position: Position) -> Option<(Moment, bool)> {
+        let history = histories.get(thread)?;
+        let is_after = position == history.end();
+        if is_after && !history.has_end_stack() {
+            return None;
+        }
+        Some((self.moment(thread, position - u64::from(is_after))?, is_after))
+    }
+
+    /// Returns the thread and the position of the instruction at a moment.
+    pub fn instruction(&self, moment: Moment) -> Option<(ThreadId, Position)> {
+        self.turns(moment..Moment(moment.0 + 1)).next().map(|turn| (turn.thread, turn.positions.start))
+    }
+
     /// Returns when the threads stood at these positions, unless that was before the timeline began.
     pub fn moment_of_all(&self, positions: &Positions) -> Option<Moment> {
         let mut moment = 0;

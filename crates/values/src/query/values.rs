@@ -1,97 +1,41 @@
-//! The crate's entry point: answers questions about a position from the window that holds it.
+//! The crate's entry point: answers from the forward engine, and from inference where that does not know.
 
-use std::ops::Range;
 use std::rc::Rc;
 
-use etmdb_core::{Registers, ThreadId};
+use etmdb_capture::system_calls::Doubt;
+use etmdb_core::{Register, Registers, ThreadId};
 use etmdb_frames::Link;
 use etmdb_history::{Direction, Histories, Position};
 
+use super::explanation::{Explanation, Obstacle};
 use super::location::Location;
-use super::read::read_memory;
-use super::watch::{Finding, SearchProgress, Suspects, Watched};
-use super::{protection, watch};
+use super::watch::{SearchProgress, Suspects, Watched};
+use super::windows::Windows;
 use crate::algebra::{KnownBits, Word};
 use crate::evidence::{Evidence, Snapshot};
-use crate::interpreter::{Constants, Environment, Extent, Time, rseq};
+use crate::forward::{Byte, Cause, Engine, Finding, Loss, Present, Searched, Sources, UNTAGGED, WatchedRange};
 use crate::path::{Moment, Timeline};
-use crate::semantics::RegisterFile;
-use crate::solver::{Goal, HistoryReader, Solver, SolverContext, WINDOW, Window};
-use crate::state::{PageCounter, to_registers};
-
-/// How many instructions [`Values::prepare`] replays from an earlier state, at most.
-const REACH: u64 = 32_000_000;
-/// How many it replays for a question that has not been prepared for, and that cannot be interrupted.
-const SHORT_REACH: u64 = 16 * WINDOW;
-
-/// A window that has been solved.
-struct SolvedWindow {
-    /// The thread of its timeline, unless that has them all.
-    thread: Option<ThreadId>,
-    /// The moments that it answers for.
-    answered: Range<Moment>,
-    goal: Goal,
-    /// How far it was allowed to reach for an earlier state.
-    reach: u64,
-    window: Rc<Window>,
-}
+use crate::semantics::{Reg, RegisterFile};
+use crate::state::{parts_of, to_registers};
 
 /// The registers and memory at any position of some histories, as far as they can be known.
 ///
 /// It caches what it has worked out, so make a new one whenever the histories change.
 pub struct Values {
-    evidence: Evidence,
-    environment: Environment,
-    reader: HistoryReader,
-    page_counter: PageCounter,
-    /// The solvers of the timelines in use, with the most recently used last.
-    solvers: Vec<Solver>,
-    /// The windows that are kept, with the most recently used last.
-    solved: Vec<SolvedWindow>,
-    /// Whether one timeline has all the threads. Otherwise each has its own.
-    is_serial: bool,
+    evidence: Rc<Evidence>,
+    /// The timeline of all the threads, if they have one.
+    timeline: Option<Rc<Timeline>>,
+    engine: Option<Engine>,
+    windows: Windows,
 }
 
 impl Values {
-    const SOLVERS: usize = 8;
-    const WINDOWS: usize = 4;
-
     /// Makes ready to answer questions about `histories`. Every later call must pass the same histories.
     pub fn new(histories: &Histories, evidence: Evidence) -> Self {
-        let all = Timeline::of_all(histories).map(|timeline| Solver::new(timeline, None, &evidence));
-        let constants = Rc::new(Constants::new(histories, &evidence));
-        let environment =
-            Environment { constants, rseq: rseq::offsets(histories, &evidence), ..Environment::default() };
-        let has_end_state = evidence.snapshots.last().is_some_and(|last| last.arrival.is_some());
-        let has_trace_alone = evidence.is_process && evidence.unstable.is_none() && !has_end_state;
-        let mut values = Self {
-            is_serial: all.is_some(),
-            solvers: Vec::from_iter(all),
-            evidence,
-            environment,
-            reader: HistoryReader::default(),
-            page_counter: PageCounter::default(),
-            solved: Vec::new(),
-        };
-        if has_trace_alone {
-            let sites = values.reader.syscall_sites(histories);
-            let unprotected = protection::unprotected(histories, &sites, |thread, call| {
-                values.registers_from_nearby_code(histories, thread, call)
-            });
-            Rc::make_mut(&mut values.environment.constants).changed.extend(unprotected);
-        }
-        values
-    }
-
-    /// Returns what can be learnt of a thread's registers at a position with very little work.
-    fn registers_from_nearby_code(
-        &mut self,
-        histories: &Histories,
-        thread: ThreadId,
-        position: Position,
-    ) -> Option<RegisterFile<KnownBits>> {
-        let (solver, mut cx) = self.solver(histories, thread)?;
-        Some(solver.registers_from_nearby_code(&mut cx, thread, solver.timeline.moment(thread, position)?))
+        let (evidence, timeline) = (Rc::new(evidence), Timeline::of_all(histories).map(Rc::new));
+        let engine =
+            timeline.as_ref().and_then(|timeline| Engine::new(Sources { histories, evidence: &evidence, timeline }));
+        Self { windows: Windows::new(histories, evidence.clone(), timeline.clone()), evidence, timeline, engine }
     }
 
     /// Returns the snapshots of the evidence, oldest first.
@@ -109,95 +53,95 @@ impl Values {
         self.evidence.has_hidden_threads
     }
 
-    /// Returns the solver of a thread's timeline, and its context. A 32-bit thread has none.
-    fn solver<'a>(
+    fn engine<'a>(&'a mut self, histories: &'a Histories) -> Option<(&'a mut Engine, Sources<'a>)> {
+        Some((
+            self.engine.as_mut()?,
+            Sources { histories, evidence: &self.evidence, timeline: self.timeline.as_ref()? },
+        ))
+    }
+
+    /// Returns the replayed process at a position, or why all of it is lost. Returns `None` outside the epochs.
+    fn replayed<'a>(
         &'a mut self,
         histories: &'a Histories,
         thread: ThreadId,
-    ) -> Option<(&'a mut Solver, SolverContext<'a>)> {
-        let history = histories.get(thread).filter(|history| !history.is_aarch32())?;
-        if !self.is_serial {
-            let kept = self.solvers.iter().position(|solver| solver.thread == Some(thread));
-            let solver = match kept {
-                Some(index) => self.solvers.remove(index),
-                None => Solver::new(Timeline::of_one(thread, history), Some(thread), &self.evidence),
-            };
-            self.solvers.drain(..self.solvers.len().saturating_sub(Self::SOLVERS - 1));
-            self.solvers.push(solver);
-        }
-        let Self { evidence, reader, page_counter, environment, .. } = self;
-        let context = SolverContext { histories, evidence, reader, page_counter, environment };
-        Some((self.solvers.last_mut()?, context))
+        position: Position,
+    ) -> Option<Result<Present<'a>, Loss>> {
+        let (engine, sources) = self.engine(histories)?;
+        let (moment, is_after) = sources.timeline.locate(histories, thread, position)?;
+        engine.at(sources, moment, is_after)
     }
 
-    /// Does one window's work towards the one that has an instruction, and returns that once it is solved.
-    fn step_towards(
-        &mut self,
-        histories: &Histories,
-        thread: ThreadId,
-        moment: Moment,
-        goal: Goal,
-        reach: u64,
-    ) -> Option<&SolvedWindow> {
-        let key = if self.is_serial { None } else { Some(thread) };
-        let kept = self.solved.iter().position(|solved| solved.thread == key && solved.answered.contains(&moment));
-        let solved = match kept.map(|index| self.solved.remove(index)) {
-            Some(solved) if solved.goal >= goal && solved.reach >= reach => solved,
-            _ => {
-                let (solver, mut cx) = self.solver(histories, thread)?;
-                if solver.advance(&mut cx, moment, reach) {
-                    return None;
-                }
-                let (window, goal) = solver.window(&mut cx, moment, goal);
-                let reach = if window.has_entry() { u64::MAX } else { reach };
-                SolvedWindow { thread: key, answered: solver.answered_span(cx.evidence, moment), goal, reach, window }
-            }
-        };
-        self.solved.drain(..self.solved.len().saturating_sub(Self::WINDOWS - 1));
-        self.solved.push(solved);
-        self.solved.last()
-    }
-
-    /// Returns the instruction whose window knows of a position, and whether the position is after that instruction.
-    fn locate(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Option<(Moment, bool)> {
-        let history = histories.get(thread)?;
-        let is_after = position == history.end();
-        if is_after && !history.has_end_stack() {
-            return None;
+    /// Returns the solver's windows, with that of a position made to start from what the replay knows.
+    fn inference(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> &mut Windows {
+        if let Self { engine: Some(engine), timeline: Some(timeline), evidence, windows } = self
+            && let Some((moment, _)) = timeline.locate(histories, thread, position)
+        {
+            windows.seed(histories, (thread, moment), |start, pages| {
+                let (present, distrusted) = engine.start_of(Sources { histories, evidence, timeline }, start)?;
+                Some((present.map(|present| present.into_state(pages)), distrusted))
+            });
         }
-        let (solver, _) = self.solver(histories, thread)?;
-        let moment = solver.timeline.moment(thread, position - u64::from(is_after))?;
-        Some((moment, is_after))
+        &mut self.windows
     }
 
     /// Does a little of the work that questions about a position need. Returns true when there is no more.
     pub fn prepare(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> bool {
-        let Some((moment, _)) = self.locate(histories, thread, position) else { return true };
-        self.step_towards(histories, thread, moment, Goal::Values, REACH).is_some()
+        if let Some((engine, sources)) = self.engine(histories)
+            && let Some((moment, _)) = sources.timeline.locate(histories, thread, position)
+            && !engine.prepare(sources, moment)
+        {
+            return false;
+        }
+        has_general_registers(&self.replayed_registers(histories, thread, position))
+            || self.inference(histories, thread, position).prepare(histories, thread, position)
     }
 
-    /// Returns the solved window that knows of a position, and the position's time within it.
-    fn window_at(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Option<(Rc<Window>, Time)> {
-        let (moment, is_after) = self.locate(histories, thread, position)?;
-        loop {
-            if let Some(SolvedWindow { window, .. }) =
-                self.step_towards(histories, thread, moment, Goal::Values, SHORT_REACH)
-            {
-                let count = moment.0 - window.span.start.0;
-                return Some((window.clone(), if is_after { Time::after(count + 1) } else { Time::ready(count) }));
-            }
+    fn replayed_registers(
+        &mut self,
+        histories: &Histories,
+        thread: ThreadId,
+        position: Position,
+    ) -> RegisterFile<KnownBits> {
+        match self.replayed(histories, thread, position) {
+            Some(Ok(present)) => present.registers(thread),
+            _ => [KnownBits::UNKNOWN; Reg::COUNT],
         }
     }
 
     /// Returns a thread's registers that are known at a position, except for the pc.
     pub fn registers(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Registers {
-        let known = self.window_at(histories, thread, position);
-        known.map(|(window, time)| to_registers(&window.registers(thread, time))).unwrap_or_default()
+        let mut registers = self.replayed_registers(histories, thread, position);
+        if !has_general_registers(&registers) {
+            let inferred = self.inference(histories, thread, position).registers(histories, thread, position);
+            for (own, inferred) in registers.iter_mut().zip(inferred) {
+                *own = own.with(inferred.within(!own.known));
+            }
+        }
+        to_registers(&registers)
     }
 
     /// Returns what is known of x30 as a return address, which may be more than [`Self::registers`] gives.
     pub fn link(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Link {
-        self.window_at(histories, thread, position).map_or(Link::Untouched, |(window, time)| window.link(thread, time))
+        match self.replayed_registers(histories, thread, position)[Reg::LR.index()].exact_within(Link::COMPARED) {
+            Some(address) => Link::Holds(address),
+            None => self.inference(histories, thread, position).link(histories, thread, position),
+        }
+    }
+
+    /// Returns memory as the replay has it at a position. Returns `None` outside the epochs.
+    fn replayed_memory(
+        &mut self,
+        histories: &Histories,
+        (thread, position): (ThreadId, Position),
+        location: Location,
+        length: usize,
+    ) -> Option<Vec<Byte>> {
+        let bytes = self.replayed(histories, thread, position)?.and_then(|mut present| {
+            let start = address_in(&present, thread, location)?;
+            Ok(present.read(start..start + length as u64))
+        });
+        Some(bytes.unwrap_or_else(|loss| vec![Err(loss); length]))
     }
 
     /// Returns the memory that a thread saw at a position. In 32-bit code only constants are known.
@@ -210,20 +154,88 @@ impl Values {
         length: usize,
     ) -> Vec<Option<u8>> {
         let mut bytes = vec![None; length];
-        let constant = match (location, histories.get(thread).and_then(|history| history.space_at(position))) {
-            (Location::At(address), Some(space)) => self.environment.constants.read(space, address, &mut bytes),
+        let constant = match (location, histories.get(thread)) {
+            (Location::At(address), Some(history)) => {
+                self.windows.read_constants(history, position, address, &mut bytes)
+            }
             _ => 0,
         };
-        if constant < length
-            && let Some((window, time)) = self.window_at(histories, thread, position)
-            && let Some(address) = location.address(&window, thread, time)
-        {
-            read_memory(&window, address.plus(constant as u64), time, &mut bytes[constant..]);
+        if constant == length {
+            return bytes;
+        }
+        let place = (thread, position);
+        let replayed = self.replayed_memory(histories, place, location, length);
+        if replayed.as_ref().is_none_or(|replayed| replayed[constant..].iter().any(may_be_inferred)) {
+            let inference = self.inference(histories, thread, position);
+            inference.read(histories, place, (location, constant as u64), &mut bytes[constant..]);
+        }
+        for (out, byte) in bytes.iter_mut().zip(replayed.into_iter().flatten()).skip(constant) {
+            if !may_be_inferred(&byte) {
+                *out = byte.ok();
+            }
         }
         bytes
     }
 
-    /// Does one window's work in searching a thread's instructions between `from` and `to`, nearest first.
+    /// Returns why a register is not known at a position, or `None` if it is.
+    pub fn explain_register(
+        &mut self,
+        histories: &Histories,
+        (thread, position): (ThreadId, Position),
+        register: Register,
+    ) -> Option<Explanation> {
+        if self.registers(histories, thread, position).get(register).is_some() {
+            return None;
+        }
+        let loss = match self.replayed(histories, thread, position) {
+            Some(Ok(present)) => {
+                let mut parts = parts_of(register).into_iter().map(|part| present.register(thread, part));
+                let Some(unknown) = parts.find(|part| part.constant().is_none()) else {
+                    return Some(Explanation::NotFollowed);
+                };
+                Some(unknown.loss)
+            }
+            Some(Err(loss)) => Some(loss),
+            None => None,
+        };
+        Some(self.explain(histories, thread, loss))
+    }
+
+    /// Returns the offset of the first byte of some memory that is not known at a position, and why it is not.
+    pub fn explain_memory(
+        &mut self,
+        histories: &Histories,
+        (thread, position): (ThreadId, Position),
+        location: Location,
+        length: usize,
+    ) -> Option<(usize, Explanation)> {
+        let offset = self.read(histories, thread, position, location, length).iter().position(Option::is_none)?;
+        let replayed = self.replayed_memory(histories, (thread, position), location, length);
+        Some((offset, self.explain(histories, thread, replayed.and_then(|bytes| bytes[offset].err()))))
+    }
+
+    /// Returns why nearly all is unknown at a position of an epoch, if it is.
+    pub fn explain_position(
+        &mut self,
+        histories: &Histories,
+        thread: ThreadId,
+        position: Position,
+    ) -> Option<Explanation> {
+        let loss =
+            self.replayed(histories, thread, position)?.map_or_else(Some, |present| present.loss_of_all_memory())?;
+        Some(self.explain(histories, thread, Some(loss)))
+    }
+
+    fn explain(&self, histories: &Histories, thread: ThreadId, loss: Option<Loss>) -> Explanation {
+        let lost = loss.zip(self.timeline.as_ref()).and_then(|(Loss { moment, cause }, timeline)| {
+            let (thread, position) = timeline.instruction(Moment(moment.0.min(timeline.end().0 - 1)))?;
+            Some(Explanation::Lost { thread, position, cause })
+        });
+        let obstacle = || Obstacle::find(histories, &self.evidence, thread, self.timeline.is_some());
+        lost.unwrap_or_else(|| Explanation::NotReplayed(obstacle()))
+    }
+
+    /// Does a little of the search of a thread's instructions between `from` and `to`, nearest first.
     ///
     /// Call it again from where it has come to: the caller can then be interrupted. Locations are those at `from`.
     pub fn search(
@@ -234,64 +246,74 @@ impl Values {
         watched: &[Watched],
         suspects: &mut Suspects,
     ) -> SearchProgress {
-        self.search_window(histories, thread, (from, to), watched, suspects).unwrap_or(SearchProgress::Reached(to))
+        if from == to {
+            return SearchProgress::Reached(to);
+        }
+        let nearest = if to < from { from - 1 } else { from };
+        self.search_replay(histories, thread, (from, to), watched)
+            .or_else(|| {
+                self.inference(histories, thread, nearest).search(histories, thread, (from, to), watched, suspects)
+            })
+            .unwrap_or(SearchProgress::Reached(to))
     }
 
-    /// Searches the window next to `from`. Returns `None` if no more can be searched.
-    fn search_window(
+    /// Does as [`Self::search`] does, unless the replay cannot tell what the nearest instruction touches.
+    fn search_replay(
         &mut self,
         histories: &Histories,
         thread: ThreadId,
         (from, to): (Position, Position),
         watched: &[Watched],
-        suspects: &mut Suspects,
     ) -> Option<SearchProgress> {
+        let mut ranges = Vec::new();
+        for &Watched { location, length, watch } in watched {
+            let start = match location {
+                Location::At(address) => address.0 & UNTAGGED,
+                Location::AboveSp(_) => {
+                    address_in(&self.replayed(histories, thread, from)?.ok()?, thread, location).ok()?
+                }
+            };
+            ranges.push(WatchedRange { range: start..start.saturating_add(length), watch });
+        }
+        let (engine, sources) = self.engine(histories)?;
+        let (timeline, low, high) = (sources.timeline, from.min(to), from.max(to));
+        let span = timeline.moment(thread, low)?..Moment(timeline.moment(thread, high - 1)?.0 + 1);
         let direction = if to < from { Direction::Backward } else { Direction::Forward };
-        if from == to {
-            return None;
-        }
-        let nearest = if direction == Direction::Forward { from } else { from - 1 };
-        let (moment, _) = self.locate(histories, thread, nearest)?;
-        let Some(solved) = self.step_towards(histories, thread, moment, Goal::Stores, u64::MAX) else {
-            return Some(SearchProgress::Reached(from));
-        };
-        let (window, answered) = (solved.window.clone(), solved.answered.clone());
-        let (solver, cx) = self.solver(histories, thread)?;
-        let (timeline, start) = (&solver.timeline, window.span.start.0);
-        let position = |moment| timeline.position(thread, moment);
-        let (low, high) = (position(answered.start)?.max(from.min(to)), position(answered.end)?.min(from.max(to)));
-        let reached = SearchProgress::Reached(if direction == Direction::Forward { high } else { low });
-        if window.is_unknown() {
-            // Nothing is known of what these did, so any may be a hit.
-            for step in 0..high - low {
-                let position = if direction == Direction::Forward { low + step } else { high - (step + 1) };
-                suspects.add(thread, position, cx.reader.cursor.pc(histories.get(thread)?, position)?);
+        let is_own = |moment| timeline.instruction(moment).is_some_and(|(other, _)| other == thread);
+        let position = |moment| Some(timeline.position(thread, moment)?.clamp(low, high));
+        match engine.search(sources, (span, direction), &ranges, is_own) {
+            Searched::Working => Some(SearchProgress::Reached(from)),
+            Searched::Clear(moment) => position(moment).map(SearchProgress::Reached),
+            Searched::Found(Finding { moment, hit: Some(index) }) => {
+                Some(SearchProgress::Hit(position(moment)?, index))
             }
-            return Some(reached);
-        }
-        let instructions = timeline.moment(thread, low)?.0 - start..timeline.moment(thread, high - 1)?.0 + 1 - start;
-
-        let time = if direction == Direction::Forward {
-            Time::ready(instructions.start)
-        } else {
-            Time::after(instructions.end)
-        };
-        let extent = |piece: &Watched| {
-            let address = piece.location.address(&window, thread, time)?;
-            Some((Extent::new(&window.transcript.graph, address, piece.length), piece.watch))
-        };
-        let extents: Vec<_> = watched.iter().filter_map(extent).collect();
-        for finding in watch::findings(&window, thread, instructions, direction, &extents) {
-            match finding {
-                Finding::Hit(count, index) => {
-                    return Some(SearchProgress::Hit(position(Moment(start + count))?, index));
-                }
-                Finding::Suspect(count) => {
-                    let position = position(Moment(start + count))?;
-                    suspects.add(thread, position, cx.reader.cursor.pc(histories.get(thread)?, position)?);
-                }
+            Searched::Found(Finding { moment, hit: None }) => {
+                let short = position(moment)? + u64::from(direction == Direction::Backward);
+                (short != from).then_some(SearchProgress::Reached(short))
             }
+            Searched::Unknown => None,
         }
-        Some(reached)
     }
+}
+
+/// Whether x0 to x30 and sp are all known. Inference is then not worth its time.
+fn has_general_registers(registers: &RegisterFile<KnownBits>) -> bool {
+    registers[..=Reg::SP.index()].iter().all(|register| register.exact().is_some())
+}
+
+/// Whether a byte is unknown to the replay, and inference may still be trusted with it.
+fn may_be_inferred(byte: &Byte) -> bool {
+    byte.is_err_and(|loss| !matches!(loss.cause, Cause::Memory(Doubt::Unmapped) | Cause::UnseenWrite))
+}
+
+/// Returns the address of a location in a replayed process.
+fn address_in(present: &Present<'_>, thread: ThreadId, location: Location) -> Result<u64, Loss> {
+    let address = match location {
+        Location::At(address) => address.0,
+        Location::AboveSp(offset) => {
+            let sp = present.register(thread, Reg::SP);
+            sp.constant().ok_or(sp.loss)?.wrapping_add(offset)
+        }
+    };
+    Ok(address & UNTAGGED)
 }

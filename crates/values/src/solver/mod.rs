@@ -3,7 +3,6 @@
 //! The [`Solver`] carries a state to each end of a window from the snapshots on either side, keeping checkpoints on the
 //! way. It interprets the window, and sweeps over the transcript in both directions until nothing more is learnt.
 
-mod checkpoints;
 mod context;
 mod hazards;
 mod history_reader;

@@ -7,24 +7,25 @@
 //! snapshot ... forward checkpoint | lead | answered span | backward checkpoint ... snapshot
 //! ```
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
 use etmdb_capture::EVERYWHERE;
 use etmdb_core::ThreadId;
 use etmdb_history::History;
+use rangemap::RangeSet;
 
-use super::checkpoints::Checkpoints;
 use super::context::{Goal, SolverContext};
 use super::hazards::{Hazards, WindowScope};
 use super::problem::WindowProblem;
 use super::window::Window;
 use crate::algebra::{KnownBits, Value, Word};
-use crate::evidence::{Evidence, Interval};
+use crate::evidence::{Evidence, Interval, Intervals};
 use crate::interpreter::Time;
 use crate::path::{Moment, Timeline, executed_ranges};
 use crate::semantics::{Reg, RegisterFile};
-use crate::state::State;
+use crate::state::{Checkpoints, State};
 
 /// How many instructions a window answers for.
 pub const WINDOW: u64 = 49_152;
@@ -35,47 +36,36 @@ const BACKWARD_REACH: u64 = 4 * WINDOW;
 
 /// The solver of one timeline, with the states that it has reached between snapshots.
 pub struct Solver {
-    pub timeline: Timeline,
+    pub timeline: Rc<Timeline>,
     /// The only thread, unless the timeline has them all.
     pub thread: Option<ThreadId>,
-    /// The moment of each snapshot that has one, and its index.
-    snapshots: Vec<(Moment, usize)>,
+    intervals: Intervals,
+    /// The memory that a replay has found to be written unseen, by the start of its interval.
+    distrusted: BTreeMap<Moment, RangeSet<u64>>,
     /// The states that have been carried forward from a snapshot.
-    forward: Checkpoints,
+    forward: Checkpoints<State>,
     /// The states that have been carried backward from a snapshot.
-    backward: Checkpoints,
+    backward: Checkpoints<State>,
     hazards: Hazards,
 }
 
 impl Solver {
-    pub fn new(timeline: Timeline, thread: Option<ThreadId>, evidence: &Evidence) -> Self {
-        let moments = evidence.snapshots.iter().map(|snapshot| timeline.moment_of_all(&snapshot.positions));
-        let snapshots = moments.zip(0..).filter_map(|(moment, index)| Some((moment?, index))).collect();
+    pub fn new(timeline: Rc<Timeline>, thread: Option<ThreadId>, evidence: &Evidence) -> Self {
         Self {
+            intervals: Intervals::new(&timeline, evidence),
             timeline,
             thread,
-            snapshots,
+            distrusted: BTreeMap::new(),
             forward: Checkpoints::default(),
             backward: Checkpoints::default(),
             hazards: Hazards::default(),
         }
     }
 
-    /// Returns the interval between snapshots that holds a moment.
-    fn interval<'a>(&self, evidence: &'a Evidence, moment: Moment) -> Interval<'a> {
-        let (before, after) = self.snapshots.split_at(self.snapshots.partition_point(|&(at, _)| at <= moment));
-        let (first, last) = (before.last(), after.first());
-        Interval {
-            span: first.map_or(Moment(0), |&(at, _)| at)..last.map_or(self.timeline.end(), |&(at, _)| at),
-            first: first.map(|&(_, index)| &evidence.snapshots[index]),
-            last: last.map(|&(_, index)| &evidence.snapshots[index]),
-        }
-    }
-
     /// Returns the moments that the window which holds `moment` answers for. Windows are counted back from the next
     /// snapshot.
     pub fn answered_span(&self, evidence: &Evidence, moment: Moment) -> Range<Moment> {
-        let span = self.interval(evidence, moment).span;
+        let span = self.intervals.at(evidence, moment).span;
         let end = span.end.0 - (span.end.0 - moment.0 - 1) / WINDOW * WINDOW;
         Moment(end.saturating_sub(WINDOW)).max(span.start)..Moment(end)
     }
@@ -83,6 +73,17 @@ impl Solver {
     /// Returns all the moments that a window runs: its lead, and those that it answers for.
     fn with_lead(interval: &Interval<'_>, answered: &Range<Moment>) -> Range<Moment> {
         Moment(answered.start.0.saturating_sub(LEAD)).max(interval.span.start)..answered.end
+    }
+
+    /// Returns the first moment that is run for the window which holds `moment`.
+    pub fn window_start(&self, evidence: &Evidence, moment: Moment) -> Moment {
+        Self::with_lead(&self.intervals.at(evidence, moment), &self.answered_span(evidence, moment)).start
+    }
+
+    /// Takes from a replay the state at a window's start, and the memory that is not to be trusted in its interval.
+    pub fn seed(&mut self, cx: &SolverContext<'_>, start: Moment, state: State, distrusted: RangeSet<u64>) {
+        self.forward.insert(start, state, start, || cx.page_counter.bytes());
+        self.distrusted.insert(self.intervals.at(cx.evidence, start).span.start, distrusted);
     }
 
     /// Returns the latest state up to `target` to go forward from, with its moment, if it is within `reach`
@@ -113,8 +114,8 @@ impl Solver {
 
     /// Carries the state one window nearer to that of `moment`. Returns false if there is nothing to do.
     pub fn advance(&mut self, cx: &mut SolverContext<'_>, moment: Moment, reach: u64) -> bool {
-        let interval = self.interval(cx.evidence, moment);
-        let target = Self::with_lead(&interval, &self.answered_span(cx.evidence, moment)).start;
+        let interval = self.intervals.at(cx.evidence, moment);
+        let target = self.window_start(cx.evidence, moment);
         let Some((from, state)) = self.nearest_checkpoint(cx, &interval, target, reach) else { return false };
         if from >= target {
             return false;
@@ -122,13 +123,13 @@ impl Solver {
         // On the grid of the windows' starts, so that each checkpoint serves one of them.
         let to = Moment(target.0 - (target.0 - from.0 - 1) / WINDOW * WINDOW);
         let window = self.solve(cx, &interval, from..to, Some(state), None, Goal::Stores);
-        self.forward.insert(to, window.into_last_state(), target, cx.page_counter);
+        self.forward.insert(to, window.into_last_state(), target, || cx.page_counter.bytes());
         true
     }
 
     /// Solves the window that holds a moment, and returns it with the goal that it meets. Call [`Self::advance`] first.
     pub fn window(&mut self, cx: &mut SolverContext<'_>, moment: Moment, goal: Goal) -> (Rc<Window>, Goal) {
-        let (interval, answered) = (self.interval(cx.evidence, moment), self.answered_span(cx.evidence, moment));
+        let (interval, answered) = (self.intervals.at(cx.evidence, moment), self.answered_span(cx.evidence, moment));
         let span = Self::with_lead(&interval, &answered);
         if goal == Goal::Stores
             && let Some((_, entry)) = self.nearest_checkpoint(cx, &interval, span.start, 0)
@@ -149,7 +150,7 @@ impl Solver {
         moment: Moment,
     ) -> RegisterFile<KnownBits> {
         const LENGTH: u64 = 512;
-        let interval = self.interval(cx.evidence, moment);
+        let interval = self.intervals.at(cx.evidence, moment);
         let start = Moment(moment.0.saturating_sub(LENGTH)).max(interval.span.start);
         let window = self.solve(cx, &interval, start..Moment(moment.0 + 1), None, None, Goal::Values);
         window.registers(thread, Time::ready(moment.0 - start.0))
@@ -175,7 +176,7 @@ impl Solver {
         if answered.start > interval.span.start {
             let state = window.state_at(Time::after(answered.start.0 - span.start.0));
             if window.is_consistent() {
-                self.backward.insert(answered.start, state, answered.start, cx.page_counter);
+                self.backward.insert(answered.start, state, answered.start, || cx.page_counter.bytes());
             }
         }
         window
@@ -206,7 +207,7 @@ impl Solver {
         exit: Option<State>,
         goal: Goal,
     ) -> Window {
-        let (histories, evidence, timeline) = (cx.histories, cx.evidence, &self.timeline);
+        let (histories, evidence, timeline) = (cx.histories, cx.evidence, &*self.timeline);
         let executed =
             executed_ranges(&mut cx.reader.cursor, histories, timeline, span.clone(), evidence.has_hidden_edits);
         let mut entry = entry.unwrap_or_else(|| State::unknown(cx.page_counter));
@@ -220,6 +221,7 @@ impl Solver {
             environment.thread_pointers = thread_pointers(&entry).chain(thread_pointers(&exit)).collect();
         }
         entry.volatile.extend(exit.volatile.iter().cloned());
+        entry.volatile.extend(self.distrusted.get(&interval.span.start).into_iter().flat_map(RangeSet::iter).cloned());
         if self.may_other_threads_run(cx, interval) {
             entry.volatile.insert(EVERYWHERE);
         } else {

@@ -169,8 +169,7 @@ impl Window {
     pub fn link(&self, thread: ThreadId, time: Time) -> Link {
         let Some(log) = self.register_log(thread) else { return Link::Untouched };
         let (first, now) = (log.at(Reg::LR, Time::default()), log.at(Reg::LR, time));
-        let bits = self.transcript.graph.bits(now);
-        match bits.within(Link::COMPARED).with(KnownBits::new(0, !Link::COMPARED)).exact() {
+        match self.transcript.graph.bits(now).exact_within(Link::COMPARED) {
             Some(address) => Link::Holds(address),
             None if first == now => Link::Untouched,
             None => Link::Lost,

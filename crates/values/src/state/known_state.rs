@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use etmdb_capture::ProcessState;
 use etmdb_core::aarch64::{CPSR, FPCR, TPIDR};
-use etmdb_core::{Register, Registers, ThreadId, aarch64};
+use etmdb_core::{Address, Register, Registers, ThreadId, aarch64};
 use etmdb_image::AddressSpace;
 use rangemap::RangeSet;
 
@@ -36,7 +36,15 @@ impl State {
         // Only the loader's read-only data is trusted to stay so. A JIT changes protections all the time.
         let read_only: RangeSet<u64> = areas().filter(|area| !area.writable && !area.shared).map(range).collect();
         let read_only = read_only.intersection(&loaded_ranges(space)).collect();
-        Self { memory: Memory::of(process.clone(), read_only, page_counter), ..Self::unknown(page_counter) }
+        let process = process.clone();
+        let read = move |address, buffer: &mut [Option<u8>]| {
+            let mut bytes = vec![0; buffer.len()];
+            let length = (process.read)(Address(address), &mut bytes);
+            for (out, &byte) in buffer.iter_mut().zip(&bytes[..length]) {
+                *out = Some(byte);
+            }
+        };
+        Self { memory: Memory::of(read, read_only, page_counter), ..Self::unknown(page_counter) }
     }
 }
 
@@ -44,6 +52,13 @@ impl State {
 /// so it is not among them.
 fn whole_registers() -> impl Iterator<Item = (Register, Reg)> {
     (0..32).map(|n| (Register(n as u16), Reg::x(n))).chain([(FPCR, Reg::FPCR), (TPIDR, Reg::TPIDR)])
+}
+
+/// Returns the registers that one of the debugger's is made from.
+pub fn parts_of(register: Register) -> Vec<Reg> {
+    let halves = (0..32).flat_map(|n| [0, 1].map(|half| (aarch64::v(n as u16), Reg::v(n, half))));
+    let all = whole_registers().chain(halves).chain([(CPSR, Reg::NZCV)]);
+    all.filter(|&(theirs, _)| theirs == register).map(|(_, own)| own).collect()
 }
 
 /// Converts a debugger's registers. Those that it lacks are unknown.

@@ -2,10 +2,8 @@
 
 use std::ops::Range;
 use std::rc::Rc;
-use std::sync::Arc;
 
-use etmdb_capture::{EVERYWHERE, ProcessState};
-use etmdb_core::Address;
+use etmdb_capture::EVERYWHERE;
 use immutable_chunkmap::map::Map;
 use rangemap::{RangeMap, RangeSet};
 
@@ -28,6 +26,9 @@ struct Page {
     _counter: PageCounter,
 }
 
+/// Sets the bytes at an address that are known, and leaves the others.
+type Reader = dyn Fn(u64, &mut [Option<u8>]);
+
 /// Where the bytes come from that no page holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Backing {
@@ -42,7 +43,7 @@ pub struct Memory {
     /// share the map too.
     pages: Map<u64, Rc<Page>, 32>,
     backing: RangeMap<u64, Backing>,
-    state: Option<Arc<ProcessState>>,
+    state: Option<Rc<Reader>>,
     /// The addresses that no store can change, until they are mapped or protected anew.
     read_only: RangeSet<u64>,
     page_counter: PageCounter,
@@ -56,9 +57,13 @@ impl Memory {
         Self { page_counter: page_counter.clone(), ..Self::default() }
     }
 
-    pub fn of(state: Arc<ProcessState>, read_only: RangeSet<u64>, page_counter: &PageCounter) -> Self {
+    pub fn of(
+        state: impl Fn(u64, &mut [Option<u8>]) + 'static,
+        read_only: RangeSet<u64>,
+        page_counter: &PageCounter,
+    ) -> Self {
         let backing = [(EVERYWHERE, Backing::State)].into();
-        Self { pages: Map::new(), backing, state: Some(state), read_only, page_counter: page_counter.clone() }
+        Self { pages: Map::new(), backing, state: Some(Rc::new(state)), read_only, page_counter: page_counter.clone() }
     }
 
     pub fn is_read_only(&self, range: &Range<u64>) -> bool {
@@ -88,14 +93,10 @@ impl Memory {
         let wanted = address..address.saturating_add(buffer.len() as u64);
         for (range, source) in self.backing.overlapping(&wanted) {
             let (start, end) = (range.start.max(wanted.start), range.end.min(wanted.end));
-            let bytes = &mut [0; PAGE][..(end - start) as usize];
-            let length = match (source, &self.state) {
-                (Backing::State, Some(state)) => (state.read)(Address(start), bytes),
-                _ => bytes.len(),
-            };
-            let out = &mut buffer[(start - address) as usize..];
-            for (out, &byte) in out.iter_mut().zip(&bytes[..length]) {
-                *out = Some(byte);
+            let part = &mut buffer[(start - address) as usize..(end - address) as usize];
+            match (source, &self.state) {
+                (Backing::State, Some(state)) => state(start, part),
+                _ => part.fill(Some(0)),
             }
         }
     }

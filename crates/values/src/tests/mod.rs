@@ -1,6 +1,5 @@
 //! Value recovery against QEMU. `scripts/bench-values` makes a table of what these tests print.
 
-mod concrete;
 mod contradiction;
 mod instructions;
 mod oracles;

@@ -1,0 +1,77 @@
+//! Where and why a value became unknown.
+
+use etmdb_capture::system_calls::Doubt;
+
+use crate::algebra::{KnownBits, Word};
+use crate::path::Moment;
+
+/// Why a value is not known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The recorder cannot vouch for the memory that it came from.
+    Memory(Doubt),
+    /// The snapshot at the start of its epoch lacks it.
+    NotInSnapshot,
+    /// An instruction gave it that is not modelled, or that depends on hidden state such as a key.
+    Instruction,
+    /// It was read from a system register that changes by itself, such as a timer.
+    SystemRegister,
+    /// The trace does not show whether a store-exclusive succeeded.
+    Exclusive,
+    /// A store whose address is not known may have overwritten it.
+    StoreToUnknownAddress,
+    /// A system call that has not returned yet may be writing it.
+    CallInProgress,
+    /// The log lacks a system call.
+    CallNotLogged,
+    /// The next snapshot shows that something wrote it which the trace and the log do not show.
+    UnseenWrite,
+    /// The replay of its epoch disagrees with the trace, the log or the next snapshot.
+    Divergence,
+}
+
+/// The instruction at which a value became unknown, and why.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Loss {
+    pub moment: Moment,
+    pub cause: Cause,
+}
+
+impl Loss {
+    /// What stands beside a value that is known. It is never read.
+    pub const NONE: Self = Self { moment: Moment(0), cause: Cause::NotInSnapshot };
+}
+
+/// A number that may be partly unknown, with the reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Partial {
+    pub bits: KnownBits,
+    /// The loss of its unknown bits, if it has any.
+    pub loss: Loss,
+}
+
+impl Partial {
+    pub fn new(bits: KnownBits, loss: Loss) -> Self {
+        Self { bits, loss: if bits.exact().is_some() { Loss::NONE } else { loss } }
+    }
+
+    pub fn lost(loss: Loss) -> Self {
+        Self { bits: KnownBits::UNKNOWN, loss }
+    }
+}
+
+impl Word for Partial {
+    const ZERO: Self = Self { bits: KnownBits::exactly(0), loss: Loss::NONE };
+
+    fn of(constant: u64) -> Self {
+        Self { bits: KnownBits::exactly(constant), loss: Loss::NONE }
+    }
+
+    fn plus(self, constant: u64) -> Self {
+        Self { bits: self.bits.plus(KnownBits::exactly(constant)), ..self }
+    }
+
+    fn constant(self) -> Option<u64> {
+        self.bits.exact()
+    }
+}

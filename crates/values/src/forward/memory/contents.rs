@@ -1,0 +1,181 @@
+//! All of memory at one moment. A copy shares its pages with the original.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use etmdb_capture::system_calls::Doubt;
+use etmdb_capture::{EVERYWHERE, ProcessState};
+use etmdb_core::Address;
+use immutable_chunkmap::map::Map;
+use rangemap::RangeMap;
+
+use super::guards::Guards;
+use super::page::{Byte, PAGE, Page, page_of, page_range, part_in};
+use crate::forward::loss::{Cause, Loss};
+use crate::path::Moment;
+
+/// Counts the pages that all the copies of some contents hold.
+#[derive(Clone, Default)]
+pub struct PageCount(Arc<()>);
+
+impl PageCount {
+    /// Returns how much room those pages take.
+    pub fn bytes(&self) -> usize {
+        Arc::strong_count(&self.0) * size_of::<Page>()
+    }
+}
+
+/// Where the bytes of a range come from. One at an address is at that address less `base` in a snapshot or a buffer.
+#[derive(Clone)]
+pub enum Source {
+    Snapshot { state: Arc<ProcessState>, moment: Moment, base: u64 },
+    Buffer { bytes: Bytes, base: u64 },
+    Zero,
+    Lost(Loss),
+}
+
+/// Sources are compared only to join neighbours, which is not worth reading their bytes for.
+impl PartialEq for Source {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Snapshot { state, base, .. }, Self::Snapshot { state: other, base: other_base, .. }) => {
+                Arc::ptr_eq(state, other) && base == other_base
+            }
+            (Self::Buffer { bytes, base }, Self::Buffer { bytes: other, base: other_base }) => {
+                bytes.as_ptr_range() == other.as_ptr_range() && base == other_base
+            }
+            (Self::Zero, Self::Zero) => true,
+            (Self::Lost(loss), Self::Lost(other)) => loss == other,
+            _ => false,
+        }
+    }
+}
+
+impl Eq for Source {}
+
+impl Source {
+    /// Overwrites a part of the page at `start`.
+    pub(super) fn copy_to(&self, page: &mut Page, start: u64, part: Range<usize>) {
+        let address = start + part.start as u64;
+        match self {
+            Self::Snapshot { state, moment, base } => {
+                let address = Address(address.wrapping_sub(*base));
+                let length = (state.read)(address, page.overwrite(part.clone()));
+                if length < part.len() {
+                    let is_mapped = state.areas.iter().any(|area| area.range.contains(&(address + length as u64)));
+                    let cause = if is_mapped { Cause::NotInSnapshot } else { Cause::Memory(Doubt::Unmapped) };
+                    page.forget(part.start + length..part.end, Loss { moment: *moment, cause });
+                }
+            }
+            Self::Buffer { bytes, base } => {
+                let bytes = &bytes[address.wrapping_sub(*base) as usize..][..part.len()];
+                page.overwrite(part).copy_from_slice(bytes);
+            }
+            Self::Zero => page.overwrite(part).fill(0),
+            Self::Lost(loss) => page.forget(part, *loss),
+        }
+    }
+
+    fn moved_by(&self, distance: u64) -> Self {
+        let mut moved = self.clone();
+        if let Self::Snapshot { base, .. } | Self::Buffer { base, .. } = &mut moved {
+            *base = base.wrapping_add(distance);
+        }
+        moved
+    }
+}
+
+/// The pages that have been written, over the sources of all the others.
+#[derive(Clone)]
+pub struct Contents {
+    pages: Map<u64, Arc<(Page, PageCount)>, 32>,
+    sources: RangeMap<u64, Source>,
+    pub guards: Guards,
+    count: PageCount,
+}
+
+impl Contents {
+    pub fn new(source: Source, count: &PageCount) -> Self {
+        Self {
+            pages: Map::new(),
+            sources: [(EVERYWHERE, source)].into(),
+            guards: Guards::default(),
+            count: count.clone(),
+        }
+    }
+
+    /// Returns the loss of the range that holds an address, if all of that range has been forgotten.
+    pub(super) fn loss_at(&self, address: u64) -> Option<Loss> {
+        if let Some(Source::Lost(loss)) = self.sources.get(&address) { Some(*loss) } else { None }
+    }
+
+    /// Copies the page at `start`.
+    pub(super) fn copy_page(&self, start: u64, page: &mut Page) {
+        if let Some(own) = self.pages.get(&start) {
+            page.clone_from(&own.0);
+            return;
+        }
+        *page = Page::ZERO;
+        for (range, source) in self.sources.overlapping(&page_range(start)) {
+            source.copy_to(page, start, part_in(start, range));
+        }
+    }
+
+    pub(super) fn put_page(&mut self, start: u64, page: &Page) {
+        self.pages.insert_cow(start, Arc::new((page.clone(), self.count.clone())));
+    }
+
+    /// Gives whole pages a new source.
+    pub(super) fn replace(&mut self, range: Range<u64>, source: Source) {
+        let written: Vec<u64> = self.pages.range(range.clone()).map(|(&start, _)| start).collect();
+        for start in written {
+            self.pages.remove_cow(&start);
+        }
+        self.sources.insert(range, source);
+    }
+
+    /// Moves whole pages, and leaves `gone` where they were.
+    pub(super) fn move_pages(&mut self, from: Range<u64>, to: u64, gone: Source) {
+        let (before, distance) = (self.clone(), to.wrapping_sub(from.start));
+        self.replace(from.clone(), gone);
+        for (range, source) in before.sources.overlapping(&from) {
+            let (start, end) = (range.start.max(from.start), range.end.min(from.end));
+            self.replace(start.wrapping_add(distance)..end.wrapping_add(distance), source.moved_by(distance));
+        }
+        for (start, page) in before.pages.range(from) {
+            self.pages.insert_cow(start.wrapping_add(distance), page.clone());
+        }
+    }
+
+    /// Returns the bytes of a range as they are at `moment`.
+    pub fn read(&self, range: Range<u64>, moment: Moment) -> Vec<Byte> {
+        let (mut bytes, mut page) = (Vec::new(), Page::ZERO);
+        for start in (page_of(range.start)..range.end).step_by(PAGE) {
+            self.copy_page(start, &mut page);
+            bytes.extend(part_in(start, &range).map(|offset| page.get(offset)));
+        }
+        if !range.is_empty() && self.guards.overlapping(&range).next().is_some() {
+            for (address, byte) in range.zip(&mut bytes) {
+                if let Some(cause) = self.guards.cause_at(address) {
+                    *byte = Err(Loss { moment, cause });
+                }
+            }
+        }
+        bytes
+    }
+
+    /// Returns the addresses in a range at which a known byte is not what a snapshot has.
+    pub fn differences(&self, range: Range<u64>, state: &ProcessState) -> Vec<u64> {
+        let (mut found, mut page, mut theirs) = (Vec::new(), Page::ZERO, [0; PAGE]);
+        for start in (page_of(range.start)..range.end).step_by(PAGE) {
+            self.copy_page(start, &mut page);
+            let length = (state.read)(Address(start), &mut theirs);
+            let addresses = page.differences(&theirs[..length]).map(|offset| start + offset as u64);
+            found.extend(
+                addresses.filter(|address| range.contains(address) && self.guards.cause_at(*address).is_none()),
+            );
+        }
+        found
+    }
+}

@@ -1,0 +1,14 @@
+//! The memory of a replay.
+//!
+//! [`Contents`] is a cheap copy of all of it. A [`Memory`] works on its own copies of the pages in use, and gives the
+//! changed ones back when it is asked for its contents. [`Guards`] are the addresses at which an access needs care.
+
+mod contents;
+mod guards;
+mod page;
+mod working;
+
+pub use self::contents::{Contents, PageCount, Source};
+pub use self::guards::{Finding, PendingOutputs, WatchedRange};
+pub use self::page::Byte;
+pub use self::working::{Memory, UNTAGGED};

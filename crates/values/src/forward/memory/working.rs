@@ -1,0 +1,269 @@
+//! Memory as a running replay uses it.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use etmdb_capture::system_calls::Doubt;
+use etmdb_core::Watch;
+use rangemap::RangeSet;
+
+use super::contents::{Contents, Source};
+use super::guards::{Finding, Guards, WatchedRange, Watcher};
+use super::page::{Byte, PAGE, Page, page_of, page_range, part_in};
+use crate::algebra::ones;
+use crate::forward::loss::{Cause, Loss};
+use crate::path::Moment;
+
+/// The bits of an address that count. The core ignores the top byte.
+pub const UNTAGGED: u64 = ones(56);
+const TLB_ENTRIES: usize = 4096;
+/// How many pages are worked on at once. They take 40 MiB.
+const MOST_FRAMES: usize = 8192;
+/// No page has this address.
+const NO_PAGE: u64 = 1;
+
+/// A working copy of a page.
+struct Frame {
+    page: Page,
+    is_dirty: bool,
+}
+
+/// Some contents, under working copies of the pages in use.
+pub struct Memory {
+    /// The address of a page and the index of its frame, by the low bits of the page's number.
+    tlb: Box<[(u64, usize); TLB_ENTRIES]>,
+    frames: Vec<Frame>,
+    /// The index of each page's frame.
+    resident: BTreeMap<u64, usize>,
+    spare: Vec<usize>,
+    contents: Contents,
+    watcher: Watcher,
+    /// The pages that have been worked on.
+    pub touched: RangeSet<u64>,
+    /// The ranges that have been overwritten in bulk, or that an access with an unknown address may have reached.
+    pub swept: RangeSet<u64>,
+}
+
+impl Memory {
+    pub fn new(contents: Contents) -> Self {
+        Self {
+            tlb: Box::new([(NO_PAGE, 0); TLB_ENTRIES]),
+            frames: Vec::new(),
+            resident: BTreeMap::new(),
+            spare: Vec::new(),
+            contents,
+            watcher: Watcher::default(),
+            touched: RangeSet::new(),
+            swept: RangeSet::new(),
+        }
+    }
+
+    /// Starts again from other contents.
+    pub fn restore(&mut self, contents: Contents) {
+        self.discard(0..u64::MAX);
+        self.contents = contents;
+    }
+
+    /// Returns all of memory as it is now.
+    pub fn contents(&mut self) -> &Contents {
+        for (&start, &index) in &self.resident {
+            let frame = &mut self.frames[index];
+            if frame.is_dirty {
+                self.contents.put_page(start, &frame.page);
+                frame.is_dirty = false;
+            }
+        }
+        &self.contents
+    }
+
+    /// Returns `N` bytes, unless that takes [`Self::load`].
+    #[inline(always)]
+    pub fn try_load<const N: usize>(&mut self, address: u64) -> Option<u64> {
+        let mut word = [0; 8];
+        word[..N].copy_from_slice(self.frame(address).page.plain::<N>(address as usize % PAGE)?);
+        Some(u64::from_le_bytes(word))
+    }
+
+    /// Stores `N` bytes, unless that takes [`Self::store`].
+    #[inline(always)]
+    pub fn try_store<const N: usize>(&mut self, address: u64, value: u64) -> Option<()> {
+        let frame = self.frame(address);
+        frame.page.plain::<N>(address as usize % PAGE)?.copy_from_slice(&value.to_le_bytes()[..N]);
+        frame.is_dirty = true;
+        Some(())
+    }
+
+    /// Returns a byte, without counting that as an access.
+    pub fn peek(&mut self, address: u64, moment: Moment) -> Byte {
+        let (page, offset) = (&self.frame(address).page, address as usize % PAGE);
+        let byte = page.get(offset);
+        if page.is_guarded(offset)
+            && let Some(cause) = self.contents.guards.cause_at(address & UNTAGGED)
+        {
+            return Err(Loss { moment, cause });
+        }
+        byte
+    }
+
+    /// Makes the load of the instruction at `moment`.
+    pub fn load(&mut self, address: u64, bytes: &mut [Byte], moment: Moment) {
+        let start = address & UNTAGGED;
+        self.watcher.note(moment, &(start..start + bytes.len() as u64), Watch::Read, true);
+        for (address, byte) in (start..).zip(bytes) {
+            *byte = self.peek(address, moment);
+        }
+    }
+
+    /// Makes the store of the instruction at `moment`. Unless it `is_certain`, it may not have happened.
+    pub fn store(&mut self, address: u64, bytes: &[Byte], moment: Moment, is_certain: bool) {
+        let range = address & UNTAGGED..(address & UNTAGGED) + bytes.len() as u64;
+        self.watcher.note(moment, &range, Watch::Write, is_certain);
+        self.contents.guards.note_write(&range);
+        for (address, &byte) in range.zip(bytes) {
+            let frame = self.frame(address);
+            frame.page.set(address as usize % PAGE, byte);
+            frame.is_dirty = true;
+        }
+    }
+
+    /// Tells the watches of an access within a range. `is_certain` says that it covers all of it.
+    pub fn note_access(&mut self, moment: Moment, range: &Range<u64>, access: Watch, is_certain: bool) {
+        if !range.is_empty() {
+            self.watcher.note(moment, range, access, is_certain);
+            if !is_certain || range.end - range.start >= PAGE as u64 {
+                self.swept.insert(range.clone());
+            } else {
+                self.touched.insert(page_of(range.start)..page_range(page_of(range.end - 1)).end);
+            }
+        }
+    }
+
+    /// Overwrites a range of any size. The watches are not told.
+    pub fn overwrite(&mut self, range: Range<u64>, source: &Source) {
+        let range = range.start.min(UNTAGGED + 1)..range.end.min(UNTAGGED + 1);
+        if range.is_empty() {
+            return;
+        }
+        self.contents.guards.note_write(&range);
+        let whole = range.start.next_multiple_of(PAGE as u64)..page_of(range.end);
+        for start in [page_of(range.start), page_of(range.end - 1)] {
+            if !whole.contains(&start) {
+                let frame = self.frame(start);
+                source.copy_to(&mut frame.page, start, part_in(start, &range));
+                frame.is_dirty = true;
+            }
+        }
+        if !whole.is_empty() {
+            self.discard(whole.clone());
+            self.contents.replace(whole, source.clone());
+        }
+    }
+
+    /// Moves whole pages, as `mremap` does.
+    pub fn move_pages(&mut self, from: Range<u64>, to: u64, moment: Moment) {
+        let gone = Source::Lost(Loss { moment, cause: Cause::Memory(Doubt::Unmapped) });
+        let target = to..to.saturating_add(from.end.saturating_sub(from.start));
+        let ends = [from.start, from.end, target.start, target.end];
+        if from.is_empty() || ends.iter().any(|&end| end != page_of(end) || end > UNTAGGED) {
+            self.overwrite(from, &gone);
+            self.overwrite(target, &gone);
+            return;
+        }
+        self.contents();
+        for range in [&from, &target] {
+            self.contents.guards.note_write(range);
+            self.discard(range.clone());
+        }
+        self.contents.move_pages(from, to, gone);
+    }
+
+    /// Returns the loss with which all memory was last forgotten, if it has been.
+    pub fn last_clobber(&self) -> Option<Loss> {
+        self.contents.loss_at(UNTAGGED)
+    }
+
+    pub fn guards(&self) -> &Guards {
+        &self.contents.guards
+    }
+
+    /// Changes the guards, but only within `ranges`.
+    pub fn change_guards<T>(
+        &mut self,
+        ranges: impl IntoIterator<Item = Range<u64>>,
+        change: impl FnOnce(&mut Guards) -> T,
+    ) -> T {
+        let result = change(&mut self.contents.guards);
+        for range in ranges.into_iter().filter(|range| !range.is_empty()) {
+            for (&start, &index) in self.resident.range(page_of(range.start)..range.end) {
+                guard(&mut self.frames[index].page, start, &self.contents.guards, &self.watcher);
+            }
+        }
+        result
+    }
+
+    /// Watches these ranges from now on, and no others.
+    pub fn watch(&mut self, ranges: &[WatchedRange]) {
+        let changed: Vec<_> = self.watcher.ranges.iter().chain(ranges).map(|watched| watched.range.clone()).collect();
+        self.watcher = Watcher { ranges: ranges.to_vec(), findings: Vec::new() };
+        self.change_guards(changed, |_| {});
+    }
+
+    /// Takes the accesses to watched ranges since the last call.
+    pub fn take_findings(&mut self) -> Vec<Finding> {
+        std::mem::take(&mut self.watcher.findings)
+    }
+
+    #[inline(always)]
+    fn frame(&mut self, address: u64) -> &mut Frame {
+        let start = page_of(address & UNTAGGED);
+        let (page, index) = self.tlb[tlb_index(start)];
+        let index = if page == start { index } else { self.find_frame(start) };
+        &mut self.frames[index]
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn find_frame(&mut self, start: u64) -> usize {
+        let index = self.resident.get(&start).copied().unwrap_or_else(|| self.new_frame(start));
+        self.tlb[tlb_index(start)] = (start, index);
+        index
+    }
+
+    fn new_frame(&mut self, start: u64) -> usize {
+        if self.resident.len() >= MOST_FRAMES {
+            self.contents();
+            self.discard(0..u64::MAX);
+        }
+        let index = self.spare.pop().unwrap_or_else(|| {
+            self.frames.push(Frame { page: Page::ZERO, is_dirty: false });
+            self.frames.len() - 1
+        });
+        let frame = &mut self.frames[index];
+        self.contents.copy_page(start, &mut frame.page);
+        guard(&mut frame.page, start, &self.contents.guards, &self.watcher);
+        frame.is_dirty = false;
+        self.resident.insert(start, index);
+        self.touched.insert(page_range(start));
+        index
+    }
+
+    /// Drops the working copies of these pages, with their changes.
+    fn discard(&mut self, pages: Range<u64>) {
+        for (start, index) in self.resident.extract_if(pages, |_, _| true) {
+            self.tlb[tlb_index(start)].0 = NO_PAGE;
+            self.spare.push(index);
+        }
+    }
+}
+
+#[inline(always)]
+fn tlb_index(page: u64) -> usize {
+    (page / PAGE as u64) as usize % TLB_ENTRIES
+}
+
+/// Marks the words of a page that micro-operations must leave alone.
+fn guard(page: &mut Page, start: u64, guards: &Guards, watcher: &Watcher) {
+    let range = page_range(start);
+    let guarded = guards.overlapping(&range).chain(watcher.ranges.iter().map(|watched| &watched.range));
+    page.set_guards(guarded.map(|range| part_in(start, range)).filter(|part| !part.is_empty()));
+}

@@ -1,0 +1,34 @@
+//! The forward engine: runs the traced instructions again from a snapshot, on concrete values.
+//!
+//! An **epoch** is the part of a timeline from one snapshot to the next. A `Replay` follows the trace through it, and
+//! takes the kernel's work from the journal. Instructions whose inputs are all known run as `blocks` of
+//! micro-operations on plain numbers. Any other runs on the `partial` machine, which keeps what it can and notes the
+//! [`Loss`] of the rest. Both come from the one set of semantics.
+//!
+//! Nothing is shown of an epoch before a `Check` has replayed all of it, and compared it with the trace, the log and
+//! the next snapshot. The [`Engine`] keeps the checked epochs that are in use, and searches the others on all cores.
+
+mod blocks;
+mod check;
+mod checked_epoch;
+mod engine;
+mod epoch;
+mod kernel;
+mod loss;
+mod memory;
+mod partial;
+mod process;
+mod registers;
+mod replay;
+mod search;
+mod signal_frame;
+
+pub use self::checked_epoch::Present;
+pub use self::engine::Engine;
+pub use self::epoch::Sources;
+pub use self::loss::{Cause, Loss};
+pub use self::memory::{Byte, Finding, UNTAGGED, WatchedRange};
+pub use self::search::Searched;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,155 @@
+//! The machine for instructions whose inputs may be partly unknown.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use etmdb_capture::EVERYWHERE;
+use etmdb_core::Watch;
+
+use super::loss::{Cause, Loss, Partial};
+use super::memory::{Byte, Memory, Source, UNTAGGED};
+use super::registers::RegisterSet;
+use crate::algebra::{KnownBits, Op, Word, ones};
+use crate::path::Moment;
+use crate::semantics::{Access, Machine, Reg};
+
+/// What is known of the processor.
+pub struct Processor {
+    /// The bits of a pointer that authentication may change.
+    pub signature_bits: u64,
+    /// The system registers that never change, by their names in MRS.
+    pub system_registers: BTreeMap<u32, u64>,
+}
+
+/// A [`Machine`] that runs the instruction at one moment, on [`Partial`] numbers.
+pub struct PartialMachine<'a> {
+    pub registers: &'a mut RegisterSet,
+    pub memory: &'a mut Memory,
+    pub processor: &'a Processor,
+    pub moment: Moment,
+    /// The status of the instruction, if it is a store-exclusive whose outcome the trace shows.
+    pub exclusive_status: Option<u64>,
+}
+
+impl PartialMachine<'_> {
+    fn loss(&self, cause: Cause) -> Loss {
+        Loss { moment: self.moment, cause }
+    }
+
+    /// Forgets a range in which anything may have been written.
+    fn forget_range(&mut self, range: Range<u64>, cause: Cause) {
+        self.memory.note_access(self.moment, &range, Watch::Write, false);
+        self.memory.overwrite(range, &Source::Lost(self.loss(cause)));
+    }
+}
+
+/// Returns the addresses that an access may reach.
+fn bounds(address: Partial, length: u64) -> Range<u64> {
+    address.bits.min() & UNTAGGED..(address.bits.max() & UNTAGGED).saturating_add(length)
+}
+
+/// Joins up to eight bytes, the lowest first.
+pub fn join(bytes: &[Byte]) -> Partial {
+    let mut joined = Partial::ZERO;
+    for (shift, byte) in (0..).step_by(8).zip(bytes) {
+        match *byte {
+            Ok(byte) => joined.bits.value |= u64::from(byte) << shift,
+            Err(loss) => {
+                joined.bits.known &= !(0xff << shift);
+                joined.loss = loss;
+            }
+        }
+    }
+    joined
+}
+
+impl Machine for PartialMachine<'_> {
+    type Value = Partial;
+
+    #[inline]
+    fn apply(&mut self, op: Op, operands: [Partial; 3]) -> Partial {
+        let Some(unknown) = operands.iter().find(|operand| operand.constant().is_none()) else {
+            let result = op.evaluate(operands.map(|operand| operand.bits.value));
+            return result.map_or(Partial::lost(self.loss(Cause::Instruction)), Partial::of);
+        };
+        if let (Op::Select, Some(condition)) = (op, operands[0].constant()) {
+            return operands[if condition == 0 { 2 } else { 1 }];
+        }
+        Partial::new(op.known_result(operands.map(|operand| operand.bits)), unknown.loss)
+    }
+
+    fn unknown(&mut self, width: u32) -> Partial {
+        Partial::new(KnownBits::at_most(ones(width)), self.loss(Cause::Instruction))
+    }
+
+    fn known_bits(&self, value: Partial) -> KnownBits {
+        value.bits
+    }
+
+    fn assume(&mut self, _: Partial, _: KnownBits) {}
+
+    fn get(&mut self, register: Reg) -> Partial {
+        let value = self.registers.get(register);
+        if register == Reg::NZCV { Partial::new(value.bits.with(KnownBits::at_most(15)), value.loss) } else { value }
+    }
+
+    fn set(&mut self, register: Reg, value: Partial) {
+        self.registers.set(register, value);
+    }
+
+    fn load(&mut self, Access { address, size, .. }: Access<Partial>) -> Partial {
+        let bytes = &mut [Err(address.loss); 8][..size as usize];
+        match address.bits.exact_within(UNTAGGED) {
+            Some(address) => self.memory.load(address, bytes, self.moment),
+            None => self.memory.note_access(self.moment, &bounds(address, size.into()), Watch::Read, false),
+        }
+        join(bytes)
+    }
+
+    fn store_if(&mut self, condition: Partial, Access { address, size, .. }: Access<Partial>, value: Partial) {
+        if condition.constant() == Some(0) {
+            return;
+        }
+        let Some(address) = address.bits.exact_within(UNTAGGED) else {
+            return self.forget_range(bounds(address, size.into()), Cause::StoreToUnknownAddress);
+        };
+        let is_certain = condition.constant().is_some();
+        let bytes = &mut [Ok(0); 8][..size as usize];
+        for (index, byte) in (0..).zip(&mut *bytes) {
+            *byte = value.bits.byte(index).ok_or(value.loss);
+            if !is_certain && *byte != self.memory.peek(address + u64::from(index), self.moment) {
+                *byte = Err(condition.loss);
+            }
+        }
+        self.memory.store(address, bytes, self.moment, is_certain);
+    }
+
+    fn fill(&mut self, address: Partial, length: u64, is_zeroed: bool) {
+        let range = bounds(address, length);
+        if address.bits.exact_within(UNTAGGED).is_none() {
+            self.forget_range(range, Cause::StoreToUnknownAddress);
+        } else if is_zeroed {
+            self.memory.note_access(self.moment, &range, Watch::Write, true);
+            self.memory.overwrite(range, &Source::Zero);
+        } else {
+            self.forget_range(range, Cause::Instruction);
+        }
+    }
+
+    fn clobber_memory(&mut self) {
+        self.forget_range(EVERYWHERE, Cause::Instruction);
+    }
+
+    fn signature_bits(&self) -> u64 {
+        self.processor.signature_bits
+    }
+
+    fn system_register(&mut self, name: u32) -> Partial {
+        let value = self.processor.system_registers.get(&name).copied();
+        value.map_or(Partial::lost(self.loss(Cause::SystemRegister)), Partial::of)
+    }
+
+    fn exclusive_status(&mut self) -> Partial {
+        self.exclusive_status.map_or(Partial::new(KnownBits::at_most(1), self.loss(Cause::Exclusive)), Partial::of)
+    }
+}
