@@ -180,6 +180,29 @@ def evaluate(argument: str) -> str:
     return re.sub(r"\$\w+", lambda name: str(int(gdb.parse_and_eval(name[0]))), argument)
 
 
+def explain(expression: str) -> str:
+    """Returns why an expression has no value here, by asking about the first piece of it that GDB cannot read."""
+    registers = {register.name for register in gdb.selected_inferior().architecture().registers()}
+    if not expression or expression.startswith("$") and expression[1:] in registers:
+        return ask(f"record why {expression}")
+    try:
+        value = gdb.parse_and_eval(expression)
+        if value.is_lazy and value.address is not None:
+            return ask(f"record why {int(value.address)} {max(value.type.sizeof, 1)}")
+        text = str(value)
+    except gdb.error as error:
+        if unreadable := re.search(r"Cannot access memory at address (0x\w+)", str(error)):
+            return ask(f"record why {unreadable[1]}")
+        if "not available" not in str(error):
+            raise gdb.GdbError(str(error)) from None
+        text = "<unavailable>"
+    if "<optimized out>" in text:
+        return f"The compiler has kept no value for {expression} here. It may have one earlier in the function.\n"
+    if "<unavailable>" in text:
+        return f"{expression} depends on a register.\n" + ask("record why")
+    return f"{expression} is known here.\n"
+
+
 def find_source(file: str, line: str) -> gdb.Symtab | None:
     """Returns GDB's symbol table for a place that the server has named."""
     try:
@@ -274,6 +297,9 @@ class Forward(gdb.Command):
             return
         if self.name == "record save" and argument.strip():
             save(argument)
+            return
+        if self.name == "record why":
+            gdb.write(explain(argument.strip()))
             return
         gdb.write(ask(f"{self.name} {evaluate(argument)}"))
         if self.moves:

@@ -290,6 +290,7 @@ impl Client {
         let mut lines = self.told.frames(view, stop.thread, self.profile.has_script);
         if !is_passing(view, &mut self.finish, stop) {
             lines.extend(self.stand_ins.announce(view, stop.thread));
+            lines.extend(self.told.loss(view, stop.thread));
         }
         lines
     }
@@ -352,6 +353,7 @@ impl Client {
         self.watchpoints.note_jump();
         let mut lines = self.told.frames(view, selected, self.profile.has_script);
         lines.extend(self.stand_ins.announce(view, selected));
+        lines.extend(self.told.loss(view, selected));
         lines
     }
 

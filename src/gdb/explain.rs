@@ -4,11 +4,12 @@ use etmdb_core::{Address, Signal, Stop, StopReason, ThreadId};
 use etmdb_decode::{Gap, Loss};
 use etmdb_history::{Histories, Position};
 use etmdb_replay::{Notice, Origin};
-use etmdb_values::Suspects;
+use etmdb_values::{Explanation, Suspects};
 use gdbstub_target::Result;
 
 use super::console::Console;
 use super::error::failure;
+use super::losses::{describe, name_instruction};
 use super::session::Session;
 use super::unwinder::{GdbView, aarch64, arm};
 use crate::inferior::Inferior;
@@ -24,6 +25,8 @@ pub struct Told {
     stack_is_artificial: bool,
     /// Whether it has heard that a watchpoint may have been missed, since it was last at its prompt.
     of_suspects: bool,
+    /// The last loss of nearly all values that it has heard of.
+    loss: Option<Explanation>,
 }
 
 impl Told {
@@ -88,6 +91,18 @@ impl Told {
         lines
     }
 
+    /// Returns a warning if nearly all values are lost at a place that a move or a jump has come to, once for each
+    /// loss.
+    pub fn loss(&mut self, view: &mut GdbView<'_>, thread: ThreadId) -> Option<String> {
+        let (histories, position) = (view.histories(), view.past(thread)?);
+        let loss = view.values().explain_position(histories, thread, position)?;
+        if self.loss == Some(loss) {
+            return None;
+        }
+        self.loss = Some(loss);
+        Some(format!("Warning: most memory is unknown here. {}", describe(histories, view.cursor(), loss)))
+    }
+
     /// Returns what the user must know of the frames at a place that a move or a jump has come to.
     pub fn frames(&mut self, view: &mut GdbView<'_>, thread: ThreadId, has_script: bool) -> Vec<String> {
         let mut lines = Vec::new();
@@ -119,22 +134,11 @@ fn list_suspects(histories: &Histories, suspects: &Suspects, kind: &str, is_brie
     };
     let mut lines = vec![heading];
     for suspect in suspects.list().iter().take(shown) {
-        let mut text = format!("  instruction {}", suspect.position);
-        if histories.iter().count() > 1 {
-            text += &format!(" of thread {}", suspect.thread);
-        }
-        text += &format!(", {}", suspect.pc);
-        let space = histories.get(suspect.thread).and_then(|history| history.space_at(suspect.position));
-        if let Some(function) = space.and_then(|space| space.function(suspect.pc)) {
-            text += &format!(" in {}", function.name());
-        }
-        if let Some(line) = space.and_then(|space| space.line(suspect.pc)) {
-            text += &format!(" at {}:{}", line.file, line.line);
-        }
+        let mut text = format!("  {}", name_instruction(histories, suspect.thread, suspect.position, Some(suspect.pc)));
         if suspect.count > 1 {
             text += &format!(", and {} more there", suspect.count - 1);
         }
-        lines.push(Plain(text).to_string());
+        lines.push(text);
     }
     if suspects.list().len() > shown {
         lines.push(format!("  and those at {}.", counted((suspects.list().len() - shown) as u64, "other place")));

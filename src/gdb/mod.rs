@@ -24,6 +24,7 @@ mod files;
 mod frontend;
 mod libraries;
 mod lifetime;
+mod losses;
 mod modules;
 mod monitor;
 mod motion;

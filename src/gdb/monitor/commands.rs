@@ -3,7 +3,7 @@
 use etmdb_core::ThreadId;
 use gdbstub_target::{Result, Selection};
 
-use super::{jumps, status};
+use super::{jumps, status, why};
 use crate::gdb::client::Client;
 use crate::gdb::error::failure;
 use crate::gdb::options::{RECORD_ARGUMENTS, apply_option};
@@ -124,6 +124,13 @@ pub const COMMANDS: &[Command] = &[
         "[COUNT]",
         "List the frames by the calls in the trace, whatever has become of the stack.",
         status::backtrace,
+    )),
+    of_thread(command(
+        "record why",
+        "[REGISTER | ADDRESS [LENGTH]]",
+        "Say where and why a value that is unknown here was lost, and what would keep it.\n\
+         With no argument, do so for the general registers. The Python script takes any expression.",
+        why::why,
     )),
     of_thread(command(
         "record instruction-history",

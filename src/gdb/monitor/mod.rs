@@ -11,6 +11,7 @@ mod paging;
 pub mod save;
 pub mod script;
 mod status;
+mod why;
 
 pub use commands::{COMMANDS, describe};
 pub use line::run_line;

@@ -6,6 +6,7 @@ use etmdb_core::aarch64::{FP, PAUTH_CMASK, SP};
 use etmdb_core::{Address, Register, Registers, ThreadId};
 use etmdb_history::{Direction, Position};
 use etmdb_replay::{AddressMap, Extent, Move, MoveEvent, Notice, View};
+use etmdb_values::Location;
 
 use super::builder::FrameBuilder;
 use super::frames::Frames;
@@ -96,6 +97,11 @@ impl<'a> GdbView<'a> {
     /// Returns the memory at a place. The address may be in the artificial stack.
     pub fn memory(&mut self, place: (ThreadId, Position), address: Address, length: usize) -> Vec<Option<u8>> {
         self.builder.memory(&mut self.view, place, address, length)
+    }
+
+    /// Returns what an address stands for at a place. In the artificial stack, that may be nothing.
+    pub fn location(&mut self, place: (ThreadId, Position), address: Address) -> Option<Location> {
+        self.builder.location(&mut self.view, place, address).map(|(location, _)| location)
     }
 
     /// Returns some memory as a thread sees it, if all of it is known. No more than 64 KiB are read.

@@ -201,17 +201,18 @@ impl Values {
         Some(self.explain(histories, thread, loss))
     }
 
-    /// Returns the offset of the first byte of some memory that is not known at a position, and why it is not.
+    /// Returns why a byte of memory is not known at a position, or `None` if it is.
     pub fn explain_memory(
         &mut self,
         histories: &Histories,
         (thread, position): (ThreadId, Position),
         location: Location,
-        length: usize,
-    ) -> Option<(usize, Explanation)> {
-        let offset = self.read(histories, thread, position, location, length).iter().position(Option::is_none)?;
-        let replayed = self.replayed_memory(histories, (thread, position), location, length);
-        Some((offset, self.explain(histories, thread, replayed.and_then(|bytes| bytes[offset].err()))))
+    ) -> Option<Explanation> {
+        if self.read(histories, thread, position, location, 1)[0].is_some() {
+            return None;
+        }
+        let replayed = self.replayed_memory(histories, (thread, position), location, 1);
+        Some(self.explain(histories, thread, replayed.and_then(|bytes| bytes[0].err())))
     }
 
     /// Returns why nearly all is unknown at a position of an epoch, if it is.
