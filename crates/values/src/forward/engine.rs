@@ -56,7 +56,7 @@ impl Engine {
     /// Returns `None` if no part of the timeline can be replayed.
     pub fn new(Sources { histories, evidence, timeline }: Sources<'_>) -> Option<Self> {
         let is_aarch32 = histories.iter().any(|(_, history)| history.is_aarch32());
-        if is_aarch32 || evidence.has_hidden_threads || evidence.has_hidden_edits {
+        if is_aarch32 || evidence.unstable.is_none() || evidence.has_hidden_threads || evidence.has_hidden_edits {
             return None;
         }
         let intervals = Intervals::new(timeline, evidence);

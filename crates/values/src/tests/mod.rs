@@ -8,3 +8,4 @@ mod qemu_log;
 mod real_programs;
 mod recording;
 mod truth;
+mod unseen;

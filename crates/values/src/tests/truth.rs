@@ -10,7 +10,7 @@ use super::oracles::{OperandFinder, compare_memory, compare_registers};
 use super::programs::{LUA, Library, SQLITE, ZLIB, compile, compiler_version};
 use super::qemu_log::Log;
 use super::recording::{Recording, choose_places, record};
-use crate::{Evidence, Location, Snapshot, Values};
+use crate::{Evidence, Explanation, Location, Snapshot, Values};
 
 /// How many of a history's last instructions count, where there is only a core.
 const TAIL: u64 = 10_000;
@@ -27,6 +27,8 @@ struct Trial {
     reach: u64,
     operands: u64,
     recovered: u64,
+    /// Why the first operand that was unknown was so.
+    first_loss: Option<Explanation>,
     /// How many bytes were known at each sample.
     bytes: Vec<usize>,
 }
@@ -47,6 +49,11 @@ impl Trial {
         while !self.values.prepare(histories, thread, position) {}
         let ours = self.values.registers(histories, thread, position);
         compare_registers(&ours, truth, format_args!("{} at {position}", self.name));
+        if self.first_loss.is_none()
+            && let Some(&lost) = operands.iter().find(|&&register| ours.get(register).is_none())
+        {
+            self.first_loss = self.values.explain_register(histories, (thread, position), lost);
+        }
         self.operands += operands.len() as u64;
         self.recovered += operands.iter().filter(|&&register| ours.get(register).is_some()).count() as u64;
     }
@@ -97,6 +104,7 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
         reach,
         operands: 0,
         recovered: 0,
+        first_loss: None,
         bytes: Vec::new(),
     });
 
@@ -126,15 +134,20 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
     println!("| {name} {optimisation} | {instructions} |{shares}");
     // To know nothing would never be wrong.
     let known = &trials[0].bytes;
-    let (places, least_bytes) = match name {
-        "threads.c" => (0, 0),
-        // A signal loses all memory. The first place is before that.
-        "signals.c" => (1, LEAST_BYTES),
-        _ => (SAMPLES, LEAST_BYTES),
-    };
-    assert!(known[..places].iter().all(|&bytes| bytes >= least_bytes), "too few bytes are known: {known:?}");
+    assert_eq!(known.len(), places.len());
+    assert!(
+        known.iter().all(|&bytes| bytes >= LEAST_BYTES),
+        "too few bytes are known: {known:?}. First: {:?}",
+        trials[0].first_loss
+    );
     for (trial, least) in trials.iter().zip(least_shares) {
-        assert!(trial.share() >= least.into(), "{}: {:.1}% is known, not {least}%", trial.name, trial.share());
+        assert!(
+            trial.share() >= least.into(),
+            "{}: {:.1}% is known, not {least}%. First: {:?}",
+            trial.name,
+            trial.share(),
+            trial.first_loss
+        );
     }
 }
 
