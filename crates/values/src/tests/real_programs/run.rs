@@ -109,12 +109,15 @@ pub fn instructions(histories: &Histories) -> u64 {
 }
 
 /// Whether a position is straight after a system call. A thread that stops there may still be waiting for the result.
+///
+/// A call that is to be started again does not count.
 pub fn follows_system_call(history: &History, position: Position) -> bool {
     if position <= history.first() {
         return false;
     }
-    let last = Cursor::default().instruction(history, position - 1).unwrap();
-    last.space.word(last.address) == Some(SVC)
+    let mut cursor = Cursor::default();
+    let last = cursor.instruction(history, position - 1).unwrap();
+    last.space.word(last.address) == Some(SVC) && cursor.pc(history, position) != Some(last.address)
 }
 
 fn launch(workload: &Workload, sysroot: &Path, directory: &Path) -> Emulator {
