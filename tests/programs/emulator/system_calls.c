@@ -249,7 +249,7 @@ static void signals(void) {
 static int reply[2];
 
 /* Waits until the main thread is blocked in its read. */
-static void *echo(void *unused) {
+static void wait_for_read(void) {
     char name[64], text[64] = "", wanted[64];
     sprintf(name, "/proc/self/task/%d/syscall", getpid());
     sprintf(wanted, " 0x%x %p ", reply[0], a);
@@ -259,6 +259,10 @@ static void *echo(void *unused) {
         read(file, text, sizeof text - 1);
         close(file);
     }
+}
+
+static void *echo(void *unused) {
+    wait_for_read();
     here(0);
     write(reply[1], "hello", 5);
     return NULL;
@@ -273,6 +277,25 @@ static void threads(void) {
         read(reply[0], a, 100);
         pthread_join(thread, NULL);
     }
+}
+
+static void write_reply(int signal) {
+    write(reply[1], "hello", 5);
+}
+
+static void *interrupt_read(void *unused) {
+    wait_for_read();
+    tgkill(getpid(), getpid(), SIGUSR1);
+    return NULL;
+}
+
+static void restart(void) {
+    pthread_t thread;
+    pipe(reply);
+    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = write_reply, .sa_flags = SA_RESTART}, NULL);
+    pthread_create(&thread, NULL, interrupt_read, NULL);
+    read(reply[0], a, 100);
+    pthread_join(thread, NULL);
 }
 
 static void registers(void) {
@@ -292,6 +315,7 @@ int main(int count, char **arguments) {
     GROUP(mappings);
     GROUP(signals);
     GROUP(threads);
+    GROUP(restart);
     GROUP(registers);
     return 0;
 }

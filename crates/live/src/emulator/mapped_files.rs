@@ -137,14 +137,13 @@ impl MappedFiles {
         if mapping.sharing == Sharing::Writable || self.has_changed(identity) {
             self.note_change(identity);
         }
-        let has_writer = self.inherited.contains(&identity)
+        let has_writer = is_shared_memory(mapping.path)
+            || self.inherited.contains(&identity)
             || self.mappings.iter().any(|(_, file)| *file == (identity, Sharing::Writable));
         self.mappings.insert(mapping.range.clone(), (identity, mapping.sharing));
         match mapping.sharing {
             Sharing::Writable => FileContents::Volatile(Doubt::Shared),
-            Sharing::ReadOnly if has_writer || may_have_writer(mapping.path, &metadata) => {
-                FileContents::Volatile(Doubt::Shared)
-            }
+            Sharing::ReadOnly if has_writer || may_have_writer(&metadata) => FileContents::Volatile(Doubt::Shared),
             _ if has_writer || self.watch(mapping, identity, &metadata).is_none() => {
                 if mapping.is_code {
                     self.changed.code.insert(mapping.range.clone());
@@ -250,11 +249,15 @@ fn is_fresh(file: &Metadata) -> bool {
     age(file) < Duration::from_millis(if keeps_only_seconds { 2020 } else { 20 })
 }
 
+/// Whether a descriptor's file exists to be shared. Stores to such a file need never change its time.
+fn is_shared_memory(descriptor: &Path) -> bool {
+    let name = descriptor.read_link().unwrap_or_default();
+    ["/dev/shm/", "/memfd:"].iter().any(|start| name.to_string_lossy().starts_with(start))
+}
+
 /// Whether another process may be storing to a file through a mapping of its own.
-fn may_have_writer(path: &Path, file: &Metadata) -> bool {
-    let name = path.read_link().unwrap_or_default();
-    let is_shared_memory = ["/dev/shm/", "/memfd:"].iter().any(|start| name.to_string_lossy().starts_with(start));
-    is_shared_memory || age(file) < WRITEBACK_PERIOD && !file.permissions().readonly()
+fn may_have_writer(file: &Metadata) -> bool {
+    age(file) < WRITEBACK_PERIOD && !file.permissions().readonly()
 }
 
 /// Notices writes to files. The kernel's queue is made only when it is needed, since closing one is slow.

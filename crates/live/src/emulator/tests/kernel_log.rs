@@ -222,6 +222,24 @@ fn threads_that_start_wait_and_exit() {
 }
 
 #[test]
+fn a_restarted_call_is_two_calls_around_its_handler() {
+    const READ: u64 = 63;
+    let (mut session, _program) = run("restart", |_, _| {});
+    let main = session.main_thread();
+    let describe = |entry: &Entry| match entry {
+        Entry::Syscall(call) if call.thread == main => Some((call.ordinal, Some((call.number, call.result)))),
+        Entry::Signal(delivery) => Some((delivery.ordinal, None)),
+        _ => None,
+    };
+    let (ordinals, events): (Vec<_>, Vec<_>) = session.process.take_syscalls().iter().filter_map(describe).unzip();
+    assert_eq!(ordinals, Vec::from_iter(1..=events.len() as u64));
+    let signal = events.iter().position(Option::is_none).unwrap();
+    assert_eq!(events[signal - 1..signal + 2], [Some((READ, Call::RESTARTED)), None, Some((number::WRITE, 5))]);
+    assert_eq!(events[signal + 2].unwrap().0, number::RT_SIGRETURN);
+    assert_eq!(events[signal + 3], Some((READ, 5)));
+}
+
+#[test]
 fn system_registers_are_those_that_the_program_reads() {
     const DCZID_EL0: u32 = 0x5807;
     const MIDR_EL1: u32 = 0x4000;
