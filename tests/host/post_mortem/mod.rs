@@ -9,6 +9,7 @@ mod limits;
 mod model;
 mod old_recordings;
 mod order;
+mod past_values;
 #[path = "../../support/perf.rs"]
 mod perf;
 mod perf_data;

@@ -19,7 +19,7 @@ use crate::support::{self, Output, quoted, succeed};
 pub struct Place(TempDir);
 
 impl Place {
-    fn new(source: &str, flags: &[&str]) -> Self {
+    pub fn new(source: &str, flags: &[&str]) -> Self {
         let place = Self(TempDir::new().unwrap());
         compile(&Path::new(env!("CARGO_MANIFEST_DIR")).join(source), &place.path("program"), flags);
         place
@@ -54,11 +54,11 @@ impl Place {
     }
 
     /// Connects GDB to a replay of the recording.
-    fn replay(&self) -> Session {
+    pub fn replay(&self) -> Session {
         Server::replay(&self.path("out")).debug()
     }
 
-    fn extract(&self) -> PathBuf {
+    pub fn extract(&self) -> PathBuf {
         fs::create_dir_all(self.path("x")).unwrap();
         succeed(Command::new("tar").current_dir(self.path("x")).args(["xf", "../out"]));
         self.path("x")

@@ -1,0 +1,116 @@
+//! The values that a recording holds: with and without a core, after an exit, damaged, and on a short disk.
+
+use std::fs;
+use std::process::Command;
+
+use etmdb_capture::{Entry, InputOptions, Order};
+
+use super::recordings::Place;
+use super::{info, run};
+use crate::harness::Server;
+use crate::support::gdb::Gdb;
+use crate::support::{assert_in_order, succeed};
+
+const SECRET: &str = "q7Zk2Xv9Lm4Rt8Wp";
+
+fn place() -> Place {
+    let place = Place::new("tests/programs/values/secret.c", &["-static"]);
+    fs::write(place.path("secret"), SECRET).unwrap();
+    place
+}
+
+fn members(place: &Place) -> Vec<String> {
+    succeed(Command::new("tar").arg("tf").arg(place.path("out"))).lines().map(String::from).collect()
+}
+
+fn assert_secret_is_known(place: &Place) {
+    let mut gdb = place.replay();
+    gdb.run_all(&["tbreak erase", "reverse-continue"]);
+    gdb.expect("print secret", &[SECRET]);
+}
+
+#[test]
+fn a_recording_has_what_the_program_erased_unless_it_has_no_core() {
+    let place = place();
+    place.record(&[], &["abort"]);
+    assert_secret_is_known(&place);
+
+    for arguments in [&["abort"][..], &[]] {
+        place.record(&["--no-core"], arguments);
+        // Only epochs are compressed, so a search of the file sees all the rest.
+        let members = members(&place);
+        assert!(!members.iter().any(|name| name.starts_with("epochs") || name.starts_with("core")), "{members:?}");
+        let bytes = fs::read(place.path("out")).unwrap();
+        for half in SECRET.as_bytes().chunks(8) {
+            let word = u64::from_le_bytes(half.try_into().unwrap());
+            for form in [half, word.to_string().as_bytes(), format!("{word:x}").as_bytes()] {
+                assert_eq!(memchr::memmem::find(&bytes, form), None);
+            }
+        }
+        let capture = etmdb_capture::open(&place.path("out"), &InputOptions::default()).unwrap();
+        let Order::Journal(journal) = capture.order else { panic!("a recording has a journal") };
+        assert!(journal.entries.iter().all(|entry| matches!(entry, Entry::Trace(_) | Entry::Stop { .. })));
+        assert!(journal.facts.auxv.is_empty());
+    }
+}
+
+#[test]
+fn an_exit_leaves_a_core_and_is_still_an_exit() {
+    let place = place();
+    assert_in_order(&place.record(&[], &[]).stderr, &["exited with status 5. Saved the history and a core"]);
+    assert_secret_is_known(&place);
+    let mut gdb = place.replay();
+    gdb.expect("print stage", &["= 3\n"]);
+    gdb.expect("continue", &["The process exited with status 5"]);
+    gdb.quit();
+
+    let report = run(&[&"report", &"--json", &place.path("out")]).stdout;
+    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    assert!(report["exit_status"] == 5 && report["signal"].is_null() && report["fault"].is_null(), "{report}");
+
+    let mut gdb = Gdb::start();
+    gdb.run_all(&[&format!("cd {}", place.extract().display()), "file ../program", "core core"]);
+    gdb.expect("print stage", &["= 3\n"]);
+    gdb.expect("bt", &["_exit", " in exit ("]);
+}
+
+#[test]
+fn a_short_disk_or_damage_costs_only_the_values_of_an_old_epoch() {
+    let place = place();
+    let server = Server::start("run", |etmdb| etmdb.current_dir(place.path("")).args(["--emulate", "./program"]));
+    let pid = server.child.id().to_string();
+    let mut live = server.debug();
+    // An edit brings snapshots with it.
+    live.run_all(&[
+        "tbreak erase",
+        "continue",
+        "set var stage = 7",
+        "tbreak getpid",
+        "continue",
+    ]);
+    live.run("monitor record save out");
+    let whole = fs::read(place.path("out")).unwrap();
+    let instructions = info(&[&place.path("out")]).0["instructions"].clone();
+    let check = |warning: &str| {
+        let (summary, said) = info(&[&place.path("out")]);
+        assert_in_order(&said, &[warning]);
+        assert_eq!(summary["instructions"], instructions);
+        let mut gdb = place.replay();
+        gdb.run_all(&["tbreak explicit_bzero", "reverse-continue"]);
+        gdb.expect("print secret", &[SECRET]);
+        gdb.expect("print stage", &["= 7\n"]);
+    };
+
+    let limit = format!("--fsize={}", whole.len() - 1);
+    succeed(Command::new("prlimit").args([&limit, "--pid", &pid]));
+    live.expect("monitor record save out", &["Saved the history and a core", "room for only the newest"]);
+    let members = members(&place);
+    assert!(members.contains(&"epochs/1".into()) && !members.contains(&"epochs/0".into()), "{members:?}");
+    check("lacks the oldest 1 of");
+
+    let mut damaged = whole;
+    let last = damaged.iter().rposition(|&byte| byte != 0).unwrap();
+    damaged[last] ^= 1;
+    fs::write(place.path("out"), damaged).unwrap();
+    check("epochs/0 is cut short or damaged");
+}
