@@ -15,7 +15,8 @@ type FinalCore = (CoreSource, Box<StateReader>);
 /// Returns the core of a stopped process that is called `name`, unless no thread's registers can be read.
 pub fn at_stop(process: &mut dyn Process, stop: Stop, name: String) -> Option<FinalCore> {
     let class = Class::of(process.architecture());
-    let ProcessState { threads, areas, read, .. } = current_state(process);
+    let ProcessState { threads, read, .. } = current_state(process);
+    let areas = process.areas();
     let mut threads: Vec<_> =
         threads.into_iter().filter(|(_, registers)| CoreSource::can_hold(class, registers)).collect();
     threads.sort_by_key(|(thread, _)| *thread != stop.thread);

@@ -81,13 +81,7 @@ fn a_short_disk_or_damage_costs_only_the_values_of_an_old_epoch() {
     let pid = server.child.id().to_string();
     let mut live = server.debug();
     // An edit brings snapshots with it.
-    live.run_all(&[
-        "tbreak erase",
-        "continue",
-        "set var stage = 7",
-        "tbreak getpid",
-        "continue",
-    ]);
+    live.run_all(&["tbreak erase", "continue", "set var stage = 7", "tbreak getpid", "continue"]);
     live.run("monitor record save out");
     let whole = fs::read(place.path("out")).unwrap();
     let instructions = info(&[&place.path("out")]).0["instructions"].clone();

@@ -4,11 +4,15 @@ use std::fs::File;
 use std::io::{self, BufReader, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use tempfile::TempPath;
 
 use super::archive::{BUFFER, BUNDLE_FORMAT, MANIFEST, RECORDING_FORMAT};
 use super::draft::Draft;
 use super::manifest::Label;
+
+/// How much may be written before the disk is set going.
+const WRITE_BEHIND: usize = 32 << 20;
 
 /// A callback that hears how many more bytes have been written. An error from it abandons the file.
 pub type OnProgress<'a> = &'a mut dyn FnMut(usize) -> io::Result<()>;
@@ -98,7 +102,7 @@ impl Destination {
     ) -> Result<T, SaveError> {
         let write_draft = || -> io::Result<(TempPath, T)> {
             let draft = Draft::new(self.directory())?;
-            let mut out = ProgressFile { file: draft.file(), on_progress };
+            let mut out = ProgressFile { file: draft.file(), on_progress, unsent: 0 };
             let outcome = fill(&mut out)?;
             draft.file().set_len(out.stream_position()?)?;
             draft.file().sync_all()?;
@@ -142,11 +146,19 @@ fn format_of(file: File) -> Option<String> {
 pub(super) struct ProgressFile<'a> {
     file: &'a File,
     on_progress: OnProgress<'a>,
+    /// How many bytes have been written since the disk was last set going.
+    unsent: usize,
 }
 
 impl Write for ProgressFile<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let written = self.file.write(&bytes[..bytes.len().min(BUFFER)])?;
+        self.unsent += written;
+        if self.unsent >= WRITE_BEHIND {
+            self.unsent = 0;
+            // Linux then starts to write the dirty pages, so the disk works while we do and not only at the final sync.
+            let _ = posix_fadvise(self.file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+        }
         (self.on_progress)(written).map(|()| written)
     }
 

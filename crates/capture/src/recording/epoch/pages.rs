@@ -90,7 +90,9 @@ fn covered(state: &ProcessState) -> RangeSet<u64> {
 fn unchanged(state: &ProcessState, next: &ProcessState) -> RangeSet<u64> {
     let Some(changed) = &next.changed else { return RangeSet::new() };
     let areas = |state: &ProcessState| -> RangeMap<u64, _> {
-        let kinds = state.areas.iter().map(|area| (addresses(area), (area.keep, area.shared)));
+        // Without a log, a snapshot takes the other areas from the code, and does not list changes to that.
+        let listed = state.areas.iter().filter(|area| area.keep == CoreContents::All || state.log.is_some());
+        let kinds = listed.map(|area| (addresses(area), (area.keep, area.shared)));
         kinds.filter(|(range, _)| !range.is_empty()).collect()
     };
     let (mut unchanged, later) = (RangeSet::new(), areas(next));
