@@ -245,7 +245,7 @@ fn a_wrapped_buffer_keeps_the_newest_history() {
         place.record(options, &[]);
         perf::decoded(&[&place.path("out")], &[]).into_values().next().unwrap()
     };
-    let (all, newest) = (history(&[]), history(&["--buffer-size", "4K"]));
+    let (all, newest) = (history(&[]), history(&["--sink", "tmc_etf0", "--buffer-size", "4K"]));
     assert!(newest.len() > 1000 && newest.len() < all.len() / 2 && all.ends_with(&newest));
     assert_eq!(info(&[&place.path("out")]).0["threads"][0]["lost_before"][0], "wrapped");
 }
