@@ -35,3 +35,4 @@ mod true_registers;
 mod values;
 mod watchpoints;
 mod whole_history;
+mod why;

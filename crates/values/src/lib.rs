@@ -3,8 +3,9 @@
 //! The entry point is [`Values`], which is made from the threads' histories and the [`Evidence`] that came with them.
 //! [`origin`] stands apart: it says where a single instruction takes its operands from.
 //!
-//! The threads' instructions are put on one timeline, which snapshots cut into intervals. An interval is solved one
-//! window of instructions at a time, when a question needs it. Each module imports only from those above it:
+//! The threads' instructions are put on one timeline, which snapshots cut into intervals. Where the kernel's work
+//! was logged, an interval is an epoch, and is replayed forward from its snapshot. What that leaves unknown, and any
+//! other interval, is solved by inference, one window of instructions at a time. Each module imports only from those above it:
 //!
 //! | Module | Job |
 //! |---|---|
@@ -15,13 +16,15 @@
 //! | `evidence` | What is known besides the trace: snapshots, system calls and volatile memory |
 //! | `interpreter` | Runs a window once, with the kernel's effects, and leaves a transcript |
 //! | `solver` | Carries states to a window, and sweeps over its transcript until nothing more is learnt |
-//! | `query` | Answers from solved windows |
+//! | `forward` | Replays epochs on concrete values, and checks them against the trace and the next snapshot |
+//! | `query` | Answers from the replay and from solved windows, and says why a value is unknown |
 //!
 //! # Invariants
 //!
 //! - A value is exact or unknown. An instruction or system call that is not modelled forgets all that it may write.
 //! - No load is tied to another access in memory that something unseen may write, and a file's bytes count only where
 //!   they are constant.
+//! - No value of an epoch is shown before all of the epoch has been checked.
 //! - A contradiction is never shown. The window is solved again with fewer assumptions, and at last left unknown.
 
 #![deny(missing_docs)]

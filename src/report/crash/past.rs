@@ -9,8 +9,8 @@ use etmdb_history::{Cursor, Histories, History, Position};
 use etmdb_replay::View;
 use etmdb_values::{Location, SearchProgress, Suspects, Watched};
 
-/// How many instructions back a search goes, so that a report does not take minutes.
-const SEARCH_LIMIT: u64 = 16_000_000;
+/// How many instructions one search passes by inference. Replay has no limit.
+const INFERENCE_LIMIT: u64 = 16_000_000;
 
 /// What a search for the last store to some memory has found.
 pub struct StoreSearch {
@@ -75,9 +75,9 @@ impl<'a> Past<'a> {
         let watched = [Watched { location, length, watch: Watch::Write }];
         let mut suspects = Suspects::default();
         let mut from = positions.end;
-        let to = positions.start.max(positions.end - SEARCH_LIMIT);
+        let to = positions.start;
         // An offset from sp means something else at any other position.
-        while from > to && (from == positions.end || matches!(location, Location::At(_))) {
+        while from > to && suspects.inferred() < INFERENCE_LIMIT && (from == positions.end || matches!(location, Location::At(_))) {
             match self.view.values().search(self.histories, thread, (from, to), &watched, &mut suspects) {
                 SearchProgress::Hit(hit, _) => {
                     return StoreSearch { hit: Some(hit), suspects: suspects.total(), reached: hit };

@@ -50,6 +50,7 @@ pub struct Suspect {
 pub struct Suspects {
     list: Vec<Suspect>,
     indexes: BTreeMap<Address, usize>,
+    pub(super) inferred: u64,
 }
 
 impl Suspects {
@@ -61,6 +62,11 @@ impl Suspects {
     /// Returns how many times they were passed in all.
     pub fn total(&self) -> u64 {
         self.list.iter().map(|suspect| suspect.count).sum()
+    }
+
+    /// Returns how many instructions the searches have passed by inference, which is far slower than replay.
+    pub fn inferred(&self) -> u64 {
+        self.inferred
     }
 
     pub(super) fn add(&mut self, thread: ThreadId, position: Position, pc: Address) {

@@ -248,6 +248,7 @@ impl Windows {
         let position = |moment| timeline.position(thread, moment);
         let (low, high) = (position(answered.start)?.max(from.min(to)), position(answered.end)?.min(from.max(to)));
         let reached = SearchProgress::Reached(if direction == Direction::Forward { high } else { low });
+        suspects.inferred += high - low;
         if window.is_unknown() {
             // Nothing is known of what these did, so any may be a hit.
             for step in 0..high - low {
