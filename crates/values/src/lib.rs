@@ -5,7 +5,8 @@
 //!
 //! The threads' instructions are put on one timeline, which snapshots cut into intervals. Where the kernel's work
 //! was logged, an interval is an epoch, and is replayed forward from its snapshot. What that leaves unknown, and any
-//! other interval, is solved by inference, one window of instructions at a time. Each module imports only from those above it:
+//! other interval, is solved by inference, one window of instructions at a time. Each module imports only from those
+//! above it:
 //!
 //! | Module | Job |
 //! |---|---|

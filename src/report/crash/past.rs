@@ -77,7 +77,10 @@ impl<'a> Past<'a> {
         let mut from = positions.end;
         let to = positions.start;
         // An offset from sp means something else at any other position.
-        while from > to && suspects.inferred() < INFERENCE_LIMIT && (from == positions.end || matches!(location, Location::At(_))) {
+        while from > to
+            && suspects.inferred() < INFERENCE_LIMIT
+            && (from == positions.end || matches!(location, Location::At(_)))
+        {
             match self.view.values().search(self.histories, thread, (from, to), &watched, &mut suspects) {
                 SearchProgress::Hit(hit, _) => {
                     return StoreSearch { hit: Some(hit), suspects: suspects.total(), reached: hit };

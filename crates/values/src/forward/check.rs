@@ -96,7 +96,8 @@ fn registers_agree(sources: Sources<'_>, replay: &Replay) -> bool {
         let Some(thread) = replay.threads.named.get(id) else { return true };
         // A call that is to be restarted has its number and first argument back.
         let code = sources.histories.latest_code(*id);
-        let is_at_call = thread.call.is_some() || thread.next.is_some_and(|next| is_svc(&code, next - 4));
+        let is_at_call =
+            thread.call.is_some() || thread.next.is_some_and(|next| is_svc(&code, next - 4) || is_svc(&code, next));
         let (ours, theirs) = (thread.registers.to_file(), to_register_file(theirs));
         let mut compared = Reg::all().filter(|&register| !is_at_call || register != Reg::x(0) && register != Reg::x(8));
         compared.all(|register| !ours[register.index()].differs_from(theirs[register.index()]))

@@ -50,7 +50,7 @@ impl<'a> Kernel<'a> {
         let logged = self.logged_call();
         let agrees = logged.is_none_or(|call| self.learn_arguments(call));
         let number = self.thread.registers.get(Reg::x(8)).constant();
-        if number == Some(number::RT_SIGRETURN) {
+        if number == Some(number::RT_SIGRETURN) && logged.is_none_or(|call| call.result != Call::RESTARTED) {
             self.return_from_handler();
         } else {
             if let Some(number @ (number::CLONE | number::CLONE3)) = number {
@@ -85,7 +85,7 @@ impl<'a> Kernel<'a> {
         let at_end = self.epoch.last_log().filter(|log| log.counts.get(&id) == Some(&count));
         let at_end = at_end.and_then(|log| log.calls_in_progress.get(&id));
         let ranges = match (logged, at_end) {
-            (Some(call), None) if !call.is_overlapped => {
+            (Some(call), _) if !call.is_overlapped => {
                 self.report(&call.changes, true);
                 return self.apply(&call.changes);
             }
@@ -116,7 +116,9 @@ impl<'a> Kernel<'a> {
             self.memory.note_access(self.moment, &EVERYWHERE, Watch::Write, false);
             return self.memory.overwrite(EVERYWHERE, &Source::Lost(loss));
         };
-        self.thread.registers.set(Reg::x(0), Partial::of(call.result));
+        let is_restarted = call.result == Call::RESTARTED;
+        self.thread.registers.set(Reg::x(0), Partial::of(if is_restarted { call.arguments[0] } else { call.result }));
+        self.thread.next = Some(if is_restarted { svc } else { svc + 4 });
         if let Some(PendingOutputs { contested, .. }) = pending {
             self.apply(&call.changes);
             for range in contested {

@@ -92,9 +92,12 @@ impl Checkpoint {
             if let Some(outputs) = epoch.log.calls_in_progress.get(&id) {
                 thread.call = thread.next.take().map(|after| after - 4);
                 thread.registers.set(Reg::x(0), Partial::lost(Loss { moment, cause: Cause::CallInProgress }));
-                let ranges =
-                    log.get(id, thread.count).map_or_else(|| outputs.clone(), |call| written_by(&call.changes));
-                memory.guards.pending.insert(id, PendingOutputs { ranges, contested: RangeSet::new() });
+                // The snapshot has the changes of a call that was not overlapped already.
+                let call = log.get(id, thread.count);
+                if call.is_none_or(|call| call.is_overlapped) {
+                    let ranges = call.map_or_else(|| outputs.clone(), |call| written_by(&call.changes));
+                    memory.guards.pending.insert(id, PendingOutputs { ranges, contested: RangeSet::new() });
+                }
             }
             threads.named.insert(id, Arc::new(thread));
         }
