@@ -156,8 +156,7 @@ def source_step(bench: Bench) -> Iterator[Row]:
 def emulator(bench: Bench) -> Iterator[Row]:
     program = bench.build("aarch64-linux-gnu-gcc", ROOT / "tests/programs/emulator/workload.c", "-O2", "-static")
     rounds = 20
-    # A buffer that holds the whole run gives its length.
-    whole = emulated(program, [rounds], ["break _exit", "continue", "info record"], "--buffer-size", "1G")
+    whole = emulated(program, [rounds], ["break _exit", "continue", "info record"])
     runs = [
         (
             timed([QEMU, program, rounds], errors=True).output,

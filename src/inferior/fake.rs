@@ -9,14 +9,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use etmdb_capture::Entry;
+use etmdb_capture::{Entry, LogState};
 use etmdb_core::{
     Action, Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, StopReason,
     Thread, ThreadId, aarch64,
 };
 use etmdb_decode::{Chunk, Framing, Protocol, TraceId, Tracer, etm4};
 use etmdb_image::{AddressSpace, Area, Mapping};
-use etmdb_live::{Control, Error, Process, ProcessInfo, Result, TraceOptions, TraceSetup, Tracing};
+use etmdb_live::{Control, EpochLength, Error, Process, ProcessInfo, Result, TraceOptions, TraceSetup, Tracing};
 
 /// The main thread, until a child is followed. Its ID is beyond any of Linux, so that no real process is looked at.
 pub const MAIN: ThreadId = ThreadId(5_000_000);
@@ -34,6 +34,7 @@ struct Shared {
     stops: VecDeque<Stop>,
     log: Vec<String>,
     other_threads: Vec<ThreadId>,
+    allows_epochs: bool,
 }
 
 impl Script {
@@ -42,12 +43,26 @@ impl Script {
         let (nop, branch_back) = (0xd503_201f_u32, 0x17ff_ffff_u32);
         let program = [nop, branch_back].map(u32::to_le_bytes).concat();
         let code = AddressSpace::new([Mapping::of_bytes(LOOP, program.into())]);
-        Box::new(FakeProcess { script: self.clone(), id: MAIN.0, is_attached, is_traced: false, code })
+        Box::new(FakeProcess {
+            script: self.clone(),
+            id: MAIN.0,
+            is_attached,
+            is_traced: false,
+            has_epochs: false,
+            is_in_epoch: false,
+            is_between_epochs: false,
+            code,
+        })
     }
 
     /// Adds a stop for a later wait to return. With none left, the process is still running.
     pub fn will_stop(&self, thread: ThreadId, reason: StopReason) {
         self.0.borrow_mut().stops.push_back(Stop { thread, reason });
+    }
+
+    /// Gives its recordings epochs, each of which ends at a wait that has no stop to return.
+    pub fn allow_epochs(&self) {
+        self.0.borrow_mut().allows_epochs = true;
     }
 
     /// Sets which threads there are besides the main one.
@@ -71,6 +86,9 @@ struct FakeProcess {
     id: u32,
     is_attached: bool,
     is_traced: bool,
+    has_epochs: bool,
+    is_in_epoch: bool,
+    is_between_epochs: bool,
     code: Arc<AddressSpace>,
 }
 
@@ -170,7 +188,9 @@ impl Control for FakeProcess {
     }
 
     fn wait(&mut self, _: Duration) -> Result<Option<Stop>> {
-        Ok(self.script.0.borrow_mut().stops.pop_front())
+        let stop = self.script.0.borrow_mut().stops.pop_front();
+        self.is_between_epochs = self.is_in_epoch && stop.is_none();
+        Ok(stop)
     }
 
     fn interrupt(&mut self) -> Result<()> {
@@ -210,7 +230,8 @@ impl Tracing for FakeProcess {
         Vec::new()
     }
 
-    fn start_trace(&mut self, _: &TraceOptions) -> Result<TraceSetup> {
+    fn start_trace(&mut self, options: &TraceOptions) -> Result<TraceSetup> {
+        self.has_epochs = self.script.0.borrow().allows_epochs && !options.values_off;
         self.is_traced = true;
         self.script.log("start trace")?;
         Ok(TraceSetup {
@@ -220,7 +241,7 @@ impl Tracing for FakeProcess {
             wrap_advice: String::new(),
             mode: None,
             notes: Vec::new(),
-            has_epochs: false,
+            has_epochs: self.has_epochs,
             threads: Some(vec![ThreadId(self.id)]),
         })
     }
@@ -248,6 +269,18 @@ impl Tracing for FakeProcess {
             thread: Some(ThreadId(self.id)),
             loss: None,
         })]
+    }
+
+    fn begin_epoch(&mut self, _: EpochLength) {
+        self.is_in_epoch = self.has_epochs;
+    }
+
+    fn is_between_epochs(&self) -> bool {
+        self.is_between_epochs
+    }
+
+    fn log_state(&self) -> Option<LogState> {
+        self.has_epochs.then(LogState::default)
     }
 
     fn exited_threads(&self) -> &[Thread] {

@@ -381,6 +381,11 @@ impl LiveProcess {
         }
     }
 
+    /// Whether the user has asked for the path alone.
+    pub fn are_values_off(&self) -> bool {
+        self.values_off
+    }
+
     /// Whether snapshots are being taken.
     pub fn has_values(&self) -> bool {
         self.can_have_values() && !self.values_off

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use etmdb_capture::Entry;
 use etmdb_core::{Action, Signal, Stop, StopReason, ThreadId};
 use etmdb_history::{Attribution, Histories};
 use etmdb_live::TraceOptions;
@@ -128,4 +129,49 @@ fn a_thread_that_has_exited_is_listed_only_while_it_is_in_view() {
     assert_eq!(thread_ids(&mut inferior, &[MAIN]), [MAIN]);
     assert_eq!(inferior.threads([OTHER].into_iter())[1].name, format!("thread-{OTHER}"));
     assert_eq!(inferior.thread_to_select(OTHER), MAIN);
+}
+
+/// Returns a letter for each entry, with the main thread's place for those that have one.
+fn outline(histories: &Histories) -> String {
+    let letter = |entry: &Entry| match entry {
+        Entry::Snapshot { at, .. } => format!("S{}", at.get(&MAIN).unwrap_or(&1)),
+        Entry::Edit { at } => format!("E{}", at.get(&MAIN).unwrap_or(&1)),
+        Entry::Trace(_) => "t".into(),
+        _ => ".".into(),
+    };
+    Vec::from_iter(histories.journal().entries.iter().map(letter)).join(" ")
+}
+
+/// Runs a process that has epochs through two pauses to a stop, and edits it there.
+fn run_with_pauses(options: &TraceOptions) -> Histories {
+    const LIMIT: u64 = 1 << 30;
+    let script = Script::default();
+    script.allow_epochs();
+    let mut inferior = Inferior::of_process(script.process(false));
+    let live = inferior.live_mut().unwrap();
+    live.start_recording(options).unwrap();
+    let mut histories = Histories::new(Attribution::ByContext);
+    let mut entries = live.before_run(&histories, LIMIT);
+    for _ in 0..2 {
+        assert!(live.wait(Duration::ZERO).unwrap().is_none());
+        entries.extend(live.end_epoch(LIMIT).unwrap_or_default());
+    }
+    script.will_stop(MAIN, StopReason::Stepped);
+    entries.extend(live.wait(Duration::ZERO).unwrap().unwrap().1);
+    assert!(live.end_epoch(LIMIT).is_none());
+    entries.extend([live.before_edit(LIMIT), live.before_edit(LIMIT)].concat());
+    for entry in entries {
+        histories.apply(entry);
+    }
+    histories
+}
+
+#[test]
+fn each_pause_gives_its_trace_and_then_a_snapshot() {
+    assert_eq!(outline(&run_with_pauses(&TraceOptions::default())), "S1 t S5 t S9 t . S13 E13");
+}
+
+#[test]
+fn with_values_off_there_is_no_snapshot_but_an_edit_is_still_marked() {
+    assert_eq!(outline(&run_with_pauses(&TraceOptions { values_off: true, ..TraceOptions::default() })), "t . E5");
 }

@@ -46,7 +46,7 @@ fn it_ends_a_command_that_is_made_of_many_stops() {
 
 /// Runs long_run.c until it presses Ctrl-C, with most of its trace not yet decoded.
 fn interrupted_before_decoding(program: &Program) -> Session {
-    let mut gdb = program.serve_with(&["--buffer-size", "128M"]).debug();
+    let mut gdb = program.serve_with(&["--buffer-size", "128M", "--values", "off"]).debug();
     gdb.run_all(&["tbreak main", "continue", "python import os; gdb.execute(f'set var gdb = {os.getpid()}')"]);
     gdb.expect("continue", &["still being decoded", "signal SIGINT"]);
     gdb.expect("bt", &[" in main ("]);

@@ -76,7 +76,7 @@ fn history_can_be_walked_and_saved_after_the_exit() {
     let mut gdb = program.serve().debug();
     gdb.expect("continue", &["The process exited with code 052"]);
     gdb.expect("print $_exitcode", &["$1 = void\n"]);
-    gdb.expect(&format!("monitor record save {}", saved.display()), &["Saved the history to"]);
+    gdb.expect(&format!("monitor record save {}", saved.display()), &["Saved the history and a core to"]);
     gdb.run("break take_turn");
     expect_turns(&mut gdb, "reverse-continue", &["third", "second"]);
     gdb.run("delete");

@@ -53,7 +53,7 @@ fn a_bounded_history_is_the_end_of_the_whole_with_its_numbers_and_its_callers() 
     let saved = program.directory.path().join("saved");
     let forty_rounds = ["break mark", "continue", "continue 39", "delete"];
 
-    let mut bounded = program.serve_with(&["--history-size", "128K"]).debug();
+    let mut bounded = program.serve_with(&["--history-size", "128K", "--values", "off"]).debug();
     bounded.load_script();
     bounded.run_all(&forty_rounds);
     bounded.run(&format!("record save {}", saved.display()));
@@ -81,7 +81,7 @@ fn a_bounded_history_is_the_end_of_the_whole_with_its_numbers_and_its_callers() 
 #[test]
 fn the_newest_run_stays_whatever_the_bound_and_the_bound_can_be_raised() {
     let program = rounds();
-    let mut gdb = program.serve().debug();
+    let mut gdb = program.serve_with(&["--values", "off"]).debug();
     gdb.load_script();
     gdb.expect("show record btrace etm history-size", &["history-size is default"]);
     gdb.expect_error("set record btrace etm history-size none", &["64K"]);
@@ -106,9 +106,48 @@ fn a_recorder_drops_what_came_before_earlier_stops() {
             serde_json::from_str(&succeed(etmdb().args(["info", "--json"]).arg(&saved))).unwrap();
         (info["instructions"].as_u64().unwrap(), info["gaps"].clone(), info["threads"][0]["lost_before"][0].clone())
     };
-    let (whole, bounded) = (instructions(&[]), instructions(&["--history-size", "128K"]));
+    let (whole, bounded) = (instructions(&[]), instructions(&["--history-size", "128K", "--values", "off"]));
     assert!(bounded.0 > whole.0 / 20 && bounded.0 < whole.0 / 4, "{bounded:?} of {whole:?}");
     assert_eq!((bounded.1, bounded.2), (0.into(), "wrapped".into()));
+}
+
+/// Builds a program that runs some millions of instructions with no stop.
+fn workload() -> Program {
+    Program::build("../emulator/workload.c", &["-O2", "-static"]).with_args(&["1"])
+}
+
+#[test]
+fn a_small_buffer_is_drained_unless_values_are_off() {
+    let program = rounds();
+    let info = |values| {
+        let mut gdb = program.serve_with(&["--buffer-size", "8K", "--values", values]).debug();
+        gdb.run_all(&["break mark", "continue"]);
+        gdb.run("monitor info record")
+    };
+    let (on, off) = (info("on"), info("off"));
+    assert!(on.contains("drained as it fills") && !on.contains("History starts"), "{on}");
+    assert_in_order(&off, &["With values=off", "the trace buffer wrapped"]);
+}
+
+#[test]
+fn a_run_with_no_stop_loses_whole_epochs_and_has_values_at_the_start_of_the_rest() {
+    let program = workload();
+    let saved = program.directory.path().join("saved");
+    let mut gdb = program.serve_with(&["--history-size", "256K"]).debug();
+    gdb.load_script();
+    gdb.expect("continue", &["exited normally"]);
+    gdb.expect("info record", &["(0 gaps)", "History starts at", "history-size"]);
+    gdb.run("record goto begin");
+    assert!(!gdb.run("info registers x19 x20 x21 x22 x23 x24 x25 x26 x27 x28 sp").contains("unavailable"));
+
+    let mut recorder: Command = etmdb();
+    program.environment(&mut recorder).args(["record", "--emulate", "--history-size", "256K", "-o"]).arg(&saved);
+    succeed(recorder.arg("--").arg(&program.path).arg("1"));
+    let mut replayed = Server::replay(&saved).debug();
+    replayed.load_script();
+    replayed.expect("info record", &["(0 gaps)", "History starts at", "history-size"]);
+    replayed.run("record goto begin");
+    assert!(!replayed.run("info registers x19 x20 x21 x22 x23 x24 x25 x26 x27 x28 sp").contains("unavailable"));
 }
 
 #[test]

@@ -155,7 +155,7 @@ fn a_bookmark_is_refused_once_history_has_started_again() {
     // A round is about 20 kB of trace.
     let wrap_the_buffer = ["tbreak mark", "continue"];
     for loss in [&restart[..], &wrap_the_buffer] {
-        let mut gdb = program.serve_with(&["--buffer-size", "8K"]).debug();
+        let mut gdb = program.serve_with(&["--buffer-size", "8K", "--sink", "tmc_etf0"]).debug();
         gdb.run_all(&["tbreak add", "continue"]);
         gdb.expect("monitor bookmark", &["Saved bookmark 1"]);
         gdb.run_all(loss);

@@ -214,6 +214,11 @@ impl Journal {
         }
     }
 
+    /// Whether it has nothing yet but the mark that [`Self::trim`] leaves in place of what it drops.
+    pub fn has_only_a_loss(&self) -> bool {
+        matches!(&self.entries[..], [mark @ Entry::Trace(chunk)] if mark.restarts() && chunk.bytes.is_empty())
+    }
+
     /// Returns all of its trace, oldest first.
     pub fn chunks(&self) -> impl Iterator<Item = &Chunk> {
         self.entries.iter().flat_map(Entry::chunks)

@@ -252,6 +252,12 @@ impl Histories {
             if entry.restarts() {
                 self.restart_after_wrap();
             }
+            if let Entry::Snapshot { state, .. } = entry
+                && entry.starts_epoch()
+                && self.journal.has_only_a_loss()
+            {
+                self.start_after_dropped_epochs(state.threads.keys().copied());
+            }
             self.count(entry);
             let mut placed = entry.clone();
             if let Entry::Snapshot { at, .. } | Entry::Edit { at } = &mut placed {
@@ -265,6 +271,16 @@ impl Histories {
                 Entry::Moved(thread) => self.thread(*thread).add_gap(Gap::MovedByDebugger, None),
                 Entry::Syscall(_) | Entry::Signal(_) | Entry::Snapshot { .. } | Entry::Edit { .. } => {}
             }
+        }
+    }
+
+    /// Notes that the loss before the first snapshot was of whole epochs of these threads, and so ends exactly there.
+    fn start_after_dropped_epochs(&mut self, threads: impl Iterator<Item = ThreadId>) {
+        self.lost.clear();
+        for thread in threads {
+            let history = self.thread(thread);
+            history.restart();
+            history.add_gap(Gap::Dropped, None);
         }
     }
 

@@ -31,6 +31,9 @@ pub fn info_record(session: &mut Session, _: &mut Client, thread: ThreadId, _: &
         lines.extend(mode.map(|mode| format!("Mode: {mode}")));
         lines.extend(notes.iter().map(|note| Plain(note).to_string()));
     }
+    if session.inferior().live().is_some_and(LiveProcess::are_values_off) {
+        lines.push("With values=off, the past has only the values that follow from the present.".into());
+    }
     lines.extend(explain::history_start(session, thread));
     lines.extend(explain::history_end(session, thread));
 

@@ -85,7 +85,7 @@ fn a_backtrace_is_gdbs_of_the_core_and_goes_on_beyond_a_wrapped_trace() {
     for flags in BUILDS {
         let program = Program::build("crashes.c", flags);
         for mode in ["list", "assert", "handler", "thread", "churn"] {
-            let recording = record(&program, &["--buffer-size", "64K"], &[mode]);
+            let recording = record(&program, &["--sink", "tmc_etf0"], &[mode]);
             let report = report(&[recording.clone().into()]);
             let answer = Server::replay(&recording).debug().run(PRINT_PLACES);
             let expected: Vec<_> = answer.lines().filter_map(|line| line.strip_prefix("at ")).collect();

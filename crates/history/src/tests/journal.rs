@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use etmdb_capture::system_calls::{Call, Change};
-use etmdb_capture::{Entry, Journal, Period, ProcessState};
+use etmdb_capture::{Entry, Journal, LogState, Period, ProcessFacts, ProcessState};
 use etmdb_core::{Address, ThreadId};
 use etmdb_decode::{Chunk, Framing, Gap, Loss};
 use etmdb_image::{AddressSpace, Area, CoreContents};
@@ -128,4 +128,68 @@ fn the_mappings_of_a_dropped_snapshot_stay_until_the_recording_or_the_program_en
     assert_eq!(earlier(&histories), Some(3));
     histories.drop_snapshots();
     assert_eq!(earlier(&histories), None);
+}
+
+fn epoch_start(number: u64, replaced_bytes: u64) -> Entry {
+    let Entry::Snapshot { state, .. } = snapshot(number, 0) else { unreachable!() };
+    let threads = [(ThreadId(1), Default::default())].into();
+    let state = ProcessState { threads, log: Some(LogState::default()), ..Arc::into_inner(state).unwrap() };
+    Entry::snapshot(state, replaced_bytes)
+}
+
+/// Returns the runs of an epoch that takes 2 MiB, and has a stop in its middle.
+fn epoch(number: u64) -> [Vec<Entry>; 2] {
+    let stop = Entry::Stop { thread: ThreadId(1), pc: Address(0), code: AddressSpace::new([]) };
+    [vec![epoch_start(number, 1 << 20), run_of(&[1]), stop], vec![run_of(&[1]), syscall(number, 1 << 20)]]
+}
+
+fn snapshots_and_calls(mut names: Vec<String>) -> Vec<String> {
+    names.retain(|name| name != "trace");
+    names
+}
+
+#[test]
+fn epochs_go_whole_and_the_last_whole_one_stays() {
+    let mut histories = histories_of((1..=4).flat_map(epoch).collect());
+    histories.limit_snapshots(0);
+    assert!(!histories.end_run(9 << 20));
+    assert!(histories.end_run(7 << 20));
+    assert_eq!(kept(&histories)[..2], ["snapshot 2", "trace"]);
+    histories.apply(epoch_start(5, 0));
+    assert!(histories.end_run(0));
+    assert_eq!(snapshots_and_calls(kept(&histories)), ["snapshot 4", "syscall 4", "snapshot 5"]);
+}
+
+#[test]
+fn runs_after_the_end_of_the_log_go_one_by_one() {
+    let mut runs = Vec::from(epoch(1));
+    runs.extend([vec![Entry::edit(), run_of(&[1])], vec![run_of(&[1])]]);
+    let mut histories = histories_of(runs);
+    histories.apply(run_of(&[1]));
+    assert!(histories.end_run(0));
+    assert_eq!(kept(&histories), ["trace"]);
+}
+
+#[test]
+fn a_journal_with_no_history_is_trimmed_to_the_start_of_an_epoch() {
+    let mut journal = Journal { entries: (1..=4).flat_map(epoch).flatten().collect(), ..Journal::default() };
+    for (limit, first) in [(6 << 20, 2), (0, 3)] {
+        journal.trim(limit, journal.entries.len());
+        let mut histories = Histories::new(Attribution::ByContext);
+        histories.replay(&journal);
+        assert_eq!(
+            snapshots_and_calls(kept(&histories))[..2],
+            [format!("snapshot {first}"), format!("syscall {first}")]
+        );
+        assert_eq!(histories.thread(ThreadId(1)).lost_before(), [Gap::Dropped]);
+    }
+}
+
+#[test]
+fn the_facts_outlast_a_wrap_and_a_restart() {
+    let mut histories = Histories::new(Attribution::ByContext);
+    histories.set_facts(ProcessFacts { auxv: vec![7], ..ProcessFacts::default() });
+    histories.apply(Entry::Trace(Chunk { loss: Some(Loss::Wrapped), ..run_of(&[1]).chunks()[0].clone() }));
+    histories.restart();
+    assert_eq!(histories.journal().facts.auxv, [7]);
 }

@@ -24,6 +24,7 @@ pub fn plan(
 ) -> Result<(ModelOptions, TraceSetup)> {
     refuse_hardware_options(options)?;
     let sink = options.sink.as_deref().unwrap_or(ETR);
+    let has_chosen_size = options.buffer_size.is_some();
     let wanted = options.buffer_size.unwrap_or(TraceOptions::DEFAULT_BUFFER_SIZE);
     let wanted = wanted.clamp(PAGE, isize::MAX as u64 / 2).next_multiple_of(PAGE);
     let buffer_size = match sink {
@@ -41,13 +42,17 @@ pub fn plan(
     } else {
         format!("To keep more, raise buffer-size (now {kib}kB): record btrace etm buffer-size=N.")
     };
+    let mut notes = Vec::new();
+    if has_epochs && sink == ETR && has_chosen_size {
+        notes.push("The buffer is drained as it fills, so only history-size bounds the history.".into());
+    }
     let setup = TraceSetup {
         wrap_advice,
         source: "a model of an ETMv4, under QEMU".into(),
         sink: sink.into(),
         buffer_size,
         mode: None,
-        notes: Vec::new(),
+        notes,
         threads: None,
         has_epochs,
     };

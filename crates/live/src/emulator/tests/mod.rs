@@ -2,6 +2,7 @@
 
 mod aarch32;
 mod control;
+mod epochs;
 mod kernel_log;
 mod opencsd;
 mod oracles;
