@@ -25,6 +25,7 @@ struct tmc {
     uint64_t *pages; // An ETR with a table has the address of each page here.
     uint32_t size, read_offset, write_offset;
     bool is_running, is_full, has_unread;
+    bool was_copied; // The driver has asked where the trace ends, which it does only to copy it.
 };
 
 static uint64_t address_of(const struct tmc *tmc, uint32_t offset)
@@ -105,10 +106,12 @@ static void empty(struct tmc *tmc)
 
 static void start(struct tmc *tmc)
 {
-    bool was_shared = tmc->formatter.has_mixed_sources;
+    // Only a copy leaves the driver's sink stopped, so trace that a race has skipped can never come late.
+    bool may_go_stale = tmc->formatter.has_mixed_sources && tmc->was_copied;
 
     formatter_reset(&tmc->formatter);
-    if (was_shared && fault_is_due(STALE_COPY))
+    tmc->was_copied = false;
+    if (may_go_stale && fault_is_due(STALE_COPY))
         return;
     free(tmc->pages);
     tmc->pages = NULL;
@@ -144,6 +147,7 @@ static uint32_t read_register(struct device *device, unsigned offset)
 {
     struct tmc *tmc = (struct tmc *)device;
 
+    tmc->was_copied |= offset == RWP;
     switch (offset) {
     case STS: return (tmc->is_full ? STS_FULL : 0) | (tmc->is_running ? 0 : STS_READY | STS_FORMATTER_EMPTY | STS_EMPTY);
     case FFSR: return tmc->is_running ? 0 : FFSR_STOPPED;
