@@ -248,6 +248,20 @@ pub fn debug_on_host(arguments: &str, file: &Path) -> Gdb {
     gdb
 }
 
+/// Repeats a run until it gives a result. This is for what only the drivers' races or the scheduler can bring about.
+/// The run asserts all that must hold every time, and returns `None` if chance did not give it the case that it is for.
+#[track_caller]
+pub fn provoke<T>(case: &str, mut run: impl FnMut() -> Option<T>) -> T {
+    const ATTEMPTS: usize = 8;
+    (0..ATTEMPTS).find_map(|_| run()).unwrap_or_else(|| panic!("none of {ATTEMPTS} runs had {case}"))
+}
+
+/// Returns a command that ends once the main thread of a process has slept or stopped ten more times.
+pub fn await_progress(pid: impl Display) -> String {
+    let sleeps = format!("$(sed -n 's/^voluntary_ctxt_switches:.//p' /proc/{pid}/status)");
+    format!("goal=$(({sleeps} + 10)); until [ {sleeps} -ge $goal ]; do :; done")
+}
+
 /// Returns a command that runs `command` as a user with no privileges, who may lock only what perf itself allows.
 pub fn unprivileged(command: &str) -> String {
     format!("echo user:x:1000:1000::/tmp:/bin/sh >/etc/passwd && ulimit -l 0 && exec su user -c '{command}'")

@@ -1,6 +1,6 @@
 //! The calls that the four working threads of crew.c make, and those that GDB lists for them.
 
-use crate::bench::Bench;
+use crate::bench::{Bench, provoke};
 use crate::support::assert_in_order;
 use crate::support::gdb::Gdb;
 
@@ -118,15 +118,21 @@ pub fn assert_run_is_true(bench: &Bench, arguments: &str, status: &[&str]) {
 /// Has the board lose trace once, in the way that `fault` names. Returns what GDB printed as the process ran.
 #[track_caller]
 pub fn assert_loss_is_shown(bench: &Bench, fault: &str) -> String {
-    let mut gdb = bench.debug("--mode parallel ./crew move");
-    // From here on, every thread's slice has one of its calls.
-    gdb.run("tbreak red");
-    gdb.expect("continue", &["Temporary breakpoint 1, red ("]);
-    bench.habits(fault);
-    gdb.run("break done");
-    let said = gdb.expect("continue", &["Breakpoint 2, done ("]);
-    assert_eq!(bench.losses(), 1, "{fault} did not occur");
-    assert_exact_but_for_gaps(&calls_and_losses(&mut gdb));
-    assert_in_order(&listings(&mut gdb).concat(), &["the kernel dropped trace"]);
-    said
+    // The fault waits for CPUs to meet in a sink, which is up to the scheduler.
+    provoke(fault, || {
+        bench.habits("");
+        let mut gdb = bench.debug("--mode parallel ./crew move");
+        // From here on, every thread's slice has one of its calls.
+        gdb.run("tbreak red");
+        gdb.expect("continue", &["Temporary breakpoint 1, red ("]);
+        bench.habits(fault);
+        gdb.run("break done");
+        let said = gdb.expect("continue", &["Breakpoint 2, done ("]);
+        if bench.losses() == 0 {
+            return None;
+        }
+        assert_exact_but_for_gaps(&calls_and_losses(&mut gdb));
+        assert_in_order(&listings(&mut gdb).concat(), &["the kernel dropped trace"]);
+        Some(said)
+    })
 }

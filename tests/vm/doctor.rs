@@ -70,7 +70,9 @@ fn each_check_fails_on_a_tracer_that_is_silent_or_wrong() {
     );
     assert_in_order(report["problem"].as_str().unwrap(), &["failed on CPUs 0-1", "firmware", "--save"]);
 
-    bench.habits("wrong-atoms=40");
+    // The shortest check has 100 conditional branches, so one CPU runs 50. An odd interval strikes both branches of the
+    // wrap's loop.
+    bench.habits("wrong-atoms=41");
     let report = assert_all_checks(&bench, "--save /share/failed.tar", "failed");
     assert_in_order(check(&report, "wrap")["cause"].as_str().unwrap(), &["not the path that ran"]);
     let members = succeed(Command::new("tar").args(["tf", "failed.tar"]).current_dir(bench.share()));
@@ -83,6 +85,7 @@ fn the_habits_of_real_tracers_pass_and_an_overflow_is_called_one() {
     let bench = Bench::take();
     bench.habits("a53-opening trace-on-in-sync dense-timestamps short-exception");
     assert_all_checks(&bench, "", "passed");
+    // A tracer overflows within 75 branches, and the shortest check has 300.
     bench.habits("overflow=50");
     assert_all_checks(&bench, "", "overflowed");
 }

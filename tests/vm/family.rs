@@ -214,7 +214,7 @@ fn ctrl_c_stops_a_process_that_never_stops_forking() {
     let mut gdb = bench.debug("--no-record ./family storm");
     gdb.run("tbreak storm");
     gdb.expect("continue", &["Temporary breakpoint 1, storm ("]);
-    assert_in_order(&continue_until_ctrl_c(&mut gdb), &["Detaching after fork", "received signal SIGINT"]);
+    assert_in_order(&continue_until_ctrl_c(&bench, &mut gdb), &["Detaching after fork", "received signal SIGINT"]);
     gdb.run("set var calm = 1");
     gdb.expect("continue", &["exited normally]"]);
 }

@@ -137,7 +137,7 @@ fn whole_cpus_give_each_thread_its_calls_or_a_gap() {
     assert!(calls_in(&listings(&mut gdb)).iter().all(|calls| calls.contains('|')));
     gdb.end();
 
-    let mut gdb = bench.debug("--scope cpu --cpus 1 --buffer-size 8K ./crew stay");
+    let mut gdb = bench.debug("--scope cpu --cpus 1 --buffer-size 8K ./churn 20");
     run_to_done(&mut gdb);
     gdb.expect("info record", &["the trace buffer wrapped"]);
 }

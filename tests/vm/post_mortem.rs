@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::bench::{Bench, debug_on_host};
+use crate::bench::{Bench, await_progress, debug_on_host};
 use crate::guest::Job;
 use crate::options::symbol;
 use crate::perf::{self, Instructions};
@@ -204,8 +204,7 @@ fn record_attaches_survives_a_full_disk_and_lets_go() {
     let recorder = board.bench.start(&format!("exec etmdb record -o flash/hang --pid {}", program.pid()));
     recorder.wait_for_output("Recording process");
     // The program sleeps once in each round of its loop, so this waits until whole rounds have been recorded.
-    let sleeps = format!("$(sed -n 's/^voluntary_ctxt_switches:.//p' /proc/{}/status)", program.pid());
-    board.succeed(&format!("goal=$(({sleeps} + 5)); until [ {sleeps} -ge $goal ]; do :; done"));
+    board.succeed(&await_progress(program.pid()));
     board.succeed(&format!("kill -USR2 {}", recorder.pid()));
     recorder.wait_for_output("Saved the history and a core");
 

@@ -62,7 +62,8 @@ fn what_cannot_be_debugged_is_refused_with_the_reason() {
     refused("etmdb attach --listen :0 4000000", "there is no such process");
     refused(&unprivileged(&attach), "belongs to another user");
     bench.set(YAMA, 1);
-    refused(&unprivileged("sleep 5 & etmdb attach --listen :0 $!; exit $?"), "sysctl kernel.yama.ptrace_scope=0");
+    let attach_to_sibling = "sleep 1000 & etmdb attach --listen :0 $!; status=$?; kill $!; exit $status";
+    refused(&unprivileged(attach_to_sibling), "sysctl kernel.yama.ptrace_scope=0");
 
     let server = bench.serve("attach", &idle.pid().to_string());
     refused(&attach, &format!("process {} is already tracing it", server.pid()));

@@ -1,17 +1,26 @@
 //! What GDB expects of any server. Each test has CoreSight recording as it does by default, unless it says otherwise.
 
-use crate::bench::{Bench, END_OF_HISTORY};
-use crate::guest::GUEST_PORT;
+use std::thread;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::bench::{Bench, END_OF_HISTORY, await_progress};
+use crate::guest::{GUEST_PORT, Guest};
 use crate::support::assert_in_order;
 use crate::support::gdb::Gdb;
 
-/// Continues, sends GDB the SIGINT of a Ctrl-C a second after the process resumes, and returns GDB's answer.
-pub fn continue_until_ctrl_c(gdb: &mut Gdb) -> String {
-    gdb.run(
-        "python import os, threading; gdb.events.cont.connect(press := lambda _: \
-         (gdb.events.cont.disconnect(press), threading.Timer(1, os.kill, (os.getpid(), 2)).start()))",
-    );
-    gdb.run("continue")
+/// Continues, sends GDB the SIGINT of a Ctrl-C once the process is well under way, and returns GDB's answer.
+pub fn continue_until_ctrl_c(guest: &Guest, gdb: &mut Gdb) -> String {
+    let ids = gdb.run("python import os; print(os.getpid(), gdb.selected_inferior().pid)");
+    let (debugger, process) = ids.trim().split_once(' ').unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            guest.run(&await_progress(process));
+            kill(Pid::from_raw(debugger.parse().unwrap()), Signal::SIGINT).unwrap();
+        });
+        gdb.run("continue")
+    })
 }
 
 /// Sets a breakpoint and a watchpoint that `features idle-thread` would die of, and has GDB insert them.
@@ -89,7 +98,7 @@ fn ctrl_c_stops_the_process_and_a_signal_can_be_sent_from_there() {
     let mut gdb = bench.debug("./features-static idle");
     gdb.run("tbreak usleep");
     gdb.expect("continue", &["Temporary breakpoint 1, "]);
-    assert_in_order(&continue_until_ctrl_c(&mut gdb), &["received signal SIGINT"]);
+    assert_in_order(&continue_until_ctrl_c(&bench, &mut gdb), &["received signal SIGINT"]);
     gdb.expect("info record", &["(0 gaps)"]);
     gdb.run("set var released = 1");
     gdb.expect("signal SIGUSR1", &["exited with code 013"]);

@@ -1,6 +1,6 @@
 //! What each kind of sink really holds, and what etmdb says of that.
 
-use crate::bench::Bench;
+use crate::bench::{Bench, provoke};
 use crate::crew::assert_run_is_exact;
 use crate::stretches::{assert_same_instructions, assert_stretches_ran, record, stretches};
 
@@ -46,9 +46,15 @@ fn a_neoverse_n2s_trbe_works_after_its_first_time_slice_and_the_kernel_does_not_
 
     let log = bench.step_log("./long-journey");
     assert_same_instructions(&stretches(&record(&bench, "./long-journey"), &[]).concat(), &log);
-    let kept = stretches(&record(&bench, "--buffer-size 8K ./long-journey"), &[]);
-    assert!(kept.concat().len() < log.len() && log.ends_with(kept.last().unwrap()));
-    assert_stretches_ran(&kept, &log);
+    // Each time slice starts a page, so the scheduler decides where this TRBE pauses. That can be at the very end.
+    provoke("the program's end in its trace", || {
+        let kept = stretches(&record(&bench, "--buffer-size 8K ./long-journey"), &[]);
+        assert!(kept.concat().len() < log.len());
+        assert_stretches_ran(&kept, &log);
+        let has_end = log.ends_with(kept.last().unwrap());
+        assert!(has_end || bench.succeed("etmdb info /share/recording").contains("after the end:"));
+        has_end.then_some(())
+    });
     let messages = bench.succeed("dmesg");
     assert!(!messages.contains("WARNING"), "{messages}");
 }

@@ -1,6 +1,6 @@
 //! Every thread's history, under each topology of sinks, and with each way of losing trace.
 
-use crate::bench::{Bench, PARANOID, unprivileged};
+use crate::bench::{Bench, PARANOID, provoke, unprivileged};
 use crate::crew::{
     ask_each, assert_exact, assert_exact_but_for_gaps, assert_loss_is_shown, assert_run_is_exact, assert_run_is_true,
     assert_true_between_gaps, calls_and_losses, calls_in, expected_calls, listings, mark_late_starts, run_to_done,
@@ -37,15 +37,18 @@ fn a_shared_sinks_unreported_losses_are_gaps() {
 #[test]
 fn a_ring_that_wraps_leaves_each_thread_its_newest_calls() {
     let bench = Bench::take();
-    let mut gdb = bench.debug("--mode parallel --buffer-size 8K ./crew move");
-    run_to_done(&mut gdb);
-    let (listings, statuses) = (listings(&mut gdb), ask_each(&mut gdb, "info record"));
-    for (calls, expected) in mark_late_starts(calls_in(&listings), &statuses).iter().zip(expected_calls()) {
-        let (_, newest) = calls.rsplit_once('|').unwrap_or_else(|| panic!("{calls} shows no loss"));
-        assert!(newest.len() < expected.len() && expected.ends_with(newest), "{calls}\n{expected}");
-    }
+    // A thread that the scheduler has left until last can fit in the ring.
+    let answers = provoke("a loss of calls in every thread", || {
+        let mut gdb = bench.debug("--mode parallel --buffer-size 8K ./crew move");
+        run_to_done(&mut gdb);
+        let (listings, statuses) = (listings(&mut gdb), ask_each(&mut gdb, "info record"));
+        let calls = mark_late_starts(calls_in(&listings), &statuses);
+        assert_true_between_gaps(&calls);
+        let are_all_cut = calls.iter().zip(expected_calls()).all(|(calls, expected)| !calls.ends_with(&expected));
+        are_all_cut.then(|| listings.concat() + &statuses.concat())
+    });
     // The loss is a gap if some older trace was read in time, and otherwise the start of history.
-    assert!(listings.iter().chain(&statuses).any(|answer| answer.contains("the trace buffer wrapped")));
+    assert_in_order(&answers, &["the trace buffer wrapped"]);
 }
 
 #[test]

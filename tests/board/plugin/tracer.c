@@ -124,23 +124,28 @@ static bool is_traced(const struct tracer *tracer, uint64_t address)
     return find_traced(tracer, address, address + INSTRUCTION_SIZE, &first);
 }
 
-// Says by chance whether a habit shows this time. A habit with the value N shows once in N times.
-static bool strikes(struct tracer *tracer, enum habit which)
-{
-    unsigned interval = habit(which);
-
-    return interval && nrand48(tracer->random_state) % interval == 0;
-}
-
-// Decides whether the FIFO has no room for the next element.
+// Decides whether the FIFO has no room for the next element. Chance places each overflow, but within bounds that a test
+// can count on: it comes between a half and one and a half intervals after the last, and long losses take turns with
+// short ones.
 static void maybe_overflow(struct tracer *tracer)
 {
-    if (tracer->state != TRACING || !strikes(tracer, OVERFLOW))
+    unsigned interval = habit(OVERFLOW);
+
+    if (tracer->state != TRACING || !interval || ++tracer->since_overflow < interval / 2 + tracer->dice % interval)
         return;
-    unsigned bits = nrand48(tracer->random_state) % (LONGEST_OVERFLOW_BITS + 1);
-    tracer->blocks_to_lose = nrand48(tracer->random_state) % BIT(bits);
+    tracer->since_overflow = 0;
+    tracer->dice = nrand48(tracer->random_state);
+    tracer->blocks_to_lose = nrand48(tracer->random_state) % BIT(tracer->overflows++ % (LONGEST_OVERFLOW_BITS + 1));
     tracer->state = OVERFLOWED;
     count_loss();
+}
+
+// Counts a conditional branch, and says whether it is to be traced the wrong way.
+static bool atom_is_wrong(struct tracer *tracer)
+{
+    unsigned interval = habit(WRONG_ATOMS);
+
+    return interval && ++tracer->conditional_branches % interval == 0;
 }
 
 // As on a Juno, the trace goes on with Overflow, A-sync, Trace Info, Trace On and an address with its context.
@@ -185,7 +190,7 @@ static void put_waypoint(struct tracer *tracer, union waypoint waypoint, uint64_
     uint64_t after = tracer->block + waypoint.offset + INSTRUCTION_SIZE;
     bool is_taken = waypoint.kind != CONDITIONAL_BRANCH || next != after;
 
-    put_atom(tracer, is_taken ^ (waypoint.kind == CONDITIONAL_BRANCH && strikes(tracer, WRONG_ATOMS)));
+    put_atom(tracer, is_taken ^ (waypoint.kind == CONDITIONAL_BRANCH && atom_is_wrong(tracer)));
     if (waypoint.kind == INDIRECT_BRANCH) {
         if (waypoint.links || !may_pop || !pop_return(tracer, next))
             encode_target(&tracer->encoder, next);

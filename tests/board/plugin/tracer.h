@@ -46,7 +46,9 @@ struct tracer {
     uint64_t cycles, cycles_at_count, cycles_at_timestamp; // An instruction takes one cycle.
     unsigned waypoints_since_timestamp;
     bool owes_timestamp;
-    unsigned blocks_to_lose;
+
+    // These decide when the habits of overflows and of wrong atoms show.
+    unsigned overflows, since_overflow, dice, blocks_to_lose, conditional_branches;
     unsigned short random_state[3];
 };
 
