@@ -37,6 +37,7 @@ const PROGRAMS: &[(&str, &str, &str)] = &[
     ("mishaps", "../../programs/mishaps.c", "-pie -fPIE"),
     ("exceptions", "exceptions.c", "-O1 -static"),
     ("hardship", "hardship.c", "-O1 -static"),
+    ("hypervisor", "hypervisor.c", "-O1 -static"),
     ("survivor", "survivor.c", "-static"),
     ("plugin.so", "plugin.c", "-shared -fPIC"),
 ];

@@ -9,6 +9,7 @@ mod guardian;
 mod guest;
 mod history;
 mod kernels;
+mod kvm;
 mod launcher;
 mod leaks;
 mod options;

@@ -41,6 +41,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     option("--cpu", metavar="MODEL", help="QEMU's model, such as neoverse-n2 or max (default: cortex-a57)")
     option("--append", action="append", default=[], metavar="ARGUMENT", help="a kernel argument, such as kpti=off")
     option("--scatter-gather", action="store_true", help="let the ETRs use scattered pages")
+    option("--kvm", action="store_true", help="give the CPUs EL2, so that the kernel has KVM")
     option("--no-tracer", type=int, action="append", default=[], metavar="CPU", help="leave out this CPU's tracer")
     option("--basic-tracer", type=int, action="append", default=[], metavar="CPU", help="give its ETM no options")
     option("--etmdb", type=Path, metavar="FILE", help="a static binary to use instead of building one")
@@ -88,6 +89,8 @@ def bare_machine(options: argparse.Namespace) -> list[str]:
     program, machine, cpu = "qemu-system-aarch64", "virt,gic-version=2", options.cpu
     if options.kernel == "armv7":
         program, machine = "qemu-system-arm", f"{machine},highmem=off"
+    if options.kvm:
+        machine += ",virtualization=on"
     if cpu == "max":
         # The TRBE's model walks only page tables of four levels.
         cpu += ",lpa2=off"

@@ -85,6 +85,7 @@ pub enum Flag {
     EnableOnExec = 12,
     Task = 13,
     Watermark = 14,
+    MmapData = 17,
     SampleIdAll = 18,
     ExcludeGuest = 20,
     Mmap2 = 23,

@@ -11,7 +11,9 @@ use super::guardian::Channel;
 use super::memory::ReadMemory;
 use super::observer::{Observer, TraceeEvent};
 use super::task::thread_name;
-use super::trace::{AffinityGuard, CoreSightTrace, Pmu, ProcessFacts, TracePlan, end_marker, wait_for_buffer_release};
+use super::trace::{
+    AffinityGuard, CoreSightTrace, Pmu, ProcessFacts, TracePlan, end_marker, is_virtual_cpu, wait_for_buffer_release,
+};
 use crate::code::Code;
 use crate::exited_threads::ExitedThreads;
 use crate::maps::Region;
@@ -24,6 +26,8 @@ pub struct TraceCollector {
     code: Code,
     /// Whether the process has run, or been written to, since `code` last looked.
     code_is_stale: bool,
+    /// Whether the process had a KVM guest at that look.
+    has_guest: bool,
     trace: Option<CoreSightTrace>,
     /// The entries that the debugger has yet to take.
     pub entries: Vec<Entry>,
@@ -39,6 +43,7 @@ impl TraceCollector {
             guardian,
             code,
             code_is_stale: true,
+            has_guest: false,
             trace: None,
             entries: Vec::new(),
             exited_threads: ExitedThreads::default(),
@@ -61,11 +66,19 @@ impl TraceCollector {
     pub fn code(&mut self, live_thread: ThreadId, memory: &dyn ReadMemory) -> Arc<AddressSpace> {
         if self.code_is_stale {
             self.code_is_stale = false;
-            self.code.read_proc_through(live_thread.0);
-            let regions = Region::all_executable(live_thread.0);
+            let regions = self.read_mappings(live_thread);
             self.code.refresh(&regions, &mut |address, buffer| memory.read(address, buffer));
         }
         self.code.now()
+    }
+
+    /// Looks at the mappings of the stopped process, and returns those that are executable.
+    fn read_mappings(&mut self, live_thread: ThreadId) -> Vec<Region> {
+        self.code.read_proc_through(live_thread.0);
+        let mut regions = Vec::from_iter(Region::all(live_thread.0));
+        self.has_guest = regions.iter().any(is_virtual_cpu);
+        regions.retain(|region| region.executable);
+        regions
     }
 
     pub fn memory_written(&mut self) {
@@ -122,6 +135,9 @@ impl TraceCollector {
         }
         self.code_is_stale = true;
         if let Some(trace) = &mut self.trace {
+            if self.has_guest {
+                trace.note_guest();
+            }
             trace.enable()?;
         }
         Ok(())
@@ -141,14 +157,17 @@ impl TraceCollector {
     /// Collects the trace of the run that has just stopped.
     pub fn end_run(&mut self, live_thread: ThreadId, memory: &dyn ReadMemory) {
         if self.trace.is_some() {
-            self.code.read_proc_through(live_thread.0);
-            self.collect(&Region::all_executable(live_thread.0), memory);
+            let regions = self.read_mappings(live_thread);
+            self.collect(&regions, memory);
         }
     }
 
     fn collect(&mut self, regions: &[Region], memory: &dyn ReadMemory) {
         let Some(trace) = &mut self.trace else { return };
         trace.disable(&mut self.code);
+        if self.has_guest {
+            trace.note_guest();
+        }
         let code = self.code.end_run(regions, &mut |address, buffer| memory.read(address, buffer));
         self.code_is_stale = false;
         self.entries.extend(trace.take(code, &mut self.code));

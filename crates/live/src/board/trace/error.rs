@@ -299,6 +299,12 @@ pub enum Limitation {
     /// Other processes write too much trace.
     #[error("other processes are busy, and tracing whole CPUs would fill the buffer with them")]
     OthersBusy,
+    /// A process has a KVM guest, whose context IDs may equal our thread IDs.
+    #[error("this machine runs a KVM guest, whose trace could pass for a thread's")]
+    GuestRuns,
+    /// The kernel has KVM, and the user may not look at other users' mappings.
+    #[error("only root can see whether a KVM guest runs, whose trace could pass for a thread's")]
+    GuestsHidden,
     /// A tracer loses its settings when its CPU is idle.
     #[error("a tracer that is left on stops when its CPU sleeps")]
     TracerSleeps,

@@ -2,6 +2,7 @@
 //!
 //! [`CoreSightTrace`] is the entry point. Each part below uses only those before it:
 //!
+//! - `guests` finds KVM guests, whose code the trace does not tell from the host's.
 //! - `event` opens perf events and maps their rings, and `records` parses what the kernel writes there.
 //! - `discovery` finds the tracers and the sinks, and the sink that each CPU reaches.
 //! - `tracker` accounts for every time slice: it has its trace in an AUX area, or it is a loss.
@@ -17,6 +18,7 @@ mod affinity_guard;
 mod discovery;
 mod error;
 mod event;
+mod guests;
 mod modes;
 mod plan;
 mod recording;
@@ -29,6 +31,7 @@ pub use self::affinity_guard::AffinityGuard;
 pub use self::discovery::{Pmu, Survey};
 pub use self::error::{FilterProblem, Limitation, TraceError};
 pub use self::event::paranoid_level;
+pub use self::guests::is_virtual_cpu;
 pub use self::plan::{ProcessFacts, TracePlan, wait_for_buffer_release};
 pub use self::recording::CoreSightTrace;
 pub use self::tracker::end_marker;

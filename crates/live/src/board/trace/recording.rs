@@ -15,10 +15,10 @@ use etmdb_image::AddressSpace;
 use super::affinity_guard::AffinityGuard;
 use super::discovery::{SinkKind, sinks};
 use super::error::{BUSY_ADVICE, TraceError};
-use super::modes;
 use super::modes::TraceMode;
 use super::plan::{Sharing, TracePlan, buffer, features};
 use super::traced_code::{KernelCode, TracedCode};
+use super::{guests, modes};
 use crate::code::Code;
 use crate::{Error, Result, TraceSetup};
 
@@ -33,6 +33,8 @@ pub struct CoreSightTrace {
     longest_chunk: u64,
     /// Whether the size of an ETR's buffer has been read back, which is possible only after a run.
     is_size_checked: bool,
+    /// Whether the process had a virtual CPU at either end of this run.
+    has_guest: bool,
     /// The warnings that have been given, which would otherwise come at every step.
     warned: BTreeSet<String>,
     warnings: Vec<String>,
@@ -69,6 +71,7 @@ impl CoreSightTrace {
                 _sink_locks,
                 longest_chunk: 0,
                 is_size_checked: false,
+                has_guest: false,
                 warned: BTreeSet::new(),
                 warnings,
             }),
@@ -143,6 +146,11 @@ impl CoreSightTrace {
         self.mode.enable()
     }
 
+    /// Notes that the process has a KVM guest, at the start or the end of a run.
+    pub fn note_guest(&mut self) {
+        self.has_guest = true;
+    }
+
     /// Returns the descriptors that become readable when it is time to drain.
     pub fn alarms(&self) -> Vec<BorrowedFd<'_>> {
         self.mode.alarms()
@@ -172,7 +180,17 @@ impl CoreSightTrace {
     /// Returns the trace of the run that [`Self::disable`] ended. `own` is the process's code in that run.
     pub fn take(&mut self, own: Arc<AddressSpace>, code: &mut Code) -> Vec<Entry> {
         self.traced_code.end_run();
-        let mut complete = |space| self.traced_code.complete(space, &self.request.filter);
+        let may_have_guest = std::mem::take(&mut self.has_guest) || self.mode.may_have_traced_guest();
+        if may_have_guest {
+            self.warn("A KVM guest may have been traced, and its code cannot be told from the host's. Each such run is a gap.".into());
+        }
+        let mut complete = |space: Arc<AddressSpace>| {
+            if may_have_guest {
+                guests::without_code(&space)
+            } else {
+                self.traced_code.complete(space, &self.request.filter)
+            }
+        };
         let traced = self.mode.take(own, code, &mut complete);
         let chunks = || traced.iter().flat_map(Entry::chunks);
         let longest_chunk = chunks().map(|chunk| chunk.bytes.len() as u64).max().unwrap_or(0);

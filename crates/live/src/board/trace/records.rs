@@ -8,6 +8,7 @@ use etmdb_core::ThreadId;
 use etmdb_decode::TraceId;
 
 use super::event::{Ring, now};
+use super::guests::is_virtual_cpu;
 use crate::board::perf;
 use crate::maps::{Backing, Region};
 
@@ -32,6 +33,8 @@ pub enum Record {
     Exit,
     /// Executable memory was mapped.
     Mmap(Region),
+    /// A virtual CPU of KVM was mapped.
+    VirtualCpu,
     /// The thread has left its program for another.
     Exec,
     /// Records are missing here, or cannot be understood.
@@ -150,13 +153,20 @@ fn convert(record: KernelRecord<'_>, cpu: u32) -> Option<Record> {
         KernelRecord::Mmap(mmap) => {
             // Our events ask for MMAP2 records without build IDs.
             let FileId::Inode { number, .. } = mmap.file? else { return None };
-            Record::Mmap(Region {
+            let region = Region {
                 range: mmap.range,
                 writable: mmap.protection? & libc::PROT_WRITE != 0,
                 executable: mmap.protection? & libc::PROT_EXEC != 0,
                 shared: mmap.flags? & libc::MAP_SHARED != 0,
                 backing: Backing::new(mmap.name, number, mmap.offset),
-            })
+            };
+            if is_virtual_cpu(&region) {
+                Record::VirtualCpu
+            } else if region.executable {
+                Record::Mmap(region)
+            } else {
+                return None;
+            }
         }
         KernelRecord::Comm { is_exec: true, .. } => Record::Exec,
         KernelRecord::Lost => Record::Lost,
@@ -206,6 +216,17 @@ mod tests {
         let backing = Backing::new(b"/bin/a", 42, 0x3000);
         let region = Region { range, writable: false, executable: true, shared: true, backing };
         assert_eq!(parse(&record(10, &body)), [Record::Mmap(region)]);
+    }
+
+    #[test]
+    fn of_the_mappings_of_data_only_a_virtual_cpus_counts() {
+        let mapping = |name: &[u8; 24]| {
+            let rights = (libc::MAP_SHARED as u64) << 32 | libc::PROT_WRITE as u64;
+            let name = name.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
+            record(10, &Vec::from_iter([7 << 32, 0x1000, 0x2000, 0, 8, 42, 0, rights].into_iter().chain(name)))
+        };
+        let bytes = [mapping(b"anon_inode:[io_uring]\0\0\0"), mapping(b"anon_inode:kvm-vcpu:0\0\0\0")].concat();
+        assert_eq!(parse(&bytes), [Record::VirtualCpu]);
     }
 
     #[test]

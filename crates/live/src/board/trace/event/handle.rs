@@ -10,6 +10,7 @@ use nix::errno::Errno;
 
 use super::failure::OpenFailure;
 use crate::board::perf::{self, Attr, Flag, IoctlRequest};
+use crate::board::trace::guests;
 
 /// The size of a ring of records. It holds those of about 800 time slices.
 pub const RECORDS_SIZE: u64 = 128 << 10;
@@ -17,7 +18,7 @@ pub const RECORDS_SIZE: u64 = 128 << 10;
 /// `perf_event_attr`'s `config`, `config1` and `config2`.
 pub type ConfigWords = [u64; 3];
 
-/// A perf event. Each is opened disabled.
+/// A perf event. It is opened disabled, unless its constructor says otherwise.
 pub struct PerfEvent {
     pub(super) file: File,
 }
@@ -32,6 +33,10 @@ pub struct EventConfig {
 }
 
 impl EventConfig {
+    /// The software event that only writes records.
+    const NOTHING: Self =
+        Self { type_number: perf::PERF_TYPE_SOFTWARE, words: [perf::PERF_COUNT_SW_DUMMY, 0, 0], kernel: false };
+
     fn attr(self, reports_mappings: bool) -> Attr {
         let mut attr = Attr::default();
         attr.type_ = self.type_number;
@@ -44,7 +49,7 @@ impl EventConfig {
         attr.set(Flag::Disabled, true);
         attr.set(Flag::ExcludeKernel, !self.kernel);
         attr.set(Flag::ExcludeHv, !self.kernel);
-        // A virtual CPU is a thread of the process, but its code is not the process's.
+        // A virtual CPU is a thread of the process, but its code is not the process's. Few drivers obey this.
         attr.set(Flag::ExcludeGuest, true);
         for flag in [Flag::Comm, Flag::Mmap, Flag::Mmap2] {
             attr.set(flag, reports_mappings);
@@ -61,6 +66,8 @@ impl PerfEvent {
     pub fn open(config: EventConfig, thread: ThreadId, cpu: Option<u32>) -> Result<Self, OpenFailure> {
         let mut attr = config.attr(true);
         attr.set(Flag::ContextSwitch, cpu.is_some());
+        // A virtual CPU is mapped as data.
+        attr.set(Flag::MmapData, guests::has_kvm());
         Self::new(attr, thread.0 as i32, cpu)
     }
 
@@ -74,11 +81,18 @@ impl PerfEvent {
 
     /// Opens an event that traces nothing, but reports each switch, fork and mapping on a CPU.
     pub fn sideband(cpu: u32) -> Result<Self, OpenFailure> {
-        let words = [perf::PERF_COUNT_SW_DUMMY, 0, 0];
-        let mut attr = EventConfig { type_number: perf::PERF_TYPE_SOFTWARE, words, kernel: false }.attr(true);
+        let mut attr = EventConfig::NOTHING.attr(true);
         attr.set(Flag::ContextSwitch, true);
         attr.set(Flag::Task, true);
         attr.read_format = perf::PERF_FORMAT_TOTAL_TIME_ENABLED;
+        Self::new(attr, -1, Some(cpu))
+    }
+
+    /// Opens an event that traces nothing, but reports each mapping on a CPU, of data too. It is enabled at once.
+    pub fn mappings(cpu: u32) -> Result<Self, OpenFailure> {
+        let mut attr = EventConfig::NOTHING.attr(true);
+        attr.set(Flag::MmapData, true);
+        attr.set(Flag::Disabled, false);
         Self::new(attr, -1, Some(cpu))
     }
 

@@ -9,6 +9,7 @@
 
 mod choice;
 mod foreign_processes;
+mod guest_watch;
 mod mode;
 mod per_cpu;
 mod per_cpu_excerpt;

@@ -53,6 +53,9 @@ pub trait TraceMode {
     /// Returns the trace of the run that has ended. `own` is the process's code in that run.
     fn take(&mut self, own: Arc<AddressSpace>, code: &mut Code, complete: CompleteCode<'_>) -> Vec<Entry>;
 
+    /// Returns whether the records show that the run which has ended may have traced a KVM guest.
+    fn may_have_traced_guest(&self) -> bool;
+
     /// Returns each thread that has run on an untraced CPU since the last call, with that CPU.
     fn take_strays(&mut self) -> Vec<(ThreadId, u32)>;
 

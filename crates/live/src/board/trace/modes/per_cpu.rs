@@ -12,6 +12,7 @@ use etmdb_decode::Loss;
 use etmdb_image::AddressSpace;
 
 use super::foreign_processes::ForeignProcesses;
+use super::guest_watch::GuestWatch;
 use super::mode::{CompleteCode, TraceMode};
 use super::sideband::Sideband;
 use crate::Result;
@@ -29,6 +30,7 @@ const ANYONE: ThreadId = ThreadId(i32::MAX as u32);
 pub struct PerCpu {
     tracers: BTreeMap<u32, Ring>,
     sideband: Sideband,
+    guests: GuestWatch,
     tracker: AuxTracker<ByTime>,
     /// Whether a CPU has come online since the events were opened, so that any thread may run there unseen.
     cpus_changed: bool,
@@ -45,17 +47,19 @@ pub struct PerCpu {
 
 impl PerCpu {
     pub fn open(threads: &[ThreadId], request: &mut TracePlan, warnings: &mut Vec<String>) -> Result<Self> {
-        let (sideband, tracers) = buffer::fit(request, warnings, |request| {
+        let (sideband, guests, tracers) = buffer::fit(request, warnings, |request| {
             let tracer =
                 |cpu| Ok((cpu, Ring::map(PerfEvent::on_cpu(request.ring_config(cpu), cpu)?, request.area(cpu))?));
             let sideband = Sideband::open(&request.pmu.online)?;
-            Ok((sideband, request.routes.cpus().iter().map(tracer).collect::<std::result::Result<_, _>>()?))
+            let guests = GuestWatch::open(&request.pmu.online)?;
+            Ok((sideband, guests, request.routes.cpus().iter().map(tracer).collect::<std::result::Result<_, _>>()?))
         })?;
         let mut tracker = request.per_cpu_tracker();
         tracker.policy.threads.insert(ANYONE);
         Ok(Self {
             tracers,
             sideband,
+            guests,
             tracker,
             cpus_changed: false,
             foreign: ForeignProcesses::default(),
@@ -105,16 +109,22 @@ impl TraceMode for PerCpu {
 
     fn enable(&mut self) -> io::Result<()> {
         self.enabled = true;
+        self.guests.drain();
         self.sideband.enable()?;
         self.foreign.begin_run();
         enable_on_cpus(&self.tracers)
     }
 
     fn alarms(&self) -> Vec<BorrowedFd<'_>> {
-        self.tracers.values().map(|ring| ring.event.as_fd()).chain(self.sideband.alarms()).collect()
+        self.tracers
+            .values()
+            .map(|ring| ring.event.as_fd())
+            .chain(self.sideband.alarms().chain(self.guests.alarms()))
+            .collect()
     }
 
     fn drain(&mut self, code: &mut Code) {
+        self.guests.drain();
         self.read_tracers();
         if self.enabled && !self.tracker.policy.may_be_disabled().is_empty() {
             self.stop_tracers();
@@ -174,6 +184,10 @@ impl TraceMode for PerCpu {
             }
         }
         vec![Entry::Together(chunks, periods)]
+    }
+
+    fn may_have_traced_guest(&self) -> bool {
+        self.guests.has_seen_guest()
     }
 
     fn take_strays(&mut self) -> Vec<(ThreadId, u32)> {

@@ -18,9 +18,11 @@ use etmdb_core::ThreadId;
 use etmdb_decode::etm4::{Excerpt, time_mark};
 use etmdb_decode::{Chunk, CodeMap, Framing, Loss, Tracer};
 use etmdb_image::AddressSpace;
+use nix::unistd::Uid;
 
 use self::clock::TimestampClock;
 use self::etr::{Etr, EtrContents};
+use super::guest_watch::GuestWatch;
 use super::mode::{CompleteCode, TraceMode};
 use super::sideband::Sideband;
 use crate::Cpus;
@@ -29,6 +31,7 @@ use crate::board::trace::discovery::Pmu;
 use crate::board::trace::discovery::probe::{on_own_thread, own_thread};
 use crate::board::trace::error::Limitation;
 use crate::board::trace::event::{OpenFailure, Time, now};
+use crate::board::trace::guests::has_kvm;
 use crate::board::trace::plan::{TracePlan, buffer};
 use crate::board::trace::records::Record;
 use crate::code::Code;
@@ -43,6 +46,7 @@ pub struct PerCpuExcerpt {
     etrs: Vec<Etr>,
     traced: Cpus,
     sideband: Sideband,
+    guests: GuestWatch,
     clock: TimestampClock,
     /// The tracer in whose name we write timestamps of our own.
     clock_source: Tracer,
@@ -79,11 +83,19 @@ struct CpuExcerpt {
 impl PerCpuExcerpt {
     /// Opens the events, or fails with the reason why the threads cannot be traced in this way just now.
     pub fn open(threads: &[ThreadId], request: &mut TracePlan, warnings: &mut Vec<String>) -> Result<Self, Limitation> {
+        if has_kvm() && !Uid::effective().is_root() {
+            return Err(Limitation::GuestsHidden);
+        }
         let open = |request: &TracePlan| -> Result<_, OpenFailure> {
             let etrs = request.routes.by_sink().into_values().map(|cpus| Etr::open(&cpus, request));
-            Ok((etrs.collect::<Result<Vec<_>, _>>()?, Sideband::open(&request.pmu.online)?))
+            let online = &request.pmu.online;
+            Ok((etrs.collect::<Result<Vec<_>, _>>()?, Sideband::open(online)?, GuestWatch::open(online)?))
         };
-        let (mut etrs, sideband) = buffer::fit(request, warnings, open).map_err(|_| Limitation::CpuEventsRefused)?;
+        let (mut etrs, sideband, guests) =
+            buffer::fit(request, warnings, open).map_err(|_| Limitation::CpuEventsRefused)?;
+        if guests.has_seen_guest() {
+            return Err(Limitation::GuestRuns);
+        }
         let (clock_source, first_reading) = etrs[0].read_clock()?;
         let traced = request.routes.cpus();
         // A second try excuses a brief burst.
@@ -96,6 +108,7 @@ impl PerCpuExcerpt {
             traced,
             clock_source,
             sideband,
+            guests,
             clock,
             size: request.effective_size(),
             process: request.process,
@@ -197,15 +210,17 @@ impl TraceMode for PerCpuExcerpt {
 
     fn enable(&mut self) -> io::Result<()> {
         self.enabled = true;
+        self.guests.drain();
         self.sideband.enable()?;
         self.etrs.iter().try_for_each(Etr::start)
     }
 
     fn alarms(&self) -> Vec<BorrowedFd<'_>> {
-        self.sideband.alarms().collect()
+        self.sideband.alarms().chain(self.guests.alarms()).collect()
     }
 
     fn drain(&mut self, code: &mut Code) {
+        self.guests.drain();
         for (cpu, stamp, record) in self.sideband.take() {
             let is_own = stamp.process == self.process;
             match record {
@@ -284,6 +299,10 @@ impl TraceMode for PerCpuExcerpt {
         vec![Entry::Together(chunks, periods)]
     }
 
+    fn may_have_traced_guest(&self) -> bool {
+        self.guests.has_seen_guest()
+    }
+
     fn take_strays(&mut self) -> Vec<(ThreadId, u32)> {
         std::mem::take(&mut self.strays).into_iter().collect()
     }
@@ -293,7 +312,7 @@ impl TraceMode for PerCpuExcerpt {
     }
 
     fn obstacle(&self) -> Option<Limitation> {
-        self.obstacle
+        if self.guests.has_seen_guest() { Some(Limitation::GuestRuns) } else { self.obstacle }
     }
 }
 

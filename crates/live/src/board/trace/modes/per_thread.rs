@@ -27,6 +27,8 @@ pub struct PerThread {
     enabled: bool,
     /// Whether the thread has called exec. What it maps from then on is no part of the run that this traced.
     executed: bool,
+    /// Whether a virtual CPU has been mapped in this run.
+    mapped_virtual_cpu: bool,
 }
 
 impl PerThread {
@@ -36,7 +38,7 @@ impl PerThread {
             Ring::map(request.open(request.one_thread_config(), thread, None)?, Some(area))
         })?;
         let tracker = AuxTracker::new(InOrder::new(thread), request.tracers(&request.words), request.size);
-        Ok(Self { thread, ring, tracker, enabled: false, executed: false })
+        Ok(Self { thread, ring, tracker, enabled: false, executed: false, mapped_virtual_cpu: false })
     }
 }
 
@@ -55,6 +57,7 @@ impl TraceMode for PerThread {
 
     fn enable(&mut self) -> io::Result<()> {
         self.enabled = true;
+        self.mapped_virtual_cpu = false;
         self.ring.event.enable()
     }
 
@@ -71,6 +74,7 @@ impl TraceMode for PerThread {
             match record {
                 Record::Exec => self.executed = true,
                 Record::Mmap(region) if !self.executed => code.mapped(region),
+                Record::VirtualCpu => self.mapped_virtual_cpu = true,
                 // A disabled event reports no mappings either.
                 _ if self.tracker.policy.may_be_disabled() => code.mappings_lost(),
                 _ => {}
@@ -96,6 +100,10 @@ impl TraceMode for PerThread {
 
     fn take(&mut self, own: Arc<AddressSpace>, _: &mut Code, complete: CompleteCode<'_>) -> Vec<Entry> {
         self.tracker.take(Arc::new(complete(own)), &self.ring).into_iter().map(Entry::Trace).collect()
+    }
+
+    fn may_have_traced_guest(&self) -> bool {
+        self.mapped_virtual_cpu
     }
 
     fn take_strays(&mut self) -> Vec<(ThreadId, u32)> {

@@ -32,6 +32,8 @@ pub struct PerThreadPerCpu {
     enabled: bool,
     /// Whether a thread has called exec. What is mapped from then on is no part of the run that this traced.
     executed: bool,
+    /// Whether a virtual CPU has been mapped in this run.
+    mapped_virtual_cpu: bool,
 }
 
 impl PerThreadPerCpu {
@@ -47,7 +49,14 @@ impl PerThreadPerCpu {
             request.pmu.present.iter().map(ring).collect()
         })?;
         let tracker = request.per_cpu_tracker();
-        let mut mode = Self { events: BTreeMap::new(), rings, tracker, enabled: false, executed: false };
+        let mut mode = Self {
+            events: BTreeMap::new(),
+            rings,
+            tracker,
+            enabled: false,
+            executed: false,
+            mapped_virtual_cpu: false,
+        };
         for &thread in threads {
             mode.add(thread, request)?;
         }
@@ -97,6 +106,7 @@ impl TraceMode for PerThreadPerCpu {
 
     fn enable(&mut self) -> io::Result<()> {
         self.enabled = true;
+        self.mapped_virtual_cpu = false;
         self.tracker.policy.threads = self.events.keys().copied().collect();
         self.events.values().flatten().try_for_each(PerfEvent::enable)
     }
@@ -115,6 +125,7 @@ impl TraceMode for PerThreadPerCpu {
             match record {
                 Record::Exec => self.executed = true,
                 Record::Mmap(region) if !self.executed => code.mapped(region),
+                Record::VirtualCpu => self.mapped_virtual_cpu = true,
                 _ => {}
             }
         }
@@ -145,6 +156,10 @@ impl TraceMode for PerThreadPerCpu {
     fn take(&mut self, own: Arc<AddressSpace>, _: &mut Code, complete: CompleteCode<'_>) -> Vec<Entry> {
         let (chunks, periods) = self.tracker.take(Arc::new(complete(own)), &self.rings);
         vec![Entry::Together(chunks, periods)]
+    }
+
+    fn may_have_traced_guest(&self) -> bool {
+        self.mapped_virtual_cpu
     }
 
     fn take_strays(&mut self) -> Vec<(ThreadId, u32)> {

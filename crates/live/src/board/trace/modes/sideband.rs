@@ -14,8 +14,18 @@ use crate::board::trace::records::{Record, Stamp};
 pub struct Sideband(BTreeMap<u32, Ring>);
 
 impl Sideband {
+    /// Opens the events of [`PerfEvent::sideband`].
     pub fn open(cpus: &Cpus) -> Result<Self, OpenFailure> {
-        let watch = |cpu| Ok((cpu, Ring::map(PerfEvent::sideband(cpu)?, None)?));
+        Self::of(cpus, PerfEvent::sideband)
+    }
+
+    /// Opens the events of [`PerfEvent::mappings`].
+    pub fn of_mappings(cpus: &Cpus) -> Result<Self, OpenFailure> {
+        Self::of(cpus, PerfEvent::mappings)
+    }
+
+    fn of(cpus: &Cpus, open: fn(u32) -> Result<PerfEvent, OpenFailure>) -> Result<Self, OpenFailure> {
+        let watch = |cpu| Ok((cpu, Ring::map(open(cpu)?, None)?));
         cpus.iter().map(watch).collect::<Result<_, _>>().map(Self)
     }
 

@@ -55,7 +55,12 @@ impl<P: LossPolicy> AuxTracker<P> {
                 }
             }
             Record::Lost => self.policy.records_lost(origin),
-            Record::Mmap(_) | Record::Exec | Record::Exit | Record::Switch | Record::Fork { .. } => {}
+            Record::Mmap(_)
+            | Record::VirtualCpu
+            | Record::Exec
+            | Record::Exit
+            | Record::Switch
+            | Record::Fork { .. } => {}
         }
         self.policy.record_ends(origin);
     }
