@@ -13,10 +13,7 @@ enum {
 };
 enum { PRGCTLR_ENABLED = BIT(0), STATR_IDLE = BIT(0), STATR_STABLE = BIT(1), PDSR_POWERED = BIT(0) };
 enum { OSLAR_LOCK = BIT(0), OSLSR_LOCKED = BIT(1), OSLSR_OWN_LOCK = BIT(3), OSLSR_CPUS_LOCK = BIT(4) };
-enum {
-    CONFIGR_BROADCAST = BIT(3), CONFIGR_CYCLES = BIT(4), CONFIGR_CONTEXT_IDS = BIT(6), CONFIGR_TIMESTAMPS = BIT(11),
-    CONFIGR_RETURN_STACK = BIT(12),
-};
+enum { CONFIGR_CYCLES = BIT(4), CONFIGR_CONTEXT_IDS = BIT(6), CONFIGR_TIMESTAMPS = BIT(11), CONFIGR_RETURN_STACK = BIT(12) };
 enum { SYNCPR_MASK = 0x1f, CCCTLR_MASK = 0xfff, TRACEIDR_MASK = 0x7f, VICTLR_EXCLUDED_LEVELS_SHIFT = 20 };
 enum { EL0_AND_EL1 = 3, ID_COUNT = 6, IDR1_MINOR_VERSION_SHIFT = 4 };
 
@@ -41,7 +38,6 @@ static struct settings read_settings(const struct etm *etm)
         .has_context_ids = config & CONFIGR_CONTEXT_IDS,
         .has_timestamps = config & CONFIGR_TIMESTAMPS,
         .has_return_stack = config & CONFIGR_RETURN_STACK,
-        .broadcasts_branches = config & CONFIGR_BROADCAST,
         .marks_exception_returns = !etm->trbe,
         .cycle_threshold = config & CONFIGR_CYCLES ? REGISTER(device, CCCTLR) & CCCTLR_MASK : 0,
         .sync_period = sync_bits ? BIT(sync_bits) : 0,

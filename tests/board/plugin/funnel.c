@@ -3,7 +3,7 @@
 
 #include "device.h"
 
-enum { FUNNEL_PART = 0xbb908, FUNCTL = 0x000, DEVID_PRIORITY_SCHEME = 0x30 };
+enum { FUNNEL_PART = 0xbb908, FUNCTL = 0x000 };
 
 static void receive(struct device *funnel, unsigned port, struct burst burst)
 {
@@ -14,7 +14,6 @@ static void receive(struct device *funnel, unsigned port, struct burst burst)
 void funnel_create(const struct place *place)
 {
     static const struct model model = {.part = FUNNEL_PART, .type = TYPE_FUNNEL, .receive = receive};
-    struct device *funnel = device_create(sizeof *funnel, &model, place);
 
-    REGISTER(funnel, DEVID) = DEVID_PRIORITY_SCHEME | MAX_CPUS;
+    device_create(sizeof(struct device), &model, place);
 }

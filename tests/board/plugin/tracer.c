@@ -194,11 +194,8 @@ static void put_waypoint(struct tracer *tracer, union waypoint waypoint, uint64_
     if (waypoint.kind == INDIRECT_BRANCH) {
         if (waypoint.links || !may_pop || !pop_return(tracer, next))
             encode_target(&tracer->encoder, next);
-    } else if (waypoint.kind == BARRIER) {
-        if (take_context(tracer, false).has_id)
-            encode_address_with_context(&tracer->encoder, next, tracer->context);
-    } else if (tracer->settings.broadcasts_branches && is_taken) {
-        encode_target(&tracer->encoder, next);
+    } else if (waypoint.kind == BARRIER && take_context(tracer, false).has_id) {
+        encode_address_with_context(&tracer->encoder, next, tracer->context);
     }
     if (waypoint.links && tracer->settings.has_return_stack)
         push_return(tracer, after);

@@ -9,7 +9,7 @@ enum { MAX_RANGES = 4, RETURN_STACK_DEPTH = 8 };
 
 // The driver has asked for these settings, through the registers.
 struct settings {
-    bool has_context_ids, has_timestamps, has_return_stack, broadcasts_branches, marks_exception_returns;
+    bool has_context_ids, has_timestamps, has_return_stack, marks_exception_returns;
     unsigned cycle_threshold;  // This is 0 if cycles are not counted.
     uint64_t sync_period;      // This is in bytes, and 0 means never.
     unsigned timestamp_period; // This is in cycles, and 0 means never.
