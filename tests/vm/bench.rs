@@ -1,6 +1,7 @@
 //! What the tests share: guests that are booted once, test programs, and a server with GDB connected to it.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::{self, Permissions};
 use std::ops::{Deref, DerefMut};
@@ -45,7 +46,9 @@ const PROGRAMS: &[(&str, &str, &str)] = &[
 /// The guests that no test is using, each with its options. The last was used most recently.
 static IDLE: Mutex<Vec<(String, Guest)>> = Mutex::new(Vec::new());
 /// The limit on idle guests, each of which holds a few hundred megabytes.
-const MOST_IDLE: usize = 6;
+const MOST_IDLE: usize = 7;
+/// The options of the boards that tests all through the suite take. Any other idle guest is stopped before these.
+const COMMON_BOARDS: [&str; 4] = ["", "--topology per-core", "--topology trbe", "--topology clusters"];
 
 /// A guest for one test at a time. Dropping it undoes the test's settings, and leaves the guest for another test.
 pub struct Bench {
@@ -165,11 +168,21 @@ impl Bench {
         Session { gdb: self.connect(), server }
     }
 
-    /// Returns the address of each instruction that a command executes, by single-stepping.
+    /// Returns the address of each instruction that a command executes, by single-stepping. That is slow, so it is
+    /// done once for each kernel. Kernels differ in the address of the vDSO.
     pub fn step_log(&self, command: &str) -> Vec<u64> {
+        static LOGS: Mutex<BTreeMap<(String, String), Vec<u64>>> = Mutex::new(BTreeMap::new());
+
+        let kernel = self.options.split(' ').skip_while(|&word| word != "--kernel").nth(1).unwrap_or_default();
+        let key = (kernel.to_owned(), command.to_owned());
+        if let Some(log) = LOGS.lock().unwrap().get(&key) {
+            return log.clone();
+        }
         let (_, output) = self.shell(&format!("steplog --skip-emulated steps {command}; mv steps /share"));
         let log = fs::read_to_string(self.share().join("steps")).expect(&output);
-        log.lines().map(|line| u64::from_str_radix(line, 16).unwrap()).collect()
+        let log = Vec::from_iter(log.lines().map(|line| u64::from_str_radix(line, 16).unwrap()));
+        LOGS.lock().unwrap().insert(key, log.clone());
+        log
     }
 
     /// Returns the CPUs on which each thread of a process may run, a line to a thread.
@@ -198,7 +211,8 @@ impl Drop for Bench {
         let mut idle = IDLE.lock().unwrap();
         idle.push((self.options.clone(), self.guest.take().unwrap()));
         if idle.len() > MOST_IDLE {
-            idle.remove(0);
+            let oldest_rare = idle.iter().position(|(options, _)| !COMMON_BOARDS.contains(&options.as_str()));
+            idle.remove(oldest_rare.unwrap_or(0));
         }
     }
 }

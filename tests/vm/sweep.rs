@@ -2,9 +2,6 @@
 //!
 //! The tests that run by default cover each of those once. `scripts/test-sweep` runs the whole product.
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
-
 use crate::bench::Bench;
 use crate::history::{disturb_until_finish, place_in};
 use crate::stretches::{assert_same_instructions, assert_stretches_ran, stretches};
@@ -39,12 +36,6 @@ const LOSSLESS_HABITS: &str = "a53-opening trace-on-in-sync short-exception leav
 
 /// The program makes all its stops, system calls and moves within this many instructions.
 const EVENTFUL: usize = 400;
-
-/// Returns the program's steps. They differ between kernels, in the address of the vDSO.
-fn step_log(bench: &Bench, kernel: &str) -> Vec<u64> {
-    static LOGS: Mutex<BTreeMap<String, Vec<u64>>> = Mutex::new(BTreeMap::new());
-    LOGS.lock().unwrap().entry(kernel.into()).or_insert_with(|| bench.step_log("./mid-journey")).clone()
-}
 
 fn check_session(bench: &Bench, log: &[u64], options: &str, habits: &str) {
     let program = bench.start_at_gate("./mid-journey");
@@ -88,7 +79,7 @@ fn check(kernel: &str, topology: &str, habit_sets: &[&str]) {
         .filter(|(_, value, default)| value != default)
         .map(|(option, value, _)| format!("{option} {value}"));
     let bench = Bench::take_with(&Vec::from_iter(board).join(" "));
-    let log = step_log(&bench, kernel);
+    let log = bench.step_log("./mid-journey");
     let (_, options) = TOPOLOGIES.iter().find(|(name, _)| *name == topology).unwrap();
     for habits in habit_sets {
         println!("--- Linux {kernel}, topology {topology}, habits: {habits}");
