@@ -22,7 +22,7 @@ NOIPA void before(void) {}
 NOIPA void inside(void) {}
 NOIPA void after(void) {}
 
-// The guest has other code here, but with a branch in the same place, so its trace fits this code too.
+// The guest has other code at this address, with its branch in the same place.
 NOIPA __attribute__((aligned(PAGE_SIZE))) void decoy(void)
 {
     __asm__ volatile("nop\n b 1f\n 1: nop\n nop");
