@@ -1,4 +1,4 @@
-/* Runs single instructions on given registers. A signal's context is how it both sets and reads them all. */
+/* Runs a few instructions at a time on given registers. A signal's context is how it both sets and reads them all. */
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -10,10 +10,11 @@
 enum { CODE = 0x10000000, CODE_SIZE = 0x4000, PC = CODE + 0x2000, DATA = 0x20000000, DATA_WORDS = 512 };
 
 struct state {
-    /* The opcode on the way in. On the way out, the signal that followed it. */
-    uint64_t word;
+    /* The signal that followed the instructions. */
+    uint64_t signal;
     uint64_t x[32], pc, nzcv, checksum;
-    uint64_t v[64];
+    uint64_t v[64], fpcr, fpsr, pstate;
+    uint32_t code[6];
 };
 
 static uint64_t *const data = (uint64_t *)DATA;
@@ -23,7 +24,7 @@ static void on_signal(int signal, siginfo_t *info, void *raw) {
     static int has_begun;
     mcontext_t *context = &((ucontext_t *)raw)->uc_mcontext;
     struct fpsimd_context *vectors = (struct fpsimd_context *)context->__reserved;
-    struct state state = {.word = signal, .pc = context->pc, .nzcv = context->pstate >> 28 & 15};
+    struct state state = {.signal = signal, .pc = context->pc, .nzcv = context->pstate >> 28 & 15};
     for (uint64_t i = 0; i < DATA_WORDS; i++) {
         state.checksum = (state.checksum + data[i]) * 0x100000001b3;
         data[i] = (i + 1) * 0x9e3779b97f4a7c15;
@@ -31,19 +32,25 @@ static void on_signal(int signal, siginfo_t *info, void *raw) {
     memcpy(state.x, context->regs, 31 * 8);
     state.x[31] = context->sp;
     memcpy(state.v, vectors->vregs, sizeof state.v);
+    state.fpcr = vectors->fpcr;
+    state.fpsr = vectors->fpsr;
+    state.pstate = context->pstate & 0x0fffffff;
     if (has_begun++)
         fwrite(&state, sizeof state, 1, out);
     if (fread(&state, sizeof state, 1, in) != 1)
         exit(0);
 
-    *(uint32_t *)PC = state.word;
-    __builtin___clear_cache((char *)PC, (char *)PC + 4);
+    memcpy((void *)PC, state.code, sizeof state.code);
+    __builtin___clear_cache((char *)PC, (char *)PC + sizeof state.code);
     memcpy(context->regs, state.x, 31 * 8);
     context->sp = state.x[31];
     context->pc = PC;
-    context->pstate = state.nzcv << 28;
+    context->pstate = state.nzcv << 28 | state.pstate;
     memcpy(vectors->vregs, state.v, sizeof state.v);
-    vectors->fpcr = 0;
+    vectors->fpcr = state.fpcr;
+    vectors->fpsr = state.fpsr;
+    /* End the list of records here, or the one for SVE would overwrite the vectors. */
+    memset(vectors + 1, 0, sizeof(struct _aarch64_ctx));
 }
 
 int main(int argc, char **argv) {

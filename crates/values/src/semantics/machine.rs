@@ -18,6 +18,27 @@ impl<V> Access<V> {
     }
 }
 
+/// What a memory copy or set writes.
+#[derive(Clone, Copy)]
+pub enum BulkSource<V> {
+    /// The bytes that were at this address when it began.
+    Memory(V),
+    /// This byte, throughout.
+    Byte(V),
+    Unknown,
+}
+
+/// A memory copy or set, which takes three instructions.
+#[derive(Clone, Copy)]
+pub struct BulkWrite<V> {
+    pub destination: V,
+    pub source: BulkSource<V>,
+    pub length: u64,
+}
+
+/// The most bytes that [`Machine::end_bulk_write`] writes word by word.
+const LONGEST_BULK_WRITE: u64 = 1 << 20;
+
 /// The registers, memory and arithmetic that the instructions are written in terms of.
 ///
 /// An implementation supplies the primitives. The provided methods are built from those, and need no overriding.
@@ -56,6 +77,8 @@ pub trait Machine {
     fn clobber_memory(&mut self);
 
     /// Returns the bits of a pointer that authentication may change.
+    ///
+    /// If bit 55 is not among them, they must be exactly those of a program's pointers, to both code and data.
     fn signature_bits(&self) -> u64;
 
     /// Returns what MRS reads from a system register that no [`Reg`] holds. `name` is bits 19 to 5 of the instruction.
@@ -71,6 +94,43 @@ pub trait Machine {
     /// Whether the machine holds so many values that SIMD instructions should be treated as unmodelled.
     fn is_over_budget(&self) -> bool {
         false
+    }
+
+    /// Whether SIMD instructions should use few operations, each on 64 bits. Otherwise the commonest go lane by lane,
+    /// so that a lane that is not known spoils no other, and results say something of their operands.
+    fn prefers_whole_words(&self) -> bool {
+        false
+    }
+
+    /// Starts a memory copy or set. Until it ends, any part of the destination may have been written.
+    fn begin_bulk_write(&mut self, write: BulkWrite<Self::Value>) {
+        if write.length > 0 {
+            self.fill(write.destination, write.length, false);
+        }
+    }
+
+    /// Completes a memory copy or set.
+    ///
+    /// By default, what the destination covers of the source has been lost, and so is what was to be copied from there.
+    fn end_bulk_write(&mut self, write: BulkWrite<Self::Value>) {
+        if write.length > LONGEST_BULK_WRITE || self.is_over_budget() {
+            return;
+        }
+        let mut stores = Vec::new();
+        let mut offset = 0;
+        while offset < write.length {
+            let size = 1 << (write.length - offset).min(8).ilog2();
+            let value = match write.source {
+                BulkSource::Memory(source) => self.load(Access::new(source.plus(offset), size)),
+                BulkSource::Byte(byte) => self.op_with(Op::Mul, byte, u64::MAX / 0xff),
+                BulkSource::Unknown => return,
+            };
+            stores.push((Access::new(write.destination.plus(offset), size), value));
+            offset += u64::from(size);
+        }
+        for (access, value) in stores {
+            self.store(access, value);
+        }
     }
 
     /// Stores the low bytes of a value.

@@ -1,8 +1,9 @@
 //! What instructions do, written once for any [`Machine`]. Nothing here knows how a machine represents its values.
 
 pub mod a64;
+mod fpu;
 mod machine;
 mod registers;
 
-pub use self::machine::{Access, Machine};
+pub use self::machine::{Access, BulkSource, BulkWrite, Machine};
 pub use self::registers::{Reg, RegisterFile};

@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use etmdb_capture::ProcessState;
-use etmdb_core::aarch64::{CPSR, FPCR, TPIDR};
 use etmdb_core::{Address, Register, Registers, ThreadId, aarch64};
+use etmdb_core::aarch64::{CPSR, FPCR, FPSR, TPIDR};
 use etmdb_image::AddressSpace;
 use rangemap::RangeSet;
 
@@ -48,16 +48,18 @@ impl State {
     }
 }
 
-/// Pairs each of the debugger's registers with the [`Reg`] that holds all of it. Only the flags of `cpsr` are followed,
-/// so it is not among them.
+/// The bits of `cpsr` that [`Reg::PSTATE`] holds: all but NZCV, BTYPE, and SS, which is the debugger's own.
+const LASTING_STATE: u128 = 0x0fff_ffff & !(0b11 << 10 | 1 << 21);
+
+/// Pairs each of the debugger's registers with the [`Reg`] that holds all of it.
 fn whole_registers() -> impl Iterator<Item = (Register, Reg)> {
-    (0..32).map(|n| (Register(n as u16), Reg::x(n))).chain([(FPCR, Reg::FPCR), (TPIDR, Reg::TPIDR)])
+    (0..32).map(|n| (Register(n as u16), Reg::x(n))).chain([(FPCR, Reg::FPCR), (FPSR, Reg::FPSR), (TPIDR, Reg::TPIDR)])
 }
 
 /// Returns the registers that one of the debugger's is made from.
 pub fn parts_of(register: Register) -> Vec<Reg> {
     let halves = (0..32).flat_map(|n| [0, 1].map(|half| (aarch64::v(n as u16), Reg::v(n, half))));
-    let all = whole_registers().chain(halves).chain([(CPSR, Reg::NZCV)]);
+    let all = whole_registers().chain(halves).chain([(CPSR, Reg::NZCV), (CPSR, Reg::PSTATE)]);
     all.filter(|&(theirs, _)| theirs == register).map(|(_, own)| own).collect()
 }
 
@@ -71,6 +73,7 @@ pub fn to_register_file(registers: &Registers) -> RegisterFile<KnownBits> {
         set(own, registers.get(register));
     }
     set(Reg::NZCV, registers.get(CPSR).map(|cpsr| cpsr >> 28 & 15));
+    set(Reg::PSTATE, registers.get(CPSR).map(|cpsr| cpsr & LASTING_STATE));
     for (n, half) in (0..32).flat_map(|n| [(n, 0), (n, 1)]) {
         set(Reg::v(n, half), registers.get(aarch64::v(n as u16)).map(|value| value >> (64 * half)));
     }

@@ -75,3 +75,21 @@ pub fn operation<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     m.set_x(i.rd(), old, 64);
     Some(())
 }
+
+/// Runs LDCLRP, LDSETP and SWPP.
+pub fn on_pair<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
+    let kind @ (1 | 3 | 8) = i.bits(15, 12) else { return None };
+    let address = m.x_or_sp(i.rn(), 64);
+    for (offset, register) in [(0, i.rd()), (8, i.rm())] {
+        let access = Access::new(address.plus(offset), 8);
+        let (old, operand) = (m.load(access), m.x(register, 64));
+        let new = match kind {
+            1 => m.merge(old, M::Value::ZERO, operand),
+            3 => m.op(Op::Or, old, operand),
+            _ => operand,
+        };
+        m.store(access, new);
+        m.set_x(register, old, 64);
+    }
+    Some(())
+}

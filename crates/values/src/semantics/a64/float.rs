@@ -1,241 +1,172 @@
-//! Scalar floating point, in single and double precision.
-//!
-//! The host does the arithmetic. It agrees with the core only while FPCR is as Linux starts it, and not on the bits of
-//! a NaN. So other results are unknown.
+//! Scalar floating point.
 
-use super::lanes::{Lanes, lane, set_lane};
+use super::float_operation::{
+    FloatOperation, float_operation, immediate, is_alternate, multiply_add, negate_if, raise,
+};
+use super::lanes::{lane, set_lane};
 use super::opcode::Opcode;
 use super::operands::Operands;
-use crate::algebra::{Function, Op, Word, ones};
+use crate::algebra::{Op, Word};
+use crate::semantics::fpu::{FixedPoint, Rounding};
 use crate::semantics::{Machine, Reg};
 
 /// Forgets what a floating-point instruction that is not modelled may write.
 pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
     m.forget_v(i.rd());
-    m.forget_x(i.rd());
-    m.forget(Reg::NZCV);
+    m.forget(Reg::FPSR);
+    if is_conversion(i) {
+        m.forget_x(i.rd());
+    }
+    if !i.bit(24) && i.bits(14, 10) != 0b10000 {
+        m.forget(Reg::NZCV);
+    }
 }
 
-/// A [`Function`] of floats in either precision, with a float as its result.
-macro_rules! arithmetic {
-    ($is_double:expr, |$a:pat_param, $b:pat_param, $c:pat_param| $result:expr) => {
-        if $is_double {
-            (|a, b, c| {
-                let [$a, $b, $c] = [a, b, c].map(f64::from_bits);
-                Some($result).filter(|result: &f64| !result.is_nan()).map(f64::to_bits)
-            }) as Function
-        } else {
-            |a, b, c| {
-                let [$a, $b, $c] = [a, b, c].map(|bits| f32::from_bits(bits as u32));
-                Some($result).filter(|result: &f32| !result.is_nan()).map(|result| result.to_bits().into())
-            }
-        }
-    };
+/// Whether the instruction is of the classes that have a general register as an operand.
+fn is_conversion(i: Opcode) -> bool {
+    !i.bit(24) && (!i.bit(21) || i.bits(15, 10) == 0)
 }
 
-/// Returns a float of either width as a double, which is exact.
-fn number(bits: u64, width: u64) -> f64 {
-    if width == 64 { f64::from_bits(bits) } else { f32::from_bits(bits as u32).into() }
-}
-
-/// Returns the host's result if FPCR is zero, and otherwise an unknown.
-fn compute<M: Machine>(m: &mut M, function: Function, operands: [M::Value; 3]) -> M::Value {
-    let (control, result, other) = (m.get(Reg::FPCR), m.call(function, operands), m.unknown(64));
-    let is_default = m.op(Op::Equal, control, M::Value::ZERO);
-    m.select(is_default, result, other)
-}
-
-/// Returns the bits of the float that an 8-bit immediate stands for.
-pub fn immediate(byte: u64, is_double: bool) -> u64 {
-    let exponent = ((byte >> 4 & 7) ^ 4) as i32 - 3;
-    let value = (16 + (byte & 15)) as f64 / 16.0 * 2_f64.powi(exponent) * if byte & 0x80 == 0 { 1.0 } else { -1.0 };
-    if is_double { value.to_bits() } else { (value as f32).to_bits().into() }
+/// Returns the size that an `ftype` field selects.
+fn size_of_type(ftype: u32) -> Option<u32> {
+    [Some(32), Some(64), None, Some(16)][ftype as usize]
 }
 
 /// Runs a scalar floating-point instruction.
 pub fn execute<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     // FMOV to and from the top half of a register.
     if i.is(0xfffe_fc00, 0x9eae_0000) {
-        return move_bits(m, i, 64, 1);
-    } else if i.bit(23) {
+        move_bits(m, i, 64, 1);
+        return Some(());
+    }
+    let size = size_of_type(i.bits(23, 22))?;
+    if i.is(0x7f3e_fc00, 0x1e26_0000) {
+        move_bits(m, i, size, 0);
+        return Some(());
+    }
+    let result = if i.is(0xff20_1c00, 0x1e20_1000) {
+        M::Value::of(immediate(i.bits(20, 13).into(), size))
+    } else if i.is(0xff3f_fc00, 0x1e20_4000) {
+        lane(m, i.rn(), size, 0)
+    } else if i.is(0xff20_0c00, 0x1e20_0c00) {
+        let [a, b] = [i.rn(), i.rm()].map(|register| lane(m, register, size, 0));
+        let holds = m.holds(i.bits(15, 12));
+        m.select(holds, a, b)
+    } else if is_alternate(m) {
         return None;
-    }
-    let is_double = i.bit(22);
-    let width = 32 << i.bits(22, 22);
-    if !i.bit(24) && (!i.bit(21) || i.bits(15, 10) == 0) {
-        return convert(m, i, width);
-    }
-    let [a, b] = [i.rn(), i.rm()].map(|register| lane(m, register, width, 0));
-    let sign = 1_u64 << (width - 1);
-    let result = match (i.bit(24), i.bits(11, 10)) {
-        (true, _) => {
-            let c = lane(m, i.ra(), width, 0);
-            let a = m.op_with(Op::Xor, a, sign * u64::from(i.bit(21) != i.bit(15)));
-            let c = m.op_with(Op::Xor, c, sign * u64::from(i.bit(21)));
-            compute(m, arithmetic!(is_double, |a, b, c| a.mul_add(b, c)), [a, b, c])
-        }
-        (_, 0b01) => {
-            let (holds, compared) = (m.holds(i.bits(15, 12)), compare(m, a, b, width));
-            let flags = m.select(holds, compared, M::Value::of(i.bits(3, 0).into()));
-            m.set_flags(flags);
-            return Some(());
-        }
-        (_, 0b10) => compute(m, two_sources(i, is_double)?, [a, b, b]),
-        (_, 0b11) => {
-            let holds = m.holds(i.bits(15, 12));
-            m.select(holds, a, b)
-        }
-        _ if i.bit(12) => M::Value::of(immediate(i.bits(20, 13).into(), is_double)),
-        _ if i.bit(13) => {
-            let flags = compare(m, a, if i.bit(3) { M::Value::ZERO } else { b }, width);
-            m.set_flags(flags);
-            return Some(());
-        }
-        _ => match i.bits(20, 15) {
-            0 => a,
-            1 => m.op_with(Op::And, a, !sign),
-            2 => m.op_with(Op::Xor, a, sign),
-            kind @ (4 | 5) => {
-                let narrowed: Function = |a, from, _| Some(number(a, from)).filter(|a| !a.is_nan()).map(single_bits);
-                let widened: Function = |a, from, _| Some(number(a, from)).filter(|a| !a.is_nan()).map(f64::to_bits);
-                let result = compute(m, if kind == 4 { narrowed } else { widened }, [a, M::Value::of(width.into()), a]);
-                m.set_scalar(i.rd(), result, 32 << (kind - 4));
-                return Some(());
-            }
-            kind => compute(m, one_source(kind, is_double)?, [a; 3]),
-        },
+    } else if is_conversion(i) {
+        return convert(m, i, size);
+    } else if i.bit(24) {
+        let [a, b, addend] = [i.rn(), i.rm(), i.ra()].map(|register| lane(m, register, size, 0));
+        let operands = [negate_if(m, i.bit(21) != i.bit(15), a, size), b, negate_if(m, i.bit(21), addend, size)];
+        multiply_add(m, size, operands)
+    } else if i.bits(11, 10) == 0b10 {
+        let operation = two_sources(i, size)?;
+        let [a, b] = [i.rn(), i.rm()].map(|register| lane(m, register, size, 0));
+        operation.run(m, a, b)
+    } else if i.bits(14, 10) == 0b10000 {
+        return one_source(m, i, size);
+    } else {
+        compare(m, i, size);
+        return Some(());
     };
-    m.set_scalar(i.rd(), result, width);
+    m.set_scalar(i.rd(), result, size);
     Some(())
 }
 
-fn single_bits(value: f64) -> u64 {
-    (value as f32).to_bits().into()
-}
-
-fn one_source(kind: u32, is_double: bool) -> Option<Function> {
-    Some(match kind {
-        3 => arithmetic!(is_double, |a, _, _| a.sqrt()),
-        8 | 14 | 15 => arithmetic!(is_double, |a, _, _| a.round_ties_even()),
-        9 => arithmetic!(is_double, |a, _, _| a.ceil()),
-        10 => arithmetic!(is_double, |a, _, _| a.floor()),
-        11 => arithmetic!(is_double, |a, _, _| a.trunc()),
-        12 => arithmetic!(is_double, |a, _, _| a.round()),
+fn one_source<M: Machine>(m: &mut M, i: Opcode, size: u32) -> Option<()> {
+    // BFCVT, whose operand is a single although its type says otherwise.
+    if i.is(0xffff_fc00, 0x1e63_4000) {
+        let single = lane(m, i.rn(), 32, 0);
+        let result = float_operation!(32, Fpu::convert_to_bfloat).run_with(m, single, 0);
+        m.set_scalar(i.rd(), result, 16);
+        return Some(());
+    }
+    let (a, kind) = (lane(m, i.rn(), size, 0), i.bits(20, 15));
+    let result_size = if kind & !3 == 4 { size_of_type(kind & 3)? } else { size };
+    let (operation, parameter) = match kind {
+        1 | 2 => {
+            let result = if kind == 1 { m.truncate(a, size - 1) } else { negate_if(m, true, a, size) };
+            m.set_scalar(i.rd(), result, size);
+            return Some(());
+        }
+        3 => (float_operation!(size, Fpu::square_root), 0),
+        4..8 => (FloatOperation::convert(size), result_size.into()),
+        8..16 => FloatOperation::round_to_integral(size, kind & 7),
+        16..20 => FloatOperation::round_to_range(size, i.bit(16), !i.bit(15)),
         _ => return None,
-    })
+    };
+    let result = operation.run_with(m, a, parameter);
+    m.set_scalar(i.rd(), result, result_size);
+    Some(())
 }
 
-fn two_sources(i: Opcode, is_double: bool) -> Option<Function> {
+fn two_sources(i: Opcode, size: u32) -> Option<FloatOperation> {
     Some(match i.bits(15, 12) {
-        0 => arithmetic!(is_double, |a, b, _| a * b),
-        1 => arithmetic!(is_double, |a, b, _| a / b),
-        2 => arithmetic!(is_double, |a, b, _| a + b),
-        3 => arithmetic!(is_double, |a, b, _| a - b),
-        // The total order puts +0 above -0, as the core does.
-        4 | 6 => {
-            arithmetic!(is_double, |a, b, _| if a.partial_cmp(&b).and(Some(a.total_cmp(&b)))?.is_gt() { a } else { b })
-        }
-        5 | 7 => {
-            arithmetic!(is_double, |a, b, _| if a.partial_cmp(&b).and(Some(a.total_cmp(&b)))?.is_lt() { a } else { b })
-        }
-        8 => arithmetic!(is_double, |a, b, _| -(a * b)),
+        0 => float_operation!(size, Fpu::multiply),
+        1 => float_operation!(size, Fpu::divide),
+        2 => float_operation!(size, Fpu::add),
+        3 => float_operation!(size, Fpu::subtract),
+        4..8 => FloatOperation::extreme(size, i.bit(12), i.bit(13)),
+        8 => float_operation!(size, |unit, a, b| unit.multiply(a, b) ^ unit.sign()),
         _ => return None,
     })
 }
 
-fn compare<M: Machine>(m: &mut M, a: M::Value, b: M::Value, width: u32) -> M::Value {
-    let flags = |a, b, width| {
-        let order = number(a, width).partial_cmp(&number(b, width));
-        Some(order.map_or(0b0011, |order| [0b1000, 0b0110, 0b0010][(order as i8 + 1) as usize]))
+/// Runs FCMP, FCCMP and their forms that signal.
+fn compare<M: Machine>(m: &mut M, i: Opcode, size: u32) {
+    let is_conditional = i.bit(10);
+    let operation = match i.bit(4) {
+        true => float_operation!(size, |unit, a, b| unit.compare(a, b, true)),
+        false => float_operation!(size, |unit, a, b| unit.compare(a, b, false)),
     };
-    compute(m, flags, [a, b, M::Value::of(width.into())])
+    let b = if i.bit(3) && !is_conditional { M::Value::ZERO } else { lane(m, i.rm(), size, 0) };
+    let operands = [lane(m, i.rn(), size, 0), b, m.get(Reg::FPCR)];
+    let (mut flags, mut raised) = (m.call(operation.result, operands), m.call(operation.raised, operands));
+    if is_conditional {
+        let holds = m.holds(i.bits(15, 12));
+        flags = m.select(holds, flags, M::Value::of(i.bits(3, 0).into()));
+        raised = m.select(holds, raised, M::Value::ZERO);
+    }
+    raise(m, raised);
+    m.set_flags(flags);
 }
 
-fn move_bits<M: Machine>(m: &mut M, i: Opcode, width: u32, index: u32) -> Option<()> {
-    let value = if i.bit(16) { m.x(i.rn(), width) } else { lane(m, i.rn(), width, index) };
+fn move_bits<M: Machine>(m: &mut M, i: Opcode, size: u32, index: u32) {
+    let value = if i.bit(16) { m.x(i.rn(), size) } else { lane(m, i.rn(), size, index) };
     match (i.bit(16), index) {
-        (false, _) => m.set_x(i.rd(), value, width),
-        (true, 0) => m.set_scalar(i.rd(), value, width),
-        (true, _) => set_lane(m, i.rd(), width, index, value),
-    }
-    Some(())
-}
-
-/// A conversion between a float and an integer or a fixed-point number.
-#[derive(Clone, Copy)]
-struct Conversion {
-    float_width: u32,
-    integer_width: u32,
-    is_signed: bool,
-    fraction_bits: u32,
-}
-
-impl Conversion {
-    fn to_float<M: Machine>(self, m: &mut M, integer: M::Value) -> M::Value {
-        let convert = |integer: u64, is_signed: u64, width: u64| {
-            let integer = if is_signed == 1 { i128::from(integer as i64) } else { integer.into() };
-            Some(if width == 64 { (integer as f64).to_bits() } else { (integer as f32).to_bits().into() })
-        };
-        let integer = m.extend(integer, self.integer_width, self.is_signed);
-        let whole =
-            compute(m, convert, [integer, M::Value::of(self.is_signed.into()), M::Value::of(self.float_width.into())]);
-        self.scaled(m, whole, -1)
-    }
-
-    /// Converts with saturation. `rounding` is that of FRINT, as [`one_source`] numbers them.
-    fn to_integer<M: Machine>(self, m: &mut M, float: M::Value, rounding: u32) -> Option<M::Value> {
-        let float = self.scaled(m, float, 1);
-        let whole = compute(m, one_source(rounding, self.float_width == 64)?, [float; 3]);
-        let saturate = |bits: u64, width: u64, greatest: u64| {
-            // Only the greatest value of a signed type has an odd number of bits.
-            let least = if greatest.count_ones() % 2 == 1 { -i128::from(greatest) - 1 } else { 0 };
-            Some((number(bits, width) as i128).clamp(least, greatest.into()) as u64)
-        };
-        let greatest = ones(self.integer_width - u32::from(self.is_signed));
-        Some(m.call(saturate, [whole, M::Value::of(self.float_width.into()), M::Value::of(greatest)]))
-    }
-
-    /// Moves the binary point, which is exact.
-    fn scaled<M: Machine>(self, m: &mut M, float: M::Value, direction: i32) -> M::Value {
-        let (factor, is_double) = (2_f64.powi(direction * self.fraction_bits as i32), self.float_width == 64);
-        let factor = M::Value::of(if is_double { factor.to_bits() } else { single_bits(factor) });
-        if self.fraction_bits == 0 {
-            float
-        } else {
-            m.call(arithmetic!(is_double, |a, b, _| a * b), [float, factor, factor])
-        }
+        (false, _) => m.set_x(i.rd(), value, size),
+        (true, 0) => m.set_scalar(i.rd(), value, size),
+        (true, _) => set_lane(m, i.rd(), size, index, value),
     }
 }
 
-fn convert<M: Machine>(m: &mut M, i: Opcode, float_width: u32) -> Option<()> {
-    let fraction_bits = if i.bit(21) { 0 } else { 64 - i.bits(15, 10) };
-    let conversion = Conversion { float_width, integer_width: i.width(), is_signed: !i.bit(16), fraction_bits };
-    let rounding = match (i.bits(20, 19), i.bits(18, 17)) {
-        (0b00, 0b11) if float_width == i.width() => return move_bits(m, i, float_width, 0),
-        (0b00, 0b01) => {
-            let integer = m.x(i.rn(), 64);
-            let float = conversion.to_float(m, integer);
-            m.set_scalar(i.rd(), float, float_width);
+/// Converts between a float and an integer or a fixed-point number in a general register.
+fn convert<M: Machine>(m: &mut M, i: Opcode, size: u32) -> Option<()> {
+    let (rounding, is_to_float) = match (i.bits(20, 19), i.bits(18, 17)) {
+        (0b00, 0b01) => (Rounding::AS_FPCR, true),
+        (rmode, 0b00) => (Rounding(rmode), false),
+        (0b00, 0b10) => (Rounding::TIES_AWAY, false),
+        _ if i.is(0xffff_fc00, 0x1e7e_0000) => {
+            let float = lane(m, i.rn(), 64, 0);
+            let result = float_operation!(64, Fpu::javascript_integer).run_with(m, float, 0);
+            let is_exact = m.field(result, 32, 1);
+            let flags = m.op_with(Op::Lsl, is_exact, 2_u32);
+            m.set_flags(flags);
+            m.set_x(i.rd(), result, 32);
             return Some(());
         }
-        (rmode, 0b00) => 8 + rmode,
-        (0b00, 0b10) => 12,
         _ => return None,
     };
-    let float = lane(m, i.rn(), float_width, 0);
-    let integer = conversion.to_integer(m, float, rounding)?;
-    m.set_x(i.rd(), integer, i.width());
+    let fraction_bits = if i.bit(21) { 0 } else { 64 - i.bits(15, 10) };
+    let fixed = FixedPoint { width: i.width(), is_signed: !i.bit(16), fraction_bits, rounding };
+    let (operation, parameter) = FloatOperation::fixed_point(size, fixed, is_to_float);
+    let source = if is_to_float { m.x(i.rn(), i.width()) } else { lane(m, i.rn(), size, 0) };
+    let result = operation.run_with(m, source, parameter);
+    if is_to_float {
+        m.set_scalar(i.rd(), result, size)
+    } else {
+        m.set_x(i.rd(), result, i.width())
+    }
     Some(())
-}
-
-/// Converts each element to a float, or to an integer by rounding towards zero.
-pub fn convert_lanes<M: Machine>(m: &mut M, i: Opcode, is_to_float: bool) {
-    let width = 32 << i.bits(22, 22);
-    let conversion = Conversion { float_width: width, integer_width: width, is_signed: !i.bit(29), fraction_bits: 0 };
-    Lanes::new(i, width).write(m, i.rd(), |m, index| {
-        let value = lane(m, i.rn(), width, index);
-        let result =
-            if is_to_float { Some(conversion.to_float(m, value)) } else { conversion.to_integer(m, value, 11) };
-        result.unwrap_or_else(|| m.unknown(width))
-    });
 }

@@ -2,14 +2,16 @@
 
 use etmdb_core::Address;
 
+use super::lanes::{Pick, pick};
 use super::opcode::Opcode;
 use super::operands::Operands;
+use super::pointer;
 use crate::algebra::{Comparison, Function, Op, Word, ones};
 use crate::semantics::{Machine, Reg};
 
 /// Forgets what a data-processing instruction that is not modelled may write.
 pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
-    // Number 31 is sp in the instructions that tag pointers. Some that authenticate imply x17 or x30.
+    // Number 31 may be sp. Some that authenticate imply x17 or x30.
     for register in [Reg::x(i.rd()), Reg::NZCV] {
         m.forget(register);
     }
@@ -33,6 +35,14 @@ pub fn with_immediate<M: Machine>(m: &mut M, i: Opcode, pc: Address) -> Option<(
             let operand = m.x_or_sp(i.rn(), width);
             let result = add_or_subtract(m, i, operand, M::Value::of((i.bits(21, 10) << (12 * i.bits(22, 22))).into()));
             set_unless_flags(m, i, result, i.bit(29));
+        }
+        0b011 if i.is(0xbfc0_c000, 0x9180_0000) => pointer::add_with_tag(m, i),
+        0b011 if i.is(0x7ff0_0000, 0x11c0_0000) => {
+            let which = Pick { is_signed: !i.bit(18), is_least: i.bit(19) };
+            let immediate = if which.is_signed { i.signed(17, 10) & ones(width) } else { i.bits(17, 10).into() };
+            let value = m.x(i.rn(), width);
+            let result = pick(m, which, value, M::Value::of(immediate), width);
+            m.set_x(i.rd(), result, width);
         }
         0b100 => {
             let mask = bit_mask(i)?;
@@ -83,6 +93,7 @@ pub fn with_registers<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
             return Some(());
         }
         (true, 0b0000) if i.bits(15, 10) == 0 => with_carry(m, i),
+        (true, 0b0000) => return move_to_flags(m, i),
         (true, 0b0010) => {
             let b = if i.bit(11) { M::Value::of(i.rm().into()) } else { m.x(i.rm(), width) };
             let (a, holds) = (m.x(i.rn(), width), m.holds(i.bits(15, 12)));
@@ -97,6 +108,7 @@ pub fn with_registers<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
             let b = m.truncate(b.plus(i.bit(10).into()), width);
             m.select(holds, a, b)
         }
+        (true, 0b0110) if !i.bit(30) && matches!(i.bits(15, 10), 0 | 4 | 5 | 12) => return pointer::two_sources(m, i),
         (true, 0b0110) if i.bit(29) => return None,
         (true, 0b0110) if i.bit(30) => one_source(m, i)?,
         (true, 0b0110) => two_sources(m, i)?,
@@ -138,6 +150,27 @@ fn with_carry<M: Machine>(m: &mut M, i: Opcode) -> M::Value {
     }
     let sum = m.op(Op::Add, a, b);
     m.op(Op::Add, sum, carry)
+}
+
+/// Runs RMIF, SETF8 or SETF16.
+fn move_to_flags<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
+    let (value, old) = (m.x(i.rn(), 64), m.get(Reg::NZCV));
+    let new = if i.is(0xffe0_7c10, 0xba00_0400) {
+        extract(m, value, value, M::Value::of(i.bits(20, 15).into()), 64)
+    } else if i.is(0xffff_bc1f, 0x3a00_080d) {
+        let width = 8 << i.bits(14, 14);
+        let evaluate = |value: u64, width: u64, _| {
+            let sign = value >> (width - 1) & 1;
+            Some(sign << 3 | u64::from(value & ones(width as u32) == 0) << 2 | (sign ^ value >> width))
+        };
+        let value = m.truncate(value, width + 1);
+        m.call(evaluate, [value, M::Value::of(width.into()), M::Value::ZERO])
+    } else {
+        return None;
+    };
+    let flags = m.merge(old, new, M::Value::of(i.bits(3, 0).into()));
+    m.set_flags(flags);
+    Some(())
 }
 
 fn logical<M: Machine>(m: &mut M, i: Opcode, b: M::Value) -> M::Value {
@@ -217,17 +250,25 @@ fn one_source<M: Machine>(m: &mut M, i: Opcode) -> Option<M::Value> {
             return Some(reverse(m, value, 8, 8 << container));
         }
         (0, 4) => |a, width, _| Some(u64::from(a.leading_zeros()) + width - 64),
-        (0, 5) => |a, width, _| Some(u64::from(((a ^ a >> 1) & ones(width as u32 - 1)).leading_zeros()) + width - 65),
+        (0, 5) => |a, width, _| Some(leading_sign_bits(a, width as u32).into()),
+        (0, 6) => |a, width, _| Some(u64::from(a.trailing_zeros()).min(width)),
+        (0, 7) => |a, _, _| Some(a.count_ones().into()),
+        (0, 8) => |a, width, _| Some(if a >> (width - 1) == 1 { a.wrapping_neg() } else { a }),
         // PACIA to XPACD.
         (1, 0..=17) => {
-            let pointer = m.x(i.rd(), 64);
-            return Some(m.with_unknown_signature(pointer));
+            let old = m.x(i.rd(), 64);
+            return Some(if i.bit(14) { pointer::stripped(m, old) } else { pointer::with_unknown_signature(m, old) });
         }
         _ => return None,
     };
     let value = m.x(i.rn(), width);
     let result = m.call(function, [value, M::Value::of(width.into()), M::Value::ZERO]);
     Some(if i.bit(12) { m.truncate(result, 7) } else { result })
+}
+
+/// Returns how many bits below the top one of `width` are the same as it.
+pub fn leading_sign_bits(value: u64, width: u32) -> u32 {
+    ((value ^ value >> 1) & ones(width - 1)).leading_zeros() + width - 65
 }
 
 /// Reverses the order of the elements within each container. Sizes are in bits.
@@ -253,6 +294,7 @@ fn two_sources<M: Machine>(m: &mut M, i: Opcode) -> Option<M::Value> {
             let amount = m.op_with(Op::And, b, width - 1);
             shift(m, kind & 3, a, amount, width)
         }
+        0b011000..=0b011011 => pick(m, Pick { is_signed: !i.bit(10), is_least: i.bit(11) }, a, b, width),
         0b010000..=0b010111 => {
             let (sum, data, size) = (m.x(i.rn(), 32), m.x(i.rm(), 8 << (kind & 3)), 8_u64 << (kind & 3));
             let polynomial = if kind & 4 == 0 { 0xedb8_8320 } else { 0x82f6_3b78 };

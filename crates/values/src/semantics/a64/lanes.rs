@@ -8,14 +8,53 @@ use crate::semantics::{Machine, Reg};
 /// Returns one element of a register, zero-extended.
 pub fn lane<M: Machine>(m: &mut M, register: u32, size: u32, index: u32) -> M::Value {
     let half = m.get(Reg::v(register, index * size / 64));
-    m.field(half, index * size % 64, size)
+    if size == 64 { half } else { m.field(half, index * size % 64, size) }
 }
 
 pub fn set_lane<M: Machine>(m: &mut M, register: u32, size: u32, index: u32, value: M::Value) {
     let half = Reg::v(register, index * size / 64);
-    let old = m.get(half);
-    let new = m.insert(old, value, index * size % 64, size);
+    let mut new = value;
+    if size < 64 {
+        let old = m.get(half);
+        new = m.insert(old, value, index * size % 64, size);
+    }
     m.set(half, new);
+    m.clear_beyond_v(register);
+}
+
+/// Returns the four 32-bit elements of a register.
+pub fn words<M: Machine>(m: &mut M, register: u32) -> [M::Value; 4] {
+    [0, 1, 2, 3].map(|index| lane(m, register, 32, index))
+}
+
+/// Returns an element of Vm:Vn.
+pub fn concatenated<M: Machine>(m: &mut M, i: Opcode, lanes: Lanes, index: u32) -> M::Value {
+    lane(m, if index < lanes.count { i.rn() } else { i.rm() }, lanes.size, index % lanes.count)
+}
+
+/// Returns the element of Vm that an instruction "by element" names.
+pub fn indexed_element<M: Machine>(m: &mut M, i: Opcode, size: u32) -> M::Value {
+    let index = i.bits(11, 11) << 2 | i.bits(21, 20);
+    lane(m, if size == 16 { i.bits(19, 16) } else { i.rm() }, size, index * 16 / size)
+}
+
+/// Returns a word that is full of copies of an element, which has no bits beyond its size.
+pub fn duplicate<M: Machine>(m: &mut M, element: M::Value, size: u32) -> M::Value {
+    m.op_with(Op::Mul, element, u64::MAX / ones(size))
+}
+
+/// Writes the same element to each lane of a register.
+pub fn write_duplicated<M: Machine>(m: &mut M, lanes: Lanes, register: u32, element: M::Value) {
+    if lanes.count == 1 || !m.prefers_whole_words() {
+        return lanes.write(m, register, |_, _| element);
+    }
+    let word = duplicate(m, element, lanes.size);
+    m.set_v(register, [word, if lanes.count * lanes.size == 128 { word } else { M::Value::ZERO }]);
+}
+
+/// Writes the result of a narrowing instruction: to the low half of Vd or, in its second form, to the high.
+pub fn write_narrow<M: Machine>(m: &mut M, i: Opcode, result: M::Value) {
+    if i.bit(30) && !i.bit(28) { set_lane(m, i.rd(), 64, 1, result) } else { m.set_v(i.rd(), [result, M::Value::ZERO]) }
 }
 
 /// An arrangement, such as 8H.
@@ -24,6 +63,9 @@ pub struct Lanes {
     pub size: u32,
     pub count: u32,
 }
+
+/// The arrangement 4S.
+pub const WORDS: Lanes = Lanes { size: 32, count: 4 };
 
 impl Lanes {
     /// Returns as many lanes as the `Q` field says, or one for a scalar instruction.

@@ -2,17 +2,16 @@
 
 use etmdb_core::Address;
 
-use super::atomic;
 use super::integer::extended_register;
-use super::lanes::{Lanes, lane, set_lane};
+use super::lanes::{Lanes, lane, set_lane, write_duplicated};
 use super::opcode::Opcode;
 use super::operands::Operands;
-use super::transfer::RegisterTransfer;
+use super::transfer::{RegisterTransfer, TransferKind};
+use super::{atomic, bulk, pointer};
 use crate::algebra::{Op, Word};
 use crate::semantics::{Access, Machine, Reg};
 
-/// Forgets what a load or store that is not modelled may write, such as one that copies memory, tags it, or moves 64
-/// bytes.
+/// Forgets what a load or store that is not modelled may write, such as one that moves 64 bytes.
 pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
     for n in 0..8 {
         m.forget_x((i.rd() + n) % 32);
@@ -41,6 +40,15 @@ pub fn execute<M: Machine>(m: &mut M, i: Opcode, pc: Address) -> Option<()> {
         (0b01, true) if i.is(0x0420_0c00, 0) => {
             indexed(m, i, RegisterTransfer::single(i), &[i.rd()], i.signed(20, 12), 0b00)
         }
+        (0b01, true) if i.is(0xfb20_0c00, 0x1900_0400) => bulk::execute(m, i)?,
+        (0b01, true) if i.is(0xff20_0c00, 0x1920_0000) => atomic::on_pair(m, i)?,
+        (0b01, true) if i.is(0xff20_0000, 0xd920_0000) => pointer::transfer_tags(m, i)?,
+        (0b01, true) if i.is(0x0020_0c00, 0x0000_0800) => ordered(m, i)?,
+        // STGP, which stores a tag as well.
+        (0b10, _) if i.is(0xfe40_0000, 0x6800_0000) => {
+            let transfer = RegisterTransfer { size: 8, kind: TransferKind::Store, is_vector: false };
+            indexed(m, i, transfer, &[i.rd(), i.ra()], i.signed(21, 15) << 4, i.bits(24, 23));
+        }
         (0b10, _) => {
             let transfer = RegisterTransfer::by_opc(i, i.bit(22))?;
             let offset = i.signed(21, 15).wrapping_mul(transfer.size.into());
@@ -64,8 +72,44 @@ fn single<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
             transfer.run(m, i.rd(), address, false);
         }
         (false, true, 0b00) if !i.bit(26) => atomic::operation(m, i)?,
+        // LDRAA and LDRAB. They fault if authentication fails.
+        _ if i.is(0xff20_0400, 0xf820_0400) => {
+            let base = m.x_or_sp(i.rn(), 64);
+            let address = pointer::stripped(m, base).plus((i.signed(22, 22) << 9 | u64::from(i.bits(20, 12))) << 3);
+            let value = m.load(Access::new(address, 8));
+            m.set_x(i.rd(), value, 64);
+            if i.bit(11) {
+                m.set_x_or_sp(i.rn(), address, 64);
+            }
+        }
         _ => return None,
     }
+    Some(())
+}
+
+/// Runs the ordered accesses of LRCPC3 that have an offset, a pair of registers, or a base that moves.
+fn ordered<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
+    if i.bit(26) {
+        indexed(m, i, RegisterTransfer::single(i), &[i.rd()], i.signed(20, 12), 0b00);
+        return Some(());
+    }
+    let (registers, moves): (&[u32], _) = match i.0 {
+        _ if i.is(0xbfa0_ec00, 0x9900_0800) => (&[i.rd(), i.rm()], !i.bit(12)),
+        _ if i.is(0xbfbf_fc00, 0x9980_0800) => (&[i.rd()], true),
+        _ => return None,
+    };
+    let size = 1 << i.bits(31, 30);
+    let step = u64::from(size) * registers.len() as u64 * u64::from(moves);
+    let (kind, offset, mode) =
+        if i.bit(22) { (TransferKind::Load, step, 0b01) } else { (TransferKind::Store, step.wrapping_neg(), 0b11) };
+    indexed(
+        m,
+        i,
+        RegisterTransfer { size, kind, is_vector: false },
+        registers,
+        offset,
+        if moves { mode } else { 0b00 },
+    );
     Some(())
 }
 
@@ -112,7 +156,7 @@ fn structures<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
             let access = next(8 << scale);
             if i.bits(15, 14) == 0b11 {
                 let value = m.load(access);
-                Lanes::new(i, 8 << scale).write(m, n, |_, _| value);
+                write_duplicated(m, Lanes::new(i, 8 << scale), n, value);
             } else {
                 move_lane(m, n, 8 << scale, index >> scale, access);
             }

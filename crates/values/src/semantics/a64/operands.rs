@@ -48,12 +48,37 @@ pub trait Operands: Machine {
         for (half, value) in (0..).zip(halves) {
             self.set(Reg::v(n, half), value);
         }
+        self.clear_beyond_v(n);
     }
 
-    fn forget_v(&mut self, n: u32) {
-        for half in 0..2 {
-            self.forget(Reg::v(n, half));
+    /// Zeroes the rest of the Z register that a SIMD register is part of, as each write to the latter does.
+    fn clear_beyond_v(&mut self, n: u32) {
+        if let Some(is_long) = Reg::z_is_long(n) {
+            self.set(is_long, Self::Value::ZERO);
         }
+    }
+
+    /// Forgets a SIMD register, and the rest of its Z register.
+    fn forget_v(&mut self, n: u32) {
+        for register in [Reg::v(n, 0), Reg::v(n, 1)].into_iter().chain(Reg::z_is_long(n)) {
+            self.forget(register);
+        }
+    }
+
+    /// Forgets the predicates, and what the Z registers hold beyond the SIMD registers.
+    fn forget_scalable(&mut self) {
+        for register in (0..Reg::PREDICATES).filter_map(Reg::p).chain((0..32).map_while(Reg::z_is_long)) {
+            self.forget(register);
+        }
+    }
+
+    /// Forgets all the vector registers, the predicates and FPSR.
+    fn forget_vectors(&mut self) {
+        for n in 0..32 {
+            self.forget_v(n);
+        }
+        self.forget_scalable();
+        self.forget(Reg::FPSR);
     }
 
     /// Writes a scalar to a SIMD register, which clears the rest of it.
@@ -71,12 +96,6 @@ pub trait Operands: Machine {
     fn set_flags(&mut self, flags: Self::Value) {
         self.assume(flags, KnownBits::at_most(15));
         self.set(Reg::NZCV, flags);
-    }
-
-    /// Returns a pointer after it has been signed, authenticated or stripped.
-    fn with_unknown_signature(&mut self, pointer: Self::Value) -> Self::Value {
-        let (mask, signature) = (self.signature_bits(), self.unknown(64));
-        if mask == 0 { pointer } else { self.merge(pointer, signature, Self::Value::of(mask)) }
     }
 }
 

@@ -1,26 +1,19 @@
-//! Advanced SIMD on integers: the moves, the comparisons of glibc's string functions, and plain arithmetic.
+//! Advanced SIMD on integers, lane by lane: the moves, the comparisons of glibc's string functions, and plain
+//! arithmetic.
 
-use super::float;
+use super::float_operation;
 use super::integer::reverse;
-use super::lanes::{EQ, GE, GT, HI, HS, LE, LT, Lanes, Pick, lane, mask_if, pick, set_lane};
+use super::lanes::{
+    EQ, GE, GT, HI, HS, LE, LT, Lanes, Pick, concatenated, lane, mask_if, pick, set_lane, write_duplicated,
+    write_narrow,
+};
 use super::opcode::Opcode;
 use super::operands::Operands;
 use crate::algebra::{Op, Word, ones};
 use crate::semantics::Machine;
 
-/// Forgets what a SIMD instruction that is not modelled may write.
-pub fn unmodelled<M: Machine>(m: &mut M, i: Opcode) {
-    // UMOV and SMOV are the only ones that write a general register.
-    if i.is(0xbfe0_ec00, 0x0e00_2c00) { m.forget_x(i.rd()) } else { m.forget_v(i.rd()) }
-}
-
-/// Runs an Advanced SIMD instruction.
+/// Runs an Advanced SIMD instruction, if it is one of these.
 pub fn execute<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
-    // Each element that is not known costs several unknowns.
-    if i.bit(31) || m.is_over_budget() {
-        return None;
-    }
-
     if i.is(0x0fe0_8400, 0x0e00_0400) {
         copy(m, i)
     } else if i.is(0x1ff8_0400, 0x0f00_0400) {
@@ -54,11 +47,6 @@ fn size(i: Opcode) -> u32 {
     8 << i.bits(23, 22)
 }
 
-/// Returns an element of Vm:Vn.
-fn concatenated<M: Machine>(m: &mut M, i: Opcode, lanes: Lanes, index: u32) -> M::Value {
-    lane(m, if index < lanes.count { i.rn() } else { i.rm() }, lanes.size, index % lanes.count)
-}
-
 fn copy<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     let scale @ 0..4 = i.rm().trailing_zeros() else { return None };
     let (size, index) = (8 << scale, i.rm() >> (scale + 1));
@@ -70,7 +58,7 @@ fn copy<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     };
     match (is_element, kind) {
         (true, _) | (_, 0b0011) => set_lane(m, i.rd(), size, index, value),
-        (_, 0b0000 | 0b0001) => Lanes::new(i, size).write(m, i.rd(), |_, _| value),
+        (_, 0b0000 | 0b0001) => write_duplicated(m, Lanes::new(i, size), i.rd(), value),
         _ => {
             let value = m.extend(value, size, kind == 0b0101);
             m.set_x(i.rd(), value, 32 << i.bits(30, 30));
@@ -82,19 +70,23 @@ fn copy<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
 fn modified_immediate<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     let (byte, cmode, op) = (u64::from(i.bits(18, 16) << 5 | i.rn()), i.bits(15, 12), i.bit(29));
     let (element, size) = match (cmode, op) {
+        (15, false) if i.bit(11) => (float_operation::immediate(byte, 16), 16),
         _ if i.bit(11) => return None,
         (0..=7, _) => (byte << (8 * (cmode / 2)), 32),
         (8..=11, _) => (byte << (8 * (cmode / 2 % 2)), 16),
         (12 | 13, _) => (((byte + 1) << (8 * (cmode - 11))) - 1, 32),
         (14, false) => (byte, 8),
         (14, true) => ((0..8).map(|bit| ((byte >> bit & 1) * 0xff) << (8 * bit)).sum(), 64),
-        (_, is_double) => (float::immediate(byte, is_double), 32 << u32::from(is_double)),
+        (_, false) => (float_operation::immediate(byte, 32), 32),
+        (_, true) => (float_operation::immediate(byte, 64), 64),
     };
     let repeated = element * (u64::MAX / ones(size));
     let immediate = if op && cmode < 14 { !repeated } else { repeated };
-    let old = m.v(i.rd());
     Lanes::new(i, 64).write(m, i.rd(), |m, half| match cmode {
-        ..12 if cmode & 1 == 1 => m.op_with(if op { Op::And } else { Op::Or }, old[half as usize], immediate),
+        ..12 if cmode & 1 == 1 => {
+            let old = lane(m, i.rd(), 64, half);
+            m.op_with(if op { Op::And } else { Op::Or }, old, immediate)
+        }
         _ => M::Value::of(immediate),
     });
     Some(())
@@ -102,8 +94,8 @@ fn modified_immediate<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
 
 /// Writes elements that are half as wide as their sources: to the low half of Vd or, if `Q` is set, to the high.
 fn narrow<M: Machine>(m: &mut M, i: Opcode, size: u32, element: impl FnMut(&mut M, u32) -> M::Value) {
-    let ([new, _], [old, _]) = (Lanes { size, count: 64 / size }.join(m, element), m.v(i.rd()));
-    m.set_v(i.rd(), if i.bit(30) { [old, new] } else { [new, M::Value::ZERO] });
+    let [new, _] = Lanes { size, count: 64 / size }.join(m, element);
+    write_narrow(m, i, new);
 }
 
 /// Returns an element of the half that `Q` selects, extended as `U` says.
@@ -238,9 +230,6 @@ fn two_registers<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
             if u { negated } else { pick(m, Pick { is_signed: true, is_least: false }, value, negated, size) }
         }),
         (18, false) => narrow(m, i, size, |m, index| lane(m, i.rn(), 2 * size, index)),
-        // SCVTF, UCVTF, FCVTZS and FCVTZU, as compilers use them for a number that is in a SIMD register.
-        (29, _) if !i.bit(23) => float::convert_lanes(m, i, true),
-        (27, _) if i.bit(23) => float::convert_lanes(m, i, false),
         _ => return None,
     }
     Some(())
