@@ -57,6 +57,7 @@ impl SignalFrame<'_> {
     /// Restores the SIMD registers. They stay unknown unless all the records can be found.
     fn restore_vectors(&mut self, registers: &mut RegisterSet) -> Option<()> {
         let (simd, scalable) = self.find_vectors()?;
+        registers.set(Reg::FPSR, self.read(simd + 8, 4));
         registers.set(Reg::FPCR, self.read(simd + 12, 4));
         for (n, half) in (0..32).flat_map(|n| [(n, 0), (n, 1)]) {
             let offset = 8 * u64::from(half);

@@ -13,7 +13,7 @@ use super::effect::{Content, EffectKind};
 use super::symbolic::SymbolicMachine;
 use crate::algebra::{Op, Value, Word};
 use crate::evidence::Syscalls;
-use crate::semantics::a64::clobber_everything;
+use crate::semantics::a64::{clobber_everything, forget_speculation_control};
 use crate::semantics::{Machine, Reg};
 use crate::state::Platform;
 
@@ -72,6 +72,9 @@ impl<'m, 'a> SystemCall<'m, 'a> {
             Some(number) => {
                 self.write_memory(number, logged.as_ref(), false);
                 self.start_thread(number, logged.as_ref());
+                if [number::PRCTL, number::SECCOMP].contains(&number) {
+                    forget_speculation_control(self.machine);
+                }
             }
         }
     }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use etmdb_capture::system_calls::Doubt;
 use etmdb_core::{Register, Registers, ThreadId};
 use etmdb_frames::Link;
-use etmdb_history::{Direction, Histories, Position};
+use etmdb_history::{Cursor, Direction, Histories, Position};
 
 use super::explanation::{Explanation, Obstacle};
 use super::location::Location;
@@ -14,14 +14,15 @@ use super::windows::Windows;
 use crate::algebra::{KnownBits, Word};
 use crate::evidence::{Evidence, Snapshot};
 use crate::forward::{Byte, Cause, Engine, Finding, Loss, Present, Searched, Sources, UNTAGGED, WatchedRange};
-use crate::path::{Moment, Timeline};
+use crate::path::{Moment, Timeline, has_no_branch_type};
 use crate::semantics::{Reg, RegisterFile};
-use crate::state::{parts_of, to_registers};
+use crate::state::{parts_of, to_cpsr, to_registers};
 
 /// The registers and memory at any position of some histories, as far as they can be known.
 ///
 /// It caches what it has worked out, so make a new one whenever the histories change.
 pub struct Values {
+    cursor: Cursor,
     evidence: Rc<Evidence>,
     /// The timeline of all the threads, if they have one.
     timeline: Option<Rc<Timeline>>,
@@ -35,7 +36,13 @@ impl Values {
         let (evidence, timeline) = (Rc::new(evidence), Timeline::of_all(histories).map(Rc::new));
         let engine =
             timeline.as_ref().and_then(|timeline| Engine::new(Sources { histories, evidence: &evidence, timeline }));
-        Self { windows: Windows::new(histories, evidence.clone(), timeline.clone()), evidence, timeline, engine }
+        Self {
+            cursor: Cursor::default(),
+            windows: Windows::new(histories, evidence.clone(), timeline.clone()),
+            evidence,
+            timeline,
+            engine,
+        }
     }
 
     /// Returns the snapshots of the evidence, oldest first.
@@ -74,7 +81,7 @@ impl Values {
 
     /// Returns the solver's windows, with that of a position made to start from what the replay knows.
     fn inference(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> &mut Windows {
-        if let Self { engine: Some(engine), timeline: Some(timeline), evidence, windows } = self
+        if let Self { engine: Some(engine), timeline: Some(timeline), evidence, windows, .. } = self
             && let Some((moment, _)) = timeline.locate(histories, thread, position)
         {
             windows.seed(histories, (thread, moment), |start, pages| {
@@ -118,7 +125,14 @@ impl Values {
                 *own = own.with(inferred.within(!own.known));
             }
         }
-        to_registers(&registers)
+        let mut known = to_registers(&registers);
+        if let Some(cpsr) = to_cpsr(&registers)
+            && let Some(history) = histories.get(thread)
+            && has_no_branch_type(&mut self.cursor, history, position)
+        {
+            known.set(etmdb_core::aarch64::CPSR, cpsr);
+        }
+        known
     }
 
     /// Returns what is known of x30 as a return address, which may be more than [`Self::registers`] gives.

@@ -81,6 +81,8 @@ pub fn to_register_file(registers: &Registers) -> RegisterFile<KnownBits> {
 }
 
 /// Converts to a debugger's registers. A register is available only if all of it is known.
+///
+/// `cpsr` is left to [`to_cpsr`], since it also depends on the previous instruction.
 pub fn to_registers(file: &RegisterFile<KnownBits>) -> Registers {
     let mut registers = Registers::default();
     let get = |own: Reg| file[own.index()].exact().map(u128::from);
@@ -92,4 +94,9 @@ pub fn to_registers(file: &RegisterFile<KnownBits>) -> Registers {
         }
     }
     registers
+}
+
+/// Returns `cpsr` at a place where BTYPE is zero, if the rest of it is known.
+pub fn to_cpsr(file: &RegisterFile<KnownBits>) -> Option<u64> {
+    Some(file[Reg::NZCV.index()].exact()? << 28 | file[Reg::PSTATE.index()].exact()?)
 }

@@ -7,7 +7,7 @@ mod platform;
 pub mod segments;
 
 pub use self::checkpoints::Checkpoints;
-pub use self::known_state::{State, parts_of, to_register_file, to_registers};
+pub use self::known_state::{State, parts_of, to_cpsr, to_register_file, to_registers};
 pub use self::memory::{Memory, PageCounter};
 pub use self::platform::Platform;
 pub use self::segments::{loaded_ranges, read_only_data, read_only_segments, segment_range};

@@ -48,6 +48,9 @@ impl Log {
                 let register = match (name, name.split_at(1)) {
                     ("PC", _) => PC,
                     ("SP", _) => SP,
+                    ("PSTATE", _) => aarch64::CPSR,
+                    ("FPCR", _) => aarch64::FPCR,
+                    ("FPSR", _) => aarch64::FPSR,
                     (_, ("X", n)) => x(n.parse().unwrap()),
                     (_, ("Q", n)) => aarch64::v(n.parse().unwrap()),
                     _ => continue,

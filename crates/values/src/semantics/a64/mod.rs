@@ -32,6 +32,7 @@ pub use self::control::Flow;
 pub use self::opcode::Opcode;
 pub use self::operands::clobber_everything;
 pub use self::scalable::VECTOR_LENGTH;
+pub use self::system::forget_speculation_control;
 use crate::semantics::Machine;
 
 /// Runs one instruction. Returns where control goes, and whether the instruction is modelled.

@@ -106,6 +106,12 @@ fn convert_flags<M: Machine>(m: &mut M, i: Opcode) {
     m.set_flags(new);
 }
 
+/// Forgets PSTATE.SSBS, which the kernel changes when a program asks it to restrict speculation.
+pub fn forget_speculation_control<M: Machine>(m: &mut M) {
+    let bit = m.unknown(1);
+    set_state_bit(m, SSBS, bit);
+}
+
 fn set_state_bit<M: Machine>(m: &mut M, bit: u32, value: M::Value) {
     let old = m.get(Reg::PSTATE);
     let new = m.insert(old, value, bit, 1);
