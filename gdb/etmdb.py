@@ -347,7 +347,7 @@ class Hints(NamedTuple):
     caller: Callable[..., dict[str, int]]
 
 
-AARCH64_HINTS = Hints(0xA_0000_0000, "Q", 3, ("cpsr",), lambda cfa, link, x29: {"pc": link, "sp": cfa, "x29": x29})
+AARCH64_HINTS = Hints(0xA_0000_0000, "Q", 3, ("fpsr",), lambda cfa, link, x29: {"pc": link, "sp": cfa, "x29": x29})
 ARM_HINTS = Hints(
     0x0A00_0000,
     "I",
@@ -477,7 +477,7 @@ def on_stop(_event: object = None) -> None:
 
 
 def is_in_past(frame: gdb.Frame) -> bool:
-    return is_unavailable(frame, "r0" if is_arm(frame) else "cpsr")
+    return is_unavailable(frame, "r0" if is_arm(frame) else "fpsr")
 
 
 def on_resume(_event: object) -> None:

@@ -37,7 +37,7 @@ pub fn describe(histories: &Histories, cursor: &mut Cursor, explanation: Explana
             format!("It was lost at {}: {reason}. {remedy}", name_instruction(histories, thread, position, pc))
         }
         Explanation::NotReplayed(obstacle) => of_obstacle(obstacle).into(),
-        Explanation::NotFollowed => "That register is not followed in the past.".into(),
+        Explanation::NotFollowed => "That register is not given in the past.".into(),
     }
 }
 

@@ -33,6 +33,7 @@ pub fn why(session: &mut Session, _: &mut Client, thread: ThreadId, subject: &st
         let is_shown = view.registers(thread).is_some_and(|shown| shown.get(register).is_some());
         return Ok(match view.values().explain_register(histories, place, register) {
             Some(explanation) if !is_shown => unknown(view, name, explanation),
+            None if !is_shown => unknown(view, name, Explanation::NotFollowed),
             _ => format!("{name} is known here.\n"),
         });
     }

@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut, Range};
 
-use etmdb_core::aarch64::{FP, PAUTH_CMASK, SP};
+use etmdb_core::aarch64::{FP, FPSR, PAUTH_CMASK, SP};
 use etmdb_core::{Address, Register, Registers, ThreadId};
 use etmdb_history::{Direction, Position};
 use etmdb_replay::{AddressMap, Extent, Move, MoveEvent, Notice, View};
@@ -79,7 +79,8 @@ impl<'a> GdbView<'a> {
             return Some(frames.registers.clone());
         }
         let mut registers = Registers::default();
-        for register in (0..=PAUTH_CMASK.0).map(Register) {
+        // The Python script tells the past from the present by the lack of `fpsr`.
+        for register in (0..=PAUTH_CMASK.0).map(Register).filter(|&register| register != FPSR) {
             let real = if frames.misleading.contains(&register) { None } else { recovered.get(register) };
             let built = frames.registers.get(register);
             let value = match register {

@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use etmdb_capture::ProcessState;
-use etmdb_core::{Address, Register, Registers, ThreadId, aarch64};
 use etmdb_core::aarch64::{CPSR, FPCR, FPSR, TPIDR};
+use etmdb_core::{Address, Register, Registers, ThreadId, aarch64};
 use etmdb_image::AddressSpace;
 use rangemap::RangeSet;
 

@@ -138,6 +138,10 @@ impl Machine for Expressions {
         self.needs_partial_machine = true;
     }
 
+    fn prefers_whole_words(&self) -> bool {
+        true
+    }
+
     fn signature_bits(&self) -> u64 {
         self.signature_bits
     }
