@@ -16,8 +16,6 @@ const OVERHEAD: usize = 4 << 20;
 const THREAD_BYTES: usize = 1024;
 const AREA_BYTES: usize = 192;
 
-/// How many instructions an ordinary epoch has.
-const EPOCH_INSTRUCTIONS: u64 = 50_000_000;
 /// How many times as long as its snapshot took an epoch lasts, at least.
 const RUN_TO_PAUSE: u32 = 10;
 
@@ -116,7 +114,7 @@ impl Snapshotter {
         self.has_taken_one = true;
         self.epoch_bytes = snapshot.starts_epoch().then_some(0);
         process.begin_epoch(EpochLength {
-            instructions: EPOCH_INSTRUCTIONS,
+            instructions: EpochLength::INSTRUCTIONS,
             duration: start.elapsed() * RUN_TO_PAUSE,
             bytes: epoch_bytes(history_limit),
         });

@@ -119,6 +119,10 @@ impl Entry {
     }
 }
 
+/// The name among the system registers of the length of an SVE vector, in bytes, or of zero if that has varied.
+/// MRS has no such name.
+pub const VECTOR_LENGTH: u32 = 1 << 15;
+
 /// What is known of a process that belongs to no one moment.
 #[derive(Clone, Debug, Default)]
 pub struct ProcessFacts {

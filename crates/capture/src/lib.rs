@@ -50,7 +50,7 @@ pub use self::executable::executable;
 pub use self::guests::Guests;
 pub use self::images::ImageFinder;
 pub use self::input::open;
-pub use self::journal::{Entry, InstructionNumbers, Journal, ProcessFacts};
+pub use self::journal::{Entry, InstructionNumbers, Journal, ProcessFacts, VECTOR_LENGTH};
 pub use self::kallsyms::{Kallsyms, kernel_image};
 pub use self::limits::LimitError;
 pub use self::names::{ANONYMOUS, GUEST, VDSO};

@@ -138,6 +138,11 @@ pub struct EpochLength {
     pub bytes: u64,
 }
 
+impl EpochLength {
+    /// How many instructions an ordinary epoch has.
+    pub const INSTRUCTIONS: u64 = 50_000_000;
+}
+
 /// Records the trace of a process.
 pub trait Tracing {
     /// Returns the names that [`TraceOptions::sink`] accepts.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use etmdb_capture::system_calls::flags::{
-    CLONE_THREAD, MAP_ANONYMOUS, MAP_SHARED, MREMAP_DONTUNMAP, PROT_EXEC, PROT_WRITE,
+    CLONE_THREAD, MAP_ANONYMOUS, MAP_SHARED, MREMAP_DONTUNMAP, PR_SVE_SET_VL, PROT_EXEC, PROT_WRITE,
 };
 use etmdb_capture::system_calls::{Backing, Call, CallTracker, Change, Doubt, FileContents, Kernel, is_error, number};
 use etmdb_capture::{EVERYWHERE, Entry, LogState, UnstableMemory};
@@ -41,6 +41,8 @@ pub struct KernelLog {
     image: Option<Bytes>,
     wants_snapshot: bool,
     pub has_forked: bool,
+    /// Whether a thread has set the length of its SVE vectors.
+    pub has_set_vector_length: bool,
 }
 
 impl KernelLog {
@@ -58,6 +60,7 @@ impl KernelLog {
             image: None,
             wants_snapshot: false,
             has_forked: false,
+            has_set_vector_length: false,
         };
         for module in modules {
             log.note_module(module);
@@ -197,6 +200,7 @@ impl KernelLog {
                 self.files.remap(pages(address, length), pages(call.result, third), flags & MREMAP_DONTUNMAP != 0);
             }
             number::MPROTECT if third & PROT_WRITE != 0 => self.files.unprotect(&pages(address, length)),
+            number::PRCTL if address == PR_SVE_SET_VL => self.has_set_vector_length = true,
             number::CLONE if address & CLONE_THREAD == 0 => {
                 self.has_forked = true;
                 self.files.note_fork();

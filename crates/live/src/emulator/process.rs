@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, iter, mem};
 
-use etmdb_capture::{Entry, LogState, UnstableMemory};
+use etmdb_capture::{Entry, LogState, UnstableMemory, VECTOR_LENGTH};
 use etmdb_core::{
     Action, Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, StopReason,
     Thread, ThreadId,
@@ -460,7 +460,11 @@ impl Tracing for Emulator {
     }
 
     fn system_registers(&mut self) -> BTreeMap<u32, u64> {
-        self.qemu.system_registers.get().clone()
+        let mut registers = self.qemu.system_registers.get().clone();
+        if self.guest.scheduler.recorder.kernel.has_set_vector_length {
+            registers.insert(VECTOR_LENGTH, 0);
+        }
+        registers
     }
 
     fn unstable_memory(&self) -> Option<UnstableMemory> {

@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use std::process::{self, Command, Stdio};
 use std::thread::{self, JoinHandle};
 
-use etmdb_capture::{Class, executable};
+use etmdb_capture::{Class, VECTOR_LENGTH, executable};
 use etmdb_core::Address;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
@@ -94,16 +94,18 @@ fn names() -> impl Iterator<Item = u32> {
     let (midr, mpidr, revidr) = (name(0, 0, 0, 0), name(0, 0, 0, 5), name(0, 0, 0, 6));
     let (ctr, dczid, cntfrq) = (name(3, 0, 0, 1), name(3, 0, 0, 7), name(3, 14, 0, 0));
     let id_aa64 = name(0, 0, 4, 0)..=name(0, 0, 7, 7);
-    [midr, mpidr, revidr, ctr, dczid, cntfrq].into_iter().chain(id_aa64)
+    [midr, mpidr, revidr, ctr, dczid, cntfrq, VECTOR_LENGTH].into_iter().chain(id_aa64)
 }
 
 /// Returns an ELF file that writes the name and the value of each register, in 64 bits each.
 fn program() -> Vec<u8> {
     let read = |name: u32| {
+        const RDVL_X0_1: u32 = 0x04bf_5020;
+        let mrs_x0 = 0xd530_0000 | name << 5;
         [
             0xd280_0001 | name << 5, // mov x1, #name
-            0xd530_0000 | name << 5, // mrs x0, name
-            0xa881_0281,             // stp x1, x0, [x20], #16
+            if name == VECTOR_LENGTH { RDVL_X0_1 } else { mrs_x0 },
+            0xa881_0281, // stp x1, x0, [x20], #16
         ]
     };
     let code = HANDLER.into_iter().chain(PROLOGUE).chain(names().flat_map(read)).chain(EPILOGUE);

@@ -11,8 +11,8 @@ use immutable_chunkmap::map::MapS;
 use rangemap::{RangeMap, RangeSet};
 
 use super::mapped_files::{MappedFile, MappedFiles};
+use super::outline::{PAGE, Page, is_copied, outline, reader};
 use super::process_memory::ProcessMemory;
-use super::{PAGE, Page, is_copied, outline, reader};
 use crate::Process;
 use crate::maps::{Pagemap, Pages, Region};
 

@@ -197,7 +197,7 @@ fn threads_that_start_wait_and_exit() {
     let (mut session, _program) = run("threads", |session, _| {
         let buffer = session.symbol("a").0;
         let in_progress = session.process.log_state().unwrap().calls_in_progress;
-        assert_eq!(in_progress, [(session.main_thread(), [buffer..buffer + 100].into())].into());
+        assert_eq!(in_progress, [(session.main_thread(), std::iter::once(buffer..buffer + 100).collect())].into());
         take(session);
     });
     take(&mut session);

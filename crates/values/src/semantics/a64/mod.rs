@@ -31,7 +31,6 @@ use etmdb_core::Address;
 pub use self::control::Flow;
 pub use self::opcode::Opcode;
 pub use self::operands::clobber_everything;
-pub use self::scalable::VECTOR_LENGTH;
 pub use self::system::forget_speculation_control;
 use crate::semantics::Machine;
 

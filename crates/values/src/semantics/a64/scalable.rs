@@ -1,13 +1,12 @@
 //! The SVE of glibc's `memcpy`, `memmove` and `memset`, and what each other class of SVE and SME can overwrite.
 
+use etmdb_capture::VECTOR_LENGTH;
+
 use super::lanes::duplicate;
 use super::opcode::Opcode;
 use super::operands::Operands;
 use crate::algebra::{Op, Word, ones};
 use crate::semantics::{Access, Machine, Reg};
-
-/// The name under which [`Machine::system_register`] gives the length of an SVE vector, in bytes. MRS has no such name.
-pub const VECTOR_LENGTH: u32 = 1 << 15;
 
 /// The bytes in a register of the greatest length that the architecture allows.
 const LONGEST_VECTOR: u64 = 256;

@@ -1,8 +1,9 @@
 //! The machine that the instructions under test run on.
 
+use etmdb_capture::VECTOR_LENGTH;
+
 use super::cases::{DATA, PC, initial_word};
 use crate::algebra::{Graph, KnownBits, Op, Value, Word, ones};
-use crate::semantics::a64::VECTOR_LENGTH;
 use crate::semantics::{Access, Machine, Reg, RegisterFile};
 
 /// A symbolic machine for a few instructions. Memory is concrete, and what is stored in it is looked at only in the

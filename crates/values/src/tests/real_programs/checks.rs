@@ -134,8 +134,9 @@ impl<'a> Past<'a> {
         let symbol = space.function(pc).map_or("??".into(), |function| function.name());
         let file = space.module(pc).map(|module| format!("{}+{:#x}", module.image.path.display(), pc.0 - module.bias));
         let (opcode, file) = (space.word(pc).unwrap(), file.unwrap_or_default());
+        let why = self.values.explain_register(self.histories, (thread, position), register);
         format!(
-            "{}: {register:?} of thread {thread} at {position}, pc {pc} ({opcode:08x}) in {symbol} {file}",
+            "{}: {register:?} of thread {thread} at {position}, pc {pc} ({opcode:08x}) in {symbol} {file}: {why:?}",
             self.name
         )
     }

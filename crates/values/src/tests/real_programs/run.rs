@@ -18,7 +18,8 @@ use crate::Evidence;
 
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 /// The length that the `etmdb` program gives an epoch by default.
-const EPOCH: EpochLength = EpochLength { instructions: 50_000_000, duration: Duration::ZERO, bytes: 128 << 20 };
+const EPOCH: EpochLength =
+    EpochLength { instructions: EpochLength::INSTRUCTIONS, duration: Duration::ZERO, bytes: 128 << 20 };
 const SIGTERM: Signal = Signal(15);
 const SVC: u32 = 0xd400_0001;
 
