@@ -15,6 +15,9 @@ const LONGEST: u64 = ones(55);
 pub fn execute<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     let is_set = i.bits(23, 22) == 0b11;
     let stage @ 0..3 = (if is_set { i.bits(15, 14) } else { i.bits(23, 22) }) else { return None };
+    if i.rd() == i.rn() || i.rd() == i.rm() || i.rn() == i.rm() {
+        return None;
+    }
     if stage == 0 {
         for (aside, n) in Reg::BULK_OPERANDS.into_iter().zip([i.rd(), i.rm(), i.rn()]) {
             let value = m.x(n, if is_set && aside == Reg::BULK_OPERANDS[1] { 8 } else { 64 });

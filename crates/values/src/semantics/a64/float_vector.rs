@@ -8,10 +8,13 @@ use crate::algebra::{Op, Word, ones};
 use crate::semantics::Machine;
 use crate::semantics::fpu::{FixedPoint, Rounding, reciprocal_estimate, reciprocal_root_estimate};
 
+/// Runs an instruction of one class, on numbers of a size.
+type Class<M> = fn(&mut M, Opcode, u32) -> Option<()>;
+
 /// Runs an Advanced SIMD instruction, if it is on floating-point numbers.
 pub fn execute<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
     let single_or_double = 32 << i.bits(22, 22);
-    let (class, size): (fn(&mut M, Opcode, u32) -> Option<()>, _) = if i.is(0x0f20_c400, 0x0e20_c400) {
+    let (class, size): (Class<M>, _) = if i.is(0x0f20_c400, 0x0e20_c400) {
         (three_same, single_or_double)
     } else if i.is(0x0f60_c400, 0x0e40_0400) {
         (three_same, 16)
@@ -134,6 +137,10 @@ fn each<M: Machine>(m: &mut M, i: Opcode, size: u32, (operation, parameter): (Fl
 }
 
 fn fixed_point<M: Machine>(m: &mut M, i: Opcode, size: u32) -> Option<()> {
+    // After a scalar FCVTZS of a half, QEMU 7.2 extends the sign, and a core does not.
+    if i.is(0xfff0_fc00, 0x5f10_fc00) {
+        return None;
+    }
     let fraction_bits = 2 * size - i.bits(22, 16);
     let fixed = FixedPoint { width: size, is_signed: !i.bit(29), fraction_bits, rounding: Rounding::TO_ZERO };
     let kind @ (0 | 3) = i.bits(12, 11) else { return None };

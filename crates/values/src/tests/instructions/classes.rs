@@ -143,6 +143,7 @@ pub const OTHER_SVE: &[Class] =
 pub const UNMODELLED: &[(u32, u32)] = &[
     (0xffff_f01f, 0xd503_201f), // hints that are not allocated
     (0xffdf_ffe0, 0xd51b_4240), // SVCR
+    (0xfff0_fc00, 0x5f10_fc00), // scalar FCVTZS of a half to fixed point
 ];
 
 /// The opcodes whose results do not all follow from their operands.
