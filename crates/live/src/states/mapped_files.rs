@@ -48,7 +48,7 @@ impl Eq for MappedFile {}
 impl MappedFile {
     /// Fills a buffer within one page as a mapping would show it. Returns false if the file has been written since.
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> bool {
-        if offset >= self.version.size.next_multiple_of(super::PAGE as u64) {
+        if offset >= self.version.size.next_multiple_of(super::outline::PAGE as u64) {
             return false;
         }
         let length = self.version.size.saturating_sub(offset).min(buffer.len() as u64);
