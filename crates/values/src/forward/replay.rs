@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use etmdb_capture::system_calls::number;
 use etmdb_core::{Address, ThreadId};
 use etmdb_decode::Exit;
 use etmdb_history::{Cursor, FrameKind, History, Position, WindowRun};
@@ -18,6 +19,7 @@ use super::registers::RegisterSet;
 use crate::algebra::Word;
 use crate::path::{Moment, Turn};
 use crate::semantics::a64::{self, Flow, Opcode};
+use crate::semantics::{Machine, Reg};
 
 /// The caches that one core's replays share, whatever their epoch.
 pub struct Workspace {
@@ -201,6 +203,9 @@ impl Runner<'_> {
             Flow::Direct { taken, target } => taken.constant().map(|taken| if taken == 0 { pc + 4 } else { target }),
             Flow::Indirect(target) => target.bits.exact_within(UNTAGGED).map(Address),
             Flow::SystemCall => {
+                if matches!(machine.get(Reg::x(8)).constant(), None | Some(number::PRCTL | number::SECCOMP)) {
+                    a64::forget_speculation_control(&mut machine);
+                }
                 let entered = self.kernel.enter_call(pc);
                 return self.check(entered);
             }

@@ -1,12 +1,16 @@
 //! Reads a thread's registers from the frame that Linux builds for a signal handler.
 
+use etmdb_core::Registers;
+use etmdb_core::aarch64::CPSR;
+
 use super::loss::{Cause, Loss, Partial};
 use super::memory::Memory;
 use super::partial::join;
 use super::registers::RegisterSet;
-use crate::algebra::{KnownBits, Word, ones};
+use crate::algebra::{Word, ones};
 use crate::path::Moment;
 use crate::semantics::Reg;
+use crate::state::to_register_file;
 
 /// The offsets in a frame of x0 to x30 and sp, of the pc, of PSTATE, and of the records that hold other registers.
 const GENERAL: u64 = 312;
@@ -48,8 +52,14 @@ impl SignalFrame<'_> {
             registers.set(Reg::x(n), self.general(n));
         }
         let pstate = self.read(self.start.wrapping_add(PSTATE), 4);
-        let flags = pstate.bits.moved_right(28).within(ones(4)).with(KnownBits::at_most(15));
-        registers.set(Reg::NZCV, Partial::new(flags, pstate.loss));
+        let mut saved = Registers::default();
+        if let Some(pstate) = pstate.constant() {
+            saved.set(CPSR, pstate);
+        }
+        let file = to_register_file(&saved);
+        for register in [Reg::NZCV, Reg::PSTATE] {
+            registers.set(register, Partial::new(file[register.index()], pstate.loss));
+        }
         self.restore_vectors(registers);
         self.read(self.start.wrapping_add(PC), 8)
     }
