@@ -81,6 +81,7 @@ static RECORDING: LazyLock<BTreeMap<String, Vec<u8>>> = LazyLock::new(|| {
         end: capture.end,
         core: Some(source),
         core_memory: Some(last.read),
+        kept_from_cores: Default::default(),
     };
     let destination = Destination::new(&scratch.path().join("new")).unwrap();
     recording.save(&destination, &mut |_, _| 0, &mut |_| Ok(())).unwrap();

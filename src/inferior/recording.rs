@@ -79,5 +79,6 @@ pub fn recording_of(
         end: Some(stop),
         core,
         core_memory,
+        kept_from_cores: process.kept_from_cores(),
     }
 }

@@ -3,6 +3,7 @@
 use std::fs;
 
 use etmdb_image::{Area, CoreContents};
+use rangemap::RangeSet;
 
 use super::maps::{Backing, Pagemap, Pages, Region};
 
@@ -27,32 +28,48 @@ pub enum Selection {
     Mapped,
 }
 
-/// Returns the memory of a process, in address order. Any live thread names the process.
-pub fn areas(pid: u32) -> Vec<Area> {
-    selected_areas(pid, Selection::Readable)
+/// The memory of a process at one moment.
+pub struct Listing {
+    /// Its parts, in address order.
+    pub areas: Vec<Area>,
+    /// The addresses that are marked `MADV_DONTDUMP`, apart from devices.
+    pub kept_from_cores: RangeSet<u64>,
 }
 
-/// Does the same, with the contents of the areas that are selected.
-pub fn selected_areas(pid: u32, selection: Selection) -> Vec<Area> {
-    let excluded: &[&str] = if selection == Selection::Mapped { &["io", "pf"] } else { &["dd", "io", "pf"] };
-    let text = fs::read(format!("/proc/{pid}/smaps")).or_else(|_| fs::read(format!("/proc/{pid}/maps")));
-    let mut regions: Vec<(Region, Usage)> = Vec::new();
-    for line in text.unwrap_or_default().split(|&byte| byte == b'\n') {
-        if let Some(region) = Region::parse(line) {
-            let is_readable = line.split(|&byte| byte == b' ').nth(1).is_some_and(|mode| mode.starts_with(b"r"));
-            regions.push((region, Usage { private: None, excluded: !is_readable && selection == Selection::Readable }));
-        } else if let Some((_, usage)) = regions.last_mut() {
-            match String::from_utf8_lossy(line).split_whitespace().collect::<Vec<_>>()[..] {
-                ["Anonymous:" | "Swap:" | "Private_Hugetlb:", size, _] => {
-                    *usage.private.get_or_insert(0) += size.parse().unwrap_or(1);
+impl Listing {
+    /// Lists the memory of a process, with the contents of the areas that are selected. Any live thread names it.
+    pub fn read(pid: u32, selection: Selection) -> Self {
+        let mut kept_from_cores = RangeSet::new();
+        let excluded: &[&str] = if selection == Selection::Mapped { &["io", "pf"] } else { &["dd", "io", "pf"] };
+        let text = fs::read(format!("/proc/{pid}/smaps")).or_else(|_| fs::read(format!("/proc/{pid}/maps")));
+        let mut regions: Vec<(Region, Usage)> = Vec::new();
+        for line in text.unwrap_or_default().split(|&byte| byte == b'\n') {
+            if let Some(region) = Region::parse(line) {
+                let is_readable = line.split(|&byte| byte == b' ').nth(1).is_some_and(|mode| mode.starts_with(b"r"));
+                regions.push((
+                    region,
+                    Usage { private: None, excluded: !is_readable && selection == Selection::Readable },
+                ));
+            } else if let Some((region, usage)) = regions.last_mut() {
+                match String::from_utf8_lossy(line).split_whitespace().collect::<Vec<_>>()[..] {
+                    ["Anonymous:" | "Swap:" | "Private_Hugetlb:", size, _] => {
+                        *usage.private.get_or_insert(0) += size.parse().unwrap_or(1);
+                    }
+                    ["VmFlags:", ref flags @ ..] => {
+                        usage.excluded |= flags.iter().any(|f| excluded.contains(f));
+                        let is_device = flags.contains(&"io") || flags.contains(&"pf");
+                        if flags.contains(&"dd") && !is_device && !region.range.is_empty() {
+                            kept_from_cores.insert(region.range.start.0..region.range.end.0);
+                        }
+                    }
+                    _ => {}
                 }
-                ["VmFlags:", ref flags @ ..] => usage.excluded |= flags.iter().any(|f| excluded.contains(f)),
-                _ => {}
             }
         }
+        let pagemap = Pagemap::open(pid);
+        let areas = regions.iter().flat_map(|(region, usage)| parts(region, usage, &pagemap)).collect();
+        Self { areas, kept_from_cores }
     }
-    let pagemap = Pagemap::open(pid);
-    regions.iter().flat_map(|(region, usage)| parts(region, usage, &pagemap)).collect()
 }
 
 /// Divides a region by what a core must keep of it.

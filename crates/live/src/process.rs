@@ -10,6 +10,7 @@ use etmdb_core::{
     ThreadId,
 };
 use etmdb_image::{AddressSpace, Area};
+use rangemap::RangeSet;
 
 use crate::trace_options::{TraceOptions, TraceSetup};
 use crate::{Error, Result};
@@ -47,6 +48,12 @@ pub trait ProcessInfo {
     /// Does the same, but also with the contents of the parts that it cannot read just now.
     fn areas_of_any_protection(&mut self) -> Vec<Area> {
         self.areas()
+    }
+
+    /// Returns the addresses that it is known to have marked `MADV_DONTDUMP` at any time. On a board, those are the
+    /// marks that [`Self::areas`] has met.
+    fn kept_from_cores(&self) -> RangeSet<u64> {
+        RangeSet::new()
     }
 
     /// Returns the `siginfo_t` of the signal that has stopped `thread`, as the process would see it.

@@ -3,7 +3,9 @@
 use std::fs;
 use std::process::Command;
 
+use etmdb_capture::system_calls::Change;
 use etmdb_capture::{Entry, InputOptions, Order};
+use etmdb_core::Address;
 
 use super::recordings::Place;
 use super::{info, run};
@@ -52,6 +54,65 @@ fn a_recording_has_what_the_program_erased_unless_it_has_no_core() {
         assert!(journal.entries.iter().all(|entry| matches!(entry, Entry::Trace(_) | Entry::Stop { .. })));
         assert!(journal.facts.auxv.is_empty());
     }
+}
+
+/// Whether a recording has some text: in the file as it is, or in a snapshot or a change once that is unpacked.
+fn recording_has(place: &Place, text: &str) -> bool {
+    const PAGE: usize = 4096;
+    /// Any larger area is only a reservation.
+    const LARGEST_AREA: u64 = 64 << 20;
+    let is_in = |bytes: &[u8]| memchr::memmem::find(bytes, text.as_bytes()).is_some();
+    let is_written = |change: &Change| matches!(change, Change::Write(_, bytes) if is_in(bytes));
+    let capture = etmdb_capture::open(&place.path("out"), &InputOptions::default()).unwrap();
+    let Order::Journal(journal) = capture.order else { panic!("a recording has a journal") };
+    let is_in_entry = |entry: &Entry| match entry {
+        Entry::Syscall(call) => call.changes.iter().any(is_written),
+        Entry::Signal(delivery) => delivery.changes.iter().any(is_written),
+        Entry::Snapshot { state, .. } => {
+            let ranges = state.areas.iter().map(|area| area.range.start.0..area.range.end.0);
+            let ranges = ranges.filter(|range| range.end - range.start <= LARGEST_AREA);
+            ranges.flat_map(|range| range.step_by(PAGE)).any(|start| {
+                let mut page = [0; PAGE];
+                let length = (state.read)(Address(start), &mut page);
+                is_in(&page[..length])
+            })
+        }
+        _ => false,
+    };
+    journal.entries.iter().any(is_in_entry) || is_in(&fs::read(place.path("out")).unwrap())
+}
+
+#[test]
+fn a_recording_lacks_what_the_program_keeps_from_cores() {
+    const PLAIN: &str = "b3Nc6Hd1Jf5Gs0Ky";
+    let place = Place::new("tests/programs/values/dont_dump.c", &["-static", "-O0"]);
+    fs::write(place.path("secret"), SECRET).unwrap();
+    fs::write(place.path("plain"), PLAIN).unwrap();
+    let check = || {
+        assert!(recording_has(&place, PLAIN));
+        assert!(!recording_has(&place, &SECRET[..8]) && !recording_has(&place, &SECRET[8..]));
+        let mut gdb = place.replay();
+        gdb.run_all(&["tbreak before_marking", "reverse-continue"]);
+        gdb.expect("print plain", &[PLAIN]);
+        gdb.expect("print kept != 0", &["= 1\n"]);
+        gdb.expect_error("print *kept", &["Cannot access memory"]);
+        gdb
+    };
+
+    for arguments in [&["abort"][..], &[]] {
+        place.record(&[], arguments);
+        // Only a replay that has agreed with the next snapshot gives this cause.
+        check().expect("eval \"monitor record why %p\", kept", &["is unknown here", "MADV_DONTDUMP"]);
+    }
+
+    // Each stop brings a snapshot, and the first is from before the marks.
+    let server = Server::start("run", |etmdb| etmdb.current_dir(place.path("")).args(["--emulate", "./program"]));
+    let mut live = server.debug();
+    live.run_all(&["tbreak before_marking", "continue", "tbreak after_marking", "continue"]);
+    live.expect("monitor record save out", &["Saved the history and a core"]);
+    check();
+    live.run_all(&["tbreak before_marking", "reverse-continue"]);
+    live.expect("print kept", &[SECRET]);
 }
 
 #[test]

@@ -20,6 +20,7 @@ const PAGE: u64 = 4096;
 pub type ReadMemory<'a> = &'a mut dyn FnMut(Address, &mut [u8]) -> usize;
 
 /// All that goes into a core, except the contents of memory.
+#[derive(Clone)]
 pub struct CoreSource {
     /// Whether the process is 32-bit Arm or AArch64.
     pub class: Class,

@@ -9,6 +9,7 @@ mod draft;
 mod epoch;
 mod manifest;
 mod read;
+mod redaction;
 #[cfg(test)]
 mod tests;
 mod values;

@@ -122,6 +122,7 @@ fn recording(has_core: bool) -> Recording {
         end: None,
         core: has_core.then_some(core),
         core_memory: Some(read),
+        kept_from_cores: [].into(),
     }
 }
 
@@ -288,5 +289,48 @@ fn the_newest_epochs_that_fit_are_saved() {
         let (journal, notes) = reopen(&bytes);
         assert!(notes.contains(&format!("lacks the oldest {} of its 4", 4 - saved)) && !notes.contains("damaged"));
         assert_eq!(lost_pages(&journal), whole(EPOCHS - saved as u64..EPOCHS));
+    }
+}
+
+#[test]
+fn memory_that_is_kept_from_cores_is_unknown_at_all_times() {
+    // The first is written by calls and signals, and changes between snapshots. The second is always the same.
+    let (changing, constant) = (HEAP.start..HEAP.start + 3 * PAGE, HEAP.start + 40 * PAGE..HEAP.start + 41 * PAGE);
+    let (untouched, moved) = (UNTOUCHED.start..UNTOUCHED.start + PAGE, 0x30_0000..0x30_0000 + PAGE);
+    for has_core in [true, false] {
+        let kept_from_cores = [changing.clone(), constant.clone(), untouched.clone(), moved.clone()].into();
+        let bytes = save(&Recording { kept_from_cores, ..recording(has_core) }, u64::MAX).0;
+        let (journal, notes) = reopen(&bytes);
+        assert_eq!(notes, "");
+
+        // `PASSING` is not marked itself, but it moves to where the mark is.
+        let hidden = [changing.start, changing.start + PAGE, changing.start + 2 * PAGE, constant.start, PASSING.start];
+        let is_in_file = |secret: &[u8]| bytes.windows(16).any(|window| *window == secret[..16]);
+        for epoch in 0..=EPOCHS {
+            let pages = hidden.iter().filter_map(|&start| page(epoch, start)).filter(|page| page[..16] != [0; 16]);
+            assert!(!pages.chain([noise(epoch + 100, 16), noise(epoch, 16)]).any(|secret| is_in_file(&secret)));
+        }
+        assert!(is_in_file(&page(0, constant.end).unwrap()), "the search must find what is saved");
+
+        let lost = |epoch| {
+            let pages = hidden.into_iter().chain([untouched.start]);
+            (epoch, Vec::from_iter(pages.filter(|&start| page(epoch, start).is_some())))
+        };
+        assert_eq!(lost_pages(&journal), Vec::from_iter((0..EPOCHS).map(lost)));
+        let [_, Entry::Syscall(call), _, Entry::Signal(delivery), ..] = &journal.entries[..] else {
+            panic!("the events are lost")
+        };
+        let forget = |range| Change::Forget(range, Doubt::KeptFromCores);
+        let rest = Change::Write(changing.end, Bytes::from(noise(100, 70_000)).slice(3 * PAGE as usize..));
+        assert!(call.changes[..3] == [forget(changing.clone()), rest, forget(PASSING)]);
+        assert_eq!(delivery.changes, [forget(HEAP.start + 8..HEAP.start + 24)]);
+
+        let core = open(&bytes, &InputOptions::default()).unwrap().core;
+        assert_eq!(core.is_some(), has_core);
+        if let Some(core) = core {
+            let known = |start| core.read(Address(start), &mut [0; 8], &etmdb_image::AddressSpace::new([]));
+            assert_eq!(hidden.map(known), [0; 5]);
+            assert_eq!([untouched.start, untouched.end, changing.end, constant.end].map(known), [0, 8, 8, 8]);
+        }
     }
 }

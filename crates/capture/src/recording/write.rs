@@ -17,6 +17,7 @@ use super::code_table::{CodeTable, FIRST_IMAGE, LOOSE_CODE, PERF_DATA, SYSROOT, 
 use super::destination::{Destination, OnProgress, SaveError};
 use super::epoch::{Epoch, SavedArea};
 use super::manifest::{self, Hex, Manifest};
+use super::redaction::Redaction;
 use super::values::{Shortfall, append_core, append_epochs};
 use crate::core_file::{CoreSource, ReadMemory};
 use crate::journal::{Entry, Journal};
@@ -45,6 +46,8 @@ pub struct Recording {
     pub core: Option<CoreSource>,
     /// Reads the core's memory as far as it can. That needs no turn of the process's own thread, and is far quicker.
     pub core_memory: Option<Box<StateReader>>,
+    /// The addresses that have ever been marked `MADV_DONTDUMP`. Nothing that they have held is saved.
+    pub kept_from_cores: RangeSet<u64>,
 }
 
 impl Recording {
@@ -61,8 +64,10 @@ impl Recording {
     }
 
     pub(super) fn write(&self, out: &mut (impl Write + Seek), read: ReadMemory<'_>) -> io::Result<Option<Shortfall>> {
+        let redaction = Redaction::new(&self.kept_from_cores, &self.journal);
+        let journal = redaction.journal(&self.journal);
+        let epochs = Epoch::all_in(&journal);
         // What matters most comes first, in case the disk is short or a copy is cut.
-        let epochs = Epoch::all_in(&self.journal);
         let mut buffered = BufWriter::with_capacity(BUFFER, &mut *out);
         let images = self.write_path(&mut buffered, epochs.len())?;
         buffered.seek(SeekFrom::Current(-(END.len() as i64)))?;
@@ -71,7 +76,7 @@ impl Recording {
             if done < buffer.len() { done + read(address + done as u64, &mut buffer[done..]) } else { done }
         };
         let in_core = match &self.core {
-            Some(core) => append_core(&mut buffered, core, &mut read, epochs.last())?,
+            Some(core) => append_core(&mut buffered, &redaction.core(core), &mut read, epochs.last())?,
             None => RangeSet::new(),
         };
         buffered.into_inner().map_err(io::IntoInnerError::into_error)?;

@@ -25,6 +25,8 @@ pub enum Doubt {
     ThreadExit,
     /// The kernel writes it with no call, as for asynchronous I/O and restartable sequences.
     Asynchronous,
+    /// A recording leaves it out, because the program has marked it `MADV_DONTDUMP`.
+    KeptFromCores,
 }
 
 /// One change to memory.

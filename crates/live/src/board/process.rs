@@ -14,6 +14,7 @@ use etmdb_core::{
 };
 use etmdb_decode::isa::{Isa, P0Options, it_before};
 use etmdb_image::{AddressSpace, Area, Module};
+use rangemap::RangeSet;
 
 use super::collector::TraceCollector;
 use super::error::BoardError;
@@ -26,6 +27,7 @@ use super::start_error::BoardStartError;
 use super::trace::Pmu;
 use super::wakeup::Wakeup;
 use super::{files, start, task};
+use crate::areas::{Listing, Selection};
 use crate::process::{Control, ProcessInfo, Tracing};
 use crate::trace_options::{TraceOptions, TraceSetup};
 use crate::{Result, link_map};
@@ -42,6 +44,8 @@ pub struct Board {
     architecture: Architecture,
     /// Whether the debugger hears of an exec, and so asks for the registers' layout again.
     reports_events: bool,
+    /// The addresses that any listing of its memory has shown to be marked `MADV_DONTDUMP`.
+    kept_from_cores: RangeSet<u64>,
 }
 
 impl Board {
@@ -81,6 +85,7 @@ impl Board {
             detached: false,
             architecture: Architecture::Arm,
             reports_events: false,
+            kept_from_cores: RangeSet::new(),
         };
         board.order(TraceeRequest::StopAll)?;
         if board.ptracer.process.threads.is_empty() {
@@ -173,7 +178,13 @@ impl ProcessInfo for Board {
     }
 
     fn areas(&mut self) -> Vec<Area> {
-        crate::areas::areas(self.live_thread().0)
+        let listing = Listing::read(self.live_thread().0, Selection::Readable);
+        self.kept_from_cores.extend(listing.kept_from_cores);
+        listing.areas
+    }
+
+    fn kept_from_cores(&self) -> RangeSet<u64> {
+        self.kept_from_cores.clone()
     }
 
     fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {

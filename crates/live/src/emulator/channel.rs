@@ -38,6 +38,7 @@ pub enum PluginEvent {
     Protect { range: Range<Address>, protection: ProtFlags },
     Remap { from: Range<Address>, to: Range<Address> },
     Break(Address),
+    DontDump(Range<Address>),
     Map { range: Range<Address>, offset: u64, descriptor: u32, executable: bool },
 }
 
@@ -283,6 +284,7 @@ impl RingReader<'_> {
             },
             REMAP => PluginEvent::Remap { from: self.pages(), to: self.pages() },
             BREAK => PluginEvent::Break(Address(self.long())),
+            DONT_DUMP => PluginEvent::DontDump(self.pages()),
             MAP => PluginEvent::Map {
                 range: self.pages(),
                 offset: self.long(),

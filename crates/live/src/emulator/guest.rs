@@ -9,7 +9,7 @@ use super::memory::GuestMemory;
 use super::program::Program;
 use super::scheduler::Scheduler;
 use crate::Result;
-use crate::areas::{Selection, selected_areas};
+use crate::areas::{Listing, Selection};
 
 /// How far the program is through its life.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,7 +64,7 @@ impl Guest {
         let architecture = self.program.target.architecture;
         let scheduler = self.debugged()?;
         Ok(GuestMemory::read(
-            selected_areas(scheduler.holder().0, selection),
+            Listing::read(scheduler.holder().0, selection).areas,
             selection,
             &mut scheduler.stub,
             &code,

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use etmdb_core::Address;
 use nix::sys::mman::ProtFlags;
-use rangemap::RangeMap;
+use rangemap::{RangeMap, RangeSet};
 
-/// The outcome of the program's calls to `mmap`, `mprotect`, `mremap`, `munmap` and `brk`.
+/// The outcome of the program's calls to `mmap`, `mprotect`, `mremap`, `munmap`, `madvise` and `brk`.
 #[derive(Default)]
 pub struct Mappings {
     /// The pages that it has mapped or protected itself. QEMU never maps them executable, and takes write permission
@@ -14,6 +14,10 @@ pub struct Mappings {
     pub protections: RangeMap<Address, ProtFlags>,
     /// The addresses of the heap, from the first program break to the latest.
     pub heap: Option<Range<Address>>,
+    /// The addresses that have ever been marked `MADV_DONTDUMP`.
+    pub kept_from_cores: RangeSet<u64>,
+    /// Those whose mark `mremap` would take along. `MADV_DODUMP` is ignored, since the marked bytes are still there.
+    marked: RangeSet<Address>,
 }
 
 impl Mappings {
@@ -26,16 +30,29 @@ impl Mappings {
 
     pub fn unmap(&mut self, range: Range<Address>) {
         if !range.is_empty() {
-            self.protections.remove(range);
+            self.protections.remove(range.clone());
+            self.marked.remove(range);
         }
     }
 
     pub fn remap(&mut self, from: Range<Address>, to: Range<Address>) {
         let protection = self.protections.get(&from.start).copied();
+        // With an old length of zero, the call shows a shared mapping again.
+        let is_marked = self.marked.contains(&from.start) || self.marked.overlaps(&from);
         self.unmap(from);
-        match protection {
-            Some(protection) => self.protect(to, protection),
-            None => self.unmap(to),
+        self.unmap(to.clone());
+        if let Some(protection) = protection {
+            self.protect(to.clone(), protection);
+        }
+        if is_marked {
+            self.keep_from_cores(to);
+        }
+    }
+
+    pub fn keep_from_cores(&mut self, range: Range<Address>) {
+        if !range.is_empty() {
+            self.kept_from_cores.insert(range.start.0..range.end.0);
+            self.marked.insert(range);
         }
     }
 

@@ -18,6 +18,7 @@ use etmdb_core::{
 };
 use etmdb_image::auxv::Auxv;
 use etmdb_image::{AddressSpace, Area};
+use rangemap::RangeSet;
 
 use super::code::GuestCode;
 use super::epochs::Pause;
@@ -221,6 +222,10 @@ impl ProcessInfo for Emulator {
 
     fn areas_of_any_protection(&mut self) -> Vec<Area> {
         self.guest.memory_of(Selection::Mapped).map(|memory| memory.areas).unwrap_or_default()
+    }
+
+    fn kept_from_cores(&self) -> RangeSet<u64> {
+        self.guest.scheduler.recorder.mappings.kept_from_cores.clone()
     }
 
     fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {

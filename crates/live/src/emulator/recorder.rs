@@ -231,6 +231,7 @@ impl Recorder {
                 self.mappings.protect(range, protection);
             }
             PluginEvent::Break(address) => self.mappings.note_break(address),
+            PluginEvent::DontDump(range) => self.mappings.keep_from_cores(range),
             PluginEvent::Map { range, offset, descriptor, executable } => {
                 self.map(range, offset, descriptor, executable)
             }

@@ -23,6 +23,7 @@ int64_t aarch32_system_call(int64_t number) {
     case ARM_NR_SCHED_YIELD: return NR_SCHED_YIELD;
     case ARM_NR_NANOSLEEP: return NR_NANOSLEEP;
     case ARM_NR_MREMAP: return NR_MREMAP;
+    case ARM_NR_MADVISE: return NR_MADVISE;
     case ARM_NR_POLL: case ARM_NR_PPOLL: case ARM_NR_PPOLL_TIME64: return NR_PPOLL;
     case ARM_NR_MMAP2: return NR_MMAP;
     case ARM_NR_FUTEX: case ARM_NR_FUTEX_TIME64: return NR_FUTEX;

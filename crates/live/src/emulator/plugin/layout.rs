@@ -88,6 +88,8 @@ layout! {
     REMAP: u32 = 0x8000_000a;
     /// The program has asked for its break or moved it. Operand: the 64-bit break.
     BREAK: u32 = 0x8000_000b;
+    /// A range has been marked MADV_DONTDUMP. Operands: 64-bit address and length.
+    DONT_DUMP: u32 = 0x8000_000c;
     /// The most bytes that a copy has. For more, the plugin waits while etmdb reads them.
     LONGEST_COPY: usize = 1 << 18;
     /// The address of the kernel's helpers for 32-bit programs.

@@ -266,6 +266,18 @@ static void report_break(uint64_t address) {
     publish();
 }
 
+/* Reports MADV_DONTDUMP, which QEMU does not pass on. A call that fails at a hole has still marked the rest. */
+static void report_advice(void) {
+    enum { PAGE = 4096 };
+    if ((uint32_t)arguments[2] != MADV_DONTDUMP || arguments[0] % PAGE != 0)
+        return;
+    reserve(5);
+    put(DONT_DUMP);
+    put64(untagged(arguments[0]));
+    put64(arguments[1]);
+    publish();
+}
+
 static void report_mmap(uint64_t address) {
     uint64_t length = arguments[1], flags = arguments[3];
     bool executable = arguments[2] & PROT_EXEC;
@@ -353,6 +365,8 @@ static void on_system_return(CALLBACK_PARAMETERS(unsigned cpu, int64_t number, i
 
     if (!failed)
         report_mappings(number, is_32_bit ? (uint32_t)result : (uint64_t)result);
+    if (number == NR_MADVISE)
+        report_advice();
     if (!is_32_bit && number != PARK)
         report_return(number, result, failed);
 

@@ -98,6 +98,7 @@ impl Run {
             end: Some(self.end),
             core: None,
             core_memory: None,
+            kept_from_cores: self.process.kept_from_cores(),
         };
         let shortfall = recording.save(&Destination::new(path).unwrap(), &mut |_, _| 0, &mut |_| Ok(())).unwrap();
         assert!(shortfall.is_none(), "there is no room for the whole recording");
