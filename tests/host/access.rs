@@ -182,6 +182,7 @@ fn unsafe_code_is_allowed_only_where_the_system_is_called_or_memory_mapped() {
         "crates/live/src/board/sys.rs",
         "crates/live/src/board/trace/event/ring.rs",
         "crates/live/src/emulator/channel.rs",
+        "crates/live/src/emulator/file_copies.rs",
         "crates/live/src/emulator/qemu.rs",
     ];
     assert_eq!(files, allowed.map(|name| root.join(name)));

@@ -118,7 +118,7 @@ fn a_completed_table_still_says_where_registers_were_saved() {
 #[test]
 fn an_unknown_x29_that_gdb_needs_is_announced() {
     let program = Program::build("presumed.c", &["-O0", "-static"]);
-    let mut gdb = record(&program, &[]).debug();
+    let mut gdb = record(&program, &["--values", "off"]).debug();
     gdb.run("break *framed + 12");
     gdb.expect("reverse-continue", &["x29 is artificial here: it is not known", "framed ("]);
     gdb.expect("monitor info record", &["x29 is artificial here"]);

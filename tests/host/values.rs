@@ -33,7 +33,7 @@ impl Corruption {
     /// Serves a run from only its trace and a core.
     fn replay(&self, how: &str, rounds: &str) -> Server {
         let mut record = etmdb();
-        record.args(["record", "--emulate", "-o"]).arg(self.file("saved")).arg(self.file("program"));
+        record.args(["record", "--emulate", "--values", "off", "-o"]).arg(self.file("saved")).arg(self.file("program"));
         support::run(record.args([how, rounds]));
         Server::replay(&self.file("saved"))
     }

@@ -19,7 +19,7 @@ fn before_the_store(program: &Program) -> Session {
 
 #[test]
 fn the_script_names_the_instruction_and_the_cause_for_an_expression() {
-    let program = Program::build("../values/losses", &["-O0"]);
+    let program = Program::build("../values/losses.c", &["-O0"]);
     let mut gdb = before_the_store(&program);
     gdb.load_script();
     gdb.expect("record why kept", &["is known here"]);
@@ -36,7 +36,7 @@ fn the_script_names_the_instruction_and_the_cause_for_an_expression() {
 
 #[test]
 fn the_server_takes_a_register_or_an_address() {
-    let program = Program::build("../values/losses", &["-O0"]);
+    let program = Program::build("../values/losses.c", &["-O0"]);
     let mut gdb = before_the_store(&program);
     gdb.expect("monitor record why x0", &["x0 is unknown here", "losses.c:18"]);
     gdb.expect("monitor record why", &["x0 is unknown here", "losses.c:18"]);

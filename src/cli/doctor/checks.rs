@@ -230,9 +230,10 @@ mod tests {
                 fs::set_permissions(&path, Permissions::from_mode(0o700))?;
                 Ok(Box::new(Emulator::launch(path.as_os_str(), &[], None, false)?))
             };
+            // With values, the emulator's sink would be drained, and never wrap.
+            let options = TraceOptions { values_off: true, ..TraceOptions::default() };
             // No machine has these CPUs, so the threads' affinity is left alone.
-            let checker =
-                Checker { launch: &launch, options: TraceOptions::default(), cpus: Cpus([9000, 9001].into()) };
+            let checker = Checker { launch: &launch, options, cpus: Cpus([9000, 9001].into()) };
             for check in Check::ON_ANY_CPU {
                 let outcome = checker.check(check).outcome;
                 assert!(matches!(outcome, Outcome::Passed(_)), "{class:?}, {check:?}: {outcome:?}");

@@ -46,7 +46,8 @@ end";
 fn going_to_a_calls_number_puts_gdb_in_that_call_under_those_that_enclose_it() {
     for name in ["jumps.c", "throws.cpp"] {
         let program = Program::build(name, &["-O0", "-static"]);
-        let recording = record(&program, &["--on-signal", "ABRT"], &["run"]);
+        // With values, GDB would also find the callers of a coroutine, which the trace does not show.
+        let recording = record(&program, &["--on-signal", "ABRT", "--values", "off"], &["run"]);
         let mut gdb = Server::replay(&recording).debug();
         gdb.load_script();
         gdb.run("python import etmdb");

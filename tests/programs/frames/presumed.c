@@ -1,4 +1,4 @@
-/* A callee overwrites its saved x29 with a number that no recording has. Its caller survives that. */
+/* A callee overwrites its saved x29 with a number that neither the trace nor the core has. Its caller survives that. */
 
 #include <unistd.h>
 

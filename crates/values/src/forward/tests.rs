@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use capstone::prelude::{BuildsCapstone, Capstone, arch};
 use etmdb_core::Address;
 use etmdb_image::AddressSpace;
 use proptest::prelude::*;
@@ -42,10 +43,18 @@ fn random_registers(random: &mut TestRng) -> RegisterFile<KnownBits> {
     file
 }
 
-/// Returns any instruction, often with one register in several places.
-fn random_opcode(random: &mut TestRng) -> u32 {
-    let opcode = random.next_u32();
-    if random.next_u32().is_multiple_of(2) { opcode & !0x001e_03de } else { opcode }
+/// Returns any instruction that Capstone knows, often with one register in several places.
+fn random_opcode(random: &mut TestRng, disassembler: &Capstone) -> u32 {
+    loop {
+        let opcode = random.next_u32() & if random.next_u32().is_multiple_of(2) { !0x001e_03de } else { u32::MAX };
+        if !disassembler.disasm_count(&opcode.to_le_bytes(), 0, 1).unwrap().is_empty() {
+            return opcode;
+        }
+    }
+}
+
+fn disassembler() -> Capstone {
+    Capstone::new().arm64().mode(arch::arm64::ArchMode::Arm).build().unwrap()
 }
 
 /// Runs an instruction on the partial machine, and returns where it goes if that is known.
@@ -75,13 +84,13 @@ fn twin_memories(random: &mut TestRng) -> [Memory; 2] {
 
 #[test]
 fn a_block_does_what_the_partial_machine_does_even_if_it_stops_halfway() {
-    let random = &mut TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+    let (random, disassembler) = (&mut TestRng::deterministic_rng(RngAlgorithm::ChaCha), disassembler());
     let (mut blocks, mut finished, mut stopped) = (BlockCache::new(0), 0, 0);
     for _ in 0..400 {
         let [mut fast_memory, mut slow_memory] = twin_memories(random);
         let mut opcodes = Vec::new();
         for _ in 0..500 {
-            let opcode = random_opcode(random);
+            let opcode = random_opcode(random, &disassembler);
             let space = AddressSpace::of_bytes(PC, opcode.to_le_bytes().to_vec());
             blocks.use_code(&space);
             let block = blocks.get(&space, PC);
@@ -109,12 +118,12 @@ fn a_block_does_what_the_partial_machine_does_even_if_it_stops_halfway() {
 
 #[test]
 fn what_is_known_from_partly_known_registers_is_true() {
-    let random = &mut TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+    let (random, disassembler) = (&mut TestRng::deterministic_rng(RngAlgorithm::ChaCha), disassembler());
     let mut recovered = 0;
     for _ in 0..200 {
         let [mut whole_memory, mut partial_memory] = twin_memories(random);
         for _ in 0..100 {
-            let (opcode, file) = (random_opcode(random), random_registers(random));
+            let (opcode, file) = (random_opcode(random, &disassembler), random_registers(random));
             let hidden = file.map(|bits| match random.next_u32() % 4 {
                 0 => bits.within(!(0xff << (random.next_u32() % 57))),
                 _ => bits,
