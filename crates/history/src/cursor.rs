@@ -63,10 +63,16 @@ pub struct Cursor {
     blocks: BlockCache,
     /// The decoded segments, with the most recently used last.
     windows: Vec<(Option<Arc<Segment>>, Window)>,
+    keeps_one_window: bool,
 }
 
 impl Cursor {
     const WINDOWS: usize = 4;
+
+    /// Returns a cursor that keeps only the last window, for a reader that seldom goes back.
+    pub fn sequential() -> Self {
+        Self { keeps_one_window: true, ..Self::default() }
+    }
 
     /// Returns the slice's runs, and the offset in them of its first instruction.
     fn runs(&mut self, slice: &Slice) -> (&[WindowRun], u64) {
@@ -75,11 +81,14 @@ impl Cursor {
             self.windows.iter().position(|(key, _)| key.as_ref().zip(segment).is_some_and(|(a, b)| Arc::ptr_eq(a, b)));
         let window = match cached {
             Some(index) => self.windows.remove(index),
-            None => (segment.cloned(), Window::decode(&slice.origin, &mut self.blocks)),
+            None => {
+                // A window can take tens of megabytes, which cost more to get from the system than to fill.
+                let is_full = self.windows.len() == if self.keeps_one_window { 1 } else { Self::WINDOWS };
+                let mut window = if is_full { self.windows.remove(0).1 } else { Window::default() };
+                window.decode(&slice.origin, &mut self.blocks);
+                (segment.cloned(), window)
+            }
         };
-        if self.windows.len() == Self::WINDOWS {
-            self.windows.remove(0);
-        }
         let index = self.windows.len();
         self.windows.push(window);
         self.windows[index].1.of(slice)

@@ -32,13 +32,13 @@ impl WindowRun {
 pub(super) struct Window(Vec<WindowRun>);
 
 impl Window {
-    pub fn decode(origin: &Origin, blocks: &mut BlockCache) -> Self {
-        let mut window = Self::default();
+    /// Replaces its runs with those of an origin.
+    pub fn decode(&mut self, origin: &Origin, blocks: &mut BlockCache) {
+        self.0.clear();
         match origin {
-            Origin::Trace(segment, _) => segment.decode(blocks, &mut window),
-            Origin::Emulated(run) => window.run(run, false),
+            Origin::Trace(segment, _) => segment.decode(blocks, self),
+            Origin::Emulated(run) => self.run(run, false),
         }
-        window
     }
 
     /// Returns the runs of a slice of this window, and the offset at which the slice starts.

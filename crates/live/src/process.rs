@@ -147,7 +147,7 @@ pub struct EpochLength {
 
 impl EpochLength {
     /// How many instructions an ordinary epoch has.
-    pub const INSTRUCTIONS: u64 = 50_000_000;
+    pub const INSTRUCTIONS: u64 = 20_000_000;
 }
 
 /// Records the trace of a process.

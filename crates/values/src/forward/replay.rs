@@ -31,7 +31,7 @@ pub struct Workspace {
 
 impl Workspace {
     pub fn new(signature_bits: u64) -> Self {
-        Self { blocks: BlockCache::new(signature_bits), path: Cursor::default(), stacks: Cursor::default() }
+        Self { blocks: BlockCache::new(signature_bits), path: Cursor::sequential(), stacks: Cursor::sequential() }
     }
 }
 

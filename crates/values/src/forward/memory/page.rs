@@ -7,8 +7,8 @@ use crate::forward::loss::Loss;
 /// The size of a page, whatever the kernel's.
 pub const PAGE: usize = 4096;
 const WORDS: usize = PAGE / 8;
-/// The bit of a word's mark that says that it is guarded. The eight below it say which of its bytes are unknown.
-const GUARDED: u16 = 1 << 8;
+/// A word's mark has a bit for each byte that is unknown, and from this bit up, one for each that is guarded.
+const GUARDED: usize = 8;
 
 /// A byte, or why it is not known.
 pub type Byte = Result<u8, Loss>;
@@ -16,7 +16,7 @@ pub type Byte = Result<u8, Loss>;
 #[derive(Clone)]
 pub struct Page {
     bytes: [u8; PAGE],
-    /// A mark for each word, which is zero if a micro-operation may access it.
+    /// A mark for each word, which is zero if a micro-operation may access all of it.
     marks: [u16; WORDS],
     /// The loss of each word's unknown bytes.
     losses: Option<Box<[Loss; WORDS]>>,
@@ -25,14 +25,22 @@ pub struct Page {
 impl Page {
     pub const ZERO: Self = Self { bytes: [0; PAGE], marks: [0; WORDS], losses: None };
 
-    /// Returns `N` bytes, unless they pass the end of the page, or lie in a word that is guarded or partly unknown.
+    /// Returns `N` bytes, unless they pass the end of the page, or any is guarded or unknown.
     #[inline(always)]
     pub fn plain<const N: usize>(&mut self, offset: usize) -> Option<&mut [u8; N]> {
         let last = offset + N - 1;
-        if last >= PAGE || self.marks[offset / 8] | self.marks[last / 8] != 0 {
+        if last >= PAGE || self.marks[offset / 8] | self.marks[last / 8] != 0 && self.is_marked(offset..last + 1) {
             return None;
         }
         self.bytes[offset..].first_chunk_mut()
+    }
+
+    /// Whether any of up to eight bytes is guarded or unknown.
+    #[cold]
+    fn is_marked(&self, part: Range<usize>) -> bool {
+        let bytes = |word: usize| self.marks.get(word).map_or(0, |mark| (mark | mark >> GUARDED) & 0xff);
+        let marked = bytes(part.start / 8) | bytes(part.start / 8 + 1) << 8;
+        marked >> (part.start % 8) & ((1 << part.len()) - 1) != 0
     }
 
     pub fn get(&self, offset: usize) -> Byte {
@@ -73,16 +81,16 @@ impl Page {
     }
 
     pub fn is_guarded(&self, offset: usize) -> bool {
-        self.marks[offset / 8] & GUARDED != 0
+        self.marks[offset / 8] >> (GUARDED + offset % 8) & 1 == 1
     }
 
-    /// Guards the words that hold these parts, and no others.
+    /// Guards these parts, and no others.
     pub fn set_guards(&mut self, parts: impl Iterator<Item = Range<usize>>) {
         for mark in &mut self.marks {
-            *mark &= !GUARDED;
+            *mark &= (1 << GUARDED) - 1;
         }
-        for word in parts.flat_map(|part| part.start / 8..part.end.div_ceil(8)) {
-            self.marks[word] |= GUARDED;
+        for offset in parts.flatten() {
+            self.marks[offset / 8] |= 1 << (GUARDED + offset % 8);
         }
     }
 

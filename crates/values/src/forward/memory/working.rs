@@ -261,7 +261,7 @@ fn tlb_index(page: u64) -> usize {
     (page / PAGE as u64) as usize % TLB_ENTRIES
 }
 
-/// Marks the words of a page that micro-operations must leave alone.
+/// Marks the bytes of a page that micro-operations must leave alone.
 fn guard(page: &mut Page, start: u64, guards: &Guards, watcher: &Watcher) {
     let range = page_range(start);
     let guarded = guards.overlapping(&range).chain(watcher.ranges.iter().map(|watched| &watched.range));
