@@ -58,6 +58,7 @@ fn of_cause(cause: Cause) -> (&'static str, &'static str) {
             ("a system call that had not returned may have been writing it", "It is known again after the call.")
         }
         Cause::CallNotLogged => ("the log lacks the system call before it", STOP_LATER),
+        Cause::TooMuchWritten => ("more than 2 GiB had been written since the last snapshot", STOP_LATER),
         Cause::UnseenWrite => (
             "it comes from memory that the next snapshot shows to have been written with no store or system call",
             KEEP_PRIVATE,

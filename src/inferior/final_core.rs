@@ -56,7 +56,9 @@ pub fn before_exit(process: &dyn Process, journal: &Journal, name: String) -> Op
         _ => false,
     })?;
     threads[..=exiting].rotate_right(1);
-    let (auxv, areas) = (journal.facts.auxv.clone(), last.areas.clone());
+    // A snapshot lacks shared memory, which other tools would then show as zeros.
+    let areas = last.areas.iter().filter(|area| !area.shared).cloned().collect();
+    let auxv = journal.facts.auxv.clone();
     let core = CoreSource { class, pid: process.id(), name, threads, signal: None, signal_info: None, auxv, areas };
     Some((core, Box::new(move |address, buffer| (last.read)(address, buffer))))
 }

@@ -115,6 +115,7 @@ macro_rules! calls {
 calls! {
     setlocale: "",
     signal: "handled",
+    two_signals: "handled",
     readv: "hello",
     recvmsg: "hello",
     getsockopt: "\\001",

@@ -22,6 +22,7 @@ fn the_script_names_the_instruction_and_the_cause_for_an_expression() {
     let program = Program::build("../values/losses.c", &["-O0"]);
     let mut gdb = before_the_store(&program);
     gdb.load_script();
+    gdb.run("frame function main");
     gdb.expect("record why kept", &["is known here"]);
     gdb.expect("record why started", &["is unknown here", " in main at ", "losses.c:15", "such as a timer"]);
     let copied = ["is unknown here", " in main at ", "losses.c:18", "shared with other processes"];

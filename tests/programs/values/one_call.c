@@ -21,6 +21,16 @@ static void handle(int number) {
     strcpy(text, "handled");
 }
 
+/* Lets two signals with one handler in at once, so that the second comes before the handler's first instruction. */
+static int take_two_signals(void) {
+    sigset_t all, before;
+    sigfillset(&all);
+    signal(SIGURG, handle);
+    signal(SIGWINCH, handle);
+    sigprocmask(SIG_BLOCK, &all, &before);
+    return raise(SIGURG) == 0 && raise(SIGWINCH) == 0 && sigprocmask(SIG_SETMASK, &before, NULL) == 0;
+}
+
 /* Returns whether the call worked. */
 static int call(const char *name, int socket) {
     struct iovec parts[] = {{text, 2}, {text + 2, 3}};
@@ -30,6 +40,8 @@ static int call(const char *name, int socket) {
         return setlocale(LC_ALL, "C.UTF-8") != NULL;
     if (!strcmp(name, "signal"))
         return signal(SIGUSR1, handle) != SIG_ERR && raise(SIGUSR1) == 0;
+    if (!strcmp(name, "two_signals"))
+        return take_two_signals();
     if (!strcmp(name, "readv"))
         return readv(socket, parts, 2) == 5;
     if (!strcmp(name, "recvmsg"))

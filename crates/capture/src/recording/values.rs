@@ -60,13 +60,17 @@ pub fn append_epochs(
 ) -> io::Result<Option<Shortfall>> {
     out.write_all(&END)?;
     let (mut newer, mut next_extents) = (Newer::Core(in_core), RangeSet::new());
+    // A journal has one copy of a file however often it is mapped, so its own bound does not limit these bytes.
+    let mut mapped_room = 2 << 30;
     for (number, epoch) in epochs.iter().enumerate().rev() {
         // Each takes the place of the archive's end, and brings a new one. So there is always room to go back.
         let start = out.seek(SeekFrom::Current(-(END.len() as i64)))?;
         let mut buffered = BufWriter::with_capacity(BUFFER, &mut *out);
         let name = format!("{EPOCHS}{number}");
-        let result = append(&mut buffered, &name, |out| epoch.write(out, number, &newer, &next_extents, images))
-            .and_then(|extents| buffered.write_all(&END).and_then(|()| buffered.flush()).map(|()| extents));
+        let result = append(&mut buffered, &name, |out| {
+            epoch.write(out, number, &newer, &next_extents, images, &mut mapped_room)
+        })
+        .and_then(|extents| buffered.write_all(&END).and_then(|()| buffered.flush()).map(|()| extents));
         // What could not be written must not be tried again.
         drop(buffered.into_parts());
         match result {

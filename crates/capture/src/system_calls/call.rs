@@ -29,6 +29,9 @@ impl Call {
     /// `ERESTARTSYS`, which no program sees.
     pub const RESTARTED: u64 = -512_i64 as u64;
 
+    /// The largest mapping of a file whose clean pages are copied.
+    pub const LARGEST_FILE_COPY: u64 = 256 << 20;
+
     /// The size from which a recorder keeps the bytes of a mapped file in a file too, or shares them with the code.
     pub const FILE_BACKED_FROM: usize = 64 << 10;
 

@@ -53,6 +53,8 @@ pub enum Pause {
 pub struct Epochs {
     current: Option<Epoch>,
     pub pause: Pause,
+    /// Whether a system call of this epoch has made memory unknown.
+    is_snapshot_wanted: bool,
     /// A breakpoint of our own, on an SVC that may end the process.
     exit_breakpoint: Option<Address>,
 }
@@ -62,19 +64,21 @@ impl Epochs {
     pub fn begin(&mut self, length: Option<EpochLength>, recorder: &Recorder, channel: &PluginChannel) {
         let first_instruction = recorder.model().map_or(0, Model::time);
         self.current = length.map(|length| Epoch { length, start: Instant::now(), first_instruction, is_over: false });
+        self.is_snapshot_wanted = false;
         channel.set_pause(false);
         channel.set_stops_before_exit(length.is_some());
     }
 
-    /// Asks the plugin for a stop if the epoch is long enough, or a system call has made memory unknown.
+    /// Asks the plugin for a stop if the epoch is long enough. It needs no instructions if memory has become unknown.
     pub fn check_length(&mut self, recorder: &mut Recorder, channel: &PluginChannel) {
-        let is_wanted = recorder.take_wants_snapshot();
+        self.is_snapshot_wanted |= recorder.take_wants_snapshot();
         let (Some(epoch), Some(model)) = (&mut self.current, recorder.model()) else { return };
         let EpochLength { instructions, duration, bytes } = epoch.length;
-        let is_long = model.time() - epoch.first_instruction >= instructions && epoch.start.elapsed() >= duration;
+        let is_due = self.is_snapshot_wanted || model.time() - epoch.first_instruction >= instructions;
+        let is_long = is_due && epoch.start.elapsed() >= duration;
         let calls = recorder.kernel.bytes();
         let is_large = calls >= CALL_BYTES.min(bytes) || model.needs_draining(bytes.saturating_sub(calls));
-        if !epoch.is_over && (is_long || is_large || is_wanted) {
+        if !epoch.is_over && (is_long || is_large) {
             epoch.is_over = true;
             channel.set_pause(true);
         }

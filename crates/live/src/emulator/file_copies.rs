@@ -12,8 +12,6 @@ use bytes::Bytes;
 use etmdb_capture::system_calls::Call;
 use memmap2::Mmap;
 
-/// The most bytes of one mapping that are copied, and the most that all the temporary files hold.
-const LARGEST_COPY: u64 = 256 << 20;
 const ALL_COPIES: u64 = 1 << 30;
 /// How many copies are kept for a program that maps the same part again.
 const CACHED: usize = 64;
@@ -47,7 +45,7 @@ impl<Version: Eq + Hash> FileCopies<Version> {
         if self.cache.len() >= CACHED || !self.has_room(length) {
             self.cache.clear();
         }
-        if length > LARGEST_COPY || !self.has_room(length) {
+        if length > Call::LARGEST_FILE_COPY || !self.has_room(length) {
             return None;
         }
         let bytes = self.copy_to_file(file, length).ok()?;

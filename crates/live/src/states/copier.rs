@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use etmdb_capture::ProcessState;
+use etmdb_capture::system_calls::Call;
 use etmdb_core::Address;
 use etmdb_core::aarch64::SP;
 use etmdb_image::{Area, CoreContents};
@@ -113,6 +114,11 @@ impl Copier {
                 backdrops.insert(range.clone(), Backdrop::File(file, offset.wrapping_sub(range.start)));
                 let written = pagemap.runs(area.range.clone(), Pages::Private, 1);
                 wanted.extend(written.into_iter().map(|run| run.start.0..run.end.0));
+            } else if area.file.is_some() && range.end - range.start > Call::LARGEST_FILE_COPY {
+                for run in pagemap.runs(area.range.clone(), Pages::Private, 1) {
+                    backdrops.insert(run.start.0..run.end.0, Backdrop::Zero);
+                    wanted.insert(run.start.0..run.end.0);
+                }
             } else {
                 backdrops.insert(range.clone(), Backdrop::Zero);
                 wanted.insert(range);

@@ -8,7 +8,7 @@ use rangemap::{RangeMap, RangeSet};
 
 use super::epoch::{Epoch, Sources};
 use super::loss::Cause;
-use super::memory::{PageCount, WatchedRange};
+use super::memory::{PAGE, PageCount, WatchedRange, page_range};
 use super::process::Checkpoint;
 use super::replay::{Replay, Workspace};
 use crate::path::{Moment, is_svc};
@@ -84,9 +84,9 @@ fn unseen_writes(replay: &mut Replay) -> RangeSet<u64> {
     let Some(arrival) = &replay.epoch.arrival else { return RangeSet::new() };
     let touched = replay.memory.touched.clone();
     let contents = replay.memory.contents();
-    let pages = touched.into_iter().flat_map(|range| range.step_by(4096));
-    let differences = pages.flat_map(|page| contents.differences(page..page + 4096, arrival));
-    differences.map(|address| address & !7..(address & !7) + 8).collect()
+    let pages = touched.into_iter().flat_map(|range| range.step_by(PAGE));
+    let differences = pages.flat_map(|page| contents.differences(page_range(page), arrival));
+    differences.map(|address| address & !7..(address & !7).saturating_add(8)).collect()
 }
 
 /// Whether the registers of a finished replay are those of the next snapshot.

@@ -16,7 +16,7 @@ use super::memory::{Memory, PendingOutputs, Source};
 use super::partial::join;
 use super::process::{Thread, Threads, written_by};
 use super::registers::RegisterSet;
-use super::signal_frame::SignalFrame;
+use super::signal_frame::{SignalFrame, interrupts_at_once};
 use crate::algebra::{KnownBits, Word};
 use crate::evidence::Evidence;
 use crate::path::Moment;
@@ -113,8 +113,17 @@ impl<'a> Kernel<'a> {
         let Some(call) = logged else {
             let loss = self.loss(Cause::CallNotLogged);
             self.thread.registers.set(Reg::x(0), Partial::lost(loss));
-            self.memory.note_access(self.moment, &EVERYWHERE, Watch::Write, false);
-            return self.memory.overwrite(EVERYWHERE, &Source::Lost(loss));
+            // The snapshot says what a call may write that began before it.
+            let is_older = self.epoch.log.counts.get(&id) == Some(&self.thread.count);
+            let outputs = match pending {
+                Some(pending) if is_older => pending.ranges,
+                _ => [EVERYWHERE].into(),
+            };
+            for range in outputs {
+                self.memory.note_access(self.moment, &range, Watch::Write, false);
+                self.memory.overwrite(range, &Source::Lost(loss));
+            }
+            return;
         };
         let is_restarted = call.result == Call::RESTARTED;
         self.thread.registers.set(Reg::x(0), Partial::of(if is_restarted { call.arguments[0] } else { call.result }));
@@ -122,6 +131,8 @@ impl<'a> Kernel<'a> {
         if let Some(PendingOutputs { contested, .. }) = pending {
             self.apply(&call.changes);
             for range in contested {
+                // The call's write counts at its SVC, but may have come after that of another thread.
+                self.memory.note_access(self.moment, &range, Watch::Write, false);
                 self.memory.overwrite(range, &Source::Lost(self.loss(Cause::CallInProgress)));
             }
         }
@@ -145,7 +156,18 @@ impl<'a> Kernel<'a> {
 
     /// Returns how many of those it takes to come to a handler at `pc`.
     pub fn deliveries_to(&self, pc: Address) -> Option<usize> {
-        self.next_deliveries().position(|delivery| delivery.registers.get_u64(PC) == Some(pc.0)).map(|index| index + 1)
+        let (mut found, mut previous) = (None, None);
+        for (count, delivery) in (1..).zip(self.next_deliveries()) {
+            // Signals that are pending together may share a handler, which then first runs for the last of them.
+            if found.is_some() && !previous.is_some_and(|previous| interrupts_at_once(delivery, previous)) {
+                break;
+            }
+            if delivery.registers.get_u64(PC) == Some(pc.0) {
+                found = Some(count);
+            }
+            previous = Some(delivery);
+        }
+        found
     }
 
     /// Starts the next `count` handlers, one inside the other.
@@ -206,7 +228,10 @@ impl<'a> Kernel<'a> {
             child.registers.set(Reg::TPIDR, tls);
         }
         if let Some(id) = id {
-            child.set_count(0, &self.evidence.syscalls);
+            // The log counts on from an earlier thread with the same ID.
+            let earlier = self.others.named.get(&id).map(|earlier| earlier.count);
+            let count = earlier.or(self.epoch.log.counts.get(&id).copied()).unwrap_or(0);
+            child.set_count(count, &self.evidence.syscalls);
             self.others.named.insert(id, Arc::new(child));
         } else {
             self.others.unnamed = Some(Arc::new(child));

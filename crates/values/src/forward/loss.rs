@@ -24,6 +24,8 @@ pub enum Cause {
     CallInProgress,
     /// The log lacks a system call.
     CallNotLogged,
+    /// Its epoch wrote more memory than a replay keeps.
+    TooMuchWritten,
     /// The next snapshot shows that something wrote it which the trace and the log do not show.
     UnseenWrite,
     /// The replay of its epoch disagrees with the trace, the log or the next snapshot.

@@ -66,6 +66,7 @@ impl Replay {
             self.with_thread(sources, turn.thread, |runner| runner.run_turn(workspace, &turn));
         }
         self.moment = target;
+        self.memory.keep_within_limit(target);
     }
 
     /// Applies what the kernel did just before the next instruction.

@@ -1,7 +1,8 @@
 //! Reads a thread's registers from the frame that Linux builds for a signal handler.
 
-use etmdb_core::Registers;
-use etmdb_core::aarch64::CPSR;
+use etmdb_capture::Delivery;
+use etmdb_capture::system_calls::Change;
+use etmdb_core::{Registers, aarch64};
 
 use super::loss::{Cause, Loss, Partial};
 use super::memory::Memory;
@@ -23,6 +24,20 @@ const SVE_MAGIC: u64 = 0x5356_4501;
 const EXTRA_MAGIC: u64 = 0x4558_5401;
 /// A frame has fewer records than this.
 const MOST_RECORDS: usize = 32;
+
+/// Whether a signal came before the first instruction of the handler of the `previous` one.
+pub fn interrupts_at_once(delivery: &Delivery, previous: &Delivery) -> bool {
+    let saved = |offset: u64| {
+        let address = delivery.registers.get_u64(aarch64::SP)?.wrapping_add(offset);
+        delivery.changes.iter().find_map(|change| {
+            let Change::Write(start, bytes) = change else { return None };
+            let word = bytes.get(usize::try_from(address.checked_sub(*start)?).ok()?..)?.first_chunk()?;
+            Some(u64::from_le_bytes(*word))
+        })
+    };
+    [saved(PC), saved(GENERAL + 31 * 8)]
+        == [aarch64::PC, aarch64::SP].map(|register| previous.registers.get_u64(register))
+}
 
 pub struct SignalFrame<'a> {
     pub memory: &'a mut Memory,
@@ -54,7 +69,7 @@ impl SignalFrame<'_> {
         let pstate = self.read(self.start.wrapping_add(PSTATE), 4);
         let mut saved = Registers::default();
         if let Some(pstate) = pstate.constant() {
-            saved.set(CPSR, pstate);
+            saved.set(aarch64::CPSR, pstate);
         }
         let file = to_register_file(&saved);
         for register in [Reg::NZCV, Reg::PSTATE] {

@@ -265,7 +265,7 @@ impl Values {
             return SearchProgress::Reached(to);
         }
         let nearest = if to < from { from - 1 } else { from };
-        self.search_replay(histories, thread, (from, to), watched)
+        self.search_replay(histories, thread, (from, to), watched, suspects)
             .or_else(|| {
                 self.inference(histories, thread, nearest).search(histories, thread, (from, to), watched, suspects)
             })
@@ -279,6 +279,7 @@ impl Values {
         thread: ThreadId,
         (from, to): (Position, Position),
         watched: &[Watched],
+        suspects: &mut Suspects,
     ) -> Option<SearchProgress> {
         let mut ranges = Vec::new();
         for &Watched { location, length, watch } in watched {
@@ -303,8 +304,17 @@ impl Values {
                 Some(SearchProgress::Hit(position(moment)?, index))
             }
             Searched::Found(Finding { moment, hit: None }) => {
-                let short = position(moment)? + u64::from(direction == Direction::Backward);
-                (short != from).then_some(SearchProgress::Reached(short))
+                let suspect = position(moment)?;
+                let (short, beyond) = if to < from { (suspect + 1, suspect) } else { (suspect, suspect + 1) };
+                if short != from {
+                    return Some(SearchProgress::Reached(short));
+                }
+                // Once the replay has lost all memory, inference may know more than it.
+                if engine.at(sources, moment, true)?.ok()?.loss_of_all_memory().is_some() {
+                    return None;
+                }
+                suspects.add(thread, suspect, self.cursor.pc(histories.get(thread)?, suspect)?);
+                Some(SearchProgress::Reached(beyond))
             }
             Searched::Unknown => None,
         }

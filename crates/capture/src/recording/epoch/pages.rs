@@ -12,6 +12,7 @@ use super::blocks::BlockWriter;
 use super::index::{Contents, Span};
 use crate::recording::code_table::FIRST_IMAGE;
 use crate::state::ProcessState;
+use crate::system_calls::Call;
 
 pub const PAGE: usize = 4096;
 /// A larger area that a core leaves out, and that has no file, is only a reservation. It is not read.
@@ -59,16 +60,14 @@ pub fn extents(
     let mut list = ExtentList { next, data, extents: Vec::new() };
     for area in &state.areas {
         let range = addresses(area);
+        let image = area.file.as_ref().and_then(|(path, _)| images.iter().rposition(|image| image.path == *path));
+        let largest = if area.file.is_some() { Call::LARGEST_FILE_COPY } else { LARGEST_EXCLUDED };
         if area.keep == CoreContents::Zero {
             let contents = if read(state, range.start, &mut [0]) == 1 { Contents::Zero } else { Contents::Unknown };
             list.push(range, contents);
-        } else if area.keep == CoreContents::Nothing
-            && area.file.is_none()
-            && range.end - range.start > LARGEST_EXCLUDED
-        {
+        } else if area.keep != CoreContents::All && image.is_none() && range.end - range.start > largest {
             list.push(range, Contents::Unknown);
         } else if !range.is_empty() {
-            let image = area.file.as_ref().and_then(|(path, _)| images.iter().rposition(|image| image.path == *path));
             let file = image.map(|index| (FIRST_IMAGE + index, &images[index].bytes[..]));
             for part in unchanged.gaps(&range) {
                 list.compare(state, area, file, part)?;

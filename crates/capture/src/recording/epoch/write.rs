@@ -13,7 +13,8 @@ use super::pages::{self, Newer, PAGE};
 use crate::journal::{Entry, Journal};
 use crate::recording::code_table::FIRST_IMAGE;
 use crate::state::{LogState, ProcessState};
-use crate::system_calls::Change;
+use crate::system_calls::number::MMAP;
+use crate::system_calls::{Change, Doubt};
 
 /// A snapshot, and the system calls and signals from there to the next. Only the first epoch may lack a snapshot.
 pub struct Epoch<'a> {
@@ -39,6 +40,8 @@ impl<'a> Epoch<'a> {
     }
 
     /// Writes the member's contents. Returns the addresses of its extents, which are `next_extents` for the one before.
+    ///
+    /// The bytes of mapped files that it stores come out of `mapped_room`, and are left out once that is used up.
     pub fn write(
         &self,
         out: &mut dyn Write,
@@ -46,6 +49,7 @@ impl<'a> Epoch<'a> {
         newer: &Newer<'_>,
         next_extents: &RangeSet<u64>,
         images: &[Arc<Image>],
+        mapped_room: &mut u64,
     ) -> io::Result<RangeSet<u64>> {
         let mut data = BlockWriter::new(out);
         let snapshot = self.snapshot.map(|state| snapshot(state, newer, images, &mut data)).transpose()?;
@@ -59,14 +63,20 @@ impl<'a> Epoch<'a> {
                     arguments: call.arguments,
                     result: call.result,
                     is_overlapped: call.is_overlapped,
-                    changes: changes(&call.changes, call.arguments[5], images, &mut data)?,
+                    changes: changes(
+                        &call.changes,
+                        call.arguments[5],
+                        images,
+                        (call.number == MMAP).then_some(&mut *mapped_room),
+                        &mut data,
+                    )?,
                 }),
                 Entry::Signal(delivery) => events.push(Event::Signal {
                     thread: delivery.thread.0,
                     ordinal: delivery.ordinal,
                     signal: delivery.signal,
                     registers: RegisterList::of(&delivery.registers),
-                    changes: changes(&delivery.changes, 0, &[], &mut data)?,
+                    changes: changes(&delivery.changes, 0, &[], None, &mut data)?,
                 }),
                 _ => {}
             }
@@ -114,10 +124,13 @@ fn log(LogState { counts, calls_in_progress, volatile }: &LogState) -> index::Lo
 }
 
 /// Returns changes as they are saved, and writes their bytes. Any that `mmap` took from an image start at `offset`.
+///
+/// If there is a `room`, it limits the bytes that are written.
 fn changes(
     changes: &[Change],
     offset: u64,
     images: &[Arc<Image>],
+    mut room: Option<&mut u64>,
     data: &mut BlockWriter<'_>,
 ) -> io::Result<Vec<index::Change>> {
     let mut saved = Vec::new();
@@ -129,8 +142,14 @@ fn changes(
                     saved.push(index::Change::WriteFile { span: Span { start, length: length as u64 }, file, offset });
                     (start, rest) = (start + length as u64, &rest[length..]);
                 }
-                if !rest.is_empty() {
-                    saved.push(index::Change::Write(Span { start, length: rest.len() as u64 }));
+                let length = rest.len() as u64;
+                if room.as_deref().is_some_and(|&room| room < length) {
+                    saved.push(index::Change::Forget(Span { start, length }, DoubtName::of(Doubt::NotLogged)));
+                } else if length > 0 {
+                    if let Some(room) = &mut room {
+                        **room -= length;
+                    }
+                    saved.push(index::Change::Write(Span { start, length }));
                     data.push(rest)?;
                 }
             }

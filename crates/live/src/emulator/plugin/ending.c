@@ -4,10 +4,6 @@
  * The stub can read registers only while a thread is in it, and a call to exit_group cannot be put off once it has been
  * made. So the thread is stopped when code that looks like such a call is translated, which is just before it runs.
  */
-#include <signal.h>
-#include <sys/uio.h>
-#include <unistd.h>
-
 #include "plugin.h"
 
 enum { PAGE = 4096, SVC = (int)0xd4000001, FURTHEST_MOVE = 8, MOST_SITES = 64 };
@@ -46,17 +42,15 @@ void ending_note_block(uint64_t address, const uint32_t *last) {
     }
 }
 
-void ending_note_action(uint64_t signal, void *action) {
+void ending_note_action(uint64_t signal, uint64_t action) {
     enum { GUEST_SIG_DFL = 0 };
-    struct {
-        uint64_t handler, flags;
-    } new;
-    struct iovec local = {&new, sizeof new}, guest = {action, sizeof new};
-    if (signal - 1 >= 64 || process_vm_readv(getpid(), &local, 1, &guest, 1, 0) != sizeof new)
+    uint64_t handler;
+    if (signal - 1 >= 64 || read_guest(action, &handler, sizeof handler) != sizeof handler)
         return;
     _Atomic uint32_t *word = &shared[HANDLED + (signal - 1) / 32];
     uint32_t bit = 1u << (signal - 1) % 32;
-    if (new.handler != GUEST_SIG_DFL && !(new.flags & SA_RESETHAND))
+    /* A handler for one signal only counts too. A snapshot before each would let the next come before it is set again. */
+    if (handler != GUEST_SIG_DFL)
         *word |= bit;
     else
         *word &= ~bit;

@@ -32,7 +32,7 @@ layout! {
     STOPS_BEFORE_EXIT: usize = 89;
     /// Two words: the address of that SVC.
     EXIT_SITE: usize = 90;
-    /// Two words: a bit for each signal that the program ignores or has a lasting handler for, from signal 1 on.
+    /// Two words: a bit for each signal that the program ignores or has set a handler for, from signal 1 on.
     HANDLED: usize = 92;
     /// How many bytes have been sent to the stub, and how many it has sent. Each is a futex.
     TO_STUB_COUNT: usize = 96;

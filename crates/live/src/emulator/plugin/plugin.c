@@ -226,7 +226,7 @@ static void on_system_call(CALLBACK_PARAMETERS(unsigned cpu, int64_t number, uin
     if (!is_32_bit && number != PARK)
         report_call(number);
     if (number == NR_RT_SIGACTION && x1)
-        ending_note_action(x0, (void *)(uintptr_t)(guest_base + x1));
+        ending_note_action(x0, x1);
     if (number == NR_EXIT || number == NR_EXIT_GROUP)
         report_exit(number == NR_EXIT_GROUP);
     turn_call(kind_of_call(number, x0));

@@ -40,7 +40,7 @@ uint32_t aarch32_isa(const struct block *, const uint16_t *code);
 /* Stops the thread before a new A64 block that may end the process. `last` is its last instruction, at `address`. */
 void ending_note_block(uint64_t address, const uint32_t *last);
 /* Notes whether the program survives a signal from now on. `action` is the host's address of its new sigaction. */
-void ending_note_action(uint64_t signal, void *action);
+void ending_note_action(uint64_t signal, uint64_t action);
 
 /* plans.c */
 

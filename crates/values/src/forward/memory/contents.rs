@@ -110,6 +110,10 @@ impl Contents {
         if let Some(Source::Lost(loss)) = self.sources.get(&address) { Some(*loss) } else { None }
     }
 
+    pub(super) fn written_pages(&self) -> usize {
+        self.pages.len()
+    }
+
     /// Copies the page at `start`.
     pub(super) fn copy_page(&self, start: u64, page: &mut Page) {
         if let Some(own) = self.pages.get(&start) {

@@ -10,5 +10,5 @@ mod working;
 
 pub use self::contents::{Contents, PageCount, Source};
 pub use self::guards::{Finding, PendingOutputs, WatchedRange};
-pub use self::page::Byte;
+pub use self::page::{Byte, PAGE, page_range};
 pub use self::working::{Memory, UNTAGGED};

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use etmdb_capture::EVERYWHERE;
 use etmdb_capture::system_calls::Doubt;
 use etmdb_core::Watch;
 use rangemap::RangeSet;
@@ -19,6 +20,8 @@ pub const UNTAGGED: u64 = ones(56);
 const TLB_ENTRIES: usize = 4096;
 /// How many pages are worked on at once. They take 40 MiB.
 const MOST_FRAMES: usize = 8192;
+/// How many written pages are kept, which is 2 GiB of the process's memory.
+const MOST_WRITTEN: usize = 1 << 19;
 /// No page has this address.
 const NO_PAGE: u64 = 1;
 
@@ -156,6 +159,13 @@ impl Memory {
         if !whole.is_empty() {
             self.discard(whole.clone());
             self.contents.replace(whole, source.clone());
+        }
+    }
+
+    /// Forgets everything if more has been written than is kept.
+    pub fn keep_within_limit(&mut self, moment: Moment) {
+        if self.contents.written_pages() > MOST_WRITTEN {
+            self.overwrite(EVERYWHERE, &Source::Lost(Loss { moment, cause: Cause::TooMuchWritten }));
         }
     }
 
