@@ -63,6 +63,8 @@ fn it_does_not_wait_for_a_long_run_to_be_decoded_and_none_of_that_is_lost() {
     let mut gdb = interrupted_before_decoding(&program);
     gdb.run("tbreak turn");
     gdb.expect("reverse-continue", &["turn (number=8000000)"]);
+    let info = gdb.run("monitor info record");
+    let last_turn = info.lines().find(|line| line.contains("At instruction ")).unwrap();
     drop(gdb);
 
     interrupted_before_decoding(&program).expect("monitor info record", &["(0 gaps)"]);
@@ -76,5 +78,7 @@ fn it_does_not_wait_for_a_long_run_to_be_decoded_and_none_of_that_is_lost() {
     std::fs::write(&flag, "").unwrap();
     gdb.expect("continue", &["exited normally"]);
     gdb.run("tbreak turn");
-    gdb.expect("reverse-continue", &["turn (number=8000000)"]);
+    // With values off, nothing is left to work out the number from. The place is the same in every run.
+    gdb.expect("reverse-continue", &["turn (number="]);
+    gdb.expect("monitor info record", &["(0 gaps)", last_turn]);
 }
