@@ -108,6 +108,10 @@ impl HistoryReader {
         let mut registers = to_register_file(&process.threads[&thread]);
         let calls = process.log.as_ref().map(|log| log.counts.get(&thread).copied().unwrap_or(0));
         registers[Reg::SYSCALL_COUNT.index()] = calls.map_or(KnownBits::UNKNOWN, KnownBits::exactly);
+        // A real kernel may report bits that the core lacks, as Linux does SSBS before a program's first instruction.
+        if process.log.is_none() {
+            registers[Reg::PSTATE.index()] = KnownBits::UNKNOWN;
+        }
         // A thread that is still in a system call does not have its result.
         if self.follows_system_call(history, position)
             && (process.threads.len() > 1 || !self.is_at_pc(history, position, &process.threads[&thread]))
