@@ -219,7 +219,10 @@ impl Scheduler {
 
     /// Empties the ring into the recorder. Returns how many words it held.
     fn drain(&mut self) -> Result<u32> {
-        let words = self.channel.drain(|event| self.recorder.handle(event));
+        let words = self.channel.drain(
+            #[inline(always)]
+            |event| self.recorder.handle(event),
+        );
         self.recorder.flush();
         words.map_err(|CorruptRing| EmulatorError::CorruptRing.into())
     }

@@ -64,7 +64,10 @@ impl CircularBuffer {
         for (end, code) in self.ends.drain(..) {
             let loss = std::mem::take(&mut self.wrapped).then_some(Loss::Wrapped);
             let mut bytes = if loss.is_some() { BARRIER.to_vec() } else { Vec::new() };
-            bytes.extend(self.frames.drain(..(end - self.removed) as usize));
+            let length = (end - self.removed) as usize;
+            bytes.reserve_exact(length);
+            bytes.extend_from_slice(&self.frames.make_contiguous()[..length]);
+            self.frames.drain(..length);
             self.removed = end;
             let (framing, tracers) = (Framing::Frames, self.tracers.clone());
             chunks.push(Chunk { bytes: bytes.into(), framing, tracers, code: Arc::new(code), thread: None, loss });
