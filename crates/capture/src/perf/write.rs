@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use bytes::BufMut;
+use bytes::{BufMut, Bytes};
 use etmdb_core::ThreadId;
 use etmdb_decode::{Chunk, Framing, Loss, Protocol};
 use etmdb_image::Module;
@@ -16,8 +16,13 @@ const ATTR_SIZE: u32 = 128;
 /// The offset of the records: after the header, one event ID, and one attribute with the place of its IDs.
 const DATA: usize = 104 + 8 + ATTR_SIZE as usize + 16;
 
-/// A perf.data that is being built in memory.
+/// A perf.data that is being built in memory. It shares the trace with the chunks, since that may be most of ours.
 pub struct PerfWriter {
+    /// What follows the header, up to the last trace.
+    pieces: Vec<Bytes>,
+    /// The offset of the end of those.
+    length: usize,
+    /// The records since.
     bytes: Vec<u8>,
     pid: u32,
     /// The number of each thread's ring, and how much it has delivered.
@@ -32,8 +37,15 @@ impl PerfWriter {
     ///
     /// perf has room for one setting of each tracer, so that is the one in the last of `chunks` to use it.
     pub fn new<'a>(pid: u32, chunks: impl Iterator<Item = &'a Chunk>) -> Self {
-        let mut writer =
-            Self { bytes: vec![0; DATA], pid, rings: BTreeMap::new(), named: BTreeSet::new(), index: Vec::new() };
+        let mut writer = Self {
+            pieces: Vec::new(),
+            length: DATA,
+            bytes: Vec::new(),
+            pid,
+            rings: BTreeMap::new(),
+            named: BTreeSet::new(),
+            index: Vec::new(),
+        };
         let tracers: BTreeMap<_, _> =
             chunks.flat_map(|chunk| chunk.tracers.iter().map(|t| (t.id, t.protocol))).collect();
         let mut info = vec![abi::PERF_AUXTRACE_CS_ETM.into(), 1, u64::from(PMU) << 32 | tracers.len() as u64, 0];
@@ -106,19 +118,21 @@ impl PerfWriter {
         }
         if size > 0 {
             self.event(abi::PERF_RECORD_AUX, 0, thread, encode_words(&[offset, size, format.into()]));
-            self.index.push(self.bytes.len() as u64);
+            self.index.push(self.position() as u64);
             let place = [padded, offset, 0, u64::from(thread.0) << 32 | u64::from(ring), u32::MAX.into()];
             self.record(abi::PERF_RECORD_AUXTRACE, 0, &encode_words(&place));
         }
-        let start = self.bytes.len();
-        self.bytes.put_slice(&chunk.bytes);
+        let start = self.position();
+        self.pieces.extend([std::mem::take(&mut self.bytes).into(), chunk.bytes.clone()]);
+        self.length = start + chunk.bytes.len();
         self.bytes.put_slice(filler);
-        self.bytes.resize(start + padded as usize, 0);
-        start..start + chunk.bytes.len()
+        self.bytes.put_bytes(0, (padded - size) as usize);
+        start..self.length
     }
 
-    pub fn finish(mut self) -> Vec<u8> {
-        let end = self.bytes.len() as u64;
+    /// Returns the file, in pieces.
+    pub fn finish(mut self) -> Vec<Bytes> {
+        let end = self.position() as u64;
         // Without this index, perf ignores the AUX records.
         let index: Vec<u64> = self.index.iter().flat_map(|&place| [place, 48]).collect();
         self.bytes.extend(encode_words(&[end + 16, 8 + 8 * index.len() as u64, self.index.len() as u64]));
@@ -128,14 +142,20 @@ impl PerfWriter {
         let sections = [104, attr_entry, 112, attr_entry, DATA as u64, end - DATA as u64, 0, 0];
         let sample_type = abi::PERF_SAMPLE_IP | abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_IDENTIFIER;
         let event = [u64::from(ATTR_SIZE) << 32 | u64::from(PMU), 0, 1, sample_type, 0];
-        let mut head = &mut self.bytes[..DATA];
+        let mut head = Vec::new();
         head.put_slice(abi::PERF_MAGIC);
         head.put_slice(&encode_words(
             &[&sections[..], &[1 << abi::HEADER_AUXTRACE, 0, 0, 0, EVENT_ID], &event].concat(),
         ));
         head.put_u64_le(Flag::SampleIdAll.bit() | Flag::ExcludeKernel.bit());
-        self.bytes[DATA - 16..DATA].copy_from_slice(&encode_words(&[104, 8]));
-        self.bytes
+        head.resize(DATA - 16, 0);
+        head.put_slice(&encode_words(&[104, 8]));
+        [head.into()].into_iter().chain(self.pieces).chain([self.bytes.into()]).collect()
+    }
+
+    /// Returns the offset in the file of the next record.
+    fn position(&self) -> usize {
+        self.length + self.bytes.len()
     }
 
     fn task(&self, thread: ThreadId) -> u64 {

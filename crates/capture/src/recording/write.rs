@@ -1,12 +1,12 @@
 //! Turns a journal into a manifest and the files that it refers to, and archives them.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, BufWriter, Seek, SeekFrom, Write};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use etmdb_core::{Address, Library, Stop, StopReason, ThreadId};
 use etmdb_decode::{BlockCache, Chunk, Framing, Loss, Protocol, Tracer};
 use etmdb_image::{Image, Module};
@@ -163,15 +163,20 @@ impl Recording {
         }
 
         let links = self.links(&code, &members);
-        let mut files: Vec<(String, Option<String>, Bytes)> =
-            vec![("perf.data".into(), None, perf.finish().into()), ("code".into(), None, code.loose.into())];
+        let mut files: Vec<(String, Option<String>, Vec<Bytes>)> =
+            vec![("perf.data".into(), None, perf.finish()), ("code".into(), None, vec![code.loose.into()])];
         let images = code.images.iter().zip(members);
-        files
-            .extend(images.map(|(image, name)| (name, Some(image.path.to_string_lossy().into()), image.bytes.clone())));
-        for (member, path, bytes) in &files {
+        files.extend(
+            images.map(|(image, name)| (name, Some(image.path.to_string_lossy().into()), vec![image.bytes.clone()])),
+        );
+        for (member, path, pieces) in &files {
+            let mut hasher = crc32fast::Hasher::new();
+            for piece in pieces {
+                hasher.update(piece);
+            }
             manifest.files.push(manifest::File {
                 member: member.clone(),
-                crc32: crc32fast::hash(bytes),
+                crc32: hasher.finalize(),
                 path: path.clone(),
             });
         }
@@ -185,8 +190,9 @@ impl Recording {
 
         let mut archive = tar::Builder::new(out);
         archive.append_data(&mut header(manifest.len() as u64), MANIFEST, &manifest[..])?;
-        for (member, _, bytes) in &files {
-            archive.append_data(&mut header(bytes.len() as u64), member, &bytes[..])?;
+        for (member, _, pieces) in files {
+            let size = pieces.iter().map(|piece| piece.len() as u64).sum();
+            archive.append_data(&mut header(size), member, Pieces(pieces.into()))?;
         }
         for (name, target) in links {
             let mut header = header(0);
@@ -252,6 +258,16 @@ impl Recording {
             library.path.is_absolute().then(|| (name, members[code.module_files[index]].clone()))
         };
         self.libraries.iter().filter_map(link).collect()
+    }
+}
+
+/// Reads some pieces as one file.
+struct Pieces(VecDeque<Bytes>);
+
+impl Read for Pieces {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.0.pop_front_if(|piece| piece.is_empty()).is_some() {}
+        self.0.front_mut().map_or(Ok(0), |piece| piece.reader().read(buffer))
     }
 }
 
