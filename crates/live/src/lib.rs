@@ -21,6 +21,7 @@ mod cpus;
 mod emulator;
 mod error;
 mod exited_threads;
+mod file_version;
 mod inherited;
 pub mod link_map;
 mod maps;
@@ -37,5 +38,5 @@ pub use emulator::{Emulator, EmulatorError, EmulatorStartError, QemuProblem, Qem
 pub use error::{Error, Result};
 pub use inherited::note_ignored_signals;
 pub use process::{Control, EpochLength, Process, ProcessInfo, Tracing};
-pub use states::{Copier, current_state};
+pub use states::{Copier, WriteTracker, current_state};
 pub use trace_options::{Mode, Scope, TraceOptions, TraceSetup};

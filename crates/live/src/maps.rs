@@ -3,12 +3,16 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use etmdb_core::Address;
+use linux_raw_sys::general::{PAGE_IS_PRESENT, PAGE_IS_SWAPPED, page_region, pm_scan_arg};
+use nix::errno::Errno;
 use nix::unistd::{SysconfVar, sysconf};
+use rustix::ioctl::{Opcode, opcode};
 
 /// What a mapping shows.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -108,15 +112,58 @@ impl Pagemap {
         /// How much memory the page map is read for at once.
         const WINDOW: u64 = 1 << 30;
         let mut runs: Vec<Range<Address>> = Vec::new();
+        let mut add = |pages: Range<Address>| match runs.last_mut() {
+            Some(run) if pages.start - run.end < gap => run.end = pages.end,
+            _ => runs.push(pages),
+        };
+        if which == Pages::Populated
+            && let Ok(found) = self.scan(range.start.0..range.end.0, 0, 0)
+        {
+            for (run, _) in found {
+                add(Address(run.start)..Address(run.end).min(range.end));
+            }
+            return runs;
+        }
         for start in (range.start.0..range.end.0).step_by(WINDOW as usize).map(Address) {
             for page in self.select(start..range.end.min(start + WINDOW), which) {
-                match runs.last_mut() {
-                    Some(run) if page.start - run.end < gap => run.end = page.end,
-                    _ => runs.push(page),
-                }
+                add(page);
             }
         }
         runs
+    }
+
+    /// Returns the runs of populated pages, each with those of the `categories` that it is in. It needs Linux 6.7, and
+    /// the `flags` are those of its `PAGEMAP_SCAN`.
+    #[allow(unsafe_code)]
+    pub fn scan(&self, mut range: Range<u64>, flags: u32, categories: u32) -> nix::Result<Vec<(Range<u64>, u64)>> {
+        const PAGEMAP_SCAN: Opcode = opcode::read_write::<pm_scan_arg>(b'f', 16);
+        let file = self.0.as_ref().ok_or(Errno::EBADF)?;
+        // The scan of a process that has died finds no pages, where a read fails.
+        let check_alive = || file.read_exact_at(&mut [0; 8], 0).map_err(|_| Errno::ESRCH);
+        check_alive()?;
+        let (mut runs, mut batch) = (Vec::new(), [page_region { start: 0, end: 0, categories: 0 }; 256]);
+        while !range.is_empty() {
+            let mut request = pm_scan_arg {
+                size: size_of::<pm_scan_arg>() as u64,
+                flags: flags.into(),
+                start: range.start,
+                end: range.end,
+                walk_end: 0,
+                vec: batch.as_mut_ptr() as usize as u64,
+                vec_len: batch.len() as u64,
+                max_pages: 0,
+                category_inverted: 0,
+                category_mask: 0,
+                category_anyof_mask: (PAGE_IS_PRESENT | PAGE_IS_SWAPPED).into(),
+                return_mask: (PAGE_IS_PRESENT | PAGE_IS_SWAPPED | categories).into(),
+            };
+            // SAFETY: the kernel writes only to the request, and to as many regions as `batch` has.
+            let count = Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), PAGEMAP_SCAN as _, &raw mut request) })?;
+            let found = &batch[..count as usize];
+            runs.extend(found.iter().map(|run| (run.start..run.end, run.categories & u64::from(categories))));
+            range.start = if found.len() == batch.len() { found[found.len() - 1].end } else { range.end };
+        }
+        check_alive().map(|()| runs)
     }
 
     /// Returns the pages of `range` that are of one kind. Where the kernel does not say, it returns every page, which

@@ -12,6 +12,7 @@ use etmdb_core::{
 use etmdb_image::{AddressSpace, Area};
 use rangemap::RangeSet;
 
+use crate::states::WriteTracker;
 use crate::trace_options::{TraceOptions, TraceSetup};
 use crate::{Error, Result};
 
@@ -189,6 +190,11 @@ pub trait Tracing {
 
     /// Returns where the log of system calls and signals stands, if there is one.
     fn log_state(&self) -> Option<LogState> {
+        None
+    }
+
+    /// Returns the kernel's record of the pages that the process writes. With none, a snapshot reads them all.
+    fn write_tracker(&mut self) -> Option<&mut WriteTracker> {
         None
     }
 

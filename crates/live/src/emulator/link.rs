@@ -2,13 +2,15 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::fd::RawFd;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use rustix::thread::futex::{self, Flags, Timespec};
 
 use super::channel::{
-    CONNECTED, FROM_STUB, FROM_STUB_COUNT, HEAD, LINK_BYTES, SharedMemory, TAIL, TO_STUB, TO_STUB_COUNT, WAITING,
+    CONNECTED, FROM_STUB, FROM_STUB_COUNT, HEAD, LINK_BYTES, SharedMemory, TAIL, TO_STUB, TO_STUB_COUNT, USERFAULTFD,
+    WAITING,
 };
 
 /// How long a stub that owes an answer may be silent before it has failed.
@@ -33,6 +35,11 @@ impl Link {
     /// Whether the stub has started. No other method may be called until it has.
     pub fn is_connected(&self) -> bool {
         self.memory.words()[CONNECTED].load(Ordering::SeqCst) != 0
+    }
+
+    /// Returns the number of a userfaultfd in QEMU, if it could make one. It is open until the first packet is sent.
+    pub fn userfaultfd(&self) -> Option<RawFd> {
+        RawFd::try_from(self.memory.words()[USERFAULTFD].load(Ordering::SeqCst)).ok()
     }
 
     /// Whether QEMU has ended, or another program has replaced it.

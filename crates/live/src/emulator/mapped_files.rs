@@ -16,16 +16,12 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use rangemap::{RangeMap, RangeSet};
 
 use super::file_copies::FileCopies;
+use crate::file_version::{FileIdentity, FileVersion, age, is_fresh};
 
 /// The most files that are kept open. Any more count as changing.
 const MOST_FILES: usize = 512;
 /// A store through another process's mapping changes a file's time only once after each writeback.
 const WRITEBACK_PERIOD: Duration = Duration::from_secs(60);
-
-/// A file's device and inode.
-type Identity = (u64, u64);
-/// A file's size and time of modification.
-type Stamp = (u64, i64, i64);
 
 /// How a file is mapped.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,8 +45,8 @@ pub struct FileMapping<'a> {
 struct MappedFile {
     /// The open file, which a new file of the same name does not replace.
     handle: File,
-    /// Its stamp when it was last mapped.
-    stamp: Stamp,
+    /// Its version when it was last mapped.
+    version: FileVersion,
     /// What shows a write, if the file was so new that one may leave its time the same.
     watch: Option<WatchDescriptor>,
     is_code: bool,
@@ -66,13 +62,13 @@ pub struct ChangedFiles {
 
 /// The files that are mapped.
 pub struct MappedFiles {
-    mappings: RangeMap<u64, (Identity, Sharing)>,
-    files: HashMap<Identity, MappedFile>,
+    mappings: RangeMap<u64, (FileIdentity, Sharing)>,
+    files: HashMap<FileIdentity, MappedFile>,
     /// The files to which a child may have inherited a writable mapping.
-    inherited: HashSet<Identity>,
+    inherited: HashSet<FileIdentity>,
     changed: ChangedFiles,
     writes: WriteWatch,
-    copies: FileCopies<(Identity, Stamp, i64)>,
+    copies: FileCopies<(FileVersion, i64)>,
 }
 
 impl MappedFiles {
@@ -92,7 +88,7 @@ impl MappedFiles {
     }
 
     /// Returns what is known to have changed, and the mappings in `range` of the files that `has_changed` picks.
-    fn changed_with(&self, range: &Range<u64>, has_changed: impl Fn(Identity) -> bool) -> ChangedFiles {
+    fn changed_with(&self, range: &Range<u64>, has_changed: impl Fn(FileIdentity) -> bool) -> ChangedFiles {
         let mut changed = self.changed.clone();
         for (part, (identity, sharing)) in self.parts(range) {
             if sharing != Sharing::Writable && has_changed(identity) {
@@ -105,21 +101,20 @@ impl MappedFiles {
         changed
     }
 
-    fn parts(&self, range: &Range<u64>) -> Vec<(Range<u64>, (Identity, Sharing))> {
+    fn parts(&self, range: &Range<u64>) -> Vec<(Range<u64>, (FileIdentity, Sharing))> {
         let overlapping = self.mappings.overlapping(range);
         let clipped = overlapping.map(|(part, file)| (part.start.max(range.start)..part.end.min(range.end), *file));
         clipped.filter(|(part, _)| !part.is_empty()).collect()
     }
 
-    fn has_changed(&self, identity: Identity) -> bool {
+    fn has_changed(&self, identity: FileIdentity) -> bool {
         self.files.get(&identity).is_some_and(|file| {
-            file.watch.is_some_and(|watch| self.writes.has_seen(watch))
-                || !file.handle.metadata().is_ok_and(|now| stamp(&now) == file.stamp)
+            file.watch.is_some_and(|watch| self.writes.has_seen(watch)) || !file.version.is_current(&file.handle)
         })
     }
 
     /// Notes that a file may have changed under all of its mappings.
-    fn note_change(&mut self, identity: Identity) {
+    fn note_change(&mut self, identity: FileIdentity) {
         self.changed = self.changed_with(&EVERYWHERE, |other| other == identity);
     }
 
@@ -133,7 +128,7 @@ impl MappedFiles {
             }
             _ => return FileContents::Volatile(Doubt::Shared),
         };
-        let identity = (metadata.dev(), metadata.ino());
+        let identity = FileVersion::of(&metadata).identity;
         if mapping.sharing == Sharing::Writable || self.has_changed(identity) {
             self.note_change(identity);
         }
@@ -155,7 +150,7 @@ impl MappedFiles {
     }
 
     /// Starts to watch a file from its present state. Returns `None` if it cannot be watched.
-    fn watch(&mut self, mapping: &FileMapping<'_>, identity: Identity, metadata: &Metadata) -> Option<()> {
+    fn watch(&mut self, mapping: &FileMapping<'_>, identity: FileIdentity, metadata: &Metadata) -> Option<()> {
         let old = self.files.get(&identity);
         let (old_watch, is_code) =
             (old.and_then(|old| old.watch), mapping.is_code || old.is_some_and(|old| old.is_code));
@@ -167,7 +162,7 @@ impl MappedFiles {
         if let Some(old_watch) = old_watch.filter(|&old| Some(old) != watch) {
             self.writes.remove(old_watch);
         }
-        self.files.insert(identity, MappedFile { handle, stamp: stamp(metadata), watch, is_code });
+        self.files.insert(identity, MappedFile { handle, version: FileVersion::of(metadata), watch, is_code });
         Some(())
     }
 
@@ -184,7 +179,7 @@ impl MappedFiles {
             return Some(image.slice(part.start as usize..part.end as usize));
         }
         // A new file may be given an old one's inode and time of modification, but not its time of change.
-        let version = (identity, stamp(&metadata), metadata.ctime() ^ metadata.ctime_nsec() << 32);
+        let version = (FileVersion::of(&metadata), metadata.ctime() ^ metadata.ctime_nsec() << 32);
         self.copies.copy(&file.handle, (!is_fresh(&metadata)).then_some(version), part)
     }
 
@@ -232,21 +227,6 @@ impl MappedFiles {
         let writable = self.mappings.iter().filter(|(_, (_, sharing))| *sharing == Sharing::Writable);
         self.inherited.extend(writable.map(|(_, (identity, _))| *identity));
     }
-}
-
-fn stamp(file: &Metadata) -> Stamp {
-    (file.len(), file.mtime(), file.mtime_nsec())
-}
-
-/// Returns how long ago a file was written.
-fn age(file: &Metadata) -> Duration {
-    file.modified().ok().and_then(|time| time.elapsed().ok()).unwrap_or_default()
-}
-
-/// Whether the next write to a file may leave it with the same time.
-fn is_fresh(file: &Metadata) -> bool {
-    let keeps_only_seconds = file.mtime_nsec() == 0;
-    age(file) < Duration::from_millis(if keeps_only_seconds { 2020 } else { 20 })
 }
 
 /// Whether a descriptor's file exists to be shared. Stores to such a file need never change its time.

@@ -35,6 +35,7 @@ use super::setup;
 use super::start_error::EmulatorStartError;
 use crate::areas::Selection;
 use crate::process::{Control, EpochLength, ProcessInfo, Tracing};
+use crate::states::WriteTracker;
 use crate::trace_options::{TraceOptions, TraceSetup};
 use crate::{Error, Result, link_map};
 
@@ -48,7 +49,7 @@ const EXECUTED: &str = "The program has called exec. The new program runs outsid
 
 /// A process under qemu-user, traced by a model of an ETMv4.
 pub struct Emulator {
-    qemu: Qemu,
+    pub(super) qemu: Qemu,
     pub(super) guest: Guest,
     layout: RegisterLayout,
     /// Whether every recording uses the return stack, whatever its options say.
@@ -462,6 +463,10 @@ impl Tracing for Emulator {
 
     fn log_state(&self) -> Option<LogState> {
         self.has_epochs.then(|| self.guest.scheduler.recorder.kernel.state())
+    }
+
+    fn write_tracker(&mut self) -> Option<&mut WriteTracker> {
+        self.qemu.write_tracker.as_mut()
     }
 
     fn system_registers(&mut self) -> BTreeMap<u32, u64> {

@@ -25,6 +25,7 @@ use super::stub::Stub;
 use super::system_registers::SystemRegisters;
 use super::target::Target;
 use crate::inherited::ignored_signals;
+use crate::states::WriteTracker;
 
 const STARTUP_LIMIT: Duration = Duration::from_secs(60);
 /// The name given for the stub's socket. The plugin sees to it that the stub binds no socket, but QEMU still removes
@@ -35,6 +36,7 @@ const STUB_SOCKET: &str = "/proc/self/etmdb-stub";
 pub struct Qemu {
     child: Child,
     pub system_registers: SystemRegisters,
+    pub write_tracker: Option<WriteTracker>,
 }
 
 impl Qemu {
@@ -78,7 +80,7 @@ impl Qemu {
         prepare_child(&mut command);
 
         let child = command.spawn().map_err(|cause| EmulatorStartError::CannotRun(executable.clone(), cause))?;
-        let mut qemu = Self { child, system_registers };
+        let mut qemu = Self { child, system_registers, write_tracker: None };
         let start = Instant::now();
         while !link.is_connected() {
             if qemu.child.try_wait()?.is_some() || start.elapsed() > STARTUP_LIMIT {
@@ -86,6 +88,7 @@ impl Qemu {
             }
             std::thread::sleep(Duration::from_millis(2));
         }
+        qemu.write_tracker = link.userfaultfd().and_then(|descriptor| WriteTracker::adopt(qemu.id(), descriptor));
         let stub = Stub::new(link).map_err(|cause| EmulatorStartError::CannotControl(executable, cause))?;
         Ok((qemu, stub, channel))
     }

@@ -3,17 +3,18 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use etmdb_capture::ProcessState;
 use etmdb_capture::system_calls::Call;
+use etmdb_capture::{EVERYWHERE, LogState, ProcessState};
 use etmdb_core::Address;
 use etmdb_core::aarch64::SP;
 use etmdb_image::{Area, CoreContents};
 use immutable_chunkmap::map::MapS;
 use rangemap::{RangeMap, RangeSet};
 
-use super::mapped_files::{MappedFile, MappedFiles};
+use super::backing_files::{BackingFile, BackingFiles};
 use super::outline::{PAGE, Page, is_copied, outline, reader};
 use super::process_memory::ProcessMemory;
+use super::write_tracker::Baseline;
 use crate::Process;
 use crate::maps::{Pagemap, Pages, Region};
 
@@ -22,6 +23,8 @@ const BATCH: usize = 256 << 10;
 /// The memory that one node of the page map covers if it is dense, and what a copy of that node takes.
 const NODE_SPAN: u64 = 128 * PAGE as u64;
 const NODE_BYTES: u64 = 2 << 10;
+/// How many bytes that have not changed can be passed over in the time that it takes to read one.
+const PASSED_PER_READ: u64 = 16;
 static ZEROS: [u8; PAGE] = [0; PAGE];
 
 /// What a stretch of memory holds where no page of it is stored.
@@ -29,7 +32,7 @@ static ZEROS: [u8; PAGE] = [0; PAGE];
 enum Backdrop {
     Zero,
     /// A file, and what to add to an address to get the offset in it.
-    File(Arc<MappedFile>, u64),
+    File(Arc<BackingFile>, u64),
 }
 
 /// The contents of memory at one moment.
@@ -61,8 +64,10 @@ impl Contents {
 #[derive(Default)]
 pub struct Copier {
     last: Option<Contents>,
-    files: MappedFiles,
-    /// How many bytes the last copy had to read.
+    files: BackingFiles,
+    /// The pages of the last copy whose writes the kernel is noting.
+    baseline: Option<Baseline>,
+    /// How many bytes the last copy had to read, with a share of those that it could pass over.
     pub cost: usize,
 }
 
@@ -78,17 +83,35 @@ impl Copier {
         }
         let is_first = self.last.is_none();
         let last = self.last.take().unwrap_or_default();
-        let mut updates = Updates::new(last.pages.into_iter());
-        self.cost = 0;
-        if let Some(memory) = ProcessMemory::open(process, &state) {
-            let wanted = match state.log {
-                Some(_) => self.all_own_pages(&state.areas, memory.thread, &mut backdrops),
-                None => first_own_pages(&state, limit, &mut backdrops),
-            };
+        let (memory, baseline) = (ProcessMemory::open(process, &state), self.baseline.take());
+        let (mut wanted, mut unchanged) = (RangeSet::new(), RangeSet::new());
+        match (&memory, &state.log) {
+            (Some(memory), Some(log)) => {
+                let (regions, pagemap) = (Vec::from_iter(Region::all(memory.thread)), Pagemap::open(memory.thread));
+                wanted = self.all_own_pages(&state.areas, &regions, &pagemap, &mut backdrops);
+                if let Some(tracker) = process.write_tracker() {
+                    let (unwritten, baseline) = tracker.scan(&pagemap, &regions, &wanted, baseline);
+                    self.baseline = Some(without_direct_io(baseline, log));
+                    unchanged = unwritten;
+                }
+            }
+            (Some(_), None) => wanted = first_own_pages(&state, limit, &mut backdrops),
+            (None, _) => {}
+        }
+        // The last copy may have failed to read a page.
+        for range in differences(&last.backdrops, &backdrops) {
+            unchanged.remove(range);
+        }
+        for range in unchanged.iter() {
+            wanted.remove(range.clone());
+        }
+        self.cost = usize::try_from(size(&wanted) + size(&unchanged) / PASSED_PER_READ).unwrap_or(usize::MAX);
+
+        let mut updates = Updates::new(unchanged.gaps(&EVERYWHERE).flat_map(|gap| last.pages.range(gap)));
+        if let Some(memory) = memory {
             let mut buffer = vec![0; BATCH];
-            for range in wanted.iter() {
-                self.cost = self.cost.saturating_add((range.end - range.start) as usize);
-                updates.read(range.clone(), &memory, &mut buffer, &mut backdrops);
+            for range in wanted {
+                updates.read(range, &memory, &mut buffer, &mut backdrops);
             }
         }
         let (updates, replaced_bytes) = updates.finish();
@@ -105,12 +128,17 @@ impl Copier {
     }
 
     /// Sets the backdrop of each private area, and returns the pages that may differ from it.
-    fn all_own_pages(&mut self, areas: &[Area], thread: u32, backdrops: &mut RangeMap<u64, Backdrop>) -> RangeSet<u64> {
-        let (regions, pagemap) = (Vec::from_iter(Region::all(thread)), Pagemap::open(thread));
+    fn all_own_pages(
+        &mut self,
+        areas: &[Area],
+        regions: &[Region],
+        pagemap: &Pagemap,
+        backdrops: &mut RangeMap<u64, Backdrop>,
+    ) -> RangeSet<u64> {
         let mut wanted = RangeSet::new();
         for area in areas.iter().filter(|area| is_copied(area, true) && area.keep != CoreContents::Zero) {
             let range = addresses(area);
-            if let Some((file, offset)) = self.files.at(&regions, area.range.start) {
+            if let Some((file, offset)) = self.files.at(regions, area.range.start) {
                 backdrops.insert(range.clone(), Backdrop::File(file, offset.wrapping_sub(range.start)));
                 let written = pagemap.runs(area.range.clone(), Pages::Private, 1);
                 wanted.extend(written.into_iter().map(|run| run.start.0..run.end.0));
@@ -147,6 +175,19 @@ fn first_own_pages(state: &ProcessState, limit: usize, backdrops: &mut RangeMap<
     wanted
 }
 
+/// Takes out of a baseline the pages that a device may be writing, which their protection does not show.
+fn without_direct_io(mut baseline: Baseline, log: &LogState) -> Baseline {
+    let outputs = log.calls_in_progress.values().flat_map(RangeSet::iter);
+    for range in outputs.chain(log.volatile.iter().map(|(range, _)| range)) {
+        baseline.leave_out(range.clone());
+    }
+    baseline
+}
+
+fn size(ranges: &RangeSet<u64>) -> u64 {
+    ranges.iter().map(|range| range.end - range.start).sum()
+}
+
 fn addresses(area: &Area) -> Range<u64> {
     area.range.start.0..area.range.end.0
 }
@@ -164,7 +205,7 @@ fn differences(old: &RangeMap<u64, Backdrop>, new: &RangeMap<u64, Backdrop>) -> 
 
 /// Works out how the stored pages must change, from the pages of the process in address order.
 struct Updates<'a, I: Iterator<Item = (&'a u64, &'a Page)>> {
-    /// The stored pages that have not been passed yet.
+    /// The stored pages that may have changed, and have not been passed yet.
     old: std::iter::Peekable<I>,
     /// Each page to store, or to stop storing.
     list: Vec<(u64, Option<Page>)>,

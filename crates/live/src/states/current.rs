@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use etmdb_capture::ProcessState;
 use etmdb_core::Address;
-use etmdb_image::CoreContents;
+use etmdb_image::{Area, CoreContents};
 use rustc_hash::FxHashMap;
 
 use super::outline::{PAGE, Page, area_at, is_copied, outline, reader};
@@ -16,7 +16,8 @@ use crate::process::Process;
 pub fn current_state(process: &mut dyn Process) -> ProcessState {
     const CACHED_PAGES: usize = 4096;
     let mut state = outline(process);
-    let (memory, areas, is_whole) = (ProcessMemory::open(process, &state), state.areas.clone(), state.log.is_some());
+    let (memory, areas) = (ProcessMemory::open(process, &state).map(Arc::new), Arc::<[_]>::from(&state.areas[..]));
+    let (read_in_bulk, is_whole) = (bulk_reader(memory.clone(), areas.clone()), state.log.is_some());
     let cache = Mutex::new(FxHashMap::<u64, Option<Page>>::default());
     let read_page = move |start: u64| {
         let mut bytes = [0; PAGE];
@@ -34,6 +35,23 @@ pub fn current_state(process: &mut dyn Process) -> ProcessState {
         let page = cache.entry(address - offset as u64).or_insert_with_key(|&start| read_page(start));
         page.as_ref().map(|page| buffer.copy_from_slice(&page[offset..][..buffer.len()])).is_some()
     };
-    state.read = reader(read, &state, process.code());
+    let read_by_pages = reader(read, &state, process.code());
+    state.read = Box::new(move |address, buffer| {
+        let done = read_in_bulk(address, buffer);
+        done + read_by_pages(address + done as u64, &mut buffer[done..])
+    });
     state
+}
+
+/// Returns a reader that serves the start of a long read, such as a core's, with one copy. It gives a short one
+/// nothing.
+fn bulk_reader(memory: Option<Arc<ProcessMemory>>, areas: Arc<[Area]>) -> impl Fn(Address, &mut [u8]) -> usize {
+    const LONG: usize = 64 << 10;
+    move |address, buffer| match (&memory, area_at(&areas, address)) {
+        (Some(memory), Some(area)) if buffer.len() >= LONG && is_copied(area, false) => {
+            let length = (area.range.end - address).min(buffer.len() as u64);
+            memory.read_in_bulk(address.0, &mut buffer[..length as usize])
+        }
+        _ => 0,
+    }
 }

@@ -22,6 +22,8 @@ layout! {
     EXECUTED: usize = 72;
     /// Nonzero once the stub is waiting for its first packet.
     CONNECTED: usize = 73;
+    /// From then until that packet, a userfaultfd for etmdb to take, or -1.
+    USERFAULTFD: usize = 94;
     /// Nonzero while the thread that has the turn has had its share, and another is waiting.
     TURN_IS_OVER: usize = 74;
     /// Nonzero to have the thread in the stub come back to it before its next instruction, having taken its signal.

@@ -5,6 +5,7 @@
  * get, and the program could list it, replace it or close it. So the stub is given a number that no descriptor can
  * have, and QEMU's calls to the C library for that number come here.
  */
+#include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <sys/socket.h>
@@ -32,12 +33,17 @@ static int on_accept(int listener, struct sockaddr *address, socklen_t *size) {
     return STUB_DESCRIPTOR;
 }
 
+/* A userfaultfd that only this process can make, and with which etmdb finds the pages that have been written. */
+static int userfaultfd = -1;
+
 /* Completes the set-up when the stub first waits for a packet. By then QEMU has its signal handlers. */
 static void finish_connecting(void) {
     for (const char *const *name = FCNTL_NAMES; *name; name++)
         unbind(*name);
     stop_prepare();
     start_keeping_time();
+    enum { USER_MODE_ONLY = 1 };
+    shared[USERFAULTFD] = userfaultfd = syscall(SYS_userfaultfd, O_CLOEXEC | USER_MODE_ONLY);
     shared[CONNECTED] = true;
 }
 
@@ -49,6 +55,11 @@ static ssize_t on_read(int descriptor, char *buffer, size_t size) {
         finish_connecting();
     while (shared[TO_STUB_COUNT] == taken)
         syscall(SYS_futex, &shared[TO_STUB_COUNT], FUTEX_WAIT, taken, NULL);
+    /* etmdb has taken it before its first packet, and the program has yet to run. */
+    if (userfaultfd >= 0) {
+        close(userfaultfd);
+        userfaultfd = -1;
+    }
     size_t length = 0;
     while (length < size && taken != shared[TO_STUB_COUNT])
         buffer[length++] = shared[TO_STUB + taken++ % LINK_BYTES];

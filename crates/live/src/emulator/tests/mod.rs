@@ -7,6 +7,7 @@ mod kernel_log;
 mod opencsd;
 mod oracles;
 pub mod past;
+mod written_pages;
 
 use std::env;
 use std::ffi::OsString;

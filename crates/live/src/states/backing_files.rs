@@ -1,7 +1,7 @@
 //! The files behind a process's private mappings, which stand in for the pages that it has not written.
 
 use std::collections::HashMap;
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::{Arc, Weak};
@@ -9,43 +9,29 @@ use std::time::Duration;
 
 use etmdb_core::Address;
 
+use crate::file_version::{FileVersion, age};
 use crate::maps::{Backing, Region};
 
 /// The most files that are kept open. The pages of any more are copied.
 const MOST_FILES: usize = 128;
-/// A file that is younger than this could be written again and keep its time.
+/// A file that is younger than this is likely to be written again, and might even keep its time.
 const SETTLED: Duration = Duration::from_secs(3);
 
-/// What tells one file, with one content, from any other.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Version {
-    device: u64,
-    inode: u64,
-    size: u64,
-    modified: (i64, i64),
-}
-
-impl Version {
-    fn of(file: &Metadata) -> Self {
-        Self { device: file.dev(), inode: file.ino(), size: file.len(), modified: (file.mtime(), file.mtime_nsec()) }
-    }
-}
-
 /// An open file, as it was when it was opened.
-pub struct MappedFile {
+pub struct BackingFile {
     file: File,
-    version: Version,
+    version: FileVersion,
 }
 
-impl PartialEq for MappedFile {
+impl PartialEq for BackingFile {
     fn eq(&self, other: &Self) -> bool {
         self.version == other.version
     }
 }
 
-impl Eq for MappedFile {}
+impl Eq for BackingFile {}
 
-impl MappedFile {
+impl BackingFile {
     /// Fills a buffer within one page as a mapping would show it. Returns false if the file has been written since.
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> bool {
         if offset >= self.version.size.next_multiple_of(super::outline::PAGE as u64) {
@@ -54,18 +40,17 @@ impl MappedFile {
         let length = self.version.size.saturating_sub(offset).min(buffer.len() as u64);
         let (in_file, beyond) = buffer.split_at_mut(length as usize);
         beyond.fill(0);
-        self.file.read_exact_at(in_file, offset).is_ok()
-            && self.file.metadata().is_ok_and(|now| Version::of(&now) == self.version)
+        self.file.read_exact_at(in_file, offset).is_ok() && self.version.is_current(&self.file)
     }
 }
 
 /// The files that some snapshot still reads.
 #[derive(Default)]
-pub struct MappedFiles(HashMap<Version, Weak<MappedFile>>);
+pub struct BackingFiles(HashMap<FileVersion, Weak<BackingFile>>);
 
-impl MappedFiles {
+impl BackingFiles {
     /// Returns the file that `regions` have at `address`, and the offset there, if it can stand in for its pages.
-    pub fn at(&mut self, regions: &[Region], address: Address) -> Option<(Arc<MappedFile>, u64)> {
+    pub fn at(&mut self, regions: &[Region], address: Address) -> Option<(Arc<BackingFile>, u64)> {
         let region = regions.get(regions.partition_point(|region| region.range.end <= address))?;
         match &region.backing {
             Backing::File { path, inode, offset } if region.range.contains(&address) => {
@@ -75,17 +60,17 @@ impl MappedFiles {
         }
     }
 
-    fn open(&mut self, path: &Path, inode: u64) -> Option<Arc<MappedFile>> {
+    fn open(&mut self, path: &Path, inode: u64) -> Option<Arc<BackingFile>> {
         let metadata = path.metadata().ok().filter(|found| found.is_file() && found.ino() == inode)?;
-        let version = Version::of(&metadata);
+        let version = FileVersion::of(&metadata);
         if let Some(open) = self.0.get(&version).and_then(Weak::upgrade) {
             return Some(open);
         }
         self.0.retain(|_, file| file.strong_count() > 0);
-        if self.0.len() >= MOST_FILES || metadata.modified().ok()?.elapsed().ok()? < SETTLED {
+        if self.0.len() >= MOST_FILES || age(&metadata) < SETTLED {
             return None;
         }
-        let file = Arc::new(MappedFile { file: File::open(path).ok()?, version });
+        let file = Arc::new(BackingFile { file: File::open(path).ok()?, version });
         self.0.insert(version, Arc::downgrade(&file));
         Some(file)
     }
