@@ -5,7 +5,8 @@ use std::process::Command;
 use std::{env, fs};
 
 const PLUGIN: &str = "src/emulator/plugin";
-const SOURCES: [&str; 8] = ["plugin.c", "aarch32.c", "ending.c", "link.c", "patch.c", "plans.c", "stop.c", "turns.c"];
+const SOURCES: [&str; 10] =
+    ["plugin.c", "aarch32.c", "cpu.c", "ending.c", "link.c", "patch.c", "plans.c", "stop.c", "turns.c", "watch.c"];
 
 macro_rules! layout {
     ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)*) => {

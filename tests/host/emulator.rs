@@ -6,6 +6,7 @@ mod debuggee;
 mod libraries;
 mod proc_files;
 mod run_control;
+mod watchpoints;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -278,16 +279,6 @@ fn ctrl_c_stops_a_busy_program_and_a_sleeping_one() {
         gdb.run("set var done = 1");
         gdb.expect("continue", &["exited normally"]);
     }
-}
-
-#[test]
-fn watch_says_what_to_type_and_that_works() {
-    let program = Program::build("signals.c", &["-static"]);
-    let mut gdb = program.serve(&[]).debug();
-    gdb.run_all(&["handle SIGUSR1 nostop noprint", "tbreak on_signal", "continue", "watch handled"]);
-    gdb.expect("continue", &["`set can-use-hw-watchpoints 0`"]);
-    gdb.run_all(&["set can-use-hw-watchpoints 0", "delete", "watch handled"]);
-    gdb.expect("continue", &["Old value = 0\nNew value = 1\n"]);
 }
 
 #[test]

@@ -65,7 +65,8 @@ pub enum StopReason {
     SoftwareBreakpoint,
     /// The thread is at a hardware breakpoint.
     HardwareBreakpoint,
-    /// The thread is about to access a watched address.
+    /// The thread is about to access a watched address. Under the emulator it has just done so, and its next step does
+    /// not move it.
     Watchpoint(Watch, u64),
     /// The thread is about to take a signal.
     Signal(Signal),

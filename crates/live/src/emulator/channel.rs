@@ -31,6 +31,7 @@ pub enum PluginEvent {
     Thread(ThreadId),
     Translate { number: u32, address: Address, isa: Option<Isa>, count: u32, code: Vec<u16> },
     Helper,
+    Access(Access),
     Call(Box<CallEntry>),
     Return(Box<CallReturn>),
     Exiting { is_group: bool },
@@ -40,6 +41,22 @@ pub enum PluginEvent {
     Break(Address),
     DontDump(Range<Address>),
     Map { range: Range<Address>, offset: u64, descriptor: u32, executable: bool },
+}
+
+/// An access to memory.
+#[derive(Debug)]
+pub struct Access {
+    pub kind: AccessKind,
+    pub range: Range<u64>,
+}
+
+/// What an [`Access`] does.
+#[derive(Clone, Copy, Debug)]
+pub enum AccessKind {
+    Load,
+    Store,
+    /// It may write any part of the range, or none.
+    PossibleStore,
 }
 
 /// The entry to a system call.
@@ -105,6 +122,10 @@ pub struct PluginChannel {
 impl PluginChannel {
     pub fn new(memory: SharedMemory) -> Self {
         Self { memory, tail: 0 }
+    }
+
+    pub fn memory(&self) -> SharedMemory {
+        self.memory.clone()
     }
 
     fn words(&self) -> &[AtomicU32; RING + RING_WORDS] {
@@ -274,6 +295,16 @@ impl RingReader<'_> {
                 }
             }
             HELPER => PluginEvent::Helper,
+            ACCESS => {
+                let kind = match self.word() {
+                    ACCESS_LOAD => AccessKind::Load,
+                    ACCESS_STORE => AccessKind::Store,
+                    ACCESS_POSSIBLE_STORE => AccessKind::PossibleStore,
+                    _ => return Err(CorruptRing),
+                };
+                let start = self.long();
+                PluginEvent::Access(Access { kind, range: start..start.saturating_add(self.long()) })
+            }
             CALL => PluginEvent::Call(Box::new(self.call_entry())),
             RETURN => PluginEvent::Return(Box::new(self.call_return())),
             EXITING => PluginEvent::Exiting { is_group: self.word() != 0 },

@@ -28,6 +28,9 @@ pub enum EmulatorError {
     /// The stub's general registers are too few for the program's architecture.
     #[error("this QEMU does not emulate the program's architecture")]
     WrongArchitecture,
+    /// The plugin has not found the parts of QEMU that watchpoints need.
+    #[error("the emulator cannot set watchpoints in this version of QEMU")]
+    CannotWatch,
     /// The stub sent this in place of the reply that was due.
     #[error("QEMU's GDB stub answered {0:?}")]
     UnexpectedReply(String),

@@ -134,14 +134,15 @@ impl KernelLog {
         self.image = Some(image);
     }
 
-    /// Notes that `thread` has the turn. A new thread gets it before the `clone` that made it returns.
-    pub fn note_turn(&mut self, thread: ThreadId, code: &AddressSpace) {
+    /// Notes that `thread` has the turn. A new thread gets it before the `clone` that made it returns, and that call is
+    /// returned here.
+    pub fn note_turn(&mut self, thread: ThreadId, code: &AddressSpace) -> Option<Arc<Call>> {
         self.memory.thread = thread;
-        if self.threads.insert(thread)
-            && let Some(call) = self.tracker.spawn(thread, &CallMemory::default())
-        {
-            self.add(call, code);
+        if !self.threads.insert(thread) {
+            return None;
         }
+        let call = self.tracker.spawn(thread, &CallMemory::default())?;
+        Some(self.add(call, code))
     }
 
     /// Notes that `thread` has stopped in the stub.
@@ -164,11 +165,12 @@ impl KernelLog {
         }
     }
 
-    pub fn leave(&mut self, thread: ThreadId, call: &CallReturn, code: &AddressSpace) {
+    /// Notes the return from a call. Returns the call, unless it has been returned already or was put off.
+    pub fn leave(&mut self, thread: ThreadId, call: &CallReturn, code: &AddressSpace) -> Option<Arc<Call>> {
         let file = if is_error(call.result) { None } else { self.follow_files(thread, call) };
         let memory = CallMemory { still: call.is_waiting.then_some(&self.memory), copies: &call.copies };
         match self.tracker.leave(thread, call.result, &memory, file) {
-            Some(call) => self.add(call, code),
+            Some(call) => return Some(self.add(call, code)),
             // QEMU puts off even an exit if a signal is pending.
             None if call.result == Call::RESTARTED => {
                 self.threads.insert(thread);
@@ -176,6 +178,7 @@ impl KernelLog {
             }
             None => {}
         }
+        None
     }
 
     /// Notes that the call which was logged last is to be made again, if it is this thread's.
@@ -237,13 +240,15 @@ impl KernelLog {
         self.entries.push(Entry::Signal(Arc::new(delivery)));
     }
 
-    fn add(&mut self, call: Call, code: &AddressSpace) {
+    fn add(&mut self, call: Call, code: &AddressSpace) -> Arc<Call> {
+        let call = Arc::new(call);
         self.watch.note_call(&call, code);
         if self.is_logging() {
             self.wants_snapshot |= call.changes.contains(&Change::Forget(EVERYWHERE, Doubt::UndescribedCall));
             self.bytes += call.bytes();
-            self.entries.push(Entry::Syscall(Arc::new(call)));
+            self.entries.push(Entry::Syscall(call.clone()));
         }
+        call
     }
 }
 

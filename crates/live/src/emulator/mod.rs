@@ -34,6 +34,7 @@ mod system_registers;
 mod target;
 mod thread_names;
 mod unstable;
+mod watchpoints;
 
 pub use self::error::EmulatorError;
 pub use self::process::Emulator;

@@ -33,15 +33,15 @@ use super::registers::RegisterLayout;
 use super::scheduler::{Outcome, Scheduler};
 use super::setup;
 use super::start_error::EmulatorStartError;
+use super::watchpoints::{Watchpoint, Watchpoints};
 use crate::areas::Selection;
 use crate::process::{Control, EpochLength, ProcessInfo, Tracing};
 use crate::states::WriteTracker;
 use crate::trace_options::{TraceOptions, TraceSetup};
 use crate::{Error, Result, link_map};
 
-const NO_WATCHPOINTS: &str = "QEMU's user mode has no watchpoints, so the program can go no further. They do work in the \
-    past: disable this one, run on, and come back with it. Or type `set can-use-hw-watchpoints 0`, delete the \
-    watchpoint and set it again. GDB then watches by single-stepping, which is slow.";
+const HIDDEN_ACCESSES: &str = "The program uses SVE, some of whose accesses QEMU hides from rwatch and awatch. To see \
+    them all, set QEMU_CPU to a core without SVE.";
 const FORKED: &str = "The program has forked. The emulator cannot follow a child, whatever follow-fork-mode says, so \
     children run untraced.";
 
@@ -62,6 +62,7 @@ pub struct Emulator {
     last_stop: Option<Stop>,
     warnings: Vec<String>,
     has_told_of_fork: bool,
+    has_told_of_hidden_accesses: bool,
     /// A stop to report without running.
     early_stop: Option<Stop>,
 }
@@ -102,7 +103,8 @@ impl Emulator {
         let modules = program.modules(&auxv, &mut read);
         stub.host = modules.first().and_then(|program| HostMemory::find(qemu.id(), program, architecture, read));
         let short_name = program.image.path.file_name().unwrap_or_default().display().to_string();
-        let recorder = Recorder::new(qemu.id(), short_name, GuestCode::new(&modules), Auxv(&auxv));
+        let watchpoints = Watchpoints::new(channel.memory());
+        let recorder = Recorder::new(qemu.id(), short_name, GuestCode::new(&modules), Auxv(&auxv), watchpoints);
         let mut scheduler = Scheduler::new(stub, channel, recorder, ThreadId(qemu.id()), layout.clone())?;
         let (_, first_sp) = scheduler.core(scheduler.holder())?.pc_and_sp();
         let command = iter::once(name.into()).chain(args.iter().cloned()).collect();
@@ -125,6 +127,7 @@ impl Emulator {
             last_stop: None,
             warnings: Vec::new(),
             has_told_of_fork: false,
+            has_told_of_hidden_accesses: false,
             early_stop: None,
         })
     }
@@ -164,6 +167,15 @@ impl Emulator {
     fn set_epoch(&mut self, length: Option<EpochLength>) {
         let Scheduler { epochs, recorder, channel, .. } = &mut self.guest.scheduler;
         epochs.begin(length, recorder, channel);
+    }
+
+    fn prepare_watchpoints(&mut self) -> Result<()> {
+        if self.guest.lifecycle != Lifecycle::Debugged {
+            return Ok(());
+        }
+        let scheduler = &mut self.guest.scheduler;
+        let core = scheduler.core(scheduler.holder())?;
+        scheduler.recorder.watchpoints.prepare(&mut scheduler.stub, &core, self.qemu.system_registers.zeroed_bytes())
     }
 
     /// Brings the stub into line with our breakpoints at `address`, where it can hold one.
@@ -315,13 +327,18 @@ impl Control for Emulator {
     }
 
     fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
-        let (Breakpoint::Software { address, .. } | Breakpoint::Hardware { address, .. }) = breakpoint else {
-            // A watchpoint may be for the past. If not, the resume stops at once and says why.
-            self.breakpoints.insert(breakpoint);
-            return Ok(());
-        };
-        self.breakpoints.insert(breakpoint);
-        self.update_breakpoint(address)
+        match breakpoint {
+            Breakpoint::Software { address, .. } | Breakpoint::Hardware { address, .. } => {
+                self.breakpoints.insert(breakpoint);
+                self.update_breakpoint(address)
+            }
+            Breakpoint::Watchpoint { address, length, watch } => {
+                self.prepare_watchpoints()?;
+                self.breakpoints.insert(breakpoint);
+                self.guest.scheduler.recorder.watchpoints.insert(Watchpoint { address, length, watch });
+                Ok(())
+            }
+        }
     }
 
     fn remove_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
@@ -330,19 +347,16 @@ impl Control for Emulator {
             Breakpoint::Software { address, .. } | Breakpoint::Hardware { address, .. } => {
                 self.update_breakpoint(address)
             }
-            Breakpoint::Watchpoint { .. } => Ok(()),
+            Breakpoint::Watchpoint { address, length, watch } => {
+                self.guest.scheduler.recorder.watchpoints.remove(Watchpoint { address, length, watch });
+                Ok(())
+            }
         }
     }
 
     fn resume(&mut self, actions: &[(ThreadId, Action)], others_continue: bool) -> Result<()> {
         self.registers.clear();
         self.guest.debugged()?.plan(actions, others_continue);
-        if self.breakpoints.iter().any(|breakpoint| matches!(breakpoint, Breakpoint::Watchpoint { .. })) {
-            self.warnings.push(NO_WATCHPOINTS.into());
-            let thread = actions.first().map_or(self.guest.scheduler.holder(), |(thread, _)| *thread);
-            self.early_stop = Some(Stop { thread, reason: StopReason::Signal(Signal(0)) });
-            return Ok(());
-        }
         match self.guest.scheduler.go() {
             Ok(stop) => self.early_stop = stop,
             // It was killed while stopped, and `wait` will say so.
@@ -390,6 +404,10 @@ impl Control for Emulator {
         if self.guest.scheduler.recorder.kernel.has_forked && !self.has_told_of_fork {
             self.has_told_of_fork = true;
             self.warnings.push(FORKED.into());
+        }
+        if self.guest.scheduler.recorder.watchpoints.may_miss_accesses() && !self.has_told_of_hidden_accesses {
+            self.has_told_of_hidden_accesses = true;
+            self.warnings.push(HIDDEN_ACCESSES.into());
         }
         mem::take(&mut self.warnings)
     }

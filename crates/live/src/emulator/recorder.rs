@@ -19,6 +19,7 @@ use super::kernel_log::KernelLog;
 use super::mappings::Mappings;
 use super::model::{Block, Exception, Flow, Model, ModelOptions};
 use super::thread_names::ThreadNames;
+use super::watchpoints::Watchpoints;
 
 /// A block that QEMU has translated.
 struct Translation {
@@ -61,10 +62,11 @@ pub struct Recorder {
     pub kernel: KernelLog,
     pub names: ThreadNames,
     pub mappings: Mappings,
+    pub watchpoints: Watchpoints,
 }
 
 impl Recorder {
-    pub fn new(pid: u32, program: String, code: GuestCode, auxv: Auxv<'_>) -> Self {
+    pub fn new(pid: u32, program: String, code: GuestCode, auxv: Auxv<'_>, watchpoints: Watchpoints) -> Self {
         Self {
             kernel: KernelLog::new(pid, code.files().modules(), auxv),
             code,
@@ -81,6 +83,7 @@ impl Recorder {
             has_run: false,
             names: ThreadNames::new(pid, program),
             mappings: Mappings::default(),
+            watchpoints,
         }
     }
 
@@ -186,7 +189,9 @@ impl Recorder {
                 self.thread = thread;
                 self.thread_is_hidden = self.hidden.contains(&thread);
                 self.names.note_running(thread);
-                self.kernel.note_turn(thread, self.code.files());
+                if let Some(clone) = self.kernel.note_turn(thread, self.code.files()) {
+                    self.watchpoints.note_call(&clone);
+                }
             }
             PluginEvent::Translate { number, address, isa, count, code } => {
                 let isa = isa.or_else(|| self.isas.get(&(address, code.get(..2)?.to_vec())).copied());
@@ -212,7 +217,13 @@ impl Recorder {
                 );
             }
             PluginEvent::Call(entry) => self.kernel.enter(self.thread, &entry, self.code.files()),
-            PluginEvent::Return(call) => self.kernel.leave(self.thread, &call, self.code.files()),
+            PluginEvent::Return(call) => {
+                if let Some(call) = self.kernel.leave(self.thread, &call, self.code.files()) {
+                    self.watchpoints.note_call(&call);
+                }
+                self.watchpoints.answer_return(self.thread);
+            }
+            PluginEvent::Access(access) => self.watchpoints.note_access(self.thread, &access),
             PluginEvent::Exiting { is_group: false } => self.names.note_exit(self.thread, self.is_recording()),
             PluginEvent::Exiting { is_group: true } => self.names.note_exit_of_all(self.is_recording()),
             PluginEvent::Unmap(range) => {

@@ -63,6 +63,12 @@ impl CoreRegisters {
         (self.pc().address, Address(self.get(self.architecture.sp())))
     }
 
+    /// Returns the last 16 bytes of the general registers, which end with the pc.
+    pub fn sample(&self) -> impl Iterator<Item = u32> {
+        let end = self.bytes_of(self.architecture.pc()).end;
+        self.bytes[end - 16..end].as_chunks().0.iter().copied().map(u32::from_le_bytes)
+    }
+
     /// Goes back to the SVC that has just returned.
     pub fn restart_call(&mut self, first_argument: u64) {
         let Place { address, isa } = self.pc();

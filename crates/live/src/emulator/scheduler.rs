@@ -122,6 +122,9 @@ impl Scheduler {
     }
 
     pub fn write_core(&mut self, thread: ThreadId, register: Register, value: u64) -> Result<()> {
+        if register == self.architecture.pc() {
+            self.recorder.watchpoints.forget_hits(thread);
+        }
         if let Some(core) = self.parked.get_mut(&thread) {
             core.set(register, value);
         } else if thread == self.holder {
@@ -165,6 +168,17 @@ impl Scheduler {
 
     /// Sets the process running, unless there is a stop to report first.
     pub fn go(&mut self) -> Result<Option<Stop>> {
+        let (watchpoints, only) = (&mut self.recorder.watchpoints, self.only);
+        // A debugger steps over an access, or runs the thread alone to the end of an exclusive pair that comes next.
+        if let Some(thread) = watchpoints.take_beyond_access()
+            && (only == Some(thread) || self.step.as_ref().is_some_and(|step| step.thread == thread))
+        {
+            return Ok(Some(Stop { thread, reason: StopReason::Stepped }));
+        }
+        if let Some(stop) = watchpoints.take_hit(|thread| only.is_none_or(|only| only == thread)) {
+            return Ok(Some(stop));
+        }
+        watchpoints.publish();
         if let Some(thread) = self.deferred_stops.keys().copied().find(|&thread| self.may_run(thread)) {
             return Ok(self
                 .deferred_stops
@@ -297,6 +311,12 @@ impl Scheduler {
             }
             _ => Some(StopReason::Signal(signal)),
         };
+        if let Some(hit) = self.recorder.watchpoints.take_hit(|other| other == thread) {
+            if reason == Some(StopReason::Signal(signal)) {
+                self.deferred_stops.insert(thread, signal);
+            }
+            return Ok(Some(hit.reason));
+        }
         if reason.is_none() {
             self.pause_or_release()?;
         }

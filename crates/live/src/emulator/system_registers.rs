@@ -13,6 +13,7 @@ use etmdb_core::Address;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 const START: Address = Address(0x40_0100);
+const DCZID: u32 = name(3, 0, 0, 7);
 
 /// The handler of SIGILL. It skips the MRS of a register that the CPU lacks, and the store of its value.
 const HANDLER: [u32; 4] = [
@@ -77,6 +78,11 @@ impl SystemRegisters {
         }
         &self.values
     }
+
+    /// Returns how many bytes DC ZVA clears, or else the usual number.
+    pub fn zeroed_bytes(&mut self) -> u32 {
+        self.get().get(&DCZID).map_or(64, |id| 4 << (id & 0xf))
+    }
 }
 
 fn run(mut qemu: Command) -> Option<BTreeMap<u32, u64>> {
@@ -88,13 +94,16 @@ fn run(mut qemu: Command) -> Option<BTreeMap<u32, u64>> {
     Some(words.as_chunks().0.iter().map(|&[name, value]| (name as u32, value)).collect())
 }
 
+const fn name(op1: u32, crn: u32, crm: u32, op2: u32) -> u32 {
+    1 << 14 | op1 << 11 | crn << 7 | crm << 3 | op2
+}
+
 /// Returns the names of the registers.
 fn names() -> impl Iterator<Item = u32> {
-    let name = |op1: u32, crn: u32, crm: u32, op2: u32| 1 << 14 | op1 << 11 | crn << 7 | crm << 3 | op2;
     let (midr, mpidr, revidr) = (name(0, 0, 0, 0), name(0, 0, 0, 5), name(0, 0, 0, 6));
-    let (ctr, dczid, cntfrq) = (name(3, 0, 0, 1), name(3, 0, 0, 7), name(3, 14, 0, 0));
+    let (ctr, cntfrq) = (name(3, 0, 0, 1), name(3, 14, 0, 0));
     let id_aa64 = name(0, 0, 4, 0)..=name(0, 0, 7, 7);
-    [midr, mpidr, revidr, ctr, dczid, cntfrq, VECTOR_LENGTH].into_iter().chain(id_aa64)
+    [midr, mpidr, revidr, ctr, DCZID, cntfrq, VECTOR_LENGTH].into_iter().chain(id_aa64)
 }
 
 /// Returns an ELF file that writes the name and the value of each register, in 64 bits each.

@@ -54,6 +54,25 @@ layout! {
     COUNT_ARGUMENT: u32 = 0;
     COUNT_RESULT: u32 = 1;
     COUNT_BEHIND: u32 = 2;
+    /// Nonzero once an instruction has been translated whose accesses QEMU does not report exactly.
+    HAS_HIDDEN_ACCESSES: usize = 79;
+    /// 1 while there are watchpoints. Each RETURN then waits.
+    WATCHING: usize = 80;
+    /// The answer to such a RETURN: nonzero to have the thread stop.
+    CALL_HAS_HIT: usize = 81;
+    /// How many bytes DC ZVA clears.
+    ZEROED_BYTES: usize = 82;
+    /// How far the search for QEMU's own structure for a CPU has got. Watchpoints need it. A failure
+    /// leaves zero.
+    CPU_SEARCH: usize = 83;
+    SEARCH_WANTED: u32 = 1;
+    SEARCH_SUCCEEDED: u32 = 2;
+    /// Four words to know it by: the general registers of the thread in the stub that end with the pc.
+    CPU_SAMPLE: usize = 84;
+    /// Two tables of watched memory, all 64-bit: a count, and the starts and ends of that many ranges, in order.
+    WATCHED_LOADS: usize = 1 << 10;
+    WATCHED_STORES: usize = 4 << 10;
+    MOST_WATCHED: usize = 512;
     /// Two rings with a byte in each word. Each packet waits for an answer, so they never fill.
     TO_STUB: usize = 1 << 13;
     FROM_STUB: usize = 2 << 13;
@@ -92,6 +111,12 @@ layout! {
     BREAK: u32 = 0x8000_000b;
     /// A range has been marked MADV_DONTDUMP. Operands: 64-bit address and length.
     DONT_DUMP: u32 = 0x8000_000c;
+    /// The instruction that is running touches watched memory, and the thread will stop after it. Operands: one of the
+    /// ACCESS values, and a 64-bit address and length.
+    ACCESS: u32 = 0x8000_000d;
+    ACCESS_LOAD: u32 = 0;
+    ACCESS_STORE: u32 = 1;
+    ACCESS_POSSIBLE_STORE: u32 = 2;
     /// The most bytes that a copy has. For more, the plugin waits while etmdb reads them.
     LONGEST_COPY: usize = 1 << 18;
     /// The address of the kernel's helpers for 32-bit programs.

@@ -63,6 +63,7 @@ static ssize_t on_read(int descriptor, char *buffer, size_t size) {
     size_t length = 0;
     while (length < size && taken != shared[TO_STUB_COUNT])
         buffer[length++] = shared[TO_STUB + taken++ % LINK_BYTES];
+    watch_attend();
     if (atomic_exchange(&shared[STOP_AGAIN], false))
         stop_self();
     return length;

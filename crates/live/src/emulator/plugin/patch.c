@@ -67,6 +67,15 @@ const void *find_constant(const void *bytes, size_t size) {
     return found;
 }
 
+void *thread_variables(size_t *size) {
+    struct dl_phdr_info qemu = executable();
+    *size = 0;
+    for (const ElfW(Phdr) *header = qemu.dlpi_phdr; header < qemu.dlpi_phdr + qemu.dlpi_phnum; header++)
+        if (header->p_type == PT_TLS && qemu.dlpi_tls_data)
+            *size = header->p_memsz;
+    return qemu.dlpi_tls_data;
+}
+
 /* Rebinds `name` in one table of relocations. A Rela begins as a Rel does. */
 static bool rebind_in(long table_tag, long size_tag, size_t entry_size, const char *name, void *function) {
     const ElfW(Sym) *symbols = dynamic_pointer(DT_SYMTAB);

@@ -74,6 +74,15 @@ void announce_thread(pid_t id) {
     publish();
 }
 
+void report_access(uint32_t kind, uint64_t address, uint64_t length) {
+    reserve(6);
+    put(ACCESS);
+    put(kind);
+    put64(address);
+    put64(length);
+    publish();
+}
+
 /* Blocks. */
 
 /* Puts one word in the ring, if etmdb is recording. */
@@ -127,6 +136,13 @@ static void on_translate(CALLBACK_PARAMETERS(struct block *block)) {
     /* LAST tells a fault inside a block from a branch back into it. */
     qemu_plugin_register_vcpu_tb_exec_cb(block, on_enter, READS_NO_REGISTERS, (void *)(uintptr_t)next_block++);
     qemu_plugin_register_vcpu_insn_exec_cb(last, record, READS_NO_REGISTERS, (void *)(uintptr_t)LAST);
+
+    if (cpu_has_short_blocks()) {
+        if (is_32_bit)
+            watch_instrument_aarch32(last);
+        else
+            watch_instrument_a64(last, *(const uint32_t *)code);
+    }
 }
 
 static void on_flush(CALLBACK_PARAMETERS()) {
@@ -312,7 +328,7 @@ static void put_copy(uint64_t address, uint64_t length) {
 
 /* Reports what a call has left in registers and memory, which the trace cannot show. */
 static void report_return(int64_t number, int64_t result, bool failed) {
-    bool waits = plan.stops & STOPS_AT_RETURN || result == -EFAULT;
+    bool waits = plan.stops & STOPS_AT_RETURN || result == -EFAULT || shared[WATCHING];
     reserve(17);
     put(RETURN);
     put_call(number);
@@ -330,6 +346,8 @@ static void report_return(int64_t number, int64_t result, bool failed) {
     publish();
     if (waits)
         wait_for_etmdb();
+    if (shared[WATCHING] && shared[CALL_HAS_HIT])
+        stop_self();
 }
 
 /* Tells etmdb what a call that has succeeded has done to the address space. */
@@ -360,6 +378,7 @@ static void on_system_return(CALLBACK_PARAMETERS(unsigned cpu, int64_t number, i
     number = is_32_bit ? aarch32_system_call(number) : number;
     bool failed = result < 0 && result >= -4095;
     bool interrupted = turn_return(failed);
+    watch_attend();
     if (is_exec(number))
         shared[EXECUTED] = false;
 
@@ -387,6 +406,7 @@ static void on_fork_child(void) {
     shared = nothing_asked;
     forked = true;
     attention = false;
+    cpu_set_short_blocks(false);
 }
 
 EXPORTED int qemu_plugin_install(plugin_id id, const struct info *info, int argc, char **argv) {

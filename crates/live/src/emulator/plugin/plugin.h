@@ -26,6 +26,8 @@ extern uintptr_t guest_base;
 extern pid_t etmdb;
 /* Tells etmdb that the following events are this thread's. */
 void announce_thread(pid_t id);
+/* Tells etmdb of an access to watched memory. `kind` is one of the ACCESS values. */
+void report_access(uint32_t kind, uint64_t address, uint64_t length);
 
 /* aarch32.c */
 
@@ -34,6 +36,26 @@ int64_t aarch32_system_call(int64_t number);
 struct block;
 /* Returns ISA_A32, ISA_T32 or ISA_UNSURE for a block. */
 uint32_t aarch32_isa(const struct block *, const uint16_t *code);
+
+/* cpu.c */
+
+/* Looks for QEMU's structure for the CPU of the thread in the stub. Returns whether it was found, which the rest need. */
+bool cpu_find(void);
+/* Returns whether this thread's blocks are being cut to one instruction. It is false if nothing has been found. */
+bool cpu_has_short_blocks(void);
+/* Sets that, from this thread's next block on. The thread must be in the stub or in a system call. */
+void cpu_set_short_blocks(bool on);
+/* Returns an A64 register at the start of a block, by the low five bits of `number`. 31 is sp. */
+uint64_t cpu_register(unsigned number);
+
+/* watch.c */
+
+/* Carries out etmdb's wishes about watchpoints for this thread, which must be in the stub or in a system call. */
+void watch_attend(void);
+struct instruction;
+/* These two ask QEMU for the callbacks that show what an instruction accesses. */
+void watch_instrument_a64(struct instruction *, uint32_t opcode);
+void watch_instrument_aarch32(struct instruction *);
 
 /* ending.c */
 
@@ -102,6 +124,8 @@ bool rebind(const char *name, void *function);
 void unbind(const char *name);
 /* Returns where the executable has these bytes, or NULL. */
 const void *find_constant(const void *bytes, size_t size);
+/* Returns this thread's copy of the executable's thread-local variables, and sets `size` to their size. */
+void *thread_variables(size_t *size);
 /* Overwrites an aligned word of the executable, even a read-only one. Returns whether it could. */
 bool patch_word(const void *word, const void *value, size_t size);
 
