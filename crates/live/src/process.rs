@@ -4,13 +4,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use etmdb_capture::{Entry, LogState, UnstableMemory};
+use etmdb_capture::{DontDumpMarks, Entry, LogState, UnstableMemory};
 use etmdb_core::{
     Action, Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, Thread,
     ThreadId,
 };
 use etmdb_image::{AddressSpace, Area};
-use rangemap::RangeSet;
 
 use crate::states::WriteTracker;
 use crate::trace_options::{TraceOptions, TraceSetup};
@@ -53,8 +52,8 @@ pub trait ProcessInfo {
 
     /// Returns the addresses that it is known to have marked `MADV_DONTDUMP` at any time. On a board, those are the
     /// marks that [`Self::areas`] has met.
-    fn kept_from_cores(&self) -> RangeSet<u64> {
-        RangeSet::new()
+    fn kept_from_cores(&self) -> DontDumpMarks {
+        DontDumpMarks::default()
     }
 
     /// Returns the `siginfo_t` of the signal that has stopped `thread`, as the process would see it.

@@ -19,5 +19,6 @@ pub use bundle::save_bundle;
 pub use destination::{Destination, SaveError};
 pub use epoch::rewrite_member as rewrite_epoch;
 pub use read::{ManifestMistake, RecordingError, open, recognises};
+pub use redaction::DontDumpMarks;
 pub use values::Shortfall;
 pub use write::Recording;

@@ -1,6 +1,7 @@
 //! Takes out of a recording the memory that the program has kept from cores with `MADV_DONTDUMP`.
 //!
-//! An address is left out at all times, whichever mapping had it. That errs on the side of hiding too much.
+//! An address is left out at all times, whichever mapping had it. That errs on the side of hiding too much. Only the
+//! core is known to be from after any exec, and so to have nothing of an earlier program.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,15 +16,45 @@ use crate::journal::{Entry, Journal};
 use crate::state::ProcessState;
 use crate::system_calls::{Call, Change, Doubt};
 
+/// The addresses that a process is known to have marked `MADV_DONTDUMP` at any time.
+#[derive(Clone, Debug, Default)]
+pub struct DontDumpMarks {
+    /// Those of the program that it runs now.
+    own: RangeSet<u64>,
+    /// Those of the programs that an exec has replaced.
+    earlier: RangeSet<u64>,
+}
+
+impl DontDumpMarks {
+    /// Notes that the present program has marked some addresses.
+    pub fn add(&mut self, ranges: impl IntoIterator<Item = Range<u64>>) {
+        self.own.extend(ranges);
+    }
+
+    /// Notes that another program has replaced the present one.
+    pub fn note_exec(&mut self) {
+        self.earlier.extend(std::mem::take(&mut self.own));
+    }
+}
+
 /// Makes copies of a journal and a core in which some memory is unknown.
 pub struct Redaction {
     hidden: Arc<RangeSet<u64>>,
 }
 
 impl Redaction {
-    /// Returns one that hides the `marked` addresses, and those from which the journal shows memory moving to them.
-    pub fn new(marked: &RangeSet<u64>, journal: &Journal) -> Self {
-        let mut hidden = marked.clone();
+    /// Returns the one for a journal, which may reach back to any program.
+    pub fn for_journal(marks: &DontDumpMarks, journal: &Journal) -> Self {
+        Self::new(&marks.own | &marks.earlier, journal)
+    }
+
+    /// Returns the one for the core at the end of a journal.
+    pub fn for_core(marks: &DontDumpMarks, journal: &Journal) -> Self {
+        Self::new(marks.own.clone(), journal)
+    }
+
+    /// Returns one that hides some addresses, and those from which the journal shows memory moving to them.
+    fn new(mut hidden: RangeSet<u64>, journal: &Journal) -> Self {
         for entry in journal.entries.iter().rev() {
             let Entry::Syscall(call) = entry else { continue };
             for change in &call.changes {

@@ -9,7 +9,7 @@ use etmdb_core::{Address, Register, Registers, ThreadId, aarch64};
 use etmdb_image::{Area, CoreContents};
 
 use super::archive::members;
-use super::{Recording, Shortfall, open};
+use super::{DontDumpMarks, Recording, Shortfall, open};
 use crate::system_calls::{Call, Change, Doubt};
 use crate::{
     Class, CoreSource, Delivery, Entry, InputOptions, Journal, LogState, Order, ProcessFacts, ProcessState,
@@ -122,7 +122,7 @@ fn recording(has_core: bool) -> Recording {
         end: None,
         core: has_core.then_some(core),
         core_memory: Some(read),
-        kept_from_cores: [].into(),
+        kept_from_cores: DontDumpMarks::default(),
     }
 }
 
@@ -298,7 +298,8 @@ fn memory_that_is_kept_from_cores_is_unknown_at_all_times() {
     let (changing, constant) = (HEAP.start..HEAP.start + 3 * PAGE, HEAP.start + 40 * PAGE..HEAP.start + 41 * PAGE);
     let (untouched, moved) = (UNTOUCHED.start..UNTOUCHED.start + PAGE, 0x30_0000..0x30_0000 + PAGE);
     for has_core in [true, false] {
-        let kept_from_cores = [changing.clone(), constant.clone(), untouched.clone(), moved.clone()].into();
+        let mut kept_from_cores = DontDumpMarks::default();
+        kept_from_cores.add([changing.clone(), constant.clone(), untouched.clone(), moved.clone()]);
         let bytes = save(&Recording { kept_from_cores, ..recording(has_core) }, u64::MAX).0;
         let (journal, notes) = reopen(&bytes);
         assert_eq!(notes, "");
@@ -333,4 +334,20 @@ fn memory_that_is_kept_from_cores_is_unknown_at_all_times() {
             assert_eq!([untouched.start, untouched.end, changing.end, constant.end].map(known), [0, 8, 8, 8]);
         }
     }
+}
+
+#[test]
+fn a_mark_from_before_an_exec_hides_the_past_but_not_the_core() {
+    let [earlier, own] = [40, 41].map(|number| HEAP.start + number * PAGE);
+    let mut kept_from_cores = DontDumpMarks::default();
+    kept_from_cores.add(Some(earlier..earlier + PAGE));
+    kept_from_cores.note_exec();
+    kept_from_cores.add(Some(own..own + PAGE));
+    let bytes = save(&Recording { kept_from_cores, ..recording(true) }, u64::MAX).0;
+
+    let lost = Vec::from_iter((0..EPOCHS).map(|epoch| (epoch, vec![earlier, own])));
+    assert_eq!(lost_pages(&reopen(&bytes).0), lost);
+    let core = open(&bytes, &InputOptions::default()).unwrap().core.unwrap();
+    let known = |start| core.read(Address(start), &mut [0; 8], &etmdb_image::AddressSpace::new([]));
+    assert_eq!([earlier, own].map(known), [8, 0]);
 }

@@ -17,7 +17,7 @@ use super::code_table::{CodeTable, FIRST_IMAGE, LOOSE_CODE, PERF_DATA, SYSROOT, 
 use super::destination::{Destination, OnProgress, SaveError};
 use super::epoch::{Epoch, SavedArea};
 use super::manifest::{self, Hex, Manifest};
-use super::redaction::Redaction;
+use super::redaction::{DontDumpMarks, Redaction};
 use super::values::{Shortfall, append_core, append_epochs};
 use crate::core_file::{CoreSource, ReadMemory};
 use crate::journal::{Entry, Journal};
@@ -47,7 +47,7 @@ pub struct Recording {
     /// Reads the core's memory as far as it can. That needs no turn of the process's own thread, and is far quicker.
     pub core_memory: Option<Box<StateReader>>,
     /// The addresses that have ever been marked `MADV_DONTDUMP`. Nothing that they have held is saved.
-    pub kept_from_cores: RangeSet<u64>,
+    pub kept_from_cores: DontDumpMarks,
 }
 
 impl Recording {
@@ -64,8 +64,8 @@ impl Recording {
     }
 
     pub(super) fn write(&self, out: &mut (impl Write + Seek), read: ReadMemory<'_>) -> io::Result<Option<Shortfall>> {
-        let redaction = Redaction::new(&self.kept_from_cores, &self.journal);
-        let journal = redaction.journal(&self.journal);
+        let journal = Redaction::for_journal(&self.kept_from_cores, &self.journal).journal(&self.journal);
+        let redaction = Redaction::for_core(&self.kept_from_cores, &self.journal);
         let epochs = Epoch::all_in(&journal);
         // What matters most comes first, in case the disk is short or a copy is cut.
         let mut buffered = BufWriter::with_capacity(BUFFER, &mut *out);

@@ -7,14 +7,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use etmdb_capture::Entry;
+use etmdb_capture::{DontDumpMarks, Entry};
 use etmdb_core::{
     Action, Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, StopReason,
     Thread, ThreadId,
 };
 use etmdb_decode::isa::{Isa, P0Options, it_before};
 use etmdb_image::{AddressSpace, Area, Module};
-use rangemap::RangeSet;
 
 use super::collector::TraceCollector;
 use super::error::BoardError;
@@ -45,7 +44,7 @@ pub struct Board {
     /// Whether the debugger hears of an exec, and so asks for the registers' layout again.
     reports_events: bool,
     /// The addresses that any listing of its memory has shown to be marked `MADV_DONTDUMP`.
-    kept_from_cores: RangeSet<u64>,
+    kept_from_cores: DontDumpMarks,
 }
 
 impl Board {
@@ -85,7 +84,7 @@ impl Board {
             detached: false,
             architecture: Architecture::Arm,
             reports_events: false,
-            kept_from_cores: RangeSet::new(),
+            kept_from_cores: DontDumpMarks::default(),
         };
         board.order(TraceeRequest::StopAll)?;
         if board.ptracer.process.threads.is_empty() {
@@ -179,11 +178,11 @@ impl ProcessInfo for Board {
 
     fn areas(&mut self) -> Vec<Area> {
         let listing = Listing::read(self.live_thread().0, Selection::Readable);
-        self.kept_from_cores.extend(listing.kept_from_cores);
+        self.kept_from_cores.add(listing.kept_from_cores);
         listing.areas
     }
 
-    fn kept_from_cores(&self) -> RangeSet<u64> {
+    fn kept_from_cores(&self) -> DontDumpMarks {
         self.kept_from_cores.clone()
     }
 
@@ -270,8 +269,11 @@ impl Control for Board {
             if let Progress::Stopped(stop) = progress {
                 self.collector.end_run(self.live_thread(), &self.ptracer);
                 self.collector.adapt(&self.ptracer.process.threads);
-                if stop.reason == StopReason::Executed && self.reports_events {
-                    self.note_architecture()?;
+                if stop.reason == StopReason::Executed {
+                    self.kept_from_cores.note_exec();
+                    if self.reports_events {
+                        self.note_architecture()?;
+                    }
                 }
                 return Ok(Some(stop));
             }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use etmdb_capture::DontDumpMarks;
 use etmdb_core::Address;
 use nix::sys::mman::ProtFlags;
 use rangemap::{RangeMap, RangeSet};
@@ -15,7 +16,7 @@ pub struct Mappings {
     /// The addresses of the heap, from the first program break to the latest.
     pub heap: Option<Range<Address>>,
     /// The addresses that have ever been marked `MADV_DONTDUMP`.
-    pub kept_from_cores: RangeSet<u64>,
+    pub kept_from_cores: DontDumpMarks,
     /// Those whose mark `mremap` would take along. `MADV_DODUMP` is ignored, since the marked bytes are still there.
     marked: RangeSet<Address>,
 }
@@ -51,7 +52,7 @@ impl Mappings {
 
     pub fn keep_from_cores(&mut self, range: Range<Address>) {
         if !range.is_empty() {
-            self.kept_from_cores.insert(range.start.0..range.end.0);
+            self.kept_from_cores.add(Some(range.start.0..range.end.0));
             self.marked.insert(range);
         }
     }

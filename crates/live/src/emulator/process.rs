@@ -11,14 +11,13 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, iter, mem};
 
-use etmdb_capture::{Entry, LogState, UnstableMemory, VECTOR_LENGTH};
+use etmdb_capture::{DontDumpMarks, Entry, LogState, UnstableMemory, VECTOR_LENGTH};
 use etmdb_core::{
     Action, Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, StopReason,
     Thread, ThreadId,
 };
 use etmdb_image::auxv::Auxv;
 use etmdb_image::{AddressSpace, Area};
-use rangemap::RangeSet;
 
 use super::code::GuestCode;
 use super::epochs::Pause;
@@ -237,7 +236,7 @@ impl ProcessInfo for Emulator {
         self.guest.memory_of(Selection::Mapped).map(|memory| memory.areas).unwrap_or_default()
     }
 
-    fn kept_from_cores(&self) -> RangeSet<u64> {
+    fn kept_from_cores(&self) -> DontDumpMarks {
         self.guest.scheduler.recorder.mappings.kept_from_cores.clone()
     }
 
