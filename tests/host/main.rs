@@ -17,6 +17,7 @@ mod long_histories;
 mod meddling;
 mod nameless;
 mod options;
+mod overlaps;
 mod post_mortem;
 mod protocols;
 mod readme;

@@ -2,8 +2,9 @@
 
 use std::fs;
 use std::process::Command;
+use std::time::{Duration, SystemTime};
 
-use etmdb_capture::system_calls::Change;
+use etmdb_capture::system_calls::{Call, Change};
 use etmdb_capture::{Entry, InputOptions, Order};
 use etmdb_core::Address;
 
@@ -168,4 +169,43 @@ fn a_short_disk_or_damage_costs_only_the_values_of_an_old_epoch() {
     damaged[last] ^= 1;
     fs::write(place.path("out"), damaged).unwrap();
     check("epochs/0 is cut short or damaged");
+}
+
+/// Records mapped.c with a file of this length, which starts with `SECRET` and was written `age` ago.
+fn with_mapped_file(length: u64, age: Duration, arguments: &[&str]) -> Place {
+    let place = Place::new("tests/programs/values/mapped.c", &["-static", "-O0"]);
+    fs::write(place.path("data"), SECRET).unwrap();
+    let file = fs::File::options().write(true).open(place.path("data")).unwrap();
+    file.set_len(length).unwrap();
+    file.set_modified(SystemTime::now() - age).unwrap();
+    place.record(&[], arguments);
+    place
+}
+
+#[test]
+fn the_core_of_an_exit_does_not_show_shared_memory_as_zeros() {
+    let place = with_mapped_file(8192, Duration::ZERO, &["write"]);
+    let mut gdb = Gdb::start();
+    gdb.run_all(&[&format!("cd {}", place.extract().display()), "file ../program", "core core"]);
+    gdb.expect("print file + 4096", &["\"written\""]);
+    gdb.expect_error("print *shared", &["Cannot access memory"]);
+}
+
+#[test]
+fn a_recording_lacks_the_clean_pages_of_a_huge_mapped_file() {
+    const HUGE: u64 = Call::LARGEST_FILE_COPY + 4096;
+    // A snapshot copies a young file.
+    let place = with_mapped_file(HUGE, Duration::ZERO, &["write"]);
+    assert!(!recording_has(&place, SECRET));
+    place.replay().expect("print file + 4096", &["\"written\""]);
+
+    // An old one is read as the recording is saved.
+    let place = with_mapped_file(HUGE, Duration::from_secs(3600), &[]);
+    let capture = etmdb_capture::open(&place.path("out"), &InputOptions::default()).unwrap();
+    let Order::Journal(journal) = capture.order else { panic!("a recording has a journal") };
+    let Some(Entry::Snapshot { state, .. }) = journal.entries.iter().rfind(|entry| entry.starts_epoch()) else {
+        panic!("there is no snapshot")
+    };
+    let area = state.areas.iter().find(|area| area.range.end - area.range.start == HUGE).unwrap();
+    assert_eq!((state.read)(area.range.start, &mut [0]), 0);
 }

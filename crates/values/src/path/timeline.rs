@@ -1,8 +1,10 @@
 //! One order for all the instructions whose effects on memory we follow.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use etmdb_capture::system_calls::number::{CLONE, CLONE3, EXIT};
+use etmdb_capture::{Entry, Journal};
 use etmdb_core::ThreadId;
 use etmdb_decode::{Gap, Loss};
 use etmdb_history::{Histories, History, Position};
@@ -38,15 +40,20 @@ pub struct Timeline {
 impl Timeline {
     /// Returns the timeline of all the threads, if the order of all their instructions is certain.
     pub fn of_all(histories: &Histories) -> Option<Self> {
+        let reuses = reuses_of_ids(histories.journal());
         // What a gap hides may have run between any two instructions of the other threads.
-        let is_whole = |history: &History| {
+        let is_whole = |thread: ThreadId, history: &History| {
             let is_common = |gap: &Gap| matches!(gap, Gap::Lost(Loss::Wrapped) | Gap::Unsynchronised | Gap::Dropped);
+            // Threads with one ID share a history, in which nothing is missing from the end of one to the next.
+            let is_jump = |causes: &[Gap]| matches!(causes, [Gap::Discontinuity(_)]);
             history.lost_before().iter().all(is_common)
                 && history.lost_after().is_empty()
-                && history.gaps().all(|(_, causes)| causes == [Gap::MovedByDebugger])
+                && history.gaps().all(|(_, causes)| causes == [Gap::MovedByDebugger] || is_jump(causes))
+                && history.gaps().filter(|(_, causes)| is_jump(causes)).count()
+                    <= reuses.get(&thread).copied().unwrap_or(0)
         };
         let turns = histories.turns()?;
-        if histories.iter().all(|(_, history)| is_whole(history)) { Some(Self::new(turns)) } else { None }
+        if histories.iter().all(|(thread, history)| is_whole(thread, history)) { Some(Self::new(turns)) } else { None }
     }
 
     /// Returns the timeline of one thread alone.
@@ -138,4 +145,19 @@ impl Timeline {
             Turn { thread: turn.thread, positions: position(start)..position(end), start }
         })
     }
+}
+
+/// Returns how often the log shows a new thread being given the ID of one that has exited, for each such ID.
+fn reuses_of_ids(journal: &Journal) -> BTreeMap<ThreadId, usize> {
+    let (mut exited, mut reuses) = (BTreeSet::new(), BTreeMap::new());
+    for entry in &journal.entries {
+        let Entry::Syscall(call) = entry else { continue };
+        let child = ThreadId(call.result as u32);
+        if call.number == EXIT {
+            exited.insert(call.thread);
+        } else if matches!(call.number, CLONE | CLONE3) && exited.remove(&child) {
+            *reuses.entry(child).or_default() += 1;
+        }
+    }
+    reuses
 }

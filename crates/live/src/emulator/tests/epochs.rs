@@ -3,8 +3,9 @@
 use std::fs::{self, File};
 use std::time::{Duration, Instant, SystemTime};
 
-use etmdb_capture::ProcessState;
 use etmdb_capture::system_calls::number::EXIT_GROUP;
+use etmdb_capture::system_calls::{Change, Doubt};
+use etmdb_capture::{EVERYWHERE, Entry, ProcessState};
 use etmdb_core::aarch64::{PC, x};
 use etmdb_core::{Action, Address, Signal, StopReason};
 
@@ -88,6 +89,26 @@ fn the_last_snapshot_is_just_before_the_exit_or_the_fatal_signal() {
         let (end, snapshots) = run_in_epochs(&mut with_file(&program, Duration::ZERO, &["abort"]), ENDLESS);
         assert_eq!((end, snapshots.len()), (StopReason::Killed(Signal(libc::SIGABRT)), 1));
     }
+}
+
+#[test]
+fn a_signal_that_has_a_handler_costs_no_snapshot() {
+    let program = build("repeats.c", &["-O1", "-static", "-pthread"]);
+    for case in ["one_shot_handlers", "handlers_after_main"] {
+        let (end, snapshots) = run_in_epochs(&mut Session::start(&program, &[case.into()]), ENDLESS);
+        assert_eq!((end, snapshots.len()), (StopReason::Exited(0), 1), "{case}");
+    }
+}
+
+#[test]
+fn a_call_that_loses_all_memory_does_not_end_an_epoch_before_its_time() {
+    let program = build("repeats.c", &["-O1", "-static", "-pthread"]);
+    let mut session = Session::start(&program, &["undescribed_calls".into()]);
+    let (end, snapshots) = run_in_epochs(&mut session, EpochLength { duration: Duration::MAX, ..ENDLESS });
+    assert_eq!((end, snapshots.len()), (StopReason::Exited(0), 1));
+    let loss = Change::Forget(EVERYWHERE, Doubt::UndescribedCall);
+    let is_loss = |entry: &Entry| matches!(entry, Entry::Syscall(call) if call.changes.contains(&loss));
+    assert!(session.process.take_syscalls().iter().any(is_loss));
 }
 
 #[test]
