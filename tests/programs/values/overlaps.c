@@ -14,7 +14,10 @@ static volatile pid_t newest;
 void checkpoint(void) {}
 
 void *start(void *unused) {
+    static int threads;
     newest = gettid();
+    /* One thread's calls must not pass for another's. */
+    close(-++threads);
     balance += 1000;
     return NULL;
 }
