@@ -77,3 +77,16 @@ fn one_instruction_that_stores_to_two_watchpoints_is_reported_for_the_one_that_c
         gdb.expect("reverse-continue", &["both.changed", "Old value = 5\nNew value = 0\n"]);
     }
 }
+
+#[test]
+fn a_signal_frame_is_not_passed_in_silence_where_a_snapshot_follows_it() {
+    let program = Program::build("signal_stack.c", &["-O0", "-static"]);
+    // The stop at the handler's first instruction is a snapshot. A visit to the epoch before it leaves that in use.
+    for visit in [&[][..], &["tbreak main", "reverse-continue", "tbreak done", "continue"]] {
+        let mut gdb = program.serve().debug();
+        gdb.run_all(&["tbreak *handler", "continue", "tbreak done", "continue", "stepi", "reverse-stepi"]);
+        gdb.run_all(visit);
+        gdb.run("watch -l context->uc_mcontext.pc");
+        gdb.expect("reverse-continue", &["The candidates are 1 instruction", "No more reverse-execution history"]);
+    }
+}

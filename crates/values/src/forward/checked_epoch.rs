@@ -145,7 +145,16 @@ impl CheckedEpoch {
         let replay = &mut self.check.replay;
         replay.memory.watch(watched);
         replay.run_to(sources, workspace, stretch.end);
-        let findings = replay.memory.take_findings();
+        let mut findings = replay.memory.take_findings();
+        if stretch.end == replay.epoch.span.end {
+            replay.settle(sources);
+            self.has_arrived = true;
+            // The kernel's work just before the snapshot counts as the last instruction's.
+            let moment = Moment(stretch.end.0 - 1);
+            if !replay.memory.take_findings().is_empty() && findings.last().is_none_or(|last| last.moment != moment) {
+                findings.push(Finding { moment, hit: None });
+            }
+        }
         replay.memory.watch(&[]);
         findings
     }

@@ -9,7 +9,7 @@ use rangemap::RangeSet;
 use super::check::{Check, Progress};
 use super::epoch::{Epoch, Sources};
 use super::memory::{Finding, PageCount, WatchedRange};
-use super::replay::Workspace;
+use super::replay::{Replay, Workspace};
 use crate::path::Moment;
 
 /// How far a search has come.
@@ -49,7 +49,7 @@ impl Scan {
     /// Runs one stretch. Returns the result after the last.
     pub fn step(&mut self, sources: Sources<'_>, workspace: &mut Workspace) -> Option<Scanned> {
         let progress = self.check.step(sources, workspace);
-        let memory = &mut self.check.replay.memory;
+        let Replay { memory, epoch, .. } = &mut self.check.replay;
         match progress {
             Progress::Ran(stretch) => {
                 if !memory.take_findings().is_empty() {
@@ -62,6 +62,10 @@ impl Scan {
                 None
             }
             Progress::Passed => {
+                // The kernel's work just before the snapshot counts as the last instruction's.
+                if !memory.take_findings().is_empty() {
+                    self.stretches.insert(epoch.stretch(Moment(epoch.span.end.0 - 1)).start);
+                }
                 let footprint = memory.touched.union(&memory.swept).collect();
                 Some(Scanned { stretches: Some(std::mem::take(&mut self.stretches)), footprint })
             }
