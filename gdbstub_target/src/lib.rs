@@ -10,6 +10,7 @@
 //! | `extensions`, `host_io` | The extension traits of the `gdbstub` crate, which speaks the protocol |
 //! | `workarounds` | Everything that `gdbstub` cannot do, with a table of the packets and the reasons |
 //! | `session` | The state of one connection, made of `fork`, `layout`, `resume` and `selection` |
+//! | `bytecode`, `conditions` | Parses and evaluates the conditions of breakpoints |
 //! | `packet`, `xml` | Encodings |
 //!
 //! To support another packet, implement its extension trait in `extensions`. Only if `gdbstub` has none that will do,
@@ -21,6 +22,8 @@
 #![deny(missing_docs, missing_debug_implementations, unnameable_types)]
 #![forbid(unsafe_code)]
 
+mod bytecode;
+mod conditions;
 mod extensions;
 mod fork;
 mod host_io;
@@ -36,6 +39,7 @@ mod target;
 mod workarounds;
 mod xml;
 
+pub use conditions::Conditions;
 pub use listener::{Connection, Listener};
 pub use selection::Selection;
 pub use server::{Disconnect, serve};

@@ -9,7 +9,7 @@ use crate::fork::Relatives;
 use crate::layout::Layout;
 use crate::resume::ResumeBuilder;
 use crate::selection::{RegisterRead, SelectionTracker};
-use crate::{ClientKind, Error, Result, Target};
+use crate::{ClientKind, Conditions, Error, Result, Target};
 
 /// A [`Target`] with the state of its connection. This is the type that `gdbstub` drives.
 pub struct Session<'a> {
@@ -28,6 +28,8 @@ pub struct Session<'a> {
     pub files: HashMap<u32, Box<dyn OpenFile>>,
     /// Whether GDB last chose the file system of the process, rather than that of the server.
     pub reads_for_process: bool,
+    /// The conditions of the packet in hand, if that inserts a breakpoint.
+    pub conditions: Option<Conditions>,
     /// The reply to the packet in hand, if that has failed in a way that an error number cannot express.
     pub error_reply: Option<ErrorReply>,
 }
@@ -65,6 +67,7 @@ impl<'a> Session<'a> {
             relatives: Relatives::default(),
             files: HashMap::new(),
             reads_for_process: false,
+            conditions: None,
             error_reply: None,
         }
     }
@@ -148,10 +151,11 @@ impl<'a> Session<'a> {
 
     /// Inserts or removes a breakpoint in the process that GDB has selected.
     pub fn change_breakpoint(&mut self, breakpoint: Breakpoint, is_wanted: bool) -> Result<()> {
+        let conditions = self.conditions.take();
         if self.relatives.absorb_breakpoint(breakpoint, is_wanted) {
             Ok(())
         } else if is_wanted {
-            self.target().insert_breakpoint(breakpoint)
+            self.target().insert_breakpoint(breakpoint, conditions)
         } else {
             self.target().remove_breakpoint(breakpoint)
         }
@@ -187,7 +191,7 @@ impl<'a> Session<'a> {
         self.relatives.note_followed(&child);
         self.note_new_process();
         for breakpoint in child.breakpoints {
-            self.target().insert_breakpoint(breakpoint)?;
+            self.target().insert_breakpoint(breakpoint, None)?;
         }
         Ok(())
     }

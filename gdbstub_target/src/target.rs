@@ -8,7 +8,7 @@ use etmdb_core::{
     Action, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, Thread, ThreadId,
 };
 
-use crate::Selection;
+use crate::{Conditions, Selection};
 
 /// Why a request failed. None of these ends the connection.
 #[derive(Debug, thiserror::Error)]
@@ -114,8 +114,8 @@ pub trait Target {
     /// Changes memory.
     fn write_memory(&mut self, address: u64, bytes: &[u8]) -> Result<()>;
 
-    /// Adds a breakpoint. Adding it twice is the same as adding it once.
-    fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()>;
+    /// Adds a breakpoint, or replaces its conditions if it is there already. The target may stop whatever they say.
+    fn insert_breakpoint(&mut self, breakpoint: Breakpoint, conditions: Option<Conditions>) -> Result<()>;
 
     /// Removes a breakpoint.
     fn remove_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()>;

@@ -14,6 +14,7 @@
 //! | `T`, `D`, `vKill` | Knows one process, and disconnects at any `D` | After a fork GDB asks about two, and lets one go | Answered, after a fork |
 //! | `?` | Always says SIGTRAP | A new client must see the signal that is pending | Amended |
 //! | A failed `g`, `Z`, `z`, `vRun`, `vAttach` | Sends an error number | The user needs the reason, and only an empty reply makes GDB fall back to another kind of breakpoint | Amended, by [`ErrorReply`] |
+//! | `Z0`, `Z1` with conditions | Has no way to pass them on | A stop for each false hit is slow | Taken off, and kept in the session |
 //! | `m` | Ends the session if it is malformed, and reads any length | A huge length would exhaust memory, or overflow the address | Shortened |
 //! | `p`, `P` | Calls a register unavailable only if its size is known at compile time. One trait has both | The layout is chosen at run time | Answered |
 //! | `bs` | Ends the session if the last `Hc` named all threads | GDB sends just that | Rewritten to `bc` |
@@ -37,7 +38,7 @@ use crate::extensions::stop_reason;
 use crate::layout::little_endian;
 use crate::packet::{PACKET_SIZE, console_packets, error_with_text, frame, hex, unhex};
 use crate::session::{ErrorReply, Session};
-use crate::{ClientKind, Error, Result, Resume, xml};
+use crate::{ClientKind, Conditions, Error, Result, Resume, xml};
 
 /// The features that a client must offer in `qSupported` to get fork events, and that it is then offered.
 const FORK_FEATURES: [&str; 3] = ["fork-events+", "vfork-events+", "exec-events+"];
@@ -60,6 +61,7 @@ pub fn handle_packet<'a>(
     packet: &[u8],
 ) -> io::Result<Machine<'a>> {
     link.acknowledge(packet)?;
+    session.conditions = None;
     let mut interception = None;
     if let Ok(text) = str::from_utf8(packet) {
         watch(session, text);
@@ -187,6 +189,12 @@ fn intercept(session: &mut Session<'_>, packet: &str) -> Option<Interception> {
             return Some(Interception::Rewrite(format!("m{address:x},{length:x}").into()));
         }
         Err(malformed())
+    } else if let (Some("Z0," | "Z1,"), Some((breakpoint, conditions))) = (packet.get(..3), packet.split_once(';')) {
+        session.conditions = Conditions::parse(conditions, session.target().architecture());
+        if session.conditions.is_some() {
+            return Some(Interception::Rewrite(breakpoint.into()));
+        }
+        Err(malformed())
     } else if let Some(number) = packet.strip_prefix('p') {
         read_register(session, number)?
     } else if let Some(assignment) = packet.strip_prefix('P') {
@@ -295,7 +303,7 @@ fn negotiate_features(session: &mut Session<'_>, offer: &[u8]) -> String {
     session.client.takes_no_resumed = is_offered("no-resumed+");
     session.client.takes_fork_events =
         FORK_FEATURES.into_iter().all(is_offered) && session.target().report_events().is_ok();
-    let mut features = vec!["QPassSignals+", "qXfer:siginfo:read+", "qXfer:threads:read+"];
+    let mut features = vec!["ConditionalBreakpoints+", "QPassSignals+", "qXfer:siginfo:read+", "qXfer:threads:read+"];
     if session.client.takes_fork_events {
         features.extend(FORK_FEATURES);
     }

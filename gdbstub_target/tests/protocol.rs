@@ -11,7 +11,7 @@ use std::time::Duration;
 use etmdb_core::{
     Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, StopReason, Thread, ThreadId,
 };
-use gdbstub_target::{Error, Result, Resume, Selection, Target, serve};
+use gdbstub_target::{Conditions, Error, Result, Resume, Selection, Target, serve};
 
 const GDB: &str = "qSupported:multiprocess+;qRelocInsn+;fork-events+;vfork-events+;exec-events+;no-resumed+";
 const PARENT: u32 = 0x10;
@@ -74,8 +74,9 @@ impl Target for Scripted {
         self.note(format!("write {address:x}"))
     }
 
-    fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
+    fn insert_breakpoint(&mut self, breakpoint: Breakpoint, conditions: Option<Conditions>) -> Result<()> {
         match breakpoint {
+            Breakpoint::Software { address, .. } if conditions.is_some() => self.note(format!("insert {address:x} if")),
             Breakpoint::Software { address, .. } => self.note(format!("insert {address:x}")),
             Breakpoint::Hardware { .. } => Err(Error::Failed("none left".into())),
             Breakpoint::Watchpoint { .. } => Err(Error::Unsupported),
@@ -193,6 +194,18 @@ fn failures_give_gdb_their_reasons() {
         ("vRun;", "E.not supported"),
     ];
     assert_eq!(converse(GDB, &[], &exchanges), ["insert 100"]);
+}
+
+#[test]
+fn conditions_go_with_their_own_packet_alone() {
+    let exchanges = [
+        ("Z0,100,4;X3,220027X3,220127", "OK"),
+        ("Z0,100,4", "OK"),
+        ("Z0,200,4;X2,2200", "E01"),
+        ("Z0,ffffffffffffffff,4;X3,220027", "E16"),
+        ("Z0,300,4", "OK"),
+    ];
+    assert_eq!(converse(GDB, &[], &exchanges), ["insert 100 if", "insert 100", "insert 300"]);
 }
 
 #[test]

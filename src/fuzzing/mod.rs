@@ -2,6 +2,7 @@
 //!
 //! The targets in `fuzz/` run these under libFuzzer, and `tests` runs them on seeded mutations. A panic is a finding.
 
+mod conditions;
 mod elf;
 mod epochs;
 mod examine;
@@ -14,6 +15,7 @@ mod target;
 mod tests;
 mod trace;
 
+pub use conditions::CONDITIONS;
 pub use elf::ELF;
 pub use epochs::EPOCHS;
 pub use files::{CORE, PERF_DATA, RECORDING, SNAPSHOT};

@@ -71,4 +71,5 @@ survive! {
     epochs: EPOCHS, 300;
     elf: ELF, 100;
     monitor: MONITOR, 300;
+    conditions: CONDITIONS, 5000;
 }

@@ -3,7 +3,7 @@
 use etmdb_core::{Address, Breakpoint, Register, Registers, Stop, StopReason, ThreadId};
 use etmdb_history::Direction;
 use etmdb_replay::{Access, Extent, Jump, Move, Places};
-use gdbstub_target::{ClientKind, Result, Resume};
+use gdbstub_target::{ClientKind, Conditions, Result, Resume};
 
 use super::error::refused;
 use super::exchange::{Drift, Exchange};
@@ -12,6 +12,7 @@ use super::libraries::Libraries;
 use super::monitor::listings::Listings;
 use super::monitor::save::Save;
 use super::profile::Profile;
+use super::quirks::conditions::SharedSites;
 use super::quirks::finish::{FinishDetector, Intent};
 use super::quirks::hold::Hold;
 use super::quirks::nameless::stop_in_nameless_caller;
@@ -37,6 +38,7 @@ pub struct Client {
 
     finish: FinishDetector,
     hold: Hold,
+    shared_sites: SharedSites,
     shown: ShownPlace,
     stack_cache: StackCache,
     stand_ins: StandIns,
@@ -110,6 +112,7 @@ impl Client {
         session.symbol_files().settle();
         self.watchpoints.note_prompt();
         self.finish.note_intent(None);
+        self.shared_sites.note_prompt(session);
     }
 
     /// Notes that GDB has dropped what it had cached.
@@ -145,6 +148,7 @@ impl Client {
         let length = self.shown.read(session, read).unwrap_or(0);
         self.watchpoints.note_read(address, &buffer[..length]);
         self.finish.note_read(thread, address, buffer.len());
+        self.shared_sites.note_read(session, address, buffer.len());
         length
     }
 
@@ -168,9 +172,20 @@ impl Client {
         process.write_memory(address, bytes).map_err(refused)
     }
 
-    pub fn insert_breakpoint(&mut self, session: &mut Session, breakpoint: Breakpoint) -> Result<()> {
+    pub fn insert_breakpoint(
+        &mut self,
+        session: &mut Session,
+        breakpoint: Breakpoint,
+        conditions: Option<Conditions>,
+    ) -> Result<()> {
         self.finish.note_insertion(breakpoint);
-        session.edit_breakpoints().insert(breakpoint)
+        let condition = self.shared_sites.note_insertion(session, breakpoint, conditions);
+        session.edit_breakpoints().insert(breakpoint, condition)
+    }
+
+    pub fn remove_breakpoint(&mut self, session: &mut Session, breakpoint: Breakpoint) -> Result<()> {
+        self.shared_sites.note_removal(breakpoint);
+        session.edit_breakpoints().remove(breakpoint)
     }
 
     /// Returns what GDB is to print now. `work` is what the resume under way is busy with.
@@ -186,6 +201,12 @@ impl Client {
 impl Client {
     pub fn exchange(&self) -> &Exchange {
         &self.exchange
+    }
+
+    /// Notes that GDB asks for a resume. That may then begin more than once.
+    pub fn note_request(&mut self, session: &mut Session) {
+        self.shown.catch_up();
+        self.shared_sites.note_resume(session);
     }
 
     /// Drops what a resume outdates. Returns a stop that GDB is owed in its place, for a store that it has missed.
@@ -299,6 +320,7 @@ impl Client {
     pub fn note_stop(&mut self, session: &mut Session, stop: Stop) {
         self.exchange.note_stop(stop.reason);
         self.watchpoints.note_stop(session, stop);
+        self.shared_sites.note_stop(session, stop);
     }
 }
 

@@ -11,7 +11,7 @@ use etmdb_core::{
 use etmdb_history::Histories;
 use etmdb_live::TraceOptions;
 use etmdb_replay::EndState;
-use gdbstub_target::{ClientKind, Error, Result, Resume, Selection, Target};
+use gdbstub_target::{ClientKind, Conditions, Error, Result, Resume, Selection, Target};
 
 use super::client::Client;
 use super::error::{failure, refused};
@@ -181,16 +181,16 @@ impl Target for Frontend {
         self.client.write_memory(&mut self.session, Address(address), bytes)
     }
 
-    fn insert_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
-        self.client.insert_breakpoint(&mut self.session, breakpoint)
+    fn insert_breakpoint(&mut self, breakpoint: Breakpoint, conditions: Option<Conditions>) -> Result<()> {
+        self.client.insert_breakpoint(&mut self.session, breakpoint, conditions)
     }
 
     fn remove_breakpoint(&mut self, breakpoint: Breakpoint) -> Result<()> {
-        self.session.edit_breakpoints().remove(breakpoint)
+        self.client.remove_breakpoint(&mut self.session, breakpoint)
     }
 
     fn resume(&mut self, resume: Resume) -> Result<()> {
-        self.client.note_flush();
+        self.client.note_request(&mut self.session);
         self.motion = Motion::start(&mut self.session, &mut self.client, resume)?;
         Ok(())
     }

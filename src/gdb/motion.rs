@@ -157,7 +157,7 @@ impl Motion {
             }
             Self::Live { .. } => {
                 *self = Self::Live { is_interrupted: true };
-                session.writable()?.process_mut().interrupt().map_err(refused)?;
+                session.writable()?.interrupt().map_err(refused)?;
             }
             Self::Decoding { stop, .. } => *self = Self::Decoding { stop, is_interrupted: true },
             other @ (Self::Idle | Self::Done(_)) => *self = other,

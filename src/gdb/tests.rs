@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use etmdb_core::aarch64::SP;
-use etmdb_core::{Address, Breakpoint, Signal, Stop, StopReason};
+use etmdb_core::{Action, Address, Breakpoint, Signal, Stop, StopReason};
 use etmdb_frames::TrueLayouts;
 use etmdb_live::TraceOptions;
-use gdbstub_target::{Resume, Target};
+use gdbstub_target::{Conditions, Resume, Target};
 
 use super::Frontend;
 use super::session::Session;
@@ -59,7 +59,7 @@ fn an_exit_is_the_end_of_history_until_gdb_goes_on_from_there() {
 #[test]
 fn a_child_that_is_followed_gets_a_history_of_its_own_and_the_breakpoints() {
     let (mut frontend, script) = launch(false);
-    frontend.insert_breakpoint(BREAKPOINT).unwrap();
+    frontend.insert_breakpoint(BREAKPOINT, None).unwrap();
     assert_eq!(run_to(&mut frontend, &script, StopReason::Forked(OTHER.0)), StopReason::Forked(OTHER.0));
     assert!(monitor(&mut frontend, "bookmark").starts_with("Saved bookmark 1"));
     script.take_log();
@@ -79,7 +79,7 @@ fn a_child_that_is_followed_gets_a_history_of_its_own_and_the_breakpoints() {
 #[test]
 fn an_exec_takes_the_breakpoints_and_the_old_programs_history() {
     let (mut frontend, script) = launch(false);
-    frontend.insert_breakpoint(BREAKPOINT).unwrap();
+    frontend.insert_breakpoint(BREAKPOINT, None).unwrap();
     assert_eq!(run_to(&mut frontend, &script, StopReason::Executed), StopReason::Signal(Signal(0)));
     assert!(frontend.take_console_output().starts_with("The process is now running /program"));
     let info = monitor(&mut frontend, "info record");
@@ -94,7 +94,7 @@ fn an_exec_takes_the_breakpoints_and_the_old_programs_history() {
 #[test]
 fn a_hit_is_stepped_off_after_a_visit_to_the_past() {
     let (mut frontend, script) = launch(false);
-    frontend.insert_breakpoint(BREAKPOINT).unwrap();
+    frontend.insert_breakpoint(BREAKPOINT, None).unwrap();
     run_to(&mut frontend, &script, StopReason::SoftwareBreakpoint);
     assert_eq!(go(&mut frontend, Resume::ReverseStep(MAIN)).reason, StopReason::Stepped);
     assert_eq!(go(&mut frontend, CONTINUE).reason, StopReason::HistoryEnd);
@@ -105,10 +105,72 @@ fn a_hit_is_stepped_off_after_a_visit_to_the_past() {
     assert_eq!(script.take_log(), ["remove", "resume, main steps", "insert", "resume all"]);
 }
 
+/// Returns a front end whose breakpoint has the condition `0`.
+fn launch_with_false_condition() -> (Frontend, Script) {
+    let (mut frontend, script) = launch(false);
+    frontend.insert_breakpoint(BREAKPOINT, Conditions::parse("X3,220027", frontend.architecture())).unwrap();
+    script.take_log();
+    (frontend, script)
+}
+
+#[test]
+fn a_false_hit_is_stepped_over_and_its_trace_is_kept() {
+    let (mut frontend, script) = launch_with_false_condition();
+    script.will_stop(OTHER, StopReason::SoftwareBreakpoint);
+    script.will_stop(OTHER, StopReason::Stepped);
+    script.will_stop(MAIN, StopReason::Signal(Signal(11)));
+    let actions = vec![(MAIN, Action::Continue(Some(Signal(10))))];
+    let stop = go(&mut frontend, Resume::Forward { actions, others_continue: true });
+    assert_eq!(stop, Stop { thread: MAIN, reason: StopReason::Signal(Signal(11)) });
+    assert_eq!(
+        script.take_log(),
+        ["resume all, main takes signal 10", "remove", "resume, other steps", "insert", "resume all, main continues"]
+    );
+    assert!(monitor(&mut frontend, "info record").contains("Recorded 12 instructions"));
+}
+
+#[test]
+fn a_stop_during_the_step_over_a_false_hit_is_reported() {
+    for (reason, last) in [(StopReason::Signal(Signal(11)), "insert"), (StopReason::Executed, "resume, main steps")] {
+        let (mut frontend, script) = launch_with_false_condition();
+        frontend.report_events().unwrap();
+        script.will_stop(MAIN, StopReason::SoftwareBreakpoint);
+        assert_eq!(run_to(&mut frontend, &script, reason), reason);
+        assert_eq!(script.take_log().last().unwrap(), last);
+    }
+}
+
+#[test]
+fn a_false_hit_does_not_swallow_an_interrupt() {
+    use StopReason::{SoftwareBreakpoint, Stepped};
+    for (passed, next, reported) in [
+        (None, SoftwareBreakpoint, SoftwareBreakpoint),
+        (Some(SoftwareBreakpoint), Stepped, StopReason::Signal(Signal::INT)),
+    ] {
+        let (mut frontend, script) = launch_with_false_condition();
+        frontend.resume(CONTINUE).unwrap();
+        if let Some(reason) = passed {
+            script.will_stop(MAIN, reason);
+        }
+        assert_eq!(frontend.wait(Duration::ZERO).unwrap(), None);
+        script.will_stop(MAIN, next);
+        frontend.interrupt().unwrap();
+        assert_eq!(frontend.wait(Duration::from_secs(1)).unwrap().unwrap().reason, reported);
+    }
+}
+
+#[test]
+fn a_false_hit_is_reported_while_another_thread_steps() {
+    let (mut frontend, script) = launch_with_false_condition();
+    script.will_stop(OTHER, StopReason::SoftwareBreakpoint);
+    let resume = Resume::Forward { actions: vec![(MAIN, Action::Step(None))], others_continue: true };
+    assert_eq!(go(&mut frontend, resume), Stop { thread: OTHER, reason: StopReason::SoftwareBreakpoint });
+}
+
 #[test]
 fn the_next_gdb_finds_an_attached_process_recorded_again_with_its_history() {
     let (mut frontend, script) = launch(true);
-    frontend.insert_breakpoint(BREAKPOINT).unwrap();
+    frontend.insert_breakpoint(BREAKPOINT, None).unwrap();
     run_to(&mut frontend, &script, StopReason::SoftwareBreakpoint);
     go(&mut frontend, Resume::ReverseStep(MAIN));
     script.take_log();

@@ -3,15 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use etmdb_capture::{Entry, ProcessFacts};
 use etmdb_core::{Action, Address, Breakpoint, Register, Signal, Stop, StopReason, Thread, ThreadId};
 use etmdb_decode::{Chunk, Framing, Loss};
 use etmdb_history::Histories;
 use etmdb_live::{Error, Process, Result, TraceOptions, TraceSetup, current_state};
+use etmdb_replay::Breakpoints;
 use etmdb_values::Evidence;
 
+use super::false_hits::{Continue, Verdict};
 use super::last_stop::LastStop;
 use super::pending_signal::PendingSignal;
 use super::planted::{PlantError, Planted};
@@ -29,6 +31,10 @@ pub struct LiveProcess {
     planted: Planted,
     signal: PendingSignal,
     last_stop: LastStop,
+    /// The client's resume under way, if it can be taken past false hits.
+    continuing: Option<Continue>,
+    /// The entries up to the last stop that the client was not told of, until they are taken.
+    passed: Vec<Entry>,
     /// Whether its last stop was inside a vfork, where the child has yet to change their memory.
     is_in_vfork: bool,
     /// The threads at the last stop.
@@ -54,6 +60,8 @@ impl LiveProcess {
             planted: Planted::default(),
             signal: PendingSignal::default(),
             last_stop: LastStop::default(),
+            continuing: None,
+            passed: Vec::new(),
             is_in_vfork: false,
             alive: BTreeSet::new(),
             names: BTreeMap::new(),
@@ -199,7 +207,16 @@ impl LiveProcess {
             return Ok(Some(stop));
         }
         self.process.resume(actions, others_continue)?;
+        self.continuing = Continue::new(actions, others_continue);
         Ok(None)
+    }
+
+    /// Asks the running process to stop.
+    pub fn interrupt(&mut self) -> Result<()> {
+        if let Some(continuing) = &mut self.continuing {
+            continuing.note_interrupt();
+        }
+        self.process.interrupt()
     }
 
     /// Returns the thread that stopped at a breakpoint, with its pc, if the client has been to the past since then and
@@ -223,21 +240,65 @@ impl LiveProcess {
     }
 
     /// Waits for the process to stop. Returns the stop, and the journal's entries up to it.
-    pub fn wait(&mut self, timeout: Duration) -> Result<Option<(Stop, Vec<Entry>)>> {
-        let Some(stop) = self.process.wait(timeout)? else { return Ok(None) };
+    ///
+    /// A hit whose condition in `breakpoints` is false is not a stop, unless the resume has a step.
+    pub fn wait(&mut self, timeout: Duration, breakpoints: &Breakpoints) -> Result<Option<(Stop, Vec<Entry>)>> {
+        let deadline = Instant::now() + timeout;
+        let stop = loop {
+            let Some(stop) = self.process.wait(deadline.saturating_duration_since(Instant::now()))? else {
+                return Ok(None);
+            };
+            match self.pass_false_hit(stop, breakpoints)? {
+                Some(stop) => break stop,
+                None if Instant::now() >= deadline => return Ok(None),
+                None => {}
+            }
+        };
         self.are_facts_stale = true;
         self.signal.note(stop);
         self.last_stop.note_stop(stop);
         self.is_in_vfork = matches!(stop.reason, StopReason::Vforked(_));
-        let entries = take_entries(&mut *self.process, self.recording.as_mut());
-        self.snapshotter.note_entries(&entries);
+        self.collect_entries();
         self.names.extend(self.process.exited_threads().iter().map(|thread| (thread.id, thread.name.clone())));
-        Ok(Some((stop, entries)))
+        Ok(Some((stop, std::mem::take(&mut self.passed))))
     }
 
-    /// Returns the rest of an epoch and the snapshot that ends it, if the last wait returned for that.
-    pub fn end_epoch(&mut self, history_limit: u64) -> Option<Vec<Entry>> {
-        self.snapshotter.end_epoch(&mut *self.process, history_limit)
+    /// Returns the stop to report, or else sets the process going again and returns `None`.
+    fn pass_false_hit(&mut self, stop: Stop, breakpoints: &Breakpoints) -> Result<Option<Stop>> {
+        let Some(mut continuing) = self.continuing.take() else { return Ok(Some(stop)) };
+        match continuing.judge(&mut *self.process, &mut self.planted, breakpoints, stop)? {
+            Verdict::Report(stop) => return Ok(Some(stop)),
+            Verdict::StepOver(thread, pc) => {
+                self.collect_entries_in_passing();
+                continuing.step_over(&mut *self.process, &mut self.planted, thread, pc)?;
+            }
+            Verdict::Resume => {
+                self.collect_entries_in_passing();
+                continuing.resume(&mut *self.process)?;
+            }
+        }
+        self.continuing = Some(continuing);
+        Ok(None)
+    }
+
+    fn collect_entries(&mut self) {
+        let entries = take_entries(&mut *self.process, self.recording.as_mut());
+        self.snapshotter.note_entries(&entries);
+        self.passed.extend(entries);
+    }
+
+    fn collect_entries_in_passing(&mut self) {
+        if !self.process.traces_through_stops() {
+            self.collect_entries();
+        }
+    }
+
+    /// Returns the entries of a process that is still running, if there are any: those up to its last false hit, and if
+    /// the last wait returned at the end of an epoch, the rest of that with its snapshot.
+    pub fn take_entries_so_far(&mut self, history_limit: u64) -> Option<Vec<Entry>> {
+        let mut entries = std::mem::take(&mut self.passed);
+        entries.extend(self.snapshotter.end_epoch(&mut *self.process, history_limit).into_iter().flatten());
+        (!entries.is_empty()).then_some(entries)
     }
 
     /// Changes a register. Returns the entries that tell the history, if that has put a traced thread elsewhere.

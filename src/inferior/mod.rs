@@ -5,6 +5,7 @@
 
 #[cfg(test)]
 pub mod fake;
+mod false_hits;
 mod final_core;
 mod last_stop;
 mod launcher;

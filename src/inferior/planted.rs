@@ -2,8 +2,9 @@
 
 use std::collections::HashSet;
 
-use etmdb_core::Breakpoint;
+use etmdb_core::{Address, Breakpoint};
 use etmdb_live::{Error, Process, Result};
+use etmdb_replay::site;
 
 /// Why the process's breakpoints could not be made those that are wanted.
 #[derive(Debug)]
@@ -28,6 +29,15 @@ impl Planted {
     /// Removes a breakpoint, if it was planted.
     pub fn remove(&mut self, process: &mut dyn Process, breakpoint: Breakpoint) -> Result<()> {
         if self.0.remove(&breakpoint) { process.remove_breakpoint(breakpoint) } else { Ok(()) }
+    }
+
+    /// Removes the breakpoints on one instruction, and returns them.
+    pub fn lift(&mut self, process: &mut dyn Process, address: Address) -> Result<Vec<Breakpoint>> {
+        let here: Vec<_> = self.0.iter().copied().filter(|breakpoint| site(breakpoint) == Some(address)).collect();
+        for &breakpoint in &here {
+            self.remove(process, breakpoint)?;
+        }
+        Ok(here)
     }
 
     /// Makes the process's breakpoints those that are `wanted`, and returns what went wrong.

@@ -6,7 +6,7 @@ use etmdb_capture::Entry;
 use etmdb_core::{Action, Signal, Stop, StopReason, ThreadId};
 use etmdb_history::{Attribution, Histories};
 use etmdb_live::TraceOptions;
-use etmdb_replay::EndState;
+use etmdb_replay::{Breakpoints, EndState};
 
 use super::Inferior;
 use super::fake::{MAIN, OTHER, Script};
@@ -16,7 +16,7 @@ const SEGV: Signal = Signal(11);
 /// Has the main thread stop, and returns the stop with the history of that run.
 fn stop(inferior: &mut Inferior, script: &Script, reason: StopReason) -> (Stop, Histories) {
     script.will_stop(MAIN, reason);
-    let (stop, entries) = inferior.live_mut().unwrap().wait(Duration::ZERO).unwrap().unwrap();
+    let (stop, entries) = inferior.live_mut().unwrap().wait(Duration::ZERO, &Breakpoints::default()).unwrap().unwrap();
     let mut histories = Histories::new(Attribution::ByContext);
     for entry in entries {
         histories.apply(entry);
@@ -153,12 +153,12 @@ fn run_with_pauses(options: &TraceOptions) -> Histories {
     let mut histories = Histories::new(Attribution::ByContext);
     let mut entries = live.before_run(&histories, LIMIT);
     for _ in 0..2 {
-        assert!(live.wait(Duration::ZERO).unwrap().is_none());
-        entries.extend(live.end_epoch(LIMIT).unwrap_or_default());
+        assert!(live.wait(Duration::ZERO, &Breakpoints::default()).unwrap().is_none());
+        entries.extend(live.take_entries_so_far(LIMIT).unwrap_or_default());
     }
     script.will_stop(MAIN, StopReason::Stepped);
-    entries.extend(live.wait(Duration::ZERO).unwrap().unwrap().1);
-    assert!(live.end_epoch(LIMIT).is_none());
+    entries.extend(live.wait(Duration::ZERO, &Breakpoints::default()).unwrap().unwrap().1);
+    assert!(live.take_entries_so_far(LIMIT).is_none());
     entries.extend([live.before_edit(LIMIT), live.before_edit(LIMIT)].concat());
     for entry in entries {
         histories.apply(entry);

@@ -6,6 +6,7 @@ mod cases;
 mod changing_memory;
 mod cli;
 mod commands;
+mod conditions;
 mod connections;
 mod cross;
 mod emulator;

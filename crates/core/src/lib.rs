@@ -3,6 +3,7 @@
 //! - [`Address`] is a virtual address in the traced program, and [`ThreadId`] names one of its threads.
 //! - [`Architecture`] says which [`Register`]s there are. In [`Registers`], any of them may be unknown.
 //! - [`Breakpoint`] and [`Action`] say where and how a process runs, and [`Stop`] says why it stopped.
+//! - A [`Condition`] decides from a [`ThreadState`] whether the hit of a breakpoint may be passed over.
 //! - [`progress`] lets a library report long work without drawing on the terminal.
 //!
 //! These are plain values. The crate does no input or output, and depends on no other crate of etmdb.
@@ -10,6 +11,7 @@
 #![deny(missing_docs)]
 
 mod address;
+mod condition;
 mod control;
 mod files;
 pub mod progress;
@@ -19,6 +21,7 @@ mod signal;
 mod thread;
 
 pub use address::{Address, parse_number};
+pub use condition::{Condition, ThreadState};
 pub use control::{Action, Breakpoint, Stop, StopReason, Watch};
 pub use files::{Library, LibraryList, OpenFile};
 pub use registers::{Architecture, Register, Registers, aarch64, arm};

@@ -182,11 +182,6 @@ impl History {
         self.slices.get(self.slice_index(position)).map(|slice| &slice.space)
     }
 
-    /// Whether the pc at a position can be one of these sorted addresses, as far as can be told without decoding.
-    pub fn may_execute(&self, position: Position, addresses: &[Address]) -> bool {
-        position == self.end || self.slices[self.slice_index(position)].code.contains_any(addresses)
-    }
-
     /// Whether every instruction lies in `range`.
     pub fn stays_within(&self, range: &Range<Address>) -> bool {
         self.slices.iter().flat_map(|slice| slice.code.edges()).all(|edge| (range.start..=range.end).contains(&edge))

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytes::Bytes;
 use etmdb_core::Address;
 
-use super::subprogram::{ResultPlace, Scope, Subprogram};
+use super::subprogram::{ResultPlace, Scope, Subprogram, lacks_references};
 use super::{ArmRow, Content, Function, Layers, Mapping, Module, SourceLine, UnwindRow};
 
 /// One version of a program's code and constants. It is immutable: a change to the code makes a new space, and history
@@ -205,6 +205,11 @@ impl AddressSpace {
     pub fn scopes(&self, address: Address) -> Vec<Scope> {
         let described = self.module(address).and_then(|module| Scope::all_at(module, address));
         described.unwrap_or_else(|| vec![Scope { inlined: None, line: None }])
+    }
+
+    /// Whether DWARF says that the code at `address` is in a language that has nothing like the references of C++.
+    pub fn lacks_references(&self, address: Address) -> bool {
+        self.module(address).is_some_and(|module| lacks_references(module, address))
     }
 
     /// Returns what DWARF says of the function that is entered at `start`.

@@ -39,6 +39,11 @@ pub trait ProcessInfo {
     /// Reads a thread's registers.
     fn registers(&mut self, thread: ThreadId) -> Result<Registers>;
 
+    /// Reads the low 64 bits of one register, which may be quicker. Returns `None` if it cannot be read.
+    fn register(&mut self, thread: ThreadId, register: Register) -> Option<u64> {
+        self.registers(thread).ok()?.get_u64(register)
+    }
+
     /// Fills the start of `buffer`, with the program's own bytes where there are breakpoints. Returns how many.
     fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize;
 
@@ -168,6 +173,11 @@ pub trait Tracing {
 
     /// Takes the trace since the last call, oldest first. It must be called at each stop, before any write to memory.
     fn take_trace(&mut self) -> Vec<Entry>;
+
+    /// Whether the trace may instead be left to run on through a stop at which only breakpoints are changed.
+    fn traces_through_stops(&self) -> bool {
+        false
+    }
 
     /// Returns the threads that exited while they were traced, with the names that they had then.
     fn exited_threads(&self) -> &[Thread];

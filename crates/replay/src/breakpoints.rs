@@ -1,47 +1,93 @@
 //! The breakpoints and watchpoints that a client has set.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::rc::Rc;
 
-use etmdb_core::{Address, Breakpoint, StopReason};
+use etmdb_core::{Address, Breakpoint, Condition, StopReason, ThreadState};
+
+/// A breakpoint on an instruction. One address may have several, of different kinds.
+struct AtSite {
+    breakpoint: Breakpoint,
+    condition: Option<Rc<dyn Condition>>,
+}
 
 /// The breakpoints and watchpoints that a client has set, whether or not a live process has them yet.
 #[derive(Default)]
-pub struct Breakpoints(HashSet<Breakpoint>);
+pub struct Breakpoints {
+    all: HashSet<Breakpoint>,
+    /// Those that are on instructions, by address. No list is empty.
+    sites: BTreeMap<Address, Vec<AtSite>>,
+}
 
 impl Breakpoints {
     /// Returns all of them.
     pub fn all(&self) -> &HashSet<Breakpoint> {
-        &self.0
+        &self.all
     }
 
-    /// Adds one. Adding it twice is the same as adding it once.
-    pub fn insert(&mut self, breakpoint: Breakpoint) {
-        self.0.insert(breakpoint);
+    /// Adds one, or replaces its condition if it is there already. A watchpoint has no condition.
+    pub fn insert(&mut self, breakpoint: Breakpoint, condition: Option<Rc<dyn Condition>>) {
+        self.remove(breakpoint);
+        self.all.insert(breakpoint);
+        if let Some(address) = site(&breakpoint) {
+            self.sites.entry(address).or_default().push(AtSite { breakpoint, condition });
+        }
     }
 
     /// Removes one.
     pub fn remove(&mut self, breakpoint: Breakpoint) {
-        self.0.remove(&breakpoint);
+        self.all.remove(&breakpoint);
+        if let Some(address) = site(&breakpoint)
+            && let Some(here) = self.sites.get_mut(&address)
+        {
+            here.retain(|other| other.breakpoint != breakpoint);
+            if here.is_empty() {
+                self.sites.remove(&address);
+            }
+        }
     }
 
     /// Removes the breakpoints on the instructions whose addresses `is_gone` accepts.
     pub fn remove_sites(&mut self, is_gone: impl Fn(Address) -> bool) {
-        self.0.retain(|breakpoint| !site(breakpoint).is_some_and(&is_gone));
+        self.all.retain(|breakpoint| !site(breakpoint).is_some_and(&is_gone));
+        self.sites.retain(|&address, _| !is_gone(address));
+    }
+
+    /// Removes the conditions at the addresses that `is_wanted` accepts, and returns the addresses that had any.
+    pub fn remove_conditions(&mut self, is_wanted: impl Fn(Address) -> bool) -> Vec<Address> {
+        let mut changed = Vec::new();
+        for (&address, here) in self.sites.iter_mut().filter(|(address, _)| is_wanted(**address)) {
+            for own in here {
+                if own.condition.take().is_some() {
+                    changed.push(address);
+                }
+            }
+        }
+        changed
     }
 
     /// Returns the addresses of the breakpoints on instructions, sorted.
     pub fn sites(&self) -> Vec<Address> {
-        let mut sites: Vec<_> = self.0.iter().filter_map(site).collect();
-        sites.sort_unstable();
-        sites
+        self.sites.keys().copied().collect()
     }
 
-    /// Returns why a thread stops at this address, if a breakpoint is there.
+    /// Returns why a thread stops at this address, if a breakpoint is there, whatever its condition.
     pub fn hit_at(&self, pc: Address) -> Option<StopReason> {
-        match self.0.iter().find(|breakpoint| site(breakpoint) == Some(pc))? {
+        match self.sites.get(&pc)?.first()?.breakpoint {
             Breakpoint::Hardware { .. } => Some(StopReason::HardwareBreakpoint),
             _ => Some(StopReason::SoftwareBreakpoint),
         }
+    }
+
+    /// Whether any breakpoint has a condition.
+    pub fn has_conditions(&self) -> bool {
+        self.sites.values().flatten().any(|own| own.condition.is_some())
+    }
+
+    /// Whether a breakpoint is at this address that has no condition, or one that is not proven false.
+    pub fn may_stop(&self, pc: Address, state: &mut dyn ThreadState) -> bool {
+        let mut here = self.sites.get(&pc).into_iter().flatten();
+        here.any(|own| own.condition.as_ref().is_none_or(|condition| condition.may_hold(state)))
     }
 }
 

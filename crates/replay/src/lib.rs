@@ -5,7 +5,7 @@
 //!
 //! - [`Replayer::view`] returns a [`View`], which answers for frames, registers and memory in the past.
 //! - A [`Move`] steps or runs to a breakpoint or a watchpoint, a little at a time. It reports [`MoveEvent`]s, and
-//!   [`Notice`]s for the front end to put into words.
+//!   [`Notice`]s for the front end to put into words. It passes over a hit whose condition is proven false.
 //! - A [`Jump`] goes straight to an instruction or a [`Bookmark`].
 //! - A front end that shows addresses of its own making says what they stand for with an [`AddressMap`].
 //!
@@ -31,6 +31,7 @@ mod context;
 mod decoder;
 mod end_state;
 mod error;
+mod hits;
 mod jump;
 mod movement;
 mod notice;

@@ -9,6 +9,7 @@ use etmdb_image::AddressSpace;
 use etmdb_values::SearchProgress;
 
 use crate::address_map::AddressMap;
+use crate::hits::HitSearch;
 use crate::notice::Notice;
 use crate::search::{Outcome, Search};
 use crate::times::passes_others;
@@ -46,8 +47,7 @@ pub struct Move {
     direction: Direction,
     /// The range of a step.
     step: Option<Range<Address>>,
-    /// The addresses of the breakpoints, sorted.
-    sites: Vec<Address>,
+    hits: HitSearch,
     watches: WatchSearch,
     /// The search of a continue that takes in the other threads.
     together: Option<Search>,
@@ -79,8 +79,8 @@ impl Move {
             view.places.remove_bystander(thread);
         }
         let step = if let Extent::Step(range) = extent { Some(range) } else { None };
-        let (start, sites) = (view.position(thread), view.breakpoints().sites());
-        (Self { thread, start, direction, step, sites, watches, together, entered: None }, notice)
+        let (start, hits) = (view.position(thread), HitSearch::new(view, direction));
+        (Self { thread, start, direction, step, hits, watches, together, entered: None }, notice)
     }
 
     /// Returns the thread that is moving, or the one that has stopped.
@@ -138,7 +138,7 @@ impl Move {
     pub fn advance(&mut self, view: &mut View<'_>, addresses: &mut dyn AddressMap) -> MoveEvent {
         let Some(search) = &mut self.together else { return self.advance_alone(view, addresses) };
         let before = view.places().in_past().clone();
-        let Some((mut stopped, outcome)) = search.advance(view, addresses, &self.sites, &mut self.watches) else {
+        let Some((mut stopped, outcome)) = search.advance(view, addresses, &mut self.hits, &mut self.watches) else {
             return MoveEvent::Moving;
         };
         let event = match outcome {
@@ -177,10 +177,9 @@ impl Move {
             return MoveEvent::EntersCode(space.clone());
         }
 
-        let to = match self.step {
-            Some(_) => next,
-            None => view.cursor().search(history, from, direction, &self.sites).unwrap_or_else(|searched| searched),
-        };
+        // A step stops at any breakpoint. Its one hit is not worth judging.
+        let found = if self.is_step() { Ok(next) } else { self.hits.search(view, (thread, history), from) };
+        let (Ok(to) | Err(to)) = found;
         match self.watches.search(view, addresses, thread, from, to) {
             SearchProgress::Hit(instruction, index) => {
                 let access = self.watches.stop_at_access(view, addresses, thread, (instruction, index), direction);
@@ -196,8 +195,7 @@ impl Move {
             // Even after a step: otherwise a client would carry a `next` on into the live process without a stop.
             return MoveEvent::Stopped(StopReason::HistoryEnd);
         }
-        // Looking up the pc would decode the slices that a search has just skipped.
-        if self.step.is_none() && !history.may_execute(to, &self.sites) {
+        if found.is_err() {
             return MoveEvent::Moving;
         }
         let Some(pc) = view.cursor().pc(history, to) else { return MoveEvent::Moving };

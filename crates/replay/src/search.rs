@@ -1,10 +1,11 @@
 //! A continue through the past that moves every thread, in the order of their timestamps.
 
-use etmdb_core::{Address, ThreadId};
+use etmdb_core::ThreadId;
 use etmdb_history::{Direction, Position};
 use etmdb_values::SearchProgress;
 
 use crate::address_map::AddressMap;
+use crate::hits::HitSearch;
 use crate::view::View;
 use crate::watch::WatchSearch;
 
@@ -63,7 +64,7 @@ impl Search {
         &mut self,
         view: &mut View<'_>,
         addresses: &mut dyn AddressMap,
-        sites: &[Address],
+        hits: &mut HitSearch,
         watches: &mut WatchSearch,
     ) -> Option<(ThreadId, Outcome)> {
         let hopeful = self.threads.iter().copied().enumerate();
@@ -76,8 +77,8 @@ impl Search {
             self.move_threads(view, Some(nearest));
             return Some((nearest.thread, outcome));
         }
-        let sites = if self.is_ordered || nearest.thread == self.selected { sites } else { &[] };
-        self.threads[index] = self.seek(view, addresses, nearest, sites, watches);
+        let hits = (self.is_ordered || nearest.thread == self.selected).then_some(hits);
+        self.threads[index] = self.seek(view, addresses, nearest, hits, watches);
         None
     }
 
@@ -90,13 +91,13 @@ impl Search {
         }
     }
 
-    /// Returns a thread's search, one slice further on.
+    /// Returns a thread's search, up to one slice further on. With no `hits`, it looks only for watchpoints.
     fn seek(
         &self,
         view: &mut View<'_>,
         addresses: &mut dyn AddressMap,
         search: ThreadSearch,
-        sites: &[Address],
+        hits: Option<&mut HitSearch>,
         watches: &mut WatchSearch,
     ) -> ThreadSearch {
         let ThreadSearch { thread, at: from, .. } = search;
@@ -107,14 +108,21 @@ impl Search {
         // A thread that was put on a breakpoint while another stopped has yet to hit it.
         if is_forward {
             let was_bystander = view.places.remove_bystander(thread);
-            if was_bystander && from < last && view.cursor().pc(history, from).is_some_and(|pc| sites.contains(&pc)) {
+            if was_bystander
+                && from < last
+                && let Some(hits) = &hits
+                && view.cursor().pc(history, from).is_some_and(|pc| hits.has_site(pc))
+            {
                 return ThreadSearch { outcome: Some(Outcome::Breakpoint), ..search };
             }
         }
         if from == if is_forward { last } else { history.first() } {
             return miss;
         }
-        let found = view.cursor().search(history, from, self.direction, sites);
+        let found = match hits {
+            Some(hits) => hits.search(view, (thread, history), from),
+            None => view.cursor().search(history, from, self.direction, &[]),
+        };
         let to = found.unwrap_or_else(|searched| searched);
         let (at, outcome) = match watches.search(view, addresses, thread, from, to) {
             SearchProgress::Hit(instruction, index) => {

@@ -1,6 +1,7 @@
 //! The values of registers and memory in the past of AArch64 code. docs/values.md has the promise and its assumptions.
 //!
 //! The entry point is [`Values`], which is made from the threads' histories and the [`Evidence`] that came with them.
+//! A [`Probe`] asks it for single values at many positions.
 //! [`origin`] stands apart: it says where a single instruction takes its operands from.
 //!
 //! The threads' instructions are put on one timeline, which snapshots cut into intervals. Where the kernel's work
@@ -43,7 +44,9 @@ mod state;
 pub use self::evidence::{Evidence, Snapshot, Syscalls};
 pub use self::forward::Cause;
 pub use self::path::syscall_number_at;
-pub use self::query::{Explanation, Location, Obstacle, SearchProgress, Suspect, Suspects, Values, Watched, origin};
+pub use self::query::{
+    Explanation, Location, Obstacle, Probe, SearchProgress, Suspect, Suspects, Values, Watched, origin,
+};
 
 #[cfg(test)]
 mod tests;

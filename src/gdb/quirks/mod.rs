@@ -1,5 +1,6 @@
 //! GDB's habits, and what the server does so that they show nothing false. Each file opens with the habit.
 
+pub mod conditions;
 pub mod finish;
 pub mod hold;
 pub mod nameless;

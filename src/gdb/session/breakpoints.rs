@@ -1,8 +1,9 @@
 //! Keeps the breakpoints that are planted in the process in step with those that GDB wants.
 
 use std::collections::HashSet;
+use std::rc::Rc;
 
-use etmdb_core::{Address, Breakpoint};
+use etmdb_core::{Address, Breakpoint, Condition};
 use etmdb_replay::Replayer;
 use gdbstub_target::{Error, Result};
 
@@ -22,8 +23,8 @@ impl<'a> BreakpointEditor<'a> {
         Self { inferior, replayer, console }
     }
 
-    /// Adds a breakpoint, and plants it if every thread is at the end of its history.
-    pub fn insert(&mut self, breakpoint: Breakpoint) -> Result<()> {
+    /// Adds a breakpoint or replaces its condition, and plants it if every thread is at the end of its history.
+    pub fn insert(&mut self, breakpoint: Breakpoint, condition: Option<Rc<dyn Condition>>) -> Result<()> {
         if let Some(live) = self.inferior.live_mut()
             && self.replayer.places().is_at_end()
         {
@@ -36,7 +37,7 @@ impl<'a> BreakpointEditor<'a> {
                 (Err(error), _) => return Err(error),
             }
         }
-        self.replayer.breakpoints_mut().insert(breakpoint);
+        self.replayer.breakpoints_mut().insert(breakpoint, condition);
         Ok(())
     }
 
@@ -52,6 +53,11 @@ impl<'a> BreakpointEditor<'a> {
         if self.replayer.places().is_at_end() {
             self.plant();
         }
+    }
+
+    /// Removes the conditions at the addresses that `is_wanted` accepts, and returns the addresses that had any.
+    pub fn remove_conditions(&mut self, is_wanted: impl Fn(Address) -> bool) -> Vec<Address> {
+        self.replayer.breakpoints_mut().remove_conditions(is_wanted)
     }
 
     /// Makes the process's breakpoints those that GDB wants now. Returns false if one is refused, and says why.

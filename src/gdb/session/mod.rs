@@ -313,12 +313,13 @@ impl Session {
     /// It returns nothing at the end of an epoch too, once that is on its way into the history.
     pub fn take_stop(&mut self, timeout: Duration) -> Result<Option<Stop>> {
         let limit = self.history_limit();
-        let live = self.writable()?;
-        if let Some((stop, entries)) = live.wait(timeout).map_err(refused)? {
+        self.writable()?;
+        let live = self.inferior.live_mut().ok_or(Error::Unsupported)?;
+        if let Some((stop, entries)) = live.wait(timeout, self.replayer.breakpoints()).map_err(refused)? {
             self.replayer.add_run(entries);
             return Ok(Some(stop));
         }
-        if let Some(entries) = live.end_epoch(limit) {
+        if let Some(entries) = live.take_entries_so_far(limit) {
             self.finish_decoding();
             self.replayer.add_epoch(entries);
         }

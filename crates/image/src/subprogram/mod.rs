@@ -3,12 +3,14 @@
 //! [`AddressSpace`](crate::AddressSpace) looks these up, with `subprogram`, `result_place` and `scopes`.
 
 mod entry;
+mod language;
 mod location;
 mod parameters;
 mod result;
 mod scalar;
 mod scope;
 
+pub(crate) use language::lacks_references;
 pub use location::Machine;
 pub use parameters::{Parameter, Subprogram};
 pub use result::ResultPlace;

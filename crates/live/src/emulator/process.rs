@@ -224,6 +224,11 @@ impl ProcessInfo for Emulator {
         Ok(registers)
     }
 
+    fn register(&mut self, thread: ThreadId, register: Register) -> Option<u64> {
+        let core = self.guest.debugged().ok()?.core(thread).ok()?;
+        if core.holds(register) { Some(core.get(register)) } else { self.registers(thread).ok()?.get_u64(register) }
+    }
+
     fn read_memory(&mut self, address: Address, buffer: &mut [u8]) -> usize {
         self.guest.debugged().map_or(0, |scheduler| scheduler.stub.read_memory(address, buffer))
     }
@@ -460,6 +465,10 @@ impl Tracing for Emulator {
 
     fn take_trace(&mut self) -> Vec<Entry> {
         self.guest.scheduler.recorder.take().into_iter().map(Entry::Trace).collect()
+    }
+
+    fn traces_through_stops(&self) -> bool {
+        true
     }
 
     fn exited_threads(&self) -> &[Thread] {

@@ -1,15 +1,17 @@
 //! An epoch in use: checked once, and then replayed from checkpoints to any moment in it.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use etmdb_capture::ProcessState;
 use etmdb_core::ThreadId;
 use rangemap::RangeSet;
 
 use super::check::{Check, Progress};
 use super::epoch::{Epoch, Sources};
 use super::loss::{Cause, Loss, Partial};
-use super::memory::{Byte, Contents, Finding, PageCount, WatchedRange};
+use super::memory::{Byte, Contents, Finding, PAGE, PageCount, UNTAGGED, WatchedRange, page_range};
 use super::process::Checkpoint;
 use super::replay::Workspace;
 use crate::algebra::KnownBits;
@@ -19,6 +21,8 @@ use crate::state::{Checkpoints, Memory, PageCounter, State};
 
 /// A replay that is this near to its target leaves no more checkpoints.
 const NEAR: u64 = 1024;
+/// For how many pages the comparison with the next snapshot is kept.
+const MOST_COMPARED: usize = 4096;
 
 /// What the check of an epoch has found.
 enum Verdict {
@@ -35,6 +39,8 @@ pub struct CheckedEpoch {
     /// Whether the replay has had the kernel's work before its next instruction applied.
     has_arrived: bool,
     pages: PageCount,
+    /// The words that something has written unseen, sorted, by the address of each page that has been compared.
+    unseen: BTreeMap<u64, Vec<u64>>,
 }
 
 impl CheckedEpoch {
@@ -46,6 +52,7 @@ impl CheckedEpoch {
             checkpoints: Checkpoints::default(),
             has_arrived: false,
             pages: pages.clone(),
+            unseen: BTreeMap::new(),
         }
     }
 
@@ -110,6 +117,29 @@ impl CheckedEpoch {
         self.check.replay.run_to(sources, workspace, target);
     }
 
+    /// Runs the replay on to `target` and leaves no checkpoints, if no checkpoint is nearer. The check must be over.
+    pub fn run_on(&mut self, sources: Sources<'_>, workspace: &mut Workspace, target: Moment) {
+        let now = self.check.replay.moment;
+        let nearest = self.checkpoints.within(..=target).next_back().map(|(at, _)| at);
+        if now < target && nearest.is_some_and(|at| at <= now) {
+            self.check.replay.run_to(sources, workspace, target);
+            self.has_arrived = false;
+        }
+    }
+
+    /// Whether the next snapshot has the word at an address otherwise than the replay left it.
+    fn is_written_unseen(&mut self, address: u64) -> bool {
+        let (Verdict::Passed(last), Some(arrival)) = (&self.verdict, &self.check.replay.epoch.arrival) else {
+            return false;
+        };
+        if self.unseen.len() > MOST_COMPARED {
+            self.unseen.clear();
+        }
+        let page = address - address % PAGE as u64;
+        let words = self.unseen.entry(page).or_insert_with(|| unseen_words(last, page_range(page), arrival));
+        words.binary_search(&(address & !7)).is_ok()
+    }
+
     /// Returns the process before the instruction at `moment`, once the check is over.
     ///
     /// It `has_arrived` if the kernel has done all that it did before that instruction.
@@ -160,6 +190,13 @@ impl CheckedEpoch {
     }
 }
 
+/// Returns the addresses of the words in a range that differ between the `last` memory of a replay and its `arrival`.
+fn unseen_words(last: &Contents, range: Range<u64>, arrival: &ProcessState) -> Vec<u64> {
+    let mut words: Vec<_> = last.differences(range, arrival).into_iter().map(|address| address & !7).collect();
+    words.dedup();
+    words
+}
+
 /// A checked replay, standing at the moment that was asked for.
 pub struct Present<'a>(&'a mut CheckedEpoch);
 
@@ -184,6 +221,18 @@ impl Present<'_> {
         self.reader()(range)
     }
 
+    /// Fills a buffer with what [`Self::read`] would return, or returns the first loss. It is cheaper for a few bytes.
+    pub fn peek(&mut self, address: u64, buffer: &mut [u8]) -> Result<(), Loss> {
+        for (address, byte) in (address & UNTAGGED..).zip(buffer) {
+            if self.0.is_written_unseen(address) {
+                return Err(Loss { moment: self.0.epoch().span.start, cause: Cause::UnseenWrite });
+            }
+            let replay = &mut self.0.check.replay;
+            *byte = replay.memory.peek(address, replay.moment)?;
+        }
+        Ok(())
+    }
+
     /// Returns a reader of memory as it is now, which outlasts the replay.
     ///
     /// The check has compared only the pages that the epoch used. Any other is compared here.
@@ -195,8 +244,8 @@ impl Present<'_> {
             let mut bytes = now.read(range.clone(), moment);
             if let Some((last, arrival)) = last.as_ref().zip(epoch.arrival.as_ref()) {
                 let loss = Loss { moment: epoch.span.start, cause: Cause::UnseenWrite };
-                for address in last.differences(range.start & !7..range.end.next_multiple_of(8), arrival) {
-                    for address in (address & !7..(address & !7) + 8).filter(|address| range.contains(address)) {
+                for word in unseen_words(last, range.start & !7..range.end.next_multiple_of(8), arrival) {
+                    for address in (word..word + 8).filter(|address| range.contains(address)) {
                         bytes[(address - range.start) as usize] = Err(loss);
                     }
                 }

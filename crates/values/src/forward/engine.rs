@@ -110,6 +110,13 @@ impl Engine {
         Some(epoch.at(sources, workspace, Moment(moment.0 + u64::from(is_after)), !is_after))
     }
 
+    /// Returns the process just before an instruction, for a caller that will next ask about a later one.
+    pub fn in_passing(&mut self, sources: Sources<'_>, moment: Moment) -> Option<Present<'_>> {
+        let (epoch, workspace) = self.checked(sources, moment)?;
+        epoch.run_on(sources, workspace, moment);
+        epoch.at(sources, workspace, moment, true).ok()
+    }
+
     /// Returns the process before an instruction and before the kernel's work for it, and the memory that is not to be
     /// trusted anywhere in its epoch.
     pub fn start_of(&mut self, sources: Sources<'_>, moment: Moment) -> Option<(Option<Present<'_>>, RangeSet<u64>)> {

@@ -4,6 +4,7 @@ mod explanation;
 mod location;
 pub mod origin;
 mod overlap;
+mod probe;
 mod protection;
 mod read;
 mod values;
@@ -12,5 +13,6 @@ mod windows;
 
 pub use self::explanation::{Explanation, Obstacle};
 pub use self::location::Location;
+pub use self::probe::Probe;
 pub use self::values::Values;
 pub use self::watch::{SearchProgress, Suspect, Suspects, Watched};

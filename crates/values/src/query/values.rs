@@ -60,7 +60,7 @@ impl Values {
         self.evidence.has_hidden_threads
     }
 
-    fn engine<'a>(&'a mut self, histories: &'a Histories) -> Option<(&'a mut Engine, Sources<'a>)> {
+    pub(super) fn engine<'a>(&'a mut self, histories: &'a Histories) -> Option<(&'a mut Engine, Sources<'a>)> {
         Some((
             self.engine.as_mut()?,
             Sources { histories, evidence: &self.evidence, timeline: self.timeline.as_ref()? },

@@ -3,14 +3,14 @@
 use std::process::Command;
 
 use etmdb_capture::ProcessState;
-use etmdb_core::{Register, Registers, ThreadId};
+use etmdb_core::{Register, Registers, ThreadId, ThreadState};
 use etmdb_history::{Cursor, Histories, Position};
 
 use super::oracles::{OperandFinder, compare_memory, compare_registers};
 use super::programs::{LUA, Library, SQLITE, ZLIB, compile, compiler_version};
 use super::qemu_log::Log;
 use super::recording::{Recording, choose_places, record};
-use crate::{Evidence, Explanation, Location, Snapshot, Values};
+use crate::{Evidence, Explanation, Location, Probe, Snapshot, Values};
 
 /// How many of a history's last instructions count, where there is only a core.
 const TAIL: u64 = 10_000;
@@ -48,6 +48,10 @@ impl Trial {
     ) {
         while !self.values.prepare(histories, thread, position) {}
         let ours = self.values.registers(histories, thread, position);
+        if let Some(&register) = operands.first() {
+            let probed = Probe::new(&mut self.values, histories, (thread, position)).register(register);
+            assert_eq!(probed, ours.get_u64(register), "{} at {position}", self.name);
+        }
         compare_registers(&ours, truth, format_args!("{} at {position}", self.name));
         if self.first_loss.is_none()
             && let Some(&lost) = operands.iter().find(|&&register| ours.get(register).is_none())

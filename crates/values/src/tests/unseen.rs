@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use etmdb_capture::ProcessState;
-use etmdb_core::Address;
+use etmdb_core::{Address, ThreadState};
 use etmdb_image::Image;
 
 use super::programs::compile;
 use super::recording::{Recording, record};
-use crate::{Cause, Evidence, Explanation, Location, Values};
+use crate::{Cause, Evidence, Explanation, Location, Probe, Values};
 
 /// Returns evidence whose first snapshot has 6 at an address, where the program then had 5.
 fn falsified(evidence: &Evidence, address: u64) -> Evidence {
@@ -44,7 +44,11 @@ fn an_unseen_write_costs_what_it_may_have_touched_and_is_never_shown() {
         let mut values = Values::new(&histories, evidence);
         [copied, copy, unused, other].map(|address| {
             let location = Location::At(Address(address));
-            match values.explain_memory(&histories, (thread, position), location) {
+            let explanation = values.explain_memory(&histories, (thread, position), location);
+            let mut byte = [0];
+            let is_probed = Probe::new(&mut values, &histories, (thread, position)).read(Address(address), &mut byte);
+            assert_eq!(is_probed.then_some(byte[0]), values.read(&histories, thread, position, location, 1)[0]);
+            match explanation {
                 None => Ok(values.read(&histories, thread, position, location, 1)[0].unwrap()),
                 Some(Explanation::Lost { cause, .. }) => Err(cause),
                 Some(other) => panic!("{other:?}"),
