@@ -6,7 +6,8 @@ use std::sync::{Arc, LazyLock};
 
 use etmdb_capture::system_calls::{Call, Change, Doubt};
 use etmdb_capture::{
-    CoreSource, Delivery, Destination, Entry, InputOptions, LogState, Order, ProcessState, Recording, rewrite_epoch,
+    CoreMemory, CoreSource, Delivery, Destination, Entry, InputOptions, LogState, Order, ProcessState, Recording,
+    rewrite_epoch,
 };
 use etmdb_image::CoreContents;
 
@@ -80,7 +81,7 @@ static RECORDING: LazyLock<BTreeMap<String, Vec<u8>>> = LazyLock::new(|| {
         libraries: Vec::new(),
         end: capture.end,
         core: Some(source),
-        core_memory: Some(last.read),
+        core_memory: Some(CoreMemory::Process(last.read)),
         kept_from_cores: Default::default(),
     };
     let destination = Destination::new(&scratch.path().join("new")).unwrap();

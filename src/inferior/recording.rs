@@ -66,7 +66,7 @@ pub fn recording_of(
     } else if matches!(stop.reason, StopReason::Exited(_) | StopReason::Killed(_)) {
         final_core::before_exit(process, &journal, name)
     } else {
-        final_core::at_stop(process, stop, name)
+        final_core::at_stop(process, &journal, stop, name)
     };
     let (core, core_memory) = core.unzip();
     Recording {

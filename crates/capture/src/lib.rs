@@ -58,8 +58,8 @@ pub use self::options::{BuildIdMismatch, ElfOption, ElfOptionError, InputOptions
 pub use self::perf::PerfError;
 pub use self::period::Period;
 pub use self::recording::{
-    Destination, DontDumpMarks, ManifestMistake, Recording, RecordingError, SaveError, Shortfall, rewrite_epoch,
-    save_bundle,
+    CoreMemory, Destination, DontDumpMarks, ManifestMistake, Recording, RecordingError, SaveError, Shortfall,
+    rewrite_epoch, save_bundle,
 };
 pub use self::save_sink::{SinkError, save_sink};
 pub use self::snapshot::SnapshotError;

@@ -20,5 +20,5 @@ pub use destination::{Destination, SaveError};
 pub use epoch::rewrite_member as rewrite_epoch;
 pub use read::{ManifestMistake, RecordingError, open, recognises};
 pub use redaction::DontDumpMarks;
-pub use values::Shortfall;
+pub use values::{CoreMemory, Shortfall};
 pub use write::Recording;

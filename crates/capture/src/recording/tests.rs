@@ -9,7 +9,7 @@ use etmdb_core::{Address, Register, Registers, ThreadId, aarch64};
 use etmdb_image::{Area, CoreContents};
 
 use super::archive::members;
-use super::{DontDumpMarks, Recording, Shortfall, open};
+use super::{CoreMemory, DontDumpMarks, Recording, Shortfall, open};
 use crate::system_calls::{Call, Change, Doubt};
 use crate::{
     Class, CoreSource, Delivery, Entry, InputOptions, Journal, LogState, Order, ProcessFacts, ProcessState,
@@ -121,7 +121,7 @@ fn recording(has_core: bool) -> Recording {
         libraries: Vec::new(),
         end: None,
         core: has_core.then_some(core),
-        core_memory: Some(read),
+        core_memory: Some(CoreMemory::Process(read)),
         kept_from_cores: DontDumpMarks::default(),
     }
 }

@@ -11,6 +11,7 @@ use super::archive::{BUFFER, CORE, CORE_CHECKSUMS, END, EPOCHS, append};
 use super::destination::is_lack_of_room;
 use super::epoch::{Epoch, Newer, equal_pages};
 use crate::core_file::{CoreSource, ReadMemory};
+use crate::state::StateReader;
 
 /// How many of a recording's epochs there was room for, if that is not all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,18 +30,41 @@ impl std::fmt::Display for Shortfall {
     }
 }
 
+/// A quick source of the memory for a core.
+pub enum CoreMemory {
+    /// The journal's last snapshot, which is of the same moment.
+    LastSnapshot,
+    /// A reader of the process.
+    Process(Box<StateReader>),
+}
+
 /// Appends a core and its checksums. Returns the addresses at which it has the bytes of the `newest` epoch's snapshot.
+///
+/// `read` gives the memory that `quick` lacks.
 pub fn append_core(
     out: &mut (impl Write + Seek),
     core: &CoreSource,
+    quick: Option<&CoreMemory>,
     read: ReadMemory<'_>,
     newest: Option<&Epoch<'_>>,
 ) -> io::Result<RangeSet<u64>> {
-    let mut equal = RangeSet::new();
+    let (snapshot, mut equal) = (newest.and_then(|epoch| epoch.snapshot), RangeSet::new());
     let mut read_and_compare = |address: Address, buffer: &mut [u8]| {
-        let length = read(address, buffer);
-        if let Some(state) = newest.and_then(|epoch| epoch.snapshot) {
-            equal_pages(state, address, &buffer[..length], &mut equal);
+        let (from_snapshot, from_process) = match quick {
+            Some(CoreMemory::LastSnapshot) => (snapshot.map_or(0, |state| (state.read)(address, buffer)), 0),
+            Some(CoreMemory::Process(read)) => (0, read(address, buffer)),
+            None => (0, 0),
+        };
+        let mut length = from_snapshot + from_process;
+        if length < buffer.len() {
+            length += read(address + length as u64, &mut buffer[length..]);
+        }
+        if let Some(state) = snapshot {
+            let rest = address + from_snapshot as u64;
+            if address < rest {
+                equal.insert(address.0..rest.0);
+            }
+            equal_pages(state, rest, &buffer[from_snapshot..length], &mut equal);
         }
         length
     };

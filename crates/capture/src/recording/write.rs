@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
-use etmdb_core::{Address, Library, Stop, StopReason, ThreadId};
+use etmdb_core::{Library, Stop, StopReason, ThreadId};
 use etmdb_decode::{BlockCache, Chunk, Framing, Loss, Protocol, Tracer};
 use etmdb_image::{Image, Module};
 use rangemap::RangeSet;
@@ -18,11 +18,10 @@ use super::destination::{Destination, OnProgress, SaveError};
 use super::epoch::{Epoch, SavedArea};
 use super::manifest::{self, Hex, Manifest};
 use super::redaction::{DontDumpMarks, Redaction};
-use super::values::{Shortfall, append_core, append_epochs};
+use super::values::{CoreMemory, Shortfall, append_core, append_epochs};
 use crate::core_file::{CoreSource, ReadMemory};
 use crate::journal::{Entry, Journal};
 use crate::perf::{PerfWriter, slices};
-use crate::state::StateReader;
 use crate::thread_code::ThreadCode;
 use crate::unstable::UnstableMemory;
 
@@ -44,8 +43,8 @@ pub struct Recording {
     pub end: Option<Stop>,
     /// The state at that stop, or just before the exit, if a core is to be saved.
     pub core: Option<CoreSource>,
-    /// Reads the core's memory as far as it can. That needs no turn of the process's own thread, and is far quicker.
-    pub core_memory: Option<Box<StateReader>>,
+    /// Has much of the core's memory. That needs no turn of the process's own thread, and is far quicker.
+    pub core_memory: Option<CoreMemory>,
     /// The addresses that have ever been marked `MADV_DONTDUMP`. Nothing that they have held is saved.
     pub kept_from_cores: DontDumpMarks,
 }
@@ -71,12 +70,10 @@ impl Recording {
         let mut buffered = BufWriter::with_capacity(BUFFER, &mut *out);
         let images = self.write_path(&mut buffered, epochs.len())?;
         buffered.seek(SeekFrom::Current(-(END.len() as i64)))?;
-        let mut read = |address: Address, buffer: &mut [u8]| {
-            let done = self.core_memory.as_ref().map_or(0, |quick| quick(address, buffer));
-            if done < buffer.len() { done + read(address + done as u64, &mut buffer[done..]) } else { done }
-        };
         let in_core = match &self.core {
-            Some(core) => append_core(&mut buffered, &redaction.core(core), &mut read, epochs.last())?,
+            Some(core) => {
+                append_core(&mut buffered, &redaction.core(core), self.core_memory.as_ref(), read, epochs.last())?
+            }
             None => RangeSet::new(),
         };
         buffered.into_inner().map_err(io::IntoInnerError::into_error)?;
