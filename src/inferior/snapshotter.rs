@@ -1,6 +1,6 @@
 //! Decides when to copy a live process, and makes the journal's entries for that.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use etmdb_capture::Entry;
 use etmdb_history::{Histories, snapshot_limit};
@@ -16,7 +16,7 @@ const OVERHEAD: usize = 4 << 20;
 const THREAD_BYTES: usize = 1024;
 const AREA_BYTES: usize = 192;
 
-/// How many times as long as its snapshot took an epoch lasts, at least.
+/// How many times as long as a snapshot takes an epoch lasts, at least.
 const RUN_TO_PAUSE: u32 = 10;
 
 /// Returns how many bytes of trace and system calls end an epoch, so that a history holds several.
@@ -28,7 +28,8 @@ fn epoch_bytes(history_limit: u64) -> u64 {
 #[derive(Default)]
 pub struct Snapshotter {
     copier: Copier,
-    has_taken_one: bool,
+    /// How long the last snapshot took, if there has been one.
+    last_pause: Option<Duration>,
     /// What the copies have cost, in bytes, that the trace has not yet paid for.
     debt: usize,
     /// The sum of the threads' instruction numbers when the debt was last worked out.
@@ -72,7 +73,7 @@ impl Snapshotter {
         self.debt = self.debt.saturating_sub((new as usize).saturating_mul(BYTES_PER_INSTRUCTION));
         let has_run = new > 0 && self.epoch_bytes != Some(0);
         let is_full = self.is_epoch_full(history_limit);
-        let is_due = self.is_edited || !self.has_taken_one || has_run && (self.debt <= ADVANCE || is_full);
+        let is_due = self.is_edited || self.last_pause.is_none() || has_run && (self.debt <= ADVANCE || is_full);
         self.is_edited = false;
         if is_due { vec![self.take_at_stop(process, history_limit)] } else { Vec::new() }
     }
@@ -111,11 +112,13 @@ impl Snapshotter {
         let (state, replaced_bytes) = self.copier.copy(process, limit);
         let outline_bytes = state.threads.len() * THREAD_BYTES + state.areas.len() * AREA_BYTES;
         let snapshot = Entry::snapshot(state, replaced_bytes + outline_bytes as u64);
-        self.has_taken_one = true;
+        // One slow snapshot, as after a heap has been filled, does not say that the next will be slow too.
+        let pause = start.elapsed();
+        let usual_pause = self.last_pause.replace(pause).map_or(pause, |last| last.min(pause));
         self.epoch_bytes = snapshot.starts_epoch().then_some(0);
         process.begin_epoch(EpochLength {
             instructions: EpochLength::INSTRUCTIONS,
-            duration: start.elapsed() * RUN_TO_PAUSE,
+            duration: usual_pause * RUN_TO_PAUSE,
             bytes: epoch_bytes(history_limit),
         });
         snapshot
