@@ -3,8 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use etmdb_decode::{Chunk, Framing, Loss, Tracer};
 use etmdb_image::AddressSpace;
+use memmap2::MmapOptions;
 
 use super::formatter::{FRAME, Formatter};
 
@@ -63,14 +65,13 @@ impl CircularBuffer {
         let mut chunks = Vec::new();
         for (end, code) in self.ends.drain(..) {
             let loss = std::mem::take(&mut self.wrapped).then_some(Loss::Wrapped);
-            let mut bytes = if loss.is_some() { BARRIER.to_vec() } else { Vec::new() };
+            let barrier: &[u8] = if loss.is_some() { &BARRIER } else { &[] };
             let length = (end - self.removed) as usize;
-            bytes.reserve_exact(length);
-            bytes.extend_from_slice(&self.frames.make_contiguous()[..length]);
+            let bytes = joined(barrier, &self.frames.make_contiguous()[..length]);
             self.frames.drain(..length);
             self.removed = end;
             let (framing, tracers) = (Framing::Frames, self.tracers.clone());
-            chunks.push(Chunk { bytes: bytes.into(), framing, tracers, code: Arc::new(code), thread: None, loss });
+            chunks.push(Chunk { bytes, framing, tracers, code: Arc::new(code), thread: None, loss });
         }
         chunks
     }
@@ -99,4 +100,19 @@ impl CircularBuffer {
         self.wrapped = true;
         while self.ends.pop_front_if(|(end, _)| *end <= self.removed).is_some() {}
     }
+}
+
+/// Returns a copy of two slices. A large one has a mapping of its own, since in the heap it would leave a hole when it
+/// is dropped. Small allocations then split those holes, and the heap of a full history keeps growing.
+fn joined(first: &[u8], second: &[u8]) -> Bytes {
+    const LARGE: usize = 256 << 10;
+    let length = first.len() + second.len();
+    if length >= LARGE
+        && let Ok(mut map) = MmapOptions::new().len(length).populate().map_anon()
+    {
+        map[..first.len()].copy_from_slice(first);
+        map[first.len()..].copy_from_slice(second);
+        return Bytes::from_owner(map);
+    }
+    [first, second].concat().into()
 }
