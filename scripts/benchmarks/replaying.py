@@ -14,13 +14,15 @@ from measure import ETMDB, MIB, Bench, Command, Row, duration, find, info, timed
 
 SYSROOT = Path(os.environ["ETMDB_REAL_SYSROOT"])
 SERVICE = ROOT / "tests/programs/values/long_service.c"
+CHURN = ROOT / "tests/programs/values/churn.c"
 # The instructions in a round of the service's loop.
 ROUND = 20
 # The instructions between the places that `forward` visits. An epoch must be no shorter, or some would be skipped.
 STRIDE = 10_000_000
-HISTORY_SIZE = 1024 * MIB
-# The memory that etmdb may take besides its history.
-ALLOWANCE = 256 * MIB
+HISTORY_MIB = 128
+# The memory that etmdb may take besides its history and its copies of the program's: to record, and then to replay.
+RECORDING_MIB = 64
+VALUES_MIB = 256
 
 
 class ReplayBench(Bench):
@@ -162,7 +164,9 @@ def heap(bench: ReplayBench) -> Iterator[Row]:
     mib = bench.scaled(1024)
 
     def session(heap_mib: int, etmdb: Path) -> Session:
-        commands = ["tbreak work", "continue", "time run 1 continue", f"time save 1 monitor record save {saved}"]
+        # An edit has a snapshot taken at once. That one copies what the filling of the heap has changed.
+        commands = ["tbreak work", "time fill 1 continue", "time copy 1 set variable service->digest = 1"]
+        commands += ["time run 1 continue", f"time save 1 monitor record save {saved}"]
         # The program has since cleared both of these bytes.
         commands += ["tbreak reload", "reverse-continue", "print/d heap[0]", f"print/d heap[{mib * MIB}]"]
         result = live(bench.service(5e8, heap_mib), commands, etmdb, script=False)
@@ -172,6 +176,9 @@ def heap(bench: ReplayBench) -> Iterator[Row]:
     large = session(1024, ETMDB)
     is_known = f"$1 = 1\n$2 = {mib * MIB // 512 % 100 + 1}\n" in large.text
     yield Row(f"Past values at both ends of a heap of {mib} MiB", "known", "known" if is_known else "unknown", is_known)
+    yield Row(
+        "Filling it, with the snapshots that copy it", "", duration(large.seconds("fill") + large.seconds("copy"))
+    )
     measure = "A run that changes little of it, against the same with no heap"
     yield compared(measure, 1.25, large.seconds("run"), session(0, ETMDB).seconds("run"))
     if bench.older:
@@ -179,16 +186,48 @@ def heap(bench: ReplayBench) -> Iterator[Row]:
         yield compared("Saving it, against the older etmdb", 0.2, large.seconds("save"), older)
     else:
         yield Row("Saving it", "", duration(large.seconds("save")))
+    plain = timed(["dd", "if=/dev/zero", f"of={saved}", "bs=1M", f"count={mib}", "conv=fsync"])
+    saved.unlink()
+    yield Row("Writing as many bytes to that disk with `dd`", "", duration(plain.seconds))
 
 
 def memory(bench: ReplayBench) -> Iterator[Row]:
+    program = bench.build("aarch64-linux-gnu-gcc", CHURN, "-g", "-O0", "-static")
+    size = bench.scaled(HISTORY_MIB)
     # GDB's only child is the server.
     status = "shell grep VmHWM /proc/$(tr ' ' '\\n' </proc/$PPID/task/$PPID/children | head -n 1)/status"
-    commands = ["continue", "tbreak reload", "reverse-continue", "print service->limit", "record goto begin"]
-    session = live(bench.service(1e10), [*commands, "print service->digest", "info record", status])
-    find(r"^\$1 = 10$", session.text)
-    peak, first = int(find(r"VmHWM:\s*(\d+)", session.text)) << 10, int(find(r"At instruction (\d+)", session.text))
-    result = f"{peak / MIB:.0f} MiB, with the newest {session.instructions() / 1e6:.0f} M kept"
-    measure = f"Peak memory after {(first + session.instructions()) / 1e6:.0f} M instructions"
-    target = f"`history-size` ({HISTORY_SIZE // MIB} MiB) and {ALLOWANCE // MIB} MiB"
-    yield Row(measure, target, result, peak <= HISTORY_SIZE + ALLOWANCE)
+    commands = ["tbreak exit", "continue", status, "record goto begin", "print done - 1"]
+    commands += ["print table[(done - 1) % pages * 512]", "info record", status]
+
+    def overfill(rounds: float, table_mib: int) -> tuple[Session, Command, float]:
+        """Returns a session that has run ten times as much as it has kept, its command, and the true multiple."""
+        command: Command = [program, int(rounds), table_mib]
+        target = "| exec " + pipe(ETMDB, "run", "--stdio", "--emulate", "--history-size", f"{size}M", "--", *command)
+        session = Session(target, commands, program)
+        times = 1 + int(find(r"At instruction (\d+)", session.text)) / session.instructions()
+        return (session, command, times) if times >= 10 else overfill(rounds * 12 / times, table_mib)
+
+    for kind, rounds, table_mib in [("trace", 3e6 * size, 0), ("changed pages", 1e6 * HISTORY_MIB / 2, size // 8)]:
+        session, command, times = overfill(rounds, table_mib)
+        measure = f"After {times:.0f} times the {kind} that a `history-size` of {size} MiB holds"
+        is_told = bool(
+            re.search(r"^History starts at instruction .* dropped .*history-size", session.text, re.MULTILINE)
+        )
+        values = re.findall(r"^\$[12] = (\d+)$", session.text, re.MULTILINE)
+        is_known = len(values) == 2 and values[0] == values[1]
+        result = f"{'says' if is_told else 'does not say'} so, {'known' if is_known else 'unknown'}"
+        yield Row(f"{measure}: `info record`, and the oldest values", "says so, known", result, is_told and is_known)
+
+        def peak(name: str, peak_bytes: int, allowance_mib: int, copies_mib: int = 3 * table_mib) -> Row:
+            target = f"`history-size`, {allowance_mib} MiB and three copies of what it writes ({copies_mib} MiB)"
+            return Row(
+                name, target, f"{peak_bytes / MIB:.0f} MiB", peak_bytes <= (size + allowance_mib + copies_mib) * MIB
+            )
+
+        running, replaying = (int(kib) << 10 for kib in re.findall(r"VmHWM:\s*(\d+)", session.text))
+        yield peak("Peak memory in that run", running, RECORDING_MIB)
+        yield peak("The same with those values", replaying, RECORDING_MIB + VALUES_MIB)
+        options: Command = ["--emulate", "--history-size", f"{size}M", "-o", bench.scratch / "run.etmdb"]
+        yield peak(
+            "The same in `etmdb record`", timed([ETMDB, "record", *options, "--", *command]).peak_bytes, RECORDING_MIB
+        )

@@ -151,6 +151,22 @@ fn a_run_with_no_stop_loses_whole_epochs_and_has_values_at_the_start_of_the_rest
 }
 
 #[test]
+fn changed_pages_count_against_the_bound_and_the_oldest_that_are_kept_are_right() {
+    let program = Program::build("../values/churn.c", &["-O0", "-static"]).with_args(&["30000", "4"]);
+    let mut gdb = program.serve_with(&["--history-size", "12M"]).debug();
+    gdb.load_script();
+    // Each call comes after a round in every page, and each edit ends an epoch. The trace alone would fit many times.
+    gdb.run_all(&["break getppid", "continue"]);
+    for _ in 0..12 {
+        gdb.run_all(&["set variable digest += 1", "continue"]);
+    }
+    gdb.expect("info record", &["(0 gaps)", "History starts at", "history-size"]);
+    gdb.run_all(&["delete", "record goto begin"]);
+    gdb.expect("print done > 1024 && done < 12 * 1024", &["= 1"]);
+    gdb.expect("print table[(done - 1) % pages * 512] == done - 1", &["= 1"]);
+}
+
+#[test]
 #[ignore = "needs the public traces"]
 fn a_long_listing_comes_in_pieces_and_ctrl_c_comes_between_them() {
     let mut gdb = Server::replay(&public_data("traces/bugfix-exact-match")).debug();
