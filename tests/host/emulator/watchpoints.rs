@@ -126,6 +126,15 @@ fn rwatch_stops_after_each_load_and_awatch_after_each_store_too() {
 }
 
 #[test]
+fn an_access_to_one_field_is_not_taken_for_one_to_the_first() {
+    let program = program();
+    let mut gdb = start(&program, &["plain"]);
+    gdb.run_all(&["awatch area.before", "awatch area.before[0]"]);
+    let answer = gdb.expect("continue", &["New value = {0, 0, 1}\n"]);
+    assert!(!answer.contains("area.before[0]"), "{answer}");
+}
+
+#[test]
 fn an_exclusive_pair_gets_through_with_one_stop_for_each_half() {
     let program = program();
     for args in [&["exclusive"][..], &["exclusive", OLD_THREAD]] {

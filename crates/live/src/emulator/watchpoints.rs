@@ -51,7 +51,8 @@ impl Watchpoint {
 struct Hit {
     thread: ThreadId,
     watchpoint: Watchpoint,
-    /// The first watched byte of the access, with the watchpoint's tag.
+    /// The watchpoint's own address, which is all that some debuggers recognise. If another watchpoint has that byte
+    /// too, it is that of the first watched byte of the access.
     address: u64,
 }
 
@@ -129,7 +130,9 @@ impl Watchpoints {
             let first = range.start.max(watched.start);
             let is_hit = watchpoint.is_triggered_by(*kind) && first < range.end.min(watched.end);
             if is_hit && !self.hits.iter().any(|hit| hit.thread == thread && hit.watchpoint == watchpoint) {
-                self.hits.push(Hit { thread, watchpoint, address: first | watchpoint.address & !UNTAGGED });
+                let has_start = |other: &Watchpoint| *other != watchpoint && other.range().contains(&watched.start);
+                let offset = if self.published.iter().any(has_start) { first - watched.start } else { 0 };
+                self.hits.push(Hit { thread, watchpoint, address: watchpoint.address.wrapping_add(offset) });
             }
         }
     }

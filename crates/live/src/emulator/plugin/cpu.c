@@ -36,7 +36,7 @@ static bool is_flags(const int32_t *word) {
     return word[-1] == -1 && (word[0] & (0xff000000 | ONE_INSTRUCTION)) == 0 && word[1] == 0 && has_no_exception;
 }
 
-/* Takes the offsets from what `candidate` points to, if that has the sample and just one word like the flags before it. */
+/* Takes the offsets from what `candidate` points to, if that has the sample and just one flags word before it. */
 static bool examine(void *candidate) {
     static int32_t words[SEARCHED_BYTES / 4];
     struct iovec local = {words, sizeof words}, remote = {candidate, sizeof words};

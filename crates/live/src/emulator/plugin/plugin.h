@@ -39,7 +39,7 @@ uint32_t aarch32_isa(const struct block *, const uint16_t *code);
 
 /* cpu.c */
 
-/* Looks for QEMU's structure for the CPU of the thread in the stub. Returns whether it was found, which the rest need. */
+/* Looks for QEMU's structure for the CPU of the thread in the stub. Returns whether it was found. */
 bool cpu_find(void);
 /* Returns whether this thread's blocks are being cut to one instruction. It is false if nothing has been found. */
 bool cpu_has_short_blocks(void);

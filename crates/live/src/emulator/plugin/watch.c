@@ -1,6 +1,6 @@
 /*
- * Watchpoints. While there are any, each block is one instruction, and QEMU tells us of its accesses to memory. A thread
- * can be stopped only at the end of a block, which is then just after the access.
+ * Watchpoints. While there are any, each block is one instruction, and QEMU tells us of its accesses to memory. A
+ * thread can be stopped only at the end of a block, which is then just after the access.
  */
 #include <string.h>
 
