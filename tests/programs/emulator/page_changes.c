@@ -97,8 +97,10 @@ static void fork_and_write(void) {
     check(pipe(ends));
     pid_t child = fork();
     heap[(child ? 7 : 8) * PAGE]++;
-    if (!child)
+    if (!child) {
+        close(ends[1]);
         _exit(read(ends[0], heap, 1) != 1);
+    }
     look();
     heap[10 * PAGE]++;
     check(write(ends[1], "", 1));
@@ -127,6 +129,16 @@ static void move_pages(void) {
     look();
     second = checked(mremap(second, PART, 2 * PART, MREMAP_MAYMOVE));
     fill(second + PART, PART);
+    look();
+}
+
+/* The pieces of a mapping must merge again, or it could not grow. */
+static void split_and_join(void) {
+    char *start = map(PART);
+    check(mprotect(start + PAGE, PAGE, PROT_NONE));
+    look();
+    check(mprotect(start + PAGE, PAGE, WRITABLE));
+    fill(checked(mremap(start, PART, 2 * PART, MREMAP_MAYMOVE)), 3 * PAGE);
     look();
 }
 
@@ -173,6 +185,7 @@ int main(int argc, char **argv) {
     protect_pages();
     fork_and_write();
     move_pages();
+    split_and_join();
     map_over_pages(argv[1]);
     move_the_break();
     use_huge_pages();

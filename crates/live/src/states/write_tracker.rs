@@ -86,39 +86,35 @@ impl WriteTracker {
         let known = last.filter(|last| Some(last.scan) == self.scan).map(|last| last.pages).unwrap_or_default();
         let scan = *self.scan.insert(SCANS.fetch_add(1, Ordering::Relaxed));
         let (mut unchanged, mut pages) = (RangeSet::new(), RangeSet::new());
-        for region in regions.iter().filter(|region| region.backing == Backing::Anonymous && !region.shared) {
-            let whole = region.range.start.0..region.range.end.0;
-            let parts = Vec::from_iter(within(wanted, &whole));
-            if parts.iter().map(|part| part.end - part.start).sum::<u64>() < WORTH_TRACKING {
-                continue;
+        let private = regions.iter().filter(|region| region.backing == Backing::Anonymous && !region.shared);
+        let mappings = Vec::from_iter(private.map(|region| region.range.start.0..region.range.end.0));
+        for adjoining in mappings.chunk_by(|lower, upper| lower.end == upper.start) {
+            for mapping in adjoining {
+                let parts = Vec::from_iter(within(wanted, mapping));
+                if parts.iter().map(|part| part.end - part.start).sum::<u64>() < WORTH_TRACKING {
+                    continue;
+                }
+                if is_unregistered(pagemap, mapping) {
+                    // `mprotect` may have split one mapping into these. They can merge again only if all are
+                    // registered, and `mremap` fails across a split.
+                    for piece in adjoining.iter().filter(|piece| is_unregistered(pagemap, piece)) {
+                        self.register(piece).ok();
+                    }
+                }
+                let Ok(unwritten) = protect(pagemap, &parts) else { continue };
+                unchanged.extend(unwritten.iter().flat_map(|run| within(&known, run)));
+                pages.extend(parts);
             }
-            let Ok(unwritten) = self.protect(pagemap, whole, &parts) else { continue };
-            unchanged.extend(unwritten.iter().flat_map(|run| within(&known, run)));
-            pages.extend(parts);
         }
         (unchanged, Baseline { scan, pages })
     }
 
-    /// Protects the pages in some parts of a mapping. Returns the runs that were protected already.
-    fn protect(&self, pagemap: &Pagemap, mapping: Range<u64>, parts: &[Range<u64>]) -> nix::Result<Vec<Range<u64>>> {
-        let protect_parts = || {
-            let mut unwritten = Vec::new();
-            for part in parts {
-                let runs = pagemap.scan(part.clone(), PM_SCAN_WP_MATCHING | PM_SCAN_CHECK_WPASYNC, PAGE_IS_WRITTEN)?;
-                unwritten.extend(runs.into_iter().filter(|(_, categories)| *categories == 0).map(|(run, _)| run));
-            }
-            Ok(unwritten)
-        };
-        match protect_parts() {
-            Err(Errno::EPERM) => {}
-            result => return result,
-        }
-        // To register only a part would split the mapping, and `mremap` fails across a split.
+    /// Registers a whole mapping, with all of its pages counted as written.
+    fn register(&self, mapping: &Range<u64>) -> nix::Result<()> {
         let range = uffdio_range { start: mapping.start, len: mapping.end - mapping.start };
         self.request(Request::Register(uffdio_register { range, mode: UFFDIO_REGISTER_MODE_WP.into(), ioctls: 0 }))?;
-        // Older kernels let `mremap` carry a page's mark along, where writes no longer clear it.
-        self.request(Request::Unprotect(uffdio_writeprotect { range, mode: 0 }))?;
-        protect_parts().map(|_| Vec::new())
+        // Older kernels let `mremap` carry a page's protection along, where writes no longer lift it.
+        self.request(Request::Unprotect(uffdio_writeprotect { range, mode: 0 }))
     }
 
     #[allow(unsafe_code)]
@@ -139,6 +135,20 @@ enum Request {
     Api(uffdio_api),
     Register(uffdio_register),
     Unprotect(uffdio_writeprotect),
+}
+
+fn is_unregistered(pagemap: &Pagemap, mapping: &Range<u64>) -> bool {
+    pagemap.scan(mapping.start..mapping.start + page_size(), PM_SCAN_CHECK_WPASYNC, 0) == Err(Errno::EPERM)
+}
+
+/// Protects the pages in some parts of a registered mapping. Returns the runs that were protected already.
+fn protect(pagemap: &Pagemap, parts: &[Range<u64>]) -> nix::Result<Vec<Range<u64>>> {
+    let mut unwritten = Vec::new();
+    for part in parts {
+        let runs = pagemap.scan(part.clone(), PM_SCAN_WP_MATCHING | PM_SCAN_CHECK_WPASYNC, PAGE_IS_WRITTEN)?;
+        unwritten.extend(runs.into_iter().filter(|(_, categories)| *categories == 0).map(|(run, _)| run));
+    }
+    Ok(unwritten)
 }
 
 /// Returns the parts of `range` that are in `set`.

@@ -19,7 +19,10 @@ fn at_each_change(mut look: impl FnMut(&mut Emulator, Address)) {
     let program = build("page_changes.c", &["-O1", "-static", "-pthread"]);
     let path = program.directory.path().join("data");
     fs::write(&path, vec![b'f'; 4 << 20]).unwrap();
-    File::open(&path).unwrap().set_modified(SystemTime::now() - Duration::from_secs(3600)).unwrap();
+    // A young file is copied and an old one is not, so none may come of age between two copies.
+    for file in [&path, &program.path] {
+        File::open(file).unwrap().set_modified(SystemTime::now() - Duration::from_secs(3600)).unwrap();
+    }
     let mut session = Session::start(&program, &[path.into()]);
     session.warning = Some("The program has forked");
     let (function, pointer) = (session.symbol("look"), session.symbol("heap"));
@@ -78,7 +81,7 @@ fn no_kind_of_change_is_missed() {
         assert_eq!(page(&state, heap + 41 * PAGE as u64).unwrap().starts_with(b"debugger"), (2..9).contains(&round));
         costs.push((quick.cost, thorough.cost));
     });
-    assert_eq!(costs.len(), 30);
+    assert_eq!(costs.len(), 32);
     // The second and third rounds each change a page or two.
     for &(quick, thorough) in &costs[1..3] {
         assert!(thorough >= HEAP);
