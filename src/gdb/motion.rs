@@ -26,7 +26,7 @@ pub enum Motion {
     /// The process has stopped, and its trace is being decoded.
     Decoding { stop: Stop, is_interrupted: bool },
     /// A move through the past is under way.
-    Replay(Replay),
+    Replay(Box<Replay>),
     /// The stop is decided, but GDB's first questions would take too long. Here the work can be interrupted.
     Recovering(Stop),
     /// The stop is waiting to be reported.
@@ -73,7 +73,7 @@ impl Motion {
         if replay.movement.searches_all_threads() && client.libraries().suit_all_history(session, thread) {
             return Ok(Self::Done(Stop { thread, reason: StopReason::LibrariesChanged }));
         }
-        Ok(Self::Replay(replay))
+        Ok(Self::Replay(Box::new(replay)))
     }
 
     /// Works or waits for about `timeout` at most. Returns the stop, if it is time to report one.

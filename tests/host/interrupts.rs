@@ -30,6 +30,9 @@ fn it_ends_a_command_that_is_made_of_many_stops() {
         let mut gdb = program.serve().debug();
         gdb.run_all(&["tbreak turn", "continue", "break turn if 0"]);
         interrupt(&mut gdb, "continue");
+        // From here on GDB hears of every hit. In the past, the server alone would be through them too soon.
+        gdb.run("set breakpoint condition-evaluation host");
+        interrupt(&mut gdb, "continue");
         gdb.run("delete");
         interrupt(&mut gdb, "stepi 100000000");
         interrupt(&mut gdb, "step 100000000");

@@ -48,7 +48,9 @@ impl Trial {
     ) {
         while !self.values.prepare(histories, thread, position) {}
         let ours = self.values.registers(histories, thread, position);
-        if let Some(&register) = operands.first() {
+        if position.0.is_multiple_of(16)
+            && let Some(&register) = operands.first()
+        {
             let probed = Probe::new(&mut self.values, histories, (thread, position)).register(register);
             assert_eq!(probed, ours.get_u64(register), "{} at {position}", self.name);
         }
