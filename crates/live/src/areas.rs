@@ -22,9 +22,9 @@ struct Usage {
 /// Which areas are to have their contents.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Selection {
-    /// Those that the process can read, and has not asked to keep out of cores.
+    /// The areas that the process can read, and has not asked to keep out of cores.
     Readable,
-    /// All but devices.
+    /// All areas but those of devices.
     Mapped,
 }
 

@@ -40,7 +40,7 @@ pub enum Change {
     Forget(Range<u64>, Doubt),
     /// The contents of a range have moved to this address, as by `mremap`. The range itself is no longer mapped.
     Move(Range<u64>, u64),
-    /// From now on, the range may change at any time.
+    /// The range may change at any time from now on.
     Volatile(Range<u64>, Doubt),
     /// The range is no longer volatile. What it holds is unknown, unless a later change says.
     Stable(Range<u64>),

@@ -18,15 +18,15 @@ pub struct Output {
 pub enum Count {
     /// The buffer is only a header.
     Zero,
-    /// As many as the 32-bit argument with this index says.
+    /// The count is the 32-bit argument with this index.
     Argument(usize),
-    /// One for every 64 of this 32-bit argument, rounded up.
+    /// There is one for every 64 of this 32-bit argument, rounded up.
     Bits(usize),
-    /// One for each page in this argument's number of bytes.
+    /// There is one for each page in this argument's number of bytes.
     Pages(usize),
-    /// As many as the call returns, and at most this argument.
+    /// The count is what the call returns, and at most this argument.
     Result(usize),
-    /// As many as the call leaves in a 32-bit word.
+    /// The count is what the call leaves in a 32-bit word.
     Behind {
         /// The index of the argument that points to the word.
         length: usize,

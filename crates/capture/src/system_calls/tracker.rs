@@ -41,7 +41,7 @@ pub struct Kernel {
 enum Method {
     Table(Buffers),
     Clone(CloneRequest),
-    /// By comparing memory with this, if it could be copied.
+    /// Memory will be compared with this, if it could be copied.
     Comparison(Option<MemoryBefore>),
     /// They have been given out already.
     Done,

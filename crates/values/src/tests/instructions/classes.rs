@@ -10,9 +10,9 @@ pub enum Kind {
     Float,
     /// Rn is an address.
     Access,
-    /// As `Plain`, for an extension that QEMU 7.2 lacks.
+    /// The cases are as for `Plain`, of an extension that QEMU 7.2 lacks.
     Recent,
-    /// As `Access`, for an extension that QEMU 7.2 lacks.
+    /// The cases are as for `Access`, of an extension that QEMU 7.2 lacks.
     RecentAccess,
     /// The three instructions of a memory copy or set, which QEMU 7.2 lacks.
     Bulk,

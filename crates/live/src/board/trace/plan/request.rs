@@ -50,7 +50,7 @@ pub struct TracePlan {
 struct Placement {
     routes: Routes,
     pinned: Option<Cpus>,
-    /// Those of the traced CPUs that the process may use.
+    /// The traced CPUs that the process may use.
     usable: Cpus,
     size: u64,
 }
