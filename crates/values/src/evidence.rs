@@ -7,6 +7,7 @@ use std::sync::Arc;
 use etmdb_capture::system_calls::Call;
 use etmdb_capture::{Capture, Delivery, Entry, InstructionNumbers, Journal, ProcessState, UnstableMemory};
 use etmdb_core::ThreadId;
+use etmdb_core::aarch64::{PAUTH_CMASK, PAUTH_DMASK};
 use etmdb_history::{Histories, Position};
 use etmdb_image::auxv::{AT_HWCAP, AT_PAGESZ, Auxv, HWCAP_PACA};
 use etmdb_image::{AddressSpace, Area};
@@ -216,14 +217,24 @@ impl Evidence {
     pub(super) fn platform(&self) -> Platform {
         let entry = |key| Auxv(&self.auxv).get(key);
         let last = self.snapshots.iter().rev().find_map(|snapshot| snapshot.arrival.as_ref()?.threads.values().next());
-        let mask = last.and_then(|registers| registers.get_u64(etmdb_core::aarch64::PAUTH_CMASK));
         let signature_bits = match entry(AT_HWCAP) {
             Some(features) if features & HWCAP_PACA == 0 => 0,
-            // Linux's addresses have at least 36 bits.
-            _ => mask.map_or(u64::MAX << 36, |mask| mask | 0xff80 << 48),
+            _ => signature_bits([PAUTH_CMASK, PAUTH_DMASK].map(|mask| last?.get_u64(mask))),
         };
         let page_size = entry(AT_PAGESZ).filter(|size| size.is_power_of_two());
         Platform { signature_bits, page_size, knows_volatile_memory: self.unstable.is_some() }
+    }
+}
+
+/// Returns [`Platform::signature_bits`], given the masks of signatures in pointers to code and to data.
+fn signature_bits(masks: [Option<u64>; 2]) -> u64 {
+    const KERNEL_BIT: u64 = 1 << 55;
+    match masks {
+        // QEMU counts the bit that tells the kernel's addresses apart, which no signature changes.
+        [Some(code), Some(data)] if code == data && code != 0 && code >> 56 == 0 => code & !KERNEL_BIT,
+        [Some(code), data] => code | data.unwrap_or(0) | u64::MAX << 55,
+        // Linux's addresses have at least 36 bits.
+        [None, _] => u64::MAX << 36,
     }
 }
 
@@ -266,6 +277,14 @@ mod tests {
     fn the_copies_around_an_edit_are_its_arrival_and_departure() {
         let entries = [(1, "copy"), (5, "copy"), (5, "edit"), (5, "copy"), (9, "copy")];
         assert_eq!(read(&entries), [(1, Some(0), Some(0)), (5, Some(1), Some(3)), (9, Some(4), Some(4))]);
+    }
+
+    #[test]
+    fn the_bits_of_a_signature_are_exact_only_if_code_and_data_have_the_same() {
+        let [linux, qemu, whole_top] = [0x007f << 48, 0x00ff << 48, 0xff7f << 48];
+        assert_eq!([linux, qemu].map(|mask| signature_bits([Some(mask); 2])), [linux; 2]);
+        assert_eq!(signature_bits([Some(whole_top), Some(linux)]), 0xffff << 48);
+        assert_eq!(signature_bits([Some(linux), None]), 0xffff << 48);
     }
 
     #[test]

@@ -3,7 +3,7 @@
 /// What is known of the core and the kernel.
 #[derive(Clone, Copy)]
 pub struct Platform {
-    /// The bits of a pointer that authentication may change.
+    /// The bits of a pointer that authentication may change. They are exact if bit 55 is not among them.
     pub signature_bits: u64,
     pub page_size: Option<u64>,
     /// Whether the recorder has listed all the volatile memory, so that no system call can add to it.
