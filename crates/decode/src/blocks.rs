@@ -67,6 +67,7 @@ impl Tally {
 }
 
 impl AddAssign<Weight> for Tally {
+    #[inline]
     fn add_assign(&mut self, weight: Weight) {
         self.0 += u64::from(weight.0);
     }

@@ -9,8 +9,9 @@ use etmdb_decode::{BlockCache, Exit, Run, Segment};
 use etmdb_image::AddressSpace;
 
 use super::call_tree::{Frame, FrameId, FrameKind, Stack};
+use super::run_table::{RunTable, Step};
 use super::slice::Slice;
-use super::window::{Window, WindowRun};
+use super::window::{Window, WindowRun, WindowView};
 use super::{History, Position};
 
 /// Which way to move through a history.
@@ -45,13 +46,17 @@ pub struct Visit<'a> {
     pub depth: u64,
 }
 
-/// Some of a history's runs, with no gap between them and one version of the code.
+/// Some of a history, with no gap in it and one version of the code.
 pub struct Path<'a> {
-    /// The runs, of which there is at least one.
-    pub runs: &'a [WindowRun],
-    /// How many instructions of the first run come before the path.
+    /// The steps that cover it, of which there is at least one.
+    pub steps: &'a [Step],
+    /// The runs that steps can name.
+    pub runs: &'a [Run],
+    /// A number that changes when the indexes of `runs` come to mean other runs.
+    pub numbering: u64,
+    /// How many instructions of the first step come before the path.
     pub skip: u32,
-    /// The position at which the path ends, which may be inside the last run.
+    /// The position at which the path ends, which may be inside the last step.
     pub end: Position,
     /// The code as it was then.
     pub space: &'a Arc<AddressSpace>,
@@ -61,46 +66,43 @@ pub struct Path<'a> {
 #[derive(Default)]
 pub struct Cursor {
     blocks: BlockCache,
+    table: RunTable,
     /// The decoded segments, with the most recently used last.
     windows: Vec<(Option<Arc<Segment>>, Window)>,
-    keeps_one_window: bool,
 }
 
 impl Cursor {
     const WINDOWS: usize = 4;
 
-    /// Returns a cursor that keeps only the last window, for a reader that seldom goes back.
-    pub fn sequential() -> Self {
-        Self { keeps_one_window: true, ..Self::default() }
-    }
-
-    /// Returns the slice's runs, and the offset in them of its first instruction.
-    fn runs(&mut self, slice: &Slice) -> (&[WindowRun], u64) {
+    /// Returns the slice's window, and the offset in it of the slice's first instruction.
+    fn window(&mut self, slice: &Slice) -> (WindowView<'_>, u64) {
         let segment = slice.segment();
         let cached =
             self.windows.iter().position(|(key, _)| key.as_ref().zip(segment).is_some_and(|(a, b)| Arc::ptr_eq(a, b)));
         let window = match cached {
             Some(index) => self.windows.remove(index),
             None => {
-                // A window can take tens of megabytes, which cost more to get from the system than to fill.
-                let is_full = self.windows.len() == if self.keeps_one_window { 1 } else { Self::WINDOWS };
+                if self.table.trim() {
+                    self.windows.clear();
+                }
+                // A window can take megabytes, which cost more to get from the system than to fill.
+                let is_full = self.windows.len() == Self::WINDOWS;
                 let mut window = if is_full { self.windows.remove(0).1 } else { Window::default() };
-                window.decode(&slice.origin, &mut self.blocks);
+                window.decode(&slice.origin, &mut self.blocks, &mut self.table);
                 (segment.cloned(), window)
             }
         };
         let index = self.windows.len();
         self.windows.push(window);
-        self.windows[index].1.of(slice)
+        (WindowView { window: &self.windows[index].1, table: &self.table }, slice.origin.skipped())
     }
 
     /// Returns the instruction that ran at a position. The end has none.
     pub fn instruction(&mut self, history: &History, position: Position) -> Option<Instruction> {
-        let slice =
-            history.slices.get(history.slice_index(position)).filter(|s| (s.first..s.end()).contains(&position))?;
-        let (runs, start) = self.runs(slice);
+        let slice = history.slice_at(position)?;
+        let (window, start) = self.window(slice);
         let offset = start + (position - slice.first);
-        let entry = runs.get(runs.partition_point(|entry| entry.end() <= offset))?;
+        let entry = window.runs(offset..offset + 1).next()?;
         Some(Instruction {
             address: entry.run.address_at(&slice.space, offset - entry.offset),
             isa: entry.run.isa,
@@ -126,12 +128,18 @@ impl Cursor {
 
     /// Returns the path from a position on, as far as is decoded with it. This is the cheapest way to read a history.
     pub fn path_from<'a>(&'a mut self, history: &'a History, position: Position) -> Option<Path<'a>> {
-        let slice =
-            history.slices.get(history.slice_index(position)).filter(|s| (s.first..s.end()).contains(&position))?;
-        let (runs, start) = self.runs(slice);
+        let slice = history.slice_at(position)?;
+        let (window, start) = self.window(slice);
         let offset = start + (position - slice.first);
-        let runs = &runs[runs.partition_point(|entry| entry.end() <= offset)..];
-        Some(Path { runs, skip: (offset - runs.first()?.offset) as u32, end: slice.end(), space: &slice.space })
+        let runs = Some(window.runs(offset..start + slice.count)).filter(|runs| !runs.steps.is_empty())?;
+        Some(Path {
+            steps: runs.steps,
+            runs: &window.table.runs,
+            numbering: window.table.numbering,
+            skip: (offset - runs.offsets.start) as u32,
+            end: slice.end().min(position + (runs.offsets.end - offset)),
+            space: &slice.space,
+        })
     }
 
     /// Visits the runs of these positions in order. The first and the last are cut to fit.
@@ -143,19 +151,18 @@ impl Cursor {
     ) -> Result<(), E> {
         let slices = history.slices.range(history.slice_index(positions.start)..);
         for slice in slices.take_while(|slice| slice.first < positions.end) {
-            let (runs, start) = self.runs(slice);
+            let (window, start) = self.window(slice);
             let offset = |position: Position| start + (position.clamp(slice.first, slice.end()) - slice.first);
             let (from, to) = (offset(positions.start), offset(positions.end));
-            let (inner, top) = open_calls(slice, runs, start, from - start);
+            let (inner, top) = open_calls(slice, window, start, from - start);
             let mut depth = history.calls.depth(top) + inner.len() as u64;
             let mut stack_changes = slice.stack_changes.iter().skip_while(|(at, _)| start + at <= from).peekable();
-            let runs = &runs[runs.partition_point(|entry| entry.end() <= from)..];
-            for entry in runs.iter().take_while(|entry| entry.offset.max(from) < to) {
+            for entry in window.runs(from..to) {
                 let (first, end) = (entry.offset.max(from), entry.end().min(to));
                 let address = |offset| entry.run.address_at(&slice.space, offset - entry.offset);
                 let exit = if entry.taken && end == entry.end() { entry.run.exit } else { Exit::Fall };
                 let run =
-                    Run { start: address(first), end: address(end), count: (end - first) as u32, exit, ..entry.run };
+                    Run { start: address(first), end: address(end), count: (end - first) as u32, exit, ..*entry.run };
                 each(Visit { position: slice.first + (first - start), run, space: &slice.space, depth })?;
 
                 depth = (depth + u64::from(exit == Exit::Call)).saturating_sub(u64::from(exit == Exit::Return));
@@ -211,8 +218,8 @@ impl Cursor {
             return Some((Vec::new(), history.end_frame()?));
         }
         let slice = &history.slices[history.slice_index(position)];
-        let (runs, start) = self.runs(slice);
-        Some(open_calls(slice, runs, start, position - slice.first))
+        let (window, start) = self.window(slice);
+        Some(open_calls(slice, window, start, position - slice.first))
     }
 
     /// Returns the first or the last of some positions whose pc is one of `addresses`, which are sorted.
@@ -261,18 +268,17 @@ impl Cursor {
         if !slice.code.contains_any(addresses) {
             return Err(searched);
         }
-        let (runs, start) = self.runs(slice);
+        let (window, start) = self.window(slice);
         let offset = start + (next - slice.first);
-        let here = runs.partition_point(|entry| entry.end() <= offset);
-        let hits = |entry: &WindowRun| {
-            let inside = &addresses[addresses.partition_point(|&address| address < entry.run.start)..];
-            let inside = &inside[..inside.partition_point(|&address| address < entry.run.end)];
-            let WindowRun { offset, run, .. } = *entry;
+        let hits = |WindowRun { offset, run, .. }: WindowRun<'_>| {
+            let run = *run;
+            let inside = &addresses[addresses.partition_point(|&address| address < run.start)..];
+            let inside = &inside[..inside.partition_point(|&address| address < run.end)];
             inside.iter().filter_map(move |&address| Some(offset + u64::from(run.index_of(&slice.space, address)?)))
         };
         let hit = match direction {
-            Direction::Forward => runs[here..].iter().flat_map(hits).find(|&hit| hit >= offset),
-            Direction::Backward => runs[..=here].iter().flat_map(hits).rfind(|&hit| hit <= offset),
+            Direction::Forward => window.runs(offset..start + slice.count).flat_map(hits).find(|&hit| hit >= offset),
+            Direction::Backward => window.runs(start..offset + 1).flat_map(hits).rfind(|&hit| hit <= offset),
         };
         hit.map(|hit| slice.first + (hit - start)).filter(|&hit| hit < slice.end()).ok_or(searched)
     }
@@ -280,20 +286,20 @@ impl Cursor {
 
 /// Returns the calls that are open after `offset` instructions of a slice and that return within it, innermost first
 /// and each with the run that it ends. Also returns the stack below them.
-fn open_calls(slice: &Slice, runs: &[WindowRun], start: u64, offset: u64) -> (Vec<(Position, Run)>, FrameId) {
+fn open_calls(slice: &Slice, window: WindowView<'_>, start: u64, offset: u64) -> (Vec<(Position, Run)>, FrameId) {
     let stack_changes = &slice.stack_changes[..slice.stack_changes.partition_point(|&(at, _)| at <= offset)];
     let (since, top) = stack_changes.last().copied().unwrap_or((0, slice.entry));
     // Since that mark every return has matched a call, so it is enough to count backwards.
-    let done = |offset| runs.partition_point(|entry| entry.end() <= start + offset);
+    let ended = window.runs(start + since..start + offset).rev().skip_while(|entry| entry.end() > start + offset);
     let mut frames = Vec::new();
     let mut returns = 0_usize;
-    for entry in runs[done(since)..done(offset)].iter().rev() {
+    for entry in ended {
         if entry.exits_by(Exit::Return) {
             returns += 1;
         } else if entry.exits_by(Exit::Call) {
             match returns.checked_sub(1) {
                 Some(fewer) => returns = fewer,
-                None => frames.push((slice.first + (entry.end() - start) - 1, entry.run)),
+                None => frames.push((slice.first + (entry.end() - start) - 1, *entry.run)),
             }
         }
     }

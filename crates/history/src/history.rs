@@ -193,6 +193,11 @@ impl History {
         self.slices.iter().map(|slice| &slice.space).filter(move |space| seen.insert(space.version()))
     }
 
+    /// Returns the slice that has the instruction at a position. The end has none.
+    pub(super) fn slice_at(&self, position: Position) -> Option<&Slice> {
+        self.slices.get(self.slice_index(position)).filter(|slice| (slice.first..slice.end()).contains(&position))
+    }
+
     /// Returns the slice that holds a position, or the nearest.
     pub(super) fn slice_index(&self, position: Position) -> usize {
         self.slices.partition_point(|slice| slice.first <= position).saturating_sub(1)

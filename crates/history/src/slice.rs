@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use etmdb_decode::{Gap, Run, Segment};
+use etmdb_decode::{BlockCache, Gap, Observer, Run, Segment};
 use etmdb_image::AddressSpace;
 
 use super::Position;
@@ -15,6 +15,21 @@ pub(super) enum Origin {
     Trace(Arc<Segment>, u64),
     /// An instruction that trapped and that the kernel carried out, such as a read of an ID register.
     Emulated(Run),
+}
+
+impl Origin {
+    /// Tells an observer of all its instructions, with those that come before and after the slice's.
+    pub fn decode(&self, blocks: &mut BlockCache, observer: &mut impl Observer) {
+        match self {
+            Self::Trace(segment, _) => segment.decode(blocks, observer),
+            Self::Emulated(run) => observer.run(run, false),
+        }
+    }
+
+    /// Returns how many of those come before the slice's.
+    pub fn skipped(&self) -> u64 {
+        if let Self::Trace(_, skipped) = self { *skipped } else { 0 }
+    }
 }
 
 /// One or more instructions of a thread, from one segment and one version of the code, with no gap between them.

@@ -8,12 +8,12 @@ use rangemap::{RangeMap, RangeSet};
 
 use super::epoch::{Epoch, Sources};
 use super::loss::Cause;
-use super::memory::{PAGE, PageCount, WatchedRange, page_range};
+use super::memory::{PAGE, WatchedRange, page_range};
 use super::process::Checkpoint;
 use super::replay::{Replay, Workspace};
 use crate::path::{Moment, is_svc};
 use crate::semantics::Reg;
-use crate::state::to_register_file;
+use crate::state::{PageCounter, to_register_file};
 
 /// How many times an epoch is replayed, each time with more memory withheld, before it is given up.
 const ROUNDS: u32 = 3;
@@ -37,12 +37,12 @@ pub struct Check {
     pub replay: Replay,
     withheld: RangeMap<u64, Cause>,
     watched: Vec<WatchedRange>,
-    pages: PageCount,
+    pages: PageCounter,
     round: u32,
 }
 
 impl Check {
-    pub fn new(sources: Sources<'_>, epoch: Arc<Epoch>, watched: &[WatchedRange], pages: &PageCount) -> Self {
+    pub fn new(sources: Sources<'_>, epoch: Arc<Epoch>, watched: &[WatchedRange], pages: &PageCounter) -> Self {
         let changed_files = sources.evidence.unstable.iter().flat_map(|unstable| unstable.changed_files.iter());
         let withheld: RangeMap<_, _> =
             changed_files.map(|range| (range.clone(), Cause::Memory(Doubt::ChangedFile))).collect();

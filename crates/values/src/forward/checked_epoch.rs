@@ -11,7 +11,7 @@ use rangemap::RangeSet;
 use super::check::{Check, Progress};
 use super::epoch::{Epoch, Sources};
 use super::loss::{Cause, Loss, Partial};
-use super::memory::{Byte, Contents, Finding, PAGE, PageCount, UNTAGGED, WatchedRange, page_range};
+use super::memory::{Byte, Contents, Finding, PAGE, UNTAGGED, WatchedRange, page_range};
 use super::process::Checkpoint;
 use super::replay::Workspace;
 use crate::algebra::KnownBits;
@@ -38,13 +38,13 @@ pub struct CheckedEpoch {
     checkpoints: Checkpoints<Checkpoint>,
     /// Whether the replay has had the kernel's work before its next instruction applied.
     has_arrived: bool,
-    pages: PageCount,
+    pages: PageCounter,
     /// The words that something has written unseen, sorted, by the address of each page that has been compared.
     unseen: BTreeMap<u64, Vec<u64>>,
 }
 
 impl CheckedEpoch {
-    pub fn new(sources: Sources<'_>, epoch: Arc<Epoch>, pages: &PageCount) -> Self {
+    pub fn new(sources: Sources<'_>, epoch: Arc<Epoch>, pages: &PageCounter) -> Self {
         let check = Check::new(sources, epoch, &[], pages);
         Self {
             check,

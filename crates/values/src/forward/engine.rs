@@ -13,11 +13,12 @@ use rayon::iter::{IndexedParallelIterator, IntoParallelRefMutIterator, ParallelI
 use super::checked_epoch::{CheckedEpoch, Present};
 use super::epoch::{Epoch, Sources};
 use super::loss::Loss;
-use super::memory::{Finding, PageCount, WatchedRange};
+use super::memory::{Finding, WatchedRange};
 use super::replay::Workspace;
 use super::search::{Scan, Scanned, Searched};
 use crate::evidence::Intervals;
 use crate::path::Moment;
+use crate::state::PageCounter;
 
 /// How many checked epochs are kept.
 const EPOCHS: usize = 2;
@@ -49,7 +50,7 @@ pub struct Engine {
     watch: Watch,
     /// A workspace for each core.
     workspaces: Vec<Workspace>,
-    pages: PageCount,
+    pages: PageCounter,
 }
 
 impl Engine {
@@ -70,7 +71,7 @@ impl Engine {
             checked: Vec::new(),
             footprints: BTreeMap::new(),
             watch: Watch::default(),
-            pages: PageCount::default(),
+            pages: PageCounter::default(),
         })
     }
 

@@ -2,11 +2,14 @@
 //!
 //! An **epoch** is the part of a timeline from one snapshot to the next. A `Replay` follows the trace through it, and
 //! takes the kernel's work from the journal. Instructions whose inputs are all known run as `blocks` of
-//! micro-operations on plain numbers. Any other runs on the `partial` machine, which keeps what it can and notes the
-//! [`Loss`] of the rest. Both come from the one set of semantics.
+//! micro-operations on plain numbers, and the hottest of those as `native` code. Any other runs on the `partial`
+//! machine, which keeps what it can and notes the [`Loss`] of the rest. All come from the one set of semantics.
 //!
 //! Nothing is shown of an epoch before a `Check` has replayed all of it, and compared it with the trace, the log and
 //! the next snapshot. The [`Engine`] keeps the checked epochs that are in use, and searches the others on all cores.
+
+// Some items serve only the native code, which not every host has.
+#![cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(dead_code, unused_imports))]
 
 mod blocks;
 mod check;
@@ -16,6 +19,8 @@ mod epoch;
 mod kernel;
 mod loss;
 mod memory;
+#[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), path = "no_native.rs")]
+mod native;
 mod partial;
 mod process;
 mod registers;

@@ -140,6 +140,14 @@ impl Machine for PartialMachine<'_> {
         self.forget_range(EVERYWHERE, Cause::Instruction);
     }
 
+    fn set_aside(&mut self, overlap: Range<u64>) {
+        self.memory.set_aside(overlap, self.moment);
+    }
+
+    fn put_back(&mut self, overlap: Range<u64>) {
+        self.memory.put_back(overlap);
+    }
+
     fn signature_bits(&self) -> u64 {
         self.processor.signature_bits
     }

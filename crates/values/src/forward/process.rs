@@ -11,14 +11,14 @@ use rangemap::{RangeMap, RangeSet};
 
 use super::epoch::Epoch;
 use super::loss::{Cause, Loss, Partial};
-use super::memory::{Contents, PageCount, PendingOutputs, Source};
+use super::memory::{Contents, PendingOutputs, Source};
 use super::partial::Processor;
 use super::registers::RegisterSet;
 use crate::algebra::Word;
 use crate::evidence::Syscalls;
 use crate::path::Moment;
 use crate::semantics::Reg;
-use crate::state::to_register_file;
+use crate::state::{PageCounter, to_register_file};
 
 /// The name of DCZID_EL0 in MRS.
 const DCZID: u32 = 0x5807;
@@ -77,7 +77,7 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Returns the start of an epoch, in which the `withheld` memory is never known.
-    pub fn first(epoch: &Epoch, log: &Syscalls, withheld: RangeMap<u64, Cause>, pages: &PageCount) -> Self {
+    pub fn first(epoch: &Epoch, log: &Syscalls, withheld: RangeMap<u64, Cause>, pages: &PageCounter) -> Self {
         let moment = epoch.span.start;
         let mut memory = Contents::new(Source::Snapshot { state: epoch.departure.clone(), moment, base: 0 }, pages);
         memory.guards.withheld = withheld;

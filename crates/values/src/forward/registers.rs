@@ -1,5 +1,7 @@
 //! One thread's registers in a replay.
 
+use std::mem::offset_of;
+
 use super::loss::{Loss, Partial};
 use crate::algebra::{KnownBits, Word};
 use crate::semantics::{Reg, RegisterFile};
@@ -9,9 +11,17 @@ pub type Slots = [u64; 256];
 
 /// A set of registers.
 #[derive(Clone, Copy, Default)]
-pub struct RegisterMask([u64; Reg::COUNT.div_ceil(64)]);
+#[repr(transparent)]
+pub struct RegisterMask([u64; Self::WORDS]);
 
 impl RegisterMask {
+    const WORDS: usize = Reg::COUNT.div_ceil(64);
+
+    /// Returns its bits, each at the index of its register.
+    pub fn words(&self) -> [u64; Self::WORDS] {
+        self.0
+    }
+
     pub fn contains(&self, register: Reg) -> bool {
         self.0[register.index() / 64] >> (register.index() % 64) & 1 == 1
     }
@@ -36,6 +46,11 @@ pub struct RegisterSet {
 }
 
 impl RegisterSet {
+    /// Where machine code finds the slots.
+    pub const SLOTS: usize = offset_of!(Self, slots);
+    /// Where it finds the mask of the registers with unknown bits.
+    pub const INCOMPLETE: usize = offset_of!(Self, incomplete);
+
     /// Returns these registers. `loss` is the reason for what is not known of them.
     pub fn new(file: &RegisterFile<KnownBits>, loss: Loss) -> Self {
         let mut set = Self {

@@ -1,18 +1,20 @@
 //! Runs a process along its trace.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use etmdb_capture::system_calls::number;
 use etmdb_core::{Address, ThreadId};
-use etmdb_decode::Exit;
-use etmdb_history::{Cursor, FrameKind, History, Position, WindowRun};
+use etmdb_decode::{Exit, Run};
+use etmdb_history::{Cursor, FrameKind, History, Path, Position, Step};
 use etmdb_image::AddressSpace;
 
-use super::blocks::BlockCache;
+use super::blocks::LoweredCode;
 use super::epoch::{Epoch, Sources};
 use super::kernel::{Diverged, Kernel};
 use super::loss::{Cause, Loss};
 use super::memory::{Memory, UNTAGGED};
+use super::native::NativeCode;
 use super::partial::PartialMachine;
 use super::process::{Checkpoint, Thread, Threads};
 use super::registers::RegisterSet;
@@ -23,15 +25,21 @@ use crate::semantics::{Machine, Reg};
 
 /// The caches that one core's replays share, whatever their epoch.
 pub struct Workspace {
-    blocks: BlockCache,
-    path: Cursor,
+    blocks: LoweredCode,
+    native: NativeCode,
+    paths: Cursor,
     /// A cursor for the few questions about call stacks, while the other is in use.
     stacks: Cursor,
 }
 
 impl Workspace {
     pub fn new(signature_bits: u64) -> Self {
-        Self { blocks: BlockCache::new(signature_bits), path: Cursor::sequential(), stacks: Cursor::sequential() }
+        Self {
+            blocks: LoweredCode::new(signature_bits),
+            native: NativeCode::new(signature_bits),
+            paths: Cursor::default(),
+            stacks: Cursor::default(),
+        }
     }
 }
 
@@ -74,9 +82,13 @@ impl Replay {
         let Some(turn) = sources.timeline.turns(self.moment..Moment(self.moment.0 + 1)).next() else { return };
         self.with_thread(sources, turn.thread, |runner| {
             let position = turn.positions.start;
-            let path = runner.history.and_then(|history| workspace.path.path_from(history, position));
+            let path = runner.history.and_then(|history| workspace.paths.path_from(history, position));
             if let Some(path) = path {
-                runner.arrive(&mut workspace.stacks, position, path.runs[0].run.start + 4 * u64::from(path.skip));
+                runner.arrive(
+                    &mut workspace.stacks,
+                    position,
+                    path.runs[path.steps[0].run()].start + 4 * u64::from(path.skip),
+                );
             }
         });
     }
@@ -141,50 +153,65 @@ impl Runner<'_> {
         }
     }
 
-    fn run_turn(&mut self, Workspace { blocks, path, stacks }: &mut Workspace, turn: &Turn) {
+    fn run_turn(&mut self, Workspace { blocks, native, paths, stacks }: &mut Workspace, turn: &Turn) {
         let mut position = turn.positions.start;
-        let moment_at = |position: Position| Moment(turn.start.0 + (position - turn.positions.start));
         while position < turn.positions.end {
-            let Some(path) = self.history.and_then(|history| path.path_from(history, position)) else {
+            let Some(path) = self.history.and_then(|history| paths.path_from(history, position)) else {
                 return self.check(Err(Diverged));
             };
-            let (space, end, mut skip) = (&**path.space, path.end.min(turn.positions.end), path.skip);
-            blocks.use_code(space);
-            for entry in path.runs {
-                let mut pc = entry.run.start + 4 * u64::from(skip);
-                let mut left = u64::from(entry.run.count - skip).min(end - position);
-                skip = 0;
-                while left > 0 {
-                    let thread = &*self.kernel.thread;
-                    if thread.next != Some(pc) || thread.handler == Some(pc) {
-                        self.kernel.moment = moment_at(position);
-                        self.arrive(stacks, position, pc);
-                    }
-                    let (block, thread) = (blocks.get(space, pc), &mut *self.kernel.thread);
-                    let is_ready = u64::from(block.count) <= left && thread.registers.knows(&block.inputs);
-                    let mut done = if is_ready { block.run(&mut thread.registers, self.kernel.memory) } else { 0 };
-                    if done == block.count && done > 0 {
-                        thread.next = Some(block.ending.next(&thread.registers.slots));
-                    } else {
-                        self.kernel.moment = moment_at(position + u64::from(done));
-                        self.run_partly_known(space, entry, pc + 4 * u64::from(done));
-                        done += 1;
-                    }
-                    pc = pc + 4 * u64::from(done);
-                    position = position + u64::from(done);
-                    left -= u64::from(done);
+            blocks.use_code(path.space);
+            native.use_path(&path);
+            let (end, mut steps, mut skip) = (path.end.min(turn.positions.end), path.steps, path.skip);
+            while position < end {
+                if skip == 0
+                    && let Some(ran) = native.run(steps, end - position, self.kernel.thread, self.kernel.memory)
+                {
+                    (steps, skip, position) = (&steps[ran.steps..], ran.skip, position + ran.instructions);
                 }
-                if position == end {
-                    break;
-                }
+                native.note(&path, steps[0]);
+                let step_end = end.min(position + u64::from(path.runs[steps[0].run()].count - skip));
+                self.interpret((blocks, stacks), turn, (&path, steps[0], skip), position..step_end);
+                (steps, skip, position) = (&steps[1..], 0, step_end);
             }
         }
-        self.kernel.moment = moment_at(position);
+        self.kernel.moment = turn.moment_at(position);
     }
 
-    /// Runs the instruction at `pc`, which is in the run of `entry`, on the partial machine.
+    /// Runs some positions of a turn. They are within one step of a path, after `skip` others of its instructions.
+    #[inline(always)]
+    fn interpret(
+        &mut self,
+        (blocks, stacks): (&mut LoweredCode, &mut Cursor),
+        turn: &Turn,
+        (path, step, skip): (&Path<'_>, Step, u32),
+        Range { start: mut position, end }: Range<Position>,
+    ) {
+        let (space, run) = (&**path.space, &path.runs[step.run()]);
+        let mut pc = run.start + 4 * u64::from(skip);
+        while position < end {
+            let thread = &*self.kernel.thread;
+            if thread.next != Some(pc) || thread.handler == Some(pc) {
+                self.kernel.moment = turn.moment_at(position);
+                self.arrive(stacks, position, pc);
+            }
+            let (block, thread) = (blocks.get(space, pc), &mut *self.kernel.thread);
+            let is_ready = u64::from(block.count) <= end - position && thread.registers.knows(&block.inputs);
+            let mut done = if is_ready { block.run(&mut thread.registers, self.kernel.memory) } else { 0 };
+            if done == block.count && done > 0 {
+                thread.next = Some(block.ending.next(&thread.registers.slots));
+            } else {
+                self.kernel.moment = turn.moment_at(position + u64::from(done));
+                self.run_partly_known(space, (run, step.is_taken()), pc + 4 * u64::from(done));
+                done += 1;
+            }
+            pc = pc + 4 * u64::from(done);
+            position = position + u64::from(done);
+        }
+    }
+
+    /// Runs the instruction at `pc` on the partial machine. `step` is its run, and whether that branched.
     #[inline(never)]
-    fn run_partly_known(&mut self, space: &AddressSpace, entry: &WindowRun, pc: Address) {
+    fn run_partly_known(&mut self, space: &AddressSpace, step: (&Run, bool), pc: Address) {
         let Kernel { thread, memory, epoch, moment, .. } = &mut self.kernel;
         let opcode = space.word(pc);
         let mut machine = PartialMachine {
@@ -192,7 +219,7 @@ impl Runner<'_> {
             memory,
             processor: &epoch.processor,
             moment: *moment,
-            exclusive_status: opcode.and_then(|opcode| exclusive_status(space, entry, pc, opcode)),
+            exclusive_status: opcode.and_then(|opcode| exclusive_status(space, step, pc, opcode)),
         };
         let Some(opcode) = opcode else {
             a64::clobber_everything(&mut machine);
@@ -247,12 +274,12 @@ impl Runner<'_> {
 }
 
 /// Returns the status of a store-exclusive at `pc`, if the next instruction is a branch on that and has run.
-fn exclusive_status(space: &AddressSpace, entry: &WindowRun, pc: Address, opcode: u32) -> Option<u64> {
+fn exclusive_status(space: &AddressSpace, (run, is_taken): (&Run, bool), pc: Address, opcode: u32) -> Option<u64> {
     const CBZ: u32 = 0x3400_0000;
-    if entry.run.end != pc + 8 || entry.run.exit == Exit::Fall {
+    if run.end != pc + 8 || run.exit == Exit::Fall {
         return None;
     }
     let (branch, status) = (space.word(pc + 4)?, opcode >> 16 & 31);
     let is_cbnz = branch >> 24 & 1 == 1;
-    (branch & 0x7e00_001f == CBZ | status && status != 31).then_some((entry.taken == is_cbnz).into())
+    (branch & 0x7e00_001f == CBZ | status && status != 31).then_some((is_taken == is_cbnz).into())
 }

@@ -8,9 +8,10 @@ use rangemap::RangeSet;
 
 use super::check::{Check, Progress};
 use super::epoch::{Epoch, Sources};
-use super::memory::{Finding, PageCount, WatchedRange};
+use super::memory::{Finding, WatchedRange};
 use super::replay::{Replay, Workspace};
 use crate::path::Moment;
+use crate::state::PageCounter;
 
 /// How far a search has come.
 pub enum Searched {
@@ -39,7 +40,7 @@ pub struct Scan {
 
 impl Scan {
     pub fn new(sources: Sources<'_>, epoch: Arc<Epoch>, watched: &[WatchedRange]) -> Self {
-        Self { check: Check::new(sources, epoch, watched, &PageCount::default()), stretches: BTreeSet::new() }
+        Self { check: Check::new(sources, epoch, watched, &PageCounter::default()), stretches: BTreeSet::new() }
     }
 
     pub fn start(&self) -> Moment {

@@ -9,27 +9,28 @@ use etmdb_image::AddressSpace;
 use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, RngSeed, TestRng};
 
-use super::blocks::BlockCache;
+use super::blocks::LoweredCode;
 use super::loss::{Cause, Loss};
-use super::memory::{Contents, Memory, PageCount, Source, UNTAGGED};
+use super::memory::{Contents, Memory, Source, UNTAGGED};
 use super::partial::{PartialMachine, Processor};
 use super::registers::RegisterSet;
 use crate::algebra::{KnownBits, Word};
 use crate::path::Moment;
 use crate::semantics::a64::{self, Flow, Opcode};
 use crate::semantics::{Reg, RegisterFile};
+use crate::state::PageCounter;
 
-const PC: Address = Address(0x40_0000);
-const LOSS: Loss = Loss { moment: Moment(7), cause: Cause::Instruction };
+pub const PC: Address = Address(0x40_0000);
+pub const LOSS: Loss = Loss { moment: Moment(7), cause: Cause::Instruction };
 /// The memory from address zero that has random bytes.
-const DATA: u64 = 0x4000;
+pub const DATA: u64 = 0x4000;
 
-fn memory(source: Source) -> Memory {
-    Memory::new(Contents::new(source, &PageCount::default()))
+pub fn memory(source: Source) -> Memory {
+    Memory::new(Contents::new(source, &PageCounter::default()))
 }
 
 /// Returns registers of which many point into the data, and some are at the edges of a type.
-fn random_registers(random: &mut TestRng) -> RegisterFile<KnownBits> {
+pub fn random_registers(random: &mut TestRng) -> RegisterFile<KnownBits> {
     let mut file = std::array::from_fn(|_| {
         let value = random.next_u64();
         KnownBits::exactly(match value % 8 {
@@ -44,7 +45,7 @@ fn random_registers(random: &mut TestRng) -> RegisterFile<KnownBits> {
 }
 
 /// Returns any instruction that Capstone knows, often with one register in several places.
-fn random_opcode(random: &mut TestRng, disassembler: &Capstone) -> u32 {
+pub fn random_opcode(random: &mut TestRng, disassembler: &Capstone) -> u32 {
     loop {
         let opcode = random.next_u32() & if random.next_u32().is_multiple_of(2) { !0x001e_03de } else { u32::MAX };
         if !disassembler.disasm_count(&opcode.to_le_bytes(), 0, 1).unwrap().is_empty() {
@@ -53,24 +54,28 @@ fn random_opcode(random: &mut TestRng, disassembler: &Capstone) -> u32 {
     }
 }
 
-fn disassembler() -> Capstone {
+pub fn disassembler() -> Capstone {
     Capstone::new().arm64().mode(arch::arm64::ArchMode::Arm).build().unwrap()
 }
 
-/// Runs an instruction on the partial machine, and returns where it goes if that is known.
 fn run_partial(opcode: u32, registers: &mut RegisterSet, memory: &mut Memory) -> Option<Address> {
+    run_partial_at(PC, opcode, registers, memory)
+}
+
+/// Runs an instruction on the partial machine, and returns where it goes if that is known.
+pub fn run_partial_at(pc: Address, opcode: u32, registers: &mut RegisterSet, memory: &mut Memory) -> Option<Address> {
     let processor = Processor { signature_bits: 0, system_registers: BTreeMap::new() };
     let mut machine =
         PartialMachine { registers, memory, processor: &processor, moment: Moment(0), exclusive_status: None };
-    match a64::execute(&mut machine, Opcode(opcode), PC).0 {
-        Flow::Direct { taken, target } => taken.constant().map(|taken| if taken == 1 { target } else { PC + 4 }),
+    match a64::execute(&mut machine, Opcode(opcode), pc).0 {
+        Flow::Direct { taken, target } => taken.constant().map(|taken| if taken == 1 { target } else { pc + 4 }),
         Flow::Indirect(target) => target.bits.exact_within(UNTAGGED).map(Address),
-        Flow::Next | Flow::SystemCall => Some(PC + 4),
+        Flow::Next | Flow::SystemCall => Some(pc + 4),
     }
 }
 
 /// Makes two memories with the same random data, in which some words are unknown.
-fn twin_memories(random: &mut TestRng) -> [Memory; 2] {
+pub fn twin_memories(random: &mut TestRng) -> [Memory; 2] {
     let bytes: Bytes = (0..DATA).map(|_| random.next_u32() as u8).collect();
     [(); 2].map(|()| {
         let mut memory = memory(Source::Zero);
@@ -85,7 +90,7 @@ fn twin_memories(random: &mut TestRng) -> [Memory; 2] {
 #[test]
 fn a_block_does_what_the_partial_machine_does_even_if_it_stops_halfway() {
     let (random, disassembler) = (&mut TestRng::deterministic_rng(RngAlgorithm::ChaCha), disassembler());
-    let (mut blocks, mut finished, mut stopped) = (BlockCache::new(0), 0, 0);
+    let (mut blocks, mut finished, mut stopped) = (LoweredCode::new(0), 0, 0);
     for _ in 0..400 {
         let [mut fast_memory, mut slow_memory] = twin_memories(random);
         let mut opcodes = Vec::new();
@@ -143,6 +148,28 @@ fn what_is_known_from_partly_known_registers_is_true() {
         );
     }
     assert!(recovered > 500, "{recovered}");
+}
+
+#[test]
+fn a_memory_copy_within_its_source_is_unknown_until_it_ends_and_known_then() {
+    // CPYP, CPYM and CPYE of [x0]!, [x1]!, x2!.
+    const PARTS: [u32; 3] = [0x1d01_0440, 0x1d41_0440, 0x1d81_0440];
+    for (destination, source) in [(103, 100), (100, 103), (4000, 4090)] {
+        let [mut memory, _] = twin_memories(&mut TestRng::deterministic_rng(RngAlgorithm::ChaCha));
+        let read = |memory: &mut Memory, start: u64| memory.contents().read(start..start + 300, Moment(0));
+        let expected = read(&mut memory, source).into_iter().map(Result::ok);
+        let mut file = [KnownBits::exactly(0); Reg::COUNT];
+        file[..3].copy_from_slice(&[destination, source, 300].map(KnownBits::exactly));
+        let mut registers = RegisterSet::new(&file, LOSS);
+        for opcode in &PARTS[..2] {
+            run_partial(*opcode, &mut registers, &mut memory);
+            assert!(read(&mut memory, destination).iter().all(Result::is_err));
+        }
+        let checkpoint = memory.contents().clone();
+        memory.restore(checkpoint);
+        run_partial(PARTS[2], &mut registers, &mut memory);
+        assert!(read(&mut memory, destination).into_iter().map(Result::ok).eq(expected));
+    }
 }
 
 const PAGES: u64 = 12;

@@ -25,8 +25,13 @@ pub struct Turn {
 }
 
 impl Turn {
+    /// Returns the moment of one of its positions, or of its end.
+    pub fn moment_at(&self, position: Position) -> Moment {
+        Moment(self.start.0 + (position - self.positions.start))
+    }
+
     fn end(&self) -> Moment {
-        Moment(self.start.0 + (self.positions.end - self.positions.start))
+        self.moment_at(self.positions.end)
     }
 }
 

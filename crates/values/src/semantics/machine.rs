@@ -1,5 +1,7 @@
 //! What an instruction acts on: registers and memory, holding values of the machine's own type.
 
+use std::ops::Range;
+
 use super::registers::Reg;
 use crate::algebra::{Function, KnownBits, Op, Word, ones};
 
@@ -37,7 +39,7 @@ pub struct BulkWrite<V> {
 }
 
 /// The most bytes that [`Machine::end_bulk_write`] writes word by word.
-const LONGEST_BULK_WRITE: u64 = 1 << 20;
+pub const LONGEST_BULK_WRITE: u64 = 1 << 20;
 
 /// The registers, memory and arithmetic that the instructions are written in terms of.
 ///
@@ -102,6 +104,12 @@ pub trait Machine {
         false
     }
 
+    /// Keeps aside the bytes that a memory copy is about to both read and overwrite. By default they are lost.
+    fn set_aside(&mut self, _overlap: Range<u64>) {}
+
+    /// Puts back what [`Self::set_aside`] has kept of the same range, for the end of the copy to read.
+    fn put_back(&mut self, _overlap: Range<u64>) {}
+
     /// Starts a memory copy or set. Until it ends, any part of the destination may have been written.
     fn begin_bulk_write(&mut self, write: BulkWrite<Self::Value>) {
         if write.length > 0 {
@@ -110,8 +118,6 @@ pub trait Machine {
     }
 
     /// Completes a memory copy or set.
-    ///
-    /// By default, what the destination covers of the source has been lost, and so is what was to be copied from there.
     fn end_bulk_write(&mut self, write: BulkWrite<Self::Value>) {
         if write.length > LONGEST_BULK_WRITE || self.is_over_budget() {
             return;

@@ -5,5 +5,5 @@ mod fpu;
 mod machine;
 mod registers;
 
-pub use self::machine::{Access, BulkSource, BulkWrite, Machine};
+pub use self::machine::{Access, BulkSource, BulkWrite, LONGEST_BULK_WRITE, Machine};
 pub use self::registers::{Reg, RegisterFile};

@@ -10,7 +10,8 @@ use etmdb_core::{Address, Register, Registers, ThreadId, aarch64};
 use etmdb_image::AddressSpace;
 use rangemap::RangeSet;
 
-use super::memory::{Memory, PageCounter};
+use super::memory::Memory;
+use super::page_counter::PageCounter;
 use super::segments::loaded_ranges;
 use crate::algebra::KnownBits;
 use crate::semantics::{Reg, RegisterFile};

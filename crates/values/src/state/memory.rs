@@ -7,23 +7,14 @@ use etmdb_capture::EVERYWHERE;
 use immutable_chunkmap::map::Map;
 use rangemap::{RangeMap, RangeSet};
 
+use super::page_counter::{Counted, PageCounter};
+
 const PAGE: usize = 512;
-
-/// Counts the pages that all the copies of some memories hold.
-#[derive(Clone, Default)]
-pub struct PageCounter(Rc<()>);
-
-impl PageCounter {
-    /// Returns how much room those pages take.
-    pub fn bytes(&self) -> usize {
-        Rc::strong_count(&self.0) * size_of::<Page>()
-    }
-}
 
 #[derive(Clone)]
 struct Page {
     bytes: [Option<u8>; PAGE],
-    _counter: PageCounter,
+    _counted: Counted,
 }
 
 /// Sets the bytes at an address that are known, and leaves the others.
@@ -112,7 +103,7 @@ impl Memory {
             if let Some(page) = self.pages.get_mut_cow(&start) {
                 Rc::make_mut(page).bytes[offset..][..part.len()].copy_from_slice(part);
             } else {
-                let mut page = Page { bytes: [None; PAGE], _counter: self.page_counter.clone() };
+                let mut page = Page { bytes: [None; PAGE], _counted: self.page_counter.count(size_of::<Page>()) };
                 self.read_backing(start, &mut page.bytes);
                 page.bytes[offset..][..part.len()].copy_from_slice(part);
                 self.pages.insert_cow(start, Rc::new(page));
@@ -191,7 +182,7 @@ mod tests {
                 memory.read(0, &mut read);
                 prop_assert!(read == plain);
             }
-            prop_assert_eq!(page_counter.bytes(), PageCounter::default().bytes());
+            prop_assert_eq!(page_counter.bytes(), 0);
         }
     }
 }

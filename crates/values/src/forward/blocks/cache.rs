@@ -19,32 +19,33 @@ const RECENT: usize = 1 << 14;
 
 /// The instructions from an address to the next branch, or to the next that needs the partial machine.
 pub struct Block {
-    start: Address,
+    pub start: Address,
     /// How many instructions it has, which may be none.
     pub count: u32,
     /// The registers that it reads before it has written them.
     pub inputs: RegisterMask,
-    outputs: RegisterMask,
+    pub outputs: RegisterMask,
     pub ending: Ending,
-    ops: Box<[MicroOp]>,
-    functions: Box<[Function]>,
+    pub ops: Box<[MicroOp]>,
+    pub functions: Box<[Function]>,
     /// The registers that it has written before each instruction.
     written: Box<[RegisterMask]>,
 }
 
 impl Block {
-    fn new(space: &AddressSpace, start: Address, signature_bits: u64) -> Self {
+    /// Returns the block at an address, of at most `longest` instructions.
+    pub fn new(space: &AddressSpace, start: Address, longest: usize, signature_bits: u64) -> Self {
         let (mut inputs, mut outputs) = (RegisterMask::default(), RegisterMask::default());
         let (mut ops, mut functions, mut written) = (Vec::new(), Vec::new(), Vec::new());
         let (mut pc, mut ending) = (start, None);
         while ending.is_none()
-            && written.len() < LONGEST_BLOCK
+            && written.len() < longest
             && let Some(opcode) = space.word(pc)
         {
             let mut expressions = Expressions::new(signature_bits);
             let (flow, _) = a64::execute(&mut expressions, Opcode(opcode), pc);
             let Some(lowered) = lower(&expressions, flow, pc + 4, &mut functions) else { break };
-            ops.extend(lowered.ops.into_iter().map(|op| MicroOp { instruction: written.len() as u8, ..op }));
+            ops.extend(lowered.ops.into_iter().map(|op| MicroOp { instruction: written.len() as u16, ..op }));
             written.push(outputs);
             for register in expressions.inputs().filter(|&register| !outputs.contains(register)) {
                 inputs.insert(register);
@@ -84,7 +85,7 @@ impl Block {
 }
 
 /// The blocks of one version of the code.
-pub struct BlockCache {
+pub struct LoweredCode {
     /// The index of a block that was used lately, by the low bits of its address.
     recent: Box<[u32; RECENT]>,
     blocks: Vec<Block>,
@@ -93,7 +94,7 @@ pub struct BlockCache {
     signature_bits: u64,
 }
 
-impl BlockCache {
+impl LoweredCode {
     pub fn new(signature_bits: u64) -> Self {
         Self {
             recent: Box::new([0; RECENT]),
@@ -126,7 +127,7 @@ impl BlockCache {
     #[inline(never)]
     fn find(&mut self, space: &AddressSpace, start: Address) -> u32 {
         *self.indexes.entry(start).or_insert_with(|| {
-            self.blocks.push(Block::new(space, start, self.signature_bits));
+            self.blocks.push(Block::new(space, start, LONGEST_BLOCK, self.signature_bits));
             self.blocks.len() as u32 - 1
         })
     }

@@ -85,7 +85,7 @@ pub struct MicroOp {
     pub c: Slot,
     pub shift: u8,
     /// The index of its instruction in the block.
-    pub instruction: u8,
+    pub instruction: u16,
     pub constant: u64,
 }
 
@@ -113,7 +113,7 @@ impl Ending {
 
 /// Runs operations until one meets something unknown. Returns the index of that one's instruction.
 #[inline(always)]
-pub fn run(ops: &[MicroOp], functions: &[Function], slots: &mut Slots, memory: &mut Memory) -> Option<u8> {
+pub fn run(ops: &[MicroOp], functions: &[Function], slots: &mut Slots, memory: &mut Memory) -> Option<u16> {
     for op in ops {
         let Some(result) = evaluate(op, functions, slots, memory) else { return Some(op.instruction) };
         slots[usize::from(op.to)] = result;

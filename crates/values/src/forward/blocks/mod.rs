@@ -9,4 +9,5 @@ mod expression;
 mod lowering;
 mod micro;
 
-pub use self::cache::BlockCache;
+pub use self::cache::{Block, LoweredCode};
+pub use self::micro::{Ending, Kind, MicroOp, Slot};

@@ -14,17 +14,7 @@ use super::guards::Guards;
 use super::page::{Byte, PAGE, Page, page_of, page_range, part_in};
 use crate::forward::loss::{Cause, Loss};
 use crate::path::Moment;
-
-/// Counts the pages that all the copies of some contents hold.
-#[derive(Clone, Default)]
-pub struct PageCount(Arc<()>);
-
-impl PageCount {
-    /// Returns how much room those pages take.
-    pub fn bytes(&self) -> usize {
-        Arc::strong_count(&self.0) * size_of::<Page>()
-    }
-}
+use crate::state::{Counted, PageCounter};
 
 /// Where the bytes of a range come from. One at an address is at that address less `base` in a snapshot or a buffer.
 #[derive(Clone)]
@@ -89,18 +79,21 @@ impl Source {
 /// The pages that have been written, over the sources of all the others.
 #[derive(Clone)]
 pub struct Contents {
-    pages: Map<u64, Arc<(Page, PageCount)>, 32>,
+    pages: Map<u64, Arc<(Page, Counted)>, 32>,
     sources: RangeMap<u64, Source>,
     pub guards: Guards,
-    count: PageCount,
+    /// The bytes that the last memory copy to start has both to read and to overwrite, and their addresses.
+    pub(super) aside: Option<(Range<u64>, Arc<[Byte]>)>,
+    count: PageCounter,
 }
 
 impl Contents {
-    pub fn new(source: Source, count: &PageCount) -> Self {
+    pub fn new(source: Source, count: &PageCounter) -> Self {
         Self {
             pages: Map::new(),
             sources: [(EVERYWHERE, source)].into(),
             guards: Guards::default(),
+            aside: None,
             count: count.clone(),
         }
     }
@@ -127,7 +120,7 @@ impl Contents {
     }
 
     pub(super) fn put_page(&mut self, start: u64, page: &Page) {
-        self.pages.insert_cow(start, Arc::new((page.clone(), self.count.clone())));
+        self.pages.insert_cow(start, Arc::new((page.clone(), self.count.count(page.size()))));
     }
 
     /// Gives whole pages a new source.

@@ -69,7 +69,7 @@ pub struct Finding {
 #[derive(Default)]
 pub struct Watcher {
     pub ranges: Vec<WatchedRange>,
-    /// At most one finding for each instruction, in order.
+    /// The findings in order, with at most one for each instruction.
     pub findings: Vec<Finding>,
 }
 

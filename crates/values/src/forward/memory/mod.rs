@@ -6,9 +6,11 @@
 mod contents;
 mod guards;
 mod page;
+mod tlb;
 mod working;
 
-pub use self::contents::{Contents, PageCount, Source};
+pub use self::contents::{Contents, Source};
 pub use self::guards::{Finding, PendingOutputs, WatchedRange};
 pub use self::page::{Byte, PAGE, page_range};
+pub use self::tlb::{Tlb, TlbEntry};
 pub use self::working::{Memory, UNTAGGED};

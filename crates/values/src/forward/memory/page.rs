@@ -7,70 +7,91 @@ use crate::forward::loss::Loss;
 /// The size of a page, whatever the kernel's.
 pub const PAGE: usize = 4096;
 const WORDS: usize = PAGE / 8;
-/// A word's mark has a bit for each byte that is unknown, and from this bit up, one for each that is guarded.
-const GUARDED: usize = 8;
+/// The bits of a byte's mark.
+const UNKNOWN: u8 = 1;
+const GUARDED: u8 = 2;
 
 /// A byte, or why it is not known.
 pub type Byte = Result<u8, Loss>;
 
+/// A mark for each byte of a page, which is zero if a micro-operation may access it.
+///
+/// Machine code reads an access's marks before it knows that the access is within the page, so there are spare ones.
+pub type Marks = [u8; PAGE + 8];
+
+pub static NO_MARKS: Marks = [0; PAGE + 8];
+
 #[derive(Clone)]
 pub struct Page {
     bytes: [u8; PAGE],
-    /// A mark for each word, which is zero if a micro-operation may access all of it.
-    marks: [u16; WORDS],
+    /// Its marks, unless it has never had any.
+    marks: Option<Box<Marks>>,
     /// The loss of each word's unknown bytes.
     losses: Option<Box<[Loss; WORDS]>>,
 }
 
 impl Page {
-    pub const ZERO: Self = Self { bytes: [0; PAGE], marks: [0; WORDS], losses: None };
+    pub const ZERO: Self = Self { bytes: [0; PAGE], marks: None, losses: None };
+
+    /// Returns how much room it takes.
+    pub fn size(&self) -> usize {
+        size_of::<Self>() + self.marks.as_deref().map_or(0, size_of_val) + self.losses.as_deref().map_or(0, size_of_val)
+    }
+
+    pub fn as_mut_ptr(&mut self) -> *mut u8 {
+        self.bytes.as_mut_ptr()
+    }
+
+    pub fn has_marks(&self) -> bool {
+        self.marks.is_some()
+    }
+
+    pub fn marks(&self) -> &Marks {
+        self.marks.as_deref().unwrap_or(&NO_MARKS)
+    }
+
+    fn marks_mut(&mut self) -> &mut Marks {
+        self.marks.get_or_insert_with(|| Box::new(NO_MARKS))
+    }
+
+    /// Clears a bit in the marks of a part.
+    fn unmark(&mut self, part: Range<usize>, bit: u8) {
+        if let Some(marks) = &mut self.marks {
+            for mark in &mut marks[part] {
+                *mark &= !bit;
+            }
+        }
+    }
 
     /// Returns `N` bytes, unless they pass the end of the page, or any is guarded or unknown.
     #[inline(always)]
     pub fn plain<const N: usize>(&mut self, offset: usize) -> Option<&mut [u8; N]> {
-        let last = offset + N - 1;
-        if last >= PAGE || self.marks[offset / 8] | self.marks[last / 8] != 0 && self.is_marked(offset..last + 1) {
+        if self.marks.as_ref().is_some_and(|marks| marks[offset..].first_chunk() != Some(&[0; N])) {
             return None;
         }
         self.bytes[offset..].first_chunk_mut()
     }
 
-    /// Whether any of up to eight bytes is guarded or unknown.
-    #[cold]
-    fn is_marked(&self, part: Range<usize>) -> bool {
-        let bytes = |word: usize| self.marks.get(word).map_or(0, |mark| (mark | mark >> GUARDED) & 0xff);
-        let marked = bytes(part.start / 8) | bytes(part.start / 8 + 1) << 8;
-        marked >> (part.start % 8) & ((1 << part.len()) - 1) != 0
-    }
-
     pub fn get(&self, offset: usize) -> Byte {
         match &self.losses {
-            Some(losses) if self.marks[offset / 8] >> (offset % 8) & 1 == 1 => Err(losses[offset / 8]),
+            Some(losses) if self.marks()[offset] & UNKNOWN != 0 => Err(losses[offset / 8]),
             _ => Ok(self.bytes[offset]),
         }
     }
 
     pub fn set(&mut self, offset: usize, byte: Byte) {
-        let (word, bit) = (offset / 8, 1 << (offset % 8));
         match byte {
-            Ok(byte) => {
-                self.bytes[offset] = byte;
-                self.marks[word] &= !bit;
-            }
+            Ok(byte) => self.overwrite(offset..offset + 1)[0] = byte,
             Err(loss) => {
-                self.losses.get_or_insert_with(|| Box::new([loss; WORDS]))[word] = loss;
-                self.marks[word] |= bit;
+                self.losses.get_or_insert_with(|| Box::new([loss; WORDS]))[offset / 8] = loss;
+                self.marks_mut()[offset] |= UNKNOWN;
             }
         }
     }
 
     /// Makes a part known, and returns it for the caller to fill.
     pub fn overwrite(&mut self, part: Range<usize>) -> &mut [u8] {
-        if self.losses.is_some() {
-            for offset in part.clone() {
-                self.marks[offset / 8] &= !(1 << (offset % 8));
-            }
-        }
+        self.unmark(part.clone(), UNKNOWN);
         &mut self.bytes[part]
     }
 
@@ -81,16 +102,16 @@ impl Page {
     }
 
     pub fn is_guarded(&self, offset: usize) -> bool {
-        self.marks[offset / 8] >> (GUARDED + offset % 8) & 1 == 1
+        self.marks()[offset] & GUARDED != 0
     }
 
     /// Guards these parts, and no others.
     pub fn set_guards(&mut self, parts: impl Iterator<Item = Range<usize>>) {
-        for mark in &mut self.marks {
-            *mark &= (1 << GUARDED) - 1;
-        }
-        for offset in parts.flatten() {
-            self.marks[offset / 8] |= 1 << (GUARDED + offset % 8);
+        self.unmark(0..PAGE, GUARDED);
+        for part in parts {
+            for mark in &mut self.marks_mut()[part] {
+                *mark |= GUARDED;
+            }
         }
     }
 

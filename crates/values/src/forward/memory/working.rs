@@ -11,19 +11,17 @@ use rangemap::RangeSet;
 use super::contents::{Contents, Source};
 use super::guards::{Finding, Guards, WatchedRange, Watcher};
 use super::page::{Byte, PAGE, Page, page_of, page_range, part_in};
+use super::tlb::Tlb;
 use crate::algebra::ones;
 use crate::forward::loss::{Cause, Loss};
 use crate::path::Moment;
 
 /// The bits of an address that count. The core ignores the top byte.
 pub const UNTAGGED: u64 = ones(56);
-const TLB_ENTRIES: usize = 4096;
-/// How many pages are worked on at once. They take 40 MiB.
+/// How many pages are worked on at once. They take 32 MiB, if all is known.
 const MOST_FRAMES: usize = 8192;
 /// How many written pages are kept, which is 2 GiB of the process's memory.
 const MOST_WRITTEN: usize = 1 << 19;
-/// No page has this address.
-const NO_PAGE: u64 = 1;
 
 /// A working copy of a page.
 struct Frame {
@@ -33,9 +31,9 @@ struct Frame {
 
 /// Some contents, under working copies of the pages in use.
 pub struct Memory {
-    /// The address of a page and the index of its frame, by the low bits of the page's number.
-    tlb: Box<[(u64, usize); TLB_ENTRIES]>,
-    frames: Vec<Frame>,
+    tlb: Tlb,
+    /// The TLB points into the frames, so they must not move.
+    frames: Vec<Box<Frame>>,
     /// The index of each page's frame.
     resident: BTreeMap<u64, usize>,
     spare: Vec<usize>,
@@ -50,7 +48,7 @@ pub struct Memory {
 impl Memory {
     pub fn new(contents: Contents) -> Self {
         Self {
-            tlb: Box::new([(NO_PAGE, 0); TLB_ENTRIES]),
+            tlb: Tlb::default(),
             frames: Vec::new(),
             resident: BTreeMap::new(),
             spare: Vec::new(),
@@ -74,31 +72,35 @@ impl Memory {
             if frame.is_dirty {
                 self.contents.put_page(start, &frame.page);
                 frame.is_dirty = false;
+                self.tlb.remove(start);
             }
         }
         &self.contents
+    }
+
+    /// Returns the table of pages through which machine code makes the accesses that need no care.
+    pub fn tlb(&mut self) -> &Tlb {
+        &self.tlb
     }
 
     /// Returns `N` bytes, unless that takes [`Self::load`].
     #[inline(always)]
     pub fn try_load<const N: usize>(&mut self, address: u64) -> Option<u64> {
         let mut word = [0; 8];
-        word[..N].copy_from_slice(self.frame(address).page.plain::<N>(address as usize % PAGE)?);
+        word[..N].copy_from_slice(self.page(address, false).plain::<N>(address as usize % PAGE)?);
         Some(u64::from_le_bytes(word))
     }
 
     /// Stores `N` bytes, unless that takes [`Self::store`].
     #[inline(always)]
     pub fn try_store<const N: usize>(&mut self, address: u64, value: u64) -> Option<()> {
-        let frame = self.frame(address);
-        frame.page.plain::<N>(address as usize % PAGE)?.copy_from_slice(&value.to_le_bytes()[..N]);
-        frame.is_dirty = true;
+        self.page(address, true).plain::<N>(address as usize % PAGE)?.copy_from_slice(&value.to_le_bytes()[..N]);
         Some(())
     }
 
     /// Returns a byte, without counting that as an access.
     pub fn peek(&mut self, address: u64, moment: Moment) -> Byte {
-        let (page, offset) = (&self.frame(address).page, address as usize % PAGE);
+        let (page, offset) = (self.page(address, false), address as usize % PAGE);
         let byte = page.get(offset);
         if page.is_guarded(offset)
             && let Some(cause) = self.contents.guards.cause_at(address & UNTAGGED)
@@ -122,10 +124,30 @@ impl Memory {
         let range = address & UNTAGGED..(address & UNTAGGED) + bytes.len() as u64;
         self.watcher.note(moment, &range, Watch::Write, is_certain);
         self.contents.guards.note_write(&range);
-        for (address, &byte) in range.zip(bytes) {
-            let frame = self.frame(address);
-            frame.page.set(address as usize % PAGE, byte);
-            frame.is_dirty = true;
+        self.set_bytes(range.start, bytes);
+    }
+
+    fn set_bytes(&mut self, start: u64, bytes: &[Byte]) {
+        for (address, &byte) in (start..).zip(bytes) {
+            let page = self.page(address, true);
+            let gains_marks = byte.is_err() && !page.has_marks();
+            page.set(address as usize % PAGE, byte);
+            if gains_marks {
+                self.tlb.remove(page_of(address));
+            }
+        }
+    }
+
+    /// Keeps a copy of a range, in place of any other.
+    pub fn set_aside(&mut self, range: Range<u64>, moment: Moment) {
+        let bytes = range.clone().map(|address| self.peek(address, moment)).collect();
+        self.contents.aside = Some((range, bytes));
+    }
+
+    /// Restores a range from its copy, if it has one. The watches are not told.
+    pub fn put_back(&mut self, range: Range<u64>) {
+        if let Some((_, bytes)) = self.contents.aside.take_if(|(own, _)| *own == range) {
+            self.set_bytes(range.start, &bytes);
         }
     }
 
@@ -151,9 +173,8 @@ impl Memory {
         let whole = range.start.next_multiple_of(PAGE as u64)..page_of(range.end);
         for start in [page_of(range.start), page_of(range.end - 1)] {
             if !whole.contains(&start) {
-                let frame = self.frame(start);
-                source.copy_to(&mut frame.page, start, part_in(start, &range));
-                frame.is_dirty = true;
+                source.copy_to(self.page(start, true), start, part_in(start, &range));
+                self.tlb.remove(start);
             }
         }
         if !whole.is_empty() {
@@ -206,6 +227,7 @@ impl Memory {
         for range in ranges.into_iter().filter(|range| !range.is_empty()) {
             for (&start, &index) in self.resident.range(page_of(range.start)..range.end) {
                 guard(&mut self.frames[index].page, start, &self.contents.guards, &self.watcher);
+                self.tlb.remove(start);
             }
         }
         result
@@ -223,19 +245,21 @@ impl Memory {
         std::mem::take(&mut self.watcher.findings)
     }
 
+    /// Returns the working copy of the page that holds an address. For a store, it is noted as changed.
     #[inline(always)]
-    fn frame(&mut self, address: u64) -> &mut Frame {
+    fn page(&mut self, address: u64, is_store: bool) -> &mut Page {
         let start = page_of(address & UNTAGGED);
-        let (page, index) = self.tlb[tlb_index(start)];
-        let index = if page == start { index } else { self.find_frame(start) };
-        &mut self.frames[index]
+        let index = self.tlb.get(start, is_store).unwrap_or_else(|| self.find_frame(start, is_store));
+        &mut self.frames[index].page
     }
 
     #[cold]
     #[inline(never)]
-    fn find_frame(&mut self, start: u64) -> usize {
+    fn find_frame(&mut self, start: u64, is_store: bool) -> usize {
         let index = self.resident.get(&start).copied().unwrap_or_else(|| self.new_frame(start));
-        self.tlb[tlb_index(start)] = (start, index);
+        let frame = &mut *self.frames[index];
+        frame.is_dirty |= is_store;
+        self.tlb.insert(start, index, &mut frame.page, frame.is_dirty);
         index
     }
 
@@ -245,7 +269,7 @@ impl Memory {
             self.discard(0..u64::MAX);
         }
         let index = self.spare.pop().unwrap_or_else(|| {
-            self.frames.push(Frame { page: Page::ZERO, is_dirty: false });
+            self.frames.push(Box::new(Frame { page: Page::ZERO, is_dirty: false }));
             self.frames.len() - 1
         });
         let frame = &mut self.frames[index];
@@ -260,15 +284,10 @@ impl Memory {
     /// Drops the working copies of these pages, with their changes.
     fn discard(&mut self, pages: Range<u64>) {
         for (start, index) in self.resident.extract_if(pages, |_, _| true) {
-            self.tlb[tlb_index(start)].0 = NO_PAGE;
+            self.tlb.remove(start);
             self.spare.push(index);
         }
     }
-}
-
-#[inline(always)]
-fn tlb_index(page: u64) -> usize {
-    (page / PAGE as u64) as usize % TLB_ENTRIES
 }
 
 /// Marks the bytes of a page that micro-operations must leave alone.

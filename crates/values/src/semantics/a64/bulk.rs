@@ -6,7 +6,7 @@
 use super::opcode::Opcode;
 use super::operands::Operands;
 use crate::algebra::{Word, ones};
-use crate::semantics::{BulkSource, BulkWrite, Machine, Reg};
+use crate::semantics::{BulkSource, BulkWrite, LONGEST_BULK_WRITE, Machine, Reg};
 
 /// The longest operation that no core shortens.
 const LONGEST: u64 = ones(55);
@@ -50,10 +50,21 @@ pub fn execute<M: Machine>(m: &mut M, i: Opcode) -> Option<()> {
         _ => BulkSource::Memory(source),
     };
     let write = BulkWrite { destination, source: content, length };
+    let is_copied = matches!(content, BulkSource::Memory(_)) && length <= LONGEST_BULK_WRITE;
+    let ends = address(destination).zip(address(source)).filter(|&(to, from)| is_copied && to.abs_diff(from) < length);
+    let shared = ends.map(|(to, from)| to.max(from)..to.min(from) + length);
     match stage {
-        0 => m.begin_bulk_write(write),
+        0 => {
+            if let Some(shared) = shared {
+                m.set_aside(shared);
+            }
+            m.begin_bulk_write(write);
+        }
         1 => {}
         _ => {
+            if let Some(shared) = shared {
+                m.put_back(shared);
+            }
             m.end_bulk_write(write);
             // CPY may go either way, unless the ranges overlap.
             let advance = match overlap {
