@@ -17,7 +17,7 @@ use crate::support::{self, TIME_LIMIT, assert_in_order, quoted};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/board");
 /// The binary for the guest. The tests name it, so that the script does not start cargo.
-const ETMDB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/aarch64-unknown-linux-gnu/release/etmdb");
+pub const ETMDB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/aarch64-unknown-linux-gnu/release/etmdb");
 
 /// A process that is killed if a test fails while it runs.
 struct Running(Child);

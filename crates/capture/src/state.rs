@@ -23,6 +23,8 @@ pub struct ProcessState {
     pub log: Option<LogState>,
     /// The addresses whose contents may differ from those of the snapshot before it in the journal. `None` if any may.
     pub changed: Option<RangeSet<u64>>,
+    /// The addresses that nothing has written since that snapshot, not even with the bytes that they had.
+    pub unwritten: RangeSet<u64>,
 }
 
 /// What a replay needs to take up the log of system calls and signals at a snapshot.

@@ -96,6 +96,8 @@ pub(super) struct Interval<'a> {
     pub span: Range<Moment>,
     pub first: Option<&'a Snapshot>,
     pub last: Option<&'a Snapshot>,
+    /// Whether no other snapshot was taken between those.
+    is_whole: bool,
 }
 
 impl<'a> Interval<'a> {
@@ -107,6 +109,17 @@ impl<'a> Interval<'a> {
     /// Returns the state at its end.
     pub fn arrival(&self) -> Option<&'a Arc<ProcessState>> {
         self.last?.arrival.as_ref()
+    }
+
+    /// Returns the memory that the recorder knows nothing in it to have written.
+    pub fn unwritten(&self) -> RangeSet<u64> {
+        let Some(arrival) = self.arrival().filter(|_| self.is_whole) else { return RangeSet::new() };
+        let mut unwritten = arrival.unwritten.clone();
+        // A call's write counts at its SVC, though it may come after the snapshot.
+        for range in arrival.log.iter().flat_map(|log| log.calls_in_progress.values()).flat_map(RangeSet::iter) {
+            unwritten.remove(range.clone());
+        }
+        unwritten
     }
 
     pub fn states(&self) -> impl Iterator<Item = &'a Arc<ProcessState>> + use<'a> {
@@ -136,6 +149,7 @@ impl Intervals {
             span: first.map_or(Moment(0), |&(at, _)| at)..last.map_or(self.end, |&(at, _)| at),
             first: first.map(|&(_, index)| &evidence.snapshots[index]),
             last: last.map(|&(_, index)| &evidence.snapshots[index]),
+            is_whole: first.zip(last).is_some_and(|(&(_, first), &(_, last))| last == first + 1),
         }
     }
 
@@ -259,8 +273,14 @@ mod tests {
                 [(thread, number)].into(),
                 Some(etmdb_capture::LogState { counts: [(thread, index)].into(), ..Default::default() }),
             );
-            let state =
-                ProcessState { threads: [].into(), areas: Vec::new(), read: Box::new(|_, _| 0), log, changed: None };
+            let state = ProcessState {
+                threads: [].into(),
+                areas: Vec::new(),
+                read: Box::new(|_, _| 0),
+                log,
+                changed: None,
+                unwritten: Default::default(),
+            };
             if kind == "edit" {
                 Entry::Edit { at }
             } else {

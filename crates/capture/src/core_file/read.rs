@@ -292,7 +292,14 @@ impl Core {
         };
         let (areas, core) = (self.segments.iter().map(area).collect(), self.clone());
         let read = Box::new(move |address, buffer: &mut [u8]| core.read(address, buffer, &code));
-        ProcessState { threads: self.threads.iter().cloned().collect(), areas, read, log: None, changed: None }
+        ProcessState {
+            threads: self.threads.iter().cloned().collect(),
+            areas,
+            read,
+            log: None,
+            changed: None,
+            unwritten: Default::default(),
+        }
     }
 
     fn segment(&self, address: Address) -> Option<&Segment> {

@@ -102,6 +102,7 @@ impl Redaction {
             areas: self.areas(&state.areas),
             log: state.log.clone(),
             changed: state.changed.clone(),
+            unwritten: state.unwritten.clone(),
             read: Box::new(move |address, buffer| {
                 let wanted = address.0..address.0.saturating_add(buffer.len() as u64);
                 let end = hidden.overlapping(&wanted).next().map_or(wanted.end, |range| range.start);

@@ -81,7 +81,14 @@ fn state(epoch: u64) -> ProcessState {
         volatile: [(PASSING, Doubt::ThreadExit)].into(),
     };
     let changed = (epoch == 3).then(|| [written(epoch), PASSING].into());
-    ProcessState { threads: [(THREAD, registers(epoch))].into(), areas, read: Box::new(read), log: Some(log), changed }
+    ProcessState {
+        threads: [(THREAD, registers(epoch))].into(),
+        areas,
+        read: Box::new(read),
+        log: Some(log),
+        changed,
+        unwritten: [0x9000..0xa000 + epoch as u64].into(),
+    }
 }
 
 fn events(epoch: u64) -> [Entry; 2] {
@@ -164,7 +171,9 @@ fn reopen(bytes: &Bytes) -> (Journal, String) {
 /// Returns all of a journal but its snapshots' memory.
 fn describe(journal: &Journal) -> Vec<String> {
     let entry = |entry: &Entry| match entry {
-        Entry::Snapshot { state, .. } => format!("{:?}", (&state.threads, &state.areas, &state.log, &state.changed)),
+        Entry::Snapshot { state, .. } => {
+            format!("{:?}", (&state.threads, &state.areas, &state.log, &state.changed, &state.unwritten))
+        }
         Entry::Syscall(call) => format!("{call:?}"),
         Entry::Signal(delivery) => format!("{delivery:?}"),
         Entry::Edit { .. } => "edit".into(),

@@ -41,8 +41,14 @@ fn trimming_the_runs_of_several_threads_is_a_loss_for_each() {
 fn snapshot(number: u64, replaced_bytes: u64) -> Entry {
     let range = Address(number)..Address(number + 1);
     let area = Area { range, writable: true, executable: false, shared: false, file: None, keep: CoreContents::All };
-    let state =
-        ProcessState { threads: [].into(), areas: vec![area], read: Box::new(|_, _| 0), log: None, changed: None };
+    let state = ProcessState {
+        threads: [].into(),
+        areas: vec![area],
+        read: Box::new(|_, _| 0),
+        log: None,
+        changed: None,
+        unwritten: Default::default(),
+    };
     Entry::snapshot(state, replaced_bytes)
 }
 

@@ -120,6 +120,7 @@ impl Copier {
             let mut changed = differences(&last.backdrops, &backdrops);
             changed.extend(updates.iter().map(|&(start, _)| start..start + PAGE as u64));
             state.changed = Some(changed);
+            state.unwritten = unchanged;
         }
         let pages = last.pages.update_many(updates, |start, page, _| Some((start, page?)));
         let contents = self.last.insert(Contents { backdrops, pages }).clone();

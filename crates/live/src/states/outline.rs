@@ -19,7 +19,7 @@ pub fn outline(process: &mut dyn Process) -> ProcessState {
     let threads: BTreeMap<_, _> = threads.collect();
     let log = process.log_state();
     let areas = if log.is_some() { process.areas_of_any_protection() } else { process.areas() };
-    ProcessState { threads, areas, read: Box::new(|_, _| 0), log, changed: None }
+    ProcessState { threads, areas, read: Box::new(|_, _| 0), log, changed: None, unwritten: Default::default() }
 }
 
 /// Whether a state has the bytes of an area. One that `is_whole` lacks only shared memory and devices.

@@ -173,10 +173,12 @@ impl Engine {
         found.map_or(beyond(&stretch), |&finding| Searched::Found(finding))
     }
 
-    /// Whether an epoch may touch what is watched, as far as earlier searches show.
-    fn may_touch(&self, epoch: Moment) -> bool {
-        let mut watched = self.watch.ranges.iter().filter(|watched| !watched.range.is_empty());
-        watched.any(|watched| self.footprints.get(&epoch).is_none_or(|footprint| footprint.overlaps(&watched.range)))
+    /// Whether the epoch at `start` may touch what is watched, as far as the recorder and earlier searches show.
+    fn may_touch(&self, start: Moment) -> bool {
+        let footprint = self.footprints.get(&start);
+        self.watch.ranges.iter().filter(|watched| !watched.range.is_empty()).any(|watched| {
+            self.epochs[&start].may_touch(watched) && footprint.is_none_or(|own| own.overlaps(&watched.range))
+        })
     }
 
     /// Goes on with the scans of the epoch at `first` and of those beyond it, one on each core.

@@ -4,8 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use etmdb_capture::{LogState, ProcessState};
+use etmdb_core::Watch;
 use etmdb_history::Histories;
+use rangemap::RangeSet;
 
+use super::memory::WatchedRange;
 use super::partial::Processor;
 use crate::evidence::{Evidence, Interval};
 use crate::path::{Moment, Timeline};
@@ -27,6 +30,8 @@ pub struct Epoch {
     /// The state at its end, unless the process did not last that long.
     pub arrival: Option<Arc<ProcessState>>,
     pub processor: Processor,
+    /// The memory that none of it can have written.
+    unwritten: RangeSet<u64>,
 }
 
 impl Epoch {
@@ -41,7 +46,12 @@ impl Epoch {
             system_registers: evidence.system_registers.clone(),
         };
         let (span, log, arrival) = (interval.span.clone(), departure.log.clone()?, interval.arrival().cloned());
-        Some(Self { span, departure, log, arrival, processor })
+        Some(Self { span, departure, log, arrival, processor, unwritten: interval.unwritten() })
+    }
+
+    /// Whether it may have made the kind of access that is watched, as far as the recorder can tell.
+    pub fn may_touch(&self, WatchedRange { range, watch }: &WatchedRange) -> bool {
+        *watch != Watch::Write || self.unwritten.gaps(range).next().is_some()
     }
 
     /// Returns the stretch that holds a moment.

@@ -7,5 +7,6 @@ mod programs;
 mod qemu_log;
 mod real_programs;
 mod recording;
+mod skipping;
 mod truth;
 mod unseen;

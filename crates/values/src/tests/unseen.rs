@@ -23,7 +23,8 @@ fn falsified(evidence: &Evidence, address: u64) -> Evidence {
         }
         length
     });
-    evidence.snapshots[0].departure = Some(Arc::new(ProcessState { threads, areas, read, log, changed: None }));
+    evidence.snapshots[0].departure =
+        Some(Arc::new(ProcessState { threads, areas, read, log, changed: None, unwritten: Default::default() }));
     evidence
 }
 

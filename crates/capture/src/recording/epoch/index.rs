@@ -56,6 +56,7 @@ pub struct Snapshot {
     pub areas: Vec<Area>,
     pub log: Option<Log>,
     pub changed: Option<Vec<Span>>,
+    pub unwritten: Vec<Span>,
     /// What its areas hold, in address order. The rest of them is as in the next snapshot, or in the core.
     pub extents: Vec<(Span, Contents)>,
 }

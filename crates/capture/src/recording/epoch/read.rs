@@ -74,6 +74,7 @@ impl Epochs {
                 && let Some(state) = Arc::get_mut(state)
             {
                 state.changed = None;
+                state.unwritten.clear();
             }
         }
 
@@ -215,6 +216,7 @@ impl EntryReader<'_> {
                 None => None,
             },
             changed: snapshot.changed.as_deref().and_then(ranges),
+            unwritten: ranges(&snapshot.unwritten).unwrap_or_default(),
         })
     }
 

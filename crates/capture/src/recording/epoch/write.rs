@@ -111,6 +111,7 @@ fn snapshot(
         areas: state.areas.iter().map(index::Area::of).collect(),
         log: state.log.as_ref().map(log),
         changed: state.changed.as_ref().map(spans),
+        unwritten: spans(&state.unwritten),
         extents: pages::extents(state, newer, images, data)?,
     })
 }
