@@ -169,7 +169,7 @@ fn sources(directory: &Path) -> Vec<PathBuf> {
 
 /// The compiler refuses `unsafe` wherever it is not allowed by name, and clippy wants a reason for each use.
 #[test]
-fn unsafe_code_is_allowed_only_where_the_system_is_called_or_memory_mapped() {
+fn unsafe_code_is_allowed_only_where_the_system_or_compiled_code_is_called_or_memory_mapped() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let manifest = fs::read_to_string(root.join("Cargo.toml")).unwrap();
     assert_in_order(&manifest, &["unsafe_code = \"deny\"", "undocumented_unsafe_blocks = \"warn\""]);
@@ -184,6 +184,10 @@ fn unsafe_code_is_allowed_only_where_the_system_is_called_or_memory_mapped() {
         "crates/live/src/emulator/channel.rs",
         "crates/live/src/emulator/file_copies.rs",
         "crates/live/src/emulator/qemu.rs",
+        "crates/live/src/emulator/tests/written_pages.rs",
+        "crates/live/src/maps.rs",
+        "crates/live/src/states/write_tracker.rs",
+        "crates/values/src/forward/native/mod.rs",
     ];
     assert_eq!(files, allowed.map(|name| root.join(name)));
 }
