@@ -62,24 +62,41 @@ impl Condition for Conditions {
     }
 }
 
+/// How a number came about. GDB cuts the result of each of its own operations to its type, but not those of DWARF's.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Origin {
+    /// It has its type.
+    Typed,
+    /// It is the result of one operation on typed numbers, and has yet to be cut.
+    Operation,
+    /// It is a whole register, and has yet to be cut.
+    Register,
+    /// It has been computed from a number that was not cut, so it may have been due a cut at any stage.
+    Formula,
+}
+
 /// A number on the stack.
 #[derive(Clone, Copy)]
 struct Value {
     bits: u64,
-    /// Whether it has yet to be cut to a type. GDB does that after each of its own operations, but not after DWARF's.
-    is_untyped: bool,
-    /// Whether it stems from what may be the address in a reference. It is then good only as an address.
-    may_be_reference: bool,
+    origin: Origin,
+    /// Whether it is good only as an address, since it stems from a reference or from a formula that was cut too late.
+    is_only_address: bool,
 }
 
 impl Value {
     fn exactly(bits: u64) -> Self {
-        Self { bits, is_untyped: false, may_be_reference: false }
+        Self { bits, origin: Origin::Typed, is_only_address: false }
+    }
+
+    /// Returns it as GDB has cut it to a type.
+    fn cut_to(self, bits: u64) -> Self {
+        Self { is_only_address: self.is_only_address || self.origin == Origin::Formula, ..Self::exactly(bits) }
     }
 
     /// Returns each number that it may stand for.
     fn readings(self) -> impl Iterator<Item = u64> + Clone {
-        let widths: &[u32] = if self.is_untyped { &[8, 16, 32] } else { &[] };
+        let widths: &[u32] = if self.origin == Origin::Typed { &[] } else { &[8, 16, 32] };
         let cut = widths.iter().flat_map(move |&width| [sign_extend(self.bits, width), zero_extend(self.bits, width)]);
         cut.chain([self.bits])
     }
@@ -131,7 +148,7 @@ impl Machine<'_> {
         match op {
             Op::Constant(bits) => Some(Value::exactly(bits)),
             Op::Register(register) => {
-                Some(Value { is_untyped: true, ..Value::exactly(self.state.register(register)?) })
+                Some(Value { origin: Origin::Register, ..Value::exactly(self.state.register(register)?) })
             }
             Op::Load(size) => {
                 let (address, mut bytes) = (Address(self.stack.pop()?.bits), [0; 8]);
@@ -142,38 +159,41 @@ impl Machine<'_> {
                 self.combine(binary, a, b)
             }
             Op::LogicalNot => Some(Value::exactly((!self.pop_truth()?).into())),
-            Op::Complement => self.stack.pop().map(|value| Value { bits: !value.bits, is_untyped: true, ..value }),
+            Op::Complement => {
+                let value = self.stack.pop()?;
+                self.combine(Binary::Subtract, Value::exactly(u64::MAX), value)
+            }
             Op::SignExtend(width) => {
                 let value = self.stack.pop()?;
-                let may_be_reference = value.may_be_reference
-                    || width == self.conditions.pointer_bits && self.may_be_reference(zero_extend(value.bits, width));
-                Some(Value { bits: sign_extend(value.bits, width), is_untyped: false, may_be_reference })
+                let mut cut = value.cut_to(sign_extend(value.bits, width));
+                cut.is_only_address |=
+                    width == self.conditions.pointer_bits && self.may_be_reference(zero_extend(value.bits, width));
+                Some(cut)
             }
-            Op::ZeroExtend(width) => {
-                self.stack.pop().map(|value| Value { bits: zero_extend(value.bits, width), is_untyped: false, ..value })
-            }
+            Op::ZeroExtend(width) => self.stack.pop().map(|value| value.cut_to(zero_extend(value.bits, width))),
             Op::Pick(depth) => self.stack.iter().rev().nth(depth).copied(),
             Op::Unsupported | Op::End | Op::Jump(_) | Op::JumpIfTrue(_) | Op::Pop | Op::Rotate(_) => None,
         }
     }
 
     fn combine(&mut self, binary: Binary, a: Value, b: Value) -> Option<Value> {
-        let may_be_reference = a.may_be_reference || b.may_be_reference;
-        let (bits, is_untyped) = match binary {
+        let origin = match (binary, a.origin.max(b.origin)) {
             // The low bits of these results depend only on the low bits of the operands.
-            Binary::Add | Binary::Subtract | Binary::Multiply | Binary::ShiftLeft => {
-                (binary.apply(a.bits, b.bits)?, true)
-            }
-            Binary::And | Binary::Or | Binary::Xor => (binary.apply(a.bits, b.bits)?, a.is_untyped || b.is_untyped),
-            _ => (self.certain_result(binary, a, b)?, false),
+            (Binary::Add | Binary::Subtract | Binary::Multiply | Binary::ShiftLeft, Origin::Typed) => Origin::Operation,
+            // GDB joins the pieces of a bit field like this.
+            (Binary::And | Binary::Or | Binary::Xor, origin @ (Origin::Typed | Origin::Operation)) => origin,
+            (Binary::Add | Binary::Subtract | Binary::Multiply | Binary::ShiftLeft, _)
+            | (Binary::And | Binary::Or | Binary::Xor, _) => Origin::Formula,
+            _ => return self.certain_result(binary, a, b).map(Value::exactly),
         };
-        Some(Value { bits, is_untyped, may_be_reference })
+        let is_only_address = a.is_only_address || b.is_only_address;
+        Some(Value { bits: binary.apply(a.bits, b.bits)?, origin, is_only_address })
     }
 
     /// Returns the result of an operation, if it is the same whatever its operands stand for.
     fn certain_result(&mut self, binary: Binary, a: Value, b: Value) -> Option<u64> {
         for value in [a, b] {
-            if value.may_be_reference || value.is_untyped && self.may_be_reference(value.bits) {
+            if value.is_only_address || value.origin != Origin::Typed && self.may_be_reference(value.bits) {
                 return None;
             }
         }
