@@ -79,6 +79,17 @@ fn a_recording_of_whole_cpus_in_version_2_still_opens_with_each_process() {
     }
 }
 
+/// `etmdb record --emulate` made this of values-v3.c, with `abc` as its input. Never make it again either.
+#[test]
+fn a_recording_of_version_3_still_opens_with_its_values() {
+    let file = fixture("values-v3.etmdb.xz");
+    assert_eq!(info(&[&file]).1, "");
+    let mut gdb = Server::replay(&file).debug();
+    gdb.expect("print word[0]", &["= 0 "]);
+    gdb.run_all(&["break wipe", "reverse-continue"]);
+    gdb.expect("print word", &["= \"abc\"\n"]);
+}
+
 #[test]
 fn a_damaged_recording_gives_what_is_sound() {
     let (bytes, file) = (unpacked(), tempfile::NamedTempFile::new().unwrap());
