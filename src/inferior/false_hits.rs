@@ -1,6 +1,9 @@
 //! Takes a live process past the hits of breakpoints whose conditions are false, with no stop for the client.
 
-use etmdb_core::{Action, Address, Breakpoint, Register, Signal, Stop, StopReason, ThreadId, ThreadState};
+use etmdb_core::{
+    Action, Address, Architecture, Breakpoint, Register, Signal, Stop, StopReason, ThreadId, ThreadState,
+};
+use etmdb_decode::isa::Isa;
 use etmdb_live::{Process, Result};
 use etmdb_replay::Breakpoints;
 
@@ -60,6 +63,7 @@ impl Continue {
             if let Some(pc) = state.register(pc_register).map(Address)
                 && breakpoints.hit_at(pc).is_some()
                 && !breakpoints.may_stop(pc, &mut state)
+                && !may_be_load_exclusive(process, pc)
             {
                 return Ok(Verdict::StepOver(stop.thread, pc));
             }
@@ -82,6 +86,18 @@ impl Continue {
     /// Sets the threads going again after that step.
     pub fn resume(&self, process: &mut dyn Process) -> Result<()> {
         process.resume(&self.actions, self.others_continue)
+    }
+}
+
+/// Whether the instruction at `pc` may start an exclusive sequence, which would never get through if it were stepped.
+/// The client runs on to the end of one instead.
+fn may_be_load_exclusive(process: &mut dyn Process, pc: Address) -> bool {
+    let mut bytes = [0; 4];
+    process.read_memory(pc, &mut bytes);
+    let word = u32::from_le_bytes(bytes);
+    match process.architecture() {
+        Architecture::AArch64 { .. } => Isa::A64.is_load_exclusive(word),
+        Architecture::Arm => Isa::A32.is_load_exclusive(word) || Isa::T32.is_load_exclusive(word.rotate_left(16)),
     }
 }
 

@@ -108,7 +108,7 @@ fn agrees_with_gdb(optimisation: &str) {
     for breakpoint in UNDECIDED {
         compare(&mut gdb, &[breakpoint], three_tours);
     }
-    for condition in ["below == -4", "below < -5"] {
+    for condition in ["below == -4", "below < -5", "below + 1L < 0", "(unsigned long) below >> 40"] {
         compare(&mut gdb, &[&format!("{} if {condition}", line_of("in formula"))], three_tours);
     }
 }
@@ -121,6 +121,17 @@ fn the_server_stops_where_gdb_would_without_optimisation() {
 #[test]
 fn the_server_stops_where_gdb_would_with_optimisation() {
     agrees_with_gdb("-O2");
+}
+
+#[test]
+fn a_false_hit_on_a_load_exclusive_does_not_hold_up_the_program() {
+    for flags in [&["-O0", "-static"][..], &["-O0", "-static", "-mthumb"], &["-O0", "-static", "-marm"]] {
+        let program = Program::build("exclusive_count.c", flags);
+        let mut gdb = program.serve_with(&[]).debug();
+        gdb.run_all(&["break edge", "break *reserve if count == 100"]);
+        gdb.expect("continue", &["edge ()"]);
+        gdb.expect("print count", &["= 3\n"]);
+    }
 }
 
 #[test]

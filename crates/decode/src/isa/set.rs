@@ -52,6 +52,20 @@ impl Isa {
         }
     }
 
+    /// Whether an instruction is a load-exclusive. A stop before its store-exclusive makes that fail.
+    pub fn is_load_exclusive(self, opcode: u32) -> bool {
+        self.is_exclusive(opcode) && opcode & if self == Self::A64 { 1 << 22 } else { 1 << 20 } != 0
+    }
+
+    /// Whether an instruction is a load-exclusive or a store-exclusive, of any size.
+    pub fn is_exclusive(self, opcode: u32) -> bool {
+        match self {
+            Self::A64 => opcode & 0x3f80_0000 == 0x0800_0000,
+            Self::A32 => opcode & 0x0f80_0ef0 == 0x0180_0e90,
+            Self::T32 => opcode >> 21 == 0xe84 >> 1 || opcode >> 21 == 0xe8c >> 1 && opcode & 0x40 != 0,
+        }
+    }
+
     /// Returns each reading of the bytes before `end` as one instruction. T32 can have two.
     fn ending_at(self, space: &AddressSpace, end: Address) -> impl Iterator<Item = (Address, Opcode)> {
         [4, 2].into_iter().filter_map(move |size| {

@@ -117,7 +117,7 @@ impl ThreadState<'_> {
     /// load-exclusive.
     pub fn exits_of_exclusive(&self) -> Option<Vec<Place>> {
         let Place { address: start, isa } = self.pc();
-        if exclusive(isa, self.opcode()?) != Some(Access::Load) {
+        if !isa.is_load_exclusive(self.opcode()?.bits) {
             return None;
         }
         let mut address = start;
@@ -132,7 +132,7 @@ impl ThreadState<'_> {
                 }
                 exits.push(p0.target?);
             }
-            has_stored |= exclusive(isa, opcode) == Some(Access::Store);
+            has_stored |= isa.is_exclusive(opcode.bits) && !isa.is_load_exclusive(opcode.bits);
             address = address + opcode.size;
             it_state = it_state_after(it_state, opcode);
             // A trap inside an IT block might be skipped.
@@ -259,19 +259,4 @@ fn loaded(base: u32, offset: u32, is_added: bool) -> NextPc {
 
 fn exchanged(isa: Isa, exchanges: bool) -> Isa {
     if (isa == Isa::T32) != exchanges { Isa::T32 } else { Isa::A32 }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Access {
-    Load,
-    Store,
-}
-
-/// Recognises LDREX, LDAEX, STREX and STLEX, of any size.
-fn exclusive(isa: Isa, Opcode { bits, .. }: Opcode) -> Option<Access> {
-    let is_exclusive = match isa {
-        Isa::T32 => bits >> 21 == 0xe84 >> 1 || bits >> 21 == 0xe8c >> 1 && bits & 0x40 != 0,
-        _ => bits & 0x0f80_0ef0 == 0x0180_0e90,
-    };
-    is_exclusive.then_some(if bits & 1 << 20 != 0 { Access::Load } else { Access::Store })
 }

@@ -1,6 +1,7 @@
 //! Tells our own traps from the program's signals.
 
 use etmdb_core::{Signal, StopReason, ThreadId};
+use etmdb_decode::isa::Isa;
 
 use super::execution_state::ExecutionState;
 use super::memory::Memory;
@@ -40,13 +41,9 @@ pub fn range_step_goes_on(task: &Task, memory: &Memory) -> bool {
     // A step clears the exclusive monitor, so a loop on a load-exclusive would never end. The debugger knows how to get
     // past one in A64, and a soft step does in A32 and T32.
     match memory.state {
-        ExecutionState::AArch64 => !is_a64_load_exclusive(memory.read_number(pc, 4).unwrap_or(0)),
+        ExecutionState::AArch64 => !Isa::A64.is_load_exclusive(memory.read_number(pc, 4).unwrap_or(0)),
         ExecutionState::AArch32 => true,
     }
-}
-
-fn is_a64_load_exclusive(opcode: u32) -> bool {
-    opcode & 0x3fc0_0000 == 0x0840_0000
 }
 
 /// Whether this is the signal from nobody with which a step over a system call ends.
