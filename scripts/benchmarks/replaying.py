@@ -94,8 +94,13 @@ def forward(bench: ReplayBench) -> Iterator[Row]:
         places = range(min(STRIDE, instructions) // 2, instructions, STRIDE)
         target = "| " + pipe("taskset", "-c", core, ETMDB, "replay", "--stdio", recording)
         session = Session(target, [line for place in places for line in visit(place, "$x19")])
+        visits, theirs = sum(visit_times(session, len(places))), qemu_seconds(command)
+        # No epoch can be skipped in a first search for loads, so this replays and checks each instruction once.
+        search = Session(target, ["reverse-stepi", "rwatch *(char *) 8", "time search 1 reverse-continue"])
+        find("No more reverse-execution history", search.text)
         measure = f"Replay of {instructions / 1e6:.0f} M instructions of {name} on one core, against plain QEMU"
-        yield compared(measure, 6, sum(visit_times(session, len(places))), qemu_seconds(command))
+        yield compared(measure, 6, search.seconds("search"), theirs)
+        yield compared(f"The same, with GDB going to {len(places)} places on the way for a value", 6, visits, theirs)
 
 
 def watchpoint(bench: ReplayBench) -> Iterator[Row]:
@@ -130,7 +135,8 @@ def first_value(bench: ReplayBench) -> Iterator[Row]:
 
 
 def condition(bench: ReplayBench) -> Iterator[Row]:
-    command = bench.service(1e8)
+    # An older etmdb may have values only near a stop.
+    command = bench.service(1e7)
     line = next(number for number, text in enumerate(SERVICE.read_text().splitlines(), 1) if "* 33" in text)
 
     def false_hit(hits: int, evaluator: str, etmdb: Path) -> float:

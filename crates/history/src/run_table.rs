@@ -60,7 +60,7 @@ impl RunTable {
         Recorder { table: self, steps }
     }
 
-    #[inline(never)]
+    #[cold]
     fn number(&mut self, run: &Run) -> u32 {
         *self.numbers.entry(*run).or_insert_with(|| {
             self.runs.push(*run);
@@ -87,19 +87,22 @@ impl Observer for Recorder<'_> {
             table.block_numbers.clear();
         }
         table.block_numbers.resize(runs.len(), NOT_NUMBERED);
+        // As a local, the list has its length in a register.
+        let mut steps = std::mem::take(self.steps);
         loop {
             for step in &mut *walk {
                 let block = step.block.0 as usize;
                 if table.block_numbers[block] == NOT_NUMBERED {
                     table.block_numbers[block] = table.number(&runs[block]);
                 }
-                self.steps.push(Step::new(table.block_numbers[block], step.taken));
+                steps.push(Step::new(table.block_numbers[block], step.taken));
             }
             walk.tally = walk.tally.without_calls();
             if walk.hop().is_none() {
-                return;
+                break;
             }
         }
+        *self.steps = steps;
     }
 
     fn event(&mut self, _: Event) {}

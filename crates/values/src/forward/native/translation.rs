@@ -4,10 +4,11 @@ use std::mem::offset_of;
 
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{I8, I16, I32, I64};
-use cranelift_codegen::ir::{self, InstBuilder, MemFlagsData, Type, Value};
+use cranelift_codegen::ir::{self, InstBuilder, InstructionData, MemFlagsData, Opcode, Type, Value};
 use cranelift_codegen::isa::CallConv;
 use cranelift_frontend::FunctionBuilder;
 use etmdb_history::Step;
+use rustc_hash::FxHashMap;
 
 use super::abi::{self, Code, Context};
 use crate::algebra::Comparison;
@@ -24,8 +25,17 @@ const VALID: MemFlagsData = MemFlagsData::new().with_notrap();
 /// `host` is the calling convention of C.
 pub fn translate(builder: &mut FunctionBuilder<'_>, parameters: &[Value], host: CallConv, block: &Block, count: u32) {
     let &[context, registers, tlb] = parameters else { unreachable!("the signature has three parameters") };
-    let mut translation =
-        Translation { builder, block, host, context, registers, tlb, slots: [None; 256], exits: Vec::new() };
+    let mut translation = Translation {
+        builder,
+        block,
+        host,
+        context,
+        registers,
+        tlb,
+        slots: [None; 256],
+        places: FxHashMap::default(),
+        exits: Vec::new(),
+    };
     translation.check_start();
     // A block that is shorter than its run may end with a branch, which only the interpreter can check there.
     let done = if block.count == count { count } else { block.count.saturating_sub(1) };
@@ -52,6 +62,8 @@ struct Translation<'a, 'b> {
     tlb: Value,
     /// The value of each slot that has been read or written. A register is also stored at once, so a stop has no work.
     slots: [Option<Value>; 256],
+    /// Where the host has the bytes of each access so far, by its base, offset and type. A run changes no marks.
+    places: FxHashMap<(Value, u64, Type), Value>,
     /// The way back to the interpreter for each instruction that may stop.
     exits: Vec<(u16, ir::Block)>,
 }
@@ -59,6 +71,15 @@ struct Translation<'a, 'b> {
 impl Translation<'_, '_> {
     fn constant(&mut self, number: u64) -> Value {
         self.builder.ins().iconst(I64, number as i64)
+    }
+
+    /// Returns a value's number, if it is a constant. The arithmetic of an access to a global variable then goes.
+    fn number(&self, value: Value) -> Option<u64> {
+        let graph = &self.builder.func.dfg;
+        match graph.insts[graph.value_def(value).inst()?] {
+            InstructionData::UnaryImm { opcode: Opcode::Iconst, imm } => Some(imm.bits() as u64),
+            _ => None,
+        }
     }
 
     fn load(&mut self, base: Value, offset: usize) -> Value {
@@ -88,6 +109,9 @@ impl Translation<'_, '_> {
         if number == 0 {
             return value;
         }
+        if let Some(own) = self.number(value) {
+            return self.constant(own.wrapping_add(number));
+        }
         let number = self.constant(number);
         self.builder.ins().iadd(value, number)
     }
@@ -95,6 +119,9 @@ impl Translation<'_, '_> {
     fn masked(&mut self, value: Value, mask: u64) -> Value {
         if mask == u64::MAX {
             return value;
+        }
+        if let Some(own) = self.number(value) {
+            return self.constant(own & mask);
         }
         if mask == u64::from(u32::MAX) {
             let low = self.builder.ins().ireduce(I32, value);
@@ -113,6 +140,9 @@ impl Translation<'_, '_> {
     }
 
     fn moved_right(&mut self, value: Value, amount: u32) -> Value {
+        if let Some(own) = self.number(value) {
+            return self.constant(own >> amount);
+        }
         let amount = self.constant(amount.into());
         self.builder.ins().ushr(value, amount)
     }
@@ -246,11 +276,11 @@ impl Translation<'_, '_> {
             }
             Kind::Call => self.call(op, a),
             Kind::Load8 | Kind::Load16 | Kind::Load32 | Kind::Load64 => {
-                let (place, size) = self.locate(op, a, offset_of!(TlbEntry, readable));
+                let (place, size) = self.locate(op, a, false);
                 self.load_unsigned(size, place)
             }
             Kind::Store8 | Kind::Store16 | Kind::Store32 | Kind::Store64 => {
-                let (place, size) = self.locate(op, a, offset_of!(TlbEntry, writable));
+                let (place, size) = self.locate(op, a, true);
                 let value = self.get(op.b);
                 let value = if size == I64 { value } else { self.builder.ins().ireduce(size, value) };
                 return self.store(place, 0, value);
@@ -313,14 +343,18 @@ impl Translation<'_, '_> {
 
     /// Returns where the host has the bytes of an access, and their type.
     ///
-    /// It stops unless the TLB has their page in the field at `tag`, and none of them is marked.
-    fn locate(&mut self, op: &MicroOp, base: Value, tag: usize) -> (Value, Type) {
+    /// It stops unless the TLB has their page for that kind of access, and none of them is marked.
+    fn locate(&mut self, op: &MicroOp, base: Value, is_store: bool) -> (Value, Type) {
         let size = match op.kind {
             Kind::Load8 | Kind::Store8 => I8,
             Kind::Load16 | Kind::Store16 => I16,
             Kind::Load32 | Kind::Store32 => I32,
             _ => I64,
         };
+        let key = (base, op.constant, size);
+        if !is_store && let Some(&place) = self.places.get(&key) {
+            return (place, size);
+        }
         let address = self.plus(base, op.constant);
         let scaled = self.moved_right(address, (PAGE / size_of::<TlbEntry>()).ilog2());
         let entry = self.masked(scaled, ((Tlb::ENTRIES - 1) * size_of::<TlbEntry>()) as u64);
@@ -328,6 +362,7 @@ impl Translation<'_, '_> {
 
         // The entry is that of the first byte, so an access that passes the end of its page finds another address.
         let last = self.plus(address, u64::from(size.bytes()) - 1);
+        let tag = if is_store { offset_of!(TlbEntry, writable) } else { offset_of!(TlbEntry, readable) };
         let (page, tag) = (self.masked(last, UNTAGGED & !(PAGE as u64 - 1)), self.load(entry, tag));
         let is_missing = self.builder.ins().bxor(page, tag);
         let marks = self.load(entry, offset_of!(TlbEntry, marks));
@@ -337,6 +372,8 @@ impl Translation<'_, '_> {
         self.stop_if(obstacles, op.instruction);
 
         let bytes = self.load(entry, offset_of!(TlbEntry, bytes));
-        (self.builder.ins().iadd(bytes, offset), size)
+        let place = self.builder.ins().iadd(bytes, offset);
+        self.places.insert(key, place);
+        (place, size)
     }
 }
