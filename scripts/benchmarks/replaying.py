@@ -153,16 +153,14 @@ def condition(bench: ReplayBench) -> Iterator[Row]:
 
 
 def recording(bench: ReplayBench) -> Iterator[Row]:
-    def seconds(command: Command, *options: str, etmdb: Path = ETMDB) -> float:
-        return median(bench.record(command, *options, etmdb=etmdb)[1] for _ in range(3))
-
+    ways = [(ETMDB, ["--values", "on"]), (ETMDB, ["--values", "off"])] + ([(bench.older, [])] if bench.older else [])
     for name, command in bench.programs().items():
-        ours = seconds(command, "--values", "on")
-        yield compared(
-            f"`etmdb record` of {name}, against `--values off`", 1.3, ours, seconds(command, "--values", "off")
-        )
-        if bench.older:
-            yield compared("The same, against the older etmdb", 1.3, ours, seconds(command, etmdb=bench.older))
+        # They take turns, so that a change in the machine's speed falls on all alike.
+        rounds = [[bench.record(command, *options, etmdb=etmdb)[1] for etmdb, options in ways] for _ in range(5)]
+        ours, without, *older = map(median, zip(*rounds))
+        yield compared(f"`etmdb record` of {name}, against `--values off`", 1.3, ours, without)
+        if older:
+            yield compared("The same, against the older etmdb", 1.3, ours, older[0])
 
 
 def heap(bench: ReplayBench) -> Iterator[Row]:

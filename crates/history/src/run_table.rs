@@ -87,22 +87,19 @@ impl Observer for Recorder<'_> {
             table.block_numbers.clear();
         }
         table.block_numbers.resize(runs.len(), NOT_NUMBERED);
-        // As a local, the list has its length in a register.
-        let mut steps = std::mem::take(self.steps);
         loop {
             for step in &mut *walk {
                 let block = step.block.0 as usize;
                 if table.block_numbers[block] == NOT_NUMBERED {
                     table.block_numbers[block] = table.number(&runs[block]);
                 }
-                steps.push(Step::new(table.block_numbers[block], step.taken));
+                self.steps.push(Step::new(table.block_numbers[block], step.taken));
             }
             walk.tally = walk.tally.without_calls();
             if walk.hop().is_none() {
-                break;
+                return;
             }
         }
-        *self.steps = steps;
     }
 
     fn event(&mut self, _: Event) {}

@@ -87,7 +87,7 @@ fn state(epoch: u64) -> ProcessState {
         read: Box::new(read),
         log: Some(log),
         changed,
-        unwritten: [0x9000..0xa000 + epoch as u64].into(),
+        unwritten: std::iter::once(0x9000..0xa000 + epoch).collect(),
     }
 }
 

@@ -44,7 +44,8 @@ fn a_search_for_stores_skips_only_the_epochs_that_have_not_written_the_page() {
     // A recorder that denied the stores would be believed, which shows that their epoch is then not replayed.
     let (threads, areas, log) = (third.threads.clone(), third.areas.clone(), third.log.clone());
     let read = Box::new(move |start: Address, buffer: &mut [u8]| (third.read)(start, buffer));
-    let denial = ProcessState { threads, areas, read, log, changed: None, unwritten: [address..address + 1].into() };
+    let unwritten = std::iter::once(address..address + 1).collect();
+    let denial = ProcessState { threads, areas, read, log, changed: None, unwritten };
     evidence.snapshots[3].arrival = Some(Arc::new(denial));
     assert_eq!([Watch::Write, Watch::Access].map(|watch| hits(&evidence, watch)), [0, 3]);
 }
