@@ -57,6 +57,17 @@ pub enum Resume {
     ReverseContinue(ThreadId),
 }
 
+impl Resume {
+    /// Whether any thread is to step.
+    pub fn has_step(&self) -> bool {
+        match self {
+            Self::Forward { actions, .. } => actions.iter().any(|(_, action)| !matches!(action, Action::Continue(_))),
+            Self::ReverseStep(_) => true,
+            Self::ReverseContinue(_) => false,
+        }
+    }
+}
+
 /// A process or a recording, in all-stop mode.
 pub trait Target {
     /// Returns the register layout. It may change only with the process, or at a stop for an exec.

@@ -1,6 +1,6 @@
 //! What belongs to one connection of GDB.
 
-use etmdb_core::{Address, Breakpoint, Register, Registers, Stop, StopReason, ThreadId};
+use etmdb_core::{Address, Breakpoint, LibraryList, Register, Registers, Stop, StopReason, ThreadId};
 use etmdb_history::Direction;
 use etmdb_replay::{Access, Extent, Jump, Move, Places};
 use gdbstub_target::{ClientKind, Conditions, Result, Resume};
@@ -58,6 +58,12 @@ impl Client {
 
     pub fn libraries(&mut self) -> &mut Libraries {
         &mut self.libraries
+    }
+
+    /// Answers GDB's request for the libraries.
+    pub fn list_libraries(&mut self, session: &mut Session) -> Result<LibraryList> {
+        self.shared_sites.note_library_request();
+        self.libraries.list(session)
     }
 
     /// Notes which program the client is.
@@ -204,9 +210,9 @@ impl Client {
     }
 
     /// Notes that GDB asks for a resume. That may then begin more than once.
-    pub fn note_request(&mut self, session: &mut Session) {
+    pub fn note_request(&mut self, session: &mut Session, resume: &Resume) {
         self.shown.catch_up();
-        self.shared_sites.note_resume(session);
+        self.shared_sites.note_resume(session, resume.has_step());
     }
 
     /// Drops what a resume outdates. Returns a stop that GDB is owed in its place, for a store that it has missed.

@@ -190,7 +190,7 @@ impl Target for Frontend {
     }
 
     fn resume(&mut self, resume: Resume) -> Result<()> {
-        self.client.note_request(&mut self.session);
+        self.client.note_request(&mut self.session, &resume);
         self.motion = Motion::start(&mut self.session, &mut self.client, resume)?;
         Ok(())
     }
@@ -279,7 +279,7 @@ impl Target for Frontend {
     }
 
     fn libraries(&mut self) -> Result<LibraryList> {
-        self.client.libraries().list(&mut self.session)
+        self.client.list_libraries(&mut self.session)
     }
 
     fn open_file(&mut self, path: &Path) -> Result<Box<dyn OpenFile>> {

@@ -204,6 +204,22 @@ fn false_hits_cost_no_packets() {
     gdb.run("ignore $bpnum 2");
     let ignored = tour(&mut gdb, "continue");
     assert_eq!((ignored.turns.len(), ignored.false_hits), (0, 2));
+
+    // Nor does it when GDB reads no code from the server.
+    gdb.run_all(&["set trust-readonly-sections on", "stepi", "reverse-continue", "ignore $bpnum 2"]);
+    let ignored = tour(&mut gdb, "reverse-continue");
+    assert_eq!((ignored.turns.len(), ignored.false_hits), (0, 2));
+}
+
+#[test]
+fn the_loading_of_libraries_does_not_hand_a_condition_back_to_gdb() {
+    let program = Program::build("conditions.c", &["-O2"]);
+    let mut gdb = program.serve_with(&[]).debug();
+    gdb.run_all(&["set trust-readonly-sections on", "break visit if i == 3"]);
+    let answer = gdb.run("set debug remote 1\ncontinue\nset debug remote 0");
+    let (_, after_loading) = answer.rsplit_once("qXfer:libraries-svr4:read::0,").unwrap();
+    assert_eq!(after_loading.matches("swbreak:").count(), 1);
+    gdb.expect("print i", &["= 3\n"]);
 }
 
 #[test]

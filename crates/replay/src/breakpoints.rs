@@ -84,6 +84,11 @@ impl Breakpoints {
         self.sites.values().flatten().any(|own| own.condition.is_some())
     }
 
+    /// Whether a breakpoint at this address has a condition.
+    pub fn has_condition_at(&self, pc: Address) -> bool {
+        self.sites.get(&pc).into_iter().flatten().any(|own| own.condition.is_some())
+    }
+
     /// Whether a breakpoint is at this address that has no condition, or one that is not proven false.
     pub fn may_stop(&self, pc: Address, state: &mut dyn ThreadState) -> bool {
         let mut here = self.sites.get(&pc).into_iter().flatten();

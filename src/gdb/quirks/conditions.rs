@@ -5,8 +5,9 @@
 //! that went by those would run past the end of the command. So every hit at such an address is reported.
 //!
 //! GDB reads the instruction whenever it makes a breakpoint, which shows the address. It also reads one before it
-//! steps. If it has read none in a command, as with `trust-readonly-sections` on, it may have made one unseen at any
-//! address.
+//! steps. If it has read none in a command, as in a program without symbols or with `trust-readonly-sections` on, it
+//! may have made one unseen at any address. But it makes none when it only goes on from a conditional breakpoint,
+//! or from the one with which it follows the dynamic linker.
 
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -31,11 +32,27 @@ enum Command {
     },
 }
 
+/// How far GDB is in going on from such a breakpoint, which a continue has hit.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Passing {
+    /// It is doing something else.
+    #[default]
+    No,
+    /// It is continuing, and may come to one.
+    Continuing,
+    /// It is at a breakpoint with no condition, which may yet prove to be the dynamic linker's.
+    AtOtherHit,
+    AtHit,
+    SteppingOver,
+    Beyond,
+}
+
 /// The addresses at which GDB may have a breakpoint of its own behind a conditional one.
 #[derive(Default)]
 pub struct SharedSites {
     sites: HashSet<Address>,
     command: Command,
+    passing: Passing,
     /// Whether GDB has asked for an instruction in this command.
     reads_code: bool,
 }
@@ -84,10 +101,23 @@ impl SharedSites {
         }
     }
 
-    pub fn note_resume(&mut self, session: &mut Session) {
-        if matches!(self.command, Command::Stopped { .. }) && !self.reads_code {
+    /// Notes that GDB asks for the libraries, as it does at the dynamic linker's breakpoint.
+    pub fn note_library_request(&mut self) {
+        if self.passing == Passing::AtOtherHit {
+            self.passing = Passing::AtHit;
+        }
+    }
+
+    pub fn note_resume(&mut self, session: &mut Session, has_step: bool) {
+        let is_passing = matches!(self.passing, Passing::AtHit | Passing::Beyond);
+        if matches!(self.command, Command::Stopped { .. }) && !self.reads_code && !is_passing {
             self.distrust(session, |_| true);
         }
+        self.passing = match self.passing {
+            _ if !has_step => Passing::Continuing,
+            Passing::AtHit => Passing::SteppingOver,
+            _ => Passing::No,
+        };
         self.command = Command::Running;
     }
 
@@ -99,11 +129,21 @@ impl SharedSites {
         {
             self.command = Command::Stopped { hit: None };
         }
+        let breakpoints = session.replayer().breakpoints();
+        let is_at_condition =
+            matches!(self.command, Command::Stopped { hit: Some(pc) } if breakpoints.has_condition_at(pc));
+        self.passing = match self.passing {
+            Passing::Continuing if is_at_condition => Passing::AtHit,
+            Passing::Continuing if is_breakpoint(reason) => Passing::AtOtherHit,
+            Passing::SteppingOver if reason == StopReason::Stepped => Passing::Beyond,
+            _ => Passing::No,
+        };
     }
 
     /// Notes that the command is over. A breakpoint that is still inserted stays in doubt until it is removed.
     pub fn note_prompt(&mut self, session: &Session) {
         self.command = Command::AtPrompt;
+        self.passing = Passing::No;
         self.reads_code = false;
         self.sites.retain(|&address| session.replayer().breakpoints().hit_at(address).is_some());
     }
