@@ -107,7 +107,7 @@ pub(super) enum Verdict {
     Report(Stop),
     /// This thread steps over a false hit at this address.
     StepOver(ThreadId, Address),
-    /// That step is over, and the threads go on.
+    /// The step over a false hit has ended, and the threads go on.
     Resume,
 }
 

@@ -20,7 +20,7 @@ const DECIDED: [&str; 12] = [
     "visit if items[1].wide > 3 && -i * 3 != 15",
 ];
 
-/// Those that GDB cannot compile, or compiles wrongly, or whose evaluation fails at some hits.
+/// Breakpoints whose conditions GDB cannot compile, or compiles wrongly, or fails to evaluate at some hits.
 const UNDECIDED: [&str; 6] = [
     "visit if real > 1.2",
     "visit if (int) real == 2",

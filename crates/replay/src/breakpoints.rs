@@ -15,7 +15,7 @@ struct AtSite {
 #[derive(Default)]
 pub struct Breakpoints {
     all: HashSet<Breakpoint>,
-    /// Those that are on instructions, by address. No list is empty.
+    /// The breakpoints that are on instructions, by address. No list is empty.
     sites: BTreeMap<Address, Vec<AtSite>>,
 }
 

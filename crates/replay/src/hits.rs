@@ -38,7 +38,7 @@ struct Span {
     far: Position,
     /// The hits that have yet to be judged, oldest first, each with its pc.
     hits: VecDeque<(Position, Address)>,
-    /// Of the others, the nearest to `from` that is a stop.
+    /// The judged hit nearest to `from` that is a stop.
     stop: Option<Position>,
 }
 

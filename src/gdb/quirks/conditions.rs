@@ -32,7 +32,7 @@ enum Command {
     },
 }
 
-/// How far GDB is in going on from such a breakpoint, which a continue has hit.
+/// How far GDB is in going on from a conditional breakpoint, or the dynamic linker's, that a continue has hit.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Passing {
     /// It is doing something else.

@@ -19,9 +19,9 @@ use crate::system_calls::{Call, Change, Doubt};
 /// The addresses that a process is known to have marked `MADV_DONTDUMP` at any time.
 #[derive(Clone, Debug, Default)]
 pub struct DontDumpMarks {
-    /// Those of the program that it runs now.
+    /// The addresses that its present program has marked.
     own: RangeSet<u64>,
-    /// Those of the programs that an exec has replaced.
+    /// The addresses that were marked by programs which an exec has replaced.
     earlier: RangeSet<u64>,
 }
 

@@ -17,7 +17,7 @@ pub struct Mappings {
     pub heap: Option<Range<Address>>,
     /// The addresses that have ever been marked `MADV_DONTDUMP`.
     pub kept_from_cores: DontDumpMarks,
-    /// Those whose mark `mremap` would take along. `MADV_DODUMP` is ignored, since the marked bytes are still there.
+    /// The addresses whose mark `mremap` would take along. `MADV_DODUMP` is ignored, since the marked bytes stay.
     marked: RangeSet<Address>,
 }
 

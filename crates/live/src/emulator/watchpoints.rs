@@ -60,9 +60,9 @@ struct Hit {
 pub struct Watchpoints {
     memory: SharedMemory,
     inserted: Vec<Watchpoint>,
-    /// Those that the plugin has.
+    /// The watchpoints that the plugin has been given.
     published: Vec<Watchpoint>,
-    /// The oldest is first. One instruction may hit several watchpoints, and each gets a stop.
+    /// The hits to report, oldest first. One instruction may hit several watchpoints, and each gets a stop.
     hits: Vec<Hit>,
     /// The thread whose hit was the last stop.
     beyond_access: Option<ThreadId>,

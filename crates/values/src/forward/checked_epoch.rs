@@ -21,7 +21,7 @@ use crate::state::{Checkpoints, Memory, PageCounter, State};
 
 /// A replay that is this near to its target leaves no more checkpoints.
 const NEAR: u64 = 1024;
-/// For how many pages the comparison with the next snapshot is kept.
+/// The most pages whose comparison with the next snapshot is kept.
 const MOST_COMPARED: usize = 4096;
 
 /// What the check of an epoch has found.

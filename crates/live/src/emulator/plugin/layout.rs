@@ -22,7 +22,7 @@ layout! {
     EXECUTED: usize = 72;
     /// Nonzero once the stub is waiting for its first packet.
     CONNECTED: usize = 73;
-    /// From then until that packet, a userfaultfd for etmdb to take, or -1.
+    /// A userfaultfd for etmdb to take, or -1. It is open while the stub waits for its first packet.
     USERFAULTFD: usize = 94;
     /// Nonzero while the thread that has the turn has had its share, and another is waiting.
     TURN_IS_OVER: usize = 74;

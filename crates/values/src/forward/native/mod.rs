@@ -50,7 +50,7 @@ enum Compiling {
 
 /// The machine code for one numbering of runs, and one version of the code.
 pub struct NativeCode {
-    /// That numbering and that version.
+    /// The numbering of runs and the version of the code that the rest belongs to.
     key: Option<(u64, u64)>,
     compiling: Compiling,
     /// The code of each run. It is empty if there is no compiler.
