@@ -57,6 +57,9 @@ pub fn record(options: &Record) -> anyhow::Result<ExitCode> {
         setup.buffer_size / 1024,
         std::process::id()
     ));
+    if let Some(cost) = &setup.cost {
+        tell(cost);
+    }
     let mut journal = Journal::default();
     update_facts(&mut *process, &mut journal.facts);
     let mut recorder = Recorder {
@@ -103,7 +106,10 @@ impl Recorder<'_> {
             let entries = take_entries(&mut *self.process, self.setup.as_mut());
             self.snapshotter.note_entries(&entries);
             self.add(entries);
-            if self.snapshotter.is_epoch_full(self.history_limit()) && !is_end(stop) {
+            if stop.reason == StopReason::Executed {
+                self.add(vec![Entry::edit()]);
+                self.take_snapshot();
+            } else if self.snapshotter.is_epoch_full(self.history_limit()) && !is_end(stop) {
                 self.take_snapshot();
             }
             self.relay_warnings();
@@ -161,7 +167,8 @@ impl Recorder<'_> {
         for entry in entries {
             self.journal.push(entry);
         }
-        self.journal.trim(self.history_limit(), self.journal.entries.len().saturating_sub(count));
+        let limit = self.history_limit().saturating_sub(self.snapshotter.bytes());
+        self.journal.trim(limit, self.journal.entries.len().saturating_sub(count));
     }
 
     /// Begins an epoch at this stop, if there are epochs.

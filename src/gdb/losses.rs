@@ -80,6 +80,7 @@ fn of_doubt(doubt: Doubt) -> (&'static str, &'static str) {
         Doubt::Discarded => ("it comes from memory that the kernel was free to discard", KEEP_PRIVATE),
         Doubt::ThreadExit => ("it comes from the word that the kernel clears after a thread exits", KEEP_PRIVATE),
         Doubt::Asynchronous => ("it comes from memory that the kernel writes with no system call", KEEP_PRIVATE),
+        Doubt::Clock => ("it comes from the clock, which the vDSO reads with no system call", STOP_LATER),
         Doubt::KeptFromCores => (
             "it comes from memory that the program marked MADV_DONTDUMP, which a recording leaves out",
             "A live session has it.",

@@ -242,6 +242,8 @@ impl Tracing for FakeProcess {
             mode: None,
             notes: Vec::new(),
             has_epochs: self.has_epochs,
+            cost: None,
+            board_memory: None,
             threads: Some(vec![ThreadId(self.id)]),
         })
     }

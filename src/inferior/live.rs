@@ -259,6 +259,11 @@ impl LiveProcess {
         self.last_stop.note_stop(stop);
         self.is_in_vfork = matches!(stop.reason, StopReason::Vforked(_));
         self.collect_entries();
+        // Nothing can be replayed across an exec, so the next run starts from a snapshot of its own.
+        if stop.reason == StopReason::Executed && self.recording.as_ref().is_some_and(|setup| setup.has_epochs) {
+            self.snapshotter.note_edit();
+            self.passed.push(Entry::edit());
+        }
         self.names.extend(self.process.exited_threads().iter().map(|thread| (thread.id, thread.name.clone())));
         Ok(Some((stop, std::mem::take(&mut self.passed))))
     }

@@ -27,8 +27,16 @@ pub fn take_entries(process: &mut dyn Process, setup: Option<&mut TraceSetup>) -
 
 /// Returns how many bytes the history of a recording may take, given the size that the user has `chosen`.
 pub fn history_limit(chosen: Option<u64>, setup: Option<&TraceSetup>) -> u64 {
-    let (buffer_size, has_epochs) = setup.map_or((0, false), |setup| (setup.buffer_size, setup.has_epochs));
-    etmdb_history::limit(chosen, buffer_size, has_epochs)
+    const DEFAULT: u64 = 256 << 20;
+    /// This is enough for some billions of instructions.
+    const DEFAULT_WITH_EPOCHS: u64 = 1 << 30;
+    let default = match setup {
+        Some(TraceSetup { has_epochs: true, board_memory, .. }) => {
+            board_memory.map_or(DEFAULT_WITH_EPOCHS, |memory| DEFAULT_WITH_EPOCHS.min(memory / 4))
+        }
+        _ => DEFAULT,
+    };
+    chosen.unwrap_or(default.max(setup.map_or(0, |setup| setup.buffer_size.saturating_mul(4))))
 }
 
 /// Brings `facts` up to date. What a process that has ended can no longer say stays as it was.

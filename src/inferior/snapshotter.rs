@@ -41,10 +41,14 @@ pub struct Snapshotter {
 }
 
 impl Snapshotter {
-    /// Returns the size of the last copy, if that counts against the bound on history. The journal counts only what
-    /// each snapshot replaces of the one before.
+    /// Returns the size of the last copy, if that counts against the bound on history, as it does on a board. The
+    /// journal counts only what each snapshot replaces of the one before.
     pub fn bytes(&self) -> u64 {
-        if self.epoch_bytes.is_some() { 0 } else { self.copier.cost as u64 }
+        match (self.epoch_bytes, self.copier.budget) {
+            (None, _) => self.copier.cost as u64,
+            (Some(_), Some(_)) => self.copier.bytes(),
+            (Some(_), None) => 0,
+        }
     }
 
     /// Counts the entries of a stop.
@@ -109,6 +113,8 @@ impl Snapshotter {
     fn take(&mut self, process: &mut dyn Process, history_limit: u64) -> Entry {
         let start = Instant::now();
         let limit = usize::try_from(snapshot_limit(history_limit)).unwrap_or(usize::MAX);
+        let is_on_board = process.trace_setup().is_some_and(|setup| setup.board_memory.is_some());
+        self.copier.budget = is_on_board.then_some(history_limit);
         let (state, replaced_bytes) = self.copier.copy(process, limit);
         let outline_bytes = state.threads.len() * THREAD_BYTES + state.areas.len() * AREA_BYTES;
         let snapshot = Entry::snapshot(state, replaced_bytes + outline_bytes as u64);

@@ -24,3 +24,15 @@ pub struct UnstableMemory {
     /// What the system calls of each thread may have written while other threads ran.
     pub call_outputs: BTreeMap<ThreadId, RangeSet<u64>>,
 }
+
+impl UnstableMemory {
+    /// Adds what was unstable at another time.
+    pub fn add(&mut self, other: Self) {
+        self.unprotected.extend(other.unprotected);
+        self.volatile.extend(other.volatile);
+        self.changed_files.extend(other.changed_files);
+        for (thread, outputs) in other.call_outputs {
+            self.call_outputs.entry(thread).or_default().extend(outputs);
+        }
+    }
+}

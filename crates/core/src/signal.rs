@@ -12,6 +12,12 @@ impl Signal {
     /// SIGTRAP.
     pub const TRAP: Self = Self(5);
 
+    /// Whether it ends a process that neither handles nor ignores it.
+    pub fn is_fatal_by_default(self) -> bool {
+        use nix::sys::signal::Signal::*;
+        !matches!(self.0.try_into(), Ok(SIGCHLD | SIGCONT | SIGURG | SIGWINCH | SIGSTOP | SIGTSTP | SIGTTIN | SIGTTOU))
+    }
+
     /// Whether it is one of the signals of a crash, which by default dump a core. SIGTRAP is not counted.
     pub fn is_crash(self) -> bool {
         use nix::sys::signal::Signal::*;

@@ -6,12 +6,6 @@ use etmdb_core::ThreadId;
 
 use super::history::DropPoint;
 
-/// Returns how many bytes a live history may take: the `chosen` number, or else enough for several full buffers, and
-/// for some billions of instructions if it `has_epochs`.
-pub fn limit(chosen: Option<u64>, buffer_size: u64, has_epochs: bool) -> u64 {
-    chosen.unwrap_or(buffer_size.saturating_mul(4).max(if has_epochs { 1 << 30 } else { 256 << 20 }))
-}
-
 /// Returns the limit on one snapshot that starts no epoch, and on what such snapshots do not share, given the limit on
 /// the whole history. Together they thus take half of that at most.
 pub fn snapshot_limit(history_limit: u64) -> u64 {

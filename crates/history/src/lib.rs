@@ -34,7 +34,7 @@ mod timestamps;
 mod turns;
 mod window;
 
-pub use budget::{limit, snapshot_limit};
+pub use budget::snapshot_limit;
 pub use call_tree::{Frame, FrameId, FrameKind, Stack};
 pub use cursor::{Cursor, Direction, Path};
 pub use functions::{FunctionIndex, FunctionSegment};

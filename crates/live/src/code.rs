@@ -4,13 +4,14 @@
 //! stop before, the mappings made on the way, and the stop after.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fs::Metadata;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use etmdb_core::Address;
+use etmdb_core::{Address, ThreadId};
 use etmdb_image::{AddressSpace, Content, Image, Mapping, Module, map_file};
 
 use super::maps::{Backing, Pagemap, Pages, Region, page_size, pages};
@@ -255,7 +256,20 @@ impl Code {
         ];
         // Devices are not compared, because on overlayfs and btrfs `stat` and `maps` disagree about them.
         let (name, file) = names.iter().find_map(|n| Some((n, n.metadata().ok().filter(|f| f.ino() == inode)?)))?;
-        let stamp = (inode, file.len(), file.mtime(), file.mtime_nsec());
+        self.parse(path, name, &file)
+    }
+
+    /// Returns the ELF file that a thread has open, which is the same that a mapping of it will have.
+    pub fn open_descriptor(&mut self, thread: ThreadId, descriptor: u32) -> Option<Arc<Image>> {
+        let name = PathBuf::from(format!("/proc/{thread}/fd/{descriptor}"));
+        let (path, file) = (name.read_link().ok()?, name.metadata().ok()?);
+        // The link of a deleted file is not its path.
+        if file.nlink() > 0 { self.parse(&path, &name, &file) } else { None }
+    }
+
+    /// Returns the ELF file that the process knows as `path`, and to which `name` leads now.
+    fn parse(&mut self, path: &Path, name: &Path, file: &Metadata) -> Option<Arc<Image>> {
+        let stamp = (file.ino(), file.len(), file.mtime(), file.mtime_nsec());
         let parse = || Image::parse(path.to_owned(), map_file(name).ok()?).ok().map(Arc::new);
         self.images.entry(stamp).or_insert_with(parse).clone()
     }

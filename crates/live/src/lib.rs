@@ -23,6 +23,7 @@ mod error;
 mod exited_threads;
 mod file_version;
 mod inherited;
+mod kernel_log;
 pub mod link_map;
 mod maps;
 mod process;

@@ -55,8 +55,13 @@ pub trait ProcessInfo {
         self.areas()
     }
 
+    /// Returns the address of each breakpoint that is in its memory, with the program's own bytes.
+    fn under_breakpoints(&mut self) -> Vec<(u64, Vec<u8>)> {
+        Vec::new()
+    }
+
     /// Returns the addresses that it is known to have marked `MADV_DONTDUMP` at any time. On a board, those are the
-    /// marks that [`Self::areas`] has met.
+    /// marks that [`Self::areas`] or the log has met.
     fn kept_from_cores(&self) -> DontDumpMarks {
         DontDumpMarks::default()
     }

@@ -75,6 +75,10 @@ pub struct TraceSetup {
     pub threads: Option<Vec<ThreadId>>,
     /// Whether the kernel's work is logged, and the process pauses by itself for snapshots.
     pub has_epochs: bool,
+    /// What past values cost the process, or why there are few, in a line for the start of a recording.
+    pub cost: Option<String>,
+    /// The size of a board's memory, in bytes. The history and its snapshots must leave room there for the process.
+    pub board_memory: Option<u64>,
 }
 
 impl TraceSetup {

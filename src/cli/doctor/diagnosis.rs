@@ -36,7 +36,8 @@ impl Diagnosis {
         self.survey.fill(self.sink.as_deref())?;
         let cpus = self.survey.traceable.clone();
         let kept_to = self.survey.obstacles.is_some().then(|| cpus.clone());
-        let options = TraceOptions { sink: self.sink.clone(), cpus: kept_to, ..TraceOptions::default() };
+        let options =
+            TraceOptions { sink: self.sink.clone(), cpus: kept_to, values_off: true, ..TraceOptions::default() };
         let checker = Checker { launch: &program::launch, options, cpus };
         self.findings = checker.check_paths()?;
         self.findings.extend(Check::ON_ANY_CPU.map(|check| checker.check(check)));

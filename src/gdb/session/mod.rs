@@ -412,6 +412,11 @@ impl Session {
         let places = self.replayer.places_mut();
         places.select(live.note_disconnection(places.current()));
         places.forget_moves();
+        // As at an edit, the epoch must end here, since the log does.
+        if live.process().is_attached() && live.recording().is_some_and(|setup| setup.has_epochs) {
+            let limit = history_limit(self.settings.history_size, live.recording());
+            self.replayer.add_evidence(live.before_edit(limit), limit);
+        }
         if let Some(pause) = self.inferior.leave_unattended().map_err(refused)? {
             self.replayer.add_entry(pause);
         }

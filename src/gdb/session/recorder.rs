@@ -36,6 +36,7 @@ impl<'a> Recorder<'a> {
         let warnings = live.process_mut().take_warnings();
         let mut text: String = warnings.iter().map(|warning| format!("Warning: {warning}\n")).collect();
         text += &format!("Recording ETM trace into {}, with a buffer of {}kB.\n", setup.sink, setup.buffer_size / 1024);
+        text.extend(setup.cost.map(|cost| cost + "\n"));
         self.settings.trace = options;
         Ok(text)
     }

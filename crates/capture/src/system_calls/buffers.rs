@@ -57,8 +57,18 @@ pub struct Buffers(Vec<Buffer>);
 impl Buffers {
     /// Finds the buffers of a call that is being entered. Returns `None` if it may write anywhere.
     pub fn find(number: u64, arguments: [u64; 6], memory: &dyn ProcessMemory, page_size: u64) -> Option<Self> {
+        Self::of(&outputs(number, |index| Some(arguments[index]))?, (number, arguments), memory, page_size)
+    }
+
+    /// Does the same for these outputs of a call with a number and arguments.
+    pub fn of(
+        outputs: &[Output],
+        (number, arguments): (u64, [u64; 6]),
+        memory: &dyn ProcessMemory,
+        page_size: u64,
+    ) -> Option<Self> {
         let mut buffers = Self::default();
-        for Output { pointer, header, unit, count } in outputs(number, |index| Some(arguments[index]))? {
+        for &Output { pointer, header, unit, count } in outputs {
             let start = untagged(arguments[pointer]);
             if start == 0 {
                 continue;

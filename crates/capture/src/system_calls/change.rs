@@ -27,6 +27,8 @@ pub enum Doubt {
     Asynchronous,
     /// A recording leaves it out, because the program has marked it `MADV_DONTDUMP`.
     KeptFromCores,
+    /// It is where the kernel keeps the time for the vDSO.
+    Clock,
 }
 
 /// One change to memory.

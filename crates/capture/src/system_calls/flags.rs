@@ -12,6 +12,7 @@ pub const MAP_ANONYMOUS: u64 = 0x20;
 pub const MREMAP_DONTUNMAP: u64 = 4;
 pub const RSEQ_FLAG_UNREGISTER: u64 = 1;
 pub const MADV_FREE: u64 = 8;
+pub const MADV_DONTDUMP: u64 = 16;
 pub const PR_SVE_SET_VL: u64 = 50;
 pub const CLONE_VM: u64 = 0x100;
 pub const CLONE_PIDFD: u64 = 0x1000;

@@ -70,6 +70,11 @@ impl MemoryMap {
         }
     }
 
+    /// Notes where the heap ended before the first call.
+    pub fn set_break(&mut self, address: u64) {
+        self.program_break = Some(address);
+    }
+
     pub fn volatile(&self) -> &RangeMap<u64, Doubt> {
         &self.volatile
     }

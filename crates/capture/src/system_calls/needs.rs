@@ -1,8 +1,11 @@
 //! What a recorder must let the [`CallTracker`](super::CallTracker) see of a call, so that most calls need no stop.
 
 use std::cell::Cell;
+use std::ops::Range;
 
+use super::buffers::Buffers;
 use super::flags::{MAP_ANONYMOUS, O_ACCMODE, keeps_contents};
+use super::memory::ProcessMemory;
 use super::number;
 use super::output::{Count, Output};
 use super::outputs::outputs;
@@ -24,7 +27,7 @@ pub struct Needs {
 }
 
 impl Needs {
-    /// Returns the needs of a call, on a kernel whose `vfork` does not share memory.
+    /// Returns the needs of a call. Those of a `clone` are greater if it is a `vfork` that shares memory.
     pub fn of(number: u64, arguments: [u64; 6]) -> Self {
         let deciding = Cell::new(0);
         let argument = |index: usize| {
@@ -47,6 +50,12 @@ impl Needs {
             },
         };
         Self { deciding_arguments: deciding.get(), ..needs }
+    }
+
+    /// Returns the parts of [`Self::buffers`] that are read of a call which has returned `result`.
+    pub fn filled(&self, call: (u64, [u64; 6]), result: u64, memory: &dyn ProcessMemory) -> Vec<Range<u64>> {
+        // No direct buffer is measured in pages.
+        Buffers::of(&self.buffers, call, memory, 1).unwrap_or_default().written(result, memory)
     }
 }
 

@@ -19,6 +19,7 @@ pub const FUTEX: u64 = Sysno::futex as u64;
 pub const NANOSLEEP: u64 = Sysno::nanosleep as u64;
 pub const CLOCK_NANOSLEEP: u64 = Sysno::clock_nanosleep as u64;
 pub const SCHED_YIELD: u64 = Sysno::sched_yield as u64;
+pub const RESTART_SYSCALL: u64 = Sysno::restart_syscall as u64;
 pub const RT_SIGRETURN: u64 = Sysno::rt_sigreturn as u64;
 pub const SHMAT: u64 = Sysno::shmat as u64;
 pub const SHMDT: u64 = Sysno::shmdt as u64;

@@ -33,8 +33,9 @@ const FOLLOWED: [u64; 11] = {
 pub struct Kernel {
     /// The size of a page, in bytes.
     pub page_size: u64,
-    /// Whether the child of a `vfork` runs in its parent's memory. QEMU gives it a copy.
-    pub vfork_shares_memory: bool,
+    /// Whether it is Linux itself. There the child of a `vfork` runs in its parent's memory, and threads run during
+    /// any call of another. QEMU gives the child a copy, and runs the calls that map memory alone.
+    pub is_linux: bool,
 }
 
 /// How the changes of a call will be found.
@@ -43,6 +44,8 @@ enum Method {
     Clone(CloneRequest),
     /// Memory will be compared with this, if it could be copied.
     Comparison(Option<MemoryBefore>),
+    /// They were found as it was entered.
+    Found(Vec<Change>),
     /// They have been given out already.
     Done,
 }
@@ -55,26 +58,33 @@ struct PendingCall {
 
 /// Turns the entries to a process's system calls and their returns into [`Call`]s.
 ///
-/// It must be told of every call from the process's start. [`Needs`](super::Needs) says what memory it reads of each.
+/// It must be told how the process stands, and then of every call. [`Needs`](super::Needs) says what memory it reads
+/// of each.
 pub struct CallTracker {
     /// Whether the contents of memory are wanted. If not, memory is never compared.
     pub is_logging: bool,
+    /// Whether other threads may run during the next call, with no [`Self::note_activity`].
+    pub has_free_threads: bool,
     kernel: Kernel,
     counts: BTreeMap<ThreadId, u64>,
     pending: BTreeMap<ThreadId, PendingCall>,
+    /// The number of the call that a `restart_syscall` of each thread would go on with.
+    restartable: BTreeMap<ThreadId, u64>,
     map: MemoryMap,
     exit_words: ExitWords,
     allowance: Allowance,
 }
 
 impl CallTracker {
-    /// Returns a tracker for a process that has nothing mapped.
-    pub fn new(kernel: Kernel) -> Self {
+    /// Returns a tracker for a process that has nothing mapped. The ordinals of its calls follow these `counts`.
+    pub fn new(kernel: Kernel, counts: BTreeMap<ThreadId, u64>) -> Self {
         Self {
             is_logging: false,
+            has_free_threads: false,
             kernel,
-            counts: BTreeMap::new(),
+            counts,
             pending: BTreeMap::new(),
+            restartable: BTreeMap::new(),
             map: MemoryMap::new(kernel.page_size),
             exit_words: ExitWords::default(),
             allowance: Allowance::default(),
@@ -84,6 +94,23 @@ impl CallTracker {
     /// Notes a mapping that the process had before its first call.
     pub fn note_mapping(&mut self, range: Range<u64>, backing: Backing, is_writable: bool) {
         self.map.insert(range, backing, is_writable, &mut Vec::new());
+    }
+
+    /// Notes memory that could change at any time already before the first call.
+    pub fn note_volatile(&mut self, range: Range<u64>, doubt: Doubt) {
+        self.map.make_volatile(range, doubt, &mut Vec::new());
+    }
+
+    /// Notes where the heap ended before the first call.
+    pub fn note_break(&mut self, address: u64) {
+        self.map.set_break(address);
+    }
+
+    /// Notes a thread that is older than the first call: the call that it may be about to restart, and the word that
+    /// the kernel clears as it exits.
+    pub fn note_thread(&mut self, thread: ThreadId, last_call: u64, exit_word: Option<u64>) {
+        self.restartable.insert(thread, last_call);
+        self.exit_words.note_call(thread, number::SET_TID_ADDRESS, [exit_word.unwrap_or(0), 0, 0, 0, 0, 0]);
     }
 
     /// Notes that a thread has run or has been stopped, so the calls of the others did not take effect at their SVCs.
@@ -104,18 +131,38 @@ impl CallTracker {
         self.note_activity(thread);
         let ordinal = self.next_ordinal(thread);
         let call = Call { thread, ordinal, number, arguments, is_overlapped: false, changes: Vec::new(), result: 0 };
+        let page_size = self.kernel.page_size;
+        if number != number::RESTART_SYSCALL {
+            self.restartable.insert(thread, number);
+        }
         let method = match number {
-            number::EXIT => return Some(Call { changes: self.exit_words.exit(thread, memory, &mut self.map), ..call }),
+            number::EXIT => {
+                self.restartable.remove(&thread);
+                return Some(Call { changes: self.exit_words.exit(thread, memory, &mut self.map), ..call });
+            }
             number::EXIT_GROUP => return Some(call),
+            // Another thread may be given the same addresses before this one is seen to return.
+            number::MUNMAP if self.has_free_threads && arguments[0].is_multiple_of(page_size) => {
+                self.map.follow(number, arguments, 0, memory, None).map(Method::Found)
+            }
+            // Only sleeps and waits for a futex are restarted so, and the latter write nothing.
+            number::RESTART_SYSCALL => {
+                let is_sleep = |old: &&u64| matches!(**old, number::NANOSLEEP | number::CLOCK_NANOSLEEP);
+                let sleep = self.restartable.get(&thread).filter(is_sleep);
+                Some(Method::Table(
+                    sleep.and_then(|&old| Buffers::find(old, arguments, memory, page_size)).unwrap_or_default(),
+                ))
+            }
             _ if FOLLOWED.contains(&number) => Some(Method::Table(Buffers::default())),
             _ => match CloneRequest::read(number, arguments, memory) {
-                Some(request) if request.is_vfork() && self.kernel.vfork_shares_memory => None,
+                Some(request) if request.is_vfork() && self.kernel.is_linux => None,
                 Some(request) => Some(Method::Clone(request)),
-                None => Buffers::find(number, arguments, memory, self.kernel.page_size).map(Method::Table),
+                None => Buffers::find(number, arguments, memory, page_size).map(Method::Table),
             },
         };
         let method = method.unwrap_or_else(|| Method::Comparison(self.copy_memory(memory)));
-        self.pending.insert(thread, PendingCall { call, method });
+        self.pending
+            .insert(thread, PendingCall { call: Call { is_overlapped: self.has_free_threads, ..call }, method });
         None
     }
 
@@ -126,7 +173,8 @@ impl CallTracker {
     }
 
     fn copy_memory(&mut self, memory: &dyn ProcessMemory) -> Option<MemoryBefore> {
-        if self.is_logging { MemoryBefore::copy(&self.map, memory, &mut self.allowance) } else { None }
+        let can_compare = self.is_logging && !self.has_free_threads;
+        if can_compare { MemoryBefore::copy(&self.map, memory, &mut self.allowance) } else { None }
     }
 
     /// Notes that a new thread is about to run, though the `clone` that made it has not returned. Returns that call.
@@ -150,11 +198,18 @@ impl CallTracker {
         memory: &dyn ProcessMemory,
         file: Option<FileContents>,
     ) -> Option<Call> {
-        let PendingCall { call, method } = self.pending.remove(&thread)?;
+        let PendingCall { mut call, method } = self.pending.remove(&thread)?;
+        // No other thread has a use for what these change, but for the new one, which must find it done.
+        if self.kernel.is_linux && matches!(method, Method::Found(_) | Method::Clone(_)) {
+            call.is_overlapped = false;
+        }
+        if let Method::Found(changes) = method {
+            return Some(Call { changes, result, ..call });
+        }
         let Call { number, arguments, .. } = call;
         let mut changes = self.map.follow(number, arguments, result, memory, file).unwrap_or_default();
         match method {
-            Method::Done => return None,
+            Method::Done | Method::Found(_) => return None,
             _ if error_number(result) == libc::ENOSYS => {}
             Method::Table(buffers) => {
                 for range in buffers.written(result, memory) {
@@ -222,7 +277,7 @@ impl CallTracker {
             let outputs = match method {
                 Method::Table(buffers) => buffers.capacities().collect(),
                 Method::Comparison(_) => [EVERYWHERE].into(),
-                Method::Clone(_) | Method::Done => RangeSet::new(),
+                Method::Clone(_) | Method::Found(_) | Method::Done => RangeSet::new(),
             };
             (call, outputs)
         })

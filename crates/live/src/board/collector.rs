@@ -1,12 +1,16 @@
 //! Pairs the trace of each run with the code that it ran.
 
+use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use etmdb_capture::Entry;
+use etmdb_capture::{DontDumpMarks, EVERYWHERE, Entry, UnstableMemory};
 use etmdb_core::{Thread, ThreadId};
 use etmdb_image::AddressSpace;
 
+use super::drain::Fill;
+use super::epochs::Epochs;
 use super::guardian::Channel;
 use super::memory::ReadMemory;
 use super::observer::{Observer, TraceeEvent};
@@ -16,6 +20,7 @@ use super::trace::{
 };
 use crate::code::Code;
 use crate::exited_threads::ExitedThreads;
+use crate::kernel_log::{KernelLog, ThreadFacts};
 use crate::maps::Region;
 use crate::{Error, Result, TraceOptions, TraceSetup};
 
@@ -29,6 +34,14 @@ pub struct TraceCollector {
     /// Whether the process had a KVM guest at that look.
     has_guest: bool,
     trace: Option<CoreSightTrace>,
+    /// What is recorded for past values, if anything is.
+    pub epochs: Option<Epochs>,
+    /// How many calls and signals each thread had in the last log that has ended.
+    counts: BTreeMap<ThreadId, u64>,
+    /// The memory that was unstable in the runs before this log.
+    unstable: UnstableMemory,
+    /// The addresses that the log or a listing of memory has shown to be marked `MADV_DONTDUMP`.
+    pub kept_from_cores: DontDumpMarks,
     /// The entries that the debugger has yet to take.
     pub entries: Vec<Entry>,
     pub exited_threads: ExitedThreads,
@@ -45,6 +58,10 @@ impl TraceCollector {
             code_is_stale: true,
             has_guest: false,
             trace: None,
+            epochs: None,
+            counts: BTreeMap::new(),
+            unstable: UnstableMemory::default(),
+            kept_from_cores: DontDumpMarks::default(),
             entries: Vec::new(),
             exited_threads: ExitedThreads::default(),
             warnings: Vec::new(),
@@ -112,6 +129,37 @@ impl TraceCollector {
 
     pub fn stop(&mut self) {
         self.trace = None;
+        self.end_log();
+    }
+
+    /// Begins to log the kernel's work for the stopped process.
+    pub fn begin_log(&mut self, live_thread: ThreadId, threads: &[ThreadFacts], memory: &dyn ReadMemory) {
+        let (code, counts) = (self.code(live_thread, memory), std::mem::take(&mut self.counts));
+        self.epochs = Some(Epochs::new(KernelLog::of_running(live_thread.0, threads, &code, counts)));
+    }
+
+    /// Ends the log, if there is one. What it has logged can still be taken with the trace.
+    pub fn end_log(&mut self) {
+        if let Some(mut epochs) = self.epochs.take() {
+            self.entries.extend(epochs.log.take());
+            self.counts = epochs.log.state().counts;
+            self.unstable.add(epochs.log.unstable_memory());
+        }
+    }
+
+    /// Returns the memory that may have changed unseen in any run, if there is a log.
+    pub fn unstable_memory(&self) -> Option<UnstableMemory> {
+        let mut unstable = self.epochs.as_ref()?.log.unstable_memory();
+        unstable.add(self.unstable.clone());
+        Some(unstable)
+    }
+
+    /// Returns how long the process may go on before it must pause, if it ever must. The arguments are those of
+    /// [`DrainSchedule::time_left`](super::drain::DrainSchedule::time_left).
+    pub fn time_left(&mut self, is_busy: bool, unbroken_run: Option<Duration>) -> Option<Duration> {
+        let (trace, epochs) = (self.trace.as_ref()?, self.epochs.as_mut()?);
+        let fill = Fill { used: trace.delivered_bytes(), size: trace.buffer_size() };
+        Some(if epochs.is_log_full() { Duration::ZERO } else { epochs.drains.time_left(fill, is_busy, unbroken_run) })
     }
 
     pub fn setup(&self) -> Option<TraceSetup> {
@@ -140,6 +188,9 @@ impl TraceCollector {
             }
             trace.enable()?;
         }
+        if let Some(epochs) = &mut self.epochs {
+            epochs.drains.begin();
+        }
         Ok(())
     }
 
@@ -164,13 +215,23 @@ impl TraceCollector {
 
     fn collect(&mut self, regions: &[Region], memory: &dyn ReadMemory) {
         let Some(trace) = &mut self.trace else { return };
+        let ended = Instant::now();
         trace.disable(&mut self.code);
         if self.has_guest {
             trace.note_guest();
         }
         let code = self.code.end_run(regions, &mut |address, buffer| memory.read(address, buffer));
         self.code_is_stale = false;
-        self.entries.extend(trace.take(code, &mut self.code));
+        let mut traced = trace.take(code, &mut self.code);
+        if self.epochs.is_none() && traced.iter().flat_map(Entry::chunks).any(|chunk| !chunk.bytes.is_empty()) {
+            // No later log will say what this run has mapped.
+            self.unstable.volatile.insert(EVERYWHERE);
+        }
+        if let Some(epochs) = &mut self.epochs {
+            epochs.drains.end(traced.iter().flat_map(Entry::chunks).map(|chunk| chunk.bytes.len() as u64).sum(), ended);
+            traced = epochs.admit(traced);
+        }
+        self.entries.extend(traced);
     }
 
     fn new_affinity_guard(&self) -> AffinityGuard {
@@ -202,6 +263,7 @@ impl TraceCollector {
     /// Gives up tracing, ends each thread's history, and tells the user why.
     fn lose_trace(&mut self, threads: &[ThreadId], error: &Error) {
         self.close();
+        self.end_log();
         self.entries.extend(threads.iter().map(|&thread| Entry::Trace(end_marker(thread))));
         self.warnings.push(format!("Tracing has stopped: {error}."));
     }
@@ -276,6 +338,7 @@ impl TraceCollector {
             trace.pins.renumber(caller, self.process);
         }
         self.collect(&[], memory);
+        self.end_log();
         self.code_is_stale = true;
         // An event does not survive an exec by another thread, nor one that gains privileges.
         if let Some(request) = self.close() {
@@ -288,6 +351,11 @@ impl TraceCollector {
 impl Observer for TraceCollector {
     fn notify(&mut self, event: TraceeEvent, memory: &dyn ReadMemory) {
         match event {
+            TraceeEvent::CallEntered { .. } | TraceeEvent::CallReturned(..) | TraceeEvent::HandlerEntered(..) => {
+                if let Some(epochs) = &mut self.epochs {
+                    epochs.note(event, &mut self.code, &mut self.kept_from_cores);
+                }
+            }
             TraceeEvent::ThreadBorn { parent, thread, is_second } => {
                 self.thread_born(parent, thread, is_second, memory)
             }

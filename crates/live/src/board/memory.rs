@@ -89,6 +89,17 @@ impl Memory {
         (self.read(address, &mut bytes[..size]) == size).then(|| u32::from_le_bytes(bytes))
     }
 
+    /// Whether the program's own instruction at an address is an A64 SVC.
+    pub fn is_svc(&self, address: Address) -> bool {
+        self.read_number(address, 4).is_some_and(|opcode| opcode & 0xffe0_001f == 0xd400_0001)
+    }
+
+    /// Returns the address of each trap that is in place, with the program's own bytes.
+    pub fn under_traps(&self) -> Vec<(u64, Vec<u8>)> {
+        let planted = self.planted_in(Address(0), usize::MAX).into_iter();
+        planted.map(|(address, planted)| (address.0, planted.original)).collect()
+    }
+
     /// Writes the program's own bytes. A trap among them stays, with the new bytes under it.
     pub fn write(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
         let touched = self.planted_in(address, bytes.len());

@@ -1,12 +1,13 @@
 //! What a running process does between two stops, for whoever has to keep up with it.
 
-use etmdb_core::ThreadId;
+use etmdb_core::{Registers, Signal, ThreadId};
 use serde::{Deserialize, Serialize};
 
 use super::memory::ReadMemory;
+use crate::kernel_log::{CallEntry, CallReturn};
 
 /// Something that a running process does without a stop for the debugger. The thread concerned is stopped meanwhile.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub enum TraceeEvent {
     /// `parent` has started `thread`, which has yet to run. The parent is stopped too.
     ThreadBorn {
@@ -25,9 +26,31 @@ pub enum TraceeEvent {
     ChildBorn { parent: ThreadId, child: ThreadId },
     /// `caller` has called exec and become the main thread. The memory is that of the new program.
     Executed { caller: ThreadId, main: ThreadId },
+    /// The thread is entering a system call. This and the next two come only while calls are followed.
+    CallEntered {
+        thread: ThreadId,
+        /// Whether the process has no other thread.
+        is_alone: bool,
+        entry: CallEntry,
+    },
+    /// The thread's system call is returning.
+    CallReturned(ThreadId, CallReturn),
+    /// The thread is at the first instruction of a handler, with these registers.
+    HandlerEntered(ThreadId, Signal, Registers),
 }
 
-/// Hears of each [`TraceeEvent`] before its thread goes on.
+impl TraceeEvent {
+    /// Whether it holds all that there is to know, so that its thread may go on before it has been heard of.
+    pub fn can_wait(&self) -> bool {
+        match self {
+            Self::CallEntered { entry, .. } => !entry.is_waiting,
+            Self::CallReturned(_, call) => !call.is_waiting,
+            _ => false,
+        }
+    }
+}
+
+/// Hears of each [`TraceeEvent`] in order, and before its thread goes on unless the event can wait.
 pub trait Observer {
     fn notify(&mut self, event: TraceeEvent, memory: &dyn ReadMemory);
 }

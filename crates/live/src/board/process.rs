@@ -1,5 +1,7 @@
 //! [`Board`], which joins run control to the collection of trace.
 
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -7,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use etmdb_capture::{DontDumpMarks, Entry};
+use etmdb_capture::{DontDumpMarks, Entry, LogState, UnstableMemory, VECTOR_LENGTH};
 use etmdb_core::{
     Action, Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, StopReason,
     Thread, ThreadId,
@@ -21,13 +23,14 @@ use super::execution_state::ExecutionState;
 use super::guardian::Guardian;
 use super::memory::ReadMemory;
 use super::ptracer::{Ptracer, wrong_reply};
-use super::request::{Progress, Reply, TraceeRequest};
+use super::request::{Reply, TraceeRequest};
 use super::start_error::BoardStartError;
 use super::trace::Pmu;
+use super::tracee::Progress;
 use super::wakeup::Wakeup;
-use super::{files, start, task};
+use super::{epochs, files, start, system_registers, task};
 use crate::areas::{Listing, Selection};
-use crate::process::{Control, ProcessInfo, Tracing};
+use crate::process::{Control, EpochLength, ProcessInfo, Tracing};
 use crate::trace_options::{TraceOptions, TraceSetup};
 use crate::{Result, link_map};
 
@@ -43,8 +46,13 @@ pub struct Board {
     architecture: Architecture,
     /// Whether the debugger hears of an exec, and so asks for the registers' layout again.
     reports_events: bool,
-    /// The addresses that any listing of its memory has shown to be marked `MADV_DONTDUMP`.
-    kept_from_cores: DontDumpMarks,
+    /// The options of the recording under way.
+    options: Option<TraceOptions>,
+    /// Whether the process stands still at the end of an epoch.
+    is_between_epochs: bool,
+    /// Whether the next poll is to ask for a pause.
+    wants_pause: bool,
+    system_registers: OnceCell<BTreeMap<u32, u64>>,
 }
 
 impl Board {
@@ -84,9 +92,12 @@ impl Board {
             detached: false,
             architecture: Architecture::Arm,
             reports_events: false,
-            kept_from_cores: DontDumpMarks::default(),
+            options: None,
+            is_between_epochs: false,
+            wants_pause: false,
+            system_registers: OnceCell::new(),
         };
-        board.order(TraceeRequest::StopAll)?;
+        board.order(TraceeRequest::StopFirst)?;
         if board.ptracer.process.threads.is_empty() {
             return Err(BoardStartError::Exited(board.ptracer.process.id));
         }
@@ -95,7 +106,7 @@ impl Board {
     }
 
     fn ask(&mut self, request: TraceeRequest) -> Result<Reply> {
-        self.ptracer.ask(request, &mut self.collector)
+        self.ptracer.ask(request, &self.wakeup, &mut self.collector)
     }
 
     /// Makes a request whose reply holds nothing.
@@ -144,6 +155,68 @@ impl Board {
     fn proc_file(&self, name: &str) -> PathBuf {
         format!("/proc/{}/{name}", self.live_thread()).into()
     }
+
+    fn list_areas(&mut self, selection: Selection) -> Vec<Area> {
+        let listing = Listing::read(self.live_thread().0, selection);
+        self.collector.kept_from_cores.add(listing.kept_from_cores);
+        listing.areas
+    }
+
+    /// Begins or ends the log of the kernel's work, as the options and the program now call for.
+    fn update_log(&mut self) -> Result<()> {
+        let wants_values = |options: &TraceOptions| !options.values_off && epochs::obstacle(options).is_none();
+        let is_wanted = self.options.as_ref().is_some_and(wants_values)
+            && self.ptracer.process.state == ExecutionState::AArch64
+            && self.collector.setup().is_some();
+        if !is_wanted {
+            self.collector.end_log();
+        } else if self.collector.epochs.is_none() {
+            let Reply::ThreadFacts(threads) = self.ask(TraceeRequest::ThreadFacts)? else { return Err(wrong_reply()) };
+            self.collector.begin_log(self.live_thread(), &threads, &self.ptracer);
+        }
+        Ok(())
+    }
+
+    /// Adds to the setup of the trace what is recorded for past values.
+    fn with_values(&self, setup: TraceSetup) -> TraceSetup {
+        let has_epochs = self.collector.epochs.is_some();
+        let obstacle = self.options.as_ref().filter(|options| !options.values_off).and_then(epochs::obstacle);
+        let cost = if has_epochs { Some(epochs::COST.into()) } else { obstacle };
+        let board_memory = nix::sys::sysinfo::sysinfo().ok().map(|machine| machine.ram_total());
+        TraceSetup { has_epochs, cost, board_memory, ..setup }
+    }
+
+    /// Collects the trace up to a stop or a pause.
+    fn end_run(&mut self) {
+        self.wants_pause = false;
+        self.collector.end_run(self.live_thread(), &self.ptracer);
+        self.collector.adapt(&self.ptracer.process.threads);
+    }
+
+    fn note_exec(&mut self) -> Result<()> {
+        self.collector.kept_from_cores.note_exec();
+        if self.reports_events {
+            self.note_architecture()?;
+        }
+        self.update_log()
+    }
+
+    /// Ends an epoch at this pause, with where each thread stands, which shows any trace that is missing before it.
+    fn end_epoch(&mut self) {
+        let code = self.code();
+        for thread in self.ptracer.process.threads.clone() {
+            if let Some(pc) = self.register(thread, self.architecture.pc()) {
+                self.collector.entries.push(Entry::Stop { thread, pc: Address(pc), code: code.clone() });
+            }
+        }
+        self.is_between_epochs = true;
+    }
+
+    fn end_pause(&mut self) -> Result<()> {
+        self.is_between_epochs = false;
+        self.collector.begin_run(self.live_thread(), &self.ptracer)?;
+        self.order(TraceeRequest::EndPause)
+    }
 }
 
 impl ProcessInfo for Board {
@@ -177,13 +250,24 @@ impl ProcessInfo for Board {
     }
 
     fn areas(&mut self) -> Vec<Area> {
-        let listing = Listing::read(self.live_thread().0, Selection::Readable);
-        self.kept_from_cores.add(listing.kept_from_cores);
-        listing.areas
+        self.list_areas(Selection::Readable)
+    }
+
+    fn areas_of_any_protection(&mut self) -> Vec<Area> {
+        let (mut areas, volatile) = (self.list_areas(Selection::Mapped), self.log_state().unwrap_or_default().volatile);
+        // A file that nobody writes is as good as private.
+        for area in areas.iter_mut().filter(|area| !area.writable) {
+            area.shared &= volatile.overlaps(&(area.range.start.0..area.range.end.0));
+        }
+        areas
+    }
+
+    fn under_breakpoints(&mut self) -> Vec<(u64, Vec<u8>)> {
+        if let Ok(Reply::UnderTraps(traps)) = self.ask(TraceeRequest::UnderTraps) { traps } else { Vec::new() }
     }
 
     fn kept_from_cores(&self) -> DontDumpMarks {
-        self.kept_from_cores.clone()
+        self.collector.kept_from_cores.clone()
     }
 
     fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
@@ -242,6 +326,10 @@ impl Control for Board {
     }
 
     fn write_memory(&mut self, address: Address, bytes: &[u8]) -> Result<()> {
+        let code = self.code();
+        if let Some(epochs) = &mut self.collector.epochs {
+            epochs.log.note_writable(address.0..address.0.saturating_add(bytes.len() as u64), &code);
+        }
         self.collector.memory_written();
         self.order(TraceeRequest::WriteMemory(address.0, bytes.into()))
     }
@@ -259,29 +347,47 @@ impl Control for Board {
 
     fn resume(&mut self, actions: &[(ThreadId, Action)], others_continue: bool) -> Result<()> {
         self.collector.begin_run(self.live_thread(), &self.ptracer)?;
-        self.order(TraceeRequest::Resume { actions: actions.into(), others_continue })
+        let follows_calls = self.collector.epochs.is_some();
+        self.order(TraceeRequest::Resume { actions: actions.into(), others_continue, follows_calls })
     }
 
     fn wait(&mut self, timeout: Duration) -> Result<Option<Stop>> {
         let start = Instant::now();
+        if self.is_between_epochs {
+            self.end_pause()?;
+        }
         loop {
-            let Reply::Progress(progress) = self.ask(TraceeRequest::Poll)? else { return Err(wrong_reply()) };
-            if let Progress::Stopped(stop) = progress {
-                self.collector.end_run(self.live_thread(), &self.ptracer);
-                self.collector.adapt(&self.ptracer.process.threads);
-                if stop.reason == StopReason::Executed {
-                    self.kept_from_cores.note_exec();
-                    if self.reports_events {
-                        self.note_architecture()?;
+            let poll = TraceeRequest::Poll { wants_pause: self.wants_pause };
+            let Reply::Progress(progress) = self.ask(poll)? else { return Err(wrong_reply()) };
+            let next_poll = match progress {
+                Progress::Stopped(stop) => {
+                    self.end_run();
+                    if stop.reason == StopReason::Executed {
+                        self.note_exec()?;
                     }
+                    return Ok(Some(stop));
                 }
-                return Ok(Some(stop));
-            }
-            self.collector.drain();
-            match timeout.checked_sub(start.elapsed()) {
+                Progress::Paused { is_final } => {
+                    self.end_run();
+                    if self.collector.epochs.as_mut().is_some_and(|epochs| epochs.ends_here(is_final)) {
+                        self.end_epoch();
+                        return Ok(None);
+                    }
+                    self.end_pause()?;
+                    Some(Duration::ZERO)
+                }
+                Progress::Running { next_poll, had_event, unbroken_run } => {
+                    self.collector.drain();
+                    let left = self.collector.time_left(had_event || unbroken_run.is_some(), unbroken_run);
+                    let left = left.filter(|_| !self.wants_pause);
+                    self.wants_pause |= left == Some(Duration::ZERO);
+                    next_poll.into_iter().chain(left).min()
+                }
+            };
+            match timeout.checked_sub(start.elapsed()).map(|left| left.min(next_poll.unwrap_or(left))) {
                 None => return Ok(None),
-                Some(_) if matches!(progress, Progress::Busy) => {}
-                Some(left) => self.wakeup.sleep(self.collector.alarms(), left)?,
+                Some(Duration::ZERO) => {}
+                Some(time) => self.wakeup.sleep(self.collector.alarms(), time)?,
             }
         }
     }
@@ -305,9 +411,12 @@ impl Control for Board {
 
     fn follow_child(&mut self, child: u32) -> Result<()> {
         // This gives the parent its affinity back, and frees the sink.
-        self.collector.stop();
+        self.stop_trace();
         let result = self.order(TraceeRequest::Follow(ThreadId(child)));
+        // The child has the parent's marks.
+        let marks = self.kept_from_cores();
         self.collector = TraceCollector::new(self.ptracer.process.id, self.ptracer.channel());
+        self.collector.kept_from_cores = marks;
         result
     }
 
@@ -339,14 +448,18 @@ impl Tracing for Board {
     }
 
     fn start_trace(&mut self, options: &TraceOptions) -> Result<TraceSetup> {
-        self.collector.start(options, &self.ptracer.process.threads)
+        let setup = self.collector.start(options, &self.ptracer.process.threads)?;
+        self.options = Some(options.clone());
+        self.update_log()?;
+        Ok(self.with_values(setup))
     }
 
     fn trace_setup(&self) -> Option<TraceSetup> {
-        self.collector.setup()
+        self.collector.setup().map(|setup| self.with_values(setup))
     }
 
     fn stop_trace(&mut self) {
+        self.options = None;
         self.collector.stop();
     }
 
@@ -356,6 +469,39 @@ impl Tracing for Board {
 
     fn exited_threads(&self) -> &[Thread] {
         self.collector.exited_threads.threads()
+    }
+
+    fn begin_epoch(&mut self, length: EpochLength) {
+        if let Some(epochs) = &mut self.collector.epochs {
+            epochs.begin(length);
+        }
+    }
+
+    fn is_between_epochs(&self) -> bool {
+        self.is_between_epochs
+    }
+
+    fn take_syscalls(&mut self) -> Vec<Entry> {
+        self.collector.epochs.as_mut().map(|epochs| epochs.log.take()).unwrap_or_default()
+    }
+
+    fn log_state(&self) -> Option<LogState> {
+        self.collector.epochs.as_ref().map(|epochs| epochs.log.state())
+    }
+
+    fn system_registers(&mut self) -> BTreeMap<u32, u64> {
+        let Some(epochs) = &self.collector.epochs else { return BTreeMap::new() };
+        let mut values = self.system_registers.get_or_init(system_registers::read).clone();
+        if epochs.log.has_set_vector_length {
+            values.insert(VECTOR_LENGTH, 0);
+        } else if let Ok(Reply::VectorLength(Some(length))) = self.ask(TraceeRequest::VectorLength) {
+            values.insert(VECTOR_LENGTH, length);
+        }
+        values
+    }
+
+    fn unstable_memory(&self) -> Option<UnstableMemory> {
+        self.collector.unstable_memory()
     }
 }
 

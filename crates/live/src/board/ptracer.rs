@@ -9,6 +9,7 @@ use super::memory::ReadMemory;
 use super::observer::Observer;
 use super::request::{Reply, TraceeRequest, TraceeSummary};
 use super::tracee::Tracee;
+use super::wakeup::Wakeup;
 use crate::{Error, Result};
 
 /// Who has seized the process.
@@ -43,9 +44,9 @@ impl Ptracer {
         }
     }
 
-    pub fn ask(&mut self, request: TraceeRequest, observer: &mut dyn Observer) -> Result<Reply> {
+    pub fn ask(&mut self, request: TraceeRequest, wakeup: &Wakeup, observer: &mut dyn Observer) -> Result<Reply> {
         let (reply, process) = match &mut self.holder {
-            Holder::ThisThread(tracee) => (request.execute(tracee, observer), TraceeSummary::of(tracee)),
+            Holder::ThisThread(tracee) => (request.execute(tracee, wakeup, observer), TraceeSummary::of(tracee)),
             Holder::Guardian(guardian) => guardian.ask(request, observer)?,
         };
         self.process = process;

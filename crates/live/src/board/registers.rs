@@ -102,8 +102,7 @@ pub fn pc(thread: ThreadId, state: ExecutionState) -> nix::Result<Address> {
     if state == ExecutionState::AArch32 {
         return AArch32Registers::read(thread).map(|registers| registers.pc());
     }
-    let bytes = read_regset::<GENERAL_SIZE>(thread, Regset::General)?;
-    Ok(Address(u64::from_le_bytes(bytes.as_chunks().0[32])))
+    AArch64Registers::read(thread).map(|registers| Address(registers.pc))
 }
 
 /// Returns the architecture of a thread. Only the kernel knows whether it has pointer authentication.
@@ -116,10 +115,48 @@ pub fn architecture(thread: ThreadId, state: ExecutionState) -> Architecture {
     }
 }
 
+/// Returns the length of a thread's SVE vectors in bytes, if the core has those.
+pub fn vector_length(thread: ThreadId) -> Option<u64> {
+    let header = read_regset::<16>(thread, Regset::Sve).ok()?;
+    Some(u16::from_le_bytes([header[8], header[9]]).into())
+}
+
 /// Makes the next single step execute an instruction. A step over a system call leaves PSTATE.SS clear, so the next
 /// would trap at once; the kernel sets it again when the registers are written.
 pub fn prepare_step(thread: ThreadId, state: ExecutionState) -> nix::Result<()> {
     write_regset(thread, Regset::General, &read_set(thread, Regset::General, state)?)
+}
+
+/// The general registers of a 64-bit thread.
+#[derive(Clone, Copy)]
+pub struct AArch64Registers {
+    /// x0 to x30, and then sp.
+    pub x: [u64; 32],
+    pub pc: u64,
+    pstate: u64,
+}
+
+impl AArch64Registers {
+    pub fn read(thread: ThreadId) -> nix::Result<Self> {
+        let bytes = read_regset::<GENERAL_SIZE>(thread, Regset::General)?;
+        let word = |index: usize| u64::from_le_bytes(bytes.as_chunks().0[index]);
+        Ok(Self { x: std::array::from_fn(word), pc: word(32), pstate: word(33) })
+    }
+
+    pub fn write(&self, thread: ThreadId) -> nix::Result<()> {
+        let bytes: Vec<u8> = self.x.into_iter().chain([self.pc, self.pstate]).flat_map(u64::to_le_bytes).collect();
+        write_regset(thread, Regset::General, &bytes)
+    }
+
+    /// Returns the arguments of the system call that the thread is entering.
+    pub fn arguments(&self) -> [u64; 6] {
+        std::array::from_fn(|index| self.x[index])
+    }
+
+    /// Returns the number of that call. The kernel looks at the low half of x8 alone.
+    pub fn call_number(&self) -> u64 {
+        u64::from(self.x[8] as u32)
+    }
 }
 
 /// The general registers of a 32-bit thread.

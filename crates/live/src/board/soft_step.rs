@@ -1,4 +1,5 @@
-//! Steps a 32-bit thread where the hardware will not: always on Armv7, and through an exclusive sequence anywhere.
+//! Steps a thread where the hardware will not do: always on Armv7, through an exclusive sequence of 32-bit code, and
+//! through a system call that is to be logged.
 
 use etmdb_core::{Address, ThreadId};
 use etmdb_decode::Place;
@@ -8,7 +9,7 @@ use nix::sys::ptrace;
 
 use super::memory::{Memory, ReadMemory};
 use super::next_pc::{self, Cpsr, NextPc, ThreadState, interworking};
-use super::registers::AArch32Registers;
+use super::registers::{self, AArch32Registers};
 use super::sys::{self, Restart};
 
 /// Whether the kernel has PTRACE_SINGLESTEP. Only an arm64 kernel does.
@@ -107,6 +108,12 @@ impl SoftStep {
         Ok(Some(Self::Trap(Box::new(traps))))
     }
 
+    /// Prepares a step of a 64-bit thread that stops at both ends of a system call, if it is about to make one.
+    pub fn through_call(thread: ThreadId, memory: &Memory) -> Option<Self> {
+        let from = registers::pc(thread, memory.state).ok()?;
+        memory.is_svc(from).then_some(Self::SystemCall { from, has_entered: false })
+    }
+
     fn stop_at_once(thread: ThreadId, step: Self) -> nix::Result<Option<Self>> {
         ptrace::interrupt(sys::pid(thread))?;
         Ok(Some(step))
@@ -123,7 +130,7 @@ impl SoftStep {
         match self {
             Self::Trap(traps) => traps.undo(thread, now, memory),
             // A call that a signal has interrupted starts again.
-            Self::SystemCall { from, has_entered } => has_entered && now.is_none_or(|now| now.pc() != from),
+            Self::SystemCall { from, has_entered } => has_entered && registers::pc(thread, memory.state) != Ok(from),
             Self::Delivery { sp } => now.is_some_and(|now| now.r[13] != sp),
             Self::Idle => true,
         }

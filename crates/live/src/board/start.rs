@@ -14,6 +14,7 @@ use nix::unistd::{AccessFlags, access, gettid};
 use super::guardian::GUARDIAN_NAME;
 use super::memory::Memory;
 use super::start_error::{BoardStartError, Obstacle};
+use super::status::{status_field, status_number};
 use super::sys::{self, Restart, WaitStatus};
 use super::tracee::Tracee;
 
@@ -162,16 +163,4 @@ fn debugger_behind(tracer: ThreadId) -> ThreadId {
 
 fn has_exited(thread: ThreadId) -> bool {
     status_field(thread, "State").is_none_or(|state| state == "Z" || state == "X")
-}
-
-fn status_number(thread: ThreadId, name: &str) -> Option<u32> {
-    status_field(thread, name)?.parse().ok()
-}
-
-/// Returns the first word of a line of `/proc/TID/status`.
-fn status_field(thread: ThreadId, name: &str) -> Option<String> {
-    let status = fs::read(format!("/proc/{thread}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
-    value.split_whitespace().next().map(str::to_owned)
 }

@@ -5,6 +5,7 @@
 use std::ffi::{CString, c_uint};
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::ptr;
 
@@ -92,6 +93,9 @@ pub enum Regset {
     ThreadPointer = 0x401,
     Breakpoints = 0x402,
     Watchpoints = 0x403,
+    /// The number of the system call that the thread has entered.
+    SystemCall = 0x404,
+    Sve = 0x405,
     PointerAuthenticationMasks = 0x406,
 }
 
@@ -108,6 +112,16 @@ pub fn write_regset(thread: ThreadId, set: Regset, bytes: &[u8]) -> nix::Result<
     let mut vector = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
     // SAFETY: the kernel only reads the bytes, and writes the length.
     unsafe { ptrace(libc::PTRACE_SETREGSET, thread, set as usize, &raw mut vector as usize) }.map(drop)
+}
+
+/// Returns a thread's area of restartable sequences, which is empty if it has none. This needs Linux 5.13.
+pub fn rseq_area(thread: ThreadId) -> nix::Result<Range<u64>> {
+    const PTRACE_GET_RSEQ_CONFIGURATION: c_uint = 0x420f;
+    let mut fields = [0_u64; 3];
+    // SAFETY: the request writes no more than the size that it is given.
+    unsafe { ptrace(PTRACE_GET_RSEQ_CONFIGURATION, thread, size_of_val(&fields), &raw mut fields as usize) }?;
+    let (start, size) = (fields[0], fields[1] as u32);
+    Ok(start..start + u64::from(size))
 }
 
 /// A word that a 32-bit kernel gives through a request of its own, in place of a register set.

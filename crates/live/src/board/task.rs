@@ -3,17 +3,21 @@
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use etmdb_core::{Signal, StopReason, ThreadId};
 use nix::errno::Errno;
 use nix::sys::ptrace;
 
+use super::calls::{Calls, EnteredCall};
 use super::debug_registers::DebugRegisters;
 use super::execution_state::ExecutionState;
 use super::memory::Memory;
 use super::registers;
 use super::soft_step::SoftStep;
+use super::status::Disposition;
 use super::sys::{self, Restart};
+use super::waits::EarlierWait;
 
 /// How the debugger has told a thread to move.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,8 +32,8 @@ pub enum Motion {
 /// Where a thread is, as far as ptrace goes.
 #[derive(Clone, Copy)]
 enum PtraceState {
-    /// `waitpid` has yet to report it.
-    Running,
+    /// `waitpid` has yet to report it. It was set moving at this time.
+    Running(Instant),
     /// It is in an event stop or a system-call stop, or in one that has not been looked at yet.
     Stopped,
     /// It is in a signal-delivery stop, the only kind from which ptrace can inject a signal.
@@ -80,6 +84,16 @@ pub struct Task {
     soft_step: SoftStepState,
     /// The ptrace request by which it was last set moving.
     last_restart: Restart,
+    /// Its system calls, if they are being followed.
+    pub calls: Option<Calls>,
+    /// The signal whose handler it is being taken to, so that the start of that can be logged.
+    pub delivering: Option<Signal>,
+    /// The wait that the attach has ended, until it runs again.
+    pub earlier_wait: Option<EarlierWait>,
+    /// Whether it is kept from going on only by a pause.
+    pub is_parked: bool,
+    /// Whether it has been interrupted for a pause or a deadline, and has yet to stop for that.
+    pub is_interrupted: bool,
 }
 
 impl Task {
@@ -87,7 +101,7 @@ impl Task {
     pub fn new(id: ThreadId, motion: Motion) -> Self {
         Self {
             id,
-            state: PtraceState::Running,
+            state: PtraceState::Running(Instant::now()),
             is_resumed: motion != Motion::Held,
             motion,
             owed: VecDeque::new(),
@@ -99,6 +113,11 @@ impl Task {
             debug_registers: DebugRegisters::default(),
             soft_step: SoftStepState::None,
             last_restart: Restart::Continue,
+            calls: None,
+            delivering: None,
+            earlier_wait: None,
+            is_parked: false,
+            is_interrupted: false,
         }
     }
 
@@ -116,7 +135,30 @@ impl Task {
     }
 
     pub fn is_running(&self) -> bool {
-        matches!(self.state, PtraceState::Running)
+        matches!(self.state, PtraceState::Running(_))
+    }
+
+    /// Returns the system call that it is in, if calls are being followed.
+    pub fn call(&self) -> Option<&EnteredCall> {
+        self.calls.as_ref()?.current.as_ref()
+    }
+
+    /// Returns for how long it has been running with no stop, unless it is stopped or in a system call.
+    pub fn unbroken_run(&self) -> Option<Duration> {
+        match self.state {
+            PtraceState::Running(since) if self.call().is_none() => Some(since.elapsed()),
+            _ => None,
+        }
+    }
+
+    /// Whether it can run no instruction unseen, and its registers are known.
+    pub fn stands_still(&self) -> bool {
+        !self.is_running() || self.call().is_some_and(|call| call.registers.is_some())
+    }
+
+    /// Whether its calls are followed, and it is owed a signal that will end the process.
+    pub fn is_doomed(&self) -> bool {
+        self.calls.is_some() && self.owed.iter().any(|&signal| Disposition::of(self.id, signal) == Disposition::Fatal)
     }
 
     pub fn is_at_signal_delivery(&self) -> bool {
@@ -186,7 +228,7 @@ impl Task {
     fn stop_signal(&self) -> StopSignal {
         match self.state {
             PtraceState::SignalDelivery(signal) | PtraceState::HandlerEntry(signal) => signal,
-            PtraceState::Running | PtraceState::Stopped => StopSignal::None,
+            PtraceState::Running(_) | PtraceState::Stopped => StopSignal::None,
         }
     }
 
@@ -213,7 +255,17 @@ impl Task {
         unless_dying(self.debug_registers.update(self.id, debug_registers))?;
         let signal = self.deliver_owed_signals(process)?;
         let is_step = matches!(self.motion, Motion::Step(_));
-        if is_step && memory.state == ExecutionState::AArch32 {
+        let is_caught = |&signal: &Signal| Disposition::of(self.id, signal) == Disposition::Caught;
+        self.delivering = signal.filter(|_| self.calls.is_some()).filter(is_caught);
+        if let Some(wait) = self.earlier_wait.take()
+            && signal.as_ref().is_some_and(is_caught)
+        {
+            wait.fail(self.id);
+        }
+        if is_step && self.calls.is_some() && self.delivering.is_none() {
+            let step = SoftStep::through_call(self.id, memory);
+            self.soft_step = step.map_or(SoftStepState::None, SoftStepState::UnderWay);
+        } else if is_step && memory.state == ExecutionState::AArch32 {
             match SoftStep::begin(self.id, memory, signal.is_some()) {
                 Ok(step) => self.soft_step = step.map_or(SoftStepState::None, SoftStepState::UnderWay),
                 Err(errno) => unless_dying(Err(errno))?,
@@ -224,7 +276,9 @@ impl Task {
         }
         self.last_restart = match &self.soft_step {
             SoftStepState::UnderWay(step) => step.restart(),
-            _ if is_step => Restart::Step,
+            // A step that delivers a signal ends before the handler's first instruction.
+            _ if is_step || self.delivering.is_some() => Restart::Step,
+            _ if self.calls.is_some() => Restart::SystemCall,
             _ => Restart::Continue,
         };
         self.restart(signal)
@@ -255,7 +309,8 @@ impl Task {
     /// Lets it go on with what it was doing.
     pub fn restart(&mut self, signal: Option<Signal>) -> io::Result<()> {
         unless_dying(sys::restart(self.id, self.last_restart, signal))?;
-        self.state = PtraceState::Running;
+        self.state = PtraceState::Running(Instant::now());
+        self.is_parked = false;
         Ok(())
     }
 

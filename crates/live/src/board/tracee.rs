@@ -6,21 +6,49 @@
 //! from the new pc. A fork or an exec cannot happen again, so it is reported before anything else.
 
 use std::io;
+use std::time::{Duration, Instant};
 
-use etmdb_core::{Action, Address, Breakpoint, Signal, Stop, StopReason, ThreadId};
+use etmdb_core::{Action, Address, Breakpoint, Registers, Signal, Stop, StopReason, ThreadId, aarch64};
 use nix::sys::signal::{SIGKILL, kill};
+use serde::{Deserialize, Serialize};
 
 use super::debug_registers::DebugRegisters;
 use super::error::BoardError;
 use super::execution_state::ExecutionState;
 use super::memory::Memory;
 use super::observer::{Observer, TraceeEvent};
+use super::pause::Standstill;
+use super::registers;
 use super::relatives::{HeldParent, Relatives, detach_stopped};
 use super::stop_choice::StopChoice;
 use super::sys::{self, SignalInfo};
 use super::task::{Motion, Task, unless_dying};
 use super::waiter::{WaitState, Waiter};
+use super::waits::EarlierWait;
+use super::wakeup::Wakeup;
 use crate::Result;
+use crate::kernel_log::ThreadFacts;
+
+/// How long one poll stays with a process that keeps making system calls.
+const LINGER: Duration = Duration::from_millis(4);
+
+/// What a poll of the running process found.
+#[derive(Serialize, Deserialize)]
+pub enum Progress {
+    Stopped(Stop),
+    /// The process stands still for a pause. If that `is_final`, the program is about to end.
+    Paused {
+        is_final: bool,
+    },
+    Running {
+        /// How soon to poll again, if nothing happens before.
+        next_poll: Option<Duration>,
+        /// Whether any thread has stopped since the last poll.
+        had_event: bool,
+        /// The longest that a thread has now been running with no stop, unless all are in system calls.
+        unbroken_run: Option<Duration>,
+    },
+}
 
 /// A process that this thread has seized with ptrace.
 pub struct Tracee {
@@ -42,11 +70,15 @@ pub struct Tracee {
 impl Tracee {
     /// Takes over threads that have been seized and are running. The main thread comes first.
     pub fn new(id: ThreadId, threads: &[ThreadId], memory: Memory) -> Self {
+        let mut tasks: Vec<_> = threads.iter().map(|&thread| Task::new(thread, Motion::Held)).collect();
+        for task in tasks.iter_mut().filter(|_| memory.state == ExecutionState::AArch64) {
+            task.earlier_wait = EarlierWait::of(task.id);
+        }
         Self {
             id,
             memory,
             passed_signals: Vec::new(),
-            tasks: threads.iter().map(|&thread| Task::new(thread, Motion::Held)).collect(),
+            tasks,
             debug_registers: DebugRegisters::default(),
             stop: StopChoice::default(),
             owes_interrupt: false,
@@ -62,6 +94,39 @@ impl Tracee {
     /// Returns a thread through which `/proc` shows the process. The main one will not do once it has exited.
     pub fn live_thread(&self) -> ThreadId {
         self.threads().next().unwrap_or(self.id)
+    }
+
+    pub fn registers(&self, thread: ThreadId) -> Result<Registers> {
+        let task = self.tasks.iter().find(|task| task.id == thread);
+        if let Some(saved) = task.and_then(|task| task.call()?.registers.clone()) {
+            return Ok(saved);
+        }
+        let mut registers = registers::read(thread, self.memory.state)?;
+        // The pc is past the call, but the first register still holds its argument.
+        if task.is_some_and(|task| task.in_vfork) || self.relatives.is_in_vfork(thread) {
+            registers.forget(aarch64::x(0));
+        }
+        Ok(registers)
+    }
+
+    /// Returns what a log that begins now must know of each thread.
+    pub fn thread_facts(&self) -> Vec<ThreadFacts> {
+        let facts = |id| {
+            let registers = self.registers(id).ok()?;
+            let (last_call, thread_pointer) = (registers.get_u64(aarch64::x(8))?, registers.get_u64(aarch64::TPIDR)?);
+            Some(ThreadFacts { id, last_call, thread_pointer, rseq: sys::rseq_area(id).ok() })
+        };
+        self.threads().filter_map(facts).collect()
+    }
+
+    /// Sets whether system calls and the starts of handlers are reported, and pauses are possible.
+    pub fn follow_calls(&mut self, is_wanted: bool) {
+        if self.waits.follows_calls != is_wanted {
+            self.waits.follows_calls = is_wanted;
+            for task in &mut self.tasks {
+                task.calls = self.waits.new_calls(&self.memory);
+            }
+        }
     }
 
     pub fn signal_info(&self, thread: ThreadId) -> Result<SignalInfo> {
@@ -159,13 +224,44 @@ impl Tracee {
         }
     }
 
-    /// Handles one event of the running process, and returns whether there was one.
-    pub fn poll(&mut self, observer: &mut dyn Observer) -> io::Result<bool> {
-        self.waiter(observer).poll()
+    /// Handles the next event of the running process, and for a moment those after it if they are system calls.
+    pub fn poll(&mut self, wants_pause: bool, wakeup: &Wakeup, observer: &mut dyn Observer) -> io::Result<Progress> {
+        if wants_pause && self.waits.follows_calls {
+            self.waits.pause.request();
+        }
+        let (start, call_stops, mut had_event) = (Instant::now(), self.waits.call_stops, false);
+        loop {
+            let has_event = self.waiter(observer).poll()?;
+            had_event |= has_event;
+            if let Some(stop) = self.conclude(observer)? {
+                return Ok(Progress::Stopped(stop));
+            }
+            let linger = LINGER.checked_sub(start.elapsed()).filter(|_| self.waits.call_stops != call_stops);
+            if has_event && linger.is_some() {
+                continue;
+            }
+            let next_poll = match self.waiter(observer).keep_time()? {
+                Standstill::Reached { is_final } => return Ok(Progress::Paused { is_final }),
+                Standstill::Pending(next_look) if !has_event => next_look,
+                _ => Some(Duration::ZERO),
+            };
+            match linger {
+                Some(left) => wakeup.sleep(Vec::new(), left.min(next_poll.unwrap_or(left)))?,
+                None => {
+                    let unbroken_run = self.tasks.iter().filter_map(Task::unbroken_run).max();
+                    return Ok(Progress::Running { next_poll, had_event, unbroken_run });
+                }
+            }
+        }
+    }
+
+    /// Lets the process go on from a pause.
+    pub fn end_pause(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
+        self.waiter(observer).end_pause()
     }
 
     /// Stops every thread if the run is over, and returns the stop to report.
-    pub fn conclude(&mut self, observer: &mut dyn Observer) -> io::Result<Option<Stop>> {
+    fn conclude(&mut self, observer: &mut dyn Observer) -> io::Result<Option<Stop>> {
         let is_due = |task: &Task| task.vfork_child.is_some() || task.has_event_due();
         if self.stop.is_made() || self.tasks.iter().any(is_due) || self.all_held() {
             self.stop_all(observer)?;
@@ -214,6 +310,15 @@ impl Tracee {
         self.waiter(observer).stop_all()
     }
 
+    /// Makes the first stop of a process that has been seized, and undoes what that does to its waits.
+    pub fn stop_first(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
+        self.stop_all(observer)?;
+        for task in &mut self.tasks {
+            task.earlier_wait = task.earlier_wait.filter(|wait| wait.restart(task.id));
+        }
+        Ok(())
+    }
+
     pub fn detach(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
         // Whatever fails, the program must get its own code back.
         let stopped = self.report_children(false, observer);
@@ -237,9 +342,16 @@ impl Tracee {
     }
 
     fn run_all(&mut self, observer: &mut dyn Observer) -> io::Result<()> {
+        if self.tasks.iter().any(|task| task.is_resumed && task.is_doomed()) {
+            self.waits.pause.request_final();
+        }
         for task in self.tasks.iter_mut().filter(|task| task.is_resumed) {
             observer.notify(TraceeEvent::ThreadRuns(task.id), &self.memory);
-            task.run(self.id, &self.debug_registers, &mut self.memory)?;
+            if self.waits.pause.is_wanted() {
+                task.is_parked = true;
+            } else {
+                task.run(self.id, &self.debug_registers, &mut self.memory)?;
+            }
         }
         Ok(())
     }
@@ -261,11 +373,6 @@ impl Tracee {
             task.owes_step = false;
         }
         self.relatives.release_children(|_| true, &mut self.tasks, &self.memory).and(self.stop_all(observer))
-    }
-
-    /// Whether the thread is inside a vfork, whose result it does not have yet.
-    pub fn is_in_vfork(&self, thread: ThreadId) -> bool {
-        self.tasks.iter().any(|task| task.id == thread && task.in_vfork) || self.relatives.is_in_vfork(thread)
     }
 
     /// Lets a child go, or kills it. The parent of a vfork has to wait for the end of their shared memory anyway.

@@ -22,8 +22,10 @@ pub fn own_trap(task: &Task, info: &SignalInfo, memory: &Memory) -> Option<StopR
             (task.motion == Motion::Continue && memory.had_step_trap(pc()?)).then_some(StopReason::Stepped)
         }
         libc::TRAP_HWBKPT => task.debug_registers.hit(pc()?, info.address()),
-        _ => (matches!(task.motion, Motion::Step(_)) && (is_system_call_step(info) || is_handler_entry(info)))
-            .then_some(StopReason::Stepped),
+        _ => {
+            let is_stepping = matches!(task.motion, Motion::Step(_)) || task.delivering.is_some();
+            (is_stepping && (is_system_call_step(info) || is_handler_entry(info))).then_some(StopReason::Stepped)
+        }
     }
 }
 

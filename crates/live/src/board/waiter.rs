@@ -4,14 +4,19 @@
 //! event. Which stop the debugger then hears of is for `tracee` to decide.
 
 use std::io;
+use std::time::{Duration, Instant};
 
 use etmdb_core::{Signal, StopReason, ThreadId};
 use nix::sys::ptrace;
 
+use super::calls::{CallStop, Calls};
 use super::debug_registers::DebugRegisters;
+use super::execution_state::ExecutionState;
 use super::fork::{self, HeldChild};
 use super::memory::Memory;
 use super::observer::{Observer, TraceeEvent};
+use super::pause::{Pause, Standstill};
+use super::registers;
 use super::relatives::Relatives;
 use super::stop_choice::StopChoice;
 use super::sys::{self, Restart, SignalInfo, WaitStatus};
@@ -26,12 +31,25 @@ pub struct WaitState {
     newborn_motion: Motion,
     /// Whether every thread is being brought to a stop.
     stopping: bool,
+    pub pause: Pause,
+    /// Whether the system calls of 64-bit threads are followed.
+    pub follows_calls: bool,
+    /// How many stops at system calls there have been.
+    pub call_stops: u64,
     end: Option<StopReason>,
 }
 
 impl Default for WaitState {
     fn default() -> Self {
-        Self { early_stops: Vec::new(), newborn_motion: Motion::Held, stopping: false, end: None }
+        Self {
+            early_stops: Vec::new(),
+            newborn_motion: Motion::Held,
+            stopping: false,
+            pause: Pause::None,
+            follows_calls: false,
+            call_stops: 0,
+            end: None,
+        }
     }
 }
 
@@ -39,6 +57,11 @@ impl WaitState {
     /// Notes that a run begins, in which new threads are to move in this way.
     pub fn begin_run(&mut self, newborn_motion: Motion) {
         self.newborn_motion = newborn_motion;
+    }
+
+    /// Returns what follows the calls of a new thread, if anything is to.
+    pub fn new_calls(&self, memory: &Memory) -> Option<Calls> {
+        (self.follows_calls && memory.state == ExecutionState::AArch64).then(Calls::default)
     }
 
     /// Returns how the process ended, if it has.
@@ -85,9 +108,45 @@ impl Waiter<'_> {
         for task in self.tasks.iter().filter(|task| task.is_running()) {
             task.interrupt()?;
         }
+        self.end_pause()?;
         self.wait_for_all()?;
         self.finish_vforks()?;
         self.state.stopping = false;
+        Ok(())
+    }
+
+    /// Does what is due at this time: takes a pause further, and ends the restarted waits whose time is up.
+    pub fn keep_time(&mut self) -> io::Result<Standstill> {
+        let mut next_look = match self.state.pause.advance(self.tasks)? {
+            Standstill::Pending(next_look) => next_look,
+            Standstill::GivenUp => self.end_pause().map(|()| None)?,
+            reached => return Ok(reached),
+        };
+        for task in self.tasks.iter_mut().filter(|task| task.is_running() && !task.is_interrupted) {
+            let Some(deadline) = task.calls.as_ref().and_then(Calls::deadline) else { continue };
+            match deadline.saturating_duration_since(Instant::now()) {
+                Duration::ZERO => {
+                    task.interrupt()?;
+                    task.is_interrupted = true;
+                }
+                left => next_look = Some(next_look.map_or(left, |other| other.min(left))),
+            }
+        }
+        Ok(Standstill::Pending(next_look))
+    }
+
+    /// Lets the threads go on that a pause has parked.
+    pub fn end_pause(&mut self) -> io::Result<()> {
+        if self.state.pause.is_wanted() {
+            self.state.pause = Pause::None;
+        }
+        for index in 0..self.tasks.len() {
+            match std::mem::take(&mut self.tasks[index].is_parked) {
+                true if self.tasks[index].call().is_some() => self.leave_system_call(index)?,
+                true => self.carry_on(index)?,
+                false => {}
+            }
+        }
         Ok(())
     }
 
@@ -111,6 +170,7 @@ impl Waiter<'_> {
             self.tasks[index].note_stopped();
             if !is_in_system_call(status) {
                 self.tasks[index].end_soft_step(self.memory);
+                self.tasks[index].is_interrupted = false;
             }
         }
         match (status, index) {
@@ -163,7 +223,37 @@ impl Waiter<'_> {
     }
 
     fn at_system_call(&mut self, index: usize) -> io::Result<()> {
-        self.tasks[index].note_system_call_stop()?;
+        let is_alone = self.tasks.len() == 1;
+        let task = &mut self.tasks[index];
+        task.note_system_call_stop()?;
+        let Some(calls) = &mut task.calls else { return self.leave_system_call(index) };
+        self.state.call_stops += 1;
+        let stop = CallStop {
+            process: self.id,
+            thread: task.id,
+            memory: self.memory,
+            is_alone,
+            is_interrupted: task.is_interrupted,
+        };
+        match calls.note_stop(&stop) {
+            Ok(Some(event)) => self.observer.notify(event, self.memory),
+            other => unless_dying(other.map(drop))?,
+        }
+        match task.call() {
+            Some(call) if call.is_final && !self.state.stopping => {
+                self.state.pause.request_final();
+                task.is_parked = true;
+                return Ok(());
+            }
+            Some(_) => {}
+            // It is parked only outside the call, where its registers are its own.
+            None => {
+                task.is_interrupted = self.state.pause.is_wanted();
+                if task.is_interrupted {
+                    task.interrupt()?;
+                }
+            }
+        }
         self.leave_system_call(index)
     }
 
@@ -171,6 +261,9 @@ impl Waiter<'_> {
     fn carry_on(&mut self, index: usize) -> io::Result<()> {
         let task = &mut self.tasks[index];
         if self.state.stopping || task.motion == Motion::Held {
+            return Ok(());
+        } else if self.state.pause.is_wanted() {
+            task.is_parked = true;
             return Ok(());
         }
         task.run(self.id, self.debug_registers, self.memory)
@@ -209,7 +302,15 @@ impl Waiter<'_> {
         let Ok(info) = SignalInfo::of(task.id) else { return task.restart(None) };
         task.note_signal_stop(traps::is_handler_entry(&info));
 
-        let reason = match traps::own_trap(task, &info, self.memory) {
+        let trap = traps::own_trap(task, &info, self.memory);
+        if let Some(signal) = task.delivering.take()
+            && traps::is_handler_entry(&info)
+            && let (Some(calls), Ok(registers)) = (&mut task.calls, registers::read(task.id, self.memory.state))
+        {
+            calls.note_handler();
+            self.observer.notify(TraceeEvent::HandlerEntered(task.id, signal, registers), self.memory);
+        }
+        let reason = match trap {
             Some(StopReason::Stepped) => return self.stepped(index),
             Some(reason) => reason,
             None => {
@@ -218,6 +319,9 @@ impl Waiter<'_> {
                 if was_raised || task.motion == Motion::Continue && self.passed_signals.contains(&signal) {
                     task.owed.push_front(signal);
                     self.observer.notify(TraceeEvent::SignalArrives(task.id), self.memory);
+                    if task.is_doomed() && !self.state.stopping {
+                        self.state.pause.request_final();
+                    }
                     return self.carry_on(index);
                 }
                 task.note_program_signal(signal);
@@ -247,12 +351,18 @@ impl Waiter<'_> {
         let Some((_, status)) = first_stop else { return self.leave_system_call(parent) };
         if std::fs::exists(format!("/proc/{}/task/{child}", self.id)).unwrap_or(false) {
             let is_second = self.tasks.len() == 1;
+            let Task { id, calls, .. } = &mut self.tasks[parent];
+            if let Some(event) = calls.as_mut().and_then(|calls| calls.note_birth(*id, child, self.memory)) {
+                self.observer.notify(event, self.memory);
+            }
             self.observer.notify(
                 TraceeEvent::ThreadBorn { parent: self.tasks[parent].id, thread: child, is_second },
                 self.memory,
             );
             self.observer.notify(TraceeEvent::ThreadRuns(child), self.memory);
-            self.tasks.push(Task::new(child, self.state.newborn_motion.clone()));
+            let mut task = Task::new(child, self.state.newborn_motion.clone());
+            task.calls = self.state.new_calls(self.memory);
+            self.tasks.push(task);
             self.handle(child, status)?;
             return self.leave_system_call(parent);
         }
@@ -318,6 +428,8 @@ impl Waiter<'_> {
         *self.tasks = vec![Task::after_exec(self.id, old)];
         *self.debug_registers = DebugRegisters::default();
         *self.memory = Memory::open(self.id)?;
+        self.tasks[0].calls = self.state.new_calls(self.memory);
+        self.state.pause = Pause::None;
         self.stop.note_exec(self.id);
         self.observer.notify(TraceeEvent::Executed { caller, main: self.id }, self.memory);
         self.stop_after_call(0, StopReason::Executed)

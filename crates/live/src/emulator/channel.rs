@@ -13,6 +13,8 @@ use memmap2::MmapRaw;
 use nix::sys::mman::ProtFlags;
 use rustix::thread::futex::{self, Flags};
 
+use crate::kernel_log::{CallEntry, CallReturn};
+
 macro_rules! layout {
     ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)*) => {
         $($(#[$doc])* pub const $name: $type = $value;)*
@@ -57,29 +59,6 @@ pub enum AccessKind {
     Store,
     /// It may write any part of the range, or none.
     PossibleStore,
-}
-
-/// The entry to a system call.
-#[derive(Debug)]
-pub struct CallEntry {
-    /// Whether the program stays there until this event has been dealt with.
-    pub is_waiting: bool,
-    /// The address in QEMU of the program's address zero.
-    pub guest_base: u64,
-    pub number: u64,
-    pub arguments: [u64; 6],
-}
-
-/// The return from a system call.
-#[derive(Debug)]
-pub struct CallReturn {
-    pub number: u64,
-    pub arguments: [u64; 6],
-    pub result: u64,
-    /// The call's buffers, by their addresses.
-    pub copies: Vec<(u64, Vec<u8>)>,
-    /// Whether the program stays there until this event has been dealt with.
-    pub is_waiting: bool,
 }
 
 /// The error for a ring that held something that the plugin never writes. It has no size, for the hot loop's sake.

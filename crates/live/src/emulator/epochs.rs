@@ -15,17 +15,6 @@ use crate::process::EpochLength;
 
 /// The most bytes of system calls that wait to be taken.
 const CALL_BYTES: u64 = 16 << 20;
-/// The signals that end no process.
-const HARMLESS: [i32; 8] = [
-    libc::SIGCHLD,
-    libc::SIGCONT,
-    libc::SIGURG,
-    libc::SIGWINCH,
-    libc::SIGSTOP,
-    libc::SIGTSTP,
-    libc::SIGTTIN,
-    libc::SIGTTOU,
-];
 
 /// The epoch under way.
 struct Epoch {
@@ -111,7 +100,7 @@ impl Epochs {
             return Ok(false);
         }
         if let Some(signal) = signal {
-            return Ok(!HARMLESS.contains(&signal.0) && !channel.is_handled(signal));
+            return Ok(signal.is_fatal_by_default() && !channel.is_handled(signal));
         }
         let call = core.get(aarch64::x(8));
         if call != number::EXIT_GROUP && call != number::EXIT {

@@ -3,17 +3,13 @@
 //! [`Emulator`] starts `qemu` with our plugin. The `scheduler` controls the threads through QEMU's `stub`, and passes
 //! the plugin's events from the `channel` to the `recorder`, which drives the `model`.
 
-mod call_memory;
 mod channel;
 mod code;
 mod epochs;
 mod error;
-mod file_copies;
 mod guest;
 mod host;
-mod kernel_log;
 mod link;
-mod mapped_files;
 mod mappings;
 mod memory;
 mod model;
@@ -33,7 +29,6 @@ mod stub;
 mod system_registers;
 mod target;
 mod thread_names;
-mod unstable;
 mod watchpoints;
 
 pub use self::error::EmulatorError;

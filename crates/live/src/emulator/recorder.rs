@@ -15,11 +15,11 @@ use nix::sys::mman::ProtFlags;
 
 use super::channel::{CorruptRing, HELPER_PAGE, PluginEvent};
 use super::code::GuestCode;
-use super::kernel_log::KernelLog;
 use super::mappings::Mappings;
 use super::model::{Block, Exception, Flow, Model, ModelOptions};
 use super::thread_names::ThreadNames;
 use super::watchpoints::Watchpoints;
+use crate::kernel_log::KernelLog;
 
 /// A block that QEMU has translated.
 struct Translation {
@@ -68,7 +68,7 @@ pub struct Recorder {
 impl Recorder {
     pub fn new(pid: u32, program: String, code: GuestCode, auxv: Auxv<'_>, watchpoints: Watchpoints) -> Self {
         Self {
-            kernel: KernelLog::new(pid, code.files().modules(), auxv),
+            kernel: KernelLog::of_emulated(pid, code.files().modules(), auxv),
             code,
             translations: Vec::new(),
             isas: HashMap::new(),

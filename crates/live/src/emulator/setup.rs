@@ -55,6 +55,8 @@ pub fn plan(
         notes,
         threads: None,
         has_epochs,
+        cost: None,
+        board_memory: None,
     };
     Ok((options, setup))
 }

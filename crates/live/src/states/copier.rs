@@ -69,9 +69,23 @@ pub struct Copier {
     baseline: Option<Baseline>,
     /// How many bytes the last copy had to read, with a share of those that it could pass over.
     pub cost: usize,
+    /// The most that its copies may take while there is a log, if that is bounded: the one that it makes, and the two
+    /// before. Pages beyond that are unknown, unless they are at the top of a stack.
+    pub budget: Option<u64>,
+    /// How many bytes the last copy has that the one before lacks, unless it was the first.
+    new_bytes: u64,
 }
 
 impl Copier {
+    /// Returns how much memory the last copy takes, and the next is likely to add.
+    pub fn bytes(&self) -> u64 {
+        self.stored_bytes() + self.new_bytes
+    }
+
+    fn stored_bytes(&self) -> u64 {
+        self.last.as_ref().map_or(0, |last| (last.pages.len() * PAGE) as u64)
+    }
+
     /// Copies the process. Also returns how many bytes of the last copy this one does not share.
     ///
     /// If there is no log of the kernel's work, it copies at most `limit` bytes, the stacks first.
@@ -82,6 +96,8 @@ impl Copier {
             backdrops.insert(addresses(area), Backdrop::Zero);
         }
         let is_first = self.last.is_none();
+        let budget = self.budget.filter(|_| state.log.is_some());
+        let room = budget.map_or(u64::MAX, |budget| budget.saturating_sub(self.bytes()).min(budget / 2));
         let last = self.last.take().unwrap_or_default();
         let (memory, baseline) = (ProcessMemory::open(process, &state), self.baseline.take());
         let (mut wanted, mut unchanged) = (RangeSet::new(), RangeSet::new());
@@ -107,7 +123,8 @@ impl Copier {
         }
         self.cost = usize::try_from(size(&wanted) + size(&unchanged) / PASSED_PER_READ).unwrap_or(usize::MAX);
 
-        let mut updates = Updates::new(unchanged.gaps(&EVERYWHERE).flat_map(|gap| last.pages.range(gap)));
+        let old = unchanged.gaps(&EVERYWHERE).flat_map(|gap| last.pages.range(gap));
+        let mut updates = Updates::new(old, room, tops_of_stacks(&state));
         if let Some(memory) = memory {
             let mut buffer = vec![0; BATCH];
             for range in wanted {
@@ -119,6 +136,7 @@ impl Copier {
         if !is_first {
             let mut changed = differences(&last.backdrops, &backdrops);
             changed.extend(updates.iter().map(|&(start, _)| start..start + PAGE as u64));
+            self.new_bytes = (updates.iter().filter(|(_, page)| page.is_some()).count() * PAGE) as u64;
             state.changed = Some(changed);
             state.unwritten = unchanged;
         }
@@ -176,6 +194,13 @@ fn first_own_pages(state: &ProcessState, limit: usize, backdrops: &mut RangeMap<
     wanted
 }
 
+/// Returns the memory around each thread's stack pointer.
+fn tops_of_stacks(state: &ProcessState) -> RangeSet<u64> {
+    const REACH: u64 = 64 << 10;
+    let pointers = state.threads.values().filter_map(|registers| registers.get_u64(SP));
+    pointers.map(|sp| sp.saturating_sub(PAGE as u64)..sp.saturating_add(REACH)).collect()
+}
+
 /// Takes out of a baseline the pages that a device may be writing, which their protection does not show.
 fn without_direct_io(mut baseline: Baseline, log: &LogState) -> Baseline {
     let outputs = log.calls_in_progress.values().flat_map(RangeSet::iter);
@@ -211,14 +236,18 @@ struct Updates<'a, I: Iterator<Item = (&'a u64, &'a Page)>> {
     /// Each page to store, or to stop storing.
     list: Vec<(u64, Option<Page>)>,
     replaced_bytes: u64,
+    /// How many more bytes may be stored.
+    room: u64,
+    /// The pages that are stored even if there is no room.
+    essential: RangeSet<u64>,
 }
 
 impl<'a, I: Iterator<Item = (&'a u64, &'a Page)>> Updates<'a, I> {
-    fn new(old: I) -> Self {
-        Self { old: old.peekable(), list: Vec::new(), replaced_bytes: 0 }
+    fn new(old: I, room: u64, essential: RangeSet<u64>) -> Self {
+        Self { old: old.peekable(), list: Vec::new(), replaced_bytes: 0, room, essential }
     }
 
-    /// Reads a range and compares it. What cannot be read loses its backdrop.
+    /// Reads a range and compares it. What cannot be read or stored loses its backdrop.
     fn read(
         &mut self,
         Range { mut start, end }: Range<u64>,
@@ -235,21 +264,28 @@ impl<'a, I: Iterator<Item = (&'a u64, &'a Page)>> Updates<'a, I> {
             }
             for bytes in buffer[..length].as_chunks().0 {
                 let is_blank = *bytes == ZEROS && backdrops.get(&start) == Some(&Backdrop::Zero);
-                if !is_blank {
-                    self.keep(start, bytes);
+                if !is_blank && !self.keep(start, bytes) {
+                    backdrops.remove(start..start + PAGE as u64);
                 }
                 start += PAGE as u64;
             }
         }
     }
 
-    /// Notes a page that must be stored. The stored pages that are passed on the way to it are no longer needed.
-    fn keep(&mut self, start: u64, bytes: &[u8; PAGE]) {
+    /// Notes a page that must be stored, and returns whether there is room. The stored pages that are passed on the way
+    /// to it are no longer needed.
+    fn keep(&mut self, start: u64, bytes: &[u8; PAGE]) -> bool {
         self.drop_before(start);
         let old = self.old.next_if(|&(&address, _)| address == start);
-        if old.is_none_or(|(_, page)| **page != *bytes) {
-            self.push(start, Some(Arc::new(*bytes)), old.is_some());
+        if old.is_some_and(|(_, page)| **page == *bytes) {
+            return true;
         }
+        let has_room = self.room >= PAGE as u64 || self.essential.contains(&start);
+        self.room = self.room.saturating_sub(PAGE as u64);
+        if has_room || old.is_some() {
+            self.push(start, has_room.then(|| Arc::new(*bytes)), old.is_some());
+        }
+        has_room
     }
 
     fn drop_before(&mut self, end: u64) {

@@ -36,9 +36,11 @@ pub enum ToGuardian {
 
 /// A message from the guardian, while it carries out a request.
 #[derive(Serialize, Deserialize)]
-pub enum FromGuardian {
-    Event(TraceeEvent),
-    Answer(Result<Reply, Failure>, TraceeSummary),
+pub struct FromGuardian {
+    /// The events since its last message.
+    pub events: Vec<TraceeEvent>,
+    /// The request's result, and what the process is like now. Without that, the last event's thread is waiting.
+    pub answer: Option<(Result<Reply, Failure>, TraceeSummary)>,
 }
 
 /// An [`Error`] in a form that can be sent.

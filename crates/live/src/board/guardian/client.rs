@@ -51,9 +51,12 @@ impl Guardian {
         let gone = |_| BoardError::GuardianEnded;
         self.channel.send(&ToGuardian::Request(request)).map_err(gone)?;
         loop {
-            match self.channel.receive().map_err(gone)? {
-                FromGuardian::Event(event) => observer.notify(event, &self.channel),
-                FromGuardian::Answer(reply, process) => return Ok((reply.map_err(Error::from), process)),
+            let FromGuardian { events, answer } = self.channel.receive().map_err(gone)?;
+            for event in events {
+                observer.notify(event, &self.channel);
+            }
+            if let Some((reply, process)) = answer {
+                return Ok((reply.map_err(Error::from), process));
             }
             self.channel.send(&ToGuardian::EventHandled).map_err(gone)?;
         }

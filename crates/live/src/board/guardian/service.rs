@@ -1,9 +1,9 @@
 //! What the guardian process runs.
 
 use std::ffi::CString;
-use std::io;
 use std::os::fd::AsFd;
 use std::rc::Rc;
+use std::{io, mem};
 
 use etmdb_core::Address;
 use nix::sys::prctl;
@@ -18,6 +18,7 @@ use crate::board::request::{TraceeRequest, TraceeSummary};
 use crate::board::start;
 use crate::board::trace::AffinityGuard;
 use crate::board::tracee::Tracee;
+use crate::board::wakeup::Wakeup;
 
 /// Seizes the process that etmdb names on standard input, and does as etmdb asks until that input ends.
 pub fn guard() -> io::Result<()> {
@@ -29,13 +30,15 @@ pub fn guard() -> io::Result<()> {
     blocked.thread_set_mask()?;
     signal_hook::low_level::pipe::register(libc::SIGCHLD, io::stdout().as_fd().try_clone_to_owned()?)?;
 
+    let (wakeup, _) = Wakeup::new()?;
     let channel = Channel(Rc::new(io::stdin().as_fd().try_clone_to_owned()?.into()));
     let pid = channel.receive()?;
     // After a refusal etmdb tries by itself, and so finds the reason.
     let tracee =
         if start::is_thread_of(pid, std::os::unix::process::parent_id()) { None } else { start::attach(pid).ok() };
     let Some(tracee) = tracee else { return channel.send(&None::<TraceeSummary>) };
-    let mut service = Service { tracee, etmdb: EtmdbLink { channel, pins: AffinityGuard::default() } };
+    let mut service =
+        Service { tracee, wakeup, etmdb: EtmdbLink { channel, pins: AffinityGuard::default(), events: Vec::new() } };
     // The only failure is that etmdb has gone.
     let _ = service.run();
     Ok(())
@@ -44,6 +47,7 @@ pub fn guard() -> io::Result<()> {
 /// The guardian's state. Dropping it lets the process go.
 struct Service {
     tracee: Tracee,
+    wakeup: Wakeup,
     etmdb: EtmdbLink,
 }
 
@@ -51,8 +55,9 @@ impl Service {
     fn run(&mut self) -> io::Result<()> {
         self.etmdb.channel.send(&Some(TraceeSummary::of(&self.tracee)))?;
         while let Some(request) = self.etmdb.next_request(&self.tracee.memory)? {
-            let reply = request.execute(&mut self.tracee, &mut self.etmdb).map_err(Failure::from);
-            self.etmdb.channel.send(&FromGuardian::Answer(reply, TraceeSummary::of(&self.tracee)))?;
+            let reply = request.execute(&mut self.tracee, &self.wakeup, &mut self.etmdb).map_err(Failure::from);
+            let (events, answer) = (mem::take(&mut self.etmdb.events), Some((reply, TraceeSummary::of(&self.tracee))));
+            self.etmdb.channel.send(&FromGuardian { events, answer })?;
         }
         Ok(())
     }
@@ -75,6 +80,8 @@ struct EtmdbLink {
     channel: Channel,
     /// A copy of etmdb's pins, which is kept up as threads come and go.
     pins: AffinityGuard,
+    /// The events that wait for the next message.
+    events: Vec<TraceeEvent>,
 }
 
 impl EtmdbLink {
@@ -106,10 +113,12 @@ impl Observer for EtmdbLink {
                 self.pins.release(child);
             }
             TraceeEvent::Executed { caller, main } => self.pins.renumber(caller, main),
-            TraceeEvent::ThreadRuns(_) | TraceeEvent::SignalArrives(_) => {}
+            _ => {}
         }
+        let can_wait = event.can_wait();
+        self.events.push(event);
         // If etmdb has gone, the request is finished without it.
-        if self.channel.send(&FromGuardian::Event(event)).is_ok() {
+        if !can_wait && self.channel.send(&FromGuardian { events: mem::take(&mut self.events), answer: None }).is_ok() {
             let _ = self.next_request(memory);
         }
     }

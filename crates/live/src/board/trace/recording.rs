@@ -97,11 +97,23 @@ impl CoreSightTrace {
             mode: Some(self.request.describe_mode()),
             notes,
             has_epochs: false,
+            cost: None,
+            board_memory: None,
             threads: match self.request.sharing {
                 Sharing::OneThread => self.mode.only_thread().map(|thread| vec![thread]),
                 _ => None,
             },
         }
+    }
+
+    /// Returns how many bytes a buffer holds.
+    pub fn buffer_size(&self) -> u64 {
+        self.request.effective_size()
+    }
+
+    /// Returns how many bytes the sinks are known to have put in the fullest buffer in this run.
+    pub fn delivered_bytes(&self) -> u64 {
+        self.mode.delivered_bytes()
     }
 
     /// Returns whether the thread is traced.

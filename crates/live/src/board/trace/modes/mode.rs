@@ -44,6 +44,11 @@ pub trait TraceMode {
     /// Reads the records so far, so that their rings do not fill while the process runs.
     fn drain(&mut self, code: &mut Code);
 
+    /// Returns how many bytes the records so far show in the fullest ring. Events for whole CPUs deliver only at the end.
+    fn delivered_bytes(&self) -> u64 {
+        0
+    }
+
     /// Notes that a thread is about to run code outside the filter. Events for whole CPUs have no filter.
     fn leaves_filter(&mut self, _: ThreadId) {}
 

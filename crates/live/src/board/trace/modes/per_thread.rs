@@ -86,6 +86,10 @@ impl TraceMode for PerThread {
         }
     }
 
+    fn delivered_bytes(&self) -> u64 {
+        self.tracker.delivered_bytes()
+    }
+
     fn leaves_filter(&mut self, _: ThreadId) {
         self.tracker.policy.leaves_filter();
     }

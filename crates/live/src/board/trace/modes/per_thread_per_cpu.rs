@@ -138,6 +138,10 @@ impl TraceMode for PerThreadPerCpu {
         }
     }
 
+    fn delivered_bytes(&self) -> u64 {
+        self.tracker.delivered_bytes()
+    }
+
     fn leaves_filter(&mut self, thread: ThreadId) {
         let time = now();
         self.tracker.policy.lose(thread, time..time, Loss::Untraced);

@@ -74,6 +74,12 @@ impl<P: LossPolicy> AuxTracker<P> {
         self.policy.settle(EndedRun { deliveries, tracers: &self.tracers, areas, code })
     }
 
+    /// Returns how many bytes have been delivered to the fullest ring in this run.
+    pub fn delivered_bytes(&self) -> u64 {
+        let spans = self.deliveries.values().filter_map(|queue| queue.live.front().zip(queue.live.back()));
+        spans.map(|(first, last)| last.positions.end.saturating_sub(first.positions.start)).max().unwrap_or(0)
+    }
+
     /// Returns whether a tracer has ever failed to start.
     pub fn start_failed(&self) -> bool {
         self.start_failed

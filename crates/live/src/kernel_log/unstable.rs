@@ -47,6 +47,16 @@ impl MemoryWatch {
         }
     }
 
+    /// Notes a mapping of a file that has been writable, whether or not it is known yet to hold constants.
+    pub fn note_unprotected(&mut self, range: Range<u64>) {
+        insert(&mut self.found.unprotected, range);
+    }
+
+    /// Notes memory that could change at any time already before the first call.
+    pub fn note_volatile(&mut self, range: Range<u64>) {
+        insert(&mut self.found.volatile, range);
+    }
+
     /// Notes what a system call has done. `code` has the files that are loaded.
     pub fn note_call(&mut self, call: &Call, code: &AddressSpace) {
         for change in &call.changes {

@@ -12,7 +12,6 @@ use bytes::Bytes;
 use etmdb_capture::system_calls::Call;
 use memmap2::Mmap;
 
-const ALL_COPIES: u64 = 1 << 30;
 /// How many copies are kept for a program that maps the same part again.
 const CACHED: usize = 64;
 
@@ -23,11 +22,13 @@ pub struct FileCopies<Version> {
     cache: HashMap<(Version, Range<u64>), Bytes>,
     /// How many bytes the temporary files hold.
     total: Arc<AtomicU64>,
+    /// How many they may hold.
+    limit: u64,
 }
 
 impl<Version: Eq + Hash> FileCopies<Version> {
-    pub fn new() -> Self {
-        Self { cache: HashMap::new(), total: Arc::default() }
+    pub fn new(limit: u64) -> Self {
+        Self { cache: HashMap::new(), total: Arc::default(), limit }
     }
 
     /// Returns a part of a file, unless it is too large or cannot be copied.
@@ -54,7 +55,7 @@ impl<Version: Eq + Hash> FileCopies<Version> {
     }
 
     fn has_room(&self, length: u64) -> bool {
-        length <= ALL_COPIES.saturating_sub(self.total.load(Ordering::Relaxed))
+        length <= self.limit.saturating_sub(self.total.load(Ordering::Relaxed))
     }
 
     #[allow(unsafe_code)]

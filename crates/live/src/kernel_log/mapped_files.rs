@@ -72,14 +72,15 @@ pub struct MappedFiles {
 }
 
 impl MappedFiles {
-    pub fn new() -> Self {
+    /// Returns an empty set, which keeps at most so many bytes of copies in temporary files.
+    pub fn new(copies_limit: u64) -> Self {
         Self {
             mappings: RangeMap::new(),
             files: HashMap::new(),
             inherited: HashSet::new(),
             changed: ChangedFiles::default(),
             writes: WriteWatch::default(),
-            copies: FileCopies::new(),
+            copies: FileCopies::new(copies_limit),
         }
     }
 
@@ -99,6 +100,11 @@ impl MappedFiles {
             }
         }
         changed
+    }
+
+    /// Returns the parts of a range at which files are mapped.
+    pub fn within(&self, range: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        self.parts(range).into_iter().map(|(part, _)| part)
     }
 
     fn parts(&self, range: &Range<u64>) -> Vec<(Range<u64>, (FileIdentity, Sharing))> {

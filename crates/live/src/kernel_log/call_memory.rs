@@ -1,4 +1,4 @@
-//! The program's memory at a system call, while QEMU's stub cannot be asked.
+//! The program's memory at a system call, when neither QEMU's stub nor the guardian can be asked.
 
 use std::fs::File;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use crate::maps::{Pagemap, Pages, Region};
 /// How much of the page map is read at once.
 const WINDOW: u64 = 1 << 30;
 
-/// The program's memory, as the kernel shows it. It may be used only while the program stands still.
+/// The program's memory, as the kernel shows it. It may be used only while the calling thread stands still.
 pub struct StillMemory {
     file: Option<File>,
     pagemap: Pagemap,

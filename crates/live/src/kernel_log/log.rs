@@ -1,6 +1,6 @@
-//! Logs what the kernel does for an AArch64 program: its system calls, and the start of its signal handlers.
+//! [`KernelLog`], which turns the events of system calls and signals into entries of the journal.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::mem;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -17,14 +17,21 @@ use etmdb_image::auxv::{AT_EXECFN, Auxv};
 use etmdb_image::{AddressSpace, Module};
 
 use super::call_memory::{CallMemory, StillMemory};
-use super::channel::{CallEntry, CallReturn};
+use super::events::{CallEntry, CallReturn};
 use super::mapped_files::{FileMapping, MappedFiles, Sharing};
+use super::running::{self, ThreadFacts};
 use super::unstable::MemoryWatch;
+use crate::maps::page_size;
 
+/// The size of a page in the emulator.
 const PAGE: u64 = 4096;
+/// How many bytes of mapped files are copied to temporary files. A board may well keep those in memory.
+const COPIES_IN_EMULATOR: u64 = 1 << 30;
+const COPIES_ON_BOARD: u64 = 32 << 20;
 
 /// Follows every system call of a program, and logs them while it is recorded.
 pub struct KernelLog {
+    kernel: Kernel,
     tracker: CallTracker,
     memory: StillMemory,
     files: MappedFiles,
@@ -46,33 +53,60 @@ pub struct KernelLog {
 }
 
 impl KernelLog {
-    /// Starts to follow a program. `modules` are those that were loaded before its first instruction.
-    pub fn new(pid: u32, modules: &[Module], auxv: Auxv<'_>) -> Self {
-        let mut log = Self {
-            tracker: CallTracker::new(Kernel { page_size: PAGE, vfork_shares_memory: false }),
-            memory: StillMemory::open(pid),
-            files: MappedFiles::new(),
-            watch: MemoryWatch::default(),
-            entries: Vec::new(),
-            bytes: 0,
-            threads: [ThreadId(pid)].into(),
-            stack_top: auxv.get(AT_EXECFN),
-            image: None,
-            wants_snapshot: false,
-            has_forked: false,
-            has_set_vector_length: false,
-        };
+    /// Starts to follow a program in the emulator. `modules` are those that were loaded before its first instruction.
+    pub fn of_emulated(pid: u32, modules: &[Module], auxv: Auxv<'_>) -> Self {
+        let mut log = Self::new(pid, Kernel { page_size: PAGE, is_linux: false }, BTreeMap::new());
+        log.stack_top = auxv.get(AT_EXECFN);
         for module in modules {
             log.note_module(module);
         }
         log
     }
 
+    /// Starts to log a stopped process of this machine, whose `code` is loaded. The ordinals follow these `counts`.
+    pub fn of_running(pid: u32, threads: &[ThreadFacts], code: &AddressSpace, counts: BTreeMap<ThreadId, u64>) -> Self {
+        let mut log = Self::new(pid, Kernel { page_size: page_size(), is_linux: true }, counts);
+        log.tracker.is_logging = true;
+        running::note_mappings(pid, &mut log.tracker, &mut log.files, |range| log.watch.note_writable(range, code));
+        let memory = CallMemory { still: Some(&log.memory), copies: &[] };
+        for thread in threads {
+            running::note_thread(thread, code, &memory, &mut log.tracker);
+        }
+        for (range, _) in log.tracker.state().volatile {
+            log.watch.note_volatile(range);
+        }
+        log
+    }
+
+    fn new(pid: u32, kernel: Kernel, counts: BTreeMap<ThreadId, u64>) -> Self {
+        Self {
+            kernel,
+            tracker: CallTracker::new(kernel, counts),
+            memory: StillMemory::open(pid),
+            files: MappedFiles::new(if kernel.is_linux { COPIES_ON_BOARD } else { COPIES_IN_EMULATOR }),
+            watch: MemoryWatch::default(),
+            entries: Vec::new(),
+            bytes: 0,
+            threads: [ThreadId(pid)].into(),
+            stack_top: None,
+            image: None,
+            wants_snapshot: false,
+            has_forked: false,
+            has_set_vector_length: false,
+        }
+    }
+
+    /// Returns the range from `start` to the end of the last page that has any of `length` bytes.
+    fn pages(&self, start: u64, length: u64) -> Range<u64> {
+        let page = self.kernel.page_size;
+        start..start.saturating_add(length).saturating_add(page - 1) / page * page
+    }
+
     fn note_module(&mut self, module: &Module) {
         for segment in &module.image.headers.segments {
             let start = segment.address.wrapping_add(module.bias);
-            let from_file = pages(start / PAGE * PAGE, start % PAGE + segment.file_range.len() as u64);
-            let zeros = from_file.end..pages(start, segment.memory_size).end;
+            let from_file = self.pages(start / PAGE * PAGE, start % PAGE + segment.file_range.len() as u64);
+            let zeros = from_file.end..self.pages(start, segment.memory_size).end;
             self.tracker.note_mapping(from_file.clone(), Backing::File, segment.writable);
             self.tracker.note_mapping(zeros, Backing::Anonymous, segment.writable);
             if !from_file.is_empty() {
@@ -145,6 +179,12 @@ impl KernelLog {
         Some(self.add(call, code))
     }
 
+    /// Notes on a board which thread is about to enter a call, and whether others may run meanwhile.
+    pub fn note_caller(&mut self, thread: ThreadId, is_alone: bool) {
+        self.memory.thread = thread;
+        self.tracker.has_free_threads = !is_alone;
+    }
+
     /// Notes that `thread` has stopped in the stub.
     pub fn note_stop(&mut self, thread: ThreadId) {
         self.tracker.note_activity(thread);
@@ -156,7 +196,7 @@ impl KernelLog {
         if let Some(top) = self.stack_top.take()
             && let Some(stack) = self.memory.mapping(top)
         {
-            self.tracker.note_mapping(stack.start..pages(top, 0).end, Backing::Anonymous, true);
+            self.tracker.note_mapping(stack.start..self.pages(top, 0).end, Backing::Anonymous, true);
         }
         let memory = CallMemory { still: entry.is_waiting.then_some(&self.memory), copies: &[] };
         if let Some(exit) = self.tracker.enter(thread, entry.number, entry.arguments, &memory) {
@@ -193,16 +233,23 @@ impl KernelLog {
     /// Notes what a call that has succeeded has done to mapped files. Returns what a new mapping shows.
     fn follow_files(&mut self, thread: ThreadId, call: &CallReturn) -> Option<FileContents> {
         let [address, length, third, flags, ..] = call.arguments;
+        let range = self.pages(address, length);
         match call.number {
             number::MMAP => {
-                self.files.unmap(pages(call.result, length));
+                self.files.unmap(self.pages(call.result, length));
                 return (flags & MAP_ANONYMOUS == 0).then(|| self.map_file(thread, call));
             }
-            number::MUNMAP => self.files.unmap(pages(address, length)),
+            number::MUNMAP => self.files.unmap(range),
             number::MREMAP => {
-                self.files.remap(pages(address, length), pages(call.result, third), flags & MREMAP_DONTUNMAP != 0);
+                self.files.remap(range, self.pages(call.result, third), flags & MREMAP_DONTUNMAP != 0);
             }
-            number::MPROTECT if third & PROT_WRITE != 0 => self.files.unprotect(&pages(address, length)),
+            number::MPROTECT | number::PKEY_MPROTECT if third & PROT_WRITE != 0 => {
+                self.files.unprotect(&range);
+                // A board learns which files are code only at its stops.
+                for part in self.files.within(&range).filter(|_| self.kernel.is_linux) {
+                    self.watch.note_unprotected(part);
+                }
+            }
             number::PRCTL if address == PR_SVE_SET_VL => self.has_set_vector_length = true,
             number::CLONE if address & CLONE_THREAD == 0 => {
                 self.has_forked = true;
@@ -222,7 +269,7 @@ impl KernelLog {
         };
         let path = &PathBuf::from(format!("/proc/{thread}/fd/{}", descriptor as u32));
         let is_code = protection & PROT_EXEC != 0;
-        let mapping = FileMapping { range: pages(call.result, length), path, offset, sharing, is_code };
+        let mapping = FileMapping { range: self.pages(call.result, length), path, offset, sharing, is_code };
         let image = self.image.take();
         match self.files.map(&mapping) {
             FileContents::NotLogged if self.is_logging() => {
@@ -250,9 +297,4 @@ impl KernelLog {
         }
         call
     }
-}
-
-/// Returns the range from `start` to the end of the last page that has any of `length` bytes.
-fn pages(start: u64, length: u64) -> Range<u64> {
-    start..start.saturating_add(length).saturating_add(PAGE - 1) / PAGE * PAGE
 }
