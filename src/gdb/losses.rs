@@ -3,11 +3,13 @@
 use etmdb_capture::system_calls::Doubt;
 use etmdb_core::{Address, ThreadId};
 use etmdb_history::{Cursor, Histories, Position};
-use etmdb_values::{Cause, Explanation, Obstacle};
+use etmdb_values::{Cause, Explanation, Obstacle, Racer};
 
 use crate::report::Plain;
 
 const STOP_LATER: &str = "A stop after that instruction, as at a breakpoint, takes a snapshot that has it again.";
+const LOSE_LESS: &str = "Less trace is lost with retstack=on, with fewer CPUs, and in an ETR.";
+const TAKE_TURNS: &str = "With mode=exact the threads take turns, and their order is known.";
 const KEEP_PRIVATE: &str = "Memory is known only where nothing but the program and its system calls can write it.";
 
 /// Returns "instruction N of thread T, PC in FUNCTION at FILE:LINE", with as much of that as is known and needed.
@@ -16,8 +18,15 @@ pub fn name_instruction(histories: &Histories, thread: ThreadId, position: Posit
     if histories.iter().count() > 1 {
         text += &format!(" of thread {thread}");
     }
-    let Some(pc) = pc else { return text };
-    text += &format!(", {pc}");
+    match pc {
+        Some(pc) => format!("{text}, {}", name_code(histories, (thread, position), pc)),
+        None => text,
+    }
+}
+
+/// Returns "PC in FUNCTION at FILE:LINE" for the code that a thread had at a position, with as much as is known.
+pub fn name_code(histories: &Histories, (thread, position): (ThreadId, Position), pc: Address) -> String {
+    let mut text = pc.to_string();
     let space = histories.get(thread).and_then(|history| history.space_at(position));
     if let Some(function) = space.and_then(|space| space.function(pc)) {
         text += &format!(" in {}", function.name());
@@ -35,6 +44,14 @@ pub fn describe(histories: &Histories, cursor: &mut Cursor, explanation: Explana
             let pc = histories.get(thread).and_then(|history| cursor.pc(history, position));
             let (reason, remedy) = of_cause(cause);
             format!("It was lost at {}: {reason}. {remedy}", name_instruction(histories, thread, position, pc))
+        }
+        Explanation::Race(racers) => {
+            let [first, second] = racers.map(|Racer { thread, position, is_store }| {
+                let pc = histories.get(thread).and_then(|history| cursor.pc(history, position));
+                let access = if is_store { "store" } else { "load" };
+                format!("the {access} at {}", name_instruction(histories, thread, position, pc))
+            });
+            format!("It comes from a race: nothing orders {first} and {second}. {TAKE_TURNS}")
         }
         Explanation::NotReplayed(obstacle) => of_obstacle(obstacle).into(),
         Explanation::NotFollowed => "That register is not given in the past.".into(),
@@ -62,6 +79,27 @@ fn of_cause(cause: Cause) -> (&'static str, &'static str) {
         Cause::UnseenWrite => (
             "it comes from memory that the next snapshot shows to have been written with no store or system call",
             KEEP_PRIVATE,
+        ),
+        Cause::LostTrace => (
+            "trace was lost just before it, and the replay could not find its way through every gap up to the next snapshot",
+            LOSE_LESS,
+        ),
+        Cause::Unplaced => (
+            "it lies between two gaps in code that repeats itself, so nothing shows how many rounds were lost on each side",
+            LOSE_LESS,
+        ),
+        Cause::UntracedBranch => ("it depends on a branch in the gap just before, whose way nothing shows", LOSE_LESS),
+        Cause::Race => ("it comes from memory that two threads accessed in an order that nothing shows", TAKE_TURNS),
+        Cause::ConcurrentStore => {
+            ("that store ran at about the same time as this place, and nothing shows which came first", TAKE_TURNS)
+        }
+        Cause::AmbiguousOrder => (
+            "it depends on which thread took a lock or changed an atomic word first, and more than one order fits the trace",
+            TAKE_TURNS,
+        ),
+        Cause::NoOrder => (
+            "from there to the next snapshot, no order of the threads fits the trace, or too many do to be followed",
+            TAKE_TURNS,
         ),
         Cause::Divergence => (
             "by then the replay disagreed with the trace or with a snapshot, so none of it is shown between those snapshots",
@@ -93,11 +131,11 @@ fn of_obstacle(obstacle: Obstacle) -> &'static str {
         Obstacle::AArch32 => "Values are not recovered in 32-bit code.",
         Obstacle::NoLog => {
             "This history has no log of system calls, so values are only inferred from the path and the nearest stops. \
-             A stop nearer to this place gives more. The emulator keeps a log, unless values are off."
+             A stop nearer to this place gives more. etmdb keeps a log unless it records with values=off, or on a board with filter=, kernel=on or scope=cpu."
         }
-        Obstacle::IncompleteTrace => {
-            "The trace has gaps or does not order all the threads, so values are only inferred from the path and the \
-             nearest stops. Record all of the process, with no filter and no sink that wraps."
+        Obstacle::HiddenThreads => {
+            "Some threads may have run untraced, so values are only inferred from the path and the nearest stops. \
+             Record all of the process, with no filter."
         }
         Obstacle::NoSnapshot => {
             "The snapshot before this place is missing, so values are only inferred from the path and later stops. \

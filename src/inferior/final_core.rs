@@ -57,8 +57,9 @@ pub fn before_exit(process: &dyn Process, journal: &Journal, name: String) -> Op
         _ => None,
     })?;
     let class = Class::of(process.architecture());
-    let threads = last.threads.iter().filter(|(_, registers)| CoreSource::can_hold(class, registers));
-    let mut threads: Vec<_> = threads.map(|(&thread, registers)| (thread, registers.clone())).collect();
+    let threads =
+        last.threads.iter().map(|(&thread, at_call)| (thread, process.registers_at_exit(thread, at_call.clone())));
+    let mut threads: Vec<_> = threads.filter(|(_, registers)| CoreSource::can_hold(class, registers)).collect();
     let is_alone = last.threads.len() == 1;
     let exiting = threads.iter().position(|(_, registers)| match call_at(last, registers) {
         Some(EXIT_GROUP) => true,

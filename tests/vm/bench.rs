@@ -28,6 +28,8 @@ const PROGRAMS: &[(&str, &str, &str)] = &[
     ("mid-journey", "journey.c", "-O1 -static -nostdlib -DROUNDS=1 -DDETOURS=1600"),
     ("features", "features.c", "-pie -fPIE -mno-outline-atomics"),
     ("features-static", "features.c", "-static -mbranch-protection=pac-ret+leaf"),
+    ("notes", "notes.c", "-O1 -static"),
+    ("calm", "calm.c", "-O1 -static"),
     ("crew", "crew.c", "-O1 -static"),
     ("churn", "churn.c", "-O1 -static -fno-toplevel-reorder -Wl,--section-start=path=0x10000000"),
     ("neighbour", "churn.c", "-O1 -static -Wl,--section-start=path=0x20000000"),

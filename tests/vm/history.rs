@@ -62,7 +62,7 @@ fn run_has_every_instruction_once() {
 fn a_buffer_that_wraps_keeps_the_tail_and_says_so() {
     let bench = Bench::take();
     let log = bench.step_log("./long-journey");
-    let mut gdb = bench.debug("--buffer-size 8192 ./long-journey");
+    let mut gdb = bench.debug("--values off --buffer-size 8192 ./long-journey");
     disturb_until_finish(&mut gdb);
     let end = place_in(&log, &mut gdb);
 

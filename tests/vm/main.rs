@@ -13,6 +13,7 @@ mod kernels;
 mod kvm;
 mod launcher;
 mod leaks;
+mod notes;
 mod options;
 #[path = "../support/perf.rs"]
 mod perf;
@@ -29,4 +30,6 @@ mod support;
 mod sweep;
 mod threads;
 mod topologies;
+mod undisturbed;
 mod users;
+mod values;

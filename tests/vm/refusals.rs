@@ -144,7 +144,7 @@ fn an_offline_cpu_is_left_out_and_is_a_gap_if_it_comes_back() {
 #[test]
 fn records_that_the_kernel_drops_are_a_gap_and_tracing_goes_on() {
     let bench = Bench::take();
-    let mut gdb = bench.debug("./hardship flood");
+    let mut gdb = bench.debug("--values off ./hardship flood");
     gdb.run("break done");
     gdb.expect("continue", &["Breakpoint 1, done ("]);
     // The loss can reach as far as this stop, so it is the next instruction that must be traced.

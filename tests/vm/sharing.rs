@@ -63,8 +63,12 @@ fn stretches_of(recording: &Path, thread: &str) -> Stretches {
     all
 }
 
-/// Runs `etmdb record` on churn, and returns what it said and what it kept of each working thread.
+/// Runs `etmdb record` on churn with no pauses, and returns what it said and what it kept of each working thread.
 fn record_churn(bench: &Bench, options: &str, rounds: u32) -> (String, Vec<Stretches>) {
+    record_churn_with(bench, &format!("--values off {options}"), rounds)
+}
+
+fn record_churn_with(bench: &Bench, options: &str, rounds: u32) -> (String, Vec<Stretches>) {
     let said =
         bench.succeed(&format!("etmdb record --no-core -o churned {options} ./churn {rounds} && mv churned /share"));
     (said, workers(&bench.share().join("churned")))
@@ -294,6 +298,19 @@ fn where_whole_cpus_cannot_be_traced_threads_take_turns_from_the_second_on() {
     assert_eq!(bench.affinities(pid.trim()), "1\n".repeat(5));
     gdb.expect("info record", &["Mode: exact. Threads take turns", "Pinned to CPU 1."]);
     assert_exact(&mut gdb);
+}
+
+#[test]
+fn pauses_for_values_empty_the_buffer_before_it_wraps() {
+    let bench = Bench::take();
+    let path = true_path(&bench, 500);
+    let (_, mut workers) = record_churn_with(&bench, "--buffer-size 1M", 500);
+    // A system call that a pause has put off is made twice, and the path has that once in each round.
+    let is_once_a_round = |address: u64| path.iter().filter(|&&own| own == address).count() == 500;
+    for stretch in workers.iter_mut().flatten() {
+        stretch.dedup_by(|next, last| next == last && is_once_a_round(*last));
+    }
+    assert_whole(&workers, &path);
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn the_advice_after_a_wrap_fits_the_sink() {
         ("--topology trbe", "--buffer-size 16K", "raise buffer-size (now 16kB): record btrace etm buffer-size=N.\n"),
     ] {
         let bench = Bench::take_with(board);
-        let mut gdb = bench.debug(&format!("{options} ./churn 2000 alone"));
+        let mut gdb = bench.debug(&format!("--values off {options} ./churn 2000 alone"));
         gdb.run_all(&["break done", "continue"]);
         gdb.expect("info record", &["because the trace buffer wrapped", advice]);
     }

@@ -39,7 +39,7 @@ fn a_ring_that_wraps_leaves_each_thread_its_newest_calls() {
     let bench = Bench::take();
     // A thread that the scheduler has left until last can fit in the ring.
     let answers = provoke("a loss of calls in every thread", || {
-        let mut gdb = bench.debug("--mode parallel --buffer-size 8K ./crew move");
+        let mut gdb = bench.debug("--values off --mode parallel --buffer-size 8K ./crew move");
         run_to_done(&mut gdb);
         let (listings, statuses) = (listings(&mut gdb), ask_each(&mut gdb, "info record"));
         let calls = mark_late_starts(calls_in(&listings), &statuses);

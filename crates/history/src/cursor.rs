@@ -63,16 +63,26 @@ pub struct Path<'a> {
 }
 
 /// Reads instructions and call stacks from histories. It keeps the last few windows decoded, so moving costs little.
-#[derive(Default)]
 pub struct Cursor {
     blocks: BlockCache,
     table: RunTable,
     /// The decoded segments, with the most recently used last.
     windows: Vec<(Option<Arc<Segment>>, Window)>,
+    /// How many of those are kept.
+    most_windows: usize,
+}
+
+impl Default for Cursor {
+    fn default() -> Self {
+        Self { blocks: BlockCache::default(), table: RunTable::default(), windows: Vec::new(), most_windows: 4 }
+    }
 }
 
 impl Cursor {
-    const WINDOWS: usize = 4;
+    /// Makes room for reading so many threads by turns.
+    pub fn allow_threads(&mut self, threads: usize) {
+        self.most_windows = self.most_windows.max(threads.min(32) + 1);
+    }
 
     /// Returns the slice's window, and the offset in it of the slice's first instruction.
     fn window(&mut self, slice: &Slice) -> (WindowView<'_>, u64) {
@@ -86,7 +96,7 @@ impl Cursor {
                     self.windows.clear();
                 }
                 // A window can take megabytes, which cost more to get from the system than to fill.
-                let is_full = self.windows.len() == Self::WINDOWS;
+                let is_full = self.windows.len() == self.most_windows;
                 let mut window = if is_full { self.windows.remove(0).1 } else { Window::default() };
                 window.decode(&slice.origin, &mut self.blocks, &mut self.table);
                 (segment.cloned(), window)

@@ -3,15 +3,18 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use etmdb_capture::{Capture, ContradictedFile, Entry, InstructionNumbers, Journal, Period, ProcessFacts};
+use etmdb_capture::{
+    Capture, ContradictedFile, Entry, InstructionNumbers, Journal, Period, ProcessFacts, ProcessState,
+};
 use etmdb_core::{Address, ThreadId};
 use etmdb_decode::{Chunk, Decoded, Gap, ParallelDecoder, TraceId};
 use etmdb_image::AddressSpace;
 
 use super::budget::Budget;
 use super::contradictions::Contradictions;
+use super::course::{self, Course, Parts};
 use super::order::{self, Item};
 use super::snapshot_budget::SnapshotBudget;
 use super::summariser::Summariser;
@@ -49,6 +52,8 @@ pub struct Histories {
     contradictions: Contradictions,
     /// What was lost while no thread was known, for the threads that are still to appear.
     lost: Vec<Gap>,
+    /// The period of the last such loss.
+    lost_in: Range<u64>,
     /// How many instructions ran in no known thread.
     unattributed: u64,
     journal: Journal,
@@ -60,6 +65,10 @@ pub struct Histories {
     /// The decoder, which is kept from stop to stop for its cache of blocks.
     worker: Option<Box<ParallelDecoder<Summariser>>>,
     timestamps: PendingTimestamps,
+    /// When the trace that is being added was made. This clock only orders the chunks, and has no unit.
+    period: Range<u64>,
+    /// The time of each snapshot, by that clock.
+    snapshot_times: Vec<(Weak<ProcessState>, u64)>,
 }
 
 impl Histories {
@@ -71,6 +80,7 @@ impl Histories {
             missing: BTreeMap::new(),
             contradictions: Contradictions::default(),
             lost: Vec::new(),
+            lost_in: 0..0,
             unattributed: 0,
             journal: Journal::default(),
             budget: Budget::default(),
@@ -79,6 +89,8 @@ impl Histories {
             jobs: NonZeroUsize::MIN,
             worker: None,
             timestamps: PendingTimestamps::default(),
+            period: 0..0,
+            snapshot_times: Vec::new(),
         }
     }
 
@@ -128,6 +140,16 @@ impl Histories {
         turns::in_trace_order(&self.journal, self.iter())
     }
 
+    /// Returns the course of these parts of the histories, which lie between two snapshots. The second may be the end.
+    pub fn course(&self, parts: &Parts, snapshots: [Option<&Arc<ProcessState>>; 2]) -> Course {
+        let [start, end] = snapshots.map(|state| {
+            let is_it = |(own, _): &&(Weak<_>, u64)| state.is_some_and(|state| own.as_ptr() == Arc::as_ptr(state));
+            self.snapshot_times.iter().find(is_it).map(|&(_, time)| time)
+        });
+        let parts = parts.iter().filter_map(|(&thread, part)| Some((thread, self.get(thread)?, part.clone())));
+        course::of(parts, start.unwrap_or(0)..end.unwrap_or(u64::MAX))
+    }
+
     /// Drops the histories of the threads that are not to be kept. The journal keeps their trace.
     pub fn retain(&mut self, mut keep: impl FnMut(ThreadId) -> bool) {
         self.threads.retain(|&thread, _| keep(thread));
@@ -139,6 +161,7 @@ impl Histories {
         self.threads.entry(thread).or_insert_with(|| {
             let mut history = History::starting_at(Position::FIRST);
             for gap in &self.lost {
+                history.note_loss(self.lost_in.clone());
                 history.add_gap(gap.clone(), None);
             }
             history
@@ -187,6 +210,7 @@ impl Histories {
         self.decode(chunks, only, false, |this, part| match part {
             Decoded::Chunk(index) => {
                 before_each(this);
+                this.period = this.period.end..this.period.end + 1;
                 thread = chunks[index].thread;
                 if let Some(loss) = chunks[index].loss {
                     let loser = match this.attribution {
@@ -264,6 +288,10 @@ impl Histories {
                 *at = self.ends();
             }
             self.journal.push(placed);
+            if let Entry::Snapshot { state, .. } = entry {
+                self.snapshot_times.retain(|(state, _)| state.strong_count() > 0);
+                self.snapshot_times.push((Arc::downgrade(state), self.period.end));
+            }
             match entry {
                 Entry::Trace(_) => return,
                 Entry::Together(chunks, periods) => self.append_concurrent(chunks, periods, |_| true),
@@ -413,12 +441,26 @@ impl Histories {
         for thread in losses.iter().flatten().filter_map(|loss| loss.thread) {
             threads.entry(thread).or_default();
         }
+        // One tick is left on either side, so that even an empty span lies within the run.
+        let last = periods.iter().map(|period| period.span.end as u64).max().unwrap_or(0);
+        let run = self.period.end..self.period.end.saturating_add(last).saturating_add(2);
+        let tick = |rank: usize| run.start.saturating_add(1).saturating_add(rank as u64);
+        let is_dated = periods.iter().all(|period| period.shared_clock);
+        let period = |span: Option<Range<usize>>| match span {
+            Some(span) if is_dated => tick(span.start)..tick(span.end),
+            _ => run.clone(),
+        };
         for (thread, time_slices) in threads.into_iter().filter(|(thread, _)| wanted(*thread)) {
             order::merge(thread, time_slices, &losses, |item| match item {
-                Item::Piece(piece) => self.add(piece, Some(thread)),
+                Item::Piece(piece, span) => {
+                    self.period = period(Some(span));
+                    self.add(piece, Some(thread));
+                }
                 Item::Gap(gap) => self.thread(thread).add_gap(gap, None),
+                Item::Lost(span) => self.thread(thread).note_loss(period(span)),
             });
         }
+        self.period = run;
     }
 
     /// Adds a piece to the history of the thread that it belongs to.
@@ -447,7 +489,10 @@ impl Histories {
             Content::Instructions(summary) => {
                 if let Some(thread) = thread {
                     self.budget.spend(summary.weight() as u64);
-                    self.thread(thread).append(summary);
+                    let period = self.period.clone();
+                    let history = self.thread(thread);
+                    history.period = period;
+                    history.append(summary);
                 }
             }
             Content::Gap { gap, next, repeats, contradicted } => {
@@ -473,12 +518,16 @@ impl Histories {
 
     /// Records that trace of this thread is missing, or of any thread if none is named.
     fn record_loss(&mut self, gap: Gap, thread: Option<ThreadId>) {
+        let period = self.period.clone();
         if let Some(thread) = thread {
+            self.thread(thread).note_loss(period);
             return self.thread(thread).add_gap(gap, None);
         }
         for history in self.threads.values_mut() {
+            history.note_loss(period.clone());
             history.add_gap(gap.clone(), None);
         }
+        self.lost_in = period;
         if !self.lost.iter().any(|known| known.kind() == gap.kind()) {
             self.lost.push(gap);
         }

@@ -40,6 +40,10 @@ pub struct History {
     has_a64: bool,
     /// Timestamps: the instructions from each position on ran at that time or later.
     times: Vec<(Position, u64)>,
+    /// The period of the trace that is being added.
+    pub(super) period: Range<u64>,
+    /// The periods in which trace was lost, each with the position after its gap, in order.
+    pub(super) losses: Vec<(Position, Range<u64>)>,
 }
 
 impl History {
@@ -54,6 +58,8 @@ impl History {
             rolled_back: Vec::new(),
             has_a64: false,
             times: Vec::new(),
+            period: 0..0,
+            losses: Vec::new(),
         }
     }
 
@@ -136,6 +142,15 @@ impl History {
     /// Returns every gap, each with the position just after it.
     pub fn gaps(&self) -> impl Iterator<Item = (Position, &[Gap])> {
         self.gaps_between(self.first(), self.end)
+    }
+
+    /// Returns the causes of the gap just before a position, which may be the first or the end.
+    pub fn gap_before(&self, position: Position) -> &[Gap] {
+        match self.slices.get(self.slice_index(position)) {
+            _ if position == self.end => &self.open_gap,
+            Some(slice) if slice.first == position => &slice.gap,
+            _ => &[],
+        }
     }
 
     /// Whether the instruction at a position ran in a transaction that failed, and so left no effect.
@@ -256,6 +271,7 @@ impl History {
             first: self.end,
             count,
             origin,
+            period: self.period.clone(),
             space,
             code,
             gap,
@@ -299,6 +315,14 @@ impl History {
         }
     }
 
+    /// Notes that the gap after the last instruction hides some of a period.
+    pub(super) fn note_loss(&mut self, period: Range<u64>) {
+        let loss = (self.end, period);
+        if self.losses.last() != Some(&loss) {
+            self.losses.push(loss);
+        }
+    }
+
     /// Takes back the newest instructions, which turned out not to be trustworthy.
     fn withdraw(&mut self, count: u64) {
         self.end = (self.end - count).max(self.first());
@@ -334,6 +358,7 @@ impl History {
         let dropped = self.slices.partition_point(|slice| slice.first < cut.position);
         self.slices.drain(..dropped);
         self.slices.shrink_to(2 * self.slices.len());
+        self.losses.retain(|&(position, _)| position >= cut.position);
         self.rolled_back.retain(|range| range.end > cut.position);
         self.times.drain(..self.times.partition_point(|&(at, _)| at <= cut.position).saturating_sub(1));
         self.calls.forget_before(cut.next_frame, &cut.stacks);

@@ -7,7 +7,7 @@
 //!   on no other, a `history` joins those as slices, and a cursor decodes a `window` again when it needs instructions.
 //! - A [`Position`] is never reused, even after older history has been dropped.
 //! - Where several CPUs traced at once, their trace is cut into `time_slices`, and each thread's are put in `order`. An
-//!   order that nothing proves is a gap.
+//!   order that nothing proves is a gap. A `course` has the order of all the threads between two snapshots.
 
 #![deny(missing_docs)]
 
@@ -16,6 +16,7 @@ mod call_tree;
 mod code_collector;
 mod code_set;
 mod contradictions;
+mod course;
 mod cursor;
 mod functions;
 mod histories;
@@ -36,6 +37,7 @@ mod window;
 
 pub use budget::snapshot_limit;
 pub use call_tree::{Frame, FrameId, FrameKind, Stack};
+pub use course::{Course, Leg, Parts};
 pub use cursor::{Cursor, Direction, Path};
 pub use functions::{FunctionIndex, FunctionSegment};
 pub use histories::{Attribution, Histories};

@@ -1,17 +1,24 @@
 //! Puts one thread's time slices in order across CPUs. Where nothing proves the order, there is a gap.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 
 use etmdb_core::ThreadId;
-use etmdb_decode::Gap;
+use etmdb_decode::{Gap, Loss};
 
 use super::summary::Piece;
 use super::time_slices::{LaneId, LossInterval, TimeSlice, Timing};
 
+/// How many of the losses in one gap are placed in time.
+const MOST_PLACED: usize = 4;
+
 /// The next part of a thread's history.
 pub(super) enum Item {
-    Piece(Piece),
+    /// A piece, with the span of its chunk's period.
+    Piece(Piece, Range<usize>),
     Gap(Gap),
+    /// The last gap hides some of this span, or of the whole run if the loss cannot be placed.
+    Lost(Option<Range<usize>>),
 }
 
 /// Passes on a thread's pieces and gaps in order. Within a lane, `time_slices` and `losses` must be in their true
@@ -40,10 +47,18 @@ pub(super) fn merge(
         for lane in &mut losses {
             let is_past = |loss: &LossInterval| previous.as_ref().is_some_and(|last| loss.timing.precedes(last));
             *lane = &lane[lane.iter().take_while(|loss| is_past(loss)).count()..];
-            let mut between = lane.iter().take_while(|loss| next.is_none_or(|next| !next.precedes(&loss.timing)));
-            let found = between.find(|loss| loss.thread.is_none_or(|only| only == thread) && !is_past(loss));
-            if let Some(loss) = found {
-                emit(Item::Gap(loss.gap.clone()));
+            let between = lane.iter().take_while(|loss| next.is_none_or(|next| !next.precedes(&loss.timing)));
+            let mut found = between.filter(|loss| loss.thread.is_none_or(|only| only == thread) && !is_past(loss));
+            if let Some(first) = found.next() {
+                emit(Item::Gap(first.gap.clone()));
+                emit(Item::Lost(span_of(first)));
+                // There can be thousands, between each two time slices.
+                for loss in found.by_ref().take(MOST_PLACED) {
+                    emit(Item::Lost(span_of(loss)));
+                }
+                if found.next().is_some() {
+                    emit(Item::Lost(None));
+                }
             }
         }
 
@@ -54,7 +69,7 @@ pub(super) fn merge(
             emit(Item::Gap(Gap::Unordered));
         }
         for piece in pieces {
-            emit(Item::Piece(piece));
+            emit(Item::Piece(piece, timing.period.span.clone()));
         }
         if !is_placed {
             emit(Item::Gap(Gap::Unordered));
@@ -62,4 +77,11 @@ pub(super) fn merge(
         taken.insert(timing.lane, timing.clone());
         previous = Some(timing);
     }
+}
+
+/// Returns the span in which a thread ran unseen, if the loss is known to be of that time alone. The kernel's failures
+/// are dated only by their start.
+fn span_of(loss: &LossInterval) -> Option<Range<usize>> {
+    let is_dated = loss.thread.is_some() && !matches!(loss.gap, Gap::Lost(cause) if cause != Loss::Wrapped);
+    is_dated.then(|| loss.timing.period.span.clone())
 }

@@ -1,5 +1,6 @@
 //! The unit of a history's index.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use etmdb_decode::{BlockCache, Gap, Observer, Run, Segment};
@@ -37,6 +38,8 @@ pub(super) struct Slice {
     pub first: Position,
     pub count: u64,
     pub origin: Origin,
+    /// When its chunk was traced, by the clock of the [`Histories`](crate::Histories).
+    pub period: Range<u64>,
     pub space: Arc<AddressSpace>,
     pub code: CodeSet,
     /// The causes of the gap just before it, if there is one.

@@ -22,7 +22,7 @@ pub(super) struct Timing {
     /// A number that rises along the lane.
     serial: usize,
     chunk: usize,
-    period: Period,
+    pub period: Period,
     /// A timestamp at which it had not ended yet.
     reached: u64,
     /// A timestamp by which it had begun.

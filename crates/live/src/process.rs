@@ -184,6 +184,11 @@ pub trait Tracing {
         false
     }
 
+    /// Completes the registers that a snapshot has of a thread whose call then ended the program.
+    fn registers_at_exit(&self, _thread: ThreadId, at_call: Registers) -> Registers {
+        at_call
+    }
+
     /// Returns the threads that exited while they were traced, with the names that they had then.
     fn exited_threads(&self) -> &[Thread];
 

@@ -26,6 +26,8 @@ pub struct Watchpoint {
 pub struct Access {
     /// The instruction's position.
     pub instruction: Position,
+    /// The address of the instruction that really made the access, if that ran in the gap after `instruction`.
+    pub in_gap: Option<Address>,
     /// The position on its other side.
     pub beyond: Position,
     /// The watchpoint that it touches.
@@ -113,7 +115,8 @@ impl WatchSearch {
             index = (0..self.points.len()).find(|&other| is_write(other) && changes(other)).unwrap_or(index);
         }
         let (before, after) = (befores.swap_remove(index), afters.swap_remove(index));
-        Access { instruction, beyond, watchpoint: self.points[index], before, after }
+        let in_gap = self.suspects.hit_in_gap(thread, instruction);
+        Access { instruction, in_gap, beyond, watchpoint: self.points[index], before, after }
     }
 
     /// Returns what the move has passed that may have been a hit. A step is not warned of untraced threads.

@@ -66,19 +66,28 @@ fn snapshots_in(journal: &Journal) -> Vec<Snapshot> {
 pub struct Syscalls {
     calls: Arc<BTreeMap<(ThreadId, u64), Arc<Call>>>,
     deliveries: Arc<BTreeMap<(ThreadId, u64), Arc<Delivery>>>,
+    /// The calls in the order in which they were seen to return.
+    in_order: Arc<[Arc<Call>]>,
 }
 
 impl Syscalls {
     fn of(journal: &Journal) -> Self {
-        let calls = journal.entries.iter().filter_map(|entry| match entry {
-            Entry::Syscall(call) => Some(((call.thread, call.ordinal), call.clone())),
+        let in_order = journal.entries.iter().filter_map(|entry| match entry {
+            Entry::Syscall(call) => Some(call.clone()),
             _ => None,
         });
+        let in_order: Arc<[_]> = in_order.collect();
+        let calls = in_order.iter().map(|call| ((call.thread, call.ordinal), call.clone()));
         let deliveries = journal.entries.iter().filter_map(|entry| match entry {
             Entry::Signal(delivery) => Some(((delivery.thread, delivery.ordinal), delivery.clone())),
             _ => None,
         });
-        Self { calls: Arc::new(calls.collect()), deliveries: Arc::new(deliveries.collect()) }
+        Self { calls: Arc::new(calls.collect()), deliveries: Arc::new(deliveries.collect()), in_order }
+    }
+
+    /// Returns the calls in the order in which they were seen to return.
+    pub(crate) fn in_order(&self) -> impl Iterator<Item = &Call> {
+        self.in_order.iter().map(Arc::as_ref)
     }
 
     pub(crate) fn get(&self, thread: ThreadId, ordinal: u64) -> Option<&Call> {
@@ -96,8 +105,6 @@ pub(super) struct Interval<'a> {
     pub span: Range<Moment>,
     pub first: Option<&'a Snapshot>,
     pub last: Option<&'a Snapshot>,
-    /// Whether no other snapshot was taken between those.
-    is_whole: bool,
 }
 
 impl<'a> Interval<'a> {
@@ -109,17 +116,6 @@ impl<'a> Interval<'a> {
     /// Returns the state at its end.
     pub fn arrival(&self) -> Option<&'a Arc<ProcessState>> {
         self.last?.arrival.as_ref()
-    }
-
-    /// Returns the memory that the recorder knows nothing in it to have written.
-    pub fn unwritten(&self) -> RangeSet<u64> {
-        let Some(arrival) = self.arrival().filter(|_| self.is_whole) else { return RangeSet::new() };
-        let mut unwritten = arrival.unwritten.clone();
-        // A call's write counts at its SVC, though it may come after the snapshot.
-        for range in arrival.log.iter().flat_map(|log| log.calls_in_progress.values()).flat_map(RangeSet::iter) {
-            unwritten.remove(range.clone());
-        }
-        unwritten
     }
 
     pub fn states(&self) -> impl Iterator<Item = &'a Arc<ProcessState>> + use<'a> {
@@ -149,14 +145,7 @@ impl Intervals {
             span: first.map_or(Moment(0), |&(at, _)| at)..last.map_or(self.end, |&(at, _)| at),
             first: first.map(|&(_, index)| &evidence.snapshots[index]),
             last: last.map(|&(_, index)| &evidence.snapshots[index]),
-            is_whole: first.zip(last).is_some_and(|(&(_, first), &(_, last))| last == first + 1),
         }
-    }
-
-    /// Returns the intervals that have instructions, in order.
-    pub fn all<'a>(&self, evidence: &'a Evidence) -> impl Iterator<Item = Interval<'a>> {
-        let from = |moment: Moment| (moment < self.end).then(|| self.at(evidence, moment));
-        std::iter::successors(from(Moment(0)), move |interval| from(interval.span.end))
     }
 }
 

@@ -42,7 +42,7 @@ mod solver;
 mod state;
 
 pub use self::evidence::{Evidence, Snapshot, Syscalls};
-pub use self::forward::Cause;
+pub use self::forward::{Cause, Racer};
 pub use self::path::syscall_number_at;
 pub use self::query::{
     Explanation, Location, Obstacle, Probe, SearchProgress, Suspect, Suspects, Values, Watched, origin,

@@ -8,6 +8,7 @@ use etmdb_replay::{Access, Breakpoints, Watchpoint};
 
 use super::old_values::{OldValues, Reading, Span};
 use crate::gdb::explain::plain_stop;
+use crate::gdb::losses::name_code;
 use crate::gdb::session::Session;
 
 /// What GDB may believe of the memory that it watches.
@@ -100,8 +101,15 @@ impl Watchpoints {
     /// Returns the reason to report for an access in the past. Where GDB can read no true value, this makes the step
     /// over the access too.
     pub fn stop_at(&self, session: &mut Session, thread: ThreadId, access: Access) -> StopReason {
-        let Access { instruction, beyond, watchpoint, before, after } = access;
+        let Access { instruction, in_gap, beyond, watchpoint, before, after } = access;
         let Watchpoint { address, length, watch, was_readable } = watchpoint;
+        if let Some(pc) = in_gap {
+            let code = name_code(session.view().histories(), (thread, instruction), pc);
+            session.console().say(format_args!(
+                "\nThe memory that is watched at {address} is accessed inside the gap after instruction {instruction}, \
+                 by {code}."
+            ));
+        }
         if watch == Watch::Write && after.is_none() && !was_readable {
             session.view().move_to(thread, beyond);
             session.console().say(format_args!(

@@ -40,7 +40,10 @@ static void put_timestamp(struct tracer *tracer)
     tracer->owes_timestamp = false;
     if (!tracer->settings.has_timestamps)
         return;
-    uint64_t now = qemu_clock_get_ns(VIRTUAL_CLOCK) / NANOSECONDS_PER_TICK;
+    uint64_t now = qemu_clock_get_ns(VIRTUAL_CLOCK) + tracer->cpu % 2 * habit(SKEWED_TIMESTAMPS);
+    if (habit(COARSE_TIMESTAMPS))
+        now -= now % habit(COARSE_TIMESTAMPS);
+    now /= NANOSECONDS_PER_TICK;
     if (tracer->settings.cycle_threshold)
         encode_timestamp_with_cycles(&tracer->encoder, now, tracer->cycles - tracer->cycles_at_count);
     else

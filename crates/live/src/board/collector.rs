@@ -45,6 +45,8 @@ pub struct TraceCollector {
     /// The entries that the debugger has yet to take.
     pub entries: Vec<Entry>,
     pub exited_threads: ExitedThreads,
+    /// The thread whose call has ended the program, and its x7.
+    pub x7_at_exit: Option<(ThreadId, u64)>,
     warnings: Vec<String>,
 }
 
@@ -64,6 +66,7 @@ impl TraceCollector {
             kept_from_cores: DontDumpMarks::default(),
             entries: Vec::new(),
             exited_threads: ExitedThreads::default(),
+            x7_at_exit: None,
             warnings: Vec::new(),
         }
     }
@@ -278,7 +281,7 @@ impl TraceCollector {
                     self.warnings.push(format!("Only the first thread is recorded: {error}."));
                     request.keep_to_one_thread();
                     self.reopen(&[parent], *request);
-                    self.entries.push(Entry::Trace(end_marker(thread)));
+                    self.leave_out(thread);
                 }
             }
             self.carry_on(&[parent, thread], memory);
@@ -292,8 +295,14 @@ impl TraceCollector {
                 self.end_run(parent, memory);
                 self.carry_on(&[parent], memory);
             }
-            self.entries.push(Entry::Trace(end_marker(thread)));
+            self.leave_out(thread);
         }
+    }
+
+    /// Notes that a new thread is not traced. Nothing can be replayed without it, so the log ends.
+    fn leave_out(&mut self, thread: ThreadId) {
+        self.end_log();
+        self.entries.push(Entry::Trace(end_marker(thread)));
     }
 
     /// Notes that mappings may be missed if `thread` is not traced. A perf event reports the mappings of its own thread
@@ -361,7 +370,10 @@ impl Observer for TraceCollector {
             }
             TraceeEvent::ThreadRuns(thread) => self.thread_runs(thread),
             TraceeEvent::SignalArrives(thread) => self.signal_arrives(thread),
-            TraceeEvent::ThreadExiting { thread, is_last } => self.thread_exiting(thread, is_last, memory),
+            TraceeEvent::ThreadExiting { thread, is_last, x7 } => {
+                self.x7_at_exit = x7.map(|x7| (thread, x7)).or(self.x7_at_exit);
+                self.thread_exiting(thread, is_last, memory);
+            }
             TraceeEvent::ChildBorn { parent, child } => self.child_born(parent, child),
             TraceeEvent::Executed { caller, .. } => self.executed(caller, memory),
         }

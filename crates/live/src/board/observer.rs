@@ -21,7 +21,8 @@ pub enum TraceeEvent {
     /// The thread is about to be given a signal, and so may run a handler.
     SignalArrives(ThreadId),
     /// The thread is about to exit. The last thread's exit is the last chance to see the memory in which they ran.
-    ThreadExiting { thread: ThreadId, is_last: bool },
+    /// If the thread's own call ends the program, `x7` is that register, which the stop at the call's start hid.
+    ThreadExiting { thread: ThreadId, is_last: bool, x7: Option<u64> },
     /// `parent` has started a child process, which has yet to run.
     ChildBorn { parent: ThreadId, child: ThreadId },
     /// `caller` has called exec and become the main thread. The memory is that of the new program.

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use etmdb_capture::{DontDumpMarks, Entry, LogState, UnstableMemory, VECTOR_LENGTH};
 use etmdb_core::{
     Action, Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, StopReason,
-    Thread, ThreadId,
+    Thread, ThreadId, aarch64,
 };
 use etmdb_decode::isa::{Isa, P0Options, it_before};
 use etmdb_image::{AddressSpace, Area, Module};
@@ -167,7 +167,10 @@ impl Board {
         let wants_values = |options: &TraceOptions| !options.values_off && epochs::obstacle(options).is_none();
         let is_wanted = self.options.as_ref().is_some_and(wants_values)
             && self.ptracer.process.state == ExecutionState::AArch64
-            && self.collector.setup().is_some();
+            && self
+                .collector
+                .setup()
+                .is_some_and(|setup| self.ptracer.process.threads.iter().all(|&id| setup.traces(id)));
         if !is_wanted {
             self.collector.end_log();
         } else if self.collector.epochs.is_none() {
@@ -465,6 +468,13 @@ impl Tracing for Board {
 
     fn take_trace(&mut self) -> Vec<Entry> {
         std::mem::take(&mut self.collector.entries)
+    }
+
+    fn registers_at_exit(&self, thread: ThreadId, mut at_call: Registers) -> Registers {
+        if let Some((_, x7)) = self.collector.x7_at_exit.filter(|&(exited, _)| exited == thread) {
+            at_call.set(aarch64::x(7), x7);
+        }
+        at_call
     }
 
     fn exited_threads(&self) -> &[Thread] {

@@ -16,7 +16,7 @@ use super::fork::{self, HeldChild};
 use super::memory::Memory;
 use super::observer::{Observer, TraceeEvent};
 use super::pause::{Pause, Standstill};
-use super::registers;
+use super::registers::{self, AArch64Registers};
 use super::relatives::Relatives;
 use super::stop_choice::StopChoice;
 use super::sys::{self, Restart, SignalInfo, WaitStatus};
@@ -178,11 +178,14 @@ impl Waiter<'_> {
             (WaitStatus::Killed(signal), _) => self.ended(thread, StopReason::Killed(signal))?,
             // The main thread's end is reported only after every other's, so this is all that we may hear of it.
             (WaitStatus::Event(libc::PTRACE_EVENT_EXIT), _) => {
+                let is_final = index.and_then(|index| self.tasks[index].call()).is_some_and(|call| call.is_final);
                 self.tasks.retain(|task| task.id != thread);
                 // Any request waits until the thread is off its CPU, and so until its trace is in the sink.
                 let _ = ptrace::getevent(sys::pid(thread));
-                self.observer
-                    .notify(TraceeEvent::ThreadExiting { thread, is_last: self.tasks.is_empty() }, self.memory);
+                let x7 =
+                    is_final.then(|| AArch64Registers::read(thread).ok()).flatten().map(|registers| registers.x[7]);
+                let event = TraceeEvent::ThreadExiting { thread, is_last: self.tasks.is_empty(), x7 };
+                self.observer.notify(event, self.memory);
                 unless_dying(sys::restart(thread, Restart::Continue, None))?;
             }
             (WaitStatus::Event(libc::PTRACE_EVENT_EXEC), _) => self.executed()?,

@@ -6,14 +6,17 @@ use std::sync::Arc;
 
 use etmdb_capture::ProcessState;
 use etmdb_core::ThreadId;
+use etmdb_history::Position;
 use rangemap::RangeSet;
 
 use super::check::{Check, Progress};
 use super::epoch::{Epoch, Sources};
 use super::loss::{Cause, Loss, Partial};
-use super::memory::{Byte, Contents, Finding, PAGE, UNTAGGED, WatchedRange, page_range};
+use super::memory::{Access, Byte, Contents, Finding, PAGE, UNTAGGED, WatchedRange, page_range};
+use super::plan::Plan;
 use super::process::Checkpoint;
-use super::replay::Workspace;
+use super::runner::Workspace;
+use super::veil::Veil;
 use crate::algebra::KnownBits;
 use crate::path::Moment;
 use crate::semantics::{Reg, RegisterFile};
@@ -27,8 +30,8 @@ const MOST_COMPARED: usize = 4096;
 /// What the check of an epoch has found.
 enum Verdict {
     Pending,
-    /// The replay holds. It left memory like this.
-    Passed(Contents),
+    /// The replay holds. It left memory like this, if it went to the end.
+    Passed(Option<Contents>),
     Failed(Loss),
 }
 
@@ -41,10 +44,19 @@ pub struct CheckedEpoch {
     pages: PageCounter,
     /// The words that something has written unseen, sorted, by the address of each page that has been compared.
     unseen: BTreeMap<u64, Vec<u64>>,
+    veil: Veil,
+}
+
+/// A place in an epoch: just before a thread's instruction, or just after it.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub thread: ThreadId,
+    pub instruction: Position,
+    pub is_after: bool,
 }
 
 impl CheckedEpoch {
-    pub fn new(sources: Sources<'_>, epoch: Arc<Epoch>, pages: &PageCounter) -> Self {
+    pub fn new(sources: Sources<'_>, epoch: (Arc<Epoch>, Option<Arc<Plan>>), pages: &PageCounter) -> Self {
         let check = Check::new(sources, epoch, &[], pages);
         Self {
             check,
@@ -53,11 +65,21 @@ impl CheckedEpoch {
             has_arrived: false,
             pages: pages.clone(),
             unseen: BTreeMap::new(),
+            veil: Veil::default(),
         }
     }
 
     pub fn epoch(&self) -> &Arc<Epoch> {
         &self.check.replay.epoch
+    }
+
+    pub fn plan(&self) -> Option<&Arc<Plan>> {
+        self.check.plan.as_ref()
+    }
+
+    /// Returns the moment of the instruction at a place, once there is a plan.
+    pub fn moment(&self, place: Place) -> Option<Moment> {
+        self.plan()?.timeline.moment(place.thread, place.instruction)
     }
 
     /// Returns the loss of all its values, if its check has failed.
@@ -71,18 +93,19 @@ impl CheckedEpoch {
     }
 
     /// Does one stretch of the check, and keeps checkpoints for `focus`. Returns true once the check is over.
-    pub fn check(&mut self, sources: Sources<'_>, workspace: &mut Workspace, focus: Moment) -> bool {
+    pub fn check(&mut self, sources: Sources<'_>, workspace: &mut Workspace, focus: Place) -> bool {
         if !matches!(self.verdict, Verdict::Pending) {
             return true;
         }
-        if self.check.replay.moment < self.epoch().span.end {
+        if let Some(focus) = self.moment(focus).filter(|_| self.check.replay.moment < self.epoch().span.end) {
             self.keep_checkpoint(focus);
         }
         match self.check.step(sources, workspace) {
-            Progress::Ran(_) => {}
+            Progress::Planning | Progress::Ran(_) => {}
             Progress::Restarted => self.checkpoints = Checkpoints::default(),
             Progress::Passed => {
-                self.verdict = Verdict::Passed(self.check.replay.memory.contents().clone());
+                let is_whole = self.plan().is_some_and(|plan| plan.failure.is_none());
+                self.verdict = Verdict::Passed(is_whole.then(|| self.check.replay.memory.contents().clone()));
                 self.has_arrived = true;
             }
             Progress::Failed(moment) => {
@@ -99,7 +122,7 @@ impl CheckedEpoch {
     }
 
     /// Runs the replay to just after the instruction before `target`.
-    fn seek(&mut self, sources: Sources<'_>, workspace: &mut Workspace, target: Moment) {
+    fn seek(&mut self, sources: Sources<'_>, workspace: &mut Workspace, plan: &Plan, target: Moment) {
         let replay = &mut self.check.replay;
         let is_past = replay.moment > target || replay.moment == target && self.has_arrived;
         if let Some((at, checkpoint)) = self.checkpoints.within(..=target).next_back()
@@ -111,25 +134,26 @@ impl CheckedEpoch {
         // Checkpoints that lie ever closer to the target make the next steps back cheap.
         while target.0 - self.check.replay.moment.0 > NEAR {
             let left = (target.0 - self.check.replay.moment.0) / 16;
-            self.check.replay.run_to(sources, workspace, Moment(target.0 - left));
+            self.check.replay.run_to(sources, workspace, plan, Moment(target.0 - left));
             self.keep_checkpoint(target);
         }
-        self.check.replay.run_to(sources, workspace, target);
+        self.check.replay.run_to(sources, workspace, plan, target);
     }
 
     /// Runs the replay on to `target` and leaves no checkpoints, if no checkpoint is nearer. The check must be over.
     pub fn run_on(&mut self, sources: Sources<'_>, workspace: &mut Workspace, target: Moment) {
         let now = self.check.replay.moment;
         let nearest = self.checkpoints.within(..=target).next_back().map(|(at, _)| at);
-        if now < target && nearest.is_some_and(|at| at <= now) {
-            self.check.replay.run_to(sources, workspace, target);
+        let Some(plan) = self.plan().cloned() else { return };
+        if now < target && target <= plan.end() && nearest.is_some_and(|at| at <= now) {
+            self.check.replay.run_to(sources, workspace, &plan, target);
             self.has_arrived = false;
         }
     }
 
     /// Whether the next snapshot has the word at an address otherwise than the replay left it.
     fn is_written_unseen(&mut self, address: u64) -> bool {
-        let (Verdict::Passed(last), Some(arrival)) = (&self.verdict, &self.check.replay.epoch.arrival) else {
+        let (Verdict::Passed(Some(last)), Some(arrival)) = (&self.verdict, &self.check.replay.epoch.arrival) else {
             return false;
         };
         if self.unseen.len() > MOST_COMPARED {
@@ -140,27 +164,82 @@ impl CheckedEpoch {
         words.binary_search(&(address & !7)).is_ok()
     }
 
-    /// Returns the process before the instruction at `moment`, once the check is over.
-    ///
-    /// It `has_arrived` if the kernel has done all that it did before that instruction.
+    /// Returns the process at a place, once the check is over. Its memory may be read only if it `is_for_memory`.
     pub fn at(
         &mut self,
         sources: Sources<'_>,
         workspace: &mut Workspace,
+        place: Place,
+        is_for_memory: bool,
+    ) -> Option<Result<Present<'_>, Loss>> {
+        let (plan, moment) = (self.plan()?.clone(), self.moment(place)?);
+        if let Some(loss) = self.failure().or(plan.loss_at(moment)) {
+            return Some(Err(loss));
+        }
+        if let Some(concurrency) = &plan.concurrency {
+            let Place { thread, instruction, is_after } = place;
+            let (history, position) = (sources.histories.get(thread)?, instruction + u64::from(is_after));
+            self.veil.go_to(concurrency, &mut workspace.paths, (thread, history), (instruction, position));
+            if let Some(beside) = self.veil.unsearched(concurrency).filter(|_| is_for_memory) {
+                let accesses = self.accesses(sources, workspace, &plan, &beside);
+                self.veil.note_stores(concurrency, accesses, moment);
+            }
+        }
+        Some(Ok(self.at_moment(
+            sources,
+            workspace,
+            &plan,
+            Moment(moment.0 + u64::from(place.is_after)),
+            !place.is_after,
+        )))
+    }
+
+    /// Returns the process before the instruction at `moment`, which the check has passed.
+    ///
+    /// It `has_arrived` if the kernel has done all that it did before that instruction.
+    pub fn at_moment(
+        &mut self,
+        sources: Sources<'_>,
+        workspace: &mut Workspace,
+        plan: &Plan,
         moment: Moment,
         has_arrived: bool,
-    ) -> Result<Present<'_>, Loss> {
-        if let Some(loss) = self.failure() {
-            return Err(loss);
-        }
+    ) -> Present<'_> {
         if self.check.replay.moment != moment || self.has_arrived && !has_arrived {
-            self.seek(sources, workspace, moment);
+            self.seek(sources, workspace, plan, moment);
         }
         if has_arrived && !self.has_arrived {
-            self.check.replay.arrive(sources, workspace);
+            self.check.replay.arrive(sources, workspace, plan);
             self.has_arrived = true;
         }
-        Ok(Present(self))
+        Present(self)
+    }
+
+    /// Returns the accesses of these instructions of some threads.
+    fn accesses(
+        &mut self,
+        sources: Sources<'_>,
+        workspace: &mut Workspace,
+        plan: &Plan,
+        parts: &[(ThreadId, Range<Position>)],
+    ) -> Vec<Access> {
+        let mut spans = Vec::new();
+        for (thread, positions) in parts.iter().filter(|(_, positions)| !positions.is_empty()) {
+            let [first, last] = [positions.start, positions.end - 1].map(|at| plan.timeline.moment(*thread, at));
+            let turns =
+                first.zip(last).into_iter().flat_map(|(first, last)| plan.timeline.turns(first..Moment(last.0 + 1)));
+            let own = turns.filter(|turn| turn.thread == *thread);
+            spans.extend(own.map(|turn| turn.start..turn.moment_at(turn.positions.end)));
+        }
+        spans.sort_by_key(|span| span.start);
+        let mut accesses = Vec::new();
+        for span in spans {
+            self.seek(sources, workspace, plan, span.start);
+            self.check.replay.memory.log = Some(Box::default());
+            self.check.replay.run_to(sources, workspace, plan, span.end);
+            accesses.extend(self.check.replay.memory.log.take().into_iter().flat_map(|log| log.accesses));
+        }
+        accesses
     }
 
     /// Returns the accesses to `watched` in a stretch, once the check has passed.
@@ -168,16 +247,16 @@ impl CheckedEpoch {
         &mut self,
         sources: Sources<'_>,
         workspace: &mut Workspace,
-        stretch: Range<Moment>,
+        (plan, stretch): (&Plan, Range<Moment>),
         watched: &[WatchedRange],
     ) -> Vec<Finding> {
-        self.seek(sources, workspace, stretch.start);
+        self.seek(sources, workspace, plan, stretch.start);
         let replay = &mut self.check.replay;
         replay.memory.watch(watched);
-        replay.run_to(sources, workspace, stretch.end);
+        replay.run_to(sources, workspace, plan, stretch.end);
         let mut findings = replay.memory.take_findings();
         if stretch.end == replay.epoch.span.end {
-            replay.settle(sources);
+            replay.finish(sources, workspace, plan);
             self.has_arrived = true;
             // The kernel's work just before the snapshot counts as the last instruction's.
             let moment = Moment(stretch.end.0 - 1);
@@ -186,6 +265,8 @@ impl CheckedEpoch {
             }
         }
         replay.memory.watch(&[]);
+        replay.gap_findings.clear();
+        plan.qualify(&mut findings, &stretch, watched);
         findings
     }
 }
@@ -204,12 +285,19 @@ impl Present<'_> {
     pub fn register(&self, thread: ThreadId, register: Reg) -> Partial {
         let replay = &self.0.check.replay;
         let lost = Partial::lost(Loss { moment: replay.moment, cause: Cause::NotInSnapshot });
+        if self.0.veil.registers.contains(register) {
+            return Partial::lost(Loss { moment: replay.moment, cause: Cause::AmbiguousOrder });
+        }
         replay.threads.named.get(&thread).map_or(lost, |thread| thread.registers.get(register))
     }
 
     pub fn registers(&self, thread: ThreadId) -> RegisterFile<KnownBits> {
         let thread = self.0.check.replay.threads.named.get(&thread);
-        thread.map_or([KnownBits::UNKNOWN; Reg::COUNT], |thread| thread.registers.to_file())
+        let mut file = thread.map_or([KnownBits::UNKNOWN; Reg::COUNT], |thread| thread.registers.to_file());
+        for register in Reg::all().filter(|&register| self.0.veil.registers.contains(register)) {
+            file[register.index()] = KnownBits::UNKNOWN;
+        }
+        file
     }
 
     /// Returns the loss of all memory since the start of the epoch, if there has been one.
@@ -218,7 +306,16 @@ impl Present<'_> {
     }
 
     pub fn read(&mut self, range: Range<u64>) -> Vec<Byte> {
-        self.reader()(range)
+        let mut bytes = self.reader()(range.clone());
+        for (veiled, &loss) in self.0.veil.memory.iter().flat_map(|memory| memory.overlapping(&range)) {
+            let [start, end] =
+                [veiled.start, veiled.end].map(|at| (at.clamp(range.start, range.end) - range.start) as usize);
+            // A loss that the replay has already says more.
+            for byte in bytes[start..end].iter_mut().filter(|byte| byte.is_ok()) {
+                *byte = Err(loss);
+            }
+        }
+        bytes
     }
 
     /// Fills a buffer with what [`Self::read`] would return, or returns the first loss. It is cheaper for a few bytes.
@@ -229,6 +326,9 @@ impl Present<'_> {
             }
             let replay = &mut self.0.check.replay;
             *byte = replay.memory.peek(address, replay.moment)?;
+            if let Some(&loss) = self.0.veil.memory.as_ref().and_then(|memory| memory.get(&address)) {
+                return Err(loss);
+            }
         }
         Ok(())
     }
@@ -239,7 +339,7 @@ impl Present<'_> {
     fn reader(&mut self) -> impl Fn(Range<u64>) -> Vec<Byte> + use<> {
         let replay = &mut self.0.check.replay;
         let (now, moment, epoch) = (replay.memory.contents().clone(), replay.moment, replay.epoch.clone());
-        let last = if let Verdict::Passed(last) = &self.0.verdict { Some(last.clone()) } else { None };
+        let last = if let Verdict::Passed(last) = &self.0.verdict { last.clone() } else { None };
         move |range| {
             let mut bytes = now.read(range.clone(), moment);
             if let Some((last, arrival)) = last.as_ref().zip(epoch.arrival.as_ref()) {

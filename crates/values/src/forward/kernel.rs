@@ -40,7 +40,7 @@ impl<'a> Kernel<'a> {
         Loss { moment: self.moment, cause }
     }
 
-    fn logged_call(&self) -> Option<&'a Call> {
+    pub fn logged_call(&self) -> Option<&'a Call> {
         self.evidence.syscalls.get(self.thread.id, self.thread.count)
     }
 
@@ -73,7 +73,9 @@ impl<'a> Kernel<'a> {
             if n == 8 && self.thread.registers.get(Reg::x(8)).bits.value >> 32 != 0 {
                 continue;
             }
-            agrees &= !self.thread.registers.get(Reg::x(n)).bits.differs_from(KnownBits::exactly(value));
+            // Linux changes the number of a call that it restarts only as the thread goes on from a stop.
+            let is_restart = n == 8 && value == number::RESTART_SYSCALL;
+            agrees &= is_restart || !self.thread.registers.get(Reg::x(n)).bits.differs_from(KnownBits::exactly(value));
             self.thread.registers.set(Reg::x(n), Partial::of(value));
         }
         agrees
@@ -99,6 +101,9 @@ impl<'a> Kernel<'a> {
                 outputs.map_or_else(|| [EVERYWHERE].into(), |ranges| ranges.cloned().unwrap_or_default())
             }
         };
+        for range in ranges.iter() {
+            self.memory.log_write(range);
+        }
         let outputs = PendingOutputs { ranges: ranges.clone(), contested: RangeSet::new() };
         self.memory.change_guards(ranges, |guards| guards.pending.insert(id, outputs));
     }
@@ -128,7 +133,11 @@ impl<'a> Kernel<'a> {
         let is_restarted = call.result == Call::RESTARTED;
         self.thread.registers.set(Reg::x(0), Partial::of(if is_restarted { call.arguments[0] } else { call.result }));
         self.thread.next = Some(if is_restarted { svc } else { svc + 4 });
-        if let Some(PendingOutputs { contested, .. }) = pending {
+        if let Some(PendingOutputs { ranges, mut contested }) = pending {
+            // What another thread has since put where the pages were would have moved with them.
+            if !contested.is_empty() && call.changes.iter().any(|change| matches!(change, Change::Move(..))) {
+                contested = ranges;
+            }
             self.apply(&call.changes);
             for range in contested {
                 // The call's write counts at its SVC, but may have come after that of another thread.
@@ -264,6 +273,7 @@ impl<'a> Kernel<'a> {
                 Change::Volatile(range, _) | Change::Stable(range) if range.is_empty() => {}
                 Change::Volatile(range, doubt) => {
                     let cause = Cause::Memory(doubt);
+                    self.memory.log_write(&range);
                     self.memory.change_guards([range.clone()], |guards| guards.volatile.insert(range, cause));
                 }
                 Change::Stable(range) => self.end_volatility(range),

@@ -30,6 +30,20 @@ pub enum Cause {
     UnseenWrite,
     /// The replay of its epoch disagrees with the trace, the log or the next snapshot.
     Divergence,
+    /// Trace was lost, and the replay could not be taken through the gap and on to the next snapshot.
+    LostTrace,
+    /// It lies between two gaps in code that repeats itself, so nothing says how much was lost on each side.
+    Unplaced,
+    /// It depends on which way a branch went in a gap, which nothing shows.
+    UntracedBranch,
+    /// It comes from memory that two threads accessed, in an order that nothing shows.
+    Race,
+    /// That instruction of another thread stores to it, and may have come before this place or after.
+    ConcurrentStore,
+    /// It depends on the order in which threads took a lock or changed an atomic word, and several fit the trace.
+    AmbiguousOrder,
+    /// No order of the threads was found that fits the trace, or there were too many to follow.
+    NoOrder,
 }
 
 /// The instruction at which a value became unknown, and why.

@@ -1,9 +1,12 @@
 //! The forward engine: runs the traced instructions again from a snapshot, on concrete values.
 //!
-//! An **epoch** is the part of a timeline from one snapshot to the next. A `Replay` follows the trace through it, and
+//! An **epoch** is all that a process did from one snapshot to the next. A `Replay` follows the trace through it, and
 //! takes the kernel's work from the journal. Instructions whose inputs are all known run as `blocks` of
 //! micro-operations on plain numbers, and the hottest of those as `native` code. Any other runs on the `partial`
 //! machine, which keeps what it can and notes the [`Loss`] of the rest. All come from the one set of semantics.
+//!
+//! A replay goes by a `plan`. That is plain unless trace was lost, for which there is the planner of `gaps`, or threads
+//! ran in `parallel`, which leaves their `concurrency` and a `veil` over what it does not settle.
 //!
 //! Nothing is shown of an epoch before a `Check` has replayed all of it, and compared it with the trace, the log and
 //! the next snapshot. The [`Engine`] keeps the checked epochs that are in use, and searches the others on all cores.
@@ -14,25 +17,34 @@
 mod blocks;
 mod check;
 mod checked_epoch;
+mod concurrency;
 mod engine;
 mod epoch;
+mod free_run;
+mod gaps;
 mod kernel;
 mod loss;
 mod memory;
 #[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), path = "no_native.rs")]
 mod native;
+mod parallel;
 mod partial;
+mod plan;
+mod planner;
 mod process;
 mod registers;
 mod replay;
+mod runner;
 mod search;
 mod signal_frame;
+mod veil;
 
-pub use self::checked_epoch::Present;
+pub use self::checked_epoch::{Place, Present};
+pub use self::concurrency::Racer;
 pub use self::engine::Engine;
 pub use self::epoch::Sources;
 pub use self::loss::{Cause, Loss};
-pub use self::memory::{Byte, Finding, UNTAGGED, WatchedRange};
+pub use self::memory::{Byte, UNTAGGED, WatchedRange};
 pub use self::search::Searched;
 
 #[cfg(test)]

@@ -53,6 +53,13 @@ impl Thread {
         self.next = registers.get_u64(PC).map(Address);
     }
 
+    /// Whether a snapshot may be of its registers. In or at a call, x0 and x8 may be set for a restart.
+    pub fn agrees_with(&self, registers: &Registers, is_at_call: bool) -> bool {
+        let theirs = to_register_file(registers);
+        let mut compared = Reg::all().filter(|&register| !is_at_call || register != Reg::x(0) && register != Reg::x(8));
+        compared.all(|register| !self.registers.get(register).bits.differs_from(theirs[register.index()]))
+    }
+
     pub fn set_count(&mut self, count: u64, log: &Syscalls) {
         self.count = count;
         self.handler = log.delivery(self.id, count + 1).and_then(|next| next.registers.get_u64(PC)).map(Address);
@@ -73,6 +80,8 @@ pub struct Checkpoint {
     pub moment: Moment,
     pub threads: Threads,
     pub memory: Contents,
+    /// Whether the plan's interventions at that moment have been made.
+    pub has_intervened: bool,
 }
 
 impl Checkpoint {
@@ -101,7 +110,7 @@ impl Checkpoint {
             }
             threads.named.insert(id, Arc::new(thread));
         }
-        Self { moment, threads, memory }
+        Self { moment, threads, memory, has_intervened: false }
     }
 }
 

@@ -10,7 +10,7 @@ use crate::semantics::{Reg, RegisterFile};
 pub type Slots = [u64; 256];
 
 /// A set of registers.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct RegisterMask([u64; Self::WORDS]);
 
@@ -30,7 +30,7 @@ impl RegisterMask {
         self.0[register.index() / 64] |= 1 << (register.index() % 64);
     }
 
-    fn remove(&mut self, register: Reg) {
+    pub fn remove(&mut self, register: Reg) {
         self.0[register.index() / 64] &= !(1 << (register.index() % 64));
     }
 }
@@ -103,6 +103,14 @@ impl RegisterSet {
     pub fn mark_known(&mut self, registers: &RegisterMask) {
         for (own, other) in self.incomplete.0.iter_mut().zip(registers.0) {
             *own &= !other;
+        }
+    }
+
+    /// Makes some bits of a register unknown.
+    pub fn forget(&mut self, register: Reg, bits: u64, loss: Loss) {
+        let old = self.get(register).bits;
+        if old.known & bits != 0 {
+            self.set(register, Partial::new(old.within(!bits), loss));
         }
     }
 

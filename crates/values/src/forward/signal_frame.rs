@@ -2,13 +2,13 @@
 
 use etmdb_capture::Delivery;
 use etmdb_capture::system_calls::Change;
-use etmdb_core::{Registers, aarch64};
+use etmdb_core::{Address, Registers, aarch64};
 
 use super::loss::{Cause, Loss, Partial};
 use super::memory::Memory;
 use super::partial::join;
 use super::registers::RegisterSet;
-use crate::algebra::{Word, ones};
+use crate::algebra::{KnownBits, Word, ones};
 use crate::path::Moment;
 use crate::semantics::Reg;
 use crate::state::to_register_file;
@@ -25,18 +25,33 @@ const EXTRA_MAGIC: u64 = 0x4558_5401;
 /// A frame has fewer records than this.
 const MOST_RECORDS: usize = 32;
 
+/// Returns a word of the frame that a delivery has logged.
+fn saved(delivery: &Delivery, offset: u64) -> Option<u64> {
+    let address = delivery.registers.get_u64(aarch64::SP)?.wrapping_add(offset);
+    delivery.changes.iter().find_map(|change| {
+        let Change::Write(start, bytes) = change else { return None };
+        let word = bytes.get(usize::try_from(address.checked_sub(*start)?).ok()?..)?.first_chunk()?;
+        Some(u64::from_le_bytes(*word))
+    })
+}
+
 /// Whether a signal came before the first instruction of the handler of the `previous` one.
 pub fn interrupts_at_once(delivery: &Delivery, previous: &Delivery) -> bool {
-    let saved = |offset: u64| {
-        let address = delivery.registers.get_u64(aarch64::SP)?.wrapping_add(offset);
-        delivery.changes.iter().find_map(|change| {
-            let Change::Write(start, bytes) = change else { return None };
-            let word = bytes.get(usize::try_from(address.checked_sub(*start)?).ok()?..)?.first_chunk()?;
-            Some(u64::from_le_bytes(*word))
-        })
-    };
-    [saved(PC), saved(GENERAL + 31 * 8)]
+    [saved(delivery, PC), saved(delivery, GENERAL + 31 * 8)]
         == [aarch64::PC, aarch64::SP].map(|register| previous.registers.get_u64(register))
+}
+
+/// Returns where a signal found its thread.
+pub fn interrupted_pc(delivery: &Delivery) -> Option<Address> {
+    saved(delivery, PC).map(Address)
+}
+
+/// Whether a signal may have found its thread with these general registers.
+pub fn may_interrupt(delivery: &Delivery, registers: &RegisterSet) -> bool {
+    (0..32).all(|n| {
+        let theirs = saved(delivery, GENERAL + 8 * u64::from(n));
+        theirs.is_some_and(|theirs| !registers.get(Reg::x(n)).bits.differs_from(KnownBits::exactly(theirs)))
+    })
 }
 
 pub struct SignalFrame<'a> {

@@ -40,6 +40,7 @@ pub struct Timeline {
     turns: Vec<Turn>,
     /// The indexes of each thread's turns.
     threads: BTreeMap<ThreadId, Vec<usize>>,
+    start: Moment,
 }
 
 impl Timeline {
@@ -67,7 +68,12 @@ impl Timeline {
     }
 
     fn new(turns: impl IntoIterator<Item = (ThreadId, Range<Position>)>) -> Self {
-        let mut timeline = Self { turns: Vec::new(), threads: BTreeMap::new() };
+        Self::starting_at(Moment(0), turns)
+    }
+
+    /// Returns the timeline of some turns, the first of which is at `start`.
+    pub fn starting_at(start: Moment, turns: impl IntoIterator<Item = (ThreadId, Range<Position>)>) -> Self {
+        let mut timeline = Self { turns: Vec::new(), threads: BTreeMap::new(), start };
         for (thread, positions) in turns.into_iter().filter(|(_, positions)| !positions.is_empty()) {
             timeline.threads.entry(thread).or_default().push(timeline.turns.len());
             timeline.turns.push(Turn { thread, positions, start: timeline.end() });
@@ -76,7 +82,7 @@ impl Timeline {
     }
 
     pub fn end(&self) -> Moment {
-        self.turns.last().map_or(Moment(0), Turn::end)
+        self.turns.last().map_or(self.start, Turn::end)
     }
 
     pub fn has(&self, thread: ThreadId) -> bool {

@@ -4,7 +4,7 @@ use etmdb_core::ThreadId;
 use etmdb_history::{Histories, Position};
 
 use crate::evidence::Evidence;
-use crate::forward::Cause;
+use crate::forward::{Cause, Racer};
 
 /// Why a register or some memory is not known at a position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +18,8 @@ pub enum Explanation {
         /// What happened there.
         cause: Cause,
     },
+    /// It comes from memory that two threads accessed so, in an order that nothing shows.
+    Race([Racer; 2]),
     /// The position cannot be replayed, and inference has not found the value.
     NotReplayed(Obstacle),
     /// It is a register that is not followed.
@@ -31,15 +33,15 @@ pub enum Obstacle {
     AArch32,
     /// No recorder logged the system calls.
     NoLog,
-    /// Trace was lost, or the order of the threads is not known.
-    IncompleteTrace,
+    /// Some threads, or some of their code, were not traced.
+    HiddenThreads,
     /// The snapshot before it is not there.
     NoSnapshot,
 }
 
 impl Obstacle {
     /// Returns the first obstacle for a thread's position that is in no epoch.
-    pub(super) fn find(histories: &Histories, evidence: &Evidence, thread: ThreadId, is_serial: bool) -> Self {
+    pub(super) fn find(histories: &Histories, evidence: &Evidence, thread: ThreadId) -> Self {
         let has_log = evidence
             .snapshots
             .iter()
@@ -49,8 +51,8 @@ impl Obstacle {
             Self::AArch32
         } else if !has_log || evidence.has_hidden_edits {
             Self::NoLog
-        } else if !is_serial || evidence.has_hidden_threads {
-            Self::IncompleteTrace
+        } else if evidence.has_hidden_threads {
+            Self::HiddenThreads
         } else {
             Self::NoSnapshot
         }

@@ -7,7 +7,7 @@ use etmdb_history::{Histories, Position};
 use super::location::Location;
 use super::values::Values;
 use crate::algebra::Word;
-use crate::forward::{Cause, Present};
+use crate::forward::{Cause, Place, Present};
 use crate::semantics::Reg;
 
 /// The values at one position, fetched one by one. They are those that [`Values`] gives, which has no pc.
@@ -34,11 +34,11 @@ impl<'a> Probe<'a> {
     }
 
     /// Returns the replayed process, if there is one and its check is over.
-    fn replayed(&mut self) -> Option<Present<'_>> {
+    fn replayed(&mut self, is_for_memory: bool) -> Option<Present<'_>> {
         let (engine, sources) = self.values.engine(self.histories)?;
-        let moment = sources.timeline.moment(self.thread, self.position)?;
-        self.is_early = self.is_early || !engine.prepare(sources, moment);
-        if self.is_early { None } else { engine.in_passing(sources, moment) }
+        let place = Place { thread: self.thread, instruction: self.position, is_after: false };
+        self.is_early = self.is_early || !engine.prepare(sources, place);
+        if self.is_early { None } else { engine.in_passing(sources, place, is_for_memory) }
     }
 
     /// Returns the values, for a question that the replay alone cannot answer, if they are ready.
@@ -52,7 +52,7 @@ impl ThreadState for Probe<'_> {
     fn register(&mut self, register: Register) -> Option<u64> {
         let Self { histories, thread, position, .. } = *self;
         if register <= aarch64::SP
-            && let Some(present) = self.replayed()
+            && let Some(present) = self.replayed(false)
             && let Some(value) = present.register(thread, Reg::x(register.0.into())).constant()
         {
             return Some(value);
@@ -62,7 +62,7 @@ impl ThreadState for Probe<'_> {
 
     fn read(&mut self, address: Address, buffer: &mut [u8]) -> bool {
         let Self { histories, thread, position, .. } = *self;
-        if self.replayed().is_some_and(|mut present| present.peek(address.0, buffer).is_ok()) {
+        if self.replayed(true).is_some_and(|mut present| present.peek(address.0, buffer).is_ok()) {
             return true;
         }
         let Some(values) = self.prepared() else { return false };
@@ -73,7 +73,7 @@ impl ThreadState for Probe<'_> {
     }
 
     fn is_unmapped(&mut self, address: Address) -> bool {
-        let loss = self.replayed().and_then(|mut present| present.peek(address.0, &mut [0]).err());
+        let loss = self.replayed(false).and_then(|mut present| present.peek(address.0, &mut [0]).err());
         loss.is_some_and(|loss| loss.cause == Cause::Memory(Doubt::Unmapped))
     }
 }

@@ -13,7 +13,7 @@ use super::watch::{SearchProgress, Suspects, Watched};
 use super::windows::Windows;
 use crate::algebra::{KnownBits, Word};
 use crate::evidence::{Evidence, Snapshot};
-use crate::forward::{Byte, Cause, Engine, Finding, Loss, Present, Searched, Sources, UNTAGGED, WatchedRange};
+use crate::forward::{Byte, Cause, Engine, Loss, Place, Present, Searched, Sources, UNTAGGED, WatchedRange};
 use crate::path::{Moment, Timeline, has_no_branch_type};
 use crate::semantics::{Reg, RegisterFile};
 use crate::state::{parts_of, to_cpsr, to_registers};
@@ -34,8 +34,7 @@ impl Values {
     /// Makes ready to answer questions about `histories`. Every later call must pass the same histories.
     pub fn new(histories: &Histories, evidence: Evidence) -> Self {
         let (evidence, timeline) = (Rc::new(evidence), Timeline::of_all(histories).map(Rc::new));
-        let engine =
-            timeline.as_ref().and_then(|timeline| Engine::new(Sources { histories, evidence: &evidence, timeline }));
+        let engine = Engine::new(Sources { histories, evidence: &evidence });
         Self {
             cursor: Cursor::default(),
             windows: Windows::new(histories, evidence.clone(), timeline.clone()),
@@ -61,22 +60,31 @@ impl Values {
     }
 
     pub(super) fn engine<'a>(&'a mut self, histories: &'a Histories) -> Option<(&'a mut Engine, Sources<'a>)> {
-        Some((
-            self.engine.as_mut()?,
-            Sources { histories, evidence: &self.evidence, timeline: self.timeline.as_ref()? },
-        ))
+        Some((self.engine.as_mut()?, Sources { histories, evidence: &self.evidence }))
     }
 
     /// Returns the replayed process at a position, or why all of it is lost. Returns `None` outside the epochs.
+    ///
+    /// Its memory may be read only if it `is_for_memory`.
     fn replayed<'a>(
         &'a mut self,
         histories: &'a Histories,
-        thread: ThreadId,
-        position: Position,
+        (thread, position): (ThreadId, Position),
+        is_for_memory: bool,
     ) -> Option<Result<Present<'a>, Loss>> {
         let (engine, sources) = self.engine(histories)?;
-        let (moment, is_after) = sources.timeline.locate(histories, thread, position)?;
-        engine.at(sources, moment, is_after)
+        engine.at(sources, place_of(histories, thread, position)?, is_for_memory)
+    }
+
+    /// Whether inference may add to what the replay knows at a position.
+    ///
+    /// It can go on from a replay only along the timeline of all the threads. Without that, it would not know what the
+    /// replay has found untrustworthy, so it serves only where there is no replay.
+    fn may_infer(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> bool {
+        self.timeline.is_some()
+            || self.replayed(histories, (thread, position), false).is_none_or(|replayed| {
+                replayed.is_err_and(|loss| matches!(loss.cause, Cause::LostTrace | Cause::Unplaced | Cause::NoOrder))
+            })
     }
 
     /// Returns the solver's windows, with that of a position made to start from what the replay knows.
@@ -85,7 +93,9 @@ impl Values {
             && let Some((moment, _)) = timeline.locate(histories, thread, position)
         {
             windows.seed(histories, (thread, moment), |start, pages| {
-                let (present, distrusted) = engine.start_of(Sources { histories, evidence, timeline }, start)?;
+                let (thread, instruction) = timeline.instruction(start)?;
+                let place = Place { thread, instruction, is_after: false };
+                let (present, distrusted) = engine.start_of(Sources { histories, evidence }, place)?;
                 Some((present.map(|present| present.into_state(pages)), distrusted))
             });
         }
@@ -95,12 +105,13 @@ impl Values {
     /// Does a little of the work that questions about a position need. Returns true when there is no more.
     pub fn prepare(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> bool {
         if let Some((engine, sources)) = self.engine(histories)
-            && let Some((moment, _)) = sources.timeline.locate(histories, thread, position)
-            && !engine.prepare(sources, moment)
+            && let Some(place) = place_of(histories, thread, position)
+            && !engine.prepare(sources, place)
         {
             return false;
         }
         has_general_registers(&self.replayed_registers(histories, thread, position))
+            || !self.may_infer(histories, thread, position)
             || self.inference(histories, thread, position).prepare(histories, thread, position)
     }
 
@@ -110,7 +121,7 @@ impl Values {
         thread: ThreadId,
         position: Position,
     ) -> RegisterFile<KnownBits> {
-        match self.replayed(histories, thread, position) {
+        match self.replayed(histories, (thread, position), false) {
             Some(Ok(present)) => present.registers(thread),
             _ => [KnownBits::UNKNOWN; Reg::COUNT],
         }
@@ -119,7 +130,7 @@ impl Values {
     /// Returns a thread's registers that are known at a position, except for the pc.
     pub fn registers(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Registers {
         let mut registers = self.replayed_registers(histories, thread, position);
-        if !has_general_registers(&registers) {
+        if !has_general_registers(&registers) && self.may_infer(histories, thread, position) {
             let inferred = self.inference(histories, thread, position).registers(histories, thread, position);
             for (own, inferred) in registers.iter_mut().zip(inferred) {
                 *own = own.with(inferred.within(!own.known));
@@ -139,6 +150,7 @@ impl Values {
     pub fn link(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Link {
         match self.replayed_registers(histories, thread, position)[Reg::LR.index()].exact_within(Link::COMPARED) {
             Some(address) => Link::Holds(address),
+            None if !self.may_infer(histories, thread, position) => Link::Lost,
             None => self.inference(histories, thread, position).link(histories, thread, position),
         }
     }
@@ -151,7 +163,7 @@ impl Values {
         location: Location,
         length: usize,
     ) -> Option<Vec<Byte>> {
-        let bytes = self.replayed(histories, thread, position)?.and_then(|mut present| {
+        let bytes = self.replayed(histories, (thread, position), true)?.and_then(|mut present| {
             let start = address_in(&present, thread, location)?;
             Ok(present.read(start..start + length as u64))
         });
@@ -179,7 +191,8 @@ impl Values {
         }
         let place = (thread, position);
         let replayed = self.replayed_memory(histories, place, location, length);
-        if replayed.as_ref().is_none_or(|replayed| replayed[constant..].iter().any(may_be_inferred)) {
+        let has_unknown = replayed.as_ref().is_none_or(|replayed| replayed[constant..].iter().any(may_be_inferred));
+        if has_unknown && self.may_infer(histories, thread, position) {
             let inference = self.inference(histories, thread, position);
             inference.read(histories, place, (location, constant as u64), &mut bytes[constant..]);
         }
@@ -201,7 +214,7 @@ impl Values {
         if self.registers(histories, thread, position).get(register).is_some() {
             return None;
         }
-        let loss = match self.replayed(histories, thread, position) {
+        let loss = match self.replayed(histories, (thread, position), false) {
             Some(Ok(present)) => {
                 let mut parts = parts_of(register).into_iter().map(|part| present.register(thread, part));
                 let Some(unknown) = parts.find(|part| part.constant().is_none()) else {
@@ -212,7 +225,7 @@ impl Values {
             Some(Err(loss)) => Some(loss),
             None => None,
         };
-        Some(self.explain(histories, thread, loss))
+        Some(self.explain(histories, (thread, position), loss))
     }
 
     /// Returns why a byte of memory is not known at a position, or `None` if it is.
@@ -226,7 +239,7 @@ impl Values {
             return None;
         }
         let replayed = self.replayed_memory(histories, (thread, position), location, 1);
-        Some(self.explain(histories, thread, replayed.and_then(|bytes| bytes[0].err())))
+        Some(self.explain(histories, (thread, position), replayed.and_then(|bytes| bytes[0].err())))
     }
 
     /// Returns why nearly all is unknown at a position of an epoch, if it is.
@@ -236,18 +249,30 @@ impl Values {
         thread: ThreadId,
         position: Position,
     ) -> Option<Explanation> {
-        let loss =
-            self.replayed(histories, thread, position)?.map_or_else(Some, |present| present.loss_of_all_memory())?;
-        Some(self.explain(histories, thread, Some(loss)))
+        let loss = self
+            .replayed(histories, (thread, position), false)?
+            .map_or_else(Some, |present| present.loss_of_all_memory())?;
+        Some(self.explain(histories, (thread, position), Some(loss)))
     }
 
-    fn explain(&self, histories: &Histories, thread: ThreadId, loss: Option<Loss>) -> Explanation {
-        let lost = loss.zip(self.timeline.as_ref()).and_then(|(Loss { moment, cause }, timeline)| {
-            let (thread, position) = timeline.instruction(Moment(moment.0.min(timeline.end().0 - 1)))?;
+    /// Explains a loss that the replay has at a position, or else why there is no replay.
+    fn explain(
+        &self,
+        histories: &Histories,
+        (thread, position): (ThreadId, Position),
+        loss: Option<Loss>,
+    ) -> Explanation {
+        let plan =
+            self.engine.as_ref().zip(place_of(histories, thread, position)).and_then(|(engine, at)| engine.plan(at));
+        let lost = loss.zip(plan).and_then(|(Loss { moment, cause }, plan)| {
+            let race = plan.concurrency.as_ref().and_then(|concurrency| concurrency.races.get(&moment));
+            if let Some(&accesses) = race.filter(|_| cause == Cause::Race) {
+                return Some(Explanation::Race(accesses));
+            }
+            let (thread, position) = plan.timeline.instruction(Moment(moment.0.min(plan.timeline.end().0 - 1)))?;
             Some(Explanation::Lost { thread, position, cause })
         });
-        let obstacle = || Obstacle::find(histories, &self.evidence, thread, self.timeline.is_some());
-        lost.unwrap_or_else(|| Explanation::NotReplayed(obstacle()))
+        lost.unwrap_or_else(|| Explanation::NotReplayed(Obstacle::find(histories, &self.evidence, thread)))
     }
 
     /// Does a little of the search of a thread's instructions between `from` and `to`, nearest first.
@@ -286,39 +311,47 @@ impl Values {
             let start = match location {
                 Location::At(address) => address.0 & UNTAGGED,
                 Location::AboveSp(_) => {
-                    address_in(&self.replayed(histories, thread, from)?.ok()?, thread, location).ok()?
+                    address_in(&self.replayed(histories, (thread, from), false)?.ok()?, thread, location).ok()?
                 }
             };
             ranges.push(WatchedRange { range: start..start.saturating_add(length), watch });
         }
         let (engine, sources) = self.engine(histories)?;
-        let (timeline, low, high) = (sources.timeline, from.min(to), from.max(to));
-        let span = timeline.moment(thread, low)?..Moment(timeline.moment(thread, high - 1)?.0 + 1);
         let direction = if to < from { Direction::Backward } else { Direction::Forward };
-        let is_own = |moment| timeline.instruction(moment).is_some_and(|(other, _)| other == thread);
-        let position = |moment| Some(timeline.position(thread, moment)?.clamp(low, high));
-        match engine.search(sources, (span, direction), &ranges, is_own) {
+        match engine.search(sources, (thread, from.min(to)..from.max(to)), direction, &ranges) {
             Searched::Working => Some(SearchProgress::Reached(from)),
-            Searched::Clear(moment) => position(moment).map(SearchProgress::Reached),
-            Searched::Found(Finding { moment, hit: Some(index) }) => {
-                Some(SearchProgress::Hit(position(moment)?, index))
+            Searched::Clear(position) => Some(SearchProgress::Reached(position)),
+            Searched::Found { position, hit: Some(index), in_gap } => {
+                suspects.hits_in_gaps.extend(in_gap.map(|pc| ((thread, position), pc)));
+                Some(SearchProgress::Hit(position, index))
             }
-            Searched::Found(Finding { moment, hit: None }) => {
-                let suspect = position(moment)?;
+            Searched::Found { position: suspect, hit: None, in_gap } => {
                 let (short, beyond) = if to < from { (suspect + 1, suspect) } else { (suspect, suspect + 1) };
                 if short != from {
                     return Some(SearchProgress::Reached(short));
                 }
                 // Once the replay has lost all memory, inference may know more than it.
-                if engine.at(sources, moment, true)?.ok()?.loss_of_all_memory().is_some() {
+                let after = engine.at(sources, Place { thread, instruction: suspect, is_after: true }, false)?;
+                if after.is_ok_and(|after| after.loss_of_all_memory().is_some()) && self.timeline.is_some() {
                     return None;
                 }
-                suspects.add(thread, suspect, self.cursor.pc(histories.get(thread)?, suspect)?);
+                suspects.add(thread, suspect, in_gap.or(self.cursor.pc(histories.get(thread)?, suspect))?);
                 Some(SearchProgress::Reached(beyond))
             }
             Searched::Unknown => None,
         }
     }
+}
+
+/// Returns the place of a position, which is after an instruction only at the end of the history.
+fn place_of(histories: &Histories, thread: ThreadId, position: Position) -> Option<Place> {
+    let history = histories.get(thread)?;
+    let is_after = position == history.end();
+    (!is_after || history.has_end_stack()).then(|| Place {
+        thread,
+        instruction: position - u64::from(is_after),
+        is_after,
+    })
 }
 
 /// Whether x0 to x30 and sp are all known. Inference is then not worth its time.

@@ -26,7 +26,7 @@ pub struct Watched {
 /// How far one call of [`Values::search`](crate::Values::search) has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SearchProgress {
-    /// The instruction at this position touches the piece of memory with this index.
+    /// The instruction at this position touches the piece of memory with this index, or one in the gap after it does.
     Hit(Position, usize),
     /// No instruction up to this position is known to touch any.
     Reached(Position),
@@ -51,6 +51,7 @@ pub struct Suspects {
     list: Vec<Suspect>,
     indexes: BTreeMap<Address, usize>,
     pub(super) inferred: u64,
+    pub(super) hits_in_gaps: BTreeMap<(ThreadId, Position), Address>,
 }
 
 impl Suspects {
@@ -67,6 +68,11 @@ impl Suspects {
     /// Returns how many instructions the searches have passed by inference, which is far slower than replay.
     pub fn inferred(&self) -> u64 {
         self.inferred
+    }
+
+    /// Returns the address of the instruction that made a hit, if that ran in the gap after the one that it is given as.
+    pub fn hit_in_gap(&self, thread: ThreadId, position: Position) -> Option<Address> {
+        self.hits_in_gaps.get(&(thread, position)).copied()
     }
 
     pub(super) fn add(&mut self, thread: ThreadId, position: Position, pc: Address) {

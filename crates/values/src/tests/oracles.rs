@@ -57,14 +57,17 @@ impl OperandFinder {
     }
 }
 
-/// Panics if a register that is known differs from the truth. `place` starts the message.
-pub fn compare_registers(ours: &Registers, truth: &Registers, place: impl Display) {
+/// Returns how many registers are known. Panics if one differs from the truth. `place` starts the message.
+pub fn compare_registers(ours: &Registers, truth: &Registers, place: impl Display) -> usize {
+    let mut count = 0;
     for register in (0..=TPIDR.0).map(Register) {
         if let (Some(ours), Some(theirs)) = (ours.get(register), truth.get(register)) {
             let pc = truth.get(PC).unwrap();
             assert!(ours == theirs, "{place}, pc {pc:#x}: {register:?} is {theirs:#x}, not {ours:#x}");
+            count += 1;
         }
     }
+    count
 }
 
 /// Returns how much of the writable memory `read` knows. Panics if a byte of that differs from the truth.

@@ -2,17 +2,20 @@
 //!
 //! `scripts/test-real-programs` fetches the programs, runs these tests, and makes a table of what they print.
 
+mod board;
 mod checks;
 mod clients;
 mod run;
 mod workloads;
 
 use std::env;
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
-use etmdb_capture::{InputOptions, Order};
+use etmdb_capture::{Capture, InputOptions, Order};
 use etmdb_history::{Attribution, Histories};
 
+use self::board::Setting;
 use self::checks::{Findings, Past};
 use self::run::{Dump, Run, instructions};
 use self::workloads::Workload;
@@ -20,6 +23,8 @@ use crate::Evidence;
 
 /// The least percentage of register operands that must be known.
 const LEAST_SHARE: f64 = 99.5;
+/// The same on a board, where its threads take turns, and where they run in parallel.
+const LEAST_SHARES_ON_BOARD: (f64, f64) = (99.0, 90.0);
 /// About how many instructions a workload takes at its full size.
 const FULL_SIZE: u64 = 200_000_000;
 /// About how many dumps are taken of a run.
@@ -28,12 +33,71 @@ const DUMPS: u64 = 20;
 fn examine(name: &str) {
     let sysroot = PathBuf::from(env::var_os("ETMDB_REAL_SYSROOT").expect("use scripts/test-real-programs"));
     let percent = env::var("ETMDB_REAL_PERCENT").map_or(100, |percent| percent.parse().unwrap());
+    match env::var("ETMDB_REAL_BOARD") {
+        Ok(board) => {
+            let record = env::var("ETMDB_REAL_RECORD").unwrap_or_default();
+            let setting = Setting { board, record, attaches: env::var_os("ETMDB_REAL_ATTACH").is_some() };
+            examine_on_board(name, &sysroot, percent, &setting);
+        }
+        Err(_) => examine_in_emulator(name, &sysroot, percent),
+    }
+}
+
+fn examine_on_board(name: &str, sysroot: &Path, percent: usize, setting: &Setting) {
+    // The sysroot's files are linked into it, so it must be on their file system.
+    let directory = tempfile::tempdir_in(sysroot.parent().unwrap()).unwrap();
+    let workload = Workload::new(name, percent, directory.path(), Ipv4Addr::UNSPECIFIED);
+    let path = board::record(workload, sysroot, directory.path(), setting);
+    if let Ok(keep) = env::var("KEEP") {
+        std::fs::copy(&path, format!("{keep}-{name}.etmdb")).unwrap();
+    } // TEMP
+    examine_from_board(name, &path);
+}
+
+#[test] // TEMP
+#[ignore] // TEMP
+fn one_file() {
+    examine_from_board("file", Path::new(&env::var("FILE").unwrap()));
+} // TEMP
+
+fn examine_from_board(name: &str, path: &Path) {
+    let mut capture = etmdb_capture::open(path, &InputOptions::default()).unwrap();
+    let (histories, evidence) = load(&capture);
+    let epochs = evidence.snapshots.len() - 1;
+    let Findings { operands, unknown, .. } = Past::new("recording", &histories, evidence).examine(&[]);
+
+    let Order::Journal(journal) = &mut capture.order else { panic!("the recording has no journal") };
+    let dumps = board::hold_back(journal);
+    let (histories, evidence) = load(&capture);
+    let held = Past::new("with fewer snapshots", &histories, evidence).compare_all(&dumps);
+
+    let gaps: usize = histories.iter().map(|(_, history)| history.gaps().count()).sum();
+    let (share, unknown) = (operands.percent(), unknown.join("\n"));
+    println!(
+        "| {name} | {:.0} M | {} | {gaps} | {epochs} | {share:.2} | {} | {} | {:.1} |",
+        instructions(&histories) as f64 / 1e6,
+        histories.iter().count(),
+        dumps.len(),
+        held.registers,
+        held.bytes.known as f64 / f64::from(1 << 20),
+    );
+    if env::var("SHOW").is_ok() {
+        println!("{unknown}");
+    } // TEMP
+    let least = if histories.turns().is_some() { LEAST_SHARES_ON_BOARD.0 } else { LEAST_SHARES_ON_BOARD.1 };
+    assert!(share >= least, "{share:.2}% of operands are known. Among the others are:\n{unknown}");
+}
+
+fn examine_in_emulator(name: &str, sysroot: &Path, percent: usize) {
     let directory = tempfile::tempdir().unwrap();
-    let workload = Workload::new(name, percent, directory.path());
-    let mut run = Run::new(workload, &sysroot, directory.path(), FULL_SIZE / 100 * percent as u64 / DUMPS);
+    let workload = Workload::new(name, percent, directory.path(), Ipv4Addr::LOCALHOST);
+    let mut run = Run::new(workload, sysroot, directory.path(), FULL_SIZE / 100 * percent as u64 / DUMPS);
     let path = directory.path().join("run.etmdb");
     run.save(&path);
 
+    for (thread, history) in run.histories.iter() {
+        assert_eq!(history.lost_before(), [], "thread {thread} has lost its start");
+    }
     let evidence = run.evidence();
     // The last snapshot is taken as the process exits.
     let epochs = run.histories.journal().entries.iter().filter(|entry| entry.starts_epoch()).count() - 1;
@@ -67,13 +131,18 @@ fn has_snapshot_at(evidence: &Evidence, dump: &Dump) -> bool {
 }
 
 fn examine_recording(path: &Path, run: &Run) -> Findings {
-    let capture = etmdb_capture::open(path, &InputOptions::default()).unwrap();
+    let (histories, evidence) = load(&etmdb_capture::open(path, &InputOptions::default()).unwrap());
+    assert_eq!(histories.ends(), run.histories.ends());
+    Past::new("recording", &histories, evidence).examine(&run.dumps)
+}
+
+fn load(capture: &Capture) -> (Histories, Evidence) {
     let Order::Journal(journal) = &capture.order else { panic!("the recording has no journal") };
     let mut histories = Histories::new(Attribution::ByContext);
     histories.replay(journal);
-    assert_eq!(histories.ends(), run.histories.ends());
     let (thread, _) = histories.iter().next().unwrap();
-    Past::new("recording", &histories, Evidence::of_file(&capture, &histories, thread)).examine(&run.dumps)
+    let evidence = Evidence::of_file(capture, &histories, thread);
+    (histories, evidence)
 }
 
 macro_rules! programs {
@@ -86,4 +155,4 @@ macro_rules! programs {
     )*};
 }
 
-programs!(jq python3 bash perl gawk sqlite3 git xz redis lighttpd go rust musl);
+programs!(jq python3 bash perl gawk sqlite3 git xz redis lighttpd go rust musl queue);

@@ -1,6 +1,10 @@
 //! What one instruction computes, as expressions of the registers before it.
 
+use etmdb_core::Address;
+
 use crate::algebra::{KnownBits, Op, Word};
+use crate::forward::registers::RegisterMask;
+use crate::semantics::a64::{self, Opcode};
 use crate::semantics::{Access, Machine, Reg};
 
 /// A node's value plus a constant, or the constant alone.
@@ -77,6 +81,28 @@ impl Expressions {
     fn add(&mut self, node: Node) -> Term {
         self.nodes.push(node);
         Term { node: Some(self.nodes.len() - 1), offset: 0 }
+    }
+}
+
+/// Takes a set of doubtful registers past an instruction. What it loads is doubtful if `is_load_doubtful`.
+pub fn spread_doubt(doubtful: &mut RegisterMask, opcode: u32, pc: Address, is_load_doubtful: bool) {
+    let mut expressions = Expressions::default();
+    a64::execute(&mut expressions, Opcode(opcode), pc);
+    let mut nodes: Vec<bool> = Vec::new();
+    let has_doubtful_input = expressions.inputs().any(|register| doubtful.contains(register));
+    for node in &expressions.nodes {
+        nodes.push(match *node {
+            Node::Input(register) => doubtful.contains(register),
+            Node::Op(_, operands) => operands.iter().any(|term| term.node.is_some_and(|index| nodes[index])),
+            Node::Loaded => is_load_doubtful || expressions.needs_partial_machine && has_doubtful_input,
+        });
+    }
+    for (register, term) in expressions.outputs {
+        if term.node.is_some_and(|index| nodes[index]) {
+            doubtful.insert(register);
+        } else {
+            doubtful.remove(register);
+        }
     }
 }
 

@@ -10,4 +10,5 @@ mod lowering;
 mod micro;
 
 pub use self::cache::{Block, LoweredCode};
+pub use self::expression::spread_doubt;
 pub use self::micro::{Ending, Kind, MicroOp, Slot};

@@ -8,7 +8,7 @@ use etmdb_capture::system_calls::Doubt;
 use etmdb_capture::{EVERYWHERE, ProcessState};
 use etmdb_core::Address;
 use immutable_chunkmap::map::Map;
-use rangemap::RangeMap;
+use rangemap::{RangeMap, RangeSet};
 
 use super::guards::Guards;
 use super::page::{Byte, PAGE, Page, page_of, page_range, part_in};
@@ -80,7 +80,7 @@ impl Source {
 #[derive(Clone)]
 pub struct Contents {
     pages: Map<u64, Arc<(Page, Counted)>, 32>,
-    sources: RangeMap<u64, Source>,
+    sources: Arc<RangeMap<u64, Source>>,
     pub guards: Guards,
     /// The bytes that the last memory copy to start has both to read and to overwrite, and their addresses.
     pub(super) aside: Option<(Range<u64>, Arc<[Byte]>)>,
@@ -91,7 +91,7 @@ impl Contents {
     pub fn new(source: Source, count: &PageCounter) -> Self {
         Self {
             pages: Map::new(),
-            sources: [(EVERYWHERE, source)].into(),
+            sources: Arc::new([(EVERYWHERE, source)].into()),
             guards: Guards::default(),
             aside: None,
             count: count.clone(),
@@ -129,7 +129,7 @@ impl Contents {
         for start in written {
             self.pages.remove_cow(&start);
         }
-        self.sources.insert(range, source);
+        Arc::make_mut(&mut self.sources).insert(range, source);
     }
 
     /// Moves whole pages, and leaves `gone` where they were.
@@ -160,6 +160,30 @@ impl Contents {
             }
         }
         bytes
+    }
+
+    /// Returns the addresses at which it may not have what other contents do. Both must stem from the same.
+    pub fn disagreements(&self, other: &Self) -> RangeSet<u64> {
+        let mut found = RangeSet::new();
+        if !Arc::ptr_eq(&self.sources, &other.sources) {
+            for (range, source) in self.sources.iter() {
+                let unlike = other.sources.overlapping(range).filter(|(_, theirs)| *theirs != source);
+                found.extend(unlike.map(|(part, _)| part.start.max(range.start)..part.end.min(range.end)));
+            }
+        }
+        let (mut own, mut theirs) = (self.pages.into_iter().peekable(), other.pages.into_iter().peekable());
+        let mut pages = [Page::ZERO, Page::ZERO];
+        while let Some(start) = own.peek().into_iter().chain(theirs.peek()).map(|(start, _)| **start).min() {
+            let (a, b) = (own.next_if(|(at, _)| **at == start), theirs.next_if(|(at, _)| **at == start));
+            if a.zip(b).is_none_or(|((_, a), (_, b))| !Arc::ptr_eq(a, b)) {
+                self.copy_page(start, &mut pages[0]);
+                other.copy_page(start, &mut pages[1]);
+                found.remove(page_range(start));
+                let addresses = pages[0].disagreements(&pages[1]).map(|offset| start + offset as u64);
+                found.extend(addresses.map(|address| address..address + 1));
+            }
+        }
+        found
     }
 
     /// Returns the addresses in a range at which a known byte is not what a snapshot has.

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use etmdb_core::{ThreadId, Watch};
+use etmdb_core::{Address, ThreadId, Watch};
+use etmdb_history::Position;
 use rangemap::{RangeMap, RangeSet};
 
 use crate::forward::loss::Cause;
@@ -26,6 +27,8 @@ pub struct Guards {
     /// What is not trusted anywhere in the epoch.
     pub withheld: RangeMap<u64, Cause>,
     pub pending: BTreeMap<ThreadId, PendingOutputs>,
+    /// What has been given its value from the next snapshot. It is known, but a store to it must be noticed.
+    pub foreseen: RangeSet<u64>,
 }
 
 impl Guards {
@@ -39,7 +42,9 @@ impl Guards {
     /// Returns the guarded ranges that reach into `range`.
     pub fn overlapping<'a>(&'a self, range: &'a Range<u64>) -> impl Iterator<Item = &'a Range<u64>> {
         let lasting = self.volatile.overlapping(range).chain(self.withheld.overlapping(range)).map(|(own, _)| own);
-        lasting.chain(self.pending.values().flat_map(move |outputs| outputs.ranges.overlapping(range)))
+        lasting
+            .chain(self.foreseen.overlapping(range))
+            .chain(self.pending.values().flat_map(move |outputs| outputs.ranges.overlapping(range)))
     }
 
     /// Notes a write that is not that of a pending call.
@@ -62,6 +67,18 @@ pub struct WatchedRange {
 pub struct Finding {
     pub moment: Moment,
     /// The index of the range that it has touched, or `None` if it only may have touched one.
+    pub hit: Option<usize>,
+}
+
+/// The instructions in a gap that have touched what is watched, or may have.
+#[derive(Clone, Copy, Debug)]
+pub struct GapFinding {
+    pub thread: ThreadId,
+    /// The position after the gap.
+    pub position: Position,
+    /// The addresses of the first and the last of them.
+    pub pcs: [Address; 2],
+    /// As for a [`Finding`].
     pub hit: Option<usize>,
 }
 

@@ -115,6 +115,17 @@ impl Page {
         }
     }
 
+    /// Returns the offsets at which it and another page do not have the same known byte, or both an unknown one.
+    pub fn disagreements<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = usize> + 'a {
+        let words = (0..PAGE).step_by(8).filter(|&start| {
+            let word = start..start + 8;
+            self.bytes[word.clone()] != other.bytes[word.clone()] || self.marks()[word.clone()] != other.marks()[word]
+        });
+        let is_same = self.bytes == other.bytes && self.marks() == other.marks();
+        let offsets = words.take(if is_same { 0 } else { WORDS }).flat_map(|start| start..start + 8);
+        offsets.filter(|&offset| self.get(offset).ok() != other.get(offset).ok())
+    }
+
     /// Returns the offsets of the known bytes that differ from the start of the page as `other` has it.
     pub fn differences(&self, other: &[u8]) -> impl Iterator<Item = usize> {
         let length = if self.bytes[..other.len()] == *other { 0 } else { other.len() };

@@ -2,14 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use etmdb_capture::EVERYWHERE;
 use etmdb_capture::system_calls::Doubt;
 use etmdb_core::Watch;
 use rangemap::RangeSet;
 
+use super::access_log::AccessLog;
 use super::contents::{Contents, Source};
 use super::guards::{Finding, Guards, WatchedRange, Watcher};
+use super::hindsight::{Foresight, Hindsight};
 use super::page::{Byte, PAGE, Page, page_of, page_range, part_in};
 use super::tlb::Tlb;
 use crate::algebra::ones;
@@ -43,6 +46,10 @@ pub struct Memory {
     pub touched: RangeSet<u64>,
     /// The ranges that have been overwritten in bulk, or that an access with an unknown address may have reached.
     pub swept: RangeSet<u64>,
+    /// The log of its accesses, if one is kept. Machine code must not run meanwhile.
+    pub log: Option<Box<AccessLog>>,
+    pub foresight: Arc<Foresight>,
+    pub hindsight: Hindsight,
 }
 
 impl Memory {
@@ -56,6 +63,9 @@ impl Memory {
             watcher: Watcher::default(),
             touched: RangeSet::new(),
             swept: RangeSet::new(),
+            log: None,
+            foresight: Arc::default(),
+            hindsight: Hindsight::default(),
         }
     }
 
@@ -83,18 +93,29 @@ impl Memory {
         &self.tlb
     }
 
-    /// Returns `N` bytes, unless that takes [`Self::load`].
+    /// Returns `N` bytes for an instruction of a block, unless that takes [`Self::load`].
     #[inline(always)]
-    pub fn try_load<const N: usize>(&mut self, address: u64) -> Option<u64> {
+    pub fn try_load<const N: usize>(&mut self, address: u64, instruction: u16) -> Option<u64> {
         let mut word = [0; 8];
         word[..N].copy_from_slice(self.page(address, false).plain::<N>(address as usize % PAGE)?);
-        Some(u64::from_le_bytes(word))
+        let value = u64::from_le_bytes(word);
+        if let Some(log) = &mut self.log {
+            let range = untagged(address, N);
+            if log.is_racing(instruction, &range) {
+                return None;
+            }
+            log.note(instruction, range, false, Some(value));
+        }
+        Some(value)
     }
 
-    /// Stores `N` bytes, unless that takes [`Self::store`].
+    /// Stores `N` bytes for an instruction of a block, unless that takes [`Self::store`].
     #[inline(always)]
-    pub fn try_store<const N: usize>(&mut self, address: u64, value: u64) -> Option<()> {
+    pub fn try_store<const N: usize>(&mut self, address: u64, value: u64, instruction: u16) -> Option<()> {
         self.page(address, true).plain::<N>(address as usize % PAGE)?.copy_from_slice(&value.to_le_bytes()[..N]);
+        if let Some(log) = &mut self.log {
+            log.note(instruction, untagged(address, N), true, Some(value & ones(8 * N as u32)));
+        }
         Some(())
     }
 
@@ -112,19 +133,62 @@ impl Memory {
 
     /// Makes the load of the instruction at `moment`.
     pub fn load(&mut self, address: u64, bytes: &mut [Byte], moment: Moment) {
-        let start = address & UNTAGGED;
-        self.watcher.note(moment, &(start..start + bytes.len() as u64), Watch::Read, true);
-        for (address, byte) in (start..).zip(bytes) {
+        let range = untagged(address, bytes.len());
+        self.watcher.note(moment, &range, Watch::Read, true);
+        for (address, byte) in range.clone().zip(&mut *bytes) {
             *byte = self.peek(address, moment);
+        }
+        if let Some(log) = &mut self.log {
+            if bytes.iter().any(Result::is_ok) && log.is_racing(0, &range) {
+                bytes.fill(Err(Loss { moment, cause: Cause::Race }));
+                log.note_veto(range.clone());
+            }
+            log.note(0, range, false, known_part(bytes));
         }
     }
 
     /// Makes the store of the instruction at `moment`. Unless it `is_certain`, it may not have happened.
     pub fn store(&mut self, address: u64, bytes: &[Byte], moment: Moment, is_certain: bool) {
-        let range = address & UNTAGGED..(address & UNTAGGED) + bytes.len() as u64;
+        let range = untagged(address, bytes.len());
         self.watcher.note(moment, &range, Watch::Write, is_certain);
-        self.contents.guards.note_write(&range);
+        self.note_write(&range, true);
         self.set_bytes(range.start, bytes);
+        for (address, _) in range.clone().zip(bytes).filter(|(_, byte)| byte.is_err() && is_certain) {
+            match self.foresight.get(&(moment, address)) {
+                Some(&byte) => {
+                    self.set_bytes(address, &[Ok(byte)]);
+                    self.change_guards(Some(address..address + 1), |guards| {
+                        guards.foreseen.insert(address..address + 1)
+                    });
+                }
+                None if self.contents.guards.cause_at(address).is_none() => {
+                    self.hindsight.note_unknown(address, moment)
+                }
+                None => {}
+            }
+        }
+        if let Some(log) = &mut self.log {
+            log.note(0, range, true, known_part(bytes));
+        }
+    }
+
+    /// Notes a write within a range. `is_whole` says that it covers all of that.
+    fn note_write(&mut self, range: &Range<u64>, is_whole: bool) {
+        self.contents.guards.note_write(range);
+        let foreseen = self.contents.guards.foreseen.overlapping(range);
+        self.hindsight.spoilt.extend(foreseen.flat_map(|own| own.start.max(range.start)..own.end.min(range.end)));
+        if is_whole {
+            self.hindsight.note_write(range);
+        } else {
+            self.hindsight.has_wild_store = true;
+        }
+    }
+
+    /// Tells the log of a write that changes no byte at once, as when memory becomes volatile.
+    pub fn log_write(&mut self, range: &Range<u64>) {
+        if let Some(log) = &mut self.log {
+            log.note(0, range.clone(), true, None);
+        }
     }
 
     fn set_bytes(&mut self, start: u64, bytes: &[Byte]) {
@@ -169,7 +233,8 @@ impl Memory {
         if range.is_empty() {
             return;
         }
-        self.contents.guards.note_write(&range);
+        self.note_write(&range, !matches!(source, Source::Lost(Loss { cause: Cause::StoreToUnknownAddress, .. })));
+        self.log_write(&range);
         let whole = range.start.next_multiple_of(PAGE as u64)..page_of(range.end);
         for start in [page_of(range.start), page_of(range.end - 1)] {
             if !whole.contains(&start) {
@@ -202,7 +267,8 @@ impl Memory {
         }
         self.contents();
         for range in [&from, &target] {
-            self.contents.guards.note_write(range);
+            self.note_write(range, true);
+            self.log_write(range);
             self.discard(range.clone());
         }
         self.contents.move_pages(from, to, gone);
@@ -238,6 +304,11 @@ impl Memory {
         let changed: Vec<_> = self.watcher.ranges.iter().chain(ranges).map(|watched| watched.range.clone()).collect();
         self.watcher = Watcher { ranges: ranges.to_vec(), findings: Vec::new() };
         self.change_guards(changed, |_| {});
+    }
+
+    /// Puts back findings that were taken, before any that there are now.
+    pub fn put_findings(&mut self, findings: Vec<Finding>) {
+        self.watcher.findings.splice(..0, findings);
     }
 
     /// Takes the accesses to watched ranges since the last call.
@@ -288,6 +359,18 @@ impl Memory {
             self.spare.push(index);
         }
     }
+}
+
+/// Returns the addresses of so many bytes at a pointer.
+#[inline(always)]
+fn untagged(pointer: u64, length: usize) -> Range<u64> {
+    pointer & UNTAGGED..(pointer & UNTAGGED) + length as u64
+}
+
+/// Returns a number that stands for some bytes, unless all are unknown.
+fn known_part(bytes: &[Byte]) -> Option<u64> {
+    let number = bytes.iter().rfold(0, |number, byte| number << 8 | u64::from(byte.unwrap_or(0xa5)));
+    bytes.iter().any(Result::is_ok).then_some(number)
 }
 
 /// Marks the bytes of a page that micro-operations must leave alone.

@@ -64,8 +64,8 @@ impl<'a> Compiled<'a> {
 
 /// Puts a page in the TLB, for stores too.
 fn warm(memory: &mut Memory, page: u64) {
-    if let Some(byte) = memory.try_load::<1>(page + 7) {
-        memory.try_store::<1>(page + 7, byte);
+    if let Some(byte) = memory.try_load::<1>(page + 7, 0) {
+        memory.try_store::<1>(page + 7, byte, 0);
     }
 }
 
@@ -136,7 +136,7 @@ fn machine_code_sees_every_change_to_a_page_that_it_has_used() {
         warm(&mut memory, PAGE as u64);
         change(&mut memory);
         let stale = compiled.run(&mut registers_with_x0(address), &mut memory, |_| {}).0;
-        memory.try_load::<1>(0);
+        memory.try_load::<1>(0, 0);
         [stale, compiled.run(&mut registers_with_x0(address), &mut memory, |_| {}).0]
     };
     assert_eq!(done(64, |_| {}), [2, 2]);

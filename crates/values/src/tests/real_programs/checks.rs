@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use etmdb_core::aarch64::{self, PC};
 use etmdb_core::{Address, Register, Registers, ThreadId};
-use etmdb_history::{Cursor, Histories, Position};
+use etmdb_history::{Cursor, Histories, History, Position};
 
 use super::run::{Dump, follows_system_call};
 use crate::tests::oracles::{OperandFinder, Share, compare_memory, compare_registers};
@@ -24,6 +24,8 @@ pub struct Findings {
     /// The first few operands that were unknown.
     pub unknown: Vec<String>,
     pub bytes: Share,
+    /// The number of registers that were compared with a dump's.
+    pub registers: usize,
     /// The number of dumps whose memory was compared.
     pub dumps: usize,
 }
@@ -32,6 +34,7 @@ pub struct Findings {
 pub struct Past<'a> {
     name: &'static str,
     histories: &'a Histories,
+    /// The turns of the threads, or each thread as a whole if they ran in parallel.
     turns: Vec<(ThreadId, Range<Position>)>,
     values: Values,
     cursor: Cursor,
@@ -39,20 +42,24 @@ pub struct Past<'a> {
 
 impl<'a> Past<'a> {
     pub fn new(name: &'static str, histories: &'a Histories, evidence: Evidence) -> Self {
-        for (thread, history) in histories.iter() {
-            assert_eq!(history.lost_before(), [], "{name}: thread {thread} has lost its start");
-        }
-        let turns = histories.turns().expect("the order of the threads is not known");
+        let whole = |(thread, history): (_, &History)| (thread, history.first()..history.end());
+        let turns = histories.turns().unwrap_or_else(|| histories.iter().map(whole).collect());
         Self { name, histories, turns, values: Values::new(histories, evidence), cursor: Cursor::default() }
     }
 
     /// Returns how much is known. Panics at a value that differs from a dump's.
     pub fn examine(mut self, dumps: &[Dump]) -> Findings {
+        let mut findings = self.compare_all(dumps);
+        self.count_operands(&mut findings);
+        findings
+    }
+
+    /// Does the same, but counts no operands.
+    pub fn compare_all(&mut self, dumps: &[Dump]) -> Findings {
         let mut findings = Findings::default();
         for dump in dumps {
             self.compare(dump, &mut findings);
         }
-        self.count_operands(&mut findings);
         findings
     }
 
@@ -64,11 +71,16 @@ impl<'a> Past<'a> {
     fn compare(&mut self, dump: &Dump, findings: &mut Findings) {
         // Only the thread that ran next is sure to have seen the dump's memory.
         let is_later = |(thread, turn): &&(_, Range<Position>)| dump.at.get(thread).is_none_or(|&at| turn.end.0 > at);
-        let next = self.turns.iter().find(is_later).map(|&(thread, _)| thread);
+        let next = self.histories.turns().and_then(|turns| Some(turns.iter().find(is_later)?.0));
         for (&thread, truth) in &dump.state.threads {
-            let (history, position) = (self.histories.get(thread).unwrap(), Position(dump.at[&thread]));
+            let (Some(history), Some(&at)) = (self.histories.get(thread), dump.at.get(&thread)) else { continue };
+            let position = Position(at);
             // The thread may have gone on in a signal handler, or not at all.
             if position == history.end() || self.cursor.pc(history, position) != truth.get_u64(PC).map(Address) {
+                continue;
+            }
+            // The dump may be from anywhere in a gap.
+            if !history.gap_before(position).is_empty() {
                 continue;
             }
             let is_in_call = follows_system_call(history, position);
@@ -77,7 +89,7 @@ impl<'a> Past<'a> {
                 ours.set(aarch64::x(0), truth.get(aarch64::x(0)).unwrap());
             }
             let place = format!("{}, thread {thread} at {position}", self.name);
-            compare_registers(&ours, truth, &place);
+            findings.registers += compare_registers(&ours, truth, &place);
             if next == Some(thread) && !is_in_call {
                 let read = |location, length| self.values.read(self.histories, thread, position, location, length);
                 findings.bytes += compare_memory(read, &dump.state, &place);

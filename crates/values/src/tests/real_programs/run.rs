@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -26,7 +27,7 @@ const SVC: u32 = 0xd400_0001;
 /// All the registers and memory of the process at one moment.
 pub struct Dump {
     pub at: InstructionNumbers,
-    pub state: ProcessState,
+    pub state: Arc<ProcessState>,
 }
 
 /// A process that has run to its end.
@@ -62,7 +63,7 @@ impl Run {
             pause = pause.max(Duration::from_micros(200));
             let history = histories.get(stop.thread).unwrap();
             if now - last_dump >= spacing * 3 / 4 && !follows_system_call(history, history.end()) {
-                dumps.push(Dump { at: histories.ends(), state: copier.copy(process, usize::MAX).0 });
+                dumps.push(Dump { at: histories.ends(), state: copier.copy(process, usize::MAX).0.into() });
                 last_dump = now;
             }
             if let Some(finished) = client.take_if(|client| client.is_finished()) {

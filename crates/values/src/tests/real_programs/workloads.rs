@@ -17,26 +17,28 @@ pub struct Workload {
     pub status: u8,
     /// The client of a server. The server is sent SIGTERM once that has finished.
     pub client: Option<Client>,
+    /// The port on which a server listens. Its client connects to the same port on loopback.
+    pub port: u16,
 }
 
 impl Workload {
     /// Returns the workload of this name, and writes its input into `directory`. At 100 `percent` it takes about 200
-    /// million instructions.
-    pub fn new(name: &str, percent: usize, directory: &Path) -> Self {
+    /// million instructions. A server listens on `address`.
+    pub fn new(name: &str, percent: usize, directory: &Path, address: Ipv4Addr) -> Self {
         let scaled = |size: usize| size * percent / 100;
         let size = |size| scaled(size).to_string();
-        let script = |name| format!("{SCRIPTS}/{name}");
         let file = |name: &'static str, contents: String| {
             fs::write(directory.join(name), contents).unwrap();
             name
         };
+        let script = |name| file(name, fs::read_to_string(format!("{SCRIPTS}/{name}")).unwrap());
         let text = |lines| file("text", prose(scaled(lines)));
         match name {
-            "jq" => Self::of("jq", &["-n", "--argjson", "size", &size(1100), "-f", &script("orders.jq")]),
-            "python3" => Self::of("python3", &["-B", "-S", &script("orbits.py"), &size(6000)]),
-            "bash" => Self::of("bash", &[&script("primes.bash"), &size(400)]),
-            "perl" => Self::of("perl", &[&script("words.pl"), text(1300)]),
-            "gawk" => Self::of("gawk", &["-f", &script("columns.awk"), text(6500)]),
+            "jq" => Self::of("jq", &["-n", "--argjson", "size", &size(1100), "-f", script("orders.jq")]),
+            "python3" => Self::of("python3", &["-B", "-S", script("orbits.py"), &size(6000)]),
+            "bash" => Self::of("bash", &[script("primes.bash"), &size(400)]),
+            "perl" => Self::of("perl", &[script("words.pl"), text(1300)]),
+            "gawk" => Self::of("gawk", &["-f", script("columns.awk"), text(6500)]),
             "sqlite3" => {
                 let set_size = format!(".parameter set @size {}", size(9000));
                 Self::of("sqlite3", &["-bail", "ledger.db", &set_size, &format!(".read '{}'", script("ledger.sql"))])
@@ -49,21 +51,28 @@ impl Workload {
             "xz" => Self::of("xz", &["-2", "--threads=3", "--block-size=16KiB", "--stdout", text(10_000)]),
             "redis" => {
                 let (port, rounds) = (free_port(), scaled(1500));
-                let settings = format!("bind 127.0.0.1\nport {port}\nsave 3600 1\nignore-warnings ARM64-COW-BUG\n");
+                let settings = format!(
+                    "bind {address}\nport {port}\nprotected-mode no\nsave 3600 1\nignore-warnings ARM64-COW-BUG\n"
+                );
                 let client: Client = Box::new(move || clients::use_redis(port, rounds));
-                Self { client: Some(client), ..Self::of("redis-server", &[file("redis.conf", settings)]) }
+                Self { client: Some(client), port, ..Self::of("redis-server", &[file("redis.conf", settings)]) }
             }
             "lighttpd" => {
                 let (port, rounds, page) = (free_port(), scaled(8000), prose(40));
                 file("page.txt", page.clone());
                 let settings = format!(
-                    "server.bind = \"127.0.0.1\"\nserver.port = {port}\nserver.document-root = var.CWD\n\
+                    "server.bind = \"{address}\"\nserver.port = {port}\nserver.document-root = var.CWD\n\
                      server.upload-dirs = (var.CWD)\nserver.modules = (\"mod_accesslog\")\n\
                      accesslog.filename = var.CWD + \"/access.log\"\n"
                 );
                 let client: Client = Box::new(move || clients::fetch_pages(port, rounds, &page));
-                Self { client: Some(client), ..Self::of("lighttpd", &["-D", "-f", file("lighttpd.conf", settings)]) }
+                Self {
+                    client: Some(client),
+                    port,
+                    ..Self::of("lighttpd", &["-D", "-f", file("lighttpd.conf", settings)])
+                }
             }
+            "queue" => Self::of("queue-program", &[&size(60_000)]),
             "go" => Self::of("go-program", &[text(20_000)]),
             "rust" => Self::of("rust-program", &[text(16_000)]),
             "musl" => Self::of("musl-program", &[text(20_000)]),
@@ -72,7 +81,13 @@ impl Workload {
     }
 
     fn of(program: &'static str, arguments: &[&str]) -> Self {
-        Self { program, arguments: arguments.iter().map(ToString::to_string).collect(), status: 0, client: None }
+        Self {
+            program,
+            arguments: arguments.iter().map(ToString::to_string).collect(),
+            status: 0,
+            client: None,
+            port: 0,
+        }
     }
 
     /// Returns the program's path.

@@ -1,0 +1,167 @@
+// Usage: notes WAY ROUNDS
+// Passes values to note(), and writes each call down in the file notes.bin.
+//   alone   One thread works on the heap, with system calls and a signal handler.
+//   clock   One thread reads the clock in each round, and has seeded a hash table from it.
+//   locked  Three threads change one digest under a mutex, in whatever order they come.
+//   racing  Two threads on two CPUs add to one balance with no lock.
+
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { SLOTS = 1024, MOST_THREADS = 3 };
+
+struct entry {
+    unsigned long shared, own;
+};
+
+struct notebook {
+    pid_t thread;
+    int number;
+    struct entry *entries;
+};
+
+static long rounds;
+static struct notebook notebooks[MOST_THREADS];
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static atomic_int ready;
+volatile unsigned long digest, balance, signals, milestone;
+
+// `shared` is the address of a word, whose value is written down.
+__attribute__((noipa)) void note(long round, volatile unsigned long *shared, unsigned long own, struct notebook *book)
+{
+    book->entries[round] = (struct entry){*shared, own};
+}
+
+__attribute__((noipa)) void done(void) {}
+
+// Takes a path that depends on the value.
+__attribute__((noipa)) unsigned long stir(unsigned long value, int steps)
+{
+    for (steps += value % 16; steps; steps--)
+        value = (value ^ value >> 29) * 0xbf58476d1ce4e5b9 + 1;
+    return value;
+}
+
+static void count_signal(int signal)
+{
+    signals += signal;
+}
+
+static void *alone(void *book)
+{
+    unsigned long own = 1, *slots[SLOTS] = {0};
+
+    signal(SIGUSR1, count_signal);
+    for (long round = 0; round < rounds; round++) {
+        unsigned long **slot = &slots[(own = stir(own, 40)) % SLOTS];
+        digest += *slot ? **slot : signals;
+        free(*slot);
+        *(*slot = malloc(8 + own % 200)) = own;
+        if (round % 256 == 0)
+            getrandom(&own, sizeof own, 0);
+        if (round % 1000 == 0)
+            raise(SIGUSR1);
+        note(round, &digest, own, book);
+        milestone = round; // The milestone is stored.
+    }
+    return NULL;
+}
+
+static void *read_clock(void *book)
+{
+    static unsigned long table[SLOTS];
+    struct timespec start, now;
+    unsigned long own = 1;
+
+    clock_gettime(CLOCK_REALTIME, &start);
+    volatile unsigned long seed = start.tv_nsec;
+    for (long round = 0; round < rounds; round++) {
+        clock_gettime(CLOCK_MONOTONIC, &now);
+        own = stir(own, 100);
+        digest += table[(own ^ seed) % SLOTS]++;
+        note(round, &digest, own, book);
+    }
+    return NULL;
+}
+
+static void *locked(void *book)
+{
+    unsigned long own = ((struct notebook *)book)->number;
+
+    for (long round = 0; round < rounds; round++) {
+        own = stir(own, 200);
+        pthread_mutex_lock(&lock);
+        digest = digest * 33 + own;
+        note(round, &digest, own, book);
+        pthread_mutex_unlock(&lock);
+    }
+    return NULL;
+}
+
+__attribute__((noipa)) void deposit(void)
+{
+    balance += 1; // The race is here.
+}
+
+static void *racing(void *book)
+{
+    unsigned long own = ((struct notebook *)book)->number;
+    volatile unsigned long seen;
+
+    sched_setaffinity(0, sizeof own, (cpu_set_t *)&(unsigned long){1 << own});
+    for (ready++; ready < 2;)
+        sched_yield();
+    for (long round = 0; round < rounds; round++) {
+        own = stir(own, 10);
+        deposit();
+        seen = balance;
+        note(round, &seen, own, book);
+    }
+    return NULL;
+}
+
+static void *(*work)(void *);
+
+static void *start(void *book)
+{
+    ((struct notebook *)book)->thread = gettid();
+    return work(book);
+}
+
+int main(int count, char **arguments)
+{
+    pthread_t others[MOST_THREADS];
+
+    if (count != 3)
+        return 2;
+    const char *way = arguments[1];
+    work = !strcmp(way, "clock") ? read_clock : !strcmp(way, "locked") ? locked : !strcmp(way, "racing") ? racing : alone;
+    int threads = work == locked ? 3 : work == racing ? 2 : 1;
+    rounds = atol(arguments[2]);
+    for (int n = 0; n < threads; n++)
+        notebooks[n] = (struct notebook){.number = n, .entries = calloc(rounds, sizeof(struct entry))};
+    for (int n = 1; n < threads; n++)
+        pthread_create(&others[n], NULL, start, &notebooks[n]);
+    start(&notebooks[0]);
+    for (int n = 1; n < threads; n++)
+        pthread_join(others[n], NULL);
+    done();
+
+    // Raw words take few instructions to write: the address of note, and each thread's ID and entries.
+    FILE *file = fopen("notes.bin", "w");
+    fwrite(&(unsigned long[]){(unsigned long)note, rounds}, 8, 2, file);
+    for (int n = 0; n < threads; n++) {
+        fwrite(&(unsigned long){notebooks[n].thread}, 8, 1, file);
+        fwrite(notebooks[n].entries, sizeof(struct entry), rounds, file);
+    }
+    return fclose(file);
+}

@@ -1,0 +1,123 @@
+//! Past values on a board. Recordings are replayed on the host, and compared with what the program wrote down.
+
+use crate::bench::{Bench, debug_on_host, provoke};
+use crate::notes::{compare, record_and_compare};
+use crate::support::assert_in_order;
+
+/// The line of `notes.c` that ends with this comment, as GDB names it.
+fn line_of(comment: &str) -> String {
+    let index = include_str!("programs/notes.c").lines().position(|line| line.ends_with(comment));
+    format!("notes.c:{}", index.unwrap() + 1)
+}
+
+#[test]
+fn one_thread_has_all_its_values_in_an_etr_and_a_trbe() {
+    for board in ["", "--topology trbe"] {
+        let known = record_and_compare(&Bench::take_with(board), "", "alone 60000");
+        assert_eq!(known.gaps, 0);
+        known.assert_at_least(100, 100);
+    }
+}
+
+#[test]
+fn values_are_known_from_an_attach_in_mid_run() {
+    let bench = Bench::take();
+    bench.succeed("./notes alone 400000 & sleep 0.2; etmdb record -o notes.etmdb --pid $!");
+    compare(&bench).assert_at_least(100, 100);
+}
+
+#[test]
+fn values_carry_across_overflows() {
+    let bench = Bench::take();
+    bench.habits("overflow=2000");
+    let known = record_and_compare(&bench, "", "alone 20000");
+    assert!(known.gaps > 500, "{known:?}");
+    known.assert_at_least(99, 99);
+}
+
+#[test]
+fn a_small_etf_has_values_for_the_history_that_it_keeps() {
+    record_and_compare(&Bench::take_with("--topology etf"), "", "alone 60000").assert_at_least(99, 99);
+}
+
+#[test]
+fn a_program_that_reads_the_clock_and_seeds_a_table_from_it_keeps_its_values() {
+    record_and_compare(&Bench::take(), "", "clock 20000").assert_at_least(99, 99);
+}
+
+#[test]
+fn threads_that_take_turns_have_all_their_values() {
+    record_and_compare(&Bench::take(), "--mode exact", "locked 3000").assert_at_least(100, 100);
+}
+
+#[test]
+fn private_and_locked_data_are_known_in_parallel() {
+    for board in ["", "--topology per-core", "--topology clusters"] {
+        record_and_compare(&Bench::take_with(board), "", "locked 3000").assert_at_least(99, 90);
+    }
+}
+
+#[test]
+fn timestamps_that_are_coarse_or_skewed_give_no_wrong_value() {
+    let bench = Bench::take_with("--topology per-core");
+    bench.habits("coarse-timestamps=480 skewed-timestamps=480");
+    record_and_compare(&bench, "", "locked 3000").assert_at_least(99, 90);
+    // These are far beyond what is assumed, so values may be lost.
+    for habits in ["coarse-timestamps=100000", "skewed-timestamps=100000"] {
+        bench.habits(habits);
+        record_and_compare(&bench, "", "locked 3000").assert_at_least(0, 0);
+    }
+}
+
+#[test]
+fn a_race_between_two_cpus_is_unknown_and_both_accesses_are_named() {
+    let bench = Bench::take_with("--topology per-core");
+    let line = line_of("The race is here.");
+    let answer = provoke("a race in the last round", || {
+        record_and_compare(&bench, "", "racing 50000").assert_at_least(99, 0);
+        let mut gdb = debug_on_host("replay", &bench.share().join("notes.etmdb"));
+        gdb.load_script();
+        gdb.run_all(&["break done", "reverse-continue", "delete"]);
+        let balance = gdb.run("print balance");
+        // An update that was lost proves that the two ran at once.
+        (!balance.contains("= 100000")).then(|| {
+            gdb.run_all(&["set scheduler-locking on", "break deposit", "reverse-continue"]);
+            gdb.run("record why balance")
+        })
+    });
+    assert_in_order(&answer, &["a race", "of thread", "in deposit", &line, "of thread", "in deposit", &line]);
+}
+
+#[test]
+fn a_watchpoint_names_a_store_in_a_gap_and_frames_are_real_on_both_sides() {
+    let bench = Bench::take();
+    bench.habits("overflow=300");
+    let mut gdb = bench.debug("./notes alone 2000");
+    gdb.run_all(&["break done", "continue", "delete", "watch milestone"]);
+    let mut in_gaps = 0;
+    for round in (1800..2000).rev() {
+        let mut stop = gdb.run("reverse-continue");
+        while !stop.contains("Old value") {
+            assert_in_order(&stop, &["gap"]);
+            stop = gdb.run("reverse-continue");
+        }
+        assert_in_order(&stop, &[&format!("Old value = {round}\nNew value = {}\n", round - 1)]);
+        if stop.contains("inside the gap") {
+            assert_in_order(&stop, &[&line_of("The milestone is stored.")]);
+            gdb.expect("backtrace", &["alone (", " in start (", " in main (count=3"]);
+            in_gaps += 1;
+        }
+    }
+    assert!(in_gaps > 0);
+}
+
+#[test]
+fn options_that_rule_out_replay_say_so() {
+    let bench = Bench::take();
+    let say = |options: &str| bench.succeed(&format!("etmdb record -o notes.etmdb {options} ./notes alone 10"));
+    assert_in_order(&say(""), &["each system call stops its thread", "a core"]);
+    assert!(!say("--values off").contains("past values"));
+    for (options, name) in [("--kernel on", "kernel=on"), ("--filter note", "filter="), ("--scope cpu", "scope=cpu")] {
+        assert_in_order(&say(options), &[&format!("With {name}, past values are known only near stops")]);
+    }
+}
