@@ -236,8 +236,8 @@ pub struct Tracing {
     /// How much trace to keep from one stop to the next, where the sink wraps [default: 4M]
     #[arg(long, value_name = "N", value_parser = parse_size)]
     buffer_size: Option<u64>,
-    /// How much memory the history of all stops may take [default: 256M, or 1G with values in the emulator, or four
-    /// buffers if that is more]
+    /// How much memory the history of all stops may take [default: 256M, or with values 1G but at most a quarter of
+    /// a board's memory, or four buffers if that is more]
     #[arg(long, value_name = "N", value_parser = parse_size)]
     pub history_size: Option<u64>,
     /// Take snapshots and log system calls, for the values of the past. With off, the process is never stopped for that

@@ -46,11 +46,21 @@ static RECORDING: LazyLock<BTreeMap<String, Vec<u8>>> = LazyLock::new(|| {
         Change::Stable(page.clone()),
     ];
     let delivery = Delivery { thread, ordinal: 2, signal: 10, registers, changes: changes.clone() };
-    let call = Call { thread, ordinal: 1, number: 222, arguments: [0; 6], is_overlapped: false, changes, result: data };
+    let call = Call {
+        thread,
+        ordinal: 1,
+        number: 222,
+        arguments: [0; 6],
+        is_overlapped: false,
+        changes,
+        result: data,
+        seconds: Default::default(),
+    };
     let log = LogState {
         counts: [(thread, 0)].into(),
         calls_in_progress: [(thread, [page.clone()].into())].into(),
         volatile: [(page.clone(), Doubt::Shared)].into(),
+        seconds: [(page.start, 1)].into_iter().collect(),
     };
     let read = Box::new(|address: etmdb_core::Address, buffer: &mut [u8]| {
         buffer.fill((address.0 >> 12) as u8 % 2);

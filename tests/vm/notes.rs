@@ -76,7 +76,10 @@ pub fn compare(bench: &Bench) -> Known {
             let Some(address) = registers.get_u64(x(1)) else { continue };
             let bytes = values.read(&histories, thread, position, Location::At(Address(address)), 8);
             let pairs = bytes.iter().zip(shared.to_le_bytes());
-            assert!(pairs.into_iter().all(|(ours, theirs)| ours.is_none_or(|ours| ours == theirs)), "{place}: {bytes:x?}");
+            assert!(
+                pairs.into_iter().all(|(ours, theirs)| ours.is_none_or(|ours| ours == theirs)),
+                "{place}: {bytes:x?}"
+            );
             known.shared += usize::from(bytes.iter().all(Option::is_some));
         }
     }

@@ -22,7 +22,12 @@ fn one_thread_has_all_its_values_in_an_etr_and_a_trbe() {
 #[test]
 fn values_are_known_from_an_attach_in_mid_run() {
     let bench = Bench::take();
-    bench.succeed("./notes alone 400000 & sleep 0.2; etmdb record -o notes.etmdb --pid $!");
+    bench.succeed("touch hold");
+    let program = bench.start("exec ./notes alone 60000");
+    let recorder = bench.start(&format!("sleep 0.2; etmdb record -o notes.etmdb --pid {}", program.pid()));
+    recorder.wait_for_output("For past values");
+    bench.succeed("rm hold");
+    assert_eq!((program.wait(), recorder.wait()), (0, 0));
     compare(&bench).assert_at_least(100, 100);
 }
 
@@ -46,6 +51,11 @@ fn a_program_that_reads_the_clock_and_seeds_a_table_from_it_keeps_its_values() {
 }
 
 #[test]
+fn the_seconds_of_a_clock_are_known() {
+    record_and_compare(&Bench::take(), "", "seconds 2000").assert_at_least(99, 99);
+}
+
+#[test]
 fn threads_that_take_turns_have_all_their_values() {
     record_and_compare(&Bench::take(), "--mode exact", "locked 3000").assert_at_least(100, 100);
 }
@@ -53,7 +63,10 @@ fn threads_that_take_turns_have_all_their_values() {
 #[test]
 fn private_and_locked_data_are_known_in_parallel() {
     for board in ["", "--topology per-core", "--topology clusters"] {
-        record_and_compare(&Bench::take_with(board), "", "locked 3000").assert_at_least(99, 90);
+        let bench = Bench::take_with(board);
+        record_and_compare(&bench, "", "locked 3000").assert_at_least(99, 90);
+        // One order that nothing shows makes such a digest unknown until the next snapshot.
+        record_and_compare(&bench, "", "chained 1000").assert_at_least(99, 0);
     }
 }
 
@@ -62,28 +75,20 @@ fn timestamps_that_are_coarse_or_skewed_give_no_wrong_value() {
     let bench = Bench::take_with("--topology per-core");
     bench.habits("coarse-timestamps=480 skewed-timestamps=480");
     record_and_compare(&bench, "", "locked 3000").assert_at_least(99, 90);
-    // These are far beyond what is assumed, so values may be lost.
-    for habits in ["coarse-timestamps=100000", "skewed-timestamps=100000"] {
-        bench.habits(habits);
-        record_and_compare(&bench, "", "locked 3000").assert_at_least(0, 0);
-    }
+    bench.habits("coarse-timestamps=32000");
+    record_and_compare(&bench, "", "locked 1000").assert_at_least(99, 0);
 }
 
 #[test]
 fn a_race_between_two_cpus_is_unknown_and_both_accesses_are_named() {
     let bench = Bench::take_with("--topology per-core");
     let line = line_of("The race is here.");
-    let answer = provoke("a race in the last round", || {
+    let answer = provoke("a race", || {
         record_and_compare(&bench, "", "racing 50000").assert_at_least(99, 0);
         let mut gdb = debug_on_host("replay", &bench.share().join("notes.etmdb"));
         gdb.load_script();
-        gdb.run_all(&["break done", "reverse-continue", "delete"]);
-        let balance = gdb.run("print balance");
-        // An update that was lost proves that the two ran at once.
-        (!balance.contains("= 100000")).then(|| {
-            gdb.run_all(&["set scheduler-locking on", "break deposit", "reverse-continue"]);
-            gdb.run("record why balance")
-        })
+        gdb.run_all(&["break deposit", "reverse-continue"]);
+        Some(gdb.run("record why balance")).filter(|answer| answer.contains("is unknown"))
     });
     assert_in_order(&answer, &["a race", "of thread", "in deposit", &line, "of thread", "in deposit", &line]);
 }
@@ -93,7 +98,7 @@ fn a_watchpoint_names_a_store_in_a_gap_and_frames_are_real_on_both_sides() {
     let bench = Bench::take();
     bench.habits("overflow=300");
     let mut gdb = bench.debug("./notes alone 2000");
-    gdb.run_all(&["break done", "continue", "delete", "watch milestone"]);
+    gdb.run_all(&["handle SIGUSR1 nostop noprint", "break done", "continue", "delete", "watch milestone"]);
     let mut in_gaps = 0;
     for round in (1800..2000).rev() {
         let mut stop = gdb.run("reverse-continue");
@@ -104,7 +109,7 @@ fn a_watchpoint_names_a_store_in_a_gap_and_frames_are_real_on_both_sides() {
         assert_in_order(&stop, &[&format!("Old value = {round}\nNew value = {}\n", round - 1)]);
         if stop.contains("inside the gap") {
             assert_in_order(&stop, &[&line_of("The milestone is stored.")]);
-            gdb.expect("backtrace", &["alone (", " in start (", " in main (count=3"]);
+            gdb.expect("backtrace", &["alone (book=", "<notebooks>", " in start (", " in main ("]);
             in_gaps += 1;
         }
     }

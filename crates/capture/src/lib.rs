@@ -33,6 +33,7 @@ pub mod perf_event;
 mod period;
 mod recording;
 mod save_sink;
+mod seconds;
 mod snapshot;
 mod state;
 pub mod system_calls;
@@ -62,6 +63,7 @@ pub use self::recording::{
     rewrite_epoch, save_bundle,
 };
 pub use self::save_sink::{SinkError, save_sink};
+pub use self::seconds::Seconds;
 pub use self::snapshot::SnapshotError;
 pub use self::state::{LogState, ProcessState, StateReader};
 pub use self::thread_code::{ForeignThread, ThreadCode};

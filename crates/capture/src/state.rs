@@ -6,6 +6,7 @@ use etmdb_core::{Address, Registers, ThreadId};
 use etmdb_image::Area;
 use rangemap::{RangeMap, RangeSet};
 
+use crate::seconds::Seconds;
 use crate::system_calls::Doubt;
 
 /// Fills the start of a buffer, and returns how many bytes were known.
@@ -36,4 +37,6 @@ pub struct LogState {
     pub calls_in_progress: BTreeMap<ThreadId, RangeSet<u64>>,
     /// The memory that may change at any time.
     pub volatile: RangeMap<u64, Doubt>,
+    /// The clocks, on a board.
+    pub seconds: Seconds,
 }

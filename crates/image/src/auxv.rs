@@ -22,6 +22,8 @@ pub const AT_EXECFN: u64 = 31;
 pub const AT_SYSINFO_EHDR: u64 = 33;
 /// The bit of `AT_HWCAP` for pointer authentication, in AArch64.
 pub const HWCAP_PACA: u64 = 1 << 30;
+/// The one for the instruction that sets PSTATE.SSBS.
+pub const HWCAP_SSBS: u64 = 1 << 28;
 
 /// The bytes of an auxiliary vector, as `/proc/PID/auxv` has them.
 #[derive(Clone, Copy)]

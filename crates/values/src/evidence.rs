@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use etmdb_capture::system_calls::Call;
+use etmdb_capture::system_calls::{Call, number};
 use etmdb_capture::{Capture, Delivery, Entry, InstructionNumbers, Journal, ProcessState, UnstableMemory};
 use etmdb_core::ThreadId;
 use etmdb_core::aarch64::{PAUTH_CMASK, PAUTH_DMASK};
 use etmdb_history::{Histories, Position};
-use etmdb_image::auxv::{AT_HWCAP, AT_PAGESZ, Auxv, HWCAP_PACA};
+use etmdb_image::auxv::{AT_HWCAP, AT_PAGESZ, Auxv, HWCAP_PACA, HWCAP_SSBS};
 use etmdb_image::{AddressSpace, Area};
 use rangemap::RangeSet;
 
@@ -215,6 +215,12 @@ impl Evidence {
             overwritten: state.as_ref().map(|core| segments::overwritten(core, code)).unwrap_or_default(),
             ..Self::of_journal(histories, state)
         }
+    }
+
+    /// Whether the program may have changed PSTATE.SSBS, by itself or through the kernel.
+    pub(super) fn may_control_speculation(&self) -> bool {
+        Auxv(&self.auxv).get(AT_HWCAP).is_none_or(|features| features & HWCAP_SSBS != 0)
+            || self.syscalls.in_order().any(|call| matches!(call.number, number::PRCTL | number::SECCOMP))
     }
 
     pub(super) fn platform(&self) -> Platform {

@@ -1,8 +1,11 @@
 // Usage: notes WAY ROUNDS
 // Passes values to note(), and writes each call down in the file notes.bin.
-//   alone   One thread works on the heap, with system calls and a signal handler.
+//   alone   One thread works on the heap, with system calls and a signal handler. It goes no further than round
+//           100 while there is a file "hold".
 //   clock   One thread reads the clock in each round, and has seeded a hash table from it.
-//   locked  Three threads change one digest under a mutex, in whatever order they come.
+//   seconds One thread naps, and reads the time of day.
+//   locked  Three threads add to one digest under a mutex, in whatever order they come.
+//   chained The same, but the digest depends on that order for ever after.
 //   racing  Two threads on two CPUs add to one balance with no lock.
 
 #define _GNU_SOURCE
@@ -29,11 +32,11 @@ struct notebook {
     struct entry *entries;
 };
 
-static long rounds;
+static long rounds, factor;
 static struct notebook notebooks[MOST_THREADS];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_int ready;
-volatile unsigned long digest, balance, signals, milestone;
+volatile unsigned long digest, balance, signals, milestone, seed;
 
 // `shared` is the address of a word, whose value is written down.
 __attribute__((noipa)) void note(long round, volatile unsigned long *shared, unsigned long own, struct notebook *book)
@@ -68,6 +71,8 @@ static void *alone(void *book)
         *(*slot = malloc(8 + own % 200)) = own;
         if (round % 256 == 0)
             getrandom(&own, sizeof own, 0);
+        while (round == 100 && access("hold", F_OK) == 0)
+            own = stir(own, 1000);
         if (round % 1000 == 0)
             raise(SIGUSR1);
         note(round, &digest, own, book);
@@ -83,12 +88,22 @@ static void *read_clock(void *book)
     unsigned long own = 1;
 
     clock_gettime(CLOCK_REALTIME, &start);
-    volatile unsigned long seed = start.tv_nsec;
+    seed = start.tv_nsec;
     for (long round = 0; round < rounds; round++) {
         clock_gettime(CLOCK_MONOTONIC, &now);
         own = stir(own, 100);
         digest += table[(own ^ seed) % SLOTS]++;
         note(round, &digest, own, book);
+    }
+    return NULL;
+}
+
+static void *read_seconds(void *book)
+{
+    for (long round = 0; round < rounds; round++) {
+        usleep(500);
+        digest = time(NULL);
+        note(round, &digest, round, book);
     }
     return NULL;
 }
@@ -100,7 +115,7 @@ static void *locked(void *book)
     for (long round = 0; round < rounds; round++) {
         own = stir(own, 200);
         pthread_mutex_lock(&lock);
-        digest = digest * 33 + own;
+        digest = digest * factor + own;
         note(round, &digest, own, book);
         pthread_mutex_unlock(&lock);
     }
@@ -144,7 +159,12 @@ int main(int count, char **arguments)
     if (count != 3)
         return 2;
     const char *way = arguments[1];
-    work = !strcmp(way, "clock") ? read_clock : !strcmp(way, "locked") ? locked : !strcmp(way, "racing") ? racing : alone;
+    work = !strcmp(way, "alone")     ? alone
+           : !strcmp(way, "clock")   ? read_clock
+           : !strcmp(way, "seconds") ? read_seconds
+           : !strcmp(way, "racing")  ? racing
+                                     : locked;
+    factor = !strcmp(way, "chained") ? 33 : 1;
     int threads = work == locked ? 3 : work == racing ? 2 : 1;
     rounds = atol(arguments[2]);
     for (int n = 0; n < threads; n++)

@@ -130,7 +130,16 @@ impl CallTracker {
     ) -> Option<Call> {
         self.note_activity(thread);
         let ordinal = self.next_ordinal(thread);
-        let call = Call { thread, ordinal, number, arguments, is_overlapped: false, changes: Vec::new(), result: 0 };
+        let call = Call {
+            thread,
+            ordinal,
+            number,
+            arguments,
+            is_overlapped: false,
+            changes: Vec::new(),
+            result: 0,
+            seconds: Default::default(),
+        };
         let page_size = self.kernel.page_size;
         if number != number::RESTART_SYSCALL {
             self.restartable.insert(thread, number);
@@ -289,6 +298,7 @@ impl CallTracker {
             counts: self.counts.clone(),
             calls_in_progress: self.calls_in_progress().map(|(call, outputs)| (call.thread, outputs)).collect(),
             volatile: self.map.volatile().clone(),
+            ..LogState::default()
         }
     }
 }

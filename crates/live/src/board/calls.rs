@@ -13,7 +13,7 @@ use super::registers::{self, AArch64Registers};
 use super::status::status_number;
 use super::sys::{self, Regset};
 use super::waits::{Deadline, EINTR, Wait};
-use crate::kernel_log::{CallEntry, CallReturn};
+use crate::kernel_log::{CallEntry, CallReturn, ClockWords, read_clocks};
 
 /// The results with which Linux asks itself for a restart, from `ERESTART_RESTARTBLOCK` to `ERESTARTSYS`.
 const RESTARTS: Range<u64> = -516_i64 as u64..-511_i64 as u64;
@@ -36,6 +36,7 @@ pub struct EnteredCall {
     /// The address after its SVC.
     pc: u64,
     start: Instant,
+    clocks: ClockWords,
     /// Whether the kernel has been told to skip it, so that the thread will make it again after a pause.
     is_put_off: bool,
     /// The thread's registers, if a snapshot may be taken while it is in the call.
@@ -115,9 +116,9 @@ impl Calls {
         }
         let needs = Needs::of(number, arguments);
         let is_waiting = needs.stops_at_entry || number == number::CLONE;
-        let start = Instant::now();
+        let (start, clocks) = (Instant::now(), read_clocks());
         self.current =
-            Some(EnteredCall { number, arguments, needs, pc, start, is_put_off, registers: saved, is_final });
+            Some(EnteredCall { number, arguments, needs, pc, start, clocks, is_put_off, registers: saved, is_final });
         let entry = CallEntry { is_waiting, guest_base: 0, number, arguments };
         Ok(TraceeEvent::CallEntered { thread: stop.thread, is_alone: stop.is_alone, entry })
     }
@@ -174,7 +175,7 @@ impl EnteredCall {
             (range.start, bytes)
         };
         let copies = if is_waiting { Vec::new() } else { outputs.into_iter().map(copy).collect() };
-        CallReturn { number, arguments, result, copies, is_waiting }
+        CallReturn { number, arguments, result, copies, clocks: [self.clocks.clone(), read_clocks()], is_waiting }
     }
 }
 

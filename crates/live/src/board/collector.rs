@@ -165,6 +165,11 @@ impl TraceCollector {
         Some(if epochs.is_log_full() { Duration::ZERO } else { epochs.drains.time_left(fill, is_busy, unbroken_run) })
     }
 
+    /// Whether the trace lets threads run at the same time.
+    pub fn allows_parallelism(&self) -> bool {
+        self.trace.as_ref().is_some_and(|trace| !trace.is_on_one_cpu())
+    }
+
     pub fn setup(&self) -> Option<TraceSetup> {
         self.trace.as_ref().map(CoreSightTrace::setup)
     }

@@ -16,6 +16,9 @@ use crate::{EpochLength, Scope, TraceOptions};
 
 /// About how many instructions a byte of trace stands for.
 const INSTRUCTIONS_PER_BYTE: u64 = 4;
+/// How many times shorter an epoch is while threads run in parallel. Each snapshot tells apart the orders of the threads
+/// that the trace has left open, before those grow too many to follow.
+const PARALLEL_DIVISOR: u64 = 64;
 /// The most bytes of system calls that wait to be taken.
 const CALL_BYTES: u64 = 8 << 20;
 
@@ -122,11 +125,12 @@ impl Epochs {
     }
 
     /// Whether a pause is to end the epoch. One that `is_final` comes just before the program ends.
-    pub fn ends_here(&mut self, is_final: bool) -> bool {
+    pub fn ends_here(&mut self, is_final: bool, is_parallel: bool) -> bool {
         let (is_log_full, wants_snapshot) = (self.is_log_full(), self.log.take_wants_snapshot());
         let Some(epoch) = &mut self.current else { return true };
         epoch.is_spoilt |= wants_snapshot;
         let EpochLength { instructions, duration, bytes } = epoch.length;
+        let instructions = if is_parallel { instructions / PARALLEL_DIVISOR } else { instructions };
         let is_due = epoch.is_spoilt || epoch.trace_bytes * INSTRUCTIONS_PER_BYTE >= instructions;
         let is_large = is_log_full || epoch.trace_bytes + self.log.bytes() >= bytes;
         is_large || is_due && epoch.start.elapsed() >= duration || is_final && epoch.trace_bytes > 0

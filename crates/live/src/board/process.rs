@@ -372,7 +372,8 @@ impl Control for Board {
                 }
                 Progress::Paused { is_final } => {
                     self.end_run();
-                    if self.collector.epochs.as_mut().is_some_and(|epochs| epochs.ends_here(is_final)) {
+                    let is_parallel = self.ptracer.process.threads.len() > 1 && self.collector.allows_parallelism();
+                    if self.collector.epochs.as_mut().is_some_and(|epochs| epochs.ends_here(is_final, is_parallel)) {
                         self.end_epoch();
                         return Ok(None);
                     }

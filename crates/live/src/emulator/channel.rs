@@ -246,7 +246,7 @@ impl RingReader<'_> {
             Some((address, bytes))
         };
         let copies = std::iter::from_fn(copy).take(MOST_COPIES + 1).collect();
-        CallReturn { number, arguments, result, copies, is_waiting: self.word() != 0 }
+        CallReturn { number, arguments, result, copies, clocks: Default::default(), is_waiting: self.word() != 0 }
     }
 
     #[cold]

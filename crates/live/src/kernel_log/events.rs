@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::clocks::ClockWords;
+
 /// The entry to a system call.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CallEntry {
@@ -21,6 +23,8 @@ pub struct CallReturn {
     pub result: u64,
     /// The call's buffers, by their addresses.
     pub copies: Vec<(u64, Vec<u8>)>,
+    /// The clocks at its entry and at its return, on a board.
+    pub clocks: [ClockWords; 2],
     /// Whether the program stays there until this event has been dealt with.
     pub is_waiting: bool,
 }

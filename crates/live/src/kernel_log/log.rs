@@ -11,12 +11,13 @@ use etmdb_capture::system_calls::flags::{
     CLONE_THREAD, MAP_ANONYMOUS, MAP_SHARED, MREMAP_DONTUNMAP, PR_SVE_SET_VL, PROT_EXEC, PROT_WRITE,
 };
 use etmdb_capture::system_calls::{Backing, Call, CallTracker, Change, Doubt, FileContents, Kernel, is_error, number};
-use etmdb_capture::{EVERYWHERE, Entry, LogState, UnstableMemory};
+use etmdb_capture::{EVERYWHERE, Entry, LogState, Seconds, UnstableMemory};
 use etmdb_core::{Registers, Signal, ThreadId};
 use etmdb_image::auxv::{AT_EXECFN, Auxv};
 use etmdb_image::{AddressSpace, Module};
 
 use super::call_memory::{CallMemory, StillMemory};
+use super::clocks::{ClockWords, clock_page, read_clocks};
 use super::events::{CallEntry, CallReturn};
 use super::mapped_files::{FileMapping, MappedFiles, Sharing};
 use super::running::{self, ThreadFacts};
@@ -46,6 +47,8 @@ pub struct KernelLog {
     stack_top: Option<u64>,
     /// The ELF file that the returning call has mapped as code.
     image: Option<Bytes>,
+    /// Where the process has the page with the kernel's clocks, if those can be followed.
+    clock_page: Option<u64>,
     wants_snapshot: bool,
     pub has_forked: bool,
     /// Whether a thread has set the length of its SVE vectors.
@@ -67,6 +70,7 @@ impl KernelLog {
     pub fn of_running(pid: u32, threads: &[ThreadFacts], code: &AddressSpace, counts: BTreeMap<ThreadId, u64>) -> Self {
         let mut log = Self::new(pid, Kernel { page_size: page_size(), is_linux: true }, counts);
         log.tracker.is_logging = true;
+        log.clock_page = clock_page(pid);
         running::note_mappings(pid, &mut log.tracker, &mut log.files, |range| log.watch.note_writable(range, code));
         let memory = CallMemory { still: Some(&log.memory), copies: &[] };
         for thread in threads {
@@ -90,6 +94,7 @@ impl KernelLog {
             threads: [ThreadId(pid)].into(),
             stack_top: None,
             image: None,
+            clock_page: None,
             wants_snapshot: false,
             has_forked: false,
             has_set_vector_length: false,
@@ -151,7 +156,14 @@ impl KernelLog {
     }
 
     pub fn state(&self) -> LogState {
-        self.tracker.state()
+        LogState {
+            seconds: self.clock_page.map(|_| self.seconds(&read_clocks())).unwrap_or_default(),
+            ..self.tracker.state()
+        }
+    }
+
+    fn seconds(&self, words: &ClockWords) -> Seconds {
+        words.iter().filter_map(|&(offset, value)| Some((self.clock_page? + offset, value))).collect()
     }
 
     pub fn unstable_memory(&self) -> UnstableMemory {
@@ -210,7 +222,10 @@ impl KernelLog {
         let file = if is_error(call.result) { None } else { self.follow_files(thread, call) };
         let memory = CallMemory { still: call.is_waiting.then_some(&self.memory), copies: &call.copies };
         match self.tracker.leave(thread, call.result, &memory, file) {
-            Some(call) => return Some(self.add(call, code)),
+            Some(whole) => {
+                let seconds = call.clocks.each_ref().map(|words| self.seconds(words));
+                return Some(self.add(Call { seconds, ..whole }, code));
+            }
             // QEMU puts off even an exit if a signal is pending.
             None if call.result == Call::RESTARTED => {
                 self.threads.insert(thread);

@@ -2,9 +2,10 @@
 //!
 //! The emulator and a board both give their `events` to a [`KernelLog`]. It reads the calls' outputs from
 //! `call_memory`, watches the `mapped_files`, and collects the memory that is `unstable`. On a board it starts from what
-//! `/proc` shows of a `running` process.
+//! `/proc` shows of a `running` process, and notes the `clocks`.
 
 mod call_memory;
+mod clocks;
 mod events;
 mod file_copies;
 mod log;
@@ -12,6 +13,7 @@ mod mapped_files;
 mod running;
 mod unstable;
 
+pub use self::clocks::{ClockWords, read_clocks};
 pub use self::events::{CallEntry, CallReturn};
 pub use self::log::KernelLog;
 pub use self::running::ThreadFacts;

@@ -1,5 +1,8 @@
 //! A 64-bit number of which only some bits are known.
 
+/// The bits of an address that count. The core ignores the top byte.
+pub const UNTAGGED: u64 = ones(56);
+
 /// Returns a mask of the low `count` bits.
 pub const fn ones(count: u32) -> u64 {
     if count >= 64 { u64::MAX } else { (1 << count) - 1 }

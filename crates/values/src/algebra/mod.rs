@@ -10,7 +10,7 @@ mod inference;
 mod op;
 mod value;
 
-pub use self::bits::{KnownBits, ones};
+pub use self::bits::{KnownBits, UNTAGGED, ones};
 pub use self::flags::{Comparison, Condition};
 pub use self::graph::Graph;
 pub use self::op::{Function, Op, Word};

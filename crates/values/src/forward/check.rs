@@ -61,7 +61,7 @@ impl Check {
         let changed_files = sources.evidence.unstable.iter().flat_map(|unstable| unstable.changed_files.iter());
         let withheld: RangeMap<_, _> =
             changed_files.map(|range| (range.clone(), Cause::Memory(Doubt::ChangedFile))).collect();
-        let first = Checkpoint::first(&epoch, &sources.evidence.syscalls, withheld.clone(), pages);
+        let first = Checkpoint::first(&epoch, sources.evidence, withheld.clone(), pages);
         let mut replay = Replay::new(epoch, first);
         replay.memory.watch(watched);
         let (planner, watched, pages) = (Planner::default(), watched.to_vec(), pages.clone());
@@ -127,7 +127,7 @@ impl Check {
 
     fn restart(&mut self, sources: Sources<'_>, foresight: Foresight) -> Progress {
         let epoch = self.replay.epoch.clone();
-        let first = Checkpoint::first(&epoch, &sources.evidence.syscalls, self.withheld.clone(), &self.pages);
+        let first = Checkpoint::first(&epoch, sources.evidence, self.withheld.clone(), &self.pages);
         self.replay = Replay::new(epoch, first);
         self.replay.memory.watch(&self.watched);
         self.replay.memory.foresight = Arc::new(foresight);

@@ -59,6 +59,10 @@ pub struct Doubts {
     pub registers: RegisterMask,
     /// The positions of its loads, in order.
     pub loads: Vec<Position>,
+    /// The memory that differs at any time in it.
+    pub memory: Arc<RangeSet<u64>>,
+    /// The latest race that has left a load of its thread in doubt, if one has since the last time that nothing was.
+    pub race: Option<[Racer; 2]>,
 }
 
 /// The order of an epoch's threads.
@@ -70,7 +74,7 @@ pub struct Concurrency {
     pub races: BTreeMap<Moment, [Racer; 2]>,
     /// The doubts of the pieces that have any, by the indexes of the thread and the piece.
     pub doubts: BTreeMap<(usize, usize), Doubts>,
-    /// The memory that differs between the orders, with the timestamps between which it does.
+    /// The memory that only some of the orders store to, with the timestamps between which those differ.
     pub ambiguous: Vec<(Range<u64>, RangeSet<u64>)>,
     /// The accesses whose addresses differ between the orders, with each of those addresses, by their moments.
     pub wavering: Vec<Access>,
@@ -101,7 +105,8 @@ impl Concurrency {
     pub fn ambiguous_at(&self, (slot, index): (usize, usize)) -> impl Iterator<Item = &Range<u64>> {
         let Piece { earliest, latest, .. } = self.threads[slot].1[index];
         let meanwhile = self.ambiguous.iter().filter(move |(time, _)| time.start <= latest && earliest <= time.end);
-        meanwhile.flat_map(|(_, memory)| memory.iter())
+        let own = self.doubts.get(&(slot, index)).map(|doubts| &*doubts.memory);
+        meanwhile.map(|(_, memory)| memory).chain(own).flat_map(RangeSet::iter)
     }
 
     /// Returns the moments in a span at which some order has an access to what is watched, and another has not.

@@ -10,7 +10,7 @@ use rangemap::RangeSet;
 
 use super::memory::WatchedRange;
 use super::partial::Processor;
-use crate::evidence::{Evidence, Snapshot};
+use crate::evidence::{Evidence, Snapshot, Syscalls};
 use crate::path::Moment;
 
 /// All that is known of a process.
@@ -77,6 +77,15 @@ impl Epoch {
     pub fn stretch(&self, moment: Moment) -> Range<Moment> {
         let start = moment.0 - (moment.0 - self.span.start.0) % Self::STRETCH;
         Moment(start)..Moment(start + Self::STRETCH).min(self.span.end)
+    }
+
+    /// Returns a word of the kernel's clocks as a thread saw it after so many calls, if it was the same at a stop before
+    /// and at one after.
+    pub fn clock_word(&self, log: &Syscalls, (thread, count): (ThreadId, u64), address: u64) -> Option<u64> {
+        let before = [log.get(thread, count).map(|call| &call.seconds[1]), Some(&self.log.seconds)];
+        let after = [log.get(thread, count + 1).map(|call| &call.seconds[0]), self.last_log().map(|log| &log.seconds)];
+        let [before, after] = [before, after].map(|stops| stops.map(|seconds| seconds?.at(address)));
+        before.into_iter().flatten().find(|&value| after.contains(&Some(value)))
     }
 
     /// Returns where the log stood at its end.

@@ -191,7 +191,7 @@ impl<'a> Kernel<'a> {
                 let mut saved = (1..32).filter(|&n| n != 8);
                 agrees &= saved.all(|n| !frame.general(n).bits.differs_from(self.thread.registers.get(Reg::x(n)).bits));
             }
-            self.thread.set_registers(&delivery.registers, &self.epoch.processor, self.moment);
+            self.thread.enter_handler(&delivery.registers, (self.evidence, self.epoch), self.moment);
             self.thread.set_count(delivery.ordinal, &self.evidence.syscalls);
         }
         if agrees { Ok(()) } else { Err(Diverged) }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use etmdb_capture::EVERYWHERE;
+use etmdb_capture::system_calls::Doubt;
 use etmdb_core::Watch;
 
 use super::loss::{Cause, Loss, Partial};
@@ -29,6 +30,8 @@ pub struct PartialMachine<'a> {
     pub moment: Moment,
     /// The status of the instruction, if it is a store-exclusive whose outcome the trace shows.
     pub exclusive_status: Option<u64>,
+    /// Gives the word at an address of the kernel's clocks, if that is known to have stood still.
+    pub clock_word: &'a dyn Fn(u64) -> Option<u64>,
 }
 
 impl PartialMachine<'_> {
@@ -103,7 +106,9 @@ impl Machine for PartialMachine<'_> {
             Some(address) => self.memory.load(address, bytes, self.moment),
             None => self.memory.note_access(self.moment, &bounds(address, size.into()), Watch::Read, false),
         }
-        join(bytes)
+        let is_clock = size == 8 && bytes[0].is_err_and(|loss| loss.cause == Cause::Memory(Doubt::Clock));
+        let word = address.constant().filter(|_| is_clock).and_then(self.clock_word);
+        word.map_or_else(|| join(bytes), Partial::of)
     }
 
     fn store_if(&mut self, condition: Partial, Access { address, size, .. }: Access<Partial>, value: Partial) {

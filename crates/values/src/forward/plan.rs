@@ -10,7 +10,7 @@ use rangemap::RangeSet;
 
 use super::concurrency::Concurrency;
 use super::loss::{Cause, Loss};
-use super::memory::{Finding, WatchedRange};
+use super::memory::{Finding, Outcome, WatchedRange};
 use super::process::Checkpoint;
 use crate::path::{Moment, Timeline};
 use crate::semantics::Reg;
@@ -86,8 +86,8 @@ pub struct Plan {
     pub timeline: Timeline,
     /// What is done before the instructions at some moments, in order.
     pub interventions: Vec<(Moment, Intervention)>,
-    /// The moments of the loads that give no value, because of a race, in order.
-    pub vetoes: Vec<Moment>,
+    /// What the loads that race are given, in order.
+    pub outcomes: Vec<Outcome>,
     /// The moment from which the epoch cannot be replayed, and why.
     pub failure: Option<Loss>,
     /// The moments that are replayed, but of which nothing may be shown.
@@ -106,7 +106,7 @@ impl Plan {
         Self {
             timeline: Timeline::starting_at(start, turns),
             interventions: Vec::new(),
-            vetoes: Vec::new(),
+            outcomes: Vec::new(),
             failure: None,
             unplaced: RangeSet::new(),
             concurrency: None,
@@ -123,11 +123,17 @@ impl Plan {
         from.iter().take_while(move |(at, _)| *at == moment).map(|(_, intervention)| intervention)
     }
 
-    /// Returns the first moment after this one that has an intervention or a veto.
+    pub fn outcomes_at(&self, moment: Moment) -> &[Outcome] {
+        let from = &self.outcomes[self.outcomes.partition_point(|outcome| outcome.moment < moment)..];
+        &from[..from.partition_point(|outcome| outcome.moment == moment)]
+    }
+
+    /// Returns the first moment after this one that has an intervention or a racing load.
     pub fn next_event(&self, moment: Moment) -> Moment {
         let intervention = self.interventions.get(self.interventions.partition_point(|(at, _)| *at <= moment));
-        let veto = self.vetoes.get(self.vetoes.partition_point(|at| *at <= moment));
-        intervention.map(|(at, _)| at).into_iter().chain(veto).min().copied().unwrap_or(Moment(u64::MAX))
+        let outcome = self.outcomes.get(self.outcomes.partition_point(|outcome| outcome.moment <= moment));
+        let moments = intervention.map(|&(at, _)| at).into_iter().chain(outcome.map(|outcome| outcome.moment));
+        moments.min().unwrap_or(Moment(u64::MAX))
     }
 
     /// Returns why nothing may be shown of the instruction at a moment, if that is so.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use etmdb_capture::system_calls::Change;
-use etmdb_core::aarch64::PC;
+use etmdb_core::aarch64::{CPSR, PC};
 use etmdb_core::{Address, Registers, ThreadId};
 use etmdb_history::Position;
 use rangemap::{RangeMap, RangeSet};
@@ -15,10 +15,13 @@ use super::memory::{Contents, PendingOutputs, Source};
 use super::partial::Processor;
 use super::registers::RegisterSet;
 use crate::algebra::Word;
-use crate::evidence::Syscalls;
+use crate::evidence::{Evidence, Syscalls};
 use crate::path::Moment;
 use crate::semantics::Reg;
 use crate::state::{PageCounter, to_register_file};
+
+/// The bit of PSTATE that lets loads bypass stores speculatively.
+const SSBS: u64 = 1 << 12;
 
 /// The name of DCZID_EL0 in MRS.
 const DCZID: u32 = 0x5807;
@@ -45,7 +48,7 @@ impl Thread {
     }
 
     /// Takes all its registers from the recorder.
-    pub fn set_registers(&mut self, registers: &Registers, processor: &Processor, moment: Moment) {
+    fn set_registers(&mut self, registers: &Registers, processor: &Processor, moment: Moment) {
         self.registers = RegisterSet::new(&to_register_file(registers), Loss { moment, cause: Cause::NotInSnapshot });
         if let Some(&value) = processor.system_registers.get(&DCZID) {
             self.registers.set(Reg::DCZID, Partial::of(value));
@@ -53,9 +56,30 @@ impl Thread {
         self.next = registers.get_u64(PC).map(Address);
     }
 
+    /// Takes the registers with which a signal handler starts.
+    pub fn enter_handler(&mut self, registers: &Registers, (evidence, epoch): (&Evidence, &Epoch), moment: Moment) {
+        let had_ssbs = self.registers.get(Reg::PSTATE).bits.value & SSBS != 0;
+        self.set_registers(registers, &epoch.processor, moment);
+        if has_ssbs(registers) && !had_ssbs {
+            self.drop_ssbs(evidence, moment);
+        }
+    }
+
+    /// Deals with a PSTATE.SSBS that the thread does not otherwise have. Linux sets that bit for a new program and for a
+    /// handler even if the core lacks it, and then it is gone as soon as those run.
+    fn drop_ssbs(&mut self, evidence: &Evidence, moment: Moment) {
+        match self.registers.get(Reg::PSTATE).constant() {
+            Some(state) if !evidence.may_control_speculation() => {
+                self.registers.set(Reg::PSTATE, Partial::of(state & !SSBS))
+            }
+            _ => self.registers.forget(Reg::PSTATE, SSBS, Loss { moment, cause: Cause::NotInSnapshot }),
+        }
+    }
+
     /// Whether a snapshot may be of its registers. In or at a call, x0 and x8 may be set for a restart.
     pub fn agrees_with(&self, registers: &Registers, is_at_call: bool) -> bool {
-        let theirs = to_register_file(registers);
+        let mut theirs = to_register_file(registers);
+        theirs[Reg::PSTATE.index()] = theirs[Reg::PSTATE.index()].within(!SSBS);
         let mut compared = Reg::all().filter(|&register| !is_at_call || register != Reg::x(0) && register != Reg::x(8));
         compared.all(|register| !self.registers.get(register).bits.differs_from(theirs[register.index()]))
     }
@@ -86,8 +110,8 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Returns the start of an epoch, in which the `withheld` memory is never known.
-    pub fn first(epoch: &Epoch, log: &Syscalls, withheld: RangeMap<u64, Cause>, pages: &PageCounter) -> Self {
-        let moment = epoch.span.start;
+    pub fn first(epoch: &Epoch, evidence: &Evidence, withheld: RangeMap<u64, Cause>, pages: &PageCounter) -> Self {
+        let (moment, log) = (epoch.span.start, &evidence.syscalls);
         let mut memory = Contents::new(Source::Snapshot { state: epoch.departure.clone(), moment, base: 0 }, pages);
         memory.guards.withheld = withheld;
         memory.guards.volatile =
@@ -97,6 +121,9 @@ impl Checkpoint {
         for (&id, registers) in &epoch.departure.threads {
             let mut thread = Thread::new(id, RegisterSet::lost(Loss::NONE), None);
             thread.set_registers(registers, &epoch.processor, moment);
+            if has_ssbs(registers) && !epoch.arrival.iter().filter_map(|state| state.threads.get(&id)).any(has_ssbs) {
+                thread.drop_ssbs(evidence, moment);
+            }
             thread.set_count(epoch.log.counts.get(&id).copied().unwrap_or(0), log);
             if let Some(outputs) = epoch.log.calls_in_progress.get(&id) {
                 thread.call = thread.next.take().map(|after| after - 4);
@@ -112,6 +139,10 @@ impl Checkpoint {
         }
         Self { moment, threads, memory, has_intervened: false }
     }
+}
+
+fn has_ssbs(registers: &Registers) -> bool {
+    registers.get_u64(CPSR).is_some_and(|cpsr| cpsr & SSBS != 0)
 }
 
 /// Returns the memory that some changes reach.

@@ -51,11 +51,11 @@ impl Replay {
     pub fn run_to(&mut self, sources: Sources<'_>, workspace: &mut Workspace, plan: &Plan, target: Moment) {
         while self.moment < target {
             self.intervene(sources, workspace, plan);
-            let (start, is_vetoed) = (self.moment, plan.vetoes.binary_search(&self.moment).is_ok());
-            let end = if is_vetoed { Moment(start.0 + 1) } else { plan.next_event(start).min(target) };
+            let (start, outcomes) = (self.moment, plan.outcomes_at(self.moment));
+            let end = if outcomes.is_empty() { plan.next_event(start).min(target) } else { Moment(start.0 + 1) };
             let had_log = self.memory.log.is_some();
-            if is_vetoed {
-                self.memory.log.get_or_insert_with(Box::<AccessLog>::default).racing_moments = vec![start];
+            if !outcomes.is_empty() {
+                self.memory.log.get_or_insert_with(Box::<AccessLog>::default).settled = outcomes.to_vec();
             }
             for turn in plan.timeline.turns(start..end) {
                 self.run_turn(sources, workspace, &turn);

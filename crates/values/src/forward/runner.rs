@@ -131,14 +131,15 @@ impl Runner<'_> {
         pc: Address,
         status: impl FnOnce(u32) -> Option<u64>,
     ) -> Option<Flow<Partial>> {
-        let Kernel { thread, memory, epoch, moment, .. } = &mut self.kernel;
-        let opcode = space.word(pc);
+        let Kernel { thread, memory, epoch, moment, evidence, .. } = &mut self.kernel;
+        let (opcode, after_call) = (space.word(pc), (thread.id, thread.count));
         let mut machine = PartialMachine {
             registers: &mut thread.registers,
             memory,
             processor: &epoch.processor,
             moment: *moment,
             exclusive_status: opcode.and_then(status),
+            clock_word: &|address| epoch.clock_word(&evidence.syscalls, after_call, address),
         };
         let Some(opcode) = opcode else {
             a64::clobber_everything(&mut machine);

@@ -65,8 +65,14 @@ fn run_partial(opcode: u32, registers: &mut RegisterSet, memory: &mut Memory) ->
 /// Runs an instruction on the partial machine, and returns where it goes if that is known.
 pub fn run_partial_at(pc: Address, opcode: u32, registers: &mut RegisterSet, memory: &mut Memory) -> Option<Address> {
     let processor = Processor { signature_bits: 0, system_registers: BTreeMap::new() };
-    let mut machine =
-        PartialMachine { registers, memory, processor: &processor, moment: Moment(0), exclusive_status: None };
+    let mut machine = PartialMachine {
+        registers,
+        memory,
+        processor: &processor,
+        moment: Moment(0),
+        exclusive_status: None,
+        clock_word: &|_| None,
+    };
     match a64::execute(&mut machine, Opcode(opcode), pc).0 {
         Flow::Direct { taken, target } => taken.constant().map(|taken| if taken == 1 { target } else { pc + 4 }),
         Flow::Indirect(target) => target.bits.exact_within(UNTAGGED).map(Address),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::algebra::{Class, Graph, Value, ones};
+use crate::algebra::{Class, Graph, UNTAGGED, Value};
 
 /// Bytes at known offsets within a class.
 #[derive(Clone, Debug)]
@@ -19,7 +19,6 @@ impl Extent {
     #[inline]
     pub fn new(graph: &Graph, address: Value, length: u64) -> Self {
         // The core ignores the top byte of an address.
-        const UNTAGGED: u64 = ones(56);
         let Value { class, offset } = graph.resolve(address);
         if class == Class::CONSTANTS {
             let range = offset & UNTAGGED..(offset & UNTAGGED).saturating_add(length);

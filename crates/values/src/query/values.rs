@@ -265,8 +265,12 @@ impl Values {
         let plan =
             self.engine.as_ref().zip(place_of(histories, thread, position)).and_then(|(engine, at)| engine.plan(at));
         let lost = loss.zip(plan).and_then(|(Loss { moment, cause }, plan)| {
-            let race = plan.concurrency.as_ref().and_then(|concurrency| concurrency.races.get(&moment));
-            if let Some(&accesses) = race.filter(|_| cause == Cause::Race) {
+            let race = plan.concurrency.as_ref().and_then(|concurrency| match cause {
+                Cause::Race => concurrency.races.get(&moment).copied(),
+                Cause::AmbiguousOrder => concurrency.doubts.get(&concurrency.piece_at(thread, position)?)?.race,
+                _ => None,
+            });
+            if let Some(accesses) = race {
                 return Some(Explanation::Race(accesses));
             }
             let (thread, position) = plan.timeline.instruction(Moment(moment.0.min(plan.timeline.end().0 - 1)))?;

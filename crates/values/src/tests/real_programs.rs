@@ -48,26 +48,14 @@ fn examine_on_board(name: &str, sysroot: &Path, percent: usize, setting: &Settin
     let directory = tempfile::tempdir_in(sysroot.parent().unwrap()).unwrap();
     let workload = Workload::new(name, percent, directory.path(), Ipv4Addr::UNSPECIFIED);
     let path = board::record(workload, sysroot, directory.path(), setting);
-    if let Ok(keep) = env::var("KEEP") {
-        std::fs::copy(&path, format!("{keep}-{name}.etmdb")).unwrap();
-    } // TEMP
-    examine_from_board(name, &path);
-}
-
-#[test] // TEMP
-#[ignore] // TEMP
-fn one_file() {
-    examine_from_board("file", Path::new(&env::var("FILE").unwrap()));
-} // TEMP
-
-fn examine_from_board(name: &str, path: &Path) {
-    let mut capture = etmdb_capture::open(path, &InputOptions::default()).unwrap();
+    let mut capture = etmdb_capture::open(&path, &InputOptions::default()).unwrap();
     let (histories, evidence) = load(&capture);
     let epochs = evidence.snapshots.len() - 1;
     let Findings { operands, unknown, .. } = Past::new("recording", &histories, evidence).examine(&[]);
 
-    let Order::Journal(journal) = &mut capture.order else { panic!("the recording has no journal") };
-    let dumps = board::hold_back(journal);
+    let mut journal = histories.journal().clone();
+    let dumps = board::hold_back(&mut journal);
+    capture.order = Order::Journal(journal);
     let (histories, evidence) = load(&capture);
     let held = Past::new("with fewer snapshots", &histories, evidence).compare_all(&dumps);
 
@@ -81,9 +69,6 @@ fn examine_from_board(name: &str, path: &Path) {
         held.registers,
         held.bytes.known as f64 / f64::from(1 << 20),
     );
-    if env::var("SHOW").is_ok() {
-        println!("{unknown}");
-    } // TEMP
     let least = if histories.turns().is_some() { LEAST_SHARES_ON_BOARD.0 } else { LEAST_SHARES_ON_BOARD.1 };
     assert!(share >= least, "{share:.2}% of operands are known. Among the others are:\n{unknown}");
 }

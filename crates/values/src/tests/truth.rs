@@ -96,7 +96,7 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
     let last = &evidence.snapshots[evidence.snapshots.len() - 1..];
     let mut trials = [
         ("emulator", evidence.clone(), u64::MAX),
-        ("stops alone", Evidence { syscalls: Default::default(), unstable: None, ..evidence.clone() }, u64::MAX),
+        ("with no log", Evidence { syscalls: Default::default(), unstable: None, ..evidence.clone() }, u64::MAX),
         (
             "core alone",
             Evidence { syscalls: Default::default(), unstable: None, snapshots: last.to_vec(), ..evidence.clone() },
@@ -136,7 +136,8 @@ fn examine(name: &str, library: Option<Library>, optimisation: &str, least_share
     }
 
     let instructions: u64 = histories.iter().map(|(_, history)| history.instructions()).sum();
-    let shares: String = trials.iter().map(|trial| format!(" {:.1} |", trial.share())).collect();
+    let published = trials.iter().filter(|trial| trial.name != "with no log");
+    let shares: String = published.map(|trial| format!(" {:.1} |", trial.share())).collect();
     println!("| {name} {optimisation} | {instructions} |{shares}");
     // To know nothing would never be wrong.
     let known = &trials[0].bytes;

@@ -16,6 +16,7 @@ use crate::delivery::Delivery;
 use crate::journal::Entry;
 use crate::limits::{KERNEL_BYTES, THREADS};
 use crate::recording::archive::EPOCHS;
+use crate::seconds::Seconds;
 use crate::state::{LogState, ProcessState};
 use crate::system_calls::{Call, Change, Doubt};
 use crate::unstable::EVERYWHERE;
@@ -168,6 +169,7 @@ fn log_state(log: &index::Log) -> Option<LogState> {
         counts: log.counts.iter().map(|&(id, count)| Some((thread_id(id)?, ordinal(count)?))).collect::<Option<_>>()?,
         calls_in_progress: calls.collect::<Option<_>>()?,
         volatile: volatile.collect::<Option<_>>()?,
+        seconds: Seconds::default(),
     })
 }
 
@@ -193,10 +195,29 @@ impl EntryReader<'_> {
         (self.epoch, self.offset) = (epoch, stored);
         let mut entries = Vec::new();
         if let Some(snapshot) = &index.snapshot {
-            entries.push(Entry::snapshot(self.state(snapshot)?, 0));
+            let mut state = self.state(snapshot)?;
+            if let (Some(log), Some(Event::SnapshotSeconds(words))) = (&mut state.log, index.events.first()) {
+                log.seconds = words.iter().copied().collect();
+            }
+            entries.push(Entry::snapshot(state, 0));
         }
+        let mut next_seconds: [Seconds; 2] = Default::default();
         for event in index.events {
-            entries.push(self.event(event)?);
+            match event {
+                Event::Syscall { thread, ordinal: count, number, arguments, result, is_overlapped, changes } => {
+                    let (thread, ordinal, changes) = (thread_id(thread)?, ordinal(count)?, self.changes(changes)?);
+                    let seconds = std::mem::take(&mut next_seconds);
+                    let call = Call { thread, ordinal, number, arguments, result, is_overlapped, changes, seconds };
+                    entries.push(Entry::Syscall(Arc::new(call)));
+                }
+                Event::Signal { thread, ordinal: count, signal, registers, changes } => {
+                    let (thread, ordinal, changes) = (thread_id(thread)?, ordinal(count)?, self.changes(changes)?);
+                    let delivery = Delivery { thread, ordinal, signal, registers: registers.registers(), changes };
+                    entries.push(Entry::Signal(Arc::new(delivery)));
+                }
+                Event::CallSeconds(ends) => next_seconds = ends.map(Seconds::from_iter),
+                Event::SnapshotSeconds(_) => {}
+            }
         }
         Some(entries)
     }
@@ -217,19 +238,6 @@ impl EntryReader<'_> {
             },
             changed: snapshot.changed.as_deref().and_then(ranges),
             unwritten: ranges(&snapshot.unwritten).unwrap_or_default(),
-        })
-    }
-
-    fn event(&mut self, event: Event) -> Option<Entry> {
-        Some(match event {
-            Event::Syscall { thread, ordinal: count, number, arguments, result, is_overlapped, changes } => {
-                let (thread, ordinal, changes) = (thread_id(thread)?, ordinal(count)?, self.changes(changes)?);
-                Entry::Syscall(Arc::new(Call { thread, ordinal, number, arguments, result, is_overlapped, changes }))
-            }
-            Event::Signal { thread, ordinal: count, signal, registers, changes } => {
-                let (thread, ordinal, changes) = (thread_id(thread)?, ordinal(count)?, self.changes(changes)?);
-                Entry::Signal(Arc::new(Delivery { thread, ordinal, signal, registers: registers.registers(), changes }))
-            }
         })
     }
 

@@ -54,7 +54,14 @@ impl<'a> Epoch<'a> {
         let mut data = BlockWriter::new(out);
         let snapshot = self.snapshot.map(|state| snapshot(state, newer, images, &mut data)).transpose()?;
         let mut events = Vec::new();
+        let seconds = self.snapshot.and_then(|state| state.log.as_ref()).map(|log| log.seconds.words());
+        events.extend(seconds.filter(|words| !words.is_empty()).map(|words| Event::SnapshotSeconds(words.into())));
         for entry in &self.events {
+            if let Entry::Syscall(call) = entry
+                && call.seconds.iter().any(|seconds| !seconds.words().is_empty())
+            {
+                events.push(Event::CallSeconds(call.seconds.each_ref().map(|seconds| seconds.words().into())));
+            }
             match entry {
                 Entry::Syscall(call) => events.push(Event::Syscall {
                     thread: call.thread.0,
@@ -116,7 +123,7 @@ fn snapshot(
     })
 }
 
-fn log(LogState { counts, calls_in_progress, volatile }: &LogState) -> index::Log {
+fn log(LogState { counts, calls_in_progress, volatile, .. }: &LogState) -> index::Log {
     index::Log {
         counts: counts.iter().map(|(thread, &count)| (thread.0, count)).collect(),
         calls_in_progress: calls_in_progress.iter().map(|(thread, outputs)| (thread.0, spans(outputs))).collect(),

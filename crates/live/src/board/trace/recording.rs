@@ -116,6 +116,11 @@ impl CoreSightTrace {
         self.mode.delivered_bytes()
     }
 
+    /// Returns whether the process is kept to a single CPU.
+    pub fn is_on_one_cpu(&self) -> bool {
+        self.request.pinned.as_ref().is_some_and(|cpus| cpus.iter().count() == 1)
+    }
+
     /// Returns whether the thread is traced.
     pub fn covers(&self, thread: ThreadId) -> bool {
         self.mode.covers(thread)

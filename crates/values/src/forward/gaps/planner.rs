@@ -24,6 +24,8 @@ use crate::path::{Moment, Turn};
 const MOST_JUMPS: usize = 64 << 20;
 /// The most on one way through a gap, once it has met a branch that is not known.
 const MOST_JUMPS_AFTER_FORK: usize = 1 << 18;
+/// An overflow is over once the tracer's FIFO has drained. A way that forks and has more jumps than this is not its way.
+const MOST_JUMPS_IN_OVERFLOW: usize = 1 << 14;
 /// How many ways through one gap are tried.
 const MOST_WAYS: usize = 256;
 /// How many jumps of the trace a first candidate must match. Each that fails makes this grow.
@@ -183,12 +185,17 @@ impl GapPlanner {
         if !history.gap_before(position).iter().all(hides_only_trace) {
             return None;
         }
+        let is_overflow = history.gap_before(position) == [Gap::Overflow];
         let opening = self.opening(workspace, history, search);
         let mut untried = vec![(Vec::new(), search.not_before)];
         let mut chosen: Option<(Way, Checkpoint)> = None;
         for _ in 0..MOST_WAYS {
             let Some((choices, not_before)) = untried.pop() else { return chosen.map(|(way, _)| way) };
-            let most_jumps = if choices.is_empty() { self.jumps_left } else { MOST_JUMPS_AFTER_FORK };
+            let most_jumps = match (choices.is_empty(), is_overflow) {
+                (true, _) => self.jumps_left,
+                (false, true) => MOST_JUMPS_IN_OVERFLOW + opening.as_ref().map_or(0, |opening| opening.jumps.len()),
+                (false, false) => MOST_JUMPS_AFTER_FORK,
+            };
             let guide = Guide { vdso: self.vdso.clone().unwrap_or_default(), choices };
             self.replay.restore(start.clone());
             let (halt, found, count) =
@@ -203,6 +210,7 @@ impl GapPlanner {
                         untried.extend([true, false].map(with));
                     }
                     Halt::Refuted => {}
+                    Halt::Seen if is_overflow && !guide.choices.is_empty() => {}
                     Halt::Seen | Halt::AtSnapshot | Halt::Lost => return None,
                 }
                 continue;

@@ -12,6 +12,7 @@ use rangemap::{RangeMap, RangeSet};
 
 use super::guards::Guards;
 use super::page::{Byte, PAGE, Page, page_of, page_range, part_in};
+use crate::algebra::UNTAGGED;
 use crate::forward::loss::{Cause, Loss};
 use crate::path::Moment;
 use crate::state::{Counted, PageCounter};
@@ -98,9 +99,9 @@ impl Contents {
         }
     }
 
-    /// Returns the loss of the range that holds an address, if all of that range has been forgotten.
-    pub(super) fn loss_at(&self, address: u64) -> Option<Loss> {
-        if let Some(Source::Lost(loss)) = self.sources.get(&address) { Some(*loss) } else { None }
+    /// Returns the loss with which all memory was last forgotten, if it has been. Nothing else reaches the last address.
+    pub fn last_clobber(&self) -> Option<Loss> {
+        if let Some(Source::Lost(loss)) = self.sources.get(&UNTAGGED) { Some(*loss) } else { None }
     }
 
     pub(super) fn written_pages(&self) -> usize {

@@ -12,10 +12,11 @@ mod page;
 mod tlb;
 mod working;
 
-pub use self::access_log::{Access, AccessLog, Footprint};
+pub use self::access_log::{Access, AccessLog, Footprint, MOST_VALUES, Outcome, Picks, Stores};
 pub use self::contents::{Contents, Source};
 pub use self::guards::{Finding, GapFinding, PendingOutputs, WatchedRange};
 pub use self::hindsight::{Foresight, Hindsight};
 pub use self::page::{Byte, PAGE, page_range};
 pub use self::tlb::{Tlb, TlbEntry};
-pub use self::working::{Memory, UNTAGGED};
+pub use self::working::Memory;
+pub use crate::algebra::UNTAGGED;

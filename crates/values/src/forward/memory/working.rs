@@ -15,12 +15,10 @@ use super::guards::{Finding, Guards, WatchedRange, Watcher};
 use super::hindsight::{Foresight, Hindsight};
 use super::page::{Byte, PAGE, Page, page_of, page_range, part_in};
 use super::tlb::Tlb;
-use crate::algebra::ones;
+use crate::algebra::{UNTAGGED, ones};
 use crate::forward::loss::{Cause, Loss};
 use crate::path::Moment;
 
-/// The bits of an address that count. The core ignores the top byte.
-pub const UNTAGGED: u64 = ones(56);
 /// How many pages are worked on at once. They take 32 MiB, if all is known.
 const MOST_FRAMES: usize = 8192;
 /// How many written pages are kept, which is 2 GiB of the process's memory.
@@ -104,7 +102,7 @@ impl Memory {
             if log.is_racing(instruction, &range) {
                 return None;
             }
-            log.note(instruction, range, false, Some(value));
+            log.note_load(instruction, range, Some(value));
         }
         Some(value)
     }
@@ -112,9 +110,12 @@ impl Memory {
     /// Stores `N` bytes for an instruction of a block, unless that takes [`Self::store`].
     #[inline(always)]
     pub fn try_store<const N: usize>(&mut self, address: u64, value: u64, instruction: u16) -> Option<()> {
-        self.page(address, true).plain::<N>(address as usize % PAGE)?.copy_from_slice(&value.to_le_bytes()[..N]);
+        let (bytes, mut old) = (self.page(address, true).plain::<N>(address as usize % PAGE)?, [0; 8]);
+        old[..N].copy_from_slice(bytes);
+        bytes.copy_from_slice(&value.to_le_bytes()[..N]);
         if let Some(log) = &mut self.log {
-            log.note(instruction, untagged(address, N), true, Some(value & ones(8 * N as u32)));
+            let value = value & ones(8 * N as u32);
+            log.note_store(instruction, untagged(address, N), Some(value), Some([u64::from_le_bytes(old), value]));
         }
         Some(())
     }
@@ -140,10 +141,12 @@ impl Memory {
         }
         if let Some(log) = &mut self.log {
             if bytes.iter().any(Result::is_ok) && log.is_racing(0, &range) {
-                bytes.fill(Err(Loss { moment, cause: Cause::Race }));
-                log.note_veto(range.clone());
+                let value = log.settle_race(range.clone(), whole(bytes.iter().copied()));
+                for (index, byte) in bytes.iter_mut().enumerate() {
+                    *byte = value.map(|value| value.to_le_bytes()[index]).ok_or(Loss { moment, cause: Cause::Race });
+                }
             }
-            log.note(0, range, false, known_part(bytes));
+            log.note_load(0, range, known_part(bytes));
         }
     }
 
@@ -151,6 +154,8 @@ impl Memory {
     pub fn store(&mut self, address: u64, bytes: &[Byte], moment: Moment, is_certain: bool) {
         let range = untagged(address, bytes.len());
         self.watcher.note(moment, &range, Watch::Write, is_certain);
+        let old =
+            if self.log.is_some() { whole(range.clone().map(|address| self.peek(address, moment))) } else { None };
         self.note_write(&range, true);
         self.set_bytes(range.start, bytes);
         for (address, _) in range.clone().zip(bytes).filter(|(_, byte)| byte.is_err() && is_certain) {
@@ -168,7 +173,7 @@ impl Memory {
             }
         }
         if let Some(log) = &mut self.log {
-            log.note(0, range, true, known_part(bytes));
+            log.note_store(0, range, known_part(bytes), old.zip(whole(bytes.iter().copied())).map(Into::into));
         }
     }
 
@@ -187,7 +192,7 @@ impl Memory {
     /// Tells the log of a write that changes no byte at once, as when memory becomes volatile.
     pub fn log_write(&mut self, range: &Range<u64>) {
         if let Some(log) = &mut self.log {
-            log.note(0, range.clone(), true, None);
+            log.note_store(0, range.clone(), None, None);
         }
     }
 
@@ -276,7 +281,7 @@ impl Memory {
 
     /// Returns the loss with which all memory was last forgotten, if it has been.
     pub fn last_clobber(&self) -> Option<Loss> {
-        self.contents.loss_at(UNTAGGED)
+        self.contents.last_clobber()
     }
 
     pub fn guards(&self) -> &Guards {
@@ -371,6 +376,11 @@ fn untagged(pointer: u64, length: usize) -> Range<u64> {
 fn known_part(bytes: &[Byte]) -> Option<u64> {
     let number = bytes.iter().rfold(0, |number, byte| number << 8 | u64::from(byte.unwrap_or(0xa5)));
     bytes.iter().any(Result::is_ok).then_some(number)
+}
+
+/// Returns the number in some bytes, if they are at most eight and all known.
+fn whole(bytes: impl Iterator<Item = Byte>) -> Option<u64> {
+    bytes.zip(0_u32..).try_fold(0, |number, (byte, index)| Some(number | u64::from(byte.ok()?).checked_shl(8 * index)?))
 }
 
 /// Marks the bytes of a page that micro-operations must leave alone.

@@ -10,6 +10,7 @@
 //! and one of those ways joins the `schedule`.
 
 mod execution;
+mod open_stores;
 mod pieces;
 mod planner;
 mod schedule;

@@ -67,7 +67,14 @@ struct Cut {
 /// Returns each thread that has legs, with its pieces up to its first gap.
 pub fn cut(sources: Sources<'_>, cursor: &mut Cursor, epoch: &Epoch, legs: &[Leg]) -> Vec<(ThreadId, Vec<Piece>)> {
     let rate = epoch.processor.system_registers.get(&CNTFRQ).copied().filter(|&rate| rate > 0);
-    let margin = rate.unwrap_or(HIGHEST_RATE).div_ceil(MARGINS_PER_SECOND);
+    let stamps_of = |(&thread, part): (&ThreadId, &Range<Position>)| {
+        let history = sources.histories.get(thread)?;
+        Some((thread, history.timestamps((part.start - 1).max(history.first())..part.end + 1)))
+    };
+    let stamps = BTreeMap::from_iter(epoch.parts.iter().filter_map(stamps_of));
+    // A counter may go up in steps, and then reads up to one step early.
+    let step = stamps.values().flatten().map(|&(_, time)| time).fold(0, greatest_common_divisor);
+    let margin = rate.unwrap_or(HIGHEST_RATE).div_ceil(MARGINS_PER_SECOND).saturating_add(step);
     let mut cuts = Vec::new();
     for (&thread, part) in epoch.parts.iter().filter(|&(&thread, _)| legs.iter().any(|leg| leg.thread() == thread)) {
         let Some(history) = sources.histories.get(thread) else { continue };
@@ -80,7 +87,8 @@ pub fn cut(sources: Sources<'_>, cursor: &mut Cursor, epoch: &Epoch, legs: &[Leg
                 None
             }
         });
-        let mut cut = cut_thread(cursor, (thread, history), part.start..gap.unwrap_or(part.end), margin);
+        let mut cut =
+            cut_thread(cursor, (thread, history), part.start..gap.unwrap_or(part.end), (&stamps[&thread], margin));
         if let Some(gap) = gap {
             let earliest = cut.pieces.last().map_or(0, |last| last.earliest);
             let clock = Clock::default();
@@ -92,9 +100,17 @@ pub fn cut(sources: Sources<'_>, cursor: &mut Cursor, epoch: &Epoch, legs: &[Leg
     cuts.into_iter().map(|cut| (cut.thread, cut.pieces)).collect()
 }
 
-fn cut_thread(cursor: &mut Cursor, (thread, history): (ThreadId, &History), part: Range<Position>, margin: u64) -> Cut {
-    let stamps = history.timestamps((part.start - 1).max(history.first())..part.end + 1);
-    let mut cutter = Cutter { stamps: &stamps, start: part.start, margin, pieces: Vec::new() };
+fn greatest_common_divisor(one: u64, other: u64) -> u64 {
+    if one == 0 { other } else { greatest_common_divisor(other % one, one) }
+}
+
+fn cut_thread(
+    cursor: &mut Cursor,
+    (thread, history): (ThreadId, &History),
+    part: Range<Position>,
+    (stamps, margin): (&[(Position, u64)], u64),
+) -> Cut {
+    let mut cutter = Cutter { stamps, start: part.start, margin, pieces: Vec::new() };
     let (marks, mut calls) = (marks(cursor, history, part.clone()), Vec::new());
     let mut marks = marks.into_iter().peekable();
     while let Some((position, mark)) = marks.next() {

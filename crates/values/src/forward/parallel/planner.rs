@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use etmdb_core::ThreadId;
-use etmdb_history::{Leg, Position};
+use etmdb_history::Leg;
 use rangemap::RangeSet;
 
-use super::execution::{Execution, Vetoes};
+use super::execution::{Execution, Races};
 use super::pieces;
 use super::schedule::{self, Step};
 use super::window::{Node, Window};
@@ -15,7 +15,7 @@ use super::world::{Options, World};
 use crate::forward::concurrency::{Piece, PieceKind, Racer};
 use crate::forward::epoch::Sources;
 use crate::forward::loss::Cause;
-use crate::forward::memory::{Access, Footprint, PAGE};
+use crate::forward::memory::{Footprint, PAGE, Picks, Stores};
 use crate::forward::plan::{Forgetting, Plan};
 use crate::forward::process::Checkpoint;
 use crate::forward::replay::Replay;
@@ -25,14 +25,14 @@ use crate::path::{Moment, Turn};
 /// How many different worlds may have come equally far. Any more become one, in which what differs is unknown.
 const MOST_RIVALS: usize = 24;
 /// The size of a window from which they always do, and that at which the search is given up.
-const LONG_WINDOW: usize = 20_000;
-const LONGEST_WINDOW: usize = 50_000;
+const LONG_WINDOW: usize = 50_000;
+const LONGEST_WINDOW: usize = 80_000;
 /// How many times over the pieces may be run, and how many more may be.
 const MOST_REPEATS: u64 = 64;
 const SPARE_RUNS: u64 = 1 << 18;
 /// Worlds that run only plain pieces are compared after so many.
 const PLAIN_STRIDE: u64 = 64;
-/// How many pieces lie between two places to go back to for a veto, and how many of those are kept.
+/// How many pieces lie between two places to go back to for a race, and how many of those are kept.
 const RETURN_STRIDE: u64 = 128;
 const MOST_RETURNS: usize = 16;
 /// How many more pieces a world runs after it has disagreed with the trace, to see whether a race has misled it.
@@ -50,7 +50,7 @@ struct Return {
 
 /// Why the search cannot go on as it stands.
 enum Setback {
-    /// Loads that have been run must be vetoed. This is the first piece of each thread that has one.
+    /// Loads that have been run may have had other values. This is the first piece of each thread that has one.
     Race(BTreeMap<usize, usize>),
     Failure(Cause),
 }
@@ -63,7 +63,7 @@ pub struct ParallelPlanner {
     worlds: BTreeMap<(u64, Vec<u32>), Vec<World>>,
     window: Window,
     steps: Vec<Step>,
-    vetoes: Vetoes,
+    races: Races,
     /// The places to go back to, oldest first. No piece before the first can race with one after it.
     returns: Vec<Return>,
     /// How many steps there were when the only world was last quiet.
@@ -85,7 +85,7 @@ impl ParallelPlanner {
             worlds: [((0, world.next.clone()), vec![world])].into(),
             window: Window::default(),
             steps: Vec::new(),
-            vetoes: Vetoes::default(),
+            races: Races::default(),
             returns: Vec::new(),
             quiet_steps: 0,
             runs: 0,
@@ -135,14 +135,24 @@ impl ParallelPlanner {
             Options::Lost => return Err(Setback::Failure(Cause::LostTrace)),
             Options::Finished => return Ok(true),
         };
-        let has_rivals = !is_single || choices.len() > 1;
+        let mut has_rivals = !is_single || choices.len() > 1;
         let mut children = Vec::new();
         for mut world in group {
-            if has_rivals {
-                world.state.get_or_insert_with(|| self.replay.checkpoint());
-            }
+            let start = world.state.clone().unwrap_or_else(|| self.replay.checkpoint());
             for &slot in &choices {
-                children.extend(self.run_to_choice(sources, workspace, world.clone(), slot, has_rivals)?);
+                let mut untried = Some(Picks::default());
+                while let Some(mut picks) = untried {
+                    let child =
+                        self.run_to_choice(sources, workspace, (world.clone(), slot), has_rivals, &mut picks)?;
+                    world.state = Some(start.clone());
+                    // A world that has run as the only one has kept too little to be compared with others.
+                    if picks.has_forked() && !has_rivals {
+                        (has_rivals, untried) = (true, Some(Picks::default()));
+                    } else {
+                        children.extend(child);
+                        untried = picks.next();
+                    }
+                }
             }
         }
         self.add_all(children);
@@ -168,7 +178,9 @@ impl ParallelPlanner {
             }
         }
         let mut forgetting = Forgetting::new(Cause::AmbiguousOrder);
-        if sets.len() > 1 && (is_last || sets.len() > MOST_RIVALS || self.window.size > LONG_WINDOW) {
+        // Once all memory has been lost, the trace can no longer refute a world.
+        let is_blind = || sets.iter().flat_map(|set| &set[0].state).all(|state| state.memory.last_clobber().is_some());
+        if sets.len() > 1 && (is_last || sets.len() > MOST_RIVALS || self.window.size > LONG_WINDOW || is_blind()) {
             let states = Vec::from_iter(sets.iter().filter_map(|set| set[0].state.clone()));
             for other in &states[1..] {
                 forgetting.add(&states[0], other);
@@ -279,27 +291,28 @@ impl ParallelPlanner {
         true
     }
 
-    /// Runs a thread's next piece in a world, and then the plain ones that can follow. Returns the world, unless it has
-    /// disagreed with the trace.
+    /// Runs a thread's next piece in a world, and then the plain ones that can follow, up to one that needs `picks`.
+    /// Returns the world, unless it has disagreed with the trace.
     fn run_to_choice(
         &mut self,
         sources: Sources<'_>,
         workspace: &mut Workspace,
-        mut world: World,
-        mut slot: usize,
+        (mut world, mut slot): (World, usize),
         has_rivals: bool,
+        picks: &mut Picks,
     ) -> Result<Option<World>, Setback> {
         if let Some(state) = world.state.take() {
             self.replay.restore(state);
         }
         let mut executions = Vec::new();
         loop {
-            executions.push(self.run_piece(sources, workspace, &mut world, slot, has_rivals)?);
+            executions.push(self.run_piece(sources, workspace, (&mut world, slot), has_rivals, picks)?);
             if self.replay.divergence.is_some() {
                 self.look_ahead(sources, workspace, world, slot)?;
                 return Ok(None);
             }
             match world.options(&self.threads) {
+                _ if picks.has_forked() => break,
                 Options::Plain(next)
                     if !world.level().is_multiple_of(PLAIN_STRIDE) && (has_rivals || !world.is_quiet()) =>
                 {
@@ -335,7 +348,7 @@ impl ParallelPlanner {
                 break;
             };
             self.replay.divergence = None;
-            self.run_piece(sources, workspace, &mut world, next, false)?;
+            self.run_piece(sources, workspace, (&mut world, next), false, &mut Picks::default())?;
             stuck.extend(self.replay.divergence.map(|_| next));
         }
         Ok(())
@@ -346,9 +359,9 @@ impl ParallelPlanner {
         &mut self,
         sources: Sources<'_>,
         workspace: &mut Workspace,
-        world: &mut World,
-        slot: usize,
+        (world, slot): (&mut World, usize),
         has_rivals: bool,
+        picks: &mut Picks,
     ) -> Result<Arc<Execution>, Setback> {
         let (index, (thread, pieces)) = (world.next[slot] as usize, &self.threads[slot]);
         let (thread, piece) = (*thread, &pieces[index]);
@@ -358,15 +371,18 @@ impl ParallelPlanner {
             self.replay.threads.named.get(&thread).filter(|_| has_rivals).map(|own| own.registers.to_file().into());
 
         self.runs += 1;
-        self.replay.memory.log = Some(self.vetoes.log_for(thread, &piece.positions, &beside).into());
+        let mut log = self.races.log_for(thread, &piece.positions, &beside);
+        log.picks = std::mem::take(picks);
+        self.replay.memory.log = Some(log.into());
         let (positions, start) = (piece.positions.clone(), Moment(piece.positions.start.0));
         self.replay.run_turn(sources, workspace, &Turn { thread, positions, start });
         let mut log = self.replay.memory.log.take().unwrap_or_default();
         if let Some(moment) = self.replay.divergence {
             log.accesses.retain(|access| access.moment < moment);
+            log.picks.end_at(moment);
         }
+        *picks = log.picks;
 
-        let veto = |load: &Access| Some((Position(load.moment.0), self.vetoes.race_of(thread, load, &beside)?));
         let mut execution = Execution {
             thread,
             slot,
@@ -376,16 +392,17 @@ impl ParallelPlanner {
             clock,
             registers,
             loads: Footprint::of(log.accesses.iter().filter(|access| !access.is_store && access.value.is_some())),
-            stores: Footprint::of(log.accesses.iter().filter(|access| access.is_store)).into(),
-            vetoes: log.vetoed.iter().filter_map(veto).collect(),
+            stores: Stores::among(&log.accesses).into(),
+            outcomes: log.raced.iter().filter_map(|load| self.races.outcome(thread, load, &beside)).collect(),
             accesses: log.accesses,
             overwritten: None,
         };
         let mut firsts = BTreeMap::new();
         for other in &beside {
-            for (load, race) in other.loads_racing_with(&execution) {
-                self.vetoes.add(load, race);
-                firsts.entry(other.slot).or_insert(other.index);
+            for (load, store) in other.loads_racing_with(&execution) {
+                if self.races.add(load, store, [other.racer(load), execution.racer(store)]) {
+                    firsts.entry(other.slot).or_insert(other.index);
+                }
             }
         }
         if !firsts.is_empty() {

@@ -9,7 +9,7 @@ use rangemap::RangeSet;
 use crate::forward::concurrency::{Clock, Concurrency, Doubts, Piece, Racer};
 use crate::forward::epoch::Epoch;
 use crate::forward::loss::{Cause, Loss};
-use crate::forward::memory::Access;
+use crate::forward::memory::{Access, Outcome};
 use crate::forward::plan::{Forgetting, Intervention, Plan};
 use crate::path::Moment;
 
@@ -27,7 +27,8 @@ pub enum Step {
 /// What is known of one piece, besides its place.
 pub struct Notes {
     pub clock: Clock,
-    pub vetoes: Vec<(Position, [Racer; 2])>,
+    /// What its racing loads are given, with their positions for moments.
+    pub outcomes: Vec<(Outcome, [Racer; 2])>,
     pub overwritten: Option<(RangeSet<u64>, [Racer; 2])>,
     pub doubts: Option<Doubts>,
     /// Its accesses whose addresses are in doubt, with their positions for moments.
@@ -37,7 +38,8 @@ pub struct Notes {
 /// Returns the plan of some steps. With a `failure`, they are all that can be replayed of the epoch.
 pub fn plan(epoch: &Epoch, threads: Vec<(ThreadId, Vec<Piece>)>, steps: Vec<Step>, failure: Option<Cause>) -> Plan {
     let mut concurrency = Concurrency { threads, ..Concurrency::default() };
-    let (mut legs, mut vetoes, mut interventions, mut rest) = (Vec::new(), Vec::new(), Vec::new(), epoch.parts.clone());
+    let (mut legs, mut outcomes, mut interventions, mut rest) =
+        (Vec::new(), Vec::new(), Vec::new(), epoch.parts.clone());
     let (mut moment, mut last) = (epoch.span.start, (0, 0));
     for step in steps {
         match step {
@@ -57,8 +59,11 @@ pub fn plan(epoch: &Epoch, threads: Vec<(ThreadId, Vec<Piece>)>, steps: Vec<Step
                 let end = piece.positions.end;
                 let moment_of = |position: Position| Moment(moment.0 - (end - position));
                 piece.clock = notes.clock;
-                vetoes.extend(notes.vetoes.iter().map(|&(position, _)| moment_of(position)));
-                concurrency.races.extend(notes.vetoes.iter().map(|&(position, race)| (moment_of(position), race)));
+                for (outcome, race) in notes.outcomes {
+                    let moment = moment_of(Position(outcome.moment.0));
+                    outcomes.push(Outcome { moment, ..outcome });
+                    concurrency.races.insert(moment, race);
+                }
                 if let Some((memory, race)) = notes.overwritten {
                     concurrency.races.insert(moment, race);
                     interventions
@@ -74,8 +79,7 @@ pub fn plan(epoch: &Epoch, threads: Vec<(ThreadId, Vec<Piece>)>, steps: Vec<Step
     }
     // Every instruction must have a moment, even if it is never replayed.
     legs.extend(rest.into_iter().map(|(thread, positions)| Leg::Traced(thread, positions)));
-    vetoes.dedup();
     concurrency.wavering.sort_by_key(|access| access.moment);
     let failure = failure.map(|cause| Loss { moment, cause });
-    Plan { interventions, vetoes, failure, concurrency: Some(concurrency), ..Plan::of_legs(epoch.span.start, &legs) }
+    Plan { interventions, outcomes, failure, concurrency: Some(concurrency), ..Plan::of_legs(epoch.span.start, &legs) }
 }

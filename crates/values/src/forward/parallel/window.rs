@@ -7,6 +7,7 @@ use etmdb_history::Position;
 use rangemap::RangeSet;
 
 use super::execution::Execution;
+use super::open_stores::OpenStores;
 use super::schedule::{Notes, Step};
 use super::world::{Threads, combine};
 use crate::forward::concurrency::Doubts;
@@ -63,14 +64,27 @@ impl Window {
             Node::Met(parents, _) => parents[0],
         };
         let way = Vec::from_iter(std::iter::successors(last, first_parent));
-        let mut ambiguous = RangeSet::new();
+        let (mut ambiguous, mut race, mut stores) = (RangeSet::new(), None, OpenStores::default());
         for &index in way.iter().rev() {
             match &self.nodes[index] {
                 Node::Ran(_, executions) => {
                     for own in executions {
                         steps.push(Step::Pieces(own.slot, own.index..own.index + 1));
-                        let notes = compare(own, &variants[&(own.slot, own.index)], &mut ambiguous);
-                        let is_plain = notes.vetoes.is_empty() && notes.overwritten.is_none() && notes.doubts.is_none();
+                        let (mut notes, differing) = compare(own, &variants[&(own.slot, own.index)], &mut ambiguous);
+                        if has_other_ways {
+                            let piece = &threads[own.slot].1[own.index];
+                            if let Some(memory) = stores.note(own, (piece.earliest, &notes.clock), differing) {
+                                notes.doubts.get_or_insert_default().memory = memory;
+                            }
+                        }
+                        if let Some(doubts) = &mut notes.doubts {
+                            let is_open = |position| doubts.loads.contains(&position);
+                            let open = own.outcomes.iter().find(|(outcome, _)| is_open(Position(outcome.moment.0)));
+                            race = open.map(|&(_, race)| race).or(race);
+                            doubts.race = race.filter(|race| race[0].thread == own.thread);
+                        }
+                        let is_plain =
+                            notes.outcomes.is_empty() && notes.overwritten.is_none() && notes.doubts.is_none();
                         if !is_plain
                             || !notes.wavering.is_empty()
                             || notes.clock != threads[own.slot].1[own.index].clock
@@ -83,9 +97,6 @@ impl Window {
                 Node::Met(_, forgetting) => steps.push(Step::Forget(Box::new(forgetting.clone()))),
             }
         }
-        if has_other_ways {
-            add_stores_of_several_threads(variants.values().map(|all| all[0]), &mut ambiguous);
-        }
         if !ambiguous.is_empty() {
             let pieces = || variants.keys().map(|&(slot, index)| &threads[slot].1[index]);
             let earliest = pieces().map(|piece| piece.earliest).min().unwrap_or(0);
@@ -94,9 +105,10 @@ impl Window {
     }
 }
 
-/// Returns the notes on a piece, given all the ways in which it may have run. The memory in which those differ is added
-/// to `ambiguous`.
-fn compare(own: &Execution, variants: &[&Execution], ambiguous: &mut RangeSet<u64>) -> Notes {
+/// Returns the notes on a piece, given all the ways in which it may have run, and the memory to which those store
+/// different values. The memory to which only some of them store is added to `ambiguous`.
+fn compare(own: &Execution, variants: &[&Execution], ambiguous: &mut RangeSet<u64>) -> (Notes, RangeSet<u64>) {
+    let mut differing = RangeSet::new();
     let (mut clock, mut doubts, mut wavering) = (own.clock.clone(), Doubts::default(), Vec::new());
     for other in variants.iter().filter(|other| !std::ptr::eq(own, **other)) {
         clock = combine(&clock, &other.clock, u32::min);
@@ -119,11 +131,12 @@ fn compare(own: &Execution, variants: &[&Execution], ambiguous: &mut RangeSet<u6
                 if alike.clone().any(|theirs| theirs == access) {
                     continue;
                 } else if access.is_store {
-                    ambiguous.insert(access.range.clone());
+                    differing.insert(access.range.clone());
                 } else {
                     doubts.loads.push(Position(access.moment.0));
                 }
                 if !alike.any(|theirs| (&theirs.range, theirs.is_store) == (&access.range, access.is_store)) {
+                    ambiguous.extend(access.is_store.then(|| access.range.clone()));
                     wavering.push(access.clone());
                 }
             }
@@ -133,22 +146,12 @@ fn compare(own: &Execution, variants: &[&Execution], ambiguous: &mut RangeSet<u6
     doubts.loads.sort_unstable();
     doubts.loads.dedup();
     let has_doubts = !doubts.loads.is_empty() || doubts.registers != Default::default();
-    Notes {
+    let notes = Notes {
         clock,
-        vetoes: own.vetoes.clone(),
+        outcomes: own.outcomes.clone(),
         overwritten: own.overwritten.clone(),
         doubts: has_doubts.then_some(doubts),
         wavering,
-    }
-}
-
-/// Adds the memory that more than one thread has stored to. Another order may have left another thread's value there.
-fn add_stores_of_several_threads<'a>(by_thread: impl Iterator<Item = &'a Execution>, ambiguous: &mut RangeSet<u64>) {
-    let (executions, mut earlier) = (Vec::from_iter(by_thread), RangeSet::new());
-    for own in executions.chunk_by(|a, b| a.slot == b.slot) {
-        let stores: RangeSet<u64> =
-            own.iter().flat_map(|execution| execution.stores.ranges().iter().cloned()).collect();
-        ambiguous.extend(stores.intersection(&earlier));
-        earlier.extend(stores);
-    }
+    };
+    (notes, differing)
 }

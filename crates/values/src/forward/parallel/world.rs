@@ -31,7 +31,7 @@ pub struct World {
     pub next: Vec<u32>,
     /// What each thread has acquired.
     clocks: Vec<Clock>,
-    /// What has been released at each address, and the latest that the last release there can have been.
+    /// What has been released at each address, and the latest that any release there can have been.
     released: BTreeMap<u64, (Clock, u64)>,
     /// The pieces that have run, and that may not have come before all that are still to.
     recent: Vec<Arc<Execution>>,
@@ -113,14 +113,11 @@ impl World {
             if let Some((released, _)) = self.released.get(&address).filter(|_| acquires) {
                 clock = combine(&clock, released, u32::max);
             }
-            if releases && execution.stores.overlaps(&(address..address + 1)) {
+            if releases && execution.stores.footprint.overlaps(&(address..address + 1)) {
                 let own = (0..).zip(&*clock).map(|(other, &done)| if other == slot { index as u32 + 1 } else { done });
-                let own = own.collect();
-                let all = self
-                    .released
-                    .get(&address)
-                    .map_or_else(|| Clock::clone(&own), |(earlier, _)| combine(earlier, &own, u32::max));
-                self.released.insert(address, (all, latest));
+                let own: Clock = own.collect();
+                let (all, last) = self.released.entry(address).or_insert_with(|| (own.clone(), latest));
+                (*all, *last) = (combine(all, &own, u32::max), latest.max(*last));
             }
         }
         self.clocks[slot] = clock;
@@ -148,13 +145,15 @@ impl World {
         for (own, theirs) in self.clocks.iter_mut().zip(&other.clocks) {
             *own = combine(own, theirs, u32::min);
         }
-        self.released.retain(|address, (own, _)| {
-            other.released.get(address).map(|(theirs, _)| *own = combine(own, theirs, u32::min)).is_some()
+        self.released.retain(|address, (own, latest)| {
+            let Some((theirs, their_latest)) = other.released.get(address) else { return false };
+            (*own, *latest) = (combine(own, theirs, u32::min), (*latest).max(*their_latest));
+            true
         });
         for theirs in other.recent {
             let is_same = |own: &Arc<Execution>| {
                 Arc::ptr_eq(own, &theirs)
-                    || (own.slot, own.index) == (theirs.slot, theirs.index) && own.has_addresses_of(&theirs)
+                    || (own.slot, own.index) == (theirs.slot, theirs.index) && own.accesses == theirs.accesses
             };
             if !self.recent.iter().any(is_same) {
                 self.recent.push(theirs);

@@ -144,7 +144,9 @@ impl<'a> Past<'a> {
         let instruction = self.cursor.instruction(self.histories.get(thread).unwrap(), position).unwrap();
         let (space, pc) = (&instruction.space, instruction.address);
         let symbol = space.function(pc).map_or("??".into(), |function| function.name());
-        let file = space.module(pc).map(|module| format!("{}+{:#x}", module.image.path.display(), pc.0 - module.bias));
+        let file = space
+            .module(pc)
+            .map(|module| format!("{}+{:#x}", module.image.path.file_name().unwrap().display(), pc.0 - module.bias));
         let (opcode, file) = (space.word(pc).unwrap(), file.unwrap_or_default());
         let why = self.values.explain_register(self.histories, (thread, position), register);
         format!(
