@@ -1,14 +1,16 @@
-//! Learns what a store of an unknown value has stored, from the next snapshot.
+//! Learns what a store of a value from the clock has stored, from the next snapshot.
 //!
-//! That matters for a seed that comes from the clock and then decides where other stores go. A first replay lists the
+//! That matters for a seed that then decides where other stores go. A first replay lists the
 //! bytes that may have lasted until the snapshot. A second gives them its values, and must find that they do last.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use etmdb_capture::ProcessState;
+use etmdb_capture::system_calls::Doubt;
 use etmdb_core::Address;
 
+use crate::forward::loss::{Cause, Loss};
 use crate::path::Moment;
 
 /// How many bytes are followed.
@@ -16,6 +18,12 @@ const MOST_BYTES: usize = 1 << 16;
 
 /// The value of each byte that is taken from the snapshot, by the moment of its store and its address.
 pub type Foresight = BTreeMap<(Moment, u64), u8>;
+
+/// Whether a value was lost to a clock. No other is taken from the snapshot: it may be a stray pointer through which the
+/// program has overwritten that very value.
+pub(super) fn is_of_clock(loss: Loss) -> bool {
+    matches!(loss.cause, Cause::Memory(Doubt::Clock) | Cause::SystemRegister)
+}
 
 /// What one replay has found of the bytes that were stored unknown.
 #[derive(Default)]

@@ -12,7 +12,7 @@ use rangemap::RangeSet;
 use super::access_log::AccessLog;
 use super::contents::{Contents, Source};
 use super::guards::{Finding, Guards, WatchedRange, Watcher};
-use super::hindsight::{Foresight, Hindsight};
+use super::hindsight::{Foresight, Hindsight, is_of_clock};
 use super::page::{Byte, PAGE, Page, page_of, page_range, part_in};
 use super::tlb::Tlb;
 use crate::algebra::{UNTAGGED, ones};
@@ -158,7 +158,7 @@ impl Memory {
             if self.log.is_some() { whole(range.clone().map(|address| self.peek(address, moment))) } else { None };
         self.note_write(&range, true);
         self.set_bytes(range.start, bytes);
-        for (address, _) in range.clone().zip(bytes).filter(|(_, byte)| byte.is_err() && is_certain) {
+        for (address, _) in range.clone().zip(bytes).filter(|(_, byte)| is_certain && byte.is_err_and(is_of_clock)) {
             match self.foresight.get(&(moment, address)) {
                 Some(&byte) => {
                     self.set_bytes(address, &[Ok(byte)]);

@@ -6,8 +6,8 @@
 //! state become one.
 //!
 //! An `execution` of a piece lists its accesses. Those that meet another thread's with nothing to order them are a
-//! race, and give no value. When only one world is left, the `window` behind it says what differed on the ways there,
-//! and one of those ways joins the `schedule`.
+//! race: a load then has a world for each value that it may have had. When only one world is left, the `window` behind
+//! it says what differed on the ways there, with its `open_stores`, and one of those ways joins the `schedule`.
 
 mod execution;
 mod open_stores;
