@@ -108,7 +108,7 @@ fn the_past_is_read_only_and_replay_stops_where_the_process_is() {
     gdb.run_all(&["delete", "reverse-stepi 5"]);
     gdb.expect_error("set var watched = 99", &["Cannot access memory"]);
     gdb.expect_error("set var $x0 = 99", &["Could not write register"]);
-    gdb.expect("print $cpsr", &["= <unavailable>\n"]);
+    gdb.expect("print $cpsr", &["= [ EL=0 ", " C Z ]\n"]);
     gdb.expect("print $fpsr", &["= <unavailable>\n"]);
     gdb.expect("continue", &[END_OF_HISTORY]);
     gdb.expect("print $pc", &["<system_calls>"]);

@@ -46,7 +46,8 @@ fn a_guest_that_is_there_at_the_stops_is_a_gap_in_a_saved_recording_too(bench: &
 fn beside_another_processs_guest_threads_take_turns(bench: &Bench) {
     assert_run_is_exact(bench, "./crew move", &["whole CPUs are traced"]);
 
-    let mut gdb = bench.debug("./crew stay");
+    // A pause for values would end the run, and the threads would take turns from there.
+    let mut gdb = bench.debug("--values off ./crew stay");
     gdb.run_all(&["tbreak red", "continue", "break done"]);
     let neighbour = bench.start("exec ./hypervisor stay");
     neighbour.wait_for_output("staying");

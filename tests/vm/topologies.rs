@@ -8,7 +8,8 @@ use crate::stretches::{assert_stretches_ran, stretches};
 fn an_etb_is_shared_only_by_turns_or_by_whole_cpus() {
     let bench = Bench::take_with("--topology etb");
     bench.assert_refused("etmdb run --listen :0 --mode parallel ./crew move", &["an ETB's driver", "mode=exact"]);
-    assert_run_is_exact(&bench, "./crew stay", &["Sink: etb0.", "Mode: exact."]);
+    // The driver clears all of an ETB's RAM at each time slice, which takes the model long. Values would add many slices.
+    assert_run_is_exact(&bench, "--values off ./crew stay", &["Sink: etb0.", "Mode: exact."]);
 
     // One thread is never on two CPUs at once. Whole CPUs always leave the sink in the same order.
     let log = bench.step_log("./journey");

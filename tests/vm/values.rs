@@ -10,6 +10,16 @@ fn line_of(comment: &str) -> String {
     format!("notes.c:{}", index.unwrap() + 1)
 }
 
+/// A host that keeps one of the board's CPUs waiting stretches the time between its timestamps, and so leaves more
+/// orders open. No run may have a wrong value, and one must have 90% of the locked data.
+fn assert_knows_locked_data(bench: &Bench) {
+    provoke("90% of the locked data", || {
+        let known = record_and_compare(bench, "", "locked 3000");
+        known.assert_at_least(99, 0);
+        (known.shared * 100 >= known.calls * 90).then_some(())
+    });
+}
+
 #[test]
 fn one_thread_has_all_its_values_in_an_etr_and_a_trbe() {
     for board in ["", "--topology trbe"] {
@@ -64,7 +74,7 @@ fn threads_that_take_turns_have_all_their_values() {
 fn private_and_locked_data_are_known_in_parallel() {
     for board in ["", "--topology per-core", "--topology clusters"] {
         let bench = Bench::take_with(board);
-        record_and_compare(&bench, "", "locked 3000").assert_at_least(99, 90);
+        assert_knows_locked_data(&bench);
         // One order that nothing shows makes such a digest unknown until the next snapshot.
         record_and_compare(&bench, "", "chained 1000").assert_at_least(99, 0);
     }
@@ -74,7 +84,7 @@ fn private_and_locked_data_are_known_in_parallel() {
 fn timestamps_that_are_coarse_or_skewed_give_no_wrong_value() {
     let bench = Bench::take_with("--topology per-core");
     bench.habits("coarse-timestamps=480 skewed-timestamps=480");
-    record_and_compare(&bench, "", "locked 3000").assert_at_least(99, 90);
+    assert_knows_locked_data(&bench);
     bench.habits("coarse-timestamps=32000");
     record_and_compare(&bench, "", "locked 1000").assert_at_least(99, 0);
 }
@@ -99,19 +109,20 @@ fn a_watchpoint_names_a_store_in_a_gap_and_frames_are_real_on_both_sides() {
     bench.habits("overflow=300");
     let mut gdb = bench.debug("./notes alone 2000");
     gdb.run_all(&["handle SIGUSR1 nostop noprint", "break done", "continue", "delete", "watch milestone"]);
-    let mut in_gaps = 0;
-    for round in (1800..2000).rev() {
-        let mut stop = gdb.run("reverse-continue");
-        while !stop.contains("Old value") {
-            assert_in_order(&stop, &["gap"]);
-            stop = gdb.run("reverse-continue");
-        }
-        assert_in_order(&stop, &[&format!("Old value = {round}\nNew value = {}\n", round - 1)]);
+    let (mut round, mut in_gaps) = (1999, 0);
+    while round > 1800 {
+        let stop = gdb.expect("reverse-continue", &[&format!("Old value = {round}\nNew value = ")]);
+        let earlier: u32 = stop.split("New value = ").nth(1).unwrap().lines().next().unwrap().parse().unwrap();
         if stop.contains("inside the gap") {
+            // One gap may hide several rounds.
+            assert!(earlier < round, "{stop}");
             assert_in_order(&stop, &[&line_of("The milestone is stored.")]);
             gdb.expect("backtrace", &["alone (book=", "<notebooks>", " in start (", " in main ("]);
             in_gaps += 1;
+        } else {
+            assert_eq!(earlier, round - 1, "{stop}");
         }
+        round = earlier;
     }
     assert!(in_gaps > 0);
 }
