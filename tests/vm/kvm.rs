@@ -31,7 +31,8 @@ fn a_run_that_makes_and_destroys_a_guest_is_a_gap(bench: &Bench, options: &str) 
 }
 
 fn a_guest_that_is_there_at_the_stops_is_a_gap_in_a_saved_recording_too(bench: &Bench) {
-    let mut gdb = bench.debug("./hypervisor");
+    // A pause for values could keep some calls from before the guest is made.
+    let mut gdb = bench.debug("--values off ./hypervisor");
     gdb.run_all(&["tbreak *before", "continue", "stepi", "tbreak *inside", "continue", "stepi 3"]);
     gdb.run("record save /share/recording");
     gdb.end();
