@@ -69,7 +69,8 @@ fn examine_on_board(name: &str, sysroot: &Path, percent: usize, setting: &Settin
         held.registers,
         held.bytes.known as f64 / f64::from(1 << 20),
     );
-    let least = if histories.turns().is_some() { LEAST_SHARES_ON_BOARD.0 } else { LEAST_SHARES_ON_BOARD.1 };
+    let takes_turns = histories.iter().count() == 1 || setting.record.contains("exact");
+    let least = if takes_turns { LEAST_SHARES_ON_BOARD.0 } else { LEAST_SHARES_ON_BOARD.1 };
     assert!(share >= least, "{share:.2}% of operands are known. Among the others are:\n{unknown}");
 }
 

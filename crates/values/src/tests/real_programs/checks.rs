@@ -71,7 +71,8 @@ impl<'a> Past<'a> {
     fn compare(&mut self, dump: &Dump, findings: &mut Findings) {
         // Only the thread that ran next is sure to have seen the dump's memory.
         let is_later = |(thread, turn): &&(_, Range<Position>)| dump.at.get(thread).is_none_or(|&at| turn.end.0 > at);
-        let next = self.histories.turns().and_then(|turns| Some(turns.iter().find(is_later)?.0));
+        let is_ordered = self.turns.len() == 1 || self.histories.turns().is_some();
+        let next = self.turns.iter().find(is_later).filter(|_| is_ordered).map(|&(thread, _)| thread);
         for (&thread, truth) in &dump.state.threads {
             let (Some(history), Some(&at)) = (self.histories.get(thread), dump.at.get(&thread)) else { continue };
             let position = Position(at);

@@ -29,6 +29,6 @@ else
     program=$!
     # The field is the time that it has computed for, in hundredths of a second.
     while [ "$(cut -d ' ' -f 14 /proc/$program/stat)" -lt 20 ]; do sleep 0.02; done
-    "$etmdb" record $options -o run.etmdb --pid $program
+    "$etmdb" record $options -o run.etmdb --pid $program || exit 125
     wait $program
 fi
