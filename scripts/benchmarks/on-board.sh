@@ -1,11 +1,12 @@
 #!/bin/sh
 # The half of scripts/bench-board that runs on the board, in a directory with the subject and with strace's root.
 set -eu
-UPDATES=20 CALLS=10000 HISTORY_MIB=160
+UPDATES=20 CALLS=2000 HISTORY_MIB=160
 cp subject /tmp
 cp -a root /tmp
 cd /tmp
-strace="env LD_LIBRARY_PATH=root/lib/aarch64-linux-gnu:root/usr/lib/aarch64-linux-gnu root/usr/bin/strace"
+libraries=root/lib/aarch64-linux-gnu
+strace="$libraries/ld-linux-aarch64.so.1 --library-path $libraries:root/usr/lib/aarch64-linux-gnu root/usr/bin/strace"
 
 # Prints the median of the seconds that a command reports in three runs.
 median() {
