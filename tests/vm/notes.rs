@@ -18,8 +18,9 @@ const SAMPLES: usize = 500;
 #[derive(Debug, Default)]
 pub struct Known {
     pub calls: usize,
-    /// At how many the thread's own value was known, and at how many the shared word in memory.
+    /// The number of calls at which the thread's own value was known.
     pub own: usize,
+    /// The number at which the shared word in memory was known.
     pub shared: usize,
     pub gaps: usize,
 }

@@ -38,7 +38,7 @@ pub enum Cause {
     UntracedBranch,
     /// It comes from memory that two threads accessed, in an order that nothing shows.
     Race,
-    /// That instruction of another thread stores to it, and may have come before this place or after.
+    /// The memory is stored to by another thread, at a time that may be before this place or after.
     ConcurrentStore,
     /// It depends on the order in which threads took a lock or changed an atomic word, and several fit the trace.
     AmbiguousOrder,

@@ -78,7 +78,7 @@ pub struct GapFinding {
     pub position: Position,
     /// The addresses of the first and the last of them.
     pub pcs: [Address; 2],
-    /// As for a [`Finding`].
+    /// The index of the watched range that they have touched, if that is certain.
     pub hit: Option<usize>,
 }
 
