@@ -3,8 +3,8 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use etmdb_capture::Delivery;
 use etmdb_capture::system_calls::Call;
+use etmdb_capture::{Delivery, VDSO};
 use etmdb_core::aarch64::PC;
 use etmdb_core::{Address, Registers};
 use etmdb_history::Position;
@@ -72,7 +72,7 @@ pub fn scratch_registers() -> impl Iterator<Item = Reg> {
 
 /// Whether an address is in the vDSO.
 pub fn is_in_vdso(space: &AddressSpace, address: Address) -> bool {
-    space.module(address).is_some_and(|module| module.image.path.as_os_str() == "[vdso]")
+    space.module(address).is_some_and(|module| module.image.path.as_os_str() == VDSO)
 }
 
 /// One thread on its way through a gap.
