@@ -2,13 +2,13 @@
 # Sourced after deps.sh. Real AArch64 programs, in a sysroot for each release of Debian: $REAL_PROGRAMS/12 and /13.
 
 REAL_PROGRAMS=$ETMDB_CACHE/real-programs
-REAL_PROGRAM_NAMES=(jq python3 bash perl gawk sqlite3 git xz redis lighttpd go rust musl queue)
+REAL_PROGRAM_NAMES=(jq python3 bash perl gawk sqlite3 git xz redis lighttpd go rust musl queue ring)
 declare -A DEBIAN_SUITES=([12]=bookworm [13]=trixie)
 # The arm64 packages that each program needs. libc-bin has the C.UTF-8 locale.
 declare -A REAL_PROGRAM_PACKAGES=(
     [jq]=jq [python3]='python3-minimal libc-bin' [bash]='bash libc-bin' [perl]='perl-base libc-bin' [gawk]=gawk
     [sqlite3]=sqlite3 [git]=git [xz]=xz-utils [redis]=redis-server [lighttpd]=lighttpd [go]=libc6 [rust]=libgcc-s1
-    [musl]=musl-dev [queue]=libc6
+    [musl]=musl-dev [queue]=libc6 [ring]=libc6
 )
 
 # add_to_sysroot RELEASE NAME...
@@ -63,17 +63,18 @@ build_musl() {
         "$lib"/{crt1,crti}.o "$2" -Wl,--start-group "$lib/libc.a" -lgcc -Wl,--end-group "$lib/crtn.o"
 }
 
-# build_queue RELEASE SOURCE OUTPUT
-build_queue() {
+# build_c RELEASE SOURCE OUTPUT
+build_c() {
     need_cross_gcc
     aarch64-linux-gnu-gcc -O2 -g -pthread -o "$3" "$2"
 }
 
 # need_real_programs RELEASE NAME...
-# Puts these programs into the release's sysroot. The project's own four are built into its usr/local/bin.
+# Puts these programs into the release's sysroot. The project's own are built into its usr/local/bin.
 need_real_programs() {
     local name source output
-    local -A sources=([go]=pipeline.go [rust]=index.rs [musl]=records.c [queue]=queue.c)
+    local -A sources=([go]=pipeline.go [rust]=index.rs [musl]=records.c [queue]=queue.c [ring]=ring.c)
+    local -A builders=([queue]=c [ring]=c)
     [[ -v DEBIAN_SUITES[$1] ]] || die "the release of Debian must be 12 or 13, not $1"
     add_to_sysroot "$@"
     for name in "${@:2}"; do
@@ -82,7 +83,7 @@ need_real_programs() {
         output=$REAL_PROGRAMS/$1/usr/local/bin/$name-program
         if [[ $source -nt $output ]]; then
             mkdir -p "${output%/*}"
-            "build_$name" "$1" "$source" "$output" || die "cannot build $source"
+            "build_${builders[$name]:-$name}" "$1" "$source" "$output" || die "cannot build $source"
         fi
     done
 }

@@ -54,13 +54,13 @@ static RECORDING: LazyLock<BTreeMap<String, Vec<u8>>> = LazyLock::new(|| {
         is_overlapped: false,
         changes,
         result: data,
-        seconds: Default::default(),
+        clocks: Default::default(),
     };
     let log = LogState {
         counts: [(thread, 0)].into(),
         calls_in_progress: [(thread, [page.clone()].into())].into(),
         volatile: [(page.clone(), Doubt::Shared)].into(),
-        seconds: [(page.start, 1)].into_iter().collect(),
+        clocks: [(page.start, 1)].into_iter().collect(),
     };
     let read = Box::new(|address: etmdb_core::Address, buffer: &mut [u8]| {
         buffer.fill((address.0 >> 12) as u8 % 2);

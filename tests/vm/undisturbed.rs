@@ -15,12 +15,14 @@ fn pauses_interrupt_no_call_and_stretch_no_time_out() {
 #[test]
 fn a_process_runs_on_after_an_attach_and_a_detach_or_etmdbs_death() {
     let bench = Bench::take();
-    for signal in ["TERM", "KILL"] {
-        let program = bench.start("exec ./calm 16");
+    // A stop to save the recording cuts a blocked write short, as that of the attach does.
+    for (signal, writes) in [("TERM", ""), ("KILL", "bulk")] {
+        bench.succeed("touch hold");
+        let program = bench.start(&format!("exec ./calm 16 {writes}"));
         program.wait_for_output("started");
         let recorder = bench.start(&format!("exec etmdb record --no-core -o calm.etmdb --pid {}", program.pid()));
         recorder.wait_for_output("For past values");
-        bench.succeed(&format!("sleep 0.5; kill -{signal} {}", recorder.pid()));
+        bench.succeed(&format!("rm hold; sleep 0.5; kill -{signal} {}", recorder.pid()));
         recorder.wait();
         assert_eq!((program.wait(), program.output()), (0, "started\ncalm\n".into()), "after SIG{signal}");
     }

@@ -61,8 +61,18 @@ fn a_program_that_reads_the_clock_and_seeds_a_table_from_it_keeps_its_values() {
 }
 
 #[test]
-fn the_seconds_of_a_clock_are_known() {
-    record_and_compare(&Bench::take(), "", "seconds 2000").assert_at_least(99, 99);
+fn a_store_whose_index_is_from_the_clock_loses_only_its_table() {
+    record_and_compare(&Bench::take(), "", "timing 10000").assert_at_least(99, 99);
+}
+
+#[test]
+fn the_seconds_of_a_clock_are_known_and_so_is_a_tick_that_lasts_from_call_to_call() {
+    let bench = Bench::take();
+    record_and_compare(&bench, "", "seconds 2000").assert_at_least(99, 99);
+    provoke("half of the ticks", || {
+        let known = record_and_compare(&bench, "", "ticks 1000");
+        (known.shared * 2 >= known.calls).then_some(())
+    });
 }
 
 #[test]
@@ -76,6 +86,20 @@ fn private_and_locked_data_are_known_in_parallel() {
     assert_knows_locked_data(&Bench::take_with("--topology per-core"));
     // One order that nothing shows makes such a digest unknown until the next snapshot.
     record_and_compare(&Bench::take_with("--topology clusters"), "", "chained 600").assert_at_least(99, 0);
+}
+
+#[test]
+fn threads_in_parallel_keep_their_values_across_overflows() {
+    let bench = Bench::take_with("--topology per-core");
+    bench.habits("overflow=50000");
+    provoke("gaps with no atomic access or call in them", || {
+        let known = record_and_compare(&bench, "", "apart 8000");
+        assert!(known.gaps > 50, "{known:?}");
+        (known.own * 100 >= known.calls * 99).then_some(())
+    });
+    // Many of these gaps hide a lock.
+    bench.habits("overflow=2000");
+    record_and_compare(&bench, "", "locked 300").assert_at_least(0, 0);
 }
 
 #[test]

@@ -12,6 +12,7 @@
 #![deny(missing_docs)]
 
 mod capture;
+mod clocks;
 mod code_file;
 mod core_file;
 mod delivery;
@@ -33,7 +34,6 @@ pub mod perf_event;
 mod period;
 mod recording;
 mod save_sink;
-mod seconds;
 mod snapshot;
 mod state;
 pub mod system_calls;
@@ -42,6 +42,7 @@ mod unpack;
 mod unstable;
 
 pub use self::capture::{Capture, Order};
+pub use self::clocks::Clocks;
 pub use self::code_file::{CodeFile, ContradictedFile};
 pub use self::core_file::{Core, CoreError, CoreSource, ReadMemory, differences};
 pub use self::delivery::Delivery;
@@ -63,7 +64,6 @@ pub use self::recording::{
     rewrite_epoch, save_bundle,
 };
 pub use self::save_sink::{SinkError, save_sink};
-pub use self::seconds::Seconds;
 pub use self::snapshot::SnapshotError;
 pub use self::state::{LogState, ProcessState, StateReader};
 pub use self::thread_code::{ForeignThread, ThreadCode};

@@ -6,7 +6,7 @@ use etmdb_core::{Address, Registers, ThreadId};
 use etmdb_image::Area;
 use rangemap::{RangeMap, RangeSet};
 
-use crate::seconds::Seconds;
+use crate::clocks::Clocks;
 use crate::system_calls::Doubt;
 
 /// Fills the start of a buffer, and returns how many bytes were known.
@@ -38,5 +38,5 @@ pub struct LogState {
     /// The memory that may change at any time.
     pub volatile: RangeMap<u64, Doubt>,
     /// The clocks, on a board.
-    pub seconds: Seconds,
+    pub clocks: Clocks,
 }

@@ -101,11 +101,13 @@ static void *keep_waiting(void *argument)
     return NULL;
 }
 
-// A write that is larger than the pipe comes back short if anything interrupts it.
+// A write that is larger than the pipe comes back short if anything interrupts it. None is made while a file `hold` exists.
 static void *write_in_bulk(void *unused)
 {
     static char bulk[BULK];
 
+    while (!access("hold", F_OK))
+        usleep(10000);
     for (int round = 0; round < rounds; round++)
         check(write(pipe_ends[1], bulk, BULK) == BULK, "write");
     close(pipe_ends[1]);

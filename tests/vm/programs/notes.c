@@ -3,7 +3,10 @@
 //   alone   One thread works on the heap, with system calls and a signal handler. It goes no further than round
 //           100 while there is a file "hold".
 //   clock   One thread reads the clock in each round, and has seeded a hash table from it.
+//   timing  One thread counts how long its rounds take, in a histogram and in a slot for each second.
 //   seconds One thread naps, and reads the time of day.
+//   ticks   One thread makes a call, and reads the nanoseconds of a coarse clock.
+//   apart   Three threads each work on data of their own.
 //   locked  Three threads add to one digest under a mutex, in whatever order they come.
 //   chained The same, but the digest depends on that order for ever after.
 //   racing  Two threads on two CPUs add to one balance with no lock.
@@ -98,6 +101,46 @@ static void *read_clock(void *book)
     return NULL;
 }
 
+// The index is kept in memory, as that of a caller would be.
+__attribute__((noipa)) void count_second(volatile int index)
+{
+    static volatile unsigned long slots[8];
+
+    slots[index]++;
+}
+
+static void *time_rounds(void *book)
+{
+    static volatile unsigned long histogram[300];
+    struct timespec start, end;
+    unsigned long own = 1;
+
+    for (long round = 0; round < rounds; round++) {
+        clock_gettime(CLOCK_REALTIME, &start);
+        digest += own = stir(own, 100);
+        clock_gettime(CLOCK_REALTIME, &end);
+        long microseconds = (end.tv_nsec - start.tv_nsec) / 1000;
+        if (microseconds >= 0 && microseconds < 300)
+            histogram[microseconds]++;
+        count_second((end.tv_sec * 1000000 + (unsigned)end.tv_nsec / 1000) / 1000000 % 8);
+        note(round, &digest, own, book);
+    }
+    return NULL;
+}
+
+static void *read_ticks(void *book)
+{
+    struct timespec now;
+
+    for (long round = 0; round < rounds; round++) {
+        getppid();
+        clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+        digest = now.tv_nsec;
+        note(round, &digest, round, book);
+    }
+    return NULL;
+}
+
 static void *read_seconds(void *book)
 {
     for (long round = 0; round < rounds; round++) {
@@ -105,6 +148,15 @@ static void *read_seconds(void *book)
         digest = time(NULL);
         note(round, &digest, round, book);
     }
+    return NULL;
+}
+
+static void *apart(void *book)
+{
+    volatile unsigned long own = ((struct notebook *)book)->number;
+
+    for (long round = 0; round < rounds; round++)
+        note(round, &own, own = stir(own, 200), book);
     return NULL;
 }
 
@@ -161,11 +213,14 @@ int main(int count, char **arguments)
     const char *way = arguments[1];
     work = !strcmp(way, "alone")     ? alone
            : !strcmp(way, "clock")   ? read_clock
+           : !strcmp(way, "timing")  ? time_rounds
+           : !strcmp(way, "ticks")   ? read_ticks
+           : !strcmp(way, "apart")   ? apart
            : !strcmp(way, "seconds") ? read_seconds
            : !strcmp(way, "racing")  ? racing
                                      : locked;
     factor = !strcmp(way, "chained") ? 33 : 1;
-    int threads = work == locked ? 3 : work == racing ? 2 : 1;
+    int threads = work == locked || work == apart ? 3 : work == racing ? 2 : 1;
     rounds = atol(arguments[2]);
     for (int n = 0; n < threads; n++)
         notebooks[n] = (struct notebook){.number = n, .entries = calloc(rounds, sizeof(struct entry))};

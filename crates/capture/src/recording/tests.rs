@@ -79,7 +79,7 @@ fn state(epoch: u64) -> ProcessState {
         counts: [(THREAD, 2 * epoch)].into(),
         calls_in_progress: [(THREAD, [PASSING].into())].into(),
         volatile: [(PASSING, Doubt::ThreadExit)].into(),
-        seconds: [(0x1020, epoch)].into_iter().collect(),
+        clocks: [(0x1020, epoch)].into_iter().collect(),
     };
     let changed = (epoch == 3).then(|| [written(epoch), PASSING].into());
     ProcessState {
@@ -102,9 +102,9 @@ fn events(epoch: u64) -> [Entry; 2] {
         Change::Stable(PASSING),
     ];
     let (ordinal, arguments) = (2 * epoch + 1, [1, 2, 3, 4, 5, u64::MAX]);
-    let seconds = [epoch, epoch + 1].map(|value| [(0x1020, value)].into_iter().collect());
+    let clocks = [epoch, epoch + 1].map(|value| [(0x1020, value)].into_iter().collect());
     let call =
-        Call { thread: THREAD, ordinal, number: 63, arguments, is_overlapped: true, changes, result: epoch, seconds };
+        Call { thread: THREAD, ordinal, number: 63, arguments, is_overlapped: true, changes, result: epoch, clocks };
     let changes = vec![Change::Write(HEAP.start + 8, noise(epoch, 16).into())];
     let delivery = Delivery { thread: THREAD, ordinal: ordinal + 1, signal: 10, registers: registers(9), changes };
     [Entry::Syscall(Arc::new(call)), Entry::Signal(Arc::new(delivery))]

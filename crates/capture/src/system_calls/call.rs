@@ -4,7 +4,7 @@ use etmdb_core::ThreadId;
 
 use super::change::Change;
 use super::number;
-use crate::seconds::Seconds;
+use crate::clocks::Clocks;
 
 /// What one call really did.
 #[derive(Clone, Debug)]
@@ -24,7 +24,7 @@ pub struct Call {
     /// What it returned: zero if it ended the thread, and [`Self::RESTARTED`] if it is to be made again.
     pub result: u64,
     /// The clocks at its entry and at its return, on a board.
-    pub seconds: [Seconds; 2],
+    pub clocks: [Clocks; 2],
 }
 
 impl Call {
@@ -44,7 +44,7 @@ impl Call {
             Change::Write(_, bytes) => self.number == number::MMAP && bytes.len() >= Self::FILE_BACKED_FROM,
             _ => false,
         };
-        let seconds = self.seconds.iter().map(|seconds| size_of_val(seconds.words()) as u64).sum::<u64>();
-        256 + seconds + self.changes.iter().filter(|change| !is_file_backed(change)).map(Change::bytes).sum::<u64>()
+        let clocks = self.clocks.iter().map(|clocks| size_of_val(clocks.words()) as u64).sum::<u64>();
+        256 + clocks + self.changes.iter().filter(|change| !is_file_backed(change)).map(Change::bytes).sum::<u64>()
     }
 }

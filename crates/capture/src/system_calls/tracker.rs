@@ -138,7 +138,7 @@ impl CallTracker {
             is_overlapped: false,
             changes: Vec::new(),
             result: 0,
-            seconds: Default::default(),
+            clocks: Default::default(),
         };
         let page_size = self.kernel.page_size;
         if number != number::RESTART_SYSCALL {

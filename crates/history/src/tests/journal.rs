@@ -59,7 +59,7 @@ fn syscall(ordinal: u64, bytes: u64) -> Entry {
         number: 0,
         arguments: [0; 6],
         is_overlapped: false,
-        seconds: Default::default(),
+        clocks: Default::default(),
         changes: vec![Change::Write(0, vec![0; bytes as usize].into())],
         result: 0,
     };

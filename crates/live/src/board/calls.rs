@@ -39,6 +39,8 @@ pub struct EnteredCall {
     clocks: ClockWords,
     /// Whether the kernel has been told to skip it, so that the thread will make it again after a pause.
     is_put_off: bool,
+    /// Whether it is of a kind that can take long.
+    pub may_wait: bool,
     /// The thread's registers, if a snapshot may be taken while it is in the call.
     pub registers: Option<Registers>,
     /// Whether it ends the program if it succeeds.
@@ -117,8 +119,18 @@ impl Calls {
         let needs = Needs::of(number, arguments);
         let is_waiting = needs.stops_at_entry || number == number::CLONE;
         let (start, clocks) = (Instant::now(), read_clocks());
-        self.current =
-            Some(EnteredCall { number, arguments, needs, pc, start, clocks, is_put_off, registers: saved, is_final });
+        self.current = Some(EnteredCall {
+            number,
+            arguments,
+            needs,
+            pc,
+            start,
+            clocks,
+            is_put_off,
+            may_wait,
+            registers: saved,
+            is_final,
+        });
         let entry = CallEntry { is_waiting, guest_base: 0, number, arguments };
         Ok(TraceeEvent::CallEntered { thread: stop.thread, is_alone: stop.is_alone, entry })
     }

@@ -151,6 +151,21 @@ impl Task {
         }
     }
 
+    /// Whether it is running, and has been for less than this long.
+    pub fn is_running_within(&self, time: Duration) -> bool {
+        matches!(self.state, PtraceState::Running(since) if since.elapsed() < time)
+    }
+
+    /// Whether it is in a call that may wait, and has nothing of ours that a detach must undo or deliver.
+    pub fn can_be_left(&self) -> bool {
+        self.is_running()
+            && self.call().is_some_and(|call| call.may_wait)
+            && self.motion == Motion::Continue
+            && !self.is_interrupted
+            && self.owed.is_empty()
+            && self.debug_registers == DebugRegisters::default()
+    }
+
     /// Whether it can run no instruction unseen, and its registers are known.
     pub fn stands_still(&self) -> bool {
         !self.is_running() || self.call().is_some_and(|call| call.registers.is_some())

@@ -5,8 +5,10 @@
 //! before the instruction, so the thread traps again if the debugger still wants it to, and the debugger sees a step
 //! from the new pc. A fork or an exec cannot happen again, so it is reported before anything else.
 
-use std::io;
+use std::num::NonZeroUsize;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use etmdb_core::{Action, Address, Breakpoint, Registers, Signal, Stop, StopReason, ThreadId, aarch64};
 use nix::sys::signal::{SIGKILL, kill};
@@ -25,12 +27,16 @@ use super::sys::{self, SignalInfo};
 use super::task::{Motion, Task, unless_dying};
 use super::waiter::{WaitState, Waiter};
 use super::waits::EarlierWait;
-use super::wakeup::Wakeup;
+use super::wakeup::{Muffle, Wakeup};
 use crate::Result;
 use crate::kernel_log::ThreadFacts;
 
 /// How long one poll stays with a process that keeps making system calls.
 const LINGER: Duration = Duration::from_millis(4);
+/// How long it looks for the next stop without sleeping, if it has a CPU to spare. To be woken costs more than a stop.
+const SPIN: Duration = Duration::from_micros(400);
+
+static CPUS: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism().map_or(1, NonZeroUsize::get));
 
 /// What a poll of the running process found.
 #[derive(Serialize, Deserialize)]
@@ -230,6 +236,7 @@ impl Tracee {
             self.waits.pause.request();
         }
         let (start, call_stops, mut had_event) = (Instant::now(), self.waits.call_stops, false);
+        let (mut last_event, mut muffle) = (start, None);
         loop {
             let has_event = self.waiter(observer).poll()?;
             had_event |= has_event;
@@ -237,9 +244,16 @@ impl Tracee {
                 return Ok(Progress::Stopped(stop));
             }
             let linger = LINGER.checked_sub(start.elapsed()).filter(|_| self.waits.call_stops != call_stops);
-            if has_event && linger.is_some() {
+            if linger.is_some() && (has_event || last_event.elapsed() < SPIN && self.has_spare_cpu()) {
+                if muffle.is_none() {
+                    muffle = Some(Muffle::new()?);
+                }
+                if has_event {
+                    last_event = Instant::now();
+                }
                 continue;
             }
+            muffle = None;
             let next_poll = match self.waiter(observer).keep_time()? {
                 Standstill::Reached { is_final } => return Ok(Progress::Paused { is_final }),
                 Standstill::Pending(next_look) if !has_event => next_look,
@@ -253,6 +267,12 @@ impl Tracee {
                 }
             }
         }
+    }
+
+    /// Whether the threads that may be running leave a CPU to us, while no pause is under way.
+    fn has_spare_cpu(&self) -> bool {
+        let busy = self.tasks.iter().filter(|task| task.is_running_within(SPIN) || task.unbroken_run().is_some());
+        busy.count() < *CPUS && !self.waits.pause.is_wanted()
     }
 
     /// Lets the process go on from a pause.
@@ -317,6 +337,12 @@ impl Tracee {
             task.earlier_wait = task.earlier_wait.filter(|wait| wait.restart(task.id));
         }
         Ok(())
+    }
+
+    /// Forgets the threads that are in the middle of a call, which a stop would disturb. The kernel lets go of those
+    /// unnoticed once their tracer has exited, so it must do that next.
+    pub fn leave_waiting_threads(&mut self) {
+        self.tasks.retain(|task| !task.can_be_left());
     }
 
     pub fn detach(&mut self, observer: &mut dyn Observer) -> io::Result<()> {

@@ -40,6 +40,23 @@ impl Wakeup {
     }
 }
 
+/// Keeps SIGCHLD from this thread for as long as it lasts, so that a stop costs no run of the handler.
+pub struct Muffle;
+
+impl Muffle {
+    pub fn new() -> io::Result<Self> {
+        SigSet::from(SIGCHLD).thread_block()?;
+        Ok(Self)
+    }
+}
+
+impl Drop for Muffle {
+    fn drop(&mut self) {
+        // This fails only for a set that is not valid.
+        let _ = SigSet::from(SIGCHLD).thread_unblock();
+    }
+}
+
 impl Drop for Wakeup {
     fn drop(&mut self) {
         signal_hook::low_level::unregister(self.handler);

@@ -11,7 +11,7 @@ use etmdb_capture::system_calls::flags::{
     CLONE_THREAD, MAP_ANONYMOUS, MAP_SHARED, MREMAP_DONTUNMAP, PR_SVE_SET_VL, PROT_EXEC, PROT_WRITE,
 };
 use etmdb_capture::system_calls::{Backing, Call, CallTracker, Change, Doubt, FileContents, Kernel, is_error, number};
-use etmdb_capture::{EVERYWHERE, Entry, LogState, Seconds, UnstableMemory};
+use etmdb_capture::{Clocks, EVERYWHERE, Entry, LogState, UnstableMemory};
 use etmdb_core::{Registers, Signal, ThreadId};
 use etmdb_image::auxv::{AT_EXECFN, Auxv};
 use etmdb_image::{AddressSpace, Module};
@@ -157,12 +157,12 @@ impl KernelLog {
 
     pub fn state(&self) -> LogState {
         LogState {
-            seconds: self.clock_page.map(|_| self.seconds(&read_clocks())).unwrap_or_default(),
+            clocks: self.clock_page.map(|_| self.clocks(&read_clocks())).unwrap_or_default(),
             ..self.tracker.state()
         }
     }
 
-    fn seconds(&self, words: &ClockWords) -> Seconds {
+    fn clocks(&self, words: &ClockWords) -> Clocks {
         words.iter().filter_map(|&(offset, value)| Some((self.clock_page? + offset, value))).collect()
     }
 
@@ -223,8 +223,8 @@ impl KernelLog {
         let memory = CallMemory { still: call.is_waiting.then_some(&self.memory), copies: &call.copies };
         match self.tracker.leave(thread, call.result, &memory, file) {
             Some(whole) => {
-                let seconds = call.clocks.each_ref().map(|words| self.seconds(words));
-                return Some(self.add(Call { seconds, ..whole }, code));
+                let clocks = call.clocks.each_ref().map(|words| self.clocks(words));
+                return Some(self.add(Call { clocks, ..whole }, code));
             }
             // QEMU puts off even an exit if a signal is pending.
             None if call.result == Call::RESTARTED => {

@@ -16,17 +16,48 @@ use crate::path::Moment;
 /// For each thread, how many of its pieces are known to have come before something.
 pub type Clock = Arc<[u32]>;
 
+/// How an atomic or ordered access orders others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Atomic {
+    pub acquires: bool,
+    pub releases: bool,
+    /// Whether it comes after its thread's earlier releases, as every acquire but LDAPR does.
+    pub follows_releases: bool,
+    /// Whether it may store nothing, as a compare-and-swap that fails does.
+    pub may_only_load: bool,
+    /// Whether other threads may still miss its store once they have seen its thread's next atomic.
+    pub is_store_late: bool,
+}
+
+impl Atomic {
+    /// Returns one that stores, and may load too.
+    pub fn store(acquires: bool, releases: bool) -> Self {
+        Self { acquires, releases, follows_releases: acquires, may_only_load: false, is_store_late: false }
+    }
+
+    pub fn load_acquire() -> Self {
+        Self { may_only_load: true, ..Self::store(true, false) }
+    }
+
+    pub fn surely_releases(self) -> bool {
+        self.releases && !self.may_only_load
+    }
+}
+
 /// What a piece does for the order of threads.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum PieceKind {
     Plain,
     /// It is one atomic or ordered access, or a load-exclusive with its store.
-    Atomic {
-        acquires: bool,
-        releases: bool,
-    },
-    /// It stands for a gap and all after it, and has no instructions.
+    Atomic(Atomic),
+    /// It stands for a gap, and has no instructions.
     Lost,
+}
+
+impl PieceKind {
+    pub fn atomic(self) -> Option<Atomic> {
+        if let Self::Atomic(atomic) = self { Some(atomic) } else { None }
+    }
 }
 
 /// Some instructions of one thread, which are ordered as one.
@@ -37,6 +68,7 @@ pub struct Piece {
     pub earliest: u64,
     pub latest: u64,
     pub kind: PieceKind,
+    pub ends_in_call: bool,
     /// What came before it, by system calls, and once it is planned by acquires too.
     pub clock: Clock,
 }
@@ -74,7 +106,7 @@ pub struct Concurrency {
     pub races: BTreeMap<Moment, [Racer; 2]>,
     /// The doubts of the pieces that have any, by the indexes of the thread and the piece.
     pub doubts: BTreeMap<(usize, usize), Doubts>,
-    /// The memory that only some of the orders store to, with the timestamps between which those differ.
+    /// The memory that only some of the orders or a gap store to, with the timestamps between which they do.
     pub ambiguous: Vec<(Range<u64>, RangeSet<u64>)>,
     /// The accesses whose addresses differ between the orders, with each of those addresses, by their moments.
     pub wavering: Vec<Access>,

@@ -13,6 +13,7 @@ use rayon::iter::{IndexedParallelIterator, IntoParallelRefMutIterator, ParallelI
 
 use super::checked_epoch::{CheckedEpoch, Place, Present};
 use super::epoch::{Epoch, Sources};
+use super::gaps::may_hide_instructions;
 use super::loss::Loss;
 use super::memory::{Finding, GapFinding, WatchedRange};
 use super::plan::Plan;
@@ -220,7 +221,7 @@ impl Engine {
     ) -> Result<Option<GapFinding>, Searched> {
         let Some(history) = sources.histories.get(thread) else { return Ok(None) };
         let gaps = history.gaps_between(positions.start, positions.end);
-        let Some((last_gap, _)) = gaps.rev().find(|(_, causes)| causes.iter().any(|gap| gap.loses_trace())) else {
+        let Some((last_gap, _)) = gaps.rev().find(|(_, causes)| causes.iter().any(may_hide_instructions)) else {
             return Ok(None);
         };
         // A gap at the end of the epoch may go on through later ones.

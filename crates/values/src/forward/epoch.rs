@@ -8,6 +8,7 @@ use etmdb_core::{ThreadId, Watch};
 use etmdb_history::{Course, Histories, History, Parts, Position};
 use rangemap::RangeSet;
 
+use super::bounds::Bounds;
 use super::memory::WatchedRange;
 use super::partial::Processor;
 use crate::evidence::{Evidence, Snapshot, Syscalls};
@@ -79,13 +80,14 @@ impl Epoch {
         Moment(start)..Moment(start + Self::STRETCH).min(self.span.end)
     }
 
-    /// Returns a word of the kernel's clocks as a thread saw it after so many calls, if it was the same at a stop before
-    /// and at one after.
-    pub fn clock_word(&self, log: &Syscalls, (thread, count): (ThreadId, u64), address: u64) -> Option<u64> {
-        let before = [log.get(thread, count).map(|call| &call.seconds[1]), Some(&self.log.seconds)];
-        let after = [log.get(thread, count + 1).map(|call| &call.seconds[0]), self.last_log().map(|log| &log.seconds)];
-        let [before, after] = [before, after].map(|stops| stops.map(|seconds| seconds?.at(address)));
-        before.into_iter().flatten().find(|&value| after.contains(&Some(value)))
+    /// Returns the values that a word of the kernel's clocks can have had for a thread after so many calls, going by a
+    /// stop before and one after.
+    pub fn clock_word(&self, log: &Syscalls, (thread, count): (ThreadId, u64), address: u64) -> Option<Bounds> {
+        let before = [log.get(thread, count).map(|call| &call.clocks[1]), Some(&self.log.clocks)];
+        let after = [log.get(thread, count + 1).map(|call| &call.clocks[0]), self.last_log().map(|log| &log.clocks)];
+        let pairs = before.into_iter().flat_map(|before| after.map(|after| before?.values_until(after?, address)));
+        let narrowest = pairs.flatten().min_by_key(|values| values.end() - values.start())?;
+        Bounds::covering([narrowest.into_inner().into()])
     }
 
     /// Returns where the log stood at its end.

@@ -42,25 +42,21 @@ pub trait Lookout {
     fn ran(&mut self, start: Address, count: u64) -> ControlFlow<()>;
 
     /// Notes that the run is about to make a choice that the thread may not have made.
-    fn before_guess(&mut self) -> ControlFlow<()>;
-
-    /// Notes that the thread is as the next snapshot has it.
-    fn at_snapshot(&mut self) -> ControlFlow<()>;
-}
-
-/// The lookout that never ends a run.
-struct Blind;
-
-impl Lookout for Blind {
-    fn ran(&mut self, _: Address, _: u64) -> ControlFlow<()> {
-        ControlFlow::Continue(())
-    }
-
     fn before_guess(&mut self) -> ControlFlow<()> {
         ControlFlow::Continue(())
     }
 
+    /// Notes that the thread is as the next snapshot has it.
     fn at_snapshot(&mut self) -> ControlFlow<()> {
+        ControlFlow::Continue(())
+    }
+}
+
+/// The lookout that never ends a run.
+pub struct Blind;
+
+impl Lookout for Blind {
+    fn ran(&mut self, _: Address, _: u64) -> ControlFlow<()> {
         ControlFlow::Continue(())
     }
 }
@@ -122,12 +118,7 @@ impl<'a, 'r> FreeRun<'a, 'r> {
         })
     }
 
-    /// Runs so many instructions. The kernel's work before the next is left undone.
-    pub fn run_for(&mut self, instructions: u64) -> Result<(), Halt> {
-        self.run(instructions, &mut Blind)
-    }
-
-    /// Does the same, unless the lookout ends it first.
+    /// Runs so many instructions, unless the lookout ends it first. The kernel's work before the next is left undone.
     pub fn run(&mut self, instructions: u64, lookout: &mut impl Lookout) -> Result<(), Halt> {
         while self.count < instructions {
             let pc = self.resume(lookout)?;

@@ -2,7 +2,8 @@
 
 use etmdb_capture::system_calls::Doubt;
 
-use crate::algebra::{KnownBits, Word};
+use super::bounds::Bounds;
+use crate::algebra::{KnownBits, Op, Word};
 use crate::path::Moment;
 
 /// Why a value is not known.
@@ -62,29 +63,37 @@ impl Loss {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Partial {
     pub bits: KnownBits,
+    /// Its bounds, which may be narrower than its bits say.
+    pub bounds: Bounds,
     /// The loss of its unknown bits, if it has any.
     pub loss: Loss,
 }
 
 impl Partial {
     pub fn new(bits: KnownBits, loss: Loss) -> Self {
-        Self { bits, loss: if bits.exact().is_some() { Loss::NONE } else { loss } }
+        Self { bits, bounds: Bounds::of(bits), loss: if bits.exact().is_some() { Loss::NONE } else { loss } }
     }
 
     pub fn lost(loss: Loss) -> Self {
-        Self { bits: KnownBits::UNKNOWN, loss }
+        Self::new(KnownBits::UNKNOWN, loss)
+    }
+
+    /// Returns the number with the knowledge that it is within these bounds too, if there are any.
+    pub fn within(self, bounds: Option<Bounds>) -> Self {
+        Self { bounds: bounds.and_then(|bounds| bounds.and(self.bounds)).unwrap_or(self.bounds), ..self }
     }
 }
 
 impl Word for Partial {
-    const ZERO: Self = Self { bits: KnownBits::exactly(0), loss: Loss::NONE };
+    const ZERO: Self = Self { bits: KnownBits::exactly(0), bounds: Bounds::exactly(0), loss: Loss::NONE };
 
     fn of(constant: u64) -> Self {
-        Self { bits: KnownBits::exactly(constant), loss: Loss::NONE }
+        Self { bits: KnownBits::exactly(constant), bounds: Bounds::exactly(constant), loss: Loss::NONE }
     }
 
     fn plus(self, constant: u64) -> Self {
-        Self { bits: self.bits.plus(KnownBits::exactly(constant)), ..self }
+        let bounds = Bounds::of_result(Op::Add, [self.bounds, Bounds::exactly(constant), Bounds::ANY]);
+        Self::new(self.bits.plus(KnownBits::exactly(constant)), self.loss).within(bounds)
     }
 
     fn constant(self) -> Option<u64> {

@@ -3,7 +3,7 @@
 //! An **epoch** is all that a process did from one snapshot to the next. A `Replay` follows the trace through it, and
 //! takes the kernel's work from the journal. Instructions whose inputs are all known run as `blocks` of
 //! micro-operations on plain numbers, and the hottest of those as `native` code. Any other runs on the `partial`
-//! machine, which keeps what it can and notes the [`Loss`] of the rest. All come from the one set of semantics.
+//! machine, which keeps what it can and notes the [`Loss`] of the rest, with its `bounds`. All come from the one set of semantics.
 //!
 //! A replay goes by a `plan`. That is plain unless trace was lost, for which there is the planner of `gaps`, or threads
 //! ran in `parallel`, which leaves their `concurrency` and a `veil` over what it does not settle.
@@ -15,6 +15,8 @@
 #![cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(dead_code, unused_imports))]
 
 mod blocks;
+mod bounds;
+mod branch_test;
 mod check;
 mod checked_epoch;
 mod concurrency;

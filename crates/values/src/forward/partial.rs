@@ -7,10 +7,11 @@ use etmdb_capture::EVERYWHERE;
 use etmdb_capture::system_calls::Doubt;
 use etmdb_core::Watch;
 
+use super::bounds::Bounds;
 use super::loss::{Cause, Loss, Partial};
 use super::memory::{Byte, Memory, Source, UNTAGGED};
 use super::registers::RegisterSet;
-use crate::algebra::{KnownBits, Op, Word, ones};
+use crate::algebra::{Function, KnownBits, Op, Word, ones};
 use crate::path::Moment;
 use crate::semantics::{Access, Machine, Reg};
 
@@ -30,8 +31,8 @@ pub struct PartialMachine<'a> {
     pub moment: Moment,
     /// The status of the instruction, if it is a store-exclusive whose outcome the trace shows.
     pub exclusive_status: Option<u64>,
-    /// Gives the word at an address of the kernel's clocks, if that is known to have stood still.
-    pub clock_word: &'a dyn Fn(u64) -> Option<u64>,
+    /// Gives the bounds of the word at an address of the kernel's clocks, if it has any.
+    pub clock_word: &'a dyn Fn(u64) -> Option<Bounds>,
 }
 
 impl PartialMachine<'_> {
@@ -47,23 +48,24 @@ impl PartialMachine<'_> {
 }
 
 /// Returns the addresses that an access may reach.
-fn bounds(address: Partial, length: u64) -> Range<u64> {
-    address.bits.min() & UNTAGGED..(address.bits.max() & UNTAGGED).saturating_add(length)
+fn reach(address: Partial, length: u64) -> Range<u64> {
+    let bounds = if *address.bounds.range().end() <= UNTAGGED { address.bounds } else { Bounds::of(address.bits) };
+    bounds.range().start() & UNTAGGED..(bounds.range().end() & UNTAGGED).saturating_add(length)
 }
 
 /// Joins up to eight bytes, the lowest first.
 pub fn join(bytes: &[Byte]) -> Partial {
-    let mut joined = Partial::ZERO;
+    let (mut bits, mut loss) = (KnownBits::exactly(0), Loss::NONE);
     for (shift, byte) in (0..).step_by(8).zip(bytes) {
         match *byte {
-            Ok(byte) => joined.bits.value |= u64::from(byte) << shift,
-            Err(loss) => {
-                joined.bits.known &= !(0xff << shift);
-                joined.loss = loss;
+            Ok(byte) => bits.value |= u64::from(byte) << shift,
+            Err(own) => {
+                bits.known &= !(0xff << shift);
+                loss = own;
             }
         }
     }
-    joined
+    Partial::new(bits, loss)
 }
 
 impl Machine for PartialMachine<'_> {
@@ -78,7 +80,21 @@ impl Machine for PartialMachine<'_> {
         if let (Op::Select, Some(condition)) = (op, operands[0].constant()) {
             return operands[if condition == 0 { 2 } else { 1 }];
         }
-        Partial::new(op.known_result(operands.map(|operand| operand.bits)), unknown.loss)
+        let bounds = Bounds::of_result(op, operands.map(|operand| operand.bounds));
+        Partial::new(op.known_result(operands.map(|operand| operand.bits)), unknown.loss).within(bounds)
+    }
+
+    /// Keeps the high bits of a quotient, such as those of the seconds in a time whose fraction is not known.
+    fn call_rising(&mut self, function: Function, first: Partial, second: Partial) -> Partial {
+        let result = self.call(function, [first, second, second]);
+        let (None, Some(second)) = (result.constant(), second.constant()) else { return result };
+        if (first.bits.max() | second) >> 63 != 0 {
+            return result;
+        }
+        let end = |end| function(end, second, second);
+        let bounds = |own: Bounds| Bounds::covering([[end(*own.range().start())?, end(*own.range().end())?]]);
+        let bits = bounds(Bounds::of(first.bits)).map_or(KnownBits::UNKNOWN, Bounds::bits);
+        Partial::new(bits, result.loss).within(bounds(first.bounds))
     }
 
     fn unknown(&mut self, width: u32) -> Partial {
@@ -93,7 +109,10 @@ impl Machine for PartialMachine<'_> {
 
     fn get(&mut self, register: Reg) -> Partial {
         let value = self.registers.get(register);
-        if register == Reg::NZCV { Partial::new(value.bits.with(KnownBits::at_most(15)), value.loss) } else { value }
+        if register != Reg::NZCV {
+            return value;
+        }
+        Partial::new(value.bits.with(KnownBits::at_most(15)), value.loss).within(Some(value.bounds))
     }
 
     fn set(&mut self, register: Reg, value: Partial) {
@@ -104,11 +123,17 @@ impl Machine for PartialMachine<'_> {
         let bytes = &mut [Err(address.loss); 8][..size as usize];
         match address.bits.exact_within(UNTAGGED) {
             Some(address) => self.memory.load(address, bytes, self.moment),
-            None => self.memory.note_access(self.moment, &bounds(address, size.into()), Watch::Read, false),
+            None => self.memory.note_access(self.moment, &reach(address, size.into()), Watch::Read, false),
         }
+        let loaded = join(bytes);
+        let Some(start) = address.bits.exact_within(UNTAGGED).filter(|_| loaded.constant().is_none()) else {
+            return loaded;
+        };
         let is_clock = size == 8 && bytes[0].is_err_and(|loss| loss.cause == Cause::Memory(Doubt::Clock));
-        let word = address.constant().filter(|_| is_clock).and_then(self.clock_word);
-        word.map_or_else(|| join(bytes), Partial::of)
+        if is_clock && let Some(bounds) = (self.clock_word)(start) {
+            return Partial::new(bounds.bits(), loaded.loss).within(Some(bounds));
+        }
+        loaded.within(self.memory.spills().bounds_of(start..start + u64::from(size), loaded))
     }
 
     fn store_if(&mut self, condition: Partial, Access { address, size, .. }: Access<Partial>, value: Partial) {
@@ -116,7 +141,7 @@ impl Machine for PartialMachine<'_> {
             return;
         }
         let Some(address) = address.bits.exact_within(UNTAGGED) else {
-            return self.forget_range(bounds(address, size.into()), Cause::StoreToUnknownAddress);
+            return self.forget_range(reach(address, size.into()), Cause::StoreToUnknownAddress);
         };
         let is_certain = condition.constant().is_some();
         let bytes = &mut [Ok(0); 8][..size as usize];
@@ -127,10 +152,15 @@ impl Machine for PartialMachine<'_> {
             }
         }
         self.memory.store(address, bytes, self.moment, is_certain);
+        // Only a load that gets some known byte is checked for races.
+        let stored = join(bytes);
+        if is_certain && value.bounds != stored.bounds && bytes.iter().any(Result::is_ok) {
+            self.memory.spills().note_store(address..address + u64::from(size), stored, value.bounds);
+        }
     }
 
     fn fill(&mut self, address: Partial, length: u64, is_zeroed: bool) {
-        let range = bounds(address, length);
+        let range = reach(address, length);
         if address.bits.exact_within(UNTAGGED).is_none() {
             self.forget_range(range, Cause::StoreToUnknownAddress);
         } else if is_zeroed {

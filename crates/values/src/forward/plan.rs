@@ -58,11 +58,9 @@ impl Forgetting {
     pub fn add_registers(&mut self, one: &Checkpoint, other: &Checkpoint) {
         for (id, own) in &one.threads.named {
             let Some(theirs) = other.threads.named.get(id).filter(|theirs| !Arc::ptr_eq(own, theirs)) else { continue };
-            for register in Reg::all() {
+            for register in Reg::all().filter(|&register| !own.registers.knows_alike(&theirs.registers, register)) {
                 let [own, theirs] = [own, theirs].map(|thread| thread.registers.get(register).bits);
-                if own != theirs {
-                    self.registers.push((*id, register, !own.either(theirs).known));
-                }
+                self.registers.push((*id, register, !own.either(theirs).known));
             }
         }
     }

@@ -2,12 +2,18 @@
 
 use std::mem::offset_of;
 
+use super::bounds::Bounds;
+use super::branch_test::BranchTest;
 use super::loss::{Loss, Partial};
 use crate::algebra::{KnownBits, Word};
+use crate::semantics::a64::Opcode;
 use crate::semantics::{Reg, RegisterFile};
 
 /// The numbers that micro-operations act on: each [`Reg`] at its index, and then temporaries.
 pub type Slots = [u64; 256];
+
+/// How many registers have bounds. They are the general ones and the flags, which have the first indexes.
+const BOUNDED: usize = Reg::NZCV.index() + 1;
 
 /// A set of registers.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -39,10 +45,13 @@ impl RegisterMask {
 #[derive(Clone)]
 pub struct RegisterSet {
     pub slots: Slots,
-    /// The registers with unknown bits. The two fields below hold only for these.
+    /// The registers with unknown bits. The fields below hold only for these.
     incomplete: RegisterMask,
     known: RegisterFile<u64>,
     losses: RegisterFile<Loss>,
+    bounds: [Bounds; BOUNDED],
+    /// The test that has set the flags, unless they or its register have changed since.
+    test: Option<BranchTest>,
 }
 
 impl RegisterSet {
@@ -58,6 +67,8 @@ impl RegisterSet {
             incomplete: RegisterMask::default(),
             known: [0; Reg::COUNT],
             losses: [loss; Reg::COUNT],
+            bounds: [Bounds::ANY; BOUNDED],
+            test: None,
         };
         for register in Reg::all() {
             set.set(register, Partial::new(file[register.index()], loss));
@@ -73,7 +84,9 @@ impl RegisterSet {
     pub fn get(&self, register: Reg) -> Partial {
         let index = register.index();
         if self.incomplete.contains(register) {
-            Partial { bits: KnownBits::new(self.slots[index], self.known[index]), loss: self.losses[index] }
+            let bits = KnownBits::new(self.slots[index], self.known[index]);
+            let bounds = self.bounds.get(index).copied().unwrap_or(Bounds::of(bits));
+            Partial { bits, bounds, loss: self.losses[index] }
         } else {
             Partial::of(self.slots[index])
         }
@@ -89,7 +102,33 @@ impl RegisterSet {
             self.incomplete.insert(register);
             self.known[index] = value.bits.known;
             self.losses[index] = value.loss;
+            if index < BOUNDED {
+                self.bounds[index] = value.bounds;
+            }
+            self.test.take_if(|test| register == test.register || register == Reg::NZCV);
         }
+    }
+
+    /// Notes an instruction that has just run, in case it has compared an unknown register.
+    pub fn note_compare(&mut self, opcode: Opcode) {
+        if let Some(test) = BranchTest::of_arithmetic(opcode, |register| self.get(register).constant()) {
+            self.test = Some(test);
+        }
+    }
+
+    /// Narrows the bounds of the register that a branch with an unknown condition has tested.
+    pub fn note_branch(&mut self, opcode: Opcode, is_taken: bool) {
+        let Some((test, condition)) = BranchTest::of_branch(opcode, self.test) else { return };
+        if let Some(bounds) = test.narrow(self.get(test.register).bounds, condition, is_taken) {
+            self.bounds[test.register.index()] = bounds;
+        }
+    }
+
+    /// Whether the same is known of a register here and in another set.
+    pub fn knows_alike(&self, other: &Self, register: Reg) -> bool {
+        let [own, theirs] = [self, other].map(|set| set.get(register));
+        let has_test = register == Reg::NZCV && own.constant().is_none();
+        (own.bits, own.bounds) == (theirs.bits, theirs.bounds) && (!has_test || self.test == other.test)
     }
 
     /// Whether all of these registers are wholly known.
@@ -106,12 +145,11 @@ impl RegisterSet {
         }
     }
 
-    /// Makes some bits of a register unknown.
+    /// Makes some bits of a register unknown, and its bounds.
     pub fn forget(&mut self, register: Reg, bits: u64, loss: Loss) {
-        let old = self.get(register).bits;
-        if old.known & bits != 0 {
-            self.set(register, Partial::new(old.within(!bits), loss));
-        }
+        let old = self.get(register);
+        let loss = if old.bits.known & bits == 0 { old.loss } else { loss };
+        self.set(register, Partial::new(old.bits.within(!bits), loss));
     }
 
     pub fn to_file(&self) -> RegisterFile<KnownBits> {

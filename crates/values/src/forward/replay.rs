@@ -5,7 +5,7 @@ use std::sync::Arc;
 use etmdb_core::ThreadId;
 
 use super::epoch::{Epoch, Sources};
-use super::free_run::FreeRun;
+use super::free_run::{Blind, FreeRun, Lookout};
 use super::kernel::{Diverged, Kernel};
 use super::loss::{Cause, Loss};
 use super::memory::{AccessLog, GapFinding, Memory, Source};
@@ -60,6 +60,9 @@ impl Replay {
             for turn in plan.timeline.turns(start..end) {
                 self.run_turn(sources, workspace, &turn);
             }
+            if let Some(log) = &mut self.memory.log {
+                log.settled.clear();
+            }
             self.memory.log.take_if(|_| !had_log);
             (self.moment, self.has_intervened) = (end, false);
         }
@@ -87,6 +90,17 @@ impl Replay {
 
     /// Runs a thread through a gap.
     pub fn cross(&mut self, sources: Sources<'_>, workspace: &mut Workspace, crossing: &Crossing) {
+        self.cross_with(sources, workspace, crossing, &mut Blind);
+    }
+
+    /// Does the same, and has diverged if the lookout ends that early.
+    pub fn cross_with(
+        &mut self,
+        sources: Sources<'_>,
+        workspace: &mut Workspace,
+        crossing: &Crossing,
+        lookout: &mut impl Lookout,
+    ) {
         let &Crossing { thread, position, instructions, .. } = crossing;
         let mut found = None;
         self.with_thread(sources, thread, |runner| {
@@ -94,7 +108,7 @@ impl Replay {
             let Some(mut run) = FreeRun::new(runner, &mut workspace.blocks, position, &crossing.guide) else {
                 return runner.check(Err(Diverged));
             };
-            let result = run.run_for(instructions).map_err(|_| Diverged);
+            let result = run.run(instructions, lookout).map_err(|_| Diverged);
             found = run.finding;
             runner.check(result);
             runner.kernel.memory.put_findings(earlier);

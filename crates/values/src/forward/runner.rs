@@ -106,7 +106,15 @@ impl Runner<'_> {
             } else {
                 let pc = pc + 4 * u64::from(done);
                 self.stand_at(turn.moment_at(position + u64::from(done)), pc);
-                self.run_partly_known(space, pc, |opcode| exclusive_status(space, (run, step.is_taken()), pc, opcode));
+                let status = |opcode| exclusive_status(space, (run, step.is_taken()), pc, opcode);
+                if let Some(Flow::Direct { taken, .. }) = self.run_partly_known(space, pc, status)
+                    && taken.constant().is_none()
+                    && run.end == pc + 4
+                    && run.exit != Exit::Fall
+                    && let Some(opcode) = space.word(pc)
+                {
+                    self.kernel.thread.registers.note_branch(Opcode(opcode), step.is_taken());
+                }
                 done += 1;
             }
             pc = pc + 4 * u64::from(done);
@@ -147,6 +155,7 @@ impl Runner<'_> {
             return None;
         };
         let (flow, _) = a64::execute(&mut machine, Opcode(opcode), pc);
+        machine.registers.note_compare(Opcode(opcode));
         thread.next = match flow {
             Flow::Next => Some(pc + 4),
             Flow::Direct { taken, target } => taken.constant().map(|taken| if taken == 0 { pc + 4 } else { target }),

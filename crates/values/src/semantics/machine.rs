@@ -167,6 +167,11 @@ pub trait Machine {
         self.apply(Op::Function(function), operands)
     }
 
+    /// Calls a function of two operands that never falls as the first rises, as long as neither is negative.
+    fn call_rising(&mut self, function: Function, first: Self::Value, second: Self::Value) -> Self::Value {
+        self.call(function, [first, second, second])
+    }
+
     /// Returns `then` if `condition` is 1, and `otherwise` if it is 0.
     fn select(&mut self, condition: Self::Value, then: Self::Value, otherwise: Self::Value) -> Self::Value {
         self.apply(Op::Select, [condition, then, otherwise])

@@ -65,8 +65,8 @@ impl Reg {
         (0..Self::COUNT as u8).map(Self)
     }
 
-    pub fn index(self) -> usize {
-        self.0.into()
+    pub const fn index(self) -> usize {
+        self.0 as usize
     }
 
     /// Returns the register's DWARF number, if a function must preserve it for its caller.

@@ -8,9 +8,9 @@ mod clients;
 mod run;
 mod workloads;
 
-use std::env;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use etmdb_capture::{Capture, InputOptions, Order};
 use etmdb_history::{Attribution, Histories};
@@ -46,12 +46,16 @@ fn examine(name: &str) {
 fn examine_on_board(name: &str, sysroot: &Path, percent: usize, setting: &Setting) {
     // The sysroot's files are linked into it, so it must be on their file system.
     let directory = tempfile::tempdir_in(sysroot.parent().unwrap()).unwrap();
-    let workload = Workload::new(name, percent, directory.path(), Ipv4Addr::UNSPECIFIED);
-    let path = board::record(workload, sysroot, directory.path(), setting);
+    let kept = env::var_os("ETMDB_REAL_KEEP").map_or(directory.path().into(), PathBuf::from);
+    let path = kept.join(name).with_extension("etmdb");
+    if !path.exists() {
+        let workload = Workload::new(name, percent, directory.path(), Ipv4Addr::UNSPECIFIED);
+        fs::copy(board::record(workload, sysroot, directory.path(), setting), &path).unwrap();
+    }
     let mut capture = etmdb_capture::open(&path, &InputOptions::default()).unwrap();
     let (histories, evidence) = load(&capture);
     let epochs = evidence.snapshots.len() - 1;
-    let Findings { operands, unknown, .. } = Past::new("recording", &histories, evidence).examine(&[]);
+    let Findings { operands, unknown, causes, .. } = Past::new("recording", &histories, evidence).examine(&[]);
 
     let mut journal = histories.journal().clone();
     let dumps = board::hold_back(&mut journal);
@@ -61,8 +65,9 @@ fn examine_on_board(name: &str, sysroot: &Path, percent: usize, setting: &Settin
 
     let gaps: usize = histories.iter().map(|(_, history)| history.gaps().count()).sum();
     let (share, unknown) = (operands.percent(), unknown.join("\n"));
+    let chief_cause = causes.iter().max_by_key(|(_, count)| **count).map_or("", |(cause, _)| cause);
     println!(
-        "| {name} | {:.0} M | {} | {gaps} | {epochs} | {share:.2} | {} | {} | {:.1} |",
+        "| {name} | {:.0} M | {} | {gaps} | {epochs} | {share:.2} | {chief_cause} | {} | {} | {:.1} |",
         instructions(&histories) as f64 / 1e6,
         histories.iter().count(),
         dumps.len(),
@@ -71,7 +76,7 @@ fn examine_on_board(name: &str, sysroot: &Path, percent: usize, setting: &Settin
     );
     let takes_turns = histories.iter().count() == 1 || setting.record.contains("exact");
     let least = if takes_turns { LEAST_SHARES_ON_BOARD.0 } else { LEAST_SHARES_ON_BOARD.1 };
-    assert!(share >= least, "{share:.2}% of operands are known. Among the others are:\n{unknown}");
+    assert!(share >= least, "{share:.2}% of operands are known. The others are {causes:?}, such as:\n{unknown}");
 }
 
 fn examine_in_emulator(name: &str, sysroot: &Path, percent: usize) {
@@ -141,4 +146,4 @@ macro_rules! programs {
     )*};
 }
 
-programs!(jq python3 bash perl gawk sqlite3 git xz redis lighttpd go rust musl queue);
+programs!(jq python3 bash perl gawk sqlite3 git xz redis lighttpd go rust musl queue ring);

@@ -99,9 +99,9 @@ pub enum Event {
         changes: Vec<Change>,
     },
     /// The clocks at the two ends of the `Syscall` that comes next. It is no item of the epoch.
-    CallSeconds([Vec<(u64, u64)>; 2]),
+    CallClocks([Vec<(u64, u64)>; 2]),
     /// The clocks at the snapshot. It is no item either.
-    SnapshotSeconds(Vec<(u64, u64)>),
+    SnapshotClocks(Vec<(u64, u64)>),
 }
 
 #[derive(Serialize, Deserialize)]

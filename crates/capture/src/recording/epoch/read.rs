@@ -11,12 +11,12 @@ use rangemap::RangeSet;
 use super::blocks::{Blocks, unpack_index};
 use super::index::{self, Contents, Event, Index, Span};
 use super::memory::{Layer, Memory, Source};
+use crate::clocks::Clocks;
 use crate::core_file::Core;
 use crate::delivery::Delivery;
 use crate::journal::Entry;
 use crate::limits::{KERNEL_BYTES, THREADS};
 use crate::recording::archive::EPOCHS;
-use crate::seconds::Seconds;
 use crate::state::{LogState, ProcessState};
 use crate::system_calls::{Call, Change, Doubt};
 use crate::unstable::EVERYWHERE;
@@ -169,7 +169,7 @@ fn log_state(log: &index::Log) -> Option<LogState> {
         counts: log.counts.iter().map(|&(id, count)| Some((thread_id(id)?, ordinal(count)?))).collect::<Option<_>>()?,
         calls_in_progress: calls.collect::<Option<_>>()?,
         volatile: volatile.collect::<Option<_>>()?,
-        seconds: Seconds::default(),
+        clocks: Clocks::default(),
     })
 }
 
@@ -196,18 +196,18 @@ impl EntryReader<'_> {
         let mut entries = Vec::new();
         if let Some(snapshot) = &index.snapshot {
             let mut state = self.state(snapshot)?;
-            if let (Some(log), Some(Event::SnapshotSeconds(words))) = (&mut state.log, index.events.first()) {
-                log.seconds = words.iter().copied().collect();
+            if let (Some(log), Some(Event::SnapshotClocks(words))) = (&mut state.log, index.events.first()) {
+                log.clocks = words.iter().copied().collect();
             }
             entries.push(Entry::snapshot(state, 0));
         }
-        let mut next_seconds: [Seconds; 2] = Default::default();
+        let mut next_clocks: [Clocks; 2] = Default::default();
         for event in index.events {
             match event {
                 Event::Syscall { thread, ordinal: count, number, arguments, result, is_overlapped, changes } => {
                     let (thread, ordinal, changes) = (thread_id(thread)?, ordinal(count)?, self.changes(changes)?);
-                    let seconds = std::mem::take(&mut next_seconds);
-                    let call = Call { thread, ordinal, number, arguments, result, is_overlapped, changes, seconds };
+                    let clocks = std::mem::take(&mut next_clocks);
+                    let call = Call { thread, ordinal, number, arguments, result, is_overlapped, changes, clocks };
                     entries.push(Entry::Syscall(Arc::new(call)));
                 }
                 Event::Signal { thread, ordinal: count, signal, registers, changes } => {
@@ -215,8 +215,8 @@ impl EntryReader<'_> {
                     let delivery = Delivery { thread, ordinal, signal, registers: registers.registers(), changes };
                     entries.push(Entry::Signal(Arc::new(delivery)));
                 }
-                Event::CallSeconds(ends) => next_seconds = ends.map(Seconds::from_iter),
-                Event::SnapshotSeconds(_) => {}
+                Event::CallClocks(ends) => next_clocks = ends.map(Clocks::from_iter),
+                Event::SnapshotClocks(_) => {}
             }
         }
         Some(entries)

@@ -54,13 +54,13 @@ impl<'a> Epoch<'a> {
         let mut data = BlockWriter::new(out);
         let snapshot = self.snapshot.map(|state| snapshot(state, newer, images, &mut data)).transpose()?;
         let mut events = Vec::new();
-        let seconds = self.snapshot.and_then(|state| state.log.as_ref()).map(|log| log.seconds.words());
-        events.extend(seconds.filter(|words| !words.is_empty()).map(|words| Event::SnapshotSeconds(words.into())));
+        let clocks = self.snapshot.and_then(|state| state.log.as_ref()).map(|log| log.clocks.words());
+        events.extend(clocks.filter(|words| !words.is_empty()).map(|words| Event::SnapshotClocks(words.into())));
         for entry in &self.events {
             if let Entry::Syscall(call) = entry
-                && call.seconds.iter().any(|seconds| !seconds.words().is_empty())
+                && call.clocks.iter().any(|clocks| !clocks.words().is_empty())
             {
-                events.push(Event::CallSeconds(call.seconds.each_ref().map(|seconds| seconds.words().into())));
+                events.push(Event::CallClocks(call.clocks.each_ref().map(|clocks| clocks.words().into())));
             }
             match entry {
                 Entry::Syscall(call) => events.push(Event::Syscall {

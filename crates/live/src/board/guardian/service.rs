@@ -69,6 +69,7 @@ impl Drop for Service {
             return;
         }
         // There is nobody left to tell of a failure. The pins go while no thread can pass one on.
+        self.tracee.leave_waiting_threads();
         let _ = self.tracee.stop_all(&mut self.etmdb);
         self.etmdb.pins = AffinityGuard::default();
         let _ = self.tracee.detach(&mut self.etmdb);

@@ -12,6 +12,7 @@ use rangemap::{RangeMap, RangeSet};
 
 use super::guards::Guards;
 use super::page::{Byte, PAGE, Page, page_of, page_range, part_in};
+use super::spills::Spills;
 use crate::algebra::UNTAGGED;
 use crate::forward::loss::{Cause, Loss};
 use crate::path::Moment;
@@ -83,6 +84,7 @@ pub struct Contents {
     pages: Map<u64, Arc<(Page, Counted)>, 32>,
     sources: Arc<RangeMap<u64, Source>>,
     pub guards: Guards,
+    pub(super) spills: Spills,
     /// The bytes that the last memory copy to start has both to read and to overwrite, and their addresses.
     pub(super) aside: Option<(Range<u64>, Arc<[Byte]>)>,
     count: PageCounter,
@@ -94,6 +96,7 @@ impl Contents {
             pages: Map::new(),
             sources: Arc::new([(EVERYWHERE, source)].into()),
             guards: Guards::default(),
+            spills: Spills::default(),
             aside: None,
             count: count.clone(),
         }
@@ -184,6 +187,7 @@ impl Contents {
                 found.extend(addresses.map(|address| address..address + 1));
             }
         }
+        found.extend(self.spills.missing_from(&other.spills));
         found
     }
 

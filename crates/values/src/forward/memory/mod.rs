@@ -9,6 +9,7 @@ mod contents;
 mod guards;
 mod hindsight;
 mod page;
+mod spills;
 mod tlb;
 mod working;
 

@@ -14,6 +14,7 @@ use super::contents::{Contents, Source};
 use super::guards::{Finding, Guards, WatchedRange, Watcher};
 use super::hindsight::{Foresight, Hindsight, is_of_clock};
 use super::page::{Byte, PAGE, Page, page_of, page_range, part_in};
+use super::spills::Spills;
 use super::tlb::Tlb;
 use crate::algebra::{UNTAGGED, ones};
 use crate::forward::loss::{Cause, Loss};
@@ -180,6 +181,7 @@ impl Memory {
     /// Notes a write within a range. `is_whole` says that it covers all of that.
     fn note_write(&mut self, range: &Range<u64>, is_whole: bool) {
         self.contents.guards.note_write(range);
+        self.contents.spills.note_write(range);
         let foreseen = self.contents.guards.foreseen.overlapping(range);
         self.hindsight.spoilt.extend(foreseen.flat_map(|own| own.start.max(range.start)..own.end.min(range.end)));
         if is_whole {
@@ -282,6 +284,10 @@ impl Memory {
     /// Returns the loss with which all memory was last forgotten, if it has been.
     pub fn last_clobber(&self) -> Option<Loss> {
         self.contents.last_clobber()
+    }
+
+    pub fn spills(&mut self) -> &mut Spills {
+        &mut self.contents.spills
     }
 
     pub fn guards(&self) -> &Guards {

@@ -9,7 +9,8 @@ use etmdb_history::Position;
 use rangemap::RangeSet;
 
 use crate::algebra::KnownBits;
-use crate::forward::concurrency::{Clock, Racer};
+use crate::forward::concurrency::{Atomic, Clock, Racer};
+use crate::forward::gaps::Way;
 use crate::forward::memory::{Access, AccessLog, Footprint, MOST_VALUES, Outcome, Stores};
 use crate::interpreter::intersect;
 use crate::path::Moment;
@@ -24,7 +25,10 @@ pub struct Execution {
     /// The indexes of its thread and of its piece.
     pub slot: usize,
     pub index: usize,
-    pub is_atomic: bool,
+    /// How it orders others, if it is atomic.
+    pub atomic: Option<Atomic>,
+    /// Its way, if it is a gap. All its accesses then have the position after that.
+    pub way: Option<Arc<Way>>,
     /// The [`Piece::latest`](crate::forward::concurrency::Piece::latest) of its piece.
     pub latest: u64,
     /// What came before it.
@@ -59,6 +63,12 @@ impl Execution {
         known.flat_map(|load| other.stores.to(&load.range).map(move |store| (load, store)))
     }
 
+    /// Whether it and another piece touch the same memory, and one of them stores there.
+    pub fn races_with(&self, other: &Self) -> bool {
+        self.loads_racing_with(other).chain(other.loads_racing_with(self)).next().is_some()
+            || self.stores_shared_with(other).next().is_some()
+    }
+
     /// Returns the memory that it and another piece both store to.
     pub fn stores_shared_with<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = Range<u64>> {
         let (own, theirs) = (&self.stores.footprint, &other.stores.footprint);
@@ -73,6 +83,8 @@ impl Execution {
 struct LaterStores {
     /// Their values, with `None` for any that are not known.
     values: Vec<Option<u64>>,
+    /// Whether any of them is not atomic.
+    has_plain: bool,
     first_race: [Racer; 2],
 }
 
@@ -89,13 +101,16 @@ pub struct Races {
 
 impl Races {
     /// Notes a race of a load with a store. Returns whether that gives the load a value with which it has not been run.
-    pub fn add(&mut self, load: &Access, store: &Access, race: [Racer; 2]) -> bool {
-        let value = store.change_of(&load.range).map(|[_, stored]| stored);
+    pub fn add(&mut self, (loader, load): (&Execution, &Access), (storer, store): (&Execution, &Access)) -> bool {
+        let (value, race) =
+            (store.change_of(&load.range).map(|[_, stored]| stored), [loader.racer(load), storer.racer(store)]);
         if value == load.value {
             return false;
         }
         let later = self.loads.entry((race[0].thread, race[0].position, load.range.start));
-        let LaterStores { values, .. } = later.or_insert(LaterStores { values: Vec::new(), first_race: race });
+        let LaterStores { values, has_plain, .. } =
+            later.or_insert(LaterStores { values: Vec::new(), has_plain: false, first_race: race });
+        *has_plain |= storer.atomic.is_none();
         if values.contains(&value) {
             return false;
         }
@@ -109,6 +124,11 @@ impl Races {
             }
         }
         true
+    }
+
+    /// Whether a plain store has turned out to race with a thread's load.
+    pub fn has_plain_store(&self, thread: ThreadId, load: &Access) -> bool {
+        self.loads.get(&(thread, Position(load.moment.0), load.range.start)).is_some_and(|later| later.has_plain)
     }
 
     /// Returns a log for a thread's piece, which knows of those stores and of the ones in the pieces `beside` it.

@@ -5,12 +5,16 @@
 //! possible, each in a `world` of its own. A world that disagrees with the trace dies, and those that come to the same
 //! state become one.
 //!
-//! An `execution` of a piece lists its accesses. Those that meet another thread's with nothing to order them are a
-//! race: a load then has a world for each value that it may have had. When only one world is left, the `window` behind
-//! it says what differed on the ways there, with its `open_stores`, and one of those ways joins the `schedule`.
+//! The `piece_runner` makes an `execution` of a piece, which lists its accesses. Those that meet another thread's with
+//! nothing to order them are a race: a load then has a world for each value that it may have had. `atomics` that Arm may
+//! reorder race too, and gaps have `crossings`. When only one world is left, the `window` behind it says what differed
+//! on the ways there, with its `open_stores`, and one of those ways joins the `schedule`.
 
+mod atomics;
+mod crossings;
 mod execution;
 mod open_stores;
+mod piece_runner;
 mod pieces;
 mod planner;
 mod schedule;

@@ -1,26 +1,24 @@
 //! Searches the orders of an epoch's threads for those that agree with the trace.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use etmdb_core::ThreadId;
 use etmdb_history::Leg;
 use rangemap::RangeSet;
 
-use super::execution::{Execution, Races};
+use super::crossings::first_unplaced;
+use super::piece_runner::{PieceRunner, Setback};
 use super::pieces;
 use super::schedule::{self, Step};
 use super::window::{Node, Window};
 use super::world::{Options, World};
-use crate::forward::concurrency::{Piece, PieceKind, Racer};
+use crate::forward::concurrency::{Piece, PieceKind};
 use crate::forward::epoch::Sources;
 use crate::forward::loss::Cause;
-use crate::forward::memory::{Footprint, PAGE, Picks, Stores};
+use crate::forward::memory::{PAGE, Picks};
 use crate::forward::plan::{Forgetting, Plan};
 use crate::forward::process::Checkpoint;
 use crate::forward::replay::Replay;
 use crate::forward::runner::Workspace;
-use crate::path::{Moment, Turn};
 
 /// How many different worlds may have come equally far. Any more become one, in which what differs is unknown.
 const MOST_RIVALS: usize = 24;
@@ -33,43 +31,40 @@ const SPARE_RUNS: u64 = 1 << 18;
 /// Worlds that run only plain pieces are compared after so many.
 const PLAIN_STRIDE: u64 = 64;
 /// How many pieces lie between two places to go back to for a race, and how many of those are kept.
-const RETURN_STRIDE: u64 = 128;
-const MOST_RETURNS: usize = 16;
-/// How many more pieces a world runs after it has disagreed with the trace, to see whether a race has misled it.
-const LOOKAHEAD: usize = 48;
+const RETURN_STRIDE: u64 = 32;
+const MOST_RETURNS: usize = 32;
 /// About how many pieces, or instructions of a lone thread, are run before the planner can be interrupted.
 const STEP: u64 = 1 << 13;
 const LONE_STEP: u64 = 1 << 21;
 
-/// A place at which there was only one world, with how many steps had been settled.
+/// The worlds, by how many pieces they have run and by which.
+type Worlds = BTreeMap<(u64, Vec<u32>), Vec<World>>;
+
+/// The search as it once stood.
 #[derive(Clone)]
 struct Return {
-    world: World,
+    /// How many pieces the world that was furthest behind had run.
+    level: u64,
+    worlds: Worlds,
+    window: Window,
+    reached: Vec<u32>,
+    /// How many steps had been settled.
     steps: usize,
-}
-
-/// Why the search cannot go on as it stands.
-enum Setback {
-    /// Loads that have been run may have had other values. This is the first piece of each thread that has one.
-    Race(BTreeMap<usize, usize>),
-    Failure(Cause),
 }
 
 /// Plans an epoch whose threads did not take turns.
 pub struct ParallelPlanner {
-    replay: Replay,
-    threads: Vec<(ThreadId, Vec<Piece>)>,
-    /// The worlds, by how many pieces they have run and by which.
-    worlds: BTreeMap<(u64, Vec<u32>), Vec<World>>,
+    runner: PieceRunner,
+    worlds: Worlds,
+    /// How many of each thread's pieces any world has run, even one that has died.
+    reached: Vec<u32>,
     window: Window,
     steps: Vec<Step>,
-    races: Races,
     /// The places to go back to, oldest first. No piece before the first can race with one after it.
     returns: Vec<Return>,
-    /// How many steps there were when the only world was last quiet.
-    quiet_steps: usize,
-    /// How many pieces have been run, and how many may be.
-    runs: u64,
+    /// How many steps had been settled before any world came to a gap. The rest hold only if the whole epoch does.
+    steps_before_gaps: usize,
+    /// How many pieces may be run.
     most_runs: u64,
 }
 
@@ -80,65 +75,80 @@ impl ParallelPlanner {
         let pieces: u64 = threads.iter().map(|(_, pieces)| pieces.len() as u64).sum();
         let world = World::new(threads.len());
         Self {
-            replay,
-            threads,
+            runner: PieceRunner::new(replay, threads),
+            reached: world.next.clone(),
             worlds: [((0, world.next.clone()), vec![world])].into(),
             window: Window::default(),
             steps: Vec::new(),
-            races: Races::default(),
             returns: Vec::new(),
-            quiet_steps: 0,
-            runs: 0,
+            steps_before_gaps: 0,
             most_runs: MOST_REPEATS * pieces + SPARE_RUNS,
         }
     }
 
     /// Does a little of the work, and returns the plan once there is no more.
     pub fn step(&mut self, sources: Sources<'_>, workspace: &mut Workspace) -> Option<Plan> {
-        let limit = self.runs + STEP;
-        while self.runs < limit {
-            let failure = match self.advance(sources, workspace) {
+        let limit = self.runner.runs + STEP;
+        while self.runner.runs < limit {
+            let outcome = self.advance(sources, workspace);
+            if !self.runner.has_met_gap {
+                self.steps_before_gaps = self.steps.len();
+            }
+            let cause = match outcome {
                 Ok(false) => continue,
-                Ok(true) => None,
-                Err(Setback::Race(firsts)) if self.go_back(&firsts) => continue,
-                Err(Setback::Race(_)) => Some(Cause::NoOrder),
-                Err(Setback::Failure(cause)) => Some(cause),
+                Ok(true) => {
+                    let unplaced = first_unplaced(sources, workspace, &mut self.runner.finder, &self.steps);
+                    return Some(self.plan(unplaced.map(|steps| (steps, Cause::Unplaced))));
+                }
+                Err(Setback::Race(firsts)) => {
+                    self.go_back(&firsts);
+                    continue;
+                }
+                Err(Setback::Failure) if self.runner.has_met_gap => Cause::LostTrace,
+                Err(Setback::Failure) => Cause::NoOrder,
             };
-            self.steps.truncate(if failure.is_some() { self.quiet_steps } else { usize::MAX });
-            let (threads, steps) = (std::mem::take(&mut self.threads), std::mem::take(&mut self.steps));
-            return Some(schedule::plan(&self.replay.epoch, threads, steps, failure));
+            return Some(self.plan(Some((self.steps_before_gaps, cause))));
         }
         None
     }
 
+    /// Returns the plan. With a `failure`, only so many steps hold, for that cause.
+    fn plan(&mut self, failure: Option<(usize, Cause)>) -> Plan {
+        let (threads, mut steps) = (std::mem::take(&mut self.runner.threads), std::mem::take(&mut self.steps));
+        if let Some((count, _)) = failure {
+            steps.truncate(steps[..count].iter().rposition(|step| matches!(step, Step::Quiet)).unwrap_or(0));
+        }
+        schedule::plan(&self.runner.replay.epoch, threads, steps, failure.map(|(_, cause)| cause))
+    }
+
     /// Takes the worlds that are furthest behind to their next choice. Returns whether they were at the end.
     fn advance(&mut self, sources: Sources<'_>, workspace: &mut Workspace) -> Result<bool, Setback> {
-        let is_spent = self.runs > self.most_runs || self.window.size > LONGEST_WINDOW;
-        let (_, mut group) = self.worlds.pop_first().filter(|_| !is_spent).ok_or(Setback::Failure(Cause::NoOrder))?;
-        let options = group[0].options(&self.threads);
+        let is_spent = self.runner.runs > self.most_runs || self.window.size > LONGEST_WINDOW;
+        let (_, mut group) = self.worlds.pop_first().filter(|_| !is_spent).ok_or(Setback::Failure)?;
+        let options = group[0].options(&self.runner.threads);
         let is_finished = matches!(options, Options::Finished);
-        if is_finished && group.len() > 1 {
-            group = self.agreeing_with_snapshot(sources, group);
+        if is_finished && (group.len() > 1 || self.runner.has_met_gap) {
+            group = self.agreeing_with_snapshot(sources, group)?;
         }
         let mut group = self.merge(group, is_finished);
         let is_single = self.worlds.is_empty() && group.len() == 1;
         if is_single {
             self.commit(&mut group[0]);
-            if !is_finished && self.run_alone(sources, workspace, &mut group[0]) {
-                self.add_all(group.into_iter().filter(|_| self.replay.divergence.is_none()).collect());
-                return Ok(false);
-            }
+        }
+        self.keep_return(&group, is_single && group[0].is_quiet());
+        if is_single && !is_finished && self.run_alone(sources, workspace, &mut group[0]) {
+            self.add_all(group.into_iter().filter(|_| self.runner.replay.divergence.is_none()).collect());
+            return Ok(false);
         }
         let choices = match options {
             Options::Plain(slot) => vec![slot],
             Options::Atomic(slots) => slots,
-            Options::Lost => return Err(Setback::Failure(Cause::LostTrace)),
             Options::Finished => return Ok(true),
         };
         let mut has_rivals = !is_single || choices.len() > 1;
         let mut children = Vec::new();
         for mut world in group {
-            let start = world.state.clone().unwrap_or_else(|| self.replay.checkpoint());
+            let start = world.state.clone().unwrap_or_else(|| self.runner.replay.checkpoint());
             for &slot in &choices {
                 let mut untried = Some(Picks::default());
                 while let Some(mut picks) = untried {
@@ -185,10 +195,10 @@ impl ParallelPlanner {
             for other in &states[1..] {
                 forgetting.add(&states[0], other);
             }
-            self.replay.restore(states[0].clone());
-            self.replay.forget(&forgetting);
+            self.runner.replay.restore(states[0].clone());
+            self.runner.replay.forget(&forgetting);
             sets = vec![sets.into_iter().flatten().collect()];
-            sets[0][0].state = Some(self.replay.checkpoint());
+            sets[0][0].state = Some(self.runner.replay.checkpoint());
         }
         let mut merged = Vec::new();
         for mut set in sets {
@@ -205,62 +215,71 @@ impl ParallelPlanner {
         merged
     }
 
-    /// Returns those of the finished worlds that end as the next snapshot does, or all of them if none does.
-    fn agreeing_with_snapshot(&mut self, sources: Sources<'_>, worlds: Vec<World>) -> Vec<World> {
-        let Some(arrival) = self.replay.epoch.arrival.clone() else { return worlds };
+    /// Returns those of the finished worlds that end as the next snapshot does, or all of them if none does. Fails
+    /// if that leaves crossings with no proof.
+    fn agreeing_with_snapshot(&mut self, sources: Sources<'_>, mut worlds: Vec<World>) -> Result<Vec<World>, Setback> {
+        let Some(arrival) = self.runner.replay.epoch.arrival.clone() else { return Ok(worlds) };
+        worlds[0].state.get_or_insert_with(|| self.runner.replay.checkpoint());
         let states = Vec::from_iter(worlds.iter().filter_map(|world| world.state.clone()));
         let disputed: RangeSet<u64> =
             states.iter().flat_map(|state| state.memory.disagreements(&states[0].memory)).collect();
         let agrees = |world: &World| {
             let Some(state) = world.state.clone() else { return true };
-            self.replay.restore(state);
-            self.replay.settle_all(sources);
+            self.runner.replay.restore(state);
+            self.runner.replay.settle_all(sources);
             let small = disputed.iter().filter(|range| range.end - range.start <= PAGE as u64);
-            let contents = self.replay.memory.contents();
+            let contents = self.runner.replay.memory.contents();
             small.cloned().all(|range| contents.differences(range, &arrival).is_empty())
-                && self.replay.disagreeing_thread(sources).is_none()
+                && self.runner.replay.disagreeing_thread(sources).is_none()
         };
         let (agreeing, others): (Vec<_>, _) = worlds.into_iter().partition(agrees);
-        if agreeing.is_empty() { others } else { agreeing }
+        match (agreeing.is_empty(), self.runner.has_met_gap) {
+            (false, _) => Ok(agreeing),
+            (true, false) => Ok(others),
+            (true, true) => Err(Setback::Failure),
+        }
     }
 
-    /// Settles the window behind the only world, and notes where the search could go back to.
+    /// Settles the window behind the only world.
     fn commit(&mut self, world: &mut World) {
-        std::mem::take(&mut self.window).settle(world.node.take(), &self.threads, &mut self.steps);
+        std::mem::take(&mut self.window).settle(world.node.take(), &self.runner.threads, &mut self.steps);
         if world.is_quiet() {
-            self.quiet_steps = self.steps.len();
+            self.steps.push(Step::Quiet);
         }
-        if self.returns.last().is_some_and(|last| world.level() < last.world.level() + RETURN_STRIDE) {
+    }
+
+    /// Notes where the search could go back to, as it is about to advance a group. If that `is_quiet`, it never needs to go
+    /// further.
+    fn keep_return(&mut self, group: &[World], is_quiet: bool) {
+        let level = group[0].level();
+        if self.returns.last().is_some_and(|last| level < last.level + RETURN_STRIDE) {
             return;
-        } else if world.is_quiet() {
+        } else if is_quiet {
             self.returns.clear();
         } else if self.returns.len() == MOST_RETURNS {
             self.returns.remove(1);
         }
-        let mut world = world.clone();
-        world.state.get_or_insert_with(|| self.replay.checkpoint());
-        self.returns.push(Return { world, steps: self.steps.len() });
+        let (mut worlds, mut group) = (self.worlds.clone(), group.to_vec());
+        group[0].state.get_or_insert_with(|| self.runner.replay.checkpoint());
+        worlds.insert((level, group[0].next.clone()), group);
+        let (window, reached, steps) = (self.window.clone(), self.reached.clone(), self.steps.len());
+        self.returns.push(Return { level, worlds, window, reached, steps });
     }
 
-    /// Starts again from before the first piece of each thread in `firsts`. Returns false if that is too far back.
-    fn go_back(&mut self, firsts: &BTreeMap<usize, usize>) -> bool {
-        let is_before = |place: &Return| firsts.iter().all(|(&slot, &index)| place.world.next[slot] as usize <= index);
-        let Some(index) = self.returns.iter().rposition(is_before) else { return false };
+    /// Starts again from before the first piece of each thread in `firsts`.
+    fn go_back(&mut self, firsts: &BTreeMap<usize, usize>) {
+        let is_before = |place: &Return| firsts.iter().all(|(&slot, &index)| place.reached[slot] as usize <= index);
+        let index = self.returns.iter().rposition(is_before).unwrap_or(0);
         self.returns.truncate(index + 1);
-        let Return { world, steps } = self.returns[index].clone();
+        let Return { worlds, window, reached, steps, .. } = self.returns[index].clone();
+        (self.worlds, self.window, self.reached) = (worlds, window, reached);
         self.steps.truncate(steps);
-        if self.quiet_steps > steps {
-            self.quiet_steps = self.returns[0].steps;
-        }
-        self.window = Window::default();
-        self.worlds.clear();
-        self.add_all(vec![world]);
-        true
+        self.steps_before_gaps = self.steps_before_gaps.min(steps);
     }
 
     /// Runs the pieces of one thread for as long as no other can have run beside it. Returns false if there are none.
     fn run_alone(&mut self, sources: Sources<'_>, workspace: &mut Workspace, world: &mut World) -> bool {
-        let waiting = Vec::from_iter(world.waiting(&self.threads));
+        let waiting = Vec::from_iter(world.waiting(&self.runner.threads));
         let Some(&(slot, first)) = waiting.iter().min_by_key(|(_, piece)| piece.earliest).filter(|_| world.is_quiet())
         else {
             return false;
@@ -272,20 +291,16 @@ impl ParallelPlanner {
                 && piece.positions.start < first.positions.start + LONE_STEP
                 && world.allows(slot, piece)
         };
-        let (start, (thread, pieces)) = (world.next[slot] as usize, &self.threads[slot]);
+        let (start, pieces) = (world.next[slot] as usize, &self.runner.threads[slot].1);
         let end = start + pieces[start..].iter().take_while(is_alone).count();
         if end == start {
             return false;
         } else if let Some(state) = world.state.take() {
-            self.replay.restore(state);
+            self.runner.replay.restore(state);
         }
         let positions = first.positions.start..pieces[end - 1].positions.end;
-        self.runs += 1 + (positions.end - positions.start) * STEP / LONE_STEP;
-        self.replay.run_turn(
-            sources,
-            workspace,
-            &Turn { thread: *thread, start: Moment(positions.start.0), positions },
-        );
+        self.runner.runs += 1 + (positions.end - positions.start) * STEP / LONE_STEP;
+        self.runner.follow(sources, workspace, slot, positions);
         self.steps.push(Step::Pieces(slot, start..end));
         world.next[slot] = end as u32;
         true
@@ -302,16 +317,17 @@ impl ParallelPlanner {
         picks: &mut Picks,
     ) -> Result<Option<World>, Setback> {
         if let Some(state) = world.state.take() {
-            self.replay.restore(state);
+            self.runner.replay.restore(state);
         }
         let mut executions = Vec::new();
         loop {
-            executions.push(self.run_piece(sources, workspace, (&mut world, slot), has_rivals, picks)?);
-            if self.replay.divergence.is_some() {
-                self.look_ahead(sources, workspace, world, slot)?;
+            self.reached[slot] = self.reached[slot].max(world.next[slot] + 1);
+            executions.push(self.runner.run(sources, workspace, (&mut world, slot), has_rivals, picks)?);
+            if self.runner.replay.divergence.is_some() {
+                self.runner.look_ahead(sources, workspace, world, slot)?;
                 return Ok(None);
             }
-            match world.options(&self.threads) {
+            match world.options(&self.runner.threads) {
                 _ if picks.has_forked() => break,
                 Options::Plain(next)
                     if !world.level().is_multiple_of(PLAIN_STRIDE) && (has_rivals || !world.is_quiet()) =>
@@ -322,116 +338,8 @@ impl ParallelPlanner {
             }
         }
         world.node = self.window.add(Node::Ran(world.node, executions));
-        world.state = has_rivals.then(|| self.replay.checkpoint());
+        world.state = has_rivals.then(|| self.runner.replay.checkpoint());
         Ok(Some(world))
-    }
-
-    /// Runs the other threads on a little, after the one in `slot` has disagreed with the trace. One of them may store
-    /// to what it has loaded, and then the load was at fault and not the order.
-    fn look_ahead(
-        &mut self,
-        sources: Sources<'_>,
-        workspace: &mut Workspace,
-        mut world: World,
-        slot: usize,
-    ) -> Result<(), Setback> {
-        let (latest, mut stuck) = (self.threads[slot].1[world.next[slot] as usize - 1].latest, vec![slot]);
-        for _ in 0..LOOKAHEAD {
-            let may_run = |&(other, piece): &(usize, &Piece)| {
-                !stuck.contains(&other)
-                    && piece.kind != PieceKind::Lost
-                    && piece.earliest <= latest
-                    && world.allows(other, piece)
-            };
-            let Some((next, _)) = world.waiting(&self.threads).filter(may_run).min_by_key(|(_, piece)| piece.earliest)
-            else {
-                break;
-            };
-            self.replay.divergence = None;
-            self.run_piece(sources, workspace, (&mut world, next), false, &mut Picks::default())?;
-            stuck.extend(self.replay.divergence.map(|_| next));
-        }
-        Ok(())
-    }
-
-    /// Runs a thread's next piece in a world, and deals with its races.
-    fn run_piece(
-        &mut self,
-        sources: Sources<'_>,
-        workspace: &mut Workspace,
-        (world, slot): (&mut World, usize),
-        has_rivals: bool,
-        picks: &mut Picks,
-    ) -> Result<Arc<Execution>, Setback> {
-        let (index, (thread, pieces)) = (world.next[slot] as usize, &self.threads[slot]);
-        let (thread, piece) = (*thread, &pieces[index]);
-        let clock = world.clock_for(slot, piece);
-        let beside = world.beside(slot, piece, &clock);
-        let registers =
-            self.replay.threads.named.get(&thread).filter(|_| has_rivals).map(|own| own.registers.to_file().into());
-
-        self.runs += 1;
-        let mut log = self.races.log_for(thread, &piece.positions, &beside);
-        log.picks = std::mem::take(picks);
-        self.replay.memory.log = Some(log.into());
-        let (positions, start) = (piece.positions.clone(), Moment(piece.positions.start.0));
-        self.replay.run_turn(sources, workspace, &Turn { thread, positions, start });
-        let mut log = self.replay.memory.log.take().unwrap_or_default();
-        if let Some(moment) = self.replay.divergence {
-            log.accesses.retain(|access| access.moment < moment);
-            log.picks.end_at(moment);
-        }
-        *picks = log.picks;
-
-        let mut execution = Execution {
-            thread,
-            slot,
-            index,
-            is_atomic: piece.kind != PieceKind::Plain,
-            latest: piece.latest,
-            clock,
-            registers,
-            loads: Footprint::of(log.accesses.iter().filter(|access| !access.is_store && access.value.is_some())),
-            stores: Stores::among(&log.accesses).into(),
-            outcomes: log.raced.iter().filter_map(|load| self.races.outcome(thread, load, &beside)).collect(),
-            accesses: log.accesses,
-            overwritten: None,
-        };
-        let mut firsts = BTreeMap::new();
-        for other in &beside {
-            for (load, store) in other.loads_racing_with(&execution) {
-                if self.races.add(load, store, [other.racer(load), execution.racer(store)]) {
-                    firsts.entry(other.slot).or_insert(other.index);
-                }
-            }
-        }
-        if !firsts.is_empty() {
-            return Err(Setback::Race(firsts));
-        }
-        execution.overwritten = self.forget_shared_stores(&execution, &beside);
-        let execution = Arc::new(execution);
-        world.note(&self.threads, execution.clone());
-        Ok(execution)
-    }
-
-    /// Forgets what a piece and those beside it have both stored to. Returns that memory, and one such race.
-    fn forget_shared_stores(
-        &mut self,
-        own: &Execution,
-        beside: &[Arc<Execution>],
-    ) -> Option<(RangeSet<u64>, [Racer; 2])> {
-        let (mut forgetting, mut race) = (Forgetting::new(Cause::Race), None);
-        for other in beside {
-            for range in own.stores_shared_with(other) {
-                let is_small = range.end - range.start <= PAGE as u64;
-                if !is_small || range.clone().any(|address| self.replay.memory.peek(address, Moment(0)).is_ok()) {
-                    race = own.store_to(&range).zip(other.store_to(&range)).map(<[Racer; 2]>::from).or(race);
-                    forgetting.memory.insert(range);
-                }
-            }
-        }
-        self.replay.forget(&forgetting);
-        Some((forgetting.memory, race?))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The order that has been settled so far, and how it becomes a plan.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use etmdb_core::ThreadId;
 use etmdb_history::{Leg, Position};
@@ -8,20 +9,25 @@ use rangemap::RangeSet;
 
 use crate::forward::concurrency::{Clock, Concurrency, Doubts, Piece, Racer};
 use crate::forward::epoch::Epoch;
+use crate::forward::gaps::Way;
 use crate::forward::loss::{Cause, Loss};
 use crate::forward::memory::{Access, Outcome};
-use crate::forward::plan::{Forgetting, Intervention, Plan};
+use crate::forward::plan::{Crossing, Forgetting, Intervention, Plan};
 use crate::path::Moment;
 
 /// One step of the order.
 pub enum Step {
     /// These pieces of the thread in this slot run. There is no doubt about them, and they have no race.
     Pieces(usize, Range<usize>),
+    /// The piece of the last step is a gap with this way. The flag says whether every order has the same accesses in it.
+    Cross(Arc<Way>, bool),
     /// What is known of the piece in the last step.
     Notes(Box<Notes>),
     Forget(Box<Forgetting>),
-    /// This memory differs between the orders that fit, from one of these timestamps to the other.
+    /// This memory differs between the orders that fit, or is stored to in a gap, from one of these timestamps to the other.
     Ambiguous(Range<u64>, RangeSet<u64>),
+    /// All the pieces so far came before all the others.
+    Quiet,
 }
 
 /// What is known of one piece, besides its place.
@@ -50,9 +56,13 @@ pub fn plan(epoch: &Epoch, threads: Vec<(ThreadId, Vec<Piece>)>, steps: Vec<Step
                 last = (slot, indexes.end - 1);
                 rest.entry(*thread).and_modify(|part| part.start = positions.end);
                 match legs.last_mut() {
+                    _ if positions.is_empty() => {}
                     Some(Leg::Traced(own, earlier)) if own == thread => earlier.end = positions.end,
                     _ => legs.push(Leg::Traced(*thread, positions)),
                 }
+            }
+            Step::Cross(way, is_certain) => {
+                interventions.push((moment, Intervention::Cross(Crossing { is_certain, ..way.crossing.clone() })));
             }
             Step::Notes(notes) => {
                 let piece = &mut concurrency.threads[last.0].1[last.1];
@@ -75,6 +85,7 @@ pub fn plan(epoch: &Epoch, threads: Vec<(ThreadId, Vec<Piece>)>, steps: Vec<Step
             }
             Step::Forget(forgetting) => interventions.push((moment, Intervention::Forget(*forgetting))),
             Step::Ambiguous(time, memory) => concurrency.ambiguous.push((time, memory)),
+            Step::Quiet => {}
         }
     }
     // Every instruction must have a moment, even if it is never replayed.

@@ -22,9 +22,9 @@ pub enum Node {
     Met(Vec<Option<usize>>, Forgetting),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Window {
-    nodes: Vec<Node>,
+    nodes: Vec<Arc<Node>>,
     /// How many executions they have.
     pub size: usize,
 }
@@ -35,7 +35,7 @@ impl Window {
         if let Node::Ran(_, executions) = &node {
             self.size += executions.len();
         }
-        self.nodes.push(node);
+        self.nodes.push(node.into());
         Some(self.nodes.len() - 1)
     }
 
@@ -45,7 +45,7 @@ impl Window {
         let mut variants: BTreeMap<(usize, usize), Vec<&Execution>> = BTreeMap::new();
         let (mut unseen, mut has_other_ways) = (Vec::from_iter(last), false);
         while let Some(index) = unseen.pop() {
-            match &self.nodes[index] {
+            match &*self.nodes[index] {
                 _ if std::mem::replace(&mut is_live[index], true) => {}
                 Node::Ran(parent, executions) => {
                     unseen.extend(parent);
@@ -59,20 +59,25 @@ impl Window {
                 }
             }
         }
-        let first_parent = |&index: &usize| match &self.nodes[index] {
+        let first_parent = |&index: &usize| match &*self.nodes[index] {
             Node::Ran(parent, _) => *parent,
             Node::Met(parents, _) => parents[0],
         };
         let way = Vec::from_iter(std::iter::successors(last, first_parent));
         let (mut ambiguous, mut race, mut stores) = (RangeSet::new(), None, OpenStores::default());
         for &index in way.iter().rev() {
-            match &self.nodes[index] {
+            match &*self.nodes[index] {
                 Node::Ran(_, executions) => {
                     for own in executions {
                         steps.push(Step::Pieces(own.slot, own.index..own.index + 1));
                         let (mut notes, differing) = compare(own, &variants[&(own.slot, own.index)], &mut ambiguous);
+                        let piece = &threads[own.slot].1[own.index];
+                        if let Some(way) = &own.way {
+                            let stored = own.stores.footprint.ranges().iter().filter(|range| !range.is_empty());
+                            steps.push(Step::Cross(way.clone(), notes.wavering.is_empty()));
+                            steps.push(Step::Ambiguous(piece.earliest..piece.latest, stored.cloned().collect()));
+                        }
                         if has_other_ways {
-                            let piece = &threads[own.slot].1[own.index];
                             if let Some(memory) = stores.note(own, (piece.earliest, &notes.clock), differing) {
                                 notes.doubts.get_or_insert_default().memory = memory;
                             }
@@ -85,10 +90,7 @@ impl Window {
                         }
                         let is_plain =
                             notes.outcomes.is_empty() && notes.overwritten.is_none() && notes.doubts.is_none();
-                        if !is_plain
-                            || !notes.wavering.is_empty()
-                            || notes.clock != threads[own.slot].1[own.index].clock
-                        {
+                        if !is_plain || !notes.wavering.is_empty() || notes.clock != piece.clock {
                             steps.push(Step::Notes(Box::new(notes)));
                         }
                     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use etmdb_core::ThreadId;
 
 use super::execution::Execution;
-use crate::forward::concurrency::{Clock, Piece, PieceKind};
+use crate::forward::concurrency::{Atomic, Clock, Piece};
 use crate::forward::process::Checkpoint;
 
 /// Each thread with its pieces.
@@ -18,9 +18,16 @@ pub enum Options {
     Plain(usize),
     /// It runs an atomic piece of any of these threads. There are none if its evidence contradicts itself.
     Atomic(Vec<usize>),
-    /// A thread may have run unseen by now.
-    Lost,
     Finished,
+}
+
+/// The pieces that have run, and that nothing orders with one that is about to.
+#[derive(Default)]
+pub struct Beside {
+    /// Those that it races with, wherever they touch the same memory.
+    pub racing: Vec<Arc<Execution>>,
+    /// The atomic ones that it follows, but whose stores it may miss if it only loads.
+    pub stale: Vec<Arc<Execution>>,
 }
 
 #[derive(Clone)]
@@ -71,11 +78,7 @@ impl World {
         };
         let ready =
             || self.waiting(threads).filter(|&(slot, piece)| piece.earliest <= deadline && self.allows(slot, piece));
-        match ready()
-            .filter(|(_, piece)| !matches!(piece.kind, PieceKind::Atomic { .. }))
-            .min_by_key(|(_, piece)| piece.earliest)
-        {
-            Some((_, Piece { kind: PieceKind::Lost, .. })) => Options::Lost,
+        match ready().filter(|(_, piece)| piece.kind.atomic().is_none()).min_by_key(|(_, piece)| piece.earliest) {
             Some((slot, _)) => Options::Plain(slot),
             None => Options::Atomic(ready().map(|(slot, _)| slot).collect()),
         }
@@ -91,23 +94,29 @@ impl World {
         combine(&self.clocks[slot], &piece.clock, u32::max)
     }
 
-    /// Returns the pieces that it has run which may race with a thread's next, whose clock that is.
-    pub fn beside(&self, slot: usize, piece: &Piece, clock: &Clock) -> Vec<Arc<Execution>> {
-        let is_atomic = matches!(piece.kind, PieceKind::Atomic { .. });
-        let may_race = |other: &&Arc<Execution>| {
-            other.slot != slot
-                && !(is_atomic && other.is_atomic)
-                && other.latest >= piece.earliest
-                && clock[other.slot] as usize <= other.index
-        };
-        self.recent.iter().filter(may_race).cloned().collect()
+    /// Returns the pieces that it has run beside a thread's next, whose clock that is.
+    pub fn beside(&self, slot: usize, piece: &Piece, clock: &Clock) -> Beside {
+        let mut beside = Beside::default();
+        for other in &self.recent {
+            if other.slot == slot || other.latest < piece.earliest || clock[other.slot] as usize > other.index {
+                continue;
+            }
+            match piece.kind.atomic().zip(other.atomic) {
+                None => beside.racing.push(other.clone()),
+                Some((own, theirs)) if own.may_only_load && (theirs.is_store_late || !own.acquires) => {
+                    beside.stale.push(other.clone());
+                }
+                Some(_) => {}
+            }
+        }
+        beside
     }
 
     /// Notes that a thread's next piece has run.
     pub fn note(&mut self, threads: &Threads, execution: Arc<Execution>) {
         let Execution { slot, index, latest, .. } = *execution;
         let mut clock = execution.clock.clone();
-        if let PieceKind::Atomic { acquires, releases } = threads[slot].1[index].kind
+        if let Some(Atomic { acquires, releases, .. }) = execution.atomic
             && let Some(address) = execution.accesses.last().map(|access| access.range.start)
         {
             if let Some((released, _)) = self.released.get(&address).filter(|_| acquires) {

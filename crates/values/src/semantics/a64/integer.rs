@@ -285,10 +285,10 @@ fn two_sources<M: Machine>(m: &mut M, i: Opcode) -> Option<M::Value> {
     let (width, kind) = (i.width(), i.bits(15, 10));
     let (a, b) = (m.x(i.rn(), width), m.x(i.rm(), width));
     Some(match kind {
-        0b000010 => m.call(|a, b, _| Some(a.checked_div(b).unwrap_or(0)), [a, b, M::Value::ZERO]),
+        0b000010 => m.call_rising(|a, b, _| Some(a.checked_div(b).unwrap_or(0)), a, b),
         0b000011 => {
-            let operands = [m.sign_extend(a, width), m.sign_extend(b, width), M::Value::ZERO];
-            m.call(|a, b, _| Some(if b == 0 { 0 } else { (a as i64).wrapping_div(b as i64) as u64 }), operands)
+            let (a, b) = (m.sign_extend(a, width), m.sign_extend(b, width));
+            m.call_rising(|a, b, _| Some(if b == 0 { 0 } else { (a as i64).wrapping_div(b as i64) as u64 }), a, b)
         }
         0b001000..=0b001011 => {
             let amount = m.op_with(Op::And, b, width - 1);
@@ -313,8 +313,10 @@ fn three_sources<M: Machine>(m: &mut M, i: Opcode) -> Option<M::Value> {
     let (a, b) = match i.bits(23, 21) {
         0b000 => (a, b),
         0b001 | 0b101 => (m.extend(a, 32, !i.bit(23)), m.extend(b, 32, !i.bit(23))),
-        0b010 => return Some(m.call(|a, b, _| Some(((a as i64 as i128 * b as i64 as i128) >> 64) as u64), [a, b, b])),
-        0b110 => return Some(m.call(|a, b, _| Some(((u128::from(a) * u128::from(b)) >> 64) as u64), [a, b, b])),
+        0b010 => {
+            return Some(m.call_rising(|a, b, _| Some(((a as i64 as i128 * b as i64 as i128) >> 64) as u64), a, b));
+        }
+        0b110 => return Some(m.call_rising(|a, b, _| Some(((u128::from(a) * u128::from(b)) >> 64) as u64), a, b)),
         _ => return None,
     };
     let (addend, product) = (m.x(i.ra(), 64), m.op(Op::Mul, a, b));

@@ -1,14 +1,15 @@
 //! Compares past values with dumps, and measures how many of them are known.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use etmdb_core::aarch64::{self, PC};
-use etmdb_core::{Address, Register, Registers, ThreadId};
+use etmdb_core::{Address, Registers, ThreadId};
 use etmdb_history::{Cursor, Histories, History, Position};
 
 use super::run::{Dump, follows_system_call};
 use crate::tests::oracles::{OperandFinder, Share, compare_memory, compare_registers};
-use crate::{Evidence, Values};
+use crate::{Evidence, Explanation, Values};
 
 /// The number of windows in which operands are counted.
 const WINDOWS: u64 = 200;
@@ -23,6 +24,8 @@ pub struct Findings {
     pub operands: Share,
     /// The first few operands that were unknown.
     pub unknown: Vec<String>,
+    /// How many were unknown, by the cause of the first in each window.
+    pub causes: BTreeMap<String, u64>,
     pub bytes: Share,
     /// The number of registers that were compared with a dump's.
     pub registers: usize,
@@ -102,7 +105,7 @@ impl<'a> Past<'a> {
     fn count_operands(&mut self, findings: &mut Findings) {
         let mut finder = OperandFinder::new();
         for window in self.windows() {
-            let mut example = None;
+            let (mut example, mut unknown) = (None, 0);
             for (thread, position) in window {
                 let instruction = self.cursor.instruction(self.histories.get(thread).unwrap(), position).unwrap();
                 let operands = finder.of(instruction.space.word(instruction.address).unwrap());
@@ -112,15 +115,23 @@ impl<'a> Past<'a> {
                     if ours.get(register).is_some() {
                         findings.operands.known += 1;
                     } else {
+                        unknown += 1;
                         example.get_or_insert((thread, position, register));
                     }
                 }
             }
-            if let Some((thread, position, register)) = example
-                && findings.unknown.len() < EXAMPLES
-            {
-                findings.unknown.push(self.describe(thread, position, register));
+            let Some((thread, position, register)) = example else { continue };
+            let why = self.values.explain_register(self.histories, (thread, position), register);
+            let (cause, origin) = match why {
+                Some(Explanation::Lost { thread, position, cause }) => (format!("{cause:?}"), Some((thread, position))),
+                Some(Explanation::Race([racer, _])) => ("Race".into(), Some((racer.thread, racer.position))),
+                other => (format!("{other:?}"), None),
+            };
+            if findings.unknown.len() < EXAMPLES {
+                let (place, origin) = (self.describe((thread, position)), origin.map(|origin| self.describe(origin)));
+                findings.unknown.push(format!("{}: {register:?} of {place}: {cause} {origin:?}", self.name));
             }
+            *findings.causes.entry(cause).or_default() += unknown;
         }
     }
 
@@ -141,18 +152,16 @@ impl<'a> Past<'a> {
         windows
     }
 
-    fn describe(&mut self, thread: ThreadId, position: Position, register: Register) -> String {
-        let instruction = self.cursor.instruction(self.histories.get(thread).unwrap(), position).unwrap();
+    fn describe(&mut self, (thread, position): (ThreadId, Position)) -> String {
+        let Some(instruction) = self.cursor.instruction(self.histories.get(thread).unwrap(), position) else {
+            return format!("thread {thread} at its end");
+        };
         let (space, pc) = (&instruction.space, instruction.address);
         let symbol = space.function(pc).map_or("??".into(), |function| function.name());
         let file = space
             .module(pc)
             .map(|module| format!("{}+{:#x}", module.image.path.file_name().unwrap().display(), pc.0 - module.bias));
         let (opcode, file) = (space.word(pc).unwrap(), file.unwrap_or_default());
-        let why = self.values.explain_register(self.histories, (thread, position), register);
-        format!(
-            "{}: {register:?} of thread {thread} at {position}, pc {pc} ({opcode:08x}) in {symbol} {file}: {why:?}",
-            self.name
-        )
+        format!("thread {thread} at {position}, pc {pc} ({opcode:08x}) in {symbol} {file}")
     }
 }

@@ -73,6 +73,7 @@ impl Workload {
                 }
             }
             "queue" => Self::of("queue-program", &[&size(60_000)]),
+            "ring" => Self::of("ring-program", &[&size(60_000)]),
             "go" => Self::of("go-program", &[text(20_000)]),
             "rust" => Self::of("rust-program", &[text(16_000)]),
             "musl" => Self::of("musl-program", &[text(20_000)]),
