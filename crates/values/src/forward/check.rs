@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use etmdb_capture::system_calls::Doubt;
-use rangemap::{RangeMap, RangeSet};
+use rangemap::RangeMap;
 
 use super::epoch::{Epoch, Sources};
 use super::loss::Cause;
-use super::memory::{Foresight, Hindsight, PAGE, WatchedRange, page_range};
+use super::memory::{Foresight, Hindsight, WatchedRange};
 use super::plan::Plan;
 use super::planner::Planner;
 use super::process::Checkpoint;
@@ -86,7 +86,7 @@ impl Check {
             return replay.divergence.map_or(Progress::Passed, Progress::Failed);
         }
         replay.finish(sources, workspace, plan);
-        let unseen = unseen_writes(replay);
+        let unseen = replay.unseen_writes();
         let divergence = replay.divergence.or_else(|| replay.disagreeing_thread(sources).map(|_| replay.moment));
         if let Some(foresight) = self.next_foresight(divergence.is_none() && unseen.is_empty()) {
             return self.restart(sources, foresight);
@@ -133,14 +133,4 @@ impl Check {
         self.replay.memory.foresight = Arc::new(foresight);
         Progress::Restarted
     }
-}
-
-/// Returns the words that a finished replay has used, and that the next snapshot has otherwise.
-fn unseen_writes(replay: &mut Replay) -> RangeSet<u64> {
-    let Some(arrival) = &replay.epoch.arrival else { return RangeSet::new() };
-    let touched = replay.memory.touched.clone();
-    let contents = replay.memory.contents();
-    let pages = touched.into_iter().flat_map(|range| range.step_by(PAGE));
-    let differences = pages.flat_map(|page| contents.differences(page_range(page), arrival));
-    differences.map(|address| address & !7..(address & !7).saturating_add(8)).collect()
 }

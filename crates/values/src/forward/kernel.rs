@@ -204,8 +204,10 @@ impl<'a> Kernel<'a> {
             self.thread.next = None;
             return;
         };
-        let pc = SignalFrame { memory: self.memory, start, moment: self.moment }.restore(&mut self.thread.registers);
-        self.thread.next = pc.constant().map(Address);
+        let mut frame = SignalFrame { memory: self.memory, start, moment: self.moment };
+        self.thread.keeping_ssbs(self.evidence, self.moment, |thread| {
+            thread.next = frame.restore(&mut thread.registers).constant().map(Address);
+        });
     }
 
     /// Gives the thread that a `clone` or a `clone3` starts its registers. It starts at `pc`.

@@ -58,15 +58,21 @@ impl Thread {
 
     /// Takes the registers with which a signal handler starts.
     pub fn enter_handler(&mut self, registers: &Registers, (evidence, epoch): (&Evidence, &Epoch), moment: Moment) {
-        let had_ssbs = self.registers.get(Reg::PSTATE).bits.value & SSBS != 0;
-        self.set_registers(registers, &epoch.processor, moment);
-        if has_ssbs(registers) && !had_ssbs {
+        self.keeping_ssbs(evidence, moment, |thread| thread.set_registers(registers, &epoch.processor, moment));
+    }
+
+    /// Lets `change` give it registers from the kernel, but no PSTATE.SSBS that it did not have.
+    pub fn keeping_ssbs(&mut self, evidence: &Evidence, moment: Moment, change: impl FnOnce(&mut Self)) {
+        let is_set = |thread: &Self| thread.registers.get(Reg::PSTATE).bits.value & SSBS != 0;
+        let was_set = is_set(self);
+        change(self);
+        if is_set(self) && !was_set {
             self.drop_ssbs(evidence, moment);
         }
     }
 
-    /// Deals with a PSTATE.SSBS that the thread does not otherwise have. Linux sets that bit for a new program and for a
-    /// handler even if the core lacks it, and then it is gone as soon as those run.
+    /// Deals with a PSTATE.SSBS that the thread does not otherwise have. Linux sets that bit for a new program, for a
+    /// handler and at a context switch even if the core lacks it, and then it is gone as soon as the thread runs.
     fn drop_ssbs(&mut self, evidence: &Evidence, moment: Moment) {
         match self.registers.get(Reg::PSTATE).constant() {
             Some(state) if !evidence.may_control_speculation() => {
@@ -117,11 +123,13 @@ impl Checkpoint {
         memory.guards.volatile =
             epoch.log.volatile.iter().map(|(range, &doubt)| (range.clone(), Cause::Memory(doubt))).collect();
 
+        let states = evidence.snapshots.iter().filter_map(|snapshot| snapshot.arrival.as_ref());
+        let always_has_ssbs = states.chain([&epoch.departure]).flat_map(|state| state.threads.values()).all(has_ssbs);
         let mut threads = Threads::default();
         for (&id, registers) in &epoch.departure.threads {
             let mut thread = Thread::new(id, RegisterSet::lost(Loss::NONE), None);
             thread.set_registers(registers, &epoch.processor, moment);
-            if has_ssbs(registers) && !epoch.arrival.iter().filter_map(|state| state.threads.get(&id)).any(has_ssbs) {
+            if has_ssbs(registers) && !always_has_ssbs {
                 thread.drop_ssbs(evidence, moment);
             }
             thread.set_count(epoch.log.counts.get(&id).copied().unwrap_or(0), log);

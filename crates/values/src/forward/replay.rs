@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use etmdb_core::ThreadId;
+use rangemap::RangeSet;
 
 use super::epoch::{Epoch, Sources};
 use super::free_run::{Blind, FreeRun, Lookout};
 use super::kernel::{Diverged, Kernel};
 use super::loss::{Cause, Loss};
-use super::memory::{AccessLog, GapFinding, Memory, Source};
+use super::memory::{AccessLog, GapFinding, Memory, PAGE, Source, page_range};
 use super::plan::{Crossing, Forgetting, Intervention, Plan};
 use super::process::{Checkpoint, Thread, Threads};
 use super::registers::RegisterSet;
@@ -177,6 +178,16 @@ impl Replay {
             !thread.agrees_with(theirs, thread.call.is_some() || thread.next.is_some_and(is_near_svc))
         });
         differing.map(|(&id, _)| id)
+    }
+
+    /// Returns the words that it has used, and that the next snapshot has otherwise.
+    pub fn unseen_writes(&mut self) -> RangeSet<u64> {
+        let Some(arrival) = &self.epoch.arrival else { return RangeSet::new() };
+        let touched = self.memory.touched.clone();
+        let contents = self.memory.contents();
+        let pages = touched.into_iter().flat_map(|range| range.step_by(PAGE));
+        let differences = pages.flat_map(|page| contents.differences(page_range(page), arrival));
+        differences.map(|address| address & !7..(address & !7).saturating_add(8)).collect()
     }
 
     pub fn with_thread(&mut self, sources: Sources<'_>, id: ThreadId, work: impl FnOnce(&mut Runner<'_>)) {

@@ -58,7 +58,7 @@ fn examine_on_board(name: &str, sysroot: &Path, percent: usize, setting: &Settin
     let Findings { operands, unknown, causes, .. } = Past::new("recording", &histories, evidence).examine(&[]);
 
     let mut journal = histories.journal().clone();
-    let dumps = board::hold_back(&mut journal);
+    let dumps = board::hold_back(&mut journal, setting);
     capture.order = Order::Journal(journal);
     let (histories, evidence) = load(&capture);
     let held = Past::new("with fewer snapshots", &histories, evidence).compare_all(&dumps);

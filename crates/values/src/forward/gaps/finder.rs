@@ -162,21 +162,21 @@ impl WayFinder {
         self.wasted += RETURN_COST + 2 * way.crossing.instructions + now.0.abs_diff(search.start.moment.0);
     }
 
-    /// Returns how many instructions a thread is short of the next snapshot, at least, once all its trace has been run.
-    /// The earliest place in a loop is too early for a stretch that ends there. The replay is left anywhere.
-    pub fn distance_to_snapshot(
+    /// Runs a thread on from the end of its trace, for at least `not_before` instructions, until it has the registers of
+    /// the next snapshot. Returns how many that took. The earliest place in a loop is too early for a stretch that ends there.
+    pub fn run_to_snapshot(
         &mut self,
         sources: Sources<'_>,
         workspace: &mut Workspace,
         replay: &mut Replay,
-        thread: ThreadId,
-    ) -> u64 {
-        let (place, guide, most_jumps) =
-            ((thread, replay.epoch.parts[&thread].end), self.guide(Vec::new()), self.jumps_left());
-        let scout = Scout::new(&mut self.numbers, None, None, 0, most_jumps);
+        (thread, not_before): (ThreadId, u64),
+    ) -> Option<u64> {
+        let (place, guide) = ((thread, replay.epoch.parts[&thread].end), self.guide(Vec::new()));
+        let most_jumps = if not_before == 0 { self.jumps_left() } else { MOST_JUMPS_AFTER_FORK };
+        let scout = Scout::new(&mut self.numbers, None, None, not_before, most_jumps);
         let (_, found, count) = run_freely(sources, workspace, replay, place, &guide, scout);
         self.wasted += count;
-        found.map_or(1, |candidate| candidate.instructions)
+        found.map(|candidate| candidate.instructions)
     }
 
     fn jumps_left(&self) -> usize {

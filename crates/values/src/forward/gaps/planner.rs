@@ -1,6 +1,7 @@
 //! Finds a crossing for each gap of an epoch, with which its replay agrees with all the trace and the next snapshot.
 
 use std::collections::BTreeMap;
+use std::iter;
 
 use etmdb_core::ThreadId;
 use etmdb_history::{Leg, Position};
@@ -17,6 +18,8 @@ use crate::path::{Moment, Turn};
 
 /// About how many instructions are run before the planner can be interrupted.
 const STEP: u64 = 1 << 21;
+/// How many places with the registers of the next snapshot are tried for its memory too.
+const MOST_VISITS: usize = 64;
 
 /// A gap that has been crossed.
 struct Crossed {
@@ -94,8 +97,16 @@ impl GapPlanner {
         let end = self.replay.checkpoint();
         let threads = self.crossed.iter().filter_map(|crossed| Some(crossed.search.as_ref()?.thread));
         let distance = |thread| {
-            self.replay.restore(end.clone());
-            (thread, self.finder.distance_to_snapshot(sources, workspace, &mut self.replay, thread))
+            let mut visit = |not_before| {
+                self.replay.restore(end.clone());
+                let distance =
+                    self.finder.run_to_snapshot(sources, workspace, &mut self.replay, (thread, not_before))?;
+                Some((distance, self.replay.unseen_writes().is_empty()))
+            };
+            // A loop that counts in memory comes by with the same registers many times.
+            let Some(first) = visit(0) else { return (thread, 1) };
+            let visits = iter::successors(Some(first), |&(last, agrees)| if agrees { None } else { visit(last + 1) });
+            (thread, visits.take(MOST_VISITS).find(|&(_, agrees)| agrees).unwrap_or(first).0)
         };
         threads.map(distance).find(|&(_, distance)| distance > 0)
     }

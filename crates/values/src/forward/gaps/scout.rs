@@ -140,12 +140,12 @@ impl Lookout for Scout<'_> {
 
     fn at_snapshot(&mut self) -> ControlFlow<()> {
         if self.opening.is_some() {
-            self.before_guess()?;
-        } else if self.count >= self.not_before {
-            self.found = Some((self.count, self.jumps.len()));
-        } else {
+            // The trace may end here. If it has not begun, a loop has only come by with the same registers.
+            return self.before_guess();
+        } else if self.count < self.not_before {
             return ControlFlow::Continue(());
         }
+        self.found = Some((self.count, self.jumps.len()));
         ControlFlow::Break(())
     }
 }

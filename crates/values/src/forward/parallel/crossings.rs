@@ -42,7 +42,7 @@ pub fn find_way(
             search.follow(sources, workspace, replay);
             let short_by = match replay.divergence {
                 Some(_) => 1,
-                None if ends_epoch => finder.distance_to_snapshot(sources, workspace, replay, thread),
+                None if ends_epoch => finder.run_to_snapshot(sources, workspace, replay, (thread, 0)).unwrap_or(1),
                 None => 0,
             };
             if short_by == 0 {

@@ -54,14 +54,16 @@ pub fn record(workload: Workload, sysroot: &Path, directory: &Path, setting: &Se
 }
 
 /// Takes every second snapshot out of a journal, except the last, and returns those.
-pub fn hold_back(journal: &mut Journal) -> Vec<Dump> {
+pub fn hold_back(journal: &mut Journal, setting: &Setting) -> Vec<Dump> {
+    // The default core has no PSTATE.SSBS, but Linux sets that in the saved state of a thread that it has switched to.
+    let false_cpsr_bits = if setting.board.contains("--cpu ") { 0 } else { 1 << 12 };
     let total = journal.entries.iter().filter(|entry| entry.starts_epoch()).count();
     let (mut dumps, mut count) = (Vec::new(), 0);
     journal.entries.retain(|entry| match entry {
         Entry::Snapshot { at, state, .. } if entry.starts_epoch() => {
             count += 1;
             let is_held = count % 2 == 0 && count < total;
-            dumps.extend(is_held.then(|| Dump { at: at.clone(), state: state.clone() }));
+            dumps.extend(is_held.then(|| Dump { at: at.clone(), state: state.clone(), false_cpsr_bits }));
             !is_held
         }
         _ => true,

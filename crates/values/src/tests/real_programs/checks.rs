@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use etmdb_core::aarch64::{self, PC};
+use etmdb_core::aarch64::{self, CPSR, PC};
 use etmdb_core::{Address, Registers, ThreadId};
 use etmdb_history::{Cursor, Histories, History, Position};
 
@@ -92,8 +92,9 @@ impl<'a> Past<'a> {
             if is_in_call {
                 ours.set(aarch64::x(0), truth.get(aarch64::x(0)).unwrap());
             }
-            let place = format!("{}, thread {thread} at {position}", self.name);
-            findings.registers += compare_registers(&ours, truth, &place);
+            let (place, mut truth) = (format!("{}, thread {thread} at {position}", self.name), truth.clone());
+            truth.set(CPSR, truth.get_u64(CPSR).unwrap() & !dump.false_cpsr_bits);
+            findings.registers += compare_registers(&ours, &truth, &place);
             if next == Some(thread) && !is_in_call {
                 let read = |location, length| self.values.read(self.histories, thread, position, location, length);
                 findings.bytes += compare_memory(read, &dump.state, &place);

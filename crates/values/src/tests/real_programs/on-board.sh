@@ -28,7 +28,9 @@ else
     env -i HOME=/ GOMAXPROCS=2 "$@" >/tmp/output &
     program=$!
     # The field is the time that it has computed for, in hundredths of a second.
-    while [ "$(cut -d ' ' -f 14 /proc/$program/stat)" -lt 20 ]; do sleep 0.02; done
+    while read -r _ _ _ _ _ _ _ _ _ _ _ _ _ time _ </proc/$program/stat && [ "$time" -lt 5 ]; do :; done
+    # Untraced, it would be done before etmdb had started. A process that is being debugged ignores this stop.
+    kill -STOP $program
     "$etmdb" record $options -o run.etmdb --pid $program || exit 125
     wait $program
 fi

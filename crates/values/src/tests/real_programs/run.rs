@@ -28,6 +28,8 @@ const SVC: u32 = 0xd400_0001;
 pub struct Dump {
     pub at: InstructionNumbers,
     pub state: Arc<ProcessState>,
+    /// The bits of its cpsr that the kernel may show set, though the core does not have them.
+    pub false_cpsr_bits: u64,
 }
 
 /// A process that has run to its end.
@@ -63,7 +65,11 @@ impl Run {
             pause = pause.max(Duration::from_micros(200));
             let history = histories.get(stop.thread).unwrap();
             if now - last_dump >= spacing * 3 / 4 && !follows_system_call(history, history.end()) {
-                dumps.push(Dump { at: histories.ends(), state: copier.copy(process, usize::MAX).0.into() });
+                dumps.push(Dump {
+                    at: histories.ends(),
+                    state: copier.copy(process, usize::MAX).0.into(),
+                    false_cpsr_bits: 0,
+                });
                 last_dump = now;
             }
             if let Some(finished) = client.take_if(|client| client.is_finished()) {
