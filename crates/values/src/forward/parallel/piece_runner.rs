@@ -23,6 +23,8 @@ use crate::path::{Moment, Turn};
 
 /// How many more pieces a world runs after it has disagreed with the trace, to see whether a race has misled it.
 const LOOKAHEAD: usize = 48;
+/// About how many pieces can be searched for races in the time that it takes to run one.
+const COMPARISONS_PER_RUN: usize = 64;
 
 /// Why the search cannot go on as it stands.
 pub enum Setback {
@@ -37,9 +39,9 @@ pub struct PieceRunner {
     pub threads: Vec<(ThreadId, Vec<Piece>)>,
     races: Races,
     pub finder: WayFinder,
-    /// How many pieces have been run.
+    /// How many pieces have been run, or would have been in the time that their races took to find.
     pub runs: u64,
-    /// Whether any of those was a gap.
+    /// Whether any piece that it has run was a gap.
     pub has_met_gap: bool,
 }
 
@@ -71,7 +73,7 @@ impl PieceRunner {
         let registers =
             self.replay.threads.named.get(&thread).filter(|_| has_rivals).map(|own| own.registers.to_file().into());
 
-        self.runs += 1;
+        self.runs += 1 + (world.unsettled() / COMPARISONS_PER_RUN) as u64;
         let mut log = self.races.log_for(thread, &piece.positions, &sources_of_loads);
         log.picks = std::mem::take(picks);
         let mut way = None;

@@ -77,10 +77,10 @@ impl Window {
                             steps.push(Step::Cross(way.clone(), notes.wavering.is_empty()));
                             steps.push(Step::Ambiguous(piece.earliest..piece.latest, stored.cloned().collect()));
                         }
-                        if has_other_ways {
-                            if let Some(memory) = stores.note(own, (piece.earliest, &notes.clock), differing) {
-                                notes.doubts.get_or_insert_default().memory = memory;
-                            }
+                        if has_other_ways
+                            && let Some(memory) = stores.note(own, (piece.earliest, &notes.clock), differing)
+                        {
+                            notes.doubts.get_or_insert_default().memory = memory;
                         }
                         if let Some(doubts) = &mut notes.doubts {
                             let is_open = |position| doubts.loads.contains(&position);

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use etmdb_core::ThreadId;
+use rustc_hash::FxHashSet;
 
 use super::execution::Execution;
 use crate::forward::concurrency::{Atomic, Clock, Piece};
@@ -89,6 +90,11 @@ impl World {
         self.recent.is_empty()
     }
 
+    /// Returns how many of the pieces that it has run may not have.
+    pub fn unsettled(&self) -> usize {
+        self.recent.len()
+    }
+
     /// Returns what a thread's next piece comes after.
     pub fn clock_for(&self, slot: usize, piece: &Piece) -> Clock {
         combine(&self.clocks[slot], &piece.clock, u32::max)
@@ -159,12 +165,13 @@ impl World {
             (*own, *latest) = (combine(own, theirs, u32::min), (*latest).max(*their_latest));
             true
         });
-        for theirs in other.recent {
+        // Most of what two worlds have run is from before they parted.
+        let shared = FxHashSet::from_iter(self.recent.iter().map(Arc::as_ptr));
+        for theirs in other.recent.into_iter().filter(|theirs| !shared.contains(&Arc::as_ptr(theirs))) {
             let is_same = |own: &Arc<Execution>| {
-                Arc::ptr_eq(own, &theirs)
-                    || (own.slot, own.index) == (theirs.slot, theirs.index) && own.accesses == theirs.accesses
+                (own.slot, own.index) == (theirs.slot, theirs.index) && own.accesses == theirs.accesses
             };
-            if !self.recent.iter().any(is_same) {
+            if !self.recent.iter().rev().any(is_same) {
                 self.recent.push(theirs);
             }
         }

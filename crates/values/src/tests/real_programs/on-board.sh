@@ -31,6 +31,6 @@ else
     while read -r _ _ _ _ _ _ _ _ _ _ _ _ _ time _ </proc/$program/stat && [ "$time" -lt 5 ]; do :; done
     # Untraced, it would be done before etmdb had started. A process that is being debugged ignores this stop.
     kill -STOP $program
-    "$etmdb" record $options -o run.etmdb --pid $program || exit 125
+    "$etmdb" record $options -o run.etmdb --pid $program
     wait $program
 fi
