@@ -103,6 +103,14 @@ fn threads_in_parallel_keep_their_values_across_overflows() {
 }
 
 #[test]
+fn threads_that_raise_the_rate_of_trace_do_not_wrap_the_buffer() {
+    let bench = Bench::take();
+    bench.habits("dense-timestamps");
+    // A busy host can keep etmdb from pausing the process in time.
+    provoke("a run with no gap", || (record_and_compare(&bench, "", "apart 6000").gaps == 0).then_some(()));
+}
+
+#[test]
 fn timestamps_that_are_coarse_or_skewed_give_no_wrong_value() {
     let bench = Bench::take_with("--topology per-core");
     bench.habits("coarse-timestamps=480 skewed-timestamps=480");

@@ -138,7 +138,10 @@ impl TraceCollector {
     /// Begins to log the kernel's work for the stopped process.
     pub fn begin_log(&mut self, live_thread: ThreadId, threads: &[ThreadFacts], memory: &dyn ReadMemory) {
         let (code, counts) = (self.code(live_thread, memory), std::mem::take(&mut self.counts));
-        self.epochs = Some(Epochs::new(KernelLog::of_running(live_thread.0, threads, &code, counts)));
+        let epochs = self.epochs.insert(Epochs::new(KernelLog::of_running(live_thread.0, threads, &code, counts)));
+        if threads.len() > 1 {
+            epochs.drains.relearn_rate();
+        }
     }
 
     /// Ends the log, if there is one. What it has logged can still be taken with the trace.
@@ -236,7 +239,8 @@ impl TraceCollector {
             self.unstable.volatile.insert(EVERYWHERE);
         }
         if let Some(epochs) = &mut self.epochs {
-            epochs.drains.end(traced.iter().flat_map(Entry::chunks).map(|chunk| chunk.bytes.len() as u64).sum(), ended);
+            let kept: u64 = traced.iter().flat_map(Entry::chunks).map(|chunk| chunk.bytes.len() as u64).sum();
+            epochs.drains.end(kept.max(trace.unfiltered_bytes()), ended);
             traced = epochs.admit(traced);
         }
         self.entries.extend(traced);
@@ -288,6 +292,9 @@ impl TraceCollector {
                     self.reopen(&[parent], *request);
                     self.leave_out(thread);
                 }
+            }
+            if let Some(epochs) = &mut self.epochs {
+                epochs.drains.relearn_rate();
             }
             self.carry_on(&[parent, thread], memory);
             return;

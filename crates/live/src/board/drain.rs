@@ -26,6 +26,8 @@ pub struct DrainSchedule {
     longest_run: Duration,
     /// Whether a thread has run for that long.
     had_long_run: bool,
+    /// How long the process may be busy. This doubles at each drain, from when the rate so far ceased to hold.
+    longest_period: Duration,
 }
 
 impl Default for DrainSchedule {
@@ -36,6 +38,7 @@ impl Default for DrainSchedule {
             peak_rate: LOWEST_RATE,
             longest_run: SHORTEST,
             had_long_run: false,
+            longest_period: LONGEST,
         }
     }
 }
@@ -55,6 +58,11 @@ impl DrainSchedule {
         self.had_long_run = false;
     }
 
+    /// Notes that the rate may now be far higher, as when several CPUs begin to share a buffer and to write timestamps.
+    pub fn relearn_rate(&mut self) {
+        self.longest_period = SHORTEST;
+    }
+
     /// Returns how long the process may go on. It `is_busy` if a thread has run since the last call, and
     /// `unbroken_run` is for how long one has now been running with no stop.
     pub fn time_left(&mut self, fill: Fill, is_busy: bool, unbroken_run: Option<Duration>) -> Duration {
@@ -64,7 +72,8 @@ impl DrainSchedule {
             self.busy_since.get_or_insert_with(|| Instant::now() - unbroken_run.unwrap_or_default());
         }
         let Some(busy_since) = self.busy_since else { return LONGEST.saturating_sub(self.start.elapsed()) };
-        let safe = Duration::from_secs_f64((fill.size / SHARE) as f64 / self.peak_rate).clamp(SHORTEST, LONGEST);
+        let safe =
+            Duration::from_secs_f64((fill.size / SHARE) as f64 / self.peak_rate).clamp(SHORTEST, self.longest_period);
         let left_of_run = unbroken_run.map_or(LONGEST, |time| self.longest_run.saturating_sub(time));
         self.had_long_run |= left_of_run.is_zero();
         safe.saturating_sub(busy_since.elapsed()).min(left_of_run)
@@ -74,6 +83,7 @@ impl DrainSchedule {
     pub fn end(&mut self, bytes: u64, ended: Instant) {
         let time = ended.saturating_duration_since(self.busy_since.unwrap_or(self.start)).max(SHORTEST);
         self.peak_rate = self.peak_rate.max(bytes as f64 / time.as_secs_f64());
+        self.longest_period = (2 * self.longest_period).min(LONGEST);
         if self.had_long_run {
             self.longest_run = (2 * self.longest_run).min(LONGEST);
         }
@@ -95,6 +105,16 @@ mod tests {
         schedule.longest_run = LONGEST;
         schedule.begin();
         assert!(schedule.time_left(EMPTY, true, Some(Duration::ZERO)) <= Duration::from_millis(8));
+    }
+
+    #[test]
+    fn a_rate_that_no_longer_holds_is_learnt_again_in_short_runs() {
+        let mut schedule = DrainSchedule::default();
+        schedule.relearn_rate();
+        assert!(schedule.time_left(EMPTY, true, None) <= SHORTEST);
+        schedule.end(0, Instant::now());
+        schedule.begin();
+        assert!(schedule.time_left(EMPTY, true, None) <= 2 * SHORTEST);
     }
 
     #[test]

@@ -151,11 +151,6 @@ impl Task {
         }
     }
 
-    /// Whether it is running, and has been for less than this long.
-    pub fn is_running_within(&self, time: Duration) -> bool {
-        matches!(self.state, PtraceState::Running(since) if since.elapsed() < time)
-    }
-
     /// Whether it is in a call that may wait, and has nothing of ours that a detach must undo or deliver.
     pub fn can_be_left(&self) -> bool {
         self.is_running()

@@ -33,7 +33,7 @@ use crate::kernel_log::ThreadFacts;
 
 /// How long one poll stays with a process that keeps making system calls.
 const LINGER: Duration = Duration::from_millis(4);
-/// How long it looks for the next stop without sleeping, if it has a CPU to spare. To be woken costs more than a stop.
+/// How long it looks for the next stop without sleeping, if it may. To be woken costs more than a stop.
 const SPIN: Duration = Duration::from_micros(400);
 
 static CPUS: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism().map_or(1, NonZeroUsize::get));
@@ -69,6 +69,7 @@ pub struct Tracee {
     stop: StopChoice,
     /// Whether an interrupt has had to wait for the report of an event.
     owes_interrupt: bool,
+    has_had_threads: bool,
     relatives: Relatives,
     waits: WaitState,
 }
@@ -88,6 +89,7 @@ impl Tracee {
             debug_registers: DebugRegisters::default(),
             stop: StopChoice::default(),
             owes_interrupt: false,
+            has_had_threads: false,
             relatives: Relatives::default(),
             waits: WaitState::default(),
         }
@@ -240,11 +242,12 @@ impl Tracee {
         loop {
             let has_event = self.waiter(observer).poll()?;
             had_event |= has_event;
+            self.has_had_threads |= self.tasks.len() > 1;
             if let Some(stop) = self.conclude(observer)? {
                 return Ok(Progress::Stopped(stop));
             }
             let linger = LINGER.checked_sub(start.elapsed()).filter(|_| self.waits.call_stops != call_stops);
-            if linger.is_some() && (has_event || last_event.elapsed() < SPIN && self.has_spare_cpu()) {
+            if linger.is_some() && (has_event || last_event.elapsed() < SPIN && self.may_spin()) {
                 if muffle.is_none() {
                     muffle = Some(Muffle::new()?);
                 }
@@ -269,10 +272,10 @@ impl Tracee {
         }
     }
 
-    /// Whether the threads that may be running leave a CPU to us, while no pause is under way.
-    fn has_spare_cpu(&self) -> bool {
-        let busy = self.tasks.iter().filter(|task| task.is_running_within(SPIN) || task.unbroken_run().is_some());
-        busy.count() < *CPUS && !self.waits.pause.is_wanted()
+    /// Whether to look for the next stop without sleeping. That takes a CPU, and for threads the tracers may stay on for
+    /// whole CPUs, whose buffer it would fill.
+    fn may_spin(&self) -> bool {
+        *CPUS > 1 && !self.has_had_threads && !self.waits.pause.is_wanted()
     }
 
     /// Lets the process go on from a pause.

@@ -116,6 +116,11 @@ impl CoreSightTrace {
         self.mode.delivered_bytes()
     }
 
+    /// Returns how many bytes the fullest buffer had in the last run, if it held more than the trace that was kept.
+    pub fn unfiltered_bytes(&self) -> u64 {
+        self.mode.unfiltered_bytes()
+    }
+
     /// Returns whether the process is kept to a single CPU.
     pub fn is_on_one_cpu(&self) -> bool {
         self.request.pinned.as_ref().is_some_and(|cpus| cpus.iter().count() == 1)

@@ -49,6 +49,11 @@ pub trait TraceMode {
         0
     }
 
+    /// Returns how many bytes the fullest buffer had in the last run, if it held more than the trace that was kept.
+    fn unfiltered_bytes(&self) -> u64 {
+        0
+    }
+
     /// Notes that a thread is about to run code outside the filter. Events for whole CPUs have no filter.
     fn leaves_filter(&mut self, _: ThreadId) {}
 

@@ -52,6 +52,8 @@ pub struct PerCpuExcerpt {
     clock_source: Tracer,
     /// The size of each ETR's buffer.
     size: u64,
+    /// How much of the fullest was used in the last run.
+    used: u64,
     process: ThreadId,
     /// The process's threads, with those that have exited since the last stop.
     threads: BTreeSet<ThreadId>,
@@ -111,6 +113,7 @@ impl PerCpuExcerpt {
             guests,
             clock,
             size: request.effective_size(),
+            used: 0,
             process: request.process,
             threads: threads.iter().copied().collect(),
             exited: BTreeSet::new(),
@@ -268,6 +271,7 @@ impl TraceMode for PerCpuExcerpt {
     fn take(&mut self, own: Arc<AddressSpace>, _: &mut Code, complete: CompleteCode<'_>) -> Vec<Entry> {
         let code: Arc<dyn CodeMap> = Arc::new(complete(own));
         let runs: Vec<_> = self.etrs.iter_mut().map(Etr::take).collect();
+        self.used = runs.iter().map(EtrContents::length).max().unwrap_or(0);
         let reused_ids = self.reused_ids(&runs);
         self.unsure.extend(reused_ids.iter().map(|&thread| (thread, Loss::Untraced)));
         let kept = &self.threads - &reused_ids;
@@ -297,6 +301,10 @@ impl TraceMode for PerCpuExcerpt {
         let periods =
             (0..chunks.len() as u32).map(|stream| Period { stream, span: 0..1, shared_clock: true }).collect();
         vec![Entry::Together(chunks, periods)]
+    }
+
+    fn unfiltered_bytes(&self) -> u64 {
+        self.used
     }
 
     fn may_have_traced_guest(&self) -> bool {
