@@ -30,6 +30,7 @@ const COMPARISONS_PER_RUN: usize = 64;
 pub enum Setback {
     /// Loads that have been run may have had other values. This is the first piece of each thread that has one.
     Race(BTreeMap<usize, usize>),
+    /// No order can be found, or a gap has a race.
     Failure,
 }
 
@@ -84,6 +85,9 @@ impl PieceRunner {
             self.follow(sources, workspace, slot, piece.positions.clone());
         }
         let mut log = self.replay.memory.log.take().unwrap_or_default();
+        if way.is_some() && !log.raced.is_empty() {
+            return Err(Setback::Failure);
+        }
         let mut atomic = piece.kind.atomic();
         if atomic.is_some() && self.has_stored_on_stale_load(thread, &log, &racing) {
             self.replay.divergence = Some(Moment(piece.positions.start.0));
