@@ -24,6 +24,8 @@ pub const AT_SYSINFO_EHDR: u64 = 33;
 pub const HWCAP_PACA: u64 = 1 << 30;
 /// The one for the instruction that sets PSTATE.SSBS.
 pub const HWCAP_SSBS: u64 = 1 << 28;
+/// The bit of `AT_HWCAP` for the atomic instructions of Armv8.1.
+pub const HWCAP_ATOMICS: u64 = 1 << 8;
 
 /// The bytes of an auxiliary vector, as `/proc/PID/auxv` has them.
 #[derive(Clone, Copy)]

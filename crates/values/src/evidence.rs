@@ -7,14 +7,17 @@ use std::sync::Arc;
 use etmdb_capture::system_calls::{Call, number};
 use etmdb_capture::{Capture, Delivery, Entry, InstructionNumbers, Journal, ProcessState, UnstableMemory};
 use etmdb_core::ThreadId;
-use etmdb_core::aarch64::{PAUTH_CMASK, PAUTH_DMASK};
+use etmdb_core::aarch64::{CPSR, PAUTH_CMASK, PAUTH_DMASK};
 use etmdb_history::{Histories, Position};
-use etmdb_image::auxv::{AT_HWCAP, AT_PAGESZ, Auxv, HWCAP_PACA, HWCAP_SSBS};
+use etmdb_image::auxv::{AT_HWCAP, AT_PAGESZ, Auxv, HWCAP_ATOMICS, HWCAP_PACA, HWCAP_SSBS};
 use etmdb_image::{AddressSpace, Area};
 use rangemap::RangeSet;
 
 use crate::path::{Moment, Positions, Timeline};
 use crate::state::{Platform, segments};
+
+/// The bit of PSTATE that lets loads bypass stores speculatively.
+pub const SSBS: u64 = 1 << 12;
 
 /// A stop of the whole process, or the end of its history.
 #[derive(Clone)]
@@ -215,6 +218,15 @@ impl Evidence {
             overwritten: state.as_ref().map(|core| segments::overwritten(core, code)).unwrap_or_default(),
             ..Self::of_journal(histories, state)
         }
+    }
+
+    /// Whether a PSTATE.SSBS that a snapshot shows is real. Linux sets that bit at a context switch even if the core
+    /// lacks it. It also hides the feature on some cores for an erratum, but on none of Armv8.0.
+    pub(super) fn always_has_ssbs(&self) -> bool {
+        let states = self.snapshots.iter().flat_map(|snapshot| [&snapshot.arrival, &snapshot.departure]).flatten();
+        let mut stops = states.flat_map(|state| state.threads.values());
+        Auxv(&self.auxv).get(AT_HWCAP).is_none_or(|features| features & (HWCAP_SSBS | HWCAP_ATOMICS) != 0)
+            && stops.all(|registers| registers.get_u64(CPSR).is_none_or(|cpsr| cpsr & SSBS != 0))
     }
 
     /// Whether the program may have changed PSTATE.SSBS, by itself or through the kernel.

@@ -15,13 +15,10 @@ use super::memory::{Contents, PendingOutputs, Source};
 use super::partial::Processor;
 use super::registers::RegisterSet;
 use crate::algebra::Word;
-use crate::evidence::{Evidence, Syscalls};
+use crate::evidence::{Evidence, SSBS, Syscalls};
 use crate::path::Moment;
 use crate::semantics::Reg;
 use crate::state::{PageCounter, to_register_file};
-
-/// The bit of PSTATE that lets loads bypass stores speculatively.
-const SSBS: u64 = 1 << 12;
 
 /// The name of DCZID_EL0 in MRS.
 const DCZID: u32 = 0x5807;
@@ -123,13 +120,11 @@ impl Checkpoint {
         memory.guards.volatile =
             epoch.log.volatile.iter().map(|(range, &doubt)| (range.clone(), Cause::Memory(doubt))).collect();
 
-        let states = evidence.snapshots.iter().filter_map(|snapshot| snapshot.arrival.as_ref());
-        let always_has_ssbs = states.chain([&epoch.departure]).flat_map(|state| state.threads.values()).all(has_ssbs);
         let mut threads = Threads::default();
         for (&id, registers) in &epoch.departure.threads {
             let mut thread = Thread::new(id, RegisterSet::lost(Loss::NONE), None);
             thread.set_registers(registers, &epoch.processor, moment);
-            if has_ssbs(registers) && !always_has_ssbs {
+            if has_ssbs(registers) && !evidence.always_has_ssbs() {
                 thread.drop_ssbs(evidence, moment);
             }
             thread.set_count(epoch.log.counts.get(&id).copied().unwrap_or(0), log);

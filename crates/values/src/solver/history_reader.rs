@@ -12,7 +12,7 @@ use etmdb_history::{Cursor, Histories, History, Position};
 
 use super::window::StackPointer;
 use crate::algebra::KnownBits;
-use crate::evidence::Snapshot;
+use crate::evidence::{SSBS, Snapshot};
 use crate::interpreter::Time;
 use crate::path::{Entered, ExecutedRange, Moment, SyscallSites, Timeline, is_svc, leads_to};
 use crate::semantics::{Reg, RegisterFile};
@@ -108,8 +108,8 @@ impl HistoryReader {
         let mut registers = to_register_file(&process.threads[&thread]);
         let calls = process.log.as_ref().map(|log| log.counts.get(&thread).copied().unwrap_or(0));
         registers[Reg::SYSCALL_COUNT.index()] = calls.map_or(KnownBits::UNKNOWN, KnownBits::exactly);
-        // A real kernel may report bits that the core lacks, as Linux does SSBS before a program's first instruction.
-        if process.log.is_none() {
+        // A real kernel may report bits that the core lacks, as Linux does SSBS after a context switch.
+        if process.log.is_none() || registers[Reg::PSTATE.index()].value & SSBS != 0 {
             registers[Reg::PSTATE.index()] = KnownBits::UNKNOWN;
         }
         // A thread that is still in a system call does not have its result.
