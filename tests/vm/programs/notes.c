@@ -115,6 +115,9 @@ static void *time_rounds(void *book)
     struct timespec start, end;
     unsigned long own = 1;
 
+    // The rounds run on into the next second, so no stop says which second it is.
+    start = (struct timespec){.tv_sec = time(NULL) + 1, .tv_nsec = 990000000};
+    clock_nanosleep(CLOCK_REALTIME, TIMER_ABSTIME, &start, NULL);
     for (long round = 0; round < rounds; round++) {
         clock_gettime(CLOCK_REALTIME, &start);
         digest += own = stir(own, 100);

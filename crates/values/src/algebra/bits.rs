@@ -92,7 +92,9 @@ impl KnownBits {
     pub fn times(self, other: Self) -> Self {
         let zeros = self.zeros().trailing_ones() + other.zeros().trailing_ones();
         let low = self.known.trailing_ones().min(other.known.trailing_ones()).max(zeros);
-        let high = self.max().checked_mul(other.max()).map_or(Self::UNKNOWN, Self::at_most);
+        let least = self.min().wrapping_mul(other.min());
+        let shared = |greatest: u64| Self::new(least, Self::at_most(least ^ greatest).known);
+        let high = self.max().checked_mul(other.max()).map_or(Self::UNKNOWN, shared);
         Self::new(self.value.wrapping_mul(other.value), ones(low)).with(high)
     }
 
