@@ -23,8 +23,6 @@ use crate::path::{Moment, Turn};
 
 /// How many more pieces a world runs after it has disagreed with the trace, to see whether a race has misled it.
 const LOOKAHEAD: usize = 48;
-/// About how many pieces can be searched for races in the time that it takes to run one.
-const COMPARISONS_PER_RUN: usize = 64;
 
 /// Why the search cannot go on as it stands.
 pub enum Setback {
@@ -40,7 +38,7 @@ pub struct PieceRunner {
     pub threads: Vec<(ThreadId, Vec<Piece>)>,
     races: Races,
     pub finder: WayFinder,
-    /// How many pieces have been run, or would have been in the time that their races took to find.
+    /// How many pieces have been run.
     pub runs: u64,
     /// Whether any piece that it has run was a gap.
     pub has_met_gap: bool,
@@ -74,7 +72,7 @@ impl PieceRunner {
         let registers =
             self.replay.threads.named.get(&thread).filter(|_| has_rivals).map(|own| own.registers.to_file().into());
 
-        self.runs += 1 + (world.unsettled() / COMPARISONS_PER_RUN) as u64;
+        self.runs += 1;
         let mut log = self.races.log_for(thread, &piece.positions, &sources_of_loads);
         log.picks = std::mem::take(picks);
         let mut way = None;

@@ -26,7 +26,7 @@ const MOST_RIVALS: usize = 24;
 const LONG_WINDOW: usize = 50_000;
 const LONGEST_WINDOW: usize = 80_000;
 /// How many times over the pieces may be run, and how many more may be.
-const MOST_REPEATS: u64 = 32;
+const MOST_REPEATS: u64 = 64;
 const SPARE_RUNS: u64 = 1 << 18;
 /// Worlds that run only plain pieces are compared after so many.
 const PLAIN_STRIDE: u64 = 64;

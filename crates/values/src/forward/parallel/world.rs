@@ -90,11 +90,6 @@ impl World {
         self.recent.is_empty()
     }
 
-    /// Returns how many of the pieces that it has run may not have.
-    pub fn unsettled(&self) -> usize {
-        self.recent.len()
-    }
-
     /// Returns what a thread's next piece comes after.
     pub fn clock_for(&self, slot: usize, piece: &Piece) -> Clock {
         combine(&self.clocks[slot], &piece.clock, u32::max)
