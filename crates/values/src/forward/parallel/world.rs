@@ -25,9 +25,9 @@ pub enum Options {
 /// The pieces that have run, and that nothing orders with one that is about to.
 #[derive(Default)]
 pub struct Beside {
-    /// Those that it races with, wherever they touch the same memory.
+    /// The pieces that race with the next one, wherever both touch the same memory.
     pub racing: Vec<Arc<Execution>>,
-    /// The atomic ones that it follows, but whose stores it may miss if it only loads.
+    /// The atomic pieces that the next one follows, but whose stores it may miss if it only loads.
     pub stale: Vec<Arc<Execution>>,
 }
 
