@@ -23,7 +23,24 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence, TypeVar, overl
 import gdb
 import gdb.unwinder
 
-__all__ = ["Call", "Gap", "History", "Instruction", "goto", "history", "position"]
+__all__ = [
+    "Call",
+    "Frame",
+    "Gap",
+    "Heap",
+    "HeapEvent",
+    "History",
+    "Instruction",
+    "Signal",
+    "Syscall",
+    "Write",
+    "backtrace",
+    "goto",
+    "heap",
+    "history",
+    "position",
+    "writes",
+]
 
 CPSR_THUMB = 0x20
 
@@ -49,6 +66,8 @@ class Session:
     is_etmdb = False
     in_past = False
     has_commands = False
+    # Whether the command under way has called a function.
+    has_called = False
 
 
 def query(request: str) -> str | None:
@@ -60,11 +79,11 @@ def query(request: str) -> str | None:
     return bytes.fromhex(reply[1:]).decode() if reply.startswith("l") else None
 
 
-def ask(request: str, thread: gdb.InferiorThread | None = None) -> str:
+def ask(request: str, thread: gdb.InferiorThread | int | None = None) -> str:
     """Runs a command in the server, and turns its failure into a GDB error."""
     # GDB tells the server which thread is selected only when it needs registers that it has not cached.
     if thread := thread or gdb.selected_thread():
-        request = f"@{thread.ptid[1]} {request}"
+        request = f"@{thread if isinstance(thread, int) else thread.ptid[1]} {request}"
     # GDB waits for `monitor` however long it takes, but mixes its own warnings into the output. So the answer is
     # fetched by a packet, which has none.
     with interrupts_held():
@@ -203,6 +222,81 @@ def explain(expression: str) -> str:
     return f"{expression} is known here.\n"
 
 
+def answers(request: str) -> Iterator[dict[str, Any]]:
+    """Asks a question that takes a search, and yields each piece of the answer."""
+    ask(request)
+    while True:
+        with progress() as show:
+            while "percent" in (piece := json.loads(ask("answer"))):
+                show("Searching" if piece["percent"] is None else f"Searching: {piece['percent']}%")
+        yield piece
+
+
+def parse(expression: str) -> gdb.Value:
+    """Evaluates an expression. A reference stands for what it refers to."""
+    try:
+        value = gdb.parse_and_eval(expression)
+        is_reference = value.type.strip_typedefs().code in (gdb.TYPE_CODE_REF, gdb.TYPE_CODE_RVALUE_REF)
+        return value.referenced_value() if is_reference else value
+    except gdb.error as error:
+        raise gdb.GdbError(str(error)) from None
+
+
+def select_thread(identifier: int) -> None:
+    """Selects the thread that the server knows by this ID."""
+    # One that has exited is listed only once it is in the past.
+    gdb.execute("info threads", to_string=True)
+    for thread in gdb.selected_inferior().threads():
+        if thread.ptid[1] == identifier:
+            thread.switch()
+
+
+class LastWrite:
+    """`record last`. It remembers the memory, since the expression may mean something else at the write."""
+
+    expression = ""
+    subject: gdb.Value | None = None
+    # The thread and the instruction that it has gone back to.
+    place = (0, 0)
+
+    @classmethod
+    def go_back(cls, expression: str) -> None:
+        selected = gdb.selected_thread().ptid[1]
+        is_repeat = expression == cls.expression and (selected, position()) == cls.place
+        if expression and not is_repeat:
+            address = parse(expression).address
+            if address is None:
+                raise gdb.GdbError(f"{expression} is not in memory here. Name a variable or a field that is.")
+            cls.expression, cls.subject = expression, gdb.Value(int(address)).cast(address.type)
+        if cls.subject is None:
+            raise gdb.GdbError("Say what was written, as in `record last count`.")
+        kind = cls.subject.type.target()
+        found = next(answers(f"begin record last {int(cls.subject)} {max(kind.sizeof, 1)}"))
+        cls.place = (found["thread"], found["instruction"])
+        if found["thread"] != selected:
+            select_thread(found["thread"])
+            gdb.write(f"[Switching to thread {gdb.selected_thread().num}]\n")
+        gdb.write(found["heading"] + "\n")
+        for name in ("old", "new"):
+            value = "<unknown>" if found[name] is None else gdb.Value(bytes.fromhex(found[name]), kind)
+            gdb.write(f"{name.title()} value = {value}\n")
+        gdb.write("".join(warning + "\n" for warning in found["warnings"]))
+
+
+def describe_pointer(pointer: gdb.Value | int) -> str:
+    """Returns an address for the server, and that of the pointer itself if it is in memory."""
+    if isinstance(pointer, int):
+        return str(pointer)
+    try:
+        if pointer.type.strip_typedefs().code == gdb.TYPE_CODE_ARRAY and pointer.address is not None:
+            return str(int(pointer.address))
+        address = int(pointer) % (1 << 64)
+    except gdb.error as error:
+        raise gdb.GdbError(f"That is not a pointer that is known here: {error}") from None
+    is_in_memory = pointer.address is not None and pointer.type.sizeof == 8
+    return f"{address} {int(pointer.address or 0)}" if is_in_memory else str(address)
+
+
 def find_source(file: str, line: str) -> gdb.Symtab | None:
     """Returns GDB's symbol table for a place that the server has named."""
     try:
@@ -278,7 +372,7 @@ class Forward(gdb.Command):
         super().__init__(name, gdb.COMMAND_OBSCURE, prefix=prefix)
 
     def invoke(self, argument: str, from_tty: bool) -> None:
-        if not self.name.endswith("history"):
+        if not self.name.endswith(("history", "last")):
             self.dont_repeat()
         if not is_connected() and self.name in (*FALLBACKS, "record stop") and not argument:
             record_without_server(self.name)
@@ -301,7 +395,13 @@ class Forward(gdb.Command):
         if self.name == "record why":
             gdb.write(explain(argument.strip()))
             return
-        gdb.write(ask(f"{self.name} {evaluate(argument)}"))
+        if self.name == "record heap" and argument.strip():
+            gdb.write(next(answers(f"begin record heap {describe_pointer(parse(argument))}"))["text"])
+            return
+        if self.name == "record last":
+            LastWrite.go_back(argument.strip())
+        else:
+            gdb.write(ask(f"{self.name} {evaluate(argument)}"))
         if self.moves:
             notice_jump(shows_place=self.name != "record stop" or Session.in_past)
 
@@ -488,6 +588,18 @@ def on_resume(_event: object) -> None:
             query(f"finish:{describe_finish()}")
 
 
+def on_call(_event: object) -> None:
+    Session.has_called = is_connected()
+
+
+def on_prompt() -> None:
+    """Tells the server that a command which called a function is over."""
+    if Session.has_called and is_connected():
+        with contextlib.suppress(gdb.error), interrupts_held():
+            query("prompt")
+    Session.has_called = False
+
+
 def describe_finish() -> str:
     """Describes the `finish` in progress, or returns "none" if there is none or its function has no result.
 
@@ -545,6 +657,62 @@ class Gap(NamedTuple):
     instruction: int
     causes: list[str]
     description: str
+
+
+class Syscall(NamedTuple):
+    instruction: int
+    number: int | None
+    name: str | None
+    arguments: list[int] | None
+    result: int | None
+
+
+class Signal(NamedTuple):
+    instruction: int
+    number: int
+    name: str
+    siginfo: bytes | None
+
+
+class Write(NamedTuple):
+    thread: int
+    instruction: int
+    old: bytes | None
+    new: bytes | None
+    certain: bool
+    address: int
+    function: str | None
+    file: str | None
+    line: int | None
+
+
+class HeapEvent(NamedTuple):
+    block: int
+    address: int
+    action: str
+    size: int | None
+    thread: int
+    instruction: int
+
+
+class Heap(NamedTuple):
+    verdict: str
+    block: int | None
+    certain: bool
+    complete: bool
+    events: list[HeapEvent]
+
+
+class Frame(NamedTuple):
+    address: int | None
+    function: str | None
+    file: str | None
+    line: int | None
+
+
+def with_bytes(fields: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Returns some fields, with those that have these names turned from hex into bytes."""
+    return {**fields, **{name: bytes.fromhex(fields[name]) for name in names if fields[name] is not None}}
 
 
 Item = TypeVar("Item")
@@ -610,13 +778,27 @@ class History:
     def gaps(self) -> list[Gap]:
         return [gap for gap in self._list(Gap, "gaps") if gap.instruction <= self.end]
 
+    def _events(self, kind: str) -> Iterator[dict[str, Any]]:
+        # Ctrl-C can come between two requests.
+        step = 20_000_000
+        for start in range(self.first, self.end, step):
+            yield from fetch(f"{self.first} {kind} {start} {min(start + step, self.end)}", self._thread)
+
+    @property
+    def syscalls(self) -> list[Syscall]:
+        return [Syscall(**fields) for fields in self._events("syscalls")]
+
+    @property
+    def signals(self) -> list[Signal]:
+        return [Signal(**with_bytes(fields, "siginfo")) for fields in self._events("signals")]
+
     def instruction(self, number: int) -> Instruction:
         if not self.first <= number < self.end:
             raise IndexError(f"The instructions are numbered from {self.first} to {self.end - 1}.")
         return self.instructions[number - self.first]
 
 
-def fetch(request: str, thread: gdb.InferiorThread | None) -> Any:
+def fetch(request: str, thread: gdb.InferiorThread | int | None) -> Any:
     require_server("Use `target remote` first.")
     if request == "extent":
         finish_decoding()
@@ -633,11 +815,39 @@ def position(thread: gdb.InferiorThread | None = None) -> int:
     return int(fetch("extent", thread)["position"])
 
 
-def goto(place: int | Instruction | Call | Gap) -> None:
-    """Moves the selected thread to just before an instruction, or to the first of a call or after a gap."""
+def goto(place: int | Instruction | Call | Gap | Syscall | Signal | Write | HeapEvent) -> None:
+    """Moves the selected thread to just before an instruction. A write or a heap event first selects its own thread."""
     require_server("Use `target remote` first.")
     number = place.number if isinstance(place, Instruction) else getattr(place, "instruction", place)
+    if isinstance(place, (Write, HeapEvent)) and place.thread != gdb.selected_thread().ptid[1]:
+        ask(f"record goto {number:d}", place.thread)
+        select_thread(place.thread)
     gdb.execute(f"record goto {number:d}")
+
+
+def writes(address: int | gdb.Value, size: int, limit: int | None = None) -> list[Write]:
+    """Returns the writes of any thread to some memory before the selected thread's place, newest first."""
+    require_server("Use `target remote` first.")
+    finish_decoding()
+    found: list[Write] = []
+    for piece in answers(f"writes {int(address)} {size:d}"):
+        found += [Write(**with_bytes(fields, "old", "new")) for fields in piece["writes"]]
+        if piece["are_last"] or (limit is not None and len(found) >= limit):
+            break
+    return found[:limit]
+
+
+def heap(pointer: int | gdb.Value) -> Heap:
+    """Returns what `record heap` says of a pointer, with every block that has held its address."""
+    require_server("Use `target remote` first.")
+    finish_decoding()
+    fields = next(answers(f"heap {describe_pointer(pointer)}"))
+    return Heap(**{**fields, "events": [HeapEvent(**event) for event in fields["events"]]})
+
+
+def backtrace(event: Write | HeapEvent) -> list[Frame]:
+    """Returns the program's own frames at a write or a heap event, innermost first, without going there."""
+    return [Frame(**fields) for fields in fetch(f"frames {event.instruction}", event.thread)]
 
 
 def load_as_module() -> None:
@@ -650,6 +860,8 @@ def load_as_module() -> None:
 if __name__ != "__main__":
     gdb.events.stop.connect(on_stop)
     gdb.events.cont.connect(on_resume)
+    gdb.events.inferior_call.connect(on_call)
+    gdb.events.before_prompt.connect(on_prompt)
     gdb.events.connection_removed.connect(on_disconnect)
     on_stop()
 elif "etmdb" not in sys.modules:

@@ -6,7 +6,7 @@ use std::num::NonZeroUsize;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use etmdb_core::{Action, Breakpoint, Stop, StopReason, ThreadId, Watch, remote_signals};
+use etmdb_core::{Action, Breakpoint, CaughtCalls, Stop, StopReason, ThreadId, Watch, remote_signals};
 use gdbstub::common::{Pid, Signal, Tid};
 use gdbstub::stub::MultiThreadStopReason;
 use gdbstub::target::ext::base::BaseOps;
@@ -15,6 +15,7 @@ use gdbstub::target::ext::base::reverse_exec::{
     ReplayLogPosition, ReverseCont, ReverseContOps, ReverseStep, ReverseStepOps,
 };
 use gdbstub::target::ext::breakpoints::WatchKind;
+use gdbstub::target::ext::catch_syscalls::{CatchSyscallPosition, CatchSyscalls, CatchSyscallsOps, SyscallNumbers};
 use gdbstub::target::ext::extended_mode::*;
 use gdbstub::target::ext::target_description_xml_override::*;
 use gdbstub::target::ext::{auxv, breakpoints, exec_file, host_io, libraries};
@@ -55,6 +56,12 @@ pub fn stop_reason(stop: Stop) -> MultiThreadStopReason<u64> {
         StopReason::Watchpoint(Watch::Read, addr) => Gdb::Watch { tid, kind: WatchKind::Read, addr },
         StopReason::Watchpoint(Watch::Access, addr) => Gdb::Watch { tid, kind: WatchKind::ReadWrite, addr },
         StopReason::Signal(number) => Gdb::SignalWithThread { tid, signal: signal(number) },
+        StopReason::CallEntered(number) => {
+            Gdb::CatchSyscall { tid: Some(tid), number, position: CatchSyscallPosition::Entry }
+        }
+        StopReason::CallReturned(number) => {
+            Gdb::CatchSyscall { tid: Some(tid), number, position: CatchSyscallPosition::Return }
+        }
         StopReason::NoneResumed => Gdb::SignalWithThread { tid, signal: Signal::SIGZERO },
         StopReason::LibrariesChanged => Gdb::Library(tid),
         StopReason::HistoryBegin => Gdb::ReplayLog { tid: Some(tid), pos: ReplayLogPosition::Begin },
@@ -115,6 +122,7 @@ impl gdbstub::target::Target for Session<'_> {
     supports! {
         support_auxv: auxv::AuxvOps<'_, Self>,
         support_breakpoints: breakpoints::BreakpointsOps<'_, Self>,
+        support_catch_syscalls: CatchSyscallsOps<'_, Self>,
         support_exec_file: exec_file::ExecFileOps<'_, Self>,
         support_extended_mode: ExtendedModeOps<'_, Self>,
         support_host_io: host_io::HostIoOps<'_, Self>,
@@ -171,12 +179,12 @@ impl MultiThreadBase for Session<'_> {
         }
     }
 
-    fn write_addrs(&mut self, address: u64, bytes: &[u8], _: Tid) -> TargetResult<(), Self> {
+    fn write_addrs(&mut self, address: u64, bytes: &[u8], tid: Tid) -> TargetResult<(), Self> {
         if self.relatives.selected().is_some() {
             return Err(TargetError::NonFatal);
         }
         // GDB probes for binary writes with an empty one.
-        if bytes.is_empty() { Ok(()) } else { Ok(self.target().write_memory(address, bytes)?) }
+        if bytes.is_empty() { Ok(()) } else { Ok(self.target().write_memory(thread(tid), address, bytes)?) }
     }
 
     fn list_active_threads(&mut self, each: &mut dyn FnMut(Tid)) -> Result<(), Infallible> {
@@ -294,6 +302,17 @@ impl breakpoints::HwWatchpoint for Session<'_> {
 
     fn remove_hw_watchpoint(&mut self, address: u64, length: u64, kind: WatchKind) -> TargetResult<bool, Self> {
         change_breakpoint(self, watchpoint(address, length, kind), false)
+    }
+}
+
+impl CatchSyscalls for Session<'_> {
+    fn enable_catch_syscalls(&mut self, filter: Option<SyscallNumbers<'_, u64>>) -> TargetResult<(), Self> {
+        let calls = filter.map_or(CaughtCalls::All, |numbers| CaughtCalls::Only(numbers.collect()));
+        Ok(self.target().catch_calls(calls)?)
+    }
+
+    fn disable_catch_syscalls(&mut self) -> TargetResult<(), Self> {
+        Ok(self.target().catch_calls(CaughtCalls::None)?)
     }
 }
 

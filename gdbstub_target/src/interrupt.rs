@@ -59,6 +59,7 @@ impl PendingInterrupt {
             | Exited(_)
             | Killed(_) => AfterStop::Prompt,
             Stepped | SoftwareBreakpoint | HardwareBreakpoint | Watchpoint(..) | Signal(_) => AfterStop::MayRunOn,
+            CallEntered(_) | CallReturned(_) => AfterStop::MayRunOn,
             LibrariesChanged | Forked(_) | Vforked(_) | VforkDone | Executed => AfterStop::RunsOn,
         };
         self.is_owed &= self.after_stop != AfterStop::Prompt;

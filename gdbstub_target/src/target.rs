@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use etmdb_core::{
-    Action, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, Thread, ThreadId,
+    Action, Architecture, Breakpoint, CaughtCalls, LibraryList, OpenFile, Register, Registers, Signal, Stop, Thread,
+    ThreadId,
 };
 
 use crate::{Conditions, Selection};
@@ -122,8 +123,8 @@ pub trait Target {
     /// Fills the start of `buffer` with the bytes that are known, and returns how many there were.
     fn read_memory(&mut self, thread: ThreadId, address: u64, buffer: &mut [u8]) -> usize;
 
-    /// Changes memory.
-    fn write_memory(&mut self, address: u64, bytes: &[u8]) -> Result<()>;
+    /// Changes memory, while this thread is selected.
+    fn write_memory(&mut self, thread: ThreadId, address: u64, bytes: &[u8]) -> Result<()>;
 
     /// Adds a breakpoint, or replaces its conditions if it is there already. The target may stop whatever they say.
     fn insert_breakpoint(&mut self, breakpoint: Breakpoint, conditions: Option<Conditions>) -> Result<()>;
@@ -180,6 +181,11 @@ pub trait Target {
 
     /// Names the signals to deliver without a stop. A target may still report them.
     fn pass_signals(&mut self, _signals: &[Signal]) {}
+
+    /// Names the system calls at whose entry and return to stop.
+    fn catch_calls(&mut self, _calls: CaughtCalls) -> Result<()> {
+        Err(Error::Unsupported)
+    }
 
     /// Returns text for GDB's console. The server asks while the target moves and just before it reports a stop.
     fn take_console_output(&mut self) -> String {

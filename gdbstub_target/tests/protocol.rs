@@ -70,7 +70,7 @@ impl Target for Scripted {
         0
     }
 
-    fn write_memory(&mut self, address: u64, _: &[u8]) -> Result<()> {
+    fn write_memory(&mut self, _: ThreadId, address: u64, _: &[u8]) -> Result<()> {
         self.note(format!("write {address:x}"))
     }
 

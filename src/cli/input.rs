@@ -10,7 +10,7 @@ use etmdb_capture::{Capture, ContradictedFile, Order};
 use etmdb_core::ThreadId;
 use etmdb_decode::{Chunk, Gap, TraceId};
 use etmdb_history::{Attribution, Histories};
-use etmdb_replay::Replayer;
+use etmdb_replay::{Replayer, View};
 
 use super::arguments::Input;
 use crate::inferior::{Inferior, RecordedProcess};
@@ -42,13 +42,24 @@ impl Opened {
         Self::index(input, Self::read(input, tell)?, tell)
     }
 
-    /// Replays the input as a debugger would, and makes a crash report on a thread with its last `count` calls.
-    pub fn report(self, path: &Path, thread: ThreadId, count: usize, sources: &mut Sources) -> Report {
+    /// Replays the input as a debugger would, with the process of `thread`, and lends the view of that.
+    pub fn examine<T>(self, thread: ThreadId, ask: impl for<'a> FnOnce(&Summary<'a>, View<'a>) -> T) -> T {
         let mut inferior = Inferior::of_file(RecordedProcess::new(&self.capture, &self.histories, thread));
         let mut replayer = Replayer::new(self.histories, thread);
         let view = replayer.view(&mut inferior);
-        let summary = Summary { capture: &self.capture, histories: view.histories(), thread: self.thread };
-        Report::new(path, &summary, view, thread, count, sources)
+        ask(&Summary { capture: &self.capture, histories: view.histories(), thread: self.thread }, view)
+    }
+
+    /// Does the same for a listing of every thread.
+    pub fn list<T>(self, ask: impl for<'a> FnOnce(&Summary<'a>, View<'a>) -> T) -> T {
+        let first =
+            self.capture.recorded_process.map(ThreadId).or(self.histories.iter().next().map(|(thread, _)| thread));
+        self.examine(first.unwrap_or(ThreadId(1)), ask)
+    }
+
+    /// Makes a crash report on a thread, with its last `count` calls.
+    pub fn report(self, path: &Path, thread: ThreadId, count: usize, sources: &mut Sources) -> Report {
+        self.examine(thread, |summary, view| Report::new(path, summary, view, thread, count, sources))
     }
 
     /// Reads the files. This is the first half of opening, and decodes nothing.

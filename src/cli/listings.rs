@@ -5,7 +5,6 @@ use std::io::Write;
 use etmdb_capture::Capture;
 use etmdb_core::ThreadId;
 use etmdb_decode::TraceId;
-use etmdb_history::{Cursor, FunctionIndex};
 
 use super::arguments::{Format, Input};
 use super::input::{Opened, STANDARD_ERROR, present_sources};
@@ -64,19 +63,19 @@ pub fn decode(out: &mut dyn Write, input: &Input, format: Format) -> anyhow::Res
     } else if format == Format::Ranges && opened.capture.source_threads.is_some() {
         return list_source_ranges(out, &opened);
     }
-    let summary = opened.summary();
-    let mut cursor = Cursor::default();
-    for (thread, history) in summary.threads() {
-        writeln!(out, "thread: {}", summary.thread_label(thread))?;
-        if format == Format::Ranges {
-            report::list_thread_ranges(out, &mut cursor, history)?;
-        } else if format == Format::Calls {
-            let style = CallStyle { indent: true, instructions: true, lines: false };
-            report::list_calls(out, &mut cursor, &mut FunctionIndex::default(), history, 1..u64::MAX, style)?;
-        } else {
-            let style = InstructionStyle { source: true, omit_marker: true, ..InstructionStyle::default() };
-            report::list_instructions(out, &mut cursor, history, history.first()..history.end(), style)?;
+    opened.list(|summary, mut view| {
+        for (thread, history) in summary.threads() {
+            writeln!(out, "thread: {}", summary.thread_label(thread))?;
+            if format == Format::Ranges {
+                report::list_thread_ranges(out, view.cursor(), history)?;
+            } else if format == Format::Calls {
+                let style = CallStyle { indent: true, instructions: true, lines: false };
+                report::list_calls(out, &mut view, thread, 1..u64::MAX, style)?;
+            } else {
+                let style = InstructionStyle { source: true, omit_marker: true, ..InstructionStyle::default() };
+                report::list_instructions(out, &mut view, thread, history.first()..history.end(), style)?;
+            }
         }
-    }
-    Ok(())
+        Ok(())
+    })
 }

@@ -45,7 +45,8 @@ static RECORDING: LazyLock<BTreeMap<String, Vec<u8>>> = LazyLock::new(|| {
         Change::Volatile(page.clone(), Doubt::Shared),
         Change::Stable(page.clone()),
     ];
-    let delivery = Delivery { thread, ordinal: 2, signal: 10, registers, changes: changes.clone() };
+    let delivery =
+        Delivery { thread, ordinal: 2, signal: 10, info: Some(vec![10; 128]), registers, changes: changes.clone() };
     let call = Call {
         thread,
         ordinal: 1,

@@ -7,12 +7,15 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use etmdb_capture::Capture;
 use etmdb_core::ThreadId;
-use etmdb_history::{Cursor, Direction, FunctionIndex, History};
+use etmdb_history::{Cursor, Direction, Histories, History};
+use etmdb_replay::Replayer;
 use gdbstub_target::{Resume, Target};
 
 use crate::cli::{Input, Opened};
 use crate::gdb::Frontend;
+use crate::inferior::{Inferior, RecordedProcess};
 use crate::report::{self, CallStyle, InstructionStyle, Json, Report, Sources, Summary, Timeline, Window};
 
 /// Listings are as long as the history, so only this many instructions of each are made.
@@ -59,10 +62,11 @@ pub fn open(input: &Input) -> Option<Opened> {
 
 /// Does what `info`, `decode`, `report` and `replay` do. Returns whether there were any instructions.
 pub fn file(input: &Input, depth: Depth) -> bool {
-    let Some(mut opened) = open(input) else { return false };
+    let Some(opened) = open(input) else { return false };
     let instructions = opened.summary().instructions();
-    summary(&opened.summary(), depth);
+    decoded(&opened.capture, opened.histories, depth);
     if depth == Depth::Everything && (1..=MOST_TO_REPLAY).contains(&instructions) {
+        let mut opened = open(input).expect("it has been opened once");
         let crashed = Report::crashed_thread(&opened.summary());
         let Ok(thread) = opened.choose_for_replay() else { return true };
         let thread_to_report = crashed.filter(|&id| opened.histories.get(id).is_some()).unwrap_or(thread);
@@ -75,20 +79,41 @@ pub fn file(input: &Input, depth: Depth) -> bool {
     instructions > 0
 }
 
-pub fn summary(summary: &Summary<'_>, depth: Depth) {
+/// Does what `info` and `decode` do. Returns whether there were any instructions.
+pub fn decoded(capture: &Capture, histories: Histories, depth: Depth) -> bool {
+    let summary = Summary { capture, histories: &histories, thread: None };
     assert_plain(&format!("{summary}{}", Json(summary.json())));
     assert!(summary.instructions() > 0 || !summary.problems().is_empty(), "nothing says why it is empty");
+    let threads: Vec<ThreadId> = summary.threads().take(4).map(|(thread, _)| thread).collect();
     for (_, thread) in summary.threads().take(4) {
-        history(thread, depth);
+        history(thread);
     }
     if depth == Depth::Everything {
-        let timeline = Timeline::new(summary, Window::Last(LISTED), true);
-        plain_listing(|out| timeline.write_perfetto(out).and(timeline.write_svg(out)));
+        listings(capture, histories, &threads);
+    }
+    !threads.is_empty()
+}
+
+fn listings(capture: &Capture, histories: Histories, threads: &[ThreadId]) {
+    let first = threads.first().copied().unwrap_or(ThreadId(1));
+    let mut inferior = Inferior::of_file(RecordedProcess::new(capture, &histories, first));
+    let mut replayer = Replayer::new(histories, first);
+    let view = &mut replayer.view(&mut inferior);
+    let summary = Summary { capture, histories: view.histories(), thread: None };
+    let timeline = Timeline::new(&summary, view, Window::Last(LISTED), true);
+    plain_listing(|out| timeline.write_perfetto(out).and(timeline.write_svg(out)));
+    for &thread in threads {
+        let history = summary.histories.get(thread).expect("the thread has been listed");
+        let last = history.first().max(history.end() - LISTED)..history.end();
+        let style = InstructionStyle { source: true, raw_opcodes: true, ..InstructionStyle::default() };
+        plain_listing(|out| report::list_instructions(out, view, thread, last, style));
+        let style = CallStyle { lines: true, instructions: true, indent: true };
+        plain_listing(|out| report::list_calls(out, view, thread, 1..LISTED, style));
     }
 }
 
 /// Checks that the index, and the windows that are decoded again from its checkpoints, tell the same story.
-fn history(history: &History, depth: Depth) {
+fn history(history: &History) {
     let (cursor, first, end) = (&mut Cursor::default(), history.first(), history.end());
     let mut next = first;
     let Ok(()) = cursor.runs_in(history, first..end, |visit| {
@@ -102,14 +127,6 @@ fn history(history: &History, depth: Depth) {
     let pc = cursor.pc(history, middle).expect("an instruction has an address");
     assert!(cursor.stack(history, middle).is_some());
     assert_eq!(cursor.search(history, middle + 1, Direction::Backward, &[pc]), Ok(middle));
-    if depth == Depth::Index {
-        return;
-    }
-
-    let style = InstructionStyle { source: true, raw_opcodes: true, ..InstructionStyle::default() };
-    plain_listing(|out| report::list_instructions(out, cursor, history, first.max(end - LISTED)..end, style));
-    let style = CallStyle { lines: true, instructions: true, indent: true };
-    plain_listing(|out| report::list_calls(out, cursor, &mut FunctionIndex::default(), history, 1..LISTED, style));
 }
 
 pub fn frontend(opened: Opened, thread: ThreadId) -> Frontend {

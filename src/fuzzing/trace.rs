@@ -16,7 +16,7 @@ use etmdb_image::{AddressSpace, Mapping};
 use super::examine::Depth;
 use super::target::Target;
 use super::{examine, material};
-use crate::report::{self, Summary};
+use crate::report;
 
 const ASYNC: &[u8] = b"\0\0\0\0\0\0\0\0\0\0\0\x80";
 const WORDS: &[&[u8]] = &[ASYNC, b"\0\0\0\0\0\x80", b"\x01\x01\0\x04", &[0xff; 9], &BARRIER, b"\xff\xff\xff\x7f"];
@@ -133,11 +133,8 @@ fn decode(chunk: Chunk, depth: Depth) -> bool {
     by_source.append(chunks);
     let mut by_context = Histories::new(Attribution::ByContext);
     by_context.append_concurrent(chunks, &[Period { stream: 0, span: 0..1, shared_clock: true }], |_| true);
-    let summaries = [&by_source, &by_context].map(|histories| Summary { capture: &capture, histories, thread: None });
-    for summary in &summaries {
-        examine::summary(summary, depth);
-    }
-    summaries[0].instructions() > 0
+    examine::decoded(&capture, by_context, depth);
+    examine::decoded(&capture, by_source, depth)
 }
 
 fn seeds(kind: Kind) -> Vec<Vec<u8>> {

@@ -3,19 +3,22 @@
 use etmdb_core::{Address, Breakpoint, LibraryList, Register, Registers, Stop, StopReason, ThreadId};
 use etmdb_history::Direction;
 use etmdb_replay::{Access, Extent, Jump, Move, Places};
-use gdbstub_target::{ClientKind, Conditions, Result, Resume};
+use gdbstub_target::{ClientKind, Conditions, Error, Result, Resume};
 
 use super::error::refused;
 use super::exchange::{Drift, Exchange};
 use super::explain::Told;
 use super::libraries::Libraries;
 use super::monitor::listings::Listings;
+use super::monitor::questions::Questions;
 use super::monitor::save::Save;
 use super::profile::Profile;
+use super::quirks::calls::Calls;
 use super::quirks::conditions::SharedSites;
 use super::quirks::finish::{FinishDetector, Intent};
 use super::quirks::hold::Hold;
 use super::quirks::nameless::stop_in_nameless_caller;
+use super::quirks::past_signals::PastSignals;
 use super::quirks::shown_place::{HOW_TO_SEE, ShownPlace};
 use super::quirks::stack_cache::StackCache;
 use super::quirks::stand_ins::{StandIns, is_passing};
@@ -36,8 +39,10 @@ pub struct Client {
     libraries: Libraries,
     ticker: Ticker,
 
+    calls: Calls,
     finish: FinishDetector,
     hold: Hold,
+    past_signals: PastSignals,
     shared_sites: SharedSites,
     shown: ShownPlace,
     stack_cache: StackCache,
@@ -45,6 +50,7 @@ pub struct Client {
     watchpoints: Watchpoints,
 
     listings: Listings,
+    questions: Questions,
     save: Save,
     /// The answer to the script's last request, until it has been fetched.
     script_answer: Option<String>,
@@ -128,6 +134,9 @@ impl Client {
 
     /// Returns the registers that are known at the place that GDB shows.
     pub fn read_registers(&mut self, session: &mut Session, thread: ThreadId) -> Result<Registers> {
+        if let Some(registers) = self.calls.registers(thread) {
+            return Ok(registers);
+        }
         let registers = self.shown.read(session, |session| registers(session, thread));
         registers.unwrap_or(Ok(Registers::default()))
     }
@@ -140,6 +149,9 @@ impl Client {
         address: Address,
         buffer: &mut [u8],
     ) -> usize {
+        if let Some(length) = self.calls.read_memory(session, address, buffer) {
+            return length;
+        }
         let read = |session: &mut Session| {
             // GDB stays with a thread that has exited under scheduler locking, but means the process as it is.
             let has_exited = session.inferior().live().is_some_and(|live| !live.is_alive(thread));
@@ -158,21 +170,49 @@ impl Client {
         length
     }
 
-    /// Changes a register of the live process, unless GDB shows an old place.
+    /// Returns the `siginfo_t` of the signal at which a thread stands.
+    pub fn signal_info(&mut self, session: &mut Session, thread: ThreadId) -> Result<Vec<u8>> {
+        self.calls.note_signal_info_read();
+        if session.past(thread).is_none() {
+            return session.present().signal_info(thread);
+        }
+        let delivery = session.replayer().places().pending_signal(thread);
+        Ok(delivery.and_then(|delivery| delivery.signal_info()).ok_or(Error::Unsupported)?.into())
+    }
+
+    /// Changes a register of the live process or of a call in the past, unless GDB shows an old place.
     pub fn write_register(
-        &self,
+        &mut self,
         session: &mut Session,
         thread: ThreadId,
         register: Register,
         value: u128,
     ) -> Result<()> {
         self.shown.refuse_if_stale(session)?;
+        if session.writable().is_err()
+            && let Ok(registers) = registers(session, thread)
+            && self.calls.write_register(session, (thread, registers), register, value)?
+        {
+            return Ok(());
+        }
         session.write_register(thread, register, value)
     }
 
-    /// Changes the memory of the live process, unless GDB shows an old place.
-    pub fn write_memory(&mut self, session: &mut Session, address: Address, bytes: &[u8]) -> Result<()> {
+    /// Changes the memory of the live process or of a call in the past, unless GDB shows an old place.
+    pub fn write_memory(
+        &mut self,
+        session: &mut Session,
+        thread: ThreadId,
+        address: Address,
+        bytes: &[u8],
+    ) -> Result<()> {
         self.shown.refuse_if_stale(session)?;
+        if session.writable().is_err()
+            && let Ok(registers) = registers(session, thread)
+            && self.calls.write_memory(session, (thread, registers), address, bytes)?
+        {
+            return Ok(());
+        }
         let process = session.before_memory_edit()?;
         self.watchpoints.note_write(address, bytes.len() as u64);
         process.write_memory(address, bytes).map_err(refused)
@@ -209,8 +249,13 @@ impl Client {
         &self.exchange
     }
 
+    pub fn calls(&mut self) -> &mut Calls {
+        &mut self.calls
+    }
+
     /// Notes that GDB asks for a resume. That may then begin more than once.
-    pub fn note_request(&mut self, session: &mut Session, resume: &Resume) {
+    pub fn note_request(&mut self, session: &mut Session, resume: &mut Resume) {
+        self.past_signals.remove_from(resume);
         self.shown.catch_up();
         self.shared_sites.note_resume(session, resume.has_step());
     }
@@ -270,6 +315,7 @@ impl Client {
         self.watchpoints.note_resume(view.breakpoints(), self.exchange.is_at_watchpoint());
         let begins_command = self.exchange.note_move();
         if begins_command {
+            view.begin_command();
             self.finish.begin_command(view, thread);
         }
         if matches!(&extent, Extent::Step(range) if !range.is_empty()) {
@@ -325,6 +371,7 @@ impl Client {
     /// Notes the stop that GDB is told of.
     pub fn note_stop(&mut self, session: &mut Session, stop: Stop) {
         self.exchange.note_stop(stop.reason);
+        self.past_signals.note_stop(stop, session.replayer().places().pending_signal(stop.thread).is_some());
         self.watchpoints.note_stop(session, stop);
         self.shared_sites.note_stop(session, stop);
     }
@@ -336,6 +383,10 @@ impl Client {
         &mut self.listings
     }
 
+    pub fn questions(&mut self) -> &mut Questions {
+        &mut self.questions
+    }
+
     pub fn save(&mut self) -> &mut Save {
         &mut self.save
     }
@@ -345,9 +396,10 @@ impl Client {
         self.shown.begin_command();
     }
 
-    /// Drops the listing or the save that an earlier command has left unfinished.
+    /// Drops the listing, the question or the save that an earlier command has left unfinished.
     pub fn abandon_unfinished(&mut self) {
         self.listings.abandon();
+        self.questions.abandon();
         self.save = Save::default();
     }
 

@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use crate::report::Plain;
+
 /// The text that GDB will print at the next stop.
 #[derive(Default)]
 pub struct Console(String);
@@ -10,6 +12,14 @@ impl Console {
     /// Adds a line.
     pub fn say(&mut self, line: impl Display) {
         self.0 += &format!("{line}\n");
+    }
+
+    /// Adds a program's output. Its lines and tabs stay, but nothing else can drive the terminal.
+    pub fn print(&mut self, output: &str) {
+        for piece in output.split_inclusive(['\n', '\t']) {
+            let text = piece.trim_end_matches(['\n', '\t']);
+            self.0 += &format!("{}{}", Plain(text), &piece[text.len()..]);
+        }
     }
 
     /// Adds each of some lines.

@@ -113,7 +113,8 @@ impl Told {
             lines.push(warning);
         }
         let is_smashed = view.frames(thread).is_some_and(|frames| frames.has_smashed_register);
-        if is_smashed && !has_script {
+        // At a signal, those frames are the handler's, which GDB is not shown yet.
+        if is_smashed && !has_script && view.places().pending_signal(thread).is_none() {
             lines.push(
                 "x29 or x30 may have been smashed, so the debugger cannot unwind. By the trace, the frames are:".into(),
             );

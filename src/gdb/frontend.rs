@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use etmdb_capture::Capture;
 use etmdb_core::{
-    Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, Thread, ThreadId,
+    Address, Architecture, Breakpoint, CaughtCalls, LibraryList, OpenFile, Register, Registers, Signal, Stop, Thread,
+    ThreadId,
 };
 use etmdb_history::Histories;
 use etmdb_live::TraceOptions;
@@ -163,7 +164,7 @@ impl Target for Frontend {
     }
 
     fn guard_registers(&mut self, stop: Stop) -> Option<Registers> {
-        if !self.client.profile().is_gdb() {
+        if !self.client.profile().is_gdb() || self.client.calls().is_under_way() {
             return None;
         }
         registers_short_of_result(&mut self.session.view_for(stop.thread)?, stop)
@@ -177,8 +178,8 @@ impl Target for Frontend {
         self.client.read_memory(&mut self.session, thread, Address(address), buffer)
     }
 
-    fn write_memory(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
-        self.client.write_memory(&mut self.session, Address(address), bytes)
+    fn write_memory(&mut self, thread: ThreadId, address: u64, bytes: &[u8]) -> Result<()> {
+        self.client.write_memory(&mut self.session, thread, Address(address), bytes)
     }
 
     fn insert_breakpoint(&mut self, breakpoint: Breakpoint, conditions: Option<Conditions>) -> Result<()> {
@@ -189,8 +190,12 @@ impl Target for Frontend {
         self.client.remove_breakpoint(&mut self.session, breakpoint)
     }
 
-    fn resume(&mut self, resume: Resume) -> Result<()> {
-        self.client.note_request(&mut self.session, &resume);
+    fn resume(&mut self, mut resume: Resume) -> Result<()> {
+        if self.client.calls().note_resume() {
+            self.motion = Motion::Calling;
+            return Ok(());
+        }
+        self.client.note_request(&mut self.session, &mut resume);
         self.motion = Motion::start(&mut self.session, &mut self.client, resume)?;
         Ok(())
     }
@@ -247,6 +252,14 @@ impl Target for Frontend {
         if let Ok(process) = self.session.process() {
             process.pass_signals(signals);
         }
+        // LLDB could not go back from a stop at a signal.
+        if self.client.profile().is_gdb() {
+            self.session.edit_breakpoints().pass_signals(signals);
+        }
+    }
+
+    fn catch_calls(&mut self, calls: CaughtCalls) -> Result<()> {
+        self.session.edit_breakpoints().catch_calls(calls)
     }
 
     fn take_console_output(&mut self) -> String {
@@ -295,10 +308,7 @@ impl Target for Frontend {
     }
 
     fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
-        if self.session.past(thread).is_some() {
-            return Err(Error::Unsupported);
-        }
-        self.session.present().signal_info(thread)
+        self.client.signal_info(&mut self.session, thread)
     }
 
     fn thread_local_address(&mut self, thread: ThreadId, link_map: u64, offset: u64) -> Result<u64> {

@@ -3,6 +3,7 @@
 use etmdb_capture::system_calls::Doubt;
 use etmdb_core::{Address, ThreadId};
 use etmdb_history::{Cursor, Histories, Position};
+use etmdb_image::AddressSpace;
 use etmdb_values::{Cause, Explanation, Obstacle, Racer};
 
 use crate::report::Plain;
@@ -26,15 +27,28 @@ pub fn name_instruction(histories: &Histories, thread: ThreadId, position: Posit
 
 /// Returns "PC in FUNCTION at FILE:LINE" for the code that a thread had at a position, with as much as is known.
 pub fn name_code(histories: &Histories, (thread, position): (ThreadId, Position), pc: Address) -> String {
-    let mut text = pc.to_string();
     let space = histories.get(thread).and_then(|history| history.space_at(position));
-    if let Some(function) = space.and_then(|space| space.function(pc)) {
+    space.map_or(pc.to_string(), |space| name_address(space, pc))
+}
+
+/// Returns the same for an address in some code.
+pub fn name_address(space: &AddressSpace, pc: Address) -> String {
+    let mut text = pc.to_string();
+    if let Some(function) = space.function(pc) {
         text += &format!(" in {}", function.name());
     }
-    if let Some(line) = space.and_then(|space| space.line(pc)) {
+    if let Some(line) = space.line(pc) {
         text += &format!(" at {}:{}", line.file, line.line);
     }
     Plain(text).to_string()
+}
+
+/// Returns why a value is not known, where nothing says at which instruction it was lost.
+pub fn reason_for(cause: Cause) -> &'static str {
+    match cause {
+        Cause::NotInSnapshot => "no snapshot has it",
+        _ => of_cause(cause).0,
+    }
 }
 
 /// Returns where and why a value was lost, and what would keep it, in sentences on one line.

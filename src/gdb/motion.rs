@@ -27,6 +27,8 @@ pub enum Motion {
     Decoding { stop: Stop, is_interrupted: bool },
     /// A move through the past is under way.
     Replay(Box<Replay>),
+    /// A function that GDB has called in the past is running.
+    Calling,
     /// The stop is decided, but GDB's first questions would take too long. Here the work can be interrupted.
     Recovering(Stop),
     /// The stop is waiting to be reported.
@@ -128,6 +130,14 @@ impl Motion {
                 *self = Self::Recovering(replay.finish(session, client, reason));
                 return self.advance(session, client, timeout);
             }
+            // Nothing that is kept of GDB's moves has a part in a call.
+            Self::Calling => {
+                let stop = client.calls().advance(session, Instant::now() + timeout);
+                if stop.is_none() {
+                    *self = Self::Calling;
+                }
+                return Ok(stop);
+            }
             Self::Recovering(stop) => {
                 if !recover(session, client, stop, Instant::now() + timeout) {
                     *self = Self::Recovering(stop);
@@ -146,6 +156,10 @@ impl Motion {
         const INTERRUPTED: StopReason = StopReason::Signal(Signal::INT);
         match std::mem::take(self) {
             Self::Replay(replay) => *self = Self::Done(replay.finish(session, client, INTERRUPTED)),
+            Self::Calling => {
+                let stop = client.calls().give_up(session, "it was interrupted");
+                *self = Self::Done(Stop { reason: INTERRUPTED, ..stop });
+            }
             Self::Recovering(Stop { thread, reason: StopReason::Stepped }) => {
                 *self = Self::Done(Stop { thread, reason: INTERRUPTED });
             }
@@ -173,7 +187,7 @@ impl Motion {
             Self::Queued(_) | Self::Decoding { .. } => {
                 Some(format!("Decoding: {}%", session.replayer().percent_decoded()))
             }
-            Self::Idle | Self::Live { .. } | Self::Done(_) => None,
+            Self::Idle | Self::Live { .. } | Self::Calling | Self::Done(_) => None,
         }
     }
 }

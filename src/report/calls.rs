@@ -1,12 +1,16 @@
 //! Stays in functions, in the layout of GDB's `record function-call-history`.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::convert::Infallible;
 use std::io::{self, Write};
 use std::ops::Range;
 
-use etmdb_history::{Cursor, FunctionIndex, FunctionSegment, History};
+use etmdb_core::ThreadId;
+use etmdb_history::{Cursor, FunctionSegment, History};
+use etmdb_replay::View;
+use etmdb_values::{KernelEvent, KernelEventKind, WantedEvents};
 
+use super::kernel::describe_event;
 use super::{Causes, Plain};
 
 /// What a listing of calls shows besides the names.
@@ -20,25 +24,30 @@ pub struct CallStyle {
 /// The deepest indentation. Deeper frames are numbered instead, or runaway recursion would print mostly spaces.
 const MAX_INDENT: u64 = 100;
 
-/// Lists the stays in functions that have these numbers.
+/// Lists the stays in functions that have these numbers, with the gaps, the signals and the system calls.
 pub fn list_calls(
     out: &mut dyn Write,
-    cursor: &mut Cursor,
-    functions: &mut FunctionIndex,
-    history: &History,
+    view: &mut View<'_>,
+    thread: ThreadId,
     numbers: Range<u64>,
     style: CallStyle,
 ) -> io::Result<()> {
     const PAGE: u64 = 4096;
+    let Ok(history) = view.history(thread) else { return Ok(()) };
     for first in numbers.clone().step_by(PAGE as usize) {
+        let (functions, cursor) = view.functions(thread);
         let stays = functions.get(cursor, history, first..numbers.end.min(first + PAGE));
-        if stays.is_empty() {
-            break;
-        }
+        let Some((oldest, newest)) = stays.first().zip(stays.last()) else { break };
+        let positions = oldest.positions.start..newest.positions.end;
+        let mut events = VecDeque::from(view.kernel_events(thread, positions, WantedEvents::ALL));
         for stay in stays {
             let Range { start, end } = stay.positions;
             if let Some((_, causes)) = history.gaps_between(start - 1, start).next() {
                 writeln!(out, "[gap: {}]", Causes(causes))?;
+            }
+            let is_signal = |event: &KernelEvent| matches!(event.kind, KernelEventKind::Signal(_));
+            while let Some(event) = events.pop_front_if(|event| event.position == start && is_signal(event)) {
+                writeln!(out, "[{}]", describe_event(&event))?;
             }
             let depth = if style.indent { stay.depth } else { 0 };
             write!(out, "{}\t{:2$}", stay.number, "", 2 * depth.min(MAX_INDENT) as usize)?;
@@ -53,11 +62,14 @@ pub fn list_calls(
             if style.instructions {
                 write!(out, "\tinst {start},{}", end - 1)?;
             }
-            let span = if style.lines { line_span(cursor, history, &stay) } else { None };
+            let span = if style.lines { line_span(view.cursor(), history, &stay) } else { None };
             match span {
                 Some((file, low, high)) if low == high => writeln!(out, "\tat {}:{low}", Plain(file))?,
                 Some((file, low, high)) => writeln!(out, "\tat {}:{low},{high}", Plain(file))?,
                 None => writeln!(out)?,
+            }
+            while let Some(event) = events.pop_front_if(|event| event.position < end) {
+                writeln!(out, "[{}]", describe_event(&event))?;
             }
         }
     }

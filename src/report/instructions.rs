@@ -1,11 +1,16 @@
 //! Numbered instructions, in the layout of GDB's `record instruction-history`.
 
+use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::ops::Range;
 
-use etmdb_history::{Cursor, History, Position};
+use etmdb_core::ThreadId;
+use etmdb_history::Position;
+use etmdb_replay::View;
+use etmdb_values::{KernelEventKind, WantedEvents};
 
 use super::disassembly::Disassembler;
+use super::kernel::describe_event;
 use super::{Causes, Plain, Sources};
 
 /// What a listing of instructions shows.
@@ -22,22 +27,36 @@ pub struct InstructionStyle {
     pub current: Option<Position>,
 }
 
-/// Lists the instructions at these positions, and the gaps between them.
+/// Lists the instructions at these positions, with the gaps, the signals and the results of system calls.
 pub fn list_instructions(
     out: &mut dyn Write,
-    cursor: &mut Cursor,
-    history: &History,
+    view: &mut View<'_>,
+    thread: ThreadId,
     positions: Range<Position>,
     style: InstructionStyle,
 ) -> io::Result<()> {
+    /// How many instructions' events are fetched at a time.
+    const PAGE: u64 = 1 << 20;
+    let Ok(history) = view.history(thread) else { return Ok(()) };
+    let mut events = VecDeque::new();
     let disassembler = Disassembler::new()?;
     let mut last_line = None;
     let mut sources = Sources::default();
     for position in (positions.start.0..positions.end.0).map(Position) {
-        let Some(instruction) = cursor.instruction(history, position) else { break };
+        if (position - positions.start).is_multiple_of(PAGE) {
+            events = view.kernel_events(thread, position..positions.end.min(position + PAGE), WantedEvents::ALL).into();
+        }
+        let Some(instruction) = view.cursor().instruction(history, position) else { break };
         let (address, space) = (instruction.address, &instruction.space);
         if let Some((_, causes)) = history.gaps_between(position - 1, position).next() {
             writeln!(out, "[gap: {}]", Causes(causes))?;
+        }
+        let mut mark = if history.is_rolled_back(position) { "\t[rolled back]".into() } else { String::new() };
+        while let Some(event) = events.pop_front_if(|event| event.position == position) {
+            match event.kind {
+                KernelEventKind::Signal(_) => writeln!(out, "[{}]", describe_event(&event))?,
+                _ => mark += &format!("\t[{}]", describe_event(&event)),
+            }
         }
         if style.source {
             let line = space.line(address);
@@ -68,7 +87,6 @@ pub fn list_instructions(
         {
             write!(out, "{:01$x}\t", opcode.bits, 2 * opcode.size as usize)?;
         }
-        let mark = if history.is_rolled_back(position) { "\t[rolled back]" } else { "" };
         writeln!(out, "{}{mark}", disassembler.text(space, address, instruction.isa))?;
     }
     Ok(())

@@ -2,7 +2,9 @@
 
 use std::fmt::{self, Write};
 
+use etmdb_core::Address;
 use etmdb_decode::Gap;
+use etmdb_replay::Doubts;
 
 /// Text from a file or a process, with control characters escaped so that a terminal shows it rather than obeys it.
 pub struct Plain<T>(pub T);
@@ -73,4 +75,33 @@ impl fmt::Display for SignalName {
             Err(_) => write!(f, "signal {}", self.0.0),
         }
     }
+}
+
+/// Returns where an address lies, as in "8 bytes into" or "just past the end of". The block's name is to follow.
+pub fn position_in_block(address: Address, start: Address, size: Option<u64>) -> String {
+    match size.map(|size| start + size.max(1)) {
+        _ if address == start => "at the start of".into(),
+        _ if address < start => format!("{} before", counted(start - address, "byte")),
+        Some(end) if address == end => "just past the end of".into(),
+        Some(end) if address > end => format!("{} past the end of", counted(address - end, "byte")),
+        _ => format!("{} into", counted(address - start, "byte")),
+    }
+}
+
+/// Returns what else may have written to some memory, in words that can follow "by".
+pub fn other_writers(doubts: &Doubts) -> Option<String> {
+    let mut others = Vec::new();
+    if doubts.suspects > 0 {
+        others.push(format!("{} with an unknown address", counted(doubts.suspects, "instruction")));
+    }
+    if doubts.has_gap {
+        others.push("code that ran in a gap".into());
+    }
+    if doubts.has_hidden_threads {
+        others.push("a thread that was not traced".into());
+    }
+    if !doubts.rivals.is_empty() || doubts.may_be_later {
+        others.push("a thread whose order with the others is not known".into());
+    }
+    (!others.is_empty()).then(|| others.join(", or by "))
 }

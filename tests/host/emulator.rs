@@ -153,6 +153,7 @@ fn signals_reach_their_handler_and_history_leads_back_out_of_it() {
     gdb.expect("backtrace", &["#0  on_signal (", "#1  <signal handler called>", "main ()"]);
     gdb.expect("reverse-stepi", &["main ()"]);
     gdb.run_all(&["reverse-stepi", "delete"]);
+    assert!(gdb.run("continue").starts_with("\nProgram received signal SIGILL"));
     gdb.expect("continue", &["No more reverse-execution history", "on_signal ("]);
     gdb.expect("continue", &["exited normally"]);
 }

@@ -6,7 +6,7 @@ use crate::support::gdb::Gdb;
 
 /// A script that sends GDB's interrupt byte soon after the next resume. A real Ctrl-C may find GDB between two stops,
 /// and never reach the server.
-const SEND_INTERRUPT: &str = r"python
+pub const SEND_INTERRUPT: &str = r"python
 import os, threading
 socket = next(int(f.name) for f in os.scandir('/proc/self/fd') if int(f.name) > 2 and 'socket:' in os.readlink(f))
 def press(event):

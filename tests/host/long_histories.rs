@@ -197,7 +197,7 @@ fn functions_are_counted_in_pieces_and_ctrl_c_comes_between_them() {
     }
     // The listing numbers the functions in one pass.
     let calls = succeed(etmdb().arg("decode").arg(&one));
-    let total = COPIES as u64 * number_after(calls.lines().last().unwrap(), "");
+    let total = COPIES as u64 * number_after(calls.lines().rfind(|line| !line.starts_with('[')).unwrap(), "");
 
     let mut gdb = Server::replay(many.path()).debug();
     gdb.load_script();

@@ -38,6 +38,7 @@ const PROGRAMS: &[(&str, &str, &str)] = &[
     ("successor-pie", "successor.c", "-pie -fPIE"),
     ("ticks", "../../programs/emulator/ticks.c", "-static"),
     ("mishaps", "../../programs/mishaps.c", "-pie -fPIE"),
+    ("questions", "../../programs/values/questions.c", "-O0 -static -w"),
     ("exceptions", "exceptions.c", "-O1 -static"),
     ("hardship", "hardship.c", "-O1 -static"),
     ("hypervisor", "hypervisor.c", "-O1 -static"),

@@ -18,6 +18,7 @@ mod options;
 #[path = "../support/perf.rs"]
 mod perf;
 mod post_mortem;
+mod questions;
 mod recording;
 mod refusals;
 mod rig;

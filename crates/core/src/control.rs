@@ -45,6 +45,29 @@ pub enum Breakpoint {
     },
 }
 
+/// The system calls at whose entry and return to stop.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CaughtCalls {
+    /// No call is caught.
+    #[default]
+    None,
+    /// The calls with these numbers are.
+    Only(Vec<u64>),
+    /// Every call is.
+    All,
+}
+
+impl CaughtCalls {
+    /// Whether the call with this number is caught.
+    pub fn contains(&self, number: u64) -> bool {
+        match self {
+            Self::None => false,
+            Self::Only(numbers) => numbers.contains(&number),
+            Self::All => true,
+        }
+    }
+}
+
 /// What one thread does when the target resumes forward.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
@@ -70,6 +93,10 @@ pub enum StopReason {
     Watchpoint(Watch, u64),
     /// The thread is about to take a signal.
     Signal(Signal),
+    /// The thread is at the SVC of the system call with this number, and has yet to make it.
+    CallEntered(u64),
+    /// The thread's system call with this number has returned.
+    CallReturned(u64),
     /// The library list has changed. The debugger reads it again and resumes by itself.
     LibrariesChanged,
     /// The thread has forked this process, which is held until it is followed or let go.

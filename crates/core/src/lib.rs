@@ -22,7 +22,7 @@ mod thread;
 
 pub use address::{Address, parse_number};
 pub use condition::{Condition, ThreadState};
-pub use control::{Action, Breakpoint, Stop, StopReason, Watch};
+pub use control::{Action, Breakpoint, CaughtCalls, Stop, StopReason, Watch};
 pub use files::{Library, LibraryList, OpenFile};
 pub use registers::{Architecture, Register, Registers, aarch64, arm};
 pub use signal::Signal;

@@ -11,6 +11,7 @@ use std::sync::OnceLock;
 use bytes::Bytes;
 use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
 
+use super::demangle::demangle;
 use super::lines::Lines;
 use super::sections::contents;
 use super::symbols::Symbols;
@@ -115,6 +116,24 @@ impl Image {
         let file = self.object()?;
         let mut all = file.dynamic_symbols().chain(file.symbols());
         all.find(|symbol| !symbol.is_undefined() && symbol.name() == Ok(name)).map(|symbol| symbol.address())
+    }
+
+    /// Returns the link-time address of each function symbol that `classify` knows by its mangled name, with its answer.
+    /// An address comes once for each of its names.
+    pub fn find_functions<T>(&self, classify: impl Fn(&str) -> Option<T>) -> Vec<(u64, T)> {
+        let files = [self.object(), self.debug_object()];
+        let symbols = files.iter().flatten().flat_map(|file| file.symbols().chain(file.dynamic_symbols()));
+        let functions = symbols.filter(|symbol| symbol.kind() == SymbolKind::Text && !symbol.is_undefined());
+        functions.filter_map(|symbol| Some((symbol.address(), classify(symbol.name().ok()?)?))).collect()
+    }
+
+    /// Returns the name of the variable that holds a link-time address, and how far into it that is.
+    pub fn variable_at(&self, address: u64) -> Option<(String, u64)> {
+        let files = [self.object(), self.debug_object()];
+        let symbols = files.iter().flatten().flat_map(|file| file.symbols().chain(file.dynamic_symbols()));
+        let mut variables = symbols.filter(|symbol| symbol.kind() == SymbolKind::Data && !symbol.is_undefined());
+        let symbol = variables.find(|symbol| address.wrapping_sub(symbol.address()) < symbol.size())?;
+        Some((demangle(symbol.name().ok()?).into_owned(), address - symbol.address()))
     }
 
     /// Returns the link-time ranges of the functions with this name, and of the parts that a compiler has split from

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytes::Bytes;
 use etmdb_core::Address;
 
-use super::subprogram::{ResultPlace, Scope, Subprogram, lacks_references};
+use super::subprogram::{Local, ResultPlace, Scope, Subprogram, lacks_references};
 use super::{ArmRow, Content, Function, Layers, Mapping, Module, SourceLine, UnwindRow};
 
 /// One version of a program's code and constants. It is immutable: a change to the code makes a new space, and history
@@ -215,6 +215,16 @@ impl AddressSpace {
     /// Returns what DWARF says of the function that is entered at `start`.
     pub fn subprogram(&self, start: Address) -> Option<Subprogram> {
         Subprogram::read(self.module(start)?, start)
+    }
+
+    /// Returns the variables that are one number, for each of the [`Self::scopes`] at `address`.
+    pub fn locals(&self, address: Address) -> Option<Vec<Vec<Local>>> {
+        Local::all_at(self.module(address)?, address)
+    }
+
+    /// Returns the name of the global variable that holds `address`, and how far into it that is.
+    pub fn variable(&self, address: Address) -> Option<(String, u64)> {
+        self.modules.iter().find_map(|module| module.image.variable_at(module.linked(address)))
     }
 
     /// Returns where the function that holds `address` leaves its result. `None` if DWARF is missing or not understood.

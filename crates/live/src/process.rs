@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use etmdb_capture::{DontDumpMarks, Entry, LogState, UnstableMemory};
 use etmdb_core::{
-    Action, Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, Thread,
-    ThreadId,
+    Action, Address, Architecture, Breakpoint, CaughtCalls, LibraryList, OpenFile, Register, Registers, Signal, Stop,
+    Thread, ThreadId,
 };
 use etmdb_image::{AddressSpace, Area};
 
@@ -117,6 +117,11 @@ pub trait Control {
 
     /// Names the signals to deliver without a stop.
     fn pass_signals(&mut self, signals: &[Signal]);
+
+    /// Names the system calls at whose entry and return a 64-bit process is to stop.
+    fn catch_calls(&mut self, _calls: &CaughtCalls) -> Result<()> {
+        Err(Error::Unsupported)
+    }
 
     /// Sets whether to stop at a fork or a vfork, and hold the child. An exec is a stop in any case, where it can be
     /// seen.

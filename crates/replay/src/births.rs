@@ -5,10 +5,10 @@
 use std::collections::BTreeMap;
 
 use etmdb_capture::system_calls::number;
+use etmdb_capture::system_calls::syscall_number_at;
 use etmdb_core::{Address, ThreadId};
 use etmdb_decode::isa::Isa;
 use etmdb_history::{Cursor, Direction, Histories, History, Position};
-use etmdb_values::syscall_number_at;
 
 /// The parent of each thread that was made in the history, and the position of the parent's `clone`.
 pub(crate) type Births = BTreeMap<ThreadId, (ThreadId, Position)>;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
-use etmdb_core::{Address, Breakpoint, Condition, StopReason, ThreadState};
+use etmdb_core::{Address, Breakpoint, CaughtCalls, Condition, Signal, StopReason, ThreadState};
 
 /// A breakpoint on an instruction. One address may have several, of different kinds.
 struct AtSite {
@@ -17,9 +17,24 @@ pub struct Breakpoints {
     all: HashSet<Breakpoint>,
     /// The breakpoints that are on instructions, by address. No list is empty.
     sites: BTreeMap<Address, Vec<AtSite>>,
+    /// The system calls at whose entry and return to stop.
+    pub caught_calls: CaughtCalls,
+    /// The signals at which not to stop. A client that has not named those stops at none.
+    pub passed_signals: Option<Vec<Signal>>,
 }
 
 impl Breakpoints {
+    /// Removes all of them. What is caught stays so.
+    pub fn clear(&mut self) {
+        self.all.clear();
+        self.sites.clear();
+    }
+
+    /// Whether a signal in the past is a stop.
+    pub fn stops_at(&self, signal: Signal) -> bool {
+        self.passed_signals.as_ref().is_some_and(|passed| !passed.contains(&signal))
+    }
+
     /// Returns all of them.
     pub fn all(&self) -> &HashSet<Breakpoint> {
         &self.all

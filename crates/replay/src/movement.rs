@@ -9,6 +9,8 @@ use etmdb_image::AddressSpace;
 use etmdb_values::SearchProgress;
 
 use crate::address_map::AddressMap;
+use crate::event_stop::EventStop;
+use crate::events::EventSearch;
 use crate::hits::HitSearch;
 use crate::notice::Notice;
 use crate::search::{Outcome, Search};
@@ -34,7 +36,7 @@ pub enum MoveEvent {
     /// The thread is about to run this code: at the start of the move, or because the code has changed. It has not
     /// moved, and the move can go on.
     EntersCode(Arc<AddressSpace>),
-    /// The move has ended at a breakpoint, at the end of its step, or at an end of history.
+    /// The move has ended at a breakpoint, a signal or a system call, at the end of its step, or at an end of history.
     Stopped(StopReason),
     /// The move has ended at a watchpoint.
     Accessed(Access),
@@ -49,6 +51,7 @@ pub struct Move {
     step: Option<Range<Address>>,
     hits: HitSearch,
     watches: WatchSearch,
+    events: EventSearch,
     /// The search of a continue that takes in the other threads.
     together: Option<Search>,
     /// The version of the code that was last reported by [`MoveEvent::EntersCode`].
@@ -75,12 +78,18 @@ impl Move {
             Some(search) => (Some(search), Some(Notice::HitsUnordered)),
             None => (None, None),
         };
+        let step = if let Extent::Step(range) = extent { Some(range) } else { None };
+        let (start, hits) = (view.position(thread), HitSearch::new(view, direction));
+        let events = EventSearch::new(view, direction);
+        if step.is_some() {
+            view.places.note_step(thread, direction, start);
+        } else {
+            view.places.forget_step();
+        }
         if together.is_none() {
             view.places.remove_bystander(thread);
         }
-        let step = if let Extent::Step(range) = extent { Some(range) } else { None };
-        let (start, hits) = (view.position(thread), HitSearch::new(view, direction));
-        (Self { thread, start, direction, step, hits, watches, together, entered: None }, notice)
+        (Self { thread, start, direction, step, hits, watches, events, together, entered: None }, notice)
     }
 
     /// Returns the thread that is moving, or the one that has stopped.
@@ -138,7 +147,9 @@ impl Move {
     pub fn advance(&mut self, view: &mut View<'_>, addresses: &mut dyn AddressMap) -> MoveEvent {
         let Some(search) = &mut self.together else { return self.advance_alone(view, addresses) };
         let before = view.places().in_past().clone();
-        let Some((mut stopped, outcome)) = search.advance(view, addresses, &mut self.hits, &mut self.watches) else {
+        let Some((mut stopped, outcome)) =
+            search.advance(view, addresses, (&mut self.hits, &self.events), &mut self.watches)
+        else {
             return MoveEvent::Moving;
         };
         let event = match outcome {
@@ -147,6 +158,7 @@ impl Move {
                 MoveEvent::Accessed(self.watches.stop_at_access(view, addresses, stopped, hit, self.direction))
             }
             Outcome::Breakpoint => MoveEvent::Stopped(view.breakpoint_hit(stopped).unwrap_or(StopReason::Stepped)),
+            Outcome::Event(stop) => stop_at_event(view, stopped, stop),
             Outcome::Miss if self.direction == Direction::Forward => {
                 stopped = view.cx.end.thread_to_select(stopped);
                 MoveEvent::Stopped(StopReason::HistoryEnd)
@@ -164,6 +176,14 @@ impl Move {
     fn advance_alone(&mut self, view: &mut View<'_>, addresses: &mut dyn AddressMap) -> MoveEvent {
         let (thread, direction) = (self.thread, self.direction);
         let from = view.position(thread);
+        let is_signalled = view.places.pending_signal(thread).is_some();
+        if is_signalled && direction == Direction::Forward {
+            // The next place is the first instruction of the handler, which is at the same position.
+            view.move_to(thread, from);
+            if self.is_step() && view.places.in_past().contains_key(&thread) {
+                return MoveEvent::Stopped(view.breakpoint_hit(thread).unwrap_or(StopReason::Stepped));
+            }
+        }
         let (history, next) = match (direction, view.history(thread)) {
             (Direction::Forward, Ok(history)) if from < history.last() => (history, from + 1),
             (Direction::Backward, Ok(history)) if from > history.first() => (history, from - 1),
@@ -180,6 +200,8 @@ impl Move {
         // A step stops at any breakpoint. Its one hit is not worth judging.
         let found = if self.is_step() { Ok(next) } else { self.hits.search(view, (thread, history), from) };
         let (Ok(to) | Err(to)) = found;
+        let event = if self.is_step() { None } else { self.events.nearest(view, thread, from, to) };
+        let to = event.as_ref().map_or(to, |stop| stop.position.clamp(from.min(to), from.max(to)));
         match self.watches.search(view, addresses, thread, from, to) {
             SearchProgress::Hit(instruction, index) => {
                 let access = self.watches.stop_at_access(view, addresses, thread, (instruction, index), direction);
@@ -190,6 +212,9 @@ impl Move {
                 return MoveEvent::Moving;
             }
             SearchProgress::Reached(_) => view.move_to(thread, to),
+        }
+        if let Some(stop) = event {
+            return stop_at_event(view, thread, stop);
         }
         if direction == Direction::Forward && to == history.last() {
             // Even after a step: otherwise a client would carry a `next` on into the live process without a stop.
@@ -219,4 +244,10 @@ impl Move {
         let &(nearest, causes) = if to < from { gaps.first() } else { gaps.last() }?;
         Some(Notice::CrossedGaps { count: gaps.len() as u64, nearest, causes: causes.to_vec() })
     }
+}
+
+fn stop_at_event(view: &mut View<'_>, thread: ThreadId, stop: EventStop) -> MoveEvent {
+    let reason = stop.reason;
+    view.places.stop_at(thread, stop);
+    MoveEvent::Stopped(reason)
 }

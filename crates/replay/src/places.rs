@@ -1,11 +1,14 @@
 //! Where each thread stands in its history.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
+use etmdb_capture::Delivery;
 use etmdb_core::ThreadId;
-use etmdb_history::{Histories, History, Position};
+use etmdb_history::{Direction, Histories, History, Position};
 
 use crate::end_state::EndState;
+use crate::event_stop::{EventStop, Phase};
 use crate::times::{position_when, recorded};
 
 /// Where all the threads stand. A copy can be put back later, with [`crate::Replayer::places_mut`].
@@ -18,11 +21,22 @@ pub struct Places {
     lead: Option<ThreadId>,
     /// The threads that were moved to keep up with another, and so may stand on a breakpoint that they have not hit.
     bystanders: HashSet<ThreadId>,
+    /// The threads that have stopped at a signal or a system call, and have not moved since.
+    events: BTreeMap<ThreadId, EventStop>,
+    /// The last move if that was a step: its thread, its direction, and where it began.
+    step: Option<(ThreadId, Direction, (Position, Phase))>,
 }
 
 impl Places {
     pub(crate) fn new(current: ThreadId) -> Self {
-        Self { positions: BTreeMap::new(), current, lead: None, bystanders: HashSet::new() }
+        Self {
+            positions: BTreeMap::new(),
+            current,
+            lead: None,
+            bystanders: HashSet::new(),
+            events: BTreeMap::new(),
+            step: None,
+        }
     }
 
     /// Returns the threads that are in the past, and where.
@@ -54,6 +68,7 @@ impl Places {
     /// Puts every thread at the end of its history.
     pub(crate) fn return_to_end(&mut self) {
         self.positions.clear();
+        self.events.clear();
         self.bystanders.clear();
     }
 
@@ -90,9 +105,43 @@ impl Places {
 
     pub(crate) fn move_to(&mut self, histories: &Histories, thread: ThreadId, position: Position) {
         self.positions.remove(&thread);
+        self.events.remove(&thread);
         if position != self.position(histories, thread) {
             self.positions.insert(thread, position);
         }
+    }
+
+    /// Puts a thread at an event. That is in the past even at the last position.
+    pub(crate) fn stop_at(&mut self, thread: ThreadId, stop: EventStop) {
+        self.positions.insert(thread, stop.position);
+        self.events.insert(thread, stop);
+    }
+
+    /// Returns the signal at which a thread stands, before the start of its handler.
+    pub fn pending_signal(&self, thread: ThreadId) -> Option<&Arc<Delivery>> {
+        self.events.get(&thread)?.pending.as_ref()
+    }
+
+    /// Returns which of the events at its position a thread has met.
+    pub(crate) fn phase(&self, thread: ThreadId) -> Phase {
+        let unstopped = if self.bystanders.contains(&thread) { Phase::Waiting } else { Phase::Ready };
+        self.events.get(&thread).map_or(unstopped, |stop| stop.phase)
+    }
+
+    /// Notes that a thread begins a step from a position.
+    pub(crate) fn note_step(&mut self, thread: ThreadId, direction: Direction, position: Position) {
+        self.step = Some((thread, direction, (position, self.phase(thread))));
+    }
+
+    /// Notes that the next move does not go on from the last step.
+    pub(crate) fn forget_step(&mut self) {
+        self.step = None;
+    }
+
+    /// Returns where the last step began, if it was of this thread and in this direction.
+    pub(crate) fn step_start(&self, thread: ThreadId, direction: Direction) -> Option<(Position, Phase)> {
+        let (own, way, start) = self.step?;
+        ((own, way) == (thread, direction)).then_some(start)
     }
 
     /// Returns where in its history the thread is, unless the end state can speak for it. That cannot for a thread

@@ -5,12 +5,14 @@ use etmdb_history::{Direction, Position};
 use etmdb_values::SearchProgress;
 
 use crate::address_map::AddressMap;
+use crate::event_stop::EventStop;
+use crate::events::EventSearch;
 use crate::hits::HitSearch;
 use crate::view::View;
 use crate::watch::WatchSearch;
 
-/// One thread's search for its next breakpoint or watchpoint.
-#[derive(Clone, Copy)]
+/// One thread's search for its next stop.
+#[derive(Clone)]
 struct ThreadSearch {
     thread: ThreadId,
     /// There is no hit up to here, unless this is it.
@@ -19,9 +21,10 @@ struct ThreadSearch {
 }
 
 /// What a search has found.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone)]
 pub(crate) enum Outcome {
     Breakpoint,
+    Event(EventStop),
     /// The instruction at this position touches the watchpoint with this index.
     Access(Position, usize),
     /// Nothing, up to the end of history.
@@ -64,21 +67,21 @@ impl Search {
         &mut self,
         view: &mut View<'_>,
         addresses: &mut dyn AddressMap,
-        hits: &mut HitSearch,
+        stops: (&mut HitSearch, &EventSearch),
         watches: &mut WatchSearch,
     ) -> Option<(ThreadId, Outcome)> {
-        let hopeful = self.threads.iter().copied().enumerate();
-        let hopeful = hopeful.filter(|(_, search)| search.outcome != Some(Outcome::Miss));
+        let hopeful = self.threads.iter().cloned().enumerate();
+        let hopeful = hopeful.filter(|(_, search)| !matches!(search.outcome, Some(Outcome::Miss)));
         let Some((index, nearest)) = hopeful.min_by_key(|(_, search)| self.distance(view, search)) else {
             self.move_threads(view, None);
             return Some((self.selected, Outcome::Miss));
         };
-        if let Some(outcome) = nearest.outcome {
-            self.move_threads(view, Some(nearest));
+        if let Some(outcome) = nearest.outcome.clone() {
+            self.move_threads(view, Some(&nearest));
             return Some((nearest.thread, outcome));
         }
-        let hits = (self.is_ordered || nearest.thread == self.selected).then_some(hits);
-        self.threads[index] = self.seek(view, addresses, nearest, hits, watches);
+        let stops = (self.is_ordered || nearest.thread == self.selected).then_some(stops);
+        self.threads[index] = self.seek(view, addresses, nearest, stops, watches);
         None
     }
 
@@ -91,16 +94,17 @@ impl Search {
         }
     }
 
-    /// Returns a thread's search, up to one slice further on. With no `hits`, it looks only for watchpoints.
+    /// Returns a thread's search, up to one slice further on. With no `stops`, it looks only for watchpoints.
     fn seek(
         &self,
         view: &mut View<'_>,
         addresses: &mut dyn AddressMap,
         search: ThreadSearch,
-        hits: Option<&mut HitSearch>,
+        stops: Option<(&mut HitSearch, &EventSearch)>,
         watches: &mut WatchSearch,
     ) -> ThreadSearch {
         let ThreadSearch { thread, at: from, .. } = search;
+        let (hits, events) = stops.unzip();
         let miss = ThreadSearch { outcome: Some(Outcome::Miss), ..search };
         let Some(history) = view.histories().get(thread) else { return miss };
         let is_forward = self.direction == Direction::Forward;
@@ -124,10 +128,13 @@ impl Search {
             None => view.cursor().search(history, from, self.direction, &[]),
         };
         let to = found.unwrap_or_else(|searched| searched);
+        let event = events.and_then(|events| events.nearest(view, thread, from, to));
+        let to = event.as_ref().map_or(to, |stop| stop.position.clamp(from.min(to), from.max(to)));
         let (at, outcome) = match watches.search(view, addresses, thread, from, to) {
             SearchProgress::Hit(instruction, index) => {
                 (instruction + u64::from(!is_forward), Some(Outcome::Access(instruction, index)))
             }
+            SearchProgress::Reached(at) if at == to && event.is_some() => (at, event.map(Outcome::Event)),
             // A breakpoint at the end belongs to the present.
             SearchProgress::Reached(at) => (at, (found == Ok(at) && at < last).then_some(Outcome::Breakpoint)),
         };
@@ -135,13 +142,13 @@ impl Search {
     }
 
     /// Moves the threads to the time of the nearest hit, or with none, as far as they were searched.
-    fn move_threads(&self, view: &mut View<'_>, nearest: Option<ThreadSearch>) {
+    fn move_threads(&self, view: &mut View<'_>, nearest: Option<&ThreadSearch>) {
         let is_forward = self.direction == Direction::Forward;
         let stopped = nearest.map_or(self.selected, |nearest| nearest.thread);
-        let time = nearest.map(|nearest| time_of(view, &nearest));
+        let time = nearest.map(|nearest| time_of(view, nearest));
         for search in self.threads.iter().filter(|search| self.is_ordered || search.thread == stopped) {
             let here = view.position(search.thread);
-            let is_hit = search.outcome == Some(Outcome::Breakpoint);
+            let is_hit = matches!(search.outcome, Some(Outcome::Breakpoint));
             let is_bystander = nearest.is_none() || search.thread != stopped;
             let position = match (time, view.histories().get(search.thread)) {
                 // No thread passes a hit of its own, or moves the wrong way.

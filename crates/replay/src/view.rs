@@ -1,18 +1,20 @@
 //! Frames, registers and memory, as each thread sees them at its place in the history.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
+use etmdb_capture::system_calls::Change;
 use etmdb_core::{Address, Architecture, Registers, StopReason, ThreadId};
 use etmdb_frames::placing::AnyLayouts;
 use etmdb_frames::{Anchors, CallFrames, TrueLayouts};
 use etmdb_history::{Cursor, FunctionIndex, Histories, History, Position};
-use etmdb_values::{Location, Values};
+use etmdb_values::{KernelEvent, Location, Order, Values, WantedEvents};
 
 use crate::anchoring::Anchoring;
 use crate::births::{Births, births};
 use crate::breakpoints::Breakpoints;
 use crate::cache::Cached;
-use crate::context::Context;
+use crate::context::{Context, Recovered};
 use crate::error::{Error, Result};
 use crate::places::Places;
 use crate::times::recorded;
@@ -79,6 +81,29 @@ impl<'a> View<'a> {
     /// Returns the engine that recovers values, which can be asked about any position.
     pub fn values(&mut self) -> &mut Values {
         self.cx.values()
+    }
+
+    /// Returns the order of the threads' instructions.
+    pub fn order(&mut self) -> Order<'a> {
+        let histories = self.cx.histories;
+        self.values().order(histories)
+    }
+
+    /// Returns the wanted system calls and signals at some positions of a thread, in order.
+    pub fn kernel_events(
+        &mut self,
+        thread: ThreadId,
+        positions: Range<Position>,
+        wanted: WantedEvents<'_>,
+    ) -> Vec<KernelEvent> {
+        let histories = self.cx.histories;
+        let Recovered { values, kernel, .. } = self.cx.recovered();
+        kernel.events(values, histories, (thread, positions), wanted)
+    }
+
+    /// Makes the next move a new one, which does not go on from a step.
+    pub fn begin_command(&mut self) {
+        self.places.forget_step();
     }
 
     /// Returns the client's breakpoints.
@@ -211,6 +236,11 @@ impl<'a> View<'a> {
         }
     }
 
+    /// Returns the place whose memory a thread at a place shows. That is another's, if this one has been waiting.
+    pub fn vantage(&self, place: (ThreadId, Position)) -> (ThreadId, Position) {
+        self.places.vantage(self.cx.histories, self.cx.end, place)
+    }
+
     /// Returns memory at a place: the constants and the recovered values, or today's if this view shows that.
     ///
     /// `location` is what `address` stands for, and for how many bytes. Without one, no values are recovered.
@@ -223,7 +253,7 @@ impl<'a> View<'a> {
     ) -> Vec<Option<u8>> {
         let (thread, position) = place;
         let histories = self.cx.histories;
-        let (vantage_thread, vantage_position) = self.places.vantage(histories, self.cx.end, place);
+        let (vantage_thread, vantage_position) = self.vantage(place);
         let mut bytes = match location {
             // The other thread's values have no place for this one's stack pointer.
             Some((location, room)) if vantage_thread == thread || matches!(location, Location::At(_)) => {
@@ -233,6 +263,13 @@ impl<'a> View<'a> {
             _ => Vec::new(),
         };
         bytes.resize(length, None);
+        // At a signal, the frame for its handler has yet to be written.
+        let frame = self.places.pending_signal(thread).into_iter().flat_map(|delivery| &delivery.changes);
+        for range in frame.flat_map(Change::ranges) {
+            for (_, byte) in (address.0..=u64::MAX).zip(&mut bytes).filter(|(at, _)| range.contains(at)) {
+                *byte = None;
+            }
+        }
         let Some(history) = histories.get(thread) else { return bytes };
         let is_code = history.space_at(position).is_some_and(|space| space.mapping(address).is_some());
         // Whatever else has become of generated code, the next instruction is the one that ran.

@@ -1,14 +1,14 @@
 //! What is known of a process besides its trace, as it is read from the journal.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use etmdb_capture::system_calls::{Call, number};
 use etmdb_capture::{Capture, Delivery, Entry, InstructionNumbers, Journal, ProcessState, UnstableMemory};
 use etmdb_core::ThreadId;
 use etmdb_core::aarch64::{CPSR, PAUTH_CMASK, PAUTH_DMASK};
-use etmdb_history::{Histories, Position};
+use etmdb_history::{Histories, History, Position};
 use etmdb_image::auxv::{AT_HWCAP, AT_PAGESZ, Auxv, HWCAP_ATOMICS, HWCAP_PACA, HWCAP_SSBS};
 use etmdb_image::{AddressSpace, Area};
 use rangemap::RangeSet;
@@ -34,6 +34,11 @@ impl Snapshot {
     fn at(numbers: &InstructionNumbers, state: Option<Arc<ProcessState>>) -> Self {
         let positions = numbers.iter().map(|(&thread, &number)| (thread, Position(number))).collect();
         Self { positions, arrival: state.clone(), departure: state }
+    }
+
+    /// Returns where a thread stood. One that had not started stood at its first instruction.
+    fn position(&self, thread: ThreadId) -> Position {
+        self.positions.get(&thread).copied().unwrap_or(Position::FIRST)
     }
 
     /// Returns a snapshot at the end of each history.
@@ -95,6 +100,23 @@ impl Syscalls {
 
     pub(crate) fn get(&self, thread: ThreadId, ordinal: u64) -> Option<&Call> {
         self.calls.get(&(thread, ordinal)).map(Arc::as_ref)
+    }
+
+    /// Returns a thread's calls that have these ordinals.
+    pub(crate) fn calls(&self, thread: ThreadId, ordinals: RangeInclusive<u64>) -> impl Iterator<Item = &Arc<Call>> {
+        let later = self.calls.range((thread, *ordinals.start())..=(thread, u64::MAX)).map(|(_, call)| call);
+        later.take_while(move |call| call.ordinal <= *ordinals.end())
+    }
+
+    /// Returns a thread's signal deliveries that have these ordinals.
+    pub(crate) fn deliveries(
+        &self,
+        thread: ThreadId,
+        ordinals: RangeInclusive<u64>,
+    ) -> impl Iterator<Item = &Arc<Delivery>> {
+        let later =
+            self.deliveries.range((thread, *ordinals.start())..=(thread, u64::MAX)).map(|(_, delivery)| delivery);
+        later.take_while(move |delivery| delivery.ordinal <= *ordinals.end())
     }
 
     pub(crate) fn delivery(&self, thread: ThreadId, ordinal: u64) -> Option<&Delivery> {
@@ -218,6 +240,19 @@ impl Evidence {
             overwritten: state.as_ref().map(|core| segments::overwritten(core, code)).unwrap_or_default(),
             ..Self::of_journal(histories, state)
         }
+    }
+
+    /// Returns a thread's instructions in the span that ends at the snapshot with this index.
+    pub(super) fn part(&self, span: usize, thread: ThreadId, history: &History) -> Range<Position> {
+        let position = |snapshot: &Snapshot| snapshot.position(thread).clamp(history.first(), history.end());
+        let start = span.checked_sub(1).map_or(history.first(), |before| position(&self.snapshots[before]));
+        start..position(&self.snapshots[span]).max(start)
+    }
+
+    /// Returns the index of the span that has a thread's instruction. The end of its history is in the last.
+    pub(super) fn span_of(&self, thread: ThreadId, position: Position) -> usize {
+        let ended = self.snapshots.partition_point(|snapshot| snapshot.position(thread) <= position);
+        ended.min(self.snapshots.len().saturating_sub(1))
     }
 
     /// Whether a PSTATE.SSBS that a snapshot shows is real. Linux sets that bit at a context switch even if the core

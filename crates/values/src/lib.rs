@@ -1,7 +1,8 @@
 //! The values of registers and memory in the past of AArch64 code. docs/values.md has the promise and its assumptions.
 //!
 //! The entry point is [`Values`], which is made from the threads' histories and the [`Evidence`] that came with them.
-//! A [`Probe`] asks it for single values at many positions.
+//! A [`Probe`] asks it for single values at many positions, and [`invocations`] for those of each call of some
+//! functions. A [`KernelHistory`] places the system calls and signals. A [`Scratch`] runs on from any position.
 //! [`origin`] stands apart: it says where a single instruction takes its operands from.
 //!
 //! The threads' instructions are put on one timeline, which snapshots cut into intervals. Where the kernel's work
@@ -42,10 +43,11 @@ mod solver;
 mod state;
 
 pub use self::evidence::{Evidence, Snapshot, Syscalls};
-pub use self::forward::{Cause, Racer};
-pub use self::path::syscall_number_at;
+pub use self::forward::{Cause, Halt, Racer, Saved, Scratch};
+pub use self::path::{Invocation, Spied, may_hide_instructions};
 pub use self::query::{
-    Explanation, Location, Obstacle, Probe, SearchProgress, Suspect, Suspects, Values, Watched, origin,
+    Explanation, KernelEvent, KernelEventKind, KernelHistory, Location, Obstacle, Order, Probe, SearchProgress,
+    Suspect, Suspects, Values, WantedEvents, Watched, invocations, origin,
 };
 
 #[cfg(test)]

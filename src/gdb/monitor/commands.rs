@@ -3,7 +3,7 @@
 use etmdb_core::ThreadId;
 use gdbstub_target::{Result, Selection};
 
-use super::{jumps, status, why};
+use super::{heap, jumps, last, status, why};
 use crate::gdb::client::Client;
 use crate::gdb::error::failure;
 use crate::gdb::options::{RECORD_ARGUMENTS, apply_option};
@@ -131,6 +131,20 @@ pub const COMMANDS: &[Command] = &[
         "Say where and why a value that is unknown here was lost, and what would keep it.\n\
          With no argument, do so for the general registers. The Python script takes any expression.",
         why::why,
+    )),
+    of_thread(moving(command(
+        "record last",
+        "[ADDRESS [LENGTH]]",
+        "Go back to the last write to some memory in any thread, and say its old and new value.\n\
+         With no argument, go on to the write before that. The Python script takes any expression.",
+        last::last,
+    ))),
+    of_thread(command(
+        "record heap",
+        "ADDRESS [HOLDER]",
+        "List each allocation and release of the block that a pointer points into, and say whether it is stale or \
+         out of bounds.\nHOLDER is the address of the pointer itself. The Python script takes any expression.",
+        heap::heap,
     )),
     of_thread(command(
         "record instruction-history",

@@ -4,7 +4,7 @@ use etmdb_core::ThreadId;
 use gdbstub_target::{Result, Selection};
 
 use super::commands::{Outcome, THREAD_USAGE, alternatives, run_command, strip_words};
-use super::script;
+use super::{answers, script};
 use crate::gdb::client::Client;
 use crate::gdb::error::failure;
 use crate::gdb::session::Session;
@@ -44,6 +44,7 @@ fn run_typed_line(session: &mut Session, client: &mut Client, selection: &Select
         text.insert_str(0, &format!("[Thread {}.{thread}]\n", session.inferior().process_id()));
     }
     text += &client.listings().whole(session)?;
+    text += &answers::whole(session, client, thread.unwrap_or(selection.last_read))?;
     let inferred = if named.is_none() { thread } else { None };
     text += &client.end_typed_line(session, before, inferred);
     Ok(text)

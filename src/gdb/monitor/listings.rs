@@ -162,15 +162,14 @@ impl Listings {
         };
         let mut view = session.view();
         let history = view.history(thread).map_err(failure)?;
-        let (functions, cursor) = view.functions(thread);
         let stop = end.min(start.saturating_add(most));
         let mut out = Vec::new();
         match kind {
             Kind::Instructions(style) => {
-                report::list_instructions(&mut out, cursor, history, Position(start)..Position(stop), style)?;
+                report::list_instructions(&mut out, &mut view, thread, Position(start)..Position(stop), style)?;
             }
             Kind::Calls(style) => {
-                report::list_calls(&mut out, cursor, functions, history, start..stop, style)?;
+                report::list_calls(&mut out, &mut view, thread, start..stop, style)?;
             }
             Kind::Packets => {
                 let mut index = 0;

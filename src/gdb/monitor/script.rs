@@ -10,6 +10,7 @@ use serde_json::json;
 use super::commands::{COMMANDS, describe, run_command};
 use super::data::data;
 use super::save::Saved;
+use super::{answers, heap, last};
 use crate::gdb::client::Client;
 use crate::gdb::error::failure;
 use crate::gdb::explain;
@@ -34,6 +35,10 @@ pub fn answer(session: &mut Session, client: &mut Client, thread: ThreadId, line
 pub fn query(client: &mut Client, request: &str) -> Result<String> {
     match request.split_once(':') {
         None if request == "answer" => Ok(client.take_answer().unwrap_or_default()),
+        None if request == "prompt" => {
+            client.calls().note_end_of_command();
+            Ok(String::new())
+        }
         Some(("finish", intent)) => {
             client.note_intent(Intent::parse(intent));
             Ok(String::new())
@@ -80,6 +85,7 @@ pub fn request(session: &mut Session, client: &mut Client, thread: ThreadId, lin
             Ok(String::new())
         }
         "more" => client.listings().next_piece(session),
+        "answer" => answers::next_piece(session, client, thread),
         "save-more" => Ok(match client.save().go_on(session)? {
             Saved::Part(bytes) => json!({ "written": bytes }).to_string(),
             Saved::All(message) => json!({ "message": message }).to_string(),
@@ -87,11 +93,17 @@ pub fn request(session: &mut Session, client: &mut Client, thread: ThreadId, lin
         "save-abandon" => Ok(client.save().abandon()),
         _ => match line.split_once(' ') {
             Some(("data", request)) => data(&mut session.view(), thread, request),
+            Some(("writes", subject)) => last::begin_writes(session, client, thread, subject),
+            Some(("heap", subject)) => heap::begin(session, client, thread, subject, true),
             Some(("save-begin", file)) => client.save().begin(session, thread, file).map(|()| String::new()),
             Some(("begin", line)) => {
                 Ok(run_command(session, client, &thread.into(), line)?.text + &client.listings().next_piece(session)?)
             }
-            _ => Ok(run_command(session, client, &thread.into(), line)?.text + &client.listings().whole(session)?),
+            _ => {
+                let text =
+                    run_command(session, client, &thread.into(), line)?.text + &client.listings().whole(session)?;
+                Ok(text + &answers::whole(session, client, thread)?)
+            }
         },
     }
 }

@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::rc::Rc;
 
-use etmdb_core::{Address, Breakpoint, Condition};
-use etmdb_replay::Replayer;
+use etmdb_core::{Address, Breakpoint, CaughtCalls, Condition, Signal};
+use etmdb_replay::{EndState, Replayer};
 use gdbstub_target::{Error, Result};
 
 use crate::gdb::console::Console;
-use crate::gdb::error::refused;
+use crate::gdb::error::{failure, refused};
 use crate::inferior::{Inferior, PlantError};
 
 /// Changes GDB's breakpoints. The replayer has them all. One that is set in the past is planted before the next run.
@@ -45,6 +45,23 @@ impl<'a> BreakpointEditor<'a> {
     pub fn remove(&mut self, breakpoint: Breakpoint) -> Result<()> {
         self.replayer.breakpoints_mut().remove(breakpoint);
         self.inferior.live_mut().map_or(Ok(()), |live| live.remove_breakpoint(breakpoint).map_err(refused))
+    }
+
+    /// Names the signals at which a move through the past does not stop.
+    pub fn pass_signals(&mut self, signals: &[Signal]) {
+        self.replayer.breakpoints_mut().passed_signals = Some(signals.into());
+    }
+
+    /// Names the system calls at which to stop, in the past and live.
+    pub fn catch_calls(&mut self, calls: CaughtCalls) -> Result<()> {
+        if self.inferior.architecture().is_aarch32() && calls != CaughtCalls::None {
+            return Err(failure("System calls cannot be caught in 32-bit code."));
+        }
+        if let Some(live) = self.inferior.live_mut() {
+            live.process_mut().catch_calls(&calls).map_err(refused)?;
+        }
+        self.replayer.breakpoints_mut().caught_calls = calls;
+        Ok(())
     }
 
     /// Removes the breakpoints at the addresses that `is_gone` accepts.

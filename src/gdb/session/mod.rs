@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use etmdb_core::{LibraryList, Register, Signal, Stop, Thread, ThreadId};
+use etmdb_core::{CaughtCalls, LibraryList, Register, Signal, Stop, Thread, ThreadId};
 use etmdb_decode::default_jobs;
 use etmdb_history::{Attribution, Histories, Position};
 use etmdb_image::AddressSpace;
@@ -368,7 +368,7 @@ impl Session {
         let live = self.inferior.note_exec()?;
         let code = live.process_mut().code();
         let program = live.program().map(Path::to_owned).unwrap_or_default();
-        *self.replayer.breakpoints_mut() = Default::default();
+        self.replayer.breakpoints_mut().clear();
         let module = code.modules().iter().find(|module| module.image.path == program);
         // A program that executes itself again keeps its symbols, and so its past.
         let cut = self.replayer.drop_other_programs(|space| !module.is_some_and(|own| space.modules().contains(own)));
@@ -404,6 +404,9 @@ impl Session {
     /// Drops the breakpoints and the frames of a GDB that has gone, and puts every thread at its end. The history
     /// stays, and a process that we attached to runs on.
     pub fn forget_client(&mut self) -> Result<()> {
+        if self.replayer.breakpoints().caught_calls != CaughtCalls::None {
+            self.edit_breakpoints().catch_calls(CaughtCalls::None)?;
+        }
         self.replayer.forget_client();
         self.frame_builder = FrameBuilder::default();
         self.edit_breakpoints().plant();

@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut, Range};
 
-use etmdb_core::aarch64::{FP, FPSR, PAUTH_CMASK, SP};
+use etmdb_core::aarch64::{CPSR, FP, FPSR, PAUTH_CMASK, PC, SP};
 use etmdb_core::{Address, Register, Registers, ThreadId};
 use etmdb_history::{Direction, Position};
 use etmdb_replay::{AddressMap, Extent, Move, MoveEvent, Notice, View};
@@ -90,6 +90,16 @@ impl<'a> GdbView<'a> {
             };
             if let Some(value) = value {
                 registers.set(register, value);
+            }
+        }
+        // At a signal, the thread is where that found it.
+        if let Some(delivery) = self.places().pending_signal(thread) {
+            registers.forget(CPSR);
+            for register in (0..=PC.0).map(Register) {
+                match delivery.interrupted(register) {
+                    Some(value) => registers.set(register, value),
+                    None => registers.forget(register),
+                }
             }
         }
         Some(registers)

@@ -17,7 +17,7 @@ const PLACEHOLDER_STACK: Range<Address> = Address(0xa_0000_0000)..Address(0xb_00
 /// The address that stands for that stack pointer itself.
 const PLACEHOLDER_SP: Address = Address(PLACEHOLDER_STACK.start.0.midpoint(PLACEHOLDER_STACK.end.0));
 const MAX_PROLOGUE: u64 = 256;
-const MAX_STRING: usize = 64;
+pub const MAX_STRING: usize = 64;
 const DWARF_SP: u16 = 31;
 
 /// The registers and memory of a function at its entry, or just after its prologue.
@@ -47,21 +47,14 @@ pub fn arguments(past: &mut Past<'_>, thread: ThreadId, entry: Position) -> Opti
         Argument {
             name: parameter.name.clone(),
             value: known.map(|(scalar, bits)| scalar.text(bits)),
-            text: text.and_then(|(_, address)| c_string(past, thread, entry, Address(address))),
+            text: text.and_then(|(_, address)| past.c_string((thread, entry), Address(address), MAX_STRING)),
         }
     };
     Some(function.parameters.iter().map(argument).collect())
 }
 
-/// Returns the C string at an address, unless some of it is not known.
-fn c_string(past: &mut Past<'_>, thread: ThreadId, position: Position, address: Address) -> Option<String> {
-    let bytes = past.read(thread, position, Location::At(address), MAX_STRING);
-    let bytes: Vec<u8> = bytes.into_iter().take_while(|&byte| byte != Some(0)).collect::<Option<_>>()?;
-    Some(format!("{}{}", String::from_utf8_lossy(&bytes), if bytes.len() == MAX_STRING { "..." } else { "" }))
-}
-
 /// Returns the low `size` bytes of the register that DWARF gives this number.
-fn by_dwarf_number(registers: &Registers, number: u16, size: usize) -> Option<u64> {
+pub fn by_dwarf_number(registers: &Registers, number: u16, size: usize) -> Option<u64> {
     let register = match number {
         0..=DWARF_SP => Register(number),
         64..96 => aarch64::v(number - 64),
@@ -93,10 +86,11 @@ impl Machine for CalleeState<'_, '_> {
     fn memory(&mut self, address: Address, size: usize) -> Option<u64> {
         let is_relative = PLACEHOLDER_STACK.contains(&address) && self.base(DWARF_SP) == Some(PLACEHOLDER_SP.0);
         let location = if is_relative { Location::AboveSp(address - PLACEHOLDER_SP) } else { Location::At(address) };
-        if address.0 < self.cfa()? {
-            self.past.last_store(self.thread, self.entry..self.position, location, size as u64).hit?;
+        if address.0 < self.cfa()?
+            && !self.past.has_stored(self.thread, self.entry..self.position, location, size as u64)
+        {
+            return None;
         }
-        let bytes = self.past.read(self.thread, self.position, location, size);
-        bytes.into_iter().rev().try_fold(0, |value, byte| Some(value << 8 | u64::from(byte?)))
+        self.past.number((self.thread, self.position), location, size)
     }
 }

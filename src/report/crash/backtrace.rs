@@ -1,47 +1,13 @@
 //! A thread's frames at the end of its history: by the calls in the trace, and beyond those by the core.
 
-use std::sync::Arc;
-
-use etmdb_core::{Address, Architecture, ThreadId, arm};
+use etmdb_core::{Architecture, ThreadId, arm};
 use etmdb_decode::Exit;
 use etmdb_decode::isa::Isa;
 use etmdb_frames::{Anchors, CallFrames, ThreadState, TrueLayouts};
-use etmdb_history::{Direction, FrameKind, History, Position, Stack};
-use etmdb_image::AddressSpace;
+use etmdb_history::{Direction, History, Position, Stack};
 
-use super::model::{FrameSource, Place};
 use super::past::Past;
-use crate::report::activations::HANDLER_FRAME;
-
-/// How many frames to name for each thread, and for each store.
-const FEW_FRAMES: usize = 8;
-
-/// One activation on the stack.
-pub struct Level {
-    /// The address at which it goes on. `None` for the frame that the kernel makes for a handler.
-    pub pc: Option<Address>,
-    /// Whether `pc` follows a call, so that the frame is at the instruction before.
-    is_after_call: bool,
-    pub space: Arc<AddressSpace>,
-    pub source: FrameSource,
-    /// A position at which the trace shows it, and its depth there.
-    seen: Option<(Position, usize)>,
-}
-
-impl Level {
-    /// Returns an address within the instruction at which this level stands.
-    pub fn site(&self) -> Option<Address> {
-        self.pc.map(|pc| pc - u64::from(self.is_after_call))
-    }
-
-    /// Returns the functions that are inlined here, innermost first, and then its own.
-    pub fn places(&self) -> Vec<Place> {
-        match self.site() {
-            Some(site) => Place::all(&self.space, site).map(|place| Place { address: self.pc, ..place }).collect(),
-            None => vec![Place { function: Some(HANDLER_FRAME.into()), ..Place::default() }],
-        }
-    }
-}
+use crate::report::levels::{FrameSource, Level, level, levels_at};
 
 /// Returns a thread's stack, innermost first. `jumped` says that the last instruction went where there is no code.
 pub fn backtrace(past: &mut Past<'_>, thread: ThreadId, jumped: bool) -> Vec<Level> {
@@ -53,19 +19,19 @@ pub fn backtrace(past: &mut Past<'_>, thread: ThreadId, jumped: bool) -> Vec<Lev
         return stop.into_iter().chain(core_callers(past, thread, None)).collect();
     };
     let last = history.last();
-    let mut levels = levels_at(past, history, last, FrameSource::Stop);
+    let mut levels = levels_at(past.cursor(), history, last, FrameSource::Stop);
     let beyond = core_callers(past, thread, Some(&stack));
     if jumped {
         // The stack after the jump has lost the function that made it, or every function.
         levels.truncate(1);
-        levels.extend(levels_at(past, history, last - 1, FrameSource::Trace));
+        levels.extend(levels_at(past.cursor(), history, last - 1, FrameSource::Trace));
         if past.exit_at(history, last - 1) == Some(Exit::Return) {
             return levels;
         }
     } else if beyond.is_empty() {
         let start = start_of_stack(past, history, last);
         if follows_stray_return(past, history, start) {
-            levels.extend(levels_at(past, history, start - 1, FrameSource::StrayReturn));
+            levels.extend(levels_at(past.cursor(), history, start - 1, FrameSource::StrayReturn));
         }
     }
     levels.extend(beyond);
@@ -87,21 +53,6 @@ fn follows_stray_return(past: &mut Past<'_>, history: &History, start: Position)
     keeps_stack
         && past.exit_at(history, start - 1) == Some(Exit::Return)
         && past.cursor().depth(history, start) == Some(0)
-}
-
-/// Returns the stack that the trace shows at a position. `source` is that of its innermost frame.
-pub fn levels_at(past: &mut Past<'_>, history: &History, position: Position, source: FrameSource) -> Vec<Level> {
-    let (pc, stack) = (past.cursor().pc(history, position), past.cursor().stack(history, position));
-    let (Some(pc), Some(stack), Some(space)) = (pc, stack, history.space_at(position)) else { return Vec::new() };
-    let callers = stack.frames.iter().map_while(|frame| match frame.kind {
-        FrameKind::Call(next) => Some(level(Some(next), true, space, FrameSource::Trace)),
-        FrameKind::Handler(_) => Some(level(None, false, space, FrameSource::Trace)),
-        FrameKind::Interrupted(pc) => Some(level(Some(pc?), false, space, FrameSource::Trace)),
-    });
-    let all = [level(Some(pc), false, space, source)].into_iter().chain(callers);
-    all.zip((0..=stack.frames.len()).rev())
-        .map(|(level, depth)| Level { seen: Some((position, depth)), ..level })
-        .collect()
 }
 
 /// Returns the first position on the same stack as this one. A gap starts a new stack, and so does a stray return.
@@ -179,16 +130,4 @@ fn core_callers(past: &mut Past<'_>, thread: ThreadId, traced: Option<&Stack>) -
         was_interrupted = is_handler;
     }
     levels
-}
-
-fn level(pc: Option<Address>, is_after_call: bool, space: &Arc<AddressSpace>, source: FrameSource) -> Level {
-    Level { pc, is_after_call, space: space.clone(), source, seen: None }
-}
-
-/// Returns the innermost few places of a stack, and none outside `main`.
-pub fn few_places(levels: &[Level]) -> Vec<Place> {
-    let mut places: Vec<_> = levels.iter().flat_map(Level::places).take(FEW_FRAMES).collect();
-    let main = places.iter().position(|place| place.function.as_deref() == Some("main"));
-    places.truncate(main.map_or(FEW_FRAMES, |index| index + 1));
-    places
 }

@@ -8,22 +8,29 @@ use etmdb_history::{Cursor, Histories, History};
 use etmdb_replay::View;
 
 use super::arguments::arguments;
-use super::backtrace::{Level, backtrace, entries, few_places};
+use super::backtrace::{backtrace, entries};
+use super::cause::find_cause;
 use super::ending::{self, fault};
-use super::model::{Fault, Frame, Gap, Report, Thread, VERSION};
+use super::locals::locals;
+use super::model::{CauseKind, Fault, Frame, Gap, Report, Thread, VERSION};
 use super::past::Past;
-use super::pointer::trace_pointer;
+use super::pointer::BadPointer;
+use super::raise::Raise;
 use super::recent::{last_calls, last_lines};
-use super::signature::signature;
+use super::signature::{signature, signature_of_raise};
+use crate::report::levels::{FrameSource, Level, few_places, levels_at};
+use crate::report::place::is_own_code;
 use crate::report::{Causes, Sources, Summary, doubts};
 
 /// How many stack levels a report lists from the inner end, and at most from the outer end.
 const MAX_LEVELS: usize = 64;
 const MAX_GAPS: usize = 20;
+/// How many of the program's own levels have their variables shown.
+const LEVELS_WITH_LOCALS: usize = 3;
 
 impl Report {
     /// Examines `thread` through a view of the summary's histories. The report has its last `count` calls and source
-    /// lines.
+    /// lines. If another thread has panicked, it is on that one, unless the user has chosen the thread.
     pub fn new<'a>(
         input: &Path,
         summary: &Summary<'a>,
@@ -34,16 +41,26 @@ impl Report {
     ) -> Self {
         let Summary { capture, histories, .. } = *summary;
         let mut past = Past::new(capture, view);
+        let raise = Raise::find(&mut past, thread).filter(|raise| summary.thread.is_none() || raise.thread == thread);
+        let thread = raise.as_ref().map_or(thread, |raise| raise.thread);
         let history = past.history(thread);
         let signal = ending::signal(capture, thread);
         let fault = fault(summary, past.cursor(), thread);
-        let levels = backtrace(&mut past, thread, fault.is_some_and(Fault::is_jump));
-        // A wild pc gives SIGBUS or SIGSEGV, by its low bits.
-        let kind = match fault {
-            Some(Fault::WildJump) => Some("wild-jump"),
-            Some(Fault::WildReturn) => Some("wild-return"),
-            _ => signal.as_ref().map(|signal| signal.name.as_str()),
+        // An assertion's frames are all still there at the end.
+        let raised = raise.as_ref().filter(|raise| raise.kind != CauseKind::Assertion).zip(history);
+        let levels = match raised {
+            Some((raise, history)) => levels_at(past.cursor(), history, raise.position, FrameSource::Stop),
+            None => backtrace(&mut past, thread, fault.is_some_and(Fault::is_jump)),
         };
+        let signature = match (raised, fault) {
+            (Some((Raise { kind: CauseKind::Panic, .. }, _)), _) => Some(signature_of_raise("panic", &levels)),
+            (Some(_), _) => Some(signature_of_raise("uncaught-exception", &levels)),
+            // A wild pc gives SIGBUS or SIGSEGV, by its low bits.
+            (None, Some(Fault::WildJump)) => Some(signature("wild-jump", &levels)),
+            (None, Some(Fault::WildReturn)) => Some(signature("wild-return", &levels)),
+            (None, _) => signal.as_ref().map(|signal| signature(&signal.name, &levels)),
+        };
+        let end = history.map(|history| (history, raised.map_or(history.last(), |(raise, _)| raise.position)));
         let pid = capture.core.as_ref().map(|core| core.pid).or(capture.processes.get(&thread).copied());
         let program = pid.and_then(|pid| capture.programs.get(&pid));
         let program = program.or(capture.program.as_ref().map(|module| &module.image.path));
@@ -53,6 +70,18 @@ impl Report {
         let mut gaps = gaps(histories, thread, &threads);
         let omitted_gaps = gaps.len().saturating_sub(MAX_GAPS);
         gaps.truncate(MAX_GAPS);
+        let mut backtrace = frames(&mut past, history, inner);
+        let mut outer_frames = frames(&mut past, history, outer);
+        let mut calls = end.map(|(history, last)| last_calls(&mut past, history, last, count)).unwrap_or_default();
+        add_locals(&mut past, thread, inner, &mut backtrace);
+        let pointer = fault.and_then(|fault| BadPointer::find(&mut past, thread, fault));
+        let cause = find_cause(&mut past, thread, signal.as_ref(), raise.as_ref(), pointer.as_ref());
+        // Oldest first, because values are found by going forward from a known state.
+        let frames = backtrace.iter_mut().chain(&mut outer_frames).rev();
+        let frames = frames.filter_map(|frame| Some((frame.entered_at?, &mut frame.arguments)));
+        for (entry, slot) in frames.chain(calls.iter_mut().map(|call| (call.instruction, &mut call.arguments))) {
+            *slot = arguments(&mut past, thread, entry);
+        }
         let mut report = Self {
             version: VERSION,
             input: input.to_string_lossy().into_owned(),
@@ -60,29 +89,23 @@ impl Report {
             program: program.map(|path| path.to_string_lossy().into_owned()),
             pid,
             thread: thread.0,
-            signature: kind.map(|kind| signature(kind, &levels)),
+            signature,
+            cause,
             signal,
             exit_status: ending::exit_status(capture),
             fault,
-            backtrace: frames(&mut past, history, inner),
+            backtrace,
             omitted_frames: count_frames(omitted),
-            outer_frames: frames(&mut past, history, outer),
-            pointer: fault.and_then(|fault| trace_pointer(&mut past, thread, fault)),
-            calls: history.map(|history| last_calls(&mut past, history, count)).unwrap_or_default(),
-            lines: history.map(|history| last_lines(&mut past, history, count)).unwrap_or_default(),
+            outer_frames,
+            pointer: pointer.map(|pointer| pointer.describe(&mut past)),
+            calls,
+            lines: end.map(|(history, last)| last_lines(&mut past, history, last, count)).unwrap_or_default(),
             threads,
             omitted_gaps,
             gaps,
             warnings: summary.warnings(),
             doubts: doubts(capture),
         };
-        // Oldest first, because values are found by going forward from a known state.
-        let frames = report.backtrace.iter_mut().chain(&mut report.outer_frames).rev();
-        let frames = frames.filter_map(|frame| Some((frame.entered_at?, &mut frame.arguments)));
-        let calls = report.calls.iter_mut().map(|call| (call.instruction, &mut call.arguments));
-        for (entry, slot) in frames.chain(calls) {
-            *slot = arguments(&mut past, thread, entry);
-        }
         report.quote_sources(sources);
         report
     }
@@ -100,7 +123,8 @@ impl Report {
             let stores = pointer.stores.iter_mut().chain(&mut pointer.other_threads);
             stores.map(|store| &mut store.step).chain(&mut pointer.origin)
         });
-        let steps = self.lines.iter_mut().chain(trail).map(|step| &mut step.place);
+        let events = self.cause.iter_mut().flat_map(|cause| &mut cause.events).map(|event| &mut event.step);
+        let steps = self.lines.iter_mut().chain(trail).chain(events).map(|step| &mut step.place);
         let frames = self.backtrace.iter_mut().chain(&mut self.outer_frames);
         for place in steps.chain(frames.map(|frame| &mut frame.place)) {
             place.source = place.source_line().and_then(|line| Some(sources.text(&line)?.trim().to_owned()));
@@ -116,10 +140,25 @@ fn frames(past: &mut Past<'_>, history: Option<&History>, levels: &[Level]) -> V
         (0..places.len()).rev().zip(places).map(move |(outer, place)| {
             let inlined = outer > 0;
             let entered_at = if inlined { None } else { entry };
-            Frame { place, inlined, from: level.source, entered_at, arguments: None }
+            Frame { place, inlined, from: level.source, entered_at, arguments: None, locals: None }
         })
     });
     frames.collect()
+}
+
+/// Gives the program's own innermost frames their variables. `frames` are those of `levels`.
+fn add_locals(past: &mut Past<'_>, thread: ThreadId, levels: &[Level], mut frames: &mut [Frame]) {
+    let mut left = LEVELS_WITH_LOCALS;
+    for level in levels {
+        let Some(own) = frames.split_off_mut(..level.places().len()).filter(|_| left > 0) else { return };
+        if level.site().is_some_and(|site| is_own_code(&level.space, site)) {
+            left -= 1;
+            let found = own.iter_mut().zip(locals(past, thread, level).unwrap_or_default());
+            for (frame, locals) in found.filter(|(frame, _)| !frame.place.is_in_system()) {
+                frame.locals = Some(locals);
+            }
+        }
+    }
 }
 
 /// Describes the threads of the same process as `own`.
@@ -135,7 +174,7 @@ fn threads(summary: &Summary<'_>, past: &mut Past<'_>, own: ThreadId) -> Vec<Thr
             name: past.capture.thread_names.get(&id).cloned(),
             instructions: past.history(id).map_or(0, History::instructions),
             instruction: past.history(id).map(History::last),
-            frames: few_places(&backtrace(past, id, jumped)),
+            frames: few_places(&backtrace(past, id, jumped), |_| true),
         }
     };
     ran.chain(in_core).collect::<BTreeSet<_>>().into_iter().map(describe).collect()

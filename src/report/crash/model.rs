@@ -2,11 +2,13 @@
 
 use etmdb_core::Address;
 use etmdb_history::Position;
-use etmdb_image::{AddressSpace, SourceLine};
 use serde::Serialize;
 
+use crate::report::levels::FrameSource;
+use crate::report::place::Place;
+
 /// The version of the JSON.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The crash report on one thread of an input.
 #[derive(Serialize)]
@@ -21,6 +23,7 @@ pub struct Report {
     pub exit_status: Option<u8>,
     pub fault: Option<Fault>,
     pub signature: Option<String>,
+    pub cause: Option<Cause>,
     pub backtrace: Vec<Frame>,
     /// How many frames there are beyond `backtrace`, counting those in `outer_frames`.
     pub omitted_frames: usize,
@@ -55,40 +58,6 @@ pub enum Fault {
     BadAccess,
 }
 
-/// A place in the code, with what is known of its source.
-#[derive(Clone, Default, Serialize)]
-pub struct Place {
-    pub address: Option<Address>,
-    pub function: Option<String>,
-    pub image: Option<String>,
-    pub file: Option<String>,
-    pub line: Option<u32>,
-    pub source: Option<String>,
-}
-
-impl Place {
-    /// Returns the places of the instruction at `site`, innermost function first where some are inlined.
-    pub fn all(space: &AddressSpace, site: Address) -> impl Iterator<Item = Self> {
-        space.scopes(site).into_iter().map(move |scope| Self {
-            address: Some(site),
-            function: scope.inlined.or_else(|| space.function(site).map(|function| function.name().into_owned())),
-            image: space.module(site).map(|module| module.image.path.to_string_lossy().into_owned()),
-            line: scope.line.as_ref().map(|line| line.line),
-            file: scope.line.map(|line| line.file),
-            source: None,
-        })
-    }
-
-    /// Returns the innermost place of the instruction at `site`.
-    pub fn new(space: &AddressSpace, site: Address) -> Self {
-        Self::all(space, site).next().unwrap_or_default()
-    }
-
-    pub fn source_line(&self) -> Option<SourceLine> {
-        Some(SourceLine { file: self.file.clone()?, line: self.line? })
-    }
-}
-
 #[derive(Serialize)]
 pub struct Frame {
     #[serde(flatten)]
@@ -97,20 +66,105 @@ pub struct Frame {
     pub from: FrameSource,
     pub entered_at: Option<Position>,
     pub arguments: Option<Vec<Argument>>,
+    /// Its variables where it stands, if it is one of the program's innermost frames.
+    pub locals: Option<Vec<Argument>>,
 }
 
-/// What shows that a frame is on the stack.
+/// What went wrong, and the events that show it.
+#[derive(Serialize)]
+pub struct Cause {
+    pub kind: CauseKind,
+    /// Whether all that it says is proven.
+    pub certain: bool,
+    /// What happened, in a sentence.
+    pub summary: String,
+    /// What the program wrote to standard error as it failed.
+    pub message: Option<String>,
+    /// The condition of an assertion.
+    pub condition: Option<String>,
+    pub block: Option<HeapBlock>,
+    pub events: Vec<Event>,
+    pub waits: Vec<Wait>,
+}
+
+impl Cause {
+    pub fn new(kind: CauseKind, certain: bool, summary: String, events: Vec<Event>) -> Self {
+        Self { kind, certain, summary, message: None, condition: None, block: None, events, waits: Vec::new() }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum FrameSource {
-    /// The thread stopped in it.
-    Stop,
-    /// The trace has the call that made it.
-    Trace,
-    /// It left by a return that did not go to its caller, and led to the frames inside it.
-    StrayReturn,
-    /// The core's stack has it, beyond the frames that the trace shows.
-    Core,
+pub enum CauseKind {
+    UseAfterFree,
+    DoubleFree,
+    Overflow,
+    /// The allocator has failed, and nothing shows why.
+    HeapCorruption,
+    NullPointer,
+    WildPointer,
+    WildIndex,
+    Assertion,
+    Panic,
+    UncaughtException,
+    Deadlock,
+    Hang,
+}
+
+#[derive(Serialize)]
+pub struct HeapBlock {
+    pub address: Address,
+    pub size: Option<u64>,
+}
+
+/// Something that the program did, at the line of its own that did it.
+#[derive(Serialize)]
+pub struct Event {
+    pub role: Role,
+    pub thread: u32,
+    #[serde(flatten)]
+    pub step: Step,
+    /// The library's function that did it for that line.
+    pub by: Option<String>,
+    pub certain: bool,
+    pub callers: Vec<Place>,
+}
+
+/// The part that an event has in a cause.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    Allocated,
+    Freed,
+    /// It allocated the freed block's memory again.
+    Reused,
+    /// It accessed the block through a stale pointer.
+    Used,
+    FreedAgain,
+    /// It accessed memory outside the block.
+    Overflowed,
+    /// It stored the value that was wrong, or one that this was copied from.
+    Stored,
+    /// It made that value.
+    Made,
+    /// It raised the panic, the exception or the failure of the assertion.
+    Raised,
+    /// It took the lock that a thread waits for.
+    Locked,
+    Waits,
+}
+
+/// A thread that is in a system call at the end.
+#[derive(Serialize)]
+pub struct Wait {
+    pub thread: u32,
+    /// `mutex`, `thread`, `condition`, `futex`, or else the system call.
+    pub kind: String,
+    /// The address of the futex, and the variable that holds it.
+    pub address: Option<Address>,
+    pub variable: Option<String>,
+    /// The thread that has the mutex, or that is waited for.
+    pub holder: Option<u32>,
 }
 
 #[derive(Serialize)]

@@ -1,17 +1,19 @@
 //! The last calls and source lines of a history.
 
-use etmdb_history::History;
+use etmdb_history::{History, Position};
 
-use super::model::{Call, Place, Step};
+use super::model::{Call, Step};
 use super::past::Past;
+use crate::report::Place;
 use crate::report::activations::activations;
 
 /// How many instructions back to look.
 const LOOK_BACK: u64 = 200_000;
 
-/// Returns the last calls, oldest first. Where there are source lines, calls within code that has none are left out.
-pub fn last_calls(past: &mut Past<'_>, history: &History, count: usize) -> Vec<Call> {
-    let positions = (history.end() - LOOK_BACK).max(history.first())..history.end();
+/// Returns the last calls up to a position, oldest first. Where there are source lines, calls within code that has none are left out.
+pub fn last_calls(past: &mut Past<'_>, history: &History, last: Position, count: usize) -> Vec<Call> {
+    let end = (last + 1).min(history.end());
+    let positions = (end - LOOK_BACK).max(history.first())..end;
     // For each depth, whether the call under way there has source lines.
     let mut has_lines = Vec::new();
     let mut calls = Vec::new();
@@ -35,12 +37,12 @@ pub fn last_calls(past: &mut Past<'_>, history: &History, count: usize) -> Vec<C
     last.collect()
 }
 
-/// Returns the last source lines, oldest first, each with the first instruction of that visit to it.
-pub fn last_lines(past: &mut Past<'_>, history: &History, count: usize) -> Vec<Step> {
+/// Returns the last source lines up to a position, oldest first, each with the first instruction of that visit to it.
+pub fn last_lines(past: &mut Past<'_>, history: &History, last: Position, count: usize) -> Vec<Step> {
     let mut steps = Vec::new();
     let mut later = None;
-    let mut position = history.last() + 1;
-    while position > (history.end() - LOOK_BACK).max(history.first()) {
+    let mut position = last + 1;
+    while position > (last - LOOK_BACK).max(history.first()) {
         position = position - 1;
         let Some((pc, space)) = past.cursor().pc(history, position).zip(history.space_at(position)) else { continue };
         let Some(line) = space.line(pc) else { continue };

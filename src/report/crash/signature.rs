@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::backtrace::Level;
 use crate::report::activations::HANDLER_FRAME;
+use crate::report::levels::{Level, few_places};
 
 const MAX_NAMES: usize = 8;
 /// A function that is on the stack this often has run away.
@@ -41,6 +41,10 @@ pub fn signature(kind: &str, levels: &[Level]) -> String {
                 was_raised = false;
             }
             HANDLER_FRAME => break,
+            _ if is_rust_start(&name) => {
+                all.pop_if(|last| last.ends_with("::call_once"));
+                break;
+            }
             _ if all.last().is_some_and(|last| last == "main") => break,
             _ if all.last() != Some(&name) => all.push(name),
             _ => {}
@@ -48,6 +52,21 @@ pub fn signature(kind: &str, levels: &[Level]) -> String {
     }
     all.truncate(MAX_NAMES);
     format!("{kind}: {}", all.join(" < "))
+}
+
+/// Returns the signature of a failure that was raised with this stack. A language's own functions are left out, since they
+/// change with its releases.
+pub fn signature_of_raise(kind: &str, levels: &[Level]) -> String {
+    let places = few_places(levels, |place| !place.is_in_system());
+    let mut names =
+        Vec::from_iter(places.iter().filter_map(|place| Some(without_clone_suffix(place.function.as_ref()?))));
+    names.dedup();
+    format!("{kind}: {}", names.join(" < "))
+}
+
+/// Whether a function is the one by which Rust's library marks where a thread's own frames begin.
+pub fn is_rust_start(name: &str) -> bool {
+    name.contains("__rust_begin_short_backtrace")
 }
 
 /// Returns the names of a level's functions, innermost first.

@@ -2,12 +2,14 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::path::Path;
 
 use anstyle::Style;
 
-use super::model::{Argument, Fault, FrameSource, Place, Pointer, Report, Step, Store};
-use crate::report::{Plain, counted};
+use super::cause_text::{cause_heading, cause_lines, chain, quote};
+use super::model::{Argument, CauseKind, Fault, Pointer, Report, Step, Store};
+use super::signature::is_rust_start;
+use crate::report::levels::FrameSource;
+use crate::report::{Place, Plain, counted};
 
 /// The output of a report. Every line goes through [`Plain`], so no name or source line can drive the terminal.
 struct Page<'a> {
@@ -50,6 +52,9 @@ impl Report {
         if let Some(signature) = &self.signature {
             page.line(format_args!("Signature: {signature}"))?;
         }
+        if let Some(cause) = &self.cause {
+            page.section(&cause_heading(cause), cause_lines(cause, self.threads.len() > 1))?;
+        }
         page.section("Backtrace, with the arguments that each function was called with", self.backtrace_lines())?;
         page.section("Where the pointer came from", self.pointer.iter().flat_map(pointer_lines))?;
 
@@ -60,10 +65,10 @@ impl Report {
             format!("{:>9}  {:indent$}{}{open}", call.instruction.0, "", with_arguments(&call.place, &call.arguments))
         });
         page.section("Last calls, each by its number for `record goto`", calls)?;
-        let width = self.lines.iter().map(|step| short_place(&step.place).chars().count()).max().unwrap_or(0);
+        let width = self.lines.iter().map(|step| step.place.brief().chars().count()).max().unwrap_or(0);
         let lines = self.lines.iter().map(|step| {
             let source = step.place.source.as_deref().unwrap_or("");
-            format!("{:>9}  {:width$}  {source}", step.instruction.0, short_place(&step.place))
+            format!("{:>9}  {:width$}  {source}", step.instruction.0, step.place.brief())
         });
         page.section("Last source lines", lines)?;
 
@@ -82,7 +87,7 @@ impl Report {
     }
 
     fn headline(&self) -> String {
-        let place = |index: usize| self.backtrace.get(index).map_or("??".into(), |frame| short_place(&frame.place));
+        let place = |index: usize| self.backtrace.get(index).map_or("??".into(), |frame| frame.place.brief());
         let pc = self.backtrace.first().and_then(|frame| frame.place.address).unwrap_or_default();
         // The trace has no room for the low bits of a wild address.
         let pc = if self.signal.is_some() { pc.to_string() } else { format!("about {pc}") };
@@ -95,7 +100,12 @@ impl Report {
             }
             None => format!("in {}", place(0)),
         };
+        let raised = self.signature.as_ref().and_then(|signature| signature.split_once(':')).map(|(kind, _)| kind);
+        let own = self.backtrace.iter().position(|frame| !frame.place.is_in_system()).unwrap_or(0);
         match (&self.signal, self.exit_status) {
+            _ if raised == Some("panic") => format!("a panic in {}", place(own)),
+            _ if raised == Some("uncaught-exception") => format!("an uncaught exception from {}", place(own)),
+            _ if self.cause.as_ref().is_some_and(|cause| cause.kind == CauseKind::Deadlock) => "a deadlock".into(),
             (Some(signal), _) if self.fault.is_some() => format!("{}, {what}", signal.name),
             (Some(signal), _) => format!("{} {what}", signal.name),
             (None, Some(status)) => format!("no crash: the process exited with status {status}"),
@@ -112,6 +122,10 @@ impl Report {
         for (number, frame) in (0..).zip(&self.backtrace).chain((first_outer..).zip(&self.outer_frames)) {
             if number == first_outer && hidden > 0 {
                 lines.push(format!("[{} not shown]", counted(hidden as u64, "frame")));
+            }
+            if frame.place.function.as_deref().is_some_and(is_rust_start) {
+                lines.push("[the rest is Rust's runtime]".into());
+                break;
             }
             match frame.from {
                 source if source == previous => {}
@@ -132,6 +146,10 @@ impl Report {
             if let Some(source) = &place.source {
                 lines.push(format!("        {source}"));
             }
+            let known = variables(frame.locals.iter().flatten().filter(|local| local.value.is_some()));
+            if !known.is_empty() {
+                lines.push(format!("    with {known}"));
+            }
         }
         lines
     }
@@ -140,13 +158,8 @@ impl Report {
 fn pointer_lines(pointer: &Pointer) -> Vec<String> {
     let mut lines = Vec::from_iter(pointer.value.map(|value| format!("Its value is {value}.")));
     let mut add = |what: String, step: &Step, callers: &[Place]| {
-        lines.push(format!("{what} instruction {}, in {}", step.instruction, short_place(&step.place)));
-        if let Some(source) = &step.place.source {
-            lines.push(format!("        {source}"));
-        }
-        if !callers.is_empty() {
-            lines.push(format!("    called from {}", chain(callers)));
-        }
+        lines.push(format!("{what} instruction {}, in {}", step.instruction, step.place.brief()));
+        lines.extend(quote(&step.place, callers));
     };
     let at = |store: &Store| store.target.map(|target| format!(" at {target}")).unwrap_or_default();
     for (index, store) in pointer.stores.iter().enumerate() {
@@ -164,28 +177,14 @@ fn pointer_lines(pointer: &Pointer) -> Vec<String> {
     lines
 }
 
-fn name(place: &Place) -> &str {
-    place.function.as_deref().unwrap_or("??")
-}
-
-/// Returns a place as `main (ledger.c:46)`.
-fn short_place(place: &Place) -> String {
-    match place.file.as_ref().and_then(|file| Path::new(file).file_name()).zip(place.line) {
-        Some((file, line)) => format!("{} ({}:{line})", name(place), file.display()),
-        None => place.function.clone().or(place.address.map(|address| address.to_string())).unwrap_or_default(),
-    }
-}
-
-/// Returns places as `inner < outer`.
-fn chain(places: &[Place]) -> String {
-    places.iter().map(short_place).collect::<Vec<_>>().join(" < ")
-}
-
 fn with_arguments(place: &Place, arguments: &Option<Vec<Argument>>) -> String {
-    let Some(arguments) = arguments else { return name(place).into() };
-    let each = arguments.iter().map(|argument| {
-        let text = argument.text.as_ref().map(|text| format!(" {text:?}")).unwrap_or_default();
-        format!("{}={}{text}", argument.name, argument.value.as_deref().unwrap_or("?"))
+    arguments.as_ref().map_or(place.name(), |arguments| format!("{} ({})", place.name(), variables(arguments.iter())))
+}
+
+fn variables<'a>(variables: impl Iterator<Item = &'a Argument>) -> String {
+    let each = variables.map(|variable| {
+        let text = variable.text.as_ref().map(|text| format!(" {text:?}")).unwrap_or_default();
+        format!("{}={}{text}", variable.name, variable.value.as_deref().unwrap_or("?"))
     });
-    format!("{} ({})", name(place), each.collect::<Vec<_>>().join(", "))
+    each.collect::<Vec<_>>().join(", ")
 }

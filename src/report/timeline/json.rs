@@ -4,12 +4,13 @@ use std::io::{self, Write};
 
 use etmdb_decode::Gap;
 use etmdb_history::Position;
+use etmdb_values::{KernelEvent, KernelEventKind};
 use serde_json::{Value, json};
 
 use super::Timeline;
 use super::track::Track;
 use crate::report::activations::Activation;
-use crate::report::{Causes, Json};
+use crate::report::{Causes, Json, event_fields};
 
 impl Timeline<'_> {
     pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -25,15 +26,20 @@ impl Timeline<'_> {
                 "history": [track.history.first().0, track.history.end().0 - 1],
                 "window": [track.positions.start.0, track.positions.end.0 - 1],
             }))?;
-            let mut gaps = track.gaps().peekable();
+            let gaps = track.gaps().map(|gap| (gap.0, gap_record(track, gap)));
+            let mut marks = Vec::from_iter(
+                gaps.chain(track.events.iter().map(|event| (event.position, event_record(track, event)))),
+            );
+            marks.sort_by_key(|(position, _)| *position);
+            let mut marks = marks.into_iter().peekable();
             for call in &track.calls {
-                while let Some(gap) = gaps.next_if(|&(after, _)| after <= call.positions.start) {
-                    write(gap_record(track, gap))?;
+                while let Some((_, mark)) = marks.next_if(|(position, _)| *position <= call.positions.start) {
+                    write(mark)?;
                 }
                 write(call_record(track, call))?;
             }
-            for gap in gaps {
-                write(gap_record(track, gap))?;
+            for (_, mark) in marks {
+                write(mark)?;
             }
         }
         Ok(())
@@ -48,6 +54,17 @@ fn gap_record(track: &Track<'_>, (after, causes): (Position, &[Gap])) -> Value {
         "causes": causes.iter().map(Gap::kind).collect::<Vec<_>>(),
         "description": Causes(causes).to_string(),
     })
+}
+
+fn event_record(track: &Track<'_>, event: &KernelEvent) -> Value {
+    let mut record = event_fields(event);
+    record["type"] = if matches!(event.kind, KernelEventKind::Signal(_)) { "signal" } else { "syscall" }.into();
+    record["thread"] = track.thread.0.into();
+    // Readers of JSON round large numbers, and an argument may be any.
+    for argument in record.get_mut("arguments").and_then(Value::as_array_mut).into_iter().flatten() {
+        *argument = argument.as_u64().map(|number| format!("{number:#x}")).into();
+    }
+    record
 }
 
 fn call_record(track: &Track<'_>, call: &Activation) -> Value {

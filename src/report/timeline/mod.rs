@@ -9,7 +9,9 @@ mod window;
 
 use std::ops::Range;
 
-use etmdb_history::{Cursor, Position};
+use etmdb_history::Position;
+use etmdb_replay::View;
+use etmdb_values::WantedEvents;
 
 use self::track::{Timestamps, Track};
 pub use self::window::Window;
@@ -26,15 +28,22 @@ pub struct Timeline<'a> {
 
 impl<'a> Timeline<'a> {
     /// Makes the timeline of a window. Threads that have nothing in it are left out.
-    pub fn new(summary: &'a Summary<'a>, window: Window, use_timestamps: bool) -> Self {
-        let mut cursor = Cursor::default();
+    pub fn new(summary: &'a Summary<'a>, view: &mut View<'_>, window: Window, use_timestamps: bool) -> Self {
         let tracks = summary.threads().filter_map(|(thread, history)| {
             let positions = window.of(history);
             if positions.is_empty() {
                 return None;
             }
-            let calls = activations(&mut cursor, history, positions.clone());
-            Some(Track { thread, history, calls, stamps: Timestamps::new(history, positions.clone()), positions })
+            let calls = activations(view.cursor(), history, positions.clone());
+            let events = view.kernel_events(thread, positions.clone(), WantedEvents::ALL);
+            Some(Track {
+                thread,
+                history,
+                calls,
+                events,
+                stamps: Timestamps::new(history, positions.clone()),
+                positions,
+            })
         });
         let tracks: Vec<_> = tracks.collect();
         let clock = if use_timestamps { axis::Clock::new(&tracks) } else { None };

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::Timeline;
 use super::axis::STEPS;
+use crate::report::kernel::describe_event;
 use crate::report::{Causes, Json, Plain};
 
 impl Timeline<'_> {
@@ -42,11 +43,12 @@ impl Timeline<'_> {
                     },
                 }))?;
             }
-            for (after, causes) in track.gaps() {
+            let gaps = track.gaps().map(|(after, causes)| (after, format!("gap: {}", Causes(causes))));
+            for (after, name) in gaps.chain(track.events.iter().map(|event| (event.position, describe_event(event)))) {
                 write(json!({
                     "ph": "i",
                     "s": "t",
-                    "name": format!("gap: {}", Causes(causes)),
+                    "name": name,
                     "ts": units(self.span(track, &(after..after + 1)).start),
                     "args": { "instruction": after.0 },
                 }))?;

@@ -4,10 +4,13 @@ use std::fmt::{self, Display, Write as _};
 use std::io::{self, Write};
 use std::ops::Range;
 
+use etmdb_history::Position;
+
 use super::Timeline;
 use super::axis::STEPS;
 use super::track::Track;
 use crate::report::activations::Activation;
+use crate::report::kernel::describe_event;
 use crate::report::{Causes, Plain, counted};
 
 const WIDTH: f64 = 1200.0;
@@ -61,7 +64,7 @@ impl Timeline<'_> {
         writeln!(out, r#"<style>text{{pointer-events:none}}</style><rect width="100%" height="100%" fill="white"/>"#)?;
         let mut chart = Chart { out, timeline: self, axis };
         chart.heading(0, format_args!("Calls in {}", self.summary.capture.description))?;
-        let legend = "Orange has source lines, blue has none, grey is too narrow to draw, and red lines are gaps.";
+        let legend = "Orange has source lines, blue has none, and grey is too narrow to draw. Red lines are gaps, and green ones system calls and signals.";
         chart.text(MARGIN..WIDTH, 1, &format!("Across: {}.", self.axis_label()))?;
         chart.text(MARGIN..WIDTH, 2, legend)?;
         chart.grid(height)?;
@@ -146,16 +149,30 @@ impl Chart<'_> {
             }
         }
 
+        let events = track
+            .events
+            .iter()
+            .map(|event| (event.position, format!("{}: record goto {}", describe_event(event), event.position)));
+        self.lines(track, row + 1..row + 1 + shown, r##"stroke="#080""##, events)?;
+        let gaps =
+            track.gaps().map(|(after, causes)| (after, format!("Gap before instruction {after}: {}", Causes(causes))));
+        self.lines(track, row + 1..row + 1 + shown, r##"stroke="#d00" stroke-width="2""##, gaps)
+    }
+
+    /// Draws a line across some rows at each position, with its title, unless the one before is too near.
+    fn lines(
+        &mut self,
+        track: &Track<'_>,
+        rows: Range<usize>,
+        style: &str,
+        marks: impl Iterator<Item = (Position, String)>,
+    ) -> io::Result<()> {
         let mut last = f64::MIN;
-        for (after, causes) in track.gaps() {
-            let x = self.x(self.timeline.span(track, &(after..after + 1)).start);
+        for (position, title) in marks {
+            let x = self.x(self.timeline.span(track, &(position..position + 1)).start);
             if x - last >= MIN_BAR_WIDTH {
-                let title = Xml(format!("Gap before instruction {after}: {}", Causes(causes)));
-                let line = format!("M{x:.1} {}v{}", (row + 1) * ROW, shown * ROW);
-                writeln!(
-                    self.out,
-                    r##"<path d="{line}" stroke="#d00" stroke-width="2"><title>{title}</title></path>"##
-                )?;
+                let line = format!("M{x:.1} {}v{}", rows.start * ROW, rows.len() * ROW);
+                writeln!(self.out, r#"<path d="{line}" {style}><title>{}</title></path>"#, Xml(title))?;
                 last = x;
             }
         }

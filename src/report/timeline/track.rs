@@ -5,6 +5,7 @@ use std::ops::Range;
 use etmdb_core::ThreadId;
 use etmdb_decode::Gap;
 use etmdb_history::{History, Position};
+use etmdb_values::KernelEvent;
 
 use crate::report::activations::Activation;
 
@@ -14,6 +15,8 @@ pub struct Track<'a> {
     pub history: &'a History,
     pub positions: Range<Position>,
     pub calls: Vec<Activation>,
+    /// The system calls and signals, in order.
+    pub events: Vec<KernelEvent>,
     pub stamps: Timestamps,
 }
 

@@ -28,7 +28,7 @@ fn members(place: &Place) -> Vec<String> {
 
 fn assert_secret_is_known(place: &Place) {
     let mut gdb = place.replay();
-    gdb.run_all(&["tbreak erase", "reverse-continue"]);
+    gdb.run_all(&["handle SIGUSR1 nostop", "tbreak erase", "reverse-continue"]);
     gdb.expect("print secret", &[SECRET]);
 }
 

@@ -27,11 +27,11 @@ fn sample(name: &str, core: Option<&str>) -> Vec<OsString> {
 
 /// Returns the input options for the `ledger` sample, which dies calling a pointer that `rename_account` overwrote long
 /// before.
-fn ledger() -> Vec<OsString> {
+pub fn ledger() -> Vec<OsString> {
     sample("ledger.perf.data", Some("ledger.core"))
 }
 
-fn replay(arguments: &[OsString]) -> Server {
+pub fn replay(arguments: &[OsString]) -> Server {
     Server::start("replay", |command| command.args(arguments))
 }
 
@@ -40,7 +40,7 @@ fn in_project(path: &str) -> String {
 }
 
 /// Runs a program under the emulator to its end, and returns the recording.
-fn record(program: &Program, options: &[&str], arguments: &[&str]) -> PathBuf {
+pub fn record(program: &Program, options: &[&str], arguments: &[&str]) -> PathBuf {
     let file = program.directory.path().join(format!("{}.etmdb", arguments.concat()));
     let mut command = etmdb();
     command.args(["record", "--emulate", "-o"]).arg(&file).args(options).arg("--").arg(&program.path).args(arguments);

@@ -65,7 +65,7 @@ fn the_ledger_crash_is_told_in_text_with_sources_that_have_moved() {
     );
     let with_core = report(&input);
     assert_eq!(with_core["signal"], json!({ "name": "SIGSEGV", "number": 11, "address": "0x796164696c6f" }));
-    assert_eq!((&with_core["version"], &with_core["backtrace"][1]["source"]), (&json!(1), &Value::Null));
+    assert_eq!((&with_core["version"], &with_core["backtrace"][1]["source"]), (&json!(2), &Value::Null));
     let without = report(&sample("ledger-zstd.perf.data", None));
     assert_eq!((&without["signal"], &without["signature"]), (&Value::Null, &with_core["signature"]));
 }

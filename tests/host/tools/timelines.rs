@@ -176,7 +176,8 @@ fn each_format_shows_the_gaps() {
     let input = [public_data("traces/juno-uname-002").into()];
     let gaps = records(&input, "", "gap");
     assert!(gaps.iter().any(|gap| gap["causes"].as_array().unwrap().contains(&"overflow".into())));
-    assert_eq!(events(&input, "", "i").len(), gaps.len());
+    let marks = events(&input, "", "i");
+    assert_eq!(marks.iter().filter(|mark| mark["name"].as_str().unwrap().starts_with("gap: ")).count(), gaps.len());
     assert_in_order(&decode(&input, "svg").stdout, &[&format!("Gap before instruction {}: ", gaps[0]["instruction"])]);
 }
 

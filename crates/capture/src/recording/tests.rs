@@ -106,7 +106,14 @@ fn events(epoch: u64) -> [Entry; 2] {
     let call =
         Call { thread: THREAD, ordinal, number: 63, arguments, is_overlapped: true, changes, result: epoch, clocks };
     let changes = vec![Change::Write(HEAP.start + 8, noise(epoch, 16).into())];
-    let delivery = Delivery { thread: THREAD, ordinal: ordinal + 1, signal: 10, registers: registers(9), changes };
+    let delivery = Delivery {
+        thread: THREAD,
+        ordinal: ordinal + 1,
+        signal: 10,
+        info: Some(vec![10; 128]),
+        registers: registers(9),
+        changes,
+    };
     [Entry::Syscall(Arc::new(call)), Entry::Signal(Arc::new(delivery))]
 }
 

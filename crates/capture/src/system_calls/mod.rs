@@ -14,6 +14,7 @@ pub mod number;
 mod output;
 mod outputs;
 mod requests;
+mod sites;
 mod threads;
 mod tracker;
 
@@ -25,4 +26,5 @@ pub use self::needs::Needs;
 pub use self::output::{Count, Output, is_error};
 pub use self::outputs::outputs;
 pub use self::requests::is_futex_wait;
+pub use self::sites::{is_svc, svc_sites, syscall_number_at};
 pub use self::tracker::{CallTracker, Kernel};

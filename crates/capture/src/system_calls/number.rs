@@ -43,3 +43,12 @@ pub const IOCTL: u64 = Sysno::ioctl as u64;
 pub const SET_ROBUST_LIST: u64 = Sysno::set_robust_list as u64;
 pub const PKEY_MPROTECT: u64 = Sysno::pkey_mprotect as u64;
 pub const OPENAT2: u64 = Sysno::openat2 as u64;
+pub const FSTAT: u64 = Sysno::fstat as u64;
+pub const FSTATAT: u64 = Sysno::fstatat as u64;
+pub const STATX: u64 = Sysno::statx as u64;
+
+/// Returns the name of a call, or else its number.
+pub fn name(number: u64) -> String {
+    let known = usize::try_from(number).ok().and_then(Sysno::new);
+    known.map_or_else(|| format!("syscall_{number}"), |call| call.name().into())
+}

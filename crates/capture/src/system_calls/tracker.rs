@@ -277,7 +277,7 @@ impl CallTracker {
             }
             _ => changes.push(Change::Forget(EVERYWHERE, Doubt::NotLogged)),
         }
-        Delivery { thread, ordinal: self.next_ordinal(thread), signal, registers, changes }
+        Delivery { thread, ordinal: self.next_ordinal(thread), signal, info: None, registers, changes }
     }
 
     /// Returns each call that has not returned, with the memory that it may write.

@@ -1,4 +1,4 @@
-//! Where a parameter is at one instruction, and its value there.
+//! Where a variable is at one instruction, and its value there.
 
 use etmdb_core::Address;
 use gimli::{AttributeValue, Encoding, EvaluationResult, Expression, Piece, RawLocListEntry};
@@ -12,6 +12,10 @@ pub trait Machine {
     fn register(&mut self, number: u16, size: usize) -> Option<u64>;
     /// Returns a register as the base of an address, which need mean something only to [`Self::memory`].
     fn base(&mut self, number: u16) -> Option<u64>;
+    /// Whether those bases and the CFA are real values, from which others may be computed.
+    fn has_real_bases(&self) -> bool {
+        false
+    }
     /// Returns the frame's CFA, which also need mean something only to [`Self::memory`].
     fn cfa(&mut self) -> Option<u64>;
     /// Returns the `size` bytes at `address`, as a little-endian number.
@@ -24,17 +28,14 @@ pub enum Location {
 }
 
 impl Location {
-    /// Finds where a parameter is at the link-time address `pc`.
-    pub fn new(parameter: &Entry<'_>, function: &Entry<'_>, pc: u64, bias: u64) -> Option<Self> {
-        let Some(location) = parameter.die.attr_value(gimli::DW_AT_location) else {
-            return parameter.number(gimli::DW_AT_const_value).map(Self::Constant);
+    /// Finds where a variable is at the link-time address `pc`.
+    pub fn new(variable: &Entry<'_>, function: &Entry<'_>, pc: u64, bias: u64) -> Option<Self> {
+        let Some(location) = variable.die.attr_value(gimli::DW_AT_location) else {
+            return variable.number(gimli::DW_AT_const_value).map(Self::Constant);
         };
-        if is_changed_at_once(parameter, &location) {
-            return None;
-        }
         let frame_base = function.die.attr_value(gimli::DW_AT_frame_base).and_then(|base| choose(function, base, pc));
-        let encoding = parameter.unit().encoding();
-        Some(Self::Computed { expression: choose(parameter, location, pc)?, frame_base, encoding, bias })
+        let encoding = variable.unit().encoding();
+        Some(Self::Computed { expression: choose(variable, location, pc)?, frame_base, encoding, bias })
     }
 
     pub fn read(&self, size: usize, machine: &mut dyn Machine) -> Option<u64> {
@@ -54,7 +55,9 @@ impl Location {
                 gimli::Location::Register { register } => machine.register(register.0, length)?,
                 gimli::Location::Address { address } => machine.memory(Address(address), length)?,
                 // A base may be artificial, and then nothing computed from it is a value.
-                gimli::Location::Value { value } if !bases_used => value.to_u64(u64::MAX).ok()?,
+                gimli::Location::Value { value } if !bases_used || machine.has_real_bases() => {
+                    value.to_u64(u64::MAX).ok()?
+                }
                 _ => return None,
             };
             bits |= (part & u64::MAX >> (64 - 8 * length)) << (8 * done);
@@ -116,9 +119,9 @@ fn choose(entry: &Entry<'_>, location: Value, pc: u64) -> Option<Expression<Read
 
 /// Whether the source assigns to a parameter before any instruction runs, so that what holds at the entry is no longer
 /// the argument. Its location list then starts with an empty range.
-fn is_changed_at_once(entry: &Entry<'_>, location: &Value) -> bool {
-    let unit = entry.unit();
-    let offset = unit.attr_locations_offset(location.clone()).ok().flatten();
+pub fn is_changed_at_once(entry: &Entry<'_>) -> bool {
+    let (unit, location) = (entry.unit(), entry.die.attr_value(gimli::DW_AT_location));
+    let offset = location.and_then(|location| unit.attr_locations_offset(location).ok()?);
     let Some(mut list) = offset.and_then(|offset| unit.raw_locations(offset).ok()) else { return false };
     let mut is_empty = std::iter::from_fn(|| list.next().ok()?).filter_map(|raw| match raw {
         RawLocListEntry::AddressOrOffsetPair { begin, end, .. }

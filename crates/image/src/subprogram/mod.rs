@@ -1,9 +1,10 @@
-//! What DWARF says of a function: its parameters, its result, and what is inlined into it.
+//! What DWARF says of a function: its parameters, its variables, its result, and what is inlined into it.
 //!
-//! [`AddressSpace`](crate::AddressSpace) looks these up, with `subprogram`, `result_place` and `scopes`.
+//! [`AddressSpace`](crate::AddressSpace) looks these up, with `subprogram`, `locals`, `result_place` and `scopes`.
 
 mod entry;
 mod language;
+mod locals;
 mod location;
 mod parameters;
 mod result;
@@ -11,6 +12,7 @@ mod scalar;
 mod scope;
 
 pub(crate) use language::lacks_references;
+pub use locals::Local;
 pub use location::Machine;
 pub use parameters::{Parameter, Subprogram};
 pub use result::ResultPlace;

@@ -4,7 +4,7 @@ use etmdb_core::Address;
 use gimli::AttributeValue;
 
 use super::entry::Entry;
-use super::location::Location;
+use super::location::{Location, is_changed_at_once};
 use super::{Machine, Scalar};
 use crate::Module;
 
@@ -55,11 +55,12 @@ impl Subprogram {
         let parameter = |entry: Entry<'_>| {
             let is_set_at_entry =
                 !matches!(entry.die.attr_value(gimli::DW_AT_location), Some(AttributeValue::Exprloc(_)));
+            let location = Location::new(&entry, &function, if is_set_at_entry { linked } else { body }, module.bias);
             Parameter {
                 name: entry.name().unwrap_or("?".into()),
                 scalar: Scalar::of(&entry),
                 is_set_at_entry,
-                location: Location::new(&entry, &function, if is_set_at_entry { linked } else { body }, module.bias),
+                location: if is_changed_at_once(&entry) { None } else { location },
             }
         };
         let parameters = function.children(gimli::DW_TAG_formal_parameter).into_iter().map(parameter).collect();

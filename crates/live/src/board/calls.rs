@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use etmdb_capture::system_calls::{Call, Needs, ProcessMemory, number};
-use etmdb_core::{Address, Registers, ThreadId, aarch64};
+use etmdb_core::{Address, CaughtCalls, Registers, StopReason, ThreadId, aarch64};
 use nix::sys::ptrace;
 
 use super::memory::{Memory, ReadMemory};
@@ -37,7 +37,7 @@ pub struct EnteredCall {
     pc: u64,
     start: Instant,
     clocks: ClockWords,
-    /// Whether the kernel has been told to skip it, so that the thread will make it again after a pause.
+    /// Whether the kernel has been told to skip it, so that the thread will make it again after a pause or a stop.
     is_put_off: bool,
     /// Whether it is of a kind that can take long.
     pub may_wait: bool,
@@ -59,6 +59,10 @@ struct RestartedWait {
 pub struct Calls {
     pub current: Option<EnteredCall>,
     restarted: Option<RestartedWait>,
+    /// The number of the caught call that has yet to return, and the address after its SVC.
+    caught: Option<(u64, u64)>,
+    /// The stop that the debugger is owed for a caught call, once the thread is outside the kernel.
+    catch: Option<StopReason>,
 }
 
 /// A thread at one end of a call.
@@ -70,6 +74,7 @@ pub struct CallStop<'a> {
     pub is_alone: bool,
     /// Whether it has been interrupted for a pause, which a call that it enters would take for a signal.
     pub is_interrupted: bool,
+    pub caught: &'a CaughtCalls,
 }
 
 impl Calls {
@@ -82,7 +87,18 @@ impl Calls {
         }
         let Some(call) = self.current.take() else { return Ok(None) };
         let result = self.settle_result(stop, &call, registers)?;
+        if result != Call::RESTARTED
+            && let Some((number, _)) = self.caught.take()
+            && stop.caught.contains(number)
+        {
+            self.catch = Some(StopReason::CallReturned(number));
+        }
         Ok(Some(TraceeEvent::CallReturned(stop.thread, call.returning(result, stop.memory))))
+    }
+
+    /// Returns the stop for a caught call that has just returned, or has been put off so that its entry can be shown.
+    pub fn take_catch(&mut self) -> Option<StopReason> {
+        if self.current.is_none() { self.catch.take() } else { None }
     }
 
     /// Returns the event for a `clone` that has made a thread, which may run before the call returns.
@@ -93,6 +109,7 @@ impl Calls {
     /// Notes that a signal handler has started, and so has ended any wait.
     pub fn note_handler(&mut self) {
         self.restarted = None;
+        self.caught = None;
     }
 
     /// Returns when the thread must be interrupted, because it is in a wait whose time will be up.
@@ -103,11 +120,19 @@ impl Calls {
     fn enter(&mut self, stop: &CallStop<'_>, registers: &AArch64Registers) -> nix::Result<TraceeEvent> {
         let (number, arguments, pc) = (registers.call_number(), registers.arguments(), registers.pc);
         self.restarted.take_if(|wait| wait.pc != pc);
-        let is_final = matches!(number, number::EXIT_GROUP | number::EXECVE | number::EXECVEAT)
+        self.caught.take_if(|(_, own)| *own != pc);
+        let is_newly_caught = self.caught.is_none() && stop.caught.contains(number);
+        let ends_program = matches!(number, number::EXIT_GROUP | number::EXECVE | number::EXECVEAT)
             || number == number::EXIT && stop.is_alone;
-        let may_wait = !is_final && !RESHAPING.contains(&number);
+        let may_wait = !ends_program && !RESHAPING.contains(&number);
         // A filter of the program's might kill it for the call that stands in for a skipped one.
-        let is_put_off = stop.is_interrupted && may_wait && status_number(stop.thread, "Seccomp").unwrap_or(0) == 0;
+        let is_put_off = (is_newly_caught || stop.is_interrupted && may_wait)
+            && status_number(stop.thread, "Seccomp").unwrap_or(0) == 0;
+        let is_final = ends_program && !is_put_off;
+        if is_newly_caught {
+            self.caught = Some((number, pc));
+            self.catch = is_put_off.then_some(StopReason::CallEntered(number));
+        }
         if is_put_off {
             sys::write_regset(stop.thread, Regset::SystemCall, &(-1_i32).to_ne_bytes())?;
         }

@@ -372,7 +372,7 @@ impl TraceCollector {
 impl Observer for TraceCollector {
     fn notify(&mut self, event: TraceeEvent, memory: &dyn ReadMemory) {
         match event {
-            TraceeEvent::CallEntered { .. } | TraceeEvent::CallReturned(..) | TraceeEvent::HandlerEntered(..) => {
+            TraceeEvent::CallEntered { .. } | TraceeEvent::CallReturned(..) | TraceeEvent::HandlerEntered { .. } => {
                 if let Some(epochs) = &mut self.epochs {
                     epochs.note(event, &mut self.code, &mut self.kept_from_cores);
                 }

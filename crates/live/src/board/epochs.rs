@@ -82,7 +82,9 @@ impl Epochs {
                 }
                 self.log.leave(thread, &call, &code.now());
             }
-            TraceeEvent::HandlerEntered(thread, signal, registers) => self.log.deliver(thread, signal, registers),
+            TraceeEvent::HandlerEntered { thread, signal, info, registers } => {
+                self.log.deliver(thread, signal, info, registers)
+            }
             _ => {}
         }
     }

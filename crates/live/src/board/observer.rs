@@ -36,8 +36,8 @@ pub enum TraceeEvent {
     },
     /// The thread's system call is returning.
     CallReturned(ThreadId, CallReturn),
-    /// The thread is at the first instruction of a handler, with these registers.
-    HandlerEntered(ThreadId, Signal, Registers),
+    /// The thread is at the first instruction of a handler, with these registers. `info` is of its stop before.
+    HandlerEntered { thread: ThreadId, signal: Signal, info: Option<Vec<u8>>, registers: Registers },
 }
 
 impl TraceeEvent {

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use etmdb_capture::{DontDumpMarks, Entry, LogState, UnstableMemory, VECTOR_LENGTH};
 use etmdb_core::{
-    Action, Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, StopReason,
-    Thread, ThreadId, aarch64,
+    Action, Address, Architecture, Breakpoint, CaughtCalls, LibraryList, OpenFile, Register, Registers, Signal, Stop,
+    StopReason, Thread, ThreadId, aarch64,
 };
 use etmdb_decode::isa::{Isa, P0Options, it_before};
 use etmdb_image::{AddressSpace, Area, Module};
@@ -403,6 +403,10 @@ impl Control for Board {
     fn pass_signals(&mut self, signals: &[Signal]) {
         // This fails only if the guardian has gone, which the next resume will say.
         let _ = self.order(TraceeRequest::PassSignals(signals.into()));
+    }
+
+    fn catch_calls(&mut self, calls: &CaughtCalls) -> Result<()> {
+        self.order(TraceeRequest::CatchCalls(calls.clone()))
     }
 
     fn report_events(&mut self, wanted: bool) -> Result<()> {

@@ -1,6 +1,6 @@
 //! What can be asked of the process that makes the ptrace calls. It all can cross the guardian's channel.
 
-use etmdb_core::{Action, Address, Architecture, Breakpoint, Register, Registers, Signal, ThreadId};
+use etmdb_core::{Action, Address, Architecture, Breakpoint, CaughtCalls, Register, Registers, Signal, ThreadId};
 use serde::{Deserialize, Serialize};
 
 use super::execution_state::ExecutionState;
@@ -31,6 +31,7 @@ pub enum TraceeRequest {
     InsertBreakpoint(Breakpoint),
     RemoveBreakpoint(Breakpoint),
     PassSignals(Vec<Signal>),
+    CatchCalls(CaughtCalls),
     Resume {
         actions: Vec<(ThreadId, Action)>,
         others_continue: bool,
@@ -89,6 +90,7 @@ impl TraceeRequest {
             Self::InsertBreakpoint(breakpoint) => tracee.insert_breakpoint(breakpoint)?,
             Self::RemoveBreakpoint(breakpoint) => tracee.remove_breakpoint(breakpoint),
             Self::PassSignals(signals) => tracee.passed_signals = signals,
+            Self::CatchCalls(calls) => tracee.catch_calls(calls),
             Self::Resume { actions, others_continue, follows_calls } => {
                 tracee.follow_calls(follows_calls);
                 tracee.resume(&actions, others_continue, observer)?;

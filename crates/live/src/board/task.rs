@@ -74,7 +74,7 @@ pub struct Task {
     raised: Vec<Signal>,
     /// A child that shares its memory, and that is stopped until it can safely be let go.
     pub vfork_child: Option<ThreadId>,
-    /// A fork, an exec or the end of a vfork, of which the debugger has still to hear.
+    /// A fork, an exec, the end of a vfork or a caught call, of which the debugger has still to hear.
     pub event: Option<StopReason>,
     /// Whether it is inside a vfork whose child was held for the debugger.
     pub in_vfork: bool,
@@ -88,6 +88,8 @@ pub struct Task {
     pub calls: Option<Calls>,
     /// The signal whose handler it is being taken to, so that the start of that can be logged.
     pub delivering: Option<Signal>,
+    /// The `siginfo_t` of its last stop for a signal.
+    pub last_signal_info: Option<Vec<u8>>,
     /// The wait that the attach has ended, until it runs again.
     pub earlier_wait: Option<EarlierWait>,
     /// Whether it is kept from going on only by a pause.
@@ -115,6 +117,7 @@ impl Task {
             last_restart: Restart::Continue,
             calls: None,
             delivering: None,
+            last_signal_info: None,
             earlier_wait: None,
             is_parked: false,
             is_interrupted: false,

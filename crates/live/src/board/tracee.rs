@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use etmdb_core::{Action, Address, Breakpoint, Registers, Signal, Stop, StopReason, ThreadId, aarch64};
+use etmdb_core::{Action, Address, Breakpoint, CaughtCalls, Registers, Signal, Stop, StopReason, ThreadId, aarch64};
 use nix::sys::signal::{SIGKILL, kill};
 use serde::{Deserialize, Serialize};
 
@@ -127,8 +127,15 @@ impl Tracee {
         self.threads().filter_map(facts).collect()
     }
 
-    /// Sets whether system calls and the starts of handlers are reported, and pauses are possible.
-    pub fn follow_calls(&mut self, is_wanted: bool) {
+    /// Names the system calls at which to stop, from the next resume on.
+    pub fn catch_calls(&mut self, calls: CaughtCalls) {
+        self.waits.caught_calls = calls;
+    }
+
+    /// Sets whether system calls and the starts of handlers are reported, and pauses are possible. They are in any case
+    /// while calls are caught.
+    pub fn follow_calls(&mut self, is_logged: bool) {
+        let is_wanted = is_logged || self.waits.caught_calls != CaughtCalls::None;
         if self.waits.follows_calls != is_wanted {
             self.waits.follows_calls = is_wanted;
             for task in &mut self.tasks {
@@ -314,7 +321,7 @@ impl Tracee {
         Ok(self.waits.end().map(|reason| Stop { thread: self.id, reason }))
     }
 
-    /// Takes the fork, exec or end of a vfork that is to be reported next, in place of any other stop.
+    /// Takes the fork, exec, end of a vfork or caught call that is to be reported next, in place of any other stop.
     fn take_event(&mut self) -> Option<Stop> {
         // The debugger waits for the end of a vfork before it will hear of anything else.
         let due = self.tasks.iter_mut().filter(|task| task.has_event_due());
@@ -420,6 +427,7 @@ impl Tracee {
         new.tasks[0].note_stopped();
         new.tasks[0].owes_step = self.tasks.iter().any(|task| task.id == child.parent && task.owes_step);
         new.passed_signals = self.passed_signals.clone();
+        new.waits.caught_calls = self.waits.caught_calls.clone();
         new.relatives.report(self.relatives.are_reported());
 
         let mut parent = std::mem::replace(self, new);

@@ -6,7 +6,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use etmdb_core::{Signal, StopReason, ThreadId};
+use etmdb_core::{CaughtCalls, Signal, StopReason, ThreadId};
 use nix::sys::ptrace;
 
 use super::calls::{CallStop, Calls};
@@ -34,6 +34,8 @@ pub struct WaitState {
     pub pause: Pause,
     /// Whether the system calls of 64-bit threads are followed.
     pub follows_calls: bool,
+    /// The system calls at which the debugger wants stops.
+    pub caught_calls: CaughtCalls,
     /// How many stops at system calls there have been.
     pub call_stops: u64,
     end: Option<StopReason>,
@@ -47,6 +49,7 @@ impl Default for WaitState {
             stopping: false,
             pause: Pause::None,
             follows_calls: false,
+            caught_calls: CaughtCalls::None,
             call_stops: 0,
             end: None,
         }
@@ -237,10 +240,17 @@ impl Waiter<'_> {
             memory: self.memory,
             is_alone,
             is_interrupted: task.is_interrupted,
+            caught: &self.state.caught_calls,
         };
         match calls.note_stop(&stop) {
             Ok(Some(event)) => self.observer.notify(event, self.memory),
             other => unless_dying(other.map(drop))?,
+        }
+        // A fork or an exec is reported in place of its call's return.
+        if let Some(event) = calls.take_catch()
+            && task.event.is_none()
+        {
+            return self.stop_after_call(index, event);
         }
         match task.call() {
             Some(call) if call.is_final && !self.state.stopping => {
@@ -306,12 +316,14 @@ impl Waiter<'_> {
         task.note_signal_stop(traps::is_handler_entry(&info));
 
         let trap = traps::own_trap(task, &info, self.memory);
+        let earlier_info = task.last_signal_info.replace(info.0.into());
         if let Some(signal) = task.delivering.take()
             && traps::is_handler_entry(&info)
             && let (Some(calls), Ok(registers)) = (&mut task.calls, registers::read(task.id, self.memory.state))
         {
             calls.note_handler();
-            self.observer.notify(TraceeEvent::HandlerEntered(task.id, signal, registers), self.memory);
+            let event = TraceeEvent::HandlerEntered { thread: task.id, signal, info: earlier_info, registers };
+            self.observer.notify(event, self.memory);
         }
         let reason = match trap {
             Some(StopReason::Stepped) => return self.stepped(index),

@@ -127,6 +127,10 @@ impl PluginChannel {
         self.set(PAUSE, on.into());
     }
 
+    pub fn set_catching(&self, on: bool) {
+        self.set(CATCHING, on.into());
+    }
+
     pub fn set_stops_before_exit(&self, on: bool) {
         self.set(STOPS_BEFORE_EXIT, on.into());
     }

@@ -3,6 +3,7 @@
 //! [`Emulator`] starts `qemu` with our plugin. The `scheduler` controls the threads through QEMU's `stub`, and passes
 //! the plugin's events from the `channel` to the `recorder`, which drives the `model`.
 
+mod catcher;
 mod channel;
 mod code;
 mod epochs;

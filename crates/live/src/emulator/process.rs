@@ -11,10 +11,10 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, iter, mem};
 
-use etmdb_capture::{DontDumpMarks, Entry, LogState, UnstableMemory, VECTOR_LENGTH};
+use etmdb_capture::{Delivery, DontDumpMarks, Entry, LogState, UnstableMemory, VECTOR_LENGTH};
 use etmdb_core::{
-    Action, Address, Architecture, Breakpoint, LibraryList, OpenFile, Register, Registers, Signal, Stop, StopReason,
-    Thread, ThreadId,
+    Action, Address, Architecture, Breakpoint, CaughtCalls, LibraryList, OpenFile, Register, Registers, Signal, Stop,
+    StopReason, Thread, ThreadId,
 };
 use etmdb_image::auxv::Auxv;
 use etmdb_image::{AddressSpace, Area};
@@ -246,11 +246,10 @@ impl ProcessInfo for Emulator {
     }
 
     fn signal_info(&mut self, thread: ThreadId) -> Result<Vec<u8>> {
-        const SIZE: usize = 128;
         match self.last_stop {
             // An interrupt is reported as SIGINT, but no such signal was sent.
             Some(Stop { thread: stopped, reason: StopReason::Signal(signal) }) if stopped == thread => {
-                let info = self.guest.debugged()?.stub.read_object("siginfo", "", SIZE)?;
+                let info = self.guest.debugged()?.stub.read_object("siginfo", "", Delivery::INFO_SIZE)?;
                 if info.starts_with(&signal.0.to_le_bytes()) { Ok(info) } else { Err(Error::Unsupported) }
             }
             _ => Err(EmulatorError::NotAtSignal.into()),
@@ -404,6 +403,11 @@ impl Control for Emulator {
         self.guest.scheduler.passed_signals = signals.iter().copied().collect();
     }
 
+    fn catch_calls(&mut self, calls: &CaughtCalls) -> Result<()> {
+        self.guest.scheduler.catcher.catch(calls);
+        Ok(())
+    }
+
     fn take_warnings(&mut self) -> Vec<String> {
         if self.guest.scheduler.recorder.kernel.has_forked && !self.has_told_of_fork {
             self.has_told_of_fork = true;
@@ -421,6 +425,7 @@ impl Control for Emulator {
             return Ok(());
         }
         self.stop_trace();
+        self.catch_calls(&CaughtCalls::None)?;
         for breakpoint in self.breakpoints.clone() {
             self.remove_breakpoint(breakpoint)?;
         }

@@ -7,8 +7,10 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use etmdb_capture::Delivery;
 use etmdb_core::{Action, Address, Architecture, Register, Signal, Stop, StopReason, ThreadId};
 
+use super::catcher::Catcher;
 use super::channel::{CorruptRing, PARK, PluginChannel, Schedule};
 use super::epochs::{Epochs, Pause};
 use super::error::EmulatorError;
@@ -56,6 +58,7 @@ pub struct Scheduler {
     pub channel: PluginChannel,
     pub recorder: Recorder,
     pub epochs: Epochs,
+    pub catcher: Catcher,
     /// How to report a stop at each breakpoint in the stub.
     pub breakpoints: HashMap<Address, StopReason>,
     pub passed_signals: HashSet<Signal>,
@@ -75,8 +78,9 @@ pub struct Scheduler {
     interrupting: bool,
     /// A breakpoint of our own, which ends the step of an SVC that the plugin may not hear of.
     after_call: Option<Address>,
-    /// The signal with which the holder has left the stub, if it is to come back at once so that we can log that.
-    delivering: Option<Signal>,
+    /// The signal with which the holder has left the stub, if it is to come back at once so that we can log that. Its
+    /// `siginfo_t` is there too, if this QEMU gives it.
+    delivering: Option<(Signal, Option<Vec<u8>>)>,
     layout: RegisterLayout,
     architecture: Architecture,
 }
@@ -96,6 +100,7 @@ impl Scheduler {
             channel,
             recorder,
             epochs: Epochs::default(),
+            catcher: Catcher::default(),
             breakpoints: HashMap::new(),
             passed_signals: HashSet::new(),
             holder: main,
@@ -124,6 +129,7 @@ impl Scheduler {
     pub fn write_core(&mut self, thread: ThreadId, register: Register, value: u64) -> Result<()> {
         if register == self.architecture.pc() {
             self.recorder.watchpoints.forget_hits(thread);
+            self.catcher.note_diversion(thread);
         }
         if let Some(core) = self.parked.get_mut(&thread) {
             core.set(register, value);
@@ -185,8 +191,23 @@ impl Scheduler {
                 .remove(&thread)
                 .map(|signal| Stop { thread, reason: StopReason::Signal(signal) }));
         }
+        self.plant_catches()?;
+        if let Some(reason) = self.caught_entry() {
+            return Ok(Some(Stop { thread: self.holder, reason }));
+        }
         self.pause_or_release()?;
         Ok(None)
+    }
+
+    fn plant_catches(&mut self) -> Result<()> {
+        self.channel.set_catching(self.catcher.is_catching());
+        if self.catcher.is_in_use() { self.catcher.plant(&mut self.stub, &self.recorder.code()) } else { Ok(()) }
+    }
+
+    /// Returns the stop for the holder, if it is about to make a caught call.
+    fn caught_entry(&mut self) -> Option<StopReason> {
+        let goes_on = self.may_run(self.holder) && !self.owed_signals.contains_key(&self.holder);
+        if goes_on { self.catcher.entry(self.holder, &self.core) } else { None }
     }
 
     fn may_run(&self, thread: ThreadId) -> bool {
@@ -257,11 +278,11 @@ impl Scheduler {
         let before = self.core.pc_and_sp();
         self.take_hold(thread, signal)?;
         self.recorder.kernel.note_stop(thread);
-        if let Some(delivered) = self.delivering.take() {
+        if let Some((delivered, info)) = self.delivering.take() {
             // A signal that is ignored leaves the thread where it was.
             if self.core.pc_and_sp() != before {
                 let registers = self.layout.read_all(&mut self.stub, thread, &self.core)?;
-                self.recorder.kernel.deliver(thread, delivered, registers);
+                self.recorder.kernel.deliver(thread, delivered, info, registers);
             }
             // A stop that only the log wanted leaves no mark in the trace.
             if signal == PLUGIN_STOP && progress.is_none() && !self.interrupting {
@@ -282,7 +303,8 @@ impl Scheduler {
             Some(StepProgress::Delivery) => signal == PLUGIN_STOP && self.core.pc_and_sp() != before,
             _ => false,
         };
-        let is_own_trap = self.epochs.note_stop(pc, &mut self.stub, &self.channel)?
+        self.plant_catches()?;
+        let is_own_trap = (self.epochs.note_stop(pc, &mut self.stub, &self.channel)? || self.catcher.has_site(pc))
             && signal == Signal::TRAP
             && !stepped
             && !self.breakpoints.contains_key(&pc);
@@ -317,6 +339,13 @@ impl Scheduler {
             }
             return Ok(Some(hit.reason));
         }
+        if let Some(returned) = self.catcher.exit(thread, pc) {
+            if reason == Some(StopReason::Signal(signal)) {
+                self.deferred_stops.insert(thread, signal);
+            }
+            return Ok(Some(returned));
+        }
+        let reason = reason.or_else(|| self.caught_entry());
         if reason.is_none() {
             self.pause_or_release()?;
         }
@@ -418,10 +447,17 @@ impl Scheduler {
             let signal = self.owed_signals.remove(&holder);
             if signal.is_some() && self.recorder.kernel.is_logging() && !self.architecture.is_aarch32() {
                 self.channel.stop_again();
-                self.delivering = signal;
+                let info = self.stub.read_object("siginfo", "", Delivery::INFO_SIZE).ok();
+                self.delivering = signal.map(|signal| (signal, info));
+            }
+            if signal.is_some() {
+                self.catcher.note_diversion(holder);
+            } else {
+                self.catcher.let_pass(&mut self.stub, self.core.pc().address)?;
             }
             return self.stub.resume(holder, single_step, signal);
         };
+        self.catcher.let_pass(&mut self.stub, svc.address)?;
         let mut parking = self.core.clone();
         parking.prepare_call(svc, PARK);
         parking.write(&mut self.stub, holder)?;

@@ -11,7 +11,7 @@ use etmdb_capture::system_calls::flags::{
     CLONE_THREAD, MAP_ANONYMOUS, MAP_SHARED, MREMAP_DONTUNMAP, PR_SVE_SET_VL, PROT_EXEC, PROT_WRITE,
 };
 use etmdb_capture::system_calls::{Backing, Call, CallTracker, Change, Doubt, FileContents, Kernel, is_error, number};
-use etmdb_capture::{Clocks, EVERYWHERE, Entry, LogState, UnstableMemory};
+use etmdb_capture::{Clocks, Delivery, EVERYWHERE, Entry, LogState, UnstableMemory};
 use etmdb_core::{Registers, Signal, ThreadId};
 use etmdb_image::auxv::{AT_EXECFN, Auxv};
 use etmdb_image::{AddressSpace, Module};
@@ -294,10 +294,12 @@ impl KernelLog {
         }
     }
 
-    /// Logs that a thread is at the first instruction of a handler. It must be stopped there.
-    pub fn deliver(&mut self, thread: ThreadId, signal: Signal, registers: Registers) {
+    /// Logs that a thread is at the first instruction of a handler. It must be stopped there. `info` is the
+    /// `siginfo_t` of its stop before, which may have been for another signal.
+    pub fn deliver(&mut self, thread: ThreadId, signal: Signal, info: Option<Vec<u8>>, registers: Registers) {
         let memory = CallMemory { still: Some(&self.memory), copies: &[] };
-        let delivery = self.tracker.deliver(thread, signal.0, registers, &memory);
+        let info = info.filter(|info| info.starts_with(&signal.0.to_le_bytes()));
+        let delivery = Delivery { info, ..self.tracker.deliver(thread, signal.0, registers, &memory) };
         self.bytes += delivery.bytes();
         self.entries.push(Entry::Signal(Arc::new(delivery)));
     }

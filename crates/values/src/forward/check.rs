@@ -14,7 +14,9 @@ use super::planner::Planner;
 use super::process::Checkpoint;
 use super::replay::Replay;
 use super::runner::Workspace;
+use crate::algebra::Word;
 use crate::path::Moment;
+use crate::semantics::Reg;
 use crate::state::PageCounter;
 
 /// How many times an epoch is replayed, each time with more memory withheld, before it is given up.
@@ -38,11 +40,19 @@ pub enum Progress {
     Failed(Moment),
 }
 
+/// The first four general registers before the instruction at a moment, in that instruction's thread.
+pub struct Sample {
+    pub moment: Moment,
+    pub values: [Option<u64>; 4],
+}
+
 /// A replay of an epoch from its start to its end.
 pub struct Check {
     pub replay: Replay,
     /// The epoch's plan, once there is one.
     pub plan: Option<Arc<Plan>>,
+    /// The samples to take, in order. They hold once the check has passed.
+    pub samples: Vec<Sample>,
     planner: Planner,
     withheld: RangeMap<u64, Cause>,
     watched: Vec<WatchedRange>,
@@ -65,7 +75,7 @@ impl Check {
         let mut replay = Replay::new(epoch, first);
         replay.memory.watch(watched);
         let (planner, watched, pages) = (Planner::default(), watched.to_vec(), pages.clone());
-        Self { replay, plan, planner, withheld, watched, pages, round: 1, foresight_round: 0 }
+        Self { replay, plan, samples: Vec::new(), planner, withheld, watched, pages, round: 1, foresight_round: 0 }
     }
 
     /// Works on the plan, or runs the next stretch, or judges the replay if there is none.
@@ -80,7 +90,19 @@ impl Check {
         };
         if replay.moment < plan.end() {
             let stretch = replay.epoch.stretch(replay.moment);
-            replay.run_to(sources, workspace, plan, stretch.end.min(plan.end()));
+            let end = stretch.end.min(plan.end());
+            let [first, last] =
+                [replay.moment, end].map(|at| self.samples.partition_point(|sample| sample.moment < at));
+            for Sample { moment, values } in &mut self.samples[first..last] {
+                replay.run_to(sources, workspace, plan, *moment);
+                // A plan may forget registers there, or have the thread cross a gap.
+                if plan.interventions_at(*moment).next().is_some() {
+                    replay.arrive(sources, workspace, plan);
+                }
+                let thread = plan.timeline.instruction(*moment).and_then(|(id, _)| replay.threads.named.get(&id));
+                *values = [0, 1, 2, 3].map(|n| thread?.registers.get(Reg::x(n)).constant());
+            }
+            replay.run_to(sources, workspace, plan, end);
             return Progress::Ran(stretch);
         } else if plan.failure.is_some() {
             return replay.divergence.map_or(Progress::Passed, Progress::Failed);

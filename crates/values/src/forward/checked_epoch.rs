@@ -7,12 +7,12 @@ use std::sync::Arc;
 use etmdb_capture::ProcessState;
 use etmdb_core::ThreadId;
 use etmdb_history::Position;
-use rangemap::RangeSet;
+use rangemap::{RangeMap, RangeSet};
 
 use super::check::{Check, Progress};
 use super::epoch::{Epoch, Sources};
 use super::loss::{Cause, Loss, Partial};
-use super::memory::{Access, Byte, Contents, Finding, PAGE, UNTAGGED, WatchedRange, page_range};
+use super::memory::{Access, Byte, Contents, Finding, PAGE, Source, UNTAGGED, WatchedRange, page_range};
 use super::plan::Plan;
 use super::process::Checkpoint;
 use super::runner::Workspace;
@@ -278,6 +278,19 @@ fn unseen_words(last: &Contents, range: Range<u64>, arrival: &ProcessState) -> V
     words
 }
 
+/// Returns the bytes of a range, without those that a veil covers.
+fn veiled(mut bytes: Vec<Byte>, range: Range<u64>, veil: Option<&RangeMap<u64, Loss>>) -> Vec<Byte> {
+    for (veiled, &loss) in veil.iter().flat_map(|veil| veil.overlapping(&range)) {
+        let [start, end] =
+            [veiled.start, veiled.end].map(|at| (at.clamp(range.start, range.end) - range.start) as usize);
+        // A loss that the replay has already says more.
+        for byte in bytes[start..end].iter_mut().filter(|byte| byte.is_ok()) {
+            *byte = Err(loss);
+        }
+    }
+    bytes
+}
+
 /// A checked replay, standing at the moment that was asked for.
 pub struct Present<'a>(&'a mut CheckedEpoch);
 
@@ -305,17 +318,20 @@ impl Present<'_> {
         self.0.check.replay.memory.last_clobber()
     }
 
+    /// Returns how many system calls and signal handlers a thread has entered.
+    pub fn count(&self, thread: ThreadId) -> Option<u64> {
+        Some(self.0.check.replay.threads.named.get(&thread)?.count)
+    }
+
     pub fn read(&mut self, range: Range<u64>) -> Vec<Byte> {
-        let mut bytes = self.reader()(range.clone());
-        for (veiled, &loss) in self.0.veil.memory.iter().flat_map(|memory| memory.overlapping(&range)) {
-            let [start, end] =
-                [veiled.start, veiled.end].map(|at| (at.clamp(range.start, range.end) - range.start) as usize);
-            // A loss that the replay has already says more.
-            for byte in bytes[start..end].iter_mut().filter(|byte| byte.is_ok()) {
-                *byte = Err(loss);
-            }
-        }
-        bytes
+        let bytes = self.reader()(range.clone());
+        veiled(bytes, range, self.0.veil.memory.as_ref())
+    }
+
+    /// Returns the source of what [`Self::read`] gives now, which outlasts the replay.
+    pub fn source(&mut self) -> Source {
+        let (read, veil) = (self.reader(), self.0.veil.memory.clone());
+        Source::Reader(Arc::new(move |range| veiled(read(range.clone()), range, veil.as_ref())))
     }
 
     /// Fills a buffer with what [`Self::read`] would return, or returns the first loss. It is cheaper for a few bytes.

@@ -9,17 +9,17 @@ use etmdb_capture::EVERYWHERE;
 use etmdb_core::ThreadId;
 use etmdb_history::{Direction, Position};
 use rangemap::RangeSet;
-use rayon::iter::{IndexedParallelIterator, IntoParallelRefMutIterator, ParallelIterator};
+use rayon::iter::{IndexedParallelIterator, IntoParallelRefMutIterator, ParallelExtend, ParallelIterator};
 
 use super::checked_epoch::{CheckedEpoch, Place, Present};
 use super::epoch::{Epoch, Sources};
-use super::gaps::may_hide_instructions;
 use super::loss::Loss;
 use super::memory::{Finding, GapFinding, WatchedRange};
 use super::plan::Plan;
 use super::runner::Workspace;
 use super::search::{Scan, Scanned, Searched};
-use crate::path::Moment;
+use super::spy::Spy;
+use crate::path::{Invocation, Moment, Spied, may_hide_instructions};
 use crate::state::PageCounter;
 
 /// How many checked epochs are kept, and how many plans.
@@ -44,6 +44,15 @@ struct Watch {
     findings: Option<(Moment, Vec<Finding>)>,
 }
 
+/// The search for the calls of one set of functions.
+#[derive(Default)]
+struct Spying {
+    spied: Spied,
+    spies: Vec<Spy>,
+    /// The calls that nobody has asked for yet, by the start of each epoch.
+    found: BTreeMap<Moment, Vec<Invocation>>,
+}
+
 /// Replays the epochs of a process on demand.
 pub struct Engine {
     /// The epochs, by their starts.
@@ -57,6 +66,7 @@ pub struct Engine {
     /// [`Scanned::footprint`], by the start of each epoch that has ever been scanned.
     footprints: BTreeMap<Moment, RangeSet<u64>>,
     watch: Watch,
+    spying: Spying,
     /// A workspace for each core.
     workspaces: Vec<Workspace>,
     pages: PageCounter,
@@ -86,6 +96,7 @@ impl Engine {
             plans: Vec::new(),
             footprints: BTreeMap::new(),
             watch: Watch::default(),
+            spying: Spying::default(),
             pages: PageCounter::default(),
         })
     }
@@ -305,6 +316,40 @@ impl Engine {
                 Some(Searched::Found { position, hit, in_gap: None })
             });
         if is_forward { found.next() } else { found.next_back() }.unwrap_or(beyond)
+    }
+
+    /// Whether a place is in an epoch.
+    pub fn has(&self, place: Place) -> bool {
+        self.epoch(place.thread, place.instruction).is_some()
+    }
+
+    /// Does a little of the search for the calls of some functions in the epoch of a place, and returns them once that
+    /// is done. The other cores meanwhile search the epochs before it.
+    pub fn invocations(&mut self, sources: Sources<'_>, place: Place, spied: &Spied) -> Option<Vec<Invocation>> {
+        let start = self.epoch(place.thread, place.instruction)?.span.start;
+        if self.spying.spied != *spied {
+            self.spying = Spying { spied: spied.clone(), ..Spying::default() };
+        }
+        if let Some(calls) = self.spying.found.remove(&start) {
+            return Some(calls);
+        }
+        let next = Vec::from_iter(self.epochs.range(..=start).rev().take(self.workspaces.len()));
+        let is_next = |start: Moment| next.iter().any(|(own, _)| **own == start);
+        self.spying.spies.retain(|spy| is_next(spy.start()));
+        self.spying.found.retain(|&start, _| is_next(start));
+        for (start, epoch) in next {
+            if !self.spying.found.contains_key(start) && self.spying.spies.iter().all(|spy| spy.start() != *start) {
+                let spy = Spy::new(sources, (epoch.clone(), self.plan_of(epoch)));
+                self.spying.spies.push(spy);
+            }
+        }
+        let Spying { spies, found, .. } = &mut self.spying;
+        let steps = |(spy, workspace): (&mut Spy, &mut Workspace)| {
+            (0..SCAN_STEPS).find_map(|_| spy.step(sources, workspace, spied)).map(|calls| (spy.start(), calls))
+        };
+        found.par_extend(spies.par_iter_mut().zip(&mut self.workspaces).filter_map(steps));
+        spies.retain(|spy| !found.contains_key(&spy.start()));
+        found.remove(&start)
     }
 
     /// Whether the epoch at `start` may touch what is watched, as far as the recorder and earlier searches show.

@@ -57,10 +57,7 @@ impl Epoch {
                 parts.insert(thread, part);
             }
         }
-        let processor = Processor {
-            signature_bits: evidence.platform().signature_bits,
-            system_registers: evidence.system_registers.clone(),
-        };
+        let processor = Processor::of(evidence);
         let (log, unwritten) = (departure.log.clone()?, arrival.as_deref().map(unwritten).unwrap_or_default());
         (!span.is_empty()).then_some(Self { span, parts, departure, log, arrival, processor, unwritten })
     }

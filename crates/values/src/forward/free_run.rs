@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use etmdb_capture::system_calls::Call;
+use etmdb_capture::system_calls::{Call, is_svc};
 use etmdb_capture::{Delivery, VDSO};
 use etmdb_core::aarch64::PC;
 use etmdb_core::{Address, Registers};
@@ -17,7 +17,6 @@ use super::memory::{GapFinding, UNTAGGED};
 use super::plan::Guide;
 use super::runner::Runner;
 use super::signal_frame::{interrupted_pc, may_interrupt};
-use crate::path::is_svc;
 use crate::semantics::Reg;
 use crate::semantics::a64::Flow;
 

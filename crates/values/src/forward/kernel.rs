@@ -6,7 +6,7 @@ use std::sync::Arc;
 use etmdb_capture::system_calls::flags::{CLONE_SETTLS, CLONE_THREAD};
 use etmdb_capture::system_calls::{Call, Change, Doubt, is_error, number};
 use etmdb_capture::{Delivery, EVERYWHERE};
-use etmdb_core::aarch64::{PC, SP};
+use etmdb_core::aarch64::SP;
 use etmdb_core::{Address, ThreadId, Watch};
 use rangemap::RangeSet;
 
@@ -16,7 +16,7 @@ use super::memory::{Memory, PendingOutputs, Source};
 use super::partial::join;
 use super::process::{Thread, Threads, written_by};
 use super::registers::RegisterSet;
-use super::signal_frame::{SignalFrame, interrupts_at_once};
+use super::signal_frame::SignalFrame;
 use crate::algebra::{KnownBits, Word};
 use crate::evidence::Evidence;
 use crate::path::Moment;
@@ -161,22 +161,6 @@ impl<'a> Kernel<'a> {
     pub fn next_deliveries(&self) -> impl Iterator<Item = &'a Delivery> + use<'a> {
         let (log, id) = (&self.evidence.syscalls, self.thread.id);
         (self.thread.count + 1..).map_while(move |ordinal| log.delivery(id, ordinal))
-    }
-
-    /// Returns how many of those it takes to come to a handler at `pc`.
-    pub fn deliveries_to(&self, pc: Address) -> Option<usize> {
-        let (mut found, mut previous) = (None, None);
-        for (count, delivery) in (1..).zip(self.next_deliveries()) {
-            // Signals that are pending together may share a handler, which then first runs for the last of them.
-            if found.is_some() && !previous.is_some_and(|previous| interrupts_at_once(delivery, previous)) {
-                break;
-            }
-            if delivery.registers.get_u64(PC) == Some(pc.0) {
-                found = Some(count);
-            }
-            previous = Some(delivery);
-        }
-        found
     }
 
     /// Starts the next `count` handlers, one inside the other.

@@ -9,7 +9,8 @@
 //! ran in `parallel`, which leaves their `concurrency` and a `veil` over what it does not settle.
 //!
 //! Nothing is shown of an epoch before a `Check` has replayed all of it, and compared it with the trace, the log and
-//! the next snapshot. The [`Engine`] keeps the checked epochs that are in use, and searches the others on all cores.
+//! the next snapshot. The [`Engine`] keeps the checked epochs that are in use, and searches the others on all cores: for
+//! accesses to memory, or with a `spy` for the calls of some functions. A [`Scratch`] runs code that the process never ran.
 
 // Some items serve only the native code, which not every host has.
 #![cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(dead_code, unused_imports))]
@@ -37,8 +38,10 @@ mod process;
 mod registers;
 mod replay;
 mod runner;
+mod scratch;
 mod search;
 mod signal_frame;
+mod spy;
 mod veil;
 
 pub use self::checked_epoch::{Place, Present};
@@ -46,8 +49,10 @@ pub use self::concurrency::Racer;
 pub use self::engine::Engine;
 pub use self::epoch::Sources;
 pub use self::loss::{Cause, Loss};
-pub use self::memory::{Byte, UNTAGGED, WatchedRange};
+pub use self::memory::{Byte, Source, UNTAGGED, WatchedRange};
+pub use self::scratch::{Halt, Saved, Scratch};
 pub use self::search::Searched;
+pub use self::signal_frame::deliveries_to;
 
 #[cfg(test)]
 mod tests;

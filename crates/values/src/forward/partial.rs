@@ -12,6 +12,7 @@ use super::loss::{Cause, Loss, Partial};
 use super::memory::{Byte, Memory, Source, UNTAGGED};
 use super::registers::RegisterSet;
 use crate::algebra::{Function, KnownBits, Op, Word, ones};
+use crate::evidence::Evidence;
 use crate::path::Moment;
 use crate::semantics::{Access, Machine, Reg};
 
@@ -21,6 +22,12 @@ pub struct Processor {
     pub signature_bits: u64,
     /// The system registers that never change, by their names in MRS.
     pub system_registers: BTreeMap<u32, u64>,
+}
+
+impl Processor {
+    pub fn of(evidence: &Evidence) -> Self {
+        Self { signature_bits: evidence.platform().signature_bits, system_registers: evidence.system_registers.clone() }
+    }
 }
 
 /// A [`Machine`] that runs the instruction at one moment, on [`Partial`] numbers.

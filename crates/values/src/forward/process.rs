@@ -45,7 +45,7 @@ impl Thread {
     }
 
     /// Takes all its registers from the recorder.
-    fn set_registers(&mut self, registers: &Registers, processor: &Processor, moment: Moment) {
+    pub fn set_registers(&mut self, registers: &Registers, processor: &Processor, moment: Moment) {
         self.registers = RegisterSet::new(&to_register_file(registers), Loss { moment, cause: Cause::NotInSnapshot });
         if let Some(&value) = processor.system_registers.get(&DCZID) {
             self.registers.set(Reg::DCZID, Partial::of(value));

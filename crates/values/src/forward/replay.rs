@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use etmdb_capture::system_calls::is_svc;
 use etmdb_core::ThreadId;
 use rangemap::RangeSet;
 
@@ -14,7 +15,7 @@ use super::plan::{Crossing, Forgetting, Intervention, Plan};
 use super::process::{Checkpoint, Thread, Threads};
 use super::registers::RegisterSet;
 use super::runner::{Runner, Workspace};
-use crate::path::{Moment, Turn, is_svc};
+use crate::path::{Moment, Turn};
 
 /// A process that is being run through one epoch.
 pub struct Replay {

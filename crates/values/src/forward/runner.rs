@@ -5,7 +5,7 @@ use std::ops::Range;
 use etmdb_capture::system_calls::number;
 use etmdb_core::Address;
 use etmdb_decode::{Exit, Run};
-use etmdb_history::{Cursor, FrameKind, History, Path, Position, Step};
+use etmdb_history::{Cursor, History, Path, Position, Step};
 use etmdb_image::AddressSpace;
 
 use super::blocks::LoweredCode;
@@ -14,8 +14,9 @@ use super::loss::Partial;
 use super::memory::UNTAGGED;
 use super::native::NativeCode;
 use super::partial::PartialMachine;
+use super::signal_frame::deliveries_to;
 use crate::algebra::Word;
-use crate::path::{Moment, Turn};
+use crate::path::{Moment, Turn, enters_handler};
 use crate::semantics::a64::{self, Flow, Opcode};
 use crate::semantics::{Machine, Reg};
 
@@ -190,8 +191,10 @@ impl Runner<'_> {
         self.kernel.leave_call();
         let expected = self.kernel.thread.next;
         let is_diverted = expected.is_some_and(|expected| expected != pc);
-        let result = match self.kernel.deliveries_to(pc) {
-            Some(count) if is_diverted || self.enters_handler(stacks, position) => self.kernel.deliver(count),
+        let result = match deliveries_to(self.kernel.next_deliveries(), pc) {
+            Some(count) if is_diverted || self.history.is_some_and(|own| enters_handler(stacks, own, position)) => {
+                self.kernel.deliver(count)
+            }
             _ if call == Some(pc) => {
                 self.kernel.restart_call(pc);
                 Ok(())
@@ -201,15 +204,6 @@ impl Runner<'_> {
         };
         self.check(result);
         self.kernel.thread.next = Some(pc);
-    }
-
-    /// Whether the trace has a signal handler start at a position.
-    fn enters_handler(&self, stacks: &mut Cursor, position: Position) -> bool {
-        self.history.is_some_and(|history| {
-            matches!(stacks.innermost(history, position), Some(FrameKind::Handler(_)))
-                && (position == history.first()
-                    || stacks.depth(history, position) != stacks.depth(history, position - 1))
-        })
     }
 }
 

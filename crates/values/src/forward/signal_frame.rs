@@ -1,8 +1,7 @@
 //! Reads a thread's registers from the frame that Linux builds for a signal handler.
 
 use etmdb_capture::Delivery;
-use etmdb_capture::system_calls::Change;
-use etmdb_core::{Address, Registers, aarch64};
+use etmdb_core::{Address, Register, Registers, aarch64};
 
 use super::loss::{Cause, Loss, Partial};
 use super::memory::Memory;
@@ -14,7 +13,7 @@ use crate::semantics::Reg;
 use crate::state::to_register_file;
 
 /// The offsets in a frame of x0 to x30 and sp, of the pc, of PSTATE, and of the records that hold other registers.
-const GENERAL: u64 = 312;
+const GENERAL: u64 = Delivery::SAVED_REGISTERS;
 const PC: u64 = GENERAL + 32 * 8;
 const PSTATE: u64 = PC + 8;
 const RECORDS: u64 = PSTATE + 16;
@@ -25,32 +24,37 @@ const EXTRA_MAGIC: u64 = 0x4558_5401;
 /// A frame has fewer records than this.
 const MOST_RECORDS: usize = 32;
 
-/// Returns a word of the frame that a delivery has logged.
-fn saved(delivery: &Delivery, offset: u64) -> Option<u64> {
-    let address = delivery.registers.get_u64(aarch64::SP)?.wrapping_add(offset);
-    delivery.changes.iter().find_map(|change| {
-        let Change::Write(start, bytes) = change else { return None };
-        let word = bytes.get(usize::try_from(address.checked_sub(*start)?).ok()?..)?.first_chunk()?;
-        Some(u64::from_le_bytes(*word))
-    })
+/// Whether a signal came before the first instruction of the handler of the `previous` one.
+fn interrupts_at_once(delivery: &Delivery, previous: &Delivery) -> bool {
+    [aarch64::PC, aarch64::SP].into_iter().all(|own| delivery.interrupted(own) == previous.registers.get_u64(own))
 }
 
-/// Whether a signal came before the first instruction of the handler of the `previous` one.
-pub fn interrupts_at_once(delivery: &Delivery, previous: &Delivery) -> bool {
-    [saved(delivery, PC), saved(delivery, GENERAL + 31 * 8)]
-        == [aarch64::PC, aarch64::SP].map(|register| previous.registers.get_u64(register))
+/// Returns how many of a thread's next deliveries it takes to come to a handler at `pc`.
+pub fn deliveries_to<'a>(next: impl Iterator<Item = &'a Delivery>, pc: Address) -> Option<usize> {
+    let (mut found, mut previous) = (None, None);
+    for (count, delivery) in (1..).zip(next) {
+        // Signals that are pending together may share a handler, which then first runs for the last of them.
+        if found.is_some() && !previous.is_some_and(|previous| interrupts_at_once(delivery, previous)) {
+            break;
+        }
+        if delivery.handler() == Some(pc) {
+            found = Some(count);
+        }
+        previous = Some(delivery);
+    }
+    found
 }
 
 /// Returns where a signal found its thread.
 pub fn interrupted_pc(delivery: &Delivery) -> Option<Address> {
-    saved(delivery, PC).map(Address)
+    delivery.interrupted(aarch64::PC).map(Address)
 }
 
 /// Whether a signal may have found its thread with these general registers.
 pub fn may_interrupt(delivery: &Delivery, registers: &RegisterSet) -> bool {
     (0..32).all(|n| {
-        let theirs = saved(delivery, GENERAL + 8 * u64::from(n));
-        theirs.is_some_and(|theirs| !registers.get(Reg::x(n)).bits.differs_from(KnownBits::exactly(theirs)))
+        let own = registers.get(Reg::x(n.into())).bits;
+        delivery.interrupted(Register(n)).is_some_and(|theirs| !own.differs_from(KnownBits::exactly(theirs)))
     })
 }
 

@@ -1,8 +1,7 @@
 //! Where the BTYPE field of `cpsr` is zero. No register holds it, since it lasts for only one instruction.
 
+use etmdb_capture::system_calls::is_svc;
 use etmdb_history::{Cursor, FrameKind, History, Position};
-
-use super::syscall_sites::is_svc;
 
 /// Whether a position is in a program's code, and BTYPE is certainly zero there.
 ///

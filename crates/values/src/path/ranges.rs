@@ -4,13 +4,13 @@ use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
 
+use etmdb_capture::system_calls::is_svc;
 use etmdb_core::{Address, ThreadId};
 use etmdb_decode::isa::{Isa, a64};
 use etmdb_decode::{Exit, Gap, Run};
 use etmdb_history::{Cursor, FrameKind, Histories, History, Position};
 use etmdb_image::AddressSpace;
 
-use super::syscall_sites::is_svc;
 use super::timeline::{Moment, Timeline, Turn};
 
 /// How a thread came to the start of a run.
@@ -145,10 +145,23 @@ fn read_turn(
     ranges
 }
 
+/// Whether the trace has a signal handler start at a position.
+pub fn enters_handler(cursor: &mut Cursor, history: &History, position: Position) -> bool {
+    is_handler(cursor, history, position)
+        && (position == history.first() || cursor.depth(history, position) != cursor.depth(history, position - 1))
+}
+
 fn is_handler(cursor: &mut Cursor, history: &History, position: Position) -> bool {
     matches!(cursor.innermost(history, position), Some(FrameKind::Handler(_)))
 }
 
-fn is_system_call(space: &AddressSpace, run: &Run) -> bool {
+/// Whether a run ends at an SVC.
+pub fn is_system_call(space: &AddressSpace, run: &Run) -> bool {
     run.isa == Isa::A64 && run.exit == Exit::Fall && is_svc(space, run.end - 4)
+}
+
+/// Whether a cause of a gap is one for which a crossing may have instructions. A TRBE that has filled its buffer
+/// starts its tracer again, and so gives that gap `NotTraced` too.
+pub fn may_hide_instructions(cause: &Gap) -> bool {
+    cause.loses_trace() || matches!(cause, Gap::StopMismatch | Gap::NotTraced)
 }

@@ -9,10 +9,25 @@ use crate::semantics::a64::{Flow, Opcode};
 use crate::semantics::{Access, Machine, Reg, a64};
 
 /// A register, or half of a vector register.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Operand(Reg);
 
 impl Operand {
+    /// x0, which holds a function's first argument and its result.
+    pub const FIRST: Self = Self(Reg::x(0));
+    /// The condition flags.
+    pub const FLAGS: Self = Self(Reg::NZCV);
+
+    /// Returns one of x0 to x30.
+    pub fn general(number: u16) -> Self {
+        Self(Reg::x(number.into()))
+    }
+
+    /// Whether it is a general register that a function leaves as it found it.
+    pub fn is_preserved(self) -> bool {
+        (19..=28).contains(&self.0.0)
+    }
+
     /// Whether it is sp.
     pub fn is_stack_pointer(self) -> bool {
         self.0 == Reg::SP
@@ -26,11 +41,12 @@ impl Operand {
 }
 
 /// What an instruction leaves in a register.
+#[derive(Clone, Copy)]
 pub enum Source {
     /// The register is not written.
     Unchanged,
-    /// The register gets what another held, perhaps plus a constant.
-    Register(Operand),
+    /// The register gets what another held, plus a constant.
+    Register(Operand, u64),
     /// The register gets what the load with this index read.
     Load(usize),
     /// The register gets anything else.
@@ -116,7 +132,36 @@ impl InstructionProbe {
             return if is_result { Source::Computed } else { Source::Unchanged };
         };
         let load = self.loads.iter().position(|&(_, loaded)| self.graph.difference(value, loaded) == Some(0));
-        load.map(Source::Load).or(self.holder(value).map(Source::Register)).unwrap_or(Source::Computed)
+        let mut inputs = self.inputs.iter();
+        let copied =
+            inputs.find_map(|&(own, input)| Some(Source::Register(Operand(own), self.graph.difference(value, input)?)));
+        // A load of one value may extend it.
+        let extended = (self.loads.len() == 1 && register == Reg::x(self.opcode & 31)).then_some(Source::Load(0));
+        load.map(Source::Load).or(copied).or(extended).unwrap_or(Source::Computed)
+    }
+
+    /// Returns the general registers that it reads, sp among them, if it was given none.
+    pub fn inputs(&self) -> Vec<Operand> {
+        self.inputs
+            .iter()
+            .filter(|(register, _)| register.0 <= Reg::SP.0)
+            .map(|&(register, _)| Operand(register))
+            .collect()
+    }
+
+    /// Whether it is a branch that has a condition.
+    pub fn is_conditional_branch(&self) -> bool {
+        matches!(self.flow, Flow::Direct { taken, .. } if self.graph.constant(taken).is_none())
+    }
+
+    /// Returns the index register of the address that it accesses, if it has one.
+    pub fn index(&self) -> Option<Operand> {
+        self.base().filter(|&(_, is_indexed)| is_indexed).map(|_| Operand(Reg::x(self.opcode >> 16 & 31)))
+    }
+
+    /// Returns its loads, in order.
+    pub fn loads(&self) -> impl Iterator<Item = Transfer> {
+        self.loads.iter().map(|(access, _)| self.transfer(access))
     }
 
     /// Returns the load with this index.
@@ -129,9 +174,12 @@ impl InstructionProbe {
         self.stores.iter().map(|(access, _)| self.transfer(access))
     }
 
-    /// Returns the register that the store with this index writes out whole.
+    /// Returns the register that the store with this index writes out, or the low part of which it does.
     pub fn stored(&self, index: usize) -> Option<Operand> {
-        self.holder(self.stores.get(index)?.1)
+        let (_, value) = self.stores.get(index)?;
+        let named = Reg::x(self.opcode >> (10 * index.min(1)) & 31);
+        let is_plain = self.loads.is_empty() && self.opcode >> 26 & 1 == 0 && named != Reg::SP;
+        self.holder(*value).or(is_plain.then_some(Operand(named)))
     }
 
     fn transfer(&self, access: &Access<Value>) -> Transfer {

@@ -1,19 +1,24 @@
 //! The crate's entry point: answers from the forward engine, and from inference where that does not know.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use etmdb_capture::system_calls::Doubt;
 use etmdb_core::{Register, Registers, ThreadId};
 use etmdb_frames::Link;
 use etmdb_history::{Cursor, Direction, Histories, Position};
+use etmdb_image::AddressSpace;
 
 use super::explanation::{Explanation, Obstacle};
 use super::location::Location;
+use super::order::Order;
 use super::watch::{SearchProgress, Suspects, Watched};
 use super::windows::Windows;
 use crate::algebra::{KnownBits, Word};
 use crate::evidence::{Evidence, Snapshot};
-use crate::forward::{Byte, Cause, Engine, Loss, Place, Present, Searched, Sources, UNTAGGED, WatchedRange};
+use crate::forward::{
+    Byte, Cause, Engine, Loss, Place, Present, Scratch, Searched, Source, Sources, UNTAGGED, WatchedRange,
+};
 use crate::path::{Moment, Timeline, has_no_branch_type};
 use crate::semantics::{Reg, RegisterFile};
 use crate::state::{parts_of, to_cpsr, to_registers};
@@ -57,6 +62,51 @@ impl Values {
     /// Whether threads whose stores we cannot see may have run.
     pub fn has_hidden_threads(&self) -> bool {
         self.evidence.has_hidden_threads
+    }
+
+    /// Returns the order of the threads' instructions.
+    pub fn order<'a>(&self, histories: &'a Histories) -> Order<'a> {
+        Order { histories, timeline: self.timeline.clone() }
+    }
+
+    /// Returns how many spans the snapshots cut the histories into. They are numbered from the oldest, and from zero.
+    pub fn spans(&self) -> usize {
+        self.evidence.snapshots.len()
+    }
+
+    /// Returns the span of a thread's instruction.
+    pub fn span_of(&self, (thread, position): (ThreadId, Position)) -> usize {
+        self.evidence.span_of(thread, position)
+    }
+
+    pub(super) fn evidence(&self) -> &Rc<Evidence> {
+        &self.evidence
+    }
+
+    /// Returns how many system calls and signal handlers a thread has entered at a position, if the replay gets there.
+    pub(super) fn count_at(&mut self, histories: &Histories, thread: ThreadId, position: Position) -> Option<u64> {
+        self.replayed(histories, (thread, position), false)?.ok()?.count(thread)
+    }
+
+    /// Returns a scratch copy of a thread that has these registers and this code. Its memory is that at a place, or with
+    /// none, that at the end of history. Where values are only inferred, no memory is known.
+    pub fn scratch(
+        &mut self,
+        histories: &Histories,
+        place: Option<(ThreadId, Position)>,
+        registers: &Registers,
+        space: Arc<AddressSpace>,
+    ) -> Scratch {
+        let last = self.evidence.snapshots.last().and_then(|snapshot| snapshot.arrival.clone());
+        let memory = match place {
+            Some(place) => {
+                let replayed = self.replayed(histories, place, true);
+                replayed.map(|replayed| replayed.map_or_else(Source::Lost, |mut present| present.source()))
+            }
+            None => last.map(|state| Source::Snapshot { state, moment: Moment(0), base: 0 }),
+        };
+        let lost = Source::Lost(Loss { moment: Moment(0), cause: Cause::NotInSnapshot });
+        Scratch::new(registers, memory.unwrap_or(lost), space, &self.evidence)
     }
 
     pub(super) fn engine<'a>(&'a mut self, histories: &'a Histories) -> Option<(&'a mut Engine, Sources<'a>)> {

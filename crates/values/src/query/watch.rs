@@ -75,6 +75,12 @@ impl Suspects {
         self.hits_in_gaps.get(&(thread, position)).copied()
     }
 
+    /// Forgets the instructions that have been passed so far.
+    pub fn forget_passed(&mut self) {
+        self.list.clear();
+        self.indexes.clear();
+    }
+
     pub(super) fn add(&mut self, thread: ThreadId, position: Position, pc: Address) {
         let index = *self.indexes.entry(pc).or_insert(self.list.len());
         match self.list.get_mut(index) {

@@ -1,7 +1,7 @@
 //! The registers that instructions and system calls act on.
 
 /// An index into a [`RegisterFile`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Reg(pub u8);
 
 impl Reg {

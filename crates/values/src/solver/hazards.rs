@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use etmdb_capture::system_calls::number;
+use etmdb_capture::system_calls::{is_svc, syscall_number_at};
 use etmdb_capture::{EVERYWHERE, ProcessState};
 use etmdb_core::aarch64::SP;
 use etmdb_core::{Address, ThreadId};
@@ -18,7 +19,7 @@ use rangemap::RangeSet;
 use super::history_reader::HistoryReader;
 use crate::evidence::{Evidence, Interval};
 use crate::interpreter::{PendingSyscalls, Time};
-use crate::path::{ExecutedRange, Moment, Timeline, is_svc, syscall_number_at};
+use crate::path::{ExecutedRange, Moment, Timeline};
 use crate::state::loaded_ranges;
 
 /// A window, and all that is known around it.

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use etmdb_capture::ProcessState;
+use etmdb_capture::system_calls::is_svc;
 use etmdb_core::aarch64::PC;
 use etmdb_core::{Address, Architecture, Registers, ThreadId};
 use etmdb_frames::{Anchors, CallFrames, ThreadState, TrueLayouts};
@@ -14,7 +15,7 @@ use super::window::StackPointer;
 use crate::algebra::KnownBits;
 use crate::evidence::{SSBS, Snapshot};
 use crate::interpreter::Time;
-use crate::path::{Entered, ExecutedRange, Moment, SyscallSites, Timeline, is_svc, leads_to};
+use crate::path::{Entered, ExecutedRange, Moment, SyscallSites, Timeline, leads_to};
 use crate::semantics::{Reg, RegisterFile};
 use crate::state::{PageCounter, State, to_register_file};
 

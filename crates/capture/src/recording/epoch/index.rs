@@ -102,6 +102,8 @@ pub enum Event {
     CallClocks([Vec<(u64, u64)>; 2]),
     /// The clocks at the snapshot. It is no item either.
     SnapshotClocks(Vec<(u64, u64)>),
+    /// The `siginfo_t` of the `Signal` that comes next. It is no item either.
+    SignalInfo(Vec<u8>),
 }
 
 #[derive(Serialize, Deserialize)]

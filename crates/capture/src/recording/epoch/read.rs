@@ -202,6 +202,7 @@ impl EntryReader<'_> {
             entries.push(Entry::snapshot(state, 0));
         }
         let mut next_clocks: [Clocks; 2] = Default::default();
+        let mut next_info = None;
         for event in index.events {
             match event {
                 Event::Syscall { thread, ordinal: count, number, arguments, result, is_overlapped, changes } => {
@@ -212,10 +213,12 @@ impl EntryReader<'_> {
                 }
                 Event::Signal { thread, ordinal: count, signal, registers, changes } => {
                     let (thread, ordinal, changes) = (thread_id(thread)?, ordinal(count)?, self.changes(changes)?);
-                    let delivery = Delivery { thread, ordinal, signal, registers: registers.registers(), changes };
+                    let (info, registers) = (next_info.take(), registers.registers());
+                    let delivery = Delivery { thread, ordinal, signal, info, registers, changes };
                     entries.push(Entry::Signal(Arc::new(delivery)));
                 }
                 Event::CallClocks(ends) => next_clocks = ends.map(Clocks::from_iter),
+                Event::SignalInfo(info) => next_info = Some(info),
                 Event::SnapshotClocks(_) => {}
             }
         }

@@ -78,13 +78,16 @@ impl<'a> Epoch<'a> {
                         &mut data,
                     )?,
                 }),
-                Entry::Signal(delivery) => events.push(Event::Signal {
-                    thread: delivery.thread.0,
-                    ordinal: delivery.ordinal,
-                    signal: delivery.signal,
-                    registers: RegisterList::of(&delivery.registers),
-                    changes: changes(&delivery.changes, 0, &[], None, &mut data)?,
-                }),
+                Entry::Signal(delivery) => {
+                    events.extend(delivery.info.clone().map(Event::SignalInfo));
+                    events.push(Event::Signal {
+                        thread: delivery.thread.0,
+                        ordinal: delivery.ordinal,
+                        signal: delivery.signal,
+                        registers: RegisterList::of(&delivery.registers),
+                        changes: changes(&delivery.changes, 0, &[], None, &mut data)?,
+                    });
+                }
                 _ => {}
             }
         }

@@ -30,6 +30,8 @@ layout! {
     STOP_AGAIN: usize = 75;
     /// Nonzero to have a thread stop once it runs. Unlike INTERRUPT, this never cuts a system call short.
     PAUSE: usize = 88;
+    /// Nonzero to have every thread stop when its system call returns.
+    CATCHING: usize = 95;
     /// Nonzero to have a thread stop the first time that it comes near an SVC that may end the process.
     STOPS_BEFORE_EXIT: usize = 89;
     /// Two words: the address of that SVC.

@@ -221,5 +221,6 @@ bool turn_return(bool failed) {
 }
 
 bool turn_should_stop(void) {
-    return shared[INTERRUPT] || shared[PAUSE] || is_named(&self, SUMMONED) || is_named(&self, STEPPING);
+    return shared[INTERRUPT] || shared[PAUSE] || shared[CATCHING] || is_named(&self, SUMMONED) ||
+           is_named(&self, STEPPING);
 }

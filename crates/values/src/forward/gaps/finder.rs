@@ -17,6 +17,7 @@ use crate::forward::plan::{Crossing, Forgetting, Guide};
 use crate::forward::process::Checkpoint;
 use crate::forward::replay::Replay;
 use crate::forward::runner::Workspace;
+use crate::path::may_hide_instructions;
 use crate::path::{Moment, Turn};
 
 /// The most jumps in the gaps of an epoch, which are about 300 million instructions and take 256 MiB.
@@ -243,10 +244,4 @@ fn run_freely(
 /// Whether a cause of a gap leaves the code and the log whole, and the order of the thread's trace too.
 fn hides_only_trace(cause: &Gap) -> bool {
     may_hide_instructions(cause) || matches!(cause, Gap::Discontinuity(_) | Gap::Dropped | Gap::MovedByDebugger)
-}
-
-/// Whether a cause of a gap is one for which a crossing may have instructions. A TRBE that has filled its buffer
-/// starts its tracer again, and so gives that gap `NotTraced` too.
-pub fn may_hide_instructions(cause: &Gap) -> bool {
-    cause.loses_trace() || matches!(cause, Gap::StopMismatch | Gap::NotTraced)
 }

@@ -13,6 +13,6 @@ mod placement;
 mod planner;
 mod scout;
 
-pub use self::finder::{Search, Way, WayFinder, may_hide_instructions};
+pub use self::finder::{Search, Way, WayFinder};
 pub use self::placement::unplaced_stretches;
 pub use self::planner::GapPlanner;

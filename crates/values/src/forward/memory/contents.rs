@@ -21,8 +21,17 @@ use crate::state::{Counted, PageCounter};
 /// Where the bytes of a range come from. One at an address is at that address less `base` in a snapshot or a buffer.
 #[derive(Clone)]
 pub enum Source {
-    Snapshot { state: Arc<ProcessState>, moment: Moment, base: u64 },
-    Buffer { bytes: Bytes, base: u64 },
+    Snapshot {
+        state: Arc<ProcessState>,
+        moment: Moment,
+        base: u64,
+    },
+    Buffer {
+        bytes: Bytes,
+        base: u64,
+    },
+    /// The bytes that a function gives for each range. No replay has such a source, so it is never moved or joined.
+    Reader(Arc<dyn Fn(Range<u64>) -> Vec<Byte> + Send + Sync>),
     Zero,
     Lost(Loss),
 }
@@ -63,6 +72,11 @@ impl Source {
             Self::Buffer { bytes, base } => {
                 let bytes = &bytes[address.wrapping_sub(*base) as usize..][..part.len()];
                 page.overwrite(part).copy_from_slice(bytes);
+            }
+            Self::Reader(read) => {
+                for (offset, byte) in part.clone().zip(read(address..address + part.len() as u64)) {
+                    page.set(offset, byte);
+                }
             }
             Self::Zero => page.overwrite(part).fill(0),
             Self::Lost(loss) => page.forget(part, *loss),

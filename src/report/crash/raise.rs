@@ -1,0 +1,166 @@
+//! Finds where a program raised the failure that ended it: a panic, an uncaught exception or a failed assertion.
+
+use std::collections::HashSet;
+
+use etmdb_capture::system_calls::number;
+use etmdb_core::aarch64::x;
+use etmdb_core::{Address, CaughtCalls, Signal, StopReason, ThreadId};
+use etmdb_history::{Direction, History, Position};
+use etmdb_values::{Location, WantedEvents};
+
+use super::model::CauseKind;
+use super::past::Past;
+use crate::report::site::own_position;
+
+/// The statuses with which Rust and Go exit after a panic.
+const RUST_PANIC: u8 = 101;
+const GO_PANIC: u8 = 2;
+const LONGEST_MESSAGE: usize = 1024;
+/// What a Rust panic says that only passes on another thread's.
+const PASSED_ON: [&str; 3] = ["Any { .. }", "PoisonError", "a scoped thread panicked"];
+
+/// A failure that the program raised.
+pub struct Raise {
+    pub kind: CauseKind,
+    pub thread: ThreadId,
+    /// The position of the program's own last instruction before it.
+    pub position: Position,
+    /// Whether it is proven to be the one that ended the program.
+    pub is_certain: bool,
+    pub message: Option<String>,
+    pub condition: Option<String>,
+}
+
+impl Raise {
+    /// Returns the failure that explains how the process ended. `thread` is the one that took any signal.
+    pub fn find(past: &mut Past<'_>, thread: ThreadId) -> Option<Self> {
+        match past.capture.end?.reason {
+            StopReason::Exited(RUST_PANIC) => rust_panic(past, None),
+            StopReason::Exited(GO_PANIC) => go_panic(past),
+            StopReason::Signal(Signal(libc::SIGABRT)) | StopReason::Killed(Signal(libc::SIGABRT)) => {
+                assertion(past, thread)
+                    .or_else(|| exception(past, thread))
+                    .or_else(|| rust_panic(past, Some(thread)))
+                    .or_else(|| go_panic(past))
+            }
+            _ => None,
+        }
+    }
+
+    fn at(past: &mut Past<'_>, kind: CauseKind, (thread, entry): (ThreadId, Position)) -> Option<Self> {
+        let history = past.history(thread)?;
+        let position = own_position(past.cursor(), history, entry - 1).unwrap_or(entry - 1);
+        Some(Self {
+            kind,
+            thread,
+            position,
+            is_certain: true,
+            message: message(past, (thread, entry)),
+            condition: None,
+        })
+    }
+}
+
+/// Returns each thread's last entry to a function whose mangled name is wanted, latest first.
+fn last_entries(past: &mut Past<'_>, is_wanted: impl Fn(&str) -> bool) -> Vec<(ThreadId, Position)> {
+    let (histories, mut seen, mut addresses) = (past.histories, HashSet::new(), Vec::new());
+    let modules = histories.iter().flat_map(|(_, history)| history.spaces()).flat_map(|space| space.modules());
+    for module in modules.filter(|module| seen.insert(module.key())) {
+        let found = module.image.find_functions(|name| is_wanted(name).then_some(()));
+        addresses.extend(found.into_iter().map(|(address, ())| module.loaded(address & !1)));
+    }
+    addresses.sort_unstable();
+    let mut last = |(thread, history): (ThreadId, &History)| {
+        Some((thread, past.cursor().find(history, history.first()..history.end(), Direction::Backward, &addresses)?))
+    };
+    let mut entries = Vec::from_iter(histories.iter().filter_map(&mut last));
+    let order = past.view().order();
+    entries.sort_by_key(|&entry| !*order.time(entry).start());
+    entries
+}
+
+fn last_entry(past: &mut Past<'_>, thread: ThreadId, is_wanted: impl Fn(&str) -> bool) -> Option<(ThreadId, Position)> {
+    last_entries(past, is_wanted).into_iter().find(|(own, _)| *own == thread)
+}
+
+fn assertion(past: &mut Past<'_>, thread: ThreadId) -> Option<Raise> {
+    // These are the C libraries' and then those of libstdc++ and Android, with the argument that has the condition.
+    let functions = [("__assert_fail", 0), ("_ZSt21__glibcxx_assert_failPKciS0_S0_", 3), ("__assert2", 3)];
+    let (entry, argument) = functions
+        .into_iter()
+        .find_map(|(name, argument)| Some((last_entry(past, thread, |own| own == name)?, argument)))?;
+    let text = past.registers(thread, entry.1).get_u64(x(argument));
+    let condition = text.and_then(|address| past.c_string(entry, Address(address), LONGEST_MESSAGE));
+    Some(Raise { condition, ..Raise::at(past, CauseKind::Assertion, entry)? })
+}
+
+fn exception(past: &mut Past<'_>, thread: ThreadId) -> Option<Raise> {
+    let throw = last_entry(past, thread, |name| name == "__cxa_throw")?;
+    let terminate =
+        last_entry(past, thread, |name| name == "_ZSt9terminatev" || name.contains("__verbose_terminate_handler"))?;
+    let message = message(past, terminate);
+    let says = |words| message.as_ref().is_some_and(|message| message.contains(words));
+    if terminate.1 < throw.1 || says("without an active exception") {
+        return None;
+    }
+    Some(Raise { is_certain: says("after throwing"), message, ..Raise::at(past, CauseKind::UncaughtException, throw)? })
+}
+
+/// Returns the last panic. With `aborting`, it must be that thread's, and must not have been caught.
+fn rust_panic(past: &mut Past<'_>, aborting: Option<ThreadId>) -> Option<Raise> {
+    let mut entries = last_entries(past, |name| name.contains("rust_begin_unwind") || name.contains("panic_with_hook"));
+    if let Some(thread) = aborting {
+        let caught = last_entry(past, thread, |name| name.contains("__rust_panic_cleanup"));
+        entries.retain(|&entry| entry.0 == thread && caught.is_none_or(|caught| caught < entry));
+    }
+    let panics = Vec::from_iter(entries.into_iter().filter_map(|entry| Raise::at(past, CauseKind::Panic, entry)));
+    let is_passed_on =
+        |panic: &Raise| panic.message.as_ref().is_some_and(|text| PASSED_ON.iter().any(|words| text.contains(words)));
+    let index = panics.iter().position(|panic| !is_passed_on(panic)).unwrap_or(0);
+    panics.into_iter().nth(index)
+}
+
+fn go_panic(past: &mut Past<'_>) -> Option<Raise> {
+    let &fatal = last_entries(past, |name| ["runtime.fatalpanic", "runtime.fatalthrow"].contains(&name)).first()?;
+    let entry =
+        last_entry(past, fatal.0, |name| ["runtime.gopanic", "runtime.throw", "runtime.fatal"].contains(&name))?;
+    let mut raise = Raise::at(past, CauseKind::Panic, entry)?;
+    // The runtime's own errors may come from a scheduler that has left the program's code behind.
+    raise.is_certain = raise.message.as_ref().is_some_and(|message| message.starts_with("panic: "));
+    Some(raise)
+}
+
+/// Returns the first paragraph of what a thread has written to standard error from a position on.
+pub fn message(past: &mut Past<'_>, (thread, position): (ThreadId, Position)) -> Option<String> {
+    const MOST_BUFFERS: u64 = 16;
+    let (end, calls) = (past.history(thread)?.end(), &CaughtCalls::All);
+    let mut bytes = Vec::new();
+    for event in past.view().kernel_events(thread, position..end, WantedEvents { calls, signals: &|_| false }) {
+        let is_write = |call| [number::WRITE, number::WRITEV].contains(&call);
+        if bytes.len() >= LONGEST_MESSAGE || !event.call_number().is_none_or(is_write) {
+            continue;
+        }
+        let (place, registers) = ((thread, event.position), past.registers(thread, event.position));
+        let [Some(call), Some(2), Some(start), Some(count)] = [8, 0, 1, 2].map(|n| registers.get_u64(x(n))) else {
+            continue;
+        };
+        let mut word = |offset| past.number(place, Location::At(Address(start) + offset), 8);
+        let buffers: Vec<_> = match call {
+            number::WRITE => vec![(start, count)],
+            number::WRITEV => {
+                (0..count.min(MOST_BUFFERS)).map_while(|index| word(16 * index).zip(word(16 * index + 8))).collect()
+            }
+            _ => continue,
+        };
+        for (start, length) in buffers {
+            let read =
+                past.read(thread, event.position, Location::At(Address(start)), LONGEST_MESSAGE.min(length as usize));
+            bytes.extend(read.into_iter().map(|byte| byte.unwrap_or(b'?')));
+        }
+    }
+    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(LONGEST_MESSAGE)]);
+    let is_over =
+        |line: &str| line.is_empty() || ["note: ", "stack backtrace:"].iter().any(|start| line.starts_with(start));
+    let lines = Vec::from_iter(text.trim_start().lines().take_while(|line| !is_over(line)));
+    (!lines.is_empty()).then(|| lines.join("\n"))
+}
