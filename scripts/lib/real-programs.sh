@@ -47,26 +47,26 @@ build_go() {
         "${go[0]}" build -o "$3" "$2"
 }
 
-# build_rust RELEASE SOURCE OUTPUT
+# build_rust RELEASE SOURCE OUTPUT [OPTION...]
 build_rust() (
     need_cross_rust
     rustc --edition 2021 -O --target "$CROSS_TARGET" -C linker=aarch64-linux-gnu-gcc \
-        -C target-feature=+crt-static -o "$3" "$2"
+        -C target-feature=+crt-static -o "$3" "$2" "${@:4}"
 )
 
-# build_musl RELEASE SOURCE OUTPUT
+# build_musl RELEASE SOURCE OUTPUT [OPTION...]
 build_musl() {
     local usr=$REAL_PROGRAMS/$1/usr
     local lib=$usr/lib/aarch64-linux-musl
     need_cross_gcc
     aarch64-linux-gnu-gcc -O2 -static -nostdinc -nostdlib -isystem "$usr/include/aarch64-linux-musl" -o "$3" \
-        "$lib"/{crt1,crti}.o "$2" -Wl,--start-group "$lib/libc.a" -lgcc -Wl,--end-group "$lib/crtn.o"
+        "$lib"/{crt1,crti}.o "$2" "${@:4}" -Wl,--start-group "$lib/libc.a" -lgcc -Wl,--end-group "$lib/crtn.o"
 }
 
-# build_c RELEASE SOURCE OUTPUT
+# build_c RELEASE SOURCE OUTPUT [OPTION...]
 build_c() {
     need_cross_gcc
-    aarch64-linux-gnu-gcc -O2 -g -pthread -o "$3" "$2"
+    aarch64-linux-gnu-gcc -O2 -g -pthread -o "$3" "$2" "${@:4}"
 }
 
 # need_real_programs RELEASE NAME...
