@@ -1,4 +1,4 @@
-//! The README's first example, typed as a reader would.
+//! The README's example with perf.data, typed as a reader would. `scripts/test package` checks the one before it.
 
 use std::path::Path;
 
@@ -6,10 +6,10 @@ use crate::support::gdb::Gdb;
 use crate::support::quoted;
 
 #[test]
-fn the_first_example_gives_the_answers_that_it_shows() {
+fn the_example_with_perf_data_gives_the_answers_that_it_shows() {
     let project = Path::new(env!("CARGO_MANIFEST_DIR"));
     let readme = std::fs::read_to_string(project.join("README.md")).unwrap();
-    let example = readme.split("```").nth(1).unwrap();
+    let example = readme.split("```").nth(3).unwrap();
     let (shell, dialogue) = example.split_once("(gdb) ").unwrap();
     let folder = shell.lines().find_map(|line| line.strip_prefix("$ cd ")).unwrap();
     assert!(dialogue.contains("(gdb) reverse-continue"), "{dialogue}");
