@@ -592,7 +592,7 @@ def on_call(_event: object) -> None:
     Session.has_called = is_connected()
 
 
-def on_prompt() -> None:
+def on_prompt(_event: object = None) -> None:
     """Tells the server that a command which called a function is over."""
     if Session.has_called and is_connected():
         with contextlib.suppress(gdb.error), interrupts_held():

@@ -28,7 +28,7 @@ Mark = tuple[str, int, str]
 
 def marks_of(file: Path) -> dict[Mark, bool]:
     """Returns each file name, line and role that a file's comments give, and whether the report must have it."""
-    marks = {}
+    marks: dict[Mark, bool] = {}
     for number, line in enumerate(file.read_text().splitlines(), 1):
         found = MARK.search(line)
         words = set(found[1].split(", ")) if found else set()
