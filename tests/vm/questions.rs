@@ -10,7 +10,7 @@ fn ask(gdb: &mut Gdb) {
     gdb.expect("record heap stale", &["The pointer is stale.", "worker (questions.c:21)", "main (questions.c:33)"]);
     gdb.expect("reverse-continue", &["received signal SIGUSR1"]);
     gdb.expect("print $_siginfo._sifields._rt.si_sigval.sival_int", &["= 77\n"]);
-    gdb.expect("call (int)printf(\"<%s %d>\", letters, counter)", &["<abc 30>"]);
+    gdb.expect("call (int)write(1, letters, counter / 10)", &["abc", "= 3\n"]);
     gdb.expect("record last counter", &["Old value = 20\nNew value = 30\n"]);
     gdb.expect("record last", &["Old value = 10\nNew value = 20\n", "counter = 20;"]);
 }
