@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
-use etmdb_capture::{ElfOption, InputOptions};
+use etmdb_capture::{ElfOption, InputOptions, TracerOption};
 use etmdb_core::{Address, Signal, parse_number};
 use etmdb_decode::TraceId;
 use etmdb_live::{Cpus, Mode, Scope, TraceOptions};
@@ -302,7 +302,7 @@ pub struct Server {
 
 #[derive(Args, Clone, Default)]
 pub struct Input {
-    /// A perf.data file or directory, a recording, or a snapshot directory. `-` is standard input
+    /// A perf.data file or directory, a recording, a snapshot directory, or a raw capture. `-` is standard input
     #[arg(value_name = "INPUT")]
     pub path: PathBuf,
     /// Look for the traced machine's files under this directory
@@ -311,6 +311,9 @@ pub struct Input {
     /// Take code and symbols from this file. May be repeated; the first is the program
     #[arg(long, alias = "vmlinux", value_name = "PATH[@LOAD_ADDRESS]", value_parser = parse_elf)]
     pub elf: Vec<ElfOption>,
+    /// The core that made a raw capture, such as cortex-m4, or its tracer's registers, or both
+    #[arg(long, value_name = "CORE|REGISTER=VALUE,...")]
+    pub tracer: Option<TracerOption>,
     /// The state at the end of history, from this core file. It may be compressed
     #[arg(long, value_name = "FILE")]
     pub core: Option<PathBuf>,
@@ -342,6 +345,7 @@ impl Input {
             elfs: self.elf.clone(),
             buffer: self.buffer.clone(),
             core: self.core.clone(),
+            tracer: self.tracer.clone(),
         }
     }
 }
@@ -357,6 +361,14 @@ fn parse_elf(text: &str) -> Result<ElfOption, String> {
     match parts {
         Some(("", _)) => Err("the file's path must come before the @".into()),
         Some((path, address)) => {
+            // Digits alone are decimal only if just that reading gives the start of a page.
+            let is_page = |radix| u64::from_str_radix(address, radix).is_ok_and(|number| number.is_multiple_of(4096));
+            let is_decimal = address.len() == 1 || is_page(10) && !is_page(16) && !address.starts_with('0');
+            if !is_decimal && u64::from_str_radix(address, 16).is_ok() {
+                return Err(format!(
+                    "the base of {address} is in doubt: write an address in hex, as {path}@0x{address}"
+                ));
+            }
             let address = parse_number(address).ok_or("the load address after @ must be a number, such as 0x400000")?;
             Ok(ElfOption { path: path.into(), load_address: Some(Address(address)) })
         }

@@ -137,6 +137,7 @@ impl Opened {
         if let Some(core) = &input.core {
             opened.end_at_core().with_context(|| format!("{} does not belong to this trace", core.display()))?;
         }
+        opened.end_at_halt();
         if log::log_enabled!(log::Level::Info) {
             for line in opened.summary().to_string().lines() {
                 log::info!("{line}");
@@ -181,6 +182,23 @@ impl Opened {
             (self.tell)(&format_args!("There is a gap at the end: {reason}."));
         }
         Ok(())
+    }
+
+    /// Makes the state of a snapshot's halted cores the end of history, for those whose trace ends at their pc.
+    fn end_at_halt(&mut self) {
+        let Some(halted) = self.capture.halted.take() else { return };
+        self.capture.core = halted.with_threads(|thread, pc| {
+            if self.histories.get(thread).is_none_or(|history| history.instructions() == 0) {
+                return false;
+            }
+            let is_end = self.histories.thread(thread).halt_at(pc);
+            if !is_end {
+                (self.tell)(&format_args!(
+                    "The registers of thread {thread} are not used: it halted at {pc}, and its trace does not end there."
+                ));
+            }
+            is_end
+        });
     }
 
     /// Leaves only the process of the thread that a replay starts in, and returns that thread.

@@ -52,10 +52,9 @@ fn list_source_ranges(out: &mut dyn Write, opened: &Opened) -> anyhow::Result<()
 
 pub fn decode(out: &mut dyn Write, input: &Input, format: Format) -> anyhow::Result<()> {
     let capture = Opened::read(input, STANDARD_ERROR)?;
-    // Packets need no index, unless it is to check an option. It then comes last, for what it says is missing.
+    // Packets need no index, unless it is to check an option.
     if format == Format::Packets && input.thread.is_none() && input.pid.is_none() && input.core.is_none() {
-        list_packets(out, &capture, None)?;
-        return Opened::index(input, capture, STANDARD_ERROR).map(drop);
+        return list_packets(out, &capture, None);
     }
     let opened = Opened::index(input, capture, STANDARD_ERROR)?;
     if format == Format::Packets {

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::Cursor;
+use std::path::Path;
 
 use bytes::{Buf, Bytes};
-use etmdb_capture::{Core, CoreSource};
+use etmdb_capture::{Core, CoreSource, ElfOption};
 use etmdb_core::{Address, Registers, Signal, ThreadId, arm};
+use etmdb_decode::TraceId;
 use etmdb_image::{AddressSpace, Area, CoreContents};
 use serde_json::{Value, json};
 
@@ -21,6 +23,10 @@ pub(super) const EXTREMES: &[&[u8]] =
 
 pub const PERF_DATA: Target = Target { run: perf_data, seeds: perf_data_seeds, words: EXTREMES };
 pub const CORE: Target = Target { run: core, seeds: core_seeds, words: EXTREMES };
+
+pub const RAW: Target =
+    Target { run: raw, seeds: raw_seeds, words: &[b"\xff\x7f", b"\xff\xff\xff\x7f", b"\0\0\0\0\0\x80", b",", b"=0x"] };
+pub const APK: Target = Target { run: apk, seeds: apk_seeds, words: EXTREMES };
 
 pub const SNAPSHOT: Target = Target {
     run: snapshot,
@@ -94,6 +100,43 @@ fn perf_data_seeds() -> Vec<Vec<u8>> {
     own.into_iter().chain(real.filter(|bytes| bytes.len() < 24 << 10)).collect()
 }
 
+/// Opens a raw capture. The parts are the value of `--tracer`, the code at 0x1000, and the capture.
+fn raw(input: &[u8]) -> bool {
+    let (scratch, parts) = (Scratch::new(), parts::split(input));
+    let [(_, tracer), (_, code), (_, capture)] = parts[..] else { return false };
+    let Ok(tracer) = String::from_utf8_lossy(tracer).parse() else { return false };
+    let code = ElfOption { path: scratch.file("code", code), load_address: Some(Address(0x1000)) };
+    let file = Input { tracer: Some(tracer), elf: vec![code], ..examine::input(scratch.file("capture", capture)) };
+    examine::file(&file, Depth::of(input))
+}
+
+/// Returns one trace with no frames, and several times over in frames that lose a byte.
+fn raw_seeds() -> Vec<Vec<u8>> {
+    // This is a loop of `nop` and `b`, and three rounds of it.
+    let code = [0xd503_201f, 0x17ff_ffff].map(u32::to_le_bytes).concat();
+    let trace = [&[0; 11][..], &[0x80, 0x01, 0x01, 0x00, 0x04, 0x82, 0x00, 0x08, 0, 0, 0x30, 0xff]].concat();
+    let frames = trace::framed(TraceId(0x10), &trace.repeat(4));
+    let captures = [trace, [&frames[..], &[0], &frames].concat()];
+    let seed =
+        |capture: &Vec<u8>| parts::join([("tracer", &b"a53,TRCIDR8=0"[..]), ("code", &code), ("capture", capture)]);
+    captures.iter().map(seed).collect()
+}
+
+fn apk(input: &[u8]) -> bool {
+    let libraries = etmdb_image::apk::libraries(Path::new("base.apk"), input);
+    assert!(libraries.iter().all(|library| input[library.range.clone()].starts_with(b"\x7fELF")));
+    !libraries.is_empty()
+}
+
+fn apk_seeds() -> Vec<Vec<u8>> {
+    let (name, content) = (b"lib/a.so", b"\x7fELF and so on");
+    let lengths = [&[content.len() as u8, 0, 0, 0].repeat(2)[..], &[name.len() as u8, 0, 0, 0]].concat();
+    let stored = [b"PK\x03\x04", &[0; 14][..], &lengths, name, content].concat();
+    let listed = [b"PK\x01\x02", &[0; 16][..], &lengths, &[0; 14], name].concat();
+    let end = [listed.len() as u8, 0, 0, 0, stored.len() as u8, 0, 0, 0, 0, 0];
+    vec![[&stored, &listed, &b"PK\x05\x06\0\0\0\0\x01\0\x01\0"[..], &end].concat()]
+}
+
 fn snapshot(input: &[u8]) -> bool {
     let scratch = Scratch::new();
     for (name, bytes) in parts::split(input).iter().take(32) {
@@ -108,7 +151,8 @@ fn snapshot_seeds() -> Vec<Vec<u8>> {
         ("snapshot.ini", "[device_list]\na=cpu.ini\nb=etm.ini\nc=ptm.ini\n[trace]\nmetadata=trace.ini\n"),
         (
             "cpu.ini",
-            "[device]\nname=cpu\ntype=Cortex-A57\n[dump0]\nfile=code.bin\naddress=0x1000\nspace=EL1N\n\
+            "[device]\nname=cpu\ntype=Cortex-A57\n[regs]\nX0=1\nSP=0x1108\nPC=0x1000\n\
+             [dump0]\nfile=code.bin\naddress=0x1000\nspace=EL1N\n\
              [dump1]\nfile=code.bin\naddress=0x1100\noffset=4\nlength=64\n[dump2]\nfile=gone\naddress=0\nlength=8\n",
         ),
         (
@@ -127,6 +171,14 @@ fn snapshot_seeds() -> Vec<Vec<u8>> {
     let (code, trace) = (trace::own_code(&case), trace::own_trace(&case));
     let texts = texts.into_iter().map(|(name, text)| (name, text.as_bytes()));
     let own = parts::join(texts.chain([("code.bin", &code[..]), ("trace.bin", &trace)]));
+    let dump = parts::join([
+        ("contents.ini", &b"[trace]\nmetadata=trace.ini\nbuffer0=trace.bin\n"[..]),
+        (
+            "trace.ini",
+            b"[buffer0]\nformat=source_data\nsources=s\n[s]\nformat=ETM4\ncore=A57\nTRCCONFIGR=1\nTRCTRACEIDR=2\nTRCIDR0=0\nTRCIDR2=0\n",
+        ),
+        ("trace.bin", &trace),
+    ]);
 
     let public = material::entries(&material::public("traces")).into_iter().map(|directory| {
         let files = material::entries(&directory).into_iter().filter_map(|path| {
@@ -136,7 +188,7 @@ fn snapshot_seeds() -> Vec<Vec<u8>> {
         });
         parts::join(files.collect::<Vec<_>>().iter().map(|(name, bytes)| (&**name, &**bytes)))
     });
-    [own].into_iter().chain(public.filter(|seed| (1..8 << 10).contains(&seed.len()))).collect()
+    [own, dump].into_iter().chain(public.filter(|seed| (1..8 << 10).contains(&seed.len()))).collect()
 }
 
 fn core(input: &[u8]) -> bool {

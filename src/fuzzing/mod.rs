@@ -18,7 +18,7 @@ mod trace;
 pub use conditions::CONDITIONS;
 pub use elf::ELF;
 pub use epochs::EPOCHS;
-pub use files::{CORE, PERF_DATA, RECORDING, SNAPSHOT};
+pub use files::{APK, CORE, PERF_DATA, RAW, RECORDING, SNAPSHOT};
 pub use monitor::MONITOR;
 pub use target::Target;
 pub use trace::{ETE, ETM3, ETM4, FRAMES, PTM};

@@ -66,6 +66,8 @@ survive! {
     ptm: PTM, 400;
     perf_data: PERF_DATA, 200;
     snapshot: SNAPSHOT, 400;
+    raw: RAW, 200;
+    apk: APK, 400;
     core: CORE, 100;
     recording: RECORDING, 300;
     epochs: EPOCHS, 300;

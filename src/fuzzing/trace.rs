@@ -141,19 +141,24 @@ fn seeds(kind: Kind) -> Vec<Vec<u8>> {
     cases(kind).iter().map(Case::bytes).collect()
 }
 
+/// Returns one source's trace in formatter frames.
+pub(super) fn framed(source: TraceId, trace: &[u8]) -> Vec<u8> {
+    let frame = |bytes: &[u8]| {
+        let mut frame = [0; 16];
+        frame[0] = source.0 << 1 | 1;
+        frame[1..][..bytes.len()].copy_from_slice(bytes);
+        for even in (2..15).step_by(2) {
+            frame[15] |= (frame[even] & 1) << (even / 2);
+            frame[even] &= !1;
+        }
+        frame
+    };
+    trace.chunks(14).flat_map(frame).collect()
+}
+
 fn framed_seeds() -> Vec<Vec<u8>> {
     let framed = |kind: Kind, mut case: Case| {
-        let frame = |bytes: &[u8]| {
-            let mut frame = [0; 16];
-            frame[0] = kind.tracer([0; 5]).id.0 << 1 | 1;
-            frame[1..][..bytes.len()].copy_from_slice(bytes);
-            for even in (2..15).step_by(2) {
-                frame[15] |= (frame[even] & 1) << (even / 2);
-                frame[even] &= !1;
-            }
-            frame
-        };
-        case.trace = case.trace.chunks(14).flat_map(frame).collect();
+        case.trace = framed(kind.tracer([0; 5]).id, &case.trace);
         case.bytes()
     };
     Kind::ALL.into_iter().flat_map(|kind| cases(kind).into_iter().map(move |case| framed(kind, case))).collect()

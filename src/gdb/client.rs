@@ -22,6 +22,7 @@ use super::quirks::past_signals::PastSignals;
 use super::quirks::shown_place::{HOW_TO_SEE, ShownPlace};
 use super::quirks::stack_cache::StackCache;
 use super::quirks::stand_ins::{StandIns, is_passing};
+use super::quirks::thumb_entry::has_missed_entry;
 use super::quirks::watchpoints::Watchpoints;
 use super::session::Session;
 use super::ticker::Ticker;
@@ -278,11 +279,13 @@ impl Client {
         self.hold.stop(session, &mut self.libraries, thread, passes_breakpoint)
     }
 
-    /// Looks at a reverse continue. If a command is running out of a caller with no name, puts the thread at the call,
-    /// and returns true.
-    pub fn stop_in_nameless_caller(&self, session: &mut Session, thread: ThreadId) -> bool {
+    /// Looks at a reverse continue. If a command has lost its way and would run to the start of history, puts the thread
+    /// where that should end, and returns true.
+    pub fn stop_runaway(&self, session: &mut Session, thread: ThreadId) -> bool {
+        let view = &mut session.view();
         self.exchange.goes_on_from_other_stop()
-            && stop_in_nameless_caller(&mut session.view(), &self.finish, thread).is_some()
+            && (stop_in_nameless_caller(view, &self.finish, thread).is_some()
+                || has_missed_entry(view, &self.finish, thread) == Some(true))
     }
 
     /// Notes that the live process is to run.
@@ -315,7 +318,7 @@ impl Client {
         self.watchpoints.note_resume(view.breakpoints(), self.exchange.is_at_watchpoint());
         let begins_command = self.exchange.note_move();
         if begins_command {
-            view.begin_command();
+            view.begin_command(thread);
             self.finish.begin_command(view, thread);
         }
         if matches!(&extent, Extent::Step(range) if !range.is_empty()) {

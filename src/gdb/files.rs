@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use etmdb_core::OpenFile;
-use etmdb_image::Module;
+use etmdb_image::{Module, apk};
 use gdbstub_target::Result;
 
 use super::error::refused;
@@ -22,8 +22,10 @@ pub fn open(session: &mut Session, libraries: &Libraries, path: &Path) -> Result
         return Ok(Box::new(Cursor::new(bytes)));
     }
     let is_named = |module: &&Module| session.link_map_entries().is_named(module, path);
-    if let Some(past) = libraries.past().iter().find(is_named) {
-        return Ok(image_file(past));
+    // A library in an APK is no file that the machine could open.
+    let packaged = latest.modules().iter().filter(|module| apk::archive_of(&module.image.path).is_some());
+    if let Some(module) = libraries.past().iter().chain(packaged).find(is_named) {
+        return Ok(image_file(module));
     }
     let Some(recorded) = session.inferior().recorded() else {
         return session.process()?.open_file(path).map_err(refused);

@@ -65,9 +65,7 @@ impl Motion {
         if client.is_held() {
             return Ok(Self::Recovering(client.held_stop(session, thread, passes_breakpoint)));
         }
-        if (direction, &extent) == (Direction::Backward, &Extent::ContinueAll)
-            && client.stop_in_nameless_caller(session, thread)
-        {
+        if (direction, &extent) == (Direction::Backward, &Extent::ContinueAll) && client.stop_runaway(session, thread) {
             return Ok(Self::Recovering(plain_stop(thread)));
         }
         let replay = Replay { movement: client.begin_move(session, thread, direction, extent), passes_breakpoint };

@@ -2,6 +2,7 @@
 
 mod access;
 mod backtraces;
+mod captures;
 mod cases;
 mod changing_memory;
 mod cli;

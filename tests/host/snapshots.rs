@@ -149,7 +149,8 @@ fn input_options_as_people_type_them() {
         ("--jobs=1025", 2, "from 1 to 1024"),
         ("--jobs=0", 2, "from 1 to 1024"),
         ("--trace-id=10h", 2, "from 0 to 127, such as 16 or 0x10"),
-        ("--elf=program@00400000", 2, "such as 0x400000"),
+        ("--elf=program@00400000", 2, "in doubt: write an address in hex, as program@0x00400000"),
+        ("--elf=program@4M", 2, "such as 0x400000"),
         ("--elf=@0x400000", 2, "path must come before the @"),
         ("--sysroot=/nonexistent", 1, "--sysroot /nonexistent is not a directory"),
     ] {

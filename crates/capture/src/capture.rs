@@ -52,6 +52,8 @@ pub struct Capture {
     pub program: Option<Module>,
     /// The registers and memory at the end of the trace.
     pub core: Option<Core>,
+    /// The state of the cores of a snapshot. It becomes `core` for those whose trace ends where they halted.
+    pub halted: Option<Core>,
     /// Whether the journal has an entry wherever a debugger changed the process. Before version 3, a recording has
     /// none.
     pub lists_edits: bool,

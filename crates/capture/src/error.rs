@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use crate::core_file::CoreError;
 use crate::perf::PerfError;
+use crate::raw::RawError;
 use crate::recording::RecordingError;
 use crate::snapshot::SnapshotError;
 use crate::unpack::UnpackError;
@@ -18,18 +19,25 @@ pub enum Error {
     SysrootNotDirectory(PathBuf),
     #[error("--buffer applies only to a snapshot directory")]
     BufferWithoutSnapshot,
-    #[error("a snapshot names no processes, so no core can be matched to it")]
+    #[error("a snapshot or a raw capture names no processes, so no core can be matched to it")]
     CoreWithSnapshot,
     #[error("{0} has a core of its own: leave out --core")]
     SecondCore(PathBuf),
-    #[error("{0} holds neither `data` nor `snapshot.ini`: {EXPECTED}")]
+    #[error("{0} holds neither `data` nor `snapshot.ini` nor `contents.ini`: {EXPECTED}")]
     UnknownDirectory(PathBuf),
     #[error("{0} is empty: {EXPECTED}")]
     Empty(PathBuf),
     #[error("{0} is a program or a core: give it with --elf or --core, after the trace")]
     ElfAsTrace(PathBuf),
-    #[error("{0} is not a trace: {EXPECTED}")]
+    #[error(
+        "{0} is not a trace that describes itself: {EXPECTED}. If it is a raw capture from a sink, a trace port or SWO, name \
+         its core and its code, as in:\n  etmdb info {0} --tracer cortex-m4 --elf firmware.elf"
+    )]
     UnknownFormat(PathBuf),
+    #[error("{0} describes its own tracers: leave out --tracer")]
+    NeedsNoTracer(PathBuf),
+    #[error("cannot read {path}")]
+    Raw { path: PathBuf, source: RawError },
     #[error(transparent)]
     Unpack(#[from] UnpackError),
     #[error("cannot use {path} as a core")]

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use etmdb_image::{Image, LoadSegment};
+use etmdb_image::{Image, LoadSegment, apk};
 
 use crate::core_file::{Core, FilePart, differences};
 
@@ -94,7 +94,8 @@ impl FileChecker {
         if !file.could_be_mappings_of(image) {
             return Err(Mismatch::MappingSize);
         }
-        let metadata = image.path.metadata().map_err(|_| Mismatch::UnknownAge)?;
+        let metadata =
+            apk::archive_of(&image.path).unwrap_or(&image.path).metadata().map_err(|_| Mismatch::UnknownAge)?;
         // A copy has an inode of its own. Only the file at the traced path, on the traced device, must be the same.
         let is_in_place = image.path.canonicalize().is_ok_and(|path| path == traced)
             && file.inodes.iter().any(|inode| inode.device == metadata.dev());

@@ -10,7 +10,7 @@ use crate::capture::Capture;
 use crate::core_file::Core;
 use crate::error::Error;
 use crate::options::InputOptions;
-use crate::{perf, recording, snapshot, unpack};
+use crate::{perf, raw, recording, snapshot, unpack};
 
 /// A format of input that is one file.
 enum FileFormat {
@@ -31,7 +31,8 @@ impl FileFormat {
     }
 }
 
-/// Opens a perf.data, a snapshot directory or a recording, which it recognises by its content. `-` is standard input.
+/// Opens a perf.data, a snapshot directory or a recording, which it recognises by its content, or else a raw capture
+/// of the tracer that the options name. `-` is standard input.
 pub fn open(path: &Path, options: &InputOptions) -> Result<Capture, Error> {
     if let Some(root) = &options.sysroot
         && !root.is_dir()
@@ -42,6 +43,7 @@ pub fn open(path: &Path, options: &InputOptions) -> Result<Capture, Error> {
     let core = options.core.as_deref().map(|path| open_core(path, &mut notes)).transpose()?;
     let mut capture = match snapshot::find(path) {
         Some(_) if core.is_some() => return Err(Error::CoreWithSnapshot),
+        Some(_) if options.tracer.is_some() => return Err(Error::NeedsNoTracer(path.into())),
         Some(index) => snapshot::open(&index, options)?,
         None if options.buffer.is_some() => return Err(Error::BufferWithoutSnapshot),
         None => open_file(path, options, core.as_ref(), &mut notes)?,
@@ -74,9 +76,12 @@ fn open_file(
     if path.is_dir() && !file.exists() {
         return Err(Error::UnknownDirectory(path.into()));
     }
-    let bytes = unpack::read(&file, |start| FileFormat::of(start).is_some(), notes)?;
+    let is_wanted =
+        if options.tracer.is_some() { |_: &[u8]| true } else { |start: &[u8]| FileFormat::of(start).is_some() };
+    let bytes = unpack::read(&file, is_wanted, notes)?;
     let path = path.to_owned();
     match FileFormat::of(&bytes) {
+        Some(_) if options.tracer.is_some() => Err(Error::NeedsNoTracer(path)),
         Some(FileFormat::Perf) => {
             let kcore_dir = file.with_file_name("kcore_dir");
             let kcore_dir = (file.ends_with("data") && kcore_dir.is_dir()).then_some(kcore_dir.as_path());
@@ -88,7 +93,11 @@ fn open_file(
         }
         None if bytes.is_empty() => Err(Error::Empty(path)),
         None if bytes.starts_with(&ELFMAG) => Err(Error::ElfAsTrace(path)),
-        None => Err(Error::UnknownFormat(path)),
+        None => match &options.tracer {
+            Some(_) if core.is_some() => Err(Error::CoreWithSnapshot),
+            Some(tracer) => raw::open(&bytes, tracer, options).map_err(|source| Error::Raw { path, source }),
+            None => Err(Error::UnknownFormat(path)),
+        },
     }
 }
 

@@ -21,6 +21,7 @@ mod error;
 mod executable;
 mod fields;
 mod file_checks;
+mod framing;
 mod guests;
 mod images;
 mod input;
@@ -32,12 +33,14 @@ mod options;
 mod perf;
 pub mod perf_event;
 mod period;
+mod raw;
 mod recording;
 mod save_sink;
 mod snapshot;
 mod state;
 pub mod system_calls;
 mod thread_code;
+mod tracer_option;
 mod unpack;
 mod unstable;
 
@@ -59,6 +62,7 @@ pub use self::names::{ANONYMOUS, GUEST, VDSO};
 pub use self::options::{BuildIdMismatch, ElfOption, ElfOptionError, InputOptions};
 pub use self::perf::PerfError;
 pub use self::period::Period;
+pub use self::raw::RawError;
 pub use self::recording::{
     CoreMemory, Destination, DontDumpMarks, ManifestMistake, Recording, RecordingError, SaveError, Shortfall,
     rewrite_epoch, save_bundle,
@@ -67,5 +71,6 @@ pub use self::save_sink::{SinkError, save_sink};
 pub use self::snapshot::SnapshotError;
 pub use self::state::{LogState, ProcessState, StateReader};
 pub use self::thread_code::{ForeignThread, ThreadCode};
+pub use self::tracer_option::{TracerOption, TracerOptionError};
 pub use self::unpack::UnpackError;
 pub use self::unstable::{EVERYWHERE, UnstableMemory};

@@ -5,7 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use etmdb_core::Address;
-use etmdb_image::{Image, ImageError, Module, hex};
+use etmdb_image::{Image, ImageError, Mapping, Module, hex, map_file};
+use object::elf::ELFMAG;
+
+use crate::code_file::CodeFile;
+use crate::tracer_option::TracerOption;
 
 /// An ELF file that the user gave, as `--elf PATH[@LOAD_ADDRESS]`.
 #[derive(Clone, Debug)]
@@ -26,6 +30,17 @@ impl ElfOption {
         Ok(Arc::new(image))
     }
 
+    /// Opens the file as the code of a whole machine. With an address, it may also be a plain image of memory.
+    pub(crate) fn open_code(&self) -> Result<GivenCode, ElfOptionError> {
+        match (self.open(), self.load_address) {
+            (Err(ElfOptionError::Unusable(error @ ImageError::NotElf { .. })), Some(address)) => {
+                let bytes = map_file(&self.path).ok().filter(|bytes| !bytes.starts_with(&ELFMAG)).ok_or(error)?;
+                Ok(GivenCode::Binary(address, CodeFile { name: self.path.to_string_lossy().into(), bytes }))
+            }
+            (image, _) => Ok(GivenCode::Elf(self.clone(), image?)),
+        }
+    }
+
     /// Places the file's `image` where the option says, or where the same build is among the `known` modules, or where
     /// it was linked.
     pub(crate) fn place(&self, image: &Arc<Image>, known: &[Module]) -> Result<Module, ElfOptionError> {
@@ -43,6 +58,30 @@ impl ElfOption {
     }
 }
 
+/// A file of code for a capture that names no files.
+pub(crate) enum GivenCode {
+    Elf(ElfOption, Arc<Image>),
+    /// The bytes of memory from this address on.
+    Binary(Address, CodeFile),
+}
+
+impl GivenCode {
+    pub fn file(&self) -> CodeFile {
+        match self {
+            Self::Elf(_, image) => CodeFile::of(image),
+            Self::Binary(_, file) => file.clone(),
+        }
+    }
+
+    /// Returns its mappings. `known` is as for [`ElfOption::place`].
+    pub fn mappings(&self, known: &[Module]) -> Result<Vec<Mapping>, ElfOptionError> {
+        Ok(match self {
+            Self::Elf(option, image) => option.place(image, known)?.mappings().collect(),
+            Self::Binary(address, file) => vec![Mapping::of_bytes(*address, file.bytes.clone())],
+        })
+    }
+}
+
 /// The options with which an input is opened.
 #[derive(Clone, Debug, Default)]
 pub struct InputOptions {
@@ -54,6 +93,8 @@ pub struct InputOptions {
     pub buffer: Option<String>,
     /// A core of the traced process, to go with an input that has none.
     pub core: Option<PathBuf>,
+    /// What made the input, if that is a raw capture.
+    pub tracer: Option<TracerOption>,
 }
 
 /// Why a file that was given with `--elf` or `--vmlinux` cannot be used.

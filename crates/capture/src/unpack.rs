@@ -29,6 +29,7 @@ pub enum UnpackError {
     Limit(#[from] LimitError),
 }
 
+pub const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 /// The number of bytes that is enough to tell what an input is.
 const START: usize = 512;
 
@@ -63,7 +64,7 @@ fn unpacker(start: &[u8]) -> Option<Unpack> {
             copy(lzma_rust2::XzReader::new_mem_limit(bytes, true, 1 << 20), out)
         },
         [0x1f, 0x8b, ..] => |bytes, out| copy(flate2::bufread::MultiGzDecoder::new(bytes), out),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => unpack_zstd,
+        _ if start.starts_with(&ZSTD_MAGIC) => unpack_zstd,
         _ => return None,
     })
 }

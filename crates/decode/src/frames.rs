@@ -49,8 +49,10 @@ impl Streams {
     }
 
     pub fn of(&self, id: TraceId) -> &[u8] {
-        // ID 0 is padding, and those from 0x70 up are triggers, flush responses or reserved.
-        if (0x01..0x70).contains(&id.0) { &self.0[usize::from(id.0)] } else { &[] }
+        // ID 0 is padding, and those from 0x70 up are reserved. The formatter uses only odd ones of those, and Linux
+        // before 6.3 gave the even ones to CPUs 48 to 55.
+        let is_source = (0x01..0x70).contains(&id.0) || (0x70..0x80).contains(&id.0) && id.0.is_multiple_of(2);
+        if is_source { &self.0[usize::from(id.0)] } else { &[] }
     }
 }
 
@@ -87,6 +89,17 @@ impl Deformatter {
                 .and_then(|frame| frame.iter().step_by(2).rfind(|&even| even & 1 != 0))
                 .map_or(self, |id| Self(id >> 1)),
         }
+    }
+
+    /// Returns a frame of padding after which a deformatter is in this state. It is a barrier if no ID is in force.
+    pub fn as_frame(self) -> [u8; FRAME] {
+        if self.0 == Self::START.0 {
+            return BARRIER;
+        }
+        let mut frame = [0; FRAME];
+        frame[0] = 1;
+        frame[14] = self.0 << 1 | 1;
+        frame
     }
 
     /// Separates a frame that changes the ID. `word` is the frame with its low bits in place.

@@ -19,6 +19,7 @@
 //! | Take runs as they come, with each [`Event`] between them | [`decode_chunk`], with an [`Observer`] |
 //! | Decode an ETB's or ETR's buffer, with several cores in it | [`Framing::Frames`], and a [`Tracer`] for each core |
 //! | Decode a capture from a TPIU | [`port::frames`] |
+//! | Find frames that nothing marks, or judge a guess at the registers | [`Aligned`], [`Fit`] |
 //! | Take code from ELF files, or vary it by thread or exception level | [`AddressSpace::new`], [`CodeMap`] |
 //! | Decode a part again later, without what came before it | The [`Segment`]s that a [`SegmentObserver`] is given |
 //! | Decode on several threads | [`ParallelDecoder`] |
@@ -41,6 +42,7 @@
 
 #![deny(missing_docs)]
 
+mod alignment;
 mod blocks;
 mod chunk;
 mod code_map;
@@ -66,7 +68,9 @@ mod segment;
 mod sources;
 mod stretch;
 mod trace_id;
+mod trial;
 
+pub use alignment::{Aligned, unframed_points};
 pub use blocks::{BlockCache, BlockId, Tally};
 pub use chunk::{Chunk, Framing};
 pub use code_map::CodeMap;
@@ -75,7 +79,7 @@ pub use etmdb_core::{Address, ThreadId};
 pub use etmdb_image::AddressSpace;
 pub use event::{Event, Exception, ExceptionKind};
 pub use first_contexts::first_contexts;
-pub use flow::{Arrival, BlockStep, Walk};
+pub use flow::{Arrival, BlockStep, TAIL_CHAIN, Walk};
 pub use frames::{BARRIER, first_bytes};
 pub use gap::{Gap, Loss};
 pub use isa::Exit;
@@ -89,3 +93,4 @@ pub use segment::{Segment, SegmentObserver, decode_chunk};
 pub use sources::{sources_in, split_chunk};
 pub use stretch::use_tiny_segments;
 pub use trace_id::TraceId;
+pub use trial::Fit;

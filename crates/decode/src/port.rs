@@ -36,6 +36,26 @@ pub fn frames(bytes: &[u8]) -> Vec<u8> {
     frames
 }
 
+/// Returns the bytes without halfword packets, which a port that sends no full ones may still pad with.
+pub(super) fn without_padding(bytes: &[u8]) -> Vec<u8> {
+    let (mut kept, mut start) = (Vec::with_capacity(bytes.len()), 0);
+    for at in padding(bytes) {
+        kept.extend(&bytes[start..at]);
+        start = at + HALFWORD_SYNC.len();
+    }
+    kept.extend(&bytes[start..]);
+    kept
+}
+
+/// Returns the offset of each halfword packet that is no part of a barrier.
+pub(super) fn padding(bytes: &[u8]) -> impl Iterator<Item = usize> {
+    let is_in_barrier = |end: usize| {
+        bytes[..end].ends_with(&BARRIER[..8])
+            || bytes[..end].ends_with(&FULL_SYNC) && bytes[end..].starts_with(&FULL_SYNC)
+    };
+    memchr::memmem::find_iter(bytes, &HALFWORD_SYNC).filter(move |at| !is_in_barrier(at + HALFWORD_SYNC.len()))
+}
+
 fn find_sync(bytes: &[u8]) -> Option<usize> {
-    bytes.windows(FULL_SYNC.len()).position(|window| window == FULL_SYNC)
+    memchr::memmem::find(bytes, &FULL_SYNC)
 }

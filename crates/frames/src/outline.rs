@@ -116,6 +116,15 @@ impl<'a> Outline<'a> {
         }
     }
 
+    /// Makes the innermost activation, which is a handler, seem to have been called by the code that it interrupted.
+    pub fn show_handler_as_call(&mut self) {
+        let [_, Boundary { kind: Some(FrameKind::Interrupted(Some(pc))), isa, .. }, _, ..] = self.boundaries[..] else {
+            return;
+        };
+        let call = Boundary { kind: Some(FrameKind::Call(pc)), isa, cfa: None, is_checked: false, key: None };
+        self.boundaries.splice(..2, [call]);
+    }
+
     /// Returns whether frames lie beyond the `count` that were made of the outline.
     fn is_cut(&self, count: usize) -> bool {
         self.base.is_some() && count == self.boundaries.len()

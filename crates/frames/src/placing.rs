@@ -11,7 +11,7 @@ pub use crate::dispatch::AnyLayouts;
 pub use crate::outline::Outline;
 pub use crate::outliner::build_at;
 pub use crate::placer::{Activation, Fallback, Placement, activations, place};
-pub use crate::shape::{Layout, Shape, Tracked};
+pub use crate::shape::{LINK, Layout, Shape, Tracked};
 
 /// The true state of an AArch64 frame at each instruction, and how it is found.
 pub mod aarch64 {

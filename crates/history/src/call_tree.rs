@@ -5,7 +5,7 @@
 
 use etmdb_core::Address;
 use etmdb_decode::isa::{Isa, StackSwitch};
-use etmdb_decode::{Exception, ExceptionKind, Exit, Gap, Place};
+use etmdb_decode::{Exception, ExceptionKind, Exit, Gap, Place, TAIL_CHAIN};
 use etmdb_image::AddressSpace;
 use rustc_hash::FxHashMap;
 
@@ -33,6 +33,8 @@ pub struct Frame {
     pub id: Option<FrameId>,
     /// Whether the history goes on to show it returning to its caller.
     pub returns: bool,
+    /// Whether it is a handler that the core itself entered, and leaves with no trampoline.
+    pub is_vector: bool,
 }
 
 /// Names a frame within one thread's history.
@@ -70,6 +72,8 @@ enum Tag {
     /// A root, which has no kind and no parent yet.
     Unknown,
     Call,
+    /// A handler that the core itself entered.
+    Vector,
     Handler {
         has_address: bool,
     },
@@ -97,6 +101,7 @@ impl Node {
         let kind = match self.tag {
             Tag::Unknown => return None,
             Tag::Call => FrameKind::Call(self.address),
+            Tag::Vector => FrameKind::Handler(None),
             Tag::Handler { has_address } => FrameKind::Handler(has_address.then_some(self.address)),
             Tag::Interrupted { has_address } => FrameKind::Interrupted(has_address.then_some(self.address)),
         };
@@ -121,13 +126,17 @@ pub(super) struct CallTree {
     /// The exception from which the thread has not come back yet.
     suspended: Option<Exception>,
     gap: Option<OpenGap>,
+    /// The stacks whose innermost call has left the traced code and not come back, oldest first.
+    waiting: Vec<FrameId>,
 }
 
-/// A gap from which the thread has not come back yet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A gap from which the thread has not come back yet. Each kind hides more than the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum OpenGap {
     /// The gap is only for missing code, so the call stack may be the same after it.
     CodeMissing,
+    /// Tracing was off, as it is outside a filter. A call that has led there may yet return.
+    Untraced,
     TraceLost,
 }
 
@@ -143,6 +152,7 @@ impl CallTree {
             top: FrameId(0),
             suspended: None,
             gap: None,
+            waiting: Vec::new(),
         };
         calls.start_new_tree();
         calls
@@ -150,6 +160,11 @@ impl CallTree {
 
     pub fn top(&self) -> FrameId {
         self.top
+    }
+
+    /// Returns the other stacks that the thread may come back to.
+    pub fn waiting(&self) -> &[FrameId] {
+        &self.waiting
     }
 
     pub fn suspended(&self) -> Option<Exception> {
@@ -165,6 +180,7 @@ impl CallTree {
             isa: self.node(id).isa,
             id: Some(id),
             returns: self.node(id).returns,
+            is_vector: matches!(self.node(id).tag, Tag::Vector),
         }));
         Stack { frames: inner, root: self.root(top) }
     }
@@ -232,15 +248,21 @@ impl CallTree {
     }
 
     pub fn gap(&mut self, gap: &Gap) {
-        let only_code = matches!(gap, Gap::MissingCode { .. } | Gap::ChangedCode(_));
-        let keeps_stack = only_code && self.gap != Some(OpenGap::TraceLost);
-        self.gap = Some(if keeps_stack { OpenGap::CodeMissing } else { OpenGap::TraceLost });
+        let kind = match gap {
+            Gap::MissingCode { .. } | Gap::ChangedCode(_) => OpenGap::CodeMissing,
+            Gap::NotTraced => OpenGap::Untraced,
+            _ => OpenGap::TraceLost,
+        };
+        self.gap = self.gap.max(Some(kind));
     }
 
     /// Applies an event to the stack. Returns false if the thread turned up somewhere that nothing accounts for.
     pub fn step(&mut self, step: StackEvent, space: &AddressSpace) -> bool {
         match step {
             StackEvent::Call { return_address, isa } => self.push(FrameKind::Call(return_address), isa),
+            StackEvent::Leave { target: Place { address: TAIL_CHAIN, isa: Isa::T32 }, .. } => {
+                self.leave_for_next_handler()
+            }
             StackEvent::Leave { exit: Exit::Return, from, target } => self.returned(from, target, space),
             StackEvent::Leave { exit: Exit::Unwind, from, target } => self.unwound(from, target, space),
             StackEvent::Leave { target, .. } => self.return_from_exception(target, space),
@@ -302,6 +324,49 @@ impl CallTree {
         }
     }
 
+    /// Follows an M-profile core that goes from one handler straight into the next. The interrupted code stays so.
+    fn leave_for_next_handler(&mut self) {
+        let interrupted = self.walk(self.top).find(|(_, kind, _)| matches!(kind, FrameKind::Interrupted(_)));
+        match interrupted {
+            Some((id, ..)) => self.top = id,
+            None => {
+                self.start_new_tree();
+                self.push(FrameKind::Interrupted(None), Isa::T32);
+            }
+        }
+    }
+
+    fn push_vector(&mut self, isa: Isa) {
+        self.push(FrameKind::Handler(None), isa);
+        self.nodes[(self.top.0 - self.first) as usize].tag = Tag::Vector;
+    }
+
+    /// Follows the thread back into a filter. It takes up the stack of the call that returns there, if one has left it.
+    fn come_back(&mut self, place: Place, space: &AddressSpace) {
+        const MOST_WAITING: usize = 64;
+        if let Some(FrameKind::Call(_)) = self.innermost() {
+            self.waiting.push(self.top);
+        }
+        let call = FrameKind::Call(place.address);
+        match self.waiting.iter().rposition(|&top| self.node(top).link().is_some_and(|(kind, _)| kind == call)) {
+            Some(index) => {
+                self.top = self.waiting[index];
+                self.waiting.truncate(index);
+                self.pop_as(call, place.isa);
+            }
+            None => {
+                self.waiting.drain(..self.waiting.len().saturating_sub(MOST_WAITING));
+                self.start_afresh(place.address, space);
+            }
+        }
+    }
+
+    /// Starts a new stack at an address that nothing leads to.
+    fn start_afresh(&mut self, address: Address, space: &AddressSpace) {
+        self.start_new_tree();
+        self.whole_tree = space.is_program_start(address).then_some(self.node(self.top).tree);
+    }
+
     fn innermost(&self) -> Option<FrameKind> {
         self.node(self.top).link().map(|(kind, _)| kind)
     }
@@ -315,6 +380,8 @@ impl CallTree {
             _ if space.is_landing_pad(target) && from.isa.stack_switch_before(space, from.address).is_some() => {
                 self.unwound(from, to, space);
             }
+            // An M-profile core leaves a handler by an ordinary return.
+            _ if matches!(self.node(self.top).tag, Tag::Vector) => self.return_from_exception(to, space),
             Some(FrameKind::Handler(_)) => self.pop_as(FrameKind::Handler(Some(target)), to.isa),
             None if to.isa.is_signal_trampoline(space, target) => {
                 self.pop_as(FrameKind::Handler(Some(target)), to.isa);
@@ -398,9 +465,10 @@ impl CallTree {
                 self.pop_as(FrameKind::Call(address), place.isa)
             }
             (Some(OpenGap::CodeMissing), ..) => self.return_from_exception(place, space),
+            (Some(OpenGap::Untraced), ..) => self.come_back(place, space),
             (Some(OpenGap::TraceLost), ..) | (None, None, _) => {
-                self.start_new_tree();
-                self.whole_tree = space.is_program_start(address).then_some(self.node(self.top).tree);
+                self.waiting.clear();
+                self.start_afresh(address, space);
             }
             // The system call of a signal trampoline.
             (None, Some(Exception { kind: ExceptionKind::Call, .. }), Some(FrameKind::Interrupted(pc))) if !vector => {
@@ -414,8 +482,12 @@ impl CallTree {
                 }
             }
             (None, Some(exception), _) if vector => {
-                self.push(FrameKind::Interrupted(Some(exception.return_address)), exception.isa);
-                self.push(FrameKind::Handler(None), place.isa);
+                if exception.return_address == TAIL_CHAIN {
+                    self.leave_for_next_handler();
+                } else {
+                    self.push(FrameKind::Interrupted(Some(exception.return_address)), exception.isa);
+                }
+                self.push_vector(place.isa);
             }
             (None, Some(exception), _) => {
                 return self.enter_handler(Some(exception.return_address), exception.isa, address, space);

@@ -192,8 +192,13 @@ impl Cursor {
     /// Returns at most `limit` frames of the call stack, for a cost that does not grow with its depth.
     pub fn inner_stack(&mut self, history: &History, position: Position, limit: usize) -> Option<Stack> {
         let (inner, top) = self.calls_at(history, position)?;
-        let frame =
-            |(_, run): (_, Run)| Frame { kind: FrameKind::Call(run.end), isa: run.isa, id: None, returns: true };
+        let frame = |(_, run): (_, Run)| Frame {
+            kind: FrameKind::Call(run.end),
+            isa: run.isa,
+            id: None,
+            returns: true,
+            is_vector: false,
+        };
         Some(history.calls.stack(inner.into_iter().map(frame).collect(), top, limit))
     }
 

@@ -16,11 +16,12 @@ use super::summary::{SliceSummary, StackEvent};
 use super::{Position, timestamps};
 
 /// The end of a history as it once was, with what is needed to drop all before it.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct DropPoint {
     position: Position,
-    /// The stack there, the stack where the last instruction led, and the first frame made afterwards.
-    stacks: [FrameId; 2],
+    /// The stack there, the stack where the last instruction led, and those that the thread may come back to.
+    stacks: Vec<FrameId>,
+    /// The first frame that is made afterwards.
     next_frame: FrameId,
 }
 
@@ -347,9 +348,19 @@ impl History {
         self.stop = Some(pc);
     }
 
+    /// Ends the history at a core that has halted at `pc`. Returns false, and does nothing, unless the trace leads there.
+    pub fn halt_at(&mut self, pc: Address) -> bool {
+        let leads_there = self.end_pc() == Some(pc) && self.open_gap.iter().all(|gap| *gap == Gap::NotTraced);
+        if leads_there {
+            self.open_gap.clear();
+            self.stop = Some(pc);
+        }
+        leads_there
+    }
+
     pub(super) fn cut(&self) -> DropPoint {
         let top = self.calls.top();
-        let stacks = [top, self.next.map_or(top, |(_, stack)| stack)];
+        let stacks = [&[top, self.next.map_or(top, |(_, stack)| stack)], self.calls.waiting()].concat();
         DropPoint { position: self.end, stacks, next_frame: self.calls.next_id() }
     }
 

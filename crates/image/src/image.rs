@@ -13,10 +13,10 @@ use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
 
 use super::demangle::demangle;
 use super::lines::Lines;
-use super::sections::contents;
+use super::sections::{contents, mini_debug_info};
 use super::symbols::Symbols;
 use super::unwind::UnwindTables;
-use super::{Headers, ImageError, Saved, append32, append64, map_file};
+use super::{Headers, ImageError, Saved, apk, append32, append64, map_file};
 
 /// One ELF file. Its symbols, lines and unwind tables are read on first use.
 pub struct Image {
@@ -28,15 +28,19 @@ pub struct Image {
     pub headers: Headers,
     /// A separate file with the symbols and lines that were stripped from this one.
     pub debug_file: Option<Bytes>,
+    /// The ELF file in `.gnu_debugdata`, where Android and Fedora keep the names of local functions.
+    mini_debug_info: OnceLock<Vec<u8>>,
     symbols: OnceLock<Symbols>,
     lines: OnceLock<Option<Lines>>,
     unwind: OnceLock<Option<UnwindTables>>,
 }
 
 impl Image {
-    /// Reads the file at `path`.
+    /// Reads the file at `path`. That may be a library in an APK, as `base.apk!/lib/arm64-v8a/libgame.so`.
     pub fn open(path: &Path) -> Result<Self, ImageError> {
-        let bytes = map_file(path).map_err(|cause| ImageError::Unreadable { path: path.into(), cause })?;
+        let bytes = apk::read(path)
+            .unwrap_or_else(|| map_file(path))
+            .map_err(|cause| ImageError::Unreadable { path: path.into(), cause })?;
         Self::parse(path.into(), bytes)
     }
 
@@ -48,6 +52,7 @@ impl Image {
                 bytes,
                 headers,
                 debug_file: None,
+                mini_debug_info: OnceLock::new(),
                 symbols: OnceLock::new(),
                 lines: OnceLock::new(),
                 unwind: OnceLock::new(),
@@ -121,7 +126,7 @@ impl Image {
     /// Returns the link-time address of each function symbol that `classify` knows by its mangled name, with its answer.
     /// An address comes once for each of its names.
     pub fn find_functions<T>(&self, classify: impl Fn(&str) -> Option<T>) -> Vec<(u64, T)> {
-        let files = [self.object(), self.debug_object()];
+        let files = [self.object(), self.symbol_object()];
         let symbols = files.iter().flatten().flat_map(|file| file.symbols().chain(file.dynamic_symbols()));
         let functions = symbols.filter(|symbol| symbol.kind() == SymbolKind::Text && !symbol.is_undefined());
         functions.filter_map(|symbol| Some((symbol.address(), classify(symbol.name().ok()?)?))).collect()
@@ -129,7 +134,7 @@ impl Image {
 
     /// Returns the name of the variable that holds a link-time address, and how far into it that is.
     pub fn variable_at(&self, address: u64) -> Option<(String, u64)> {
-        let files = [self.object(), self.debug_object()];
+        let files = [self.object(), self.symbol_object()];
         let symbols = files.iter().flatten().flat_map(|file| file.symbols().chain(file.dynamic_symbols()));
         let mut variables = symbols.filter(|symbol| symbol.kind() == SymbolKind::Data && !symbol.is_undefined());
         let symbol = variables.find(|symbol| address.wrapping_sub(symbol.address()) < symbol.size())?;
@@ -239,9 +244,19 @@ impl Image {
         object::File::parse(&**self.debug_file.as_ref()?).ok()
     }
 
+    /// Returns the ELF file that has the symbols which were stripped from this one. It is empty if there is none.
+    fn symbol_bytes(&self) -> &[u8] {
+        let unpack = || self.object().map(|file| mini_debug_info(&file)).unwrap_or_default();
+        self.debug_file.as_deref().unwrap_or_else(|| self.mini_debug_info.get_or_init(unpack))
+    }
+
+    fn symbol_object(&self) -> Option<object::File<'_>> {
+        object::File::parse(self.symbol_bytes()).ok()
+    }
+
     pub(super) fn symbols(&self) -> &Symbols {
-        let size = self.bytes.len() + self.debug_file.as_ref().map_or(0, Bytes::len);
-        let read = |file| Symbols::read(&file, self.debug_object().as_ref(), size);
+        let read =
+            |file| Symbols::read(&file, self.symbol_object().as_ref(), self.bytes.len() + self.symbol_bytes().len());
         self.symbols.get_or_init(|| self.object().map(read).unwrap_or_default())
     }
 

@@ -12,6 +12,7 @@
 
 #![deny(missing_docs)]
 
+pub mod apk;
 mod append32;
 mod append64;
 mod area;

@@ -56,7 +56,9 @@ impl Module {
     /// Returns the addresses from the start of its first segment to the end of its last.
     pub fn range(&self) -> Range<Address> {
         let end = self.image.headers.segments.iter().map(|s| s.address.saturating_add(s.memory_size)).max();
-        self.loaded(self.image.base())..self.loaded(end.unwrap_or(0))
+        // Firmware may be linked so low that the start of its file would lie below zero.
+        let start = self.image.headers.segments.first().map_or(0, |first| first.address.min(self.image.base()));
+        self.loaded(start)..self.loaded(end.unwrap_or(0))
     }
 }
 

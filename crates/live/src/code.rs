@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use etmdb_core::{Address, ThreadId};
-use etmdb_image::{AddressSpace, Content, Image, Mapping, Module, map_file};
+use etmdb_image::{AddressSpace, Content, Image, Mapping, Module, apk, map_file};
 
 use super::maps::{Backing, Pagemap, Pages, Region, page_size, pages};
 
@@ -38,6 +38,8 @@ pub struct Code {
     pid: u32,
     /// The files that have been opened. One that is not a usable ELF file has `None`.
     images: HashMap<FileStamp, Option<Arc<Image>>>,
+    /// The libraries in each APK, by their offsets.
+    packaged: HashMap<FileStamp, Vec<(u64, Arc<Image>)>>,
     vdso: Option<Arc<Image>>,
     last: CodeAtStop,
     /// What has been mapped since the last stop, each with its ELF file if it has one.
@@ -50,7 +52,15 @@ impl Code {
     pub fn new(pid: u32) -> Self {
         let empty = AddressSpace::new([]);
         let last = CodeAtStop { regions: Vec::new(), pristine: empty.clone(), copies: BTreeMap::new(), space: empty };
-        Self { pid, images: HashMap::new(), vdso: None, last, events: Vec::new(), events_lost: false }
+        Self {
+            pid,
+            images: HashMap::new(),
+            packaged: HashMap::new(),
+            vdso: None,
+            last,
+            events: Vec::new(),
+            events_lost: false,
+        }
     }
 
     /// Names a thread through which `/proc` shows the process. The main one will not do once it has exited.
@@ -228,7 +238,7 @@ impl Code {
     /// Returns the ELF file that `region` is a part of. `known` holds those at lower addresses.
     fn module(&mut self, region: &Region, known: &[Module]) -> Option<Module> {
         let (image, offset) = match &region.backing {
-            Backing::File { path, inode, offset } if !region.shared => (self.open(region, path, *inode)?, *offset),
+            Backing::File { path, inode, offset } if !region.shared => self.open(region, path, *inode, *offset)?,
             Backing::Vdso => (self.vdso.clone()?, 0),
             _ => return None,
         };
@@ -244,7 +254,8 @@ impl Code {
         owner.cloned().or_else(|| Some(Module { bias: image.bias_for(region.range.start, offset)?, image }))
     }
 
-    fn open(&mut self, region: &Region, path: &Path, inode: u64) -> Option<Arc<Image>> {
+    /// Returns the ELF file that is at an offset in a mapped file, and the offset within that.
+    fn open(&mut self, region: &Region, path: &Path, inode: u64, offset: u64) -> Option<(Arc<Image>, u64)> {
         let process = PathBuf::from(format!("/proc/{}", self.pid));
         let names = [
             process.join("root").join(path.strip_prefix("/").ok()?),
@@ -256,7 +267,23 @@ impl Code {
         ];
         // Devices are not compared, because on overlayfs and btrfs `stat` and `maps` disagree about them.
         let (name, file) = names.iter().find_map(|n| Some((n, n.metadata().ok().filter(|f| f.ino() == inode)?)))?;
-        self.parse(path, name, &file)
+        if path.extension().is_none_or(|extension| extension != "apk") {
+            return Some((self.parse(path, name, &file)?, offset));
+        }
+        let libraries = self.packaged.entry(stamp(&file)).or_insert_with(|| {
+            let bytes = map_file(name).unwrap_or_default();
+            let parse = |library: apk::Library| {
+                Some((
+                    library.range.start as u64,
+                    Arc::new(Image::parse(library.path, bytes.slice(library.range)).ok()?),
+                ))
+            };
+            apk::libraries(path, &bytes).into_iter().filter_map(parse).collect()
+        });
+        libraries.iter().find_map(|(start, image)| {
+            let within = offset.checked_sub(*start).filter(|&within| within < image.bytes.len() as u64)?;
+            Some((image.clone(), within))
+        })
     }
 
     /// Returns the ELF file that a thread has open, which is the same that a mapping of it will have.
@@ -269,10 +296,13 @@ impl Code {
 
     /// Returns the ELF file that the process knows as `path`, and to which `name` leads now.
     fn parse(&mut self, path: &Path, name: &Path, file: &Metadata) -> Option<Arc<Image>> {
-        let stamp = (file.ino(), file.len(), file.mtime(), file.mtime_nsec());
         let parse = || Image::parse(path.to_owned(), map_file(name).ok()?).ok().map(Arc::new);
-        self.images.entry(stamp).or_insert_with(parse).clone()
+        self.images.entry(stamp(file)).or_insert_with(parse).clone()
     }
+}
+
+fn stamp(file: &Metadata) -> FileStamp {
+    (file.ino(), file.len(), file.mtime(), file.mtime_nsec())
 }
 
 /// Whether a region's bytes can change with no system call.

@@ -10,4 +10,5 @@ pub mod past_signals;
 pub mod shown_place;
 pub mod stack_cache;
 pub mod stand_ins;
+pub mod thumb_entry;
 pub mod watchpoints;

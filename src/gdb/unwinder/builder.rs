@@ -10,6 +10,7 @@ use etmdb_values::Location;
 
 use super::aarch64::ARTIFICIAL_STACK;
 use super::frames::Frames;
+use super::interrupts::HandlerAsCall;
 use super::longjmp::add_jump_buffer;
 use super::request::{UnwindRequest, UnwinderStyle};
 use super::symbol_files::SymbolFiles;
@@ -36,14 +37,21 @@ pub struct FrameBuilder {
     pub symbol_files: SymbolFiles,
     moves: u64,
     last_direction: Option<Direction>,
+    handler_as_call: HandlerAsCall,
     cache: Option<(Key, Frames)>,
 }
 
 impl FrameBuilder {
     /// Notes that a move in the past has begun.
-    pub fn note_move(&mut self, direction: Direction) {
+    pub fn note_move(&mut self, direction: Direction, is_step: bool) {
         self.moves += 1;
         self.last_direction = Some(direction);
+        self.handler_as_call.note_move(is_step);
+    }
+
+    /// Notes that the next move is the first of a command, and where it starts.
+    pub fn note_command(&mut self, start: Option<(ThreadId, Position)>) {
+        self.handler_as_call = HandlerAsCall::new(start);
     }
 
     /// Whether the last move was forward.
@@ -80,6 +88,7 @@ impl FrameBuilder {
     pub fn build(&mut self, view: &mut View<'_>, place: (ThreadId, Position), reach: usize) -> Option<Frames> {
         let (thread, position) = place;
         let went_forward = self.went_forward();
+        let shows_handler_as_call = self.handler_as_call.applies(view, place);
         self.symbol_files.settle();
         let layouts = self.symbol_files.layouts();
         view.anchor_end(layouts, thread);
@@ -95,6 +104,7 @@ impl FrameBuilder {
             fp: known.get_u64(FP),
             link: values.link(histories, thread, position),
             may_sign: values.may_sign_return_addresses(),
+            shows_handler_as_call,
         };
         let history = histories.get(thread)?;
         let (anchors, cursor) = view.anchors(thread);

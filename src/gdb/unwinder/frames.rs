@@ -4,12 +4,12 @@ use std::ops::{Deref, DerefMut, Range};
 
 use etmdb_core::{Address, Architecture};
 use etmdb_decode::Place;
-use etmdb_frames::Anchors;
 use etmdb_frames::placing::aarch32::AArch32;
 use etmdb_frames::placing::aarch64::AArch64;
-use etmdb_frames::placing::{LayoutSource, Outline, Placement, activations, build_at};
+use etmdb_frames::placing::{Activation, LINK, Layout, LayoutSource, Outline, Placement, activations, build_at};
+use etmdb_frames::{Anchors, Link};
 use etmdb_history::{Cursor, History, Position};
-use etmdb_image::AddressSpace;
+use etmdb_image::{AddressSpace, Saved};
 
 use super::build::{SyntheticArch, build_stack};
 use super::layouts::UnwinderLayouts;
@@ -48,8 +48,13 @@ impl Frames {
         mut outline: Outline<'_>,
         space: &AddressSpace,
         layouts: &mut impl LayoutSource<A, Layout = A::FrameView>,
-        request: UnwindRequest,
+        mut request: UnwindRequest,
     ) -> Option<Self> {
+        if request.shows_handler_as_call && can_seem_to_call::<A>(&activations::<A, _>(pc, &outline, space, layouts)) {
+            outline.show_handler_as_call();
+            // The link register is the interrupted code's, and so is not smashed by being another.
+            request.link = Link::Untouched;
+        }
         let mut calls = activations::<A, _>(pc, &outline, space, layouts);
         let (synthetic, placement) = build_stack::<A>(pc, &mut calls, &mut outline, space, request);
         match placement {
@@ -67,6 +72,13 @@ impl Frames {
     pub fn leaves_out(&self, addresses: &Range<Address>) -> bool {
         self.unbuilt.iter().any(|span| addresses.start < span.end && span.start < addresses.end)
     }
+}
+
+/// Whether the code that the innermost frame has interrupted can be shown as its caller. GDB would take a return address
+/// that is still in its register for the handler's, and find that same frame again and again unless it has no size.
+fn can_seem_to_call<A: SyntheticArch>(frames: &[Activation<A::FrameView>]) -> bool {
+    let interrupted = frames.get(2).and_then(|frame| Some(frame.layout.as_ref()?.shape()));
+    interrupted.is_some_and(|shape| shape.sp == Some(0) || matches!(shape.registers[LINK].saved, Saved::At(_)))
 }
 
 impl Deref for Frames {

@@ -33,11 +33,18 @@ impl<'a> GdbView<'a> {
         self.builder.went_forward()
     }
 
+    /// Notes that the next move is the first of a command.
+    pub fn begin_command(&mut self, thread: ThreadId) {
+        self.view.begin_command();
+        let start = self.view.past(thread).or(self.view.history(thread).ok().map(|history| history.last()));
+        self.builder.note_command(start.map(|position| (thread, position)));
+    }
+
     /// Begins a move whose watchpoints may be in the artificial stack. Also returns what limits it, if anything does.
     pub fn begin_move(&mut self, thread: ThreadId, direction: Direction, extent: Extent) -> (Move, Option<Notice>) {
         // The watchpoints are first read through the frames that GDB has seen, which the move then makes stale.
         let begun = Move::begin(&mut self.view, self.builder, thread, direction, extent);
-        self.builder.note_move(direction);
+        self.builder.note_move(direction, begun.0.is_step());
         begun
     }
 

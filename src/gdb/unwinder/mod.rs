@@ -22,6 +22,7 @@ mod build;
 mod builder;
 mod frames;
 mod gdb_view;
+mod interrupts;
 mod layouts;
 mod longjmp;
 mod request;

@@ -20,6 +20,8 @@ pub struct UnwindRequest {
     pub link: Link,
     /// Whether the instructions that sign x30 may have had an effect.
     pub may_sign: bool,
+    /// Whether the innermost frame is an interrupt's handler that should seem to have been called.
+    pub shows_handler_as_call: bool,
 }
 
 /// How a client unwinds, which decides what it must be given where a register or a slot is not known.

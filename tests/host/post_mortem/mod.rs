@@ -1,6 +1,7 @@
 //! Files that outlive the process: perf.data, cores and recordings.
 
 mod aarch32;
+mod android;
 mod cores;
 mod foreign;
 mod images;

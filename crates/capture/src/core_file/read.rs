@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use etmdb_core::{Address, Registers, Signal, ThreadId};
 use etmdb_image::auxv::{AT_ENTRY, AT_SYSINFO_EHDR, Auxv};
-use etmdb_image::{AddressSpace, Area, Content, CoreContents, Image, Module, hex};
+use etmdb_image::{AddressSpace, Area, Content, CoreContents, Image, Mapping, Module, hex};
 use object::read::elf::{FileHeader, NoteIterator, ProgramHeader};
 use object::{LittleEndian, elf};
 use rangemap::RangeSet;
@@ -95,6 +95,34 @@ impl Core {
             Ok(object::FileKind::Elf32) => Self::parse_as::<elf::FileHeader32<LittleEndian>>(bytes, notes),
             _ => Self::parse_as::<elf::FileHeader64<LittleEndian>>(bytes, notes),
         }
+    }
+
+    /// Makes a core of a halted machine, with its plain dumps of memory. It is whole once it has a thread.
+    pub(crate) fn of_memory<'a>(class: Class, dumps: impl Iterator<Item = &'a Mapping>) -> Self {
+        let layers = AddressSpace::new(dumps.filter(|dump| dump.module.is_none()).cloned());
+        let segment = |Mapping { range, content, .. }: &Mapping| {
+            let Content::Bytes(bytes) = content else { return None };
+            let flags = elf::PF_R.0 | elf::PF_W.0;
+            Some(Segment { range: range.clone(), bytes: bytes.clone(), rest_is_zero: false, flags, checksums: None })
+        };
+        Self { class, pid: 1, segments: layers.mappings().iter().filter_map(segment).collect(), ..Self::default() }
+    }
+
+    pub(crate) fn add_thread(&mut self, thread: ThreadId, registers: Registers) {
+        self.thread_indices.entry(thread).or_insert(self.threads.len());
+        self.threads.push((thread, registers));
+    }
+
+    /// Returns the core with only some of its threads, chosen by their IDs and pcs, unless that leaves none.
+    pub fn with_threads(mut self, mut is_kept: impl FnMut(ThreadId, Address) -> bool) -> Option<Self> {
+        let pc = self.layout().pc;
+        self.thread_indices.clear();
+        for (thread, registers) in std::mem::take(&mut self.threads) {
+            if registers.get_u64(pc).is_some_and(|pc| is_kept(thread, Address(pc))) {
+                self.add_thread(thread, registers);
+            }
+        }
+        (!self.threads.is_empty()).then_some(self)
     }
 
     fn parse_as<Elf: FileHeader<Endian = LittleEndian>>(
@@ -188,8 +216,7 @@ impl Core {
                 if self.threads.is_empty() {
                     self.signal = Some(Signal(number(layout::PR_CURSIG)? as i16 as i32)).filter(|signal| signal.0 > 0);
                 }
-                self.thread_indices.entry(thread).or_insert(self.threads.len());
-                self.threads.push((thread, Registers::default()));
+                self.add_thread(thread, Registers::default());
             }
             note::PRPSINFO => {
                 self.pid = number(layout.ps_pid).filter(|&id| id as i32 > 0)?;
@@ -242,8 +269,8 @@ impl Core {
     pub fn read(&self, address: Address, buffer: &mut [u8], code: &AddressSpace) -> usize {
         let mut done = 0;
         while done < buffer.len() {
-            // The top byte of a pointer is a tag.
-            let at = Address((address + done as u64).0 & u64::MAX >> 8);
+            // The top byte of a pointer is a tag. Bit 55 says whether the address is the kernel's.
+            let at = Address((((address + done as u64).0 << 8) as i64 >> 8) as u64);
             let segment = self.segment(at);
             let room = segment.map_or(u64::MAX, |segment| segment.range.end - at).min((buffer.len() - done) as u64);
             let out = &mut buffer[done..][..room as usize];

@@ -20,6 +20,8 @@ pub enum PerfError {
     DamagedEvents,
     #[error("it holds no ETM trace. {RECORD}.")]
     NoTrace,
+    #[error("`perf inject --strip` removed its trace, and left only samples. Give etmdb the file that perf recorded.")]
+    Stripped,
     #[error("it holds {} data, not ETM trace. {RECORD}.", auxtrace_name(*.kind))]
     OtherTrace { kind: u32 },
     #[error("its description of the tracers is damaged: copy the file again")]

@@ -5,13 +5,16 @@
 use std::collections::HashMap;
 use std::io::{self, Write};
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, BufMut, Bytes};
 
 use super::error::PerfError;
 use crate::fields::section;
 use crate::perf_event::RecordHeader;
 use crate::perf_event::abi::{self, Flag};
-use crate::unpack::unpack_zstd;
+use crate::unpack::{ZSTD_MAGIC, unpack_zstd};
+
+/// How many times their size compressed records or trace may unpack to.
+const BEST_RATIO: usize = 1024;
 
 /// The fields of a `perf_event_attr` that matter here.
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,6 +55,8 @@ pub struct PerfFile {
     pub is_simpleperf: bool,
     /// Whether records may be missing from the end.
     pub is_cut: bool,
+    /// Whether `perf inject --strip` wrote it, which leaves out the trace.
+    pub is_stripped: bool,
 }
 
 impl PerfFile {
@@ -103,8 +108,11 @@ impl PerfFile {
             let content = section(bytes, offset, size);
             lacks_features |= (content.len() as u64) < size;
             if size != u64::MAX {
-                file.add_feature(id as u64, content);
+                file.add_feature(id as u64, content, notes);
             }
+        }
+        if file.is_simpleperf {
+            file.unpack_payloads();
         }
         if (data.len() as u64) < data_size {
             file.is_cut = true;
@@ -121,12 +129,36 @@ impl PerfFile {
         self.attrs.push(attr);
     }
 
-    fn add_feature(&mut self, id: u64, mut content: Bytes) {
-        self.is_simpleperf |= id == abi::SIMPLEPERF_FEAT_META_INFO;
-        if id == abi::HEADER_BUILD_ID {
-            while let Some(entry) = next_record(&mut content, false) {
-                self.records.push(RawRecord { kind: abi::PERF_RECORD_HEADER_BUILD_ID, ..entry });
+    fn add_feature(&mut self, id: u64, mut content: Bytes, notes: &mut Vec<String>) {
+        match id {
+            abi::SIMPLEPERF_FEAT_META_INFO => self.is_simpleperf = true,
+            abi::HEADER_CMDLINE => {
+                let has = |word: &[u8]| content.split(|&byte| byte == 0).any(|argument| argument == word);
+                self.is_stripped = has(b"inject") && has(b"--strip");
             }
+            abi::HEADER_BUILD_ID => {
+                while let Some(entry) = next_record(&mut content, false) {
+                    self.records.push(RawRecord { kind: abi::PERF_RECORD_HEADER_BUILD_ID, ..entry });
+                }
+            }
+            // `simpleperf record -a` keeps here what the processes had mapped before it began.
+            abi::SIMPLEPERF_FEAT_INIT_MAP => {
+                let later = std::mem::take(&mut self.records);
+                self.read_data(content, notes);
+                self.records.extend(later);
+            }
+            _ => {}
+        }
+    }
+
+    /// Unpacks the trace of `simpleperf record -z`, in which each payload is a zstd frame of its own.
+    fn unpack_payloads(&mut self) {
+        for record in self.records.iter_mut().filter(|record| record.payload.starts_with(&ZSTD_MAGIC)) {
+            let mut out = Vec::new().limit(record.payload.len().saturating_mul(BEST_RATIO)).writer();
+            // Padding may follow the frame. What does not unpack counts as trace that the file lacks.
+            let is_damaged =
+                unpack_zstd(&record.payload, &mut out).is_err_and(|error| error.kind() == io::ErrorKind::InvalidData);
+            record.payload = if is_damaged { Bytes::new() } else { out.into_inner().into_inner().into() };
         }
     }
 
@@ -143,7 +175,10 @@ impl PerfFile {
                 }
                 abi::PERF_RECORD_HEADER_FEATURE => {
                     let id = raw.body.try_get_u64_le().unwrap_or(0);
-                    self.add_feature(id, raw.body);
+                    // simpleperf never writes a pipe, and this feature could hold itself.
+                    if id != abi::SIMPLEPERF_FEAT_INIT_MAP {
+                        self.add_feature(id, raw.body, notes);
+                    }
                 }
                 abi::PERF_RECORD_COMPRESSED | abi::PERF_RECORD_COMPRESSED2 => {
                     let size =
@@ -206,7 +241,8 @@ struct UnpackedRecords {
 
 impl UnpackedRecords {
     fn new(compressed: usize) -> Self {
-        let [may_unpack, may_keep] = [1024, 128].map(|ratio| compressed.saturating_mul(ratio).saturating_add(1 << 20));
+        let [may_unpack, may_keep] =
+            [BEST_RATIO, 128].map(|ratio| compressed.saturating_mul(ratio).saturating_add(1 << 20));
         Self { records: Vec::new(), rest: Vec::new(), may_unpack, may_keep }
     }
 }

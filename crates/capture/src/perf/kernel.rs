@@ -15,6 +15,9 @@ use crate::kallsyms::Kallsyms;
 use crate::names::KERNEL;
 use crate::perf_event::KernelRecord;
 
+/// The lowest address that a 64-bit kernel can have.
+const KERNEL_HALF: Address = Address(1 << 63);
+
 /// A patch that the kernel made to its own code.
 struct Poke {
     at: RecordIndex,
@@ -47,7 +50,9 @@ impl Kernel {
                 KernelRecord::Mmap(record) if is_kernel_code(record) => {
                     let mmap = Mmap::of(record);
                     if reference_symbol(&mmap).is_some() {
-                        whole.push(missing(mmap.range.clone(), KERNEL));
+                        // Where simpleperf may not read the kernel's address, it gives the kernel all of them.
+                        let start = if mmap.range.start.0 == 0 { KERNEL_HALF } else { mmap.range.start };
+                        whole.push(missing(start..mmap.range.end.max(start), KERNEL));
                         text = Some(mmap);
                     } else {
                         kernel.base.push(missing(mmap.range, &mmap.path.to_string_lossy()));

@@ -4,6 +4,7 @@
 //! their `tracers`, and `spaces` gives each the code that `tasks` and the `kernel` had at its time.
 //! `write` makes the perf.data of a recording, with shared trace cut into `slices`.
 
+mod apks;
 mod error;
 mod file;
 mod kernel;
@@ -23,6 +24,7 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use etmdb_decode::Chunk;
 
+use self::apks::Apks;
 pub use self::error::PerfError;
 use self::file::PerfFile;
 use self::kernel::Kernel;
@@ -57,6 +59,9 @@ pub fn open(
     let mut notes = Vec::new();
     let file = PerfFile::parse(bytes, &mut notes)?;
     let records = Records::parse(&file);
+    if file.is_stripped && records.payloads.is_empty() {
+        return Err(PerfError::Stripped);
+    }
     let tracers = Tracers::parse(&records, &mut notes).map_err(|error| match notes.first() {
         Some(note) => PerfError::InDamagedFile { error: error.into(), note: note.clone() },
         None => error,
@@ -68,7 +73,8 @@ pub fn open(
         notes.push("The kernel dropped records, so trace and mappings may be missing. Give perf a larger -m.".into());
     }
     let event = file.attrs.iter().find(|attr| attr.pmu == tracers.pmu).copied().unwrap_or_default();
-    let tasks = Tasks::new(&records, event.has(Flag::EnableOnExec))?;
+    let mut apks = Apks::new(options.sysroot.as_deref());
+    let tasks = Tasks::new(&records, event.has(Flag::EnableOnExec), &mut apks)?;
     let chunks = ChunkBuilder::chunks(&file, &records, &tracers, &mut notes)?;
 
     let mut checker = FileChecker::new(written, core);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use etmdb_core::ThreadId;
 
+use super::apks::Apks;
 use super::records::{Mmap, RecordIndex, Records, is_user_code};
 use crate::limits::{INHERITED_MAPPINGS, LimitError, THREADS};
 use crate::perf_event::{KernelRecord, Task};
@@ -49,7 +50,7 @@ pub struct Tasks {
 
 impl Tasks {
     /// Follows the timeline. If tracing `starts_at_exec`, what the first process had mapped before that never ran.
-    pub fn new(records: &Records<'_>, mut starts_at_exec: bool) -> Result<Self, LimitError> {
+    pub fn new(records: &Records<'_>, mut starts_at_exec: bool, apks: &mut Apks<'_>) -> Result<Self, LimitError> {
         let (mut tasks, mut inherited) = (Self::default(), 0);
         for (now, (origin, record)) in records.timeline.iter().enumerate() {
             if let Some(task) = origin.task {
@@ -58,6 +59,7 @@ impl Tasks {
             match record {
                 KernelRecord::Mmap(record) if is_user_code(record) => {
                     let mut mmap = Mmap::of(record);
+                    apks.resolve(&mut mmap);
                     mmap.build_id = mmap.build_id.or_else(|| records.build_ids.get(&mmap.path).cloned());
                     tasks.current(record.task, now).changes.push((now, Change::Map(Arc::new(mmap))));
                 }

@@ -54,6 +54,13 @@ impl Tracers {
         }
         notes.extend(skipped.iter().map(|what| format!("Some CPUs are skipped: {what} cannot be decoded.")));
         tracers.assign_ids(records)?;
+        let used: BTreeSet<_> = records.payloads.iter().filter_map(|payload| payload.cpu).collect();
+        if let Some(cpu) = used.into_iter().find(|&cpu| tracers.has_bad_id(cpu)) {
+            notes.push(format!(
+                "Linux before 6.3 gives CPU {cpu} no trace ID of its own, so in a shared sink its trace is lost or mixed \
+                 with another's. Record on CPUs 0 to 55, with taskset."
+            ));
+        }
         Ok(tracers)
     }
 
@@ -89,6 +96,13 @@ impl Tracers {
             self.sinks.insert(sink, (tracers.collect(), cpus.collect()));
         }
         Ok(())
+    }
+
+    /// Whether a CPU goes by a legacy ID that is the one for padding, or that a lower CPU has too.
+    fn has_bad_id(&self, number: u32) -> bool {
+        let is_legacy = self.cpus.values().all(|cpu| cpu.reported.is_none());
+        let id = self.cpus.get(&number).filter(|_| is_legacy).map(|cpu| cpu.legacy_id);
+        id.is_some_and(|id| number > 55 && (id.0 == 0 || self.cpus.range(..number).any(|(_, cpu)| cpu.legacy_id == id)))
     }
 
     /// Returns settings that decode any CPU's trace, if the CPUs are alike.

@@ -66,6 +66,8 @@ pub const PERF_AUX_FLAG_PMU_FORMAT_TYPE_MASK: u32 = 0xff00;
 pub const HEADER_BUILD_ID: u64 = 2;
 pub const HEADER_AUXTRACE: u64 = 18;
 pub const SIMPLEPERF_FEAT_META_INFO: u64 = 129;
+pub const SIMPLEPERF_FEAT_INIT_MAP: u64 = 134;
+pub const HEADER_CMDLINE: u64 = 11;
 
 // The kind of an AUXTRACE_INFO record, and the kinds of tracer in it.
 pub const PERF_AUXTRACE_CS_ETM: u32 = 3;

@@ -52,7 +52,11 @@ impl<'a> Dumps<'a> {
                 Mapping::of_bytes(start, bytes.slice(offset.min(bytes.len())..)).clipped(range.clone()).map(tagged)
             };
             match self.file(core, name)? {
-                // A whole ELF file gives symbols too, and says which of its bytes are constant.
+                // A whole ELF file gives symbols too, and says which of its bytes are constant. One that is linked at a
+                // fixed address never moves.
+                DumpFile::Elf(image) if offset == 0 && !image.headers.relocatable && start.0 != image.base() => {
+                    mappings.extend(Module { bias: 0, image }.mappings().map(tagged));
+                }
                 DumpFile::Elf(image) if offset == 0 => {
                     let module = Module { bias: (start - image.base()).0, image };
                     mappings.extend(module.mappings().filter_map(|mapping| mapping.clipped(range.clone())).map(tagged));

@@ -5,33 +5,40 @@
 
 mod dumps;
 mod error;
+mod halt;
 mod ini;
 mod memory_spaces;
+mod sources;
+mod trace_dump;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bytes::Bytes;
 use etmdb_core::ThreadId;
-use etmdb_decode::{Chunk, CodeMap, Context, Framing, Protocol, TraceId, Tracer, etm3, etm4, port};
-use etmdb_image::{AddressSpace, Image, Module, map_file};
+use etmdb_decode::{CodeMap, Context, TraceId, Tracer};
+use etmdb_image::{AddressSpace, Module};
 
 use self::dumps::Dumps;
 pub use self::error::SnapshotError;
+use self::halt::{halted_registers, hide_variables};
 use self::ini::{IniFile, Section};
 use self::memory_spaces::{CoreMemory, MemorySpaces};
+use self::sources::{SkipReason, read_buffer};
 use crate::capture::Capture;
-use crate::code_file::CodeFile;
+use crate::core_file::Core;
 use crate::limits::DEVICES;
-use crate::options::InputOptions;
+use crate::options::{GivenCode, InputOptions};
 
-/// Returns the `snapshot.ini` that `path` is or holds.
+const SNAPSHOT: &str = "snapshot.ini";
+const TRACE_DUMP: &str = "contents.ini";
+
+/// Returns the `snapshot.ini` or the `contents.ini` that `path` is or holds.
 pub fn find(path: &Path) -> Option<PathBuf> {
-    match path.file_name() {
-        Some(name) if name.eq_ignore_ascii_case("snapshot.ini") => Some(path.into()),
-        _ => ini::entry_ignoring_case(path, "snapshot.ini"),
-    }
+    [SNAPSHOT, TRACE_DUMP].into_iter().find_map(|index| match path.file_name() {
+        Some(name) if name.eq_ignore_ascii_case(index) => Some(path.into()),
+        _ => ini::entry_ignoring_case(path, index),
+    })
 }
 
 /// A core or a trace source, with the file that describes it.
@@ -42,17 +49,6 @@ struct Device {
 
 /// The devices by their names in lower case.
 type Devices = HashMap<String, Device>;
-
-/// Why a source's trace is not decoded.
-#[derive(Debug, thiserror::Error)]
-enum SkipReason {
-    #[error("snapshot.ini lists no such device")]
-    NoDevice,
-    #[error("{:.80} cannot be decoded", format!("{} trace", .0))]
-    UnknownType(String),
-    #[error("{0:.80} cannot be decoded")]
-    UnsupportedSetting(&'static str),
-}
 
 /// A trace source that can be decoded, and the core that it traces.
 #[derive(Clone, Copy)]
@@ -80,29 +76,40 @@ impl CodeMap for CodeBySource {
 }
 
 pub fn open(index: &Path, options: &InputOptions) -> Result<Capture, SnapshotError> {
+    let is_trace_dump = index.file_name().is_some_and(|name| name.eq_ignore_ascii_case(TRACE_DUMP));
     // A debugger asks for files by absolute names.
     let index = IniFile::open(&canonical(index)?)?;
+    if is_trace_dump {
+        return trace_dump::open(&index, options);
+    }
     let devices = devices(&index)?;
     let metadata = IniFile::open(&index.neighbour(index.require("trace")?.require("metadata")?)?)?;
 
     let mut notes = Vec::new();
     let buffer = choose_buffer(buffers(&metadata, &devices, &mut notes)?, options.buffer.as_deref(), &mut notes)?;
     notes.extend(buffer.skipped.iter().cloned());
-    let (bytes, framing) = read_buffer(&metadata, &buffer, &mut notes)?;
 
     let mut dumps = Dumps::new(options.sysroot.as_deref(), &mut notes);
-    let elfs = options.elfs.iter().map(|elf| Ok((elf, elf.open()?))).collect::<Result<Vec<_>, SnapshotError>>()?;
+    let given = options.elfs.iter().map(|elf| elf.open_code()).collect::<Result<Vec<_>, _>>()?;
     let (mut spaces, mut source_threads, mut thread_names) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
-    let (mut program, mut dumped_ids) = (None, BTreeSet::new());
+    let (mut program, mut dumped_ids, mut halted) = (None, BTreeSet::new(), None);
     for (&Source { device, core, tracer }, thread) in buffer.sources.iter().zip((1..).map(ThreadId)) {
         let mut mappings = core.map(|core| dumps.mappings(&core.file)).transpose()?.unwrap_or_default();
         let dumped: Vec<Module> = mappings.iter().filter_map(|(_, mapping)| mapping.module.clone()).collect();
         dumped_ids.extend(dumped.iter().filter_map(|module| module.image.headers.build_id.clone()));
-        let given = elfs.iter().map(|(elf, image)| elf.place(image, &dumped)).collect::<Result<Vec<_>, _>>()?;
-        mappings.extend(given.iter().flat_map(Module::mappings).map(|mapping| (MemorySpaces::ANY, mapping)));
+        let own = given.iter().map(|code| code.mappings(&dumped)).collect::<Result<Vec<_>, _>>()?.concat();
         let is_program =
             |module: &&Module| !module.image.headers.relocatable || module.image.headers.interpreter.is_some();
-        program = program.or(given.first().or(dumped.iter().find(is_program)).cloned());
+        let first = own.iter().find_map(|mapping| mapping.module.as_ref());
+        program = program.or(first.or(dumped.iter().find(is_program)).cloned());
+
+        let registers = core.map(|core| core.file.section("regs")).transpose()?.flatten();
+        if let Some((class, registers)) = registers.as_ref().and_then(halted_registers) {
+            let memory = mappings.iter().map(|(_, mapping)| mapping);
+            halted.get_or_insert_with(|| Core::of_memory(class, memory)).add_thread(thread, registers.clone());
+            hide_variables(&mut mappings, &own, class, &registers);
+        }
+        mappings.extend(own.into_iter().map(|mapping| (MemorySpaces::ANY, mapping)));
 
         if spaces.insert(tracer.id, CoreMemory::new(&mappings)).is_some() {
             return Err(SnapshotError::RepeatedTraceId { buffer: buffer.name.into(), id: tracer.id });
@@ -111,16 +118,19 @@ pub fn open(index: &Path, options: &InputOptions) -> Result<Capture, SnapshotErr
         thread_names.insert(thread, format!("{}, trace ID {}", core.unwrap_or(device).name, tracer.id));
     }
 
+    let is_dumped = |code: &&GivenCode| matches!(code, GivenCode::Elf(_, image) if image.headers.build_id.as_ref().is_some_and(|id| dumped_ids.contains(id)));
+    let dumps = dumps.into_files().into_iter().chain(given.iter().map(GivenCode::file)).collect();
     let tracers = buffer.sources.iter().map(|source| source.tracer).collect();
-    let is_dumped = |image: &Image| image.headers.build_id.as_ref().is_some_and(|id| dumped_ids.contains(id));
+    let (format, path) = (buffer.section.require("format")?, metadata.neighbour(buffer.section.require("file")?)?);
     Ok(Capture {
-        unchecked: elfs.iter().filter(|(_, image)| !is_dumped(image)).map(|(_, image)| CodeFile::of(image)).collect(),
-        dumps: dumps.into_files(),
+        unchecked: given.iter().filter(|code| !is_dumped(code)).map(GivenCode::file).collect(),
+        dumps,
         description: format!("snapshot, buffer {}", buffer.name),
-        chunks: vec![Chunk { bytes, framing, tracers, code: Arc::new(CodeBySource(spaces)), thread: None, loss: None }],
+        chunks: vec![read_buffer((buffer.name, format), &path, tracers, Arc::new(CodeBySource(spaces)), &mut notes)?],
         source_threads: Some(source_threads),
         thread_names,
         program,
+        halted,
         notes,
         ..Capture::default()
     })
@@ -144,30 +154,6 @@ fn devices(index: &IniFile) -> Result<Devices, SnapshotError> {
         }
     }
     Ok(devices)
-}
-
-fn read_buffer(
-    metadata: &IniFile,
-    buffer: &Buffer<'_>,
-    notes: &mut Vec<String>,
-) -> Result<(Bytes, Framing), SnapshotError> {
-    let format = buffer.section.require("format")?.to_ascii_lowercase();
-    let path = metadata.neighbour(buffer.section.require("file")?)?;
-    let bytes = map_file(&path).map_err(|source| SnapshotError::UnreadableBuffer { path, source })?;
-    Ok(match format.as_str() {
-        "coresight" if port::is_from_port(&bytes) => {
-            notes.push(format!("Buffer {} has synchronisation packets: it is read as a TPIU's output.", buffer.name));
-            (port::frames(&bytes).into(), Framing::Frames)
-        }
-        "coresight" => (bytes, Framing::Frames),
-        // Arm's DSTREAM probe ends each 512 bytes of a port's output with eight of its own.
-        "dstream_coresight" => {
-            let output: Vec<u8> = bytes.chunks(512).flat_map(|block| block.iter().take(504)).copied().collect();
-            (port::frames(&output).into(), Framing::Frames)
-        }
-        "source_data" => (bytes, Framing::Raw(buffer.sources.first().map_or(TraceId(0), |source| source.tracer.id))),
-        _ => return Err(SnapshotError::UnknownBufferFormat { buffer: buffer.name.into(), format }),
-    })
 }
 
 fn buffers<'a>(
@@ -236,36 +222,6 @@ fn choose_buffer<'a>(
 
 /// Returns a source's tracer, or else why its trace cannot be decoded.
 fn tracer(file: &IniFile, core: Option<&Device>) -> Result<Result<Tracer, SkipReason>, SnapshotError> {
-    const ETE_DEVARCH: u32 = 0x4770_5a13;
-    let kind = file.require("device")?.require("type")?.to_ascii_uppercase();
-    let is = |prefixes: &[&str]| prefixes.iter().any(|prefix| kind.starts_with(prefix));
-    let (protocol, id) = if is(&["ETM4", "ETE"]) {
-        let registers = file.require("regs")?;
-        let config = etm4::Config {
-            trcconfigr: registers.require_number("TRCCONFIGR")?,
-            trcidr0: registers.require_number("TRCIDR0")?,
-            trcidr1: registers.number("TRCIDR1")?.unwrap_or(0),
-            trcidr2: registers.require_number("TRCIDR2")?,
-            trcidr8: registers.number("TRCIDR8")?.unwrap_or(0),
-            trcdevarch: registers.number("TRCDEVARCH")?.unwrap_or(if is(&["ETE"]) { ETE_DEVARCH } else { 0 }),
-        };
-        (Protocol::Etm4(config), registers.require_number::<u32>("TRCTRACEIDR")?)
-    } else if is(&["ETM3", "PTM", "PFT"]) {
-        let registers = file.require("regs")?;
-        let core = core.map(|core| core.file.require("device")?.get("type")).transpose()?.flatten().unwrap_or_default();
-        let config = etm3::Config {
-            etmcr: registers.require_number("ETMCR")?,
-            etmidr: registers.require_number("ETMIDR")?,
-            etmccer: registers.require_number("ETMCCER")?,
-            // As in Cortex-M4 and ARMv7-M.
-            m_profile: core.to_ascii_uppercase().contains("-M"),
-        };
-        (Protocol::Etm3(config), registers.require_number("ETMTRACEIDR")?)
-    } else {
-        return Ok(Err(SkipReason::UnknownType(kind)));
-    };
-    Ok(match protocol.unsupported() {
-        Some(what) => Err(SkipReason::UnsupportedSetting(what)),
-        None => Ok(Tracer { id: TraceId(id as u8 & 0x7f), protocol }),
-    })
+    let core = core.map(|core| core.file.require("device")?.get("type")).transpose()?.flatten();
+    sources::tracer(file.require("device")?.require("type")?, || file.require("regs"), core.unwrap_or_default())
 }

@@ -32,6 +32,8 @@ struct Etm3State {
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct HeldInstruction {
     instruction: Instruction,
+    /// Whether it returns from an M-profile handler.
+    leaves_handler: bool,
     context: Option<Context>,
     target: Option<Target>,
 }
@@ -107,6 +109,11 @@ impl<O: Observer> PacketHandler<Parser> for Etm3Handler<'_, '_, O> {
             }
             Packet::ContextId(_, context) => self.continue_at(Some(context), None),
             Packet::Timestamp(time) => self.follower.timestamp(time),
+            Packet::ExceptionReturn if self.state.config.m_profile => {
+                if let Some(held) = &mut self.state.held {
+                    held.leaves_handler = true;
+                }
+            }
             Packet::Alignment(Alignment::ASync)
             | Packet::Vmid(_)
             | Packet::CycleCount(_)
@@ -173,7 +180,7 @@ impl<O: Observer> Etm3Handler<'_, '_, O> {
 
     fn hold(&mut self, instruction: Instruction) {
         self.release();
-        self.state.held = Some(HeldInstruction { instruction, context: None, target: None });
+        self.state.held = Some(HeldInstruction { instruction, leaves_handler: false, context: None, target: None });
     }
 
     /// Notes that the next instruction is in this context, or at this address.
@@ -207,6 +214,9 @@ impl<O: Observer> Etm3Handler<'_, '_, O> {
         match held.instruction {
             Instruction::Atom(executed) => self.count(executed),
             Instruction::Waypoint(address) => self.follower.run_through(address),
+        }
+        if held.leaves_handler {
+            self.follower.m_profile_return();
         }
         if held.context.is_some() || held.target.is_some() {
             self.continue_at(held.context, held.target);

@@ -153,7 +153,7 @@ impl<O: Observer> Etm4Handler<'_, '_, O> {
             Packet::TraceInfo { .. } => self.push(Element::TraceInfo),
             Packet::Timestamp { time, .. } => self.push(Element::Timestamp(time)),
             Packet::FunctionReturn => self.push(Element::Filler),
-            Packet::ExceptionReturn if self.state.config.is_m_profile() => self.push(Element::Filler),
+            Packet::ExceptionReturn if self.state.config.is_m_profile() => self.push(Element::ExceptionReturn),
             Packet::TransactionStart => {
                 self.push(Element::TransactionStart { is_p0: self.state.config.transaction_start_is_p0() });
             }
@@ -236,6 +236,7 @@ impl<O: Observer> Etm4Handler<'_, '_, O> {
             Element::TransactionStart { .. } => follower.start_transaction(),
             Element::TransactionCommit => follower.commit_transaction(),
             Element::TransactionFailure => follower.fail_transaction(),
+            Element::ExceptionReturn => follower.m_profile_return(),
             Element::Filler | Element::Unseen => {}
         })
     }

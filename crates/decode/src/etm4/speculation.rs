@@ -26,6 +26,8 @@ pub(super) enum Element {
     },
     TransactionCommit,
     TransactionFailure,
+    /// The return from a handler on an M-profile core.
+    ExceptionReturn,
     /// A P0 element that changes nothing for us.
     Filler,
     /// A P0 element from before the Trace Info at which we started.

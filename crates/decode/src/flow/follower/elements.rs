@@ -107,6 +107,15 @@ impl<O: Observer> Follower<'_, O> {
         }
     }
 
+    /// Follows the mark by which an M-profile tracer says that the branch under way leaves a handler. Such a core does
+    /// that with an ordinary return or jump.
+    pub fn m_profile_return(&mut self) {
+        self.leave_table();
+        if let Pc::Target { exit, .. } = &mut self.flow.pc {
+            *exit = Exit::ExceptionReturn;
+        }
+    }
+
     pub fn start_transaction(&mut self) {
         self.flow.transaction = Some(self.flow.executed);
     }
