@@ -9,7 +9,7 @@ use std::ops::Range;
 use etmdb_core::Address;
 use etmdb_decode::{BlockId, Run};
 
-use super::code_set::CodeSet;
+use super::code_set::{CodeSet, merge};
 
 /// The code that the slice under way has run.
 #[derive(Default)]
@@ -24,6 +24,8 @@ pub(super) struct CodeCollector {
     is_dense: bool,
     order: AddressOrder,
     ranges: Vec<Range<Address>>,
+    /// Scratch space for the marked blocks that `order` has.
+    in_order: Vec<Range<Address>>,
 }
 
 /// The order by address of the cache's first blocks.
@@ -108,14 +110,13 @@ impl CodeCollector {
             }
             *marks = [0; 64];
         }
-        let unsorted = self.ranges.len();
+        // Joining these first leaves far fewer to be sorted together with the rest.
         for (word, sorted) in bits.iter_mut().zip(sorted.chunks(64)) {
-            for place in ones(std::mem::take(word)) {
-                self.ranges.push(sorted[place].clone());
-            }
+            self.in_order.extend(ones(std::mem::take(word)).map(|place| sorted[place].clone()));
         }
-        // The sort looks for a run at the start.
-        self.ranges.rotate_left(unsorted);
+        merge(&mut self.in_order);
+        self.in_order.append(&mut self.ranges);
+        std::mem::swap(&mut self.ranges, &mut self.in_order);
     }
 }
 

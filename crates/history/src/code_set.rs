@@ -55,7 +55,7 @@ impl CodeSet {
 }
 
 /// Joins sorted ranges that touch. Whether they do is unpredictable, so nothing branches on it.
-fn merge(ranges: &mut Vec<Range<Address>>) {
+pub(super) fn merge(ranges: &mut Vec<Range<Address>>) {
     let Some(mut open) = ranges.first().cloned() else { return };
     let mut closed = 0;
     for index in 1..ranges.len() {
