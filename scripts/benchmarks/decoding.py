@@ -43,16 +43,18 @@ def beside_opencsd(bench: Bench, snapshot: Snapshot, mib: int, jobs: int, measur
 
 
 def one_job(bench: Bench) -> Iterator[Row]:
-    yield beside_opencsd(bench, CC1, 128, 1, "Open and index 128 MiB of ETMv4", 40)
+    yield beside_opencsd(bench, CC1, 128, 1, "Open and index 128 MiB of ETMv4", 50)
 
 
 def two_jobs(bench: Bench) -> Iterator[Row]:
-    yield beside_opencsd(bench, CC1, 256, 2, "The same for 256 MiB, with two jobs", 70)
+    yield beside_opencsd(bench, CC1, 256, 2, "The same for 256 MiB, with two jobs", 95)
 
 
 def protocols(bench: Bench) -> Iterator[Row]:
-    for name, snapshot in OTHERS.items():
-        yield beside_opencsd(bench, snapshot, 32, 1, f"Open and index 32 MiB of {name}", 20)
+    for name, target in [("ETE", 30), ("ETMv3", 10), ("PTM", 20)]:
+        yield beside_opencsd(bench, OTHERS[name], 32, 1, f"Open and index 32 MiB of {name}", target)
+    ratio = info(OTHERS["ETE"].repeated(bench, 32)).peak_bytes / (32 * MIB)
+    yield Row("The index of that ETE, for each byte of it", "1 byte", f"{ratio:.1f} bytes", ratio <= 1)
 
 
 def scaling(bench: Bench) -> Iterator[Row]:

@@ -125,6 +125,10 @@ fn an_swo_capture_has_the_same_tail_wherever_it_is_cut_and_however_it_is_padded(
     for cut in 1..=64 {
         assert!(packets(&raw(saved(&directory, &bytes[cut..]), "cortex-m3", &[])) == whole, "cut at {cut}");
     }
+    // No synchronisation point follows this loss.
+    let part = packets(&raw(saved(&directory, &[&bytes[..7053], &bytes[7054..]].concat()), "cortex-m3", &[]));
+    let sound = part.iter().zip(&whole).take_while(|(a, b)| a == b).count();
+    assert!(sound > 400 && part[sound..].iter().all(|packet| !packet.contains("atoms")), "{:?}", &part[sound..]);
     for case in ["offset5", "half-sync"] {
         assert!(packets(&[public_data(&format!("cases/unaligned-frames/{case}")).into()]) == whole, "{case}");
     }

@@ -3,7 +3,7 @@
 //! Frames that are read at a wrong offset still give bytes, and often even an A-sync. But what follows that does not fit
 //! the code. So all sixteen offsets are tried at every synchronisation point.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -59,17 +59,23 @@ impl Aligned {
     }
 
     fn search(bytes: Bytes, tracers: &[Tracer], trials: &mut Trials) -> Self {
-        let mut syncs = Vec::new();
-        for offset in 0..FRAME.min(bytes.len()) {
-            syncs.extend(syncs_at(searched(&bytes), offset, tracers, trials));
+        let mut syncs = syncs_at(searched(&bytes), 0, tracers, trials);
+        syncs.sort_by_key(|sync| sync.frame);
+        if !is_plainly_aligned(&syncs, searched(&bytes).len()) {
+            for offset in 1..FRAME.min(bytes.len()) {
+                syncs.extend(syncs_at(searched(&bytes), offset, tracers, trials));
+            }
         }
         syncs.sort_by_key(|sync| sync.frame);
         let chosen = best_chain(&syncs);
         let runs = Vec::from_iter(chosen.chunk_by(|a, b| a.offset() == b.offset()));
         let offset = chosen.first().map_or(0, |sync| sync.offset());
         let points = by_source(&chosen);
-        let frames = if runs.len() > 1 { join(&bytes, &runs).into() } else { bytes.slice(offset..) };
-        Self { frames, offset, losses: runs.len().saturating_sub(1), was_padded: false, points }
+        let last = chosen.iter().rfind(|sync| sync.points > 0).filter(|_| bytes.len() <= MOST_SEARCHED);
+        let cut = last.map(|sync| sync.frame).filter(|&frame| is_tail_shifted(&bytes, frame));
+        let losses = runs.len().saturating_sub(1) + usize::from(cut.is_some());
+        let frames = if losses > 0 { join(&bytes, &runs, cut).into() } else { bytes.slice(offset..) };
+        Self { frames, offset, losses, was_padded: false, points }
     }
 }
 
@@ -160,13 +166,35 @@ fn best_chain(syncs: &[Sync]) -> Vec<Sync> {
     chain
 }
 
-/// Returns the frames of several runs of synchronisation points, each run at its own offset.
-fn join(bytes: &[u8], runs: &[&[Sync]]) -> Vec<u8> {
+/// Whether a long capture has sound synchronisation points at a steady rate, so that no other offset need be tried.
+fn is_plainly_aligned(syncs: &[Sync], length: usize) -> bool {
+    const LEAST_SYNCS: usize = 16;
+    let places = Vec::from_iter([0].into_iter().chain(syncs.iter().map(|sync| sync.frame)).chain([length]));
+    syncs.len() >= LEAST_SYNCS
+        && syncs.iter().all(|sync| sync.points > 0)
+        && places.windows(2).all(|pair| pair[1] - pair[0] <= 4 * length / syncs.len())
+}
+
+/// Whether an odd number of bytes has been lost since the last synchronisation point, which is in the frame at `last`.
+/// The end of the capture then names new trace IDs, and only the old ones if it is read one byte further on.
+fn is_tail_shifted(bytes: &[u8], last: usize) -> bool {
+    const READ: usize = 16 * FRAME;
+    let ids = |bytes: &[u8]| BTreeSet::from_iter(bytes.iter().step_by(2).copied().filter(|byte| byte & 1 != 0));
+    let known = ids(&bytes[last - (last / FRAME).min(4096) * FRAME..last + FRAME]);
+    let tail = &bytes[last + (bytes.len() - last).saturating_sub(READ) / FRAME * FRAME..];
+    let (here, shifted) = (ids(tail), ids(&tail[1..]));
+    // Sinks end with the IDs of padding, triggers and flushes.
+    let is_new = |byte: &u8| !known.contains(byte) && (0x01..0x70).contains(&(byte >> 1));
+    here.iter().any(is_new) && shifted.iter().any(|&byte| byte > 1) && shifted.is_subset(&known)
+}
+
+/// Returns the frames of several runs of synchronisation points, each run at its own offset. Nothing from `cut` on is used.
+fn join(bytes: &[u8], runs: &[&[Sync]], cut: Option<usize>) -> Vec<u8> {
     let mut frames = Vec::with_capacity(bytes.len());
     for (index, run) in runs.iter().enumerate() {
         // The loss may be anywhere from the last point that is sound to the next.
         let mut sound = run.iter().filter(|sync| sync.points > 0);
-        let (mut start, mut end) = (run[0].offset(), bytes.len());
+        let (mut start, mut end) = (run[0].offset(), cut.unwrap_or(bytes.len()));
         if index > 0 {
             start = sound.clone().next().map_or(run[0].frame, |sync| sync.frame);
             frames.extend(BARRIER);
@@ -175,7 +203,10 @@ fn join(bytes: &[u8], runs: &[&[Sync]]) -> Vec<u8> {
         if index + 1 < runs.len() {
             end = sound.next_back().map_or(start, |sync| sync.frame);
         }
-        frames.extend(&bytes[start..end]);
+        frames.extend(&bytes[start..end.max(start)]);
+    }
+    if cut.is_some() {
+        frames.extend(BARRIER);
     }
     frames
 }
