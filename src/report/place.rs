@@ -81,10 +81,11 @@ impl Place {
 pub fn is_own_code(space: &AddressSpace, site: Address) -> bool {
     // In a file with debug information, the code that has none is a C library's, linked in.
     let may_lack_lines =
-        space.module(site).is_none_or(|module| !module.image.has_debug_info() && module.image.debug_file.is_none());
+        space.module(site).is_some_and(|module| !module.image.has_debug_info() && module.image.debug_file.is_none());
     let is_own = |place: Place| {
         let is_rust = place.function.as_ref().is_some_and(|name| name.contains("::") && !name.contains('('));
         !place.is_in_system() && (place.line.is_some() || may_lack_lines || is_rust)
     };
-    !space.is_in_plt(site) && Place::all(space, site).any(is_own)
+    // What is in no file may be the kernel's signal trampoline.
+    space.module(site).is_some() && !space.is_in_plt(site) && Place::all(space, site).any(is_own)
 }

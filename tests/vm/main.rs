@@ -1,6 +1,7 @@
 //! Tests that need the virtual board. Run them with `scripts/test-vm`; see `docs/test-rig.md`.
 
 mod aarch32;
+mod android;
 mod arm_replay;
 mod bench;
 mod crew;

@@ -132,7 +132,14 @@ impl BlockSearch {
             // These were allocated before the history.
             let older =
                 self.next_calls.iter().filter(|&(&start, call)| start == self.address || resized_block(call).is_some());
-            for start in Vec::from_iter(older.map(|(&start, _)| start)) {
+            // What is freed from the middle of a block is a bad pointer, and no block.
+            let order = view.order();
+            let is_inside = |start, call: &HeapCall| {
+                self.blocks.iter().any(|block| block.has_held(start) && block.may_be_live_at(&order, call.place()))
+            };
+            for start in
+                Vec::from_iter(older.filter(|&(&start, call)| !is_inside(start, call)).map(|(&start, _)| start))
+            {
                 self.note_allocation(view, start, None);
             }
         }

@@ -46,8 +46,9 @@ impl Report {
         let history = past.history(thread);
         let signal = ending::signal(capture, thread);
         let fault = fault(summary, past.cursor(), thread);
-        // An assertion's frames are all still there at the end.
-        let raised = raise.as_ref().filter(|raise| raise.kind != CauseKind::Assertion).zip(history);
+        // The frames of any other failure are all still there at the end.
+        let unwinds = |raise: &&Raise| matches!(raise.kind, CauseKind::Panic | CauseKind::UncaughtException);
+        let raised = raise.as_ref().filter(unwinds).zip(history);
         let levels = match raised {
             Some((raise, history)) => levels_at(past.cursor(), history, raise.position, FrameSource::Stop),
             None => backtrace(&mut past, thread, fault.is_some_and(Fault::is_jump)),

@@ -13,6 +13,7 @@ use super::model::{Cause, CauseKind, Event, FatalSignal, Role};
 use super::past::Past;
 use super::pointer::{BadPointer, follow};
 use super::raise::{Raise, message};
+use crate::report::site::own_position;
 
 /// A pointer below this is a null one, perhaps with the offset of a field.
 const NULL_REACH: u64 = 4096;
@@ -43,28 +44,31 @@ pub fn find_cause(
         Some(call) => Some(of_allocator(past, call)),
         None => match pointer {
             Some(pointer) => of_pointer(past, pointer, signal.and_then(|signal| signal.address)),
-            // A watchdog may have ended it.
-            None => hang(past).filter(|cause| cause.kind == CauseKind::Deadlock),
+            None => match Raise::of_abort(past, thread).filter(|_| is_crash) {
+                Some(raise) => Some(of_failure(past, &raise, "The program called `abort`.", Role::Raised)),
+                // A watchdog may have ended it.
+                None => hang(past).filter(|cause| cause.kind == CauseKind::Deadlock),
+            },
         },
     }
 }
 
 fn of_allocator(past: &mut Past<'_>, call: HeapCall) -> Cause {
-    let cause = misuse::in_allocator(past, call).unwrap_or_else(|| {
-        // The pointer that it was given may be the mistake.
-        let is_release = matches!(call.effect, HeapEffect::Release(_));
-        let trail = is_release.then(|| follow(past, call.place(), Operand::FIRST, MAX_STORES));
-        trail.as_ref().and_then(|trail| misuse::on_trail(past, trail)).unwrap_or_else(|| {
-            let mut events = vec![past.event(Role::Raised, call.place(), true)];
-            events.extend(trail.iter().flat_map(|trail| sources(past, trail)));
-            Cause::new(
-                CauseKind::HeapCorruption,
-                false,
-                "The allocator failed, and no misuse of the heap is proven.".into(),
-                events,
-            )
-        })
+    // Between the program's call and the allocator, a lazy binding only saves and restores the pointer.
+    let own = past.history(call.thread).and_then(|history| own_position(past.cursor(), history, call.entry));
+    let argument = |past: &mut Past<'_>, position| Operand::FIRST.value(&past.registers(call.thread, position));
+    let start = own.filter(|&own| argument(past, own) == argument(past, call.entry)).unwrap_or(call.entry);
+    let is_release = matches!(call.effect, HeapEffect::Release(_));
+    let trail = is_release.then(|| follow(past, (call.thread, start), Operand::FIRST, MAX_STORES));
+    // The pointer that it was given may be the mistake.
+    let cause = misuse::in_allocator(past, call).or_else(|| misuse::on_trail(past, trail.as_ref()?));
+    let mut cause = cause.unwrap_or_else(|| {
+        let summary = "The allocator failed, and no misuse of the heap is proven.".into();
+        Cause::new(CauseKind::HeapCorruption, false, summary, vec![past.event(Role::Raised, call.place(), true)])
     });
+    if matches!(cause.kind, CauseKind::HeapCorruption | CauseKind::InvalidFree) {
+        cause.events.extend(trail.iter().flat_map(|trail| sources(past, trail)));
+    }
     Cause { message: message(past, call.place()), ..cause }
 }
 
@@ -130,10 +134,16 @@ fn sources(past: &mut Past<'_>, trail: &Trail) -> Vec<Event> {
 
 fn of_raise(past: &mut Past<'_>, raise: &Raise) -> Cause {
     let Raise { kind, thread, position, is_certain, .. } = *raise;
+    if kind == CauseKind::Overflow {
+        return of_failure(past, raise, "A fortified function was given too small a buffer.", Role::Overflowed);
+    }
     let tested = tested_registers(past, (thread, position)).unwrap_or_default();
     let trails = Vec::from_iter(
         tested.into_iter().map(|(position, register)| follow(past, (thread, position), register, MAX_STORES)),
     );
+    if kind == CauseKind::StackSmash {
+        return of_stack_smash(past, raise, &trails);
+    }
     let raised = past.event(Role::Raised, (thread, position), is_certain);
     let mut cause = trails.iter().find_map(|trail| misuse::on_trail(past, trail)).unwrap_or_else(|| {
         let summary = match (kind, &raise.condition) {
@@ -142,13 +152,33 @@ fn of_raise(past: &mut Past<'_>, raise: &Raise) -> Cause {
             (CauseKind::Panic, _) => "The program panicked.".into(),
             _ => "The program threw an exception that nothing caught.".into(),
         };
-        let events =
-            trails.iter().flat_map(|trail| sources(past, trail)).filter(|event| event.role == Role::Stored).collect();
+        let stores = trails.iter().flat_map(|trail| sources(past, trail)).filter(|event| event.role == Role::Stored);
+        let mut events = Vec::from_iter(stores.map(|event| Event { certain: event.certain && is_certain, ..event }));
+        events.dedup_by_key(|event| event.step.place.source_line());
         Cause::new(kind, is_certain, summary, events)
     });
     let first_store = cause.events.iter().position(|event| event.role == Role::Stored);
     cause.events.insert(first_store.unwrap_or(cause.events.len()), raised);
     Cause { message: raise.message.clone(), condition: raise.condition.clone(), ..cause }
+}
+
+/// Returns a cause whose only event is the failure itself.
+fn of_failure(past: &mut Past<'_>, raise: &Raise, summary: &str, role: Role) -> Cause {
+    let events = vec![past.event(role, (raise.thread, raise.position), true)];
+    Cause { message: raise.message.clone(), ..Cause::new(raise.kind, true, summary.into(), events) }
+}
+
+/// Returns the cause of a stack protector's failure. One of the `trails` is that of the canary.
+fn of_stack_smash(past: &mut Past<'_>, raise: &Raise, trails: &[Trail]) -> Cause {
+    let mut cause = of_failure(past, raise, "Something overwrote the canary of a function's frame.", Role::Raised);
+    // The other is that of the true value, which was written before the function began.
+    let history = past.history(raise.thread);
+    let entry = history.and_then(|history| past.cursor().call_of(history, raise.position)).unwrap_or_default();
+    let writes = trails.iter().filter_map(|trail| trail.hops.first()?.write.as_ref().ok());
+    if let Some(write) = writes.filter(|write| write.thread == raise.thread).find(|write| write.position > entry) {
+        cause.events.insert(0, past.write_event(Role::Overflowed, write));
+    }
+    cause
 }
 
 /// Returns the registers that a function's last conditional branch before a place has tested, each with the position at
@@ -161,6 +191,8 @@ fn tested_registers(
     for _ in 0..CHECK_REACH {
         position = position - 1;
         match past.exit_at(history, position)? {
+            // The function began here, with no test of its own.
+            Exit::Call => return None,
             // What the function has called has no part in its own test.
             Exit::Return => position = past.cursor().call_of(history, position)?,
             _ => {

@@ -6,7 +6,8 @@ use etmdb_core::aarch64::SP;
 use etmdb_core::{Address, Registers, ThreadId};
 use etmdb_history::Position;
 use etmdb_replay::{
-    Block, HeapCall, HeapEffect, Holder, PointerCheck, PointerFacts, Trail, Verdict, Write, allocator_call_at, probe,
+    Block, HeapCall, HeapEffect, Holder, Hop, PointerCheck, PointerFacts, Trail, Verdict, Write, allocator_call_at,
+    probe,
 };
 use etmdb_values::Location;
 use etmdb_values::origin::Operand;
@@ -20,7 +21,7 @@ const MOST_JUDGED: usize = 3;
 /// How many instructions of an allocator's call are read for its loads, and how many words in all are looked into.
 const LONGEST_CALL: u64 = 2000;
 const MOST_WORDS: usize = 24;
-/// What an allocator loads from within this distance of sp is taken to be its own stack.
+/// An address within this distance of sp is taken to be on the stack.
 const STACK_REACH: u64 = 1 << 12;
 
 type Place = (ThreadId, Position);
@@ -37,6 +38,8 @@ pub fn on_trail(past: &mut Past<'_>, trail: &Trail) -> Option<Cause> {
         let of_store = hop.write.as_ref().ok().and_then(|write| by_write(past, write, address, Some(&load)));
         if of_store.is_some() {
             return of_store;
+        } else if let Some(cause) = uninitialised(past, hop, address, &load) {
+            return Some(cause);
         } else if let Verdict::OutOfBounds(block) = &load.verdict
             && load.is_proven
             && load.live.is_some()
@@ -63,13 +66,64 @@ pub fn at_fault(past: &mut Past<'_>, place: Place, address: Address) -> Option<C
 
 /// Returns the misuse that has made a call of the allocator fail.
 pub fn in_allocator(past: &mut Past<'_>, call: HeapCall) -> Option<Cause> {
-    double_free(past, call).or_else(|| corruption(past, call))
+    double_free(past, call).or_else(|| invalid_free(past, call)).or_else(|| corruption(past, call))
+}
+
+/// Returns the cause, if a load has read what an earlier owner of a block's memory had written.
+fn uninitialised(past: &mut Past<'_>, hop: &Hop, address: Address, load: &PointerFacts) -> Option<Cause> {
+    let (Verdict::Live(block), Ok(write)) = (&load.verdict, &hop.write) else { return None };
+    let (allocation, place) = (*block.allocations.first()?, (write.thread, write.position));
+    let is_older = past.view().order().is_before(place, allocation.place()) == Some(true);
+    // An allocator that promises zeros need not write those that are there already.
+    let next =
+        past.history(allocation.thread).and_then(|history| past.cursor().instruction(history, allocation.entry))?;
+    let name = next.space.function(next.address)?.name().into_owned();
+    if !is_older || !load.is_proven || ["calloc", "zeroed", "allocx"].iter().any(|word| name.contains(word)) {
+        return None;
+    }
+    let is_certain = write.doubts.is_empty() && !block.may_lack_calls;
+    let events = vec![past.event(Role::Allocated, allocation.place(), true), past.event(Role::Used, hop.load, true)];
+    let position = position_in_block(address, block.start, None);
+    Some(of_block(past, (CauseKind::Uninitialised, is_certain), block, hop.load, events, |block| {
+        format!("The program read {address}, {position} {block}, before it had written there.")
+    }))
+}
+
+/// Returns the cause, if a call has been given a pointer into a block, or one that is not into the heap at all.
+fn invalid_free(past: &mut Past<'_>, call: HeapCall) -> Option<Cause> {
+    let HeapEffect::Release(address) = call.effect else { return None };
+    let facts = judge_argument(past, call, address);
+    let freed = past.event(Role::Freed, call.place(), true);
+    if let Verdict::Live(block) = &facts.verdict {
+        let allocation = block.allocations.first().filter(|_| block.start != address)?;
+        let events = vec![past.event(Role::Allocated, allocation.place(), !block.may_lack_calls), freed];
+        let position = position_in_block(address, block.start, None);
+        return Some(of_block(
+            past,
+            (CauseKind::InvalidFree, !block.may_lack_calls),
+            block,
+            call.place(),
+            events,
+            |block| format!("The program freed {address}, which is {position} {block}."),
+        ));
+    }
+    let sp = past.registers(call.thread, call.entry).get_u64(SP)?;
+    let is_static = is_in_module(past, call.place(), address);
+    let place = if is_static { "in its static data" } else { "on its stack" };
+    let summary = format!("The program freed {address}, which is {place}.");
+    (is_static || address.0.wrapping_sub(sp) < STACK_REACH)
+        .then(|| Cause::new(CauseKind::InvalidFree, is_static, summary, vec![freed]))
+}
+
+/// Judges the pointer that a call of the allocator has been given.
+fn judge_argument(past: &mut Past<'_>, call: HeapCall, address: Address) -> PointerFacts {
+    let holder = Some(Holder::Register(Operand::FIRST));
+    PointerCheck::new(past.view(), call.place(), address, holder, false).finish(past.view())
 }
 
 fn double_free(past: &mut Past<'_>, call: HeapCall) -> Option<Cause> {
     let HeapEffect::Release(address) = call.effect else { return None };
-    let facts = PointerCheck::new(past.view(), call.place(), address, Some(Holder::Register(Operand::FIRST)), false)
-        .finish(past.view());
+    let facts = judge_argument(past, call, address);
     let Verdict::Stale(block) = &facts.verdict else { return None };
     // The first release may itself have come through a stale pointer to an earlier block.
     if let Some(mut earlier) = double_free(past, *block.releases.first()?).filter(|earlier| earlier.certain) {

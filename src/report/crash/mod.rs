@@ -10,6 +10,8 @@ mod build;
 mod cause;
 mod cause_text;
 mod ending;
+mod entries;
+mod exception;
 mod hang;
 mod locals;
 mod misuse;

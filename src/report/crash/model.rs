@@ -98,7 +98,12 @@ impl Cause {
 pub enum CauseKind {
     UseAfterFree,
     DoubleFree,
+    /// A pointer that the allocator did not give was freed.
+    InvalidFree,
+    /// A block was read before anything had been written to it.
+    Uninitialised,
     Overflow,
+    StackSmash,
     /// The allocator has failed, and nothing shows why.
     HeapCorruption,
     NullPointer,
@@ -107,6 +112,7 @@ pub enum CauseKind {
     Assertion,
     Panic,
     UncaughtException,
+    Abort,
     Deadlock,
     Hang,
 }

@@ -1,13 +1,13 @@
-//! Finds where a program raised the failure that ended it: a panic, an uncaught exception or a failed assertion.
-
-use std::collections::HashSet;
+//! Finds where a program raised the failure that ended it: a panic, an uncaught exception, or a check that failed.
 
 use etmdb_capture::system_calls::number;
 use etmdb_core::aarch64::x;
 use etmdb_core::{Address, CaughtCalls, Signal, StopReason, ThreadId};
-use etmdb_history::{Direction, History, Position};
+use etmdb_history::{Direction, Position};
 use etmdb_values::{Location, WantedEvents};
 
+use super::entries::{last_entries, last_entry};
+use super::exception::throw_of_last_caught;
 use super::model::CauseKind;
 use super::past::Past;
 use crate::report::site::own_position;
@@ -39,12 +39,20 @@ impl Raise {
             StopReason::Exited(GO_PANIC) => go_panic(past),
             StopReason::Signal(Signal(libc::SIGABRT)) | StopReason::Killed(Signal(libc::SIGABRT)) => {
                 assertion(past, thread)
+                    .or_else(|| failed_guard(past, thread))
                     .or_else(|| exception(past, thread))
                     .or_else(|| rust_panic(past, Some(thread)))
                     .or_else(|| go_panic(past))
             }
             _ => None,
         }
+    }
+
+    /// Returns a call of `abort` for any other reason.
+    pub fn of_abort(past: &mut Past<'_>, thread: ThreadId) -> Option<Self> {
+        let entry = last_entry(past, thread, |name| name == "abort")?;
+        let raise = Self::at(past, CauseKind::Abort, entry)?;
+        Some(Self { message: message(past, (thread, raise.position)), ..raise })
     }
 
     fn at(past: &mut Past<'_>, kind: CauseKind, (thread, entry): (ThreadId, Position)) -> Option<Self> {
@@ -61,28 +69,6 @@ impl Raise {
     }
 }
 
-/// Returns each thread's last entry to a function whose mangled name is wanted, latest first.
-fn last_entries(past: &mut Past<'_>, is_wanted: impl Fn(&str) -> bool) -> Vec<(ThreadId, Position)> {
-    let (histories, mut seen, mut addresses) = (past.histories, HashSet::new(), Vec::new());
-    let modules = histories.iter().flat_map(|(_, history)| history.spaces()).flat_map(|space| space.modules());
-    for module in modules.filter(|module| seen.insert(module.key())) {
-        let found = module.image.find_functions(|name| is_wanted(name).then_some(()));
-        addresses.extend(found.into_iter().map(|(address, ())| module.loaded(address & !1)));
-    }
-    addresses.sort_unstable();
-    let mut last = |(thread, history): (ThreadId, &History)| {
-        Some((thread, past.cursor().find(history, history.first()..history.end(), Direction::Backward, &addresses)?))
-    };
-    let mut entries = Vec::from_iter(histories.iter().filter_map(&mut last));
-    let order = past.view().order();
-    entries.sort_by_key(|&entry| !*order.time(entry).start());
-    entries
-}
-
-fn last_entry(past: &mut Past<'_>, thread: ThreadId, is_wanted: impl Fn(&str) -> bool) -> Option<(ThreadId, Position)> {
-    last_entries(past, is_wanted).into_iter().find(|(own, _)| *own == thread)
-}
-
 fn assertion(past: &mut Past<'_>, thread: ThreadId) -> Option<Raise> {
     // These are the C libraries' and then those of libstdc++ and Android, with the argument that has the condition.
     let functions = [("__assert_fail", 0), ("_ZSt21__glibcxx_assert_failPKciS0_S0_", 3), ("__assert2", 3)];
@@ -94,6 +80,15 @@ fn assertion(past: &mut Past<'_>, thread: ThreadId) -> Option<Raise> {
     Some(Raise { condition, ..Raise::at(past, CauseKind::Assertion, entry)? })
 }
 
+/// Returns the failure of a stack protector or of `_FORTIFY_SOURCE`.
+fn failed_guard(past: &mut Past<'_>, thread: ThreadId) -> Option<Raise> {
+    let guards = [("__stack_chk_fail", CauseKind::StackSmash), ("__chk_fail", CauseKind::Overflow)];
+    guards.into_iter().find_map(|(name, kind)| {
+        let entry = last_entry(past, thread, |own| own == name)?;
+        Raise::at(past, kind, entry)
+    })
+}
+
 fn exception(past: &mut Past<'_>, thread: ThreadId) -> Option<Raise> {
     let throw = last_entry(past, thread, |name| name == "__cxa_throw")?;
     let terminate =
@@ -103,7 +98,10 @@ fn exception(past: &mut Past<'_>, thread: ThreadId) -> Option<Raise> {
     if terminate.1 < throw.1 || says("without an active exception") {
         return None;
     }
-    Some(Raise { is_certain: says("after throwing"), message, ..Raise::at(past, CauseKind::UncaughtException, throw)? })
+    // The handler of `std::terminate` catches the exception once more, to name it.
+    let proven = says("after throwing").then(|| throw_of_last_caught(past, thread)).flatten();
+    let raise = Raise::at(past, CauseKind::UncaughtException, proven.unwrap_or(throw))?;
+    Some(Raise { is_certain: proven.is_some(), message, ..raise })
 }
 
 /// Returns the last panic. With `aborting`, it must be that thread's, and must not have been caught.
@@ -124,10 +122,28 @@ fn go_panic(past: &mut Past<'_>) -> Option<Raise> {
     let &fatal = last_entries(past, |name| ["runtime.fatalpanic", "runtime.fatalthrow"].contains(&name)).first()?;
     let entry =
         last_entry(past, fatal.0, |name| ["runtime.gopanic", "runtime.throw", "runtime.fatal"].contains(&name))?;
+    let entry = (entry.0, entry_to_go_runtime(past, entry));
     let mut raise = Raise::at(past, CauseKind::Panic, entry)?;
     // The runtime's own errors may come from a scheduler that has left the program's code behind.
     raise.is_certain = raise.message.as_ref().is_some_and(|message| message.starts_with("panic: "));
     Some(raise)
+}
+
+/// Goes back from an entry to `runtime.gopanic` through the functions that prepare a panic, such as
+/// `runtime.goPanicIndex`. Other goroutines may have run within those.
+fn entry_to_go_runtime(past: &mut Past<'_>, (thread, mut entry): (ThreadId, Position)) -> Position {
+    let mut outer = |entry: Position| {
+        let history = past.history(thread)?;
+        let call = past.cursor().instruction(history, entry - 1)?;
+        let caller = call.space.function(call.address)?;
+        let prepares = ["runtime.goPanic", "runtime.panic"].iter().any(|start| caller.name().starts_with(start));
+        prepares
+            .then(|| past.cursor().find(history, history.first()..entry, Direction::Backward, &[caller.range.start]))?
+    };
+    while let Some(earlier) = outer(entry) {
+        entry = earlier;
+    }
+    entry
 }
 
 /// Returns the first paragraph of what a thread has written to standard error from a position on.

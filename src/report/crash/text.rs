@@ -92,16 +92,17 @@ impl Report {
         // The trace has no room for the low bits of a wild address.
         let pc = if self.signal.is_some() { pc.to_string() } else { format!("about {pc}") };
         let address = self.signal.as_ref().and_then(|signal| signal.address);
+        let own = self.backtrace.iter().position(|frame| !frame.place.is_in_system()).unwrap_or(0);
+        let innermost = if own == 0 { place(0) } else { format!("{}, under {}", place(0), place(own)) };
         let what = match self.fault {
             Some(Fault::WildJump) => format!("a wild jump to {pc} from {}", place(1)),
             Some(Fault::WildReturn) => format!("a wild return to {pc} from {}", place(1)),
             Some(Fault::BadAccess) => {
-                format!("a bad access{} in {}", address.map(|at| format!(" to {at}")).unwrap_or_default(), place(0))
+                format!("a bad access{} in {}", address.map(|at| format!(" to {at}")).unwrap_or_default(), innermost)
             }
-            None => format!("in {}", place(0)),
+            None => format!("in {innermost}"),
         };
         let raised = self.signature.as_ref().and_then(|signature| signature.split_once(':')).map(|(kind, _)| kind);
-        let own = self.backtrace.iter().position(|frame| !frame.place.is_in_system()).unwrap_or(0);
         match (&self.signal, self.exit_status) {
             _ if raised == Some("panic") => format!("a panic in {}", place(own)),
             _ if raised == Some("uncaught-exception") => format!("an uncaught exception from {}", place(own)),
