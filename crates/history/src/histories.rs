@@ -9,7 +9,7 @@ use etmdb_capture::{
     Capture, ContradictedFile, Entry, InstructionNumbers, Journal, Period, ProcessFacts, ProcessState,
 };
 use etmdb_core::{Address, ThreadId};
-use etmdb_decode::{Chunk, Decoded, Gap, ParallelDecoder, TraceId};
+use etmdb_decode::{Chunk, Decoded, Gap, Loss, ParallelDecoder, TraceId};
 use etmdb_image::AddressSpace;
 
 use super::budget::Budget;
@@ -54,6 +54,8 @@ pub struct Histories {
     lost: Vec<Gap>,
     /// The period of the last such loss.
     lost_in: Range<u64>,
+    /// Whether the last run of several CPUs wrapped a buffer that any thread may have written to.
+    has_wrapped: bool,
     /// How many instructions ran in no known thread.
     unattributed: u64,
     journal: Journal,
@@ -81,6 +83,7 @@ impl Histories {
             contradictions: Contradictions::default(),
             lost: Vec::new(),
             lost_in: 0..0,
+            has_wrapped: false,
             unattributed: 0,
             journal: Journal::default(),
             budget: Budget::default(),
@@ -295,7 +298,7 @@ impl Histories {
             match entry {
                 Entry::Trace(_) => return,
                 Entry::Together(chunks, periods) => self.append_concurrent(chunks, periods, |_| true),
-                Entry::Stop { thread, pc, code } => self.thread(*thread).stop_at(*pc, code),
+                Entry::Stop { thread, pc, code } => self.stop(*thread, *pc, code),
                 Entry::Moved(thread) => self.thread(*thread).add_gap(Gap::MovedByDebugger, None),
                 Entry::Syscall(_) | Entry::Signal(_) | Entry::Snapshot { .. } | Entry::Edit { .. } => {}
             }
@@ -415,6 +418,7 @@ impl Histories {
 
     /// Decodes chunks that several CPUs may have traced at the same time, and joins the threads that are `wanted`.
     pub fn append_concurrent(&mut self, chunks: &[Chunk], periods: &[Period], wanted: impl Fn(ThreadId) -> bool) {
+        self.has_wrapped = chunks.iter().any(|chunk| chunk.loss == Some(Loss::Wrapped) && chunk.thread.is_none());
         let mut threads: BTreeMap<ThreadId, Vec<TimeSlice>> = BTreeMap::new();
         let mut losses = Vec::new();
         let mut slicer = TimeSlicer::new(chunks, periods);
@@ -461,6 +465,16 @@ impl Histories {
             });
         }
         self.period = run;
+    }
+
+    fn stop(&mut self, thread: ThreadId, pc: Address, code: &Arc<AddressSpace>) {
+        let has_wrapped = self.has_wrapped;
+        let history = self.thread(thread);
+        // Other processes may have overwritten all of its trace, and then no loss names it.
+        if has_wrapped && history.instructions() == 0 && history.lost_before().is_empty() {
+            history.add_gap(Gap::Lost(Loss::Wrapped), None);
+        }
+        history.stop_at(pc, code);
     }
 
     /// Adds a piece to the history of the thread that it belongs to.

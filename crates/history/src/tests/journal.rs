@@ -38,6 +38,20 @@ fn trimming_the_runs_of_several_threads_is_a_loss_for_each() {
     }
 }
 
+#[test]
+fn a_thread_whose_trace_was_all_overwritten_has_that_for_its_reason() {
+    for loss in [None, Some(Loss::Wrapped)] {
+        let Entry::Together(mut chunks, periods) = run_of(&[1]) else { unreachable!() };
+        chunks[0] = Chunk { thread: None, loss, ..chunks[0].clone() };
+        let mut journal = Journal::default();
+        journal.push(Entry::Together(chunks, periods));
+        journal.push(Entry::Stop { thread: ThreadId(1), pc: Address(4), code: AddressSpace::new([]) });
+        let mut histories = Histories::new(Attribution::ByContext);
+        histories.replay(&journal);
+        assert_eq!(histories.thread(ThreadId(1)).lost_before(), Vec::from_iter(loss.map(Gap::Lost)));
+    }
+}
+
 fn snapshot(number: u64, replaced_bytes: u64) -> Entry {
     let range = Address(number)..Address(number + 1);
     let area = Area { range, writable: true, executable: false, shared: false, file: None, keep: CoreContents::All };
