@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use etmdb_core::{Stop, ThreadId};
 use etmdb_decode::{Chunk, TraceId};
-use etmdb_image::{Mapping, Module};
+use etmdb_image::{AddressSpace, Mapping, Module};
 
 use crate::code_file::{CodeFile, ContradictedFile, Withheld};
 use crate::core_file::Core;
 use crate::guests::Guests;
 use crate::images::ImageFinder;
 use crate::journal::Journal;
+use crate::options::{ElfOptionError, GivenCode, InputOptions};
 use crate::period::Period;
 
 /// How an input's chunks make up its history.
@@ -74,6 +75,15 @@ pub struct Capture {
 }
 
 impl Capture {
+    /// Starts a capture whose only code is that of the `--elf` options, and returns that code too.
+    pub(crate) fn of_given_code(options: &InputOptions) -> Result<(Self, Arc<AddressSpace>), ElfOptionError> {
+        let given = options.elfs.iter().map(|elf| elf.open_code()).collect::<Result<Vec<_>, _>>()?;
+        let mappings = given.iter().map(|code| code.mappings(&[])).collect::<Result<Vec<_>, _>>()?.concat();
+        let files: Vec<_> = given.iter().map(GivenCode::file).collect();
+        let program = mappings.iter().find_map(|mapping| mapping.module.clone());
+        Ok((Self { program, unchecked: files.clone(), dumps: files, ..Self::default() }, AddressSpace::new(mappings)))
+    }
+
     /// Returns the file that a mapping's code comes from.
     pub fn file_of(&self, mapping: &Mapping) -> Option<CodeFile> {
         match &mapping.module {

@@ -9,11 +9,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use etmdb_core::ThreadId;
 use etmdb_decode::{BlockCache, Chunk, CodeMap, Fit, Framing, Protocol, Run, TraceId, Tracer};
-use etmdb_image::AddressSpace;
 
 use crate::capture::Capture;
 use crate::framing::find_frames;
-use crate::options::{ElfOptionError, GivenCode, InputOptions};
+use crate::options::{ElfOptionError, InputOptions};
 use crate::tracer_option::{Candidate, TracerOption};
 
 /// How much of a capture each candidate is tried on.
@@ -46,9 +45,8 @@ struct Reading {
 }
 
 pub fn open(bytes: &Bytes, tracer: &TracerOption, options: &InputOptions) -> Result<Capture, RawError> {
-    let given = options.elfs.iter().map(|elf| elf.open_code()).collect::<Result<Vec<_>, _>>()?;
-    let mappings = given.iter().map(|code| code.mappings(&[])).collect::<Result<Vec<_>, _>>()?.concat();
-    let code: Arc<dyn CodeMap> = Arc::new(AddressSpace::new(mappings.iter().cloned()));
+    let (capture, code) = Capture::of_given_code(options)?;
+    let code: Arc<dyn CodeMap> = Arc::new(code);
 
     let (protocol, choice) = choose(bytes, tracer, &code)?;
     let Reading { chunk, points, mut notes } = read(bytes, protocol, tracer, &code);
@@ -62,11 +60,8 @@ pub fn open(bytes: &Bytes, tracer: &TracerOption, options: &InputOptions) -> Res
         source_threads: Some(threads().collect()),
         thread_names: threads().map(|(id, thread)| (thread, format!("trace ID {id}"))).collect(),
         chunks: vec![chunk],
-        program: mappings.iter().find_map(|mapping| mapping.module.clone()),
-        unchecked: given.iter().map(GivenCode::file).collect(),
-        dumps: given.iter().map(GivenCode::file).collect(),
         notes,
-        ..Capture::default()
+        ..capture
     })
 }
 

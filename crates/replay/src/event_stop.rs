@@ -17,7 +17,7 @@ pub(crate) enum Phase {
     Signalled(u64),
     /// It is about to run the instruction, as at any ordinary stop.
     Ready,
-    /// That instruction is an SVC, and it is entering the call.
+    /// The thread is entering the system call that the SVC at its position makes.
     Entering,
 }
 

@@ -14,7 +14,7 @@ use crate::view::View;
 /// The search of one move for the event at which it stops.
 pub(crate) struct EventSearch {
     direction: Direction,
-    /// For a thread's position at the start of the move, the last place whose events it has met.
+    /// The last place whose events each thread has met, keyed by the thread and its position at the start of the move.
     starts: BTreeMap<(ThreadId, Position), (Position, Phase)>,
 }
 

@@ -72,7 +72,7 @@ pub(crate) struct BlockSearch {
     wanted: Option<HeapCall>,
     /// How many spans are left.
     spans: usize,
-    /// For each block whose allocation is still to be found, the earliest call that has been given it.
+    /// The earliest call that was given each block whose allocation is still to be found.
     next_calls: FxHashMap<Address, HeapCall>,
     /// The calls after those, newest first.
     later_calls: FxHashMap<Address, Vec<HeapCall>>,

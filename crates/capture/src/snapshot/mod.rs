@@ -24,7 +24,7 @@ pub use self::error::SnapshotError;
 use self::halt::{halted_registers, hide_variables};
 use self::ini::{IniFile, Section};
 use self::memory_spaces::{CoreMemory, MemorySpaces};
-use self::sources::{SkipReason, read_buffer};
+use self::sources::{SkipReason, choose_buffer, read_buffer};
 use crate::capture::Capture;
 use crate::core_file::Core;
 use crate::limits::DEVICES;
@@ -86,7 +86,9 @@ pub fn open(index: &Path, options: &InputOptions) -> Result<Capture, SnapshotErr
     let metadata = IniFile::open(&index.neighbour(index.require("trace")?.require("metadata")?)?)?;
 
     let mut notes = Vec::new();
-    let buffer = choose_buffer(buffers(&metadata, &devices, &mut notes)?, options.buffer.as_deref(), &mut notes)?;
+    let all = buffers(&metadata, &devices, &mut notes)?;
+    let listed = Vec::from_iter(all.iter().map(|buffer| (buffer.name, !buffer.sources.is_empty())));
+    let buffer = &all[choose_buffer(&listed, options.buffer.as_deref(), &mut notes)?];
     notes.extend(buffer.skipped.iter().cloned());
 
     let mut dumps = Dumps::new(options.sysroot.as_deref(), &mut notes);
@@ -201,23 +203,6 @@ fn buffers<'a>(
         }
     }
     Ok(buffers)
-}
-
-fn choose_buffer<'a>(
-    mut all: Vec<Buffer<'a>>,
-    wanted: Option<&str>,
-    notes: &mut Vec<String>,
-) -> Result<Buffer<'a>, SnapshotError> {
-    let names: Vec<String> = all.iter().map(|buffer| buffer.name.into()).collect();
-    let index = match wanted {
-        Some(name) => all.iter().position(|buffer| buffer.name.eq_ignore_ascii_case(name)),
-        None => all.iter().position(|buffer| !buffer.sources.is_empty()).or((!all.is_empty()).then_some(0)),
-    };
-    let Some(index) = index else { return Err(SnapshotError::NoSuchBuffer { wanted: wanted.map(Into::into), names }) };
-    if wanted.is_none() && all.len() > 1 {
-        notes.push(format!("Reading buffer {}. Choose another with --buffer: {}.", all[index].name, names.join(", ")));
-    }
-    Ok(all.swap_remove(index))
 }
 
 /// Returns a source's tracer, or else why its trace cannot be decoded.

@@ -61,6 +61,24 @@ pub fn tracer<'a>(
     })
 }
 
+/// Returns the index of the buffer to read. Each is given by its name, and whether it has a source that can be decoded.
+pub fn choose_buffer(
+    all: &[(&str, bool)],
+    wanted: Option<&str>,
+    notes: &mut Vec<String>,
+) -> Result<usize, SnapshotError> {
+    let names: Vec<String> = all.iter().map(|&(name, _)| name.into()).collect();
+    let index = match wanted {
+        Some(wanted) => names.iter().position(|name| name.eq_ignore_ascii_case(wanted)),
+        None => all.iter().position(|&(_, has_sources)| has_sources).or((!all.is_empty()).then_some(0)),
+    };
+    let Some(index) = index else { return Err(SnapshotError::NoSuchBuffer { wanted: wanted.map(Into::into), names }) };
+    if wanted.is_none() && all.len() > 1 {
+        notes.push(format!("Reading buffer {}. Choose another with --buffer: {}.", names[index], names.join(", ")));
+    }
+    Ok(index)
+}
+
 /// Reads the buffer that has this name and this `format=` from a file.
 pub fn read_buffer(
     (name, format): (&str, &str),

@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use etmdb_core::ThreadId;
-use etmdb_image::AddressSpace;
 
 use super::error::SnapshotError;
 use super::ini::{self, IniFile};
-use super::sources::{read_buffer, tracer};
+use super::sources::{choose_buffer, read_buffer, tracer};
 use crate::capture::Capture;
-use crate::options::{GivenCode, InputOptions};
+use crate::options::InputOptions;
 
 pub fn open(index: &IniFile, options: &InputOptions) -> Result<Capture, SnapshotError> {
     let trace = index.require("trace")?;
@@ -29,17 +28,8 @@ pub fn open(index: &IniFile, options: &InputOptions) -> Result<Capture, Snapshot
         }
         buffers.push((name, file, section, sources));
     }
-    let names = Vec::from_iter(buffers.iter().map(|(name, ..)| name.to_string()));
-    let chosen = match &options.buffer {
-        Some(wanted) => buffers.iter().find(|(name, ..)| name.eq_ignore_ascii_case(wanted)),
-        None => buffers.iter().find(|(.., sources)| !sources.is_empty()).or(buffers.first()),
-    };
-    let Some((name, file, section, sources)) = chosen else {
-        return Err(SnapshotError::NoSuchBuffer { wanted: options.buffer.clone(), names });
-    };
-    if options.buffer.is_none() && names.len() > 1 {
-        notes.push(format!("Reading buffer {name}. Choose another with --buffer: {}.", names.join(", ")));
-    }
+    let listed = Vec::from_iter(buffers.iter().map(|(name, .., sources)| (*name, !sources.is_empty())));
+    let (name, file, section, sources) = &buffers[choose_buffer(&listed, options.buffer.as_deref(), &mut notes)?];
 
     let (mut source_threads, mut thread_names) = (BTreeMap::new(), BTreeMap::new());
     for ((tracer, core), thread) in sources.iter().zip((1..).map(ThreadId)) {
@@ -48,19 +38,15 @@ pub fn open(index: &IniFile, options: &InputOptions) -> Result<Capture, Snapshot
         }
         thread_names.insert(thread, format!("{core}, trace ID {}", tracer.id));
     }
-    let given = options.elfs.iter().map(|elf| elf.open_code()).collect::<Result<Vec<_>, _>>()?;
-    let mappings = given.iter().map(|code| code.mappings(&[])).collect::<Result<Vec<_>, _>>()?.concat();
-    let (tracers, code) = (sources.iter().map(|(tracer, _)| *tracer).collect(), AddressSpace::new(mappings.clone()));
+    let (capture, code) = Capture::of_given_code(options)?;
+    let tracers = sources.iter().map(|(tracer, _)| *tracer).collect();
     let format = section.require("format")?;
     Ok(Capture {
         description: format!("trace dump, buffer {name}"),
         chunks: vec![read_buffer((name, format), &index.neighbour(file)?, tracers, Arc::new(code), &mut notes)?],
         source_threads: Some(source_threads),
         thread_names,
-        program: mappings.iter().find_map(|mapping| mapping.module.clone()),
-        unchecked: given.iter().map(GivenCode::file).collect(),
-        dumps: given.iter().map(GivenCode::file).collect(),
         notes,
-        ..Capture::default()
+        ..capture
     })
 }

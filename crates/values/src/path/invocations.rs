@@ -20,7 +20,7 @@ const IDLE: u64 = 1 << 18;
 pub struct Spied {
     /// The addresses at which they are entered, sorted.
     pub entries: Vec<Address>,
-    /// Those of them whose results are not wanted, sorted.
+    /// The entry addresses of the functions whose results are not wanted, sorted.
     pub without_result: Vec<Address>,
 }
 
